@@ -1,0 +1,5 @@
+"""Makes `python -m tinsmith` the same as `tinsmith`."""
+
+from tinsmith.cli import main
+
+main()

@@ -1,0 +1,49 @@
+"""How checkpoints are named and asked for."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from tinsmith.core import limits
+from tinsmith.core.errors import UserError
+
+# `weights` holds the optimizer too; `sampler_weights` does not.
+CheckpointKind: TypeAlias = Literal["weights", "sampler_weights"]
+
+_PATH = re.compile(r"tinker://([^/]+)/(weights|sampler_weights)/([^/]+)")
+
+
+@dataclass(frozen=True)
+class CheckpointPath:
+    run: str
+    kind: CheckpointKind
+    name: str
+
+    def __post_init__(self) -> None:
+        name = self.name
+        if not 0 < len(name) <= limits.MAX_NAME_LENGTH:
+            raise UserError(f"a checkpoint name must have 1 to {limits.MAX_NAME_LENGTH} characters, not {len(name)}")
+        if ".." in name or "/" in name or "\\" in name or not name.isprintable():
+            raise UserError(f"checkpoint name {name!r} must not contain '..', slashes or control characters")
+
+    def __str__(self) -> str:
+        return f"tinker://{self.run}/{self.kind}/{self.name}"
+
+    @classmethod
+    def parse(cls, text: str) -> "CheckpointPath":
+        match = _PATH.fullmatch(text)
+        if not match or not text.isprintable():
+            raise UserError(f"path {text!r} is neither tinker://RUN/weights/NAME nor tinker://RUN/sampler_weights/NAME")
+        return cls(match[1], "weights" if match[2] == "weights" else "sampler_weights", match[3])
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    overwrite: bool = False
+    ttl_seconds: int | None = None
+    metadata: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.ttl_seconds is not None and not limits.MIN_TTL_SECONDS <= self.ttl_seconds <= limits.MAX_TTL_SECONDS:
+            raise UserError(f"ttl_seconds must be between one hour and ten years, not {self.ttl_seconds}")

@@ -1,0 +1,21 @@
+"""The errors that callers are meant to see. Any other exception is a fault of ours."""
+
+import difflib
+from collections.abc import Collection, Iterable
+
+
+class UserError(Exception):
+    """The request cannot be carried out as given. The message says what is wrong and where."""
+
+
+class NotFoundError(UserError):
+    """The request names a session, model, sampler or checkpoint that does not exist."""
+
+
+def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Raises for the first name in `given` that is not `known`, and suggests the nearest one that is."""
+    for name in given:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1)
+            suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
+            raise UserError(f"unknown {what} {name[:80]!r}.{suggestion} Known: {', '.join(sorted(known)) or 'none'}")

@@ -1,0 +1,13 @@
+"""Bounds on a request. Each is set above real use, to turn an absurd value into a quick error."""
+
+MAX_RANK = 1024
+MAX_SAMPLES = 4096
+MAX_TOP_LOGPROBS = 1024
+MAX_STOPS = 256
+MAX_STOP_BYTES = 1024
+MAX_NAME_LENGTH = 200
+MIN_TTL_SECONDS = 3600
+MAX_TTL_SECONDS = 10 * 366 * 24 * 3600
+
+# Entries of one input array once a sparse one is made dense, and top-k entries of one reply.
+MAX_ARRAY_ENTRIES = 2**26

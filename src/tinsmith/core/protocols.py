@@ -1,0 +1,82 @@
+"""The contracts between the engine, the backends below it and the clients above it."""
+
+from collections.abc import Awaitable, Generator, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from tinsmith.core.sampling import SampleRequest, SampleResult
+from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Weights
+
+
+class Backend(Protocol):
+    """Holds the tenants' weights and trains them. It is synchronous, and its inputs have been validated."""
+
+    @property
+    def info(self) -> BaseModelInfo: ...
+
+    def create(self, model_id: str, spec: ModelSpec) -> None: ...
+
+    def restore(self, model_id: str, state: ModelState) -> None:
+        """Creates the tenant from saved state. Raises `UserError` unless the state fits the base model exactly."""
+
+    def remove(self, model_id: str) -> None: ...
+
+    def run_pass(
+        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+    ) -> Generator[None, None, PassResult]:
+        """Yields between micro-batches. The gradient joins the tenant's only when the generator returns."""
+
+    def step(self, model_id: str, params: AdamParams) -> StepResult:
+        """Applies the pending gradient if it is finite, and clears it either way."""
+
+    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
+        """A copy that later training leaves alone."""
+
+
+class Sampler(Protocol):
+    """Generates from any number of weight versions at once. It is synchronous, and its inputs have been validated."""
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that one sequence can hold, prompt included."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def check(self, weights: Weights) -> None:
+        """Raises `UserError` unless the weights fit the base model exactly. Any thread may call this."""
+
+    def add(self, ticket: int, weights: Weights | None, request: SampleRequest) -> None:
+        """Queues a request, on the base model if `weights` is None."""
+
+    def cancel(self, ticket: int) -> None: ...
+
+    def step(self) -> Mapping[int, SampleResult | Exception]:
+        """Runs one batch, and returns the outcome of each ticket that it ended."""
+
+
+class Service(Protocol):
+    """What a trainer needs of the engine. A model's calls run in the order they were made, awaited or not."""
+
+    @property
+    def info(self) -> BaseModelInfo: ...
+
+    def create_model(self, model_id: str, spec: ModelSpec) -> Awaitable[None]: ...
+
+    def run_pass(
+        self, model_id: str, data: Iterable[Datum], loss: LossSpec, *, backward: bool
+    ) -> Awaitable[PassResult]: ...
+
+    def optim_step(self, model_id: str, params: AdamParams) -> Awaitable[StepResult]: ...
+
+    def publish(self, model_id: str) -> Awaitable[Weights]: ...
+
+    def sample(self, weights: Weights | None, request: SampleRequest) -> Awaitable[SampleResult]: ...
+
+
+class Tokenizer(Protocol):
+    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """The conversation under the model's chat template, ready for the assistant's turn."""
+
+    def decode(self, tokens: Sequence[int], *, special: bool) -> str:
+        """The text of the tokens, with or without the special ones."""

@@ -1,0 +1,76 @@
+"""What goes into sampling and what comes out of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tinsmith.core.training import Array
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """`max_tokens=None` runs to the end of the context, and `top_k=-1` keeps every token."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    seed: int | None = None
+    stop_strings: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()
+    stop_at_eos: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class PromptScoring:
+    """What to report about the prompt itself. The defaults ask for nothing."""
+
+    logprobs: bool = False
+    top_k: int = 0
+    last_n: int | None = None  # limits `logprobs` and `top_k` to the end of the prompt
+    targets: Array | None = None  # [length - 1, K] ids to score; -1 asks for nothing
+    draws: int = 0  # alternative tokens to draw at each position
+
+
+@dataclass(frozen=True, eq=False)
+class SampleRequest:
+    prompt: Array
+    params: SamplingParams
+    num_samples: int = 1
+    top_logprobs: int = 0
+    scoring: PromptScoring = PromptScoring()  # noqa: RUF009 (it is immutable)
+
+
+@dataclass(frozen=True, eq=False)
+class ScoredTokens:
+    """Token ids and their log-probabilities, both [positions, k]. A position that was not scored holds NaN."""
+
+    tokens: Array
+    logprobs: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Log-probabilities are the model's own, before temperature, top-k and top-p. A stop token is kept."""
+
+    tokens: Array
+    logprobs: Array
+    stop_reason: Literal["stop", "length"]
+    top: ScoredTokens | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class PromptScores:
+    """The answer to a `PromptScoring`. `logprobs` and `top` have a row for each prompt token; the others one fewer."""
+
+    logprobs: Array | None = None
+    top: ScoredTokens | None = None
+    targets: Array | None = None
+    draws: ScoredTokens | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class SampleResult:
+    samples: Sequence[Sample]
+    prompt: PromptScores
+    cached_tokens: int

@@ -1,0 +1,52 @@
+"""What goes into training and what comes out of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Datum:
+    """One sequence. Position i of every array in `inputs` describes the target that follows `tokens[i]`."""
+
+    tokens: Array
+    inputs: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    name: str
+    config: Mapping[str, float | str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class PassResult:
+    """`logprobs[i]` has the shape of datum i's `target_tokens`. Metric names end in `:` and a reduction."""
+
+    logprobs: Sequence[Array]
+    metrics: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class AdamParams:
+    """One AdamW step. A `grad_clip_norm` of zero turns clipping off."""
+
+    learning_rate: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-12
+    weight_decay: float = 0.0
+    grad_clip_norm: float = 0.0
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """`grad_norm` is taken before clipping. The step was applied only if a finite gradient was pending."""
+
+    grad_norm: float
+    had_gradient: bool
+    failed_passes: int = 0

@@ -1,0 +1,60 @@
+"""Models and their weights, in a form that belongs to no framework."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tinsmith.core.training import Array
+
+LORA_ALPHA = 32
+
+_versions = itertools.count(1)
+
+
+@dataclass(frozen=True)
+class BaseModelInfo:
+    """`name` is a Hub name or an absolute folder, so a client can load the tokenizer from it."""
+
+    name: str
+    architecture: str
+    vocab_size: int
+    context_length: int
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A LoRA tenant of the base model."""
+
+    rank: int = 32
+    seed: int = 0
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """An immutable version of an adapter, which lives for as long as something refers to it.
+
+    `tensors` maps `<module>.lora_A.weight` [rank, in] and `<module>.lora_B.weight` [out, rank] to fp32 arrays, where
+    `<module>` is the layer's Hugging Face name.
+    """
+
+    spec: ModelSpec
+    tensors: Mapping[str, Array]
+    version: int = field(default_factory=lambda: next(_versions))
+
+
+@dataclass(frozen=True, eq=False)
+class OptimizerState:
+    """AdamW's moments, under the names of the weights."""
+
+    steps: int
+    exp_avg: Mapping[str, Array]
+    exp_avg_sq: Mapping[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class ModelState:
+    weights: Weights
+    optimizer: OptimizerState | None = None

@@ -1,0 +1,69 @@
+"""The losses, per position of one sequence. `p` is the log-probability of each target under the model in training."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+Tensor: TypeAlias = Any
+Inputs: TypeAlias = Mapping[str, Tensor]
+Config: TypeAlias = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Ops:
+    """All that a loss needs of a backend, beyond arithmetic, comparison and `.sum()`."""
+
+    exp: Callable[[Tensor], Tensor]
+    where: Callable[[Tensor, Tensor, Tensor], Tensor]
+    clip: Callable[[Tensor, float | None, float | None], Tensor]
+    stop_gradient: Callable[[Tensor], Tensor]
+
+
+def cross_entropy(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    return -p
+
+
+def importance_sampling(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    return _surrogate(ops, p - inputs["logprobs"], inputs["advantages"])
+
+
+def ppo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    return _clipped_surrogate(ops, p - inputs["logprobs"], inputs["advantages"], config)
+
+
+def gspo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    counted = inputs.get("sequence_ratio_mask", inputs["advantages"]) != 0
+    mean = ops.where(counted, p - inputs["logprobs"], 0.0).sum() / ops.clip(counted.sum(), 1, None)
+    # Every position has the sequence's ratio as its value, and its own log-probability as its gradient.
+    log_ratio = ops.stop_gradient(mean) + (p - ops.stop_gradient(p))
+    return _clipped_surrogate(ops, log_ratio, inputs["advantages"], config)
+
+
+def cispo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    ratio = ops.exp(ops.stop_gradient(p) - inputs["logprobs"])
+    return -ops.clip(ratio, config["clip_low_threshold"], config["clip_high_threshold"]) * p * inputs["advantages"]
+
+
+def dro(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    return -p * inputs["advantages"] + 0.5 * config["beta"] * (p - inputs["logprobs"]) ** 2
+
+
+def stable_reinforce(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    """Truncated importance-sampled REINFORCE, with an optional pull towards the sampler on the sampled tokens."""
+    loss = cispo(ops, p, inputs, {"clip_low_threshold": 0.0, "clip_high_threshold": config["clip_high_threshold"]})
+    drift = ops.where(inputs["advantages"] != 0, p - inputs["logprobs"], 0.0)
+    return loss + 0.5 * config["kl_coeff"] * drift**2
+
+
+def _surrogate(ops: Ops, log_ratio: Tensor, advantages: Tensor) -> Tensor:
+    # Masked before the exponential: afterwards, an overflow times zero would be NaN in the gradient.
+    return -ops.exp(ops.where(advantages != 0, log_ratio, 0.0)) * advantages
+
+
+def _clipped_surrogate(ops: Ops, log_ratio: Tensor, advantages: Tensor, config: Config) -> Tensor:
+    """-min(r A, clip(r) A), clipped as a logarithm so that a ratio which is cut off cannot overflow first."""
+    low, high = config["clip_low_threshold"], config["clip_high_threshold"]
+    capped = ops.clip(log_ratio, None, math.log(high))
+    floored = ops.clip(log_ratio, math.log(low), None) if low > 0 else log_ratio
+    return _surrogate(ops, ops.where(advantages > 0, capped, floored), advantages)
