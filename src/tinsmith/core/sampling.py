@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from tinsmith.core.training import Array
 
 
@@ -39,6 +41,11 @@ class SampleRequest:
     num_samples: int = 1
     top_logprobs: int = 0
     scoring: PromptScoring = PromptScoring()  # noqa: RUF009 (it is immutable)
+
+    def stream(self, *key: int) -> np.random.Generator:
+        """A random stream that depends on the seed and the key alone."""
+        seed = self.params.seed
+        return np.random.default_rng(np.random.SeedSequence(None if seed is None else seed % 2**64, spawn_key=key))
 
 
 @dataclass(frozen=True, eq=False)

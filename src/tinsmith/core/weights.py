@@ -1,6 +1,7 @@
 """Models and their weights, in a form that belongs to no framework."""
 
 import itertools
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,6 +10,12 @@ from tinsmith.core.training import Array
 LORA_ALPHA = 32
 
 _versions = itertools.count(1)
+
+
+def canonical_name(base_model: str) -> str:
+    """A folder's real path, so that every way of writing it names the same model. A Hub name stays as it is."""
+    folder = os.path.expanduser(base_model)
+    return os.path.realpath(folder) if os.path.isdir(folder) else base_model
 
 
 @dataclass(frozen=True)

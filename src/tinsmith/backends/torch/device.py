@@ -1,0 +1,46 @@
+"""Chooses the device and the dtype, and says how much memory is left there."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from tinsmith.core.errors import UserError, refuse_unknown
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise UserError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise UserError(f"device {name!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", int(index or 0))
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    refuse_unknown("dtype", [name], ["auto", *_DTYPES])
+    if name != "auto":
+        return _DTYPES[name]
+    has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that could be allocated now."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free: int = psutil.virtual_memory().available
+    try:  # a container's limit does not show in the machine's figures
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(free, limit - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):
+        return free

@@ -1,0 +1,176 @@
+"""The built-in `Sampler`: runs the scheduler's steps on the model that also trains."""
+
+import itertools
+import math
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tinsmith.backends.torch.adapter import Adapter, Layout
+from tinsmith.backends.torch.cached_attention import CachedAttention
+from tinsmith.backends.torch.device import free_memory
+from tinsmith.backends.torch.draw import draw
+from tinsmith.backends.torch.job import Draft, Job
+from tinsmith.backends.torch.lora import Routes
+from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.settings import TorchSettings
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import SampleRequest, SampleResult
+from tinsmith.core.weights import Weights
+from tinsmith.planning.kv_cache import KVCache
+from tinsmith.planning.reads import Span
+from tinsmith.planning.scheduler import Chunk, Lane, Scheduler
+from tinsmith.planning.stops import StopRule
+
+_MAX_SEQUENCES = {"cpu": 128, "cuda": 512}
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
+_MAX_CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
+_CACHE_SHARE = 0.3  # of the memory that is free at start-up
+
+
+class TorchSampler:
+    def __init__(self, model: BaseModel, settings: TorchSettings, tokenizer: Tokenizer | None) -> None:
+        kind = model.device.type
+        self._model = model
+        self._tokenizer = tokenizer
+        self._cache = KVCache(_cache_tokens(model, settings))
+        self._pool = {
+            layer: (self._allocate(keys), self._allocate(values)) for layer, (keys, values) in model.kv_shapes.items()
+        }
+        self.scheduler: Scheduler[Draft] = Scheduler(
+            self._cache,
+            max_lanes=settings.max_batch_sequences or _MAX_SEQUENCES[kind],
+            prefill_tokens=settings.prefill_tokens or _PREFILL_TOKENS[kind],
+        )
+        self._jobs: dict[int, Job] = {}
+        self._adapters: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
+        self._live_versions: set[int] = set()
+        self._dead_versions: deque[int] = deque()  # filled by whichever thread drops the last reference
+
+    @property
+    def capacity(self) -> int:
+        return self._cache.capacity
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._jobs)
+
+    def check(self, weights: Weights) -> None:
+        Layout(weights.spec, self._model.targets).check(weights.tensors)
+
+    def add(self, ticket: int, weights: Weights | None, request: SampleRequest) -> None:
+        while self._dead_versions:
+            version = self._dead_versions.popleft()
+            self._live_versions.remove(version)
+            self._cache.forget(version)
+        stop = StopRule(request, self._model.eos_tokens, self._tokenizer)
+        job = self._jobs[ticket] = Job(ticket, request, weights, self._adapter(weights) if weights else None, stop)
+        self.scheduler.add(job.lanes)
+
+    def cancel(self, ticket: int) -> None:
+        if ticket in self._jobs:
+            self._close(self._jobs[ticket], reusable=True)
+
+    @torch.inference_mode()
+    def step(self) -> Mapping[int, SampleResult | Exception]:
+        chunks = sorted(self.scheduler.plan(), key=lambda chunk: chunk.lane.version)
+        outcomes: dict[int, SampleResult | Exception] = {}
+        try:
+            hidden = self._forward(chunks)
+            self.scheduler.commit(chunks)
+            lanes, rows, row = [], [], 0
+            for chunk in chunks:
+                if chunk.lane.score_from is not None:
+                    self._score(chunk, hidden[row : row + len(chunk.tokens)])
+                row += len(chunk.tokens)
+                lanes += chunk.drawing
+                rows += [row - 1] * len(chunk.drawing)
+            if lanes:
+                self._draw(lanes, hidden[rows], outcomes)
+        except Exception as error:
+            for job in {lane.owner.job for chunk in chunks for lane in (chunk.lane, *chunk.drawing)}:
+                outcomes.setdefault(job.ticket, error)
+                self._close(job, reusable=False)
+        return outcomes
+
+    def _forward(self, chunks: Sequence[Chunk[Draft]]) -> Tensor:
+        counts = [len(chunk.tokens) for chunk in chunks]
+        starts = itertools.accumulate(counts, initial=0)
+        spans = [Span(row, len(chunk.tokens), chunk.lane.slots) for chunk, row in zip(chunks, starts, strict=False)]
+        tokens = np.array([token for chunk in chunks for token in chunk.tokens])
+        positions = np.concatenate([np.arange(chunk.start, len(chunk.lane.slots)) for chunk in chunks])
+        with self._model.routed(_routes([chunk.lane for chunk in chunks], counts)):
+            return self._model.hidden(tokens, positions, CachedAttention(self._pool, spans, self._model.device))
+
+    def _score(self, chunk: Chunk[Draft], hidden: Tensor) -> None:
+        job = chunk.lane.owner.job
+        routes = [(slice(None), job.adapter)] if job.adapter else []
+        job.scorer.read(chunk.start, hidden, lambda rows: self._model.head.logits(rows, routes).log_softmax(1))
+        chunk.lane.score_from = job.scorer.next_position
+
+    def _draw(self, lanes: list[Lane[Draft]], hidden: Tensor, outcomes: dict[int, SampleResult | Exception]) -> None:
+        logprobs = self._model.head.logits(hidden, _routes(lanes, [1] * len(lanes))).log_softmax(1)
+        requests = [lane.owner.job.request for lane in lanes]
+        tokens = draw(logprobs, [request.params for request in requests], [lane.owner.stream for lane in lanes])
+        tokens.clamp_(max=logprobs.shape[1] - 1)  # a row of NaN may have picked padding; it fails below
+        chosen = logprobs.gather(1, tokens[:, None])[:, 0].tolist()
+        if most := max(request.top_logprobs for request in requests):
+            top_logprobs, top_tokens = (part.cpu().numpy() for part in logprobs.topk(most))
+        for row, (lane, token, logprob) in enumerate(zip(lanes, tokens.tolist(), chosen, strict=True)):
+            job = lane.owner.job
+            if job.ticket in outcomes:
+                continue
+            if math.isnan(logprob):
+                outcomes[job.ticket] = UserError("these weights give NaN logits: training has diverged")
+                self._close(job, reusable=False)
+                continue
+            if count := job.request.top_logprobs:
+                lane.owner.top.append((top_tokens[row, :count].copy(), top_logprobs[row, :count].copy()))
+            if job.extend(lane, token, logprob):
+                self.scheduler.remove(lane, reusable=True)
+                if not job.unfinished:
+                    outcomes[job.ticket] = job.result()
+                    self._close(job, reusable=True)
+
+    def _close(self, job: Job, *, reusable: bool) -> None:
+        self._jobs.pop(job.ticket, None)
+        # Emptying the list breaks a cycle, so the weights are freed now and not at some later garbage collection.
+        while job.lanes:
+            self.scheduler.remove(job.lanes.pop(), reusable=reusable)
+
+    def _adapter(self, weights: Weights) -> Adapter:
+        if weights.version not in self._live_versions:
+            self._live_versions.add(weights.version)
+            weakref.finalize(weights, self._dead_versions.append, weights.version)
+        adapter = self._adapters.get(weights.version) or Adapter.of(weights, self._model.device, self._model.dtype)
+        self._adapters[weights.version] = adapter
+        return adapter
+
+    def _allocate(self, shape: torch.Size) -> Tensor:
+        return torch.empty(self._cache.capacity, *shape, dtype=self._model.dtype, device=self._model.device)
+
+
+def _routes(lanes: Sequence[Lane[Draft]], counts: Sequence[int]) -> Routes:
+    """Lanes of one version are next to each other, and lane i has `counts[i]` rows."""
+    routes, start = [], 0
+    for adapter, run in itertools.groupby(zip(lanes, counts, strict=True), lambda pair: pair[0].owner.job.adapter):
+        stop = start + sum(count for _, count in run)
+        if adapter:
+            routes.append((slice(start, stop), adapter))
+        start = stop
+    return routes
+
+
+def _cache_tokens(model: BaseModel, settings: TorchSettings) -> int:
+    token_bytes = sum(keys.numel() + values.numel() for keys, values in model.kv_shapes.values()) * model.dtype.itemsize
+    fitting = free_memory(model.device) // token_bytes
+    if settings.kv_cache_tokens is None:
+        return min(int(_CACHE_SHARE * fitting), max(_MAX_CACHE_TOKENS[model.device.type], model.info.context_length))
+    if settings.kv_cache_tokens > fitting:
+        raise UserError(f"kv_cache_tokens is {settings.kv_cache_tokens}, but the free memory holds only {fitting}")
+    return settings.kv_cache_tokens

@@ -1,0 +1,67 @@
+"""Gathers what a request asks about its prompt, as the prefill goes by."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tinsmith.backends.torch.draw import draw_many
+from tinsmith.core.sampling import PromptScores, SampleRequest, ScoredTokens
+
+_ROWS = 64  # positions whose logits exist at once
+_DRAW_STREAMS = 1  # keeps these streams apart from those of the samples
+
+
+class PromptScorer:
+    def __init__(self, request: SampleRequest) -> None:
+        self._request = request
+        wanted, length = request.scoring, len(request.prompt)
+        self.scores = PromptScores(
+            logprobs=np.full(length, np.nan, np.float32) if wanted.logprobs else None,
+            top=_unscored(length, wanted.top_k) if wanted.top_k else None,
+            targets=None if wanted.targets is None else np.zeros(wanted.targets.shape, np.float32),
+            draws=_unscored(length - 1, wanted.draws) if wanted.draws else None,
+        )
+        self._first_reported = 0 if wanted.last_n is None else length - 1 - wanted.last_n
+        needed = [self._first_reported] if wanted.logprobs or wanted.top_k else []
+        needed += [0] if wanted.draws else []
+        if wanted.targets is not None:
+            needed += np.flatnonzero((wanted.targets >= 0).any(1))[:1].tolist()
+        self._next = min(needed, default=length)
+
+    @property
+    def next_position(self) -> int | None:
+        """The first position whose output has yet to be read, or None when there is none."""
+        return self._next if self._next < len(self._request.prompt) - 1 else None
+
+    def read(self, start: int, hidden: Tensor, logprobs_of: Callable[[Tensor], Tensor]) -> None:
+        """Takes the hidden states of the positions from `start` on."""
+        end = min(start + len(hidden), len(self._request.prompt) - 1)
+        while self._next < end:
+            stop = min(self._next + _ROWS, end)
+            self._record(self._next, stop, logprobs_of(hidden[self._next - start : stop - start]))
+            self._next = stop
+
+    def _record(self, start: int, stop: int, logprobs: Tensor) -> None:
+        request, scores, device = self._request, self.scores, logprobs.device
+        reported = logprobs[max(self._first_reported - start, 0) :]
+        following = slice(stop + 1 - len(reported), stop + 1)
+        if scores.logprobs is not None:
+            tokens = torch.tensor(request.prompt[following, None], dtype=torch.int64, device=device)
+            scores.logprobs[following] = reported.gather(1, tokens)[:, 0].cpu().numpy()
+        if scores.top is not None:
+            values, tokens = reported.topk(request.scoring.top_k)
+            scores.top.logprobs[following], scores.top.tokens[following] = values.cpu().numpy(), tokens.cpu().numpy()
+        if scores.targets is not None and request.scoring.targets is not None:
+            tokens = torch.tensor(request.scoring.targets[start:stop], dtype=torch.int64, device=device)
+            scores.targets[start:stop] = logprobs.gather(1, tokens.clamp(min=0)).where(tokens >= 0, 0).cpu().numpy()
+        if scores.draws is not None:
+            streams = [request.stream(_DRAW_STREAMS, position) for position in range(start, stop)]
+            tokens = draw_many(logprobs, request.scoring.draws, request.params.temperature, streams)
+            scores.draws.tokens[start:stop] = tokens.cpu().numpy()
+            scores.draws.logprobs[start:stop] = logprobs.gather(1, tokens).cpu().numpy()
+
+
+def _unscored(positions: int, count: int) -> ScoredTokens:
+    return ScoredTokens(np.zeros((positions, count), np.int64), np.full((positions, count), np.nan, np.float32))

@@ -1,0 +1,70 @@
+"""One tenant's training state: its adapter, its pending gradient and its AdamW moments."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from tinsmith.backends.torch.adapter import Layout
+from tinsmith.core.training import AdamParams, Array, StepResult
+from tinsmith.core.weights import ModelState, OptimizerState, Weights
+
+
+class Tenant:
+    """Everything is one flat fp32 tensor in the order of `layout`, whatever the base model's dtype."""
+
+    def __init__(self, layout: Layout, device: torch.device, state: ModelState | None = None) -> None:
+        self.layout = layout
+        self.weights = (layout.flatten(state.weights.tensors) if state else layout.initial()).to(device)
+        self._gradient: Tensor | None = None
+        self._moments: list[Tensor] = []  # made at the first step, so that a model which only scores needs none
+        self._steps = 0
+        if state and (saved := state.optimizer):
+            self._moments = [layout.flatten(moment).to(device) for moment in (saved.exp_avg, saved.exp_avg_sq)]
+            self._steps = saved.steps
+
+    def add_gradient(self, gradient: Tensor) -> None:
+        self._gradient = gradient if self._gradient is None else self._gradient.add_(gradient)
+
+    def step(self, params: AdamParams) -> StepResult:
+        gradient, self._gradient = self._gradient, None
+        if gradient is None:
+            return StepResult(grad_norm=0.0, had_gradient=False)
+        # In pieces, because one fp32 sum over millions of squares loses digits.
+        norm = torch.nn.utils.get_total_norm(gradient.split(2**16)).item()
+        if not math.isfinite(norm):
+            return StepResult(norm, had_gradient=True)
+        if 0 < params.grad_clip_norm < norm:
+            gradient *= params.grad_clip_norm / norm
+        self._moments = self._moments or self._zero_moments()
+        adamw(
+            [self.weights],
+            [gradient],
+            self._moments[:1],
+            self._moments[1:],
+            max_exp_avg_sqs=[],
+            state_steps=[torch.tensor(float(self._steps), device=gradient.device)],
+            fused=True,
+            amsgrad=False,
+            beta1=params.beta1,
+            beta2=params.beta2,
+            lr=params.learning_rate,
+            weight_decay=params.weight_decay,
+            eps=params.eps,
+            maximize=False,
+        )
+        self._steps += 1
+        return StepResult(norm, had_gradient=True)
+
+    def export(self, *, optimizer: bool) -> ModelState:
+        weights = Weights(self.layout.spec, self._copy(self.weights))
+        if not optimizer:
+            return ModelState(weights)
+        return ModelState(weights, OptimizerState(self._steps, *map(self._copy, self._moments or self._zero_moments())))
+
+    def _zero_moments(self) -> list[Tensor]:
+        return [torch.zeros_like(self.weights), torch.zeros_like(self.weights)]
+
+    def _copy(self, flat: Tensor) -> dict[str, Array]:
+        return self.layout.arrays(flat.to("cpu", copy=True).numpy())
