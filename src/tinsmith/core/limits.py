@@ -11,3 +11,4 @@ MAX_TTL_SECONDS = 10 * 366 * 24 * 3600
 
 # Entries of one input array once a sparse one is made dense, and top-k entries of one reply.
 MAX_ARRAY_ENTRIES = 2**26
+MAX_REQUEST_ENTRIES = 2**28

@@ -42,7 +42,9 @@ class Adapter:
         """On the CPU in fp32, this copies nothing."""
         tensors = {name: torch.from_numpy(array).to(device, dtype) for name, array in weights.tensors.items()}
         modules = {name.rpartition(".lora_")[0] for name in tensors}
-        factors = {name: Factors(tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"]) for name in modules}
+        factors = {
+            name: Factors(tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"]) for name in modules
+        }
         return cls(LORA_ALPHA / weights.spec.rank, factors)
 
 
@@ -52,7 +54,9 @@ class Layout:
     def __init__(self, spec: ModelSpec, targets: list[Target]) -> None:
         for group in ("train_attn", "train_mlp", "train_unembed"):
             if getattr(spec, group) and not any(target.group == group for target in targets):
-                raise UserError(f"{group} is not offered for this model, whose layers of that kind are not plain linear")
+                raise UserError(
+                    f"{group} is not offered for this model, whose layers of that kind are not plain linear"
+                )
         self.spec = spec
         self._modules = [target.name for target in targets if getattr(spec, target.group)]
         self._shapes: dict[str, tuple[int, int]] = {}
@@ -92,7 +96,9 @@ class Layout:
             if name not in arrays:
                 raise UserError(f"the checkpoint lacks the tensor {name!r}")
             if arrays[name].shape != shape:
-                raise UserError(f"the checkpoint's {name!r} has shape {arrays[name].shape}, but this model's is {shape}")
+                raise UserError(
+                    f"the checkpoint's {name!r} has shape {arrays[name].shape}, but this model's is {shape}"
+                )
 
     def _factors(self, flat: Tensor) -> dict[str, Factors]:
         views = [part.view(shape) for part, shape in zip(flat.split(self._sizes), self._shapes.values(), strict=True)]

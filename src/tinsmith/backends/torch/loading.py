@@ -1,5 +1,6 @@
 """Loads a base model, and proves at start-up that our way of running it gives the model's own results."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 from tinsmith.planning.tree import plan_packs
 
+logger = logging.getLogger(__name__)
+
 # The error allowed in the logits, as a share of their spread.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
@@ -27,6 +30,7 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto") -> BaseMode
     name = canonical_name(name)
     if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
         raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
+    logger.info("Loading %s on %s in %s", name, place, str(precision).removeprefix("torch."))
     try:
         model: Any
         model, report = AutoModelForCausalLM.from_pretrained(

@@ -1,0 +1,26 @@
+# Each target sets up all that it needs in .venv. Pass arguments with ARGS, as in `make demo ARGS="--seed 1"`.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test bench lint
+
+demo: .venv/installed
+	$(BIN)/tinsmith demo $(ARGS)
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tinsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,54 @@
+"""Our side in process, for a machine that has only torch, transformers and PEFT."""
+
+import asyncio
+
+import numpy as np
+
+from benchmarks.memory import own_peak
+from benchmarks.models import Setup
+from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
+from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.core.training import AdamParams, Datum, LossSpec
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.service import Engine
+
+
+class Direct:
+    def __init__(self, setup: Setup) -> None:
+        model, settings = adopt(setup.load(), setup.model), TorchSettings(kv_cache_tokens=8192)
+        self._engine = Engine(TorchBackend(model, settings), TorchSampler(model, settings, None))
+        self._tenants: set[int] = set()
+        self.vocabulary = model.info.vocab_size
+
+    async def train(self, tenant: int, examples: list[Example]) -> float:
+        model_id = await self._model(tenant)
+        data = [
+            Datum(
+                np.array(example.tokens[:-1]),
+                {"target_tokens": np.array(example.tokens[1:]), "weights": np.array(example.weights())},
+            )
+            for example in examples
+        ]
+        result = await self._engine.run_pass(model_id, data, LossSpec("cross_entropy"), backward=True)
+        await self._engine.optim_step(model_id, AdamParams(LEARNING_RATE))
+        return result.metrics["loss:sum"]
+
+    async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
+        weights = await self._engine.publish(await self._model(tenant))
+        params = SamplingParams(work.max_tokens, stop_at_eos=False)
+        calls = (
+            self._engine.sample(weights, SampleRequest(np.array(each), params, work.samples)) for each in work.prompts
+        )
+        return [sample.tokens.tolist() for result in await asyncio.gather(*calls) for sample in result.samples]
+
+    def close(self) -> int:
+        self._engine.close()
+        return own_peak()
+
+    async def _model(self, tenant: int) -> str:
+        if tenant not in self._tenants:
+            await self._engine.create_model(str(tenant), ModelSpec(RANK, train_unembed=False))
+            self._tenants.add(tenant)
+        return str(tenant)

@@ -1,0 +1,65 @@
+"""The peer: `transformers` + PEFT in process, as most people would write it."""
+
+import peft
+import torch
+from torch.nn import functional
+
+from benchmarks.memory import own_peak
+from benchmarks.models import Setup
+from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
+
+_MICRO_BATCH = 8
+
+
+class Peer:
+    def __init__(self, setup: Setup) -> None:
+        config = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+        self._model = peft.get_peft_model(setup.load(), config).eval()
+        self._model.generation_config.eos_token_id = None
+        self._device = self._model.device
+        trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
+        self._optimizer = torch.optim.AdamW(trained, LEARNING_RATE, (0.9, 0.95), 1e-12, 0.0, fused=True)
+        self.vocabulary = self._model.config.vocab_size
+
+    async def train(self, tenant: int, examples: list[Example]) -> float:
+        total = 0.0
+        for start in range(0, len(examples), _MICRO_BATCH):
+            batch = examples[start : start + _MICRO_BATCH]
+            width = max(len(example.tokens) for example in batch)
+            tokens = self._padded([example.tokens for example in batch], width)
+            weights = self._padded([example.weights() for example in batch], width - 1)
+            # Padding is on the right, where causal attention needs no mask and so takes its fastest path.
+            kept = width - min(example.reply_start for example in batch)
+            logits = self._model(input_ids=tokens[:, :-1], logits_to_keep=kept, use_cache=False).logits
+            losses = functional.cross_entropy(
+                logits.flatten(0, 1).float(), tokens[:, -kept:].flatten(), reduction="none"
+            )
+            loss = losses @ weights[:, -kept:].flatten()
+            loss.backward()
+            total += loss.item()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()
+        return total
+
+    async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
+        prompts = torch.tensor(work.prompts, device=self._device)
+        output = self._model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=True,
+            temperature=1.0,
+            top_k=0,
+            top_p=1.0,
+            max_new_tokens=work.max_tokens,
+            num_return_sequences=work.samples,
+            pad_token_id=0,
+        )
+        return output[:, prompts.shape[1] :].tolist()
+
+    def close(self) -> int:
+        return own_peak()
+
+    def _padded(self, rows: list[list[int]] | list[list[float]], width: int) -> torch.Tensor:
+        return torch.tensor([row + [0] * (width - len(row)) for row in rows], device=self._device)

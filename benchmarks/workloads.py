@@ -1,0 +1,99 @@
+"""The work that both sides do. Shapes are fixed, and every repeat gets fresh random tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+RANK = 32
+LEARNING_RATE = 1e-5
+
+Tokens: TypeAlias = Callable[[int], list[int]]  # that many random tokens
+
+
+@dataclass(frozen=True)
+class Example:
+    """The loss is on the tokens from `reply_start` on."""
+
+    tokens: list[int]
+    reply_start: int = 1
+
+    def weights(self) -> list[float]:
+        return [float(position >= self.reply_start) for position in range(1, len(self.tokens))]
+
+
+@dataclass(frozen=True)
+class Train:
+    examples: list[Example]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    prompts: list[list[int]]
+    samples: int
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Tenants:
+    """Each tenant samples its rollout and trains on the result."""
+
+    rollouts: list[Rollout]
+
+
+Work: TypeAlias = Train | Rollout | Tenants
+
+
+def _lengths(count: int, low: int, high: int) -> list[int]:
+    """Evenly spread, in a fixed shuffled order."""
+    return np.random.default_rng(0).permutation(np.linspace(low, high, count).round().astype(int)).tolist()
+
+
+def sft(tokens: Tokens, count: int, low: int, high: int) -> Train:
+    return Train([Example(tokens(length)) for length in _lengths(count, low, high)])
+
+
+def group(tokens: Tokens, prompts: int, length: int, replies: int, low: int, high: int) -> Train:
+    starts = [tokens(length) for _ in range(prompts)]
+    return Train([Example(start + tokens(n), length) for start in starts for n in _lengths(replies, low, high)])
+
+
+def rollout(tokens: Tokens, prompts: int, length: int, samples: int, max_tokens: int) -> Rollout:
+    return Rollout([tokens(length) for _ in range(prompts)], samples, max_tokens)
+
+
+def turns(tokens: Tokens, episodes: int, count: int, observed: int, sampled: int) -> Train:
+    turn = observed + sampled
+    histories = [tokens(count * turn) for _ in range(episodes)]
+    ends = range(turn, count * turn + 1, turn)
+    return Train([Example(history[:end], end - sampled) for history in histories for end in ends])
+
+
+STANDARD: dict[str, Callable[[Tokens], Work]] = {
+    "tiny": lambda tokens: sft(tokens, 1, 13, 13),
+    "sft": lambda tokens: sft(tokens, 16, 32, 256),
+    "group": lambda tokens: group(tokens, 2, 192, 8, 16, 96),
+    "rollout": lambda tokens: rollout(tokens, 4, 192, 8, 64),
+    "turns": lambda tokens: turns(tokens, 4, 6, 48, 24),
+    "tenants": lambda tokens: Tenants([rollout(tokens, 1, 32, 4, 16) for _ in range(8)]),
+}
+
+# These show whether a gain belongs to the method or to one shape.
+OTHER_SHAPES: dict[str, Callable[[Tokens], Work]] = {
+    "sft-short": lambda tokens: sft(tokens, 32, 8, 64),
+    "sft-long": lambda tokens: sft(tokens, 3, 256, 1024),
+    "group-long-prompt": lambda tokens: group(tokens, 1, 400, 6, 8, 48),
+    "group-long-reply": lambda tokens: group(tokens, 2, 48, 4, 32, 192),
+    "rollout-wide": lambda tokens: rollout(tokens, 6, 80, 16, 16),
+    "rollout-narrow": lambda tokens: rollout(tokens, 2, 48, 4, 128),
+}
+
+
+def warm_up(work: Work) -> Work:
+    """The same kind of work, but very little of it."""
+    if isinstance(work, Train):
+        return Train([Example(work.examples[0].tokens[:8])])
+    if isinstance(work, Rollout):
+        return Rollout([work.prompts[0][:8]], 2, 4)
+    return Tenants([Rollout([each.prompts[0][:8]], 1, 1) for each in work.rollouts])

@@ -1,0 +1,5 @@
+"""The `tinsmith` command."""
+
+from tinsmith.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,103 @@
+"""The commands and their flags. Each imports what it runs only when it runs, so that `--help` is instant."""
+
+import asyncio
+import itertools
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+import typer
+
+from tinsmith import __version__
+from tinsmith.core.errors import UserError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
+BackendConfig = Annotated[str, typer.Option(help="Backend settings as a JSON object.", metavar="JSON")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tinsmith {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    """Reinforcement learning and fine-tuning for language models on your own hardware."""
+
+
+@app.command()
+def serve(
+    base_model: BaseModel,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
+    data_dir: Annotated[
+        Path | None, typer.Option(help="Holds the database and checkpoints.", show_default="your user data folder")
+    ] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    backend_config: BackendConfig = "{}",
+) -> None:
+    """Serve the Tinker API for one base model."""
+    from tinsmith import launch
+
+    folder = (data_dir or platformdirs.user_data_path("tinsmith")).expanduser().absolute()
+
+    def ready(url: str, model: str) -> None:
+        print(f"Serving {model}, with its data in {folder}. In the client's shell:\n")
+        print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY=tml-local\n", flush=True)
+
+    options = launch.ModelOptions(base_model, device, dtype, _json_object(backend_config))
+    asyncio.run(launch.serve(options, host, port, folder, ready))
+
+
+@app.command()
+def demo(
+    base_model: BaseModel = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    steps: Annotated[int, typer.Option(min=1, help="Updates to make.")] = 16,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the data, the adapter and the sampling.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the adapter.", show_default="runs/demo-1, -2 and so on")
+    ] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    backend_config: BackendConfig = "{}",
+) -> None:
+    """Teach a small model a task by RL, in a few minutes on a CPU."""
+    from tinsmith import launch
+    from tinsmith.cli.demo_display import DemoDisplay
+
+    numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
+    folder = out.expanduser() if out else next(path for path in numbered if not path.exists())
+    options = launch.ModelOptions(base_model, device, dtype, _json_object(backend_config))
+    with DemoDisplay(base_model, steps) as display:
+        asyncio.run(launch.demo(options, steps, seed, folder, display))
+    print(f"The PEFT adapter is in {folder}")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"--backend-config is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise UserError(f'--backend-config must be a JSON object, such as {{"micro_batch_tokens": 512}}, not {text}')
+    return config
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("tinsmith").setLevel(logging.INFO)
+    try:
+        app(prog_name="tinsmith")
+    except UserError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""The `Service`: checks requests, keeps each model's in order, and shares the device between them."""

@@ -1,0 +1,121 @@
+"""The one thread that touches the model. It runs small units of work, and the choice between them is fairness."""
+
+import asyncio
+import contextlib
+import itertools
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, InvalidStateError
+from typing import Any, TypeVar
+
+from tinsmith.core.protocols import Sampler
+from tinsmith.core.sampling import SampleRequest, SampleResult
+from tinsmith.core.weights import Weights
+
+T = TypeVar("T")
+
+
+class Device:
+    """Jobs take turns a unit at a time. While the sampler has work too, it gets as much time as all of them."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self._tickets = itertools.count()
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        # From here on, only the thread touches these.
+        self._jobs: deque[tuple[Generator[None, None, Any], Future[Any]]] = deque()
+        self._samples: dict[int, Future[SampleResult]] = {}
+        self._owed_to_sampler = 0.0
+        self._running = True
+        self._thread = threading.Thread(target=self._serve, name="tinsmith-device", daemon=True)
+        self._thread.start()
+
+    def run(self, job: Generator[None, None, T]) -> asyncio.Future[T]:
+        """Runs a generator to its result. Other work may run wherever it yields."""
+        future: Future[T] = Future()
+        self._inbox.put(lambda: self._jobs.append((job, future)))
+        return asyncio.wrap_future(future)
+
+    def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        def job() -> Generator[None, None, T]:
+            yield from ()
+            return function()
+
+        return self.run(job())
+
+    def sample(self, weights: Weights | None, request: SampleRequest) -> asyncio.Future[SampleResult]:
+        """Cancelling the future stops the work."""
+        future: Future[SampleResult] = Future()
+        ticket = next(self._tickets)
+        self._inbox.put(lambda: self._add(ticket, weights, request, future))
+        future.add_done_callback(lambda done: done.cancelled() and self._inbox.put(lambda: self._cancel(ticket)))
+        return asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        """Waits for the unit that is running, and cancels the rest."""
+        self._inbox.put(lambda: setattr(self, "_running", False))
+        self._thread.join()
+        for future in [*self._samples.values(), *(future for _, future in self._jobs)]:
+            future.cancel()
+
+    def _serve(self) -> None:
+        while self._running:
+            if not self._inbox.empty() or not (self._jobs or self._samples):
+                self._inbox.get()()
+                continue
+            start = time.monotonic()
+            if self._samples and (self._owed_to_sampler > 0 or not self._jobs):
+                self._step_sampler()
+                self._owed_to_sampler = max(self._owed_to_sampler - (time.monotonic() - start), 0)
+            else:
+                self._step_job()
+                self._owed_to_sampler = time.monotonic() - start
+
+    def _step_job(self) -> None:
+        job, future = self._jobs.popleft()
+        if future.cancelled():
+            job.close()
+            return
+        try:
+            next(job)
+        except StopIteration as stop:
+            _settle(future, stop.value)
+        except Exception as error:
+            _settle(future, error)
+        else:
+            self._jobs.append((job, future))
+
+    def _step_sampler(self) -> None:
+        try:
+            outcomes = self._sampler.step()
+        except Exception as error:  # a fault that the sampler could not pin on a request; nobody may be left waiting
+            outcomes = dict.fromkeys(self._samples, error)
+            for ticket in outcomes:
+                with contextlib.suppress(Exception):
+                    self._sampler.cancel(ticket)
+        for ticket, outcome in outcomes.items():
+            if future := self._samples.pop(ticket, None):
+                _settle(future, outcome)
+
+    def _add(self, ticket: int, weights: Weights | None, request: SampleRequest, future: Future[SampleResult]) -> None:
+        try:
+            self._sampler.add(ticket, weights, request)
+        except Exception as error:
+            _settle(future, error)
+        else:
+            self._samples[ticket] = future
+
+    def _cancel(self, ticket: int) -> None:
+        if self._samples.pop(ticket, None):
+            self._sampler.cancel(ticket)
+
+
+def _settle(future: Future[Any], outcome: object) -> None:
+    with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
+        if isinstance(outcome, Exception):
+            future.set_exception(outcome)
+        else:
+            future.set_result(outcome)

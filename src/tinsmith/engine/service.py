@@ -1,0 +1,183 @@
+"""The in-process `Service`: models, their requests in order, and sampling."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.protocols import Backend, Sampler
+from tinsmith.core.sampling import SampleRequest, SampleResult
+from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Weights, canonical_name
+from tinsmith.engine import validation
+from tinsmith.engine.device import Device
+from tinsmith.losses import resolve_loss
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Model:
+    spec: ModelSpec
+    last: asyncio.Task[Any] | None = None  # the end of its queue
+    created: bool = False
+    failed_passes: int = 0
+
+
+class Engine:
+    """A call takes its place in its model's queue at once, whether or not its result is awaited.
+
+    Bad input is reported without waiting for that place. Call everything from one event loop.
+    """
+
+    def __init__(self, backend: Backend, sampler: Sampler) -> None:
+        self._backend = backend
+        self._sampler = sampler
+        self._device = Device(sampler)
+        self._models: dict[str, _Model] = {}
+        self._notices: set[str] = set()
+
+    @property
+    def info(self) -> BaseModelInfo:
+        return self._backend.info
+
+    def check_base_model(self, name: str) -> None:
+        if name != self.info.name and canonical_name(name) != self.info.name:
+            raise UserError(f"base_model {name!r} is not served here; this server has {self.info.name!r}")
+
+    def check_weights(self, weights: Weights) -> None:
+        self._sampler.check(weights)
+
+    def spec(self, model_id: str) -> ModelSpec:
+        return self._model(model_id).spec
+
+    def create_model(self, model_id: str, spec: ModelSpec) -> Awaitable[None]:
+        return self._create(model_id, spec, lambda: self._backend.create(model_id, spec))
+
+    def restore_model(self, model_id: str, state: ModelState) -> Awaitable[None]:
+        return self._create(model_id, state.weights.spec, lambda: self._backend.restore(model_id, state))
+
+    def remove_model(self, model_id: str) -> Awaitable[None]:
+        """Takes effect after the calls that came before it."""
+        removed = self._enqueue(model_id, lambda: self._device.call(lambda: self._backend.remove(model_id)))
+        del self._models[model_id]
+        return removed
+
+    def run_pass(
+        self, model_id: str, data: Iterable[Datum], loss: LossSpec, *, backward: bool
+    ) -> Awaitable[PassResult]:
+        model = self._model(model_id)
+        checked = _spawn(asyncio.to_thread(self._checked_data, data, loss))
+
+        async def work() -> PassResult:
+            try:
+                return await self._device.run(self._backend.run_pass(model_id, await checked, loss, backward=backward))
+            except Exception:
+                model.failed_passes += backward
+                raise
+
+        async def reply(queued: Awaitable[PassResult]) -> PassResult:
+            await asyncio.shield(checked)
+            return await queued
+
+        return _spawn(reply(self._enqueue(model_id, work)))
+
+    def optim_step(self, model_id: str, params: AdamParams) -> Awaitable[StepResult]:
+        model = self._model(model_id)
+        validation.check_adam(params)
+
+        async def work() -> StepResult:
+            result = await self._device.call(lambda: self._backend.step(model_id, params))
+            failed, model.failed_passes = model.failed_passes, 0
+            return dataclasses.replace(result, failed_passes=failed)
+
+        return self._enqueue(model_id, work)
+
+    def export(self, model_id: str, *, optimizer: bool) -> Awaitable[ModelState]:
+        return self._enqueue(
+            model_id, lambda: self._device.call(lambda: self._backend.export(model_id, optimizer=optimizer))
+        )
+
+    def publish(self, model_id: str) -> Awaitable[Weights]:
+        async def weights(exported: Awaitable[ModelState]) -> Weights:
+            return (await exported).weights
+
+        return _spawn(weights(self.export(model_id, optimizer=False)))
+
+    def sample(self, weights: Weights | None, request: SampleRequest) -> Awaitable[SampleResult]:
+        return self._device.sample(weights, validation.checked_sample(request, self.info, self._sampler.capacity))
+
+    def close(self) -> None:
+        self._device.close()
+
+    def _create(self, model_id: str, spec: ModelSpec, create: Callable[[], None]) -> Awaitable[None]:
+        validation.check_spec(spec)
+        if model_id in self._models:
+            raise UserError(f"model {model_id!r} already exists")
+        model = self._models[model_id] = _Model(spec)
+
+        async def work() -> None:
+            try:
+                await self._device.call(create)
+            except Exception:
+                self._models.pop(model_id, None)
+                raise
+            model.created = True
+
+        model.last = _spawn(work())
+        return _shielded(model.last)
+
+    def _enqueue(self, model_id: str, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        model = self._model(model_id)
+
+        async def in_turn(previous: asyncio.Task[Any] | None) -> T:
+            if previous:
+                await asyncio.wait([previous])
+            try:
+                if not model.created:
+                    raise NotFoundError(f"model {model_id!r} could not be created")
+                return await work()
+            finally:
+                if model.last is asyncio.current_task():
+                    model.last = None  # or the queue would keep its last result, which may be a copy of the weights
+
+        model.last = _spawn(in_turn(model.last))
+        return _shielded(model.last)
+
+    def _model(self, model_id: str) -> _Model:
+        if model_id not in self._models:
+            raise NotFoundError(
+                f"model {model_id!r} is not loaded: its session has finished, or the server has restarted. "
+                "Create a training client from its last saved state."
+            )
+        return self._models[model_id]
+
+    def _checked_data(self, data: Iterable[Datum], spec: LossSpec) -> list[Datum]:
+        loss = resolve_loss(spec)
+        if loss.notice and loss.notice not in self._notices:
+            self._notices.add(loss.notice)
+            logger.warning(loss.notice)
+        return validation.checked_data(data, loss, self.info)
+
+
+def _spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    return _quiet(asyncio.create_task(coroutine))
+
+
+def _shielded(task: asyncio.Task[T]) -> Awaitable[T]:
+    """A caller that stops waiting must not break the model's queue."""
+    return _quiet(asyncio.shield(task))
+
+
+F = TypeVar("F", bound=asyncio.Future[Any])
+
+
+def _quiet(future: F) -> F:
+    """One error passes through several futures, and asyncio would log it for each that nobody awaits."""
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future

@@ -1,0 +1,65 @@
+"""The one place that wires the parts together."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.weights import ModelState
+from tinsmith.engine.service import Engine
+from tinsmith.engine.sessions import Sessions
+from tinsmith.engine.snapshots import Snapshots
+from tinsmith.store import Store
+from tinsmith.store.files import check_destination, write_checkpoint
+from tinsmith.train.demo import Observer, run_demo
+
+_SNAPSHOT_MEMORY_BYTES = 10**9
+_SNAPSHOT_DISK_BYTES = 20 * 10**9
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    base_model: str
+    device: str = "auto"
+    dtype: str = "auto"
+    backend_config: Mapping[str, Any] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def open_engine(options: ModelOptions) -> Iterator[tuple[Engine, Tokenizer | None]]:
+    from tinsmith.backends import torch as backend  # slow, so it waits until the quick checks have passed
+
+    settings = backend.TorchSettings.from_mapping(options.backend_config)
+    model = backend.load_model(options.base_model, options.device, options.dtype)
+    tokenizer = backend.load_tokenizer(model.info.name)
+    engine = Engine(backend.TorchBackend(model, settings), backend.TorchSampler(model, settings, tokenizer))
+    with contextlib.closing(engine):
+        yield engine, tokenizer
+
+
+async def serve(options: ModelOptions, host: str, port: int, data_dir: Path, ready: Callable[[str, str], None]) -> None:
+    """Calls `ready` with the base URL and the model's name, and runs until SIGINT or SIGTERM."""
+    from tinsmith.server import app, listener
+
+    with (
+        listener.bind(host, port) as socket,
+        contextlib.closing(Store(data_dir)) as store,
+        open_engine(options) as (engine, _),
+    ):
+        disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, shutil.disk_usage(data_dir).free // 2), _SNAPSHOT_MEMORY_BYTES)
+        sessions = Sessions(engine, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))
+        await listener.serve(app.create_app(sessions), socket, lambda url: ready(url, engine.info.name))
+
+
+async def demo(options: ModelOptions, steps: int, seed: int, out: Path, observer: Observer) -> None:
+    """Trains on the demo's task, and leaves a PEFT adapter in `out`."""
+    check_destination(out)
+    with open_engine(options) as (engine, tokenizer):
+        if tokenizer is None:
+            raise UserError(f"the demo needs a tokenizer, and {engine.info.name} has none")
+        weights = await run_demo(engine, tokenizer, steps, seed, observer)
+        write_checkpoint(out, engine.info.name, ModelState(weights))

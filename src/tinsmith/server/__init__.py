@@ -1,0 +1,1 @@
+"""The Tinker API over HTTP. It translates and keeps no model state."""

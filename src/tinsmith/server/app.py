@@ -1,0 +1,74 @@
+"""Assembles the routes, and turns errors into the statuses that the SDK does not retry."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Header, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException as StarletteHTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.engine.sessions import Sessions
+from tinsmith.server.futures import Futures, report_fault
+from tinsmith.server.sampling_routes import sampling_routes
+from tinsmith.server.session_routes import session_routes
+from tinsmith.server.training_routes import training_routes
+
+_PREFIX = "/api/v1"
+
+
+def create_app(sessions: Sessions) -> FastAPI:
+    app = FastAPI(title="Tinsmith", openapi_url=None)
+    futures = Futures()
+    for routes in (session_routes, training_routes, sampling_routes):
+        app.include_router(routes(sessions, futures), prefix=_PREFIX, dependencies=[Depends(_check_key)])
+
+    @app.get(f"{_PREFIX}/healthz")
+    async def healthz() -> Any:
+        return {"status": "ok"}
+
+    @app.exception_handler(UserError)
+    async def user_error(request: Request, error: UserError) -> JSONResponse:
+        return _error(404 if isinstance(error, NotFoundError) else 400, str(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
+        first = error.errors()[0]
+        complaint = "this option is not offered" if first["type"] == "extra_forbidden" else first["msg"]
+        return _error(400, f"{'.'.join(map(str, first['loc'][1:])) or 'body'}: {complaint}")
+
+    @app.exception_handler(StarletteHTTPException)
+    async def refused(request: Request, error: StarletteHTTPException) -> JSONResponse:
+        if error.status_code in (404, 405):
+            return _error(404, f"{request.method} {request.url.path} is not offered by this server")
+        return _error(error.status_code, error.detail)
+
+    app.add_middleware(_Faults)
+    return app
+
+
+async def _check_key(x_api_key: Annotated[str, Header()] = "") -> None:
+    if not x_api_key.startswith("tml-"):
+        raise HTTPException(401, "set TINKER_API_KEY to any value that starts with tml-")
+
+
+class _Faults:
+    """Answers a fault with its id. The SDK would repeat a 5xx for minutes, or on a poll for ever, and not show it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = JSONResponse({"detail": report_fault(scope["path"], error)}, 424)
+            await response(scope, receive, send)
+
+
+def _error(status: int, detail: str) -> JSONResponse:
+    return JSONResponse({"detail": detail}, status)

@@ -1,0 +1,81 @@
+"""The socket, and the HTTP server on it."""
+
+import contextlib
+import ipaddress
+import resource
+import signal
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+from fastapi import FastAPI
+
+from tinsmith.core.errors import UserError
+
+_BACKLOG = 4096
+_MAX_DESCRIPTORS = (65536, 10240)  # the second is the most that macOS allows
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the port, so that a clash shows before the model loads. Connections are refused until `serve`."""
+    try:
+        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
+    except ValueError:
+        address = None
+    if address is None or not address.is_loopback:
+        raise UserError(
+            f"--host {host} is not a loopback address, and this server has no keys to keep others out. "
+            "From another machine, use an SSH tunnel."
+        )
+    listener = socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((str(address), port))
+    except OSError as error:
+        listener.close()
+        raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+    return listener
+
+
+async def serve(app: FastAPI, listener: socket.socket, ready: Callable[[str], None]) -> None:
+    """Calls `ready` with the base URL, and returns after SIGINT or SIGTERM."""
+    _raise_descriptor_limit()
+    host, port = listener.getsockname()[:2]
+    try:
+        listener.listen(_BACKLOG)
+    except OSError as error:  # two servers that start together can both bind
+        raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=600,  # longer than the SDK keeps a connection, or it would send on one just closed
+        timeout_graceful_shutdown=2,
+    )
+    server = uvicorn.Server(config)
+    with _stopping_on_signals(server):
+        ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        await server.serve([listener])
+
+
+@contextlib.contextmanager
+def _stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
+    """Uvicorn raises its signal again when it has stopped, which would end the process before the store is closed."""
+    before = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _raise_descriptor_limit() -> None:
+    """Every future that a client waits for holds a socket."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _MAX_DESCRIPTORS:
+        with contextlib.suppress(ValueError, OSError):
+            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
+            return

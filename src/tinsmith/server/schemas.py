@@ -1,0 +1,137 @@
+"""The JSON bodies of requests. A field that we do not know is refused, so that no option is silently ignored."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
+
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+
+class Tagged(Strict):
+    type: str | None = None
+
+
+class CreateSession(Tagged):
+    tags: list[str] = []
+    user_metadata: dict[str, Any] | None = None
+    sdk_version: str | None = None
+    project_id: str | None = None
+    display_name: str | None = None
+
+
+class InSession(Tagged):
+    session_id: str
+
+
+class LoraConfig(Strict):
+    rank: int
+    seed: int | None = None
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = True
+
+
+class NewModel(InSession):
+    model_seq_id: int
+    user_metadata: dict[str, Any] | None = None
+    optimizer_config: dict[str, Any] | None = None
+
+
+class CreateModel(NewModel):
+    base_model: str
+    lora_config: LoraConfig | None = None
+
+
+class LoadWeights(NewModel):
+    path: str
+    optimizer: bool
+    base_model: str | None = None
+
+
+class WeightsInfo(Strict):
+    tinker_path: str
+
+
+class OnModel(Tagged):
+    model_id: str
+    seq_id: int | None = None
+
+
+class OptimStep(OnModel):
+    params: dict[str, float | str] = Field(validation_alias=AliasChoices("adam_params", "optimizer_params"))
+
+
+class Save(OnModel):
+    path: str | None = None
+    ttl_seconds: int | None = None
+    user_metadata: dict[str, str] | None = None
+
+
+class SaveWeights(Save):
+    overwrite: bool = False
+
+
+class SaveWeightsForSampler(Save):
+    sampling_session_seq_id: int | None = None
+    kind: Literal["snapshot", "inflight"] = "snapshot"
+
+
+class CreateSamplingSession(InSession):
+    sampling_session_seq_id: int
+    base_model: str | None = None
+    model_path: str | None = None
+
+
+class Chunk(BaseModel):
+    """Other fields are let through, so that an image is refused as an image."""
+
+    type: str = "encoded_text"
+    tokens: list[Int64] = []
+
+
+class ModelInput(Strict):
+    chunks: list[Chunk]
+
+
+class SamplingParams(Strict):
+    max_tokens: int | None = None
+    seed: int | None = None
+    stop: str | list[str] | list[StrictInt] | None = None
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+
+
+class IdTensor(Strict):
+    data: list[Int64]
+    dtype: Literal["int64"]
+    shape: list[Int64] | None = None
+    sparse_crow_indices: list[Int64] | None = None
+    sparse_col_indices: list[Int64] | None = None
+
+
+class Sample(Tagged):
+    prompt: ModelInput
+    sampling_params: SamplingParams
+    num_samples: int = 1
+    sampling_session_id: str | None = None
+    seq_id: int | None = None
+    base_model: str | None = None
+    model_path: str | None = None
+    prompt_logprobs: bool | None = None
+    prompt_logprobs_last_n: int | None = None
+    topk_prompt_logprobs: int = 0
+    topk_sample_logprobs: int = 0
+    target_prompt_logprobs: IdTensor | None = None
+    prompt_alt_tokens_k: int = 0
+    # Our stable_reinforce needs only the log-probabilities, which every sample carries.
+    record_stability_info: bool | None = None
+
+
+class OnFuture(Tagged):
+    request_id: str
+    allow_metadata_only: bool = False  # a permission, which we never use

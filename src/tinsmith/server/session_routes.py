@@ -1,0 +1,80 @@
+"""The SDK's handshake, its sessions, and the polling of futures."""
+
+import uuid
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Header, Response
+from fastapi.responses import JSONResponse
+
+from tinsmith.core.errors import NotFoundError
+from tinsmith.engine.sessions import Sessions
+from tinsmith.server import schemas
+from tinsmith.server.futures import Futures
+
+_POLL_SECONDS = 30  # the SDK gives up on a poll after 45
+
+_CLIENT_CONFIG = {
+    # Parallel chunks arrive out of order, and an error on one of them hangs the client.
+    "parallel_fwdbwd_chunks": False,
+    # One call is then one request, which is validated whole and shares prefixes throughout.
+    "fwdbwd_max_chunk_len": 2**20,
+    "fwdbwd_max_chunk_bytes_count": 2**28,
+    "fwdbwd_dispatch_bytes_semaphore_size": 2**29,
+}
+
+
+def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
+    router = APIRouter()
+    namespace = uuid.uuid4()
+
+    @router.post("/client/config")
+    async def client_config() -> Any:
+        return _CLIENT_CONFIG
+
+    @router.post("/client/dynamic_config")
+    async def dynamic_config() -> Any:
+        return {"sample_cancel_enabled": True}
+
+    @router.post("/telemetry")
+    async def discard_telemetry() -> Any:
+        return {"status": "accepted"}
+
+    @router.get("/get_server_capabilities")
+    async def capabilities() -> Any:
+        info = sessions.engine.info
+        model = {"model_name": info.name, "max_context_length": info.context_length}
+        return {"supported_models": [{**model, "trainable": True, "sampleable": True}]}
+
+    @router.post("/create_session")
+    async def create_session(body: schemas.CreateSession, x_idempotency_key: Annotated[str, Header()] = "") -> Any:
+        session_id = str(uuid.uuid5(namespace, x_idempotency_key) if x_idempotency_key else uuid.uuid4())
+        await sessions.open(session_id, body.model_dump(exclude={"type"}, exclude_none=True))
+        return {"type": "create_session", "session_id": session_id}
+
+    @router.post("/session_heartbeat")
+    async def heartbeat(body: schemas.InSession) -> Response:
+        if body.session_id not in sessions:
+            return JSONResponse({"detail": "the session has finished, or the server has restarted"}, 410)
+        return JSONResponse({"type": "session_heartbeat"})
+
+    @router.post("/sessions/{session_id}/finish")
+    async def finish(session_id: str) -> Any:
+        await sessions.finish(session_id)
+        return {}
+
+    @router.post("/retrieve_future")
+    async def retrieve_future(body: schemas.OnFuture) -> Response:
+        try:
+            reply = await futures.wait(body.request_id, _POLL_SECONDS)
+        except NotFoundError as error:
+            return JSONResponse({"detail": str(error)}, 410)
+        if reply is None:
+            return JSONResponse({"queue_state": "active"}, 408)
+        return Response(reply, media_type="application/x-protobuf") if isinstance(reply, bytes) else JSONResponse(reply)
+
+    @router.post("/cancel_future")
+    async def cancel_future(body: schemas.OnFuture) -> Any:
+        futures.cancel(body.request_id)
+        return {}
+
+    return router

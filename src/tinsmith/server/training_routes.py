@@ -1,0 +1,117 @@
+"""The routes of a training client. Bad input is a failed future, because the SDK has already spent its number."""
+
+import dataclasses
+import secrets
+import uuid
+from collections.abc import Awaitable
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.sessions import Sessions
+from tinsmith.server import schemas
+from tinsmith.server import training_codec as codec
+from tinsmith.server.futures import Futures
+
+
+def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
+    router = APIRouter()
+    engine = sessions.engine
+
+    @router.post("/create_model")
+    async def create_model(body: schemas.CreateModel) -> Any:
+        def start() -> Awaitable[str]:
+            engine.check_base_model(body.base_model)
+            codec.check_optimizer(body.optimizer_config)
+            lora = body.lora_config or schemas.LoraConfig(rank=0)
+            seed = secrets.randbits(63) if lora.seed is None else lora.seed
+            spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed)
+            return sessions.create_model(body.session_id, body.model_seq_id, spec, body.user_metadata or {})
+
+        scope = f"{body.session_id}:create"
+        return {"request_id": futures.submit(scope, body.model_seq_id, start, lambda model: {"model_id": model})}
+
+    @router.post("/get_info")
+    async def get_info(body: schemas.OnModel) -> Any:
+        info = engine.info
+        return {
+            "model_id": body.model_id,
+            "model_name": info.name,
+            "model_data": {"arch": info.architecture, "model_name": info.name, "tokenizer_id": info.name},
+            "is_lora": True,
+            "lora_rank": engine.spec(body.model_id).rank,
+        }
+
+    @router.post("/forward_backward")
+    async def forward_backward(request: Request) -> Any:
+        body = codec.parse_pass(await request.body())
+        data, loss, backward = codec.decode_data(body), codec.decode_loss(body), not body.forward_only
+        request_id = futures.submit(
+            body.model_id,
+            body.seq_id or None,
+            lambda: engine.run_pass(body.model_id, data, loss, backward=backward),
+            codec.encode_pass,
+        )
+        return {"request_id": request_id}
+
+    @router.post("/optim_step")
+    async def optim_step(body: schemas.OptimStep) -> Any:
+        request_id = futures.submit(
+            body.model_id,
+            body.seq_id,
+            lambda: engine.optim_step(body.model_id, codec.decode_adam(body.params)),
+            codec.encode_step,
+        )
+        return {"request_id": request_id}
+
+    def save(body: schemas.Save, kind: CheckpointKind, *, overwrite: bool = False) -> Any:
+        def start() -> Awaitable[CheckpointPath]:
+            path = CheckpointPath(body.model_id, kind, uuid.uuid4().hex if body.path is None else body.path)
+            return sessions.save(path, SaveOptions(overwrite, body.ttl_seconds, body.user_metadata))
+
+        return {"request_id": futures.submit(body.model_id, body.seq_id, start, lambda path: {"path": str(path)})}
+
+    @router.post("/save_weights")
+    async def save_weights(body: schemas.SaveWeights) -> Any:
+        return save(body, "weights", overwrite=body.overwrite)
+
+    @router.post("/save_weights_for_sampler")
+    async def save_weights_for_sampler(body: schemas.SaveWeightsForSampler) -> Any:
+        # An in-flight sampler promises "these weights or newer", which a snapshot keeps.
+        number = body.sampling_session_seq_id
+        if body.path is not None or number is None:
+            return save(body, "sampler_weights")
+
+        def start() -> Awaitable[str]:
+            if body.ttl_seconds is not None or body.user_metadata:
+                raise UserError("ttl_seconds and user_metadata need a named checkpoint")
+            return sessions.publish(body.model_id, number)
+
+        request_id = futures.submit(body.model_id, body.seq_id, start, lambda new: {"sampling_session_id": new})
+        return {"request_id": request_id}
+
+    @router.post("/load_weights")
+    async def load_weights(body: schemas.LoadWeights) -> Any:
+        def start() -> Awaitable[str]:
+            if body.base_model is not None:
+                engine.check_base_model(body.base_model)
+            codec.check_optimizer(body.optimizer_config)
+            path, metadata = CheckpointPath.parse(body.path), body.user_metadata or {}
+            return sessions.load_model(body.session_id, body.model_seq_id, path, metadata, optimizer=body.optimizer)
+
+        request_id = futures.submit(
+            f"{body.session_id}:create", body.model_seq_id, start, lambda model: {"model_id": model, "path": body.path}
+        )
+        return {"request_id": request_id}
+
+    @router.post("/weights_info")
+    async def weights_info(body: schemas.WeightsInfo) -> Any:
+        checkpoint = await sessions.store.find(CheckpointPath.parse(body.tinker_path))
+        spec = dataclasses.asdict(checkpoint.spec)
+        targets = {name: value for name, value in spec.items() if name.startswith("train_")}
+        return {"base_model": checkpoint.base_model, "is_lora": True, "lora_rank": spec["rank"], **targets}
+
+    return router

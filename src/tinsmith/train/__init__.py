@@ -1,0 +1,1 @@
+"""Training loops. They know only the `Service` protocol."""
