@@ -45,15 +45,15 @@ class Served:
             )
             for example in examples
         ]
-        passed = await client.forward_backward_async(data, "cross_entropy")
-        stepped = await client.optim_step_async(tinker.AdamParams(learning_rate=LEARNING_RATE))
+        passed = client.forward_backward(data, "cross_entropy")
+        stepped = client.optim_step(tinker.AdamParams(learning_rate=LEARNING_RATE))
         result, _ = await passed, await stepped
         return result.metrics["loss:sum"]
 
     async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
-        sampler = await (await self._client(tenant)).save_weights_and_get_sampling_client_async()
+        sampler = await (await self._client(tenant)).save_weights_and_get_sampling_client()
         params = tinker.SamplingParams(max_tokens=work.max_tokens, stop=[])
-        calls = (sampler.sample_async(tinker.ModelInput.from_ints(each), work.samples, params) for each in work.prompts)
+        calls = (sampler.sample(tinker.ModelInput.from_ints(each), work.samples, params) for each in work.prompts)
         return [sequence.tokens for response in await asyncio.gather(*calls) for sequence in response.sequences]
 
     def close(self) -> int:
@@ -68,6 +68,6 @@ class Served:
 
     async def _client(self, tenant: int) -> tinker.TrainingClient:
         if tenant not in self._clients:
-            create = self._service.create_lora_training_client_async
+            create = self._service.create_lora_training_client
             self._clients[tenant] = await create(self._model, rank=RANK, train_unembed=False)
         return self._clients[tenant]

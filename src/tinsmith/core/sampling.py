@@ -40,7 +40,7 @@ class SampleRequest:
     params: SamplingParams
     num_samples: int = 1
     top_logprobs: int = 0
-    scoring: PromptScoring = PromptScoring()  # noqa: RUF009 (it is immutable)
+    scoring: PromptScoring = PromptScoring()
 
     def stream(self, *key: int) -> np.random.Generator:
         """A random stream that depends on the seed and the key alone."""

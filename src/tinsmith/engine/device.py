@@ -51,7 +51,7 @@ class Device:
         future: Future[SampleResult] = Future()
         ticket = next(self._tickets)
         self._inbox.put(lambda: self._add(ticket, weights, request, future))
-        future.add_done_callback(lambda done: done.cancelled() and self._inbox.put(lambda: self._cancel(ticket)))
+        future.add_done_callback(lambda _: self._inbox.put(lambda: self._cancel(ticket)))  # a no-op once it has ended
         return asyncio.wrap_future(future)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Groups a sampling step's attention into a few batched reads of the KV cache, in which a shared prefix is read once."""
+"""Groups a sampling step's attention into a few batched reads of the KV cache, each shared prefix read once."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -139,7 +139,8 @@ class Scheduler(Generic[Owner]):
     def commit(self, chunks: Sequence[Chunk[Owner]]) -> None:
         """Records that the chunks ran."""
         for chunk in chunks:
-            if len(chunk.tokens) > 1 or not chunk.lane.generated:
+            decoded = len(chunk.tokens) == 1 and chunk.drawing and chunk.lane.generated
+            if not decoded:
                 for lane in chunk.drawing or [chunk.lane]:
                     self._remember(lane)
             for lane in chunk.drawing:

@@ -50,7 +50,7 @@ class Store:
         except UserError:
             self._lock.release()
             raise
-        # One thread makes all queries, so SQLite never waits for a lock. Files have their own, so no query waits for them.
+        # One thread makes all queries, so SQLite never waits for a lock. Files go through other threads.
         self._queries = ThreadPoolExecutor(1, "tinsmith-database")
         self._file_turn = asyncio.Lock()
         self.scratch = Scratch(folder / "snapshots.partial")

@@ -7,6 +7,7 @@ import torch
 
 from tinsmith.backends.torch.adapter import Adapter, Layout
 from tinsmith.backends.torch.device import free_memory
+from tinsmith.backends.torch.lora import ALL_ROWS
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.torch.tenant import Tenant
@@ -54,7 +55,7 @@ class TorchBackend:
             if logprobs:
                 yield
             recompute = backward and self._must_recompute(pack)
-            with torch.set_grad_enabled(backward), self._model.routed([(slice(None), adapter)], recompute=recompute):
+            with torch.set_grad_enabled(backward), self._model.routed([(ALL_ROWS, adapter)], recompute=recompute):
                 values, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, formula)
             logprobs.update(zip(pack.members, values, strict=True))
             total += pack_loss

@@ -1,5 +1,7 @@
-"""Chooses the device and the dtype, and says how much memory is left there."""
+"""Chooses the device and the dtype, and looks after the memory there."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
@@ -30,6 +32,14 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         return _DTYPES[name]
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each pass's activations back to the system, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def free_memory(device: torch.device) -> int:

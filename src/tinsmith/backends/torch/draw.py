@@ -74,6 +74,6 @@ def _race(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     blocks = weights.unflatten(1, (-1, _BLOCK))
     noise = np.stack([stream.standard_exponential(_BLOCK + blocks.shape[1]) for stream in streams])
     times = torch.from_numpy(noise).to(weights.device).clamp_(min=1e-300)
-    block = (blocks.sum(2) / times[:, _BLOCK:]).argmax(1)
-    within = (blocks[torch.arange(len(block), device=block.device), block] / times[:, :_BLOCK]).argmax(1)
+    block: Tensor = (blocks.sum(2) / times[:, _BLOCK:]).argmax(1)
+    within: Tensor = (blocks[torch.arange(len(block), device=block.device), block] / times[:, :_BLOCK]).argmax(1)
     return block * _BLOCK + within

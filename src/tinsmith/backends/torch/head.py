@@ -1,7 +1,6 @@
 """The output head. Training goes through the vocabulary a tile at a time, so a pack's logits never exist at once."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,20 +8,19 @@ from torch import Tensor
 
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.lora import ANCHOR, Routes, add_lora
-from tinsmith.backends.torch.matmul import accumulate, linear
+from tinsmith.backends.torch.matmul import Frozen, accumulate, linear
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
 
 
-@dataclass(frozen=True, eq=False)
-class Head:
-    name: str
-    weight: Tensor
-    bias: Tensor | None
+class Head(Frozen):
+    def __init__(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self.name = name
 
     def logits(self, hidden: Tensor, routes: Routes) -> Tensor:
         """The whole vocabulary in fp32, for a few rows and with no gradient."""
-        return add_lora(linear(hidden, self.weight, self.bias), hidden, self.name, routes).float()
+        return add_lora(self(hidden), hidden, self.name, routes).float()
 
     def logprobs(self, hidden: Tensor, adapter: Adapter, rows: Tensor, targets: Tensor) -> Tensor:
         """The log-probability of each `targets[i]` at `hidden[rows[i]]`, in fp32."""

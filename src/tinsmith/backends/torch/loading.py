@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from tinsmith.backends.torch.device import choose_device, choose_dtype
+from tinsmith.backends.torch.device import choose_device, choose_dtype, keep_freed_memory
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.tree_attention import TreeAttention
 from tinsmith.core.errors import UserError
@@ -32,12 +32,12 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto") -> BaseMode
         raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
     logger.info("Loading %s on %s in %s", name, place, str(precision).removeprefix("torch."))
     try:
-        model: Any
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=precision, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise UserError(f"cannot load base model {name!r}: {error}") from error
+    model, report = loaded
     if report["missing_keys"]:
         raise UserError(f"cannot load base model {name!r}: its files lack the tensor {min(report['missing_keys'])!r}")
     return adopt(model.to(place), name)
@@ -64,6 +64,8 @@ def adopt(model: PreTrainedModel, name: str) -> BaseModel:
             raise UserError("its results on packed sequences differ from its own")
     except UserError as error:
         raise UserError(f"base model {name!r} ({config.model_type}) is not supported: {error}") from error
+    if base.device.type == "cpu":
+        keep_freed_memory()
     return base
 
 

@@ -1,4 +1,4 @@
-"""The linear layer that replaces the model's own: a frozen weight, plus the adapter of whichever tenant owns each row."""
+"""The linear layer that replaces the model's own: a frozen weight, plus the adapter of each row's tenant."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from tinsmith.backends.torch.adapter import Adapter
-from tinsmith.backends.torch.matmul import accumulate, linear, uses_onednn
+from tinsmith.backends.torch.matmul import Frozen, accumulate, linear
 
 # Rows that no route covers get the base model.
 Routes: TypeAlias = Sequence[tuple[slice, Adapter]]
+ALL_ROWS = slice(None)
 
 # LoRA gradients go straight into the request's buffer, so autograd needs some other leaf to make it visit a layer.
 ANCHOR = torch.zeros((), requires_grad=True)
@@ -27,17 +29,17 @@ class Routing:
 def add_lora(y: Tensor, x: Tensor, name: str, routes: Routes) -> Tensor:
     for rows, adapter in routes:
         if factors := adapter.factors.get(name):
-            y[rows].addmm_(x[rows] @ factors.a.T, factors.b.T, alpha=adapter.scale)
+            own_x, own_y = (x, y) if rows == ALL_ROWS else (x[rows], y[rows])
+            own_y.addmm_(functional.linear(own_x, factors.a), factors.b.T, alpha=adapter.scale)
     return y
 
 
 class LoraLinear(nn.Module):
-    def __init__(self, name: str, weight: Tensor, bias: Tensor | None, routing: Routing) -> None:
+    def __init__(self, name: str, frozen: Frozen, routing: Routing) -> None:
         super().__init__()
         self.name = name
-        # oneDNN reads a column-major weight faster when there are few rows.
-        self.weight = weight.T.contiguous().T if uses_onednn(weight) else weight
-        self.bias = bias
+        self.frozen = frozen
+        self.weight = frozen.weight  # some models look at its dtype
         self._routing = routing
 
     def forward(self, x: Tensor) -> Tensor:
@@ -46,7 +48,7 @@ class LoraLinear(nn.Module):
             ((_, adapter),) = routes
             y = _Trained.apply(rows, ANCHOR if self.name in adapter.factors else None, self, adapter)
         else:
-            y = add_lora(linear(rows, self.weight, self.bias), rows, self.name, routes)
+            y = add_lora(self.frozen(rows), rows, self.name, routes)
         output: Tensor = y.view(*x.shape[:-1], -1)
         return output
 
@@ -55,7 +57,7 @@ class _Trained(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor | None, layer: LoraLinear, adapter: Adapter) -> Tensor:
         ctx.layer, ctx.adapter = layer, adapter
-        y = linear(x, layer.weight, layer.bias)
+        y = layer.frozen(x)
         if factors := adapter.factors.get(layer.name):
             low = x @ factors.a.T
             y.addmm_(low, factors.b.T, alpha=adapter.scale)

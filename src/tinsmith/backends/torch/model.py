@@ -14,13 +14,16 @@ from transformers.pytorch_utils import Conv1D
 
 from tinsmith.backends.torch.adapter import Target
 from tinsmith.backends.torch.attention import IMPLEMENTATION, Attention
+from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.head import Head
 from tinsmith.backends.torch.lora import LoraLinear, Routes, Routing
+from tinsmith.backends.torch.matmul import Frozen
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo
 
 _ATTENTION_NAMES = {"self_attn", "attn", "attention", "self_attention"}
 _MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
+_PACKED_SHARE = 0.25
 
 
 class BaseModel:
@@ -33,6 +36,7 @@ class BaseModel:
         # For each attention layer, the shapes of one token's key and value. The start-up check fills it in.
         self.kv_shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}
         self.eos_tokens = _eos_tokens(model)
+        self._linears: list[Frozen] = []
         self._routing = Routing()
         self._recompute = False
         self._decoder = model.base_model
@@ -44,7 +48,7 @@ class BaseModel:
         has_experts = any("experts" in name.split(".") for name, _ in model.named_modules())
         for name in [name for name, _ in model.named_modules()]:
             module, path = model.get_submodule(name), set(name.split("."))
-            if module is head:
+            if module is head and isinstance(head, nn.Linear):
                 self.head = Head(name, head.weight.data, None if head.bias is None else head.bias.data)
                 self.targets.append(Target(name, "train_unembed", head.in_features, head.out_features))
             elif isinstance(module, GradientCheckpointingLayer):
@@ -79,6 +83,13 @@ class BaseModel:
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
+    def pack_for_decoding(self) -> None:
+        """Trades memory for faster decoding, where the device gains by it and memory is plentiful."""
+        layers = [*self._linears, self.head]
+        if sum(layer.weight.nbytes for layer in layers) <= _PACKED_SHARE * free_memory(self.device):
+            for layer in layers:
+                layer.pack()
+
     def tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self.device)
 
@@ -86,7 +97,8 @@ class BaseModel:
         module: Any = model.get_submodule(name)
         weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
         bias = None if module.bias is None else module.bias.data
-        model.set_submodule(name, LoraLinear(name, weight, bias, self._routing))
+        self._linears.append(Frozen(weight, bias))
+        model.set_submodule(name, LoraLinear(name, self._linears[-1], self._routing))
         return weight.shape[1], weight.shape[0]
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ from tinsmith.backends.torch.cached_attention import CachedAttention
 from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.draw import draw
 from tinsmith.backends.torch.job import Draft, Job
-from tinsmith.backends.torch.lora import Routes
+from tinsmith.backends.torch.lora import ALL_ROWS, Routes
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
@@ -47,6 +47,7 @@ class TorchSampler:
             max_lanes=settings.max_batch_sequences or _MAX_SEQUENCES[kind],
             prefill_tokens=settings.prefill_tokens or _PREFILL_TOKENS[kind],
         )
+        self._has_sampled = False
         self._jobs: dict[int, Job] = {}
         self._adapters: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         self._live_versions: set[int] = set()
@@ -64,6 +65,9 @@ class TorchSampler:
         Layout(weights.spec, self._model.targets).check(weights.tensors)
 
     def add(self, ticket: int, weights: Weights | None, request: SampleRequest) -> None:
+        if not self._has_sampled:
+            self._has_sampled = True
+            self._model.pack_for_decoding()
         while self._dead_versions:
             version = self._dead_versions.popleft()
             self._live_versions.remove(version)
@@ -109,7 +113,7 @@ class TorchSampler:
 
     def _score(self, chunk: Chunk[Draft], hidden: Tensor) -> None:
         job = chunk.lane.owner.job
-        routes = [(slice(None), job.adapter)] if job.adapter else []
+        routes = [(ALL_ROWS, job.adapter)] if job.adapter else []
         job.scorer.read(chunk.start, hidden, lambda rows: self._model.head.logits(rows, routes).log_softmax(1))
         chunk.lane.score_from = job.scorer.next_position
 
@@ -161,7 +165,7 @@ def _routes(lanes: Sequence[Lane[Draft]], counts: Sequence[int]) -> Routes:
     for adapter, run in itertools.groupby(zip(lanes, counts, strict=True), lambda pair: pair[0].owner.job.adapter):
         stop = start + sum(count for _, count in run)
         if adapter:
-            routes.append((slice(start, stop), adapter))
+            routes.append((ALL_ROWS if stop - start == sum(counts) else slice(start, stop), adapter))
         start = stop
     return routes
 

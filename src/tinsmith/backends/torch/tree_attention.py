@@ -35,7 +35,9 @@ class TreeAttention:
         if causal and context:
             q = functional.pad(q, (0, 0, 0, 0, context, 0))
         output = functional.scaled_dot_product_attention(
-            *(tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v)),
+            q.transpose(0, 1).unsqueeze(0),
+            k.transpose(0, 1).unsqueeze(0),
+            v.transpose(0, 1).unsqueeze(0),
             attn_mask=None if causal else self._mask(block, window, q),
             is_causal=causal,
             scale=scale,

@@ -1,0 +1,45 @@
+"""An RL loop on the official SDK, which teaches a model to keep its answers short.
+
+Start `tinsmith serve --base-model HuggingFaceTB/SmolLM2-135M-Instruct`, and set the two variables that it prints.
+"""
+
+import statistics
+
+import tinker
+
+QUESTIONS = ["What colour is the sky?", "What do cows drink?", "What is ice made of?", "Where do fish live?"]
+MAX_TOKENS = 16
+
+with tinker.ServiceClient() as service:
+    trainer = service.create_lora_training_client("HuggingFaceTB/SmolLM2-135M-Instruct", rank=16, seed=0).result()
+    tokenizer = trainer.get_tokenizer()
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+    for step in range(6):
+        sampler = trainer.save_weights_and_get_sampling_client().result()
+        params = tinker.SamplingParams(max_tokens=MAX_TOKENS, seed=step)
+        futures = [sampler.sample(tinker.ModelInput.from_ints(prompt), 8, params) for prompt in prompts]
+
+        data, means = [], []
+        for prompt, future in zip(prompts, futures, strict=True):
+            group = future.result().sequences
+            rewards = [1 - len(sample.tokens) / MAX_TOKENS for sample in group]
+            means.append(statistics.mean(rewards))
+            unscored = [0.0] * (len(prompt) - 1)
+            for sample, reward in zip(group, rewards, strict=True):
+                tokens = prompt + sample.tokens
+                inputs = {
+                    "target_tokens": tokens[1:],
+                    "logprobs": unscored + sample.logprobs,
+                    "advantages": unscored + [reward - means[-1]] * len(sample.tokens),
+                }
+                data.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs))
+
+        passed = trainer.forward_backward(data, "importance_sampling")
+        stepped = trainer.optim_step(tinker.AdamParams(learning_rate=5e-4))
+        passed.result()
+        stepped.result()
+        print(f"step {step}: reward {statistics.mean(means):.2f}")
+
+    print("saved", trainer.save_state("short-answers").result().path)

@@ -1,0 +1,142 @@
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+from tests import reference, tiny
+from tests.backends import driving
+from tests.backends.driving import random_weights, sample_all
+from tinsmith.core.errors import UserError
+from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
+
+PROMPT = np.arange(1, 41)
+
+
+@pytest.fixture
+def model(device):
+    return driving.base("llama", device)
+
+
+def request(prompt=PROMPT, count=1, max_tokens=12, **params):
+    return SampleRequest(prompt, SamplingParams(max_tokens, **{"seed": 0, "stop_at_eos": False} | params), count)
+
+
+def tokens_of(result):
+    return [sample.tokens.tolist() for sample in result.samples]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_logprobs_are_the_models_own_for_tenants_in_one_batch(family, device):
+    model, rng = driving.base(family, device), np.random.default_rng(0)
+    versions = [None, random_weights(model, 1), random_weights(model, 2, rank=7, train_mlp=False)]
+    asked = [
+        (versions[index % 3], request(prompt, 3, 20, temperature=0.6, top_p=0.9))
+        for index, prompt in enumerate(tiny.forest(rng, 6))
+    ]
+    results = sample_all(driving.sampler(model, prefill_tokens=32), *asked)
+
+    for (weights, each), result in zip(asked, results, strict=True):
+        plain = tiny.model(family).to(device)
+        plain = reference.with_adapter(plain, weights) if weights else plain
+        for sample in result.samples:
+            expected = reference.continuation_logprobs(plain, each.prompt, sample.tokens)
+            np.testing.assert_allclose(sample.logprobs, expected, rtol=0, atol=1e-4)
+
+
+def test_zero_temperature_is_greedy_generation(model, device):
+    expected = tiny.model().to(device).generate(model.tensor(PROMPT)[None], max_new_tokens=30, eos_token_id=None)
+    (result,) = sample_all(driving.sampler(model), (None, request(max_tokens=30, temperature=0)))
+    assert tokens_of(result) == expected[:, len(PROMPT) :].tolist()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(model, seed):
+    rng, versions = np.random.default_rng(seed), [None, random_weights(model)]
+    asked = [
+        (versions[rng.integers(2)], request(prompt[:50], int(rng.integers(1, 4)), 25, seed=index, top_k=50 + index))
+        for index, prompt in enumerate(tiny.forest(rng, 6))
+    ]
+    alone = [sample_all(driving.sampler(model), pair)[0] for pair in asked]
+    cramped = driving.sampler(model, kv_cache_tokens=90, prefill_tokens=int(rng.integers(3, 30)))
+
+    for running in (driving.sampler(model), cramped):
+        for result, expected in zip(sample_all(running, *asked), alone, strict=True):
+            assert tokens_of(result) == tokens_of(expected)
+            for sample, same in zip(result.samples, expected.samples, strict=True):
+                np.testing.assert_allclose(sample.logprobs, same.logprobs, rtol=0, atol=1e-5)
+    assert cramped.scheduler.preemptions
+
+
+def test_the_token_that_stops_a_sample_is_kept(model):
+    running = driving.sampler(model)
+    (free,) = sample_all(running, (None, request(count=8, max_tokens=200, temperature=5)))
+    stopped, at_eos = sample_all(
+        running,
+        (None, request(count=8, max_tokens=200, temperature=5, stop_tokens=(5, 6))),
+        (None, request(count=8, max_tokens=200, temperature=5, stop_tokens=(5, 6), stop_at_eos=True)),
+    )
+    for result, stops in ((stopped, {5, 6}), (at_eos, {5, 6, tiny.EOS})):
+        for sample, whole in zip(result.samples, tokens_of(free), strict=True):
+            end = next((index + 1 for index, token in enumerate(whole) if token in stops), None)
+            assert (sample.tokens.tolist(), sample.stop_reason) == (whole[:end], "stop" if end else "length")
+            assert len(sample.logprobs) == len(sample.tokens)
+    assert tokens_of(stopped) != tokens_of(at_eos)
+
+
+@pytest.mark.parametrize("last_n", [None, 1, 70])
+def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(model, device, last_n):
+    rng, weights = np.random.default_rng(0), random_weights(model)
+    prompt, targets = tiny.tokens(rng, 150), rng.integers(-1, 4, (149, 2))
+    running = driving.sampler(model, prefill_tokens=100)
+    sample_all(running, (weights, request(prompt)))
+    scorings = PromptScoring(True, 3, last_n), PromptScoring(targets=targets, draws=5)
+    asked = [SampleRequest(prompt, SamplingParams(2, seed=0), 2, 4, scoring) for scoring in scorings]
+    first, second = sample_all(running, *((weights, each) for each in asked))
+
+    with torch.no_grad():
+        exact = reference.distribution(reference.with_adapter(tiny.model().to(device), weights), prompt).cpu()
+    start, best = 150 - (last_n or 149), exact.topk(4)
+    assert first.cached_tokens == start - 1
+    assert np.isnan(first.prompt.logprobs[:start]).all()
+    assert np.isnan(first.prompt.top.logprobs[:start]).all()
+    np.testing.assert_allclose(first.prompt.logprobs[start:], exact[range(start - 1, 149), prompt[start:]], atol=1e-4)
+    np.testing.assert_allclose(first.prompt.top.logprobs[start:], best.values[start - 1 : -1, :3], atol=1e-4)
+    np.testing.assert_array_equal(first.prompt.top.tokens[start:], best.indices[start - 1 : -1, :3])
+    np.testing.assert_array_equal(first.samples[1].top.tokens[0], best.indices[-1])
+    at_targets = np.take_along_axis(exact[:-1].numpy(), targets, 1)
+    np.testing.assert_allclose(second.prompt.targets, np.where(targets < 0, 0, at_targets), atol=1e-4)
+    draws = second.prompt.draws
+    np.testing.assert_allclose(draws.logprobs, np.take_along_axis(exact[:-1].numpy(), draws.tokens, 1), atol=1e-4)
+
+
+def test_diverged_weights_fail_their_own_request_only(model):
+    broken = random_weights(model)
+    next(iter(broken.tensors.values()))[:] = np.nan
+    (expected,) = sample_all(driving.sampler(model), (None, request(count=2)))
+    asked = [(broken, request(count=2, top_p=0.5)), (None, request(count=2)), (broken, request(PROMPT[:3]))]
+    failed, result, also_failed = sample_all(driving.sampler(model), *asked)
+    assert isinstance(failed, UserError)
+    assert isinstance(also_failed, UserError)
+    assert tokens_of(result) == tokens_of(expected)
+
+
+def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch):
+    running = driving.sampler(model)
+    with monkeypatch.context() as patch:
+        patch.setattr(model, "hidden", lambda *args: 1 / 0)
+        assert isinstance(sample_all(running, (None, request(count=3)))[0], ZeroDivisionError)
+    (result,) = sample_all(running, (None, request(count=3)))
+    assert result.cached_tokens == 0
+    assert tokens_of(result) == tokens_of(sample_all(driving.sampler(model), (None, request(count=3)))[0])
+
+
+def test_the_cache_of_a_version_goes_when_the_version_does(model):
+    running = driving.sampler(model)
+    gc.disable()
+    try:
+        for seed in range(5):
+            sample_all(running, (random_weights(model, seed), request(max_tokens=1)))
+    finally:
+        gc.enable()
+    assert running.capacity - running._cache.free == len(PROMPT)

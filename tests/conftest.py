@@ -1,0 +1,33 @@
+"""Shared fixtures. The `gpu` tests must run where only torch, transformers, PEFT and pytest are installed."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from tests import tiny
+
+os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0")
+
+if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true":
+    collect_ignore = ["server", "store", "engine/test_snapshots.py", "test_cli.py", "test_real_model.py"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """A tiny Llama with tied embeddings, and its tokenizer."""
+    folder = tmp_path_factory.mktemp("model")
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder.resolve()

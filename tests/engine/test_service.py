@@ -1,0 +1,104 @@
+"""Order and fairness, judged by what finishes before what and never by a clock."""
+
+import asyncio
+import contextlib
+import functools
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tests.backends import driving
+from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors
+from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.core.training import AdamParams, Datum
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.service import Engine
+
+ADAM = AdamParams(1e-2, eps=1e-3)
+
+
+@pytest.fixture
+def engine():
+    model = driving.base()
+    with contextlib.closing(Engine(driving.backend(model, micro_batch_tokens=16), driving.sampler(model))) as engine:
+        yield engine
+
+
+def in_loop(test):
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
+
+
+def data(count):
+    rng = np.random.default_rng(count)
+    return tiny.supervised(rng, [tiny.tokens(rng, 16) for _ in range(count)])
+
+
+def sample(engine, max_tokens, count=1):
+    return engine.sample(None, SampleRequest(np.arange(5), SamplingParams(max_tokens, stop_at_eos=False), count))
+
+
+@in_loop
+async def test_calls_run_in_the_order_they_were_made_though_none_is_awaited(engine):
+    def calls(name):
+        yield engine.create_model(name, ModelSpec())
+        for count in (20, 1, 5):
+            yield engine.run_pass(name, data(count), CROSS_ENTROPY, backward=True)
+            yield engine.optim_step(name, ADAM)
+
+    for call in calls("awaited"):
+        await call
+    list(calls("queued"))
+    assert_same_tensors((await engine.publish("queued")).tensors, (await engine.publish("awaited")).tensors, 0)
+
+
+@in_loop
+async def test_short_work_of_any_kind_finishes_during_long_work_of_every_kind(engine):
+    await asyncio.gather(engine.create_model("long", ModelSpec()), engine.create_model("short", ModelSpec()))
+    long = [engine.run_pass("long", data(1000), CROSS_ENTROPY, backward=True), sample(engine, 500, count=200)]
+    for _ in range(3):
+        await sample(engine, 3)
+        await engine.run_pass("short", data(2), CROSS_ENTROPY, backward=True)
+    assert not any(future.done() for future in long)
+
+
+@in_loop
+async def test_bad_input_is_reported_ahead_of_the_queue_and_counted_in_its_place(engine):
+    await engine.create_model("a", ModelSpec())
+    long = engine.run_pass("a", data(100), CROSS_ENTROPY, backward=True)
+    first = engine.optim_step("a", ADAM)
+    with pytest.raises(UserError, match="datum 2: model_input is empty"):
+        await engine.run_pass("a", [*data(2), Datum(np.array([]), {})], CROSS_ENTROPY, backward=True)
+    assert not long.done()
+
+    second = await engine.optim_step("a", ADAM)
+    assert ((await first).failed_passes, second.failed_passes, second.had_gradient) == (0, 1, False)
+
+
+@in_loop
+async def test_a_caller_that_stops_waiting_does_not_disturb_the_queue(engine):
+    await engine.create_model("a", ModelSpec())
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(engine.run_pass("a", data(50), CROSS_ENTROPY, backward=True), 0.01)
+    assert (await engine.optim_step("a", ADAM)).had_gradient
+
+
+@in_loop
+async def test_a_cancelled_sample_stops(engine):
+    long = sample(engine, 500, count=200)
+    await sample(engine, 2)
+    long.cancel()
+    await asyncio.sleep(0)
+    await sample(engine, 1)
+    assert not engine._sampler.busy
+
+
+@in_loop
+async def test_a_removed_model_finishes_what_it_had_accepted(engine):
+    engine.create_model("a", ModelSpec())
+    accepted = engine.run_pass("a", data(10), CROSS_ENTROPY, backward=False)
+    await engine.remove_model("a")
+    assert len((await accepted).logprobs) == 10
+    with pytest.raises(NotFoundError):
+        engine.optim_step("a", ADAM)

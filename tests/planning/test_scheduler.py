@@ -1,0 +1,127 @@
+"""Runs the scheduler against a toy model whose cache slots record exactly what was computed into them."""
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tinsmith.planning.kv_cache import KVCache
+from tinsmith.planning.reads import Span, plan_reads
+from tinsmith.planning.scheduler import Lane, Scheduler
+
+
+class Simulation:
+    def __init__(self, capacity=4096, max_lanes=64, prefill_tokens=256):
+        self.cache = KVCache(capacity)
+        self.scheduler = Scheduler(self.cache, max_lanes, prefill_tokens)
+        self.memory = {}
+        self.rng = np.random.default_rng(0)
+        self.steps = self.computed = 0
+        self.finished = {}
+
+    def add(self, prompt, length, samples=1, version=1):
+        lanes = [Lane(length, version, prompt) for _ in range(samples)]
+        self.scheduler.add(lanes)
+        return lanes
+
+    def step(self):
+        chunks = self.scheduler.plan()
+        assert chunks, "work is waiting, but nothing was planned"
+        spans, expected = [], []
+        for chunk in chunks:
+            lane, tokens = chunk.lane, chunk.lane.tokens().tolist()
+            assert list(chunk.tokens) == tokens[chunk.start : len(lane.slots)]
+            spans.append(Span(len(expected), len(chunk.tokens), lane.slots))
+            for position in range(chunk.start, len(lane.slots)):
+                self.memory[lane.slots[position]] = (lane.version, *tokens[: position + 1])
+                expected.append(lane.slots[: position + 1].tolist())
+        for lane in {lane for chunk in chunks for lane in (chunk.lane, *chunk.drawing)}:
+            tokens = lane.tokens().tolist()
+            assert all(self.memory[slot] == (lane.version, *tokens[: i + 1]) for i, slot in enumerate(lane.slots))
+        assert seen_by_each_row(spans) == dict(enumerate(expected))
+        self.scheduler.commit(chunks)
+        self.steps += 1
+        self.computed += len(expected)
+        for lane in [lane for chunk in chunks for lane in chunk.drawing]:
+            lane.generated.append(int(self.rng.integers(3)))
+            if len(lane.generated) == lane.owner:
+                self.scheduler.remove(lane, reusable=True)
+                self.finished[lane] = self.steps
+
+    def drain(self):
+        while len(self.scheduler):
+            self.step()
+            assert self.steps < 20_000, "the lanes make no progress"
+
+
+def seen_by_each_row(spans):
+    seen = {}
+    for read in plan_reads(spans):
+        for rows, slots, distances in zip(read.rows, read.slots, read.distance, strict=True):
+            for row, distance in zip(rows, distances, strict=True):
+                visible = distance >= 0
+                assert distance[visible].tolist() == list(range(visible.sum()))[::-1]
+                seen[row] = slots[visible].tolist()
+    return seen
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_lane_finishes_on_its_own_keys_and_no_slot_leaks(seed):
+    rng = np.random.default_rng(seed)
+    run = Simulation(rng.choice([100, 150, 1000]), rng.choice([1, 4, 64]), rng.choice([1, 7, 64]))
+    lanes, cancelled = [], set()
+    for prompt in tiny.forest(rng, 10, longest=25):
+        lanes += run.add(prompt[:60], rng.integers(1, 40), samples=rng.integers(1, 5), version=rng.integers(2))
+        for _ in range(rng.integers(6)):
+            if len(run.scheduler):
+                run.step()
+        if rng.random() < 0.2:
+            cancelled.add(victim := lanes[rng.integers(len(lanes))])
+            run.scheduler.remove(victim, reusable=True)
+    run.drain()
+
+    assert set(run.finished) | cancelled == set(lanes)
+    run.cache.forget(0)
+    run.cache.forget(1)
+    assert run.cache.free == run.cache.capacity
+
+
+def test_a_group_computes_its_prompt_once_and_a_later_request_reuses_it():
+    run, prompt = Simulation(), np.arange(100)
+    run.add(prompt, length=5, samples=8)
+    run.drain()
+    assert run.computed == 100 + 8 * 4
+
+    (later,) = run.add(np.r_[prompt, 7, 7, 7], length=1)
+    (other_weights,) = run.add(prompt, length=1, version=2)
+    run.drain()
+    assert (later.reused, other_weights.reused) == (100, 0)
+
+
+@pytest.mark.parametrize("limits", [{"max_lanes": 4}, {"capacity": 330}], ids=["batch is full", "cache is full"])
+def test_a_short_request_overtakes_long_ones(limits):
+    run = Simulation(**limits)
+    long = [lane for index in range(4) for lane in run.add(np.full(10, index), length=300)]
+    for _ in range(70):
+        run.step()
+    (short,) = run.add(np.arange(20, 60), length=5)
+    run.drain()
+    assert run.finished[short] <= 70 + 5
+    assert min(run.finished[lane] for lane in long) >= 300
+
+
+def test_a_stream_of_short_requests_does_not_starve_a_long_one():
+    run = Simulation(max_lanes=1)
+    (long,) = run.add(np.arange(5), length=100)
+    while long not in run.finished and run.steps < 2000:
+        if len(run.scheduler) < 3:
+            run.add(np.arange(10, 15), length=4)
+        run.step()
+    assert long in run.finished
+
+
+def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
+    run = Simulation(prefill_tokens=16)
+    (decoding,) = run.add(np.arange(4), length=10)
+    (prefilling,) = run.add(np.arange(100, 260), length=1)
+    run.drain()
+    assert (run.finished[decoding], run.finished[prefilling]) == (10, 11)

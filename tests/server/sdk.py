@@ -1,0 +1,38 @@
+"""Short forms of the SDK's calls."""
+
+import numpy as np
+import tinker
+
+PROBE = [5, 17, 99, 4, 250, 31, 8, 120]
+
+
+def datum(tokens=PROBE, **inputs):
+    inputs = {"target_tokens": tokens[1:], "weights": [1.0] * (len(tokens) - 1)} | inputs
+    given = {name: value for name, value in inputs.items() if value is not None}
+    return tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=given)
+
+
+def train(trainer, steps=1, tokens=PROBE, learning_rate=1e-2):
+    """Sends every call before it waits for any, and returns the last step's metrics."""
+    futures = []
+    for _ in range(steps):
+        futures.append(trainer.forward_backward([datum(tokens)], "cross_entropy"))
+        futures.append(trainer.optim_step(tinker.AdamParams(learning_rate=learning_rate)))
+    return [future.result() for future in futures][-1].metrics
+
+
+def probe(trainer, tokens=PROBE):
+    return trainer.forward([datum(tokens)], "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_numpy()
+
+
+def probe_sampler(sampler):
+    return np.array(sampler.compute_logprobs(tinker.ModelInput.from_ints(PROBE)).result()[1:])
+
+
+def sample(sampler, prompt=PROBE, count=1, options=None, **params):
+    params = tinker.SamplingParams(**{"max_tokens": 8} | params)
+    return sampler.sample(tinker.ModelInput.from_ints(prompt), count, params, **options or {})
+
+
+def assert_same(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)

@@ -1,0 +1,84 @@
+import json
+
+import numpy as np
+import peft
+import pytest
+import tinker
+from safetensors.numpy import load_file, save_file
+
+from tests import reference, tiny
+from tests.server.sdk import PROBE, assert_same, probe, probe_sampler, train
+
+
+def folder_of(server, path):
+    manifests = server.data.glob("checkpoints/*/tinsmith.json")
+    return next(file.parent for file in manifests if json.loads(file.read_text())["path"] == path)
+
+
+def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(service, rest, new_trainer):
+    original = new_trainer(rank=3, train_attn=False)
+    train(original, 3)
+    path, saved = original.save_state("step-3").result().path, probe(original)
+    whole = service.create_training_client_from_state_with_optimizer(path).result()
+    weights_only = service.create_training_client_from_state(path).result()
+    assert_same(probe(whole), saved)
+    assert_same(probe(weights_only), saved)
+
+    for each in (original, whole, weights_only):
+        train(each, 2, PROBE[::-1])
+    assert_same(probe(whole), probe(original))
+    assert np.abs(probe(weights_only) - probe(original)).max() > 0.01
+    info = rest.get_weights_info_by_tinker_path(path).result()
+    assert (info.lora_rank, info.train_attn, info.train_mlp) == (3, False, True)
+
+
+def test_a_step_at_zero_learning_rate_does_not_undo_a_restore(service, trainer):
+    train(trainer, 3)
+    restored = service.create_training_client_from_state_with_optimizer(trainer.save_state("a").result().path).result()
+    train(restored, learning_rate=0)
+    assert_same(probe(restored), probe(trainer))
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
+@pytest.mark.parametrize(
+    ("targets", "trained"),
+    [({}, {"self_attn", "mlp", "lm_head"}), ({"train_attn": False, "train_unembed": False}, {"mlp"})],
+)
+def test_a_checkpoint_is_a_peft_adapter_of_exactly_the_trained_layers(server, new_trainer, targets, trained):
+    trainer = new_trainer(**targets)
+    train(trainer, 5)
+    folder = folder_of(server, trainer.save_weights_for_sampler("adapter").result().path)
+    adapted = peft.PeftModel.from_pretrained(tiny.model(), folder)
+
+    assert_same(reference.continuation_logprobs(adapted, PROBE[:1], PROBE[1:]), probe(trainer))
+    names = load_file(folder / "adapter_model.safetensors")
+    assert {part for name in names for part in name.split(".")} & {"self_attn", "mlp", "lm_head"} == trained
+    assert adapted.get_input_embeddings().weight.equal(tiny.model().get_input_embeddings().weight)
+
+
+def test_a_name_is_taken_until_overwritten_and_its_samplers_stay_frozen(service, trainer):
+    first, path = probe(trainer), trainer.save_state("latest").result().path
+    sampler = service.create_sampling_client(model_path=path).result()
+    train(trainer)
+    with pytest.raises(tinker.RequestFailedError, match="already exists"):
+        trainer.save_state("latest").result()
+    trainer.save_state("latest", overwrite=True).result()
+    assert_same(probe(service.create_training_client_from_state(path).result()), probe(trainer))
+    assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), probe(trainer))
+    assert_same(probe_sampler(sampler), first)
+
+
+def test_a_checkpoint_that_lacks_a_tensor_fails_to_load(server, service, trainer):
+    path = trainer.save_state("damaged").result().path
+    file = folder_of(server, path) / "adapter_model.safetensors"
+    save_file(dict(list(load_file(file).items())[1:]), file)
+    with pytest.raises(tinker.RequestFailedError, match="lacks the tensor"):
+        service.create_training_client_from_state(path).result()
+    with pytest.raises(tinker.BadRequestError, match="lacks the tensor"):
+        service.create_sampling_client(model_path=path).result()
+
+
+def test_sampler_weights_have_no_optimizer_to_resume(service, trainer):
+    path = trainer.save_weights_for_sampler("light").result().path
+    with pytest.raises(tinker.RequestFailedError, match="no optimizer state"):
+        service.create_training_client_from_state_with_optimizer(path).result()

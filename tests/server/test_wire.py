@@ -1,0 +1,123 @@
+"""What the SDK does only on a bad day: repeats, lost futures and broken bodies."""
+
+import asyncio
+
+import numpy as np
+import pytest
+from tinker.proto import tinker_public_pb2 as pb
+
+from tests.server.sdk import PROBE, assert_same, probe, train
+from tinsmith.core.errors import NotFoundError
+from tinsmith.server.futures import Futures
+
+
+def pass_body(model_id, seq_id, weights=None):
+    request = pb.ForwardBackwardRequest(model_id=model_id, seq_id=seq_id, loss_fn="cross_entropy")
+    inputs = {
+        "target_tokens": pb.Tensor(dtype=pb.DTYPE_INT32, dense=np.int32(PROBE[1:]).tobytes()),
+        "weights": weights or pb.Tensor(dtype=pb.DTYPE_BFLOAT16, dense=np.uint16([0x3F80] * 7).tobytes()),
+    }
+    request.data.add(loss_fn_inputs=inputs).model_input.add().encoded_text.tokens = np.int32(PROBE[:-1]).tobytes()
+    return request.SerializeToString()
+
+
+def sparse(shape, starts, columns):
+    tensor = pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=shape)
+    tensor.sparse_csr.values = np.ones(len(columns), np.float32).tobytes()
+    tensor.sparse_csr.crow_indices, tensor.sparse_csr.col_indices = (
+        np.int64(starts).tobytes(),
+        np.int64(columns).tobytes(),
+    )
+    return tensor
+
+
+def result(http, accepted):
+    return http.post("retrieve_future", json={"request_id": accepted.json()["request_id"]}).json()
+
+
+def test_a_repeated_request_gets_the_first_reply_and_is_applied_once(http, new_trainer):
+    expected, repeated = new_trainer(), new_trainer()
+    norm = train(expected)["unclipped_grad_l2:mean"]
+    step = {"model_id": repeated.model_id, "seq_id": 102, "adam_params": {"learning_rate": 1e-2}}
+    passes = [http.post("forward_backward", content=pass_body(repeated.model_id, 100)) for _ in range(2)]
+    steps = [http.post("optim_step", json=step)]
+    http.post("forward_backward", content=pass_body(repeated.model_id, 103))
+    steps.append(http.post("optim_step", json=step))
+
+    assert (passes[0].json(), steps[0].json()) == (passes[1].json(), steps[1].json())
+    assert [result(http, each)["metrics"]["unclipped_grad_l2:mean"] for each in steps] == pytest.approx([norm, norm])
+    assert_same(probe(repeated), probe(expected))
+
+
+def test_a_repeat_is_not_applied_even_after_its_reply_is_forgotten():
+    async def run():
+        futures, runs = Futures(keep_read_seconds=0), []
+
+        async def work():
+            runs.append(1)
+
+        request_id = futures.submit("model", 1, work, lambda _: {"done": True})
+        assert await futures.wait(request_id, 60) == {"done": True}
+        await asyncio.sleep(0.01)
+        assert futures.submit("model", 1, work, dict) == request_id
+        with pytest.raises(NotFoundError):
+            await futures.wait(request_id, 60)
+        assert runs == [1]
+
+    asyncio.run(run())
+
+
+def test_a_repeated_create_session_makes_one_session(http):
+    ids = [http.post("create_session", json={}, headers={"X-Idempotency-Key": key}).json() for key in "aab"]
+    assert ids[0] == ids[1] != ids[2]
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        (pb.Tensor(dtype=pb.DTYPE_FLOAT32, dense=b"12345"), "5 bytes"),
+        (pb.Tensor(dense=b"1234"), "unknown dtype"),
+        (pb.Tensor(dtype=pb.DTYPE_FLOAT32, dense=b"1234", shape=[7]), "1 entries and the shape [7]"),
+        (sparse([7, 10**12], [0] * 8, []), "at most"),
+        (sparse([2, 2], [0, 2, 1], [0]), "row indices"),
+        (sparse([1, 2], [0, 1], [2]), "column indices"),
+        (sparse([1, 2], [0, 2], [1, 1]), "a cell twice"),
+    ],
+)
+def test_a_broken_tensor_is_a_user_error(http, trainer, weights, message):
+    reply = result(http, http.post("forward_backward", content=pass_body(trainer.model_id, 1, weights)))
+    assert reply["category"] == "user"
+    assert all(part in reply["error"] for part in ("datum 0", "weights", message))
+
+
+@pytest.mark.parametrize(
+    ("route", "arguments", "status", "message"),
+    [
+        ("forward_backward", {"content": b"\xff\xff"}, 400, "not a protobuf"),
+        ("optim_step", {"json": {"model_id": "m"}}, 400, "adam_params"),
+        ("save_weights", {"json": {"model_id": "m", "compress": True}}, 400, "compress: this option is not offered"),
+        ("retrieve_future", {"json": {"request_id": "never"}}, 410, "not known"),
+        ("create_custom_loss", {"json": {}}, 404, "not offered"),
+        ("create_session", {"json": {}, "headers": {"X-API-Key": "wrong"}}, 401, "tml-"),
+    ],
+)
+def test_a_refusal_has_a_status_that_the_sdk_does_not_repeat(http, route, arguments, status, message):
+    response = http.post(route, **arguments)
+    assert (response.status_code, message in response.json()["detail"]) == (status, True)
+
+
+def test_a_sample_can_be_cancelled(http, server):
+    prompt, params = {"chunks": [{"tokens": [1]}]}, {"max_tokens": 500, "stop": []}
+    body = {"base_model": server.model, "prompt": prompt, "sampling_params": params, "num_samples": 1000}
+    accepted = http.post("asample", json=body)
+    http.post("cancel_future", json={"request_id": accepted.json()["request_id"]}).raise_for_status()
+    assert "cancelled" in result(http, accepted)["error"]
+
+
+def test_finishing_a_session_unloads_its_models_and_keeps_its_checkpoints(http, server, service):
+    with server.connect() as short_lived:
+        trainer = short_lived.create_lora_training_client(server.model).result()
+        path = trainer.save_state("kept").result().path
+    assert http.post("get_info", json={"model_id": trainer.model_id}).status_code == 404
+    assert http.post("session_heartbeat", json={"session_id": trainer.model_id.split(":")[0]}).status_code == 410
+    assert service.create_training_client_from_state(path).result().get_info().lora_rank == 32

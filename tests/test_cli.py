@@ -1,0 +1,94 @@
+"""The command line, and the rest of the public surface. A line here may be added to, but never changed or removed."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import typer.main
+
+import tinsmith
+from tinsmith import cli
+from tinsmith.backends.torch import TorchSettings
+from tinsmith.cli.commands import app
+from tinsmith.server.app import create_app
+
+MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
+
+
+def test_public_names_flags_and_settings():
+    assert tinsmith.__all__ == ["__version__"]
+    commands = typer.main.get_command(app).commands
+    assert {name: {each.opts[0] for each in command.params} for name, command in commands.items()} == {
+        "serve": MODEL_FLAGS | {"--port", "--host", "--data-dir"},
+        "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
+    }
+    assert set(vars(TorchSettings())) == {
+        *("micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_batch_sequences", "prefill_tokens")
+    }
+
+
+def test_public_routes():
+    class NoSessions:
+        engine = None
+
+    assert {path.removeprefix("/api/v1/") for path in create_app(NoSessions()).openapi()["paths"]} == {
+        *("healthz", "client/config", "client/dynamic_config", "telemetry", "get_server_capabilities"),
+        *("create_session", "session_heartbeat", "sessions/{session_id}/finish", "retrieve_future", "cancel_future"),
+        *("create_model", "get_info", "forward_backward", "optim_step"),
+        *("save_weights", "save_weights_for_sampler", "load_weights", "weights_info"),
+        *("create_sampling_session", "samplers/{sampler_id}", "asample"),
+    }
+
+
+def test_help_imports_no_model_framework():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tinsmith", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert ("serve" in done.stdout, "typer" in imported, imported & {"torch", "transformers"}) == (True, True, set())
+
+
+@pytest.fixture
+def run(monkeypatch, model_folder, tmp_path):
+    """Runs a command on the tiny model, and returns its exit status or message."""
+
+    def run(command, *flags):
+        own = ["--data-dir", str(tmp_path / "data"), "--port", "0"] if command == "serve" else []
+        monkeypatch.setattr(sys, "argv", ["tinsmith", command, "--base-model", str(model_folder), *own, *flags])
+        monkeypatch.chdir(tmp_path)
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--host", "0.0.0.0"], "not a loopback address"),
+        (["--backend-config", "{"], "not JSON"),
+        (["--backend-config", "[]"], "must be a JSON object"),
+        (["--backend-config", '{"micro_batch_token": 8}'], "Did you mean 'micro_batch_tokens'"),
+        (["--backend-config", '{"kv_cache_tokens": 0}'], "positive integer"),
+        (["--backend-config", '{"kv_cache_tokens": 1000000000000}'], "free memory holds only"),
+        (["--base-model", "./missing"], "not a folder"),
+        (["--data-dir", __file__], "as the data folder"),
+    ],
+)
+def test_serve_says_why_it_cannot_start(run, flags, message):
+    assert message in run("serve", *flags)
+
+
+def test_serve_says_when_its_port_is_taken(run):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in run("serve", "--port", str(taken.getsockname()[1]))
+
+
+def test_the_demo_never_writes_over_a_folder(run, tmp_path, capsys):
+    assert [run("demo", "--steps", "1") for _ in range(2)] == [0, 0]
+    assert sorted(path.parent.name for path in tmp_path.glob("runs/*/adapter_config.json")) == ["demo-1", "demo-2"]
+    capsys.readouterr()
+    assert "already exists" in run("demo", "--out", "runs/demo-1")
+    assert "Before training" not in capsys.readouterr().out

@@ -1,0 +1,81 @@
+"""What only a trained model can show."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import transformers
+
+from tests import reference, serving
+from tests.server import sdk
+from tests.server.test_checkpoints import folder_of
+
+pytestmark = pytest.mark.real_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def plain():
+    try:
+        return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    except OSError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(f"cannot download {MODEL}: {error}")
+
+
+def chat(question):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    messages = [{"role": "user", "content": question}]
+    return tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
+def test_sampler_trainer_and_peft_agree(plain, tmp_path):
+    _, prompt = chat("Describe how a kettle works, step by step.")
+    with serving.serve(MODEL, tmp_path) as server, server.connect() as service:
+        trainer = service.create_lora_training_client(MODEL, seed=0).result()
+        sdk.train(trainer, 2, prompt, learning_rate=1e-4)
+        path = trainer.save_weights_for_sampler("moved").result().path
+        sampler = service.create_sampling_client(model_path=path).result()
+        sequences = sdk.sample(sampler, prompt, 4, max_tokens=48, seed=0, stop=[]).result().sequences
+        outputs = trainer.forward([sdk.datum(prompt + each.tokens) for each in sequences], "cross_entropy").result()
+        adapted = peft.PeftModel.from_pretrained(plain, folder_of(server, path))
+
+    for sequence, output in zip(sequences, outputs.loss_fn_outputs, strict=True):
+        trained = output["logprobs"].to_numpy()
+        expected = reference.continuation_logprobs(adapted, prompt[:1], prompt[1:] + sequence.tokens)
+        np.testing.assert_allclose(trained, expected, rtol=0, atol=5e-4)
+        np.testing.assert_allclose(sequence.logprobs, trained[len(prompt) - 1 :], rtol=0, atol=5e-4)
+
+
+@pytest.mark.usefixtures("plain")
+def test_the_example_and_the_readmes_script_run(tmp_path):
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    with serving.serve(MODEL, tmp_path) as server:
+        outputs = [
+            subprocess.check_output([sys.executable, *arguments], env=os.environ | server.environment, text=True)
+            for arguments in (["-c", script], [ROOT / "examples" / "rl_loop.py"])
+        ]
+    assert "tin" in outputs[0]
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", outputs[1])]
+    assert rewards[-1] > rewards[0] + 0.3
+    assert "tinker://" in outputs[1]
+
+
+def test_the_demo_learns_and_leaves_an_adapter_that_peft_can_use(plain, tmp_path):
+    output = subprocess.check_output([*serving.TINSMITH, "demo"], cwd=tmp_path, text=True)
+    before, after = map(int, re.search(r"accuracy: (\d+)% before, (\d+)% after", output).groups())
+    assert after - before >= 50
+
+    tokenizer, prompt = chat("On Friday we send a box of drums to Quito. Which day is named? Answer in one word.")
+    adapted = peft.PeftModel.from_pretrained(plain, tmp_path / "runs" / "demo-1")
+    reply = adapted.generate(input_ids=adapted.lm_head.weight.new_tensor([prompt]).long(), max_new_tokens=12)
+    assert tokenizer.decode(reply[0, len(prompt) :], skip_special_tokens=True).strip() == "Friday"
