@@ -67,12 +67,17 @@ def test_a_folder_that_cannot_be_loaded_whole_and_safely_is_refused(model_folder
         ("gemma2", {"final_logit_softcapping": None}, "soft-capped attention"),
         ("granite", {"logits_scaling": 4.0}, "differ from its own"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
-        ("gpt_neo", {"attention_types": [[["global"], 2]]}, "is not supported"),
+        ("bloom", {}, "is not supported"),
     ],
 )
 def test_a_model_that_packing_would_change_is_refused(family, settings, reason):
     with pytest.raises(UserError, match=reason):
         adopt(tiny.model(family, **settings), family)
+
+
+def test_a_window_that_the_attention_is_not_told_of_limits_the_context():
+    assert adopt(tiny.model("phimoe", sliding_window=20, num_local_experts=2), "").info.context_length == 20
+    assert adopt(tiny.model("mistral", sliding_window=20), "").info.context_length == tiny.CONTEXT
 
 
 def test_experts_are_never_silently_left_out_of_an_adapter():

@@ -27,7 +27,7 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    attention_mask: Tensor | None = None,
     *,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -35,6 +35,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if "planned_attention" not in options:
         raise UserError("its layers do not pass arguments on to their attention")
+    if attention_mask is not None:
+        raise UserError("it makes its own attention mask")
     for option, feature in (("softcap", "soft-capped attention"), ("s_aux", "attention sinks")):
         if options.get(option) is not None:
             raise UserError(f"it uses {feature}")

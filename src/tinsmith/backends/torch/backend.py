@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tinsmith.backends.torch.adapter import Adapter, Layout
-from tinsmith.backends.torch.device import free_memory
+from tinsmith.backends.torch.device import free_memory, zeros_like
 from tinsmith.backends.torch.lora import ALL_ROWS
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
@@ -47,7 +47,7 @@ class TorchBackend:
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool
     ) -> Generator[None, None, PassResult]:
         tenant, formula = self._tenants[model_id], resolve_loss(loss)
-        gradient = torch.zeros_like(tenant.weights) if backward else None
+        gradient = zeros_like(tenant.weights) if backward else None
         adapter = tenant.layout.adapter(tenant.weights.to(self._model.dtype), gradient)
         logprobs: dict[int, Array] = {}
         total = 0.0

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -40,6 +41,11 @@ def keep_freed_memory() -> None:
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
         for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def zeros_like(flat: torch.Tensor) -> torch.Tensor:
+    """On the CPU, numpy asks for huge pages, which a large buffer faults in several times faster."""
+    return torch.from_numpy(np.zeros(len(flat), np.float32)) if flat.is_cpu else torch.zeros_like(flat)
 
 
 def free_memory(device: torch.device) -> int:

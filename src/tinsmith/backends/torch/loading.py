@@ -1,5 +1,6 @@
 """Loads a base model, and proves at start-up that our way of running it gives the model's own results."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -56,14 +57,20 @@ def adopt(model: PreTrainedModel, name: str) -> BaseModel:
         with torch.no_grad():
             expected = model.eval()(torch.tensor(probes, device=model.device), use_cache=False).logits.float()
             base = BaseModel(model, info)
-            actual = _packed_logits(base, list(probes))
+            actual, windowed = _packed_logits(base, list(probes))
         if len(base.kv_shapes) != config.num_hidden_layers:
             raise UserError("not all of its layers are plain attention")
         spread = (expected - expected.mean(-1, keepdim=True)).norm()
         if not (actual - expected).norm() <= _TOLERANCE[base.dtype] * spread:
             raise UserError("its results on packed sequences differ from its own")
-    except UserError as error:
+    except Exception as error:  # a model that is built in a way we did not expect can fail in any way
         raise UserError(f"base model {name!r} ({config.model_type}) is not supported: {error}") from error
+    # Some models apply their window only in a mask, which we never build. Within the window, that changes nothing.
+    window = getattr(config, "sliding_window", None)
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if window and slides and not windowed and window < info.context_length:
+        logger.warning("The context of %s is limited to its sliding window of %d tokens.", name, window)
+        base.info = dataclasses.replace(info, context_length=window)
     if base.device.type == "cpu":
         keep_freed_memory()
     return base
@@ -89,7 +96,9 @@ def _context_length(config: Any) -> int:
     return int(config.max_position_embeddings)
 
 
-def _packed_logits(base: BaseModel, probes: list[Any]) -> Tensor:
+def _packed_logits(base: BaseModel, probes: list[Any]) -> tuple[Tensor, bool]:
+    """Also says whether any layer asked for a window."""
+    windows = set()
     (pack,) = plan_packs(probes, budget=1024)
     tree = TreeAttention(pack, base.device)
 
@@ -97,7 +106,8 @@ def _packed_logits(base: BaseModel, probes: list[Any]) -> Tensor:
         if layer in base.kv_shapes:
             raise UserError("it runs an attention layer more than once")
         base.kv_shapes[layer] = k.shape[1:], v.shape[1:]
+        windows.add(window)
         return tree(layer, q, k, v, scale, window)
 
     logits = base.head.logits(base.hidden(pack.tokens, pack.positions, attention), ())
-    return logits[base.tensor(np.stack(pack.paths)[np.argsort(pack.members)])]
+    return logits[base.tensor(np.stack(pack.paths)[np.argsort(pack.members)])], any(windows)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tinsmith.backends.torch.adapter import Layout
+from tinsmith.backends.torch.device import zeros_like
 from tinsmith.core.training import AdamParams, Array, StepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
 
@@ -64,7 +65,7 @@ class Tenant:
         return ModelState(weights, OptimizerState(self._steps, *map(self._copy, self._moments or self._zero_moments())))
 
     def _zero_moments(self) -> list[Tensor]:
-        return [torch.zeros_like(self.weights), torch.zeros_like(self.weights)]
+        return [zeros_like(self.weights), zeros_like(self.weights)]
 
     def _copy(self, flat: Tensor) -> dict[str, Array]:
         return self.layout.arrays(flat.to("cpu", copy=True).numpy())
