@@ -64,7 +64,7 @@ def test_the_example_and_the_readmes_script_run(tmp_path):
             subprocess.check_output([sys.executable, *arguments], env=os.environ | server.environment, text=True)
             for arguments in (["-c", script], [ROOT / "examples" / "rl_loop.py"])
         ]
-    assert "tin" in outputs[0]
+    assert "metal is tin" in outputs[0]
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", outputs[1])]
     assert rewards[-1] > rewards[0] + 0.3
     assert "tinker://" in outputs[1]
