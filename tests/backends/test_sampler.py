@@ -44,6 +44,22 @@ def test_logprobs_are_the_models_own_for_tenants_in_one_batch(family, device):
             np.testing.assert_allclose(sample.logprobs, expected, rtol=0, atol=1e-4)
 
 
+def test_results_are_the_same_whichever_weights_the_decoding_copy_holds():
+    model = driving.base("llama-wide")
+    running, versions = driving.sampler(model), [None, random_weights(model, 1), random_weights(model, 2)]
+    plain = [reference.with_adapter(tiny.model("llama-wide"), w) if w else tiny.model("llama-wide") for w in versions]
+    scoring, held = PromptScoring(logprobs=True), []
+    for tenants, max_tokens in [([1], 40), ([2], 40), ([1], 3), ([0, 1, 2], 40), ([1], 40), ([0], 3)]:
+        asked = SampleRequest(PROMPT, SamplingParams(max_tokens, stop_at_eos=False), scoring=scoring)
+        for tenant, result in zip(tenants, sample_all(running, *((versions[t], asked) for t in tenants)), strict=True):
+            (sample,) = result.samples
+            expected = reference.continuation_logprobs(plain[tenant], PROMPT[:1], [*PROMPT[1:], *sample.tokens])
+            np.testing.assert_allclose([*result.prompt.logprobs[1:], *sample.logprobs], expected, rtol=0, atol=1e-4)
+        held.append(running._copy._version)
+    if model.head.can_pack:
+        assert {0, versions[1].version, versions[2].version} == set(held)
+
+
 def test_zero_temperature_is_greedy_generation(model, device):
     expected = tiny.model().to(device).generate(model.tensor(PROMPT)[None], max_new_tokens=30, eos_token_id=None)
     (result,) = sample_all(driving.sampler(model), (None, request(max_tokens=30, temperature=0)))

@@ -7,7 +7,7 @@ import torch
 
 from tinsmith.backends.torch.adapter import Adapter, Layout
 from tinsmith.backends.torch.device import free_memory, zeros_like
-from tinsmith.backends.torch.lora import ALL_ROWS
+from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.torch.tenant import Tenant
@@ -49,13 +49,14 @@ class TorchBackend:
         tenant, formula = self._tenants[model_id], resolve_loss(loss)
         gradient = zeros_like(tenant.weights) if backward else None
         adapter = tenant.layout.adapter(tenant.weights.to(self._model.dtype), gradient)
+        routing = Routing([(ALL_ROWS, adapter)])
         logprobs: dict[int, Array] = {}
         total = 0.0
         for pack in plan_packs([datum.tokens for datum in data], self._budget()):
             if logprobs:
                 yield
             recompute = backward and self._must_recompute(pack)
-            with torch.set_grad_enabled(backward), self._model.routed([(ALL_ROWS, adapter)], recompute=recompute):
+            with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=recompute):
                 values, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, formula)
             logprobs.update(zip(pack.members, values, strict=True))
             total += pack_loss

@@ -1,7 +1,7 @@
 """The sampler's attention: writes a step's keys and values to their slots, then carries out the planned reads."""
 
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -9,10 +9,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tinsmith.backends.torch.attention import additive_mask
-from tinsmith.planning.reads import Span, plan_reads
+from tinsmith.planning.reads import Read, Span, plan_reads
 
 # For each attention layer, its keys and its values: [slots, heads, width].
 Pool: TypeAlias = Mapping[nn.Module, tuple[Tensor, Tensor]]
+
+
+class _Prepared(NamedTuple):
+    """A read on the device. The query heads of one key head go in as further queries, so each key is read once."""
+
+    groups: int
+    queries: Tensor  # into [rows * query heads], in the order [groups, queries * repeats, key heads]
+    slots: Tensor
+    mask: Tensor
 
 
 class CachedAttention:
@@ -20,37 +29,36 @@ class CachedAttention:
         self._pool = pool
         self._written = torch.from_numpy(np.concatenate([span.slots[-span.count :] for span in spans])).to(device)
         self._reads = plan_reads(spans)
-        self._indices = [
-            (torch.from_numpy(read.rows.ravel()).to(device), torch.from_numpy(read.slots.ravel()).to(device))
-            for read in self._reads
-        ]
-        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+        self._prepared: dict[tuple[int, int, int | None], list[_Prepared]] = {}
 
     def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
         keys, values = self._pool[layer]
         keys.index_copy_(0, self._written, k)
         values.index_copy_(0, self._written, v)
-        heads, width = k.shape[1:]
-        repeats = q.shape[1] // heads
-        output = q.new_empty(len(q), heads, repeats, v.shape[2])
-        for index, (rows, slots) in enumerate(self._indices):
-            groups, queries = self._reads[index].rows.shape
-            # The query heads of one key head go in as further queries, so that each key is read once.
-            folded = q.index_select(0, rows).view(groups, queries, heads, repeats, width).transpose(1, 2).flatten(2, 3)
+        (rows, query_heads, width), (_, heads, value_width) = q.shape, v.shape
+        if (kind := (query_heads, heads, window)) not in self._prepared:
+            self._prepared[kind] = [_prepare(read, *kind, like=q) for read in self._reads]
+
+        q, output = q.reshape(-1, width), q.new_empty(rows * query_heads, value_width)
+        for groups, queries, slots, mask in self._prepared[kind]:
             result = functional.scaled_dot_product_attention(
-                folded,
-                keys.index_select(0, slots).unflatten(0, (groups, -1)).transpose(1, 2),
-                values.index_select(0, slots).unflatten(0, (groups, -1)).transpose(1, 2),
-                attn_mask=self._mask(index, repeats, window, q),
+                q.index_select(0, queries).view(groups, -1, heads, width).transpose(1, 2),
+                keys.index_select(0, slots).view(groups, -1, heads, width).transpose(1, 2),
+                values.index_select(0, slots).view(groups, -1, heads, value_width).transpose(1, 2),
+                attn_mask=mask,
                 scale=scale,
             )
-            output.index_copy_(0, rows, result.unflatten(2, (queries, repeats)).transpose(1, 2).flatten(0, 1))
-        return output.flatten(1, 2)
+            output.index_copy_(0, queries, result.transpose(1, 2).reshape(-1, value_width))
+        return output.view(rows, query_heads, value_width)
 
-    def _mask(self, index: int, repeats: int, window: int | None, like: Tensor) -> Tensor:
-        if (index, repeats, window) not in self._masks:
-            distance = self._reads[index].distance
-            visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-            mask = additive_mask(visible, like).repeat_interleave(repeats, dim=1)
-            self._masks[index, repeats, window] = mask.unsqueeze(1)
-        return self._masks[index, repeats, window]
+
+def _prepare(read: Read, query_heads: int, heads: int, window: int | None, *, like: Tensor) -> _Prepared:
+    repeats = query_heads // heads
+    queries = read.rows[:, :, None, None] * query_heads + np.arange(query_heads).reshape(heads, repeats).T
+    visible = read.distance >= 0 if window is None else (read.distance >= 0) & (read.distance < window)
+    return _Prepared(
+        groups=len(read.rows),
+        queries=torch.from_numpy(queries.ravel()).to(like.device),
+        slots=torch.from_numpy(read.slots.ravel()).to(like.device),
+        mask=additive_mask(visible, like).repeat_interleave(repeats, dim=1).unsqueeze(1),
+    )

@@ -7,20 +7,17 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.adapter import Adapter
-from tinsmith.backends.torch.lora import ANCHOR, Routes, add_lora
-from tinsmith.backends.torch.matmul import Frozen, accumulate, linear
+from tinsmith.backends.torch.frozen import Frozen, Routing
+from tinsmith.backends.torch.lora import ANCHOR
+from tinsmith.backends.torch.matmul import accumulate, linear
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
 
 
 class Head(Frozen):
-    def __init__(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight, bias)
-        self.name = name
-
-    def logits(self, hidden: Tensor, routes: Routes) -> Tensor:
+    def logits(self, hidden: Tensor, routing: Routing) -> Tensor:
         """The whole vocabulary in fp32, for a few rows and with no gradient."""
-        return add_lora(self(hidden), hidden, self.name, routes).float()
+        return self(hidden, routing).float()
 
     def logprobs(self, hidden: Tensor, adapter: Adapter, rows: Tensor, targets: Tensor) -> Tensor:
         """The log-probability of each `targets[i]` at `hidden[rows[i]]`, in fp32."""

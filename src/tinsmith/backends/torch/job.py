@@ -40,7 +40,7 @@ class Job:
         self.scorer = PromptScorer(request)
         self.unfinished = request.num_samples
         self._stop = stop
-        self._max_tokens = request.params.max_tokens
+        self.max_tokens = request.params.max_tokens
         version = weights.version if weights else BASE_VERSION
         self.lanes = [
             Lane(Draft(self, request.stream(_SAMPLE_STREAMS, index)), version, request.prompt)
@@ -54,7 +54,7 @@ class Job:
         lane.owner.logprobs.append(logprob)
         if self._stop.ends(lane.generated):
             lane.owner.stop_reason = "stop"
-        elif len(lane.generated) < self._max_tokens:
+        elif len(lane.generated) < self.max_tokens:
             return False
         self.unfinished -= 1
         return True

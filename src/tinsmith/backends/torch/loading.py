@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from tinsmith.backends.torch.device import choose_device, choose_dtype, keep_freed_memory
+from tinsmith.backends.torch.frozen import Routing
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.tree_attention import TreeAttention
 from tinsmith.core.errors import UserError
@@ -109,5 +110,5 @@ def _packed_logits(base: BaseModel, probes: list[Any]) -> tuple[Tensor, bool]:
         windows.add(window)
         return tree(layer, q, k, v, scale, window)
 
-    logits = base.head.logits(base.hidden(pack.tokens, pack.positions, attention), ())
+    logits = base.head.logits(base.hidden(pack.tokens, pack.positions, attention), Routing())
     return logits[base.tensor(np.stack(pack.paths)[np.argsort(pack.members)])], any(windows)

@@ -14,16 +14,14 @@ from transformers.pytorch_utils import Conv1D
 
 from tinsmith.backends.torch.adapter import Target
 from tinsmith.backends.torch.attention import IMPLEMENTATION, Attention
-from tinsmith.backends.torch.device import free_memory
+from tinsmith.backends.torch.frozen import Frozen, Routing
 from tinsmith.backends.torch.head import Head
-from tinsmith.backends.torch.lora import LoraLinear, Routes, Routing
-from tinsmith.backends.torch.matmul import Frozen
+from tinsmith.backends.torch.lora import LoraLinear
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo
 
 _ATTENTION_NAMES = {"self_attn", "attn", "attention", "self_attention"}
 _MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
-_PACKED_SHARE = 0.25
 
 
 class BaseModel:
@@ -36,7 +34,7 @@ class BaseModel:
         # For each attention layer, the shapes of one token's key and value. The start-up check fills it in.
         self.kv_shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}
         self.eos_tokens = _eos_tokens(model)
-        self._linears: list[Frozen] = []
+        self.linears: list[Frozen] = []
         self._routing = Routing()
         self._recompute = False
         self._decoder = model.base_model
@@ -64,13 +62,13 @@ class BaseModel:
         self.activation_bytes = widths * self.dtype.itemsize * (4 if has_experts else 3 / 2)
 
     @contextlib.contextmanager
-    def routed(self, routes: Routes, *, recompute: bool = False) -> Iterator[None]:
+    def routed(self, routing: Routing, *, recompute: bool = False) -> Iterator[None]:
         """Sets the adapters for the passes inside. With `recompute`, a layer keeps only its input for backward."""
-        self._routing.routes, self._recompute = routes, recompute
+        self._routing, self._recompute = routing, recompute
         try:
             yield
         finally:
-            self._routing.routes, self._recompute = (), False
+            self._routing, self._recompute = Routing(), False
 
     def hidden(self, tokens: Array, positions: Array, attention: Attention) -> Tensor:
         """What the output head reads: [tokens, width]."""
@@ -83,13 +81,6 @@ class BaseModel:
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
-    def pack_for_decoding(self) -> None:
-        """Trades memory for faster decoding, where the device gains by it and memory is plentiful."""
-        layers = [*self._linears, self.head]
-        if sum(layer.weight.nbytes for layer in layers) <= _PACKED_SHARE * free_memory(self.device):
-            for layer in layers:
-                layer.pack()
-
     def tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self.device)
 
@@ -97,8 +88,8 @@ class BaseModel:
         module: Any = model.get_submodule(name)
         weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
         bias = None if module.bias is None else module.bias.data
-        self._linears.append(Frozen(weight, bias))
-        model.set_submodule(name, LoraLinear(name, self._linears[-1], self._routing))
+        self.linears.append(Frozen(name, weight, bias))
+        model.set_submodule(name, LoraLinear(self.linears[-1], lambda: self._routing))
         return weight.shape[1], weight.shape[0]
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

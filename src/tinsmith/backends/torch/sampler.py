@@ -12,10 +12,11 @@ from torch import Tensor
 
 from tinsmith.backends.torch.adapter import Adapter, Layout
 from tinsmith.backends.torch.cached_attention import CachedAttention
+from tinsmith.backends.torch.decoding_copy import DecodingCopy
 from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.draw import draw
+from tinsmith.backends.torch.frozen import ALL_ROWS, Routing, Source
 from tinsmith.backends.torch.job import Draft, Job
-from tinsmith.backends.torch.lora import ALL_ROWS, Routes
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
@@ -47,7 +48,7 @@ class TorchSampler:
             max_lanes=settings.max_batch_sequences or _MAX_SEQUENCES[kind],
             prefill_tokens=settings.prefill_tokens or _PREFILL_TOKENS[kind],
         )
-        self._has_sampled = False
+        self._copy = DecodingCopy(model)
         self._jobs: dict[int, Job] = {}
         self._adapters: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         self._live_versions: set[int] = set()
@@ -65,9 +66,6 @@ class TorchSampler:
         Layout(weights.spec, self._model.targets).check(weights.tensors)
 
     def add(self, ticket: int, weights: Weights | None, request: SampleRequest) -> None:
-        if not self._has_sampled:
-            self._has_sampled = True
-            self._model.pack_for_decoding()
         while self._dead_versions:
             version = self._dead_versions.popleft()
             self._live_versions.remove(version)
@@ -85,40 +83,41 @@ class TorchSampler:
         chunks = sorted(self.scheduler.plan(), key=lambda chunk: chunk.lane.version)
         outcomes: dict[int, SampleResult | Exception] = {}
         try:
-            hidden = self._forward(chunks)
+            source = self._copy.prepare(chunks)
+            hidden = self._forward(chunks, source)
             self.scheduler.commit(chunks)
             lanes, rows, row = [], [], 0
             for chunk in chunks:
                 if chunk.lane.score_from is not None:
-                    self._score(chunk, hidden[row : row + len(chunk.tokens)])
+                    self._score(chunk, hidden[row : row + len(chunk.tokens)], source)
                 row += len(chunk.tokens)
                 lanes += chunk.drawing
                 rows += [row - 1] * len(chunk.drawing)
             if lanes:
-                self._draw(lanes, hidden[rows], outcomes)
+                logits = self._model.head.logits(hidden[rows], _routing(lanes, [1] * len(lanes), source))
+                self._draw(lanes, logits.log_softmax(1), outcomes)
         except Exception as error:
             for job in {lane.owner.job for chunk in chunks for lane in (chunk.lane, *chunk.drawing)}:
                 outcomes.setdefault(job.ticket, error)
                 self._close(job, reusable=False)
         return outcomes
 
-    def _forward(self, chunks: Sequence[Chunk[Draft]]) -> Tensor:
+    def _forward(self, chunks: Sequence[Chunk[Draft]], source: Source) -> Tensor:
         counts = [len(chunk.tokens) for chunk in chunks]
         starts = itertools.accumulate(counts, initial=0)
         spans = [Span(row, len(chunk.tokens), chunk.lane.slots) for chunk, row in zip(chunks, starts, strict=False)]
         tokens = np.array([token for chunk in chunks for token in chunk.tokens])
         positions = np.concatenate([np.arange(chunk.start, len(chunk.lane.slots)) for chunk in chunks])
-        with self._model.routed(_routes([chunk.lane for chunk in chunks], counts)):
+        with self._model.routed(_routing([chunk.lane for chunk in chunks], counts, source)):
             return self._model.hidden(tokens, positions, CachedAttention(self._pool, spans, self._model.device))
 
-    def _score(self, chunk: Chunk[Draft], hidden: Tensor) -> None:
+    def _score(self, chunk: Chunk[Draft], hidden: Tensor, source: Source) -> None:
         job = chunk.lane.owner.job
-        routes = [(ALL_ROWS, job.adapter)] if job.adapter else []
-        job.scorer.read(chunk.start, hidden, lambda rows: self._model.head.logits(rows, routes).log_softmax(1))
+        routing = _routing([chunk.lane], [1], source)
+        job.scorer.read(chunk.start, hidden, lambda rows: self._model.head.logits(rows, routing).log_softmax(1))
         chunk.lane.score_from = job.scorer.next_position
 
-    def _draw(self, lanes: list[Lane[Draft]], hidden: Tensor, outcomes: dict[int, SampleResult | Exception]) -> None:
-        logprobs = self._model.head.logits(hidden, _routes(lanes, [1] * len(lanes))).log_softmax(1)
+    def _draw(self, lanes: list[Lane[Draft]], logprobs: Tensor, outcomes: dict[int, SampleResult | Exception]) -> None:
         requests = [lane.owner.job.request for lane in lanes]
         tokens = draw(logprobs, [request.params for request in requests], [lane.owner.stream for lane in lanes])
         tokens.clamp_(max=logprobs.shape[1] - 1)  # a row of NaN may have picked padding; it fails below
@@ -159,7 +158,7 @@ class TorchSampler:
         return torch.empty(self._cache.capacity, *shape, dtype=self._model.dtype, device=self._model.device)
 
 
-def _routes(lanes: Sequence[Lane[Draft]], counts: Sequence[int]) -> Routes:
+def _routing(lanes: Sequence[Lane[Draft]], counts: Sequence[int], source: Source) -> Routing:
     """Lanes of one version are next to each other, and lane i has `counts[i]` rows."""
     routes, start = [], 0
     for adapter, run in itertools.groupby(zip(lanes, counts, strict=True), lambda pair: pair[0].owner.job.adapter):
@@ -167,7 +166,7 @@ def _routes(lanes: Sequence[Lane[Draft]], counts: Sequence[int]) -> Routes:
         if adapter:
             routes.append((ALL_ROWS if stop - start == sum(counts) else slice(start, stop), adapter))
         start = stop
-    return routes
+    return Routing(routes, source)
 
 
 def _cache_tokens(model: BaseModel, settings: TorchSettings) -> int:

@@ -1,0 +1,43 @@
+"""Looks after a second copy of the weights, in the layout that decodes fastest, with a lone adapter merged in."""
+
+from collections.abc import Sequence
+
+from tinsmith.backends.torch.device import free_memory
+from tinsmith.backends.torch.frozen import Source
+from tinsmith.backends.torch.job import BASE_VERSION, Draft
+from tinsmith.backends.torch.matmul import FEW_ROWS
+from tinsmith.backends.torch.model import BaseModel
+from tinsmith.planning.scheduler import Chunk
+
+_MEMORY_SHARE = 0.25  # of what is free
+_PAYBACK_STEPS = 32  # making the copy costs about as much as this many steps save
+
+
+class DecodingCopy:
+    def __init__(self, model: BaseModel) -> None:
+        self._device = model.device
+        self._layers = [*model.linears, model.head]
+        self._bytes = sum(layer.weight.nbytes for layer in self._layers if layer.can_pack)
+        self._version: int | None = None  # of the weights that it holds
+        self._age = _PAYBACK_STEPS
+
+    def prepare(self, chunks: Sequence[Chunk[Draft]]) -> Source:
+        """Remakes the copy if that looks like paying, and says whether this step can use it."""
+        first = chunks[0].lane
+        alone = all(chunk.lane.version == first.version for chunk in chunks)
+        steps_left = max(chunk.lane.owner.job.max_tokens - len(chunk.lane.generated) for chunk in chunks)
+        merge = alone and (steps_left >= _PAYBACK_STEPS or first.version == self._version)
+        wanted, adapter = (first.version, first.owner.job.adapter) if merge else (BASE_VERSION, None)
+
+        self._age += 1
+        if wanted != self._version and self._age >= _PAYBACK_STEPS and self._bytes:
+            self._age = 0
+            if self._version is not None or self._bytes <= _MEMORY_SHARE * free_memory(self._device):
+                self._version = None  # in case this fails half way
+                for layer in self._layers:
+                    layer.pack(adapter)
+                self._version = wanted
+
+        if self._version == BASE_VERSION:
+            return Source.COPY if sum(len(chunk.tokens) for chunk in chunks) <= FEW_ROWS else Source.ORIGINAL
+        return Source.MERGED_COPY if self._version == wanted else Source.ORIGINAL
