@@ -10,6 +10,7 @@ from typing import Any
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.weights import ModelState
+from tinsmith.engine.model_queue import Parking
 from tinsmith.engine.service import Engine
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.snapshots import Snapshots
@@ -17,6 +18,7 @@ from tinsmith.store import Store
 from tinsmith.store.files import check_destination, write_checkpoint
 from tinsmith.train.demo import Observer, run_demo
 
+_PARK_AFTER_SECONDS = 600
 _SNAPSHOT_MEMORY_BYTES = 10**9
 _SNAPSHOT_DISK_BYTES = 20 * 10**9
 
@@ -30,13 +32,13 @@ class ModelOptions:
 
 
 @contextlib.contextmanager
-def open_engine(options: ModelOptions) -> Iterator[tuple[Engine, Tokenizer | None]]:
+def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterator[tuple[Engine, Tokenizer | None]]:
     from tinsmith.backends import torch as backend  # slow, so it waits until the quick checks have passed
 
     settings = backend.TorchSettings.from_mapping(options.backend_config)
     model = backend.load_model(options.base_model, options.device, options.dtype)
     tokenizer = backend.load_tokenizer(model.info.name)
-    engine = Engine(backend.TorchBackend(model, settings), backend.TorchSampler(model, settings, tokenizer))
+    engine = Engine(backend.TorchBackend(model, settings), backend.TorchSampler(model, settings, tokenizer), parking)
     with contextlib.closing(engine):
         yield engine, tokenizer
 
@@ -48,7 +50,7 @@ async def serve(options: ModelOptions, host: str, port: int, data_dir: Path, rea
     with (
         listener.bind(host, port) as socket,
         contextlib.closing(Store(data_dir)) as store,
-        open_engine(options) as (engine, _),
+        open_engine(options, Parking(store.scratch, _PARK_AFTER_SECONDS)) as (engine, _),
     ):
         disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, shutil.disk_usage(data_dir).free // 2), _SNAPSHOT_MEMORY_BYTES)
         sessions = Sessions(engine, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))

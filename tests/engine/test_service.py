@@ -14,7 +14,9 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum
 from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.model_queue import Parking
 from tinsmith.engine.service import Engine
+from tinsmith.store.scratch import Scratch
 
 ADAM = AdamParams(1e-2, eps=1e-3)
 
@@ -102,3 +104,29 @@ async def test_a_removed_model_finishes_what_it_had_accepted(engine):
     assert len((await accepted).logprobs) == 10
     with pytest.raises(NotFoundError):
         engine.optim_step("a", ADAM)
+
+
+@in_loop
+async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engine, tmp_path):
+    model = driving.base()
+    backend = driving.backend(model, micro_batch_tokens=16)
+
+    async def train(service, pause):
+        await service.create_model("a", ModelSpec())
+        for count in (1, 2, 3):
+            await pause()
+            await service.run_pass("a", data(count), CROSS_ENTROPY, backward=True)
+            await pause()
+            await service.optim_step("a", ADAM)
+        return (await service.publish("a")).tensors
+
+    async def until_parked():
+        while backend._tenants:
+            await asyncio.sleep(0.01)
+
+    with contextlib.closing(Engine(backend, driving.sampler(model), Parking(Scratch(tmp_path / "s"), 0))) as parking:
+        assert_same_tensors(await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0)
+        await until_parked()
+        await parking.remove_model("a")
+        await asyncio.get_running_loop().shutdown_default_executor()
+    assert list((tmp_path / "s").iterdir()) == []

@@ -29,7 +29,7 @@ class Backend(Protocol):
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         """Applies the pending gradient if it is finite, and clears it either way."""
 
-    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
+    def export(self, model_id: str, *, optimizer: bool, gradient: bool = False) -> ModelState:
         """A copy that later training leaves alone."""
 
 

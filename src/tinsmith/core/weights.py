@@ -65,3 +65,4 @@ class OptimizerState:
 class ModelState:
     weights: Weights
     optimizer: OptimizerState | None = None
+    gradient: Mapping[str, Array] | None = None  # pending; a checkpoint never has one

@@ -3,9 +3,7 @@
 import asyncio
 import dataclasses
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
 
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Sampler
@@ -14,19 +12,10 @@ from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, Step
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Weights, canonical_name
 from tinsmith.engine import validation
 from tinsmith.engine.device import Device
+from tinsmith.engine.model_queue import ModelQueue, Parking, spawn
 from tinsmith.losses import resolve_loss
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
-@dataclass
-class _Model:
-    spec: ModelSpec
-    last: asyncio.Task[Any] | None = None  # the end of its queue
-    created: bool = False
-    failed_passes: int = 0
 
 
 class Engine:
@@ -35,11 +24,12 @@ class Engine:
     Bad input is reported without waiting for that place. Call everything from one event loop.
     """
 
-    def __init__(self, backend: Backend, sampler: Sampler) -> None:
+    def __init__(self, backend: Backend, sampler: Sampler, parking: Parking | None = None) -> None:
         self._backend = backend
         self._sampler = sampler
         self._device = Device(sampler)
-        self._models: dict[str, _Model] = {}
+        self._parking = parking
+        self._models: dict[str, ModelQueue] = {}
         self._notices: set[str] = set()
 
     @property
@@ -64,19 +54,21 @@ class Engine:
 
     def remove_model(self, model_id: str) -> Awaitable[None]:
         """Takes effect after the calls that came before it."""
-        removed = self._enqueue(model_id, lambda: self._device.call(lambda: self._backend.remove(model_id)))
+        model = self._model(model_id)
         del self._models[model_id]
-        return removed
+        return model.enqueue(model.remove)
 
     def run_pass(
         self, model_id: str, data: Iterable[Datum], loss: LossSpec, *, backward: bool
     ) -> Awaitable[PassResult]:
         model = self._model(model_id)
-        checked = _spawn(asyncio.to_thread(self._checked_data, data, loss))
+        checked = spawn(asyncio.to_thread(self._checked_data, data, loss))
 
         async def work() -> PassResult:
             try:
-                return await self._device.run(self._backend.run_pass(model_id, await checked, loss, backward=backward))
+                valid = await checked
+                await model.make_resident()
+                return await self._device.run(self._backend.run_pass(model_id, valid, loss, backward=backward))
             except Exception:
                 model.failed_passes += backward
                 raise
@@ -85,29 +77,28 @@ class Engine:
             await asyncio.shield(checked)
             return await queued
 
-        return _spawn(reply(self._enqueue(model_id, work)))
+        return spawn(reply(model.enqueue(work)))
 
     def optim_step(self, model_id: str, params: AdamParams) -> Awaitable[StepResult]:
         model = self._model(model_id)
         validation.check_adam(params)
 
         async def work() -> StepResult:
-            result = await self._device.call(lambda: self._backend.step(model_id, params))
+            result = await model.call(lambda: self._backend.step(model_id, params))
             failed, model.failed_passes = model.failed_passes, 0
             return dataclasses.replace(result, failed_passes=failed)
 
-        return self._enqueue(model_id, work)
+        return model.enqueue(work)
 
     def export(self, model_id: str, *, optimizer: bool) -> Awaitable[ModelState]:
-        return self._enqueue(
-            model_id, lambda: self._device.call(lambda: self._backend.export(model_id, optimizer=optimizer))
-        )
+        model = self._model(model_id)
+        return model.enqueue(lambda: model.call(lambda: self._backend.export(model_id, optimizer=optimizer)))
 
     def publish(self, model_id: str) -> Awaitable[Weights]:
         async def weights(exported: Awaitable[ModelState]) -> Weights:
             return (await exported).weights
 
-        return _spawn(weights(self.export(model_id, optimizer=False)))
+        return spawn(weights(self.export(model_id, optimizer=False)))
 
     def sample(self, weights: Weights | None, request: SampleRequest) -> Awaitable[SampleResult]:
         return self._device.sample(weights, validation.checked_sample(request, self.info, self._sampler.capacity))
@@ -119,37 +110,18 @@ class Engine:
         validation.check_spec(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
-        model = self._models[model_id] = _Model(spec)
+        model = self._models[model_id] = ModelQueue(model_id, spec, self._backend, self._device, self._parking)
 
         async def work() -> None:
             try:
-                await self._device.call(create)
+                await model.create(create)
             except Exception:
                 self._models.pop(model_id, None)
                 raise
-            model.created = True
 
-        model.last = _spawn(work())
-        return _shielded(model.last)
+        return model.enqueue(work)
 
-    def _enqueue(self, model_id: str, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
-        model = self._model(model_id)
-
-        async def in_turn(previous: asyncio.Task[Any] | None) -> T:
-            if previous:
-                await asyncio.wait([previous])
-            try:
-                if not model.created:
-                    raise NotFoundError(f"model {model_id!r} could not be created")
-                return await work()
-            finally:
-                if model.last is asyncio.current_task():
-                    model.last = None  # or the queue would keep its last result, which may be a copy of the weights
-
-        model.last = _spawn(in_turn(model.last))
-        return _shielded(model.last)
-
-    def _model(self, model_id: str) -> _Model:
+    def _model(self, model_id: str) -> ModelQueue:
         if model_id not in self._models:
             raise NotFoundError(
                 f"model {model_id!r} is not loaded: its session has finished, or the server has restarted. "
@@ -163,21 +135,3 @@ class Engine:
             self._notices.add(loss.notice)
             logger.warning(loss.notice)
         return validation.checked_data(data, loss, self.info)
-
-
-def _spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    return _quiet(asyncio.create_task(coroutine))
-
-
-def _shielded(task: asyncio.Task[T]) -> Awaitable[T]:
-    """A caller that stops waiting must not break the model's queue."""
-    return _quiet(asyncio.shield(task))
-
-
-F = TypeVar("F", bound=asyncio.Future[Any])
-
-
-def _quiet(future: F) -> F:
-    """One error passes through several futures, and asyncio would log it for each that nobody awaits."""
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())
-    return future

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from tinsmith.core.errors import NotFoundError
-from tinsmith.core.weights import Weights
+from tinsmith.core.weights import ModelState, Weights
 from tinsmith.store.scratch import Scratch
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Snapshots:
             async with self._loading:
                 entry = self._use(key)
                 if entry.weights is None and entry.file:
-                    entry.weights = await self._scratch.read(entry.file)
+                    entry.weights = (await self._scratch.read(entry.file)).weights
                     self._start_trimming()
         weights = self._use(key).weights
         assert weights is not None
@@ -81,7 +81,7 @@ class Snapshots:
                 entry.weights = None
                 continue
             try:
-                entry.file = await self._scratch.write(entry.weights)
+                entry.file = await self._scratch.write(ModelState(entry.weights))
             except OSError as error:
                 logger.warning("A sampler snapshot stays in memory, because it cannot be written: %s", error)
                 return

@@ -65,7 +65,7 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
         _save(partial / _ADAPTER, _prefixed(_PEFT_PREFIX, weights.tensors))
         if optimizer:
             moments = _prefixed("exp_avg.", optimizer.exp_avg) | _prefixed("exp_avg_sq.", optimizer.exp_avg_sq)
-            _save(partial / _OPTIMIZER, moments)
+            _save(partial / _OPTIMIZER, moments | _prefixed("gradient.", state.gradient or {}))
         for entry in [*partial.iterdir(), partial]:
             _flush(entry)
         partial.rename(folder)
@@ -75,16 +75,18 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
     _flush(folder.parent)
 
 
-def read_checkpoint(folder: Path, *, optimizer: bool) -> ModelState:
+def read_checkpoint(folder: Path, *, optimizer: bool | None) -> ModelState:
+    """`optimizer=None` reads it if it is there."""
     manifest = _read_manifest(folder / _MANIFEST)
     weights = Weights(manifest.spec, _unprefixed(_PEFT_PREFIX, _load(folder / _ADAPTER)))
-    if not optimizer:
+    if optimizer is False or (optimizer is None and manifest.optimizer_steps is None):
         return ModelState(weights)
     if manifest.optimizer_steps is None:
         raise UserError("it holds no optimizer state. Load its weights alone, or use a checkpoint from save_state")
     moments = _load(folder / _OPTIMIZER)
     exp_avg, exp_avg_sq = _unprefixed("exp_avg.", moments), _unprefixed("exp_avg_sq.", moments)
-    return ModelState(weights, OptimizerState(manifest.optimizer_steps, exp_avg, exp_avg_sq))
+    saved = OptimizerState(manifest.optimizer_steps, exp_avg, exp_avg_sq)
+    return ModelState(weights, saved, _unprefixed("gradient.", moments) or None)
 
 
 def _make_partial(folder: Path) -> Path:

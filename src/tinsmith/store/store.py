@@ -53,7 +53,7 @@ class Store:
         # One thread makes all queries, so SQLite never waits for a lock. Files go through other threads.
         self._queries = ThreadPoolExecutor(1, "tinsmith-database")
         self._file_turn = asyncio.Lock()
-        self.scratch = Scratch(folder / "snapshots.partial")
+        self.scratch = Scratch(folder / "scratch.partial")
         for leftover in self._checkpoints.glob(f"*{files.PARTIAL_SUFFIX}"):
             shutil.rmtree(leftover)
 

@@ -67,8 +67,8 @@ class TorchBackend:
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         return self._tenants[model_id].step(params)
 
-    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
-        return self._tenants[model_id].export(optimizer=optimizer)
+    def export(self, model_id: str, *, optimizer: bool, gradient: bool = False) -> ModelState:
+        return self._tenants[model_id].export(optimizer=optimizer, gradient=gradient)
 
     def _run_pack(self, pack: Pack, data: list[Datum], adapter: Adapter, loss: Loss) -> tuple[list[Array], float]:
         model = self._model

@@ -18,7 +18,7 @@ class Tenant:
     def __init__(self, layout: Layout, device: torch.device, state: ModelState | None = None) -> None:
         self.layout = layout
         self.weights = (layout.flatten(state.weights.tensors) if state else layout.initial()).to(device)
-        self._gradient: Tensor | None = None
+        self._gradient = layout.flatten(state.gradient).to(device) if state and state.gradient else None
         self._moments: list[Tensor] = []  # made at the first step, so that a model which only scores needs none
         self._steps = 0
         if state and (saved := state.optimizer):
@@ -58,11 +58,13 @@ class Tenant:
         self._steps += 1
         return StepResult(norm, had_gradient=True)
 
-    def export(self, *, optimizer: bool) -> ModelState:
-        weights = Weights(self.layout.spec, self._copy(self.weights))
-        if not optimizer:
-            return ModelState(weights)
-        return ModelState(weights, OptimizerState(self._steps, *map(self._copy, self._moments or self._zero_moments())))
+    def export(self, *, optimizer: bool, gradient: bool) -> ModelState:
+        moments = map(self._copy, self._moments or self._zero_moments()) if optimizer else ()
+        return ModelState(
+            Weights(self.layout.spec, self._copy(self.weights)),
+            OptimizerState(self._steps, *moments) if optimizer else None,
+            self._copy(self._gradient) if gradient and self._gradient is not None else None,
+        )
 
     def _zero_moments(self) -> list[Tensor]:
         return [zeros_like(self.weights), zeros_like(self.weights)]
