@@ -32,7 +32,7 @@ def test_public_routes():
     class NoSessions:
         engine = None
 
-    assert {path.removeprefix("/api/v1/") for path in create_app(NoSessions()).openapi()["paths"]} == {
+    assert {path.removeprefix("/api/v1/") for path in create_app(NoSessions(), None).openapi()["paths"]} == {
         *("healthz", "client/config", "client/dynamic_config", "telemetry", "get_server_capabilities"),
         *("create_session", "session_heartbeat", "sessions/{session_id}/finish", "retrieve_future", "cancel_future"),
         *("create_model", "get_info", "forward_backward", "optim_step"),

@@ -1,5 +1,6 @@
 """The one place that wires the parts together."""
 
+import asyncio
 import contextlib
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -43,9 +44,9 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
         yield engine, tokenizer
 
 
-async def serve(options: ModelOptions, host: str, port: int, data_dir: Path, ready: Callable[[str, str], None]) -> None:
+def serve(options: ModelOptions, host: str, port: int, data_dir: Path, ready: Callable[[str, str], None]) -> None:
     """Calls `ready` with the base URL and the model's name, and runs until SIGINT or SIGTERM."""
-    from tinsmith.server import app, listener
+    from tinsmith.server import listener
 
     with (
         listener.bind(host, port) as socket,
@@ -54,14 +55,14 @@ async def serve(options: ModelOptions, host: str, port: int, data_dir: Path, rea
     ):
         disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, shutil.disk_usage(data_dir).free // 2), _SNAPSHOT_MEMORY_BYTES)
         sessions = Sessions(engine, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))
-        await listener.serve(app.create_app(sessions), socket, lambda url: ready(url, engine.info.name))
+        asyncio.run(listener.serve(sessions, socket, lambda url: ready(url, engine.info.name)))
 
 
-async def demo(options: ModelOptions, steps: int, seed: int, out: Path, observer: Observer) -> None:
+def demo(options: ModelOptions, steps: int, seed: int, out: Path, observer: Observer) -> None:
     """Trains on the demo's task, and leaves a PEFT adapter in `out`."""
     check_destination(out)
     with open_engine(options) as (engine, tokenizer):
         if tokenizer is None:
             raise UserError(f"the demo needs a tokenizer, and {engine.info.name} has none")
-        weights = await run_demo(engine, tokenizer, steps, seed, observer)
+        weights = asyncio.run(run_demo(engine, tokenizer, steps, seed, observer))
         write_checkpoint(out, engine.info.name, ModelState(weights))

@@ -61,6 +61,6 @@ def sample_all(running, *requests):
     for ticket, (weights, request) in enumerate(requests):
         running.add(ticket, weights, request)
     outcomes = {}
-    while running.busy:
+    while len(outcomes) < len(requests):
         outcomes |= running.step()
     return [outcomes[ticket] for ticket in range(len(requests))]

@@ -70,7 +70,7 @@ def test_zero_temperature_is_greedy_generation(model, device):
 def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(model, seed):
     rng, versions = np.random.default_rng(seed), [None, random_weights(model)]
     asked = [
-        (versions[rng.integers(2)], request(prompt[:50], int(rng.integers(1, 4)), 25, seed=index, top_k=50 + index))
+        (versions[rng.integers(2)], request(prompt[:50], int(rng.integers(1, 4)), 35, seed=index, top_k=50 + index))
         for index, prompt in enumerate(tiny.forest(rng, 6))
     ]
     alone = [sample_all(driving.sampler(model), pair)[0] for pair in asked]

@@ -13,6 +13,7 @@ from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish, p
 from tinsmith.backends.torch import backend as backend_module
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
+from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 
@@ -71,6 +72,36 @@ def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(mo
         return tensors(trainer, "a")
 
     assert_same_tensors(train(with_neighbour=True), train(with_neighbour=False))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_sampler_can_run_between_layers_and_neither_notices(model, recompute):
+    weights, trainer = random_weights(model), driving.backend(model, gradient_checkpointing=recompute)
+    asked = random_weights(model, 1), SampleRequest(np.arange(9), SamplingParams(3, seed=0))
+    running, results = driving.sampler(model), []
+    trainer.restore("a", ModelState(weights))
+
+    def pause():
+        results.extend(driving.sample_all(running, asked))
+
+    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True, pause=pause))
+    gradient = trainer.export("a", optimizer=False, gradient=True).gradient
+    assert_same_tensors(gradient, pass_and_gradient(model, weights, batch(0))[1])
+    (alone,) = driving.sample_all(driving.sampler(model), asked)
+    assert len(results) == 3  # before each of the two layers, and between them on the way back
+    for result in results:
+        np.testing.assert_allclose(result.samples[0].logprobs, alone.samples[0].logprobs, atol=1e-5)
+
+
+def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
+    trainer = driving.backend(driving.base())
+    trainer.create("a", ModelSpec())
+    size = sum(array.nbytes for array in tensors(trainer, "a").values())
+    monkeypatch.setattr(backend_module, "free_memory", lambda device: 10 * size)
+    with pytest.raises(UserError, match="to spare"):
+        trainer.create("b", ModelSpec())
+    trainer.remove("a")
+    trainer.create("b", ModelSpec())
 
 
 def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(model):

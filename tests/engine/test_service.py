@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -66,6 +67,22 @@ async def test_short_work_of_any_kind_finishes_during_long_work_of_every_kind(en
 
 
 @in_loop
+async def test_a_sample_gets_through_a_unit_of_training_that_lasts_until_it_has(engine):
+    begun, sampled = threading.Event(), threading.Event()
+
+    def endless():
+        begun.set()
+        while not sampled.wait(0.001):
+            engine._device.pause()
+
+    unit = engine._device.call(endless)
+    await asyncio.to_thread(begun.wait)
+    await asyncio.wait_for(sample(engine, 20), 60)
+    sampled.set()
+    await unit
+
+
+@in_loop
 async def test_bad_input_is_reported_ahead_of_the_queue_and_counted_in_its_place(engine):
     await engine.create_model("a", ModelSpec())
     long = engine.run_pass("a", data(100), CROSS_ENTROPY, backward=True)
@@ -93,7 +110,7 @@ async def test_a_cancelled_sample_stops(engine):
     long.cancel()
     await asyncio.sleep(0)
     await sample(engine, 1)
-    assert not engine._sampler.busy
+    assert not engine._sampler.scheduler
 
 
 @in_loop

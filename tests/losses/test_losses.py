@@ -59,6 +59,11 @@ def test_a_masked_position_adds_nothing_even_where_its_ratio_overflows(name, mas
     assert gradient == [0, -1]
 
 
+def test_an_unbounded_ratio_adds_nothing_where_the_advantage_is_zero():
+    inputs = {"logprobs": [-200.0], "advantages": [0.0]}
+    assert evaluate("cispo", inputs, {"clip_high_threshold": math.inf}, p=[-2.0]) == (0, [0])
+
+
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [

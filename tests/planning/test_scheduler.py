@@ -19,7 +19,7 @@ class Simulation:
         self.finished = {}
 
     def add(self, prompt, length, samples=1, version=1):
-        lanes = [Lane(length, version, prompt) for _ in range(samples)]
+        lanes = [Lane(None, version, prompt, length) for _ in range(samples)]
         self.scheduler.add(lanes)
         return lanes
 
@@ -43,7 +43,7 @@ class Simulation:
         self.computed += len(expected)
         for lane in [lane for chunk in chunks for lane in chunk.drawing]:
             lane.generated.append(int(self.rng.integers(3)))
-            if len(lane.generated) == lane.owner:
+            if len(lane.generated) == lane.max_tokens:
                 self.scheduler.remove(lane, reusable=True)
                 self.finished[lane] = self.steps
 
@@ -109,12 +109,33 @@ def test_a_short_request_overtakes_long_ones(limits):
     assert min(run.finished[lane] for lane in long) >= 300
 
 
-def test_a_stream_of_short_requests_does_not_starve_a_long_one():
-    run = Simulation(max_lanes=1)
-    (long,) = run.add(np.arange(5), length=100)
+def test_a_short_request_passes_a_backlog():
+    run = Simulation(capacity=600, prefill_tokens=50)
+    for index in range(30):
+        run.add(np.full(50, index), length=100)
+    for _ in range(20):
+        run.step()
+    (short,) = run.add(np.arange(10), length=1)
+    run.step()
+    assert short in run.finished
+
+
+def test_a_batch_too_large_for_the_cache_takes_turns_without_computing_much_twice():
+    run = Simulation(capacity=1024, max_lanes=32)
+    for index in range(8):
+        run.add(np.full(60, index), length=64, samples=8)
+    run.drain()
+    assert run.computed < 1.1 * 8 * (60 + 8 * 63)
+
+
+@pytest.mark.parametrize("limits", [{"max_lanes": 1}, {"capacity": 110}], ids=["batch is full", "cache is full"])
+def test_a_stream_of_short_requests_does_not_starve_a_long_one(limits):
+    run = Simulation(**limits)
+    run.add(np.arange(10, 15), length=4)
+    (long,) = run.add(np.arange(60), length=50)
     while long not in run.finished and run.steps < 2000:
-        if len(run.scheduler) < 3:
-            run.add(np.arange(10, 15), length=4)
+        if len(run.scheduler) < 6:
+            run.add(np.full(20, run.steps + 1), length=4)
         run.step()
     assert long in run.finished
 
@@ -122,6 +143,7 @@ def test_a_stream_of_short_requests_does_not_starve_a_long_one():
 def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
     run = Simulation(prefill_tokens=16)
     (decoding,) = run.add(np.arange(4), length=10)
+    run.step()
     (prefilling,) = run.add(np.arange(100, 260), length=1)
     run.drain()
     assert (run.finished[decoding], run.finished[prefilling]) == (10, 11)

@@ -56,7 +56,14 @@ def test_bad_data_touches_neither_its_own_tenant_nor_one_beside_it(new_trainer):
 
 def test_bad_optimizer_settings_keep_the_pending_gradient(trainer):
     trainer.forward_backward([datum()], "cross_entropy")
-    for name, value in {"learning_rate": -1, "beta1": 1, "beta2": -0.1, "eps": 0, "grad_clip_norm": -1}.items():
+    for name, value in {
+        "learning_rate": -1,
+        "weight_decay": math.nan,
+        "beta1": 1,
+        "beta2": -0.1,
+        "eps": 0,
+        "grad_clip_norm": -1,
+    }.items():
         with refused(name):
             trainer.optim_step(tinker.AdamParams(**{name: value})).result()
     assert trainer.optim_step(tinker.AdamParams()).result().metrics["unclipped_grad_l2:mean"] > 0

@@ -114,6 +114,33 @@ def test_a_sample_can_be_cancelled(http, server):
     assert "cancelled" in result(http, accepted)["error"]
 
 
+def test_finishing_a_session_stops_its_samples(http, server):
+    session = http.post("create_session", json={}).json()["session_id"]
+    opening = {"session_id": session, "sampling_session_seq_id": 0, "base_model": server.model}
+    sampler = http.post("create_sampling_session", json=opening).json()["sampling_session_id"]
+    body = {"sampling_session_id": sampler, "prompt": {"chunks": [{"tokens": [1]}]}, "sampling_params": {"stop": []}}
+    accepted = http.post("asample", json=body | {"num_samples": 1000})
+    http.post(f"sessions/{session}/finish")
+    assert "not known" in result(http, accepted)["detail"]
+
+
+def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
+    async def run():
+        futures, works = Futures(), [asyncio.Future() for _ in range(4)]
+        scopes = [("s:sample:0", "sample"), ("s:sample:1", "sample"), ("t:sample:0", "sample"), ("s:train:0", "update")]
+        ids = [
+            futures.submit(scope, 1, lambda work=work: work, dict, kind=kind)
+            for (scope, kind), work in zip(scopes, works, strict=True)
+        ]
+        poll = asyncio.create_task(futures.wait(ids[1], 60))
+        await asyncio.sleep(0.01)
+        futures.drop_samples("s", even_if_polled=False)
+        await asyncio.sleep(0.01)
+        assert ([work.cancelled() for work in works], poll.done()) == ([True, False, False, False], False)
+
+    asyncio.run(run())
+
+
 def test_finishing_a_session_unloads_its_models_and_keeps_its_checkpoints(http, server, service):
     with server.connect() as short_lived:
         trainer = short_lived.create_lora_training_client(server.model).result()

@@ -1,6 +1,5 @@
 """The commands and their flags. Each imports what it runs only when it runs, so that `--help` is instant."""
 
-import asyncio
 import itertools
 import json
 import logging
@@ -57,7 +56,7 @@ def serve(
         print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY=tml-local\n", flush=True)
 
     options = launch.ModelOptions(base_model, device, dtype, _json_object(backend_config))
-    asyncio.run(launch.serve(options, host, port, folder, ready))
+    launch.serve(options, host, port, folder, ready)
 
 
 @app.command()
@@ -80,7 +79,7 @@ def demo(
     folder = out.expanduser() if out else next(path for path in numbered if not path.exists())
     options = launch.ModelOptions(base_model, device, dtype, _json_object(backend_config))
     with DemoDisplay(base_model, steps) as display:
-        asyncio.run(launch.demo(options, steps, seed, folder, display))
+        launch.demo(options, steps, seed, folder, display)
     print(f"The PEFT adapter is in {folder}")
 
 

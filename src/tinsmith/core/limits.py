@@ -9,6 +9,8 @@ MAX_NAME_LENGTH = 200
 MIN_TTL_SECONDS = 3600
 MAX_TTL_SECONDS = 10 * 366 * 24 * 3600
 
-# Entries of one input array once a sparse one is made dense, and top-k entries of one reply.
-MAX_ARRAY_ENTRIES = 2**26
-MAX_REQUEST_ENTRIES = 2**28
+# Cells of one input array, and of all in a request, with sparse ones made dense. A pass needs about 80 bytes for each.
+MAX_ARRAY_ENTRIES = 2**24
+MAX_REQUEST_ENTRIES = 2**26
+
+MAX_REPLY_TOP_LOGPROBS = 2**26

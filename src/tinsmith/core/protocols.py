@@ -1,11 +1,13 @@
 """The contracts between the engine, the backends below it and the clients above it."""
 
-from collections.abc import Awaitable, Generator, Iterable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from typing import Protocol, TypeAlias
 
 from tinsmith.core.sampling import SampleRequest, SampleResult
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Weights
+
+Pause: TypeAlias = Callable[[], None]
 
 
 class Backend(Protocol):
@@ -22,9 +24,12 @@ class Backend(Protocol):
     def remove(self, model_id: str) -> None: ...
 
     def run_pass(
-        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
-        """Yields between micro-batches. The gradient joins the tenant's only when the generator returns."""
+        """Yields between micro-batches. The gradient joins the tenant's only when the generator returns.
+
+        Within a micro-batch it calls `pause` wherever the sampler may take a step.
+        """
 
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         """Applies the pending gradient if it is finite, and clears it either way."""
@@ -39,9 +44,6 @@ class Sampler(Protocol):
     @property
     def capacity(self) -> int:
         """The most tokens that one sequence can hold, prompt included."""
-
-    @property
-    def busy(self) -> bool: ...
 
     def check(self, weights: Weights) -> None:
         """Raises `UserError` unless the weights fit the base model exactly. Any thread may call this."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, TypeVar
 
+from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Sampler
 from tinsmith.core.sampling import SampleRequest, SampleResult
 from tinsmith.core.weights import Weights
@@ -29,6 +30,7 @@ class Device:
         self._jobs: deque[tuple[Generator[None, None, Any], Future[Any]]] = deque()
         self._samples: dict[int, Future[SampleResult]] = {}
         self._owed_to_sampler = 0.0
+        self._counted_until = time.monotonic()
         self._running = True
         self._thread = threading.Thread(target=self._serve, name="tinsmith-device", daemon=True)
         self._thread.start()
@@ -55,24 +57,43 @@ class Device:
         return asyncio.wrap_future(future)
 
     def close(self) -> None:
-        """Waits for the unit that is running, and cancels the rest."""
+        """Stops at the next yield or pause, and cancels the rest."""
         self._inbox.put(lambda: setattr(self, "_running", False))
         self._thread.join()
         for future in [*self._samples.values(), *(future for _, future in self._jobs)]:
             future.cancel()
 
+    def pause(self) -> None:
+        """Lets the sampler have its share. A job calls this wherever it cannot yield."""
+        self._share_with_sampler()
+        if not self._running:
+            raise UserError("the server is stopping")
+
     def _serve(self) -> None:
         while self._running:
-            if not self._inbox.empty() or not (self._jobs or self._samples):
-                self._inbox.get()()
-                continue
-            start = time.monotonic()
-            if self._samples and (self._owed_to_sampler > 0 or not self._jobs):
-                self._step_sampler()
-                self._owed_to_sampler = max(self._owed_to_sampler - (time.monotonic() - start), 0)
-            else:
+            if self._jobs:
                 self._step_job()
-                self._owed_to_sampler = time.monotonic() - start
+            else:
+                (self._step_sampler if self._samples else self._inbox.get())()
+                self._owed_to_sampler, self._counted_until = 0.0, time.monotonic()
+            self._share_with_sampler()
+
+    def _share_with_sampler(self) -> None:
+        self._owed_to_sampler += self._lap()
+        while self._running:
+            if not self._inbox.empty():
+                self._inbox.get()()
+            elif self._samples and self._owed_to_sampler > 0:
+                self._step_sampler()
+                self._owed_to_sampler -= self._lap()
+            else:
+                break
+        if not self._samples:
+            self._owed_to_sampler = 0.0
+
+    def _lap(self) -> float:
+        before, self._counted_until = self._counted_until, time.monotonic()
+        return self._counted_until - before
 
     def _step_job(self) -> None:
         job, future = self._jobs.popleft()

@@ -68,7 +68,8 @@ class Engine:
             try:
                 valid = await checked
                 await model.make_resident()
-                return await self._device.run(self._backend.run_pass(model_id, valid, loss, backward=backward))
+                job = self._backend.run_pass(model_id, valid, loss, backward=backward, pause=self._device.pause)
+                return await self._device.run(job)
             except Exception:
                 model.failed_passes += backward
                 raise

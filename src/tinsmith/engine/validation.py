@@ -1,7 +1,6 @@
 """Checks a request whole before any of it runs. Every message names the field, and the datum if there is one."""
 
 import dataclasses
-import math
 import secrets
 from collections.abc import Iterable
 
@@ -28,7 +27,7 @@ def check_spec(spec: ModelSpec) -> None:
 
 def check_adam(params: AdamParams) -> None:
     for name, value in dataclasses.asdict(params).items():
-        if not 0 <= value <= (math.inf if name == "grad_clip_norm" else _FLOAT32_MAX):
+        if not 0 <= value <= _FLOAT32_MAX:
             raise UserError(f"{name} must be finite and not negative, not {value}")
         if name.startswith("beta") and value >= 1:
             raise UserError(f"{name} must be less than 1, not {value}")
@@ -90,8 +89,8 @@ def checked_sample(request: SampleRequest, info: BaseModelInfo, capacity: int) -
     if max_tokens > room or len(prompt) > limit:
         raise UserError(f"prompt ({len(prompt)} tokens) plus max_tokens ({max_tokens}) exceeds {bound}")
     entries = request.num_samples * max_tokens * request.top_logprobs
-    if entries > limits.MAX_ARRAY_ENTRIES:
-        raise UserError(f"num_samples * max_tokens * topk_sample_logprobs exceeds {limits.MAX_ARRAY_ENTRIES}")
+    if entries > limits.MAX_REPLY_TOP_LOGPROBS:
+        raise UserError(f"num_samples * max_tokens * topk_sample_logprobs exceeds {limits.MAX_REPLY_TOP_LOGPROBS}")
     seed = secrets.randbits(63) if params.seed is None else params.seed
     params = dataclasses.replace(params, max_tokens=max_tokens, seed=seed)
     return dataclasses.replace(request, prompt=prompt, params=params)

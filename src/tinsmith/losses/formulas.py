@@ -41,7 +41,7 @@ def gspo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
 
 
 def cispo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
-    ratio = ops.exp(ops.stop_gradient(p) - inputs["logprobs"])
+    ratio = ops.exp(ops.where(inputs["advantages"] != 0, ops.stop_gradient(p) - inputs["logprobs"], 0.0))
     return -ops.clip(ratio, config["clip_low_threshold"], config["clip_high_threshold"]) * p * inputs["advantages"]
 
 

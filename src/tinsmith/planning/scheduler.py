@@ -1,5 +1,6 @@
 """Chooses the tokens of each sampling step: continuous batching, chunked prefill, prefix reuse and preemption."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -15,6 +16,7 @@ _FIRST_TURN = 16  # steps that a new lane runs for before others may overtake it
 _TURN_GROWTH = 3  # each turn is this many times all before it, which bounds the work that preemption repeats
 _PROMPT_TOKENS_PER_STEP = 32  # the price of a prompt, in steps
 _LANES_PER_WAVE = 32  # a larger request queues in waves, so that it cannot hold up the requests after it
+_FAR_LONGER = 4  # times the max_tokens of another lane
 _WORTH_WAITING = 16  # common tokens for which a prefill waits one step to reuse another's work
 
 
@@ -25,11 +27,14 @@ class Lane(Generic[Owner]):
     owner: Owner
     version: int
     prompt: Array
+    max_tokens: int
     # The first position whose output is still needed for scoring. Cached tokens cannot stand in from there on.
     score_from: int | None = None
     generated: list[int] = field(default_factory=list)
     slots: Array = field(default_factory=lambda: NO_SLOTS)  # where the KV of the first len(slots) tokens is
     reused: int | None = None  # prompt tokens that the cache supplied at first admission
+    admitted: bool = False  # whether it has been given room in the cache
+    prompt_key: tuple[int, bytes] = (0, b"")
     deadline: float = 0.0
     turn_end: int = _FIRST_TURN
 
@@ -49,6 +54,19 @@ class Chunk(Generic[Owner]):
     tokens: Sequence[int]
     # The lanes that draw a token from the last position: none in mid-prefill, and many when they share the prompt.
     drawing: list[Lane[Owner]]
+
+
+@dataclass
+class _Step(Generic[Owner]):
+    """A plan in the making."""
+
+    budget: int  # prompt tokens that it can still take
+    admitted: list[Lane[Owner]]
+    victims: list[Lane[Owner]]  # the admitted lanes whose turn has yet to come, the least urgent first
+    chunks: list[Chunk[Owner]] = field(default_factory=list)
+    whole_prompts: dict[tuple[int, bytes], Chunk[Owner]] = field(default_factory=dict)
+    underway: set[tuple[int, bytes]] = field(default_factory=set)
+    longest_admissible: float = math.inf
 
 
 class Scheduler(Generic[Owner]):
@@ -71,9 +89,12 @@ class Scheduler(Generic[Owner]):
 
     def add(self, lanes: Sequence[Lane[Owner]]) -> None:
         """Queues one request's lanes. Each must fit in the cache alone, at its full length."""
+        prompt_key = lanes[0].version, lanes[0].prompt.tobytes()
         for index, lane in enumerate(lanes):
             waves = 1 + index // _LANES_PER_WAVE
-            lane.deadline = self._clock + _FIRST_TURN * waves + len(lane.prompt) / _PROMPT_TOKENS_PER_STEP
+            first_turn = min(lane.max_tokens, _FIRST_TURN)
+            lane.deadline = self._clock + first_turn * waves + len(lane.prompt) / _PROMPT_TOKENS_PER_STEP
+            lane.prompt_key = prompt_key
             self._lanes[lane] = None
 
     def remove(self, lane: Lane[Owner], *, reusable: bool) -> None:
@@ -85,56 +106,21 @@ class Scheduler(Generic[Owner]):
     def plan(self) -> list[Chunk[Owner]]:
         """The next step. Run its chunks, then call `commit`, then append each drawn token to its lane."""
         queue = sorted(self._lanes, key=lambda lane: lane.deadline)
-        victims = [lane for lane in queue if len(lane.slots)]
-        chunks: list[Chunk[Owner]] = []
-        whole_prompts: dict[tuple[int, bytes], Chunk[Owner]] = {}
-        underway: set[tuple[int, bytes]] = set()
-        budget, rows = self._prefill_tokens, 0
-        victims.reverse()  # the least urgent first; each lane leaves the end of the list as its own turn comes
+        admitted = [lane for lane in queue if lane.admitted]
+        step = _Step(self._prefill_tokens, admitted, victims=admitted[::-1])
+        rows = 0
         for lane in queue:
             if rows == self._max_lanes:
                 break
-            if victims and victims[-1] is lane:
-                victims.pop()
-            if lane.generated and len(lane.slots) == len(lane) - 1:
-                if not self._make_room(1, victims):
-                    break
-                chunks.append(self._extend(lane, lane.generated[-1:]))
+            if step.victims and step.victims[-1] is lane:
+                step.victims.pop()
+            if not (lane.generated and len(lane.slots) == len(lane) - 1):
+                rows += self._prefill(lane, step)
+            elif self._make_room(1, step.victims):
+                step.chunks.append(self._extend(lane, lane.generated[-1:]))
                 rows += 1
-                continue
-            if not budget and not whole_prompts:
-                continue
-            tokens = lane.tokens()
-            twin = whole_prompts.get((lane.version, tokens.tobytes()))
-            if twin and lane.score_from is None:
-                self._vacate(lane, reusable=False)
-                lane.slots = self._cache.share(twin.lane.slots)
-                lane.reused = lane.reused or twin.lane.reused
-                twin.drawing.append(lane)
-                rows += 1
-                continue
-            if not budget:
-                continue
-            self._reuse_prefix(lane, tokens)
-            start = len(lane.slots)
-            ahead = (lane.version, tokens[: start + _WORTH_WAITING].tobytes())
-            if ahead in underway and lane.score_from is None:
-                continue
-            # Admit a lane only if all of it fits and the lanes before it can still grow, or it would soon be evicted.
-            if not self._make_room(len(lane) - start + rows, victims):
-                self._vacate(lane, reusable=True)
-                break
-            if lane.reused is None:
-                lane.reused = start
-            chunk = self._extend(lane, tokens[start : start + budget].tolist())
-            chunks.append(chunk)
-            underway.add(ahead)
-            if chunk.drawing:
-                whole_prompts[lane.version, tokens.tobytes()] = chunk
-            budget -= len(chunk.tokens)
-            rows += 1
         self._clock += rows / max(len(queue), 1)
-        return chunks
+        return step.chunks
 
     def commit(self, chunks: Sequence[Chunk[Owner]]) -> None:
         """Records that the chunks ran."""
@@ -148,23 +134,79 @@ class Scheduler(Generic[Owner]):
                     turn = _TURN_GROWTH * lane.turn_end
                     lane.deadline, lane.turn_end = self._clock + turn, lane.turn_end + turn
 
+    def _prefill(self, lane: Lane[Owner], step: _Step[Owner]) -> bool:
+        """Says whether the lane has a part in this step."""
+        twin = None if lane.generated or lane.score_from is not None else step.whole_prompts.get(lane.prompt_key)
+        if not (twin or step.budget) or (not lane.admitted and lane.max_tokens > step.longest_admissible):
+            return False
+        if twin:
+            self._hold(lane, self._cache.share(twin.lane.slots))
+            if not self._admit(lane, step):
+                return False
+            lane.reused = lane.reused or twin.lane.reused
+            twin.drawing.append(lane)
+            return True
+
+        # The last token is always run, because the cache holds no logits. A lane in mid-prefill has had all its slots
+        # remembered, so the match is never shorter than what it holds.
+        tokens = lane.tokens()
+        self._hold(lane, self._cache.match(lane.version, tokens[: -1 if lane.score_from is None else lane.score_from]))
+        start = len(lane.slots)
+        ahead, todo = (lane.version, tokens[: start + _WORTH_WAITING].tobytes()), tokens[start : start + step.budget]
+        if ahead in step.underway and lane.score_from is None:
+            if not lane.admitted:
+                self._hold(lane, NO_SLOTS)
+            return False
+        if not (self._admit(lane, step) and self._make_room(len(todo), step.victims)):
+            return False
+        if lane.reused is None:
+            lane.reused = start
+        step.chunks.append(chunk := self._extend(lane, todo.tolist()))
+        step.underway.add(ahead)
+        step.budget -= len(todo)
+        if chunk.drawing and not lane.generated:
+            step.whole_prompts[lane.prompt_key] = chunk
+        return True
+
+    def _admit(self, lane: Lane[Owner], step: _Step[Owner]) -> bool:
+        """Evicting a lane means computing it again, so a newcomer evicts only far longer ones, and waits for peers."""
+        if lane.admitted:
+            return True
+        longest_peer = _FAR_LONGER * lane.max_tokens
+        peers = [other for other in step.admitted if other.admitted and other.max_tokens <= longest_peer]
+        needed = sum(map(self._growth, [lane, *peers])) if peers else len(lane) - len(lane.slots)
+        if self._make_room(needed, [victim for victim in step.victims if victim.max_tokens > longest_peer]):
+            lane.admitted = True
+            step.admitted.append(lane)
+            return True
+        self._hold(lane, NO_SLOTS)
+        # Far shorter lanes may still pass it, unless it is they that keep it waiting.
+        far_shorter = (lane.max_tokens - 1) // _FAR_LONGER
+        step.longest_admissible = (
+            far_shorter if any(o.admitted and o.max_tokens > far_shorter for o in step.admitted) else 0
+        )
+        return False
+
+    def _growth(self, lane: Lane[Owner]) -> int:
+        """The slots to keep free for a lane. Most end well before their limit, so it is not promised all of it."""
+        promised = 2 * self._cache.capacity // self._max_lanes
+        return len(lane) - len(lane.slots) + min(lane.max_tokens - len(lane.generated) - 1, promised)
+
     def _extend(self, lane: Lane[Owner], tokens: Sequence[int]) -> Chunk[Owner]:
         start = len(lane.slots)
         lane.slots = np.concatenate([lane.slots, self._cache.take(len(tokens))])
         return Chunk(lane, start, tokens, [lane] if len(lane.slots) == len(lane) else [])
 
-    def _reuse_prefix(self, lane: Lane[Owner], tokens: Array) -> None:
-        # The last token is always run, because the cache holds no logits. A lane in mid-prefill has had all its slots
-        # remembered, so the match is never shorter than what it holds.
-        limit = len(tokens) - 1 if lane.score_from is None else lane.score_from
-        held, lane.slots = lane.slots, self._cache.match(lane.version, tokens[:limit])
-        self._cache.release(held)
+    def _hold(self, lane: Lane[Owner], slots: Array) -> None:
+        self._cache.release(lane.slots)
+        lane.slots = slots
 
     def _make_room(self, count: int, victims: list[Lane[Owner]]) -> bool:
+        candidates = (victim for victim in victims if victim.admitted)
         while not self._cache.make_room(count):
-            if not victims:
+            if (victim := next(candidates, None)) is None:
                 return False
-            self._vacate(victims.pop(0), reusable=True)
+            self._vacate(victim, reusable=True)
             self.preemptions += 1
         return True
 
@@ -174,5 +216,5 @@ class Scheduler(Generic[Owner]):
     def _vacate(self, lane: Lane[Owner], *, reusable: bool) -> None:
         if reusable and len(lane.slots):
             self._remember(lane)
-        self._cache.release(lane.slots)
-        lane.slots = NO_SLOTS
+        self._hold(lane, NO_SLOTS)
+        lane.admitted = False

@@ -19,9 +19,8 @@ from tinsmith.server.training_routes import training_routes
 _PREFIX = "/api/v1"
 
 
-def create_app(sessions: Sessions) -> FastAPI:
+def create_app(sessions: Sessions, futures: Futures) -> FastAPI:
     app = FastAPI(title="Tinsmith", openapi_url=None)
-    futures = Futures()
     for routes in (session_routes, training_routes, sampling_routes):
         app.include_router(routes(sessions, futures), prefix=_PREFIX, dependencies=[Depends(_check_key)])
 

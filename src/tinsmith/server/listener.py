@@ -8,9 +8,11 @@ import socket
 from collections.abc import Callable, Iterator
 
 import uvicorn
-from fastapi import FastAPI
 
 from tinsmith.core.errors import UserError
+from tinsmith.engine.sessions import Sessions
+from tinsmith.server.app import create_app
+from tinsmith.server.futures import Futures
 
 _BACKLOG = 4096
 _MAX_DESCRIPTORS = (65536, 10240)  # the second is the most that macOS allows
@@ -37,7 +39,7 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def serve(app: FastAPI, listener: socket.socket, ready: Callable[[str], None]) -> None:
+async def serve(sessions: Sessions, listener: socket.socket, ready: Callable[[str], None]) -> None:
     """Calls `ready` with the base URL, and returns after SIGINT or SIGTERM."""
     _raise_descriptor_limit()
     host, port = listener.getsockname()[:2]
@@ -45,8 +47,16 @@ async def serve(app: FastAPI, listener: socket.socket, ready: Callable[[str], No
         listener.listen(_BACKLOG)
     except OSError as error:  # two servers that start together can both bind
         raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+    futures = Futures()
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await futures.stop(impatient=lambda: self.force_exit)
+            self.force_exit = False  # the open polls now have their answers, and need a moment to send them
+            await super().shutdown(sockets)
+
     config = uvicorn.Config(
-        app,
+        create_app(sessions, futures),
         lifespan="off",
         log_config=None,
         access_log=False,
@@ -54,7 +64,7 @@ async def serve(app: FastAPI, listener: socket.socket, ready: Callable[[str], No
         timeout_keep_alive=600,  # longer than the SDK keeps a connection, or it would send on one just closed
         timeout_graceful_shutdown=2,
     )
-    server = uvicorn.Server(config)
+    server = Server(config)
     with _stopping_on_signals(server):
         ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         await server.serve([listener])

@@ -49,7 +49,7 @@ def sampling_routes(sessions: Sessions, futures: Futures) -> APIRouter:
             body.seq_id if body.sampling_session_id else None,
             sample,
             lambda result: encode_sample(result, body),
-            repeatable=True,
+            kind="sample",
         )
         count = body.num_samples if body.num_samples <= limits.MAX_SAMPLES else 0
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)]}

@@ -1,9 +1,12 @@
 """The JSON bodies of requests. A field that we do not know is refused, so that no option is silently ignored."""
 
+import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
+# The SDK sends Adam's NaN and infinity as null. They go on as NaN, to be refused like any other bad value.
+Real = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
@@ -62,7 +65,7 @@ class OnModel(Tagged):
 
 
 class OptimStep(OnModel):
-    params: dict[str, float | str] = Field(validation_alias=AliasChoices("adam_params", "optimizer_params"))
+    params: dict[str, Real | str] = Field(validation_alias=AliasChoices("adam_params", "optimizer_params"))
 
 
 class Save(OnModel):

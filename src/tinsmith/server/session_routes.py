@@ -1,5 +1,6 @@
 """The SDK's handshake, its sessions, and the polling of futures."""
 
+import asyncio
 import uuid
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from tinsmith.server import schemas
 from tinsmith.server.futures import Futures
 
 _POLL_SECONDS = 30  # the SDK gives up on a poll after 45
+_SILENCE_SECONDS = 60.0  # the SDK sends a heartbeat every 10
 
 _CLIENT_CONFIG = {
     # Parallel chunks arrive out of order, and an error on one of them hangs the client.
@@ -26,6 +28,18 @@ _CLIENT_CONFIG = {
 def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
     router = APIRouter()
     namespace = uuid.uuid4()
+    silences: dict[str, asyncio.TimerHandle] = {}
+
+    def heard_from(session_id: str) -> None:
+        """A script that was killed says nothing, and its samples would go on competing with everyone's."""
+
+        def silent() -> None:
+            del silences[session_id]
+            futures.drop_samples(session_id, even_if_polled=False)
+
+        if session_id in silences:
+            silences[session_id].cancel()
+        silences[session_id] = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, silent)
 
     @router.post("/client/config")
     async def client_config() -> Any:
@@ -49,16 +63,19 @@ def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
     async def create_session(body: schemas.CreateSession, x_idempotency_key: Annotated[str, Header()] = "") -> Any:
         session_id = str(uuid.uuid5(namespace, x_idempotency_key) if x_idempotency_key else uuid.uuid4())
         await sessions.open(session_id, body.model_dump(exclude={"type"}, exclude_none=True))
+        heard_from(session_id)
         return {"type": "create_session", "session_id": session_id}
 
     @router.post("/session_heartbeat")
     async def heartbeat(body: schemas.InSession) -> Response:
         if body.session_id not in sessions:
             return JSONResponse({"detail": "the session has finished, or the server has restarted"}, 410)
+        heard_from(body.session_id)
         return JSONResponse({"type": "session_heartbeat"})
 
     @router.post("/sessions/{session_id}/finish")
     async def finish(session_id: str) -> Any:
+        futures.drop_samples(session_id, even_if_polled=True)
         await sessions.finish(session_id)
         return {}
 

@@ -47,6 +47,8 @@ def decode_data(request: pb.ForwardBackwardRequest) -> Iterator[Datum]:
 
 
 def _decode_datum(datum: pb.Datum) -> Datum:
+    if datum.head_loss_fn_inputs:
+        raise UserError("head_loss_fn_inputs is not offered")
     parts = [np.empty(0, np.int32)]
     for chunk in datum.model_input:
         if not chunk.HasField("encoded_text"):
@@ -73,10 +75,11 @@ def encode_pass(result: PassResult) -> bytes:
 def check_optimizer(config: Mapping[str, Any] | None) -> None:
     if config and config.get("type", "adamw") != "adamw":
         raise UserError(f"the optimizer {config['type']!r} is not offered; use AdamW")
+    refuse_unknown("optimizer_config key", config or {}, ["type"])
 
 
 def decode_adam(params: Mapping[str, float | str]) -> AdamParams:
-    check_optimizer(params)
+    check_optimizer({"type": params.get("type", "adamw")})
     numbers = {}
     for name, value in params.items():
         if name != "type":

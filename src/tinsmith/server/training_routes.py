@@ -72,7 +72,8 @@ def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
             path = CheckpointPath(body.model_id, kind, uuid.uuid4().hex if body.path is None else body.path)
             return sessions.save(path, SaveOptions(overwrite, body.ttl_seconds, body.user_metadata))
 
-        return {"request_id": futures.submit(body.model_id, body.seq_id, start, lambda path: {"path": str(path)})}
+        request_id = futures.submit(body.model_id, body.seq_id, start, lambda path: {"path": str(path)}, kind="save")
+        return {"request_id": request_id}
 
     @router.post("/save_weights")
     async def save_weights(body: schemas.SaveWeights) -> Any:

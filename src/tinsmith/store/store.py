@@ -2,6 +2,8 @@
 
 import asyncio
 import dataclasses
+import logging
+import os
 import shutil
 import time
 import uuid
@@ -20,6 +22,8 @@ from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.store import files
 from tinsmith.store.database import checkpoints, open_database, runs, sessions
 from tinsmith.store.scratch import Scratch
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -56,6 +60,11 @@ class Store:
         self.scratch = Scratch(folder / "scratch.partial")
         for leftover in self._checkpoints.glob(f"*{files.PARTIAL_SUFFIX}"):
             shutil.rmtree(leftover)
+        with self._database.connect() as connection:
+            known = set(connection.scalars(sa.select(checkpoints.c.id)))
+        # A crash in mid-save can leave one, but so can a lost database, and then it is somebody's only copy.
+        for orphan in sorted(set(os.listdir(self._checkpoints)) - known):
+            logger.warning("%s is not in the database. Delete it if you do not need it.", self._checkpoints / orphan)
 
     def close(self) -> None:
         self._queries.shutdown()

@@ -10,9 +10,10 @@ from tinsmith.backends.torch.device import free_memory, zeros_like
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
-from tinsmith.backends.torch.tenant import Tenant
+from tinsmith.backends.torch.tenant import Tenant, bytes_in_training
 from tinsmith.backends.torch.tree_attention import TreeAttention
 from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Pause
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.losses import Loss, resolve_loss
@@ -21,7 +22,7 @@ from tinsmith.planning.tree import Pack, plan_packs
 
 _OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
-_COPIES_IN_TRAINING = 5  # weights, two moments, the pending gradient and the running request's
+_USABLE_SHARE = 0.7  # of the free memory
 
 
 class TorchBackend:
@@ -44,7 +45,7 @@ class TorchBackend:
         self._tenants.pop(model_id, None)
 
     def run_pass(
-        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
         tenant, formula = self._tenants[model_id], resolve_loss(loss)
         gradient = zeros_like(tenant.weights) if backward else None
@@ -56,7 +57,7 @@ class TorchBackend:
             if logprobs:
                 yield
             recompute = backward and self._must_recompute(pack)
-            with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=recompute):
+            with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=recompute, pause=pause):
                 values, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, formula)
             logprobs.update(zip(pack.members, values, strict=True))
             total += pack_loss
@@ -91,11 +92,12 @@ class TorchBackend:
 
     def _layout(self, spec: ModelSpec) -> Layout:
         layout = Layout(spec, self._model.targets)
-        needed, free = 4 * _COPIES_IN_TRAINING * layout.size, free_memory(self._model.device)
+        promised = sum(tenant.bytes_to_come for tenant in self._tenants.values())
+        needed, free = bytes_in_training(layout), max(_USABLE_SHARE * free_memory(self._model.device) - promised, 0)
         if needed > free:
             raise UserError(
-                f"rank {spec.rank} needs {needed / 1e9:.1f} GB to train, but the server has {free / 1e9:.1f} GB free. "
-                "Lower the rank, or close clients that are done."
+                f"rank {spec.rank} needs {needed / 1e9:.1f} GB to train, but the server has "
+                f"{free / 1e9:.1f} GB to spare. Lower the rank, or close clients that are done."
             )
         return layout
 
@@ -114,4 +116,4 @@ class TorchBackend:
         return not self._fits(len(pack.tokens)) if setting == "auto" else setting
 
     def _fits(self, tokens: int) -> bool:
-        return tokens * self._model.activation_bytes <= 0.7 * free_memory(self._model.device)
+        return tokens * self._model.activation_bytes <= _USABLE_SHARE * free_memory(self._model.device)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.frozen import Source
 from tinsmith.backends.torch.job import BASE_VERSION, Draft
 from tinsmith.backends.torch.matmul import FEW_ROWS
 from tinsmith.backends.torch.model import BaseModel
-from tinsmith.planning.scheduler import Chunk
+from tinsmith.planning.scheduler import Chunk, Lane
 
 _MEMORY_SHARE = 0.25  # of what is free
 _PAYBACK_STEPS = 32  # making the copy costs about as much as this many steps save
@@ -23,21 +24,26 @@ class DecodingCopy:
 
     def prepare(self, chunks: Sequence[Chunk[Draft]]) -> Source:
         """Remakes the copy if that looks like paying, and says whether this step can use it."""
-        first = chunks[0].lane
-        alone = all(chunk.lane.version == first.version for chunk in chunks)
-        steps_left = max(chunk.lane.owner.job.max_tokens - len(chunk.lane.generated) for chunk in chunks)
-        merge = alone and (steps_left >= _PAYBACK_STEPS or first.version == self._version)
-        wanted, adapter = (first.version, first.owner.job.adapter) if merge else (BASE_VERSION, None)
-
+        wanted, adapter = self._best_for([chunk.lane for chunk in chunks])
         self._age += 1
-        if wanted != self._version and self._age >= _PAYBACK_STEPS and self._bytes:
-            self._age = 0
-            if self._version is not None or self._bytes <= _MEMORY_SHARE * free_memory(self._device):
-                self._version = None  # in case this fails half way
-                for layer in self._layers:
-                    layer.pack(adapter)
-                self._version = wanted
-
+        if wanted != self._version and self._age >= _PAYBACK_STEPS:
+            self._remake(wanted, adapter)
         if self._version == BASE_VERSION:
             return Source.COPY if sum(len(chunk.tokens) for chunk in chunks) <= FEW_ROWS else Source.ORIGINAL
         return Source.MERGED_COPY if self._version == wanted else Source.ORIGINAL
+
+    def _best_for(self, lanes: list[Lane[Draft]]) -> tuple[int, Adapter | None]:
+        version = lanes[0].version
+        if all(lane.version == version for lane in lanes):
+            steps_left = max(lane.max_tokens - len(lane.generated) for lane in lanes)
+            if version == self._version or steps_left >= _PAYBACK_STEPS:
+                return version, lanes[0].owner.job.adapter
+        return BASE_VERSION, None
+
+    def _remake(self, version: int, adapter: Adapter | None) -> None:
+        self._age = 0
+        if self._version is not None or 0 < self._bytes <= _MEMORY_SHARE * free_memory(self._device):
+            self._version = None  # in case this fails half way
+            for layer in self._layers:
+                layer.pack(adapter)
+            self._version = version

@@ -40,10 +40,11 @@ class Job:
         self.scorer = PromptScorer(request)
         self.unfinished = request.num_samples
         self._stop = stop
-        self.max_tokens = request.params.max_tokens
         version = weights.version if weights else BASE_VERSION
         self.lanes = [
-            Lane(Draft(self, request.stream(_SAMPLE_STREAMS, index)), version, request.prompt)
+            Lane(
+                Draft(self, request.stream(_SAMPLE_STREAMS, index)), version, request.prompt, request.params.max_tokens
+            )
             for index in range(request.num_samples)
         ]
         self.lanes[0].score_from = self.scorer.next_position
@@ -54,7 +55,7 @@ class Job:
         lane.owner.logprobs.append(logprob)
         if self._stop.ends(lane.generated):
             lane.owner.stop_reason = "stop"
-        elif len(lane.generated) < self.max_tokens:
+        elif len(lane.generated) < lane.max_tokens:
             return False
         self.unfinished -= 1
         return True

@@ -17,6 +17,7 @@ from tinsmith.backends.torch.attention import IMPLEMENTATION, Attention
 from tinsmith.backends.torch.frozen import Frozen, Routing
 from tinsmith.backends.torch.head import Head
 from tinsmith.backends.torch.lora import LoraLinear
+from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo
 
@@ -37,6 +38,7 @@ class BaseModel:
         self.linears: list[Frozen] = []
         self._routing = Routing()
         self._recompute = False
+        self._pause: Pause | None = None
         self._decoder = model.base_model
 
         model.eval().requires_grad_(False)
@@ -62,13 +64,17 @@ class BaseModel:
         self.activation_bytes = widths * self.dtype.itemsize * (4 if has_experts else 3 / 2)
 
     @contextlib.contextmanager
-    def routed(self, routing: Routing, *, recompute: bool = False) -> Iterator[None]:
-        """Sets the adapters for the passes inside. With `recompute`, a layer keeps only its input for backward."""
-        self._routing, self._recompute = routing, recompute
+    def routed(self, routing: Routing, *, recompute: bool = False, pause: Pause | None = None) -> Iterator[None]:
+        """Sets the adapters for the passes inside. With `recompute`, a layer keeps only its input for backward.
+
+        `pause` is called between layers, forward and backward, and may run a pass of its own.
+        """
+        outer = self._routing, self._recompute, self._pause
+        self._routing, self._recompute, self._pause = routing, recompute, pause
         try:
             yield
         finally:
-            self._routing, self._recompute = Routing(), False
+            self._routing, self._recompute, self._pause = outer
 
     def hidden(self, tokens: Array, positions: Array, attention: Attention) -> Tensor:
         """What the output head reads: [tokens, width]."""
@@ -93,6 +99,10 @@ class BaseModel:
         return weight.shape[1], weight.shape[0]
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if pause := self._pause:
+            pause()
+            if args and args[0].requires_grad:
+                args[0].register_hook(lambda _: pause())
         if self._recompute:
             return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
         return forward(*args, **kwargs)

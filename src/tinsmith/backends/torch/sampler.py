@@ -1,6 +1,7 @@
 """The built-in `Sampler`: runs the scheduler's steps on the model that also trains."""
 
 import itertools
+import logging
 import math
 import weakref
 from collections import deque
@@ -28,6 +29,8 @@ from tinsmith.planning.reads import Span
 from tinsmith.planning.scheduler import Chunk, Lane, Scheduler
 from tinsmith.planning.stops import StopRule
 
+logger = logging.getLogger(__name__)
+
 _MAX_SEQUENCES = {"cpu": 128, "cuda": 512}
 _PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 _MAX_CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
@@ -40,6 +43,8 @@ class TorchSampler:
         self._model = model
         self._tokenizer = tokenizer
         self._cache = KVCache(_cache_tokens(model, settings))
+        if self.capacity < model.info.context_length:
+            logger.warning("A sample and its prompt are limited to kv_cache_tokens, which is %d.", self.capacity)
         self._pool = {
             layer: (self._allocate(keys), self._allocate(values)) for layer, (keys, values) in model.kv_shapes.items()
         }
@@ -57,10 +62,6 @@ class TorchSampler:
     @property
     def capacity(self) -> int:
         return self._cache.capacity
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._jobs)
 
     def check(self, weights: Weights) -> None:
         Layout(weights.spec, self._model.targets).check(weights.tensors)

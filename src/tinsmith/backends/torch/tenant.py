@@ -12,6 +12,11 @@ from tinsmith.core.training import AdamParams, Array, StepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
 
 
+def bytes_in_training(layout: Layout) -> int:
+    """The weights, two moments, the pending gradient and the running request's."""
+    return 5 * 4 * layout.size
+
+
 class Tenant:
     """Everything is one flat fp32 tensor in the order of `layout`, whatever the base model's dtype."""
 
@@ -24,6 +29,12 @@ class Tenant:
         if state and (saved := state.optimizer):
             self._moments = [layout.flatten(moment).to(device) for moment in (saved.exp_avg, saved.exp_avg_sq)]
             self._steps = saved.steps
+
+    @property
+    def bytes_to_come(self) -> int:
+        """What training will need beyond what it holds now."""
+        held = 1 + len(self._moments) + (self._gradient is not None)
+        return bytes_in_training(self.layout) - held * self.weights.nbytes
 
     def add_gradient(self, gradient: Tensor) -> None:
         self._gradient = gradient if self._gradient is None else self._gradient.add_(gradient)
