@@ -7,8 +7,8 @@ import statistics
 
 import tinker
 
-QUESTIONS = ["What colour is the sky?", "What do cows drink?", "What is ice made of?", "Where do fish live?"]
-MAX_TOKENS = 16
+QUESTIONS = ["What is the capital of France?", "What is 2 + 3?", "What colour is grass?", "Is fire hot?"]
+MAX_TOKENS = 32
 
 with tinker.ServiceClient() as service:
     trainer = service.create_lora_training_client("HuggingFaceTB/SmolLM2-135M-Instruct", rank=16, seed=0).result()
@@ -16,7 +16,7 @@ with tinker.ServiceClient() as service:
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
 
-    for step in range(6):
+    for step in range(8):
         sampler = trainer.save_weights_and_get_sampling_client().result()
         params = tinker.SamplingParams(max_tokens=MAX_TOKENS, seed=step)
         futures = [sampler.sample(tinker.ModelInput.from_ints(prompt), 8, params) for prompt in prompts]
