@@ -30,13 +30,15 @@ def test_public_names_flags_and_settings():
 
 def test_public_routes():
     class NoSessions:
-        engine = None
+        engine = store = None
 
     assert {path.removeprefix("/api/v1/") for path in create_app(NoSessions(), None).openapi()["paths"]} == {
         *("healthz", "client/config", "client/dynamic_config", "telemetry", "get_server_capabilities"),
         *("create_session", "session_heartbeat", "sessions/{session_id}/finish", "retrieve_future", "cancel_future"),
         *("create_model", "get_info", "forward_backward", "optim_step"),
         *("save_weights", "save_weights_for_sampler", "load_weights", "weights_info"),
+        *("checkpoints", "training_runs/{run}/checkpoints", "training_runs/{run}/checkpoints/{kind}/{name}"),
+        "training_runs/{run}/checkpoints/{kind}/{name}/ttl",
         *("create_sampling_session", "samplers/{sampler_id}", "asample"),
     }
 

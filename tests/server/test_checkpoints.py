@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+from datetime import timedelta
 
 import numpy as np
 import peft
@@ -82,3 +86,46 @@ def test_sampler_weights_have_no_optimizer_to_resume(service, trainer):
     path = trainer.save_weights_for_sampler("light").result().path
     with pytest.raises(tinker.RequestFailedError, match="no optimizer state"):
         service.create_training_client_from_state_with_optimizer(path).result()
+
+
+def test_checkpoints_are_listed_newest_first_for_a_run_and_in_pages(server, rest, trainer):
+    before = rest.list_user_checkpoints(limit=0).result().cursor.total_count
+    older = trainer.save_state("older one", user_metadata={"step": "1"}).result().path
+    newer = trainer.save_weights_for_sampler("newer").result().path
+
+    listed = rest.list_checkpoints(trainer.model_id).result().checkpoints
+    assert [(each.tinker_path, each.checkpoint_type, each.user_metadata) for each in listed] == [
+        (newer, "sampler", None),
+        (older, "training", {"step": "1"}),
+    ]
+    assert listed[0].size_bytes == sum(file.stat().st_size for file in folder_of(server, newer).iterdir())
+    page = rest.list_user_checkpoints(limit=1, offset=1).result()
+    assert (page.checkpoints, page.cursor.total_count) == (listed[1:], before + 2)
+    with pytest.raises(tinker.NotFoundError, match="training run"):
+        rest.list_checkpoints("missing").result()
+
+
+def test_a_ttl_can_be_changed_and_removed(rest, trainer):
+    def lifetime():
+        (listed,) = rest.list_checkpoints(trainer.model_id).result().checkpoints
+        return listed.expires_at and (listed.expires_at - listed.time + timedelta(seconds=1)) // timedelta(hours=1)
+
+    path = trainer.save_state("mortal", ttl_seconds=3600).result().path
+    assert lifetime() == 1
+    for seconds, hours in [(7200, 2), (None, None)]:
+        rest.set_checkpoint_ttl_from_tinker_path(path, seconds).result()
+        assert lifetime() == hours
+
+
+def test_the_sdks_command_lists_and_deletes_a_checkpoint_with_its_files(server, rest, trainer):
+    def command(*arguments):
+        line = [sys.executable, "-m", "tinker.cli", "--format", "json", "checkpoint", *arguments]
+        return subprocess.check_output(line, env=os.environ | server.environment, text=True)
+
+    kept, doomed = (trainer.save_state(name).result().path for name in ("kept", "doomed"))
+    folder = folder_of(server, doomed)
+    command("delete", "--yes", doomed)
+    listing = command("list")
+    assert (kept in listing, doomed in listing, folder.exists()) == (True, False, False)
+    with pytest.raises(tinker.NotFoundError):
+        rest.delete_checkpoint_from_tinker_path(doomed).result()

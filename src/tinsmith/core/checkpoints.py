@@ -45,5 +45,9 @@ class SaveOptions:
     metadata: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
-        if self.ttl_seconds is not None and not limits.MIN_TTL_SECONDS <= self.ttl_seconds <= limits.MAX_TTL_SECONDS:
-            raise UserError(f"ttl_seconds must be between one hour and ten years, not {self.ttl_seconds}")
+        check_ttl(self.ttl_seconds)
+
+
+def check_ttl(seconds: int | None) -> None:
+    if seconds is not None and not limits.MIN_TTL_SECONDS <= seconds <= limits.MAX_TTL_SECONDS:
+        raise UserError(f"ttl_seconds must be between one hour and ten years, not {seconds}")

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.sessions import Sessions
+from tinsmith.server.checkpoint_routes import checkpoint_routes
 from tinsmith.server.futures import Futures, report_fault
 from tinsmith.server.sampling_routes import sampling_routes
 from tinsmith.server.session_routes import session_routes
@@ -21,8 +22,9 @@ _PREFIX = "/api/v1"
 
 def create_app(sessions: Sessions, futures: Futures) -> FastAPI:
     app = FastAPI(title="Tinsmith", openapi_url=None)
-    for routes in (session_routes, training_routes, sampling_routes):
-        app.include_router(routes(sessions, futures), prefix=_PREFIX, dependencies=[Depends(_check_key)])
+    routers = [routes(sessions, futures) for routes in (session_routes, training_routes, sampling_routes)]
+    for router in [*routers, checkpoint_routes(sessions.store)]:
+        app.include_router(router, prefix=_PREFIX, dependencies=[Depends(_check_key)])
 
     @app.get(f"{_PREFIX}/healthz")
     async def healthz() -> Any:

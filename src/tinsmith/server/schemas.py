@@ -59,6 +59,10 @@ class WeightsInfo(Strict):
     tinker_path: str
 
 
+class Ttl(Strict):
+    ttl_seconds: int | None
+
+
 class OnModel(Tagged):
     model_id: str
     seq_id: int | None = None

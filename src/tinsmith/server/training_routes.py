@@ -1,6 +1,5 @@
 """The routes of a training client. Bad input is a failed future, because the SDK has already spent its number."""
 
-import dataclasses
 import secrets
 import uuid
 from collections.abc import Awaitable
@@ -107,12 +106,5 @@ def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
             f"{body.session_id}:create", body.model_seq_id, start, lambda model: {"model_id": model, "path": body.path}
         )
         return {"request_id": request_id}
-
-    @router.post("/weights_info")
-    async def weights_info(body: schemas.WeightsInfo) -> Any:
-        checkpoint = await sessions.store.find(CheckpointPath.parse(body.tinker_path))
-        spec = dataclasses.asdict(checkpoint.spec)
-        targets = {name: value for name, value in spec.items() if name.startswith("train_")}
-        return {"base_model": checkpoint.base_model, "is_lora": True, "lora_rank": spec["rank"], **targets}
 
     return router

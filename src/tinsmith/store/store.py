@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import filelock
 import sqlalchemy as sa
 
-from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
+from tinsmith.core.checkpoints import CheckpointPath, SaveOptions, check_ttl
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.store import files
@@ -31,8 +31,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Checkpoint:
     id: str
+    path: CheckpointPath
     base_model: str
     spec: ModelSpec
+    size_bytes: int
+    metadata: Mapping[str, str]
+    created_at: float
+    expires_at: float | None
 
 
 class Store:
@@ -99,12 +104,33 @@ class Store:
         await self._transact(lambda connection: connection.execute(insert))
 
     async def find(self, path: CheckpointPath) -> Checkpoint:
-        alive = checkpoints.c.expires_at.is_(None) | (checkpoints.c.expires_at > self._clock())
-        query = sa.select(checkpoints.c.id, runs.c.base_model, runs.c.spec).join(runs).where(_at(path), alive)
-        row = await self._transact(lambda connection: connection.execute(query).first())
-        if row is None:
-            raise NotFoundError(f"checkpoint {path} does not exist on this server, or has expired")
-        return Checkpoint(row.id, row.base_model, ModelSpec(**row.spec))
+        if found := await self._fetch(self._alive().where(_at(path))):
+            return found[0]
+        raise NotFoundError(f"checkpoint {path} does not exist on this server, or has expired")
+
+    async def of_run(self, run_id: str) -> list[Checkpoint]:
+        if not await self._transact(lambda db: db.scalar(sa.select(runs.c.id).where(runs.c.id == run_id))):
+            raise NotFoundError(f"training run {run_id!r} does not exist on this server")
+        return await self._fetch(self._alive().where(checkpoints.c.run_id == run_id))
+
+    async def page(self, limit: int, offset: int) -> tuple[list[Checkpoint], int]:
+        """Some of all runs' checkpoints, and how many there are."""
+        query = self._alive()
+        total = await self._transact(lambda db: db.scalar(sa.select(sa.func.count()).select_from(query.subquery())))
+        return await self._fetch(query.limit(limit).offset(offset)), total or 0
+
+    async def delete(self, path: CheckpointPath) -> None:
+        async with self._file_turn:
+            await self.find(path)
+            await self._remove(await self._transact(lambda db: _delete(db, _at(path))))
+
+    async def set_ttl(self, path: CheckpointPath, seconds: int | None) -> None:
+        """Counted from now. None keeps the checkpoint for good."""
+        check_ttl(seconds)
+        async with self._file_turn:
+            await self.find(path)
+            expiry = None if seconds is None else self._clock() + seconds
+            await self._transact(lambda db: db.execute(checkpoints.update().where(_at(path)).values(expires_at=expiry)))
 
     async def load(self, path: CheckpointPath, *, optimizer: bool) -> ModelState:
         async with self._file_turn:
@@ -144,6 +170,27 @@ class Store:
         )
         connection.execute(insert)
         return replaced
+
+    def _alive(self) -> sa.Select[Any]:
+        """The newest first."""
+        unexpired = checkpoints.c.expires_at.is_(None) | (checkpoints.c.expires_at > self._clock())
+        query = sa.select(checkpoints, runs.c.base_model, runs.c.spec).join(runs).where(unexpired)
+        return query.order_by(checkpoints.c.created_at.desc(), checkpoints.c.id)
+
+    async def _fetch(self, query: sa.Select[Any]) -> list[Checkpoint]:
+        return [
+            Checkpoint(
+                row.id,
+                CheckpointPath(row.run_id, row.kind, row.name),
+                row.base_model,
+                ModelSpec(**row.spec),
+                row.size_bytes,
+                row.user_metadata,
+                row.created_at,
+                row.expires_at,
+            )
+            for row in await self._transact(lambda connection: connection.execute(query).all())
+        ]
 
     async def _remove(self, ids: list[str]) -> None:
         for checkpoint_id in ids:
