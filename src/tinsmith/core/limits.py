@@ -1,5 +1,9 @@
 """Bounds on a request. Each is set above real use, to turn an absurd value into a quick error."""
 
+import numpy as np
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
 MAX_RANK = 1024
 MAX_SAMPLES = 4096
 MAX_TOP_LOGPROBS = 1024

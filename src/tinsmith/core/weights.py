@@ -51,6 +51,10 @@ class Weights:
     tensors: Mapping[str, Array]
     version: int = field(default_factory=lambda: next(_versions))
 
+    @property
+    def modules(self) -> set[str]:
+        return {name.rpartition(".lora_")[0] for name in self.tensors}
+
 
 @dataclass(frozen=True, eq=False)
 class OptimizerState:

@@ -13,7 +13,6 @@ from tinsmith.core.training import AdamParams, Array, Datum
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.losses import Loss
 
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _MIN_EPS = 1e-20  # any smaller, and a gradient whose square underflows in fp32 would take an enormous step
 
 
@@ -27,7 +26,7 @@ def check_spec(spec: ModelSpec) -> None:
 
 def check_adam(params: AdamParams) -> None:
     for name, value in dataclasses.asdict(params).items():
-        if not 0 <= value <= _FLOAT32_MAX:
+        if not 0 <= value <= limits.FLOAT32_MAX:
             raise UserError(f"{name} must be finite and not negative, not {value}")
         if name.startswith("beta") and value >= 1:
             raise UserError(f"{name} must be less than 1, not {value}")
@@ -65,7 +64,7 @@ def _checked_datum(datum: Datum, loss: Loss, info: BaseModelInfo) -> Datum:
         if array.shape != targets.shape:
             raise UserError(f"{name} has {_describe(array)} but target_tokens has {_describe(targets)}")
         if name not in inputs:
-            _refuse_first(name, array, ~(np.abs(array) <= _FLOAT32_MAX), "is not a finite float32")
+            _refuse_first(name, array, ~(np.abs(array) <= limits.FLOAT32_MAX), "is not a finite float32")
             inputs[name] = array.astype(np.float32)
     return Datum(tokens, inputs)
 
@@ -97,7 +96,7 @@ def checked_sample(request: SampleRequest, info: BaseModelInfo, capacity: int) -
 
 
 def _check_params(params: SamplingParams, info: BaseModelInfo) -> None:
-    if not 0 <= params.temperature <= _FLOAT32_MAX:
+    if not 0 <= params.temperature <= limits.FLOAT32_MAX:
         raise UserError(f"temperature must be finite and not negative, not {params.temperature}")
     if params.top_k != -1 and params.top_k < 1:
         raise UserError(f"top_k must be positive, or -1 to keep every token, not {params.top_k}")

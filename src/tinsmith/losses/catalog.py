@@ -4,14 +4,11 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from tinsmith.core import limits
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.training import LossSpec
 from tinsmith.losses import formulas
 from tinsmith.losses.formulas import Config, Inputs, Ops, Tensor
-
-_LARGEST_SETTING = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -64,9 +61,9 @@ def resolve_loss(spec: LossSpec) -> Loss:
     for key, value in spec.config.items():
         if isinstance(value, str) or not value >= 0:
             raise UserError(f"loss_fn_config: {key} must be a number that is not negative, not {value!r}")
-        if value > _LARGEST_SETTING and key != "clip_high_threshold":
+        if value > limits.FLOAT32_MAX and key != "clip_high_threshold":
             raise UserError(f"loss_fn_config: {key} must be finite in float32, not {value!r}")
-        config[key] = min(value, _LARGEST_SETTING)
+        config[key] = min(value, limits.FLOAT32_MAX)
     low, high = config.get("clip_low_threshold", 0.0), config.get("clip_high_threshold", 1.0)
     if high <= 0 or low > high:
         raise UserError(

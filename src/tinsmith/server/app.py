@@ -67,7 +67,7 @@ class _Faults:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = JSONResponse({"detail": report_fault(scope["path"], error)}, 424)
+            response = _error(424, report_fault(scope["path"], error))
             await response(scope, receive, send)
 
 

@@ -113,7 +113,7 @@ def _peft_config(base_model: str, weights: Weights) -> dict[str, Any]:
     spec = weights.spec
     # Some models use one layer name in both attention and MLP, so name the parent too when only one is trained.
     depth = 1 if spec.train_attn == spec.train_mlp else 2
-    modules = {".".join(name.rpartition(".lora_")[0].split(".")[-depth:]) for name in weights.tensors}
+    modules = {".".join(name.split(".")[-depth:]) for name in weights.modules}
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

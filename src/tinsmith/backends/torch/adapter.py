@@ -41,9 +41,9 @@ class Adapter:
     def of(cls, weights: Weights, device: torch.device, dtype: torch.dtype) -> "Adapter":
         """On the CPU in fp32, this copies nothing."""
         tensors = {name: torch.from_numpy(array).to(device, dtype) for name, array in weights.tensors.items()}
-        modules = {name.rpartition(".lora_")[0] for name in tensors}
         factors = {
-            name: Factors(tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"]) for name in modules
+            name: Factors(tensors[f"{name}.lora_A.weight"], tensors[f"{name}.lora_B.weight"])
+            for name in weights.modules
         }
         return cls(LORA_ALPHA / weights.spec.rank, factors)
 
@@ -58,12 +58,12 @@ class Layout:
                     f"{group} is not offered for this model, whose layers of that kind are not plain linear"
                 )
         self.spec = spec
-        self._modules = [target.name for target in targets if getattr(spec, target.group)]
+        trained = [target for target in targets if getattr(spec, target.group)]
+        self._modules = [target.name for target in trained]
         self._shapes: dict[str, tuple[int, int]] = {}
-        for target in targets:
-            if getattr(spec, target.group):
-                self._shapes[f"{target.name}.lora_A.weight"] = (spec.rank, target.inputs)
-                self._shapes[f"{target.name}.lora_B.weight"] = (target.outputs, spec.rank)
+        for target in trained:
+            self._shapes[f"{target.name}.lora_A.weight"] = (spec.rank, target.inputs)
+            self._shapes[f"{target.name}.lora_B.weight"] = (target.outputs, spec.rank)
         self._sizes = [rows * columns for rows, columns in self._shapes.values()]
         self.size = sum(self._sizes)
 
