@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/tinsmith demo $(ARGS)
 
-test: .venv/installed
+test: .venv/installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/installed
@@ -23,4 +23,10 @@ lint: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tinsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The oldest SDK that the server supports cannot share an environment with the newest.
+.venv/sdk-0.25/installed: | .venv/installed
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet tinker==0.25.0
 	touch $@

@@ -39,7 +39,8 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
     settings = backend.TorchSettings.from_mapping(options.backend_config)
     model = backend.load_model(options.base_model, options.device, options.dtype)
     tokenizer = backend.load_tokenizer(model.info.name)
-    engine = Engine(backend.TorchBackend(model, settings), backend.TorchSampler(model, settings, tokenizer), parking)
+    sampler = backend.TorchSampler(model, settings, tokenizer)
+    engine = Engine(backend.TorchBackend(model, settings), sampler, parking, tokenizer)
     with contextlib.closing(engine):
         yield engine, tokenizer
 

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from typing import Protocol, TypeAlias
 
-from tinsmith.core.sampling import SampleRequest, SampleResult
-from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Weights
+from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
+from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 
 Pause: TypeAlias = Callable[[], None]
 
@@ -15,6 +15,9 @@ class Backend(Protocol):
 
     @property
     def info(self) -> BaseModelInfo: ...
+
+    def image_tokens(self, image: bytes) -> Array:
+        """The ids that stand for an image. Raises `UserError` if it cannot be read. Any thread may call this."""
 
     def create(self, model_id: str, spec: ModelSpec) -> None: ...
 
@@ -48,8 +51,8 @@ class Sampler(Protocol):
     def check(self, weights: Weights) -> None:
         """Raises `UserError` unless the weights fit the base model exactly. Any thread may call this."""
 
-    def add(self, ticket: int, weights: Weights | None, request: SampleRequest) -> None:
-        """Queues a request, on the base model if `weights` is None."""
+    def add(self, ticket: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+        """Queues a request. `step` calls `watch` with each token as it is drawn."""
 
     def cancel(self, ticket: int) -> None: ...
 
@@ -73,7 +76,7 @@ class Service(Protocol):
 
     def publish(self, model_id: str) -> Awaitable[Weights]: ...
 
-    def sample(self, weights: Weights | None, request: SampleRequest) -> Awaitable[SampleResult]: ...
+    def sample(self, policy: Policy, request: SampleRequest) -> Awaitable[SampleResult]: ...
 
 
 class Tokenizer(Protocol):

@@ -1,12 +1,15 @@
 """What goes into sampling and what comes out of it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
+from tinsmith.core.images import Image
 from tinsmith.core.training import Array
+
+StopReason: TypeAlias = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class SampleRequest:
     num_samples: int = 1
     top_logprobs: int = 0
     scoring: PromptScoring = PromptScoring()
+    images: Sequence[Image] = ()
 
     def stream(self, *key: int) -> np.random.Generator:
         """A random stream that depends on the seed and the key alone."""
@@ -62,8 +66,23 @@ class Sample:
 
     tokens: Array
     logprobs: Array
-    stop_reason: Literal["stop", "length"]
+    stop_reason: StopReason
+    versions: Array  # of the weights that made each token
     top: ScoredTokens | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class DrawnToken:
+    """One token of a sample in progress. `top` holds [k] arrays, and only a sample's last token has a `stop_reason`."""
+
+    sample: int
+    token: int
+    logprob: float
+    top: ScoredTokens | None
+    stop_reason: StopReason | None
+
+
+Watcher: TypeAlias = Callable[[DrawnToken], object]
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy.typing as npt
 
+from tinsmith.core.images import Image
+
 Array: TypeAlias = npt.NDArray[Any]
 
 
@@ -15,6 +17,7 @@ class Datum:
 
     tokens: Array
     inputs: Mapping[str, Array]
+    images: Sequence[Image] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class PassResult:
 
     logprobs: Sequence[Array]
     metrics: Mapping[str, float]
+    values: Sequence[Array] | None = None  # a value head's output at each position
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,13 @@ import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from tinsmith.core.training import Array
 
 LORA_ALPHA = 32
+BASE_VERSION = 0
+VALUE_HEAD = "value_head"
 
 _versions = itertools.count(1)
 
@@ -30,21 +33,35 @@ class BaseModelInfo:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A LoRA tenant of the base model."""
+    """A tenant of the base model: a LoRA adapter or, with rank 0, a whole copy of its weights."""
 
     rank: int = 32
     seed: int = 0
     train_attn: bool = True
     train_mlp: bool = True
     train_unembed: bool = True
+    value_head: bool = False
+    modules: tuple[str, ...] | None = None  # narrows the three groups to these layers, for an adapter made elsewhere
+
+    def __post_init__(self) -> None:
+        if self.modules is not None:
+            object.__setattr__(self, "modules", tuple(self.modules))
+
+    @property
+    def is_lora(self) -> bool:
+        return self.rank != 0
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """An immutable version of an adapter, which lives for as long as something refers to it.
+    """An immutable version of a tenant's weights, which lives for as long as something refers to it.
 
-    `tensors` maps `<module>.lora_A.weight` [rank, in] and `<module>.lora_B.weight` [out, rank] to fp32 arrays, where
-    `<module>` is the layer's Hugging Face name.
+    `tensors` holds fp32 arrays under Hugging Face names:
+
+    - For LoRA, `<module>.lora_A.weight` [rank, in] and `<module>.lora_B.weight` [out, rank]. A stack of experts counts
+      as one module, such as `mlp.experts.down_proj`, and its factors have the expert as a first axis.
+    - For full fine-tuning, each parameter of the language model, with tied ones under their first name.
+    - For a critic, also `value_head.weight` [1, width] and `value_head.bias` [1].
     """
 
     spec: ModelSpec
@@ -53,7 +70,18 @@ class Weights:
 
     @property
     def modules(self) -> set[str]:
-        return {name.rpartition(".lora_")[0] for name in self.tensors}
+        return {name.rpartition(".lora_")[0] for name in self.tensors if ".lora_" in name}
+
+
+@dataclass(eq=False)
+class InFlight:
+    """Weights that move on. A sample in progress takes up a new `latest` at its next token."""
+
+    latest: Weights
+
+
+# What a sample is drawn from. None is the base model.
+Policy: TypeAlias = Weights | InFlight | None
 
 
 @dataclass(frozen=True, eq=False)

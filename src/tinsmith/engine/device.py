@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Sampler
-from tinsmith.core.sampling import SampleRequest, SampleResult
-from tinsmith.core.weights import Weights
+from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
+from tinsmith.core.weights import Policy
 
 T = TypeVar("T")
 
@@ -48,11 +48,13 @@ class Device:
 
         return self.run(job())
 
-    def sample(self, weights: Weights | None, request: SampleRequest) -> asyncio.Future[SampleResult]:
-        """Cancelling the future stops the work."""
+    def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None) -> asyncio.Future[SampleResult]:
+        """Cancelling the future stops the work. `watch` is called on the event loop, always before the result."""
         future: Future[SampleResult] = Future()
         ticket = next(self._tickets)
-        self._inbox.put(lambda: self._add(ticket, weights, request, future))
+        loop = asyncio.get_running_loop()
+        relay = (lambda drawn: loop.call_soon_threadsafe(watch, drawn)) if watch else None
+        self._inbox.put(lambda: self._add(ticket, future, lambda: self._sampler.add(ticket, policy, request, relay)))
         future.add_done_callback(lambda _: self._inbox.put(lambda: self._cancel(ticket)))  # a no-op once it has ended
         return asyncio.wrap_future(future)
 
@@ -121,9 +123,9 @@ class Device:
             if future := self._samples.pop(ticket, None):
                 _settle(future, outcome)
 
-    def _add(self, ticket: int, weights: Weights | None, request: SampleRequest, future: Future[SampleResult]) -> None:
+    def _add(self, ticket: int, future: Future[SampleResult], add: Callable[[], None]) -> None:
         try:
-            self._sampler.add(ticket, weights, request)
+            add()
         except Exception as error:
             _settle(future, error)
         else:

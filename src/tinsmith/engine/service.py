@@ -6,10 +6,10 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.protocols import Backend, Sampler
-from tinsmith.core.sampling import SampleRequest, SampleResult
+from tinsmith.core.protocols import Backend, Sampler, Tokenizer
+from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Weights, canonical_name
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Policy, Weights, canonical_name
 from tinsmith.engine import validation
 from tinsmith.engine.device import Device
 from tinsmith.engine.model_queue import ModelQueue, Parking, spawn
@@ -24,7 +24,10 @@ class Engine:
     Bad input is reported without waiting for that place. Call everything from one event loop.
     """
 
-    def __init__(self, backend: Backend, sampler: Sampler, parking: Parking | None = None) -> None:
+    def __init__(
+        self, backend: Backend, sampler: Sampler, parking: Parking | None = None, tokenizer: Tokenizer | None = None
+    ) -> None:
+        self.tokenizer = tokenizer
         self._backend = backend
         self._sampler = sampler
         self._device = Device(sampler)
@@ -62,7 +65,7 @@ class Engine:
         self, model_id: str, data: Iterable[Datum], loss: LossSpec, *, backward: bool
     ) -> Awaitable[PassResult]:
         model = self._model(model_id)
-        checked = spawn(asyncio.to_thread(self._checked_data, data, loss))
+        checked = spawn(asyncio.to_thread(self._checked_data, data, loss, model.spec))
 
         async def work() -> PassResult:
             try:
@@ -101,8 +104,14 @@ class Engine:
 
         return spawn(weights(self.export(model_id, optimizer=False)))
 
-    def sample(self, weights: Weights | None, request: SampleRequest) -> Awaitable[SampleResult]:
-        return self._device.sample(weights, validation.checked_sample(request, self.info, self._sampler.capacity))
+    def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> Awaitable[SampleResult]:
+        def check() -> SampleRequest:
+            return validation.checked_sample(request, self._backend, self._sampler.capacity)
+
+        async def after_decoding() -> SampleResult:
+            return await self._device.sample(policy, await asyncio.to_thread(check), watch)
+
+        return spawn(after_decoding()) if request.images else self._device.sample(policy, check(), watch)
 
     def close(self) -> None:
         self._device.close()
@@ -130,9 +139,9 @@ class Engine:
             )
         return self._models[model_id]
 
-    def _checked_data(self, data: Iterable[Datum], spec: LossSpec) -> list[Datum]:
-        loss = resolve_loss(spec)
+    def _checked_data(self, data: Iterable[Datum], asked: LossSpec, spec: ModelSpec) -> list[Datum]:
+        loss = resolve_loss(asked)
         if loss.notice and loss.notice not in self._notices:
             self._notices.add(loss.notice)
             logger.warning(loss.notice)
-        return validation.checked_data(data, loss, self.info)
+        return validation.checked_data(data, loss, spec, self._backend)

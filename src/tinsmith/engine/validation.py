@@ -2,12 +2,14 @@
 
 import dataclasses
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.images import Image
+from tinsmith.core.protocols import Backend
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
@@ -34,12 +36,12 @@ def check_adam(params: AdamParams) -> None:
         raise UserError(f"eps must be at least {_MIN_EPS}, not {params.eps}")
 
 
-def checked_data(data: Iterable[Datum], loss: Loss, info: BaseModelInfo) -> list[Datum]:
-    """A copy with ids in int64 and all else in float32."""
+def checked_data(data: Iterable[Datum], loss: Loss, spec: ModelSpec, backend: Backend) -> list[Datum]:
+    """A copy with ids in int64, all else in float32, and each image's tokens in their place."""
     checked = []
     for index, datum in enumerate(data):
         try:
-            checked.append(_checked_datum(datum, loss, info))
+            checked.append(_checked_datum(datum, loss, backend))
         except UserError as error:
             raise UserError(f"datum {index}: {error}") from None
     if not checked:
@@ -47,8 +49,8 @@ def checked_data(data: Iterable[Datum], loss: Loss, info: BaseModelInfo) -> list
     return checked
 
 
-def _checked_datum(datum: Datum, loss: Loss, info: BaseModelInfo) -> Datum:
-    tokens = _checked_sequence("model_input", datum.tokens, info)
+def _checked_datum(datum: Datum, loss: Loss, backend: Backend) -> Datum:
+    tokens = _checked_sequence("model_input", datum.tokens, datum.images, backend)
     for name in loss.required:
         if name not in datum.inputs:
             raise UserError(f"loss_fn_inputs lacks {name}; this loss needs {', '.join(loss.required)}")
@@ -59,20 +61,20 @@ def _checked_datum(datum: Datum, loss: Loss, info: BaseModelInfo) -> Datum:
         raise UserError(f"target_tokens must have the shape {allowed}, not {list(targets.shape)}")
     if len(targets) != len(tokens):
         raise UserError(f"target_tokens has {len(targets)} entries but model_input has {len(tokens)} tokens")
-    inputs = {"target_tokens": _checked_ids("target_tokens", targets, info)}
+    inputs = {"target_tokens": _checked_ids("target_tokens", targets, backend.info)}
     for name, array in datum.inputs.items():
         if array.shape != targets.shape:
             raise UserError(f"{name} has {_describe(array)} but target_tokens has {_describe(targets)}")
         if name not in inputs:
             _refuse_first(name, array, ~(np.abs(array) <= limits.FLOAT32_MAX), "is not a finite float32")
             inputs[name] = array.astype(np.float32)
-    return Datum(tokens, inputs)
+    return Datum(tokens, inputs, datum.images)
 
 
-def checked_sample(request: SampleRequest, info: BaseModelInfo, capacity: int) -> SampleRequest:
+def checked_sample(request: SampleRequest, backend: Backend, capacity: int) -> SampleRequest:
     """A copy with `max_tokens` and the seed fixed. `capacity` is the most tokens that the sampler can hold."""
-    prompt = _checked_sequence("prompt", request.prompt, info)
-    params = request.params
+    prompt = _checked_sequence("prompt", request.prompt, request.images, backend)
+    params, info = request.params, backend.info
     most_top = min(limits.MAX_TOP_LOGPROBS, info.vocab_size)
     _check_range("num_samples", request.num_samples, 1, limits.MAX_SAMPLES)
     _check_range("topk_sample_logprobs", request.top_logprobs, 0, most_top)
@@ -122,12 +124,26 @@ def _check_scoring(scoring: PromptScoring, length: int, most_top: int, info: Bas
         _checked_ids("target_prompt_logprobs", targets, info, lowest=-1)
 
 
-def _checked_sequence(name: str, tokens: Array, info: BaseModelInfo) -> Array:
-    if not len(tokens):
+def _checked_sequence(name: str, text: Array, images: Sequence[Image], backend: Backend) -> Array:
+    if not len(text) and not images:
         raise UserError(f"{name} is empty")
+    info = backend.info
+    first, *others = np.split(_checked_ids(name, text, info), [image.offset for image in images])
+    parts = [first]
+    for index, (image, after) in enumerate(zip(images, others, strict=True)):
+        try:
+            ids = backend.image_tokens(image.data)
+            if image.expected_tokens not in (None, len(ids)):
+                raise UserError(f"it takes {len(ids)} tokens, but its expected_tokens is {image.expected_tokens}")
+        except UserError as error:
+            raise UserError(f"{name}: image {index}: {error}") from None
+        parts += [ids, after]
+        if sum(map(len, parts)) > info.context_length:
+            raise UserError(f"{name} exceeds the context of {info.context_length} tokens at image {index}")
+    tokens = np.concatenate(parts)
     if len(tokens) > info.context_length:
         raise UserError(f"{name} has {len(tokens)} tokens, which exceeds the context of {info.context_length}")
-    return _checked_ids(name, tokens, info)
+    return tokens
 
 
 def _checked_ids(name: str, ids: Array, info: BaseModelInfo, lowest: int = 0) -> Array:

@@ -103,6 +103,13 @@ class Scheduler(Generic[Owner]):
             del self._lanes[lane]
             self._vacate(lane, reusable=reusable)
 
+    def move(self, lanes: Sequence[Lane[Owner]], version: int) -> None:
+        """Changes the weights of one request's lanes, whose tokens so far are then computed again."""
+        prompt_key = version, lanes[0].prompt_key[1]
+        for lane in lanes:
+            self._vacate(lane, reusable=False)
+            lane.version, lane.prompt_key = version, prompt_key
+
     def plan(self) -> list[Chunk[Owner]]:
         """The next step. Run its chunks, then call `commit`, then append each drawn token to its lane."""
         queue = sorted(self._lanes, key=lambda lane: lane.deadline)

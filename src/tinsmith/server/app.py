@@ -13,6 +13,7 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.checkpoint_routes import checkpoint_routes
 from tinsmith.server.futures import Futures, report_fault
+from tinsmith.server.openai import mount_openai
 from tinsmith.server.sampling_routes import sampling_routes
 from tinsmith.server.session_routes import session_routes
 from tinsmith.server.training_routes import training_routes
@@ -25,6 +26,7 @@ def create_app(sessions: Sessions, futures: Futures) -> FastAPI:
     routers = [routes(sessions, futures) for routes in (session_routes, training_routes, sampling_routes)]
     for router in [*routers, checkpoint_routes(sessions.store)]:
         app.include_router(router, prefix=_PREFIX, dependencies=[Depends(_check_key)])
+    mount_openai(app, sessions)
 
     @app.get(f"{_PREFIX}/healthz")
     async def healthz() -> Any:

@@ -35,6 +35,9 @@ class TorchBackend:
     def info(self) -> BaseModelInfo:
         return self._model.info
 
+    def image_tokens(self, image: bytes) -> Array:
+        raise UserError(f"{self.info.name} takes no images")
+
     def create(self, model_id: str, spec: ModelSpec) -> None:
         self._tenants[model_id] = Tenant(self._layout(spec), self._model.device)
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.frozen import Source
-from tinsmith.backends.torch.job import BASE_VERSION, Draft
+from tinsmith.backends.torch.job import Draft
 from tinsmith.backends.torch.matmul import FEW_ROWS
 from tinsmith.backends.torch.model import BaseModel
+from tinsmith.core.weights import BASE_VERSION
 from tinsmith.planning.scheduler import Chunk, Lane
 
 _MEMORY_SHARE = 0.25  # of what is free

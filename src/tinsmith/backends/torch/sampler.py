@@ -22,8 +22,8 @@ from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import SampleRequest, SampleResult
-from tinsmith.core.weights import Weights
+from tinsmith.core.sampling import SampleRequest, SampleResult, ScoredTokens, Watcher
+from tinsmith.core.weights import Policy, Weights
 from tinsmith.planning.kv_cache import KVCache
 from tinsmith.planning.reads import Span
 from tinsmith.planning.scheduler import Chunk, Lane, Scheduler
@@ -66,13 +66,15 @@ class TorchSampler:
     def check(self, weights: Weights) -> None:
         Layout(weights.spec, self._model.targets).check(weights.tensors)
 
-    def add(self, ticket: int, weights: Weights | None, request: SampleRequest) -> None:
+    def add(self, ticket: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
         while self._dead_versions:
             version = self._dead_versions.popleft()
             self._live_versions.remove(version)
             self._cache.forget(version)
         stop = StopRule(request, self._model.eos_tokens, self._tokenizer)
-        job = self._jobs[ticket] = Job(ticket, request, weights, self._adapter(weights) if weights else None, stop)
+        job = Job(ticket, request, policy, stop, watch)
+        job.adapter = self._adapter(job.weights) if job.weights else None
+        self._jobs[ticket] = job
         self.scheduler.add(job.lanes)
 
     def cancel(self, ticket: int) -> None:
@@ -81,6 +83,8 @@ class TorchSampler:
 
     @torch.inference_mode()
     def step(self) -> Mapping[int, SampleResult | Exception]:
+        for job in self._jobs.values():
+            self._follow(job)
         chunks = sorted(self.scheduler.plan(), key=lambda chunk: chunk.lane.version)
         outcomes: dict[int, SampleResult | Exception] = {}
         try:
@@ -102,6 +106,12 @@ class TorchSampler:
                 outcomes.setdefault(job.ticket, error)
                 self._close(job, reusable=False)
         return outcomes
+
+    def _follow(self, job: Job) -> None:
+        """Moves to newer weights, unless the prompt is half scored: its scores are all to come from one version."""
+        if job.following and (latest := job.following.latest) is not job.weights and job.scorer.next_position is None:
+            job.adapter, job.weights = self._adapter(latest), latest
+            self.scheduler.move(job.lanes, latest.version)
 
     def _forward(self, chunks: Sequence[Chunk[Draft]], source: Source) -> Tensor:
         counts = [len(chunk.tokens) for chunk in chunks]
@@ -133,9 +143,9 @@ class TorchSampler:
                 outcomes[job.ticket] = UserError("these weights give NaN logits: training has diverged")
                 self._close(job, reusable=False)
                 continue
-            if count := job.request.top_logprobs:
-                lane.owner.top.append((top_tokens[row, :count].copy(), top_logprobs[row, :count].copy()))
-            if job.extend(lane, token, logprob):
+            count = job.request.top_logprobs
+            top = ScoredTokens(top_tokens[row, :count].copy(), top_logprobs[row, :count].copy()) if count else None
+            if job.extend(lane, token, logprob, top):
                 self.scheduler.remove(lane, reusable=True)
                 if not job.unfinished:
                     outcomes[job.ticket] = job.result()

@@ -26,10 +26,11 @@ class _HuggingFaceTokenizer:
         return str(text)
 
 
-def load_tokenizer(name: str) -> Tokenizer | None:
+def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | None:
     """None if the model comes without one. Clients send token ids, so only stop strings need it."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
         # Given no files, some tokenizer classes make a vocabulary of their special tokens alone.
         if len(tokenizer) > len(tokenizer.all_special_ids):
             return _HuggingFaceTokenizer(tokenizer)

@@ -1,0 +1,1 @@
+"""Conversations: their messages, and the tool calls in a model's replies."""
