@@ -12,6 +12,10 @@ class NotFoundError(UserError):
     """The request names a session, model, sampler or checkpoint that does not exist."""
 
 
+class OutOfRoomError(UserError):
+    """The device has no memory for another tenant now, though it may when others have left."""
+
+
 def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:
     """Raises for the first name in `given` that is not `known`, and suggests the nearest one that is."""
     for name in given:

@@ -12,7 +12,7 @@ from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.torch.tenant import Tenant, bytes_in_training
 from tinsmith.backends.torch.tree_attention import TreeAttention
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import OutOfRoomError, UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
@@ -98,7 +98,7 @@ class TorchBackend:
         promised = sum(tenant.bytes_to_come for tenant in self._tenants.values())
         needed, free = bytes_in_training(layout), max(_USABLE_SHARE * free_memory(self._model.device) - promised, 0)
         if needed > free:
-            raise UserError(
+            raise OutOfRoomError(
                 f"rank {spec.rank} needs {needed / 1e9:.1f} GB to train, but the server has "
                 f"{free / 1e9:.1f} GB to spare. Lower the rank, or close clients that are done."
             )

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
 
-def load_model(name: str, device: str = "auto", dtype: str = "auto") -> BaseModel:
+def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False) -> BaseModel:
     """`name` is a Hub name or a folder. Neither a pickle nor a model's own code is ever run."""
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
