@@ -10,7 +10,7 @@ import typer.main
 import tinsmith
 from tinsmith import cli
 from tinsmith.backends.torch import TorchSettings
-from tinsmith.cli.commands import app
+from tinsmith.cli.app import app
 from tinsmith.server.app import create_app
 
 MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
@@ -20,7 +20,7 @@ def test_public_names_flags_and_settings():
     assert tinsmith.__all__ == ["__version__"]
     commands = typer.main.get_command(app).commands
     assert {name: {each.opts[0] for each in command.params} for name, command in commands.items()} == {
-        "serve": MODEL_FLAGS | {"--port", "--host", "--data-dir"},
+        "serve": MODEL_FLAGS | {"--port", "--host", "--data-dir", "--language-model-only"},
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
     }
     assert set(vars(TorchSettings())) == {
@@ -30,7 +30,7 @@ def test_public_names_flags_and_settings():
 
 def test_public_routes():
     class NoSessions:
-        engine = store = None
+        engines = store = None
 
     assert {path.removeprefix("/api/v1/") for path in create_app(NoSessions(), None).openapi()["paths"]} == {
         *("healthz", "client/config", "client/dynamic_config", "telemetry", "get_server_capabilities"),

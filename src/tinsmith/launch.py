@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ class ModelOptions:
     device: str = "auto"
     dtype: str = "auto"
     backend_config: Mapping[str, Any] = field(default_factory=dict)
+    language_model_only: bool = False
 
 
 @contextlib.contextmanager
@@ -37,7 +38,9 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
     from tinsmith.backends import torch as backend  # slow, so it waits until the quick checks have passed
 
     settings = backend.TorchSettings.from_mapping(options.backend_config)
-    model = backend.load_model(options.base_model, options.device, options.dtype)
+    model = backend.load_model(
+        options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
+    )
     tokenizer = backend.load_tokenizer(model.info.name)
     sampler = backend.TorchSampler(model, settings, tokenizer)
     engine = Engine(backend.TorchBackend(model, settings), sampler, parking, tokenizer)
@@ -45,18 +48,22 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
         yield engine, tokenizer
 
 
-def serve(options: ModelOptions, host: str, port: int, data_dir: Path, ready: Callable[[str, str], None]) -> None:
-    """Calls `ready` with the base URL and the model's name, and runs until SIGINT or SIGTERM."""
+def serve(
+    models: Sequence[ModelOptions], host: str, port: int, data_dir: Path, ready: Callable[[str, list[str]], None]
+) -> None:
+    """Calls `ready` with the base URL and the models' names, and runs until SIGINT or SIGTERM."""
     from tinsmith.server import listener
 
     with (
         listener.bind(host, port) as socket,
         contextlib.closing(Store(data_dir)) as store,
-        open_engine(options, Parking(store.scratch, _PARK_AFTER_SECONDS)) as (engine, _),
+        contextlib.ExitStack() as stack,
     ):
+        parking = Parking(store.scratch, _PARK_AFTER_SECONDS)
+        engines = [stack.enter_context(open_engine(options, parking))[0] for options in models]
         disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, shutil.disk_usage(data_dir).free // 2), _SNAPSHOT_MEMORY_BYTES)
-        sessions = Sessions(engine, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))
-        asyncio.run(listener.serve(sessions, socket, lambda url: ready(url, engine.info.name)))
+        sessions = Sessions(engines, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))
+        asyncio.run(listener.serve(sessions, socket, lambda url: ready(url, [engine.info.name for engine in engines])))
 
 
 def demo(options: ModelOptions, steps: int, seed: int, out: Path, observer: Observer) -> None:

@@ -76,7 +76,6 @@ def test_bad_optimizer_settings_keep_the_pending_gradient(trainer):
         ({"rank": 10**9}, "rank must be between"),
         ({"rank": 0}, "full fine-tuning"),
         ({"base_model": "other/model"}, "'other/model' is not served"),
-        ({"user_metadata": {"role": "critic"}}, "value head"),
         ({"optimizer": tinker.types.DimuonOptimizerConfig()}, "'dimuon' is not offered"),
     ],
 )

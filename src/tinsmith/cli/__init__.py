@@ -1,5 +1,5 @@
 """The `tinsmith` command."""
 
-from tinsmith.cli.commands import main
+from tinsmith.cli.app import main
 
 __all__ = ["main"]

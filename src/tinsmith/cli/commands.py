@@ -1,19 +1,14 @@
-"""The commands and their flags. Each imports what it runs only when it runs, so that `--help` is instant."""
+"""The commands that load a model. Each imports what it runs only when it runs, so that `--help` is instant."""
 
 import itertools
 import json
-import logging
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
 import typer
 
-from tinsmith import __version__
 from tinsmith.core.errors import UserError
-
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
@@ -21,22 +16,8 @@ Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
 BackendConfig = Annotated[str, typer.Option(help="Backend settings as a JSON object.", metavar="JSON")]
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"tinsmith {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def root(
-    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
-) -> None:
-    """Reinforcement learning and fine-tuning for language models on your own hardware."""
-
-
-@app.command()
 def serve(
-    base_model: BaseModel,
+    base_model: Annotated[list[str], typer.Option(help="A Hugging Face model name, or a folder. May be repeated.")],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
     data_dir: Annotated[
@@ -45,21 +26,24 @@ def serve(
     device: Device = "auto",
     dtype: Dtype = "auto",
     backend_config: BackendConfig = "{}",
+    language_model_only: Annotated[
+        bool, typer.Option("--language-model-only", help="Load a vision model without its vision tower.")
+    ] = False,
 ) -> None:
-    """Serve the Tinker API for one base model."""
+    """Serve the Tinker API."""
     from tinsmith import launch
 
     folder = (data_dir or platformdirs.user_data_path("tinsmith")).expanduser().absolute()
 
-    def ready(url: str, model: str) -> None:
-        print(f"Serving {model}, with its data in {folder}. In the client's shell:\n")
+    def ready(url: str, models: list[str]) -> None:
+        print(f"Serving {' and '.join(models)}, with its data in {folder}. In the client's shell:\n")
         print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY=tml-local\n", flush=True)
 
-    options = launch.ModelOptions(base_model, device, dtype, _json_object(backend_config))
-    launch.serve(options, host, port, folder, ready)
+    config = _json_object(backend_config)
+    models = [launch.ModelOptions(name, device, dtype, config, language_model_only) for name in base_model]
+    launch.serve(models, host, port, folder, ready)
 
 
-@app.command()
 def demo(
     base_model: BaseModel = "HuggingFaceTB/SmolLM2-135M-Instruct",
     steps: Annotated[int, typer.Option(min=1, help="Updates to make.")] = 16,
@@ -91,12 +75,3 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise UserError(f'--backend-config must be a JSON object, such as {{"micro_batch_tokens": 512}}, not {text}')
     return config
-
-
-def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tinsmith").setLevel(logging.INFO)
-    try:
-        app(prog_name="tinsmith")
-    except UserError as error:
-        sys.exit(f"error: {error}")

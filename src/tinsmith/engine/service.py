@@ -9,7 +9,7 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Sampler, Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Policy, Weights, canonical_name
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
 from tinsmith.engine.device import Device
 from tinsmith.engine.model_queue import ModelQueue, Parking, spawn
@@ -39,9 +39,8 @@ class Engine:
     def info(self) -> BaseModelInfo:
         return self._backend.info
 
-    def check_base_model(self, name: str) -> None:
-        if name != self.info.name and canonical_name(name) != self.info.name:
-            raise UserError(f"base_model {name!r} is not served here; this server has {self.info.name!r}")
+    def __contains__(self, model_id: str) -> bool:
+        return model_id in self._models
 
     def check_weights(self, weights: Weights) -> None:
         self._sampler.check(weights)

@@ -29,7 +29,7 @@ def checkpoint_routes(store: Store) -> APIRouter:
         checkpoint = await store.find(CheckpointPath.parse(body.tinker_path))
         spec = checkpoint.spec
         targets = {"train_attn": spec.train_attn, "train_mlp": spec.train_mlp, "train_unembed": spec.train_unembed}
-        return {"base_model": checkpoint.base_model, "is_lora": True, "lora_rank": spec.rank, **targets}
+        return {"base_model": checkpoint.base_model, "is_lora": spec.is_lora, "lora_rank": spec.rank or None, **targets}
 
     @router.get("/checkpoints")
     async def list_all(limit: Count = 100, offset: Count = 0) -> Any:

@@ -47,6 +47,7 @@ class NewModel(InSession):
 class CreateModel(NewModel):
     base_model: str
     lora_config: LoraConfig | None = None
+    model_role: Literal["policy", "critic"] = "policy"
 
 
 class LoadWeights(NewModel):
@@ -94,10 +95,13 @@ class CreateSamplingSession(InSession):
 
 
 class Chunk(BaseModel):
-    """Other fields are let through, so that an image is refused as an image."""
+    """Other fields are let through, so that a kind which is not offered is refused by its name."""
 
     type: str = "encoded_text"
     tokens: list[Int64] = []
+    data: str | None = None  # an image, in base64
+    format: str | None = None
+    expected_tokens: int | None = None
 
 
 class ModelInput(Strict):

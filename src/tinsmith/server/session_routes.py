@@ -55,9 +55,9 @@ def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
 
     @router.get("/get_server_capabilities")
     async def capabilities() -> Any:
-        info = sessions.engine.info
-        model = {"model_name": info.name, "max_context_length": info.context_length}
-        return {"supported_models": [{**model, "trainable": True, "sampleable": True}]}
+        infos = [engine.info for engine in sessions.engines]
+        models = [{"model_name": info.name, "max_context_length": info.context_length} for info in infos]
+        return {"supported_models": [{**model, "trainable": True, "sampleable": True} for model in models]}
 
     @router.post("/create_session")
     async def create_session(body: schemas.CreateSession, x_idempotency_key: Annotated[str, Header()] = "") -> Any:

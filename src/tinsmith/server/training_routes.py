@@ -18,30 +18,32 @@ from tinsmith.server.futures import Futures
 
 def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
     router = APIRouter()
-    engine = sessions.engine
 
     @router.post("/create_model")
     async def create_model(body: schemas.CreateModel) -> Any:
         def start() -> Awaitable[str]:
-            engine.check_base_model(body.base_model)
+            engine = sessions.engine_for(body.base_model)
             codec.check_optimizer(body.optimizer_config)
             lora = body.lora_config or schemas.LoraConfig(rank=0)
             seed = secrets.randbits(63) if lora.seed is None else lora.seed
-            spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed)
-            return sessions.create_model(body.session_id, body.model_seq_id, spec, body.user_metadata or {})
+            metadata = body.user_metadata or {}
+            critic = "critic" in (body.model_role, metadata.get("role"))
+            spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed, value_head=critic)
+            return sessions.create_model(body.session_id, body.model_seq_id, engine, spec, metadata)
 
         scope = f"{body.session_id}:create"
         return {"request_id": futures.submit(scope, body.model_seq_id, start, lambda model: {"model_id": model})}
 
     @router.post("/get_info")
     async def get_info(body: schemas.OnModel) -> Any:
-        info = engine.info
+        engine = sessions.engine_of(body.model_id)
+        info, spec = engine.info, engine.spec(body.model_id)
         return {
             "model_id": body.model_id,
             "model_name": info.name,
             "model_data": {"arch": info.architecture, "model_name": info.name, "tokenizer_id": info.name},
-            "is_lora": True,
-            "lora_rank": engine.spec(body.model_id).rank,
+            "is_lora": spec.is_lora,
+            "lora_rank": spec.rank or None,
         }
 
     @router.post("/forward_backward")
@@ -51,7 +53,7 @@ def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
         request_id = futures.submit(
             body.model_id,
             body.seq_id or None,
-            lambda: engine.run_pass(body.model_id, data, loss, backward=backward),
+            lambda: sessions.engine_of(body.model_id).run_pass(body.model_id, data, loss, backward=backward),
             codec.encode_pass,
         )
         return {"request_id": request_id}
@@ -61,7 +63,7 @@ def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
         request_id = futures.submit(
             body.model_id,
             body.seq_id,
-            lambda: engine.optim_step(body.model_id, codec.decode_adam(body.params)),
+            lambda: sessions.engine_of(body.model_id).optim_step(body.model_id, codec.decode_adam(body.params)),
             codec.encode_step,
         )
         return {"request_id": request_id}
@@ -96,11 +98,11 @@ def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
     @router.post("/load_weights")
     async def load_weights(body: schemas.LoadWeights) -> Any:
         def start() -> Awaitable[str]:
-            if body.base_model is not None:
-                engine.check_base_model(body.base_model)
             codec.check_optimizer(body.optimizer_config)
             path, metadata = CheckpointPath.parse(body.path), body.user_metadata or {}
-            return sessions.load_model(body.session_id, body.model_seq_id, path, metadata, optimizer=body.optimizer)
+            return sessions.load_model(
+                body.session_id, body.model_seq_id, body.base_model, path, metadata, optimizer=body.optimizer
+            )
 
         request_id = futures.submit(
             f"{body.session_id}:create", body.model_seq_id, start, lambda model: {"model_id": model, "path": body.path}

@@ -12,7 +12,7 @@ def mount_openai(parent: FastAPI, sessions: Sessions) -> None:
 
     @app.get("/models")
     async def models() -> Any:
-        return {"object": "list", "data": [{"id": sessions.engine.info.name, "object": "model"}]}
+        return {"object": "list", "data": [{"id": engine.info.name, "object": "model"} for engine in sessions.engines]}
 
     for prefix in ("/v1", "/oai/api/v1"):
         parent.mount(prefix, app)

@@ -1,0 +1,37 @@
+"""Assembles the commands, and turns a user's error into a message and an exit status."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from tinsmith import __version__
+from tinsmith.cli.commands import demo, serve
+from tinsmith.core.errors import UserError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(serve)
+app.command()(demo)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tinsmith {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    """Reinforcement learning and fine-tuning for language models on your own hardware."""
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("tinsmith").setLevel(logging.INFO)
+    try:
+        app(prog_name="tinsmith")
+    except UserError as error:
+        sys.exit(f"error: {error}")
