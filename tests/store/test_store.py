@@ -90,7 +90,7 @@ def test_a_checkpoint_expires_and_the_next_save_frees_its_space(store, tmp_path,
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("tinsmith.json", json.dumps({"format_version": 2}), "format version 2"),
+        ("tinsmith.json", json.dumps({"format_version": 99}), "format version 99"),
         ("tinsmith.json", "{", "tinsmith.json is damaged"),
         ("adapter_model.safetensors", "", "adapter_model.safetensors cannot be read"),
         ("optimizer.safetensors", "cut short", "optimizer.safetensors cannot be read"),

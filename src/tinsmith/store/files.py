@@ -1,41 +1,42 @@
-"""A checkpoint on disk: a PEFT adapter folder, with our manifest and perhaps the optimizer's state beside it."""
+"""A checkpoint on disk: a PEFT adapter or a whole model's weights, with our manifest and perhaps more beside it."""
 
+import contextlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from pydantic import BaseModel, Field, ValidationError
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from pydantic import BaseModel, Field
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LORA_ALPHA, ModelSpec, ModelState, OptimizerState, Weights
+from tinsmith.core.weights import VALUE_HEAD, ModelSpec, ModelState, OptimizerState, Weights
+from tinsmith.store import peft_layout
+from tinsmith.store.json_files import read_json
+from tinsmith.store.outside_adapter import open_adapter
+from tinsmith.store.tensor_files import LazyTensor, open_tensors, write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".partial"
 
-_MANIFEST = "tinsmith.json"
-_CONFIG = "adapter_config.json"
-_ADAPTER = "adapter_model.safetensors"
-_OPTIMIZER = "optimizer.safetensors"
-_PEFT_PREFIX = "base_model.model."
+MANIFEST = "tinsmith.json"
+MODEL = "model.safetensors"
+VALUE = "value_head.safetensors"
+OPTIMIZER = "optimizer.safetensors"
 
 
 class _Version(BaseModel):
     format_version: int = Field(ge=1)
 
 
-class _Manifest(_Version):
+class Manifest(_Version):
     base_model: str
     spec: ModelSpec
     optimizer_steps: int | None = Field(ge=0)
     path: str | None  # lets a folder be told from the others without the database
+    expert_stacks: list[str] = []  # PEFT's names and shapes do not tell which modules these are
 
 
 def check_destination(folder: Path) -> None:
@@ -48,25 +49,13 @@ def check_destination(folder: Path) -> None:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from error
 
 
-def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str | None = None) -> None:
-    """The folder appears whole and flushed to disk, or not at all."""
-    weights, optimizer = state.weights, state.optimizer
-    manifest = _Manifest(
-        format_version=FORMAT_VERSION,
-        base_model=base_model,
-        spec=weights.spec,
-        optimizer_steps=optimizer.steps if optimizer else None,
-        path=path,
-    )
+@contextlib.contextmanager
+def whole_folder(folder: Path) -> Iterator[Path]:
+    """Gives a folder to fill, which then appears as `folder` whole and flushed to disk, or not at all."""
     partial = _make_partial(folder)
     try:
-        (partial / _MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-        (partial / _CONFIG).write_text(json.dumps(_peft_config(base_model, weights), indent=2) + "\n")
-        _save(partial / _ADAPTER, _prefixed(_PEFT_PREFIX, weights.tensors))
-        if optimizer:
-            moments = _prefixed("exp_avg.", optimizer.exp_avg) | _prefixed("exp_avg_sq.", optimizer.exp_avg_sq)
-            _save(partial / _OPTIMIZER, moments | _prefixed("gradient.", state.gradient or {}))
-        for entry in [*partial.iterdir(), partial]:
+        yield partial
+        for entry in [*partial.rglob("*"), partial]:
             _flush(entry)
         partial.rename(folder)
     except BaseException:
@@ -75,18 +64,83 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
     _flush(folder.parent)
 
 
+def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str | None = None) -> None:
+    """The folder appears whole and flushed to disk, or not at all."""
+    weights, optimizer = state.weights, state.optimizer
+    with whole_folder(folder) as partial:
+        steps = optimizer.steps if optimizer else None
+        _write_weights(partial, base_model, weights.spec, _lazy(weights.tensors), steps, path)
+        if optimizer:
+            moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(optimizer.exp_avg_sq, "exp_avg_sq.")
+            write_tensors(partial / OPTIMIZER, moments | _lazy(state.gradient or {}, "gradient."))
+
+
+def import_adapter(source: Path, folder: Path, base_model: str, path: str | None) -> ModelSpec:
+    """Writes a checkpoint that computes what the PEFT LoRA folder `source` does, or raises `UserError`."""
+    with open_adapter(source) as (spec, tensors), whole_folder(folder) as partial:
+        _write_weights(partial, base_model, spec, tensors, None, path)
+    return spec
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if (version := read_json(folder / MANIFEST, _Version).format_version) > FORMAT_VERSION:
+        raise UserError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
+    return read_json(folder / MANIFEST, Manifest)
+
+
+@contextlib.contextmanager
+def open_weights(folder: Path, manifest: Manifest) -> Iterator[dict[str, LazyTensor]]:
+    """What `Weights` would hold but for a value head, to be loaded a tensor at a time."""
+    spec = manifest.spec
+    with open_tensors(folder / (peft_layout.ADAPTER if spec.is_lora else MODEL)) as stored:
+        yield (
+            peft_layout.from_peft(stored, dict.fromkeys(manifest.expert_stacks, spec.rank)) if spec.is_lora else stored
+        )
+
+
 def read_checkpoint(folder: Path, *, optimizer: bool | None) -> ModelState:
     """`optimizer=None` reads it if it is there."""
-    manifest = _read_manifest(folder / _MANIFEST)
-    weights = Weights(manifest.spec, _unprefixed(_PEFT_PREFIX, _load(folder / _ADAPTER)))
-    if optimizer is False or (optimizer is None and manifest.optimizer_steps is None):
-        return ModelState(weights)
-    if manifest.optimizer_steps is None:
+    manifest = read_manifest(folder)
+    if optimizer and manifest.optimizer_steps is None:
         raise UserError("it holds no optimizer state. Load its weights alone, or use a checkpoint from save_state")
-    moments = _load(folder / _OPTIMIZER)
-    exp_avg, exp_avg_sq = _unprefixed("exp_avg.", moments), _unprefixed("exp_avg_sq.", moments)
-    saved = OptimizerState(manifest.optimizer_steps, exp_avg, exp_avg_sq)
-    return ModelState(weights, saved, _unprefixed("gradient.", moments) or None)
+    with open_weights(folder, manifest) as stored:
+        tensors = _load(stored)
+    if manifest.spec.value_head:
+        with open_tensors(folder / VALUE) as stored:
+            tensors |= _load(stored)
+    weights = Weights(manifest.spec, tensors)
+    if optimizer is False or manifest.optimizer_steps is None:
+        return ModelState(weights)
+    with open_tensors(folder / OPTIMIZER) as stored:
+        saved = OptimizerState(manifest.optimizer_steps, _load(stored, "exp_avg."), _load(stored, "exp_avg_sq."))
+        return ModelState(weights, saved, _load(stored, "gradient.") or None)
+
+
+def _write_weights(
+    folder: Path, base_model: str, spec: ModelSpec, tensors: dict[str, LazyTensor], steps: int | None, path: str | None
+) -> None:
+    value = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{VALUE_HEAD}.")}
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in value}
+    stacks = peft_layout.stacks_of(tensors)
+    # The oldest version that describes it, so that an older release opens all that it can read rightly.
+    plain = spec.is_lora and not spec.value_head and spec.modules is None and not stacks
+    manifest = Manifest(
+        format_version=1 if plain else 2,
+        base_model=base_model,
+        spec=spec,
+        optimizer_steps=steps,
+        path=path,
+        expert_stacks=stacks,
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    if spec.is_lora:
+        config = peft_layout.config(base_model, spec.rank, tensors)
+        (folder / peft_layout.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+        write_tensors(folder / peft_layout.ADAPTER, peft_layout.to_peft(tensors))
+    else:
+        write_tensors(folder / MODEL, tensors)
+    if spec.value_head:
+        write_tensors(folder / VALUE, value)
 
 
 def _make_partial(folder: Path) -> Path:
@@ -95,58 +149,12 @@ def _make_partial(folder: Path) -> Path:
     return partial
 
 
-def _read_manifest(file: Path) -> _Manifest:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-        version = _Version.model_validate_json(text).format_version
-        if version > FORMAT_VERSION:
-            raise UserError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
-        return _Manifest.model_validate_json(text)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise UserError(f"{file.name} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}") from error
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"{file.name} cannot be read: {getattr(error, 'strerror', error)}") from error
+def _lazy(tensors: Mapping[str, Array], prefix: str = "") -> dict[str, LazyTensor]:
+    return {prefix + name: LazyTensor.of(array) for name, array in tensors.items()}
 
 
-def _peft_config(base_model: str, weights: Weights) -> dict[str, Any]:
-    spec = weights.spec
-    # Some models use one layer name in both attention and MLP, so name the parent too when only one is trained.
-    depth = 1 if spec.train_attn == spec.train_mlp else 2
-    modules = {".".join(name.split(".")[-depth:]) for name in weights.modules}
-    return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
-        "r": spec.rank,
-        "lora_alpha": LORA_ALPHA,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": sorted(modules),
-    }
-
-
-def _save(file: Path, tensors: dict[str, Array]) -> None:
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    shutil.copymode(file.with_name(_MANIFEST), file)  # safetensors ignores the umask
-
-
-def _load(file: Path) -> dict[str, Array]:
-    try:
-        return {name: array.astype(np.float32, copy=False) for name, array in load_file(file).items()}
-    except (OSError, TypeError, SafetensorError) as error:
-        raise UserError(f"{file.name} cannot be read: {error}") from error
-
-
-def _prefixed(prefix: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
-    return {prefix + name: array for name, array in tensors.items()}
-
-
-def _unprefixed(prefix: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
+def _load(tensors: Mapping[str, LazyTensor], prefix: str = "") -> dict[str, Array]:
+    return {name.removeprefix(prefix): tensor.load() for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _flush(path: Path) -> None:

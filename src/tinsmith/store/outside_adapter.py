@@ -1,0 +1,175 @@
+"""Reads a PEFT LoRA folder that was made elsewhere, as an adapter of ours that computes the same."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.limits import MAX_RANK
+from tinsmith.core.training import Array
+from tinsmith.core.weights import LORA_ALPHA, ModelSpec
+from tinsmith.store.json_files import read_json
+from tinsmith.store.peft_layout import ADAPTER, CONFIG, PREFIX, A, B, from_peft
+from tinsmith.store.tensor_files import LazyTensor, open_tensors
+
+T = TypeVar("T")
+
+_HEAD = "lm_head"
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+_MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2", "experts"}
+# The other ways to start change the base model's weights too.
+_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+# These only steer training, or choose layers, which the tensors show. Any other setting that is on is refused.
+_HARMLESS = {
+    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("eva_config", "fan_in_fan_out", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
+}
+
+
+class _Kind(BaseModel):
+    peft_type: str
+
+
+class _Config(_Kind):
+    model_config = ConfigDict(extra="allow")
+
+    r: int = Field(ge=1)
+    lora_alpha: FiniteFloat
+    use_rslora: bool | None = None
+    rank_pattern: dict[str, Annotated[int, Field(ge=1)]] | None = None
+    alpha_pattern: dict[str, FiniteFloat] | None = None
+    target_parameters: list[str] | None = None
+    bias: str | None = None
+    init_lora_weights: bool | str | None = None
+
+    def rank(self, module: str) -> int:
+        return _first_match(self.rank_pattern, module, self.r)
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        return _first_match(self.alpha_pattern, module, self.lora_alpha) / (
+            math.sqrt(rank) if self.use_rslora else rank
+        )
+
+
+@contextlib.contextmanager
+def open_adapter(folder: Path) -> Iterator[tuple[ModelSpec, dict[str, LazyTensor]]]:
+    """The tensors are laid out as in `Weights`. Their values are checked as they load, within the context."""
+    config = _read_config(folder / CONFIG)
+    if not (folder / ADAPTER).exists() and (folder / "adapter_model.bin").exists():
+        raise UserError(f"adapter_model.bin is a pickle, which is never opened. Save the adapter as {ADAPTER}")
+    with open_tensors(folder / ADAPTER) as stored:
+        factors = _factors(stored)
+        ranks = {stack: config.rank(stack) for stack in _stacks(config, factors)}
+        factors = from_peft(factors, ranks)
+        modules = sorted({name.rpartition(".lora_")[0] for name in factors})
+        rank = max(map(config.rank, modules))
+        if rank > MAX_RANK:
+            raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
+        tensors: dict[str, LazyTensor] = {}
+        for module in modules:
+            _check_pair(module, factors, config.rank(module), axes=3 if module in ranks else 2)
+            name = _HEAD if _is_head(module) else module
+            if name + A in tensors:
+                raise UserError(f"{ADAPTER} adapts the output head twice, under two names")
+            scale = config.scale(module) * rank / LORA_ALPHA
+            tensors[name + A] = _converted(module + A, factors[module + A], -2, rank, 1)
+            tensors[name + B] = _converted(module + B, factors[module + B], -1, rank, scale)
+        yield _spec(rank, [name.removesuffix(A) for name in tensors if name.endswith(A)]), tensors
+
+
+def _read_config(file: Path) -> _Config:
+    if (kind := read_json(file, _Kind).peft_type) != "LORA":
+        raise UserError(f"{CONFIG}: peft_type is {kind!r}, and only 'LORA' is offered")
+    config = read_json(file, _Config)
+    refused = {name: value for name, value in (config.model_extra or {}).items() if value and name not in _HARMLESS}
+    if config.bias not in (None, "none"):
+        refused["bias"] = config.bias
+    if config.init_lora_weights not in _PLAIN_STARTS:
+        refused["init_lora_weights"] = config.init_lora_weights
+    for name, value in refused.items():
+        raise UserError(f"{CONFIG}: {name[:80]}={value!r:.80} is not offered. Only plain LoRA on an unchanged base is")
+    return config
+
+
+def _first_match(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
+    for pattern, value in (patterns or {}).items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        except re.error as error:
+            raise UserError(f"{CONFIG}: {pattern!r:.80} is not a regular expression: {error.msg}") from error
+    return default
+
+
+def _is_head(module: str) -> bool:
+    return module == _HEAD or module.rpartition(".")[2] == "unembed_tokens"  # the second is hosted Tinker's name
+
+
+def _factors(stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    factors = {}
+    for key, tensor in stored.items():
+        name = key.removeprefix(PREFIX)
+        if name in (f"{_HEAD}.base_layer.weight", f"{_HEAD}.base_layer.bias"):
+            continue  # PEFT saves a copy of the base model's head whenever it is adapted
+        if not name.endswith((A, B)) or name in factors:
+            raise UserError(
+                f"{ADAPTER}: {key!r:.200} is not a LoRA factor of a linear layer, which is all that is offered"
+            )
+        if re.search(r"\.experts\.(\d+\.|w[123]\.)", name):
+            raise UserError(f"{ADAPTER}: {key!r:.200} is not offered. Adapt experts through PEFT's target_parameters")
+        factors[name] = tensor
+    if not factors:
+        raise UserError(f"{ADAPTER} holds no LoRA factors")
+    return factors
+
+
+def _stacks(config: _Config, factors: Mapping[str, LazyTensor]) -> set[str]:
+    """The file names only the experts' module. Which of its parameters were adapted is in the config."""
+    targets = tuple(f".{target}" for target in config.target_parameters or [])
+    for target in targets:
+        if target.rpartition(".")[2] not in (*_STACKS, "weight"):
+            raise UserError(f"{CONFIG}: target_parameters has {target[1:]!r:.80}. Offered: {', '.join(_STACKS)}")
+    modules = {name.rpartition(".lora_")[0] for name in factors}
+    candidates = (f"{module}.{leaf}" for module in modules if module.endswith(".experts") for leaf in _STACKS)
+    return {stack for stack in candidates if f".{stack}".endswith(targets)}
+
+
+def _check_pair(module: str, factors: Mapping[str, LazyTensor], rank: int, axes: int) -> None:
+    if axes == 2 and module.endswith((".experts", ".base_layer")):
+        raise UserError(f"{ADAPTER} adapts {module!r}, but target_parameters in {CONFIG} does not say which part of it")
+    for name, axis in ((module + A, -2), (module + B, -1)):
+        if name not in factors:
+            raise UserError(f"{ADAPTER} lacks {name!r}")
+        shape = factors[name].shape
+        if len(shape) != axes or shape[axis] != rank or 0 in shape:
+            raise UserError(f"{ADAPTER}: {name!r} has shape {shape}, but {CONFIG} makes it a factor of rank {rank}")
+
+
+def _converted(name: str, factor: LazyTensor, axis: int, rank: int, scale: float) -> LazyTensor:
+    """Scaled, and padded with zeros along `axis` to `rank`."""
+    shape = list(factor.shape)
+    shape[axis] = rank
+
+    def load() -> Array:
+        with np.errstate(over="ignore", invalid="ignore"):
+            array = factor.load() * np.float32(scale)
+        if not np.isfinite(array).all():
+            raise UserError(f"{ADAPTER}: {name!r} holds a NaN or an infinity")
+        return np.pad(array, [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)])
+
+    return LazyTensor(tuple(shape), load)
+
+
+def _spec(rank: int, modules: list[str]) -> ModelSpec:
+    in_mlp = [not _MLP_NAMES.isdisjoint(module.split(".")) for module in modules if module != _HEAD]
+    return ModelSpec(
+        rank, train_attn=not all(in_mlp), train_mlp=any(in_mlp), train_unembed=_HEAD in modules, modules=tuple(modules)
+    )
