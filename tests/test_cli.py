@@ -14,13 +14,20 @@ from tinsmith.cli.app import app
 from tinsmith.server.app import create_app
 
 MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
+SKYRL_FLAGS = {
+    *("--backend", "--checkpoints-base", "--database-url", "--session-timeout-sec", "--session-cleanup-interval-sec"),
+    *("--external-inference-url", "--external-inference-api-key", "--external-inference-lora-base"),
+    "--forwarding-inference-max-connections",
+}
 
 
 def test_public_names_flags_and_settings():
     assert tinsmith.__all__ == ["__version__"]
     commands = typer.main.get_command(app).commands
     assert {name: {each.opts[0] for each in command.params} for name, command in commands.items()} == {
-        "serve": MODEL_FLAGS | {"--port", "--host", "--data-dir", "--language-model-only"},
+        "serve": MODEL_FLAGS
+        | {"--port", "--host", "--data-dir", "--language-model-only", "--chat-template"}
+        | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
     }
     assert set(vars(TorchSettings())) == {
@@ -40,6 +47,13 @@ def test_public_routes():
         *("checkpoints", "training_runs/{run}/checkpoints", "training_runs/{run}/checkpoints/{kind}/{name}"),
         "training_runs/{run}/checkpoints/{kind}/{name}/ttl",
         *("create_sampling_session", "samplers/{sampler_id}", "asample"),
+        *("auth/token", "auth/apikey/me", "join_sampling_session", "save_weights_external", "copy_weights"),
+        *("sessions", "sessions/{session_id}", "sessions/search", "checkpoints/search"),
+        *("training_runs", "training_runs/{run}", "training_runs/{run}/checkpoints/{kind}/{name}/publish"),
+        "training_runs/{run}/checkpoints/{kind}/{name}/external_weights_urls",
+        "training_runs/{run}/checkpoints/{kind}/{name}/archive",
+        *("external_weights_upload_start", "external_weights_upload_finish"),
+        *("downloads/{token}/{name}", "uploads/{upload_id}/{name}"),
     }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.weights import ModelState
+from tinsmith.core.weights import ModelState, canonical_name
 from tinsmith.engine.model_queue import Parking
 from tinsmith.engine.service import Engine
 from tinsmith.engine.sessions import Sessions
@@ -20,6 +20,7 @@ from tinsmith.store.files import check_destination, write_checkpoint
 from tinsmith.train.demo import Observer, run_demo
 
 _PARK_AFTER_SECONDS = 600
+_SWEEP_SECONDS = 60
 _SNAPSHOT_MEMORY_BYTES = 10**9
 _SNAPSHOT_DISK_BYTES = 20 * 10**9
 
@@ -31,6 +32,20 @@ class ModelOptions:
     dtype: str = "auto"
     backend_config: Mapping[str, Any] = field(default_factory=dict)
     language_model_only: bool = False
+    chat_template: str | None = None
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """Silent sessions are left alone if either of the last two is None."""
+
+    host: str
+    port: int
+    data_dir: Path
+    checkpoints_base: Path | None = None
+    database: Path | None = None
+    session_timeout: float | None = 300
+    cleanup_interval: float | None = _SWEEP_SECONDS
 
 
 @contextlib.contextmanager
@@ -41,29 +56,38 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
     model = backend.load_model(
         options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
     )
-    tokenizer = backend.load_tokenizer(model.info.name)
+    tokenizer = backend.load_tokenizer(model.info.name, options.chat_template)
+    if options.chat_template and tokenizer is None:
+        raise UserError(f"--chat-template needs a tokenizer, and {model.info.name} has none")
     sampler = backend.TorchSampler(model, settings, tokenizer)
     engine = Engine(backend.TorchBackend(model, settings), sampler, parking, tokenizer)
     with contextlib.closing(engine):
         yield engine, tokenizer
 
 
-def serve(
-    models: Sequence[ModelOptions], host: str, port: int, data_dir: Path, ready: Callable[[str, list[str]], None]
-) -> None:
+def serve(models: Sequence[ModelOptions], options: ServerOptions, ready: Callable[[str, list[str]], None]) -> None:
     """Calls `ready` with the base URL and the models' names, and runs until SIGINT or SIGTERM."""
     from tinsmith.server import listener
 
-    with (
-        listener.bind(host, port) as socket,
-        contextlib.closing(Store(data_dir)) as store,
-        contextlib.ExitStack() as stack,
-    ):
+    names = [canonical_name(model.base_model) for model in models]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"--base-model names {repeated[0]} more than once")
+
+    async def run(sessions: Sessions) -> None:
+        timeout = None if options.cleanup_interval is None else options.session_timeout
+        housekeeping = asyncio.create_task(sessions.keep_house(options.cleanup_interval or _SWEEP_SECONDS, timeout))
+        await listener.serve(sessions, socket, lambda url: ready(url, names))
+        housekeeping.cancel()
+
+    with contextlib.ExitStack() as stack:
+        socket = stack.enter_context(listener.bind(options.host, options.port))
+        store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database=options.database)
+        stack.callback(store.close)
         parking = Parking(store.scratch, _PARK_AFTER_SECONDS)
-        engines = [stack.enter_context(open_engine(options, parking))[0] for options in models]
-        disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, shutil.disk_usage(data_dir).free // 2), _SNAPSHOT_MEMORY_BYTES)
-        sessions = Sessions(engines, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))
-        asyncio.run(listener.serve(sessions, socket, lambda url: ready(url, [engine.info.name for engine in engines])))
+        engines = [stack.enter_context(open_engine(model, parking))[0] for model in models]
+        spare_disk = shutil.disk_usage(options.data_dir).free // 2
+        disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, spare_disk), _SNAPSHOT_MEMORY_BYTES)
+        asyncio.run(run(Sessions(engines, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))))
 
 
 def demo(options: ModelOptions, steps: int, seed: int, out: Path, observer: Observer) -> None:

@@ -145,5 +145,5 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
         assert_same_tensors(await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0)
         await until_parked()
         await parking.remove_model("a")
-        await asyncio.get_running_loop().shutdown_default_executor()
+        parking._parking.scratch._threads.shutdown()
     assert list((tmp_path / "s").iterdir()) == []

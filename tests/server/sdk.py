@@ -1,5 +1,10 @@
 """Short forms of the SDK's calls."""
 
+import json
+import os
+import subprocess
+import sys
+
 import numpy as np
 import tinker
 
@@ -32,6 +37,17 @@ def probe_sampler(sampler):
 def sample(sampler, prompt=PROBE, count=1, options=None, **params):
     params = tinker.SamplingParams(**{"max_tokens": 8} | params)
     return sampler.sample(tinker.ModelInput.from_ints(prompt), count, params, **options or {})
+
+
+def command(server, *arguments):
+    """The output of the `tinker` command."""
+    line = [sys.executable, "-m", "tinker.cli", "--format", "json", *arguments]
+    return subprocess.check_output(line, env=os.environ | server.environment, text=True)
+
+
+def folder_of(server, path):
+    manifests = server.data.glob("checkpoints/*/tinsmith.json")
+    return next(file.parent for file in manifests if json.loads(file.read_text())["path"] == path)
 
 
 def assert_same(actual, expected):

@@ -1,7 +1,3 @@
-import json
-import os
-import subprocess
-import sys
 from datetime import timedelta
 
 import numpy as np
@@ -11,12 +7,7 @@ import tinker
 from safetensors.numpy import load_file, save_file
 
 from tests import reference, tiny
-from tests.server.sdk import PROBE, assert_same, probe, probe_sampler, train
-
-
-def folder_of(server, path):
-    manifests = server.data.glob("checkpoints/*/tinsmith.json")
-    return next(file.parent for file in manifests if json.loads(file.read_text())["path"] == path)
+from tests.server.sdk import PROBE, assert_same, command, folder_of, probe, probe_sampler, train
 
 
 def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(service, rest, new_trainer):
@@ -118,14 +109,10 @@ def test_a_ttl_can_be_changed_and_removed(rest, trainer):
 
 
 def test_the_sdks_command_lists_and_deletes_a_checkpoint_with_its_files(server, rest, trainer):
-    def command(*arguments):
-        line = [sys.executable, "-m", "tinker.cli", "--format", "json", "checkpoint", *arguments]
-        return subprocess.check_output(line, env=os.environ | server.environment, text=True)
-
     kept, doomed = (trainer.save_state(name).result().path for name in ("kept", "doomed"))
     folder = folder_of(server, doomed)
-    command("delete", "--yes", doomed)
-    listing = command("list")
+    command(server, "checkpoint", "delete", "--yes", doomed)
+    listing = command(server, "checkpoint", "list")
     assert (kept in listing, doomed in listing, folder.exists()) == (True, False, False)
     with pytest.raises(tinker.NotFoundError):
         rest.delete_checkpoint_from_tinker_path(doomed).result()

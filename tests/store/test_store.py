@@ -32,8 +32,8 @@ def clock():
 @pytest.fixture
 def store(tmp_path, clock):
     with contextlib.closing(Store(tmp_path, lambda: clock[0])) as store:
-        asyncio.run(store.open_session("session", {}))
-        asyncio.run(store.add_run("run", "session", "base", SPEC, {}))
+        asyncio.run(store.records.open_session("session", {}))
+        asyncio.run(store.records.add_run("run", "session", "base", SPEC, {}))
         yield store
 
 

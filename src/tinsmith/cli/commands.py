@@ -1,19 +1,19 @@
 """The commands that load a model. Each imports what it runs only when it runs, so that `--help` is instant."""
 
 import itertools
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import platformdirs
 import typer
 
-from tinsmith.core.errors import UserError
+from tinsmith.cli import flags
 
 BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
 BackendConfig = Annotated[str, typer.Option(help="Backend settings as a JSON object.", metavar="JSON")]
+InferenceFlag = Annotated[str | None, typer.Option(hidden=True, callback=flags.refuse_inference)]
 
 
 def serve(
@@ -29,6 +29,27 @@ def serve(
     language_model_only: Annotated[
         bool, typer.Option("--language-model-only", help="Load a vision model without its vision tower.")
     ] = False,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file that replaces the model's chat template.", metavar="FILE")
+    ] = None,
+    backend: Annotated[str, typer.Option(help="Only torch.", callback=flags.check_backend)] = "torch",
+    checkpoints_base: Annotated[
+        str | None, typer.Option(help="A local folder for checkpoints.", show_default="in the data folder")
+    ] = None,
+    database_url: Annotated[
+        str | None,
+        typer.Option(help="sqlite:///FILE.", envvar="SKYRL_DATABASE_URL", show_default="in the data folder"),
+    ] = None,
+    session_timeout_sec: Annotated[
+        float, typer.Option(help="The silence after which a session is moved to disk. -1 means never.")
+    ] = 300,
+    session_cleanup_interval_sec: Annotated[
+        float, typer.Option(help="How often to look for silent sessions. -1 means never.")
+    ] = 60,
+    external_inference_url: InferenceFlag = None,
+    external_inference_api_key: InferenceFlag = None,
+    external_inference_lora_base: InferenceFlag = None,
+    forwarding_inference_max_connections: InferenceFlag = None,
 ) -> None:
     """Serve the Tinker API."""
     from tinsmith import launch
@@ -39,9 +60,19 @@ def serve(
         print(f"Serving {' and '.join(models)}, with its data in {folder}. In the client's shell:\n")
         print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY=tml-local\n", flush=True)
 
-    config = _json_object(backend_config)
-    models = [launch.ModelOptions(name, device, dtype, config, language_model_only) for name in base_model]
-    launch.serve(models, host, port, folder, ready)
+    config = flags.json_object(backend_config)
+    template = flags.chat_template(chat_template) if chat_template else None
+    models = [launch.ModelOptions(name, device, dtype, config, language_model_only, template) for name in base_model]
+    options = launch.ServerOptions(
+        host,
+        port,
+        folder,
+        None if checkpoints_base is None else flags.local_folder(checkpoints_base),
+        None if database_url is None else flags.sqlite_file(database_url),
+        flags.seconds("--session-timeout-sec", session_timeout_sec),
+        flags.seconds("--session-cleanup-interval-sec", session_cleanup_interval_sec),
+    )
+    launch.serve(models, options, ready)
 
 
 def demo(
@@ -61,17 +92,7 @@ def demo(
 
     numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     folder = out.expanduser() if out else next(path for path in numbered if not path.exists())
-    options = launch.ModelOptions(base_model, device, dtype, _json_object(backend_config))
+    options = launch.ModelOptions(base_model, device, dtype, flags.json_object(backend_config))
     with DemoDisplay(base_model, steps) as display:
         launch.demo(options, steps, seed, folder, display)
     print(f"The PEFT adapter is in {folder}")
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        config = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise UserError(f"--backend-config is not JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise UserError(f'--backend-config must be a JSON object, such as {{"micro_batch_tokens": 512}}, not {text}')
-    return config

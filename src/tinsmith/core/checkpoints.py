@@ -3,15 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, cast
 
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 
-# `weights` holds the optimizer too; `sampler_weights` does not.
-CheckpointKind: TypeAlias = Literal["weights", "sampler_weights"]
+# Only `weights` holds the optimizer. `external_weights` is for download, and may be encrypted.
+CheckpointKind: TypeAlias = Literal["weights", "sampler_weights", "external_weights"]
 
-_PATH = re.compile(r"tinker://([^/]+)/(weights|sampler_weights)/([^/]+)")
+_PATH = re.compile(r"tinker://([^/]+)/(weights|sampler_weights|external_weights)/([^/]+)")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,11 @@ class CheckpointPath:
     def parse(cls, text: str) -> "CheckpointPath":
         match = _PATH.fullmatch(text)
         if not match or not text.isprintable():
-            raise UserError(f"path {text!r} is neither tinker://RUN/weights/NAME nor tinker://RUN/sampler_weights/NAME")
-        return cls(match[1], "weights" if match[2] == "weights" else "sampler_weights", match[3])
+            raise UserError(
+                f"path {text!r} is not tinker://RUN/KIND/NAME, where KIND is weights, sampler_weights or "
+                "external_weights"
+            )
+        return cls(match[1], cast(CheckpointKind, match[2]), match[3])
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class SaveOptions:
     overwrite: bool = False
     ttl_seconds: int | None = None
     metadata: Mapping[str, str] | None = None
+    recipients: tuple[str, ...] | None = None  # public keys, to encrypt the files to with age
 
     def __post_init__(self) -> None:
         check_ttl(self.ttl_seconds)

@@ -1,14 +1,17 @@
-"""One model's queue: its calls run in order, and its state waits on disk while nobody makes any."""
+"""One model's queue: its calls run in order, and its state waits on disk while its memory is better used."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tinsmith.core.errors import NotFoundError
+from tinsmith.core.errors import NotFoundError, OutOfRoomError
 from tinsmith.core.protocols import Backend
-from tinsmith.core.weights import ModelSpec
+from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.engine.device import Device
 
 if TYPE_CHECKING:  # the engine also runs where the store's libraries are not installed
@@ -22,10 +25,11 @@ F = TypeVar("F", bound=asyncio.Future[Any])
 
 @dataclass(frozen=True)
 class Parking:
-    """A script that exits does not close its session, and looks the same as one on a laptop that is asleep."""
+    """Engines that share a device's memory share one of these, so that any of their models can make room."""
 
     scratch: "Scratch"
     idle_seconds: float
+    residents: "set[ModelQueue]" = field(default_factory=set)
 
 
 class ModelQueue:
@@ -40,8 +44,12 @@ class ModelQueue:
         self._parking = parking
         self._last: asyncio.Task[Any] | None = None
         self._idle: asyncio.TimerHandle | None = None
+        self._used_at = 0.0
+        # Held while the state is used or moved. A model waits for another's only while it is itself out of the
+        # backend, and only if the other is in, so no two can wait for each other.
+        self._in_use = asyncio.Lock()
         self._in_backend = False
-        self._parked_as: str | None = None
+        self._parked_at: Path | None = None
 
     def enqueue(self, work: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         """A caller that stops waiting does not stop the work."""
@@ -61,51 +69,107 @@ class ModelQueue:
         self._last = spawn(in_turn(self._last))
         return _quiet(asyncio.shield(self._last))
 
+    async def park(self) -> bool:
+        """Moves the state to disk between two calls, and says whether its memory is free."""
+        async with self._in_use:
+            return await self._park()
+
     # The rest are for work that has its turn.
 
     async def create(self, create: Callable[[], None]) -> None:
-        await self._device.call(create)
-        self._in_backend = True
+        async with self._in_use:
+            await self._enter_backend(create)
+
+    def start_parked(self, folder: Path) -> None:
+        self._parked_at = folder
+
+    async def replace(self, state: ModelState) -> None:
+        """If this fails, the model is as it was."""
+        async with self._in_use:
+            self._check_created()
+            try:
+                await self._device.call(lambda: self._backend.restore(self._id, state))
+                self._entered_backend()
+            except OutOfRoomError:
+                if not await self._park():
+                    raise
+                await self._enter_backend(lambda: self._backend.restore(self._id, state))
+
+    @contextlib.asynccontextmanager
+    async def resident(self) -> AsyncIterator[None]:
+        async with self._in_use:
+            self._check_created()
+            if self._parking and self._parked_at:
+                state = await self._parking.scratch.read(self._parked_at)
+                await self._enter_backend(lambda: self._backend.restore(self._id, state))
+                del state
+            self._used_at = time.monotonic()
+            yield
 
     async def call(self, function: Callable[[], T]) -> T:
-        await self.make_resident()
-        return await self._device.call(function)
+        async with self.resident():
+            return await self._device.call(function)
 
-    async def make_resident(self) -> None:
-        if self._parking and self._parked_as:
-            state = await self._parking.scratch.read(self._parked_as)
-            await self.create(lambda: self._backend.restore(self._id, state))
-            self._leave_disk()
-        if not self._in_backend:
-            raise NotFoundError(f"model {self._id!r} could not be created")
+    async def write_weights(self) -> Path:
+        """A new folder in scratch. Weights that are on disk do not pass through memory."""
+        assert self._parking is not None
+        if self._parked_at:
+            return await self._parking.scratch.link_weights(self._parked_at)
+        state = await self.call(lambda: self._backend.export(self._id, optimizer=False))
+        return await self._parking.scratch.write(state, self._backend.info.name)
 
     async def remove(self) -> None:
-        self._leave_disk()
-        await self._leave_backend()
+        async with self._in_use:
+            self._leave_disk()
+            await self._leave_backend()
+
+    def _check_created(self) -> None:
+        if not (self._in_backend or self._parked_at):
+            raise NotFoundError(f"model {self._id!r} could not be created")
 
     def _drained(self) -> None:
         self._last = None
         if self._parking and self._in_backend:
-            self._idle = asyncio.get_running_loop().call_later(self._parking.idle_seconds, self.enqueue, self._park)
+            self._idle = asyncio.get_running_loop().call_later(self._parking.idle_seconds, self.enqueue, self.park)
 
-    async def _park(self) -> None:
-        assert self._parking is not None
-        state = await self.call(lambda: self._backend.export(self._id, optimizer=True, gradient=True))
-        try:
-            self._parked_as = await self._parking.scratch.write(state)
-        except OSError as error:
-            logger.warning("Idle model %s stays in memory, because it cannot be written: %s", self._id, error)
-        else:
-            await self._leave_backend()
+    async def _enter_backend(self, create: Callable[[], None]) -> None:
+        while True:
+            try:
+                await self._device.call(create)
+                return self._entered_backend()
+            except OutOfRoomError:
+                others = self._parking.residents if self._parking else ()
+                idlest = min(others, key=lambda other: (other._last is not None, other._used_at), default=None)
+                if idlest is None or not await idlest.park():
+                    raise
+
+    def _entered_backend(self) -> None:
+        self._in_backend, self._used_at = True, time.monotonic()
+        self._leave_disk()
+        if self._parking:
+            self._parking.residents.add(self)
+
+    async def _park(self) -> bool:
+        if self._parking and self._in_backend:
+            state = await self._device.call(lambda: self._backend.export(self._id, optimizer=True, gradient=True))
+            try:
+                self._parked_at = await self._parking.scratch.write(state, self._backend.info.name)
+            except OSError as error:
+                logger.warning("Model %s stays in memory, because it cannot be written: %s", self._id, error)
+            else:
+                await self._leave_backend()
+        return not self._in_backend
 
     async def _leave_backend(self) -> None:
-        self._in_backend = False
         await self._device.call(lambda: self._backend.remove(self._id))
+        self._in_backend = False
+        if self._parking:
+            self._parking.residents.discard(self)
 
     def _leave_disk(self) -> None:
-        if self._parking and self._parked_as:
-            self._parking.scratch.delete(self._parked_as)
-            self._parked_as = None
+        if self._parking and self._parked_at:
+            self._parking.scratch.delete(self._parked_at)
+            self._parked_at = None
 
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
 
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Sampler, Tokenizer
@@ -49,10 +50,34 @@ class Engine:
         return self._model(model_id).spec
 
     def create_model(self, model_id: str, spec: ModelSpec) -> Awaitable[None]:
-        return self._create(model_id, spec, lambda: self._backend.create(model_id, spec))
+        return self._create(model_id, spec, lambda model: model.create(lambda: self._backend.create(model_id, spec)))
 
     def restore_model(self, model_id: str, state: ModelState) -> Awaitable[None]:
-        return self._create(model_id, state.weights.spec, lambda: self._backend.restore(model_id, state))
+        spec = state.weights.spec
+        return self._create(model_id, spec, lambda model: model.create(lambda: self._backend.restore(model_id, state)))
+
+    def adopt_model(self, model_id: str, spec: ModelSpec, folder: Callable[[], Awaitable[Path]]) -> Awaitable[None]:
+        """Creates a model that is parked from the start. It takes over the folder, which is known to fit."""
+
+        async def adopt(model: ModelQueue) -> None:
+            model.start_parked(await folder())
+
+        return self._create(model_id, spec, adopt)
+
+    def replace_model(self, model_id: str, state: Awaitable[ModelState]) -> Awaitable[None]:
+        """Gives a model another state of the same spec."""
+        model = self._model(model_id)
+
+        async def work() -> None:
+            await model.replace(await state)
+            model.failed_passes = 0
+
+        return model.enqueue(work)
+
+    def park_model(self, model_id: str) -> Awaitable[bool]:
+        """Its next call brings it back."""
+        model = self._model(model_id)
+        return model.enqueue(model.park)
 
     def remove_model(self, model_id: str) -> Awaitable[None]:
         """Takes effect after the calls that came before it."""
@@ -69,9 +94,9 @@ class Engine:
         async def work() -> PassResult:
             try:
                 valid = await checked
-                await model.make_resident()
-                job = self._backend.run_pass(model_id, valid, loss, backward=backward, pause=self._device.pause)
-                return await self._device.run(job)
+                async with model.resident():
+                    job = self._backend.run_pass(model_id, valid, loss, backward=backward, pause=self._device.pause)
+                    return await self._device.run(job)
             except Exception:
                 model.failed_passes += backward
                 raise
@@ -97,6 +122,11 @@ class Engine:
         model = self._model(model_id)
         return model.enqueue(lambda: model.call(lambda: self._backend.export(model_id, optimizer=optimizer)))
 
+    def write_weights(self, model_id: str) -> Awaitable[Path]:
+        """A checkpoint folder in the parking's scratch space, for the caller to delete."""
+        model = self._model(model_id)
+        return model.enqueue(model.write_weights)
+
     def publish(self, model_id: str) -> Awaitable[Weights]:
         async def weights(exported: Awaitable[ModelState]) -> Weights:
             return (await exported).weights
@@ -115,7 +145,9 @@ class Engine:
     def close(self) -> None:
         self._device.close()
 
-    def _create(self, model_id: str, spec: ModelSpec, create: Callable[[], None]) -> Awaitable[None]:
+    def _create(
+        self, model_id: str, spec: ModelSpec, create: Callable[[ModelQueue], Awaitable[None]]
+    ) -> Awaitable[None]:
         validation.check_spec(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
@@ -123,7 +155,7 @@ class Engine:
 
         async def work() -> None:
             try:
-                await model.create(create)
+                await create(model)
             except Exception:
                 self._models.pop(model_id, None)
                 raise

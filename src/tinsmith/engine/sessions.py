@@ -1,78 +1,98 @@
-"""Clients' sessions: the models and samplers that each owns, and their checkpoints in the store."""
+"""Clients' sessions: the models and samplers that each owns, and what becomes of them when it ends or falls silent."""
 
 import asyncio
 import contextlib
-import uuid
-from collections.abc import Awaitable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import logging
+import time
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
+from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
-from tinsmith.core.weights import ModelSpec, ModelState, Weights, canonical_name
+from tinsmith.core.weights import ModelSpec, Weights
+from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.engines import Engines
+from tinsmith.engine.ids import model_id_of, sampler_id_of, session_of
+from tinsmith.engine.model_queue import spawn
+from tinsmith.engine.samplers import SamplerInfo, Samplers
 from tinsmith.engine.service import Engine
 from tinsmith.engine.snapshots import Snapshots
+from tinsmith.engine.uploads import Uploads
 from tinsmith.store import Store
 
+__all__ = ["SamplerInfo", "Sessions"]
 
-@dataclass(frozen=True)
-class SamplerInfo:
-    engine: Engine
-    path: CheckpointPath | None = None
-    snapshot: str | None = None  # its key in `Snapshots`; None for the base model
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class _Session:
     models: set[str] = field(default_factory=set)
-    samplers: set[str] = field(default_factory=set)
+    samplers: dict[str, SamplerInfo] = field(default_factory=dict)
+    clones: Counter[str] = field(default_factory=Counter)
+    heard_at: float = field(default_factory=time.monotonic)
+    parked: bool = False
 
 
 class Sessions:
     """Like the engine's, a call on a model takes its place in the queue at once."""
 
-    def __init__(self, engines: Sequence[Engine], store: Store, snapshots: Snapshots) -> None:
-        self.engines = engines
+    def __init__(self, engines: Iterable[Engine], store: Store, snapshots: Snapshots) -> None:
+        self.engines = Engines(engines)
         self.store = store
-        self._snapshots = snapshots
+        self.checkpoints = Checkpoints(self.engines, store)
+        self.uploads = Uploads(self.checkpoints, store.scratch)
+        self._samplers = Samplers(self.engines, store, snapshots)
         self._sessions: dict[str, _Session] = {}
-        self._samplers: dict[str, SamplerInfo] = {}
 
     def __contains__(self, session_id: str) -> bool:
         return session_id in self._sessions
 
-    def engine_for(self, base_model: str) -> Engine:
-        for engine in self.engines:
-            if engine.info.name in (base_model, canonical_name(base_model)):
-                return engine
-        served = " and ".join(repr(engine.info.name) for engine in self.engines)
-        raise UserError(f"base_model {base_model!r} is not served here; this server has {served}")
-
-    def engine_of(self, model_id: str) -> Engine:
-        """Any engine will say that it lacks a model which none has."""
-        return next((engine for engine in self.engines if model_id in engine), self.engines[0])
+    def is_active(self, session_id: str) -> bool:
+        session = self._sessions.get(session_id)
+        return session is not None and not session.parked
 
     async def open(self, session_id: str, details: Mapping[str, Any]) -> None:
-        await self.store.open_session(session_id, details)
+        await self.store.records.open_session(session_id, details)
         self._sessions.setdefault(session_id, _Session())
 
-    async def finish(self, session_id: str) -> None:
+    def heard_from(self, session_id: str) -> None:
+        if session := self._sessions.get(session_id):
+            session.heard_at, session.parked = time.monotonic(), False
+
+    async def finish(self, session_id: str, reason: str | None, detail: str | None) -> None:
         """Frees the session's memory, once its accepted requests have run. Its checkpoints stay."""
         if session := self._sessions.pop(session_id, None):
             for model_id in session.models:
                 with contextlib.suppress(NotFoundError):
-                    self.engine_of(model_id).remove_model(model_id)
-            closed = {self._samplers.pop(sampler_id).snapshot for sampler_id in session.samplers}
-            for snapshot in closed - {sampler.snapshot for sampler in self._samplers.values()}:
-                self._snapshots.discard(snapshot)
-            await self.store.finish_session(session_id)
+                    self.engines.holding(model_id).remove_model(model_id)
+            self._samplers.discard(_snapshots_of([session]) - _snapshots_of(self._sessions.values()))
+        await self.store.records.finish_session(session_id, reason, detail)
+
+    async def keep_house(self, interval: float, timeout: float | None) -> None:
+        """Parks the sessions that have been silent for `timeout`, and sweeps the store, until it is cancelled."""
+        while True:
+            try:
+                if timeout is not None:
+                    self._park_silent(timeout)
+                await self.store.sweep()
+            except Exception:
+                logger.exception("Housekeeping failed, and will be tried again")
+            await asyncio.sleep(interval)
 
     def create_model(
-        self, session_id: str, number: int, engine: Engine, spec: ModelSpec, metadata: Mapping[str, Any]
+        self, session_id: str, number: int, base_model: str, spec: ModelSpec, metadata: Mapping[str, Any]
     ) -> Awaitable[str]:
-        model_id = self._claim(session_id, number)
-        return self._record(session_id, model_id, engine, spec, metadata, engine.create_model(model_id, spec))
+        engine, model_id = self.engines.named(base_model), self._claim(session_id, number)
+
+        async def record(created: Awaitable[None]) -> str:
+            await created
+            return await self._record(engine, model_id, metadata)
+
+        return record(engine.create_model(model_id, spec))
 
     async def load_model(
         self,
@@ -83,111 +103,102 @@ class Sessions:
         metadata: Mapping[str, Any],
         *,
         optimizer: bool,
+        critic: bool,
     ) -> str:
-        engine = await self._engine_at(base_model, path)
-        state = await self._read(engine, path, optimizer=optimizer)
-        if metadata.get("role") == "critic" and not state.weights.spec.value_head:
-            if optimizer:
-                raise UserError(f"{path} has no value head, so a critic can take its weights but not its optimizer")
-            state = ModelState(Weights(replace(state.weights.spec, value_head=True), state.weights.tensors))
         model_id = self._claim(session_id, number)
-        restored = engine.restore_model(model_id, state)
-        return await self._record(session_id, model_id, engine, state.weights.spec, metadata, restored)
+        engine = await self.checkpoints.load_new(model_id, base_model, path, optimizer=optimizer, critic=critic)
+        return await self._record(engine, model_id, metadata)
 
-    def save(self, path: CheckpointPath, options: SaveOptions) -> Awaitable[CheckpointPath]:
-        """Done only when the checkpoint is on disk."""
+    def engine_of(self, model_id: str) -> Engine:
+        """Call this for each request to a model, because it is also a sign of life."""
+        engine = self.engines.holding(model_id)
+        if model_id in engine:
+            self.heard_from(session_of(model_id))
+            self.store.records.note_request(model_id)
+        return engine
 
-        engine = self.engine_of(path.run)
-
-        async def write(exported: Awaitable[ModelState]) -> CheckpointPath:
-            await self.store.save(path, engine.info.name, await exported, options)
-            return path
-
-        return asyncio.create_task(write(engine.export(path.run, optimizer=path.kind == "weights")))
-
-    def publish(self, model_id: str, number: int) -> Awaitable[str]:
+    def publish(self, model_id: str, number: int, *, in_flight: bool) -> Awaitable[str]:
         """A new sampler on a copy of the model's weights, in memory."""
-        session_id = model_id.rpartition(":train:")[0]
-        engine = self.engine_of(model_id)
+        engine, session_id = self.engine_of(model_id), session_of(model_id)
 
         async def register(published: Awaitable[Weights]) -> str:
-            weights, key = await published, uuid.uuid4().hex
-            sampler_id = self._register(session_id, number, SamplerInfo(engine, snapshot=key))
-            self._snapshots.add(key, weights)
-            return sampler_id
+            weights = await published
+            self._check_unused(session_id, number)
+            sampler = self._samplers.publish(engine, model_id, weights, in_flight=in_flight)
+            return self._register(session_id, number, sampler)
 
-        return asyncio.create_task(register(engine.publish(model_id)))
+        return spawn(register(engine.publish(model_id)))
 
     async def open_sampler(
         self, session_id: str, number: int, base_model: str | None, path: CheckpointPath | None
     ) -> str:
+        """Does nothing the second time."""
         self._session(session_id)
         return self._register(session_id, number, await self.sampler_for(base_model, path))
 
     async def sampler_for(self, base_model: str | None, path: CheckpointPath | None) -> SamplerInfo:
-        """Samplers of one checkpoint share its weights, and so its KV cache."""
-        if path is None:
-            if base_model is None:
-                raise UserError("give base_model or model_path")
-            return SamplerInfo(self.engine_for(base_model))
-        engine = await self._engine_at(base_model, path)
-        key = (await self.store.find(path)).id
-        if key not in self._snapshots:
-            self._snapshots.add(key, (await self._read(engine, path, optimizer=False)).weights)
-        return SamplerInfo(engine, path, key)
+        """A sampler that belongs to no session."""
+        return await self._samplers.find(base_model, path)
 
     def sampler(self, sampler_id: str) -> SamplerInfo:
-        if sampler_id not in self._samplers:
+        session_id = session_of(sampler_id)
+        if session_id not in self or sampler_id not in self._sessions[session_id].samplers:
             raise NotFoundError(
                 f"sampling client {sampler_id!r} is not known: its session has finished, or the server has restarted"
             )
-        return self._samplers[sampler_id]
+        return self._session(session_id).samplers[sampler_id]
+
+    def join_sampler(self, sampler_id: str) -> int:
+        """A number, from 1, that no other copy of this sampling client has."""
+        self.sampler(sampler_id)
+        clones = self._session(session_of(sampler_id)).clones
+        clones[sampler_id] += 1
+        return clones[sampler_id]
 
     async def sample(self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
-        if sampler.snapshot is None:
-            return await sampler.engine.sample(None, request, watch)
-        # The weights of a checkpoint can be read again. If it has been overwritten since, they have another key.
-        if sampler.path and sampler.snapshot not in self._snapshots:
-            await self.sampler_for(None, sampler.path)
-        return await sampler.engine.sample(await self._snapshots.get(sampler.snapshot), request, watch)
+        return await self._samplers.sample(sampler, request, watch)
 
-    async def _engine_at(self, base_model: str | None, path: CheckpointPath) -> Engine:
-        engine = self.engine_for((await self.store.find(path)).base_model)
-        if base_model is not None and self.engine_for(base_model) is not engine:
-            raise UserError(f"checkpoint {path} belongs to {engine.info.name!r}, not to {base_model!r}")
-        return engine
-
-    async def _read(self, engine: Engine, path: CheckpointPath, *, optimizer: bool) -> ModelState:
-        state = await self.store.load(path, optimizer=optimizer)
-        engine.check_weights(state.weights)
-        return state
+    def _park_silent(self, timeout: float) -> None:
+        """A script that exits does not close its session, and looks the same as one on a laptop that is asleep."""
+        silent = []
+        for session_id, session in self._sessions.items():
+            if not session.parked and time.monotonic() - session.heard_at > timeout:
+                logger.info("Session %s is silent. Its models and snapshots wait on disk until it returns.", session_id)
+                session.parked = True
+                silent.append(session)
+                for model_id in session.models:
+                    with contextlib.suppress(NotFoundError):
+                        self.engines.holding(model_id).park_model(model_id)
+        if silent:
+            awake = (session for session in self._sessions.values() if not session.parked)
+            self._samplers.park(_snapshots_of(silent) - _snapshots_of(awake))
 
     def _claim(self, session_id: str, number: int) -> str:
-        model_id = f"{session_id}:train:{number}"  # the SDK works this id out for itself
+        model_id = model_id_of(session_id, number)
         self._session(session_id).models.add(model_id)
         return model_id
 
-    async def _record(
-        self,
-        session_id: str,
-        model_id: str,
-        engine: Engine,
-        spec: ModelSpec,
-        metadata: Mapping[str, Any],
-        created: Awaitable[None],
-    ) -> str:
-        await created
+    async def _record(self, engine: Engine, model_id: str, metadata: Mapping[str, Any]) -> str:
+        session_id = session_of(model_id)
         try:
-            await self.store.add_run(model_id, session_id, engine.info.name, spec, metadata)
+            self._session(session_id)  # it may have finished while the model was being made
+            await self.store.records.add_run(model_id, session_id, engine.info.name, engine.spec(model_id), metadata)
         except Exception:
-            engine.remove_model(model_id)
+            with contextlib.suppress(NotFoundError):
+                engine.remove_model(model_id)
             raise
         return model_id
 
+    def _check_unused(self, session_id: str, number: int) -> None:
+        if sampler_id_of(session_id, number) in self._session(session_id).samplers:
+            raise UserError(f"sampling_session_seq_id {number} is already in use in this session")
+
     def _register(self, session_id: str, number: int, sampler: SamplerInfo) -> str:
-        sampler_id = f"{session_id}:sample:{number}"
-        self._session(session_id).samplers.add(sampler_id)
-        self._samplers.setdefault(sampler_id, sampler)
+        sampler_id, samplers = sampler_id_of(session_id, number), self._session(session_id).samplers
+        if sampler_id not in samplers:
+            samplers[sampler_id] = sampler
+            path = None if sampler.path is None else str(sampler.path)
+            self.store.records.note_sampler(sampler_id, session_id, sampler.engine.info.name, path)
         return sampler_id
 
     def _session(self, session_id: str) -> _Session:
@@ -195,4 +206,9 @@ class Sessions:
             raise NotFoundError(
                 f"session {session_id!r} has finished, or the server has restarted. Create a new ServiceClient."
             )
+        self.heard_from(session_id)
         return self._sessions[session_id]
+
+
+def _snapshots_of(sessions: Iterable[_Session]) -> set[str | None]:
+    return {sampler.snapshot for session in sessions for sampler in session.samplers.values()}

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.weights import ModelState, Weights
@@ -17,7 +19,11 @@ logger = logging.getLogger(__name__)
 class _Entry:
     size: int
     weights: Weights | None
-    file: str | None = None
+    lingering: weakref.ref[Weights]  # a sample may still be using them, and then they need not be read again
+    folder: Path | None = None
+    lasting: bool = False
+    parked: bool = False
+    loading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Snapshots:
@@ -28,41 +34,58 @@ class Snapshots:
         self._memory_bytes = memory_bytes
         self._disk_bytes = disk_bytes
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the least recently used first
-        self._loading = asyncio.Lock()
         self._trimming: asyncio.Task[None] | None = None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
-    def add(self, key: Hashable, weights: Weights) -> None:
-        """Never waits for the disk."""
-        if key not in self._entries:
-            self._entries[key] = _Entry(sum(array.nbytes for array in weights.tensors.values()), weights)
-            self._start_trimming()
+    def put(self, key: Hashable, weights: Weights, *, lasting: bool = False) -> None:
+        """Never waits for the disk. A lasting snapshot does not expire, and does not count against the others."""
+        self.discard(key)
+        size = sum(array.nbytes for array in weights.tensors.values())
+        self._entries[key] = _Entry(size, weights, weakref.ref(weights), lasting=lasting)
+        self._start_trimming()
 
     async def get(self, key: Hashable) -> Weights:
-        if self._use(key).weights is None:
-            async with self._loading:
-                entry = self._use(key)
-                if entry.weights is None and entry.file:
-                    entry.weights = (await self._scratch.read(entry.file)).weights
-                    self._start_trimming()
-        weights = self._use(key).weights
-        assert weights is not None
-        return weights
+        """What the key stands for at the moment this returns."""
+        while not (entry := self._use(key)).weights:
+            async with entry.loading:
+                try:
+                    entry.weights = entry.weights or entry.lingering()
+                    if entry.folder and not entry.weights:
+                        entry.weights = (await self._scratch.read(entry.folder)).weights
+                        entry.lingering = weakref.ref(entry.weights)
+                except Exception:
+                    if self._entries.get(key) is entry:  # otherwise its folder was deleted under us
+                        raise
+            self._start_trimming()
+        return entry.weights
+
+    def let_expire(self, key: Hashable) -> None:
+        if entry := self._entries.get(key):
+            entry.lasting = False
+            self._start_trimming()
+
+    def park(self, key: Hashable) -> None:
+        """Moves it to disk until it is next used."""
+        if entry := self._entries.get(key):
+            entry.parked = True
+            self._start_trimming()
 
     def discard(self, key: Hashable) -> None:
         entry = self._entries.pop(key, None)
-        if entry and entry.file:
-            self._scratch.delete(entry.file)
+        if entry and entry.folder:
+            self._scratch.delete(entry.folder)
 
     def _use(self, key: Hashable) -> _Entry:
         if key not in self._entries:
             raise NotFoundError(
-                f"this sampling client has expired: the server keeps the {self._disk_bytes / 1e9:.3g} GB of weights "
-                "that were used last. To keep weights for good, name them with save_weights_for_sampler."
+                "this sampling client has expired: the server keeps each training client's newest weights, and the "
+                f"{self._disk_bytes / 1e9:.3g} GB of others that were used last. To keep weights for good, name them "
+                "with save_weights_for_sampler."
             )
         self._entries.move_to_end(key)
+        self._entries[key].parked = False
         return self._entries[key]
 
     def _start_trimming(self) -> None:
@@ -71,19 +94,28 @@ class Snapshots:
 
     async def _trim(self) -> None:
         while True:
-            while len(self._entries) > 1 and sum(entry.size for entry in self._entries.values()) > self._disk_bytes:
-                self.discard(next(iter(self._entries)))
+            self._expire_oldest()
             held = [(key, entry) for key, entry in self._entries.items() if entry.weights]
-            if len(held) < 2 or sum(entry.size for _, entry in held) <= self._memory_bytes:
+            crowded = len(held) > 1 and sum(entry.size for _, entry in held) > self._memory_bytes
+            leaving = [(key, entry) for key, entry in held if entry.parked] or held[:crowded]
+            if not leaving:
                 return
-            key, entry = held[0]
-            if entry.file or not entry.weights:
+            key, entry = leaving[0]
+            if entry.folder or not entry.weights:
                 entry.weights = None
                 continue
             try:
-                entry.file = await self._scratch.write(ModelState(entry.weights))
+                entry.folder = await self._scratch.write(ModelState(entry.weights))
             except OSError as error:
                 logger.warning("A sampler snapshot stays in memory, because it cannot be written: %s", error)
                 return
-            if key not in self._entries:
-                self._scratch.delete(entry.file)
+            if self._entries.get(key) is not entry:
+                self._scratch.delete(entry.folder)
+
+    def _expire_oldest(self) -> None:
+        mortal = [(key, entry.size) for key, entry in self._entries.items() if not entry.lasting]
+        excess = sum(size for _, size in mortal) - self._disk_bytes
+        for key, size in mortal[:-1]:
+            if excess > 0:
+                self.discard(key)
+                excess -= size

@@ -1,8 +1,8 @@
 """Assembles the routes, and turns errors into the statuses that the SDK does not retry."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import Depends, FastAPI, Header, HTTPException, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException as StarletteHTTPException
@@ -13,10 +13,13 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.checkpoint_routes import checkpoint_routes
 from tinsmith.server.futures import Futures, report_fault
+from tinsmith.server.identity import check_key, identity_routes
+from tinsmith.server.listing_routes import listing_routes
 from tinsmith.server.openai import mount_openai
 from tinsmith.server.sampling_routes import sampling_routes
 from tinsmith.server.session_routes import session_routes
 from tinsmith.server.training_routes import training_routes
+from tinsmith.server.transfer_routes import transfer_routes
 
 _PREFIX = "/api/v1"
 
@@ -24,8 +27,10 @@ _PREFIX = "/api/v1"
 def create_app(sessions: Sessions, futures: Futures) -> FastAPI:
     app = FastAPI(title="Tinsmith", openapi_url=None)
     routers = [routes(sessions, futures) for routes in (session_routes, training_routes, sampling_routes)]
-    for router in [*routers, checkpoint_routes(sessions.store)]:
-        app.include_router(router, prefix=_PREFIX, dependencies=[Depends(_check_key)])
+    transfers, links = transfer_routes(sessions)
+    for router in [*routers, identity_routes(), checkpoint_routes(sessions), listing_routes(sessions), transfers]:
+        app.include_router(router, prefix=_PREFIX, dependencies=[Depends(check_key)])
+    app.include_router(links, prefix=_PREFIX)
     mount_openai(app, sessions)
 
     @app.get(f"{_PREFIX}/healthz")
@@ -50,11 +55,6 @@ def create_app(sessions: Sessions, futures: Futures) -> FastAPI:
 
     app.add_middleware(_Faults)
     return app
-
-
-async def _check_key(x_api_key: Annotated[str, Header()] = "") -> None:
-    if not x_api_key.startswith("tml-"):
-        raise HTTPException(401, "set TINKER_API_KEY to any value that starts with tml-")
 
 
 class _Faults:

@@ -1,68 +1,62 @@
-"""The routes that look after saved checkpoints."""
+"""The routes that look after a saved checkpoint."""
 
-from datetime import UTC, datetime
+import uuid
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Header, Request
 
 from tinsmith.core.checkpoints import CheckpointPath
+from tinsmith.core.errors import UserError
+from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
-from tinsmith.store import Checkpoint, Store
+from tinsmith.server.descriptions import describe_rank
 
-_TYPES = {"weights": "training", "sampler_weights": "sampler"}
-_ONE = "/training_runs/{run}/checkpoints/{kind}/{name}"
+ONE = "/training_runs/{run}/checkpoints/{kind}/{name}"
 
 
-async def _path(run: str, kind: str, name: str) -> CheckpointPath:
+async def _path(run: str, kind: str, name: str, request: Request) -> CheckpointPath:
+    if request.scope["query_string"]:  # the SDK does not quote a name, so "a?b" would act on "a"
+        raise UserError("a '?' in a checkpoint's name must be written as %3F here")
     return CheckpointPath.parse(f"tinker://{run}/{kind}/{name}")
 
 
 PathInUrl = Annotated[CheckpointPath, Depends(_path)]
-Count = Annotated[int, Query(ge=0, lt=2**31)]
 
 
-def checkpoint_routes(store: Store) -> APIRouter:
+def checkpoint_routes(sessions: Sessions) -> APIRouter:
     router = APIRouter()
 
     @router.post("/weights_info")
     async def weights_info(body: schemas.WeightsInfo) -> Any:
-        checkpoint = await store.find(CheckpointPath.parse(body.tinker_path))
+        checkpoint = await sessions.store.find(CheckpointPath.parse(body.tinker_path))
         spec = checkpoint.spec
         targets = {"train_attn": spec.train_attn, "train_mlp": spec.train_mlp, "train_unembed": spec.train_unembed}
-        return {"base_model": checkpoint.base_model, "is_lora": spec.is_lora, "lora_rank": spec.rank or None, **targets}
+        return {"base_model": checkpoint.base_model, **describe_rank(spec), **targets}
 
-    @router.get("/checkpoints")
-    async def list_all(limit: Count = 100, offset: Count = 0) -> Any:
-        page, total = await store.page(limit, offset)
-        cursor = {"offset": offset, "limit": limit, "total_count": total}
-        return {"checkpoints": list(map(_describe, page)), "cursor": cursor}
+    @router.post("/copy_weights")
+    async def copy_weights(body: schemas.CopyWeights, x_idempotency_key: Annotated[str, Header()] = "") -> Any:
+        source, key = CheckpointPath.parse(body.source_path), x_idempotency_key or uuid.uuid4().hex
+        copy = await sessions.checkpoints.copy(source, body.destination_project_id, body.ttl_seconds, key)
+        return {"tinker_path": str(copy)}
 
-    @router.get("/training_runs/{run}/checkpoints")
-    async def list_of_run(run: str) -> Any:
-        return {"checkpoints": list(map(_describe, await store.of_run(run)))}
-
-    @router.delete(_ONE)
+    @router.delete(ONE)
     async def delete(path: PathInUrl) -> Any:
-        await store.delete(path)
+        await sessions.store.delete(path)
         return {}
 
-    @router.put(f"{_ONE}/ttl")
+    @router.put(f"{ONE}/ttl")
     async def set_ttl(path: PathInUrl, body: schemas.Ttl) -> Any:
-        await store.set_ttl(path, body.ttl_seconds)
+        await sessions.store.set_ttl(path, body.ttl_seconds)
+        return {}
+
+    @router.post(f"{ONE}/publish")
+    async def publish(path: PathInUrl) -> Any:
+        await sessions.store.set_public(path, True)
+        return {}
+
+    @router.delete(f"{ONE}/publish")
+    async def unpublish(path: PathInUrl) -> Any:
+        await sessions.store.set_public(path, False)
         return {}
 
     return router
-
-
-def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
-    path, expiry = checkpoint.path, checkpoint.expires_at
-    return {
-        "checkpoint_id": f"{path.kind}/{path.name}",
-        "checkpoint_type": _TYPES[path.kind],
-        "tinker_path": str(path),
-        "base_model": checkpoint.base_model,
-        "size_bytes": checkpoint.size_bytes,
-        "user_metadata": checkpoint.metadata or None,
-        "time": datetime.fromtimestamp(checkpoint.created_at, UTC),
-        "expires_at": None if expiry is None else datetime.fromtimestamp(expiry, UTC),
-    }

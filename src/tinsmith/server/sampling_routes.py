@@ -24,11 +24,9 @@ def sampling_routes(sessions: Sessions, futures: Futures) -> APIRouter:
         )
         return {"type": "create_sampling_session", "sampling_session_id": sampler_id}
 
-    @router.get("/samplers/{sampler_id}")
-    async def get_sampler(sampler_id: str) -> Any:
-        sampler = sessions.sampler(sampler_id)
-        path = sampler.path
-        return {"sampler_id": sampler_id, "base_model": sampler.engine.info.name, "model_path": path and str(path)}
+    @router.post("/join_sampling_session")
+    async def join_sampling_session(body: schemas.JoinSamplingSession) -> Any:
+        return {"type": "join_sampling_session", "client_counter": sessions.join_sampler(body.sampling_session_id)}
 
     @router.post("/asample")
     async def asample(body: schemas.Sample) -> Any:

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, StrictInt, Tag
 
 # The SDK sends Adam's NaN and infinity as null. They go on as NaN, to be refused like any other bad value.
 Real = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
@@ -30,6 +30,15 @@ class InSession(Tagged):
     session_id: str
 
 
+class FinishReason(Strict):
+    type: Literal["success", "errored", "interrupted"]
+
+
+class FinishSession(Strict):
+    reason: FinishReason | None = None
+    detail: str | None = None
+
+
 class LoraConfig(Strict):
     rank: int
     seed: int | None = None
@@ -42,18 +51,16 @@ class NewModel(InSession):
     model_seq_id: int
     user_metadata: dict[str, Any] | None = None
     optimizer_config: dict[str, Any] | None = None
+    model_role: Literal["policy", "critic"] = "policy"  # SkyRL's way to ask for a value head
+
+    @property
+    def critic(self) -> bool:
+        return "critic" in (self.model_role, (self.user_metadata or {}).get("role"))
 
 
 class CreateModel(NewModel):
     base_model: str
     lora_config: LoraConfig | None = None
-    model_role: Literal["policy", "critic"] = "policy"
-
-
-class LoadWeights(NewModel):
-    path: str
-    optimizer: bool
-    base_model: str | None = None
 
 
 class WeightsInfo(Strict):
@@ -67,6 +74,44 @@ class Ttl(Strict):
 class OnModel(Tagged):
     model_id: str
     seq_id: int | None = None
+
+
+class Load(Tagged):
+    path: str
+    optimizer: bool
+    weights_access_token: str | None = None
+
+
+class LoadNew(Load, NewModel):
+    base_model: str | None = None
+
+
+class LoadInto(Load, OnModel):
+    pass
+
+
+# Choosing first makes a complaint be about the form that was meant.
+LoadWeights = Annotated[
+    Annotated[LoadNew, Tag("new")] | Annotated[LoadInto, Tag("live")],
+    Discriminator(lambda body: "live" if isinstance(body, dict) and "model_id" in body else "new"),
+]
+
+
+class CopyWeights(Strict):
+    source_path: str
+    destination_project_id: str | None = None
+    ttl_seconds: int | None = None
+
+
+class StartUpload(Strict):
+    base_model: str
+    lora_config: LoraConfig
+    destination_project_id: str | None = None
+    supports_urls_v2: Literal[True] = True
+
+
+class FinishUpload(Strict):
+    upload_id: str
 
 
 class OptimStep(OnModel):
@@ -83,6 +128,10 @@ class SaveWeights(Save):
     overwrite: bool = False
 
 
+class SaveWeightsExternal(Save):
+    age_encryption_recipients: tuple[str, ...] | None = None
+
+
 class SaveWeightsForSampler(Save):
     sampling_session_seq_id: int | None = None
     kind: Literal["snapshot", "inflight"] = "snapshot"
@@ -92,6 +141,10 @@ class CreateSamplingSession(InSession):
     sampling_session_seq_id: int
     base_model: str | None = None
     model_path: str | None = None
+
+
+class JoinSamplingSession(Tagged):
+    sampling_session_id: str
 
 
 class Chunk(BaseModel):

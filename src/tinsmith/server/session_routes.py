@@ -22,6 +22,12 @@ _CLIENT_CONFIG = {
     "fwdbwd_max_chunk_len": 2**20,
     "fwdbwd_max_chunk_bytes_count": 2**28,
     "fwdbwd_dispatch_bytes_semaphore_size": 2**29,
+    # `whoami` reads a token, and has no route of its own.
+    "pjwt_auth_enabled": True,
+    # Copies of a sampling client then number their requests apart for certain, and not just by chance.
+    "sample_join_sampling_session": True,
+    # For SDK 0.25.0, whose other way to resume cannot describe every model.
+    "create_model_via_load_weights": True,
 }
 
 
@@ -37,6 +43,7 @@ def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
             del silences[session_id]
             futures.drop_samples(session_id, even_if_polled=False)
 
+        sessions.heard_from(session_id)
         if session_id in silences:
             silences[session_id].cancel()
         silences[session_id] = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, silent)
@@ -74,9 +81,10 @@ def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
         return JSONResponse({"type": "session_heartbeat"})
 
     @router.post("/sessions/{session_id}/finish")
-    async def finish(session_id: str) -> Any:
+    async def finish(session_id: str, body: schemas.FinishSession | None = None) -> Any:
         futures.drop_samples(session_id, even_if_polled=True)
-        await sessions.finish(session_id)
+        reason, detail = (body.reason, body.detail) if body else (None, None)
+        await sessions.finish(session_id, reason.type if reason else None, detail)
         return {}
 
     @router.post("/retrieve_future")

@@ -1,7 +1,11 @@
-"""The tables, and opening a database at the current revision. Times are seconds since the epoch."""
+"""The tables, and the thread that queries them. Times are seconds since the epoch."""
 
+import asyncio
+import itertools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from alembic import command
@@ -9,6 +13,8 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from tinsmith.core.errors import UserError
+
+T = TypeVar("T")
 
 metadata = sa.MetaData()
 
@@ -19,16 +25,29 @@ sessions = sa.Table(
     sa.Column("details", sa.JSON, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("finished_at", sa.Double),
+    sa.Column("finish_reason", sa.String),
+    sa.Column("finish_detail", sa.String),
 )
 
 runs = sa.Table(
     "runs",
     metadata,
     sa.Column("id", sa.String, primary_key=True),
-    sa.Column("session_id", sa.String, sa.ForeignKey("sessions.id"), nullable=False),
+    sa.Column("session_id", sa.String, sa.ForeignKey("sessions.id"), nullable=False, index=True),
     sa.Column("base_model", sa.String, nullable=False),
     sa.Column("spec", sa.JSON, nullable=False),
     sa.Column("user_metadata", sa.JSON, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("last_request_at", sa.Double),
+)
+
+samplers = sa.Table(
+    "samplers",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("session_id", sa.String, sa.ForeignKey("sessions.id"), nullable=False, index=True),
+    sa.Column("base_model", sa.String, nullable=False),
+    sa.Column("path", sa.String),
     sa.Column("created_at", sa.Double, nullable=False),
 )
 
@@ -43,11 +62,63 @@ checkpoints = sa.Table(
     sa.Column("user_metadata", sa.JSON, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("expires_at", sa.Double),
+    sa.Column("public", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("encrypted", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.UniqueConstraint("run_id", "kind", "name", name="checkpoint_path"),
 )
 
 
+class Database:
+    """One thread makes all queries, in the order they were asked for, so SQLite never waits for a lock."""
+
+    def __init__(self, file: Path) -> None:
+        self._engine = open_database(file)
+        self._thread = ThreadPoolExecutor(1, "tinsmith-database")
+
+    async def transact(self, work: Callable[[sa.Connection], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._run, work)
+
+    def transact_now(self, work: Callable[[sa.Connection], T]) -> T:
+        """For when there is no event loop."""
+        return self._thread.submit(self._run, work).result()
+
+    async def page(
+        self, query: sa.Select[Any], make: Callable[[sa.Row[Any]], T], limit: int, offset: int
+    ) -> tuple[list[T], int]:
+        """Some of the rows, and how many there are."""
+
+        def work(connection: sa.Connection) -> tuple[list[T], int]:
+            total = connection.scalar(sa.select(sa.func.count()).select_from(query.order_by(None).subquery()))
+            return list(map(make, connection.execute(query.limit(limit).offset(offset)))), total or 0
+
+        return await self.transact(work)
+
+    async def search(
+        self,
+        query: sa.Select[Any],
+        make: Callable[[sa.Row[Any]], T],
+        keep: Callable[[T], bool] | None = None,
+        limit: int | None = None,
+    ) -> list[T]:
+        """`keep` runs on the database's thread. It is for conditions that SQL dialects disagree on."""
+
+        def work(connection: sa.Connection) -> list[T]:
+            with connection.execute(query) as rows:
+                return list(itertools.islice(filter(keep, map(make, rows)), limit))
+
+        return await self.transact(work)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._engine.dispose()
+
+    def _run(self, work: Callable[[sa.Connection], T]) -> T:
+        with self._engine.begin() as connection:
+            return work(connection)
+
+
 def open_database(file: Path) -> sa.Engine:
+    """At the current revision."""
     engine = sa.create_engine(sa.URL.create("sqlite", database=str(file)))
 
     @sa.event.listens_for(engine, "connect")
@@ -64,6 +135,9 @@ def open_database(file: Path) -> sa.Engine:
     config.set_main_option("script_location", "tinsmith.store:migrations")
     try:
         with engine.begin() as connection:
+            tables = set(sa.inspect(connection).get_table_names())
+            if tables and not tables >= {"alembic_version", "runs"}:
+                raise UserError(f"the database {file} belongs to another program. Name a new file")
             config.attributes["connection"] = connection
             command.upgrade(config, "head")
     except CommandError as error:

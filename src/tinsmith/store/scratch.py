@@ -3,27 +3,50 @@
 import asyncio
 import shutil
 import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from tinsmith.core.weights import ModelState
+from tinsmith.store import folders
 from tinsmith.store.files import read_checkpoint, write_checkpoint
+
+T = TypeVar("T")
+
+_THREADS = 64  # they wait for the disk, and a small file should not queue behind big ones
 
 
 class Scratch:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.clear()
+        self._threads = ThreadPoolExecutor(_THREADS, "tinsmith-files")
+        shutil.rmtree(folder, ignore_errors=True)
 
-    async def write(self, state: ModelState) -> str:
-        name = uuid.uuid4().hex
-        await asyncio.to_thread(write_checkpoint, self._folder / name, "", state)
-        return name
+    async def run(self, work: Callable[[], T]) -> T:
+        """Runs any work on files off the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def read(self, name: str) -> ModelState:
-        return await asyncio.to_thread(read_checkpoint, self._folder / name, optimizer=None)
+    def new_path(self) -> Path:
+        return self._folder / uuid.uuid4().hex
 
-    def delete(self, name: str) -> None:
-        asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, self._folder / name, True)
+    async def write(self, state: ModelState, base_model: str = "") -> Path:
+        folder = self.new_path()
+        await self.run(lambda: write_checkpoint(folder, base_model, state))
+        return folder
 
-    def clear(self) -> None:
+    async def link_weights(self, source: Path, path: str | None = None) -> Path:
+        """A checkpoint of the weights in `source`, which outlasts it."""
+        folder = self.new_path()
+        await self.run(lambda: folders.duplicate(source, folder, path, optimizer=False))
+        return folder
+
+    async def read(self, folder: Path) -> ModelState:
+        return await self.run(lambda: read_checkpoint(folder, optimizer=None))
+
+    def delete(self, folder: Path) -> None:
+        self._threads.submit(shutil.rmtree, folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self._threads.shutdown()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,14 +1,13 @@
-"""A data folder: keeps the database and the checkpoint files in step, off the event loop."""
+"""Keeps the database and the checkpoints' files in step, off the event loop."""
 
-import asyncio
-import dataclasses
+import contextlib
+import functools
 import logging
-import os
 import shutil
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,11 +15,12 @@ from typing import Any, TypeVar
 import filelock
 import sqlalchemy as sa
 
-from tinsmith.core.checkpoints import CheckpointPath, SaveOptions, check_ttl
+from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions, check_ttl
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.weights import ModelSpec, ModelState
-from tinsmith.store import files
-from tinsmith.store.database import checkpoints, open_database, runs, sessions
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
+from tinsmith.store import files, folders
+from tinsmith.store.database import Database, checkpoints, runs, sessions
+from tinsmith.store.records import PROJECT, Records
 from tinsmith.store.scratch import Scratch
 
 logger = logging.getLogger(__name__)
@@ -32,183 +32,236 @@ T = TypeVar("T")
 class Checkpoint:
     id: str
     path: CheckpointPath
+    folder: Path
     base_model: str
+    project: str
     spec: ModelSpec
     size_bytes: int
     metadata: Mapping[str, str]
     created_at: float
     expires_at: float | None
+    public: bool
+    encrypted: bool
 
 
 class Store:
-    """A checkpoint's files are complete before its row exists, and its row is gone before its files are."""
+    """A checkpoint's files are complete before its row exists, and its row is gone before its files are.
 
-    def __init__(self, folder: Path, clock: Callable[[], float] = time.time) -> None:
-        self._clock = clock
-        self._checkpoints = folder / "checkpoints"
-        self._lock = filelock.FileLock(folder / "lock", timeout=0, thread_local=False)
-        try:
-            self._checkpoints.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise UserError(f"another server is using {folder}. Give this one its own --data-dir") from None
-        except OSError as error:
-            raise UserError(f"cannot use {folder} as the data folder: {error.strerror}") from error
-        try:
-            self._database = open_database(folder / "tinsmith.db")
-        except UserError:
-            self._lock.release()
-            raise
-        # One thread makes all queries, so SQLite never waits for a lock. Files go through other threads.
-        self._queries = ThreadPoolExecutor(1, "tinsmith-database")
-        self._file_turn = asyncio.Lock()
-        self.scratch = Scratch(folder / "scratch.partial")
-        for leftover in self._checkpoints.glob(f"*{files.PARTIAL_SUFFIX}"):
-            shutil.rmtree(leftover)
-        with self._database.connect() as connection:
-            known = set(connection.scalars(sa.select(checkpoints.c.id)))
-        # A crash in mid-save can leave one, but so can a lost database, and then it is somebody's only copy.
-        for orphan in sorted(set(os.listdir(self._checkpoints)) - known):
-            logger.warning("%s is not in the database. Delete it if you do not need it.", self._checkpoints / orphan)
+    Lists have the newest first. `on_removal` is called with the id of each checkpoint that is deleted or swept away.
+    """
 
-    def close(self) -> None:
-        self._queries.shutdown()
-        self._database.dispose()
-        self.scratch.clear()
-        self._lock.release()
-
-    async def open_session(self, session_id: str, details: Mapping[str, Any]) -> None:
-        """Does nothing the second time."""
-
-        def insert(connection: sa.Connection) -> None:
-            if not connection.scalar(sa.select(sessions.c.id).where(sessions.c.id == session_id)):
-                connection.execute(sessions.insert().values(id=session_id, details=details, created_at=self._clock()))
-
-        await self._transact(insert)
-
-    async def finish_session(self, session_id: str) -> None:
-        update = sessions.update().where(sessions.c.id == session_id).values(finished_at=self._clock())
-        await self._transact(lambda connection: connection.execute(update))
-
-    async def add_run(
-        self, run_id: str, session_id: str, base_model: str, spec: ModelSpec, metadata: Mapping[str, Any]
+    def __init__(
+        self,
+        folder: Path,
+        clock: Callable[[], float] = time.time,
+        *,
+        checkpoints_base: Path | None = None,
+        database: Path | None = None,
     ) -> None:
-        insert = runs.insert().values(
-            id=run_id,
-            session_id=session_id,
-            base_model=base_model,
-            spec=dataclasses.asdict(spec),
-            user_metadata=metadata,
-            created_at=self._clock(),
-        )
-        await self._transact(lambda connection: connection.execute(insert))
+        self.on_removal: Callable[[str], None] = lambda checkpoint_id: None
+        self._clock = clock
+        self._base = checkpoints_base or folder / "checkpoints"
+        self._readers: Counter[str] = Counter()
+        self._doomed: set[str] = set()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_owning(folder / "lock", folder, "the data folder", "--data-dir"))
+            if checkpoints_base:
+                stack.enter_context(
+                    _owning(self._base / ".lock", self._base, "a checkpoint folder", "--checkpoints-base")
+                )
+            if database:
+                stack.enter_context(_owning(Path(f"{database}.lock"), database, "the database", "--database-url"))
+            self._database = stack.enter_context(contextlib.closing(Database(database or folder / "tinsmith.db")))
+            self.records = stack.enter_context(contextlib.closing(Records(self._database, clock)))
+            self.scratch = stack.enter_context(contextlib.closing(Scratch(folder / "scratch.partial")))
+            # A folder that the user named may hold other things too.
+            self._tidy("[0-9a-f]" * 32 if checkpoints_base else "[!.]*")
+            self.close = stack.pop_all().close
 
     async def find(self, path: CheckpointPath) -> Checkpoint:
-        if found := await self._fetch(self._alive().where(_at(path))):
-            return found[0]
-        raise NotFoundError(f"checkpoint {path} does not exist on this server, or has expired")
+        for found in await self._database.search(self._alive().where(_at(path)), self._checkpoint):
+            return found
+        raise _missing(path)
+
+    @contextlib.asynccontextmanager
+    async def hold(self, path: CheckpointPath) -> AsyncIterator[Checkpoint]:
+        """Finds a checkpoint, and keeps its files while they are read, even if it is deleted or overwritten."""
+        checkpoint = await self.find(path)  # queries answer in order, so a later removal sees this reader
+        self._readers += Counter([checkpoint.id])
+        try:
+            yield checkpoint
+        finally:
+            self._readers -= Counter([checkpoint.id])
+            if checkpoint.id in self._doomed and checkpoint.id not in self._readers:
+                self._doomed.remove(checkpoint.id)
+                self.scratch.delete(checkpoint.folder)
 
     async def of_run(self, run_id: str) -> list[Checkpoint]:
-        if not await self._transact(lambda db: db.scalar(sa.select(runs.c.id).where(runs.c.id == run_id))):
-            raise NotFoundError(f"training run {run_id!r} does not exist on this server")
-        return await self._fetch(self._alive().where(checkpoints.c.run_id == run_id))
+        return await self._database.search(self._alive().where(runs.c.id == run_id), self._checkpoint)
 
-    async def page(self, limit: int, offset: int) -> tuple[list[Checkpoint], int]:
+    async def of_session(self, session_id: str) -> list[Checkpoint]:
+        return await self._database.search(self._alive().where(sessions.c.id == session_id), self._checkpoint)
+
+    async def newest(self, run_id: str, kind: CheckpointKind) -> Checkpoint | None:
+        query = self._alive().where(runs.c.id == run_id, checkpoints.c.kind == kind).limit(1)
+        return next(iter(await self._database.search(query, self._checkpoint)), None)
+
+    async def page(self, kinds: Collection[CheckpointKind], limit: int, offset: int) -> tuple[list[Checkpoint], int]:
         """Some of all runs' checkpoints, and how many there are."""
-        query = self._alive()
-        total = await self._transact(lambda db: db.scalar(sa.select(sa.func.count()).select_from(query.subquery())))
-        return await self._fetch(query.limit(limit).offset(offset)), total or 0
+        query = self._alive().where(checkpoints.c.kind.in_(kinds))
+        return await self._database.page(query, self._checkpoint, limit, offset)
 
-    async def delete(self, path: CheckpointPath) -> None:
-        async with self._file_turn:
-            await self.find(path)
-            await self._remove(await self._transact(lambda db: _delete(db, _at(path))))
+    async def search(self, keep: Callable[[Checkpoint], bool], limit: int) -> list[Checkpoint]:
+        return await self._database.search(self._alive(), self._checkpoint, keep, limit)
 
     async def set_ttl(self, path: CheckpointPath, seconds: int | None) -> None:
         """Counted from now. None keeps the checkpoint for good."""
         check_ttl(seconds)
-        async with self._file_turn:
-            await self.find(path)
-            expiry = None if seconds is None else self._clock() + seconds
-            await self._transact(lambda db: db.execute(checkpoints.update().where(_at(path)).values(expires_at=expiry)))
+        await self._update(path, expires_at=None if seconds is None else self._clock() + seconds)
+
+    async def set_public(self, path: CheckpointPath, public: bool) -> None:
+        await self._update(path, public=public)
+
+    async def delete(self, path: CheckpointPath) -> None:
+        if not await self._delete(_at(path) & ~self._expired()):
+            raise _missing(path)
+
+    async def sweep(self) -> None:
+        """Frees the space of expired checkpoints. They stop being found the moment they expire."""
+        await self._delete(self._expired())
+        await self.records.flush()
+
+    async def read(self, checkpoint: Checkpoint, *, optimizer: bool) -> ModelState:
+        return await self._read(checkpoint, lambda: files.read_checkpoint(checkpoint.folder, optimizer=optimizer))
+
+    async def outline(self, checkpoint: Checkpoint) -> Weights:
+        return await self._read(checkpoint, lambda: folders.outline(checkpoint.folder))
 
     async def load(self, path: CheckpointPath, *, optimizer: bool) -> ModelState:
-        async with self._file_turn:
-            folder = self._checkpoints / (await self.find(path)).id
-            try:
-                return await asyncio.to_thread(files.read_checkpoint, folder, optimizer=optimizer)
-            except UserError as error:
-                raise UserError(f"cannot load checkpoint {path}: {error}") from error
+        async with self.hold(path) as checkpoint:
+            return await self.read(checkpoint, optimizer=optimizer)
 
     async def save(self, path: CheckpointPath, base_model: str, state: ModelState, options: SaveOptions) -> None:
-        async with self._file_turn:
-            await self._remove(await self._transact(lambda db: _delete(db, checkpoints.c.expires_at <= self._clock())))
-            exists = await self._transact(lambda db: db.scalar(sa.select(checkpoints.c.id).where(_at(path))))
-            if exists and not options.overwrite:
-                remedy = ", or pass overwrite=True" if path.kind == "weights" else ""
-                raise UserError(f"checkpoint {path} already exists. Choose another name{remedy}")
-            folder = self._checkpoints / uuid.uuid4().hex
-            try:
-                await asyncio.to_thread(files.write_checkpoint, folder, base_model, state, str(path))
-            except OSError as error:
-                raise UserError(f"the server could not write {path}: {error.strerror or error}") from error
-            await self._remove(await self._transact(lambda db: self._replace(db, path, folder, options)))
+        await self._add(path, options, lambda folder: files.write_checkpoint(folder, base_model, state, str(path)))
 
-    def _replace(
-        self, connection: sa.Connection, path: CheckpointPath, folder: Path, options: SaveOptions
-    ) -> list[str]:
-        replaced, now = _delete(connection, _at(path)), self._clock()
-        insert = checkpoints.insert().values(
-            id=folder.name,
-            run_id=path.run,
-            kind=path.kind,
-            name=path.name,
-            size_bytes=sum(file.stat().st_size for file in folder.iterdir()),
-            user_metadata=options.metadata or {},
-            created_at=now,
-            expires_at=None if options.ttl_seconds is None else now + options.ttl_seconds,
-        )
-        connection.execute(insert)
-        return replaced
+    async def save_folder(self, path: CheckpointPath, source: Path, options: SaveOptions) -> None:
+        """Makes a checkpoint from the files of another."""
+        if keys := options.recipients:
+            await self._add(path, options, lambda folder: folders.encrypt(source, folder, keys))
+        else:
+            await self._add(path, options, lambda folder: folders.duplicate(source, folder, str(path), optimizer=True))
+
+    async def _read(self, checkpoint: Checkpoint, read: Callable[[], T]) -> T:
+        try:
+            if checkpoint.encrypted:
+                raise UserError("it is encrypted, and the server has no key to it. Download, decrypt and upload it")
+            return await self.scratch.run(read)
+        except UserError as error:
+            raise UserError(f"cannot load checkpoint {checkpoint.path}: {error}") from error
+
+    async def _add(self, path: CheckpointPath, options: SaveOptions, write: Callable[[Path], None]) -> None:
+        """Two calls for one path must not overlap."""
+        folder = self._base / uuid.uuid4().hex
+
+        def write_and_measure() -> dict[str, object]:
+            write(folder)
+            size = sum(file.stat().st_size for file in folder.iterdir())
+            return {"size_bytes": size, "encrypted": folders.is_encrypted(folder)}
+
+        def replace(connection: sa.Connection) -> list[str]:
+            replaced, now = _delete_rows(connection, _at(path)), self._clock()
+            row = {"id": folder.name, "run_id": path.run, "kind": path.kind, "name": path.name, "created_at": now}
+            expiry = None if options.ttl_seconds is None else now + options.ttl_seconds
+            insert = checkpoints.insert().values(**row, **written, user_metadata=options.metadata or {})
+            connection.execute(insert.values(expires_at=expiry))
+            return replaced
+
+        await self._delete(self._expired())
+        taken = await self._database.transact(lambda db: db.scalar(sa.select(checkpoints.c.id).where(_at(path))))
+        if taken and not options.overwrite:
+            remedy = ", or pass overwrite=True" if path.kind == "weights" else ""
+            raise UserError(f"checkpoint {path} already exists. Choose another name{remedy}")
+        try:
+            written = await self.scratch.run(write_and_measure)
+        except OSError as error:
+            raise UserError(f"the server could not write {path}: {error.strerror or error}") from error
+        await self._remove_files(await self._database.transact(replace))
+
+    async def _update(self, path: CheckpointPath, **values: object) -> None:
+        update = checkpoints.update().where(_at(path), ~self._expired()).values(**values)
+        if not await self._database.transact(lambda connection: connection.execute(update).rowcount):
+            raise _missing(path)
+
+    async def _delete(self, condition: sa.ColumnElement[bool]) -> list[str]:
+        ids = await self._database.transact(lambda connection: _delete_rows(connection, condition))
+        for checkpoint_id in ids:
+            self.on_removal(checkpoint_id)
+        await self._remove_files(ids)
+        return ids
+
+    async def _remove_files(self, ids: list[str]) -> None:
+        self._doomed.update(self._readers.keys() & ids)
+        for unread in set(ids) - self._doomed:
+            await self.scratch.run(functools.partial(shutil.rmtree, self._base / unread, ignore_errors=True))
+
+    def _expired(self) -> sa.ColumnElement[bool]:
+        return checkpoints.c.expires_at.is_not(None) & (checkpoints.c.expires_at <= self._clock())
 
     def _alive(self) -> sa.Select[Any]:
-        """The newest first."""
-        unexpired = checkpoints.c.expires_at.is_(None) | (checkpoints.c.expires_at > self._clock())
-        query = sa.select(checkpoints, runs.c.base_model, runs.c.spec).join(runs).where(unexpired)
-        return query.order_by(checkpoints.c.created_at.desc(), checkpoints.c.id)
+        query = sa.select(checkpoints, runs.c.base_model, runs.c.spec, PROJECT.label("project"))
+        query = query.select_from(checkpoints.join(runs).join(sessions)).where(~self._expired())
+        return query.order_by(checkpoints.c.created_at.desc(), checkpoints.c.id.desc())
 
-    async def _fetch(self, query: sa.Select[Any]) -> list[Checkpoint]:
-        return [
-            Checkpoint(
-                row.id,
-                CheckpointPath(row.run_id, row.kind, row.name),
-                row.base_model,
-                ModelSpec(**row.spec),
-                row.size_bytes,
-                row.user_metadata,
-                row.created_at,
-                row.expires_at,
+    def _checkpoint(self, row: sa.Row[Any]) -> Checkpoint:
+        return Checkpoint(
+            row.id,
+            CheckpointPath(row.run_id, row.kind, row.name),
+            self._base / row.id,
+            row.base_model,
+            row.project,
+            ModelSpec(**row.spec),
+            row.size_bytes,
+            row.user_metadata,
+            row.created_at,
+            row.expires_at,
+            row.public,
+            row.encrypted,
+        )
+
+    def _tidy(self, pattern: str) -> None:
+        for leftover in self._base.glob(pattern + files.PARTIAL_SUFFIX):
+            shutil.rmtree(leftover)
+        known = self._database.transact_now(lambda connection: set(connection.scalars(sa.select(checkpoints.c.id))))
+        present = {entry.name for entry in self._base.glob(pattern)}
+        # A crash in mid-save can leave one, but so can a lost database, and then it is somebody's only copy.
+        for orphan in sorted(present - known):
+            logger.warning("%s is not in the database. Delete it if you do not need it.", self._base / orphan)
+        if absent := known - present:
+            logger.warning(
+                "%s lacks the folders of %d checkpoints. Is --checkpoints-base right?", self._base, len(absent)
             )
-            for row in await self._transact(lambda connection: connection.execute(query).all())
-        ]
 
-    async def _remove(self, ids: list[str]) -> None:
-        for checkpoint_id in ids:
-            await asyncio.to_thread(shutil.rmtree, self._checkpoints / checkpoint_id, ignore_errors=True)
 
-    async def _transact(self, work: Callable[[sa.Connection], T]) -> T:
-        def run() -> T:
-            with self._database.begin() as connection:
-                return work(connection)
+def _owning(file: Path, what: Path, role: str, flag: str) -> contextlib.AbstractContextManager[object]:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return filelock.FileLock(file, timeout=0, thread_local=False).acquire()
+    except filelock.Timeout:
+        raise UserError(f"another server is using {what}. Give this one its own {flag}") from None
+    except OSError as error:
+        raise UserError(f"cannot use {what} as {role}: {error.strerror}") from error
 
-        return await asyncio.get_running_loop().run_in_executor(self._queries, run)
+
+def _missing(path: CheckpointPath) -> NotFoundError:
+    return NotFoundError(f"checkpoint {path} does not exist on this server, or has expired")
 
 
 def _at(path: CheckpointPath) -> sa.ColumnElement[bool]:
     return sa.and_(checkpoints.c.run_id == path.run, checkpoints.c.kind == path.kind, checkpoints.c.name == path.name)
 
 
-def _delete(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[str]:
+def _delete_rows(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[str]:
     ids = list(connection.scalars(sa.select(checkpoints.c.id).where(condition)))
-    connection.execute(checkpoints.delete().where(checkpoints.c.id.in_(ids)))
+    if ids:
+        connection.execute(checkpoints.delete().where(condition))
     return ids

@@ -28,5 +28,12 @@ class TorchSettings:
 
     @classmethod
     def from_mapping(cls, config: Mapping[str, Any]) -> "TorchSettings":
-        refuse_unknown("backend setting", config, [field.name for field in dataclasses.fields(cls)])
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in config:
+            if "." in name:
+                raise UserError(
+                    f"--backend-config: {name[:80]!r} is a dotted key of SkyRL's trainer, which has no meaning here. "
+                    f"This server's settings are {', '.join(known)}; see docs/server.md"
+                )
+        refuse_unknown("backend setting", config, known)
         return cls(**config)

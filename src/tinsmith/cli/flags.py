@@ -1,0 +1,72 @@
+"""Reads the values of flags, and refuses a bad one before any model loads."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from tinsmith.core.errors import UserError
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"--backend-config is not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise UserError(f'--backend-config must be a JSON object, such as {{"micro_batch_tokens": 512}}, not {text}')
+    return config
+
+
+def check_backend(name: str) -> str:
+    if name != "torch":
+        raise UserError(f"--backend {name} is not offered. The only backend is torch, which is the default")
+    return name
+
+
+def refuse_inference(flag: typer.CallbackParam, value: str | None) -> None:
+    if value is not None:
+        raise UserError(f"{flag.opts[0]} is not offered: this server samples from the model that it trains")
+
+
+def seconds(flag: str, value: float) -> float | None:
+    if value != -1 and not 0 < value < math.inf:
+        raise UserError(f"{flag} must be a positive number of seconds, or -1 for never, not {value:g}")
+    return None if value == -1 else value
+
+
+def local_folder(text: str) -> Path:
+    folder = text.removeprefix("file://")
+    if not folder or "://" in folder:
+        raise UserError(f"--checkpoints-base must be a local folder, not {text!r}. Cloud storage is not offered")
+    return Path(folder).expanduser().absolute()
+
+
+def sqlite_file(url: str) -> Path:
+    """The URL is not quoted in an error, because it may hold a password."""
+    match = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]+)", url)
+    if not match or match[1] == ":memory:":
+        raise UserError(
+            "--database-url (or SKYRL_DATABASE_URL) must be sqlite:///FILE, with no options. "
+            "PostgreSQL and other databases are not offered"
+        )
+    return Path(match[1]).expanduser().absolute()
+
+
+def chat_template(file: Path) -> str:
+    import jinja2
+
+    try:
+        text = file.expanduser().read_text(encoding="utf-8-sig")
+        standard = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", text)  # a tag that `transformers` adds
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(standard)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"--chat-template {file} cannot be read: {getattr(error, 'strerror', error)}") from error
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"--chat-template {file}, line {error.lineno}: {error.message}") from error
+    if not text.strip():
+        raise UserError(f"--chat-template {file} is empty")
+    return text

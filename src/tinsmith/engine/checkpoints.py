@@ -1,0 +1,121 @@
+"""Moves weights between models and the store, and from one checkpoint to another."""
+
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import Awaitable
+from pathlib import Path
+
+from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
+from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
+from tinsmith.engine.engines import Engines
+from tinsmith.engine.ids import model_id_of, session_of
+from tinsmith.engine.model_queue import spawn
+from tinsmith.engine.service import Engine
+from tinsmith.engine.turns import Turns
+from tinsmith.store import Checkpoint, Store, folders
+
+
+class Checkpoints:
+    """A call on a model takes its place in the model's queue, and among the calls on its path, at once."""
+
+    def __init__(self, engines: Engines, store: Store) -> None:
+        self._engines = engines
+        self._store = store
+        self._turn = Turns()
+
+    def save(self, engine: Engine, path: CheckpointPath, options: SaveOptions) -> Awaitable[CheckpointPath]:
+        """Done only when the checkpoint is on disk."""
+
+        async def write(exported: Awaitable[ModelState]) -> CheckpointPath:
+            async with self._turn(path):
+                await self._store.save(path, engine.info.name, await exported, options)
+            return path
+
+        async def link(written: Awaitable[Path]) -> CheckpointPath:
+            async with self._turn(path):
+                try:
+                    folder = await written
+                except OSError as error:
+                    raise UserError(f"the server could not write {path}: {error.strerror or error}") from error
+                try:
+                    await self._store.save_folder(path, folder, options)
+                finally:
+                    self._store.scratch.delete(folder)
+            return path
+
+        if path.kind != "external_weights":
+            return spawn(write(engine.export(path.run, optimizer=path.kind == "weights")))
+        if options.recipients is not None:
+            folders.parse_recipients(options.recipients)
+        return spawn(link(engine.write_weights(path.run)))
+
+    async def load_new(
+        self, model_id: str, base_model: str | None, path: CheckpointPath, *, optimizer: bool, critic: bool
+    ) -> Engine:
+        """Creates a model. Weights alone stay on disk until they are used, because the SDK downloads this way."""
+        async with self._store.hold(path) as checkpoint:
+            engine = self._engines.for_checkpoint(checkpoint, base_model)
+            outline = await self._store.outline(checkpoint)
+            engine.check_weights(outline)
+            spec = dataclasses.replace(outline.spec, value_head=outline.spec.value_head or critic)
+            if optimizer or spec != outline.spec:
+                await engine.restore_model(model_id, await self._state(checkpoint, spec, optimizer=optimizer))
+            else:
+                await engine.adopt_model(model_id, spec, lambda: self._store.scratch.link_weights(checkpoint.folder))
+        return engine
+
+    def load_into(self, engine: Engine, model_id: str, path: CheckpointPath, *, optimizer: bool) -> Awaitable[None]:
+        """Replaces a live model's weights and optimizer, and drops its pending gradient."""
+        spec = engine.spec(model_id)
+
+        async def read() -> ModelState:
+            async with self._turn(path), self._store.hold(path) as checkpoint:
+                self._engines.for_checkpoint(checkpoint, engine.info.name)
+                for name in ("rank", *(("train_attn", "train_mlp", "train_unembed") if spec.is_lora else ())):
+                    if (saved := getattr(checkpoint.spec, name)) != getattr(spec, name):
+                        raise UserError(
+                            f"checkpoint {path} has {name}={saved}, but this model has {name}={getattr(spec, name)}. "
+                            "Use create_training_client_from_state."
+                        )
+                return await self._state(checkpoint, spec, optimizer=optimizer)
+
+        return engine.replace_model(model_id, spawn(read()))
+
+    async def copy(self, source: CheckpointPath, project: str | None, ttl: int | None, key: str) -> CheckpointPath:
+        """A repeat with the same `key` finds the first copy."""
+        session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{source}#{key}"))
+        path = dataclasses.replace(source, run=model_id_of(session_id, 0))
+        async with self._turn(path):
+            with contextlib.suppress(NotFoundError):
+                return (await self._store.find(path)).path
+            async with self._store.hold(source) as found:
+                options = SaveOptions(ttl_seconds=ttl, metadata=found.metadata)
+                await self.add_alone(path, found.folder, found.base_model, found.spec, project, options)
+        return path
+
+    async def add_alone(
+        self,
+        path: CheckpointPath,
+        folder: Path,
+        base_model: str,
+        spec: ModelSpec,
+        project: str | None,
+        options: SaveOptions,
+    ) -> None:
+        """Adds a checkpoint that no model made, in a run and a finished session of its own."""
+        records, session_id = self._store.records, session_of(path.run)
+        await records.open_session(session_id, {"project_id": project} if project else {})
+        await records.add_run(path.run, session_id, base_model, spec, {})
+        await self._store.save_folder(path, folder, options)
+        await records.finish_session(session_id, "success", None)
+
+    async def _state(self, checkpoint: Checkpoint, spec: ModelSpec, *, optimizer: bool) -> ModelState:
+        """The checkpoint's state for a model of `spec`. A critic starts its own value head if there is none."""
+        if optimizer and spec.value_head and not checkpoint.spec.value_head:
+            raise UserError(
+                f"{checkpoint.path} has no value head, so a critic can take its weights but not its optimizer"
+            )
+        state = await self._store.read(checkpoint, optimizer=optimizer)
+        return ModelState(Weights(spec, state.weights.tensors), state.optimizer)

@@ -1,0 +1,25 @@
+"""A server's engines, one for each base model, in the order that they were named."""
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import canonical_name
+from tinsmith.engine.service import Engine
+from tinsmith.store import Checkpoint
+
+
+class Engines(tuple[Engine, ...]):
+    def named(self, base_model: str) -> Engine:
+        for engine in self:
+            if engine.info.name in (base_model, canonical_name(base_model)):
+                return engine
+        served = " and ".join(repr(engine.info.name) for engine in self)
+        raise UserError(f"base_model {base_model!r} is not served here; this server has {served}")
+
+    def holding(self, model_id: str) -> Engine:
+        """If none does, the first, which will say so."""
+        return next((engine for engine in self if model_id in engine), self[0])
+
+    def for_checkpoint(self, checkpoint: Checkpoint, base_model: str | None) -> Engine:
+        engine = self.named(checkpoint.base_model)
+        if base_model is not None and self.named(base_model) is not engine:
+            raise UserError(f"checkpoint {checkpoint.path} belongs to {engine.info.name!r}, not to {base_model!r}")
+        return engine

@@ -1,0 +1,73 @@
+"""Copies, encrypts and inspects a checkpoint's folder without holding its tensors in memory."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyrage  # type: ignore[import-untyped]
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import Weights
+from tinsmith.store import files
+from tinsmith.store.tensor_files import open_tensors
+
+_MAX_RECIPIENTS = 10
+
+
+def contents(folder: Path, *, optimizer: bool) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if optimizer or file.name != files.OPTIMIZER)
+
+
+def is_encrypted(folder: Path) -> bool:
+    return (folder / f"{files.MANIFEST}.age").exists()
+
+
+def duplicate(source: Path, folder: Path, path: str | None, *, optimizer: bool) -> None:
+    """Files never change, so the two folders share them where the file system allows."""
+    with files.whole_folder(folder) as partial:
+        for file in contents(source, optimizer=optimizer):
+            if file.name == files.MANIFEST:
+                changes = {"path": path} | ({} if optimizer else {"optimizer_steps": None})
+                manifest = files.read_manifest(source).model_copy(update=changes)
+                (partial / file.name).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+                continue
+            try:
+                os.link(file, partial / file.name)
+            except OSError:
+                shutil.copyfile(file, partial / file.name)
+
+
+def parse_recipients(keys: Sequence[str]) -> list[Any]:
+    if not 0 < len(keys) <= _MAX_RECIPIENTS:
+        raise UserError(f"age_encryption_recipients must have 1 to {_MAX_RECIPIENTS} keys, not {len(keys)}")
+    recipients = []
+    for index, key in enumerate(keys):
+        try:
+            recipients.append((pyrage.x25519 if key.startswith("age1") else pyrage.ssh).Recipient.from_str(key))
+        except pyrage.RecipientError:  # not quoted, because it may be a secret key given by mistake
+            raise UserError(f"age_encryption_recipients[{index}] is neither an age nor an SSH public key") from None
+    return recipients
+
+
+def encrypt(source: Path, folder: Path, keys: Sequence[str]) -> None:
+    with files.whole_folder(folder) as partial:
+        for file in contents(source, optimizer=True):
+            with file.open("rb") as plain, (partial / f"{file.name}.age").open("wb") as sealed:
+                try:
+                    pyrage.encrypt_io(plain, sealed, parse_recipients(keys))  # encrypt_file never releases the GIL
+                except pyrage.EncryptError as error:
+                    raise OSError(str(error)) from error
+
+
+def outline(folder: Path) -> Weights:
+    """Zeros that take no memory, under the names and in the shapes of the folder's weights."""
+    manifest = files.read_manifest(folder)
+    with contextlib.ExitStack() as stack:
+        stored = stack.enter_context(files.open_weights(folder, manifest))
+        if manifest.spec.value_head:
+            stored |= stack.enter_context(open_tensors(folder / files.VALUE))
+    return Weights(manifest.spec, {name: np.broadcast_to(np.float32(0), each.shape) for name, each in stored.items()})

@@ -1,0 +1,110 @@
+"""Checkpoints on their way out of the server, into it, and from one path to another."""
+
+import json
+import urllib.error
+import urllib.request
+
+import httpx
+import peft
+import pyrage
+import pytest
+import tinker
+
+from tests import reference, tiny
+from tests.server.sdk import PROBE, assert_same, command, folder_of, probe, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
+
+SSH_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIHsKLqeplhpW+uObz5dvMgjz1OxfM/XXUB+VHtZ6isGN"
+
+
+def fetch(url):
+    """With no key."""
+    with urllib.request.urlopen(url) as response:
+        return response.read()
+
+
+def peft_logprobs(folder):
+    return reference.continuation_logprobs(peft.PeftModel.from_pretrained(tiny.model(), folder), PROBE[:1], PROBE[1:])
+
+
+def test_the_sdks_command_downloads_an_adapter_without_its_optimizer(server, trainer, tmp_path):
+    train(trainer, 3)
+    path = trainer.save_state("wanted").result().path
+    folder = tmp_path / json.loads(command(server, "checkpoint", "download", path, "--output", tmp_path))["destination"]
+    assert {file.name for file in folder.iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "tinsmith.json",
+    }
+    assert_same(peft_logprobs(folder), probe(trainer))
+
+
+def test_a_model_that_is_loaded_only_to_be_downloaded_shares_its_file_with_the_checkpoint(server, service, trainer):
+    source = trainer.save_state("source").result().path
+    exported = service.create_training_client_from_state(source).result().save_weights_external("out").result().path
+    files = [folder_of(server, path) / "adapter_model.safetensors" for path in (source, exported)]
+    assert files[0].samefile(files[1])
+
+
+def test_an_encrypted_export_opens_with_any_recipients_key_and_never_on_the_server(service, rest, trainer, tmp_path):
+    train(trainer, 3)
+    identities = [pyrage.x25519.Identity.generate() for _ in range(2)]
+    keys = [SSH_KEY, *(str(identity.to_public()) for identity in identities)]
+    path = trainer.save_weights_external("sealed", age_encryption_recipients=keys).result().path
+    for name, url in rest.get_external_weights_urls(path).result().urls.items():
+        sealed = fetch(url)
+        first, second = (pyrage.decrypt(sealed, [identity]) for identity in identities)
+        assert (name.endswith(".age"), b"-> ssh-ed25519" in sealed, first) == (True, True, second)
+        (tmp_path / name.removesuffix(".age")).write_bytes(first)
+
+    assert_same(peft_logprobs(tmp_path), probe(trainer))
+    for encrypted in (path, rest.copy_weights(path, "copies").result()):
+        with pytest.raises(tinker.RequestFailedError, match="it is encrypted"):
+            service.create_training_client_from_state(encrypted).result()
+
+
+def test_a_bad_recipient_saves_nothing_and_is_not_repeated_back(rest, trainer):
+    secret = str(pyrage.x25519.Identity.generate())
+    for keys, message in [([], "1 to 10 keys"), ([SSH_KEY, secret], r"\[1\] is neither"), (["age1x"], "neither")]:
+        with pytest.raises(tinker.RequestFailedError, match=message) as caught:
+            trainer.save_weights_external("sealed", age_encryption_recipients=keys).result()
+        assert secret not in str(caught.value)
+    assert rest.list_checkpoints(trainer.model_id).result().checkpoints == []
+
+
+def test_a_link_serves_ranges_of_its_own_files_until_its_checkpoint_is_deleted(rest, trainer):
+    path = trainer.save_weights_external("brief").result().path
+    url = rest.get_external_weights_urls(path).result().urls["adapter_model.safetensors"]
+    assert httpx.get(url, headers={"Range": "bytes=10-19"}).content == fetch(url)[10:20]
+    prefix, token, name = url.rsplit("/", 2)
+    for wrong in (f"{prefix}/{token[::-1]}/{name}", f"{prefix}/{token}/optimizer.safetensors"):
+        assert httpx.get(wrong).status_code == 404
+
+    rest.delete_checkpoint_from_tinker_path(path).result()
+    trainer.save_weights_external("brief").result()
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        fetch(url)
+
+
+def test_a_copy_is_whole_has_its_own_run_and_lifetime_and_outlives_its_source(server, service, rest, trainer):
+    train(trainer, 2)
+    source = trainer.save_state("best", ttl_seconds=3600, user_metadata={"step": "2"}).result().path
+    copy = rest.copy_weights(source, "archive").result()
+    rest.delete_checkpoint_from_tinker_path(source).result()
+
+    (run,) = rest.list_training_runs(project_id="archive").result().training_runs
+    listed = run.last_checkpoint
+    assert (listed.tinker_path, listed.expires_at, listed.user_metadata) == (copy, None, {"step": "2"})
+    resumed = service.create_training_client_from_state_with_optimizer(copy).result()
+    for each in (trainer, resumed):
+        train(each)
+    assert_same(probe(resumed), probe(trainer))
+    with pytest.raises(tinker.NotFoundError, match="does not exist"):
+        rest.copy_weights(source, "archive").result()
+
+
+def test_a_repeated_copy_makes_one(http, trainer):
+    body = {"source_path": trainer.save_state("once").result().path}
+    paths = [http.post("copy_weights", json=body, headers={"X-Idempotency-Key": key}).json() for key in "aab"]
+    assert paths[0] == paths[1] != paths[2]
