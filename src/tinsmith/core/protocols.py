@@ -1,7 +1,7 @@
 """The contracts between the engine, the backends below it and the clients above it."""
 
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
@@ -80,8 +80,33 @@ class Service(Protocol):
 
 
 class Tokenizer(Protocol):
+    """Any thread may call it."""
+
+    @property
+    def chat_template(self) -> str:
+        """The template's source, or "" if there is none."""
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        open_turn: bool = True,
+    ) -> str:
+        """The conversation under the chat template. `open_turn` adds the start of the assistant's turn."""
+
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         """The conversation under the model's chat template, ready for the assistant's turn."""
 
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        """`framed` adds what the model expects around a text, such as BOS. A chat template has done that itself."""
+
     def decode(self, tokens: Sequence[int], *, special: bool) -> str:
         """The text of the tokens, with or without the special ones."""
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text: maybe part of a character, and nothing for an unknown id."""
+
+    def is_marker(self, token: int) -> bool:
+        """Whether it was added to the vocabulary, as the tokens are that mark turns, calls and images."""

@@ -1,33 +1,91 @@
 """The base model's tokenizer, behind the `Tokenizer` protocol."""
 
+import functools
+import inspect
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+# The two ways in which vocabularies spell a byte: SentencePiece's, and GPT-2's alphabet.
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
 
 class _HuggingFaceTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
+        self._id_limit = max(tokenizer.get_vocab().values()) + 1
+        self._markers = frozenset(tokenizer.added_tokens_decoder)
+        # The first call clears any saved truncation and padding. Later ones change nothing, so threads can share it.
+        self._anchor = self.encode("a")
+        self._spelling = functools.cache(self._spell)
+
+    @property
+    def chat_template(self) -> str:
+        template = self._tokenizer.chat_template or ""
+        return "\n".join(template.values()) if isinstance(template, dict) else template
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        open_turn: bool = True,
+    ) -> str:
+        if not self.chat_template:
+            raise UserError(f"{self._tokenizer.name_or_path} has no chat template")
+        apply, variables = self._tokenizer.apply_chat_template, variables or {}
+        # These would be taken as arguments, and one of them replaces the template.
+        if reserved := variables.keys() & {"messages", *inspect.signature(apply).parameters}:
+            raise UserError(f"the chat template's variable {min(reserved)!r} cannot be set")
+        try:
+            text = apply(
+                list(messages), tools=list(tools) or None, add_generation_prompt=open_turn, tokenize=False, **variables
+            )
+        except Exception as error:  # a template is a program, and can fail in any way on what it does not expect
+            raise UserError(f"the chat template failed on these messages: {error}") from error
+        return str(text)
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        if not self._tokenizer.chat_template:
-            raise UserError(f"{self._tokenizer.name_or_path} has no chat template")
-        return list(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+        return self.encode(self.render_chat(messages))
+
+    def encode(self, text: str, *, framed: bool = False) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=framed, verbose=False))
 
     def decode(self, tokens: Sequence[int], *, special: bool) -> str:
         text = self._tokenizer.decode(list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
         return str(text)
 
+    def token_bytes(self, token: int) -> bytes:
+        return self._spelling(token) if 0 <= token < self._id_limit else b""
+
+    def is_marker(self, token: int) -> bool:
+        return token in self._markers
+
+    def _spell(self, token: int) -> bytes:
+        # Decoded after another token, because some tokenizers drop the space at the start of a text.
+        text = self.decode([*self._anchor, token], special=True).removeprefix(self.decode(self._anchor, special=True))
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            piece = self._tokenizer.convert_ids_to_tokens(token)
+            if match := _BYTE_PIECE.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(letter in _BYTE_OF_LETTER for letter in piece):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        return text.encode()
+
 
 def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | None:
-    """None if the model comes without one. Clients send token ids, so only stop strings need it."""
+    """None if the model comes without one. Tinker clients send token ids, so they need it only for stop strings."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
@@ -37,5 +95,5 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | N
         reason = "it has no vocabulary"
     except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
         reason = str(error).partition("\n")[0]
-    logger.warning("%s has no usable tokenizer (%s), so stop strings will be refused.", name, reason)
+    logger.warning("%s has no usable tokenizer (%s), so stop strings and the OpenAI API are refused.", name, reason)
     return None
