@@ -1,1 +1,1 @@
-"""Conversations: their messages, and the tool calls in a model's replies."""
+"""Conversations: their messages, the prompt that they make, and the text and tool calls of a reply."""

@@ -1,0 +1,112 @@
+"""Makes a prompt of a conversation, and refuses whatever the model's chat template would drop."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tinsmith.chat.dialect import find_dialect
+from tinsmith.chat.messages import Message, TextPart, Tool
+from tinsmith.chat.reply import END_THINK, THINK, ReplyFormat
+from tinsmith.core.errors import UserError
+from tinsmith.core.images import Image
+from tinsmith.core.protocols import Tokenizer
+
+_ADVICE = "Start the server with a --chat-template that does"
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    tokens: list[int]
+    images: Sequence[Image]
+    stop_tokens: tuple[int, ...]  # the template's end of turn, which a model's config does not always list
+    reply: ReplyFormat
+
+
+class ChatTemplate:
+    """Making one and using it both take time, so keep them off an event loop. Threads may share one."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.dialect = find_dialect(tokenizer)
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        must_call: bool | str = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> ChatPrompt:
+        """`must_call` starts the reply for the model with a call: of the tool that it names, or of any if true."""
+        dialect = self.dialect
+        self._check(messages, tools, variables or {})
+        text = self._tokenizer.render_chat(
+            [self._plain(message) for message in messages],
+            tools=[tool.model_dump(exclude_none=True) for tool in tools],
+            variables=variables,
+        )
+        schemas = {tool.function.name: tool.function.parameters for tool in tools}
+        opening = THINK if dialect.reasons and text.rstrip().endswith(THINK) else ""
+        if must_call:
+            start = (f"\n{END_THINK}\n\n" if opening else "") + self._call_opening(must_call, list(schemas))
+            text, opening = text + start, opening + start
+        tokens, images = self._place(self._tokenizer.encode(text), [data for each in messages for data in each.images])
+        reply = ReplyFormat(dialect.reasons, dialect.calls if tools else None, schemas, opening)
+        return ChatPrompt(tokens, images, () if dialect.end_of_turn is None else (dialect.end_of_turn,), reply)
+
+    def _check(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> None:
+        dialect = self.dialect
+        if not self._tokenizer.chat_template:
+            raise UserError(
+                "this model has no chat template. Start the server with --chat-template, or use completions"
+            )
+        if tools and not dialect.shows_tools:
+            raise UserError(f"tools: this model's chat template does not show tools to the model. {_ADVICE}")
+        if tools and not dialect.calls:
+            raise UserError(f"tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. {_ADVICE}")
+        for index, message in enumerate(messages):
+            if message.tool_calls and not dialect.shows_calls:
+                raise UserError(f"messages.{index}: this model's chat template does not show tool_calls. {_ADVICE}")
+            if message.role == "tool" and not dialect.shows_results:
+                raise UserError(f"messages.{index}: this model's chat template does not show tool results. {_ADVICE}")
+            if message.images and dialect.image_token is None:
+                raise UserError(f"messages.{index}: this model's chat template has no place for an image_url")
+        for name, value in variables.items():
+            already_so = name == "enable_thinking" and value is False and not dialect.reasons
+            if name not in dialect.words and not already_so:
+                raise UserError(f"this model's chat template has no variable {name[:80]!r}")
+
+    def _plain(self, message: Message) -> dict[str, Any]:
+        """As templates expect it: no empty fields, arguments as objects, and content as a string if it is all text."""
+        plain = message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
+        if message.role == "developer" and "developer" not in self.dialect.words:
+            plain["role"] = "system"
+        if message.tool_calls:
+            plain["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
+        if message.images:
+            parts = [part.model_dump() if isinstance(part, TextPart) else {"type": "image"} for part in message.content]
+            return plain | {"content": parts}
+        text = "\n".join(part.text for part in message.content if isinstance(part, TextPart))
+        return plain | {"content": [{"type": "text", "text": text}] if self.dialect.needs_parts else text}
+
+    def _call_opening(self, wanted: bool | str, names: Sequence[str]) -> str:
+        if not names or not self.dialect.calls:
+            raise UserError("tool_choice asks for a call, but there are no tools")
+        if not isinstance(wanted, str):
+            return self.dialect.calls.opening(names[0] if len(names) == 1 else None)
+        if wanted not in names:
+            raise UserError(f"tool_choice names {wanted[:80]!r}, which is not among the tools")
+        return self.dialect.calls.opening(wanted)
+
+    def _place(self, tokens: list[int], images: Sequence[bytes]) -> tuple[list[int], list[Image]]:
+        """Takes each image's token out, and notes where it was."""
+        if not images:
+            return tokens, []
+        places = [index for index, token in enumerate(tokens) if token == self.dialect.image_token]
+        if len(places) != len(images):
+            raise UserError(
+                f"the messages have {len(images)} images, but their prompt has {len(places)} image tokens: "
+                "a text holds that token, or the chat template drops the images of some role"
+            )
+        placed = [Image(place - count, data) for count, (place, data) in enumerate(zip(places, images, strict=True))]
+        return [token for token in tokens if token != self.dialect.image_token], placed

@@ -1,0 +1,79 @@
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tests.chat.vocabularies import byte_level, loaded, sentence_piece
+from tinsmith.chat.text import TextStream
+from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.planning.stops import StopRule
+
+
+@pytest.fixture(scope="module")
+def bytewise(tmp_path_factory):
+    return loaded(byte_level(), tmp_path_factory.mktemp("bytewise"))
+
+
+@pytest.fixture(scope="module")
+def piecewise(tmp_path_factory):
+    return loaded(sentence_piece(), tmp_path_factory.mktemp("piecewise"))
+
+
+def pieces(tokenizer, tokens, **params):
+    """What is given out at each token, of a sample that the sampler's own rule ends."""
+    params = SamplingParams(**params)
+    rule, stream = StopRule(SampleRequest(np.array([1]), params), {tiny.EOS}, tokenizer), TextStream(tokenizer, params)
+    given = []
+    for end, token in enumerate(tokens, 1):
+        reason = "stop" if rule.ends(tokens[:end]) else "length" if end == len(tokens) else None
+        given.append(stream.push(token, reason))
+        if reason:
+            break
+    return given
+
+
+def test_a_character_waits_for_its_last_byte(bytewise, piecewise):
+    assert pieces(bytewise, bytewise.encode("x日é")) == ["x", "", "", "日", "", "é"]
+    assert pieces(piecewise, piecewise.encode("a日é")) == [" a", "", "", "日", "é"]
+
+
+def test_the_first_token_keeps_its_space(piecewise):
+    assert piecewise.decode(piecewise.encode("a b"), special=True) == "a b"
+    assert pieces(piecewise, piecewise.encode("a b")) == [" a", " b"]
+
+
+def test_any_tokens_read_as_the_tokenizer_decodes_them(bytewise):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        tokens = tiny.tokens(rng, 20).tolist()  # broken characters, markers, and ids that the tokenizer lacks
+        assert "".join(pieces(bytewise, tokens)) == bytewise.decode(tokens, special=True)
+
+
+def test_the_text_ends_before_the_first_stop_string(bytewise):
+    rng = random.Random(0)
+    for _ in range(500):
+        text, *stops = ("".join(rng.choices("an.日", k=length)) for length in (12, 3, rng.randint(1, 4)))
+        tokens = bytewise.encode(text)
+        drawn = (bytewise.decode(tokens[:end], special=True) for end in range(1, len(tokens) + 1))
+        seen = next((each for each in drawn if any(stop in each for stop in stops)), text)
+        expected = seen[: min((seen.find(stop) for stop in stops if stop in seen), default=None)]
+        assert "".join(pieces(bytewise, tokens, stop_strings=tuple(stops))) == expected
+
+
+def test_only_what_may_be_a_stop_string_is_held_back(bytewise):
+    assert pieces(bytewise, bytewise.encode("xSTxST"), stop_strings=("STOP",)) == ["x", "", "", "STx", "", "ST"]
+
+
+@pytest.mark.parametrize("stops", [(), ("end",), ("iX",)])
+def test_the_token_that_ends_a_sample_is_not_text(bytewise, stops):
+    assert "".join(pieces(bytewise, bytewise.encode("hi<|end|>more"), stop_strings=stops)) == "hi"
+
+
+def test_threads_can_share_a_tokenizer_that_was_saved_with_truncation(tmp_path):
+    saved = byte_level()
+    saved.backend_tokenizer.enable_truncation(8)
+    tokenizer, text = loaded(saved, tmp_path), "word " * 500
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: tokenizer.decode(tokenizer.encode(text), special=True), range(40))) == {text}

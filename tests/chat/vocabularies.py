@@ -1,0 +1,48 @@
+"""Tiny tokenizers of both kinds, and chat templates in each style of tool call."""
+
+import tokenizers
+import transformers
+
+from tests import tiny
+from tinsmith.backends.torch import load_tokenizer
+
+_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}{{ tool.function.parameters.properties | list }}{% endfor %}"
+    "{% for m in messages %}<|turn|>{{ m.role }} "
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text or '<|picture|>' }}{% endfor %}{% endif %}"
+    "{% for call in m.tool_calls %}<tool_call>\nCALL\n</tool_call>{% endfor %}<|over|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant {{ '<think>\n' if ponder }}{% endif %}"
+)
+HERMES = _TEMPLATE.replace("CALL", "{{ call.function | tojson }}")
+XML = _TEMPLATE.replace(
+    "CALL",
+    "<function={{ call.function.name }}>\n{% for key, value in call.function.arguments.items() %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>",
+)
+
+
+def byte_level(template=HERMES):
+    """Its turns end with a token that is not the tiny model's EOS."""
+    made = tiny.tokenizer()
+    made.add_tokens(["<|turn|>", "<|over|>", "<|picture|>", "<tool_call>"], special_tokens=True)
+    made.add_tokens(["</tool_call>", "<think>", "</think>"])
+    made.chat_template = template
+    return made
+
+
+def sentence_piece():
+    """Adds BOS and a space to a text, drops that space when it decodes, and spells rare characters in bytes."""
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "é", "▁a", "▁b"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], byte_fallback=True))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    steps = tokenizers.decoders
+    core.decoder = steps.Sequence([steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+def loaded(tokenizer, folder):
+    tokenizer.save_pretrained(folder)
+    return load_tokenizer(str(folder))
