@@ -1,0 +1,99 @@
+"""`completions`: the samples that a request asks for, and the text that each makes."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinsmith.chat.text import TextStream
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import DrawnToken, PromptScores, PromptScoring, SampleRequest, SamplingParams, ScoredTokens
+from tinsmith.server.openai.answer import Json, Plan
+from tinsmith.server.openai.draws import sample_all
+from tinsmith.server.openai.logprobs import completion_logprobs
+from tinsmith.server.openai.schemas import CompletionBody
+from tinsmith.server.openai.served import Served
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    """`scored` and `offsets` are empty unless its log-probabilities are to be echoed."""
+
+    tokens: list[int]
+    text: str
+    scored: Sequence[DrawnToken]
+    offsets: Sequence[int]
+
+
+async def plan_completion(body: CompletionBody, model: Served) -> Plan:
+    tokenizer, params, top = model.tokenizer, body.params(body.max_tokens), body.logprobs or 0
+
+    def encode() -> list[list[int]]:
+        return [tokenizer.encode(each, framed=True) if isinstance(each, str) else each for each in body.prompt]
+
+    tokens = await asyncio.to_thread(encode)
+    model.check_room(max(map(len, tokens)), body.max_tokens)
+    arrays = [np.array(each, np.int64) for each in tokens]
+    scores = [PromptScores()] * len(tokens)
+    # Prompts are scored first, so that a stream can open with them. Their samples then find them in the cache.
+    if body.echo and (body.logprobs is not None or not body.max_tokens):
+        scoring = PromptScoring(logprobs=body.logprobs is not None, top_k=top)
+        requests = [SampleRequest(array, body.params(1), scoring=scoring) for array in arrays]
+        scores = [result.prompt for result in await sample_all(model.sample, requests)]
+    prompts = await asyncio.to_thread(
+        lambda: [_prompt(tokenizer, *each) for each in zip(body.prompt, tokens, scores, strict=True)]
+    )
+    requests = [SampleRequest(array, params, body.n, top) for array in arrays] if body.max_tokens else []
+    choices = [_TextChoice(body, tokenizer, prompt, params) for prompt in prompts for _ in range(body.n)]
+    return Plan("text_completion", "text_completion", requests, choices, sum(map(len, tokens)))
+
+
+def _prompt(tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores) -> _Prompt:
+    stream = TextStream(tokenizer, SamplingParams())
+    pieces = [stream.push(token, "length" if count == len(tokens) else None) for count, token in enumerate(tokens, 1)]
+    text = given if isinstance(given, str) else "".join(pieces)
+    if scores.logprobs is None:
+        return _Prompt(tokens, text, [], [])
+    *starts, end = itertools.accumulate(map(len, pieces), initial=0)
+    added = end - len(text)  # by the tokenizer, before the text: BOS, or a space
+    tops = [scores.top and ScoredTokens(scores.top.tokens[row], scores.top.logprobs[row]) for row in range(len(tokens))]
+    scored = [DrawnToken(0, *each, None) for each in zip(tokens, scores.logprobs.tolist(), tops, strict=True)]
+    return _Prompt(tokens, text, scored, [max(start - added, 0) for start in starts])
+
+
+class _TextChoice:
+    def __init__(self, body: CompletionBody, tokenizer: Tokenizer, prompt: _Prompt, params: SamplingParams) -> None:
+        self._body, self._tokenizer, self._prompt = body, tokenizer, prompt
+        self._text = TextStream(tokenizer, params)
+        self._uncut = TextStream(tokenizer, SamplingParams())  # holds nothing back for a stop, so it gives the offsets
+        self._offset = len(prompt.text)
+        self._tokens: list[DrawnToken] = []
+        self._offsets: list[int] = []
+        self._pieces = [prompt.text] if body.echo else []
+        self._first = True
+
+    def add(self, drawn: DrawnToken) -> None:
+        self._tokens.append(drawn)
+        self._offsets.append(self._offset)
+        self._offset += len(self._uncut.push(drawn.token))
+        if text := self._text.push(drawn.token, drawn.stop_reason):
+            self._pieces.append(text)
+
+    def take(self, *, streaming: bool) -> Json | None:
+        finish = self._tokens[-1].stop_reason if self._tokens else None if self._body.max_tokens else "length"
+        if not (self._pieces or finish):
+            return None
+        choice: Json = {"text": "".join(self._pieces), "finish_reason": finish, "logprobs": None}
+        if self._body.logprobs is not None:
+            scored, offsets = (self._prompt.scored, self._prompt.offsets) if self._first else ([], [])
+            choice["logprobs"] = completion_logprobs(
+                self._tokenizer, [*scored, *self._tokens], [*offsets, *self._offsets], starts_prompt=bool(scored)
+            )
+        if self._body.return_token_ids:
+            choice["token_ids"] = [each.token for each in self._tokens]
+            if self._first:
+                choice["prompt_token_ids"] = self._prompt.tokens
+        self._tokens, self._offsets, self._pieces, self._first = [], [], [], False
+        return choice

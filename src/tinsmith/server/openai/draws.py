@@ -1,0 +1,73 @@
+"""Runs the samples of several prompts as one piece of work: if one fails or it is dropped, they all stop."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from tinsmith.core.sampling import DrawnToken, SampleRequest, SampleResult, Watcher
+
+T = TypeVar("T")
+Sampling: TypeAlias = Callable[[SampleRequest, Watcher | None], Coroutine[Any, Any, SampleResult]]
+
+
+class Draws:
+    """Starts the requests, which all have the same number of samples, and gathers tokens until they are asked for."""
+
+    def __init__(self, sample: Sampling, requests: Sequence[SampleRequest]) -> None:
+        self._requests = requests
+        self._unheard = set(range(len(requests)))
+        self._arrived: list[tuple[int, DrawnToken]] = []
+        self._news = asyncio.Event()
+        self._task = asyncio.create_task(sample_all(sample, requests, self._watch))
+        self._task.add_done_callback(lambda _: self._news.set())
+
+    @property
+    def results(self) -> list[SampleResult]:
+        return self._task.result()
+
+    async def accepted(self) -> None:
+        """Waits until each request has drawn a token, after which none can be refused."""
+        await self._until(lambda: not self._unheard)
+
+    async def next_batch(self) -> list[tuple[int, DrawnToken]]:
+        """The tokens since the last batch, each with its sample's place among all. Empty only at the end."""
+        await self._until(lambda: bool(self._arrived))
+        batch, self._arrived = self._arrived, []
+        return batch
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    def _watch(self, number: int, drawn: DrawnToken) -> None:
+        self._arrived.append((number * self._requests[number].num_samples + drawn.sample, drawn))
+        self._unheard.discard(number)
+        self._news.set()
+
+    async def _until(self, ready: Callable[[], bool]) -> None:
+        while not ready() and not self._task.done():
+            self._news.clear()
+            await self._news.wait()
+        if self._task.done():
+            self._task.result()  # raises if a request has failed
+
+
+async def sample_all(
+    sample: Sampling, requests: Sequence[SampleRequest], watch: Callable[[int, DrawnToken], None] | None = None
+) -> list[SampleResult]:
+    """`watch` is also given the number of the request."""
+    work = [sample(each, functools.partial(watch, number) if watch else None) for number, each in enumerate(requests)]
+    with running(work) as tasks:
+        return await asyncio.gather(*tasks)
+
+
+@contextlib.contextmanager
+def running(work: Sequence[Coroutine[Any, Any, T]]) -> Iterator[list[asyncio.Task[T]]]:
+    """Tasks that do not outlive the block."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        yield tasks
+    finally:
+        for task in tasks:
+            task.cancel()

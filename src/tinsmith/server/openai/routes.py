@@ -1,0 +1,51 @@
+"""The routes of the OpenAI API."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from tinsmith.engine.sessions import Sessions
+from tinsmith.server.openai.answer import Answer
+from tinsmith.server.openai.chat import plan_chat
+from tinsmith.server.openai.completions import plan_completion
+from tinsmith.server.openai.schemas import ChatBody, CompletionBody
+from tinsmith.server.openai.served import Served
+
+
+def openai_routes(sessions: Sessions) -> APIRouter:
+    router = APIRouter()
+    started = int(time.time())
+
+    def card(name: str, context_length: int) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "tinsmith",
+            "max_model_len": context_length,
+        }
+
+    @router.get("/models")
+    async def list_models() -> Any:
+        cards = [card(engine.info.name, engine.info.context_length) for engine in sessions.engines]
+        return {"object": "list", "data": cards}
+
+    @router.get("/models/{name:path}")
+    async def get_model(name: str) -> Any:
+        return card(name, (await Served.named(sessions, name)).context_length)
+
+    @router.post("/chat/completions")
+    async def chat(request: Request) -> Answer:
+        body = await asyncio.to_thread(ChatBody.model_validate_json, await request.body())
+        model = await Served.named(sessions, body.model)
+        return Answer(body, model.sample, lambda: plan_chat(body, model))
+
+    @router.post("/completions")
+    async def complete(request: Request) -> Answer:
+        body = await asyncio.to_thread(CompletionBody.model_validate_json, await request.body())
+        model = await Served.named(sessions, body.model)
+        return Answer(body, model.sample, lambda: plan_completion(body, model))
+
+    return router

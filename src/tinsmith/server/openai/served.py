@@ -1,0 +1,68 @@
+"""The model that a request names: a base model or a checkpoint."""
+
+import dataclasses
+
+from tinsmith.chat.template import ChatTemplate
+from tinsmith.core.checkpoints import CheckpointPath
+from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import PromptScoring, SampleRequest, SampleResult, SamplingParams, Watcher
+from tinsmith.engine.sessions import SamplerInfo, Sessions
+from tinsmith.server.openai.errors import Refusal
+
+_templates: dict[Tokenizer, ChatTemplate] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Served:
+    sessions: Sessions
+    sampler: SamplerInfo
+
+    @classmethod
+    async def named(cls, sessions: Sessions, name: str) -> "Served":
+        path = CheckpointPath.parse(name) if name.startswith("tinker://") else None
+        try:
+            return cls(sessions, await sessions.sampler_for(None if path else name, path))
+        except UserError as error:
+            if path and not isinstance(error, NotFoundError):
+                raise
+            raise Refusal(str(error), 404, "model_not_found") from None
+
+    @property
+    def context_length(self) -> int:
+        return self.sampler.engine.info.context_length
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self.sampler.engine.tokenizer is None:
+            raise UserError(f"{self.sampler.engine.info.name} has no tokenizer, so only the Tinker API can sample it")
+        return self.sampler.engine.tokenizer
+
+    @property
+    def template(self) -> ChatTemplate:
+        """Slow the first time."""
+        if self.tokenizer not in _templates:
+            _templates[self.tokenizer] = ChatTemplate(self.tokenizer)
+        return _templates[self.tokenizer]
+
+    async def sample(self, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
+        return await self.sessions.sample(self.sampler, request, watch)
+
+    async def length(self, request: SampleRequest) -> int:
+        """The tokens in its prompt. What an image takes is known only to the backend."""
+        if not request.images:
+            return len(request.prompt)
+        # Scores have a row for each token, and the sample that follows finds the prompt in the cache.
+        scoring = PromptScoring(logprobs=True, last_n=1)
+        result = await self.sample(SampleRequest(request.prompt, SamplingParams(1), 1, 0, scoring, request.images))
+        assert result.prompt.logprobs is not None
+        return len(result.prompt.logprobs)
+
+    def check_room(self, prompt_tokens: int, reply_tokens: int) -> None:
+        """Harnesses shorten their history when they see this code, or these opening words."""
+        if prompt_tokens + reply_tokens > self.context_length:
+            message = (
+                f"This model's maximum context length is {self.context_length} tokens, "
+                f"but the prompt has {prompt_tokens} and the reply needs room for {reply_tokens}"
+            )
+            raise Refusal(message, 400, "context_length_exceeded")

@@ -1,0 +1,93 @@
+"""Replies that end early, from a sampler that draws one token and then does as the test says."""
+
+import asyncio
+from types import SimpleNamespace
+
+import openai
+import pytest
+import uvicorn
+from fastapi import FastAPI
+
+from tinsmith.backends.torch import load_tokenizer
+from tinsmith.core.errors import UserError
+from tinsmith.core.sampling import DrawnToken
+from tinsmith.core.weights import BaseModelInfo
+from tinsmith.server import listener
+from tinsmith.server.openai import mount_openai
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls `completions`
+
+
+class Stalling:
+    def __init__(self, model_folder):
+        self.tokenizer = load_tokenizer(str(model_folder))
+        self.info = BaseModelInfo("tiny", "llama", 300, 512)
+        self.outcomes = asyncio.Queue()  # of the samples in progress
+
+    async def sampler_for(self, base_model, path):
+        return SimpleNamespace(engine=self)
+
+    async def sample(self, sampler, request, watch=None):
+        if watch:
+            watch(DrawnToken(0, self.tokenizer.encode("x")[0], -1.0, None, None))
+        self.outcomes.put_nowait(outcome := asyncio.Future())
+        return await outcome
+
+
+@pytest.fixture
+def run(model_folder):
+    async def serving(test):
+        app, sessions = FastAPI(), Stalling(model_folder)
+        mount_openai(app, sessions)
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0))
+        with listener.bind("127.0.0.1", 0) as socket:
+            socket.listen()
+            url, served = f"http://127.0.0.1:{socket.getsockname()[1]}/v1", asyncio.create_task(server.serve([socket]))
+            async with openai.AsyncOpenAI(base_url=url, api_key="tml-test") as client, asyncio.timeout(60):
+                await test(client.completions.create, sessions.outcomes, server)
+            server.should_exit = True
+            await served
+
+    return lambda test: asyncio.run(serving(test))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_goes_away_stops_the_sampling(run, stream):
+    async def test(create, outcomes, server):
+        asking = asyncio.create_task(create(model="tiny", prompt=["a", "b"], stream=stream))
+        started = [await outcomes.get(), await outcomes.get()]
+        if stream:
+            async with await asking as chunks:
+                assert (await anext(chunks)).choices[0].text == "x"
+        asking.cancel()
+        await asyncio.wait(started)
+        assert all(outcome.cancelled() for outcome in started)
+
+    run(test)
+
+
+def test_a_fault_is_not_retried_gives_nothing_away_and_stops_the_other_prompts(run):
+    async def test(create, outcomes, server):
+        asking = asyncio.create_task(create(model="tiny", prompt=["a", "b"]))
+        failing, other = await outcomes.get(), await outcomes.get()
+        failing.set_exception(RuntimeError("secret"))
+        with pytest.raises(openai.APIStatusError, match="internal error") as raised:
+            await asking
+        assert ("secret" in str(raised.value), other.cancelled(), outcomes.empty()) == (False, True, True)
+
+    run(test)
+
+
+@pytest.mark.parametrize("complaint", ["training has diverged", "the server stopped"])
+def test_a_failure_within_a_stream_reaches_the_client(run, complaint):
+    async def test(create, outcomes, server):
+        chunks = await create(model="tiny", prompt="a", stream=True)
+        assert (await anext(chunks)).choices[0].text == "x"
+        if complaint == "the server stopped":
+            server.should_exit = True
+        else:
+            (await outcomes.get()).set_exception(UserError(complaint))
+        with pytest.raises(openai.APIError, match=complaint):
+            await anext(chunks)
+
+    run(test)
