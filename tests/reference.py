@@ -1,29 +1,56 @@
 """The plain computation that ours must equal: `transformers` and PEFT, one sequence at a time."""
 
+import os
 import warnings
 
 import numpy as np
 import peft
+import pytest
 import torch
+import transformers
+
+
+def pretrained(name, auto=transformers.AutoModelForCausalLM):
+    try:
+        return auto.from_pretrained(name, dtype="float32")
+    except OSError as error:
+        if os.environ.get("CI") == "true":
+            raise
+        pytest.skip(f"cannot download {name}: {error}")
 
 
 def with_adapter(model, weights):
-    modules = sorted({name.rpartition(".lora_")[0] for name in weights.tensors})
-    config = peft.LoraConfig(r=weights.spec.rank, lora_alpha=32, target_modules=modules)
+    stacks = sorted(name for name in weights.modules if weights.tensors[f"{name}.lora_A.weight"].ndim == 3)
+    layers = sorted(weights.modules - set(stacks))
+    config = peft.LoraConfig(r=weights.spec.rank, lora_alpha=32, target_modules=layers, target_parameters=stacks)
+    model.config.model_type, kind = "", model.config.model_type  # or PEFT guesses that MLP names are meant for experts
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about tied embeddings, and GPT-2's transposed layers
         adapted = peft.get_peft_model(model, config).eval()
+    model.config.model_type = kind
     for name, parameter in lora_parameters(adapted).items():
-        parameter.data.copy_(torch.from_numpy(weights.tensors[name]))
+        parameter.data.copy_(torch.from_numpy(as_peft(name, weights.tensors[name])))
     return adapted
 
 
+def as_peft(name, array):
+    """PEFT keeps the factors of a stack of experts in two dimensions."""
+    if array.ndim == 2:
+        return array
+    return (
+        array.reshape(-1, array.shape[2]) if "lora_A" in name else array.transpose(1, 2, 0).reshape(array.shape[1], -1)
+    )
+
+
 def lora_parameters(model):
-    return {
-        name.removeprefix("base_model.model.").replace(".default", ""): parameter
-        for name, parameter in model.named_parameters()
-        if "lora_" in name
-    }
+    found = {}
+    for path, module in model.named_modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            name = path.removeprefix("base_model.model.").replace(".base_layer", "")
+            name += f".{module.parameter_name}" if hasattr(module, "parameter_name") else ""
+            found[f"{name}.lora_A.weight"] = module.lora_A.default.weight
+            found[f"{name}.lora_B.weight"] = module.lora_B.default.weight
+    return found
 
 
 def distribution(model, tokens):

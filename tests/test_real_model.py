@@ -23,12 +23,7 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.fixture
 def plain():
-    try:
-        return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
-    except OSError as error:
-        if os.environ.get("CI") == "true":
-            raise
-        pytest.skip(f"cannot download {MODEL}: {error}")
+    return reference.pretrained(MODEL)
 
 
 def chat(question):
@@ -37,11 +32,13 @@ def chat(question):
     return tokenizer, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
-@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
-def test_sampler_trainer_and_peft_agree(plain, tmp_path):
-    _, prompt = chat("Describe how a kettle works, step by step.")
-    with serving.serve(MODEL, tmp_path) as server, server.connect() as service:
-        trainer = service.create_lora_training_client(MODEL, seed=0).result()
+@pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers|fan_in_fan_out)")
+@pytest.mark.parametrize("name", [MODEL, "openai-community/gpt2"])
+def test_sampler_trainer_and_peft_agree(name, tmp_path):
+    plain = reference.pretrained(name)
+    prompt = transformers.AutoTokenizer.from_pretrained(name).encode("Here is how a kettle works, step by step.")
+    with serving.serve(name, tmp_path) as server, server.connect() as service:
+        trainer = service.create_lora_training_client(name, seed=0).result()
         sdk.train(trainer, 2, prompt, learning_rate=1e-4)
         path = trainer.save_weights_for_sampler("moved").result().path
         sampler = service.create_sampling_client(model_path=path).result()

@@ -1,5 +1,8 @@
 """Tiny random models, a tokenizer for them, and data to feed them."""
 
+import copy
+import io
+
 import numpy as np
 import tokenizers
 import torch
@@ -11,14 +14,46 @@ VOCABULARY = 300
 CONTEXT = 512
 EOS = 0
 
-FAMILIES = {
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+_ROUTED = {"n_routed_experts": 4, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+_SLIDING = {"head_dim": 16, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+_LINEAR = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+FAST_FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama-wide": ("llama", {"hidden_size": 256, "intermediate_size": 320}),  # large enough for oneDNN
+    "llama3": ("llama", {"rope_parameters": _LLAMA_3_ROPE}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 6, **_EXPERTS}),
+    "deepseek_v3": ("deepseek_v3", _EXPERTS | _LATENT | _ROUTED),
+    "gemma3": ("gemma3_text", _SLIDING),
     "mistral": ("mistral", {"sliding_window": 7}),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, **_SLIDING}),
     "gpt2": ("gpt2", {}),
+    "granite": ("granite", {"logits_scaling": 4.0}),
 }
+GENERAL_FAMILIES = {
+    "qwen3_5": ("qwen3_5_text", _LINEAR),
+    "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **_SLIDING}),
+}
+FAMILIES = FAST_FAMILIES | GENERAL_FAMILIES
 
 
 def model(family="llama", **overrides):
@@ -37,13 +72,45 @@ def model(family="llama", **overrides):
         "pad_token_id": None,
     }
     torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(shape | settings | overrides))
     made = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **shape | settings | overrides)
+        config, attn_implementation="eager" if kind == "gemma2" else None
     )
     for name, parameter in made.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
+        elif name.endswith("sinks"):
+            torch.nn.init.normal_(parameter, mean=1)
     return made.eval()
+
+
+def save_vision_model(folder):
+    """A tiny SmolVLM with its processor. An image is cut into tiles of 32 pixels, and each takes 4 tokens."""
+    text = model().config.to_dict() | {"vocab_size": VOCABULARY + 10, "tie_word_embeddings": False}
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    words = tokenizer()
+    words.add_special_tokens({"pad_token": "<|end|>"})
+    processor = transformers.Idefics3Processor(transformers.Idefics3ImageProcessorPil(**sizes), words, image_seq_len=4)
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Idefics3Config(
+        text_config=text,
+        vision_config=tower | {"image_size": 32, "patch_size": 8},
+        image_token_id=processor.image_token_id,
+        pad_token_id=EOS,
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def picture(seed, size=(64, 32), kind="PNG"):
+    import PIL.Image
+
+    file = io.BytesIO()
+    PIL.Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)).save(
+        file, kind
+    )
+    return file.getvalue()
 
 
 def tokenizer():

@@ -60,19 +60,41 @@ def test_a_folder_that_cannot_be_loaded_whole_and_safely_is_refused(model_folder
         load_model(str(folder))
 
 
-@pytest.mark.parametrize(
-    ("family", "settings", "reason"),
-    [
-        ("gemma2", {}, "soft-caps its logits"),
-        ("gemma2", {"final_logit_softcapping": None}, "soft-capped attention"),
-        ("granite", {"logits_scaling": 4.0}, "differ from its own"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv layers"),
-        ("bloom", {}, "is not supported"),
-    ],
-)
-def test_a_model_that_packing_would_change_is_refused(family, settings, reason):
-    with pytest.raises(UserError, match=reason):
-        adopt(tiny.model(family, **settings), family)
+@pytest.mark.parametrize(("family", "reason"), [("bert", "differ from its own"), ("openai-gpt", "keeps no cache")])
+def test_a_model_that_we_would_run_wrongly_is_refused(family, reason):
+    with pytest.raises(UserError, match=f"is not supported: .*{reason}"):
+        adopt(tiny.model(family), family)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_general_path_is_taken_only_where_it_is_needed_and_is_named_in_the_log(family, caplog):
+    fast = family in tiny.FAST_FAMILIES
+    assert adopt(tiny.model(family), family).is_packed == fast
+    assert ("takes the general path" not in caplog.text) == fast
+
+
+def test_experts_in_mxfp4_are_unpacked_and_other_quantised_models_are_refused(tmp_path):
+    tiny.model("gpt_oss").save_pretrained(tmp_path)
+    tensors, rng = load_file(tmp_path / "model.safetensors"), torch.Generator().manual_seed(0)
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    unpacked = {}
+    for name in [name for name in tensors if name.endswith("_proj") and ".experts." in name]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), generator=rng)
+        tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8)
+        tensors[f"{name}_scales"] = torch.full(codes.shape[:3], 127 - 5, dtype=torch.uint8)
+        unpacked[name] = levels[codes].flatten(2).mT / 2**5
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    config = json.loads((tmp_path / "config.json").read_text())
+
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+    loaded = load_model(str(tmp_path), "cpu").parameters.originals
+    assert len(unpacked) == 4
+    for name, expected in unpacked.items():
+        torch.testing.assert_close(loaded[name].data, expected, rtol=0, atol=0)
+    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
+    with pytest.raises(UserError, match="quantised with awq"):
+        load_model(str(tmp_path))
 
 
 def test_a_window_that_the_attention_is_not_told_of_limits_the_context():
@@ -81,7 +103,7 @@ def test_a_window_that_the_attention_is_not_told_of_limits_the_context():
 
 
 def test_experts_are_never_silently_left_out_of_an_adapter():
-    experts = tiny.model("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    experts = tiny.model("llama4_text", num_local_experts=2, head_dim=16, intermediate_size_mlp=32)
     trainer = TorchBackend(adopt(experts, "experts"), TorchSettings())
     with pytest.raises(UserError, match="train_mlp is not offered"):
         trainer.create("a", ModelSpec())

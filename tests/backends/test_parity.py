@@ -31,7 +31,7 @@ def assert_matches_peft(family, device, data, **targets):
         np.testing.assert_allclose(logprobs, expected.detach().cpu(), rtol=0, atol=1e-4, strict=True)
     loss, expected = peft_gradient(plain, data)
     assert result.metrics["loss:sum"] == pytest.approx(loss, abs=1e-3)
-    assert_same_tensors(gradient, expected, 1e-4)
+    assert_same_tensors({name: reference.as_peft(name, each) for name, each in gradient.items()}, expected, 1e-4)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

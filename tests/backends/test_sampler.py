@@ -7,8 +7,10 @@ import torch
 from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import random_weights, sample_all
+from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
+from tinsmith.core.weights import InFlight
 
 PROMPT = np.arange(1, 41)
 
@@ -16,6 +18,11 @@ PROMPT = np.arange(1, 41)
 @pytest.fixture
 def model(device):
     return driving.base("llama", device)
+
+
+@pytest.fixture(params=["llama", "qwen3_5"])
+def either_path(request, device):
+    return driving.base(request.param, device)
 
 
 def request(prompt=PROMPT, count=1, max_tokens=12, **params):
@@ -66,8 +73,9 @@ def test_zero_temperature_is_greedy_generation(model, device):
     assert tokens_of(result) == expected[:, len(PROMPT) :].tolist()
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(model, seed):
+@pytest.mark.parametrize(("family", "seed"), [*(("llama", seed) for seed in range(5)), ("qwen3_5", 0)])
+def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, seed, device):
+    model = driving.base(family, device)
     rng, versions = np.random.default_rng(seed), [None, random_weights(model)]
     asked = [
         (versions[rng.integers(2)], request(prompt[:50], int(rng.integers(1, 4)), 35, seed=index, top_k=50 + index))
@@ -84,8 +92,8 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(model, s
     assert cramped.scheduler.preemptions
 
 
-def test_the_token_that_stops_a_sample_is_kept(model):
-    running = driving.sampler(model)
+def test_the_token_that_stops_a_sample_is_kept(either_path):
+    running = driving.sampler(either_path)
     (free,) = sample_all(running, (None, request(count=8, max_tokens=200, temperature=5)))
     stopped, at_eos = sample_all(
         running,
@@ -101,7 +109,8 @@ def test_the_token_that_stops_a_sample_is_kept(model):
 
 
 @pytest.mark.parametrize("last_n", [None, 1, 70])
-def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(model, device, last_n):
+def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(either_path, device, last_n):
+    model = either_path
     rng, weights = np.random.default_rng(0), random_weights(model)
     prompt, targets = tiny.tokens(rng, 150), rng.integers(-1, 4, (149, 2))
     running = driving.sampler(model, prefill_tokens=100)
@@ -111,9 +120,11 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(model, 
     first, second = sample_all(running, *((weights, each) for each in asked))
 
     with torch.no_grad():
-        exact = reference.distribution(reference.with_adapter(tiny.model().to(device), weights), prompt).cpu()
+        exact = reference.distribution(
+            reference.with_adapter(tiny.model(model.info.name).to(device), weights), prompt
+        ).cpu()
     start, best = 150 - (last_n or 149), exact.topk(4)
-    assert first.cached_tokens == start - 1
+    assert first.cached_tokens == (start - 1 if model.is_packed else 0)
     assert np.isnan(first.prompt.logprobs[:start]).all()
     assert np.isnan(first.prompt.top.logprobs[:start]).all()
     np.testing.assert_allclose(first.prompt.logprobs[start:], exact[range(start - 1, 149), prompt[start:]], atol=1e-4)
@@ -140,7 +151,7 @@ def test_diverged_weights_fail_their_own_request_only(model):
 def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch):
     running = driving.sampler(model)
     with monkeypatch.context() as patch:
-        patch.setattr(model, "hidden", lambda *args: 1 / 0)
+        patch.setattr(model, "packed_hidden", lambda *args: 1 / 0)
         assert isinstance(sample_all(running, (None, request(count=3)))[0], ZeroDivisionError)
     (result,) = sample_all(running, (None, request(count=3)))
     assert result.cached_tokens == 0
@@ -155,4 +166,33 @@ def test_the_cache_of_a_version_goes_when_the_version_does(model):
             sample_all(running, (random_weights(model, seed), request(max_tokens=1)))
     finally:
         gc.enable()
-    assert running.capacity - running._cache.free == len(PROMPT)
+    assert running.capacity - running._cache.slots.free == len(PROMPT)
+
+
+def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(either_path, device):
+    old, new = random_weights(either_path, 1), random_weights(either_path, 2)
+    running, policy, seen = driving.sampler(either_path), InFlight(old), []
+    running.add(0, policy, request(count=2), seen.append)
+    while len(seen) < 10:
+        running.step()
+    policy.latest = new
+    while not (outcomes := running.step()):
+        pass
+
+    plain = [reference.with_adapter(tiny.model(either_path.info.name).to(device), each) for each in (old, new)]
+    for index, sample in enumerate(outcomes[0].samples):
+        before, after = (reference.continuation_logprobs(each, PROMPT, sample.tokens) for each in plain)
+        assert sample.versions.tolist() == [old.version] * 5 + [new.version] * 7
+        np.testing.assert_allclose(sample.logprobs, [*before[:5], *after[5:]], rtol=0, atol=1e-4)
+        watched = [(drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample == index]
+        assert watched == list(zip(sample.tokens, [None] * 11 + ["length"], strict=True))
+
+
+def test_a_state_space_model_that_cannot_take_a_prompt_in_parts_gets_it_whole():
+    model = adopt(tiny.model("mamba", max_position_embeddings=None), "")
+    weights, prompt = random_weights(model, train_mlp=False), np.arange(600) % 200
+    (result,) = sample_all(driving.sampler(model), (weights, request(prompt, 2, 3)))
+    plain = reference.with_adapter(tiny.model("mamba"), weights)
+    for sample in result.samples:
+        expected = reference.continuation_logprobs(plain, prompt, sample.tokens)
+        np.testing.assert_allclose(sample.logprobs, expected, rtol=0, atol=1e-4)

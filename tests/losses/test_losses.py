@@ -77,3 +77,11 @@ def test_an_unbounded_ratio_adds_nothing_where_the_advantage_is_zero():
 def test_what_cannot_be_honoured_is_refused_by_name(name, config, message):
     with pytest.raises(UserError, match=message):
         resolve_loss(LossSpec(name, config))
+
+
+def test_the_value_loss_takes_the_worse_of_the_plain_and_the_clipped_error():
+    """The old values are 0, so the new ones are clipped to 0.2, 0.2, 0.1 and -0.2."""
+    inputs = {"values": [0.0] * 4, "returns": [1.0, 0.0, 1.0, 5.0], "weights": [1.0, 2.0, 1.0, 0.0]}
+    loss, gradient = evaluate("ppo_critic", inputs, p=[0.5, 0.5, 0.1, -1.0])
+    assert loss == pytest.approx(0.5 * (0.8**2 + 2 * 0.5**2 + 0.9**2))
+    assert gradient == pytest.approx([0, 1.0, -0.9, 0])

@@ -19,10 +19,11 @@ _MIN_EPS = 1e-20  # any smaller, and a gradient whose square underflows in fp32 
 
 
 def check_spec(spec: ModelSpec) -> None:
-    if spec.rank == 0:
-        raise UserError("rank 0 asks for full fine-tuning, which is not offered")
-    _check_range("rank", spec.rank, 1, limits.MAX_RANK)
-    if not (spec.train_attn or spec.train_mlp or spec.train_unembed):
+    _check_range("rank", spec.rank, 0, limits.MAX_RANK)
+    groups = spec.train_attn, spec.train_mlp, spec.train_unembed
+    if not spec.is_lora and not all(groups):
+        raise UserError("rank 0 trains every weight, so train_attn, train_mlp and train_unembed must all be true")
+    if not any(groups):
         raise UserError("at least one of train_attn, train_mlp and train_unembed must be true")
 
 
@@ -38,6 +39,8 @@ def check_adam(params: AdamParams) -> None:
 
 def checked_data(data: Iterable[Datum], loss: Loss, spec: ModelSpec, backend: Backend) -> list[Datum]:
     """A copy with ids in int64, all else in float32, and each image's tokens in their place."""
+    if loss.reads == "values" and not spec.value_head:
+        raise UserError('this loss needs a value head: create the model with user_metadata={"role": "critic"}')
     checked = []
     for index, datum in enumerate(data):
         try:

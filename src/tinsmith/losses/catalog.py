@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError, refuse_unknown
@@ -17,18 +18,19 @@ class Loss:
     config: Config = field(default_factory=dict)
     required: tuple[str, ...] = ("target_tokens", "logprobs", "advantages")
     optional: tuple[str, ...] = ("weights",)
+    reads: Literal["logprobs", "values"] = "logprobs"  # the model's output that it is a function of
     many_targets: bool = False  # whether the inputs may be [T, K]
     notice: str | None = None  # logged on first use
     metrics: Mapping[str, float] = field(default_factory=dict)  # added to every reply
 
-    def __call__(self, ops: Ops, logprobs: Tensor, inputs: Inputs) -> Tensor:
+    def __call__(self, ops: Ops, output: Tensor, inputs: Inputs) -> Tensor:
         """One sequence's loss: a sum, never a mean. `weights` scales each position's part of it."""
         if "weights" not in inputs:
-            return self.formula(ops, logprobs, inputs, self.config).sum()
+            return self.formula(ops, output, inputs, self.config).sum()
         kept = inputs["weights"] != 0
         if "advantages" in inputs:
             inputs = {**inputs, "advantages": ops.where(kept, inputs["advantages"], 0.0)}
-        return (ops.where(kept, self.formula(ops, logprobs, inputs, self.config), 0.0) * inputs["weights"]).sum()
+        return (ops.where(kept, self.formula(ops, output, inputs, self.config), 0.0) * inputs["weights"]).sum()
 
 
 def _clip(low: float, high: float) -> Config:
@@ -42,6 +44,9 @@ _LOSSES = {
     "cispo": Loss(formulas.cispo, _clip(0.0, 4.0)),
     "dro": Loss(formulas.dro, {"beta": 0.05}),
     "gspo": Loss(formulas.gspo, _clip(1 - 3e-4, 1 + 4e-4), optional=("weights", "sequence_ratio_mask")),
+    "ppo_critic": Loss(
+        formulas.ppo_critic, {"value_clip": 0.2}, ("target_tokens", "values", "returns"), reads="values"
+    ),
     "stable_reinforce": Loss(
         formulas.stable_reinforce,
         {"clip_high_threshold": 2.0, "kl_coeff": 0.0},

@@ -56,6 +56,13 @@ def stable_reinforce(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Ten
     return loss + 0.5 * config["kl_coeff"] * drift**2
 
 
+def ppo_critic(ops: Ops, values: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    """The squared error, with no reward for moving further than `value_clip` from the old values."""
+    old, reach = inputs["values"], config["value_clip"]
+    error, clipped = values - inputs["returns"], old + ops.clip(values - old, -reach, reach) - inputs["returns"]
+    return 0.5 * ops.where(error**2 >= clipped**2, error, clipped) ** 2
+
+
 def _surrogate(ops: Ops, log_ratio: Tensor, advantages: Tensor) -> Tensor:
     # Masked before the exponential: afterwards, an overflow times zero would be NaN in the gradient.
     return -ops.exp(ops.where(advantages != 0, log_ratio, 0.0)) * advantages

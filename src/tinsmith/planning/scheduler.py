@@ -44,6 +44,10 @@ class Lane(Generic[Owner]):
     def tokens(self) -> Array:
         return np.concatenate([self.prompt, np.array(self.generated, np.int64)])
 
+    def part(self, start: int, stop: int) -> list[int]:
+        offset = len(self.prompt)
+        return [*self.prompt[start:stop].tolist(), *self.generated[max(start - offset, 0) : max(stop - offset, 0)]]
+
 
 @dataclass(frozen=True, eq=False)
 class Chunk(Generic[Owner]):

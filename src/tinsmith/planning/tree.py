@@ -52,7 +52,7 @@ def common_prefix(a: Array, b: Array) -> int:
 def plan_packs(sequences: Sequence[Array], budget: int) -> Iterator[Pack]:
     """Packs of at most `budget` nodes. Only a sequence longer than half the budget can make one larger."""
     # Sorted, each sequence shares the most with the one before it, and the new tokens come in depth-first order.
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     lengths = [len(sequences[i]) for i in order]
     shared = [0] + [common_prefix(sequences[a], sequences[b]) for a, b in itertools.pairwise(order)]
     start = 0

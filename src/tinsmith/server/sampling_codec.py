@@ -1,9 +1,12 @@
 """Sampling requests and results, between the wire and `core`."""
 
+import base64
+
 import numpy as np
 from tinker.proto import tinker_public_pb2 as pb
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.images import Image
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SampleResult, SamplingParams, ScoredTokens
 from tinsmith.core.training import Array
 from tinsmith.server import schemas, tensors
@@ -13,10 +16,7 @@ _STOP_REASONS = {"stop": pb.STOP_REASON_STOP, "length": pb.STOP_REASON_LENGTH}
 
 
 def decode_sample(body: schemas.Sample) -> SampleRequest:
-    for chunk in body.prompt.chunks:
-        if chunk.type != "encoded_text":
-            raise UserError(f"prompt: {chunk.type} chunks are not offered")
-    prompt = np.array([token for chunk in body.prompt.chunks for token in chunk.tokens], np.int64)
+    prompt, images = _decode_prompt(body.prompt)
     given = body.sampling_params
     stops = [given.stop] if isinstance(given.stop, str) else given.stop or []
     params = SamplingParams(
@@ -32,7 +32,7 @@ def decode_sample(body: schemas.Sample) -> SampleRequest:
         targets=_decode_targets(body.target_prompt_logprobs) if body.target_prompt_logprobs else None,
         draws=body.prompt_alt_tokens_k,
     )
-    return SampleRequest(prompt, params, body.num_samples, body.topk_sample_logprobs, scoring)
+    return SampleRequest(prompt, params, body.num_samples, body.topk_sample_logprobs, scoring, images)
 
 
 def encode_sample(result: SampleResult, body: schemas.Sample) -> bytes:
@@ -53,6 +53,22 @@ def encode_sample(result: SampleResult, body: schemas.Sample) -> bytes:
         response.prompt_alt_tokens.tokens.CopyFrom(tensors.to_proto(prompt.draws.tokens))
         response.prompt_alt_tokens.logprobs.CopyFrom(tensors.to_proto(prompt.draws.logprobs))
     return bytes(response.SerializeToString())
+
+
+def _decode_prompt(prompt: schemas.ModelInput) -> tuple[Array, list[Image]]:
+    tokens: list[int] = []
+    images = []
+    for chunk in prompt.chunks:
+        if chunk.type == "encoded_text":
+            tokens += chunk.tokens
+        elif chunk.type == "image":
+            try:
+                images.append(Image(len(tokens), base64.b64decode(chunk.data or ""), chunk.expected_tokens))
+            except ValueError:
+                raise UserError(f"prompt: image {len(images)}: its data is not base64") from None
+        else:
+            raise UserError(f"prompt: {chunk.type} chunks are not offered")
+    return np.array(tokens, np.int64), images
 
 
 def _decode_targets(tensor: schemas.IdTensor) -> Array:

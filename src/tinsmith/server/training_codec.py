@@ -12,7 +12,8 @@ from tinker.proto import tinker_public_pb2 as pb
 
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError, refuse_unknown
-from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.images import Image
+from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.server import tensors
 
 
@@ -49,27 +50,39 @@ def decode_data(request: pb.ForwardBackwardRequest) -> Iterator[Datum]:
 def _decode_datum(datum: pb.Datum) -> Datum:
     if datum.head_loss_fn_inputs:
         raise UserError("head_loss_fn_inputs is not offered")
-    parts = [np.empty(0, np.int32)]
+    parts, images = [np.empty(0, np.int32)], []
     for chunk in datum.model_input:
-        if not chunk.HasField("encoded_text"):
+        if chunk.HasField("encoded_text"):
+            parts.append(tensors.from_bytes("model_input", chunk.encoded_text.tokens, "<i4"))
+        elif not chunk.HasField("image"):
             raise UserError(f"model_input: {chunk.WhichOneof('chunk') or 'empty'} chunks are not offered")
-        parts.append(tensors.from_bytes("model_input", chunk.encoded_text.tokens, "<i4"))
+        elif chunk.image.HasField("override_dimensions"):
+            raise UserError("model_input: an image's override_dimensions is not offered; resize the image instead")
+        else:
+            expected = chunk.image.expected_tokens if chunk.image.HasField("expected_tokens") else None
+            images.append(Image(sum(map(len, parts)), chunk.image.data, expected))
     inputs = {name: tensors.from_proto(name, tensor) for name, tensor in datum.loss_fn_inputs.items()}
-    return Datum(np.concatenate(parts), inputs)
+    return Datum(np.concatenate(parts), inputs, images)
 
 
 def encode_pass(result: PassResult) -> bytes:
     output = pb.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics=result.metrics)
-    for trailing_shape, run in itertools.groupby(result.logprobs, key=lambda array: array.shape[1:]):
-        parts = [tensors.to_bytes(array, "<f4") for array in run]
-        logprobs = pb.BatchedTensor(
-            data=b"".join(parts),
-            offsets=tensors.to_bytes(np.cumsum([0, *map(len, parts)]), "<i8"),
-            dtype=pb.DTYPE_FLOAT32,
-            trailing_shape=trailing_shape,
-        )
-        output.loss_fn_outputs.add(fields={"logprobs": logprobs}, num_datums=len(parts))
+    fields = {"logprobs": result.logprobs} | ({"values": result.values} if result.values else {})
+    for _, run in itertools.groupby(range(len(result.logprobs)), key=lambda index: result.logprobs[index].shape[1:]):
+        indices = list(run)
+        batched = {name: _batched([arrays[index] for index in indices]) for name, arrays in fields.items()}
+        output.loss_fn_outputs.add(fields=batched, num_datums=len(indices))
     return bytes(output.SerializeToString())
+
+
+def _batched(arrays: list[Array]) -> pb.BatchedTensor:
+    parts = [tensors.to_bytes(array, "<f4") for array in arrays]
+    return pb.BatchedTensor(
+        data=b"".join(parts),
+        offsets=tensors.to_bytes(np.cumsum([0, *map(len, parts)]), "<i8"),
+        dtype=pb.DTYPE_FLOAT32,
+        trailing_shape=arrays[0].shape[1:],
+    )
 
 
 def check_optimizer(config: Mapping[str, Any] | None) -> None:

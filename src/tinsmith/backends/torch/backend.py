@@ -1,13 +1,17 @@
 """The PyTorch `Backend`: runs a request's passes one pack at a time."""
 
+import math
 from collections.abc import Generator, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from tinsmith.backends.torch.adapter import Adapter, Layout
+from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.device import free_memory, zeros_like
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
+from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.torch.tenant import Tenant, bytes_in_training
@@ -18,6 +22,7 @@ from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResul
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.losses import Loss, resolve_loss
 from tinsmith.losses.formulas import Ops
+from tinsmith.planning.padding import Batch, plan_batches
 from tinsmith.planning.tree import Pack, plan_packs
 
 _OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
@@ -36,7 +41,9 @@ class TorchBackend:
         return self._model.info
 
     def image_tokens(self, image: bytes) -> Array:
-        raise UserError(f"{self.info.name} takes no images")
+        if self._model.vision is None:
+            raise UserError(f"{self.info.name} takes no images, because {self._model.why_no_images}")
+        return self._model.vision.tokens(image)
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
         self._tenants[model_id] = Tenant(self._layout(spec), self._model.device)
@@ -52,21 +59,24 @@ class TorchBackend:
     ) -> Generator[None, None, PassResult]:
         tenant, formula = self._tenants[model_id], resolve_loss(loss)
         gradient = zeros_like(tenant.weights) if backward else None
-        adapter = tenant.layout.adapter(tenant.weights.to(self._model.dtype), gradient)
+        adapter = tenant.layout.for_training(tenant.weights, gradient)
         routing = Routing([(ALL_ROWS, adapter)])
-        logprobs: dict[int, Array] = {}
+        outputs: dict[int, dict[str, Array]] = {}
         total = 0.0
-        for pack in plan_packs([datum.tokens for datum in data], self._budget()):
-            if logprobs:
+        plan = plan_packs if self._model.is_packed else plan_batches
+        for pack in plan([datum.tokens for datum in data], self._budget()):
+            if outputs:
                 yield
             recompute = backward and self._must_recompute(pack)
             with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=recompute, pause=pause):
-                values, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, formula)
-            logprobs.update(zip(pack.members, values, strict=True))
+                found, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, formula)
+            outputs.update(zip(pack.members, found, strict=True))
             total += pack_loss
         if gradient is not None:
             tenant.add_gradient(gradient)
-        return PassResult([logprobs[index] for index in range(len(data))], {"loss:sum": total, **formula.metrics})
+        ordered = [outputs[index] for index in range(len(data))]
+        values = [each["values"] for each in ordered] if adapter.value_head else None
+        return PassResult([each["logprobs"] for each in ordered], {"loss:sum": total, **formula.metrics}, values)
 
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         return self._tenants[model_id].step(params)
@@ -74,33 +84,57 @@ class TorchBackend:
     def export(self, model_id: str, *, optimizer: bool, gradient: bool = False) -> ModelState:
         return self._tenants[model_id].export(optimizer=optimizer, gradient=gradient)
 
-    def _run_pack(self, pack: Pack, data: list[Datum], adapter: Adapter, loss: Loss) -> tuple[list[Array], float]:
-        model = self._model
-        targets = [datum.inputs["target_tokens"] for datum in data]
-        rows = [np.repeat(path, ids.size // len(path)) for path, ids in zip(pack.paths, targets, strict=True)]
-        hidden = model.hidden(pack.tokens, pack.positions, TreeAttention(pack, model.device))
-        flat_targets = np.concatenate([ids.ravel() for ids in targets], dtype=np.int64)
-        flat = model.head.logprobs(hidden, adapter, model.tensor(np.concatenate(rows)), model.tensor(flat_targets))
-
+    def _run_pack(
+        self, pack: Pack | Batch, data: list[Datum], adapter: Adapter, loss: Loss
+    ) -> tuple[list[dict[str, Array]], float]:
+        """Each datum's outputs, and the sum of their losses."""
+        flats = self._outputs(pack, data, adapter)
         # Losses are many small operations, which the CPU does faster than a GPU can launch them.
-        leaf = flat.detach().cpu().requires_grad_(flat.requires_grad)
-        parts = [part.view(ids.shape) for part, ids in zip(leaf.split(list(map(len, rows))), targets, strict=True)]
+        leaves = {name: flat.detach().cpu() for name, flat in flats.items()}
+        flat, leaf = flats[loss.reads], leaves[loss.reads]
+        leaf.requires_grad_(flat.requires_grad)
+        shapes = {
+            "logprobs": [datum.inputs["target_tokens"].shape for datum in data],
+            "values": [datum.tokens.shape for datum in data],
+        }
+        parts = {name: _cut(each, shapes[name]) for name, each in leaves.items()}
         inputs = ({name: torch.tensor(array) for name, array in datum.inputs.items()} for datum in data)
-        total = torch.stack([loss(_OPS, p, arrays) for p, arrays in zip(parts, inputs, strict=True)]).double().sum()
+        losses = [loss(_OPS, output, arrays) for output, arrays in zip(parts[loss.reads], inputs, strict=True)]
+        total = torch.stack(losses).double().sum()
         if flat.requires_grad:
             (slope,) = torch.autograd.grad(total, leaf)
             if slope.any():
-                flat.backward(slope.to(model.device))
-        return [part.detach().numpy() for part in parts], total.item()
+                flat.backward(slope.to(flat.device))
+        outputs = [{name: each[index].detach().numpy() for name, each in parts.items()} for index in range(len(data))]
+        return outputs, total.item()
+
+    def _outputs(self, pack: Pack | Batch, data: list[Datum], adapter: Adapter) -> dict[str, Tensor]:
+        """All that a loss can read, with the data end to end."""
+        model, images = self._model, [image for datum in data for image in datum.images]
+        if isinstance(pack, Pack):
+            hidden = model.packed_hidden(pack.tokens, pack.positions, TreeAttention(pack, model.device), images)
+        else:
+            hidden = model.batch_hidden(pack.tokens, images)
+        targets = [datum.inputs["target_tokens"] for datum in data]
+        rows = np.concatenate(
+            [path.repeat(ids.size // len(path)) for path, ids in zip(pack.paths, targets, strict=True)]
+        )
+        flat_targets = np.concatenate([ids.ravel() for ids in targets], dtype=np.int64)
+        outputs = {"logprobs": model.head.logprobs(hidden, adapter, model.tensor(rows), model.tensor(flat_targets))}
+        if adapter.value_head:
+            values = functional.linear(hidden.float(), *adapter.value_head)
+            outputs["values"] = values[model.tensor(np.concatenate(pack.paths)), 0]
+        return outputs
 
     def _layout(self, spec: ModelSpec) -> Layout:
-        layout = Layout(spec, self._model.targets)
+        layout = Layout(spec, self._model)
         promised = sum(tenant.bytes_to_come for tenant in self._tenants.values())
         needed, free = bytes_in_training(layout), max(_USABLE_SHARE * free_memory(self._model.device) - promised, 0)
         if needed > free:
+            what, remedy = (f"rank {spec.rank}", "Lower the rank") if spec.is_lora else ("full fine-tuning", "Use LoRA")
             raise OutOfRoomError(
-                f"rank {spec.rank} needs {needed / 1e9:.1f} GB to train, but the server has "
-                f"{free / 1e9:.1f} GB to spare. Lower the rank, or close clients that are done."
+                f"{what} needs {needed / 1e9:.1f} GB to train, but the server has "
+                f"{free / 1e9:.1f} GB to spare. {remedy}, or close clients that are done."
             )
         return layout
 
@@ -114,9 +148,13 @@ class TorchBackend:
             budget //= 2
         return budget
 
-    def _must_recompute(self, pack: Pack) -> bool:
+    def _must_recompute(self, pack: Pack | Batch) -> bool:
         setting = self._settings.gradient_checkpointing
-        return not self._fits(len(pack.tokens)) if setting == "auto" else setting
+        return not self._fits(pack.tokens.size) if setting == "auto" else setting
 
     def _fits(self, tokens: int) -> bool:
         return tokens * self._model.activation_bytes <= _USABLE_SHARE * free_memory(self._model.device)
+
+
+def _cut(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    return [part.view(shape) for part, shape in zip(flat.split(list(map(math.prod, shapes))), shapes, strict=True)]

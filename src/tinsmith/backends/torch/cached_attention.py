@@ -6,9 +6,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from tinsmith.backends.torch.attention import additive_mask
+from tinsmith.backends.torch.attention import Options, additive_mask, attend
 from tinsmith.planning.reads import Read, Span, plan_reads
 
 # For each attention layer, its keys and its values: [slots, heads, width].
@@ -31,24 +30,24 @@ class CachedAttention:
         self._reads = plan_reads(spans)
         self._prepared: dict[tuple[int, int, int | None], list[_Prepared]] = {}
 
-    def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         keys, values = self._pool[layer]
         keys.index_copy_(0, self._written, k)
         values.index_copy_(0, self._written, v)
         (rows, query_heads, width), (_, heads, value_width) = q.shape, v.shape
-        if (kind := (query_heads, heads, window)) not in self._prepared:
+        if (kind := (query_heads, heads, options.window)) not in self._prepared:
             self._prepared[kind] = [_prepare(read, *kind, like=q) for read in self._reads]
 
         q, output = q.reshape(-1, width), q.new_empty(rows * query_heads, value_width)
         for groups, queries, slots, mask in self._prepared[kind]:
-            result = functional.scaled_dot_product_attention(
-                q.index_select(0, queries).view(groups, -1, heads, width).transpose(1, 2),
-                keys.index_select(0, slots).view(groups, -1, heads, width).transpose(1, 2),
-                values.index_select(0, slots).view(groups, -1, heads, value_width).transpose(1, 2),
-                attn_mask=mask,
-                scale=scale,
+            result = attend(
+                q.index_select(0, queries).view(groups, -1, heads, width),
+                keys.index_select(0, slots).view(groups, -1, heads, width),
+                values.index_select(0, slots).view(groups, -1, heads, value_width),
+                mask,
+                options,
             )
-            output.index_copy_(0, queries, result.transpose(1, 2).reshape(-1, value_width))
+            output.index_copy_(0, queries, result.reshape(-1, value_width))
         return output.view(rows, query_heads, value_width)
 
 

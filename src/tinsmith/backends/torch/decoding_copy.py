@@ -25,6 +25,8 @@ class DecodingCopy:
 
     def prepare(self, chunks: Sequence[Chunk[Draft]]) -> Source:
         """Remakes the copy if that looks like paying, and says whether this step can use it."""
+        if (first := chunks[0].lane.owner.job.adapter) and first.parameters:
+            return Source.ORIGINAL
         wanted, adapter = self._best_for([chunk.lane for chunk in chunks])
         self._age += 1
         if wanted != self._version and self._age >= _PAYBACK_STEPS:

@@ -1,7 +1,8 @@
 """A frozen linear layer, and how a batch's rows are routed to their tenants' adapters."""
 
 import enum
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +30,11 @@ class Routing:
     routes: Sequence[tuple[slice, Adapter]] = ()
     source: Source = Source.ORIGINAL
 
+    @functools.cached_property
+    def parameters(self) -> Mapping[str, Tensor]:
+        """Those of a fully fine-tuned tenant, which shares a batch with no other. Otherwise it is empty."""
+        return self.routes[0][1].parameters if self.routes else {}
+
 
 class Frozen:
     """A linear layer's weight [outputs, inputs] and bias, under its Hugging Face name."""
@@ -42,8 +48,8 @@ class Frozen:
         """Keeps a copy in oneDNN's own layout, with the adapter merged in."""
         if self.can_pack:
             weight = self.weight
-            if adapter and (factors := adapter.factors.get(self.name)):
-                weight = weight.addmm(factors.b, factors.a, alpha=adapter.scale)
+            if adapter and (lora := adapter.lora.get(self.name)):
+                weight = weight.addmm(lora.b, lora.a, alpha=lora.scale)
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
 
     def __call__(self, x: Tensor, routing: Routing) -> Tensor:
@@ -55,7 +61,7 @@ class Frozen:
             if routing.source is Source.MERGED_COPY:
                 return y
         for rows, adapter in routing.routes:
-            if factors := adapter.factors.get(self.name):
+            if lora := adapter.lora.get(self.name):
                 own_x, own_y = (x, y) if rows == ALL_ROWS else (x[rows], y[rows])
-                own_y.addmm_(functional.linear(own_x, factors.a), factors.b.T, alpha=adapter.scale)
+                own_y.addmm_(functional.linear(own_x, lora.a), lora.b.T, alpha=lora.scale)
         return y

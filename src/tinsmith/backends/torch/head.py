@@ -1,85 +1,127 @@
 """The output head. Training goes through the vocabulary a tile at a time, so a pack's logits never exist at once."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.backends.torch.adapter import Adapter, Lora
 from tinsmith.backends.torch.frozen import Frozen, Routing
 from tinsmith.backends.torch.lora import ANCHOR
 from tinsmith.backends.torch.matmul import accumulate, linear
+from tinsmith.backends.torch.parameters import Parameters
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
 
 
 class Head(Frozen):
+    def __init__(self, name: str, module: nn.Linear, parameters: Parameters, config: Any) -> None:
+        super().__init__(name, module.weight.data, None if module.bias is None else module.bias.data)
+        self._names = parameters.name_of(module.weight), "" if module.bias is None else parameters.name_of(module.bias)
+        self._cap: float | None = getattr(config, "final_logit_softcapping", None)
+        self._scale: float = (getattr(config, "logit_scale", None) or 1) / (
+            getattr(config, "logits_scaling", None) or 1
+        )
+
     def logits(self, hidden: Tensor, routing: Routing) -> Tensor:
         """The whole vocabulary in fp32, for a few rows and with no gradient."""
-        return self(hidden, routing).float()
+        if parameters := routing.parameters:
+            logits = linear(hidden, parameters[self._names[0]], parameters.get(self._names[1]))
+        else:
+            logits = self(hidden, routing)
+        return _shaped(logits, self._scale, self._cap)
 
     def logprobs(self, hidden: Tensor, adapter: Adapter, rows: Tensor, targets: Tensor) -> Tensor:
         """The log-probability of each `targets[i]` at `hidden[rows[i]]`, in fp32."""
-        anchor = ANCHOR if self.name in adapter.factors else None
-        logprobs: Tensor = _Logprobs.apply(hidden, anchor, self, adapter, rows, targets)
+        weight = adapter.parameters.get(self._names[0], self.weight)
+        bias = adapter.parameters.get(self._names[1], self.bias)
+        layer = _Layer(weight, bias, adapter.lora.get(self.name), self._scale, self._cap)
+        logprobs: Tensor = _Logprobs.apply(hidden, weight, bias, ANCHOR if layer.lora else None, layer, rows, targets)
         return logprobs
 
 
-def _tiles(head: Head, adapter: Adapter, hidden: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each tile's columns, its fp32 logits, and the indices of the targets that fall in it."""
-    vocabulary = len(head.weight)
+class _Layer(NamedTuple):
+    """One tenant's head."""
+
+    weight: Tensor
+    bias: Tensor | None
+    lora: Lora | None
+    scale: float
+    cap: float | None
+
+
+def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    logits = logits.float() if scale == 1 else logits.float().mul_(scale)
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _tiles(
+    layer: _Layer, hidden: Tensor, low: Tensor | None, targets: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each tile's columns, its fp32 logits, and the indices of the targets that fall in it. `low` is LoRA's middle."""
+    vocabulary = len(layer.weight)
     width = max(_TILE_LOGITS[hidden.device.type] // len(hidden) // 256, 1) * 256
     counts = torch.bincount(targets // width, minlength=-(-vocabulary // width))
-    factors = adapter.factors.get(head.name)
-    low = hidden @ factors.a.T if factors else None
     for start, inside in zip(range(0, vocabulary, width), targets.argsort().split(counts.tolist()), strict=True):
         columns = slice(start, start + width)
-        logits = linear(hidden, head.weight[columns], None if head.bias is None else head.bias[columns])
-        if factors and low is not None:
-            logits.addmm_(low, factors.b[columns].T, alpha=adapter.scale)
-        yield columns, logits.float(), inside
+        logits = linear(hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns])
+        if layer.lora and low is not None:
+            logits.addmm_(low, layer.lora.b[columns].T, alpha=layer.lora.scale)
+        yield columns, _shaped(logits, layer.scale, layer.cap), inside
 
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, anchor: Tensor | None, head: Head, adapter: Adapter, rows: Tensor, targets: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> Tensor:
+        _weight, _bias, _anchor, layer, rows, targets = inputs
         chosen = torch.empty(len(targets), device=hidden.device)
+        low = hidden @ layer.lora.a.T if layer.lora else None
         parts = []
-        for columns, logits, inside in _tiles(head, adapter, hidden, targets):
+        for columns, logits, inside in _tiles(layer, hidden, low, targets):
             chosen[inside] = logits[rows[inside], targets[inside] - columns.start]
             top = logits.amax(1, keepdim=True)
             parts.append(logits.sub_(top).exp_().sum(1, keepdim=True).log_().add_(top))
         normaliser = torch.cat(parts, 1).logsumexp(1)
-        ctx.head, ctx.adapter = head, adapter
+        ctx.layer = layer
         ctx.save_for_backward(hidden, normaliser, rows, targets)
         return chosen - normaliser[rows]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        head, adapter = ctx.head, ctx.adapter
+        layer, lora = ctx.layer, ctx.layer.lora
         all_hidden, normaliser, rows, targets = ctx.saved_tensors
         # Prompt positions have no gradient, so their logits are not computed again.
         kept = grad.nonzero()[:, 0]
         active, rows = rows[kept].unique(return_inverse=True)
-        hidden, normaliser, targets, grad = all_hidden[active], normaliser[active, None], targets[kept], grad[kept]
+        hidden, normaliser, targets = all_hidden[active], normaliser[active, None], targets[kept]
+        grad = grad[kept] * layer.scale
         pull = grad.new_zeros(len(active)).index_add_(0, rows, -grad)[:, None]
         dhidden = torch.zeros_like(hidden, dtype=torch.float32)
-        if factors := adapter.factors.get(head.name):
-            gradient, low = adapter.gradients[head.name], hidden @ factors.a.T
-            dlow = torch.zeros_like(low, dtype=torch.float32)
-        for columns, logits, inside in _tiles(head, adapter, hidden, targets):
+        dweight = torch.empty_like(layer.weight) if ctx.needs_input_grad[1] else None
+        dbias = torch.empty_like(layer.bias) if ctx.needs_input_grad[2] else None
+        low = hidden @ lora.a.T if lora else None
+        dlow = hidden.new_zeros(len(hidden), len(lora.a) if lora else 0, dtype=torch.float32)
+        for columns, logits, inside in _tiles(layer, hidden, low, targets):
+            slope = 1 - (logits / layer.cap) ** 2 if layer.cap else None
             dlogits = logits.sub_(normaliser).exp_().mul_(pull)
             dlogits.index_put_((rows[inside], targets[inside] - columns.start), grad[inside], accumulate=True)
-            dlogits = dlogits.to(hidden.dtype)
+            dlogits = (dlogits if slope is None else dlogits.mul_(slope)).to(hidden.dtype)
             if ctx.needs_input_grad[0]:
-                dhidden += linear(dlogits, head.weight[columns].T)
-            if factors:
-                accumulate(gradient.b[columns], dlogits.T, low, adapter.scale)
-                accumulate(dlow, dlogits, factors.b[columns])
-        if factors:
-            accumulate(gradient.a, dlow.to(hidden.dtype).T, hidden, adapter.scale)
-            accumulate(dhidden, dlow.to(hidden.dtype), factors.a, adapter.scale)
-        return torch.zeros_like(all_hidden).index_copy_(0, active, dhidden.to(hidden.dtype)), *[None] * 5
+                dhidden += linear(dlogits, layer.weight[columns].T)
+            if dweight is not None:
+                torch.mm(dlogits.T, hidden, out=dweight[columns])
+            if dbias is not None:
+                dbias[columns] = dlogits.sum(0)
+            if low is not None:
+                accumulate(lora.b_gradient[columns], dlogits.T, low, lora.scale)
+                accumulate(dlow, dlogits, lora.b[columns])
+        if lora:
+            accumulate(lora.a_gradient, dlow.to(hidden.dtype).T, hidden, lora.scale)
+            accumulate(dhidden, dlow.to(hidden.dtype), lora.a, lora.scale)
+        return (
+            torch.zeros_like(all_hidden).index_copy_(0, active, dhidden.to(hidden.dtype)),
+            dweight,
+            dbias,
+            *[None] * 4,
+        )

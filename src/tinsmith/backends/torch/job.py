@@ -29,7 +29,13 @@ class Draft:
 
 class Job:
     def __init__(
-        self, ticket: int, request: SampleRequest, policy: Policy, stop: StopRule, watch: Watcher | None
+        self,
+        ticket: int,
+        request: SampleRequest,
+        policy: Policy,
+        scorer: PromptScorer,
+        stop: StopRule,
+        watch: Watcher | None,
     ) -> None:
         assert request.params.max_tokens is not None, "validation fills in max_tokens"
         self.ticket = ticket
@@ -38,7 +44,7 @@ class Job:
         # Held so that the version, and with it its cache entries, outlives the job.
         self.weights: Weights | None = policy.latest if isinstance(policy, InFlight) else policy
         self.adapter: Adapter | None = None
-        self.scorer = PromptScorer(request)
+        self.scorer = scorer
         self.unfinished = request.num_samples
         self._stop = stop
         self._watch = watch

@@ -1,90 +1,137 @@
-"""Loads a base model, and proves at start-up that our way of running it gives the model's own results."""
+"""Loads a base model, and picks the fastest way of running it that passes the start-up checks."""
 
 import dataclasses
+import importlib.util
 import logging
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+import transformers
 from safetensors import SafetensorError
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
+from tinsmith.backends.torch.attention import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype, keep_freed_memory
-from tinsmith.backends.torch.frozen import Routing
-from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.tree_attention import TreeAttention
+from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_model
+from tinsmith.backends.torch.probes import TextProbe, check_vision
+from tinsmith.backends.torch.vision import Vision
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo, canonical_name
-from tinsmith.planning.tree import plan_packs
 
 logger = logging.getLogger(__name__)
 
-# The error allowed in the logits, as a share of their spread.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+_UNBOUNDED_CONTEXT = 2**15  # for a model that has no positions, and so states no limit
+_UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
 
 
 def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False) -> BaseModel:
-    """`name` is a Hub name or a folder. Neither a pickle nor a model's own code is ever run."""
+    """`name` is a Hub name or a folder."""
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
     name = canonical_name(name)
+    logger.info("Loading %s on %s in %s", name, place, str(precision).removeprefix("torch."))
+    model: Any = load_pretrained(name, precision)
+    if not is_vision_model(model.config):
+        return adopt(model.to(place), name)
+    if language_model_only:
+        _drop_towers(model)
+        base = adopt(model.to(place), name)
+        base.why_no_images = "the server was started with --language-model-only"
+        return base
+    return adopt(model.to(place), name, sees=True)
+
+
+def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
+    """The `transformers` model, whole and on the CPU. Neither a pickle nor a model's own code is ever run."""
     if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
         raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
-    logger.info("Loading %s on %s in %s", name, place, str(precision).removeprefix("torch."))
+    options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=precision, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if method := (getattr(config, "quantization_config", None) or {}).get("quant_method"):
+            if method not in _UNPACKED_AT_LOAD:
+                raise ValueError(f"it is quantised with {method}. Use the model that it was made from")
+            options["quantization_config"] = getattr(transformers, _UNPACKED_AT_LOAD[method])(dequantize=True)
+        sees = is_vision_model(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        model, report = auto.from_pretrained(name, dtype=dtype, **options)
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise UserError(f"cannot load base model {name!r}: {error}") from error
-    model, report = loaded
     if report["missing_keys"]:
         raise UserError(f"cannot load base model {name!r}: its files lack the tensor {min(report['missing_keys'])!r}")
-    return adopt(model.to(place), name)
+    for parameter in model.parameters() if method else ():
+        parameter.data = parameter.data.to(model.get_input_embeddings().weight.dtype)  # unpacking gives bfloat16
+    return model  # type: ignore[no-any-return]
 
 
-def adopt(model: PreTrainedModel, name: str) -> BaseModel:
-    """Takes over a loaded model. Raises `UserError` if packing would change its results."""
+def adopt(model: PreTrainedModel, name: str, *, sees: bool = False) -> BaseModel:
+    """Takes over a loaded model, with its image processor if it `sees`. Raises `UserError` if we cannot run it."""
     config = model.config.get_text_config()
     try:
-        _check_config(config)
+        if getattr(config, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default leaves the cap out
         vocabulary = model.get_output_embeddings().out_features
         info = BaseModelInfo(name, config.model_type, vocabulary, _context_length(config))
-        # Two sequences share a prefix and one stands apart, so any layer that mixes tokens by itself is found out.
-        probes = np.random.default_rng(0).integers(vocabulary, size=(3, min(12, info.context_length)))
-        probes[1, :5] = probes[0, :5]
-        with torch.no_grad():
-            expected = model.eval()(torch.tensor(probes, device=model.device), use_cache=False).logits.float()
-            base = BaseModel(model, info)
-            actual, windowed = _packed_logits(base, list(probes))
-        if len(base.kv_shapes) != config.num_hidden_layers:
-            raise UserError("not all of its layers are plain attention")
-        spread = (expected - expected.mean(-1, keepdim=True)).norm()
-        if not (actual - expected).norm() <= _TOLERANCE[base.dtype] * spread:
-            raise UserError("its results on packed sequences differ from its own")
+        probe = TextProbe(model, vocabulary, info.context_length)
+        vision = _open_vision(model, name) if sees else None
+        base = BaseModel(model, info)
+        _choose_path(base, probe)
     except Exception as error:  # a model that is built in a way we did not expect can fail in any way
         raise UserError(f"base model {name!r} ({config.model_type}) is not supported: {error}") from error
-    # Some models apply their window only in a mask, which we never build. Within the window, that changes nothing.
-    window = getattr(config, "sliding_window", None)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if window and slides and not windowed and window < info.context_length:
-        logger.warning("The context of %s is limited to its sliding window of %d tokens.", name, window)
-        base.info = dataclasses.replace(info, context_length=window)
+    if isinstance(vision, str):
+        logger.warning("%s is served as a text model, because %s.", name, vision)
+        base.why_no_images = vision
+    else:
+        base.vision = vision
     if base.device.type == "cpu":
         keep_freed_memory()
     return base
 
 
-def _check_config(config: Any) -> None:
-    """Refuses what a short probe would miss."""
-    if getattr(config, "final_logit_softcapping", None):
-        raise UserError("it soft-caps its logits")
-    if other := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
-        raise UserError(f"it has {min(other)} layers")
-    if getattr(config, "quantization_config", None):
-        raise UserError("it is quantised")
+def _choose_path(base: BaseModel, probe: TextProbe) -> None:
+    config, name = base.config, base.info.name
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    own_attention = config._attn_implementation
+    try:
+        if other := kinds - {"full_attention", "sliding_attention"}:
+            raise UserError(f"it has {min(other)} layers")
+        base.decoder.set_attn_implementation(IMPLEMENTATION)
+        windowed = probe.check_fast_path(base)
+    except Exception as reason:
+        if config._attn_implementation != own_attention:
+            base.decoder.set_attn_implementation(own_attention)
+        probe.check_general_path(base)
+        logger.warning("%s takes the general path, which is slower and shares no prefixes, because %s.", name, reason)
+        if "linear_attention" in kinds and base.device.type == "cuda" and not importlib.util.find_spec("fla"):
+            logger.warning("Install flash-linear-attention and causal-conv1d to make its linear attention faster.")
+        return
+    # Some models apply their window only in a mask, which we never build. Within the window, that changes nothing.
+    window = getattr(config, "sliding_window", None)
+    if window and "sliding_attention" in kinds and not windowed and window < base.info.context_length:
+        logger.warning("The context of %s is limited to its sliding window of %d tokens.", name, window)
+        base.info = dataclasses.replace(base.info, context_length=window)
+
+
+def _open_vision(model: PreTrainedModel, name: str) -> Vision | str:
+    """Or the reason why images cannot be served."""
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        vision = Vision(model, processor)
+    except Exception as error:
+        return f"its image processor cannot be loaded ({str(error).strip().partition(chr(10))[0]})"
+    try:
+        check_vision(model, vision, processor)
+    except Exception as error:
+        return f"it failed the check of images ({error})"
+    return vision
+
+
+def _drop_towers(model: PreTrainedModel) -> None:
+    """Frees all but the language model, whose layers keep their names, so that checkpoints fit either way."""
+    kept = set(language_model(model).parameters())
+    for name, child in list(model.base_model.named_children()):
+        if kept.isdisjoint(child.parameters()) and child is not model.get_output_embeddings():
+            setattr(model.base_model, name, None)
 
 
 def _context_length(config: Any) -> int:
@@ -92,23 +139,5 @@ def _context_length(config: Any) -> int:
     # Past its original length LongRoPE rescales a whole batch, so one sequence would change its neighbours.
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    if not getattr(config, "max_position_embeddings", None):
-        raise UserError("its config has no max_position_embeddings")
-    return int(config.max_position_embeddings)
-
-
-def _packed_logits(base: BaseModel, probes: list[Any]) -> tuple[Tensor, bool]:
-    """Also says whether any layer asked for a window."""
-    windows = set()
-    (pack,) = plan_packs(probes, budget=1024)
-    tree = TreeAttention(pack, base.device)
-
-    def attention(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-        if layer in base.kv_shapes:
-            raise UserError("it runs an attention layer more than once")
-        base.kv_shapes[layer] = k.shape[1:], v.shape[1:]
-        windows.add(window)
-        return tree(layer, q, k, v, scale, window)
-
-    logits = base.head.logits(base.hidden(pack.tokens, pack.positions, attention), Routing())
-    return logits[base.tensor(np.stack(pack.paths)[np.argsort(pack.members)])], any(windows)
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return int(stated) if stated and stated > 0 else _UNBOUNDED_CONTEXT

@@ -1,12 +1,12 @@
-"""The module that replaces each of the model's linear layers, with LoRA's backward pass written out."""
+"""What each of the model's linear layers runs, with LoRA's backward pass written out."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.backends.torch.adapter import Lora
 from tinsmith.backends.torch.frozen import Frozen, Routing
 from tinsmith.backends.torch.matmul import accumulate, linear
 
@@ -14,46 +14,48 @@ from tinsmith.backends.torch.matmul import accumulate, linear
 ANCHOR = torch.zeros((), requires_grad=True)
 
 
-class LoraLinear(nn.Module):
+def routed_linear(
+    layer: Frozen, own_forward: Callable[[Tensor], Tensor], current: Callable[[], Routing], x: Tensor
+) -> Tensor:
     """It asks for the routing, because `transformers` calls a linear layer with its input alone."""
-
-    def __init__(self, frozen: Frozen, routing: Callable[[], Routing]) -> None:
-        super().__init__()
-        self.weight = frozen.weight  # some models look at its dtype
-        self._frozen = frozen
-        self._routing = routing
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows, routing = x.reshape(-1, x.shape[-1]), self._routing()
-        if torch.is_grad_enabled():
-            ((_, adapter),) = routing.routes
-            y = _Trained.apply(rows, ANCHOR if self._frozen.name in adapter.factors else None, self._frozen, adapter)
-        else:
-            y = self._frozen(rows, routing)
-        output: Tensor = y.view(*x.shape[:-1], -1)
-        return output
+    routing = current()
+    if routing.parameters:
+        return own_forward(x)
+    rows = x.reshape(-1, x.shape[-1])
+    if torch.is_grad_enabled():
+        ((_, adapter),) = routing.routes
+        y = adapted_linear(rows, layer.weight, layer.bias, adapter.lora.get(layer.name))
+    else:
+        y = layer(rows, routing)
+    return y.view(*x.shape[:-1], y.shape[-1])
 
 
-class _Trained(torch.autograd.Function):
+def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None) -> Tensor:
+    y: Tensor = _Adapted.apply(x, ANCHOR if lora else None, weight, bias, lora)
+    return y
+
+
+class _Adapted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, layer: Frozen, adapter: Adapter) -> Tensor:
-        ctx.layer, ctx.adapter = layer, adapter
-        y = linear(x, layer.weight, layer.bias)
-        if factors := adapter.factors.get(layer.name):
-            low = x @ factors.a.T
-            y.addmm_(low, factors.b.T, alpha=adapter.scale)
+    def forward(
+        ctx: Any, x: Tensor, anchor: Tensor | None, weight: Tensor, bias: Tensor | None, lora: Lora | None
+    ) -> Tensor:
+        ctx.weight, ctx.lora = weight, lora
+        y = linear(x, weight, bias)
+        if lora:
+            low = x @ lora.a.T
+            y.addmm_(low, lora.b.T, alpha=lora.scale)
             ctx.save_for_backward(x, low)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None]:
-        layer, adapter = ctx.layer, ctx.adapter
-        dx = linear(dy, layer.weight.T) if ctx.needs_input_grad[0] else None
-        if factors := adapter.factors.get(layer.name):
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, None, None, None, None]:
+        dx = linear(dy, ctx.weight.T) if ctx.needs_input_grad[0] else None
+        if lora := ctx.lora:
             x, low = ctx.saved_tensors
-            gradient, dlow = adapter.gradients[layer.name], dy @ factors.b
-            accumulate(gradient.a, dlow.T, x, adapter.scale)
-            accumulate(gradient.b, dy.T, low, adapter.scale)
+            dlow = dy @ lora.b
+            accumulate(lora.a_gradient, dlow.T, x, lora.scale)
+            accumulate(lora.b_gradient, dy.T, low, lora.scale)
             if dx is not None:
-                dx.addmm_(dlow, factors.a, alpha=adapter.scale)
-        return dx, None, None, None
+                dx.addmm_(dlow, lora.a, alpha=lora.scale)
+        return dx, None, None, None, None

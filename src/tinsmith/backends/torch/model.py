@@ -2,66 +2,86 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
-from tinsmith.backends.torch.adapter import Target
-from tinsmith.backends.torch.attention import IMPLEMENTATION, Attention
+from tinsmith.backends.torch.attention import Attention
+from tinsmith.backends.torch.experts import Experts
 from tinsmith.backends.torch.frozen import Frozen, Routing
 from tinsmith.backends.torch.head import Head
-from tinsmith.backends.torch.lora import LoraLinear
+from tinsmith.backends.torch.lora import routed_linear
+from tinsmith.backends.torch.parameters import Parameters
+from tinsmith.backends.torch.targets import find_targets, is_expert_stack, linear_matrix
+from tinsmith.backends.torch.vision import Vision
+from tinsmith.core.errors import UserError
+from tinsmith.core.images import FIRST_PATCH_ID, Image
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo
 
-_ATTENTION_NAMES = {"self_attn", "attn", "attention", "self_attention"}
-_MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2"}
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it varies with the model, and the library's version
 
 
 class BaseModel:
-    """A `transformers` model, changed in place to use our attention and our linear layers. It reads one flat batch."""
+    """A `transformers` model, changed in place so that its linear layers and experts apply each row's adapter."""
 
     def __init__(self, model: PreTrainedModel, info: BaseModelInfo) -> None:
         self.info = info
         self.device, self.dtype = model.device, model.dtype
-        self.targets: list[Target] = []
-        # For each attention layer, the shapes of one token's key and value. The start-up check fills it in.
-        self.kv_shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}
         self.eos_tokens = _eos_tokens(model)
-        self.linears: list[Frozen] = []
+        self.config: Any = model.config.get_text_config()
+        self.decoder = language_model(model)
+        # The start-up checks fill in these five.
+        self.kv_shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}  # one token's key and value in each layer
+        self.mixes_tenants = False  # whether one batch can hold rows of several adapters
+        self.splits_prompts = True  # whether its cache can take a prompt in parts
+        self.vision: Vision | None = None
+        self.why_no_images = "it is a text model"
         self._routing = Routing()
         self._recompute = False
         self._pause: Pause | None = None
-        self._decoder = model.base_model
+        self._arguments = inspect.signature(self.decoder.forward).parameters
 
         model.eval().requires_grad_(False)
-        model.set_attn_implementation(IMPLEMENTATION)
-        head = model.get_output_embeddings()
-        # The rows that reach an expert are not the rows of the batch, so routes cannot address them.
-        has_experts = any("experts" in name.split(".") for name, _ in model.named_modules())
-        for name in [name for name, _ in model.named_modules()]:
-            module, path = model.get_submodule(name), set(name.split("."))
-            if module is head and isinstance(head, nn.Linear):
-                self.head = Head(name, head.weight.data, None if head.bias is None else head.bias.data)
-                self.targets.append(Target(name, "train_unembed", head.in_features, head.out_features))
+        head: Any = model.get_output_embeddings()
+        if not isinstance(head, nn.Linear):
+            raise UserError("its output head is not a plain linear layer")
+        inside = {*self.decoder.modules(), head}
+        self.modules = {name: module for name, module in model.named_modules() if module in inside}
+        self.parameters = Parameters(self.modules)
+        self.targets = find_targets(self.modules, head)
+        self.linears: list[Frozen] = []
+        for target in self.targets:
+            if target.group == "train_unembed":
+                self.head = Head(target.name, head, self.parameters, self.config)
+            elif not target.stack:
+                self._adapt(target.name)
+        for name, module in model.named_modules():
+            if is_expert_stack(module):
+                module.forward = Experts(name, module, lambda: self._routing)
             elif isinstance(module, GradientCheckpointingLayer):
                 module.forward = functools.partial(self._run_layer, module.forward)
-            elif type(module) in (nn.Linear, Conv1D):
-                if path & _ATTENTION_NAMES:
-                    self.targets.append(Target(name, "train_attn", *self._adapt(model, name)))
-                elif path & _MLP_NAMES and not has_experts:
-                    self.targets.append(Target(name, "train_mlp", *self._adapt(model, name)))
 
-        # What a token keeps for the backward pass is close to the inputs and outputs of the linear layers it crosses.
-        widths = sum(target.inputs + target.outputs for target in self.targets if target.group != "train_unembed")
-        self.activation_bytes = widths * self.dtype.itemsize * (4 if has_experts else 3 / 2)
+    @property
+    def is_packed(self) -> bool:
+        """Whether it takes the fast path, where attention is ours and a batch is one flat sequence."""
+        return bool(self.kv_shapes)
+
+    @functools.cached_property
+    def activation_bytes(self) -> float:
+        """What a token keeps for the backward pass: close to the inputs and outputs of the layers that it crosses."""
+        choices = getattr(self.config, "num_experts_per_tok", None)
+        layers = [target for target in self.targets if target.group != "train_unembed"]
+        widths = sum((each.inputs + each.outputs) * ((choices or 8) if each.stack else 1) for each in layers)
+        return widths * self.dtype.itemsize * (3 / 2 if self.is_packed and not choices else 4)
 
     @contextlib.contextmanager
     def routed(self, routing: Routing, *, recompute: bool = False, pause: Pause | None = None) -> Iterator[None]:
@@ -71,15 +91,17 @@ class BaseModel:
         """
         outer = self._routing, self._recompute, self._pause
         self._routing, self._recompute, self._pause = routing, recompute, pause
+        self.parameters.use(routing.parameters)
         try:
             yield
         finally:
             self._routing, self._recompute, self._pause = outer
+            self.parameters.use(self._routing.parameters)
 
-    def hidden(self, tokens: Array, positions: Array, attention: Attention) -> Tensor:
-        """What the output head reads: [tokens, width]."""
-        output = self._decoder(
-            input_ids=self.tensor(tokens)[None],
+    def packed_hidden(self, tokens: Array, positions: Array, attention: Attention, images: Sequence[Image]) -> Tensor:
+        """What the output head reads, [tokens, width], on the fast path."""
+        output = self.decoder(
+            **self._inputs(tokens[None], images),
             position_ids=self.tensor(positions)[None],
             use_cache=False,
             planned_attention=attention,
@@ -87,25 +109,63 @@ class BaseModel:
         hidden: Tensor = output.last_hidden_state.squeeze(0)
         return hidden
 
+    def batch_hidden(self, tokens: Array, images: Sequence[Image]) -> Tensor:
+        """The same on the general path, for [sequences, length] tokens, row after row."""
+        hidden: Tensor = self.decoder(**self._inputs(tokens, images), use_cache=False).last_hidden_state
+        return hidden.flatten(0, 1)
+
+    def cached_hidden(self, tokens: Array, images: Sequence[Image], cache: Any, start: int) -> tuple[Tensor, Any]:
+        """Likewise, after the `start` tokens in the model's own cache, or from the beginning. Returns the cache too."""
+        inputs = self._inputs(tokens, images)
+        if cache is not None:
+            inputs[next(name for name in _CACHE_NAMES if name in self._arguments)] = cache
+            if "position_ids" in self._arguments:
+                inputs["position_ids"] = self.tensor(start + np.indices(tokens.shape)[1])
+        output = self.decoder(**inputs, use_cache=True)
+        for name in _CACHE_NAMES:
+            if name in output:
+                return output.last_hidden_state.flatten(0, 1), output[name]
+        raise UserError("it keeps no cache of the kind that transformers defines")
+
+    def vocabulary_ids(self, tokens: Array) -> Array:
+        """With the model's image token in the place of each patch."""
+        return np.where(tokens < FIRST_PATCH_ID, tokens, self.vision.placeholder) if self.vision else tokens
+
     def tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self.device)
 
-    def _adapt(self, model: PreTrainedModel, name: str) -> tuple[int, int]:
-        module: Any = model.get_submodule(name)
-        weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
-        bias = None if module.bias is None else module.bias.data
-        self.linears.append(Frozen(name, weight, bias))
-        model.set_submodule(name, LoraLinear(self.linears[-1], lambda: self._routing))
-        return weight.shape[1], weight.shape[0]
+    def _inputs(self, tokens: Array, images: Sequence[Image]) -> dict[str, Tensor]:
+        if not (images and self.vision and tokens.max() >= FIRST_PATCH_ID):
+            return {"input_ids": self.tensor(tokens)}
+        embeddings = self.decoder.get_input_embeddings()(self.tensor(self.vocabulary_ids(tokens.ravel())))
+        for rows, features in self.vision.patches(tokens.ravel(), images):
+            embeddings = embeddings.index_copy(0, self.tensor(rows), features.to(embeddings.dtype))
+        return {"inputs_embeds": embeddings.view(*tokens.shape, -1)}
+
+    def _adapt(self, name: str) -> None:
+        module: Any = self.modules[name]
+        self.linears.append(Frozen(name, linear_matrix(module), None if module.bias is None else module.bias.data))
+        module.forward = functools.partial(routed_linear, self.linears[-1], module.forward, lambda: self._routing)
 
     def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if pause := self._pause:
             pause()
             if args and args[0].requires_grad:
                 args[0].register_hook(lambda _: pause())
-        if self._recompute:
+        if self._recompute and torch.is_grad_enabled():
             return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
         return forward(*args, **kwargs)
+
+
+def is_vision_model(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def language_model(model: PreTrainedModel) -> Any:
+    """The stack of layers between the tokens and the output head."""
+    if is_vision_model(model.config):
+        return model.get_decoder()
+    return model.model if model.base_model is model else model.base_model
 
 
 def _eos_tokens(model: PreTrainedModel) -> frozenset[int]:

@@ -4,55 +4,40 @@ import itertools
 import logging
 import math
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.adapter import Adapter, Layout
-from tinsmith.backends.torch.cached_attention import CachedAttention
+from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.backends.torch.caches import OwnCache, PooledCache
 from tinsmith.backends.torch.decoding_copy import DecodingCopy
-from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.draw import draw
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing, Source
 from tinsmith.backends.torch.job import Draft, Job
+from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.scoring import PromptScorer
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, ScoredTokens, Watcher
 from tinsmith.core.weights import Policy, Weights
-from tinsmith.planning.kv_cache import KVCache
-from tinsmith.planning.reads import Span
-from tinsmith.planning.scheduler import Chunk, Lane, Scheduler
+from tinsmith.planning.scheduler import Chunk, Lane
 from tinsmith.planning.stops import StopRule
 
 logger = logging.getLogger(__name__)
 
-_MAX_SEQUENCES = {"cpu": 128, "cuda": 512}
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
-_MAX_CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
-_CACHE_SHARE = 0.3  # of the memory that is free at start-up
-
 
 class TorchSampler:
     def __init__(self, model: BaseModel, settings: TorchSettings, tokenizer: Tokenizer | None) -> None:
-        kind = model.device.type
         self._model = model
         self._tokenizer = tokenizer
-        self._cache = KVCache(_cache_tokens(model, settings))
+        self._cache = PooledCache(model, settings) if model.is_packed else OwnCache(model, settings)
         if self.capacity < model.info.context_length:
             logger.warning("A sample and its prompt are limited to kv_cache_tokens, which is %d.", self.capacity)
-        self._pool = {
-            layer: (self._allocate(keys), self._allocate(values)) for layer, (keys, values) in model.kv_shapes.items()
-        }
-        self.scheduler: Scheduler[Draft] = Scheduler(
-            self._cache,
-            max_lanes=settings.max_batch_sequences or _MAX_SEQUENCES[kind],
-            prefill_tokens=settings.prefill_tokens or _PREFILL_TOKENS[kind],
-        )
+        self.scheduler = self._cache.scheduler
         self._copy = DecodingCopy(model)
         self._jobs: dict[int, Job] = {}
         self._adapters: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
@@ -64,7 +49,7 @@ class TorchSampler:
         return self._cache.capacity
 
     def check(self, weights: Weights) -> None:
-        Layout(weights.spec, self._model.targets).check(weights.tensors)
+        Layout(weights.spec, self._model).check(weights.tensors)
 
     def add(self, ticket: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
         while self._dead_versions:
@@ -72,7 +57,8 @@ class TorchSampler:
             self._live_versions.remove(version)
             self._cache.forget(version)
         stop = StopRule(request, self._model.eos_tokens, self._tokenizer)
-        job = Job(ticket, request, policy, stop, watch)
+        scorer = PromptScorer(request, self._model.vocabulary_ids(request.prompt))
+        job = Job(ticket, request, policy, scorer, stop, watch)
         job.adapter = self._adapter(job.weights) if job.weights else None
         self._jobs[ticket] = job
         self.scheduler.add(job.lanes)
@@ -85,26 +71,19 @@ class TorchSampler:
     def step(self) -> Mapping[int, SampleResult | Exception]:
         for job in self._jobs.values():
             self._follow(job)
-        chunks = sorted(self.scheduler.plan(), key=lambda chunk: chunk.lane.version)
         outcomes: dict[int, SampleResult | Exception] = {}
-        try:
-            source = self._copy.prepare(chunks)
-            hidden = self._forward(chunks, source)
-            self.scheduler.commit(chunks)
-            lanes, rows, row = [], [], 0
-            for chunk in chunks:
-                if chunk.lane.score_from is not None:
-                    self._score(chunk, hidden[row : row + len(chunk.tokens)], source)
-                row += len(chunk.tokens)
-                lanes += chunk.drawing
-                rows += [row - 1] * len(chunk.drawing)
-            if lanes:
-                logits = self._model.head.logits(hidden[rows], _routing(lanes, [1] * len(lanes), source))
-                self._draw(lanes, logits.log_softmax(1), outcomes)
-        except Exception as error:
-            for job in {lane.owner.job for chunk in chunks for lane in (chunk.lane, *chunk.drawing)}:
-                outcomes.setdefault(job.ticket, error)
-                self._close(job, reusable=False)
+        batches: defaultdict[int | None, list[Chunk[Draft]]] = defaultdict(list)
+        for chunk in sorted(self.scheduler.plan(), key=lambda chunk: chunk.lane.version):
+            adapter = chunk.lane.owner.job.adapter
+            mixes = self._model.mixes_tenants and not (adapter and adapter.parameters)
+            batches[None if mixes else chunk.lane.version].append(chunk)
+        for chunks in batches.values():
+            try:
+                self._run(chunks, outcomes)
+            except Exception as error:
+                for job in {lane.owner.job for chunk in chunks for lane in (chunk.lane, *chunk.drawing)}:
+                    outcomes.setdefault(job.ticket, error)
+                    self._close(job, reusable=False)
         return outcomes
 
     def _follow(self, job: Job) -> None:
@@ -113,14 +92,21 @@ class TorchSampler:
             job.adapter, job.weights = self._adapter(latest), latest
             self.scheduler.move(job.lanes, latest.version)
 
-    def _forward(self, chunks: Sequence[Chunk[Draft]], source: Source) -> Tensor:
+    def _run(self, chunks: Sequence[Chunk[Draft]], outcomes: dict[int, SampleResult | Exception]) -> None:
+        source = self._copy.prepare(chunks)
         counts = [len(chunk.tokens) for chunk in chunks]
-        starts = itertools.accumulate(counts, initial=0)
-        spans = [Span(row, len(chunk.tokens), chunk.lane.slots) for chunk, row in zip(chunks, starts, strict=False)]
-        tokens = np.array([token for chunk in chunks for token in chunk.tokens])
-        positions = np.concatenate([np.arange(chunk.start, len(chunk.lane.slots)) for chunk in chunks])
         with self._model.routed(_routing([chunk.lane for chunk in chunks], counts, source)):
-            return self._model.hidden(tokens, positions, CachedAttention(self._pool, spans, self._model.device))
+            hidden = self._cache.forward(chunks)
+        lanes, rows, row = [], [], 0
+        for chunk, count in zip(chunks, counts, strict=True):
+            if chunk.lane.score_from is not None:
+                self._score(chunk, hidden[row : row + count], source)
+            row += count
+            lanes += chunk.drawing
+            rows += [row - 1] * len(chunk.drawing)
+        if lanes:
+            logits = self._model.head.logits(hidden[rows], _routing(lanes, [1] * len(lanes), source))
+            self._draw(lanes, logits.log_softmax(1), outcomes)
 
     def _score(self, chunk: Chunk[Draft], hidden: Tensor, source: Source) -> None:
         job = chunk.lane.owner.job
@@ -161,12 +147,9 @@ class TorchSampler:
         if weights.version not in self._live_versions:
             self._live_versions.add(weights.version)
             weakref.finalize(weights, self._dead_versions.append, weights.version)
-        adapter = self._adapters.get(weights.version) or Adapter.of(weights, self._model.device, self._model.dtype)
+        adapter = self._adapters.get(weights.version) or Layout(weights.spec, self._model).for_sampling(weights)
         self._adapters[weights.version] = adapter
         return adapter
-
-    def _allocate(self, shape: torch.Size) -> Tensor:
-        return torch.empty(self._cache.capacity, *shape, dtype=self._model.dtype, device=self._model.device)
 
 
 def _routing(lanes: Sequence[Lane[Draft]], counts: Sequence[int], source: Source) -> Routing:
@@ -178,13 +161,3 @@ def _routing(lanes: Sequence[Lane[Draft]], counts: Sequence[int], source: Source
             routes.append((ALL_ROWS if stop - start == sum(counts) else slice(start, stop), adapter))
         start = stop
     return Routing(routes, source)
-
-
-def _cache_tokens(model: BaseModel, settings: TorchSettings) -> int:
-    token_bytes = sum(keys.numel() + values.numel() for keys, values in model.kv_shapes.values()) * model.dtype.itemsize
-    fitting = free_memory(model.device) // token_bytes
-    if settings.kv_cache_tokens is None:
-        return min(int(_CACHE_SHARE * fitting), max(_MAX_CACHE_TOKENS[model.device.type], model.info.context_length))
-    if settings.kv_cache_tokens > fitting:
-        raise UserError(f"kv_cache_tokens is {settings.kv_cache_tokens}, but the free memory holds only {fitting}")
-    return settings.kv_cache_tokens

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from tinsmith.backends.torch.draw import draw_many
 from tinsmith.core.sampling import PromptScores, SampleRequest, ScoredTokens
+from tinsmith.core.training import Array
 
 _ROWS = 64  # positions whose logits exist at once
 _DRAW_STREAMS = 1  # keeps these streams apart from those of the samples
 
 
 class PromptScorer:
-    def __init__(self, request: SampleRequest) -> None:
+    def __init__(self, request: SampleRequest, prompt: Array) -> None:
+        """`prompt` has the ids to score, which are all in the vocabulary."""
+        self._prompt = prompt
         self._request = request
         wanted, length = request.scoring, len(request.prompt)
         self.scores = PromptScores(
@@ -48,7 +51,7 @@ class PromptScorer:
         reported = logprobs[max(self._first_reported - start, 0) :]
         following = slice(stop + 1 - len(reported), stop + 1)
         if scores.logprobs is not None:
-            tokens = torch.tensor(request.prompt[following, None], dtype=torch.int64, device=device)
+            tokens = torch.tensor(self._prompt[following, None], dtype=torch.int64, device=device)
             scores.logprobs[following] = reported.gather(1, tokens)[:, 0].cpu().numpy()
         if scores.top is not None:
             values, tokens = reported.topk(request.scoring.top_k)

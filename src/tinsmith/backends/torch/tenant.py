@@ -1,4 +1,4 @@
-"""One tenant's training state: its adapter, its pending gradient and its AdamW moments."""
+"""One tenant's training state: its weights, its pending gradient and its AdamW moments."""
 
 import math
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from tinsmith.backends.torch.adapter import Layout
 from tinsmith.backends.torch.device import zeros_like
+from tinsmith.backends.torch.layout import Layout
 from tinsmith.core.training import AdamParams, Array, StepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
 

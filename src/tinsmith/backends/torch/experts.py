@@ -1,0 +1,55 @@
+"""What a stack of experts runs: each expert on the rows that chose it, with its own LoRA factors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tinsmith.backends.torch.adapter import Lora
+from tinsmith.backends.torch.frozen import Routing
+from tinsmith.backends.torch.lora import adapted_linear
+from tinsmith.backends.torch.targets import expert_matrices
+
+
+class Experts:
+    def __init__(self, name: str, module: Any, current: Callable[[], Routing]) -> None:
+        self._module = module
+        self._own_forward = module.forward
+        self._current = current
+        matrices = expert_matrices(module)
+        self._names = [f"{name}.{part}" for part in matrices]
+        self._weights = list(matrices.values())
+        self._biases = [getattr(module, f"{part}_bias") if module.has_bias else None for part in matrices]
+        self._activation = module._apply_gate if module.has_gate else module.act_fn
+
+    def __call__(self, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """`x` is [rows, width]. The router's choices, and their shares of the output, are [rows, choices]."""
+        choices, shares = *args, *kwargs.values()
+        parts, start = [], 0
+        for rows, adapter in self._current().routes:
+            loras = [adapter.lora.get(name) for name in self._names]
+            if any(loras):
+                first, stop, _ = rows.indices(len(x))
+                if start < first:
+                    parts.append(self._own_forward(x[start:first], choices[start:first], shares[start:first]))
+                parts.append(self._adapted(x[rows], choices[rows], shares[rows], loras))
+                start = stop
+        if start < len(x):
+            parts.append(self._own_forward(x[start:], choices[start:], shares[start:]))
+        return torch.cat(parts)
+
+    def _adapted(self, x: Tensor, choices: Tensor, shares: Tensor, loras: list[Lora | None]) -> Tensor:
+        def project(way: int, expert: int, rows: Tensor) -> Tensor:
+            bias, lora = self._biases[way], loras[way]
+            own_bias = None if bias is None else bias[expert]
+            return adapted_linear(rows, self._weights[way][expert], own_bias, lora.of_expert(expert) if lora else None)
+
+        by_expert, order = choices.flatten().sort(stable=True)
+        experts, counts = (each.tolist() for each in by_expert.unique_consecutive(return_counts=True))
+        inputs = x.index_select(0, order // choices.shape[1]).split(counts)
+        raised = torch.cat([project(0, expert, rows) for expert, rows in zip(experts, inputs, strict=True)])
+        inner = self._activation(raised).split(counts)
+        outputs = torch.cat([project(1, expert, rows) for expert, rows in zip(experts, inner, strict=True)])
+        by_row = outputs.index_select(0, order.argsort()).view(*choices.shape, -1)
+        return (by_row * shares.unsqueeze(-1)).sum(1).to(x.dtype)
