@@ -14,8 +14,8 @@ _TEMPLATE = (
     "{% for call in m.tool_calls %}<tool_call>\nCALL\n</tool_call>{% endfor %}<|over|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant {{ '<think>\n' if ponder }}{% endif %}"
 )
-HERMES = _TEMPLATE.replace("CALL", "{{ call.function | tojson }}")
-XML = _TEMPLATE.replace(
+HERMES = _TEMPLATE.replace("CALL", "{{ call.function | tojson }}").replace("ponder", "ponder or reasoning_effort")
+XML = _TEMPLATE.replace("ponder", "ponder or enable_thinking is false").replace(
     "CALL",
     "<function={{ call.function.name }}>\n{% for key, value in call.function.arguments.items() %}"
     "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>",

@@ -259,6 +259,17 @@ def test_reasoning_is_set_apart_whether_the_model_or_the_template_opens_it(clien
     assert summary(reply.choices[0]) == ("No", "Well", [], "stop")
 
 
+def test_reasoning_effort_reaches_a_template_that_can_use_it(models, client):
+    def prompt(model, effort):
+        options = {"max_tokens": 1, "reasoning_effort": effort, "extra_body": {"return_token_ids": True}}
+        return chat(client, models[model], ask("E"), **options).choices[0].prompt_token_ids
+
+    assert prompt("json", "high") == prompt_of(ask("E"), reasoning_effort="high") != prompt_of(ask("E"))
+    assert prompt("xml", "none") == prompt_of(ask("E"), XML, enable_thinking=False) != prompt_of(ask("E"), XML)
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
+        prompt("xml", "high")
+
+
 def test_options_that_ask_for_nothing_are_accepted(client, taught):
     neutral = {"presence_penalty": 0, "frequency_penalty": 0.0, "logit_bias": {}, "store": False, "user": "u"}
     empty = {"audio": None, "stop": None, "tools": [], "n": None, "response_format": {"type": "text"}}
@@ -298,7 +309,7 @@ BAD_CHATS = {
     "n: Input should be greater": {"n": 0},
     "max_tokens and max_completion_tokens differ": {"max_tokens": 1, "max_completion_tokens": 2},
     "top_logprobs needs logprobs": {"top_logprobs": 2},
-    "the length of a stop string": {"stop": ""},
+    "stop.0: String should have at least 1": {"stop": ""},
     "messages: List should have at least 1": {"messages": []},
     "messages.0.role": {"messages": [{"role": "robot", "content": "Hi"}]},
     "a user message needs content": {"messages": ask(None)},
@@ -308,7 +319,6 @@ BAD_CHATS = {
     "not valid base64": {"messages": picture("data:image/png;base64,?")},
     "takes no images": {"messages": picture("data:image/png;base64,AAAA")},
     "tool_choice: name a tool": {"tool_choice": "function"},
-    "reasoning_effort": {"reasoning_effort": "high"},
     "maximum context length is 512": {"max_tokens": 512},
     "path 'tinker://run'": {"model": "tinker://run"},
 }
@@ -318,6 +328,7 @@ BAD_COMPLETIONS = {
     "a list of token ids": {"prompt": [2**70]},
     "outside the vocabulary": {"prompt": [[1], [1, tiny.VOCABULARY]]},
     "-1 is outside": {"prompt": [-1], "echo": True, "max_tokens": 0},
+    "echo: the prompts' tokens": {"prompt": "a" * 400, "echo": True, "n": 4096, "logprobs": 20},
     "0 only with echo": {"max_tokens": 0},
     "suffix is not offered": {"suffix": "x"},
     "the number of prompts times n": {"prompt": ["a", "b"], "n": 4096},

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.chat.text import TextStream
+from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import DrawnToken, PromptScores, PromptScoring, SampleRequest, SamplingParams, ScoredTokens
 from tinsmith.server.openai.answer import Json, Plan
@@ -15,6 +16,8 @@ from tinsmith.server.openai.draws import sample_all
 from tinsmith.server.openai.logprobs import completion_logprobs
 from tinsmith.server.openai.schemas import CompletionBody
 from tinsmith.server.openai.served import Served
+
+_MAX_ECHOED = 2**23  # an echo costs no sampling, so nothing else slows a request for an absurd one
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
 
     tokens = await asyncio.to_thread(encode)
     model.check_room(max(map(len, tokens)), body.max_tokens)
+    if body.echo and sum(map(len, tokens)) * body.n * (top + 1) > _MAX_ECHOED:
+        raise UserError(f"echo: the prompts' tokens * n * (logprobs + 1) exceeds {_MAX_ECHOED}")
     arrays = [np.array(each, np.int64) for each in tokens]
     scores = [PromptScores()] * len(tokens)
     # Prompts are scored first, so that a stream can open with them. Their samples then find them in the cache.

@@ -10,6 +10,8 @@ from tinsmith.core.sampling import SamplingParams
 
 _MAX_TOP_LOGPROBS = 20  # OpenAI's own limit. Each is an object in the reply, where the Tinker API has an array.
 
+_Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_BYTES)]
+
 
 class StreamOptions(Fields):
     neutral: ClassVar = {"include_obfuscation": False, "continuous_usage_stats": False}
@@ -43,7 +45,7 @@ class Body(Fields):
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = -1
     seed: int | None = None
-    stop: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field(default_factory=list, max_length=limits.MAX_STOPS)
     stop_token_ids: list[int] = Field(default_factory=list)
     ignore_eos: bool = False
     stream: bool = False
