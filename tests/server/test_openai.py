@@ -1,11 +1,15 @@
 """The official client against a real server, with adapters that have learned their replies by heart."""
 
+import base64
+import io
 import json
 
 import httpx
 import openai
+import PIL.Image
 import pytest
 import tinker
+import transformers
 
 from tests import reference, serving, tiny
 from tests.chat.vocabularies import HERMES, XML, byte_level, sentence_piece
@@ -40,12 +44,14 @@ def models(tmp_path_factory):
         folders[name] = str(tmp_path_factory.mktemp(name).resolve())
         tiny.model().save_pretrained(folders[name])
         tokenizer.save_pretrained(folders[name])
-    return folders
+    seeing = tiny.save_vision_model(tmp_path_factory.mktemp("vision").resolve())
+    (seeing / "chat_template.jinja").write_text(HERMES.replace("<|picture|>", "<image>"))
+    return folders | {"vision": str(seeing)}
 
 
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
-    others = ["--base-model", models["xml"], "--base-model", models["pieces"]]
+    others = [word for name in ("xml", "pieces", "vision") for word in ("--base-model", models[name])]
     with serving.serve(models["json"], tmp_path_factory.mktemp("data"), *others) as running:
         yield running
         assert "Traceback" not in running.log.read_text()
@@ -297,6 +303,20 @@ def test_either_header_carries_the_key_under_either_prefix(server, prefix):
 
 def picture(url):
     return ask([{"type": "image_url", "image_url": {"url": url}}])
+
+
+def test_images_give_what_the_models_own_processor_and_forward_give(models, client):
+    files = [tiny.picture(0), tiny.picture(1, (32, 32), "JPEG")]
+    first, second = (picture(f"data:image/png;base64,{base64.b64encode(file).decode()}")[0] for file in files)
+    reply = chat(client, models["vision"], [first, *ask("and"), second], max_tokens=1, logprobs=True, top_logprobs=5)
+
+    text = "<|turn|>user <image><|over|><|turn|>user and<|over|><|turn|>user <image><|over|><|turn|>assistant "
+    images = [PIL.Image.open(io.BytesIO(file)) for file in files]
+    inputs = transformers.AutoProcessor.from_pretrained(models["vision"])(text=text, images=images, return_tensors="pt")
+    logits = transformers.AutoModelForImageTextToText.from_pretrained(models["vision"])(**inputs).logits[0, -1].detach()
+    tops = reply.choices[0].logprobs.content[0].top_logprobs
+    assert_same([top.logprob for top in tops], logits.log_softmax(0).topk(5).values)
+    assert (reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (inputs.input_ids.numel(), 0)
 
 
 CALLING = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{x"}}]}

@@ -39,6 +39,7 @@ class Plan:
     requests: Sequence[SampleRequest]
     choices: Sequence[Choice]
     prompt_tokens: int
+    scorings: Sequence[SampleResult]  # of the prompts, if planning has already run them and so filled the cache
 
 
 class Answer(Response):
@@ -113,5 +114,5 @@ def _usage(plan: Plan, results: Sequence[SampleResult]) -> Json:
         "prompt_tokens": plan.prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": plan.prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in results)},
+        "prompt_tokens_details": {"cached_tokens": sum(result.cached_tokens for result in plan.scorings or results)},
     }

@@ -13,7 +13,7 @@ from tinsmith.chat.text import TextStream
 from tinsmith.chat.tool_calls import CLOSE, ToolCall
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import DrawnToken, SampleRequest, SamplingParams
+from tinsmith.core.sampling import DrawnToken, PromptScoring, SampleRequest, SamplingParams
 from tinsmith.server.openai.answer import Json, Plan
 from tinsmith.server.openai.logprobs import chat_logprobs
 from tinsmith.server.openai.schemas import ChatBody
@@ -28,10 +28,16 @@ async def plan_chat(body: ChatBody, model: Served) -> Plan:
     if prompt.reply.calls and (body.tool_choice.function or not body.parallel_tool_calls):
         params = dataclasses.replace(params, stop_strings=(*params.stop_strings, CLOSE))
     request = SampleRequest(np.array(prompt.tokens, np.int64), params, body.n, body.top_logprobs, images=prompt.images)
-    length = await model.length(request)
+    length, scorings = len(prompt.tokens), []
+    if prompt.images:
+        # Only the backend knows how many tokens an image takes, and its scores have a row for each.
+        scoring = PromptScoring(logprobs=True, last_n=1)
+        scorings = [await model.sample(SampleRequest(request.prompt, SamplingParams(1), 1, 0, scoring, prompt.images))]
+        assert scorings[0].prompt.logprobs is not None
+        length = len(scorings[0].prompt.logprobs)
     model.check_room(length, params.max_tokens or 1)
     choices = [_ChatChoice(body, model.tokenizer, prompt, params) for _ in range(body.n)]
-    return Plan("chat.completion", "chat.completion.chunk", [request], choices, length)
+    return Plan("chat.completion", "chat.completion.chunk", [request], choices, length, scorings)
 
 
 def _prompt(body: ChatBody, template: ChatTemplate) -> ChatPrompt:

@@ -41,18 +41,19 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
     if body.echo and sum(map(len, tokens)) * body.n * (top + 1) > _MAX_ECHOED:
         raise UserError(f"echo: the prompts' tokens * n * (logprobs + 1) exceeds {_MAX_ECHOED}")
     arrays = [np.array(each, np.int64) for each in tokens]
-    scores = [PromptScores()] * len(tokens)
+    scorings = []
     # Prompts are scored first, so that a stream can open with them. Their samples then find them in the cache.
     if body.echo and (body.logprobs is not None or not body.max_tokens):
         scoring = PromptScoring(logprobs=body.logprobs is not None, top_k=top)
         requests = [SampleRequest(array, body.params(1), scoring=scoring) for array in arrays]
-        scores = [result.prompt for result in await sample_all(model.sample, requests)]
+        scorings = await sample_all(model.sample, requests)
+    scores = [result.prompt for result in scorings] or [PromptScores()] * len(tokens)
     prompts = await asyncio.to_thread(
         lambda: [_prompt(tokenizer, *each) for each in zip(body.prompt, tokens, scores, strict=True)]
     )
     requests = [SampleRequest(array, params, body.n, top) for array in arrays] if body.max_tokens else []
     choices = [_TextChoice(body, tokenizer, prompt, params) for prompt in prompts for _ in range(body.n)]
-    return Plan("text_completion", "text_completion", requests, choices, sum(map(len, tokens)))
+    return Plan("text_completion", "text_completion", requests, choices, sum(map(len, tokens)), scorings)
 
 
 def _prompt(tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores) -> _Prompt:

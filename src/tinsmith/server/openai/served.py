@@ -6,7 +6,7 @@ from tinsmith.chat.template import ChatTemplate
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import PromptScoring, SampleRequest, SampleResult, SamplingParams, Watcher
+from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.engine.sessions import SamplerInfo, Sessions
 from tinsmith.server.openai.errors import Refusal
 
@@ -47,16 +47,6 @@ class Served:
 
     async def sample(self, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
         return await self.sessions.sample(self.sampler, request, watch)
-
-    async def length(self, request: SampleRequest) -> int:
-        """The tokens in its prompt. What an image takes is known only to the backend."""
-        if not request.images:
-            return len(request.prompt)
-        # Scores have a row for each token, and the sample that follows finds the prompt in the cache.
-        scoring = PromptScoring(logprobs=True, last_n=1)
-        result = await self.sample(SampleRequest(request.prompt, SamplingParams(1), 1, 0, scoring, request.images))
-        assert result.prompt.logprobs is not None
-        return len(result.prompt.logprobs)
 
     def check_room(self, prompt_tokens: int, reply_tokens: int) -> None:
         """Harnesses shorten their history when they see this code, or these opening words."""
