@@ -22,10 +22,10 @@ class Server:
     def url(self):
         return self.environment["TINKER_BASE_URL"]
 
-    def connect(self):
+    def connect(self, **options):
         import tinker
 
-        return tinker.ServiceClient(base_url=self.url, api_key=self.environment["TINKER_API_KEY"])
+        return tinker.ServiceClient(base_url=self.url, api_key=self.environment["TINKER_API_KEY"], **options)
 
 
 @contextlib.contextmanager

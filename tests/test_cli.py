@@ -91,10 +91,39 @@ def run(monkeypatch, model_folder, tmp_path):
         (["--backend-config", '{"kv_cache_tokens": 1000000000000}'], "free memory holds only"),
         (["--base-model", "./missing"], "not a folder"),
         (["--data-dir", __file__], "as the data folder"),
+        (["--backend-config", '{"trainer.placement.colocate_all": true}'], "dotted key of SkyRL's trainer"),
+        (["--base-model", "./twice", "--base-model", "./twice"], "more than once"),
+        (["--backend", "jax"], "--backend jax is not offered"),
+        (["--checkpoints-base", "s3://bucket/runs"], "must be a local folder"),
+        (["--checkpoints-base", __file__], "as a checkpoint folder"),
+        (["--database-url", "postgresql://user@localhost/db"], "PostgreSQL and other databases are not offered"),
+        (["--database-url", "sqlite:///:memory:"], "must be sqlite:///FILE"),
+        (["--session-timeout-sec", "0"], "or -1 for never"),
+        (["--session-cleanup-interval-sec", "nan"], "or -1 for never"),
+        (["--external-inference-url", "http://127.0.0.1:1"], "--external-inference-url is not offered"),
+        (["--chat-template", "missing.jinja"], "missing.jinja cannot be read"),
     ],
 )
 def test_serve_says_why_it_cannot_start(run, flags, message):
     assert message in run("serve", *flags)
+
+
+@pytest.mark.parametrize(("text", "message"), [("a\n{% if %}", "line 2"), (" ", "is empty")])
+def test_a_broken_chat_template_is_refused_before_a_model_is_looked_for(run, tmp_path, text, message):
+    (tmp_path / "template").write_text(text)
+    assert message in run("serve", "--base-model", "./missing", "--chat-template", "template")
+
+
+def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monkeypatch, tmp_path):
+    given = []
+    monkeypatch.setattr("tinsmith.launch.serve", lambda models, options, ready: given.append(options))
+    monkeypatch.setenv("SKYRL_DATABASE_URL", "sqlite:///named.db")
+    assert run("serve", "--session-timeout-sec", "-1", "--session-cleanup-interval-sec", "-1") == 0
+    assert (given[0].database, given[0].session_timeout, given[0].cleanup_interval) == (
+        tmp_path / "named.db",
+        None,
+        None,
+    )
 
 
 def test_serve_says_when_its_port_is_taken(run):

@@ -10,6 +10,15 @@ import tinker
 
 PROBE = [5, 17, 99, 4, 250, 31, 8, 120]
 
+_RUN_COMMANDS = """
+import sys
+from tinker.cli.__main__ import main_cli
+
+for line in sys.argv[1:]:
+    main_cli(["--format", "json", *line.split()], standalone_mode=False)
+    print(end=chr(0))
+"""
+
 
 def datum(tokens=PROBE, **inputs):
     inputs = {"target_tokens": tokens[1:], "weights": [1.0] * (len(tokens) - 1)} | inputs
@@ -39,10 +48,11 @@ def sample(sampler, prompt=PROBE, count=1, options=None, **params):
     return sampler.sample(tinker.ModelInput.from_ints(prompt), count, params, **options or {})
 
 
-def command(server, *arguments):
-    """The output of the `tinker` command."""
-    line = [sys.executable, "-m", "tinker.cli", "--format", "json", *arguments]
-    return subprocess.check_output(line, env=os.environ | server.environment, text=True)
+def commands(server, *lines):
+    """The output of each `tinker` command that has any. They share a process, because the SDK is slow to import."""
+    line = [sys.executable, "-c", _RUN_COMMANDS, *lines]
+    output = subprocess.check_output(line, env=os.environ | server.environment, text=True)
+    return [json.loads(part) for part in output.split("\0") if part.strip()]
 
 
 def folder_of(server, path):

@@ -7,7 +7,7 @@ import tinker
 from safetensors.numpy import load_file, save_file
 
 from tests import reference, tiny
-from tests.server.sdk import PROBE, assert_same, command, folder_of, probe, probe_sampler, train
+from tests.server.sdk import PROBE, assert_same, commands, datum, folder_of, probe, probe_sampler, train
 
 
 def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(service, rest, new_trainer):
@@ -111,8 +111,33 @@ def test_a_ttl_can_be_changed_and_removed(rest, trainer):
 def test_the_sdks_command_lists_and_deletes_a_checkpoint_with_its_files(server, rest, trainer):
     kept, doomed = (trainer.save_state(name).result().path for name in ("kept", "doomed"))
     folder = folder_of(server, doomed)
-    command(server, "checkpoint", "delete", "--yes", doomed)
-    listing = command(server, "checkpoint", "list")
+    listing = str(commands(server, f"checkpoint delete --yes {doomed}", "checkpoint list")[-1])
     assert (kept in listing, doomed in listing, folder.exists()) == (True, False, False)
     with pytest.raises(tinker.NotFoundError):
         rest.delete_checkpoint_from_tinker_path(doomed).result()
+
+
+def test_a_deleted_checkpoint_is_no_longer_sampled_but_a_model_loaded_from_it_carries_on(service, rest, trainer):
+    train(trainer)
+    path = trainer.save_weights_for_sampler("doomed").result().path
+    sampler, loaded = (
+        service.create_sampling_client(path).result(),
+        service.create_training_client_from_state(path).result(),
+    )
+    rest.delete_checkpoint_from_tinker_path(path).result()
+    with pytest.raises(tinker.RequestFailedError, match="does not exist"):
+        probe_sampler(sampler)
+    trainer.save_weights_for_sampler("doomed").result()
+    with pytest.raises(tinker.RequestFailedError, match="has been replaced"):
+        probe_sampler(sampler)
+    assert_same(probe(loaded), probe(trainer))
+
+
+def test_saves_to_one_name_land_in_the_order_they_were_made(service, trainer):
+    saves = []
+    for _ in range(5):
+        trainer.forward_backward([datum()], "cross_entropy")
+        trainer.optim_step(tinker.AdamParams(learning_rate=1e-2))
+        saves.append(trainer.save_state("latest", overwrite=True))
+    (path,) = {save.result().path for save in saves}
+    assert_same(probe(service.create_training_client_from_state(path).result()), probe(trainer))

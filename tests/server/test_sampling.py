@@ -109,3 +109,25 @@ def test_alternative_tokens_come_with_their_logprobs(base, trainer):
     data = [datum(target_tokens=drawn.tokens, weights=tinker.TensorData.from_numpy(np.zeros((7, 4), np.float32)))]
     expected = trainer.forward(data, "cross_entropy").result().loss_fn_outputs[0]["logprobs"]
     assert_same(drawn.logprobs.to_numpy(), expected.to_numpy())
+
+
+def test_in_flight_samplers_follow_their_models_later_in_flight_saves_only(new_trainer):
+    trainer, other = new_trainer(), new_trainer()
+    moving = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
+    first = probe(trainer)
+    train(trainer)
+    train(other, 3)
+    frozen, second = trainer.save_weights_and_get_sampling_client().result(), probe(trainer)
+    other.save_weights_and_get_sampling_client(kind="inflight").result()
+    assert_same(probe_sampler(moving), first)
+
+    train(trainer)
+    newest = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
+    for sampler, expected in [(moving, probe(trainer)), (newest, probe(trainer)), (frozen, second)]:
+        assert_same(probe_sampler(sampler), expected)
+
+
+def test_copies_of_a_sampling_client_never_get_each_others_replies(base):
+    copies = [base, pickle.loads(pickle.dumps(base)), base.from_sampler_handle(base.get_sampler_handle())]
+    futures = [sample(copy, max_tokens=length, stop=[]) for length, copy in enumerate(copies, 1)]
+    assert [len(future.result().sequences[0].tokens) for future in futures] == [1, 2, 3]

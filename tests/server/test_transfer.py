@@ -1,6 +1,5 @@
 """Checkpoints on their way out of the server, into it, and from one path to another."""
 
-import json
 import urllib.error
 import urllib.request
 
@@ -9,11 +8,12 @@ import peft
 import pyrage
 import pytest
 import tinker
+import torch
 
 from tests import reference, tiny
-from tests.server.sdk import PROBE, assert_same, command, folder_of, probe, train
+from tests.server.sdk import PROBE, assert_same, commands, folder_of, probe, probe_sampler, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers|is experimental)")
 
 SSH_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIHsKLqeplhpW+uObz5dvMgjz1OxfM/XXUB+VHtZ6isGN"
 
@@ -28,16 +28,55 @@ def peft_logprobs(folder):
     return reference.continuation_logprobs(peft.PeftModel.from_pretrained(tiny.model(), folder), PROBE[:1], PROBE[1:])
 
 
+@pytest.fixture
+def outside(tmp_path):
+    """An adapter as PEFT itself saves one, with another alpha and only some of the layers."""
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    torch.manual_seed(1)
+    peft.get_peft_model(tiny.model(), config).save_pretrained(tmp_path / "outside")
+    return tmp_path / "outside"
+
+
+def upload(rest, model, folder, **config):
+    started = rest.external_weights_upload_start(model, tinker.LoraConfig(**{"rank": 4} | config), "imports").result()
+    for name, url in started.urls.items():
+        url.upload(folder / name)
+    return started
+
+
 def test_the_sdks_command_downloads_an_adapter_without_its_optimizer(server, trainer, tmp_path):
     train(trainer, 3)
     path = trainer.save_state("wanted").result().path
-    folder = tmp_path / json.loads(command(server, "checkpoint", "download", path, "--output", tmp_path))["destination"]
+    commands(server, f"checkpoint download {path} --output {tmp_path}")
+    (folder,) = tmp_path.iterdir()
     assert {file.name for file in folder.iterdir()} == {
         "adapter_config.json",
         "adapter_model.safetensors",
         "tinsmith.json",
     }
     assert_same(peft_logprobs(folder), probe(trainer))
+
+
+def test_a_whole_model_with_a_value_head_is_listed_downloaded_and_resumed_as_one(service, rest, new_trainer):
+    critic = new_trainer(rank=0, user_metadata={"role": "critic"})
+    train(critic, learning_rate=1e-3)
+    path = critic.save_state("whole").result().path
+    loaded = service.create_training_client_from_state(path).result()
+    urls = rest.get_external_weights_urls(loaded.save_weights_external("out").result().path).result().urls
+    assert set(urls) == {"model.safetensors", "value_head.safetensors", "tinsmith.json"}
+    assert_same(probe(loaded), probe(critic))
+    described = rest.get_training_run(loaded.model_id).result(), rest.get_weights_info_by_tinker_path(path).result()
+    assert {(each.is_lora, each.lora_rank) for each in (*described, loaded.get_info())} == {(False, None)}
+
+
+def test_a_critic_starts_from_a_policys_weights_but_not_from_its_optimizer(server, service, trainer):
+    train(trainer)
+    path, role = trainer.save_state("policy").result().path, {"role": "critic"}
+    critic = service.create_training_client_from_state(path, user_metadata=role).result()
+    assert_same(probe(critic), probe(trainer))
+    assert (folder_of(server, critic.save_state("critic").result().path) / "value_head.safetensors").exists()
+    with pytest.raises(tinker.RequestFailedError, match="has no value head"):
+        service.create_training_client_from_state_with_optimizer(path, user_metadata=role).result()
 
 
 def test_a_model_that_is_loaded_only_to_be_downloaded_shares_its_file_with_the_checkpoint(server, service, trainer):
@@ -108,3 +147,39 @@ def test_a_repeated_copy_makes_one(http, trainer):
     body = {"source_path": trainer.save_state("once").result().path}
     paths = [http.post("copy_weights", json=body, headers={"X-Idempotency-Key": key}).json() for key in "aab"]
     assert paths[0] == paths[1] != paths[2]
+
+
+def test_an_outside_adapter_is_uploaded_sampled_and_trained_on(server, service, rest, outside):
+    started = upload(rest, server.model, outside)
+    path, again = (rest.external_weights_upload_finish(started.upload_id).result().tinker_path for _ in range(2))
+    expected = peft_logprobs(outside)
+    assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), expected)
+    trainer = service.create_training_client_from_state(path).result()
+    assert_same(probe(trainer), expected)
+    train(trainer, 3)
+    assert (path, probe(trainer).sum() > expected.sum()) == (again, True)
+
+
+def test_a_bad_upload_says_why_leaves_nothing_and_can_be_put_right(server, rest, outside, tmp_path):
+    def refused(started, message):
+        with pytest.raises(tinker.BadRequestError, match=message):
+            rest.external_weights_upload_finish(started.upload_id).result()
+
+    before = rest.list_training_runs(limit=0).result().cursor.total_count
+    refused(upload(rest, server.model, outside, rank=8), "rank 8, but the adapter has rank 4")
+    refused(upload(rest, server.model, outside, train_mlp=False), "train_mlp=False")
+    refused(rest.external_weights_upload_start(server.model, tinker.LoraConfig(rank=4)).result(), "not been uploaded")
+    for shape, message in [({"hidden_size": 32}, "has shape"), ({"num_hidden_layers": 3}, r"layers\.2\.")]:
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+        peft.get_peft_model(tiny.model(**shape), config).save_pretrained(tmp_path / "other")
+        started = upload(rest, server.model, tmp_path / "other")
+        refused(started, message)
+    started.urls["adapter_model.safetensors"].upload(__file__)
+    refused(started, "adapter_model.safetensors cannot be read")
+    assert rest.list_training_runs(limit=0).result().cursor.total_count == before
+
+    for name, url in started.urls.items():
+        url.upload(outside / name)
+    assert "/external_weights/" in rest.external_weights_upload_finish(started.upload_id).result().tinker_path
+    with pytest.raises(tinker.BadRequestError, match="not served"):
+        upload(rest, "other/model", outside)

@@ -3,10 +3,14 @@ import contextlib
 import errno
 import json
 import sqlite3
+import threading
 
 import numpy as np
 import pytest
+import sqlalchemy as sa
+from alembic import command
 from alembic.autogenerate import compare_metadata
+from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
@@ -42,7 +46,7 @@ def save(store, value, path=PATH, **options):
 
 
 def load(store):
-    return asyncio.run(store.load(PATH, optimizer=True))
+    return asyncio.run(store.read(asyncio.run(store.find(PATH)), optimizer=True))
 
 
 def folders(tmp_path):
@@ -121,3 +125,99 @@ def test_the_migrations_make_the_tables_that_the_code_uses(tmp_path):
     with engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), database.metadata) == []
     engine.dispose()
+
+
+def test_a_database_of_another_program_is_left_alone(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "theirs.db")) as connection:
+        connection.execute("CREATE TABLE models (id)")
+        with pytest.raises(UserError, match="another program"):
+            Store(tmp_path, database=tmp_path / "theirs.db")
+        assert connection.execute("SELECT name FROM sqlite_master").fetchall() == [("models",)]
+    Store(tmp_path).close()
+
+
+def test_a_checkpoints_base_has_one_owner_who_removes_only_its_own_leftovers(tmp_path):
+    theirs, ours = tmp_path / "base" / "notes.partial", tmp_path / "base" / f"{'a' * 32}.partial"
+    for folder in (theirs, ours):
+        folder.mkdir(parents=True)
+    with contextlib.closing(Store(tmp_path / "first", checkpoints_base=tmp_path / "base")):
+        assert (theirs.exists(), ours.exists()) == (True, False)
+        with pytest.raises(UserError, match=r"another server.*--checkpoints-base"):
+            Store(tmp_path / "second", checkpoints_base=tmp_path / "base")
+
+
+def test_the_first_revisions_rows_survive_the_migration(tmp_path):
+    engine, config = sa.create_engine(f"sqlite:///{tmp_path}/tinsmith.db"), Config()
+    config.set_main_option("script_location", "tinsmith.store:migrations")
+    with engine.begin() as connection:
+        config.attributes["connection"] = connection
+        command.upgrade(config, "0001")
+        for row in (
+            """sessions VALUES ('s', '{"project_id": "p", "display_name": "old"}', 1, 9)""",
+            """runs VALUES ('run', 's', 'base', '{"rank": 2}', '{"a": "b"}', 2)""",
+            """checkpoints VALUES ('c', 'run', 'weights', 'best', 100, '{}', 3, NULL)""",
+        ):
+            connection.exec_driver_sql(f"INSERT INTO {row}")
+    engine.dispose()
+
+    with contextlib.closing(Store(tmp_path)) as store:
+        session, found = asyncio.run(store.records.session("s")), asyncio.run(store.find(PATH))
+        (run,), _ = asyncio.run(store.records.runs(10, 0, "p"))
+    assert (session.display_name, session.finished, run.metadata, run.last_request_at) == ("old", True, {"a": "b"}, 2)
+    assert (found.id, found.project, found.size_bytes, found.public, found.encrypted) == ("c", "p", 100, False, False)
+
+
+def test_what_was_only_noted_is_written_when_the_store_closes(store, tmp_path, clock):
+    clock[0] = 2000.0
+    store.records.note_request("run")
+    store.records.note_sampler("sampler", "session", "base", None)
+    store.close()
+    with contextlib.closing(Store(tmp_path)) as again:
+        assert asyncio.run(again.records.run("run")).last_request_at == 2000
+        assert asyncio.run(again.records.made_by("session")) == (["run"], ["sampler"])
+
+
+def test_a_deleted_checkpoints_files_stay_until_their_last_reader_is_done(store, tmp_path):
+    async def run():
+        async with store.hold(PATH) as held:
+            async with store.hold(PATH):
+                await store.delete(PATH)
+            return await store.read(held, optimizer=True)
+
+    save(store, 10)
+    assert asyncio.run(run()).weights.tensors[NAME][0, 0] == 10
+    store.close()
+    assert folders(tmp_path) == []
+
+
+def test_many_stalled_saves_hold_up_no_other_checkpoint(store, monkeypatch):
+    write, released = files.write_checkpoint, threading.Event()
+
+    def stalling(folder, base_model, state, path):
+        released.wait(60 if "big" in path else 0)
+        write(folder, base_model, state, path)
+
+    async def run():
+        paths = [CheckpointPath("run", "weights", f"big{number}") for number in range(20)]
+        big = [asyncio.create_task(store.save(path, "base", state(0), SaveOptions())) for path in paths]
+        await store.save(PATH, "base", state(10), SaveOptions())
+        async with store.hold(PATH) as held:
+            await store.read(held, optimizer=True)
+        await store.delete(PATH)
+        assert not any(task.done() for task in big)
+        released.set()
+        await asyncio.gather(*big)
+
+    monkeypatch.setattr(files, "write_checkpoint", stalling)
+    asyncio.run(run())
+
+
+def test_a_copy_to_another_file_system_has_files_of_its_own(store, tmp_path, monkeypatch):
+    def no_link(source, target):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    save(store, 10, CheckpointPath("run", "weights", "source"))
+    (source,) = folders(tmp_path)
+    monkeypatch.setattr("os.link", no_link)
+    asyncio.run(store.save_folder(PATH, source, SaveOptions()))
+    assert (load(store).optimizer.exp_avg[NAME][0, 0], (source / files.OPTIMIZER).stat().st_nlink) == (11, 1)

@@ -11,9 +11,10 @@ import numpy as np
 import pyrage  # type: ignore[import-untyped]
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.training import Array
 from tinsmith.core.weights import Weights
-from tinsmith.store import files
-from tinsmith.store.tensor_files import open_tensors
+from tinsmith.store import files, peft_layout
+from tinsmith.store.tensor_files import LazyTensor, open_tensors
 
 _MAX_RECIPIENTS = 10
 
@@ -64,10 +65,15 @@ def encrypt(source: Path, folder: Path, keys: Sequence[str]) -> None:
 
 
 def outline(folder: Path) -> Weights:
-    """Zeros that take no memory, under the names and in the shapes of the folder's weights."""
+    """Constants that take no memory, and fit a model exactly when the folder's weights do."""
+
+    def constant(name: str, tensor: LazyTensor) -> Array:
+        acts = name.endswith(peft_layout.B) and tensor.load().any()  # a factor of zeros needs no layer to fit
+        return np.broadcast_to(np.float32(acts), tensor.shape)
+
     manifest = files.read_manifest(folder)
     with contextlib.ExitStack() as stack:
         stored = stack.enter_context(files.open_weights(folder, manifest))
         if manifest.spec.value_head:
             stored |= stack.enter_context(open_tensors(folder / files.VALUE))
-    return Weights(manifest.spec, {name: np.broadcast_to(np.float32(0), each.shape) for name, each in stored.items()})
+        return Weights(manifest.spec, {name: constant(name, tensor) for name, tensor in stored.items()})

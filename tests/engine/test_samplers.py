@@ -1,0 +1,68 @@
+"""Which weights a sampler stands for, while others are published and checkpoints change."""
+
+import asyncio
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+
+from tests.backends import driving
+from tests.backends.driving import assert_same_tensors
+from tests.engine.test_service import in_loop
+from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
+from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.core.weights import ModelState
+from tinsmith.engine.engines import Engines
+from tinsmith.engine.samplers import Samplers
+from tinsmith.engine.service import Engine
+from tinsmith.engine.snapshots import Snapshots
+from tinsmith.store import Store, files
+
+
+@pytest.fixture
+def parts(tmp_path):
+    model = driving.base()
+    with (
+        contextlib.closing(Store(tmp_path)) as store,
+        contextlib.closing(Engine(driving.backend(model), driving.sampler(model))) as engine,
+    ):
+        samplers = Samplers(Engines([engine]), store, Snapshots(store.scratch, 10**9, 10**9))
+        yield samplers, engine, store, [driving.random_weights(model, seed) for seed in range(2)]
+
+
+@in_loop
+async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_frozen_one_does_not(parts):
+    samplers, engine, _, (old, new) = parts
+    request, begun = SampleRequest(np.arange(5), SamplingParams(400, stop_at_eos=False), 20), asyncio.Event()
+    moving, frozen = (samplers.publish(engine, "model", old, in_flight=flag) for flag in (True, False))
+    running = asyncio.gather(
+        samplers.sample(moving, request, lambda _: begun.set()), samplers.sample(frozen, request, None)
+    )
+    await begun.wait()
+    samplers.publish(engine, "model", new, in_flight=True)
+    versions = [result.samples[0].versions[[0, -1]].tolist() for result in await running]
+    assert versions == [[old.version, new.version], [old.version, old.version]]
+
+
+@in_loop
+async def test_an_overwrite_during_a_read_leaves_each_sampler_its_own_weights(parts, monkeypatch):
+    samplers, engine, store, (old, new) = parts
+    path, read = CheckpointPath("run", "weights", "latest"), files.read_checkpoint
+    reading, overwritten = threading.Event(), threading.Event()
+
+    def slow_read(folder, optimizer):
+        reading.set()
+        overwritten.wait(60)
+        return read(folder, optimizer=optimizer)
+
+    await store.records.open_session("session", {})
+    await store.records.add_run("run", "session", engine.info.name, old.spec, {})
+    await store.save(path, engine.info.name, ModelState(old), SaveOptions())
+    monkeypatch.setattr(files, "read_checkpoint", slow_read)
+    finding = asyncio.create_task(samplers.find(None, path))
+    await asyncio.to_thread(reading.wait, 60)
+    await store.save(path, engine.info.name, ModelState(new), SaveOptions(overwrite=True))
+    overwritten.set()
+    for sampler, weights in [(await finding, old), (await samplers.find(None, path), new)]:
+        assert_same_tensors((await samplers._policy(sampler)).tensors, weights.tensors, 0)
