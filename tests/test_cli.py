@@ -29,6 +29,7 @@ def test_public_names_flags_and_settings():
         | {"--port", "--host", "--data-dir", "--language-model-only", "--chat-template"}
         | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
+        "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
     }
     assert set(vars(TorchSettings())) == {
         *("micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_batch_sequences", "prefill_tokens")

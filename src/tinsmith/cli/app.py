@@ -8,11 +8,13 @@ import typer
 
 from tinsmith import __version__
 from tinsmith.cli.commands import demo, serve
+from tinsmith.cli.export import export
 from tinsmith.core.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(demo)
+app.command()(export)
 
 
 def _print_version(asked: bool) -> None:

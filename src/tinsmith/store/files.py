@@ -44,6 +44,8 @@ def check_destination(folder: Path) -> None:
     try:
         if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
             raise UserError(f"{folder} already exists. Choose a new folder, or an empty one")
+        if folder.exists() and (folder.is_mount() or folder.samefile(".")):
+            raise UserError(f"{folder} cannot be replaced, as it is in use. Name a new folder inside it")
         _make_partial(folder).rmdir()
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from error

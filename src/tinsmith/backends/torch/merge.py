@@ -1,0 +1,121 @@
+"""Folds a checkpoint into its base model, and saves the result as a plain Hugging Face model."""
+
+import logging
+import math
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from tinsmith.backends.torch.loading import load_pretrained
+from tinsmith.backends.torch.model import language_model
+from tinsmith.backends.torch.parameters import Parameters
+from tinsmith.backends.torch.targets import expert_matrices, find_targets, linear_matrix
+from tinsmith.core.errors import UserError
+from tinsmith.core.training import Array
+from tinsmith.core.weights import LORA_ALPHA, ModelSpec, canonical_name
+
+logger = logging.getLogger(__name__)
+
+# The tokenizer's and the processor's files are copied as they are, because loading a processor can need more packages.
+_COMPANIONS = [
+    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.*", "additional_chat_templates/*", "*processor_config.json", "generation_config.json"),
+]
+
+
+class Merger:
+    """Holds the whole base model in `dtype`, and one of the checkpoint's tensors at a time."""
+
+    def __init__(self, base_model: str, dtype: str) -> None:
+        self._name, self._dtype = canonical_name(base_model), dtype
+        self._model: Any = load_pretrained(self._name, getattr(torch, dtype)).requires_grad_(False)
+        self._source = _folder_of(self._name)
+        self._head = self._model.get_output_embeddings()
+        inside = {*language_model(self._model).modules(), self._head}
+        self._modules = {name: module for name, module in self._model.named_modules() if module in inside}
+        self._update = self._rounding = 0.0  # squared norms
+
+    def apply(self, spec: ModelSpec, tensors: Mapping[str, Callable[[], Array]]) -> None:
+        """`tensors` loads what `Weights` would hold, less a value head."""
+        if spec.is_lora:
+            self._add_adapter(LORA_ALPHA / spec.rank, tensors)
+        else:
+            parameters = Parameters(self._modules).originals
+            for name in sorted(parameters.keys() ^ tensors.keys()):
+                raise self._misfit(f"only one of them has {name!r}")
+            for name, parameter in parameters.items():
+                self._set(name, parameter, torch.from_numpy(tensors[name]()))
+        if self._rounding and self._update:
+            share = 100 * math.sqrt(self._rounding / self._update)
+            logger.warning("Rounding to %s leaves an error of %.2g%% of what training changed.", self._dtype, share)
+
+    def save(self, folder: Path) -> None:
+        self._model.generation_config = GenerationConfig()  # many a model's own fails the check made on saving
+        try:
+            self._model.save_pretrained(folder)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        (folder / "generation_config.json").unlink(missing_ok=True)
+        for file in folder.glob("model*.safetensors"):
+            shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask
+        companions = {file for pattern in _COMPANIONS for file in self._source.glob(pattern) if file.is_file()}
+        for file in companions:
+            copy = folder / file.relative_to(self._source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+        if not any(file.name.startswith(("tokenizer", "vocab")) for file in companions):
+            logger.warning("%s has no tokenizer, so the exported model has none.", self._name)
+
+    def _add_adapter(self, scale: float, tensors: Mapping[str, Callable[[], Array]]) -> None:
+        targets = {target.name: target for target in find_targets(self._modules, self._head)}
+        for name in sorted({name.rpartition(".lora_")[0] for name in tensors}):
+            if name not in targets:
+                raise self._misfit(f"it has no layer {name!r}")
+            if targets[name].stack:
+                owner, _, part = name.rpartition(".")
+                weight = expert_matrices(self._modules[owner])[part]
+            else:
+                if self._modules[name] is self._head:
+                    self._untie()
+                weight = linear_matrix(self._modules[name])
+            a, b = (torch.from_numpy(tensors[f"{name}.lora_{side}.weight"]()) for side in "AB")
+            self._set(name, weight, (b @ a).mul_(scale), add=True)
+
+    def _untie(self) -> None:
+        """The adapter changes the head alone, so the head can no longer be the input embeddings."""
+        if self._head.weight is self._model.get_input_embeddings().weight:
+            self._head.weight = nn.Parameter(self._head.weight.clone(), requires_grad=False)
+        # Also where the flag had no effect, lest another loader honour it.
+        for config in (self._model.config, self._model.config.get_text_config()):
+            config.tie_word_embeddings = False
+
+    def _set(self, name: str, weight: Tensor, exact: Tensor, *, add: bool = False) -> None:
+        """The sum is made in fp32, and rounded once."""
+        if exact.shape != weight.shape:
+            raise self._misfit(f"its {name!r} has shape {tuple(weight.shape)}, not {tuple(exact.shape)}")
+        if add:
+            exact += weight
+        if weight.dtype != exact.dtype:
+            self._update += float((exact - weight).square_().sum())
+            self._rounding += float((exact - exact.to(weight.dtype)).square_().sum())
+        if not weight.copy_(exact).isfinite().all():
+            raise UserError(f"{name!r} holds a NaN or an infinity in {self._dtype}")
+
+    def _misfit(self, reason: str) -> UserError:
+        return UserError(f"the checkpoint was not made for {self._name}: {reason}")
+
+
+def _folder_of(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_COMPANIONS))
+    except OSError as error:
+        raise UserError(f"cannot get the tokenizer of {name!r}: {error}") from error

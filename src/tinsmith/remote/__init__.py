@@ -1,0 +1,1 @@
+"""The client side: what talks to a server that runs elsewhere."""

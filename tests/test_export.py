@@ -1,0 +1,293 @@
+"""`tinsmith export` against a real server: what it writes must give the server's log-probabilities."""
+
+import contextlib
+import http.server
+import json
+import logging
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import numpy as np
+import peft
+import pyrage
+import pytest
+import tinker
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+from tests import reference, serving, tiny
+from tests.server import sdk
+from tinsmith import cli
+from tinsmith.core.checkpoints import CheckpointPath
+from tinsmith.remote.download import RemoteCheckpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers|fan_in_fan_out|experimental)")
+
+FAMILIES = ["llama", "gpt2", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma3", "qwen3_5", "vision"]
+ANY_PATH = "tinker://run/weights/name"
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    folders = {family: tmp_path_factory.mktemp(family).resolve() for family in FAMILIES}
+    for family, folder in folders.items():
+        if family == "vision":
+            tiny.save_vision_model(folder)
+        else:
+            tiny.model(family).save_pretrained(folder)
+            tiny.tokenizer().save_pretrained(folder)
+    return folders
+
+
+@pytest.fixture(scope="module")
+def server(bases, tmp_path_factory):
+    first, *others = bases.values()
+    flags = [word for folder in others for word in ("--base-model", folder)]
+    with serving.serve(first, tmp_path_factory.mktemp("data"), *flags) as running:
+        yield running
+        assert "Traceback" not in running.log.read_text()
+
+
+@pytest.fixture(scope="module")
+def trained(server, bases):
+    """Gives a checkpoint's path, and the server's log-probabilities for it."""
+
+    def trained(family="llama", learning_rate=1e-3, **options):
+        trainer = service.create_lora_training_client(str(bases[family]), **{"rank": 4, "seed": 0} | options).result()
+        before = sdk.probe(trainer)
+        sdk.train(trainer, 3, learning_rate=learning_rate)
+        after = sdk.probe(trainer)
+        assert np.abs(after - before).max() > 100 * learning_rate
+        return trainer.save_state("best one #1").result().path, after
+
+    with server.connect() as service:
+        yield trained
+
+
+@pytest.fixture(scope="module")
+def checkpoint(trained):
+    return trained()[0]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "exports" / "out"
+
+
+@pytest.fixture
+def export(server, monkeypatch, out):
+    """Runs the command, and returns its exit status or message."""
+
+    def export(path, *flags, folder=out):
+        monkeypatch.setattr(sys, "argv", ["tinsmith", "export", path, str(folder), *map(str, flags)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code
+
+    monkeypatch.setenv("TINKER_BASE_URL", server.url)
+    return export
+
+
+def load(folder, family="llama"):
+    auto = transformers.AutoModelForImageTextToText if family == "vision" else transformers.AutoModelForCausalLM
+    model, report = auto.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return model
+
+
+def assert_gives(model, expected):
+    actual = reference.continuation_logprobs(model, sdk.PROBE[:1], sdk.PROBE[1:])
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+def assert_refused(outcome, message, out):
+    assert re.fullmatch(f"error: .*{message}.*", str(outcome)), outcome
+    assert not out.parent.exists() or not list(out.parent.iterdir())
+
+
+@contextlib.contextmanager
+def answering(reply):
+    """A server that is not ours. `reply` gives the bytes to send for a route."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.writelines(reply(self.path))
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as other:
+        threading.Thread(target=other.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{other.server_port}"
+        finally:
+            other.shutdown()
+
+
+@pytest.mark.filterwarnings("error:.*missing adapter keys")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_adapter_and_its_merged_model_give_the_servers_logprobs(family, trained, export, bases, out):
+    path, expected = trained(family)
+    assert export(path) == 0
+    assert {file.name for file in out.iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
+    assert_gives(peft.PeftModel.from_pretrained(load(bases[family], family), out), expected)
+
+    assert export(path, "--merge", folder=out.with_name("merged")) == 0
+    merged, base = load(out.with_name("merged"), family), load(bases[family], family)
+    assert_gives(merged, expected)
+    assert torch.equal(merged.get_input_embeddings().weight, base.get_input_embeddings().weight)
+    assert set(os.listdir(out.with_name("merged"))) == set(os.listdir(bases[family]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_full_fine_tuning_gives_a_whole_model_unasked(family, trained, export, bases, out):
+    path, expected = trained(family, rank=0)
+    assert export(path) == 0
+    assert_gives(load(out, family), expected)
+    assert load(out, family).num_parameters() == load(bases[family], family).num_parameters()
+
+
+def test_a_merged_model_stays_tied_if_its_head_was_not_adapted(trained, export, out):
+    path, expected = trained(train_unembed=False)
+    assert export(path, "--merge") == 0
+    merged = load(out)
+    assert_gives(merged, expected)
+    assert merged.lm_head.weight is merged.model.embed_tokens.weight
+
+
+def test_a_merged_vision_model_has_its_tower_and_its_processor(trained, export, bases, out):
+    assert export(trained("vision")[0], "--merge") == 0
+    towers = (load(folder, "vision").model.vision_model.state_dict() for folder in (out, bases["vision"]))
+    torch.testing.assert_close(*towers, rtol=0, atol=0)
+    processor = transformers.AutoProcessor.from_pretrained(out)
+    assert (processor.image_seq_len, processor.tokenizer.tokenize("a...")) == (4, ["a", "..."])
+
+
+@pytest.mark.parametrize("flags", [[], ["--merge"]])
+def test_a_critic_keeps_its_value_head(trained, export, out, flags):
+    assert export(trained(user_metadata={"role": "critic"})[0], *flags) == 0
+    head = load_file(out / "value_head.safetensors")
+    assert {name: array.shape for name, array in head.items()} == {
+        "value_head.weight": (1, 64),
+        "value_head.bias": (1,),
+    }
+
+
+def test_a_smaller_dtype_says_how_much_of_the_update_it_lost(trained, export, out, bases, tmp_path, caplog):
+    base = load(bases["llama"]).bfloat16()
+    base.save_pretrained(tmp_path / "base")
+    path, _ = trained(learning_rate=1e-4, train_unembed=False)
+    assert export(path, "--merge", "--base-model", tmp_path / "base", folder=tmp_path / "exact") == 0
+    with caplog.at_level(logging.WARNING):
+        assert export(path, "--merge", "--base-model", tmp_path / "base", "--dtype", "bfloat16") == 0
+    start, exact, rounded = (
+        torch.nn.utils.parameters_to_vector(each.parameters()).detach()
+        for each in (base, load(tmp_path / "exact"), load(out))
+    )
+    assert (exact.dtype, rounded.dtype) == (torch.float32, torch.bfloat16)
+    assert torch.equal(rounded, exact.bfloat16())
+    (reported,) = re.findall(r"an error of (\d+)%", caplog.text)
+    assert int(reported) == round(100 * float((exact - rounded).norm() / (exact - start).norm()))
+    assert "has no tokenizer" in caplog.text
+
+
+def test_generation_settings_are_kept_as_they_were(checkpoint, export, out, bases, tmp_path):
+    base = shutil.copytree(bases["llama"], tmp_path / "base")
+    settings = {"temperature": 0.5, "do_sample": False}  # transformers loads this, but refuses to save it
+    (base / "generation_config.json").write_text(json.dumps(settings))
+    assert export(checkpoint, "--merge", "--base-model", base) == 0
+    assert json.loads((out / "generation_config.json").read_text()) == settings
+
+
+def test_the_command_leaves_the_server_as_it_was_and_needs_no_model_framework(checkpoint, server, out):
+    def records():
+        rest = tinker.RestClient(base_url=server.url)
+        lists = rest.list_training_runs().result(), rest.list_user_checkpoints().result()
+        return [each.cursor.total_count for each in lists], rest.list_sessions().result().sessions
+
+    before = records()
+    command = [sys.executable, "-X", "importtime", "-m", "tinsmith", "export", checkpoint, out]
+    done = subprocess.run(command, env=os.environ | server.environment, capture_output=True, text=True, check=True)
+    assert done.stdout == f"The PEFT adapter is in {out}\n"
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
+    assert records() == before
+
+
+def test_bad_arguments_get_one_line_and_leave_nothing(checkpoint, trained, export, out, bases, tmp_path):
+    tiny.model(intermediate_size=32).save_pretrained(tmp_path / "narrow")
+    for arguments, message in [
+        (["best"], "is not tinker://"),
+        ([checkpoint + "?"], "does not exist"),
+        ([checkpoint, "--dtype", "bfloat16"], "--dtype needs --merge"),
+        ([checkpoint, "--base-model", "x"], "--base-model needs --merge"),
+        ([checkpoint, "--merge", "--base-model", tmp_path / "gone"], "not a folder.*--base-model"),
+        ([checkpoint, "--merge", "--base-model", bases["gpt2"]], "not made for.*no layer"),
+        ([checkpoint, "--merge", "--base-model", tmp_path / "narrow"], "not made for.*has shape"),
+        ([trained(rank=0)[0], "--base-model", bases["gemma3"]], "not made for.*only one of them"),
+    ]:
+        assert_refused(export(*arguments), message, out)
+
+
+def test_an_encrypted_checkpoint_is_refused(checkpoint, server, export, out):
+    with server.connect() as service:
+        trainer = service.create_training_client_from_state(checkpoint).result()
+        keys = [str(pyrage.x25519.Identity.generate().to_public())]
+        path = trainer.save_weights_external("sealed", age_encryption_recipients=keys).result().path
+    assert_refused(export(path), "is encrypted", out)
+
+
+def test_the_folder_is_checked_before_the_server_is_asked(export, tmp_path, monkeypatch):
+    (tmp_path / "mine").write_text("kept")
+    assert "already exists" in export(ANY_PATH, folder=tmp_path)
+    assert "cannot write" in export(ANY_PATH, folder=tmp_path / "mine" / "inside")
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "Name a new folder inside it" in export(ANY_PATH, folder=".")
+
+
+def test_a_missing_or_wrong_server_is_an_error(checkpoint, export, out, monkeypatch):
+    monkeypatch.setenv("TINKER_API_KEY", "wrong")
+    assert_refused(export(checkpoint), "tml-", out)
+    with socket.socket() as closed, answering(lambda _: [b"HTTP/1.0 200 OK\r\n\r\n<html>"]) as other:
+        closed.bind(("127.0.0.1", 0))
+        for url, message in [
+            ("", "TINKER_BASE_URL is not set"),
+            (other.removeprefix("http://"), "http://"),
+            (f"http://127.0.0.1:{closed.getsockname()[1]}", "Connection refused"),
+            (other, "does not answer as a Tinker server"),
+        ]:
+            monkeypatch.setenv("TINKER_BASE_URL", url)
+            assert_refused(export(checkpoint), message, out)
+
+
+def one_file(url, name, length, chunks):
+    """The replies of a server whose every checkpoint has just this file."""
+
+    def reply(route):
+        if route == "/file":
+            return [b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n" % length, *chunks]
+        return [b"HTTP/1.0 200 OK\r\n\r\n", json.dumps({"urls": {name: f"{url()}/file"}}).encode()]
+
+    return reply
+
+
+def test_a_download_that_is_cut_short_leaves_nothing(export, out, monkeypatch):
+    with answering(one_file(lambda: url, "tinsmith.json", 100, [b"{"])) as url:
+        monkeypatch.setenv("TINKER_BASE_URL", url)
+        assert_refused(export(ANY_PATH), "cannot download.*received 1 bytes, expected 100", out)
+
+
+def test_a_download_is_never_whole_in_memory(tmp_path):
+    with answering(one_file(lambda: url, "large", 2**26, [bytes(2**20)] * 64)) as url:
+        remote = RemoteCheckpoint(url, "tml-test", CheckpointPath.parse(ANY_PATH))
+        tracemalloc.start()
+        try:
+            remote.fetch("large", tmp_path)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert (tmp_path / "large").stat().st_size == 2**26 > 16 * peak
