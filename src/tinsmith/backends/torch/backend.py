@@ -112,9 +112,13 @@ class TorchBackend:
         """All that a loss can read, with the data end to end."""
         model, images = self._model, [image for datum in data for image in datum.images]
         if isinstance(pack, Pack):
-            hidden = model.packed_hidden(pack.tokens, pack.positions, TreeAttention(pack, model.device), images)
+            own = [model.positions(datum.images, len(datum.tokens)) for datum in data]
+            positions = np.empty((len(own[0]), len(pack.tokens)), np.int64)
+            positions[:, np.concatenate(pack.paths)] = np.concatenate(own, 1)
+            hidden = model.packed_hidden(pack.tokens, positions, TreeAttention(pack, model.device), images)
         else:
-            hidden = model.batch_hidden(pack.tokens, images)
+            positions = np.stack([model.positions(datum.images, pack.tokens.shape[1]) for datum in data], 1)
+            hidden = model.batch_hidden(pack.tokens, positions, images)
         targets = [datum.inputs["target_tokens"] for datum in data]
         rows = np.concatenate(
             [path.repeat(ids.size // len(path)) for path, ids in zip(pack.paths, targets, strict=True)]

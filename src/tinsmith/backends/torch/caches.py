@@ -14,6 +14,7 @@ from tinsmith.backends.torch.job import Draft
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
+from tinsmith.core.training import Array
 from tinsmith.planning.cohorts import CohortScheduler
 from tinsmith.planning.kv_cache import KVCache
 from tinsmith.planning.reads import Span
@@ -42,7 +43,7 @@ class PooledCache:
         starts = itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         spans = [Span(row, len(chunk.tokens), chunk.lane.slots) for chunk, row in zip(chunks, starts, strict=False)]
         tokens = np.array([token for chunk in chunks for token in chunk.tokens])
-        positions = np.concatenate([np.arange(chunk.start, len(chunk.lane.slots)) for chunk in chunks])
+        positions = np.concatenate([_positions(chunk) for chunk in chunks], 1)
         images = [image for chunk in chunks for image in chunk.lane.owner.job.request.images]
         attention = CachedAttention(self._pool, spans, self._model.device)
         hidden = self._model.packed_hidden(tokens, positions, attention, images)
@@ -73,9 +74,13 @@ class OwnCache:
         if (rows := cohort.rows_to_take(chunks)) is not None:
             cache.reorder_cache(self._model.tensor(np.array(rows)))
         tokens, images = np.array([chunk.tokens for chunk in chunks]), chunks[0].lane.owner.job.request.images
-        hidden, cache = self._model.cached_hidden(tokens, images, cache, chunks[0].start)
+        hidden, cache = self._model.cached_hidden(tokens, _positions(chunks[0])[:, None], images, cache)
         cohort.record(cache, chunks)
         return hidden
+
+
+def _positions(chunk: Chunk[Draft]) -> Array:
+    return chunk.lane.owner.job.positions[:, chunk.start : chunk.start + len(chunk.tokens)]
 
 
 def _step_limits(model: BaseModel, settings: TorchSettings) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.scoring import PromptScorer
 from tinsmith.core.sampling import DrawnToken, Sample, SampleRequest, SampleResult, ScoredTokens, StopReason, Watcher
 from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
@@ -33,7 +34,7 @@ class Job:
         ticket: int,
         request: SampleRequest,
         policy: Policy,
-        scorer: PromptScorer,
+        model: BaseModel,
         stop: StopRule,
         watch: Watcher | None,
     ) -> None:
@@ -44,7 +45,10 @@ class Job:
         # Held so that the version, and with it its cache entries, outlives the job.
         self.weights: Weights | None = policy.latest if isinstance(policy, InFlight) else policy
         self.adapter: Adapter | None = None
-        self.scorer = scorer
+        self.positions = model.positions(request.images, len(request.prompt) + request.params.max_tokens)
+        self.scorer = PromptScorer(
+            request, model.vision.vocabulary_ids(request.prompt) if model.vision else request.prompt
+        )
         self.unfinished = request.num_samples
         self._stop = stop
         self._watch = watch

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from tinsmith.backends.torch.attention import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype, keep_freed_memory
+from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_model
 from tinsmith.backends.torch.probes import TextProbe, check_vision
 from tinsmith.backends.torch.vision import Vision
@@ -115,15 +116,14 @@ def _choose_path(base: BaseModel, probe: TextProbe) -> None:
 def _open_vision(model: PreTrainedModel, name: str) -> Vision | str:
     """Or the reason why images cannot be served."""
     try:
-        processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
-        vision = Vision(model, processor)
+        processor = ImageProcessor(name, model)
     except Exception as error:
         return f"its image processor cannot be loaded ({str(error).strip().partition(chr(10))[0]})"
     try:
-        check_vision(model, vision, processor)
+        check_vision(model, processor)
     except Exception as error:
         return f"it failed the check of images ({error})"
-    return vision
+    return Vision(model, processor)
 
 
 def _drop_towers(model: PreTrainedModel) -> None:

@@ -48,6 +48,7 @@ class BaseModel:
         self._routing = Routing()
         self._recompute = False
         self._pause: Pause | None = None
+        self._text_positions = np.arange(info.context_length)
         self._arguments = inspect.signature(self.decoder.forward).parameters
 
         model.eval().requires_grad_(False)
@@ -98,49 +99,48 @@ class BaseModel:
             self._routing, self._recompute, self._pause = outer
             self.parameters.use(self._routing.parameters)
 
+    def positions(self, images: Sequence[Image], length: int) -> Array:
+        """[axes, length] for a sequence with these images. There are three axes if patches lie on a grid, or one."""
+        if not (self.vision and self.vision.on_grid):
+            return self._text_positions[None, :length]
+        if images:
+            return self.vision.grid_positions(images, length)
+        return np.broadcast_to(self._text_positions, (3, len(self._text_positions)))[:, :length]
+
     def packed_hidden(self, tokens: Array, positions: Array, attention: Attention, images: Sequence[Image]) -> Tensor:
         """What the output head reads, [tokens, width], on the fast path."""
-        output = self.decoder(
-            **self._inputs(tokens[None], images),
-            position_ids=self.tensor(positions)[None],
-            use_cache=False,
-            planned_attention=attention,
-        )
-        hidden: Tensor = output.last_hidden_state.squeeze(0)
-        return hidden
+        inputs = self._inputs(tokens[None], positions[:, None], images)
+        hidden: Tensor = self.decoder(**inputs, use_cache=False, planned_attention=attention).last_hidden_state
+        return hidden.squeeze(0)
 
-    def batch_hidden(self, tokens: Array, images: Sequence[Image]) -> Tensor:
+    def batch_hidden(self, tokens: Array, positions: Array, images: Sequence[Image]) -> Tensor:
         """The same on the general path, for [sequences, length] tokens, row after row."""
-        hidden: Tensor = self.decoder(**self._inputs(tokens, images), use_cache=False).last_hidden_state
+        hidden: Tensor = self.decoder(**self._inputs(tokens, positions, images), use_cache=False).last_hidden_state
         return hidden.flatten(0, 1)
 
-    def cached_hidden(self, tokens: Array, images: Sequence[Image], cache: Any, start: int) -> tuple[Tensor, Any]:
-        """Likewise, after the `start` tokens in the model's own cache, or from the beginning. Returns the cache too."""
-        inputs = self._inputs(tokens, images)
+    def cached_hidden(self, tokens: Array, positions: Array, images: Sequence[Image], cache: Any) -> tuple[Tensor, Any]:
+        """Likewise, after what is in the model's own cache, if one is given. Returns the cache too."""
+        inputs = self._inputs(tokens, positions, images)
         if cache is not None:
             inputs[next(name for name in _CACHE_NAMES if name in self._arguments)] = cache
-            if "position_ids" in self._arguments:
-                inputs["position_ids"] = self.tensor(start + np.indices(tokens.shape)[1])
         output = self.decoder(**inputs, use_cache=True)
         for name in _CACHE_NAMES:
             if name in output:
                 return output.last_hidden_state.flatten(0, 1), output[name]
         raise UserError("it keeps no cache of the kind that transformers defines")
 
-    def vocabulary_ids(self, tokens: Array) -> Array:
-        """With the model's image token in the place of each patch."""
-        return np.where(tokens < FIRST_PATCH_ID, tokens, self.vision.placeholder) if self.vision else tokens
-
     def tensor(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self.device)
 
-    def _inputs(self, tokens: Array, images: Sequence[Image]) -> dict[str, Tensor]:
-        if not (images and self.vision and tokens.max() >= FIRST_PATCH_ID):
-            return {"input_ids": self.tensor(tokens)}
-        embeddings = self.decoder.get_input_embeddings()(self.tensor(self.vocabulary_ids(tokens.ravel())))
-        for rows, features in self.vision.patches(tokens.ravel(), images):
-            embeddings = embeddings.index_copy(0, self.tensor(rows), features.to(embeddings.dtype))
-        return {"inputs_embeds": embeddings.view(*tokens.shape, -1)}
+    def _inputs(self, tokens: Array, positions: Array, images: Sequence[Image]) -> dict[str, Any]:
+        """`positions` is [axes, sequences or 1, length]."""
+        if self.vision and images and tokens.max() >= FIRST_PATCH_ID:
+            inputs = self.vision.decoder_inputs(tokens, images)
+        else:
+            inputs = {"input_ids": self.tensor(tokens)}
+        if "position_ids" in self._arguments:
+            inputs["position_ids"] = self.tensor(positions).expand(-1, *tokens.shape).squeeze(0)
+        return inputs
 
     def _adapt(self, name: str) -> None:
         module: Any = self.modules[name]

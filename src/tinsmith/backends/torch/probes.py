@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import io
 from collections.abc import Iterator
 from typing import Any
@@ -12,16 +13,18 @@ from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention import Options
 from tinsmith.backends.torch.frozen import Routing
+from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.tree_attention import TreeAttention
 from tinsmith.backends.torch.vision import Vision
 from tinsmith.core.errors import UserError
+from tinsmith.core.images import Image
 from tinsmith.planning.tree import plan_packs
 
 # The error allowed, as a share of the spread of what is compared.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+_SAME_KERNELS = 1e-3  # in any dtype, when both sides do the same arithmetic
 _SHARED = 5  # tokens
-_TILING_OPTIONS = ("do_image_splitting", "crop_to_patches")
 
 
 class TextProbe:
@@ -48,7 +51,7 @@ class TextProbe:
             return tree(layer, q, k, v, options)
 
         with _counting_rows(base) as rows:
-            hidden = base.packed_hidden(pack.tokens, pack.positions, attention, ())
+            hidden = base.packed_hidden(pack.tokens, pack.positions[None], attention, ())
         if len(shapes) != base.config.num_hidden_layers:
             raise UserError("not all of its layers are plain attention")
         paths = np.stack(pack.paths)[np.argsort(pack.members)]
@@ -60,20 +63,27 @@ class TextProbe:
     @torch.no_grad()
     def check_general_path(self, base: BaseModel) -> None:
         """As a request goes: a prompt in parts, a copy of its cache for each sample, then a token at a time."""
+        positions = np.arange(self._tokens.shape[1])[None, None]
+
+        def run(rows: int, start: int, stop: int, cache: Any) -> tuple[Tensor, Any]:
+            return base.cached_hidden(self._tokens[:rows, start:stop], positions[..., start:stop], (), cache)
+
         with _counting_rows(base) as in_training:
-            self._compare(base, base.batch_hidden(self._tokens, ()), self._expected, "through our output head")
+            self._compare(
+                base, base.batch_hidden(self._tokens, positions, ()), self._expected, "through our output head"
+            )
         try:
-            first, cache = base.cached_hidden(self._tokens[:1, :2], (), None, 0)
-            second, cache = base.cached_hidden(self._tokens[:1, 2:_SHARED], (), cache, 2)
+            first, cache = run(1, 0, 2, None)
+            second, cache = run(1, 2, _SHARED, cache)
             self._compare(base, torch.cat([first, second]), self._expected[0, :_SHARED], "on a prompt in two parts")
         except (UserError, RuntimeError):
             base.splits_prompts = False
-            cache = base.cached_hidden(self._tokens[:1, :_SHARED], (), None, 0)[1]
+            cache = run(1, 0, _SHARED, None)[1]
         cache.reorder_cache(base.tensor(np.zeros(2, np.int64)))
         steps = []
         with _counting_rows(base) as in_decoding:
             for position in range(_SHARED, self._tokens.shape[1]):
-                hidden, cache = base.cached_hidden(self._tokens[:2, position, None], (), cache, position)
+                hidden, cache = run(2, position, position + 1, cache)
                 steps.append(hidden)
         self._compare(base, torch.stack(steps, 1).flatten(0, 1), self._expected[:2, _SHARED:], "through its cache")
         # Where a model reads a layer's weight and does not call the layer, an adapter would be passed over.
@@ -81,31 +91,38 @@ class TextProbe:
         base.targets = [each for each in base.targets if each.name not in skipped or ".experts." in each.name]
 
     def _compare(self, base: BaseModel, hidden: Tensor, expected: Tensor, how: str) -> None:
-        _check_close(base.head.logits(hidden, Routing()), expected.flatten(0, -2), base.dtype, how)
+        _check_close(base.head.logits(hidden, Routing()), expected.flatten(0, -2), _TOLERANCE[base.dtype], how)
 
 
 @torch.no_grad()
-def check_vision(model: Any, vision: Vision, processor: Any) -> None:
-    """We give patches plain positions and causal attention, as if they were text. Call this on the unchanged model."""
+def check_vision(model: Any, processor: ImageProcessor) -> None:
+    """Checks an image between two pieces of text. Call it before the model is changed."""
     import PIL.Image
 
-    pixels, file = np.random.default_rng(0).integers(256, size=(8, 8, 3), dtype=np.uint8), io.BytesIO()
-    PIL.Image.fromarray(pixels).resize((112, 112), PIL.Image.Resampling.NEAREST).save(file, "PNG")
-    one_tile = {name: False for name in _TILING_OPTIONS if hasattr(processor.image_processor, name)}
-    inputs = {name: tensor.to(model.device) for name, tensor in vision.process(file.getvalue(), **one_tile).items()}
+    pixels, file = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8), io.BytesIO()
+    PIL.Image.fromarray(pixels).resize((128, 96), PIL.Image.Resampling.NEAREST).save(file, "PNG")
+    vision, image = Vision(model, processor, tiles=False), Image(1, file.getvalue())
+    tokens = np.concatenate([[1], vision.tokens(image.data), [2, 3]])[None]
+
+    inputs = processor(image.data, tiles=False)
+    inputs["input_ids"] = torch.tensor(vision.vocabulary_ids(tokens))
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
-    expected = model.base_model(**inputs, use_cache=False).last_hidden_state
-    embeddings = model.get_input_embeddings()(inputs["input_ids"])
-    embeddings[inputs["input_ids"] == vision.placeholder] = vision.encode(inputs).to(embeddings.dtype)
-    actual = model.get_decoder()(inputs_embeds=embeddings, use_cache=False).last_hidden_state
-    # Both sides run the same kernels, so the finest tolerance holds in any dtype.
-    _check_close(actual, expected, torch.float32, "with patches read as a plain sequence")
+    inputs.pop("attention_mask", None)
+    for name in {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.base_model.forward).parameters.keys():
+        inputs[name] = (inputs["input_ids"] == processor.placeholder).int()
+    expected = model.base_model(**{name: each.to(model.device) for name, each in inputs.items()}, use_cache=False)
+
+    ours = vision.decoder_inputs(tokens, [image])
+    if vision.on_grid:
+        ours["position_ids"] = torch.tensor(vision.grid_positions([image], tokens.size)[:, None], device=model.device)
+    actual = model.get_decoder()(**ours, use_cache=False)
+    _check_close(actual.last_hidden_state, expected.last_hidden_state, _SAME_KERNELS, "on an image")
 
 
-def _check_close(actual: Tensor, expected: Tensor, dtype: torch.dtype, how: str) -> None:
+def _check_close(actual: Tensor, expected: Tensor, tolerance: float, how: str) -> None:
     expected = expected.float()
     spread = (expected - expected.mean(-1, keepdim=True)).norm()
-    if not (actual - expected).norm() <= _TOLERANCE[dtype] * spread:
+    if not (actual - expected).norm() <= tolerance * spread:
         raise UserError(f"its results {how} differ from its own")
 
 

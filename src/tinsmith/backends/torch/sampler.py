@@ -18,7 +18,6 @@ from tinsmith.backends.torch.frozen import ALL_ROWS, Routing, Source
 from tinsmith.backends.torch.job import Draft, Job
 from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.scoring import PromptScorer
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
@@ -57,8 +56,7 @@ class TorchSampler:
             self._live_versions.remove(version)
             self._cache.forget(version)
         stop = StopRule(request, self._model.eos_tokens, self._tokenizer)
-        scorer = PromptScorer(request, self._model.vocabulary_ids(request.prompt))
-        job = Job(ticket, request, policy, scorer, stop, watch)
+        job = Job(ticket, request, policy, self._model, stop, watch)
         job.adapter = self._adapter(job.weights) if job.weights else None
         self._jobs[ticket] = job
         self.scheduler.add(job.lanes)

@@ -2,18 +2,16 @@
 
 import hashlib
 import inspect
-import io
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.core import limits
-from tinsmith.core.errors import UserError
+from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.core.images import FIRST_PATCH_ID, Image
 from tinsmith.core.training import Array
 
@@ -21,89 +19,97 @@ _KEPT_LAYOUTS = 4096
 _KEPT_FEATURE_BYTES = 2**29  # an RL step samples from an image and then trains on it
 
 
+class _Layout(NamedTuple):
+    ids: Array
+    grid: Array | None  # [3, ids]: each patch's positions, counted from the image's start
+
+
 class Vision:
     """The vision tower is frozen, so an image's features are the same for every tenant."""
 
-    def __init__(self, model: Any, processor: Any) -> None:
-        self.placeholder: int = model.config.image_token_id
+    def __init__(self, model: Any, processor: ImageProcessor, *, tiles: bool = True) -> None:
+        self.on_grid = processor.on_grid
         self._model = model
         self._processor = processor
-        self._lock = threading.Lock()  # for the processor's tokenizer, and the layouts
-        self._layouts: OrderedDict[bytes, Array] = OrderedDict()
+        self._tiles = tiles
+        self._lock = threading.Lock()  # for the layouts
+        self._layouts: OrderedDict[bytes, _Layout] = OrderedDict()
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def tokens(self, image: bytes) -> Array:
-        """What the model's processor puts in the place of its image token. Any thread may call this."""
+        """Any thread may call this."""
+        return self._layout(image).ids
+
+    def vocabulary_ids(self, tokens: Array) -> Array:
+        """With the model's image token in the place of each patch."""
+        return np.where(tokens < FIRST_PATCH_ID, tokens, self._processor.placeholder)
+
+    def grid_positions(self, images: Sequence[Image], length: int) -> Array:
+        """[3, length] for a sequence with these images. Text carries on from an image's highest position."""
+        positions = np.tile(np.arange(length), (3, 1))
+        inserted = 0
+        for image in images:
+            grid, start = self._layout(image.data).grid, image.offset + inserted
+            assert grid is not None
+            count = grid.shape[1]
+            positions[:, start : start + count] = positions[0, start] + grid
+            positions[:, start + count :] -= count - 1 - grid.max()
+            inserted += count
+        return positions
+
+    def decoder_inputs(self, tokens: Array, images: Sequence[Image]) -> dict[str, Any]:
+        """The language model's arguments for [sequences, length] tokens, some of them patches of these images."""
+        device, flat = self._model.device, tokens.ravel()
+        embeddings = self._model.get_input_embeddings()(torch.tensor(self.vocabulary_ids(flat), device=device))
+        patches = flat[flat >= FIRST_PATCH_ID].tolist()
+        wanted, row_of, tables = set(patches), dict[int, int](), list[Tensor]()
+        for image in {image.data for image in images}:
+            ids = self.tokens(image)
+            if not wanted.isdisjoint(own := ids[ids >= FIRST_PATCH_ID].tolist()):
+                row_of.update((patch, row) for row, patch in enumerate(own, len(row_of)))
+                tables.append(self._kept_features(image))
+        first, *deeper = torch.cat(tables)[[row_of[patch] for patch in patches]].to(embeddings.dtype).unbind(1)
+        mask = torch.tensor(tokens >= FIRST_PATCH_ID, device=device)
+        inputs = {"inputs_embeds": embeddings.view(*tokens.shape, -1).index_put((mask,), first)}
+        return inputs | ({"visual_pos_masks": mask, "deepstack_visual_embeds": deeper} if deeper else {})
+
+    def _layout(self, image: bytes) -> _Layout:
         digest = hashlib.sha256(image).digest()
         with self._lock:
-            ids = self._layouts.get(digest)
-        if ids is None:
-            ids = self.process(image)["input_ids"][0].numpy()
-            patches = ids == self.placeholder
+            layout = self._layouts.get(digest)
+        if layout is None:
+            inputs, grid = self._processor(image, tiles=self._tiles), None
+            ids = inputs["input_ids"]
+            if self.on_grid:
+                shape = {"mm_token_type_ids": torch.ones_like(ids), "image_grid_thw": inputs["image_grid_thw"]}
+                grid = self._model.base_model.get_rope_index(ids, **shape)[0][:, 0].numpy()
+            layout = _Layout(ids[0].numpy(), grid)
+            patches = layout.ids == self._processor.placeholder
             noise = np.frombuffer(hashlib.shake_128(digest).digest(8 * int(patches.sum())), "<i8")
-            ids[patches] = FIRST_PATCH_ID + noise % FIRST_PATCH_ID
+            layout.ids[patches] = FIRST_PATCH_ID + noise % FIRST_PATCH_ID
         with self._lock:
-            self._layouts[digest] = ids
+            self._layouts[digest] = layout
             self._layouts.move_to_end(digest)
             if len(self._layouts) > _KEPT_LAYOUTS:
                 self._layouts.popitem(last=False)
-        return ids
-
-    def patches(self, tokens: Array, images: Sequence[Image]) -> Iterator[tuple[Array, Tensor]]:
-        """For each image that has patches among the flat `tokens`, where those are and their features."""
-        rows = np.flatnonzero(tokens >= FIRST_PATCH_ID)
-        for image in {image.data for image in images} if len(rows) else ():
-            ids = self.tokens(image)
-            found = dict(zip(ids[ids >= FIRST_PATCH_ID].tolist(), range(len(ids)), strict=False))
-            indices = np.array([found.get(token, -1) for token in tokens[rows].tolist()])
-            if (ours := indices >= 0).any():
-                yield rows[ours], self._kept_features(image)[indices[ours].tolist()]
-
-    def process(self, image: bytes, **options: Any) -> dict[str, Tensor]:
-        picture, processor = _open(image), self._processor
-        try:
-            with self._lock:
-                return dict(
-                    processor(
-                        images=[picture],
-                        text=[processor.image_token],
-                        add_special_tokens=False,
-                        return_tensors="pt",
-                        **options,
-                    )
-                )
-        except ValueError as error:
-            raise UserError(f"the model's processor refused it: {error}") from error
-
-    def encode(self, processed: dict[str, Tensor]) -> Tensor:
-        """[patches, width]. They are made outside inference mode, so that training can use them too."""
-        wanted = inspect.signature(self._model.base_model.get_image_features).parameters
-        inputs = {name: tensor.to(self._model.device) for name, tensor in processed.items() if name in wanted}
-        inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
-        with torch.inference_mode(False), torch.no_grad():
-            parts = self._model.base_model.get_image_features(**inputs, return_dict=True).pooler_output
-            return torch.cat([part.reshape(-1, part.shape[-1]) for part in parts])
+        return layout
 
     def _kept_features(self, image: bytes) -> Tensor:
         digest = hashlib.sha256(image).digest()
         if digest not in self._features:
-            self._features[digest] = self.encode(self.process(image))
+            self._features[digest] = self._encode(image)
         self._features.move_to_end(digest)
         while len(self._features) > 1 and sum(each.nbytes for each in self._features.values()) > _KEPT_FEATURE_BYTES:
             self._features.popitem(last=False)
         return self._features[digest]
 
-
-def _open(image: bytes) -> Any:
-    import PIL.Image  # a text model runs without it
-    from transformers.image_utils import load_image
-
-    try:
-        picture = PIL.Image.open(io.BytesIO(image), formats=["PNG", "JPEG"])
-        if picture.width * picture.height > limits.MAX_IMAGE_PIXELS:
-            raise UserError(f"it has {picture.width} x {picture.height} pixels; the most is {limits.MAX_IMAGE_PIXELS}")
-        return load_image(picture)
-    except PIL.UnidentifiedImageError:
-        raise UserError("it is neither a PNG nor a JPEG") from None
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError) as error:
-        raise UserError(f"it cannot be decoded: {error}") from error
+    def _encode(self, image: bytes) -> Tensor:
+        """[patches, depths, width]: what replaces each patch's embedding, and what some models add in later layers."""
+        tower, processed = self._model.base_model.get_image_features, self._processor(image, tiles=self._tiles)
+        wanted = inspect.signature(tower).parameters
+        inputs = {name: tensor.to(self._model.device) for name, tensor in processed.items() if name in wanted}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
+        with torch.inference_mode(False), torch.no_grad():  # so that training can use what sampling has made
+            output = tower(**inputs, return_dict=True)
+            depths = [output.pooler_output, *output.get("deepstack_features", ())]
+            return torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in depths], 1)
