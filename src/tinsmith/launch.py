@@ -76,7 +76,9 @@ def serve(models: Sequence[ModelOptions], options: ServerOptions, ready: Callabl
     async def run(sessions: Sessions) -> None:
         timeout = None if options.cleanup_interval is None else options.session_timeout
         housekeeping = asyncio.create_task(sessions.keep_house(options.cleanup_interval or _SWEEP_SECONDS, timeout))
-        await listener.serve(sessions, socket, lambda url: ready(url, names))
+        await listener.serve(
+            sessions, socket, lambda url: ready(url, [engine.info.name for engine in sessions.engines])
+        )
         housekeeping.cancel()
 
     with contextlib.ExitStack() as stack:

@@ -106,3 +106,9 @@ def test_a_teacher_is_served_beside_its_student_and_their_checkpoints_do_not_mix
         assert_same(probe_sampler(service.create_sampling_client(path).result()), probe(trainer))
         with pytest.raises(tinker.RequestFailedError, match=r"belongs to .*teacher"):
             service.create_training_client_from_state(path, impatient.model).result()
+
+
+def test_a_given_chat_template_replaces_the_models_own(impatient):
+    body = {"model": impatient.model, "messages": [{"role": "user", "content": "a longer message"}], "max_tokens": 1}
+    reply = httpx.post(f"{impatient.url}/v1/chat/completions", json=body, headers={"X-API-Key": "tml-"}, timeout=60)
+    assert reply.json()["usage"]["prompt_tokens"] == len("abc")

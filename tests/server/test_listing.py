@@ -117,12 +117,13 @@ def test_checkpoints_are_searched_by_every_filter_and_in_pages(server, rest, pro
 
 def test_the_sdks_command_shows_runs_and_changes_a_checkpoint(server, trainer):
     path = trainer.save_state("shown").result().path
-    runs, run, user, changed, restored = commands(
+    models, runs, run, user, changed, restored = commands(
         server,
-        *("run list", f"run info {trainer.model_id}", "auth whoami"),
+        *("model list", "run list", f"run info {trainer.model_id}", "auth whoami"),
         *(f"checkpoint {each} {path}" for each in ("publish", "set-ttl --ttl 3600", "info")),
         *(f"checkpoint {each} {path}" for each in ("unpublish", "set-ttl --remove", "info")),
     )
+    assert models["models"][0]["model_name"] == server.model
     assert runs["runs"][0]["training_run_id"] == trainer.model_id
     assert (run["lora_rank"], run["model_owner"]) == (8, user["user_urn"])
     assert [(each["public"], bool(each["expires_at"])) for each in (changed, restored)] == [

@@ -131,3 +131,10 @@ def test_copies_of_a_sampling_client_never_get_each_others_replies(base):
     copies = [base, pickle.loads(pickle.dumps(base)), base.from_sampler_handle(base.get_sampler_handle())]
     futures = [sample(copy, max_tokens=length, stop=[]) for length, copy in enumerate(copies, 1)]
     assert [len(future.result().sequences[0].tokens) for future in futures] == [1, 2, 3]
+
+
+def test_cancelling_the_sdks_future_cancels_the_sample(http, base):
+    endless = sample(base, count=2000, max_tokens=500, stop=[])
+    sampler_id = sample(base).result().sequences[0].sequence_id.rsplit(":", 2)[0]
+    assert endless.future().cancel()
+    assert "cancelled" in http.post("retrieve_future", json={"request_id": f"{sampler_id}:0"}).json()["error"]

@@ -1,8 +1,10 @@
 """Moves weights between models and the store, and from one checkpoint to another."""
 
+import asyncio
 import contextlib
 import dataclasses
 import uuid
+import weakref
 from collections.abc import Awaitable
 from pathlib import Path
 
@@ -24,9 +26,10 @@ class Checkpoints:
         self._engines = engines
         self._store = store
         self._turn = Turns()
+        self._last_saves = weakref.WeakValueDictionary[str, asyncio.Task[CheckpointPath]]()
 
     def save(self, engine: Engine, path: CheckpointPath, options: SaveOptions) -> Awaitable[CheckpointPath]:
-        """Done only when the checkpoint is on disk."""
+        """Done only when the checkpoint is on disk. A model trains on meanwhile, as far as its next save."""
 
         async def write(exported: Awaitable[ModelState]) -> CheckpointPath:
             async with self._turn(path):
@@ -46,7 +49,10 @@ class Checkpoints:
             return path
 
         if path.kind != "external_weights":
-            return spawn(write(engine.export(path.run, optimizer=path.kind == "weights")))
+            # Each holds a copy of the state until it is written, so they must not pile up behind a slow disk.
+            exported = engine.export(path.run, optimizer=path.kind == "weights", after=self._last_saves.get(path.run))
+            saving = self._last_saves[path.run] = spawn(write(exported))
+            return saving
         if options.recipients is not None:
             folders.parse_recipients(options.recipients)
         return spawn(link(engine.write_weights(path.run)))

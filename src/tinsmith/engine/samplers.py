@@ -1,5 +1,6 @@
 """Finds the weights that a sampling client stands for, and samples from them."""
 
+import contextlib
 import uuid
 import weakref
 from collections.abc import Collection
@@ -83,8 +84,9 @@ class Samplers:
 
     async def _weights_of(self, checkpoint: Checkpoint, engine: Engine) -> Weights:
         async with self._reading(checkpoint.id):
-            if checkpoint.id not in self._snapshots:
-                weights = (await self._store.read(checkpoint, optimizer=False)).weights
-                engine.check_weights(weights)
-                self._snapshots.put(checkpoint.id, weights)
-            return await self._snapshots.get(checkpoint.id)
+            with contextlib.suppress(NotFoundError):
+                return await self._snapshots.get(checkpoint.id)
+            weights = (await self._store.read(checkpoint, optimizer=False)).weights
+            engine.check_weights(weights)
+            self._snapshots.put(checkpoint.id, weights)
+            return weights

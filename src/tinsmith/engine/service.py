@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Sampler, Tokenizer
@@ -118,9 +119,18 @@ class Engine:
 
         return model.enqueue(work)
 
-    def export(self, model_id: str, *, optimizer: bool) -> Awaitable[ModelState]:
+    def export(
+        self, model_id: str, *, optimizer: bool, after: asyncio.Future[Any] | None = None
+    ) -> Awaitable[ModelState]:
+        """When its turn has come, it still waits for `after` to end."""
         model = self._model(model_id)
-        return model.enqueue(lambda: model.call(lambda: self._backend.export(model_id, optimizer=optimizer)))
+
+        async def work() -> ModelState:
+            if after:
+                await asyncio.wait([after])
+            return await model.call(lambda: self._backend.export(model_id, optimizer=optimizer))
+
+        return model.enqueue(work)
 
     def write_weights(self, model_id: str) -> Awaitable[Path]:
         """A checkpoint folder in the parking's scratch space, for the caller to delete."""

@@ -97,7 +97,7 @@ class Snapshots:
             self._expire_oldest()
             held = [(key, entry) for key, entry in self._entries.items() if entry.weights]
             crowded = len(held) > 1 and sum(entry.size for _, entry in held) > self._memory_bytes
-            leaving = [(key, entry) for key, entry in held if entry.parked] or held[:crowded]
+            leaving = [(key, entry) for key, entry in held if entry.parked] or (held if crowded else [])
             if not leaving:
                 return
             key, entry = leaving[0]

@@ -1,0 +1,37 @@
+import asyncio
+import contextlib
+import threading
+
+from tests.backends import driving
+from tests.engine.test_service import ADAM, in_loop
+from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.engines import Engines
+from tinsmith.engine.service import Engine
+from tinsmith.store import Store, files
+
+
+@in_loop
+async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_itself(tmp_path, monkeypatch):
+    released, model = threading.Event(), driving.base()
+    monkeypatch.setattr(files, "_flush", lambda path: released.wait(60))
+    with (
+        contextlib.closing(Store(tmp_path)) as store,
+        contextlib.closing(Engine(driving.backend(model), driving.sampler(model))) as engine,
+    ):
+        await store.records.open_session("session", {})
+        await store.records.add_run("run", "session", engine.info.name, ModelSpec(), {})
+        checkpoints, saves, steps = Checkpoints(Engines([engine]), store), [], []
+        for model_id in ("run", "other"):
+            engine.create_model(model_id, ModelSpec())
+        for name in "ab":
+            saves.append(checkpoints.save(engine, CheckpointPath("run", "weights", name), SaveOptions()))
+            steps.append(engine.optim_step("run", ADAM))
+        await steps[0]
+        for _ in range(10):
+            await engine.optim_step("other", ADAM)
+        held_back = not steps[1].done()
+        released.set()
+        assert (held_back, [path.name for path in await asyncio.gather(*saves)]) == (True, ["a", "b"])
+        await steps[1]
