@@ -27,7 +27,7 @@ BAD_DATA = {
     r"weights\[0\] = inf": datum([1, 2], weights=[math.inf]),
     "model_input is empty": datum([1]),
     "model_input has 513 tokens, which exceeds the context of 512": datum([1] * (tiny.CONTEXT + 2)),
-    "model_input: image chunks": tinker.Datum(model_input=IMAGE, loss_fn_inputs=datum([1, 2]).loss_fn_inputs),
+    ".*takes no images": tinker.Datum(model_input=IMAGE, loss_fn_inputs=datum([1, 2]).loss_fn_inputs),
 }
 
 
@@ -74,7 +74,7 @@ def test_bad_optimizer_settings_keep_the_pending_gradient(trainer):
     [
         ({"rank": -1}, "rank must be between"),
         ({"rank": 10**9}, "rank must be between"),
-        ({"rank": 0}, "full fine-tuning"),
+        ({"rank": 0, "train_mlp": False}, "rank 0 trains every weight"),
         ({"base_model": "other/model"}, "'other/model' is not served"),
         ({"optimizer": tinker.types.DimuonOptimizerConfig()}, "'dimuon' is not offered"),
     ],
