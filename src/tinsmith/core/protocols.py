@@ -22,7 +22,7 @@ class Backend(Protocol):
     def create(self, model_id: str, spec: ModelSpec) -> None: ...
 
     def restore(self, model_id: str, state: ModelState) -> None:
-        """Creates the tenant from saved state. Raises `UserError` unless the state fits the base model exactly."""
+        """Creates or replaces the tenant. Raises `UserError`, and changes nothing, unless the state fits exactly."""
 
     def remove(self, model_id: str) -> None: ...
 

@@ -12,7 +12,7 @@ class Engines(tuple[Engine, ...]):
             if engine.info.name in (base_model, canonical_name(base_model)):
                 return engine
         served = " and ".join(repr(engine.info.name) for engine in self)
-        raise UserError(f"base_model {base_model!r} is not served here; this server has {served}")
+        raise UserError(f"base_model {base_model[:200]!r} is not served here; this server has {served}")
 
     def holding(self, model_id: str) -> Engine:
         """If none does, the first, which will say so."""
