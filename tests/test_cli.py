@@ -115,13 +115,13 @@ def test_a_broken_chat_template_is_refused_before_a_model_is_looked_for(run, tmp
     assert message in run("serve", "--base-model", "./missing", "--chat-template", "template")
 
 
-def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monkeypatch, tmp_path):
+def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monkeypatch):
     given = []
     monkeypatch.setattr("tinsmith.launch.serve", lambda models, options, ready: given.append(options))
     monkeypatch.setenv("SKYRL_DATABASE_URL", "sqlite:///named.db")
     assert run("serve", "--session-timeout-sec", "-1", "--session-cleanup-interval-sec", "-1") == 0
-    assert (given[0].database, given[0].session_timeout, given[0].cleanup_interval) == (
-        tmp_path / "named.db",
+    assert (given[0].database_url, given[0].session_timeout, given[0].cleanup_interval) == (
+        "sqlite:///named.db",
         None,
         None,
     )

@@ -42,8 +42,8 @@ class ServerOptions:
     host: str
     port: int
     data_dir: Path
-    checkpoints_base: Path | None = None
-    database: Path | None = None
+    checkpoints_base: str | None = None
+    database_url: str | None = field(default=None, repr=False)  # it may hold a password
     session_timeout: float | None = 300
     cleanup_interval: float | None = _SWEEP_SECONDS
 
@@ -83,7 +83,7 @@ def serve(models: Sequence[ModelOptions], options: ServerOptions, ready: Callabl
 
     with contextlib.ExitStack() as stack:
         socket = stack.enter_context(listener.bind(options.host, options.port))
-        store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database=options.database)
+        store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database_url=options.database_url)
         stack.callback(store.close)
         parking = Parking(store.scratch, _PARK_AFTER_SECONDS)
         engines = [stack.enter_context(open_engine(model, parking))[0] for model in models]

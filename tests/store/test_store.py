@@ -16,7 +16,7 @@ from alembic.migration import MigrationContext
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.store import Store, database, files
+from tinsmith.store import Store, database, files, tables
 
 PATH = CheckpointPath("run", "weights", "best")
 SPEC = ModelSpec(rank=2, seed=2**70, train_mlp=False)
@@ -80,6 +80,22 @@ def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_whole_one(store,
     assert (load(store).weights.tensors[NAME][0, 0], len(folders(tmp_path))) == (40, 1)
 
 
+def test_a_save_that_is_repeated_with_its_id_is_made_once(store, tmp_path):
+    files.write_checkpoint(tmp_path / "checkpoints" / ("a" * 32), "base", state(5))  # a crash came before its row
+    for value in (10, 20):
+        save(store, value, id="a" * 32)
+    assert (load(store).weights.tensors[NAME][0, 0], [each.name for each in folders(tmp_path)]) == (10, ["a" * 32])
+
+
+def test_a_sampler_is_recorded_once_until_it_is_forgotten(store):
+    for sampler_id in ("kept", "kept", "gone", "gone"):
+        store.records.note_sampler(sampler_id, "session", "base", None)
+        asyncio.run(store.records.flush())
+    store.records.note_sampler("brief", "session", "base", None)
+    store.records.forget_samplers(["gone", "brief", "unknown"])
+    assert asyncio.run(store.records.made_by("session")) == (["run"], ["kept"])
+
+
 def test_a_checkpoint_expires_and_the_next_save_frees_its_space(store, tmp_path, clock):
     save(store, 10, ttl_seconds=3600)
     clock[0] += 3599
@@ -123,7 +139,7 @@ def test_a_newer_database_is_refused(tmp_path):
 def test_the_migrations_make_the_tables_that_the_code_uses(tmp_path):
     engine = database.open_database(tmp_path / "fresh.db")
     with engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), database.metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
     engine.dispose()
 
 
@@ -131,7 +147,7 @@ def test_a_database_of_another_program_is_left_alone(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "theirs.db")) as connection:
         connection.execute("CREATE TABLE models (id)")
         with pytest.raises(UserError, match="another program"):
-            Store(tmp_path, database=tmp_path / "theirs.db")
+            Store(tmp_path, database_url=f"sqlite:///{tmp_path}/theirs.db")
         assert connection.execute("SELECT name FROM sqlite_master").fetchall() == [("models",)]
     Store(tmp_path).close()
 
@@ -140,10 +156,10 @@ def test_a_checkpoints_base_has_one_owner_who_removes_only_its_own_leftovers(tmp
     theirs, ours = tmp_path / "base" / "notes.partial", tmp_path / "base" / f"{'a' * 32}.partial"
     for folder in (theirs, ours):
         folder.mkdir(parents=True)
-    with contextlib.closing(Store(tmp_path / "first", checkpoints_base=tmp_path / "base")):
+    with contextlib.closing(Store(tmp_path / "first", checkpoints_base=f"{tmp_path}/base")):
         assert (theirs.exists(), ours.exists()) == (True, False)
         with pytest.raises(UserError, match=r"another server.*--checkpoints-base"):
-            Store(tmp_path / "second", checkpoints_base=tmp_path / "base")
+            Store(tmp_path / "second", checkpoints_base=f"{tmp_path}/base")
 
 
 def test_the_first_revisions_rows_survive_the_migration(tmp_path):

@@ -34,11 +34,18 @@ def serve(
     ] = None,
     backend: Annotated[str, typer.Option(help="Only torch.", callback=flags.check_backend)] = "torch",
     checkpoints_base: Annotated[
-        str | None, typer.Option(help="A local folder for checkpoints.", show_default="in the data folder")
+        str | None,
+        typer.Option(
+            help="A folder for checkpoints, or s3://, gs:// or az://BUCKET/PREFIX.", show_default="in the data folder"
+        ),
     ] = None,
     database_url: Annotated[
         str | None,
-        typer.Option(help="sqlite:///FILE.", envvar="SKYRL_DATABASE_URL", show_default="in the data folder"),
+        typer.Option(
+            help="sqlite:///FILE, or postgresql://USER@HOST/DATABASE.",
+            envvar="SKYRL_DATABASE_URL",
+            show_default="in the data folder",
+        ),
     ] = None,
     session_timeout_sec: Annotated[
         float, typer.Option(help="The silence after which a session is moved to disk. -1 means never.")
@@ -67,8 +74,8 @@ def serve(
         host,
         port,
         folder,
-        None if checkpoints_base is None else flags.local_folder(checkpoints_base),
-        None if database_url is None else flags.sqlite_file(database_url),
+        checkpoints_base,
+        database_url,
         flags.seconds("--session-timeout-sec", session_timeout_sec),
         flags.seconds("--session-cleanup-interval-sec", session_cleanup_interval_sec),
     )

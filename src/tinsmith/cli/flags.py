@@ -38,24 +38,6 @@ def seconds(flag: str, value: float) -> float | None:
     return None if value == -1 else value
 
 
-def local_folder(text: str) -> Path:
-    folder = text.removeprefix("file://")
-    if not folder or "://" in folder:
-        raise UserError(f"--checkpoints-base must be a local folder, not {text!r}. Cloud storage is not offered")
-    return Path(folder).expanduser().absolute()
-
-
-def sqlite_file(url: str) -> Path:
-    """The URL is not quoted in an error, because it may hold a password."""
-    match = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]+)", url)
-    if not match or match[1] == ":memory:":
-        raise UserError(
-            "--database-url (or SKYRL_DATABASE_URL) must be sqlite:///FILE, with no options. "
-            "PostgreSQL and other databases are not offered"
-        )
-    return Path(match[1]).expanduser().absolute()
-
-
 def chat_template(file: Path) -> str:
     import jinja2
 

@@ -47,9 +47,12 @@ class SaveOptions:
     ttl_seconds: int | None = None
     metadata: Mapping[str, str] | None = None
     recipients: tuple[str, ...] | None = None  # public keys, to encrypt the files to with age
+    id: str | None = None  # becomes the checkpoint's id, so a save that is repeated with it is made only once
 
     def __post_init__(self) -> None:
         check_ttl(self.ttl_seconds)
+        if self.id is not None and not re.fullmatch("[0-9a-f]{32}", self.id):
+            raise ValueError(f"a checkpoint's id must be 32 hex digits, not {self.id!r}")
 
 
 def check_ttl(seconds: int | None) -> None:

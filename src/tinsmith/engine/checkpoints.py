@@ -69,7 +69,8 @@ class Checkpoints:
             if optimizer or spec != outline.spec:
                 await engine.restore_model(model_id, await self._state(checkpoint, spec, optimizer=optimizer))
             else:
-                await engine.adopt_model(model_id, spec, lambda: self._store.scratch.link_weights(checkpoint.folder))
+                async with self._store.on_disk(checkpoint) as folder:
+                    await engine.adopt_model(model_id, spec, lambda: self._store.scratch.link_weights(folder))
         return engine
 
     def load_into(self, engine: Engine, model_id: str, path: CheckpointPath, *, optimizer: bool) -> Awaitable[None]:
@@ -96,9 +97,9 @@ class Checkpoints:
         async with self._turn(path):
             with contextlib.suppress(NotFoundError):
                 return (await self._store.find(path)).path
-            async with self._store.hold(source) as found:
+            async with self._store.hold(source) as found, self._store.on_disk(found) as folder:
                 options = SaveOptions(ttl_seconds=ttl, metadata=found.metadata)
-                await self.add_alone(path, found.folder, found.base_model, found.spec, project, options)
+                await self.add_alone(path, folder, found.base_model, found.spec, project, options)
         return path
 
     async def add_alone(

@@ -46,17 +46,17 @@ def checkpoint_routes(sessions: Sessions) -> APIRouter:
 
     @router.put(f"{ONE}/ttl")
     async def set_ttl(path: PathInUrl, body: schemas.Ttl) -> Any:
-        await sessions.store.set_ttl(path, body.ttl_seconds)
+        await sessions.store.catalog.set_ttl(path, body.ttl_seconds)
         return {}
 
     @router.post(f"{ONE}/publish")
     async def publish(path: PathInUrl) -> Any:
-        await sessions.store.set_public(path, True)
+        await sessions.store.catalog.set_public(path, True)
         return {}
 
     @router.delete(f"{ONE}/publish")
     async def unpublish(path: PathInUrl) -> Any:
-        await sessions.store.set_public(path, False)
+        await sessions.store.catalog.set_public(path, False)
         return {}
 
     return router

@@ -1,9 +1,6 @@
-"""Links to a checkpoint's files, and the responses that stream them."""
+"""The responses that stream a checkpoint's files."""
 
-import asyncio
-import secrets
 import tarfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,32 +12,13 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.store import Checkpoint, Store, folders
 
 ARCHIVE = "checkpoint.tar"
-_LINK_SECONDS = 3600
 _CHUNK_BYTES = 2**20
 
 
-class Links:
-    """A link's token cannot be guessed, so it needs no key. It stands for one version of one checkpoint."""
-
-    def __init__(self) -> None:
-        self._checkpoints: dict[str, Checkpoint] = {}
-
-    def issue(self, checkpoint: Checkpoint) -> tuple[str, float]:
-        """A token, and when it expires."""
-        token = secrets.token_urlsafe()
-        self._checkpoints[token] = checkpoint
-        asyncio.get_running_loop().call_later(_LINK_SECONDS, self._checkpoints.pop, token)
-        return token, time.time() + _LINK_SECONDS
-
-    def follow(self, token: str) -> Checkpoint:
-        if token not in self._checkpoints:
-            raise NotFoundError("this link has expired, or the server has restarted. Ask for a new one.")
-        return self._checkpoints[token]
-
-
-def offered_files(checkpoint: Checkpoint) -> dict[str, Path]:
+async def offered_files(store: Store, checkpoint: Checkpoint) -> dict[str, Path]:
     try:
-        return {file.name: file for file in folders.contents(checkpoint.folder, optimizer=False)}
+        async with store.on_disk(checkpoint) as folder:
+            return {file.name: file for file in folders.contents(folder, optimizer=False)}
     except OSError as error:
         raise UserError(f"the files of {checkpoint.path} cannot be read: {error.strerror}") from error
 
@@ -56,7 +34,7 @@ class Download(Response):
         async with self._store.hold(self._checkpoint.path) as current:
             if current.id != self._checkpoint.id:
                 raise NotFoundError(f"checkpoint {current.path} has been replaced. Ask for a new link.")
-            files = offered_files(current)
+            files = await offered_files(self._store, current)
             response: Response
             if self._name == ARCHIVE:
                 response = _archive(files, current.created_at)

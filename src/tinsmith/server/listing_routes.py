@@ -33,11 +33,11 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     router = APIRouter()
 
     async def describe_run(run: Run) -> dict[str, Any]:
-        newest = sessions.store.newest
+        newest = sessions.store.catalog.newest
         return descriptions.describe_run(run, await newest(run.id, "weights"), await newest(run.id, "sampler_weights"))
 
     async def describe_session(session: SessionRecord) -> dict[str, Any]:
-        checkpoints = await sessions.store.of_session(session.id)
+        checkpoints = await sessions.store.catalog.of_session(session.id)
         return descriptions.describe_session(session, checkpoints, active=sessions.is_active(session.id))
 
     @router.get("/sessions")
@@ -79,18 +79,18 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     @router.get("/training_runs/{run}/checkpoints")
     async def list_checkpoints_of_run(run: str, kinds: Kinds) -> Any:
         await sessions.store.records.run(run)
-        found = await sessions.store.of_run(run)
+        found = await sessions.store.catalog.of_run(run)
         return {"checkpoints": [describe_checkpoint(each) for each in found if each.path.kind in kinds]}
 
     @router.get("/checkpoints")
     async def list_checkpoints(kinds: Kinds, limit: Count = 100, offset: Count = 0) -> Any:
-        page, total = await sessions.store.page(kinds, limit, offset)
+        page, total = await sessions.store.catalog.page(kinds, limit, offset)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
         return {"checkpoints": list(map(describe_checkpoint, page)), "cursor": cursor}
 
     @router.post("/checkpoints/search")
     async def search_checkpoints(search: CheckpointSearch) -> Any:
-        found = await sessions.store.search(search.matches, search.limit + 1)
+        found = await sessions.store.catalog.search(search.matches, search.limit + 1)
         page = list(map(describe_checkpoint, found[: search.limit]))
         return {"checkpoints": page, "next_cursor": _next_cursor(found, search.limit, "last_checkpoint_uuid")}
 

@@ -11,7 +11,8 @@ from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server.checkpoint_routes import ONE, PathInUrl
 from tinsmith.server.descriptions import moment
-from tinsmith.server.downloads import ARCHIVE, Download, Links, offered_files
+from tinsmith.server.downloads import ARCHIVE, Download, offered_files
+from tinsmith.server.links import Links
 
 
 def transfer_routes(sessions: Sessions) -> tuple[APIRouter, APIRouter]:
@@ -21,7 +22,7 @@ def transfer_routes(sessions: Sessions) -> tuple[APIRouter, APIRouter]:
     @router.get(f"{ONE}/external_weights_urls")
     async def file_links(path: PathInUrl, request: Request) -> Any:
         async with sessions.store.hold(path) as checkpoint:
-            names = list(offered_files(checkpoint))
+            names = list(await offered_files(sessions.store, checkpoint))
         token, expiry = links.issue(checkpoint)
         urls = {name: str(request.url_for("download", token=token, name=name)) for name in names}
         return {"urls": urls, "expires": moment(expiry)}

@@ -1,7 +1,8 @@
-"""The tables, and the thread that queries them. Times are seconds since the epoch."""
+"""The database, and the thread that queries it."""
 
 import asyncio
 import itertools
+import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,63 +17,13 @@ from tinsmith.core.errors import UserError
 
 T = TypeVar("T")
 
-metadata = sa.MetaData()
-
-sessions = sa.Table(
-    "sessions",
-    metadata,
-    sa.Column("id", sa.String, primary_key=True),
-    sa.Column("details", sa.JSON, nullable=False),
-    sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("finished_at", sa.Double),
-    sa.Column("finish_reason", sa.String),
-    sa.Column("finish_detail", sa.String),
-)
-
-runs = sa.Table(
-    "runs",
-    metadata,
-    sa.Column("id", sa.String, primary_key=True),
-    sa.Column("session_id", sa.String, sa.ForeignKey("sessions.id"), nullable=False, index=True),
-    sa.Column("base_model", sa.String, nullable=False),
-    sa.Column("spec", sa.JSON, nullable=False),
-    sa.Column("user_metadata", sa.JSON, nullable=False),
-    sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("last_request_at", sa.Double),
-)
-
-samplers = sa.Table(
-    "samplers",
-    metadata,
-    sa.Column("id", sa.String, primary_key=True),
-    sa.Column("session_id", sa.String, sa.ForeignKey("sessions.id"), nullable=False, index=True),
-    sa.Column("base_model", sa.String, nullable=False),
-    sa.Column("path", sa.String),
-    sa.Column("created_at", sa.Double, nullable=False),
-)
-
-checkpoints = sa.Table(
-    "checkpoints",
-    metadata,
-    sa.Column("id", sa.String, primary_key=True),  # also the name of its folder
-    sa.Column("run_id", sa.String, sa.ForeignKey("runs.id"), nullable=False),
-    sa.Column("kind", sa.String, nullable=False),
-    sa.Column("name", sa.String, nullable=False),
-    sa.Column("size_bytes", sa.BigInteger, nullable=False),
-    sa.Column("user_metadata", sa.JSON, nullable=False),
-    sa.Column("created_at", sa.Double, nullable=False),
-    sa.Column("expires_at", sa.Double),
-    sa.Column("public", sa.Boolean, nullable=False, server_default=sa.false()),
-    sa.Column("encrypted", sa.Boolean, nullable=False, server_default=sa.false()),
-    sa.UniqueConstraint("run_id", "kind", "name", name="checkpoint_path"),
-)
-
 
 class Database:
     """One thread makes all queries, in the order they were asked for, so SQLite never waits for a lock."""
 
-    def __init__(self, file: Path) -> None:
-        self._engine = open_database(file)
+    def __init__(self, folder: Path, url: str | None = None) -> None:
+        """Opens `url`, or else the database of the data folder. It takes no lock, so it works beside a server."""
+        self._engine = open_database(folder / "tinsmith.db" if url is None else sqlite_file(url))
         self._thread = ThreadPoolExecutor(1, "tinsmith-database")
 
     async def transact(self, work: Callable[[sa.Connection], T]) -> T:
@@ -115,6 +66,17 @@ class Database:
     def _run(self, work: Callable[[sa.Connection], T]) -> T:
         with self._engine.begin() as connection:
             return work(connection)
+
+
+def sqlite_file(url: str) -> Path:
+    """The URL is not quoted in an error, because it may hold a password."""
+    match = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]+)", url)
+    if not match or match[1] == ":memory:":
+        raise UserError(
+            "--database-url (or SKYRL_DATABASE_URL) must be sqlite:///FILE, with no options. "
+            "PostgreSQL and other databases are not offered"
+        )
+    return Path(match[1]).expanduser().absolute()
 
 
 def open_database(file: Path) -> sa.Engine:

@@ -1,7 +1,7 @@
 """The record of sessions, and of the training runs and samplers that they made. Lists have the newest first."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,8 @@ import sqlalchemy as sa
 
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.weights import ModelSpec
-from tinsmith.store.database import Database, runs, samplers, sessions
+from tinsmith.store.database import Database
+from tinsmith.store.tables import runs, samplers, sessions
 
 DEFAULT_PROJECT = "default"
 PROJECT = sa.func.coalesce(sessions.c.details["project_id"].as_string(), DEFAULT_PROJECT)
@@ -55,7 +56,7 @@ class Records:
         self._database = database
         self._clock = clock
         self._requests: dict[str, float] = {}
-        self._samplers: list[SamplerRecord] = []
+        self._samplers: dict[str, SamplerRecord | None] = {}  # None: to be deleted
 
     async def open_session(self, session_id: str, details: Mapping[str, Any]) -> None:
         """Does nothing the second time."""
@@ -78,7 +79,12 @@ class Records:
         self._requests[run_id] = self._clock()
 
     def note_sampler(self, sampler_id: str, session_id: str, base_model: str, path: str | None) -> None:
-        self._samplers.append(SamplerRecord(sampler_id, session_id, base_model, path, self._clock()))
+        """Does nothing for an id that is already recorded."""
+        if not self._samplers.get(sampler_id):
+            self._samplers[sampler_id] = SamplerRecord(sampler_id, session_id, base_model, path, self._clock())
+
+    def forget_samplers(self, ids: Iterable[str]) -> None:
+        self._samplers.update(dict.fromkeys(ids))
 
     async def flush(self) -> None:
         await self._database.transact(self._take_notes())
@@ -135,14 +141,17 @@ class Records:
         await self._database.transact(insert)
 
     def _take_notes(self) -> Callable[[sa.Connection], None]:
-        requests, new_samplers = self._requests, self._samplers
-        self._requests, self._samplers = {}, []
+        requests, noted = self._requests, self._samplers
+        self._requests, self._samplers = {}, {}
 
         def write(connection: sa.Connection) -> None:
             for run_id, time in requests.items():
                 connection.execute(runs.update().where(runs.c.id == run_id).values(last_request_at=time))
-            for sampler in new_samplers:
-                connection.execute(samplers.insert().values(dataclasses.asdict(sampler)))
+            for sampler_id, sampler in noted.items():
+                if sampler is None:
+                    connection.execute(samplers.delete().where(samplers.c.id == sampler_id))
+                elif not connection.scalar(sa.select(samplers.c.id).where(samplers.c.id == sampler_id)):
+                    connection.execute(samplers.insert().values(dataclasses.asdict(sampler)))
 
         return write
 
