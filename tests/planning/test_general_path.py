@@ -67,3 +67,14 @@ def test_a_short_request_overtakes_a_long_one_which_still_ends_under_a_stream_of
         served += 1
         assert served < 1000
     assert served > 1
+
+
+@pytest.mark.parametrize("samples", [1, 32])
+def test_a_user_with_one_request_gets_every_other_step(samples):
+    rng, scheduler = np.random.default_rng(0), CohortScheduler(10_000, 64, 16)
+    for _ in range(100):
+        scheduler.add([Lane(None, 0, np.arange(4), 8, "many") for _ in range(samples)])
+    scheduler.add([single := Lane(None, 0, np.arange(4), 20, "one")])
+    for _ in range(40):
+        step(scheduler, rng)
+    assert len(single.generated) == 20

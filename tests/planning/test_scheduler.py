@@ -18,8 +18,8 @@ class Simulation:
         self.steps = self.computed = 0
         self.finished = {}
 
-    def add(self, prompt, length, samples=1, version=1):
-        lanes = [Lane(None, version, prompt, length) for _ in range(samples)]
+    def add(self, prompt, length, samples=1, version=1, user=""):
+        lanes = [Lane(None, version, prompt, length, user) for _ in range(samples)]
         self.scheduler.add(lanes)
         return lanes
 
@@ -64,13 +64,15 @@ def seen_by_each_row(spans):
     return seen
 
 
+@pytest.mark.parametrize("users", ["a", "abc"])
 @pytest.mark.parametrize("seed", range(40))
-def test_every_lane_finishes_on_its_own_keys_and_no_slot_leaks(seed):
+def test_every_lane_finishes_on_its_own_keys_and_no_slot_leaks(seed, users):
     rng = np.random.default_rng(seed)
     run = Simulation(rng.choice([100, 150, 1000]), rng.choice([1, 4, 64]), rng.choice([1, 7, 64]))
     lanes, cancelled = [], set()
     for prompt in tiny.forest(rng, 10, longest=25):
-        lanes += run.add(prompt[:60], rng.integers(1, 40), samples=rng.integers(1, 5), version=rng.integers(2))
+        user = users[len(lanes) % len(users)]
+        lanes += run.add(prompt[:60], rng.integers(1, 40), rng.integers(1, 5), rng.integers(2), user)
         for _ in range(rng.integers(6)):
             if len(run.scheduler):
                 run.step()
@@ -93,8 +95,9 @@ def test_a_group_computes_its_prompt_once_and_a_later_request_reuses_it():
 
     (later,) = run.add(np.r_[prompt, 7, 7, 7], length=1)
     (other_weights,) = run.add(prompt, length=1, version=2)
+    (other_user,) = run.add(prompt, length=1, user="b")
     run.drain()
-    assert (later.reused, other_weights.reused) == (100, 0)
+    assert (later.reused, other_weights.reused, other_user.reused) == (100, 0, 0)
 
 
 @pytest.mark.parametrize("limits", [{"max_lanes": 4}, {"capacity": 330}], ids=["batch is full", "cache is full"])
@@ -147,3 +150,38 @@ def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
     (prefilling,) = run.add(np.arange(100, 260), length=1)
     run.drain()
     assert (run.finished[decoding], run.finished[prefilling]) == (10, 11)
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt", "length", "wait"),
+    [
+        ({"max_lanes": 8}, 4, 12, 0),
+        ({"prefill_tokens": 32}, 100, 1, 1),
+        ({"capacity": 200}, 20, 12, 12),
+        ({"capacity": 200}, 20, 2, 2),
+    ],
+    ids=["rows", "prompt tokens", "cache", "cache, against far shorter samples"],
+)
+def test_a_user_with_a_thousand_samples_does_not_hold_up_a_user_with_one(limits, prompt, length, wait):
+    run = Simulation(**limits)
+    for index in range(1000):
+        run.add(np.full(prompt, index), length, user="many")
+    for _ in range(5):
+        run.step()
+    (single,) = run.add(np.arange(20), length=40, user="one")
+    for _ in range(40 + wait):
+        run.step()
+    assert single in run.finished
+
+
+@pytest.mark.parametrize("limits", [{"max_lanes": 8}, {"capacity": 400}], ids=["batch is full", "cache is full"])
+def test_busy_users_get_as_many_tokens_as_each_other_however_many_each_has_queued(limits):
+    run = Simulation(**limits)
+    queued = [
+        [run.add(np.full(10, index), length=24, user=user)[0] for index in range(count)]
+        for user, count in (("first", 600), ("second", 100))
+    ]
+    for _ in range(200):
+        run.step()
+    first, second = (sum(len(lane.generated) for lane in lanes) for lanes in queued)
+    assert 0.8 < first / second < 1.25

@@ -45,6 +45,7 @@ class SampleRequest:
     top_logprobs: int = 0
     scoring: PromptScoring = PromptScoring()
     images: Sequence[Image] = ()
+    user: str = ""  # users get equal shares of the sampler, and never each other's cached prefixes
 
     def stream(self, *key: int) -> np.random.Generator:
         """A random stream that depends on the seed and the key alone."""

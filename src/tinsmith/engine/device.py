@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tinsmith.core.errors import UserError
@@ -20,14 +21,17 @@ T = TypeVar("T")
 
 
 class Device:
-    """Jobs take turns a unit at a time. While the sampler has work too, it gets as much time as all of them."""
+    """Users take turns a unit at a time, and each user's jobs take turns at those units.
+
+    While the sampler has work too, it gets as much time as all of them.
+    """
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._tickets = itertools.count()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         # From here on, only the thread touches these.
-        self._jobs: deque[tuple[Generator[None, None, Any], Future[Any]]] = deque()
+        self._jobs: dict[str, deque[tuple[Generator[None, None, Any], Future[Any]]]] = {}  # by user, the next first
         self._samples: dict[int, Future[SampleResult]] = {}
         self._owed_to_sampler = 0.0
         self._counted_until = time.monotonic()
@@ -35,18 +39,18 @@ class Device:
         self._thread = threading.Thread(target=self._serve, name="tinsmith-device", daemon=True)
         self._thread.start()
 
-    def run(self, job: Generator[None, None, T]) -> asyncio.Future[T]:
+    def run(self, job: Generator[None, None, T], user: str = "") -> asyncio.Future[T]:
         """Runs a generator to its result. Other work may run wherever it yields."""
         future: Future[T] = Future()
-        self._inbox.put(lambda: self._jobs.append((job, future)))
+        self._inbox.put(lambda: self._jobs.setdefault(user, deque()).append((job, future)))
         return asyncio.wrap_future(future)
 
-    def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
+    def call(self, function: Callable[[], T], user: str = "") -> asyncio.Future[T]:
         def job() -> Generator[None, None, T]:
             yield from ()
             return function()
 
-        return self.run(job())
+        return self.run(job(), user)
 
     def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None) -> asyncio.Future[SampleResult]:
         """Cancelling the future stops the work. `watch` is called on the event loop, always before the result."""
@@ -62,7 +66,7 @@ class Device:
         """Stops at the next yield or pause, and cancels the rest."""
         self._inbox.put(lambda: setattr(self, "_running", False))
         self._thread.join()
-        for future in [*self._samples.values(), *(future for _, future in self._jobs)]:
+        for future in [*self._samples.values(), *(future for jobs in self._jobs.values() for _, future in jobs)]:
             future.cancel()
 
     def pause(self) -> None:
@@ -98,18 +102,12 @@ class Device:
         return self._counted_until - before
 
     def _step_job(self) -> None:
-        job, future = self._jobs.popleft()
-        if future.cancelled():
-            job.close()
-            return
-        try:
-            next(job)
-        except StopIteration as stop:
-            _settle(future, stop.value)
-        except Exception as error:
-            _settle(future, error)
-        else:
-            self._jobs.append((job, future))
+        user, jobs = next(iter(self._jobs.items()))
+        job, future = jobs.popleft()
+        if _advance(job, future):
+            jobs.append((job, future))
+        if self._jobs.pop(user):
+            self._jobs[user] = jobs
 
     def _step_sampler(self) -> None:
         try:
@@ -134,6 +132,36 @@ class Device:
     def _cancel(self, ticket: int) -> None:
         if self._samples.pop(ticket, None):
             self._sampler.cancel(ticket)
+
+
+@dataclass(frozen=True)
+class Share:
+    """The device, as one user has it."""
+
+    device: Device
+    user: str
+
+    def run(self, job: Generator[None, None, T]) -> asyncio.Future[T]:
+        return self.device.run(job, self.user)
+
+    def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        return self.device.call(function, self.user)
+
+
+def _advance(job: Generator[None, None, Any], future: Future[Any]) -> bool:
+    """Runs one unit, and says whether there are more."""
+    if future.cancelled():
+        job.close()
+        return False
+    try:
+        next(job)
+    except StopIteration as stop:
+        _settle(future, stop.value)
+    except Exception as error:
+        _settle(future, error)
+    else:
+        return True
+    return False
 
 
 def _settle(future: Future[Any], outcome: object) -> None:

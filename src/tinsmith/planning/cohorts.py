@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic
 
 from tinsmith.planning.scheduler import Chunk, Lane, Owner
+from tinsmith.planning.shares import interleave
 
 _FIRST_TURN = 16  # steps that a new cohort runs for before others may take its room
 _TURN_GROWTH = 3  # each turn is this many times all before it, which bounds the work that is repeated
@@ -22,6 +23,10 @@ class Cohort(Generic[Owner]):
     state: object | None = None
     computed: int = 0  # tokens in each row of `state`
     rows: dict[Lane[Owner], int] = field(default_factory=dict)
+
+    @property
+    def user(self) -> str:
+        return self.lanes[0].user
 
     @property
     def tokens(self) -> int:
@@ -43,7 +48,10 @@ class Cohort(Generic[Owner]):
 
 
 class CohortScheduler(Generic[Owner]):
-    """The cohorts that fit in memory take steps in turn. The earliest deadline is given room first."""
+    """Users take steps in turn, and so do each user's cohorts that fit in memory.
+
+    Users have equal shares of that room, and within a share the earliest deadline is given it first.
+    """
 
     def __init__(self, capacity: int, max_lanes: int, prefill_tokens: int) -> None:
         self._prefill_tokens = prefill_tokens
@@ -51,6 +59,7 @@ class CohortScheduler(Generic[Owner]):
         self._max_lanes = max_lanes
         self._cohorts: dict[Lane[Owner], Cohort[Owner]] = {}
         self._steps = 0
+        self._last_steps: dict[str, int] = {}  # of each user
         self._clock = 0.0  # advances by one when every cohort could have had a step
         self.preemptions = 0
 
@@ -82,7 +91,9 @@ class CohortScheduler(Generic[Owner]):
         if not self._cohorts:
             return []
         queue = sorted(dict.fromkeys(self._cohorts.values()), key=lambda cohort: cohort.deadline)
-        cohort = min(self._resident(queue), key=lambda cohort: cohort.last_step)
+        resident = self._resident(interleave(queue, lambda cohort: len(cohort.lanes)))
+        cohort = min(resident, key=lambda cohort: (self._last_steps.get(cohort.user, -1), cohort.last_step))
+        self._last_steps[cohort.user] = self._steps
         self._clock += 1 / len(queue)
         cohort.last_step, self._steps = self._steps, self._steps + 1
         first = cohort.lanes[0]

@@ -20,7 +20,9 @@ class _Node:
 
 
 class KVCache:
-    """Reference-counted slots of one token each, with a radix tree of the known prefixes for each weight version.
+    """Reference-counted slots of one token each, with a radix tree of the known prefixes for each version and user.
+
+    Users have trees of their own even on the same weights, because a hit would show what another has sent.
 
     A sequence holds one reference to each of its slots, and the tree holds one more. Slots that only the tree holds
     are given up, least recently used first, when space runs out.
@@ -32,7 +34,7 @@ class KVCache:
         self._references = np.zeros(capacity, np.int32)
         # A stack, so that memory is touched only as far as it is needed.
         self._free_slots = np.arange(capacity)[::-1].copy()
-        self._roots: dict[int, _Node] = {}
+        self._roots: dict[int, dict[str, _Node]] = {}
         self._by_age: OrderedDict[_Node, None] = OrderedDict()  # a node is always older than its parent
 
     def make_room(self, count: int) -> bool:
@@ -62,17 +64,17 @@ class KVCache:
         self._free_slots[self.free : self.free + len(unused)] = unused[::-1]
         self.free += len(unused)
 
-    def match(self, version: int, tokens: Array) -> Array:
+    def match(self, version: int, user: str, tokens: Array) -> Array:
         """The slots of the longest known prefix of `tokens`. The caller now holds them."""
-        if version not in self._roots:
+        if user not in self._roots.get(version, ()):
             return NO_SLOTS
-        node, slots = self._descend(self._roots[version], tokens)
+        node, slots = self._descend(self._roots[version][user], tokens)
         self._touch(node)
         return self.share(slots)
 
-    def remember(self, version: int, tokens: Array, slots: Array) -> Array:
+    def remember(self, version: int, user: str, tokens: Array, slots: Array) -> Array:
         """Records computed slots, and trades the caller's for the tree's wherever it knew those tokens already."""
-        root = self._roots.setdefault(version, _Node(NO_SLOTS, NO_SLOTS, None))
+        root = self._roots.setdefault(version, {}).setdefault(user, _Node(NO_SLOTS, NO_SLOTS, None))
         node, known = self._descend(root, tokens)
         new = slots[len(known) :]
         if len(new):
@@ -85,7 +87,7 @@ class KVCache:
         return np.concatenate([known, new])
 
     def forget(self, version: int) -> None:
-        nodes = list(self._roots.pop(version).children.values()) if version in self._roots else []
+        nodes = [child for root in self._roots.pop(version, {}).values() for child in root.children.values()]
         while nodes:
             node = nodes.pop()
             nodes.extend(node.children.values())

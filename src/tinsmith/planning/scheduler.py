@@ -1,16 +1,19 @@
 """Chooses the tokens of each sampling step: continuous batching, chunked prefill, prefix reuse and preemption."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from tinsmith.core.training import Array
 from tinsmith.planning.kv_cache import NO_SLOTS, KVCache
+from tinsmith.planning.shares import interleave
 
 Owner = TypeVar("Owner")
+_Prefix: TypeAlias = tuple[int, str, bytes]  # version, user and tokens
 
 _FIRST_TURN = 16  # steps that a new lane runs for before others may overtake it
 _TURN_GROWTH = 3  # each turn is this many times all before it, which bounds the work that preemption repeats
@@ -28,18 +31,23 @@ class Lane(Generic[Owner]):
     version: int
     prompt: Array
     max_tokens: int
+    user: str = ""
     # The first position whose output is still needed for scoring. Cached tokens cannot stand in from there on.
     score_from: int | None = None
     generated: list[int] = field(default_factory=list)
     slots: Array = field(default_factory=lambda: NO_SLOTS)  # where the KV of the first len(slots) tokens is
     reused: int | None = None  # prompt tokens that the cache supplied at first admission
     admitted: bool = False  # whether it has been given room in the cache
-    prompt_key: tuple[int, bytes] = (0, b"")
+    prompt_key: _Prefix = (0, "", b"")
     deadline: float = 0.0
     turn_end: int = _FIRST_TURN
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.generated)
+
+    @property
+    def decoding(self) -> bool:
+        return bool(self.generated) and len(self.slots) == len(self) - 1
 
     def tokens(self) -> Array:
         return np.concatenate([self.prompt, np.array(self.generated, np.int64)])
@@ -64,12 +72,13 @@ class Chunk(Generic[Owner]):
 class _Step(Generic[Owner]):
     """A plan in the making."""
 
-    budget: int  # prompt tokens that it can still take
+    budgets: dict[str, int]  # prompt tokens that it can still take from each user
     admitted: list[Lane[Owner]]
     victims: list[Lane[Owner]]  # the admitted lanes whose turn has yet to come, the least urgent first
+    yielding: set[str]  # users who get no more room in the cache while one who has less is waiting for it
     chunks: list[Chunk[Owner]] = field(default_factory=list)
-    whole_prompts: dict[tuple[int, bytes], Chunk[Owner]] = field(default_factory=dict)
-    underway: set[tuple[int, bytes]] = field(default_factory=set)
+    whole_prompts: dict[_Prefix, Chunk[Owner]] = field(default_factory=dict)
+    underway: set[_Prefix] = field(default_factory=set)
     longest_admissible: float = math.inf
 
 
@@ -78,6 +87,8 @@ class Scheduler(Generic[Owner]):
 
     Deadlines are in a clock that advances by one when every lane could have had a step. A lane that outlasts its turn
     gets a longer one with a later deadline, so a short request overtakes long ones and none of them starves.
+
+    That is the order among one user's lanes. Users have equal shares of the rows, the prompt tokens and the cache.
     """
 
     def __init__(self, cache: KVCache, max_lanes: int, prefill_tokens: int) -> None:
@@ -85,6 +96,8 @@ class Scheduler(Generic[Owner]):
         self._max_lanes = max_lanes
         self._prefill_tokens = prefill_tokens
         self._lanes: dict[Lane[Owner], None] = {}
+        self._users: Counter[str] = Counter()  # how many lanes each has
+        self._short_of_room = False
         self._clock = 0.0
         self.preemptions = 0
 
@@ -93,7 +106,8 @@ class Scheduler(Generic[Owner]):
 
     def add(self, lanes: Sequence[Lane[Owner]]) -> None:
         """Queues one request's lanes. Each must fit in the cache alone, at its full length."""
-        prompt_key = lanes[0].version, lanes[0].prompt.tobytes()
+        prompt_key = lanes[0].version, lanes[0].user, lanes[0].prompt.tobytes()
+        self._users[lanes[0].user] += len(lanes)
         for index, lane in enumerate(lanes):
             waves = 1 + index // _LANES_PER_WAVE
             first_turn = min(lane.max_tokens, _FIRST_TURN)
@@ -105,11 +119,14 @@ class Scheduler(Generic[Owner]):
         """Ends a lane. Pass `reusable=False` if its slots may not all have been computed."""
         if lane in self._lanes:
             del self._lanes[lane]
+            self._users[lane.user] -= 1
+            if not self._users[lane.user]:
+                del self._users[lane.user]
             self._vacate(lane, reusable=reusable)
 
     def move(self, lanes: Sequence[Lane[Owner]], version: int) -> None:
         """Changes the weights of one request's lanes, whose tokens so far are then computed again."""
-        prompt_key = version, lanes[0].prompt_key[1]
+        prompt_key = version, *lanes[0].prompt_key[1:]
         for lane in lanes:
             self._vacate(lane, reusable=False)
             lane.version, lane.prompt_key = version, prompt_key
@@ -117,20 +134,28 @@ class Scheduler(Generic[Owner]):
     def plan(self) -> list[Chunk[Owner]]:
         """The next step. Run its chunks, then call `commit`, then append each drawn token to its lane."""
         queue = sorted(self._lanes, key=lambda lane: lane.deadline)
+        prefilling, yielding = set(self._users), set[str]()
+        if len(self._users) > 1:
+            held = Counter(lane.user for lane in queue if lane.admitted)
+            queue = interleave(sorted(queue, key=lambda lane: held.get(lane.user, 0)))
+            yielding = self._yielding(held)
+            prefilling = {lane.user for lane in queue if not lane.decoding} - yielding
+        budgets = dict.fromkeys(self._users, max(self._prefill_tokens // max(len(prefilling), 1), 1))
         admitted = [lane for lane in queue if lane.admitted]
-        step = _Step(self._prefill_tokens, admitted, victims=admitted[::-1])
+        step = _Step(budgets, admitted, admitted[::-1], yielding)
         rows = 0
         for lane in queue:
             if rows == self._max_lanes:
                 break
             if step.victims and step.victims[-1] is lane:
                 step.victims.pop()
-            if not (lane.generated and len(lane.slots) == len(lane) - 1):
+            if not lane.decoding:
                 rows += self._prefill(lane, step)
             elif self._make_room(1, step.victims):
                 step.chunks.append(self._extend(lane, lane.generated[-1:]))
                 rows += 1
         self._clock += rows / max(len(queue), 1)
+        self._short_of_room = step.longest_admissible < math.inf
         return step.chunks
 
     def commit(self, chunks: Sequence[Chunk[Owner]]) -> None:
@@ -145,10 +170,18 @@ class Scheduler(Generic[Owner]):
                     turn = _TURN_GROWTH * lane.turn_end
                     lane.deadline, lane.turn_end = self._clock + turn, lane.turn_end + turn
 
+    def _yielding(self, held: Counter[str]) -> set[str]:
+        if not self._short_of_room:
+            return set()
+        least = min((held[user] for user, lanes in self._users.items() if held[user] < lanes), default=math.inf)
+        return {user for user in held if held[user] > least}
+
     def _prefill(self, lane: Lane[Owner], step: _Step[Owner]) -> bool:
         """Says whether the lane has a part in this step."""
         twin = None if lane.generated or lane.score_from is not None else step.whole_prompts.get(lane.prompt_key)
-        if not (twin or step.budget) or (not lane.admitted and lane.max_tokens > step.longest_admissible):
+        budget = step.budgets[lane.user]
+        barred = lane.max_tokens > step.longest_admissible or lane.user in step.yielding
+        if not (twin or budget) or (barred and not lane.admitted):
             return False
         if twin:
             self._hold(lane, self._cache.share(twin.lane.slots))
@@ -161,9 +194,11 @@ class Scheduler(Generic[Owner]):
         # The last token is always run, because the cache holds no logits. A lane in mid-prefill has had all its slots
         # remembered, so the match is never shorter than what it holds.
         tokens = lane.tokens()
-        self._hold(lane, self._cache.match(lane.version, tokens[: -1 if lane.score_from is None else lane.score_from]))
+        reusable = tokens[: -1 if lane.score_from is None else lane.score_from]
+        self._hold(lane, self._cache.match(lane.version, lane.user, reusable))
         start = len(lane.slots)
-        ahead, todo = (lane.version, tokens[: start + _WORTH_WAITING].tobytes()), tokens[start : start + step.budget]
+        ahead = lane.version, lane.user, tokens[: start + _WORTH_WAITING].tobytes()
+        todo = tokens[start : start + budget]
         if ahead in step.underway and lane.score_from is None:
             if not lane.admitted:
                 self._hold(lane, NO_SLOTS)
@@ -174,7 +209,7 @@ class Scheduler(Generic[Owner]):
             lane.reused = start
         step.chunks.append(chunk := self._extend(lane, todo.tolist()))
         step.underway.add(ahead)
-        step.budget -= len(todo)
+        step.budgets[lane.user] -= len(todo)
         if chunk.drawing and not lane.generated:
             step.whole_prompts[lane.prompt_key] = chunk
         return True
@@ -222,7 +257,7 @@ class Scheduler(Generic[Owner]):
         return True
 
     def _remember(self, lane: Lane[Owner]) -> None:
-        lane.slots = self._cache.remember(lane.version, lane.tokens()[: len(lane.slots)], lane.slots)
+        lane.slots = self._cache.remember(lane.version, lane.user, lane.tokens()[: len(lane.slots)], lane.slots)
 
     def _vacate(self, lane: Lane[Owner], *, reusable: bool) -> None:
         if reusable and len(lane.slots):

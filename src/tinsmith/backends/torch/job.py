@@ -54,7 +54,7 @@ class Job:
         self._watch = watch
         version = self.weights.version if self.weights else BASE_VERSION
         drafts = (Draft(self, index, request.stream(_SAMPLE_STREAMS, index)) for index in range(request.num_samples))
-        self.lanes = [Lane(draft, version, request.prompt, request.params.max_tokens) for draft in drafts]
+        self.lanes = [Lane(draft, version, request.prompt, request.params.max_tokens, request.user) for draft in drafts]
         self.lanes[0].score_from = self.scorer.next_position
 
     def extend(self, lane: Lane[Draft], token: int, logprob: float, top: ScoredTokens | None) -> bool:
