@@ -178,9 +178,10 @@ def test_the_first_revisions_rows_survive_the_migration(tmp_path):
 
     with contextlib.closing(Store(tmp_path)) as store:
         session, found = asyncio.run(store.records.session("s")), asyncio.run(store.find(PATH))
-        (run,), _ = asyncio.run(store.records.runs(10, 0, "p"))
+        (run,), _ = asyncio.run(store.records.runs("local", 10, 0, "p"))
     assert (session.display_name, session.finished, run.metadata, run.last_request_at) == ("old", True, {"a": "b"}, 2)
     assert (found.id, found.project, found.size_bytes, found.public, found.encrypted) == ("c", "p", 100, False, False)
+    assert {session.owner, run.owner, found.owner} == {"local"}
 
 
 def test_what_was_only_noted_is_written_when_the_store_closes(store, tmp_path, clock):

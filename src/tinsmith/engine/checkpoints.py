@@ -90,7 +90,9 @@ class Checkpoints:
 
         return engine.replace_model(model_id, spawn(read()))
 
-    async def copy(self, source: CheckpointPath, project: str | None, ttl: int | None, key: str) -> CheckpointPath:
+    async def copy(
+        self, source: CheckpointPath, project: str | None, ttl: int | None, key: str, owner: str
+    ) -> CheckpointPath:
         """A repeat with the same `key` finds the first copy."""
         session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{source}#{key}"))
         path = dataclasses.replace(source, run=model_id_of(session_id, 0))
@@ -99,7 +101,7 @@ class Checkpoints:
                 return (await self._store.find(path)).path
             async with self._store.hold(source) as found, self._store.on_disk(found) as folder:
                 options = SaveOptions(ttl_seconds=ttl, metadata=found.metadata)
-                await self.add_alone(path, folder, found.base_model, found.spec, project, options)
+                await self.add_alone(path, folder, found.base_model, found.spec, project, options, owner)
         return path
 
     async def add_alone(
@@ -110,10 +112,11 @@ class Checkpoints:
         spec: ModelSpec,
         project: str | None,
         options: SaveOptions,
+        owner: str,
     ) -> None:
         """Adds a checkpoint that no model made, in a run and a finished session of its own."""
         records, session_id = self._store.records, session_of(path.run)
-        await records.open_session(session_id, {"project_id": project} if project else {})
+        await records.open_session(session_id, {"project_id": project} if project else {}, owner)
         await records.add_run(path.run, session_id, base_model, spec, {})
         await self._store.save_folder(path, folder, options)
         await records.finish_session(session_id, "success", None)

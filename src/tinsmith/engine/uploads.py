@@ -26,25 +26,26 @@ class _Upload:
     engine: Engine
     declared: ModelSpec
     project: str | None
+    owner: str
     folder: Path
     finishing: asyncio.Lock = field(default_factory=asyncio.Lock)
     result: CheckpointPath | None = None
 
 
 class Uploads:
-    """An upload's id cannot be guessed, so to know it is to be allowed to send its files."""
+    """Whoever calls this has checked that the upload is the client's own."""
 
     def __init__(self, checkpoints: Checkpoints, scratch: Scratch) -> None:
         self._checkpoints = checkpoints
         self._scratch = scratch
         self._uploads: dict[str, _Upload] = {}
 
-    def start(self, engine: Engine, declared: ModelSpec, project: str | None) -> str:
+    def start(self, engine: Engine, declared: ModelSpec, project: str | None, owner: str) -> str:
         if not declared.is_lora:
             raise UserError("only a LoRA adapter can be uploaded, and rank 0 is a whole model")
         validation.check_spec(declared)
         upload_id = uuid.uuid4().hex
-        self._uploads[upload_id] = _Upload(engine, declared, project, self._scratch.new_path())
+        self._uploads[upload_id] = _Upload(engine, declared, project, owner, self._scratch.new_path())
         asyncio.get_running_loop().call_later(LIFETIME_SECONDS, self._expire, upload_id)
         return upload_id
 
@@ -86,7 +87,9 @@ class Uploads:
             spec = await self._scratch.run(lambda: files.import_adapter(upload.folder, folder, base_model, str(path)))
             _check_declared(upload.declared, spec)
             upload.engine.check_weights(await self._scratch.run(lambda: folders.outline(folder)))
-            await self._checkpoints.add_alone(path, folder, base_model, spec, upload.project, SaveOptions())
+            await self._checkpoints.add_alone(
+                path, folder, base_model, spec, upload.project, SaveOptions(), upload.owner
+            )
         except OSError as error:
             raise UserError(f"the server could not write the adapter: {error.strerror or error}") from error
         finally:

@@ -10,6 +10,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server.descriptions import describe_rank
+from tinsmith.store.records import LOCAL_USER
 
 ONE = "/training_runs/{run}/checkpoints/{kind}/{name}"
 
@@ -36,7 +37,7 @@ def checkpoint_routes(sessions: Sessions) -> APIRouter:
     @router.post("/copy_weights")
     async def copy_weights(body: schemas.CopyWeights, x_idempotency_key: Annotated[str, Header()] = "") -> Any:
         source, key = CheckpointPath.parse(body.source_path), x_idempotency_key or uuid.uuid4().hex
-        copy = await sessions.checkpoints.copy(source, body.destination_project_id, body.ttl_seconds, key)
+        copy = await sessions.checkpoints.copy(source, body.destination_project_id, body.ttl_seconds, key, LOCAL_USER)
         return {"tinker_path": str(copy)}
 
     @router.delete(ONE)

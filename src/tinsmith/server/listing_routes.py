@@ -12,7 +12,7 @@ from tinsmith.server import descriptions
 from tinsmith.server.descriptions import describe_checkpoint
 from tinsmith.server.searches import CheckpointSearch, SessionSearch
 from tinsmith.store import Checkpoint
-from tinsmith.store.records import Run, SessionRecord
+from tinsmith.store.records import LOCAL_USER, Run, SessionRecord
 
 _KNOWS_EXTERNAL = (0, 43)
 
@@ -42,7 +42,9 @@ def listing_routes(sessions: Sessions) -> APIRouter:
 
     @router.get("/sessions")
     async def list_sessions(limit: Count = 20, offset: Count = 0, access_scope: Scope = "owned") -> Any:
-        return {"sessions": [session.id for session in await sessions.store.records.sessions(limit, offset)]}
+        return {
+            "sessions": [session.id for session in await sessions.store.records.sessions(LOCAL_USER, limit, offset)]
+        }
 
     @router.get("/sessions/{session_id}")
     async def get_session(session_id: str, access_scope: Scope = "owned") -> Any:
@@ -54,7 +56,7 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     @router.post("/sessions/search")
     async def search_sessions(search: SessionSearch) -> Any:
         found = await sessions.store.records.search_sessions(
-            lambda session: search.matches(session, active=sessions.is_active(session.id)), search.limit + 1
+            LOCAL_USER, lambda session: search.matches(session, active=sessions.is_active(session.id)), search.limit + 1
         )
         page = [await describe_session(session) for session in found[: search.limit]]
         return {"sessions": page, "next_cursor": _next_cursor(found, search.limit, "last_session_id")}
@@ -68,7 +70,7 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     async def list_runs(
         limit: Count = 20, offset: Count = 0, access_scope: Scope = "owned", project_id: str | None = None
     ) -> Any:
-        page, total = await sessions.store.records.runs(limit, offset, project_id)
+        page, total = await sessions.store.records.runs(LOCAL_USER, limit, offset, project_id)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
         return {"training_runs": [await describe_run(run) for run in page], "cursor": cursor}
 
@@ -84,13 +86,13 @@ def listing_routes(sessions: Sessions) -> APIRouter:
 
     @router.get("/checkpoints")
     async def list_checkpoints(kinds: Kinds, limit: Count = 100, offset: Count = 0) -> Any:
-        page, total = await sessions.store.catalog.page(kinds, limit, offset)
+        page, total = await sessions.store.catalog.page(LOCAL_USER, kinds, limit, offset)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
         return {"checkpoints": list(map(describe_checkpoint, page)), "cursor": cursor}
 
     @router.post("/checkpoints/search")
     async def search_checkpoints(search: CheckpointSearch) -> Any:
-        found = await sessions.store.catalog.search(search.matches, search.limit + 1)
+        found = await sessions.store.catalog.search(LOCAL_USER, search.matches, search.limit + 1)
         page = list(map(describe_checkpoint, found[: search.limit]))
         return {"checkpoints": page, "next_cursor": _next_cursor(found, search.limit, "last_checkpoint_uuid")}
 

@@ -13,6 +13,7 @@ from tinsmith.server.checkpoint_routes import ONE, PathInUrl
 from tinsmith.server.descriptions import moment
 from tinsmith.server.downloads import ARCHIVE, Download, offered_files
 from tinsmith.server.links import Links
+from tinsmith.store.records import LOCAL_USER
 
 
 def transfer_routes(sessions: Sessions) -> tuple[APIRouter, APIRouter]:
@@ -40,7 +41,7 @@ def transfer_routes(sessions: Sessions) -> tuple[APIRouter, APIRouter]:
     async def start_upload(body: schemas.StartUpload, request: Request) -> Any:
         declared = ModelSpec(**body.lora_config.model_dump(exclude={"seed"}))  # the files replace what a seed makes
         upload_id = sessions.uploads.start(
-            sessions.engines.named(body.base_model), declared, body.destination_project_id
+            sessions.engines.named(body.base_model), declared, body.destination_project_id, LOCAL_USER
         )
         urls = {name: str(request.url_for("upload", upload_id=upload_id, name=name)) for name in uploads.FILES}
         return {

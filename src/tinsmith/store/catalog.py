@@ -27,6 +27,7 @@ class Checkpoint:
     expires_at: float | None
     public: bool
     encrypted: bool
+    owner: str
 
 
 class Catalog:
@@ -39,7 +40,7 @@ class Catalog:
     async def find(self, path: CheckpointPath) -> Checkpoint:
         for found in await self._database.search(self._alive().where(_at(path)), _checkpoint):
             return found
-        raise _missing(path)
+        raise missing(path)
 
     async def of_run(self, run_id: str) -> list[Checkpoint]:
         return await self._database.search(self._alive().where(runs.c.id == run_id), _checkpoint)
@@ -51,13 +52,17 @@ class Catalog:
         query = self._alive().where(runs.c.id == run_id, checkpoints.c.kind == kind).limit(1)
         return next(iter(await self._database.search(query, _checkpoint)), None)
 
-    async def page(self, kinds: Collection[CheckpointKind], limit: int, offset: int) -> tuple[list[Checkpoint], int]:
-        """Some of all runs' checkpoints, and how many there are."""
-        query = self._alive().where(checkpoints.c.kind.in_(kinds))
+    async def page(
+        self, owner: str, kinds: Collection[CheckpointKind], limit: int, offset: int
+    ) -> tuple[list[Checkpoint], int]:
+        """Some of a user's checkpoints, and how many there are."""
+        query = self._alive().where(sessions.c.owner == owner, checkpoints.c.kind.in_(kinds))
         return await self._database.page(query, _checkpoint, limit, offset)
 
-    async def search(self, keep: Callable[[Checkpoint], bool], limit: int) -> list[Checkpoint]:
-        return await self._database.search(self._alive(), _checkpoint, keep, limit)
+    async def search(self, user: str, keep: Callable[[Checkpoint], bool], limit: int) -> list[Checkpoint]:
+        """Among the user's own checkpoints, and those that anyone has published."""
+        query = self._alive().where((sessions.c.owner == user) | checkpoints.c.public)
+        return await self._database.search(query, _checkpoint, keep, limit)
 
     async def set_ttl(self, path: CheckpointPath, seconds: int | None) -> None:
         """Counted from now. None keeps the checkpoint for good."""
@@ -103,7 +108,7 @@ class Catalog:
         """Returns the id that it had."""
         ids = await self._database.transact(lambda connection: _delete_rows(connection, _at(path) & ~self._expired()))
         if not ids:
-            raise _missing(path)
+            raise missing(path)
         return ids
 
     async def remove_expired(self) -> list[str]:
@@ -115,13 +120,13 @@ class Catalog:
     async def _update(self, path: CheckpointPath, **values: object) -> None:
         update = checkpoints.update().where(_at(path), ~self._expired()).values(**values)
         if not await self._database.transact(lambda connection: connection.execute(update).rowcount):
-            raise _missing(path)
+            raise missing(path)
 
     def _expired(self) -> sa.ColumnElement[bool]:
         return checkpoints.c.expires_at.is_not(None) & (checkpoints.c.expires_at <= self._clock())
 
     def _alive(self) -> sa.Select[Any]:
-        query = sa.select(checkpoints, runs.c.base_model, runs.c.spec, PROJECT.label("project"))
+        query = sa.select(checkpoints, runs.c.base_model, runs.c.spec, sessions.c.owner, PROJECT.label("project"))
         query = query.select_from(checkpoints.join(runs).join(sessions)).where(~self._expired())
         return query.order_by(checkpoints.c.created_at.desc(), checkpoints.c.id.desc())
 
@@ -139,10 +144,11 @@ def _checkpoint(row: sa.Row[Any]) -> Checkpoint:
         row.expires_at,
         row.public,
         row.encrypted,
+        row.owner,
     )
 
 
-def _missing(path: CheckpointPath) -> NotFoundError:
+def missing(path: CheckpointPath) -> NotFoundError:
     return NotFoundError(f"checkpoint {path} does not exist on this server, or has expired")
 
 

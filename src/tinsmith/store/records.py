@@ -12,16 +12,18 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.store.database import Database
 from tinsmith.store.tables import runs, samplers, sessions
 
+LOCAL_USER = "local"  # the one user of a server that has no keys
 DEFAULT_PROJECT = "default"
 PROJECT = sa.func.coalesce(sessions.c.details["project_id"].as_string(), DEFAULT_PROJECT)
 
 _SESSIONS = sa.select(sessions).order_by(sessions.c.created_at.desc(), sessions.c.id.desc())
-_RUNS = sa.select(runs).order_by(runs.c.created_at.desc(), runs.c.id.desc())
+_RUNS = sa.select(runs, sessions.c.owner).join(sessions).order_by(runs.c.created_at.desc(), runs.c.id.desc())
 
 
 @dataclass(frozen=True)
 class SessionRecord:
     id: str
+    owner: str
     project: str
     display_name: str | None
     metadata: Mapping[str, Any]
@@ -34,6 +36,7 @@ class SessionRecord:
 @dataclass(frozen=True)
 class Run:
     id: str
+    owner: str
     base_model: str
     spec: ModelSpec
     metadata: Mapping[str, Any]
@@ -57,15 +60,34 @@ class Records:
         self._clock = clock
         self._requests: dict[str, float] = {}
         self._samplers: dict[str, SamplerRecord | None] = {}  # None: to be deleted
+        unfinished = sa.select(sessions.c.id, sessions.c.owner).where(sessions.c.finished_at.is_(None))
+        self._owners = database.transact_now(lambda db: {row.id: row.owner for row in db.execute(unfinished)})
 
-    async def open_session(self, session_id: str, details: Mapping[str, Any]) -> None:
+    @property
+    def unfinished(self) -> Mapping[str, str]:
+        """The owner of each such session. It is in memory, because nearly every request asks."""
+        return self._owners
+
+    async def owner(self, session_id: str) -> str | None:
+        """None if there is no such session."""
+        if owner := self._owners.get(session_id):
+            return owner
+        if not session_id.isprintable():  # some databases fail on such text
+            return None
+        query = sa.select(sessions.c.owner).where(sessions.c.id == session_id)
+        return next(iter(await self._database.search(query, lambda row: str(row.owner))), None)
+
+    async def open_session(self, session_id: str, details: Mapping[str, Any], owner: str = LOCAL_USER) -> None:
         """Does nothing the second time."""
-        await self._insert_once(sessions, session_id, details=details)
+        if session_id not in self._owners:
+            await self._insert_once(sessions, session_id, details=details, owner=owner)
+            self._owners[session_id] = (await self.session(session_id)).owner
 
     async def finish_session(self, session_id: str, reason: str | None, detail: str | None) -> None:
         update = sessions.update().where(sessions.c.id == session_id, sessions.c.finished_at.is_(None))
         update = update.values(finished_at=self._clock(), finish_reason=reason, finish_detail=detail)
         await self._database.transact(lambda connection: connection.execute(update))
+        self._owners.pop(session_id, None)
         await self.flush()
 
     async def add_run(
@@ -98,11 +120,15 @@ class Records:
             return found
         raise NotFoundError(f"session {session_id!r} does not exist on this server")
 
-    async def sessions(self, limit: int, offset: int) -> list[SessionRecord]:
-        return await self._database.search(_SESSIONS.limit(limit).offset(offset), _session)
+    async def sessions(self, owner: str, limit: int, offset: int) -> list[SessionRecord]:
+        return await self._database.search(
+            _SESSIONS.where(sessions.c.owner == owner).limit(limit).offset(offset), _session
+        )
 
-    async def search_sessions(self, keep: Callable[[SessionRecord], bool], limit: int) -> list[SessionRecord]:
-        return await self._database.search(_SESSIONS, _session, keep, limit)
+    async def search_sessions(
+        self, owner: str, keep: Callable[[SessionRecord], bool], limit: int
+    ) -> list[SessionRecord]:
+        return await self._database.search(_SESSIONS.where(sessions.c.owner == owner), _session, keep, limit)
 
     async def made_by(self, session_id: str) -> tuple[list[str], list[str]]:
         """The ids of a session's runs and of its samplers, the oldest first."""
@@ -120,10 +146,12 @@ class Records:
             return found
         raise NotFoundError(f"training run {run_id!r} does not exist on this server")
 
-    async def runs(self, limit: int, offset: int, project: str | None) -> tuple[list[Run], int]:
+    async def runs(self, owner: str, limit: int, offset: int, project: str | None) -> tuple[list[Run], int]:
         """Some of them, and how many there are."""
         await self.flush()
-        query = _RUNS if project is None else _RUNS.join(sessions).where(PROJECT.in_([project]))
+        query = _RUNS.where(sessions.c.owner == owner)
+        if project is not None:
+            query = query.where(PROJECT.in_([project]))
         return await self._database.page(query, _run, limit, offset)
 
     async def sampler(self, sampler_id: str) -> SamplerRecord:
@@ -159,6 +187,7 @@ class Records:
 def _session(row: sa.Row[Any]) -> SessionRecord:
     return SessionRecord(
         row.id,
+        row.owner,
         row.details.get("project_id", DEFAULT_PROJECT),
         row.details.get("display_name"),
         row.details.get("user_metadata") or {},
@@ -170,4 +199,5 @@ def _session(row: sa.Row[Any]) -> SessionRecord:
 
 
 def _run(row: sa.Row[Any]) -> Run:
-    return Run(row.id, row.base_model, ModelSpec(**row.spec), row.user_metadata, row.last_request_at or row.created_at)
+    last_request_at = row.last_request_at or row.created_at
+    return Run(row.id, row.owner, row.base_model, ModelSpec(**row.spec), row.user_metadata, last_request_at)

@@ -13,6 +13,7 @@ sessions = sa.Table(
     sa.Column("finished_at", sa.Double),
     sa.Column("finish_reason", sa.String),
     sa.Column("finish_detail", sa.String),
+    sa.Column("owner", sa.String, nullable=False, server_default="local", index=True),
 )
 
 runs = sa.Table(

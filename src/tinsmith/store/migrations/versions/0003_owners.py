@@ -1,0 +1,12 @@
+"""Gives each session an owner. What was made before there were keys belongs to the user `local`."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    op.add_column("sessions", sa.Column("owner", sa.String, nullable=False, server_default="local"))
+    op.create_index("ix_sessions_owner", "sessions", ["owner"])
