@@ -75,7 +75,8 @@ class Records:
         if not session_id.isprintable():  # some databases fail on such text
             return None
         query = sa.select(sessions.c.owner).where(sessions.c.id == session_id)
-        return next(iter(await self._database.search(query, lambda row: str(row.owner))), None)
+        found: list[str] = await self._database.search(query, lambda row: row.owner)
+        return found[0] if found else None
 
     async def open_session(self, session_id: str, details: Mapping[str, Any], owner: str = LOCAL_USER) -> None:
         """Does nothing the second time."""
