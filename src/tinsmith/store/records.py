@@ -61,7 +61,8 @@ class Records:
         self._requests: dict[str, float] = {}
         self._samplers: dict[str, SamplerRecord | None] = {}  # None: to be deleted
         unfinished = sa.select(sessions.c.id, sessions.c.owner).where(sessions.c.finished_at.is_(None))
-        self._owners = database.transact_now(lambda db: {row.id: row.owner for row in db.execute(unfinished)})
+        rows = database.transact_now(lambda connection: connection.execute(unfinished).all())
+        self._owners: dict[str, str] = {row.id: row.owner for row in rows}
 
     @property
     def unfinished(self) -> Mapping[str, str]:
