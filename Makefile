@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/tinsmith demo $(ARGS)
 
-test: .venv/installed .venv/sdk-0.25/installed
+test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/installed
@@ -23,6 +23,12 @@ lint: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tinsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Without its requirements, because tml-renderers is not to be had everywhere, and only models that we do not test use it.
+.venv/cookbook-installed: .venv/installed tests/cookbook/requirements.txt
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement tests/cookbook/requirements.txt
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tinker-cookbook
 	touch $@
 
 # The oldest SDK that the server supports cannot share an environment with the newest.
