@@ -203,6 +203,23 @@ def test_generation_settings_are_kept_as_they_were(checkpoint, export, out, base
     assert json.loads((out / "generation_config.json").read_text()) == settings
 
 
+@pytest.mark.real_model
+def test_a_model_from_the_hub_is_merged_with_its_tokenizer(export, out, tmp_path, monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    reference.pretrained(name)  # skips if it cannot be had
+    with serving.serve(name, tmp_path / "data") as server, server.connect() as service:
+        trainer = service.create_lora_training_client(name, seed=0).result()
+        sdk.train(trainer, 2, learning_rate=1e-4)
+        expected = sdk.probe(trainer)
+        monkeypatch.setenv("TINKER_BASE_URL", server.url)
+        assert export(trainer.save_weights_for_sampler("moved").result().path, "--merge") == 0
+    actual = reference.continuation_logprobs(load(out), sdk.PROBE[:1], sdk.PROBE[1:])
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-4)
+    chat = [{"role": "user", "content": "Name a metal."}]
+    ours, theirs = (transformers.AutoTokenizer.from_pretrained(each).apply_chat_template(chat) for each in (out, name))
+    assert ours["input_ids"] == theirs["input_ids"]
+
+
 def test_the_command_leaves_the_server_as_it_was_and_needs_no_model_framework(checkpoint, server, out):
     def records():
         rest = tinker.RestClient(base_url=server.url)

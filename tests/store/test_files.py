@@ -7,7 +7,8 @@ import numpy as np
 import peft
 import pytest
 
-from tests.store import peft_models
+from tests import tiny
+from tests.store import folding
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
 from tinsmith.store.files import read_checkpoint, write_checkpoint
 
@@ -70,13 +71,13 @@ def test_every_kind_of_state_comes_back_under_the_oldest_version_that_describes_
     ],
 )
 def test_peft_loads_the_folder_and_adapts_just_what_we_do(tmp_path, family, part):
-    tensors = peft_models.random_factors(peft_models.model(family), 3, lambda name: part in name)
+    tensors = folding.random_factors(tiny.model(family), 3, lambda name: part in name)
     value = {name: np.ones(shape, np.float32) for name, shape in VALUE.items()}
     weights = Weights(ModelSpec(3, value_head=True), tensors | value)
     write_checkpoint(tmp_path / "saved", "base", ModelState(weights))
-    adapted = peft.PeftModel.from_pretrained(peft_models.model(family), tmp_path / "saved")
-    expected = peft_models.logprobs(peft_models.folded(peft_models.model(family), weights))
-    np.testing.assert_allclose(peft_models.logprobs(adapted), expected, rtol=0, atol=1e-4)
+    adapted = peft.PeftModel.from_pretrained(tiny.model(family), tmp_path / "saved")
+    expected = folding.logprobs(folding.folded(tiny.model(family), weights))
+    np.testing.assert_allclose(folding.logprobs(adapted), expected, rtol=0, atol=1e-4)
     assert sum("lora_" in name for name, _ in adapted.named_parameters()) == len(tensors)
 
 

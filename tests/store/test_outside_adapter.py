@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.store import peft_models
+from tests import tiny
+from tests.store import folding
 from tinsmith.core.errors import UserError
 from tinsmith.store.files import import_adapter, read_checkpoint
 
@@ -26,13 +27,13 @@ def source(tmp_path):
 def make(source, family="llama", dtype=torch.float32, **settings):
     """Saves a random adapter, and returns its log-probabilities."""
     config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ["q_proj"]} | settings)
-    adapted = peft.get_peft_model(peft_models.model(family), config).eval()
+    adapted = peft.get_peft_model(tiny.model(family), config).eval()
     for name, parameter in adapted.named_parameters():
         if "lora_" in name:
             parameter.data = (torch.randn_like(parameter) / 8).to(dtype).float()
     adapted.save_pretrained(source)
     edit_tensors(source, lambda tensors: {name: tensor.to(dtype) for name, tensor in tensors.items()})
-    return peft_models.logprobs(adapted)
+    return folding.logprobs(adapted)
 
 
 def edit_tensors(source, change):
@@ -84,7 +85,7 @@ def refused(source, message):
 )
 def test_an_imported_adapter_computes_what_it_did_in_peft(source, family, settings):
     expected = make(source, family, **settings)
-    actual = peft_models.logprobs(peft_models.folded(peft_models.model(family), imported(source)))
+    actual = folding.logprobs(folding.folded(tiny.model(family), imported(source)))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
@@ -96,7 +97,7 @@ def test_hosted_tinkers_name_for_the_head_is_understood(source):
     )
     weights = imported(source)
     assert (weights.spec.train_attn, weights.spec.train_mlp, weights.spec.train_unembed) == (False, True, True)
-    actual = peft_models.logprobs(peft_models.folded(peft_models.model("llama"), weights))
+    actual = folding.logprobs(folding.folded(tiny.model("llama"), weights))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _HEAD = "lm_head"
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
-_MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2", "experts"}
+_MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2", "block_sparse_moe", "shared_mlp", "experts"}
 # The other ways to start change the base model's weights too.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 # These only steer training, or choose layers, which the tensors show. Any other setting that is on is refused.

@@ -1,25 +1,12 @@
-"""Tiny models for the tests of files, and what an adapter of ours means, worked out without PEFT."""
+"""What an adapter of ours means, worked out without PEFT."""
 
 import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from tests import reference, tiny
+from tests import reference
 
 PROBE = list(range(3, 20))
-
-_SETTINGS = {
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
-    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16},
-    "deepseek_v3": {
-        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 24},
-        **{"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16},
-    },
-}
-
-
-def model(family):
-    return tiny.model(family, **_SETTINGS.get(family, {}))
 
 
 @torch.no_grad()
