@@ -27,6 +27,7 @@ def test_public_names_flags_and_settings():
     assert {name: {each.opts[0] for each in command.params} for name, command in commands.items()} == {
         "serve": MODEL_FLAGS
         | {"--port", "--host", "--data-dir", "--language-model-only", "--chat-template"}
+        | {"--session-retention-sec", "--snapshot-interval-sec"}
         | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},

@@ -17,6 +17,7 @@ from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.snapshots import Snapshots
 from tinsmith.store import Store
 from tinsmith.store.files import check_destination, write_checkpoint
+from tinsmith.store.journal import JournalFolder
 from tinsmith.train.demo import Observer, run_demo
 
 _PARK_AFTER_SECONDS = 600
@@ -37,7 +38,7 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class ServerOptions:
-    """Silent sessions are left alone if either of the last two is None."""
+    """Silent sessions are left alone if `session_timeout` or `cleanup_interval` is None."""
 
     host: str
     port: int
@@ -46,6 +47,8 @@ class ServerOptions:
     database_url: str | None = field(default=None, repr=False)  # it may hold a password
     session_timeout: float | None = 300
     cleanup_interval: float | None = _SWEEP_SECONDS
+    session_retention: float | None = None
+    snapshot_interval: float = 45
 
 
 @contextlib.contextmanager
@@ -75,21 +78,27 @@ def serve(models: Sequence[ModelOptions], options: ServerOptions, ready: Callabl
 
     async def run(sessions: Sessions) -> None:
         timeout = None if options.cleanup_interval is None else options.session_timeout
-        housekeeping = asyncio.create_task(sessions.keep_house(options.cleanup_interval or _SWEEP_SECONDS, timeout))
-        await listener.serve(
-            sessions, socket, lambda url: ready(url, [engine.info.name for engine in sessions.engines])
-        )
-        housekeeping.cancel()
+        housekeeping = []
+
+        def begin(url: str) -> None:
+            work = sessions.keep_house(options.cleanup_interval or _SWEEP_SECONDS, timeout, options.session_retention)
+            housekeeping.append(asyncio.create_task(work))
+            ready(url, [engine.info.name for engine in sessions.engines])
+
+        await listener.serve(sessions, socket, begin)
 
     with contextlib.ExitStack() as stack:
         socket = stack.enter_context(listener.bind(options.host, options.port))
         store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database_url=options.database_url)
         stack.callback(store.close)
+        journal = JournalFolder(options.data_dir / "journal")
+        stack.callback(journal.ledger.close)
         parking = Parking(store.scratch, _PARK_AFTER_SECONDS)
         engines = [stack.enter_context(open_engine(model, parking))[0] for model in models]
         spare_disk = shutil.disk_usage(options.data_dir).free // 2
         disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, spare_disk), _SNAPSHOT_MEMORY_BYTES)
-        asyncio.run(run(Sessions(engines, store, Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes))))
+        snapshots = Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes)
+        asyncio.run(run(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
 
 
 def demo(options: ModelOptions, steps: int, seed: int, out: Path, observer: Observer) -> None:

@@ -35,12 +35,14 @@ def parts(tmp_path):
 async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_frozen_one_does_not(parts):
     samplers, engine, _, (old, new) = parts
     request, begun = SampleRequest(np.arange(5), SamplingParams(400, stop_at_eos=False), 20), asyncio.Event()
-    moving, frozen = (samplers.publish(engine, "model", old, in_flight=flag) for flag in (True, False))
+    for name in ("moving", "frozen"):
+        samplers.publish(engine, "model", name, old, in_flight=name == "moving")
+    moving, frozen = (samplers.published(name, ["model"]) for name in ("moving", "frozen"))
     running = asyncio.gather(
         samplers.sample(moving, request, lambda _: begun.set()), samplers.sample(frozen, request, None)
     )
     await begun.wait()
-    samplers.publish(engine, "model", new, in_flight=True)
+    samplers.publish(engine, "model", "later", new, in_flight=True)
     versions = [result.samples[0].versions[[0, -1]].tolist() for result in await running]
     assert versions == [[old.version, new.version], [old.version, old.version]]
 

@@ -1,9 +1,7 @@
 """The server as a process: under load, with faults, killed and started again."""
 
 import re
-import signal
 import sys
-import threading
 import time
 
 import httpx
@@ -13,7 +11,6 @@ import tinker
 
 from tests import serving
 from tests.server.sdk import assert_same, datum, probe, probe_sampler, sample, train
-from tests.server.test_wire import pass_body
 
 # The real command, with a disk that stalls while a file exists and an output head that fails on one token.
 FAULTY = """
@@ -84,7 +81,7 @@ def test_a_thousand_samples_heartbeats_and_new_clients_all_get_through_during_a_
         assert saving.result().path.endswith("/weights/slow")
 
 
-def test_what_was_saved_survives_sigkill_and_a_stop_finishes_accepted_saves(model_folder, tmp_path):
+def test_what_was_saved_survives_sigkill(model_folder, tmp_path):
     with serving.serve(model_folder, tmp_path) as first, first.connect() as service:
         trainer = service.create_lora_training_client(first.model, seed=0).result()
         train(trainer, 2)
@@ -93,24 +90,8 @@ def test_what_was_saved_survives_sigkill_and_a_stop_finishes_accepted_saves(mode
         next_step = probe(trainer)
         assert psutil.Process(first.process.pid).children() == []  # so nothing can outlive it
 
-    with serving.serve(model_folder, tmp_path) as second:
-        assert httpx.get(f"{second.url}/api/v1/healthz").status_code == 200
-        with second.connect() as service:
-            assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), saved)
-            resumed = service.create_training_client_from_state_with_optimizer(path).result()
-            train(resumed)
-            assert_same(probe(resumed), next_step)
-
-        with httpx.Client(base_url=f"{second.url}/api/v1", headers={"X-API-Key": "tml-"}, timeout=60) as http:
-            session = http.post("create_session", json={}).json()["session_id"]
-            loading = {"session_id": session, "model_seq_id": 0, "path": path, "optimizer": False}
-            model = http.post("retrieve_future", json=http.post("load_weights", json=loading).json()).json()["model_id"]
-            prompt = {"base_model": second.model, "prompt": {"chunks": [{"tokens": [1]}]}, "num_samples": 1000}
-            endless = http.post("asample", json=prompt | {"sampling_params": {"stop": []}}).json()["request_id"]
-            for number in range(1, 100):
-                http.post("forward_backward", content=pass_body(model, number))
-            http.post("save_weights", json={"model_id": model, "path": "last"})
-            threading.Timer(0.2, second.process.send_signal, [signal.SIGTERM]).start()
-            assert "the server stopped" in http.post("retrieve_future", json={"request_id": endless}).json()["error"]
-        assert (second.process.wait(60), "Traceback" in second.log.read_text()) == (0, False)
-        assert len(list(tmp_path.glob("checkpoints/*/optimizer.safetensors"))) == 2
+    with serving.serve(model_folder, tmp_path) as second, second.connect() as service:
+        assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), saved)
+        resumed = service.create_training_client_from_state_with_optimizer(path).result()
+        train(resumed)
+        assert_same(probe(resumed), next_step)

@@ -7,7 +7,9 @@ import pytest
 from tinker.proto import tinker_public_pb2 as pb
 
 from tests.server.sdk import PROBE, assert_same, probe, train
+from tinsmith.core.commands import Ticket
 from tinsmith.core.errors import NotFoundError
+from tinsmith.engine.model_queue import ready
 from tinsmith.server.futures import Futures
 
 
@@ -51,18 +53,13 @@ def test_a_repeated_request_gets_the_first_reply_and_is_applied_once(http, new_t
 
 def test_a_repeat_is_not_applied_even_after_its_reply_is_forgotten():
     async def run():
-        futures, runs = Futures(keep_read_seconds=0), []
-
-        async def work():
-            runs.append(1)
-
-        request_id = futures.submit("model", 1, work, lambda _: {"done": True})
-        assert await futures.wait(request_id, 60) == {"done": True}
+        futures, ticket = Futures(keep_read_seconds=0), Ticket("model", 1)
+        futures.add(ticket, ready({"done": True}), "update")
+        assert await futures.wait(ticket.request_id, 60) == {"done": True}
         await asyncio.sleep(0.01)
-        assert futures.submit("model", 1, work, dict) == request_id
+        assert [futures.is_new(Ticket("model", number)) for number in (1, 2)] == [False, True]
         with pytest.raises(NotFoundError):
-            await futures.wait(request_id, 60)
-        assert runs == [1]
+            await futures.wait(ticket.request_id, 60)
 
     asyncio.run(run())
 
@@ -128,11 +125,9 @@ def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
     async def run():
         futures, works = Futures(), [asyncio.Future() for _ in range(4)]
         scopes = [("s:sample:0", "sample"), ("s:sample:1", "sample"), ("t:sample:0", "sample"), ("s:train:0", "update")]
-        ids = [
-            futures.submit(scope, 1, lambda work=work: work, dict, kind=kind)
-            for (scope, kind), work in zip(scopes, works, strict=True)
-        ]
-        poll = asyncio.create_task(futures.wait(ids[1], 60))
+        for (scope, kind), work in zip(scopes, works, strict=True):
+            futures.add(Ticket(scope, 1), work, kind)
+        poll = asyncio.create_task(futures.wait("s:sample:1:1", 60))
         await asyncio.sleep(0.01)
         futures.drop_samples("s", even_if_polled=False)
         await asyncio.sleep(0.01)

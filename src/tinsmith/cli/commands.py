@@ -1,6 +1,7 @@
 """The commands that load a model. Each imports what it runs only when it runs, so that `--help` is instant."""
 
 import itertools
+import math
 from pathlib import Path
 from typing import Annotated
 
@@ -53,6 +54,12 @@ def serve(
     session_cleanup_interval_sec: Annotated[
         float, typer.Option(help="How often to look for silent sessions. -1 means never.")
     ] = 60,
+    session_retention_sec: Annotated[
+        float, typer.Option(help="The silence after which a session is ended, and its models deleted. -1 means never.")
+    ] = 14 * 24 * 3600,
+    snapshot_interval_sec: Annotated[
+        float, typer.Option(help="How often models in training are written down. It bounds the replay after a crash.")
+    ] = 45,
     external_inference_url: InferenceFlag = None,
     external_inference_api_key: InferenceFlag = None,
     external_inference_lora_base: InferenceFlag = None,
@@ -78,6 +85,8 @@ def serve(
         database_url,
         flags.seconds("--session-timeout-sec", session_timeout_sec),
         flags.seconds("--session-cleanup-interval-sec", session_cleanup_interval_sec),
+        flags.seconds("--session-retention-sec", session_retention_sec),
+        flags.seconds("--snapshot-interval-sec", snapshot_interval_sec) or math.inf,
     )
     launch.serve(models, options, ready)
 

@@ -118,6 +118,19 @@ class ModelQueue:
         state = await self.call(lambda: self._backend.export(self._id, optimizer=False))
         return await self._parking.scratch.write(state, self._backend.info.name)
 
+    async def write_state(self, folder: Path, copied: Callable[[], None]) -> None:
+        """Writes all of the state. The model's turn may end once `copied` has been called."""
+        assert self._parking is not None
+        scratch = self._parking.scratch
+        async with self._in_use:
+            self._check_created()
+            if self._parked_at:
+                await scratch.link(self._parked_at, folder)
+                return copied()
+            state = await self._device.call(lambda: self._backend.export(self._id, optimizer=True, gradient=True))
+        copied()
+        await scratch.write(state, self._backend.info.name, folder)
+
     async def remove(self) -> None:
         async with self._in_use:
             self._leave_disk()
@@ -174,6 +187,18 @@ class ModelQueue:
 
 def spawn(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return _quiet(asyncio.create_task(coroutine))
+
+
+def ready(result: T) -> asyncio.Future[T]:
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(result)
+    return future
+
+
+async def ended(*futures: asyncio.Future[Any] | None) -> None:
+    """Waits for them, however they end."""
+    if running := [future for future in futures if future and not future.done()]:
+        await asyncio.wait(running)
 
 
 def _quiet(future: F) -> F:

@@ -1,10 +1,12 @@
 """Finds the weights that a sampling client stands for, and samples from them."""
 
 import contextlib
-import uuid
+import dataclasses
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
@@ -12,9 +14,10 @@ from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.weights import InFlight, Policy, Weights
 from tinsmith.engine.engines import Engines
 from tinsmith.engine.service import Engine
-from tinsmith.engine.snapshots import Snapshots
+from tinsmith.engine.snapshots import KEPT_SAMPLERS, Snapshots
 from tinsmith.engine.turns import Turns
 from tinsmith.store import Checkpoint, Store
+from tinsmith.store.journal import Base, Published
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,20 @@ class SamplerInfo:
     in_flight: bool = False
 
 
+class Made(NamedTuple):
+    """The samplers that one model has published, the least recently used first."""
+
+    samplers: dict[str, SamplerInfo]
+    newest: str | None
+
+
 class Samplers:
     def __init__(self, engines: Engines, store: Store, snapshots: Snapshots) -> None:
         self._engines = engines
         self._store = store
         self._snapshots = snapshots
         self._reading = Turns()
+        self._made: dict[str, dict[str, SamplerInfo]] = {}
         self._newest: dict[str, str] = {}  # for each model, the key of its last frozen snapshot
         self._flights: weakref.WeakValueDictionary[str, InFlight] = weakref.WeakValueDictionary()  # while sampled
         store.on_removal = snapshots.discard
@@ -46,16 +57,57 @@ class Samplers:
             await self._weights_of(checkpoint, engine)
         return SamplerInfo(engine, path, checkpoint.id)
 
-    def publish(self, engine: Engine, model_id: str, weights: Weights, *, in_flight: bool) -> SamplerInfo:
+    def publish(self, engine: Engine, model_id: str, sampler_id: str, weights: Weights, *, in_flight: bool) -> None:
         """A model's in-flight samplers all follow its newest in-flight weights, even in the middle of a sample."""
-        key = model_id if in_flight else uuid.uuid4().hex
+        key = model_id if in_flight else sampler_id
         if not in_flight:
             self._snapshots.let_expire(self._newest.get(model_id))
             self._newest[model_id] = key
         elif flight := self._flights.get(key):
             flight.latest = weights
         self._snapshots.put(key, weights, lasting=True)
-        return SamplerInfo(engine, snapshot=key, in_flight=in_flight)
+        made = self._made.setdefault(model_id, {})
+        made[sampler_id] = SamplerInfo(engine, snapshot=key, in_flight=in_flight)
+        if len(made) > KEPT_SAMPLERS:
+            oldest = next(each for each in made if each != self._newest.get(model_id))
+            del made[oldest]
+            self._snapshots.discard(oldest)
+            self._store.records.forget_samplers([oldest])
+
+    def published(self, sampler_id: str, model_ids: Iterable[str]) -> SamplerInfo | None:
+        """The sampler, if one of these models made it. This counts as using it."""
+        for made in (self._made.get(model_id, {}) for model_id in model_ids):
+            if sampler_id in made:
+                made[sampler_id] = made.pop(sampler_id)
+                return made[sampler_id]
+        return None
+
+    def made_by(self, model_id: str) -> Made:
+        return Made(dict(self._made.get(model_id, {})), self._newest.get(model_id))
+
+    async def keep(self, made: Made, base: Base, folder: Path) -> Base:
+        """Puts their weights in the model's journal. In-flight ones may be newer than `base`, as a replay ends so."""
+        places = {}
+        for key in {sampler.snapshot for sampler in made.samplers.values()}:
+            place = await self._snapshots.keep(key, folder)
+            places[key] = place.name if place else None
+        published = (Published(name, each.in_flight, places[each.snapshot]) for name, each in made.samplers.items())
+        return dataclasses.replace(base, published=tuple(published), newest=made.newest)
+
+    async def restore(self, engine: Engine, model_id: str, base: Base, folder: Path) -> None:
+        def sizes() -> dict[str | None, int]:
+            names = {each.folder for each in base.published if each.folder}
+            return {name: sum(file.stat().st_size for file in (folder / name).iterdir()) for name in names}
+
+        size_of, made = await self._store.scratch.run(sizes), self._made.setdefault(model_id, {})
+        for each in base.published:
+            key = model_id if each.in_flight else each.sampler_id
+            made[each.sampler_id] = SamplerInfo(engine, snapshot=key, in_flight=each.in_flight)
+            if each.folder:
+                lasting = key in (model_id, base.newest)
+                self._snapshots.adopt(key, folder / each.folder, size_of[each.folder], lasting=lasting)
+        if base.newest:
+            self._newest[model_id] = base.newest
 
     async def sample(self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None) -> SampleResult:
         return await sampler.engine.sample(await self._policy(sampler), request, watch)
@@ -64,10 +116,12 @@ class Samplers:
         for key in keys:
             self._snapshots.park(key)
 
-    def discard(self, keys: Collection[str | None]) -> None:
+    def discard(self, keys: Collection[str | None], model_ids: Iterable[str]) -> None:
         for key in keys:
             self._snapshots.discard(key)
-        self._newest = {model_id: key for model_id, key in self._newest.items() if key not in keys}
+        for model_id in model_ids:
+            self._made.pop(model_id, None)
+            self._newest.pop(model_id, None)
 
     async def _policy(self, sampler: SamplerInfo) -> Policy:
         key = sampler.snapshot

@@ -75,6 +75,11 @@ class Engine:
 
         return model.enqueue(work)
 
+    def in_turn(self, model_id: str, work: Callable[[ModelQueue], Awaitable[None]]) -> Awaitable[None]:
+        """Runs `work` after the calls that have been made, and before any that are made later."""
+        model = self._model(model_id)
+        return model.enqueue(lambda: work(model))
+
     def park_model(self, model_id: str) -> Awaitable[bool]:
         """Its next call brings it back."""
         model = self._model(model_id)
@@ -175,7 +180,7 @@ class Engine:
     def _model(self, model_id: str) -> ModelQueue:
         if model_id not in self._models:
             raise NotFoundError(
-                f"model {model_id!r} is not loaded: its session has finished, or the server has restarted. "
+                f"model {model_id!r} is not loaded: its session has finished. "
                 "Create a training client from its last saved state."
             )
         return self._models[model_id]

@@ -4,24 +4,28 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections import Counter
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tinsmith.core.checkpoints import CheckpointPath
+from tinsmith.core.commands import Command, Reply
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.weights import ModelSpec, Weights
 from tinsmith.engine.checkpoints import Checkpoints
 from tinsmith.engine.engines import Engines
 from tinsmith.engine.ids import model_id_of, sampler_id_of, session_of
+from tinsmith.engine.journal import Journal, Recovered
+from tinsmith.engine.model_journal import Context
 from tinsmith.engine.model_queue import spawn
 from tinsmith.engine.samplers import SamplerInfo, Samplers
 from tinsmith.engine.service import Engine
 from tinsmith.engine.snapshots import Snapshots
+from tinsmith.engine.suspects import Suspects, sample_fingerprint
 from tinsmith.engine.uploads import Uploads
 from tinsmith.store import Store
+from tinsmith.store.journal import JournalFolder
 
 __all__ = ["SamplerInfo", "Sessions"]
 
@@ -31,53 +35,94 @@ logger = logging.getLogger(__name__)
 @dataclass
 class _Session:
     models: set[str] = field(default_factory=set)
-    samplers: dict[str, SamplerInfo] = field(default_factory=dict)
-    clones: Counter[str] = field(default_factory=Counter)
+    samplers: dict[str, SamplerInfo] = field(default_factory=dict)  # of checkpoints and base models
+    clones: int = 0
     heard_at: float = field(default_factory=time.monotonic)
+    silent_before: float = 0.0  # seconds, when this process started
     parked: bool = False
+    finished: bool = False  # and kept only until what it had sent has run
 
 
 class Sessions:
-    """Like the engine's, a call on a model takes its place in the queue at once."""
+    """Like the engine's, a call on a model takes its place in the queue at once. Call `recover` before all else."""
 
-    def __init__(self, engines: Iterable[Engine], store: Store, snapshots: Snapshots) -> None:
+    journal: Journal
+
+    def __init__(
+        self, engines: Iterable[Engine], store: Store, snapshots: Snapshots, folder: JournalFolder, interval: float
+    ) -> None:
+        """`interval` is the shortest time between two snapshots of a model."""
         self.engines = Engines(engines)
         self.store = store
         self.checkpoints = Checkpoints(self.engines, store)
         self.uploads = Uploads(self.checkpoints, store.scratch)
+        self.suspects = Suspects(folder.ledger)
+        self._snapshots = snapshots
         self._samplers = Samplers(self.engines, store, snapshots)
+        self._folder, self._interval = folder, interval
         self._sessions: dict[str, _Session] = {}
 
+    async def recover(
+        self, start: Callable[[Command], Awaitable[Reply]], is_wanted: Callable[[str], bool]
+    ) -> Recovered:
+        """Brings back the sessions that were open when the last process ended. Their replay goes on afterwards."""
+        shared = self.engines, self._samplers, self.store.scratch, self.suspects
+        self.journal, recovered = Journal(self._folder, Context(start, is_wanted, *shared, self._interval)), Recovered()
+        for saved in await self.journal.saved_sessions():
+            session = self._sessions[saved.id] = _Session(silent_before=time.time() - saved.touched_at)
+            for event in saved.events:
+                session.clones += event["type"] == "join"
+                if event["type"] == "sampler":
+                    with contextlib.suppress(UserError):  # its base model is not served now
+                        path = CheckpointPath.parse(event["path"]) if event["path"] else None
+                        engine = self.engines.named(event["base_model"])
+                        session.samplers[event["id"]] = SamplerInfo(engine, path, event["checkpoint"])
+            session.models |= await self.journal.revive(saved.id, recovered)
+            if {"type": "finish"} in saved.events:
+                self._close(saved.id)
+        if self._sessions:
+            logger.info("Restored %d open sessions.", len(self._sessions))
+        return recovered
+
     def __contains__(self, session_id: str) -> bool:
-        return session_id in self._sessions
+        return session_id in self._sessions and not self._sessions[session_id].finished
 
     def is_active(self, session_id: str) -> bool:
-        session = self._sessions.get(session_id)
-        return session is not None and not session.parked
+        return session_id in self and not self._sessions[session_id].parked
 
     async def open(self, session_id: str, details: Mapping[str, Any]) -> None:
         await self.store.records.open_session(session_id, details)
+        await self.journal.open(session_id)
         self._sessions.setdefault(session_id, _Session())
 
     def heard_from(self, session_id: str) -> None:
         if session := self._sessions.get(session_id):
-            session.heard_at, session.parked = time.monotonic(), False
+            session.heard_at, session.silent_before, session.parked = time.monotonic(), 0.0, False
 
     async def finish(self, session_id: str, reason: str | None, detail: str | None) -> None:
         """Frees the session's memory, once its accepted requests have run. Its checkpoints stay."""
-        if session := self._sessions.pop(session_id, None):
-            for model_id in session.models:
-                with contextlib.suppress(NotFoundError):
-                    self.engines.holding(model_id).remove_model(model_id)
-            self._samplers.discard(_snapshots_of([session]) - _snapshots_of(self._sessions.values()))
+        if session_id in self:
+            self._sessions[session_id].finished = True
+            with contextlib.suppress(UserError):  # on a full disk, finishing is what frees some
+                await self.journal.note(session_id, {"type": "finish"})
+            self._close(session_id)
         await self.store.records.finish_session(session_id, reason, detail)
 
-    async def keep_house(self, interval: float, timeout: float | None) -> None:
-        """Parks the sessions that have been silent for `timeout`, and sweeps the store, until it is cancelled."""
+    async def keep_house(self, interval: float, timeout: float | None, retention: float | None) -> None:
+        """Parks sessions after `timeout` of silence, ends them after `retention`, and sweeps the store, for ever."""
         while True:
             try:
                 if timeout is not None:
                     self._park_silent(timeout)
+                now, sessions = time.monotonic(), dict(self._sessions)
+                await self.journal.touch(
+                    name
+                    for name, each in sessions.items()
+                    if not each.silent_before and now - each.heard_at < 2 * interval
+                )
+                for session_id, each in sessions.items():
+                    if retention and each.parked and now - each.heard_at + each.silent_before > retention:
+                        await self.finish(session_id, None, "ended by the server after a long silence")
                 await self.store.sweep()
             except Exception:
                 logger.exception("Housekeeping failed, and will be tried again")
@@ -123,9 +168,12 @@ class Sessions:
 
         async def register(published: Awaitable[Weights]) -> str:
             weights = await published
-            self._check_unused(session_id, number)
-            sampler = self._samplers.publish(engine, model_id, weights, in_flight=in_flight)
-            return self._register(session_id, number, sampler)
+            session, sampler_id = self._session(session_id), sampler_id_of(session_id, number)
+            if sampler_id in session.samplers or self._samplers.published(sampler_id, session.models):
+                raise UserError(f"sampling_session_seq_id {number} is already in use in this session")
+            self._samplers.publish(engine, model_id, sampler_id, weights, in_flight=in_flight)
+            self.store.records.note_sampler(sampler_id, session_id, engine.info.name, None)
+            return sampler_id
 
         return spawn(register(engine.publish(model_id)))
 
@@ -133,30 +181,61 @@ class Sessions:
         self, session_id: str, number: int, base_model: str | None, path: CheckpointPath | None
     ) -> str:
         """Does nothing the second time."""
-        self._session(session_id)
-        return self._register(session_id, number, await self.sampler_for(base_model, path))
+        if session_id not in self:
+            raise _finished(session_id)
+        session, sampler_id = self._session(session_id), sampler_id_of(session_id, number)
+        if sampler_id not in session.samplers and not self._samplers.published(sampler_id, session.models):
+            sampler = await self.sampler_for(base_model, path)
+            name, text = sampler.engine.info.name, None if path is None else str(path)
+            event = {"id": sampler_id, "base_model": name, "path": text, "checkpoint": sampler.snapshot}
+            await self.journal.note(session_id, {"type": "sampler", **event})
+            session.samplers[sampler_id] = sampler
+            self.store.records.note_sampler(sampler_id, session_id, name, text)
+        return sampler_id
 
     async def sampler_for(self, base_model: str | None, path: CheckpointPath | None) -> SamplerInfo:
         """A sampler that belongs to no session."""
         return await self._samplers.find(base_model, path)
 
-    def sampler(self, sampler_id: str) -> SamplerInfo:
-        session_id = session_of(sampler_id)
-        if session_id not in self or sampler_id not in self._sessions[session_id].samplers:
-            raise NotFoundError(
-                f"sampling client {sampler_id!r} is not known: its session has finished, or the server has restarted"
-            )
-        return self._session(session_id).samplers[sampler_id]
+    async def sampler(self, sampler_id: str) -> SamplerInfo:
+        await self.journal.replayed(session_id := session_of(sampler_id))
+        if session_id not in self:
+            raise NotFoundError(f"sampling client {sampler_id!r} is not known: its session has finished")
+        session = self._session(session_id)
+        if sampler := session.samplers.get(sampler_id) or self._samplers.published(sampler_id, session.models):
+            return sampler
+        raise self._snapshots.expired()
 
-    def join_sampler(self, sampler_id: str) -> int:
+    async def join_sampler(self, sampler_id: str) -> int:
         """A number, from 1, that no other copy of this sampling client has."""
-        self.sampler(sampler_id)
-        clones = self._session(session_of(sampler_id)).clones
-        clones[sampler_id] += 1
-        return clones[sampler_id]
+        await self.sampler(sampler_id)
+        session = self._session(session_id := session_of(sampler_id))
+        number = session.clones = session.clones + 1
+        await self.journal.note(session_id, {"type": "join"})
+        return number
 
     async def sample(self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
-        return await self._samplers.sample(sampler, request, watch)
+        release = await self.suspects.admit(sample_fingerprint(request))
+        try:
+            return await self._samplers.sample(sampler, request, watch)
+        finally:
+            release()
+
+    def _close(self, session_id: str) -> None:
+        def forget(_: object) -> None:
+            session = self._sessions.pop(session_id)
+            keys = self._snapshots_of([session]) - self._snapshots_of(self._sessions.values())
+            self._samplers.discard(keys, session.models)
+
+        self._sessions[session_id].finished = True
+        self.journal.close(session_id).add_done_callback(forget)
+
+    def _snapshots_of(self, sessions: Iterable[_Session]) -> set[str | None]:
+        keys = set()
+        for session in sessions:
+            made = (self._samplers.made_by(model_id).samplers for model_id in session.models)
+            keys |= {sampler.snapshot for samplers in (session.samplers, *made) for sampler in samplers.values()}
+        return keys
 
     def _park_silent(self, timeout: float) -> None:
         """A script that exits does not close its session, and looks the same as one on a laptop that is asleep."""
@@ -171,7 +250,7 @@ class Sessions:
                         self.engines.holding(model_id).park_model(model_id)
         if silent:
             awake = (session for session in self._sessions.values() if not session.parked)
-            self._samplers.park(_snapshots_of(silent) - _snapshots_of(awake))
+            self._samplers.park(self._snapshots_of(silent) - self._snapshots_of(awake))
 
     def _claim(self, session_id: str, number: int) -> str:
         model_id = model_id_of(session_id, number)
@@ -181,7 +260,6 @@ class Sessions:
     async def _record(self, engine: Engine, model_id: str, metadata: Mapping[str, Any]) -> str:
         session_id = session_of(model_id)
         try:
-            self._session(session_id)  # it may have finished while the model was being made
             await self.store.records.add_run(model_id, session_id, engine.info.name, engine.spec(model_id), metadata)
         except Exception:
             with contextlib.suppress(NotFoundError):
@@ -189,26 +267,12 @@ class Sessions:
             raise
         return model_id
 
-    def _check_unused(self, session_id: str, number: int) -> None:
-        if sampler_id_of(session_id, number) in self._session(session_id).samplers:
-            raise UserError(f"sampling_session_seq_id {number} is already in use in this session")
-
-    def _register(self, session_id: str, number: int, sampler: SamplerInfo) -> str:
-        sampler_id, samplers = sampler_id_of(session_id, number), self._session(session_id).samplers
-        if sampler_id not in samplers:
-            samplers[sampler_id] = sampler
-            path = None if sampler.path is None else str(sampler.path)
-            self.store.records.note_sampler(sampler_id, session_id, sampler.engine.info.name, path)
-        return sampler_id
-
     def _session(self, session_id: str) -> _Session:
         if session_id not in self._sessions:
-            raise NotFoundError(
-                f"session {session_id!r} has finished, or the server has restarted. Create a new ServiceClient."
-            )
+            raise _finished(session_id)
         self.heard_from(session_id)
         return self._sessions[session_id]
 
 
-def _snapshots_of(sessions: Iterable[_Session]) -> set[str | None]:
-    return {sampler.snapshot for session in sessions for sampler in session.samplers.values()}
+def _finished(session_id: str) -> NotFoundError:
+    return NotFoundError(f"session {session_id!r} has finished. Create a new ServiceClient.")

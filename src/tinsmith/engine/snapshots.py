@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import uuid
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,13 +15,16 @@ from tinsmith.store.scratch import Scratch
 
 logger = logging.getLogger(__name__)
 
+KEPT_SAMPLERS = 200  # for each model
+
 
 @dataclass(eq=False)
 class _Entry:
     size: int
     weights: Weights | None
-    lingering: weakref.ref[Weights]  # a sample may still be using them, and then they need not be read again
+    lingering: Callable[[], Weights | None]  # a sample may still be using them, and then they need not be read again
     folder: Path | None = None
+    journalled: bool = False  # the folder is then the journal's, to delete
     lasting: bool = False
     parked: bool = False
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -61,6 +65,33 @@ class Snapshots:
             self._start_trimming()
         return entry.weights
 
+    def adopt(self, key: Hashable, folder: Path, size: int, *, lasting: bool) -> None:
+        """Takes up what `keep` wrote before a restart."""
+        self._entries[key] = _Entry(size, None, lambda: None, folder, journalled=True, lasting=lasting)
+
+    async def keep(self, key: Hashable, parent: Path) -> Path | None:
+        """Moves its place on disk to a new folder of the journal, unless it is there. None if it has expired."""
+        while entry := self._entries.get(key):
+            async with entry.loading:
+                if entry.journalled:
+                    return entry.folder
+                folder, spilled = parent / uuid.uuid4().hex, entry.folder
+                try:
+                    if spilled:
+                        await self._scratch.link(spilled, folder)
+                    else:
+                        assert entry.weights is not None
+                        await self._scratch.write(ModelState(entry.weights), folder=folder)
+                except Exception:
+                    if self._entries.get(key) is entry:  # otherwise its folder was deleted under us
+                        raise
+                    continue
+                entry.folder, entry.journalled = folder, True
+                if spilled:
+                    self._scratch.delete(spilled)
+                return folder
+        return None
+
     def let_expire(self, key: Hashable) -> None:
         if entry := self._entries.get(key):
             entry.lasting = False
@@ -74,16 +105,19 @@ class Snapshots:
 
     def discard(self, key: Hashable) -> None:
         entry = self._entries.pop(key, None)
-        if entry and entry.folder:
+        if entry and entry.folder and not entry.journalled:
             self._scratch.delete(entry.folder)
+
+    def expired(self) -> NotFoundError:
+        return NotFoundError(
+            "this sampling client has expired: the server keeps each training client's newest weights, and of the "
+            f"others the {KEPT_SAMPLERS} that were used last, up to {self._disk_bytes / 1e9:.3g} GB in all. "
+            "To keep weights for good, name them with save_weights_for_sampler."
+        )
 
     def _use(self, key: Hashable) -> _Entry:
         if key not in self._entries:
-            raise NotFoundError(
-                "this sampling client has expired: the server keeps each training client's newest weights, and the "
-                f"{self._disk_bytes / 1e9:.3g} GB of others that were used last. To keep weights for good, name them "
-                "with save_weights_for_sampler."
-            )
+            raise self.expired()
         self._entries.move_to_end(key)
         self._entries[key].parked = False
         return self._entries[key]
@@ -105,11 +139,12 @@ class Snapshots:
                 entry.weights = None
                 continue
             try:
-                entry.folder = await self._scratch.write(ModelState(entry.weights))
+                async with entry.loading:
+                    entry.folder = entry.folder or await self._scratch.write(ModelState(entry.weights))
             except OSError as error:
                 logger.warning("A sampler snapshot stays in memory, because it cannot be written: %s", error)
                 return
-            if self._entries.get(key) is not entry:
+            if self._entries.get(key) is not entry and not entry.journalled:
                 self._scratch.delete(entry.folder)
 
     def _expire_oldest(self) -> None:

@@ -7,12 +7,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from fastapi import HTTPException
+
+from tinsmith.core.commands import Reply, Ticket, failure
 from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.engine.journal import Recovered
+from tinsmith.engine.model_queue import ready
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Reply: TypeAlias = bytes | dict[str, Any]  # protobuf or JSON
 # A sample changes no state, so it may be cancelled, and run again once it has been forgotten.
 Kind: TypeAlias = Literal["sample", "update", "save"]
 
@@ -22,9 +26,8 @@ _KEEP_READ_SECONDS = 120  # in case the reply was lost on its way
 
 @dataclass
 class _Entry:
-    task: asyncio.Task[Reply]
-    scope: str
-    number: int | None
+    task: asyncio.Future[Reply]
+    ticket: Ticket
     kind: Kind
     polls: int = 0
     expiry: asyncio.TimerHandle | None = None
@@ -33,35 +36,33 @@ class _Entry:
 class Futures:
     def __init__(self, keep_read_seconds: float = _KEEP_READ_SECONDS) -> None:
         self._keep_read_seconds = keep_read_seconds
-        self._cancellation: Reply = {"error": "the request was cancelled", "category": "user"}
+        self.draining = False
         self._entries: dict[str, _Entry] = {}
         self._forgotten: dict[str, int] = {}  # for each scope, the highest number whose reply is gone
+        self._stop: asyncio.Future[None] | None = None
 
-    def submit(
-        self,
-        scope: str,
-        number: int | None,
-        start: Callable[[], Awaitable[T]],
-        encode: Callable[[T], Reply],
-        *,
-        kind: Kind = "update",
-    ) -> str:
-        """Calls `start` now, unless this number of this scope has been seen. Any error becomes the reply."""
-        request_id = f"{scope}:{uuid.uuid4().hex if number is None else number}"
-        forgotten = number is not None and scope in self._forgotten and number <= self._forgotten[scope]
-        if request_id in self._entries or forgotten:
-            return request_id
-        work: asyncio.Future[T]
-        try:
-            work = asyncio.ensure_future(start())
-        except Exception as error:
-            work = asyncio.get_running_loop().create_future()
-            work.set_exception(error)
-        task = asyncio.create_task(_reply(request_id, work, encode))
-        task.add_done_callback(lambda _: work.cancel())
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._entries
+
+    def is_new(self, ticket: Ticket) -> bool:
+        """A server that is stopping takes nothing new."""
+        last = self._forgotten.get(ticket.scope)
+        if ticket.request_id in self or (ticket.number is not None and last is not None and ticket.number <= last):
+            return False
+        if self.draining:
+            raise HTTPException(503, "the server is stopping")  # which the SDK tries again, for five minutes
+        return True
+
+    def add(self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind) -> None:
+        request_id, task = ticket.request_id, asyncio.ensure_future(reply)
         task.add_done_callback(lambda _: self._expire(request_id, _KEEP_UNREAD_SECONDS))
-        self._entries[request_id] = _Entry(task, scope, number, kind)
-        return request_id
+        self._entries[request_id] = _Entry(task, ticket, kind)
+
+    def take_up(self, recovered: Recovered) -> None:
+        """Carries on from the process before this one."""
+        self._forgotten |= recovered.last_numbers
+        for ticket, reply in recovered.replies:
+            self.add(ticket, reply, "update")
 
     async def wait(self, request_id: str, seconds: float) -> Reply | None:
         """The reply, or None if it is not ready in time."""
@@ -70,13 +71,14 @@ class Futures:
         entry = self._entries[request_id]
         entry.polls += 1
         try:
-            await asyncio.wait([entry.task], timeout=seconds)
+            either: list[asyncio.Future[Any]] = [entry.task, self._stopped()]
+            await asyncio.wait(either, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             entry.polls -= 1
         if not entry.task.done():
             return None
         self._expire(request_id, self._keep_read_seconds)
-        return self._cancellation if entry.task.cancelled() else entry.task.result()
+        return failure("the request was cancelled", "user") if entry.task.cancelled() else entry.task.result()
 
     def cancel(self, request_id: str) -> None:
         if entry := self._entries.get(request_id):
@@ -87,25 +89,22 @@ class Futures:
     def drop_samples(self, session_id: str, *, even_if_polled: bool) -> None:
         """Stops and forgets a session's samples. If its client comes back for one, the SDK sends it again."""
         for request_id, entry in list(self._entries.items()):
-            ours = entry.kind == "sample" and entry.scope.startswith(f"{session_id}:")
+            ours = entry.kind == "sample" and entry.ticket.scope.startswith(f"{session_id}:")
             if ours and (even_if_polled or not entry.polls):
                 entry.task.cancel()
                 self._forget(request_id)
 
-    async def stop(self, impatient: Callable[[], bool]) -> None:
-        """Lets the accepted saves finish, and fails all else, so that no client is left waiting."""
-        self._cancellation = {"error": "the server stopped before this request was done", "category": "server"}
-        self._cancel_all("sample")
-        if saves := {entry.task for entry in self._entries.values() if entry.kind == "save" and not entry.task.done()}:
-            logger.info("Stopping when %d accepted saves are done. Press Ctrl-C again to abandon them.", len(saves))
-        while saves and not impatient():
-            _, saves = await asyncio.wait(saves, timeout=0.1)
-        self._cancel_all("sample", "update", "save")
+    @property
+    def saving(self) -> bool:
+        return any(entry.kind == "save" and not entry.task.done() for entry in self._entries.values())
 
-    def _cancel_all(self, *kinds: Kind) -> None:
-        for entry in self._entries.values():
-            if entry.kind in kinds:
-                entry.task.cancel()
+    def end_polls(self) -> None:
+        """Tells each client that is waiting to ask again, which it will do until a server is back."""
+        self._stopped().set_result(None)
+
+    def _stopped(self) -> asyncio.Future[None]:
+        self._stop = self._stop or asyncio.get_running_loop().create_future()
+        return self._stop
 
     def _expire(self, request_id: str, seconds: float) -> None:
         if entry := self._entries.get(request_id):
@@ -117,8 +116,9 @@ class Futures:
         entry = self._entries.pop(request_id)
         if entry.expiry:
             entry.expiry.cancel()
-        if entry.number is not None and entry.kind != "sample":
-            self._forgotten[entry.scope] = max(entry.number, self._forgotten.get(entry.scope, entry.number))
+        scope, number = entry.ticket.scope, entry.ticket.number
+        if number is not None and entry.kind != "sample":
+            self._forgotten[scope] = max(number, self._forgotten.get(scope, number))
 
 
 def report_fault(what: str, error: BaseException) -> str:
@@ -128,10 +128,24 @@ def report_fault(what: str, error: BaseException) -> str:
     return f"internal error {fault_id}; the server's log has the details under that id"
 
 
-async def _reply(request_id: str, work: Awaitable[T], encode: Callable[[T], Reply]) -> Reply:
+def attempt(request_id: str, start: Callable[[], tuple[Awaitable[T], Callable[[T], Reply]]]) -> asyncio.Future[Reply]:
+    """Calls `start` now, for the work and the encoder of its result. Any error becomes the reply."""
+
+    def reply_to(error: Exception) -> Reply:
+        if isinstance(error, UserError):
+            return failure(str(error), "user")
+        return failure(report_fault(request_id, error), "server")
+
+    async def reply() -> Reply:
+        try:
+            return encode(await work)
+        except Exception as error:
+            return reply_to(error)
+
     try:
-        return encode(await work)
-    except UserError as error:
-        return {"error": str(error), "category": "user"}
+        started, encode = start()
     except Exception as error:
-        return {"error": report_fault(request_id, error), "category": "server"}
+        return ready(reply_to(error))
+    work, task = asyncio.ensure_future(started), asyncio.create_task(reply())
+    task.add_done_callback(lambda _: work.cancel())
+    return task

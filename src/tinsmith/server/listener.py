@@ -1,19 +1,27 @@
 """The socket, and the HTTP server on it."""
 
+import asyncio
 import contextlib
+import functools
 import ipaddress
+import logging
 import resource
 import signal
 import socket
+import time
 from collections.abc import Callable, Iterator
 
 import uvicorn
 
 from tinsmith.core.errors import UserError
 from tinsmith.engine.sessions import Sessions
+from tinsmith.server import commands
 from tinsmith.server.app import create_app
 from tinsmith.server.futures import Futures
 
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 20  # supervisors commonly allow 30 before they kill
 _BACKLOG = 4096
 _MAX_DESCRIPTORS = (65536, 10240)  # the second is the most that macOS allows
 
@@ -48,10 +56,15 @@ async def serve(sessions: Sessions, listener: socket.socket, ready: Callable[[st
     except OSError as error:  # two servers that start together can both bind
         raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from error
     futures = Futures()
+    futures.take_up(await sessions.recover(functools.partial(commands.start, sessions), futures.__contains__))
 
     class Server(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await futures.stop(impatient=lambda: self.force_exit)
+            draining = asyncio.create_task(_drain(sessions, futures))
+            while not (draining.done() or self.force_exit):
+                await asyncio.wait([draining], timeout=0.1)
+            draining.cancel()
+            futures.end_polls()
             self.force_exit = False  # the open polls now have their answers, and need a moment to send them
             await super().shutdown(sockets)
 
@@ -68,6 +81,16 @@ async def serve(sessions: Sessions, listener: socket.socket, ready: Callable[[st
     with _stopping_on_signals(server):
         ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         await server.serve([listener])
+
+
+async def _drain(sessions: Sessions, futures: Futures) -> None:
+    """Saves always finish. Other work has a while to, and what is left of it runs again after the next start."""
+    futures.draining, deadline = True, time.monotonic() + _DRAIN_SECONDS
+    if sessions.suspects.busy:
+        logger.info("Finishing the work that has been accepted. Press Ctrl-C again to leave it for the next start.")
+    while futures.saving or (sessions.suspects.busy and time.monotonic() < deadline):
+        await asyncio.sleep(0.05)
+    await sessions.journal.snapshot_idle_models()
 
 
 @contextlib.contextmanager

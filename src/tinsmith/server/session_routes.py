@@ -76,7 +76,7 @@ def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
     @router.post("/session_heartbeat")
     async def heartbeat(body: schemas.InSession) -> Response:
         if body.session_id not in sessions:
-            return JSONResponse({"detail": "the session has finished, or the server has restarted"}, 410)
+            return JSONResponse({"detail": "the session has finished"}, 410)
         heard_from(body.session_id)
         return JSONResponse({"type": "session_heartbeat"})
 

@@ -30,9 +30,15 @@ class Scratch:
     def new_path(self) -> Path:
         return self._folder / uuid.uuid4().hex
 
-    async def write(self, state: ModelState, base_model: str = "") -> Path:
-        folder = self.new_path()
+    async def write(self, state: ModelState, base_model: str = "", folder: Path | None = None) -> Path:
+        folder = folder or self.new_path()
         await self.run(lambda: write_checkpoint(folder, base_model, state))
+        return folder
+
+    async def link(self, source: Path, folder: Path | None = None) -> Path:
+        """A whole copy of the checkpoint in `source`, which shares its files."""
+        folder = folder or self.new_path()
+        await self.run(lambda: folders.duplicate(source, folder, None, optimizer=True))
         return folder
 
     async def link_weights(self, source: Path, path: str | None = None) -> Path:

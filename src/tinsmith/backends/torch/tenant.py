@@ -40,16 +40,16 @@ class Tenant:
         self._gradient = gradient if self._gradient is None else self._gradient.add_(gradient)
 
     def step(self, params: AdamParams) -> StepResult:
-        gradient, self._gradient = self._gradient, None
-        if gradient is None:
+        if self._gradient is None:
             return StepResult(grad_norm=0.0, had_gradient=False)
+        self._moments = self._moments or self._zero_moments()  # first, so that a lack of memory changes nothing
+        gradient, self._gradient = self._gradient, None
         # In pieces, because one fp32 sum over millions of squares loses digits.
         norm = torch.nn.utils.get_total_norm(gradient.split(2**16)).item()
         if not math.isfinite(norm):
             return StepResult(norm, had_gradient=True)
         if 0 < params.grad_clip_norm < norm:
             gradient *= params.grad_clip_norm / norm
-        self._moments = self._moments or self._zero_moments()
         adamw(
             [self.weights],
             [gradient],

@@ -1,0 +1,42 @@
+"""A training request in the form that is journalled, and its reply."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Reply: TypeAlias = bytes | dict[str, Any]  # protobuf or JSON
+
+# What a command does to its model, which decides how it is replayed. "load" depends on files that may not last.
+Effect: TypeAlias = Literal["create", "load", "gradient", "update", "read", "save"]
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Names a request. A client that repeats one repeats its scope and number."""
+
+    scope: str
+    number: int | None
+    nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # all that is random about the request comes from this
+
+    @property
+    def request_id(self) -> str:
+        return f"{self.scope}:{self.nonce if self.number is None else self.number}"
+
+
+@dataclass(frozen=True)
+class Command:
+    """`body` is as it arrived, and only the server knows how to read it."""
+
+    ticket: Ticket
+    model_id: str
+    kind: str
+    effect: Effect
+    body: bytes
+
+
+def failure(message: str, category: Literal["user", "server"]) -> Reply:
+    return {"error": message, "category": category}
+
+
+def has_failed(reply: Reply) -> bool:
+    return isinstance(reply, dict) and "error" in reply

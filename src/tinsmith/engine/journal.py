@@ -1,0 +1,136 @@
+"""The journals of all open sessions, and bringing them back when the server starts."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tinsmith.core.commands import Command, Reply, Ticket, failure
+from tinsmith.core.errors import UserError
+from tinsmith.engine.ids import model_id_of, session_of
+from tinsmith.engine.model_journal import Context, ModelJournal
+from tinsmith.engine.model_queue import ended, ready, spawn
+from tinsmith.engine.turns import Turns
+from tinsmith.store.journal import JournalFolder, ModelLog
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Recovered:
+    """What clients may still ask for, or send again."""
+
+    replies: list[tuple[Ticket, Awaitable[Reply]]] = field(default_factory=list)
+    last_numbers: dict[str, int] = field(default_factory=dict)  # for each model, the highest that was trimmed
+
+
+@dataclass(frozen=True)
+class SavedSession:
+    id: str
+    events: list[dict[str, Any]]
+    touched_at: float
+
+
+class Journal:
+    def __init__(self, folder: JournalFolder, context: Context) -> None:
+        self._folder = folder
+        self._context = context
+        self._run = context.scratch.run
+        self._turn = Turns()
+        self._open: dict[str, dict[str, ModelJournal]] = {}
+        self._replays: dict[str, list[asyncio.Future[Any]]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def open(self, session_id: str) -> None:
+        await self._write(session_id, self._folder.session(session_id).create)
+        self._open.setdefault(session_id, {})
+
+    async def note(self, session_id: str, event: Mapping[str, Any]) -> None:
+        await self._write(session_id, lambda: self._folder.session(session_id).add(event))
+
+    async def touch(self, session_ids: Iterable[str]) -> None:
+        """Records that these sessions are alive."""
+        for session_id in list(session_ids):
+            if session_id in self._open:
+                await self._write(session_id, self._folder.session(session_id).touch)
+
+    def accept(self, command: Command) -> Awaitable[Reply]:
+        model_id, session_id = command.model_id, session_of(command.model_id)
+        models = self._open.get(session_id)
+        if models is not None and model_id not in models and command.ticket.scope != model_id:  # it makes the model
+            log = self._folder.session(session_id).model(model_id.rpartition(":")[2])
+            models[model_id] = ModelJournal(model_id, log, self._context)
+        if models and model_id in models:
+            return models[model_id].accept(command)
+        what = f"model {model_id[:200]!r} is not loaded: it was never made, or its session has finished"
+        return ready(failure(f"{what}. Create a training client from its last saved state.", "user"))
+
+    async def stored(self, model_id: str) -> None:
+        """Waits until all that has been accepted for the model is on disk, or has failed."""
+        if model := self._open.get(session_of(model_id), {}).get(model_id):
+            await ended(model.stored)
+
+    async def replayed(self, session_id: str) -> None:
+        """Waits until the session's models are where its client knows them to be."""
+        await ended(*self._replays.get(session_id, ()))
+        self._replays.pop(session_id, None)
+
+    def close(self, session_id: str) -> asyncio.Task[None]:
+        """Removes the session's models, and then its journal, when all that was accepted has run."""
+
+        async def work(models: Iterable[ModelJournal]) -> None:
+            for model in models:
+                await model.close()
+            await self._write(session_id, self._folder.session(session_id).delete)
+
+        self._replays.pop(session_id, None)
+        task = spawn(work(self._open.pop(session_id).values()))
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+        return task
+
+    async def snapshot_idle_models(self) -> None:
+        """So that the next start has nothing to replay for them."""
+        for model in [model for models in self._open.values() for model in models.values()]:
+            await model.snapshot_if_idle()
+
+    async def saved_sessions(self) -> list[SavedSession]:
+        saved = []
+        for log in await self._run(self._folder.sessions):
+            try:
+                saved.append(SavedSession(log.id, await self._run(log.events), log.touched_at()))
+            except (OSError, UserError) as error:
+                logger.error("Session %s is not restored, and its journal is left as it is: %s", log.id, error)
+        return saved
+
+    async def revive(self, session_id: str, recovered: Recovered) -> set[str]:
+        """Starts the replay of a saved session's models, and names them."""
+        self._open[session_id], self._replays[session_id] = {}, []
+        for number, log in (await self._run(self._folder.session(session_id).models)).items():
+            try:
+                await self._revive_model(model_id_of(session_id, int(number)), log, recovered)
+            except (OSError, UserError) as error:
+                logger.error("Model %s of session %s is not restored: %s", number, session_id, error)
+        return set(self._open[session_id])
+
+    async def _revive_model(self, model_id: str, log: ModelLog, recovered: Recovered) -> None:
+        contents, session_id = await self._run(log.read), session_of(model_id)
+        await self._run(functools.partial(log.tidy, contents.base))
+        model = self._open[session_id][model_id] = ModelJournal(model_id, log, self._context)
+        for index, reply in (await model.restore(contents)).items():
+            if index in contents.outcomes:
+                self._replays[session_id].append(reply)
+            else:
+                recovered.replies.append((contents.commands[index].ticket, reply))
+        recovered.replies += [(ticket, ready(reply)) for ticket, reply in contents.outcomes.values()]
+        if contents.base.last_number is not None:
+            recovered.last_numbers[model_id] = contents.base.last_number
+
+    async def _write(self, session_id: str, work: Callable[[], None]) -> None:
+        try:
+            async with self._turn(session_id):
+                await self._run(work)
+        except OSError as error:
+            raise UserError(f"the server could not record this request: {error.strerror}") from error

@@ -1,0 +1,262 @@
+"""One model's commands: each is on disk before it runs, and they are trimmed behind a snapshot now and then."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tinsmith.core.commands import Command, Reply, failure, has_failed
+from tinsmith.core.errors import UserError
+from tinsmith.engine.engines import Engines
+from tinsmith.engine.model_queue import ModelQueue, ended, ready, spawn
+from tinsmith.engine.samplers import Samplers
+from tinsmith.engine.suspects import Release, Suspects, fingerprint
+from tinsmith.store import files
+from tinsmith.store.journal import Base, Contents, ModelLog
+from tinsmith.store.scratch import Scratch
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_COST_FACTOR = 25  # the wait between snapshots is at least this many times what one takes
+_RETRY_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the journals of all models share."""
+
+    start: Callable[[Command], Awaitable[Reply]]  # gives the command its place in the model's queue at once
+    is_wanted: Callable[[str], bool]  # whether a client may still ask for this request's reply
+    engines: Engines
+    samplers: Samplers
+    scratch: Scratch
+    suspects: Suspects
+    interval: float
+    snapshots: set[asyncio.Task[None]] = field(default_factory=set)  # each holds a copy of a model in memory
+
+
+class ModelJournal:
+    def __init__(self, model_id: str, log: ModelLog, context: Context) -> None:
+        self._id = model_id
+        self._log = log
+        self._context = context
+        self._writing = asyncio.Lock()
+        self._accepted = 0
+        self._reached = Base()  # as far as commands have had their turn
+        self._trimmed = 0
+        self._broken: Reply | None = None
+        # Each is the last of a chain.
+        self.stored: asyncio.Future[Any] | None = None
+        self._fed: asyncio.Future[Any] | None = None
+        self._snapshot: asyncio.Task[None] | None = None
+        self._unsettled: dict[int, asyncio.Future[Any]] = {}
+        self._interval = context.interval
+        self._due = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def accept(self, command: Command) -> Awaitable[Reply]:
+        """The command is safe once `stored` is done."""
+        self._accepted += 1
+        self.stored = spawn(self._write(functools.partial(self._log.add_command, self._accepted, command)))
+        return self._run(self._accepted, command, self.stored, None)
+
+    async def restore(self, contents: Contents) -> dict[int, asyncio.Future[Reply]]:
+        """Starts from the base, and runs the commands since. Each result is ready when the model has got that far."""
+        base = self._reached = contents.base
+        self._trimmed, self._accepted = base.index, max([base.index, *contents.commands])
+        try:
+            if base.state:
+                await self._adopt(self._log.folder / base.state, base)
+        except (OSError, UserError) as error:
+            self._break(failure(getattr(error, "strerror", None) or str(error), "server"))
+        known = {index: reply for index, (_, reply) in contents.outcomes.items()}
+        return {index: self._run(index, each, None, known.get(index)) for index, each in contents.commands.items()}
+
+    async def snapshot_if_idle(self) -> None:
+        """Leaves nothing to replay, unless commands are still running."""
+        if not self._unsettled and self._id in (engine := self._context.engines.holding(self._id)):
+            await engine.in_turn(self._id, lambda model: self._take_snapshot(model, now=True))
+        await ended(self._snapshot)
+
+    async def close(self) -> None:
+        """Removes the model, when all that was accepted has run."""
+        await ended(self._fed)
+        if self._id in (engine := self._context.engines.holding(self._id)):
+            await engine.remove_model(self._id)
+        await ended(*self._unsettled.values(), self._snapshot)
+        if self._timer:
+            self._timer.cancel()
+
+    async def _adopt(self, state: Path, base: Base) -> None:
+        """The model stays on disk until it is used."""
+        scratch = self._context.scratch
+        manifest = await scratch.run(lambda: files.read_manifest(state))
+        engine = self._context.engines.named(manifest.base_model)
+        await engine.adopt_model(self._id, manifest.spec, lambda: scratch.link(state))
+        await self._context.samplers.restore(engine, self._id, base, self._log.folder)
+
+        async def count(model: ModelQueue) -> None:
+            model.failed_passes = base.failed_passes
+
+        await engine.in_turn(self._id, count)
+
+    def _run(
+        self, index: int, command: Command, stored: Awaitable[None] | None, known: Reply | None
+    ) -> asyncio.Future[Reply]:
+        """`known` is the reply that the command has had, if it is being replayed."""
+        fed = self._fed = spawn(self._feed(self._fed, index, command, stored, known))
+
+        async def reply() -> Reply:
+            settled: Awaitable[Reply] = await fed
+            return await settled
+
+        return spawn(reply())
+
+    async def _feed(
+        self,
+        previous: asyncio.Future[Any] | None,
+        index: int,
+        command: Command,
+        stored: Awaitable[None] | None,
+        known: Reply | None,
+    ) -> Awaitable[Reply]:
+        """Hands the command to the engine, after those before it."""
+        await ended(previous)
+        del previous
+        work, release = await self._begin(command, stored, known)
+        settled = self._unsettled[index] = spawn(self._settle(index, command, work, known, skipped=release is None))
+        settled.add_done_callback(lambda _: self._unsettled.pop(index))
+        if command.effect in ("create", "load"):
+            await ended(settled)  # only then is there a model for the next command
+
+        async def after(model: ModelQueue | None) -> None:
+            try:
+                if command.effect != "save":  # so that no command is answered before an earlier failure is on disk
+                    await ended(settled)
+                self._reach(index, command)
+                if model:
+                    model.failed_passes += release is None and command.effect == "gradient" and has_failed(await work)
+                    await self._take_snapshot(model, now=command.effect == "load" and not has_failed(await work))
+            finally:
+                if release:
+                    release()
+
+        engine = self._context.engines.holding(self._id)
+        turn = engine.in_turn(self._id, after) if self._id in engine else spawn(after(None))
+        if known is not None or command.effect == "load":
+            await turn  # if a replay fails, nothing may run after it
+        if command.effect == "load":
+            await ended(self._snapshot)
+        return settled
+
+    async def _begin(
+        self, command: Command, stored: Awaitable[None] | None, known: Reply | None
+    ) -> tuple[Awaitable[Reply], Release | None]:
+        """There is nothing to release if the command is answered without being run."""
+        if known is not None and (has_failed(known) or command.effect in ("read", "save")):
+            return ready(known), None
+        try:
+            if stored:
+                await stored
+            if self._broken:
+                return ready(self._broken), None
+            release = await self._context.suspects.admit(fingerprint(command.ticket.nonce.encode()))
+        except OSError as error:
+            return ready(failure(f"the server could not record this request: {error.strerror}", "server")), None
+        except UserError as error:
+            reply = failure(str(error), "user")
+            if known is not None:
+                self._break(reply)
+            return ready(reply), None
+        return self._context.start(command), release
+
+    async def _settle(
+        self, index: int, command: Command, work: Awaitable[Reply], known: Reply | None, *, skipped: bool
+    ) -> Reply:
+        reply = await work
+        if known is not None:
+            if has_failed(reply) and not skipped:
+                self._break(reply)
+            return known
+        # A success would come again from a replay. A failure might not, and a save must not be made twice.
+        flush = has_failed(reply) or command.effect == "save"
+        try:
+            await self._write(lambda: self._log.add_outcome(index, command.ticket, reply, flush=flush))
+        except OSError as error:
+            logger.warning("The outcome of %s cannot be recorded: %s", command.ticket.request_id, error.strerror)
+        return reply
+
+    def _break(self, cause: Any) -> None:
+        """The journal is then left whole, so that the next start can try again."""
+        if not self._broken:
+            logger.error("Model %s cannot be rebuilt from its journal: %s", self._id, cause["error"])
+            message = (
+                f"this model could not be rebuilt after the server restarted ({cause['error']}). "
+                "Create a training client from its last saved state"
+            )
+            self._broken = failure(message, "server")
+
+    def _reach(self, index: int, command: Command) -> None:
+        numbers = [self._reached.last_number, command.ticket.number if command.ticket.scope == self._id else None]
+        last = max((number for number in numbers if number is not None), default=None)
+        self._reached = dataclasses.replace(self._reached, index=index, last_number=last)
+        if not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(self._interval, self._fall_due)
+
+    def _fall_due(self) -> None:
+        """A busy model takes the snapshot after its next command, and an idle one here."""
+        self._due, self._timer = True, None
+        if self._id in (engine := self._context.engines.holding(self._id)):
+            engine.in_turn(self._id, functools.partial(self._take_snapshot, now=False))
+
+    async def _take_snapshot(self, model: ModelQueue, *, now: bool) -> None:
+        """Copies the state, in the model's turn. It is written while training goes on."""
+        context = self._context
+        if now:
+            await ended(self._snapshot)
+        if self._broken or self._reached.index == self._trimmed or not (now or self._due):
+            return
+        if not now and (context.snapshots or context.suspects.isolating):
+            self._timer = self._timer or asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._fall_due)
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._due, self._timer = False, None
+        copied = asyncio.get_running_loop().create_future()
+        self._snapshot = spawn(self._write_snapshot(model, copied))
+        context.snapshots.add(self._snapshot)
+        self._snapshot.add_done_callback(context.snapshots.discard)
+        await asyncio.wait([copied, self._snapshot], return_when=asyncio.FIRST_COMPLETED)
+
+    async def _write_snapshot(self, model: ModelQueue, copied: asyncio.Future[None]) -> None:
+        context, folder = self._context, self._log.new_folder()
+        base = dataclasses.replace(self._reached, state=folder.name, failed_passes=model.failed_passes)
+        published = context.samplers.made_by(self._id)
+        try:
+            with contextlib.ExitStack() as stack, contextlib.ExitStack() as unless_written:
+                stack.callback(context.suspects.hold(fingerprint(b"snapshot", self._id.encode())))
+                unless_written.callback(context.scratch.delete, folder)
+                started = time.monotonic()
+                await model.write_state(folder, lambda: copied.set_result(None))
+                self._interval = max(context.interval, _COST_FACTOR * (time.monotonic() - started))
+                base = await context.samplers.keep(published, base, self._log.folder)
+                unless_written.pop_all()
+            await ended(*(settled for index, settled in self._unsettled.items() if index <= base.index))
+            await self._write(lambda: self._log.trim(base, context.is_wanted))
+            self._trimmed = base.index
+            await context.scratch.run(lambda: self._log.tidy(base))
+        except Exception as error:
+            expected = isinstance(error, OSError | UserError)
+            logger.warning("The journal of %s grows, as a snapshot failed: %s", self._id, error, exc_info=not expected)
+
+    async def _write(self, work: Callable[[], T]) -> T:
+        async with self._writing:
+            return await self._context.scratch.run(work)

@@ -1,0 +1,106 @@
+"""Reads a training request and hands it to the engine, in the same way when it arrives and when it is replayed."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel, TypeAdapter
+
+from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions
+from tinsmith.core.commands import Command, Reply
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.sessions import Sessions
+from tinsmith.server import schemas
+from tinsmith.server import training_codec as codec
+from tinsmith.server.futures import attempt
+
+# The work, and how its result becomes a reply.
+_Started: TypeAlias = tuple[Awaitable[Any], Callable[[Any], Reply]]
+
+_LOAD = TypeAdapter[schemas.LoadNew | schemas.LoadInto](schemas.LoadWeights)
+
+
+def start(sessions: Sessions, command: Command) -> Awaitable[Reply]:
+    """The command takes its place in its model's queue now. Any error becomes the reply."""
+    return attempt(command.ticket.request_id, lambda: _KINDS[command.kind](sessions, command))
+
+
+def as_body(request: BaseModel) -> bytes:
+    """A JSON request as it is journalled. A key is checked when it arrives, and never stored."""
+    return json.dumps(request.model_dump(exclude={"weights_access_token"}, exclude_unset=True)).encode()
+
+
+def _create_model(sessions: Sessions, command: Command) -> _Started:
+    body = schemas.CreateModel.model_validate(json.loads(command.body))
+    codec.check_optimizer(body.optimizer_config)
+    lora = body.lora_config or schemas.LoraConfig(rank=0)
+    seed = int(command.ticket.nonce, 16) % 2**62 if lora.seed is None else lora.seed
+    spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed, value_head=body.critic)
+    work = sessions.create_model(body.session_id, body.model_seq_id, body.base_model, spec, body.user_metadata or {})
+    return work, lambda model_id: {"model_id": model_id}
+
+
+def _load_weights(sessions: Sessions, command: Command) -> _Started:
+    body, model_id = _LOAD.validate_python(json.loads(command.body)), command.model_id
+    path, optimizer = CheckpointPath.parse(body.path), body.optimizer
+    work: Awaitable[object]
+    if isinstance(body, schemas.LoadInto):
+        work = sessions.checkpoints.load_into(sessions.engine_of(model_id), model_id, path, optimizer=optimizer)
+    else:
+        codec.check_optimizer(body.optimizer_config)
+        place, metadata = (body.session_id, body.model_seq_id), body.user_metadata or {}
+        work = sessions.load_model(*place, body.base_model, path, metadata, optimizer=optimizer, critic=body.critic)
+    return work, lambda _: {"model_id": model_id, "path": body.path}
+
+
+def _forward_backward(sessions: Sessions, command: Command) -> _Started:
+    body, model_id = codec.parse_pass(command.body), command.model_id
+    data, loss, backward = codec.decode_data(body), codec.decode_loss(body), not body.forward_only
+    return sessions.engine_of(model_id).run_pass(model_id, data, loss, backward=backward), codec.encode_pass
+
+
+def _optim_step(sessions: Sessions, command: Command) -> _Started:
+    params = codec.decode_adam(json.loads(command.body)["params"])
+    return sessions.engine_of(command.model_id).optim_step(command.model_id, params), codec.encode_step
+
+
+def _save_weights(sessions: Sessions, command: Command) -> _Started:
+    body = schemas.SaveWeights.model_validate(json.loads(command.body))
+    return _save(sessions, command, body, "weights", overwrite=body.overwrite)
+
+
+def _save_weights_external(sessions: Sessions, command: Command) -> _Started:
+    body = schemas.SaveWeightsExternal.model_validate(json.loads(command.body))
+    return _save(sessions, command, body, "external_weights", recipients=body.age_encryption_recipients)
+
+
+def _save_weights_for_sampler(sessions: Sessions, command: Command) -> _Started:
+    body = schemas.SaveWeightsForSampler.model_validate(json.loads(command.body))
+    number, in_flight = body.sampling_session_seq_id, body.kind == "inflight"
+    if body.path is not None or number is None:
+        if in_flight:
+            raise UserError("kind 'inflight' needs a sampling_session_seq_id and no path: a checkpoint is frozen")
+        return _save(sessions, command, body, "sampler_weights")
+    if body.ttl_seconds is not None or body.user_metadata:
+        raise UserError("ttl_seconds and user_metadata need a named checkpoint")
+    return sessions.publish(body.model_id, number, in_flight=in_flight), lambda new: {"sampling_session_id": new}
+
+
+def _save(sessions: Sessions, command: Command, body: schemas.Save, kind: CheckpointKind, **more: Any) -> _Started:
+    nonce = command.ticket.nonce
+    path = CheckpointPath(body.model_id, kind, nonce if body.path is None else body.path)
+    options = SaveOptions(ttl_seconds=body.ttl_seconds, metadata=body.user_metadata, id=nonce, **more)
+    return sessions.checkpoints.save(sessions.engine_of(body.model_id), path, options), lambda _: {"path": str(path)}
+
+
+# These names are in journals, and so must stay.
+_KINDS: dict[str, Callable[[Sessions, Command], _Started]] = {
+    "create_model": _create_model,
+    "load_weights": _load_weights,
+    "forward_backward": _forward_backward,
+    "optim_step": _optim_step,
+    "save_weights": _save_weights,
+    "save_weights_external": _save_weights_external,
+    "save_weights_for_sampler": _save_weights_for_sampler,
+}

@@ -1,0 +1,184 @@
+"""The journal on disk. Its methods block, so call them off the event loop.
+
+format                      the format's version
+running                     see `Ledger`
+SESSION/log                 the session's events
+SESSION/N/log               model N's base, then its commands and their outcomes
+SESSION/N/ID/               a checkpoint folder that the base names: the model's state, or published weights
+"""
+
+import dataclasses
+import itertools
+import json
+import shutil
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tinsmith.core.commands import Command, Reply, Ticket
+from tinsmith.core.errors import UserError
+from tinsmith.store import record_file
+from tinsmith.store.ledger import Ledger
+from tinsmith.store.record_file import Record
+
+FORMAT_VERSION = 1
+
+_LOG = "log"
+_GONE = ".partial"
+
+
+@dataclass(frozen=True)
+class Published:
+    """A sampling client that a model made. `folder` is None once its weights have expired."""
+
+    sampler_id: str
+    in_flight: bool
+    folder: str | None
+
+
+@dataclass(frozen=True)
+class Base:
+    """A model as it was after command `index`. Without a `state`, nothing has been trimmed yet."""
+
+    index: int = 0
+    state: str | None = None
+    failed_passes: int = 0
+    last_number: int | None = None  # the highest of the client's numbers that has been trimmed
+    published: tuple[Published, ...] = ()  # the least recently used first
+    newest: str | None = None  # the frozen sampler that was made last
+
+
+@dataclass
+class Contents:
+    base: Base
+    commands: dict[int, Command] = field(default_factory=dict)
+    outcomes: dict[int, tuple[Ticket, Reply]] = field(default_factory=dict)
+
+
+class ModelLog:
+    """Calls must not overlap."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file = folder / _LOG
+
+    def add_command(self, index: int, command: Command) -> None:
+        if not self._file.exists():
+            _make_log(self.folder, [Record({"type": "base"})])
+        head = {"model_id": command.model_id, "kind": command.kind, "effect": command.effect}
+        record_file.append(self._file, Record(_head("command", index, command.ticket) | head, command.body), flush=True)
+
+    def add_outcome(self, index: int, ticket: Ticket, reply: Reply, *, flush: bool) -> None:
+        head = _head("outcome", index, ticket) | {"json": not isinstance(reply, bytes)}
+        body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+        record_file.append(self._file, Record(head, body), flush=flush)
+
+    def read(self) -> Contents:
+        records = record_file.read(self._file)
+        if (first := next(records, None)) is None:
+            raise UserError(f"{_LOG} is empty")
+        fields = {name: value for name, value in first.head.items() if name != "type"}
+        published = tuple(Published(**each) for each in fields.pop("published", ()))
+        contents = Contents(Base(**fields, published=published))
+        for head, body in records:
+            ticket = Ticket(**head["ticket"])
+            if head["type"] == "command":
+                contents.commands[head["index"]] = Command(ticket, head["model_id"], head["kind"], head["effect"], body)
+            else:
+                contents.outcomes[head["index"]] = ticket, json.loads(body) if head["json"] else body
+        return contents
+
+    def trim(self, base: Base, is_wanted: Callable[[str], bool]) -> None:
+        """Drops the commands that `base` includes, and their outcomes unless a client may still ask for them."""
+
+        def keep(record: Record) -> bool:
+            head = record.head
+            if head["type"] == "base" or head["index"] > base.index:
+                return bool(head["type"] != "base")
+            return head["type"] == "outcome" and is_wanted(Ticket(**head["ticket"]).request_id)
+
+        first = Record({"type": "base", **dataclasses.asdict(base)})
+        record_file.replace(self._file, itertools.chain([first], filter(keep, record_file.read(self._file))))
+
+    def tidy(self, base: Base) -> None:
+        """Deletes the folders that `base` does not name."""
+        named = {_LOG, base.state, *(each.folder for each in base.published)}
+        for entry in self.folder.iterdir():
+            if entry.name not in named:
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def new_folder(self) -> Path:
+        return self.folder / uuid.uuid4().hex
+
+
+class SessionLog:
+    def __init__(self, folder: Path) -> None:
+        self.id = folder.name
+        self._folder = folder
+        self._file = folder / _LOG
+
+    def create(self) -> None:
+        if not self._file.exists():
+            _make_log(self._folder, [])
+
+    def add(self, event: Mapping[str, Any]) -> None:
+        record_file.append(self._file, Record(dict(event)), flush=True)
+
+    def events(self) -> list[dict[str, Any]]:
+        return [record.head for record in record_file.read(self._file)]
+
+    def touch(self) -> None:
+        self._file.touch()
+
+    def touched_at(self) -> float:
+        return self._file.stat().st_mtime
+
+    def model(self, number: str) -> ModelLog:
+        return ModelLog(self._folder / number)
+
+    def models(self) -> dict[str, ModelLog]:
+        return {file.parent.name: ModelLog(file.parent) for file in self._folder.glob(f"*/{_LOG}")}
+
+    def delete(self) -> None:
+        shutil.rmtree(self._folder.rename(self._folder.with_suffix(_GONE)))
+
+
+class JournalFolder:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        marker = folder / "format"
+        try:
+            if not marker.exists():
+                folder.mkdir(exist_ok=True)
+                record_file.replace(marker, [Record({"format_version": FORMAT_VERSION})])
+                record_file.flush_folder(folder.parent)
+            version = next(record_file.read(marker), Record({})).head.get("format_version")
+        except OSError as error:
+            raise UserError(f"cannot use the journal in {folder}: {error.strerror}") from error
+        except UserError:
+            version = None
+        if not isinstance(version, int):
+            raise UserError(f"{marker} is damaged. If the journal is from this release, delete that file")
+        if version > FORMAT_VERSION:
+            raise UserError(f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}")
+        for leftover in folder.glob(f"*{_GONE}/"):
+            shutil.rmtree(leftover)
+        self.ledger = Ledger(folder / "running")
+
+    def session(self, session_id: str) -> SessionLog:
+        return SessionLog(self._folder / session_id)
+
+    def sessions(self) -> list[SessionLog]:
+        return [SessionLog(file.parent) for file in sorted(self._folder.glob(f"*/{_LOG}"))]
+
+
+def _head(kind: str, index: int, ticket: Ticket) -> dict[str, Any]:
+    return {"type": kind, "index": index, "ticket": dataclasses.asdict(ticket)}
+
+
+def _make_log(folder: Path, records: list[Record]) -> None:
+    folder.mkdir(exist_ok=True)
+    record_file.replace(folder / _LOG, records)
+    record_file.flush_folder(folder.parent)
