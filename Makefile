@@ -2,13 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench lint
+.PHONY: demo test services bench lint
 
 demo: .venv/installed
 	$(BIN)/tinsmith demo $(ARGS)
 
 test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
+
+# The tests of PostgreSQL and S3 start these programs themselves, and skip without them.
+services: .venv/services/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -29,6 +32,11 @@ lint: .venv/installed
 .venv/cookbook-installed: .venv/installed tests/cookbook/requirements.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement tests/cookbook/requirements.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tinker-cookbook
+	touch $@
+
+.venv/services/installed: | .venv/installed
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
+		seaweedfs=4.18 $(if $(wildcard /usr/lib/postgresql/*/bin/initdb),,postgresql)
 	touch $@
 
 # The oldest SDK that the server supports cannot share an environment with the newest.

@@ -2,40 +2,24 @@
 
 import asyncio
 import contextlib
-import sqlite3
+from pathlib import Path
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
+from tests.store.saving import connect
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.weights import ModelSpec
-from tinsmith.store import Store
+from tinsmith.store import Store, migrations
 from tinsmith.store.files import read_checkpoint
 
+RELEASED = Path(__file__).with_name("released")
 SPEC_1 = '{"rank": 2, "seed": 5, "train_attn": true, "train_mlp": false, "train_unembed": true}'
 MANIFEST_1 = f"""{{
   "format_version": 1, "base_model": "org/base", "spec": {SPEC_1}, "optimizer_steps": 7,
   "path": "tinker://s:train:0/weights/best"
 }}"""
-DATABASE_1 = f"""
-CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY);
-CREATE TABLE sessions (
-    id VARCHAR NOT NULL PRIMARY KEY, details JSON NOT NULL, created_at DOUBLE NOT NULL, finished_at DOUBLE
-);
-CREATE TABLE runs (
-    id VARCHAR NOT NULL PRIMARY KEY, session_id VARCHAR NOT NULL REFERENCES sessions (id), base_model VARCHAR NOT NULL,
-    spec JSON NOT NULL, user_metadata JSON NOT NULL, created_at DOUBLE NOT NULL
-);
-CREATE TABLE checkpoints (
-    id VARCHAR NOT NULL PRIMARY KEY, run_id VARCHAR NOT NULL REFERENCES runs (id), kind VARCHAR NOT NULL,
-    name VARCHAR NOT NULL, size_bytes BIGINT NOT NULL, user_metadata JSON NOT NULL, created_at DOUBLE NOT NULL,
-    expires_at DOUBLE, CONSTRAINT checkpoint_path UNIQUE (run_id, kind, name)
-);
-INSERT INTO alembic_version VALUES ('0001');
-INSERT INTO sessions VALUES ('s', '{{"tags": []}}', 1.0, NULL);
-INSERT INTO runs VALUES ('s:train:0', 's', 'org/base', '{SPEC_1}', '{{}}', 2.0);
-INSERT INTO checkpoints VALUES ('abc', 's:train:0', 'weights', 'best', 100, '{{}}', 3.0, NULL);
-"""
 MANIFEST_2 = """{
   "format_version": 2, "base_model": "org/base", "optimizer_steps": 7, "path": null, "expert_stacks": %s,
   "spec": {
@@ -46,22 +30,38 @@ MANIFEST_2 = """{
 VALUE_HEAD = {"value_head.weight": np.float32([[8, 9]]), "value_head.bias": np.float32([10])}
 
 
-def test_format_1_opens_whole(tmp_path):
+def test_every_revision_of_the_database_has_its_fixture():
+    revisions = (Path(migrations.__path__[0]) / "versions").glob("[0-9]*.py")
+    assert {file.name[:4] for file in revisions} == {file.stem for file in RELEASED.glob("*.sql")}
+
+
+@pytest.mark.parametrize("revision", sorted(int(file.stem) for file in RELEASED.glob("*.sql")))
+def test_each_revision_opens_whole_with_a_checkpoint_of_format_1(tmp_path, database_url, revision):
     folder, name, array = tmp_path / "checkpoints" / "abc", "lm_head.lora_A.weight", np.float32([[1], [2]])
     folder.mkdir(parents=True)
     (folder / "tinsmith.json").write_text(MANIFEST_1)
     save_file({f"base_model.model.{name}": array}, folder / "adapter_model.safetensors")
     save_file({f"exp_avg.{name}": 10 * array, f"exp_avg_sq.{name}": 100 * array}, folder / "optimizer.safetensors")
-    with contextlib.closing(sqlite3.connect(tmp_path / "tinsmith.db")) as connection:
-        connection.executescript(DATABASE_1)
+    with connect(database_url) as connection:
+        for statement in (RELEASED / f"{revision:04}.sql").read_text().split(";")[:-1]:
+            connection.exec_driver_sql(statement)
 
-    path = CheckpointPath.parse("tinker://s:train:0/weights/best")
-    with contextlib.closing(Store(tmp_path)) as store:
-        found, state = asyncio.run(store.find(path)), asyncio.run(store.load(path, optimizer=True))
-    assert (found.base_model, state.optimizer.steps) == ("org/base", 7)
+    owner = "ada" if revision >= 3 else "local"
+    with contextlib.closing(Store(tmp_path, database_url=database_url)) as store:
+        found = asyncio.run(store.find(CheckpointPath.parse("tinker://s:train:0/weights/best")))
+        state, session = asyncio.run(store.read(found, optimizer=True)), asyncio.run(store.records.session("s"))
+        (run,), _ = asyncio.run(store.records.runs(owner, 10, 0, "p"))
+        _, samplers = asyncio.run(store.records.made_by("s"))
+    assert (session.display_name, session.finished, session.owner, run.metadata) == ("café", True, owner, {"a": "b"})
+    assert (found.base_model, found.project, found.size_bytes, found.encrypted) == ("org/base", "p", 5 * 10**9, False)
+    since_2 = found.public, run.last_request_at, session.finish_reason, samplers
+    assert since_2 == ((True, 4, "success", ["s:sample:0"]) if revision >= 2 else (False, 2, None, []))
     assert found.spec == state.weights.spec == ModelSpec(rank=2, seed=5, train_mlp=False)
     parts = state.weights.tensors, state.optimizer.exp_avg, state.optimizer.exp_avg_sq
-    assert [part[name].ravel().tolist() for part in parts] == [[1, 2], [10, 20], [100, 200]]
+    assert ([part[name].ravel().tolist() for part in parts], state.optimizer.steps) == (
+        [[1, 2], [10, 20], [100, 200]],
+        7,
+    )
 
 
 def read_format_2(folder, manifest, file, stored, tensors):

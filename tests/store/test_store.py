@@ -2,30 +2,14 @@ import asyncio
 import contextlib
 import errno
 import json
-import sqlite3
 import threading
 
-import numpy as np
 import pytest
-import sqlalchemy as sa
-from alembic import command
-from alembic.autogenerate import compare_metadata
-from alembic.config import Config
-from alembic.migration import MigrationContext
 
+from tests.store.saving import NAME, PATH, SPEC, load, save, state, store_with_run
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.store import Store, database, files, tables
-
-PATH = CheckpointPath("run", "weights", "best")
-SPEC = ModelSpec(rank=2, seed=2**70, train_mlp=False)
-NAME = "layer.lora_A.weight"
-
-
-def state(value):
-    weights, first, second = ({NAME: np.full((2, 3), value + offset, np.float32)} for offset in range(3))
-    return ModelState(Weights(SPEC, weights), OptimizerState(7, first, second))
+from tinsmith.store import Store, files
 
 
 @pytest.fixture
@@ -34,30 +18,20 @@ def clock():
 
 
 @pytest.fixture
-def store(tmp_path, clock):
-    with contextlib.closing(Store(tmp_path, lambda: clock[0])) as store:
-        asyncio.run(store.records.open_session("session", {}))
-        asyncio.run(store.records.add_run("run", "session", "base", SPEC, {}))
+def store(tmp_path, clock, database_url):
+    with store_with_run(tmp_path, lambda: clock[0], database_url=database_url) as store:
         yield store
-
-
-def save(store, value, path=PATH, **options):
-    asyncio.run(store.save(path, "base", state(value), SaveOptions(**options)))
-
-
-def load(store):
-    return asyncio.run(store.read(asyncio.run(store.find(PATH)), optimizer=True))
 
 
 def folders(tmp_path):
     return list((tmp_path / "checkpoints").iterdir())
 
 
-def test_a_checkpoint_opens_whole_after_a_restart(store, tmp_path):
+def test_a_checkpoint_opens_whole_after_a_restart(store, tmp_path, database_url):
     save(store, 10)
     store.close()
     (tmp_path / "checkpoints" / "cut-short.partial").mkdir()
-    with contextlib.closing(Store(tmp_path)) as again:
+    with contextlib.closing(Store(tmp_path, database_url=database_url)) as again:
         loaded = load(again)
     parts = loaded.weights.tensors, loaded.optimizer.exp_avg, loaded.optimizer.exp_avg_sq
     assert [part[NAME].tolist() for part in parts] == [[[value] * 3] * 2 for value in (10, 11, 12)]
@@ -123,33 +97,16 @@ def test_a_damaged_or_newer_checkpoint_is_refused_by_name(store, tmp_path, file,
         load(store)
 
 
+def test_a_missing_file_is_named_without_its_folder(store, tmp_path):
+    save(store, 10)
+    (folders(tmp_path)[0] / files.OPTIMIZER).unlink()
+    with pytest.raises(UserError, match=r"optimizer\.safetensors cannot be read: No such file or directory$"):
+        load(store)
+
+
 def test_a_data_folder_has_one_owner(store, tmp_path):
     with pytest.raises(UserError, match="another server"):
         Store(tmp_path)
-
-
-def test_a_newer_database_is_refused(tmp_path):
-    Store(tmp_path).close()
-    with contextlib.closing(sqlite3.connect(tmp_path / "tinsmith.db")) as connection, connection:
-        connection.execute("UPDATE alembic_version SET version_num = '9999'")
-    with pytest.raises(UserError, match="newer release"):
-        Store(tmp_path)
-
-
-def test_the_migrations_make_the_tables_that_the_code_uses(tmp_path):
-    engine = database.open_database(tmp_path / "fresh.db")
-    with engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
-    engine.dispose()
-
-
-def test_a_database_of_another_program_is_left_alone(tmp_path):
-    with contextlib.closing(sqlite3.connect(tmp_path / "theirs.db")) as connection:
-        connection.execute("CREATE TABLE models (id)")
-        with pytest.raises(UserError, match="another program"):
-            Store(tmp_path, database_url=f"sqlite:///{tmp_path}/theirs.db")
-        assert connection.execute("SELECT name FROM sqlite_master").fetchall() == [("models",)]
-    Store(tmp_path).close()
 
 
 def test_a_checkpoints_base_has_one_owner_who_removes_only_its_own_leftovers(tmp_path):
@@ -162,34 +119,12 @@ def test_a_checkpoints_base_has_one_owner_who_removes_only_its_own_leftovers(tmp
             Store(tmp_path / "second", checkpoints_base=f"{tmp_path}/base")
 
 
-def test_the_first_revisions_rows_survive_the_migration(tmp_path):
-    engine, config = sa.create_engine(f"sqlite:///{tmp_path}/tinsmith.db"), Config()
-    config.set_main_option("script_location", "tinsmith.store:migrations")
-    with engine.begin() as connection:
-        config.attributes["connection"] = connection
-        command.upgrade(config, "0001")
-        for row in (
-            """sessions VALUES ('s', '{"project_id": "p", "display_name": "old"}', 1, 9)""",
-            """runs VALUES ('run', 's', 'base', '{"rank": 2}', '{"a": "b"}', 2)""",
-            """checkpoints VALUES ('c', 'run', 'weights', 'best', 100, '{}', 3, NULL)""",
-        ):
-            connection.exec_driver_sql(f"INSERT INTO {row}")
-    engine.dispose()
-
-    with contextlib.closing(Store(tmp_path)) as store:
-        session, found = asyncio.run(store.records.session("s")), asyncio.run(store.find(PATH))
-        (run,), _ = asyncio.run(store.records.runs("local", 10, 0, "p"))
-    assert (session.display_name, session.finished, run.metadata, run.last_request_at) == ("old", True, {"a": "b"}, 2)
-    assert (found.id, found.project, found.size_bytes, found.public, found.encrypted) == ("c", "p", 100, False, False)
-    assert {session.owner, run.owner, found.owner} == {"local"}
-
-
-def test_what_was_only_noted_is_written_when_the_store_closes(store, tmp_path, clock):
+def test_what_was_only_noted_is_written_when_the_store_closes(store, tmp_path, clock, database_url):
     clock[0] = 2000.0
     store.records.note_request("run")
     store.records.note_sampler("sampler", "session", "base", None)
     store.close()
-    with contextlib.closing(Store(tmp_path)) as again:
+    with contextlib.closing(Store(tmp_path, database_url=database_url)) as again:
         assert asyncio.run(again.records.run("run")).last_request_at == 2000
         assert asyncio.run(again.records.made_by("session")) == (["run"], ["sampler"])
 

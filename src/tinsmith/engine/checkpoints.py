@@ -63,14 +63,15 @@ class Checkpoints:
         """Creates a model. Weights alone stay on disk until they are used, because the SDK downloads this way."""
         async with self._store.hold(path) as checkpoint:
             engine = self._engines.for_checkpoint(checkpoint, base_model)
-            outline = await self._store.outline(checkpoint)
-            engine.check_weights(outline)
-            spec = dataclasses.replace(outline.spec, value_head=outline.spec.value_head or critic)
-            if optimizer or spec != outline.spec:
-                await engine.restore_model(model_id, await self._state(checkpoint, spec, optimizer=optimizer))
-            else:
-                async with self._store.on_disk(checkpoint) as folder:
-                    await engine.adopt_model(model_id, spec, lambda: self._store.scratch.link_weights(folder))
+            async with self._store.open(checkpoint, optimizer=optimizer) as opened:
+                outline = await opened.outline()
+                engine.check_weights(outline)
+                spec = dataclasses.replace(outline.spec, value_head=outline.spec.value_head or critic)
+                if optimizer or spec != outline.spec:
+                    _check_optimizer(checkpoint, spec, optimizer=optimizer)
+                    await engine.restore_model(model_id, _for_model(await opened.state(), spec))
+                else:
+                    await engine.adopt_model(model_id, spec, opened.link_weights)
         return engine
 
     def load_into(self, engine: Engine, model_id: str, path: CheckpointPath, *, optimizer: bool) -> Awaitable[None]:
@@ -86,7 +87,8 @@ class Checkpoints:
                             f"checkpoint {path} has {name}={saved}, but this model has {name}={getattr(spec, name)}. "
                             "Use create_training_client_from_state."
                         )
-                return await self._state(checkpoint, spec, optimizer=optimizer)
+                _check_optimizer(checkpoint, spec, optimizer=optimizer)
+                return _for_model(await self._store.read(checkpoint, optimizer=optimizer), spec)
 
         return engine.replace_model(model_id, spawn(read()))
 
@@ -99,9 +101,9 @@ class Checkpoints:
         async with self._turn(path):
             with contextlib.suppress(NotFoundError):
                 return (await self._store.find(path)).path
-            async with self._store.hold(source) as found, self._store.on_disk(found) as folder:
+            async with self._store.hold(source) as found, self._store.open(found, optimizer=True) as opened:
                 options = SaveOptions(ttl_seconds=ttl, metadata=found.metadata)
-                await self.add_alone(path, folder, found.base_model, found.spec, project, options, owner)
+                await self.add_alone(path, opened.folder, found.base_model, found.spec, project, options, owner)
         return path
 
     async def add_alone(
@@ -121,11 +123,12 @@ class Checkpoints:
         await self._store.save_folder(path, folder, options)
         await records.finish_session(session_id, "success", None)
 
-    async def _state(self, checkpoint: Checkpoint, spec: ModelSpec, *, optimizer: bool) -> ModelState:
-        """The checkpoint's state for a model of `spec`. A critic starts its own value head if there is none."""
-        if optimizer and spec.value_head and not checkpoint.spec.value_head:
-            raise UserError(
-                f"{checkpoint.path} has no value head, so a critic can take its weights but not its optimizer"
-            )
-        state = await self._store.read(checkpoint, optimizer=optimizer)
-        return ModelState(Weights(spec, state.weights.tensors), state.optimizer)
+
+def _check_optimizer(checkpoint: Checkpoint, spec: ModelSpec, *, optimizer: bool) -> None:
+    if optimizer and spec.value_head and not checkpoint.spec.value_head:
+        raise UserError(f"{checkpoint.path} has no value head, so a critic can take its weights but not its optimizer")
+
+
+def _for_model(state: ModelState, spec: ModelSpec) -> ModelState:
+    """A critic starts its own value head if the state has none."""
+    return ModelState(Weights(spec, state.weights.tensors), state.optimizer)

@@ -1,26 +1,30 @@
 """The responses that stream a checkpoint's files."""
 
+import re
 import tarfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
 
 from fastapi import Response
-from fastapi.responses import FileResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.store import Checkpoint, Store, folders
+from tinsmith.core.errors import NotFoundError
+from tinsmith.store import Checkpoint, Store
+from tinsmith.store.files import OPTIMIZER
 
 ARCHIVE = "checkpoint.tar"
-_CHUNK_BYTES = 2**20
 
 
-async def offered_files(store: Store, checkpoint: Checkpoint) -> dict[str, Path]:
-    try:
-        async with store.on_disk(checkpoint) as folder:
-            return {file.name: file for file in folders.contents(folder, optimizer=False)}
-    except OSError as error:
-        raise UserError(f"the files of {checkpoint.path} cannot be read: {error.strerror}") from error
+class _Part(NamedTuple):
+    content: bytes | str  # the bytes themselves, or the name of a file
+    size: int
+
+
+async def offered_files(store: Store, checkpoint: Checkpoint) -> dict[str, int]:
+    """The size of each, by name."""
+    return {name: size for name, size in sorted((await store.sizes(checkpoint)).items()) if name != OPTIMIZER}
 
 
 class Download(Response):
@@ -35,18 +39,48 @@ class Download(Response):
             if current.id != self._checkpoint.id:
                 raise NotFoundError(f"checkpoint {current.path} has been replaced. Ask for a new link.")
             files = await offered_files(self._store, current)
-            response: Response
             if self._name == ARCHIVE:
-                response = _archive(files, current.created_at)
+                parts, kind = _archive(files, current.created_at), "application/x-tar"
             elif self._name in files:
-                response = FileResponse(files[self._name], media_type="application/octet-stream")
-                response.chunk_size = _CHUNK_BYTES
+                parts, kind = [_Part(self._name, files[self._name])], "application/octet-stream"
             else:
                 raise NotFoundError(f"checkpoint {current.path} has no file {self._name!r}")
-            await response(scope, receive, send)
+            await self._respond(parts, kind, Headers(scope=scope))(scope, receive, send)
+
+    def _respond(self, parts: list[_Part], kind: str, asked: Headers) -> Response:
+        size, tag = sum(part.size for part in parts), f'"{self._checkpoint.id}"'
+        headers = {"Accept-Ranges": "bytes", "ETag": tag}
+        span = _span(asked.get("Range", ""), size) if asked.get("If-Range", tag) == tag else None
+        start, end = span or (0, size)
+        if span and start >= end:
+            return Response(status_code=416, headers={"Content-Range": f"bytes */{size}"})
+        if span:
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+        headers["Content-Length"] = str(end - start)
+        return StreamingResponse(self._chunks(parts, start, end), 206 if span else 200, headers, kind)
+
+    async def _chunks(self, parts: list[_Part], start: int, end: int) -> AsyncIterator[bytes]:
+        for content, size in parts:
+            first, last = max(start, 0), max(min(end, size), 0)
+            if isinstance(content, bytes):
+                yield content[first:last]
+            else:
+                async for chunk in self._store.stream(self._checkpoint, content, first, last):
+                    yield chunk
+            start, end = start - size, end - size
 
 
-def _archive(files: dict[str, Path], created_at: float) -> Response:
+def _span(header: str, size: int) -> tuple[int, int] | None:
+    """Where one range starts and ends. For any other header, HTTP lets a server send the whole."""
+    match = re.fullmatch(r"bytes=([0-9]{0,20})-([0-9]{0,20})", header)
+    if not match or not (match[1] or match[2]):
+        return None
+    if not match[1]:
+        return max(size - int(match[2]), 0), size
+    return int(match[1]), min(int(match[2]) + 1, size) if match[2] else size
+
+
+def _archive(files: Mapping[str, int], created_at: float) -> list[_Part]:
     """A tar that is never whole in memory or on disk, and whose length is known at the start."""
 
     def header(name: str, size: int) -> bytes:
@@ -54,23 +88,8 @@ def _archive(files: dict[str, Path], created_at: float) -> Response:
         member.size, member.mtime = size, int(created_at)
         return member.tobuf()
 
-    parts: list[bytes | Path] = []
-    for name, file in files.items():
-        size = file.stat().st_size
-        parts += [header(name, size), file, bytes(-size % tarfile.BLOCKSIZE)]
-    parts += [
-        header("checkpoint_complete", 0),
-        bytes(2 * tarfile.BLOCKSIZE),
-    ]  # the mark that Tinker's archives end with
-
-    def chunks() -> Iterator[bytes]:
-        for part in parts:
-            if isinstance(part, bytes):
-                yield part
-            else:
-                with part.open("rb") as opened:
-                    while chunk := opened.read(_CHUNK_BYTES):
-                        yield chunk
-
-    length = sum(len(part) if isinstance(part, bytes) else part.stat().st_size for part in parts)
-    return StreamingResponse(chunks(), media_type="application/x-tar", headers={"Content-Length": str(length)})
+    contents: list[bytes | str] = []
+    for name, size in files.items():
+        contents += [header(name, size), name, bytes(-size % tarfile.BLOCKSIZE)]
+    contents += [header("checkpoint_complete", 0), bytes(2 * tarfile.BLOCKSIZE)]  # as Tinker's archives end
+    return [_Part(each, len(each) if isinstance(each, bytes) else files[each]) for each in contents]

@@ -1,8 +1,10 @@
-"""The database, and the thread that queries it."""
+"""The database, its migration at start-up, and the thread that queries it."""
 
 import asyncio
+import contextlib
 import itertools
-import re
+import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,22 +13,41 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
-from alembic.util import CommandError
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
 
 from tinsmith.core.errors import UserError
+from tinsmith.store import dialects
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_PATIENCE_SECONDS = 20.0  # for a database that restarts. Later queries of the same outage fail at once.
+_RETRY_SECONDS = 0.2
+
 
 class Database:
-    """One thread makes all queries, in the order they were asked for, so SQLite never waits for a lock."""
+    """One thread makes all queries, in the order they were asked for. A failure of the database is a `UserError`."""
 
-    def __init__(self, folder: Path, url: str | None = None) -> None:
-        """Opens `url`, or else the database of the data folder. It takes no lock, so it works beside a server."""
-        self._engine = open_database(folder / "tinsmith.db" if url is None else sqlite_file(url))
-        self._thread = ThreadPoolExecutor(1, "tinsmith-database")
+    def __init__(self, folder: Path, url: str | None = None, *, exclusive: bool = False) -> None:
+        """Opens `url`, or else the data folder's database. A server is `exclusive`, and a command beside it is not."""
+        self._dialect = dialects.choose(folder, url)
+        self._deadline: float | None = None
+        with contextlib.ExitStack() as stack:
+            self._engine = self._dialect.open(stack, exclusive=exclusive)
+            stack.callback(self._engine.dispose)
+            try:
+                with self._engine.begin() as connection:
+                    self._dialect.prepare_migration(connection)
+                    _migrate(connection, self._dialect.name)
+            except sa.exc.DBAPIError as error:
+                raise UserError(f"cannot open the database {self._dialect.name}: {_first_line(error)}") from None
+            self._thread = stack.enter_context(ThreadPoolExecutor(1, "tinsmith-database"))
+            self.close = stack.pop_all().close
 
     async def transact(self, work: Callable[[sa.Connection], T]) -> T:
+        """`work` runs again if the connection drops before it has committed."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._run, work)
 
     def transact_now(self, work: Callable[[sa.Connection], T]) -> T:
@@ -54,56 +75,54 @@ class Database:
         """`keep` runs on the database's thread. It is for conditions that SQL dialects disagree on."""
 
         def work(connection: sa.Connection) -> list[T]:
-            with connection.execute(query) as rows:
+            with connection.execute(query, execution_options={"stream_results": keep is not None}) as rows:
                 return list(itertools.islice(filter(keep, map(make, rows)), limit))
 
         return await self.transact(work)
 
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._engine.dispose()
-
     def _run(self, work: Callable[[sa.Connection], T]) -> T:
-        with self._engine.begin() as connection:
-            return work(connection)
+        while True:
+            try:
+                return self._attempt(work)
+            except dialects.UnreachableError:
+                self._deadline = self._deadline or time.monotonic() + _PATIENCE_SECONDS
+                if time.monotonic() >= self._deadline:
+                    raise
+                time.sleep(_RETRY_SECONDS)
+
+    def _attempt(self, work: Callable[[sa.Connection], T]) -> T:
+        committing = False
+        try:
+            with self._engine.begin() as connection:
+                result = work(connection)
+                committing = True  # a commit that gets no answer may have happened, so it is not repeated
+        except sa.exc.StatementError as error:
+            if isinstance(error.orig, UserError):
+                raise error.orig from None
+            if not isinstance(error, sa.exc.OperationalError | sa.exc.InternalError):
+                raise
+            if self._deadline is None:
+                logger.warning("The database %s failed: %s", self._dialect.name, _first_line(error))
+            kind = dialects.UnreachableError if self._dialect.is_outage(error) and not committing else UserError
+            raise kind(f"the server could not use its database: {self._dialect.reason(error)}") from None
+        self._deadline = None
+        return result
 
 
-def sqlite_file(url: str) -> Path:
-    """The URL is not quoted in an error, because it may hold a password."""
-    match = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]+)", url)
-    if not match or match[1] == ":memory:":
-        raise UserError(
-            "--database-url (or SKYRL_DATABASE_URL) must be sqlite:///FILE, with no options. "
-            "PostgreSQL and other databases are not offered"
-        )
-    return Path(match[1]).expanduser().absolute()
-
-
-def open_database(file: Path) -> sa.Engine:
-    """At the current revision."""
-    engine = sa.create_engine(sa.URL.create("sqlite", database=str(file)))
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, _: object) -> None:
-        connection.isolation_level = None  # or the driver commits before DDL, and a migration could stop half done
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-            connection.execute(f"PRAGMA {pragma}")
-
-    @sa.event.listens_for(engine, "begin")
-    def begin(connection: sa.Connection) -> None:
-        connection.exec_driver_sql("BEGIN")
-
-    config = Config()
+def _migrate(connection: sa.Connection, name: str) -> None:
+    tables = set(sa.inspect(connection).get_table_names())
+    if tables and not tables >= {"alembic_version", "runs"}:
+        raise UserError(f"the database {name} belongs to another program. Name a new or an empty one")
+    config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "tinsmith.store:migrations")
-    try:
-        with engine.begin() as connection:
-            tables = set(sa.inspect(connection).get_table_names())
-            if tables and not tables >= {"alembic_version", "runs"}:
-                raise UserError(f"the database {file} belongs to another program. Name a new file")
-            config.attributes["connection"] = connection
-            command.upgrade(config, "head")
-    except CommandError as error:
-        raise UserError(f"{file} was written by a newer release of Tinsmith ({error})") from error
-    except sa.exc.DatabaseError as error:
-        raise UserError(f"cannot open the database {file}: {error.orig}") from error
-    return engine
+    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
+    if (found := MigrationContext.configure(connection).get_current_revision()) not in (None, *known):
+        raise UserError(
+            f"the database {name} was written by a newer release of Tinsmith: "
+            f"it has revision {found}, and this release reads up to {known[0]}"
+        )
+    command.upgrade(config, "head")
+
+
+def _first_line(error: sa.exc.DBAPIError) -> str:
+    return str(error.orig).strip().partition("\n")[0]

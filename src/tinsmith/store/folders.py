@@ -1,9 +1,10 @@
 """Copies, encrypts and inspects a checkpoint's folder without holding its tensors in memory."""
 
 import contextlib
+import errno
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,8 @@ def contents(folder: Path, *, optimizer: bool) -> list[Path]:
     return sorted(file for file in folder.iterdir() if optimizer or file.name != files.OPTIMIZER)
 
 
-def is_encrypted(folder: Path) -> bool:
-    return (folder / f"{files.MANIFEST}.age").exists()
+def is_encrypted(names: Collection[str]) -> bool:
+    return f"{files.MANIFEST}.age" in names
 
 
 def duplicate(source: Path, folder: Path, path: str | None, *, optimizer: bool) -> None:
@@ -61,7 +62,7 @@ def encrypt(source: Path, folder: Path, keys: Sequence[str]) -> None:
                 try:
                     pyrage.encrypt_io(plain, sealed, parse_recipients(keys))  # encrypt_file never releases the GIL
                 except pyrage.EncryptError as error:
-                    raise OSError(str(error)) from error
+                    raise OSError(errno.EIO, str(error)) from error
 
 
 def outline(folder: Path) -> Weights:

@@ -1,36 +1,42 @@
 """Keeps the database and the checkpoints' files in step, off the event loop."""
 
+import asyncio
 import contextlib
-import functools
 import logging
-import shutil
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
-
-import filelock
+from typing import Any, TypeVar
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import UserError
-from tinsmith.core.weights import ModelState, Weights
+from tinsmith.core.weights import ModelState
 from tinsmith.store import files, folders
+from tinsmith.store.bucket import Bucket
 from tinsmith.store.catalog import Catalog, Checkpoint
-from tinsmith.store.database import Database, sqlite_file
+from tinsmith.store.database import Database
+from tinsmith.store.locks import owning
+from tinsmith.store.opened import Opened
 from tinsmith.store.records import Records
 from tinsmith.store.scratch import Scratch
+from tinsmith.store.shelf import LocalShelf, Shelf
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_THREADS = 64  # they wait for a disk or a network, and a small checkpoint should not queue behind big ones
+_CHUNK_BYTES = 4 * 2**20
+
 
 class Store:
     """A checkpoint's files are complete before its row exists, and its row is gone before its files are.
 
-    `on_removal` is called with the id of each checkpoint that is deleted or swept away.
+    A method that takes a `Checkpoint` needs it to be held. `on_removal` is called with the id of each checkpoint that
+    is deleted or swept away.
     """
 
     def __init__(
@@ -42,25 +48,17 @@ class Store:
         database_url: str | None = None,
     ) -> None:
         self.on_removal: Callable[[str], None] = lambda checkpoint_id: None
-        self._clock = clock
-        self._base = folder / "checkpoints" if checkpoints_base is None else _local_folder(checkpoints_base)
         self._readers: Counter[str] = Counter()
         self._doomed: set[str] = set()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_owning(folder / "lock", folder, "the data folder", "--data-dir"))
-            if checkpoints_base:
-                stack.enter_context(
-                    _owning(self._base / ".lock", self._base, "a checkpoint folder", "--checkpoints-base")
-                )
-            if database_url is not None:
-                database = sqlite_file(database_url)
-                stack.enter_context(_owning(Path(f"{database}.lock"), database, "the database", "--database-url"))
-            self.database = stack.enter_context(contextlib.closing(Database(folder, database_url)))
+            stack.enter_context(owning(folder / "lock", folder, "the data folder", "--data-dir"))
+            self.scratch = stack.enter_context(contextlib.closing(Scratch(folder / "scratch.partial")))
+            self._shelf = self._open_shelf(stack, folder, checkpoints_base)
+            self.database = stack.enter_context(contextlib.closing(Database(folder, database_url, exclusive=True)))
             self.catalog = Catalog(self.database, clock)
             self.records = stack.enter_context(contextlib.closing(Records(self.database, clock)))
-            self.scratch = stack.enter_context(contextlib.closing(Scratch(folder / "scratch.partial")))
-            # A folder that the user named may hold other things too.
-            self._tidy("[0-9a-f]" * 32 if checkpoints_base else "[!.]*")
+            self._threads = stack.enter_context(ThreadPoolExecutor(_THREADS, "tinsmith-checkpoints"))
+            self._tidy()
             self.close = stack.pop_all().close
 
     async def find(self, path: CheckpointPath) -> Checkpoint:
@@ -77,7 +75,7 @@ class Store:
             self._readers -= Counter([checkpoint.id])
             if checkpoint.id in self._doomed and checkpoint.id not in self._readers:
                 self._doomed.remove(checkpoint.id)
-                self.scratch.delete(self._base / checkpoint.id)
+                self._threads.submit(self._shelf.remove, checkpoint.id)
 
     async def delete(self, path: CheckpointPath) -> None:
         await self._forget(await self.catalog.remove(path))
@@ -86,23 +84,34 @@ class Store:
         """Frees the space of expired checkpoints. They stop being found the moment they expire."""
         await self._forget(await self.catalog.remove_expired())
         await self.records.flush()
+        await self._run(self._shelf.sweep)
 
     @contextlib.asynccontextmanager
-    async def on_disk(self, checkpoint: Checkpoint) -> AsyncIterator[Path]:
-        """A local folder with the files of a checkpoint that is held."""
-        yield self._base / checkpoint.id
+    async def open(self, checkpoint: Checkpoint, *, optimizer: bool) -> AsyncIterator[Opened]:
+        """Brings the files to the local disk, if they are elsewhere."""
+        spare = self.scratch.new_path()
+        fetching = self._threads.submit(self._shelf.fetch, checkpoint.id, spare, optimizer=optimizer)
+        try:
+            with _explaining(f"cannot load checkpoint {checkpoint.path}"):
+                folder = await asyncio.wrap_future(fetching)
+            yield Opened(checkpoint, folder, optimizer, self.scratch)
+        finally:
+            fetching.add_done_callback(lambda _: self.scratch.delete(spare))  # a cancelled fetch may still be writing
 
     async def read(self, checkpoint: Checkpoint, *, optimizer: bool) -> ModelState:
-        return await self._read(
-            checkpoint, lambda: files.read_checkpoint(self._base / checkpoint.id, optimizer=optimizer)
-        )
+        async with self.open(checkpoint, optimizer=optimizer) as opened:
+            return await opened.state()
 
-    async def outline(self, checkpoint: Checkpoint) -> Weights:
-        return await self._read(checkpoint, lambda: folders.outline(self._base / checkpoint.id))
+    async def sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
+        """Of each file, by name."""
+        with _explaining(f"the files of {checkpoint.path} cannot be read"):
+            return await self._run(self._shelf.sizes, checkpoint.id)
 
-    async def load(self, path: CheckpointPath, *, optimizer: bool) -> ModelState:
-        async with self.hold(path) as checkpoint:
-            return await self.read(checkpoint, optimizer=optimizer)
+    async def stream(self, checkpoint: Checkpoint, name: str, start: int, end: int) -> AsyncIterator[bytes]:
+        for at in range(start, end, _CHUNK_BYTES):
+            with _explaining(f"{name} of {checkpoint.path} cannot be read"):
+                chunk = await self._run(self._shelf.read, checkpoint.id, name, at, min(at + _CHUNK_BYTES, end))
+            yield chunk
 
     async def save(self, path: CheckpointPath, base_model: str, state: ModelState, options: SaveOptions) -> None:
         await self._add(path, options, lambda folder: files.write_checkpoint(folder, base_model, state, str(path)))
@@ -114,36 +123,26 @@ class Store:
         else:
             await self._add(path, options, lambda folder: folders.duplicate(source, folder, str(path), optimizer=True))
 
-    async def _read(self, checkpoint: Checkpoint, read: Callable[[], T]) -> T:
-        try:
-            if checkpoint.encrypted:
-                raise UserError("it is encrypted, and the server has no key to it. Download, decrypt and upload it")
-            return await self.scratch.run(read)
-        except UserError as error:
-            raise UserError(f"cannot load checkpoint {checkpoint.path}: {error}") from error
-
     async def _add(self, path: CheckpointPath, options: SaveOptions, write: Callable[[Path], None]) -> None:
         """Two calls for one path must not overlap."""
-        folder = self._base / (options.id or uuid.uuid4().hex)
-
-        def write_and_measure() -> tuple[int, bool]:
-            shutil.rmtree(folder, ignore_errors=True)  # left by a crash between the files and the row
-            write(folder)
-            return sum(file.stat().st_size for file in folder.iterdir()), folders.is_encrypted(folder)
-
         if options.id and await self.catalog.has(options.id):
             return
         await self._forget(await self.catalog.remove_expired())
         if not options.overwrite and await self.catalog.is_taken(path):
             remedy = ", or pass overwrite=True" if path.kind == "weights" else ""
             raise UserError(f"checkpoint {path} already exists. Choose another name{remedy}")
+        new_id = options.id or uuid.uuid4().hex
+        with _explaining(f"the server could not write {path}"):
+            sizes = await self._run(self._shelf.put, new_id, write)
+        size, encrypted = sum(sizes.values()), folders.is_encrypted(sizes)
         try:
-            size, encrypted = await self.scratch.run(write_and_measure)
-        except OSError as error:
-            raise UserError(f"the server could not write {path}: {error.strerror or error}") from error
-        await self._remove_files(
-            await self.catalog.add(folder.name, path, options, size_bytes=size, encrypted=encrypted)
-        )
+            replaced = await self.catalog.add(new_id, path, options, size_bytes=size, encrypted=encrypted)
+        except Exception:
+            if not await self.catalog.has(new_id):  # a commit can succeed and its answer be lost
+                await self._remove_files([new_id])
+                raise
+        else:
+            await self._remove_files(replaced)
 
     async def _forget(self, ids: list[str]) -> None:
         for checkpoint_id in ids:
@@ -152,35 +151,35 @@ class Store:
 
     async def _remove_files(self, ids: list[str]) -> None:
         self._doomed.update(self._readers.keys() & ids)
-        for unread in set(ids) - self._doomed:
-            await self.scratch.run(functools.partial(shutil.rmtree, self._base / unread, ignore_errors=True))
+        await asyncio.gather(*(self._run(self._shelf.remove, unread) for unread in set(ids) - self._doomed))
 
-    def _tidy(self, pattern: str) -> None:
-        for leftover in self._base.glob(pattern + files.PARTIAL_SUFFIX):
-            shutil.rmtree(leftover)
-        known = self.catalog.ids_now()
-        present = {entry.name for entry in self._base.glob(pattern)}
+    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._threads.submit(work, *arguments))
+
+    def _open_shelf(self, stack: contextlib.ExitStack, folder: Path, base: str | None) -> Shelf:
+        if base is None:
+            return LocalShelf(folder / "checkpoints", shared=False)
+        if "://" in (name := base.removeprefix("file://")) or not name:
+            return Bucket(base, folder / "unfinished", self.scratch.new_path)
+        named = Path(name).expanduser().absolute()
+        stack.enter_context(owning(named / ".lock", named, "a checkpoint folder", "--checkpoints-base"))
+        return LocalShelf(named, shared=True)
+
+    def _tidy(self) -> None:
+        name, known = self._shelf.name, self.catalog.ids_now()
+        with _explaining(f"cannot keep checkpoints in {name}"):
+            present = self._shelf.tidy(known)
         # A crash in mid-save can leave one, but so can a lost database, and then it is somebody's only copy.
         for orphan in sorted(present - known):
-            logger.warning("%s is not in the database. Delete it if you do not need it.", self._base / orphan)
+            logger.warning("%s/%s is not in the database. Delete it if you do not need it.", name, orphan)
         if absent := known - present:
-            logger.warning(
-                "%s lacks the folders of %d checkpoints. Is --checkpoints-base right?", self._base, len(absent)
-            )
+            logger.warning("%s lacks the folders of %d checkpoints. Is --checkpoints-base right?", name, len(absent))
 
 
-def _owning(file: Path, what: Path, role: str, flag: str) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    """The text of an `OSError` names a path of the server's, and its `strerror` does not."""
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(file, timeout=0, thread_local=False).acquire()
-    except filelock.Timeout:
-        raise UserError(f"another server is using {what}. Give this one its own {flag}") from None
+        yield
     except OSError as error:
-        raise UserError(f"cannot use {what} as {role}: {error.strerror}") from error
-
-
-def _local_folder(text: str) -> Path:
-    folder = text.removeprefix("file://")
-    if not folder or "://" in folder:
-        raise UserError(f"--checkpoints-base must be a local folder, not {text!r}. Cloud storage is not offered")
-    return Path(folder).expanduser().absolute()
+        raise UserError(f"{what}: {error.strerror or type(error).__name__}") from error

@@ -67,4 +67,5 @@ def _reading(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        raise UserError(f"{file.name} cannot be read: {error}") from error
+        reason = str(error).replace(f": {file}", "").replace(str(file), file.name)  # a client is shown no path
+        raise UserError(f"{file.name} cannot be read: {reason}") from error

@@ -1,0 +1,43 @@
+"""Reads a checkpoint whose files are on the local disk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import ModelState, Weights
+from tinsmith.store import files, folders
+from tinsmith.store.catalog import Checkpoint
+from tinsmith.store.scratch import Scratch
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Opened:
+    checkpoint: Checkpoint
+    folder: Path
+    optimizer: bool
+    scratch: Scratch
+
+    async def state(self) -> ModelState:
+        return await self._read(lambda: files.read_checkpoint(self.folder, optimizer=self.optimizer))
+
+    async def outline(self) -> Weights:
+        return await self._read(lambda: folders.outline(self.folder))
+
+    async def link_weights(self) -> Path:
+        """A folder in the scratch space, which outlasts this one."""
+        try:
+            return await self.scratch.link_weights(self.folder)
+        except OSError as error:
+            raise UserError(f"cannot load checkpoint {self.checkpoint.path}: {error.strerror}") from error
+
+    async def _read(self, read: Callable[[], T]) -> T:
+        try:
+            if self.checkpoint.encrypted:
+                raise UserError("it is encrypted, and the server has no key to it. Download, decrypt and upload it")
+            return await self.scratch.run(read)
+        except UserError as error:
+            raise UserError(f"cannot load checkpoint {self.checkpoint.path}: {error}") from error
