@@ -11,7 +11,16 @@ from tests import tiny
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0")
 
 if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true":
-    collect_ignore = ["server", "store", "engine", "test_cli.py", "test_real_model.py"]
+    collect_ignore = [
+        "server",
+        "store",
+        "engine",
+        "durability",
+        "cookbook",
+        "test_export.py",
+        "test_cli.py",
+        "test_real_model.py",
+    ]
 
 
 def pytest_runtest_setup(item):

@@ -74,7 +74,7 @@ def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family,
     while len(outcomes) < 4:
         outcomes |= running.step()
 
-    gradient = trainer.export("", optimizer=False, gradient=True).gradient
+    gradient = trainer.capture("", copy=False).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, trained, data)[1], 1e-4)
     for ticket, weights in enumerate([trained, *others, None]):
         for sample in outcomes[ticket].samples:

@@ -85,7 +85,7 @@ def test_the_sampler_can_run_between_layers_and_neither_notices(model, recompute
         results.extend(driving.sample_all(running, asked))
 
     finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True, pause=pause))
-    gradient = trainer.export("a", optimizer=False, gradient=True).gradient
+    gradient = trainer.capture("a", copy=True).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, weights, batch(0))[1])
     (alone,) = driving.sample_all(driving.sampler(model), asked)
     assert len(results) == 3  # before each of the two layers, and between them on the way back
@@ -204,3 +204,26 @@ def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
     monkeypatch.setattr(backend_module, "free_memory", lambda device: plenty // 2)
     assert peak_bytes(model, 1, 500) < plenty // 2
     assert peak_bytes(model, 1, 500, gradient_checkpointing=False) == plenty
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(family, device, monkeypatch):
+    model, rng = driving.base(family, device), np.random.default_rng(9)
+    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 10, longest=30))
+    expected, logprobs, refused = pass_and_gradient(model, weights, data)[1], model.head.logprobs, []
+
+    def cramped(hidden, *others):
+        """The backward pass fails after the head's gradient has been added."""
+        if len(hidden) > 90:
+            refused.append(len(hidden))
+            hidden.register_hook(lambda _: torch.empty(2**50, device=device))
+        return logprobs(hidden, *others)
+
+    monkeypatch.setattr(model.head, "logprobs", cramped)
+    trainer = driving.backend(model)
+    trainer.restore("a", ModelState(weights))
+    finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+    assert refused
+    with pytest.raises(UserError, match="datum 10: the server ran out of memory on its 91 tokens"):
+        finish(trainer.run_pass("a", data + tiny.supervised(rng, [tiny.tokens(rng, 91)]), CROSS_ENTROPY, backward=True))
+    assert_same_tensors(trainer.capture("a", copy=False).gradient, expected, 1e-4)

@@ -15,6 +15,10 @@ class NotFoundError(UserError):
 class OutOfRoomError(UserError):
     """The device has no memory for another tenant now, though it may when others have left."""
 
+    def __init__(self, message: str, shortfall: float = 0) -> None:
+        super().__init__(message)
+        self.shortfall = shortfall  # bytes
+
 
 def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:
     """Raises for the first name in `given` that is not `known`, and suggests the nearest one that is."""

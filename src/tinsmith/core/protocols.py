@@ -22,7 +22,10 @@ class Backend(Protocol):
     def create(self, model_id: str, spec: ModelSpec) -> None: ...
 
     def restore(self, model_id: str, state: ModelState) -> None:
-        """Creates or replaces the tenant. Raises `UserError`, and changes nothing, unless the state fits exactly."""
+        """Creates or replaces the tenant. Raises `UserError`, and changes nothing, unless the state fits exactly.
+
+        It checks for room before it reads the state, and then reads each tensor once, so those may still be on disk.
+        """
 
     def remove(self, model_id: str) -> None: ...
 
@@ -37,8 +40,17 @@ class Backend(Protocol):
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         """Applies the pending gradient if it is finite, and clears it either way."""
 
-    def export(self, model_id: str, *, optimizer: bool, gradient: bool = False) -> ModelState:
+    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
         """A copy that later training leaves alone."""
+
+    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+        """All that `restore` needs, the pending gradient too.
+
+        Unless it is a copy, it lasts until the tenant's next call. A copy that does not fit raises `OutOfRoomError`.
+        """
+
+    def footprint(self, spec: ModelSpec) -> int:
+        """The most bytes that such a tenant holds."""
 
 
 class Sampler(Protocol):

@@ -100,9 +100,7 @@ class ModelQueue:
         async with self._in_use:
             self._check_created()
             if self._parking and self._parked_at:
-                state = await self._parking.scratch.read(self._parked_at)
-                await self._enter_backend(lambda: self._backend.restore(self._id, state))
-                del state
+                await self._enter_backend(self._unpark)
             self._used_at = time.monotonic()
             yield
 
@@ -127,7 +125,12 @@ class ModelQueue:
             if self._parked_at:
                 await scratch.link(self._parked_at, folder)
                 return copied()
-            state = await self._device.call(lambda: self._backend.export(self._id, optimizer=True, gradient=True))
+            try:
+                state = await self._device.call(lambda: self._backend.capture(self._id, copy=True))
+            except OutOfRoomError:
+                state = await self._device.call(lambda: self._backend.capture(self._id, copy=False))
+                await scratch.write(state, self._backend.info.name, folder)
+                return copied()
         copied()
         await scratch.write(state, self._backend.info.name, folder)
 
@@ -135,6 +138,13 @@ class ModelQueue:
         async with self._in_use:
             self._leave_disk()
             await self._leave_backend()
+
+    def _unpark(self) -> None:
+        """From the disk straight to the model's own memory, so that one which waits for room holds none."""
+        assert self._parking is not None
+        assert self._parked_at is not None
+        with self._parking.scratch.open(self._parked_at) as state:
+            self._backend.restore(self._id, state)
 
     def _check_created(self) -> None:
         if not (self._in_backend or self._parked_at):
@@ -150,8 +160,10 @@ class ModelQueue:
             try:
                 await self._device.call(create)
                 return self._entered_backend()
-            except OutOfRoomError:
+            except OutOfRoomError as error:
                 others = self._parking.residents if self._parking else ()
+                if error.shortfall > sum(other._backend.footprint(other.spec) for other in others):
+                    raise
                 idlest = min(others, key=lambda other: (other._last is not None, other._used_at), default=None)
                 if idlest is None or not await idlest.park():
                     raise
@@ -164,9 +176,10 @@ class ModelQueue:
 
     async def _park(self) -> bool:
         if self._parking and self._in_backend:
-            state = await self._device.call(lambda: self._backend.export(self._id, optimizer=True, gradient=True))
+            state = await self._device.call(lambda: self._backend.capture(self._id, copy=False))
             try:
                 self._parked_at = await self._parking.scratch.write(state, self._backend.info.name)
+                del state
             except OSError as error:
                 logger.warning("Model %s stays in memory, because it cannot be written: %s", self._id, error)
             else:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from pydantic import BaseModel, Field
@@ -102,20 +102,43 @@ def open_weights(folder: Path, manifest: Manifest) -> Iterator[dict[str, LazyTen
 
 def read_checkpoint(folder: Path, *, optimizer: bool | None) -> ModelState:
     """`optimizer=None` reads it if it is there."""
+    with open_checkpoint(folder, optimizer=optimizer, load=dict) as state:
+        return state
+
+
+@contextlib.contextmanager
+def open_checkpoint(
+    folder: Path, *, optimizer: bool | None, load: Callable[[Mapping[str, Array]], Mapping[str, Array]] = lambda on: on
+) -> Iterator[ModelState]:
+    """The same, but a tensor is read each time that it is asked for, until the context ends."""
     manifest = read_manifest(folder)
     if optimizer and manifest.optimizer_steps is None:
         raise UserError("it holds no optimizer state. Load its weights alone, or use a checkpoint from save_state")
-    with open_weights(folder, manifest) as stored:
-        tensors = _load(stored)
-    if manifest.spec.value_head:
-        with open_tensors(folder / VALUE) as stored:
-            tensors |= _load(stored)
-    weights = Weights(manifest.spec, tensors)
-    if optimizer is False or manifest.optimizer_steps is None:
-        return ModelState(weights)
-    with open_tensors(folder / OPTIMIZER) as stored:
-        saved = OptimizerState(manifest.optimizer_steps, _load(stored, "exp_avg."), _load(stored, "exp_avg_sq."))
-        return ModelState(weights, saved, _load(stored, "gradient.") or None)
+    with contextlib.ExitStack() as stack:
+        stored = stack.enter_context(open_weights(folder, manifest))
+        if manifest.spec.value_head:
+            stored |= stack.enter_context(open_tensors(folder / VALUE))
+        weights = Weights(manifest.spec, load(_OnDisk(stored)))
+        if optimizer is False or manifest.optimizer_steps is None:
+            yield ModelState(weights)
+            return
+        stored = stack.enter_context(open_tensors(folder / OPTIMIZER))
+        first, second, gradient = (load(_OnDisk(stored, each)) for each in ("exp_avg.", "exp_avg_sq.", "gradient."))
+        yield ModelState(weights, OptimizerState(manifest.optimizer_steps, first, second), gradient or None)
+
+
+class _OnDisk(Mapping[str, Array]):
+    def __init__(self, tensors: Mapping[str, LazyTensor], prefix: str = "") -> None:
+        self._tensors = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+
+    def __getitem__(self, name: str) -> Array:
+        return self._tensors[name].load()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 def _write_weights(
@@ -153,10 +176,6 @@ def _make_partial(folder: Path) -> Path:
 
 def _lazy(tensors: Mapping[str, Array], prefix: str = "") -> dict[str, LazyTensor]:
     return {prefix + name: LazyTensor.of(array) for name, array in tensors.items()}
-
-
-def _load(tensors: Mapping[str, LazyTensor], prefix: str = "") -> dict[str, Array]:
-    return {name.removeprefix(prefix): tensor.load() for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _flush(path: Path) -> None:

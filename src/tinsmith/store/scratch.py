@@ -1,6 +1,7 @@
 """Disk space for state that has been moved out of memory. Nothing in it outlives the process."""
 
 import asyncio
+import contextlib
 import shutil
 import uuid
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 from tinsmith.core.weights import ModelState
 from tinsmith.store import folders
-from tinsmith.store.files import read_checkpoint, write_checkpoint
+from tinsmith.store.files import open_checkpoint, read_checkpoint, write_checkpoint
 
 T = TypeVar("T")
 
@@ -49,6 +50,11 @@ class Scratch:
 
     async def read(self, folder: Path) -> ModelState:
         return await self.run(lambda: read_checkpoint(folder, optimizer=None))
+
+    @staticmethod
+    def open(folder: Path) -> contextlib.AbstractContextManager[ModelState]:
+        """It blocks, and reads each tensor only when that is asked for."""
+        return open_checkpoint(folder, optimizer=None)
 
     def delete(self, folder: Path) -> None:
         self._threads.submit(shutil.rmtree, folder, ignore_errors=True)

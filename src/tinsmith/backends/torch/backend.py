@@ -1,7 +1,9 @@
 """The PyTorch `Backend`: runs a request's passes one pack at a time."""
 
+import logging
 import math
 from collections.abc import Generator, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.backends.torch.adapter import Adapter
-from tinsmith.backends.torch.device import free_memory, zeros_like
+from tinsmith.backends.torch.device import free_memory, is_out_of_memory, zeros_like
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
 from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.model import BaseModel
@@ -25,9 +27,16 @@ from tinsmith.losses.formulas import Ops
 from tinsmith.planning.padding import Batch, plan_batches
 from tinsmith.planning.tree import Pack, plan_packs
 
+logger = logging.getLogger(__name__)
+
 _OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 _USABLE_SHARE = 0.7  # of the free memory
+
+
+class _NoRoomError(Exception):
+    def __init__(self, pack: Pack | Batch) -> None:
+        self.pack = pack
 
 
 class TorchBackend:
@@ -58,31 +67,69 @@ class TorchBackend:
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
         tenant, formula = self._tenants[model_id], resolve_loss(loss)
+        budget, recompute = self._budget(), self._settings.gradient_checkpointing
+        while True:
+            try:
+                return (yield from self._try_pass(tenant, data, formula, backward, pause, budget, recompute))
+            except _NoRoomError as failed:  # it has spoilt the gradient, so the whole request starts again
+                longest = max(failed.pack.members, key=lambda member: len(data[member].tokens))
+                if failed.pack.tokens.size > (length := len(data[longest].tokens)):
+                    budget = max(min(budget, failed.pack.tokens.size) // 2, 1)
+                elif backward and recompute == "auto":
+                    recompute = True
+                else:
+                    raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens") from None
+            logger.warning("A pass ran out of memory, and starts again with micro-batches of %d tokens.", budget)
+
+    def step(self, model_id: str, params: AdamParams) -> StepResult:
+        return self._tenants[model_id].step(params)
+
+    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
+        return self._tenants[model_id].export(optimizer=optimizer)
+
+    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+        tenant = self._tenants[model_id]
+        if copy and self._model.device.type == "cpu" and tenant.bytes_held > self._room():
+            raise OutOfRoomError("there is no room for a copy of the model")
+        return tenant.export(optimizer=False, gradient=True, copy=copy)
+
+    def footprint(self, spec: ModelSpec) -> int:
+        return bytes_in_training(Layout(spec, self._model))
+
+    def _try_pass(
+        self,
+        tenant: Tenant,
+        data: Sequence[Datum],
+        loss: Loss,
+        backward: bool,
+        pause: Pause | None,
+        budget: int,
+        recompute: bool | Literal["auto"],
+    ) -> Generator[None, None, PassResult]:
         gradient = zeros_like(tenant.weights) if backward else None
         adapter = tenant.layout.for_training(tenant.weights, gradient)
         routing = Routing([(ALL_ROWS, adapter)])
         outputs: dict[int, dict[str, Array]] = {}
         total = 0.0
         plan = plan_packs if self._model.is_packed else plan_batches
-        for pack in plan([datum.tokens for datum in data], self._budget()):
+        for pack in plan([datum.tokens for datum in data], budget):
             if outputs:
                 yield
-            recompute = backward and self._must_recompute(pack)
-            with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=recompute, pause=pause):
-                found, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, formula)
+            again = backward and (not self._fits(pack.tokens.size) if recompute == "auto" else recompute)
+            try:
+                with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=again, pause=pause):
+                    found, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, loss)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise _NoRoomError(pack) from None
+                raise
             outputs.update(zip(pack.members, found, strict=True))
             total += pack_loss
         if gradient is not None:
             tenant.add_gradient(gradient)
         ordered = [outputs[index] for index in range(len(data))]
         values = [each["values"] for each in ordered] if adapter.value_head else None
-        return PassResult([each["logprobs"] for each in ordered], {"loss:sum": total, **formula.metrics}, values)
-
-    def step(self, model_id: str, params: AdamParams) -> StepResult:
-        return self._tenants[model_id].step(params)
-
-    def export(self, model_id: str, *, optimizer: bool, gradient: bool = False) -> ModelState:
-        return self._tenants[model_id].export(optimizer=optimizer, gradient=gradient)
+        return PassResult([each["logprobs"] for each in ordered], {"loss:sum": total, **loss.metrics}, values)
 
     def _run_pack(
         self, pack: Pack | Batch, data: list[Datum], adapter: Adapter, loss: Loss
@@ -132,15 +179,19 @@ class TorchBackend:
 
     def _layout(self, spec: ModelSpec) -> Layout:
         layout = Layout(spec, self._model)
-        promised = sum(tenant.bytes_to_come for tenant in self._tenants.values())
-        needed, free = bytes_in_training(layout), max(_USABLE_SHARE * free_memory(self._model.device) - promised, 0)
+        needed, free = bytes_in_training(layout), self._room()
         if needed > free:
             what, remedy = (f"rank {spec.rank}", "Lower the rank") if spec.is_lora else ("full fine-tuning", "Use LoRA")
             raise OutOfRoomError(
                 f"{what} needs {needed / 1e9:.1f} GB to train, but the server has "
-                f"{free / 1e9:.1f} GB to spare. {remedy}, or close clients that are done."
+                f"{max(free, 0) / 1e9:.1f} GB to spare. {remedy}, or close clients that are done.",
+                shortfall=needed - free,
             )
         return layout
+
+    def _room(self) -> float:
+        promised = sum(bytes_in_training(tenant.layout) - tenant.bytes_held for tenant in self._tenants.values())
+        return _USABLE_SHARE * free_memory(self._model.device) - promised
 
     def _budget(self) -> int:
         if self._settings.micro_batch_tokens:
@@ -151,10 +202,6 @@ class TorchBackend:
         while budget > usual // 8 and not self._fits(budget):
             budget //= 2
         return budget
-
-    def _must_recompute(self, pack: Pack | Batch) -> bool:
-        setting = self._settings.gradient_checkpointing
-        return not self._fits(pack.tokens.size) if setting == "auto" else setting
 
     def _fits(self, tokens: int) -> bool:
         return tokens * self._model.activation_bytes <= _USABLE_SHARE * free_memory(self._model.device)

@@ -48,6 +48,11 @@ def zeros_like(flat: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.zeros(len(flat), np.float32)) if flat.is_cpu else torch.zeros_like(flat)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    failed_on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return failed_on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 def free_memory(device: torch.device) -> int:
     """Bytes that could be allocated now."""
     if device.type == "cuda":

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -55,35 +55,39 @@ class Layout:
 
     def for_sampling(self, weights: Weights) -> Adapter:
         """On the CPU in fp32, this copies nothing."""
-        return self._adapter({name: torch.from_numpy(array) for name, array in self._own(weights.tensors).items()}, {})
+        return self._adapter({name: torch.from_numpy(array) for name, array in self._own(weights.tensors)}, {})
 
     def arrays(self, flat: Array) -> dict[str, Array]:
         parts = np.split(flat, np.cumsum(self._sizes)[:-1])
         return {name: part.reshape(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)}
 
     def flatten(self, arrays: Mapping[str, Array]) -> Tensor:
-        self.check(arrays)
-        parts = [array.ravel() for array in self._own(arrays).values()]
-        return torch.from_numpy(np.concatenate(parts, dtype=np.float32))
+        flat = np.empty(self.size, np.float32)
+        for place, (_, array) in zip(self.arrays(flat).values(), self._own(arrays), strict=True):
+            place[...] = array
+        return torch.from_numpy(flat)
 
     def check(self, arrays: Mapping[str, Array]) -> None:
-        for name in sorted(arrays.keys() - self._shapes.keys()):
+        for _ in self._own(arrays):
+            pass
+
+    def _own(self, arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """Checked, and in our order. Weights that have no value head get a new one."""
+        given = set(arrays)
+        for name in sorted(given - self._shapes.keys()):
             # An adapter on a layer that text never reaches, such as a vision tower's, keeps B at zero and does nothing.
             b = arrays.get(f"{name.rpartition('.lora_')[0]}.lora_B.weight")
             if b is None or b.any():
                 raise UserError(f"the checkpoint has a tensor {name!r} that this model has no place for")
-        for name, array in self._own(arrays).items():
-            if array.shape != (shape := self._shapes[name]):
+        for name, shape in self._shapes.items():
+            if name in _VALUE_NAMES and given.isdisjoint(_VALUE_NAMES):
+                yield name, np.zeros(shape, np.float32)
+            elif name not in given:
+                raise UserError(f"the checkpoint lacks the tensor {name!r}")
+            elif (array := arrays[name]).shape != shape:
                 raise UserError(f"the checkpoint's {name!r} has shape {array.shape}, but this model's is {shape}")
-
-    def _own(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """In our order. Weights that have no value head get a new one."""
-        if self.spec.value_head and arrays.keys().isdisjoint(_VALUE_NAMES):
-            arrays = {**arrays, **{name: np.zeros(self._shapes[name], np.float32) for name in _VALUE_NAMES}}
-        try:
-            return {name: arrays[name] for name in self._shapes}
-        except KeyError as missing:
-            raise UserError(f"the checkpoint lacks the tensor {missing}") from None
+            else:
+                yield name, array
 
     def _views(self, flat: Tensor) -> dict[str, Tensor]:
         parts = flat.split(self._sizes)

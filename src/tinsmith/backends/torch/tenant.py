@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -26,15 +27,13 @@ class Tenant:
         self._gradient = layout.flatten(state.gradient).to(device) if state and state.gradient else None
         self._moments: list[Tensor] = []  # made at the first step, so that a model which only scores needs none
         self._steps = 0
-        if state and (saved := state.optimizer):
+        if state and (saved := state.optimizer) and saved.steps:
             self._moments = [layout.flatten(moment).to(device) for moment in (saved.exp_avg, saved.exp_avg_sq)]
             self._steps = saved.steps
 
     @property
-    def bytes_to_come(self) -> int:
-        """What training will need beyond what it holds now."""
-        held = 1 + len(self._moments) + (self._gradient is not None)
-        return bytes_in_training(self.layout) - held * self.weights.nbytes
+    def bytes_held(self) -> int:
+        return (1 + len(self._moments) + (self._gradient is not None)) * self.weights.nbytes
 
     def add_gradient(self, gradient: Tensor) -> None:
         self._gradient = gradient if self._gradient is None else self._gradient.add_(gradient)
@@ -42,7 +41,8 @@ class Tenant:
     def step(self, params: AdamParams) -> StepResult:
         if self._gradient is None:
             return StepResult(grad_norm=0.0, had_gradient=False)
-        self._moments = self._moments or self._zero_moments()  # first, so that a lack of memory changes nothing
+        # First, so that a lack of memory changes nothing.
+        self._moments = self._moments or [zeros_like(self.weights), zeros_like(self.weights)]
         gradient, self._gradient = self._gradient, None
         # In pieces, because one fp32 sum over millions of squares loses digits.
         norm = torch.nn.utils.get_total_norm(gradient.split(2**16)).item()
@@ -69,16 +69,15 @@ class Tenant:
         self._steps += 1
         return StepResult(norm, had_gradient=True)
 
-    def export(self, *, optimizer: bool, gradient: bool) -> ModelState:
-        moments = map(self._copy, self._moments or self._zero_moments()) if optimizer else ()
-        return ModelState(
-            Weights(self.layout.spec, self._copy(self.weights)),
-            OptimizerState(self._steps, *moments) if optimizer else None,
-            self._copy(self._gradient) if gradient and self._gradient is not None else None,
-        )
+    def export(self, *, optimizer: bool, gradient: bool = False, copy: bool = True) -> ModelState:
+        """With `gradient`, the optimizer's state comes too if there is any."""
 
-    def _zero_moments(self) -> list[Tensor]:
-        return [zeros_like(self.weights), zeros_like(self.weights)]
+        def arrays(flat: Tensor) -> dict[str, Array]:
+            return self.layout.arrays(flat.to("cpu", copy=copy).numpy())
 
-    def _copy(self, flat: Tensor) -> dict[str, Array]:
-        return self.layout.arrays(flat.to("cpu", copy=True).numpy())
+        pending = arrays(self._gradient) if gradient and self._gradient is not None else None
+        saved = None
+        if optimizer or pending or (gradient and self._moments):
+            zeros = self.layout.arrays(np.broadcast_to(np.float32(0), self.layout.size))
+            saved = OptimizerState(self._steps, *(map(arrays, self._moments) if self._moments else (zeros, zeros)))
+        return ModelState(Weights(self.layout.spec, arrays(self.weights)), saved, pending)
