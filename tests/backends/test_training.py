@@ -209,7 +209,7 @@ def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(family, device, monkeypatch):
     model, rng = driving.base(family, device), np.random.default_rng(9)
-    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 10, longest=30))
+    weights, data = random_weights(model), tiny.supervised(rng, [tiny.tokens(rng, 30) for _ in range(10)])
     expected, logprobs, refused = pass_and_gradient(model, weights, data)[1], model.head.logprobs, []
 
     def cramped(hidden, *others):

@@ -28,14 +28,14 @@ def _serve(arguments, log, sabotage):
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     if sabotage:
-        sabotage()
+        sabotage(log.parent)
     sys.argv = ["tinsmith", *arguments]
     main()
 
 
 class Restartable:
     def __init__(self, model, folder, *flags, sabotage=None):
-        """`sabotage` is called in each server process before it starts."""
+        """`sabotage` is called with the folder, in each server process before it starts."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.model, self.data, self.log = str(model), folder / "data", folder / "server.log"

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import tracemalloc
 
 import pytest
 
@@ -37,7 +38,7 @@ class Cramped:
 
     def _admit(self, model_id, spec, create):
         if len(self._present) >= 2 or spec.rank > 32:
-            raise OutOfRoomError("no room")
+            raise OutOfRoomError("no room", shortfall=1e12 if spec.rank > 32 else 1)
         create()
         self._present.add(model_id)
 
@@ -91,7 +92,7 @@ async def test_busy_models_take_turns_in_memory_and_train_as_if_they_did_not(eng
 
 @in_loop
 async def test_a_model_that_can_never_fit_or_a_full_disk_is_an_error_that_costs_the_others_nothing(
-    engines, monkeypatch
+    engines, present, monkeypatch
 ):
     def full_disk(path):
         raise OSError("No space left on device")
@@ -104,6 +105,7 @@ async def test_a_model_that_can_never_fit_or_a_full_disk_is_an_error_that_costs_
             await engine.create_model("third", ModelSpec())
     with pytest.raises(OutOfRoomError):
         await engine.create_model("huge", ModelSpec(rank=64))
+    assert present == {"a", "b"}
     for name, tensors in trained.items():
         assert_same_tensors((await engine.publish(name)).tensors, tensors, 0)
 
@@ -120,3 +122,22 @@ async def test_a_state_is_replaced_without_room_for_both_and_survives_a_bad_repl
     assert_same_tensors((await engine.publish("a")).tensors, kept, 0)
     await engine.replace_model("a", state_of(other))
     assert_same_tensors((await engine.publish("a")).tensors, other, 0)
+
+
+@in_loop
+async def test_a_state_goes_to_disk_and_comes_back_without_a_second_copy(engines):
+    engine = engines[0]
+    await engine.create_model("a", ModelSpec(rank=0))
+    await engine.run_pass("a", data(1), CROSS_ENTROPY, backward=True)
+    await engine.optim_step("a", ADAM)
+    state_bytes = 3 * engine._backend._tenants["a"].weights.nbytes
+    tracemalloc.start()  # which sees numpy's memory
+    try:
+        await engine.park_model("a")
+        parking = tracemalloc.get_traced_memory()[1]
+        await engine.optim_step("a", ADAM)
+        returning = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert parking < state_bytes / 3
+    assert state_bytes < returning < 1.5 * state_bytes

@@ -69,7 +69,8 @@ class Checkpoints:
                 spec = dataclasses.replace(outline.spec, value_head=outline.spec.value_head or critic)
                 if optimizer or spec != outline.spec:
                     _check_optimizer(checkpoint, spec, optimizer=optimizer)
-                    await engine.restore_model(model_id, _for_model(await opened.state(), spec))
+                    async with opened.lazy_state() as state:
+                        await engine.restore_model(model_id, _for_model(state, spec))
                 else:
                     await engine.adopt_model(model_id, spec, opened.link_weights)
         return engine

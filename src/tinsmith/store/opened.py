@@ -1,6 +1,7 @@
 """Reads a checkpoint whose files are on the local disk."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -23,6 +24,13 @@ class Opened:
 
     async def state(self) -> ModelState:
         return await self._read(lambda: files.read_checkpoint(self.folder, optimizer=self.optimizer))
+
+    @contextlib.asynccontextmanager
+    async def lazy_state(self) -> AsyncIterator[ModelState]:
+        """A tensor is read when it is asked for, so that a model is never in memory twice."""
+        with contextlib.ExitStack() as stack:
+            opening = files.open_checkpoint(self.folder, optimizer=self.optimizer)
+            yield await self._read(lambda: stack.enter_context(opening))
 
     async def outline(self) -> Weights:
         return await self._read(lambda: folders.outline(self.folder))
