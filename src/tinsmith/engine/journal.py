@@ -59,8 +59,14 @@ class Journal:
     def accept(self, command: Command) -> Awaitable[Reply]:
         model_id, session_id = command.model_id, session_of(command.model_id)
         models = self._open.get(session_id)
-        if models is not None and model_id not in models and command.ticket.scope != model_id:  # it makes the model
-            log = self._folder.session(session_id).model(model_id.rpartition(":")[2])
+        ticket = command.ticket
+        makes = (
+            ticket.scope != model_id
+            and ticket.number is not None
+            and model_id == model_id_of(session_id, ticket.number)
+        )
+        if makes and models is not None and model_id not in models:
+            log = self._folder.session(session_id).model(str(ticket.number))
             models[model_id] = ModelJournal(model_id, log, self._context)
         if models and model_id in models:
             return models[model_id].accept(command)
