@@ -37,10 +37,10 @@ def sabotage(switches):
             os.kill(os.getpid(), signal.SIGKILL)
         return forward(self, tokens, *others)
 
-    def filling(*arguments, **options):
-        if (switches / "full").exists():
+    def filling(file, record, **options):
+        if (switches / "full").exists() and record.head["type"] == "command":  # there is room for a short reply
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        append(*arguments, **options)
+        append(file, record, **options)
 
     BaseModel.packed_hidden, record_file.append = sabotaged, filling
 
@@ -251,6 +251,8 @@ def test_a_full_disk_refuses_a_request_and_loses_nothing_that_was_accepted(serve
     (tmp_path / "full").unlink()
     server.restart()
     assert client.step()["skipped_no_gradient:sum"] == 0
+    server.restart()
+    assert client.step()["skipped_no_gradient:sum"] == 1
 
 
 def test_sigterm_finishes_what_was_accepted_and_puts_off_what_is_new(server, tmp_path):

@@ -117,7 +117,7 @@ class Journal:
         for number, log in (await self._run(self._folder.session(session_id).models)).items():
             try:
                 await self._revive_model(model_id_of(session_id, int(number)), log, recovered)
-            except (OSError, UserError) as error:
+            except Exception as error:  # one model's journal must not keep the server from starting
                 logger.error("Model %s of session %s is not restored: %s", number, session_id, error)
         return set(self._open[session_id])
 

@@ -109,7 +109,7 @@ class ModelJournal:
         await engine.in_turn(self._id, count)
 
     def _run(
-        self, index: int, command: Command, stored: Awaitable[None] | None, known: Reply | None
+        self, index: int, command: Command, stored: asyncio.Future[None] | None, known: Reply | None
     ) -> asyncio.Future[Reply]:
         """`known` is the reply that the command has had, if it is being replayed."""
         fed = self._fed = spawn(self._feed(self._fed, index, command, stored, known))
@@ -125,13 +125,15 @@ class ModelJournal:
         previous: asyncio.Future[Any] | None,
         index: int,
         command: Command,
-        stored: Awaitable[None] | None,
+        stored: asyncio.Future[None] | None,
         known: Reply | None,
     ) -> Awaitable[Reply]:
         """Hands the command to the engine, after those before it."""
         await ended(previous)
         del previous
         work, release = await self._begin(command, stored, known)
+        if stored and stored.exception():  # the journal has no trace of it, and so must have no outcome
+            known = await work
         settled = self._unsettled[index] = spawn(self._settle(index, command, work, known, skipped=release is None))
         settled.add_done_callback(lambda _: self._unsettled.pop(index))
         if command.effect in ("create", "load"):
@@ -158,7 +160,7 @@ class ModelJournal:
         return settled
 
     async def _begin(
-        self, command: Command, stored: Awaitable[None] | None, known: Reply | None
+        self, command: Command, stored: asyncio.Future[None] | None, known: Reply | None
     ) -> tuple[Awaitable[Reply], Release | None]:
         """There is nothing to release if the command is answered without being run."""
         if known is not None and (has_failed(known) or command.effect in ("read", "save")):
