@@ -90,7 +90,7 @@ class S3:
         import botocore.session
 
         weed, ports = find_program("weed", "SeaweedFS"), free_ports(8)
-        self.port = ports[0]
+        self.port, self._ports = ports[0], ports
         self.environment = {
             "AWS_ACCESS_KEY_ID": "smith",
             "AWS_SECRET_ACCESS_KEY": PASSWORD,
@@ -137,3 +137,6 @@ class S3:
     def close(self):
         self._process.kill()
         self._process.wait()
+        for port in self._ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                leftover.unlink()

@@ -10,6 +10,7 @@ import pytest
 from tests.store.saving import PATH, loaded_value, save, store_with_run
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.engine.checkpoints import Checkpoints
 
 OTHER = CheckpointPath("run", "external_weights", "other")
 
@@ -44,6 +45,12 @@ def test_an_encrypted_save_that_does_not_fit_says_so(store, tmp_path):
     options = SaveOptions(recipients=(str(pyrage.x25519.Identity.generate().to_public()),))
     with files_up_to(2**21), pytest.raises(UserError, match=f"could not write {OTHER}: [^/]*File too large[^/]*$"):
         asyncio.run(store.save_folder(OTHER, source, options))
+
+
+def test_a_copy_that_does_not_fit_leaves_no_run_or_session(store):
+    with files_up_to(100), pytest.raises(UserError, match="File too large"):
+        asyncio.run(Checkpoints(None, store).copy(PATH, None, None, "key", "local"))
+    assert [session.id for session in asyncio.run(store.records.sessions("local", 10, 0))] == ["session"]
 
 
 def test_a_database_that_cannot_grow_says_so_keeps_no_files_and_recovers(store, tmp_path):

@@ -119,10 +119,13 @@ class Checkpoints:
     ) -> None:
         """Adds a checkpoint that no model made, in a run and a finished session of its own."""
         records, session_id = self._store.records, session_of(path.run)
-        await records.open_session(session_id, {"project_id": project} if project else {}, owner)
-        await records.add_run(path.run, session_id, base_model, spec, {})
-        await self._store.save_folder(path, folder, options)
-        await records.finish_session(session_id, "success", None)
+
+        async def add_run() -> None:
+            await records.open_session(session_id, {"project_id": project} if project else {}, owner)
+            await records.add_run(path.run, session_id, base_model, spec, {})
+            await records.finish_session(session_id, "success", None)
+
+        await self._store.save_folder(path, folder, options, add_run)
 
 
 def _check_optimizer(checkpoint: Checkpoint, spec: ModelSpec, *, optimizer: bool) -> None:

@@ -6,7 +6,7 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,6 +27,7 @@ from tinsmith.store.shelf import LocalShelf, Shelf
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Step = Callable[[], Awaitable[None]]
 
 _THREADS = 64  # they wait for a disk or a network, and a small checkpoint should not queue behind big ones
 _CHUNK_BYTES = 4 * 2**20
@@ -116,14 +117,22 @@ class Store:
     async def save(self, path: CheckpointPath, base_model: str, state: ModelState, options: SaveOptions) -> None:
         await self._add(path, options, lambda folder: files.write_checkpoint(folder, base_model, state, str(path)))
 
-    async def save_folder(self, path: CheckpointPath, source: Path, options: SaveOptions) -> None:
-        """Makes a checkpoint from the files of another."""
-        if keys := options.recipients:
-            await self._add(path, options, lambda folder: folders.encrypt(source, folder, keys))
-        else:
-            await self._add(path, options, lambda folder: folders.duplicate(source, folder, str(path), optimizer=True))
+    async def save_folder(
+        self, path: CheckpointPath, source: Path, options: SaveOptions, add_run: _Step | None = None
+    ) -> None:
+        """Makes a checkpoint from the files of another. `add_run` is called only once the files are stored."""
 
-    async def _add(self, path: CheckpointPath, options: SaveOptions, write: Callable[[Path], None]) -> None:
+        def write(folder: Path) -> None:
+            if options.recipients:
+                folders.encrypt(source, folder, options.recipients)
+            else:
+                folders.duplicate(source, folder, str(path), optimizer=True)
+
+        await self._add(path, options, write, add_run)
+
+    async def _add(
+        self, path: CheckpointPath, options: SaveOptions, write: Callable[[Path], None], add_run: _Step | None = None
+    ) -> None:
         """Two calls for one path must not overlap."""
         if options.id and await self.catalog.has(options.id):
             return
@@ -136,6 +145,8 @@ class Store:
             sizes = await self._run(self._shelf.put, new_id, write)
         size, encrypted = sum(sizes.values()), folders.is_encrypted(sizes)
         try:
+            if add_run:
+                await add_run()
             replaced = await self.catalog.add(new_id, path, options, size_bytes=size, encrypted=encrypted)
         except Exception:
             if not await self.catalog.has(new_id):  # a commit can succeed and its answer be lost
