@@ -8,6 +8,8 @@ from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish, pass_and_gradient, random_weights
 from tinsmith.backends.torch import head
+from tinsmith.backends.torch.adapter import Lora
+from tinsmith.backends.torch.grouped import Groups, grouped_linear
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum
@@ -45,6 +47,30 @@ def test_each_target_alone(only, device):
     rng = np.random.default_rng(1)
     targets = {"train_attn": False, "train_mlp": False, "train_unembed": False, only: True}
     assert_matches_peft("llama", device, tiny.supervised(rng, tiny.forest(rng, 4)), **targets)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 16, 8), (300, 16, 8), (40, 7, 5), (40, 256, 256)])
+def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(rows, inputs, outputs, dtype, device):
+    """Small whole numbers make every sum exact, in either dtype. The first and last experts are never chosen."""
+    rng = np.random.default_rng(0)
+
+    def sparse(*shape):
+        return torch.tensor(rng.choice([-1, 0, 1], shape, p=[0.1, 0.8, 0.1]), dtype=dtype, device=device)
+
+    choices = torch.tensor(rng.choice([1, 2, 4], (rows, 2), p=[0.8, 0.15, 0.05]), device=device)
+    x, weight, bias = sparse(rows, inputs).requires_grad_(), sparse(6, outputs, inputs), sparse(6, outputs)
+    a, b, dy = sparse(6, 3, inputs), sparse(6, outputs, 3), sparse(rows, 2, outputs)
+    lora = Lora(a, b, 2.0, torch.zeros_like(a).float(), torch.zeros_like(b).float())
+    groups = Groups(choices, 6)
+    y = grouped_linear(x[groups.sources], groups, weight, bias, lora)[groups.places].view_as(dy)
+    y.backward(dy)
+
+    plain_x, a, b = (each.detach().float().requires_grad_() for each in (x, a, b))
+    expected = torch.einsum("rcoi,ri->rco", (weight + 2 * b @ a)[choices], plain_x) + bias[choices]
+    expected.backward(dy.float())
+    actual = y.float(), x.grad.float(), lora.a_gradient, lora.b_gradient
+    torch.testing.assert_close(actual, (expected, plain_x.grad, a.grad, b.grad), rtol=0, atol=0)
 
 
 def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(device, monkeypatch):

@@ -16,11 +16,6 @@ class Lora(NamedTuple):
     a_gradient: Tensor | None = None
     b_gradient: Tensor | None = None
 
-    def of_expert(self, index: int) -> "Lora":
-        if self.a_gradient is None or self.b_gradient is None:
-            return Lora(self.a[index], self.b[index], self.scale)
-        return Lora(self.a[index], self.b[index], self.scale, self.a_gradient[index], self.b_gradient[index])
-
 
 @dataclass(frozen=True, eq=False)
 class Adapter:

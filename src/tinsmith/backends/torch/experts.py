@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tinsmith.backends.torch.adapter import Lora
 from tinsmith.backends.torch.frozen import Routing
-from tinsmith.backends.torch.lora import adapted_linear
+from tinsmith.backends.torch.grouped import Groups, grouped_linear
 from tinsmith.backends.torch.targets import expert_matrices
 
 
@@ -40,16 +40,8 @@ class Experts:
         return torch.cat(parts)
 
     def _adapted(self, x: Tensor, choices: Tensor, shares: Tensor, loras: list[Lora | None]) -> Tensor:
-        def project(way: int, expert: int, rows: Tensor) -> Tensor:
-            bias, lora = self._biases[way], loras[way]
-            own_bias = None if bias is None else bias[expert]
-            return adapted_linear(rows, self._weights[way][expert], own_bias, lora.of_expert(expert) if lora else None)
-
-        by_expert, order = choices.flatten().sort(stable=True)
-        experts, counts = (each.tolist() for each in by_expert.unique_consecutive(return_counts=True))
-        inputs = x.index_select(0, order // choices.shape[1]).split(counts)
-        raised = torch.cat([project(0, expert, rows) for expert, rows in zip(experts, inputs, strict=True)])
-        inner = self._activation(raised).split(counts)
-        outputs = torch.cat([project(1, expert, rows) for expert, rows in zip(experts, inner, strict=True)])
-        by_row = outputs.index_select(0, order.argsort()).view(*choices.shape, -1)
+        groups = Groups(choices, len(self._weights[0]))
+        up, down = zip(self._weights, self._biases, loras, strict=True)
+        inner = self._activation(grouped_linear(x.index_select(0, groups.sources), groups, *up))
+        by_row = grouped_linear(inner, groups, *down).index_select(0, groups.places).view(*choices.shape, -1)
         return (by_row * shares.unsqueeze(-1)).sum(1).to(x.dtype)

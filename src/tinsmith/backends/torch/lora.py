@@ -24,15 +24,11 @@ def routed_linear(
     rows = x.reshape(-1, x.shape[-1])
     if torch.is_grad_enabled():
         ((_, adapter),) = routing.routes
-        y = adapted_linear(rows, layer.weight, layer.bias, adapter.lora.get(layer.name))
+        lora = adapter.lora.get(layer.name)
+        y: Tensor = _Adapted.apply(rows, ANCHOR if lora else None, layer.weight, layer.bias, lora)
     else:
         y = layer(rows, routing)
     return y.view(*x.shape[:-1], y.shape[-1])
-
-
-def adapted_linear(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Lora | None) -> Tensor:
-    y: Tensor = _Adapted.apply(x, ANCHOR if lora else None, weight, bias, lora)
-    return y
 
 
 class _Adapted(torch.autograd.Function):
