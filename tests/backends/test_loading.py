@@ -7,9 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tinsmith.backends.torch import TorchBackend, TorchSettings, load_model, load_tokenizer
+from tinsmith.backends.torch.attention import IMPLEMENTATION
 from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.probes import TextProbe
 from tinsmith.core.errors import UserError
-from tinsmith.core.weights import ModelSpec
+from tinsmith.core.weights import BaseModelInfo, ModelSpec
 
 
 def test_the_dtype_suits_the_device_unless_a_flag_says_otherwise(model_folder, device):
@@ -71,6 +74,45 @@ def test_the_general_path_is_taken_only_where_it_is_needed_and_is_named_in_the_l
     fast = family in tiny.FAST_FAMILIES
     assert adopt(tiny.model(family), family).is_packed == fast
     assert ("takes the general path" not in caplog.text) == fast
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [
+        ("gpt_oss", {"num_hidden_layers": 12, "layer_types": None, "num_local_experts": 32, "num_experts_per_tok": 4}),
+        ("qwen3_moe", {"num_hidden_layers": 24, "num_experts": 32, "norm_topk_prob": True}),
+        ("qwen3_5", {"num_hidden_layers": 24, "layer_types": None}),
+    ],
+)
+def test_rounding_in_a_deep_bfloat16_model_is_not_taken_for_a_fault(family, shape, device):
+    model = adopt(tiny.model(family, **shape).to(device, torch.bfloat16), family)
+    assert model.is_packed == (family in tiny.FAST_FAMILIES)
+    assert model.splits_prompts
+
+
+def mix_tokens(model):
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, y: y + 0.5 * torch.cat([y[:, :1], y[:, :-1]], 1))
+
+
+def ignore_positions(model):
+    def counted(_, args, kwargs):
+        return (args[0], torch.arange(args[0].shape[1], device=args[0].device)[None]), {}
+
+    model.model.rotary_emb.register_forward_pre_hook(counted, with_kwargs=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("fault", [mix_tokens, ignore_positions])
+@pytest.mark.parametrize(
+    ("family", "shape"), [("llama", {}), ("qwen3_moe", {"moe_intermediate_size": 96, "norm_topk_prob": True})]
+)
+def test_a_model_that_is_wrong_when_packed_is_caught_in_either_dtype(family, shape, fault, dtype, device):
+    fault(model := tiny.model(family, num_hidden_layers=6, **shape).to(device, dtype))
+    probe = TextProbe(model, tiny.VOCABULARY, tiny.CONTEXT)
+    base = BaseModel(model, BaseModelInfo(family, family, tiny.VOCABULARY, tiny.CONTEXT))
+    model.set_attn_implementation(IMPLEMENTATION)
+    with pytest.raises(UserError, match="on packed sequences differ"):
+        probe.check_fast_path(base)
 
 
 def test_experts_in_mxfp4_are_unpacked_and_other_quantised_models_are_refused(tmp_path):

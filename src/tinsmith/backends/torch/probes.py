@@ -19,12 +19,15 @@ from tinsmith.backends.torch.tree_attention import TreeAttention
 from tinsmith.backends.torch.vision import Vision
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
+from tinsmith.core.training import Array
 from tinsmith.planning.tree import plan_packs
 
-# The error allowed, as a share of the spread of what is compared.
-_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
-_SAME_KERNELS = 1e-3  # in any dtype, when both sides do the same arithmetic
+# Errors are shares of the spread of what is compared.
+_EXACT = 1e-3  # allowed in float32, and in any dtype when both sides do the same arithmetic
+_NOISE_MARGIN = 3  # in bfloat16, the median token is allowed this many times the model's own noise
+_NOISY_BOUNDS = 0.05, 0.5  # but no less and no more than these
 _SHARED = 5  # tokens
+_TWIGS = 11
 
 
 class TextProbe:
@@ -33,14 +36,27 @@ class TextProbe:
     @torch.no_grad()
     def __init__(self, model: Any, vocabulary: int, context_length: int) -> None:
         # Two sequences share a prefix and one stands apart, so any layer that mixes tokens by itself is found out.
-        self._tokens = np.random.default_rng(0).integers(vocabulary, size=(3, min(12, context_length)))
+        rng = np.random.default_rng(0)
+        self._tokens = rng.integers(vocabulary, size=(3, min(12, context_length)))
         self._tokens[1, :_SHARED] = self._tokens[0, :_SHARED]
-        self._expected = model.eval()(torch.tensor(self._tokens, device=model.device), use_cache=False).logits
+        # A median needs a fault to show in most tokens. Packed, a twig's last token is away from its parent and place.
+        self._twigs = np.c_[np.tile(self._tokens[0, :2], (_TWIGS, 1)), rng.integers(vocabulary, size=_TWIGS)]
+
+        def own_logits(tokens: Array) -> Tensor:
+            logits: Tensor = model.eval()(torch.tensor(tokens, device=model.device), use_cache=False).logits
+            return logits
+
+        self._expected, self._at_twigs = own_logits(self._tokens), own_logits(self._twigs)[:, -1]
+        self._noisy_bound: float | None = None
+        if model.dtype != torch.float32:
+            with model.get_input_embeddings().register_forward_hook(lambda _, __, output: _jittered(output)):
+                errors = _token_errors(own_logits(self._tokens), self._expected)
+            self._noisy_bound = float((_NOISE_MARGIN * errors.median()).clamp(*_NOISY_BOUNDS))
 
     @torch.no_grad()
     def check_fast_path(self, base: BaseModel) -> bool:
         """Fills in what the fast path needs to know of `base`, and says whether any layer asked for a window."""
-        (pack,) = plan_packs(list(self._tokens), budget=1024)
+        (pack,) = plan_packs([*self._tokens, *self._twigs], budget=1024)
         tree, shapes, windows = TreeAttention(pack, base.device), {}, set()
 
         def attention(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
@@ -54,8 +70,9 @@ class TextProbe:
             hidden = base.packed_hidden(pack.tokens, pack.positions[None], attention, ())
         if len(shapes) != base.config.num_hidden_layers:
             raise UserError("not all of its layers are plain attention")
-        paths = np.stack(pack.paths)[np.argsort(pack.members)]
-        self._compare(base, hidden[base.tensor(paths.ravel())], self._expected, "on packed sequences")
+        paths = [pack.paths[index] for index in np.argsort(pack.members)]
+        self._compare(base, hidden[base.tensor(np.concatenate(paths[:-_TWIGS]))], self._expected, "on packed sequences")
+        self._compare(base, hidden[[path[-1] for path in paths[-_TWIGS:]]], self._at_twigs, "on packed sequences")
         base.kv_shapes = shapes
         base.mixes_tenants = all(rows.get(layer.name) == len(pack.tokens) for layer in base.linears)
         return any(windows)
@@ -69,16 +86,15 @@ class TextProbe:
             return base.cached_hidden(self._tokens[:rows, start:stop], positions[..., start:stop], (), cache)
 
         with _counting_rows(base) as in_training:
-            self._compare(
-                base, base.batch_hidden(self._tokens, positions, ()), self._expected, "through our output head"
-            )
+            hidden = base.batch_hidden(self._tokens, positions, ())
+        self._compare(base, hidden, self._expected, "through our output head")
         try:
-            first, cache = run(1, 0, 2, None)
-            second, cache = run(1, 2, _SHARED, cache)
-            self._compare(base, torch.cat([first, second]), self._expected[0, :_SHARED], "on a prompt in two parts")
+            cache = run(3, 0, 2, None)[1]
+            hidden = run(3, 2, _SHARED, cache)[0]
+            self._compare(base, hidden, self._expected[:3, 2:_SHARED], "on a prompt in two parts")
         except (UserError, RuntimeError):
             base.splits_prompts = False
-            cache = run(1, 0, _SHARED, None)[1]
+        cache = run(1, 0, _SHARED, None)[1]
         cache.reorder_cache(base.tensor(np.zeros(2, np.int64)))
         steps = []
         with _counting_rows(base) as in_decoding:
@@ -91,7 +107,12 @@ class TextProbe:
         base.targets = [each for each in base.targets if each.name not in skipped or ".experts." in each.name]
 
     def _compare(self, base: BaseModel, hidden: Tensor, expected: Tensor, how: str) -> None:
-        _check_close(base.head.logits(hidden, Routing()), expected.flatten(0, -2), _TOLERANCE[base.dtype], how)
+        """Rounding can flip a router's choice, which moves a few tokens far, and leaves the median where it was."""
+        actual, expected = base.head.logits(hidden, Routing()), expected.flatten(0, -2)
+        if self._noisy_bound is None:
+            _check_close(actual, expected, how)
+        elif not _token_errors(actual, expected).median() <= self._noisy_bound:
+            raise UserError(f"its results {how} differ from its own")
 
 
 @torch.no_grad()
@@ -116,14 +137,28 @@ def check_vision(model: Any, processor: ImageProcessor) -> None:
     if vision.on_grid:
         ours["position_ids"] = torch.tensor(vision.grid_positions([image], tokens.size)[:, None], device=model.device)
     actual = model.get_decoder()(**ours, use_cache=False)
-    _check_close(actual.last_hidden_state, expected.last_hidden_state, _SAME_KERNELS, "on an image")
+    _check_close(actual.last_hidden_state, expected.last_hidden_state, "on an image")
 
 
-def _check_close(actual: Tensor, expected: Tensor, tolerance: float, how: str) -> None:
-    expected = expected.float()
-    spread = (expected - expected.mean(-1, keepdim=True)).norm()
-    if not (actual - expected).norm() <= tolerance * spread:
+def _check_close(actual: Tensor, expected: Tensor, how: str) -> None:
+    if not (actual - expected.float()).norm() <= _EXACT * _spreads(expected).norm():
         raise UserError(f"its results {how} differ from its own")
+
+
+def _token_errors(actual: Tensor, expected: Tensor) -> Tensor:
+    errors: Tensor = (actual.float() - expected).norm(dim=-1) / _spreads(expected)
+    return errors
+
+
+def _spreads(rows: Tensor) -> Tensor:
+    spreads: Tensor = (rows.float() - rows.float().mean(-1, keepdim=True)).norm(dim=-1)
+    return spreads
+
+
+def _jittered(x: Tensor) -> Tensor:
+    """Moves each number by about its last bit, so that everything after it is rounded differently."""
+    noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x.device)
+    return (x * (1 + noise * torch.finfo(x.dtype).eps / 2)).to(x.dtype)
 
 
 @contextlib.contextmanager
