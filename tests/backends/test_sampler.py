@@ -7,6 +7,7 @@ import torch
 from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import random_weights, sample_all
+from tinsmith.backends.torch import caches
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
@@ -90,6 +91,63 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, 
             for sample, same in zip(result.samples, expected.samples, strict=True):
                 np.testing.assert_allclose(sample.logprobs, same.logprobs, rtol=0, atol=1e-5)
     assert cramped.scheduler.preemptions
+
+
+def batch_sizes(model, monkeypatch):
+    """Fills up with the rows of each step on the general path."""
+    sizes, run = [], model.cached_hidden
+    monkeypatch.setattr(model, "cached_hidden", lambda tokens, *rest: sizes.append(len(tokens)) or run(tokens, *rest))
+    return sizes
+
+
+def assert_own_logprobs(plain, asked, results):
+    for each, result in zip(asked, results, strict=True):
+        for sample in result.samples:
+            expected = reference.continuation_logprobs(plain, each.prompt, sample.tokens)
+            np.testing.assert_allclose(sample.logprobs, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    [("qwen3_5", {}), ("gemma2", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]}), ("mamba", {})],
+)
+def test_requests_that_come_and_go_decode_together_on_the_general_path(family, shape, device, monkeypatch):
+    model, rng = adopt(tiny.model(family, **shape).to(device), family), np.random.default_rng(0)
+    running, sizes, outcomes = driving.sampler(model), batch_sizes(model, monkeypatch), {}
+    shapes = [(1, 1, 30), (40, 2, 8), (3, 1, 25), (20, 1, 12), (2, 2, 20)]
+    asked = [request(tiny.tokens(rng, length), count, max_tokens) for length, count, max_tokens in shapes]
+    for ticket, each in enumerate(asked):
+        running.add(ticket, None, each)
+        outcomes |= {**running.step(), **running.step()}
+    while len(outcomes) < len(asked):
+        outcomes |= running.step()
+    assert (max(sizes), len(sizes)) == (7, 5 + 29)
+    assert_own_logprobs(tiny.model(family, **shape).to(device), asked, [outcomes[ticket] for ticket in range(5)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_attends_to_padding_is_sampled_a_prompt_at_a_time(dtype, device, monkeypatch, caplog):
+    plain = tiny.model("qwen3_5").to(device, dtype)
+    plain.model.register_forward_pre_hook(lambda _, args, kw: (args, kw | {"attention_mask": None}), with_kwargs=True)
+    model = adopt(plain, "")
+    sizes, asked = batch_sizes(model, monkeypatch), [request(PROMPT, 2), request(PROMPT[:5], 3)]
+    results = sample_all(driving.sampler(model), *((None, each) for each in asked))
+    assert max(sizes) == 3
+    assert "in a padded batch differ" in caplog.text
+    if dtype == torch.float32:
+        assert_own_logprobs(tiny.model("qwen3_5").to(device), asked, results)
+
+
+def test_a_hybrid_models_memory_is_counted_for_each_token_and_each_lane(device, monkeypatch):
+    model = driving.base("qwen3_5", device)
+    token, lane = 4 * (2 * 2 * 16), 4 * (4 * 8 * 8 + 64 * 4)  # one layer's key and value; the other's two states
+    assert model.token_bytes == token
+    assert lane <= model.lane_bytes <= lane + 64  # a few counters
+    monkeypatch.setattr(caches, "free_memory", lambda _: 1000 * token)
+    assert 290 < driving.sampler(model, kv_cache_tokens=None).capacity < 300
+    sizes = batch_sizes(model, monkeypatch)
+    sample_all(driving.sampler(model, kv_cache_tokens=40), (None, request(PROMPT[:1], 16, 3)))
+    assert max(sizes) == 4
 
 
 def test_the_token_that_stops_a_sample_is_kept(either_path):

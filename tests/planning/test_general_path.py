@@ -22,36 +22,67 @@ def test_batches_hold_every_sequence_once_at_the_start_of_a_row_and_within_the_b
 
 
 def step(scheduler, rng):
-    """Runs a plan on a cache that holds the tokens themselves."""
-    chunks = scheduler.plan()
-    cohort = scheduler.cohort_of(chunks[0].lane)
-    cache = cohort.state or [[] for _ in chunks]
-    cache = [cache[row] for row in cohort.rows_to_take(chunks) or range(len(cache))]
-    cohort.record([[*row, *chunk.tokens] for row, chunk in zip(cache, chunks, strict=True)], chunks)
-    for row, chunk in zip(cohort.state, chunks, strict=True):
+    """Runs a plan on caches that hold the tokens themselves, and uses those caches up."""
+    chunks, rows = scheduler.plan(), []
+    assert len({(chunk.lane.version, len(chunk.tokens)) for chunk in chunks}) == 1
+    for cache, taken in scheduler.sources(chunks):
+        rows += [cache.state[row] for row in taken]
+        cache.state.clear()
+    state = [[*row, *chunk.tokens] for row, chunk in zip(rows or [[]] * len(chunks), chunks, strict=True)]
+    scheduler.record(state, chunks)
+    for row, chunk in zip(state, chunks, strict=True):
         assert chunk.start == len(row) - len(chunk.tokens)
         for lane in chunk.drawing:
-            assert row == lane.tokens().tolist()
+            assert (row, chunk.lane.version) == (lane.tokens().tolist(), lane.version)
             lane.generated.append(int(rng.integers(40)))
             if len(lane.generated) == lane.max_tokens or lane.generated[-1] == lane.owner:
                 scheduler.remove(lane, reusable=True)
+    return chunks
 
 
+@pytest.mark.parametrize("joins", [False, True])
 @pytest.mark.parametrize("seed", range(10))
-def test_each_lane_draws_from_exactly_its_own_tokens_and_the_caches_stay_within_capacity(seed):
-    rng, scheduler, requests = np.random.default_rng(seed), CohortScheduler(150, 12, 16), []
-    while scheduler or len(requests) < 8:
-        if len(requests) < 8 and (not scheduler or rng.random() < 0.1):
-            prompt = rng.integers(40, size=rng.integers(1, 50))
-            requests.append([Lane(0, 0, prompt, 60) for _ in range(rng.integers(1, 15))])
+def test_each_lane_draws_from_exactly_its_own_tokens_and_the_caches_stay_within_capacity(seed, joins):
+    rng, requests = np.random.default_rng(seed), []
+    capacity = 150 * (1 + seed % 3)
+    scheduler = CohortScheduler(capacity, 12, 16, lane_tokens=9, joins=joins)
+    prompts = [rng.integers(40, size=rng.integers(1, 50)) for _ in range(4)]
+    while scheduler or len(requests) < 20:
+        while len(requests) < 20 and (not scheduler or rng.random() < 0.3):
+            prompt, user = prompts[rng.integers(4)], "ab"[rng.integers(2)]
+            requests.append([Lane(0, 0, prompt, 60, user) for _ in range(rng.choice([1, 1, 2, 14]))])
             scheduler.add(requests[-1])
-        if rng.random() < 0.02:
-            scheduler.move(requests[-1], 1)
+        if rng.random() < 0.05:
+            scheduler.move(requests[rng.integers(len(requests))], int(rng.integers(2)))
+        if rng.random() < 0.01:
+            scheduler.undo(scheduler.plan())
         step(scheduler, rng)
-        cohorts = set(scheduler._cohorts.values())
-        assert sum(len(cohort.lanes) * cohort.computed for cohort in cohorts) <= 150
+        held = [cohort for cohort in set(scheduler._cohorts.values()) if cohort.cache]
+        assert sum(len(cohort.lanes) * (cohort.cache.width + 9) for cohort in held) <= capacity
     assert all(lane.generated[-1] == 0 or len(lane.generated) == 60 for lanes in requests for lane in lanes)
     assert scheduler.preemptions
+
+
+def steps_for(scheduler, lanes):
+    for lane in lanes:
+        scheduler.add([lane])
+    rng, steps = np.random.default_rng(0), []
+    while scheduler:
+        steps.append(step(scheduler, rng))
+    return steps
+
+
+def test_requests_of_one_version_decode_together_unless_padding_would_fill_the_cache():
+    lanes = [Lane(None, 0, np.arange(length), 10) for length in [*range(1, 21), 2000]]
+    steps = steps_for(CohortScheduler(10**6, 64, 2000, joins=True), lanes)
+    assert sorted(map(len, steps)) == [1] * (21 + 9) + [20] * 9
+
+
+def test_waiting_requests_share_a_prompt_only_with_their_own_user_and_version_and_if_it_is_not_scored():
+    lanes = [Lane(None, 0, np.arange(5), 1) for _ in range(8)]
+    lanes[1].user, lanes[2].version, lanes[7].score_from = "other", 1, 0
+    steps = steps_for(CohortScheduler(1000, 64, 16), lanes)
+    assert sorted(len(chunk.drawing) for (chunk,) in steps) == [1, 1, 1, 5]
 
 
 def test_a_short_request_overtakes_a_long_one_which_still_ends_under_a_stream_of_them():
@@ -70,10 +101,11 @@ def test_a_short_request_overtakes_a_long_one_which_still_ends_under_a_stream_of
 
 
 @pytest.mark.parametrize("samples", [1, 32])
-def test_a_user_with_one_request_gets_every_other_step(samples):
-    rng, scheduler = np.random.default_rng(0), CohortScheduler(10_000, 64, 16)
-    for _ in range(100):
-        scheduler.add([Lane(None, 0, np.arange(4), 8, "many") for _ in range(samples)])
+@pytest.mark.parametrize("joins", [False, True])
+def test_a_user_with_one_request_gets_every_other_step(samples, joins):
+    rng, scheduler = np.random.default_rng(0), CohortScheduler(10_000, 64, 16, joins=joins)
+    for index in range(100):
+        scheduler.add([Lane(None, 0, np.arange(4) + index, 8, "many") for _ in range(samples)])
     scheduler.add([single := Lane(None, 0, np.arange(4), 20, "one")])
     for _ in range(40):
         step(scheduler, rng)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tinsmith.backends.torch.cache_rows import join
 from tinsmith.backends.torch.cached_attention import CachedAttention
 from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.job import Draft
@@ -30,7 +31,8 @@ class PooledCache:
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
         shapes = model.kv_shapes
         self._model = model
-        self.capacity = _capacity(model, settings, sum(key.numel() + value.numel() for key, value in shapes.values()))
+        numbers = sum(key.numel() + value.numel() for key, value in shapes.values())
+        self.capacity = _capacity(model, settings, numbers * model.dtype.itemsize)
         self.slots = KVCache(self.capacity)
         self.scheduler: Scheduler[Draft] = Scheduler(self.slots, *_step_limits(model, settings))
         self._pool = {layer: (self._allocate(key), self._allocate(value)) for layer, (key, value) in shapes.items()}
@@ -59,24 +61,41 @@ class OwnCache:
         if settings.prefill_tokens and not model.splits_prompts:
             raise UserError(f"prefill_tokens does not apply to {model.info.name}, whose prompts must be run whole")
         self._model = model
-        # No more than a key and a value as wide as the model in each layer.
-        self.capacity = _capacity(model, settings, 2 * model.config.num_hidden_layers * model.head.weight.shape[1])
         max_lanes, prefill_tokens = _step_limits(model, settings)
-        prefill_tokens = prefill_tokens if model.splits_prompts else self.capacity
-        self.scheduler: CohortScheduler[Draft] = CohortScheduler(self.capacity, max_lanes, prefill_tokens)
+        # Where nothing grows, a token of a prompt still needs its hidden state.
+        token_bytes = model.token_bytes or model.head.weight[0].nbytes
+        lane_tokens = -(-model.lane_bytes // token_bytes)
+        self.capacity = _capacity(model, settings, token_bytes, lane_tokens)
+        self.scheduler: CohortScheduler[Draft] = CohortScheduler(
+            self.capacity + lane_tokens,
+            max_lanes,
+            prefill_tokens if model.splits_prompts else self.capacity,
+            lane_tokens=lane_tokens,
+            joins=model.joins_caches,
+        )
 
     def forget(self, version: int) -> None:
         """Nothing outlives its request."""
 
     def forward(self, chunks: Sequence[Chunk[Draft]]) -> Tensor:
-        cohort = self.scheduler.cohort_of(chunks[0].lane)
-        cache: Any = cohort.state
-        if (rows := cohort.rows_to_take(chunks)) is not None:
-            cache.reorder_cache(self._model.tensor(np.array(rows)))
         tokens, images = np.array([chunk.tokens for chunk in chunks]), chunks[0].lane.owner.job.request.images
-        hidden, cache = self._model.cached_hidden(tokens, _positions(chunks[0])[:, None], images, cache)
-        cohort.record(cache, chunks)
+        positions, lengths = np.stack(list(map(_positions, chunks)), 1), [chunk.start for chunk in chunks]
+        hidden, cache = self._model.cached_hidden(tokens, positions, images, self._gathered(chunks), lengths)
+        self.scheduler.record(cache, chunks)
         return hidden
+
+    def _gathered(self, chunks: Sequence[Chunk[Draft]]) -> Any:
+        """The model's cache with a row for each chunk, or None at the start of a prompt."""
+        if not (sources := self.scheduler.sources(chunks)):
+            return None
+        first, taken = sources[0]
+        if len(sources) == 1 and taken == list(range(first.rows)):
+            return first.state
+        rows = [self._model.tensor(np.array(own)) for _, own in sources]
+        if self._model.joins_caches:
+            return join([cache.state for cache, _ in sources], rows, max(chunk.start for chunk in chunks))
+        first.state.reorder_cache(rows[0])
+        return first.state
 
 
 def _positions(chunk: Chunk[Draft]) -> Array:
@@ -88,10 +107,12 @@ def _step_limits(model: BaseModel, settings: TorchSettings) -> tuple[int, int]:
     return settings.max_batch_sequences or _MAX_SEQUENCES[kind], settings.prefill_tokens or _PREFILL_TOKENS[kind]
 
 
-def _capacity(model: BaseModel, settings: TorchSettings, numbers_per_token: int) -> int:
-    fitting = free_memory(model.device) // (numbers_per_token * model.dtype.itemsize)
+def _capacity(model: BaseModel, settings: TorchSettings, token_bytes: int, lane_tokens: int = 0) -> int:
+    """In tokens, beside the fixed state of one lane. That of each further lane counts as `lane_tokens`."""
+    fitting = free_memory(model.device) // token_bytes - lane_tokens
     if settings.kv_cache_tokens is None:
-        return min(int(_CACHE_SHARE * fitting), max(_MAX_CACHE_TOKENS[model.device.type], model.info.context_length))
+        wanted = max(_MAX_CACHE_TOKENS[model.device.type], model.info.context_length)
+        return min(int(_CACHE_SHARE * fitting), wanted + (_step_limits(model, settings)[0] - 1) * lane_tokens)
     if settings.kv_cache_tokens > fitting:
         raise UserError(f"kv_cache_tokens is {settings.kv_cache_tokens}, but the free memory holds only {fitting}")
     return settings.kv_cache_tokens

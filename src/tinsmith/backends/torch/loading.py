@@ -103,6 +103,10 @@ def _choose_path(base: BaseModel, probe: TextProbe) -> None:
             base.decoder.set_attn_implementation(own_attention)
         probe.check_general_path(base)
         logger.warning("%s takes the general path, which is slower and shares no prefixes, because %s.", name, reason)
+        try:
+            probe.check_joining(base)
+        except Exception as error:
+            logger.warning("%s samples one prompt at a time, because its caches cannot be joined: %s.", name, error)
         if "linear_attention" in kinds and base.device.type == "cuda" and not importlib.util.find_spec("fla"):
             logger.warning("Install flash-linear-attention and causal-conv1d to make its linear attention faster.")
         return

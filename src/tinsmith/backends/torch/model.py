@@ -39,10 +39,12 @@ class BaseModel:
         self.eos_tokens = _eos_tokens(model)
         self.config: Any = model.config.get_text_config()
         self.decoder = language_model(model)
-        # The start-up checks fill in these five.
+        # The start-up checks fill in these.
         self.kv_shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}  # one token's key and value in each layer
         self.mixes_tenants = False  # whether one batch can hold rows of several adapters
         self.splits_prompts = True  # whether its cache can take a prompt in parts
+        self.joins_caches = False  # whether sequences of different lengths can decode in one batch
+        self.token_bytes = self.lane_bytes = 0  # of its own cache: for each token, and for each sequence besides
         self.vision: Vision | None = None
         self.why_no_images = "it is a text model"
         self._routing = Routing()
@@ -118,9 +120,17 @@ class BaseModel:
         hidden: Tensor = self.decoder(**self._inputs(tokens, positions, images), use_cache=False).last_hidden_state
         return hidden.flatten(0, 1)
 
-    def cached_hidden(self, tokens: Array, positions: Array, images: Sequence[Image], cache: Any) -> tuple[Tensor, Any]:
-        """Likewise, after what is in the model's own cache, if one is given. Returns the cache too."""
+    def cached_hidden(
+        self, tokens: Array, positions: Array, images: Sequence[Image], cache: Any, lengths: Sequence[int] = ()
+    ) -> tuple[Tensor, Any]:
+        """Likewise, after what is in the model's own cache, if one is given. Returns the cache too.
+
+        `lengths` has the tokens that each row of the cache holds, after its padding.
+        """
         inputs = self._inputs(tokens, positions, images)
+        if self.token_bytes and len(set(lengths)) > 1:  # a cache that does not grow has no padding
+            columns = torch.arange(-max(lengths), tokens.shape[1], device=self.device)
+            inputs["attention_mask"] = (columns >= -self.tensor(np.array(lengths))[:, None]).long()
         if cache is not None:
             inputs[next(name for name in _CACHE_NAMES if name in self._arguments)] = cache
         output = self.decoder(**inputs, use_cache=True)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention import Options
+from tinsmith.backends.torch.cache_rows import cache_bytes, join
 from tinsmith.backends.torch.frozen import Routing
 from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.model import BaseModel
@@ -95,6 +96,9 @@ class TextProbe:
         except (UserError, RuntimeError):
             base.splits_prompts = False
         cache = run(1, 0, _SHARED, None)[1]
+        short, long = cache_bytes(run(1, 0, 2, None)[1]), cache_bytes(cache)
+        base.token_bytes = (long - short) // (_SHARED - 2)
+        base.lane_bytes = max(long - _SHARED * base.token_bytes, 0)
         cache.reorder_cache(base.tensor(np.zeros(2, np.int64)))
         steps = []
         with _counting_rows(base) as in_decoding:
@@ -105,6 +109,32 @@ class TextProbe:
         # Where a model reads a layer's weight and does not call the layer, an adapter would be passed over.
         skipped = {layer.name for layer in base.linears} - (in_training.keys() & in_decoding.keys())
         base.targets = [each for each in base.targets if each.name not in skipped or ".experts." in each.name]
+
+    @torch.no_grad()
+    def check_joining(self, base: BaseModel) -> None:
+        """After `check_general_path`: a long and a short sequence decode together, and then the short one alone."""
+        if "chunked_attention" in (getattr(base.config, "layer_types", None) or ()):
+            raise UserError("it has chunked attention")  # whose use of the cache's length shows only in long sequences
+        tokens, expected = self._tokens[[0, 2]], self._expected[[0, 2]]
+        positions, starts, steps = np.arange(tokens.shape[1])[None, None], np.array([tokens.shape[1] - 5, 1]), 5
+
+        def decode(rows: list[int], start: int, cache: Any) -> Any:
+            found = []
+            for step in range(start, start + steps):
+                at = starts[rows] + step
+                hidden, cache = base.cached_hidden(tokens[rows, at][:, None], at[None, :, None], (), cache, at.tolist())
+                found.append(hidden)
+            for row, hidden in zip(rows, torch.stack(found, 1), strict=True):
+                self._compare(base, hidden, expected[row, starts[row] + start :][:steps], "in a padded batch")
+            return cache
+
+        caches = [
+            base.cached_hidden(tokens[[row], :n], positions[..., :n], (), None)[1] for row, n in enumerate(starts)
+        ]
+        first, second = base.tensor(np.array([[0], [1]]))
+        cache = decode([0, 1], 0, join(caches, [first, first], int(starts[0])))
+        decode([1], steps, join([cache], [second], 1 + steps))
+        base.joins_caches = True
 
     def _compare(self, base: BaseModel, hidden: Tensor, expected: Tensor, how: str) -> None:
         """Rounding can flip a router's choice, which moves a few tokens far, and leaves the median where it was."""
