@@ -12,6 +12,7 @@ os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test
 
 if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true":
     collect_ignore = [
+        "access",
         "server",
         "store",
         "engine",

@@ -11,6 +11,8 @@ import tinsmith
 from tinsmith import cli
 from tinsmith.backends.torch import TorchSettings
 from tinsmith.cli.app import app
+from tinsmith.core.limits import Limits
+from tinsmith.server.access import Access
 from tinsmith.server.app import create_app
 
 MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
@@ -28,9 +30,20 @@ def test_public_names_flags_and_settings():
         "serve": MODEL_FLAGS
         | {"--port", "--host", "--data-dir", "--language-model-only", "--chat-template"}
         | {"--session-retention-sec", "--snapshot-interval-sec"}
+        | {"--public-url", "--limit"}
         | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
+        "keys": set(),
+    }
+    assert {name: {each.opts[0] for each in command.params} for name, command in commands["keys"].commands.items()} == {
+        "create": {"user", "--data-dir"},
+        "list": {"--data-dir"},
+        "revoke": {"key_id", "--data-dir"},
+    }
+    assert set(vars(Limits())) == {
+        *("pass_bytes", "prompt_bytes", "upload_bytes", "request_tokens", "samples", "rank", "image_pixels"),
+        *("queued_requests", "queued_samples", "queued_bytes"),
     }
     assert set(vars(TorchSettings())) == {
         *("micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_batch_sequences", "prefill_tokens")
@@ -41,7 +54,9 @@ def test_public_routes():
     class NoSessions:
         engines = store = None
 
-    assert {path.removeprefix("/api/v1/") for path in create_app(NoSessions(), None).openapi()["paths"]} == {
+    served = create_app(NoSessions(), None, Access(None, None))
+    assert {path.removeprefix("/api/v1/") for path in served.openapi()["paths"]} == {
+        "/metrics",
         *("healthz", "client/config", "client/dynamic_config", "telemetry", "get_server_capabilities"),
         *("create_session", "session_heartbeat", "sessions/{session_id}/finish", "retrieve_future", "cancel_future"),
         *("create_model", "get_info", "forward_backward", "optim_step"),
@@ -86,6 +101,12 @@ def run(monkeypatch, model_folder, tmp_path):
     ("flags", "message"),
     [
         (["--host", "0.0.0.0"], "not a loopback address"),
+        (["--host", "lab.example"], "localhost or an IP address"),
+        (["--public-url", "https://lab.example"], "tinsmith keys create"),
+        (["--public-url", "lab.example"], "must be like https://HOST"),
+        (["--limit", "ranks=8"], "Did you mean 'rank'"),
+        (["--limit", "rank=2000"], "at most 1024"),
+        (["--limit", "queued_bytes=1GB"], "positive whole number"),
         (["--backend-config", "{"], "not JSON"),
         (["--backend-config", "[]"], "must be a JSON object"),
         (["--backend-config", '{"micro_batch_token": 8}'], "Did you mean 'micro_batch_tokens'"),

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.weights import ModelState, canonical_name
+from tinsmith.engine.ids import session_of
 from tinsmith.engine.model_queue import Parking
 from tinsmith.engine.service import Engine
 from tinsmith.engine.sessions import Sessions
@@ -18,6 +20,7 @@ from tinsmith.engine.snapshots import Snapshots
 from tinsmith.store import Store
 from tinsmith.store.files import check_destination, write_checkpoint
 from tinsmith.store.journal import JournalFolder
+from tinsmith.store.keys import Keys, signing_secret
 from tinsmith.train.demo import Observer, run_demo
 
 _PARK_AFTER_SECONDS = 600
@@ -49,6 +52,8 @@ class ServerOptions:
     cleanup_interval: float | None = _SWEEP_SECONDS
     session_retention: float | None = None
     snapshot_interval: float = 45
+    limits: Limits = field(default_factory=Limits)
+    public_url: str | None = None
 
 
 @contextlib.contextmanager
@@ -68,13 +73,20 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
         yield engine, tokenizer
 
 
-def serve(models: Sequence[ModelOptions], options: ServerOptions, ready: Callable[[str, list[str]], None]) -> None:
-    """Calls `ready` with the base URL and the models' names, and runs until SIGINT or SIGTERM."""
+def serve(
+    models: Sequence[ModelOptions], options: ServerOptions, ready: Callable[[str, list[str], bool], None]
+) -> None:
+    """Calls `ready` with the base URL, the models' names and whether there are keys. Runs until SIGINT or SIGTERM."""
     from tinsmith.server import listener
+    from tinsmith.server.access import Access
+    from tinsmith.server.signing import Signer
 
     names = [canonical_name(model.base_model) for model in models]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"--base-model names {repeated[0]} more than once")
+    keys = Keys(options.data_dir)
+    address = listener.address_of(options.host, keyed=keys.required)
+    public_url = None if options.public_url is None else listener.public_url(options.public_url, keyed=keys.required)
 
     async def run(sessions: Sessions) -> None:
         timeout = None if options.cleanup_interval is None else options.session_timeout
@@ -83,18 +95,21 @@ def serve(models: Sequence[ModelOptions], options: ServerOptions, ready: Callabl
         def begin(url: str) -> None:
             work = sessions.keep_house(options.cleanup_interval or _SWEEP_SECONDS, timeout, options.session_retention)
             housekeeping.append(asyncio.create_task(work))
-            ready(url, [engine.info.name for engine in sessions.engines])
+            ready(public_url or url, [engine.info.name for engine in sessions.engines], keys.required)
 
-        await listener.serve(sessions, socket, begin)
+        await listener.serve(sessions, access, socket, begin)
 
     with contextlib.ExitStack() as stack:
-        socket = stack.enter_context(listener.bind(options.host, options.port))
+        socket = stack.enter_context(listener.bind(address, options.port))
         store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database_url=options.database_url)
         stack.callback(store.close)
+        access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
         stack.callback(journal.ledger.close)
         parking = Parking(store.scratch, _PARK_AFTER_SECONDS)
         engines = [stack.enter_context(open_engine(model, parking))[0] for model in models]
+        for engine in engines:
+            engine.user_of = lambda model_id: store.records.unfinished.get(session_of(model_id), "")
         spare_disk = shutil.disk_usage(options.data_dir).free // 2
         disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, spare_disk), _SNAPSHOT_MEMORY_BYTES)
         snapshots = Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes)

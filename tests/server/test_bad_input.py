@@ -73,7 +73,7 @@ def test_bad_optimizer_settings_keep_the_pending_gradient(trainer):
     ("options", "message"),
     [
         ({"rank": -1}, "rank must be between"),
-        ({"rank": 10**9}, "rank must be between"),
+        ({"rank": 10**9}, "limit on rank is 1024"),
         ({"rank": 0, "train_mlp": False}, "rank 0 trains every weight"),
         ({"base_model": "other/model"}, "'other/model' is not served"),
         ({"optimizer": tinker.types.DimuonOptimizerConfig()}, "'dimuon' is not offered"),
@@ -122,5 +122,5 @@ def test_weights_that_are_not_here(service):
         service.create_sampling_client(base_model="other/model").result()
     with pytest.raises(tinker.NotFoundError, match="does not exist"):
         service.create_sampling_client(model_path="tinker://run/sampler_weights/missing").result()
-    with refused("does not exist"):
+    with pytest.raises(tinker.NotFoundError, match="does not exist"):
         service.create_training_client_from_state("tinker://run/weights/missing").result()

@@ -6,19 +6,23 @@ from types import SimpleNamespace
 import openai
 import pytest
 import uvicorn
-from fastapi import FastAPI
 
 from tinsmith.backends.torch import load_tokenizer
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import DrawnToken
 from tinsmith.core.weights import BaseModelInfo
 from tinsmith.server import listener
-from tinsmith.server.openai import mount_openai
+from tinsmith.server.access import Access
+from tinsmith.server.app import create_app
+from tinsmith.server.signing import Signer
+from tinsmith.store.keys import Keys
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls `completions`
 
 
 class Stalling:
+    store = None
+
     def __init__(self, model_folder):
         self.tokenizer = load_tokenizer(str(model_folder))
         self.info = BaseModelInfo("tiny", "llama", 300, 512)
@@ -35,12 +39,12 @@ class Stalling:
 
 
 @pytest.fixture
-def run(model_folder):
+def run(model_folder, tmp_path):
     async def serving(test):
-        app, sessions = FastAPI(), Stalling(model_folder)
-        mount_openai(app, sessions)
+        sessions = Stalling(model_folder)
+        app = create_app(sessions, None, Access(Keys(tmp_path), Signer(b"secret")))
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0))
-        with listener.bind("127.0.0.1", 0) as socket:
+        with listener.bind(listener.address_of("localhost", keyed=False), 0) as socket:
             socket.listen()
             url, served = f"http://127.0.0.1:{socket.getsockname()[1]}/v1", asyncio.create_task(server.serve([socket]))
             async with openai.AsyncOpenAI(base_url=url, api_key="tml-test") as client, asyncio.timeout(60):

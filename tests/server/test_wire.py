@@ -1,6 +1,7 @@
 """What the SDK does only on a bad day: repeats, lost futures and broken bodies."""
 
 import asyncio
+import json
 
 import numpy as np
 import pytest
@@ -91,14 +92,23 @@ def test_a_broken_tensor_is_a_user_error(http, trainer, weights, message):
     ("route", "arguments", "status", "message"),
     [
         ("forward_backward", {"content": b"\xff\xff"}, 400, "not a protobuf"),
-        ("optim_step", {"json": {"model_id": "m"}}, 400, "adam_params"),
-        ("save_weights", {"json": {"model_id": "m", "compress": True}}, 400, "compress: this option is not offered"),
-        ("retrieve_future", {"json": {"request_id": "never"}}, 410, "not known"),
+        ("optim_step", {"json": {"model_id": "SESSION:train:0"}}, 400, "adam_params"),
+        (
+            "save_weights",
+            {"json": {"model_id": "SESSION:train:0", "compress": True}},
+            400,
+            "compress: this option is not offered",
+        ),
+        ("retrieve_future", {"json": {"request_id": "SESSION:sample:0:0"}}, 410, "not known"),
+        ("retrieve_future", {"json": {"request_id": "never"}}, 404, "does not exist"),
         ("create_custom_loss", {"json": {}}, 404, "not offered"),
         ("create_session", {"json": {}, "headers": {"X-API-Key": "wrong"}}, 401, "tml-"),
     ],
 )
 def test_a_refusal_has_a_status_that_the_sdk_does_not_repeat(http, route, arguments, status, message):
+    if "json" in arguments:
+        session = http.post("create_session", json={}).json()["session_id"]
+        arguments = arguments | {"json": json.loads(json.dumps(arguments["json"]).replace("SESSION", session))}
     response = http.post(route, **arguments)
     assert (response.status_code, message in response.json()["detail"]) == (status, True)
 

@@ -1,12 +1,12 @@
 """Assembles the commands, and turns a user's error into a message and an exit status."""
 
-import logging
 import sys
 from typing import Annotated
 
 import typer
 
 from tinsmith import __version__
+from tinsmith.cli import keys, log
 from tinsmith.cli.commands import demo, serve
 from tinsmith.cli.export import export
 from tinsmith.core.errors import UserError
@@ -15,6 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(serve)
 app.command()(demo)
 app.command()(export)
+app.add_typer(keys.app, name="keys")
 
 
 def _print_version(asked: bool) -> None:
@@ -31,8 +32,7 @@ def root(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("tinsmith").setLevel(logging.INFO)
+    log.configure()
     try:
         app(prog_name="tinsmith")
     except UserError as error:

@@ -5,10 +5,10 @@ import math
 from pathlib import Path
 from typing import Annotated
 
-import platformdirs
 import typer
 
-from tinsmith.cli import flags
+from tinsmith.cli import flags, log
+from tinsmith.cli.keys import data_folder
 
 BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
@@ -20,7 +20,13 @@ InferenceFlag = Annotated[str | None, typer.Option(hidden=True, callback=flags.r
 def serve(
     base_model: Annotated[list[str], typer.Option(help="A Hugging Face model name, or a folder. May be repeated.")],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
-    host: Annotated[str, typer.Option(help="A loopback address.")] = "127.0.0.1",
+    host: Annotated[str, typer.Option(help="An IP address. Any but loopback needs keys.")] = "127.0.0.1",
+    public_url: Annotated[
+        str | None, typer.Option(help="Where clients reach the server, if through a reverse proxy.", metavar="URL")
+    ] = None,
+    limit: Annotated[
+        list[str] | None, typer.Option(help="Changes a limit, such as rank=64. May be repeated.", metavar="NAME=N")
+    ] = None,
     data_dir: Annotated[
         Path | None, typer.Option(help="Holds the database and checkpoints.", show_default="your user data folder")
     ] = None,
@@ -67,12 +73,17 @@ def serve(
 ) -> None:
     """Serve the Tinker API."""
     from tinsmith import launch
+    from tinsmith.core.limits import Limits
 
-    folder = (data_dir or platformdirs.user_data_path("tinsmith")).expanduser().absolute()
+    folder = data_folder(data_dir)
+    log.label(str(folder), "data-dir")
+    if checkpoints_base:
+        log.label(checkpoints_base.removeprefix("file://"), "checkpoints-base")
 
-    def ready(url: str, models: list[str]) -> None:
+    def ready(url: str, models: list[str], keyed: bool) -> None:
+        key = "YOUR_KEY" if keyed else "tml-local"
         print(f"Serving {' and '.join(models)}, with its data in {folder}. In the client's shell:\n")
-        print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY=tml-local\n", flush=True)
+        print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n", flush=True)
 
     config = flags.json_object(backend_config)
     template = flags.chat_template(chat_template) if chat_template else None
@@ -87,6 +98,8 @@ def serve(
         flags.seconds("--session-cleanup-interval-sec", session_cleanup_interval_sec),
         flags.seconds("--session-retention-sec", session_retention_sec),
         flags.seconds("--snapshot-interval-sec", snapshot_interval_sec) or math.inf,
+        Limits.parse(limit or ()),
+        public_url,
     )
     launch.serve(models, options, ready)
 

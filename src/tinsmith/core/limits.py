@@ -1,6 +1,12 @@
 """Bounds on a request. Each is set above real use, to turn an absurd value into a quick error."""
 
+import dataclasses
+import re
+from collections.abc import Iterable
+
 import numpy as np
+
+from tinsmith.core.errors import UserError, refuse_unknown
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -19,3 +25,40 @@ MAX_ARRAY_ENTRIES = 2**24
 MAX_REQUEST_ENTRIES = 2**26
 
 MAX_REPLY_TOP_LOGPROBS = 2**26
+
+
+_CEILINGS = {"samples": MAX_SAMPLES, "rank": MAX_RANK, "image_pixels": MAX_IMAGE_PIXELS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The bounds that a server's operator can set. Those on what is queued are for each user."""
+
+    pass_bytes: int = 2**29
+    prompt_bytes: int = 2**26
+    upload_bytes: int = 2**34
+    request_tokens: int = 2**26
+    samples: int = MAX_SAMPLES
+    rank: int = MAX_RANK
+    image_pixels: int = MAX_IMAGE_PIXELS
+    queued_requests: int = 4096
+    queued_samples: int = 8192
+    queued_bytes: int = 2**31
+
+    @classmethod
+    def parse(cls, settings: Iterable[str]) -> "Limits":
+        """Each setting is NAME=NUMBER."""
+        values = {}
+        for setting in settings:
+            name, _, text = setting.partition("=")
+            refuse_unknown("--limit", [name], [field.name for field in dataclasses.fields(cls)])
+            ceiling = _CEILINGS.get(name, 2**63 - 1)
+            if not (re.fullmatch(r"[0-9]{1,19}", text) and 0 < int(text) <= ceiling):
+                most = f" of at most {ceiling}" if name in _CEILINGS else ""
+                raise UserError(f"--limit {name} must be a positive whole number{most}, as in {name}=64, not {text!r}")
+            values[name] = int(text)
+        return cls(**values)
+
+    def check(self, name: str, what: str, value: int) -> None:
+        if value > (most := getattr(self, name)):
+            raise UserError(f"{what} is {value}, but this server's limit on {name} is {most}")

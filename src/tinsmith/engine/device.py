@@ -141,9 +141,6 @@ class Share:
     device: Device
     user: str
 
-    def run(self, job: Generator[None, None, T]) -> asyncio.Future[T]:
-        return self.device.run(job, self.user)
-
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
         return self.device.call(function, self.user)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tinsmith.core.errors import NotFoundError, OutOfRoomError
 from tinsmith.core.protocols import Backend
 from tinsmith.core.weights import ModelSpec, ModelState
-from tinsmith.engine.device import Device
+from tinsmith.engine.device import Share
 
 if TYPE_CHECKING:  # the engine also runs where the store's libraries are not installed
     from tinsmith.store.scratch import Scratch
@@ -34,7 +34,7 @@ class Parking:
 
 class ModelQueue:
     def __init__(
-        self, model_id: str, spec: ModelSpec, backend: Backend, device: Device, parking: Parking | None
+        self, model_id: str, spec: ModelSpec, backend: Backend, device: Share, parking: Parking | None
     ) -> None:
         self.spec = spec
         self.failed_passes = 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
@@ -13,7 +14,7 @@ from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
-from tinsmith.engine.device import Device
+from tinsmith.engine.device import Device, Share
 from tinsmith.engine.model_queue import ModelQueue, Parking, spawn
 from tinsmith.losses import resolve_loss
 
@@ -30,6 +31,8 @@ class Engine:
         self, backend: Backend, sampler: Sampler, parking: Parking | None = None, tokenizer: Tokenizer | None = None
     ) -> None:
         self.tokenizer = tokenizer
+        self.user_of: Callable[[str], str] = lambda model_id: ""  # users have equal shares of the device
+        self.tokens = dict.fromkeys(("trained", "scored", "prompt", "sampled"), 0)  # of requests that have succeeded
         self._backend = backend
         self._sampler = sampler
         self._device = Device(sampler)
@@ -94,7 +97,7 @@ class Engine:
     def run_pass(
         self, model_id: str, data: Iterable[Datum], loss: LossSpec, *, backward: bool
     ) -> Awaitable[PassResult]:
-        model = self._model(model_id)
+        model, user = self._model(model_id), self.user_of(model_id)
         checked = spawn(asyncio.to_thread(self._checked_data, data, loss, model.spec))
 
         async def work() -> PassResult:
@@ -102,10 +105,12 @@ class Engine:
                 valid = await checked
                 async with model.resident():
                     job = self._backend.run_pass(model_id, valid, loss, backward=backward, pause=self._device.pause)
-                    return await self._device.run(job)
+                    result = await self._device.run(job, user)
             except Exception:
                 model.failed_passes += backward
                 raise
+            self.tokens["trained" if backward else "scored"] += sum(len(datum.tokens) for datum in valid)
+            return result
 
         async def reply(queued: Awaitable[PassResult]) -> PassResult:
             await asyncio.shield(checked)
@@ -152,10 +157,15 @@ class Engine:
         def check() -> SampleRequest:
             return validation.checked_sample(request, self._backend, self._sampler.capacity)
 
-        async def after_decoding() -> SampleResult:
-            return await self._device.sample(policy, await asyncio.to_thread(check), watch)
+        def start(valid: SampleRequest) -> asyncio.Future[SampleResult]:
+            future = self._device.sample(policy, valid, watch)
+            future.add_done_callback(functools.partial(self._count_sampled, len(valid.prompt)))
+            return future
 
-        return spawn(after_decoding()) if request.images else self._device.sample(policy, check(), watch)
+        async def after_decoding() -> SampleResult:
+            return await start(await asyncio.to_thread(check))
+
+        return spawn(after_decoding()) if request.images else start(check())
 
     def close(self) -> None:
         self._device.close()
@@ -166,7 +176,8 @@ class Engine:
         validation.check_spec(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
-        model = self._models[model_id] = ModelQueue(model_id, spec, self._backend, self._device, self._parking)
+        share = Share(self._device, self.user_of(model_id))
+        model = self._models[model_id] = ModelQueue(model_id, spec, self._backend, share, self._parking)
 
         async def work() -> None:
             try:
@@ -184,6 +195,11 @@ class Engine:
                 "Create a training client from its last saved state."
             )
         return self._models[model_id]
+
+    def _count_sampled(self, prompt_tokens: int, done: asyncio.Future[SampleResult]) -> None:
+        if not (done.cancelled() or done.exception()):
+            self.tokens["prompt"] += prompt_tokens
+            self.tokens["sampled"] += sum(len(sample.tokens) for sample in done.result().samples)
 
     def _checked_data(self, data: Iterable[Datum], asked: LossSpec, spec: ModelSpec) -> list[Datum]:
         loss = resolve_loss(asked)

@@ -90,8 +90,8 @@ class Sessions:
     def is_active(self, session_id: str) -> bool:
         return session_id in self and not self._sessions[session_id].parked
 
-    async def open(self, session_id: str, details: Mapping[str, Any]) -> None:
-        await self.store.records.open_session(session_id, details)
+    async def open(self, session_id: str, details: Mapping[str, Any], owner: str) -> None:
+        await self.store.records.open_session(session_id, details, owner)
         await self.journal.open(session_id)
         self._sessions.setdefault(session_id, _Session())
 

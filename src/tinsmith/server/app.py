@@ -11,34 +11,48 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.sessions import Sessions
+from tinsmith.server.access import Access
 from tinsmith.server.checkpoint_routes import checkpoint_routes
 from tinsmith.server.futures import Futures, report_fault
-from tinsmith.server.identity import check_key, identity_routes
+from tinsmith.server.gate import Gate
+from tinsmith.server.identity import identity_routes
+from tinsmith.server.intake import Backlogs, Intake
 from tinsmith.server.listing_routes import listing_routes
+from tinsmith.server.metrics import Measuring, Metrics, route_of
 from tinsmith.server.openai import mount_openai
+from tinsmith.server.ownership import Ownership
+from tinsmith.server.refusals import TINKER_PREFIX, Refusal
 from tinsmith.server.sampling_routes import sampling_routes
 from tinsmith.server.session_routes import session_routes
 from tinsmith.server.training_routes import training_routes
 from tinsmith.server.transfer_routes import transfer_routes
 
-_PREFIX = "/api/v1"
 
+def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
+    app = FastAPI(title="Tinsmith", openapi_url=None, redirect_slashes=False)
+    backlogs = Backlogs(access.limits)
+    metrics = Metrics(sessions, backlogs)
+    transfers, links = transfer_routes(sessions, access)
+    for router in [
+        *(routes(sessions, futures, access) for routes in (session_routes, training_routes, sampling_routes)),
+        identity_routes(access),
+        checkpoint_routes(sessions, access.signer),
+        listing_routes(sessions),
+        transfers,
+    ]:
+        app.include_router(router, prefix=TINKER_PREFIX, dependencies=[Depends(Ownership(sessions.store, access))])
+    app.include_router(links, prefix=TINKER_PREFIX)
+    app.include_router(metrics.routes())
+    mount_openai(app, sessions, access.limits)
 
-def create_app(sessions: Sessions, futures: Futures) -> FastAPI:
-    app = FastAPI(title="Tinsmith", openapi_url=None)
-    routers = [routes(sessions, futures) for routes in (session_routes, training_routes, sampling_routes)]
-    transfers, links = transfer_routes(sessions)
-    for router in [*routers, identity_routes(), checkpoint_routes(sessions), listing_routes(sessions), transfers]:
-        app.include_router(router, prefix=_PREFIX, dependencies=[Depends(check_key)])
-    app.include_router(links, prefix=_PREFIX)
-    mount_openai(app, sessions)
-
-    @app.get(f"{_PREFIX}/healthz")
+    @app.get(f"{TINKER_PREFIX}/healthz")
     async def healthz() -> Any:
         return {"status": "ok"}
 
     @app.exception_handler(UserError)
     async def user_error(request: Request, error: UserError) -> JSONResponse:
+        if isinstance(error, Refusal):
+            return error.response(request.scope["path"])
         return _error(404 if isinstance(error, NotFoundError) else 400, str(error))
 
     @app.exception_handler(RequestValidationError)
@@ -53,7 +67,11 @@ def create_app(sessions: Sessions, futures: Futures) -> FastAPI:
             return _error(404, f"{request.method} {request.url.path} is not offered by this server")
         return _error(error.status_code, error.detail)
 
+    # A request passes through these from the last to the first.
+    app.add_middleware(Intake, limits=access.limits, backlogs=backlogs)
+    app.add_middleware(Gate, access=access)
     app.add_middleware(_Faults)
+    app.add_middleware(Measuring, metrics=metrics)
     return app
 
 
@@ -68,8 +86,10 @@ class _Faults:
             await self._app(scope, receive, send)
         except ClientDisconnect:
             pass
+        except Refusal as refusal:
+            await refusal.response(scope["path"])(scope, receive, send)
         except Exception as error:
-            response = _error(424, report_fault(scope["path"], error))
+            response = _error(424, report_fault(route_of(scope), error))  # the path of a link would be a key to it
             await response(scope, receive, send)
 
 

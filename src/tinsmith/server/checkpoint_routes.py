@@ -1,6 +1,5 @@
 """The routes that look after a saved checkpoint."""
 
-import uuid
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Request
@@ -10,7 +9,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server.descriptions import describe_rank
-from tinsmith.store.records import LOCAL_USER
+from tinsmith.server.identity import Calling
+from tinsmith.server.signing import Signer
 
 ONE = "/training_runs/{run}/checkpoints/{kind}/{name}"
 
@@ -24,7 +24,7 @@ async def _path(run: str, kind: str, name: str, request: Request) -> CheckpointP
 PathInUrl = Annotated[CheckpointPath, Depends(_path)]
 
 
-def checkpoint_routes(sessions: Sessions) -> APIRouter:
+def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
     router = APIRouter()
 
     @router.post("/weights_info")
@@ -35,9 +35,11 @@ def checkpoint_routes(sessions: Sessions) -> APIRouter:
         return {"base_model": checkpoint.base_model, **describe_rank(spec), **targets}
 
     @router.post("/copy_weights")
-    async def copy_weights(body: schemas.CopyWeights, x_idempotency_key: Annotated[str, Header()] = "") -> Any:
-        source, key = CheckpointPath.parse(body.source_path), x_idempotency_key or uuid.uuid4().hex
-        copy = await sessions.checkpoints.copy(source, body.destination_project_id, body.ttl_seconds, key, LOCAL_USER)
+    async def copy_weights(
+        body: schemas.CopyWeights, caller: Calling, x_idempotency_key: Annotated[str, Header()] = ""
+    ) -> Any:
+        source, key = CheckpointPath.parse(body.source_path), signer.id_for(caller.user, x_idempotency_key)
+        copy = await sessions.checkpoints.copy(source, body.destination_project_id, body.ttl_seconds, key, caller.user)
         return {"tinker_path": str(copy)}
 
     @router.delete(ONE)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tinsmith.core.checkpoints import CheckpointKind
 from tinsmith.core.weights import ModelSpec
-from tinsmith.server.identity import USER
+from tinsmith.server.identity import urn
 from tinsmith.store import Checkpoint
 from tinsmith.store.records import Run, SessionRecord
 
@@ -50,7 +50,7 @@ def describe_run(run: Run, last_state: Checkpoint | None, last_for_sampler: Chec
     return {
         "training_run_id": run.id,
         "base_model": run.base_model,
-        "model_owner": USER,
+        "model_owner": urn(run.owner),
         **describe_rank(run.spec),
         "last_request_time": moment(run.last_request_at),
         "last_checkpoint": last_state and describe_checkpoint(last_state),
@@ -67,7 +67,7 @@ def describe_session(session: SessionRecord, checkpoints: list[Checkpoint], *, a
     return {
         "session_id": session.id,
         "created_at": moment(session.created_at),
-        "owner": USER,
+        "owner": urn(session.owner),
         "project_id": session.project,
         "status": status,
         "checkpoints_count": len(checkpoints),

@@ -53,10 +53,11 @@ class Futures:
             raise HTTPException(503, "the server is stopping")  # which the SDK tries again, for five minutes
         return True
 
-    def add(self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind) -> None:
+    def add(self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind) -> asyncio.Future[Reply]:
         request_id, task = ticket.request_id, asyncio.ensure_future(reply)
         task.add_done_callback(lambda _: self._expire(request_id, _KEEP_UNREAD_SECONDS))
         self._entries[request_id] = _Entry(task, ticket, kind)
+        return task
 
     def take_up(self, recovered: Recovered) -> None:
         """Carries on from the process before this one."""

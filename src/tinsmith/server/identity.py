@@ -1,47 +1,44 @@
-"""Who a client is. The server listens on loopback and has one user, whom any `tml-` key stands for."""
+"""The routes that tell a client who it is, and how other routes learn that."""
 
-import base64
-import json
-import time
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, HTTPException
+from fastapi import APIRouter, Depends, Request
 
-USER = "tml:user:local"
+from tinsmith.server.access import Access, Caller
+
 _ORGANIZATION = "local"
-_EMAIL = "local@localhost"
 _TOKEN_SECONDS = 24 * 3600
 
 
-def _encoded(part: dict[str, object]) -> str:
-    return base64.urlsafe_b64encode(json.dumps(part).encode()).decode().rstrip("=")
+def urn(user: str) -> str:
+    return f"tml:user:{user}"
 
 
-# A token is not signed, because it grants nothing that a made-up key does not. So it also outlives a restart.
-_TOKEN_PREFIX = _encoded({"alg": "none", "typ": "JWT"}) + "."
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller  # from the gate
+    return caller
 
 
-def accepts(credential: str) -> bool:
-    return credential.startswith(("tml-", _TOKEN_PREFIX))
+Calling = Annotated[Caller, Depends(_caller)]
 
 
-async def check_key(x_api_key: Annotated[str, Header()] = "") -> None:
-    if not accepts(x_api_key):
-        raise HTTPException(401, "set TINKER_API_KEY to any value that starts with tml-")
-
-
-def identity_routes() -> APIRouter:
+def identity_routes(access: Access) -> APIRouter:
     router = APIRouter()
 
     @router.post("/auth/token")
-    async def token() -> Any:
-        now = int(time.time())
-        claims = {"sub": USER, "org_id": _ORGANIZATION, "email": _EMAIL, "iat": now, "exp": now + _TOKEN_SECONDS}
-        return {"jwt": f"{_TOKEN_PREFIX}{_encoded(claims)}."}
+    async def token(caller: Calling) -> Any:
+        claims = {"sub": urn(caller.user), "org_id": _ORGANIZATION, "email": _email(caller)}
+        return {"jwt": access.grant("token", caller, _TOKEN_SECONDS, **claims)}
 
     @router.get("/auth/apikey/me")
-    async def describe_key() -> Any:
-        details = {"org_details": {"name": _ORGANIZATION}, "user_details": {"email": _EMAIL}}
-        return {"key_id": 0, "name": "local", "note": "Any key that starts with tml- is accepted.", "details": details}
+    async def describe_key(caller: Calling) -> Any:
+        details = {"org_details": {"name": _ORGANIZATION}, "user_details": {"email": _email(caller)}}
+        note = "" if caller.key_id else "Any key that starts with tml- is accepted."
+        return {"key_id": caller.key_id, "name": caller.user, "note": note, "details": details}
 
     return router
+
+
+def _email(caller: Caller) -> str:
+    """The SDK needs one to show."""
+    return f"{caller.user}@localhost"

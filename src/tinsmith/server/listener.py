@@ -5,49 +5,65 @@ import contextlib
 import functools
 import ipaddress
 import logging
+import re
 import resource
 import signal
 import socket
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import uvicorn
 
 from tinsmith.core.errors import UserError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import commands
+from tinsmith.server.access import Access
 from tinsmith.server.app import create_app
 from tinsmith.server.futures import Futures
 
 logger = logging.getLogger(__name__)
 
+Address: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_NEEDS_KEYS = "and this server has no keys to keep others out. Make one with `tinsmith keys create USER`"
 _DRAIN_SECONDS = 20  # supervisors commonly allow 30 before they kill
 _BACKLOG = 4096
 _MAX_DESCRIPTORS = (65536, 10240)  # the second is the most that macOS allows
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Claims the port, so that a clash shows before the model loads. Connections are refused until `serve`."""
+def address_of(host: str, *, keyed: bool) -> Address:
     try:
         address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
     except ValueError:
-        address = None
-    if address is None or not address.is_loopback:
-        raise UserError(
-            f"--host {host} is not a loopback address, and this server has no keys to keep others out. "
-            "From another machine, use an SSH tunnel."
-        )
+        raise UserError(f"--host must be localhost or an IP address, such as 0.0.0.0, not {host!r}") from None
+    if not (keyed or address.is_loopback):
+        raise UserError(f"--host {host} is not a loopback address, {_NEEDS_KEYS}, or use an SSH tunnel")
+    return address
+
+
+def public_url(text: str, *, keyed: bool) -> str:
+    """It is not quoted in an error, because a wrong one may hold a password."""
+    if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", text):
+        raise UserError("--public-url must be like https://HOST, with a port and a path if it needs them")
+    if not keyed:
+        raise UserError(f"--public-url is for a server that others can reach, {_NEEDS_KEYS}")
+    return text.rstrip("/")
+
+
+def bind(address: Address, port: int) -> socket.socket:
+    """Claims the port, so that a clash shows before the model loads. Connections are refused until `serve`."""
     listener = socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((str(address), port))
     except OSError as error:
         listener.close()
-        raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+        raise UserError(f"cannot listen on {address} port {port}: {error.strerror}") from error
     return listener
 
 
-async def serve(sessions: Sessions, listener: socket.socket, ready: Callable[[str], None]) -> None:
+async def serve(sessions: Sessions, access: Access, listener: socket.socket, ready: Callable[[str], None]) -> None:
     """Calls `ready` with the base URL, and returns after SIGINT or SIGTERM."""
     _raise_descriptor_limit()
     host, port = listener.getsockname()[:2]
@@ -69,8 +85,9 @@ async def serve(sessions: Sessions, listener: socket.socket, ready: Callable[[st
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
-        create_app(sessions, futures),
+        create_app(sessions, futures, access),
         lifespan="off",
+        ws="none",
         log_config=None,
         access_log=False,
         backlog=_BACKLOG,
@@ -78,6 +95,8 @@ async def serve(sessions: Sessions, listener: socket.socket, ready: Callable[[st
         timeout_graceful_shutdown=2,
     )
     server = Server(config)
+    if ipaddress.ip_address(host).is_unspecified:
+        host = socket.gethostname()
     with _stopping_on_signals(server):
         ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         await server.serve([listener])

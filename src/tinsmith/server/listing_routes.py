@@ -10,9 +10,10 @@ from tinsmith.core.checkpoints import CheckpointKind
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import descriptions
 from tinsmith.server.descriptions import describe_checkpoint
+from tinsmith.server.identity import Calling
 from tinsmith.server.searches import CheckpointSearch, SessionSearch
 from tinsmith.store import Checkpoint
-from tinsmith.store.records import LOCAL_USER, Run, SessionRecord
+from tinsmith.store.records import Run, SessionRecord
 
 _KNOWS_EXTERNAL = (0, 43)
 
@@ -26,7 +27,7 @@ async def _kinds(user_agent: Annotated[str, Header()] = "") -> list[CheckpointKi
 
 Kinds = Annotated[list[CheckpointKind], Depends(_kinds)]
 Count = Annotated[int, Query(ge=0, lt=2**31)]
-Scope = Literal["owned", "accessible"]  # the same, since the one user owns everything
+Scope = Literal["owned", "accessible"]  # the same, since only checkpoints can be shared
 
 
 def listing_routes(sessions: Sessions) -> APIRouter:
@@ -41,9 +42,11 @@ def listing_routes(sessions: Sessions) -> APIRouter:
         return descriptions.describe_session(session, checkpoints, active=sessions.is_active(session.id))
 
     @router.get("/sessions")
-    async def list_sessions(limit: Count = 20, offset: Count = 0, access_scope: Scope = "owned") -> Any:
+    async def list_sessions(
+        caller: Calling, limit: Count = 20, offset: Count = 0, access_scope: Scope = "owned"
+    ) -> Any:
         return {
-            "sessions": [session.id for session in await sessions.store.records.sessions(LOCAL_USER, limit, offset)]
+            "sessions": [session.id for session in await sessions.store.records.sessions(caller.user, limit, offset)]
         }
 
     @router.get("/sessions/{session_id}")
@@ -54,9 +57,11 @@ def listing_routes(sessions: Sessions) -> APIRouter:
         return {"training_run_ids": runs, "sampler_ids": samplers, **labels}
 
     @router.post("/sessions/search")
-    async def search_sessions(search: SessionSearch) -> Any:
+    async def search_sessions(search: SessionSearch, caller: Calling) -> Any:
         found = await sessions.store.records.search_sessions(
-            LOCAL_USER, lambda session: search.matches(session, active=sessions.is_active(session.id)), search.limit + 1
+            caller.user,
+            lambda session: search.matches(session, caller.user, active=sessions.is_active(session.id)),
+            search.limit + 1,
         )
         page = [await describe_session(session) for session in found[: search.limit]]
         return {"sessions": page, "next_cursor": _next_cursor(found, search.limit, "last_session_id")}
@@ -68,9 +73,13 @@ def listing_routes(sessions: Sessions) -> APIRouter:
 
     @router.get("/training_runs")
     async def list_runs(
-        limit: Count = 20, offset: Count = 0, access_scope: Scope = "owned", project_id: str | None = None
+        caller: Calling,
+        limit: Count = 20,
+        offset: Count = 0,
+        access_scope: Scope = "owned",
+        project_id: str | None = None,
     ) -> Any:
-        page, total = await sessions.store.records.runs(LOCAL_USER, limit, offset, project_id)
+        page, total = await sessions.store.records.runs(caller.user, limit, offset, project_id)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
         return {"training_runs": [await describe_run(run) for run in page], "cursor": cursor}
 
@@ -85,14 +94,16 @@ def listing_routes(sessions: Sessions) -> APIRouter:
         return {"checkpoints": [describe_checkpoint(each) for each in found if each.path.kind in kinds]}
 
     @router.get("/checkpoints")
-    async def list_checkpoints(kinds: Kinds, limit: Count = 100, offset: Count = 0) -> Any:
-        page, total = await sessions.store.catalog.page(LOCAL_USER, kinds, limit, offset)
+    async def list_checkpoints(caller: Calling, kinds: Kinds, limit: Count = 100, offset: Count = 0) -> Any:
+        page, total = await sessions.store.catalog.page(caller.user, kinds, limit, offset)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
         return {"checkpoints": list(map(describe_checkpoint, page)), "cursor": cursor}
 
     @router.post("/checkpoints/search")
-    async def search_checkpoints(search: CheckpointSearch) -> Any:
-        found = await sessions.store.catalog.search(LOCAL_USER, search.matches, search.limit + 1)
+    async def search_checkpoints(search: CheckpointSearch, caller: Calling) -> Any:
+        found = await sessions.store.catalog.search(
+            caller.user, lambda each: search.matches(each, caller.user), search.limit + 1
+        )
         page = list(map(describe_checkpoint, found[: search.limit]))
         return {"checkpoints": page, "next_cursor": _next_cursor(found, search.limit, "last_checkpoint_uuid")}
 

@@ -1,21 +1,26 @@
 """The routes of a sampling client."""
 
+import dataclasses
 from typing import Any
 
 from fastapi import APIRouter
 
-from tinsmith.core import limits
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.commands import Ticket
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleResult
-from tinsmith.engine.sessions import Sessions
+from tinsmith.engine.sessions import SamplerInfo, Sessions
 from tinsmith.server import schemas
+from tinsmith.server.access import Access
 from tinsmith.server.futures import Futures, attempt
+from tinsmith.server.identity import Calling
+from tinsmith.server.intake import Queued
+from tinsmith.server.ownership import sessionless_scope
 from tinsmith.server.sampling_codec import decode_sample, encode_sample
+from tinsmith.server.sizes import check_sample
 
 
-def sampling_routes(sessions: Sessions, futures: Futures) -> APIRouter:
+def sampling_routes(sessions: Sessions, futures: Futures, access: Access) -> APIRouter:
     router = APIRouter()
 
     @router.post("/create_sampling_session")
@@ -32,24 +37,27 @@ def sampling_routes(sessions: Sessions, futures: Futures) -> APIRouter:
             "client_counter": await sessions.join_sampler(body.sampling_session_id),
         }
 
-    @router.post("/asample")
-    async def asample(body: schemas.Sample) -> Any:
-        async def sample() -> SampleResult:
-            if body.sampling_session_id is None:
-                return await sessions.sample(
-                    await sessions.sampler_for(body.base_model, _path(body.model_path)), decode_sample(body)
-                )
-            if body.base_model is not None or body.model_path is not None:
-                raise UserError("give sampling_session_id or name a model, not both")
-            return await sessions.sample(await sessions.sampler(body.sampling_session_id), decode_sample(body))
+    async def sampler_of(body: schemas.Sample) -> SamplerInfo:
+        if body.sampling_session_id is None:
+            return await sessions.sampler_for(body.base_model, _path(body.model_path))
+        if body.base_model is not None or body.model_path is not None:
+            raise UserError("give sampling_session_id or name a model, not both")
+        return await sessions.sampler(body.sampling_session_id)
 
-        ticket = Ticket(body.sampling_session_id, body.seq_id) if body.sampling_session_id else Ticket("sample", None)
-        request_id = ticket.request_id
+    @router.post("/asample")
+    async def asample(body: schemas.Sample, caller: Calling, place: Queued) -> Any:
+        async def sample() -> SampleResult:
+            sampler, request = await sampler_of(body), dataclasses.replace(decode_sample(body), user=caller.user)
+            check_sample(access.limits, request, sampler.engine.info.context_length)
+            return await sessions.sample(sampler, request)
+
+        named = body.sampling_session_id
+        ticket = Ticket(named, body.seq_id) if named else Ticket(sessionless_scope(caller.user), None)
+        request_id, count = ticket.request_id, body.num_samples if body.num_samples <= access.limits.samples else 0
         if futures.is_new(ticket):
-            futures.add(
-                ticket, attempt(request_id, lambda: (sample(), lambda each: encode_sample(each, body))), "sample"
-            )
-        count = body.num_samples if body.num_samples <= limits.MAX_SAMPLES else 0
+            place.resize(count=max(count, 1))
+            reply = attempt(request_id, lambda: (sample(), lambda each: encode_sample(each, body)))
+            place.keep_until(futures.add(ticket, reply, "sample"))
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)]}
 
     return router

@@ -6,7 +6,7 @@ from pydantic import AwareDatetime, Field
 
 from tinsmith.core.weights import canonical_name
 from tinsmith.server.descriptions import CHECKPOINT_TYPES, moment, texts
-from tinsmith.server.identity import USER
+from tinsmith.server.identity import urn
 from tinsmith.server.schemas import Strict
 from tinsmith.store import Checkpoint
 from tinsmith.store.records import SessionRecord
@@ -15,6 +15,10 @@ from tinsmith.store.records import SessionRecord
 class _Owner(Strict):
     type: Literal["own", "accessible", "user"] = "own"
     owner_urns: tuple[str, ...] = ()
+
+    def matches(self, owner: str, user: str) -> bool:
+        """Among the records that the user may see."""
+        return urn(owner) in self.owner_urns if self.type == "user" else self.type == "accessible" or owner == user
 
 
 class _SessionCursor(Strict):
@@ -44,10 +48,12 @@ class _Search(Strict):
     owner: _Owner = _Owner()
     limit: int = Field(50, ge=1, le=200)
 
-    def _admits(self, found: SessionRecord | Checkpoint, cursor: _SessionCursor | _CheckpointCursor | None) -> bool:
+    def _admits(
+        self, found: SessionRecord | Checkpoint, user: str, cursor: _SessionCursor | _CheckpointCursor | None
+    ) -> bool:
         return (
             (cursor is None or (moment(found.created_at), found.id) < (cursor.last_created_at, cursor.last_id))
-            and (self.owner.type != "user" or USER in self.owner.owner_urns)
+            and self.owner.matches(found.owner, user)
             and (self.project_ids is None or found.project in self.project_ids)
             and self.user_metadata.items() <= texts(found.metadata).items()
         )
@@ -59,13 +65,13 @@ class SessionSearch(_Search):
     statuses: list[_Status] | None = None
     cursor: _SessionCursor | None = None
 
-    def matches(self, session: SessionRecord, *, active: bool) -> bool:
+    def matches(self, session: SessionRecord, user: str, *, active: bool) -> bool:
         namings = [] if self.session_id is None else [session.id == self.session_id]
         if self.display_name is not None:
             name = (session.display_name or "").casefold()
             namings.append(all(word in name for word in self.display_name.casefold().split()))
         return (
-            self._admits(session, self.cursor)
+            self._admits(session, user, self.cursor)
             and (not namings or any(namings))
             and (self.statuses is None or any(status.matches(session, active=active) for status in self.statuses))
         )
@@ -76,9 +82,9 @@ class CheckpointSearch(_Search):
     base_models: list[str] | None = None
     cursor: _CheckpointCursor | None = None
 
-    def matches(self, checkpoint: Checkpoint) -> bool:
+    def matches(self, checkpoint: Checkpoint, user: str) -> bool:
         return (
-            self._admits(checkpoint, self.cursor)
+            self._admits(checkpoint, user, self.cursor)
             and self.checkpoint_type in (None, CHECKPOINT_TYPES[checkpoint.path.kind])
             and (self.base_models is None or checkpoint.base_model in map(canonical_name, self.base_models))
         )

@@ -1,7 +1,6 @@
 """The SDK's handshake, its sessions, and the polling of futures."""
 
 import asyncio
-import uuid
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Response
@@ -10,7 +9,9 @@ from fastapi.responses import JSONResponse
 from tinsmith.core.errors import NotFoundError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
+from tinsmith.server.access import Access
 from tinsmith.server.futures import Futures
+from tinsmith.server.identity import Calling
 
 _POLL_SECONDS = 30  # the SDK gives up on a poll after 45
 _SILENCE_SECONDS = 60.0  # the SDK sends a heartbeat every 10
@@ -20,7 +21,6 @@ _CLIENT_CONFIG = {
     "parallel_fwdbwd_chunks": False,
     # One call is then one request, which is validated whole and shares prefixes throughout.
     "fwdbwd_max_chunk_len": 2**20,
-    "fwdbwd_max_chunk_bytes_count": 2**28,
     "fwdbwd_dispatch_bytes_semaphore_size": 2**29,
     # `whoami` reads a token, and has no route of its own.
     "pjwt_auth_enabled": True,
@@ -31,9 +31,10 @@ _CLIENT_CONFIG = {
 }
 
 
-def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
+def session_routes(sessions: Sessions, futures: Futures, access: Access) -> APIRouter:
     router = APIRouter()
-    namespace = uuid.uuid4()
+    # The SDK counts at least the bytes that it sends, but for a little overhead on each datum.
+    config = {**_CLIENT_CONFIG, "fwdbwd_max_chunk_bytes_count": access.limits.pass_bytes // 2}
     silences: dict[str, asyncio.TimerHandle] = {}
 
     def heard_from(session_id: str) -> None:
@@ -50,7 +51,7 @@ def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
 
     @router.post("/client/config")
     async def client_config() -> Any:
-        return _CLIENT_CONFIG
+        return config
 
     @router.post("/client/dynamic_config")
     async def dynamic_config() -> Any:
@@ -67,9 +68,11 @@ def session_routes(sessions: Sessions, futures: Futures) -> APIRouter:
         return {"supported_models": [{**model, "trainable": True, "sampleable": True} for model in models]}
 
     @router.post("/create_session")
-    async def create_session(body: schemas.CreateSession, x_idempotency_key: Annotated[str, Header()] = "") -> Any:
-        session_id = str(uuid.uuid5(namespace, x_idempotency_key) if x_idempotency_key else uuid.uuid4())
-        await sessions.open(session_id, body.model_dump(exclude={"type"}, exclude_none=True))
+    async def create_session(
+        body: schemas.CreateSession, caller: Calling, x_idempotency_key: Annotated[str, Header()] = ""
+    ) -> Any:
+        session_id = access.signer.id_for(caller.user, x_idempotency_key)
+        await sessions.open(session_id, body.model_dump(exclude={"type"}, exclude_none=True), caller.user)
         heard_from(session_id)
         return {"type": "create_session", "session_id": session_id}
 

@@ -1,43 +1,57 @@
 """The routes of a training client. Bad input is a failed future, because the SDK has already spent its number."""
 
+import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Request
 
-from tinsmith.core.commands import Command, Effect, Ticket
+from tinsmith.core.commands import Command, Effect, Ticket, failure
 from tinsmith.core.errors import UserError
 from tinsmith.engine.ids import model_id_of, session_of
+from tinsmith.engine.model_queue import ready
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import commands, schemas
+from tinsmith.server.access import Access
+from tinsmith.server.backlog import Place
 from tinsmith.server.descriptions import describe_rank
 from tinsmith.server.futures import Futures
-from tinsmith.server.identity import accepts
+from tinsmith.server.identity import Calling
+from tinsmith.server.intake import Queued
+from tinsmith.server.ownership import check_owned
+from tinsmith.server.sizes import check_pass
 from tinsmith.server.training_codec import parse_pass
 
+_QUICK_BYTES = 2**18  # a pass of this size is measured sooner than a thread would start on it
 
-def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
+
+def training_routes(sessions: Sessions, futures: Futures, access: Access) -> APIRouter:
     router = APIRouter()
 
-    async def accept(command: Command) -> Any:
+    async def accept(command: Command, place: Place) -> Any:
         """Answers only when the command is in the journal, even if it is a repeat."""
         if futures.is_new(command.ticket):
-            futures.add(
-                command.ticket, sessions.journal.accept(command), "save" if command.effect == "save" else "update"
-            )
+            reply = sessions.journal.accept(command)
+            place.keep_until(futures.add(command.ticket, reply, "save" if command.effect == "save" else "update"))
         await sessions.journal.stored(command.model_id)
         return {"request_id": command.ticket.request_id}
 
-    async def accept_json(body: schemas.NewModel | schemas.OnModel, kind: str, effect: Effect) -> Any:
-        if isinstance(body, schemas.NewModel):
-            model_id = model_id_of(body.session_id, body.model_seq_id)
-            ticket = Ticket(f"{body.session_id}:create", body.model_seq_id)
-        else:
-            model_id, ticket = body.model_id, Ticket(body.model_id, body.seq_id)
-        return await accept(Command(ticket, model_id, kind, effect, commands.as_body(body)))
+    async def accept_json(body: schemas.NewModel | schemas.OnModel, place: Place, kind: str, effect: Effect) -> Any:
+        model_id, ticket = _address(body)
+        return await accept(Command(ticket, model_id, kind, effect, commands.as_body(body)), place)
+
+    def refuse(ticket: Ticket, error: UserError) -> Any:
+        """For a request past a limit, which is kept out of the journal."""
+        if futures.is_new(ticket):
+            futures.add(ticket, ready(failure(str(error), "user")), "update")
+        return {"request_id": ticket.request_id}
 
     @router.post("/create_model")
-    async def create_model(body: schemas.CreateModel) -> Any:
-        return await accept_json(body, "create_model", "create")
+    async def create_model(body: schemas.CreateModel, place: Queued) -> Any:
+        try:
+            access.limits.check("rank", "rank", body.lora_config.rank if body.lora_config else 0)
+        except UserError as error:
+            return refuse(_address(body)[1], error)
+        return await accept_json(body, place, "create_model", "create")
 
     @router.post("/get_info")
     async def get_info(body: schemas.OnModel) -> Any:
@@ -52,33 +66,46 @@ def training_routes(sessions: Sessions, futures: Futures) -> APIRouter:
         }
 
     @router.post("/forward_backward")
-    async def forward_backward(request: Request) -> Any:
+    async def forward_backward(request: Request, caller: Calling, place: Queued) -> Any:
         body = parse_pass(content := await request.body())
+        await check_owned(sessions.store, caller.user, "model", body.model_id)
         ticket = Ticket(body.model_id, body.seq_id or None)
+        try:
+            if len(content) <= _QUICK_BYTES:
+                check_pass(access.limits, body)
+            else:
+                await asyncio.to_thread(check_pass, access.limits, body)
+        except UserError as error:
+            return refuse(ticket, error)
         effect: Effect = "read" if body.forward_only else "gradient"
-        return await accept(Command(ticket, body.model_id, "forward_backward", effect, content))
+        return await accept(Command(ticket, body.model_id, "forward_backward", effect, content), place)
 
     @router.post("/optim_step")
-    async def optim_step(body: schemas.OptimStep) -> Any:
-        return await accept_json(body, "optim_step", "update")
+    async def optim_step(body: schemas.OptimStep, place: Queued) -> Any:
+        return await accept_json(body, place, "optim_step", "update")
 
     @router.post("/save_weights")
-    async def save_weights(body: schemas.SaveWeights) -> Any:
-        return await accept_json(body, "save_weights", "save")
+    async def save_weights(body: schemas.SaveWeights, place: Queued) -> Any:
+        return await accept_json(body, place, "save_weights", "save")
 
     @router.post("/save_weights_external")
-    async def save_weights_external(body: schemas.SaveWeightsExternal) -> Any:
-        return await accept_json(body, "save_weights_external", "save")
+    async def save_weights_external(body: schemas.SaveWeightsExternal, place: Queued) -> Any:
+        return await accept_json(body, place, "save_weights_external", "save")
 
     @router.post("/save_weights_for_sampler")
-    async def save_weights_for_sampler(body: schemas.SaveWeightsForSampler) -> Any:
+    async def save_weights_for_sampler(body: schemas.SaveWeightsForSampler, place: Queued) -> Any:
         publishes = body.path is None and body.sampling_session_seq_id is not None
-        return await accept_json(body, "save_weights_for_sampler", "update" if publishes else "save")
+        return await accept_json(body, place, "save_weights_for_sampler", "update" if publishes else "save")
 
     @router.post("/load_weights")
-    async def load_weights(body: Annotated[schemas.LoadWeights, Body()]) -> Any:
-        if body.weights_access_token is not None and not accepts(body.weights_access_token):
-            raise UserError("weights_access_token is not a key of this server")
-        return await accept_json(body, "load_weights", "load")
+    async def load_weights(body: Annotated[schemas.LoadWeights, Body()], place: Queued) -> Any:
+        return await accept_json(body, place, "load_weights", "load")
 
     return router
+
+
+def _address(body: schemas.NewModel | schemas.OnModel) -> tuple[str, Ticket]:
+    """The model that a request is for, and the request's ticket."""
+    if isinstance(body, schemas.NewModel):
+        return model_id_of(body.session_id, body.model_seq_id), Ticket(f"{body.session_id}:create", body.model_seq_id)
+    return body.model_id, Ticket(body.model_id, body.seq_id)

@@ -11,16 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.server.futures import report_fault
+from tinsmith.server.refusals import Refusal
 
 _FAILED_DEPENDENCY = 424  # the client would repeat a 5xx
-
-
-class Refusal(UserError):
-    """An error with one of the codes that clients act on."""
-
-    def __init__(self, message: str, status: int, code: str) -> None:
-        super().__init__(message)
-        self.status, self.code = status, code
 
 
 class Errors:
@@ -46,7 +39,8 @@ class Errors:
             if streaming:
                 await send({"type": "http.response.body", "body": f"data: {body}\n\n".encode()})
             else:
-                await Response(body, status, media_type="application/json")(scope, receive, send)
+                headers = error.headers if isinstance(error, Refusal) else None
+                await Response(body, status, headers, media_type="application/json")(scope, receive, send)
 
 
 def _describe(path: str, error: BaseException) -> tuple[int, dict[str, Any]]:

@@ -6,7 +6,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
+from tinsmith.server.identity import Calling
+from tinsmith.server.intake import Queued
 from tinsmith.server.openai.answer import Answer
 from tinsmith.server.openai.chat import plan_chat
 from tinsmith.server.openai.completions import plan_completion
@@ -14,7 +17,7 @@ from tinsmith.server.openai.schemas import ChatBody, CompletionBody
 from tinsmith.server.openai.served import Served
 
 
-def openai_routes(sessions: Sessions) -> APIRouter:
+def openai_routes(sessions: Sessions, limits: Limits) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
@@ -33,19 +36,23 @@ def openai_routes(sessions: Sessions) -> APIRouter:
         return {"object": "list", "data": cards}
 
     @router.get("/models/{name:path}")
-    async def get_model(name: str) -> Any:
-        return card(name, (await Served.named(sessions, name)).context_length)
+    async def get_model(name: str, caller: Calling) -> Any:
+        return card(name, (await Served.named(sessions, name, caller.user, limits)).context_length)
 
     @router.post("/chat/completions")
-    async def chat(request: Request) -> Answer:
+    async def chat(request: Request, caller: Calling, place: Queued) -> Answer:
         body = await asyncio.to_thread(ChatBody.model_validate_json, await request.body())
-        model = await Served.named(sessions, body.model)
+        limits.check("samples", "n", body.n)
+        place.resize(count=body.n)
+        model = await Served.named(sessions, body.model, caller.user, limits)
         return Answer(body, model.sample, lambda: plan_chat(body, model))
 
     @router.post("/completions")
-    async def complete(request: Request) -> Answer:
+    async def complete(request: Request, caller: Calling, place: Queued) -> Answer:
         body = await asyncio.to_thread(CompletionBody.model_validate_json, await request.body())
-        model = await Served.named(sessions, body.model)
+        limits.check("samples", "the number of prompts times n", len(body.prompt) * body.n)
+        place.resize(count=len(body.prompt) * body.n)
+        model = await Served.named(sessions, body.model, caller.user, limits)
         return Answer(body, model.sample, lambda: plan_completion(body, model))
 
     return router

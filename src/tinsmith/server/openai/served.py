@@ -5,10 +5,13 @@ import dataclasses
 from tinsmith.chat.template import ChatTemplate
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.engine.sessions import SamplerInfo, Sessions
-from tinsmith.server.openai.errors import Refusal
+from tinsmith.server.ownership import check_readable
+from tinsmith.server.refusals import Refusal
+from tinsmith.server.sizes import check_sample
 
 _templates: dict[Tokenizer, ChatTemplate] = {}
 
@@ -17,12 +20,16 @@ _templates: dict[Tokenizer, ChatTemplate] = {}
 class Served:
     sessions: Sessions
     sampler: SamplerInfo
+    user: str
+    limits: Limits
 
     @classmethod
-    async def named(cls, sessions: Sessions, name: str) -> "Served":
+    async def named(cls, sessions: Sessions, name: str, user: str, limits: Limits) -> "Served":
         path = CheckpointPath.parse(name) if name.startswith("tinker://") else None
         try:
-            return cls(sessions, await sessions.sampler_for(None if path else name, path))
+            if path:
+                await check_readable(sessions.store, user, path)
+            return cls(sessions, await sessions.sampler_for(None if path else name, path), user, limits)
         except UserError as error:
             if path and not isinstance(error, NotFoundError):
                 raise
@@ -46,7 +53,8 @@ class Served:
         return _templates[self.tokenizer]
 
     async def sample(self, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
-        return await self.sessions.sample(self.sampler, request, watch)
+        check_sample(self.limits, request, self.context_length)
+        return await self.sessions.sample(self.sampler, dataclasses.replace(request, user=self.user), watch)
 
     def check_room(self, prompt_tokens: int, reply_tokens: int) -> None:
         """Harnesses shorten their history when they see this code, or these opening words."""

@@ -1,0 +1,42 @@
+"""A `tinsmith serve` process with keys, on loopback and a data folder of its own."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from benchmarks.models import RANDOM_SHAPES, Setup
+from tinsmith.store.keys import Keys
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str
+    keys: list[str]  # one for each user
+    data: Path
+    process: psutil.Process
+
+
+@contextlib.contextmanager
+def running(setup: Setup, users: int) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as folder:
+        model, data = setup.model, Path(folder, "data")
+        if model in RANDOM_SHAPES:
+            setup.load().save_pretrained(model := str(Path(folder, "model").resolve()))
+        keys = [Keys(data).create(f"team-{number}")[1] for number in range(users)]
+        flags = ["--base-model", model, "--device", setup.device, "--port", "0", "--data-dir", str(data)]
+        command = [sys.executable, "-m", "tinsmith", "serve", *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                url = next((line.split("=")[1].strip() for line in process.stdout if "TINKER_BASE_URL=" in line), None)
+                if url is None:
+                    raise RuntimeError("the server did not start")
+                yield Server(url, model, keys, data, psutil.Process(process.pid))
+            finally:
+                process.terminate()

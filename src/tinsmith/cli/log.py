@@ -1,0 +1,36 @@
+"""The log, which holds no key, password or path of this machine, so that it can be shared."""
+
+import logging
+import os
+import re
+import sys
+
+_SECRETS = re.compile(r"tml-[\w-]{20,}|eyJ[\w-]+\.[\w.-]+|(?<=://)[^\s/:@]*:[^\s/]*(?=@)|(?<=password=)[^\s&]+")
+
+
+class _Discreet(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)s %(message)s")
+        roots = [*sys.path, os.path.abspath(f"{__file__}/../../..")]
+        self.labels = {os.path.join(root, ""): "" for root in roots if os.path.isabs(root) and root != os.sep}
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = _SECRETS.sub("<hidden>", super().format(record))
+        for path in sorted(self.labels, key=len, reverse=True):
+            text = re.sub(rf"(?<![\w/]){re.escape(path)}", self.labels[path], text)
+        return text
+
+
+_formatter = _Discreet()
+
+
+def configure() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_formatter)
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("tinsmith").setLevel(logging.INFO)
+
+
+def label(path: str, flag: str) -> None:
+    """The log then has the flag in the place of the folder that it names."""
+    _formatter.labels[os.path.abspath(os.path.expanduser(path))] = f"<{flag}>"

@@ -1,0 +1,94 @@
+"""Prometheus metrics. They are totals for the whole server, and no label holds anything that a client chose."""
+
+import time
+from collections.abc import Iterator
+
+import psutil
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tinsmith.engine.sessions import Sessions
+from tinsmith.server.intake import Backlogs
+from tinsmith.server.refusals import OPENAI_PREFIXES, TINKER_PREFIX
+
+_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 5, 30, 120)
+
+
+class Metrics(Collector):
+    def __init__(self, sessions: Sessions, backlogs: Backlogs) -> None:
+        self._sessions = sessions
+        self._backlogs = backlogs
+        self._registry = registry = CollectorRegistry()
+        self.requests = Counter("tinsmith_requests", "HTTP requests.", ["route", "status"], registry=registry)
+        self.seconds = Histogram(
+            "tinsmith_request_seconds", "Time until a response starts.", ["route"], buckets=_BUCKETS, registry=registry
+        )
+        registry.register(self)
+
+    def routes(self) -> APIRouter:
+        router = APIRouter()
+
+        @router.get("/metrics")
+        async def metrics() -> Response:
+            return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+
+        return router
+
+    def collect(self) -> Iterator[Metric]:
+        tokens = CounterMetricFamily("tinsmith_tokens", "Tokens of finished requests.", labels=["model", "use"])
+        for engine in self._sessions.engines:
+            for use, count in engine.tokens.items():
+                tokens.add_metric([engine.info.name, use], count)
+        yield tokens
+
+        kinds = {"training": self._backlogs.training.loads.values(), "sampling": self._backlogs.sampling.loads.values()}
+        counts = {kind: sum(load.count for load in loads) for kind, loads in kinds.items()}
+        sizes = {kind: sum(load.size for load in loads) for kind, loads in kinds.items()}
+        yield _gauge("tinsmith_queued", "Training requests, and samples, that wait or run.", "kind", counts)
+        yield _gauge("tinsmith_queued_bytes", "The size of their bodies.", "kind", sizes)
+
+        unfinished = [each for each in self._sessions.store.records.unfinished if each in self._sessions]
+        active = sum(map(self._sessions.is_active, unfinished))
+        states = {"active": active, "parked": len(unfinished) - active}
+        yield _gauge("tinsmith_sessions", "Sessions that are open.", "state", states)
+
+        process = psutil.Process()
+        yield GaugeMetricFamily("process_resident_memory_bytes", "Resident memory.", process.memory_info().rss)
+        yield GaugeMetricFamily("process_open_fds", "Open files and sockets.", process.num_fds())
+        yield CounterMetricFamily("process_cpu_seconds", "User and system time.", sum(process.cpu_times()[:2]))
+
+
+class Measuring:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = time.monotonic()
+
+        async def watched(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = route_of(scope)
+                self._metrics.requests.labels(route, message["status"]).inc()
+                self._metrics.seconds.labels(route).observe(time.monotonic() - start)
+            await send(message)
+
+        await self._app(scope, receive, watched)
+
+
+def route_of(scope: Scope) -> str:
+    """Its pattern, since the path itself may hold an id."""
+    if (route := scope.get("route")) is None:
+        return "none"
+    pattern: str = route.path.removeprefix(TINKER_PREFIX)
+    return f"/v1{pattern}" if scope["path"].startswith(OPENAI_PREFIXES) and pattern not in OPENAI_PREFIXES else pattern
+
+
+def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+    gauge = GaugeMetricFamily(name, meaning, labels=[label])
+    for key, value in values.items():
+        gauge.add_metric([key], value)
+    return gauge
