@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ import torch
 from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import random_weights, sample_all
-from tinsmith.backends.torch import caches
+from tinsmith.backends.torch import caches, device_weights, draw
+from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
@@ -214,6 +216,123 @@ def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch
     (result,) = sample_all(running, (None, request(count=3)))
     assert result.cached_tokens == 0
     assert tokens_of(result) == tokens_of(sample_all(driving.sampler(model), (None, request(count=3)))[0])
+
+
+def run_out_of_memory(model, monkeypatch, when, error=torch.OutOfMemoryError):
+    """In the last layer, when the others have written to the cache. `when` takes the step's tokens."""
+    failures, last = [], model.decoder.layers[-1]
+    forward, given = last.forward, []
+
+    def failing(*args, **kwargs):
+        if when(given[-1]):
+            failures.append(given[-1].numel())
+            raise error("DefaultCPUAllocator: can't allocate memory")
+        return forward(*args, **kwargs)
+
+    model.decoder.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    monkeypatch.setattr(last, "forward", failing)
+    return failures
+
+
+@pytest.mark.parametrize(("error", "most"), [(torch.OutOfMemoryError, 5), (RuntimeError, 1), (MemoryError, 20)])
+def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(either_path, monkeypatch, error, most):
+    rng, versions = np.random.default_rng(0), [None, random_weights(either_path)]
+    scored = SampleRequest(PROMPT[:25], SamplingParams(3, seed=0), scoring=PromptScoring(logprobs=True))
+    asked = [(versions[index % 2], request(each, 4, 6)) for index, each in enumerate(tiny.forest(rng, 4, 12))]
+    expected = sample_all(driving.sampler(either_path), *asked, (None, scored))
+    running = driving.sampler(either_path)
+    failures = run_out_of_memory(either_path, monkeypatch, lambda tokens: tokens.numel() > most, error)
+    results = sample_all(running, *asked, (None, scored))
+
+    assert 0 < len(failures) < 20
+    for result, same in zip(results, expected, strict=True):
+        assert tokens_of(result) == tokens_of(same)
+        for sample, twin in zip(result.samples, same.samples, strict=True):
+            np.testing.assert_allclose(sample.logprobs, twin.logprobs, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(results[-1].prompt.logprobs, expected[-1].prompt.logprobs, rtol=0, atol=1e-5)
+    if either_path.is_packed:
+        assert running._cache.slots.make_room(running.capacity)
+
+
+def test_only_the_request_that_does_not_fit_alone_fails(either_path, monkeypatch):
+    small = [(None, request(PROMPT[:length], 2, top_k=1)) for length in (3, 9)]
+    expected = sample_all(running := driving.sampler(either_path), *small)
+    unused = next(token for token in range(100, 200) if all(token not in tokens_of(each)[0] for each in expected))
+    run_out_of_memory(either_path, monkeypatch, lambda tokens: unused in tokens)
+    failed, *results = sample_all(running, (None, request(np.array([1, 2, unused, 4]), 2)), *small)
+    assert isinstance(failed, UserError)
+    assert "ran out of memory on a sample of 4 tokens" in str(failed)
+    assert list(map(tokens_of, results)) == list(map(tokens_of, expected))
+    assert running.scheduler.max_lanes == driving.sampler(either_path).scheduler.max_lanes
+
+
+def test_a_draw_that_runs_out_of_memory_is_made_again_with_the_same_random_numbers(either_path, monkeypatch):
+    (expected,) = sample_all(driving.sampler(either_path), (None, request(count=6)))
+    race = draw._race
+
+    def failing(weights, streams):
+        tokens = race(weights, streams)
+        if len(streams) > 2:
+            raise torch.OutOfMemoryError
+        return tokens
+
+    monkeypatch.setattr(draw, "_race", failing)
+    assert tokens_of(sample_all(driving.sampler(either_path), (None, request(count=6)))[0]) == tokens_of(expected)
+
+
+@pytest.fixture
+def copying(device):
+    """A model for which the sampler must copy an adapter."""
+    return adopt(tiny.model().to(device, torch.bfloat16), "llama")
+
+
+def record_copies(monkeypatch, fits=lambda weights, alive: True):
+    """Fills up with the version of each copy that is made, and a weak reference to it."""
+    copies, for_sampling = [], Layout.for_sampling
+
+    def recording(layout, weights):
+        if not fits(weights, sum(copy() is not None for _, copy in copies)):
+            raise torch.OutOfMemoryError
+        copies.append((weights.version, weakref.ref(adapter := for_sampling(layout, weights))))
+        return adapter
+
+    monkeypatch.setattr(Layout, "for_sampling", recording)
+    return copies
+
+
+def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_they_live(copying, monkeypatch):
+    a, b, c = (random_weights(copying, seed) for seed in range(3))
+    size = 2 * sum(array.size for array in a.tensors.values())
+    monkeypatch.setattr(device_weights, "free_memory", lambda _: 2.5 * size / device_weights._KEPT_SHARE)
+    running, copies = driving.sampler(copying, max_batch_sequences=1), record_copies(monkeypatch)
+    running.add(0, a, request(max_tokens=1))
+    running.add(1, b, request(max_tokens=1))
+    assert (list(running.step()), len(copies)) == ([0], 1)
+    assert (list(running.step()), len(copies)) == ([1], 2)
+
+    sample_all(running, (a, request(max_tokens=2)))
+    sample_all(running, (c, request(max_tokens=2)))
+    sample_all(running, (a, request(max_tokens=2)))
+    alive = [(version, copy() is not None) for version, copy in copies]
+    assert alive == [(a.version, True), (b.version, False), (c.version, True)]
+    del a
+    assert copies[0][1]() is None
+
+
+def test_weights_that_do_not_fit_displace_idle_copies_and_then_fail_their_own_requests_only(copying, monkeypatch):
+    idle, small, huge = (random_weights(copying, seed) for seed in range(3))
+    record_copies(monkeypatch, lambda weights, alive: weights is not huge and not alive)
+    sample_all(running := driving.sampler(copying), (idle, request()))
+    failed, *results = sample_all(running, (huge, request(count=2)), (small, request()), (None, request()))
+    assert isinstance(failed, UserError)
+    assert "no memory for these weights" in str(failed)
+    assert [len(result.samples[0].tokens) for result in results] == [12, 12]
+
+
+def test_on_the_cpu_in_float32_weights_are_not_copied():
+    weights = random_weights(model := driving.base())
+    lora = device_weights.DeviceWeights(model).adapter(weights).lora["lm_head"]
+    assert np.shares_memory(lora.a.numpy(), weights.tensors["lm_head.lora_A.weight"])
 
 
 def test_the_cache_of_a_version_goes_when_the_version_does(model):

@@ -93,8 +93,8 @@ class Scheduler(Generic[Owner]):
 
     def __init__(self, cache: KVCache, max_lanes: int, prefill_tokens: int) -> None:
         self._cache = cache
-        self._max_lanes = max_lanes
-        self._prefill_tokens = prefill_tokens
+        self.max_lanes = max_lanes
+        self.prefill_tokens = prefill_tokens
         self._lanes: dict[Lane[Owner], None] = {}
         self._users: Counter[str] = Counter()  # how many lanes each has
         self._short_of_room = False
@@ -140,12 +140,12 @@ class Scheduler(Generic[Owner]):
             queue = interleave(sorted(queue, key=lambda lane: held.get(lane.user, 0)))
             yielding = self._yielding(held)
             prefilling = {lane.user for lane in queue if not lane.decoding} - yielding
-        budgets = dict.fromkeys(self._users, max(self._prefill_tokens // max(len(prefilling), 1), 1))
+        budgets = dict.fromkeys(self._users, max(self.prefill_tokens // max(len(prefilling), 1), 1))
         admitted = [lane for lane in queue if lane.admitted]
         step = _Step(budgets, admitted, admitted[::-1], yielding)
         rows = 0
         for lane in queue:
-            if rows == self._max_lanes:
+            if rows == self.max_lanes:
                 break
             if step.victims and step.victims[-1] is lane:
                 step.victims.pop()
@@ -169,6 +169,13 @@ class Scheduler(Generic[Owner]):
                 if len(lane.generated) >= lane.turn_end:
                     turn = _TURN_GROWTH * lane.turn_end
                     lane.deadline, lane.turn_end = self._clock + turn, lane.turn_end + turn
+
+    def undo(self, chunks: Sequence[Chunk[Owner]]) -> None:
+        """Takes back a step that failed. Each lane keeps what was computed for it before."""
+        for chunk in chunks:
+            for lane in {chunk.lane, *chunk.drawing}:
+                self._cache.release(lane.slots[chunk.start :])
+                lane.slots = lane.slots[: chunk.start]
 
     def _yielding(self, held: Counter[str]) -> set[str]:
         if not self._short_of_room:
@@ -235,7 +242,7 @@ class Scheduler(Generic[Owner]):
 
     def _growth(self, lane: Lane[Owner]) -> int:
         """The slots to keep free for a lane. Most end well before their limit, so it is not promised all of it."""
-        promised = 2 * self._cache.capacity // self._max_lanes
+        promised = 2 * self._cache.capacity // self.max_lanes
         return len(lane) - len(lane.slots) + min(lane.max_tokens - len(lane.generated) - 1, promised)
 
     def _extend(self, lane: Lane[Owner], tokens: Sequence[int]) -> Chunk[Owner]:
