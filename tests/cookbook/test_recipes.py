@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 import time
@@ -99,11 +100,15 @@ def test_math_rl_learns_to_end_its_replies(recipe):
 
 
 def test_math_rl_learns_to_end_its_replies_while_sampling_ahead(recipe):
-    run = recipe(MATH_RL, **ARITHMETIC, sampling_steps_ahead=1).run()
+    run = recipe("tests.cookbook.in_flight", **ARITHMETIC, sampling_steps_ahead=1).run()
     formats = run.metric("env/all/format")
     assert len(formats) == 8
     assert formats[-1] > formats[0] + 0.2
     assert "final" in run.checkpoints
+    first, newest = np.array(re.findall(r"first sampler (\S+), newest sampler (\S+)", run.output), float).T
+    assert np.ptp(first) > 0.1  # a snapshot would have stayed as it was
+    np.testing.assert_allclose(first, newest, rtol=0, atol=1e-4)
+    assert set(re.findall(r"sampled from a published sampler: (\w+)", run.output)) == {"True"}
 
 
 def test_guess_number_learns_to_guess_over_ten_turns(recipe):
