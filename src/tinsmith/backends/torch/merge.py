@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from tinsmith.backends.torch.loading import load_pretrained
-from tinsmith.backends.torch.model import language_model
+from tinsmith.backends.torch.model import language_modules
 from tinsmith.backends.torch.parameters import Parameters
 from tinsmith.backends.torch.targets import expert_matrices, find_targets, linear_matrix
 from tinsmith.core.errors import UserError
@@ -37,9 +37,7 @@ class Merger:
         self._name, self._dtype = canonical_name(base_model), dtype
         self._model: Any = load_pretrained(self._name, getattr(torch, dtype)).requires_grad_(False)
         self._source = _folder_of(self._name)
-        self._head = self._model.get_output_embeddings()
-        inside = {*language_model(self._model).modules(), self._head}
-        self._modules = {name: module for name, module in self._model.named_modules() if module in inside}
+        self._modules, self._head = language_modules(self._model)
         self._update = self._rounding = 0.0  # squared norms
 
     def apply(self, spec: ModelSpec, tensors: Mapping[str, Callable[[], Array]]) -> None:

@@ -54,11 +54,7 @@ class BaseModel:
         self._arguments = inspect.signature(self.decoder.forward).parameters
 
         model.eval().requires_grad_(False)
-        head: Any = model.get_output_embeddings()
-        if not isinstance(head, nn.Linear):
-            raise UserError("its output head is not a plain linear layer")
-        inside = {*self.decoder.modules(), head}
-        self.modules = {name: module for name, module in model.named_modules() if module in inside}
+        self.modules, head = language_modules(model)
         self.parameters = Parameters(self.modules)
         self.targets = find_targets(self.modules, head)
         self.linears: list[Frozen] = []
@@ -176,6 +172,15 @@ def language_model(model: PreTrainedModel) -> Any:
     if is_vision_model(model.config):
         return model.get_decoder()
     return model.model if model.base_model is model else model.base_model
+
+
+def language_modules(model: PreTrainedModel) -> tuple[dict[str, nn.Module], nn.Linear]:
+    """Those of the language model and the output head, by their names in the whole model; and the head itself."""
+    head: Any = model.get_output_embeddings()
+    if not isinstance(head, nn.Linear):
+        raise UserError("its output head is not a plain linear layer")
+    inside = {*language_model(model).modules(), head}
+    return {name: module for name, module in model.named_modules() if module in inside}, head
 
 
 def _eos_tokens(model: PreTrainedModel) -> frozenset[int]:
