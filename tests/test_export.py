@@ -30,7 +30,7 @@ from tinsmith.remote.download import RemoteCheckpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers|fan_in_fan_out|experimental)")
 
-FAMILIES = ["llama", "gpt2", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma3", "qwen3_5", "vision"]
+FAMILIES = ["llama", "gpt2", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma3", "qwen3_5", "vision", "qwen3_5_vision"]
 ANY_PATH = "tinker://run/weights/name"
 
 
@@ -40,6 +40,8 @@ def bases(tmp_path_factory):
     for family, folder in folders.items():
         if family == "vision":
             tiny.save_vision_model(folder)
+        elif family == "qwen3_5_vision":  # deep enough that PEFT shortens the list of targets
+            tiny.save_grid_vision_model("qwen3_5", folder, num_hidden_layers=4, layer_types=None)
         else:
             tiny.model(family).save_pretrained(folder)
             tiny.tokenizer().save_pretrained(folder)
@@ -96,7 +98,7 @@ def export(server, monkeypatch, out):
 
 
 def load(folder, family="llama"):
-    auto = transformers.AutoModelForImageTextToText if family == "vision" else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForImageTextToText if "vision" in family else transformers.AutoModelForCausalLM
     model, report = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return model
@@ -141,6 +143,12 @@ def test_an_adapter_and_its_merged_model_give_the_servers_logprobs(family, train
     assert_gives(merged, expected)
     assert torch.equal(merged.get_input_embeddings().weight, base.get_input_embeddings().weight)
     assert set(os.listdir(out.with_name("merged"))) == set(os.listdir(bases[family]))
+
+
+def test_a_vision_models_adapter_is_never_half_applied_to_its_text_model(trained, export, bases, out):
+    assert export(trained("qwen3_5_vision")[0]) == 0
+    with pytest.raises(ValueError, match="Target module ModuleList"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(out)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -54,6 +54,7 @@ GENERAL_FAMILIES = {
     "gemma2": ("gemma2", {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **_SLIDING}),
 }
 FAMILIES = FAST_FAMILIES | GENERAL_FAMILIES
+GRID_FAMILIES = {"qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_5": "qwen3_5"}  # each with its language model
 
 
 def model(family="llama", **overrides):
@@ -101,6 +102,22 @@ def save_vision_model(folder):
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder
+
+
+def save_grid_vision_model(family, folder, **overrides):
+    """A tiny Qwen vision model, whose image token is the last. Returns its image processor."""
+    text = model(GRID_FAMILIES[family], head_dim=16, **overrides).config.to_dict()
+    del text["model_type"]
+    text["rope_parameters"] |= {"mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    tower |= {"patch_size": 8, "window_size": 32, "deepstack_visual_indexes": [0]}
+    config = transformers.AutoConfig.for_model(
+        family, text_config=text, vision_config=tower, image_token_id=VOCABULARY - 1
+    )
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor = transformers.Qwen2VLImageProcessorPil(patch_size=8, min_pixels=256, max_pixels=2**14)
+    processor.save_pretrained(folder)
+    return processor
 
 
 def picture(seed, size=(64, 32), kind="PNG"):

@@ -39,11 +39,17 @@ def export_checkpoint(
                 return "Hugging Face model"
             if options.dtype or options.base_model:
                 raise UserError(f"{'--dtype' if options.dtype else '--base-model'} needs --merge for a LoRA checkpoint")
-            remote.fetch(peft_layout.CONFIG, partial)
-            remote.fetch(peft_layout.ADAPTER, partial)
+            _write_adapter(remote, manifest, Path(scratch), partial)
             return "PEFT adapter"
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+def _write_adapter(remote: RemoteCheckpoint, manifest: files.Manifest, scratch: Path, folder: Path) -> None:
+    """Under the names of the whole model that was trained, which for a vision model are not the stored ones."""
+    remote.fetch(peft_layout.ADAPTER, scratch)
+    with files.open_weights(scratch, manifest) as tensors:
+        peft_layout.write_adapter(folder, manifest.base_model, manifest.spec.rank, tensors)
 
 
 def _write_model(

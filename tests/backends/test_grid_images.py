@@ -19,22 +19,6 @@ from tinsmith.engine.validation import checked_sample
 PIL = pytest.importorskip("PIL.Image")
 
 IMAGE_TOKEN = tiny.VOCABULARY - 1
-TEXT = {"qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_5": "qwen3_5"}
-
-
-def save(family, folder):
-    text = tiny.model(TEXT[family], head_dim=16).config.to_dict()
-    del text["model_type"]
-    text["rope_parameters"] |= {"mrope_section": [2, 3, 3], "partial_rotary_factor": 1.0}
-    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
-    tower |= {"patch_size": 8, "window_size": 32, "deepstack_visual_indexes": [0]}
-    config = transformers.AutoConfig.for_model(
-        family, text_config=text, vision_config=tower, image_token_id=IMAGE_TOKEN
-    )
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    processor = transformers.Qwen2VLImageProcessorPil(patch_size=8, min_pixels=256, max_pixels=2**14)
-    processor.save_pretrained(folder)
-    return processor
 
 
 def own_logprobs(plain, processor, tokens, images):
@@ -44,9 +28,9 @@ def own_logprobs(plain, processor, tokens, images):
     return plain(input_ids=ids, mm_token_type_ids=(ids == IMAGE_TOKEN).int(), **pixels).logits[0].log_softmax(1).cpu()
 
 
-@pytest.mark.parametrize("family", TEXT)
+@pytest.mark.parametrize("family", tiny.GRID_FAMILIES)
 def test_training_and_sampling_give_the_models_own_results(family, tmp_path, device):
-    processor, rng = save(family, tmp_path), np.random.default_rng(0)
+    processor, rng = tiny.save_grid_vision_model(family, tmp_path), np.random.default_rng(0)
     model = load_model(str(tmp_path), device, "float32")
     weights, wide, tall = driving.random_weights(model), tiny.picture(0, (96, 32)), tiny.picture(1, (48, 64))
     plain = reference.with_adapter(

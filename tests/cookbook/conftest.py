@@ -28,9 +28,13 @@ def chat_model(folder):
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
+def cookbook():
     if importlib.util.find_spec("tinker_cookbook") is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs tinker-cookbook: run `make test`")
+
+
+@pytest.fixture(scope="package")
+def server(cookbook, tmp_path_factory):
     with serving.serve(chat_model(tmp_path_factory.mktemp("model")), tmp_path_factory.mktemp("data")) as running:
         yield running
         assert "Traceback" not in running.log.read_text()

@@ -10,7 +10,7 @@ import pytest
 import tinker
 import torch
 
-from tests import reference, tiny
+from tests import reference, serving, tiny
 from tests.server.sdk import PROBE, assert_same, commands, folder_of, probe, probe_sampler, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers|is experimental)")
@@ -158,6 +158,25 @@ def test_an_outside_adapter_is_uploaded_sampled_and_trained_on(server, service, 
     assert_same(probe(trainer), expected)
     train(trainer, 3)
     assert (path, probe(trainer).sum() > expected.sum()) == (again, True)
+
+
+def test_an_upload_may_state_its_configs_rank_where_peft_doubled_that_of_the_experts(tmp_path):
+    tiny.model("qwen3_moe").save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=4, target_modules=["gate_proj", "up_proj", "down_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny.model("qwen3_moe"), config)
+    adapted.save_pretrained(tmp_path / "outside")
+    expected = reference.continuation_logprobs(adapted, PROBE[:1], PROBE[1:])
+    with serving.serve(tmp_path / "base", tmp_path / "data") as server, server.connect() as service:
+        rest = tinker.RestClient(base_url=server.url)
+
+        def finished(rank):
+            started = upload(rest, server.model, tmp_path / "outside", rank=rank)
+            return rest.external_weights_upload_finish(started.upload_id).result().tinker_path
+
+        for rank in (4, 8):
+            assert_same(probe(service.create_training_client_from_state(finished(rank)).result()), expected)
+        with pytest.raises(tinker.BadRequestError, match="rank 6, but the adapter has rank 4, and 8 at its largest"):
+            finished(6)
 
 
 def test_a_bad_upload_says_why_leaves_nothing_and_can_be_put_right(server, rest, outside, tmp_path):

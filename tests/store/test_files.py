@@ -24,10 +24,14 @@ def stacks(*leaves):
     return {f"mlp.experts.{leaf}.lora_{side}.weight": shapes[side] for leaf in leaves for side in shapes}
 
 
+def inside(prefix, shapes):
+    return {prefix + name: shape for name, shape in shapes.items()}
+
+
 def random_state(spec, shapes):
     rng = np.random.default_rng(0)
     parts = [{name: rng.random(shape[::-1], np.float32).T for name, shape in shapes.items()} for _ in range(4)]
-    return ModelState(Weights(spec, parts[0]), OptimizerState(3, parts[1], parts[2]), parts[3])
+    return ModelState(Weights(spec, parts[0], text_names=True), OptimizerState(3, parts[1], parts[2]), parts[3])
 
 
 def parts(state):
@@ -43,6 +47,10 @@ def parts(state):
         (ModelSpec(2), LINEAR | stacks("gate_up_proj", "down_proj"), 2),
         (ModelSpec(2), stacks("up_proj", "down_proj"), 2),
         (ModelSpec(2), stacks("gate_up_proj"), 2),
+        (ModelSpec(2), inside("model.language_model.", LINEAR | stacks("gate_up_proj", "down_proj")), 3),
+        (ModelSpec(2, value_head=True), inside("model.language_model.", LINEAR) | LINEAR | VALUE, 3),
+        (ModelSpec(2), inside("model.language_model.", LINEAR) | inside("model.", LINEAR), 1),
+        (ModelSpec(0), inside("model.language_model.", WHOLE), 2),
         (ModelSpec(0), WHOLE, 2),
         (ModelSpec(0, value_head=True), WHOLE | VALUE, 2),
     ],

@@ -1,15 +1,20 @@
 """Adapters that PEFT itself saved, read as checkpoints of ours."""
 
+import functools
 import json
+import shutil
 
 import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.store import folding
+from tinsmith.backends.torch.base_layers import TorchLayers
+from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.store.files import import_adapter, read_checkpoint
 
@@ -46,17 +51,26 @@ def edit_config(source, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def imported(source):
-    spec = import_adapter(source, source.with_name("imported"), "base", None)
+def layers_of(model):
+    return TorchLayers(adopt(model, "base"))
+
+
+@functools.cache
+def layers(family="llama", dtype=torch.float32):
+    return layers_of(tiny.model(family).to(dtype))
+
+
+def imported(source, base=None):
+    spec = import_adapter(source, source.with_name("imported"), "base", base or layers(), None)
     weights = read_checkpoint(source.with_name("imported"), optimizer=False).weights
     assert weights.spec == spec
     assert set(spec.modules) == weights.modules
     return weights
 
 
-def refused(source, message):
+def refused(source, message, base=None):
     with pytest.raises(UserError, match=message):
-        imported(source)
+        imported(source, base)
     assert list(source.parent.iterdir()) == [source]
 
 
@@ -85,7 +99,7 @@ def refused(source, message):
 )
 def test_an_imported_adapter_computes_what_it_did_in_peft(source, family, settings):
     expected = make(source, family, **settings)
-    actual = folding.logprobs(folding.folded(tiny.model(family), imported(source)))
+    actual = folding.logprobs(folding.folded(tiny.model(family), imported(source, layers(family))))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
@@ -99,6 +113,87 @@ def test_hosted_tinkers_name_for_the_head_is_understood(source):
     assert (weights.spec.train_attn, weights.spec.train_mlp, weights.spec.train_unembed) == (False, True, True)
     actual = folding.logprobs(folding.folded(tiny.model("llama"), weights))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+def test_a_shared_mlp_counts_as_an_mlp(source):
+    shape = {"num_local_experts": 2, "num_experts_per_tok": 1, "shared_intermediate_size": 16}
+    config = peft.LoraConfig(r=4, target_modules=["shared_mlp.input_linear"])
+    peft.get_peft_model(tiny.model("granitemoeshared", **shape), config).save_pretrained(source)
+    spec = imported(source, layers_of(tiny.model("granitemoeshared", **shape))).spec
+    assert (spec.train_attn, spec.train_mlp, spec.train_unembed) == (False, True, False)
+
+
+SEEING, READING = transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM
+
+
+@pytest.fixture(scope="module")
+def vision_models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
+    tiny.save_vision_model(folder / "smolvlm")
+    tiny.save_grid_vision_model("qwen3_5", folder / "qwen3_5")
+    return folder
+
+
+def trained_on_text(model, targets):
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets)).eval()
+    adapted(input_ids=torch.tensor([folding.PROBE])).logits.square().mean().backward()
+    torch.optim.Adam(adapted.parameters(), lr=0.02).step()
+    return adapted
+
+
+@pytest.mark.parametrize(
+    ("name", "made_with", "served_with", "targets"),
+    [
+        ("smolvlm", SEEING, SEEING, ["q_proj", "v_proj"]),
+        ("qwen3_5", SEEING, SEEING, "all-linear"),
+        ("qwen3_5", SEEING, SEEING, ["q_proj", "proj"]),  # one is a convolution
+        ("qwen3_5", READING, SEEING, ["q_proj", "lm_head"]),
+        ("qwen3_5", SEEING, READING, "all-linear"),
+    ],
+)
+def test_a_vision_models_adapter_is_read_under_either_naming_and_without_its_idle_tower(
+    source, vision_models, name, made_with, served_with, targets
+):
+    adapted = trained_on_text(made_with.from_pretrained(vision_models / name), targets)
+    adapted.save_pretrained(source)
+    weights = imported(source, layers_of(served_with.from_pretrained(vision_models / name)))
+    actual = folding.logprobs(folding.folded(served_with.from_pretrained(vision_models / name), weights))
+    np.testing.assert_allclose(actual, folding.logprobs(adapted), rtol=0, atol=1e-4)
+
+
+def test_a_trained_tower_is_refused_by_name_and_so_is_an_idle_one_alone(source, vision_models):
+    base = layers_of(SEEING.from_pretrained(vision_models / "smolvlm"))
+    trained_on_text(SEEING.from_pretrained(vision_models / "smolvlm"), ["q_proj"]).save_pretrained(source)
+    edit_tensors(source, lambda tensors: {name: tensors[name] for name in tensors if "vision_model" in name})
+    refused(source, "adapts no layer that LoRA reaches", base)
+    edit_tensors(source, lambda tensors: {name: tensor + 1e-6 for name, tensor in tensors.items()})
+    refused(source, r"changes 'model\.vision_model\.encoder\.layers\.0\.self_attn\.q_proj'", base)
+
+
+def test_a_layer_under_both_namings_is_refused(source):
+    make(source)
+    edit_tensors(
+        source,
+        lambda tensors: tensors | {k.replace("layers", "language_model.layers"): 2 * tensors[k] for k in tensors},
+    )
+    refused(source, "q_proj' twice")
+
+
+@pytest.mark.parametrize("served", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("parameter", ["weight", "bias"])
+def test_the_copy_of_the_head_may_differ_from_the_base_models_by_rounding_alone(source, parameter, saved, served):
+    make(source, "phi", saved, target_modules=["lm_head"])
+    assert imported(source, layers("phi", served)).modules == {"lm_head"}
+    shutil.rmtree(source.with_name("imported"))
+
+    def nudged(tensors):
+        values = tensors[f"base_model.model.lm_head.base_layer.{parameter}"].view(-1)
+        values[-1] *= 1 + 4 * max(torch.finfo(saved).eps, torch.finfo(served).eps)
+        return tensors
+
+    edit_tensors(source, nudged)
+    refused(source, f"lm_head.base_layer.{parameter}' differs from this base model's", layers("phi", served))
 
 
 @pytest.mark.parametrize(
@@ -145,6 +240,8 @@ def test_a_wrong_config_is_refused(source, changes, message):
         ({f"{Q}.lora_B.weight": torch.ones(64, 4, dtype=torch.int8)}, "is of type I8"),
         ({f"{Q}.lora_B.weight": torch.ones(64)}, r"has shape \(64,\)"),
         ({f"{Q}2.lora_B.weight": torch.ones(64, 4)}, "lacks.*q_proj2.lora_A"),
+        ({"lm_head.base_layer.weight": torch.ones(7, 64)}, "differs from this base"),
+        ({"lm_head.base_layer.bias": torch.ones(300)}, "differs from this base"),
         ({"mlp.experts.0.up_proj.lora_A.weight": torch.ones(4, 4)}, "target_parameters"),
         ({"mlp.experts.lora_A.weight": torch.ones(4, 4)}, "target_parameters"),
     ],

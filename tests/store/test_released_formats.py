@@ -103,3 +103,18 @@ def test_format_2_opens_whole_with_full_fine_tuning(tmp_path):
     tensors = {"model.norm.weight": np.float32([1, 2])}
     spec = read_format_2(tmp_path, MANIFEST_2 % ("[]", 0, "null"), "model.safetensors", tensors, tensors)
     assert spec == ModelSpec(0, 5, value_head=True)
+
+
+@pytest.mark.parametrize(
+    ("version", "stored"),
+    [
+        ('"format_version": 1', "model.language_model.layers.0.q"),
+        ('"format_version": 2', "model.language_model.layers.0.q"),
+        ('"format_version": 3, "text_names": true', "model.layers.0.q"),
+    ],
+)
+def test_a_vision_models_adapter_opens_under_the_whole_models_names(tmp_path, version, stored):
+    (tmp_path / "tinsmith.json").write_text(MANIFEST_1.replace('"format_version": 1', version))
+    factors = {f"base_model.model.{name}.lora_A.weight": np.float32([[1], [2]]) for name in (stored, "lm_head")}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    assert read_checkpoint(tmp_path, optimizer=False).weights.modules == {"model.language_model.layers.0.q", "lm_head"}

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Policy, Weights
+from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 
 Pause: TypeAlias = Callable[[], None]
 
@@ -15,6 +15,9 @@ class Backend(Protocol):
 
     @property
     def info(self) -> BaseModelInfo: ...
+
+    @property
+    def layers(self) -> BaseLayers: ...
 
     def image_tokens(self, image: bytes) -> Array:
         """The ids that stand for an image. Raises `UserError` if it cannot be read. Any thread may call this."""

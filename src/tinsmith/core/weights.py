@@ -4,13 +4,18 @@ import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Literal, Protocol, TypeAlias, get_args
 
 from tinsmith.core.training import Array
 
 LORA_ALPHA = 32
 BASE_VERSION = 0
 VALUE_HEAD = "value_head"
+LANGUAGE_MODEL = "model.language_model"  # in most vision models
+
+# The settings of a `ModelSpec` that each choose a kind of layer.
+Group: TypeAlias = Literal["train_attn", "train_mlp", "train_unembed"]
+GROUPS: tuple[Group, ...] = get_args(Group)
 
 _versions = itertools.count(1)
 
@@ -29,6 +34,21 @@ class BaseModelInfo:
     architecture: str
     vocab_size: int
     context_length: int
+
+
+class BaseLayers(Protocol):
+    """What an adapter made elsewhere must fit. Any thread may use it."""
+
+    @property
+    def groups(self) -> Mapping[str, Group]:
+        """Each layer that LoRA reaches, by its name."""
+
+    @property
+    def text_names(self) -> bool:
+        """As in `Weights`."""
+
+    def head_has(self, parameter: str, values: Array) -> bool:
+        """Whether these are the output head's `weight` or `bias`, but for rounding."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +82,15 @@ class Weights:
       as one module, such as `mlp.experts.down_proj`, and its factors have the expert as a first axis.
     - For full fine-tuning, each parameter of the language model, with tied ones under their first name.
     - For a critic, also `value_head.weight` [1, width] and `value_head.bias` [1].
+
+    `text_names` says that the base model's own files have its layers under `LANGUAGE_MODEL`. The cookbook then adds
+    that part to an adapter's names, so the adapter is stored without it, under the names that a text model would have.
     """
 
     spec: ModelSpec
     tensors: Mapping[str, Array]
     version: int = field(default_factory=lambda: next(_versions))
+    text_names: bool = False
 
     @property
     def modules(self) -> set[str]:

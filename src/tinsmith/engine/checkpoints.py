@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.weights import ModelSpec, ModelState, Weights
+from tinsmith.core.weights import GROUPS, ModelSpec, ModelState, Weights
 from tinsmith.engine.engines import Engines
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.model_queue import spawn
@@ -82,7 +82,7 @@ class Checkpoints:
         async def read() -> ModelState:
             async with self._turn(path), self._store.hold(path) as checkpoint:
                 self._engines.for_checkpoint(checkpoint, engine.info.name)
-                for name in ("rank", *(("train_attn", "train_mlp", "train_unembed") if spec.is_lora else ())):
+                for name in ("rank", *(GROUPS if spec.is_lora else ())):
                     if (saved := getattr(checkpoint.spec, name)) != getattr(spec, name):
                         raise UserError(
                             f"checkpoint {path} has {name}={saved}, but this model has {name}={getattr(spec, name)}. "

@@ -12,7 +12,7 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Sampler, Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState, Policy, Weights
+from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
 from tinsmith.engine.device import Device, Share
 from tinsmith.engine.model_queue import ModelQueue, Parking, spawn
@@ -43,6 +43,10 @@ class Engine:
     @property
     def info(self) -> BaseModelInfo:
         return self._backend.info
+
+    @property
+    def layers(self) -> BaseLayers:
+        return self._backend.layers
 
     def __contains__(self, model_id: str) -> bool:
         return model_id in self._models

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.weights import ModelSpec
+from tinsmith.core.weights import GROUPS, ModelSpec
 from tinsmith.engine import validation
 from tinsmith.engine.checkpoints import Checkpoints
 from tinsmith.engine.ids import model_id_of
 from tinsmith.engine.service import Engine
 from tinsmith.store import files, folders, peft_layout
+from tinsmith.store.outside_adapter import stated_rank
 from tinsmith.store.scratch import Scratch
 
 FILES = (peft_layout.CONFIG, peft_layout.ADAPTER)
@@ -83,10 +84,11 @@ class Uploads:
     async def _import(self, upload: _Upload) -> CheckpointPath:
         path = CheckpointPath(model_id_of(str(uuid.uuid4()), 0), "external_weights", "upload")
         folder, base_model = self._scratch.new_path(), upload.engine.info.name
+        run, layers = self._scratch.run, upload.engine.layers
         try:
-            spec = await self._scratch.run(lambda: files.import_adapter(upload.folder, folder, base_model, str(path)))
-            _check_declared(upload.declared, spec)
-            upload.engine.check_weights(await self._scratch.run(lambda: folders.outline(folder)))
+            spec = await run(lambda: files.import_adapter(upload.folder, folder, base_model, layers, str(path)))
+            _check_declared(upload.declared, spec, await run(lambda: stated_rank(upload.folder)))
+            upload.engine.check_weights(await run(lambda: folders.outline(folder)))
             await self._checkpoints.add_alone(
                 path, folder, base_model, spec, upload.project, SaveOptions(), upload.owner
             )
@@ -105,9 +107,11 @@ class Uploads:
         self._scratch.delete(self._uploads.pop(upload_id).folder)
 
 
-def _check_declared(declared: ModelSpec, found: ModelSpec) -> None:
-    if declared.rank != found.rank:
-        raise UserError(f"lora_config has rank {declared.rank}, but the adapter has rank {found.rank}")
-    for group in ("train_attn", "train_mlp", "train_unembed"):
+def _check_declared(declared: ModelSpec, found: ModelSpec, stated: int) -> None:
+    # PEFT itself doubles the rank of experts' `gate_up_proj`, so the largest may be one that its user never chose.
+    if declared.rank not in (stated, found.rank):
+        largest = "" if stated == found.rank else f", and {found.rank} at its largest"
+        raise UserError(f"lora_config has rank {declared.rank}, but the adapter has rank {stated}{largest}")
+    for group in GROUPS:
         if getattr(found, group) and not getattr(declared, group):
             raise UserError(f"lora_config has {group}=False, but the adapter has such layers")

@@ -12,7 +12,7 @@ from tinsmith.core.images import Image
 from tinsmith.core.protocols import Backend
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum
-from tinsmith.core.weights import BaseModelInfo, ModelSpec
+from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec
 from tinsmith.losses import Loss
 
 _MIN_EPS = 1e-20  # any smaller, and a gradient whose square underflows in fp32 would take an enormous step
@@ -20,7 +20,7 @@ _MIN_EPS = 1e-20  # any smaller, and a gradient whose square underflows in fp32 
 
 def check_spec(spec: ModelSpec) -> None:
     _check_range("rank", spec.rank, 0, limits.MAX_RANK)
-    groups = spec.train_attn, spec.train_mlp, spec.train_unembed
+    groups = [getattr(spec, group) for group in GROUPS]
     if not spec.is_lora and not all(groups):
         raise UserError("rank 0 trains every weight, so train_attn, train_mlp and train_unembed must all be true")
     if not any(groups):

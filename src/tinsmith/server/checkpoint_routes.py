@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, Header, Request
 
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
+from tinsmith.core.weights import GROUPS
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server.descriptions import describe_rank
@@ -31,7 +32,7 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
     async def weights_info(body: schemas.WeightsInfo) -> Any:
         checkpoint = await sessions.store.find(CheckpointPath.parse(body.tinker_path))
         spec = checkpoint.spec
-        targets = {"train_attn": spec.train_attn, "train_mlp": spec.train_mlp, "train_unembed": spec.train_unembed}
+        targets = {group: getattr(spec, group) for group in GROUPS}
         return {"base_model": checkpoint.base_model, **describe_rank(spec), **targets}
 
     @router.post("/copy_weights")

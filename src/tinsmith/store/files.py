@@ -1,7 +1,6 @@
 """A checkpoint on disk: a PEFT adapter or a whole model's weights, with our manifest and perhaps more beside it."""
 
 import contextlib
-import json
 import os
 import shutil
 import uuid
@@ -12,13 +11,13 @@ from pydantic import BaseModel, Field
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
-from tinsmith.core.weights import VALUE_HEAD, ModelSpec, ModelState, OptimizerState, Weights
+from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
 from tinsmith.store import peft_layout
 from tinsmith.store.json_files import read_json
 from tinsmith.store.outside_adapter import open_adapter
 from tinsmith.store.tensor_files import LazyTensor, open_tensors, write_tensors
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARTIAL_SUFFIX = ".partial"
 
 MANIFEST = "tinsmith.json"
@@ -37,6 +36,7 @@ class Manifest(_Version):
     optimizer_steps: int | None = Field(ge=0)
     path: str | None  # lets a folder be told from the others without the database
     expert_stacks: list[str] = []  # PEFT's names and shapes do not tell which modules these are
+    text_names: bool = False  # see `Weights`
 
 
 def check_destination(folder: Path) -> None:
@@ -71,16 +71,16 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
     weights, optimizer = state.weights, state.optimizer
     with whole_folder(folder) as partial:
         steps = optimizer.steps if optimizer else None
-        _write_weights(partial, base_model, weights.spec, _lazy(weights.tensors), steps, path)
+        _write_weights(partial, base_model, weights.spec, _lazy(weights.tensors), steps, path, weights.text_names)
         if optimizer:
             moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(optimizer.exp_avg_sq, "exp_avg_sq.")
             write_tensors(partial / OPTIMIZER, moments | _lazy(state.gradient or {}, "gradient."))
 
 
-def import_adapter(source: Path, folder: Path, base_model: str, path: str | None) -> ModelSpec:
+def import_adapter(source: Path, folder: Path, base_model: str, layers: BaseLayers, path: str | None) -> ModelSpec:
     """Writes a checkpoint that computes what the PEFT LoRA folder `source` does, or raises `UserError`."""
-    with open_adapter(source) as (spec, tensors), whole_folder(folder) as partial:
-        _write_weights(partial, base_model, spec, tensors, None, path)
+    with open_adapter(source, layers) as (spec, tensors), whole_folder(folder) as partial:
+        _write_weights(partial, base_model, spec, tensors, None, path, layers.text_names)
     return spec
 
 
@@ -95,9 +95,8 @@ def open_weights(folder: Path, manifest: Manifest) -> Iterator[dict[str, LazyTen
     """What `Weights` would hold but for a value head, to be loaded a tensor at a time."""
     spec = manifest.spec
     with open_tensors(folder / (peft_layout.ADAPTER if spec.is_lora else MODEL)) as stored:
-        yield (
-            peft_layout.from_peft(stored, dict.fromkeys(manifest.expert_stacks, spec.rank)) if spec.is_lora else stored
-        )
+        ranks = dict.fromkeys(manifest.expert_stacks, spec.rank)
+        yield peft_layout.from_peft(stored, ranks, text_names=manifest.text_names) if spec.is_lora else stored
 
 
 def read_checkpoint(folder: Path, *, optimizer: bool | None) -> ModelState:
@@ -118,7 +117,7 @@ def open_checkpoint(
         stored = stack.enter_context(open_weights(folder, manifest))
         if manifest.spec.value_head:
             stored |= stack.enter_context(open_tensors(folder / VALUE))
-        weights = Weights(manifest.spec, load(_OnDisk(stored)))
+        weights = Weights(manifest.spec, load(_OnDisk(stored)), text_names=manifest.text_names)
         if optimizer is False or manifest.optimizer_steps is None:
             yield ModelState(weights)
             return
@@ -142,26 +141,32 @@ class _OnDisk(Mapping[str, Array]):
 
 
 def _write_weights(
-    folder: Path, base_model: str, spec: ModelSpec, tensors: dict[str, LazyTensor], steps: int | None, path: str | None
+    folder: Path,
+    base_model: str,
+    spec: ModelSpec,
+    tensors: dict[str, LazyTensor],
+    steps: int | None,
+    path: str | None,
+    text_names: bool,
 ) -> None:
     value = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{VALUE_HEAD}.")}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in value}
     stacks = peft_layout.stacks_of(tensors)
+    text_names = text_names and spec.is_lora and peft_layout.has_vision_names(tensors)
     # The oldest version that describes it, so that an older release opens all that it can read rightly.
     plain = spec.is_lora and not spec.value_head and spec.modules is None and not stacks
     manifest = Manifest(
-        format_version=1 if plain else 2,
+        format_version=3 if text_names else 1 if plain else 2,
         base_model=base_model,
         spec=spec,
         optimizer_steps=steps,
         path=path,
         expert_stacks=stacks,
+        text_names=text_names,
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     if spec.is_lora:
-        config = peft_layout.config(base_model, spec.rank, tensors)
-        (folder / peft_layout.CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-        write_tensors(folder / peft_layout.ADAPTER, peft_layout.to_peft(tensors))
+        peft_layout.write_adapter(folder, base_model, spec.rank, tensors, text_names=text_names)
     else:
         write_tensors(folder / MODEL, tensors)
     if spec.value_head:

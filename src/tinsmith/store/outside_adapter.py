@@ -13,16 +13,14 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LORA_ALPHA, ModelSpec
+from tinsmith.core.weights import GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
 from tinsmith.store.json_files import read_json
-from tinsmith.store.peft_layout import ADAPTER, CONFIG, PREFIX, A, B, from_peft
+from tinsmith.store.peft_layout import ADAPTER, CONFIG, PREFIX, A, B, from_peft, text_name, vision_name
 from tinsmith.store.tensor_files import LazyTensor, open_tensors
 
 T = TypeVar("T")
 
-_HEAD = "lm_head"
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
-_MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2", "block_sparse_moe", "shared_mlp", "experts"}
 # The other ways to start change the base model's weights too.
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 # These only steer training, or choose layers, which the tensors show. Any other setting that is on is refused.
@@ -60,29 +58,32 @@ class _Config(_Kind):
 
 
 @contextlib.contextmanager
-def open_adapter(folder: Path) -> Iterator[tuple[ModelSpec, dict[str, LazyTensor]]]:
+def open_adapter(folder: Path, base: BaseLayers) -> Iterator[tuple[ModelSpec, dict[str, LazyTensor]]]:
     """The tensors are laid out as in `Weights`. Their values are checked as they load, within the context."""
     config = _read_config(folder / CONFIG)
     if not (folder / ADAPTER).exists() and (folder / "adapter_model.bin").exists():
         raise UserError(f"adapter_model.bin is a pickle, which is never opened. Save the adapter as {ADAPTER}")
     with open_tensors(folder / ADAPTER) as stored:
-        factors = _factors(stored)
+        factors = _factors(stored, base)
         ranks = {stack: config.rank(stack) for stack in _stacks(config, factors)}
         factors = from_peft(factors, ranks)
-        modules = sorted({name.rpartition(".lora_")[0] for name in factors})
-        rank = max(map(config.rank, modules))
+        modules = _acting_modules(factors, base)
+        rank = max(map(config.rank, modules.values()))
         if rank > MAX_RANK:
             raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
         tensors: dict[str, LazyTensor] = {}
-        for module in modules:
+        for name, module in modules.items():
             _check_pair(module, factors, config.rank(module), axes=3 if module in ranks else 2)
-            name = _HEAD if _is_head(module) else module
-            if name + A in tensors:
-                raise UserError(f"{ADAPTER} adapts the output head twice, under two names")
             scale = config.scale(module) * rank / LORA_ALPHA
             tensors[name + A] = _converted(module + A, factors[module + A], -2, rank, 1)
             tensors[name + B] = _converted(module + B, factors[module + B], -1, rank, scale)
-        yield _spec(rank, [name.removesuffix(A) for name in tensors if name.endswith(A)]), tensors
+        groups = {base.groups[name] for name in modules}
+        yield ModelSpec(rank, modules=tuple(modules), **{group: group in groups for group in GROUPS}), tensors
+
+
+def stated_rank(folder: Path) -> int:
+    """The config's `r`, which some layers may depart from."""
+    return _read_config(folder / CONFIG).r
 
 
 def _read_config(file: Path) -> _Config:
@@ -109,16 +110,46 @@ def _first_match(patterns: Mapping[str, T] | None, module: str, default: T) -> T
     return default
 
 
-def _is_head(module: str) -> bool:
-    return module == _HEAD or module.rpartition(".")[2] == "unembed_tokens"  # the second is hosted Tinker's name
+def _own_name(module: str, base: BaseLayers) -> str | None:
+    """The base model's name for the layer, if LoRA reaches it."""
+    if module.rpartition(".")[2] == "unembed_tokens":  # hosted Tinker's name
+        return next(name for name, group in base.groups.items() if group == "train_unembed")
+    return next((name for name in (module, vision_name(module), text_name(module)) if name in base.groups), None)
 
 
-def _factors(stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+def _acting_modules(factors: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, str]:
+    """From the base model's name to the file's. A layer out of reach is left out if its B is zero: it does nothing."""
+    modules: dict[str, str] = {}
+    for module in sorted({name.rpartition(".lora_")[0] for name in factors}):
+        if module.endswith((".experts", ".base_layer")):
+            raise UserError(f"{ADAPTER} adapts {module!r}, but target_parameters in {CONFIG} does not say which part")
+        for factor in (module + A, module + B):
+            if factor not in factors:
+                raise UserError(f"{ADAPTER} lacks {factor!r}")
+        name = _own_name(module, base)
+        if name is None:
+            if factors[module + B].load().any():
+                raise UserError(f"{ADAPTER} changes {module!r:.200}, which is no layer that LoRA reaches in this model")
+        elif modules.setdefault(name, module) != module:
+            raise UserError(f"{ADAPTER} adapts {name!r} twice, as {modules[name]!r} and {module!r:.200}")
+    if not modules:
+        raise UserError(f"{ADAPTER} adapts no layer that LoRA reaches in this model")
+    return modules
+
+
+def _factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, LazyTensor]:
     factors = {}
     for key, tensor in stored.items():
         name = key.removeprefix(PREFIX)
-        if name in (f"{_HEAD}.base_layer.weight", f"{_HEAD}.base_layer.bias"):
-            continue  # PEFT saves a copy of the base model's head whenever it is adapted
+        module, _, parameter = name.rpartition(".base_layer.")
+        if parameter in ("weight", "bias") and base.groups.get(module) == "train_unembed":
+            # PEFT saves a copy of the base model's head whenever it is adapted.
+            if not base.head_has(parameter, tensor.load()):
+                raise UserError(
+                    f"{ADAPTER}: {key!r} differs from this base model's. "
+                    "The output head was changed, or the adapter was made for another model"
+                )
+            continue
         if not name.endswith((A, B)) or name in factors:
             raise UserError(
                 f"{ADAPTER}: {key!r:.200} is not a LoRA factor of a linear layer, which is all that is offered"
@@ -143,11 +174,7 @@ def _stacks(config: _Config, factors: Mapping[str, LazyTensor]) -> set[str]:
 
 
 def _check_pair(module: str, factors: Mapping[str, LazyTensor], rank: int, axes: int) -> None:
-    if axes == 2 and module.endswith((".experts", ".base_layer")):
-        raise UserError(f"{ADAPTER} adapts {module!r}, but target_parameters in {CONFIG} does not say which part of it")
     for name, axis in ((module + A, -2), (module + B, -1)):
-        if name not in factors:
-            raise UserError(f"{ADAPTER} lacks {name!r}")
         shape = factors[name].shape
         if len(shape) != axes or shape[axis] != rank or 0 in shape:
             raise UserError(f"{ADAPTER}: {name!r} has shape {shape}, but {CONFIG} makes it a factor of rank {rank}")
@@ -166,10 +193,3 @@ def _converted(name: str, factor: LazyTensor, axis: int, rank: int, scale: float
         return np.pad(array, [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)])
 
     return LazyTensor(tuple(shape), load)
-
-
-def _spec(rank: int, modules: list[str]) -> ModelSpec:
-    in_mlp = [not _MLP_NAMES.isdisjoint(module.split(".")) for module in modules if module != _HEAD]
-    return ModelSpec(
-        rank, train_attn=not all(in_mlp), train_mlp=any(in_mlp), train_unembed=_HEAD in modules, modules=tuple(modules)
-    )

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.device import free_memory, is_out_of_memory, zeros_like
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
 from tinsmith.backends.torch.layout import Layout
@@ -48,6 +49,10 @@ class TorchBackend:
     @property
     def info(self) -> BaseModelInfo:
         return self._model.info
+
+    @property
+    def layers(self) -> TorchLayers:
+        return TorchLayers(self._model)
 
     def image_tokens(self, image: bytes) -> Array:
         if self._model.vision is None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tinsmith.backends.torch.adapter import Adapter, Lora
 from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.targets import GROUPS, Target
+from tinsmith.backends.torch.targets import Target
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LORA_ALPHA, VALUE_HEAD, ModelSpec, Weights
+from tinsmith.core.weights import GROUPS, LORA_ALPHA, VALUE_HEAD, ModelSpec, Weights
 
 _VALUE_NAMES = (f"{VALUE_HEAD}.weight", f"{VALUE_HEAD}.bias")
 
@@ -23,6 +23,7 @@ class Layout:
 
     def __init__(self, spec: ModelSpec, model: BaseModel) -> None:
         self.spec = spec
+        self.text_names = model.text_names
         self._model = model
         self._targets = _chosen_targets(spec, model.targets) if spec.is_lora else []
         self._parameters = {} if spec.is_lora else model.parameters.originals

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tinsmith.backends.torch.attention import Attention
@@ -25,7 +26,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID, Image
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array
-from tinsmith.core.weights import BaseModelInfo
+from tinsmith.core.weights import LANGUAGE_MODEL, BaseModelInfo
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it varies with the model, and the library's version
 
@@ -55,6 +56,7 @@ class BaseModel:
 
         model.eval().requires_grad_(False)
         self.modules, head = language_modules(model)
+        self.text_names = LANGUAGE_MODEL in self.modules and _is_saved_under(LANGUAGE_MODEL, model)
         self.parameters = Parameters(self.modules)
         self.targets = find_targets(self.modules, head)
         self.linears: list[Frozen] = []
@@ -181,6 +183,12 @@ def language_modules(model: PreTrainedModel) -> tuple[dict[str, nn.Module], nn.L
         raise UserError("its output head is not a plain linear layer")
     inside = {*language_model(model).modules(), head}
     return {name: module for name, module in model.named_modules() if module in inside}, head
+
+
+def _is_saved_under(path: str, model: PreTrainedModel) -> bool:
+    """Whether the model's files use this module's name. `transformers` renames some families' as it loads them."""
+    name, parameter = next(model.get_submodule(path).named_parameters(path))
+    return all(saved.startswith(path) for saved in revert_weight_conversion(model, {name: parameter}))
 
 
 def _eos_tokens(model: PreTrainedModel) -> frozenset[int]:

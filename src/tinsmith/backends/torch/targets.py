@@ -1,13 +1,12 @@
 """Finds the layers of a `transformers` model that LoRA can adapt, and the group that each belongs to."""
 
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-Group: TypeAlias = Literal["train_attn", "train_mlp", "train_unembed"]
-GROUPS: tuple[Group, ...] = ("train_attn", "train_mlp", "train_unembed")
+from tinsmith.core.weights import Group
 
 _ATTENTION_NAMES = {"self_attn", "attn", "attention", "self_attention", "linear_attn", "mamba", "mixer", "conv"}
 _MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2", "block_sparse_moe", "shared_mlp"}

@@ -80,4 +80,5 @@ class Tenant:
         if optimizer or pending or (gradient and self._moments):
             zeros = self.layout.arrays(np.broadcast_to(np.float32(0), self.layout.size))
             saved = OptimizerState(self._steps, *(map(arrays, self._moments) if self._moments else (zeros, zeros)))
-        return ModelState(Weights(self.layout.spec, arrays(self.weights)), saved, pending)
+        weights = Weights(self.layout.spec, arrays(self.weights), text_names=self.layout.text_names)
+        return ModelState(weights, saved, pending)
