@@ -15,7 +15,7 @@ from tinsmith.store import Store, files
 @in_loop
 async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_itself(tmp_path, monkeypatch):
     released, model = threading.Event(), driving.base()
-    monkeypatch.setattr(files, "_flush", lambda path: released.wait(60))
+    monkeypatch.setattr(files, "flush_path", lambda path: released.wait(60))
     with (
         contextlib.closing(Store(tmp_path)) as store,
         contextlib.closing(Engine(driving.backend(model), driving.sampler(model))) as engine,

@@ -100,7 +100,7 @@ async def test_a_model_that_can_never_fit_or_a_full_disk_is_an_error_that_costs_
     engine = engines[0]
     trained = {name: await train(engine, name, 0) for name in "ab"}
     with monkeypatch.context() as patch:
-        patch.setattr(files, "_flush", full_disk)
+        patch.setattr(files, "flush_path", full_disk)
         with pytest.raises(OutOfRoomError):
             await engine.create_model("third", ModelSpec())
     with pytest.raises(OutOfRoomError):

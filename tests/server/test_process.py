@@ -19,7 +19,7 @@ from tinsmith.backends.torch.head import Head
 from tinsmith.cli import main
 from tinsmith.store import files
 
-gate, flush, logprobs = pathlib.Path(sys.argv.pop(1)), files._flush, Head.logprobs
+gate, flush, logprobs = pathlib.Path(sys.argv.pop(1)), files.flush_path, Head.logprobs
 
 def stalling_flush(path):
     while gate.exists():
@@ -31,7 +31,7 @@ def failing_logprobs(self, hidden, adapter, rows, targets):
         raise RuntimeError("private detail")
     return logprobs(self, hidden, adapter, rows, targets)
 
-files._flush, Head.logprobs = stalling_flush, failing_logprobs
+files.flush_path, Head.logprobs = stalling_flush, failing_logprobs
 main()
 """
 

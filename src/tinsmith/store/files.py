@@ -58,12 +58,12 @@ def whole_folder(folder: Path) -> Iterator[Path]:
     try:
         yield partial
         for entry in [*partial.rglob("*"), partial]:
-            _flush(entry)
+            flush_path(entry)
         partial.rename(folder)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    _flush(folder.parent)
+    flush_path(folder.parent)
 
 
 def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str | None = None) -> None:
@@ -183,7 +183,7 @@ def _lazy(tensors: Mapping[str, Array], prefix: str = "") -> dict[str, LazyTenso
     return {prefix + name: LazyTensor.of(array) for name, array in tensors.items()}
 
 
-def _flush(path: Path) -> None:
+def flush_path(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -20,6 +20,7 @@ from typing import Any
 from tinsmith.core.commands import Command, Reply, Ticket
 from tinsmith.core.errors import UserError
 from tinsmith.store import record_file
+from tinsmith.store.files import flush_path
 from tinsmith.store.ledger import Ledger
 from tinsmith.store.record_file import Record
 
@@ -153,7 +154,7 @@ class JournalFolder:
             if not marker.exists():
                 folder.mkdir(exist_ok=True)
                 record_file.replace(marker, [Record({"format_version": FORMAT_VERSION})])
-                record_file.flush_folder(folder.parent)
+                flush_path(folder.parent)
             version = next(record_file.read(marker), Record({})).head.get("format_version")
         except OSError as error:
             raise UserError(f"cannot use the journal in {folder}: {error.strerror}") from error
@@ -181,4 +182,4 @@ def _head(kind: str, index: int, ticket: Ticket) -> dict[str, Any]:
 def _make_log(folder: Path, records: list[Record]) -> None:
     folder.mkdir(exist_ok=True)
     record_file.replace(folder / _LOG, records)
-    record_file.flush_folder(folder.parent)
+    flush_path(folder.parent)

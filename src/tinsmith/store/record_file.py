@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tinsmith.core.errors import UserError
+from tinsmith.store.files import flush_path
 
 _FRAME = struct.Struct("<IQII")  # the lengths of the head and the body, their CRC-32, and that of these three
 
@@ -46,7 +47,7 @@ def replace(file: Path, records: Iterable[Record]) -> None:
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
-    flush_folder(file.parent)
+    flush_path(file.parent)
 
 
 def read(file: Path) -> Iterator[Record]:
@@ -61,14 +62,6 @@ def read(file: Path) -> Iterator[Record]:
             else:
                 source.truncate(start)
                 return
-
-
-def flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _parts(record: Record) -> tuple[bytes, bytes]:
