@@ -17,6 +17,7 @@ from tests.access.conftest import LIMITS
 from tests.server.sdk import PROBE, assert_same, datum, probe, sample, train
 from tests.server.test_wire import pass_body
 from tinsmith.server.backlog import Backlog
+from tinsmith.server.pacing import Pacing
 from tinsmith.server.refusals import Refusal
 
 ZSTD = {"Content-Encoding": "zstd"}
@@ -160,3 +161,19 @@ def test_users_who_sample_and_train_at_once_are_all_answered_without_a_fault(ser
     outcome = asyncio.run(load.apply(server.url, server.model, keys, load.Load(in_flight=200, rounds=1, max_tokens=8)))
     assert (outcome.answered, outcome.faults, outcome.statuses[200] > 400) == (200, 0, True)
     assert httpx.get(f"{server.url}/api/v1/healthz").status_code == 200
+
+
+def test_a_heartbeat_passes_a_burst_of_requests_which_keep_their_order():
+    order = []
+
+    async def app(scope, receive, send):
+        order.append(scope.get("number", "heartbeat"))
+
+    async def run():
+        paced = Pacing(app)
+        burst = [{"path": "/api/v1/asample", "number": number} for number in range(500)]
+        await asyncio.gather(*(paced(scope, None, None) for scope in [*burst, {"path": "/api/v1/session_heartbeat"}]))
+
+    asyncio.run(run())
+    assert order.index("heartbeat") < 10
+    assert [each for each in order if each != "heartbeat"] == list(range(500))

@@ -21,6 +21,7 @@ from tinsmith.server.listing_routes import listing_routes
 from tinsmith.server.metrics import Measuring, Metrics, route_of
 from tinsmith.server.openai import mount_openai
 from tinsmith.server.ownership import Ownership
+from tinsmith.server.pacing import Pacing
 from tinsmith.server.refusals import TINKER_PREFIX, Refusal
 from tinsmith.server.sampling_routes import sampling_routes
 from tinsmith.server.session_routes import session_routes
@@ -71,6 +72,7 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
     app.add_middleware(Intake, limits=access.limits, backlogs=backlogs)
     app.add_middleware(Gate, access=access)
     app.add_middleware(_Faults)
+    app.add_middleware(Pacing)
     app.add_middleware(Measuring, metrics=metrics)
     return app
 

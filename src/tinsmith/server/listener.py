@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import ipaddress
 import logging
 import re
 import resource
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
@@ -29,6 +31,8 @@ Address: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NEEDS_KEYS = "and this server has no keys to keep others out. Make one with `tinsmith keys create USER`"
 _DRAIN_SECONDS = 20  # supervisors commonly allow 30 before they kill
 _BACKLOG = 4096
+_YOUNG_OBJECTS = 10_000
+_SWITCH_SECONDS = 0.0005  # the loop may wait this long for the interpreter after each of its system calls
 _MAX_DESCRIPTORS = (65536, 10240)  # the second is the most that macOS allows
 
 
@@ -66,6 +70,7 @@ def bind(address: Address, port: int) -> socket.socket:
 async def serve(sessions: Sessions, access: Access, listener: socket.socket, ready: Callable[[str], None]) -> None:
     """Calls `ready` with the base URL, and returns after SIGINT or SIGTERM."""
     _raise_descriptor_limit()
+    _shorten_pauses()
     host, port = listener.getsockname()[:2]
     try:
         listener.listen(_BACKLOG)
@@ -121,6 +126,14 @@ def _stopping_on_signals(server: uvicorn.Server) -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _shorten_pauses() -> None:
+    """Of the event loop, which the garbage collector and the device's thread can both keep waiting."""
+    gc.collect()
+    gc.freeze()  # or each full collection would go through the libraries' million objects
+    gc.set_threshold(_YOUNG_OBJECTS)
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 def _raise_descriptor_limit() -> None:

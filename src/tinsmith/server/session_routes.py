@@ -1,6 +1,7 @@
 """The SDK's handshake, its sessions, and the polling of futures."""
 
 import asyncio
+import random
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Response
@@ -13,7 +14,7 @@ from tinsmith.server.access import Access
 from tinsmith.server.futures import Futures
 from tinsmith.server.identity import Calling
 
-_POLL_SECONDS = 30  # the SDK gives up on a poll after 45
+_POLL_SECONDS = 20, 40  # spread, so that polls that came together do not end together. The SDK gives up after 45.
 _SILENCE_SECONDS = 60.0  # the SDK sends a heartbeat every 10
 
 _CLIENT_CONFIG = {
@@ -93,7 +94,7 @@ def session_routes(sessions: Sessions, futures: Futures, access: Access) -> APIR
     @router.post("/retrieve_future")
     async def retrieve_future(body: schemas.OnFuture) -> Response:
         try:
-            reply = await futures.wait(body.request_id, _POLL_SECONDS)
+            reply = await futures.wait(body.request_id, random.uniform(*_POLL_SECONDS))
         except NotFoundError as error:
             return JSONResponse({"detail": str(error)}, 410)
         if reply is None:

@@ -54,7 +54,8 @@ class Keys:
     @property
     def required(self) -> bool:
         """Whether a key has ever been made."""
-        self._refresh()
+        if not self._required:
+            self._refresh()
         return self._required
 
     def find(self, text: str) -> Key | None:
