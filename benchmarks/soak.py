@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import random
+import sqlite3
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,6 +54,13 @@ def _megabytes(files: Iterable[Path]) -> str:
     return f"{size / 1e6:.2f} MB"
 
 
+def _database_size(file: Path) -> str:
+    """With the pages that are still in its log, which SQLite moves to the file at about 4 MB."""
+    with contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as database:
+        (size,) = database.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()
+    return f"{size / 1e3:.0f} kB"
+
+
 async def soak(server: Server, steps: int, every: int) -> None:
     service, rng = tinker.ServiceClient(base_url=server.url, api_key=server.keys[0]), random.Random(0)
     trainer = await service.create_lora_training_client(server.model, rank=8)
@@ -66,8 +74,9 @@ async def soak(server: Server, steps: int, every: int) -> None:
             await trainer.save_state("latest", overwrite=True)
         if number % every == 0:
             pace, start = (time.perf_counter() - start) / every, time.perf_counter()
-            process, disk = server.process, [server.data.glob(each) for each in ("*.db", "*.db-wal", "**/*")]
-            usage = [f"{process.memory_info().rss / 1e6:.0f} MB", str(process.num_fds()), *map(_megabytes, disk)]
+            process, disk = server.process, [server.data.glob(each) for each in ("*.db-wal", "**/*")]
+            usage = [f"{process.memory_info().rss / 1e6:.0f} MB", str(process.num_fds())]
+            usage += [_database_size(server.data / "tinsmith.db"), *map(_megabytes, disk)]
             print(f"| {number} | {pace * 1000:.0f} ms | {' | '.join(usage)} |", flush=True)
     await service.close("success")
 

@@ -36,13 +36,14 @@ class Ids:
 
 def naming_nothing(model):
     """For each route that takes no id, a good body."""
-    bare = ("client/config", "client/dynamic_config", "telemetry", "auth/token", "create_session")
+    bare = ("client/config", "client/dynamic_config", "auth/token", "create_session")
     lists = ("get_server_capabilities", "auth/apikey/me", "sessions", "training_runs", "checkpoints")
     return {
         **{f"POST {API}/{name}": {} for name in bare},
         **{f"GET {API}/{name}": None for name in lists},
         **{f"POST {API}/{name}/search": {"owner": {"type": "accessible"}} for name in ("sessions", "checkpoints")},
         f"POST {API}/external_weights_upload_start": {"base_model": model, "lora_config": {"rank": 1}},
+        f"POST {API}/telemetry": {"session_id": "of the SDK's own making"},
         "GET /metrics": None,
         **{f"GET {prefix}/models": None for prefix in OPENAI},
     }

@@ -147,3 +147,17 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
         await parking.remove_model("a")
         parking._parking.scratch._threads.shutdown()
     assert list((tmp_path / "s").iterdir()) == []
+
+
+@in_loop
+async def test_a_user_with_one_model_finishes_before_any_of_the_many_models_that_another_started_first(engine):
+    engine.user_of, names, finished = lambda model_id: model_id[0], [*(f"a{each}" for each in range(8)), "b"], []
+    for name in names:
+        await engine.create_model(name, ModelSpec())
+
+    async def train(name):
+        await engine.run_pass(name, data(20 if name == "b" else 10), CROSS_ENTROPY, backward=True)
+        finished.append(name)
+
+    await asyncio.gather(*map(train, names))
+    assert finished[0] == "b"

@@ -22,7 +22,7 @@ from tinsmith.store import files
 gate, flush, logprobs = pathlib.Path(sys.argv.pop(1)), files.flush_path, Head.logprobs
 
 def stalling_flush(path):
-    while gate.exists():
+    while gate.exists() and "checkpoints" in path.parts:
         time.sleep(0.05)
     flush(path)
 

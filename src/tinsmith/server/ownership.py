@@ -24,8 +24,11 @@ _IDS = {
     "request_id": "request",
 }
 _CHECKPOINTS_TO_READ = ("path", "model_path", "source_path", "tinker_path")
-# The first is protobuf, so its route makes the check. In the second, an id only narrows the caller's own records.
-_OTHER_BODIES = ("/forward_backward", "/search")
+_OTHER_BODIES = (
+    "/forward_backward",  # protobuf, so its route makes the check
+    "/search",  # an id only narrows the caller's own records
+    "/telemetry",  # never read
+)
 
 
 def sessionless_scope(user: str) -> str:

@@ -17,6 +17,7 @@ import filelock
 from pydantic import BaseModel
 
 from tinsmith.core.errors import UserError
+from tinsmith.store.files import flush_path
 from tinsmith.store.json_files import read_json
 
 logger = logging.getLogger(__name__)
@@ -148,11 +149,6 @@ def _replace(file: Path, content: bytes) -> None:
     partial = file.with_suffix(".partial")
     with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as opened:
         opened.write(content)
-        opened.flush()
-        os.fsync(opened.fileno())
+    flush_path(partial)
     partial.replace(file)
-    folder = os.open(file.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    flush_path(file.parent)
