@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ from tinsmith.store.files import check_destination, write_checkpoint
 from tinsmith.store.journal import JournalFolder
 from tinsmith.store.keys import Keys, signing_secret
 from tinsmith.train.demo import Observer, run_demo
+
+logger = logging.getLogger(__name__)
 
 _PARK_AFTER_SECONDS = 600
 _SWEEP_SECONDS = 60
@@ -103,6 +106,8 @@ def serve(
         socket = stack.enter_context(listener.bind(address, options.port))
         store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database_url=options.database_url)
         stack.callback(store.close)
+        if keys.required and options.data_dir.stat().st_mode & 0o007:
+            logger.warning("Other accounts on this machine can read users' data. Run chmod 700 on the data folder.")
         access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
         stack.callback(journal.ledger.close)

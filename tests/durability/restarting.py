@@ -40,7 +40,7 @@ class Restartable:
             self.port = probe.getsockname()[1]
         self.model, self.data, self.log = str(model), folder / "data", folder / "server.log"
         self.url, self.flags, self.sabotage = f"http://127.0.0.1:{self.port}", flags, sabotage
-        self.process, self.starts = None, 0
+        self.process, self.starts, self.key = None, 0, "tml-test"
 
     def __enter__(self):
         self.start()
@@ -71,10 +71,10 @@ class Restartable:
         self.start()
 
     def connect(self):
-        return tinker.ServiceClient(base_url=self.url, api_key="tml-test")
+        return tinker.ServiceClient(base_url=self.url, api_key=self.key)
 
     def http(self):
-        return httpx.Client(base_url=f"{self.url}/api/v1", headers={"X-API-Key": "tml-test"}, timeout=60)
+        return httpx.Client(base_url=f"{self.url}/api/v1", headers={"X-API-Key": self.key}, timeout=60)
 
 
 def until(condition):

@@ -10,6 +10,7 @@ import tinker
 from tests import tiny
 from tests.durability.restarting import Restartable, until
 from tests.server import sdk
+from tinsmith.store.keys import Keys
 
 KILLS = int(os.environ.get("TINSMITH_KILLS", "6"))
 TENANTS = [{"rank": 8, "seed": 1}, {"rank": 4, "seed": 2, "train_mlp": False}, {"rank": 0}]
@@ -26,6 +27,8 @@ def script(server, options, progress, is_done):
             prompt = tiny.tokens(rng, 12).tolist()
             asked = [sdk.sample(each, prompt, 2, seed=step, stop=[]) for each in (newest, older, moving)]
             groups = [[sdk.datum(prompt + each.tokens) for each in reply.result().sequences] for reply in asked]
+            if step % 2:
+                trainer.save_state("latest", overwrite=True)  # and nobody waits for it
             passes = [trainer.forward_backward(data, "cross_entropy") for data in groups]
             stepped = trainer.optim_step(tinker.AdamParams(learning_rate=1e-3))
             told += [each.result().metrics["loss:sum"] for each in passes]
@@ -38,9 +41,9 @@ def script(server, options, progress, is_done):
                     trainer.save_weights_for_sampler(f"{step}").result().path
                 ).result()
             if step % 11 == 5:
-                path = trainer.save_state(f"{step}").result().path
+                path = trainer.save_state("latest", overwrite=True).result().path
                 trainer = service.create_training_client_from_state_with_optimizer(path).result()
-                tinker.RestClient(base_url=server.url).delete_checkpoint_from_tinker_path(path)
+                tinker.RestClient(base_url=server.url, api_key=server.key).delete_checkpoint_from_tinker_path(path)
                 moving = trainer.save_weights_and_get_sampling_client(kind="inflight").result()
             progress.append(step)
         return told, sdk.probe(trainer)
@@ -49,6 +52,7 @@ def script(server, options, progress, is_done):
 def test_scripts_end_with_the_weights_of_an_undisturbed_run(model_folder, tmp_path):
     rng, progress, over = np.random.default_rng(0), [[] for _ in TENANTS], []
     with Restartable(model_folder, tmp_path, "--snapshot-interval-sec", "0.2") as server, ThreadPoolExecutor() as pool:
+        server.key = Keys(server.data).create("team-a")[1]
         runs = [pool.submit(script, server, *each, lambda _: over) for each in zip(TENANTS, progress, strict=True)]
         try:
             for _ in range(KILLS):

@@ -1,11 +1,13 @@
 """What a restart keeps, one case at a time."""
 
+import contextlib
 import errno
 import os
 import signal
 import threading
 import time
 
+import httpx
 import numpy as np
 import pytest
 import tinker
@@ -15,17 +17,21 @@ from tests import tiny
 from tests.durability.restarting import Restartable, until
 from tests.server import sdk
 from tinsmith.engine.snapshots import KEPT_SAMPLERS
+from tinsmith.store.ledger import Ledger
 
 ADAM = {"learning_rate": 1e-2}
 FAILS, KILLS, STALLS = 297, 298, 299  # tokens
 
 
 def sabotage(switches):
-    """A model that fails, dies or stalls on a token, and a disk that fills, all while a file of that name exists."""
-    from tinsmith.backends.torch.model import BaseModel
-    from tinsmith.store import record_file
+    """A model that fails, dies or stalls on a token, and a disk that fills, all while a file of that name exists.
 
-    forward, append = BaseModel.packed_hidden, record_file.append
+    The disk is full for the writes whose name or arguments hold the text in that file.
+    """
+    from tinsmith.backends.torch.model import BaseModel
+    from tinsmith.store import files, record_file
+
+    forward = BaseModel.packed_hidden
 
     def sabotaged(self, tokens, *others):
         if FAILS in tokens and (switches / "fail").exists():
@@ -37,12 +43,24 @@ def sabotage(switches):
             os.kill(os.getpid(), signal.SIGKILL)
         return forward(self, tokens, *others)
 
-    def filling(file, record, **options):
-        if (switches / "full").exists() and record.head["type"] == "command":  # there is room for a short reply
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        append(file, record, **options)
+    def filling(write):
+        def unless_full(*arguments, **options):
+            if (switches / "full").exists() and (switches / "full").read_text() in f"{write.__name__}{arguments}":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return write(*arguments, **options)
 
-    BaseModel.packed_hidden, record_file.append = sabotaged, filling
+        return unless_full
+
+    def writing(folder, base_model, state, path=None):
+        if path and path.endswith("/fatal"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if path and path.endswith("/latest") and (switches / "fill").exists():
+            (switches / "fill").rename(switches / "full")
+        write_checkpoint(folder, base_model, state, path)
+
+    write_checkpoint, files.write_checkpoint = files.write_checkpoint, writing
+    record_file.append, files.whole_folder = filling(record_file.append), filling(files.whole_folder)
+    BaseModel.packed_hidden = sabotaged
 
 
 @pytest.fixture
@@ -245,7 +263,7 @@ def test_a_request_that_keeps_killing_the_server_fails_and_those_beside_it_do_no
 def test_a_full_disk_refuses_a_request_and_loses_nothing_that_was_accepted(server, tmp_path):
     client = Client(server)
     client.call("forward_backward")
-    (tmp_path / "full").touch()
+    (tmp_path / "full").write_text("'command'")  # there is room for a short reply
     refused = client.call("optim_step", adam_params=ADAM).json()["error"]
     assert refused == "the server could not record this request: No space left on device"
     (tmp_path / "full").unlink()
@@ -253,6 +271,87 @@ def test_a_full_disk_refuses_a_request_and_loses_nothing_that_was_accepted(serve
     assert client.step()["skipped_no_gradient:sum"] == 0
     server.restart()
     assert client.step()["skipped_no_gradient:sum"] == 1
+
+
+def test_a_save_that_failed_on_a_full_disk_does_not_come_back_over_a_later_one(server, tmp_path):
+    client = Client(server)
+    (tmp_path / "fill").touch()
+    assert "No space left" in client.call("save_weights", path="latest", overwrite=True).json()["error"]
+    (tmp_path / "full").unlink()
+    client.call("forward_backward")
+    client.step()
+    client.call("save_weights", path="latest", overwrite=True)
+    saved = list(server.data.glob("checkpoints/*"))
+    server.restart()
+    client.call("save_weights_for_sampler", path="after")
+    assert saved[0].exists()
+
+
+def test_a_load_counts_only_once_it_is_written_down_and_then_outlives_its_checkpoint(server, tmp_path):
+    client, rest = Client(server), tinker.RestClient(base_url=server.url)
+    path = client.call("save_weights", path="start").json()["path"]
+    fresh = client.scores(client.publish())
+    client.call("forward_backward")
+    client.step()
+    trained = client.scores(client.publish())
+    (tmp_path / "full").write_text("whole_folder")
+    assert "could not write down" in client.call("load_weights", path=path, optimizer=True).json()["error"]
+    (tmp_path / "full").unlink()
+    server.restart()
+    assert client.scores(client.publish()) == trained
+
+    assert client.call("load_weights", path=path, optimizer=True).json()["path"] == path
+    rest.delete_checkpoint_from_tinker_path(path).result()
+    server.restart()
+    assert client.scores(client.publish()) == fresh != trained
+
+
+def test_a_start_on_a_full_disk_waits_for_room(server, tmp_path):
+    client = Client(server)
+    client.call("forward_backward")
+    stop(server)
+    (tmp_path / "full").write_text("scratch.partial")
+    server.start()
+    stepped = client.send("optim_step", adam_params=ADAM)
+    until(lambda: "waits for room" in server.log.read_text())
+    (tmp_path / "full").unlink()
+    assert client.result(stepped).json()["metrics"]["unclipped_grad_l2:mean"] > 0
+
+
+def test_a_save_that_keeps_killing_the_server_fails(server):
+    client, end_supervision = Client(server), supervise(server)
+    try:
+        with contextlib.suppress(httpx.TransportError):
+            client.send("save_weights", path="fatal")
+        until(lambda: "Refused work" in server.log.read_text())
+    finally:
+        end_supervision()
+    assert "the server died" in client.result(f"{client.model}:1").json()["error"]
+
+
+def test_a_hasty_stop_counts_against_nothing(server, tmp_path):
+    client = Client(server)
+    (tmp_path / "stall").touch()
+    client.send("forward_backward", tokens=[1, STALLS, 2])
+    client.send("optim_step", adam_params=ADAM)
+    os.kill(server.process.pid, signal.SIGINT)
+    until(lambda: "Finishing the work" in server.log.read_text())
+    os.kill(server.process.pid, signal.SIGINT)
+    until(lambda: not Ledger(server.data / "journal" / "running").counts)
+    (tmp_path / "stall").unlink()
+    server.process.join(60)
+    server.start()
+    assert client.result(f"{client.model}:2").json()["metrics"]["unclipped_grad_l2:mean"] > 0
+
+
+def test_a_pass_past_a_limit_counts_as_failed_through_a_restart(model_folder, tmp_path):
+    with Restartable(model_folder, tmp_path, "--limit", "request_tokens=3") as server:
+        client = Client(server)
+        refused = client.send("forward_backward")
+        server.restart()
+        assert "request_tokens" in client.result(refused).json()["error"]
+        assert client.step()["failed_passes:sum"] == 1
+        assert server.data.stat().st_mode & 0o077 == 0
 
 
 def test_sigterm_finishes_what_was_accepted_and_puts_off_what_is_new(server, tmp_path):

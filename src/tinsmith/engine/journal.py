@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 class Recovered:
     """What clients may still ask for, or send again."""
 
-    replies: list[tuple[Ticket, Awaitable[Reply]]] = field(default_factory=list)
+    unanswered: list[tuple[Ticket, Awaitable[Reply]]] = field(default_factory=list)
+    answered: list[tuple[Ticket, Reply]] = field(default_factory=list)
     last_numbers: dict[str, int] = field(default_factory=dict)  # for each model, the highest that was trimmed
 
 
@@ -86,10 +87,14 @@ class Journal:
     def close(self, session_id: str) -> asyncio.Task[None]:
         """Removes the session's models, and then its journal, when all that was accepted has run."""
 
-        async def work(models: Iterable[ModelJournal]) -> None:
+        async def work(models: Collection[ModelJournal]) -> None:
             for model in models:
                 await model.close()
-            await self._write(session_id, self._folder.session(session_id).delete)
+            log = self._folder.session(session_id)
+            if any(model.is_broken for model in models):
+                logger.warning("The journal of session %s is kept in %s.", session_id, await self._run(log.set_aside))
+            else:
+                await self._write(session_id, log.delete)
 
         self._replays.pop(session_id, None)
         task = spawn(work(self._open.pop(session_id).values()))
@@ -125,12 +130,10 @@ class Journal:
         contents, session_id = await self._run(log.read), session_of(model_id)
         await self._run(functools.partial(log.tidy, contents.base))
         model = self._open[session_id][model_id] = ModelJournal(model_id, log, self._context)
-        for index, reply in (await model.restore(contents)).items():
-            if index in contents.outcomes:
-                self._replays[session_id].append(reply)
-            else:
-                recovered.replies.append((contents.commands[index].ticket, reply))
-        recovered.replies += [(ticket, ready(reply)) for ticket, reply in contents.outcomes.values()]
+        unanswered, caught_up = model.restore(contents)
+        self._replays[session_id].append(caught_up)
+        recovered.unanswered += unanswered
+        recovered.answered += contents.outcomes.values()
         if contents.base.last_number is not None:
             recovered.last_numbers[model_id] = contents.base.last_number
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import errno
 import functools
 import logging
 import time
@@ -11,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tinsmith.core.commands import Command, Reply, failure, has_failed
+from tinsmith.core.commands import Command, Reply, Ticket, failure, has_failed
 from tinsmith.core.errors import UserError
 from tinsmith.engine.engines import Engines
 from tinsmith.engine.model_queue import ModelQueue, ended, ready, spawn
@@ -68,23 +69,38 @@ class ModelJournal:
         self.stored = spawn(self._write(functools.partial(self._log.add_command, self._accepted, command)))
         return self._run(self._accepted, command, self.stored, None)
 
-    async def restore(self, contents: Contents) -> dict[int, asyncio.Future[Reply]]:
-        """Starts from the base, and runs the commands since. Each result is ready when the model has got that far."""
+    @property
+    def is_broken(self) -> bool:
+        return self._broken is not None
+
+    def restore(self, contents: Contents) -> tuple[list[tuple[Ticket, Awaitable[Reply]]], asyncio.Future[Any]]:
+        """Starts from the base, and runs the commands since.
+
+        Returns the replies that were never given, and a future for when the model is where its client knows it to be.
+        """
         base = self._reached = contents.base
         self._trimmed, self._accepted = base.index, max([base.index, *contents.commands])
-        try:
-            if base.state:
-                await self._adopt(self._log.folder / base.state, base)
-        except (OSError, UserError) as error:
-            self._break(failure(getattr(error, "strerror", None) or str(error), "server"))
-        known = {index: reply for index, (_, reply) in contents.outcomes.items()}
-        return {index: self._run(index, each, None, known.get(index)) for index, each in contents.commands.items()}
+        caught_up = self._fed = spawn(self._adopt(base))
+        unanswered: list[tuple[Ticket, Awaitable[Reply]]] = []
+        for index, command in contents.commands.items():
+            known = contents.outcomes[index][1] if index in contents.outcomes else None
+            if known is not None and command.effect == "load" and not has_failed(known):
+                known = None  # it is answered only once it has been trimmed
+                del contents.outcomes[index]
+            reply = self._run(index, command, None, known)
+            if known is None:
+                unanswered.append((command.ticket, reply))
+            else:
+                caught_up = self._fed
+        return unanswered, caught_up
 
     async def snapshot_if_idle(self) -> None:
         """Leaves nothing to replay, unless commands are still running."""
         if not self._unsettled and self._id in (engine := self._context.engines.holding(self._id)):
             await engine.in_turn(self._id, lambda model: self._take_snapshot(model, now=True))
         await ended(self._snapshot)
+        with contextlib.suppress(OSError):
+            await self._write(self._log.catch_up)
 
     async def close(self) -> None:
         """Removes the model, when all that was accepted has run."""
@@ -95,18 +111,36 @@ class ModelJournal:
         if self._timer:
             self._timer.cancel()
 
-    async def _adopt(self, state: Path, base: Base) -> None:
+    async def _adopt(self, base: Base) -> None:
         """The model stays on disk until it is used."""
-        scratch = self._context.scratch
-        manifest = await scratch.run(lambda: files.read_manifest(state))
-        engine = self._context.engines.named(manifest.base_model)
-        await engine.adopt_model(self._id, manifest.spec, lambda: scratch.link(state))
-        await self._context.samplers.restore(engine, self._id, base, self._log.folder)
+        if base.state is None:
+            return
+        context, state = self._context, self._log.folder / base.state
+
+        async def link() -> Path:
+            warned = False
+            while True:
+                try:
+                    return await context.scratch.link(state)
+                except OSError as error:
+                    if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                        raise
+                    if not warned:
+                        logger.warning("Model %s waits for room on the disk.", self._id)
+                    warned = True
+                    await asyncio.sleep(_RETRY_SECONDS)
 
         async def count(model: ModelQueue) -> None:
             model.failed_passes = base.failed_passes
 
-        await engine.in_turn(self._id, count)
+        try:
+            manifest = await context.scratch.run(lambda: files.read_manifest(state))
+            engine = context.engines.named(manifest.base_model)
+            await context.samplers.restore(engine, self._id, base, self._log.folder)
+            await engine.adopt_model(self._id, manifest.spec, link)
+            await engine.in_turn(self._id, count)
+        except (OSError, UserError) as error:
+            self._break(getattr(error, "strerror", None) or str(error))
 
     def _run(
         self, index: int, command: Command, stored: asyncio.Future[None] | None, known: Reply | None
@@ -140,24 +174,30 @@ class ModelJournal:
             await ended(settled)  # only then is there a model for the next command
 
         async def after(model: ModelQueue | None) -> None:
-            try:
-                if command.effect != "save":  # so that no command is answered before an earlier failure is on disk
-                    await ended(settled)
-                self._reach(index, command)
-                if model:
-                    model.failed_passes += release is None and command.effect == "gradient" and has_failed(await work)
-                    await self._take_snapshot(model, now=command.effect == "load" and not has_failed(await work))
-            finally:
-                if release:
-                    release()
+            if command.effect != "save":  # so that no command is answered before an earlier failure is on disk
+                await ended(settled)
+            self._reach(index, command)
+            if model:
+                model.failed_passes += release is None and command.effect == "gradient" and has_failed(await work)
+                await self._take_snapshot(model, now=loaded)
 
+        loaded = command.effect == "load" and not has_failed(settled.result())
         engine = self._context.engines.holding(self._id)
-        turn = engine.in_turn(self._id, after) if self._id in engine else spawn(after(None))
-        if known is not None or command.effect == "load":
-            await turn  # if a replay fails, nothing may run after it
-        if command.effect == "load":
-            await ended(self._snapshot)
-        return settled
+        turn = asyncio.ensure_future(engine.in_turn(self._id, after) if self._id in engine else after(None))
+        if release:
+            spawn(ended(turn, settled)).add_done_callback(lambda _: release())
+        if known is not None or loaded:
+            await turn  # if it turns out to have failed, nothing may run after it
+        return ready(await self._confirm_load(index, command, settled.result())) if loaded else settled
+
+    async def _confirm_load(self, index: int, command: Command, reply: Reply) -> Reply:
+        """A load counts only once a snapshot has it, because its checkpoint may change or go before a replay."""
+        await ended(self._snapshot)
+        if self._trimmed < index:
+            message = "the server could not write down the loaded model, perhaps because its disk is full"
+            reply = self._broken = failure(f"{message}. Create a training client from the checkpoint again", "server")
+            await self._record(index, command, reply)
+        return reply
 
     async def _begin(
         self, command: Command, stored: asyncio.Future[None] | None, known: Reply | None
@@ -174,10 +214,9 @@ class ModelJournal:
         except OSError as error:
             return ready(failure(f"the server could not record this request: {error.strerror}", "server")), None
         except UserError as error:
-            reply = failure(str(error), "user")
             if known is not None:
-                self._break(reply)
-            return ready(reply), None
+                self._break(str(error))
+            return ready(failure(str(error), "user")), None
         return self._context.start(command), release
 
     async def _settle(
@@ -185,26 +224,26 @@ class ModelJournal:
     ) -> Reply:
         reply = await work
         if known is not None:
-            if has_failed(reply) and not skipped:
-                self._break(reply)
+            if isinstance(reply, dict) and has_failed(reply) and not skipped:
+                self._break(reply["error"])
             return known
+        await self._record(index, command, reply)
+        return reply
+
+    async def _record(self, index: int, command: Command, reply: Reply) -> None:
         # A success would come again from a replay. A failure might not, and a save must not be made twice.
         flush = has_failed(reply) or command.effect == "save"
         try:
             await self._write(lambda: self._log.add_outcome(index, command.ticket, reply, flush=flush))
         except OSError as error:
-            logger.warning("The outcome of %s cannot be recorded: %s", command.ticket.request_id, error.strerror)
-        return reply
+            logger.warning("The outcome of %s is not recorded yet: %s", command.ticket.request_id, error.strerror)
 
-    def _break(self, cause: Any) -> None:
+    def _break(self, cause: str) -> None:
         """The journal is then left whole, so that the next start can try again."""
         if not self._broken:
-            logger.error("Model %s cannot be rebuilt from its journal: %s", self._id, cause["error"])
-            message = (
-                f"this model could not be rebuilt after the server restarted ({cause['error']}). "
-                "Create a training client from its last saved state"
-            )
-            self._broken = failure(message, "server")
+            logger.error("Model %s cannot be rebuilt from its journal: %s", self._id, cause)
+            message = f"this model could not be rebuilt after the server restarted ({cause})"
+            self._broken = failure(f"{message}. Create a training client from its last saved state", "server")
 
     def _reach(self, index: int, command: Command) -> None:
         numbers = [self._reached.last_number, command.ticket.number if command.ticket.scope == self._id else None]
@@ -248,8 +287,11 @@ class ModelJournal:
                 unless_written.callback(context.scratch.delete, folder)
                 started = time.monotonic()
                 await model.write_state(folder, lambda: copied.set_result(None))
-                self._interval = max(context.interval, _COST_FACTOR * (time.monotonic() - started))
+                cost = time.monotonic() - started
                 base = await context.samplers.keep(published, base, self._log.folder)
+                # Every published adapter is written in the end, so waiting saves nothing. Whole models soon expire.
+                cost = cost if model.spec.is_lora else time.monotonic() - started
+                self._interval = max(context.interval, _COST_FACTOR * cost)
                 unless_written.pop_all()
             await ended(*(settled for index, settled in self._unsettled.items() if index <= base.index))
             await self._write(lambda: self._log.trim(base, context.is_wanted))

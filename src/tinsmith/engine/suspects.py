@@ -1,6 +1,7 @@
 """Finds a request that keeps killing the process, without blaming those that only happened to be running."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import time
@@ -39,9 +40,14 @@ class Suspects:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._strikes = dict(ledger.counts)
+        if _ALONE_FROM + 1 in self._strikes.values():  # one has now died alone, which clears the others
+            for name in [name for name, strikes in self._strikes.items() if strikes <= _ALONE_FROM]:
+                del self._strikes[name]
+                ledger.set(name, 0)
         self._forget_at = time.monotonic() + _REMEMBER_SECONDS
         self._held: Counter[str] = Counter()
         self._door = asyncio.Lock()  # shut while a suspect runs alone, or waits to
+        self._line = asyncio.Lock()  # one suspect at a time comes to the door, so other work gets in between them
         self._empty = asyncio.Event()
 
     @property
@@ -54,27 +60,25 @@ class Suspects:
 
     async def admit(self, name: str) -> Release:
         """Like `hold`, but a suspect first waits for all other work to end, and all other work for a suspect."""
-        if self._strikes_of(name) < _ALONE_FROM and not self.isolating:
-            return self.hold(name)
-        await self._door.acquire()
-        try:
-            if self._strikes_of(name) < _ALONE_FROM:
-                release = self.hold(name)
-                self._door.release()
-                return release
+        if self._strikes_of(name) < _ALONE_FROM:
+            if not self.isolating:
+                return self.hold(name)
+            async with self._door:
+                return self.hold(name)
+        with contextlib.ExitStack() as stack:
+            for lock in (self._line, self._door):
+                await lock.acquire()
+                stack.callback(lock.release)
             while self._held:
                 self._empty.clear()
                 await self._empty.wait()
-            release = self.hold(name)
-        except BaseException:
-            self._door.release()
-            raise
+            stack.callback(self.hold(name))
+            return stack.pop_all().close
 
-        def release_alone() -> None:
-            release()
-            self._door.release()
-
-        return release_alone
+    def stand_down(self) -> None:
+        """The process is ending in good order, which counts against nothing."""
+        for name in self._held:
+            self._ledger.set(name, self._strikes.get(name, 0))
 
     def hold(self, name: str) -> Release:
         """Until it is released, a crash counts against `name`. Raises `UserError` if too many already have."""

@@ -1,7 +1,7 @@
 """Reads a training request and hands it to the engine, in the same way when it arrives and when it is replayed."""
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, TypeAdapter
@@ -9,6 +9,7 @@ from pydantic import BaseModel, TypeAdapter
 from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions
 from tinsmith.core.commands import Command, Reply
 from tinsmith.core.errors import UserError
+from tinsmith.core.training import Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
@@ -94,12 +95,26 @@ def _save(sessions: Sessions, command: Command, body: schemas.Save, kind: Checkp
     return sessions.checkpoints.save(sessions.engine_of(body.model_id), path, options), lambda _: {"path": str(path)}
 
 
+def _refusal(sessions: Sessions, command: Command) -> _Started:
+    """Stands in for a request that was past a limit. A pass still has to count as one that failed."""
+
+    def data() -> Iterator[Datum]:
+        yield from ()
+        raise UserError(command.body.decode())
+
+    if command.effect != "gradient":
+        raise UserError(command.body.decode())
+    engine = sessions.engine_of(command.model_id)
+    return engine.run_pass(command.model_id, data(), LossSpec("cross_entropy"), backward=True), codec.encode_pass
+
+
 # These names are in journals, and so must stay.
 _KINDS: dict[str, Callable[[Sessions, Command], _Started]] = {
     "create_model": _create_model,
     "load_weights": _load_weights,
     "forward_backward": _forward_backward,
     "optim_step": _optim_step,
+    "refusal": _refusal,
     "save_weights": _save_weights,
     "save_weights_external": _save_weights_external,
     "save_weights_for_sampler": _save_weights_for_sampler,

@@ -21,6 +21,7 @@ T = TypeVar("T")
 Kind: TypeAlias = Literal["sample", "update", "save"]
 
 _KEEP_UNREAD_SECONDS = 24 * 3600
+_KEEP_RECOVERED_SECONDS = 3600  # nearly all were read, but the journal does not say which
 _KEEP_READ_SECONDS = 120  # in case the reply was lost on its way
 
 
@@ -62,8 +63,11 @@ class Futures:
     def take_up(self, recovered: Recovered) -> None:
         """Carries on from the process before this one."""
         self._forgotten |= recovered.last_numbers
-        for ticket, reply in recovered.replies:
+        for ticket, reply in recovered.unanswered:
             self.add(ticket, reply, "update")
+        for ticket, given in recovered.answered:
+            self._entries[ticket.request_id] = _Entry(ready(given), ticket, "update")
+            self._expire(ticket.request_id, _KEEP_RECOVERED_SECONDS)
 
     async def wait(self, request_id: str, seconds: float) -> Reply | None:
         """The reply, or None if it is not ready in time."""

@@ -105,6 +105,7 @@ async def serve(sessions: Sessions, access: Access, listener: socket.socket, rea
     with _stopping_on_signals(server):
         ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         await server.serve([listener])
+    sessions.suspects.stand_down()
 
 
 async def _drain(sessions: Sessions, futures: Futures) -> None:

@@ -5,10 +5,9 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Request
 
-from tinsmith.core.commands import Command, Effect, Ticket, failure
+from tinsmith.core.commands import Command, Effect, Ticket
 from tinsmith.core.errors import UserError
 from tinsmith.engine.ids import model_id_of, session_of
-from tinsmith.engine.model_queue import ready
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import commands, schemas
 from tinsmith.server.access import Access
@@ -39,18 +38,13 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
         model_id, ticket = _address(body)
         return await accept(Command(ticket, model_id, kind, effect, commands.as_body(body)), place)
 
-    def refuse(ticket: Ticket, error: UserError) -> Any:
-        """For a request past a limit, which is kept out of the journal."""
-        if futures.is_new(ticket):
-            futures.add(ticket, ready(failure(str(error), "user")), "update")
-        return {"request_id": ticket.request_id}
-
     @router.post("/create_model")
     async def create_model(body: schemas.CreateModel, place: Queued) -> Any:
         try:
             access.limits.check("rank", "rank", body.lora_config.rank if body.lora_config else 0)
         except UserError as error:
-            return refuse(_address(body)[1], error)
+            model_id, ticket = _address(body)
+            return await accept(Command(ticket, model_id, "refusal", "create", str(error).encode()), place)
         return await accept_json(body, place, "create_model", "create")
 
     @router.post("/get_info")
@@ -70,14 +64,14 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
         body = parse_pass(content := await request.body())
         await check_owned(sessions.store, caller.user, "model", body.model_id)
         ticket = Ticket(body.model_id, body.seq_id or None)
+        effect: Effect = "read" if body.forward_only else "gradient"
         try:
             if len(content) <= _QUICK_BYTES:
                 check_pass(access.limits, body)
             else:
                 await asyncio.to_thread(check_pass, access.limits, body)
         except UserError as error:
-            return refuse(ticket, error)
-        effect: Effect = "read" if body.forward_only else "gradient"
+            return await accept(Command(ticket, body.model_id, "refusal", effect, str(error).encode()), place)
         return await accept(Command(ticket, body.model_id, "forward_backward", effect, content), place)
 
     @router.post("/optim_step")

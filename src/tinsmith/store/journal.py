@@ -5,6 +5,7 @@ running                     see `Ledger`
 SESSION/log                 the session's events
 SESSION/N/log               model N's base, then its commands and their outcomes
 SESSION/N/ID/               a checkpoint folder that the base names: the model's state, or published weights
+kept/SESSION/               a finished session with a model that could not be rebuilt
 """
 
 import dataclasses
@@ -64,17 +65,27 @@ class ModelLog:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file = folder / _LOG
+        self._owed: list[tuple[Record, bool]] = []
 
     def add_command(self, index: int, command: Command) -> None:
+        self.catch_up()
         if not self._file.exists():
             _make_log(self.folder, [Record({"type": "base"})])
         head = {"model_id": command.model_id, "kind": command.kind, "effect": command.effect}
         record_file.append(self._file, Record(_head("command", index, command.ticket) | head, command.body), flush=True)
 
     def add_outcome(self, index: int, ticket: Ticket, reply: Reply, *, flush: bool) -> None:
+        """If this fails, the outcome is still owed, and no later record is written before it."""
         head = _head("outcome", index, ticket) | {"json": not isinstance(reply, bytes)}
         body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
-        record_file.append(self._file, Record(head, body), flush=flush)
+        self._owed.append((Record(head, body), flush))
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        while self._owed:
+            record, flush = self._owed[0]
+            record_file.append(self._file, record, flush=flush)
+            del self._owed[0]
 
     def read(self) -> Contents:
         records = record_file.read(self._file)
@@ -141,6 +152,10 @@ class SessionLog:
 
     def models(self) -> dict[str, ModelLog]:
         return {file.parent.name: ModelLog(file.parent) for file in self._folder.glob(f"*/{_LOG}")}
+
+    def set_aside(self) -> Path:
+        (kept := self._folder.parent / "kept").mkdir(exist_ok=True)
+        return self._folder.rename(kept / self.id)
 
     def delete(self) -> None:
         shutil.rmtree(self._folder.rename(self._folder.with_suffix(_GONE)))

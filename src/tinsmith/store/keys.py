@@ -95,7 +95,7 @@ class Keys:
     @contextlib.contextmanager
     def _editing(self) -> Iterator[list[Key]]:
         try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.parent.mkdir(0o700, parents=True, exist_ok=True)
             with filelock.FileLock(self._file.with_suffix(".lock")):
                 yield (keys := self.all())
                 _replace(self._file, _Contents(keys=keys).model_dump_json(indent=2).encode())

@@ -11,7 +11,7 @@ from tinsmith.core.errors import UserError
 def owning(lock: Path, what: Path, role: str, flag: str) -> contextlib.AbstractContextManager[object]:
     """The system frees the lock when the process ends, however it ends."""
     try:
-        lock.parent.mkdir(parents=True, exist_ok=True)
+        lock.parent.mkdir(0o700, parents=True, exist_ok=True)
         return filelock.FileLock(lock, timeout=0, thread_local=False).acquire()
     except filelock.Timeout:
         raise UserError(f"another server is using {what}. Give this one its own {flag}") from None
