@@ -16,7 +16,7 @@ def test_equal_rewards_give_exactly_zero(rewards):
 
 
 def test_only_sampled_tokens_get_the_advantage():
-    datum = to_datum(np.array([1, 2, 3]), Sample(np.array([8, 9]), np.array([-0.5, -0.25]), "stop"), 2.0)
+    datum = to_datum(np.array([1, 2, 3]), Sample(np.array([8, 9]), np.array([-0.5, -0.25]), "stop", np.zeros(2)), 2.0)
     assert datum.tokens.tolist() == [1, 2, 3, 8]
     assert {name: array.tolist() for name, array in datum.inputs.items()} == {
         "target_tokens": [2, 3, 8, 9],
