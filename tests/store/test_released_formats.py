@@ -13,6 +13,7 @@ from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store import Store, migrations
 from tinsmith.store.files import read_checkpoint
+from tinsmith.store.keys import Keys
 
 RELEASED = Path(__file__).with_name("released")
 SPEC_1 = '{"rank": 2, "seed": 5, "train_attn": true, "train_mlp": false, "train_unembed": true}'
@@ -118,3 +119,11 @@ def test_a_vision_models_adapter_opens_under_the_whole_models_names(tmp_path, ve
     factors = {f"base_model.model.{name}.lora_A.weight": np.float32([[1], [2]]) for name in (stored, "lm_head")}
     save_file(factors, tmp_path / "adapter_model.safetensors")
     assert read_checkpoint(tmp_path, optimizer=False).weights.modules == {"model.language_model.layers.0.q", "lm_head"}
+
+
+def test_keys_of_format_1_still_work(tmp_path):
+    (tmp_path / "keys.json").write_text(
+        '{"format_version": 1, "keys": [{"id": 1, "user": "team-a", "created_at": 1.0, "revoked_at": null, "sha256": '
+        '"badacc43cf9ff8676d56417a62fbc77e114f13d79bf4f885fd27417387605a15"}]}'
+    )
+    assert Keys(tmp_path).find("tml-example").user == "team-a"
