@@ -15,7 +15,7 @@ from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, Step
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
 from tinsmith.engine.device import Device, Share
-from tinsmith.engine.model_queue import ModelQueue, Parking, spawn
+from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
 from tinsmith.losses import resolve_loss
 
 logger = logging.getLogger(__name__)
@@ -140,8 +140,7 @@ class Engine:
         model = self._model(model_id)
 
         async def work() -> ModelState:
-            if after:
-                await asyncio.wait([after])
+            await ended(after)
             return await model.call(lambda: self._backend.export(model_id, optimizer=optimizer))
 
         return model.enqueue(work)

@@ -169,7 +169,7 @@ class Sessions:
         async def register(published: Awaitable[Weights]) -> str:
             weights = await published
             session, sampler_id = self._session(session_id), sampler_id_of(session_id, number)
-            if sampler_id in session.samplers or self._samplers.published(sampler_id, session.models):
+            if self._sampler_in(session, sampler_id):
                 raise UserError(f"sampling_session_seq_id {number} is already in use in this session")
             self._samplers.publish(engine, model_id, sampler_id, weights, in_flight=in_flight)
             self.store.records.note_sampler(sampler_id, session_id, engine.info.name, None)
@@ -184,7 +184,7 @@ class Sessions:
         if session_id not in self:
             raise _finished(session_id)
         session, sampler_id = self._session(session_id), sampler_id_of(session_id, number)
-        if sampler_id not in session.samplers and not self._samplers.published(sampler_id, session.models):
+        if not self._sampler_in(session, sampler_id):
             sampler = await self.sampler_for(base_model, path)
             name, text = sampler.engine.info.name, None if path is None else str(path)
             event = {"id": sampler_id, "base_model": name, "path": text, "checkpoint": sampler.snapshot}
@@ -201,8 +201,7 @@ class Sessions:
         await self.journal.replayed(session_id := session_of(sampler_id))
         if session_id not in self:
             raise NotFoundError(f"sampling client {sampler_id!r} is not known: its session has finished")
-        session = self._session(session_id)
-        if sampler := session.samplers.get(sampler_id) or self._samplers.published(sampler_id, session.models):
+        if sampler := self._sampler_in(self._session(session_id), sampler_id):
             return sampler
         raise self._snapshots.expired()
 
@@ -220,6 +219,9 @@ class Sessions:
             return await self._samplers.sample(sampler, request, watch)
         finally:
             release()
+
+    def _sampler_in(self, session: _Session, sampler_id: str) -> SamplerInfo | None:
+        return session.samplers.get(sampler_id) or self._samplers.published(sampler_id, session.models)
 
     def _close(self, session_id: str) -> None:
         def forget(_: object) -> None:

@@ -42,10 +42,10 @@ class Scratch:
         await self.run(lambda: folders.duplicate(source, folder, None, optimizer=True))
         return folder
 
-    async def link_weights(self, source: Path, path: str | None = None) -> Path:
+    async def link_weights(self, source: Path) -> Path:
         """A checkpoint of the weights in `source`, which outlasts it."""
         folder = self.new_path()
-        await self.run(lambda: folders.duplicate(source, folder, path, optimizer=False))
+        await self.run(lambda: folders.duplicate(source, folder, None, optimizer=False))
         return folder
 
     async def read(self, folder: Path) -> ModelState:
