@@ -22,7 +22,7 @@ from tinsmith.store import Store
 from tinsmith.store.files import check_destination, write_checkpoint
 from tinsmith.store.journal import JournalFolder
 from tinsmith.store.keys import Keys, signing_secret
-from tinsmith.train.demo import Observer, run_demo
+from tinsmith.trainer.demo import Observer, run_demo
 
 logger = logging.getLogger(__name__)
 

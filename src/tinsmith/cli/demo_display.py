@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from tinsmith.train.demo import accuracy
-from tinsmith.train.grpo import Attempt
+from tinsmith.trainer.demo import accuracy
+from tinsmith.trainer.grpo import Attempt
 
 _EXAMPLES = 5
 

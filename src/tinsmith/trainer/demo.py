@@ -8,8 +8,8 @@ import numpy as np
 from tinsmith.core.protocols import Service, Tokenizer
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec, Weights
-from tinsmith.train import parcels
-from tinsmith.train.grpo import Attempt, Grpo
+from tinsmith.trainer import parcels
+from tinsmith.trainer.grpo import Attempt, Grpo
 
 _MODEL_ID = "demo"
 _PROMPTS_PER_STEP = 8

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tinsmith.core.sampling import Sample
-from tinsmith.train import parcels
-from tinsmith.train.grpo import Problem, group_advantages, to_datum
+from tinsmith.trainer import parcels
+from tinsmith.trainer.grpo import Problem, group_advantages, to_datum
 
 
 def test_advantages_are_standard_deviations_from_the_groups_mean():

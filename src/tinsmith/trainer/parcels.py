@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tinsmith.train.grpo import Problem
+from tinsmith.trainer.grpo import Problem
 
 _CITIES = (
     "Lisbon Oslo Cairo Lima Tokyo Dublin Nairobi Vienna Sydney Toronto Madrid Seoul Boston Athens Delhi Rome "

@@ -1,0 +1,56 @@
+"""What a trainer needs of a model, whether it runs in this process or on a Tinker server."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import Sample, SamplingParams
+from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.weights import BaseModelInfo, ModelSpec
+
+
+class Source(Protocol):
+    """Weights to sample from. Cancelling a call stops its work."""
+
+    async def sample(self, prompt: Array, params: SamplingParams) -> Sample: ...
+
+    async def score(self, tokens: Array, last_n: int) -> Array:
+        """The log-probabilities of the last `last_n` tokens, each after all that come before it."""
+
+
+class Learner(Protocol):
+    """A model in training. Await each call before making the next."""
+
+    async def prepare(self, loss: LossSpec) -> None:
+        """Raises `UserError` unless this loss can run here. It changes neither weights nor gradient."""
+
+    async def run_pass(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> PassResult: ...
+
+    async def optim_step(self, params: AdamParams) -> StepResult: ...
+
+    async def publish(self, *, in_flight: bool) -> Source:
+        """The weights as they are now. Those that were published `in_flight` before move on to these, if these are."""
+
+    async def save(self, folder: Path) -> None:
+        """Makes the folder, from which `Service.learner` can bring back the weights and the optimizer."""
+
+
+class Service(Protocol):
+    """One base model. A `checkpoint` is a folder from `Learner.save`, a PEFT adapter's, or a `tinker://` path."""
+
+    @property
+    def info(self) -> BaseModelInfo:
+        """Its `context_length` is the most tokens that a prompt and its sample can have here."""
+
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+
+    async def learner(self, spec: ModelSpec, checkpoint: str | None = None, *, optimizer: bool = False) -> Learner:
+        """Raises `UserError` if the spec is not offered, or the checkpoint has another rank or other layers."""
+
+    async def frozen(self, checkpoint: str | None = None) -> Source:
+        """The base model, or a checkpoint of it."""
+
+    async def release(self, folder: Path) -> None:
+        """Deletes whatever `Learner.save` keeps outside this folder, which the caller is about to delete."""

@@ -1,0 +1,1 @@
+"""Environments, their graders, and the sandbox."""

@@ -1,0 +1,1 @@
+"""Runs episodes, and records each of the model's turns as tokens."""
