@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias, get_args
 
+from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
 LORA_ALPHA = 32
@@ -70,6 +71,16 @@ class ModelSpec:
     @property
     def is_lora(self) -> bool:
         return self.rank != 0
+
+    def check_takes(self, saved: "ModelSpec", *, optimizer: bool) -> None:
+        """Raises `UserError` unless a model of this spec can go on from a checkpoint of that one."""
+        for name in ("rank", *(GROUPS if self.is_lora else ())):
+            if (found := getattr(saved, name)) != (asked := getattr(self, name)):
+                raise UserError(f"it has {name} = {found}, but {name} = {asked} was asked for".lower())
+        if saved.value_head and not self.value_head:
+            raise UserError("it is a critic's, with a value head")
+        if optimizer and self.value_head and not saved.value_head:
+            raise UserError("it has no value head, so a critic can take its weights but not its optimizer")
 
 
 @dataclass(frozen=True, eq=False)

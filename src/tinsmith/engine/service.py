@@ -48,6 +48,11 @@ class Engine:
     def layers(self) -> BaseLayers:
         return self._backend.layers
 
+    @property
+    def capacity(self) -> int:
+        """The most tokens that a prompt and its sample can have."""
+        return min(self.info.context_length, self._sampler.capacity)
+
     def __contains__(self, model_id: str) -> bool:
         return model_id in self._models
 

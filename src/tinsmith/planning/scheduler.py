@@ -206,7 +206,7 @@ class Scheduler(Generic[Owner]):
         start = len(lane.slots)
         ahead = lane.version, lane.user, tokens[: start + _WORTH_WAITING].tobytes()
         todo = tokens[start : start + budget]
-        if ahead in step.underway and lane.score_from is None:
+        if ahead in step.underway and (lane.score_from is None or start + _WORTH_WAITING <= lane.score_from):
             if not lane.admitted:
                 self._hold(lane, NO_SLOTS)
             return False

@@ -35,6 +35,10 @@ class _Kind(BaseModel):
     peft_type: str
 
 
+class _Base(BaseModel):
+    base_model_name_or_path: str | None = None
+
+
 class _Config(_Kind):
     model_config = ConfigDict(extra="allow")
 
@@ -84,6 +88,10 @@ def open_adapter(folder: Path, base: BaseLayers) -> Iterator[tuple[ModelSpec, di
 def stated_rank(folder: Path) -> int:
     """The config's `r`, which some layers may depart from."""
     return _read_config(folder / CONFIG).r
+
+
+def stated_base(folder: Path) -> str | None:
+    return read_json(folder / CONFIG, _Base).base_model_name_or_path
 
 
 def _read_config(file: Path) -> _Config:

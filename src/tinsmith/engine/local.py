@@ -1,0 +1,114 @@
+"""The trainer's `Service` on an engine in this process."""
+
+import asyncio
+import contextlib
+import dataclasses
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import PromptScoring, Sample, SampleRequest, SamplingParams
+from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.weights import BaseModelInfo, InFlight, ModelSpec, ModelState, Policy, Weights
+from tinsmith.engine.service import Engine
+from tinsmith.losses import resolve_loss
+from tinsmith.store.files import write_checkpoint
+from tinsmith.store.named_folder import open_folder
+from tinsmith.store.pointer import naming, server_path
+
+
+@dataclass(frozen=True, eq=False)
+class LocalSource:
+    """Its weights, and their place in the KV cache, last for as long as something refers to it."""
+
+    engine: Engine
+    policy: Policy
+
+    async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
+        return (await self.engine.sample(self.policy, SampleRequest(prompt, params))).samples[0]
+
+    async def score(self, tokens: Array, last_n: int) -> Array:
+        scoring = PromptScoring(logprobs=True, last_n=last_n)  # the KV cache supplies what comes before those
+        result = await self.engine.sample(self.policy, SampleRequest(tokens, SamplingParams(1), scoring=scoring))
+        assert result.prompt.logprobs is not None
+        return result.prompt.logprobs[-last_n:]
+
+
+class LocalLearner:
+    def __init__(self, engine: Engine, model_id: str) -> None:
+        self._engine = engine
+        self._id = model_id
+        self._flight: InFlight | None = None
+
+    async def prepare(self, loss: LossSpec) -> None:
+        if resolve_loss(loss).reads == "values" and not self._engine.spec(self._id).value_head:
+            raise UserError(f"the loss {loss.name} is a critic's, and this model has no value head")
+
+    async def run_pass(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> PassResult:
+        return await self._engine.run_pass(self._id, data, loss, backward=backward)
+
+    async def optim_step(self, params: AdamParams) -> StepResult:
+        return await self._engine.optim_step(self._id, params)
+
+    async def publish(self, *, in_flight: bool) -> LocalSource:
+        weights = await self._engine.publish(self._id)
+        if not in_flight:
+            return LocalSource(self._engine, weights)
+        self._flight = self._flight or InFlight(weights)
+        self._flight.latest = weights
+        return LocalSource(self._engine, self._flight)
+
+    async def save(self, folder: Path) -> None:
+        state = await self._engine.export(self._id, optimizer=True)
+        try:
+            await asyncio.to_thread(write_checkpoint, folder, self._engine.info.name, state)
+        except OSError as error:
+            raise UserError(f"cannot write to {folder}: {error.strerror or error}") from error
+
+
+class LocalService:
+    def __init__(self, engine: Engine) -> None:
+        if engine.tokenizer is None:
+            raise UserError(f"training needs a tokenizer, and {engine.info.name} has none")
+        self.tokenizer: Tokenizer = engine.tokenizer
+        self.info: BaseModelInfo = dataclasses.replace(engine.info, context_length=engine.capacity)
+        self._engine = engine
+
+    async def learner(self, spec: ModelSpec, checkpoint: str | None = None, *, optimizer: bool = False) -> LocalLearner:
+        model_id = uuid.uuid4().hex
+        if checkpoint is None:
+            await self._engine.create_model(model_id, spec)
+            return LocalLearner(self._engine, model_id)
+        with contextlib.ExitStack() as stack:
+            # The tensors go from the disk to the model one at a time.
+            state = await asyncio.to_thread(stack.enter_context, self._open(checkpoint, optimizer=optimizer))
+            saved = state.weights.spec
+            spec.check_takes(saved, optimizer=optimizer)
+            weights = Weights(dataclasses.replace(saved, value_head=spec.value_head), state.weights.tensors)
+            await self._engine.restore_model(model_id, ModelState(weights, state.optimizer))
+        return LocalLearner(self._engine, model_id)
+
+    async def frozen(self, checkpoint: str | None = None) -> LocalSource:
+        def read(checkpoint: str) -> Weights:
+            with self._open(checkpoint, optimizer=False) as state:
+                weights = dataclasses.replace(state.weights, tensors=dict(state.weights.tensors))
+                self._engine.check_weights(weights)
+                return weights
+
+        return LocalSource(self._engine, None if checkpoint is None else await asyncio.to_thread(read, checkpoint))
+
+    async def release(self, folder: Path) -> None:
+        """The folder holds everything."""
+
+    @contextlib.contextmanager
+    def _open(self, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
+        """Any `UserError` within the context comes to name the checkpoint."""
+        with naming(checkpoint):
+            if path := server_path(checkpoint):
+                where = "it is" if path == checkpoint else f"it stands for {path}, which is"
+                raise UserError(f'{where} on a Tinker server. Name that server with server="URL"')
+            with open_folder(Path(checkpoint), self.info.name, self._engine.layers, optimizer=optimizer) as state:
+                yield state
