@@ -1,0 +1,152 @@
+"""What every environment offers a rollout: episodes that take the model's text and give observations and rewards."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, SupportsFloat
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Messages, Row
+from tinsmith.core.settings import Settings
+
+
+class GraderError(Exception):
+    """A grader or a tool gave no usable result, so the reply is neither right nor wrong."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """`observations` are the new messages only."""
+
+    observations: Messages = ()
+    reward: float = 0.0
+    done: bool = True
+
+
+class Episode:
+    """One attempt at one row. A subclass implements `act`, and may fill `metrics`."""
+
+    def __init__(self, prompt: Messages, *, max_turns: int = 1, stop: Sequence[str] = ()) -> None:
+        self.prompt = _messages(prompt, "the prompt")
+        self.max_turns = max_turns
+        self.stop = stop
+        self.turns = 0  # counts the turn in progress
+        self.metrics: dict[str, Any] = {}
+
+    async def act(self, action: str) -> Step:
+        raise NotImplementedError
+
+    async def step(self, action: str) -> Step:
+        """The step of the last turn is always done."""
+        self.turns += 1
+        step = await self.act(action)
+        if not isinstance(step, Step):
+            raise GraderError(f"act should return a Step, not {step!r:.80}")
+        reward = _finite(step.reward)
+        if reward is None:
+            raise GraderError(f"the reward should be a finite number, not {step.reward!r:.80}")
+        if _finite(step.done) not in (0, 1):
+            raise GraderError(f"done should be true or false, not {step.done!r:.80}")
+        done = bool(step.done) or self.turns >= self.max_turns
+        return Step(_messages(step.observations, "the observations"), reward, done)
+
+    async def close(self) -> dict[str, float]:
+        """Returns the metrics that are finite numbers."""
+        return {str(name): number for name, value in self.metrics.items() if (number := _finite(value)) is not None}
+
+
+class Graded(Episode):
+    """An episode of one reply."""
+
+    def __init__(self, prompt: Messages, grade: Callable[[str], Awaitable[float]]) -> None:
+        super().__init__(prompt)
+        self._grade = grade
+
+    async def act(self, action: str) -> Step:
+        return Step(reward=await self._grade(action))
+
+
+class Environment:
+    """What the episodes of one kind share. A run makes one, checks its rows, opens episodes, and closes it."""
+
+    multi_turn = False  # whether `max_turns` means anything to it
+
+    def __init__(self, config: Mapping[str, Any], table: str) -> None:
+        """`table` is where the config has `config`. A subclass with keys parses them in the place of this."""
+        Settings.parse(config, table)
+
+    async def check(self, rows: Sequence[Row]) -> None:
+        """Raises `UserError` for a row that cannot be graded, naming its `origin`, and loads what episodes share."""
+
+    async def open(self, row: Row, max_turns: int | None) -> Episode:
+        """`row` is the episode's own copy. `max_turns` is None unless the config or the row sets it."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Instructions(Settings):
+    """`instruction` is added to every prompt. Unset, a prompt gets the answer format only if it does not state one."""
+
+    instruction: str | None = None
+
+
+def ground_truth(row: Row) -> Any:
+    """SkyRL's rows have it under `reward_spec`, and verl's and those for `aime` under `reward_model`."""
+    specs = (row.extras.get("reward_spec"), row.extras.get("reward_model"))
+    for truth in (*(spec.get("ground_truth") for spec in specs if isinstance(spec, Mapping)), row.extras.get("answer")):
+        if truth is not None and (not isinstance(truth, str) or truth.strip()):
+            return truth
+    raise refusal(row, "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`")
+
+
+def refusal(row: Row, cause: str) -> UserError:
+    return UserError(f"{row.origin or 'a row'}: {cause}")
+
+
+def instructed(prompt: Messages, instruction: str | None, default: str, *signs: str) -> Messages:
+    """Ends the last user message with `instruction`, or else with `default` if the prompt has none of the `signs`."""
+    if instruction is None:
+        text = "\n".join(text_of(message) for message in prompt).casefold()
+        instruction = "" if any(sign.casefold() in text for sign in signs) else default
+    if not instruction:
+        return prompt
+    for index, message in reversed(list(enumerate(prompt))):
+        if message["role"] == "user":
+            content, more = message["content"], f"\n\n{instruction}"
+            content = content + more if isinstance(content, str) else [*content, {"type": "text", "text": more}]
+            return [*prompt[:index], {**message, "content": content}, *prompt[index + 1 :]]
+    return [*prompt, {"role": "user", "content": instruction}]
+
+
+def conclusion(reply: str) -> str:
+    """What follows a reasoning model's thinking, which is nothing if the thinking never ends."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def _finite(value: Any) -> float | None:
+    if isinstance(value, str | bytes) or not isinstance(value, SupportsFloat):
+        return None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # such as an array of several numbers
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _messages(given: Any, what: str) -> Messages:
+    if not isinstance(given, list | tuple) or not all(map(_is_message, given)):
+        raise GraderError(f"{what} should be a list of messages, each with a role and text content, not {given!r:.120}")
+    return [dict(message) for message in given]  # the environment may go on changing its own
+
+
+def _is_message(given: Any) -> bool:
+    if not (isinstance(given, Mapping) and isinstance(given.get("role"), str)):
+        return False
+    return isinstance(given.get("content"), str | list | tuple) or bool(given.get("tool_calls"))

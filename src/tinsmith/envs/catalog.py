@@ -1,0 +1,182 @@
+"""Finds each row's environment by name, and holds one of each for the length of a run."""
+
+import copy
+import importlib
+import inspect
+from collections.abc import Sequence
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from tinsmith.core import plugins
+from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.rows import Row
+from tinsmith.core.settings import Settings
+from tinsmith.envs import gym
+from tinsmith.envs.base import Environment, Episode, Graded, refusal
+
+# Each is a subclass of `Environment`, and is imported only when a row needs it.
+BUILT_INS = {
+    "answer": "tinsmith.envs.answer:Answer",
+    "gsm8k": "tinsmith.envs.gsm8k:Gsm8k",
+    "gsm8k_multi_turn": "tinsmith.envs.gsm8k:Gsm8kMultiTurn",
+}
+_STOCK = "skyrl_gym/"  # before an id, asks for skyrl_gym's environment in the place of our built-in
+_REWARD = "environment.reward"
+
+
+class EnvironmentSettings(Settings):
+    env_class: plugins.Plugin | None = None
+    reward: plugins.Plugin | None = None
+    max_turns: PositiveInt | None = None
+    imports: list[str] = Field(default_factory=list)
+    config: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_skyrls_spelling(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "skyrl_gym" in given:
+            if given.get("config"):
+                raise ValueError("skyrl_gym is another name for config, so give only one of them")
+            given = dict(given)
+            given["config"] = given.pop("skyrl_gym")
+        return given
+
+    @model_validator(mode="after")
+    def _one_default(self) -> Self:
+        if self.env_class is not None and self.reward is not None:
+            raise ValueError("set env_class or reward, not both: each says how to grade the rows with no env_class")
+        return self
+
+
+class Environments:
+    def __init__(self, settings: EnvironmentSettings) -> None:
+        self._settings = settings
+        self._made: dict[str, Environment] = {}
+        self._named = plugins.name_of(settings.env_class or "answer")
+        self._default = _REWARD if settings.reward else self._named.removeprefix(_STOCK)
+        if ":" in self._default:  # a class goes by its bare name
+            self._default = self._default.replace(":", ".").rpartition(".")[2]
+        for module in settings.imports:
+            try:
+                importlib.import_module(module)
+            except Exception as error:  # importing runs the user's code
+                cause = f"{type(error).__name__}: {error}"
+                raise UserError(f"environment.imports: cannot import {module!r}: {cause}") from error
+
+    async def check(self, rows: Sequence[Row], *, whole: bool = True) -> None:
+        """Call it once, with all of the run's rows. If they are not the `whole`, settings that none uses are let be."""
+        by_name: dict[str, list[Row]] = {}
+        for row in rows:
+            by_name.setdefault(self._name(row), []).append(row)
+        environments = [self._environment(its_rows[0]) for its_rows in by_name.values()]
+        if whole and rows:
+            self._refuse_idle(list(by_name))
+        for environment, its_rows in zip(environments, by_name.values(), strict=True):
+            if environment.multi_turn:
+                for row in its_rows:
+                    self._max_turns(row)
+            await environment.check(its_rows)
+
+    async def open(self, row: Row) -> Episode:
+        environment = self._environment(row)
+        return await environment.open(copy.deepcopy(row), self._max_turns(row) if environment.multi_turn else None)
+
+    def close(self) -> None:
+        while self._made:
+            self._made.popitem()[1].close()
+
+    def _name(self, row: Row) -> str:
+        if not row.env_class or (self._settings.env_class and row.env_class == self._named):
+            return self._default
+        return row.env_class
+
+    def _max_turns(self, row: Row) -> int | None:
+        info = row.extras.get("extra_info")
+        nested = info.get("max_turns") if isinstance(info, dict) else None
+        for given in (self._settings.max_turns, row.extras.get("max_turns"), nested):
+            if given not in (None, ""):
+                text = str(given).removesuffix(".0")
+                if not text.isdecimal() or int(text) < 1:
+                    raise refusal(row, f"max_turns should be a whole number above 0, not {given!r:.80}")
+                return int(text)
+        return None
+
+    def _environment(self, row: Row) -> Environment:
+        name = self._name(row)
+        if name not in self._made:
+            self._made[name] = self._make(name, row)
+        return self._made[name]
+
+    def _make(self, name: str, row: Row) -> Environment:
+        settings, is_default = self._settings, name == self._default
+        if is_default and settings.reward:
+            return _Rewarded(settings.reward)
+        key = next((key for key in self._keys(name) if key in settings.config), name.removeprefix(_STOCK))
+        config, table = settings.config.get(key, {}), f"environment.config.{key}"
+        if is_default and settings.env_class and ":" in self._named:
+            creator = plugins.load(settings.env_class, "environment.env_class")
+        else:
+            try:
+                creator = _find(self._named if is_default else name, in_config=is_default)
+            except UserError as error:
+                where = "environment.env_class" if is_default else row.origin or "a row"
+                raise UserError(f"{where}: {error}") from error.__cause__
+        if isinstance(creator, type) and issubclass(creator, Environment):
+            return creator(config, table)
+        return gym.Gym(creator, config, name)
+
+    def _keys(self, name: str) -> list[str]:
+        """The names under which `config` may have an environment's table."""
+        if name == _REWARD:
+            return []
+        return [name.removeprefix(_STOCK), self._named if name == self._default else name]
+
+    def _refuse_idle(self, names: list[str]) -> None:
+        settings, used = self._settings, ", ".join(names)
+        if (settings.env_class or settings.reward) and self._default not in names:
+            raise UserError(
+                f"environment.{'reward' if settings.reward else 'env_class'} has no effect, since every row names "
+                f"its own env_class ({used}). Remove the key, or that column of the data"
+            )
+        for key in settings.config:
+            if not any(key in self._keys(name) for name in names):
+                raise UserError(f"environment.config.{key} has no effect, since no row uses it. They use: {used}")
+        if (settings.max_turns or 1) > 1 and not any(self._made[name].multi_turn for name in names):
+            raise UserError(f"environment.max_turns has no effect, since these take only one turn: {used}")
+
+
+def _find(name: str, *, in_config: bool) -> Any:
+    """A user's own `register` comes first, then our built-ins, then what skyrl_gym itself registers."""
+    if ":" in name:
+        raise UserError(
+            f"a data file cannot name code to import, as env_class {name!r:.80} does. "
+            "Name it in the config as environment.env_class, or register it in a module of environment.imports"
+        )
+    if name in BUILT_INS and not gym.registered_by_user(name):
+        return plugins.load(BUILT_INS[name], name)
+    bare, registered = name.removeprefix(_STOCK), gym.registry()
+    if bare in registered:
+        return gym.creator(bare, in_config=in_config)
+    if not registered and name != bare:
+        raise UserError(f"{name} needs skyrl_gym: pip install skyrl-gym")
+    try:
+        refuse_unknown("environment", [bare], {*registered, *(BUILT_INS if name == bare else ())})
+    except UserError as error:
+        raise UserError(f"{error}. If a module of yours registers it, add that to environment.imports") from None
+
+
+class _Rewarded(Environment):
+    def __init__(self, reward: plugins.Plugin) -> None:
+        self._reward = _nothing if reward == "none" else plugins.load(reward, _REWARD)
+        try:
+            inspect.signature(self._reward).bind("reply", "row")
+        except TypeError as error:
+            raise UserError(f"{_REWARD}: {plugins.name_of(reward)} should take (reply, row): {error}") from None
+
+    async def open(self, row: Row, max_turns: int | None) -> Episode:
+        return Graded(row.prompt, lambda reply: plugins.call(self._reward, reply, row))
+
+
+async def _nothing(reply: str, row: Row) -> float:
+    return 0.0
