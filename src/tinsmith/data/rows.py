@@ -1,0 +1,75 @@
+"""Turns records into the prompts of RL, in SkyRL's row format, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tinsmith.core.rows import Row
+from tinsmith.data.messages import holds_messages, read_tools, read_turn, with_system
+from tinsmith.data.record import Record
+from tinsmith.data.sources import PROMPT_COLUMNS, DataSource
+
+_REWARD_COLUMNS = ("reward_spec", "reward_model")
+
+
+def load_rows(source: DataSource) -> list[Row]:
+    records = list(source.records())
+    answered = any(record.columns("answer") for record in records)
+    return [_row(record, source, answered) for record in records]
+
+
+def row_fields(row: Row) -> dict[str, Any]:
+    """What `load_rows` reads as the same row."""
+    return {"prompt": row.prompt, **({"env_class": row.env_class} if row.env_class else {}), **row.extras}
+
+
+def prompt_column(record: Record, source: DataSource) -> str:
+    if source.columns.prompt:
+        return record.require(source.columns.prompt)
+    return record.require(*PROMPT_COLUMNS, remedy='Name the prompt\'s with columns.prompt = "..."')
+
+
+def _row(record: Record, source: DataSource, answered: bool) -> Row:
+    """`answered` says that some record of the source has an `answer` column."""
+    key = prompt_column(record, source)
+    prompt, plain = read_turn(record, key, "user"), not holds_messages(record.fields[key])
+    extras = {name: value for name, value in record.fields.items() if name not in (key, "prompt")}
+    if key != "prompt" and record.find("prompt") == "prompt":  # set aside by `columns`, and its name is taken
+        extras["original_prompt"] = record.fields["prompt"]
+    if plain:
+        prompt = with_system(record, prompt)
+        extras.pop(record.find("system") or "system", None)
+
+    def take(name: str) -> str | None:
+        for column in record.columns(name):
+            extras.pop(column, None)
+        return record.find(name)
+
+    env_class, data_source = (
+        record.text(own) if (own := take(name)) else None for name in ("env_class", "data_source")
+    )
+    for name in (*_REWARD_COLUMNS, "extra_info"):
+        if own := record.find(name):
+            take(name)
+            as_text = record.format == "delimited" and record.fields[own].startswith("{")
+            extras[name] = record.nested(own) if as_text or name == "reward_spec" else record.fields[own]
+    if not isinstance(spec := extras.get("reward_spec") or {}, Mapping):
+        raise record.error(f'reward_spec should be like {{"ground_truth": "42"}}, not {spec!r:.80}')
+    if isinstance(tools := extras.get("tools"), list) and all(isinstance(tool, Mapping) for tool in tools):
+        extras["tools"] = read_tools(record, "tools")
+
+    if answer := _answer_column(record, source, required=answered and plain):
+        several = isinstance(record.fields[answer], list | Mapping)
+        truth = record.fields[answer] if several else record.text(answer)
+        extras["reward_spec"] = {"method": "rule", **spec, "ground_truth": truth}
+        if plain:  # in SkyRL's format, every column reaches the environment under its own name
+            extras.pop(answer, None)
+    extras = {"data_source": source.data_source or data_source or source.name, **extras}
+    return Row(prompt, extras, source.env_class or env_class, record.origin)
+
+
+def _answer_column(record: Record, source: DataSource, *, required: bool) -> str | None:
+    if source.columns.answer:
+        return record.require(source.columns.answer)
+    if record.find("reward_spec"):
+        return None
+    return record.require("answer") if required and not record.find("reward_model") else record.find("answer")

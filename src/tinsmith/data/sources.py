@@ -1,0 +1,122 @@
+"""The config's description of where rows come from, and the records that it stands for."""
+
+import os
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+
+from tinsmith.core.settings import Settings
+from tinsmith.data.generated import generated_records
+from tinsmith.data.locations import REASONING_GYM, on_hub, split_off
+from tinsmith.data.order import check_weights
+from tinsmith.data.record import Record, column_name
+from tinsmith.data.records import read_records
+
+PROMPT_COLUMNS = ("prompt", "question")
+EXAMPLE_COLUMNS = ("messages", "input_ids", "instruction")
+_COMPANION_COLUMNS = ("answer", "completion", "output", "loss_mask", "reward_spec")
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+def _name_or_rows(given: Any) -> str | list[dict[str, Any]]:
+    if isinstance(given, str | os.PathLike) and os.fspath(given):
+        return str(os.fspath(given))
+    if not (isinstance(given, list | tuple) and given):
+        raise ValueError(f"should be a file, a Hub name, {REASONING_GYM}TASK or a list of rows, not {given!r:.80}")
+    for number, row in enumerate(given, 1):
+        if not (isinstance(row, Mapping) and all(isinstance(key, str) for key in row)):
+            raise ValueError(f"row {number} should be a dict of columns by name, not {row!r:.80}")
+    return [dict(row) for row in given]
+
+
+class Columns(Settings):
+    """The user's names for the columns."""
+
+    prompt: Name | None = None
+    answer: Name | None = None
+
+
+class DataSource(Settings):
+    source: Annotated[Any, PlainValidator(_name_or_rows)]  # a str, or a list of dicts
+    subset: Name | None = None
+    weight: float | None = Field(None, gt=0)
+    env_class: Name | None = None
+    data_source: Name | None = None
+    limit: int | None = Field(None, gt=0)
+    columns: Columns = Columns()
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _refuse_idle_keys(self) -> Self:
+        if self.task is None:
+            self.refuse_idle(["options"], f"the source is {REASONING_GYM}TASK")
+        else:
+            self.refuse_idle(["columns"], "the source is a file, a data set or a list of rows")
+        if self.task is not None or not isinstance(self.source, str):
+            self.refuse_idle(["subset"], "the source is a data set on the Hub or in a folder")
+        return self
+
+    @property
+    def task(self) -> str | None:
+        """Of reasoning-gym."""
+        generated = isinstance(self.source, str) and self.source.startswith(REASONING_GYM)
+        return self.source.removeprefix(REASONING_GYM) if generated else None
+
+    @property
+    def name(self) -> str:
+        """The `data_source` of a row that has none of its own."""
+        if given := self.data_source or self.task:
+            return given
+        if not isinstance(self.source, str):
+            return "default"
+        name, _ = split_off(self.source)
+        if on_hub(self.source):
+            return name
+        path = Path(os.path.abspath(name))
+        return path.name if os.path.isdir(path) else Path(path.stem if path.suffix.lower() == ".gz" else path).stem
+
+    def anchored(self, folder: Path) -> Self:
+        """With a relative path made absolute, as seen from `folder`. Any other source is left as it is."""
+        if not isinstance(self.source, str) or self.task is not None or "://" in self.source:
+            return self
+        if on_hub(self.source, folder):
+            return self
+        return self.model_copy(update={"source": os.path.abspath(folder / os.path.expanduser(self.source))})
+
+    def records(self, *, solved: bool = False) -> Iterator[Record]:
+        """`solved` asks a generated source for a reply to imitate, in place of what its scorer needs."""
+        if self.task is not None:
+            records = generated_records(self.task, self.options, solved=solved)
+        elif isinstance(self.source, str):
+            own = filter(None, (self.columns.prompt, self.columns.answer))
+            expected = (*own, *PROMPT_COLUMNS, *EXAMPLE_COLUMNS, *_COMPANION_COLUMNS)
+            records = read_records(self.source, subset=self.subset, expected=expected)
+        else:
+            records = (Record(row, f"row {number} of the list") for number, row in enumerate(self.source, 1))
+        return islice(records, self.limit)
+
+
+def _is_row(given: Any) -> bool:
+    """A row is known by its prompt, since many data sets have a column named `source`."""
+    names = {column_name(str(key)) for key in given} if isinstance(given, Mapping) else set()
+    return not names.isdisjoint(PROMPT_COLUMNS + EXAMPLE_COLUMNS)
+
+
+def _as_tables(given: Any) -> list[Any]:
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if isinstance(given, list | tuple) and given and _is_row(given[0]):
+        listed = [listed]
+    return [each if isinstance(each, dict | DataSource) else {"source": each} for each in listed]
+
+
+def _check_mixture(sources: list[DataSource]) -> list[DataSource]:
+    check_weights([source.weight for source in sources], ValueError)
+    return sources
+
+
+# Takes a name, a path, a table, a list of any of those, or a list of rows.
+Sources = Annotated[list[DataSource], BeforeValidator(_as_tables), AfterValidator(_check_mixture)]
