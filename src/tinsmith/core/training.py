@@ -1,6 +1,6 @@
 """What goes into training and what comes out of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -22,8 +22,11 @@ class Datum:
 
 @dataclass(frozen=True)
 class LossSpec:
+    """`formula` is a user's own loss, which `name` then only labels. It never crosses the wire."""
+
     name: str
     config: Mapping[str, float | str] = field(default_factory=dict)
+    formula: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)

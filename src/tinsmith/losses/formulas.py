@@ -5,9 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+
 Tensor: TypeAlias = Any
 Inputs: TypeAlias = Mapping[str, Tensor]
 Config: TypeAlias = Mapping[str, float]
+
+_LARGEST_EXPONENT = 20.0
 
 
 @dataclass(frozen=True)
@@ -20,8 +24,16 @@ class Ops:
     stop_gradient: Callable[[Tensor], Tensor]
 
 
+Formula: TypeAlias = Callable[[Ops, Tensor, Inputs, Config], Tensor]
+NUMPY_OPS = Ops(exp=np.exp, where=np.where, clip=np.clip, stop_gradient=np.asarray)  # for values, with no gradient
+
+
 def cross_entropy(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
     return -p
+
+
+def reinforce(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    return -p * inputs["advantages"]
 
 
 def importance_sampling(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
@@ -30,6 +42,29 @@ def importance_sampling(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> 
 
 def ppo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
     return _clipped_surrogate(ops, p - inputs["logprobs"], inputs["advantages"], config)
+
+
+def dual_clip(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    log_ratio, advantages = p - inputs["logprobs"], inputs["advantages"]
+    capped = ops.clip(log_ratio, None, math.log(config["clip_ratio_c"]))
+    return _clipped_surrogate(ops, ops.where(advantages < 0, capped, log_ratio), advantages, config)
+
+
+def sapo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    """The ratio goes through a sigmoid whose slope at 1 is 1."""
+    ratio = ops.exp(ops.clip(p - inputs["logprobs"], None, _LARGEST_EXPONENT))
+
+    def gate(tau: float) -> Tensor:
+        return 4 / tau / (1 + ops.exp(ops.clip(tau * (1 - ratio), None, _LARGEST_EXPONENT)))
+
+    return -ops.where(inputs["advantages"] > 0, gate(config["tau_pos"]), gate(config["tau_neg"])) * inputs["advantages"]
+
+
+def dppo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
+    """A token is dropped once its probability has moved far enough the way that its advantage points."""
+    rise, advantages = ops.exp(ops.stop_gradient(p)) - ops.exp(inputs["logprobs"]), inputs["advantages"]
+    beyond = ops.where(advantages > 0, rise > config["delta_high"], -rise > config["delta_low"])
+    return _surrogate(ops, p - inputs["logprobs"], ops.where(beyond, 0.0, advantages))
 
 
 def gspo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
@@ -61,6 +96,21 @@ def ppo_critic(ops: Ops, values: Tensor, inputs: Inputs, config: Config) -> Tens
     old, reach = inputs["values"], config["value_clip"]
     error, clipped = values - inputs["returns"], old + ops.clip(values - old, -reach, reach) - inputs["returns"]
     return 0.5 * ops.where(error**2 >= clipped**2, error, clipped) ** 2
+
+
+def _k3(ops: Ops, log_ratio: Tensor) -> Tensor:
+    """Capped at 10, so that one token which the policy finds far less likely cannot swamp a batch."""
+    bounded = ops.clip(log_ratio, -_LARGEST_EXPONENT, None)
+    return ops.clip(ops.exp(-bounded) + bounded - 1, None, 10.0)
+
+
+# Estimates of KL(policy, other) from a token that the policy drew, given log(policy / other).
+KL_ESTIMATORS: Mapping[str, Callable[[Ops, Tensor], Tensor]] = {
+    "k1": lambda ops, log_ratio: log_ratio,
+    "abs": lambda ops, log_ratio: abs(log_ratio),
+    "k2": lambda ops, log_ratio: 0.5 * log_ratio**2,
+    "k3": _k3,
+}
 
 
 def _surrogate(ops: Ops, log_ratio: Tensor, advantages: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from typing import Literal
 
@@ -115,7 +116,7 @@ class TorchBackend:
         adapter = tenant.layout.for_training(tenant.weights, gradient)
         routing = Routing([(ALL_ROWS, adapter)])
         outputs: dict[int, dict[str, Array]] = {}
-        total = 0.0
+        sums: defaultdict[str, float] = defaultdict(float)
         plan = plan_packs if self._model.is_packed else plan_batches
         for pack in plan([datum.tokens for datum in data], budget):
             if outputs:
@@ -123,44 +124,55 @@ class TorchBackend:
             again = backward and (not self._fits(pack.tokens.size) if recompute == "auto" else recompute)
             try:
                 with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=again, pause=pause):
-                    found, pack_loss = self._run_pack(pack, [data[member] for member in pack.members], adapter, loss)
+                    found, metrics = self._run_pack(pack, [data[member] for member in pack.members], adapter, loss)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise _NoRoomError(pack) from None
                 raise
             outputs.update(zip(pack.members, found, strict=True))
-            total += pack_loss
+            for name, value in metrics.items():
+                sums[name] += value
         if gradient is not None:
             tenant.add_gradient(gradient)
         ordered = [outputs[index] for index in range(len(data))]
         values = [each["values"] for each in ordered] if adapter.value_head else None
-        return PassResult([each["logprobs"] for each in ordered], {"loss:sum": total, **loss.metrics}, values)
+        return PassResult([each["logprobs"] for each in ordered], {"loss:sum": 0.0, **sums, **loss.metrics}, values)
 
     def _run_pack(
         self, pack: Pack | Batch, data: list[Datum], adapter: Adapter, loss: Loss
-    ) -> tuple[list[dict[str, Array]], float]:
-        """Each datum's outputs, and the sum of their losses."""
-        flats = self._outputs(pack, data, adapter)
+    ) -> tuple[list[dict[str, Array]], dict[str, float]]:
+        """Each datum's outputs, and the metrics that add up over packs."""
+        flats = self._outputs(pack, data, adapter, loss.reads_entropy)
         # Losses are many small operations, which the CPU does faster than a GPU can launch them.
         leaves = {name: flat.detach().cpu() for name, flat in flats.items()}
-        flat, leaf = flats[loss.reads], leaves[loss.reads]
-        leaf.requires_grad_(flat.requires_grad)
+        read = [name for name in flats if name in (loss.reads, "entropy") and flats[name].requires_grad]
+        for name in read:
+            leaves[name].requires_grad_()
         shapes = {
             "logprobs": [datum.inputs["target_tokens"].shape for datum in data],
             "values": [datum.tokens.shape for datum in data],
+            "entropy": [datum.tokens.shape for datum in data],
         }
         parts = {name: _cut(each, shapes[name]) for name, each in leaves.items()}
-        inputs = ({name: torch.tensor(array) for name, array in datum.inputs.items()} for datum in data)
-        losses = [loss(_OPS, output, arrays) for output, arrays in zip(parts[loss.reads], inputs, strict=True)]
+        inputs = [{name: torch.tensor(array) for name, array in datum.inputs.items()} for datum in data]
+        entropies = parts.pop("entropy", [None] * len(data))
+        losses = [loss(_OPS, *each) for each in zip(parts[loss.reads], inputs, entropies, strict=True)]
         total = torch.stack(losses).double().sum()
-        if flat.requires_grad:
-            (slope,) = torch.autograd.grad(total, leaf)
-            if slope.any():
-                flat.backward(slope.to(flat.device))
+        if total.requires_grad:
+            slopes = torch.autograd.grad(total, [leaves[name] for name in read], materialize_grads=True)
+            if any(slope.any() for slope in slopes):
+                device = self._model.device
+                torch.autograd.backward([flats[name] for name in read], [slope.to(device) for slope in slopes])
+        metrics = {"loss:sum": total.item()}
+        if loss.reads_entropy:
+            weights = torch.cat([arrays["weights"] for arrays in inputs])
+            metrics["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum().item()
         outputs = [{name: each[index].detach().numpy() for name, each in parts.items()} for index in range(len(data))]
-        return outputs, total.item()
+        return outputs, metrics
 
-    def _outputs(self, pack: Pack | Batch, data: list[Datum], adapter: Adapter) -> dict[str, Tensor]:
+    def _outputs(
+        self, pack: Pack | Batch, data: list[Datum], adapter: Adapter, with_entropy: bool
+    ) -> dict[str, Tensor]:
         """All that a loss can read, with the data end to end."""
         model, images = self._model, [image for datum in data for image in datum.images]
         if isinstance(pack, Pack):
@@ -176,7 +188,10 @@ class TorchBackend:
             [path.repeat(ids.size // len(path)) for path, ids in zip(pack.paths, targets, strict=True)]
         )
         flat_targets = np.concatenate([ids.ravel() for ids in targets], dtype=np.int64)
-        outputs = {"logprobs": model.head.logprobs(hidden, adapter, model.tensor(rows), model.tensor(flat_targets))}
+        logprobs, entropy = model.head.logprobs(
+            hidden, adapter, model.tensor(rows), model.tensor(flat_targets), with_entropy
+        )
+        outputs = {"logprobs": logprobs} if entropy is None else {"logprobs": logprobs, "entropy": entropy}
         if adapter.value_head:
             values = functional.linear(hidden.float(), *adapter.value_head)
             outputs["values"] = values[model.tensor(np.concatenate(pack.paths)), 0]

@@ -32,13 +32,16 @@ class Head(Frozen):
             logits = self(hidden, routing)
         return _shaped(logits, self._scale, self._cap)
 
-    def logprobs(self, hidden: Tensor, adapter: Adapter, rows: Tensor, targets: Tensor) -> Tensor:
-        """The log-probability of each `targets[i]` at `hidden[rows[i]]`, in fp32."""
+    def logprobs(
+        self, hidden: Tensor, adapter: Adapter, rows: Tensor, targets: Tensor, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The log-probability of each `targets[i]` at `hidden[rows[i]]`, and the entropy there, in fp32."""
         weight = adapter.parameters.get(self._names[0], self.weight)
         bias = adapter.parameters.get(self._names[1], self.bias)
         layer = _Layer(weight, bias, adapter.lora.get(self.name), self._scale, self._cap)
-        logprobs: Tensor = _Logprobs.apply(hidden, weight, bias, ANCHOR if layer.lora else None, layer, rows, targets)
-        return logprobs
+        anchor = ANCHOR if layer.lora else None
+        logprobs, entropy = _Logprobs.apply(hidden, weight, bias, anchor, layer, rows, targets, with_entropy)
+        return logprobs, entropy
 
 
 class _Layer(NamedTuple):
@@ -73,30 +76,41 @@ def _tiles(
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> Tensor:
-        _weight, _bias, _anchor, layer, rows, targets = inputs
+    def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
+        _weight, _bias, _anchor, layer, rows, targets, with_entropy = inputs
         chosen = torch.empty(len(targets), device=hidden.device)
         low = hidden @ layer.lora.a.T if layer.lora else None
-        parts = []
+        parts, tile_entropies = [], []
         for columns, logits, inside in _tiles(layer, hidden, low, targets):
             chosen[inside] = logits[rows[inside], targets[inside] - columns.start]
             top = logits.amax(1, keepdim=True)
-            parts.append(logits.sub_(top).exp_().sum(1, keepdim=True).log_().add_(top))
+            mass = logits.sub_(top).exp_().sum(1, keepdim=True)
+            parts.append(mass.log().add_(top))
+            if with_entropy:
+                tile_entropies.append(torch.special.entr(logits.div_(mass), out=logits).sum(1))
         normaliser = torch.cat(parts, 1).logsumexp(1)
+        entropy = None
+        if with_entropy:  # that of the choice of a tile, plus that of the choice within it
+            shares = torch.cat(parts, 1).softmax(1)
+            entropy = (torch.special.entr(shares) + shares * torch.stack(tile_entropies, 1)).sum(1)
         ctx.layer = layer
-        ctx.save_for_backward(hidden, normaliser, rows, targets)
-        return chosen - normaliser[rows]
+        ctx.save_for_backward(hidden, normaliser, rows, targets, entropy)
+        return chosen - normaliser[rows], None if entropy is None else entropy[rows]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
         layer, lora = ctx.layer, ctx.layer.lora
-        all_hidden, normaliser, rows, targets = ctx.saved_tensors
+        all_hidden, normaliser, rows, targets, entropy = ctx.saved_tensors
         # Prompt positions have no gradient, so their logits are not computed again.
-        kept = grad.nonzero()[:, 0]
+        kept = (grad if entropy_grad is None else grad.logical_or(entropy_grad)).nonzero()[:, 0]
         active, rows = rows[kept].unique(return_inverse=True)
         hidden, normaliser, targets = all_hidden[active], normaliser[active, None], targets[kept]
         grad = grad[kept] * layer.scale
         pull = grad.new_zeros(len(active)).index_add_(0, rows, -grad)[:, None]
+        spread = None
+        if entropy_grad is not None:  # the entropy H has the slope -softmax * (log_softmax + H) in the logits
+            spread = grad.new_zeros(len(active)).index_add_(0, rows, -entropy_grad[kept] * layer.scale)[:, None]
+            pull += spread * entropy[active, None]
         dhidden = torch.zeros_like(hidden, dtype=torch.float32)
         dweight = torch.empty_like(layer.weight) if ctx.needs_input_grad[1] else None
         dbias = torch.empty_like(layer.bias) if ctx.needs_input_grad[2] else None
@@ -104,7 +118,9 @@ class _Logprobs(torch.autograd.Function):
         dlow = hidden.new_zeros(len(hidden), len(lora.a) if lora else 0, dtype=torch.float32)
         for columns, logits, inside in _tiles(layer, hidden, low, targets):
             slope = 1 - (logits / layer.cap) ** 2 if layer.cap else None
-            dlogits = logits.sub_(normaliser).exp_().mul_(pull)
+            logits.sub_(normaliser)
+            factor = pull if spread is None else torch.addcmul(pull, spread, logits)
+            dlogits = logits.exp_().mul_(factor)
             dlogits.index_put_((rows[inside], targets[inside] - columns.start), grad[inside], accumulate=True)
             dlogits = (dlogits if slope is None else dlogits.mul_(slope)).to(hidden.dtype)
             if ctx.needs_input_grad[0]:
@@ -123,5 +139,5 @@ class _Logprobs(torch.autograd.Function):
             torch.zeros_like(all_hidden).index_copy_(0, active, dhidden.to(hidden.dtype)),
             dweight,
             dbias,
-            *[None] * 4,
+            *[None] * 5,
         )
