@@ -1,0 +1,70 @@
+"""Weights and masks for tokens that were drawn from another distribution than the trainer's."""
+
+import math
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+
+from tinsmith.core.settings import Settings
+from tinsmith.core.training import Array
+
+_MASKS = ("geo_mask", "product_mask", "outlier_token_is_threshold", "token_mask_is_threshold")
+
+
+class CorrectionSettings(Settings):
+    """The `[algorithm.off_policy_correction]` table. A `log_ratio` is log(trainer / sampler) for a whole trajectory."""
+
+    tis_ratio_type: Literal["token", "sequence"] | None = None
+    token_tis_ratio_clip_high: PositiveFloat = 2.0
+    sequence_tis_ratio_clip_high: PositiveFloat = 5.0
+    sequence_mask_metric: Literal["geometric", "product"] | None = None
+    geo_mask_low: NonNegativeFloat = 0.99
+    geo_mask_high: PositiveFloat = 1.01
+    product_mask_low: NonNegativeFloat = 0.5
+    product_mask_high: PositiveFloat = 2.0
+    outlier_token_is_threshold_low: NonNegativeFloat | None = None
+    outlier_token_is_threshold_high: PositiveFloat | None = None
+    token_mask_is_threshold_low: NonNegativeFloat | None = None
+    token_mask_is_threshold_high: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for kind in ("token", "sequence"):
+            if self.tis_ratio_type != kind:
+                self.refuse_idle([f"{kind}_tis_ratio_clip_high"], f'tis_ratio_type is "{kind}"')
+        for metric, mask in (("geometric", "geo_mask"), ("product", "product_mask")):
+            if self.sequence_mask_metric != metric:
+                self.refuse_idle([f"{mask}_low", f"{mask}_high"], f'sequence_mask_metric is "{metric}"')
+        for mask in _MASKS:
+            if not self._within(mask, np.zeros(1)).all():
+                raise ValueError(f"{mask}_low and {mask}_high are bounds on a ratio, and must have 1 between them")
+        return self
+
+    @property
+    def is_on(self) -> bool:
+        return self != CorrectionSettings()
+
+    def weights(self, log_ratio: Array) -> Array:
+        """Each token's truncated importance weight."""
+        if self.tis_ratio_type == "token":
+            log_weights = np.minimum(log_ratio, math.log(self.token_tis_ratio_clip_high))
+        elif self.tis_ratio_type == "sequence":
+            log_weights = np.full(len(log_ratio), min(log_ratio.sum(), math.log(self.sequence_tis_ratio_clip_high)))
+        else:
+            log_weights = np.zeros(len(log_ratio))
+        weights: Array = np.exp(log_weights)
+        return weights
+
+    def mask(self, log_ratio: Array) -> Array:
+        """Whether each token is trained on."""
+        whole = self._within("outlier_token_is_threshold", log_ratio).all()
+        if self.sequence_mask_metric == "geometric":
+            whole &= self._within("geo_mask", log_ratio.mean(keepdims=True)).all()
+        elif self.sequence_mask_metric == "product":
+            whole &= self._within("product_mask", log_ratio.sum(keepdims=True)).all()
+        return self._within("token_mask_is_threshold", log_ratio) & whole
+
+    def _within(self, mask: str, log_ratio: Array) -> Array:
+        low, high = getattr(self, f"{mask}_low"), getattr(self, f"{mask}_high")
+        return (log_ratio >= (math.log(low) if low else -math.inf)) & (log_ratio <= math.log(high or math.inf))
