@@ -35,6 +35,10 @@ def test_public_names_flags_and_settings():
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
         "keys": set(),
+        "data": set(),
+    }
+    assert {name: {each.opts[0] for each in command.params} for name, command in commands["data"].commands.items()} == {
+        "show": {"source", "--json", "--sft", "--limit", "--subset", "--prompt-column", "--answer-column"},
     }
     assert {name: {each.opts[0] for each in command.params} for name, command in commands["keys"].commands.items()} == {
         "create": {"user", "--data-dir"},

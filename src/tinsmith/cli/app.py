@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tinsmith import __version__
-from tinsmith.cli import keys, log
+from tinsmith.cli import data, keys, log
 from tinsmith.cli.commands import demo, serve
 from tinsmith.cli.export import export
 from tinsmith.core.errors import UserError
@@ -15,6 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(serve)
 app.command()(demo)
 app.command()(export)
+app.add_typer(data.app, name="data")
 app.add_typer(keys.app, name="keys")
 
 

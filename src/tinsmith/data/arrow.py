@@ -14,8 +14,8 @@ _BATCH_ROWS = 1024
 
 
 def parquet_records(content: bytes, file: str) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
+    import pyarrow  # type: ignore[import-untyped]
+    import pyarrow.parquet  # type: ignore[import-untyped]
 
     try:
         yield from _records(pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(_BATCH_ROWS), file)
@@ -26,7 +26,7 @@ def parquet_records(content: bytes, file: str) -> Iterator[Record]:
 def dataset_records(name: str, subset: str | None, split: str | None) -> Iterator[Record]:
     """`name` is on the Hub, or a folder."""
     try:
-        import datasets
+        import datasets  # type: ignore[import-untyped]
     except ImportError:
         raise UserError(f"{name} is no file. To read it as a data set: pip install 'tinsmith[datasets]'") from None
     saved = any(os.path.exists(os.path.join(name, mark)) for mark in ("dataset_dict.json", "state.json"))

@@ -6,14 +6,14 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Conversation, Example, Tokenised
 from tinsmith.data.messages import read_messages, read_tools, read_turn, with_system
 from tinsmith.data.record import Record
-from tinsmith.data.rows import prompt_column
+from tinsmith.data.rows import REWARD_COLUMNS, prompt_column
 from tinsmith.data.sources import EXAMPLE_COLUMNS, PROMPT_COLUMNS, DataSource
 
 
 def load_examples(source: DataSource) -> list[Example]:
     if source.env_class:
         raise UserError(f"{source.name}: env_class has no effect on supervised training. Remove it")
-    return [_example(record, source) for record in source.records(solved=True)]
+    return [to_example(record, source) for record in source.records()]
 
 
 def example_fields(example: Example) -> dict[str, Any]:
@@ -23,7 +23,14 @@ def example_fields(example: Example) -> dict[str, Any]:
     return {"messages": example.messages, **({"tools": example.tools} if example.tools else {})}
 
 
-def _example(record: Record, source: DataSource) -> Example:
+def is_example(record: Record) -> bool:
+    """Whether the record is in a form that only supervised training reads."""
+    if record.find(*PROMPT_COLUMNS):
+        return bool(record.find("messages", "completion")) and not record.find("answer", *REWARD_COLUMNS)
+    return any(record.columns(name) for name in EXAMPLE_COLUMNS)
+
+
+def to_example(record: Record, source: DataSource) -> Example:
     if source.columns.prompt or source.columns.answer:
         messages = _exchange(record, source)
     elif record.find("input_ids") and (record.find("loss_mask") or not record.find("messages")):

@@ -1,56 +1,75 @@
-"""Generates the problems of a reasoning-gym task as records."""
+"""Generates the problems of a reasoning-gym task as records, and finds a problem again from what its record says."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.data import problem_maker
 from tinsmith.data.locations import REASONING_GYM
 from tinsmith.data.record import Record
 
-_INSTRUCTION = "Give your final answer between <answer> and </answer>."
 
+class Task:
+    """`dataset` is reasoning-gym's, which makes the problems and scores answers to them."""
 
-def create_task(task: str, options: Mapping[str, Any]) -> Any:
-    """reasoning-gym's data set, which makes the problems and scores answers to them."""
-    try:
-        from reasoning_gym import factory
-    except ImportError:
-        raise UserError(f"{REASONING_GYM}{task} needs: pip install 'tinsmith[reasoning-gym]'") from None
-    refuse_unknown("reasoning-gym task", [task], factory.DATASETS)
-    known = [each.name for each in dataclasses.fields(factory.DATASETS[task][1])]
-    refuse_unknown(f"option of {REASONING_GYM}{task}", options, known)
-    try:
-        return factory.create_dataset(task, **{"seed": 0, **options})  # its own default is a new seed each time
-    except Exception as error:  # each task checks its options in its own way, mostly with assertions
-        raise UserError(f"{REASONING_GYM}{task} refuses the options {dict(options)}: {error}") from error
-
-
-def generated_records(task: str, options: Mapping[str, Any], *, solved: bool) -> Iterator[Record]:
-    problems = create_task(task, options)
-    if len(problems) < 1:
-        raise UserError(f"{REASONING_GYM}{task}: options.size should be at least 1")
-    for index in range(len(problems)):
-        origin = f"{REASONING_GYM}{task}, problem {index + 1}"
+    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         try:
-            entry = problems[index]
-        except Exception as error:
-            raise UserError(f"{origin} cannot be made with the options {dict(options)}: {error!r}") from error
-        fields: dict[str, Any] = {"prompt": f"{entry['question'].rstrip()}\n\n{_INSTRUCTION}"}
-        if not solved:
-            # The row carries all that the scorer needs, as JSON, so that it can be saved and scored elsewhere.
-            info = {"task": task, "options": dict(options), "entry": json.loads(json.dumps(entry, default=_plain))}
-            spec = {"method": "rule", "ground_truth": info["entry"]["answer"]}
-            fields |= {"env_class": "reasoning_gym", "reward_spec": spec, "extra_info": info}
-        elif entry["answer"] is None:
-            raise UserError(f"{origin} has a scorer but no answer to imitate, so the task suits RL only")
-        else:
-            fields["answer"] = f"<answer>{entry['answer']}</answer>"
-        yield Record(fields, origin)
+            from reasoning_gym import factory  # type: ignore[import-untyped]
+        except ImportError:
+            raise UserError(f"{REASONING_GYM}{name} needs: pip install 'tinsmith[reasoning-gym]'") from None
+        if name == "composite":
+            raise UserError(f"{REASONING_GYM}{name} is not offered. To mix tasks, list each as a source with a weight")
+        refuse_unknown("reasoning-gym task", [name], factory.DATASETS)
+        self.label = f"{REASONING_GYM}{name}"
+        known = [each.name for each in dataclasses.fields(factory.DATASETS[name][1])]
+        refuse_unknown(f"option of {self.label}", options, known)
+        if any(type(options.get(key, 1)) is not int for key in ("size", "seed")) or options.get("size", 1) < 1:
+            raise UserError(f"{self.label}: options.seed should be a whole number, and options.size one above 0")
+        self._name, self._options = name, {"seed": 0, **options}  # its own default is a random seed
+        try:
+            self.dataset = factory.create_dataset(name, **self._options)
+        except Exception as error:  # each task checks its options in its own way, mostly with assertions
+            raise UserError(f"{self.label} refuses the options {dict(options)}: {error}") from error
+        self._problems: dict[int, dict[str, Any]] = {}
+
+    def problem(self, index: int) -> dict[str, Any]:
+        if index not in self._problems:
+            # A task that the user has registered exists only in this process.
+            stock = type(self.dataset).__module__.startswith("reasoning_gym.")
+            try:
+                made = problem_maker.make(self._name, self._options, index) if stock else self.dataset[index]
+            except Exception as error:
+                raise UserError(f"{self.label} cannot make problem {index + 1} with its options: {error}") from error
+            self._problems[index] = made
+        return self._problems[index]
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+def find_task(name: str, options: Mapping[str, Any]) -> Task:
+    """The same object each time, so that the reader and the scorer share problems, which can be slow to make."""
+    given = {key: value for key, value in options.items() if value is not None}
+    try:
+        return _task(name, json.dumps(given, sort_keys=True))
+    except TypeError as error:
+        raise UserError(f"{REASONING_GYM}{name}: options should be numbers, text and lists: {error}") from None
+
+
+@functools.lru_cache(256)
+def _task(name: str, options: str) -> Task:
+    return Task(name, json.loads(options))
+
+
+def generated_records(name: str, options: Mapping[str, Any]) -> Iterator[Record]:
+    task = find_task(name, options)
+    for index in range(len(task.dataset)):
+        problem = task.problem(index)
+        fields = {
+            "prompt": problem["question"],
+            "answer": problem["answer"],  # None where only the scorer can tell a right answer
+            "env_class": "reasoning_gym",
+            "reward_spec": {"method": "rule", "ground_truth": problem["answer"]},
+            "extra_info": {"task": name, "options": dict(options), "index": index},
+        }
+        yield Record(fields, f"{task.label}, problem {index + 1}")

@@ -1,6 +1,6 @@
 """Turns records into the prompts of RL, in SkyRL's row format, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinsmith.core.rows import Row
@@ -8,11 +8,14 @@ from tinsmith.data.messages import holds_messages, read_tools, read_turn, with_s
 from tinsmith.data.record import Record
 from tinsmith.data.sources import PROMPT_COLUMNS, DataSource
 
-_REWARD_COLUMNS = ("reward_spec", "reward_model")
+REWARD_COLUMNS = ("reward_spec", "reward_model")
 
 
 def load_rows(source: DataSource) -> list[Row]:
-    records = list(source.records())
+    return to_rows(list(source.records()), source)
+
+
+def to_rows(records: Sequence[Record], source: DataSource) -> list[Row]:
     answered = any(record.columns("answer") for record in records)
     return [_row(record, source, answered) for record in records]
 
@@ -47,7 +50,7 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
     env_class, data_source = (
         record.text(own) if (own := take(name)) else None for name in ("env_class", "data_source")
     )
-    for name in (*_REWARD_COLUMNS, "extra_info"):
+    for name in (*REWARD_COLUMNS, "extra_info"):
         if own := record.find(name):
             take(name)
             as_text = record.format == "delimited" and record.fields[own].startswith("{")

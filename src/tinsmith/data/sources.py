@@ -87,10 +87,9 @@ class DataSource(Settings):
             return self
         return self.model_copy(update={"source": os.path.abspath(folder / os.path.expanduser(self.source))})
 
-    def records(self, *, solved: bool = False) -> Iterator[Record]:
-        """`solved` asks a generated source for a reply to imitate, in place of what its scorer needs."""
+    def records(self) -> Iterator[Record]:
         if self.task is not None:
-            records = generated_records(self.task, self.options, solved=solved)
+            records = generated_records(self.task, self.options)
         elif isinstance(self.source, str):
             own = filter(None, (self.columns.prompt, self.columns.answer))
             expected = (*own, *PROMPT_COLUMNS, *EXAMPLE_COLUMNS, *_COMPANION_COLUMNS)

@@ -20,6 +20,7 @@ BUILT_INS = {
     "answer": "tinsmith.envs.answer:Answer",
     "gsm8k": "tinsmith.envs.gsm8k:Gsm8k",
     "gsm8k_multi_turn": "tinsmith.envs.gsm8k:Gsm8kMultiTurn",
+    "reasoning_gym": "tinsmith.envs.reasoning_gym:ReasoningGym",
 }
 _STOCK = "skyrl_gym/"  # before an id, asks for skyrl_gym's environment in the place of our built-in
 _REWARD = "environment.reward"
