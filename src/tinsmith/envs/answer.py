@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinsmith.core.rows import Row
+from tinsmith.data.record import is_blank
 from tinsmith.envs import gsm8k
 from tinsmith.envs.base import (
     Environment,
@@ -21,13 +22,14 @@ from tinsmith.envs.base import (
 FORMAT = 'End your reply with a line of the form "Answer: your answer".'
 SIGNS = ("answer:", "\\boxed", "<answer>", gsm8k.MARK)  # that a prompt states a format which `final_answer` reads
 
-_MARKS = re.compile(rf"<answer>|\\boxed\s*\{{|\banswer(?: is\b:?|\**:)|{gsm8k.MARK}", re.IGNORECASE)
+# Before the last line, #### is a Markdown heading.
+_MARKS = re.compile(rf"<answer>|\\boxed\s*\{{|\banswer(?: is\b:?|\**:)|{gsm8k.MARK}(?=[^#\n]*\Z)", re.IGNORECASE)
 _WRAPPED = re.compile(r"(\*{1,2}|[`\"'$])(.+)\1|\\text\{(.+)\}|\\\((.+)\\\)")
 
 
 def final_answer(reply: str) -> str | None:
     """What the last of these holds: `<answer>`, `\\boxed{}`, or the line after `Answer:`, `answer is` or `####`."""
-    text = conclusion(reply)
+    text = conclusion(reply).strip()
     marks = list(_MARKS.finditer(text))
     if not marks:
         return None
@@ -44,8 +46,10 @@ def final_answer(reply: str) -> str | None:
     if last[0].endswith(">"):
         inside, closed, _ = rest.partition("</answer>")
         return inside.strip() if closed else None
-    line = rest.removeprefix("**").strip().partition("\n")[0].partition("</answer>")[0]
-    return line.strip().strip("*").strip() if "**" in rest else line.strip()
+    if text[: last.end()].rpartition("\n")[2].count("**") % 2:  # the mark is in bold
+        rest = rest.replace("**", "", 1)
+    line = rest.strip().partition("\n")[0].partition("</answer>")[0].strip()
+    return re.sub(r"\A\*\*(.+)\*\*", r"\1", line)
 
 
 def answers(row: Row) -> list[str]:
@@ -53,7 +57,7 @@ def answers(row: Row) -> list[str]:
     truth = ground_truth(row)
     truth = truth.get("target") if isinstance(truth, Mapping) and "target" in truth else truth
     given = truth if isinstance(truth, list | tuple) else [truth]
-    if not given or not all(isinstance(each, str | int | float) and str(each).strip() for each in given):
+    if not given or not all(isinstance(each, str | int | float) and not is_blank(each) for each in given):
         raise refusal(row, f"its answer should be text, a number or a list of them, not {truth!r:.80}")
     return [str(each) for each in given]
 
@@ -89,6 +93,8 @@ class Answer(Environment):
         right = {_plain(answer) for answer in answers(row)}
 
         async def grade(reply: str) -> float:
-            return float(any(_plain(text) in right for text in (final_answer(reply), conclusion(reply)) if text))
+            whole = conclusion(reply)
+            lines = whole.rpartition("Answer:")[2]  # the answer may have several
+            return float(any(_plain(text) in right for text in (final_answer(reply), lines, whole) if text))
 
         return Graded(instructed(row.prompt, self._settings.instruction, FORMAT, *SIGNS), grade)

@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
+from tinsmith.data.record import is_blank
 
 
 class GraderError(Exception):
@@ -96,7 +97,7 @@ def ground_truth(row: Row) -> Any:
     """SkyRL's rows have it under `reward_spec`, and verl's and those for `aime` under `reward_model`."""
     specs = (row.extras.get("reward_spec"), row.extras.get("reward_model"))
     for truth in (*(spec.get("ground_truth") for spec in specs if isinstance(spec, Mapping)), row.extras.get("answer")):
-        if truth is not None and (not isinstance(truth, str) or truth.strip()):
+        if not is_blank(truth):
             return truth
     raise refusal(row, "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`")
 

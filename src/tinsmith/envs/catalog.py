@@ -17,7 +17,11 @@ from tinsmith.envs.base import Environment, Episode, Graded, refusal
 
 # Each is a subclass of `Environment`, and is imported only when a row needs it.
 BUILT_INS = {
+    "aime": "tinsmith.envs.mathematics:Aime",
     "answer": "tinsmith.envs.answer:Answer",
+    "llm_judge": "tinsmith.envs.judge:Judge",
+    "math": "tinsmith.envs.mathematics:Math",
+    "search": "tinsmith.envs.search:Search",
     "gsm8k": "tinsmith.envs.gsm8k:Gsm8k",
     "gsm8k_multi_turn": "tinsmith.envs.gsm8k:Gsm8kMultiTurn",
     "reasoning_gym": "tinsmith.envs.reasoning_gym:ReasoningGym",
@@ -125,7 +129,7 @@ class Environments:
                 raise UserError(f"{where}: {error}") from error.__cause__
         if isinstance(creator, type) and issubclass(creator, Environment):
             return creator(config, table)
-        return gym.Gym(creator, config, name)
+        return gym.Gym(creator, config, name, self._max_turns)
 
     def _keys(self, name: str) -> list[str]:
         """The names under which `config` may have an environment's table."""

@@ -23,6 +23,7 @@ _log = logging.getLogger(__name__)
 _UNSANDBOXED = ("lcb", "searchcode")
 _OPEN_ENDED = 100  # turns, for an environment that states no limit
 _TRIAL_SECONDS = 10
+_DISCARD_SECONDS = 2
 
 
 def registry() -> Mapping[str, Any]:
@@ -51,8 +52,11 @@ def creator(name: str, *, in_config: bool) -> Callable[..., Any]:
 class Gym(Environment):
     multi_turn = True
 
-    def __init__(self, create: Callable[..., Any], config: Mapping[str, Any], name: str) -> None:
+    def __init__(
+        self, create: Callable[..., Any], config: Mapping[str, Any], name: str, max_turns: Callable[[Row], int | None]
+    ) -> None:
         self._name = name
+        self._max_turns = max_turns
         self._create = create.func if isinstance(create, functools.partial) else create
         self._args = create.args if isinstance(create, functools.partial) else ()
         self._kwargs = create.keywords if isinstance(create, functools.partial) else {}
@@ -71,23 +75,16 @@ class Gym(Environment):
         for row in {_columns(row.extras): row for row in reversed(rows)}.values():
             try:
                 async with asyncio.timeout(_TRIAL_SECONDS):
-                    env = await plugins.call(self._construct, copy.deepcopy(row), None)
-                    with contextlib.suppress(Exception):  # it may count on `init`
-                        await _call(env, "close")
+                    await self._discard(await plugins.call(self._construct, copy.deepcopy(row), self._max_turns(row)))
             except (AssertionError, AttributeError, KeyError, TypeError) as error:
-                if error.args != ("max_turns",):
-                    cause = f"{type(error).__name__}: {error}"
-                    raise refusal(row, f"environment {self._name} cannot be made for this row: {cause}") from error
+                cause = f"{type(error).__name__}: {error}"
+                remedy = ". Set environment.max_turns" if "max_turns" in cause else ""
+                raise refusal(row, f"environment {self._name} cannot be made for this row: {cause}{remedy}") from error
             except Exception as error:  # this may pass, and the rollouts will count it if it does not
                 self._warn(f"a trial of its constructor gave {error!r}")
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
-        try:
-            env = await plugins.call(self._construct, row, max_turns)
-        except KeyError as error:
-            if error.args == ("max_turns",):
-                raise UserError(f"environment {self._name} reads max_turns, so set environment.max_turns") from error
-            raise
+        env = await plugins.call(self._construct, row, max_turns)
         try:
             prompt = [dict(message) for message in row.prompt]
             started = await _call(env, "init", prompt, otherwise=(prompt, {}))
@@ -99,10 +96,15 @@ class Gym(Environment):
             own = getattr(env, "max_turns", 1)
             limit = max_turns or (own if isinstance(own, int) and own > 1 else _OPEN_ENDED)
             return _Episode(env, started[0], limit, self._warn)
-        except Exception:
-            with contextlib.suppress(Exception):
-                await _call(env, "close")
+        except (Exception, asyncio.CancelledError):  # the caller has no episode to close
+            await self._discard(env)
             raise
+
+    async def _discard(self, env: Any) -> None:
+        """Its `close` may count on an `init` that never ran or ended. A sync one goes on after the wait."""
+        with contextlib.suppress(Exception):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                await _call(env, "close")
 
     def _construct(self, row: Row, max_turns: int | None) -> Any:
         extras = {**row.extras, **({"max_turns": max_turns} if max_turns else {})}

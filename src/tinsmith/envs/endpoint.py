@@ -1,0 +1,83 @@
+"""Posts JSON to a service that an environment depends on, with a time limit, back-off and a bound on concurrency."""
+
+import asyncio
+import random
+from typing import Annotated, Any
+
+import httpx
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
+
+from tinsmith.core.settings import Settings
+from tinsmith.envs.base import GraderError
+
+_FIRST_WAIT = 0.5  # seconds
+_LONGEST_WAIT = 60.0
+
+
+def _http_url(given: str) -> str:
+    try:
+        url = httpx.URL(given)
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError("should be a URL that begins with http:// or https://")
+    if url.userinfo:
+        raise ValueError("should hold no user name or password, since the config is saved with the run")
+    return given
+
+
+Url = Annotated[str, AfterValidator(_http_url)]
+
+
+class EndpointSettings(Settings):
+    timeout: PositiveFloat = 60.0
+    max_retries: NonNegativeInt = 4
+    max_concurrency: PositiveInt = 32
+
+
+class Endpoint:
+    """`name` stands for it in messages, which never hold the `key`."""
+
+    def __init__(self, name: str, url: str | httpx.URL, settings: EndpointSettings, key: str = "") -> None:
+        self._name = name
+        self._url = url
+        self._settings = settings
+        self._key = key
+        self._slots = asyncio.Semaphore(settings.max_concurrency)
+        self._tls = httpx.create_ssl_context()  # slow to make
+
+    async def post(self, body: dict[str, Any]) -> Any:
+        timeout, tries = self._settings.timeout, self._settings.max_retries + 1
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        async with self._slots, httpx.AsyncClient(verify=self._tls, timeout=None, headers=headers) as client:
+            for attempt in range(tries):
+                wait = _FIRST_WAIT * 2**attempt * random.SystemRandom().uniform(0.5, 1.0)
+                try:
+                    async with asyncio.timeout(timeout):
+                        response = await client.post(self._url, json=body)
+                except TimeoutError:
+                    cause = f"gave no answer in {timeout:g} s"
+                except httpx.RequestError as error:
+                    cause = f"cannot be reached: {type(error).__name__}: {error}"
+                else:
+                    if response.is_success:
+                        return self._parse(response)
+                    cause = f"answered {response.status_code}: {response.text}"
+                    if response.status_code not in (408, 429) and not response.is_server_error:
+                        break
+                    if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                        wait = max(wait, float(asked))
+                if attempt + 1 < tries:
+                    await asyncio.sleep(min(wait, _LONGEST_WAIT))
+        raise self.failure(cause)
+
+    def failure(self, cause: str) -> GraderError:
+        """A server may repeat the key that it was sent."""
+        cause = cause.replace(self._key, "<hidden>") if self._key else cause
+        return GraderError(f"{self._name} {cause if len(cause) <= 300 else f'{cause[:200]} ... {cause[-100:]}'}")
+
+    def _parse(self, response: httpx.Response) -> Any:
+        try:
+            return response.json()
+        except ValueError:
+            raise self.failure(f"did not answer in JSON: {response.text}") from None

@@ -1,0 +1,94 @@
+"""Plays scripted replies against an environment, as a rollout would."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tinsmith.core.rows import Row
+from tinsmith.envs.catalog import Environments, EnvironmentSettings
+
+
+def row(truth="42", question="What is it?", env_class=None, **extras):
+    spec = {} if truth is None else {"reward_spec": {"ground_truth": truth}}
+    return Row([{"role": "user", "content": question}], {**spec, **extras}, env_class, "train.csv, line 3")
+
+
+@dataclass
+class Played:
+    episode: object
+    steps: list
+    metrics: dict
+
+    @property
+    def rewards(self):
+        return [step.reward for step in self.steps]
+
+
+def environments(**settings):
+    return contextlib.closing(Environments(EnvironmentSettings.parse(settings, "environment")))
+
+
+async def play_in(envs, one, *replies):
+    episode = await envs.open(one)
+    steps = []
+    try:
+        for reply in replies:
+            assert not (steps and steps[-1].done), "the episode ended early"
+            steps.append(await episode.step(reply))
+    finally:
+        metrics = await episode.close()
+    return Played(episode, steps, metrics)
+
+
+def play_all(games, **settings):
+    """Each game is a row and its replies."""
+
+    async def run():
+        with environments(**settings) as envs:
+            await envs.check([game[0] for game in games])
+            return [await play_in(envs, *game) for game in games]
+
+    return asyncio.run(run())
+
+
+def play(one, *replies, **settings):
+    return play_all([(one, *replies)], **settings)[0]
+
+
+def scores(pairs, **settings):
+    """Each pair is a ground truth and a reply."""
+    return [played.rewards[0] for played in play_all([(row(truth), reply) for truth, reply in pairs], **settings)]
+
+
+@contextlib.contextmanager
+def service(answer):
+    """Yields a loopback server's URL and its requests. `answer(body)` gives a status and a body, or None to hang."""
+    requests, over = [], threading.Event()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append((self.path, self.headers, body))
+            if (answered := answer(body)) is None:
+                over.wait()
+                return
+            status, content, *headers = answered
+            self.send_response(status)
+            for header in headers:
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            over.set()
+            server.shutdown()

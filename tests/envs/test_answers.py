@@ -1,0 +1,151 @@
+"""The graders that read a final answer: the default one and GSM8K's."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.envs.playing import play, play_all, row, scores
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Row
+
+
+@pytest.fixture(scope="module")
+def solutions():
+    path = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
+    if not path.exists() and os.environ.get("CI") != "true":
+        pytest.skip("needs GSM8K in ../shared")
+    return [json.loads(line)["answer"] for line in path.read_text().splitlines()]
+
+
+def number(solution):
+    return solution.rpartition("#### ")[2].replace(",", "")
+
+
+def altered(solution):
+    work, truth = solution.rpartition("#### ")[0], int(number(solution))
+    return [f"{work}#### {wrong}" for wrong in (truth + 1, f"{truth}1", f"{truth}.5", -truth or 1)]
+
+
+@pytest.mark.parametrize("settings", [{"env_class": "gsm8k"}, {}])
+def test_every_reference_solution_is_right_and_no_altered_one(solutions, settings):
+    assert scores([(solution, solution) for solution in solutions], **settings) == [1] * 1319
+    assert set(scores([(each, wrong) for each in solutions for wrong in altered(each)], **settings)) == {0}
+
+
+def test_gsm8k_agrees_with_skyrl_gym(solutions):
+    from skyrl_gym.envs.gsm8k.utils import compute_score
+
+    pairs = [(number(each), reply) for each in solutions for reply in (each, altered(each)[0], each.split("####")[0])]
+    assert scores(pairs, env_class="gsm8k") == [compute_score(reply, truth) for truth, reply in pairs]
+
+
+@pytest.mark.parametrize(
+    ("truth", "reply", "reward"),
+    [
+        ("42", "#### 42" + " and so on" * 48, 1),
+        ("70000", "#### $70,000.", 1),
+        ("42", "#### 420", 0),
+        (42, "####42.00", 1),
+        ("-5", "#### **-$5**", 1),
+        ("5", "#### -5", 0),
+        ("1", "#### 1/2", 0),
+        ("1", "#### 12/5", 0),
+        ("123", "#### 1,23", 0),
+        ("42", "#### 41\n#### 42", 0),
+        ("42", "It is 42.", 0),
+        ("42", "#### 1. Find the cost\nIt is 42.\n#### 42", 1),
+        ("1", "#### 1. Find the cost", 0),
+        ("42", "<think>#### 41?</think>#### 42", 1),
+        ("42", "<think>#### 42", 0),
+        ("42", "#### " + "9" * 10_000, 0),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_gsm8k_reads_the_marked_number(truth, reply, reward):
+    assert scores([(truth, reply)], env_class="gsm8k") == [reward]
+
+
+@pytest.mark.parametrize("replies", [("no idea", "#### 1", "#### 42"), ("#### 1", "#### 2", "what?", "#### 3")])
+def test_multi_turn_gsm8k_agrees_with_skyrl_gym(replies):
+    ours, theirs = (
+        play(row(), *replies, env_class=name, max_turns=4)
+        for name in ("gsm8k_multi_turn", "skyrl_gym/gsm8k_multi_turn")
+    )
+    assert ours.rewards == theirs.rewards
+    assert ours.rewards[1] == 0.05
+    assert [(len(step.observations), step.done) for step in ours.steps] == [(1, False)] * (len(replies) - 1) + [
+        (0, True)
+    ]
+
+
+def test_the_format_is_stated_only_where_the_prompt_does_not_state_it():
+    def asked(question, **config):
+        played = play(row("So 42.\n#### 42", question), config={"answer": config})
+        return played.episode.prompt[0]["content"]
+
+    assert re.fullmatch(r"How many\?\n\n.*#### number.*", asked("How many?"))
+    assert asked('How many? Put it after "####".') == 'How many? Put it after "####".'
+    assert asked("How many?", instruction="") == "How many?"
+    assert asked("Combien ? ####", instruction="En français.") == "Combien ? ####\n\nEn français."
+
+
+def test_an_instruction_joins_a_message_of_parts():
+    parts = [{"type": "image", "image": "cat.png"}, {"type": "text", "text": "What is it?"}]
+    (message,) = play(Row([{"role": "user", "content": parts}], {"answer": "cat"})).episode.prompt
+    assert message["content"][:2] == parts
+    assert "Answer:" in message["content"][2]["text"]
+
+
+@pytest.mark.parametrize(
+    ("truth", "reply", "reward"),
+    [
+        ("007", "007", 1),
+        ("007", "7", 0),
+        ("7", "Answer: 007", 0),
+        ("1.10", "Answer: 1.1", 0),
+        ("Paris", "Let me think.\nAnswer: paris.\nI hope that helps!", 1),
+        ("Paris", "**Answer:** Paris", 1),
+        ("Paris", "**Answer**: **Paris**.", 1),
+        ("Paris", "**Answer: Paris**", 1),
+        ("Paris", 'The answer is "Paris".', 1),
+        ("Paris", "The answer is \\boxed{\\text{Paris}}", 1),
+        ("Paris", "Answer: Paris\nThis answer is well known.", 1),
+        ("Paris", "<think>Answer: Rome</think> <answer> Paris </answer>", 1),
+        ("Paris", "Answer: Paris\n#### Why\nIt is the capital.", 1),
+        ("Paris", "The capital.\n#### Paris\n", 1),
+        ("Paris", "Answer: Paris or Rome", 0),
+        ("Paris", "Answer: Paris\nAnswer: Rome", 0),
+        ("Paris", "It is not Paris", 0),
+        ("Paris", "\\boxed{Paris", 0),
+        ("Paris", "", 0),
+        ("C", "Answer: C++", 0),
+        ("5", "Answer: -5", 0),
+        ("5", "Answer: .5", 0),
+        ("*", "**Answer:** *", 1),
+        ("two\nlines", "Answer: two\nlines", 1),
+        ("Answer: B", "Answer: B", 1),
+        (0, "Answer: 0", 1),
+        (["NYC", "New York"], "Answer:\nnew  york", 1),
+    ],
+)
+def test_the_default_grader_compares_text(truth, reply, reward):
+    assert scores([(truth, reply)]) == [reward]
+
+
+@pytest.mark.parametrize(
+    ("name", "truth", "cause"),
+    [
+        ("answer", None, "no answer"),
+        ("answer", " ", "no answer"),
+        ("answer", {"a": 1}, "should be text"),
+        ("answer", float("nan"), "no answer"),
+        ("gsm8k", "Paris", "should be a number"),
+        ("math", [], "should be text"),
+    ],
+)
+def test_a_row_that_cannot_be_graded_is_refused_by_its_origin(name, truth, cause):
+    with pytest.raises(UserError, match=f"train.csv, line 3: .*{cause}"):
+        play_all([(row(),), (row(truth),)], env_class=name)
