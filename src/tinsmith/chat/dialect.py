@@ -12,6 +12,7 @@ from tinsmith.core.protocols import Tokenizer
 
 _MARK = "zqprobe"
 _QUESTION = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": "Hello"}
 _CALL = ToolCall("look_up", {"word": _MARK})
 _SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}, "required": ["word"]}
 _TOOL = {"type": "function", "function": {"name": _CALL.name, "description": "Finds a word.", "parameters": _SCHEMA}}
@@ -76,6 +77,11 @@ def find_dialect(tokenizer: Tokenizer) -> Dialect:
         end_of_turn=ending if ending is not None and tokenizer.is_marker(ending) else None,
         image_token=image[len(image) // 2] if image else None,
     )
+
+
+def shows_role(tokenizer: Tokenizer, role: str) -> bool:
+    """Many templates pass over a role that they do not know."""
+    return _MARK in tokenizer.render_chat([_QUESTION, _ANSWER, {"role": role, "content": _MARK}])
 
 
 def _reads_the_call(form: CallFormat, exchange: str) -> bool:

@@ -3,11 +3,14 @@
 import base64
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from tinsmith.chat.tool_calls import load_json
+
+Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
+ROLES = get_args(Role)
 
 
 class Fields(BaseModel):
@@ -104,7 +107,7 @@ class Message(Fields):
     # Clients send a reply back with whatever their library has added to it.
     labels = frozenset({"annotations", "cache_control", "parsed", "provider_specific_fields"})
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Role
     content: Annotated[
         list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], BeforeValidator(_as_parts)
     ] = []

@@ -1,17 +1,19 @@
 """Makes a prompt of a conversation, and refuses whatever the model's chat template would drop."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.chat.dialect import find_dialect
-from tinsmith.chat.messages import Message, TextPart, Tool
+from tinsmith.chat.dialect import find_dialect, shows_role
+from tinsmith.chat.messages import ROLES, Message, TextPart, Tool
 from tinsmith.chat.reply import END_THINK, THINK, ReplyFormat
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Tokenizer
 
-_ADVICE = "Start the server with a --chat-template that does"
+_WHERE = "--chat-template for a server, chat_template in a run's config"
+_ADVICE = f"Name a Jinja file that does ({_WHERE})"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.dialect = find_dialect(tokenizer)
+        self.stop_tokens = () if self.dialect.end_of_turn is None else (self.dialect.end_of_turn,)
 
     def prompt(
         self,
@@ -39,32 +42,48 @@ class ChatTemplate:
     ) -> ChatPrompt:
         """`must_call` starts the reply for the model with a call: of the tool that it names, or of any if true."""
         dialect = self.dialect
-        self._check(messages, tools, variables or {})
-        text = self._tokenizer.render_chat(
-            [self._plain(message) for message in messages],
-            tools=[tool.model_dump(exclude_none=True) for tool in tools],
-            variables=variables,
-        )
+        text = self.render(messages, tools, variables=variables)
+        if tools and not dialect.calls:
+            raise UserError(f"tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. {_ADVICE}")
         schemas = {tool.function.name: tool.function.parameters for tool in tools}
-        opening = THINK if dialect.reasons and text.rstrip().endswith(THINK) else ""
+        opening = self.opening(text).rstrip()
         if must_call:
             start = (f"\n{END_THINK}\n\n" if opening else "") + self._call_opening(must_call, list(schemas))
             text, opening = text + start, opening + start
         tokens, images = self._place(self._tokenizer.encode(text), [data for each in messages for data in each.images])
         reply = ReplyFormat(dialect.reasons, dialect.calls if tools else None, schemas, opening)
-        return ChatPrompt(tokens, images, () if dialect.end_of_turn is None else (dialect.end_of_turn,), reply)
+        return ChatPrompt(tokens, images, self.stop_tokens, reply)
 
-    def _check(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> None:
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        variables: Mapping[str, Any] | None = None,
+        open_turn: bool = True,
+    ) -> str:
+        self.check(messages, tools, variables or {})
+        return self._tokenizer.render_chat(
+            [self._plain(message) for message in messages],
+            tools=[tool.model_dump(exclude_none=True) for tool in tools],
+            variables=variables,
+            open_turn=open_turn,
+        )
+
+    def opening(self, prompt: str) -> str:
+        """The start of the reply, where the prompt has opened the reasoning for the model."""
+        return prompt[prompt.rindex(THINK) :] if self.dialect.reasons and prompt.rstrip().endswith(THINK) else ""
+
+    def check(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> None:
         dialect = self.dialect
         if not self._tokenizer.chat_template:
-            raise UserError(
-                "this model has no chat template. Start the server with --chat-template, or use completions"
-            )
+            raise UserError(f"this model has no chat template. Name a Jinja file ({_WHERE})")
         if tools and not dialect.shows_tools:
             raise UserError(f"tools: this model's chat template does not show tools to the model. {_ADVICE}")
-        if tools and not dialect.calls:
-            raise UserError(f"tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. {_ADVICE}")
         for index, message in enumerate(messages):
+            if message.role not in ROLES and not shows_role(self._tokenizer, message.role):
+                role = f"the role {message.role[:80]!r}"
+                raise UserError(f"messages.{index}: this model's chat template does not show {role}. {_ADVICE}")
             if message.tool_calls and not dialect.shows_calls:
                 raise UserError(f"messages.{index}: this model's chat template does not show tool_calls. {_ADVICE}")
             if message.role == "tool" and not dialect.shows_results:
@@ -110,3 +129,9 @@ class ChatTemplate:
             )
         placed = [Image(place - count, data) for count, (place, data) in enumerate(zip(places, images, strict=True))]
         return [token for token in tokens if token != self.dialect.image_token], placed
+
+
+@functools.lru_cache(maxsize=32)
+def template_of(tokenizer: Tokenizer) -> ChatTemplate:
+    """Slow the first time."""
+    return ChatTemplate(tokenizer)

@@ -1,7 +1,7 @@
 """Turns a sample's tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import AnyStr
 
 from tinsmith.core.protocols import Tokenizer
@@ -31,6 +31,17 @@ class TextStream:
                 end = min(end, len(self._held))  # a stop string within such a token must not leave half of it
         self._held = data[end:]
         return self._decoder.decode(data[:end], final=stop_reason is not None)
+
+
+def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
+    """What the tokens add in the middle of a text, special ones included."""
+    return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
+
+
+def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """For the middle of a text, so without the space that some tokenizers put at the start of one."""
+    anchor, tokens = tokenizer.encode("\n"), tokenizer.encode("\n" + text)
+    return tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else tokenizer.encode(text)
 
 
 def undecided_from(text: AnyStr, marks: Collection[AnyStr]) -> int:

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tinsmith.chat.template import ChatTemplate
+from tinsmith.chat.template import ChatTemplate, template_of
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.limits import Limits
@@ -12,8 +12,6 @@ from tinsmith.engine.sessions import SamplerInfo, Sessions
 from tinsmith.server.ownership import check_readable
 from tinsmith.server.refusals import Refusal
 from tinsmith.server.sizes import check_sample
-
-_templates: dict[Tokenizer, ChatTemplate] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +46,7 @@ class Served:
     @property
     def template(self) -> ChatTemplate:
         """Slow the first time."""
-        if self.tokenizer not in _templates:
-            _templates[self.tokenizer] = ChatTemplate(self.tokenizer)
-        return _templates[self.tokenizer]
+        return template_of(self.tokenizer)
 
     async def sample(self, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
         check_sample(self.limits, request, self.context_length)
