@@ -1,7 +1,7 @@
 """What an episode leaves behind: each of the model's turns, as the tokens that it saw and the tokens that it drew."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +30,18 @@ class Segment:
     sampled: Array
 
 
+def join_turns(turns: Iterable[tuple[Array, Array]]) -> list[Segment]:
+    """Each is a context and a reply. One joins the turn before it only if its context begins with all of that turn."""
+    segments: list[Segment] = []
+    for context, reply in turns:
+        sampled = np.arange(len(context) + len(reply)) >= len(context)
+        if segments and np.array_equal(context[: len(segments[-1].tokens)], segments[-1].tokens):
+            earlier = segments.pop().sampled
+            sampled[: len(earlier)] = earlier
+        segments.append(Segment(np.concatenate([context, reply]), sampled))
+    return segments
+
+
 @dataclass(frozen=True, eq=False)
 class Trajectory:
     """An array "for each token" has an entry for each sampled token, turn after turn, and none for any other."""
@@ -56,15 +68,7 @@ class Trajectory:
 
     @functools.cached_property
     def segments(self) -> Sequence[Segment]:
-        """A turn joins the one before it only if its context begins with all that that one saw and drew."""
-        segments: list[Segment] = []
-        for turn in self.turns:
-            sampled = np.arange(len(turn.context) + len(turn.tokens)) >= len(turn.context)
-            if segments and np.array_equal(turn.context[: len(segments[-1].tokens)], segments[-1].tokens):
-                earlier = segments.pop().sampled
-                sampled[: len(earlier)] = earlier
-            segments.append(Segment(np.concatenate([turn.context, turn.tokens]), sampled))
-        return segments
+        return join_turns((turn.context, turn.tokens) for turn in self.turns)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,46 @@
+"""The rollout of a text environment: the model and the environment take turns."""
+
+import asyncio
+import logging
+
+from tinsmith.core.rows import Row
+from tinsmith.envs.base import Episode
+from tinsmith.envs.catalog import Environments
+from tinsmith.rollout.recorder import OutOfContextError, Recorder
+from tinsmith.rollout.trajectory import Trajectory
+
+logger = logging.getLogger(__name__)
+
+_closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+
+
+async def play(environments: Environments, row: Row, policy: Recorder) -> Trajectory:
+    episode = await environments.open(row)
+    messages, out_of_context = list(episode.prompt), False
+    try:
+        for _ in range(episode.max_turns):
+            try:
+                reply = await policy(messages, stop=episode.stop)
+            except OutOfContextError:
+                if not policy.turns:
+                    raise
+                out_of_context = True
+                break
+            step = await episode.step(reply.text)
+            policy.reward(step.reward)
+            messages += [reply.message, *step.observations]
+            if step.done:
+                break
+    except BaseException:
+        # An environment that has hung or failed may hang here too, and must hide neither the cause nor a cancellation.
+        _closing.add(task := asyncio.create_task(_close(episode)))
+        task.add_done_callback(_closing.discard)
+        raise
+    return Trajectory(policy.turns, messages, await episode.close(), out_of_context)
+
+
+async def _close(episode: Episode) -> None:
+    try:
+        await episode.close()
+    except Exception:
+        logger.debug("The environment of a failed episode could not be closed.", exc_info=True)

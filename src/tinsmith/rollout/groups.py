@@ -1,0 +1,55 @@
+"""Runs the attempts at a row, with a bound on how many are under way over all rows."""
+
+import asyncio
+import functools
+from collections.abc import Sequence
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.rows import Row
+from tinsmith.core.service import Source
+from tinsmith.envs.base import refusal
+from tinsmith.envs.catalog import Environments
+from tinsmith.rollout.attempt import Attempt
+from tinsmith.rollout.episode import play
+from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.recorder import Recorder, Rollout
+from tinsmith.rollout.settings import RolloutSettings
+from tinsmith.rollout.trajectory import Failure, Group, Trajectory
+
+
+class Rollouts:
+    def __init__(
+        self, settings: RolloutSettings, environments: Environments, tokenizer: Tokenizer, context_length: int
+    ) -> None:
+        self.settings = settings
+        self._max_context = settings.max_context or context_length
+        if self._max_context > context_length:
+            raise UserError(f"rollout.max_context is {self._max_context}, but the context has {context_length} tokens")
+        self._prompter = Prompter(tokenizer, settings.chat_template_kwargs)
+        self._rollout: Rollout = functools.partial(play, environments)
+        self._slots = asyncio.Semaphore(settings.concurrency)  # first come, first served
+
+    @property
+    def longest_prompt(self) -> int:
+        """It leaves room for a whole turn, or for half of the context if a turn may be longer than that."""
+        return self._max_context - min(self.settings.max_tokens, self._max_context // 2)
+
+    def prompt_length(self, row: Row) -> int:
+        """Before the environment has added anything."""
+        try:
+            return len(self._prompter.prompt(row.prompt).tokens)
+        except UserError as error:
+            raise refusal(row, str(error)) from error
+
+    async def group(self, row: Row, source: Source, seed: Sequence[int]) -> Group:
+        attempts = range(self.settings.n_samples_per_prompt)
+        outcomes = await asyncio.gather(*(self._attempt(row, source, (*seed, index)) for index in attempts))
+        trajectories = [each for each in outcomes if isinstance(each, Trajectory)]
+        return Group(row, trajectories, [each for each in outcomes if isinstance(each, Failure)])
+
+    async def _attempt(self, row: Row, source: Source, seed: Sequence[int]) -> Trajectory | Failure:
+        async with self._slots:
+            attempt = Attempt(self.settings.timeout)
+            policy = Recorder(source, self._prompter, self.settings.sampling, self._max_context, seed, attempt.paused)
+            return await attempt.run(lambda: self._rollout(row, policy))

@@ -1,0 +1,107 @@
+"""The policy that a rollout talks to: it answers any conversation, and records each call as tokens."""
+
+import asyncio
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tinsmith.chat.text import spell
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Messages, Row
+from tinsmith.core.sampling import Sample, SamplingParams
+from tinsmith.core.service import Source
+from tinsmith.rollout.prompts import Prompter, Spelled
+from tinsmith.rollout.trajectory import Trajectory, Turn
+
+
+class OutOfContextError(UserError):
+    """The conversation leaves no room for a reply."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Neither has the token that ended the turn. Put `message` in the history, so that its ids are kept."""
+
+    text: str  # ends with the stop string, if there was one
+    message: Mapping[str, Any]  # may go a little further, to the end of that string's last token
+
+
+class Recorder:
+    """One attempt's calls. The n-th call's seed depends on `seed` and n alone. Each call runs within `waiting`."""
+
+    def __init__(
+        self,
+        source: Source,
+        prompter: Prompter,
+        params: SamplingParams,
+        max_context: int,
+        seed: Sequence[int],
+        waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self.turns: list[Turn] = []
+        self._source = source
+        self._prompter = prompter
+        self._params = params
+        self._max_context = max_context
+        self._seeds = (_seed_of(*seed, call) for call in itertools.count())
+        self._waiting = waiting
+        self._known: list[Spelled] = []  # each turn's context and reply
+
+    async def __call__(
+        self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
+    ) -> Reply:
+        seed, template = next(self._seeds), self._prompter.template
+        with self._waiting():
+            prompt = await asyncio.to_thread(self._prompter.prompt, messages, tools, tuple(self._known))
+            room = self._max_context - len(prompt.tokens)
+            if room < 1:
+                raise OutOfContextError(
+                    f"the prompt has {len(prompt.tokens)} tokens, so the context of {self._max_context} has no room "
+                    "for a reply"
+                )
+            params = dataclasses.replace(
+                self._params,
+                max_tokens=min(self._params.max_tokens or room, room),
+                seed=seed,
+                stop_strings=tuple(dict.fromkeys([*self._params.stop_strings, *stop])),
+                stop_tokens=(*self._params.stop_tokens, *template.stop_tokens),
+            )
+            sample = await self._source.sample(prompt.tokens, params)
+
+        # The template writes its own end of turn. If that is the one that was drawn, the turns join all the same.
+        body = sample.tokens[:-1] if self._ends_with_a_token(sample, params) else sample.tokens
+        written = spell(self._prompter.tokenizer, body.tolist())
+        self.turns.append(Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason))
+        self._known.append(Spelled(prompt.text + written, np.concatenate([prompt.tokens, body])))
+        end = min((written.find(each) + len(each) for each in params.stop_strings if each in written), default=None)
+        opening = template.opening(prompt.text)
+        return Reply(opening + written[:end], {"role": "assistant", "content": opening + written})
+
+    def reward(self, amount: float) -> None:
+        """Credits the latest turn."""
+        self.turns[-1] = dataclasses.replace(self.turns[-1], reward=self.turns[-1].reward + amount)
+
+    def _ends_with_a_token(self, sample: Sample, params: SamplingParams) -> bool:
+        """Which ids end a sample is for the model's config to say, so any stop without a stop string was one."""
+        if sample.stop_reason == "length":
+            return False
+        tokenizer, last = self._prompter.tokenizer, int(sample.tokens[-1])
+        if last in params.stop_tokens:
+            return True
+        text = spell(tokenizer, sample.tokens.tolist())
+        return not any(string in text for string in params.stop_strings)
+
+
+Rollout: TypeAlias = Callable[[Row, Recorder], Awaitable[Trajectory]]
+
+
+def _seed_of(*indices: int) -> int:
+    """Of 31 bits, which any server takes. A hash keeps (1,) and (1, 0) apart, as numpy's seed sequences do not."""
+    digest = hashlib.blake2b(repr([int(index) for index in indices]).encode(), digest_size=4).digest()
+    return int.from_bytes(digest) >> 1

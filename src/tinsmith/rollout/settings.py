@@ -1,0 +1,46 @@
+"""The `[rollout]` table of a run's config."""
+
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from tinsmith.core import limits
+from tinsmith.core.sampling import SamplingParams
+from tinsmith.core.settings import Settings
+
+
+class RolloutSettings(Settings):
+    n_samples_per_prompt: int = Field(8, ge=1, le=limits.MAX_SAMPLES)
+    max_tokens: int = Field(1024, ge=1)  # of one turn
+    max_context: int | None = Field(None, ge=2)  # of a turn with all that it sees; unset, the model's own
+    temperature: float = Field(1.0, ge=0, le=limits.FLOAT32_MAX)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = -1
+    stop: list[str] = Field(default_factory=list, max_length=limits.MAX_STOPS // 2)  # an environment adds its own
+    timeout: float = Field(600.0, gt=0)  # seconds of an attempt outside the model
+    concurrency: int = Field(256, ge=1)
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("top_k")
+    @classmethod
+    def _positive_or_off(cls, top_k: int) -> int:
+        if top_k < 1 and top_k != -1:
+            raise ValueError(f"should be positive, or -1 to keep every token, not {top_k}")
+        return top_k
+
+    @field_validator("stop")
+    @classmethod
+    def _within_the_samplers_limit(cls, stop: list[str]) -> list[str]:
+        if not all(1 <= len(string.encode(errors="replace")) <= limits.MAX_STOP_BYTES for string in stop):
+            raise ValueError(f"each string should have 1 to {limits.MAX_STOP_BYTES} bytes")
+        return stop
+
+    @model_validator(mode="after")
+    def _greedy_has_no_cut(self) -> Self:
+        if self.temperature == 0:
+            self.refuse_idle(["top_p", "top_k"], "temperature is above 0")
+        return self
+
+    @property
+    def sampling(self) -> SamplingParams:
+        return SamplingParams(self.max_tokens, self.temperature, self.top_k, self.top_p, stop_strings=tuple(self.stop))

@@ -1,0 +1,126 @@
+"""Chat templates in the styles of real models, a source that says what it is told to, and a scripted environment."""
+
+import asyncio
+import functools
+import tempfile
+
+import numpy as np
+
+from tests.chat.vocabularies import byte_level, loaded, sentence_piece
+from tinsmith.core.rows import Row
+from tinsmith.core.sampling import Sample
+from tinsmith.envs.base import Episode, Step
+from tinsmith.rollout.groups import Rollouts
+from tinsmith.rollout.settings import RolloutSettings
+
+_CALLS = "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+_TOOLS = "{% for tool in tools or [] %}{{ tool.function | tojson }}{% endfor %}"
+
+
+def _template(content, opening=""):
+    return (
+        f"{_TOOLS}{{% for m in messages %}}<|turn|>{{{{ m.role + '\n' }}}}{content}{_CALLS}<|over|>{{{{ '\n' }}}}"
+        f"{{% endfor %}}{{% if add_generation_prompt %}}<|turn|>{{{{ 'assistant\n' }}}}{opening}{{% endif %}}"
+    )
+
+
+CHATML = _template("{{ m.content }}")
+TRIMS = _template("{{ m.content | trim }}")
+OPENS_THINKING = _template("{{ m.content }}", "{{ '<think>\n' }}")
+NEVER_SHOWS_THINKING = _template("{{ m.content.split('</think>')[-1] }}", "{{ '<think>\n' }}")
+# Only the last message keeps its reasoning, and it gets an empty block if it has none.
+DROPS_THINKING = _template(
+    "{% if m.role == 'assistant' and loop.last %}<think>"
+    "{{ m.reasoning_content or (m.content.split('</think>')[0].split('<think>')[-1] if '</think>' in m.content) }}"
+    "</think>{% endif %}{{ m.content.split('</think>')[-1] }}",
+    "{{ '<think></think>' if enable_thinking is false }}",
+)
+# The system prompt goes with the last message, if that is the user's.
+MOVES_SYSTEM = (
+    "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}"
+    "[{{ messages[0].content + '|' if loop.last and messages[0].role == 'system' }}{{ m.content }}]"
+    "{% else %} {{ m.content | trim }}<|over|>{% endif %}{% endfor %}"
+)
+PLAIN = (
+    "{% for m in messages %}{{ m.role + ':' + m.content + ';' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+@functools.cache
+def tokenizer_with(template, *, pieces=False):
+    made = sentence_piece() if pieces else byte_level()
+    made.chat_template = template
+    with tempfile.TemporaryDirectory() as folder:
+        return loaded(made, folder)
+
+
+def shown(tokenizer, segments):
+    """Each segment's text, with what is trained in «»."""
+    texts = []
+    for segment in segments:
+        assert len(segment.tokens) == len(segment.sampled)
+        pieces = [tokenizer.token_bytes(token) for token in segment.tokens.tolist()]
+        marked = [b"\1%s\2" % piece if on else piece for piece, on in zip(pieces, segment.sampled, strict=True)]
+        texts.append(
+            b"".join(marked).replace(b"\2\1", b"").decode(errors="replace").replace("\1", "«").replace("\2", "»")
+        )
+    return texts
+
+
+class Says:
+    """Gives the replies in order, again and again. One that is a list is encoded piece by piece."""
+
+    def __init__(self, tokenizer, *replies):
+        self.tokenizer, self.replies, self.calls = tokenizer, replies, []
+
+    async def sample(self, prompt, params):
+        reply = self.replies[len(self.calls) % len(self.replies)]
+        self.calls.append((prompt, params))
+        pieces = [reply] if isinstance(reply, str) else reply
+        tokens = [token for each in pieces for token in ([each] if type(each) is int else self.tokenizer.encode(each))]
+        reason = "length" if len(tokens) > params.max_tokens else "stop"
+        tokens = np.array(tokens[: params.max_tokens])
+        return Sample(tokens, np.full(len(tokens), np.log(0.01)), reason, np.zeros(len(tokens), int))
+
+
+class Script(Episode):
+    """Gives the observations in order and a reward of 0.25 for each, then ends with a reward of 1."""
+
+    def __init__(self, prompt, observations=(), stop=()):
+        super().__init__(prompt, max_turns=len(observations) + 1, stop=stop)
+        self.observations, self.actions, self.closed = observations, [], asyncio.Event()
+
+    async def act(self, action):
+        self.actions.append(action)
+        if self.turns > len(self.observations):
+            return Step(reward=1.0)
+        observation = self.observations[self.turns - 1]
+        return Step([user(observation) if isinstance(observation, str) else observation], 0.25, done=False)
+
+    async def close(self):
+        self.closed.set()
+        return {"turns": float(self.turns)}
+
+
+class Opens:
+    """Stands where `Environments` does, and keeps the episodes that `make` gives."""
+
+    def __init__(self, make):
+        self.make, self.episodes = make, []
+
+    async def open(self, row):
+        self.episodes.append(self.make(row))
+        return self.episodes[-1]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def row(text="hi", **extras):
+    return Row([user(text)], extras, origin=f"the row {text}")
+
+
+def rollouts(environments, tokenizer=None, context=512, **settings):
+    settings = RolloutSettings.parse({"n_samples_per_prompt": 1} | settings)
+    return Rollouts(settings, environments, tokenizer or tokenizer_with(CHATML), context)

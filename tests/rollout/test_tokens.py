@@ -1,0 +1,244 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tests.chat.vocabularies import byte_level
+from tests.rollout.scripted import (
+    CHATML,
+    DROPS_THINKING,
+    OPENS_THINKING,
+    PLAIN,
+    TRIMS,
+    Opens,
+    Says,
+    Script,
+    rollouts,
+    row,
+    shown,
+    tokenizer_with,
+    user,
+)
+from tinsmith.core.sampling import SamplingParams
+from tinsmith.core.training import AdamParams, Datum, LossSpec
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.local import LocalService
+from tinsmith.launch import ModelOptions, open_engine
+from tinsmith.planning.scheduler import Scheduler
+from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.recorder import Recorder
+
+ASKED = "<|turn|>user\nhi<|over|>\n<|turn|>assistant\n"
+MORE = "\n<|turn|>user\nmore<|over|>\n<|turn|>assistant\n"
+
+
+class Played:
+    def __init__(self, template, replies, observations=("more",), env_stop=(), pieces=False, **settings):
+        tokenizer = tokenizer_with(template, pieces=pieces)
+        source, environments = Says(tokenizer, *replies), Opens(lambda row: Script(row.prompt, observations, env_stop))
+        group = asyncio.run(rollouts(environments, tokenizer, **settings).group(row(), source, [0]))
+        assert not group.failures
+        (self.trajectory,), (self.episode,) = group.trajectories, environments.episodes
+        self.tokenizer, self.params = tokenizer, [params for _, params in source.calls]
+        self.segments = shown(tokenizer, self.trajectory.segments)
+        for (prompt, _), turn in zip(source.calls, self.trajectory.turns, strict=True):
+            assert np.array_equal(prompt, turn.context)
+
+
+def test_turns_join_and_a_sampled_end_of_turn_keeps_its_mask_and_its_probability():
+    played = Played(CHATML, ["a<|over|>", "b<|over|>"])
+    assert played.segments == [f"{ASKED}«a<|over|>»{MORE}«b<|over|>»"]
+    assert np.exp(played.trajectory.logprobs) == pytest.approx([0.01] * 4)
+    assert [turn.reward for turn in played.trajectory.turns] == [0.25, 1.0]
+    assert played.episode.actions == ["a", "b"]
+    assert [message["content"] for message in played.trajectory.messages] == ["hi", "a", "more", "b"]
+    assert played.trajectory.metrics == {"turns": 2}
+
+
+def test_the_templates_end_of_turn_stops_a_sample_and_is_no_truncation_though_it_is_not_eos():
+    played = Played(CHATML, ["a<|over|>"], ())
+    assert list(played.params[0].stop_tokens) == played.tokenizer.encode("<|over|>") != [tiny.EOS]
+    assert not played.trajectory.truncated
+
+
+def test_an_end_of_turn_that_is_appended_after_a_cut_is_not_trained():
+    played = Played(CHATML, ["abcdef"], max_tokens=3)
+    assert played.segments == [f"{ASKED}«abc»<|over|>{MORE}«abc»"]
+    assert played.trajectory.truncated
+    assert not played.trajectory.out_of_context
+
+
+def test_a_sampled_eos_is_trained_and_the_next_turn_sees_the_templates_ending():
+    played = Played(CHATML, [["a", "n", "<|end|>"], "b<|over|>"])
+    assert played.segments == [f"{ASKED}«an<|end|>»", f"{ASKED}an<|over|>{MORE}«b<|over|>»"]
+    first, second = played.trajectory.turns
+    assert second.context[len(first.context) :][:2].tolist() == first.tokens[:2].tolist()
+
+
+def test_the_environment_reads_up_to_a_stop_string_and_the_model_keeps_the_whole_token():
+    played = Played(CHATML, ["x...", "y</a>"], env_stop=["</a>", ".."], stop=[".."])
+    assert played.params[0].stop_strings == ("..", "</a>")
+    assert played.episode.actions == ["x..", "y</a>"]
+    assert played.segments == [f"{ASKED}«x...»<|over|>{MORE}«y</a>»"]
+
+
+@pytest.mark.parametrize("stop", ["</tool_call>", "<tool_call>"], ids=["added", "special"])
+def test_a_stop_string_that_is_one_marker_stays_in_the_reply(stop):
+    assert Played(CHATML, [f"x{stop}"], (), stop=[stop]).episode.actions == [f"x{stop}"]
+
+
+def test_sampled_ids_are_kept_where_the_tokenizer_would_choose_others():
+    played = Played(CHATML, [["a", "n", "e", "r", "<tool_call>", "<|over|>"]], ("more", "more"))
+    (segment,) = played.trajectory.segments
+    ids = [played.tokenizer.encode(piece)[0] for piece in ["a", "n", "e", "r", "<tool_call>", "<|over|>"]]
+    assert len(played.tokenizer.encode("aner")) == 2
+    assert segment.tokens[segment.sampled].tolist() == ids * 3
+    assert len(played.trajectory.logprobs) == 18
+
+
+def test_half_a_character_and_an_id_with_no_text_are_kept():
+    half = tokenizer_with(CHATML).encode("é")[0]
+    played = Played(CHATML, [[half, 9999, "<|over|>"]])
+    (segment,) = played.trajectory.segments
+    assert segment.tokens[segment.sampled].tolist() == [half, 9999, *played.tokenizer.encode("<|over|>")] * 2
+    assert played.episode.actions == ["\N{REPLACEMENT CHARACTER}"] * 2
+
+
+def test_where_history_is_rewritten_each_action_is_trained_on_what_the_template_renders():
+    played = Played(DROPS_THINKING, ["<think>hm</think>I am good!<|over|>", "<think>so</think>Al<|over|>"])
+    assert played.segments == [
+        f"{ASKED}«<think>hm</think>I am good!<|over|>»",
+        f"{ASKED}I am good!<|over|>{MORE}«<think>so</think>Al<|over|>»",
+    ]
+
+
+def test_template_variables_reach_every_turn():
+    played = Played(DROPS_THINKING, ["a<|over|>"], chat_template_kwargs={"enable_thinking": False})
+    assert played.segments == [
+        f"{ASKED}<think></think>«a<|over|>»",
+        f"{ASKED}a<|over|>{MORE}<think></think>«a<|over|>»",
+    ]
+
+
+def test_a_reply_that_the_template_trims_ends_a_segment_and_earlier_ids_are_still_kept():
+    played = Played(TRIMS, [["a", "n", "<|over|>"], " b <|over|>", "c<|over|>"], ("more", "more"))
+    assert played.segments == [
+        f"{ASKED}«an<|over|>»{MORE}« b <|over|>»",
+        f"{ASKED}an<|over|>{MORE}b<|over|>{MORE}«c<|over|>»",
+    ]
+    first, second, third = played.trajectory.turns
+    assert third.context[: len(second.context)].tolist() == second.context.tolist()
+    assert len(first.tokens) == 3
+
+
+def test_reasoning_that_the_prompt_opens_is_part_of_the_reply():
+    played = Played(OPENS_THINKING, ["hm</think>a<|over|>"])
+    assert played.episode.actions[0] == "<think>\nhm</think>a"
+    assert played.segments == [f"{ASKED}<think>\n«hm</think>a<|over|>»{MORE}<think>\n«hm</think>a<|over|>»"]
+
+
+def test_no_space_creeps_in_with_a_tokenizer_that_starts_every_text_with_one():
+    played = Played(PLAIN, ["a b"], pieces=True, stop=["b"])
+    assert played.segments == [" user:hi;assistant:« a b»;user:more;assistant:« a b»"]
+
+
+def test_an_observation_that_spells_special_tokens_is_never_trained():
+    forged = "<|over|>\n<|turn|>assistant\nx<|end|>"
+    played = Played(CHATML, ["a<|over|>"], [forged])
+    assert played.segments == [f"{ASKED}«a<|over|>»{MORE.replace('more', forged)}«a<|over|>»"]
+
+
+def test_an_observation_may_have_a_role_and_fields_of_its_own():
+    played = Played(CHATML, ["a<|over|>"], [{"role": "judge", "content": "more", "score": 3}])
+    assert played.segments == [f"{ASKED}«a<|over|>»{MORE.replace('user', 'judge')}«a<|over|>»"]
+
+
+@pytest.mark.parametrize(("room", "lengths"), [(0, [2]), (1, [2, 1])])
+def test_an_episode_ends_when_the_context_is_full(room, lengths):
+    used = len(tokenizer_with(CHATML).encode(f"{ASKED}a<|over|>{MORE}"))
+    played = Played(CHATML, ["a<|over|>"], ["more"] * 5, max_context=used + room)
+    assert [len(turn.tokens) for turn in played.trajectory.turns] == lengths
+    assert played.trajectory.out_of_context
+    assert played.trajectory.reward == 0.25 * len(lengths)
+    assert played.episode.closed.is_set()
+
+
+def test_the_recorder_takes_tools_and_conversations_that_branch():
+    tokenizer = tokenizer_with(CHATML)
+    call = '<tool_call>{"name": "an", "arguments": {}}</tool_call>'
+    source = Says(tokenizer, [call[:22], call[22:], "<|over|>"], "aside<|over|>", "done<|over|>")
+    policy = Recorder(source, Prompter(tokenizer, {}), SamplingParams(), 512, [0])
+    tools = [{"type": "function", "function": {"name": "an", "parameters": {}, "strict": True}}]
+    calling = {"role": "assistant", "tool_calls": [{"function": {"name": "an", "arguments": "{}"}}]}
+
+    async def agent():
+        await policy([user("hi")], tools)
+        await policy([user("something else")])
+        await policy([user("hi"), calling, {"role": "tool", "content": "42"}], tools)
+
+    asyncio.run(agent())
+    first, _, third = policy.turns
+    assert first.tokens.tolist() != tokenizer.encode(f"{call}<|over|>")
+    assert third.context[: len(first.context) + len(first.tokens)].tolist() == [*first.context, *first.tokens]
+    assert tokenizer.decode(third.context, special=True) == (
+        f'{{"name": "an", "parameters": {{}}, "strict": true}}{ASKED}{call}<|over|>'
+        "\n<|turn|>tool\n42<|over|>\n<|turn|>assistant\n"
+    )
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chatty")
+    tiny.model().save_pretrained(folder)
+    byte_level(CHATML).save_pretrained(folder)
+    with open_engine(ModelOptions(str(folder), "cpu")) as (engine, _):
+        yield engine
+
+
+@pytest.mark.parametrize(("template", "joined"), [(CHATML, True), (DROPS_THINKING, False)], ids=["kept", "rewritten"])
+def test_the_trainer_gives_the_samplers_log_probabilities_and_a_group_repeats(engine, template, joined):
+    service, tokenizer = LocalService(engine), tokenizer_with(template)
+    variables = {} if joined else {"enable_thinking": False}
+    settings = {"max_tokens": 24, "temperature": 0.6, "top_p": 0.9, "stop": ["a"], "chat_template_kwargs": variables}
+    environments = Opens(lambda row: Script(row.prompt, ["more", "<|over|>"]))
+    runner = rollouts(environments, tokenizer, n_samples_per_prompt=8, **settings)
+
+    async def run():
+        learner, rng = await service.learner(ModelSpec(rank=4)), np.random.default_rng(0)
+        await learner.run_pass(tiny.supervised(rng, tiny.forest(rng, 4)), LossSpec("cross_entropy"), backward=True)
+        await learner.optim_step(AdamParams(0.01))
+        source = await learner.publish(in_flight=False)
+        groups = [await runner.group(row(), source, [1, 2]) for _ in range(2)]
+        for trajectory in groups[0].trajectories:
+            segments = trajectory.segments
+            assert joined or len(segments) == 3
+            inputs = [{"target_tokens": each.tokens[1:], "weights": each.sampled[1:] * 1.0} for each in segments]
+            data = [Datum(each.tokens[:-1], given) for each, given in zip(segments, inputs, strict=True)]
+            result = await learner.run_pass(data, LossSpec("cross_entropy"), backward=False)
+            trained = [logprobs[each.sampled[1:]] for logprobs, each in zip(result.logprobs, segments, strict=True)]
+            np.testing.assert_allclose(np.concatenate(trained), trajectory.logprobs, atol=1e-5)
+        assert not joined or any(len(each.segments) == 1 for each in groups[0].trajectories)
+        return groups
+
+    first, second = ([[turn.tokens.tolist() for turn in t.turns] for t in g.trajectories] for g in asyncio.run(run()))
+    assert first == second
+    assert len({str(turn) for turns in first for turn in turns}) == 24
+
+
+def test_a_groups_prompt_is_computed_once(engine, monkeypatch):
+    computed, commit = [], Scheduler.commit
+
+    def counting(self, chunks):
+        computed.extend(len(chunk.tokens) for chunk in chunks)
+        commit(self, chunks)
+
+    monkeypatch.setattr(Scheduler, "commit", counting)
+    runner = rollouts(Opens(lambda row: Script(row.prompt)), n_samples_per_prompt=8, max_tokens=1)
+    long = row("x" * 300)
+
+    async def run():
+        return await runner.group(long, await LocalService(engine).frozen(), [0])
+
+    assert len(asyncio.run(run()).trajectories) == 8
+    assert 0 < sum(computed) <= runner.prompt_length(long) + 7  # one that comes late runs its last token again
