@@ -190,6 +190,9 @@ class AlgorithmSettings(Settings):
             return True
         return not are_equal(np.array([0.0 if self.forfeits(each) else each.reward for each in group.trajectories]))
 
+    def trains_on(self, trajectory: Trajectory) -> bool:
+        return not (self.apply_overlong_filtering and trajectory.truncated)
+
     def forfeits(self, trajectory: Trajectory) -> bool:
         """Whether what the environment paid counts as zero."""
         return self.zero_reward_on_non_stop and trajectory.truncated

@@ -1,0 +1,87 @@
+"""Runs trajectories through a model. Callers see arrays for each sampled token, and never segments or prompts."""
+
+import asyncio
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.service import Learner, Source
+from tinsmith.core.training import AdamParams, Array, Datum, LossSpec
+from tinsmith.rollout.trajectory import Trajectory
+
+
+@dataclass(frozen=True)
+class Outputs:
+    logprobs: Mapping[Trajectory, Array]
+    values: Mapping[Trajectory, Array]  # empty unless the model is a critic
+    metrics: Mapping[str, float]
+
+
+async def run_pass(
+    learner: Learner, inputs: Mapping[Trajectory, Mapping[str, Array]], loss: LossSpec, *, backward: bool
+) -> Outputs:
+    if not inputs:
+        return Outputs({}, {}, {})
+    data = [datum for trajectory, arrays in inputs.items() for datum in _data(trajectory, arrays)]
+    result = await learner.run_pass(data, loss, backward=backward)
+
+    def sampled(outputs: Sequence[Array]) -> dict[Trajectory, Array]:
+        rest = iter(outputs)
+        return {each: _joined([next(rest)[part.sampled[1:]] for part in each.segments]) for each in inputs}
+
+    return Outputs(sampled(result.logprobs), sampled(result.values) if result.values else {}, result.metrics)
+
+
+async def forward(learner: Learner, trajectories: Sequence[Trajectory]) -> Outputs:
+    inputs = {each: {"weights": np.ones(len(each))} for each in trajectories}
+    return await run_pass(learner, inputs, LossSpec("cross_entropy"), backward=False)
+
+
+async def score(source: Source, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Array]:
+    """The log-probabilities that frozen weights give to what was sampled."""
+
+    async def one(tokens: Array, sampled: Array) -> Array:
+        tail = sampled[sampled.argmax() :]
+        scores: Array = (await source.score(tokens, len(tail)))[tail]
+        return scores
+
+    calls = (one(part.tokens, part.sampled) for each in trajectories for part in each.segments)
+    rest = iter(await asyncio.gather(*calls))
+    return {each: _joined([next(rest) for _ in each.segments]) for each in trajectories}
+
+
+async def step(learner: Learner, adam: AdamParams) -> float:
+    """Returns the gradient's norm."""
+    norm = (await learner.optim_step(adam)).grad_norm
+    if not math.isfinite(norm):
+        raise _diverged("the gradient")
+    return norm
+
+
+def by_segment(trajectory: Trajectory, array: Array) -> list[Array]:
+    return np.split(array, np.cumsum([part.sampled.sum() for part in trajectory.segments])[:-1])
+
+
+def _data(trajectory: Trajectory, arrays: Mapping[str, Array]) -> Iterator[Datum]:
+    pieces = {name: by_segment(trajectory, array) for name, array in arrays.items()}
+    for index, segment in enumerate(trajectory.segments):
+        inputs = {name: np.zeros(len(segment.tokens) - 1, np.float32) for name in pieces}
+        for name, padded in inputs.items():
+            padded[segment.sampled[1:]] = pieces[name][index]
+        yield Datum(segment.tokens[:-1], {"target_tokens": segment.tokens[1:], **inputs})
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    joined = np.concatenate(parts, dtype=np.float64)
+    if not np.isfinite(joined).all():
+        raise _diverged("the model's output")
+    return joined
+
+
+def _diverged(what: str) -> UserError:
+    return UserError(
+        f"{what} is not finite: training has diverged. Lower the learning rate, or check the rewards' scale"
+    )

@@ -1,0 +1,89 @@
+"""Made-up trajectories, and an `Updater` on a tiny model whose gradients can be read."""
+
+import asyncio
+import contextlib
+import dataclasses
+
+import numpy as np
+
+from tests import tiny
+from tests.backends import driving
+from tinsmith.core.rows import Row
+from tinsmith.core.training import AdamParams
+from tinsmith.core.weights import ModelState
+from tinsmith.engine.local import LocalLearner, LocalSource
+from tinsmith.engine.service import Engine
+from tinsmith.rollout.trajectory import Group, Trajectory, Turn
+from tinsmith.trainer.algorithm import AlgorithmSettings
+from tinsmith.trainer.update import Updater
+
+STILL = AdamParams(learning_rate=0, beta1=0)  # with beta1 at zero, Adam's first moment is the gradient
+
+
+def episode(rewards, lengths=3, *, seed=0, stop="stop", rewrites=False):
+    """A turn for each reward, with two tokens of observation between turns. `rewrites` drops the earlier replies."""
+    rng, turns, context = np.random.default_rng(seed), [], np.array([5, 6, 7])
+    for reward, length in np.broadcast(np.atleast_1d(rewards), lengths):
+        tokens = tiny.tokens(rng, length)
+        turns.append(Turn(context, tokens, rng.normal(-6, 0.3, length).astype(np.float32), stop, float(reward)))
+        context = np.concatenate([context, tokens[:0] if rewrites else tokens, tiny.tokens(rng, 2)])
+    return Trajectory(turns)
+
+
+def group(*trajectories):
+    return Group(Row([]), trajectories)
+
+
+class Watched(LocalLearner):
+    """A real learner that notes each call, and the gradient of each step."""
+
+    def __init__(self, engine, name):
+        super().__init__(engine, name)
+        self.prepared, self.passes, self.gradients = [], [], []
+
+    async def prepare(self, loss):
+        self.prepared.append(loss)
+        await super().prepare(loss)
+
+    async def run_pass(self, data, loss, *, backward):
+        self.passes.append((data, loss, backward))
+        return await super().run_pass(data, loss, backward=backward)
+
+    async def optim_step(self, params):
+        result = await super().optim_step(dataclasses.replace(params, beta1=0))
+        state = await self._engine.export(self._id, optimizer=True)
+        self.gradients.append(state.optimizer.exp_avg)
+        self.weights = state.weights
+        return result
+
+
+@dataclasses.dataclass
+class Step:
+    metrics: dict
+    policy: Watched
+    critic: Watched | None
+
+
+def take_step(model, weights, groups, table=None, *, on_policy=True, adam=STILL, critic=None, teacher=None, **backend):
+    """The reference is the base model. `weights`, `critic` and `teacher` are adapters."""
+    settings = AlgorithmSettings.parse(table or {})
+
+    async def run(engine):
+        async def learner(name, start):
+            await engine.restore_model(name, ModelState(start))
+            return Watched(engine, name)
+
+        policy, valuer = await learner("policy", weights), critic and await learner("critic", critic)
+        sources = {
+            "reference": LocalSource(engine, None) if settings.needs_reference else None,
+            "teacher": teacher and LocalSource(engine, teacher),
+        }
+        updater = Updater(settings, policy, critic=valuer, **sources, on_policy=on_policy, max_tokens=10)
+        await updater.prepare()
+        metrics = await updater.update(groups, adam, adam if critic else None, np.random.default_rng(0))
+        assert all(type(value) is float and np.isfinite(value) for value in metrics.values())
+        assert all(loss in policy.prepared for _, loss, backward in policy.passes if backward)
+        return Step(metrics, policy, valuer)
+
+    with contextlib.closing(Engine(driving.backend(model, **backend), driving.sampler(model))) as engine:
+        return asyncio.run(run(engine))
