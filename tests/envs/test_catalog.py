@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,3 +133,12 @@ play(row(), env_class="skyrl_gym/gsm8k")
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert ran.stdout == "[1.0]\n[2.0]\n"
     assert ran.stderr.endswith("needs skyrl_gym: pip install skyrl-gym\n")
+
+
+def test_the_examples_in_the_docs_run():
+    code = {}
+    page = (Path(__file__).parents[2] / "docs/environments.md").read_text()
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, code)
+    assert play(row(), "It is 42.", reward=code["brevity"]).rewards == [pytest.approx(0.991)]
+    assert play(row(), "50", "what?", "42", env_class=code["Guess"]).rewards == [0, 0, 1]

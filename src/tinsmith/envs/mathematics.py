@@ -54,7 +54,7 @@ class Aime(Math):
 
 def equals_any(answer: str, truths: list[str]) -> bool:
     """Runs in a worker, whose time limit takes the place of math-verify's, which would score a hang as wrong."""
-    import math_verify
+    import math_verify  # type: ignore[import-untyped]
 
     given, *known = (
         math_verify.parse(f"\\boxed{{{_latex(text)}}}", parsing_timeout=None) for text in (answer, *truths)
