@@ -10,8 +10,8 @@ demo: .venv/installed
 test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
 
-# The tests of PostgreSQL and S3 start these programs themselves, and skip without them.
-services: .venv/services/installed
+# The tests of PostgreSQL, S3 and the sandbox start these programs themselves, and skip without them.
+services: .venv/services/installed $(if $(filter Linux,$(shell uname)),.venv/services/bin/bwrap)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -38,6 +38,10 @@ lint: .venv/installed
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge \
 		seaweedfs=4.18 $(if $(wildcard /usr/lib/postgresql/*/bin/initdb),,postgresql)
 	touch $@
+
+.venv/services/bin/bwrap: | .venv/services/installed
+	micromamba install --quiet --yes --prefix $(CURDIR)/.venv/services --override-channels --channel conda-forge \
+		bubblewrap=0.11
 
 # The oldest SDK that the server supports cannot share an environment with the newest.
 .venv/sdk-0.25/installed: | .venv/installed

@@ -3,18 +3,47 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
+
+from pydantic import Field
+
+from tinsmith.core.settings import Settings
+
+
+class Limits(Settings):
+    """What one command may use, with all that it starts, and how many commands run at once (by default, one a core)."""
+
+    memory_mb: int = Field(default=2048, gt=0)
+    processes: int = Field(default=64, gt=0)
+    output_mb: int = Field(default=16, gt=0)
+    disk_mb: int = Field(default=256, gt=0)
+    concurrency: int | None = Field(default=None, gt=0)
 
 
 @dataclass(frozen=True)
 class Ran:
-    """`exit_code` is None if the command was stopped for its time."""
+    """`exit_code` is negative for a signal, and None if the command was stopped for the limit that it `exceeded`."""
 
     exit_code: int | None
     stdout: str
     stderr: str
+    exceeded: Literal["time", "memory", "output", "disk"] | None = None
+
+    def complaint(self) -> str:
+        """For a message about a command that should have worked."""
+        if self.exceeded:
+            return f"it passed the limit on {self.exceeded}"
+        return self.stderr.strip()[-300:] or f"it printed {self.stdout[-80:]!r}, with exit code {self.exit_code}"
+
+
+class SandboxError(Exception):
+    """The sandbox itself failed, which says nothing about the code in it."""
 
 
 class Sandbox(Protocol):
-    async def run(self, command: Sequence[str], *, folder: Path, stdin: str = "", timeout: float) -> Ran:
-        """`folder` is the command's working folder, and all that it may see of the user's files."""
+    async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
+        """Runs `command`, where `python` names a Python 3. Nothing that it starts outlives the call.
+
+        `folder` is the working folder, and all that the command may see of the user's files. Without one it gets an
+        empty folder that is then thrown away. Whatever the command does gives a `Ran`; a fault of the sandbox raises.
+        """

@@ -1,0 +1,71 @@
+"""Makes the sandbox that a config names, and refuses at the start of a run one that does not work here."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from pydantic import model_validator
+
+from tinsmith.core import plugins
+from tinsmith.core.errors import UserError
+from tinsmith.envs.bubblewrap import Bubblewrap
+from tinsmith.envs.sandbox import Limits, Ran, SandboxError
+from tinsmith.envs.sandbox_process import Unisolated
+
+_BUILT_INS = {"bubblewrap": Bubblewrap, "unsafe": Unisolated}
+# Before Linux 5.14 the limit on processes counts all of the user's, and so no thread could start.
+_TRIAL = "import threading; threading.Thread(target=print, args=[input()]).start()"
+
+
+class SandboxSettings(Limits):
+    sandbox: plugins.Plugin = "bubblewrap"
+
+    @model_validator(mode="after")
+    def _known(self) -> Self:
+        if isinstance(self.sandbox, str) and ":" not in self.sandbox and self.sandbox not in _BUILT_INS:
+            raise ValueError(f'sandbox should be "bubblewrap", "unsafe" or "module:name", not {self.sandbox!r}')
+        if self.sandbox == "unsafe":
+            self.refuse_idle(["processes"], 'sandbox is other than "unsafe"')
+        return self
+
+
+class ChosenSandbox:
+    """`table` is where the config has `settings`."""
+
+    def __init__(self, settings: SandboxSettings, table: str) -> None:
+        self._name, self._key = plugins.name_of(settings.sandbox), f"{table}.sandbox"
+        make = _BUILT_INS.get(self._name) or plugins.load(settings.sandbox, self._key)
+        try:
+            self._sandbox = make(Limits(**settings.model_dump(include=set(Limits.model_fields))))
+        except Exception as error:
+            raise self._refusal(error) from error
+
+    async def check(self) -> None:
+        try:
+            ran = await self.run(["python", "-c", _TRIAL], stdin="ready\n", timeout=60)
+        except Exception as error:
+            raise self._refusal(error) from error
+        if ran.exit_code != 0 or ran.stdout.strip() != "ready":
+            raise UserError(f"{self._key}: Python does not run in {self._name} with these limits: {ran.complaint()}")
+
+    async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
+        ran = await plugins.call(self._sandbox.run, command, folder=folder, stdin=stdin, timeout=timeout)
+        if not isinstance(ran, Ran):
+            raise SandboxError(f"run should return a tinsmith.envs.sandbox.Ran, not {ran!r:.80}")
+        return ran
+
+    def _refusal(self, error: Exception) -> UserError:
+        if self._name != "bubblewrap":
+            return UserError(f"{self._key}: {self._name} does not work: {type(error).__name__}: {error}")
+        remedy = "It needs Linux."
+        if sys.platform == "linux":
+            remedy = (
+                "Install version 0.7 or later (apt install bubblewrap), and let it make namespaces: Ubuntu needs an "
+                "AppArmor profile for it, and a container needs privileges (docs/sandbox.md)."
+            )
+        return UserError(
+            f"code that the model writes runs only in a sandbox, and bubblewrap cannot make one here: {error}. "
+            f'{remedy} Or set {self._key} to your own, as "module:name", or to "unsafe", which gives that code your '
+            "files and network"
+        )

@@ -1,0 +1,219 @@
+"""A script that runs one command under limits, and reports how it ended.
+
+It reads a request from its standard input, and gives up as soon as that has more to say or closes, as it does when the
+trainer is killed. If `isolated`, it is the first process of a PID namespace, so its exit ends every other one.
+It starts once for each command, without site-packages, and so imports only the quick parts of the standard library.
+"""
+
+import contextlib
+import ctypes
+import marshal
+import os
+import resource
+import select
+import signal
+import sys
+import time
+
+MB = 1 << 20
+BLOCK = 4096  # the least that a file counts for, so that empty ones are not free
+TICK = 0.02  # seconds between looks at memory and disk
+PATIENCE = 5  # a command that is kept waiting for a core gets at most this many times its time
+CLONE_NEWUSER = 0x10000000
+
+
+class Job:
+    command: list[str]
+    environment: dict[str, str]
+    folder: str
+    stdin: bytes
+    timeout: float
+    isolated: bool
+    user: int | None  # whom root becomes
+    memory_mb: int
+    processes: int
+    output_mb: int
+    disk_mb: int
+
+
+def receive(size: int) -> bytes:
+    received = bytearray()
+    while len(received) < size:
+        received += os.read(0, min(MB, size - len(received))) or sys.exit("the request was cut short")
+    return bytes(received)
+
+
+def disk_used(folder: str) -> float:
+    """A folder that cannot be measured counts as full."""
+    used, pending = 0, [folder]
+    while pending:
+        try:
+            with os.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    with contextlib.suppress(FileNotFoundError):
+                        used += max(BLOCK, entry.stat(follow_symlinks=False).st_size)
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            return float("inf")
+    return used
+
+
+def memory_used() -> int:
+    """Over the other processes of this PID namespace, leaving out the pages that files back."""
+    kilobytes = 0
+    for pid in os.listdir("/proc"):
+        if pid.isdigit() and pid != "1":
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
+                kilobytes += sum(int(line.split()[1]) for line in status if line.startswith((b"RssAnon", b"RssShmem")))
+    return kilobytes * 1024
+
+
+def seconds_queued(pid: int) -> float:
+    """How long the process has been ready to run with no core free, where the system tells."""
+    try:
+        with open(f"/proc/{pid}/schedstat", "rb") as counts:
+            return int(counts.read().split()[1]) / 1e9
+    except (OSError, IndexError):
+        return 0
+
+
+def restrict(job: Job, disk_full: bool) -> None:
+    os.setsid()
+    # In a full folder a command can still read and delete.
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: 0 if disk_full else job.disk_mb * MB}
+    if sys.platform == "linux":
+        limits[resource.RLIMIT_DATA] = job.memory_mb * MB
+    if job.isolated:
+        # In a user namespace of its own, RLIMIT_NPROC counts this command alone, and the supervisor cannot be traced.
+        # As no user is mapped into it, it grants nothing after `exec`, and no further one can be made.
+        if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWUSER):
+            raise OSError(f"cannot make a user namespace: {os.strerror(ctypes.get_errno())}")
+        limits[resource.RLIMIT_NPROC] = job.processes
+    for kind, wanted in limits.items():
+        hard = resource.getrlimit(kind)[1]
+        limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(kind, (limit, limit))
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+
+
+def start(job: Job, disk_full: bool) -> tuple[int, int, int, int]:
+    """Gives the process's id, and our ends of its three streams."""
+    (its_in, stdin), (stdout, its_out), (stderr, its_err), (faults, its_faults) = (os.pipe() for _ in range(4))
+    if not (pid := os.fork()):
+        try:
+            restrict(job, disk_full)
+            for number, stream in enumerate((its_in, its_out, its_err)):
+                os.dup2(stream, number)
+            try:
+                os.execvpe(job.command[0], job.command, job.environment)
+            except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError) as error:
+                os.write(2, f"cannot run {job.command[0]!r}: {error}\n".encode(errors="replace"))
+        except BaseException as error:
+            os.write(its_faults, ascii(error).encode())
+        finally:
+            os._exit(127)
+    for end in (its_in, its_out, its_err, its_faults):
+        os.close(end)
+    if fault := os.read(faults, MB):
+        sys.exit(f"cannot start the command: {fault.decode()}")
+    return pid, stdin, stdout, stderr
+
+
+class Streams:
+    """Feeds the command and collects what it prints, without ever blocking on it."""
+
+    def __init__(self, unsent: bytes, stdin: int, stdout: int, stderr: int, woken: int) -> None:
+        os.set_blocking(stdin, False)
+        self.unsent = memoryview(unsent)
+        self.printed = {stdout: bytearray(), stderr: bytearray()}
+        self.reading, self.writing = [0, woken, stdout, stderr], [stdin]
+
+    def size(self) -> int:
+        return sum(map(len, self.printed.values()))
+
+    def pump(self, patience: float) -> bool:
+        """Says whether the command printed anything."""
+        before = self.size()
+        readable, writable, _ = select.select(self.reading, self.writing, [], patience)
+        for stream in readable:
+            if stream == 0:
+                sys.exit("the caller has gone")
+            if not (chunk := os.read(stream, 1 << 16)):
+                self.reading.remove(stream)
+            elif stream in self.printed:
+                self.printed[stream] += chunk
+        for stream in writable:
+            try:
+                self.unsent = self.unsent[os.write(stream, self.unsent) :]
+            except BlockingIOError:
+                continue
+            except BrokenPipeError:
+                self.unsent = self.unsent[:0]
+            if not self.unsent:
+                os.close(self.writing.pop())
+        return self.size() > before
+
+
+def watch(job: Job, pid: int, streams: Streams, disk_allowed: float) -> int | str:
+    """Gives the exit code, or the name of the limit that the command passed."""
+    began = next_look = time.monotonic()
+    code = None
+    while True:
+        printed = streams.pump(TICK if code is None else 0)
+        if streams.size() > job.output_mb * MB:
+            return "output"
+        if code is not None and not printed:
+            return "disk" if disk_used(job.folder) > disk_allowed else code
+        while code is None and (ended := os.waitpid(-1, os.WNOHANG))[0]:  # orphans are ours to reap too
+            if ended[0] == pid:
+                code = os.waitstatus_to_exitcode(ended[1])
+        now = time.monotonic()
+        if now - began > job.timeout * PATIENCE:
+            return "time"
+        if code is None and now - began > job.timeout and now - began - seconds_queued(pid) > job.timeout:
+            return "time"
+        if job.isolated and memory_used() > job.memory_mb * MB:
+            return "memory"
+        if now >= next_look:
+            if disk_used(job.folder) > disk_allowed:
+                return "disk"
+            next_look = now + TICK + 5 * (time.monotonic() - now)  # a large folder is measured less often
+
+
+def main() -> None:
+    job = Job()
+    vars(job).update(marshal.loads(receive(int.from_bytes(receive(8)))))
+    # If the machine runs out of memory, the kernel takes the command before the trainer.
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+        score.write("1000")
+    if job.user is not None:
+        os.setgroups([])
+        os.setgid(job.user)
+        os.setuid(job.user)
+    os.chdir(job.folder)
+
+    # A first process gets from within its namespace only the signals that it handles.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    used = disk_used(job.folder)
+    pid, stdin, stdout, stderr = start(job, disk_full=used >= job.disk_mb * MB)
+    try:
+        streams = Streams(job.stdin, stdin, stdout, stderr, woken)
+        ending = watch(job, pid, streams, disk_allowed=max(used, job.disk_mb * MB))
+    finally:
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+    printed = (bytes(each[: job.output_mb * MB]) for each in streams.printed.values())
+    marshal.dump((ending, *printed), sys.stdout.buffer)
+
+
+if __name__ == "__main__":
+    main()

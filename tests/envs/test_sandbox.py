@@ -1,0 +1,287 @@
+"""What a command in the sandbox can and cannot do. Each probe is bounded, so a broken guard harms nothing."""
+
+import asyncio
+import itertools
+import os
+import random
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import tinsmith
+from tests.envs.sandboxes import bwrap, running  # noqa: F401
+from tinsmith.core.errors import UserError
+from tinsmith.envs import bubblewrap, sandbox_process, sandbox_supervisor
+from tinsmith.envs.bubblewrap import NOBODY, Bubblewrap
+from tinsmith.envs.sandbox import Limits, Ran, SandboxError
+from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
+from tinsmith.envs.sandbox_process import Unisolated
+
+pytestmark = pytest.mark.usefixtures("bwrap")
+
+
+@pytest.fixture
+def public():
+    """A folder that anyone may read, so that only the sandbox can be what hides it."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o777)
+        yield Path(folder)
+
+
+@pytest.fixture(params=["as is", "ordinary user"])
+def anyone(request, monkeypatch, public, bwrap):  # noqa: F811
+    """Where the tests run as root, runs bubblewrap as an ordinary user too."""
+    if request.param == "as is":
+        return
+    if not bubblewrap._is_root():
+        pytest.skip("the tests already run as an ordinary user")
+    # That user may not reach our Python or bubblewrap, so it gets them by way of mounts that only it sees.
+    shown = [sys.prefix, sys.base_prefix, bwrap.parents[1], Path(tinsmith.__file__).parent, public]
+    view = [*bubblewrap._system(), "--dev", "/dev", "--bind", "/proc", "/proc", "--perms", "1777", "--dir", "/tmp"]
+    for path in shown:
+        view += ["--dir", os.path.dirname(path), "--bind", path, path]
+    drop = ["setpriv", "--reuid", NOBODY, "--regid", NOBODY, "--clear-groups"]
+    ask, outer = sandbox_process._ask, [str(part) for part in (bwrap, *view, *drop)]
+    monkeypatch.setattr(bubblewrap, "_is_root", lambda: False)
+    monkeypatch.setattr(sandbox_process, "_ask", lambda launcher, *rest: ask([*outer, *launcher], *rest))
+
+
+def run(*command, kind=Bubblewrap, folder=None, stdin="", timeout=60, **limits):
+    return asyncio.run(kind(Limits(**limits)).run(command, folder=folder, stdin=stdin, timeout=timeout))
+
+
+def shell(script, **options):
+    return run("sh", "-c", script, **options)
+
+
+def python(script, **options):
+    return run("python", "-S", "-c", script, **options)
+
+
+def sleepers():
+    """A mark, and a script that leaves two processes with it, of which one has left its session."""
+    mark = f"60.{random.SystemRandom().randrange(10**12)}"
+    return mark, f"setsid sleep {mark} & sleep {mark} &"
+
+
+def wait_until(condition):
+    for _ in range(1000):
+        if condition():
+            return
+        time.sleep(0.02)
+    raise AssertionError("it never happened")
+
+
+@pytest.mark.parametrize("kind", [Bubblewrap, Unisolated])
+def test_a_command_has_its_streams_and_exit_code(kind):
+    text = "é" * 300_000  # more than a pipe holds
+    assert shell("cat; echo no > /dev/stderr; exit 3", kind=kind, stdin=text) == Ran(3, text, "no\n")
+    assert shell(r"printf '\377'; kill -9 $$", kind=kind, stdin=text) == Ran(-9, "\ufffd", "")
+    assert run("no-such-program", kind=kind).exit_code == 127
+
+
+def test_it_sees_no_files_variables_or_listeners_of_the_user(anyone, public, monkeypatch):
+    (secret := public / "secret").write_text("tin")
+    monkeypatch.setenv("TEST_SECRET", "copper")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        script = f"""
+import glob, os, socket
+print(os.path.exists({str(secret)!r}), os.path.exists({__file__!r}), "TEST_SECRET" in os.environ)
+print(socket.socket().connect_ex({listener.getsockname()!r}) == 0, len(glob.glob("/proc/[0-9]*")) > 2)
+"""
+        assert python(script).stdout.split() == ["False"] * 5
+        unsafe = python(script, kind=Unisolated, folder=public).stdout.split()
+        assert [unsafe[0], *unsafe[2:]] == ["True", "False", "True", "True"]  # so the probes can tell
+
+
+def test_only_its_scratch_folders_can_be_written(anyone):
+    script = "import os, sys; print(*(os.access(path, os.W_OK) for path in {}), os.getuid() == 0)"
+    paths = "('.', '/tmp', '/dev/shm', '/', '/dev', '/usr/bin', os.path.dirname(os.__file__))"
+    assert python(script.format(paths)).stdout.split() == ["True"] * 3 + ["False"] * 5
+
+
+def test_a_venv_at_the_top_of_the_project_shows_only_its_packages(public, monkeypatch):
+    venv.create(public, symlinks=True)
+    packages = next(public.glob("lib/python*/site-packages"))
+    (packages / "ours.py").write_text("print('imported')")
+    for name in ("secret", "bin/secret", "lib/secret"):
+        (public / name).write_text("tin")
+    monkeypatch.setattr(sys, "prefix", str(public))
+    monkeypatch.setattr(sys, "executable", str(public / "bin" / "python"))
+    monkeypatch.setattr(bubblewrap.sysconfig, "get_path", lambda name: str(packages))
+    assert shell(f"python -c 'import ours'; find {public} -name secret") == Ran(0, "imported\n", "")
+
+
+def test_a_folder_lasts_between_commands(anyone, public):
+    (public / "given").write_text("one\n")
+    assert shell("mkdir made; cp given made/copy", folder=public).exit_code == 0
+    assert shell("echo two >> made/copy; cat made/copy", folder=public).stdout == "one\ntwo\n"
+    assert (public / "made" / "copy").read_text() == "one\ntwo\n"
+
+
+def test_a_private_folder_can_be_changed_but_not_what_it_links_to(tmp_path):
+    (folder := tmp_path / "work").mkdir(0o700)
+    (outside := tmp_path / "outside").write_text("kept")
+    (folder / "link").symlink_to(outside)
+    (folder / "file").write_text("old")
+    assert shell("echo new > file; cat link", folder=folder).stdout == ""
+    assert (folder / "file").read_text() == "new\n"
+    assert outside.stat().st_uid == os.getuid()
+
+
+def test_each_command_has_its_own_count_of_processes(anyone):
+    script = """
+import os, time
+for made in range(12):
+    try:
+        if not os.fork():
+            time.sleep(30)
+            os._exit(0)
+    except BlockingIOError:
+        break
+print(made)
+time.sleep(0.2)
+"""
+    sandbox = Bubblewrap(Limits(processes=5, concurrency=2))
+
+    async def both():
+        return await asyncio.gather(*(sandbox.run(["python", "-S", "-c", script], timeout=60) for _ in range(2)))
+
+    assert [ran.stdout for ran in asyncio.run(both())] == ["4\n", "4\n"]
+
+
+def test_memory_is_limited_in_one_process_and_over_several(anyone):
+    assert "MemoryError" in python("b'x' * (100 << 20)", memory_mb=64).stderr
+    script = "import os, time; os.fork(); os.fork(); held = b'x' * (30 << 20); time.sleep(20)"
+    assert python(script, memory_mb=64).exceeded == "memory"
+
+
+def test_output_is_limited():
+    ran = shell("head -c 3000000 /dev/zero", output_mb=1)
+    assert (ran.exit_code, ran.exceeded, len(ran.stdout)) == (None, "output", 1 << 20)
+
+
+def test_disk_is_limited_and_a_full_folder_can_be_emptied(anyone, public):
+    fill = "for name in a b c; do head -c 700000 /dev/zero > $name || exit 9; done"
+    assert shell(f"cd /tmp; {fill}", disk_mb=1).exit_code == 9
+    assert shell(fill, disk_mb=1, folder=public).exceeded == "disk"
+    assert shell("echo more > d", disk_mb=1, folder=public).exit_code != 0
+    assert shell("rm *", disk_mb=1, folder=public).exit_code == 0
+    assert shell("echo more > d", disk_mb=1, folder=public).exit_code == 0
+
+
+def test_nothing_outlives_an_exit_or_a_time_out(anyone):
+    mark, script = sleepers()
+    assert shell(f"{script} sleep 0.1") == Ran(0, "", "")
+    assert not running(mark)
+    assert shell(f"{script} wait", timeout=0.2) == Ran(None, "", "", "time")
+    assert not running(mark)
+
+
+def test_nothing_outlives_a_cancellation(anyone):
+    mark, script = sleepers()
+
+    async def cancel():
+        task = asyncio.create_task(Bubblewrap(Limits()).run(["sh", "-c", f"{script} wait"], timeout=60))
+        await asyncio.to_thread(wait_until, lambda: len(running(mark)) == 2)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert not running(mark)
+
+    asyncio.run(cancel())
+
+
+@pytest.mark.parametrize("kind", ["Bubblewrap", "Unisolated"])
+def test_nothing_outlives_a_killed_trainer(kind, tmp_path):
+    mark, script = sleepers()
+    script = script if kind == "Bubblewrap" else script.replace("setsid", "")
+    program = "import asyncio; from tinsmith.envs.bubblewrap import *\n"
+    program += f"asyncio.run({kind}(Limits()).run(['sh', '-c', '{script} wait'], folder={str(tmp_path)!r}, timeout=60))"
+    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(tinsmith.__file__).parents[1]) as trainer:
+        try:
+            wait_until(lambda: len(running(mark)) == 2)
+        finally:
+            trainer.kill()
+    wait_until(lambda: not running(mark))
+
+
+def test_commands_take_turns_in_any_event_loop(public):
+    sandbox = Bubblewrap(Limits(concurrency=1))
+    alone = ["sh", "-c", "mkdir turn && sleep 0.05 && rmdir turn"]
+
+    async def several():
+        return await asyncio.gather(*(sandbox.run(alone, folder=public, timeout=60) for _ in range(3)))
+
+    assert [ran.exit_code for _ in range(2) for ran in asyncio.run(several())] == [0] * 6
+
+
+@pytest.mark.parametrize(("queued", "ending"), [(0, "time"), (3600, 0)])
+def test_waiting_for_a_core_is_not_counted(queued, ending, monkeypatch, tmp_path):
+    """The clock is ours: the command has run for 2 s of its 1 s at every look."""
+    clock = itertools.chain([0], itertools.repeat(2))
+    exits = iter([(0, 0), (7, 0)])
+    monkeypatch.setattr(sandbox_supervisor, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(sandbox_supervisor, "seconds_queued", lambda pid: queued)
+    monkeypatch.setattr(os, "waitpid", lambda *_: next(exits))
+    job = SimpleNamespace(timeout=1, output_mb=1, isolated=False, folder=tmp_path)
+    silent = SimpleNamespace(pump=lambda patience: False, size=lambda: 0)
+    assert sandbox_supervisor.watch(job, 7, silent, disk_allowed=1) == ending
+
+
+@pytest.mark.parametrize("kind", [Bubblewrap, Unisolated])
+def test_a_fault_of_the_sandbox_raises(kind, tmp_path):
+    with pytest.raises(SandboxError, match="No such file"):
+        shell("true", kind=kind, folder=tmp_path / "missing")
+
+
+def chosen(**settings):
+    sandbox = ChosenSandbox(SandboxSettings.parse(settings, "table"), "table")
+    asyncio.run(sandbox.check())
+    return sandbox
+
+
+def test_a_missing_or_barred_bubblewrap_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UserError, match=r'not on the PATH.*apt install bubblewrap.*table.sandbox.*"unsafe"'):
+        chosen()
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    with pytest.raises(UserError, match=r"uid map: Permission denied.*AppArmor"):
+        chosen()
+    assert asyncio.run(chosen(sandbox="unsafe").run(["echo", "hi"], timeout=60)).stdout == "hi\n"
+
+
+class Own:
+    def __init__(self, limits):
+        self.limits = limits
+
+    def run(self, command, *, folder, stdin, timeout):
+        done = subprocess.run([sys.executable, *command[1:]], input=stdin, capture_output=True, text=True)
+        return Ran(done.returncode, done.stdout, str(self.limits.disk_mb))
+
+
+def test_a_users_own_sandbox_gets_the_limits():
+    sandbox = chosen(sandbox=f"{__name__}:Own", disk_mb=7)
+    assert asyncio.run(sandbox.run(["python", "-c", "print(1)"], timeout=60)) == Ran(0, "1\n", "7")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"sandbox": "docker"}, 'should be "bubblewrap", "unsafe" or "module:name"'),
+        ({"sandbox": "unsafe", "processes": 3}, "processes has no effect"),
+        ({"sandbox": "builtins:repr"}, "table.sandbox: builtins:repr does not work: AttributeError"),
+        ({"memory_mb": 1}, "Python does not run in bubblewrap with these limits"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        chosen(**settings)
