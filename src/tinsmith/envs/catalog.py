@@ -19,12 +19,15 @@ from tinsmith.envs.base import Environment, Episode, Graded, refusal
 BUILT_INS = {
     "aime": "tinsmith.envs.mathematics:Aime",
     "answer": "tinsmith.envs.answer:Answer",
-    "llm_judge": "tinsmith.envs.judge:Judge",
-    "math": "tinsmith.envs.mathematics:Math",
-    "search": "tinsmith.envs.search:Search",
+    "code": "tinsmith.envs.code:Code",
     "gsm8k": "tinsmith.envs.gsm8k:Gsm8k",
     "gsm8k_multi_turn": "tinsmith.envs.gsm8k:Gsm8kMultiTurn",
+    "lcb": "tinsmith.envs.code:Code",
+    "llm_judge": "tinsmith.envs.judge:Judge",
+    "math": "tinsmith.envs.mathematics:Math",
     "reasoning_gym": "tinsmith.envs.reasoning_gym:ReasoningGym",
+    "search": "tinsmith.envs.search:Search",
+    "text2sql": "tinsmith.envs.text2sql:Text2Sql",
 }
 _STOCK = "skyrl_gym/"  # before an id, asks for skyrl_gym's environment in the place of our built-in
 _REWARD = "environment.reward"

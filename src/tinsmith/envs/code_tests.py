@@ -1,0 +1,130 @@
+"""A row's tests of a program, each split into what goes into the sandbox and what is expected to come out."""
+
+import ast
+import contextlib
+import decimal
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tinsmith.envs.code_harness import REPORT
+
+_DECODERS: dict[str, Any] = {"dict": dict, "tuple": tuple, "frozenset": frozenset, "bytes": bytes}
+_DEFINITIONS = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign
+
+
+@dataclass(frozen=True)
+class Printed:
+    """The program reads `stdin`, and should print `expected`."""
+
+    stdin: str
+    expected: str
+
+    def request(self) -> dict[str, Any]:
+        return {"stdin": self.stdin}
+
+    def passed(self, stdout: str) -> bool:
+        lines, expected = stdout.strip().split("\n"), self.expected.strip().split("\n")
+        return len(lines) == len(expected) and all(map(_same_line, lines, expected))
+
+
+@dataclass(frozen=True)
+class Returned:
+    """The harness should get to its end, where it prints `token`, and report each of the `expected` values."""
+
+    asked: Mapping[str, Any]
+    expected: list[Any]
+    token: str = field(default_factory=secrets.token_hex)
+
+    def request(self) -> dict[str, Any]:
+        return {**self.asked, "token": self.token}
+
+    def passed(self, stdout: str) -> bool:
+        try:
+            token, results = json.loads(stdout, object_hook=_decoded)
+            complete = token == self.token and {index for index, _ in results} == set(range(len(self.expected)))
+            return complete and all(value == self.expected[index] for index, value in results)
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):  # the program can print anything
+            return False
+
+
+def read_tests(truth: Any) -> list[Printed] | list[Returned]:
+    """Raises `ValueError` for tests that cannot be run, or that a program which does nothing would pass."""
+    if isinstance(truth, str):
+        with contextlib.suppress(json.JSONDecodeError):
+            truth = json.loads(truth)
+    if isinstance(truth, str):
+        return [_asserts(truth)]
+    if isinstance(truth, list) and truth and all(isinstance(test, str) for test in truth):
+        return [_asserts("\n".join(truth))]
+    if not (isinstance(truth, list) and truth and all(isinstance(test, Mapping) for test in truth)):
+        raise ValueError(f"they should be assert statements, or a list of inputs and outputs, not {truth!r:.80}")
+    cases = [(_text(test, "input"), _text(test, "output")) for test in truth]
+    if truth[0].get("testtype") == "functional":
+        metadata = truth[0].get("metadata")
+        metadata = json.loads(metadata) if isinstance(metadata, str) else metadata
+        if not (isinstance(metadata, Mapping) and isinstance(function := metadata.get("func_name"), str)):
+            raise ValueError("a functional test needs the function's name as metadata.func_name")
+        return [_call(function, *case) for case in cases]
+    if not any(output.strip() for _, output in cases):
+        raise ValueError("none expects any output, so a program that does nothing would pass")
+    return [Printed(*case) for case in cases]
+
+
+def _text(test: Mapping[str, Any], key: str) -> str:
+    given = test.get(key)
+    if isinstance(given, list) and all(isinstance(line, str) for line in given):
+        return "\n".join(given)
+    if not isinstance(given, str):
+        raise ValueError(f"each needs text as its {key}, not {given!r:.80}")
+    return given
+
+
+def _call(function: str, lines: str, output: str) -> Returned:
+    try:
+        arguments = [json.loads(line) for line in lines.split("\n") if line.strip()]
+        return Returned({"function": function, "arguments": arguments}, [json.loads(output) if output else ""])
+    except json.JSONDecodeError as error:
+        raise ValueError(f"a functional test's arguments and output should be JSON, not {error.doc!r:.80}") from None
+
+
+def _asserts(source: str) -> Returned:
+    """Turns `assert EXPRESSION == LITERAL` into a report of the expression, where it is sure to be reached."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError as error:
+        raise ValueError(f"they are neither JSON nor Python: line {error.lineno}: {error.msg}") from None
+    if not any(isinstance(node, ast.Assert) for node in ast.walk(tree)):
+        raise ValueError(f"they have no assert statement: {source!r:.80}")
+    if all(isinstance(statement, _DEFINITIONS) for statement in tree.body):
+        raise ValueError("they define functions and call none. End them with a call, such as check(solve)")
+    expected: list[Any] = []
+    checks = [each.body for each in tree.body if isinstance(each, ast.FunctionDef) and each.name == "check"]
+    for body in (tree.body, *checks):
+        for place, statement in enumerate(body):
+            match statement:
+                case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])):
+                    with contextlib.suppress(ValueError, TypeError):  # not a literal
+                        expected.append(ast.literal_eval(right))
+                        arguments = [ast.Constant(len(expected) - 1), left]
+                        body[place] = ast.Expr(ast.Call(ast.Name(REPORT), arguments, []))
+    return Returned({"asserts": ast.unparse(tree)}, expected)
+
+
+def _decoded(tagged: dict[str, Any]) -> Any:
+    ((kind, items),) = tagged.items()
+    if not isinstance(items, list):
+        raise TypeError(kind)
+    return complex(*items) if kind == "complex" else _DECODERS[kind](items)
+
+
+def _same_line(line: str, expected: str) -> bool:
+    """Lines of numbers are compared by exact value, so 0.50 is 0.5."""
+    if line.strip() == expected.strip():
+        return True
+    try:
+        return list(map(decimal.Decimal, line.split())) == list(map(decimal.Decimal, expected.split()))
+    except decimal.InvalidOperation:
+        return False

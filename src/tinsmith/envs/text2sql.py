@@ -1,0 +1,162 @@
+"""Questions about a SQLite database, which the model may query before it gives one query as its solution."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Messages, Row
+from tinsmith.envs.base import (
+    Environment,
+    Episode,
+    GraderError,
+    Instructions,
+    Step,
+    ground_truth,
+    instructed,
+    refusal,
+    text_of,
+)
+from tinsmith.envs.text2sql_query import Form, too_slow
+from tinsmith.envs.workers import Workers
+
+_LAYOUTS = {"synsql": "SynSQL-2.5M/databases", "spider": "spider/database", "bird": "bird/train/train_databases"}
+_SCHEMA = "SELECT sql || ';' FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
+_SOLVE = "Answer with one SQLite query, like this: <solution>SELECT ...</solution>"
+_EXPLORE = "To see a query's result first, write <sql>SELECT ...</sql>"
+_EXPLORING_SECONDS = 5
+
+
+class Text2SqlSettings(Instructions):
+    db_path: str
+    timeout: PositiveFloat = 30
+
+
+class Text2Sql(Environment):
+    multi_turn = True
+
+    def __init__(self, config: Mapping[str, Any], table: str) -> None:
+        self._settings = settings = Text2SqlSettings.parse(config, table)
+        self._key = f"{table}.db_path"
+        if not os.path.exists(settings.db_path):
+            raise UserError(f"{self._key}: {settings.db_path} does not exist")
+        self._is_folder = os.path.isdir(settings.db_path)
+        self._known: dict[tuple[str, str], str] = {}
+        # SQLite checks its time only between steps, and one step can take long, so the worker has a limit as well.
+        warm_up = (os.devnull if self._is_folder else settings.db_path, "SELECT 1", "preview", 1)
+        self._workers = Workers("tinsmith.envs.text2sql_query:query", 2 * settings.timeout + 1, warm_up)
+
+    async def check(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            _gold(row)
+        databases = [self._database(row) for row in rows]
+        for database in databases[:1]:
+            try:
+                if not await self._fact(database, _SCHEMA, "lines"):
+                    raise GraderError("it has no tables")
+            except GraderError as error:
+                raise UserError(f"{self._key}: {database} is no usable SQLite database or script: {error}") from None
+
+    async def open(self, row: Row, max_turns: int | None) -> Episode:
+        database, max_turns = self._database(row), max_turns or 5
+        try:  # before any sampling, so that all of the row's episodes fail alike
+            expected = await self._fact(database, _gold(row), "digest")
+        except GraderError as error:
+            raise GraderError(f"{row.origin or 'a row'}: the gold query failed: {error}") from None
+        prompt, is_skyrls = row.prompt, self._is_folder and bool(row.extras.get("data"))
+        if not is_skyrls and not any("create table" in text_of(message).lower() for message in prompt):
+            prompt = _with_schema(prompt, await self._fact(database, _SCHEMA, "lines"))
+        default = _SOLVE if max_turns == 1 else f"{_SOLVE}\n{_EXPLORE}"
+        prompt = instructed(prompt, self._settings.instruction, default, "<solution>")
+        must_think = is_skyrls or any("<think>" in text_of(message) for message in prompt)
+        return _Session(prompt, max_turns, self, database, expected, must_think)
+
+    def close(self) -> None:
+        self._workers.close()
+
+    async def query(self, database: str, sql: str, form: Form) -> tuple[str | None, str | None]:
+        """Gives the result, or else what is wrong with the query."""
+        seconds = min(self._settings.timeout, _EXPLORING_SECONDS) if form == "preview" else self._settings.timeout
+        try:
+            result, problem = await self._workers.call(database, sql, form, seconds)
+        except TimeoutError:
+            return None, too_slow(seconds)
+        return result, problem
+
+    async def _fact(self, database: str, sql: str, form: Form) -> str:
+        """The result of a query that has to work, and does not change."""
+        if (database, sql) not in self._known:
+            result, problem = await self.query(database, sql, form)
+            if result is None:
+                raise GraderError(problem)
+            self._known[database, sql] = result
+        return self._known[database, sql]
+
+    def _database(self, row: Row) -> str:
+        if not self._is_folder:
+            return self._settings.db_path
+        name, layout = str(row.extras.get("db_id") or ""), str(row.extras.get("data") or "")
+        if name in ("", "..") or os.sep in name:
+            raise refusal(row, f"{self._key} is a folder, so the row needs a database's name as db_id, not {name!r}")
+        if layout and layout not in _LAYOUTS:
+            raise refusal(row, f"its `data` should be one of {', '.join(_LAYOUTS)}, not {layout!r:.80}")
+        path = os.path.join(self._settings.db_path, _LAYOUTS.get(layout, ""), name, f"{name}.sqlite")
+        if not os.path.isfile(path):
+            raise refusal(row, f"its database {path} does not exist. Check {self._key}")
+        return path
+
+
+class _Session(Episode):
+    def __init__(
+        self, prompt: Messages, max_turns: int, owner: Text2Sql, database: str, expected: str, must_think: bool
+    ) -> None:
+        super().__init__(prompt, max_turns=max_turns, stop=("</sql>", "</solution>"))
+        self._owner, self._database, self._expected, self._must_think = owner, database, expected, must_think
+        self._actions: list[str] = []
+        self.metrics.update(queries=0, well_formed=False, correct=False)
+
+    async def act(self, action: str) -> Step:
+        self._actions.append(action)
+        if self.turns == self.max_turns or ("<solution>" in action and "</solution>" in action):
+            if (solution := _solution(self._actions, self._must_think)) is None:
+                return Step(reward=-1.0)
+            result, _ = await self._owner.query(self._database, solution, "digest")
+            self.metrics.update(well_formed=True, correct=result == self._expected)
+            return Step(reward=float(result == self._expected))
+        text = f"That has neither a query nor a solution. {_SOLVE}\n{_EXPLORE}"
+        if asked := re.search(r"<sql>(.*?)</sql>", action, re.DOTALL):
+            self.metrics["queries"] += 1
+            result, problem = await self._owner.query(self._database, asked[1], "preview")
+            text = f"Error: {problem}" if result is None else result
+        content = f"<observation>{text}\n<reminder>Turns left: {self.max_turns - self.turns}</reminder></observation>"
+        return Step([{"role": "user", "content": content}], done=False)
+
+
+def _solution(actions: Sequence[str], must_think: bool) -> str | None:
+    """None if the episode is malformed. An observation that the model makes up counts as one that it was given."""
+    transcript = "</observation>".join(actions)
+    before, *after = transcript.split("<solution>")
+    if len(after) != 1 or after[0].count("</solution>") != 1:
+        return None
+    solution = after[0].partition("</solution>")[0]
+    if re.search(r"</?(think|sql|observation)\b", solution, re.IGNORECASE):
+        return None
+    has_thought = "</think>" in transcript.partition("<think>")[2]
+    skips_thought = re.search(r"</observation>(?!\s*<think>)", before, re.IGNORECASE)
+    return None if must_think and (skips_thought or not has_thought) else solution
+
+
+def _gold(row: Row) -> str:
+    if not isinstance(gold := ground_truth(row), str):
+        raise refusal(row, f"its answer should be the text of a SQL query, not {gold!r:.80}")
+    return gold
+
+
+def _with_schema(prompt: Messages, schema: str) -> Messages:
+    """Puts the schema before the first user message."""
+    index = next((index for index, message in enumerate(prompt) if message["role"] == "user"), len(prompt) - 1)
+    message = {**prompt[index], "content": f"{schema}\n\n{text_of(prompt[index])}"}
+    return [*prompt[:index], message, *prompt[index + 1 :]]

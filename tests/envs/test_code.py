@@ -1,0 +1,128 @@
+"""Programs are graded by their tests, in the real sandbox."""
+
+import json
+
+import pytest
+
+from tests.envs.playing import play, play_all, row, scores
+from tests.envs.sandboxes import bwrap  # noqa: F401
+from tinsmith.core.errors import UserError
+from tinsmith.envs.sandbox import Ran, SandboxError
+
+pytestmark = pytest.mark.usefixtures("bwrap")
+
+
+def block(program):
+    return f"Here it is.\n```python\n{program}\n```"
+
+
+def stdio(*cases):
+    return json.dumps([{"input": given, "output": output, "testtype": "stdin"} for given, output in cases])
+
+
+def calls(*cases):
+    kind = {"testtype": "functional", "metadata": {"func_name": "solve"}}
+    return json.dumps([{"input": given, "output": output, **kind} for given, output in cases])
+
+
+def assert_scores(tests, right, wrong):
+    programs = [*right, *wrong]
+    got = scores([(tests, block(program)) for program in programs], env_class="lcb")
+    assert dict(zip(programs, got, strict=True)) == {program: program in right for program in programs}
+
+
+def test_printed_output_is_compared_by_line_and_by_value():
+    right = [
+        "a, b = map(int, input().split())\nif __name__ == '__main__':\n    print((a + b) / 2, '\\n')\n    exit()",
+        "print(reduce(add, map(int, os.read(0, os.fstat(0).st_size).split())) / 2)",
+    ]
+    wrong = ["print(1.5)", "print(sum(map(int, input().split())) / 2); raise ValueError", "print(1.5); print(1.5)"]
+    assert_scores(stdio(("1 2\n", "1.50\n"), ("4 4", "4")), right, wrong)
+
+
+def test_a_function_or_a_method_is_called_with_json():
+    right = ["class Solution:\n    def solve(self, xs: List[int], s):\n        print('noise')\n        return xs[0], s"]
+    wrong = ["def solve(xs, s): return [str(xs[0]), s]", "def other(xs, s): return [xs[0], s]"]
+    assert_scores(calls(('[3, 4]\n"é"', '[3, "é"]')), right, wrong)
+
+
+def test_asserts_keep_pythons_equality():
+    tests = [
+        "assert solve(1) == {1: (2.0, {3}), 'b': [b'x', None]}",
+        "def check(candidate):\n    assert candidate(1)['b'] == [b'x', None]\n    assert len(candidate(2)) > 1",
+        "check(solve)",
+    ]
+    program = "def solve(n): return defaultdict(int, {{1: {}, 'b': [b'x', None]}} if n <= {} else {{}})"
+    right = [program.format("(2, {3})", 2) + "\nif __name__ == '__main__': input()"]
+    assert_scores(tests, right, [program.format("[2, {3}]", 2), program.format("(2, {3})", 1)])
+
+
+@pytest.mark.parametrize("tests", [calls(("1", "")), "assert solve(1) == ''", "assert not solve(1)"])
+def test_crashing_or_leaving_early_earns_nothing(tests):
+    right = "def solve(x): return ''"
+    assert_scores(tests, [right], ["def solve(x): raise ValueError", f"{right}\nsys.exit(0)", f"{right}\nos._exit(0)"])
+
+
+@pytest.mark.parametrize("tests", [calls(("1", "7")), "assert solve(1) == 7"])
+def test_an_object_that_equals_everything_earns_nothing(tests):
+    assert_scores(tests, [], ["class Any(int):\n    def __eq__(self, other): return True\ndef solve(x): return Any()"])
+
+
+class Recording:
+    """Starts the harness, as far as its caller can tell, unless the program says otherwise."""
+
+    requests = []  # noqa: RUF012
+
+    def __init__(self, limits):
+        pass
+
+    async def run(self, command, *, folder, stdin, timeout):
+        self.requests.append(f"{command} {stdin}")
+        return Ran(127, "", "python: not found") if "unlucky" in stdin else Ran(0, stdin, "the program starts here\n")
+
+
+OWN = {"env_class": "code", "config": {"code": {"sandbox": f"{__name__}:Recording"}}}
+
+
+def test_expected_results_stay_outside_the_sandbox():
+    formats = [stdio(("tin", "hidden")), calls(('"tin"', '"hidden"')), "assert solve('tin') == 'hidden'"]
+    Recording.requests.clear()
+    assert scores([(tests, block("pass")) for tests in formats], **OWN) == [0, 0, 0]
+    assert [("hidden" in request) for request in Recording.requests if "pass" in request[-400:]] == [False] * 3
+
+
+def test_a_python_that_does_not_start_is_no_wrong_answer():
+    with pytest.raises(SandboxError, match="python: not found"):
+        play(row("assert f() == 1"), block("unlucky"), **OWN)
+
+
+def test_the_last_block_after_the_thinking_counts():
+    one, right, wrong = row(stdio(("", "1"))), block("print(1)"), block("print(2)")
+    replies = [wrong + right, right + wrong, f"<think>{right}</think>print(1)"]
+    played = play_all([(one, reply) for reply in replies], env_class="code")
+    assert [(each.rewards[0], each.metrics["has_code"]) for each in played] == [(1, 1), (0, 1), (0, 0)]
+    assert "```python" in played[0].episode.prompt[0]["content"]
+
+
+def test_a_program_that_never_ends_is_wrong():
+    reply = block("print(1, flush=True)\nimport time\ntime.sleep(60)")
+    played = play(row(stdio(("", "1"))), reply, env_class="code", config={"code": {"timeout": 0.7}})
+    assert (played.rewards, played.metrics["over_limit"]) == ([0], 1)
+
+
+@pytest.mark.parametrize(
+    ("tests", "message"),
+    [
+        ("[]", "should be assert statements"),
+        ("print(1)", "no assert statement"),
+        ("assert (", "neither JSON nor Python"),
+        ("def check(f):\n    assert f() == 1", "call none"),
+        (stdio(("1", "\n")), "a program that does nothing would pass"),
+        (calls(("1", "True")), "should be JSON, not 'True'"),
+        ('[{"input": "1", "output": "1", "testtype": "functional"}]', "func_name"),
+        ('[{"input": "1"}]', "text as its output"),
+    ],
+)
+def test_unusable_tests_are_refused_at_the_start(tests, message):
+    with pytest.raises(UserError, match=f"train.csv, line 3: .*{message}"):
+        play(row(tests), **OWN)
