@@ -1,6 +1,5 @@
 """Makes a prompt of a conversation, and refuses whatever the model's chat template would drop."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -131,7 +130,11 @@ class ChatTemplate:
         return [token for token in tokens if token != self.dialect.image_token], placed
 
 
-@functools.lru_cache(maxsize=32)
+_templates: dict[Tokenizer, ChatTemplate] = {}
+
+
 def template_of(tokenizer: Tokenizer) -> ChatTemplate:
     """Slow the first time."""
-    return ChatTemplate(tokenizer)
+    if tokenizer not in _templates:
+        _templates[tokenizer] = ChatTemplate(tokenizer)
+    return _templates[tokenizer]

@@ -40,9 +40,9 @@ class Attempt:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Pauses may overlap."""
-        now = asyncio.get_running_loop().time
+        loop = asyncio.get_running_loop()
         if self._clock and not self._clock.expired() and (deadline := self._clock.when()) is not None:
-            self._left = deadline - now()
+            self._left = deadline - loop.time()
             self._clock.reschedule(None)
         self._pauses += 1
         try:
@@ -50,7 +50,7 @@ class Attempt:
         finally:
             self._pauses -= 1
             if self._clock and not self._clock.expired() and not self._pauses:
-                self._clock.reschedule(now() + self._left)
+                self._clock.reschedule(loop.time() + self._left)
 
 
 async def _guarded(rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:

@@ -52,11 +52,15 @@ def _of_conversation(
 ) -> list[Segment]:
     messages, tools = read_conversation(example.messages, example.tools)
     replies = [index for index, message in enumerate(messages) if index and message.role == "assistant"]
+    weights = {index: example.messages[index].get("weight") for index in replies}
+    for index, weight in weights.items():
+        if weight not in (None, 0, 1):
+            raise UserError(f"messages.{index}: weight should be 0 or 1, not {weight!r:.80}")
     cutter = _Cutter(tokenizer, tools, variables)
     return join_turns(
         cutter.last_turn(messages[: index + 1])
         for index in (replies[-1:] if train_on == "last" else replies)
-        if example.messages[index].get("weight") != 0
+        if weights[index] != 0
     )
 
 

@@ -1,0 +1,240 @@
+import asyncio
+import json
+import re
+import threading
+
+import pytest
+
+from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, row, tokenizer_with, user
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Row
+from tinsmith.envs.catalog import Environments, EnvironmentSettings
+from tinsmith.rollout.attempt import Attempt
+
+ONE_TURN = Opens(lambda row: Script(row.prompt))
+
+
+def says(*replies):
+    return Says(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies or "a"))
+
+
+def pass_time(seconds):
+    """Moves the running loop's clock on, so that no test depends on the speed of the machine."""
+    loop = asyncio.get_running_loop()
+    now = loop.time
+    loop.time = lambda: now() + seconds
+    return asyncio.sleep(0.001)
+
+
+def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_free_their_slots():
+    hanging, release, closed = threading.Event(), threading.Event(), []
+
+    class Env:
+        def __init__(self, env_config, extras):
+            self.number = extras["number"]
+
+        def step(self, action):
+            if self.number == 0:
+                hanging.set()
+                release.wait()
+            if self.number == 1:
+                json.loads(action)
+            return {"observations": [], "reward": 1.0, "done": True}
+
+        def close(self):
+            closed.append(self.number)
+            if self.number < 2:
+                release.wait()
+
+    runner = rollouts(Environments(EnvironmentSettings(env_class=Env)), concurrency=1, timeout=100)
+
+    async def run():
+        groups = asyncio.gather(*(runner.group(row(number=number), says(), [number]) for number in range(8)))
+        await asyncio.to_thread(hanging.wait)
+        await pass_time(101)
+        groups = await groups
+        while len(closed) < 8:
+            await asyncio.sleep(0.001)
+        return groups
+
+    try:
+        hung, raised, *healthy = asyncio.run(asyncio.wait_for(run(), 160))
+    finally:
+        release.set()
+    assert [(len(group.trajectories), group.failures) for group in healthy] == [(1, [])] * 6
+    assert not hung.trajectories
+    assert not raised.trajectories
+    assert [failure.timed_out for failure in (*hung.failures, *raised.failures)] == [True, False]
+    assert "100 s in one episode (rollout.timeout)" in hung.failures[0].cause
+    line = Env.step.__code__.co_firstlineno + 5
+    assert re.fullmatch(
+        rf"JSONDecodeError: Expecting value.* \({re.escape(__file__)}, line {line}\)", raised.failures[0].cause
+    )
+    assert sorted(closed) == list(range(8))
+
+
+@pytest.mark.parametrize("error", [TimeoutError("mine"), SystemExit(3), asyncio.CancelledError()], ids=repr)
+def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
+    class Raises(Script):
+        async def act(self, action):
+            if action == "b":
+                raise error
+            return await super().act(action)
+
+    runner = rollouts(Opens(lambda row: Raises(row.prompt)), n_samples_per_prompt=3)
+    group = asyncio.run(runner.group(row(), says("a", "b", "c"), [0]))
+    assert len(group.trajectories) == 2
+    (failure,) = group.failures
+    assert failure.cause.startswith(type(error).__name__)
+    assert not failure.timed_out
+
+
+@pytest.mark.parametrize(("seconds_a_step", "timed_out"), [(30, False), (40, True)])
+def test_the_clock_adds_up_the_environments_time_and_stops_for_the_sampler(seconds_a_step, timed_out):
+    class Slow(Script):
+        async def act(self, action):
+            await pass_time(seconds_a_step)
+            return await super().act(action)
+
+    class Busy(Says):
+        async def sample(self, prompt, params):
+            await pass_time(1000)
+            return await super().sample(prompt, params)
+
+    environments = Opens(lambda row: Slow(row.prompt, ["x", "y"]))
+    runner = rollouts(environments, timeout=100, concurrency=1, n_samples_per_prompt=2)
+    group = asyncio.run(runner.group(row(), Busy(tokenizer_with(CHATML), "a<|over|>"), [0]))
+    assert [failure.timed_out for failure in group.failures] == [True] * 2 * timed_out
+    assert len(group.trajectories) == 2 * (not timed_out)
+
+
+def test_the_clock_stays_stopped_until_the_last_of_overlapping_calls_ends():
+    attempt = Attempt(100)
+
+    async def rollout():
+        with attempt.paused():
+            with attempt.paused():
+                await pass_time(200)
+            await pass_time(200)
+        await pass_time(50)
+        return "finished"
+
+    assert asyncio.run(attempt.run(rollout)) == "finished"
+
+
+def test_an_environment_that_ignores_its_cancellation_still_times_out():
+    class Stubborn(Script):
+        async def act(self, action):
+            try:
+                await pass_time(101)
+                await asyncio.Event().wait()
+            except asyncio.CancelledError:
+                await asyncio.Event().wait()
+
+    runner = rollouts(Opens(lambda row: Stubborn(row.prompt)), timeout=100)
+    assert asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 160)).failures[0].timed_out
+
+
+def test_slots_go_to_the_oldest_group_first():
+    opened, under_way = [], []
+
+    def make(row):
+        opened.append(row.extras["number"])
+        under_way.append(1 + sum(not episode.closed.is_set() for episode in environments.episodes))
+        return Script(row.prompt, ["more"])
+
+    environments = Opens(make)
+    runner = rollouts(environments, n_samples_per_prompt=3, concurrency=2)
+
+    async def run():
+        await asyncio.gather(*(runner.group(row(number=number), says(), [number]) for number in range(4)))
+
+    asyncio.run(run())
+    assert opened == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
+    assert max(under_way) == 2
+
+
+def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_its_slots():
+    environments, sampling = Opens(lambda row: Script(row.prompt)), []
+    runner = rollouts(environments, n_samples_per_prompt=4, concurrency=2)
+
+    class Endless:
+        async def sample(self, prompt, params):
+            sampling.append(asyncio.get_running_loop().create_future())
+            await sampling[-1]
+
+    async def run():
+        task = asyncio.create_task(runner.group(row(), Endless(), [0]))
+        while len(sampling) < 2:
+            await asyncio.sleep(0.001)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert [future.cancelled() for future in sampling] == [True, True]
+        assert [episode.closed.is_set() for episode in environments.episodes] == [True, True]
+        return await runner.group(row(), says(), [0])
+
+    assert len(asyncio.run(asyncio.wait_for(run(), 60)).trajectories) == 4
+
+
+def test_every_turn_of_every_attempt_has_its_own_seed_whatever_the_concurrency():
+    def seeds(seed, concurrency=8):
+        source = says()
+        runner = rollouts(Opens(lambda row: Script(row.prompt, "xy")), n_samples_per_prompt=4, concurrency=concurrency)
+        asyncio.run(runner.group(row(), source, seed))
+        return {(len(prompt), params.seed) for prompt, params in source.calls}
+
+    assert seeds([7, 1]) == seeds([7, 1], concurrency=1)
+    assert len({seed for key in ([7], [7, 0], [7, 1], [1, 7], [2**63]) for _, seed in seeds(key)}) == 5 * 4 * 3
+
+
+@pytest.mark.parametrize(("settings", "longest"), [({"max_tokens": 100}, 412), ({}, 256), ({"max_context": 9}, 5)])
+def test_the_longest_prompt_leaves_room_to_reply(settings, longest):
+    assert rollouts(ONE_TURN, context=512, **settings).longest_prompt == longest
+
+
+def test_a_prompt_that_fills_the_context_is_a_failure_and_not_an_empty_episode():
+    length = rollouts(ONE_TURN).prompt_length(row())
+    assert length == 19  # three markers and 18 characters, where "er" and "an" are one token each
+    (failure,) = asyncio.run(rollouts(ONE_TURN, context=length).group(row(), says(), [0])).failures
+    assert failure.cause == "the prompt has 19 tokens, so the context of 19 has no room for a reply"
+
+
+@pytest.mark.parametrize(
+    ("message", "complaint"),
+    [
+        (user("bad"), "not that"),
+        ({"role": "judge", "content": "x"}, "does not show the role 'judge'"),
+        (user(3), "messages.0.content"),
+        (user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,eA=="}}]), "only text"),
+    ],
+)
+def test_a_prompt_that_the_template_cannot_show_is_refused_with_its_origin(message, complaint):
+    picky = (
+        "{% for m in messages if m.role != 'judge' %}{{ raise_exception('not that') if m.content == 'bad' }}"
+        "{{ m.content }}{% endfor %}"
+    )
+    with pytest.raises(UserError, match=f"^a.csv, line 3: .*{complaint}"):
+        rollouts(ONE_TURN, tokenizer_with(picky)).prompt_length(Row([message], origin="a.csv, line 3"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"top_k": 0}, "top_k: should be positive"),
+        ({"stop": [""]}, "stop: each string"),
+        ({"stop": "</a>"}, "stop: should be a valid list"),
+        ({"temperature": 0, "top_p": 0.5}, "top_p has no effect"),
+        ({"max_context": 513}, "the context has 512"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "no variable 'enable_thinking'"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused_at_the_start(settings, complaint):
+    with pytest.raises(UserError, match=complaint):
+        rollouts(ONE_TURN, **settings)
+
+
+def test_the_sampling_settings_reach_the_sampler():
+    source, given = says(), {"max_tokens": 7, "temperature": 0.5, "top_p": 0.25, "top_k": 3}
+    asyncio.run(rollouts(ONE_TURN, **given).group(row(), source, [0]))
+    assert {name: getattr(source.calls[0][1], name) for name in given} == given
