@@ -57,3 +57,4 @@ class StepResult:
     grad_norm: float
     had_gradient: bool
     failed_passes: int = 0
+    measured: bool = True  # false where a server reports no norm, and `grad_norm` is then zero

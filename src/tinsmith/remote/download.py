@@ -48,13 +48,13 @@ class RemoteCheckpoint:
         try:
             with httpx.stream("GET", url, headers=headers, timeout=_TIMEOUT) as response:
                 if response.status_code != httpx.codes.OK:
-                    raise UserError(f"cannot download {self._path} from {self._server}: {_reason(response)}")
+                    raise UserError(f"cannot download {self._path} from {self._server}: {reason_of(response)}")
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"cannot download {self._path} from {self._server}: {error}") from error
 
 
-def _reason(response: httpx.Response) -> str:
+def reason_of(response: httpx.Response) -> str:
     try:
         return _Refusal.model_validate_json(response.read()).detail
     except ValidationError:

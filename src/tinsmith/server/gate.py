@@ -1,11 +1,11 @@
 """Finds out who sent each request, before anything reads it. A route is closed unless it is listed here as open."""
 
-import ipaddress
 import re
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tinsmith.core.addresses import is_loopback
 from tinsmith.server.access import Access, Caller
 from tinsmith.server.refusals import TINKER_PREFIX, Refusal
 
@@ -36,13 +36,6 @@ class Gate:
         message = f"give {wanted}: in TINKER_API_KEY for the SDK, or else as a Bearer token or in X-Api-Key"
         # On this challenge the SDK asks for a new token and tries once more.
         raise Refusal(message, 401, "invalid_api_key", {"WWW-Authenticate": 'Bearer error="invalid_token"'})
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _refuse_web_pages(headers: Headers) -> None:

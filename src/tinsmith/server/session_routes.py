@@ -64,8 +64,7 @@ def session_routes(sessions: Sessions, futures: Futures, access: Access) -> APIR
 
     @router.get("/get_server_capabilities")
     async def capabilities() -> Any:
-        infos = [engine.info for engine in sessions.engines]
-        models = [{"model_name": info.name, "max_context_length": info.context_length} for info in infos]
+        models = [{"model_name": each.info.name, "max_context_length": each.capacity} for each in sessions.engines]
         return {"supported_models": [{**model, "trainable": True, "sampleable": True} for model in models]}
 
     @router.post("/create_session")

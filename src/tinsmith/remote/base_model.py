@@ -1,0 +1,66 @@
+"""What can be known of a server's base model, from its list and from the model's config on this machine."""
+
+import logging
+import os
+from pathlib import Path
+
+import huggingface_hub
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
+
+from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.weights import BaseModelInfo, canonical_name
+from tinsmith.remote.session import RefusedError, Session, user_errors
+from tinsmith.store.json_files import read_json
+
+logger = logging.getLogger(__name__)
+
+_ASSUMED_CONTEXT = 32768
+
+
+def _any_of(*names: str) -> AliasChoices:
+    """A vision model has them under `text_config`."""
+    return AliasChoices(*(AliasPath("text_config", name) for name in names), *names)
+
+
+class _Config(BaseModel):
+    architecture: str = Field("", validation_alias=_any_of("model_type"))
+    vocab_size: int = Field(2**31, validation_alias=_any_of("vocab_size"))  # if unknown, the server checks the ids
+    context_length: int | None = Field(None, validation_alias=_any_of("max_position_embeddings", "n_positions"))
+
+
+async def find_served(session: Session, model: str) -> tuple[str, int | None]:
+    """The server's name for the model, and its context if the server tells."""
+    try:
+        with user_errors(session.url):
+            listed = (await session.rest.get_server_capabilities()).supported_models
+    except RefusedError:
+        listed = []
+    if not (served := {each.model_name: each.max_context_length for each in listed if each.model_name}):
+        return model, None  # it keeps no list, so its first refusal will have to say
+    name = model if model in served else canonical_name(model)
+    try:
+        refuse_unknown("model", [name], served)
+    except UserError as error:
+        raise UserError(f"{session.url}: {error}") from None
+    return name, served[name]
+
+
+def source_of(name: str) -> str:
+    """The folder or Hub repository. The hosted service has names such as `org/model:peft:131072`."""
+    if os.path.isabs(name) or os.path.isdir(name):
+        return name
+    return "/".join(name.partition(":")[0].split("/")[:2])
+
+
+def describe(name: str, context_length: int | None) -> BaseModelInfo:
+    """It downloads nothing: the config came with the tokenizer."""
+    source = source_of(name)
+    try:
+        file = Path(source, "config.json")
+        cached = None if file.exists() else huggingface_hub.try_to_load_from_cache(source, file.name)
+        config = read_json(Path(cached) if isinstance(cached, str) else file, _Config)
+    except (UserError, ValueError):
+        config = _Config.model_validate({})
+    if not (context_length := context_length or config.context_length):
+        logger.warning("The context of %s is not known, and is taken to be %d tokens.", name, _ASSUMED_CONTEXT)
+    return BaseModelInfo(name, config.architecture, config.vocab_size, context_length or _ASSUMED_CONTEXT)

@@ -1,0 +1,124 @@
+"""The trainer's `Service` on any Tinker server, through the official SDK."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import tinker
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import SamplingParams
+from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec
+from tinsmith.remote import probe
+from tinsmith.remote.base_model import describe, find_served, source_of
+from tinsmith.remote.learner import RemoteLearner
+from tinsmith.remote.session import RefusedError, Session, open_session, user_errors
+from tinsmith.remote.source import RemoteSource
+from tinsmith.store.pointer import SCHEME, naming, read_pointer
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    url: str, model: str, load_tokenizer: Callable[[str], Tokenizer | None]
+) -> AsyncIterator["RemoteService"]:
+    """`load_tokenizer` is given a folder or a Hub name. The session ends with the context."""
+    async with open_session(url) as session:
+        name, context_length = await find_served(session, model)
+        if (tokenizer := await asyncio.to_thread(load_tokenizer, source_of(name))) is None:
+            raise UserError(f"training needs the tokenizer of {name}, which this machine cannot load under that name")
+        yield RemoteService(session, describe(name, context_length), tokenizer)
+
+
+class RemoteService:
+    def __init__(self, session: Session, info: BaseModelInfo, tokenizer: Tokenizer) -> None:
+        self.info = info
+        self.tokenizer = tokenizer
+        self._session = session
+
+    async def learner(
+        self, spec: ModelSpec, checkpoint: str | None = None, *, optimizer: bool = False
+    ) -> RemoteLearner:
+        service, name = self._session.client, self.info.name
+        role = {"role": "critic"} if spec.value_head else None
+        if checkpoint is None:
+            if not any(getattr(spec, group) for group in GROUPS):
+                raise UserError("at least one of train_attn, train_mlp and train_unembed must be true")
+            with user_errors(self._session.url):
+                client = await service.create_lora_training_client(
+                    name, spec.rank, spec.seed, spec.train_mlp, spec.train_attn, spec.train_unembed, role
+                )
+        else:
+            with naming(checkpoint), user_errors(self._session.url):
+                path, saved = await self._find(checkpoint, spec)
+                spec.check_takes(saved, optimizer=optimizer)
+                if optimizer:
+                    client = await service.create_training_client_from_state_with_optimizer(path, name, role)
+                else:
+                    client = await service.create_training_client_from_state(path, name, role)
+        learner = RemoteLearner(self._session, client, name, spec, self.tokenizer)
+        await learner.check_spec()
+        return learner
+
+    async def frozen(self, checkpoint: str | None = None) -> RemoteSource:
+        if checkpoint is None:
+            return await self._sampler(None)
+        with naming(checkpoint), user_errors(self._session.url):
+            path, _ = await self._find(checkpoint, ModelSpec())
+            with contextlib.suppress(RefusedError):
+                return await self._sampler(path)
+            # Some servers sample only from what was saved for a sampler.
+            model = await self._session.client.create_training_client_from_state(path, self.info.name)
+            client = await model.save_weights_and_get_sampling_client()
+            return RemoteSource(self._session.url, client, self.tokenizer)
+
+    async def release(self, folder: Path) -> None:
+        with naming(folder):
+            if (pointer := read_pointer(folder)) is None:
+                return
+            try:
+                with user_errors(self._session.url):
+                    await self._session.rest.delete_checkpoint_from_tinker_path(pointer.path)
+            except RefusedError as error:
+                if not error.missing:
+                    raise
+                if pointer.server != self._session.url:
+                    logger.warning("%s may still be on %s, where it was saved.", pointer.path, pointer.server)
+
+    async def _sampler(self, path: str | None) -> RemoteSource:
+        """One that has been seen to work."""
+        with user_errors(self._session.url):
+            client = await self._session.client.create_sampling_client(path, self.info.name)
+        source = RemoteSource(self._session.url, client, self.tokenizer)
+        await source.sample(probe.TOKENS, SamplingParams(1, seed=0))
+        return source
+
+    async def _find(self, checkpoint: str, wanted: ModelSpec) -> tuple[str, ModelSpec]:
+        """Its path and spec. Whatever the server does not tell is taken to be as wanted."""
+        url, pointer = self._session.url, None
+        if not checkpoint.startswith(SCHEME) and (pointer := read_pointer(Path(checkpoint))) is None:
+            if not Path(checkpoint).is_dir():
+                raise UserError("there is no such folder")
+            raise UserError(
+                f"it is on this machine, where {url} cannot read it. Leave server out, or upload the adapter with "
+                "the SDK's external_weights_upload_start and name its tinker:// path"
+            )
+        path = pointer.path if pointer else checkpoint
+        try:
+            with user_errors(url):
+                found: tinker.types.WeightsInfoResponse = await self._session.rest.get_weights_info_by_tinker_path(path)
+        except RefusedError as error:
+            if pointer and pointer.server != url:
+                raise UserError(f"it was saved on {pointer.server}, and is not on {error}") from error
+            raise
+        if source_of(found.base_model) != source_of(self.info.name):
+            raise UserError(f"it was trained on {found.base_model}, not on {self.info.name}")
+        if pointer:
+            return path, pointer.spec
+        told = {group: value for group in GROUPS if (value := getattr(found, group)) is not None}
+        return path, dataclasses.replace(wanted, rank=(found.lora_rank or wanted.rank) if found.is_lora else 0, **told)

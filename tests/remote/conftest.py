@@ -1,0 +1,29 @@
+"""One real server for all of these tests, and a service in this process on the same model."""
+
+import pytest
+
+from tests.durability.restarting import Restartable
+from tests.local import local_service
+from tests.remote import foreign
+
+
+@pytest.fixture(scope="package")
+def _process(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("remote")
+    foreign.set_quirks(folder)
+    with Restartable(model_folder, folder, sabotage=foreign.take_features_away) as server:
+        server.folder = folder
+        yield server
+
+
+@pytest.fixture
+def server(_process):
+    """It has all its features, until a test sets quirks."""
+    foreign.set_quirks(_process.folder)
+    return _process
+
+
+@pytest.fixture(scope="package")
+def local(model_folder):
+    with local_service(model_folder) as service:
+        yield service
