@@ -102,7 +102,7 @@ def doubled(ops, p, inputs, config):
     "table",
     [
         {"policy_loss_type": "gspo", "eps_clip_low": 3e-4, "eps_clip_high": 4e-4},
-        {"use_entropy_loss": True, "use_kl_loss": True},
+        {"use_entropy_loss": True},
         {"policy_loss_type": doubled},
         {"update_epochs_per_batch": 2},
     ],

@@ -49,8 +49,9 @@ _READ_BY: Mapping[str, Mapping[str, Collection[str]]] = {
     },
 }
 
-# SkyRL's names that have no counterpart here, each with the nearest thing that does.
+# Names from SkyRL and from the wire that are not choices here, each with the nearest that is.
 _INSTEAD = {
+    "ppo": '"regular", which is the same loss',
     "clip_cov": '"regular" with use_entropy_loss or a larger eps_clip_high, which also keep the entropy up',
     "kl_cov": '"regular" with use_entropy_loss or use_kl_loss, which also keep the entropy up',
     "rollout_is": '"importance_sampling" with off_policy_correction\'s token tis_ratio_type and token mask',

@@ -30,7 +30,7 @@ async def run_pass(
 
     def sampled(outputs: Sequence[Array]) -> dict[Trajectory, Array]:
         rest = iter(outputs)
-        return {each: _joined([next(rest)[part.sampled[1:]] for part in each.segments]) for each in inputs}
+        return {each: of_sampled(each, rest) for each in inputs}
 
     return Outputs(sampled(result.logprobs), sampled(result.values) if result.values else {}, result.metrics)
 
@@ -61,12 +61,14 @@ async def step(learner: Learner, adam: AdamParams) -> float:
     return norm
 
 
-def by_segment(trajectory: Trajectory, array: Array) -> list[Array]:
-    return np.split(array, np.cumsum([part.sampled.sum() for part in trajectory.segments])[:-1])
+def of_sampled(trajectory: Trajectory, outputs: Iterator[Array]) -> Array:
+    """Takes an array for each segment, and keeps the positions from which a sampled token was drawn."""
+    return _joined([next(outputs)[part.sampled[1:]] for part in trajectory.segments])
 
 
 def _data(trajectory: Trajectory, arrays: Mapping[str, Array]) -> Iterator[Datum]:
-    pieces = {name: by_segment(trajectory, array) for name, array in arrays.items()}
+    cuts = np.cumsum([part.sampled.sum() for part in trajectory.segments])[:-1]
+    pieces = {name: np.split(array, cuts) for name, array in arrays.items()}
     for index, segment in enumerate(trajectory.segments):
         inputs = {name: np.zeros(len(segment.tokens) - 1, np.float32) for name in pieces}
         for name, padded in inputs.items():
