@@ -99,6 +99,15 @@ def test_what_a_template_adds_after_the_last_turn_is_not_trained():
     assert masked(template, HI, said("a"), HI, said("b")) == [f"{ASKED}«a<|over|>»{AGAIN}«b<|over|>»"]
 
 
+def test_where_a_turn_has_no_ending_the_marker_of_the_next_is_trained():
+    template = (
+        "{% for m in messages %}{{ {'user': '<|turn|>', 'assistant': '<|over|>', 'tool': '<|picture|>'}[m.role] }}"
+        "{{ m.content }}{% endfor %}{{ '<|over|>' if add_generation_prompt }}"
+    )
+    talk = [HI, said("a"), {"role": "tool", "content": "42"}, said("b")]
+    assert masked(template, *talk) == ["<|turn|>hi<|over|>«a<|picture|>»42<|over|>«b<|turn|>»"]
+
+
 def test_a_template_with_no_markers_and_a_tokenizer_that_adds_a_space():
     assert masked(PLAIN, HI, said("a"), HI, said("b"), pieces=True) == [" user:hi;assistant:«a;»user:hi;assistant:«b;»"]
 

@@ -58,7 +58,7 @@ def _of_conversation(
             raise UserError(f"messages.{index}: weight should be 0 or 1, not {weight!r:.80}")
     cutter = _Cutter(tokenizer, tools, variables)
     return join_turns(
-        cutter.last_turn(messages[: index + 1])
+        cutter.last_turn(messages[: index + 1], messages[index + 1 :])
         for index in (replies[-1:] if train_on == "last" else replies)
         if weights[index] != 0
     )
@@ -73,7 +73,7 @@ class _Cutter:
         self._tools = tools
         self._variables = variables
 
-    def last_turn(self, messages: Sequence[Message]) -> tuple[Array, Array]:
+    def last_turn(self, messages: Sequence[Message], later: Sequence[Message]) -> tuple[Array, Array]:
         prompt, whole = self._render(messages[:-1], open_turn=True), self._render(messages)
         start = len(prompt)
         if not whole.startswith(prompt):
@@ -84,6 +84,7 @@ class _Cutter:
                 "Take the reasoning out of the data, or set chat_template to a Jinja file that shows it"
             )
         reply = self._through_end_of_turn(encode_continuation(self._tokenizer, whole[start:]))
+        reply += self._handover(later[0] if later else _QUESTION)
         if not (context := self._tokenizer.encode(prompt)) or not reply:
             raise UserError(f"messages.{len(messages) - 1}: the chat template shows nothing of it, or of its prompt")
         return np.array(context, np.int64), np.array(reply, np.int64)
@@ -118,6 +119,14 @@ class _Cutter:
             visible = [index for index, token in enumerate(tokens) if tokenizer.token_bytes(token).strip()]
             ends = [index for index in visible[-1:] if tokenizer.is_marker(tokens[index])]
         return tokens[: ends[-1] + 1] if ends else tokens
+
+    def _handover(self, following: Message) -> list[int]:
+        """Where a template writes nothing after a reply, the model ends its turn with the marker of the next."""
+        exchange = [_QUESTION, _MARKED_REPLY]
+        if self._template.stop_tokens or not self._render(exchange).endswith(_MARK):
+            return []
+        after = self._render([*exchange, following]).partition(_MARK)[2]
+        return [token for token in encode_continuation(self._tokenizer, after)[:1] if self._tokenizer.is_marker(token)]
 
 
 def _reasoning(message: Message) -> str:
