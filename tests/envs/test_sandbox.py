@@ -107,8 +107,9 @@ def test_only_its_scratch_folders_can_be_written(anyone):
     assert python(script.format(paths)).stdout.split() == ["True"] * 3 + ["False"] * 5
 
 
-def test_a_venv_at_the_top_of_the_project_shows_only_its_packages(public, monkeypatch):
-    venv.create(public, symlinks=True)
+@pytest.mark.parametrize("symlinks", [True, False])
+def test_a_venv_at_the_top_of_the_project_shows_only_its_packages(symlinks, public, monkeypatch):
+    venv.create(public, symlinks=symlinks)
     packages = next(public.glob("lib/python*/site-packages"))
     (packages / "ours.py").write_text("print('imported')")
     for name in ("secret", "bin/secret", "lib/secret"):

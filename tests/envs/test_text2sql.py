@@ -85,6 +85,16 @@ def test_plain_rows_get_the_schema_and_need_no_thinking():
     assert "<sql>" not in prompt
 
 
+def test_examples_come_as_earlier_turns(tmp_path):
+    examples = [{"question": "One?", "answer": "SELECT 1"}]
+    first, *rest = play(row(GOLD, "Who?"), **settings(SHOP, 1, examples=examples)).episode.prompt
+    assert first["content"].startswith("CREATE TABLE products")
+    assert first["content"].endswith(");\n\nOne?")
+    assert rest == [{"role": "assistant", "content": solution("SELECT 1")}, {"role": "user", "content": "Who?"}]
+    with pytest.raises(UserError, match="examples are about one database"):
+        play(row(GOLD), **settings(tmp_path, examples=examples))
+
+
 def test_queries_show_their_results():
     queries = [GOLD, f"{NUMBERS} SELECT i FROM n", "PRAGMA table_info(orders)", "SELECT value FROM json_each('[null]')"]
     porto, endless, columns, null, mistake = observations(SHOP, *queries, "SELECT colour FROM products")

@@ -82,6 +82,8 @@ def _python() -> Iterator[str]:
     """The interpreter and its libraries, and no more: a prefix may be the home folder, and a venv the project."""
     real = os.path.realpath(sys.executable)
     prefixes = {sys.base_prefix, os.path.realpath(sys.base_prefix), os.path.dirname(os.path.dirname(real))}
+    if sys.prefix != sys.base_prefix:
+        prefixes.discard(os.path.realpath(sys.prefix))  # a venv may have its own copy of the interpreter
     paths = {real, f"{sys.prefix}/pyvenv.cfg", sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}
     paths |= {f"{prefix}/{name}" for prefix in prefixes for name in ("lib", sys.platlibdir)}
     for path in sorted(filter(os.path.exists, paths)):

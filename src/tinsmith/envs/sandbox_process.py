@@ -50,7 +50,8 @@ class Unisolated:
             "OMP_NUM_THREADS": "1",  # NumPy would start a thread a core, each counted as a process
         }
         defaults = {"isolated": False, "user": None, "environment": environment, **self.limits.model_dump()}
-        job |= {"command": list(command), "folder": folder, "stdin": stdin.encode(errors="replace"), "timeout": timeout}
+        command = [sys.executable if command[0] == "python" else command[0], *command[1:]]  # it may be `python3`
+        job |= {"command": command, "folder": folder, "stdin": stdin.encode(errors="replace"), "timeout": timeout}
         ending, *printed = await _ask(launcher, defaults | job, timeout * sandbox_supervisor.PATIENCE + GRACE)
         stdout, stderr = (each.decode(errors="replace") for each in printed)
         return Ran(ending, stdout, stderr) if isinstance(ending, int) else Ran(None, stdout, stderr, ending)

@@ -5,10 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
+from tinsmith.core.settings import Settings
 from tinsmith.envs.base import (
     Environment,
     Episode,
@@ -30,9 +31,15 @@ _EXPLORE = "To see a query's result first, write <sql>SELECT ...</sql>"
 _EXPLORING_SECONDS = 5
 
 
+class Example(Settings):
+    question: str
+    answer: str
+
+
 class Text2SqlSettings(Instructions):
     db_path: str
     timeout: PositiveFloat = 30
+    examples: list[Example] = Field(default_factory=list)
 
 
 class Text2Sql(Environment):
@@ -44,6 +51,8 @@ class Text2Sql(Environment):
         if not os.path.exists(settings.db_path):
             raise UserError(f"{self._key}: {settings.db_path} does not exist")
         self._is_folder = os.path.isdir(settings.db_path)
+        if self._is_folder and settings.examples:
+            raise UserError(f"{table}.examples are about one database, so db_path cannot be a folder")
         self._known: dict[tuple[str, str], str] = {}
         # SQLite checks its time only between steps, and one step can take long, so the worker has a limit as well.
         warm_up = (os.devnull if self._is_folder else settings.db_path, "SELECT 1", "preview", 1)
@@ -66,11 +75,11 @@ class Text2Sql(Environment):
             expected = await self._fact(database, _gold(row), "digest")
         except GraderError as error:
             raise GraderError(f"{row.origin or 'a row'}: the gold query failed: {error}") from None
-        prompt, is_skyrls = row.prompt, self._is_folder and bool(row.extras.get("data"))
+        is_skyrls, examples = self._is_folder and bool(row.extras.get("data")), self._settings.examples
+        default = "\n".join(text for text, needed in ((_SOLVE, not examples), (_EXPLORE, max_turns > 1)) if needed)
+        prompt = _with_examples(instructed(row.prompt, self._settings.instruction, default, "<solution>"), examples)
         if not is_skyrls and not any("create table" in text_of(message).lower() for message in prompt):
             prompt = _with_schema(prompt, await self._fact(database, _SCHEMA, "lines"))
-        default = _SOLVE if max_turns == 1 else f"{_SOLVE}\n{_EXPLORE}"
-        prompt = instructed(prompt, self._settings.instruction, default, "<solution>")
         must_think = is_skyrls or any("<think>" in text_of(message) for message in prompt)
         return _Session(prompt, max_turns, self, database, expected, must_think)
 
@@ -155,8 +164,20 @@ def _gold(row: Row) -> str:
     return gold
 
 
+def _first_question(prompt: Messages) -> int:
+    return next((index for index, message in enumerate(prompt) if message["role"] == "user"), len(prompt) - 1)
+
+
+def _with_examples(prompt: Messages, examples: Sequence[Example]) -> Messages:
+    """As earlier turns, which small models follow where they ignore an instruction."""
+    index, turns = _first_question(prompt), []
+    for example in examples:
+        turns.append({"role": "user", "content": example.question})
+        turns.append({"role": "assistant", "content": f"<solution>{example.answer}</solution>"})
+    return [*prompt[:index], *turns, *prompt[index:]]
+
+
 def _with_schema(prompt: Messages, schema: str) -> Messages:
-    """Puts the schema before the first user message."""
-    index = next((index for index, message in enumerate(prompt) if message["role"] == "user"), len(prompt) - 1)
+    index = _first_question(prompt)
     message = {**prompt[index], "content": f"{schema}\n\n{text_of(prompt[index])}"}
     return [*prompt[:index], message, *prompt[index + 1 :]]
