@@ -1,13 +1,14 @@
 """Reads what Arrow holds: Parquet files, and data sets of the `datasets` library."""
 
+import contextlib
 import datetime
 import decimal
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.data.record import Record
 
 _BATCH_ROWS = 1024
@@ -25,28 +26,53 @@ def parquet_records(content: bytes, file: str) -> Iterator[Record]:
 
 def dataset_records(name: str, subset: str | None, split: str | None) -> Iterator[Record]:
     """`name` is on the Hub, or a folder."""
+    with _library(name) as datasets:
+        if not _was_saved(name):
+            dataset = datasets.load_dataset(name, subset, split=split or "train")
+        elif subset:
+            raise ValueError("it was saved without subsets")
+        elif isinstance(dataset := datasets.load_from_disk(name), datasets.DatasetDict):
+            dataset = _choose(dataset, split)
+        elif split:
+            raise ValueError("it was saved without splits")
+    return _records(dataset.with_format("arrow").iter(_BATCH_ROWS), f"{name}:{split}" if split else name)
+
+
+def text_files(folder: str, subset: str | None, split: str | None) -> list[str]:
+    """The files of a split, if they are CSV or JSON."""
+    if _was_saved(folder):
+        return []
+    with _library(folder) as datasets:
+        builder = datasets.load_dataset_builder(folder, subset)
+        return list(_choose(builder.config.data_files, split)) if builder.name in ("csv", "json") else []
+
+
+def _was_saved(folder: str) -> bool:
+    """By `save_to_disk`."""
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in ("dataset_dict.json", "state.json"))
+
+
+def _choose(splits: Mapping[Any, Any], split: str | None) -> Any:
+    by_name = {str(name): each for name, each in splits.items()}
+    refuse_unknown("split", [split or "train"], by_name)
+    return by_name[split or "train"]
+
+
+@contextlib.contextmanager
+def _library(name: str) -> Iterator[Any]:
+    local = os.path.isdir(name)
     try:
         import datasets  # type: ignore[import-untyped]
     except ImportError:
-        raise UserError(f"{name} is no file. To read it as a data set: pip install 'tinsmith[datasets]'") from None
-    saved = any(os.path.exists(os.path.join(name, mark)) for mark in ("dataset_dict.json", "state.json"))
+        what = f"{name} is a folder" if local else f"{name}: no such file"
+        raise UserError(f"{what}. To read it as a data set: pip install 'tinsmith[datasets]'") from None
     try:
-        if not saved:
-            dataset = datasets.load_dataset(name, subset, split=split or "train")
-        elif isinstance(dataset := datasets.load_from_disk(name), datasets.DatasetDict):
-            if (split or "train") not in dataset:
-                raise ValueError(f"its splits are {', '.join(map(str, dataset))}")
-            dataset = dataset[split or "train"]
-        elif split:
-            raise ValueError("it was saved without splits")
-        if saved and subset:
-            raise ValueError("it was saved without subsets")
+        yield datasets
     except Exception as error:  # the library raises a dozen kinds, its HTTP client's among them
-        what = "this folder's data set" if os.path.isdir(name) else "no such file, and the Hub's data set"
+        what = "this folder's data set" if local else "no such file, and the Hub's data set"
         remedy = '. Name one with subset = "..."' if "Config name is missing" in str(error) else ""
         cause = str(error.__cause__ or error).partition("\nExample of usage")[0].replace("\n", " ").rstrip(". ")
         raise UserError(f"{name}: {what} cannot be loaded: {cause}{remedy}") from error
-    return _records(dataset.with_format("arrow").iter(_BATCH_ROWS), f"{name}:{split}" if split else name)
 
 
 def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:

@@ -95,7 +95,10 @@ def _rows(lines: list[str], start: int, separator: str, file: str) -> Iterator[t
             if separator == "\t" and end - index > 1 and len(cells) > 1:
                 tabs = {line.count("\t") for line in lines[index:end]}
                 if tabs == {len(cells) - 1}:
-                    raise UserError(f"{origin}: a quote joins the rows from here to line {end} into one. {remedy}")
+                    raise UserError(
+                        f"{origin}: a quote joins the rows from here to line {end} into one. {remedy}. "
+                        "If they are one row, save the file as CSV or JSON Lines"
+                    )
             if any(cell.strip() for cell in cells):
                 yield origin, [cell.rstrip(" ") for cell in cells]
             index = end

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tinsmith.core.errors import UserError
-from tinsmith.data.arrow import dataset_records, parquet_records
+from tinsmith.data.arrow import dataset_records, parquet_records, text_files
 from tinsmith.data.delimited import delimited_records
 from tinsmith.data.json_values import json_records
 from tinsmith.data.locations import existing_path, on_hub, split_off
@@ -38,7 +38,7 @@ def read_records(source: str, *, subset: str | None = None, expected: Collection
     if on_hub(source):
         records = dataset_records(name, subset, split)
     elif (path := existing_path(name)).is_dir():
-        records = dataset_records(str(path), subset, split)
+        records = _folder_records(str(path), subset, split, expected)
     elif subset or split:
         raise UserError(f"{name} is one file, so it has no {'subset' if subset else 'split'} {subset or split!r}")
     else:
@@ -47,6 +47,13 @@ def read_records(source: str, *, subset: str | None = None, expected: Collection
         raise UserError(f"{source} has no rows")
     yield first
     yield from records
+
+
+def _folder_records(folder: str, subset: str | None, split: str | None, expected: Collection[str]) -> Iterator[Record]:
+    """`datasets` would guess the types in a text file, and read 007 as 7, so it only says which files to read."""
+    if files := text_files(folder, subset, split):
+        return (record for file in files for record in _file_records(Path(file), expected))
+    return dataset_records(folder, subset, split)
 
 
 def _file_records(path: Path, expected: Collection[str]) -> Iterator[Record]:
@@ -77,7 +84,7 @@ def _decode(content: bytes, path: Path) -> str:
     try:
         return io.TextIOWrapper(io.BytesIO(content), encoding).read()  # every kind of line end becomes \n
     except UnicodeDecodeError as error:
-        line = len(error.object[: error.start + 1].splitlines())
+        line = 1 + len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(error.encoding, "replace")))
         raise UserError(
             f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}. Save "
             'it as UTF-8 ("CSV UTF-8" in Excel), or convert its encoding, as with `iconv -f windows-1252 -t utf-8`'

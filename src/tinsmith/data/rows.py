@@ -16,7 +16,7 @@ def load_rows(source: DataSource) -> list[Row]:
 
 
 def to_rows(records: Sequence[Record], source: DataSource) -> list[Row]:
-    answered = any(record.columns("answer") for record in records)
+    answered = any(record.columns("answer") and not record.find(*REWARD_COLUMNS) for record in records)
     return [_row(record, source, answered) for record in records]
 
 
@@ -32,9 +32,11 @@ def prompt_column(record: Record, source: DataSource) -> str:
 
 
 def _row(record: Record, source: DataSource, answered: bool) -> Row:
-    """`answered` says that some record of the source has an `answer` column."""
+    """`answered` says that some record of the source is graded by its `answer` column."""
     key = prompt_column(record, source)
     prompt, plain = read_turn(record, key, "user"), not holds_messages(record.fields[key])
+    if not any(message["content"] for message in prompt):
+        raise record.error(f"the messages of {key!r} are empty. Fill them in, or remove the row")
     extras = {name: value for name, value in record.fields.items() if name not in (key, "prompt")}
     if key != "prompt" and record.find("prompt") == "prompt":  # set aside by `columns`, and its name is taken
         extras["original_prompt"] = record.fields["prompt"]
@@ -66,7 +68,8 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
         extras["reward_spec"] = {"method": "rule", **spec, "ground_truth": truth}
         if plain:  # in SkyRL's format, every column reaches the environment under its own name
             extras.pop(answer, None)
-    extras = {"data_source": source.data_source or data_source or source.name, **extras}
+    # In order of name, so that a row does not depend on the order of a file's columns.
+    extras = {"data_source": source.data_source or data_source or source.name, **dict(sorted(extras.items()))}
     return Row(prompt, extras, source.env_class or env_class, record.origin)
 
 

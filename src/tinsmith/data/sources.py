@@ -1,6 +1,7 @@
 """The config's description of where rows come from, and the records that it stands for."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -30,7 +31,8 @@ def _name_or_rows(given: Any) -> str | list[dict[str, Any]]:
     for number, row in enumerate(given, 1):
         if not (isinstance(row, Mapping) and all(isinstance(key, str) for key in row)):
             raise ValueError(f"row {number} should be a dict of columns by name, not {row!r:.80}")
-    return [dict(row) for row in given]
+    # pandas gives NumPy's arrays and numbers.
+    return [{key: each.tolist() if hasattr(each, "tolist") else each for key, each in row.items()} for row in given]
 
 
 class Columns(Settings):
@@ -101,8 +103,12 @@ class DataSource(Settings):
 
 def _is_row(given: Any) -> bool:
     """A row is known by its prompt, since many data sets have a column named `source`."""
-    names = {column_name(str(key)) for key in given} if isinstance(given, Mapping) else set()
-    return not names.isdisjoint(PROMPT_COLUMNS + EXAMPLE_COLUMNS)
+    if not isinstance(given, Mapping):
+        return False
+    prompts = [each for key, each in given.items() if column_name(str(key)) in PROMPT_COLUMNS + EXAMPLE_COLUMNS]
+    # As in {source = "a.csv", prompt = "problem"}, where `columns.prompt` was meant.
+    misplaced = re.search("[./]", str(given.get("source", ""))) and all(str(each).isidentifier() for each in prompts)
+    return bool(prompts) and not misplaced
 
 
 def _as_tables(given: Any) -> list[Any]:

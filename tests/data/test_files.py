@@ -1,0 +1,164 @@
+"""A file as people save it gives the rows of a clean one, or a message with the file, the line and the cause."""
+
+import csv
+import gzip
+import io
+import json
+import random
+import zipfile
+
+import pytest
+
+from tinsmith.core.errors import UserError
+from tinsmith.data.records import read_records
+from tinsmith.data.rows import load_rows
+from tinsmith.data.sources import DataSource
+
+PAIRS = [("Café; 3, or 4?", "007"), ('Say "half"\n\nof 3', "1.50"), ("Sodium", "NA"), ("2 > 1?", "TRUE")]
+DICTS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in DICTS)
+
+
+def table(rows=PAIRS, header=("question", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *rows])
+    return text.getvalue()
+
+
+def pairs(file):
+    rows = load_rows(DataSource(source=file))
+    assert all(row.extras.keys() == {"data_source", "reward_spec"} for row in rows)
+    return [(row.prompt[0]["content"], row.extras["reward_spec"]["ground_truth"]) for row in rows]
+
+
+def workbook():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("xl/workbook.xml", "<workbook/>")
+    return content.getvalue()
+
+
+SAME = {
+    "clean.csv": table(),
+    "clean.tsv": table(delimiter="\t"),
+    "clean.jsonl": LINES,
+    "clean.json": json.dumps(DICTS, indent=2),
+    "clean.parquet": DICTS,
+    "semicolons.csv": table(delimiter=";"),
+    "bars.txt": table(delimiter="|"),
+    "tabs.csv": table(delimiter="\t"),
+    "commas.tsv": table(),
+    "declared.csv": "sep=^\r\n" + table(delimiter="^"),
+    "quoted.CSV": table(quoting=csv.QUOTE_ALL),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "bom.csv": table().encode("utf-8-sig"),
+    "utf-16.txt": table(delimiter="\t").replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-unmarked.csv": table().encode("utf-16-be"),
+    "cr.csv": table().replace("\n", "\r"),
+    "header.csv": table(header=(" Question ", "ANSWER")),
+    "reversed.csv": table([pair[::-1] for pair in PAIRS], ("answer", "prompt")),
+    "blanks.csv": "\n,\n" + table([PAIRS[0], (), ("", ""), (" ",), *PAIRS[1:], ("", "", "")]),
+    "trailing-columns.csv": table([(*pair, "", "") for pair in PAIRS], ("question", "answer", "", "")),
+    "title.csv": "Question\nQuiz, week 3;\n\n" + table(delimiter=";"),
+    "joined.csv": table(PAIRS[:2]) + "\ufeff" + table(PAIRS[2:]),
+    "zipped.csv.gz": gzip.compress(table().encode()),
+    "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "lines.json": LINES,
+    "lines.csv": LINES,
+    "array.jsonl": json.dumps(DICTS),
+    "indented.jsonl": "\n\n".join(json.dumps(row, indent=1) for row in DICTS),
+    "powershell.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
+    "capitals.jsonl": LINES.replace('"question"', '"Question"').replace('"answer"', '"Answer"'),
+    "number.jsonl": LINES.replace('"1.50"', "1.50"),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_gives_the_rows_of_a_clean_file(save, name):
+    assert pairs(save(name, SAME[name])) == PAIRS
+
+
+REFUSED = {
+    "windows-1252.csv": (
+        table(PAIRS[::-1]).replace("\n", "\r\n").encode("cp1252"),
+        "line 7: the byte 0xe9 is not UTF-8",
+    ),
+    "long-row.csv": ("prompt,answer\na,1\nb,1,000\n", "line 3: the header has 2 columns, but this row has 3"),
+    "overflow.csv": ("prompt,answer,,\nb,1,000,\n", "line 2: the header has 2 columns"),
+    "short-row.csv": ('prompt,answer\n"a\nb",1\nc\n', "line 4: the header has 2 columns, but this row has 1"),
+    "open-quote.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', "line 3: a quote that opens in this row never closes"),
+    "inner-quote.csv": ('prompt,answer\n"Hi" he said,1\n', "line 2: a quote that opens in this row closes before"),
+    "stray-quotes.tsv": ('prompt\tanswer\n"a\t1\nb is 5"\t2\n', "line 2: a quote joins the rows from here to line 3"),
+    "twice.csv": ("prompt,answer,Answer\na,1,2\n", "line 1: two columns are named 'answer'"),
+    "row-above.csv": ("a,1\nprompt,answer\nb,2\n", "line 1: this looks like a row, but the header is on line 2"),
+    "no-header.csv": ("a,1\nb,2\n", "line 2: there is no 'prompt' or 'question' column. The columns are: 'a', '1'"),
+    "no-answer.csv": ("prompt,answer\na,1\nb, \n", "line 3: 'answer' is empty"),
+    "no-prompt.csv": ("prompt,answer\n,1\n", "line 2: 'prompt' is empty"),
+    "lost-answer.jsonl": (LINES + '{"question": "a"}', "line 5: there is no 'answer' column"),
+    "nan.jsonl": ('{"question": "a", "answer": NaN}', "line 1: 'answer' is empty"),
+    "cut.jsonl": (LINES + '{"question": "a", "ans\n' + LINES, "line 5: not valid JSON"),
+    "cut.json": (json.dumps(DICTS)[:-1], "line 1: the array that opens here never closes"),
+    "comma.jsonl": ('\n{"question": "a",}', "line 2: not valid JSON: a comma follows the last item"),
+    "comment.json": ("// quiz\n" + LINES, "line 1: .* a comment"),
+    "twice.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' comes twice"),
+    "strings.json": ('[\n"a"]', "line 2: a row should be a JSON object"),
+    "columns.json": ('{"prompt": {"0": "a"}}', "line 1: 'prompt' should be text"),
+    "half-emoji.jsonl": ('{"prompt": "a \\ud83d"}', "line 1: .* half of a character"),
+    "fence.csv": ("```csv\n" + table() + "```\n", "line 1: this is a Markdown code fence"),
+    "header-only.csv": ("prompt,answer\n", "has no rows"),
+    "empty.jsonl": ("", "has no rows"),
+    "quiz.xlsx": (workbook(), "is an Excel workbook"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\noid sha256:ab\n", "is a Git LFS pointer"),
+    "page.csv": ("\n<!DOCTYPE html><title>Sign in</title>", "is a web page"),
+    "cut.parquet": (b"PAR1" + bytes(50), "cannot be read as Parquet"),
+    "cut.csv.gz": (gzip.compress(table().encode())[:-9], "cannot be read: Compressed file ended"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_names_the_file_the_line_and_the_cause(save, name):
+    content, message = REFUSED[name]
+    with pytest.raises(UserError, match=f"{name},? {message}"):
+        pairs(save(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "places"),
+    [
+        ("title.csv", ["line 5", "line 6", "line 9", "line 10"]),
+        ("declared.csv", ["line 3", "line 4", "line 7", "line 8"]),
+        ("clean.json", ["line 2", "line 6", "line 10", "line 14"]),
+        ("powershell.jsonl", ["line 1", "line 2", "line 3", "line 4"]),
+        ("clean.parquet", ["row 1", "row 2", "row 3", "row 4"]),
+    ],
+)
+def test_an_origin_is_where_the_row_begins(save, name, places):
+    file = save(name, SAME[name])
+    assert [row.origin for row in load_rows(DataSource(source=file))] == [f"{file}, {place}" for place in places]
+
+
+def test_a_title_is_passed_over_aloud(save, caplog):
+    pairs(save("title.csv", SAME["title.csv"]))
+    assert "the header is on line 4, and the text above it is not read" in caplog.text
+
+
+def test_a_huge_field(save):
+    huge = [("word " * 100_000 + "?", "1")]
+    assert pairs(save("huge.csv", table(huge))) == huge
+
+
+def test_whatever_pythons_writer_saves_is_read_back(save):
+    draw = random.Random(0)
+
+    def text():
+        return "".join(draw.choices([*"a,;|\t\"'\\ #é\n\u2028\x0c", "answer"], k=draw.randrange(8))).join("xy")
+
+    for separator in ",;|\t" * 25:
+        rows = [(text(), text()) for _ in range(5)]
+        if separator == "\t":  # a cell with both tabs and line breaks may be refused as stray quotes
+            rows = [(question.replace("\t", " "), answer.replace("\t", " ")) for question, answer in rows]
+        assert pairs(save("drawn.csv", table(rows, delimiter=separator))) == rows
+
+
+def test_records_of_any_columns(save):
+    records = read_records(save("corpus.csv", ";Doc Title;Text\n0;Tin;A metal, soft\n"))
+    assert [record.fields for record in records] == [{"column_1": "0", "doc_title": "Tin", "text": "A metal, soft"}]

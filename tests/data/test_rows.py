@@ -1,0 +1,167 @@
+"""Columns get their meaning, for RL and for supervised training."""
+
+import datetime
+import decimal
+import json
+
+import numpy as np
+import pytest
+
+from tinsmith.core.errors import UserError
+from tinsmith.data.examples import example_fields, load_examples
+from tinsmith.data.rows import load_rows, row_fields
+from tinsmith.data.sources import DataSource
+
+HI, YO = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}
+BRIEF = {"role": "system", "content": "Be brief."}
+SKYRL = {
+    "prompt": [BRIEF, HI],
+    "env_class": "text2sql",
+    "data_source": "shop",
+    "reward_spec": {"method": "rule", "ground_truth": {"target": ["a", "b"]}},
+    "extra_info": {"index": 3, "hint": None},
+    "db_Id": "orders",
+    "answer": 0.5,
+}
+
+
+def rows(source, **keys):
+    return [row_fields(row) for row in load_rows(DataSource.parse({"source": source, **keys}))]
+
+
+def examples(source, **keys):
+    return [example_fields(each) for each in load_examples(DataSource.parse({"source": source, **keys}))]
+
+
+def truth(answer):
+    return {"method": "rule", "ground_truth": answer}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_skyrls_format_loads_as_it_is(save, name):
+    (row,) = load_rows(DataSource(source=save(name, [SKYRL])))
+    assert (row.prompt, row.env_class, row.data_source) == ([BRIEF, HI], "text2sql", "shop")
+    assert row.extras == {key: value for key, value in SKYRL.items() if key not in ("prompt", "env_class")}
+
+
+def test_skyrls_format_in_a_csv_file_from_pandas(tmp_path):
+    import pandas
+
+    pandas.DataFrame([SKYRL]).drop(columns=["db_Id", "answer"]).to_csv(tmp_path / "a.csv", index=False)
+    assert rows(tmp_path / "a.csv") == [{key: SKYRL[key] for key in SKYRL.keys() - {"db_Id", "answer"}}]
+
+
+def test_the_source_overrides_a_row_and_the_file_names_the_rest(save):
+    file = save("quiz.v2.jsonl", [SKYRL, {"prompt": "hi"}, {"broken": 1}])
+    assert [(row.get("env_class"), row["data_source"]) for row in rows(file, limit=2)] == [
+        ("text2sql", "shop"),
+        (None, "quiz.v2"),
+    ]
+    given = rows(file, limit=2, env_class="math", data_source="mine")
+    assert [(row["env_class"], row["data_source"]) for row in given] == [("math", "mine")] * 2
+
+
+def test_the_users_own_columns(save):
+    file = save("a.csv", "Quiz\nProblem,Final Value,answer,prompt,System\nhi,007,worked,old,Be brief.\n")
+    columns = {"prompt": "Problem", "answer": "Final Value"}
+    others = {"data_source": "a", "answer": "worked", "original_prompt": "old"}
+    assert rows(file, columns=columns) == [{"prompt": [BRIEF, HI], "reward_spec": truth("007"), **others}]
+    assert examples(file, columns=columns) == [{"messages": [BRIEF, HI, {"role": "assistant", "content": "007"}]}]
+    with pytest.raises(UserError, match="line 3: there is no 'final' column"):
+        rows(file, columns={"answer": "final"})
+
+
+@pytest.mark.parametrize(
+    ("answer", "text"),
+    [(0, "0"), (False, "false"), (np.float32(0.1), "0.1"), (decimal.Decimal("1.50"), "1.50"), (["a", "b"], ["a", "b"])],
+)
+def test_typed_answers_become_text(tmp_path, answer, text):
+    import pyarrow.parquet
+
+    columns = {"prompt": ["hi"], "answer": [answer], "asked": [datetime.date(2020, 1, 2)]}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    expected = {"prompt": [HI], "data_source": "a", "asked": "2020-01-02", "reward_spec": truth(text)}
+    assert rows(tmp_path / "a.parquet") == [expected]
+
+
+def test_rows_from_python():
+    given = [{"prompt": np.array([HI]), "answer": np.int64(7)}]
+    assert rows(given) == [{"prompt": [HI], "data_source": "default", "answer": 7, "reward_spec": truth("7")}]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": [HI, YO], "system": "Be brief.", "tools": None}, [BRIEF, HI, YO]),
+        ({"messages": [BRIEF, {"role": "User", "content": "hi"}, YO], "system": "Be brief."}, [BRIEF, HI, YO]),
+        ({"messages": json.dumps([HI, YO]), "prompt": "hi"}, [HI, YO]),
+        ({"instruction": "hi", "input": "", "output": "yo"}, [HI, YO]),
+        ({"instruction": "Greet", "input": "Al", "output": "yo"}, [{"role": "user", "content": "Greet\n\nAl"}, YO]),
+        ({"question": "hi", "answer": "yo"}, [HI, YO]),
+        ({"prompt": [HI], "completion": [YO]}, [HI, YO]),
+    ],
+)
+def test_conversations(row, expected):
+    assert examples([row]) == [{"messages": expected}]
+
+
+def test_tokenised_rows(save):
+    row = {"input_ids": [5, 0, 7], "loss_mask": [0, 1, 1]}
+    for file in (save("a.parquet", [row]), save("a.csv", 'input_ids,loss_mask\n"[5, 0, 7]","[false, true, true]"')):
+        assert examples(file) == [row]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"input_ids": [1, 2], "loss_mask": [1]}, "input_ids has 2 entries, but loss_mask has 1"),
+        ({"input_ids": [1, 2], "loss_mask": [1, 0.5]}, "loss_mask should be a list of 0s and 1s"),
+        ({"input_ids": [-100], "loss_mask": [1]}, "input_ids should be a list of token ids"),
+        ({"input_ids": [1], "labels": [1]}, "there is no 'loss_mask' column"),
+        ({"messages": [HI, {"role": "gpt", "content": "yo"}]}, "message 2 of 'messages' has the role 'gpt'"),
+        ({"messages": [{"from": "human", "value": "hi"}]}, "message 1 of 'messages' should be like"),
+        ({"messages": [HI, {"role": "assistant"}]}, "message 2 of 'messages' has no content"),
+        ({"messages": []}, "'messages' should be a list of messages"),
+        ({"messages": [BRIEF, HI, YO], "system": "Go on."}, "'system' differs from the system message"),
+        ({"messages": [HI, YO], "tools": "f(a)"}, "'tools' should hold JSON"),
+        ({"instruction": "hi", "output": ""}, "'output' is empty"),
+        ({"instruction": "hi", "output": "yo", "history": [["a", "b"]]}, "'history' is not read"),
+        ({"prompt": "hi", "response": "yo"}, "there is no 'completion' or 'answer' column.*columns.answer"),
+        ({"text": "hi"}, "there is no 'messages' or .* The columns are: 'text'"),
+    ],
+)
+def test_bad_examples(row, message):
+    with pytest.raises(UserError, match=f"row 1 of the list: {message}"):
+        examples([row])
+
+
+def calling(name, argument, **schema):
+    parameters = {"type": "object", "properties": {argument: {"type": "string", **schema}}}
+    call = {"type": "function", "function": {"name": name, "arguments": {argument: "x"}}}
+    return {
+        "messages": [HI, {"role": "assistant", "content": "", "tool_calls": [call]}],
+        "tools": [{"type": "function", "function": {"name": name, "parameters": parameters}}],
+    }
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_arrow_adds_no_nulls_to_tools_or_their_calls(save, name):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    given = [calling("f", "a"), calling("g", "b", default="y")]
+    file = save(name, given)
+    assert examples(file) == given
+    first = load_examples(DataSource(source=file))[0]
+    template = "{{ tools | tojson }}{{ messages | tojson }}"
+    (rendered,), _ = render_jinja_template([first.messages], tools=first.tools, chat_template=template)
+    assert ('"a": {"type": "string"}' in rendered, "null" in rendered) == (True, False)
+    assert [row["tools"] for row in rows(file, columns={"prompt": "messages"})] == [each["tools"] for each in given]
+
+
+def test_json_keeps_the_nulls_that_mean_something(save):
+    meant = calling("f", "a", default=None)
+    meant["messages"][1]["tool_calls"][0]["function"]["arguments"]["a"] = None
+    exported = json.loads(json.dumps(meant))
+    exported["tools"][0]["function"]["parameters"]["properties"]["b"] = None
+    exported["messages"][0]["tool_calls"] = None
+    assert examples(save("a.jsonl", [meant, exported])) == [meant, meant]

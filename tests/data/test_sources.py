@@ -1,0 +1,142 @@
+"""The ways to name a source, and data sets through the real `datasets` library, offline."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.settings import Settings
+from tinsmith.data.rows import load_rows
+from tinsmith.data.sources import DataSource, Sources
+
+ROW = {"source": "olympiads", "question": "hi", "answer": "007"}
+
+
+class Config(Settings):
+    train: Sources
+
+
+@pytest.mark.parametrize(
+    ("given", "sources"),
+    [
+        ("a.csv", ["a.csv"]),
+        (Path("a.csv"), ["a.csv"]),
+        ({"source": "org/set:test", "subset": "main", "weight": 2, "columns": {"prompt": "p"}}, ["org/set:test"]),
+        (["a.csv", {"source": Path("b.csv")}, DataSource(source="c.csv"), [ROW]], ["a.csv", "b.csv", "c.csv", [ROW]]),
+        ([ROW, ROW], [[ROW, ROW]]),
+        ({"source": "reasoning-gym:countdown", "options": {"size": 5}}, ["reasoning-gym:countdown"]),
+        ([], []),
+    ],
+)
+def test_every_form_validates_again_when_dumped(given, sources):
+    config = Config.parse({"train": given})
+    assert [each.source for each in config.train] == sources
+    assert Config.parse(config.model_dump()) == Config.model_validate_json(config.model_dump_json()) == config
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (3, "train.0.source: should be a file, a Hub name"),
+        ([ROW, "a.csv"], "row 2 should be a dict"),
+        ([{"source": "a.csv", "wieght": 1}], "Did you mean 'weight'"),
+        ([{"source": "a.csv", "prompt": "problem", "answer": "solution"}], "unknown key 'prompt'"),
+        ([{"source": "a.csv", "weight": 1}, "b.csv"], "train: source 2 has no weight"),
+        ({"source": "a.csv", "weight": 0}, "train.0.weight: should be greater than 0"),
+        ({"source": "a.csv", "options": {"size": 5}}, "options has no effect"),
+        ({"source": "reasoning-gym:countdown", "subset": "a"}, "subset has no effect"),
+    ],
+)
+def test_bad_sources(given, message):
+    with pytest.raises(UserError, match=message):
+        Config.parse({"train": given})
+
+
+def test_only_paths_are_anchored(tmp_path):
+    (tmp_path / "data").mkdir()
+    for path in ("a.csv", "other/a.csv", "data/quiz", "data:test"):
+        assert DataSource(source=path).anchored(tmp_path).source == f"{tmp_path}/{path}"
+    for other in ("openai/gsm8k", "org/set-v1.5:train[:10]", "reasoning-gym:countdown", [ROW]):
+        assert DataSource(source=other).anchored(tmp_path).source == other
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("data/trian.csv", "no such file. Did you mean 'train.csv'"),
+        ("data/train", "no such file. Did you mean 'train.csv'"),
+        ("dta/train.csv", "no such file$"),
+        ("dta/train.jsnl", "no such file$"),
+        ("gsm8k", "no such file. A data set on the Hub is named owner/name"),
+        ("data/train.csv:test", "is one file, so it has no split 'test'"),
+        ("s3://bucket/a.csv", "a URL cannot be read"),
+        ("org/set", r"pip install 'tinsmith\[datasets\]'"),
+    ],
+)
+def test_a_mistyped_file_is_not_sought_on_the_hub(save, tmp_path, monkeypatch, source, message):
+    save("data/train.csv", "prompt\nhi\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(UserError, match=message):
+        load_rows(DataSource(source=source))
+
+
+@pytest.fixture
+def datasets(monkeypatch, tmp_path):
+    import datasets
+    import huggingface_hub.constants
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    return datasets
+
+
+def answers(source, **keys):
+    return [row.extras["reward_spec"]["ground_truth"] for row in load_rows(DataSource(source=source, **keys))]
+
+
+@pytest.fixture
+def quiz(save, tmp_path):
+    """A data set as the Hub lays one out, with two subsets."""
+    card = "".join(f"- config_name: {subset}\n  data_dir: {subset}\n" for subset in ("easy", "hard"))
+    save("quiz/README.md", f"---\nconfigs:\n{card}---\n")
+    for subset in ("easy", "hard"):
+        for split in ("train", "test"):
+            save(f"quiz/{subset}/{split}.parquet", [{**ROW, "answer": f"{subset} {split} {n}"} for n in range(2)])
+    return str(tmp_path / "quiz")
+
+
+def test_a_folders_subsets_and_splits(datasets, quiz):
+    assert answers(quiz, subset="easy") == ["easy train 0", "easy train 1"]
+    assert answers(f"{quiz}:test[1:]", subset="hard") == ["hard test 1"]
+    with pytest.raises(UserError, match=r"\['easy', 'hard'\]. Name one with subset"):
+        answers(quiz)
+    with pytest.raises(UserError, match='Unknown split "dev"'):
+        answers(f"{quiz}:dev", subset="easy")
+
+
+def test_a_hub_name_from_the_cache(datasets, quiz, tmp_path):
+    datasets.load_dataset(quiz, "hard")
+    shutil.move(tmp_path / "cache/quiz", tmp_path / "cache/org___quiz")
+    first, _ = load_rows(DataSource(source="org/quiz:test", subset="hard"))
+    assert (first.origin, first.data_source) == ("org/quiz:test, row 1", "org/quiz")
+    assert first.extras["reward_spec"]["ground_truth"] == "hard test 0"
+    with pytest.raises(UserError, match="org/other: no such file, and the Hub's data set cannot be loaded"):
+        answers("org/other")
+
+
+def test_answers_in_a_folder_of_text_files_stay_text(datasets, save, tmp_path):
+    save("quiz/train.csv", "prompt,answer\na,007\n")
+    save("quiz/test.csv", "prompt,answer\na,1.50\n")
+    assert answers(f"{tmp_path}/quiz") + answers(f"{tmp_path}/quiz:test") == ["007", "1.50"]
+
+
+def test_a_data_set_saved_to_disk(datasets, tmp_path):
+    datasets.DatasetDict(test=datasets.Dataset.from_list([ROW])).save_to_disk(tmp_path / "saved")
+    assert answers(f"{tmp_path}/saved:test") == answers(f"{tmp_path}/saved/test") == ["007"]
+    with pytest.raises(UserError, match=r"unknown split 'train'.* Known: test"):
+        answers(f"{tmp_path}/saved")
