@@ -38,7 +38,7 @@ def read_records(source: str, *, subset: str | None = None, expected: Collection
     if on_hub(source):
         records = dataset_records(name, subset, split)
     elif (path := existing_path(name)).is_dir():
-        records = _folder_records(str(path), subset, split, expected)
+        records = _folder_records(str(path.resolve()), subset, split, expected)
     elif subset or split:
         raise UserError(f"{name} is one file, so it has no {'subset' if subset else 'split'} {subset or split!r}")
     else:
