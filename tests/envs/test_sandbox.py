@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 import venv
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 import tinsmith
+from tests.durability.restarting import until
 from tests.envs.sandboxes import bwrap, running  # noqa: F401
 from tinsmith.core.errors import UserError
 from tinsmith.envs import bubblewrap, sandbox_process, sandbox_supervisor
@@ -69,14 +69,6 @@ def sleepers():
     """A mark, and a script that leaves two processes with it, of which one has left its session."""
     mark = f"60.{random.SystemRandom().randrange(10**12)}"
     return mark, f"setsid sleep {mark} & sleep {mark} &"
-
-
-def wait_until(condition):
-    for _ in range(1000):
-        if condition():
-            return
-        time.sleep(0.02)
-    raise AssertionError("it never happened")
 
 
 @pytest.mark.parametrize("kind", [Bubblewrap, Unisolated])
@@ -191,7 +183,7 @@ def test_nothing_outlives_a_cancellation(anyone):
 
     async def cancel():
         task = asyncio.create_task(Bubblewrap(Limits()).run(["sh", "-c", f"{script} wait"], timeout=60))
-        await asyncio.to_thread(wait_until, lambda: len(running(mark)) == 2)
+        await asyncio.to_thread(until, lambda: len(running(mark)) == 2)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
@@ -208,10 +200,10 @@ def test_nothing_outlives_a_killed_trainer(kind, tmp_path):
     program += f"asyncio.run({kind}(Limits()).run(['sh', '-c', '{script} wait'], folder={str(tmp_path)!r}, timeout=60))"
     with subprocess.Popen([sys.executable, "-c", program], cwd=Path(tinsmith.__file__).parents[1]) as trainer:
         try:
-            wait_until(lambda: len(running(mark)) == 2)
+            until(lambda: len(running(mark)) == 2)
         finally:
             trainer.kill()
-    wait_until(lambda: not running(mark))
+    until(lambda: not running(mark))
 
 
 def test_commands_take_turns_in_any_event_loop(public):
