@@ -1,6 +1,7 @@
 """Our server with features taken away, to stand for someone else's. A file says which, so one process plays all."""
 
 import dataclasses
+import struct
 
 # Only the losses and inputs that Tinker documents, and no word of what else was asked for.
 HOSTED = ("tinker_losses", "adapters_only", "no_norm", "ignores_kind", "ignores_last_n", "sampler_weights_only")
@@ -83,4 +84,11 @@ def take_features_away(folder):
 
     @replaces(training_codec)
     def encode_pass(old, result):
-        return old(dataclasses.replace(result, metrics={}) if has("no_loss") else result)
+        reply = training_codec.pb.ForwardBackwardOutput.FromString(old(result))
+        if has("no_loss"):
+            reply.metrics.clear()
+        if has("loss_by_token"):
+            fields, count = reply.loss_fn_outputs[0].fields, sum(map(len, result.logprobs))
+            fields["elementwise_loss"].CopyFrom(fields["logprobs"])
+            fields["elementwise_loss"].data = struct.pack("<f", result.metrics["loss:sum"] / count) * count
+        return reply.SerializeToString()

@@ -102,9 +102,10 @@ def test_a_server_need_report_neither_loss_nor_norm(local, server, name):
     assert (step.measured, step.had_gradient) == (False, True)
 
 
-def test_a_norm_is_found_under_another_name(local, server):
-    foreign.set_quirks(server.folder, "other_norm")
-    assert check_against_local(local, server, LossSpec("reinforce")).measured
+def test_the_loss_and_the_norm_are_found_under_skyrls_names(local, server):
+    foreign.set_quirks(server.folder, "other_norm", "no_loss", "loss_by_token")
+    assert check_against_local(local, server, LossSpec("ppo")).measured
+    assert foreign.passes(server.folder) == ["ppo"]
 
 
 @pytest.mark.parametrize(

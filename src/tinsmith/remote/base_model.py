@@ -15,6 +15,7 @@ from tinsmith.store.json_files import read_json
 logger = logging.getLogger(__name__)
 
 _ASSUMED_CONTEXT = 32768
+_LIST_SECONDS = 10  # the SDK would retry "not implemented" for minutes
 
 
 def _any_of(*names: str) -> AliasChoices:
@@ -32,8 +33,8 @@ async def find_served(session: Session, model: str) -> tuple[str, int | None]:
     """The server's name for the model, and its context if the server tells."""
     try:
         with user_errors(session.url):
-            listed = (await session.rest.get_server_capabilities()).supported_models
-    except RefusedError:
+            listed = (await session.rest.get_server_capabilities().result_async(_LIST_SECONDS)).supported_models
+    except (RefusedError, TimeoutError):
         listed = []
     if not (served := {each.model_name: each.max_context_length for each in listed if each.model_name}):
         return model, None  # it keeps no list, so its first refusal will have to say

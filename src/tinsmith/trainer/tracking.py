@@ -42,8 +42,8 @@ class _TensorBoard:
     """Not `SummaryWriter`, whose thread dies at a full disk and leaves the next call waiting for ever."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto import event_pb2, summary_pb2
+        from tensorboardX.event_file_writer import EventsWriter  # type: ignore[import-untyped]
+        from tensorboardX.proto import event_pb2, summary_pb2  # type: ignore[import-untyped]
 
         self._event, self._summary = event_pb2.Event, summary_pb2.Summary
         folder.mkdir(parents=True, exist_ok=True)
