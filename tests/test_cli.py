@@ -24,7 +24,10 @@ SKYRL_FLAGS = {
 
 
 def test_public_names_flags_and_settings():
-    assert tinsmith.__all__ == ["__version__"]
+    assert {name for name in tinsmith.__all__ if getattr(tinsmith, name)} == {
+        *("__version__", "train", "train_async", "evaluate", "evaluate_async", "Run", "UserError"),
+        *("Row", "Trajectory", "Turn", "Sandbox", "Ran"),
+    }
     commands = typer.main.get_command(app).commands
     assert {name: {each.opts[0] for each in command.params} for name, command in commands.items()} == {
         "serve": MODEL_FLAGS
@@ -34,6 +37,8 @@ def test_public_names_flags_and_settings():
         | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
+        "train": {"config", "overrides"},
+        "eval": {"config", "overrides", "--json", "--trajectories"},
         "keys": set(),
         "data": set(),
     }

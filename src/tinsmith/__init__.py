@@ -1,8 +1,46 @@
 """Reinforcement learning and fine-tuning for language models on your own hardware.
 
-The public surface is the command line, the HTTP API and the names in `__all__`. Every submodule is internal.
+The public surface is the command line, the config, the HTTP API and the names in `__all__`. All else is internal.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tinsmith.api import evaluate, evaluate_async, train, train_async
+    from tinsmith.core.errors import UserError
+    from tinsmith.core.rows import Row
+    from tinsmith.envs.sandbox import Ran, Sandbox
+    from tinsmith.rollout.trajectory import Trajectory, Turn
+    from tinsmith.trainer.run import Run
 
 __version__ = "0.1.0"
 
-__all__ = ["__version__"]
+__all__ = [
+    "Ran",
+    "Row",
+    "Run",
+    "Sandbox",
+    "Trajectory",
+    "Turn",
+    "UserError",
+    "__version__",
+    "evaluate",
+    "evaluate_async",
+    "train",
+    "train_async",
+]
+
+# The lightest first. They load on first use, so that `tinsmith --help` is instant and a backend needs none of them.
+_HOMES = ("core.errors", "core.rows", "envs.sandbox", "rollout.trajectory", "api")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        modules = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
+        return next(getattr(module, name) for module in modules if hasattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,25 +4,33 @@ import asyncio
 import contextlib
 import logging
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from tinsmith.chat.template_file import read_template
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.weights import ModelState, canonical_name
+from tinsmith.core.service import OpenService, Service
+from tinsmith.core.weights import canonical_name
 from tinsmith.engine.ids import session_of
+from tinsmith.engine.local import LocalService
 from tinsmith.engine.model_queue import Parking
 from tinsmith.engine.service import Engine
 from tinsmith.engine.sessions import Sessions
 from tinsmith.engine.snapshots import Snapshots
 from tinsmith.store import Store
-from tinsmith.store.files import check_destination, write_checkpoint
+from tinsmith.store.files import check_destination
+from tinsmith.store.folders import duplicate
 from tinsmith.store.journal import JournalFolder
 from tinsmith.store.keys import Keys, signing_secret
-from tinsmith.trainer.demo import Observer, run_demo
+
+if TYPE_CHECKING:  # a server needs none of the trainer
+    from tinsmith.trainer.config import Config
+    from tinsmith.trainer.loop import Observer
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +99,7 @@ def serve(
     address = listener.address_of(options.host, keyed=keys.required)
     public_url = None if options.public_url is None else listener.public_url(options.public_url, keyed=keys.required)
 
-    async def run(sessions: Sessions) -> None:
+    async def listen(sessions: Sessions) -> None:
         timeout = None if options.cleanup_interval is None else options.session_timeout
         housekeeping = []
 
@@ -118,14 +126,39 @@ def serve(
         spare_disk = shutil.disk_usage(options.data_dir).free // 2
         disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, spare_disk), _SNAPSHOT_MEMORY_BYTES)
         snapshots = Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes)
-        asyncio.run(run(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
+        asyncio.run(listen(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
 
 
-def demo(options: ModelOptions, steps: int, seed: int, out: Path, observer: Observer) -> None:
-    """Trains on the demo's task, and leaves a PEFT adapter in `out`."""
+def services(config: "Config") -> OpenService:
+    """Opens the models of a run, in this process or on its server."""
+    template = read_template(Path(config.chat_template), "chat_template") if config.chat_template else None
+
+    def load_tokenizer(name: str) -> Tokenizer | None:
+        from tinsmith.backends import torch as backend
+
+        return backend.load_tokenizer(name, template)
+
+    @contextlib.asynccontextmanager
+    async def open_service(model: str) -> AsyncIterator[Service]:
+        if config.server:
+            from tinsmith.remote.service import connect
+
+            async with connect(config.server, model, load_tokenizer) as service:
+                yield service
+            return
+        options = ModelOptions(model, config.device, config.dtype, config.backend_config, chat_template=template)
+        with contextlib.ExitStack() as stack:
+            engine, _ = await asyncio.to_thread(stack.enter_context, open_engine(options))
+            yield LocalService(engine)
+
+    return open_service
+
+
+async def demo(config: "Config", out: Path, observer: "Observer") -> None:
+    """Makes a run of which only the PEFT adapter is kept, in `out`."""
+    from tinsmith.trainer import run
+
     check_destination(out)
-    with open_engine(options) as (engine, tokenizer):
-        if tokenizer is None:
-            raise UserError(f"the demo needs a tokenizer, and {engine.info.name} has none")
-        weights = asyncio.run(run_demo(engine, tokenizer, steps, seed, observer))
-        write_checkpoint(out, engine.info.name, ModelState(weights))
+    with tempfile.TemporaryDirectory() as run_dir:
+        done = await run.train(config.model_copy(update={"run_dir": run_dir}), services(config), observer)
+        duplicate(done.checkpoint, out, None, optimizer=False)

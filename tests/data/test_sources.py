@@ -54,14 +54,6 @@ def test_bad_sources(given, message):
         Config.parse({"train": given})
 
 
-def test_only_paths_are_anchored(tmp_path):
-    (tmp_path / "data").mkdir()
-    for path in ("a.csv", "other/a.csv", "data/quiz", "data:test"):
-        assert DataSource(source=path).anchored(tmp_path).source == f"{tmp_path}/{path}"
-    for other in ("openai/gsm8k", "org/set-v1.5:train[:10]", "reasoning-gym:countdown", [ROW]):
-        assert DataSource(source=other).anchored(tmp_path).source == other
-
-
 @pytest.mark.parametrize(
     ("source", "message"),
     [

@@ -23,7 +23,8 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local import LocalService
 from tinsmith.launch import ModelOptions, open_engine
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.trainer.supervised import held_out_loss, tokenise, train_step
+from tinsmith.trainer.masks import tokenise
+from tinsmith.trainer.supervised import held_out_loss, train_step
 
 ASKED = "<|turn|>user\nhi<|over|>\n<|turn|>assistant\n"
 AGAIN = f"\n{ASKED}"

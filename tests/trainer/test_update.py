@@ -296,7 +296,6 @@ def test_weights_that_are_not_finite_stop_the_run(model, weights, table):
         ({"policy_loss_type": lambda ops, p, inputs, config: inputs["nope"]}, "raised KeyError: 'nope'"),
         ({"policy_loss_type": "tests.tiny:nope"}, "algorithm.policy_loss_type: cannot load"),
         ({"advantage_estimator": "tests.tiny:nope"}, "algorithm.advantage_estimator: cannot load"),
-        ({"advantage_estimator": "none"}, r"need a \[teacher\]"),
         ({"overlong_buffer_len": 11}, r"more than a turn's max_tokens \(10\)"),
     ],
 )

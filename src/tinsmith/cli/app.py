@@ -6,13 +6,15 @@ from typing import Annotated
 import typer
 
 from tinsmith import __version__
-from tinsmith.cli import data, keys, log
+from tinsmith.cli import data, keys, log, train
 from tinsmith.cli.commands import demo, serve
 from tinsmith.cli.export import export
 from tinsmith.core.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
+app.command()(train.train)
+app.command("eval")(train.evaluate)
 app.command()(demo)
 app.command()(export)
 app.add_typer(data.app, name="data")

@@ -73,6 +73,7 @@ def serve(
 ) -> None:
     """Serve the Tinker API."""
     from tinsmith import launch
+    from tinsmith.chat.template_file import read_template
     from tinsmith.core.limits import Limits
 
     folder = data_folder(data_dir)
@@ -86,7 +87,7 @@ def serve(
         print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n", flush=True)
 
     config = flags.json_object(backend_config)
-    template = flags.chat_template(chat_template) if chat_template else None
+    template = read_template(chat_template, "--chat-template") if chat_template else None
     models = [launch.ModelOptions(name, device, dtype, config, language_model_only, template) for name in base_model]
     options = launch.ServerOptions(
         host,
@@ -116,12 +117,13 @@ def demo(
     backend_config: BackendConfig = "{}",
 ) -> None:
     """Teach a small model a task by RL, in a few minutes on a CPU."""
-    from tinsmith import launch
+    from tinsmith import api, launch
     from tinsmith.cli.demo_display import DemoDisplay
+    from tinsmith.trainer.demo import demo_config
 
     numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     folder = out.expanduser() if out else next(path for path in numbered if not path.exists())
-    options = launch.ModelOptions(base_model, device, dtype, flags.json_object(backend_config))
-    with DemoDisplay(base_model, steps) as display:
-        launch.demo(options, steps, seed, folder, display)
+    model = {"model": base_model, "device": device, "dtype": dtype, "backend_config": flags.json_object(backend_config)}
+    with DemoDisplay() as display:
+        api.wait_for(launch.demo(api.resolve(demo_config(steps, seed), model), folder, display))
     print(f"The PEFT adapter is in {folder}")

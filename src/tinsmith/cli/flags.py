@@ -2,8 +2,6 @@
 
 import json
 import math
-import re
-from pathlib import Path
 from typing import Any
 
 import typer
@@ -36,19 +34,3 @@ def seconds(flag: str, value: float) -> float | None:
     if value != -1 and not 0 < value < math.inf:
         raise UserError(f"{flag} must be a positive number of seconds, or -1 for never, not {value:g}")
     return None if value == -1 else value
-
-
-def chat_template(file: Path) -> str:
-    import jinja2
-
-    try:
-        text = file.expanduser().read_text(encoding="utf-8-sig")
-        standard = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", text)  # a tag that `transformers` adds
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(standard)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"--chat-template {file} cannot be read: {getattr(error, 'strerror', error)}") from error
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"--chat-template {file}, line {error.lineno}: {error.message}") from error
-    if not text.strip():
-        raise UserError(f"--chat-template {file} is empty")
-    return text

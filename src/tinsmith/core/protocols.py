@@ -1,6 +1,6 @@
 """The contracts between the engine, the backends below it and the clients above it."""
 
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
@@ -73,25 +73,6 @@ class Sampler(Protocol):
 
     def step(self) -> Mapping[int, SampleResult | Exception]:
         """Runs one batch, and returns the outcome of each ticket that it ended."""
-
-
-class Service(Protocol):
-    """What a trainer needs of the engine. A model's calls run in the order they were made, awaited or not."""
-
-    @property
-    def info(self) -> BaseModelInfo: ...
-
-    def create_model(self, model_id: str, spec: ModelSpec) -> Awaitable[None]: ...
-
-    def run_pass(
-        self, model_id: str, data: Iterable[Datum], loss: LossSpec, *, backward: bool
-    ) -> Awaitable[PassResult]: ...
-
-    def optim_step(self, model_id: str, params: AdamParams) -> Awaitable[StepResult]: ...
-
-    def publish(self, model_id: str) -> Awaitable[Weights]: ...
-
-    def sample(self, policy: Policy, request: SampleRequest) -> Awaitable[SampleResult]: ...
 
 
 class Tokenizer(Protocol):

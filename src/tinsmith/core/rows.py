@@ -20,6 +20,12 @@ class Row:
     def data_source(self) -> str:
         return str(self.extras.get("data_source") or "default")
 
+    @property
+    def answer(self) -> Any:
+        """`reward_spec.ground_truth`, which is a plain table's `answer` column; or None."""
+        spec = self.extras.get("reward_spec")
+        return spec.get("ground_truth") if isinstance(spec, Mapping) else None
+
 
 @dataclass(frozen=True, eq=False)
 class Conversation:

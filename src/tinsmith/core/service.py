@@ -1,8 +1,9 @@
 """What a trainer needs of a model, whether it runs in this process or on a Tinker server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import Sample, SamplingParams
@@ -54,3 +55,6 @@ class Service(Protocol):
 
     async def release(self, folder: Path) -> None:
         """Deletes whatever `Learner.save` keeps outside this folder, which the caller is about to delete."""
+
+
+OpenService: TypeAlias = Callable[[str], AbstractAsyncContextManager[Service]]  # by the name of its base model

@@ -19,11 +19,11 @@ def split_off(source: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match and not os.path.exists(os.path.expanduser(source)) else (source, None)
 
 
-def on_hub(source: str, folder: Path = Path()) -> bool:
-    """True for `owner/name[:split]`, unless it ends like a file's name or `owner` is in `folder`."""
+def on_hub(source: str) -> bool:
+    """True for `owner/name[:split]`, unless it ends like a file's name or `owner` is a folder here."""
     name, _ = split_off(source)
     match = _HUB_NAME.fullmatch(name)
-    return match is not None and not _EXTENSION.search(name) and not os.path.isdir(folder / match["owner"])
+    return match is not None and not _EXTENSION.search(name) and not os.path.isdir(match["owner"])
 
 
 def existing_path(name: str) -> Path:

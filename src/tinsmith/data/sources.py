@@ -81,14 +81,6 @@ class DataSource(Settings):
         path = Path(os.path.abspath(name))
         return path.name if os.path.isdir(path) else Path(path.stem if path.suffix.lower() == ".gz" else path).stem
 
-    def anchored(self, folder: Path) -> Self:
-        """With a relative path made absolute, as seen from `folder`. Any other source is left as it is."""
-        if not isinstance(self.source, str) or self.task is not None or "://" in self.source:
-            return self
-        if on_hub(self.source, folder):
-            return self
-        return self.model_copy(update={"source": os.path.abspath(folder / os.path.expanduser(self.source))})
-
     def records(self) -> Iterator[Record]:
         if self.task is not None:
             records = generated_records(self.task, self.options)
@@ -101,7 +93,7 @@ class DataSource(Settings):
         return islice(records, self.limit)
 
 
-def _is_row(given: Any) -> bool:
+def is_row(given: Any) -> bool:
     """A row is known by its prompt, since many data sets have a column named `source`."""
     if not isinstance(given, Mapping):
         return False
@@ -113,7 +105,7 @@ def _is_row(given: Any) -> bool:
 
 def _as_tables(given: Any) -> list[Any]:
     listed = list(given) if isinstance(given, list | tuple) else [given]
-    if isinstance(given, list | tuple) and given and _is_row(given[0]):
+    if isinstance(given, list | tuple) and given and is_row(given[0]):
         listed = [listed]
     return [each if isinstance(each, dict | DataSource) else {"source": each} for each in listed]
 

@@ -24,7 +24,7 @@ def grpo(rewards: Array) -> Array:
 
 def rloo(rewards: Array) -> Array:
     """Each reward less the mean of the others."""
-    return centred(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+    return centred(rewards) * (len(rewards) / max(len(rewards) - 1, 1))
 
 
 def maxrl(rewards: Array) -> Array:

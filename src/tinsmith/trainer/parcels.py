@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tinsmith.trainer.grpo import Problem
+from tinsmith.core.rows import Row
 
 _CITIES = (
     "Lisbon Oslo Cairo Lima Tokyo Dublin Nairobi Vienna Sydney Toronto Madrid Seoul Boston Athens Delhi Rome "
@@ -23,23 +23,19 @@ _NOTES = (
 _QUESTIONS = {"city": "Which city is named?", "goods": "What is being sent?", "day": "Which day is named?"}
 
 
-def make_problems(count: int, rng: np.random.Generator, *, held_out: bool) -> list[Problem]:
+def make_rows(count: int, rng: np.random.Generator, *, held_out: bool) -> list[dict[str, str]]:
     part = slice(-_HELD_OUT, None) if held_out else slice(-_HELD_OUT)
     choices = {"city": _CITIES.split()[part], "goods": _GOODS.split()[part], "day": _DAYS.split()}
-    problems = []
+    rows = []
     for _ in range(count):
         facts = {field: str(rng.choice(words)) for field, words in choices.items()}
         asked = str(rng.choice(list(_QUESTIONS)))
         note = str(rng.choice(_NOTES)).format(**facts)
-        problems.append(Problem(f"{note} {_QUESTIONS[asked]} Answer in one word.", facts[asked]))
-    return problems
+        rows.append({"question": f"{note} {_QUESTIONS[asked]} Answer in one word.", "answer": facts[asked]})
+    return rows
 
 
-def is_correct(problem: Problem, reply: str) -> bool:
-    return reply.strip().lower() == problem.answer.lower()
-
-
-def reward(problem: Problem, reply: str) -> float:
+def reward(reply: str, row: Row) -> float:
     """The share of the reply that is the answer, so that there is a slope to climb before any reply is right."""
-    reply = reply.strip().lower()
-    return len(problem.answer) / len(reply) if problem.answer.lower() in reply else 0.0
+    reply, answer = reply.strip().lower(), row.answer.lower()
+    return len(answer) / len(reply) if answer in reply else 0.0

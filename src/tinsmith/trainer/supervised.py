@@ -1,6 +1,5 @@
 """Supervised training: the cross-entropy of the marked tokens, as a mean over all of them."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,18 +8,13 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.service import Learner
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.trainer.masks import tokenise
-
-__all__ = ["held_out_loss", "tokenise", "train_step"]
+from tinsmith.trainer import passes
 
 
 async def train_step(learner: Learner, batch: Sequence[Sequence[Segment]], adam: AdamParams) -> dict[str, float]:
     """`loss` is from before the step."""
     loss, tokens = await _run(learner, batch, backward=True)
-    step = await learner.optim_step(adam)
-    if not math.isfinite(step.grad_norm):
-        raise UserError("the gradient is not finite: training has diverged. Try a lower learning rate")
-    return {"loss": loss, "grad_norm": step.grad_norm, "tokens": tokens}
+    return {"loss": loss, "grad_norm": await passes.step(learner, adam), "tokens": tokens}
 
 
 async def held_out_loss(learner: Learner, examples: Sequence[Sequence[Segment]]) -> float:

@@ -55,8 +55,7 @@ class Updater:
     ) -> None:
         assert (critic is not None) == settings.needs_critic
         assert (reference is not None) == settings.needs_reference
-        if settings.needs_teacher and teacher is None:
-            raise UserError('algorithm: advantage_estimator = "none" and distillation_coef need a [teacher]')
+        assert teacher is not None or not settings.needs_teacher
         if (buffer := settings.overlong_buffer_len) > max_tokens:
             raise UserError(
                 f"algorithm: overlong_buffer_len ({buffer}) is more than a turn's max_tokens ({max_tokens})"

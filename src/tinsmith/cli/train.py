@@ -1,0 +1,73 @@
+"""The commands that take a run's config."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tinsmith.core.errors import UserError
+
+ConfigFile = Annotated[str, typer.Argument(help="A TOML file. Leave it out to give every key here.", metavar="CONFIG")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(help="Such as steps=10 or optimizer.learning_rate=1e-4.", metavar="[KEY=VALUE]...")
+]
+
+_STOPS = signal.SIGINT, signal.SIGTERM
+
+
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train by RL or SFT. The same command resumes a run that was stopped."""
+    from tinsmith import api
+
+    resolved = api.resolve(*_parse(config, overrides))
+    for each in _STOPS:
+        signal.signal(each, _stop)
+    print(f"The trained weights are in {api.wait_for(api.displayed(resolved)).checkpoint}")
+
+
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as one JSON object.")] = False,
+    trajectories: Annotated[
+        Path | None, typer.Option(help="A new file for the replies, as JSON Lines.", metavar="FILE")
+    ] = None,
+) -> None:
+    """Evaluate the base model on eval.data, or with checkpoint=PATH a run or one of its checkpoints."""
+    from tinsmith import api, launch
+    from tinsmith.store.run_folder import json_lines
+    from tinsmith.trainer import run
+    from tinsmith.trainer.display import Display, evaluation_table
+
+    resolved = api.resolve(*_parse(config, overrides))
+    if trajectories and resolved.method == "sft":
+        raise UserError('--trajectories has no effect when method is "sft", which samples nothing')
+    if trajectories and (trajectories.exists() or not os.access(trajectories.parent, os.W_OK)):
+        raise UserError(f"--trajectories {trajectories} must be a new file in a folder that you can write to")
+    print(f"Evaluating {resolved.checkpoint or f'the base model, {resolved.model}'}", file=sys.stderr)
+    report = api.wait_for(run.evaluate(resolved, launch.services(resolved)))
+    if as_json:
+        print(json.dumps(report.metrics))
+    else:
+        Display().console.print(evaluation_table(report.metrics, ""), soft_wrap=False)
+    if trajectories:
+        trajectories.write_bytes(json_lines(report.trajectories))
+
+
+def _parse(config: str, overrides: list[str] | None) -> tuple[str | dict[str, Any], dict[str, Any]]:
+    from tinsmith.trainer.config_file import parse_overrides
+
+    if "=" in config and not os.path.exists(config):
+        return {}, parse_overrides([config, *(overrides or ())])
+    return config, parse_overrides(overrides or ())
+
+
+def _stop(*_: object) -> None:
+    for each in _STOPS:
+        signal.signal(each, signal.SIG_DFL)
+    os.write(2, b"\nStopping after this update, and saving. The same command resumes. Ctrl-C again stops at once.\n")
+    raise KeyboardInterrupt

@@ -1,0 +1,176 @@
+"""A training run's folder. What a crash can leave in it is always a checkpoint, and logs that reach at least as far."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from pydantic import BaseModel, Field
+
+from tinsmith.core.errors import UserError
+from tinsmith.store.files import PARTIAL_SUFFIX, flush_path, whole_folder
+from tinsmith.store.json_files import read_json
+from tinsmith.store.locks import owning
+
+FORMAT_VERSION = 1
+
+Log: TypeAlias = Literal["metrics", "eval"]
+
+_MANIFEST = "run.json"
+_CONFIG = "config.toml"
+_STATE = "state.json"
+_CHECKPOINTS = "checkpoints"
+_TRAJECTORIES = "trajectories"
+_LOGS: tuple[Log, ...] = ("metrics", "eval")
+_NUMBERED = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
+
+
+class Manifest(BaseModel):
+    format_version: int = Field(ge=1)
+    id: str
+    inputs: dict[str, str] = {}  # digests of what the config only names, by its key
+
+
+class _State(BaseModel):
+    step: int = Field(ge=1)
+    drawn: int = Field(ge=0)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Where a run stands: after `step` updates, which used up `drawn` rows. There is no folder before the first."""
+
+    step: int = 0
+    drawn: int = 0
+    folder: Path | None = None
+
+
+class RunFolder:
+    """Holds the folder's lock until it is closed, and changes nothing else before `begin`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / _CONFIG
+        ours = (_CONFIG, _CHECKPOINTS, _TRAJECTORIES, *(f"{log}.jsonl" for log in _LOGS))
+        if not os.path.exists(path / _MANIFEST) and (taken := [name for name in ours if os.path.exists(path / name)]):
+            raise UserError(f"{path} is not a run's folder, and its {taken[0]} is in the way. Choose another run_dir")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(owning(path / ".lock", path, "run_dir", "run_dir", rival="run"))
+            self.manifest = self._read_manifest()
+            self.saved = self._newest()
+            self.close = stack.pop_all().close
+
+    def rows(self, log: Log) -> list[dict[str, Any]]:
+        """A last line that was cut short is left out."""
+        file, rows = self.path / f"{log}.jsonl", []
+        for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
+            try:
+                if line.strip():
+                    rows.append(json.loads(line))
+                    int(rows[-1]["step"])
+            except (ValueError, KeyError, TypeError):
+                raise UserError(f"{file}, line {number}: this is not a step's row. Mend or delete it") from None
+        return rows
+
+    def begin(self, config: str, inputs: Mapping[str, str]) -> None:
+        """Records the config, and drops what was logged after the newest checkpoint, since that is done again."""
+        kept = {log: [row for row in self.rows(log) if row["step"] <= self.saved.step] for log in _LOGS}
+        self.manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
+        self._replace(_MANIFEST, self.manifest.model_dump_json(indent=2).encode() + b"\n")
+        self._replace(_CONFIG, config.encode())
+        for log, rows in kept.items():
+            if log == "metrics" or (self.path / f"{log}.jsonl").exists():
+                self._replace(f"{log}.jsonl", json_lines(rows if self.saved.step else []))
+        for step, file in _numbered(self.path / _TRAJECTORIES):
+            if step > self.saved.step or not self.saved.step:
+                file.unlink()
+        for partial in self.path.glob(f"{_CHECKPOINTS}/*{PARTIAL_SUFFIX}"):
+            shutil.rmtree(partial)
+
+    def log(self, log: Log, row: Mapping[str, Any], trajectories: Iterable[Mapping[str, Any]] = ()) -> None:
+        with self._writing():
+            if text := json_lines(trajectories):
+                (self.path / _TRAJECTORIES).mkdir(exist_ok=True)
+                self._replace(f"{_TRAJECTORIES}/{'step' if log == 'metrics' else log}-{row['step']:06}.jsonl", text)
+            with (self.path / f"{log}.jsonl").open("ab") as file:
+                file.write(json_lines([row]))
+                file.flush()
+                os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def saving(self, step: int, drawn: int) -> Iterator[Path]:
+        """Gives a folder to put the models in, which becomes the newest checkpoint whole or not at all."""
+        folder = self.path / _CHECKPOINTS / f"step-{step:06}"
+        with self._writing(), whole_folder(folder) as partial:
+            (partial / _STATE).write_text(_State(step=step, drawn=drawn).model_dump_json() + "\n", encoding="utf-8")
+            yield partial
+        self.saved = Saved(step, drawn, folder)
+
+    def checkpoints(self) -> list[Path]:
+        """The oldest first."""
+        return [folder for _, folder in _numbered(self.path / _CHECKPOINTS)]
+
+    def delete(self, checkpoint: Path) -> None:
+        shutil.rmtree(checkpoint.rename(checkpoint.with_name(uuid.uuid4().hex + PARTIAL_SUFFIX)))
+
+    def _read_manifest(self) -> Manifest:
+        if not (self.path / _MANIFEST).exists():
+            return Manifest(format_version=FORMAT_VERSION, id=uuid.uuid4().hex)
+        with _within(self.path):
+            manifest = read_json(self.path / _MANIFEST, Manifest)
+            if (version := manifest.format_version) > FORMAT_VERSION:
+                raise UserError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
+        return manifest
+
+    def _newest(self) -> Saved:
+        if not (folders := self.checkpoints()):
+            return Saved()
+        with _within(folders[-1]):
+            state = read_json(folders[-1] / _STATE, _State)
+        return Saved(state.step, state.drawn, folders[-1])
+
+    def _replace(self, name: str, text: bytes) -> None:
+        file, partial = self.path / name, self.path / f".file{PARTIAL_SUFFIX}"
+        with self._writing():
+            partial.write_bytes(text)
+            flush_path(partial)
+            flush_path(partial.replace(file).parent)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"cannot write to {self.path}: {error.strerror or error}") from error
+
+
+def find_policy(folder: Path) -> Path:
+    """The weights that a run's folder or one of its checkpoints stands for. Any other folder stands for itself."""
+    if (folder / _MANIFEST).exists():
+        if not (found := _numbered(folder / _CHECKPOINTS)):
+            raise UserError(f"the run in {folder} has no checkpoint yet")
+        folder = found[-1][1]
+    return folder / "policy" if (folder / _STATE).exists() else folder
+
+
+@contextlib.contextmanager
+def _within(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"cannot resume from {folder}: {error}") from error
+
+
+def _numbered(folder: Path) -> list[tuple[int, Path]]:
+    return sorted((int(match[1]), each) for each in folder.glob("*") if (match := _NUMBERED.fullmatch(each.name)))
+
+
+def json_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
+    lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
+    return "".join(lines).encode(errors="backslashreplace")  # which spells half a surrogate pair as JSON does

@@ -1,0 +1,44 @@
+"""Notices when a run is resumed with settings or data that would make it another run."""
+
+import fnmatch
+from collections.abc import Mapping
+
+from tinsmith.core.errors import UserError
+from tinsmith.store.run_folder import RunFolder
+from tinsmith.trainer.config import Config
+from tinsmith.trainer.config_file import as_table, flattened, read_toml
+
+# These do not bear on what a step learns, or name something whose contents are compared instead.
+_MAY_CHANGE = (
+    *("run_dir", "save_trajectories", "module_path", "device", "backend_config.*", "server"),
+    *("eval.*", "checkpoints.*", "tracking.*", "rollout.timeout", "rollout.concurrency"),
+    *("chat_template", "data.train.*.source"),
+)
+
+
+def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str]) -> None:
+    """A run that has not made a step may change in any way."""
+    if not (folder.saved.step or folder.rows("metrics")):
+        return
+    stored = read_toml(folder.config_file)
+    try:  # parsed again, so that a key which is newer than the run has its default
+        before, now = (dict(flattened(as_table(each))) for each in (Config.parse(stored), config))
+    except UserError as error:
+        raise UserError(f"{folder.config_file}: {error}") from error
+    scheduled = config.optimizer.depends_on_steps or config.critic.depends_on_steps
+    free = _MAY_CHANGE if scheduled else (*_MAY_CHANGE, "steps", "epochs")
+    changes = [
+        f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not any(fnmatch.fnmatchcase(key, pattern) for pattern in free)
+    ]
+    remedy = f" To go on in this one all the same, make the change in {folder.config_file} too."
+    for key in folder.manifest.inputs.keys() | inputs.keys():
+        if folder.manifest.inputs.get(key) != inputs.get(key):
+            changes, remedy = [*changes, f"the contents of {key} are not the same"], ""
+    if changes:
+        start = f", and add checkpoint={folder.path} to start from this one's weights" if folder.saved.step else ""
+        raise UserError(
+            f"the config has changed since the run in {folder.path} began: {'; '.join(changes)}. "
+            f"Give a new run_dir for a new run{start}.{remedy}"
+        )

@@ -1,0 +1,155 @@
+"""A run's config: its top-level keys, and the tables that belong to no one component."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from tinsmith.core import limits
+from tinsmith.core.settings import Settings
+from tinsmith.core.weights import ModelSpec
+from tinsmith.data.sources import Sources
+from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.rollout.settings import RolloutSettings
+from tinsmith.trainer.algorithm import AlgorithmSettings
+from tinsmith.trainer.optimizer import OptimizerSettings
+from tinsmith.trainer.tracking import TrackingSettings
+
+_NEED_A_GROUP = ("grpo", "rloo", "maxrl")
+
+
+class LoraSettings(Settings):
+    """The output head is left alone by default, so that the adapter can be merged into a model with tied embeddings."""
+
+    rank: int = Field(32, ge=0, le=limits.MAX_RANK)
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = False
+
+    @model_validator(mode="after")
+    def _trains_something(self) -> Self:
+        if not self.rank:
+            self.refuse_idle(["train_attn", "train_mlp"], "rank is above 0: full fine-tuning trains every weight")
+        elif not (self.train_attn or self.train_mlp or self.train_unembed):
+            raise ValueError("one of train_attn, train_mlp and train_unembed must be true")
+        return self
+
+    def spec(self, seed: int, *, value_head: bool = False) -> ModelSpec:
+        unembed = self.train_unembed or not self.rank
+        return ModelSpec(self.rank, seed, self.train_attn, self.train_mlp, unembed, value_head)
+
+
+class DataSettings(Settings):
+    train: Sources = Field(default_factory=list)
+    shuffle: bool = True
+    max_length: int | None = Field(None, ge=1)  # of a prompt in RL, and of a whole example in SFT
+    train_on: Literal["all", "last"] = "all"
+
+
+class TeacherSettings(Settings):
+    model: str | None = None
+    checkpoint: str | None = None
+
+
+class EvalSettings(Settings):
+    data: Sources = Field(default_factory=list)
+    interval: int = Field(0, ge=0)
+    before_train: bool = True
+    n_samples_per_prompt: int = Field(1, ge=1, le=limits.MAX_SAMPLES)
+    temperature: float | None = Field(None, ge=0)
+    max_tokens: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _has_data(self) -> Self:
+        if not self.data:
+            self.refuse_idle(type(self).model_fields, "eval.data is set")
+        if any(source.weight is not None for source in self.data):
+            raise ValueError("a weight has no effect here, because every row is evaluated")
+        return self
+
+    def is_due(self, step: int, steps: int) -> bool:
+        if step == 0:
+            return bool(self.data) and self.before_train
+        return bool(self.data) and (step == steps or (self.interval > 0 and step % self.interval == 0))
+
+    def sampling(self, training: RolloutSettings) -> RolloutSettings:
+        """One sample is greedy, and several are drawn as in training, unless a temperature is given."""
+        usual = 0.0 if self.n_samples_per_prompt == 1 else training.temperature
+        own = {
+            "n_samples_per_prompt": self.n_samples_per_prompt,
+            "temperature": usual if self.temperature is None else self.temperature,
+            "max_tokens": self.max_tokens or training.max_tokens,
+        }
+        return training.model_copy(update=own)
+
+
+class CheckpointSettings(Settings):
+    interval: int = Field(10, ge=1)
+    keep: int = Field(3, ge=0)  # 0 keeps all
+
+
+class Config(Settings):
+    model: str = Field(min_length=1)
+    method: Literal["rl", "sft"] = "rl"
+    steps: int | None = Field(None, ge=1)
+    epochs: int | None = Field(None, ge=1)
+    batch_size: int = Field(8, ge=1)
+    max_staleness: int = Field(0, ge=0)
+    seed: int = Field(0, ge=0, lt=2**63)
+    run_dir: str | None = Field(None, min_length=1)
+    save_trajectories: bool = True
+    checkpoint: str | None = Field(None, min_length=1)
+    chat_template: str | None = Field(None, min_length=1)
+    module_path: str | None = None
+    server: str | None = Field(None, min_length=1)
+    device: str = "auto"
+    dtype: str = "auto"
+    backend_config: dict[str, Any] = Field(default_factory=dict)
+
+    lora: LoraSettings = LoraSettings()
+    data: DataSettings = DataSettings()
+    environment: EnvironmentSettings = EnvironmentSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    critic: OptimizerSettings = OptimizerSettings()
+    teacher: TeacherSettings = TeacherSettings()
+    eval: EvalSettings = EvalSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    tracking: TrackingSettings = TrackingSettings()
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher.model or self.teacher.checkpoint)
+
+    @model_validator(mode="after")
+    def _every_key_acts(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        if self.server:
+            self.refuse_idle(["device", "dtype", "backend_config"], "the run is in process. Set it on the server")
+        if self.method == "sft":
+            self._refuse_rl_keys()
+        else:
+            self._check_rl()
+        return self
+
+    def _refuse_rl_keys(self) -> None:
+        unless = 'method is "rl"'
+        self.refuse_idle(["max_staleness", "environment", "algorithm", "critic", "teacher"], unless)
+        self.rollout.refuse_idle(RolloutSettings.model_fields.keys() - {"chat_template_kwargs"}, unless)
+        self.eval.refuse_idle(["n_samples_per_prompt", "temperature", "max_tokens"], unless)
+
+    def _check_rl(self) -> None:
+        algorithm = self.algorithm
+        self.data.refuse_idle(["train_on"], 'method is "sft"')
+        if not algorithm.needs_critic:
+            self.refuse_idle(["critic"], 'algorithm.advantage_estimator is "gae"')
+        if algorithm.needs_teacher and not self.has_teacher:
+            raise ValueError(
+                "the algorithm's settings ask for distillation, so give teacher.model or teacher.checkpoint"
+            )
+        if algorithm.advantage_estimator in _NEED_A_GROUP and self.rollout.n_samples_per_prompt == 1:
+            raise ValueError(
+                f"{algorithm.advantage_estimator} compares the samples of a prompt, so it learns nothing unless "
+                "rollout.n_samples_per_prompt is at least 2"
+            )

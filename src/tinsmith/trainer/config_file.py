@@ -1,0 +1,128 @@
+"""Makes a `Config` of a TOML file and overrides, and writes one back."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from tinsmith.core.errors import UserError
+from tinsmith.data.locations import split_off
+from tinsmith.data.sources import is_row
+from tinsmith.store.run_folder import find_policy
+from tinsmith.trainer.config import Config
+
+_PATH_KEYS = frozenset({"model", "checkpoint", "chat_template", "train", "data", "source"})
+_FREE_TABLES = frozenset({"backend_config", "chat_template_kwargs", "options", "columns"})
+
+
+def load_config(given: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """A path in a file is looked for beside the file first. Any other is relative to the current folder."""
+    if isinstance(given, Mapping):
+        table = _merged({}, given)
+    else:
+        file = Path(given).expanduser().absolute()
+        defaults = {"run_dir": f"runs/{file.stem}", "module_path": str(file.parent)}
+        table = defaults | _anchored(read_toml(file), file.parent)
+    if overrides.keys() & {"steps", "epochs"}:  # either takes the other's place
+        table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}
+    table = _anchored(_merged(table, overrides), Path.cwd())
+    if isinstance(folder := table.get("run_dir"), str) and folder:
+        table["run_dir"] = os.path.abspath(os.path.expanduser(folder))
+    return Config.parse(table)
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        raw = file.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UserError(f"cannot read the config {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].count(b"\n") + 1
+        raise UserError(f"{file}, line {line}: this is not UTF-8. Save the file as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{file} is not valid TOML: {error}") from error
+
+
+def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+    """Each is `key=value`, with dots in the key for tables. A value is TOML if it can be, and otherwise text."""
+    overrides: dict[str, Any] = {}
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        if not (key and equals):
+            raise UserError(f"{setting!r} should be key=value, as in steps=10 or optimizer.learning_rate=1e-4")
+        try:
+            value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+        except tomllib.TOMLDecodeError:
+            value = text or None
+        overrides[key.strip()] = value
+    return overrides
+
+
+def as_table(config: Config) -> dict[str, Any]:
+    """Every key with its value, as TOML can hold it. Rows that were given in Python are only counted."""
+    table = config.model_dump(exclude_none=True)
+    for source in (*table["data"]["train"], *table["eval"]["data"]):
+        if not isinstance(source["source"], str):
+            source["source"] = f"<{len(source['source'])} rows from Python>"
+    plain: dict[str, Any] = _plain(table)
+    return plain
+
+
+def as_toml(config: Config) -> str:
+    return tomli_w.dumps(as_table(config))
+
+
+def flattened(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value under its dotted key."""
+    is_list_of_tables = isinstance(table, list) and table and all(isinstance(each, dict) for each in table)
+    if isinstance(table, dict) or is_list_of_tables:
+        for key, value in enumerate(table) if is_list_of_tables else table.items():
+            yield from flattened(value, f"{prefix}{key}.")
+    else:
+        yield prefix.removesuffix("."), table
+
+
+def _merged(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables are merged key by key. None puts a key back to its default."""
+    merged = dict(table)
+    for key, value in overrides.items():
+        key, dot, rest = str(key).partition(".")
+        value = {rest: value} if dot else value
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, Mapping):
+            under = merged.get(key)
+            merged[key] = _merged(under if isinstance(under, Mapping) else {}, value)
+        else:
+            merged[key] = value
+    return merged
+
+
+def _anchored(value: Any, folder: Path, key: str = "") -> Any:
+    """Makes absolute each path that names something in `folder`. What names nothing may be a Hub name."""
+    if isinstance(value, dict):
+        if key in _FREE_TABLES or (key in _PATH_KEYS and is_row(value)):
+            return value
+        return {name: _anchored(each, folder, str(name)) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_anchored(each, folder, key) for each in value]
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and value and (key in _PATH_KEYS or key.endswith("_path")):
+        path = os.path.normpath(os.path.join(folder, os.path.expanduser(value)))
+        if os.path.exists(split_off(path)[0]):
+            return str(find_policy(Path(path))) if key == "checkpoint" else path
+    return value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if isinstance(value, str | int | float) else f"<{type(value).__name__} from Python>"

@@ -1,0 +1,137 @@
+"""The one training loop: take a batch, learn from it, log, and now and then save and evaluate."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from tinsmith.core.service import Learner, Service
+from tinsmith.store.run_folder import RunFolder, Saved
+from tinsmith.trainer.config import Config
+from tinsmith.trainer.tracking import Trackers
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: Mapping[str, float]
+    trajectories: Sequence[Mapping[str, Any]] = ()
+
+
+Update: TypeAlias = Callable[[], Awaitable[Report]]
+
+
+class Method(Protocol):
+    """RL or SFT."""
+
+    @property
+    def service(self) -> Service: ...
+
+    @property
+    def learners(self) -> Mapping[str, Learner]: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def drawn(self) -> int:
+        """The rows that the updates so far have used up."""
+
+    async def take(self, done: int) -> Update:
+        """Gathers the batch that follows `done` updates. Only the update that it returns changes anything."""
+
+    async def evaluate(self, done: int) -> Report: ...
+
+
+class Observer(Protocol):
+    def began(self, done: int, steps: int) -> None: ...
+
+    def entered(self, phase: str) -> None: ...
+
+    def stepped(self, step: int, report: Report) -> None: ...
+
+    def evaluated(self, step: int, report: Report) -> None: ...
+
+
+@dataclass
+class Loop:
+    config: Config
+    method: Method
+    folder: RunFolder
+    trackers: Trackers
+    observer: Observer
+
+    async def run(self) -> None:
+        """However it is stopped, it saves the steps that it has made, unless an update itself failed."""
+        self._done, self._between_updates = self.folder.saved.step, True
+        self.observer.began(self._done, self.method.steps)
+        try:
+            if not any(row["step"] == self._done for row in self.folder.rows("eval")):
+                await self._evaluate()
+            while self._done < self.method.steps:
+                begun = time.perf_counter()
+                self.observer.entered("sampling")
+                await _uninterrupted(self._step(await self.method.take(self._done), begun))
+                if self._done % self.config.checkpoints.interval == 0 or self._done == self.method.steps:
+                    await _uninterrupted(self._save())
+                await self._evaluate()
+        except (Exception, asyncio.CancelledError):
+            if self._between_updates and self._done > self.folder.saved.step:
+                try:
+                    await self._save()
+                except Exception as error:  # the first one is the one to report
+                    logger.warning("Step %d could not be saved: %s", self._done, error)
+            raise
+
+    async def _step(self, update: Update, begun: float) -> None:
+        self.observer.entered("training")
+        self._between_updates = False
+        report, step = await update(), self._done + 1
+        report = Report({**report.metrics, "time/step": time.perf_counter() - begun}, report.trajectories)
+        self.folder.log("metrics", {"step": step, **report.metrics}, self._to_keep(report))
+        self._done, self._between_updates = step, True
+        self.trackers.log(step, report.metrics)
+        self.observer.stepped(step, report)
+
+    async def _save(self) -> None:
+        self.observer.entered("saving")
+        with self.folder.saving(self._done, self.method.drawn) as folder:
+            for name, learner in self.method.learners.items():
+                await learner.save(folder / name)
+        for old in self.folder.checkpoints()[: -self.config.checkpoints.keep]:
+            for name in self.method.learners:
+                await self.method.service.release(old / name)
+            self.folder.delete(old)
+
+    async def _evaluate(self) -> None:
+        if self.config.eval.is_due(self._done, self.method.steps):
+            self.observer.entered("evaluating")
+            begun, report = time.perf_counter(), await self.method.evaluate(self._done)
+            report = Report({**report.metrics, "time/eval": time.perf_counter() - begun}, report.trajectories)
+            self.folder.log("eval", {"step": self._done, **report.metrics}, self._to_keep(report))
+            self.trackers.log(self._done, report.metrics)
+            self.observer.evaluated(self._done, report)
+
+    def _to_keep(self, report: Report) -> Sequence[Mapping[str, Any]]:
+        return report.trajectories if self.config.save_trajectories else ()
+
+
+async def open_learner(name: str, config: Config, service: Service, saved: Saved) -> Learner:
+    """The "policy" or the "critic", as the run left it. A new critic starts from the base model."""
+    spec = config.lora.spec(config.seed, value_head=name == "critic")
+    if saved.folder:
+        return await service.learner(spec, str(saved.folder / name), optimizer=True)
+    return await service.learner(spec, config.checkpoint if name == "policy" else None)
+
+
+async def _uninterrupted(work: Awaitable[None]) -> None:
+    """A first cancellation waits for the work to end, and a second does not."""
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise

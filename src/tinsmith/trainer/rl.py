@@ -1,0 +1,180 @@
+"""RL as a `Method`: the feed samples groups, and the updater learns from them."""
+
+import contextlib
+import functools
+import logging
+import statistics
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Row
+from tinsmith.core.service import Learner, OpenService, Service, Source
+from tinsmith.envs.catalog import Environments
+from tinsmith.rollout.groups import Rollouts
+from tinsmith.rollout.trajectory import Group
+from tinsmith.store.run_folder import Saved
+from tinsmith.trainer import evaluation
+from tinsmith.trainer.config import Config
+from tinsmith.trainer.datasets import Data, Stream, Unfit, fitted
+from tinsmith.trainer.feed import Batch, Feed
+from tinsmith.trainer.loop import Method, Report, Update, open_learner
+from tinsmith.trainer.update import Updater
+
+logger = logging.getLogger(__name__)
+
+# Each has random streams of its own.
+_SAMPLING, _EVALUATION, _MINIBATCHES = range(3)
+
+
+class _HeldOut:
+    def __init__(self, config: Config, data: Data[Row], environments: Environments, service: Service) -> None:
+        settings = config.eval.sampling(config.rollout)
+        self._rollouts = Rollouts(settings, environments, service.tokenizer, service.info.context_length)
+        self._rows = [row for rows in data.eval for row in _fitting(rows, self._rollouts, config, "eval.data")]
+        self._seed = config.seed, _EVALUATION
+
+    async def report(self, source: Source) -> Report:
+        metrics, groups = await evaluation.evaluate(self._rollouts, self._rows, source, self._seed)
+        return Report(metrics, [line for number, group in enumerate(groups) for line in _lines(group, row=number)])
+
+
+@dataclass
+class _Rl:
+    config: Config
+    service: Service
+    learners: dict[str, Learner]
+    updater: Updater
+    rollouts: Rollouts
+    stream: Stream[Row]
+    held_out: _HeldOut
+    drawn: int
+
+    def __post_init__(self) -> None:
+        config, algorithm = self.config, self.config.algorithm
+        self.steps = self.stream.steps
+        self.feed = Feed(
+            self._sample,
+            algorithm.keeps,
+            config.batch_size,
+            config.max_staleness,
+            algorithm.max_sample_batches,
+            self.steps,
+            started=self.drawn,
+        )
+        self._published = -1
+
+    async def take(self, done: int) -> Update:
+        begun = time.perf_counter()
+        await self._publish(done)
+        published, batch = time.perf_counter(), await self.feed.take(done)
+        times = {"time/publish": published - begun, "time/sample": time.perf_counter() - published}
+        return functools.partial(self._update, done, batch, times)
+
+    async def evaluate(self, done: int) -> Report:
+        await self._publish(done)
+        return await self.held_out.report(self._source)
+
+    async def _publish(self, done: int) -> None:
+        if self._published != done:
+            self._source = await self.learners["policy"].publish(in_flight=self.config.max_staleness > 0)
+            self._published = done
+
+    async def _sample(self, number: int) -> Group:
+        return await self.rollouts.group(self.stream[number], self._source, (self.config.seed, _SAMPLING, number))
+
+    async def _update(self, done: int, batch: Batch, times: dict[str, float]) -> Report:
+        config = self.config
+        sampled = [each.group for each in batch.seen]
+        if any(group.failures for group in sampled):
+            logger.warning("Step %d leaves out failed rollouts. %s", done + 1, evaluation.commonest_failure(sampled))
+        adam = config.optimizer.adam(done, self.steps)
+        critic_adam = config.critic.adam(done, self.steps) if "critic" in self.learners else None
+        rng = np.random.default_rng([config.seed, _MINIBATCHES, done])
+        learned = await self.updater.update([each.group for each in batch.kept], adam, critic_adam, rng)
+        self.drawn += len(batch.seen)
+        ages = [done - each.version for each in batch.kept]
+        metrics = {
+            **evaluation.summarise(sampled),
+            "groups/sampled": len(batch.seen),
+            "groups/trained": sum(bool(each.group.trajectories) for each in batch.kept),
+            "staleness/mean": statistics.fmean(ages),
+            "staleness/max": max(ages),
+            "epoch": self.drawn / self.stream.rows,
+            "learning_rate": adam.learning_rate,
+        }
+        lines = [
+            line
+            for each in batch.seen
+            for line in _lines(each.group, row=each.number, staleness=done - each.version, trained=each in batch.kept)
+        ]
+        return Report(metrics | learned | times, lines)
+
+
+@contextlib.asynccontextmanager
+async def open_method(config: Config, data: Data[Row], services: OpenService, saved: Saved) -> AsyncIterator[Method]:
+    algorithm = config.algorithm
+    async with contextlib.AsyncExitStack() as stack:
+        environments = stack.enter_context(contextlib.closing(Environments(config.environment)))
+        await environments.check([row for rows in (*data.train, *data.eval) for row in rows])
+        service = teaching = await stack.enter_async_context(services(config.model))
+        if config.teacher.model not in (None, config.model):
+            teaching = await stack.enter_async_context(services(config.teacher.model))
+            _check_vocabularies(service, teaching)
+        context = min(service.info.context_length, teaching.info.context_length)
+        rollouts = Rollouts(config.rollout, environments, service.tokenizer, context)
+        stream = Stream([_fitting(rows, rollouts, config, "data.train") for rows in data.train], config)
+        held_out = _HeldOut(config, data, environments, service)
+        names = ("policy", "critic") if algorithm.needs_critic else ("policy",)
+        learners = {name: await open_learner(name, config, service, saved) for name in names}
+        updater = Updater(
+            algorithm,
+            learners["policy"],
+            critic=learners.get("critic"),
+            reference=await service.frozen(config.checkpoint) if algorithm.needs_reference else None,
+            teacher=await teaching.frozen(config.teacher.checkpoint) if config.has_teacher else None,
+            on_policy=config.max_staleness == 0,
+            max_tokens=config.rollout.max_tokens,
+        )
+        await updater.prepare()
+        method = _Rl(config, service, learners, updater, rollouts, stream, held_out, saved.drawn)
+        stack.push_async_callback(method.feed.close)
+        yield method
+
+
+async def evaluate(config: Config, data: Data[Row], services: OpenService) -> Report:
+    with contextlib.closing(Environments(config.environment)) as environments:
+        await environments.check([row for rows in data.eval for row in rows], whole=not config.data.train)
+        async with services(config.model) as service:
+            return await _HeldOut(config, data, environments, service).report(await service.frozen(config.checkpoint))
+
+
+def _fitting(rows: Sequence[Row], rollouts: Rollouts, config: Config, key: str) -> list[Row]:
+    most = min(rollouts.longest_prompt, config.data.max_length or rollouts.longest_prompt)
+    why = "data.max_length" if most == config.data.max_length else "the most that leave room to reply"
+    unfit = Unfit(f"have a prompt of over {most} tokens, which is {why}")
+    return fitted(rows, lambda row: row if rollouts.prompt_length(row) <= most else unfit, key)
+
+
+def _check_vocabularies(student: Service, teacher: Service) -> None:
+    """The teacher may know more tokens, as it only scores the student's. Their ids must mean the same."""
+    for token in range(0, student.info.vocab_size, 7):
+        spelling = student.tokenizer.token_bytes(token)
+        if spelling and spelling != teacher.tokenizer.token_bytes(token):
+            raise UserError(
+                f"teacher.model: {teacher.info.name} has another tokenizer than {student.info.name} (see token "
+                f"{token}), so it cannot score its tokens. Choose a teacher of the same family"
+            )
+
+
+def _lines(group: Group, **labels: Any) -> Iterator[dict[str, Any]]:
+    labels |= {"origin": group.row.origin, "data_source": group.row.data_source, "answer": group.row.answer}
+    for each in group.trajectories:
+        turns = [{"tokens": len(turn.tokens), "stop": turn.stop_reason, "reward": turn.reward} for turn in each.turns]
+        yield labels | {"reward": each.reward, "messages": each.messages, "turns": turns, "metrics": each.metrics}
+    for failure in group.failures:
+        yield labels | ({"trained": False} if "trained" in labels else {}) | {"failure": failure.cause}

@@ -1,0 +1,52 @@
+"""What a user would write beside a config: rewards, an environment, an advantage and a loss."""
+
+import os
+import signal
+import threading
+
+ROWS = [{"question": f"Say something {index}", "answer": str(index)} for index in range(8)]
+
+
+def letters(reply, row):
+    """A tiny random model can learn this."""
+    return sum(letter.isascii() and letter.isalpha() for letter in reply) / 6
+
+
+def signalling(reply, row):
+    """Sends the signal in SIGNAL to this process, when it grades the row in AT."""
+    if row.answer == os.environ.get("AT") and (name := os.environ.pop("SIGNAL", None)):
+        os.kill(os.getpid(), getattr(signal, name))
+        threading.Event().wait()
+    return letters(reply, row)
+
+
+def unreliable(reply, row):
+    if row.answer == "2":
+        threading.Event().wait()
+    return 1 / (int(row.answer) - 5) * letters(reply, row)
+
+
+def broken(reply, row):
+    raise KeyError("no such column")
+
+
+class TwoTurns:
+    def __init__(self, env_config, extras):
+        self.turns, self.scale = 0, env_config["scale"]
+
+    def init(self, prompt):
+        return prompt, {}
+
+    async def step(self, action):
+        self.turns += 1
+        reward = self.scale * letters(action, None)
+        return {"observations": [{"role": "user", "content": "More"}], "reward": reward, "done": self.turns == 2}
+
+
+def against_the_group(group):
+    mean = sum(each.reward for each in group) / len(group)
+    return [mean - each.reward for each in group]
+
+
+def backwards(ops, logprobs, inputs, config):
+    return logprobs * inputs["advantages"]

@@ -1,0 +1,69 @@
+import pytest
+
+from tinsmith import UserError
+from tinsmith.trainer.config_file import as_toml, load_config, parse_overrides
+
+TEXT = 'model = "m"\r\nsteps = 3\r\n[data]\r\ntrain = ["rows.csv", {source = "other.csv"}, "org/name:test"]\r\n'
+
+
+def test_overrides_are_toml_or_text():
+    given = ["steps=3", "a.b=1e-4", "c=org/name", 'd=["x", "y"]', "e=True", "f=", "g=http://127.0.0.1:8/?a=b"]
+    assert list(parse_overrides(given).values()) == [
+        3,
+        1e-4,
+        "org/name",
+        ["x", "y"],
+        True,
+        None,
+        "http://127.0.0.1:8/?a=b",
+    ]
+    with pytest.raises(UserError, match="key=value"):
+        parse_overrides(["steps"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatch, encoding):
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "first.toml").write_bytes(TEXT.encode(encoding))
+    for name in ("configs/rows.csv", "rows.csv", "other.csv"):
+        (tmp_path / name).touch()
+    monkeypatch.chdir(tmp_path)
+    config = load_config("configs/first.toml", {"eval.data": ["rows.csv", "configs:test"], "epochs": 2})
+    assert [each.source for each in (*config.data.train, *config.eval.data)] == [
+        *(f"{tmp_path}/configs/rows.csv", f"{tmp_path}/other.csv", "org/name:test", f"{tmp_path}/rows.csv"),
+        f"{tmp_path}/configs:test",
+    ]
+    assert (config.run_dir, config.steps, config.epochs) == (f"{tmp_path}/runs/first", None, 2)
+    (tmp_path / "resolved.toml").write_text(as_toml(config))
+    assert load_config("resolved.toml", {}) == config
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model": None}, "lacks model"),
+        ({"step": 3}, "Did you mean 'steps'"),
+        ({"optimizer.lr": 1}, "optimizer: unknown key 'lr'"),
+        ({"steps": "3"}, "steps: should be a valid integer"),
+        ({"steps": 3, "epochs": 1}, "not both"),
+        ({"lora": 4}, "lora: should be a table"),
+        ({"lora": {"rank": 0, "train_mlp": False}}, "train_mlp has no effect"),
+        ({"critic.learning_rate": 0.5}, "critic has no effect"),
+        ({"method": "sft", "max_staleness": 1}, "max_staleness has no effect"),
+        ({"method": "sft", "rollout.max_tokens": 5}, "max_tokens has no effect"),
+        ({"data.train_on": "last"}, "train_on has no effect"),
+        ({"eval.interval": 5}, "unless eval.data is set"),
+        ({"server": "http://127.0.0.1:1", "device": "cpu"}, "device has no effect"),
+        ({"rollout.n_samples_per_prompt": 1}, "at least 2"),
+        ({"algorithm.advantage_estimator": "none"}, "teacher"),
+    ],
+)
+def test_a_key_that_cannot_be_honoured_is_refused_by_name(overrides, message):
+    with pytest.raises(UserError, match=message):
+        load_config({"model": "m"}, overrides)
+
+
+def test_a_broken_file_is_refused_with_its_line(tmp_path):
+    (tmp_path / "run.toml").write_text('model = "m"\nsteps = three\n')
+    with pytest.raises(UserError, match=r"run.toml is not valid TOML.*line 2"):
+        load_config(tmp_path / "run.toml", {})

@@ -1,0 +1,85 @@
+"""The example configs and the manual's snippets, through the command line and the public API."""
+
+import json
+import re
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+import tinsmith
+from tests import reference, tiny
+from tinsmith import cli
+
+ROOT = Path(__file__).parents[2]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def roomy_model(tmp_path_factory):
+    """Its tokens are bytes, so a schema takes many."""
+    folder = tmp_path_factory.mktemp("roomy")
+    tiny.model(max_position_embeddings=2048).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path, capsys):
+    """Runs in an empty folder. Returns the exit status or message, and the output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tinsmith", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.toml")), ids=lambda file: file.stem)
+def test_each_example_runs(command, roomy_model, file):
+    small = [f"model={roomy_model}", "steps=2", "batch_size=2", "lora.rank=2"]
+    if file.stem == "distill":
+        small += [f"teacher.model={roomy_model}"]
+    if file.stem == "gsm8k":
+        Path("sums.csv").write_text('question,answer\nWhat is 2 + 2?,"2 + 2 = 4\n#### 4"\n')
+        small += ["data.train=sums.csv", "eval.data=sums.csv", "rollout.max_tokens=4"]
+    status, output = command("train", file, *small)
+    assert (status, "step 2/2" in output) == (0, True)
+    assert Path("runs", file.stem, "checkpoints", "step-000002", "policy", "adapter_config.json").exists()
+    status, output = command("train", f"runs/{file.stem}/config.toml")
+    assert (status, "already finished" in output) == (0, True)
+
+
+def test_eval_needs_no_file_and_keeps_its_replies(command, roomy_model):
+    keys = [f"model={roomy_model}", f"eval.data={ROOT}/examples/data/parcels_test.csv", "rollout.max_tokens=2"]
+    status, output = command("eval", *keys, "--json", "--trajectories", "replies.jsonl")
+    assert (status, json.loads(output)["eval/parcels_test/pass@1"]) == (0, 0)
+    assert len(Path("replies.jsonl").read_bytes().splitlines()) == 60
+    assert "must be a new file" in command("eval", *keys, "--trajectories", "replies.jsonl")[0]
+    assert "pass@1" in command("eval", *keys)[1]
+    assert "lacks eval.data" in command("eval", keys[0])[0]
+
+
+@pytest.mark.usefixtures("command")
+def test_the_manuals_snippets_run(roomy_model):
+    text = (ROOT / "docs" / "training.md").read_text().replace(MODEL, str(roomy_model))
+    (config,), (script,) = (re.findall(rf"```{kind}\n(.*?)```", text, re.DOTALL) for kind in ("toml", "python"))
+    Path("first.toml").write_text(config)
+    Path("questions.csv").write_text("question,answer\nWhich agent?,007\n")
+    assert len(tinsmith.train("first.toml", rollout={"max_tokens": 2}).metrics) == 1
+    exec(script, scope := {"__name__": "manual"})
+    assert len(scope["run"].metrics) == 3
+
+
+@pytest.mark.real_model
+@pytest.mark.usefixtures("command")
+def test_asynchronous_grpo_learns_the_demos_task():
+    reference.pretrained(MODEL)
+    before, after = (row["eval/all/pass@1"] for row in tinsmith.train(ROOT / "examples/async_grpo.toml").evaluations)
+    assert after - before >= 0.5

@@ -1,0 +1,77 @@
+import asyncio
+
+import numpy as np
+import pytest
+
+from tinsmith import Row, Trajectory, Turn, UserError
+from tinsmith.rollout.trajectory import Failure, Group
+from tinsmith.trainer.feed import Feed
+
+ONE = np.ones(1)
+GOOD = Group(Row([]), [Trajectory([Turn(ONE, ONE, ONE, "stop")])])
+FLAT = Group(GOOD.row, GOOD.trajectories)
+FAILED = Group(GOOD.row, [], [Failure("ValueError: no grader")])
+
+
+def drive(outcome, *, batch_size, staleness, steps, first=0, started=0, batches=1, rng=None):
+    """Each step's batch, and the version at which each group really began to sample."""
+    began, version = {}, first
+
+    async def sample(number):
+        began[number] = version
+        for _ in range(rng.integers(30) if rng else 0):
+            await asyncio.sleep(0)
+        return outcome(number)
+
+    async def run():
+        nonlocal version
+        feed = Feed(sample, lambda group: batches == 1 or group is GOOD, batch_size, staleness, batches, steps, started)
+        taken = []
+        for version in range(first, steps):
+            taken.append((await feed.take(version), len(began)))
+        await feed.close()
+        return taken
+
+    return asyncio.run(run()), began
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_group_is_older_than_the_bound_and_each_is_seen_once(seed):
+    rng = np.random.default_rng(seed)
+    staleness, size, batches = int(rng.integers(4)), int(rng.integers(1, 5)), int(rng.choice([1, 2, 3]))
+    kinds = [FAILED if number % 3 == 0 and rng.random() < 0.5 else rng.choice([GOOD, FLAT]) for number in range(999)]
+    taken, began = drive(kinds.__getitem__, batch_size=size, staleness=staleness, steps=12, batches=batches, rng=rng)
+    ages = [step - began[each.number] for step, (batch, _) in enumerate(taken) for each in batch.seen]
+    assert max(ages) <= staleness
+    assert [each.number for batch, _ in taken for each in batch.seen] == list(range(len(began)))
+    assert all(any(each.group.trajectories for each in batch.kept) and len(batch.kept) <= size for batch, _ in taken)
+
+
+def test_sampling_runs_as_far_ahead_as_the_bound_allows():
+    taken, _ = drive(lambda number: GOOD, batch_size=2, staleness=2, steps=6)
+    assert [[each.version for each in batch.kept] for batch, _ in taken] == [[each] * 2 for each in (0, 0, 0, 1, 2, 3)]
+
+
+def test_a_resumed_run_admits_only_its_window():
+    taken, began = drive(lambda number: GOOD, batch_size=4, staleness=1, steps=20, first=10, started=40)
+    assert (taken[0][1], min(began)) == (8, 40)
+
+
+def test_dynamic_sampling_draws_until_the_batch_is_full():
+    ((batch, _),), _ = drive(lambda n: FLAT if n % 2 else GOOD, batch_size=3, staleness=0, steps=1, batches=5)
+    assert ([each.number for each in batch.kept], len(batch.seen)) == ([0, 2, 4], 5)
+
+
+def test_dynamic_sampling_gives_up_on_a_constant_reward():
+    ((batch, _),), _ = drive(lambda number: FLAT, batch_size=3, staleness=0, steps=1, batches=5)
+    assert (len(batch.kept), len(batch.seen)) == (3, 15)
+
+
+def test_one_bad_row_does_not_end_a_run_whose_batch_is_one_row():
+    taken, _ = drive(lambda number: FAILED if number == 1 else GOOD, batch_size=1, staleness=0, steps=3)
+    assert [batch.kept[0].number for batch, _ in taken] == [0, 2, 3]
+
+
+def test_a_run_in_which_all_fail_stops_with_the_cause():
+    with pytest.raises(UserError, match=r"every rollout of step 1 failed.*no grader"):
+        drive(lambda number: FAILED, batch_size=2, staleness=1, steps=9)

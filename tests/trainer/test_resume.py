@@ -1,0 +1,139 @@
+import asyncio
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+import tinsmith
+from tests import serving
+from tests.trainer import tasks
+from tinsmith import UserError
+from tinsmith.engine.local import LocalLearner
+from tinsmith.store.run_folder import RunFolder, Saved, find_policy
+
+ROOT = Path(__file__).parents[2]
+
+
+def outcome(run):
+    """All but the times, and the two metrics that see the sampler's rounding, which varies with its batches."""
+    exact = [
+        {key: value for key, value in row.items() if not key.startswith(("time/", "gap/", "entropy"))}
+        for row in run.metrics
+    ]
+    return exact, [(file.name, file.read_bytes()) for file in sorted(run.checkpoint.parent.glob("*/*.safetensors"))]
+
+
+def trained_rows(run):
+    files = sorted(run.run_dir.glob("trajectories/step-*"))
+    return [sorted({json.loads(line)["answer"] for line in file.read_bytes().splitlines()}) for file in files]
+
+
+def stop_in_step_three(config, file, name):
+    """Through the command line. Returns the exit status, and the step that was saved."""
+    file.write_text(tomli_w.dumps(config))
+    environment = os.environ | {"SIGNAL": name, "AT": "5"}
+    done = subprocess.run([*serving.TINSMITH, "train", file], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    return done.returncode, max((each.name for each in Path(config["run_dir"]).glob("checkpoints/*")), default=None)
+
+
+@pytest.mark.parametrize(("name", "interval", "status"), [("SIGKILL", 1, -signal.SIGKILL), ("SIGINT", 10, 130)])
+def test_a_synchronous_run_that_is_stopped_equals_one_that_is_not(config, tmp_path, name, interval, status):
+    config |= {"environment": {"reward": "tests.trainer.tasks:signalling"}, "checkpoints": {"interval": interval}}
+    config |= {"algorithm": {"advantage_estimator": "gae"}, "eval": {"data": tasks.ROWS[:2], "interval": 1}}
+    assert stop_in_step_three(config, tmp_path / "run.toml", name) == (status, "step-000002")
+    resumed, whole = tinsmith.train(tmp_path / "run.toml"), tinsmith.train(config, run_dir=tmp_path / "whole")
+    assert outcome(resumed) == outcome(whole)
+    assert [row["step"] for row in resumed.evaluations] == [0, 1, 2, 3, 4]
+
+
+def test_an_asynchronous_run_that_is_stopped_with_work_in_flight_trains_each_prompt_once(config):
+    async def stopped_after_one_step():
+        sampled_ahead = asyncio.Event()
+
+        async def reward(reply, row):
+            if row.answer in "23" and not run.cancelling():
+                await asyncio.Event().wait()
+            if row.answer == "4":
+                sampled_ahead.set()
+            return tasks.letters(reply, row)
+
+        reward.__qualname__ = "letters"
+        reward.__module__ = tasks.__name__
+        run = asyncio.create_task(tinsmith.train_async(config, max_staleness=1, environment={"reward": reward}))
+        await sampled_ahead.wait()
+        run.cancel()
+        await asyncio.wait([run])
+
+    asyncio.run(stopped_after_one_step())
+    assert [each.name for each in Path(config["run_dir"]).glob("checkpoints/*")] == ["step-000001"]
+    assert trained_rows(tinsmith.train(config, max_staleness=1)) == [["0", "1"], ["2", "3"], ["4", "5"], ["6", "7"]]
+
+
+def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, monkeypatch):
+    config |= {"checkpoints": {"interval": 2, "keep": 1}}
+    save = LocalLearner.save
+
+    async def failing(self, folder):
+        await save(self, folder)
+        if json.loads((folder.parent / "state.json").read_text())["step"] == 4:
+            raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):  # noqa: PT012
+        patch.setattr(LocalLearner, "save", failing)
+        tinsmith.train(config)
+    folder = Path(config["run_dir"])
+    shutil.copytree(folder / "checkpoints" / "step-000002", folder / "checkpoints" / "killed.partial")
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "rew')
+    assert outcome(tinsmith.train(config)) == outcome(tinsmith.train(config, run_dir=tmp_path / "whole"))
+    assert [each.name for each in folder.glob("checkpoints/*")] == ["step-000004"]
+
+
+def test_a_changed_config_is_noticed(config, tmp_path):
+    first = tinsmith.train(config, steps=2)
+    for overrides, message in [
+        ({"optimizer.learning_rate": 0.5}, "optimizer.learning_rate was 0.02 and is now 0.5"),
+        ({"data.train": tasks.ROWS[1:]}, "contents of data.train"),
+        ({"steps": 1}, "already at step 2"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            tinsmith.train(config, **overrides)
+    assert tinsmith.train(config, steps=2).metrics == first.metrics
+    longer = tinsmith.train(config, steps=3, eval={"data": tasks.ROWS}, rollout={"timeout": 99})
+    assert longer.metrics[:-1] == first.metrics
+
+    scheduled = {"run_dir": tmp_path / "scheduled", "optimizer.schedule": "linear"}
+    tinsmith.train(config, **scheduled, steps=1)
+    with pytest.raises(UserError, match="steps was 1 and is now 2"):
+        tinsmith.train(config, **scheduled, steps=2)
+
+
+def test_a_folder_that_is_not_ours_or_is_in_use_is_left_alone(config, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    with pytest.raises(UserError, match="not a run's folder"):
+        tinsmith.train(config, run_dir=tmp_path)
+    held = RunFolder(Path(config["run_dir"]))
+    with pytest.raises(UserError, match="another run is using"):
+        tinsmith.train(config)
+    held.close()
+
+
+def test_a_run_folder_of_the_first_format_opens(tmp_path):
+    checkpoint = tmp_path / "checkpoints" / "step-000002"
+    checkpoint.mkdir(parents=True)
+    (checkpoint / "state.json").write_text('{"step":2,"drawn":5}\n')
+    (tmp_path / "run.json").write_text('{"format_version": 1, "id": "ab", "inputs": {"data.train": "cd"}}')
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward/mean": 0.5}\n')
+    folder = RunFolder(tmp_path)
+    assert (folder.saved, folder.rows("metrics")) == (Saved(2, 5, checkpoint), [{"step": 1, "reward/mean": 0.5}])
+    assert find_policy(tmp_path) == checkpoint / "policy"
+    folder.close()
+    (tmp_path / "run.json").write_text('{"format_version": 2, "id": "ab"}')
+    with pytest.raises(UserError, match="format version 2"):
+        RunFolder(tmp_path)
