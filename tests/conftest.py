@@ -18,7 +18,7 @@ if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true"
         "engine",
         "durability",
         "cookbook",
-        *("data", "envs", "remote", "rollout", "trainer"),
+        *("agents", "data", "envs", "remote", "rollout", "trainer"),
         "test_export.py",
         "test_cli.py",
         "test_real_model.py",

@@ -10,6 +10,7 @@ from tests.chat.vocabularies import byte_level, loaded, sentence_piece
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample
 from tinsmith.envs.base import Episode, Step
+from tinsmith.rollout.episode import play
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.settings import RolloutSettings
 
@@ -121,6 +122,10 @@ def row(text="hi", **extras):
     return Row([user(text)], extras, origin=f"the row {text}")
 
 
-def rollouts(environments, tokenizer=None, context=512, **settings):
+def running(rollout, tokenizer=None, context=512, base=None, **settings):
     settings = RolloutSettings.parse({"n_samples_per_prompt": 1} | settings)
-    return Rollouts(settings, environments, tokenizer or tokenizer_with(CHATML), context)
+    return Rollouts(settings, rollout, tokenizer or tokenizer_with(CHATML), context, base)
+
+
+def rollouts(environments, *arguments, **settings):
+    return running(functools.partial(play, environments), *arguments, **settings)

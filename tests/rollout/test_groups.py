@@ -1,15 +1,17 @@
 import asyncio
+import collections
 import json
 import re
 import threading
 
 import pytest
 
-from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, row, tokenizer_with, user
+from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, row, running, tokenizer_with, user
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.catalog import Environments, EnvironmentSettings
-from tinsmith.rollout.attempt import Attempt
+from tinsmith.rollout.attempt import Attempt, Slots
+from tinsmith.rollout.trajectory import Trajectory
 
 ONE_TURN = Opens(lambda row: Script(row.prompt))
 
@@ -102,14 +104,36 @@ def test_the_clock_adds_up_the_environments_time_and_stops_for_the_sampler(secon
             return await super().sample(prompt, params)
 
     environments = Opens(lambda row: Slow(row.prompt, ["x", "y"]))
-    runner = rollouts(environments, timeout=100, concurrency=1, n_samples_per_prompt=2)
+    runner = rollouts(environments, timeout=100)
     group = asyncio.run(runner.group(row(), Busy(tokenizer_with(CHATML), "a<|over|>"), [0]))
-    assert [failure.timed_out for failure in group.failures] == [True] * 2 * timed_out
-    assert len(group.trajectories) == 2 * (not timed_out)
+    assert [failure.timed_out for failure in group.failures] == [True] * timed_out
+    assert len(group.trajectories) == (not timed_out)
+
+
+@pytest.mark.parametrize("stage", Slots._fields)
+def test_the_clock_stops_for_a_slot(stage):
+    slots = Slots(*(asyncio.Semaphore(name != stage) for name in Slots._fields))
+    attempt = Attempt(100, slots)
+
+    async def rollout():
+        await attempt.generate()
+        await attempt.grade()
+        return "finished"
+
+    async def run():
+        task = asyncio.create_task(attempt.run(rollout))
+        await pass_time(0)
+        await pass_time(1000)
+        assert not task.done()
+        getattr(slots, stage).release()
+        return await task
+
+    assert asyncio.run(run()) == "finished"
+    assert not any(each.locked() for each in slots)
 
 
 def test_the_clock_stays_stopped_until_the_last_of_overlapping_calls_ends():
-    attempt = Attempt(100)
+    attempt = Attempt(100, Slots(*(asyncio.Semaphore() for _ in Slots._fields)))
 
     async def rollout():
         with attempt.paused():
@@ -136,11 +160,10 @@ def test_an_environment_that_ignores_its_cancellation_still_times_out():
 
 
 def test_slots_go_to_the_oldest_group_first():
-    opened, under_way = [], []
+    opened = []
 
     def make(row):
         opened.append(row.extras["number"])
-        under_way.append(1 + sum(not episode.closed.is_set() for episode in environments.episodes))
         return Script(row.prompt, ["more"])
 
     environments = Opens(make)
@@ -151,7 +174,32 @@ def test_slots_go_to_the_oldest_group_first():
 
     asyncio.run(run())
     assert opened == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
-    assert max(under_way) == 2
+
+
+def test_each_stage_has_its_own_bound_and_slow_grading_holds_up_no_sampling():
+    inside, most, sampled = collections.Counter(), collections.Counter(), []
+
+    async def stay(stage, until=lambda: True):
+        inside[stage] += 1
+        most[stage] = max(most[stage], inside[stage])
+        for _ in range(3):
+            await asyncio.sleep(0.005)
+        while not until():
+            await asyncio.sleep(0.001)
+        inside[stage] -= 1
+
+    async def rollout(row, policy):
+        await stay("setup")
+        await policy(row.prompt)
+        await stay("generation", lambda: most["generation"] == 3)
+        sampled.append(row)
+        await policy.attempt.grade()
+        await stay("grading", lambda: len(sampled) == 12)
+        return Trajectory(policy.turns)
+
+    runner = running(rollout, n_samples_per_prompt=12, setup_concurrency=2, concurrency=3, grading_concurrency=4)
+    assert len(asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 60)).trajectories) == 12
+    assert most == {"setup": 2, "generation": 3, "grading": 4}
 
 
 def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_its_slots():
@@ -171,7 +219,7 @@ def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_
         with pytest.raises(asyncio.CancelledError):
             await task
         assert [future.cancelled() for future in sampling] == [True, True]
-        assert [episode.closed.is_set() for episode in environments.episodes] == [True, True]
+        assert [episode.closed.is_set() for episode in environments.episodes] == [True] * 4
         return await runner.group(row(), says(), [0])
 
     assert len(asyncio.run(asyncio.wait_for(run(), 60)).trajectories) == 4

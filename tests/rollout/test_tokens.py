@@ -16,18 +16,17 @@ from tests.rollout.scripted import (
     Script,
     rollouts,
     row,
+    running,
     shown,
     tokenizer_with,
     user,
 )
-from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local import LocalService
 from tinsmith.launch import ModelOptions, open_engine
 from tinsmith.planning.scheduler import Scheduler
-from tinsmith.rollout.prompts import Prompter
-from tinsmith.rollout.recorder import Recorder
+from tinsmith.rollout.trajectory import Trajectory
 
 ASKED = "<|turn|>user\nhi<|over|>\n<|turn|>assistant\n"
 MORE = "\n<|turn|>user\nmore<|over|>\n<|turn|>assistant\n"
@@ -168,17 +167,16 @@ def test_the_recorder_takes_tools_and_conversations_that_branch():
     tokenizer = tokenizer_with(CHATML)
     call = '<tool_call>{"name": "an", "arguments": {}}</tool_call>'
     source = Says(tokenizer, [call[:22], call[22:], "<|over|>"], "aside<|over|>", "done<|over|>")
-    policy = Recorder(source, Prompter(tokenizer, {}), SamplingParams(), 512, [0])
     tools = [{"type": "function", "function": {"name": "an", "parameters": {}, "strict": True}}]
     calling = {"role": "assistant", "tool_calls": [{"function": {"name": "an", "arguments": "{}"}}]}
 
-    async def agent():
+    async def agent(row, policy):
         await policy([user("hi")], tools)
         await policy([user("something else")])
         await policy([user("hi"), calling, {"role": "tool", "content": "42"}], tools)
+        return Trajectory(policy.turns)
 
-    asyncio.run(agent())
-    first, _, third = policy.turns
+    first, _, third = asyncio.run(running(agent).group(row(), source, [0])).trajectories[0].turns
     assert first.tokens.tolist() != tokenizer.encode(f"{call}<|over|>")
     assert third.context[: len(first.context) + len(first.tokens)].tolist() == [*first.context, *first.tokens]
     assert tokenizer.decode(third.context, special=True) == (

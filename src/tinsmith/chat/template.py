@@ -40,18 +40,20 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
         """`must_call` starts the reply for the model with a call: of the tool that it names, or of any if true."""
-        dialect = self.dialect
         text = self.render(messages, tools, variables=variables)
-        if tools and not dialect.calls:
-            raise UserError(f"tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. {_ADVICE}")
-        schemas = {tool.function.name: tool.function.parameters for tool in tools}
+        schemas = self.reply_format(tools).schemas
         opening = self.opening(text).rstrip()
         if must_call:
             start = (f"\n{END_THINK}\n\n" if opening else "") + self._call_opening(must_call, list(schemas))
             text, opening = text + start, opening + start
         tokens, images = self._place(self._tokenizer.encode(text), [data for each in messages for data in each.images])
-        reply = ReplyFormat(dialect.reasons, dialect.calls if tools else None, schemas, opening)
-        return ChatPrompt(tokens, images, self.stop_tokens, reply)
+        return ChatPrompt(tokens, images, self.stop_tokens, self.reply_format(tools, opening))
+
+    def reply_format(self, tools: Sequence[Tool], opening: str = "") -> ReplyFormat:
+        if tools and not self.dialect.calls:
+            raise UserError(f"tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. {_ADVICE}")
+        schemas = {tool.function.name: tool.function.parameters for tool in tools}
+        return ReplyFormat(self.dialect.reasons, self.dialect.calls if tools else None, schemas, opening)
 
     def render(
         self,

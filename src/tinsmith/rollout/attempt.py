@@ -1,4 +1,4 @@
-"""Runs one rollout against the clock, and turns whatever goes wrong into a `Failure`."""
+"""Takes one rollout through its stages against the clock, and turns whatever goes wrong into a `Failure`."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import sysconfig
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Failure, Trajectory
@@ -15,16 +16,30 @@ _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _LONGEST_MESSAGE = 500
 
 
-class Attempt:
-    """Its clock stops while it waits for the model, because that time says only how busy the sampler is."""
+class Slots(NamedTuple):
+    """The bound on each stage, which all attempts share. Each is first come, first served."""
 
-    def __init__(self, seconds: float) -> None:
+    setup: asyncio.Semaphore
+    generation: asyncio.Semaphore
+    grading: asyncio.Semaphore
+
+
+class Attempt:
+    """Its clock stops while it waits for a slot or for the model, because that time says only how busy they are."""
+
+    def __init__(self, seconds: float, slots: Slots) -> None:
         self._seconds = self._left = seconds
+        self._slots = slots
+        self._held: asyncio.Semaphore | None = None
+        self._moving = asyncio.Lock()
+        self._over = False
         self._clock: asyncio.Timeout | None = None
         self._pauses = 0
 
     async def run(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
         """The rollout is a task that is never waited for once cancelled, so it cannot hold on by ignoring that."""
+        await self._slots.setup.acquire()
+        self._held = self._slots.setup
         task = asyncio.create_task(_guarded(rollout))
         try:
             async with asyncio.timeout(self._seconds) as self._clock:
@@ -33,9 +48,37 @@ class Attempt:
             cause = f"the environment took more than {self._seconds:g} s in one episode (rollout.timeout)"
             return Failure(cause, timed_out=True)
         finally:
-            self._clock = None
+            self._clock, self._over = None, True
+            self._hold(None)
             task.cancel()
         return task.result()
+
+    async def generate(self) -> None:
+        """It keeps its set-up slot until it has the next, so that no more episodes stand ready than those slots."""
+        async with self._moving:
+            if self._held is self._slots.setup:
+                await self._enter(self._slots.generation)
+            if self._over:
+                raise asyncio.CancelledError
+
+    async def grade(self) -> None:
+        """It gives up its slot first, so that slow graders never hold up sampling."""
+        async with self._moving:
+            if self._held is not self._slots.grading:
+                self._hold(None)
+                await self._enter(self._slots.grading)
+
+    async def _enter(self, stage: asyncio.Semaphore) -> None:
+        with self.paused():
+            await stage.acquire()
+        self._hold(stage)
+        if self._over:
+            self._hold(None)
+
+    def _hold(self, stage: asyncio.Semaphore | None) -> None:
+        if self._held:
+            self._held.release()
+        self._held = stage
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ async def play(environments: Environments, row: Row, policy: Recorder) -> Trajec
     episode = await environments.open(row)
     messages, out_of_context = list(episode.prompt), False
     try:
-        for _ in range(episode.max_turns):
+        for left in reversed(range(episode.max_turns)):
             try:
                 reply = await policy(messages, stop=episode.stop)
             except OutOfContextError:
@@ -26,11 +26,14 @@ async def play(environments: Environments, row: Row, policy: Recorder) -> Trajec
                     raise
                 out_of_context = True
                 break
+            if not left:
+                await policy.attempt.grade()
             step = await episode.step(reply.text)
             policy.reward(step.reward)
             messages += [reply.message, *step.observations]
             if step.done:
                 break
+        await policy.attempt.grade()
     except BaseException:
         # An environment that has hung or failed may hang here too, and must hide neither the cause nor a cancellation.
         _closing.add(task := asyncio.create_task(_close(episode)))

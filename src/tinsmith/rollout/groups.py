@@ -1,7 +1,6 @@
-"""Runs the attempts at a row, with a bound on how many are under way over all rows."""
+"""Runs the attempts at a row, with a bound on how many are in each stage over all rows."""
 
 import asyncio
-import functools
 from collections.abc import Sequence
 
 from tinsmith.core.errors import UserError
@@ -9,9 +8,7 @@ from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Source
 from tinsmith.envs.base import refusal
-from tinsmith.envs.catalog import Environments
-from tinsmith.rollout.attempt import Attempt
-from tinsmith.rollout.episode import play
+from tinsmith.rollout.attempt import Attempt, Slots
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder, Rollout
 from tinsmith.rollout.settings import RolloutSettings
@@ -20,15 +17,18 @@ from tinsmith.rollout.trajectory import Failure, Group, Trajectory
 
 class Rollouts:
     def __init__(
-        self, settings: RolloutSettings, environments: Environments, tokenizer: Tokenizer, context_length: int
+        self, settings: RolloutSettings, rollout: Rollout, tokenizer: Tokenizer, context_length: int, base: Source
     ) -> None:
+        """`base` has the weights of the base model."""
         self.settings = settings
         self._max_context = settings.max_context or context_length
         if self._max_context > context_length:
             raise UserError(f"rollout.max_context is {self._max_context}, but the context has {context_length} tokens")
-        self._prompter = Prompter(tokenizer, settings.chat_template_kwargs)
-        self._rollout: Rollout = functools.partial(play, environments)
-        self._slots = asyncio.Semaphore(settings.concurrency)  # first come, first served
+        self.prompter = Prompter(tokenizer, settings.chat_template_kwargs)
+        self._rollout = rollout
+        self._base = base
+        bounds = settings.setup_concurrency, settings.concurrency, settings.grading_concurrency
+        self._slots = Slots(*(asyncio.Semaphore(bound or settings.concurrency) for bound in bounds))
 
     @property
     def longest_prompt(self) -> int:
@@ -38,7 +38,7 @@ class Rollouts:
     def prompt_length(self, row: Row) -> int:
         """Before the environment has added anything."""
         try:
-            return len(self._prompter.prompt(row.prompt).tokens)
+            return len(self.prompter.prompt(row.prompt).tokens)
         except UserError as error:
             raise refusal(row, str(error)) from error
 
@@ -49,7 +49,6 @@ class Rollouts:
         return Group(row, trajectories, [each for each in outcomes if isinstance(each, Failure)])
 
     async def _attempt(self, row: Row, source: Source, seed: Sequence[int]) -> Trajectory | Failure:
-        async with self._slots:
-            attempt = Attempt(self.settings.timeout)
-            policy = Recorder(source, self._prompter, self.settings.sampling, self._max_context, seed, attempt.paused)
-            return await attempt.run(lambda: self._rollout(row, policy))
+        attempt = Attempt(self.settings.timeout, self._slots)
+        policy = Recorder(source, self.prompter, self.settings.sampling, self._max_context, seed, attempt, self._base)
+        return await attempt.run(lambda: self._rollout(row, policy))

@@ -1,7 +1,6 @@
 """The policy that a rollout talks to: it answers any conversation, and records each call as tokens."""
 
 import asyncio
-import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -11,11 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tinsmith.chat.loose import read_conversation
+from tinsmith.chat.reply import Part, ReplyParser
 from tinsmith.chat.text import spell
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Source
+from tinsmith.rollout.attempt import Attempt
 from tinsmith.rollout.prompts import Prompter, Spelled
 from tinsmith.rollout.trajectory import Trajectory, Turn
 
@@ -30,10 +32,12 @@ class Reply:
 
     text: str  # ends with the stop string, if there was one
     message: Mapping[str, Any]  # may go a little further, to the end of that string's last token
+    parts: Sequence[Part]  # `text` as reasoning, content and, if there were tools, calls
+    turn: Turn
 
 
 class Recorder:
-    """One attempt's calls. The n-th call's seed depends on `seed` and n alone. Each call runs within `waiting`."""
+    """One attempt's calls. The n-th call's seed depends on `seed` and n alone. The first one ends the set-up."""
 
     def __init__(
         self,
@@ -42,46 +46,56 @@ class Recorder:
         params: SamplingParams,
         max_context: int,
         seed: Sequence[int],
-        waiting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+        attempt: Attempt,
+        base: Source,
     ) -> None:
         self.turns: list[Turn] = []
         self._source = source
-        self._prompter = prompter
-        self._params = params
-        self._max_context = max_context
+        self.prompter = prompter
+        self.params = params
+        self.max_context = max_context
         self._seeds = (_seed_of(*seed, call) for call in itertools.count())
-        self._waiting = waiting
+        self.attempt = attempt
+        self._base = base
         self._known: list[Spelled] = []  # each turn's context and reply
 
     async def __call__(
         self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
     ) -> Reply:
-        seed, template = next(self._seeds), self._prompter.template
-        with self._waiting():
-            prompt = await asyncio.to_thread(self._prompter.prompt, messages, tools, tuple(self._known))
-            room = self._max_context - len(prompt.tokens)
+        seed, template = next(self._seeds), self.prompter.template
+        await self.attempt.generate()
+        with self.attempt.paused():
+            prompt = await asyncio.to_thread(self.prompter.prompt, messages, tools, tuple(self._known))
+            room = self.max_context - len(prompt.tokens)
             if room < 1:
                 raise OutOfContextError(
-                    f"the prompt has {len(prompt.tokens)} tokens, so the context of {self._max_context} has no room "
+                    f"the prompt has {len(prompt.tokens)} tokens, so the context of {self.max_context} has no room "
                     "for a reply"
                 )
             params = dataclasses.replace(
-                self._params,
-                max_tokens=min(self._params.max_tokens or room, room),
+                self.params,
+                max_tokens=min(self.params.max_tokens or room, room),
                 seed=seed,
-                stop_strings=tuple(dict.fromkeys([*self._params.stop_strings, *stop])),
-                stop_tokens=(*self._params.stop_tokens, *template.stop_tokens),
+                stop_strings=tuple(dict.fromkeys([*self.params.stop_strings, *stop])),
+                stop_tokens=(*self.params.stop_tokens, *template.stop_tokens),
             )
             sample = await self._source.sample(prompt.tokens, params)
 
         # The template writes its own end of turn. If that is the one that was drawn, the turns join all the same.
         body = sample.tokens[:-1] if self._ends_with_a_token(sample, params) else sample.tokens
-        written = spell(self._prompter.tokenizer, body.tolist())
-        self.turns.append(Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason))
+        written = spell(self.prompter.tokenizer, body.tolist())
+        self.turns.append(turn := Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason))
         self._known.append(Spelled(prompt.text + written, np.concatenate([prompt.tokens, body])))
         end = min((written.find(each) + len(each) for each in params.stop_strings if each in written), default=None)
         opening = template.opening(prompt.text)
-        return Reply(opening + written[:end], {"role": "assistant", "content": opening + written})
+        parser = ReplyParser(template.reply_format(read_conversation([], tools)[1], opening))
+        parts = parser.push(written[:end], sample.stop_reason)
+        return Reply(opening + written[:end], {"role": "assistant", "content": opening + written}, parts, turn)
+
+    def untrained(self, params: SamplingParams) -> "Recorder":
+        """The base model, for a part that is not being learned. Its turns are its own."""
+        seed = [next(self._seeds)]
+        return Recorder(self._base, self.prompter, params, self.max_context, seed, self.attempt, self._base)
 
     def reward(self, amount: float) -> None:
         """Credits the latest turn."""
@@ -91,7 +105,7 @@ class Recorder:
         """Which ids end a sample is for the model's config to say, so any stop without a stop string was one."""
         if sample.stop_reason == "length":
             return False
-        tokenizer, last = self._prompter.tokenizer, int(sample.tokens[-1])
+        tokenizer, last = self.prompter.tokenizer, int(sample.tokens[-1])
         if last in params.stop_tokens:
             return True
         text = spell(tokenizer, sample.tokens.tolist())

@@ -18,7 +18,9 @@ class RolloutSettings(Settings):
     top_k: int = -1
     stop: list[str] = Field(default_factory=list, max_length=limits.MAX_STOPS // 2)  # an environment adds its own
     timeout: float = Field(600.0, gt=0)  # seconds of an attempt outside the model
-    concurrency: int = Field(256, ge=1)
+    concurrency: int = Field(256, ge=1)  # attempts that are between their first turn and their grading
+    setup_concurrency: int | None = Field(None, ge=1)  # unset, these two are the same
+    grading_concurrency: int | None = Field(None, ge=1)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("top_k")

@@ -11,7 +11,7 @@ from tinsmith.trainer.config_file import as_table, flattened, read_toml
 # These do not bear on what a step learns, or name something whose contents are compared instead.
 _MAY_CHANGE = (
     *("run_dir", "save_trajectories", "module_path", "device", "backend_config.*", "server"),
-    *("eval.*", "checkpoints.*", "tracking.*", "rollout.timeout", "rollout.concurrency"),
+    *("eval.*", "checkpoints.*", "tracking.*", "rollout.timeout", "rollout.*concurrency"),
     *("chat_template", "data.train.*.source"),
 )
 

@@ -108,6 +108,7 @@ class Config(Settings):
     lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()
     environment: EnvironmentSettings = EnvironmentSettings()
+    agent: dict[str, Any] = Field(default_factory=dict)  # its keys depend on its name
     rollout: RolloutSettings = RolloutSettings()
     algorithm: AlgorithmSettings = AlgorithmSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -135,7 +136,7 @@ class Config(Settings):
 
     def _refuse_rl_keys(self) -> None:
         unless = 'method is "rl"'
-        self.refuse_idle(["max_staleness", "environment", "algorithm", "critic", "teacher"], unless)
+        self.refuse_idle(["max_staleness", "environment", "agent", "algorithm", "critic", "teacher"], unless)
         self.rollout.refuse_idle(RolloutSettings.model_fields.keys() - {"chat_template_kwargs"}, unless)
         self.eval.refuse_idle(["n_samples_per_prompt", "temperature", "max_tokens"], unless)
 

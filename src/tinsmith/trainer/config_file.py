@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.plugins import name_of
 from tinsmith.data.locations import split_off
 from tinsmith.data.sources import is_row
 from tinsmith.store.run_folder import find_policy
@@ -125,4 +126,6 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(each) for key, each in value.items() if each is not None}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
+    if callable(value):
+        return name_of(value)
     return value if isinstance(value, str | int | float) else f"<{type(value).__name__} from Python>"

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from tinsmith.agents.base import Agent
+from tinsmith.agents.catalog import open_agent
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Learner, OpenService, Service, Source
-from tinsmith.envs.catalog import Environments
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import Saved
@@ -32,9 +33,10 @@ _SAMPLING, _EVALUATION, _MINIBATCHES = range(3)
 
 
 class _HeldOut:
-    def __init__(self, config: Config, data: Data[Row], environments: Environments, service: Service) -> None:
+    def __init__(self, config: Config, data: Data[Row], agent: Agent, service: Service, base: Source) -> None:
         settings = config.eval.sampling(config.rollout)
-        self._rollouts = Rollouts(settings, environments, service.tokenizer, service.info.context_length)
+        self._rollouts = Rollouts(settings, agent, service.tokenizer, service.info.context_length, base)
+        agent.check_template(self._rollouts.prompter)
         self._rows = [row for rows in data.eval for row in _fitting(rows, self._rollouts, config, "eval.data")]
         self._seed = config.seed, _EVALUATION
 
@@ -119,16 +121,17 @@ class _Rl:
 async def open_method(config: Config, data: Data[Row], services: OpenService, saved: Saved) -> AsyncIterator[Method]:
     algorithm = config.algorithm
     async with contextlib.AsyncExitStack() as stack:
-        environments = stack.enter_context(contextlib.closing(Environments(config.environment)))
-        await environments.check([row for rows in (*data.train, *data.eval) for row in rows])
+        every_row = [row for rows in (*data.train, *data.eval) for row in rows]
+        agent = await stack.enter_async_context(open_agent(config.agent, config.environment, every_row))
         service = teaching = await stack.enter_async_context(services(config.model))
         if config.teacher.model not in (None, config.model):
             teaching = await stack.enter_async_context(services(config.teacher.model))
             _check_vocabularies(service, teaching)
         context = min(service.info.context_length, teaching.info.context_length)
-        rollouts = Rollouts(config.rollout, environments, service.tokenizer, context)
+        base = await service.frozen()
+        held_out = _HeldOut(config, data, agent, service, base)
+        rollouts = Rollouts(config.rollout, agent, service.tokenizer, context, base)
         stream = Stream([_fitting(rows, rollouts, config, "data.train") for rows in data.train], config)
-        held_out = _HeldOut(config, data, environments, service)
         names = ("policy", "critic") if algorithm.needs_critic else ("policy",)
         learners = {name: await open_learner(name, config, service, saved) for name in names}
         updater = Updater(
@@ -147,10 +150,13 @@ async def open_method(config: Config, data: Data[Row], services: OpenService, sa
 
 
 async def evaluate(config: Config, data: Data[Row], services: OpenService) -> Report:
-    with contextlib.closing(Environments(config.environment)) as environments:
-        await environments.check([row for rows in data.eval for row in rows], whole=not config.data.train)
-        async with services(config.model) as service:
-            return await _HeldOut(config, data, environments, service).report(await service.frozen(config.checkpoint))
+    every_row = [row for rows in data.eval for row in rows]
+    async with (
+        open_agent(config.agent, config.environment, every_row, whole=not config.data.train) as agent,
+        services(config.model) as service,
+    ):
+        held_out = _HeldOut(config, data, agent, service, await service.frozen())
+        return await held_out.report(await service.frozen(config.checkpoint))
 
 
 def _fitting(rows: Sequence[Row], rollouts: Rollouts, config: Config, key: str) -> list[Row]:

@@ -1,0 +1,1 @@
+"""Rollouts in which the model uses tools, drives an outside harness or advises another model."""

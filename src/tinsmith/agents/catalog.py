@@ -1,0 +1,43 @@
+"""Makes the agent that the `[agent]` table names."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
+
+from tinsmith.agents.base import Agent
+from tinsmith.core import plugins
+from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.rows import Row
+from tinsmith.envs.catalog import Environments, EnvironmentSettings
+
+# Each is a subclass of `Agent`, and is imported only when a run names it.
+BUILT_INS = {
+    "advisor": "tinsmith.agents.advisor:Advisor",
+    "harbor": "tinsmith.agents.harbor:Harbor",
+    "harness": "tinsmith.agents.harness:Harness",
+    "miniswe": "tinsmith.agents.miniswe:MiniSwe",
+    "tools": "tinsmith.agents.tool_agent:ToolAgent",
+}
+
+
+@contextlib.asynccontextmanager
+async def open_agent(
+    table: Mapping[str, Any], environment: EnvironmentSettings, rows: Sequence[Row], *, whole: bool = True
+) -> AsyncIterator[Agent]:
+    """It has checked the rows. If they are not the `whole` run's, settings that none of them uses are let be."""
+    config = dict(table)
+    name = config.pop("name", None)
+    if table and not isinstance(name, str):
+        raise UserError(f"agent.name should be one of {', '.join(BUILT_INS)}")
+    if name is not None:
+        refuse_unknown("agent.name", [name], BUILT_INS)
+    with contextlib.closing(Environments(environment)) as environments:
+        agent = (Agent if name is None else plugins.load(BUILT_INS[name], "agent.name"))(config, environments)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(agent.close)
+            if agent.uses_environment:
+                await environments.check(rows, whole=whole)
+            elif environment != EnvironmentSettings():
+                raise UserError(f"environment has no effect, since the {name} agent does its own grading")
+            await agent.check(rows)
+            yield agent
