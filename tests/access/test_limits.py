@@ -16,9 +16,9 @@ from tests import tiny
 from tests.access.conftest import LIMITS
 from tests.server.sdk import PROBE, assert_same, datum, probe, sample, train
 from tests.server.test_wire import pass_body
+from tinsmith.core.errors import Refusal
 from tinsmith.server.backlog import Backlog
 from tinsmith.server.pacing import Pacing
-from tinsmith.server.refusals import Refusal
 
 ZSTD = {"Content-Encoding": "zstd"}
 

@@ -41,13 +41,18 @@ class ChatTemplate:
     ) -> ChatPrompt:
         """`must_call` starts the reply for the model with a call: of the tool that it names, or of any if true."""
         text = self.render(messages, tools, variables=variables)
-        schemas = self.reply_format(tools).schemas
-        opening = self.opening(text).rstrip()
-        if must_call:
-            start = (f"\n{END_THINK}\n\n" if opening else "") + self._call_opening(must_call, list(schemas))
-            text, opening = text + start, opening + start
-        tokens, images = self._place(self._tokenizer.encode(text), [data for each in messages for data in each.images])
+        start = self.call_start(text, tools, must_call)
+        opening = self.opening(text).rstrip() + start
+        pictures = [data for each in messages for data in each.images]
+        tokens, images = self._place(self._tokenizer.encode(text + start), pictures)
         return ChatPrompt(tokens, images, self.stop_tokens, self.reply_format(tools, opening))
+
+    def call_start(self, prompt: str, tools: Sequence[Tool], must_call: bool | str) -> str:
+        """What to put after the prompt, so that the reply is a call."""
+        names = list(self.reply_format(tools).schemas)
+        if not must_call:
+            return ""
+        return (f"\n{END_THINK}\n\n" if self.opening(prompt) else "") + self._call_opening(must_call, names)
 
     def reply_format(self, tools: Sequence[Tool], opening: str = "") -> ReplyFormat:
         if tools and not self.dialect.calls:

@@ -1,7 +1,7 @@
 """The errors that callers are meant to see. Any other exception is a fault of ours."""
 
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 
 class UserError(Exception):
@@ -18,6 +18,14 @@ class OutOfRoomError(UserError):
     def __init__(self, message: str, shortfall: float = 0) -> None:
         super().__init__(message)
         self.shortfall = shortfall  # bytes
+
+
+class Refusal(UserError):
+    """It has an HTTP status of its own. `code` is for OpenAI's clients, some of which act on it."""
+
+    def __init__(self, message: str, status: int, code: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.headers = status, code, headers
 
 
 def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException as StarletteHTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.errors import NotFoundError, Refusal, UserError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.access import Access
 from tinsmith.server.checkpoint_routes import checkpoint_routes
@@ -22,7 +22,7 @@ from tinsmith.server.metrics import Measuring, Metrics, route_of
 from tinsmith.server.openai import mount_openai
 from tinsmith.server.ownership import Ownership
 from tinsmith.server.pacing import Pacing
-from tinsmith.server.refusals import TINKER_PREFIX, Refusal
+from tinsmith.server.refusals import TINKER_PREFIX, refusal_response
 from tinsmith.server.sampling_routes import sampling_routes
 from tinsmith.server.session_routes import session_routes
 from tinsmith.server.training_routes import training_routes
@@ -53,7 +53,7 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
     @app.exception_handler(UserError)
     async def user_error(request: Request, error: UserError) -> JSONResponse:
         if isinstance(error, Refusal):
-            return error.response(request.scope["path"])
+            return refusal_response(error, request.scope["path"])
         return _error(404 if isinstance(error, NotFoundError) else 400, str(error))
 
     @app.exception_handler(RequestValidationError)
@@ -89,7 +89,7 @@ class _Faults:
         except ClientDisconnect:
             pass
         except Refusal as refusal:
-            await refusal.response(scope["path"])(scope, receive, send)
+            await refusal_response(refusal, scope["path"])(scope, receive, send)
         except Exception as error:
             response = _error(424, report_fault(route_of(scope), error))  # the path of a link would be a key to it
             await response(scope, receive, send)

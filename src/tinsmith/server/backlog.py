@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from tinsmith.server.refusals import Refusal
+from tinsmith.core.errors import Refusal
 
 
 @dataclass

@@ -6,8 +6,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tinsmith.core.addresses import is_loopback
+from tinsmith.core.errors import Refusal
 from tinsmith.server.access import Access, Caller
-from tinsmith.server.refusals import TINKER_PREFIX, Refusal
+from tinsmith.server.refusals import TINKER_PREFIX
 
 LINKS = (f"{TINKER_PREFIX}/downloads/", f"{TINKER_PREFIX}/uploads/")  # their routes check a signature
 _HEALTH = f"{TINKER_PREFIX}/healthz"

@@ -8,10 +8,11 @@ import zstandard
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tinsmith.core.errors import Refusal
 from tinsmith.core.limits import Limits
 from tinsmith.server.backlog import Backlog, Place
 from tinsmith.server.gate import LINKS
-from tinsmith.server.refusals import OPENAI_PREFIXES, TINKER_PREFIX, Refusal
+from tinsmith.server.refusals import OPENAI_PREFIXES, TINKER_PREFIX
 
 _PASS = f"{TINKER_PREFIX}/forward_backward"
 _SAMPLE = f"{TINKER_PREFIX}/asample"

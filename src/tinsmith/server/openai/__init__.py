@@ -3,17 +3,19 @@
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 
+from tinsmith.chat.openai.errors import Errors
+from tinsmith.core.errors import Refusal
 from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
-from tinsmith.server.openai.errors import Errors
+from tinsmith.server.futures import report_fault
 from tinsmith.server.openai.routes import openai_routes
-from tinsmith.server.refusals import OPENAI_PREFIXES, Refusal
+from tinsmith.server.refusals import OPENAI_PREFIXES
 
 
 def mount_openai(parent: FastAPI, sessions: Sessions, limits: Limits) -> None:
     app = FastAPI(openapi_url=None)
     app.include_router(openai_routes(sessions, limits))
-    app.add_middleware(Errors)
+    app.add_middleware(Errors, report_fault)
 
     @app.exception_handler(HTTPException)
     async def not_offered(request: Request, error: HTTPException) -> None:

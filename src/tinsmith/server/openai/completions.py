@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tinsmith.chat.openai.encoder import Json
+from tinsmith.chat.openai.logprobs import completion_logprobs
+from tinsmith.chat.openai.schemas import CompletionBody
 from tinsmith.chat.text import TextStream
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import DrawnToken, PromptScores, PromptScoring, SampleRequest, SamplingParams, ScoredTokens
-from tinsmith.server.openai.answer import Json, Plan
+from tinsmith.server.openai.answer import Plan
 from tinsmith.server.openai.draws import sample_all
-from tinsmith.server.openai.logprobs import completion_logprobs
-from tinsmith.server.openai.schemas import CompletionBody
 from tinsmith.server.openai.served import Served
 
 _MAX_ECHOED = 2**23  # an echo costs no sampling, so nothing else slows a request for an absurd one
@@ -53,7 +54,7 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
     )
     requests = [SampleRequest(array, params, body.n, top) for array in arrays] if body.max_tokens else []
     choices = [_TextChoice(body, tokenizer, prompt, params) for prompt in prompts for _ in range(body.n)]
-    return Plan("text_completion", "text_completion", requests, choices, sum(map(len, tokens)), scorings)
+    return Plan(requests, choices, sum(map(len, tokens)), scorings)
 
 
 def _prompt(tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores) -> _Prompt:

@@ -6,6 +6,8 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from tinsmith.chat.openai.encoder import model_card
+from tinsmith.chat.openai.schemas import ChatBody, CompletionBody
 from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.identity import Calling
@@ -13,7 +15,6 @@ from tinsmith.server.intake import Queued
 from tinsmith.server.openai.answer import Answer
 from tinsmith.server.openai.chat import plan_chat
 from tinsmith.server.openai.completions import plan_completion
-from tinsmith.server.openai.schemas import ChatBody, CompletionBody
 from tinsmith.server.openai.served import Served
 
 
@@ -21,23 +22,14 @@ def openai_routes(sessions: Sessions, limits: Limits) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
-    def card(name: str, context_length: int) -> dict[str, Any]:
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "tinsmith",
-            "max_model_len": context_length,
-        }
-
     @router.get("/models")
     async def list_models() -> Any:
-        cards = [card(engine.info.name, engine.info.context_length) for engine in sessions.engines]
+        cards = [model_card(engine.info.name, started, engine.info.context_length) for engine in sessions.engines]
         return {"object": "list", "data": cards}
 
     @router.get("/models/{name:path}")
     async def get_model(name: str, caller: Calling) -> Any:
-        return card(name, (await Served.named(sessions, name, caller.user, limits)).context_length)
+        return model_card(name, started, (await Served.named(sessions, name, caller.user, limits)).context_length)
 
     @router.post("/chat/completions")
     async def chat(request: Request, caller: Calling, place: Queued) -> Answer:

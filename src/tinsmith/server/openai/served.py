@@ -2,15 +2,15 @@
 
 import dataclasses
 
+from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.template import ChatTemplate, template_of
 from tinsmith.core.checkpoints import CheckpointPath
-from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.errors import NotFoundError, Refusal, UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.engine.sessions import SamplerInfo, Sessions
 from tinsmith.server.ownership import check_readable
-from tinsmith.server.refusals import Refusal
 from tinsmith.server.sizes import check_sample
 
 
@@ -53,10 +53,5 @@ class Served:
         return await self.sessions.sample(self.sampler, dataclasses.replace(request, user=self.user), watch)
 
     def check_room(self, prompt_tokens: int, reply_tokens: int) -> None:
-        """Harnesses shorten their history when they see this code, or these opening words."""
         if prompt_tokens + reply_tokens > self.context_length:
-            message = (
-                f"This model's maximum context length is {self.context_length} tokens, "
-                f"but the prompt has {prompt_tokens} and the reply needs room for {reply_tokens}"
-            )
-            raise Refusal(message, 400, "context_length_exceeded")
+            raise context_exceeded(self.context_length, prompt_tokens, reply_tokens)

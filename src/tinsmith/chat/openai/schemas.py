@@ -4,8 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from tinsmith.chat.dialect import Dialect
 from tinsmith.chat.messages import Fields, Message, Tool
+from tinsmith.chat.tool_calls import CLOSE
 from tinsmith.core import limits
+from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 
 _MAX_TOP_LOGPROBS = 20  # OpenAI's own limit. Each is an object in the reply, where the Tinker API has an array.
@@ -38,6 +41,9 @@ class Body(Fields):
         "skip_special_tokens": False,
         "include_stop_str_in_output": False,
     }
+
+    kind: ClassVar[str]  # the `object` of the whole reply
+    chunk_kind: ClassVar[str]
 
     model: str
     n: int = Field(1, ge=1, le=limits.MAX_SAMPLES)
@@ -81,6 +87,7 @@ class ToolChoice(Fields):
 
 
 class ChatBody(Body):
+    kind, chunk_kind = "chat.completion", "chat.completion.chunk"
     neutral: ClassVar = {
         **Body.neutral,
         "response_format": {"type": "text"},
@@ -117,8 +124,32 @@ class ChatBody(Body):
             raise ValueError("top_logprobs needs logprobs to be true")
         return self
 
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice.type == "none" else self.tools
+
+    @property
+    def must_call(self) -> bool | str:
+        return self.tool_choice.function.name if self.tool_choice.function else self.tool_choice.type == "required"
+
+    @property
+    def call_stops(self) -> tuple[str, ...]:
+        """What ends the reply after its first call, where only one is wanted."""
+        return (CLOSE,) if self.offered_tools and (self.tool_choice.function or not self.parallel_tool_calls) else ()
+
+    def variables(self, dialect: Dialect) -> dict[str, Any]:
+        """For the chat template."""
+        if self.reasoning_effort is None:
+            return self.chat_template_kwargs
+        if "reasoning_effort" in dialect.words:
+            return {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs
+        if self.reasoning_effort == "none":
+            return {"enable_thinking": False} | self.chat_template_kwargs
+        raise UserError('reasoning_effort: this model\'s chat template has no levels, so only "none" is offered')
+
 
 class CompletionBody(Body):
+    kind = chunk_kind = "text_completion"
     neutral: ClassVar = {**Body.neutral, "best_of": 1, "suffix": "", "add_special_tokens": True}
 
     prompt: list[str | list[int]]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,16 +10,15 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.server.futures import report_fault
-from tinsmith.server.refusals import Refusal
+from tinsmith.core.errors import NotFoundError, Refusal, UserError
 
 _FAILED_DEPENDENCY = 424  # the client would repeat a 5xx
 
 
 class Errors:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, report_fault: Callable[[str, BaseException], str]) -> None:
+        """`report_fault` is given the path and an error that is not the client's, and says what to tell the client."""
+        self._app, self._report_fault = app, report_fault
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         streaming = False
@@ -33,7 +33,10 @@ class Errors:
         except ClientDisconnect:
             pass
         except (Exception, asyncio.CancelledError) as error:  # only a server that is stopping cancels a request
-            status, details = _describe(scope["path"], error)
+            status, details = describe(error) or (
+                _FAILED_DEPENDENCY,
+                {"message": self._report_fault(scope["path"], error)},
+            )
             kind = "server_error" if status == _FAILED_DEPENDENCY else "invalid_request_error"
             body = json.dumps({"error": {"type": kind, "param": None, "code": None} | details})
             if streaming:
@@ -43,7 +46,8 @@ class Errors:
                 await Response(body, status, headers, media_type="application/json")(scope, receive, send)
 
 
-def _describe(path: str, error: BaseException) -> tuple[int, dict[str, Any]]:
+def describe(error: BaseException) -> tuple[int, dict[str, Any]] | None:
+    """The status and the fields of the error, or None for a fault."""
     if isinstance(error, Refusal):
         return error.status, {"message": str(error), "code": error.code}
     if isinstance(error, UserError):
@@ -56,4 +60,13 @@ def _describe(path: str, error: BaseException) -> tuple[int, dict[str, Any]]:
         return 400, {"message": f"{param}: {complaint}" if param else complaint, "param": param or None}
     if isinstance(error, asyncio.CancelledError):
         return _FAILED_DEPENDENCY, {"message": "the server stopped before this request was done"}
-    return _FAILED_DEPENDENCY, {"message": report_fault(path, error)}
+    return None
+
+
+def context_exceeded(context_length: int, prompt_tokens: int, reply_tokens: int) -> Refusal:
+    """Harnesses shorten their history when they see this code, or these opening words."""
+    message = (
+        f"This model's maximum context length is {context_length} tokens, "
+        f"but the prompt has {prompt_tokens} and the reply needs room for {reply_tokens}"
+    )
+    return Refusal(message, 400, "context_length_exceeded")

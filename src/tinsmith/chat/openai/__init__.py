@@ -1,0 +1,1 @@
+"""OpenAI's wire format, which the server and the recording proxy both speak."""
