@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tinsmith.chat.loose import read_conversation
+from tinsmith.chat.reply import ReplyFormat
 from tinsmith.chat.template import template_of
 from tinsmith.chat.text import encode_continuation
 from tinsmith.core.protocols import Tokenizer
@@ -22,6 +23,11 @@ class Spelled:
     tokens: Array
 
 
+@dataclass(frozen=True, eq=False)
+class Prompt(Spelled):
+    reply: ReplyFormat
+
+
 class Prompter:
     """The template alone decides a prompt's text. Threads may share one."""
 
@@ -29,15 +35,22 @@ class Prompter:
         self.tokenizer = tokenizer
         self.template = template_of(tokenizer)
         self.template.check([], [], variables)
-        self._variables = variables
+        self.variables = variables
 
     def prompt(
-        self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), known: Sequence[Spelled] = ()
-    ) -> Spelled:
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] = (),
+        known: Sequence[Spelled] = (),
+        must_call: bool | str = False,
+    ) -> Prompt:
         """It starts with the tokens of the longest `known` text that it starts with, and only the rest is encoded."""
-        text = self.template.render(*read_conversation(messages, tools), variables=self._variables)
+        conversation, offered = read_conversation(messages, tools)
+        text = self.template.render(conversation, offered, variables=self.variables)
+        forced = self.template.call_start(text, offered, must_call)
+        text, reply = text + forced, self.template.reply_format(offered, self.template.opening(text) + forced)
         start = max((each for each in known if text.startswith(each.text)), key=lambda e: len(e.text), default=None)
         if start is None:
-            return Spelled(text, np.array(self.tokenizer.encode(text), np.int64))
+            return Prompt(text, np.array(self.tokenizer.encode(text), np.int64), reply)
         rest = np.array(encode_continuation(self.tokenizer, text[len(start.text) :]), np.int64)
-        return Spelled(text, np.concatenate([start.tokens, rest]))
+        return Prompt(text, np.concatenate([start.tokens, rest]), reply)

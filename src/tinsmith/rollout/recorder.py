@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinsmith.chat.loose import read_conversation
 from tinsmith.chat.reply import Part, ReplyParser
 from tinsmith.chat.text import spell
 from tinsmith.core.errors import UserError
@@ -18,7 +17,7 @@ from tinsmith.core.rows import Messages, Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Source
 from tinsmith.rollout.attempt import Attempt
-from tinsmith.rollout.prompts import Prompter, Spelled
+from tinsmith.rollout.prompts import Prompt, Prompter, Spelled
 from tinsmith.rollout.trajectory import Trajectory, Turn
 
 
@@ -34,6 +33,9 @@ class Reply:
     message: Mapping[str, Any]  # may go a little further, to the end of that string's last token
     parts: Sequence[Part]  # `text` as reasoning, content and, if there were tools, calls
     turn: Turn
+    sample: Sample
+    params: SamplingParams
+    spelled: Spelled  # the context and the reply
 
 
 class Recorder:
@@ -62,39 +64,61 @@ class Recorder:
     async def __call__(
         self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
     ) -> Reply:
-        seed, template = next(self._seeds), self.prompter.template
+        seed = self.next_seed()
+        reply = await self.draw(await self.prompt(messages, tools), seed, stop)
+        self.record(reply)
+        return reply
+
+    def next_seed(self) -> int:
+        return next(self._seeds)
+
+    async def prompt(
+        self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), must_call: bool | str = False
+    ) -> Prompt:
+        """The first third of a call. `draw` and `record` are the others."""
         await self.attempt.generate()
         with self.attempt.paused():
-            prompt = await asyncio.to_thread(self.prompter.prompt, messages, tools, tuple(self._known))
-            room = self.max_context - len(prompt.tokens)
-            if room < 1:
-                raise OutOfContextError(
-                    f"the prompt has {len(prompt.tokens)} tokens, so the context of {self.max_context} has no room "
-                    "for a reply"
-                )
-            params = dataclasses.replace(
-                self.params,
-                max_tokens=min(self.params.max_tokens or room, room),
-                seed=seed,
-                stop_strings=tuple(dict.fromkeys([*self.params.stop_strings, *stop])),
-                stop_tokens=(*self.params.stop_tokens, *template.stop_tokens),
+            return await asyncio.to_thread(self.prompter.prompt, messages, tools, tuple(self._known), must_call)
+
+    async def draw(self, prompt: Prompt, seed: int, stop: Sequence[str] = (), max_tokens: int | None = None) -> Reply:
+        """`max_tokens` can only lower the run's."""
+        room = self.max_context - len(prompt.tokens)
+        if room < 1:
+            raise OutOfContextError(
+                f"the prompt has {len(prompt.tokens)} tokens, so the context of {self.max_context} has no room "
+                "for a reply"
             )
+        params = dataclasses.replace(
+            self.params,
+            max_tokens=min(self.params.max_tokens or room, max_tokens or room, room),
+            seed=seed,
+            stop_strings=tuple(dict.fromkeys([*self.params.stop_strings, *stop])),
+            stop_tokens=(*self.params.stop_tokens, *self.prompter.template.stop_tokens),
+        )
+        with self.attempt.paused():
             sample = await self._source.sample(prompt.tokens, params)
 
         # The template writes its own end of turn. If that is the one that was drawn, the turns join all the same.
         body = sample.tokens[:-1] if self._ends_with_a_token(sample, params) else sample.tokens
-        written = spell(self.prompter.tokenizer, body.tolist())
-        self.turns.append(turn := Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason))
-        self._known.append(Spelled(prompt.text + written, np.concatenate([prompt.tokens, body])))
+        written, opening = spell(self.prompter.tokenizer, body.tolist()), prompt.reply.opening
         end = min((written.find(each) + len(each) for each in params.stop_strings if each in written), default=None)
-        opening = template.opening(prompt.text)
-        parser = ReplyParser(template.reply_format(read_conversation([], tools)[1], opening))
-        parts = parser.push(written[:end], sample.stop_reason)
-        return Reply(opening + written[:end], {"role": "assistant", "content": opening + written}, parts, turn)
+        return Reply(
+            opening + written[:end],
+            {"role": "assistant", "content": opening + written},
+            ReplyParser(prompt.reply).push(written[:end], sample.stop_reason),
+            Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason),
+            sample,
+            params,
+            Spelled(prompt.text + written, np.concatenate([prompt.tokens, body])),
+        )
+
+    def record(self, reply: Reply) -> None:
+        self.turns.append(reply.turn)
+        self._known.append(reply.spelled)
 
     def untrained(self, params: SamplingParams) -> "Recorder":
         """The base model, for a part that is not being learned. Its turns are its own."""
-        seed = [next(self._seeds)]
+        seed = [self.next_seed()]
         return Recorder(self._base, self.prompter, params, self.max_context, seed, self.attempt, self._base)
 
     def reward(self, amount: float) -> None:

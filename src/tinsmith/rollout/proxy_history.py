@@ -1,0 +1,84 @@
+"""Knows our own replies when a harness sends them back, and puts what the model wrote in their place."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tinsmith.chat.messages import Message, TextPart
+from tinsmith.core.rows import Messages
+from tinsmith.rollout.recorder import Reply
+
+
+@dataclass(frozen=True, eq=False)
+class Said:
+    reply: Reply
+    message: Message  # as the harness got it
+
+    @classmethod
+    def of(cls, reply: Reply, sent: Mapping[str, Any]) -> "Said":
+        return cls(reply, Message.model_validate({"role": "assistant", "content": "", **sent}))
+
+    def is_(self, message: Message) -> bool:
+        """A harness may drop the reasoning, trim the text, write the arguments anew, and put the stop string back."""
+        texts = {(_text(self.message) + stop).strip() for stop in ("", *self.reply.params.stop_strings)}
+        reasoning = _reasoning(message) in ("", _reasoning(self.message))
+        return reasoning and _text(message).strip() in texts and _calls(message) == _calls(self.message)
+
+
+class History:
+    """A reply is known by the messages before it, or by the id of a call, which survives their compaction."""
+
+    def __init__(self) -> None:
+        self.transcript: list[Mapping[str, Any]] = []  # each message once, as it first appeared
+        self._after: dict[bytes, list[Said]] = {}  # by the digest of the messages before
+        self._by_call: dict[str | None, Said] = {}
+        self._shown: set[bytes] = set()
+
+    def add(self, messages: Sequence[Message], replies: Sequence[Said]) -> None:
+        digests = list(_digests(messages))
+        for message, before, digest in zip(messages, digests, digests[1:], strict=False):
+            if digest not in self._shown and not self._find(message, before):
+                self.transcript.append(_plain(message))
+        self._shown.update(digests)
+        for said in replies:
+            self.transcript.append(said.reply.message)
+            self._after.setdefault(digests[-1], []).append(said)
+            self._by_call.update((call.id, said) for call in said.message.tool_calls)
+
+    def restored(self, messages: Sequence[Message]) -> Messages:
+        found = map(self._find, messages, _digests(messages))
+        return [said.reply.message if said else _plain(each) for each, said in zip(messages, found, strict=True)]
+
+    def _find(self, message: Message, before: bytes) -> Said | None:
+        if message.role != "assistant":
+            return None
+        named = [self._by_call[call.id] for call in message.tool_calls if call.id in self._by_call]
+        return next((said for said in (*named, *reversed(self._after.get(before, ()))) if said.is_(message)), None)
+
+
+def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
+    """Of each prefix, from the empty one on. They pass over what harnesses change in a message as it gets older."""
+    yield (digest := b"")
+    for message in messages:
+        gist = json.dumps([message.role, _text(message).strip(), _calls(message)], sort_keys=True)
+        yield (digest := hashlib.sha256(digest + gist.encode()).digest())
+
+
+def _plain(message: Message) -> dict[str, Any]:
+    return message.model_dump(exclude_none=True, exclude={"tool_calls"} if not message.tool_calls else None) | {
+        "content": _text(message)
+    }
+
+
+def _text(message: Message) -> str:
+    return "\n".join(part.text for part in message.content if isinstance(part, TextPart))
+
+
+def _reasoning(message: Message) -> str:
+    return (message.reasoning_content or "").strip()
+
+
+def _calls(message: Message) -> list[tuple[str, dict[str, Any]]]:
+    return [(call.function.name, call.function.arguments) for call in message.tool_calls]
