@@ -17,7 +17,7 @@ from tinsmith.envs.code_tests import Printed, Returned, read_tests
 from tinsmith.envs.sandbox import SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 
-_FORMAT = "Write your solution in Python, in one ```python code block."
+FORMAT = "Write your solution in Python, in one ```python code block."
 _BLOCK = re.compile(r"```[\w+]*[ \t\r]*\n(.*?)```", re.DOTALL)
 _COMMAND = ("python", "-c", inspect.getsource(code_harness))
 
@@ -42,16 +42,16 @@ class Code(Environment):
 
 class _Attempt(Episode):
     def __init__(self, row: Row, settings: CodeSettings, sandbox: ChosenSandbox) -> None:
-        super().__init__(instructed(row.prompt, settings.instruction, _FORMAT, "```", "code block"))
+        super().__init__(instructed(row.prompt, settings.instruction, FORMAT, "```", "code block"))
         self._row, self._timeout, self._sandbox = row, settings.timeout, sandbox
 
     async def act(self, action: str) -> Step:
-        blocks = _BLOCK.findall(conclusion(action))
-        self.metrics.update(has_code=bool(blocks), crashed=False, over_limit=False)
-        if not blocks:
+        program = last_program(action)
+        self.metrics.update(has_code=program is not None, crashed=False, over_limit=False)
+        if program is None:
             return Step()
         for test in await plugins.call(_tests, self._row):
-            if not await self._passes(textwrap.dedent(blocks[-1]), test):
+            if not await self._passes(program, test):
                 return Step()
         return Step(reward=1.0)
 
@@ -62,6 +62,11 @@ class _Attempt(Episode):
             raise SandboxError(f"Python stopped before it came to the model's program: {ran.complaint()}")
         self.metrics.update(crashed=bool(ran.exit_code), over_limit=ran.exit_code is None)
         return ran.exit_code == 0 and await plugins.call(test.passed, ran.stdout)
+
+
+def last_program(reply: str) -> str | None:
+    blocks = _BLOCK.findall(conclusion(reply))
+    return textwrap.dedent(blocks[-1]) if blocks else None
 
 
 def _tests(row: Row) -> list[Printed] | list[Returned]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from typing import Annotated, Any
 
 import httpx
@@ -71,9 +72,12 @@ class Endpoint:
                     await asyncio.sleep(min(wait, _LONGEST_WAIT))
         raise self.failure(cause)
 
+    def hidden(self, text: str) -> str:
+        """A server may repeat the key that it was sent, and with its slashes or quotes escaped."""
+        return re.sub(r"\\*".join(map(re.escape, self._key)), "<hidden>", text) if self._key else text
+
     def failure(self, cause: str) -> GraderError:
-        """A server may repeat the key that it was sent."""
-        cause = cause.replace(self._key, "<hidden>") if self._key else cause
+        cause = self.hidden(cause)
         return GraderError(f"{self._name} {cause if len(cause) <= 300 else f'{cause[:200]} ... {cause[-100:]}'}")
 
     def _parse(self, response: httpx.Response) -> Any:
