@@ -1,0 +1,213 @@
+"""The advisor loop: the model advises a frozen solver, and is rewarded when the solver's programs get better."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from tinsmith.agents.advisor_search import BinarySearch
+from tinsmith.agents.advisor_solver import Ask, Solver, SolverSettings
+from tinsmith.agents.advisor_task import Score, Task
+from tinsmith.agents.base import Agent
+from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, calls_in, shortened
+from tinsmith.chat.reply import Content
+from tinsmith.core import plugins
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Row
+from tinsmith.data.record import is_blank
+from tinsmith.envs.base import GraderError, conclusion, refusal
+from tinsmith.envs.catalog import Environments
+from tinsmith.envs.code import FORMAT, last_program
+from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
+from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.recorder import OutOfContextError, Recorder
+from tinsmith.rollout.trajectory import Trajectory
+
+_BRIEF = "You advise a programmer, who writes a new attempt after each piece of advice. A higher score is better."
+_REQUEST = "Give short advice for the next attempt."
+_LONGEST_NOTE = 500  # characters
+_LONGEST_SOURCE = 16_000
+
+
+class AdvisorSettings(SandboxSettings):
+    task: plugins.Plugin
+    rounds: PositiveInt = 3
+    max_turns: PositiveInt = 3  # of the advisor in one round
+    timeout: PositiveFloat = 10.0
+    solver: SolverSettings = Field(default_factory=SolverSettings)
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    program: str | None
+    score: Score
+
+    @property
+    def verdict(self) -> str:
+        note = shortened(self.score.note, _LONGEST_NOTE)
+        return f"scored {self.score.value:.4g}{f' ({note})' if note else ''}"
+
+
+@dataclass(eq=False)
+class _History(ToolContext):
+    attempts: list[_Attempt] = field(default_factory=list)
+
+    @property
+    def best(self) -> _Attempt:
+        """Of equals, the latest that has a program."""
+        return max(reversed(self.attempts), key=lambda each: (each.score.value, each.program is not None))
+
+    @property
+    def news(self) -> str:
+        return f"Attempt {len(self.attempts) - 1} {self.attempts[-1].verdict}."
+
+
+async def get_call_code(attempt: int, history: _History) -> str:
+    """Gives the source of an attempt, by its number."""
+    if not 0 <= attempt < len(history.attempts):
+        raise ToolError(f"there is no attempt {attempt}. The first is 0 and the last is {len(history.attempts) - 1}")
+    return history.attempts[attempt].program or "That attempt has no program."
+
+
+class Advisor(Agent):
+    uses_environment = False
+
+    def __init__(self, config: Mapping[str, Any], environments: Environments) -> None:
+        self._settings = settings = AdvisorSettings.parse(config, "agent")
+        self._sandbox = ChosenSandbox(settings, "agent")
+        self._task = _task_class(settings.task)(self._sandbox, settings.timeout)
+        self._solver = Solver(settings.solver)
+        self._toolbox = Toolbox([Tool(get_call_code)] if settings.max_turns > 1 else [], _LONGEST_SOURCE)
+        self._starts: dict[Row, asyncio.Task[_Attempt]] = {}
+
+    async def check(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            try:
+                self._task.problem(row)
+                _given_program(row)
+            except UserError as error:
+                raise refusal(row, str(error)) from error
+        await self._sandbox.check()
+        await self._solver.check()
+
+    def check_template(self, prompter: Prompter) -> None:
+        if self._toolbox.schemas:
+            exchange = [("user", _REQUEST), ("assistant", "?"), ("tool", "?")]
+            try:
+                prompter.prompt([{"role": role, "content": text} for role, text in exchange], self._toolbox.schemas)
+            except UserError as error:
+                raise UserError(f"{error}, or set agent.max_turns = 1 to do without get_call_code") from error
+
+    async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
+        ask, problem = self._solver.asker(policy), self._task.problem(row)
+        start = await self._start(row, policy, ask)
+        # All at once, so that the advice has no say in which episodes the budget cuts off.
+        self._solver.reserve(self._settings.rounds)
+        history, out_of_context = _History(row, attempts=[start]), False
+        messages: list[Mapping[str, Any]] = [{"role": "system", "content": _BRIEF}]
+        news = f"{problem}\n\n{history.news}"
+        for left in reversed(range(self._settings.rounds)):
+            messages.append({"role": "user", "content": f"{news} {_REQUEST}"})
+            try:
+                advice = await self._advise(policy, messages, history)
+            except OutOfContextError:
+                if not policy.turns:
+                    raise
+                out_of_context = True
+                break
+            if not advice:
+                news = "You gave no advice, so there is no new attempt."
+                continue
+            best = history.best
+            program = last_program(await ask(_request(problem, best, advice)))
+            if not left:
+                await policy.attempt.grade()
+            history.attempts.append(attempt := await self._scored(program, row))
+            policy.reward(max(0.0, float(attempt.score.value - best.score.value)))
+            news = history.news
+        return Trajectory(policy.turns, [*messages, _summary(history)], _metrics(history), out_of_context)
+
+    async def _start(self, row: Row, policy: Recorder, ask: Ask) -> _Attempt:
+        """All of a row's episodes share one, so none is ahead by luck. If it fails, the row's next group tries anew."""
+        if shared := self._starts.get(row):
+            with policy.attempt.paused():  # the clock of the episode that makes it is running
+                await asyncio.wait([shared])
+            if shared.cancelled():
+                raise GraderError("attempt 0 of the row was not scored in time (rollout.timeout)")
+            return shared.result()
+        self._starts[row] = asyncio.create_task(self._unadvised(row, ask))
+        try:
+            return await self._starts[row]
+        except BaseException:
+            del self._starts[row]
+            raise
+
+    async def _unadvised(self, row: Row, ask: Ask) -> _Attempt:
+        if (program := _given_program(row)) is None:
+            self._solver.reserve(1)
+            program = last_program(await ask(f"{self._task.problem(row)}\n\n{FORMAT}"))
+        return await self._scored(program, row)
+
+    async def _advise(self, policy: Recorder, messages: list[Mapping[str, Any]], history: _History) -> str:
+        """The first reply that calls no tool, without its thinking."""
+        for _ in range(self._settings.max_turns):
+            reply = await policy(messages, self._toolbox.schemas)
+            messages.append(reply.message)
+            if not calls_in(reply.parts):
+                return conclusion("".join(part.text for part in reply.parts if isinstance(part, Content))).strip()
+            messages += await self._toolbox.answer(reply.parts, history)
+        return ""
+
+    async def _scored(self, program: str | None, row: Row) -> _Attempt:
+        if program is None:
+            return _Attempt(None, Score(0, "the reply has no complete code block"))
+        score = await plugins.call(self._task.score, program, row)
+        if not isinstance(score, Score):
+            raise GraderError(f"score should return a tinsmith.agents.advisor_task.Score, not {score!r:.80}")
+        return _Attempt(program, score)
+
+
+def _task_class(named: plugins.Plugin) -> type[Task]:
+    found = BinarySearch if named == "binary_search" else plugins.load(named, "agent.task")
+    if not (isinstance(found, type) and issubclass(found, Task) and found.score is not Task.score):
+        raise UserError(
+            f"agent.task: {plugins.name_of(named)} should be a subclass of tinsmith.agents.advisor_task.Task with a "
+            "method score"
+        )
+    return found
+
+
+def _given_program(row: Row) -> str | None:
+    if is_blank(program := row.extras.get("program")):
+        return None
+    if not isinstance(program, str):
+        raise UserError(f"its program should be text, not {program!r:.80}")
+    return program
+
+
+def _request(problem: str, best: _Attempt, advice: str) -> str:
+    shown = f"The best program so far {best.verdict}:\n{_fenced(best.program)}\n\n" if best.program else ""
+    return f"{problem}\n\n{shown}Advice: {advice}\n\n{FORMAT}"
+
+
+def _summary(history: _History) -> dict[str, str]:
+    """For people who read the trajectory. No model sees it."""
+    each = (f"Attempt {number} {one.verdict}.\n{_fenced(one.program)}" for number, one in enumerate(history.attempts))
+    return {"role": "attempts", "content": "\n\n".join(each)}
+
+
+def _fenced(program: str | None) -> str:
+    return f"```python\n{program.rstrip()}\n```" if program else ""
+
+
+def _metrics(history: _History) -> dict[str, float]:
+    start, *advised = history.attempts
+    return {
+        "start_score": float(start.score.value),
+        "best_score": float(history.best.score.value),
+        "attempts": len(advised),
+        "programs": sum(each.program is not None for each in advised),
+        **{name: history.counts[name] for name in ("tool_calls", "tool_errors")},
+    }

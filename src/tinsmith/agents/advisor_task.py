@@ -1,0 +1,38 @@
+"""What an advisor's solver is set to do: a problem for each row, and a way to score a program for it."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+
+from tinsmith.core.rows import Row
+from tinsmith.envs.base import GraderError, text_of
+from tinsmith.envs.sandbox import Sandbox
+
+
+@dataclass(frozen=True)
+class Score:
+    """Higher is better, and 0 is what no program at all gets. The advisor and the solver both see the `note`."""
+
+    value: float
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        value: object = self.value
+        if not (isinstance(value, Real) and 0 <= self.value < math.inf):
+            raise GraderError(f"a score should be a finite number of at least 0, not {value!r:.80}")
+
+
+class Task:
+    """A run makes one. `timeout` is the seconds that one command may take."""
+
+    def __init__(self, sandbox: Sandbox, timeout: float) -> None:
+        self.sandbox = sandbox
+        self.timeout = timeout
+
+    def problem(self, row: Row) -> str:
+        """Raises `UserError` for a row that cannot be used. Every row is tried before the model loads."""
+        return "\n\n".join(map(text_of, row.prompt))
+
+    async def score(self, program: str, row: Row) -> Score:
+        """A wrong program gets a score too. An exception says that the scoring failed, and fails the episode."""
+        raise NotImplementedError
