@@ -13,6 +13,8 @@ _MAY_CHANGE = (
     *("run_dir", "save_trajectories", "module_path", "device", "backend_config.*", "server"),
     *("eval.*", "checkpoints.*", "tracking.*", "rollout.timeout", "rollout.*concurrency"),
     *("chat_template", "data.train.*.source"),
+    *(f"agent.solver.{key}" for key in ("base_url", "api_key_env", "timeout", "max_retries", "max_concurrency")),
+    "agent.solver.max_calls",
 )
 
 
