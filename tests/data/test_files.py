@@ -68,6 +68,12 @@ SAME = {
     "indented.jsonl": "\n\n".join(json.dumps(row, indent=1) for row in DICTS),
     "powershell.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
     "capitals.jsonl": LINES.replace('"question"', '"Question"').replace('"answer"', '"Answer"'),
+    "windows-1252.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "comma-in-title.csv": "Quiz 3, March 2026\n" + table(),
+    "title-apart.csv": "Exported,2026-01-01\n\n" + table(),
+    "markdown.txt": "| question | answer |\n|:--|---:|\n"
+    + "".join(table([], ("", *pair, ""), delimiter="|") for pair in PAIRS),
+    "wrapped.json": json.dumps({"about": {"data": [1]}, "data": DICTS, "version": 2}, indent=1),
     "number.jsonl": LINES.replace('"1.50"', "1.50"),
 }
 
@@ -78,10 +84,14 @@ def test_gives_the_rows_of_a_clean_file(save, name):
 
 
 REFUSED = {
-    "windows-1252.csv": (
-        table(PAIRS[::-1]).replace("\n", "\r\n").encode("cp1252"),
-        "line 7: the byte 0xe9 is not UTF-8",
-    ),
+    "shift-jis.csv": (table([("a", "b"), ("首都は", "東京")]).encode("sjis"), "line 3: the byte 0x8e .*ITS_ENCODING"),
+    "katakana.csv": (table([("アイ", "1")]).encode("sjis"), "line 2: the byte 0x83 is not UTF-8"),
+    "kanji.csv": (table([("Japan", "日本")]).encode("sjis"), "line 2: the byte 0x93 is not UTF-8"),
+    "gbk.csv": (table([("Middle", "中")]).encode("gbk"), "line 2: the byte 0xd6 is not UTF-8"),
+    "cyrillic.csv": (table([("Capital", "Москва")]).encode("cp1251"), "line 2: the byte 0xcc is not UTF-8"),
+    "polish.csv": (table([("City", "Wrocław")]).encode("cp1250"), "line 2: the byte 0xb3 is not UTF-8"),
+    "mac.csv": (table().encode("mac-roman"), "line 2: the byte 0x8e is not UTF-8"),
+    "mixed.csv": (table().encode() + "é,1".encode("cp1252"), "line 8: the byte 0xe9 is not UTF-8"),
     "long-row.csv": ("prompt,answer\na,1\nb,1,000\n", "line 3: the header has 2 columns, but this row has 3"),
     "overflow.csv": ("prompt,answer,,\nb,1,000,\n", "line 2: the header has 2 columns"),
     "short-row.csv": ('prompt,answer\n"a\nb",1\nc\n', "line 4: the header has 2 columns, but this row has 1"),
@@ -101,7 +111,8 @@ REFUSED = {
     "comment.json": ("// quiz\n" + LINES, "line 1: .* a comment"),
     "twice.jsonl": ('{"prompt": "a", "prompt": "b"}', "line 1: the key 'prompt' comes twice"),
     "strings.json": ('[\n"a"]', "line 2: a row should be a JSON object"),
-    "columns.json": ('{"prompt": {"0": "a"}}', "line 1: 'prompt' should be text"),
+    "columns.json": ('{"prompt": {"0": "a"}}', 'line 1: .*orient="records"'),
+    "split.json": ('{"columns": ["prompt"], "index": [0], "data": [["a"]]}', 'line 1: .*orient="records"'),
     "half-emoji.jsonl": ('{"prompt": "a \\ud83d"}', "line 1: .* half of a character"),
     "fence.csv": ("```csv\n" + table() + "```\n", "line 1: this is a Markdown code fence"),
     "header-only.csv": ("prompt,answer\n", "has no rows"),
@@ -127,6 +138,7 @@ def test_names_the_file_the_line_and_the_cause(save, name):
         ("title.csv", ["line 5", "line 6", "line 9", "line 10"]),
         ("declared.csv", ["line 3", "line 4", "line 7", "line 8"]),
         ("clean.json", ["line 2", "line 6", "line 10", "line 14"]),
+        ("wrapped.json", ["line 8", "line 12", "line 16", "line 20"]),
         ("powershell.jsonl", ["line 1", "line 2", "line 3", "line 4"]),
         ("clean.parquet", ["row 1", "row 2", "row 3", "row 4"]),
     ],
@@ -139,6 +151,12 @@ def test_an_origin_is_where_the_row_begins(save, name, places):
 def test_a_title_is_passed_over_aloud(save, caplog):
     pairs(save("title.csv", SAME["title.csv"]))
     assert "the header is on line 4, and the text above it is not read" in caplog.text
+
+
+def test_windows_1252_is_read_aloud(save, caplog):
+    western = [("Größe à 5 €?", "“Ação” — l\u2019été, 20 °C, 3 m²")]
+    assert pairs(save("a.csv", table(western).encode("cp1252"))) == western
+    assert "line 2: the byte 0xf6 is not UTF-8, so the file is read as Windows-1252, which gives 'Größe'" in caplog.text
 
 
 def test_a_huge_field(save):

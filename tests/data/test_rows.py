@@ -99,16 +99,60 @@ def test_rows_from_python():
         ({"instruction": "Greet", "input": "Al", "output": "yo"}, [{"role": "user", "content": "Greet\n\nAl"}, YO]),
         ({"question": "hi", "answer": "yo"}, [HI, YO]),
         ({"prompt": [HI], "completion": [YO]}, [HI, YO]),
+        ({"prompt": [HI, YO, HI], "completion": "yo"}, [HI, {**YO, "weight": 0}, HI, YO]),
+        ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]}, [HI, YO]),
     ],
 )
 def test_conversations(row, expected):
     assert examples([row]) == [{"messages": expected}]
 
 
+@pytest.mark.parametrize(
+    ("extra", "output", "columns"),
+    [
+        ("context", "output", {}),
+        ("input", "response", {}),
+        ("input", "reply", {"answer": "reply"}),
+        ("context", "response", {"prompt": "instruction", "answer": "response"}),
+    ],
+)
+def test_an_instruction_keeps_its_input(extra, output, columns, caplog):
+    given = [{"instruction": "Greet", extra: "Al", output: "yo"}]
+    assert examples(given, columns=columns) == [{"messages": [{"role": "user", "content": "Greet\n\nAl"}, YO]}]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("load", [rows, examples])
+def test_a_column_that_the_model_does_not_see_is_named_once(load, caplog):
+    unseen = {"prompt": "Be a tutor.", "Question": "1 + 1?", "answer": "2"}
+    load([{"prompt": "Say: 1 + 1?", "question": "1 + 1?", "context": "", "answer": "2"}, unseen, unseen])
+    (warning,) = caplog.messages
+    assert warning.startswith("row 2 of the list: the model does not see the column 'Question'")
+
+
+def test_a_system_column_joins_messages_and_a_last_reply_is_pointed_out(caplog):
+    assert rows([{"prompt": [HI, YO], "system": "Be brief."}])[0]["prompt"] == [BRIEF, HI, YO]
+    assert "row 1 of the list: the prompt ends in an assistant message" in caplog.text
+
+
+def test_a_row_has_one_answer():
+    verl = {"prompt": "hi", "reward_model": {"ground_truth": "5"}, "answer": "worked"}
+    given = [verl, {**verl, "reward_spec": truth(0)}, {**verl, "reward_model": {"style": "rule"}}, {"prompt": [HI]}]
+    assert [row.answer for row in load_rows(DataSource(source=given))] == ["5", 0, "worked", None]
+    assert load_rows(DataSource.parse({"source": [verl], "columns": {"answer": "answer"}}))[0].answer == "worked"
+
+
+def test_tools_are_schemas_as_a_list_or_as_text():
+    tools = calling("f", "a")["tools"]
+    given = [{"prompt": "hi", "Tools": each} for each in (tools, json.dumps(tools), ["python"], "python")]
+    assert [row.tools for row in load_rows(DataSource(source=given))] == [tools, tools, (), ()]
+
+
 def test_tokenised_rows(save):
     row = {"input_ids": [5, 0, 7], "loss_mask": [0, 1, 1]}
     for file in (save("a.parquet", [row]), save("a.csv", 'input_ids,loss_mask\n"[5, 0, 7]","[false, true, true]"')):
         assert examples(file) == [row]
+    assert examples([{"input_ids": [5, 0, 7], "labels": [-100, 0, 7]}]) == [row]
 
 
 @pytest.mark.parametrize(
@@ -117,9 +161,10 @@ def test_tokenised_rows(save):
         ({"input_ids": [1, 2], "loss_mask": [1]}, "input_ids has 2 entries, but loss_mask has 1"),
         ({"input_ids": [1, 2], "loss_mask": [1, 0.5]}, "loss_mask should be a list of 0s and 1s"),
         ({"input_ids": [-100], "loss_mask": [1]}, "input_ids should be a list of token ids"),
-        ({"input_ids": [1], "labels": [1]}, "there is no 'loss_mask' column"),
+        ({"input_ids": [1]}, "there is no 'loss_mask' or 'labels' column"),
+        ({"input_ids": [1, 2], "labels": [2, -100]}, "labels should repeat input_ids, unshifted"),
         ({"messages": [HI, {"role": "gpt", "content": "yo"}]}, "message 2 of 'messages' has the role 'gpt'"),
-        ({"messages": [{"from": "human", "value": "hi"}]}, "message 1 of 'messages' should be like"),
+        ({"messages": [{"speaker": "human"}]}, "message 1 of 'messages' should be like"),
         ({"messages": [HI, {"role": "assistant"}]}, "message 2 of 'messages' has no content"),
         ({"messages": []}, "'messages' should be a list of messages"),
         ({"messages": [BRIEF, HI, YO], "system": "Go on."}, "'system' differs from the system message"),

@@ -13,6 +13,8 @@ import pytest
 
 from tests.envs.playing import environments, play, play_all, play_in, row
 from tinsmith.core.errors import UserError
+from tinsmith.data.rows import load_rows
+from tinsmith.data.sources import DataSource
 from tinsmith.envs.base import GraderError
 
 
@@ -116,6 +118,40 @@ def test_a_data_file_cannot_import_code(name, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="line 3: a data file cannot name code"):
         play(row(env_class=name))
     assert "planted" not in sys.modules
+
+
+class Prize:
+    def __init__(self, env_config, extras):
+        self.prize = env_config.get("prize", 7)
+
+    def step(self, action):
+        return {"observations": [], "reward": self.prize, "done": True}
+
+
+class OtherPrize(Prize):
+    pass
+
+
+def loaded(own=None, **source):
+    return load_rows(DataSource.parse({"source": [{"prompt": "hi", "env_class": own}], **source}))[0]
+
+
+def test_the_config_can_name_a_class_for_each_source_and_a_file_cannot():
+    games = [(loaded(env_class=f"{__name__}:{name}"), "") for name in ("Prize", "OtherPrize")]
+    assert [played.rewards for played in play_all(games, config={"Prize": {"prize": 2}})] == [[2], [7]]
+    with pytest.raises(UserError, match="a data file cannot name code"):
+        play_all([games[0], (loaded(f"{__name__}:OtherPrize"),)])
+
+
+def test_a_source_can_set_its_rows_environment_aside_for_a_reward():
+    with pytest.raises(UserError, match='env_class = "default"'):
+        play(loaded("gsm8k"), reward=lambda reply, row: 3)
+    assert play(loaded("gsm8k", env_class="default"), "", reward=lambda reply, row: 3).rewards == [3]
+
+
+def test_a_prompt_is_known_without_running_the_users_code():
+    with environments(env_class=lambda env_config, extras: 1 / 0) as envs:
+        assert asyncio.run(envs.prompt(row())) == row().prompt
 
 
 def test_skyrl_gym_is_optional():

@@ -241,6 +241,14 @@ def test_the_longest_prompt_leaves_room_to_reply(settings, longest):
     assert rollouts(ONE_TURN, context=512, **settings).longest_prompt == longest
 
 
+def test_a_rows_tools_are_shown_and_measured():
+    armed, source = row(tools=[{"type": "function", "function": {"name": "f", "parameters": {}}}]), says()
+    asyncio.run(rollouts(ONE_TURN).group(armed, source, [0]))
+    ((prompt, _),) = source.calls
+    assert b"".join(map(source.tokenizer.token_bytes, prompt.tolist())).startswith(b'{"name": "f"')
+    assert rollouts(ONE_TURN).prompt_length(armed) == len(prompt)
+
+
 def test_a_prompt_that_fills_the_context_is_a_failure_and_not_an_empty_episode():
     length = rollouts(ONE_TURN).prompt_length(row())
     assert length == 19  # three markers and 18 characters, where "er" and "an" are one token each

@@ -106,6 +106,23 @@ def test_a_run_whose_rollouts_all_fail_stops_with_the_cause(config):
         tinsmith.train(config, environment={"reward": tasks.broken})
 
 
+def test_a_prompt_is_measured_with_what_its_environment_adds(config, tmp_path):
+    (tmp_path / "wide.sql").write_text(f"CREATE TABLE t ({'x' * 200});")
+    environment = {"reward": None, "env_class": "text2sql", "max_turns": 1}
+    environment["config"] = {"text2sql": {"db_path": str(tmp_path / "wide.sql"), "instruction": ""}}
+    with pytest.raises(UserError, match="8 of 8 rows that have a prompt of over 100 tokens"):
+        tinsmith.train(config, environment=environment, data={"max_length": 100})
+    environment = {"reward": None, "config": {"answer": {"instruction": "x" * 200}}}
+    with pytest.raises(UserError, match="8 of 8 rows that have a prompt of over 100 tokens"):
+        tinsmith.train(config, environment=environment, data={"max_length": 100})
+
+
+def test_a_token_outside_the_vocabulary_is_refused_at_the_start(config):
+    rows = [{"input_ids": [1, token], "labels": [-100, token]} for token in (2, 10**6)]
+    with pytest.raises(UserError, match="row 2 of the list: input_ids has the token 1000000"):
+        tinsmith.train(config, **SFT, data={"train": rows})
+
+
 def test_long_rows_are_counted_aloud(config, caplog):
     rows = [*tasks.ROWS[:2], {"question": "x" * 50, "answer": "1"}]
     assert tinsmith.train(config, steps=None, epochs=2, data={"train": rows, "max_length": 40}).metrics[-1]["step"] == 2

@@ -1,5 +1,6 @@
 """What the rollouts of one run share. The plainest is a text environment's."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,10 @@ class Agent:
 
     def check_template(self, prompter: Prompter) -> None:
         """Raises `UserError` if the model's chat template cannot show what the rollouts will send."""
+
+    async def as_sent(self, row: Row) -> Row:
+        """With the prompt and the tools of its first model call, by which its length is measured. No side effects."""
+        return dataclasses.replace(row, prompt=await self.environments.prompt(row)) if self.uses_environment else row
 
     async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
         return await play(self.environments, row, policy)

@@ -30,7 +30,7 @@ def show(
     answer_column: Annotated[str | None, typer.Option(help="Where it is not named answer.")] = None,
 ) -> None:
     """Show the first rows of a data set as the trainer reads them, and count them all."""
-    from tinsmith.data.examples import example_fields, is_example, to_example
+    from tinsmith.data.examples import example_fields, is_example, to_examples
     from tinsmith.data.rows import row_fields, to_rows
     from tinsmith.data.sources import DataSource
 
@@ -38,7 +38,7 @@ def show(
     chosen = DataSource.parse({"source": source, "subset": subset, "limit": limit, "columns": columns})
     records = list(chosen.records())
     if sft := sft or (not prompt_column and is_example(records[0])):
-        rows = [(record.origin, example_fields(to_example(record, chosen))) for record in records]
+        rows = [(each.origin, example_fields(each)) for each in to_examples(records, chosen)]
     else:
         rows = [(row.origin, row_fields(row)) for row in to_rows(records, chosen)]
     if as_json:

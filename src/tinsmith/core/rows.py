@@ -1,10 +1,19 @@
 """The rows of a data set: prompts for RL, and examples for supervised training."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]  # each has a `role` and a `content`
+
+REWARD_COLUMNS = ("reward_spec", "reward_model")  # SkyRL's and verl's, each with a `ground_truth`
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +24,7 @@ class Row:
     extras: Mapping[str, Any] = field(default_factory=dict)
     env_class: str | None = None
     origin: str = ""  # for messages, as in "train.csv, line 3"
+    env_from_config: bool = False  # only then may `env_class` name code to import
 
     @property
     def data_source(self) -> str:
@@ -22,9 +32,16 @@ class Row:
 
     @property
     def answer(self) -> Any:
-        """`reward_spec.ground_truth`, which is a plain table's `answer` column; or None."""
-        spec = self.extras.get("reward_spec")
-        return spec.get("ground_truth") if isinstance(spec, Mapping) else None
+        """The first of `reward_spec.ground_truth`, `reward_model.ground_truth` and `answer`; or None."""
+        specs = (self.extras.get(name) for name in REWARD_COLUMNS)
+        truths = (*(spec.get("ground_truth") for spec in specs if isinstance(spec, Mapping)), self.extras.get("answer"))
+        return next((truth for truth in truths if not is_blank(truth)), None)
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        """For the chat template. A `tools` column that holds anything but schemas is the environment's own."""
+        tools = self.extras.get("tools")
+        return tools if isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools) else ()
 
 
 @dataclass(frozen=True, eq=False)

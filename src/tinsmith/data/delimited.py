@@ -28,8 +28,10 @@ def delimited_records(text: str, file: str, expected: Collection[str], usual_sep
     if (first := next(rows, None)) is None:
         return
     header = _header(*first)
-    _pass_over_title(lines[:start], separator, len(header), file)
-    for origin, cells in rows:
+    _pass_over_title(lines[:start], lines[start], separator, len(header), file)
+    for index, (origin, cells) in enumerate(rows):
+        if not index and separator == "|" and all(re.fullmatch(":?-+:?", cell) for cell in cells if cell):  # Markdown
+            continue
         if len(cells) < len(header) or any(cells[len(header) :]):
             raise UserError(
                 f"{origin}: the header has {len(header)} columns, but this row has {len(cells)}. Give every row a cell "
@@ -71,10 +73,12 @@ def _header(origin: str, cells: list[str]) -> list[str]:
     return names
 
 
-def _pass_over_title(lines: list[str], separator: str, width: int, file: str) -> None:
+def _pass_over_title(lines: list[str], header: str, separator: str, width: int, file: str) -> None:
+    """A line with a cell for each column is taken for a title only if it is set apart, or is spaced as prose is."""
     widths = [len(_filled_cells(line, separator)) for line in lines]
-    for number, filled in enumerate(widths, 1):
-        if filled >= width:
+    for number, (line, filled) in enumerate(zip(lines, widths, strict=True), 1):
+        is_prose = f"{separator} " not in header and 0 < line.count(separator) == line.count(f"{separator} ")
+        if filled >= width and all(widths[number:]) and not is_prose:
             raise UserError(
                 f"{file}, line {number}: this looks like a row, but the header is on line {len(lines) + 1}. "
                 "Remove it, or move it below the header"

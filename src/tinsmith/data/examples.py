@@ -1,19 +1,31 @@
 """Turns records into the examples of supervised training, and back."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.rows import Conversation, Example, Tokenised
-from tinsmith.data.messages import read_messages, read_tools, read_turn, with_system
-from tinsmith.data.record import Record
-from tinsmith.data.rows import REWARD_COLUMNS, prompt_column
+from tinsmith.core.rows import REWARD_COLUMNS, Conversation, Example, Tokenised
+from tinsmith.data.messages import read_messages, read_tools, read_turn, warn_of_unseen_columns, with_system
+from tinsmith.data.record import Record, column_name
+from tinsmith.data.rows import prompt_column
 from tinsmith.data.sources import EXAMPLE_COLUMNS, PROMPT_COLUMNS, DataSource
+
+_CHATS = ("messages", "conversations")
+_OUTPUTS = ("output", "response")
+_IGNORED = -100  # as a label
 
 
 def load_examples(source: DataSource) -> list[Example]:
     if source.env_class:
         raise UserError(f"{source.name}: env_class has no effect on supervised training. Remove it")
-    return [to_example(record, source) for record in source.records()]
+    return to_examples(list(source.records()), source)
+
+
+def to_examples(records: Sequence[Record], source: DataSource) -> list[Example]:
+    examples = [_example(record, source) for record in records]
+    pairs = zip(records, examples, strict=True)
+    warn_of_unseen_columns((record, each.messages) for record, each in pairs if isinstance(each, Conversation))
+    return examples
 
 
 def example_fields(example: Example) -> dict[str, Any]:
@@ -26,19 +38,20 @@ def example_fields(example: Example) -> dict[str, Any]:
 def is_example(record: Record) -> bool:
     """Whether the record is in a form that only supervised training reads."""
     if record.find(*PROMPT_COLUMNS):
-        return bool(record.find("messages", "completion")) and not record.find("answer", *REWARD_COLUMNS)
+        return bool(record.find(*_CHATS, "completion")) and not record.find("answer", *REWARD_COLUMNS)
     return any(record.columns(name) for name in EXAMPLE_COLUMNS)
 
 
-def to_example(record: Record, source: DataSource) -> Example:
-    if source.columns.prompt or source.columns.answer:
-        messages = _exchange(record, source)
-    elif record.find("input_ids") and (record.find("loss_mask") or not record.find("messages")):
+def _example(record: Record, source: DataSource) -> Example:
+    named = source.columns.prompt or source.columns.answer
+    if not named and record.find("input_ids") and (record.find("loss_mask", "labels") or not record.find(*_CHATS)):
         return _tokenised(record)
-    elif key := record.find("messages"):
+    if not named and (key := record.find(*_CHATS)):
         messages = read_messages(record, key)
-    elif record.find("instruction") and (record.columns("output") or not record.find(*PROMPT_COLUMNS)):
-        messages = _alpaca(record)
+    elif _is_alpaca(record, source):
+        messages = _alpaca(record, source)
+    elif named:
+        messages = _exchange(record, source)
     else:
         record.require(*EXAMPLE_COLUMNS, *PROMPT_COLUMNS, remedy="Name yours with columns.prompt and columns.answer")
         messages = _exchange(record, source)
@@ -52,22 +65,40 @@ def _exchange(record: Record, source: DataSource) -> list[dict[str, Any]]:
         answer = record.require(source.columns.answer)
     else:
         answer = record.require("completion", "answer", remedy='Name the answer\'s with columns.answer = "..."')
-    return prompt + read_turn(record, answer, "assistant")
+    untrained = [{**each, "weight": 0} if each["role"] == "assistant" else each for each in prompt]
+    return untrained + read_turn(record, answer, "assistant")
 
 
-def _alpaca(record: Record) -> list[dict[str, Any]]:
+def _is_alpaca(record: Record, source: DataSource) -> bool:
+    has_output = any(record.columns(name) for name in _OUTPUTS)
+    if source.columns.prompt:
+        return column_name(source.columns.prompt) == "instruction" and bool(has_output or source.columns.answer)
+    return bool(record.find("instruction")) and (has_output or not record.find(*PROMPT_COLUMNS))
+
+
+def _alpaca(record: Record, source: DataSource) -> list[dict[str, Any]]:
     if (history := record.find("history")) and record.nested(history):
         raise record.error(f"{history!r} is not read. Give a conversation of several turns as `messages`")
-    request = "\n\n".join(record.text(key) for name in ("instruction", "input") if (key := record.find(name)))
+    output = record.require(source.columns.answer) if source.columns.answer else record.require(*_OUTPUTS)
+    parts = (record.require("instruction"), record.find("input"), record.find("context"))
+    request = "\n\n".join(record.text(key) for key in parts if key and key != output)
     joined = Record({"instruction": request}, record.origin)
-    return read_turn(joined, "instruction", "user") + read_turn(record, record.require("output"), "assistant")
+    return read_turn(joined, "instruction", "user") + read_turn(record, output, "assistant")
 
 
 def _tokenised(record: Record) -> Tokenised:
     ids = record.nested(record.require("input_ids"))
-    mask = record.nested(record.require("loss_mask", remedy="It has 1 for each token to train on, and 0 for the rest"))
+    key = record.require("loss_mask", "labels", remedy="loss_mask has 1 for each token to train on, and 0 for the rest")
+    mask = record.nested(key)
     if not (isinstance(ids, list | tuple) and ids and all(type(each) is int and each >= 0 for each in ids)):
         raise record.error(f"input_ids should be a list of token ids, not {ids!r:.80}")
+    if column_name(key) == "labels":
+        aligned = isinstance(mask, list | tuple) and len(mask) == len(ids)
+        if not (aligned and all(label in (token, _IGNORED) for label, token in zip(mask, ids, strict=True))):
+            raise record.error(
+                f"labels should repeat input_ids, unshifted, with {_IGNORED} for each token to leave out"
+            )
+        mask = [label != _IGNORED for label in mask]
     if not (isinstance(mask, list | tuple) and all(each in (0, 1) for each in mask)):
         raise record.error(f"loss_mask should be a list of 0s and 1s, not {mask!r:.80}")
     if len(ids) != len(mask):

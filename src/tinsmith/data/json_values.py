@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tinsmith.core.errors import UserError
@@ -46,6 +46,20 @@ class _Cursor:
             self._move(self.position + 1)
         return found
 
+    def enter(self, key: str) -> None:
+        """Goes to the value of `key`, in the valid object that starts here."""
+        while self.take("{") or self.take(","):
+            name = self._value()
+            self.take(":")
+            if name == key:
+                return
+            self._value()
+
+    def _value(self) -> Any:
+        value, end = _DECODER.raw_decode(self.text, self.position)
+        self._move(end)
+        return value
+
     def record(self) -> Record:
         origin, start = self.origin, self.position
         if not self.text.startswith("{", start):
@@ -67,18 +81,36 @@ class _Cursor:
         return Record(fields, origin, "json", {key: spelled[key] for key in floats})
 
 
-def json_records(text: str, file: str) -> Iterator[Record]:
+def json_records(text: str, file: str, expected: Collection[str]) -> Iterator[Record]:
+    """An object that is the whole file, and has none of the `expected` columns, may have the rows as its `data`."""
     cursor = _Cursor(text, file)
+    if text.startswith("{", cursor.position):
+        first = cursor.record()
+        if cursor.ended and _is_data_frame(first.fields):
+            raise first.error('this is a table by columns, not by rows. In pandas, save it with orient="records"')
+        if cursor.ended and isinstance(first.fields.get("data"), list) and not any(map(first.columns, expected)):
+            cursor = _Cursor(text, file)
+            cursor.enter("data")
+            yield from _array(cursor)
+            return
+        yield first
+        cursor.take(",")
     while not cursor.ended:
-        opened = cursor.line
-        if not cursor.take("["):
-            yield cursor.record()
-            cursor.take(",")
-            continue
-        while not cursor.take("]"):
-            if cursor.ended:
-                raise UserError(
-                    f"{file}, line {opened}: the array that opens here never closes. Is the file cut short?"
-                )
-            yield cursor.record()
-            cursor.take(",")
+        yield from _array(cursor) if text.startswith("[", cursor.position) else [cursor.record()]
+        cursor.take(",")
+
+
+def _array(cursor: _Cursor) -> Iterator[Record]:
+    opened = cursor.origin
+    cursor.take("[")
+    while not cursor.take("]"):
+        if cursor.ended:
+            raise UserError(f"{opened}: the array that opens here never closes. Is the file cut short?")
+        yield cursor.record()
+        cursor.take(",")
+
+
+def _is_data_frame(fields: Mapping[str, Any]) -> bool:
+    """As `to_json` writes one by default, or with `orient="split"` or `"index"`."""
+    nested = bool(fields) and all(isinstance(value, dict) for value in fields.values())
+    return nested or fields.keys() - {"index"} == {"columns", "data"}

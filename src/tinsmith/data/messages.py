@@ -1,13 +1,19 @@
 """Reads a record's messages and tools, and takes out the nulls that Arrow puts in."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tinsmith.data.record import Record
+from tinsmith.core.rows import Messages
+from tinsmith.data.record import Record, column_name
+
+_log = logging.getLogger(__name__)
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_PROMPT_PARTS = ("question", "instruction", "input", "context", "system_prompt")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -41,6 +47,18 @@ def with_system(record: Record, messages: list[dict[str, Any]]) -> list[dict[str
     return messages
 
 
+def warn_of_unseen_columns(read: Iterable[tuple[Record, Messages]]) -> None:
+    """Names each column that sounds like a part of the prompt, and whose text is not in the record's messages."""
+    warned: set[str] = set()
+    for record, messages in read:
+        for key, text in record.fields.items():
+            is_part = key not in warned and isinstance(text, str) and column_name(key) in _PROMPT_PARTS
+            if is_part and not any(text.strip() in str(each["content"]) for each in messages):
+                warned.add(key)
+                remedy = "If it should, put its text in the prompt's column"
+                _log.warning("%s: the model does not see the column %r. %s", record.origin, key, remedy)
+
+
 def read_tools(record: Record, key: str) -> list[dict[str, Any]]:
     given = record.nested(key)
     if not (isinstance(given, list | tuple) and all(isinstance(tool, Mapping) for tool in given)):
@@ -62,6 +80,9 @@ def _without_nulls(value: Any, meant: tuple[str, ...] = ()) -> Any:
 
 
 def _message(record: Record, where: str, given: Any) -> dict[str, Any]:
+    if isinstance(given, Mapping) and isinstance(speaker := given.get("from"), str) and "role" not in given:
+        rest = {key: value for key, value in given.items() if key not in ("from", "value")}
+        given = {"role": _SHAREGPT_ROLES.get(speaker.lower(), speaker), "content": given.get("value"), **rest}
     if not (isinstance(given, Mapping) and isinstance(given.get("role"), str)):
         raise record.error(f'{where} should be like {{"role": "user", "content": "..."}}, not {given!r:.80}')
     if (role := given["role"].strip().lower()) not in _ROLES:

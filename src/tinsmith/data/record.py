@@ -2,24 +2,18 @@
 
 import ast
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.rows import is_blank
 
 
 def column_name(written: str) -> str:
     """` Data Source` and `data_source` name the same column."""
     return re.sub(r"\s+", "_", written.replace("\ufeff", "").strip().lower())
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 @dataclass(frozen=True)

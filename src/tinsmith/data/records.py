@@ -1,8 +1,6 @@
 """Reads the records of a file or a data set, and knows a file's format by its content before its name."""
 
 import gzip
-import io
-import json
 import re
 import zlib
 from collections.abc import Collection, Iterator
@@ -11,6 +9,7 @@ from pathlib import Path
 from tinsmith.core.errors import UserError
 from tinsmith.data.arrow import dataset_records, parquet_records, text_files
 from tinsmith.data.delimited import delimited_records
+from tinsmith.data.encodings import decode
 from tinsmith.data.json_values import json_records
 from tinsmith.data.locations import existing_path, on_hub, split_off
 from tinsmith.data.record import Record
@@ -69,23 +68,10 @@ def _file_records(path: Path, expected: Collection[str]) -> Iterator[Record]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if content.startswith(b"PAR1") or suffix == ".parquet":
         return parquet_records(content, str(path))
-    text = _decode(content, path)
+    text = decode(content, str(path))
     if fence := re.match(r"\s*```", text):
         line = fence[0].count("\n") + 1
         raise UserError(f"{path}, line {line}: this is a Markdown code fence. Remove it, and the one that closes it")
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return json_records(text, str(path))
+        return json_records(text, str(path), expected)
     return delimited_records(text, str(path), expected, "\t" if suffix == ".tsv" else ",")
-
-
-def _decode(content: bytes, path: Path) -> str:
-    """Unicode only: bytes do not say which of the older encodings they are in, and a wrong guess garbles the text."""
-    encoding = json.detect_encoding(content)
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read()  # every kind of line end becomes \n
-    except UnicodeDecodeError as error:
-        line = 1 + len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(error.encoding, "replace")))
-        raise UserError(
-            f"{path}, line {line}: the byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}. Save "
-            'it as UTF-8 ("CSV UTF-8" in Excel), or convert its encoding, as with `iconv -f windows-1252 -t utf-8`'
-        ) from None

@@ -1,14 +1,16 @@
 """Turns records into the prompts of RL, in SkyRL's row format, and back."""
 
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinsmith.core.rows import Row
-from tinsmith.data.messages import holds_messages, read_tools, read_turn, with_system
+from tinsmith.core.rows import REWARD_COLUMNS, Row
+from tinsmith.data.messages import holds_messages, read_tools, read_turn, warn_of_unseen_columns, with_system
 from tinsmith.data.record import Record
 from tinsmith.data.sources import PROMPT_COLUMNS, DataSource
 
-REWARD_COLUMNS = ("reward_spec", "reward_model")
+_log = logging.getLogger(__name__)
 
 
 def load_rows(source: DataSource) -> list[Row]:
@@ -17,7 +19,13 @@ def load_rows(source: DataSource) -> list[Row]:
 
 def to_rows(records: Sequence[Record], source: DataSource) -> list[Row]:
     answered = any(record.columns("answer") and not record.find(*REWARD_COLUMNS) for record in records)
-    return [_row(record, source, answered) for record in records]
+    rows = [_row(record, source, answered) for record in records]
+    warn_of_unseen_columns(zip(records, (row.prompt for row in rows), strict=True))
+    if ended := next((row for row in rows if row.prompt[-1]["role"] == "assistant"), None):
+        _log.warning(
+            "%s: the prompt ends in an assistant message. The model replies after it, in a new turn", ended.origin
+        )
+    return rows
 
 
 def row_fields(row: Row) -> dict[str, Any]:
@@ -40,8 +48,8 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
     extras = {name: value for name, value in record.fields.items() if name not in (key, "prompt")}
     if key != "prompt" and record.find("prompt") == "prompt":  # set aside by `columns`, and its name is taken
         extras["original_prompt"] = record.fields["prompt"]
+    prompt = with_system(record, prompt)
     if plain:
-        prompt = with_system(record, prompt)
         extras.pop(record.find("system") or "system", None)
 
     def take(name: str) -> str | None:
@@ -59,10 +67,11 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
             extras[name] = record.nested(own) if as_text or name == "reward_spec" else record.fields[own]
     if not isinstance(spec := extras.get("reward_spec") or {}, Mapping):
         raise record.error(f'reward_spec should be like {{"ground_truth": "42"}}, not {spec!r:.80}')
-    if isinstance(tools := extras.get("tools"), list) and all(isinstance(tool, Mapping) for tool in tools):
-        extras["tools"] = read_tools(record, "tools")
+    if (tools := record.find("tools")) and _holds_schemas(record.fields[tools]):
+        take("tools")
+        extras["tools"] = read_tools(record, tools)
 
-    if answer := _answer_column(record, source, required=answered and plain):
+    if answer := _answer_column(record, source, extras, required=answered and plain):
         several = isinstance(record.fields[answer], list | Mapping)
         truth = record.fields[answer] if several else record.text(answer)
         extras["reward_spec"] = {"method": "rule", **spec, "ground_truth": truth}
@@ -70,12 +79,19 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
             extras.pop(answer, None)
     # In order of name, so that a row does not depend on the order of a file's columns.
     extras = {"data_source": source.data_source or data_source or source.name, **dict(sorted(extras.items()))}
-    return Row(prompt, extras, source.env_class or env_class, record.origin)
+    env_class = None if source.env_class == "default" else source.env_class or env_class
+    return Row(prompt, extras, env_class, record.origin, env_from_config=bool(source.env_class))
 
 
-def _answer_column(record: Record, source: DataSource, *, required: bool) -> str | None:
+def _holds_schemas(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(re.match(r"\s*\[\s*\{", value))
+    return isinstance(value, list) and all(isinstance(tool, Mapping) for tool in value)
+
+
+def _answer_column(record: Record, source: DataSource, extras: Mapping[str, Any], *, required: bool) -> str | None:
     if source.columns.answer:
         return record.require(source.columns.answer)
-    if record.find("reward_spec"):
+    if record.find("reward_spec") or Row([], {"reward_model": extras.get("reward_model")}).answer is not None:
         return None
     return record.require("answer") if required and not record.find("reward_model") else record.find("answer")

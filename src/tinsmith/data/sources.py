@@ -17,7 +17,7 @@ from tinsmith.data.record import Record, column_name
 from tinsmith.data.records import read_records
 
 PROMPT_COLUMNS = ("prompt", "question")
-EXAMPLE_COLUMNS = ("messages", "input_ids", "instruction")
+EXAMPLE_COLUMNS = ("messages", "conversations", "input_ids", "instruction")
 _COMPANION_COLUMNS = ("answer", "completion", "output", "loss_mask", "reward_spec")
 
 Name = Annotated[str, Field(min_length=1)]

@@ -5,8 +5,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinsmith.core.rows import Row
-from tinsmith.data.record import is_blank
+from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs import gsm8k
 from tinsmith.envs.base import (
     Environment,

@@ -8,7 +8,6 @@ from typing import Any, SupportsFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
-from tinsmith.data.record import is_blank
 
 
 class GraderError(Exception):
@@ -83,6 +82,10 @@ class Environment:
         """`row` is the episode's own copy. `max_turns` is None unless the config or the row sets it."""
         raise NotImplementedError
 
+    async def prompt(self, row: Row, max_turns: int | None) -> Messages:
+        """What an episode will begin with. A subclass whose `open` is slow, or has side effects, overrides this."""
+        return (await self.open(row, max_turns)).prompt
+
     def close(self) -> None:
         pass
 
@@ -94,12 +97,9 @@ class Instructions(Settings):
 
 
 def ground_truth(row: Row) -> Any:
-    """SkyRL's rows have it under `reward_spec`, and verl's and those for `aime` under `reward_model`."""
-    specs = (row.extras.get("reward_spec"), row.extras.get("reward_model"))
-    for truth in (*(spec.get("ground_truth") for spec in specs if isinstance(spec, Mapping)), row.extras.get("answer")):
-        if not is_blank(truth):
-            return truth
-    raise refusal(row, "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`")
+    if (truth := row.answer) is None:
+        raise refusal(row, "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`")
+    return truth
 
 
 def refusal(row: Row, cause: str) -> UserError:

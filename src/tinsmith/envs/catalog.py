@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
-from tinsmith.core.rows import Row
+from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs import gym
 from tinsmith.envs.base import Environment, Episode, Graded, refusal
@@ -62,9 +62,7 @@ class Environments:
         self._settings = settings
         self._made: dict[str, Environment] = {}
         self._named = plugins.name_of(settings.env_class or "answer")
-        self._default = _REWARD if settings.reward else self._named.removeprefix(_STOCK)
-        if ":" in self._default:  # a class goes by its bare name
-            self._default = self._default.replace(":", ".").rpartition(".")[2]
+        self._default = _REWARD if settings.reward else _bare(self._named)
         for module in settings.imports:
             try:
                 importlib.import_module(module)
@@ -77,7 +75,7 @@ class Environments:
         by_name: dict[str, list[Row]] = {}
         for row in rows:
             by_name.setdefault(self._name(row), []).append(row)
-        environments = [self._environment(its_rows[0]) for its_rows in by_name.values()]
+        environments = [self._environment(max(each, key=lambda row: row.env_from_config)) for each in by_name.values()]
         if whole and rows:
             self._refuse_idle(list(by_name))
         for environment, its_rows in zip(environments, by_name.values(), strict=True):
@@ -89,6 +87,11 @@ class Environments:
     async def open(self, row: Row) -> Episode:
         environment = self._environment(row)
         return await environment.open(copy.deepcopy(row), self._max_turns(row) if environment.multi_turn else None)
+
+    async def prompt(self, row: Row) -> Messages:
+        """What the row's episodes will begin with, as far as that is known without running the user's code."""
+        environment = self._environment(row)
+        return await environment.prompt(row, self._max_turns(row) if environment.multi_turn else None)
 
     def close(self) -> None:
         while self._made:
@@ -120,13 +123,15 @@ class Environments:
         settings, is_default = self._settings, name == self._default
         if is_default and settings.reward:
             return _Rewarded(settings.reward)
-        key = next((key for key in self._keys(name) if key in settings.config), name.removeprefix(_STOCK))
+        key = next((key for key in self._keys(name) if key in settings.config), _bare(name))
         config, table = settings.config.get(key, {}), f"environment.config.{key}"
         if is_default and settings.env_class and ":" in self._named:
             creator = plugins.load(settings.env_class, "environment.env_class")
+        elif row.env_from_config and ":" in name:
+            creator = plugins.load(name, "a source's env_class")
         else:
             try:
-                creator = _find(self._named if is_default else name, in_config=is_default)
+                creator = _find(self._named if is_default else name, in_config=is_default or row.env_from_config)
             except UserError as error:
                 where = "environment.env_class" if is_default else row.origin or "a row"
                 raise UserError(f"{where}: {error}") from error.__cause__
@@ -138,14 +143,15 @@ class Environments:
         """The names under which `config` may have an environment's table."""
         if name == _REWARD:
             return []
-        return [name.removeprefix(_STOCK), self._named if name == self._default else name]
+        return [_bare(name), self._named if name == self._default else name]
 
     def _refuse_idle(self, names: list[str]) -> None:
         settings, used = self._settings, ", ".join(names)
         if (settings.env_class or settings.reward) and self._default not in names:
             raise UserError(
                 f"environment.{'reward' if settings.reward else 'env_class'} has no effect, since every row names "
-                f"its own env_class ({used}). Remove the key, or that column of the data"
+                f"its own env_class ({used}). Remove the key or, to use it for the rows of a source, give that "
+                'as {source = "...", env_class = "default"}'
             )
         for key in settings.config:
             if not any(key in self._keys(name) for name in names):
@@ -154,12 +160,17 @@ class Environments:
             raise UserError(f"environment.max_turns has no effect, since these take only one turn: {used}")
 
 
+def _bare(name: str) -> str:
+    """A class goes by its own name."""
+    return name.replace(":", ".").rpartition(".")[2] if ":" in name else name.removeprefix(_STOCK)
+
+
 def _find(name: str, *, in_config: bool) -> Any:
     """A user's own `register` comes first, then our built-ins, then what skyrl_gym itself registers."""
     if ":" in name:
         raise UserError(
             f"a data file cannot name code to import, as env_class {name!r:.80} does. "
-            "Name it in the config as environment.env_class, or register it in a module of environment.imports"
+            "Name it in the config, as the env_class of its source, or register it in a module of environment.imports"
         )
     if name in BUILT_INS and not gym.registered_by_user(name):
         return plugins.load(BUILT_INS[name], name)

@@ -15,7 +15,7 @@ from typing import Any
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
-from tinsmith.core.rows import Row
+from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import Environment, Episode, GraderError, Step, refusal
 
 _log = logging.getLogger(__name__)
@@ -99,6 +99,10 @@ class Gym(Environment):
         except (Exception, asyncio.CancelledError):  # the caller has no episode to close
             await self._discard(env)
             raise
+
+    async def prompt(self, row: Row, max_turns: int | None) -> Messages:
+        """Only `init` knows what it adds, and it is the user's code."""
+        return row.prompt
 
     async def _discard(self, env: Any) -> None:
         """Its `close` may count on an `init` that never ran or ended. A sync one goes on after the wait."""

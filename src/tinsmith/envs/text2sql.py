@@ -62,7 +62,8 @@ class Text2Sql(Environment):
         for row in rows:
             _gold(row)
         databases = [self._database(row) for row in rows]
-        for database in databases[:1]:
+        shown = (database for database, row in zip(databases, rows, strict=True) if not self._is_skyrls(row))
+        for database in dict.fromkeys([*databases[:1], *shown]):
             try:
                 if not await self._fact(database, _SCHEMA, "lines"):
                     raise GraderError("it has no tables")
@@ -75,13 +76,16 @@ class Text2Sql(Environment):
             expected = await self._fact(database, _gold(row), "digest")
         except GraderError as error:
             raise GraderError(f"{row.origin or 'a row'}: the gold query failed: {error}") from None
-        is_skyrls, examples = self._is_folder and bool(row.extras.get("data")), self._settings.examples
-        default = "\n".join(text for text, needed in ((_SOLVE, not examples), (_EXPLORE, max_turns > 1)) if needed)
+        prompt = await self.prompt(row, max_turns)
+        return _Session(prompt, max_turns, self, database, expected, self._is_skyrls(row))
+
+    async def prompt(self, row: Row, max_turns: int | None) -> Messages:
+        examples = self._settings.examples
+        default = "\n".join(text for text, needed in ((_SOLVE, not examples), (_EXPLORE, max_turns != 1)) if needed)
         prompt = _with_examples(instructed(row.prompt, self._settings.instruction, default, "<solution>"), examples)
-        if not is_skyrls and not any("create table" in text_of(message).lower() for message in prompt):
-            prompt = _with_schema(prompt, await self._fact(database, _SCHEMA, "lines"))
-        must_think = is_skyrls or any("<think>" in text_of(message) for message in prompt)
-        return _Session(prompt, max_turns, self, database, expected, must_think)
+        if self._is_skyrls(row) or any("create table" in text_of(message).lower() for message in prompt):
+            return prompt
+        return _with_schema(prompt, await self._fact(self._database(row), _SCHEMA, "lines"))
 
     def close(self) -> None:
         self._workers.close()
@@ -103,6 +107,9 @@ class Text2Sql(Environment):
                 raise GraderError(problem)
             self._known[database, sql] = result
         return self._known[database, sql]
+
+    def _is_skyrls(self, row: Row) -> bool:
+        return self._is_folder and bool(row.extras.get("data"))
 
     def _database(self, row: Row) -> str:
         if not self._is_folder:

@@ -20,7 +20,7 @@ async def play(environments: Environments, row: Row, policy: Recorder) -> Trajec
     try:
         for left in reversed(range(episode.max_turns)):
             try:
-                reply = await policy(messages, stop=episode.stop)
+                reply = await policy(messages, row.tools, episode.stop)
             except OutOfContextError:
                 if not policy.turns:
                     raise

@@ -36,9 +36,8 @@ class Rollouts:
         return self._max_context - min(self.settings.max_tokens, self._max_context // 2)
 
     def prompt_length(self, row: Row) -> int:
-        """Before the environment has added anything."""
         try:
-            return len(self.prompter.prompt(row.prompt).tokens)
+            return len(self.prompter.prompt(row.prompt, row.tools).tokens)
         except UserError as error:
             raise refusal(row, str(error)) from error
 

@@ -32,16 +32,14 @@ logger = logging.getLogger(__name__)
 _SAMPLING, _EVALUATION, _MINIBATCHES = range(3)
 
 
+@dataclass
 class _HeldOut:
-    def __init__(self, config: Config, data: Data[Row], agent: Agent, service: Service, base: Source) -> None:
-        settings = config.eval.sampling(config.rollout)
-        self._rollouts = Rollouts(settings, agent, service.tokenizer, service.info.context_length, base)
-        agent.check_template(self._rollouts.prompter)
-        self._rows = [row for rows in data.eval for row in _fitting(rows, self._rollouts, config, "eval.data")]
-        self._seed = config.seed, _EVALUATION
+    rollouts: Rollouts
+    rows: Sequence[Row]
+    seed: Sequence[int]
 
     async def report(self, source: Source) -> Report:
-        metrics, groups = await evaluation.evaluate(self._rollouts, self._rows, source, self._seed)
+        metrics, groups = await evaluation.evaluate(self.rollouts, self.rows, source, self.seed)
         return Report(metrics, [line for number, group in enumerate(groups) for line in _lines(group, row=number)])
 
 
@@ -129,9 +127,9 @@ async def open_method(config: Config, data: Data[Row], services: OpenService, sa
             _check_vocabularies(service, teaching)
         context = min(service.info.context_length, teaching.info.context_length)
         base = await service.frozen()
-        held_out = _HeldOut(config, data, agent, service, base)
+        held_out = await _held_out(config, data, agent, service, base)
         rollouts = Rollouts(config.rollout, agent, service.tokenizer, context, base)
-        stream = Stream([_fitting(rows, rollouts, config, "data.train") for rows in data.train], config)
+        stream = Stream([await _fitting(rows, agent, rollouts, config, "data.train") for rows in data.train], config)
         names = ("policy", "critic") if algorithm.needs_critic else ("policy",)
         learners = {name: await open_learner(name, config, service, saved) for name in names}
         updater = Updater(
@@ -155,15 +153,24 @@ async def evaluate(config: Config, data: Data[Row], services: OpenService) -> Re
         open_agent(config.agent, config.environment, every_row, whole=not config.data.train) as agent,
         services(config.model) as service,
     ):
-        held_out = _HeldOut(config, data, agent, service, await service.frozen())
+        held_out = await _held_out(config, data, agent, service, await service.frozen())
         return await held_out.report(await service.frozen(config.checkpoint))
 
 
-def _fitting(rows: Sequence[Row], rollouts: Rollouts, config: Config, key: str) -> list[Row]:
+async def _held_out(config: Config, data: Data[Row], agent: Agent, service: Service, base: Source) -> _HeldOut:
+    settings = config.eval.sampling(config.rollout)
+    rollouts = Rollouts(settings, agent, service.tokenizer, service.info.context_length, base)
+    agent.check_template(rollouts.prompter)
+    kept = [row for rows in data.eval for row in await _fitting(rows, agent, rollouts, config, "eval.data")]
+    return _HeldOut(rollouts, kept, (config.seed, _EVALUATION))
+
+
+async def _fitting(rows: Sequence[Row], agent: Agent, rollouts: Rollouts, config: Config, key: str) -> list[Row]:
     most = min(rollouts.longest_prompt, config.data.max_length or rollouts.longest_prompt)
     why = "data.max_length" if most == config.data.max_length else "the most that leave room to reply"
     unfit = Unfit(f"have a prompt of over {most} tokens, which is {why}")
-    return fitted(rows, lambda row: row if rollouts.prompt_length(row) <= most else unfit, key)
+    lengths = {row: rollouts.prompt_length(await agent.as_sent(row)) for row in rows}
+    return fitted(rows, lambda row: row if lengths[row] <= most else unfit, key)
 
 
 def _check_vocabularies(student: Service, teacher: Service) -> None:

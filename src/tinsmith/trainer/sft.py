@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Sequence
 from typing import TypeAlias
 
 from tinsmith.core import plugins
-from tinsmith.core.rows import Example
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Example, Tokenised
 from tinsmith.core.service import Learner, OpenService, Service
 from tinsmith.core.training import LossSpec
 from tinsmith.rollout.trajectory import Segment
@@ -78,6 +79,11 @@ def _tokenised(examples: Sequence[Example], config: Config, service: Service, ke
     why = "data.max_length" if most == config.data.max_length else "the model's context"
 
     def prepare(example: Example) -> Sequence[Segment] | Unfit:
+        if isinstance(example, Tokenised) and (token := max(example.input_ids)) >= service.info.vocab_size:
+            raise UserError(
+                f"{example.origin}: input_ids has the token {token}, but the model's end at "
+                f"{service.info.vocab_size - 1}. Tokenise the data with this model's tokenizer"
+            )
         variables = config.rollout.chat_template_kwargs
         segments = masks.tokenise(example, service.tokenizer, train_on=config.data.train_on, variables=variables)
         if not segments:
