@@ -48,9 +48,9 @@ def anyone(request, monkeypatch, public, bwrap):  # noqa: F811
     for path in shown:
         view += ["--dir", os.path.dirname(path), "--bind", path, path]
     drop = ["setpriv", "--reuid", NOBODY, "--regid", NOBODY, "--clear-groups"]
-    ask, outer = sandbox_process._ask, [str(part) for part in (bwrap, *view, *drop)]
+    start, outer = sandbox_process._start, [str(part) for part in (bwrap, *view, *drop)]
     monkeypatch.setattr(bubblewrap, "_is_root", lambda: False)
-    monkeypatch.setattr(sandbox_process, "_ask", lambda launcher, *rest: ask([*outer, *launcher], *rest))
+    monkeypatch.setattr(sandbox_process, "_start", lambda launcher: start([*outer, *launcher]))
 
 
 def run(*command, kind=Bubblewrap, folder=None, stdin="", timeout=60, **limits):
@@ -224,7 +224,7 @@ def test_waiting_for_a_core_is_not_counted(queued, ending, monkeypatch, tmp_path
     monkeypatch.setattr(sandbox_supervisor, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     monkeypatch.setattr(sandbox_supervisor, "seconds_queued", lambda pid: queued)
     monkeypatch.setattr(os, "waitpid", lambda *_: next(exits))
-    job = SimpleNamespace(timeout=1, output_mb=1, isolated=False, folder=tmp_path)
+    job = SimpleNamespace(timeout=1, output_mb=1, isolated=False, lasting=False, queued=0, folder=tmp_path)
     silent = SimpleNamespace(pump=lambda patience: False, size=lambda: 0)
     assert sandbox_supervisor.watch(job, 7, silent, disk_allowed=1) == ending
 

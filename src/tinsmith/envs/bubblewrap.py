@@ -1,15 +1,16 @@
 """The built-in sandbox: Linux namespaces, set up by bubblewrap, with a view of the system's programs and of Python."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from tinsmith.envs.sandbox import Limits, Ran, SandboxError
-from tinsmith.envs.sandbox_process import SUPERVISOR, Unisolated
+from tinsmith.envs.sandbox import Limits, SandboxError
+from tinsmith.envs.sandbox_process import SUPERVISOR, Launch, Unisolated
 
 NOBODY = 65534
 WORK = "/sandbox"
@@ -29,14 +30,14 @@ class Bubblewrap(Unisolated):
         self._user = NOBODY if _is_root() else None
         self._flags = [program, *self._isolation(), *_system(), *_python()]
 
-    async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
-        async with self._turn():
-            if folder and self._user:
-                await asyncio.to_thread(_hand_over, folder, self._user)
-            working = ["--bind", str(folder), WORK] if folder else self._scratch(WORK)
-            sealed = ["--ro-bind", SUPERVISOR, "/run/supervisor.py", "--remount-ro", "/dev", "--remount-ro", "/"]
-            launcher = [*self._flags, *working, *sealed, "--", sys.executable, "-I", "-S", "/run/supervisor.py"]
-            return await self._supervise(launcher, command, WORK, stdin, timeout, isolated=True, user=self._user)
+    @contextlib.asynccontextmanager
+    async def _launch(self, folder: Path | None) -> AsyncIterator[Launch]:
+        if folder and self._user:
+            await asyncio.to_thread(_hand_over, folder, self._user)
+        working = ["--bind", str(folder), WORK] if folder else self._scratch(WORK)
+        sealed = ["--ro-bind", SUPERVISOR, "/run/supervisor.py", "--remount-ro", "/dev", "--remount-ro", "/"]
+        launcher = [*self._flags, *working, *sealed, "--", sys.executable, "-I", "-S", "/run/supervisor.py"]
+        yield Launch(launcher, WORK, isolated=True, user=self._user)
 
     def _isolation(self) -> list[str]:
         flags = ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]

@@ -47,3 +47,13 @@ class Sandbox(Protocol):
         `folder` is the working folder, and all that the command may see of the user's files. Without one it gets an
         empty folder that is then thrown away. Whatever the command does gives a `Ran`; a fault of the sandbox raises.
         """
+
+
+class Interpreter(Protocol):
+    """What a sandbox's `interpreter(folder)` gives, if it has that method: a Python that lasts between calls."""
+
+    async def run(self, code: str, *, timeout: float) -> Ran:
+        """While the state lives on, there is neither an `exit_code` nor a limit `exceeded`. Else it starts anew."""
+
+    async def close(self) -> None:
+        """Ends all that the code started."""

@@ -1,16 +1,16 @@
 """Makes the sandbox that a config names, and refuses at the start of a run one that does not work here."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.envs.bubblewrap import Bubblewrap
-from tinsmith.envs.sandbox import Limits, Ran, SandboxError
+from tinsmith.envs.sandbox import Interpreter, Limits, Ran, SandboxError
 from tinsmith.envs.sandbox_process import Unisolated
 
 _BUILT_INS = {"bubblewrap": Bubblewrap, "unsafe": Unisolated}
@@ -50,10 +50,16 @@ class ChosenSandbox:
             raise UserError(f"{self._key}: Python does not run in {self._name} with these limits: {ran.complaint()}")
 
     async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
-        ran = await plugins.call(self._sandbox.run, command, folder=folder, stdin=stdin, timeout=timeout)
-        if not isinstance(ran, Ran):
-            raise SandboxError(f"run should return a tinsmith.envs.sandbox.Ran, not {ran!r:.80}")
-        return ran
+        return await ran_by(self._sandbox.run, command, folder=folder, stdin=stdin, timeout=timeout)
+
+    @property
+    def has_interpreter(self) -> bool:
+        return hasattr(self._sandbox, "interpreter")
+
+    async def interpreter(self, folder: Path) -> Interpreter:
+        """A user's may have sync methods, so call them by way of `ran_by` and `plugins.call`."""
+        made: Interpreter = await plugins.call(self._sandbox.interpreter, folder)
+        return made
 
     def _refusal(self, error: Exception) -> UserError:
         if self._name != "bubblewrap":
@@ -69,3 +75,10 @@ class ChosenSandbox:
             f'{remedy} Or set {self._key} to your own, as "module:name", or to "unsafe", which gives that code your '
             "files and network"
         )
+
+
+async def ran_by(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Ran:
+    ran = await plugins.call(run, *args, **kwargs)
+    if not isinstance(ran, Ran):
+        raise SandboxError(f"run should return a tinsmith.envs.sandbox.Ran, not {ran!r:.80}")
+    return ran

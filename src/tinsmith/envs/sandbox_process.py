@@ -2,19 +2,31 @@
 
 import asyncio
 import contextlib
+import functools
+import inspect
+import json
 import marshal
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from tinsmith.envs import sandbox_supervisor
-from tinsmith.envs.sandbox import Limits, Ran, SandboxError
+from tinsmith.envs import sandbox_interpreter, sandbox_supervisor
+from tinsmith.envs.sandbox import Interpreter, Limits, Ran, SandboxError
 
 SUPERVISOR = sandbox_supervisor.__file__
 GRACE = 60  # seconds for a supervisor to start or to stop, after which it counts as broken
+
+
+class Launch(NamedTuple):
+    """The command that starts a supervisor, and the working folder as that sees it."""
+
+    launcher: Sequence[str]
+    folder: str
+    isolated: bool = False
+    user: int | None = None
 
 
 class Unisolated:
@@ -25,10 +37,17 @@ class Unisolated:
         self._turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
     async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
-        async with self._turn():
-            with contextlib.nullcontext(folder) if folder else tempfile.TemporaryDirectory() as working:
-                launcher = [sys.executable, "-I", "-S", SUPERVISOR]
-                return await self._supervise(launcher, command, os.path.abspath(working), stdin, timeout)
+        async with self._turn(), self._supervised(command, folder, lasting=False) as supervisor:
+            return await supervisor.ask(stdin, timeout)
+
+    def interpreter(self, folder: Path) -> Interpreter:
+        command = ["python", "-u", "-P", "-c", inspect.getsource(sandbox_interpreter)]
+        return _Interpreter(functools.partial(self._supervised, command, folder, lasting=True), self._turn)
+
+    @contextlib.asynccontextmanager
+    async def _launch(self, folder: Path | None) -> AsyncIterator[Launch]:
+        with contextlib.nullcontext(folder) if folder else tempfile.TemporaryDirectory() as working:
+            yield Launch([sys.executable, "-I", "-S", SUPERVISOR], os.path.abspath(working))
 
     def _turn(self) -> asyncio.Semaphore:
         """A command's time starts with its turn. A semaphore serves one event loop."""
@@ -38,57 +57,110 @@ class Unisolated:
             self._turns[loop] = asyncio.Semaphore(self.limits.concurrency or cores)
         return self._turns[loop]
 
-    async def _supervise(
-        self, launcher: Sequence[str], command: Sequence[str], folder: str, stdin: str, timeout: float, **job: Any
-    ) -> Ran:
-        environment = {
-            "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
-            "HOME": folder,
-            "USER": "nobody",
-            "LANG": "C.UTF-8",
-            "PYTHONHASHSEED": "0",  # so that the order of a set does not decide a reward
-            "OMP_NUM_THREADS": "1",  # NumPy would start a thread a core, each counted as a process
-        }
-        defaults = {"isolated": False, "user": None, "environment": environment, **self.limits.model_dump()}
-        command = [sys.executable if command[0] == "python" else command[0], *command[1:]]  # it may be `python3`
-        job |= {"command": command, "folder": folder, "stdin": stdin.encode(errors="replace"), "timeout": timeout}
-        ending, *printed = await _ask(launcher, defaults | job, timeout * sandbox_supervisor.PATIENCE + GRACE)
+    @contextlib.asynccontextmanager
+    async def _supervised(
+        self, command: Sequence[str], folder: Path | None, *, lasting: bool
+    ) -> AsyncIterator["_Supervisor"]:
+        async with self._launch(folder) as launch:
+            environment = {
+                "PATH": f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin",
+                "HOME": launch.folder,
+                "USER": "nobody",
+                "LANG": "C.UTF-8",
+                "PYTHONHASHSEED": "0",  # so that the order of a set does not decide a reward
+                "OMP_NUM_THREADS": "1",  # NumPy would start a thread a core, each counted as a process
+            }
+            command = [sys.executable if command[0] == "python" else command[0], *command[1:]]  # it may be `python3`
+            job = {"command": command, "environment": environment, "lasting": lasting, **self.limits.model_dump()}
+            job |= {"folder": launch.folder, "isolated": launch.isolated, "user": launch.user}
+            supervisor = _Supervisor(await _start(launch.launcher))
+            try:
+                supervisor.send(job)
+                yield supervisor
+            finally:
+                await supervisor.stop()
+
+
+class _Interpreter:
+    """It is frozen between calls, and so needs a turn only during one."""
+
+    def __init__(
+        self,
+        supervised: Callable[[], contextlib.AbstractAsyncContextManager["_Supervisor"]],
+        turn: Callable[[], asyncio.Semaphore],
+    ) -> None:
+        self._supervised = supervised
+        self._turn = turn
+        self._stack = contextlib.AsyncExitStack()
+        self._supervisor: _Supervisor | None = None
+
+    async def run(self, code: str, *, timeout: float) -> Ran:
+        async with self._turn():
+            self._supervisor = self._supervisor or await self._stack.enter_async_context(self._supervised())
+            ran = None
+            try:
+                ran = await self._supervisor.ask(json.dumps(code) + "\n", timeout)
+            finally:
+                if ran is None or ran.exit_code is not None or ran.exceeded:
+                    await self.close()
+            return ran
+
+    async def close(self) -> None:
+        self._supervisor = None
+        await self._stack.aclose()
+
+
+class _Supervisor:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdin and process.stdout and process.stderr  # noqa: PT018
+        self._process = process
+        self._requests, self._reports, self._complaints = process.stdin, process.stdout, process.stderr
+
+    def send(self, message: Any) -> None:
+        self._requests.write(sandbox_supervisor.framed(message))
+
+    async def ask(self, stdin: str, timeout: float) -> Ran:
+        """If the command has ended, so has all that it started."""
+        patience = timeout * sandbox_supervisor.PATIENCE + GRACE
+        self.send((stdin.encode(errors="replace"), timeout))
+        try:
+            async with asyncio.timeout(patience):
+                ending, *printed = await self._report()
+        except TimeoutError:
+            self._process.kill()
+            raise SandboxError(f"the sandbox gave no answer in {patience:g} s") from None
         stdout, stderr = (each.decode(errors="replace") for each in printed)
         return Ran(ending, stdout, stderr) if isinstance(ending, int) else Ran(None, stdout, stderr, ending)
 
+    async def _report(self) -> Any:
+        report = None
+        with contextlib.suppress(asyncio.IncompleteReadError):
+            report = marshal.loads(await self._reports.readexactly(int.from_bytes(await self._reports.readexactly(8))))
+        if report is None or report[0] is not None:
+            complaint = (await self._complaints.read()).decode(errors="replace").strip()
+            if (code := await self._process.wait()) or report is None:
+                raise SandboxError(complaint[-500:] or f"exit code {code}")
+        return report
 
-async def _ask(launcher: Sequence[str], job: dict[str, Any], patience: float) -> Any:
-    request, pipe = marshal.dumps(job), asyncio.subprocess.PIPE
+    async def stop(self) -> None:
+        """Asked, and not killed, the supervisor ends only when all that the command started has."""
+        try:
+            if self._process.returncode is None:
+                await asyncio.wait_for(self._process.communicate(b"stop"), GRACE)
+        except TimeoutError:
+            self._process.kill()
+        finally:
+            self._requests.close()
+
+
+async def _start(launcher: Sequence[str]) -> asyncio.subprocess.Process:
+    pipe = asyncio.subprocess.PIPE
     # Some builds of Python start only with this variable. It stays with the supervisor.
     environment = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
     try:
         # In a session of its own, it has no terminal to type into, and Ctrl-C is for the trainer to handle.
-        process = await asyncio.create_subprocess_exec(
+        return await asyncio.create_subprocess_exec(
             *launcher, stdin=pipe, stdout=pipe, stderr=pipe, env=environment, start_new_session=True
         )
     except OSError as error:
         raise SandboxError(f"cannot start {launcher[0]}: {error}") from error
-    assert process.stdin and process.stdout and process.stderr  # noqa: PT018
-    try:
-        async with asyncio.timeout(patience):
-            process.stdin.write(len(request).to_bytes(8) + request)
-            report, complaint = await process.stdout.read(), await process.stderr.read()
-            await process.wait()
-    except TimeoutError:
-        process.kill()
-        raise SandboxError(f"the sandbox gave no answer in {patience:g} s") from None
-    finally:
-        if process.returncode is None:
-            await _stop(process)
-        process.stdin.close()
-    if process.returncode or not report:
-        raise SandboxError(complaint.decode(errors="replace").strip()[-500:] or f"exit code {process.returncode}")
-    return marshal.loads(report)
-
-
-async def _stop(process: asyncio.subprocess.Process) -> None:
-    """Asked, and not killed, the supervisor ends only when all that the command started has."""
-    try:
-        await asyncio.wait_for(process.communicate(b"stop"), GRACE)
-    except TimeoutError:
-        process.kill()

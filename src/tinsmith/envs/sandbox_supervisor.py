@@ -2,6 +2,8 @@
 
 It reads a request from its standard input, and gives up as soon as that has more to say or closes, as it does when the
 trainer is killed. If `isolated`, it is the first process of a PID namespace, so its exit ends every other one.
+A `lasting` command stops itself when it has dealt with its input. That is reported as an ending of None, and it stays
+frozen, with all that it started, until there is more.
 It starts once for each command, without site-packages, and so imports only the quick parts of the standard library.
 """
 
@@ -26,14 +28,24 @@ class Job:
     command: list[str]
     environment: dict[str, str]
     folder: str
-    stdin: bytes
-    timeout: float
+    lasting: bool
+    timeout: float  # of the input in hand
+    queued: float = 0  # the seconds that the command had waited for a core before that
     isolated: bool
     user: int | None  # whom root becomes
     memory_mb: int
     processes: int
     output_mb: int
     disk_mb: int
+
+
+def framed(message: "tuple[object, ...] | dict[str, object]") -> bytes:
+    body = marshal.dumps(message)  # type: ignore[arg-type]
+    return len(body).to_bytes(8) + body
+
+
+def next_frame() -> bytes:
+    return receive(int.from_bytes(receive(8)))
 
 
 def receive(size: int) -> bytes:
@@ -126,11 +138,15 @@ def start(job: Job, disk_full: bool) -> tuple[int, int, int, int]:
 class Streams:
     """Feeds the command and collects what it prints, without ever blocking on it."""
 
-    def __init__(self, unsent: bytes, stdin: int, stdout: int, stderr: int, woken: int) -> None:
+    def __init__(self, stdin: int, stdout: int, stderr: int, woken: int, lasting: bool) -> None:
         os.set_blocking(stdin, False)
-        self.unsent = memoryview(unsent)
+        self.stdin, self.lasting, self.unsent = stdin, lasting, memoryview(b"")
         self.printed = {stdout: bytearray(), stderr: bytearray()}
-        self.reading, self.writing = [0, woken, stdout, stderr], [stdin]
+        self.reading, self.writing = [0, woken, stdout, stderr], list[int]()
+
+    def begin(self, unsent: bytes) -> None:
+        self.unsent, self.writing = memoryview(unsent), [self.stdin]
+        self.printed = {stream: bytearray() for stream in self.printed}
 
     def size(self) -> int:
         return sum(map(len, self.printed.values()))
@@ -154,27 +170,37 @@ class Streams:
             except BrokenPipeError:
                 self.unsent = self.unsent[:0]
             if not self.unsent:
-                os.close(self.writing.pop())
+                self.writing.pop()
+                if not self.lasting:
+                    os.close(stream)
         return self.size() > before
 
 
-def watch(job: Job, pid: int, streams: Streams, disk_allowed: float) -> int | str:
-    """Gives the exit code, or the name of the limit that the command passed."""
+def signal_all(job: Job, pid: int, number: int) -> None:
+    """From the first process of a namespace, -1 reaches every other one in it, and none outside."""
+    with contextlib.suppress(OSError):
+        os.kill(-1 if job.isolated and os.getpid() == 1 else -pid, number)
+
+
+def watch(job: Job, pid: int, streams: Streams, disk_allowed: float) -> int | str | None:
+    """Gives the exit code, the name of the limit that the command passed, or None if it waits for more input."""
     began = next_look = time.monotonic()
-    code = None
+    code, done, changes = None, False, os.WNOHANG | (os.WUNTRACED if job.lasting else 0)
     while True:
-        printed = streams.pump(TICK if code is None else 0)
+        printed = streams.pump(0 if done else TICK)
         if streams.size() > job.output_mb * MB:
             return "output"
-        if code is not None and not printed:
+        if done and not printed:
             return "disk" if disk_used(job.folder) > disk_allowed else code
-        while code is None and (ended := os.waitpid(-1, os.WNOHANG))[0]:  # orphans are ours to reap too
-            if ended[0] == pid:
+        while not done and (ended := os.waitpid(-1, changes))[0]:  # orphans are ours to reap too
+            if (done := ended[0] == pid) and os.WIFSTOPPED(ended[1]):
+                signal_all(job, pid, signal.SIGSTOP)
+            elif done:
                 code = os.waitstatus_to_exitcode(ended[1])
         now = time.monotonic()
         if now - began > job.timeout * PATIENCE:
             return "time"
-        if code is None and now - began > job.timeout and now - began - seconds_queued(pid) > job.timeout:
+        if not done and now - began > job.timeout and now - began - (seconds_queued(pid) - job.queued) > job.timeout:
             return "time"
         if job.isolated and memory_used() > job.memory_mb * MB:
             return "memory"
@@ -184,9 +210,15 @@ def watch(job: Job, pid: int, streams: Streams, disk_allowed: float) -> int | st
             next_look = now + TICK + 5 * (time.monotonic() - now)  # a large folder is measured less often
 
 
+def report(job: Job, ending: int | str | None, streams: Streams) -> None:
+    printed = (bytes(each[: job.output_mb * MB]) for each in streams.printed.values())
+    sys.stdout.buffer.write(framed((ending, *printed)))
+    sys.stdout.buffer.flush()
+
+
 def main() -> None:
     job = Job()
-    vars(job).update(marshal.loads(receive(int.from_bytes(receive(8)))))
+    vars(job).update(marshal.loads(next_frame()))
     # If the machine runs out of memory, the kernel takes the command before the trainer.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
@@ -203,16 +235,22 @@ def main() -> None:
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
 
+    unsent, job.timeout = marshal.loads(next_frame())
     used = disk_used(job.folder)
     pid, stdin, stdout, stderr = start(job, disk_full=used >= job.disk_mb * MB)
     try:
-        streams = Streams(job.stdin, stdin, stdout, stderr, woken)
-        ending = watch(job, pid, streams, disk_allowed=max(used, job.disk_mb * MB))
+        streams = Streams(stdin, stdout, stderr, woken, job.lasting)
+        streams.begin(unsent)
+        while (ending := watch(job, pid, streams, disk_allowed=max(used, job.disk_mb * MB))) is None:
+            report(job, ending, streams)
+            unsent, job.timeout = marshal.loads(next_frame())
+            streams.begin(unsent)
+            used, job.queued = disk_used(job.folder), seconds_queued(pid)
+            signal_all(job, pid, signal.SIGCONT)
     finally:
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
-    printed = (bytes(each[: job.output_mb * MB]) for each in streams.printed.values())
-    marshal.dump((ending, *printed), sys.stdout.buffer)
+    report(job, ending, streams)
 
 
 if __name__ == "__main__":
