@@ -7,9 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tinsmith.agents.tool import ToolContext
     from tinsmith.api import evaluate, evaluate_async, train, train_async
     from tinsmith.core.errors import UserError
     from tinsmith.core.rows import Row
+    from tinsmith.envs.base import GraderError
     from tinsmith.envs.sandbox import Ran, Sandbox
     from tinsmith.rollout.trajectory import Trajectory, Turn
     from tinsmith.trainer.run import Run
@@ -17,10 +19,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "GraderError",
     "Ran",
     "Row",
     "Run",
     "Sandbox",
+    "ToolContext",
     "Trajectory",
     "Turn",
     "UserError",
@@ -32,7 +36,7 @@ __all__ = [
 ]
 
 # The lightest first. They load on first use, so that `tinsmith --help` is instant and a backend needs none of them.
-_HOMES = ("core.errors", "core.rows", "envs.sandbox", "rollout.trajectory", "api")
+_HOMES = ("core.errors", "core.rows", "envs.sandbox", "envs.base", "rollout.trajectory", "agents.tool", "api")
 
 
 def __getattr__(name: str) -> Any:

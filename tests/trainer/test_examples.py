@@ -46,6 +46,9 @@ def test_each_example_runs(command, roomy_model, file):
     small = [f"model={roomy_model}", "steps=2", "batch_size=2", "lora.rank=2"]
     if file.stem == "distill":
         small += [f"teacher.model={roomy_model}"]
+    if file.stem == "tool_agent":
+        assert command("train", file.with_stem("tool_agent_warmup"), *small)[0] == 0
+        small += ["eval.data=", "eval.interval="]
     if file.stem == "gsm8k":
         Path("sums.csv").write_text('question,answer\nWhat is 2 + 2?,"2 + 2 = 4\n#### 4"\n')
         small += ["data.train=sums.csv", "eval.data=sums.csv", "rollout.max_tokens=4"]

@@ -78,7 +78,8 @@ class Tool:
             about: dict[str, Any] = {"description": text} if (text := _about(name, docstring)) else {}
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[f"field_{name}"] = (Annotated[hint, pydantic.Field(alias=name, **about)], default)
-        return pydantic.create_model(self.name, __config__=pydantic.ConfigDict(extra="forbid"), **fields)
+        config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        return pydantic.create_model(self.name, __config__=config, **fields)
 
     async def __call__(self, arguments: Mapping[str, Any], context: ToolContext) -> str:
         try:

@@ -1,7 +1,9 @@
 """The rollout of a text environment: the model and the environment take turns."""
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import Iterator
 
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import Episode
@@ -17,7 +19,7 @@ _closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakl
 async def play(environments: Environments, row: Row, policy: Recorder) -> Trajectory:
     episode = await environments.open(row)
     messages, out_of_context = list(episode.prompt), False
-    try:
+    with closed_on_failure(episode):
         for left in reversed(range(episode.max_turns)):
             try:
                 reply = await policy(messages, row.tools, episode.stop)
@@ -34,12 +36,18 @@ async def play(environments: Environments, row: Row, policy: Recorder) -> Trajec
             if step.done:
                 break
         await policy.attempt.grade()
+    return Trajectory(policy.turns, messages, await episode.close(), out_of_context)
+
+
+@contextlib.contextmanager
+def closed_on_failure(episode: Episode) -> Iterator[None]:
+    try:
+        yield
     except BaseException:
         # An environment that has hung or failed may hang here too, and must hide neither the cause nor a cancellation.
         _closing.add(task := asyncio.create_task(_close(episode)))
         task.add_done_callback(_closing.discard)
         raise
-    return Trajectory(policy.turns, messages, await episode.close(), out_of_context)
 
 
 async def _close(episode: Episode) -> None:

@@ -1,0 +1,155 @@
+"""The agent that has the model call tools until it answers: its settings, and what its episodes share."""
+
+import asyncio
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from tinsmith.agents import tool_workspace
+from tinsmith.agents.base import Agent
+from tinsmith.agents.tool import Tool, Toolbox, ToolContext
+from tinsmith.agents.tool_loop import LoopSettings, ToolLoop
+from tinsmith.agents.tool_workspace import Workspace
+from tinsmith.core import plugins
+from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.rows import Row
+from tinsmith.envs.base import refusal
+from tinsmith.envs.catalog import Environments
+from tinsmith.envs.retrieval import Retriever, RetrieverSettings
+from tinsmith.envs.sandbox import SandboxError
+from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
+from tinsmith.envs.sandbox_process import GRACE
+from tinsmith.rollout.episode import closed_on_failure
+from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.recorder import Recorder
+from tinsmith.rollout.trajectory import Trajectory
+
+_SANDBOXED: Mapping[str, Callable[..., Any]] = {
+    "python": tool_workspace.python,
+    "shell": tool_workspace.shell,
+    "editor": tool_workspace.editor,
+}
+_KEY = "agent.tools"
+
+
+class ToolSettings(LoopSettings, SandboxSettings):
+    tools: list[plugins.Plugin] = Field(min_length=1)
+    max_output_chars: int = Field(4000, ge=1)
+    command_timeout: float = Field(30.0, gt=0)
+    search: RetrieverSettings | None = None
+
+    @property
+    def sandboxed(self) -> bool:
+        return any(name in self.tools for name in _SANDBOXED)
+
+    @model_validator(mode="after")
+    def _fits_the_tools(self) -> Self:
+        if not self.sandboxed:
+            self.refuse_idle([*SandboxSettings.model_fields, "command_timeout"], "tools has python, shell or editor")
+        if "search" not in self.tools:
+            self.refuse_idle(["search"], "tools has search")
+        elif self.search is None:
+            raise ValueError("the search tool needs agent.search.corpus_path or agent.search.search_url")
+        return self
+
+
+class ToolAgent(Agent):
+    def __init__(self, config: Mapping[str, Any], environments: Environments) -> None:
+        super().__init__(config, environments)
+        self._settings = settings = ToolSettings.parse(config, "agent")
+        self._sandbox = ChosenSandbox(settings, "agent") if settings.sandboxed else None
+        self._retriever = settings.search and Retriever(settings.search, "agent.search")
+        self._toolbox = Toolbox(map(self._tool, settings.tools), settings.max_output_chars)
+        self._busy: set[asyncio.Task[Any]] = set()  # the episodes that have a workspace, and its closing
+
+    def _tool(self, given: plugins.Plugin) -> Tool:
+        built_ins = {**_SANDBOXED, "search": self.search, "finish": finish}
+        if isinstance(given, str) and ":" not in given:
+            try:
+                refuse_unknown("tool", [given], built_ins)
+            except UserError as error:
+                raise UserError(f'{_KEY}: {error}. Name your own as "module:name"') from None
+            given = built_ins[given]
+        return Tool(plugins.load(given, _KEY), _KEY)
+
+    async def search(self, query: str) -> str:
+        """Finds passages that match the query."""
+        assert self._retriever
+        return await self._retriever.find(query)
+
+    async def check(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if row.tools:
+                raise refusal(row, f"its `tools` have no effect, since the model gets {_KEY}. Remove the column")
+        if self._retriever:
+            await self._retriever.check()
+        if self._sandbox:
+            await self._sandbox.check()
+            await self._try(self._sandbox)
+
+    async def _try(self, sandbox: ChosenSandbox) -> None:
+        """A tool that could never work would otherwise only be scored as the model's failure."""
+        tools, name = self._settings.tools, plugins.name_of(self._settings.sandbox)
+        if "python" in tools and not sandbox.has_interpreter:
+            raise UserError(
+                f"{_KEY}: python needs a sandbox with an `interpreter` method, which {name} lacks (docs/sandbox.md). "
+                "Add that, or leave python out: the shell can run scripts"
+            )
+        workspace = Workspace(Row([]), sandbox, GRACE)
+        trials = {"python": ["kept = 7", "print(kept)"], "shell": ["echo 7 > kept", "cat kept"]}
+        try:
+            for tool in (each for each in trials if each in tools):
+                shown = [await _SANDBOXED[tool](text, workspace) for text in trials[tool]]
+                if shown[-1] != "7":
+                    raise UserError(f"{_KEY}: {tool} does not work in {name}: {trials[tool]} gave {shown!r:.300}")
+        except SandboxError as error:
+            raise UserError(f"agent.sandbox: {name} does not work: {error}") from error
+        finally:
+            await workspace.close()
+
+    def check_template(self, prompter: Prompter) -> None:
+        exchange = [{"role": role, "content": "text"} for role in ("user", "assistant", "tool")]
+        prompter.prompt(exchange, self._toolbox.schemas)
+
+    async def as_sent(self, row: Row) -> Row:
+        return dataclasses.replace(await super().as_sent(row), extras={"tools": self._toolbox.schemas})
+
+    async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
+        row = copy.deepcopy(row)  # a tool may change it
+        if not self._sandbox:
+            return await self._play(ToolContext(row), policy)
+        workspace = Workspace(row, self._sandbox, self._settings.command_timeout)
+        self._keep(asyncio.current_task())
+        try:
+            return await self._play(workspace, policy)
+        finally:
+            # In a task of its own, so that no cancellation leaves it half done.
+            self._keep(closing := asyncio.create_task(workspace.close()))
+            await asyncio.shield(closing)
+
+    async def _play(self, context: ToolContext, policy: Recorder) -> Trajectory:
+        episode = await self.environments.open(context.row)
+        loop = ToolLoop(self._settings, self._toolbox, context, episode, policy)
+        with closed_on_failure(episode):
+            await loop.run()
+        metrics = loop.metrics | await episode.close()
+        return Trajectory(policy.turns, loop.transcript, metrics, loop.out_of_context)
+
+    def _keep(self, task: asyncio.Task[Any] | None) -> None:
+        assert task
+        self._busy.add(task)
+        task.add_done_callback(self._busy.discard)
+
+    async def close(self) -> None:
+        """Nobody else waits for a cancelled attempt to clear up."""
+        while self._busy and (await asyncio.wait(self._busy, timeout=GRACE))[0]:
+            pass
+
+
+async def finish(answer: str, context: ToolContext) -> str:
+    """Ends the task with your final answer, in the form that was asked for."""
+    context.answer = answer
+    return "Submitted."

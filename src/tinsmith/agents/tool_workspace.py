@@ -1,0 +1,118 @@
+"""An episode's working folder and interpreter in the sandbox, and the three tools that use them."""
+
+import asyncio
+import contextlib
+import inspect
+import json
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+from tinsmith.agents import tool_editor
+from tinsmith.agents.tool import ToolContext, ToolError
+from tinsmith.core import plugins
+from tinsmith.core.rows import Row
+from tinsmith.envs.sandbox import Interpreter, Ran, SandboxError
+from tinsmith.envs.sandbox_choice import ChosenSandbox, ran_by
+
+
+class Workspace(ToolContext):
+    """Nothing is made until a tool needs it. `timeout` is for one command."""
+
+    def __init__(self, row: Row, sandbox: ChosenSandbox, timeout: float) -> None:
+        super().__init__(row)
+        self._sandbox = sandbox
+        self._timeout = timeout
+        self._folder: Path | None = None
+        self._interpreter: Interpreter | None = None
+
+    async def run(self, command: Sequence[str], stdin: str = "") -> Ran:
+        with _as_fault():
+            return await self._sandbox.run(command, folder=self._made_folder(), stdin=stdin, timeout=self._timeout)
+
+    async def interpret(self, code: str) -> Ran:
+        with _as_fault():
+            self._interpreter = self._interpreter or await self._sandbox.interpreter(self._made_folder())
+            return await ran_by(self._interpreter.run, code, timeout=self._timeout)
+
+    def _made_folder(self) -> Path:
+        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="tinsmith-tools-"))
+        return self._folder
+
+    async def close(self) -> None:
+        try:
+            if self._interpreter:
+                await plugins.call(self._interpreter.close)
+        finally:
+            if self._folder:
+                await asyncio.to_thread(_remove, self._folder)
+
+
+@contextlib.contextmanager
+def _as_fault() -> Iterator[None]:
+    """A user's sandbox may raise anything, and none of it is for the model to see."""
+    try:
+        yield
+    except SandboxError:
+        raise
+    except Exception as error:
+        raise SandboxError(f"{type(error).__name__}: {error}") from error
+
+
+def _remove(folder: Path) -> None:
+    try:
+        shutil.rmtree(folder)
+    except (OSError, RecursionError):  # a command has locked a folder, or nested them deeply. Neither follows a link
+        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
+            subprocess.run([*command, folder], capture_output=True, check=False)
+
+
+async def python(code: str, workspace: Workspace) -> str:
+    """Runs Python code and shows what it prints. Variables last between calls."""
+    ran = await workspace.interpret(code)
+    if ran.exit_code is None and not ran.exceeded:
+        return _shown(ran)
+    return _shown(ran, f"{_ending(ran)} The interpreter has lost its variables.")
+
+
+async def shell(command: str, workspace: Workspace) -> str:
+    """Runs a Bash command in the working folder. Only files last between calls."""
+    # By way of the input, since an argument's length is limited.
+    ran = await workspace.run(["bash", "-c", 'eval "$(cat)" 2>&1'], command)
+    return _shown(ran, "" if ran.exit_code == 0 else _ending(ran))
+
+
+async def editor(
+    command: Literal["view", "create", "replace"],
+    path: str,
+    workspace: Workspace,
+    text: str = "",
+    old_text: str = "",
+    line: int = 1,
+) -> str:
+    """Views a file or folder, creates a file, or replaces a part of one.
+
+    Args:
+        text: All of a new file, or what replaces old_text.
+        old_text: It must occur once in the file.
+        line: The first line to view.
+    """
+    if (command == "view" and text) or (command != "replace" and old_text) or (command != "view" and line != 1):
+        raise ToolError("view takes line, create takes text, and replace takes old_text and text")
+    request = json.dumps({"command": command, "path": path, "text": text, "old_text": old_text, "line": line})
+    # Isolated, so that a json.py in the folder is not imported.
+    ran = await workspace.run(["python", "-I", "-S", "-c", inspect.getsource(tool_editor)], request)
+    if ran.exit_code != 0:
+        raise ToolError(ran.complaint())
+    return _shown(ran)
+
+
+def _ending(ran: Ran) -> str:
+    return f"Stopped at the limit on {ran.exceeded}." if ran.exceeded else f"Exit code {ran.exit_code}."
+
+
+def _shown(ran: Ran, note: str = "") -> str:
+    return "\n".join(text for each in (ran.stdout, ran.stderr, note) if (text := each.rstrip("\n"))) or "No output."

@@ -1,0 +1,35 @@
+"""Plays an episode of the tool-using agent with scripted replies."""
+
+import asyncio
+import json
+
+from tests.rollout.scripted import CHATML, Says, row, running, tokenizer_with
+from tinsmith.agents.catalog import open_agent
+from tinsmith.envs.catalog import EnvironmentSettings
+
+OVER = "<|over|>"
+BARE = {"config": {"answer": {"instruction": ""}}}
+QUESTION = row("Q", answer="42")
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def played(agent, *replies, environment=BARE, template=CHATML, context=8192, task=QUESTION, **rollout):
+    """A reply that is text gets an end of turn. Gives the trajectory, or the failure."""
+    tokenizer = tokenizer_with(template)
+    source = Says(tokenizer, *(each + OVER if isinstance(each, str) else each for each in replies))
+
+    async def play():
+        async with open_agent({"name": "tools", **agent}, EnvironmentSettings.parse(environment), [task]) as opened:
+            rollouts = running(opened, tokenizer, context, **rollout)
+            opened.check_template(rollouts.prompter)
+            return await rollouts.group(task, source, [0])
+
+    group = asyncio.run(play())
+    return [*group.trajectories, *group.failures][0]
+
+
+def observed(trajectory):
+    return [message["content"] for message in trajectory.messages if message["role"] == "tool"]
