@@ -3,21 +3,21 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import os
-import sys
 import threading
 from collections.abc import Coroutine, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from tinsmith import launch
+from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
 from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_file import load_config
+from tinsmith.trainer.config_file import Given, load_config
 from tinsmith.trainer.display import Display
+from tinsmith.trainer.loop import Report
+from tinsmith.trainer.modules import look_in
 from tinsmith.trainer.run import Run
 
 T = TypeVar("T")
-Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def train(config: Given, /, *, progress: bool = True, **overrides: Any) -> Run:
@@ -30,30 +30,37 @@ def train(config: Given, /, *, progress: bool = True, **overrides: Any) -> Run:
 
 async def train_async(config: Given, /, *, progress: bool = True, **overrides: Any) -> Run:
     """As `train`. When it is cancelled, it saves the steps that it has made."""
-    return await displayed(resolve(config, overrides), quiet=not progress)
+    return await trained(resolve(config, overrides), quiet=not progress)
 
 
-def evaluate(config: Given, /, **overrides: Any) -> dict[str, float]:
-    """The metrics on `eval.data` of `checkpoint` or, without one, of the base model."""
-    return wait_for(evaluate_async(config, **overrides))
+def evaluate(config: Given, /, *, progress: bool = True, **overrides: Any) -> dict[str, float]:
+    """The metrics on `eval.data` of `checkpoint`, of the run if `config` is a run's folder, or of the base model."""
+    return wait_for(evaluate_async(config, progress=progress, **overrides))
 
 
-async def evaluate_async(config: Given, /, **overrides: Any) -> dict[str, float]:
+async def evaluate_async(config: Given, /, *, progress: bool = True, **overrides: Any) -> dict[str, float]:
     """As `evaluate`."""
-    resolved = resolve(config, overrides)
-    return dict((await run.evaluate(resolved, launch.services(resolved))).metrics)
+    return dict((await evaluated(resolve(config, overrides, evaluating=True), quiet=not progress)).metrics)
 
 
-def resolve(given: Given, overrides: Mapping[str, Any]) -> Config:
-    """Also makes the modules that it names importable. They come last, so that they hide no library."""
-    config = load_config(given, overrides)
-    sys.path += [folder for folder in (config.module_path, os.getcwd()) if folder and folder not in sys.path]
+def resolve(given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False) -> Config:
+    """Also readies this process for it."""
+    config = load_config(given, overrides, evaluating=evaluating)
+    look_in(config.module_path)
+    raise_descriptor_limit()  # a rollout may hold sockets and pipes
     return config
 
 
-async def displayed(config: Config, *, quiet: bool = False) -> Run:
+async def trained(config: Config, *, quiet: bool = False) -> Run:
     with Display(quiet=quiet) as display:
         return await run.train(config, launch.services(config), display)
+
+
+async def evaluated(config: Config, *, quiet: bool = False) -> Report:
+    with Display(quiet=quiet, stderr=True) as display:
+        display.console.print(f"Evaluating {config.checkpoint or f'the base model, {config.model}'}")
+        display.entered("evaluating")
+        return await run.evaluate(config, launch.services(config))
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import shutil
 import tempfile
+import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +40,8 @@ _SWEEP_SECONDS = 60
 _SNAPSHOT_MEMORY_BYTES = 10**9
 _SNAPSHOT_DISK_BYTES = 20 * 10**9
 
+_loading = threading.Lock()  # `transformers` patches its classes while it loads, and two loads would leave them so
+
 
 @dataclass(frozen=True)
 class ModelOptions:
@@ -72,10 +75,11 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
     from tinsmith.backends import torch as backend  # slow, so it waits until the quick checks have passed
 
     settings = backend.TorchSettings.from_mapping(options.backend_config)
-    model = backend.load_model(
-        options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
-    )
-    tokenizer = backend.load_tokenizer(model.info.name, options.chat_template)
+    with _loading:
+        model = backend.load_model(
+            options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
+        )
+        tokenizer = backend.load_tokenizer(model.info.name, options.chat_template)
     if options.chat_template and tokenizer is None:
         raise UserError(f"--chat-template needs a tokenizer, and {model.info.name} has none")
     sampler = backend.TorchSampler(model, settings, tokenizer)

@@ -37,7 +37,7 @@ LOSSES = {
 ENTROPY = LossSpec("ppo", {"entropy_loss_coef": 0.01})
 
 
-def check_against_local(local, server, loss, data=None):
+def check_against_local(local, server, loss, data=None, *, has_norm=True):
     """Returns the step that the server reported."""
     data = data or data_for(loss)
 
@@ -57,14 +57,14 @@ def check_against_local(local, server, loss, data=None):
     for result in results:
         close(np.concatenate(result.logprobs), np.concatenate(expected.logprobs))
         assert result.metrics == pytest.approx(expected.metrics, rel=1e-5)
-    assert step.grad_norm == (pytest.approx(local_step.grad_norm, rel=1e-5) if step.measured else 0)
+    assert step.grad_norm == (pytest.approx(local_step.grad_norm, rel=1e-5) if has_norm else 0)
     return step
 
 
 @pytest.mark.parametrize(("loss", "sent"), LOSSES.values(), ids=LOSSES)
 def test_on_a_server_with_only_tinkers_losses(local, server, loss, sent):
     foreign.set_quirks(server.folder, "tinker_losses")
-    assert check_against_local(local, server, loss).measured
+    assert check_against_local(local, server, loss).grad_norm
     assert foreign.passes(server.folder) == [sent]
 
 
@@ -98,13 +98,13 @@ def test_a_negative_weight_is_not_folded_into_an_advantage(local, server):
 @pytest.mark.parametrize("name", ["ppo", "reinforce"])
 def test_a_server_need_report_neither_loss_nor_norm(local, server, name):
     foreign.set_quirks(server.folder, "no_loss", "no_norm")
-    step = check_against_local(local, server, LossSpec(name))
-    assert (step.measured, step.had_gradient) == (False, True)
+    step = check_against_local(local, server, LossSpec(name), has_norm=False)
+    assert step.had_gradient
 
 
 def test_the_loss_and_the_norm_are_found_under_skyrls_names(local, server):
     foreign.set_quirks(server.folder, "other_norm", "no_loss", "loss_by_token")
-    assert check_against_local(local, server, LossSpec("ppo")).measured
+    assert check_against_local(local, server, LossSpec("ppo")).grad_norm
     assert foreign.passes(server.folder) == ["ppo"]
 
 

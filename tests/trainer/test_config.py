@@ -17,6 +17,7 @@ def test_overrides_are_toml_or_text():
         None,
         "http://127.0.0.1:8/?a=b",
     ]
+    assert parse_overrides(["run_dir=2024", "rate=.001"]) == {"run_dir": "2024", "rate": 0.001}
     with pytest.raises(UserError, match="key=value"):
         parse_overrides(["steps"])
 
@@ -43,7 +44,12 @@ def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatc
     [
         ({"model": None}, "lacks model"),
         ({"step": 3}, "Did you mean 'steps'"),
-        ({"optimizer.lr": 1}, "optimizer: unknown key 'lr'"),
+        ({"optimizer.lr": 1}, r"Did you mean optimizer.learning_rate\?"),
+        ({"optimizer.eps_": 1}, "optimizer: unknown key 'eps_'"),
+        ({"trainer.algorithm.use_kl_loss": True}, r"Did you mean algorithm.use_kl_loss\?"),
+        ({"data.train": "a.csv", "rollout.temperature": 0}, "must not be greedy"),
+        ({"algorithm.dynamic_sampling.type": "filter"}, "give steps"),
+        ({"environment.reward": "none"}, "nothing to learn from"),
         ({"steps": "3"}, "steps: should be a valid integer"),
         ({"steps": 3, "epochs": 1}, "not both"),
         ({"lora": 4}, "lora: should be a table"),
@@ -54,7 +60,7 @@ def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatc
         ({"data.train_on": "last"}, "train_on has no effect"),
         ({"eval.interval": 5}, "unless eval.data is set"),
         ({"server": "http://127.0.0.1:1", "device": "cpu"}, "device has no effect"),
-        ({"rollout.n_samples_per_prompt": 1}, "at least 2"),
+        ({"data.train": "a.csv", "rollout.n_samples_per_prompt": 1}, "at least 2"),
         ({"algorithm.advantage_estimator": "none"}, "teacher"),
     ],
 )

@@ -42,7 +42,7 @@ def command(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.toml")), ids=lambda file: file.stem)
-def test_each_example_runs(command, roomy_model, file):
+def test_each_example_runs(command, roomy_model, file, caplog):
     small = [f"model={roomy_model}", "steps=2", "batch_size=2", "lora.rank=2"]
     if file.stem == "distill":
         small += [f"teacher.model={roomy_model}"]
@@ -55,8 +55,7 @@ def test_each_example_runs(command, roomy_model, file):
     status, output = command("train", file, *small)
     assert (status, "step 2/2" in output) == (0, True)
     assert Path("runs", file.stem, "checkpoints", "step-000002", "policy", "adapter_config.json").exists()
-    status, output = command("train", f"runs/{file.stem}/config.toml")
-    assert (status, "already finished" in output) == (0, True)
+    assert (command("train", f"runs/{file.stem}/config.toml")[0], "already finished" in caplog.text) == (0, True)
 
 
 def test_eval_needs_no_file_and_keeps_its_replies(command, roomy_model):

@@ -44,7 +44,7 @@ def test_no_group_is_older_than_the_bound_and_each_is_seen_once(seed):
     ages = [step - began[each.number] for step, (batch, _) in enumerate(taken) for each in batch.seen]
     assert max(ages) <= staleness
     assert [each.number for batch, _ in taken for each in batch.seen] == list(range(len(began)))
-    assert all(any(each.group.trajectories for each in batch.kept) and len(batch.kept) <= size for batch, _ in taken)
+    assert all(all(each.group.trajectories for each in batch.kept) and len(batch.kept) <= size for batch, _ in taken)
 
 
 def test_sampling_runs_as_far_ahead_as_the_bound_allows():
@@ -64,7 +64,7 @@ def test_dynamic_sampling_draws_until_the_batch_is_full():
 
 def test_dynamic_sampling_gives_up_on_a_constant_reward():
     ((batch, _),), _ = drive(lambda number: FLAT, batch_size=3, staleness=0, steps=1, batches=5)
-    assert (len(batch.kept), len(batch.seen)) == (3, 15)
+    assert (len(batch.kept), len(batch.seen)) == (0, 15)
 
 
 def test_one_bad_row_does_not_end_a_run_whose_batch_is_one_row():
@@ -75,3 +75,10 @@ def test_one_bad_row_does_not_end_a_run_whose_batch_is_one_row():
 def test_a_run_in_which_all_fail_stops_with_the_cause():
     with pytest.raises(UserError, match=r"every rollout of step 1 failed.*no grader"):
         drive(lambda number: FAILED, batch_size=2, staleness=1, steps=9)
+
+
+def test_a_run_in_which_most_fail_for_long_stops_too():
+    ailing = Group(GOOD.row, GOOD.trajectories, FAILED.failures * 4)
+    drive(lambda number: GOOD if number == 4 else ailing, batch_size=1, staleness=0, steps=9)
+    with pytest.raises(UserError, match=r"failed for 5 steps.*no grader"):
+        drive(lambda number: ailing, batch_size=1, staleness=0, steps=9)

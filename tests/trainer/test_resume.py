@@ -13,7 +13,7 @@ import tinsmith
 from tests import serving
 from tests.trainer import tasks
 from tinsmith import UserError
-from tinsmith.engine.local import LocalLearner
+from tinsmith.engine.local import LocalLearner, LocalSource
 from tinsmith.store.run_folder import RunFolder, Saved, find_policy
 
 ROOT = Path(__file__).parents[2]
@@ -93,6 +93,62 @@ def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, mo
         file.write('{"step": 5, "rew')
     assert outcome(tinsmith.train(config)) == outcome(tinsmith.train(config, run_dir=tmp_path / "whole"))
     assert [each.name for each in folder.glob("checkpoints/*")] == ["step-000004"]
+    assert [json.loads(line)["step"] for line in (folder / "discarded/1/metrics.jsonl").read_text().splitlines()] == [
+        3,
+        4,
+    ]
+
+
+def test_an_error_before_the_weights_change_loses_no_step(config):
+    calls = []
+
+    def late(group):
+        calls.append(group)
+        return [each.reward / (len(calls) < 5) for each in group]
+
+    with pytest.raises(UserError, match=r"ZeroDivisionError.*test_resume.py, line"):
+        tinsmith.train(config, algorithm={"advantage_estimator": late})
+    assert [each.name for each in Path(config["run_dir"]).glob("checkpoints/*")] == ["step-000002"]
+
+
+def test_a_fault_of_the_sampler_stops_the_run_and_uses_up_no_row(config, monkeypatch):
+    sample, calls = LocalSource.sample, []
+
+    async def failing(self, prompt, params):
+        calls.append(prompt)
+        if len(calls) == 12:
+            raise UserError("the sampler is gone")
+        return await sample(self, prompt, params)
+
+    monkeypatch.setattr(LocalSource, "sample", failing)
+    with pytest.raises(UserError, match="the sampler is gone"):
+        tinsmith.train(config)
+    assert [row["rollouts/failed"] for row in tinsmith.train(config).metrics] == [0] * 4
+
+
+def test_a_run_that_has_moved_is_resumed_and_evaluated_where_it_is(config, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, tasks.ROWS)))
+    files = {
+        "data.train": tmp_path / "rows.jsonl",
+        "eval.data": tmp_path / "rows.jsonl",
+        "eval.n_samples_per_prompt": 8,
+    }
+    moved = tinsmith.train(config, **files, steps=1).run_dir.rename(tmp_path / "moved")
+    run = tinsmith.train(moved / "config.toml", steps=3)
+    assert (run.run_dir, [row["step"] for row in run.evaluations]) == (moved, [0, 1, 3])
+    assert tinsmith.evaluate(moved)["eval/all/reward"] == run.evaluations[-1]["eval/all/reward"]
+    assert tinsmith.evaluate(moved, checkpoint=None)["eval/all/reward"] == run.evaluations[0]["eval/all/reward"]
+    assert "eval/all/pass@16" in tinsmith.train(moved, eval={"n_samples_per_prompt": 16}).evaluations[-1]
+
+
+def test_the_reference_stays_the_same_when_the_run_that_it_came_from_goes_on(config, tmp_path):
+    first = tinsmith.train(config, steps=1, checkpoints={"keep": 1})
+    second = config | {"checkpoint": first.run_dir, "algorithm": {"use_kl_loss": True}}
+    whole = tinsmith.train(second, run_dir=tmp_path / "whole", steps=2)
+    tinsmith.train(second, run_dir=tmp_path / "stopped", steps=1)
+    tinsmith.train(config, steps=3, checkpoints={"keep": 1})
+    resumed = tinsmith.train(second, run_dir=tmp_path / "stopped", steps=2)
+    assert resumed.metrics[1]["kl/reference"] == pytest.approx(whole.metrics[1]["kl/reference"], rel=1e-4)
 
 
 def test_a_changed_config_is_noticed(config, tmp_path):
@@ -132,7 +188,7 @@ def test_a_run_folder_of_the_first_format_opens(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward/mean": 0.5}\n')
     folder = RunFolder(tmp_path)
     assert (folder.saved, folder.rows("metrics")) == (Saved(2, 5, checkpoint), [{"step": 1, "reward/mean": 0.5}])
-    assert find_policy(tmp_path) == checkpoint / "policy"
+    assert find_policy(str(tmp_path)) == str(checkpoint / "policy")
     folder.close()
     (tmp_path / "run.json").write_text('{"format_version": 2, "id": "ab"}')
     with pytest.raises(UserError, match="format version 2"):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import statistics
+import sys
 
 import peft
 import pytest
@@ -76,10 +77,32 @@ def test_the_run_folder(config, model_folder):
 
 def test_both_apis_work_inside_a_running_loop(config, tmp_path):
     async def notebook():
-        return tinsmith.train(config, steps=1), await tinsmith.train_async(config, steps=1, run_dir=tmp_path / "other")
+        together = (tinsmith.train_async(config, steps=1, run_dir=tmp_path / name) for name in "ab")
+        return *await asyncio.gather(*together), tinsmith.train(config, steps=1)
 
-    first, second = asyncio.run(notebook())
-    assert first.metrics[0]["grad_norm"] == second.metrics[0]["grad_norm"] > 0
+    (norm,) = {run.metrics[0]["grad_norm"] for run in asyncio.run(notebook())}
+    assert norm > 0
+
+
+def test_each_config_gets_the_module_beside_it(config, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for reward in (0.25, 0.75):
+        (folder := tmp_path / str(reward)).mkdir()
+        (folder / "beside.py").write_text(f"def reward(reply, row): return {reward}")
+        run = tinsmith.train(
+            config, module_path=folder, run_dir=folder, steps=1, environment={"reward": "beside:reward"}
+        )
+        assert (run.metrics[0]["reward/mean"], run.metrics[0]["groups/constant"]) == (reward, 2)
+    assert "steps changed nothing" in caplog.text
+
+
+def test_dynamic_sampling_that_finds_nothing_says_so_and_trains_on_nothing(config, caplog):
+    filtering = {"dynamic_sampling": {"type": "filter", "max_sample_batches": 2}, "eps_clip_high": 0.28}
+    algorithm = filtering | {"advantage_estimator": "reinforce++", "gamma": 0.5}
+    (row,) = tinsmith.train(config, steps=1, algorithm=algorithm, environment={"reward": lambda reply, row: 1}).metrics
+    assert (row["groups/sampled"], row["groups/trained"], row["grad_norm"]) == (4, 0, 0)
+    assert "only 0 of 4 groups" in caplog.text
+    assert "eps_clip_high changes nothing" in caplog.text
 
 
 def test_a_users_environment_with_a_reward_for_each_turn(config):

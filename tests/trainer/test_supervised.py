@@ -166,8 +166,9 @@ def test_a_step_has_the_loss_and_the_gradient_that_transformers_gives_a_padded_b
 
     async def run():
         learner = await service.learner(ModelSpec(rank=0))
-        before = await held_out_loss(learner, batch())
-        return before, await train_step(learner, batch(), AdamParams(1e-3)), await held_out_loss(learner, batch())
+        before = await held_out_loss(await learner.publish(in_flight=False), batch())
+        metrics = await train_step(learner, batch(), AdamParams(1e-3))
+        return before, metrics, await held_out_loss(await learner.publish(in_flight=False), batch())
 
     before, metrics, after = asyncio.run(run())
     assert metrics == pytest.approx({"loss": loss.item(), "grad_norm": norm.item(), "tokens": 40}, rel=1e-5)

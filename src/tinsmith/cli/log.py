@@ -21,11 +21,18 @@ class _Discreet(logging.Formatter):
         return text
 
 
+class _Stderr:
+    """Whatever that is now. A live display puts its own there, to keep lines clear of its bar."""
+
+    def write(self, text: str) -> None:
+        print(text, end="", file=sys.stderr, flush=True)
+
+
 _formatter = _Discreet()
 
 
 def configure() -> None:
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(_Stderr())
     handler.setFormatter(_formatter)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("tinsmith").setLevel(logging.INFO)

@@ -1,9 +1,9 @@
 """The commands that take a run's config."""
 
+import contextlib
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +11,14 @@ import typer
 
 from tinsmith.core.errors import UserError
 
-ConfigFile = Annotated[str, typer.Argument(help="A TOML file. Leave it out to give every key here.", metavar="CONFIG")]
+ConfigFile = Annotated[
+    str, typer.Argument(help="A TOML file or a run's folder. Or give every key here.", metavar="CONFIG")
+]
 Overrides = Annotated[
     list[str] | None, typer.Argument(help="Such as steps=10 or optimizer.learning_rate=1e-4.", metavar="[KEY=VALUE]...")
 ]
 
-_STOPS = signal.SIGINT, signal.SIGTERM
+_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
@@ -25,8 +27,9 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
     resolved = api.resolve(*_parse(config, overrides))
     for each in _STOPS:
-        signal.signal(each, _stop)
-    print(f"The trained weights are in {api.wait_for(api.displayed(resolved)).checkpoint}")
+        if signal.getsignal(each) != signal.SIG_IGN:  # as under nohup
+            signal.signal(each, _stop)
+    print(f"The trained weights are in {api.wait_for(api.trained(resolved)).checkpoint}")
 
 
 def evaluate(
@@ -38,18 +41,16 @@ def evaluate(
     ] = None,
 ) -> None:
     """Evaluate the base model on eval.data, or with checkpoint=PATH a run or one of its checkpoints."""
-    from tinsmith import api, launch
+    from tinsmith import api
     from tinsmith.store.run_folder import json_lines
-    from tinsmith.trainer import run
     from tinsmith.trainer.display import Display, evaluation_table
 
-    resolved = api.resolve(*_parse(config, overrides))
+    resolved = api.resolve(*_parse(config, overrides), evaluating=True)
     if trajectories and resolved.method == "sft":
         raise UserError('--trajectories has no effect when method is "sft", which samples nothing')
     if trajectories and (trajectories.exists() or not os.access(trajectories.parent, os.W_OK)):
         raise UserError(f"--trajectories {trajectories} must be a new file in a folder that you can write to")
-    print(f"Evaluating {resolved.checkpoint or f'the base model, {resolved.model}'}", file=sys.stderr)
-    report = api.wait_for(run.evaluate(resolved, launch.services(resolved)))
+    report = api.wait_for(api.evaluated(resolved))
     if as_json:
         print(json.dumps(report.metrics))
     else:
@@ -68,6 +69,8 @@ def _parse(config: str, overrides: list[str] | None) -> tuple[str | dict[str, An
 
 def _stop(*_: object) -> None:
     for each in _STOPS:
-        signal.signal(each, signal.SIG_DFL)
-    os.write(2, b"\nStopping after this update, and saving. The same command resumes. Ctrl-C again stops at once.\n")
+        signal.signal(each, signal.SIG_IGN if each == signal.SIGHUP else signal.SIG_DFL)
+    cursor = "\x1b[?25h" if os.isatty(2) else ""  # the display hides it, and a second Ctrl-C would leave it so
+    with contextlib.suppress(OSError):
+        os.write(2, f"{cursor}\nSaving after this update. The same command resumes. Ctrl-C stops at once.\n".encode())
     raise KeyboardInterrupt

@@ -31,6 +31,16 @@ def _name_or_callable(given: Any) -> Any:
 Plugin = Annotated[str | Callable[..., Any], PlainValidator(_name_or_callable), PlainSerializer(name_of)]
 
 
+def load_function(plugin: Plugin, key: str, *arguments: str) -> Callable[..., Any]:
+    """One that can be called with these arguments."""
+    function = load(plugin, key)
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise UserError(f"{key}: {name_of(plugin)} should take ({', '.join(arguments)}): {error}") from None
+    return function
+
+
 def load(plugin: Plugin, key: str) -> Callable[..., Any]:
     """`key` is where the config names it."""
     if callable(plugin):

@@ -23,6 +23,10 @@ class Source(Protocol):
 class Learner(Protocol):
     """A model in training. Await each call before making the next."""
 
+    @property
+    def updates(self) -> int:
+        """The calls of `optim_step` that have begun. While it stays the same, so do the weights."""
+
     async def prepare(self, loss: LossSpec) -> None:
         """Raises `UserError` unless this loss can run here. It changes neither weights nor gradient."""
 

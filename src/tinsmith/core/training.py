@@ -52,9 +52,8 @@ class AdamParams:
 
 @dataclass(frozen=True)
 class StepResult:
-    """`grad_norm` is taken before clipping. The step was applied only if a finite gradient was pending."""
+    """`grad_norm` is taken before clipping, and is 0 if a server reports none. Only a finite gradient is applied."""
 
     grad_norm: float
     had_gradient: bool
     failed_passes: int = 0
-    measured: bool = True  # false where a server reports no norm, and `grad_norm` is then zero

@@ -41,6 +41,7 @@ class LocalLearner:
     def __init__(self, engine: Engine, model_id: str) -> None:
         self._engine = engine
         self._id = model_id
+        self.updates = 0
         self._flight: InFlight | None = None
 
     async def prepare(self, loss: LossSpec) -> None:
@@ -51,6 +52,7 @@ class LocalLearner:
         return await self._engine.run_pass(self._id, data, loss, backward=backward)
 
     async def optim_step(self, params: AdamParams) -> StepResult:
+        self.updates += 1
         return await self._engine.optim_step(self._id, params)
 
     async def publish(self, *, in_flight: bool) -> LocalSource:

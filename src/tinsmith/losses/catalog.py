@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tinsmith.core import limits
+from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.training import LossSpec
 from tinsmith.losses import formulas
@@ -130,7 +131,7 @@ def _users_loss(name: str, formula: Formula) -> Loss:
         try:
             parts = formula(ops, p, inputs, config)
         except Exception as error:
-            raise UserError(f"the loss {name} raised {type(error).__name__}: {error}") from error
+            raise UserError(f"the loss {name} raised {cause_of(error)}") from error
         if not isinstance(parts, type(p)) or parts.shape != p.shape:
             raise UserError(f"the loss {name} must return a tensor with an entry for each position, not {parts!r:.80}")
         return parts

@@ -40,7 +40,7 @@ class RemoteLearner:
         self._spec = spec
         self._tokenizer = tokenizer
         self._forms: dict[Hashable, NativeForm | None] = {}  # by loss; None if it runs in the client
-        self._version = 0
+        self._version = self.updates = 0
         self._flight: RemoteSource | None = None
         self._follows: bool | None = None  # whether a sample in progress takes up new weights here, once that is known
 
@@ -69,6 +69,7 @@ class RemoteLearner:
         return dataclasses.replace(result, metrics={**result.metrics, "loss:sum": total})
 
     async def optim_step(self, params: AdamParams) -> StepResult:
+        self.updates += 1
         reply = await self._wait(self._client.optim_step(tinker.AdamParams(**dataclasses.asdict(params))))
         metrics = reply.metrics or {}
         norms = [float(value) for name, value in metrics.items() if _NORM.fullmatch(name)]
@@ -76,7 +77,6 @@ class RemoteLearner:
             grad_norm=norms[0] if norms else 0.0,
             had_gradient=not metrics.get("skipped_no_gradient:sum"),
             failed_passes=int(metrics.get("failed_passes:sum", 0)),
-            measured=bool(norms),
         )
 
     async def publish(self, *, in_flight: bool) -> RemoteSource:

@@ -2,18 +2,11 @@
 
 import asyncio
 import contextlib
-import sysconfig
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.causes import cause_of
 from tinsmith.rollout.trajectory import Failure, Trajectory
-
-_PACKAGE = Path(__file__).parent.parent
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_LONGEST_MESSAGE = 500
 
 
 class Slots(NamedTuple):
@@ -100,23 +93,4 @@ async def _guarded(rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory |
     try:
         return await rollout()
     except (Exception, SystemExit, asyncio.CancelledError) as error:  # a user's code can raise the last two as well
-        return Failure(_cause(error))
-
-
-def _cause(error: BaseException) -> str:
-    message = str(error)[:_LONGEST_MESSAGE]
-    if not isinstance(error, UserError):
-        message = f"{type(error).__name__}: {message}".removesuffix(": ")
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = max(reversed(frames), key=_nearness_to_the_user)
-    return f"{message} ({frame.filename}, line {frame.lineno})" if _nearness_to_the_user(frame) else message
-
-
-def _nearness_to_the_user(frame: traceback.FrameSummary) -> int:
-    """2 in the user's own files, 1 in an installed package, and 0 in Python or here."""
-    path = Path(frame.filename)
-    if path.is_relative_to(_PACKAGE) or frame.filename.startswith("<frozen"):
-        return 0
-    if {"site-packages", "dist-packages"} & set(path.parts):
-        return 1
-    return 0 if path.is_relative_to(_STANDARD_LIBRARY) else 2
+        return Failure(cause_of(error))

@@ -6,13 +6,34 @@ from collections.abc import Sequence
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
+from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Source
+from tinsmith.core.tasks import all_of
+from tinsmith.core.training import Array
 from tinsmith.envs.base import refusal
 from tinsmith.rollout.attempt import Attempt, Slots
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder, Rollout
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory
+
+
+class _Watched:
+    """Remembers a fault of the sampler, which is the run's and not the rollout's, even if the rollout hides it."""
+
+    def __init__(self, source: Source) -> None:
+        self.fault: Exception | None = None
+        self._source = source
+
+    async def score(self, tokens: Array, last_n: int) -> Array:
+        return await self._source.score(tokens, last_n)
+
+    async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
+        try:
+            return await self._source.sample(prompt, params)
+        except Exception as error:
+            self.fault = error
+            raise
 
 
 class Rollouts:
@@ -43,11 +64,14 @@ class Rollouts:
 
     async def group(self, row: Row, source: Source, seed: Sequence[int]) -> Group:
         attempts = range(self.settings.n_samples_per_prompt)
-        outcomes = await asyncio.gather(*(self._attempt(row, source, (*seed, index)) for index in attempts))
+        outcomes = await all_of(self._attempt(row, source, (*seed, index)) for index in attempts)
         trajectories = [each for each in outcomes if isinstance(each, Trajectory)]
         return Group(row, trajectories, [each for each in outcomes if isinstance(each, Failure)])
 
     async def _attempt(self, row: Row, source: Source, seed: Sequence[int]) -> Trajectory | Failure:
-        attempt = Attempt(self.settings.timeout, self._slots)
-        policy = Recorder(source, self.prompter, self.settings.sampling, self._max_context, seed, attempt, self._base)
-        return await attempt.run(lambda: self._rollout(row, policy))
+        attempt, watched = Attempt(self.settings.timeout, self._slots), _Watched(source)
+        policy = Recorder(watched, self.prompter, self.settings.sampling, self._max_context, seed, attempt, self._base)
+        outcome = await attempt.run(lambda: self._rollout(row, policy))
+        if watched.fault:
+            raise watched.fault
+        return outcome

@@ -7,7 +7,6 @@ import gc
 import ipaddress
 import logging
 import re
-import resource
 import signal
 import socket
 import sys
@@ -17,6 +16,7 @@ from typing import TypeAlias
 
 import uvicorn
 
+from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.core.errors import UserError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import commands
@@ -33,7 +33,6 @@ _DRAIN_SECONDS = 20  # supervisors commonly allow 30 before they kill
 _BACKLOG = 4096
 _YOUNG_OBJECTS = 10_000
 _SWITCH_SECONDS = 0.0005  # the loop may wait this long for the interpreter after each of its system calls
-_MAX_DESCRIPTORS = (65536, 10240)  # the second is the most that macOS allows
 
 
 def address_of(host: str, *, keyed: bool) -> Address:
@@ -69,7 +68,7 @@ def bind(address: Address, port: int) -> socket.socket:
 
 async def serve(sessions: Sessions, access: Access, listener: socket.socket, ready: Callable[[str], None]) -> None:
     """Calls `ready` with the base URL, and returns after SIGINT or SIGTERM."""
-    _raise_descriptor_limit()
+    raise_descriptor_limit()  # every future that a client waits for holds a socket
     _shorten_pauses()
     host, port = listener.getsockname()[:2]
     try:
@@ -135,13 +134,3 @@ def _shorten_pauses() -> None:
     gc.freeze()  # or each full collection would go through the libraries' million objects
     gc.set_threshold(_YOUNG_OBJECTS)
     sys.setswitchinterval(_SWITCH_SECONDS)
-
-
-def _raise_descriptor_limit() -> None:
-    """Every future that a client waits for holds a socket."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in _MAX_DESCRIPTORS:
-        with contextlib.suppress(ValueError, OSError):
-            allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))
-            return

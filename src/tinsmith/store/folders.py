@@ -36,11 +36,15 @@ def duplicate(source: Path, folder: Path, path: str | None, *, optimizer: bool) 
                 changes = {"path": path} | ({} if optimizer else {"optimizer_steps": None})
                 manifest = files.read_manifest(source).model_copy(update=changes)
                 (partial / file.name).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
-                continue
-            try:
-                os.link(file, partial / file.name)
-            except OSError:
-                shutil.copyfile(file, partial / file.name)
+            else:
+                share(file, partial / file.name)
+
+
+def share(file: Path, copy: Path) -> None:
+    try:
+        os.link(file.resolve(), copy)
+    except OSError:
+        shutil.copyfile(file, copy)
 
 
 def parse_recipients(keys: Sequence[str]) -> list[Any]:

@@ -1,7 +1,9 @@
 """A training run's folder. What a crash can leave in it is always a checkpoint, and logs that reach at least as far."""
 
 import contextlib
+import itertools
 import json
+import logging
 import os
 import re
 import shutil
@@ -15,17 +17,21 @@ from pydantic import BaseModel, Field
 
 from tinsmith.core.errors import UserError
 from tinsmith.store.files import PARTIAL_SUFFIX, flush_path, whole_folder
+from tinsmith.store.folders import contents, share
 from tinsmith.store.json_files import read_json
 from tinsmith.store.locks import owning
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 Log: TypeAlias = Literal["metrics", "eval"]
 
 _MANIFEST = "run.json"
-_CONFIG = "config.toml"
+CONFIG = "config.toml"
 _STATE = "state.json"
 _CHECKPOINTS = "checkpoints"
+_FROZEN = "frozen"
 _TRAJECTORIES = "trajectories"
 _LOGS: tuple[Log, ...] = ("metrics", "eval")
 _NUMBERED = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
@@ -56,9 +62,10 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config_file = path / _CONFIG
-        ours = (_CONFIG, _CHECKPOINTS, _TRAJECTORIES, *(f"{log}.jsonl" for log in _LOGS))
-        if not os.path.exists(path / _MANIFEST) and (taken := [name for name in ours if os.path.exists(path / name)]):
+        self.config_file = path / CONFIG
+        self._pins: dict[str, Path] = {}
+        ours = (CONFIG, _CHECKPOINTS, _FROZEN, _TRAJECTORIES, *(f"{log}.jsonl" for log in _LOGS))
+        if not is_run_folder(path) and (taken := [name for name in ours if os.path.exists(path / name)]):
             raise UserError(f"{path} is not a run's folder, and its {taken[0]} is in the way. Choose another run_dir")
         with contextlib.ExitStack() as stack:
             stack.enter_context(owning(path / ".lock", path, "run_dir", "run_dir", rival="run"))
@@ -78,20 +85,29 @@ class RunFolder:
                 raise UserError(f"{file}, line {number}: this is not a step's row. Mend or delete it") from None
         return rows
 
+    def pinned(self, role: str, checkpoint: str | None) -> str | None:
+        """Where to read weights that must stay the same for the whole run. `begin` takes a copy of a new run's."""
+        copy = self.path / _FROZEN / role
+        if self.saved.step and copy.exists():
+            return str(copy)
+        if checkpoint and os.path.isdir(checkpoint):
+            self._pins[role] = Path(checkpoint)
+        return checkpoint
+
     def begin(self, config: str, inputs: Mapping[str, str]) -> None:
-        """Records the config, and drops what was logged after the newest checkpoint, since that is done again."""
-        kept = {log: [row for row in self.rows(log) if row["step"] <= self.saved.step] for log in _LOGS}
+        """Records the config, and sets aside what was logged after the newest checkpoint, since that is done again."""
         self.manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
-        self._replace(_MANIFEST, self.manifest.model_dump_json(indent=2).encode() + b"\n")
-        self._replace(_CONFIG, config.encode())
-        for log, rows in kept.items():
-            if log == "metrics" or (self.path / f"{log}.jsonl").exists():
-                self._replace(f"{log}.jsonl", json_lines(rows if self.saved.step else []))
-        for step, file in _numbered(self.path / _TRAJECTORIES):
-            if step > self.saved.step or not self.saved.step:
-                file.unlink()
-        for partial in self.path.glob(f"{_CHECKPOINTS}/*{PARTIAL_SUFFIX}"):
-            shutil.rmtree(partial)
+        with self._writing():
+            self._replace(_MANIFEST, self.manifest.model_dump_json(indent=2).encode() + b"\n")
+            self._rewind()
+            self._replace(CONFIG, config.encode())
+            for partial in self.path.glob(f"{_CHECKPOINTS}/*{PARTIAL_SUFFIX}"):
+                shutil.rmtree(partial)
+            for role, source in self._pins.items():
+                shutil.rmtree(self.path / _FROZEN / role, ignore_errors=True)
+                with whole_folder(self.path / _FROZEN / role) as copy:
+                    for file in filter(Path.is_file, contents(source, optimizer=False)):
+                        share(file, copy / file.name)
 
     def log(self, log: Log, row: Mapping[str, Any], trajectories: Iterable[Mapping[str, Any]] = ()) -> None:
         with self._writing():
@@ -119,6 +135,24 @@ class RunFolder:
     def delete(self, checkpoint: Path) -> None:
         shutil.rmtree(checkpoint.rename(checkpoint.with_name(uuid.uuid4().hex + PARTIAL_SUFFIX)))
 
+    def _rewind(self) -> None:
+        last = self.saved.step or -1  # a run with no checkpoint is evaluated again too
+        logs = {log: self.rows(log) for log in _LOGS}
+        later = [file for step, file in _numbered(self.path / _TRAJECTORIES) if step > last]
+        if lost := [row["step"] for row in logs["metrics"] if row["step"] > last]:
+            folders = (self.path / "discarded" / str(number) for number in itertools.count(1))
+            (aside := next(each for each in folders if not each.exists())).mkdir(parents=True)
+            for file in later:
+                file.rename(aside / file.name)
+            for log, rows in logs.items():
+                (aside / f"{log}.jsonl").write_bytes(json_lines(row for row in rows if row["step"] > last))
+            logger.warning("Steps %d to %d have no checkpoint, so are done again. See %s", lost[0], lost[-1], aside)
+        for file in later:
+            file.unlink(missing_ok=True)
+        for log, rows in logs.items():
+            if log == "metrics" or (self.path / f"{log}.jsonl").exists():
+                self._replace(f"{log}.jsonl", json_lines(row for row in rows if row["step"] <= last))
+
     def _read_manifest(self) -> Manifest:
         if not (self.path / _MANIFEST).exists():
             return Manifest(format_version=FORMAT_VERSION, id=uuid.uuid4().hex)
@@ -137,10 +171,9 @@ class RunFolder:
 
     def _replace(self, name: str, text: bytes) -> None:
         file, partial = self.path / name, self.path / f".file{PARTIAL_SUFFIX}"
-        with self._writing():
-            partial.write_bytes(text)
-            flush_path(partial)
-            flush_path(partial.replace(file).parent)
+        partial.write_bytes(text)
+        flush_path(partial)
+        flush_path(partial.replace(file).parent)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -150,13 +183,19 @@ class RunFolder:
             raise UserError(f"cannot write to {self.path}: {error.strerror or error}") from error
 
 
-def find_policy(folder: Path) -> Path:
-    """The weights that a run's folder or one of its checkpoints stands for. Any other folder stands for itself."""
-    if (folder / _MANIFEST).exists():
+def is_run_folder(folder: Path) -> bool:
+    return os.path.exists(folder / _MANIFEST)
+
+
+def find_policy(checkpoint: str | None) -> str | None:
+    """The weights that a run's folder or one of its checkpoints stands for. Anything else stands for itself."""
+    if checkpoint is None or not os.path.isdir(folder := Path(checkpoint)):
+        return checkpoint
+    if is_run_folder(folder):
         if not (found := _numbered(folder / _CHECKPOINTS)):
             raise UserError(f"the run in {folder} has no checkpoint yet")
         folder = found[-1][1]
-    return folder / "policy" if (folder / _STATE).exists() else folder
+    return str(folder / "policy" if (folder / _STATE).exists() else folder)
 
 
 @contextlib.contextmanager

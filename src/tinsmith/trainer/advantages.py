@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tinsmith.core import limits, plugins
+from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.rollout.trajectory import Trajectory
@@ -77,7 +78,7 @@ async def _users(plugin: plugins.Plugin, group: Sequence[Trajectory]) -> list[Ar
     try:
         given = await plugins.call(function, group)
     except Exception as error:
-        raise UserError(f"{who} raised {type(error).__name__}: {error}") from error
+        raise UserError(f"{who} raised {cause_of(error)}") from error
     try:
         advantages = [np.asarray(each, np.float64) for each in given]
     except (TypeError, ValueError):

@@ -1,7 +1,9 @@
 """Notices when a run is resumed with settings or data that would make it another run."""
 
 import fnmatch
+import os
 from collections.abc import Mapping
+from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.store.run_folder import RunFolder
@@ -18,10 +20,10 @@ _MAY_CHANGE = (
 )
 
 
-def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str]) -> None:
-    """A run that has not made a step may change in any way."""
+def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str]) -> list[str]:
+    """Returns the keys that have changed and may. A run that has not made a step may change in any way."""
     if not (folder.saved.step or folder.rows("metrics")):
-        return
+        return []
     stored = read_toml(folder.config_file)
     try:  # parsed again, so that a key which is newer than the run has its default
         before, now = (dict(flattened(as_table(each))) for each in (Config.parse(stored), config))
@@ -29,10 +31,11 @@ def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str])
         raise UserError(f"{folder.config_file}: {error}") from error
     scheduled = config.optimizer.depends_on_steps or config.critic.depends_on_steps
     free = _MAY_CHANGE if scheduled else (*_MAY_CHANGE, "steps", "epochs")
+    changed = [key for key in before | now if _differs(before.get(key), now.get(key))]
     changes = [
         f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
-        for key in before | now
-        if before.get(key) != now.get(key) and not any(fnmatch.fnmatchcase(key, pattern) for pattern in free)
+        for key in changed
+        if not any(fnmatch.fnmatchcase(key, pattern) for pattern in free)
     ]
     remedy = f" To go on in this one all the same, make the change in {folder.config_file} too."
     for key in folder.manifest.inputs.keys() | inputs.keys():
@@ -44,3 +47,11 @@ def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str])
             f"the config has changed since the run in {folder.path} began: {'; '.join(changes)}. "
             f"Give a new run_dir for a new run{start}.{remedy}"
         )
+    return changed
+
+
+def _differs(before: Any, now: Any) -> bool:
+    """A file or a folder that is gone, and has a namesake elsewhere, is taken to have moved there."""
+    if all(isinstance(each, str) and os.path.isabs(each) for each in (before, now)) and not os.path.exists(before):
+        before, now = os.path.basename(before), os.path.basename(now)
+    return bool(before != now)

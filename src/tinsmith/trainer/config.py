@@ -149,8 +149,15 @@ class Config(Settings):
             raise ValueError(
                 "the algorithm's settings ask for distillation, so give teacher.model or teacher.checkpoint"
             )
-        if algorithm.advantage_estimator in _NEED_A_GROUP and self.rollout.n_samples_per_prompt == 1:
+        if self.environment.reward == "none" and not (self.has_teacher or algorithm.own_estimator):
+            raise ValueError('environment.reward is "none", so there is nothing to learn from without a teacher')
+        filters = algorithm.dynamic_sampling.type is not None
+        if filters and not self.steps:
+            raise ValueError("dynamic sampling uses up rows at its own pace, so give steps and not epochs")
+        rollout = self.rollout
+        varies = rollout.n_samples_per_prompt > 1 and rollout.temperature > 0 and rollout.top_k != 1
+        if self.data.train and not varies and (filters or algorithm.advantage_estimator in _NEED_A_GROUP):
             raise ValueError(
-                f"{algorithm.advantage_estimator} compares the samples of a prompt, so it learns nothing unless "
-                "rollout.n_samples_per_prompt is at least 2"
+                f"{'dynamic sampling' if filters else algorithm.advantage_estimator} compares the samples of a prompt, "
+                "so rollout needs an n_samples_per_prompt of at least 2, and must not be greedy"
             )

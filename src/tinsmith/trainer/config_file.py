@@ -2,37 +2,64 @@
 
 import codecs
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import tomli_w
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.plugins import name_of
+from tinsmith.core.settings import Settings
 from tinsmith.data.locations import split_off
 from tinsmith.data.sources import is_row
-from tinsmith.store.run_folder import find_policy
+from tinsmith.store.run_folder import CONFIG, is_run_folder
 from tinsmith.trainer.config import Config
+
+Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _PATH_KEYS = frozenset({"model", "checkpoint", "chat_template", "train", "data", "source"})
 _FREE_TABLES = frozenset({"backend_config", "chat_template_kwargs", "options", "columns"})
+_TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
+# What SkyRL and TRL call some of our keys.
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "max_steps": "steps",
+    "num_train_epochs": "epochs",
+    "train_batch_size": "batch_size",
+    "output_dir": "run_dir",
+    "train_data": "train",
+    "num_generations": "n_samples_per_prompt",
+    "max_generate_length": "max_tokens",
+    "max_completion_length": "max_tokens",
+    "max_prompt_length": "max_length",
+    "max_staleness_steps": "max_staleness",
+    "zero_variance_filter": "dynamic_sampling",
+}
 
 
-def load_config(given: str | os.PathLike[str] | Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
-    """A path in a file is looked for beside the file first. Any other is relative to the current folder."""
+def load_config(given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False) -> Config:
+    """A path in a file is looked for beside the file first. Any other is relative to the current folder.
+
+    A run's folder, or the config in it, stands for that run wherever it has been moved to.
+    """
     if isinstance(given, Mapping):
         table = _merged({}, given)
     else:
         file = Path(given).expanduser().absolute()
+        file = file / CONFIG if is_run_folder(file) else file
         defaults = {"run_dir": f"runs/{file.stem}", "module_path": str(file.parent)}
         table = defaults | _anchored(read_toml(file), file.parent)
+        if file.name == CONFIG and is_run_folder(file.parent):
+            table |= dict.fromkeys(["run_dir", "checkpoint"] if evaluating else ["run_dir"], str(file.parent))
     if overrides.keys() & {"steps", "epochs"}:  # either takes the other's place
         table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}
     table = _anchored(_merged(table, overrides), Path.cwd())
     if isinstance(folder := table.get("run_dir"), str) and folder:
         table["run_dir"] = os.path.abspath(os.path.expanduser(folder))
+    _point_to_our_names(table)
     return Config.parse(table)
 
 
@@ -57,11 +84,7 @@ def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
         key, equals, text = setting.partition("=")
         if not (key and equals):
             raise UserError(f"{setting!r} should be key=value, as in steps=10 or optimizer.learning_rate=1e-4")
-        try:
-            value = tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
-        except tomllib.TOMLDecodeError:
-            value = text or None
-        overrides[key.strip()] = value
+        overrides[key.strip()] = (text or None) if key in _TEXT_KEYS else _value(text)
     return overrides
 
 
@@ -87,6 +110,32 @@ def flattened(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from flattened(value, f"{prefix}{key}.")
     else:
         yield prefix.removesuffix("."), table
+
+
+def _value(text: str) -> Any:
+    if re.fullmatch(r"-?(\.\d+|\d+\.)([eE][-+]?\d+)?", text):  # TOML wants digits on both sides of the point
+        return float(text)
+    try:
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return text or None
+
+
+def _point_to_our_names(table: Mapping[str, Any]) -> None:
+    """Refuses a key that is in the wrong table, or has another trainer's name, with the one that was meant."""
+    fields = Config.model_fields
+    tables = {
+        name: type(each.default).model_fields for name, each in fields.items() if isinstance(each.default, Settings)
+    }
+    ours = [*fields, *(f"{name}.{key}" for name, keys in tables.items() for key in keys)]
+    for key, _ in flattened(table):
+        top, *rest = key.split(".")
+        if top in fields and not (top in tables and rest and rest[0] not in (*tables[top], "skyrl_gym")):
+            continue
+        name = _OTHER_NAMES.get(last := key.rpartition(".")[2], last)
+        meant = [each for each in ours if each.rpartition(".")[2] == name]
+        if meant := [each for each in meant if each.startswith(f"{top}.")] or meant:
+            raise UserError(f"unknown key {key!r}. Did you mean {' or '.join(meant)}?")
 
 
 def _merged(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,7 +166,7 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, str) and value and (key in _PATH_KEYS or key.endswith("_path")):
         path = os.path.normpath(os.path.join(folder, os.path.expanduser(value)))
         if os.path.exists(split_off(path)[0]):
-            return str(find_policy(Path(path))) if key == "checkpoint" else path
+            return path
     return value
 
 

@@ -21,8 +21,8 @@ _SHOWN = {
 
 
 class Display:
-    def __init__(self, *, quiet: bool = False) -> None:
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
+    def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, stderr=stderr)
         columns = SpinnerColumn(), TextColumn("{task.description:10}"), BarColumn(), MofNCompleteColumn()
         self._progress = Progress(
             *columns,
@@ -47,8 +47,8 @@ class Display:
     def began(self, done: int, steps: int) -> None:
         self.steps = steps
         self._progress.reset(self._task, total=steps, completed=done)
-        if done:
-            self.console.print(f"Resuming after step {done}." if done < steps else "The run had already finished.")
+        if 0 < done < steps:
+            self.console.print(f"Resuming after step {done}.")
 
     def entered(self, phase: str) -> None:
         self._progress.update(self._task, description=phase)
@@ -61,7 +61,8 @@ class Display:
         self.console.print(evaluation_table(report.metrics, f"step {step}"), soft_wrap=False)
 
     def figures(self, report: Report) -> list[str]:
-        return [form.format(report.metrics[name]) for name, form in _SHOWN.items() if name in report.metrics]
+        shown = [form.format(report.metrics[name]) for name, form in _SHOWN.items() if name in report.metrics]
+        return [*shown, f"{failed} failed"] if (failed := report.metrics.get("rollouts/failed")) else shown
 
 
 def evaluation_table(metrics: Mapping[str, float], heading: str) -> Table:

@@ -1,6 +1,5 @@
 """The metrics of groups of episodes: those of an evaluation, and those of a training step."""
 
-import asyncio
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from statistics import fmean, pstdev
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Source
+from tinsmith.core.tasks import all_of
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group, Trajectory
 
@@ -23,7 +23,7 @@ async def evaluate(
     if not rows:
         raise UserError("there are no rows to evaluate")
     key = [seed] if isinstance(seed, int) else seed
-    groups = await asyncio.gather(*(rollouts.group(row, source, (*key, index)) for index, row in enumerate(rows)))
+    groups = await all_of(rollouts.group(row, source, (*key, index)) for index, row in enumerate(rows))
     if not any(group.trajectories for group in groups):
         raise UserError(f"every episode of the evaluation failed. {commonest_failure(groups)}")
     by_source = defaultdict(list, {_OVERALL: groups})

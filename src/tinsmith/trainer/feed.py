@@ -16,6 +16,7 @@ from tinsmith.rollout.trajectory import Group
 from tinsmith.trainer.evaluation import commonest_failure
 
 _FAILED_GROUPS = 4  # in a row before a run gives up, however small its batch
+_AILING_STEPS = 5
 
 
 class Drawn(NamedTuple):
@@ -26,7 +27,7 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """`seen` also has the groups that dynamic sampling passed over."""
+    """`seen` also has the groups that failed, and those that dynamic sampling passed over."""
 
     kept: list[Drawn]
     seen: list[Drawn]
@@ -44,6 +45,7 @@ class Feed:
 
     def __post_init__(self) -> None:
         self._running: collections.deque[tuple[int, int, asyncio.Task[Group]]] = collections.deque()
+        self._ailing = 0
 
     async def take(self, version: int) -> Batch:
         """The batch for the update that follows `version` others. `sample` must draw from those weights by now."""
@@ -56,12 +58,15 @@ class Feed:
                 kept.append(seen[-1])
         while not any(each.group.trajectories for each in seen):
             if len(seen) >= _FAILED_GROUPS:
-                cause = commonest_failure([each.group for each in seen])
-                raise UserError(f"every rollout of step {version + 1} failed. {cause}")
+                raise UserError(f"every rollout of step {version + 1} failed. {_cause(seen)}")
             seen.append(await self._next(version, 1 + ahead))
-        if not any(each.group.trajectories for each in kept):  # the step still reports on what it saw
-            kept = [each for each in seen if each.group.trajectories][: self.batch_size]
-        return Batch(kept, seen)
+            if self.keeps(seen[-1].group):
+                kept.append(seen[-1])
+        failed = sum(len(each.group.failures) for each in seen)
+        self._ailing = self._ailing + 1 if failed > 3 * sum(len(each.group.trajectories) for each in seen) else 0
+        if self._ailing == _AILING_STEPS:
+            raise UserError(f"over three quarters of the rollouts failed for {_AILING_STEPS} steps. {_cause(seen)}")
+        return Batch([each for each in kept if each.group.trajectories], seen)
 
     async def close(self) -> None:
         tasks = [task for _, _, task in self._running]
@@ -75,3 +80,7 @@ class Feed:
             self.started += 1
         number, begun_at, task = self._running.popleft()
         return Drawn(number, begun_at, await task)
+
+
+def _cause(seen: list[Drawn]) -> str:
+    return commonest_failure([each.group for each in seen])

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.service import Learner, Service
-from tinsmith.store.run_folder import RunFolder, Saved
+from tinsmith.store.run_folder import RunFolder, Saved, find_policy
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.tracking import Trackers
 
 logger = logging.getLogger(__name__)
+
+_IDLE_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,14 @@ class Loop:
     trackers: Trackers
     observer: Observer
 
-    async def run(self) -> None:
-        """However it is stopped, it saves the steps that it has made, unless an update itself failed."""
-        self._done, self._between_updates = self.folder.saved.step, True
+    async def run(self, *, evaluate_anew: bool) -> None:
+        """However it is stopped, it saves the steps that it has made, unless it had begun to change the weights."""
+        self._done, self._settled, self._idle = self.folder.saved.step, self._updates(), 0
         self.observer.began(self._done, self.method.steps)
+        if self._done == self.method.steps:
+            logger.warning("The run in %s had already finished. Give a new run_dir for a new run.", self.folder.path)
         try:
-            if not any(row["step"] == self._done for row in self.folder.rows("eval")):
+            if evaluate_anew or not any(row["step"] == self._done for row in self.folder.rows("eval")):
                 await self._evaluate()
             while self._done < self.method.steps:
                 begun = time.perf_counter()
@@ -79,7 +83,7 @@ class Loop:
                     await _uninterrupted(self._save())
                 await self._evaluate()
         except (Exception, asyncio.CancelledError):
-            if self._between_updates and self._done > self.folder.saved.step:
+            if self._updates() == self._settled and self._done > self.folder.saved.step:
                 try:
                     await self._save()
                 except Exception as error:  # the first one is the one to report
@@ -88,13 +92,22 @@ class Loop:
 
     async def _step(self, update: Update, begun: float) -> None:
         self.observer.entered("training")
-        self._between_updates = False
         report, step = await update(), self._done + 1
         report = Report({**report.metrics, "time/step": time.perf_counter() - begun}, report.trajectories)
         self.folder.log("metrics", {"step": step, **report.metrics}, self._to_keep(report))
-        self._done, self._between_updates = step, True
+        self._idle = self._idle + 1 if self._updates() == self._settled else 0
+        self._done, self._settled = step, self._updates()
         self.trackers.log(step, report.metrics)
         self.observer.stepped(step, report)
+        if self._idle == min(_IDLE_STEPS, self.method.steps):
+            logger.warning(
+                "The last %d steps changed nothing: the rewards within each group were equal, or all that differed "
+                "was filtered out. See the trajectories, and the metrics groups/constant and truncated.",
+                self._idle,
+            )
+
+    def _updates(self) -> int:
+        return sum(learner.updates for learner in self.method.learners.values())
 
     async def _save(self) -> None:
         self.observer.entered("saving")
@@ -124,7 +137,7 @@ async def open_learner(name: str, config: Config, service: Service, saved: Saved
     spec = config.lora.spec(config.seed, value_head=name == "critic")
     if saved.folder:
         return await service.learner(spec, str(saved.folder / name), optimizer=True)
-    return await service.learner(spec, config.checkpoint if name == "policy" else None)
+    return await service.learner(spec, find_policy(config.checkpoint) if name == "policy" else None)
 
 
 async def _uninterrupted(work: Awaitable[None]) -> None:

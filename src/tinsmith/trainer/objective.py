@@ -123,7 +123,8 @@ def _surrogate(settings: AlgorithmSettings) -> LossSpec:
 
     chosen, bounds = settings.policy_loss_type, clip(settings.eps_clip_low, settings.eps_clip_high)
     if settings.own_loss:
-        return LossSpec(plugins.name_of(chosen), bounds, plugins.load(chosen, "algorithm.policy_loss_type"))
+        formula = plugins.load_function(chosen, "algorithm.policy_loss_type", "ops", "p", "inputs", "config")
+        return LossSpec(plugins.name_of(chosen), bounds, formula)
     return {
         "regular": LossSpec("ppo", bounds),
         "dual_clip": LossSpec("dual_clip", {**bounds, "clip_ratio_c": settings.clip_ratio_c}),

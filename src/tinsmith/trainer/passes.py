@@ -1,6 +1,5 @@
 """Runs trajectories through a model. Callers see arrays for each sampled token, and never segments or prompts."""
 
-import asyncio
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,9 @@ import numpy as np
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import Learner, Source
+from tinsmith.core.tasks import all_of
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec
-from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.rollout.trajectory import Segment, Trajectory
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,17 @@ async def forward(learner: Learner, trajectories: Sequence[Trajectory]) -> Outpu
 
 async def score(source: Source, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Array]:
     """The log-probabilities that frozen weights give to what was sampled."""
+    rest = iter(await score_segments(source, [part for each in trajectories for part in each.segments]))
+    return {each: _joined([next(rest) for _ in each.segments]) for each in trajectories}
 
-    async def one(tokens: Array, sampled: Array) -> Array:
-        tail = sampled[sampled.argmax() :]
-        scores: Array = (await source.score(tokens, len(tail)))[tail]
+
+async def score_segments(source: Source, segments: Sequence[Segment]) -> list[Array]:
+    async def one(segment: Segment) -> Array:
+        tail = segment.sampled[segment.sampled[1:].argmax() + 1 :]
+        scores: Array = (await source.score(segment.tokens, len(tail)))[tail]
         return scores
 
-    calls = (one(part.tokens, part.sampled) for each in trajectories for part in each.segments)
-    rest = iter(await asyncio.gather(*calls))
-    return {each: _joined([next(rest) for _ in each.segments]) for each in trajectories}
+    return await all_of(map(one, segments))
 
 
 async def step(learner: Learner, adam: AdamParams) -> float:

@@ -18,7 +18,7 @@ from tinsmith.core.rows import Row
 from tinsmith.core.service import Learner, OpenService, Service, Source
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group
-from tinsmith.store.run_folder import Saved
+from tinsmith.store.run_folder import RunFolder, find_policy
 from tinsmith.trainer import evaluation
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Data, Stream, Unfit, fitted
@@ -40,6 +40,8 @@ class _HeldOut:
 
     async def report(self, source: Source) -> Report:
         metrics, groups = await evaluation.evaluate(self.rollouts, self.rows, source, self.seed)
+        if any(group.failures for group in groups):
+            logger.warning("The evaluation leaves out failed rollouts. %s", evaluation.commonest_failure(groups))
         return Report(metrics, [line for number, group in enumerate(groups) for line in _lines(group, row=number)])
 
 
@@ -92,16 +94,20 @@ class _Rl:
         sampled = [each.group for each in batch.seen]
         if any(group.failures for group in sampled):
             logger.warning("Step %d leaves out failed rollouts. %s", done + 1, evaluation.commonest_failure(sampled))
+        if config.algorithm.dynamic_sampling.type and len(batch.kept) < config.batch_size:
+            counts = done + 1, len(batch.kept), len(batch.seen)
+            logger.warning("Step %d reached max_sample_batches: only %d of %d groups had rewards that differ.", *counts)
         adam = config.optimizer.adam(done, self.steps)
         critic_adam = config.critic.adam(done, self.steps) if "critic" in self.learners else None
         rng = np.random.default_rng([config.seed, _MINIBATCHES, done])
         learned = await self.updater.update([each.group for each in batch.kept], adam, critic_adam, rng)
         self.drawn += len(batch.seen)
-        ages = [done - each.version for each in batch.kept]
+        ages = [done - each.version for each in batch.kept or batch.seen]
         metrics = {
             **evaluation.summarise(sampled),
             "groups/sampled": len(batch.seen),
-            "groups/trained": sum(bool(each.group.trajectories) for each in batch.kept),
+            "groups/trained": len(batch.kept),
+            "groups/constant": sum(len({each.reward for each in group.trajectories}) == 1 for group in sampled),
             "staleness/mean": statistics.fmean(ages),
             "staleness/max": max(ages),
             "epoch": self.drawn / self.stream.rows,
@@ -116,8 +122,15 @@ class _Rl:
 
 
 @contextlib.asynccontextmanager
-async def open_method(config: Config, data: Data[Row], services: OpenService, saved: Saved) -> AsyncIterator[Method]:
-    algorithm = config.algorithm
+async def open_method(
+    config: Config, data: Data[Row], services: OpenService, folder: RunFolder
+) -> AsyncIterator[Method]:
+    algorithm, saved = config.algorithm, folder.saved
+    _warn_of_idle_bounds(config)
+
+    async def frozen(service: Service, role: str, checkpoint: str | None) -> Source:
+        return await service.frozen(folder.pinned(role, find_policy(checkpoint)))
+
     async with contextlib.AsyncExitStack() as stack:
         every_row = [row for rows in (*data.train, *data.eval) for row in rows]
         agent = await stack.enter_async_context(open_agent(config.agent, config.environment, every_row))
@@ -136,8 +149,8 @@ async def open_method(config: Config, data: Data[Row], services: OpenService, sa
             algorithm,
             learners["policy"],
             critic=learners.get("critic"),
-            reference=await service.frozen(config.checkpoint) if algorithm.needs_reference else None,
-            teacher=await teaching.frozen(config.teacher.checkpoint) if config.has_teacher else None,
+            reference=await frozen(service, "reference", config.checkpoint) if algorithm.needs_reference else None,
+            teacher=await frozen(teaching, "teacher", config.teacher.checkpoint) if config.has_teacher else None,
             on_policy=config.max_staleness == 0,
             max_tokens=config.rollout.max_tokens,
         )
@@ -154,7 +167,21 @@ async def evaluate(config: Config, data: Data[Row], services: OpenService) -> Re
         services(config.model) as service,
     ):
         held_out = await _held_out(config, data, agent, service, await service.frozen())
-        return await held_out.report(await service.frozen(config.checkpoint))
+        return await held_out.report(await service.frozen(find_policy(config.checkpoint)))
+
+
+def _warn_of_idle_bounds(config: Config) -> None:
+    algorithm = config.algorithm
+    minibatches = (algorithm.policy_mini_batch_size or config.batch_size) < config.batch_size
+    if config.max_staleness or minibatches or algorithm.update_epochs_per_batch > 1 or algorithm.own_loss:
+        return
+    bounds = {"policy_loss_type", "eps_clip_low", "eps_clip_high", "clip_ratio_c", "cispo", "sapo", "dppo"}
+    if given := algorithm.model_dump(include=bounds, exclude_defaults=True):
+        logger.warning(
+            "algorithm.%s changes nothing: with one update on each fresh batch, the ratio is 1. It acts with "
+            "max_staleness, update_epochs_per_batch, or a policy_mini_batch_size below batch_size.",
+            " and ".join(given),
+        )
 
 
 async def _held_out(config: Config, data: Data[Row], agent: Agent, service: Service, base: Source) -> _HeldOut:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -42,23 +43,32 @@ async def train(config: Config, services: OpenService, observer: Observer) -> Ru
     if config.chat_template:
         inputs["chat_template"] = hashlib.sha256(Path(config.chat_template).read_bytes()).hexdigest()
     with contextlib.closing(RunFolder(Path(config.run_dir))) as folder:
-        refuse_changes(folder, config, inputs)
-        saved = folder.saved
+        changed, saved = refuse_changes(folder, config, inputs), folder.saved
+        if not saved.step:
+            _check_checkpoints(config)
         open_method = sft.open_method if config.method == "sft" else rl.open_method
-        async with open_method(config, data, services, saved) as method:
+        async with open_method(config, data, services, folder) as method:
             if method.steps < saved.step:
                 raise UserError(f"the run in {folder.path} is already at step {saved.step}, past {method.steps}")
             folder.begin(as_toml(config), inputs)
             with Trackers(config.tracking, folder.path, folder.manifest.id, as_table(config), saved.step + 1) as sinks:
-                await Loop(config, method, folder, sinks, observer).run()
+                evaluate_anew = any(key.startswith("eval.") for key in changed)
+                await Loop(config, method, folder, sinks, observer).run(evaluate_anew=evaluate_anew)
         return Run(folder.path, folder.checkpoints()[-1] / "policy", folder.rows("metrics"), folder.rows("eval"))
 
 
 async def evaluate(config: Config, services: OpenService) -> Report:
     if not config.eval.data:
         raise UserError("the config lacks eval.data, so there is nothing to evaluate on")
+    _check_checkpoints(config)
     data = await _load(config, ())
     return await (sft.evaluate if config.method == "sft" else rl.evaluate)(config, data, services)
+
+
+def _check_checkpoints(config: Config) -> None:
+    for key, path in (("checkpoint", config.checkpoint), ("teacher.checkpoint", config.teacher.checkpoint)):
+        if path and "://" not in path and not os.path.isdir(path):
+            raise UserError(f"{key}: {path} is not a folder")
 
 
 async def _load(config: Config, train: Sequence[DataSource]) -> Data[Any]:

@@ -9,16 +9,16 @@ from typing import TypeAlias
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Example, Tokenised
-from tinsmith.core.service import Learner, OpenService, Service
+from tinsmith.core.service import Learner, OpenService, Service, Source
 from tinsmith.core.training import LossSpec
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.store.run_folder import Saved
+from tinsmith.store.run_folder import RunFolder, find_policy
 from tinsmith.trainer import masks, supervised
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Data, Stream, Unfit, fitted
 from tinsmith.trainer.loop import Method, Report, Update, open_learner
 
-_Source: TypeAlias = list[Sequence[Segment]]  # each example's segments
+_Examples: TypeAlias = list[Sequence[Segment]]  # each example's segments
 
 
 class _Sft:
@@ -33,7 +33,7 @@ class _Sft:
         return functools.partial(self._update, done)
 
     async def evaluate(self, done: int) -> Report:
-        return await _report(self.learners["policy"], self._held_out)
+        return await _report(await self.learners["policy"].publish(in_flight=False), self._held_out)
 
     async def _update(self, done: int) -> Report:
         begun, adam = time.perf_counter(), self._config.optimizer.adam(done, self.steps)
@@ -46,35 +46,35 @@ class _Sft:
 
 @contextlib.asynccontextmanager
 async def open_method(
-    config: Config, data: Data[Example], services: OpenService, saved: Saved
+    config: Config, data: Data[Example], services: OpenService, folder: RunFolder
 ) -> AsyncIterator[Method]:
     async with services(config.model) as service:
-        policy = await open_learner("policy", config, service, saved)
+        policy = await open_learner("policy", config, service, folder.saved)
         await policy.prepare(LossSpec("cross_entropy"))
-        yield await plugins.call(_Sft, config, data, service, policy, saved.drawn)
+        yield await plugins.call(_Sft, config, data, service, policy, folder.saved.drawn)
 
 
 async def evaluate(config: Config, data: Data[Example], services: OpenService) -> Report:
     async with services(config.model) as service:
         held_out = await plugins.call(_held_out, config, data, service)
-        return await _report(await open_learner("policy", config, service, Saved()), held_out)
+        return await _report(await service.frozen(find_policy(config.checkpoint)), held_out)
 
 
-def _held_out(config: Config, data: Data[Example], service: Service) -> dict[str, _Source]:
-    by_name: dict[str, _Source] = {}
+def _held_out(config: Config, data: Data[Example], service: Service) -> dict[str, _Examples]:
+    by_name: dict[str, _Examples] = {}
     for source, rows in zip(config.eval.data, data.eval, strict=True):
         by_name.setdefault(source.name, []).extend(_tokenised(rows, config, service, "eval.data"))
     return by_name
 
 
-async def _report(learner: Learner, held_out: dict[str, _Source]) -> Report:
-    losses = {name: await supervised.held_out_loss(learner, rows) for name, rows in held_out.items()}
+async def _report(source: Source, held_out: dict[str, _Examples]) -> Report:
+    losses = {name: await supervised.held_out_loss(source, rows) for name, rows in held_out.items()}
     tokens = {name: sum(int(each.sampled.sum()) for row in rows for each in row) for name, rows in held_out.items()}
     losses["all"] = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
     return Report({f"eval/{name}/loss": loss for name, loss in losses.items()})
 
 
-def _tokenised(examples: Sequence[Example], config: Config, service: Service, key: str) -> _Source:
+def _tokenised(examples: Sequence[Example], config: Config, service: Service, key: str) -> _Examples:
     most = min(service.info.context_length, config.data.max_length or service.info.context_length)
     why = "data.max_length" if most == config.data.max_length else "the model's context"
 

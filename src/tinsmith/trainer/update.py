@@ -61,7 +61,7 @@ class Updater:
                 f"algorithm: overlong_buffer_len ({buffer}) is more than a turn's max_tokens ({max_tokens})"
             )
         if settings.own_estimator:
-            plugins.load(settings.advantage_estimator, "algorithm.advantage_estimator")
+            plugins.load_function(settings.advantage_estimator, "algorithm.advantage_estimator", "group")
         self._settings, self._objective, self._max_tokens = settings, Objective(settings), max_tokens
         self._policy, self._critic, self._reference, self._teacher = policy, critic, reference, teacher
         self._value_loss = LossSpec("ppo_critic", {"value_clip": settings.value_clip})
