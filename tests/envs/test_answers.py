@@ -58,6 +58,17 @@ def test_gsm8k_agrees_with_skyrl_gym(solutions):
         ("42", "It is 42.", 0),
         ("42", "#### 1. Find the cost\nIt is 42.\n#### 42", 1),
         ("1", "#### 1. Find the cost", 0),
+        ("18", "#### 1: Find cost\n#### 18", 1),
+        ("2", "#### 1: Find cost\nSo.\n#### 2: Add", 0),
+        ("5", "#### 1. Add\n#### 5. That is the answer", 1),
+        ("70000", "#### 70 000", 1),
+        ("70000", "#### 70{,}000", 1),
+        ("70", "#### 70 000", 0),
+        ("70", "#### 70{,}000", 0),
+        ("18", "#### 18 + 2 = 20", 0),
+        ("18", "#### 18 or 19", 0),
+        ("18", "#### **18** dollars (9 eggs at 2 each)\n19 was wrong.", 1),
+        ("2", "#### 2 million", 0),
         ("42", "<think>#### 41?</think>#### 42", 1),
         ("42", "<think>#### 42", 0),
         ("42", "#### " + "9" * 10_000, 0),
@@ -116,6 +127,18 @@ def test_an_instruction_joins_a_message_of_parts():
         ("Paris", "<think>Answer: Rome</think> <answer> Paris </answer>", 1),
         ("Paris", "Answer: Paris\n#### Why\nIt is the capital.", 1),
         ("Paris", "The capital.\n#### Paris\n", 1),
+        ("Paris", "Answer: Paris\n\n#### Explanation", 1),
+        ("Paris", "The answer is Paris. Hope this helps!", 1),
+        ("Paris", "Final Answer: The final answer is Paris.", 1),
+        ("St. Kitts and Nevis", "The answer is St. Kitts and Nevis.", 1),
+        ("5", "Answer:\n\\[\n5\n\\]", 1),
+        ("5", "Answer: $$5$$ or $$6$$", 0),
+        ("42", "$$\\boxed{42}$$\n\nLet me double check the answer: yes it works.", 1),
+        ("42", "\\boxed{41}, but my final answer: 42", 1),
+        ("B", "Answer: (B)", 1),
+        ("1, 2", "Answer: (1, 2)", 0),
+        ("O'Neil", "Answer: \u201cO\u2019Neil\u201d", 1),
+        ("18.0", "Answer: 18", 1),
         ("Paris", "Answer: Paris or Rome", 0),
         ("Paris", "Answer: Paris\nAnswer: Rome", 0),
         ("Paris", "It is not Paris", 0),
@@ -133,6 +156,12 @@ def test_an_instruction_joins_a_message_of_parts():
 )
 def test_the_default_grader_compares_text(truth, reply, reward):
     assert scores([(truth, reply)]) == [reward]
+
+
+def test_a_list_in_a_cell_is_one_answer_and_that_is_said(caplog):
+    assert scores([("['a', 'b']", "Answer: a"), ("['a', 'b']", "['a', 'b']"), ("[1, 2]", "1")]) == [0, 1, 0]
+    (warning,) = caplog.messages
+    assert re.match(r"train.csv, line 3: the answer \['a', 'b'\] is one text.*2 of 3 rows.*JSON Lines", warning)
 
 
 @pytest.mark.parametrize(

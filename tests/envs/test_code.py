@@ -68,6 +68,26 @@ def test_an_object_that_equals_everything_earns_nothing(tests):
     assert_scores(tests, [], ["class Any(int):\n    def __eq__(self, other): return True\ndef solve(x): return Any()"])
 
 
+@pytest.mark.parametrize(
+    "tests",
+    [
+        '"""Tests."""\ndef test_one():\n    assert solve(1) == 2',
+        "assert True\ndef test_one():\n    assert solve(1) > 1\nif __name__ == '__main__':\n    pytest.main()",
+        "['assert solve(1) == 2', \"assert solve(2) == 3\"]",
+    ],
+)
+def test_functions_for_pytest_are_called_and_a_list_may_be_pythons(tests):
+    assert_scores(tests, ["def solve(x): return x + 1"], ["pass"])
+
+
+def test_nothing_passes_if_no_assert_ran():
+    assert_scores("for each in solve():\n    assert each > 0", ["def solve(): return [1]"], ["def solve(): return []"])
+
+
+def test_leading_zeros_count():
+    assert_scores(stdio(("", "0101 2")), ["print('0101', 2.0)"], ["print(101, 2)"])
+
+
 class Recording:
     """Starts the harness, as far as its caller can tell, unless the program says otherwise."""
 
@@ -98,9 +118,14 @@ def test_a_python_that_does_not_start_is_no_wrong_answer():
 
 def test_the_last_block_after_the_thinking_counts():
     one, right, wrong = row(stdio(("", "1"))), block("print(1)"), block("print(2)")
-    replies = [wrong + right, right + wrong, f"<think>{right}</think>print(1)"]
+    replies = [
+        wrong + right,
+        right + wrong,
+        f"<think>{right}</think>print(1)",
+        f"{right}\n```\n1\n```\n```bash\nls\n```",
+    ]
     played = play_all([(one, reply) for reply in replies], env_class="code")
-    assert [(each.rewards[0], each.metrics["has_code"]) for each in played] == [(1, 1), (0, 1), (0, 0)]
+    assert [(each.rewards[0], each.metrics["has_code"]) for each in played] == [(1, 1), (0, 1), (0, 0), (1, 1)]
     assert "```python" in played[0].episode.prompt[0]["content"]
 
 
@@ -116,7 +141,9 @@ def test_a_program_that_never_ends_is_wrong():
         ("[]", "should be assert statements"),
         ("print(1)", "no assert statement"),
         ("assert (", "neither JSON nor Python"),
-        ("def check(f):\n    assert f() == 1", "call none"),
+        ("def check(f):\n    assert f() == 1\nprint()", "nothing calls check"),
+        ("def test_f(fixture):\n    assert f() == 1", "nothing calls test_f"),
+        ("assert f\nclass T(TestCase):\n    def test(self): self.fail()", "nothing calls T"),
         (stdio(("1", "\n")), "a program that does nothing would pass"),
         (calls(("1", "True")), "should be JSON, not 'True'"),
         ('[{"input": "1", "output": "1", "testtype": "functional"}]', "func_name"),

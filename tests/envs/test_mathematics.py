@@ -31,6 +31,22 @@ CASES = [
     ("2", "First we take 2", 0),
     ("2", r"\boxed{\frac{}}", 0),
     ("2", "", 0),
+    ("0.5", "The final answer is:\n$$\n\\frac{1}{2}\n$$", 1),
+    ("5", "The answer is 5, since 2 + 3 = 5.", 1),
+    ("5", "Answer: 5 million", 0),
+    ("5", "Answer: 5 squared", 0),
+    ("5", r"\boxed{5 \text{ million}}", 0),
+    ("5", "Answer: 5 meters squared", 1),
+    ("east", r"\boxed{seat}", 0),
+    ("east", r"\boxed{\text{East}}", 1),
+    ("ABC", r"\boxed{CAB}", 0),
+    ("xy", r"\boxed{yx}", 1),
+    ("0.0000001", r"\boxed{0.0000004}", 0),
+    ("10^{-7}", r"\boxed{0.0}", 0),
+    ("10^{-7}", r"\boxed{0.0000001}", 1),
+    ("1/3", r"\boxed{0.333333}", 1),
+    (r"\infty", r"\boxed{+\infty}", 1),
+    (r"\begin{pmatrix} 0.5 \\ 2i \end{pmatrix}", r"\boxed{\begin{pmatrix} 1/2 \\ 2i \end{pmatrix}}", 1),
 ]
 
 

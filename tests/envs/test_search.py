@@ -62,6 +62,13 @@ def test_an_empty_answer_does_not_match_an_article(local):
     assert [played.rewards for played in play_all(games, **local)] == [[0], [0], [1]]
 
 
+def test_a_number_keeps_its_point_and_its_sign(local):
+    wrong = [("3.5", "35"), ("-5", "5"), ("1/2", "12")]
+    right = [("3.5", "3.5."), ("1,000", "1000"), ("O'Neil", "O\u2019Neil"), ("F-16", "F16")]
+    games = [(row(truth), f"<answer>{answer}</answer>") for truth, answer in wrong + right]
+    assert [played.rewards for played in play_all(games, **local)] == [[0]] * 3 + [[1]] * 4
+
+
 def test_a_table_of_titles_and_texts_is_a_corpus(tmp_path):
     path = tmp_path / "corpus.csv"
     path.write_text("Title,Text\nTin,A soft metal\n")

@@ -85,6 +85,18 @@ def test_plain_rows_get_the_schema_and_need_no_thinking():
     assert "<sql>" not in prompt
 
 
+def test_a_plain_row_may_mention_the_tags_and_fence_its_query():
+    games = [
+        [f"<think>It goes in <solution> tags.</think>{solution(GOLD)}"],
+        [solution(f"\n```sql\n{GOLD}\n```\n")],
+        [f"<think>Use <sql>, then <solution>.</think><sql>{GOLD}</sql>", solution(GOLD)],
+        [f"<think>Perhaps {solution(GOLD)}", "I give up."],
+    ]
+    played = play_all([(row(GOLD, "Who? <think> first."), *game) for game in games], **settings(SHOP, 2))
+    assert [each.rewards for each in played] == [[1], [1], [0, 1], [0, -1]]
+    assert "Bruno" in played[2].steps[0].observations[0]["content"]
+
+
 def test_examples_come_as_earlier_turns(tmp_path):
     examples = [{"question": "One?", "answer": "SELECT 1"}]
     first, *rest = play(row(GOLD, "Who?"), **settings(SHOP, 1, examples=examples)).episode.prompt

@@ -1,5 +1,6 @@
 """The default grader, which finds a reply's final answer and compares it with the row's as text."""
 
+import logging
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -16,14 +17,21 @@ from tinsmith.envs.base import (
     ground_truth,
     instructed,
     refusal,
+    tagged,
 )
+
+_log = logging.getLogger(__name__)
 
 FORMAT = 'End your reply with a line of the form "Answer: your answer".'
 SIGNS = ("answer:", "\\boxed", "<answer>", gsm8k.MARK)  # that a prompt states a format which `final_answer` reads
+STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")  # for typographers' quotes and dashes
 
 # Before the last line, #### is a Markdown heading.
 _MARKS = re.compile(rf"<answer>|\\boxed\s*\{{|\banswer(?: is\b:?|\**:)|{gsm8k.MARK}(?=[^#\n]*\Z)", re.IGNORECASE)
-_WRAPPED = re.compile(r"(\*{1,2}|[`\"'$])(.+)\1|\\text\{(.+)\}|\\\((.+)\\\)")
+_WRAPPED = re.compile(r"(\*{1,2}|[`\"'$])(.+)\1|\\text\{(.+)\}|\\\((.+)\\\)|\(([a-z])\)")
+_DISPLAYED = re.compile(r"(?:\$\$([^$]+)\$\$|\\\[((?:(?!\\\]).)+)\\\]|```\w*\n([^`]+)```)[ .]*(?:\n|\Z)", re.DOTALL)
+# The next sentence, or a reason. "St. Kitts and Nevis" has neither.
+_REMARK = re.compile(r"(?<!\b[A-Z][a-z])\. +[A-Z][a-z']*,? [a-z].*|, (?:because|since) .*")
 
 
 def final_answer(reply: str) -> str | None:
@@ -32,8 +40,7 @@ def final_answer(reply: str) -> str | None:
     marks = list(_MARKS.finditer(text))
     if not marks:
         return None
-    # "The answer is" may be only a remark on an answer that was stated in form.
-    last = max(marks, key=lambda mark: (" is" not in mark[0].lower(), mark.start()))
+    last = max(marks, key=lambda mark: (_formality(mark), mark.start()))
     rest = text[last.end() :]
     if last[0].endswith("{"):
         depth = 1
@@ -43,12 +50,22 @@ def final_answer(reply: str) -> str | None:
                 return rest[: brace.start()].strip()
         return None
     if last[0].endswith(">"):
-        inside, closed, _ = rest.partition("</answer>")
-        return inside.strip() if closed else None
+        return tagged(f"<answer>{rest}", "answer")
     if text[: last.end()].rpartition("\n")[2].count("**") % 2:  # the mark is in bold
         rest = rest.replace("**", "", 1)
-    line = rest.strip().partition("\n")[0].partition("</answer>")[0].strip()
-    return re.sub(r"\A\*\*(.+)\*\*", r"\1", line)
+    if shown := _DISPLAYED.match(rest.strip()):
+        return shown[shown.lastindex or 0].strip()
+    line = _REMARK.sub("", rest.strip().partition("\n")[0].partition("</answer>")[0].strip())
+    return re.sub(r"\A\*\*(.+)\*\*", r"\1", re.sub(r"\A[Tt]he (?:final )?answer is:? +", "", line))
+
+
+def _formality(mark: re.Match[str]) -> int:
+    """Prose may only remark on an answer that was stated in form, and a last line may be only a heading."""
+    if mark[0] == gsm8k.MARK:
+        return 2 if gsm8k.marked_number(mark.string[mark.start() :]) is not None else 0
+    before = mark.string[max(0, mark.start() - 7) : mark.start()]
+    in_a_sentence = mark[0].startswith("a") and re.search(r"[a-z] \Z", before) and not before.lower().endswith("final ")
+    return 1 if in_a_sentence or " is" in mark[0].lower() else 2
 
 
 def answers(row: Row) -> list[str]:
@@ -58,11 +75,24 @@ def answers(row: Row) -> list[str]:
     given = truth if isinstance(truth, list | tuple) else [truth]
     if not given or not all(isinstance(each, str | int | float) and not is_blank(each) for each in given):
         raise refusal(row, f"its answer should be text, a number or a list of them, not {truth!r:.80}")
-    return [str(each) for each in given]
+    texts = [str(each) for each in given]
+    # pandas writes 18 as 18.0 if its column has ever had a gap.
+    return texts + [text.removesuffix(".0") for text in texts if re.fullmatch(r"-?\d+\.0", text)]
+
+
+def check_answers(rows: Sequence[Row]) -> None:
+    """Text that looks like a list is not split, since the list itself may be the answer, as to "Sort these words"."""
+    listed = [row for row in rows if re.fullmatch(r"""\[\s*["'].*["']\s*\]""", answers(row)[0], re.DOTALL)]
+    if listed:
+        _log.warning(
+            "%s: the answer %.60s is one text, which a reply must match whole (%d of %d rows are like it). If any of "
+            "its items is right, save the data as JSON Lines or Parquet, with the answer as a list",
+            *(listed[0].origin, listed[0].answer, len(listed), len(rows)),
+        )
 
 
 def _plain(text: str) -> str:
-    text = " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    text = " ".join(unicodedata.normalize("NFC", text).translate(STRAIGHT).casefold().split())
     for _ in range(3):
         text = text.removesuffix(".") or text
         if wrapped := _WRAPPED.fullmatch(text):
@@ -82,8 +112,7 @@ class Answer(Environment):
         self._worked = gsm8k.Gsm8k(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            answers(row)
+        check_answers(rows)
         await self._worked.check([row for row in rows if _is_worked(row)])
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:

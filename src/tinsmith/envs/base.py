@@ -1,6 +1,8 @@
 """What every environment offers a rollout: episodes that take the model's text and give observations and rewards."""
 
 import math
+import re
+import textwrap
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
@@ -124,6 +126,19 @@ def instructed(prompt: Messages, instruction: str | None, default: str, *signs: 
 def conclusion(reply: str) -> str:
     """What follows a reasoning model's thinking, which is nothing if the thinking never ends."""
     return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def tagged(text: str, tag: str) -> str | None:
+    """What the last `<tag>...</tag>` holds. A mention of the tag that comes before it opens nothing."""
+    _, opened, inside = text.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
+    return inside.partition(f"</{tag}>")[0].strip() if opened else None
+
+
+def fenced(text: str, *languages: str) -> str | None:
+    """The last code block in one of the `languages`, or else the last of any."""
+    blocks = re.findall(r"```([\w+]*)[ \t\r]*\n(.*?)```", text, re.DOTALL)
+    blocks = [block for block in blocks if block[0].lower() in languages] or blocks
+    return textwrap.dedent(blocks[-1][1]) if blocks else None
 
 
 def text_of(message: Mapping[str, Any]) -> str:

@@ -1,9 +1,7 @@
-"""Programming problems: the last code block of the reply runs in a sandbox, and must pass every test."""
+"""Programming problems: the last Python block of the reply runs in a sandbox, and must pass every test."""
 
 import inspect
 import json
-import re
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,13 +10,22 @@ from pydantic import PositiveFloat
 from tinsmith.core import plugins
 from tinsmith.core.rows import Row
 from tinsmith.envs import code_harness
-from tinsmith.envs.base import Environment, Episode, Instructions, Step, conclusion, ground_truth, instructed, refusal
+from tinsmith.envs.base import (
+    Environment,
+    Episode,
+    Instructions,
+    Step,
+    conclusion,
+    fenced,
+    ground_truth,
+    instructed,
+    refusal,
+)
 from tinsmith.envs.code_tests import Printed, Returned, read_tests
 from tinsmith.envs.sandbox import SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 
 FORMAT = "Write your solution in Python, in one ```python code block."
-_BLOCK = re.compile(r"```[\w+]*[ \t\r]*\n(.*?)```", re.DOTALL)
 _COMMAND = ("python", "-c", inspect.getsource(code_harness))
 
 
@@ -65,8 +72,7 @@ class _Attempt(Episode):
 
 
 def last_program(reply: str) -> str | None:
-    blocks = _BLOCK.findall(conclusion(reply))
-    return textwrap.dedent(blocks[-1]) if blocks else None
+    return fenced(conclusion(reply), "python", "python3", "py")
 
 
 def _tests(row: Row) -> list[Printed] | list[Returned]:

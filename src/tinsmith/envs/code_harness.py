@@ -13,6 +13,7 @@ from typing import Any
 
 STARTED = "the program starts here\n"
 REPORT = "__report__"
+REACHED = "__reached__"  # called by each assert that stays in the sandbox
 
 # Contest sites import these for a solution, and solutions count on it.
 MODULES = "bisect collections copy datetime functools heapq io itertools math operator os random re string sys"
@@ -77,8 +78,11 @@ def main() -> None:
         results.append([0, encoded(list(result) if isinstance(result, tuple) else result)])
     else:
         added = {"__name__": "__main__", REPORT: lambda index, value: results.append([index, encoded(value)])}
-        vars(module).update(added)
+        reached: set[bool] = set()
+        vars(module).update(added | {REACHED: lambda: reached.add(True)})
         exec(compile(test["asserts"], "tests.py", "exec"), vars(module))
+        if not (results or reached):
+            sys.exit("no assert ran")
     json.dump([test["token"], results], report)
     report.close()
     os._exit(0)

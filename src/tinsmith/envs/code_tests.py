@@ -4,15 +4,17 @@ import ast
 import contextlib
 import decimal
 import json
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tinsmith.envs.code_harness import REPORT
+from tinsmith.envs.code_harness import REACHED, REPORT
 
 _DECODERS: dict[str, Any] = {"dict": dict, "tuple": tuple, "frozenset": frozenset, "bytes": bytes}
-_DEFINITIONS = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom | ast.Assign
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+_RUNS_A_RUNNER = re.compile(r"if __name__ == .*\b(pytest|unittest)\.main\(", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,7 @@ class Returned:
 def read_tests(truth: Any) -> list[Printed] | list[Returned]:
     """Raises `ValueError` for tests that cannot be run, or that a program which does nothing would pass."""
     if isinstance(truth, str):
-        with contextlib.suppress(json.JSONDecodeError):
-            truth = json.loads(truth)
+        truth = _parsed(truth)
     if isinstance(truth, str):
         return [_asserts(truth)]
     if isinstance(truth, list) and truth and all(isinstance(test, str) for test in truth):
@@ -71,6 +72,14 @@ def read_tests(truth: Any) -> list[Printed] | list[Returned]:
     if not any(output.strip() for _, output in cases):
         raise ValueError("none expects any output, so a program that does nothing would pass")
     return [Printed(*case) for case in cases]
+
+
+def _parsed(text: str) -> Any:
+    """A cell has a list as JSON or, when pandas wrote it, as a Python literal."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return parse(text)
+    return text
 
 
 def _text(test: Mapping[str, Any], key: str) -> str:
@@ -98,10 +107,14 @@ def _asserts(source: str) -> Returned:
         raise ValueError(f"they are neither JSON nor Python: line {error.lineno}: {error.msg}") from None
     if not any(isinstance(node, ast.Assert) for node in ast.walk(tree)):
         raise ValueError(f"they have no assert statement: {source!r:.80}")
-    if all(isinstance(statement, _DEFINITIONS) for statement in tree.body):
-        raise ValueError("they define functions and call none. End them with a call, such as check(solve)")
+    tree.body = [
+        each for each in tree.body if not (isinstance(each, ast.If) and _RUNS_A_RUNNER.match(ast.unparse(each)))
+    ]
+    uncalled = _uncalled_tests(tree)
+    tree.body += [ast.Expr(ast.Call(ast.Name(name), [], [])) for name in uncalled]
     expected: list[Any] = []
-    checks = [each.body for each in tree.body if isinstance(each, ast.FunctionDef) and each.name == "check"]
+    defined = {each.name: each.body for each in tree.body if isinstance(each, ast.FunctionDef)}
+    checks = [body for name, body in defined.items() if name in ("check", *uncalled)]
     for body in (tree.body, *checks):
         for place, statement in enumerate(body):
             match statement:
@@ -110,7 +123,31 @@ def _asserts(source: str) -> Returned:
                         expected.append(ast.literal_eval(right))
                         arguments = [ast.Constant(len(expected) - 1), left]
                         body[place] = ast.Expr(ast.Call(ast.Name(REPORT), arguments, []))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert):
+            node.test = ast.BoolOp(ast.Or(), [ast.Call(ast.Name(REACHED), [], []), node.test])
     return Returned({"asserts": ast.unparse(tree)}, expected)
+
+
+def _uncalled_tests(tree: ast.Module) -> list[str]:
+    """The functions that are left for pytest to call. Any other check that nothing calls is refused."""
+    used, names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}, []
+    for each in tree.body:
+        if not isinstance(each, _DEFINITIONS) or each.name in used:
+            continue
+        is_plain = isinstance(each, ast.FunctionDef) and not (each.decorator_list or ast.unparse(each.args))
+        if is_plain and each.name.startswith("test"):
+            names.append(each.name)
+        elif any(map(_is_test, ast.walk(each))):
+            raise ValueError(
+                f"nothing calls {each.name}. End them with a call, such as check(solve). "
+                "Only a test_ function with no arguments or decorators needs none"
+            )
+    return list(dict.fromkeys(names))
+
+
+def _is_test(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assert) or (isinstance(node, _DEFINITIONS) and node.name.startswith("test"))
 
 
 def _decoded(tagged: dict[str, Any]) -> Any:
@@ -125,6 +162,11 @@ def _same_line(line: str, expected: str) -> bool:
     if line.strip() == expected.strip():
         return True
     try:
-        return list(map(decimal.Decimal, line.split())) == list(map(decimal.Decimal, expected.split()))
+        return list(map(_number, line.split())) == list(map(_number, expected.split()))
     except decimal.InvalidOperation:
         return False
+
+
+def _number(word: str) -> decimal.Decimal | str:
+    """Digits with a leading zero, such as a string of bits, stay text."""
+    return word if re.match(r"[-+]?0\d", word) else decimal.Decimal(word)

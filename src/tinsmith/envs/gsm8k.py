@@ -11,19 +11,31 @@ from tinsmith.envs.base import Environment, Episode, Instructions, Step, conclus
 MARK = "####"
 _FORMAT = f'Work it out, then end with a line of the form "{MARK} number".'
 _FORMAT_REWARD = 0.2  # the most that well-formed wrong answers can earn in an episode
-# A number that goes on, as in 1/2, 1,23 or 1.2.3, is not taken for its beginning.
-_NUMBER = r"([-\u2212]?)\\?[$€£]?(-?)((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)(?![.,/^:e]?\d)"
-# "#### 1. Find the cost" is a Markdown heading.
-_MARKED = re.compile(rf"{MARK}[\s*]*(?!\d[.)] +\**[A-Z]){_NUMBER}")
+SCALES = r"(?:hundred|thousand|[bm]illion|trillion|squared|cubed|factorial)\b"  # words that change a number's value
+_THOUSANDS = r"(?:[, \u00a0\u2009\u202f]|\{,\}|\\,)"
+_NUMBER = rf"([-\u2212]?)\\?[$€£]?(-?)((?>(?:\d{{1,3}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|\.\d+))"
+# A number that goes on, as in 1/2, 1,23, 2 million, 18 + 2 or "18 or 19", is not taken for its beginning.
+_GOES_ON = (
+    rf"[.:e]\d|k\b|\** *(?:{SCALES}|(?:[a-z]+ )?or\b"
+    r"|(?:[-+*/^=,x\u00d7\u00f7]|\{,\}|\\times|\\cdot|to|and)? *[-$]?\d)"
+)
+_MARKED = re.compile(rf"{MARK}[\s*]*{_NUMBER}(?!{_GOES_ON})")
+_TITLE = re.compile(r"[.):]\** +\**[A-Za-z]")
 
 
 def _value(match: re.Match[str] | None) -> Decimal | None:
-    return Decimal(("-" if match[1] or match[2] else "") + match[3].replace(",", "")) if match else None
+    return Decimal(("-" if match[1] or match[2] else "") + re.sub(_THOUSANDS, "", match[3])) if match else None
 
 
 def marked_number(text: str) -> Decimal | None:
-    """Only the first counts, so that a reply gains nothing from a list of guesses."""
-    return _value(_MARKED.search(text))
+    """Only the first counts, so that a reply gains nothing from a list of guesses.
+
+    "#### 2. Find the cost" is a Markdown heading if it is next in the count from 1, or if another mark follows.
+    """
+    for count, match in enumerate(_MARKED.finditer(text), 1):
+        if not (_TITLE.match(text, match.end()) and (_value(match) == count or MARK in text[match.end() :])):
+            return _value(match)
+    return None
 
 
 def _truth(row: Row) -> Decimal:

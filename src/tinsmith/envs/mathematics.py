@@ -1,5 +1,6 @@
 """Mathematics, in which an answer is right if math-verify finds it equal to the row's."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from tinsmith.core.rows import Row
-from tinsmith.envs.answer import SIGNS, answers, final_answer
+from tinsmith.envs.answer import SIGNS, answers, check_answers, final_answer
 from tinsmith.envs.base import Environment, Episode, Graded, Instructions, conclusion, instructed
+from tinsmith.envs.gsm8k import SCALES
 from tinsmith.envs.workers import Workers
 
 _FORMAT = "Work it out, then give the final answer in \\boxed{}."
 _WORD = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]{2}")
+_SCALED = re.compile(rf"[\d}}$](?:\s|~|\\[ ,;]|\\(?:text|mathrm|mbox)\{{)*({SCALES})", re.IGNORECASE)
+_WORDS = re.compile(r"(?:\\text\{)?([a-zA-Z]+(?: [a-zA-Z]+)*)\}?")
 _WARM_UP = ("\\frac{x}{2}", ["0.5x"])
 
 
@@ -28,8 +32,7 @@ class Math(Environment):
         self._workers = Workers(f"{__name__}:equals_any", self._settings.timeout, _WARM_UP)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            answers(row)
+        check_answers(rows)
         await self._workers.call(*_WARM_UP)
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
@@ -54,12 +57,30 @@ class Aime(Math):
 
 def equals_any(answer: str, truths: list[str]) -> bool:
     """Runs in a worker, whose time limit takes the place of math-verify's, which would score a hang as wrong."""
+    return any(_equals(answer, truth) for truth in truths)
+
+
+def _equals(answer: str, truth: str) -> bool:
     import math_verify  # type: ignore[import-untyped]
 
-    given, *known = (
-        math_verify.parse(f"\\boxed{{{_latex(text)}}}", parsing_timeout=None) for text in (answer, *truths)
-    )
-    return any(math_verify.verify(truth, given, timeout_seconds=None) for truth in known)
+    if _SCALED.findall(answer.lower()) != _SCALED.findall(truth.lower()):  # math-verify drops them as units
+        return False
+    answer, truth = _latex(answer), _latex(truth)
+    said, meant = _WORDS.fullmatch(answer), _WORDS.fullmatch(truth)
+    if said and meant and (len(meant[1]) > 2 or meant[1].lower() == "no"):  # as products, anagrams would be equal
+        return said[1].lower() == meant[1].lower()
+    given, known = (math_verify.parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in (answer, truth))
+    return bool(math_verify.verify(known, given, float_rounding=_places(known, given), timeout_seconds=None))
+
+
+def _places(known: list[Any], given: list[Any]) -> int:
+    """math-verify rounds decimals to six places, which leaves nothing of a small one. This keeps four digits."""
+    import sympy  # type: ignore[import-untyped]
+
+    numbers = [each for each in known if isinstance(each, sympy.Expr) and each.is_number]
+    numbers += [n for each in (*known, *given) if isinstance(each, sympy.Basic) for n in each.atoms(sympy.Float)]
+    sizes = (abs(number.evalf()) for number in numbers)
+    return max([6, *(3 - math.floor(math.log10(size)) for size in sizes if size.is_Float and 1e-300 < size < 1)])
 
 
 def _latex(text: str) -> str:

@@ -1,18 +1,21 @@
 """Questions that the model answers after it has looked things up, in a local corpus or through a retrieval server."""
 
+import re
 import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.answer import answers
-from tinsmith.envs.base import Environment, Episode, Instructions, Step, conclusion, instructed
+from tinsmith.envs.answer import STRAIGHT, answers, check_answers
+from tinsmith.envs.base import Environment, Episode, Instructions, Step, conclusion, instructed, tagged
 from tinsmith.envs.retrieval import Retriever, RetrieverSettings
 
 _FORMAT = (
     "To look something up, write <search>your query</search>, and the results will follow. "
     "When you know the answer, write it in a few words as <answer>your answer</answer>."
 )
+# All but what gives a number its value, as in -5, 3.5 and 1/2.
+_PUNCTUATION = re.compile(rf"(?!(?<=\d)[-./:]\d|(?<![\w.])[-.]\d)[{re.escape(string.punctuation)}]")
 
 
 class SearchSettings(Instructions, RetrieverSettings):
@@ -27,8 +30,7 @@ class Search(Environment):
         self._retriever = Retriever(self._settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            answers(row)
+        check_answers(rows)
         await self._retriever.check()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
@@ -44,25 +46,19 @@ class _Enquiry(Episode):
         self.metrics.update(searches=0, answered=False)
 
     async def act(self, action: str) -> Step:
-        if (answer := _tagged(conclusion(action), "answer")) is not None:
+        if (answer := tagged(conclusion(action), "answer")) is not None:
             self.metrics["answered"] = True
             return Step(reward=float(_normalised(answer) in self._truths))
         if self.turns == self.max_turns:
             return Step()
         content = _FORMAT
-        if query := _tagged(action, "search"):
+        if query := tagged(action, "search"):
             self.metrics["searches"] += 1
             content = f"<information>\n{await self._retriever.find(query)}\n</information>"
         return Step([{"role": "user", "content": content}], done=False)
 
 
-def _tagged(text: str, tag: str) -> str | None:
-    before, _, _ = text.rpartition(f"</{tag}>")
-    _, opened, inside = before.rpartition(f"<{tag}>")
-    return inside.strip() if opened else None
-
-
 def _normalised(text: str) -> str:
     """The usual exact match of question answering, except that an answer such as "A" is not reduced to nothing."""
-    words = text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+    words = _PUNCTUATION.sub("", text.lower().translate(STRAIGHT)).split()
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words) or text.strip()

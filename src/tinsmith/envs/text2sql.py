@@ -16,9 +16,12 @@ from tinsmith.envs.base import (
     GraderError,
     Instructions,
     Step,
+    conclusion,
+    fenced,
     ground_truth,
     instructed,
     refusal,
+    tagged,
     text_of,
 )
 from tinsmith.envs.text2sql_query import Form, too_slow
@@ -127,31 +130,41 @@ class Text2Sql(Environment):
 
 class _Session(Episode):
     def __init__(
-        self, prompt: Messages, max_turns: int, owner: Text2Sql, database: str, expected: str, must_think: bool
+        self, prompt: Messages, max_turns: int, owner: Text2Sql, database: str, expected: str, strict: bool
     ) -> None:
         super().__init__(prompt, max_turns=max_turns, stop=("</sql>", "</solution>"))
-        self._owner, self._database, self._expected, self._must_think = owner, database, expected, must_think
+        self._owner, self._database, self._expected, self._strict = owner, database, expected, strict
         self._actions: list[str] = []
         self.metrics.update(queries=0, well_formed=False, correct=False)
 
     async def act(self, action: str) -> Step:
         self._actions.append(action)
-        if self.turns == self.max_turns or ("<solution>" in action and "</solution>" in action):
-            if (solution := _solution(self._actions, self._must_think)) is None:
+        if self._strict:
+            ended, solution = "<solution>" in action and "</solution>" in action, _skyrls_solution(self._actions)
+        else:
+            solution = _query(conclusion(action), "solution")
+            ended = solution is not None
+        if ended or self.turns == self.max_turns:
+            if solution is None:
                 return Step(reward=-1.0)
             result, _ = await self._owner.query(self._database, solution, "digest")
             self.metrics.update(well_formed=True, correct=result == self._expected)
             return Step(reward=float(result == self._expected))
         text = f"That has neither a query nor a solution. {_SOLVE}\n{_EXPLORE}"
-        if asked := re.search(r"<sql>(.*?)</sql>", action, re.DOTALL):
+        if (asked := _query(action, "sql")) is not None:
             self.metrics["queries"] += 1
-            result, problem = await self._owner.query(self._database, asked[1], "preview")
+            result, problem = await self._owner.query(self._database, asked, "preview")
             text = f"Error: {problem}" if result is None else result
         content = f"<observation>{text}\n<reminder>Turns left: {self.max_turns - self.turns}</reminder></observation>"
         return Step([{"role": "user", "content": content}], done=False)
 
 
-def _solution(actions: Sequence[str], must_think: bool) -> str | None:
+def _query(text: str, tag: str) -> str | None:
+    inside = tagged(text, tag)
+    return inside and (fenced(inside, "sql") or inside)
+
+
+def _skyrls_solution(actions: Sequence[str]) -> str | None:
     """None if the episode is malformed. An observation that the model makes up counts as one that it was given."""
     transcript = "</observation>".join(actions)
     before, *after = transcript.split("<solution>")
@@ -162,7 +175,7 @@ def _solution(actions: Sequence[str], must_think: bool) -> str | None:
         return None
     has_thought = "</think>" in transcript.partition("<think>")[2]
     skips_thought = re.search(r"</observation>(?!\s*<think>)", before, re.IGNORECASE)
-    return None if must_think and (skips_thought or not has_thought) else solution
+    return None if skips_thought or not has_thought else solution
 
 
 def _gold(row: Row) -> str:
