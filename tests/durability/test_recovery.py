@@ -197,6 +197,17 @@ def test_a_replay_neither_redeems_a_failed_pass_nor_brings_back_a_deleted_checkp
     assert not list(server.data.glob("checkpoints/*"))
 
 
+def test_a_damaged_log_is_kept_when_its_session_ends(server):
+    client = Client(server)
+    client.call("forward_backward")
+    server.kill()
+    (log,) = server.data.glob("journal/**/0/log")
+    log.write_bytes(damaged := log.read_bytes().replace(b"base", b"bass", 1))
+    server.start()
+    assert client.post(f"sessions/{client.session}/finish", reason={"type": "success"}).is_success
+    until(lambda: [each.read_bytes() for each in server.data.glob("journal/kept/**/0/log")] == [damaged])
+
+
 def test_a_model_that_cannot_be_rebuilt_says_so_and_its_journal_is_kept_for_the_next_start(server, tmp_path):
     client = Client(server)
     client.call("forward_backward", tokens=[1, FAILS, 2])

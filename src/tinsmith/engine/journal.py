@@ -42,6 +42,7 @@ class Journal:
         self._turn = Turns()
         self._open: dict[str, dict[str, ModelJournal]] = {}
         self._replays: dict[str, list[asyncio.Future[Any]]] = {}
+        self._damaged: set[str] = set()  # sessions with a model whose log could not be read
         self._closing: set[asyncio.Task[None]] = set()
 
     async def open(self, session_id: str) -> None:
@@ -91,7 +92,7 @@ class Journal:
             for model in models:
                 await model.close()
             log = self._folder.session(session_id)
-            if any(model.is_broken for model in models):
+            if session_id in self._damaged or any(model.is_broken for model in models):
                 logger.warning("The journal of session %s is kept in %s.", session_id, await self._run(log.set_aside))
             else:
                 await self._write(session_id, log.delete)
@@ -124,6 +125,7 @@ class Journal:
                 await self._revive_model(model_id_of(session_id, int(number)), log, recovered)
             except Exception as error:  # one model's journal must not keep the server from starting
                 logger.error("Model %s of session %s is not restored: %s", number, session_id, error)
+                self._damaged.add(session_id)
         return set(self._open[session_id])
 
     async def _revive_model(self, model_id: str, log: ModelLog, recovered: Recovered) -> None:
