@@ -15,8 +15,7 @@ from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, calls_in
 from tinsmith.chat.reply import Content
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
-from tinsmith.core.rows import Row
-from tinsmith.data.record import is_blank
+from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs.base import GraderError, conclusion, refusal
 from tinsmith.envs.catalog import Environments
 from tinsmith.envs.code import FORMAT, last_program
@@ -25,8 +24,11 @@ from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import OutOfContextError, Recorder
 from tinsmith.rollout.trajectory import Trajectory
 
-_BRIEF = "You advise a programmer, who writes a new attempt after each piece of advice. A higher score is better."
-_REQUEST = "Give short advice for the next attempt."
+_BRIEF = {
+    "role": "system",
+    "content": "You advise a programmer, who writes a new attempt after each piece of advice. "
+    "A higher score is better.",
+}
 _LONGEST_NOTE = 500  # characters
 _LONGEST_SOURCE = 16_000
 
@@ -94,11 +96,16 @@ class Advisor(Agent):
 
     def check_template(self, prompter: Prompter) -> None:
         if self._toolbox.schemas:
-            exchange = [("user", _REQUEST), ("assistant", "?"), ("tool", "?")]
+            exchange = [{"role": role, "content": "text"} for role in ("user", "assistant", "tool")]
             try:
-                prompter.prompt([{"role": role, "content": text} for role, text in exchange], self._toolbox.schemas)
+                prompter.prompt([_BRIEF, *exchange], self._toolbox.schemas)
             except UserError as error:
                 raise UserError(f"{error}, or set agent.max_turns = 1 to do without get_call_code") from error
+
+    async def as_sent(self, row: Row) -> Row:
+        """But for the score of attempt 0, which is not known yet."""
+        prompt = [_BRIEF, _turn(self._task.problem(row))]
+        return Row(prompt, {"tools": self._toolbox.schemas}, origin=row.origin)
 
     async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
         ask, problem = self._solver.asker(policy), self._task.problem(row)
@@ -106,10 +113,10 @@ class Advisor(Agent):
         # All at once, so that the advice has no say in which episodes the budget cuts off.
         self._solver.reserve(self._settings.rounds)
         history, out_of_context = _History(row, attempts=[start]), False
-        messages: list[Mapping[str, Any]] = [{"role": "system", "content": _BRIEF}]
+        messages: list[Mapping[str, Any]] = [_BRIEF]
         news = f"{problem}\n\n{history.news}"
         for left in reversed(range(self._settings.rounds)):
-            messages.append({"role": "user", "content": f"{news} {_REQUEST}"})
+            messages.append(_turn(news))
             try:
                 advice = await self._advise(policy, messages, history)
             except OutOfContextError:
@@ -185,6 +192,10 @@ def _given_program(row: Row) -> str | None:
     if not isinstance(program, str):
         raise UserError(f"its program should be text, not {program!r:.80}")
     return program
+
+
+def _turn(news: str) -> dict[str, str]:
+    return {"role": "user", "content": f"{news} Give short advice for the next attempt."}
 
 
 def _request(problem: str, best: _Attempt, advice: str) -> str:
