@@ -42,3 +42,12 @@ def model_folder(tmp_path_factory):
     tiny.model().save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def roomy_model(tmp_path_factory):
+    """Its tokens are bytes, so a schema takes many."""
+    folder = tmp_path_factory.mktemp("roomy")
+    tiny.model(max_position_embeddings=2048).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder

@@ -9,20 +9,11 @@ from pathlib import Path
 import pytest
 
 import tinsmith
-from tests import reference, tiny
+from tests import reference
 from tinsmith import cli
 
 ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture(scope="module")
-def roomy_model(tmp_path_factory):
-    """Its tokens are bytes, so a schema takes many."""
-    folder = tmp_path_factory.mktemp("roomy")
-    tiny.model(max_position_embeddings=2048).save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture

@@ -1,0 +1,194 @@
+"""The advisor loop, with a scripted advisor and a scripted solver on loopback."""
+
+import asyncio
+
+import pytest
+
+from tests.chat.vocabularies import HERMES, XML
+from tests.envs.playing import service
+from tests.envs.test_judge import says
+from tests.rollout.scripted import PLAIN, Says, row, running, shown, tokenizer_with
+from tinsmith.agents.advisor_task import Score, Task
+from tinsmith.agents.catalog import open_agent
+from tinsmith.core.errors import UserError
+from tinsmith.envs import endpoint
+from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.envs.sandbox import Ran
+
+CALLS = {
+    HERMES: '<tool_call>\n{"name": "get_call_code", "arguments": {"attempt": NUMBER}}\n</tool_call>',
+    XML: "<tool_call>\n<function=get_call_code>\n<parameter=attempt>\nNUMBER\n</parameter>\n</function>\n</tool_call>",
+}
+
+
+class Literal(Task):
+    """A program is the number that it scores."""
+
+    async def score(self, program, row):
+        if program.strip() == "hang":
+            await asyncio.Event().wait()
+        return Score(float(program))
+
+
+class Unused:
+    """A sandbox for a task that runs nothing."""
+
+    def __init__(self, limits):
+        pass
+
+    async def run(self, command, *, stdin, **_):
+        return Ran(0, stdin, "")
+
+
+@pytest.fixture(autouse=True)
+def _quick_retries(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setattr(endpoint, "_FIRST_WAIT", 0.001)
+
+
+def writes(program):
+    return says(f"Here it is.\n```python\n{program}\n```")
+
+
+def advised(advice, answers=None, *, base=(), template=HERMES, one=None, groups=1, rollout=(), solver=(), **agent):
+    """The solver is an endpoint that gives the `answers`, or else the base model. Returns the groups and its calls."""
+    tokenizer, one, script = tokenizer_with(template), one or row("Score well."), iter([says("OK"), *(answers or ())])
+    source, frozen = (Says(tokenizer, *(f"{each}<|over|>" for each in replies)) for replies in (advice, base))
+
+    async def run(solver):
+        table = {"name": "advisor", "task": Literal, "sandbox": Unused, "rounds": len(advice), "solver": solver}
+        async with open_agent(table | agent, EnvironmentSettings(), [one]) as advisor:
+            rollouts = running(advisor, tokenizer, 4096, frozen, **dict(rollout))
+            advisor.check_template(rollouts.prompter)
+            return [await rollouts.group(one, source, [number]) for number in range(groups)]
+
+    if answers is None:
+        return asyncio.run(run(dict(solver))), frozen.calls
+    with service(lambda body: next(script)) as (url, requests):
+        made = asyncio.run(run({"base_url": f"{url}/v1", "model": "solver", **dict(solver)}))
+    return made, [body for _, _, body in requests[1:]]
+
+
+def only(groups):
+    ((trajectory,),) = (group.trajectories for group in groups)
+    return trajectory
+
+
+def rewards(trajectory):
+    return [turn.reward for turn in trajectory.turns]
+
+
+def test_each_round_earns_its_gain_over_the_best_so_far():
+    answers = [writes(2), writes(5), writes(3), says("No."), says("```python\n9", "length"), writes(6)]
+    groups, asked = advised(["a", "b", "c", "d", "e"], answers, solver={"max_tokens": 9})
+    episode = only(groups)
+    assert rewards(episode) == [3, 0, 0, 0, 1]
+    counts = {"attempts": 5, "programs": 3, "tool_calls": 0, "tool_errors": 0}
+    assert episode.metrics == {"start_score": 2, "best_score": 6, **counts}
+    (seen,) = shown(tokenizer_with(HERMES), episode.segments)
+    for text in ("Score well.", "Attempt 0 scored 2.", "Attempt 2 scored 3.", "Attempt 3 scored 0 (the reply has no"):
+        assert text in seen
+    assert (asked[0]["model"], asked[0]["temperature"], asked[0]["max_tokens"]) == ("solver", 0, 9)
+    assert "Advice" not in asked[0]["messages"][0]["content"]
+    assert "scored 5:\n```python\n5\n```\n\nAdvice: c\n" in asked[3]["messages"][0]["content"]
+
+
+def test_a_rows_episodes_share_their_start():
+    groups, asked = advised(["a"], [writes(2), *[writes(3)] * 6], groups=2, rollout={"n_samples_per_prompt": 3})
+    assert [each.reward for group in groups for each in group.trajectories] == [1] * 6
+    assert len(asked) == 7
+
+
+def test_a_row_may_bring_the_start():
+    groups, asked = advised(["a"], [writes(7)], one=row(program="4"))
+    assert (only(groups).reward, len(asked)) == (3, 1)
+
+
+@pytest.mark.parametrize("template", CALLS, ids=["json", "xml"])
+def test_the_advisor_reads_source_and_only_its_own_tokens_are_trained(template):
+    wrong, right = (CALLS[template].replace("NUMBER", number) for number in ("-1", "0"))
+    advice = [wrong, right, "<think>hush</think>Go higher."]
+    groups, calls = advised(advice, base=["```\n0.125\n```", "```\n1\n```"], template=template, rounds=1)
+    episode, tokenizer = only(groups), tokenizer_with(template)
+    assert (rewards(episode), episode.metrics["tool_calls"], episode.metrics["tool_errors"]) == ([0, 0, 0.875], 2, 1)
+    (text,) = shown(tokenizer, episode.segments)
+    assert [part.partition("»")[0] for part in text.split("«")[1:]] == [f"{each}<|over|>" for each in advice]
+    assert "tool Error: there is no attempt -1" in text
+    assert "tool 0.125\n<|over|>" in text
+    request = b"".join(map(tokenizer.token_bytes, calls[1][0].tolist())).decode()
+    assert ("Advice: Go higher.\n" in request, "hush" in request, calls[1][1].temperature) == (True, False, 0)
+
+
+@pytest.mark.parametrize("reply", ["", "<think>Still thinking", CALLS[HERMES].replace("NUMBER", "0")])
+def test_without_advice_the_solver_gets_no_chance_to_be_lucky(reply):
+    groups, asked = advised([reply], [writes(1)], rounds=2, max_turns=2)
+    assert (only(groups).reward, len(asked)) == (0, 1)
+
+
+def test_a_full_context_ends_the_episode_with_what_it_earned():
+    groups, _ = advised(["a" * 200], [writes(1), writes(2)], rounds=2, rollout={"max_context": 450})
+    assert (rewards(only(groups)), only(groups).out_of_context) == ([1], True)
+
+
+def test_a_busy_solver_is_asked_again_and_its_time_is_not_the_episodes():
+    answers = [None, writes(1), (429, "", ("Retry-After", "0")), (503, ""), writes(3), writes(3)]
+    rollout = {"timeout": 1, "n_samples_per_prompt": 2}
+    (group,), _ = advised(["a"], answers, solver={"timeout": 1.1}, rollout=rollout)
+    assert ([each.reward for each in group.trajectories], group.failures) == ([2, 2], [])
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((500, "down"), "the solver answered 500: down"),
+        ((400, "too long"), "the solver answered 400"),
+        ((200, {"error": "quota"}), "not answer with a chat completion"),
+        (says("```python\n", "error"), "broke off its reply"),
+        (writes("nan"), "a score should be a finite number"),
+        (writes("-1"), "of at least 0"),
+        (writes("oops"), "ValueError"),
+    ],
+)
+def test_a_failed_call_or_scoring_is_not_bad_advice(answer, cause):
+    (group,), _ = advised(["a", "b"], [writes(1), writes(2), answer], solver={"max_retries": 0})
+    assert (group.trajectories, cause in group.failures[0].cause) == ([], True)
+
+
+@pytest.mark.parametrize("answer", [(400, "no"), writes("hang")], ids=["refused", "hung"])
+def test_a_failed_start_fails_its_group_and_is_made_again(answer):
+    rollout = {"n_samples_per_prompt": 2, "timeout": 1}
+    (first, second), _ = advised(["a"], [answer, writes(1), writes(2), writes(2)], groups=2, rollout=rollout)
+    assert (len(first.failures), [each.reward for each in second.trajectories]) == (2, [1, 1])
+
+
+def test_the_budget_refuses_whole_episodes():
+    """The check and the start take 2 calls, and each episode 2 more, so the seventh call is never made."""
+    rollout = {"n_samples_per_prompt": 3}
+    (group,), asked = advised(["a"], [writes(1), *[writes(2)] * 4], rounds=2, solver={"max_calls": 7}, rollout=rollout)
+    assert ([rewards(each) for each in group.trajectories], len(asked)) == ([[1, 0], [1, 0]], 5)
+    assert "the budget of 7 calls of the solver is spent" in group.failures[0].cause
+
+
+def test_one_turn_a_round_needs_no_tools():
+    groups, _ = advised(["a"], [writes(1), writes(2)], template=PLAIN, max_turns=1)
+    assert only(groups).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"template": PLAIN}, "does not show tools.*agent.max_turns = 1"),
+        ({"task": "binary"}, 'agent.task should be "module:name"'),
+        ({"task": "json:loads"}, "should be a subclass"),
+        ({"task": Task}, "with a method score"),
+        ({"task": "binary_search"}, "the row Score well.: it needs a column n"),
+        ({"one": row(program=3)}, "the row hi: its program should be text"),
+        ({"solver": {"model": "big"}}, "model has no effect unless base_url is set"),
+        ({"solver": {"timeout": 5}}, "timeout has no effect unless base_url is set"),
+        ({"solver": {"base_url": "http://127.0.0.1:1"}}, "base_url needs a model"),
+        ({"answers": [], "solver": {"extra_body": {"temperature": 1}}}, "has a key of its own"),
+    ],
+)
+def test_a_bad_config_is_refused_at_the_start(config, message):
+    with pytest.raises(UserError, match=message):
+        advised(["a"], **config)
