@@ -28,18 +28,27 @@ class Segment:
 
     tokens: Array
     sampled: Array
+    turns: tuple[int, ...] = ()  # the places of the turns that were joined to make it
 
 
 def join_turns(turns: Iterable[tuple[Array, Array]]) -> list[Segment]:
-    """Each is a context and a reply. One joins the turn before it only if its context begins with all of that turn."""
+    """Each is a context and a reply. One extends the longest segment so far that its context begins with, if any."""
     segments: list[Segment] = []
-    for context, reply in turns:
-        sampled = np.arange(len(context) + len(reply)) >= len(context)
-        if segments and np.array_equal(context[: len(segments[-1].tokens)], segments[-1].tokens):
-            earlier = segments.pop().sampled
-            sampled[: len(earlier)] = earlier
-        segments.append(Segment(np.concatenate([context, reply]), sampled))
+    for turn, (context, reply) in enumerate(turns):
+        tokens, sampled = np.concatenate([context, reply]), np.arange(len(context) + len(reply)) >= len(context)
+        extended = [at for at, each in enumerate(segments) if _begins_with(context, each.tokens)]
+        if not extended:
+            segments.append(Segment(tokens, sampled, (turn,)))
+            continue
+        at = max(extended, key=lambda at: len(segments[at].tokens))
+        sampled[: len(segments[at].tokens)] = segments[at].sampled
+        segments[at] = Segment(tokens, sampled, (*segments[at].turns, turn))
     return segments
+
+
+def _begins_with(tokens: Array, start: Array) -> bool:
+    """Most that do not already differ at the end of `start`, which spares comparing a long common prefix."""
+    return len(tokens) >= len(start) and tokens[len(start) - 1] == start[-1] and (tokens[: len(start)] == start).all()
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +78,16 @@ class Trajectory:
     @functools.cached_property
     def segments(self) -> Sequence[Segment]:
         return join_turns((turn.context, turn.tokens) for turn in self.turns)
+
+    def by_segment(self, array: Array) -> list[Array]:
+        """Deals an array for each token out to the segments, whose turns may be interleaved."""
+        of_turn = np.split(array, np.cumsum([len(turn.tokens) for turn in self.turns])[:-1])
+        return [np.concatenate([of_turn[turn] for turn in segment.turns]) for segment in self.segments]
+
+    def from_segments(self, parts: Sequence[Array]) -> Array:
+        """Undoes `by_segment`."""
+        joined: Array = np.concatenate(parts)[np.argsort(np.concatenate(self.by_segment(np.arange(len(self)))))]
+        return joined
 
 
 @dataclass(frozen=True)

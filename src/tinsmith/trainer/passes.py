@@ -43,7 +43,7 @@ async def forward(learner: Learner, trajectories: Sequence[Trajectory]) -> Outpu
 async def score(source: Source, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Array]:
     """The log-probabilities that frozen weights give to what was sampled."""
     rest = iter(await score_segments(source, [part for each in trajectories for part in each.segments]))
-    return {each: _joined([next(rest) for _ in each.segments]) for each in trajectories}
+    return {each: _joined(each, [next(rest) for _ in each.segments]) for each in trajectories}
 
 
 async def score_segments(source: Source, segments: Sequence[Segment]) -> list[Array]:
@@ -65,12 +65,11 @@ async def step(learner: Learner, adam: AdamParams) -> float:
 
 def of_sampled(trajectory: Trajectory, outputs: Iterator[Array]) -> Array:
     """Takes an array for each segment, and keeps the positions from which a sampled token was drawn."""
-    return _joined([next(outputs)[part.sampled[1:]] for part in trajectory.segments])
+    return _joined(trajectory, [next(outputs)[part.sampled[1:]] for part in trajectory.segments])
 
 
 def _data(trajectory: Trajectory, arrays: Mapping[str, Array]) -> Iterator[Datum]:
-    cuts = np.cumsum([part.sampled.sum() for part in trajectory.segments])[:-1]
-    pieces = {name: np.split(array, cuts) for name, array in arrays.items()}
+    pieces = {name: trajectory.by_segment(array) for name, array in arrays.items()}
     for index, segment in enumerate(trajectory.segments):
         inputs = {name: np.zeros(len(segment.tokens) - 1, np.float32) for name in pieces}
         for name, padded in inputs.items():
@@ -78,8 +77,8 @@ def _data(trajectory: Trajectory, arrays: Mapping[str, Array]) -> Iterator[Datum
         yield Datum(segment.tokens[:-1], {"target_tokens": segment.tokens[1:], **inputs})
 
 
-def _joined(parts: Sequence[Array]) -> Array:
-    joined = np.concatenate(parts, dtype=np.float64)
+def _joined(trajectory: Trajectory, parts: Sequence[Array]) -> Array:
+    joined = trajectory.from_segments(parts).astype(np.float64)
     if not np.isfinite(joined).all():
         raise _diverged("the model's output")
     return joined
