@@ -28,6 +28,7 @@ class Attempt:
         self._over = False
         self._clock: asyncio.Timeout | None = None
         self._pauses = 0
+        self.hindrance = ""  # what may be holding the rollout up, for the cause of a time-out
 
     async def run(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
         """The rollout is a task that is never waited for once cancelled, so it cannot hold on by ignoring that."""
@@ -39,7 +40,7 @@ class Attempt:
                 await asyncio.wait([task])
         except TimeoutError:
             cause = f"the environment took more than {self._seconds:g} s in one episode (rollout.timeout)"
-            return Failure(cause, timed_out=True)
+            return Failure(f"{cause}: {self.hindrance}" if self.hindrance else cause, timed_out=True)
         finally:
             self._clock, self._over = None, True
             self._hold(None)

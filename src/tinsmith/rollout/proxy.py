@@ -19,6 +19,7 @@ from tinsmith.rollout.recorder import Recorder
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+_UNUSED = "the harness ended without a reply from the model. Does it use the base URL that it is given?"
 
 
 class Proxy:
@@ -32,7 +33,7 @@ class Proxy:
     @contextlib.asynccontextmanager
     async def episode(self, policy: Recorder) -> AsyncIterator[Link]:
         """A fault of the sampler cancels the block, and is raised. A block that ends with no turn raises too."""
-        self._server = self._server or _Server(Errors(self._route, lambda _, error: f"the sampler failed: {error}"))
+        self._server = self._server or _Server(Errors(self._route, lambda _, error: f"the trainer failed: {error}"))
         secret = secrets.token_urlsafe(24)
         interruption = asyncio.timeout(None)
         link = Link(f"{self._server.url}/{secret}/v1", policy, lambda: interruption.reschedule(0), self._overrule)
@@ -44,17 +45,15 @@ class Proxy:
                 finally:
                     del self._links[secret]
                     link.close()
-        except Exception:
+        except Exception as error:
             if not link.fault and (policy.turns or not link.refusal):
                 raise
+            if not link.fault:  # a harness often says only that its request failed, or fails later for want of a reply
+                raise UserError(f"{link.refusal}. Then {type(error).__name__}: {error}") from error
         if link.fault:
             raise link.fault
         if not policy.turns:
-            raise UserError(
-                f"the proxy refused the harness's request: {link.refusal}"
-                if link.refusal
-                else "the harness ended without a reply from the model. Does it use the base URL that it is given?"
-            )
+            raise UserError(link.refusal or _UNUSED)
 
     async def close(self) -> None:
         server, self._server = self._server, None

@@ -20,7 +20,7 @@ class Said:
     def of(cls, reply: Reply, sent: Mapping[str, Any]) -> "Said":
         return cls(reply, Message.model_validate({"role": "assistant", "content": "", **sent}))
 
-    def is_(self, message: Message) -> bool:
+    def matches(self, message: Message) -> bool:
         """A harness may drop the reasoning, trim the text, write the arguments anew, and put the stop string back."""
         texts = {(_text(self.message) + stop).strip() for stop in ("", *self.reply.params.stop_strings)}
         reasoning = _reasoning(message) in ("", _reasoning(self.message))
@@ -55,7 +55,8 @@ class History:
         if message.role != "assistant":
             return None
         named = [self._by_call[call.id] for call in message.tool_calls if call.id in self._by_call]
-        return next((said for said in (*named, *reversed(self._after.get(before, ()))) if said.is_(message)), None)
+        fitting = [said for said in (*named, *reversed(self._after.get(before, ()))) if said.matches(message)]
+        return max(fitting, key=lambda said: said in named or _text(said.message) == _text(message), default=None)
 
 
 def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
@@ -67,9 +68,8 @@ def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
 
 
 def _plain(message: Message) -> dict[str, Any]:
-    return message.model_dump(exclude_none=True, exclude={"tool_calls"} if not message.tool_calls else None) | {
-        "content": _text(message)
-    }
+    fields = message.model_dump(exclude_none=True)
+    return {name: value for name, value in fields.items() if value} | {"content": _text(message)}
 
 
 def _text(message: Message) -> str:

@@ -16,6 +16,7 @@ from tinsmith.chat.openai.errors import context_exceeded, describe
 from tinsmith.chat.template import ChatPrompt
 from tinsmith.core.errors import Refusal
 from tinsmith.core.rows import Messages
+from tinsmith.core.tasks import all_of
 from tinsmith.rollout.prompts import Prompt
 from tinsmith.rollout.proxy_history import History, Said
 from tinsmith.rollout.proxy_request import HarnessBody
@@ -47,7 +48,7 @@ class Link:
         self.base_url = base_url
         self.out_of_context = False  # whether the latest request found the context full
         self.fault: Exception | None = None
-        self.refusal: str | None = None  # the latest
+        self.refusal = ""  # the latest
         self._policy, self._interrupt, self._overrule = policy, interrupt, overrule
         self._history = History()
         self._calls: dict[bytes, list[_Call]] = {}  # by the digest of the request
@@ -68,7 +69,8 @@ class Link:
             response = await self._respond(request, path)
         except Exception as error:
             if described := describe(error):
-                self.refusal = described[1]["message"]
+                self.refusal = f"the proxy refused the harness's request: {described[1]['message']}"
+                self._policy.attempt.hindrance = self.refusal
             raise
         if response:
             await response(request.scope, request.receive, send)
@@ -100,7 +102,7 @@ class Link:
         first, call.delivered = not call.delivered, True
         answer = call.work.result()
         if first:
-            self.out_of_context = False
+            self.out_of_context, self._policy.attempt.hindrance = False, ""
             self._history.add(answer.body.messages, answer.said)
             for said in answer.said:
                 self._policy.record(said.reply)
@@ -118,7 +120,7 @@ class Link:
             return lost[0]
         if not (alike and (key or request.headers.get("x-stainless-retry-count", "0") != "0")):
             alike.append(_Call(asyncio.create_task(self._work(data))))
-            alike[-1].work.add_done_callback(lambda work: work.cancelled() or work.exception())  # it may go unread
+            alike[-1].work.add_done_callback(self._ended)
         return alike[-1]
 
     async def _work(self, data: bytes) -> _Answer:
@@ -133,13 +135,21 @@ class Link:
             raise context_exceeded(policy.max_context, len(prompt.tokens), 1)
         stop, max_tokens = [*body.stop, *body.call_stops], body.max_completion_tokens or body.max_tokens
         try:
-            replies = await asyncio.gather(*(policy.draw(prompt, seed, stop, max_tokens) for seed in seeds))
+            replies = await all_of(policy.draw(prompt, seed, stop, max_tokens) for seed in seeds)
             return await asyncio.to_thread(self._encode, body, prompt, replies)
         except Exception as error:
-            if not (self.fault or self._closed):
-                self.fault = error
-                self._interrupt()
+            self._fail(error)  # even a `UserError` of the sampler's is not for the harness to get round
             raise
+
+    def _ended(self, work: asyncio.Task[_Answer]) -> None:
+        error = None if work.cancelled() else work.exception()
+        if isinstance(error, Exception) and not describe(error):
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if not (self.fault or self._closed):
+            self.fault = error
+            self._interrupt()
 
     def _encode(self, body: HarnessBody, prompt: Prompt, replies: list[Reply]) -> _Answer:
         """A stream too is sent all at once, since a `Source` gives only whole samples."""
@@ -152,6 +162,5 @@ class Link:
             response = Response(events, media_type="text/event-stream")
         else:
             response = Response(encoder.whole(samples, usage), media_type="application/json")
-        return _Answer(
-            response, body, [Said.of(*each) for each in zip(replies, (c.taken for c in choices), strict=True)]
-        )
+        said = [Said.of(reply, choice.taken) for reply, choice in zip(replies, choices, strict=True)]
+        return _Answer(response, body, said)

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from tinsmith.chat.messages import Function, Tool
 from tinsmith.chat.openai.schemas import ChatBody
+from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.recorder import Recorder
 
@@ -30,6 +31,11 @@ class HarnessBody(ChatBody):
         """`overrule` is told of each option that is accepted but not followed, and why."""
         if any(message.images for message in self.messages):
             raise UserError("messages: one has an image, and the trainer takes only text")
+        stops = {*policy.params.stop_strings, *self.stop, *self.call_stops, *policy.prompter.template.stop_tokens}
+        if len(stops) > limits.MAX_STOPS or any(len(stop.encode()) > limits.MAX_STOP_BYTES for stop in self.stop):
+            raise UserError(
+                f"stop: with rollout.stop, there must be under {limits.MAX_STOPS}, of at most {limits.MAX_STOP_BYTES} bytes"
+            )
         template = policy.prompter.template
         variables = self.variables(template.dialect)
         template.check([], [], variables)

@@ -75,7 +75,7 @@ class Recorder:
     async def prompt(
         self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), must_call: bool | str = False
     ) -> Prompt:
-        """The first third of a call. `draw` and `record` are the others."""
+        """A call is this, `draw` and `record`. They are apart for replies that share a prompt, or may go unread."""
         await self.attempt.generate()
         with self.attempt.paused():
             return await asyncio.to_thread(self.prompter.prompt, messages, tools, tuple(self._known), must_call)
