@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import inspect
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -188,10 +187,7 @@ def _find(name: str, *, in_config: bool) -> Any:
 class _Rewarded(Environment):
     def __init__(self, reward: plugins.Plugin) -> None:
         self._reward = _nothing if reward == "none" else plugins.load(reward, _REWARD)
-        try:
-            inspect.signature(self._reward).bind("reply", "row")
-        except TypeError as error:
-            raise UserError(f"{_REWARD}: {plugins.name_of(reward)} should take (reply, row): {error}") from None
+        plugins.check_arguments(self._reward, _REWARD, "reply", "row")
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         return Graded(row.prompt, lambda reply: plugins.call(self._reward, reply, row))

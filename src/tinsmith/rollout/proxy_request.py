@@ -33,9 +33,8 @@ class HarnessBody(ChatBody):
             raise UserError("messages: one has an image, and the trainer takes only text")
         stops = {*policy.params.stop_strings, *self.stop, *self.call_stops, *policy.prompter.template.stop_tokens}
         if len(stops) > limits.MAX_STOPS or any(len(stop.encode()) > limits.MAX_STOP_BYTES for stop in self.stop):
-            raise UserError(
-                f"stop: with rollout.stop, there must be under {limits.MAX_STOPS}, of at most {limits.MAX_STOP_BYTES} bytes"
-            )
+            most = f"under {limits.MAX_STOPS} strings, of at most {limits.MAX_STOP_BYTES} bytes"
+            raise UserError(f"stop: together with rollout.stop, there must be {most}")
         template = policy.prompter.template
         variables = self.variables(template.dialect)
         template.check([], [], variables)

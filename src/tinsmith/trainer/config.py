@@ -149,7 +149,8 @@ class Config(Settings):
             raise ValueError(
                 "the algorithm's settings ask for distillation, so give teacher.model or teacher.checkpoint"
             )
-        if self.environment.reward == "none" and not (self.has_teacher or algorithm.own_estimator):
+        pays_itself = self.agent.get("name") == "harness" and "function" in self.agent
+        if self.environment.reward == "none" and not (self.has_teacher or algorithm.own_estimator or pays_itself):
             raise ValueError('environment.reward is "none", so there is nothing to learn from without a teacher')
         filters = algorithm.dynamic_sampling.type is not None
         if filters and not self.steps:

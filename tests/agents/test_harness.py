@@ -1,0 +1,150 @@
+"""A user's own function or program as the rollout."""
+
+import asyncio
+import json
+import sys
+
+import openai
+import psutil
+import pytest
+
+import tinsmith
+from tests.rollout.proxied import ask, client_of, says, skip_ahead
+from tests.rollout.scripted import row, running, user
+from tests.trainer.tasks import ROWS, letters
+from tinsmith import UserError
+from tinsmith.agents.catalog import open_agent
+from tinsmith.envs.catalog import EnvironmentSettings
+
+PROGRAM = """
+import json, os, sys, urllib.request
+row = json.load(sys.stdin)
+body = json.dumps({"model": "any", "messages": row["prompt"]}).encode()
+headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+print(row["prefix"] + json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"])
+"""
+FAMILY = """
+import os, subprocess, sys
+children = [subprocess.Popen(["sleep", "60"], start_new_session=own) for own in (False, True)]
+orphan = subprocess.run(["sh", "-c", "sleep 60 >/dev/null & echo $!"], stdout=subprocess.PIPE).stdout
+open(sys.argv[1], "w").write(str([os.getpid(), int(orphan), *(child.pid for child in children)]))
+children[0].wait()
+"""
+
+
+def attempt(table, environment=None, meanwhile=lambda: asyncio.sleep(0)):
+    async def run():
+        rows, graded = [row(answer="42", prefix="4")], EnvironmentSettings.parse(environment or {})
+        async with open_agent({"name": "harness"} | table, graded, rows) as agent:
+            group, _ = await asyncio.gather(running(agent).group(rows[0], says("2<|over|>"), [0]), meanwhile())
+        return [*group.trajectories, *group.failures][0]
+
+    return asyncio.run(run())
+
+
+def giving(result):
+    async def harness(row, base_url):
+        async with client_of(base_url) as client:
+            await ask(client, row.prompt)
+        return result
+
+    return harness
+
+
+def test_a_sync_function_gets_the_environments_prompt_and_its_answer_is_graded():
+    def harness(row, base_url):
+        with openai.OpenAI(base_url=base_url, api_key="any") as client:
+            return "4" + client.chat.completions.create(model="any", messages=row.prompt).choices[0].message.content
+
+    trajectory = attempt({"function": harness}, {"config": {"answer": {"instruction": "Be brief."}}})
+    assert trajectory.reward == 1
+    assert trajectory.messages == [user("hi\n\nBe brief."), {"role": "assistant", "content": "2"}]
+
+
+@pytest.mark.parametrize(("result", "reward"), [("41", 0), (0.25, 0.25), (True, 1), (42, 42)])
+def test_a_number_is_the_reward_and_a_text_is_an_answer(result, reward):
+    assert attempt({"function": giving(result)}).reward == reward
+
+
+@pytest.mark.parametrize("result", [None, float("nan"), {"reward": 1}])
+def test_any_other_result_is_a_failure(result):
+    assert "should return a finite reward or a text" in attempt({"function": giving(result)}).cause
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_an_exception_is_a_failure_unless_the_context_is_full(full):
+    async def harness(row, base_url):
+        async with client_of(base_url) as client:
+            await ask(client, row.prompt)
+            await ask(client, [user("long " * 500)] if full else row.prompt)
+        raise KeyError("mine")
+
+    ended = attempt({"function": harness})
+    assert (ended.out_of_context, ended.reward) == (True, 0) if full else ended.cause.startswith("KeyError: 'mine'")
+
+
+def test_a_program_reads_the_row_and_prints_the_answer(monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    assert attempt({"command": [sys.executable, "-c", PROGRAM]}).reward == 1
+
+
+def test_a_program_that_fails_is_quoted():
+    cause = attempt({"command": ["sh", "-c", "echo no such tool >&2; exit 3"]}).cause
+    assert cause == "agent.command exited with 3: no such tool"
+
+
+def test_a_program_is_killed_with_all_that_it_started(tmp_path):
+    (pids := tmp_path / "pids").touch()
+
+    async def time_out():
+        while not pids.read_text():
+            await asyncio.sleep(0.01)
+        skip_ahead(600)
+
+    assert attempt({"command": [sys.executable, "-c", FAMILY, str(pids)]}, meanwhile=time_out).timed_out
+    for pid in json.loads(pids.read_text()):
+        try:
+            while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                assert psutil.Process(pid).status() != psutil.STATUS_SLEEPING
+        except psutil.NoSuchProcess:
+            pass
+
+
+@pytest.mark.parametrize(
+    ("table", "complaint"),
+    [
+        ({}, "give either function"),
+        ({"function": "json:dumps", "command": ["sh"]}, "give either function"),
+        ({"function": "json:dumps"}, r"agent.function: json:dumps should take \(row, base_url\)"),
+        ({"command": ["no-such-program"]}, "agent.command: 'no-such-program' is not a program"),
+    ],
+)
+def test_a_bad_table_is_refused_before_any_rollout(table, complaint):
+    with pytest.raises(UserError, match=complaint):
+        attempt(table)
+
+
+async def committee(row, base_url):
+    """Two conversations at once, whose replies go back as trimmed text."""
+
+    async def member(client, history):
+        for _ in range(3):
+            text = (await ask(client, history))["content"].strip()
+            history = [*history, {"role": "assistant", "content": text}, user("More")]
+        return letters(text, row)
+
+    async with client_of(base_url) as client:
+        return sum(await asyncio.gather(member(client, row.prompt), member(client, [user("Help")])))
+
+
+def test_the_trainer_gives_the_samplers_log_probabilities(model_folder, tmp_path):
+    run = tinsmith.train(
+        {"model": str(model_folder), "device": "cpu", "run_dir": str(tmp_path), "steps": 2, "batch_size": 2},
+        data={"train": [{"question": each["question"]} for each in ROWS]},
+        environment={"reward": "none"},
+        agent={"name": "harness", "function": "tests.agents.test_harness:committee"},
+        rollout={"n_samples_per_prompt": 3, "max_tokens": 4},
+    )
+    assert [(each["turns/mean"], each["rollouts/failed"]) for each in run.metrics] == [(6, 0)] * 2
+    assert max(each["gap/max"] for each in run.metrics) < 1e-4
