@@ -26,7 +26,7 @@ SKYRL_FLAGS = {
 def test_public_names_flags_and_settings():
     assert {name for name in tinsmith.__all__ if getattr(tinsmith, name)} == {
         *("__version__", "train", "train_async", "evaluate", "evaluate_async", "Run", "UserError"),
-        *("Row", "Trajectory", "Turn", "Sandbox", "Ran", "ToolContext", "GraderError"),
+        *("Row", "Trajectory", "Turn", "Sandbox", "Ran", "ToolContext", "GraderError", "AdvisorTask", "Score"),
     }
     commands = typer.main.get_command(app).commands
     assert {name: {each.opts[0] for each in command.params} for name, command in commands.items()} == {

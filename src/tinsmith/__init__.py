@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tinsmith.agents.advisor_task import AdvisorTask, Score
     from tinsmith.agents.tool import ToolContext
     from tinsmith.api import evaluate, evaluate_async, train, train_async
     from tinsmith.core.errors import UserError
@@ -19,11 +20,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AdvisorTask",
     "GraderError",
     "Ran",
     "Row",
     "Run",
     "Sandbox",
+    "Score",
     "ToolContext",
     "Trajectory",
     "Turn",
@@ -36,7 +39,16 @@ __all__ = [
 ]
 
 # The lightest first. They load on first use, so that `tinsmith --help` is instant and a backend needs none of them.
-_HOMES = ("core.errors", "core.rows", "envs.sandbox", "envs.base", "rollout.trajectory", "agents.tool", "api")
+_HOMES = (
+    "core.errors",
+    "core.rows",
+    "envs.sandbox",
+    "envs.base",
+    "rollout.trajectory",
+    "agents.tool",
+    "agents.advisor_task",
+    "api",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ from tests.chat.vocabularies import HERMES, XML
 from tests.envs.playing import service
 from tests.envs.test_judge import says
 from tests.rollout.scripted import PLAIN, Says, row, running, shown, tokenizer_with
-from tinsmith.agents.advisor_task import Score, Task
+from tinsmith.agents.advisor_task import AdvisorTask, Score
 from tinsmith.agents.catalog import open_agent
 from tinsmith.core.errors import UserError
 from tinsmith.envs import endpoint
@@ -21,7 +21,7 @@ CALLS = {
 }
 
 
-class Literal(Task):
+class Literal(AdvisorTask):
     """A program is the number that it scores."""
 
     async def score(self, program, row):
@@ -42,7 +42,6 @@ class Unused:
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setattr(endpoint, "_FIRST_WAIT", 0.001)
 
 
@@ -180,7 +179,7 @@ def test_one_turn_a_round_needs_no_tools():
         ({"template": PLAIN}, "does not show tools.*agent.max_turns = 1"),
         ({"task": "binary"}, 'agent.task should be "module:name"'),
         ({"task": "json:loads"}, "should be a subclass"),
-        ({"task": Task}, "with a method score"),
+        ({"task": AdvisorTask}, "with a method score"),
         ({"task": "binary_search"}, "the row Score well.: it needs a column n"),
         ({"one": row(program=3)}, "the row hi: its program should be text"),
         ({"solver": {"model": "big"}}, "model has no effect unless base_url is set"),

@@ -42,7 +42,7 @@ def config(roomy_model, tmp_path, monkeypatch):
 
 
 def at(url, **more):
-    return {"agent.solver": {"base_url": f"{url}/v1", "model": "solver", **more}}
+    return {"agent.solver": {"base_url": f"{url}/v1", "model": "solver", "api_key_env": "OPENAI_API_KEY", **more}}
 
 
 def letters(body):

@@ -27,7 +27,7 @@ def judged(*answers, first=None, truth="42", reply="It is 42.", **config):
     """The server gives `first` to the check at the start, and then the `answers` in turn."""
     script = iter([first or says("Score: 0"), *answers])
     with service(lambda body: next(script)) as (url, requests):
-        config = {"base_url": f"{url}/v1/", "model": "judge", **config}
+        config = {"base_url": f"{url}/v1/", "model": "judge", "api_key_env": "OPENAI_API_KEY", **config}
         return play(row(truth), reply, env_class="llm_judge", config={"llm_judge": config}).rewards[0], requests[1:]
 
 
@@ -38,9 +38,8 @@ def test_the_judge_sees_the_question_the_reference_and_the_reply():
     assert all(text in body["messages"][1]["content"] for text in ("What is it?", "<reference>\n42\n", "It is 42."))
 
 
-def test_a_rubric_needs_no_reference_and_a_local_server_no_key(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY")
-    reward, [(_, headers, body)] = judged(says("**Score:** 0.25"), truth=None, rubric="Is it {kind}?")
+def test_a_rubric_needs_no_reference_and_openais_key_goes_to_no_other_server_unasked():
+    reward, [(_, headers, body)] = judged(says("**Score:** 0.25"), truth=None, rubric="Is it {kind}?", api_key_env=None)
     assert (reward, headers["Authorization"]) == (0.25, None)
     assert "Is it {kind}?" in body["messages"][0]["content"]
     assert "<reference>" not in body["messages"][1]["content"]

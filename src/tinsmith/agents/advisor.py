@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from tinsmith.agents.advisor_search import BinarySearch
 from tinsmith.agents.advisor_solver import Ask, Solver, SolverSettings
-from tinsmith.agents.advisor_task import Score, Task
+from tinsmith.agents.advisor_task import AdvisorTask, Score
 from tinsmith.agents.base import Agent
 from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, calls_in, shortened
 from tinsmith.chat.reply import Content
@@ -172,16 +172,15 @@ class Advisor(Agent):
             return _Attempt(None, Score(0, "the reply has no complete code block"))
         score = await plugins.call(self._task.score, program, row)
         if not isinstance(score, Score):
-            raise GraderError(f"score should return a tinsmith.agents.advisor_task.Score, not {score!r:.80}")
+            raise GraderError(f"score should return a tinsmith.Score, not {score!r:.80}")
         return _Attempt(program, score)
 
 
-def _task_class(named: plugins.Plugin) -> type[Task]:
+def _task_class(named: plugins.Plugin) -> type[AdvisorTask]:
     found = BinarySearch if named == "binary_search" else plugins.load(named, "agent.task")
-    if not (isinstance(found, type) and issubclass(found, Task) and found.score is not Task.score):
+    if not (isinstance(found, type) and issubclass(found, AdvisorTask) and found.score is not AdvisorTask.score):
         raise UserError(
-            f"agent.task: {plugins.name_of(named)} should be a subclass of tinsmith.agents.advisor_task.Task with a "
-            "method score"
+            f"agent.task: {plugins.name_of(named)} should be a subclass of tinsmith.AdvisorTask with a method score"
         )
     return found
 

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from tinsmith.agents import advisor_search_harness as harness
-from tinsmith.agents.advisor_task import Score, Task
+from tinsmith.agents.advisor_task import AdvisorTask, Score
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.sandbox import SandboxError
@@ -19,7 +19,7 @@ _RULES = (
 )
 
 
-class BinarySearch(Task):
+class BinarySearch(AdvisorTask):
     """Only a plan of guesses leaves the sandbox. The secrets are tried against it here, where the queries are counted.
 
     So there is no secret to read and no count to forge, and whatever a program prints is at best a true binary search.

@@ -22,7 +22,7 @@ class Score:
             raise GraderError(f"a score should be a finite number of at least 0, not {value!r:.80}")
 
 
-class Task:
+class AdvisorTask:
     """A run makes one. `timeout` is the seconds that one command may take."""
 
     def __init__(self, sandbox: Sandbox, timeout: float) -> None:

@@ -37,13 +37,15 @@ class ChatEndpoint(Endpoint):
     """`table` is where the config has `settings`."""
 
     def __init__(self, name: str, base_url: str, model: str, settings: ChatSettings, table: str) -> None:
-        key = os.environ.get(settings.api_key_env or "OPENAI_API_KEY", "").strip()
+        base = httpx.URL(base_url)
+        # A key that merely happens to be in the environment goes to no one but its issuer.
+        usual = "OPENAI_API_KEY" if (base.scheme, base.host) == ("https", "api.openai.com") else ""
+        key = os.environ.get(settings.api_key_env or usual, "").strip()
         # Neither message repeats the setting, in case it is the key itself.
         if settings.api_key_env and not key:
             raise UserError(f"{table}.api_key_env should name an environment variable that is set to the key")
         if not re.fullmatch(r"[!-~]*", key):
             raise UserError(f"{table}: the key in the environment has a space or a character that is not ASCII")
-        base = httpx.URL(base_url)
         super().__init__(name, base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions"), settings, key)
         self._body = {**settings.extra_body, "model": model}
 

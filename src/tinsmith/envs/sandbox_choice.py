@@ -80,5 +80,5 @@ class ChosenSandbox:
 async def ran_by(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Ran:
     ran = await plugins.call(run, *args, **kwargs)
     if not isinstance(ran, Ran):
-        raise SandboxError(f"run should return a tinsmith.envs.sandbox.Ran, not {ran!r:.80}")
+        raise SandboxError(f"run should return a tinsmith.Ran, not {ran!r:.80}")
     return ran
