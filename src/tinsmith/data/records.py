@@ -13,6 +13,7 @@ from tinsmith.data.encodings import decode
 from tinsmith.data.json_values import json_records
 from tinsmith.data.locations import existing_path, on_hub, split_off
 from tinsmith.data.record import Record
+from tinsmith.data.task_folders import task_folders, task_records
 
 _MISTAKES = {
     b"PK\x03\x04": "an Excel workbook or another zip archive. Save the sheet as CSV UTF-8, or unpack the archive",
@@ -50,6 +51,10 @@ def read_records(source: str, *, subset: str | None = None, expected: Collection
 
 def _folder_records(folder: str, subset: str | None, split: str | None, expected: Collection[str]) -> Iterator[Record]:
     """`datasets` would guess the types in a text file, and read 007 as 7, so it only says which files to read."""
+    if tasks := task_folders(Path(folder)):
+        if subset or split:
+            raise UserError(f"{folder} holds Harbor tasks, so it has no subset or split {subset or split!r}")
+        return task_records(tasks)
     if files := text_files(folder, subset, split):
         return (record for file in files for record in _file_records(Path(file), expected))
     return dataset_records(folder, subset, split)
