@@ -1,8 +1,10 @@
 # Each target sets up all that it needs in .venv. Pass arguments with ARGS, as in `make demo ARGS="--seed 1"`.
 PYTHON ?= python3
+# The variable lets pyenv find a 3.12 that is not its current version.
+HARBOR_PYTHON ?= env PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 
-.PHONY: demo test services bench lint
+.PHONY: demo test services harbor bench lint
 
 demo: .venv/installed
 	$(BIN)/tinsmith demo $(ARGS)
@@ -12,6 +14,10 @@ test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
 
 # The tests of PostgreSQL, S3 and the sandbox start these programs themselves, and skip without them.
 services: .venv/services/installed $(if $(filter Linux,$(shell uname)),.venv/services/bin/bwrap)
+services: $(if $(shell command -v tmux),,.venv/services/bin/tmux)
+
+# Harbor needs a newer Python than the rest. Its tests skip without it.
+harbor: .venv/harbor/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -42,6 +48,15 @@ lint: .venv/installed
 .venv/services/bin/bwrap: | .venv/services/installed
 	micromamba install --quiet --yes --prefix $(CURDIR)/.venv/services --override-channels --channel conda-forge \
 		bubblewrap=0.11
+
+.venv/services/bin/tmux: | .venv/services/installed
+	micromamba install --quiet --yes --prefix $(CURDIR)/.venv/services --override-channels --channel conda-forge tmux=3
+
+.venv/harbor/installed: tests/agents/harbor_plugins/requirements.txt | .venv/installed
+	@$(HARBOR_PYTHON) -c '' || { echo 'Harbor needs Python 3.12: try make harbor HARBOR_PYTHON=PATH' >&2; exit 1; }
+	$(HARBOR_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	touch $@
 
 # The oldest SDK that the server supports cannot share an environment with the newest.
 .venv/sdk-0.25/installed: | .venv/installed

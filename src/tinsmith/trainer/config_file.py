@@ -21,7 +21,7 @@ from tinsmith.trainer.config import Config
 Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _PATH_KEYS = frozenset({"model", "checkpoint", "chat_template", "train", "data", "source"})
-_FREE_TABLES = frozenset({"backend_config", "chat_template_kwargs", "options", "columns"})
+_FREE_TABLES = frozenset({"backend_config", "chat_template_kwargs", "options", "columns", "trial"})
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
 # What SkyRL and TRL call some of our keys.
 _OTHER_NAMES = {
