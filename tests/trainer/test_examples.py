@@ -10,6 +10,7 @@ import pytest
 
 import tinsmith
 from tests import reference
+from tests.envs.sandboxes import bwrap  # noqa: F401
 from tinsmith import cli
 
 ROOT = Path(__file__).parents[2]
@@ -33,13 +34,16 @@ def command(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.toml")), ids=lambda file: file.stem)
-def test_each_example_runs(command, roomy_model, file, caplog):
+def test_each_example_runs(command, roomy_model, file, caplog, request):
     small = [f"model={roomy_model}", "steps=2", "batch_size=2", "lora.rank=2"]
     if file.stem == "distill":
         small += [f"teacher.model={roomy_model}"]
     if file.stem == "tool_agent":
         assert command("train", file.with_stem("tool_agent_warmup"), *small)[0] == 0
         small += ["eval.data=", "eval.interval="]
+    if file.stem == "miniswe":
+        request.getfixturevalue("bwrap")
+        small += ["batch_size=1", "rollout.n_samples_per_prompt=2", "rollout.max_tokens=4"]
     if file.stem == "gsm8k":
         Path("sums.csv").write_text('question,answer\nWhat is 2 + 2?,"2 + 2 = 4\n#### 4"\n')
         small += ["data.train=sums.csv", "eval.data=sums.csv", "rollout.max_tokens=4"]

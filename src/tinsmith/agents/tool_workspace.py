@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import inspect
 import json
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from tinsmith.agents import tool_editor
+from tinsmith.agents.scratch import remove_folder
 from tinsmith.agents.tool import ToolContext, ToolError
 from tinsmith.core import plugins
 from tinsmith.core.rows import Row
@@ -48,7 +47,7 @@ class Workspace(ToolContext):
                 await plugins.call(self._interpreter.close)
         finally:
             if self._folder:
-                await asyncio.to_thread(_remove, self._folder)
+                await asyncio.to_thread(remove_folder, self._folder)
 
 
 @contextlib.contextmanager
@@ -60,14 +59,6 @@ def _as_fault() -> Iterator[None]:
         raise
     except Exception as error:
         raise SandboxError(f"{type(error).__name__}: {error}") from error
-
-
-def _remove(folder: Path) -> None:
-    try:
-        shutil.rmtree(folder)
-    except (OSError, RecursionError):  # a command has locked a folder, or nested them deeply. Neither follows a link
-        for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
-            subprocess.run([*command, folder], capture_output=True, check=False)
 
 
 async def python(code: str, workspace: Workspace) -> str:
