@@ -17,6 +17,7 @@ import pytest
 import tinsmith
 from tests.durability.restarting import until
 from tests.envs.sandboxes import bwrap, running  # noqa: F401
+from tinsmith.agents.scratch import scratch_folder
 from tinsmith.core.errors import UserError
 from tinsmith.envs import bubblewrap, sandbox_process, sandbox_supervisor
 from tinsmith.envs.bubblewrap import NOBODY, Bubblewrap
@@ -117,6 +118,18 @@ def test_a_folder_lasts_between_commands(anyone, public):
     assert shell("mkdir made; cp given made/copy", folder=public).exit_code == 0
     assert shell("echo two >> made/copy; cat made/copy", folder=public).stdout == "one\ntwo\n"
     assert (public / "made" / "copy").read_text() == "one\ntwo\n"
+
+
+def test_deeply_nested_folders_do_not_break_the_next_command():
+    async def nested():
+        async with scratch_folder() as folder:
+            sandbox = Bubblewrap(Limits())
+            script = "import os\nfor _ in range(1100): os.mkdir('a'); os.chdir('a')"
+            await sandbox.run(["python", "-c", script], folder=folder, timeout=60)
+            return await sandbox.run(["ls"], folder=folder, timeout=60)
+
+    ran = asyncio.run(nested())
+    assert ran.stdout == "a\n" or ran.exceeded == "disk"
 
 
 def test_a_private_folder_can_be_changed_but_not_what_it_links_to(tmp_path):

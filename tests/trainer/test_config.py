@@ -73,3 +73,10 @@ def test_a_broken_file_is_refused_with_its_line(tmp_path):
     (tmp_path / "run.toml").write_text('model = "m"\nsteps = three\n')
     with pytest.raises(UserError, match=r"run.toml is not valid TOML.*line 2"):
         load_config(tmp_path / "run.toml", {})
+
+
+def test_an_endpoints_model_is_a_name_even_if_a_folder_has_it(tmp_path, monkeypatch):
+    (tmp_path / "m").mkdir()
+    monkeypatch.chdir(tmp_path)
+    config = load_config({"model": "m", "agent": {"solver": {"model": "m"}, "repos_path": "m"}}, {})
+    assert (config.model, config.agent) == (f"{tmp_path}/m", {"solver": {"model": "m"}, "repos_path": f"{tmp_path}/m"})

@@ -41,8 +41,9 @@ def test_each_example_runs(command, roomy_model, file, caplog, request):
     if file.stem == "tool_agent":
         assert command("train", file.with_stem("tool_agent_warmup"), *small)[0] == 0
         small += ["eval.data=", "eval.interval="]
-    if file.stem == "miniswe":
+    if file.stem in ("miniswe", "advisor", "tool_agent"):
         request.getfixturevalue("bwrap")
+    if file.stem == "miniswe":
         small += ["batch_size=1", "rollout.n_samples_per_prompt=2", "rollout.max_tokens=4"]
     if file.stem == "gsm8k":
         Path("sums.csv").write_text('question,answer\nWhat is 2 + 2?,"2 + 2 = 4\n#### 4"\n')

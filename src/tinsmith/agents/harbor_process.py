@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.agents.harbor_settings import KEY_VARIABLE
+from tinsmith.core.addresses import direct_to_loopback
 from tinsmith.core.errors import UserError
 
 _WORKER = Path(__file__).with_name("harbor_worker.py")
@@ -132,14 +133,13 @@ class _Child:
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             output = stack.enter_context(tempfile.TemporaryFile())
             ours, theirs = map(stack.enter_context, socket.socketpair())
-            direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
             process = subprocess.Popen(
                 # Without -P, our own harbor.py would hide the package.
                 [self._python, "-P", _WORKER, str(theirs.fileno()), scratch, str(self._grace)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **_VARIABLES, "no_proxy": direct, "NO_PROXY": direct},
+                env={**os.environ, **_VARIABLES, **direct_to_loopback()},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the run to handle
             )

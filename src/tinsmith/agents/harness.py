@@ -18,6 +18,7 @@ from pydantic import Field, model_validator
 
 from tinsmith.agents.base import Agent
 from tinsmith.core import plugins
+from tinsmith.core.addresses import direct_to_loopback
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
@@ -82,7 +83,6 @@ class _Program:
         self._command = command
 
     async def run(self, row: Row, base_url: str) -> str:
-        direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
         variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": "unused"}
         # Files, since a child that it leaves behind would keep a pipe open.
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
@@ -94,7 +94,7 @@ class _Program:
                 stdin=stdin,
                 stdout=stdout,
                 stderr=stderr,
-                env={**os.environ, **variables, "no_proxy": direct, "NO_PROXY": direct},
+                env={**os.environ, **variables, **direct_to_loopback()},
                 start_new_session=True,
             )
             try:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import subprocess
 import sys
 import sysconfig
 from collections.abc import AsyncIterator, Iterator
@@ -56,17 +57,13 @@ def _is_root() -> bool:
 
 
 def _hand_over(folder: Path, user: int) -> None:
-    # By descriptors, and never through a link, since the model's commands may be changing the folder meanwhile.
+    """Never through a link, since the model's commands may be changing the folder meanwhile."""
     try:
         os.chown(folder, user, user)
     except OSError as error:
         raise SandboxError(f"cannot use the working folder: {error}") from error
-    for _, folders, files, parent in os.fwalk(folder):
-        for name in (*folders, *files):
-            try:
-                os.chown(name, user, user, dir_fd=parent, follow_symlinks=False)
-            except FileNotFoundError:
-                continue
+    # Python's own walks recurse, so a command could make them fail by nesting folders. A file that is gone is no fault.
+    subprocess.run(["chown", "-RPh", f"{user}:{user}", "--", folder], capture_output=True, check=False)
 
 
 def _show(source: str, path: str) -> list[str]:

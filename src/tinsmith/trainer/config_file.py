@@ -20,7 +20,8 @@ from tinsmith.trainer.config import Config
 
 Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
-_PATH_KEYS = frozenset({"model", "checkpoint", "chat_template", "train", "data", "source"})
+_SOURCES = ("data.train", "data.train.source", "eval.data", "eval.data.source")
+_PATH_KEYS = ("model", "checkpoint", "chat_template", "teacher.model", "teacher.checkpoint", *_SOURCES)
 _FREE_TABLES = frozenset({"backend_config", "chat_template_kwargs", "options", "columns", "trial"})
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
 # What SkyRL and TRL call some of our keys.
@@ -157,9 +158,9 @@ def _merged(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str,
 def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     """Makes absolute each path that names something in `folder`. What names nothing may be a Hub name."""
     if isinstance(value, dict):
-        if key in _FREE_TABLES or (key in _PATH_KEYS and is_row(value)):
+        if key.rpartition(".")[2] in _FREE_TABLES or (key in _SOURCES and is_row(value)):
             return value
-        return {name: _anchored(each, folder, str(name)) for name, each in value.items()}
+        return {name: _anchored(each, folder, f"{key}.{name}".removeprefix(".")) for name, each in value.items()}
     if isinstance(value, list):
         return [_anchored(each, folder, key) for each in value]
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
