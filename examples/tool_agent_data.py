@@ -1,4 +1,4 @@
-"""Writes the data of tool_agent.toml and of its warm-up, which share no tool, question or answer."""
+"""Writes the data of tool_agent.toml and of its warm-up, which share the tool but no question or answer."""
 
 import csv
 import json
@@ -9,18 +9,20 @@ DATA = Path(__file__).parent / "data"
 
 COLOURS = "red green blue white grey yellow pink brown"
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
-# A tool's name, description and parameter; what it may be asked about; its reply; the questions on each gap in that.
+PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+TOOL = {"type": "function", "function": {"name": "lookup", "description": "Finds a record.", "parameters": PARAMETERS}}
+# What the tool may be asked about, its reply, and the question on each gap in that.
 WARM_UP = [
-    ("stock", "Describes what is for sale.", "item", "lamp,desk,rug,vase,clock,sofa,kettle,mirror",
+    ("lamp,desk,rug,vase,clock,sofa,kettle,mirror",
      "The {} is {} and costs {} euros.",
      {"What colour is the {}?": COLOURS, "How much is the {}?": "4 7 12 15 29 36 58 90"}),
-    ("weather", "Tells the forecast.", "place", "Long Beach,Red Rock,Lake View,West End,Stone Bay,Elm Park",
+    ("Long Beach,Red Rock,Lake View,West End,Stone Bay,Elm Park",
      "{} will be {} until {}.",
      {"What will {} be like?": "foggy sunny windy rainy cold mild", "When does it change at {}?": DAYS}),
-    ("harbour", "Reads the list of ships.", "ship", "Sea Star,Blue Moon,North Wind,Old Glory,White Pearl,Swift",
+    ("Sea Star,Blue Moon,North Wind,Old Glory,White Pearl,Swift",
      "{} carries {} and sails on {}.",
      {"What is on board {}?": "coal wheat timber salt oil wool", "Which day does {} leave?": DAYS}),
-    ("shelf", "Looks in a box.", "label", "A,B,C,K,M,R,T,X",
+    ("A,B,C,K,M,R,T,X",
      "Box {} holds {} and has a {} lid.",
      {"What is in box {}?": "nails socks maps candles spoons coins", "Which lid does box {} have?": COLOURS}),
 ]  # fmt: skip
@@ -40,19 +42,17 @@ QUESTIONS = {
 
 
 def conversation(draw: random.Random) -> dict:
-    name, description, parameter, subjects, reply, questions = draw.choice(WARM_UP)
+    subjects, reply, questions = draw.choice(WARM_UP)
     subject, question = draw.choice(subjects.split(",")), draw.choice(list(questions))
     facts = {each: draw.choice(values.split()) for each, values in questions.items()}
-    parameters = {"type": "object", "properties": {parameter: {"type": "string"}}, "required": [parameter]}
-    call = {"function": {"name": name, "arguments": {parameter: subject}}}
+    call = {"function": {"name": "lookup", "arguments": {"query": subject}}}
     messages = [
         {"role": "user", "content": question.format(subject)},
         {"role": "assistant", "content": "", "tool_calls": [call]},
         {"role": "tool", "content": reply.format(subject, *facts.values())},
         {"role": "assistant", "content": facts[question]},
     ]
-    tool = {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
-    return {"messages": messages, "tools": [tool]}
+    return {"messages": messages, "tools": [TOOL]}
 
 
 def person(name: str, draw: random.Random) -> dict:

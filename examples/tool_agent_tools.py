@@ -3,9 +3,9 @@
 from tinsmith import ToolContext
 
 
-def lookup(name: str, context: ToolContext) -> str:
-    """Finds a person's record."""
+def lookup(query: str, context: ToolContext) -> str:
+    """Finds a record."""
     person = context.row.extras
-    if name != person["name"]:
-        return "Nobody has that name."
-    return f"{name} is a {person['job']} in {person['city']} and keeps a {person['pet']}."
+    if query != person["name"]:
+        return "There is no such record."
+    return f"{query} is a {person['job']} in {person['city']} and keeps a {person['pet']}."

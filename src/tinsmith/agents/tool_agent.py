@@ -66,7 +66,7 @@ class ToolAgent(Agent):
         self._busy: set[asyncio.Task[Any]] = set()  # the episodes that have a workspace, and its closing
 
     def _tool(self, given: plugins.Plugin) -> Tool:
-        built_ins = {**_SANDBOXED, "search": self.search, "finish": finish}
+        built_ins: dict[str, Callable[..., Any]] = {**_SANDBOXED, "search": self.search, "finish": finish}
         if isinstance(given, str) and ":" not in given:
             try:
                 refuse_unknown("tool", [given], built_ins)
