@@ -1,7 +1,10 @@
 """The tool-using agent's loop, limits and summaries, and its tokens in training."""
 
 import asyncio
+import csv
+import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,8 @@ from tests.envs.playing import service
 from tests.rollout.scripted import CHATML, NEVER_SHOWS_THINKING, OPENS_THINKING, PLAIN, row, shown, tokenizer_with
 from tinsmith.agents.tool import Tool
 from tinsmith.core.errors import UserError
+
+ROOT = Path(__file__).parents[2]
 
 
 def add(a: int, b: int):
@@ -173,10 +178,22 @@ def test_a_template_that_shows_no_tools_is_refused():
 
 
 def test_the_manuals_tool_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/agents.md").read_text(), re.DOTALL)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
     exec(code, scope := {})
     task = row("Q", answer="42", prices={"tin": 21})
     assert observed(played({"tools": [scope["price"]]}, call("price", item="tin", count=2), "42", task=task)) == ["42"]
+
+
+def test_the_examples_warm_up_shows_its_tool_but_none_of_its_answers():
+    tool = Tool(runpy.run_path(str(ROOT / "examples/tool_agent_tools.py"))["lookup"])
+    lessons = (ROOT / "examples/data/tool_calls.jsonl").read_text()
+    assert all(json.loads(line)["tools"] == [tool.schema] for line in lessons.splitlines())
+    train, test = (
+        list(csv.DictReader((ROOT / f"examples/data/people_{part}.csv").read_text().splitlines()))
+        for part in ("train", "test")
+    )
+    assert not {each["name"] for each in train} & {each["name"] for each in test}
+    assert not {each["answer"] for each in train + test} & set(re.findall(r"\w+", lessons))
 
 
 def test_the_trainer_agrees_with_the_sampler_over_calls_and_summaries(model_folder, tmp_path):

@@ -169,6 +169,21 @@ def test_memory_is_limited_in_one_process_and_over_several(anyone):
     assert python(script, memory_mb=64).exceeded == "memory"
 
 
+def test_an_interpreter_keeps_its_state_until_it_passes_a_limit(anyone, public):
+    interpreter = Bubblewrap(Limits(disk_mb=1)).interpreter(public)
+    fill = "open('{}', 'w').write('x' * size)"
+
+    async def calls(*codes):
+        try:
+            return [await interpreter.run(code, timeout=60) for code in codes]
+        finally:
+            await interpreter.close()
+
+    _, first, second, fresh = asyncio.run(calls("size = 700_000", fill.format("a"), fill.format("b"), "size"))
+    assert (first, second.exceeded) == (Ran(None, "700000\n", ""), "disk")
+    assert "NameError" in fresh.stderr
+
+
 def test_output_is_limited():
     ran = shell("head -c 3000000 /dev/zero", output_mb=1)
     assert (ran.exit_code, ran.exceeded, len(ran.stdout)) == (None, "output", 1 << 20)

@@ -1,16 +1,14 @@
 """An episode's working folder and interpreter in the sandbox, and the three tools that use them."""
 
-import asyncio
 import contextlib
 import inspect
 import json
-import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from tinsmith.agents import tool_editor
-from tinsmith.agents.scratch import remove_folder
+from tinsmith.agents.scratch import scratch_folder
 from tinsmith.agents.tool import ToolContext, ToolError
 from tinsmith.core import plugins
 from tinsmith.core.rows import Row
@@ -27,27 +25,25 @@ class Workspace(ToolContext):
         self._timeout = timeout
         self._folder: Path | None = None
         self._interpreter: Interpreter | None = None
+        self._made = contextlib.AsyncExitStack()
 
     async def run(self, command: Sequence[str], stdin: str = "") -> Ran:
         with _as_fault():
-            return await self._sandbox.run(command, folder=self._made_folder(), stdin=stdin, timeout=self._timeout)
+            return await self._sandbox.run(command, folder=await self._place(), stdin=stdin, timeout=self._timeout)
 
     async def interpret(self, code: str) -> Ran:
         with _as_fault():
-            self._interpreter = self._interpreter or await self._sandbox.interpreter(self._made_folder())
+            if not self._interpreter:
+                self._interpreter = await self._sandbox.interpreter(await self._place())
+                self._made.push_async_callback(plugins.call, self._interpreter.close)
             return await ran_by(self._interpreter.run, code, timeout=self._timeout)
 
-    def _made_folder(self) -> Path:
-        self._folder = self._folder or Path(tempfile.mkdtemp(prefix="tinsmith-tools-"))
+    async def _place(self) -> Path:
+        self._folder = self._folder or await self._made.enter_async_context(scratch_folder())
         return self._folder
 
     async def close(self) -> None:
-        try:
-            if self._interpreter:
-                await plugins.call(self._interpreter.close)
-        finally:
-            if self._folder:
-                await asyncio.to_thread(remove_folder, self._folder)
+        await self._made.aclose()
 
 
 @contextlib.contextmanager
