@@ -72,7 +72,7 @@ class ToolAgent(Agent):
                 refuse_unknown("tool", [given], built_ins)
             except UserError as error:
                 raise UserError(f'{_KEY}: {error}. Name your own as "module:name"') from None
-            given = built_ins[given]
+            return Tool(built_ins[given], _KEY)
         return Tool(plugins.load(given, _KEY), _KEY)
 
     async def search(self, query: str) -> str:
