@@ -50,6 +50,12 @@ def test_a_reply_that_the_harness_has_edited_is_shown_as_edited():
     assert trained(harness, says("a<|over|>")) == [f"{ASKED}«a<|over|>»", f"{ASKED}b<|over|>{MORE}«a<|over|>»"]
 
 
+@pytest.mark.parametrize(("reasoning", "sequences"), [("hm", 1), ("edited", 2)])
+def test_a_client_may_take_out_reasoning_that_the_template_does_not_know(reasoning, sequences):
+    harness = twice(lambda reply: reply | {"content": " a", "reasoning_content": reasoning})  # as litellm does
+    assert len(trained(harness, says("<think>hm</think> a<|over|>"))) == sequences
+
+
 def test_a_template_that_drops_reasoning_still_does():
     segments = trained(twice(dict), says("<think>hm</think>a<|over|>", template=DROPS_THINKING))
     assert segments == [f"{ASKED}«<think>hm</think>a<|over|>»", f"{ASKED}a<|over|>{MORE}«<think>hm</think>a<|over|>»"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,9 +23,15 @@ class Said:
 
     def matches(self, message: Message) -> bool:
         """A harness may drop the reasoning, trim the text, write the arguments anew, and put the stop string back."""
-        texts = {(_text(self.message) + stop).strip() for stop in ("", *self.reply.params.stop_strings)}
-        reasoning = _reasoning(message) in ("", _reasoning(self.message))
-        return reasoning and _text(message).strip() in texts and _calls(message) == _calls(self.message)
+        forms = [(_reasoning(self.message), _text(self.message))]
+        # Where the template knows no reasoning, it is sent as text, and litellm takes it out by itself.
+        if thought := re.fullmatch(r"\s*<(think|thinking)>(.*?)</\1>(.*)", _text(self.message), re.DOTALL):
+            forms.append((thought[2].strip(), thought[3]))
+        return _calls(message) == _calls(self.message) and any(
+            _reasoning(message) in ("", reasoning) and _text(message).strip() == (text + stop).strip()
+            for reasoning, text in forms
+            for stop in ("", *self.reply.params.stop_strings)
+        )
 
 
 class History:
