@@ -27,7 +27,7 @@ class Literal(AdvisorTask):
     async def score(self, program, row):
         if program.strip() == "hang":
             await asyncio.Event().wait()
-        return Score(float(program))
+        return Score(1, None) if program.strip() == "no note" else Score(float(program))
 
 
 class Unused:
@@ -78,7 +78,7 @@ def rewards(trajectory):
 
 
 def test_each_round_earns_its_gain_over_the_best_so_far():
-    answers = [writes(2), writes(5), writes(3), says("No."), says("```python\n9", "length"), writes(6)]
+    answers = [writes(2), writes(5), writes(3), says("No."), says("```\n9\n```\nOr:\n```\n8", "length"), writes(6)]
     groups, asked = advised(["a", "b", "c", "d", "e"], answers, solver={"max_tokens": 9})
     episode = only(groups)
     assert rewards(episode) == [3, 0, 0, 0, 1]
@@ -120,7 +120,7 @@ def test_the_advisor_reads_source_and_only_its_own_tokens_are_trained(template):
 
 @pytest.mark.parametrize("reply", ["", "<think>Still thinking", CALLS[HERMES].replace("NUMBER", "0")])
 def test_without_advice_the_solver_gets_no_chance_to_be_lucky(reply):
-    groups, asked = advised([reply], [writes(1)], rounds=2, max_turns=2)
+    groups, asked = advised([reply], [writes(1)], rounds=2, turns_per_round=2)
     assert (only(groups).reward, len(asked)) == (0, 1)
 
 
@@ -143,6 +143,10 @@ def test_a_busy_solver_is_asked_again_and_its_time_is_not_the_episodes():
         ((400, "too long"), "the solver answered 400"),
         ((200, {"error": "quota"}), "not answer with a chat completion"),
         (says("```python\n", "error"), "broke off its reply"),
+        (says("```\n3\n```", "content_filter"), "broke off its reply"),
+        (says(None), "answered with no content"),
+        (says(None, "length"), "cut short before any text"),
+        (writes("no note"), f"note should be text, not None ({__file__}, line"),
         (writes("nan"), "a score should be a finite number"),
         (writes("-1"), "of at least 0"),
         (writes("oops"), "ValueError"),
@@ -153,31 +157,53 @@ def test_a_failed_call_or_scoring_is_not_bad_advice(answer, cause):
     assert (group.trajectories, cause in group.failures[0].cause) == ([], True)
 
 
-@pytest.mark.parametrize("answer", [(400, "no"), writes("hang")], ids=["refused", "hung"])
-def test_a_failed_start_fails_its_group_and_is_made_again(answer):
-    rollout = {"n_samples_per_prompt": 2, "timeout": 1}
-    (first, second), _ = advised(["a"], [answer, writes(1), writes(2), writes(2)], groups=2, rollout=rollout)
-    assert (len(first.failures), [each.reward for each in second.trajectories]) == (2, [1, 1])
+@pytest.mark.parametrize("answer", [(400, "no"), writes("hang"), says("")], ids=["refused", "hung", "empty"])
+def test_a_failed_start_is_made_again_by_an_episode_that_waited(answer):
+    rollout = {"n_samples_per_prompt": 3, "timeout": 1}
+    (group,), _ = advised(["a"], [answer, writes(1), writes(2), writes(2)], rollout=rollout)
+    assert (len(group.failures), [each.reward for each in group.trajectories]) == (1, [1, 1])
 
 
-def test_the_budget_refuses_whole_episodes():
-    """The check and the start take 2 calls, and each episode 2 more, so the seventh call is never made."""
-    rollout = {"n_samples_per_prompt": 3}
-    (group,), asked = advised(["a"], [writes(1), *[writes(2)] * 4], rounds=2, solver={"max_calls": 7}, rollout=rollout)
-    assert ([rewards(each) for each in group.trajectories], len(asked)) == ([[1, 0], [1, 0]], 5)
-    assert "the budget of 7 calls of the solver is spent" in group.failures[0].cause
+def test_advice_that_silences_the_solver_earns_0():
+    groups, _ = advised(["Say nothing."], [writes(1), says("")])
+    assert rewards(only(groups)) == [0]
+
+
+def test_advice_that_leaves_the_base_model_no_room_earns_0():
+    one, rollout = row(program="0" * 300), {"max_context": 600}
+    groups, calls = advised(["a" * 300], base=["```\n1\n```"], one=one, rollout=rollout, turns_per_round=1)
+    assert (rewards(only(groups)), calls) == ([0], [])
+
+
+def test_the_base_models_draft_is_not_scored_if_its_reply_is_cut_short():
+    base = ["```\n9\n```" + " or rather" * 9]
+    groups, _ = advised(["a"], base=base, one=row(program="1"), solver={"max_tokens": 20})
+    assert "Attempt 1 scored 0 (the reply was cut short)" in only(groups).messages[-1]["content"]
+
+
+def test_a_fault_of_the_base_model_ends_the_run():
+    with pytest.raises(ZeroDivisionError):  # it has no replies to take turns with
+        advised(["a"], base=[])
+
+
+def test_the_budget_counts_the_calls_that_are_made():
+    """The check, the start, and the two rounds that have advice."""
+    advice, answers = ["a", "", "b"], [writes(1), writes(2), writes(3)]
+    assert only(advised(advice, answers, solver={"max_calls": 4})[0]).reward == 2
+    with pytest.raises(UserError, match="the budget of 3 calls of the solver is spent"):
+        advised(advice, answers, solver={"max_calls": 3})
 
 
 def test_one_turn_a_round_needs_no_tools():
-    groups, _ = advised(["a"], [writes(1), writes(2)], template=PLAIN, max_turns=1)
+    groups, _ = advised(["a"], [writes(1), writes(2)], template=PLAIN, turns_per_round=1)
     assert only(groups).reward == 1
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"template": PLAIN}, "does not show tools.*agent.max_turns = 1"),
-        ({"task": "binary"}, 'agent.task should be "module:name"'),
+        ({"template": PLAIN}, "does not show tools.*agent.turns_per_round = 1"),
+        ({"task": "binary-search"}, "Did you mean 'binary_search'.*module:name"),
         ({"task": "json:loads"}, "should be a subclass"),
         ({"task": AdvisorTask}, "with a method score"),
         ({"task": "binary_search"}, "the row Score well.: it needs a column n"),

@@ -56,7 +56,7 @@ def episodes(run_dir):
 
 
 def test_the_advisor_learns_what_helps_the_solver(config):
-    overrides = {"steps": 10, "agent.max_turns": 1, "rollout.n_samples_per_prompt": 12}
+    overrides = {"steps": 10, "agent.turns_per_round": 1, "rollout.n_samples_per_prompt": 12}
     with service(lambda body: writes(letters(body) / 6)) as (url, requests):
         run = tinsmith.train(config, **at(url), **overrides)
     assert gain(run) > 0.3
@@ -83,11 +83,21 @@ def test_a_row_is_measured_with_its_problem_and_the_tool(config):
 def test_a_spent_budget_stops_the_run_and_a_new_start_has_a_new_one(config):
     """The check, the start and a step take 6 calls. Two more pay for half of the second step."""
     with service(lambda body: writes(1 + bool(letters(body)))) as (url, requests):
-        with pytest.raises(UserError, match=r"step 3 failed.*the budget of 8 calls of the solver is spent"):
+        with pytest.raises(UserError, match=r"^the budget of 8 calls of the solver is spent"):
             tinsmith.train(config, **at(url, max_calls=8), steps=3)
         assert len(requests) <= 8
-        run = tinsmith.train(config, **at(url, max_calls=6), steps=3)
-    assert [row["rollouts/failed"] for row in run.metrics] == [0, 2, 0]
+        run = tinsmith.train(config, **at(url, max_calls=10), steps=3)
+    assert [row["rollouts/failed"] for row in run.metrics] == [0, 0, 0]
+
+
+def test_a_spent_budget_leaves_no_partial_evaluation(config):
+    """The check and the step take 6 calls, and the evaluation 2 for each row."""
+    config["eval"] = {"data": [{"question": f"Go {n}."} for n in range(4)], "before_train": False}
+    with service(lambda body: writes(1)) as (url, _):
+        with pytest.raises(UserError, match=r"^the budget of 12 calls"):
+            tinsmith.train(config, **at(url, max_calls=12))
+        run = tinsmith.train(config, **at(url, max_calls=12))
+    assert [(row["step"], row["eval/all/failed"]) for row in run.evaluations] == [(1, 0)]
 
 
 @pytest.mark.usefixtures("bwrap")

@@ -60,7 +60,7 @@ def test_a_reply_can_forge_neither_the_reference_nor_the_score():
         (says("Score: 7"), "did not end with a score"),
         (says("Score: 1/10"), "did not end with a score"),
         (says("Score: nan"), "did not end with a score"),
-        (says(None), "did not end with a score"),
+        (says(None), "answered with no content"),
         (says("Score: 0.", "length"), "cut short"),
         ((200, {"choices": []}), "not answer with a chat completion"),
         ((200, "<html>"), "not answer in JSON"),

@@ -1,6 +1,7 @@
 """The advisor loop: the model advises a frozen solver, and is rewarded when the solver's programs get better."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +15,11 @@ from tinsmith.agents.base import Agent
 from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, calls_in, shortened
 from tinsmith.chat.reply import Content
 from tinsmith.core import plugins
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs.base import GraderError, conclusion, refusal
 from tinsmith.envs.catalog import Environments
+from tinsmith.envs.chat_endpoint import Completion
 from tinsmith.envs.code import FORMAT, last_program
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 from tinsmith.rollout.prompts import Prompter
@@ -29,6 +31,7 @@ _BRIEF = {
     "content": "You advise a programmer, who writes a new attempt after each piece of advice. "
     "A higher score is better.",
 }
+_TASKS = {"binary_search": BinarySearch}
 _LONGEST_NOTE = 500  # characters
 _LONGEST_SOURCE = 16_000
 
@@ -36,8 +39,8 @@ _LONGEST_SOURCE = 16_000
 class AdvisorSettings(SandboxSettings):
     task: plugins.Plugin
     rounds: PositiveInt = 3
-    max_turns: PositiveInt = 3  # of the advisor in one round
-    timeout: PositiveFloat = 10.0
+    turns_per_round: PositiveInt = 3
+    command_timeout: PositiveFloat = 10.0
     solver: SolverSettings = Field(default_factory=SolverSettings)
 
 
@@ -77,12 +80,14 @@ class Advisor(Agent):
     uses_environment = False
 
     def __init__(self, config: Mapping[str, Any], environments: Environments) -> None:
+        super().__init__(config, environments)
         self._settings = settings = AdvisorSettings.parse(config, "agent")
         self._sandbox = ChosenSandbox(settings, "agent")
-        self._task = _task_class(settings.task)(self._sandbox, settings.timeout)
+        self._task = _task_class(settings.task)(self._sandbox, settings.command_timeout)
         self._solver = Solver(settings.solver)
-        self._toolbox = Toolbox([Tool(get_call_code)] if settings.max_turns > 1 else [], _LONGEST_SOURCE)
-        self._starts: dict[Row, asyncio.Task[_Attempt]] = {}
+        self._toolbox = Toolbox([Tool(get_call_code)] if settings.turns_per_round > 1 else [], _LONGEST_SOURCE)
+        self._starts: dict[Row, _Attempt] = {}
+        self._starting: defaultdict[Row, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def check(self, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -100,7 +105,7 @@ class Advisor(Agent):
             try:
                 prompter.prompt([_BRIEF, *exchange], self._toolbox.schemas)
             except UserError as error:
-                raise UserError(f"{error}, or set agent.max_turns = 1 to do without get_call_code") from error
+                raise UserError(f"{error}, or set agent.turns_per_round = 1 to do without get_call_code") from error
 
     async def as_sent(self, row: Row) -> Row:
         """But for the score of attempt 0, which is not known yet."""
@@ -110,8 +115,6 @@ class Advisor(Agent):
     async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
         ask, problem = self._solver.asker(policy), self._task.problem(row)
         start = await self._start(row, policy, ask)
-        # All at once, so that the advice has no say in which episodes the budget cuts off.
-        self._solver.reserve(self._settings.rounds)
         history, out_of_context = _History(row, attempts=[start]), False
         messages: list[Mapping[str, Any]] = [_BRIEF]
         news = f"{problem}\n\n{history.news}"
@@ -128,38 +131,40 @@ class Advisor(Agent):
                 news = "You gave no advice, so there is no new attempt."
                 continue
             best = history.best
-            program = last_program(await ask(_request(problem, best, advice)))
+            try:
+                reply = await ask(_request(problem, best, advice))
+            except OutOfContextError:  # were this a failure, long advice would be a way out of a bad episode
+                news = "The advice left the programmer no room to reply, so there is no new attempt."
+                continue
             if not left:
                 await policy.attempt.grade()
-            history.attempts.append(attempt := await self._scored(program, row))
+            history.attempts.append(attempt := await self._written(reply, row))
             policy.reward(max(0.0, float(attempt.score.value - best.score.value)))
             news = history.news
         return Trajectory(policy.turns, [*messages, _summary(history)], _metrics(history), out_of_context)
 
     async def _start(self, row: Row, policy: Recorder, ask: Ask) -> _Attempt:
-        """All of a row's episodes share one, so none is ahead by luck. If it fails, the row's next group tries anew."""
-        if shared := self._starts.get(row):
-            with policy.attempt.paused():  # the clock of the episode that makes it is running
-                await asyncio.wait([shared])
-            if shared.cancelled():
-                raise GraderError("attempt 0 of the row was not scored in time (rollout.timeout)")
-            return shared.result()
-        self._starts[row] = asyncio.create_task(self._unadvised(row, ask))
+        """All of a row's episodes share one, so none is ahead by luck. If one fails to make it, the next one tries."""
+        with policy.attempt.paused():  # the clock of the episode that makes it is running
+            await self._starting[row].acquire()
         try:
-            return await self._starts[row]
-        except BaseException:
-            del self._starts[row]
-            raise
+            if row not in self._starts:
+                self._starts[row] = await self._unadvised(row, ask)
+            return self._starts[row]
+        finally:
+            self._starting[row].release()
 
     async def _unadvised(self, row: Row, ask: Ask) -> _Attempt:
-        if (program := _given_program(row)) is None:
-            self._solver.reserve(1)
-            program = last_program(await ask(f"{self._task.problem(row)}\n\n{FORMAT}"))
-        return await self._scored(program, row)
+        if (program := _given_program(row)) is not None:
+            return await self._scored(program, row)
+        reply = await ask(f"{self._task.problem(row)}\n\n{FORMAT}")
+        if not reply.text.strip():  # any advice would beat it, for the rest of the run
+            raise GraderError("the solver's reply for attempt 0 is empty")
+        return await self._written(reply, row)
 
     async def _advise(self, policy: Recorder, messages: list[Mapping[str, Any]], history: _History) -> str:
         """The first reply that calls no tool, without its thinking."""
-        for _ in range(self._settings.max_turns):
+        for _ in range(self._settings.turns_per_round):
             reply = await policy(messages, self._toolbox.schemas)
             messages.append(reply.message)
             if not calls_in(reply.parts):
@@ -167,9 +172,14 @@ class Advisor(Agent):
             messages += await self._toolbox.answer(reply.parts, history)
         return ""
 
-    async def _scored(self, program: str | None, row: Row) -> _Attempt:
-        if program is None:
+    async def _written(self, reply: Completion, row: Row) -> _Attempt:
+        if (program := last_program(reply.text)) is None:
             return _Attempt(None, Score(0, "the reply has no complete code block"))
+        if reply.cut_short:  # so this may be only a draft
+            return _Attempt(None, Score(0, "the reply was cut short"))
+        return await self._scored(program, row)
+
+    async def _scored(self, program: str, row: Row) -> _Attempt:
         score = await plugins.call(self._task.score, program, row)
         if not isinstance(score, Score):
             raise GraderError(f"score should return a tinsmith.Score, not {score!r:.80}")
@@ -177,7 +187,13 @@ class Advisor(Agent):
 
 
 def _task_class(named: plugins.Plugin) -> type[AdvisorTask]:
-    found = BinarySearch if named == "binary_search" else plugins.load(named, "agent.task")
+    if isinstance(named, str) and ":" not in named:
+        try:
+            refuse_unknown("agent.task", [named], _TASKS)
+        except UserError as error:
+            raise UserError(f'{error}. Name your own as "module:name"') from None
+        return _TASKS[named]
+    found = plugins.load(named, "agent.task")
     if not (isinstance(found, type) and issubclass(found, AdvisorTask) and found.score is not AdvisorTask.score):
         raise UserError(
             f"agent.task: {plugins.name_of(named)} should be a subclass of tinsmith.AdvisorTask with a method score"

@@ -9,11 +9,12 @@ from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.envs.base import GraderError
-from tinsmith.envs.chat_endpoint import REMEDY, ChatEndpoint, ChatSettings
+from tinsmith.envs.chat_endpoint import REMEDY, ChatEndpoint, ChatSettings, Completion
 from tinsmith.envs.endpoint import Url
-from tinsmith.rollout.recorder import OutOfContextError, Recorder
+from tinsmith.rollout.attempt import FatalError
+from tinsmith.rollout.recorder import Recorder
 
-Ask: TypeAlias = Callable[[str], Awaitable[str]]
+Ask: TypeAlias = Callable[[str], Awaitable[Completion]]
 
 _TABLE = "agent.solver"
 
@@ -40,43 +41,42 @@ class SolverSettings(ChatSettings):
 class Solver:
     def __init__(self, settings: SolverSettings) -> None:
         self._settings = settings
-        self._reserved = 0
+        self._calls = 0
         self._endpoint = None
         if settings.base_url and settings.model:
             self._endpoint = ChatEndpoint("the solver", settings.base_url, settings.model, settings, _TABLE)
 
     async def check(self) -> None:
         if self._endpoint:
-            self.reserve(1)
+            self._spend()
             try:
                 await self._post(self._endpoint, "Reply with OK.")
             except GraderError as error:
                 raise UserError(f"{_TABLE}: {error}. {REMEDY}") from None
 
-    def reserve(self, calls: int) -> None:
-        """Nothing is given back, so once one request is refused, so is every later one."""
-        self._reserved += calls
-        if (most := self._settings.max_calls) and self._reserved > most:
-            raise UserError(
-                f"the budget of {most} calls of the solver is spent ({_TABLE}.max_calls). Start the run again to go "
-                "on with a new one"
-            )
-
     def asker(self, policy: Recorder) -> Ask:
-        """For one episode, whose clock stops while the solver works. Reserve each call first."""
+        """For one episode, whose clock stops while the solver works. The base model may raise `OutOfContextError`."""
         base = policy.untrained(SamplingParams(self._settings.max_tokens, self._settings.temperature))
 
-        async def ask(request: str) -> str:
+        async def ask(request: str) -> Completion:
+            self._spend()
             if self._endpoint:
                 with policy.attempt.paused():
                     return await self._post(self._endpoint, request)
-            try:
-                return (await base([{"role": "user", "content": request}])).text
-            except OutOfContextError as error:
-                raise GraderError(f"the solver cannot answer: {error}") from None
+            reply = await base([{"role": "user", "content": request}])
+            return Completion(reply.text, reply.turn.stop_reason == "length")
 
         return ask
 
-    async def _post(self, endpoint: ChatEndpoint, request: str) -> str:
+    def _spend(self) -> None:
+        """A step or an evaluation of only the episodes that were paid for would mislead, so none is finished."""
+        if self._calls == self._settings.max_calls:
+            raise FatalError(
+                f"the budget of {self._calls} calls of the solver is spent ({_TABLE}.max_calls). Start the run again "
+                "to go on with a new one, which must be enough for a whole step or a whole evaluation"
+            )
+        self._calls += 1
+
+    async def _post(self, endpoint: ChatEndpoint, request: str) -> Completion:
         options = self._settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
-        return (await endpoint.complete([{"role": "user", "content": request}], **options)).text
+        return await endpoint.complete([{"role": "user", "content": request}], **options)

@@ -20,6 +20,9 @@ class Score:
         value: object = self.value
         if not (isinstance(value, Real) and 0 <= self.value < math.inf):
             raise GraderError(f"a score should be a finite number of at least 0, not {value!r:.80}")
+        note: object = self.note
+        if not isinstance(note, str):
+            raise GraderError(f"a score's note should be text, not {note!r:.80}")
 
 
 class AdvisorTask:

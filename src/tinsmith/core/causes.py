@@ -23,7 +23,8 @@ def cause_of(error: BaseException) -> str:
 def _nearness_to_the_user(frame: traceback.FrameSummary) -> int:
     """2 in the user's own files, 1 in an installed package, and 0 in Python or here."""
     path = Path(frame.filename)
-    if path.is_relative_to(_PACKAGE) or frame.filename.startswith("<frozen"):
+    generated = (frame.filename, frame.name) == ("<string>", "__init__")  # by a dataclass
+    if generated or path.is_relative_to(_PACKAGE) or frame.filename.startswith("<frozen"):
         return 0
     if {"site-packages", "dist-packages"} & set(path.parts):
         return 1

@@ -53,9 +53,14 @@ class ChatEndpoint(Endpoint):
         response = await self.post({**self._body, **options, "messages": messages})
         try:
             choice = response["choices"][0]
-            text, ending = text_of(choice["message"]), choice.get("finish_reason")
+            message, ending = choice["message"], choice.get("finish_reason")
+            text = text_of(message)
         except (LookupError, TypeError, AttributeError):
             raise self.failure(f"did not answer with a chat completion: {response}") from None
-        if ending in ("error", "abort"):  # how routers and vLLM report a fault once they have sent their status
+        if ending in ("error", "abort", "content_filter"):  # how servers report a fault once they have sent a status
             raise self.failure(f"broke off its reply: {choice}")
+        if ending == "length" and not text:
+            raise self.failure("was cut short before any text. Raise its limit on tokens")
+        if message.get("content") is None:
+            raise self.failure(f"answered with no content: {choice}")
         return Completion(self.hidden(text) if len(self._key) >= _SHORTEST_SECRET else text, ending == "length")

@@ -6,7 +6,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from tinsmith.core.causes import cause_of
+from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Failure, Trajectory
+
+
+class FatalError(UserError):
+    """It is the run's and not one attempt's, so it ends the run where any other error would be a `Failure`."""
 
 
 class Slots(NamedTuple):
@@ -93,5 +98,7 @@ class Attempt:
 async def _guarded(rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
     try:
         return await rollout()
+    except FatalError:
+        raise
     except (Exception, SystemExit, asyncio.CancelledError) as error:  # a user's code can raise the last two as well
         return Failure(cause_of(error))

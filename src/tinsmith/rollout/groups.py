@@ -69,9 +69,9 @@ class Rollouts:
         return Group(row, trajectories, [each for each in outcomes if isinstance(each, Failure)])
 
     async def _attempt(self, row: Row, source: Source, seed: Sequence[int]) -> Trajectory | Failure:
-        attempt, watched = Attempt(self.settings.timeout, self._slots), _Watched(source)
-        policy = Recorder(watched, self.prompter, self.settings.sampling, self._max_context, seed, attempt, self._base)
+        attempt, watched, base = Attempt(self.settings.timeout, self._slots), _Watched(source), _Watched(self._base)
+        policy = Recorder(watched, self.prompter, self.settings.sampling, self._max_context, seed, attempt, base)
         outcome = await attempt.run(lambda: self._rollout(row, policy))
-        if watched.fault:
-            raise watched.fault
+        if fault := watched.fault or base.fault:
+            raise fault
         return outcome
