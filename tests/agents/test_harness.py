@@ -1,8 +1,11 @@
 """A user's own function or program as the rollout."""
 
 import asyncio
+import contextlib
 import json
+import subprocess
 import sys
+import time
 
 import openai
 import psutil
@@ -15,6 +18,7 @@ from tests.trainer.tasks import ROWS, letters
 from tinsmith import UserError
 from tinsmith.agents.catalog import open_agent
 from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.trainer.config_file import load_config
 
 PROGRAM = """
 import json, os, sys, urllib.request
@@ -31,12 +35,18 @@ orphan = subprocess.run(["sh", "-c", "sleep 60 >/dev/null & echo $!"], stdout=su
 open(sys.argv[1], "w").write(str([os.getpid(), int(orphan), *(child.pid for child in children)]))
 children[0].wait()
 """
+TRAINER = """
+import asyncio, sys
+from tinsmith.agents.harness import Row, _Program
+asyncio.run(_Program(sys.argv[1:]).run(Row([], {}), "unused"))
+"""
+PENALTY = {"reward": lambda reply, row: 1 if reply else -1}
 
 
-def attempt(table, environment=None, meanwhile=lambda: asyncio.sleep(0)):
+def attempt(table, environment=None, meanwhile=lambda: asyncio.sleep(0), **options):
     async def run():
         rows, graded = [row(answer="42", prefix="4")], EnvironmentSettings.parse(environment or {})
-        async with open_agent({"name": "harness"} | table, graded, rows) as agent:
+        async with open_agent({"name": "harness"} | table, graded, rows, **options) as agent:
             group, _ = await asyncio.gather(running(agent).group(rows[0], says("2<|over|>"), [0]), meanwhile())
         return [*group.trajectories, *group.failures][0]
 
@@ -67,21 +77,49 @@ def test_a_number_is_the_reward_and_a_text_is_an_answer(result, reward):
     assert attempt({"function": giving(result)}).reward == reward
 
 
-@pytest.mark.parametrize("result", [None, float("nan"), {"reward": 1}])
+@pytest.mark.parametrize("result", [{"reward": 1}, {"answer": "42"}])
+def test_a_dict_brings_metrics(result):
+    trajectory = attempt({"function": giving(result | {"calls": 3, "note": "no number"})})
+    assert (trajectory.reward, trajectory.metrics["calls"]) == (1, 3)
+    assert not trajectory.metrics.keys() & {"reward", "answer", "note"}
+
+
+@pytest.mark.parametrize("result", [None, {"answer": None}])
+def test_no_answer_is_graded_as_an_empty_one(result):
+    assert attempt({"function": giving(result)}, PENALTY).reward == -1
+
+
+@pytest.mark.parametrize("result", [float("nan"), {}, {"reward": 1, "answer": "42"}, {"answer": 42}, {"reward": "1"}])
 def test_any_other_result_is_a_failure(result):
-    assert "should return a finite reward or a text" in attempt({"function": giving(result)}).cause
+    assert "should return a finite reward, a text" in attempt({"function": giving(result)}).cause
+
+
+def test_a_text_that_nothing_grades_ends_a_run_that_needs_a_reward():
+    with pytest.raises(UserError, match="nothing grades it"):
+        attempt({"function": giving("42")}, {"reward": "none"})
+    assert attempt({"function": giving("42")}, {"reward": "none"}, needs_reward=False).reward == 0
+    assert attempt({"function": giving(None)}, {"reward": "none"}).reward == 0
+
+
+def test_an_environment_of_several_turns_is_refused():
+    table, environment = {"function": giving("#### 42")}, {"env_class": "gsm8k_multi_turn"}
+    with pytest.raises(UserError, match=r"the row hi: .*Set environment.max_turns = 1"):
+        attempt(table, environment)
+    assert attempt(table, environment | {"max_turns": 1}).reward == 1
 
 
 @pytest.mark.parametrize("full", [False, True])
-def test_an_exception_is_a_failure_unless_the_context_is_full(full):
+def test_an_exception_is_a_failure_unless_the_context_is_full(full, caplog):
     async def harness(row, base_url):
         async with client_of(base_url) as client:
             await ask(client, row.prompt)
-            await ask(client, [user("long " * 500)] if full else row.prompt)
+            with contextlib.suppress(openai.BadRequestError):
+                await ask(client, [user("long " * 500)] if full else row.prompt)
         raise KeyError("mine")
 
-    ended = attempt({"function": harness})
-    assert (ended.out_of_context, ended.reward) == (True, 0) if full else ended.cause.startswith("KeyError: 'mine'")
+    ended = attempt({"function": harness}, PENALTY)
+    assert (ended.out_of_context, ended.reward) == (True, -1) if full else ended.cause.startswith("KeyError: 'mine'")
+    assert caplog.text.count("KeyError: 'mine'") == full
 
 
 def test_a_program_reads_the_row_and_prints_the_answer(monkeypatch):
@@ -111,6 +149,29 @@ def test_a_program_is_killed_with_all_that_it_started(tmp_path):
             pass
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can send SIGKILL when a pipe closes")
+def test_a_program_dies_with_a_killed_trainer(tmp_path):
+    (pids := tmp_path / "pids").touch()
+    command = ["sh", "-c", 'sleep 60 & sleep 0.2; echo $$ $! > "$0"; wait', str(pids)]
+    with subprocess.Popen([sys.executable, "-c", TRAINER, *command]) as trainer:
+        while not pids.read_text() and trainer.poll() is None:
+            time.sleep(0.01)
+        family = [psutil.Process(int(pid)) for pid in pids.read_text().split()]
+        trainer.kill()
+    assert len(family) == 2
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while (status := process.status()) != psutil.STATUS_ZOMBIE:
+                assert status != psutil.STATUS_SLEEPING
+
+
+def test_a_programs_files_are_found_beside_the_config(tmp_path):
+    (tmp_path / "prog.py").touch()
+    (tmp_path / "build").mkdir()
+    (file := tmp_path / "run.toml").write_text('agent = {name = "harness", command = ["python3", "prog.py", "build"]}')
+    assert load_config(file, {"model": "any"}).agent["command"] == ["python3", str(tmp_path / "prog.py"), "build"]
+
+
 @pytest.mark.parametrize(
     ("table", "complaint"),
     [
@@ -118,6 +179,7 @@ def test_a_program_is_killed_with_all_that_it_started(tmp_path):
         ({"function": "json:dumps", "command": ["sh"]}, "give either function"),
         ({"function": "json:dumps"}, r"agent.function: json:dumps should take \(row, base_url\)"),
         ({"command": ["no-such-program"]}, "agent.command: 'no-such-program' is not a program"),
+        ({"command": [sys.executable, "-u", "absent.py"]}, "agent.command: there is no file 'absent.py'"),
     ],
 )
 def test_a_bad_table_is_refused_before_any_rollout(table, complaint):

@@ -22,7 +22,12 @@ BUILT_INS = {
 
 @contextlib.asynccontextmanager
 async def open_agent(
-    table: Mapping[str, Any], environment: EnvironmentSettings, rows: Sequence[Row], *, whole: bool = True
+    table: Mapping[str, Any],
+    environment: EnvironmentSettings,
+    rows: Sequence[Row],
+    *,
+    whole: bool = True,
+    needs_reward: bool = True,
 ) -> AsyncIterator[Agent]:
     """It has checked the rows. If they are not the `whole` run's, settings that none of them uses are let be."""
     config = dict(table)
@@ -31,7 +36,7 @@ async def open_agent(
         raise UserError(f"agent.name should be one of {', '.join(BUILT_INS)}")
     if name is not None:
         refuse_unknown("agent.name", [name], BUILT_INS)
-    with contextlib.closing(Environments(environment)) as environments:
+    with contextlib.closing(Environments(environment, needs_reward=needs_reward)) as environments:
         agent = (Agent if name is None else plugins.load(BUILT_INS[name], "agent.name"))(config, environments)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(agent.close)

@@ -3,12 +3,16 @@
 import contextlib
 import copy
 import dataclasses
+import fcntl
 import json
+import logging
 import math
 import os
+import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, SupportsFloat
@@ -19,14 +23,21 @@ from pydantic import Field, model_validator
 from tinsmith.agents.base import Agent
 from tinsmith.core import plugins
 from tinsmith.core.addresses import direct_to_loopback
+from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
+from tinsmith.envs.base import refusal
 from tinsmith.envs.catalog import Environments
+from tinsmith.rollout.attempt import FatalError
 from tinsmith.rollout.episode import closed_on_failure
 from tinsmith.rollout.proxy import Proxy
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
+
+logger = logging.getLogger(__name__)
+
+_SCRIPT = re.compile(r"[\w./-]+\.(py|js|mjs|ts|sh|rb)")
 
 
 class HarnessSettings(Settings):
@@ -51,6 +62,13 @@ class Harness(Agent):
             self._harness = plugins.load(settings.function, "agent.function")
             plugins.check_arguments(self._harness, "agent.function", "row", "base_url")
         self._proxy = Proxy()
+        self._logged: set[type[Exception]] = set()
+
+    async def check(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if self.environments.may_take_turns(row):
+                cause = "its environment may take several turns, but a harness gives one answer and sees no observation"
+                raise refusal(row, f"{cause}. Set environment.max_turns = 1")
 
     async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
         episode, result = await self.environments.open(row), None
@@ -59,33 +77,65 @@ class Harness(Agent):
             async with self._proxy.episode(policy) as link:
                 try:
                     result = await plugins.call(self._harness, own, link.base_url)
-                except Exception:
+                except Exception as error:
                     # Were this a failure, an attempt that rambles until the context is full would lose nothing by it.
                     if not (link.out_of_context and policy.turns):
                         raise
+                    self._log_once(error)
             await policy.attempt.grade()
-            if isinstance(result, str):
-                policy.reward((await episode.step(result)).reward)
-            elif isinstance(result, SupportsFloat) and math.isfinite(result):
-                policy.reward(float(result))
-            elif result is not None or not link.out_of_context:
-                raise UserError(f"agent.function should return a finite reward or a text to grade, not {result!r:.80}")
+            outcome, metrics = _read(result)
+            if isinstance(outcome, str) and self.environments.lacks_reward(row):
+                raise FatalError(
+                    'agent.function returned a text, but environment.reward is "none", so nothing grades it. '
+                    "Return a number, or name a reward"
+                )
+            policy.reward(outcome if isinstance(outcome, float) else (await episode.step(outcome or "")).reward)
+            episode.metrics.update(metrics)
         return Trajectory(policy.turns, link.messages, await episode.close(), link.out_of_context)
 
     async def close(self) -> None:
         await self._proxy.close()
+
+    def _log_once(self, error: Exception) -> None:
+        """For each type, so that the client's own error for a full context does not hide a bug."""
+        if type(error) not in self._logged:
+            self._logged.add(type(error))
+            logger.warning("The harness raised with its context full, so its answer is empty: %s", cause_of(error))
+
+
+def _read(result: object) -> tuple[float | str | None, dict[str, Any]]:
+    """The reward or the answer, and the metrics."""
+    kinds, outcome, metrics = ["reward", "answer"], result, {}
+    if isinstance(result, Mapping) and len(given := [kind for kind in kinds if kind in result]) == 1:
+        kinds, metrics = given, dict(result)
+        outcome = metrics.pop(given[0])
+    if "answer" in kinds and isinstance(outcome, str | None):
+        return outcome, metrics
+    if "reward" in kinds and isinstance(outcome, SupportsFloat) and math.isfinite(outcome):
+        return float(outcome), metrics
+    raise UserError(
+        "agent.function should return a finite reward, a text to grade, or a dict with one of them as `reward` or "
+        f"`answer`, not {result!r:.80}"
+    )
 
 
 class _Program:
     def __init__(self, command: Sequence[str]) -> None:
         if not shutil.which(command[0]):
             raise UserError(f"agent.command: {command[0]!r} is not a program on the PATH, or the path of one")
+        first = next((word for word in command[1:] if not word.startswith("-")), "")
+        if _SCRIPT.fullmatch(first) and not os.path.exists(first):
+            raise UserError(f"agent.command: there is no file {first!r} beside the config or in the current folder")
         self._command = command
 
     async def run(self, row: Row, base_url: str) -> str:
         variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": "unused"}
         # Files, since a child that it leaves behind would keep a pipe open.
-        with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
+        with contextlib.ExitStack() as stack:
+            stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
+            lifeline, held = os.pipe()
+            stack.callback(os.close, held)
+            stack.callback(os.close, lifeline)
             stdin.write(json.dumps({**row.extras, "prompt": row.prompt, "answer": row.answer}, default=str).encode())
             stdin.seek(0)
             # Started without an await, so that no cancellation can come between that and the `finally`.
@@ -95,9 +145,11 @@ class _Program:
                 stdout=stdout,
                 stderr=stderr,
                 env={**os.environ, **variables, **direct_to_loopback()},
+                pass_fds=[lifeline],
                 start_new_session=True,
             )
             try:
+                _tie(lifeline, process.pid)
                 code = await plugins.call(process.wait)
             finally:
                 _kill(process)
@@ -106,6 +158,15 @@ class _Program:
                 raise UserError(f"agent.command exited with {code}: {stderr.read().decode(errors='replace').strip()}")
             stdout.seek(0)
             return stdout.read().decode(errors="replace").strip()
+
+
+def _tie(lifeline: int, group: int) -> None:
+    """The kernel kills the group when the other end of the pipe closes, as it does however the trainer dies."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ProcessLookupError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

@@ -57,8 +57,9 @@ class EnvironmentSettings(Settings):
 
 
 class Environments:
-    def __init__(self, settings: EnvironmentSettings) -> None:
+    def __init__(self, settings: EnvironmentSettings, *, needs_reward: bool = True) -> None:
         self._settings = settings
+        self._needs_reward = needs_reward
         self._made: dict[str, Environment] = {}
         self._named = plugins.name_of(settings.env_class or "answer")
         self._default = _REWARD if settings.reward else _bare(self._named)
@@ -91,6 +92,13 @@ class Environments:
         """What the row's episodes will begin with, as far as that is known without running the user's code."""
         environment = self._environment(row)
         return await environment.prompt(row, self._max_turns(row) if environment.multi_turn else None)
+
+    def may_take_turns(self, row: Row) -> bool:
+        return self._environment(row).multi_turn and self._max_turns(row) != 1
+
+    def lacks_reward(self, row: Row) -> bool:
+        """Whether nothing grades the row's replies, in a run that has nothing else to learn from."""
+        return self._needs_reward and self._settings.reward == "none" and self._name(row) == _REWARD
 
     def close(self) -> None:
         while self._made:

@@ -122,6 +122,10 @@ class Config(Settings):
     def has_teacher(self) -> bool:
         return bool(self.teacher.model or self.teacher.checkpoint)
 
+    @property
+    def needs_reward(self) -> bool:
+        return not (self.has_teacher or self.algorithm.own_estimator)
+
     @model_validator(mode="after")
     def _every_key_acts(self) -> Self:
         if self.steps and self.epochs:
@@ -150,7 +154,7 @@ class Config(Settings):
                 "the algorithm's settings ask for distillation, so give teacher.model or teacher.checkpoint"
             )
         pays_itself = self.agent.get("name") == "harness" and "function" in self.agent
-        if self.environment.reward == "none" and not (self.has_teacher or algorithm.own_estimator or pays_itself):
+        if self.environment.reward == "none" and self.needs_reward and not pays_itself:
             raise ValueError('environment.reward is "none", so there is nothing to learn from without a teacher')
         filters = algorithm.dynamic_sampling.type is not None
         if filters and not self.steps:

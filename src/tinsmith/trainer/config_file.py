@@ -22,6 +22,7 @@ Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _SOURCES = ("data.train", "data.train.source", "eval.data", "eval.data.source")
 _PATH_KEYS = ("model", "checkpoint", "chat_template", "teacher.model", "teacher.checkpoint", *_SOURCES)
+_COMMAND = "agent.command"  # only its files, since a word such as `build` may be a folder's name by chance
 _FREE_TABLES = frozenset({"backend_config", "chat_template_kwargs", "options", "columns", "trial"})
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
 # What SkyRL and TRL call some of our keys.
@@ -164,9 +165,9 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, list):
         return [_anchored(each, folder, key) for each in value]
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(value, str) and value and (key in _PATH_KEYS or key.endswith("_path")):
+    if isinstance(value, str) and value and (key in (*_PATH_KEYS, _COMMAND) or key.endswith("_path")):
         path = os.path.normpath(os.path.join(folder, os.path.expanduser(value)))
-        if os.path.exists(split_off(path)[0]):
+        if os.path.isfile(path) if key == _COMMAND else os.path.exists(split_off(path)[0]):
             return path
     return value
 

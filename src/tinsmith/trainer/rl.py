@@ -133,7 +133,8 @@ async def open_method(
 
     async with contextlib.AsyncExitStack() as stack:
         every_row = [row for rows in (*data.train, *data.eval) for row in rows]
-        agent = await stack.enter_async_context(open_agent(config.agent, config.environment, every_row))
+        opening = open_agent(config.agent, config.environment, every_row, needs_reward=config.needs_reward)
+        agent = await stack.enter_async_context(opening)
         service = teaching = await stack.enter_async_context(services(config.model))
         if config.teacher.model not in (None, config.model):
             teaching = await stack.enter_async_context(services(config.teacher.model))
@@ -163,7 +164,9 @@ async def open_method(
 async def evaluate(config: Config, data: Data[Row], services: OpenService) -> Report:
     every_row = [row for rows in data.eval for row in rows]
     async with (
-        open_agent(config.agent, config.environment, every_row, whole=not config.data.train) as agent,
+        open_agent(
+            config.agent, config.environment, every_row, whole=not config.data.train, needs_reward=config.needs_reward
+        ) as agent,
         services(config.model) as service,
     ):
         held_out = await _held_out(config, data, agent, service, await service.frozen())
