@@ -120,6 +120,15 @@ def test_a_folder_lasts_between_commands(anyone, public):
     assert (public / "made" / "copy").read_text() == "one\ntwo\n"
 
 
+def test_a_command_cannot_lock_the_next_one_out_of_the_folder(anyone, public):
+    (folder := public / "work").mkdir()
+    if os.geteuid() == 0:
+        os.chown(folder, NOBODY, NOBODY)
+    for lock in ("chmod 000 .", "chmod -R 644 ."):
+        shell(lock, folder=folder)
+        assert shell("echo tin > a; cat a", folder=folder) == Ran(0, "tin\n", "")
+
+
 def test_deeply_nested_folders_do_not_break_the_next_command():
     async def nested():
         async with scratch_folder() as folder:

@@ -73,6 +73,13 @@ def disk_used(folder: str) -> float:
     return used
 
 
+def unlock(folder: str) -> None:
+    """The last command may have taken away its own right to be there."""
+    with contextlib.suppress(OSError):
+        if (mode := os.stat(folder).st_mode) & 0o700 != 0o700:
+            os.chmod(folder, mode | 0o700)
+
+
 def memory_used() -> int:
     """Over the other processes of this PID namespace, leaving out the pages that files back."""
     kilobytes = 0
@@ -226,6 +233,7 @@ def main() -> None:
         os.setgroups([])
         os.setgid(job.user)
         os.setuid(job.user)
+    unlock(job.folder)
     os.chdir(job.folder)
 
     # A first process gets from within its namespace only the signals that it handles.
@@ -245,6 +253,7 @@ def main() -> None:
             report(job, ending, streams)
             unsent, job.timeout = marshal.loads(next_frame())
             streams.begin(unsent)
+            unlock(job.folder)
             used, job.queued = disk_used(job.folder), seconds_queued(pid)
             signal_all(job, pid, signal.SIGCONT)
     finally:
