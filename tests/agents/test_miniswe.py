@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 import tinsmith
-from tests.agents.repositories import FIX, contents, task
+from tests.agents.repositories import FILES, FIX, contents, task
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tests.envs.sandboxes import running as processes_with
 from tests.rollout.scripted import CHATML, PLAIN, Says, running, shown, tokenizer_with
@@ -105,7 +105,8 @@ def test_the_packages_own_prompts_and_tool_calls_earn_a_reward(given, scratch, m
     group = played(given, {}, saying(*replies))
     assert not group.failures
     (trajectory,) = group.trajectories
-    assert (trajectory.reward, trajectory.metrics) == (1, {"tests_passed": 1, "submitted": 1, "commands": 3})
+    assert trajectory.reward == 1
+    assert trajectory.metrics == {"tests_passed": 1, "submitted": 1, "commands": 3, "reverted_files": 0}
     (text,) = shown(tokenizer_with(CHATML), trajectory.segments)
     assert [each.partition("»")[0] for each in text.split("«")[1:]] == [f"{reply}<|over|>" for reply in replies]
     assert "Please solve this issue: Fix add." in text
@@ -121,7 +122,8 @@ def test_text_mode_passes_its_config_through_and_each_attempt_has_its_own_copy(g
     command = "echo x >> marks; cat marks; echo $A$SECRET >&2; exit 3"
     group = played(given, table, saying(run(command)), n_samples_per_prompt=2)
     for trajectory in group.trajectories:
-        assert (trajectory.reward, trajectory.metrics) == (0, {"tests_passed": 0.5, "submitted": 0, "commands": 2})
+        assert trajectory.reward == 0
+        assert trajectory.metrics == {"tests_passed": 0.5, "submitted": 0, "commands": 2, "reverted_files": 0}
         texts = [message["content"] for message in trajectory.messages]
         assert texts == ["Be brief.", "Fix add.", run(command), "3:x\nset\n", run(command)]
     assert len(group.trajectories) == 2
@@ -129,10 +131,31 @@ def test_text_mode_passes_its_config_through_and_each_attempt_has_its_own_copy(g
 
 def test_mistakes_are_shown_to_the_model_and_a_full_context_is_still_graded(given):
     source = saying("no command", run(f"{FIX}; echo so far; sleep 99"), run("seq 999"))
-    (trajectory,) = played(given, text_mode({"timeout": 1}), source, context=512).trajectories
+    (trajectory,) = played(given, text_mode() | {"command_timeout": 1}, source, context=512).trajectories
     assert (trajectory.reward, trajectory.out_of_context, len(trajectory.turns)) == (1, True, 3)
     seen = [message["content"] for message in trajectory.messages if message["role"] == "user"]
     assert seen[1:3] == ["Use run.", "-1:so far\nThe command was stopped: it passed the limit on time."]
+
+
+def test_commands_and_code_that_hang_are_graded_and_do_not_fail_the_attempt(given):
+    source = saying(run("echo 'import time; time.sleep(99)' >> calc.py; touch tests/new; sleep 99"))
+
+    async def main():
+        async with opened([given], text_mode()) as agent:
+            agent._grader._timeout = 2  # only now, so that the original's tests have their time on a busy machine
+            return await running(agent, timeout=3).group(given, source, [0])
+
+    (trajectory,) = asyncio.run(main()).trajectories
+    assert trajectory.metrics == {"tests_passed": 0, "submitted": 0, "commands": 1, "reverted_files": 1}
+
+
+def test_the_tests_get_the_variables_of_the_commands(tmp_path):
+    files = {"src/calc.py" if name == "calc.py" else name: FILES[name] for name in FILES}
+    given = task(tmp_path, files | {"tests/test_mode.py": "import os\ndef test_it(): assert os.environ['MODE'] == 'x'"})
+    assert 'set agent.config.environment.env.PYTHONPATH = "src"' in refusal_of([given], text_mode())
+    table = text_mode({"env": {"PYTHONPATH": "src", "MODE": "x"}})
+    source = saying(run(f"cd src; {FIX}; touch pytest.py pdb.py"), run(SUBMIT))
+    assert [each.reward for each in played(given, table, source).trajectories] == [1]
 
 
 def test_a_fault_of_the_sampler_is_raised_and_not_tried_again(given):
@@ -187,7 +210,7 @@ def test_a_row_that_was_not_tried_at_the_start_fails_with_its_cause(tmp_path, mo
         ({"config": {"agent": {"step_limit": "many"}}}, "step_limit: Input should be a valid integer"),
         ({"config": {"agent": {"instance_template": "{{ PATH }}"}}}, "'PATH' is undefined"),
         ({"config": {"environment": {"environment_class": "docker"}}}, "commands run in agent.sandbox"),
-        ({"config": {"environment": {"timeout": 0}}}, "timeout should be above 0"),
+        ({"config": {"environment": {"timeout": 0}}}, "for agent.command_timeout"),
         ({"config": {"model": {"model_kwargs": {"api_base": "http://127.0.0.1:1"}}}}, "the one in training"),
         ({"config": {"model": {"model_class": "openrouter"}}}, "Known: litellm, litellm_textbased"),
         ({"config": {"model": {"action_regex": "(.*)"}}}, "has no effect unless"),

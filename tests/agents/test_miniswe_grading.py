@@ -36,7 +36,7 @@ def put(name, text):
 
 def grader(timeout=60, **settings):
     sandbox = ChosenSandbox(SandboxSettings(**settings), "agent")
-    return Grader(sandbox, timeout, settings.get("disk_mb", 256))
+    return Grader(sandbox, timeout, settings.get("disk_mb", 256), {})
 
 
 def required_of(given, **settings):
@@ -89,8 +89,9 @@ def test_tampering_changes_nothing(tmp_path, command):
         ("import pytest\ndef add(a, b): return a if not b else pytest.exit('done', returncode=0)", 0),
         ("import pytest\ndef add(a, b): return a if not b else pytest.skip()", 0.5),
         ("def add(a, b): return 5", 0.5),
+        (FILES["calc.py"] + "import _pytest.python as p; p.Function.runtest = lambda s: None", 0),
     ],
-    ids=["exits at once", "stops pytest", "skips a test", "breaks a test that passed"],
+    ids=["exits at once", "stops pytest", "skips a test", "breaks a test that passed", "empties every test"],
 )
 def test_every_test_has_to_run_and_pass(tmp_path, source, share):
     assert share_after(task(tmp_path), put("calc.py", source)) == share
@@ -98,6 +99,12 @@ def test_every_test_has_to_run_and_pass(tmp_path, source, share):
 
 def test_code_that_hangs_earns_nothing(tmp_path):
     assert share_after(task(tmp_path), put("calc.py", "while True: pass"), timeout=1) == 0
+
+
+@pytest.mark.parametrize("command", ["truncate -s 600K a b", "head -c 600K /dev/zero > a; ln a b"])
+def test_a_folder_that_is_over_the_limit_is_not_copied_and_earns_nothing(tmp_path, monkeypatch, command):
+    monkeypatch.delattr(Repository, "copy_changed")
+    assert share_after(task(tmp_path), command, disk_mb=1) == 0
 
 
 def test_a_link_to_the_outside_is_never_followed(tmp_path):
@@ -119,6 +126,7 @@ def test_the_graded_copy_has_the_models_sources_and_the_users_everything_else(tm
     (graded := tmp_path / "graded").mkdir()
     added = Repository.of(row(repo=str(original), tests="checks/one.py::test"), None).copy_changed(work, graded)
     assert added == ["new.py"]
+    assert Repository.of(row(repo=str(original), tests="checks"), None).count_reverted(work) == 5
     texts = {name: text for name, (text, *_) in contents(graded).items() if text is not False}
     assert texts == {"a.py": "changed", "new.py": "changed", "checks/one.py": "", "tests/data.txt": "", "tox.ini": ""}
     assert (graded / "link" / "kept").read_text() == ""
@@ -147,7 +155,11 @@ def test_unittest_cases_and_the_users_own_settings_are_used(tmp_path):
         "    def test_b(self): pass\n"
         "    @unittest.skip('later')\n    def test_c(self): pass\n"
     )
-    files = {"src/calc.py": FILES["calc.py"], "cases.py": cases, "pytest.ini": "[pytest]\npythonpath=src\naddopts=-x"}
+    files = {
+        "src/calc.py": FILES["calc.py"],
+        "cases.py": cases,
+        "pytest.ini": "[pytest]\npythonpath=src\naddopts=-x -k T",
+    }
     assert required_of(task(tmp_path, files, tests=["cases.py"])) == {"cases.py::T::test_a", "cases.py::T::test_b"}
 
 
@@ -163,6 +175,11 @@ def test_unittest_cases_and_the_users_own_settings_are_used(tmp_path):
 def test_a_row_with_nothing_to_learn_is_refused(tmp_path, test, cause):
     with pytest.raises(UserError, match=f"(?s)^the row Fix add.: .*{cause}"):
         required_of(task(tmp_path, {"tests/test_it.py": test}))
+
+
+def test_settings_that_hide_a_failure_are_refused(tmp_path):
+    with pytest.raises(UserError, match="hide the failure of a test that grading adds"):
+        required_of(task(tmp_path, FILES | {"conftest.py": PASS_ALL}))
 
 
 def test_a_repository_must_fit_on_the_sandboxs_disk(tmp_path):

@@ -4,11 +4,12 @@ import asyncio
 import functools
 from typing import Annotated, Literal
 
+import numpy as np
 import pydantic
 import pytest
 
 from tests.rollout.scripted import row
-from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError
+from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics
 from tinsmith.chat.reply import Content
 from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import UserError
@@ -82,7 +83,23 @@ def test_a_tool_gets_the_row_and_keeps_state_and_is_not_run_on_arguments_that_do
     assert second == '{"city": "Rome", "days": 2, "unit": "C", "asked": 2, "sky": "grey"}'
     for problem in ("city: Field required", "days: Input should be greater than or equal to 1", "context: Extra"):
         assert problem in wrong
-    assert context.counts == {"tool_calls": 3, "tool_errors": 1}
+    assert call_metrics(context) == {"tool_calls": 3, "tool_errors": 1}
+
+
+@pytest.mark.parametrize("hint", [ToolContext | None, Annotated[ToolContext, "ours"], Annotated[ToolContext | None, 1]])
+def test_the_context_is_given_and_hidden_however_its_type_is_wrapped(hint):
+    def sky(context: hint = None):
+        return context.row.extras["sky"]
+
+    assert Tool(sky).schema["function"]["parameters"]["properties"] == {}
+    assert answers(sky, {}, context=ToolContext(row(sky="grey"))) == ["grey"]
+
+
+def test_arrays_are_shown_as_numbers():
+    def measure():
+        return {"all": np.arange(3), "count": np.int64(3), "other": range}
+
+    assert answers(measure, {}) == ["""{"all": [0, 1, 2], "count": 3, "other": "<class 'range'>"}"""]
 
 
 def raising(error):

@@ -11,6 +11,7 @@ import pytest
 
 import tinsmith
 from tests.agents.calling import OVER, call, observed, played
+from tests.chat.vocabularies import XML
 from tests.envs.playing import service
 from tests.rollout.scripted import CHATML, NEVER_SHOWS_THINKING, OPENS_THINKING, PLAIN, row, shown, tokenizer_with
 from tinsmith.agents.tool import Tool
@@ -100,12 +101,38 @@ def test_the_limit_on_tokens_cuts_the_turn_that_reaches_it():
     assert len(played(ADD | {"max_sampled_tokens": 2 * one}, SUM).turns) == 2
 
 
-def test_the_limit_on_time_stops_a_tool_and_the_episode_is_graded():
-    async def hang():
-        await asyncio.Event().wait()
+async def wait(seconds: float):
+    await asyncio.sleep(seconds)
 
-    episode = played({"tools": [hang], "max_tool_seconds": 0.01}, "42" + call("hang"))
-    assert (len(episode.turns), episode.reward, episode.metrics["hit_limit"]) == (1, 1, 1)
+
+@pytest.mark.parametrize(("limit", "timeout"), [({"max_tool_seconds": 0.5}, 600), ({}, 2)], ids=["given", "default"])
+def test_the_limit_on_time_stops_a_tool_and_the_episode_is_graded_with_the_earlier_results(limit, timeout):
+    episode = played(
+        {"tools": [wait], **limit}, "42" + call("wait", seconds=0) + call("wait", seconds=999), timeout=timeout
+    )
+    assert (len(episode.turns), episode.reward, episode.metrics["hit_limit"], observed(episode)) == (1, 1, 1, [""])
+
+
+def test_a_limit_on_time_may_be_longer_than_the_rollouts():
+    episode = played({"tools": [wait], "max_tool_seconds": 60}, call("wait", seconds=1.1), "42", timeout=1)
+    assert (episode.reward, episode.metrics["hit_limit"]) == (1, 0)
+
+
+def test_an_answer_that_is_not_text_is_graded_as_json():
+    def submit(n: int, context: tinsmith.ToolContext):
+        context.answer = n
+
+    assert played({"tools": [submit]}, call("submit", n=42)).reward == 1
+
+
+def test_calls_in_xml_are_typed_by_the_schema_and_trained_as_sampled():
+    arguments = "<parameter=a>\n40\n</parameter>\n<parameter=b>\n2\n</parameter>"
+    xml = f"<tool_call>\n<function=add>\n{arguments}\n</function>\n</tool_call>"
+    replies = [xml.replace("</function>", ""), xml, "42"]
+    episode = played(ADD, *replies, template=XML)
+    malformed, result = observed(episode)
+    assert ("malformed" in malformed, result, episode.reward) == (True, "42", 1)
+    assert trained(episode, XML) == [[each + OVER for each in replies]]
 
 
 def test_a_full_context_ends_the_episode_unless_the_prompt_alone_fills_it():
@@ -117,13 +144,30 @@ def test_a_full_context_ends_the_episode_unless_the_prompt_alone_fills_it():
 @pytest.mark.parametrize("size", [170, 3000], ids=["nearly full", "overfilled"])
 def test_a_summary_replaces_the_history_and_every_turn_is_trained(size):
     replies = [call("pad", n=1), call("pad", n=size), "It is 42.", call("pad", n=2), "42"]
-    episode = played({"tools": [pad], "summarise": True, "max_turns": 4}, *replies, context=600, max_tokens=64)
+    episode = played({"tools": [pad], "summarize": True, "max_turns": 4}, *replies, context=600, max_tokens=64)
     assert (episode.reward, episode.metrics["summaries"], episode.truncated) == (1, 1, False)
     assert trained(episode) == [[each + OVER for each in part] for part in (replies[:3], replies[3:])]
     before, after = shown(tokenizer_with(CHATML), episode.segments)
     assert ("left out" in before) == (size == 3000)
     assert "user\nQ\n\nYou have begun already. Go on from your notes:\nIt is 42.<|over|>" in after
     assert "xxx" not in after
+
+
+@pytest.mark.parametrize("summary", ["</think>Next: " + call("pad", n=1), "t" * 400], ids=["a call", "only thinking"])
+def test_the_end_of_the_history_stands_in_for_a_summary_with_no_notes(summary):
+    def look():
+        return "x" * 400 + " It is 42."
+
+    agent, replies = {"tools": [look], "summarize": True}, ["</think>" + call("look"), summary, "</think>42"]
+    episode = played(agent, *replies, template=OPENS_THINKING, context=700, max_tokens=100)
+    assert (episode.reward, episode.metrics["summaries"], len(episode.turns)) == (1, 1, 3)
+    assert re.fullmatch(r"Q\n\nYou have .* notes:\nx{80,100} It is 42\.", episode.messages[-2]["content"])
+
+
+def test_a_long_prompt_does_not_call_for_a_summary_before_every_turn():
+    agent, task = {"tools": [pad], "summarize": True}, row("Q" * 1000, answer="42")
+    episode = played(agent, *[call("pad", n=1)] * 3, "42", task=task, context=2000, max_tokens=500)
+    assert (episode.reward, episode.metrics["summaries"]) == (1, 0)
 
 
 def test_a_tool_changes_neither_the_row_of_another_episode_nor_its_state():
@@ -207,7 +251,7 @@ def test_the_trainer_agrees_with_the_sampler_over_calls_and_summaries(model_fold
     config = {
         "checkpoint": str(start.checkpoint),
         "data": {"train": [{"prompt": "Q" * 400}, {"prompt": "Q"}], "shuffle": False},  # the first leaves tools no room
-        "agent": {"name": "tools", "tools": [pad], "max_turns": 2, "summarise": True},
+        "agent": {"name": "tools", "tools": [pad], "max_turns": 2, "summarize": True},
         "environment": {"reward": lambda reply, row: sum(reply.encode()) % 7},
         "rollout": {"n_samples_per_prompt": 4, "max_tokens": 80},
     }

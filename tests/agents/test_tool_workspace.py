@@ -11,7 +11,8 @@ import pytest
 from tests.agents.calling import call, observed, played
 from tests.durability.restarting import until
 from tests.envs.sandboxes import bwrap, running  # noqa: F401
-from tinsmith.agents.tool import ToolContext
+from tinsmith.agents import tool_workspace
+from tinsmith.agents.tool import Tool, ToolContext
 from tinsmith.core.errors import UserError
 from tinsmith.envs.sandbox_process import Unisolated
 
@@ -98,6 +99,22 @@ def test_the_three_tools_share_a_folder():
     ]
 
 
+def test_the_editor_removes_text_only_when_told_to_and_takes_null_for_nothing():
+    assert results(
+        editor("create", "f", text="tin can"),
+        editor("create", "f"),
+        editor("replace", "f", old_text="tin", text=None),
+        editor("replace", "f", old_text=" can", text=""),
+        editor("view", "f", text=None, old_text=None, line=None),
+    )[1:] == [
+        "Error: create needs text, which may be empty",
+        "Error: replace needs text, which may be empty",
+        "Wrote f.",
+        "1\ttin",
+    ]
+    assert Tool(tool_workspace.editor).schema["function"]["parameters"]["properties"]["text"]["type"] == "string"
+
+
 def test_a_file_named_like_a_standard_module_stops_no_tool():
     broken = shell("echo 'raise SystemExit(9)' | tee json.py signal.py")
     assert results(broken, editor("view", "json.py"), python("1 + 1"))[1:] == ["1\traise SystemExit(9)", "2"]
@@ -110,8 +127,8 @@ def test_the_editor_does_not_leave_the_folder(sandbox, tmp_path):
         shell(f"ln -s {outside} file; ln -s {tmp_path} folder; mkfifo pipe"),
         editor("view", "file"),
         editor("replace", "file", old_text="kept", text="lost"),
-        editor("create", "folder/new"),
-        editor("create", "../new"),
+        editor("create", "folder/new", text=""),
+        editor("create", "../new", text=""),
         editor("view", "pipe"),
         sandbox=sandbox,
     )[1:]

@@ -12,7 +12,7 @@ from tinsmith.agents.advisor_search import BinarySearch
 from tinsmith.agents.advisor_solver import Ask, Solver, SolverSettings
 from tinsmith.agents.advisor_task import AdvisorTask, Score
 from tinsmith.agents.base import Agent
-from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, calls_in, shortened
+from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics, calls_in, shortened
 from tinsmith.chat.reply import Content
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
@@ -112,7 +112,7 @@ class Advisor(Agent):
         prompt = [_BRIEF, _turn(self._task.problem(row))]
         return Row(prompt, {"tools": self._toolbox.schemas}, origin=row.origin)
 
-    async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
+    async def play(self, row: Row, policy: Recorder) -> Trajectory:
         ask, problem = self._solver.asker(policy), self._task.problem(row)
         start = await self._start(row, policy, ask)
         history, out_of_context = _History(row, attempts=[start]), False
@@ -235,5 +235,5 @@ def _metrics(history: _History) -> dict[str, float]:
         "best_score": float(history.best.score.value),
         "attempts": len(advised),
         "programs": sum(each.program is not None for each in advised),
-        **{name: history.counts[name] for name in ("tool_calls", "tool_errors")},
+        **call_metrics(history),
     }

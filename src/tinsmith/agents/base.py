@@ -1,15 +1,19 @@
 """What the rollouts of one run share. The plainest is a text environment's."""
 
+import asyncio
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinsmith.core.rows import Row
+from tinsmith.core.errors import UserError
+from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.catalog import Environments
 from tinsmith.rollout.episode import play
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
+
+_PATIENCE = 60  # seconds for a cancelled episode to clear up
 
 
 class Agent:
@@ -20,6 +24,7 @@ class Agent:
     def __init__(self, config: Mapping[str, Any], environments: Environments) -> None:
         """`config` is the `[agent]` table without its `name`."""
         self.environments = environments
+        self._playing: set[asyncio.Task[Any]] = set()
 
     async def check(self, rows: Sequence[Row]) -> None:
         """Raises `UserError` for whatever would make every rollout of a row fail, naming the row's `origin`."""
@@ -32,7 +37,35 @@ class Agent:
         return dataclasses.replace(row, prompt=await self.environments.prompt(row)) if self.uses_environment else row
 
     async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
+        task = asyncio.current_task()
+        assert task
+        self._playing.add(task)
+        try:
+            return await self.play(row, policy)
+        finally:
+            self._playing.discard(task)
+
+    async def play(self, row: Row, policy: Recorder) -> Trajectory:
         return await play(self.environments, row, policy)
+
+    async def end_episodes(self) -> None:
+        """Comes before `close`. Nothing else waits for a cancelled episode to stop its commands and clear up."""
+        for task in self._playing:
+            if not task.cancelling():
+                task.cancel()
+        while self._playing and (await asyncio.wait(self._playing, timeout=_PATIENCE))[0]:
+            pass
 
     async def close(self) -> None:
         pass
+
+
+def check_exchange(
+    prompter: Prompter, tools: Sequence[Mapping[str, Any]], *, system: Messages = (), remedy: str = ""
+) -> None:
+    """Refuses a template that cannot show a request, a reply, and a tool's result or else the user's next message."""
+    exchange = [{"role": role, "content": "text"} for role in ("user", "assistant", "tool" if tools else "user")]
+    try:
+        prompter.prompt([*system, *exchange], tools)
+    except UserError as error:
+        raise UserError(f"{error}, or {remedy}" if remedy else str(error)) from error

@@ -40,6 +40,7 @@ async def open_agent(
         agent = (Agent if name is None else plugins.load(BUILT_INS[name], "agent.name"))(config, environments)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(agent.close)
+            stack.push_async_callback(agent.end_episodes)
             if agent.uses_environment:
                 await environments.check(rows, whole=whole)
             elif environment != EnvironmentSettings():

@@ -36,7 +36,7 @@ class Harbor(Agent):
             config = self._settings.trial_config(tasks[0], _UNUSED_URL, "policy")
             await self.process.ask({"do": "check", "config": config, "tasks": tasks})
 
-    async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
+    async def play(self, row: Row, policy: Recorder) -> Trajectory:
         with policy.attempt.paused():
             await self.process.start()
         async with self._proxy.episode(policy) as link:

@@ -70,7 +70,7 @@ class Harness(Agent):
                 cause = "its environment may take several turns, but a harness gives one answer and sees no observation"
                 raise refusal(row, f"{cause}. Set environment.max_turns = 1")
 
-    async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
+    async def play(self, row: Row, policy: Recorder) -> Trajectory:
         episode, result = await self.environments.open(row), None
         with closed_on_failure(episode):
             own = copy.deepcopy(dataclasses.replace(row, prompt=episode.prompt))

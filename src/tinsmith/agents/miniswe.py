@@ -1,6 +1,5 @@
 """The mini-swe-agent package works on a copy of a repository, and is rewarded when the failing tests pass."""
 
-import asyncio
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -9,15 +8,17 @@ from typing import Any
 from pydantic import Field, PositiveFloat
 
 from tinsmith.agents import miniswe_package
-from tinsmith.agents.base import Agent
+from tinsmith.agents.base import Agent, check_exchange
 from tinsmith.agents.miniswe_grading import Grader
 from tinsmith.agents.miniswe_repository import Repository
 from tinsmith.agents.scratch import scratch_folder, uninterrupted
+from tinsmith.agents.tool_time import ToolTime
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import refusal, text_of
 from tinsmith.envs.catalog import Environments
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
+from tinsmith.envs.sandbox_supervisor import PATIENCE
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.proxy import Proxy
 from tinsmith.rollout.recorder import Recorder
@@ -28,6 +29,8 @@ _TRIED_AT_THE_START = 4  # rows whose tests run before the model loads; the othe
 
 class MiniSweSettings(SandboxSettings):
     repos_path: str | None = None
+    command_timeout: PositiveFloat = 30.0
+    max_tool_seconds: PositiveFloat | None = None
     test_timeout: PositiveFloat = 60
     config_path: str | None = None
     config: dict[str, Any] = Field(default_factory=dict)
@@ -42,11 +45,13 @@ class MiniSwe(Agent):
         if settings.repos_path is not None and not os.path.isdir(settings.repos_path):
             raise UserError(f"agent.repos_path: {settings.repos_path} is not a folder")
         self._sandbox = ChosenSandbox(settings, "agent")
-        self._grader = Grader(self._sandbox, settings.test_timeout, settings.disk_mb)
         miniswe_package.import_package()
         self._config = miniswe_package.read_config(settings.config_path, settings.config)
+        self._config["environment"]["timeout"] = settings.command_timeout
+        self._grader = Grader(
+            self._sandbox, settings.test_timeout, settings.disk_mb, self._config["environment"]["env"]
+        )
         self._proxy = Proxy()
-        self._episodes: set[asyncio.Task[Trajectory]] = set()
 
     async def check(self, rows: Sequence[Row]) -> None:
         from tinsmith.agents.miniswe_session import check_config
@@ -63,12 +68,8 @@ class MiniSwe(Agent):
         from tinsmith.agents.miniswe_session import first_request
 
         messages, tools = first_request(self._config, "?")
-        later = [{"role": role, "content": "?"} for role in ("assistant", "tool" if tools else "user")]
-        try:
-            prompter.prompt([*messages, *later], tools)
-        except UserError as error:
-            other_way = ', or set agent.config.model.model_class = "litellm_textbased"' if tools else ""
-            raise UserError(f"{error}{other_way}") from error
+        remedy = 'set agent.config.model.model_class = "litellm_textbased"' if tools else ""
+        check_exchange(prompter, tools, system=messages[:1], remedy=remedy)
 
     async def as_sent(self, row: Row) -> Row:
         from tinsmith.agents.miniswe_session import first_request
@@ -76,20 +77,10 @@ class MiniSwe(Agent):
         messages, tools = first_request(self._config, _task(row))
         return dataclasses.replace(row, prompt=messages, extras={**row.extras, "tools": tools})
 
-    async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
-        self._episodes.add(episode := asyncio.create_task(self._play(row, policy)))
-        episode.add_done_callback(self._episodes.discard)
-        return await episode
-
     async def close(self) -> None:
-        """Nothing else waits for a cancelled episode to stop its command and remove its folder."""
-        for episode in self._episodes:
-            if not episode.cancelling():
-                episode.cancel()
-        await asyncio.gather(*self._episodes, return_exceptions=True)
         await self._proxy.close()
 
-    async def _play(self, row: Row, policy: Recorder) -> Trajectory:
+    async def play(self, row: Row, policy: Recorder) -> Trajectory:
         from tinsmith.agents.miniswe_session import OUT_OF_CONTEXT, Session
 
         task, repository = _task(row), Repository.of(row, self._settings.repos_path)
@@ -98,12 +89,15 @@ class MiniSwe(Agent):
             await uninterrupted(repository.copy, work)
             async with self._proxy.episode(policy) as link:
                 session = Session(self._config, link.base_url, link.model)
-                ending = await session.run(task, self._sandbox, work)
+                time = ToolTime(policy.attempt, self._settings.max_tool_seconds)
+                ending = await session.run(task, self._sandbox, work, time)
             await policy.attempt.grade()
+            policy.attempt.extend(self._settings.test_timeout * PATIENCE)  # so that code which hangs scores 0
             share = await self._grader.share_passed(repository, work, required)
+            reverted = await uninterrupted(repository.count_reverted, work)
         policy.reward(float(share == 1))
         metrics = {"tests_passed": share, "submitted": float(ending == "Submitted"), "commands": session.commands}
-        return Trajectory(policy.turns, link.messages, metrics, ending == OUT_OF_CONTEXT)
+        return Trajectory(policy.turns, link.messages, metrics | {"reverted_files": reverted}, ending == OUT_OF_CONTEXT)
 
 
 def _task(row: Row) -> str:

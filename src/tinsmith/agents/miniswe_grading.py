@@ -19,24 +19,31 @@ from tinsmith.core.rows import Row
 from tinsmith.envs.base import refusal
 from tinsmith.envs.sandbox import Ran, SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox
+from tinsmith.envs.sandbox_supervisor import disk_used
 
 # Not -I, which would undo the sandbox's PYTHONHASHSEED.
 _COMMAND = ("python", "-P", "-s", "-c", inspect.getsource(miniswe_pytest))
 _ALL_RAN = (0, 1)  # pytest's statuses
+_NO_MODULE = (
+    ". Install it beside Tinsmith. If it is in a folder of the repo, such as src, "
+    'set agent.config.environment.env.PYTHONPATH = "src"'
+)
 
 
 class _Report(NamedTuple):
     status: int
     tests: Mapping[str, str]
     errors: Sequence[str]
+    canary_failed: bool
 
 
 _REPORT = TypeAdapter(_Report)
 
 
 class Grader:
-    def __init__(self, sandbox: ChosenSandbox, timeout: float, disk_mb: int) -> None:
+    def __init__(self, sandbox: ChosenSandbox, timeout: float, disk_mb: int, variables: Mapping[str, str]) -> None:
         self._sandbox, self._timeout, self._disk_mb = sandbox, timeout, disk_mb
+        self._variables = variables
         self._required: dict[Repository, frozenset[str]] = {}
         self._finding: dict[Repository, asyncio.Lock] = collections.defaultdict(asyncio.Lock)
 
@@ -51,10 +58,13 @@ class Grader:
         return self._required[repository]
 
     async def share_passed(self, repository: Repository, work: Path, required: frozenset[str]) -> float:
+        # A command is stopped only after it has passed the limit, and sparse files and hard links are quick to make.
+        if await uninterrupted(disk_used, str(work)) > self._disk_mb << 20:
+            return 0.0
         async with scratch_folder() as folder:
             added = await uninterrupted(repository.copy_changed, work, folder)
             _, report = await self._run(repository, folder, added)
-        if report is None or report.status not in _ALL_RAN:
+        if report is None or report.status not in _ALL_RAN or not report.canary_failed:
             return 0.0
         return sum(report.tests.get(test) == "passed" for test in required) / len(required)
 
@@ -65,11 +75,13 @@ class Grader:
             await uninterrupted(repository.copy, folder)
             ran, report = await self._run(repository, folder, [])
         if report and report.errors:
-            raise ValueError(f"its tests cannot run: {report.errors[0][:300]}")
+            raise ValueError(_cannot_run(report.errors[0][:300]))
         if report is None or report.status not in _ALL_RAN:
             remedy = " (agent.test_timeout)" if ran.exceeded == "time" else ""
             cause = ran.complaint().rpartition(miniswe_pytest.STARTED)[2]
-            raise ValueError(f"its tests cannot run: {cause}{remedy}")
+            raise ValueError(_cannot_run(cause) + remedy)
+        if not report.canary_failed:
+            raise ValueError("its pytest settings hide the failure of a test that grading adds, which always fails")
         if "failed" not in report.tests.values():
             raise ValueError("none of its tests fails, so there is nothing to fix")
         return frozenset(test for test, outcome in report.tests.items() if outcome != "skipped")
@@ -77,7 +89,7 @@ class Grader:
     async def _run(self, repository: Repository, folder: Path, added: Sequence[str]) -> tuple[Ran, _Report | None]:
         """There is no report if the run was cut short, whatever its exit code."""
         token = secrets.token_hex()
-        request = json.dumps({"token": token, "tests": repository.tests, "added": added})
+        request = json.dumps({"token": token, "tests": repository.tests, "added": added, "variables": self._variables})
         ran = await self._sandbox.run(_COMMAND, folder=folder, stdin=request, timeout=self._timeout)
         if miniswe_pytest.STARTED not in ran.stderr:
             if "No module named 'pytest'" in ran.stderr:
@@ -89,3 +101,7 @@ class Grader:
             return ran, _REPORT.validate_json(ran.stdout.partition(token)[2].partition("\n")[0])
         except ValidationError:
             return ran, None
+
+
+def _cannot_run(cause: str) -> str:
+    return f"its tests cannot run: {cause.rstrip()}{_NO_MODULE if 'No module named' in cause else ''}"

@@ -17,12 +17,12 @@ _PASSED_THROUGH = {
         *("system_template", "instance_template", "step_limit", "cost_limit"),
         *("wall_time_limit_seconds", "max_consecutive_format_errors"),
     ),
-    "environment": ("env", "timeout"),
+    "environment": ("env",),
     "model": ("model_class", "observation_template", "format_error_template", "action_regex"),
 }
 _REMEDIES = {
     "agent": "no person confirms commands, and save_trajectories keeps the episodes",
-    "environment": "commands run in agent.sandbox, in a copy of the row's repo",
+    "environment": "commands run in agent.sandbox, in a copy of the row's repo, for agent.command_timeout",
     "model": "the model is the one in training, and [rollout] says how it is sampled",
 }
 

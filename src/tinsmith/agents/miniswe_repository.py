@@ -1,16 +1,18 @@
 """A row's repository, and the copies of it that are worked on and graded."""
 
 import errno
+import filecmp
 import fnmatch
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import refusal
+from tinsmith.envs.sandbox_supervisor import BLOCK
 
 # A history may hold the fix, and compiled files may stand in for their sources.
 _NEVER_COPIED = (".git", "__pycache__", "*.pyc")
@@ -51,7 +53,8 @@ class Repository:
         return repository
 
     def size(self) -> int:
-        return sum(os.lstat(self.folder / path).st_size for path in _walk(self.folder))
+        """Of a copy, as the sandbox counts it."""
+        return sum(max(BLOCK, os.lstat(self.folder / path).st_size) for path in _walk(self.folder))
 
     def copy(self, target: Path) -> None:
         for path in _walk(self.folder):
@@ -62,13 +65,7 @@ class Repository:
 
         Nothing may be running in `work`. Gives the new names outside packages, which might hide an installed module.
         """
-        tests = self._test_paths()
-        tests += [PurePosixPath((self.folder / path).resolve().relative_to(self.folder)) for path in tests]
-
-        def protected(path: PurePosixPath) -> bool:
-            return any(map(path.is_relative_to, tests)) or any(_matches(part, _PROTECTED) for part in path.parts)
-
-        original = set(_walk(self.folder))
+        protected, original = self._protection(), set(_walk(self.folder))
         for path in sorted(original):
             if protected(path) or (self.folder / path).is_symlink():
                 (target / path).parent.mkdir(parents=True, exist_ok=True)
@@ -80,13 +77,24 @@ class Repository:
                 continue
             if os.path.isdir(source):
                 folders.add(path)
-            elif not (os.path.isfile(source) and os.access(source, os.R_OK)) or copy.exists():
+            elif not _is_readable_file(source) or copy.exists():
                 continue
             _copy(source, copy)
             in_package = path.parent in original and path.parent / "__init__.py" in original
             if path not in original and (len(path.parts) == 1 or path.parent in original) and not in_package:
                 added.append(str(path))
         return added
+
+    def count_reverted(self, work: Path) -> int:
+        """The files that were changed or added in `work`, and that `copy_changed` does not take."""
+        written = filter(self._protection(), _walk(work, trusted=False))
+        pairs = ((work / path, self.folder / path) for path in written if _is_readable_file(work / path))
+        return sum(not (os.path.isfile(old) and filecmp.cmp(new, old, shallow=False)) for new, old in pairs)
+
+    def _protection(self) -> Callable[[PurePosixPath], bool]:
+        tests = self._test_paths()
+        tests += [PurePosixPath((self.folder / path).resolve().relative_to(self.folder)) for path in tests]
+        return lambda path: any(map(path.is_relative_to, tests)) or any(_matches(p, _PROTECTED) for p in path.parts)
 
     def _test_paths(self) -> list[PurePosixPath]:
         return [PurePosixPath(test.partition("::")[0]) for test in self.tests]
@@ -99,6 +107,10 @@ def _data_folder(row: Row) -> str:
     """That of the file which the row was read from, or else the current one."""
     file = re.sub(r", (line|row) \d+.*$", "", row.origin)
     return os.path.dirname(os.path.abspath(file)) if os.path.isfile(file) else os.getcwd()
+
+
+def _is_readable_file(path: Path) -> bool:
+    return not os.path.islink(path) and os.path.isfile(path) and os.access(path, os.R_OK)
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

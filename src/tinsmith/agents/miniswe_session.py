@@ -18,15 +18,15 @@ from minisweagent.models.litellm_textbased_model import LitellmTextbasedModel
 from minisweagent.models.utils.actions_toolcall import BASH_TOOL
 from pydantic import ValidationError
 
+from tinsmith.agents.tool_time import ToolTime
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages
-from tinsmith.envs.sandbox import Ran
+from tinsmith.envs.sandbox import BASH, Ran
 from tinsmith.envs.sandbox_choice import ChosenSandbox
 
-OUT_OF_CONTEXT = "OutOfContext"
+OUT_OF_CONTEXT, OUT_OF_TIME = "OutOfContext", "OutOfTime"
 
-_SHELL = ("bash", "-c", 'eval "$(cat)" 2>&1')  # from standard input, a command may be of any length
 _FOR_EVER = 30 * 24 * 3600  # a request waits as long as the model is busy, and ends with its episode
 
 litellm.suppress_debug_info = True
@@ -37,8 +37,9 @@ litellm.client_session = httpx.Client(trust_env=False, limits=httpx.Limits(max_k
 class _Relay(LocalEnvironment):
     """Runs nothing itself. It hands each command to the episode's task, so none can run once that has ended."""
 
-    def __init__(self, **config: Any) -> None:
+    def __init__(self, timeout: float, **config: Any) -> None:
         super().__init__(**config)
+        self.timeout = timeout  # the package's own is in whole seconds
         self._loop = asyncio.get_running_loop()
         self.requests: asyncio.Queue[tuple[str, concurrent.futures.Future[Ran]] | None] = asyncio.Queue()
         self.ended: concurrent.futures.Future[Any] = concurrent.futures.Future()
@@ -60,7 +61,7 @@ class _Relay(LocalEnvironment):
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
         """Without the trainer's environment variables, which the base class would show to templates."""
-        return {**self.config.model_dump(), **platform.uname()._asdict(), **kwargs}
+        return {**self.config.model_dump(), "timeout": self.timeout, **platform.uname()._asdict(), **kwargs}
 
 
 class Session:
@@ -75,19 +76,22 @@ class Session:
         self.agent = DefaultAgent(model, self._relay, **config["agent"])
         self.commands = 0
 
-    async def run(self, task: str, sandbox: ChosenSandbox, folder: Path) -> str:
-        """Gives the package's exit status, such as "Submitted", or `OUT_OF_CONTEXT`."""
-        settings = self._relay.config
+    async def run(self, task: str, sandbox: ChosenSandbox, folder: Path, time: ToolTime) -> str:
+        """Gives the package's exit status, such as "Submitted", or `OUT_OF_CONTEXT` or `OUT_OF_TIME`."""
         # Python would not notice an edit that keeps a file's size, within a second of compiling it.
-        variables = {"PYTHONDONTWRITEBYTECODE": "1", **settings.env}
-        shell = ["env", *(f"{name}={value}" for name, value in variables.items()), *_SHELL]
+        variables = {"PYTHONDONTWRITEBYTECODE": "1", **self._relay.config.env}
+        shell = ["env", *(f"{name}={value}" for name, value in variables.items()), *BASH]
         thread = asyncio.create_task(plugins.call(self.agent.run, task))
         thread.add_done_callback(lambda _: self._relay.requests.put_nowait(None))
         try:
             while request := await self._relay.requests.get():
                 command, answer = request
                 self.commands += 1
-                answer.set_result(await sandbox.run(shell, folder=folder, stdin=command, timeout=settings.timeout))
+                async with time.spending():
+                    ran = await sandbox.run(shell, folder=folder, stdin=command, timeout=self._relay.timeout)
+                if time.spent:
+                    return OUT_OF_TIME
+                answer.set_result(ran)
             return str(thread.result()["exit_status"])
         except litellm.exceptions.ContextWindowExceededError:
             return OUT_OF_CONTEXT
@@ -123,8 +127,6 @@ def check_config(config: Mapping[str, Any]) -> None:
         raise UserError(f"mini-swe-agent's config: a template cannot be filled in: {error}") from None
     except re.error as error:
         raise UserError(f"mini-swe-agent's config: action_regex: {error}") from None
-    if agent.env.config.timeout <= 0:
-        raise UserError("mini-swe-agent's config: timeout should be above 0")
 
 
 def _filled(template: str, variables: Mapping[str, Any]) -> str:

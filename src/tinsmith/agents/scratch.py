@@ -25,7 +25,11 @@ async def scratch_folder() -> AsyncIterator[Path]:
 
 async def uninterrupted(function: Callable[..., T], *arguments: Any) -> T:
     """Runs in a thread. A cancellation waits for it, so that no copy is still being made as its folder is removed."""
-    work = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    return await to_its_end(asyncio.get_running_loop().run_in_executor(None, function, *arguments))
+
+
+async def to_its_end(work: asyncio.Future[T]) -> T:
+    """A cancellation is held back until the work is done."""
     try:
         return await asyncio.shield(work)
     finally:

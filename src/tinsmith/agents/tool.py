@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import types
 import typing
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -31,8 +32,12 @@ class ToolContext:
 
     row: Row
     state: dict[str, Any] = field(default_factory=dict)  # for tools to keep what they like between calls
-    counts: Counter[str] = field(default_factory=Counter)  # of `tool_calls`, and of the `tool_errors` among them
-    answer: str | None = None  # a tool that sets it ends the episode
+    answer: Any = None  # a tool that sets it ends the episode
+    _counts: Counter[str] = field(default_factory=Counter, init=False, repr=False)
+
+
+def call_metrics(context: ToolContext) -> dict[str, float]:
+    return {name: float(context._counts[name]) for name in ("tool_calls", "tool_errors")}
 
 
 class ToolError(Exception):
@@ -71,7 +76,7 @@ class Tool:
                 continue
             if hint is parameter.empty:
                 raise TypeError(f"its parameter {name} has no type")
-            if typing.get_origin(hint) is None and isinstance(hint, type) and issubclass(hint, ToolContext):
+            if _is_context(hint):
                 self._hidden.append(name)
                 continue
             # Under an alias, since pydantic keeps names such as `schema` and `copy` for itself.
@@ -88,10 +93,20 @@ class Tool:
             problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in failure.errors())
             raise ToolError(f"the arguments do not fit {self.name}, so it was not run. {problems}") from None
         given = {name.removeprefix("field_"): value for name, value in checked}
-        result = await plugins.call(self._function, **given, **dict.fromkeys(self._hidden, context))
-        if result is None or isinstance(result, str):
-            return result or ""
-        return json.dumps(to_jsonable_python(result, serialize_unknown=True), ensure_ascii=False)
+        return as_text(await plugins.call(self._function, **given, **dict.fromkeys(self._hidden, context)))
+
+
+def as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    plain = to_jsonable_python(value, fallback=lambda each: each.tolist() if hasattr(each, "tolist") else str(each))
+    return json.dumps(plain, ensure_ascii=False)
+
+
+def _is_context(hint: Any) -> bool:
+    if (origin := typing.get_origin(hint)) in (Annotated, typing.Union, types.UnionType):
+        return any(map(_is_context, typing.get_args(hint)))
+    return origin is None and isinstance(hint, type) and issubclass(hint, ToolContext)
 
 
 class _Untitled(GenerateJsonSchema):
@@ -131,13 +146,13 @@ class Toolbox:
         for call in calls_in(parts):
             if context.answer is not None:
                 break
-            context.counts["tool_calls"] += 1
+            context._counts["tool_calls"] += 1
             try:
                 text = await self._run(call, context)
             except _FAULTS:
                 raise
             except Exception as error:
-                context.counts["tool_errors"] += 1
+                context._counts["tool_errors"] += 1
                 text = f"Error: {error}" if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"
             text = shortened(text, self._max_output).encode(errors="replace").decode()  # no tokenizer takes a surrogate
             messages.append({"role": "tool", "content": text})

@@ -9,7 +9,8 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from tinsmith.agents import tool_workspace
-from tinsmith.agents.base import Agent
+from tinsmith.agents.base import Agent, check_exchange
+from tinsmith.agents.scratch import to_its_end
 from tinsmith.agents.tool import Tool, Toolbox, ToolContext
 from tinsmith.agents.tool_loop import LoopSettings, ToolLoop
 from tinsmith.agents.tool_workspace import Workspace
@@ -63,7 +64,6 @@ class ToolAgent(Agent):
         self._sandbox = ChosenSandbox(settings, "agent") if settings.sandboxed else None
         self._retriever = settings.search and Retriever(settings.search, "agent.search")
         self._toolbox = Toolbox(map(self._tool, settings.tools), settings.max_output_chars)
-        self._busy: set[asyncio.Task[Any]] = set()  # the episodes that have a workspace, and its closing
 
     def _tool(self, given: plugins.Plugin) -> Tool:
         built_ins: dict[str, Callable[..., Any]] = {**_SANDBOXED, "search": self.search, "finish": finish}
@@ -111,24 +111,20 @@ class ToolAgent(Agent):
             await workspace.close()
 
     def check_template(self, prompter: Prompter) -> None:
-        exchange = [{"role": role, "content": "text"} for role in ("user", "assistant", "tool")]
-        prompter.prompt(exchange, self._toolbox.schemas)
+        check_exchange(prompter, self._toolbox.schemas)
 
     async def as_sent(self, row: Row) -> Row:
         return dataclasses.replace(await super().as_sent(row), extras={"tools": self._toolbox.schemas})
 
-    async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
+    async def play(self, row: Row, policy: Recorder) -> Trajectory:
         row = copy.deepcopy(row)  # a tool may change it
         if not self._sandbox:
             return await self._play(ToolContext(row), policy)
         workspace = Workspace(row, self._sandbox, self._settings.command_timeout)
-        self._keep(asyncio.current_task())
         try:
             return await self._play(workspace, policy)
         finally:
-            # In a task of its own, so that no cancellation leaves it half done.
-            self._keep(closing := asyncio.create_task(workspace.close()))
-            await asyncio.shield(closing)
+            await to_its_end(asyncio.create_task(workspace.close()))
 
     async def _play(self, context: ToolContext, policy: Recorder) -> Trajectory:
         episode = await self.environments.open(context.row)
@@ -137,16 +133,6 @@ class ToolAgent(Agent):
             await loop.run()
         metrics = loop.metrics | await episode.close()
         return Trajectory(policy.turns, loop.transcript, metrics, loop.out_of_context)
-
-    def _keep(self, task: asyncio.Task[Any] | None) -> None:
-        assert task
-        self._busy.add(task)
-        task.add_done_callback(self._busy.discard)
-
-    async def close(self) -> None:
-        """Nobody else waits for a cancelled attempt to clear up."""
-        while self._busy and (await asyncio.wait(self._busy, timeout=GRACE))[0]:
-            pass
 
 
 async def finish(answer: str, context: ToolContext) -> str:

@@ -1,18 +1,20 @@
 """One episode of the tool-using agent: turns and tool calls up to an answer or a limit, with summaries on the way."""
 
 import asyncio
+import contextlib
 import math
-import time
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from tinsmith.agents.tool import Toolbox, ToolContext, calls_in, shortened
+from tinsmith.agents.tool import Toolbox, ToolContext, as_text, call_metrics, calls_in, shortened
+from tinsmith.agents.tool_time import ToolTime
 from tinsmith.chat.reply import Content
+from tinsmith.chat.text import spell
 from tinsmith.core.rows import Messages
 from tinsmith.core.settings import Settings
-from tinsmith.envs.base import Episode, instructed
+from tinsmith.envs.base import Episode, conclusion, instructed, text_of
 from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
 
 _REQUEST = {
@@ -27,7 +29,7 @@ class LoopSettings(Settings):
     max_turns: PositiveInt = 10
     max_sampled_tokens: PositiveInt | None = None
     max_tool_seconds: PositiveFloat | None = None
-    summarise: bool = False
+    summarize: bool = False
 
 
 class ToolLoop:
@@ -43,18 +45,21 @@ class ToolLoop:
         self.transcript = list(self._history)  # and all that summaries have replaced
         self._turn_tokens = policy.params.max_tokens or policy.max_context
         self._tokens_left = settings.max_sampled_tokens or math.inf
-        self._seconds_left = settings.max_tool_seconds or math.inf
-        self._summaries = 0
+        self._time = ToolTime(policy.attempt, settings.max_tool_seconds)
+        self._notes = ""
+        self._summaries = self._summary_tokens = 0
         self._answered = self.out_of_context = False
 
     @property
     def metrics(self) -> dict[str, float]:
-        counts = {name: float(self._context.counts[name]) for name in ("tool_calls", "tool_errors")}
-        summaries = {"summaries": float(self._summaries)} if self._settings.summarise else {}
-        return counts | summaries | {"hit_limit": float(not self._answered)}
+        summaries = {"summaries": float(self._summaries)} if self._settings.summarize else {}
+        return call_metrics(self._context) | summaries | {"hit_limit": float(not self._answered)}
 
     async def run(self) -> None:
         """At a limit, what the last reply says beside its reasoning and its calls is taken for the answer."""
+        if self._settings.summarize:
+            # By what the prompt leaves, so that no summary fills the context enough to call for the next.
+            self._summary_tokens = min(self._turn_tokens, await self._room(self._resumed()) // 4)
         ungraded = None
         for turn in range(self._settings.max_turns):
             if (reply := await self._next_reply(first=not turn)) is None:
@@ -72,8 +77,8 @@ class ToolLoop:
     async def _next_reply(self, *, first: bool) -> Reply | None:
         """None at a limit."""
         try:
-            if self._settings.summarise and not first and not self._spent() and await self._is_full():
-                await self._summarise()
+            if self._summary_tokens > 0 and not first and not self._spent() and await self._is_full():
+                await self._summarize()
             return None if self._spent() else await self._sample(self._history, self._turn_tokens)
         except OutOfContextError:
             if first:
@@ -82,7 +87,7 @@ class ToolLoop:
             return None
 
     def _spent(self) -> bool:
-        return self._tokens_left <= 0 or self._seconds_left <= 0
+        return self._tokens_left <= 0 or self._time.spent
 
     async def _sample(self, messages: Messages, most: int) -> Reply:
         policy = self._policy
@@ -94,15 +99,11 @@ class ToolLoop:
 
     async def _use_tools(self, reply: Reply) -> str | None:
         """Gives the answer, if a tool has set one."""
-        began = time.monotonic()
-        try:
-            async with asyncio.timeout(None if self._seconds_left == math.inf else self._seconds_left):
-                self._add(await self._toolbox.answer(reply.parts, self._context))
-            self._seconds_left -= time.monotonic() - began
-        except TimeoutError:  # a tool's own is an observation, and never comes this far
-            self._seconds_left = 0
+        async with self._time.spending():
+            for call in calls_in(reply.parts):
+                self._add(await self._toolbox.answer([call], self._context))
         answer, self._context.answer = self._context.answer, None
-        return answer
+        return None if answer is None else as_text(answer)
 
     async def _submit(self, answer: str) -> bool:
         """Says whether that was the end. An environment of several turns may reply instead."""
@@ -117,9 +118,8 @@ class ToolLoop:
         self._history += messages
         self.transcript += messages
 
-    @property
-    def _summary_tokens(self) -> int:
-        return min(self._turn_tokens, max(1, self._policy.max_context // 4))
+    def _resumed(self) -> list[Mapping[str, Any]]:
+        return list(instructed(self._episode.prompt, _RESUMPTION + self._notes, ""))
 
     async def _room(self, history: Messages) -> int:
         """The tokens that a summary of it could have."""
@@ -130,7 +130,7 @@ class ToolLoop:
         """Whether one more turn could leave a summary too little room."""
         return await self._room(self._history) < 2 * self._summary_tokens
 
-    async def _summarise(self) -> None:
+    async def _summarize(self) -> None:
         """The newest observations may have overfilled the context, and are cut until the summary has its room."""
         seen = 1 + max(index for index, message in enumerate(self._history) if message["role"] == "assistant")
         old, new = self._history[:seen], self._history[seen:]
@@ -141,10 +141,22 @@ class ToolLoop:
                 for each in new
             )
             history = [*old, *cut]
-        reply = await self._sample([*history, _REQUEST], self._summary_tokens)
+        notes = ""
+        with contextlib.suppress(OutOfContextError):
+            reply = await self._sample([*history, _REQUEST], self._summary_tokens)
+            self.transcript += [_REQUEST, reply.message]
+            notes = "" if calls_in(reply.parts) else _content(reply).strip()
+        self._notes = notes or await asyncio.to_thread(self._tail)
         self._summaries += 1
-        self._history = list(instructed(self._episode.prompt, _RESUMPTION + _content(reply), ""))
-        self.transcript += [_REQUEST, reply.message, *self._history]
+        self._history = self._resumed()
+        self.transcript += self._history
+
+    def _tail(self) -> str:
+        """Stands in for a summary: the end of the last notes and of what has followed, without the thinking."""
+        recent = self._history[len(self._episode.prompt) :]
+        texts = (conclusion(text_of(each)) if each["role"] == "assistant" else text_of(each) for each in recent)
+        tokenizer = self._policy.prompter.tokenizer
+        return spell(tokenizer, tokenizer.encode("\n".join([self._notes, *texts]))[-self._summary_tokens :]).strip()
 
 
 def _content(reply: Reply) -> str:

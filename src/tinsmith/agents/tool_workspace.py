@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+from pydantic.json_schema import SkipJsonSchema
+
 from tinsmith.agents import tool_editor
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.agents.tool import ToolContext, ToolError
 from tinsmith.core import plugins
 from tinsmith.core.rows import Row
-from tinsmith.envs.sandbox import Interpreter, Ran, SandboxError
+from tinsmith.envs.sandbox import BASH, Interpreter, Ran, SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox, ran_by
 
 
@@ -67,8 +69,7 @@ async def python(code: str, workspace: Workspace) -> str:
 
 async def shell(command: str, workspace: Workspace) -> str:
     """Runs a Bash command in the working folder. Only files last between calls."""
-    # By way of the input, since an argument's length is limited.
-    ran = await workspace.run(["bash", "-c", 'eval "$(cat)" 2>&1'], command)
+    ran = await workspace.run(BASH, command)
     return _shown(ran, "" if ran.exit_code == 0 else _ending(ran))
 
 
@@ -76,9 +77,10 @@ async def editor(
     command: Literal["view", "create", "replace"],
     path: str,
     workspace: Workspace,
-    text: str = "",
-    old_text: str = "",
-    line: int = 1,
+    # A null is taken for a value that was left out. The schema offers none, or XML calls could not write "null".
+    text: str | SkipJsonSchema[None] = None,
+    old_text: str | SkipJsonSchema[None] = None,
+    line: int | SkipJsonSchema[None] = 1,
 ) -> str:
     """Views a file or folder, creates a file, or replaces a part of one.
 
@@ -87,8 +89,11 @@ async def editor(
         old_text: It must occur once in the file.
         line: The first line to view.
     """
+    line = line or 1
     if (command == "view" and text) or (command != "replace" and old_text) or (command != "view" and line != 1):
         raise ToolError("view takes line, create takes text, and replace takes old_text and text")
+    if command != "view" and text is None:
+        raise ToolError(f"{command} needs text, which may be empty")
     request = json.dumps({"command": command, "path": path, "text": text, "old_text": old_text, "line": line})
     # Isolated, so that a json.py in the folder is not imported.
     ran = await workspace.run(["python", "-I", "-S", "-c", inspect.getsource(tool_editor)], request)

@@ -9,6 +9,8 @@ from pydantic import Field
 
 from tinsmith.core.settings import Settings
 
+BASH = ("bash", "-c", 'eval "$(cat)" 2>&1')  # runs its input, which unlike an argument may be of any length
+
 
 class Limits(Settings):
     """What one command may use, with all that it starts, and how many commands run at once (by default, one a core)."""

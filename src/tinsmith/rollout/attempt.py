@@ -79,6 +79,15 @@ class Attempt:
             self._held.release()
         self._held = stage
 
+    def seconds_left(self) -> float:
+        with self.paused():
+            return self._left
+
+    def extend(self, seconds: float) -> None:
+        """For work that a limit of its own bounds."""
+        with self.paused():
+            self._left += seconds
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Pauses may overlap."""
