@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from tinsmith.agents.advisor_search import BinarySearch
 from tinsmith.agents.advisor_solver import Ask, Solver, SolverSettings
 from tinsmith.agents.advisor_task import AdvisorTask, Score
-from tinsmith.agents.base import Agent
+from tinsmith.agents.base import Agent, check_exchange
 from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics, calls_in, shortened
 from tinsmith.chat.reply import Content
 from tinsmith.core import plugins
@@ -101,11 +101,8 @@ class Advisor(Agent):
 
     def check_template(self, prompter: Prompter) -> None:
         if self._toolbox.schemas:
-            exchange = [{"role": role, "content": "text"} for role in ("user", "assistant", "tool")]
-            try:
-                prompter.prompt([_BRIEF, *exchange], self._toolbox.schemas)
-            except UserError as error:
-                raise UserError(f"{error}, or set agent.turns_per_round = 1 to do without get_call_code") from error
+            remedy = "set agent.turns_per_round = 1 to do without get_call_code"
+            check_exchange(prompter, self._toolbox.schemas, system=[_BRIEF], remedy=remedy)
 
     async def as_sent(self, row: Row) -> Row:
         """But for the score of attempt 0, which is not known yet."""
