@@ -26,3 +26,10 @@ def test_direct_mode_needs_none_of_the_servers_libraries(tmp_path, device):
         [sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
     )
     assert "| `group` |" in done.stdout, done.stderr
+
+
+def test_the_dispatch_benchmark_runs(model_folder):
+    arguments = ["0.01", "--model", model_folder, "--episodes", "4", "--bound", "2", "--repeats", "1"]
+    command = [sys.executable, "-m", "benchmarks.dispatch", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"}, capture_output=True, text=True)
+    assert "| 0.01 s |" in done.stdout, done.stderr

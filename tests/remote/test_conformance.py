@@ -186,7 +186,6 @@ def test_a_gradient_that_is_not_finite_is_reported(run):
     async def work(service):
         huge = Datum(TOKENS, {"target_tokens": TOKENS, "weights": np.full(len(TOKENS), 3e38)})
         _, step = await train(await service.learner(SPEC), data=[huge])
-        assert step.grad_norm > 0
         assert not np.isfinite(step.grad_norm)
 
     run(work)

@@ -26,10 +26,10 @@ def stalling_flush(path):
         time.sleep(0.05)
     flush(path)
 
-def failing_logprobs(self, hidden, adapter, rows, targets):
+def failing_logprobs(self, hidden, adapter, rows, targets, *others):
     if (targets == 299).any():
         raise RuntimeError("private detail")
-    return logprobs(self, hidden, adapter, rows, targets)
+    return logprobs(self, hidden, adapter, rows, targets, *others)
 
 files.flush_path, Head.logprobs = stalling_flush, failing_logprobs
 main()
