@@ -13,8 +13,12 @@ import tinsmith
 from tests import serving
 from tests.trainer import tasks
 from tinsmith import UserError
+from tinsmith.data.examples import load_examples
+from tinsmith.data.rows import load_rows
+from tinsmith.data.sources import DataSource
 from tinsmith.engine.local import LocalLearner, LocalSource
 from tinsmith.store.run_folder import RunFolder, Saved, find_policy
+from tinsmith.trainer.datasets import digest
 
 ROOT = Path(__file__).parents[2]
 
@@ -178,6 +182,13 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_left_alone(config, tmp_path):
     with pytest.raises(UserError, match="another run is using"):
         tinsmith.train(config)
     held.close()
+
+
+def test_the_digest_that_run_folders_store_stays_the_same():
+    asked = {"role": "user", "content": "Who?"}
+    rows = load_rows(DataSource(source=[{"question": "Who?", "answer": "007"}]))
+    examples = load_examples(DataSource(source=[{"messages": [asked]}, {"input_ids": [1, 2], "loss_mask": [0, 1]}]))
+    assert digest([rows, examples]) == "8d72ea3b738ca73822bb6e5102dde147dca49ad8b1080b9770ec55d1a26d54a1"
 
 
 def test_a_run_folder_of_the_first_format_opens(tmp_path):

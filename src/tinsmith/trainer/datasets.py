@@ -1,6 +1,5 @@
 """A run's data: all of its sources, less the rows that do not fit, in the order of training."""
 
-import dataclasses
 import hashlib
 import json
 import logging
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.rows import Example, Row
+from tinsmith.core.rows import Conversation, Example, Row, Tokenised
 from tinsmith.data.order import Order
 from tinsmith.trainer.config import Config
 
@@ -18,6 +17,13 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 R = TypeVar("R", Row, Example)
+
+# Run folders store the digest, so a field that is added later must not change it for the rows of today.
+_DIGESTED = {
+    Row: ("prompt", "extras", "env_class"),
+    Conversation: ("messages", "tools"),
+    Tokenised: ("input_ids", "loss_mask"),
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ def digest(sources: Iterable[Sequence[Row] | Sequence[Example]]) -> str:
     hashed = hashlib.sha256()
     for rows in sources:
         for row in rows:
-            content = [getattr(row, field.name) for field in dataclasses.fields(row) if field.name != "origin"]
+            content = [getattr(row, name) for name in _DIGESTED[type(row)]]
             hashed.update(json.dumps(content, default=str).encode())
         hashed.update(b"\n")
     return hashed.hexdigest()
