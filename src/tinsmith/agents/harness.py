@@ -59,8 +59,7 @@ class Harness(Agent):
             self._harness = _Program(settings.command).run
         else:
             assert settings.function
-            self._harness = plugins.load(settings.function, "agent.function")
-            plugins.check_arguments(self._harness, "agent.function", "row", "base_url")
+            self._harness = plugins.load_function(settings.function, "agent.function", "row", "base_url")
         self._proxy = Proxy()
         self._logged: set[type[Exception]] = set()
 

@@ -56,13 +56,6 @@ def load(plugin: Plugin, key: str) -> Callable[..., Any]:
     return found
 
 
-def check_arguments(function: Callable[..., Any], key: str, *names: str) -> None:
-    try:
-        inspect.signature(function).bind(*names)
-    except TypeError as error:
-        raise UserError(f"{key}: {name_of(function)} should take ({', '.join(names)}): {error}") from None
-
-
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs sync or async code without blocking the loop.
 

@@ -194,8 +194,7 @@ def _find(name: str, *, in_config: bool) -> Any:
 
 class _Rewarded(Environment):
     def __init__(self, reward: plugins.Plugin) -> None:
-        self._reward = _nothing if reward == "none" else plugins.load(reward, _REWARD)
-        plugins.check_arguments(self._reward, _REWARD, "reply", "row")
+        self._reward = _nothing if reward == "none" else plugins.load_function(reward, _REWARD, "reply", "row")
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         return Graded(row.prompt, lambda reply: plugins.call(self._reward, reply, row))
