@@ -1,0 +1,1 @@
+"""Runs a backend as a group of worker processes on Ray."""
