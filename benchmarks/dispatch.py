@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tinsmith.core.options import ModelOptions
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Service
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local import LocalService
-from tinsmith.launch import ModelOptions, open_engine
+from tinsmith.launch import open_engine
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.settings import RolloutSettings

@@ -2,8 +2,9 @@
 
 import contextlib
 
+from tinsmith.core.options import ModelOptions
 from tinsmith.engine.local import LocalService
-from tinsmith.launch import ModelOptions, open_engine
+from tinsmith.launch import open_engine
 
 
 @contextlib.contextmanager

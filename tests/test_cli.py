@@ -33,9 +33,9 @@ def test_public_names_flags_and_settings():
         "serve": MODEL_FLAGS
         | {"--port", "--host", "--data-dir", "--language-model-only", "--chat-template"}
         | {"--session-retention-sec", "--snapshot-interval-sec"}
-        | {"--public-url", "--limit"}
+        | {"--public-url", "--limit", "--inference-config", "--ray-address"}
         | SKYRL_FLAGS,
-        "demo": MODEL_FLAGS | {"--steps", "--seed", "--out"},
+        "demo": MODEL_FLAGS | {"--steps", "--seed", "--out", "--backend"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
         "train": {"config", "overrides"},
         "eval": {"config", "overrides", "--json", "--trajectories"},
@@ -125,14 +125,17 @@ def run(monkeypatch, model_folder, tmp_path):
         (["--data-dir", __file__], "as the data folder"),
         (["--backend-config", '{"trainer.placement.colocate_all": true}'], "dotted key of SkyRL's trainer"),
         (["--base-model", "./twice", "--base-model", "./twice"], "more than once"),
-        (["--backend", "jax"], "--backend jax is not offered"),
+        (["--backend", "fdsp"], "Did you mean 'fsdp'"),
+        (["--ray-address", "127.0.0.1:1"], "no effect unless the backend is fsdp"),
         (["--checkpoints-base", "ftp://127.0.0.1/runs"], "must be a folder, or s3://"),
         (["--checkpoints-base", __file__], "as a checkpoint folder"),
         (["--database-url", "postgresql://user@127.0.0.1:1/db"], "cannot open the database"),
         (["--database-url", "sqlite:///:memory:"], "must be sqlite:///FILE"),
         (["--session-timeout-sec", "0"], "or -1 for never"),
         (["--session-cleanup-interval-sec", "nan"], "or -1 for never"),
-        (["--external-inference-url", "http://127.0.0.1:1"], "--external-inference-url is not offered"),
+        (["--external-inference-api-key", "secret"], "no effect without --external-inference-url"),
+        (["--external-inference-url", "http://127.0.0.1:1", "--inference-config", '{"urls": []}'], "not both"),
+        (["--external-inference-url", "http://127.0.0.1:1", "--base-model", "a", "--base-model", "b"], "one base"),
         (["--chat-template", "missing.jinja"], "missing.jinja cannot be read"),
     ],
 )

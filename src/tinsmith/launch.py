@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import functools
+import importlib
 import logging
 import shutil
 import tempfile
-import threading
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import Limits
-from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.options import ModelOptions, Opened
+from tinsmith.core.protocols import RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.service import OpenService, Service
 from tinsmith.core.weights import canonical_name
 from tinsmith.engine.ids import session_of
@@ -40,18 +42,6 @@ _SWEEP_SECONDS = 60
 _SNAPSHOT_MEMORY_BYTES = 10**9
 _SNAPSHOT_DISK_BYTES = 20 * 10**9
 
-_loading = threading.Lock()  # `transformers` patches its classes while it loads, and two loads would leave them so
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    base_model: str
-    device: str = "auto"
-    dtype: str = "auto"
-    backend_config: Mapping[str, Any] = field(default_factory=dict)
-    language_model_only: bool = False
-    chat_template: str | None = None
-
 
 @dataclass(frozen=True)
 class ServerOptions:
@@ -72,20 +62,28 @@ class ServerOptions:
 
 @contextlib.contextmanager
 def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterator[tuple[Engine, Tokenizer | None]]:
-    from tinsmith.backends import torch as backend  # slow, so it waits until the quick checks have passed
-
-    settings = backend.TorchSettings.from_mapping(options.backend_config)
-    with _loading:
-        model = backend.load_model(
-            options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
-        )
-        tokenizer = backend.load_tokenizer(model.info.name, options.chat_template)
-    if options.chat_template and tokenizer is None:
-        raise UserError(f"--chat-template needs a tokenizer, and {model.info.name} has none")
-    sampler = backend.TorchSampler(model, settings, tokenizer)
-    engine = Engine(backend.TorchBackend(model, settings), sampler, parking, tokenizer)
-    with contextlib.closing(engine):
+    # Backends are slow to import, so they wait until the quick checks have passed.
+    with contextlib.ExitStack() as stack:
+        opening = importlib.import_module(f"tinsmith.backends.{options.backend}.opening")
+        opened: Opened = stack.enter_context(opening.open_backend(options))
+        tokenizer = _load_tokenizer(opened.backend.info.name, options.chat_template)
+        if options.chat_template and tokenizer is None:
+            raise UserError(f"--chat-template needs a tokenizer, and {opened.backend.info.name} has none")
+        backend = opened.backend
+        sampler: Sampler | RemoteSampler
+        if options.inference_config:
+            vllm = importlib.import_module("tinsmith.backends.vllm.opening")
+            backend, sampler = stack.enter_context(vllm.open_sampler(options, opened, tokenizer))
+        else:
+            sampler = opened.own_sampler(tokenizer)
+        engine = stack.enter_context(contextlib.closing(Engine(backend, sampler, parking, tokenizer)))
         yield engine, tokenizer
+
+
+def _load_tokenizer(name: str, template: str | None) -> Tokenizer | None:
+    from tinsmith.backends.tokenizer import load_tokenizer
+
+    return load_tokenizer(name, template)
 
 
 def serve(
@@ -99,6 +97,8 @@ def serve(
     names = [canonical_name(model.base_model) for model in models]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise UserError(f"--base-model names {repeated[0]} more than once")
+    if len(models) > 1 and models[0].inference_config:
+        raise UserError("vLLM serves one base model, so start a server for each --base-model")
     keys = Keys(options.data_dir)
     address = listener.address_of(options.host, keyed=keys.required)
     public_url = None if options.public_url is None else listener.public_url(options.public_url, keyed=keys.required)
@@ -137,20 +137,26 @@ def services(config: "Config") -> OpenService:
     """Opens the models of a run, in this process or on its server."""
     template = read_template(Path(config.chat_template), "chat_template") if config.chat_template else None
 
-    def load_tokenizer(name: str) -> Tokenizer | None:
-        from tinsmith.backends import torch as backend
-
-        return backend.load_tokenizer(name, template)
-
     @contextlib.asynccontextmanager
     async def open_service(model: str) -> AsyncIterator[Service]:
         if config.server:
             from tinsmith.remote.service import connect
 
-            async with connect(config.server, model, load_tokenizer) as service:
+            async with connect(config.server, model, functools.partial(_load_tokenizer, template=template)) as service:
                 yield service
             return
-        options = ModelOptions(model, config.device, config.dtype, config.backend_config, chat_template=template)
+        options = ModelOptions(
+            model,
+            config.device,
+            config.dtype,
+            config.backend_config,
+            chat_template=template,
+            backend=config.backend,
+            inference_config=config.inference_config,
+            ray_address=config.ray_address,
+        )
+        if model != config.model:  # a teacher only scores, and vLLM serves the model that is trained
+            options = options.without_inference()
         with contextlib.ExitStack() as stack:
             engine, _ = await asyncio.to_thread(stack.enter_context, open_engine(options))
             yield LocalService(engine)

@@ -6,7 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tinsmith.backends.torch import TorchBackend, TorchSettings, load_model, load_tokenizer
+from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.torch import TorchBackend, TorchSettings, load_model
 from tinsmith.backends.torch.attention import IMPLEMENTATION
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.model import BaseModel

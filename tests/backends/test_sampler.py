@@ -9,8 +9,8 @@ from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import random_weights, sample_all
 from tinsmith.backends.torch import caches, device_weights, draw
-from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.views import Views
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.core.weights import InFlight
@@ -288,15 +288,15 @@ def copying(device):
 
 def record_copies(monkeypatch, fits=lambda weights, alive: True):
     """Fills up with the version of each copy that is made, and a weak reference to it."""
-    copies, for_sampling = [], Layout.for_sampling
+    copies, for_sampling = [], Views.for_sampling
 
-    def recording(layout, weights):
+    def recording(views, weights):
         if not fits(weights, sum(copy() is not None for _, copy in copies)):
             raise torch.OutOfMemoryError
-        copies.append((weights.version, weakref.ref(adapter := for_sampling(layout, weights))))
+        copies.append((weights.version, weakref.ref(adapter := for_sampling(views, weights))))
         return adapter
 
-    monkeypatch.setattr(Layout, "for_sampling", recording)
+    monkeypatch.setattr(Views, "for_sampling", recording)
     return copies
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from tinsmith.backends.torch import load_tokenizer
+from tinsmith.backends.tokenizer import load_tokenizer
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.planning.stops import StopRule

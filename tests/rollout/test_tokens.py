@@ -21,10 +21,11 @@ from tests.rollout.scripted import (
     tokenizer_with,
     user,
 )
+from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local import LocalService
-from tinsmith.launch import ModelOptions, open_engine
+from tinsmith.launch import open_engine
 from tinsmith.planning.scheduler import Scheduler
 from tinsmith.rollout.trajectory import Trajectory
 

@@ -17,11 +17,12 @@ from tests.rollout.scripted import (
     user,
 )
 from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions
 from tinsmith.core.rows import Conversation, Tokenised
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local import LocalService
-from tinsmith.launch import ModelOptions, open_engine
+from tinsmith.launch import open_engine
 from tinsmith.rollout.trajectory import Segment
 from tinsmith.trainer.masks import tokenise
 from tinsmith.trainer.supervised import held_out_loss, train_step

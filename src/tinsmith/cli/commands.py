@@ -14,7 +14,7 @@ BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a fo
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
 BackendConfig = Annotated[str, typer.Option(help="Backend settings as a JSON object.", metavar="JSON")]
-InferenceFlag = Annotated[str | None, typer.Option(hidden=True, callback=flags.refuse_inference)]
+Backend = Annotated[str, typer.Option(help="torch, fsdp or megatron.")]
 
 
 def serve(
@@ -39,7 +39,7 @@ def serve(
     chat_template: Annotated[
         Path | None, typer.Option(help="A Jinja file that replaces the model's chat template.", metavar="FILE")
     ] = None,
-    backend: Annotated[str, typer.Option(help="Only torch.", callback=flags.check_backend)] = "torch",
+    backend: Backend = "torch",
     checkpoints_base: Annotated[
         str | None,
         typer.Option(
@@ -66,15 +66,28 @@ def serve(
     snapshot_interval_sec: Annotated[
         float, typer.Option(help="How often models in training are written down. It bounds the replay after a crash.")
     ] = 45,
-    external_inference_url: InferenceFlag = None,
-    external_inference_api_key: InferenceFlag = None,
-    external_inference_lora_base: InferenceFlag = None,
-    forwarding_inference_max_connections: InferenceFlag = None,
+    ray_address: Annotated[
+        str | None, typer.Option(help="A Ray cluster to join.", metavar="HOST:PORT", show_default="a local one")
+    ] = None,
+    inference_config: Annotated[
+        str, typer.Option(help="Settings for sampling with vLLM, as a JSON object.", metavar="JSON")
+    ] = "{}",
+    external_inference_url: Annotated[
+        list[str] | None, typer.Option(help="A running vLLM server to sample with. May be repeated.", metavar="URL")
+    ] = None,
+    external_inference_api_key: Annotated[str | None, typer.Option(help="The key of those servers.")] = None,
+    external_inference_lora_base: Annotated[
+        str | None, typer.Option(help="A folder for weights, which the vLLM servers can read too.", metavar="DIR")
+    ] = None,
+    forwarding_inference_max_connections: Annotated[
+        int | None, typer.Option(help="The most requests in flight to vLLM.")
+    ] = None,
 ) -> None:
     """Serve the Tinker API."""
     from tinsmith import launch
     from tinsmith.chat.template_file import read_template
     from tinsmith.core.limits import Limits
+    from tinsmith.core.options import ModelOptions
 
     folder = data_folder(data_dir)
     log.label(str(folder), "data-dir")
@@ -86,9 +99,13 @@ def serve(
         print(f"Serving {' and '.join(models)}, with its data in {folder}. In the client's shell:\n")
         print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n", flush=True)
 
-    config = flags.json_object(backend_config)
+    config = flags.json_object("--backend-config", backend_config)
+    inference = flags.inference_config(
+        inference_config, external_inference_url, external_inference_lora_base, forwarding_inference_max_connections
+    )
     template = read_template(chat_template, "--chat-template") if chat_template else None
-    models = [launch.ModelOptions(name, device, dtype, config, language_model_only, template) for name in base_model]
+    shared = config, language_model_only, template, backend, inference, external_inference_api_key, ray_address
+    models = [ModelOptions(name, device, dtype, *shared) for name in base_model]
     options = launch.ServerOptions(
         host,
         port,
@@ -114,6 +131,7 @@ def demo(
     ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    backend: Backend = "torch",
     backend_config: BackendConfig = "{}",
 ) -> None:
     """Teach a small model a task by RL, in a few minutes on a CPU."""
@@ -123,7 +141,8 @@ def demo(
 
     numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     folder = out.expanduser() if out else next(path for path in numbered if not path.exists())
-    model = {"model": base_model, "device": device, "dtype": dtype, "backend_config": flags.json_object(backend_config)}
+    config = flags.json_object("--backend-config", backend_config)
+    model = {"model": base_model, "device": device, "dtype": dtype, "backend": backend, "backend_config": config}
     with DemoDisplay() as display:
         api.wait_for(launch.demo(api.resolve(demo_config(steps, seed), model), folder, display))
     print(f"The PEFT adapter is in {folder}")

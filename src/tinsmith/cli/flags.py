@@ -4,30 +4,34 @@ import json
 import math
 from typing import Any
 
-import typer
-
 from tinsmith.core.errors import UserError
 
 
-def json_object(text: str) -> dict[str, Any]:
+def json_object(flag: str, text: str) -> dict[str, Any]:
     try:
         config = json.loads(text)
     except json.JSONDecodeError as error:
-        raise UserError(f"--backend-config is not JSON: {error}") from error
+        raise UserError(f"{flag} is not JSON: {error}") from error
     if not isinstance(config, dict):
-        raise UserError(f'--backend-config must be a JSON object, such as {{"micro_batch_tokens": 512}}, not {text}')
+        raise UserError(f'{flag} must be a JSON object, as in {{"key": 1}}, not {text}')
     return config
 
 
-def check_backend(name: str) -> str:
-    if name != "torch":
-        raise UserError(f"--backend {name} is not offered. The only backend is torch, which is the default")
-    return name
-
-
-def refuse_inference(flag: typer.CallbackParam, value: str | None) -> None:
-    if value is not None:
-        raise UserError(f"{flag.opts[0]} is not offered: this server samples from the model that it trains")
+def inference_config(
+    text: str, urls: list[str] | None, lora_base: str | None, max_connections: int | None
+) -> dict[str, Any]:
+    """SkyRL's flags are keys of `--inference-config`."""
+    config = json_object("--inference-config", text)
+    for flag, key, value in (
+        ("--external-inference-url", "urls", urls or None),
+        ("--external-inference-lora-base", "lora_base", lora_base),
+        ("--forwarding-inference-max-connections", "max_connections", max_connections),
+    ):
+        if value is not None:
+            if key in config:
+                raise UserError(f"give {flag}, or {key} in --inference-config, but not both")
+            config[key] = value
+    return config
 
 
 def seconds(flag: str, value: float) -> float | None:

@@ -1,11 +1,12 @@
 """The contracts between the engine, the backends below it and the clients above it."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
+from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy
 
 Pause: TypeAlias = Callable[[], None]
 
@@ -15,6 +16,9 @@ class Backend(Protocol):
 
     @property
     def info(self) -> BaseModelInfo: ...
+
+    @property
+    def anatomy(self) -> Anatomy: ...
 
     @property
     def layers(self) -> BaseLayers: ...
@@ -63,9 +67,6 @@ class Sampler(Protocol):
     def capacity(self) -> int:
         """The most tokens that one sequence can hold, prompt included."""
 
-    def check(self, weights: Weights) -> None:
-        """Raises `UserError` unless the weights fit the base model exactly. Any thread may call this."""
-
     def add(self, ticket: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
         """Queues a request. `step` calls `watch` with each token as it is drawn."""
 
@@ -73,6 +74,18 @@ class Sampler(Protocol):
 
     def step(self) -> Mapping[int, SampleResult | Exception]:
         """Runs one batch, and returns the outcome of each ticket that it ended."""
+
+
+@runtime_checkable
+class RemoteSampler(Protocol):
+    """A `Sampler` whose work is done elsewhere, so it takes no time from the device thread."""
+
+    @property
+    def capacity(self) -> int:
+        """As for a `Sampler`."""
+
+    async def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
+        """Cancelling it stops the work. It never blocks the caller's event loop, and calls `watch` there."""
 
 
 class Tokenizer(Protocol):

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Sampler
@@ -26,8 +26,8 @@ class Device:
     While the sampler has work too, it gets as much time as all of them.
     """
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Sampler | None) -> None:
+        self._sampler = cast(Sampler, sampler)  # only `sample` leads to its use
         self._tickets = itertools.count()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         # From here on, only the thread touches these.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.protocols import Backend, Sampler, Tokenizer
+from tinsmith.core.protocols import Backend, RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
@@ -17,6 +17,7 @@ from tinsmith.engine import validation
 from tinsmith.engine.device import Device, Share
 from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
 from tinsmith.losses import resolve_loss
+from tinsmith.planning.layout import Layout
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +29,18 @@ class Engine:
     """
 
     def __init__(
-        self, backend: Backend, sampler: Sampler, parking: Parking | None = None, tokenizer: Tokenizer | None = None
+        self,
+        backend: Backend,
+        sampler: Sampler | RemoteSampler,
+        parking: Parking | None = None,
+        tokenizer: Tokenizer | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.user_of: Callable[[str], str] = lambda model_id: ""  # users have equal shares of the device
         self.tokens = dict.fromkeys(("trained", "scored", "prompt", "sampled"), 0)  # of requests that have succeeded
         self._backend = backend
         self._sampler = sampler
-        self._device = Device(sampler)
+        self._device = Device(None if isinstance(sampler, RemoteSampler) else sampler)
         self._parking = parking
         self._models: dict[str, ModelQueue] = {}
         self._notices: set[str] = set()
@@ -57,7 +62,8 @@ class Engine:
         return model_id in self._models
 
     def check_weights(self, weights: Weights) -> None:
-        self._sampler.check(weights)
+        """Raises `UserError` unless they fit the base model exactly. Any thread may call this."""
+        Layout(weights.spec, self._backend.anatomy).check(weights.tensors)
 
     def spec(self, model_id: str) -> ModelSpec:
         return self._model(model_id).spec
@@ -166,7 +172,10 @@ class Engine:
             return validation.checked_sample(request, self._backend, self._sampler.capacity)
 
         def start(valid: SampleRequest) -> asyncio.Future[SampleResult]:
-            future = self._device.sample(policy, valid, watch)
+            if isinstance(self._sampler, RemoteSampler):
+                future: asyncio.Future[SampleResult] = spawn(self._sampler.sample(policy, valid, watch))
+            else:
+                future = self._device.sample(policy, valid, watch)
             future.add_done_callback(functools.partial(self._count_sampled, len(valid.prompt)))
             return future
 

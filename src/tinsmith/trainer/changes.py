@@ -12,7 +12,8 @@ from tinsmith.trainer.config_file import as_table, flattened, read_toml
 
 # These do not bear on what a step learns, or name something whose contents are compared instead.
 _MAY_CHANGE = (
-    *("run_dir", "save_trajectories", "module_path", "device", "backend_config.*", "server"),
+    *("run_dir", "save_trajectories", "module_path", "device", "server"),
+    *("backend", "backend_config.*", "inference_config.*", "ray_address"),
     *("eval.*", "checkpoints.*", "tracking.*", "rollout.timeout", "rollout.*concurrency"),
     *("chat_template", "data.train.*.source"),
     *(f"agent.solver.{key}" for key in ("base_url", "api_key_env", "timeout", "max_retries", "max_concurrency")),

@@ -103,7 +103,10 @@ class Config(Settings):
     server: str | None = Field(None, min_length=1)
     device: str = "auto"
     dtype: str = "auto"
+    backend: str = "torch"
     backend_config: dict[str, Any] = Field(default_factory=dict)
+    inference_config: dict[str, Any] = Field(default_factory=dict)
+    ray_address: str | None = Field(None, min_length=1)
 
     lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()
@@ -131,7 +134,8 @@ class Config(Settings):
         if self.steps and self.epochs:
             raise ValueError("give steps or epochs, not both")
         if self.server:
-            self.refuse_idle(["device", "dtype", "backend_config"], "the run is in process. Set it on the server")
+            own = ["device", "dtype", "backend", "backend_config", "inference_config", "ray_address"]
+            self.refuse_idle(own, "the run is in process. Set it on the server")
         if self.method == "sft":
             self._refuse_rl_keys()
         else:
@@ -141,6 +145,7 @@ class Config(Settings):
     def _refuse_rl_keys(self) -> None:
         unless = 'method is "rl"'
         self.refuse_idle(["max_staleness", "environment", "agent", "algorithm", "critic", "teacher"], unless)
+        self.refuse_idle(["inference_config"], unless)
         self.rollout.refuse_idle(RolloutSettings.model_fields.keys() - {"chat_template_kwargs"}, unless)
         self.eval.refuse_idle(["n_samples_per_prompt", "temperature", "max_tokens"], unless)
 

@@ -23,7 +23,7 @@ Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 _SOURCES = ("data.train", "data.train.source", "eval.data", "eval.data.source")
 _PATH_KEYS = ("model", "checkpoint", "chat_template", "teacher.model", "teacher.checkpoint", *_SOURCES)
 _COMMAND = "agent.command"  # only its files, since a word such as `build` may be a folder's name by chance
-_FREE_TABLES = frozenset({"backend_config", "chat_template_kwargs", "options", "columns", "trial"})
+_FREE_TABLES = frozenset({"backend_config", "inference_config", "chat_template_kwargs", "options", "columns", "trial"})
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
 # What SkyRL and TRL call some of our keys.
 _OTHER_NAMES = {

@@ -1,37 +1,35 @@
 """The PyTorch `Backend`: runs a request's passes one pack at a time."""
 
 import logging
-import math
-from collections import defaultdict
 from collections.abc import Generator, Sequence
 from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.device import free_memory, is_out_of_memory, zeros_like
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
-from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.pack_loss import PackLoss, pack_loss, values_at
 from tinsmith.backends.torch.settings import TorchSettings
-from tinsmith.backends.torch.tenant import Tenant, bytes_in_training
+from tinsmith.backends.torch.tenant import Tenant
 from tinsmith.backends.torch.tree_attention import TreeAttention
+from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import OutOfRoomError, UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.losses import Loss, resolve_loss
-from tinsmith.losses.formulas import Ops
+from tinsmith.planning.layout import Layout, bytes_in_training
 from tinsmith.planning.padding import Batch, plan_batches
+from tinsmith.planning.tally import Tally, targets_of
 from tinsmith.planning.tree import Pack, plan_packs
 
 logger = logging.getLogger(__name__)
 
-_OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
 _MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 16384}
 _USABLE_SHARE = 0.7  # of the free memory
 
@@ -52,6 +50,10 @@ class TorchBackend:
         return self._model.info
 
     @property
+    def anatomy(self) -> Anatomy:
+        return self._model.anatomy
+
+    @property
     def layers(self) -> TorchLayers:
         return TorchLayers(self._model)
 
@@ -61,7 +63,7 @@ class TorchBackend:
         return self._model.vision.tokens(image)
 
     def create(self, model_id: str, spec: ModelSpec) -> None:
-        self._tenants[model_id] = Tenant(self._layout(spec), self._model.device)
+        self._tenants[model_id] = Tenant(self._layout(spec), self._model.device, self._model.parameters.originals)
 
     def restore(self, model_id: str, state: ModelState) -> None:
         self._tenants[model_id] = Tenant(self._layout(state.weights.spec), self._model.device, state)
@@ -100,7 +102,7 @@ class TorchBackend:
         return tenant.export(optimizer=False, gradient=True, copy=copy)
 
     def footprint(self, spec: ModelSpec) -> int:
-        return bytes_in_training(Layout(spec, self._model))
+        return bytes_in_training(Layout(spec, self.anatomy))
 
     def _try_pass(
         self,
@@ -113,62 +115,31 @@ class TorchBackend:
         recompute: bool | Literal["auto"],
     ) -> Generator[None, None, PassResult]:
         gradient = zeros_like(tenant.weights) if backward else None
-        adapter = tenant.layout.for_training(tenant.weights, gradient)
+        adapter = self._model.views(tenant.layout).for_training(tenant.weights, gradient)
         routing = Routing([(ALL_ROWS, adapter)])
-        outputs: dict[int, dict[str, Array]] = {}
-        sums: defaultdict[str, float] = defaultdict(float)
+        tally = Tally()
         plan = plan_packs if self._model.is_packed else plan_batches
-        for pack in plan([datum.tokens for datum in data], budget):
-            if outputs:
+        for index, pack in enumerate(plan([datum.tokens for datum in data], budget)):
+            if index:
                 yield
             again = backward and (not self._fits(pack.tokens.size) if recompute == "auto" else recompute)
             try:
                 with torch.set_grad_enabled(backward), self._model.routed(routing, recompute=again, pause=pause):
-                    found, metrics = self._run_pack(pack, [data[member] for member in pack.members], adapter, loss)
+                    found = self._run_pack(pack, [data[member] for member in pack.members], adapter, loss)
             except Exception as error:
                 if is_out_of_memory(error):
                     raise _NoRoomError(pack) from None
                 raise
-            outputs.update(zip(pack.members, found, strict=True))
-            for name, value in metrics.items():
-                sums[name] += value
+            tally.add(pack.members, found.outputs, found.metrics)
         if gradient is not None:
             tenant.add_gradient(gradient)
-        ordered = [outputs[index] for index in range(len(data))]
-        values = [each["values"] for each in ordered] if adapter.value_head else None
-        return PassResult([each["logprobs"] for each in ordered], {"loss:sum": 0.0, **sums, **loss.metrics}, values)
+        return tally.result(loss.metrics, with_values=tenant.layout.spec.value_head)
 
-    def _run_pack(
-        self, pack: Pack | Batch, data: list[Datum], adapter: Adapter, loss: Loss
-    ) -> tuple[list[dict[str, Array]], dict[str, float]]:
-        """Each datum's outputs, and the metrics that add up over packs."""
-        flats = self._outputs(pack, data, adapter, loss.reads_entropy)
-        # Losses are many small operations, which the CPU does faster than a GPU can launch them.
-        leaves = {name: flat.detach().cpu() for name, flat in flats.items()}
-        read = [name for name in flats if name in (loss.reads, "entropy") and flats[name].requires_grad]
-        for name in read:
-            leaves[name].requires_grad_()
-        shapes = {
-            "logprobs": [datum.inputs["target_tokens"].shape for datum in data],
-            "values": [datum.tokens.shape for datum in data],
-            "entropy": [datum.tokens.shape for datum in data],
-        }
-        parts = {name: _cut(each, shapes[name]) for name, each in leaves.items()}
-        inputs = [{name: torch.tensor(array) for name, array in datum.inputs.items()} for datum in data]
-        entropies = parts.pop("entropy", [None] * len(data))
-        losses = [loss(_OPS, *each) for each in zip(parts[loss.reads], inputs, entropies, strict=True)]
-        total = torch.stack(losses).double().sum()
-        if total.requires_grad:
-            slopes = torch.autograd.grad(total, [leaves[name] for name in read], materialize_grads=True)
-            if any(slope.any() for slope in slopes):
-                device = self._model.device
-                torch.autograd.backward([flats[name] for name in read], [slope.to(device) for slope in slopes])
-        metrics = {"loss:sum": total.item()}
-        if loss.reads_entropy:
-            weights = torch.cat([arrays["weights"] for arrays in inputs])
-            metrics["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum().item()
-        outputs = [{name: each[index].detach().numpy() for name, each in parts.items()} for index in range(len(data))]
-        return outputs, metrics
+    def _run_pack(self, pack: Pack | Batch, data: list[Datum], adapter: Adapter, loss: Loss) -> PackLoss:
+        found = pack_loss(self._outputs(pack, data, adapter, loss.reads_entropy), data, loss)
+        if any(slope.any() for slope in found.slopes):
+            found.backward()
+        return found._replace(roots=[], slopes=[])  # a graph that was not run would last through the next pack
 
     def _outputs(
         self, pack: Pack | Batch, data: list[Datum], adapter: Adapter, with_entropy: bool
@@ -183,22 +154,13 @@ class TorchBackend:
         else:
             positions = np.stack([model.positions(datum.images, pack.tokens.shape[1]) for datum in data], 1)
             hidden = model.batch_hidden(pack.tokens, positions, images)
-        targets = [datum.inputs["target_tokens"] for datum in data]
-        rows = np.concatenate(
-            [path.repeat(ids.size // len(path)) for path, ids in zip(pack.paths, targets, strict=True)]
-        )
-        flat_targets = np.concatenate([ids.ravel() for ids in targets], dtype=np.int64)
-        logprobs, entropy = model.head.logprobs(
-            hidden, adapter, model.tensor(rows), model.tensor(flat_targets), with_entropy
-        )
+        rows, targets = map(model.tensor, targets_of(pack.paths, data))
+        logprobs, entropy = model.head.logprobs(hidden, adapter, rows, targets, with_entropy)
         outputs = {"logprobs": logprobs} if entropy is None else {"logprobs": logprobs, "entropy": entropy}
-        if adapter.value_head:
-            values = functional.linear(hidden.float(), *adapter.value_head)
-            outputs["values"] = values[model.tensor(np.concatenate(pack.paths)), 0]
-        return outputs
+        return outputs | values_at(hidden, pack.paths, adapter)
 
     def _layout(self, spec: ModelSpec) -> Layout:
-        layout = Layout(spec, self._model)
+        layout = Layout(spec, self.anatomy)
         needed, free = bytes_in_training(layout), self._room()
         if needed > free:
             what, remedy = (f"rank {spec.rank}", "Lower the rank") if spec.is_lora else ("full fine-tuning", "Use LoRA")
@@ -225,7 +187,3 @@ class TorchBackend:
 
     def _fits(self, tokens: int) -> bool:
         return tokens * self._model.activation_bytes <= _USABLE_SHARE * free_memory(self._model.device)
-
-
-def _cut(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-    return [part.view(shape) for part, shape in zip(flat.split(list(map(math.prod, shapes))), shapes, strict=True)]

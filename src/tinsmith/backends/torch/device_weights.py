@@ -6,10 +6,10 @@ import torch
 
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.device import free_memory, is_out_of_memory
-from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import Weights
+from tinsmith.planning.layout import Layout
 
 _KEPT_SHARE = 0.15  # of the memory that is free at start-up
 
@@ -58,12 +58,12 @@ class DeviceWeights:
     def _bytes(self, weights: Weights) -> int:
         model = self._model
         in_place = model.device.type == "cpu" and model.dtype == torch.float32
-        return 0 if in_place else Layout(weights.spec, model).size * model.dtype.itemsize
+        return 0 if in_place else Layout(weights.spec, model.anatomy).size * model.dtype.itemsize
 
     def _copy(self, weights: Weights) -> Adapter | None:
         """None if it does not fit."""
         try:
-            return Layout(weights.spec, self._model).for_sampling(weights)
+            return self._model.views(Layout(weights.spec, self._model.anatomy)).for_sampling(weights)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import logging
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,16 @@ logger = logging.getLogger(__name__)
 _UNBOUNDED_CONTEXT = 2**15  # for a model that has no positions, and so states no limit
 _UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
 
+_loading = threading.Lock()  # `transformers` patches its classes while it loads, and two loads would leave them so
+
 
 def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False) -> BaseModel:
     """`name` is a Hub name or a folder."""
+    with _loading:
+        return _load(name, device, dtype, language_model_only)
+
+
+def _load(name: str, device: str, dtype: str, language_model_only: bool) -> BaseModel:
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
     name = canonical_name(name)

@@ -21,12 +21,15 @@ from tinsmith.backends.torch.head import Head
 from tinsmith.backends.torch.lora import routed_linear
 from tinsmith.backends.torch.parameters import Parameters
 from tinsmith.backends.torch.targets import find_targets, is_expert_stack, linear_matrix
+from tinsmith.backends.torch.views import Views
 from tinsmith.backends.torch.vision import Vision
+from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID, Image
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LANGUAGE_MODEL, BaseModelInfo
+from tinsmith.planning.layout import Layout
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it varies with the model, and the library's version
 
@@ -75,6 +78,15 @@ class BaseModel:
     def is_packed(self) -> bool:
         """Whether it takes the fast path, where attention is ours and a batch is one flat sequence."""
         return bool(self.kv_shapes)
+
+    @functools.cached_property
+    def anatomy(self) -> Anatomy:
+        """Ask only after the start-up checks, which may drop targets."""
+        shapes = {name: tuple(each.shape) for name, each in self.parameters.originals.items()}
+        return Anatomy(self.targets, shapes, self.head.weight.shape[1], self.eos_tokens, self.text_names)
+
+    def views(self, layout: Layout) -> Views:
+        return Views(layout, self.parameters.originals, self.device, self.dtype)
 
     @functools.cached_property
     def activation_bytes(self) -> float:

@@ -21,13 +21,12 @@ from tinsmith.backends.torch.device_weights import DeviceWeights
 from tinsmith.backends.torch.draw import draw
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing, Source
 from tinsmith.backends.torch.job import Draft, Job
-from tinsmith.backends.torch.layout import Layout
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, ScoredTokens, Watcher
-from tinsmith.core.weights import Policy, Weights
+from tinsmith.core.weights import Policy
 from tinsmith.planning.backoff import Backoff
 from tinsmith.planning.scheduler import Chunk, Lane
 from tinsmith.planning.stops import StopRule
@@ -55,9 +54,6 @@ class TorchSampler:
     @property
     def capacity(self) -> int:
         return self._cache.capacity
-
-    def check(self, weights: Weights) -> None:
-        Layout(weights.spec, self._model).check(weights.tensors)
 
     def add(self, ticket: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
         while self._dead_versions:

@@ -1,25 +1,15 @@
 """Finds the layers of a `transformers` model that LoRA can adapt, and the group that each belongs to."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tinsmith.core.weights import Group
+from tinsmith.core.anatomy import Target
 
 _ATTENTION_NAMES = {"self_attn", "attn", "attention", "self_attention", "linear_attn", "mamba", "mixer", "conv"}
 _MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2", "block_sparse_moe", "shared_mlp"}
-
-
-class Target(NamedTuple):
-    """A matrix that can be adapted, under its Hugging Face name."""
-
-    name: str
-    group: Group
-    inputs: int
-    outputs: int
-    stack: tuple[int, ...] = ()  # the number of experts, if it has one for each
 
 
 def is_expert_stack(module: nn.Module) -> bool:

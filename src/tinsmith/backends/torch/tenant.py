@@ -1,6 +1,7 @@
 """One tenant's training state: its weights, its pending gradient and its AdamW moments."""
 
 import math
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -8,28 +9,42 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tinsmith.backends.torch.device import zeros_like
-from tinsmith.backends.torch.layout import Layout
+from tinsmith.backends.torch.views import split
 from tinsmith.core.training import AdamParams, Array, StepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
-
-
-def bytes_in_training(layout: Layout) -> int:
-    """The weights, two moments, the pending gradient and the running request's."""
-    return 5 * 4 * layout.size
+from tinsmith.planning.layout import Layout
 
 
 class Tenant:
-    """Everything is one flat fp32 tensor in the order of `layout`, whatever the base model's dtype."""
+    """Everything is one flat fp32 tensor in the order of `layout`, whatever the base model's dtype.
 
-    def __init__(self, layout: Layout, device: torch.device, state: ModelState | None = None) -> None:
+    It starts from a state, or else from the base model's parameters. Where workers each hold pieces of it, `total`
+    sums a number over all of them.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        device: torch.device,
+        start: ModelState | Mapping[str, Tensor],
+        total: Callable[[float], float] | None = None,
+    ) -> None:
+        def placed(arrays: Mapping[str, Array]) -> Tensor:
+            return torch.from_numpy(layout.flatten(arrays)).to(device)
+
         self.layout = layout
-        self.weights = (layout.flatten(state.weights.tensors) if state else layout.initial()).to(device)
-        self._gradient = layout.flatten(state.gradient).to(device) if state and state.gradient else None
+        self._total = total
+        self._gradient: Tensor | None = None
         self._moments: list[Tensor] = []  # made at the first step, so that a model which only scores needs none
         self._steps = 0
-        if state and (saved := state.optimizer) and saved.steps:
-            self._moments = [layout.flatten(moment).to(device) for moment in (saved.exp_avg, saved.exp_avg_sq)]
-            self._steps = saved.steps
+        if not isinstance(start, ModelState):
+            self.weights = torch.from_numpy(layout.initial(lambda name: start[name].cpu().float().numpy())).to(device)
+            return
+        self.weights = placed(start.weights.tensors)
+        if start.gradient is not None:
+            self._gradient = placed(start.gradient)
+        if (saved := start.optimizer) and saved.steps:
+            self._moments, self._steps = [placed(saved.exp_avg), placed(saved.exp_avg_sq)], saved.steps
 
     @property
     def bytes_held(self) -> int:
@@ -44,8 +59,7 @@ class Tenant:
         # First, so that a lack of memory changes nothing.
         self._moments = self._moments or [zeros_like(self.weights), zeros_like(self.weights)]
         gradient, self._gradient = self._gradient, None
-        # In pieces, because one fp32 sum over millions of squares loses digits.
-        norm = torch.nn.utils.get_total_norm(gradient.split(2**16)).item()
+        norm = self._norm(gradient)
         if not math.isfinite(norm):
             return StepResult(norm, had_gradient=True)
         if 0 < params.grad_clip_norm < norm:
@@ -77,8 +91,19 @@ class Tenant:
 
         pending = arrays(self._gradient) if gradient and self._gradient is not None else None
         saved = None
-        if optimizer or pending or (gradient and self._moments):
+        if optimizer or pending is not None or (gradient and self._moments):
             zeros = self.layout.arrays(np.broadcast_to(np.float32(0), self.layout.size))
             saved = OptimizerState(self._steps, *(map(arrays, self._moments) if self._moments else (zeros, zeros)))
         weights = Weights(self.layout.spec, arrays(self.weights), text_names=self.layout.text_names)
         return ModelState(weights, saved, pending)
+
+    def _norm(self, gradient: Tensor) -> float:
+        if self._total is None:
+            return _norm_of([gradient])
+        owned = [part for name, part in split(self.layout, gradient).items() if self.layout.pieces[name].owned]
+        return math.sqrt(self._total(_norm_of(owned) ** 2))
+
+
+def _norm_of(tensors: list[Tensor]) -> float:
+    """In parts, because one fp32 sum over millions of squares loses digits."""
+    return torch.nn.utils.get_total_norm([part for each in tensors for part in each.flatten().split(2**16)]).item()

@@ -1,0 +1,70 @@
+"""From a pack's hidden states to its loss: what the loss reads, what each datum gets back, and the slopes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.core.training import Array, Datum
+from tinsmith.losses import Loss
+from tinsmith.losses.formulas import Ops
+
+_OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
+
+
+class PackLoss(NamedTuple):
+    outputs: list[dict[str, Array]]  # for each datum
+    metrics: dict[str, float]  # these add up over packs
+    roots: list[Tensor]  # where the backward pass starts
+    slopes: list[Tensor]  # the loss's gradient at each root, on the CPU
+
+    def backward(self) -> None:
+        slopes = [slope.to(root.device) for root, slope in zip(self.roots, self.slopes, strict=True)]
+        torch.autograd.backward(self.roots, slopes)
+
+
+def values_at(hidden: Tensor, paths: Sequence[Array], adapter: Adapter) -> dict[str, Tensor]:
+    """The value head's output, if there is one, with the data end to end."""
+    if not adapter.value_head:
+        return {}
+    values = functional.linear(hidden.float(), *adapter.value_head)
+    return {"values": values[torch.tensor(np.concatenate(paths), device=hidden.device), 0]}
+
+
+def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss) -> PackLoss:
+    """`flats` has `logprobs`, and perhaps `entropy` and `values`, each with the data end to end."""
+    # Losses are many small operations, which the CPU does faster than a GPU can launch them.
+    leaves = {name: flat.detach().cpu() for name, flat in flats.items()}
+    read = [name for name in flats if name in (loss.reads, "entropy") and flats[name].requires_grad]
+    for name in read:
+        leaves[name].requires_grad_()
+    shapes = {
+        "logprobs": [datum.inputs["target_tokens"].shape for datum in data],
+        "values": [datum.tokens.shape for datum in data],
+        "entropy": [datum.tokens.shape for datum in data],
+    }
+    parts = {name: _cut(each, shapes[name]) for name, each in leaves.items()}
+    inputs = [{name: torch.tensor(array) for name, array in datum.inputs.items()} for datum in data]
+    entropies = parts.pop("entropy", [None] * len(data))
+    losses = [loss(_OPS, *each) for each in zip(parts[loss.reads], inputs, entropies, strict=True)]
+    total = torch.stack(losses).double().sum()
+    wanted = [leaves[name] for name in read]
+    if total.requires_grad:
+        slopes = list(torch.autograd.grad(total, wanted, materialize_grads=True))
+    else:
+        slopes = list(map(torch.zeros_like, wanted))
+    metrics = {"loss:sum": total.item()}
+    if loss.reads_entropy:
+        weights = torch.cat([arrays["weights"] for arrays in inputs])
+        metrics["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum().item()
+    outputs = [{name: each[index].detach().numpy() for name, each in parts.items()} for index in range(len(data))]
+    return PackLoss(outputs, metrics, [flats[name] for name in read], slopes)
+
+
+def _cut(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    return [part.view(shape) for part, shape in zip(flat.split(list(map(math.prod, shapes))), shapes, strict=True)]
