@@ -1,6 +1,6 @@
 """The output head. Training goes through the vocabulary a tile at a time, so a pack's logits never exist at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +15,19 @@ from tinsmith.backends.torch.parameters import Parameters
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
 
 
+class Shard(NamedTuple):
+    """For a head that has only some rows of the vocabulary. The gradients that it gives are then its rows' terms."""
+
+    first: int  # the token of its first row
+    gather: Callable[[Tensor], Tensor]  # from [n] on each worker that has rows, to [n, workers]
+
+
 class Head(Frozen):
-    def __init__(self, name: str, module: nn.Linear, parameters: Parameters, config: Any) -> None:
+    def __init__(
+        self, name: str, module: nn.Linear, parameters: Parameters, config: Any, shard: Shard | None = None
+    ) -> None:
         super().__init__(name, module.weight.data, None if module.bias is None else module.bias.data)
+        self._shard = shard
         self._names = parameters.name_of(module.weight), "" if module.bias is None else parameters.name_of(module.bias)
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
         self._scale: float = (getattr(config, "logit_scale", None) or 1) / (
@@ -38,7 +48,8 @@ class Head(Frozen):
         """The log-probability of each `targets[i]` at `hidden[rows[i]]`, and the entropy there, in fp32."""
         weight = adapter.parameters.get(self._names[0], self.weight)
         bias = adapter.parameters.get(self._names[1], self.bias)
-        layer = _Layer(weight, bias, adapter.lora.get(self.name), self._scale, self._cap)
+        layer = _Layer(weight, bias, adapter.lora.get(self.name), self._scale, self._cap, self._shard)
+        targets = targets - self._shard.first if self._shard else targets
         anchor = ANCHOR if layer.lora else None
         logprobs, entropy = _Logprobs.apply(hidden, weight, bias, anchor, layer, rows, targets, with_entropy)
         return logprobs, entropy
@@ -52,6 +63,7 @@ class _Layer(NamedTuple):
     lora: Lora | None
     scale: float
     cap: float | None
+    shard: Shard | None
 
 
 def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -65,8 +77,10 @@ def _tiles(
     """Each tile's columns, its fp32 logits, and the indices of the targets that fall in it. `low` is LoRA's middle."""
     vocabulary = len(layer.weight)
     width = max(_TILE_LOGITS[hidden.device.type] // len(hidden) // 256, 1) * 256
-    counts = torch.bincount(targets // width, minlength=-(-vocabulary // width))
-    for start, inside in zip(range(0, vocabulary, width), targets.argsort().split(counts.tolist()), strict=True):
+    starts = range(0, vocabulary, width)
+    ordered, order = targets.sort()
+    edges = torch.searchsorted(ordered, targets.new_tensor([*starts, vocabulary])).tolist()
+    for start, inside in zip(starts, order.tensor_split(edges)[1:-1], strict=True):  # the rest are another shard's
         columns = slice(start, start + width)
         logits = linear(hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns])
         if layer.lora and low is not None:
@@ -74,11 +88,19 @@ def _tiles(
         yield columns, _shaped(logits, layer.scale, layer.cap), inside
 
 
+def _joined(normalisers: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """From [rows, parts of the vocabulary]. The entropy is that of the choice of a part, plus that within it."""
+    if entropies is not None:
+        shares = normalisers.softmax(1)
+        entropies = (torch.special.entr(shares) + shares * entropies).sum(1)
+    return normalisers.logsumexp(1), entropies
+
+
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         _weight, _bias, _anchor, layer, rows, targets, with_entropy = inputs
-        chosen = torch.empty(len(targets), device=hidden.device)
+        chosen = torch.zeros(len(targets), device=hidden.device)
         low = hidden @ layer.lora.a.T if layer.lora else None
         parts, tile_entropies = [], []
         for columns, logits, inside in _tiles(layer, hidden, low, targets):
@@ -88,11 +110,10 @@ class _Logprobs(torch.autograd.Function):
             parts.append(mass.log().add_(top))
             if with_entropy:
                 tile_entropies.append(torch.special.entr(logits.div_(mass), out=logits).sum(1))
-        normaliser = torch.cat(parts, 1).logsumexp(1)
-        entropy = None
-        if with_entropy:  # that of the choice of a tile, plus that of the choice within it
-            shares = torch.cat(parts, 1).softmax(1)
-            entropy = (torch.special.entr(shares) + shares * torch.stack(tile_entropies, 1)).sum(1)
+        normaliser, entropy = _joined(torch.cat(parts, 1), torch.stack(tile_entropies, 1) if with_entropy else None)
+        if shard := layer.shard:
+            chosen = shard.gather(chosen).sum(1)
+            normaliser, entropy = _joined(shard.gather(normaliser), None if entropy is None else shard.gather(entropy))
         ctx.layer = layer
         ctx.save_for_backward(hidden, normaliser, rows, targets, entropy)
         return chosen - normaliser[rows], None if entropy is None else entropy[rows]

@@ -35,7 +35,7 @@ class Views:
             return Lora(*factors, LORA_ALPHA / self._layout.spec.rank, gradients.get(a), gradients.get(b))
 
         def leaf(name: str, dtype: torch.dtype) -> Tensor:
-            return _draining_into(gradients.get(name), tensors[name].to(self._device, dtype))
+            return draining_into(gradients.get(name), tensors[name].to(self._device, dtype))
 
         weight, bias = VALUE_NAMES
         modules = [target.name for target in self._layout.targets if f"{target.name}.lora_A.weight" in tensors]
@@ -51,7 +51,7 @@ def split(layout: Layout, flat: Tensor) -> dict[str, Tensor]:
     return {name: part.view(shape) for (name, shape), part in zip(layout.shapes.items(), parts, strict=True)}
 
 
-def _draining_into(total: Tensor | None, tensor: Tensor) -> Tensor:
+def draining_into(total: Tensor | None, tensor: Tensor) -> Tensor:
     """Autograd's gradient moves to `total` as soon as it is made, so that there is never a second one of everything."""
     if total is None:
         return tensor
