@@ -20,11 +20,19 @@ def cause_of(error: BaseException) -> str:
     return f"{message} ({frame.filename}, line {frame.lineno})" if _nearness_to_the_user(frame) else message
 
 
+def is_users_file(filename: str) -> bool:
+    return _nearness_of_file(filename) == 2
+
+
 def _nearness_to_the_user(frame: traceback.FrameSummary) -> int:
-    """2 in the user's own files, 1 in an installed package, and 0 in Python or here."""
-    path = Path(frame.filename)
     generated = (frame.filename, frame.name) == ("<string>", "__init__")  # by a dataclass
-    if generated or path.is_relative_to(_PACKAGE) or frame.filename.startswith("<frozen"):
+    return 0 if generated else _nearness_of_file(frame.filename)
+
+
+def _nearness_of_file(filename: str) -> int:
+    """2 for the user's own files, 1 in an installed package, and 0 in Python or here."""
+    path = Path(filename)
+    if path.is_relative_to(_PACKAGE) or filename.startswith("<frozen"):
         return 0
     if {"site-packages", "dist-packages"} & set(path.parts):
         return 1

@@ -49,12 +49,18 @@ def common_prefix(a: Array, b: Array) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-def plan_packs(sequences: Sequence[Array], budget: int) -> Iterator[Pack]:
-    """Packs of at most `budget` nodes. Only a sequence longer than half the budget can make one larger."""
+def sort_by_prefix(sequences: Sequence[Array]) -> tuple[list[int], list[int], list[int]]:
+    """An order, and in that order each sequence's length and how many tokens it shares with the one before it."""
     # Sorted, each sequence shares the most with the one before it, and the new tokens come in depth-first order.
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     lengths = [len(sequences[i]) for i in order]
     shared = [0] + [common_prefix(sequences[a], sequences[b]) for a, b in itertools.pairwise(order)]
+    return order, lengths, shared
+
+
+def plan_packs(sequences: Sequence[Array], budget: int) -> Iterator[Pack]:
+    """Packs of at most `budget` nodes. Only a sequence longer than half the budget can make one larger."""
+    order, lengths, shared = sort_by_prefix(sequences)
     start = 0
     while start < len(order):
         stop = _end_of_pack(lengths, shared, start, budget)

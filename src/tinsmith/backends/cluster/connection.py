@@ -34,6 +34,7 @@ class Cluster:
     """`address` is None for the local one, which is this machine alone."""
 
     address: str | None
+    folder: str | None = None  # the local one's, which goes when it ends
 
     @property
     def is_local(self) -> bool:
@@ -95,8 +96,9 @@ def _open(address: str | None, stack: contextlib.ExitStack) -> Cluster:
     # Ray reads these settings from the environment as it is imported, which the user's program may have done already.
     # Its handler of fatal signals takes SIGTERM for one, and under `uv run` it would upload the working folder.
     constants = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    folder = None
     if address is None:
-        local = stack.enter_context(_local_cluster())
+        local, folder = stack.enter_context(_local_cluster())
         with mock.patch.multiple(ray_constants, create=True, ENABLE_RAY_CLUSTER=False, **constants):
             _join(local, runtime_env={"env_vars": {"HOME": str(Path.home())}})
     else:
@@ -104,7 +106,7 @@ def _open(address: str | None, stack: contextlib.ExitStack) -> Cluster:
         with mock.patch.multiple(ray_constants, create=True, **constants):
             _join(address)
     stack.callback(ray.shutdown)
-    return Cluster(address)
+    return Cluster(address, folder)
 
 
 def _join(address: str, **options: Any) -> None:
@@ -140,8 +142,8 @@ def _check_reachable(address: str) -> None:
 
 
 @contextlib.contextmanager
-def _local_cluster() -> Iterator[str]:
-    """Its address. It has a session of its own, so a Ctrl-C reaches only the server, which can then still save."""
+def _local_cluster() -> Iterator[tuple[str, str]]:
+    """Its address and folder. It has a session of its own, so a Ctrl-C reaches only the server, which then saves."""
     roomy = len(tempfile.gettempdir()) <= _LONGEST_TEMP
     folder = Path(tempfile.mkdtemp(prefix="tinsmith-", dir=None if roomy else "/tmp"))
     # Without this file in its HOME, Ray asks the clouds' metadata services where it runs. Workers get the real HOME.
@@ -166,7 +168,7 @@ def _local_cluster() -> Iterator[str]:
         if not (address := head.stdout.readline().strip()):
             log.seek(0)
             raise UserError(f"a local Ray cluster could not be started: {log.read()[-2000:]}")
-        yield address
+        yield address, str(folder)
 
 
 @contextlib.contextmanager

@@ -17,12 +17,14 @@ class TorchLayers:
 
     def head_has(self, parameter: str, values: Array) -> bool:
         own = self._head[parameter]
-        if own is None or own.shape != values.shape:
-            return False
-        return all(map(_same_but_for_rounding, own.split(_ROWS), torch.from_numpy(values).split(_ROWS)))
+        return own is not None and own.shape == values.shape and same_but_for_rounding(own, values)
 
 
-def _same_but_for_rounding(own: Tensor, saved: Tensor) -> bool:
+def same_but_for_rounding(own: Tensor, saved: Array) -> bool:
+    return all(map(_same_rows, own.split(_ROWS), torch.from_numpy(saved).split(_ROWS)))
+
+
+def _same_rows(own: Tensor, saved: Tensor) -> bool:
     """`saved` is fp32 by now, but its values show any smaller type that it has been through."""
     dtypes = [own.dtype, *(each for each in (torch.bfloat16, torch.float16) if saved.equal(saved.to(each).float()))]
     kinds = [torch.finfo(dtype) for dtype in dtypes]

@@ -1,0 +1,161 @@
+"""The `Backend` of a group of workers. It runs in the server's process, and holds no model."""
+
+import contextlib
+import dataclasses
+import itertools
+import logging
+import time
+from collections.abc import Generator, Sequence
+
+from tinsmith.backends.cluster.crew import Crew
+from tinsmith.backends.cluster.group import GroupError, WorkerLostError, WorkerMemoryError
+from tinsmith.backends.cluster.history import History
+from tinsmith.backends.cluster.layers import ClusterLayers
+from tinsmith.backends.cluster.passes import Request, Run
+from tinsmith.backends.cluster.states import checked_copy
+from tinsmith.backends.cluster.supervisor import Faults, Supervisor
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Pause
+from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
+from tinsmith.losses import resolve_loss
+from tinsmith.planning.layout import Layout, bytes_in_training
+
+logger = logging.getLogger(__name__)
+
+# Each try costs a restart, so the steps are long. At the last, every sequence runs alone.
+_SHRINKS = (0, 1, 3, 24)
+
+
+class ClusterBackend:
+    def __init__(self, supervisor: Supervisor) -> None:
+        crew = supervisor.crew
+        self.info = crew.info
+        self.anatomy = crew.anatomy
+        self.layers = ClusterLayers(supervisor)
+        self._supervisor = supervisor
+        self._replicas = 1 + max(role.replica for role in crew.roles)
+        self._histories: dict[str, History] = {}
+        self._keys = map(str, itertools.count())
+
+    def image_tokens(self, image: bytes) -> Array:
+        raise UserError(f"{self.info.name} takes no images, because only --backend torch reads them")
+
+    def create(self, model_id: str, spec: ModelSpec) -> None:
+        self._admit(model_id, spec, None)
+
+    def restore(self, model_id: str, state: ModelState) -> None:
+        self._admit(model_id, state.weights.spec, state)
+
+    def remove(self, model_id: str) -> None:
+        if history := self._histories.pop(model_id, None):
+            self._supervisor.discard(history)
+
+    def run_pass(
+        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
+    ) -> Generator[None, None, PassResult]:
+        history, constants = self._histories[model_id], resolve_loss(loss).metrics
+        if backward and history.is_long:
+            self._shorten(history, pause)
+        request = Request.of(data, loss, self._replicas, backward=backward)
+        shrink, faults = history.shrink, Faults()
+        while True:
+            try:
+                run = yield from self._try_pass(history, dataclasses.replace(request, shrink=shrink), pause)
+            except WorkerMemoryError:
+                if shrink == _SHRINKS[-1] or (shrink and max(map(len, request.members)) <= 1):
+                    longest = max(range(len(data)), key=lambda index: len(data[index].tokens), default=0)
+                    length = sum(len(datum.tokens) for datum in data[longest : longest + 1])
+                    raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens") from None
+                shrink = _after(shrink)
+                logger.warning("A pass ran out of memory, and starts again on new workers with smaller micro-batches.")
+            except GroupError as error:
+                faults.bear(error)
+                if faults.count > 1 and isinstance(error, WorkerLostError):  # the system kills what takes too much
+                    shrink = _after(shrink)
+            else:
+                if run:
+                    return run.tally().result(constants, with_values=history.spec.value_head)
+
+    def step(self, model_id: str, params: AdamParams) -> StepResult:
+        history = self._histories[model_id]
+
+        def step(crew: Crew) -> StepResult:
+            began = time.monotonic()
+            result: StepResult = crew.together("step", crew.alike(history.key, params))[0]
+            if result.had_gradient:
+                history.add(params, time.monotonic() - began)
+            return result
+
+        return self._supervisor.persist(history, step)
+
+    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
+        history = self._histories[model_id]
+        return self._supervisor.persist(history, lambda crew: crew.gather(history.key, optimizer))
+
+    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+        """It is always a copy, and a replay starts from it too."""
+        history = self._histories[model_id]
+        state = history.state if history.state and not history.since else self._capture(history, None)
+        weights = Weights(history.spec, state.weights.tensors, text_names=state.weights.text_names)
+        return dataclasses.replace(state, weights=weights)
+
+    def footprint(self, spec: ModelSpec) -> int:
+        """Of the whole tenant, which bounds any worker's."""
+        return bytes_in_training(Layout(spec, self.anatomy))
+
+    def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
+        """Under a new key, so that a model which it replaces lasts until every worker has this one."""
+        layout, supervisor = Layout(spec, self.anatomy), self._supervisor
+        for other_id, other in list(self._histories.items()):  # after a restart they come first, and keep their room
+            if other_id != model_id:
+                with contextlib.suppress(UserError, RuntimeError):  # its own requests will hear why
+                    supervisor.persist(other, lambda crew: None)
+        if state:
+            supervisor.persist(None, lambda crew: crew.plan(spec))
+            state = checked_copy(state, layout)
+        history = History(next(self._keys), spec, state)
+        supervisor.persist(history, lambda crew: None)
+        self.remove(model_id)
+        self._histories[model_id] = history
+
+    def _try_pass(self, history: History, request: Request, pause: Pause | None) -> Generator[None, None, Run | None]:
+        """None if the workers were replaced while it waited for its turn."""
+        run, seconds = None, 0.0
+        while not (run and run.crew.closed):
+            with self._supervisor.ready(history, pause) as crew:
+                run, began = run or self._supervisor.run(history, request), time.monotonic()
+                if run.crew is not crew:
+                    break
+                more = run.advance(pause)
+                seconds += time.monotonic() - began
+                if not more:
+                    if request.backward:
+                        history.add(request, seconds)
+                    history.shrink = min(request.shrink, _SHRINKS[-2])  # or each pass would cost a restart
+                    return run
+            try:
+                yield
+            except BaseException:
+                self._supervisor.abandon(run)
+                raise
+        return None
+
+    def _capture(self, history: History, pause: Pause | None) -> ModelState:
+        def capture(crew: Crew) -> ModelState:
+            began = time.monotonic()
+            state = crew.gather(history.key, None, pause)
+            history.begin_at(state, time.monotonic() - began)
+            return state
+
+        return self._supervisor.persist(history, capture, pause)
+
+    def _shorten(self, history: History, pause: Pause | None) -> None:
+        try:
+            self._capture(history, pause)
+        except UserError as error:
+            logger.warning("Replacing a worker will take longer, because a model could not be copied: %s", error)
+
+
+def _after(shrink: int) -> int:
+    return next((each for each in _SHRINKS if each > shrink), shrink)

@@ -1,0 +1,99 @@
+"""A request's pass on a group of workers: cut into the replicas' shares, run, and put together again."""
+
+import dataclasses
+import importlib.util
+import inspect
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tinsmith.backends.cluster.crew import Crew
+from tinsmith.backends.cluster.group import GroupError
+from tinsmith.backends.cluster.worker import Progress
+from tinsmith.core.causes import is_users_file
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Pause
+from tinsmith.core.training import Datum, LossSpec, PassResult
+from tinsmith.planning.split import split_by_tokens
+from tinsmith.planning.tally import Tally
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """All that a pass needs, as bytes, so that a replay finds it as it was."""
+
+    members: list[list[int]]  # by replica
+    shares: list[bytes]
+    loss: bytes
+    backward: bool
+    shrink: int = 0
+
+    @classmethod
+    def of(cls, data: Sequence[Datum], loss: LossSpec, replicas: int, *, backward: bool) -> "Request":
+        members = split_by_tokens([datum.tokens for datum in data], replicas)
+        shares = [pickle.dumps([data[index] for index in each], pickle.HIGHEST_PROTOCOL) for each in members]
+        return cls(members, shares, _pickled(loss), backward)
+
+    @property
+    def size(self) -> int:
+        return len(self.loss) + sum(map(len, self.shares))
+
+
+class Run:
+    """One attempt at a request. It lasts no longer than its crew."""
+
+    def __init__(self, number: int, crew: Crew, key: str, request: Request) -> None:
+        self.number = number
+        self.crew = crew
+        self._key = key
+        self._request = request
+        self._progress: list[Progress] = []
+
+    def advance(self, pause: Pause | None) -> bool:
+        """Runs a micro-batch, and says whether there are more."""
+        crew, request = self.crew, self._request
+        if self._progress:
+            self._progress = crew.together("advance", crew.alike(self.number), pause)
+        else:
+            rest = request.loss, request.backward, request.shrink
+            shares = [(self.number, self._key, request.shares[role.replica], *rest) for role in crew.roles]
+            self._progress = crew.together("begin", shares, pause)
+        if len({each.done for each in self._progress}) > 1:
+            crew.close()
+            raise GroupError("some workers ended a pass before the others")
+        return not self._progress[0].done
+
+    def tally(self) -> Tally:
+        tally = Tally()
+        for role, (_, result) in zip(self.crew.roles, self._progress, strict=True):
+            if role.reports and (members := self._request.members[role.replica]):
+                assert result is not None
+                sums = {name: value for name, value in result.metrics.items() if name.endswith(":sum")}
+                tally.add(members, _outputs(result), sums)
+        return tally
+
+
+def _outputs(result: PassResult) -> list[dict[str, Any]]:
+    values = result.values or [None] * len(result.logprobs)
+    return [{"logprobs": logprobs, "values": value} for logprobs, value in zip(result.logprobs, values, strict=True)]
+
+
+def _pickled(loss: LossSpec) -> bytes:
+    """A user's own function goes as its code, because its file need not be on the workers' nodes."""
+    loss = dataclasses.replace(loss, config=dict(loss.config))
+    try:
+        if loss.formula is None or not importlib.util.find_spec("ray"):
+            return pickle.dumps(loss)
+        from ray import cloudpickle
+
+        module = inspect.getmodule(getattr(loss.formula, "func", loss.formula))
+        if not is_users_file(getattr(module, "__file__", None) or "<frozen"):
+            return bytes(cloudpickle.dumps(loss))
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            return bytes(cloudpickle.dumps(loss))
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+    except Exception as error:  # pickling runs the user's code
+        raise UserError(f"the loss {loss.name} cannot be sent to the workers: {error}") from error

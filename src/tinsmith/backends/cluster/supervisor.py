@@ -1,0 +1,122 @@
+"""Keeps a group of workers running: after a fault it starts another, and replays each tenant when it is next used."""
+
+import contextlib
+import itertools
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tinsmith.backends.cluster.crew import Crew
+from tinsmith.backends.cluster.group import GroupError, StartGroup, WorkerLostError, WorkerMemoryError
+from tinsmith.backends.cluster.history import History
+from tinsmith.backends.cluster.passes import Request, Run
+from tinsmith.backends.cluster.worker import Recipe
+from tinsmith.core.errors import UserError
+from tinsmith.core.protocols import Pause
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_TRIES = 4
+
+
+class Faults:
+    """Those that one request has met."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def bear(self, error: GroupError) -> None:
+        """Raises once there have been so many that the request is the likely cause."""
+        self.count += 1
+        summary = str(error).strip().rpartition("\n")[2]
+        if self.count < _TRIES:
+            logger.warning("The workers are started again, and nothing is lost. The cause: %s", summary)
+        elif isinstance(error, WorkerLostError | WorkerMemoryError):
+            raise UserError(
+                f"the workers failed {_TRIES} times on this request, so it was given up and changed nothing. "
+                f"The usual cause is a lack of memory: send less at once. The last failure: {summary}"
+            ) from None
+        else:
+            raise RuntimeError(f"the workers failed {_TRIES} times on this request. The last time:\n{error}") from None
+
+
+class Supervisor:
+    def __init__(self, start: StartGroup, recipe: Recipe) -> None:
+        self._start = start
+        self._recipe = recipe
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._abandoned: deque[Run] = deque()
+        self._pauses = threading.local()
+        try:
+            self.crew = Crew(start(lambda: None), recipe, None)
+        except WorkerMemoryError:
+            raise UserError("the base model does not fit in the workers' memory. Use more workers") from None
+        except WorkerLostError as error:
+            raise UserError(f"{error}, while loading the base model. The usual cause is a lack of memory") from None
+
+    def close(self) -> None:
+        self.crew.close()
+
+    @contextlib.contextmanager
+    def ready(self, history: History | None, pause: Pause | None = None) -> Iterator[Crew]:
+        """A crew that holds this tenant, for the caller alone. Raises `GroupError` if there is none yet."""
+        with self._lock:
+            if pause:
+                self._pauses.last = pause
+            if self.crew.closed:
+                self._restart(pause)
+            while self._abandoned:
+                if (run := self._abandoned.popleft()).crew is self.crew:
+                    self.crew.together("abandon", self.crew.alike(run.number))
+            if history and history.key not in self.crew:
+                self._replay(history, pause)
+            yield self.crew
+
+    def persist(self, history: History | None, work: Callable[[Crew], T], pause: Pause | None = None) -> T:
+        """Does the work again after a fault."""
+        faults = Faults()
+        while True:
+            try:
+                with self.ready(history, pause) as crew:
+                    return work(crew)
+            except GroupError as error:
+                faults.bear(error)
+
+    def run(self, history: History, request: Request) -> Run:
+        return Run(next(self._numbers), self.crew, history.key, request)
+
+    def abandon(self, run: Run) -> None:
+        """The workers hear of it before their next call, because the garbage collector may be the caller."""
+        self._abandoned.append(run)
+
+    def discard(self, history: History) -> None:
+        with self._lock, contextlib.suppress(GroupError):  # workers that have failed hold nothing
+            if not self.crew.closed and history.key in self.crew:
+                with self.ready(None) as crew:
+                    crew.remove(history.key)
+
+    def _restart(self, pause: Pause | None) -> None:
+        # A lost node may take hours to return. A call that has no pause of its own borrows its thread's last, so that
+        # sampling goes on meanwhile, and the server can stop.
+        group = self._start(getattr(self._pauses, "last", lambda: None))
+        self.crew = Crew(group, self._recipe, pause)
+
+    def _replay(self, history: History, pause: Pause | None) -> None:
+        crew = self.crew
+        crew.add(history.key, history.state or history.spec, pause)
+        try:
+            for done in history.since:
+                if isinstance(done, Request):
+                    run = self.run(history, done)
+                    while run.advance(pause):
+                        pass
+                else:
+                    crew.together("step", crew.alike(history.key, done), pause)
+        except BaseException:
+            crew.close()  # it holds the tenant as it was at some earlier time
+            raise
