@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish, pass_and_gradient, random_weights
-from tinsmith.backends.torch import backend as backend_module
+from tinsmith.backends.torch import room
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
@@ -97,7 +97,7 @@ def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
     trainer = driving.backend(driving.base())
     trainer.create("a", ModelSpec())
     size = sum(array.nbytes for array in tensors(trainer, "a").values())
-    monkeypatch.setattr(backend_module, "free_memory", lambda device: 10 * size)
+    monkeypatch.setattr(room, "free_memory", lambda device: 10 * size)
     with pytest.raises(UserError, match="to spare"):
         trainer.create("b", ModelSpec())
     trainer.remove("a")
@@ -201,7 +201,7 @@ def test_a_pack_never_holds_all_its_logits():
 def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
     model = adopt(tiny.model(num_hidden_layers=8), "deep")
     plenty = peak_bytes(model, 1, 500)
-    monkeypatch.setattr(backend_module, "free_memory", lambda device: plenty // 2)
+    monkeypatch.setattr(room, "free_memory", lambda device: plenty // 2)
     assert peak_bytes(model, 1, 500) < plenty // 2
     assert peak_bytes(model, 1, 500, gradient_checkpointing=False) == plenty
 

@@ -17,10 +17,7 @@ class Experts:
         self._module = module
         self._own_forward = module.forward
         self._current = current
-        matrices = expert_matrices(module)
-        self._names = [f"{name}.{part}" for part in matrices]
-        self._weights = list(matrices.values())
-        self._biases = [getattr(module, f"{part}_bias") if module.has_bias else None for part in matrices]
+        self._names = [f"{name}.{part}" for part in expert_matrices(module)]
         self._activation = module._apply_gate if module.has_gate else module.act_fn
 
     def __call__(self, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -40,8 +37,11 @@ class Experts:
         return torch.cat(parts)
 
     def _adapted(self, x: Tensor, choices: Tensor, shares: Tensor, loras: list[Lora | None]) -> Tensor:
-        groups = Groups(choices, len(self._weights[0]))
-        up, down = zip(self._weights, self._biases, loras, strict=True)
+        module = self._module
+        matrices = expert_matrices(module)  # each time, because FSDP puts them there only while their layer runs
+        biases = [getattr(module, f"{part}_bias") if module.has_bias else None for part in matrices]
+        groups = Groups(choices, len(matrices["down_proj"]))
+        up, down = zip(matrices.values(), biases, loras, strict=True)
         inner = self._activation(grouped_linear(x.index_select(0, groups.sources), groups, *up))
         by_row = grouped_linear(inner, groups, *down).index_select(0, groups.places).view(*choices.shape, -1)
         return (by_row * shares.unsqueeze(-1)).sum(1).to(x.dtype)

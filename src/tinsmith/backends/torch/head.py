@@ -124,6 +124,7 @@ class _Logprobs(torch.autograd.Function):
         all_hidden, normaliser, rows, targets, entropy = ctx.saved_tensors
         # Prompt positions have no gradient, so their logits are not computed again.
         kept = (grad if entropy_grad is None else grad.logical_or(entropy_grad)).nonzero()[:, 0]
+        kept = kept if len(kept) else rows.new_zeros(1)  # a worker with no gradient must still give its zeros
         active, rows = rows[kept].unique(return_inverse=True)
         hidden, normaliser, targets = all_hidden[active], normaliser[active, None], targets[kept]
         grad = grad[kept] * layer.scale

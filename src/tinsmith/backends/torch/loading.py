@@ -1,9 +1,11 @@
 """Loads a base model, and picks the fastest way of running it that passes the start-up checks."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import logging
 import threading
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +45,7 @@ def _load(name: str, device: str, dtype: str, language_model_only: bool) -> Base
     if not is_vision_model(model.config):
         return adopt(model.to(place), name)
     if language_model_only:
-        _drop_towers(model)
+        drop_towers(model)
         base = adopt(model.to(place), name)
         base.why_no_images = "the server was started with --language-model-only"
         return base
@@ -52,28 +54,44 @@ def _load(name: str, device: str, dtype: str, language_model_only: bool) -> Base
 
 def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     """The `transformers` model, whole and on the CPU. Neither a pickle nor a model's own code is ever run."""
-    if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
-        raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
     options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-    try:
+    with reading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if method := (getattr(config, "quantization_config", None) or {}).get("quant_method"):
-            if method not in _UNPACKED_AT_LOAD:
-                raise ValueError(f"it is quantised with {method}. Use the model that it was made from")
+        if method := quantisation(config, known=_UNPACKED_AT_LOAD):
             options["quantization_config"] = getattr(transformers, _UNPACKED_AT_LOAD[method])(dequantize=True)
-        sees = is_vision_model(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        auto: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        model, report = auto.from_pretrained(name, dtype=dtype, **options)
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        raise UserError(f"cannot load base model {name!r}: {error}") from error
-    if report["missing_keys"]:
-        raise UserError(f"cannot load base model {name!r}: its files lack the tensor {min(report['missing_keys'])!r}")
+        model, report = auto_class(config).from_pretrained(name, dtype=dtype, **options)
+        if report["missing_keys"]:
+            raise ValueError(f"its files lack the tensor {min(report['missing_keys'])!r}")
     for parameter in model.parameters() if method else ():
         parameter.data = parameter.data.to(model.get_input_embeddings().weight.dtype)  # unpacking gives bfloat16
     return model  # type: ignore[no-any-return]
 
 
-def adopt(model: PreTrainedModel, name: str, *, sees: bool = False) -> BaseModel:
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turns whatever is wrong with a model's files into a `UserError`."""
+    if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
+        raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        raise UserError(f"cannot load base model {name!r}: {error}") from error
+
+
+def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
+    """The method, if there is one. Raises `ValueError` unless it is `known`."""
+    method: str | None = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method and method not in known:
+        raise ValueError(f"it is quantised with {method}. Use the model that it was made from")
+    return method
+
+
+def auto_class(config: Any) -> Any:
+    sees = is_vision_model(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+
+
+def adopt(model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[BaseModel] = BaseModel) -> BaseModel:
     """Takes over a loaded model, with its image processor if it `sees`. Raises `UserError` if we cannot run it."""
     config = model.config.get_text_config()
     try:
@@ -83,7 +101,7 @@ def adopt(model: PreTrainedModel, name: str, *, sees: bool = False) -> BaseModel
         info = BaseModelInfo(name, config.model_type, vocabulary, _context_length(config))
         probe = TextProbe(model, vocabulary, info.context_length)
         vision = _open_vision(model, name) if sees else None
-        base = BaseModel(model, info)
+        base = kind(model, info)
         _choose_path(base, probe)
     except Exception as error:  # a model that is built in a way we did not expect can fail in any way
         raise UserError(f"base model {name!r} ({config.model_type}) is not supported: {error}") from error
@@ -138,7 +156,7 @@ def _open_vision(model: PreTrainedModel, name: str) -> Vision | str:
     return Vision(model, processor)
 
 
-def _drop_towers(model: PreTrainedModel) -> None:
+def drop_towers(model: PreTrainedModel) -> None:
     """Frees all but the language model, whose layers keep their names, so that checkpoints fit either way."""
     kept = set(language_model(model).parameters())
     for name, child in list(model.base_model.named_children()):

@@ -40,7 +40,7 @@ def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss) ->
     """`flats` has `logprobs`, and perhaps `entropy` and `values`, each with the data end to end."""
     # Losses are many small operations, which the CPU does faster than a GPU can launch them.
     leaves = {name: flat.detach().cpu() for name, flat in flats.items()}
-    read = [name for name in flats if name in (loss.reads, "entropy") and flats[name].requires_grad]
+    read = _read(flats, loss)
     for name in read:
         leaves[name].requires_grad_()
     shapes = {
@@ -64,6 +64,16 @@ def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss) ->
         metrics["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum().item()
     outputs = [{name: each[index].detach().numpy() for name, each in parts.items()} for index in range(len(data))]
     return PackLoss(outputs, metrics, [flats[name] for name in read], slopes)
+
+
+def no_loss(flats: Mapping[str, Tensor], loss: Loss) -> PackLoss:
+    """For a pack that is run only to keep step with other workers: the same roots as theirs, with no slope."""
+    roots = [flats[name] for name in _read(flats, loss)]
+    return PackLoss([], {}, roots, [torch.zeros_like(root, device="cpu") for root in roots])
+
+
+def _read(flats: Mapping[str, Tensor], loss: Loss) -> list[str]:
+    return [name for name in flats if name in (loss.reads, "entropy") and flats[name].requires_grad]
 
 
 def _cut(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
