@@ -28,7 +28,7 @@ class Head(Frozen):
     ) -> None:
         super().__init__(name, module.weight.data, None if module.bias is None else module.bias.data)
         self._shard = shard
-        self._names = parameters.name_of(module.weight), "" if module.bias is None else parameters.name_of(module.bias)
+        self.names = parameters.name_of(module.weight), "" if module.bias is None else parameters.name_of(module.bias)
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
         self._scale: float = (getattr(config, "logit_scale", None) or 1) / (
             getattr(config, "logits_scaling", None) or 1
@@ -37,7 +37,7 @@ class Head(Frozen):
     def logits(self, hidden: Tensor, routing: Routing) -> Tensor:
         """The whole vocabulary in fp32, for a few rows and with no gradient."""
         if parameters := routing.parameters:
-            logits = linear(hidden, parameters[self._names[0]], parameters.get(self._names[1]))
+            logits = linear(hidden, parameters[self.names[0]], parameters.get(self.names[1]))
         else:
             logits = self(hidden, routing)
         return _shaped(logits, self._scale, self._cap)
@@ -46,8 +46,8 @@ class Head(Frozen):
         self, hidden: Tensor, adapter: Adapter, rows: Tensor, targets: Tensor, with_entropy: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         """The log-probability of each `targets[i]` at `hidden[rows[i]]`, and the entropy there, in fp32."""
-        weight = adapter.parameters.get(self._names[0], self.weight)
-        bias = adapter.parameters.get(self._names[1], self.bias)
+        weight = adapter.parameters.get(self.names[0], self.weight)
+        bias = adapter.parameters.get(self.names[1], self.bias)
         layer = _Layer(weight, bias, adapter.lora.get(self.name), self._scale, self._cap, self._shard)
         targets = targets - self._shard.first if self._shard else targets
         anchor = ANCHOR if layer.lora else None

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from tinsmith.core.errors import UserError, refuse_unknown
 
@@ -27,7 +27,7 @@ class TorchSettings:
                 raise UserError(f"{name} must be a positive integer, not {value!r}")
 
     @classmethod
-    def from_mapping(cls, config: Mapping[str, Any]) -> "TorchSettings":
+    def from_mapping(cls, config: Mapping[str, Any]) -> Self:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in config:
             if "." in name:

@@ -1,0 +1,139 @@
+"""Reads pieces of a model's tensors from its safetensors files, under the names that `transformers` gives them."""
+
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+
+class Box(NamedTuple):
+    """A part of a tensor. It has a slice for every axis."""
+
+    whole: tuple[int, ...]
+    index: tuple[slice, ...]
+
+    @classmethod
+    def around(cls, shape: tuple[int, ...]) -> "Box":
+        return cls(tuple(shape), tuple(slice(0, size) for size in shape))
+
+    def within(self, axis: int, part: slice) -> "Box":
+        """`part` counts from the start of this box."""
+        start = self.index[axis].start
+        narrowed = slice(start + part.start, start + part.stop)
+        return self._replace(index=(*self.index[:axis], narrowed, *self.index[axis + 1 :]))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(part.stop - part.start for part in self.index)
+
+
+class _Stored(NamedTuple):
+    file: str
+    key: str
+    shape: tuple[int, ...]
+    pattern: str | None  # of the converter that takes it, if one does
+
+    def read(self, box: Box | None = None) -> Tensor:
+        # Opened each time, because the pages that have been read count as ours for as long as the file is mapped.
+        with safe_open(self.file, "pt") as file:
+            tensor: Tensor = file.get_slice(self.key)[... if box is None else box.index]
+        return tensor
+
+
+class Files:
+    """Raises `ValueError` or `OSError` for files that do not fit the model."""
+
+    def __init__(self, name: str, model: PreTrainedModel) -> None:
+        self._model = model
+        transforms = get_model_conversion_mapping(model)
+        renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
+        self._sources: defaultdict[str, list[_Stored]] = defaultdict(list)
+        known, prefix = model.state_dict(), model.base_model_prefix
+        for stored in sorted(_contents(name), key=lambda each: dot_natural_key(each.key)):  # so experts are in order
+            target, pattern = rename_source_key(stored.key, renamings, converters, prefix, known)
+            if target not in known and stored.key in known:
+                target, pattern = stored.key, None
+            if target in known:
+                self._sources[target].append(stored._replace(pattern=pattern))
+        # As after `from_pretrained`. It tells what the files call each tensor.
+        model._weight_conversions = [each for each in transforms if each.was_used()]
+
+    def pieces(self, boxes: Mapping[str, Box]) -> Iterator[tuple[str, Tensor]]:
+        """Those that the files have, one at a time. `boxes` has every name in the model's `state_dict`."""
+        for target, sources in self._sources.items():
+            box = boxes[target]
+            if sources[0].pattern is None:
+                _check_shape(target, sources[0].shape, box)
+                yield target, sources[0].read(box) if all(box.shape) else torch.empty(box.shape)
+            elif stacks := self._stacks(sources, box):
+                ours = [stored for stack in stacks for stored in stack[box.index[0]]]
+                fused = self._converted(target, ours)[target] if ours else torch.empty(0, *box.whole[1:])
+                _check_shape(target, (box.whole[0], *fused.shape[1:]), box)
+                yield target, fused[:, *box.index[1:]]
+            else:  # a conversion that may move any entry anywhere, so this one tensor is read whole
+                for name, tensor in self._converted(target, sources).items():
+                    _check_shape(name, tuple(tensor.shape), boxes[name])
+                    yield name, tensor[boxes[name].index]
+
+    def _stacks(self, sources: list[_Stored], box: Box) -> list[list[_Stored]] | None:
+        """Each pattern's tensors, if they are stored by expert and the conversion keeps the experts apart."""
+        stacks: defaultdict[str | None, list[_Stored]] = defaultdict(list)
+        for stored in sources:
+            stacks[stored.pattern].append(stored)
+        converter = self._converter(sources)
+        first, *rest = converter.operations
+        stacked = isinstance(first, MergeModulelist) and first.dim == 0 and len(converter.target_patterns) == 1
+        apart = all(isinstance(operation, Concatenate) and operation.dim > 0 for operation in rest)
+        complete = all(len(stack) == box.whole[0] for stack in stacks.values())
+        return list(stacks.values()) if stacked and apart and complete else None
+
+    def _converted(self, target: str, sources: list[_Stored]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self._converter(sources))
+        for stored in sources:
+            converter.add_tensor(target, stored.key, stored.pattern, stored.read)
+        made = converter.convert(target, model=self._model, config=self._model.config)
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def _converter(self, sources: list[_Stored]) -> Any:
+        return self._converters[sources[0].pattern or ""]
+
+
+def _check_shape(name: str, found: tuple[int, ...], box: Box) -> None:
+    if found != box.whole:
+        raise ValueError(f"its files give {name!r} the shape {found}, but its config makes that {box.whole}")
+
+
+def _contents(name: str) -> Iterator[_Stored]:
+    for path in _paths(name):
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            yield from (_Stored(path, key, tuple(file.get_slice(key).get_shape()), None) for key in keys)
+
+
+def _paths(name: str) -> list[str]:
+    """A model on the Hub is downloaded, once for each node."""
+    if single := cached_file(name, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+        return [single]
+    if not (index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)):
+        raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
+    parts = sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values()))
+    return [str(cached_file(name, part)) for part in parts]

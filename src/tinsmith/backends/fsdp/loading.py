@@ -1,0 +1,120 @@
+"""Builds the base model on the meta device, and fills a worker's shards of it from the files."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from tinsmith.backends.fsdp.files import Files
+from tinsmith.backends.fsdp.mesh import Mesh
+from tinsmith.backends.fsdp.shards import Shards
+from tinsmith.backends.torch.device import choose_dtype
+from tinsmith.backends.torch.frozen import Frozen
+from tinsmith.backends.torch.loading import adopt, auto_class, drop_towers, quantisation, reading
+from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_modules
+from tinsmith.backends.torch.targets import find_targets, linear_matrix
+from tinsmith.core.anatomy import Anatomy
+from tinsmith.core.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class ShardedModel:
+    """`base` sees only this worker's part of a split layer, and runs only inside `shards.gathering`."""
+
+    base: BaseModel
+    shards: Shards
+    mesh: Mesh
+    anatomy: Anatomy  # of the whole model
+
+
+class _Gathered(BaseModel):
+    """A layer has its weights only while it runs, so each `Frozen` takes them up anew."""
+
+    def _adapt(self, name: str) -> None:
+        super()._adapt(name)
+        self.modules[name].register_forward_pre_hook(functools.partial(_take_up, self.linears[-1]))
+
+
+def _take_up(layer: Frozen, module: Any, _: object) -> None:
+    layer.weight, layer.bias = linear_matrix(module), None if module.bias is None else module.bias.data
+
+
+def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
+    """Every worker must call it. `name` is a Hub name or an absolute folder."""
+    precision = choose_dtype(dtype, mesh.device)
+    logger.info("Loading %s on %d workers in %s", name, mesh.workers, str(precision).removeprefix("torch."))
+    with reading(name):
+        model = _empty_model(name, precision)
+        files, buffers = Files(name, model), _computed_buffers(model)
+    try:
+        targets = find_targets(*language_modules(model))
+        shards = Shards(model, mesh)
+    except (UserError, ValueError) as error:
+        raise UserError(f"base model {name!r} ({model.config.model_type}) cannot run under fsdp: {error}") from error
+    with reading(name):
+        _fill(model, shards, files, buffers)
+    with torch.no_grad(), shards.gathering() as gathered:
+        base = gathered(lambda: adopt(model, name, kind=_Gathered))
+    shards.freeze()
+    reached = {target.name for target in base.targets}
+    anatomy = dataclasses.replace(
+        base.anatomy,
+        targets=[target for target in targets if target.name in reached],
+        parameters={name: shards.boxes[name].whole for name in base.anatomy.parameters},
+    )
+    return ShardedModel(base, shards, mesh, anatomy)
+
+
+def _empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """As `from_pretrained` would make it, but with only the language model."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    quantisation(config)
+    with torch.device("meta"):
+        model: PreTrainedModel = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+    if is_vision_model(config):
+        drop_towers(model)
+    for pattern, kept in model._get_dtype_plan(dtype).items():  # such as a router's bias, which stays in fp32
+        for key, tensor in model.state_dict(keep_vars=True).items():
+            if re.search(pattern.replace("*", ".*"), key):
+                tensor.data = tensor.data.to(kept)
+    with contextlib.suppress(OSError):
+        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
+    return model
+
+
+def _computed_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The values that buffers start with. Some, such as the rotary frequencies, are in no file."""
+    for name, buffer in list(model.named_buffers()):
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, torch.zeros_like(buffer, device="cpu"))
+    for module in model.modules():
+        module._is_hf_initialized = False  # type: ignore[assignment]
+    model.initialize_weights()
+    return dict(model.named_buffers())
+
+
+@torch.no_grad()
+def _fill(model: nn.Module, shards: Shards, files: Files, buffers: dict[str, Tensor]) -> None:
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)
+    tensors, firsts = model.state_dict(keep_vars=True), dict[Tensor, str]()
+    first_names = {name: firsts.setdefault(tensor, name) for name, tensor in tensors.items()}
+    places, filled = tensors | shards.held, set[str]()
+    for name, piece in files.pieces(shards.boxes):
+        place = places[first := first_names[name]]
+        if first in filled and not place.equal(piece.to(place)):
+            raise ValueError(f"its config ties {name!r} to another tensor, but its files give them different values")
+        place.copy_(piece)
+        filled.add(first)
+    if missing := set(first_names.values()) - filled:
+        raise ValueError(f"its files lack the tensor {min(missing)!r}")

@@ -1,0 +1,23 @@
+"""The keys of `--backend-config` for `--backend fsdp`: the PyTorch backend's, and two more."""
+
+from dataclasses import dataclass
+
+from tinsmith.backends.torch.settings import TorchSettings
+from tinsmith.core.errors import UserError
+
+
+@dataclass(frozen=True)
+class FsdpSettings(TorchSettings):
+    workers: int | None = None
+    tensor_parallel_size: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (ways := self.tensor_parallel_size) is None:
+            raise UserError("tensor_parallel_size must be a positive integer, not null")
+        if self.world % ways:
+            raise UserError(f"workers is {self.workers}, but it must be a multiple of tensor_parallel_size, {ways}")
+
+    @property
+    def world(self) -> int:
+        return self.workers or self.tensor_parallel_size
