@@ -3,21 +3,16 @@
 import contextlib
 import copy
 import dataclasses
-import fcntl
 import json
 import logging
 import math
 import os
 import re
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, SupportsFloat
 
-import psutil
 from pydantic import Field, model_validator
 
 from tinsmith.agents.base import Agent
@@ -25,6 +20,7 @@ from tinsmith.core import plugins
 from tinsmith.core.addresses import direct_to_loopback
 from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError
+from tinsmith.core.process_group import process_group
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs.base import refusal
@@ -132,49 +128,13 @@ class _Program:
         # Files, since a child that it leaves behind would keep a pipe open.
         with contextlib.ExitStack() as stack:
             stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
-            lifeline, held = os.pipe()
-            stack.callback(os.close, held)
-            stack.callback(os.close, lifeline)
             stdin.write(json.dumps({**row.extras, "prompt": row.prompt, "answer": row.answer}, default=str).encode())
             stdin.seek(0)
-            # Started without an await, so that no cancellation can come between that and the `finally`.
-            process = subprocess.Popen(
-                self._command,
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                env={**os.environ, **variables, **direct_to_loopback()},
-                pass_fds=[lifeline],
-                start_new_session=True,
-            )
-            try:
-                _tie(lifeline, process.pid)
+            environment = {**os.environ, **variables, **direct_to_loopback()}
+            with process_group(self._command, stdin=stdin, stdout=stdout, stderr=stderr, env=environment) as process:
                 code = await plugins.call(process.wait)
-            finally:
-                _kill(process)
             if code:
                 stderr.seek(max(stderr.seek(0, os.SEEK_END) - 300, 0))
                 raise UserError(f"agent.command exited with {code}: {stderr.read().decode(errors='replace').strip()}")
             stdout.seek(0)
             return stdout.read().decode(errors="replace").strip()
-
-
-def _tie(lifeline: int, group: int) -> None:
-    """The kernel kills the group when the other end of the pipe closes, as it does however the trainer dies."""
-    if sys.platform == "linux":
-        with contextlib.suppress(ProcessLookupError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    """Its group has the orphans, and its tree has the children that took a group of their own."""
-    children = []
-    with contextlib.suppress(psutil.Error):
-        children = psutil.Process(process.pid).children(recursive=True) if process.returncode is None else []
-    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
-        os.killpg(process.pid, signal.SIGKILL)
-    for child in children:
-        with contextlib.suppress(psutil.Error):
-            child.kill()
