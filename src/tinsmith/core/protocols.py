@@ -59,6 +59,9 @@ class Backend(Protocol):
     def footprint(self, spec: ModelSpec) -> int:
         """The most bytes that such a tenant holds."""
 
+    def release_memory(self) -> None:
+        """Gives back the device's memory that it keeps for later passes, so that another process can have it."""
+
 
 class Sampler(Protocol):
     """Generates from any number of weight versions at once. It is synchronous, and its inputs have been validated."""
@@ -86,6 +89,15 @@ class RemoteSampler(Protocol):
 
     async def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
         """Cancelling it stops the work. It never blocks the caller's event loop, and calls `watch` there."""
+
+
+class Colocated(Protocol):
+    """The processes behind a `RemoteSampler`, if they share the trainer's devices. They begin awake."""
+
+    async def sleep(self) -> None:
+        """Frees their share of the memory. No sample is in progress, and none starts before `wake` has returned."""
+
+    async def wake(self) -> None: ...
 
 
 class Tokenizer(Protocol):

@@ -140,9 +140,14 @@ class Share:
 
     device: Device
     user: str
+    memory: Callable[[], contextlib.AbstractAsyncContextManager[None]]  # held by work that takes more of it
 
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
         return self.device.call(function, self.user)
+
+    async def allocate(self, function: Callable[[], T]) -> T:
+        async with self.memory():
+            return await self.call(function)
 
 
 def _advance(job: Generator[None, None, Any], future: Future[Any]) -> bool:

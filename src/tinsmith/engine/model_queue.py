@@ -88,7 +88,7 @@ class ModelQueue:
         async with self._in_use:
             self._check_created()
             try:
-                await self._device.call(lambda: self._backend.restore(self._id, state))
+                await self._device.allocate(lambda: self._backend.restore(self._id, state))
                 self._entered_backend()
             except OutOfRoomError:
                 if not await self._park():
@@ -158,7 +158,7 @@ class ModelQueue:
     async def _enter_backend(self, create: Callable[[], None]) -> None:
         while True:
             try:
-                await self._device.call(create)
+                await self._device.allocate(create)
                 return self._entered_backend()
             except OutOfRoomError as error:
                 others = self._parking.residents if self._parking else ()

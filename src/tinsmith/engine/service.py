@@ -1,6 +1,7 @@
 """The in-process `Service`: models, their requests in order, and sampling."""
 
 import asyncio
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -9,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.protocols import Backend, RemoteSampler, Sampler, Tokenizer
+from tinsmith.core.protocols import Backend, Colocated, RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
+from tinsmith.engine.colocation import Colocation, Side
 from tinsmith.engine.device import Device, Share
 from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
 from tinsmith.losses import resolve_loss
@@ -34,6 +36,7 @@ class Engine:
         sampler: Sampler | RemoteSampler,
         parking: Parking | None = None,
         tokenizer: Tokenizer | None = None,
+        colocated: Colocated | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.user_of: Callable[[str], str] = lambda model_id: ""  # users have equal shares of the device
@@ -41,6 +44,7 @@ class Engine:
         self._backend = backend
         self._sampler = sampler
         self._device = Device(None if isinstance(sampler, RemoteSampler) else sampler)
+        self._colocation = Colocation(functools.partial(self._hand_to, colocated)) if colocated else None
         self._parking = parking
         self._models: dict[str, ModelQueue] = {}
         self._notices: set[str] = set()
@@ -118,7 +122,7 @@ class Engine:
         async def work() -> PassResult:
             try:
                 valid = await checked
-                async with model.resident():
+                async with model.resident(), self._turn("trainer"):
                     job = self._backend.run_pass(model_id, valid, loss, backward=backward, pause=self._device.pause)
                     result = await self._device.run(job, user)
             except Exception:
@@ -138,7 +142,8 @@ class Engine:
         validation.check_adam(params)
 
         async def work() -> StepResult:
-            result = await model.call(lambda: self._backend.step(model_id, params))
+            async with model.resident(), self._turn("trainer"):
+                result = await self._device.call(lambda: self._backend.step(model_id, params), self.user_of(model_id))
             failed, model.failed_passes = model.failed_passes, 0
             return dataclasses.replace(result, failed_passes=failed)
 
@@ -171,9 +176,13 @@ class Engine:
         def check() -> SampleRequest:
             return validation.checked_sample(request, self._backend, self._sampler.capacity)
 
+        async def remotely(sampler: RemoteSampler, valid: SampleRequest) -> SampleResult:
+            async with self._turn("sampler"):
+                return await sampler.sample(policy, valid, watch)
+
         def start(valid: SampleRequest) -> asyncio.Future[SampleResult]:
             if isinstance(self._sampler, RemoteSampler):
-                future: asyncio.Future[SampleResult] = spawn(self._sampler.sample(policy, valid, watch))
+                future: asyncio.Future[SampleResult] = spawn(remotely(self._sampler, valid))
             else:
                 future = self._device.sample(policy, valid, watch)
             future.add_done_callback(functools.partial(self._count_sampled, len(valid.prompt)))
@@ -193,7 +202,7 @@ class Engine:
         validation.check_spec(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
-        share = Share(self._device, self.user_of(model_id))
+        share = Share(self._device, self.user_of(model_id), functools.partial(self._turn, "trainer"))
         model = self._models[model_id] = ModelQueue(model_id, spec, self._backend, share, self._parking)
 
         async def work() -> None:
@@ -204,6 +213,17 @@ class Engine:
                 raise
 
         return model.enqueue(work)
+
+    def _turn(self, side: Side) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._colocation.turn(side) if self._colocation else contextlib.nullcontext()
+
+    async def _hand_to(self, colocated: Colocated, side: Side) -> None:
+        if side == "trainer":
+            return await colocated.sleep()
+        try:
+            await self._device.call(self._backend.release_memory)
+        finally:
+            await colocated.wake()
 
     def _model(self, model_id: str) -> ModelQueue:
         if model_id not in self._models:

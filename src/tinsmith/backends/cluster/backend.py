@@ -104,6 +104,9 @@ class ClusterBackend:
         """Of the whole tenant, which bounds any worker's."""
         return bytes_in_training(Layout(spec, self.anatomy))
 
+    def release_memory(self) -> None:
+        self._supervisor.persist(None, lambda crew: crew.apart("release_memory", crew.alike()))
+
     def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
         """Under a new key, so that a model which it replaces lasts until every worker has this one."""
         layout, supervisor = Layout(spec, self.anatomy), self._supervisor

@@ -20,7 +20,7 @@ import transformers
 from tinsmith.backends.cluster.group import GroupError, Wiring, WorkerMemoryError
 from tinsmith.backends.cluster.rank import Place, Rank, Role
 from tinsmith.backends.cluster.states import Cut, Outline, blank, parts_of
-from tinsmith.backends.torch.device import is_out_of_memory
+from tinsmith.backends.torch.device import is_out_of_memory, release_memory
 from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import OutOfRoomError, UserError
 from tinsmith.core.training import AdamParams, Array, PassResult, StepResult
@@ -166,6 +166,9 @@ class Worker:
         assert self._moving is not None
         state, self._moving = self._moving, None
         self._rank.restore(key, state)
+
+    def release_memory(self) -> None:
+        release_memory()
 
     def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
         found = self._rank.head_piece(parameter)

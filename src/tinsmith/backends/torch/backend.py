@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping, Sequence
 from torch import Tensor
 
 from tinsmith.backends.torch.base_layers import TorchLayers
-from tinsmith.backends.torch.device import is_out_of_memory
+from tinsmith.backends.torch.device import is_out_of_memory, release_memory
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.passes import Pass
 from tinsmith.backends.torch.room import Room
@@ -75,6 +75,9 @@ class TorchBackend(Tenants):
 
     def footprint(self, spec: ModelSpec) -> int:
         return self._most_bytes(self._layout(spec))
+
+    def release_memory(self) -> None:
+        release_memory()
 
     def _layout(self, spec: ModelSpec) -> Layout:
         return Layout(spec, self.anatomy)

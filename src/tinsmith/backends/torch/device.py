@@ -1,6 +1,7 @@
 """Chooses the device and the dtype, and looks after the memory there."""
 
 import ctypes
+import gc
 import platform
 from pathlib import Path
 
@@ -41,6 +42,13 @@ def keep_freed_memory() -> None:
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
         for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def release_memory() -> None:
+    """Empties PyTorch's cache of freed blocks, which only CUDA has."""
+    if torch.cuda.is_initialized():
+        gc.collect()  # a cycle may hold a pass's tensors
+        torch.cuda.empty_cache()
 
 
 def zeros_like(flat: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,209 @@
+"""Turns at a shared device, on a clock that jumps to the next timer, so that no test waits or depends on speed."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import selectors
+
+import numpy as np
+import pytest
+
+from tests.backends import driving
+from tests.engine.test_service import ADAM, data
+from tinsmith.core.sampling import PromptScores, SampleRequest, SampleResult, SamplingParams
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.colocation import Colocation
+from tinsmith.engine.model_queue import Parking, ready
+from tinsmith.engine.service import Engine
+from tinsmith.store.scratch import Scratch
+
+HANDOVER = 0.5  # so a turn is 10 s, and may be idle for 1 s
+
+
+def simulate(main):
+    class Clock(selectors.DefaultSelector):
+        now = 0.0
+
+        def select(self, timeout=None):
+            assert timeout is not None, "everything is waiting"
+            self.now += timeout
+            return super().select(0)
+
+    clock = Clock()
+    loop = asyncio.SelectorEventLoop(clock)
+    loop.time = lambda: clock.now
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        return runner.run(main)
+
+
+class Memory:
+    """Notes any use out of turn, and each handover."""
+
+    def __init__(self):
+        self.owner, self.users, self.handovers, self.faults = "sampler", 0, [], []
+        self.used = {"trainer": 0.0, "sampler": 0.0}
+        self.turns = Colocation(self.hand_to)
+
+    async def hand_to(self, side):
+        if self.users or self.owner in (side, None):
+            self.faults.append(f"handed from {self.owner} to {side} with {self.users} at work")
+        self.owner = None
+        await asyncio.sleep(HANDOVER)
+        self.owner = side
+        self.handovers.append(side)
+
+    async def work(self, side, seconds, after=0):
+        """Returns when it began."""
+        await asyncio.sleep(after)
+        async with self.turns.turn(side):
+            began = asyncio.get_running_loop().time()
+            assert self.owner == side
+            self.users += 1
+            try:
+                await asyncio.sleep(seconds)
+            finally:
+                self.users -= 1
+            self.used[side] += seconds
+            return began
+
+    async def keep_busy(self, side, seconds, gap, until):
+        while asyncio.get_running_loop().time() < until:
+            await self.work(side, seconds, gap)
+
+
+async def together(*work):
+    return await asyncio.gather(*work)
+
+
+def test_work_in_progress_ends_first_and_later_work_waits():
+    memory = Memory()
+    work = memory.work("sampler", 30), memory.work("trainer", 2, after=1), memory.work("sampler", 1, after=2)
+    # The trainer's turn ends when it has been idle for what handovers have cost so far.
+    assert simulate(together(*work)) == pytest.approx([0, 30 + HANDOVER, 32 + 3 * HANDOVER])
+
+
+def test_the_memory_stays_where_it_is_until_the_other_side_asks():
+    memory = Memory()
+    simulate(together(*(memory.work("trainer", 1, after=100 * index) for index in range(5))))
+    assert memory.handovers == ["trainer"]
+
+
+def test_small_requests_on_both_sides_share_the_device_in_long_turns():
+    memory = Memory()
+    simulate(together(*(memory.keep_busy(side, 0.1, 0.01, until=210) for side in ("trainer", "sampler"))))
+    assert 19 <= len(memory.handovers) <= 23  # 210 s in turns of 10.5 s, where there were 1,800 requests
+    assert memory.used["trainer"] == pytest.approx(memory.used["sampler"], rel=0.1)
+
+
+def test_short_passes_get_as_much_time_as_long_samples():
+    memory = Memory()
+    simulate(together(memory.keep_busy("sampler", 100, 0, until=2000), memory.keep_busy("trainer", 1, 0, until=2000)))
+    assert memory.used["trainer"] == pytest.approx(memory.used["sampler"], rel=0.2)
+
+
+def test_overlapping_samples_do_not_starve_the_trainer():
+    memory = Memory()
+    samples = (memory.work("sampler", 3, after=index) for index in range(100))
+    assert simulate(together(memory.work("trainer", 1, after=10.5), *samples))[0] == pytest.approx(13 + HANDOVER)
+
+
+def test_a_turn_opens_again_when_the_other_side_gives_up():
+    memory = Memory()
+
+    async def give_up():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(memory.work("trainer", 1, after=1), 5)
+
+    assert simulate(together(memory.work("sampler", 1, after=2), memory.work("sampler", 30), give_up()))[0] == 5
+    assert not memory.handovers
+
+
+def test_a_failed_handover_leaves_nobody_waiting(caplog):
+    async def fail(side):
+        raise OSError("no answer")
+
+    async def main():
+        turns = Colocation(fail)
+        for side in ("trainer", "sampler"):
+            async with turns.turn(side):
+                assert f"could not be freed for the {side}" in caplog.text
+
+    simulate(main())
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_mix_of_work_and_cancellations_ends_with_the_sides_apart(seed):
+    rng, memory = random.Random(seed), Memory()
+
+    async def one():
+        after, patience = rng.randrange(200) / 2, rng.choice([None, None, rng.randrange(20) / 2])
+        await asyncio.sleep(after)
+        try:
+            await asyncio.wait_for(memory.work(rng.choice(["trainer", "sampler"]), rng.choice([0, 0.5, 7])), patience)
+        except TimeoutError:
+            assert patience is not None
+
+    simulate(together(*(one() for _ in range(60))))
+    assert not memory.faults
+    assert memory.handovers
+    assert all(first != second for first, second in itertools.pairwise(memory.handovers))
+
+
+class Diary:
+    """A real backend and a colocated sampler in one, which lists the calls that it gets."""
+
+    capacity = 100
+
+    def __init__(self):
+        self.backend, self.calls = driving.backend(driving.base()), []
+
+    def __getattr__(self, name):
+        if name in ("create", "restore", "run_pass", "step", "export", "release_memory"):
+            self.calls.append(name)
+        return getattr(self.backend, name)
+
+    async def sample(self, policy, request, watch=None):
+        self.calls.append("sample")
+        return SampleResult([], PromptScores(), 0)
+
+    async def sleep(self):
+        self.calls.append("sleep")
+
+    async def wake(self):
+        self.calls.append("wake")
+
+
+def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tmp_path):
+    diary, request = Diary(), SampleRequest(np.array([1, 2]), SamplingParams(1))
+
+    async def main(engine):
+        async def between_samples(call):
+            await engine.sample(None, request)
+            diary.calls.clear()
+            result = await call()
+            await engine.sample(None, request)
+            return result, " ".join(diary.calls)
+
+        async def unpark():
+            await engine.park_model("a")
+            await engine.export("a", optimizer=False)
+
+        turn = "sleep {} release_memory wake sample".format
+        assert (await between_samples(lambda: engine.create_model("a", ModelSpec(rank=2))))[1] == turn("create")
+        state, calls = await between_samples(lambda: engine.export("a", optimizer=True))
+        assert calls == "export sample"
+        for call, expected in [
+            (lambda: engine.run_pass("a", data(2), driving.CROSS_ENTROPY, backward=True), "run_pass"),
+            (lambda: engine.optim_step("a", ADAM), "step"),
+            (lambda: engine.restore_model("b", state), "restore"),
+            (lambda: engine.replace_model("a", ready(state)), "restore"),
+            (unpark, "restore export"),
+        ]:
+            assert (await between_samples(call))[1] == turn(expected)
+
+    with (
+        contextlib.closing(Scratch(tmp_path / "scratch")) as scratch,
+        contextlib.closing(Engine(diary, diary, Parking(scratch, 600), colocated=diary)) as engine,
+    ):
+        asyncio.run(main(engine))
