@@ -35,7 +35,8 @@ groups = []  # those that are running, the newest last
 class ForkedGroup:
     def __init__(self, devices, collectives, meeting):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOAD)
+        # A process has one fork server, which other tests use too.
+        context.set_forkserver_preload([*{*multiprocessing.forkserver._forkserver._preload_modules, *PRELOAD}])
         with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
             multiprocessing.forkserver.ensure_running()
         self.seats = [Seat(None, device.partition(":")[2] or None) for device in devices]

@@ -76,7 +76,7 @@ class _Tree:
         """One run each, with the least that the largest can be."""
 
         def filled(limit: int) -> list[range]:
-            runs, start = [], 0
+            runs, start = list[range](), 0
             while start < self._size and len(runs) < replicas:
                 reach = self._before[start] - int(self._shared[start]) + limit
                 runs.append(range(start, max(bisect.bisect_right(self._before, reach) - 1, start)))

@@ -11,7 +11,7 @@ from tinsmith.backends.cluster.crew import Crew
 from tinsmith.backends.cluster.group import GroupError, WorkerLostError, WorkerMemoryError
 from tinsmith.backends.cluster.history import History
 from tinsmith.backends.cluster.layers import ClusterLayers
-from tinsmith.backends.cluster.passes import Request, Run
+from tinsmith.backends.cluster.passes import SHRINKS, Request, Run
 from tinsmith.backends.cluster.states import checked_copy
 from tinsmith.backends.cluster.supervisor import Faults, Supervisor
 from tinsmith.core.errors import UserError
@@ -22,9 +22,6 @@ from tinsmith.losses import resolve_loss
 from tinsmith.planning.layout import Layout, bytes_in_training
 
 logger = logging.getLogger(__name__)
-
-# Each try costs a restart, so the steps are long. At the last, every sequence runs alone.
-_SHRINKS = (0, 1, 3, 24)
 
 
 class ClusterBackend:
@@ -57,25 +54,22 @@ class ClusterBackend:
         history, constants = self._histories[model_id], resolve_loss(loss).metrics
         if backward and history.is_long:
             self._shorten(history, pause)
-        request = Request.of(data, loss, self._replicas, backward=backward)
-        shrink, faults = history.shrink, Faults()
+        request = Request.of(data, loss, self._replicas, backward=backward, shrink=history.shrink)
+        faults = Faults()
         while True:
             try:
-                run = yield from self._try_pass(history, dataclasses.replace(request, shrink=shrink), pause)
+                if run := (yield from self._try_pass(history, request, pause)):
+                    history.shrink = min(request.shrink, SHRINKS[-2])  # or each pass would cost a restart
+                    return run.tally().result(constants, with_values=history.spec.value_head)
             except WorkerMemoryError:
-                if shrink == _SHRINKS[-1] or (shrink and max(map(len, request.members)) <= 1):
-                    longest = max(range(len(data)), key=lambda index: len(data[index].tokens), default=0)
-                    length = sum(len(datum.tokens) for datum in data[longest : longest + 1])
-                    raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens") from None
-                shrink = _after(shrink)
+                if (smaller := request.smaller()) is None:
+                    raise _too_large(data) from None
+                request = smaller
                 logger.warning("A pass ran out of memory, and starts again on new workers with smaller micro-batches.")
             except GroupError as error:
                 faults.bear(error)
                 if faults.count > 1 and isinstance(error, WorkerLostError):  # the system kills what takes too much
-                    shrink = _after(shrink)
-            else:
-                if run:
-                    return run.tally().result(constants, with_values=history.spec.value_head)
+                    request = request.smaller() or request
 
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         history = self._histories[model_id]
@@ -135,7 +129,6 @@ class ClusterBackend:
                 if not more:
                     if request.backward:
                         history.add(request, seconds)
-                    history.shrink = min(request.shrink, _SHRINKS[-2])  # or each pass would cost a restart
                     return run
             try:
                 yield
@@ -160,5 +153,6 @@ class ClusterBackend:
             logger.warning("Replacing a worker will take longer, because a model could not be copied: %s", error)
 
 
-def _after(shrink: int) -> int:
-    return next((each for each in _SHRINKS if each > shrink), shrink)
+def _too_large(data: Sequence[Datum]) -> UserError:
+    lengths = [len(datum.tokens) for datum in data] or [0]
+    return UserError(f"datum {lengths.index(max(lengths))}: the server ran out of memory on its {max(lengths)} tokens")

@@ -95,7 +95,7 @@ def _open(address: str | None, stack: contextlib.ExitStack) -> Cluster:
         return Cluster(address or joined)
     # Ray reads these settings from the environment as it is imported, which the user's program may have done already.
     # Its handler of fatal signals takes SIGTERM for one, and under `uv run` it would upload the working folder.
-    constants = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    constants: dict[str, Any] = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
     folder = None
     if address is None:
         local, folder = stack.enter_context(_local_cluster())
@@ -112,7 +112,8 @@ def _open(address: str | None, stack: contextlib.ExitStack) -> Cluster:
 def _join(address: str, **options: Any) -> None:
     import ray
 
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's
+    native: Any = ray._raylet
+    native.AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's
     # On the main thread, `init` would put its own handler on SIGTERM.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         joined = thread.submit(ray.init, address, log_to_driver=False, logging_level=logging.ERROR, **options)
@@ -155,7 +156,7 @@ def _local_cluster() -> Iterator[tuple[str, str]]:
         _variables({"RAY_AUTH_TOKEN": None, **token}),
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.head", str(folder)],
+            [sys.executable, "-P", "-m", f"{__package__}.head", str(folder)],
             env={**os.environ, **_LOCAL_VARIABLES, **paths},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

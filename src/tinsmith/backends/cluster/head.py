@@ -15,8 +15,8 @@ def main(folder: str) -> None:
     import ray
 
     try:
-        context = ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
-        print(context.address_info["gcs_address"], flush=True)
+        ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
+        print(ray.get_runtime_context().gcs_address, flush=True)
         sys.stdin.read()
     finally:
         descendants = psutil.Process().children(recursive=True)

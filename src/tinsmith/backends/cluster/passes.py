@@ -18,6 +18,9 @@ from tinsmith.core.training import Datum, LossSpec, PassResult
 from tinsmith.planning.split import split_by_tokens
 from tinsmith.planning.tally import Tally
 
+# Each try costs a restart, so the steps are long. At the last, every sequence runs alone.
+SHRINKS = (0, 1, 3, 24)
+
 
 @dataclass(frozen=True, eq=False)
 class Request:
@@ -27,17 +30,23 @@ class Request:
     shares: list[bytes]
     loss: bytes
     backward: bool
-    shrink: int = 0
+    shrink: int
 
     @classmethod
-    def of(cls, data: Sequence[Datum], loss: LossSpec, replicas: int, *, backward: bool) -> "Request":
+    def of(cls, data: Sequence[Datum], loss: LossSpec, replicas: int, *, backward: bool, shrink: int) -> "Request":
         members = split_by_tokens([datum.tokens for datum in data], replicas)
         shares = [pickle.dumps([data[index] for index in each], pickle.HIGHEST_PROTOCOL) for each in members]
-        return cls(members, shares, _pickled(loss), backward)
+        return cls(members, shares, _pickled(loss), backward, shrink)
 
     @property
     def size(self) -> int:
         return len(self.loss) + sum(map(len, self.shares))
+
+    def smaller(self) -> "Request | None":
+        """The same with smaller micro-batches, unless they can be no smaller."""
+        if self.shrink == SHRINKS[-1] or (self.shrink and max(map(len, self.members)) <= 1):
+            return None
+        return dataclasses.replace(self, shrink=SHRINKS[SHRINKS.index(self.shrink) + 1])
 
 
 class Run:
@@ -64,6 +73,10 @@ class Run:
             raise GroupError("some workers ended a pass before the others")
         return not self._progress[0].done
 
+    def finish(self, pause: Pause | None) -> None:
+        while self.advance(pause):
+            pass
+
     def tally(self) -> Tally:
         tally = Tally()
         for role, (_, result) in zip(self.crew.roles, self._progress, strict=True):
@@ -75,7 +88,7 @@ class Run:
 
 
 def _outputs(result: PassResult) -> list[dict[str, Any]]:
-    values = result.values or [None] * len(result.logprobs)
+    values: Sequence[Any] = result.values or [None] * len(result.logprobs)
     return [{"logprobs": logprobs, "values": value} for logprobs, value in zip(result.logprobs, values, strict=True)]
 
 

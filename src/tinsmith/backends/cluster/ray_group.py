@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-import torch
-
 import tinsmith
 from tinsmith.backends.cluster.connection import connect
 from tinsmith.backends.cluster.group import StartGroup, Wiring, WorkerLostError, collectives_for
@@ -73,7 +71,9 @@ class RayGroup:
         )
         self._actors, sites = [self._actors[at] for at in order], [sites[at] for at in order]
         cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
-        if meeting:
+        if meeting:  # this machine alone, where the server's own limit holds
+            import torch
+
             cores = dict.fromkeys(cores, torch.get_num_threads())
         sharing, device = Counter(site.node for site in sites), "cuda:0" if on_gpus else "cpu"
         self.seats = [Seat(site.node, site.gpu) for site in sites]

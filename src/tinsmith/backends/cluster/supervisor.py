@@ -110,11 +110,13 @@ class Supervisor:
         crew = self.crew
         crew.add(history.key, history.state or history.spec, pause)
         try:
-            for done in history.since:
+            for index, done in enumerate(history.since):
                 if isinstance(done, Request):
-                    run = self.run(history, done)
-                    while run.advance(pause):
-                        pass
+                    try:
+                        self.run(history, done).finish(pause)
+                    except WorkerMemoryError:  # there was more room the first time
+                        history.since[index] = done.smaller() or done
+                        raise
                 else:
                     crew.together("step", crew.alike(history.key, done), pause)
         except BaseException:

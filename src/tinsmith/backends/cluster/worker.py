@@ -10,7 +10,7 @@ import socket
 import traceback
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -93,13 +93,13 @@ class Worker:
         if place.device != "cpu":
             torch.cuda.set_device(place.device)
         _choose_interface(wiring)
-        store: dist.Store
+        stores: Any = dist  # its stubs leave them out
         if first is None:
             assert wiring.meeting is not None
-            store = dist.FileStore(wiring.meeting, place.workers)
+            store = stores.FileStore(wiring.meeting, place.workers)
         else:
             listening = self._listener.detach() if self._listener else None
-            store = dist.TCPStore(*first, place.workers, is_master=place.rank == 0, master_listen_fd=listening)
+            store = stores.TCPStore(*first, place.workers, is_master=place.rank == 0, master_listen_fd=listening)
         dist.init_process_group(wiring.collectives, store=store, rank=place.rank, world_size=place.workers)
         self._rank = recipe.make_rank(place)
         return Introduction(self._rank.info, self._rank.anatomy, self._rank.role)

@@ -1,0 +1,43 @@
+"""A program that uses a local cluster, prints what it finds, and waits to be killed."""
+
+import json
+import os
+import signal
+import sys
+import threading
+
+import ray
+
+from tinsmith.backends.cluster.connection import connect
+from tinsmith.backends.cluster.ray_group import launch
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions
+
+
+def refusal(device="cpu", address=None):
+    try:
+        with launch(ModelOptions("", device, backend="fsdp", ray_address=address), 1) as start:
+            start(lambda: None)
+    except UserError as error:
+        return str(error)
+
+
+def main():
+    stopped = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+    with connect(None) as cluster:
+        with connect(None) as again:
+            found = {"shared": again is cluster, "folder": cluster.folder}
+        found["home"] = ray.get(ray.remote(lambda: os.path.expanduser("~")).remote())
+        found["too small"] = refusal("cuda")
+        found["elsewhere"] = refusal(address="127.0.0.1:1")
+        found["not installed"] = refusal()
+        os.killpg(0, signal.SIGTERM)
+        stopped.wait()
+        found["after a signal"] = len(ray.nodes())
+        print(json.dumps(found), flush=True)
+        sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main()
