@@ -25,6 +25,7 @@ if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true"
     ]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

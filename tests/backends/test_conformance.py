@@ -1,0 +1,42 @@
+"""The single-process backend and the built-in sampler, under the suites that the others pass."""
+
+import contextlib
+
+import pytest
+
+from tests.conformance.backend import BackendSuite
+from tests.conformance.sampler import SamplerSuite
+from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.torch import TorchSettings
+from tinsmith.backends.torch.late_sampler import LateSampler
+from tinsmith.backends.torch.opening import open_backend
+from tinsmith.core.options import ModelOptions
+from tinsmith.engine.service import Engine
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def options(request, model_folder):
+    return ModelOptions(str(model_folder), request.param, "float32", {"micro_batch_tokens": 64})
+
+
+@pytest.fixture(scope="module")
+def backend(options):
+    with open_backend(options) as opened:
+        yield opened.backend
+
+
+@pytest.fixture(scope="module")
+def engine(options, backend):
+    """Its sampler is loaded late, as it is beside workers."""
+    tokenizer = load_tokenizer(options.base_model)
+    sampler = LateSampler(options, TorchSettings(kv_cache_tokens=4096), backend.info, tokenizer)
+    with contextlib.closing(Engine(backend, sampler, tokenizer=tokenizer)) as engine:
+        yield engine
+
+
+class TestBackend(BackendSuite):
+    pass
+
+
+class TestSampler(SamplerSuite):
+    pass
