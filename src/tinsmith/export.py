@@ -7,8 +7,9 @@ from typing import Literal
 
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
+from tinsmith.formats import peft_layout
 from tinsmith.remote.download import RemoteCheckpoint
-from tinsmith.store import files, peft_layout
+from tinsmith.store import files
 
 
 @dataclass(frozen=True)

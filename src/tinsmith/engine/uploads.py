@@ -14,7 +14,8 @@ from tinsmith.engine import validation
 from tinsmith.engine.checkpoints import Checkpoints
 from tinsmith.engine.ids import model_id_of
 from tinsmith.engine.service import Engine
-from tinsmith.store import files, folders, peft_layout
+from tinsmith.formats import peft_layout
+from tinsmith.store import files, folders
 from tinsmith.store.outside_adapter import stated_rank
 from tinsmith.store.scratch import Scratch
 

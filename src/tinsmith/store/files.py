@@ -12,10 +12,10 @@ from pydantic import BaseModel, Field
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.store import peft_layout
+from tinsmith.formats import peft_layout
+from tinsmith.formats.tensor_files import LazyTensor, open_tensors, write_tensors
 from tinsmith.store.json_files import read_json
 from tinsmith.store.outside_adapter import open_adapter
-from tinsmith.store.tensor_files import LazyTensor, open_tensors, write_tensors
 
 FORMAT_VERSION = 3
 PARTIAL_SUFFIX = ".partial"

@@ -14,8 +14,9 @@ import pyrage  # type: ignore[import-untyped]
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import Weights
-from tinsmith.store import files, peft_layout
-from tinsmith.store.tensor_files import LazyTensor, open_tensors
+from tinsmith.formats import peft_layout
+from tinsmith.formats.tensor_files import LazyTensor, open_tensors
+from tinsmith.store import files
 
 _MAX_RECIPIENTS = 10
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseLayers, ModelState, Weights, canonical_name
-from tinsmith.store import files, peft_layout
+from tinsmith.formats import peft_layout
+from tinsmith.store import files
 from tinsmith.store.outside_adapter import open_adapter, stated_base
 
 logger = logging.getLogger(__name__)

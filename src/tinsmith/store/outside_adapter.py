@@ -14,9 +14,9 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
 from tinsmith.core.weights import GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
+from tinsmith.formats.peft_layout import ADAPTER, CONFIG, PREFIX, A, B, from_peft, text_name, vision_name
+from tinsmith.formats.tensor_files import LazyTensor, open_tensors
 from tinsmith.store.json_files import read_json
-from tinsmith.store.peft_layout import ADAPTER, CONFIG, PREFIX, A, B, from_peft, text_name, vision_name
-from tinsmith.store.tensor_files import LazyTensor, open_tensors
 
 T = TypeVar("T")
 

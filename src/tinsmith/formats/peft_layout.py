@@ -7,7 +7,7 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import LANGUAGE_MODEL, LORA_ALPHA
-from tinsmith.store.tensor_files import LazyTensor, write_tensors
+from tinsmith.formats.tensor_files import LazyTensor, write_tensors
 
 CONFIG = "adapter_config.json"
 ADAPTER = "adapter_model.safetensors"

@@ -1,0 +1,1 @@
+"""The files that other programs read too: safetensors, and PEFT's adapters."""
