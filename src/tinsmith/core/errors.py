@@ -1,7 +1,8 @@
 """The errors that callers are meant to see. Any other exception is a fault of ours."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 
 class UserError(Exception):
@@ -26,6 +27,20 @@ class Refusal(UserError):
     def __init__(self, message: str, status: int, code: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.headers = status, code, headers
+
+
+@contextlib.contextmanager
+def prefixed(place: object) -> Iterator[None]:
+    """Puts the place in front of any `UserError`."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{place}: {error}") from error
+
+
+def refuse_newer(what: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise UserError(f"{what} has format version {version}, and this release reads up to {newest}")
 
 
 def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:

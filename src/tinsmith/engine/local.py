@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import PromptScoring, Sample, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
@@ -17,7 +17,7 @@ from tinsmith.engine.service import Engine
 from tinsmith.losses import resolve_loss
 from tinsmith.store.files import write_checkpoint
 from tinsmith.store.named_folder import open_folder
-from tinsmith.store.pointer import naming, server_path
+from tinsmith.store.pointer import server_path
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ class LocalService:
     @contextlib.contextmanager
     def _open(self, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
         """Any `UserError` within the context comes to name the checkpoint."""
-        with naming(checkpoint):
+        with prefixed(f"checkpoint {checkpoint}"):
             if path := server_path(checkpoint):
                 where = "it is" if path == checkpoint else f"it stands for {path}, which is"
                 raise UserError(f'{where} on a Tinker server. Name that server with server="URL"')

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tinsmith.core import limits
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, prefixed, refuse_unknown
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Backend
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
@@ -43,10 +43,8 @@ def checked_data(data: Iterable[Datum], loss: Loss, spec: ModelSpec, backend: Ba
         raise UserError('this loss needs a value head: create the model with user_metadata={"role": "critic"}')
     checked = []
     for index, datum in enumerate(data):
-        try:
+        with prefixed(f"datum {index}"):
             checked.append(_checked_datum(datum, loss, backend))
-        except UserError as error:
-            raise UserError(f"datum {index}: {error}") from None
     if not checked:
         raise UserError("data is empty")
     return checked
@@ -134,12 +132,10 @@ def _checked_sequence(name: str, text: Array, images: Sequence[Image], backend: 
     first, *others = np.split(_checked_ids(name, text, info), [image.offset for image in images])
     parts = [first]
     for index, (image, after) in enumerate(zip(images, others, strict=True)):
-        try:
+        with prefixed(f"{name}: image {index}"):
             ids = backend.image_tokens(image.data)
             if image.expected_tokens not in (None, len(ids)):
                 raise UserError(f"it takes {len(ids)} tokens, but its expected_tokens is {image.expected_tokens}")
-        except UserError as error:
-            raise UserError(f"{name}: image {index}: {error}") from None
         parts += [ids, after]
         if sum(map(len, parts)) > info.context_length:
             raise UserError(f"{name} exceeds the context of {info.context_length} tokens at image {index}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, prefixed, refuse_unknown
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 from tinsmith.remote.session import RefusedError, Session, user_errors
 from tinsmith.store.json_files import read_json
@@ -39,10 +39,8 @@ async def find_served(session: Session, model: str) -> tuple[str, int | None]:
     if not (served := {each.model_name: each.max_context_length for each in listed if each.model_name}):
         return model, None  # it keeps no list, so its first refusal will have to say
     name = model if model in served else canonical_name(model)
-    try:
+    with prefixed(session.url):
         refuse_unknown("model", [name], served)
-    except UserError as error:
-        raise UserError(f"{session.url}: {error}") from None
     return name, served[name]
 
 

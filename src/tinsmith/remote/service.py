@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tinker
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec
@@ -18,7 +18,7 @@ from tinsmith.remote.base_model import describe, find_served, source_of
 from tinsmith.remote.learner import RemoteLearner
 from tinsmith.remote.session import RefusedError, Session, open_session, user_errors
 from tinsmith.remote.source import RemoteSource
-from tinsmith.store.pointer import SCHEME, naming, read_pointer
+from tinsmith.store.pointer import SCHEME, read_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class RemoteService:
                     name, spec.rank, spec.seed, spec.train_mlp, spec.train_attn, spec.train_unembed, role
                 )
         else:
-            with naming(checkpoint), user_errors(self._session.url):
+            with prefixed(f"checkpoint {checkpoint}"), user_errors(self._session.url):
                 path, saved = await self._find(checkpoint, spec)
                 spec.check_takes(saved, optimizer=optimizer)
                 if optimizer:
@@ -68,7 +68,7 @@ class RemoteService:
     async def frozen(self, checkpoint: str | None = None) -> RemoteSource:
         if checkpoint is None:
             return await self._sampler(None)
-        with naming(checkpoint), user_errors(self._session.url):
+        with prefixed(f"checkpoint {checkpoint}"), user_errors(self._session.url):
             path, _ = await self._find(checkpoint, ModelSpec())
             with contextlib.suppress(RefusedError):
                 return await self._sampler(path)
@@ -78,7 +78,7 @@ class RemoteService:
             return RemoteSource(self._session.url, client, self.tokenizer)
 
     async def release(self, folder: Path) -> None:
-        with naming(folder):
+        with prefixed(f"checkpoint {folder}"):
             if (pointer := read_pointer(folder)) is None:
                 return
             try:

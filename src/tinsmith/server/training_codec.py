@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from tinker.proto import tinker_public_pb2 as pb
 
 from tinsmith.core import limits
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, prefixed, refuse_unknown
 from tinsmith.core.images import Image
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.server import tensors
@@ -37,10 +37,8 @@ def decode_data(request: pb.ForwardBackwardRequest) -> Iterator[Datum]:
         raise UserError("head_losses is not offered")
     entries = 0
     for index, message in enumerate(request.data):
-        try:
+        with prefixed(f"datum {index}"):
             datum = _decode_datum(message)
-        except UserError as error:
-            raise UserError(f"datum {index}: {error}") from None
         entries += sum(array.size for array in datum.inputs.values())
         if entries > limits.MAX_REQUEST_ENTRIES:
             raise UserError(f"datum {index}: loss_fn_inputs pass {limits.MAX_REQUEST_ENTRIES} cells; split the batch")

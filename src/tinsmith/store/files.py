@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, refuse_newer
 from tinsmith.core.training import Array
 from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
 from tinsmith.formats import peft_layout
@@ -85,8 +85,7 @@ def import_adapter(source: Path, folder: Path, base_model: str, layers: BaseLaye
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if (version := read_json(folder / MANIFEST, _Version).format_version) > FORMAT_VERSION:
-        raise UserError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
+    refuse_newer("it", read_json(folder / MANIFEST, _Version).format_version, FORMAT_VERSION)
     return read_json(folder / MANIFEST, Manifest)
 
 

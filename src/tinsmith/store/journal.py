@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.commands import Command, Reply, Ticket
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, refuse_newer
 from tinsmith.store import record_file
 from tinsmith.store.files import flush_path
 from tinsmith.store.ledger import Ledger
@@ -177,8 +177,7 @@ class JournalFolder:
             version = None
         if not isinstance(version, int):
             raise UserError(f"{marker} is damaged. If the journal is from this release, delete that file")
-        if version > FORMAT_VERSION:
-            raise UserError(f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}")
+        refuse_newer(folder, version, FORMAT_VERSION)
         for leftover in folder.glob(f"*{_GONE}/"):
             shutil.rmtree(leftover)
         self.ledger = Ledger(folder / "running")

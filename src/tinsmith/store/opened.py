@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.weights import ModelState, Weights
 from tinsmith.store import files, folders
 from tinsmith.store.catalog import Checkpoint
@@ -43,9 +43,7 @@ class Opened:
             raise UserError(f"cannot load checkpoint {self.checkpoint.path}: {error.strerror}") from error
 
     async def _read(self, read: Callable[[], T]) -> T:
-        try:
+        with prefixed(f"cannot load checkpoint {self.checkpoint.path}"):
             if self.checkpoint.encrypted:
                 raise UserError("it is encrypted, and the server has no key to it. Download, decrypt and upload it")
             return await self.scratch.run(read)
-        except UserError as error:
-            raise UserError(f"cannot load checkpoint {self.checkpoint.path}: {error}") from error

@@ -1,13 +1,11 @@
 """A checkpoint folder that holds no weights, only their path on a Tinker server."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import refuse_newer
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.files import whole_folder
 from tinsmith.store.json_files import read_json
@@ -37,8 +35,7 @@ def read_pointer(folder: Path) -> Pointer | None:
     """None if the folder has none."""
     if not (folder / POINTER).is_file():
         return None
-    if (version := read_json(folder / POINTER, _Version).format_version) > 1:
-        raise UserError(f"{POINTER} has format version {version}, and this release reads up to 1")
+    refuse_newer(POINTER, read_json(folder / POINTER, _Version).format_version, 1)
     return read_json(folder / POINTER, Pointer)
 
 
@@ -48,12 +45,3 @@ def server_path(checkpoint: str) -> str | None:
         return checkpoint
     pointer = read_pointer(Path(checkpoint))
     return pointer.path if pointer else None
-
-
-@contextlib.contextmanager
-def naming(checkpoint: object) -> Iterator[None]:
-    """Puts the checkpoint in front of any `UserError`."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"checkpoint {checkpoint}: {error}") from error

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, prefixed, refuse_newer
 from tinsmith.store.files import PARTIAL_SUFFIX, flush_path, whole_folder
 from tinsmith.store.folders import contents, share
 from tinsmith.store.json_files import read_json
@@ -156,16 +156,15 @@ class RunFolder:
     def _read_manifest(self) -> Manifest:
         if not (self.path / _MANIFEST).exists():
             return Manifest(format_version=FORMAT_VERSION, id=uuid.uuid4().hex)
-        with _within(self.path):
+        with prefixed(f"cannot resume from {self.path}"):
             manifest = read_json(self.path / _MANIFEST, Manifest)
-            if (version := manifest.format_version) > FORMAT_VERSION:
-                raise UserError(f"it has format version {version}, and this release reads up to {FORMAT_VERSION}")
+            refuse_newer("it", manifest.format_version, FORMAT_VERSION)
         return manifest
 
     def _newest(self) -> Saved:
         if not (folders := self.checkpoints()):
             return Saved()
-        with _within(folders[-1]):
+        with prefixed(f"cannot resume from {folders[-1]}"):
             state = read_json(folders[-1] / _STATE, _State)
         return Saved(state.step, state.drawn, folders[-1])
 
@@ -196,14 +195,6 @@ def find_policy(checkpoint: str | None) -> str | None:
             raise UserError(f"the run in {folder} has no checkpoint yet")
         folder = found[-1][1]
     return str(folder / "policy" if (folder / _STATE).exists() else folder)
-
-
-@contextlib.contextmanager
-def _within(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"cannot resume from {folder}: {error}") from error
 
 
 def _numbered(folder: Path) -> list[tuple[int, Path]]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, prefixed
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_file import as_table, flattened, read_toml
@@ -26,10 +26,8 @@ def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str])
     if not (folder.saved.step or folder.rows("metrics")):
         return []
     stored = read_toml(folder.config_file)
-    try:  # parsed again, so that a key which is newer than the run has its default
+    with prefixed(folder.config_file):  # parsed again, so that a key which is newer than the run has its default
         before, now = (dict(flattened(as_table(each))) for each in (Config.parse(stored), config))
-    except UserError as error:
-        raise UserError(f"{folder.config_file}: {error}") from error
     scheduled = config.optimizer.depends_on_steps or config.critic.depends_on_steps
     free = _MAY_CHANGE if scheduled else (*_MAY_CHANGE, "steps", "epochs")
     changed = [key for key in before | now if _differs(before.get(key), now.get(key))]

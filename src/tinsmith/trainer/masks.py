@@ -11,7 +11,7 @@ from tinsmith.chat.messages import Message, TextPart, Tool
 from tinsmith.chat.reply import END_THINK, THINK
 from tinsmith.chat.template import template_of
 from tinsmith.chat.text import encode_continuation, spell
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Conversation, Example, Tokenised
 from tinsmith.core.training import Array
@@ -26,12 +26,10 @@ def tokenise(
     example: Example, tokenizer: Tokenizer, *, train_on: Literal["all", "last"], variables: Mapping[str, Any]
 ) -> list[Segment]:
     """Each reply follows the prompt that the model would be given for it. Empty if there is nothing to train on."""
-    try:
+    with prefixed(example.origin or "a row"):
         if isinstance(example, Tokenised):
             return _as_given(example, train_on)
         return _of_conversation(example, tokenizer, train_on, variables)
-    except UserError as error:
-        raise UserError(f"{example.origin or 'a row'}: {error}") from error
 
 
 def _as_given(example: Tokenised, train_on: str) -> list[Segment]:

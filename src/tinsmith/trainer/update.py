@@ -1,6 +1,5 @@
 """One step's learning: from a batch of groups to new weights for the policy, and for the critic if there is one."""
 
-import asyncio
 import copy
 import dataclasses
 import math
@@ -14,6 +13,7 @@ import numpy as np
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import Learner, Source
+from tinsmith.core.tasks import all_of
 from tinsmith.core.training import AdamParams, Array, LossSpec
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.trainer import advantages, passes
@@ -127,7 +127,7 @@ class Updater:
         async def values() -> PerToken:
             return (await passes.forward(self._critic, trajectories)).values if self._critic else {}
 
-        reference, teacher, batch.values = await asyncio.gather(score(self._reference), score(self._teacher), values())
+        reference, teacher, batch.values = await all_of([score(self._reference), score(self._teacher), values()])
         divergences = {each: self._objective.divergence(each.logprobs, reference[each]) for each in reference}
         rewards = {each: advantages.token_rewards(settings, each, self._max_tokens) for each in trajectories}
         if settings.use_kl_in_reward:
