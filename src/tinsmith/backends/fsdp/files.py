@@ -77,6 +77,22 @@ class Files:
         # As after `from_pretrained`. It tells what the files call each tensor.
         model._weight_conversions = [each for each in transforms if each.was_used()]
 
+    def fill(self, places: Mapping[str, Tensor], boxes: Mapping[str, Box]) -> None:
+        """Copies each box into its place. Tied tensors have one place, under their first name."""
+        firsts, filled = dict[Tensor, str](), set[str]()
+        tensors = self._model.state_dict(keep_vars=True)
+        first_names = {name: firsts.setdefault(tensor, name) for name, tensor in tensors.items()}
+        for name, piece in self.pieces(boxes):
+            place = places[first := first_names[name]]
+            if first in filled and not place.equal(piece.to(place)):
+                raise ValueError(
+                    f"its config ties {name!r} to another tensor, but its files give them different values"
+                )
+            place.copy_(piece)
+            filled.add(first)
+        if missing := set(first_names.values()) - filled:
+            raise ValueError(f"its files lack the tensor {min(missing)!r}")
+
     def pieces(self, boxes: Mapping[str, Box]) -> Iterator[tuple[str, Tensor]]:
         """Those that the files have, one at a time. `boxes` has every name in the model's `state_dict`."""
         for target, sources in self._sources.items():

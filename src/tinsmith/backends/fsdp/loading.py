@@ -54,7 +54,7 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
     precision = choose_dtype(dtype, mesh.device)
     logger.info("Loading %s on %d workers in %s", name, mesh.workers, str(precision).removeprefix("torch."))
     with reading(name):
-        model = _empty_model(name, precision)
+        model = empty_model(name, precision)
         files, buffers = Files(name, model), _computed_buffers(model)
     try:
         targets = find_targets(*language_modules(model))
@@ -75,7 +75,7 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
     return ShardedModel(base, shards, mesh, anatomy)
 
 
-def _empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
+def empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """As `from_pretrained` would make it, but with only the language model."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     quantisation(config)
@@ -107,14 +107,4 @@ def _computed_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
 def _fill(model: nn.Module, shards: Shards, files: Files, buffers: dict[str, Tensor]) -> None:
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    tensors, firsts = model.state_dict(keep_vars=True), dict[Tensor, str]()
-    first_names = {name: firsts.setdefault(tensor, name) for name, tensor in tensors.items()}
-    places, filled = tensors | shards.held, set[str]()
-    for name, piece in files.pieces(shards.boxes):
-        place = places[first := first_names[name]]
-        if first in filled and not place.equal(piece.to(place)):
-            raise ValueError(f"its config ties {name!r} to another tensor, but its files give them different values")
-        place.copy_(piece)
-        filled.add(first)
-    if missing := set(first_names.values()) - filled:
-        raise ValueError(f"its files lack the tensor {min(missing)!r}")
+    files.fill(model.state_dict(keep_vars=True) | shards.held, shards.boxes)

@@ -1,0 +1,120 @@
+"""This worker's part of the base model, loaded from Hugging Face's files, and a tenant's way through it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tinsmith.backends.fsdp.files import Box, Files
+from tinsmith.backends.megatron.fusion import Fusion, Unfused, fusion_of
+from tinsmith.backends.megatron.gpt import Plan, build_gpt
+from tinsmith.backends.megatron.grid import EMBEDDING, Grid
+from tinsmith.backends.megatron.lora import LoraHook
+from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.backends.torch.attention import Options
+from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
+from tinsmith.backends.torch.head import Head, Shard
+from tinsmith.backends.torch.parameters import Parameters
+from tinsmith.backends.torch.tree_attention import TreeAttention
+from tinsmith.planning.tree import Pack
+
+_HEAD = "lm_head.weight"
+_LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
+_BY_INPUT = ("linear_proj", "linear_fc2")
+
+
+class Stage:
+    def __init__(self, model: Any, grid: Grid, base: dict[str, Tensor]) -> None:
+        """`model` is the `transformers` model on the meta device. It takes our pieces out of `base`, as it fuses them."""
+        first = next(iter(base.values()))
+        self.device, self.dtype = first.device, first.dtype
+        self.grid = grid
+        self._adapter, self._recompute = Adapter(), False
+        self.gpt = build_gpt(model, grid, self.device, self.dtype, lambda: Routing([(ALL_ROWS, self._adapter)]))
+        self.head = _head(model.config, grid, base) if grid.is_last else None
+        rope = type(model.model.rotary_emb)(model.config)
+        self._frequencies: Tensor = rope.inv_freq.to(self.device).repeat(2)
+        self._options = Options(model.model.layers[0].self_attn.scaling * rope.attention_scaling**2, None, False)
+
+        self.base = Unfused()  # under Hugging Face names
+        self._sources: dict[str, tuple[Fusion, list[str]]] = {}  # for each of Megatron's parameters
+        key_heads = model.config.num_key_value_heads // grid.tensor.size()
+        for name, parameter in self.gpt.named_parameters():
+            path, _, attribute = name.rpartition(".")
+            fusion = fusion_of(path, grid.layers, key_heads)
+            sources = [f"{module}.{attribute}" for module in fusion.modules]
+            self._sources[name], widths = (fusion, sources), [len(base[each]) for each in sources]
+            parameter.data = fusion.join([base.pop(each) for each in sources], 0)
+            self.base.update(zip(sources, fusion.views(parameter.data, widths), strict=True))
+            if path.endswith(_LINEARS):
+                hook = LoraHook(fusion, widths, path.endswith(_BY_INPUT), grid.tensor, lambda: self._adapter)
+                self.gpt.get_submodule(path).register_forward_hook(hook)
+        self.base.update({name: each[None] for name, each in base.items()})  # the head's
+        self._parameters = Parameters(dict(self.gpt.named_modules()))
+        for layer in self.gpt.decoder.layers:
+            layer.forward = functools.partial(self._run_layer, layer.forward)
+
+    def fused(self, adapter: Adapter) -> dict[str, Tensor]:
+        """A fully fine-tuned tenant's parameters as Megatron's. Their gradients flow back to its own."""
+        sources = self._sources.items() if adapter.parameters else ()
+        return {name: fusion.join([adapter.parameters[each] for each in own], 0) for name, (fusion, own) in sources}
+
+    @contextlib.contextmanager
+    def using(self, adapter: Adapter, fused: Mapping[str, Tensor], *, recompute: bool) -> Iterator[None]:
+        """With `recompute`, a layer keeps only its input for the backward pass."""
+        self._adapter, self._recompute = adapter, recompute
+        self._parameters.use(fused)
+        try:
+            yield
+        finally:
+            self._adapter = Adapter()
+            self._parameters.use({})
+            self.gpt.set_input_tensor(None)
+
+    def forward(self, pack: Pack) -> Tensor:
+        """What the next stage reads, or on the last stage what the head does: [tokens, width]."""
+        size = len(pack.tokens)
+        padding = (0, -size % self.grid.tensor.size())  # each worker takes an equal part of the tokens
+        tokens, positions = (
+            torch.tensor(np.pad(each, padding), device=self.device) for each in (pack.tokens, pack.positions)
+        )
+        plan = Plan(TreeAttention(pack, self.device), self._options, size)
+        hidden: Tensor = self.gpt(tokens, torch.outer(positions.float(), self._frequencies), plan)
+        if self.grid.is_last:
+            hidden = gather_from_sequence_parallel_region(hidden, group=self.grid.tensor)[:size, 0]
+        return hidden
+
+    def _run_layer(self, forward: Callable[..., Any], hidden_states: Tensor, **others: Any) -> Any:
+        if self._recompute:
+            return checkpoint(functools.partial(forward, **others), hidden_states, use_reentrant=False)
+        return forward(hidden_states, **others)
+
+
+def read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dict[str, Tensor]:
+    """Our pieces of the base model's parameters. Nothing else is read from its files."""
+    shapes = {key: tuple(each.shape) for key, each in model.named_parameters()}
+    pieces, boxes = grid.pieces(shapes), {}
+    for key, shape in shapes.items():
+        index = pieces[key].index if key in pieces else (slice(0, 0),)
+        boxes[key] = Box(shape, (*index, *Box.around(shape).index[len(index) :]))  # type: ignore[arg-type]
+    places = {key: torch.empty(box.shape, dtype=model.dtype, device=device) for key, box in boxes.items()}
+    Files(name, model).fill(places, {_HEAD: boxes[EMBEDDING]} | boxes)  # a tied head may be in the files too
+    return {key: places[key] for key in pieces}
+
+
+def _head(config: Any, grid: Grid, base: Mapping[str, Tensor]) -> Head:
+    def gather(own: Tensor) -> Tensor:
+        gathered: Tensor = gather_from_sequence_parallel_region(own[None], group=grid.tensor)
+        return gathered.T
+
+    name = EMBEDDING if config.tie_word_embeddings else _HEAD
+    layer = nn.Linear(1, 1, bias=False)
+    layer.weight = nn.Parameter(base[name], requires_grad=False)
+    shard = Shard(grid.vocabulary.start, gather) if grid.tensor.size() > 1 else None
+    return Head("lm_head", layer, Parameters({name.removesuffix(".weight"): layer}), config, shard)
