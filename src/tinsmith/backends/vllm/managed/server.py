@@ -1,0 +1,148 @@
+"""One run of `vllm serve` on this node. A Ray actor holds it, and it cannot outlive that actor."""
+
+import collections
+import contextlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import httpx
+import psutil
+import ray
+
+from tinsmith.backends.vllm.managed.launch import Launch, Patience
+from tinsmith.core.errors import UserError
+from tinsmith.core.process_group import process_group
+
+_LAST_LINES, _CAUSES, _LINE_LENGTH = 12, 4, 600
+_CAUSE = re.compile(r"\b\w*(Error|Exception): .*")
+
+
+class Server:
+    """Its methods raise `UserError` with the end of the log, and any thread may call `stop`."""
+
+    def __init__(self) -> None:
+        self._stack = contextlib.ExitStack()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lines: collections.deque[str] = collections.deque(maxlen=1000)
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._heard_at = time.monotonic()
+        self._url = ""
+        self._patience = Patience()
+        self._http = httpx.Client(trust_env=False)
+
+    def start(self, launch: Launch, variables: Mapping[str, str]) -> str:
+        """Returns its URL once it answers. `variables` are this replica's own."""
+        program, self._patience = _find(launch.executable), launch.patience
+        if launch.marker and not os.path.isdir(launch.marker):
+            raise UserError(
+                f"a vLLM replica on {socket.gethostname()} cannot see what is written to {Path(launch.marker).parent}. "
+                "Set lora_base in the inference config to a folder that every node has at the same path"
+            )
+        host = "127.0.0.1" if launch.local else ray.util.get_node_ip_address()
+        environment = {**launch.environment(os.environ, program, host, self._reserve_port(host)), **variables}
+        port = self._reserve_port(host)
+        self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        command = [program, *launch.arguments, f"--host={host}", f"--port={port}"]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        try:
+            self._process = self._stack.enter_context(process_group(command, env=environment, **pipes))
+        except OSError as error:
+            raise UserError(f"{program} cannot be run on {socket.gethostname()}: {error.strerror}") from None
+        self._heard_at = time.monotonic()
+        self._reader.start()
+        while self._process.poll() is None and time.monotonic() - self._heard_at < self._patience.silence:
+            with contextlib.suppress(httpx.HTTPError):
+                if self._http.get(f"{self._url}/health").is_success:
+                    return self._url
+            time.sleep(self._patience.poll / 4)
+        raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
+
+    def check(self) -> None:
+        self._ask("GET", "/health")
+        self._ask("GET", "/is_sleeping")  # only this one reaches the engine's process, so only it shows a hang there
+
+    def sleep(self) -> None:
+        # Level 1 keeps the weights, those that we loaded and the adapters too, in the host's memory.
+        self._ask("POST", "/sleep?level=1")
+
+    def wake(self) -> None:
+        self._ask("POST", "/wake_up")
+
+    def stop(self) -> None:
+        """When it returns, the server's memory is free."""
+        if self._process is None:
+            return
+        family = []
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(self._process.pid).children(recursive=True) if self._process.poll() is None else []
+        self._process.terminate()  # lets it delete its shared memory
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(self._patience.exit)
+        self._stack.close()
+        for process in family:  # one may have taken a group of its own
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.wait()
+        self._reader.join(self._patience.exit)  # the log ends when the last of its processes has
+
+    def _reserve_port(self, host: str) -> int:
+        """vLLM binds it only after its slow imports. Linux lets it share the port with a socket that never listens."""
+        holder = self._stack.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        port: int = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+    def _ask(self, method: str, path: str) -> None:
+        try:
+            reply = self._http.request(method, self._url + path, timeout=self._patience.answer)
+        except httpx.HTTPError as error:
+            raise self._failure(f"did not answer {path} ({type(error).__name__})") from None
+        if not reply.is_success:
+            raise self._failure(f"answered {path} with status {reply.status_code}")
+
+    def _read_log(self) -> None:
+        assert self._process is not None
+        assert self._process.stdout is not None
+        with self._process.stdout as log:
+            for raw in log:
+                self._heard_at = time.monotonic()
+                self._lines.append(line := raw.decode(errors="replace").rstrip())
+                with contextlib.suppress(OSError, ValueError):  # a full disk must not block the server
+                    print(line, file=sys.stderr, flush=True)  # into the actor's log
+
+    def _failure(self, symptom: str) -> UserError:
+        assert self._process is not None
+        self._reader.join(self._patience.poll)
+        if (code := self._process.poll()) is not None:
+            symptom = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return UserError(f"vLLM on {socket.gethostname()} {symptom}. Its log ends:\n{_ending(list(self._lines))}")
+
+
+def _find(executable: str) -> str:
+    """A bare name is first looked for beside this Python, whose environment need not be active."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
+    if found := shutil.which(executable, path=path):
+        return found
+    raise UserError(
+        f"there is no program {executable!r} on {socket.gethostname()}. In Tinsmith's folder, run "
+        "pip install '.[vllm]', or set `executable` in the inference config to the vllm of another environment"
+    )
+
+
+def _ending(lines: list[str]) -> str:
+    """When the engine fails, its cause lies far above the last lines, which are the API process's own traceback."""
+    last = [line for line in lines if line][-_LAST_LINES:]
+    errors = dict.fromkeys(found.group() for line in lines if (found := _CAUSE.search(line)))
+    causes = [error for error in errors if not any(error in line for line in last)][-_CAUSES:]
+    return "\n".join(f"  {line[:_LINE_LENGTH]}" for line in [*causes, *(["..."] if causes else []), *last])

@@ -1,0 +1,25 @@
+"""The keys of the inference config that describe the servers which we start."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tinsmith.backends.vllm.managed import engine_args
+from tinsmith.core.errors import UserError
+
+
+@dataclass(frozen=True)
+class ManagedSettings:
+    replicas: int
+    colocate: bool = False
+    engine_args: Mapping[str, Any] = field(default_factory=dict)
+    executable: str = "vllm"
+
+    def __post_init__(self) -> None:
+        if type(self.replicas) is not int or self.replicas < 1:
+            raise UserError(f"replicas must be a positive integer, not {self.replicas!r:.80}")
+        if not isinstance(self.colocate, bool):
+            raise UserError(f"colocate must be true or false, not {self.colocate!r:.80}")
+        if not (isinstance(self.executable, str) and self.executable):
+            raise UserError(f"executable must be the name or path of the vllm program, not {self.executable!r:.80}")
+        object.__setattr__(self, "engine_args", engine_args.checked(self.engine_args))
