@@ -66,4 +66,5 @@ def _write_model(
         raise UserError(f"{str(error).splitlines()[0].rstrip('.')}. Say where it is with --base-model") from error
     with files.open_weights(scratch, manifest) as tensors:
         merger.apply(spec, {name: tensor.load for name, tensor in tensors.items()})
+    merger.warn_of_rounding()
     merger.save(folder)

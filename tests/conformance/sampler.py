@@ -105,7 +105,7 @@ class SamplerSuite:
         assert len({tuple(each) for each in tokens_of(alone) + tokens_of(other)}) == 8
 
     def test_the_token_that_stops_a_sample_is_kept(self, sample):
-        shape, stops = {"count": 12, "max_tokens": 60, "temperature": 5}, tuple(range(5, 8))
+        shape, stops = {"count": 12, "max_tokens": 60, "temperature": 2}, tuple(range(5, 8))
         free, stopped, at_eos = sample(
             (None, request(**shape)),
             (None, request(**shape, stop_tokens=stops)),
@@ -119,11 +119,11 @@ class SamplerSuite:
             assert {each.stop_reason for each in result.samples} == {"stop", "length"}
 
     def test_a_stop_string_may_span_tokens(self, sample, engine):
-        (whole,) = tokens_of(*sample((None, request(max_tokens=60, temperature=5))))
+        (whole,) = tokens_of(*sample((None, request(max_tokens=60, temperature=2))))
         texts = [engine.tokenizer.token_bytes(token) for token in whole]
         end = next(i for i in range(2, 60) if all(each and each.isascii() for each in texts[i - 2 : i]))
         stop = b"".join(texts[end - 2 : end]).decode()
-        (result,) = sample((None, request(max_tokens=60, temperature=5, stop_strings=(stop,))))
+        (result,) = sample((None, request(max_tokens=60, temperature=2, stop_strings=(stop,))))
         assert (tokens_of(result), result.samples[0].stop_reason) == ([whole[:end]], "stop")
         assert len(result.samples[0].logprobs) == end
 

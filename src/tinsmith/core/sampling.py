@@ -11,6 +11,9 @@ from tinsmith.core.training import Array
 
 StopReason: TypeAlias = Literal["stop", "length"]
 
+SAMPLE_STREAMS, DRAW_STREAMS = 0, 1  # the first part of a stream's key, which keeps the two uses apart
+DIVERGED = "these weights give NaN logits: training has diverged"
+
 
 @dataclass(frozen=True)
 class SamplingParams:
@@ -94,6 +97,21 @@ class PromptScores:
     top: ScoredTokens | None = None
     targets: Array | None = None
     draws: ScoredTokens | None = None
+
+    @classmethod
+    def blank(cls, request: SampleRequest) -> "PromptScores":
+        """With room for what the request asks, and nothing scored yet."""
+
+        def unscored(positions: int, count: int) -> ScoredTokens:
+            return ScoredTokens(np.zeros((positions, count), np.int64), np.full((positions, count), np.nan, np.float32))
+
+        wanted, length = request.scoring, len(request.prompt)
+        return cls(
+            logprobs=np.full(length, np.nan, np.float32) if wanted.logprobs else None,
+            top=unscored(length, wanted.top_k) if wanted.top_k else None,
+            targets=None if wanted.targets is None else np.zeros(wanted.targets.shape, np.float32),
+            draws=unscored(length - 1, wanted.draws) if wanted.draws else None,
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,13 +14,13 @@ class StopRule:
         params = request.params
         if params.stop_strings and tokenizer is None:
             raise UserError("stop: the base model has no tokenizer, so give token ids instead of strings")
-        self._tokens = {*params.stop_tokens, *(eos_tokens if params.stop_at_eos else ())}
+        self.tokens = {*params.stop_tokens, *(eos_tokens if params.stop_at_eos else ())}
         self._strings = [string.encode(errors="surrogatepass") for string in params.stop_strings]
         self._longest = max(map(len, self._strings), default=0)
         self._tokenizer = tokenizer
 
     def ends(self, generated: Sequence[int]) -> bool:
-        if generated[-1] in self._tokens:
+        if generated[-1] in self.tokens:
             return True
         if not self._strings or self._tokenizer is None:
             return False

@@ -7,12 +7,19 @@ import numpy as np
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.scoring import PromptScorer
-from tinsmith.core.sampling import DrawnToken, Sample, SampleRequest, SampleResult, ScoredTokens, StopReason, Watcher
+from tinsmith.core.sampling import (
+    SAMPLE_STREAMS,
+    DrawnToken,
+    Sample,
+    SampleRequest,
+    SampleResult,
+    ScoredTokens,
+    StopReason,
+    Watcher,
+)
 from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
 from tinsmith.planning.scheduler import Lane
 from tinsmith.planning.stops import StopRule
-
-_SAMPLE_STREAMS = 0
 
 
 @dataclass(eq=False)
@@ -53,7 +60,7 @@ class Job:
         self._stop = stop
         self._watch = watch
         version = self.weights.version if self.weights else BASE_VERSION
-        drafts = (Draft(self, index, request.stream(_SAMPLE_STREAMS, index)) for index in range(request.num_samples))
+        drafts = (Draft(self, index, request.stream(SAMPLE_STREAMS, index)) for index in range(request.num_samples))
         self.lanes = [Lane(draft, version, request.prompt, request.params.max_tokens, request.user) for draft in drafts]
         self.lanes[0].score_from = self.scorer.next_position
 

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 _UNBOUNDED_CONTEXT = 2**15  # for a model that has no positions, and so states no limit
 _UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
 
-_loading = threading.Lock()  # `transformers` patches its classes while it loads, and two loads would leave them so
+_loading = threading.RLock()  # `transformers` patches its classes while it loads, and two loads would leave them so
 
 
 def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False) -> BaseModel:
@@ -55,7 +55,7 @@ def _load(name: str, device: str, dtype: str, language_model_only: bool) -> Base
 def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     """The `transformers` model, whole and on the CPU. Neither a pickle nor a model's own code is ever run."""
     options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-    with reading(name):
+    with _loading, reading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if method := quantisation(config, known=_UNPACKED_AT_LOAD):
             options["quantization_config"] = getattr(transformers, _UNPACKED_AT_LOAD[method])(dequantize=True)

@@ -50,11 +50,14 @@ class Merger:
                 raise self._misfit(f"only one of them has {name!r}")
             for name, parameter in parameters.items():
                 self._set(name, parameter, torch.from_numpy(tensors[name]()))
+
+    def warn_of_rounding(self) -> None:
         if self._rounding and self._update:
             share = 100 * math.sqrt(self._rounding / self._update)
             logger.warning("Rounding to %s leaves an error of %.2g%% of what training changed.", self._dtype, share)
 
-    def save(self, folder: Path) -> None:
+    def save_weights(self, folder: Path) -> None:
+        """With the config, but none of the tokenizer's files."""
         self._model.generation_config = GenerationConfig()  # many a model's own fails the check made on saving
         try:
             self._model.save_pretrained(folder)
@@ -63,6 +66,9 @@ class Merger:
         (folder / "generation_config.json").unlink(missing_ok=True)
         for file in folder.glob("model*.safetensors"):
             shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask
+
+    def save(self, folder: Path) -> None:
+        self.save_weights(folder)
         companions = {file for pattern in _COMPANIONS for file in self._source.glob(pattern) if file.is_file()}
         for file in companions:
             copy = folder / file.relative_to(self._source)

@@ -25,7 +25,7 @@ from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import SampleRequest, SampleResult, ScoredTokens, Watcher
+from tinsmith.core.sampling import DIVERGED, SampleRequest, SampleResult, ScoredTokens, Watcher
 from tinsmith.core.weights import Policy
 from tinsmith.planning.backoff import Backoff
 from tinsmith.planning.scheduler import Chunk, Lane
@@ -140,7 +140,7 @@ class TorchSampler:
             if job.ticket in outcomes:
                 continue
             if math.isnan(logprob):
-                outcomes[job.ticket] = UserError("these weights give NaN logits: training has diverged")
+                outcomes[job.ticket] = UserError(DIVERGED)
                 self._close(job, reusable=False)
                 continue
             count = job.request.top_logprobs

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.draw import draw_many
-from tinsmith.core.sampling import PromptScores, SampleRequest, ScoredTokens
+from tinsmith.core.sampling import DRAW_STREAMS, PromptScores, SampleRequest
 from tinsmith.core.training import Array
 
 _ROWS = 64  # positions whose logits exist at once
-_DRAW_STREAMS = 1  # keeps these streams apart from those of the samples
 
 
 class PromptScorer:
@@ -20,12 +19,7 @@ class PromptScorer:
         self._prompt = prompt
         self._request = request
         wanted, length = request.scoring, len(request.prompt)
-        self.scores = PromptScores(
-            logprobs=np.full(length, np.nan, np.float32) if wanted.logprobs else None,
-            top=_unscored(length, wanted.top_k) if wanted.top_k else None,
-            targets=None if wanted.targets is None else np.zeros(wanted.targets.shape, np.float32),
-            draws=_unscored(length - 1, wanted.draws) if wanted.draws else None,
-        )
+        self.scores = PromptScores.blank(request)
         self._first_reported = 0 if wanted.last_n is None else length - 1 - wanted.last_n
         needed = [self._first_reported] if wanted.logprobs or wanted.top_k else []
         needed += [0] if wanted.draws else []
@@ -60,11 +54,7 @@ class PromptScorer:
             tokens = torch.tensor(request.scoring.targets[start:stop], dtype=torch.int64, device=device)
             scores.targets[start:stop] = logprobs.gather(1, tokens.clamp(min=0)).where(tokens >= 0, 0).cpu().numpy()
         if scores.draws is not None:
-            streams = [request.stream(_DRAW_STREAMS, position) for position in range(start, stop)]
+            streams = [request.stream(DRAW_STREAMS, position) for position in range(start, stop)]
             tokens = draw_many(logprobs, request.scoring.draws, request.params.temperature, streams)
             scores.draws.tokens[start:stop] = tokens.cpu().numpy()
             scores.draws.logprobs[start:stop] = logprobs.gather(1, tokens).cpu().numpy()
-
-
-def _unscored(positions: int, count: int) -> ScoredTokens:
-    return ScoredTokens(np.zeros((positions, count), np.int64), np.full((positions, count), np.nan, np.float32))

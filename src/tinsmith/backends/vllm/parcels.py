@@ -1,0 +1,164 @@
+"""Decides whether weights reach vLLM as an adapter or as a whole model, and keeps them there while they live."""
+
+import asyncio
+import logging
+import re
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from tinsmith.backends.vllm.connection import Rejected
+from tinsmith.backends.vllm.fleet import Fleet, Route
+from tinsmith.backends.vllm.lease import Lease
+from tinsmith.backends.vllm.shelf import Parcel, Shelf
+from tinsmith.core.anatomy import Anatomy, Target
+from tinsmith.core.errors import UserError
+from tinsmith.core.sampling import DIVERGED
+from tinsmith.core.training import Array
+from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
+from tinsmith.formats.peft_layout import A, B
+from tinsmith.planning.layout import VALUE_NAMES, Layout
+
+logger = logging.getLogger(__name__)
+
+_PROBE_PROMPT = np.arange(1, 13)
+_PROBE_PARAMS = {"max_tokens": 4, "temperature": 0, "allowed_token_ids": [1]}
+_PROBE_SCALE = 0.1  # of B, which moves each output of a layer by about 3
+_ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's base weights
+
+
+def probe_tensors(targets: Sequence[Target], moved: str = "") -> dict[str, Array]:
+    """An adapter of rank 1, which changes only the layers of the kind `moved`."""
+    rng, tensors = np.random.default_rng(0), {}
+    for target in targets:
+        scale = _PROBE_SCALE * (_kind(target) == moved)
+        tensors[target.name + A] = rng.normal(0, target.inputs**-0.5, (*target.stack, 1, target.inputs))
+        tensors[target.name + B] = rng.normal(0, scale, (*target.stack, target.outputs, 1))
+    return tensors
+
+
+class Parcels:
+    def __init__(self, fleet: Fleet, shelf: Shelf, info: BaseModelInfo, anatomy: Anatomy) -> None:
+        self._fleet, self._shelf, self._info, self._anatomy = fleet, shelf, info, anatomy
+        self._made: weakref.WeakKeyDictionary[Weights, asyncio.Task[Parcel]] = weakref.WeakKeyDictionary()
+        self._live: set[Parcel] = set()
+        self._dead: deque[Parcel] = deque()  # filled by whichever thread drops the last reference
+        self._unloaded: list[Parcel] = []
+        self._obstacles: dict[str, str | None] = {}  # for each kind of layer that has been probed
+        self._probing = asyncio.Lock()
+        self._warned: set[str] = set()
+
+    async def of(self, weights: Weights | None) -> Parcel | None:
+        if weights is None:
+            return None
+        if weights not in self._made:
+            self._made[weights] = asyncio.create_task(self._make(weights))
+            self._made[weights].add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._made[weights])
+
+    async def sweep(self, *, everything: bool = False) -> None:
+        """Files go one sweep after their name, because vLLM dies if a request that it has yet to abort needs them."""
+        while self._unloaded:
+            await asyncio.to_thread(self._shelf.delete, self._unloaded.pop())
+        if everything:
+            self._dead.extend(self._live)
+        while self._dead:
+            if (parcel := self._dead.popleft()) in self._live:
+                for replica in self._fleet.replicas:
+                    await replica.release(parcel)
+                self._live.remove(parcel)
+                self._unloaded.append(parcel)
+
+    async def _make(self, weights: Weights) -> Parcel:
+        try:
+            parcel = await self._write(weights)
+        except BaseException:
+            del self._made[weights]  # a full disk may have room next time
+            raise
+        self._live.add(parcel)
+        weakref.finalize(weights, self._dead.append, parcel)
+        return parcel
+
+    async def _write(self, weights: Weights) -> Parcel:
+        spec, facts, what = weights.spec, self._fleet.facts, f"v{weights.version}"
+        layout = Layout(spec, self._anatomy)
+        tensors = {name: array for name, array in layout.checked(weights.tensors) if name not in VALUE_NAMES}
+        # These never reach a server, where their NaNs would stay in the blocks of its cache.
+        if not await asyncio.to_thread(lambda: all(np.isfinite(array).all() for array in tensors.values())):
+            raise UserError(DIVERGED)
+        if spec.is_lora:
+            if facts.enable_lora and spec.rank > facts.max_lora_rank:
+                raise UserError(
+                    f"the adapter's rank is {spec.rank}, but vLLM was started with --max-lora-rank "
+                    f"{facts.max_lora_rank}. Raise that, or lower the rank"
+                )
+            heads = [target for target in layout.targets if target.group == "train_unembed"]
+            if (obstacle := await self._obstacle(layout.targets)) is None:
+                return await asyncio.to_thread(self._shelf.adapter, what, spec.rank, tensors, adapts_head=bool(heads))
+            if any(f"{head.name}.weight" not in self._anatomy.parameters for head in heads):
+                raise UserError(
+                    f"vLLM cannot apply this adapter: {obstacle}. Nor can it be merged, because it trains an output "
+                    "head that this model ties to its embeddings. Train with train_unembed set to false"
+                )
+            if obstacle not in self._warned:
+                self._warned.add(obstacle)
+                logger.warning("Adapters are merged into whole weights for vLLM, which is slow, because %s.", obstacle)
+        if facts.quantization and canonical_name(facts.root) != self._info.name:
+            raise UserError(
+                f"vLLM loaded files that were quantised with {facts.quantization}, so it cannot take whole weights. "
+                "Serve the base model itself, or use an adapter that vLLM can apply"
+            )
+        return await asyncio.to_thread(self._shelf.whole, what, spec, tensors, facts.dtype)
+
+    async def _obstacle(self, targets: Sequence[Target]) -> str | None:
+        """Why vLLM would not apply all of an adapter on these layers, or None if it would."""
+        if not self._fleet.facts.enable_lora:
+            return "it was started without --enable-lora"
+        async with self._probing:
+            for kind in dict.fromkeys(map(_kind, targets)):
+                if kind not in self._obstacles:
+                    self._obstacles[kind] = await self._probe(kind)
+                if self._obstacles[kind]:
+                    return self._obstacles[kind]
+        return None
+
+    async def _probe(self, kind: str) -> str | None:
+        """vLLM skips some layers without a word, so each kind must be seen to change the output."""
+        if kind.endswith(_ABSORBED):
+            return f"it skips adapters on {kind} when it decodes"
+
+        async def measure(lease: Lease) -> Array:
+            tokens, _ = await lease.ask(_PROBE_PROMPT.tolist(), _PROBE_PARAMS)
+            return np.array([token.logprob for token in tokens])
+
+        # vLLM takes the stacks of a layer's experts only together.
+        owner = kind.rpartition(".")[0]
+        targets = [
+            target
+            for target in self._anatomy.targets
+            if _kind(target) == kind or (target.stack and _kind(target).rpartition(".")[0] == owner)
+        ]
+        heads = targets[0].group == "train_unembed"
+        probe = await asyncio.to_thread(
+            lambda: self._shelf.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=heads)
+        )
+        self._live.add(probe)
+        route = Route("", _PROBE_PROMPT)
+        try:
+            change = await self._fleet.run(route, probe, measure) - await self._fleet.run(route, None, measure)
+        except Rejected as error:
+            if "target modules" not in error.reason and "MoE" not in error.reason:
+                raise
+            if targets[0].stack and not self._fleet.facts.enable_mixed_moe_lora_format:
+                return "it was started without --enable-mixed-moe-lora-format"
+            return f"it takes no adapter on {kind} in this kind of model"
+        finally:
+            self._dead.append(probe)
+        noise = 1e-3 if self._fleet.facts.dtype == "float32" else 0.1
+        return None if np.abs(change).max() > noise else f"it ignores adapters on {kind}"
+
+
+def _kind(target: Target) -> str:
+    return re.sub(r"\.\d+\b", ".*", target.name)
