@@ -5,6 +5,7 @@ import pytest
 from tinsmith.backends.vllm.managed.engine_args import arguments, devices
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
+from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.errors import UserError
 
 
@@ -95,3 +96,18 @@ def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
     assert environment(local=False) == ["ib0", "node", "theirs", "new"]
     assert environment(local=True)[1:] == ["127.0.0.1", "ours", "new"]
     assert environment(local=True)[0].startswith("lo")
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"replicas": 1, "urls": ["http://127.0.0.1:1"]}, "but not both"),
+        ({"colocate": True, "urls": ["http://127.0.0.1:1"]}, "colocate has no effect unless .* has replicas"),
+        ({"replicas": 1, "api_key_env": "KEY"}, "api_key_env has no effect with replicas"),
+        ({"replica": 1}, "Did you mean 'replicas'"),
+        ({"managed": {}}, "unknown inference setting 'managed'"),
+    ],
+)
+def test_keys_for_our_servers_and_for_running_ones_do_not_mix(config, message):
+    with pytest.raises(UserError, match=message):
+        InferenceSettings.from_mapping(config)

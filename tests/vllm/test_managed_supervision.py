@@ -124,21 +124,21 @@ def test_failed_restarts_are_tried_again_and_a_stop_does_not_wait_for_one(bench,
 def test_nothing_starts_while_the_trainer_has_the_memory(bench, caplog):
     def refuse_to_sleep(start):
         (bench.folder / f"fail sleep?level=1 {start.port}").touch()
-        asyncio.run(pool.sleep())
+        asyncio.run(pool.set_asleep(True))
         assert ended(start.pid, start.child)
         time.sleep(3)  # in which a restart would show
         assert bench.starts[-1] == start
-        asyncio.run(pool.wake())
+        asyncio.run(pool.set_asleep(False))
 
     async def sleep_during_a_restart():
         (bench.folder / "stall").touch()
         os.kill(bench.starts[-1].pid, signal.SIGKILL)
         until(lambda: len(bench.starts) == 3)
-        sleeping = asyncio.create_task(pool.sleep())
+        sleeping = asyncio.create_task(pool.set_asleep(True))
         assert (await asyncio.wait([sleeping], timeout=0.3))[1]
         (bench.folder / "stall").unlink()
         await sleeping
-        await pool.wake()
+        await pool.set_asleep(False)
 
     with bench.pool(colocate=True) as pool:
         bench.replaced(refuse_to_sleep)

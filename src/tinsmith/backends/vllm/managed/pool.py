@@ -27,8 +27,6 @@ logger = logging.getLogger(__name__)
 
 
 class Pool:
-    """It is `Colocated`, for the engine to use if the replicas share the trainer's devices."""
-
     def __init__(self, supervisors: Sequence["Supervisor"], api_key: str, threads: ThreadPoolExecutor) -> None:
         self.urls = [supervisor.url for supervisor in supervisors]
         self.api_key = api_key
@@ -42,13 +40,7 @@ class Pool:
             if supervisor.url != self.urls[index]:
                 move(index, supervisor.url)
 
-    async def sleep(self) -> None:
-        await self._set_asleep(True)
-
-    async def wake(self) -> None:
-        await self._set_asleep(False)
-
-    async def _set_asleep(self, asleep: bool) -> None:
+    async def set_asleep(self, asleep: bool) -> None:
         loop = asyncio.get_running_loop()
         await asyncio.gather(
             *(loop.run_in_executor(self._threads, each.set_asleep, asleep) for each in self._supervisors)
