@@ -69,14 +69,14 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
         tokenizer = _load_tokenizer(opened.backend.info.name, options.chat_template)
         if options.chat_template and tokenizer is None:
             raise UserError(f"--chat-template needs a tokenizer, and {opened.backend.info.name} has none")
-        backend = opened.backend
+        backend, colocated = opened.backend, None
         sampler: Sampler | RemoteSampler
         if options.inference_config:
             vllm = importlib.import_module("tinsmith.backends.vllm.opening")
-            backend, sampler = stack.enter_context(vllm.open_sampler(options, opened, tokenizer))
+            backend, sampler, colocated = stack.enter_context(vllm.open_sampler(options, opened, tokenizer))
         else:
             sampler = opened.own_sampler(tokenizer)
-        engine = stack.enter_context(contextlib.closing(Engine(backend, sampler, parking, tokenizer)))
+        engine = stack.enter_context(contextlib.closing(Engine(backend, sampler, parking, tokenizer, colocated)))
         yield engine, tokenizer
 
 

@@ -1,22 +1,43 @@
 """Opens the sampler that an inference config describes."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from tinsmith.backends.vllm.managed.pool import Pool, start_pool
 from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
-from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Opened
-from tinsmith.core.protocols import Backend, RemoteSampler, Tokenizer
+from tinsmith.core.protocols import Backend, Colocated, RemoteSampler, Tokenizer
+
+
+@dataclass(frozen=True)
+class _Sleeper:
+    sampler: VllmSampler
+    pool: Pool
+
+    async def sleep(self) -> None:
+        await self.sampler.settle()  # weights that were loaded into a sleeping server would crash it
+        await self.pool.set_asleep(True)
+
+    async def wake(self) -> None:
+        await self.pool.set_asleep(False)
 
 
 @contextlib.contextmanager
 def open_sampler(
     options: ModelOptions, opened: Opened, tokenizer: Tokenizer | None
-) -> Iterator[tuple[Backend, RemoteSampler]]:
+) -> Iterator[tuple[Backend, RemoteSampler, Colocated | None]]:
     settings, backend = InferenceSettings.from_mapping(options.inference_config), opened.backend
-    if not settings.urls:
-        raise UserError("the inference config needs urls, the addresses of running vLLM servers")
-    key = settings.api_key(options.inference_api_key)
-    with contextlib.closing(VllmSampler(settings, backend.info, backend.anatomy, tokenizer, key)) as sampler:
-        yield backend, sampler
+    client = functools.partial(VllmSampler, settings, backend.info, backend.anatomy, tokenizer)
+    if settings.managed is None:
+        with contextlib.closing(client(settings.api_key(options.inference_api_key))) as sampler:
+            yield backend, sampler, None
+        return
+    with (
+        start_pool(settings.managed, options, opened.seats, settings.lora_base) as pool,
+        contextlib.closing(client(pool.api_key, our_urls=pool.urls)) as sampler,
+    ):
+        pool.follow(sampler.move)
+        yield backend, sampler, _Sleeper(sampler, pool) if settings.managed.colocate else None

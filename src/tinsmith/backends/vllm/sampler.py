@@ -79,6 +79,15 @@ class VllmSampler:
         outcome = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
         return await outcome
 
+    async def settle(self) -> None:
+        """Waits for what cancelled samples have left running, such as a change of weights."""
+
+        async def settle() -> None:
+            while others := asyncio.all_tasks() - {self._life, asyncio.current_task(), *self._chores}:
+                await asyncio.wait(others)
+
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(settle(), self._loop))
+
     def close(self) -> None:
         """Cancels the samples in progress, and leaves the servers as they were found."""
         with contextlib.suppress(RuntimeError):  # it has closed already

@@ -8,6 +8,7 @@ from typing import Any
 
 import httpx
 
+from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.core.addresses import is_loopback
 from tinsmith.core.errors import UserError, refuse_unknown
 
@@ -18,6 +19,7 @@ class InferenceSettings:
     api_key_env: str | None = None
     lora_base: str | None = None
     max_connections: int = 256  # to each server
+    managed: ManagedSettings | None = None  # its keys lie beside the others
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "urls", _checked_urls(self.urls))
@@ -28,6 +30,8 @@ class InferenceSettings:
             raise UserError(f"max_connections must be a positive integer, not {self.max_connections!r:.80}")
         if self.lora_base and "://" in self.lora_base:
             raise UserError("lora_base must be a folder, because vLLM cannot load an adapter from a bucket")
+        if self.managed and self.api_key_env:
+            raise UserError("api_key_env has no effect with replicas, which get a random key")
         for url in self.urls:
             if self.lora_base is None and not is_loopback(httpx.URL(url).host):
                 raise UserError(
@@ -37,8 +41,18 @@ class InferenceSettings:
 
     @classmethod
     def from_mapping(cls, config: Mapping[str, Any]) -> "InferenceSettings":
-        refuse_unknown("inference setting", config, [field.name for field in dataclasses.fields(cls)])
-        return cls(**config)
+        keys = [field.name for field in dataclasses.fields(cls) if field.name != "managed"]
+        refuse_unknown("inference setting", config, keys + [each.name for each in dataclasses.fields(ManagedSettings)])
+        rest = dict(config)
+        ours = {key: rest.pop(key) for key in keys if key in rest}
+        if rest and "replicas" not in rest:
+            raise UserError(f"{next(iter(rest))} has no effect unless the inference config has replicas")
+        if bool(ours.get("urls")) == bool(rest):
+            raise UserError(
+                "the inference config needs urls, the addresses of running vLLM servers, "
+                "or replicas, the number of them to start, but not both"
+            )
+        return cls(**ours, managed=ManagedSettings(**rest) if rest else None)
 
     def api_key(self, given: str | None) -> str | None:
         """`given` is the flag's. Neither is a setting, because a run saves its settings."""
