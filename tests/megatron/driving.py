@@ -10,6 +10,7 @@ from tests import needs, tiny
 from tests.backends import driving
 from tests.cluster import forked
 from tinsmith.backends.megatron.opening import open_backend
+from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
@@ -17,6 +18,8 @@ from tinsmith.core.weights import ModelSpec, ModelState, Weights
 if not torch.cuda.is_available():  # or importing it may touch CUDA, which a fork cannot inherit
     forked.PRELOAD.append("tinsmith.backends.megatron.rank")
 
+TENSOR, PIPELINE, EXPERT = ({f"{kind}_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
+ODD = {"vocab_size": tiny.VOCABULARY + 1}
 # The first moment is then the gradient. A large eps keeps entries that are nearly zero from magnifying their rounding.
 STEP = AdamParams(learning_rate=1e-2, beta1=0, eps=1.0, weight_decay=0.1, grad_clip_norm=5.0)
 
@@ -29,6 +32,8 @@ def save(folder, family, **overrides):
 @contextlib.contextmanager
 def opened(folder, device="cpu", dtype="float32", **config):
     needs.modules("megatron")
+    if device == "cuda" and torch.cuda.device_count() < (workers := MegatronSettings.from_mapping(config).world):
+        pytest.skip(f"needs {workers} CUDA devices")
     options = ModelOptions(str(folder), device, dtype, config, backend="megatron")
     with forked.instead_of_ray(), open_backend(options) as found:
         yield found.backend

@@ -1,6 +1,7 @@
 """Neutralises what megatron-core asks of CUDA whatever the device. Only a worker that has no GPU calls this."""
 
 import contextlib
+import os
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def neutralise_cuda() -> None:
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = torch.cpu.Stream()
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _read_counts
     moe_utils.te_general_gemm = None  # the router would use Transformer Engine wherever that is installed
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # or it advises so
     torch.compiler.set_stance("force_eager")
 
 
@@ -29,7 +31,8 @@ class _TorchWithZerosOnCpu:
         return getattr(torch, name)
 
     def zeros(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.zeros(*args, **kwargs | {"device": "cpu"})
+        kwargs["device"] = "cpu"
+        return torch.zeros(*args, **kwargs)
 
 
 def _read_counts(dispatcher: Any, _point: str, counts: torch.Tensor) -> torch.Tensor:

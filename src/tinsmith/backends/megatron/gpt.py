@@ -95,6 +95,7 @@ def _transformer_config(config: Any, head_width: int, grid: Grid, device: torch.
         params_dtype=dtype,
         pipeline_dtype=dtype,
         bf16=dtype == torch.bfloat16,
+        cuda_graph_scope=[],  # its own default is deprecated
         perform_initialization=False,
         use_cpu_initialization=device.type == "cpu",
         **experts,
@@ -147,7 +148,9 @@ class _PlannedAttention(nn.Module):
 class _LocalExperts(nn.Module):
     """This worker's experts as one stack, which is how checkpoints and grouped products want them."""
 
-    def __init__(self, count: int, _: Any, own_config: Any, name: str, current: Callable[[], Routing], **__: Any):
+    def __init__(
+        self, count: int, _: Any, own_config: Any, name: str, current: Callable[[], Routing], **__: Any
+    ) -> None:
         super().__init__()
         config = copy.copy(own_config)
         config.num_experts = count

@@ -21,7 +21,7 @@ _BUCKET = 2**22  # entries in one all-reduce of small tensors
 
 
 class _Holding(NamedTuple):
-    index: tuple[slice, ...]
+    cut: tuple[slice, ...]
     copies: tuple[ProcessGroup, ...]  # the groups along which the piece repeats
 
 
@@ -55,12 +55,12 @@ class Grid:
 
     def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Piece]:
         held = {name: self._holding(name, shape) for name, shape in shapes.items() if self._holds(name)}
-        return {name: Piece(each.index, not any(group.rank() for group in each.copies)) for name, each in held.items()}
+        return {name: Piece(each.cut, not any(group.rank() for group in each.copies)) for name, each in held.items()}
 
     def sum_copies(self, gradients: Mapping[str, Tensor]) -> None:
         """In place, over the workers that hold each piece."""
         copies = {name: self._holding(name, each.shape).copies for name, each in gradients.items()}
-        # Megatron makes each of these groups anew, so none is another, and every worker takes them in this order.
+        # Each is a group of its own, even where their members are the same. Every worker takes them in this order.
         for group in (self.data, self._stage, self._same_experts, *self._ends):
             if group.size() > 1:
                 for bucket in _buckets(each.view(-1) for name, each in gradients.items() if group in copies[name]):

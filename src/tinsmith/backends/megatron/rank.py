@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Generator, Mapping, Sequence
 
-import torch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 

@@ -31,7 +31,7 @@ _BY_INPUT = ("linear_proj", "linear_fc2")
 
 class Stage:
     def __init__(self, model: Any, grid: Grid, base: dict[str, Tensor]) -> None:
-        """`model` is the `transformers` model on the meta device. It takes our pieces out of `base`, as it fuses them."""
+        """`model` is the `transformers` model on the meta device. Our pieces leave `base` as they are fused."""
         first = next(iter(base.values()))
         self.device, self.dtype = first.device, first.dtype
         self.grid = grid
@@ -75,7 +75,11 @@ class Stage:
         finally:
             self._adapter = Adapter()
             self._parameters.use({})
+            # Megatron keeps these, and their graph leads to the tenant's tensors.
             self.gpt.set_input_tensor(None)
+            for layer in self.gpt.decoder.layers:
+                if layer.is_moe_layer:
+                    layer.mlp.token_dispatcher.probs = None
 
     def forward(self, pack: Pack) -> Tensor:
         """What the next stage reads, or on the last stage what the head does: [tokens, width]."""
@@ -102,7 +106,7 @@ def read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dict
     pieces, boxes = grid.pieces(shapes), {}
     for key, shape in shapes.items():
         index = pieces[key].index if key in pieces else (slice(0, 0),)
-        boxes[key] = Box(shape, (*index, *Box.around(shape).index[len(index) :]))  # type: ignore[arg-type]
+        boxes[key] = Box(shape, (*index, *Box.around(shape).index[len(index) :]))
     places = {key: torch.empty(box.shape, dtype=model.dtype, device=device) for key, box in boxes.items()}
     Files(name, model).fill(places, {_HEAD: boxes[EMBEDDING]} | boxes)  # a tied head may be in the files too
     return {key: places[key] for key in pieces}

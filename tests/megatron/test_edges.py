@@ -1,0 +1,90 @@
+"""What the Megatron backend refuses, and how it behaves off the usual path."""
+
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+
+from tests import needs, tiny
+from tests.backends import driving
+from tests.megatron.driving import EXPERT, PIPELINE, TENSOR, batch, opened, random_state, save, train
+from tinsmith.backends.megatron.opening import open_backend
+from tinsmith.backends.megatron.settings import MegatronSettings
+from tinsmith.backends.torch import load_model
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions
+
+
+@pytest.mark.parametrize(
+    ("config", "workers"),
+    [
+        ({}, 1),
+        (TENSOR | PIPELINE, 4),
+        (TENSOR | EXPERT, 2),
+        (TENSOR | {"expert_parallel_size": 3}, 6),
+        ({"workers": 5}, 5),
+    ],
+)
+def test_workers_default_to_the_fewest_that_the_sizes_need(config, workers):
+    assert MegatronSettings.from_mapping(config).world == workers
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "config", "message"),
+    [
+        ("qwen2", {}, {}, "it is a qwen2 model, and not one of llama, qwen3, qwen3_moe. Use --backend fsdp"),
+        ("llama", {"attention_bias": True}, {}, "sets attention_bias. Use --backend fsdp"),
+        ("llama", {"mlp_bias": True}, {}, "sets mlp_bias"),
+        ("llama", {"hidden_act": "gelu"}, {}, "hidden_act is gelu"),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 8}, {}, "sets sliding_window"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "rope_type is dynamic"),
+        ("llama", {}, EXPERT, "expert_parallel_size is 2, but .* has no experts"),
+        ("llama", {}, {"tensor_parallel_size": 4}, "tensor_parallel_size is 4, but it must divide the 2 key-value"),
+        ("llama", {"intermediate_size": 97}, TENSOR, "must divide the 97 units"),
+        ("llama", {}, {"pipeline_parallel_size": 3}, "must divide the 2 layers"),
+        ("qwen3_moe", {}, {"expert_parallel_size": 4}, "must divide the 6 experts"),
+        ("llama", {}, TENSOR | PIPELINE | {"workers": 6}, "workers is 6, but these sizes need a multiple of 4"),
+        ("llama", {}, {"tensor_parallel_size": None}, "must be a positive integer"),
+        ("llama", {}, {"pipeline_parallel_size": 0}, "must be a positive integer"),
+        ("llama", {}, {"context_parallel_size": 2}, "context_parallel_size"),
+    ],
+)
+def test_what_it_cannot_run_is_refused_before_any_worker_starts(tmp_path, family, overrides, config, message):
+    needs.modules("megatron")
+    tiny.model(family, **overrides).config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=message):
+        open_backend(ModelOptions(str(tmp_path), backend_config=config, backend="megatron"))
+
+
+def test_without_the_library_it_names_the_extra(model_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "megatron", None)
+    with pytest.raises(UserError, match=r"pip install '.\[megatron\]'"):
+        open_backend(ModelOptions(str(model_folder), backend="megatron"))
+
+
+def test_a_tensor_that_the_files_lack_is_named(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"lack the tensor 'model.layers.1.mlp.up_proj.weight'"), opened(tmp_path):
+        pass
+
+
+def test_in_bfloat16_it_is_as_near_to_fp32_as_one_process_is(tmp_path, group_device):
+    folder = save(tmp_path, "qwen3")
+    exact, single = (driving.backend(load_model(str(folder), group_device, each)) for each in ("float32", "bfloat16"))
+
+    def errors(backend, state):
+        found = []
+        for each in (backend, exact):
+            result, _, after = train(each, state, batch())
+            gradient = [array.ravel() for array in after.optimizer.exp_avg.values()]
+            found.append([np.concatenate(result.logprobs), np.concatenate(gradient)])
+        return np.array([np.linalg.norm(ours - true) for ours, true in zip(*found, strict=True)])
+
+    with opened(folder, group_device, "bfloat16", **TENSOR) as backend:
+        for rank in (4, 0):
+            state = random_state(exact, rank=rank)
+            assert (errors(backend, state) < 2 * errors(single, state)).all()
