@@ -60,8 +60,7 @@ class Bench:
         options = ModelOptions(str(self.folder), "cuda" if seats[0].gpu else "cpu")
         try:
             with start_pool(settings, options, seats, lora_base, patience) as pool:
-                self.urls = list(pool.urls)
-                pool.follow(self.urls.__setitem__)
+                self.url = pool.urls[0]
                 yield pool
         finally:
             assert ended(*(pid for start in self.starts for pid in (start.pid, start.child)))
@@ -76,10 +75,10 @@ class Bench:
 
     def replaced(self, harm):
         """Harms the one replica, and waits until another has its place."""
-        before, url = self.starts[-1], self.urls[0]
+        before, url = self.starts[-1], self.url()
         harm(before)
-        until(lambda: self.urls[0] != url)
-        assert httpx.get(f"{self.urls[0]}/health", trust_env=False).is_success
+        until(lambda: self.url() != url)
+        assert httpx.get(f"{self.url()}/health", trust_env=False).is_success
         assert ended(before.pid, before.child)
 
 
@@ -91,7 +90,7 @@ def bench(cluster, tmp_path):
 def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
     with bench.pool(patience=Patience(answer=3, exit=1, poll=0.05)) as pool:
         (start,) = bench.starts
-        assert pool.urls[0] == f"http://127.0.0.1:{start.port}"
+        assert bench.url() == f"http://127.0.0.1:{start.port}"
         assert start.flags["host"] == start.environment["VLLM_HOST_IP"] == "127.0.0.1"
         assert start.environment["VLLM_API_KEY"] == pool.api_key
         assert pool.api_key not in " ".join(psutil.Process(start.pid).cmdline())

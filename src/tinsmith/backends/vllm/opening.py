@@ -39,5 +39,4 @@ def open_sampler(
         start_pool(settings.managed, options, opened.seats, settings.lora_base) as pool,
         contextlib.closing(client(pool.api_key, our_urls=pool.urls)) as sampler,
     ):
-        pool.follow(sampler.move)
         yield backend, sampler, _Sleeper(sampler, pool) if settings.managed.colocate else None

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,13 +31,6 @@ class Pool:
         self.api_key = api_key
         self._supervisors = supervisors
         self._threads = threads
-
-    def follow(self, move: Callable[[int, str], None]) -> None:
-        """Calls it, on any thread, with the index and the new address of each replica that has left `urls`."""
-        for index, supervisor in enumerate(self._supervisors):
-            supervisor.moved = functools.partial(move, index)
-            if supervisor.url != self.urls[index]:
-                move(index, supervisor.url)
 
     async def set_asleep(self, asleep: bool) -> None:
         loop = asyncio.get_running_loop()

@@ -6,7 +6,6 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -25,15 +24,18 @@ class Supervisor:
 
     def __init__(self, name: str, launch: Launch, site: Site) -> None:
         self.started: Future[None] = Future()
-        self.url = ""
-        self.moved: Callable[[str], None] = lambda url: None  # gets the new URL after a restart
         self._name, self._launch, self._site, self._patience = name, launch, site, launch.patience
         self._stopping = threading.Event()
         self._changing = threading.Condition()  # held while the server starts, stops, falls asleep or wakes
         self._actor: Any = None
+        self._url = ""
         self._asleep = False  # the trainer has the memory, so nothing may start
         self._thread = threading.Thread(target=self._run, name="tinsmith-vllm", daemon=True)
         self._thread.start()
+
+    def url(self) -> str:
+        """The latest, which a restart changes."""
+        return self._url
 
     def set_asleep(self, asleep: bool) -> None:
         """Waits for a start that is in progress. A server that fails here is stopped, which frees its memory too."""
@@ -77,7 +79,7 @@ class Supervisor:
         # `stop` must get in beside a `start` or a `check` that is stuck, and `sleep` beside a `check`.
         self._actor = ray.remote(Server).options(num_cpus=0, max_concurrency=4, **self._site.options).remote()
         try:
-            self.url = self._result(self._actor.start.remote(self._launch, self._site.variables), math.inf)
+            self._url = self._result(self._actor.start.remote(self._launch, self._site.variables), math.inf)
         except Exception:
             self._discard()
             raise
@@ -102,7 +104,6 @@ class Supervisor:
                     logger.warning("%s could not start again, and will try later: %s", self._name, error)
             else:
                 logger.warning("%s is back.", self._name)
-                self.moved(self.url)
 
     def _give_up_on(self, actor: Any, error: UserError) -> None:
         with self._changing:
