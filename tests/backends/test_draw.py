@@ -51,4 +51,5 @@ def test_a_nucleus_wider_than_the_first_guess(device):
 
 
 def test_many_draws_follow_the_temperature(device):
-    assert_frequencies(draw_many(logprobs(device, 1), DRAWS, 0.5, [np.random.default_rng(0)]), [1, 16, 9, 4])
+    points = 1 - np.random.default_rng(0).random((1, DRAWS))
+    assert_frequencies(draw_many(logprobs(device, 1), points, 0.5), [1, 16, 9, 4])

@@ -8,6 +8,7 @@ import torch
 from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import random_weights, sample_all
+from tinsmith.backends.sampling import kept_weights
 from tinsmith.backends.torch import caches, device_weights, draw
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.views import Views
@@ -303,7 +304,7 @@ def record_copies(monkeypatch, fits=lambda weights, alive: True):
 def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_they_live(copying, monkeypatch):
     a, b, c = (random_weights(copying, seed) for seed in range(3))
     size = 2 * sum(array.size for array in a.tensors.values())
-    monkeypatch.setattr(device_weights, "free_memory", lambda _: 2.5 * size / device_weights._KEPT_SHARE)
+    monkeypatch.setattr(device_weights, "free_memory", lambda _: 2.5 * size / kept_weights._KEPT_SHARE)
     running, copies = driving.sampler(copying, max_batch_sequences=1), record_copies(monkeypatch)
     running.add(0, a, request(max_tokens=1))
     running.add(1, b, request(max_tokens=1))

@@ -1,17 +1,20 @@
 """The sampler's two ways of remembering a sequence: our pool of slots on the fast path, or the model's own cache."""
 
 import itertools
-from collections.abc import Sequence
+import weakref
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tinsmith.backends.sampling.job import Draft, Job
+from tinsmith.backends.sampling.sampler import Chunks
+from tinsmith.backends.sampling.sizes import cache_capacity, usual_sizes
+from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.cache_rows import join
 from tinsmith.backends.torch.cached_attention import CachedAttention
 from tinsmith.backends.torch.device import free_memory
-from tinsmith.backends.torch.job import Draft
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
@@ -19,33 +22,29 @@ from tinsmith.core.training import Array
 from tinsmith.planning.cohorts import CohortScheduler
 from tinsmith.planning.kv_cache import KVCache
 from tinsmith.planning.reads import Span
-from tinsmith.planning.scheduler import Chunk, Scheduler
-
-_MAX_SEQUENCES = {"cpu": 128, "cuda": 512}
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
-_MAX_CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
-_CACHE_SHARE = 0.3  # of the memory that is free at start-up
+from tinsmith.planning.scheduler import Lane, Scheduler
 
 
 class PooledCache:
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
         shapes = model.kv_shapes
         self._model = model
+        self._positions = _Positions(model)
         numbers = sum(key.numel() + value.numel() for key, value in shapes.values())
         self.capacity = _capacity(model, settings, numbers * model.dtype.itemsize)
         self.slots = KVCache(self.capacity)
-        self.scheduler: Scheduler[Draft] = Scheduler(self.slots, *_step_limits(model, settings))
+        self.scheduler: Scheduler[Draft[Adapter]] = Scheduler(self.slots, *_step_limits(model, settings))
         self._pool = {layer: (self._allocate(key), self._allocate(value)) for layer, (key, value) in shapes.items()}
 
     def forget(self, version: int) -> None:
         self.slots.forget(version)
 
-    def forward(self, chunks: Sequence[Chunk[Draft]]) -> Tensor:
+    def forward(self, chunks: Chunks[Adapter]) -> Tensor:
         """The hidden states of the chunks' tokens, one after another."""
         starts = itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         spans = [Span(row, len(chunk.tokens), chunk.lane.slots) for chunk, row in zip(chunks, starts, strict=False)]
         tokens = np.array([token for chunk in chunks for token in chunk.tokens])
-        positions = np.concatenate([_positions(chunk) for chunk in chunks], 1)
+        positions = np.concatenate(self._positions.of(chunks), 1)
         images = [image for chunk in chunks for image in chunk.lane.owner.job.request.images]
         attention = CachedAttention(self._pool, spans, self._model.device)
         hidden = self._model.packed_hidden(tokens, positions, attention, images)
@@ -61,12 +60,13 @@ class OwnCache:
         if settings.prefill_tokens and not model.splits_prompts:
             raise UserError(f"prefill_tokens does not apply to {model.info.name}, whose prompts must be run whole")
         self._model = model
+        self._positions = _Positions(model)
         max_lanes, prefill_tokens = _step_limits(model, settings)
         # Where nothing grows, a token of a prompt still needs its hidden state.
         token_bytes = model.token_bytes or model.head.weight[0].nbytes
         lane_tokens = -(-model.lane_bytes // token_bytes)
         self.capacity = _capacity(model, settings, token_bytes, lane_tokens)
-        self.scheduler: CohortScheduler[Draft] = CohortScheduler(
+        self.scheduler: CohortScheduler[Draft[Adapter]] = CohortScheduler(
             self.capacity + lane_tokens,
             max_lanes,
             prefill_tokens if model.splits_prompts else self.capacity,
@@ -77,14 +77,14 @@ class OwnCache:
     def forget(self, version: int) -> None:
         """Nothing outlives its request."""
 
-    def forward(self, chunks: Sequence[Chunk[Draft]]) -> Tensor:
+    def forward(self, chunks: Chunks[Adapter]) -> Tensor:
         tokens, images = np.array([chunk.tokens for chunk in chunks]), chunks[0].lane.owner.job.request.images
-        positions, lengths = np.stack(list(map(_positions, chunks)), 1), [chunk.start for chunk in chunks]
+        positions, lengths = np.stack(self._positions.of(chunks), 1), [chunk.start for chunk in chunks]
         hidden, cache = self._model.cached_hidden(tokens, positions, images, self._gathered(chunks), lengths)
         self.scheduler.record(cache, chunks)
         return hidden
 
-    def _gathered(self, chunks: Sequence[Chunk[Draft]]) -> Any:
+    def _gathered(self, chunks: Chunks[Adapter]) -> Any:
         """The model's cache with a row for each chunk, or None at the start of a prompt."""
         if not (sources := self.scheduler.sources(chunks)):
             return None
@@ -98,21 +98,30 @@ class OwnCache:
         return first.state
 
 
-def _positions(chunk: Chunk[Draft]) -> Array:
-    return chunk.lane.owner.job.positions[:, chunk.start : chunk.start + len(chunk.tokens)]
+class _Positions:
+    """Those of a request's tokens are worked out once, as images make that slow."""
+
+    def __init__(self, model: BaseModel) -> None:
+        self._model = model
+        self._known: weakref.WeakKeyDictionary[Job[Adapter], Array] = weakref.WeakKeyDictionary()
+
+    def of(self, chunks: Chunks[Adapter]) -> list[Array]:
+        return [self._whole(chunk.lane)[:, chunk.start : chunk.start + len(chunk.tokens)] for chunk in chunks]
+
+    def _whole(self, lane: Lane[Draft[Adapter]]) -> Array:
+        if (job := lane.owner.job) not in self._known:
+            self._known[job] = self._model.positions(job.request.images, len(lane.prompt) + lane.max_tokens)
+        return self._known[job]
 
 
 def _step_limits(model: BaseModel, settings: TorchSettings) -> tuple[int, int]:
-    kind = model.device.type
-    return settings.max_batch_sequences or _MAX_SEQUENCES[kind], settings.prefill_tokens or _PREFILL_TOKENS[kind]
+    usual = usual_sizes(on_cpu=model.device.type == "cpu")
+    return settings.max_batch_sequences or usual.sequences, settings.prefill_tokens or usual.prefill_tokens
 
 
 def _capacity(model: BaseModel, settings: TorchSettings, token_bytes: int, lane_tokens: int = 0) -> int:
     """In tokens, beside the fixed state of one lane. That of each further lane counts as `lane_tokens`."""
     fitting = free_memory(model.device) // token_bytes - lane_tokens
-    if settings.kv_cache_tokens is None:
-        wanted = max(_MAX_CACHE_TOKENS[model.device.type], model.info.context_length)
-        return min(int(_CACHE_SHARE * fitting), wanted + (_step_limits(model, settings)[0] - 1) * lane_tokens)
-    if settings.kv_cache_tokens > fitting:
-        raise UserError(f"kv_cache_tokens is {settings.kv_cache_tokens}, but the free memory holds only {fitting}")
-    return settings.kv_cache_tokens
+    wanted = max(usual_sizes(on_cpu=model.device.type == "cpu").cache_tokens, model.info.context_length)
+    wanted += (_step_limits(model, settings)[0] - 1) * lane_tokens
+    return cache_capacity(settings.kv_cache_tokens, wanted, fitting)

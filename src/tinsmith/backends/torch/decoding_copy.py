@@ -1,15 +1,14 @@
 """Looks after a second copy of the weights, in the layout that decodes fastest, with a lone adapter merged in."""
 
-from collections.abc import Sequence
-
+from tinsmith.backends.sampling.job import Draft
+from tinsmith.backends.sampling.sampler import Chunks
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.frozen import Source
-from tinsmith.backends.torch.job import Draft
 from tinsmith.backends.torch.matmul import FEW_ROWS
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.weights import BASE_VERSION
-from tinsmith.planning.scheduler import Chunk, Lane
+from tinsmith.planning.scheduler import Lane
 
 _MEMORY_SHARE = 0.25  # of what is free
 _PAYBACK_STEPS = 32  # making the copy costs about as much as this many steps save
@@ -23,7 +22,7 @@ class DecodingCopy:
         self._version: int | None = None  # of the weights that it holds
         self._age = _PAYBACK_STEPS
 
-    def prepare(self, chunks: Sequence[Chunk[Draft]]) -> Source:
+    def prepare(self, chunks: Chunks[Adapter]) -> Source:
         """Remakes the copy if that looks like paying, and says whether this step can use it."""
         if (first := chunks[0].lane.owner.job.adapter) and first.parameters:
             return Source.ORIGINAL
@@ -35,7 +34,7 @@ class DecodingCopy:
             return Source.COPY if sum(len(chunk.tokens) for chunk in chunks) <= FEW_ROWS else Source.ORIGINAL
         return Source.MERGED_COPY if self._version == wanted else Source.ORIGINAL
 
-    def _best_for(self, lanes: list[Lane[Draft]]) -> tuple[int, Adapter | None]:
+    def _best_for(self, lanes: list[Lane[Draft[Adapter]]]) -> tuple[int, Adapter | None]:
         version = lanes[0].version
         if all(lane.version == version for lane in lanes):
             steps_left = max(lane.max_tokens - len(lane.generated) for lane in lanes)

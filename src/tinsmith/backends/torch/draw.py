@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tinsmith.backends.sampling.race import BLOCK, COLDEST, race_times
 from tinsmith.core.sampling import SamplingParams
-
-_BLOCK = 256
-_COLDEST = 1e-20  # below this, dividing by the temperature could overflow
+from tinsmith.core.training import Array
 
 
 def draw(logprobs: Tensor, params: Sequence[SamplingParams], streams: Sequence[np.random.Generator]) -> Tensor:
@@ -29,17 +28,17 @@ def draw(logprobs: Tensor, params: Sequence[SamplingParams], streams: Sequence[n
     return tokens
 
 
-def draw_many(logprobs: Tensor, count: int, temperature: float, streams: Sequence[np.random.Generator]) -> Tensor:
-    """[rows, count] tokens, drawn with replacement."""
+def draw_many(logprobs: Tensor, points: Array, temperature: float) -> Tensor:
+    """A token for each of the [rows, draws] points of a `Question`."""
     if temperature == 0:
-        return logprobs.argmax(1, keepdim=True).expand(-1, count)
+        return logprobs.argmax(1, keepdim=True).expand(points.shape)
     cumulative = _heat(logprobs, temperature).cumsum(1, dtype=torch.float64)
-    points = torch.from_numpy(np.stack([1 - stream.random(count) for stream in streams])).to(logprobs.device)
-    return torch.searchsorted(cumulative, points * cumulative[:, -1:]).clamp_(max=logprobs.shape[1] - 1)
+    levels = torch.from_numpy(points).to(logprobs.device) * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, levels).clamp_(max=logprobs.shape[1] - 1)
 
 
 def _heat(logprobs: Tensor, temperature: float) -> Tensor:
-    return logprobs.exp() if temperature == 1 else (logprobs / max(temperature, _COLDEST)).softmax(1)
+    return logprobs.exp() if temperature == 1 else (logprobs / max(temperature, COLDEST)).softmax(1)
 
 
 def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -64,16 +63,10 @@ def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
 
 
 def _race(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    """An exponential race, first between blocks of the vocabulary and then within the winning block.
-
-    Rounding differs with a row's neighbours. It can change a race only when the first two nearly tie, whereas it would
-    shift every boundary of a cumulative sum. Two levels need a few hundred random numbers, not one for each token.
-    """
-    if padding := -weights.shape[1] % _BLOCK:
+    times = torch.from_numpy(race_times(streams, weights.shape[1])).to(weights.device)
+    if padding := -weights.shape[1] % BLOCK:
         weights = functional.pad(weights, (0, padding))
-    blocks = weights.unflatten(1, (-1, _BLOCK))
-    noise = np.stack([stream.standard_exponential(_BLOCK + blocks.shape[1]) for stream in streams])
-    times = torch.from_numpy(noise).to(weights.device).clamp_(min=1e-300)
-    block: Tensor = (blocks.sum(2) / times[:, _BLOCK:]).argmax(1)
-    within: Tensor = (blocks[torch.arange(len(block), device=block.device), block] / times[:, :_BLOCK]).argmax(1)
-    return block * _BLOCK + within
+    blocks = weights.unflatten(1, (-1, BLOCK))
+    block: Tensor = (blocks.sum(2) / times[:, BLOCK:]).argmax(1)
+    within: Tensor = (blocks[torch.arange(len(block), device=block.device), block] / times[:, :BLOCK]).argmax(1)
+    return block * BLOCK + within

@@ -1,12 +1,11 @@
 """One sampling request in progress: its lanes, and what each has produced."""
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from tinsmith.backends.torch.adapter import Adapter
-from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.scoring import PromptScorer
+from tinsmith.backends.sampling.scoring import PromptScorer
 from tinsmith.core.sampling import (
     SAMPLE_STREAMS,
     DrawnToken,
@@ -21,12 +20,14 @@ from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
 from tinsmith.planning.scheduler import Lane
 from tinsmith.planning.stops import StopRule
 
+Adapter = TypeVar("Adapter")  # a version of the weights, as a backend holds it on the device
+
 
 @dataclass(eq=False)
-class Draft:
+class Draft(Generic[Adapter]):
     """A sample so far. Its tokens are in its lane."""
 
-    job: "Job"
+    job: "Job[Adapter]"
     index: int
     stream: np.random.Generator
     logprobs: list[float] = field(default_factory=list)
@@ -35,15 +36,9 @@ class Draft:
     stop_reason: StopReason | None = None
 
 
-class Job:
+class Job(Generic[Adapter]):
     def __init__(
-        self,
-        ticket: int,
-        request: SampleRequest,
-        policy: Policy,
-        model: BaseModel,
-        stop: StopRule,
-        watch: Watcher | None,
+        self, ticket: int, request: SampleRequest, policy: Policy, stop: StopRule, watch: Watcher | None
     ) -> None:
         assert request.params.max_tokens is not None, "validation fills in max_tokens"
         self.ticket = ticket
@@ -52,10 +47,7 @@ class Job:
         # Held so that the version, and with it its cache entries, outlives the job.
         self.weights: Weights | None = policy.latest if isinstance(policy, InFlight) else policy
         self.adapter: Adapter | None = None
-        self.positions = model.positions(request.images, len(request.prompt) + request.params.max_tokens)
-        self.scorer = PromptScorer(
-            request, model.vision.vocabulary_ids(request.prompt) if model.vision else request.prompt
-        )
+        self.scorer = PromptScorer(request)
         self.unfinished = request.num_samples
         self._stop = stop
         self._watch = watch
@@ -64,7 +56,7 @@ class Job:
         self.lanes = [Lane(draft, version, request.prompt, request.params.max_tokens, request.user) for draft in drafts]
         self.lanes[0].score_from = self.scorer.next_position
 
-    def extend(self, lane: Lane[Draft], token: int, logprob: float, top: ScoredTokens | None) -> bool:
+    def extend(self, lane: Lane[Draft[Adapter]], token: int, logprob: float, top: ScoredTokens | None) -> bool:
         """Adds a drawn token, and says whether it ends the lane."""
         draft = lane.owner
         lane.generated.append(token)
@@ -85,7 +77,7 @@ class Job:
         return SampleResult([_sample(lane) for lane in self.lanes], self.scorer.scores, self.lanes[0].reused or 0)
 
 
-def _sample(lane: Lane[Draft]) -> Sample:
+def _sample(lane: Lane[Draft[Adapter]]) -> Sample:
     draft, top = lane.owner, None
     assert draft.stop_reason is not None
     if draft.top:

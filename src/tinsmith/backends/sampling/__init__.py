@@ -1,0 +1,1 @@
+"""What the built-in samplers share: everything but the tensors."""

@@ -1,0 +1,79 @@
+"""Gathers what a request asks about its prompt, as the prefill goes by."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinsmith.core.sampling import DRAW_STREAMS, PromptScores, SampleRequest, ScoredTokens
+from tinsmith.core.training import Array
+
+SCORED_ROWS = 64  # positions whose logits exist at once
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """What is wanted of the distributions at some positions, a row for each."""
+
+    tokens: Array  # [rows, any] to score
+    top_k: int
+    points: Array  # [rows, draws] in (0, 1]: each draws the token at which the cumulative probability reaches it
+    temperature: float  # of those draws
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    logprobs: Array  # of the question's tokens
+    top: ScoredTokens | None
+    draws: ScoredTokens | None
+
+
+class PromptScorer:
+    def __init__(self, request: SampleRequest) -> None:
+        self._request = request
+        wanted, length = request.scoring, len(request.prompt)
+        self.scores = PromptScores.blank(request)
+        self._first_reported = 0 if wanted.last_n is None else length - 1 - wanted.last_n
+        needed = [self._first_reported] if wanted.logprobs or wanted.top_k else []
+        needed += [0] if wanted.draws else []
+        if wanted.targets is not None:
+            needed += np.flatnonzero((wanted.targets >= 0).any(1))[:1].tolist()
+        self._next = min(needed, default=length)
+
+    @property
+    def next_position(self) -> int | None:
+        """The first position whose output has yet to be read, or None when there is none."""
+        return self._next if self._next < len(self._request.prompt) - 1 else None
+
+    def read(self, start: int, count: int, ask: Callable[[slice, Question], Answer]) -> None:
+        """Takes the outputs of `count` positions from `start` on. `ask` is told which of those rows are meant."""
+        end = min(start + count, len(self._request.prompt) - 1)
+        while self._next < end:
+            first, stop = self._next, min(self._next + SCORED_ROWS, end)
+            self._record(first, stop, ask(slice(first - start, stop - start), self._question(first, stop)))
+            self._next = stop
+
+    def _question(self, start: int, stop: int) -> Question:
+        """Its first column of tokens is the prompt's own, and the rest are the targets."""
+        request, wanted = self._request, self._request.scoring
+        tokens, points = request.prompt[start + 1 : stop + 1, None], np.empty((stop - start, wanted.draws))
+        if wanted.targets is not None:
+            tokens = np.concatenate([tokens, np.maximum(wanted.targets[start:stop], 0)], 1)
+        for position in range(start, stop) if wanted.draws else ():
+            points[position - start] = 1 - request.stream(DRAW_STREAMS, position).random(wanted.draws)
+        return Question(tokens, wanted.top_k, points, request.params.temperature)
+
+    def _record(self, start: int, stop: int, answer: Answer) -> None:
+        scores, targets = self.scores, self._request.scoring.targets
+        skipped = max(self._first_reported - start, 0)
+        reported, following = slice(skipped, None), slice(start + skipped + 1, stop + 1)
+        if scores.logprobs is not None:
+            scores.logprobs[following] = answer.logprobs[reported, 0]
+        if scores.top and answer.top:
+            scores.top.tokens[following] = answer.top.tokens[reported]
+            scores.top.logprobs[following] = answer.top.logprobs[reported]
+        if scores.targets is not None and targets is not None:
+            scores.targets[start:stop] = np.where(targets[start:stop] >= 0, answer.logprobs[:, 1:], 0)
+        if scores.draws and answer.draws:
+            scores.draws.tokens[start:stop] = answer.draws.tokens
+            scores.draws.logprobs[start:stop] = answer.draws.logprobs
