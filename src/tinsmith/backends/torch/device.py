@@ -1,18 +1,15 @@
 """Chooses the device and the dtype, and looks after the memory there."""
 
-import ctypes
 import gc
-import platform
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
+from tinsmith.backends.host_memory import free_host_memory
+from tinsmith.backends.host_memory import keep_freed_memory as keep_freed_memory
 from tinsmith.core.errors import UserError, refuse_unknown
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 def choose_device(name: str) -> torch.device:
@@ -34,14 +31,6 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         return _DTYPES[name]
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if has_bfloat16 else torch.float32
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from handing each pass's activations back to the system, only to fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
-        for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def release_memory() -> None:
@@ -66,10 +55,4 @@ def free_memory(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free: int = psutil.virtual_memory().available
-    try:  # a container's limit does not show in the machine's figures
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return min(free, limit - int(usage["anon"]))
-    except (OSError, ValueError, KeyError):
-        return free
+    return free_host_memory()

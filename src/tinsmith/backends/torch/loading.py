@@ -1,20 +1,19 @@
 """Loads a base model, and picks the fastest way of running it that passes the start-up checks."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import logging
 import threading
-from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError
 from transformers import PreTrainedModel
 
+from tinsmith.backends.host_memory import keep_freed_memory
+from tinsmith.backends.pretrained import quantisation as quantisation
+from tinsmith.backends.pretrained import reading as reading
 from tinsmith.backends.torch.attention import IMPLEMENTATION
-from tinsmith.backends.torch.device import choose_device, choose_dtype, keep_freed_memory
+from tinsmith.backends.torch.device import choose_device, choose_dtype
 from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_model
 from tinsmith.backends.torch.probes import TextProbe, check_vision
@@ -65,25 +64,6 @@ def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     for parameter in model.parameters() if method else ():
         parameter.data = parameter.data.to(model.get_input_embeddings().weight.dtype)  # unpacking gives bfloat16
     return model  # type: ignore[no-any-return]
-
-
-@contextlib.contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Turns whatever is wrong with a model's files into a `UserError`."""
-    if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
-        raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
-    try:
-        yield
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
-        raise UserError(f"cannot load base model {name!r}: {error}") from error
-
-
-def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
-    """The method, if there is one. Raises `ValueError` unless it is `known`."""
-    method: str | None = (getattr(config, "quantization_config", None) or {}).get("quant_method")
-    if method and method not in known:
-        raise ValueError(f"it is quantised with {method}. Use the model that it was made from")
-    return method
 
 
 def auto_class(config: Any) -> Any:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tinsmith.backends.pretrained import eos_tokens
 from tinsmith.backends.torch.attention import Attention
 from tinsmith.backends.torch.experts import Experts
 from tinsmith.backends.torch.frozen import Frozen, Routing
@@ -40,7 +41,7 @@ class BaseModel:
     def __init__(self, model: PreTrainedModel, info: BaseModelInfo) -> None:
         self.info = info
         self.device, self.dtype = model.device, model.dtype
-        self.eos_tokens = _eos_tokens(model)
+        self.eos_tokens = eos_tokens(model.config.get_text_config(), model.generation_config)
         self.config: Any = model.config.get_text_config()
         self.decoder = language_model(model)
         # The start-up checks fill in these.
@@ -201,11 +202,3 @@ def _is_saved_under(path: str, model: PreTrainedModel) -> bool:
     """Whether the model's files use this module's name. `transformers` renames some families' as it loads them."""
     name, parameter = next(model.get_submodule(path).named_parameters(path))
     return all(saved.startswith(path) for saved in revert_weight_conversion(model, {name: parameter}))
-
-
-def _eos_tokens(model: PreTrainedModel) -> frozenset[int]:
-    tokens: set[int] = set()
-    for config in (model.config.get_text_config(), model.generation_config):
-        found = getattr(config, "eos_token_id", None)
-        tokens.update([found] if isinstance(found, int) else found or [])
-    return frozenset(tokens)

@@ -1,0 +1,27 @@
+"""Looks after the machine's own memory, which is the device's when that is the CPU."""
+
+import ctypes
+import platform
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each pass's activations back to the system, only to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
+        for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def free_host_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    try:  # a container's limit does not show in the machine's figures
+        limit = int((_CGROUP / "memory.max").read_text())
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        return min(free, limit - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):
+        return free

@@ -1,0 +1,53 @@
+"""Finds a pretrained model's files and reads what its configs say, with no framework."""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+
+from tinsmith.core.errors import UserError
+
+
+@contextlib.contextmanager
+def reading(name: str) -> Iterator[None]:
+    """Turns whatever is wrong with a model's files into a `UserError`."""
+    if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
+        raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        raise UserError(f"cannot load base model {name!r}: {error}") from error
+
+
+def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
+    """The method, if there is one. Raises `ValueError` unless it is `known`."""
+    method: str | None = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    if method and method not in known:
+        raise ValueError(f"it is quantised with {method}. Use the model that it was made from")
+    return method
+
+
+def eos_tokens(*configs: Any) -> frozenset[int]:
+    tokens: set[int] = set()
+    for config in configs:
+        found = getattr(config, "eos_token_id", None)
+        tokens.update([found] if isinstance(found, int) else found or [])
+    return frozenset(tokens)
+
+
+def optional_file(name: str, file: str) -> str | None:
+    """Its path here, after a download if the model is on the Hub."""
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def weight_files(name: str) -> list[str]:
+    if single := optional_file(name, SAFE_WEIGHTS_NAME):
+        return [single]
+    if not (index := optional_file(name, SAFE_WEIGHTS_INDEX_NAME)):
+        raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
+    parts = sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values()))
+    return [str(cached_file(name, part)) for part in parts]

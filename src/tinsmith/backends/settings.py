@@ -1,0 +1,41 @@
+"""The keys of `--backend-config` that every backend has."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+from tinsmith.core.errors import UserError, refuse_unknown
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`None` picks a value to suit the device."""
+
+    micro_batch_tokens: int | None = None
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
+    kv_cache_tokens: int | None = None
+    max_batch_sequences: int | None = None
+    prefill_tokens: int | None = None
+
+    _NOT_COUNTS: ClassVar[tuple[str, ...]] = ()  # keys that a subclass checks for itself
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if name == "gradient_checkpointing":
+                if not isinstance(value, bool) and value != "auto":
+                    raise UserError(f'gradient_checkpointing must be true, false or "auto", not {value!r}')
+            elif value is not None and name not in self._NOT_COUNTS and (type(value) is not int or value < 1):
+                raise UserError(f"{name} must be a positive integer, not {value!r}")
+
+    @classmethod
+    def from_mapping(cls, config: Mapping[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in config:
+            if "." in name:
+                raise UserError(
+                    f"--backend-config: {name[:80]!r} is a dotted key of SkyRL's trainer, which has no meaning here. "
+                    f"This server's settings are {', '.join(known)}; see docs/server.md"
+                )
+        refuse_unknown("backend setting", config, known)
+        return cls(**config)
