@@ -1,7 +1,10 @@
 """Shared fixtures. The `gpu` tests must run where only torch, transformers, PEFT and pytest are installed."""
 
+import atexit
 import importlib.util
 import os
+import shutil
+import tempfile
 
 import pytest
 import torch
@@ -9,6 +12,10 @@ import torch
 from tests import tiny
 
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="tinsmith-jax-")
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true":
     collect_ignore = [

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.protocols import Backend, Sampler, Tokenizer
 
-BACKENDS = ("torch", "fsdp", "megatron")
+BACKENDS = ("torch", "jax", "fsdp", "megatron")
 _ON_RAY = ("fsdp", "megatron")
 
 

@@ -1,0 +1,52 @@
+"""The one object that touches the devices."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tinsmith.backends.host_memory import keep_freed_memory
+from tinsmith.backends.jax import devices
+from tinsmith.backends.jax.architecture import read_config
+from tinsmith.backends.jax.grid import Grid
+from tinsmith.backends.jax.model import Model
+from tinsmith.backends.jax.scope import Blueprint
+from tinsmith.backends.jax.settings import JaxSettings
+from tinsmith.core.training import Array
+from tinsmith.core.weights import canonical_name
+
+logger = logging.getLogger(__name__)
+
+
+class Machine:
+    """Its methods take and return host values, and what stays on the devices goes by a key that the caller chooses.
+
+    It decides nothing, so the same calls in the same order do the same in every process of a mesh. Its attributes only
+    describe the model.
+    """
+
+    def __init__(self, name: str, device: str, dtype: str, settings: JaxSettings) -> None:
+        devices.configure()
+        found = devices.choose_devices(device)
+        dtype = devices.choose_dtype(dtype, found[0])
+        self.info, architecture = read_config(canonical_name(name))
+        grid = Grid.of(found, settings, architecture)
+        logger.info("Loading %s on %d of %d %s devices in %s", name, grid.mesh.size, len(found), grid.platform, dtype)
+        self.plan = Blueprint(architecture, grid, dtype)
+        self._model = Model(self.info.name, self.plan)
+        self._held: dict[str, Any] = {}
+        self.anatomy = self._model.anatomy
+        if grid.platform == "cpu":
+            keep_freed_memory()
+
+    def free_memory(self) -> int:
+        """The bytes that each device has to spare."""
+        return devices.free_memory(self.plan.grid.mesh.local_devices)
+
+    def place(self, key: str, arrays: Mapping[str, Array], *, trained: bool) -> None:
+        """Adds to the `Tree` under `key`, which may be new. See `Model.place`."""
+        self._model.place(self._held.setdefault(key, self._model.empty()), arrays, trained=trained)
+
+    def drop(self, *keys: str) -> None:
+        """Frees what is under those that exist."""
+        for key in keys:
+            self._held.pop(key, None)

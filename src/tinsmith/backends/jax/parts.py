@@ -1,0 +1,76 @@
+"""The decoder's smallest parts: a product, a linear layer with its LoRA, a norm and an MLP."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from tinsmith.backends.jax.grid import Axes
+from tinsmith.backends.jax.scope import Scope, Slot
+from tinsmith.core.weights import LORA_ALPHA, Group
+
+KEPT = "kept"
+
+
+def kept(x: jax.Array) -> jax.Array:
+    """Marks what is too dear to compute again. The backward pass makes all else anew from these."""
+    marked: jax.Array = checkpoint_name(x, KEPT)
+    return marked
+
+
+def precision_of(x: jax.Array) -> jax.lax.Precision:
+    """By default, GPUs and TPUs round the factors of an fp32 product."""
+    return jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+
+
+def product(formula: str, a: jax.Array, b: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    return jnp.einsum(formula, a, b, precision=precision_of(a), preferred_element_type=dtype)
+
+
+class Linear(nnx.Module):
+    """`shape` is [outputs, inputs]. Given a `weight`, it shares that one."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        group: Group,
+        shape: tuple[int, int],
+        axes: Axes,
+        *,
+        bias: bool = False,
+        weight: nnx.Param[jax.Array] | None = None,
+    ) -> None:
+        self.weight = scope.take("weight", Slot(shape, axes)) if weight is None else weight
+        self.bias = scope.take("bias", Slot(shape[:1], axes[:1])) if bias else None
+        self.factors = nnx.List(scope.factors(group, Slot(shape, axes)))
+
+    def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+        y = product("ti,oi->to", x, self.weight[...], dtype)
+        if self.factors:
+            a, b = (factor[...] for factor in self.factors)
+            low = kept(product("ti,ri->tr", x, a) * (LORA_ALPHA / len(a)))
+            y += product("tr,or->to", low, b, dtype)
+        return kept(y if self.bias is None else y + self.bias[...])
+
+
+class Norm(nnx.Module):
+    def __init__(self, scope: Scope, size: int, eps: float | None = None) -> None:
+        self.weight = scope.take("weight", Slot((size,), (None,)))
+        self.eps = eps or scope.plan.model.norm_eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        exact = x.astype(jnp.float32)
+        scale = jax.lax.rsqrt(jnp.mean(exact * exact, -1, keepdims=True) + self.eps)
+        return self.weight[...] * (exact * scale).astype(x.dtype)
+
+
+class Mlp(nnx.Module):
+    def __init__(self, scope: Scope, units: int) -> None:
+        width, bias = scope.plan.model.width, scope.plan.model.mlp_bias
+        self.gate = Linear(scope["gate_proj"], "train_mlp", (units, width), ("units", None), bias=bias)
+        self.up = Linear(scope["up_proj"], "train_mlp", (units, width), ("units", None), bias=bias)
+        self.down = Linear(scope["down_proj"], "train_mlp", (width, units), (None, "units"), bias=bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
