@@ -9,10 +9,16 @@ from tinsmith.backends.jax import devices
 from tinsmith.backends.jax.architecture import read_config
 from tinsmith.backends.jax.grid import Grid
 from tinsmith.backends.jax.model import Model
+from tinsmith.backends.jax.sampling import bank
+from tinsmith.backends.jax.sampling.cache import Cache, Rows
+from tinsmith.backends.jax.sampling.draw import Dice
 from tinsmith.backends.jax.scope import Blueprint
 from tinsmith.backends.jax.settings import JaxSettings
+from tinsmith.backends.sampling.scoring import Answer, Question
+from tinsmith.core.sampling import ScoredTokens
 from tinsmith.core.training import Array
 from tinsmith.core.weights import canonical_name
+from tinsmith.planning.calls import Call
 
 logger = logging.getLogger(__name__)
 
@@ -50,3 +56,32 @@ class Machine:
         """Frees what is under those that exist."""
         for key in keys:
             self._held.pop(key, None)
+
+    def entries_on_a_device(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        return self._model.entries_on_a_device(shapes)
+
+    # Sampling. See `Cache` and `bank`. `weights` is the key of a `Tree`, which may be a bank.
+
+    def open_cache(self, key: str, capacity: int, step_rows: int) -> None:
+        self._held[key] = Cache(self._model, capacity, step_rows)
+
+    def run_rows(self, cache: str, weights: str, rows: Rows, tokens: Array, call: Call) -> None:
+        self._cache(cache).run(self._held[weights], rows, tokens, call)
+
+    def draw(
+        self, cache: str, weights: str, rows: Rows, dice: Dice, top_k: int
+    ) -> tuple[Array, Array, ScoredTokens | None]:
+        return self._cache(cache).draw(self._held[weights], rows, dice, top_k)
+
+    def answer(self, cache: str, weights: str, rows: Rows, question: Question) -> Answer:
+        return self._cache(cache).answer(self._held[weights], rows, question)
+
+    def open_bank(self, key: str, rank: int) -> None:
+        self._held[key] = bank.empty_bank(self._model, rank)
+
+    def seat(self, key: str, adapter: str, start: int, rank: int) -> None:
+        bank.seat(self._held[key], self._held[adapter], start, rank)
+
+    def _cache(self, key: str) -> Cache:
+        cache: Cache = self._held[key]
+        return cache

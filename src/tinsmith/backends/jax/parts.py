@@ -1,5 +1,7 @@
 """The decoder's smallest parts: a product, a linear layer with its LoRA, a norm and an MLP."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,6 +13,7 @@ from tinsmith.backends.jax.scope import Scope, Slot
 from tinsmith.core.weights import LORA_ALPHA, Group
 
 KEPT = "kept"
+_FEW_ROWS = 32
 
 
 def kept(x: jax.Array) -> jax.Array:
@@ -44,14 +47,29 @@ class Linear(nnx.Module):
         self.weight = scope.take("weight", Slot(shape, axes)) if weight is None else weight
         self.bias = scope.take("bias", Slot(shape[:1], axes[:1])) if bias else None
         self.factors = nnx.List(scope.factors(group, Slot(shape, axes)))
+        self.own_ranks = nnx.data(scope.own_ranks)
+        self.on_cpu = scope.plan.grid.platform == "cpu"
 
     def __call__(self, x: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
-        y = product("ti,oi->to", x, self.weight[...], dtype)
+        y = self._unadapted(x, dtype)
         if self.factors:
             a, b = (factor[...] for factor in self.factors)
-            low = kept(product("ti,ri->tr", x, a) * (LORA_ALPHA / len(a)))
+            low = kept(self._scaled(product("ti,ri->tr", x, a)))
             y += product("tr,or->to", low, b, dtype)
         return kept(y if self.bias is None else y + self.bias[...])
+
+    def _unadapted(self, x: jax.Array, dtype: DTypeLike | None) -> jax.Array:
+        if not self.on_cpu or len(x) > _FEW_ROWS:
+            return product("ti,oi->to", x, self.weight[...], dtype)
+        # XLA repacks a product's second factor each time, so that had better be the small one. It would swap them back.
+        fixed: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
+        return fixed(product("oi,it->ot", self.weight[...], fixed(x.T), dtype)).T
+
+    def _scaled(self, low: jax.Array) -> jax.Array:
+        if self.own_ranks is None:
+            return low * (LORA_ALPHA / low.shape[1])
+        ranks, (start, stop) = jnp.arange(low.shape[1]), jnp.split(self.own_ranks, 2, 1)
+        return jnp.where((start <= ranks) & (ranks < stop), low * (LORA_ALPHA / (stop - start)), 0).astype(low.dtype)
 
 
 class Norm(nnx.Module):

@@ -18,6 +18,9 @@ from tinsmith.backends.jax.grid import Axes, Grid
 from tinsmith.core.anatomy import Target
 from tinsmith.core.weights import Group
 
+# Beside the tensors of a bank of adapters, [rows, 2]: where the ranks of each row's own adapter start and stop.
+OWN_RANKS = "own_ranks"
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -44,6 +47,7 @@ class Slot(NamedTuple):
 class Scope:
     def __init__(self, plan: Blueprint, tensors: Mapping[str, jax.Array]) -> None:
         self.plan = plan
+        self.own_ranks = tensors.get(OWN_RANKS)
         self._tensors = tensors
         self._path = ""
 

@@ -17,6 +17,7 @@ COLDEST = 1e-20  # below this, dividing by the temperature could overflow
 
 def race_times(streams: Sequence[np.random.Generator], vocabulary: int) -> Array:
     """[streams, BLOCK + blocks]: a time for each place in a block, then one for each block. None is zero."""
-    count = BLOCK + -(-vocabulary // BLOCK)
-    times: Array = np.stack([stream.standard_exponential(count) for stream in streams]).clip(1e-30)
-    return times
+    times = np.empty((len(streams), BLOCK + -(-vocabulary // BLOCK)))
+    for row, stream in zip(times, streams, strict=True):
+        stream.standard_exponential(out=row)
+    return times.clip(1e-30)

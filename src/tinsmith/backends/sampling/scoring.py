@@ -1,6 +1,6 @@
 """Gathers what a request asks about its prompt, as the prefill goes by."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,12 +20,24 @@ class Question:
     points: Array  # [rows, draws] in (0, 1]: each draws the token at which the cumulative probability reaches it
     temperature: float  # of those draws
 
+    def part(self, rows: Array) -> "Question":
+        return Question(self.tokens[rows], self.top_k, self.points[rows], self.temperature)
+
 
 @dataclass(frozen=True, eq=False)
 class Answer:
     logprobs: Array  # of the question's tokens
     top: ScoredTokens | None
     draws: ScoredTokens | None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Answer"]) -> "Answer":
+        def whole(rows: list[ScoredTokens]) -> ScoredTokens | None:
+            tokens, logprobs = [each.tokens for each in rows], [each.logprobs for each in rows]
+            return ScoredTokens(np.concatenate(tokens), np.concatenate(logprobs)) if rows else None
+
+        top, draws = [part.top for part in parts if part.top], [part.draws for part in parts if part.draws]
+        return cls(np.concatenate([part.logprobs for part in parts]), whole(top), whole(draws))
 
 
 class PromptScorer:
