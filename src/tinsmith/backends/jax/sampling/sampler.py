@@ -159,6 +159,7 @@ class JaxSampler(BuiltInSampler[Placed]):
         except Exception:  # the cache was given to the program to update in place, so `step` starts every lane again
             self._cache_is_open = False
             self._machine.drop(self._cache)
+            self._bank.close()
             raise
 
     def _draw(self, last_rows: Mapping[Lane[Draft[Placed]], int], by_row: Sequence[_Route]) -> Drawn:

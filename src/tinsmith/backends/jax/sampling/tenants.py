@@ -85,7 +85,7 @@ class Bank:
 
     def seat(self, adapters: Sequence[Placed]) -> dict[str, range]:
         """By key, the ranks of as many of the adapters as fit."""
-        if not self._ranks:
+        if not (adapters := [each for each in adapters if each.rank <= max(self._ranks, default=0)]):
             return {}
         needed = sum(adapter.rank for adapter in adapters)
         rank = next((rank for rank in self._ranks if rank >= needed), self._ranks[-1])
