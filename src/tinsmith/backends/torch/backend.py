@@ -1,10 +1,10 @@
 """The PyTorch `Backend`: trains its tenants on one device, and makes a pass smaller when it runs out of memory."""
 
-import logging
 from collections.abc import Generator, Mapping, Sequence
 
 from torch import Tensor
 
+from tinsmith.backends.room import run_within
 from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
 from tinsmith.backends.torch.model import BaseModel
@@ -19,8 +19,6 @@ from tinsmith.core.training import Array, Datum, LossSpec, PassResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.losses import resolve_loss
 from tinsmith.planning.layout import Layout
-
-logger = logging.getLogger(__name__)
 
 
 class TorchBackend(Tenants):
@@ -50,28 +48,9 @@ class TorchBackend(Tenants):
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
         attempt = Pass(self._model, self._tenants[model_id], resolve_loss(loss), backward=backward)
-        budget = self._settings.micro_batch_tokens or self._room.micro_batch_tokens()
-        setting = self._settings.gradient_checkpointing
-
-        def recompute(tokens: int) -> bool:
-            return not self._room.fits(tokens) if setting == "auto" else setting
-
-        while True:
-            try:
-                return (yield from attempt.run(data, budget, recompute, pause))
-            except Exception as error:
-                if not is_out_of_memory(error) or (pack := attempt.pack) is None:
-                    raise
-            # It has spoilt the gradient, so the whole request starts again.
-            longest = max(pack.members, key=lambda member: len(data[member].tokens))
-            if pack.tokens.size > (length := len(data[longest].tokens)):
-                budget = max(min(budget, pack.tokens.size) // 2, 1)
-            elif backward and setting == "auto":
-                setting = True
-            else:
-                raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens")
-            attempt.pack = None
-            logger.warning("A pass ran out of memory, and starts again with micro-batches of %d tokens.", budget)
+        return (
+            yield from run_within(self._room, self._settings, attempt, data, pause, is_out_of_memory, backward=backward)
+        )
 
     def footprint(self, spec: ModelSpec) -> int:
         return self._most_bytes(self._layout(spec))

@@ -1,12 +1,10 @@
 """Shows the base model's layers to an upload, which must fit them."""
 
-import torch
 from torch import Tensor
 
+from tinsmith.backends.rounding import same_rows
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.training import Array
-
-_ROWS = 1024  # at a time, because a head can take gigabytes
 
 
 class TorchLayers:
@@ -21,12 +19,4 @@ class TorchLayers:
 
 
 def same_but_for_rounding(own: Tensor, saved: Array) -> bool:
-    return all(map(_same_rows, own.split(_ROWS), torch.from_numpy(saved).split(_ROWS)))
-
-
-def _same_rows(own: Tensor, saved: Tensor) -> bool:
-    """`saved` is fp32 by now, but its values show any smaller type that it has been through."""
-    dtypes = [own.dtype, *(each for each in (torch.bfloat16, torch.float16) if saved.equal(saved.to(each).float()))]
-    kinds = [torch.finfo(dtype) for dtype in dtypes]
-    relative, near_zero = max(kind.eps for kind in kinds), max(kind.eps * kind.smallest_normal for kind in kinds)
-    return saved.allclose(own.cpu().float(), rtol=relative, atol=near_zero)
+    return same_rows(lambda rows: own[rows].cpu().float().numpy(), str(own.dtype).removeprefix("torch."), saved)

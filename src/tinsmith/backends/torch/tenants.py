@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from tinsmith.backends.room import check_spare
 from tinsmith.backends.torch.room import Room
 from tinsmith.backends.torch.tenant import Tenant
 from tinsmith.core.errors import OutOfRoomError
@@ -58,14 +59,7 @@ class Tenants(abc.ABC):
 
     def _admitted(self, spec: ModelSpec) -> Layout:
         layout = self._layout(spec)
-        needed, free = self._most_bytes(layout), self._spare()
-        if needed > free:
-            what, remedy = (f"rank {spec.rank}", "Lower the rank") if spec.is_lora else ("full fine-tuning", "Use LoRA")
-            raise OutOfRoomError(
-                f"{what} needs {needed / 1e9:.1f} GB to train, but {'a worker' if self._total else 'the server'} has "
-                f"{max(free, 0) / 1e9:.1f} GB to spare. {remedy}, or close clients that are done.",
-                shortfall=needed - free,
-            )
+        check_spare(spec, self._most_bytes(layout), self._spare(), "a worker" if self._total else "the server")
         return layout
 
     def _spare(self) -> float:
