@@ -11,7 +11,7 @@ from tinsmith.cli import flags, log
 from tinsmith.cli.keys import data_folder
 
 BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, or tpu with --backend jax.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
 BackendConfig = Annotated[str, typer.Option(help="Backend settings as a JSON object.", metavar="JSON")]
 Backend = Annotated[str, typer.Option(help="torch, fsdp or megatron.")]

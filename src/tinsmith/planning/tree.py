@@ -58,12 +58,12 @@ def sort_by_prefix(sequences: Sequence[Array]) -> tuple[list[int], list[int], li
     return order, lengths, shared
 
 
-def plan_packs(sequences: Sequence[Array], budget: int) -> Iterator[Pack]:
-    """Packs of at most `budget` nodes. Only a sequence longer than half the budget can make one larger."""
+def plan_packs(sequences: Sequence[Array], budget: int, most: int | None = None) -> Iterator[Pack]:
+    """Packs of at most `budget` nodes and `most` sequences. Only a sequence over half the budget makes one larger."""
     order, lengths, shared = sort_by_prefix(sequences)
     start = 0
     while start < len(order):
-        stop = _end_of_pack(lengths, shared, start, budget)
+        stop = min(_end_of_pack(lengths, shared, start, budget), start + (most or len(order)))
         yield _fold(sequences, order[start:stop], [0, *shared[start + 1 : stop]])
         start = stop
 

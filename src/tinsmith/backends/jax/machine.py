@@ -1,24 +1,29 @@
 """The one object that touches the devices."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+
 from tinsmith.backends.host_memory import keep_freed_memory
-from tinsmith.backends.jax import devices
+from tinsmith.backends.jax import devices, optimizer
 from tinsmith.backends.jax.architecture import read_config
 from tinsmith.backends.jax.grid import Grid
 from tinsmith.backends.jax.model import Model
+from tinsmith.backends.jax.programs import in_fp32, zeros_like
 from tinsmith.backends.jax.sampling import bank
 from tinsmith.backends.jax.sampling.cache import Cache, Rows
 from tinsmith.backends.jax.sampling.draw import Dice
 from tinsmith.backends.jax.scope import Blueprint
 from tinsmith.backends.jax.settings import JaxSettings
+from tinsmith.backends.jax.sweep import Sweep
 from tinsmith.backends.sampling.scoring import Answer, Question
 from tinsmith.core.sampling import ScoredTokens
-from tinsmith.core.training import Array
+from tinsmith.core.training import AdamParams, Array
 from tinsmith.core.weights import canonical_name
 from tinsmith.planning.calls import Call
+from tinsmith.planning.tiles import Chunk, Feed
 
 logger = logging.getLogger(__name__)
 
@@ -85,3 +90,57 @@ class Machine:
     def _cache(self, key: str) -> Cache:
         cache: Cache = self._held[key]
         return cache
+
+    # A tenant's state. Each key is a `Tree`'s, and a call returns when its result exists.
+
+    def fetch(self, key: str, *, copy: bool) -> dict[str, Array]:
+        """As the devices hold them. Unless they are copies, they last until the tree next changes."""
+        arrays = ((name, self.plan.grid.fetch(tensor)) for name, tensor in self._model.named(self._held[key]))
+        return {name: array.copy() if copy else array for name, array in arrays}
+
+    def copy_base(self, key: str) -> None:
+        self._hold(key, [in_fp32(tensors) for tensors in self._model.trainable()])
+
+    def zeros(self, key: str, *, like: str) -> None:
+        self._hold(key, [zeros_like(tensors) for tensors in self._held[like]])
+
+    def merge(self, key: str, *, into: str) -> None:
+        """Adds one tree to another, which need not exist, and is left as it was by a failure. `key` is used up."""
+        tree = self._held.pop(key)
+        self._hold(into, optimizer.added(tree, self._held[into]) if into in self._held else tree)
+
+    def norm(self, key: str) -> float:
+        return optimizer.norm_of(self.plan.grid, self._held[key])
+
+    def adamw(self, keys: Sequence[str], gradient: str, params: AdamParams, steps: int, scale: float) -> None:
+        trees = [self._held[key] for key in keys]
+        optimizer.adamw(self.plan.grid, trees, self._held[gradient], params, steps, scale)
+        jax.block_until_ready(trees)
+
+    def wait(self, key: str) -> None:
+        """Raises whatever went wrong in making the tree."""
+        jax.block_until_ready(self._held[key])
+
+    # A micro-batch. See `Sweep`.
+
+    def begin(self, sweep: str, weights: str, feed: Feed) -> None:
+        self._held[sweep] = Sweep(self._model, self._held[weights], feed)
+
+    def forward(self, sweep: str, layer: int, *, returns: bool, recompute: bool) -> None:
+        self._sweep(sweep).forward(layer, returns=returns, recompute=recompute)
+
+    def score(self, sweep: str, names: tuple[str, ...], chunks: Sequence[Chunk]) -> list[dict[str, Array]]:
+        return self._sweep(sweep).score(names, chunks)
+
+    def turn(self, sweep: str, gradient: str, chunks: Sequence[tuple[Chunk, Mapping[str, Array]]]) -> None:
+        self._sweep(sweep).turn(self._held[gradient], chunks)
+
+    def backward(self, sweep: str, gradient: str, layer: int) -> None:
+        self._sweep(sweep).backward(self._held[gradient], layer)
+
+    def _sweep(self, key: str) -> Sweep:
+        sweep: Sweep = self._held[key]
+        return sweep
+
+    def _hold(self, key: str, tree: Any) -> None:
+        self._held[key] = jax.block_until_ready(tree)

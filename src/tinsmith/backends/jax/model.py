@@ -50,6 +50,13 @@ class Model:
         """As a tenant, it changes nothing of the base model."""
         return [{} for _ in range(len(self.plan.model.sparse) + 1)]
 
+    def trainable(self) -> Tree:
+        """The base model's tensors that full fine-tuning has its own of."""
+        tree = self.empty()
+        for index, name in map(locate, self.anatomy.parameters):
+            tree[index][name] = self.base[index][name]
+        return tree
+
     def place(self, tree: Tree, arrays: Mapping[str, Array], *, trained: bool) -> None:
         """Adds copies of a tenant's tensors to `tree`: in fp32 to be `trained`, or else as they are used."""
         for name, array in arrays.items():

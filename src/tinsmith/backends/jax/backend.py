@@ -1,0 +1,136 @@
+"""The JAX `Backend`: admits the tenants that fit, and trains them through the `Machine`."""
+
+import functools
+from collections.abc import Generator, Sequence
+
+import numpy as np
+
+from tinsmith.backends.jax.decoder import EMBEDDING, HEAD
+from tinsmith.backends.jax.devices import is_out_of_memory
+from tinsmith.backends.jax.files import Files
+from tinsmith.backends.jax.machine import Machine
+from tinsmith.backends.jax.passes import Pass
+from tinsmith.backends.jax.settings import JaxSettings
+from tinsmith.backends.jax.tenant import Tenant, tree_bytes
+from tinsmith.backends.pretrained import reading
+from tinsmith.backends.room import TrainingRoom, check_spare, run_within
+from tinsmith.backends.rounding import same_rows
+from tinsmith.core.anatomy import Anatomy
+from tinsmith.core.errors import OutOfRoomError, UserError
+from tinsmith.core.protocols import Pause
+from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
+from tinsmith.losses import resolve_loss
+from tinsmith.planning.layout import Layout
+
+_TREES = 5  # the weights, two moments, the pending gradient and the running request's
+
+
+class JaxBackend:
+    def __init__(self, machine: Machine, settings: JaxSettings) -> None:
+        self.info: BaseModelInfo = machine.info
+        self.anatomy: Anatomy = machine.anatomy
+        self.layers = _Layers(machine)
+        self._machine, self._settings, self._room = machine, settings, _Room(machine)
+        self._tenants: dict[str, Tenant] = {}
+
+    def image_tokens(self, image: bytes) -> Array:
+        raise UserError(f"{self.info.name} takes no images, because it is a text model")
+
+    def create(self, model_id: str, spec: ModelSpec) -> None:
+        self._admit(model_id, spec, None)
+
+    def restore(self, model_id: str, state: ModelState) -> None:
+        self._admit(model_id, state.weights.spec, state)
+
+    def remove(self, model_id: str) -> None:
+        if tenant := self._tenants.pop(model_id, None):
+            tenant.close()
+
+    def run_pass(
+        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
+    ) -> Generator[None, None, PassResult]:
+        attempt = Pass(self._machine, self._settings, self._tenants[model_id], resolve_loss(loss), backward=backward)
+        return (
+            yield from run_within(self._room, self._settings, attempt, data, pause, is_out_of_memory, backward=backward)
+        )
+
+    def step(self, model_id: str, params: AdamParams) -> StepResult:
+        return self._tenants[model_id].step(params)
+
+    def export(self, model_id: str, *, optimizer: bool) -> ModelState:
+        return self._tenants[model_id].export(optimizer=optimizer)
+
+    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+        tenant = self._tenants[model_id]
+        if copy and self._room.on_cpu and tenant.bytes_held > self._spare():
+            raise OutOfRoomError("there is no room for a copy of the model")
+        return tenant.export(optimizer=False, gradient=True, copy=copy)
+
+    def footprint(self, spec: ModelSpec) -> int:
+        return _TREES * tree_bytes(self._machine, Layout(spec, self.anatomy))
+
+    def release_memory(self) -> None:
+        """We keep nothing between passes, and JAX has no call that shrinks its allocator's pool."""
+
+    def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
+        most_rank, most_adapters = self._settings.max_lora_rank, self._settings.max_lora_adapters
+        if most_rank and spec.rank > most_rank:
+            raise UserError(f"rank {spec.rank} is more than this server's max_lora_rank, which is {most_rank}")
+        needed = self.footprint(spec)
+        adapters = sum(tenant.layout.spec.is_lora for name, tenant in self._tenants.items() if name != model_id)
+        if most_adapters and spec.is_lora and adapters >= most_adapters:
+            raise OutOfRoomError(
+                f"the server holds its max_lora_adapters of {most_adapters}. Close clients that are done."
+            )
+        check_spare(spec, needed, self._spare(), "the server" if self._machine.plan.grid.mesh.size == 1 else "a device")
+        try:
+            tenant = Tenant(self._machine, Layout(spec, self.anatomy), state)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise OutOfRoomError(
+                    "the server ran out of memory for the model. Close clients that are done."
+                ) from None
+            raise
+        self.remove(model_id)
+        self._tenants[model_id] = tenant
+
+    def _spare(self) -> float:
+        return self._room.usable() - sum(_TREES * each.tree_bytes - each.bytes_held for each in self._tenants.values())
+
+
+class _Room(TrainingRoom):
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        model, layers = machine.plan.model, (each for each in machine.anatomy.targets if each.group != "train_unembed")
+        choices = model.mixture.choices if model.mixture else 0
+        # A tape has each product's result. The half more is for attention's, and for the layer that is running.
+        entries = sum(each.outputs * (choices if each.stack else 1) for each in layers)
+        self.token_bytes = 3 / 2 * entries * np.dtype(machine.plan.dtype).itemsize
+
+    @property
+    def on_cpu(self) -> bool:
+        return self._machine.plan.grid.platform == "cpu"
+
+    def free(self) -> float:
+        return self._machine.free_memory()
+
+
+class _Layers:
+    """It reads the head from the model's files, since only one thread may call the `Machine`."""
+
+    text_names = False
+
+    def __init__(self, machine: Machine) -> None:
+        self.groups = {target.name: target.group for target in machine.anatomy.targets}
+        self._name, self._plan = machine.info.name, machine.plan
+
+    def head_has(self, parameter: str, values: Array) -> bool:
+        model = self._plan.model
+        if parameter != "weight" or values.shape != (model.vocabulary, model.width):
+            return False
+        with reading(self._name):
+            read = functools.partial(
+                Files(self._name, tied=model.tied).read, EMBEDDING if model.tied else HEAD, values.shape
+            )
+            return same_rows(lambda rows: read((rows, slice(None))).astype(np.float32), self._plan.dtype, values)
