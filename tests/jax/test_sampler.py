@@ -18,6 +18,7 @@ needs.modules("jax", "flax")
 
 import jax
 
+from tests.jax.driving import compilations
 from tinsmith.backends.jax import model as jax_model
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.sampling.sampler import JaxSampler
@@ -102,25 +103,16 @@ def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_pytorch(machine, mo
 
 
 def test_after_a_first_sample_no_size_or_setting_or_new_version_compiles_anything(machine, models):
-    running, compiled, versions = sampler(machine), [], [models.weights(seed) for seed in range(3)]
-
-    def listen(event, seconds, **details):
-        if event.endswith("/jaxpr_to_mlir_module_duration"):
-            compiled.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        jax.jit(lambda x: x + 1)(0)
-        assert compiled
+    running, versions = sampler(machine), [models.weights(seed, rank=5) for seed in range(3)]
+    with compilations() as first:
         sample_all(running, (versions[0], request(PROMPT[:3])))
-        compiled.clear()
-        changes = [{"max_tokens": 9}, {"max_tokens": 64}, {"count": 5}, {"count": 150}, {"temperature": 0}]
-        changes += [{"top_k": 7}, {"top_p": 0.5}, {"prompt": np.arange(1, 200)}, {"prompt": np.ones(500, int)}]
-        for index, change in enumerate(changes):
-            assert sample_all(running, (versions[index % 3], request(**change)))[0].samples
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert not compiled
+    changes = [{"max_tokens": 9}, {"max_tokens": 64}, {"count": 5}, {"count": 150}, {"temperature": 0}, {"top_k": 7}]
+    changes += [{"top_p": 0.5}, {"prompt": np.arange(1, 200)}, {"prompt": np.ones(500, int)}]
+    asked = [(versions[index % 3], request(**change)) for index, change in enumerate(changes)]
+    with compilations() as later:
+        results = [sample_all(running, pair)[0] for pair in asked]
+    assert (first.count("jit(run_layer)"), later) == (3, [])
+    assert_own_logprobs(models, asked[-2:], results[-2:])
 
 
 def test_the_cache_is_updated_in_place(machine):
