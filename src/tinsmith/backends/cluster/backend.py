@@ -33,6 +33,7 @@ class ClusterBackend:
         self._supervisor = supervisor
         self._replicas = 1 + max(role.replica for role in crew.roles)
         self._histories: dict[str, History] = {}
+        self._footprints: dict[ModelSpec, int] = {}
         self._keys = map(str, itertools.count())
 
     def image_tokens(self, image: bytes) -> Array:
@@ -46,7 +47,7 @@ class ClusterBackend:
 
     def remove(self, model_id: str) -> None:
         if history := self._histories.pop(model_id, None):
-            self._supervisor.discard(history)
+            self._supervisor.tidy(lambda crew: crew.remove(history.key))
 
     def run_pass(
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
@@ -95,11 +96,11 @@ class ClusterBackend:
         return dataclasses.replace(state, weights=weights)
 
     def footprint(self, spec: ModelSpec) -> int:
-        """Of the whole tenant, which bounds any worker's."""
-        return bytes_in_training(Layout(spec, self.anatomy))
+        """On one worker, as a shortfall is. Until the workers have held such a tenant, it is that of the whole."""
+        return self._footprints.get(dataclasses.replace(spec, seed=0)) or bytes_in_training(Layout(spec, self.anatomy))
 
     def release_memory(self) -> None:
-        self._supervisor.persist(None, lambda crew: crew.apart("release_memory", crew.alike()))
+        self._supervisor.tidy(lambda crew: crew.apart("release_memory", crew.alike()))
 
     def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
         """Under a new key, so that a model which it replaces lasts until every worker has this one."""
@@ -112,7 +113,8 @@ class ClusterBackend:
             supervisor.persist(None, lambda crew: crew.plan(spec))
             state = checked_copy(state, layout)
         history = History(next(self._keys), spec, state)
-        supervisor.persist(history, lambda crew: None)
+        footprints = supervisor.persist(history, lambda crew: crew.together("footprint", crew.alike(spec)))
+        self._footprints[dataclasses.replace(spec, seed=0)] = max(footprints)
         self.remove(model_id)
         self._histories[model_id] = history
 

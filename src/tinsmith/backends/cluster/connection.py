@@ -85,7 +85,7 @@ def connect(address: str | None) -> Iterator[Cluster]:
 def _open(address: str | None, stack: contextlib.ExitStack) -> Cluster:
     try:
         import ray
-        from ray._private import ray_constants
+        from ray._private import ray_constants, worker
     except ImportError:
         raise UserError("worker processes need Ray. In Tinsmith's folder, run pip install '.[ray]'") from None
     if ray.is_initialized():
@@ -96,6 +96,8 @@ def _open(address: str | None, stack: contextlib.ExitStack) -> Cluster:
     # Ray reads these settings from the environment as it is imported, which the user's program may have done already.
     # Its handler of fatal signals takes SIGTERM for one, and under `uv run` it would upload the working folder.
     constants: dict[str, Any] = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    # Even with its logs off, Ray reports each death on our standard output, which scripts read.
+    stack.enter_context(mock.patch.object(worker, "_worker_logs_enabled", False, create=True))
     folder = None
     if address is None:
         local, folder = stack.enter_context(_local_cluster())

@@ -50,6 +50,9 @@ class Rank(Protocol):
     def check_room(self, spec: ModelSpec) -> None:
         """Raises `OutOfRoomError` unless another such tenant fits."""
 
+    def footprint(self, spec: ModelSpec) -> int:
+        """The most bytes that it holds of such a tenant, as `check_room` counts them."""
+
     def create(self, model_id: str, spec: ModelSpec) -> None: ...
 
     def restore(self, model_id: str, state: ModelState) -> None: ...

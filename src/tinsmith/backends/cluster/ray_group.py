@@ -46,14 +46,19 @@ def launch(options: ModelOptions, workers: int) -> Iterator[StartGroup]:
         room = stack.enter_context(reserve(cluster, [int(on_gpus)] * workers, f"{workers} worker(s)"))
 
         def start(pause: Pause) -> RayGroup:
-            return RayGroup(room, cluster.folder and os.path.join(cluster.folder, uuid.uuid4().hex), on_gpus, pause)
+            while True:
+                nodes, meeting = _cores(), cluster.folder and os.path.join(cluster.folder, uuid.uuid4().hex)
+                try:
+                    return RayGroup(room, meeting, on_gpus, pause)
+                except WorkerLostError:
+                    if _cores() == nodes:  # otherwise it was meant for a node that has gone, and no request is to blame
+                        raise
 
         yield start
 
 
 class RayGroup:
     def __init__(self, room: Any, meeting: str | None, on_gpus: bool, pause: Pause) -> None:
-        import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
         self._closed = False
@@ -70,7 +75,7 @@ class RayGroup:
             range(len(sites)), key=lambda at: (sites[at].host, sites[at].node, (sites[at].gpu or "").zfill(4))
         )
         self._actors, sites = [self._actors[at] for at in order], [sites[at] for at in order]
-        cores = {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes()}
+        cores = _cores()
         if meeting:  # this machine alone, where the server's own limit holds
             import torch
 
@@ -78,7 +83,13 @@ class RayGroup:
         sharing, device = Counter(site.node for site in sites), "cuda:0" if on_gpus else "cpu"
         self.seats = [Seat(site.node, site.gpu) for site in sites]
         self.wirings = [
-            Wiring(device, collectives_for(device), max(cores[site.node] // sharing[site.node], 1), site.host, meeting)
+            Wiring(
+                device,
+                collectives_for(device),
+                max(cores.get(site.node, 1) // sharing[site.node], 1),
+                site.host,
+                meeting,
+            )
             for site in sites
         ]
 
@@ -130,9 +141,16 @@ class RayGroup:
         return sites
 
 
+def _cores() -> dict[str, int]:
+    """Of each node that is alive."""
+    import ray
+
+    return {node["NodeID"]: int(node["Resources"].get("CPU", 1)) for node in ray.nodes() if node["Alive"]}
+
+
 def _lost(who: str, error: BaseException) -> WorkerLostError:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return WorkerLostError(f"{who} died ({type(error).__name__}: {''.join(lines[-1:])[:300]})")
+    cause = str(error).strip().rpartition("\n")[2].partition(". ")[0]  # the rest is Ray's general advice
+    return WorkerLostError(f"{who} died ({type(error).__name__}: {cause.strip()})")
 
 
 def _actor_class() -> Any:

@@ -94,11 +94,12 @@ class Supervisor:
         """The workers hear of it before their next call, because the garbage collector may be the caller."""
         self._abandoned.append(run)
 
-    def discard(self, history: History) -> None:
-        with self._lock, contextlib.suppress(GroupError):  # workers that have failed hold nothing
-            if not self.crew.closed and history.key in self.crew:
+    def tidy(self, work: Callable[[Crew], object]) -> None:
+        """For work that frees memory, which workers that have failed need not be started again for."""
+        with self._lock, contextlib.suppress(GroupError):
+            if not self.crew.closed:
                 with self.ready(None) as crew:
-                    crew.remove(history.key)
+                    work(crew)
 
     def _restart(self, pause: Pause | None) -> None:
         # A lost node may take hours to return. A call that has no pause of its own borrows its thread's last, so that

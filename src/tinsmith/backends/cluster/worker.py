@@ -109,6 +109,9 @@ class Worker:
         self._rank.check_room(spec)
         return dict(self._rank.pieces(spec))
 
+    def footprint(self, spec: ModelSpec) -> int:
+        return self._rank.footprint(spec)
+
     def create(self, key: str, spec: ModelSpec) -> None:
         self._rank.create(key, spec)
 

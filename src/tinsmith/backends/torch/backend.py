@@ -73,9 +73,6 @@ class TorchBackend(Tenants):
             attempt.pack = None
             logger.warning("A pass ran out of memory, and starts again with micro-batches of %d tokens.", budget)
 
-    def footprint(self, spec: ModelSpec) -> int:
-        return self._most_bytes(self._layout(spec))
-
     def release_memory(self) -> None:
         release_memory()
 

@@ -45,6 +45,9 @@ class Tenants(abc.ABC):
             raise OutOfRoomError("there is no room for a copy of the model")
         return tenant.export(optimizer=False, gradient=True, copy=copy)
 
+    def footprint(self, spec: ModelSpec) -> int:
+        return self._most_bytes(self._layout(spec))
+
     @abc.abstractmethod
     def _layout(self, spec: ModelSpec) -> Layout:
         """What this process holds of such a tenant."""
