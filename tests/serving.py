@@ -28,6 +28,14 @@ class Server:
         return tinker.ServiceClient(base_url=self.url, api_key=self.environment["TINKER_API_KEY"], **options)
 
 
+def exported(output, log):
+    """The variables that a server prints once it is ready."""
+    exports = (line.split()[1].split("=") for line in output if line.strip().startswith("export "))
+    environment = dict(pair for _, pair in zip(range(2), exports, strict=False))
+    assert environment, log.read_text()
+    return environment
+
+
 @contextlib.contextmanager
 def serve(model, data, *flags, command=TINSMITH):
     arguments = [*command, "serve", "--base-model", model, "--data-dir", data, "--device", "cpu", "--port", "0", *flags]
@@ -36,9 +44,6 @@ def serve(model, data, *flags, command=TINSMITH):
         subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
-            exports = (line.split()[1].split("=") for line in process.stdout if line.strip().startswith("export "))
-            environment = dict(pair for _, pair in zip(range(2), exports, strict=False))
-            assert environment, Path(log.name).read_text()
-            yield Server(process, str(model), data, environment, Path(log.name))
+            yield Server(process, str(model), data, exported(process.stdout, Path(log.name)), Path(log.name))
         finally:
             process.kill()

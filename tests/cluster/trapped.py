@@ -1,0 +1,44 @@
+"""A real `Rank` whose last worker goes wrong on certain inputs."""
+
+import os
+import signal
+
+import torch
+
+from tinsmith.core.errors import OutOfRoomError
+
+# A request's first token
+LETHAL, FAULTY, NEEDS_SHRINKING, TOO_LARGE = range(290, 294)
+# A spec's seed
+NO_ROOM, FAILS_LATE = 13, 14
+SHORTFALL = 12345
+
+
+class Trapped:
+    def __init__(self, make_rank, place):
+        self._rank = make_rank(place)
+        self._is_last = place.rank == place.workers - 1
+
+    def __getattr__(self, name):
+        return getattr(self._rank, name)
+
+    def check_room(self, spec):
+        if self._is_last and spec.seed == NO_ROOM:
+            raise OutOfRoomError("no room here", SHORTFALL)
+        self._rank.check_room(spec)
+
+    def restore(self, model_id, state):
+        if self._is_last and state.weights.spec.seed == FAILS_LATE:
+            raise torch.OutOfMemoryError
+        self._rank.restore(model_id, state)
+
+    def run_pass(self, model_id, data, loss, *, backward, shrink=0):
+        """The other workers go on, into a collective."""
+        firsts = {datum.tokens[0] for datum in data}
+        if LETHAL in firsts:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if FAULTY in firsts:
+            raise ZeroDivisionError("a fault of ours")
+        if TOO_LARGE in firsts or (NEEDS_SHRINKING in firsts and not shrink):
+            raise torch.OutOfMemoryError
+        return (yield from self._rank.run_pass(model_id, data, loss, backward=backward, shrink=shrink))
