@@ -1,23 +1,32 @@
 """Opens the fsdp backend on plain processes, and compares it with the single-process one."""
 
 import contextlib
-
-import numpy as np
+import functools
 
 from tests import tiny
 from tests.backends import driving
-from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.cluster import forked
+from tests.conformance.backend import assert_same_pass, batch
+from tinsmith.backends.cluster.opening import open_cluster
 from tinsmith.backends.fsdp.opening import open_backend
+from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.torch import load_model
 from tinsmith.core.options import ModelOptions
-from tinsmith.core.weights import ModelState
 
 
 @contextlib.contextmanager
 def sharded(folder, device="cpu", dtype="float32", **config):
     options = ModelOptions(str(folder), device, dtype, config, backend="fsdp")
     with forked.instead_of_ray(), open_backend(options) as opened:
+        yield opened.backend
+
+
+@contextlib.contextmanager
+def watched(make_rank, folder, **config):
+    """Each worker calls `make_rank` with the arguments of an `FsdpRank`."""
+    settings, options = FsdpSettings(**config), ModelOptions(str(folder), "cpu", backend="fsdp")
+    make = functools.partial(make_rank, str(folder), "float32", settings)
+    with open_cluster(options, make, settings.world, settings, launcher=forked.launch) as opened:
         yield opened.backend
 
 
@@ -30,32 +39,10 @@ def whole(folder, device="cpu", dtype="float32"):
     return load_model(str(folder), device, dtype, language_model_only=True)
 
 
-def forest(count, seed=0, longest=20):
-    rng = np.random.default_rng(seed)
-    return tiny.supervised(rng, tiny.forest(rng, count, longest))
-
-
-def outcome(backend, weights, data, loss=CROSS_ENTROPY):
-    backend.restore("compared", ModelState(weights))
-    result = finish(backend.run_pass("compared", data, loss, backward=True))
-    gradient = backend.capture("compared", copy=True).gradient
-    backend.remove("compared")
-    return result, gradient
-
-
-def assert_same_results(actual, expected):
-    for ours, theirs in zip(actual.logprobs, expected.logprobs, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    for ours, theirs in zip(actual.values or (), expected.values or (), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
-    assert actual.metrics.keys() == expected.metrics.keys()
-    np.testing.assert_allclose(
-        [actual.metrics[name] for name in expected.metrics], list(expected.metrics.values()), rtol=1e-5, atol=1e-3
-    )
-
-
-def assert_as_one_process(backend, model, weights, data, loss=CROSS_ENTROPY):
-    result, gradient = outcome(backend, weights, data, loss)
-    expected_result, expected = outcome(driving.backend(model), weights, data, loss)
-    assert_same_results(result, expected_result)
-    assert_same_tensors(gradient, expected)
+def assert_as_one_process(backend, folder):
+    """In what it says of the model, and in a pass of LoRA and of full fine-tuning."""
+    model = whole(folder)
+    assert backend.info == model.info
+    assert vars(backend.anatomy) == vars(model.anatomy)
+    for rank in (4, 0):
+        assert_same_pass(backend, driving.backend(model), driving.random_weights(model, rank=rank), batch(rank, 4))

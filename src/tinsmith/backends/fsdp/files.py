@@ -4,13 +4,13 @@ import copy
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     Concatenate,
@@ -20,10 +20,12 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
 
 
-class Box(NamedTuple):
+@dataclass(frozen=True)
+class Box:
     """A part of a tensor. It has a slice for every axis."""
 
     whole: tuple[int, ...]
@@ -37,7 +39,7 @@ class Box(NamedTuple):
         """`part` counts from the start of this box."""
         start = self.index[axis].start
         narrowed = slice(start + part.start, start + part.stop)
-        return self._replace(index=(*self.index[:axis], narrowed, *self.index[axis + 1 :]))
+        return Box(self.whole, (*self.index[:axis], narrowed, *self.index[axis + 1 :]))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -51,16 +53,16 @@ class _Stored(NamedTuple):
     pattern: str | None  # of the converter that takes it, if one does
 
     def read(self, box: Box | None = None) -> Tensor:
-        # Opened each time, because the pages that have been read count as ours for as long as the file is mapped.
+        # Opened each time and copied, because the pages that were read count as ours while the file stays mapped.
         with safe_open(self.file, "pt") as file:
             tensor: Tensor = file.get_slice(self.key)[... if box is None else box.index]
-        return tensor
+        return tensor.clone()
 
 
 class Files:
     """Raises `ValueError` or `OSError` for files that do not fit the model."""
 
-    def __init__(self, name: str, model: PreTrainedModel) -> None:
+    def __init__(self, name: str, model: Any) -> None:
         self._model = model
         transforms = get_model_conversion_mapping(model)
         renamings = [each for each in transforms if isinstance(each, WeightRenaming)]

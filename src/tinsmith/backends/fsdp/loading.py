@@ -58,7 +58,7 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
         files, buffers = Files(name, model), _computed_buffers(model)
     try:
         targets = find_targets(*language_modules(model))
-        shards = Shards(model, mesh)
+        shards = Shards(model, {target.name for target in targets}, mesh)
     except (UserError, ValueError) as error:
         raise UserError(f"base model {name!r} ({model.config.model_type}) cannot run under fsdp: {error}") from error
     with reading(name):

@@ -1,10 +1,11 @@
 """The workers as a grid of replicas by tensor-parallel parts, and the ways in which they agree on a number."""
 
 import socket
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from tinsmith.backends.cluster.rank import Place
 
@@ -22,15 +23,17 @@ class Mesh:
         self.device = torch.device(place.device)
         self.rank, self.workers, self.ways = place.rank, place.workers, ways
         self.replica, self.part = divmod(place.rank, ways)
-        self.everyone = init_device_mesh(self.device.type, (place.workers,))
+        # From groups of our own making: `init_device_mesh` would put NCCL in the place of gloo wherever CUDA is.
+        self.everyone = self._mesh_of(dist.group.WORLD)
         if ways > 1:
-            grid = init_device_mesh(self.device.type, (place.workers // ways, ways), mesh_dim_names=("replica", "part"))
-            self.replicas = grid["replica"]  # the workers that have our part
-            self.parts = grid.get_group("part")  # those of our replica
+            grid = torch.arange(place.workers).view(-1, ways)
+            self.parts = dist.new_subgroups_by_enumeration(grid.tolist())[0]  # the workers of our replica
+            self.replicas = self._mesh_of(dist.new_subgroups_by_enumeration(grid.T.tolist())[0])  # those with our part
 
     def sharers(self) -> int:
         """How many workers draw on our device's memory."""
-        ours = socket.gethostname(), self.device.type == "cuda" and str(torch.cuda.get_device_properties().uuid)
+        on_gpu = self.device.type == "cuda"
+        ours = str(torch.cuda.get_device_properties(self.device).uuid) if on_gpu else socket.gethostname()
         found = [None] * self.workers
         dist.all_gather_object(found, ours)
         return sum(each == ours for each in found)
@@ -46,6 +49,9 @@ class Mesh:
 
     def any(self, flag: bool) -> bool:
         return bool(self.most(flag))
+
+    def _mesh_of(self, group: Any) -> DeviceMesh:
+        return DeviceMesh.from_group(group, self.device.type)
 
     def _reduced(self, number: float, operation: dist.ReduceOp.RedOpType) -> float:
         tensor = torch.tensor([number], dtype=torch.float64, device=self.device)

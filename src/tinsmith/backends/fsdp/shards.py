@@ -1,12 +1,14 @@
 """A model's parameters under FSDP2: which part of each a worker holds, and how they are gathered, lent and reduced."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -32,8 +34,7 @@ class _Root(nn.Module):
 class Shards:
     """Takes a model on the meta device, and leaves it with empty shards on ours. No entry is on two workers."""
 
-    def __init__(self, model: PreTrainedModel, mesh: Mesh) -> None:
-        layers = _layers(model)
+    def __init__(self, model: PreTrainedModel, adapted: Collection[str], mesh: Mesh) -> None:
         boxes = {name: Box.around(tuple(each.shape)) for name, each in model.state_dict().items()}
         self.splits = split_model(model, mesh)
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -44,17 +45,10 @@ class Shards:
         self.boxes = boxes  # of buffers too, which every worker has whole
 
         self._root: Any = _Root(model)
-        blocks = dict.fromkeys(name.rpartition(".")[0] for name in self.splits)
-        for path in blocks:
-            block = model.get_submodule(path)
-            for name, child in block.named_children():
-                if f"{path}.{name}" not in self.splits and list(child.parameters()):
-                    _shard(child, mesh.everyone)
-            _shard(block, mesh.replicas)
-        for layer in reversed(layers):  # the inner before the outer
-            _shard(layer, mesh.everyone)
+        meshes = _units(model, self.splits, adapted, mesh)
+        self._units = [_shard(each, meshes[each]) for each in reversed(list(model.modules())) if each in meshes]
         # The head runs after the layers, and its backward pass before theirs.
-        _shard(self._root, mesh.everyone, reshard_after_forward=False)
+        self._units.append(_shard(self._root, mesh.everyone, reshard_after_forward=False))
         self._root.to_empty(device=mesh.device)
         self._parameters: dict[str, Any] = dict(model.named_parameters())
 
@@ -67,7 +61,8 @@ class Shards:
     def gathering(self) -> Iterator[Callable[[Callable[[], T]], T]]:
         """Gives a way to call a function that runs the model. The backward pass, if any, belongs inside too."""
         yield self._root
-        self._root.reshard()
+        for unit in self._units:  # what stayed gathered would serve the next pass, whichever tenant's it is
+            unit.reshard()
 
     def freeze(self) -> None:
         """Call it after the first pass, at which FSDP settles how it would reduce each gradient."""
@@ -94,14 +89,38 @@ class Shards:
                 parameter.grad = None
 
 
-def _shard(module: nn.Module, among: Any, *, reshard_after_forward: bool = True) -> None:
+def _shard(module: nn.Module, among: DeviceMesh, *, reshard_after_forward: bool = True) -> FSDPModule:
+    """Takes the parameters that no module inside it has taken."""
+    if len({each.dtype for each in module.parameters() if not isinstance(each, DTensor)}) > 1:
+        raise UserError(f"its {type(module).__name__} has parameters of two dtypes. Use --dtype float32")
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     unit = fully_shard(module, mesh=among, mp_policy=policy, reshard_after_forward=reshard_after_forward)
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)  # or it asks for a scaled sum, which gloo lacks
+    return unit
 
 
-def _layers(model: PreTrainedModel) -> list[nn.Module]:
+def _units(
+    model: PreTrainedModel, splits: Collection[str], adapted: Collection[str], mesh: Mesh
+) -> dict[nn.Module, DeviceMesh]:
+    """The modules that are gathered one at a time, each with the workers that it is sharded among.
+
+    None is one that LoRA reaches, because those are known by their class, which FSDP changes.
+    """
+    units: dict[nn.Module, DeviceMesh] = dict.fromkeys(_layers(model), mesh.everyone)
+    blocks = {name.rpartition(".")[0] for name in splits}
+    for name, module in model.named_modules():
+        dtypes = {each.dtype for each in module.parameters()}
+        # Such as the norm of the queries, whole among split layers; or a router that stays in fp32.
+        stands_apart = name.rpartition(".")[0] in blocks or model.dtype not in dtypes
+        if name in blocks:
+            units[module] = mesh.replicas
+        elif dtypes and stands_apart and name not in splits and name not in adapted:
+            units[module] = mesh.everyone
+    return units
+
+
+def _layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
     """Those that are gathered one at a time. Raises `UserError` if the workers could not keep step through them."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:

@@ -18,7 +18,7 @@ from tinsmith.backends.torch.adapter import Lora
 from tinsmith.backends.torch.model import language_model
 from tinsmith.core.errors import UserError
 
-# In the plans of `transformers`: the axis of a linear layer's weight that a style cuts, and the style that cuts nothing.
+# In the plans of `transformers`: the axis of a weight that each style cuts, and the style that cuts nothing.
 _AXES = {"colwise": 0, "rowwise": 1}
 _WHOLE = "replicated_with_grad_allreduce"
 
