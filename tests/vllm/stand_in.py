@@ -26,7 +26,8 @@ def main(folder, *flags):
             self.end_headers()
 
         def do_POST(self):
-            note(self.path)
+            if not self.rfile.read(int(self.headers["Content-Length"])):  # only a sample has a body
+                note(self.path)
             self.do_GET()
 
         def log_message(self, *_):

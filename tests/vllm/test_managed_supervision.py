@@ -95,6 +95,7 @@ def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
         assert start.environment["VLLM_API_KEY"] == pool.api_key
         assert pool.api_key not in " ".join(psutil.Process(start.pid).cmdline())
         assert start.environment["PYTHONPATH"] == os.environ.get("PYTHONPATH", "")
+        assert "CUDA_VISIBLE_DEVICES" not in start.environment
         for harm, cause in [
             (lambda start: os.kill(start.pid, signal.SIGKILL), "was killed by signal 9"),
             (lambda start: os.kill(start.actor, signal.SIGKILL), "its Ray actor failed"),

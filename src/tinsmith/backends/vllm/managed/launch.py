@@ -47,6 +47,8 @@ class Launch:
         }
         if not self.gpu:
             fixed["VLLM_TARGET_DEVICE"] = "cpu"
+            # Ray may leave this empty, which makes vLLM count on Triton finding a GPU later.
+            inherited = {name: value for name, value in inherited.items() if name != "CUDA_VISIBLE_DEVICES"}
         if self.local:
             fixed |= {"VLLM_HOST_IP": host, "GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
             fixed |= {"VLLM_LOOPBACK_IP": host, "PYTHONPATH": self.python_path, "OMP_NUM_THREADS": str(self.threads)}

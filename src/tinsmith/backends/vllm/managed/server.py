@@ -17,6 +17,7 @@ import httpx
 import psutil
 import ray
 
+from tinsmith.backends.vllm.connection import GENERATE
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
 from tinsmith.core.errors import UserError
 from tinsmith.core.process_group import process_group
@@ -39,7 +40,7 @@ class Server:
         self._http = httpx.Client(trust_env=False)
 
     def start(self, launch: Launch, variables: Mapping[str, str]) -> str:
-        """Returns its URL once it answers. `variables` are this replica's own."""
+        """Returns its URL once it has sampled. `variables` are this replica's own."""
         program, self._patience = _find(launch.executable), launch.patience
         if launch.marker and not os.path.isdir(launch.marker):
             raise UserError(
@@ -58,12 +59,14 @@ class Server:
             raise UserError(f"{program} cannot be run on {socket.gethostname()}: {error.strerror}") from None
         self._heard_at = time.monotonic()
         self._reader.start()
-        while self._process.poll() is None and time.monotonic() - self._heard_at < self._patience.silence:
-            with contextlib.suppress(httpx.HTTPError):
-                if self._http.get(f"{self._url}/health").is_success:
-                    return self._url
+        while not self._is_up():
+            if self._process.poll() is not None or time.monotonic() - self._heard_at > self._patience.silence:
+                raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
             time.sleep(self._patience.poll / 4)
-        raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
+        # Some kernels are first compiled or run for a sample, and only the log can say why one failed.
+        self._http.headers["Authorization"] = f"Bearer {launch.api_key}"
+        self._ask("POST", GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 2, "top_k": 1, "logprobs": 1}})
+        return self._url
 
     def check(self) -> None:
         self._ask("GET", "/health")
@@ -103,9 +106,15 @@ class Server:
             holder.close()
         return port
 
-    def _ask(self, method: str, path: str) -> None:
+    def _is_up(self) -> bool:
         try:
-            reply = self._http.request(method, self._url + path, timeout=self._patience.answer)
+            return self._http.get(f"{self._url}/health").is_success
+        except httpx.HTTPError:
+            return False
+
+    def _ask(self, method: str, path: str, body: object = None) -> None:
+        try:
+            reply = self._http.request(method, self._url + path, json=body, timeout=self._patience.answer)
         except httpx.HTTPError as error:
             raise self._failure(f"did not answer {path} ({type(error).__name__})") from None
         if not reply.is_success:
@@ -143,6 +152,6 @@ def _find(executable: str) -> str:
 def _ending(lines: list[str]) -> str:
     """When the engine fails, its cause lies far above the last lines, which are the API process's own traceback."""
     last = [line for line in lines if line][-_LAST_LINES:]
-    errors = dict.fromkeys(found.group() for line in lines if (found := _CAUSE.search(line)))
+    errors = dict.fromkeys(found.group() for line in lines if "WARNING" not in line and (found := _CAUSE.search(line)))
     causes = [error for error in errors if not any(error in line for line in last)][-_CAUSES:]
     return "\n".join(f"  {line[:_LINE_LENGTH]}" for line in [*causes, *(["..."] if causes else []), *last])

@@ -26,7 +26,7 @@ class Site:
 def shared_sites(seats: Sequence[Seat], replicas: int, gpus_each: int) -> list[Site]:
     """Ray's books have the trainer's GPUs as taken, so these ask it for none, and name theirs."""
     groups = share_out(seats, replicas, gpus_each)
-    return [Site(_on_node(node), {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}) for node, gpus in groups]
+    return [Site(_on_node(node), {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}) for node, gpus in groups]
 
 
 def share_out(seats: Sequence[Seat], replicas: int, gpus_each: int) -> list[tuple[str | None, list[str]]]:
@@ -62,8 +62,7 @@ def own_sites(cluster: Cluster, seats: Sequence[Seat], replicas: int, gpus_each:
                 )
         group = stack.enter_context(reserve(cluster, [gpus_each] * replicas, _named(replicas)))
         strategies = (PlacementGroupSchedulingStrategy(group, index) for index in range(replicas))
-        hidden = {} if gpus_each else {"CUDA_VISIBLE_DEVICES": ""}
-        yield [Site({"scheduling_strategy": each, "num_gpus": gpus_each}, hidden) for each in strategies]
+        yield [Site({"scheduling_strategy": each, "num_gpus": gpus_each}) for each in strategies]
 
 
 class _Booking:
