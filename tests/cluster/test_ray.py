@@ -69,6 +69,7 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(mo
     trace, data, log = tmp_path / "trace", tmp_path / "data", tmp_path / "log"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-s", "0", "-o", trace]
     flags = ["--base-model", model_folder, "--data-dir", data, "--port", "0", "--backend", "fsdp"]
+    flags += ["--snapshot-interval-sec", "-1"]  # so that only the stop saves
     with hosts.host(tmp_path / "home", "strace", "ss") as host, open(log, "w") as errors:
         command = [*strace, "setsid", *serving.TINSMITH, "serve", *flags, "--backend-config", json.dumps(TWO_WORKERS)]
         traced = host.start(*command, stdout=subprocess.PIPE, stderr=errors)
