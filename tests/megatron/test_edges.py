@@ -8,12 +8,24 @@ import safetensors.torch
 
 from tests import needs, tiny
 from tests.backends import driving
-from tests.megatron.driving import EXPERT, PIPELINE, TENSOR, batch, opened, random_state, save, train
+from tests.megatron.driving import (
+    EXPERT,
+    PIPELINE,
+    STEP,
+    TENSOR,
+    assert_trains_alike,
+    batch,
+    opened,
+    random_state,
+    save,
+    train,
+)
 from tinsmith.backends.megatron.opening import open_backend
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.torch import load_model
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
+from tinsmith.core.training import Datum, LossSpec
 
 
 @pytest.mark.parametrize(
@@ -88,3 +100,24 @@ def test_in_bfloat16_it_is_as_near_to_fp32_as_one_process_is(tmp_path, group_dev
         for rank in (4, 0):
             state = random_state(exact, rank=rank)
             assert (errors(backend, state) < 2 * errors(single, state)).all()
+
+
+def broken(ops, logprobs, inputs, config):
+    raise ZeroDivisionError
+
+
+def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(tmp_path):
+    rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+    folder, rng = save(tmp_path, "llama", num_hidden_layers=3, rope_parameters=rope), np.random.default_rng(0)
+    single = driving.backend(load_model(str(folder), "cpu"))
+    data = tiny.supervised(rng, [tiny.tokens(rng, 5 + index) for index in range(14)])
+    state = random_state(single, rank=0)
+    with opened(folder, pipeline_parallel_size=3, micro_batch_tokens=1) as backend:
+        backend.restore("", state)
+        bad = [Datum(datum.tokens, {**datum.inputs, "advantages": datum.inputs["weights"]}) for datum in data]
+        with pytest.raises(UserError, match="the loss mine raised ZeroDivisionError"):
+            driving.finish(backend.run_pass("", bad, LossSpec("mine", formula=broken), backward=True))
+        assert not backend.step("", STEP).had_gradient
+        # A pack for each sequence: a round of twelve, and then one with fewer packs than stages.
+        assert len(list(backend.run_pass("", data, driving.CROSS_ENTROPY, backward=False))) == 1
+        assert_trains_alike(backend, single, state, data)
