@@ -44,5 +44,6 @@ def assert_as_one_process(backend, folder):
     model = whole(folder)
     assert backend.info == model.info
     assert vars(backend.anatomy) == vars(model.anatomy)
+    data = batch(0, 3) + batch(1, 2)  # two trees, for two replicas
     for rank in (4, 0):
-        assert_same_pass(backend, driving.backend(model), driving.random_weights(model, rank=rank), batch(rank, 4))
+        assert_same_pass(backend, driving.backend(model), driving.random_weights(model, rank=rank), data)

@@ -12,7 +12,7 @@ from tests import needs, tiny
 from tests.backends.driving import CROSS_ENTROPY, finish
 from tests.conformance.backend import STEP, batch
 from tests.fsdp.driving import assert_as_one_process, saved, sharded, watched
-from tinsmith.backends.fsdp import files
+from tinsmith.backends.fsdp import files, shards
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.core.errors import UserError
@@ -116,6 +116,25 @@ def test_files_that_do_not_fit_their_config_are_refused(change, message, tmp_pat
     rewrite(saved(tmp_path), change)
     with pytest.raises(UserError, match=f"cannot load base model .*{message}"), sharded(tmp_path):
         pass
+
+
+def test_a_quantised_model_is_refused(tmp_path):
+    tiny.model(quantization_config={"quant_method": "mxfp4"}).config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="it is quantised with mxfp4"), sharded(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda first, second: setattr(first, "mlp", second.mlp), "its layers share parameters"),
+        (lambda first, _: setattr(first, "experts", torch.nn.ModuleList()), "each of its experts is a module"),
+    ],
+)
+def test_layers_through_which_workers_could_not_keep_step_are_refused(change, message):
+    change(*(model := tiny.model()).model.layers)
+    with pytest.raises(UserError, match=message):
+        shards._layers(model)
 
 
 @pytest.mark.parametrize(
