@@ -4,13 +4,17 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= env PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 
-.PHONY: demo test services harbor bench lint
+.PHONY: demo test test-vllm services harbor bench lint
 
 demo: .venv/installed
 	$(BIN)/tinsmith demo $(ARGS)
 
 test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
+
+# These start the real vLLM, which may have an environment of its own: make test-vllm TINSMITH_VLLM=PATH/bin/vllm
+test-vllm: .venv/installed
+	$(BIN)/pytest -m vllm tests/vllm $(ARGS)
 
 # The tests of PostgreSQL, S3 and the sandbox start these programs themselves, and skip without them.
 services: .venv/services/installed $(if $(filter Linux,$(shell uname)),.venv/services/bin/bwrap)

@@ -25,6 +25,13 @@ if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true"
     ]
 
 
+def pytest_collection_modifyitems(config, items):
+    """The tests that start the real vLLM run only when `-m` names them."""
+    if "vllm" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("vllm")])
+        items[:] = [item for item in items if not item.get_closest_marker("vllm")]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -1,5 +1,6 @@
 """Draws one sample from vLLM, across changes of weights and of servers."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -79,7 +80,7 @@ class Drawing:
             return
         try:
             await self._draw(lease)
-        except Interrupted:
+        except (Interrupted, asyncio.CancelledError):  # the second is how a replica interrupts its work
             if not self._watch:
                 # Nobody has seen these, and the same seed will give the same ones.
                 del self._ids[start:], self._logprobs[start:], self._versions[start:], self._top[start:]

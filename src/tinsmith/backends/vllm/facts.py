@@ -44,14 +44,15 @@ async def inspect(server: Connection, info: BaseModelInfo) -> Facts:
     try:
         cards = (await server.get("/v1/models"))["data"]
         bases = [card for card in cards if card["parent"] is None]
-    except (Rejected, KeyError, TypeError) as error:
+        served = bases[0]["root"]
+    except (Rejected, LookupError, TypeError) as error:
         if isinstance(error, Rejected) and error.status != 404:
             raise
         raise UserError(f"{server.url} is not a vLLM server: /v1/models does not list its models") from None
     ours = [card for card in bases if info.name in (canonical_name(card["id"]), canonical_name(card["root"]))]
     if not ours:
         raise UserError(
-            f"vLLM at {server.url} serves {bases[0]['root']}, but the base model is {info.name}. "
+            f"vLLM at {server.url} serves {served}, but the base model is {info.name}. "
             f"If they are the same, start it with --served-model-name {info.name}"
         )
     try:
@@ -60,7 +61,9 @@ async def inspect(server: Connection, info: BaseModelInfo) -> Facts:
         raise lacks(
             "VLLM_SERVER_DEV_MODE=1 in its environment, which lets Tinsmith check and set its weights"
         ) from None
-    config = details["vllm_config"]
+    too_old = UserError(f"vLLM at {server.url} does not say how it was started and which weights it has. Use vLLM 0.32")
+    if not isinstance(config := details["vllm_config"], dict):
+        raise too_old
     model, lora = config["model_config"], config["lora_config"] or {}
     if lora and not details["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]:
         raise lacks("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment")
@@ -79,7 +82,7 @@ async def inspect(server: Connection, info: BaseModelInfo) -> Facts:
             raise
         raise lacks("--enable-scale-out") from None
     if not (choice := reply["choices"][0]).get("weight_versions"):
-        raise UserError(f"vLLM at {server.url} does not say which weights made a sample. Use vLLM 0.32")
+        raise too_old
     first, second = (each["logprob"] for each in choice["logprobs"]["content"][0]["top_logprobs"])
     if first > _CERTAIN and second <= FLOOR:
         raise lacks("--logprobs-mode raw_logprobs: it returns log-probabilities from after top-k")

@@ -111,6 +111,8 @@ class Fleet:
             # vLLM applies the heads of a batch's adapters to the wrong rows of a prompt that it scores.
             if scores or (adapter and adapter.adapts_head):
                 await stack.enter_async_context(replica.head_turns.take("scores" if scores else "heads"))
+            if scores and self.facts.enable_lora:
+                await replica.label()  # the engine answers after it has aborted the samples that we have just left
             await replica.hold(parcel)
             if adapter:
                 await replica.load(adapter)

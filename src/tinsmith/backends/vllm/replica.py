@@ -47,6 +47,7 @@ class Replica:
         self._patience = patience
         self._on_doubt = on_doubt
         self._held: str | None = None  # None if we cannot be sure
+        self._was_changed = False
         self._adapters: set[str] = set()
         self._holding, self._loading = asyncio.Lock(), asyncio.Lock()
         self._scopes: set[asyncio.Timeout] = set()
@@ -137,9 +138,7 @@ class Replica:
 
     async def restore(self) -> None:
         """Leaves it with the base model, if we gave it another."""
-        async with self._holding:
-            changed = self._held not in (None, BASE_LABEL)
-        if self.is_up and changed:
+        if self.is_up and self._was_changed:
             await self.hold(None)
 
     async def _change(self, parcel: Parcel | None) -> None:
@@ -151,6 +150,7 @@ class Replica:
             if await self.label() != wanted:
                 path = str(parcel.folder) if parcel and parcel.whole else self.facts.root
                 await self._empty_cache()
+                self._was_changed = True
                 # If either side dies during the reload, this label tells the next to trust none of the weights.
                 await self.server.post("/update_weight_version", {"new_version": _CHANGING_LABEL})
                 try:

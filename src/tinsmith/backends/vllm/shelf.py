@@ -60,8 +60,11 @@ class Shelf:
 
     def whole(self, what: str, spec: ModelSpec, tensors: Mapping[str, Array], dtype: str) -> Parcel:
         """`transformers` saves it, so it has the names and shapes of the base model's own files, which vLLM knows."""
-        from tinsmith.backends.torch.merge import Merger  # slow, and an adapter needs no model framework
+        import transformers  # slow, and an adapter needs no model framework
 
+        from tinsmith.backends.torch.merge import Merger
+
+        transformers.logging.disable_progress_bar()  # or every step would draw two
         with self._merging, self._new(what) as folder:
             merger = Merger(self._base_model, dtype)
             merger.apply(spec, {name: LazyTensor.of(array).load for name, array in tensors.items()})

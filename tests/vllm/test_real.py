@@ -1,0 +1,233 @@
+"""Sampling on the real vLLM, against `transformers`, PEFT and our own trainer."""
+
+import asyncio
+import contextlib
+import dataclasses
+
+import numpy as np
+import pytest
+
+from tests import needs, reference, serving, tiny
+
+needs.modules("tinker", "httpx", "psutil")
+
+import tinsmith
+from tests.conformance.models import Models
+from tests.conformance.sampler import PROMPT, SamplerSuite, request, tokens_of
+from tests.server import sdk
+from tests.vllm import real
+from tests.vllm.fake import eventually
+from tinsmith import launch
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions
+from tinsmith.core.sampling import PromptScoring
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    """A Llama whose head is tied to its embeddings."""
+    with real.running(real.save_model(tmp_path_factory.mktemp("llama")), *real.LORA) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def models(vllm):
+    return Models(vllm.model)
+
+
+@contextlib.contextmanager
+def engine_on(*servers, key=real.KEY):
+    config = {"urls": [server.url for server in servers]}
+    options = ModelOptions(str(servers[0].model), "cpu", inference_config=config, inference_api_key=key)
+    with launch.open_engine(options) as (engine, _):
+        yield engine
+
+
+async def assert_right(engine, models, weights, asked=None, watch=None):
+    """The prompt's log-probabilities too, if they are asked for."""
+    asked = asked or request(count=2)
+    result, plain = await engine.sample(weights, asked, watch), models.plain(weights)
+    SamplerSuite().assert_own_logprobs(plain, asked, result)
+    if asked.scoring.logprobs:
+        expected = reference.continuation_logprobs(plain, asked.prompt[:1], asked.prompt[1:])
+        np.testing.assert_allclose(result.prompt.logprobs[1:], expected, rtol=0, atol=1e-4)
+    return result
+
+
+def scoring(**scored):
+    return dataclasses.replace(request(PROMPT[:10]), scoring=PromptScoring(logprobs=True, **scored))
+
+
+class TestConformance(SamplerSuite):
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def engine(vllm):
+        with engine_on(vllm) as engine:
+            yield engine
+
+
+def test_a_wrong_key_is_refused_at_the_start(vllm):
+    with pytest.raises(UserError, match="--external-inference-api-key"), engine_on(vllm, key="another"):
+        pass
+
+
+def test_the_base_model_is_itself_beside_more_adapters_than_vllm_has_room_for(vllm, models):
+    async def check(engine):
+        versions = [None, *(models.weights(seed) for seed in range(4))]
+        await asyncio.gather(*(assert_right(engine, models, weights, scoring()) for weights in versions))
+        for name in vllm.adapters():
+            vllm.ask("POST", "/v1/unload_lora_adapter", lora_name=name)
+        await asyncio.gather(*(assert_right(engine, models, weights) for weights in versions))
+
+    with engine_on(vllm) as engine:
+        asyncio.run(check(engine))
+    assert vllm.adapters() == []
+
+
+def test_weights_that_overflow_fail_alone_and_leave_nothing_behind(vllm, models):
+    huge = models.weights()
+    for array in huge.tensors.values():
+        array *= 1e30
+
+    async def check(engine):
+        failed, _ = await asyncio.gather(
+            engine.sample(huge, request(count=4)), assert_right(engine, models, None), return_exceptions=True
+        )
+        assert "diverged" in str(failed)
+        await assert_right(engine, models, None, request(PROMPT[::-1], 16))
+
+    with engine_on(vllm) as engine:
+        asyncio.run(check(engine))
+
+
+def test_cancelling_stops_the_work_and_a_users_own_prefix_is_cached(vllm):
+    async def check(engine):
+        before = vllm.count("generation_tokens_total")
+        sample = engine.sample(None, request(count=4, max_tokens=450), lambda drawn: sample.cancel())
+        with pytest.raises(asyncio.CancelledError):
+            await sample
+        long = request(tiny.tokens(np.random.default_rng(0), 300), max_tokens=1)
+        assert [(await engine.sample(None, long)).cached_tokens > 0 for _ in range(2)] == [False, True]
+        await eventually(lambda: vllm.count("num_requests_running") == 0)
+        assert vllm.count("generation_tokens_total") - before < 450
+
+    with engine_on(vllm) as engine:
+        asyncio.run(check(engine))
+
+
+def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(vllm, models, tmp_path):
+    flags = "--external-inference-url", f"{vllm.url}/v1", "--external-inference-api-key", real.KEY
+    shelf = tmp_path / "shelf"
+    with (
+        serving.serve(vllm.model, tmp_path / "data", *flags, "--external-inference-lora-base", shelf) as server,
+        server.connect() as service,
+    ):
+        for rank in (32, 0):
+            trainer = service.create_lora_training_client(server.model, rank=rank).result()
+            before = sdk.probe(trainer)
+            sdk.train(trainer, 2, learning_rate=3e-3)
+            sampler, trained = trainer.save_weights_and_get_sampling_client().result(), sdk.probe(trainer)
+            assert np.abs(trained - before).max() > 0.5
+            np.testing.assert_allclose(sdk.probe_sampler(sampler), trained, rtol=0, atol=1e-3)
+            (drawn,) = sdk.sample(sampler, max_tokens=32, seed=0, stop=[]).result().sequences
+            expected = sdk.probe(trainer, sdk.PROBE + drawn.tokens)[len(sdk.PROBE) - 1 :]
+            np.testing.assert_allclose(drawn.logprobs, expected, rtol=0, atol=1e-3)
+            print(f"rank {rank}: largest difference {np.abs(drawn.logprobs - expected).max():.1e}")
+        assert real.KEY not in server.log.read_text()
+        assert "Traceback" not in server.log.read_text()
+    assert not any(real.KEY.encode() in file.read_bytes() for file in server.data.rglob("*") if file.is_file())
+    assert vllm.ask("GET", "/weight_info").json()["weight_version"] != "default"
+    assert vllm.adapters()
+
+    async def check(engine):
+        await assert_right(engine, models, None)
+
+    config = {"urls": [vllm.url], "lora_base": str(shelf)}
+    options = ModelOptions(str(vllm.model), "cpu", inference_config=config, inference_api_key=real.KEY)
+    with launch.open_engine(options) as (engine, _):
+        asyncio.run(check(engine))
+    assert (vllm.adapters(), list(shelf.iterdir())) == ([], [])
+
+
+def test_a_run_learns(vllm, tmp_path, monkeypatch):
+    from tests.trainer import tasks
+
+    monkeypatch.setenv("THE_KEY", real.KEY)
+    config = {
+        "model": str(vllm.model),
+        "device": "cpu",
+        "run_dir": str(tmp_path),
+        "inference_config": {"urls": [vllm.url], "api_key_env": "THE_KEY"},
+        "steps": 14,
+        "batch_size": 4,
+        "lora": {"rank": 4, "train_unembed": True},
+        "data": {"train": tasks.ROWS},
+        "environment": {"reward": "tests.trainer.tasks:letters"},
+        "rollout": {"n_samples_per_prompt": 4, "max_tokens": 6},
+        "optimizer": {"learning_rate": 0.02},
+    }
+    rewards = [step["reward/mean"] for step in tinsmith.train(config, progress=False).metrics]
+    print("rewards", np.round(rewards, 2))
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3
+
+
+def test_work_moves_off_a_killed_replica_which_is_used_again_when_it_is_back(vllm, models):
+    lora, full = models.weights(1), models.weights(2, rank=0)
+
+    async def check(engine, other):
+        asked = [request(PROMPT + shift, 2, 100) for shift in range(2)]
+        expected = await asyncio.gather(*(assert_right(engine, models, lora, each) for each in asked))
+        await asyncio.gather(*(assert_right(engine, models, full, each) for each in asked))
+        assert other.ask("GET", "/weight_info").json()["weight_version"] != "default"
+
+        seen = []
+        watched = [assert_right(engine, models, lora, each, seen.append) for each in asked]
+        work = asyncio.gather(*(engine.sample(lora, each) for each in asked), *watched)
+        await eventually(lambda: len(seen) > 20 and other.count("num_requests_running") > 0)
+        other.kill()
+        assert list(map(tokens_of, (await work)[:2])) == list(map(tokens_of, expected))
+        assert len(seen) == 400
+
+        await asyncio.to_thread(other.start)
+        vllm.kill()
+        for weights in (full, lora, None):
+            await assert_right(engine, models, weights)
+
+    with real.running(vllm.model, *real.LORA) as other, engine_on(vllm, other) as engine:
+        asyncio.run(check(engine, other))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_adapter_that_vllm_would_apply_in_part_is_merged_or_refused(tmp_path, caplog, tied):
+    """vLLM takes no adapter on Qwen2's head, and with this flag it loads those on the MLP but skips them."""
+    folder = real.save_model(tmp_path, "qwen2", tie_word_embeddings=tied)
+    models = Models(folder)
+
+    async def check(engine):
+        await assert_right(engine, models, models.weights(train_mlp=False, train_unembed=False))
+        assert "merged" not in caplog.text
+        if tied:
+            with pytest.raises(UserError, match=r"no adapter on lm_head.*train_unembed"):
+                await engine.sample(models.weights(), request())
+        else:
+            await assert_right(engine, models, models.weights())
+            assert "ignores adapters on model.layers.*.mlp.gate_proj" in caplog.text
+        await assert_right(engine, models, None)
+
+    flags = () if tied else ("--lora-target-modules", "qkv_proj", "o_proj")
+    with real.running(folder, *real.LORA, *flags) as server, engine_on(server) as engine:
+        asyncio.run(check(engine))
+
+
+def test_adapters_and_full_weights_of_experts_reach_a_server_that_has_no_lora(tmp_path):
+    folder = real.save_model(tmp_path, "qwen3_moe", moe_intermediate_size=32)
+    models = Models(folder)
+
+    async def check(engine):
+        versions = [None, models.weights(1), models.weights(2, rank=0)]
+        await asyncio.gather(*(assert_right(engine, models, each, scoring(top_k=3)) for each in versions * 2))
+
+    with real.running(folder) as server, engine_on(server) as engine:
+        asyncio.run(check(engine))
