@@ -78,7 +78,10 @@ class Fake(Listener):
         self.model, self.details = str(model), copy.deepcopy(recorded["reply"])
         self.config = self.details["vllm_config"]
         self.config["device_config"]["device"] = "cuda"
-        self.flowing, self.healthy = threading.Event(), threading.Event()  # without the first, samples stall at 3 tokens
+        self.flowing, self.healthy = (
+            threading.Event(),
+            threading.Event(),
+        )  # without the first, samples stall at 3 tokens
         self.flowing.set()
         self.healthy.set()
         self.overrides, self.endings, self.ignored, self.second_logprob = {}, [], "no layer", -999
@@ -144,18 +147,20 @@ class Fake(Listener):
                 ending = (self.endings.pop(0) if self.endings else "length") if index == count - 1 else None
                 if ending == "error":
                     yield {"error": {"code": 500, "message": "the engine failed"}}
+                elif ending == "nan":
+                    yield self._event(0, -9999.0, "length", rank=None)
                 else:
                     yield self._event(start + index, -_version(adapter or self.weights), ending)
         finally:
             self.running.discard(me)
 
-    def _event(self, token, logprob, ending):
+    def _event(self, token, logprob, ending, rank=1):
         top = [{"token_id": token, "logprob": logprob}, {"token_id": 0, "logprob": self.second_logprob}]
         choice = {
             "finish_reason": ending,
             "token_ids": [token],
             "weight_versions": [{"version": self.label}] if ending else None,
-            "logprobs": {"content": [top[0] | {"rank": 1, "top_logprobs": top}]},
+            "logprobs": {"content": [top[0] | {"rank": rank, "top_logprobs": top}]},
         }
         return {"choices": [choice]}
 

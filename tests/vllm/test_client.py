@@ -306,6 +306,9 @@ def test_each_way_of_ending_is_retried_or_refused(server, connect):
         server.endings = ["repetition"]
         with pytest.raises(UserError, match="for the reason 'repetition'"):
             await sampler.sample(None, request())
+        server.endings = ["nan"]
+        with pytest.raises(UserError, match="diverged"):
+            await sampler.sample(None, request())
         server.endings = ["error"] * 9
         with pytest.raises(Refusal, match=r"failed 4 times.*the engine failed"):
             await sampler.sample(None, request())

@@ -34,8 +34,8 @@ def test_urls_may_be_listed_or_joined_and_may_be_openais():
         ({"urls": [URL, f"{URL}/v1"]}, "more than once"),
         ({"urls": "http://me:secret@127.0.0.1"}, "^urls: an address may hold no password"),
         ({"urls": "http://gpu.invalid:8000"}, "set lora_base"),
-        ({"lora_base": "s3://bucket"}, "must be a folder"),
-        ({"max_connections": True}, "positive integer"),
+        ({"urls": URL, "lora_base": "s3://bucket"}, "must be a folder"),
+        ({"urls": URL, "max_connections": True}, "positive integer"),
     ],
 )
 def test_bad_settings_are_refused(config, message):

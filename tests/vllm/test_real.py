@@ -92,10 +92,8 @@ def test_weights_that_overflow_fail_alone_and_leave_nothing_behind(vllm, models)
         array *= 1e30
 
     async def check(engine):
-        failed, _ = await asyncio.gather(
-            engine.sample(huge, request(count=4)), assert_right(engine, models, None), return_exceptions=True
-        )
-        assert "diverged" in str(failed)
+        with pytest.raises(UserError, match="diverged"):
+            await engine.sample(huge, request(count=4))
         await assert_right(engine, models, None, request(PROMPT[::-1], 16))
 
     with engine_on(vllm) as engine:
@@ -202,7 +200,7 @@ def test_work_moves_off_a_killed_replica_which_is_used_again_when_it_is_back(vll
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_adapter_that_vllm_would_apply_in_part_is_merged_or_refused(tmp_path, caplog, tied):
     """vLLM takes no adapter on Qwen2's head, and with this flag it loads those on the MLP but skips them."""
-    folder = real.save_model(tmp_path, "qwen2", tie_word_embeddings=tied)
+    folder = real.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
     models = Models(folder)
 
     async def check(engine):

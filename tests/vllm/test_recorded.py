@@ -102,10 +102,10 @@ async def converse(sampler, models):
     np.testing.assert_allclose(result.prompt.logprobs[1:], exact[[0, 1], PROMPT[1:]], rtol=0, atol=1e-4)
 
     await sample(models.weights(rank=0), request(PROMPT, max_tokens=2))
-    (greedy,) = (await sample(None, request(PROMPT, max_tokens=3, temperature=0))).samples
-    (stopped,) = (await sample(None, request(PROMPT, temperature=0, stop_tokens=(int(greedy.tokens[1]),)))).samples
-    assert (greedy.stop_reason, stopped.stop_reason) == ("length", "stop")
-    assert stopped.tokens.tolist() == greedy.tokens[:2].tolist()
+    (free,) = (await sample(None, request(PROMPT, max_tokens=3))).samples
+    (stopped,) = (await sample(None, request(PROMPT, stop_tokens=(int(free.tokens[1]),)))).samples
+    assert (free.stop_reason, stopped.stop_reason) == ("length", "stop")
+    assert stopped.tokens.tolist() == free.tokens[:2].tolist()
 
 
 def hold_conversation(folder, server):

@@ -5,7 +5,7 @@ import logging
 import re
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.shelf import Parcel, Shelf
 from tinsmith.core.anatomy import Anatomy, Target
 from tinsmith.core.errors import UserError
-from tinsmith.core.sampling import DIVERGED
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
 from tinsmith.formats.peft_layout import A, B
@@ -26,6 +25,7 @@ logger = logging.getLogger(__name__)
 _PROBE_PROMPT = np.arange(1, 13)
 _PROBE_PARAMS = {"max_tokens": 4, "temperature": 0, "allowed_token_ids": [1]}
 _PROBE_SCALE = 0.1  # of B, which moves each output of a layer by about 3
+_LARGEST = float(np.finfo(np.float16).max)
 _ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's base weights
 
 
@@ -85,9 +85,7 @@ class Parcels:
         spec, facts, what = weights.spec, self._fleet.facts, f"v{weights.version}"
         layout = Layout(spec, self._anatomy)
         tensors = {name: array for name, array in layout.checked(weights.tensors) if name not in VALUE_NAMES}
-        # These never reach a server, where their NaNs would stay in the blocks of its cache.
-        if not await asyncio.to_thread(lambda: all(np.isfinite(array).all() for array in tensors.values())):
-            raise UserError(DIVERGED)
+        await asyncio.to_thread(_refuse_diverged, tensors)
         if spec.is_lora:
             if facts.enable_lora and spec.rank > facts.max_lora_rank:
                 raise UserError(
@@ -158,6 +156,13 @@ class Parcels:
             self._dead.append(probe)
         noise = 1e-3 if self._fleet.facts.dtype == "float32" else 0.1
         return None if np.abs(change).max() > noise else f"it ignores adapters on {kind}"
+
+
+def _refuse_diverged(tensors: Mapping[str, Array]) -> None:
+    """They must not reach a server: NaNs stay in the blocks of its cache, and spoil the next request to use those."""
+    for name, array in tensors.items():
+        if not -_LARGEST <= array.min() <= array.max() <= _LARGEST:
+            raise UserError(f"{name} holds a NaN, or a value beyond {_LARGEST:g}: training has diverged")
 
 
 def _kind(target: Target) -> str:

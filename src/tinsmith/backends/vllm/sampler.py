@@ -136,10 +136,10 @@ class VllmSampler:
             await self._parcels.sweep()
 
     async def _leave(self, adapters: Sequence[str]) -> None:
-        others = asyncio.all_tasks() - {self._life}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        while others := asyncio.all_tasks() - {self._life}:  # httpx can swallow a cancellation while it connects
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=self._patience.poll)
         if not self._outlive_us:
             return
         try:
