@@ -219,13 +219,15 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_merged_or_refused(tmp_path,
         asyncio.run(check(engine))
 
 
-def test_adapters_and_full_weights_of_experts_reach_a_server_that_has_no_lora(tmp_path):
+def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path):
     folder = real.save_model(tmp_path, "qwen3_moe", moe_intermediate_size=32)
     models = Models(folder)
 
     async def check(engine):
-        versions = [None, models.weights(1), models.weights(2, rank=0)]
-        await asyncio.gather(*(assert_right(engine, models, each, scoring(top_k=3)) for each in versions * 2))
+        for weights in (models.weights(), models.weights(rank=0)):
+            with pytest.raises(UserError, match="cannot reload experts on a CPU"):
+                await engine.sample(weights, request())
+        await asyncio.gather(*(assert_right(engine, models, None, scoring(top_k=3)) for _ in range(3)))
 
     with real.running(folder) as server, engine_on(server) as engine:
         asyncio.run(check(engine))

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import SampleRequest
+from tinsmith.core.sampling import SampleRequest, StopReason
 
 
 class StopRule:
@@ -18,6 +18,12 @@ class StopRule:
         self._strings = [string.encode(errors="surrogatepass") for string in params.stop_strings]
         self._longest = max(map(len, self._strings), default=0)
         self._tokenizer = tokenizer
+        self._max_tokens = params.max_tokens
+
+    def reason(self, generated: Sequence[int]) -> StopReason | None:
+        if self.ends(generated):
+            return "stop"
+        return "length" if len(generated) == self._max_tokens else None
 
     def ends(self, generated: Sequence[int]) -> bool:
         if generated[-1] in self.tokens:

@@ -72,10 +72,7 @@ class Job:
         draft.versions.append(lane.version)
         if top:
             draft.top.append(top)
-        if self._stop.ends(lane.generated):
-            draft.stop_reason = "stop"
-        elif len(lane.generated) == lane.max_tokens:
-            draft.stop_reason = "length"
+        draft.stop_reason = self._stop.reason(lane.generated)
         if self._watch:
             self._watch(DrawnToken(draft.index, token, logprob, top, draft.stop_reason))
         self.unfinished -= draft.stop_reason is not None

@@ -117,10 +117,7 @@ class Drawing:
         top = likeliest(token.scored, count) if (count := self._request.top_logprobs) else None
         if top:
             self._top.append(top)
-        if self._stop.ends(self._ids):
-            self._reason = "stop"
-        elif len(self._ids) == self._max_tokens:
-            self._reason = "length"
+        self._reason = self._stop.reason(self._ids)
         return DrawnToken(self._index, token.id, token.logprob, top, self._reason)
 
     def _params(self) -> dict[str, Any]:

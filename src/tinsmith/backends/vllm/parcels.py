@@ -100,15 +100,23 @@ class Parcels:
                     f"vLLM cannot apply this adapter: {obstacle}. Nor can it be merged, because it trains an output "
                     "head that this model ties to its embeddings. Train with train_unembed set to false"
                 )
+            self._check_reloads(f"vLLM cannot apply this adapter: {obstacle}. Nor can it take merged weights")
             if obstacle not in self._warned:
                 self._warned.add(obstacle)
                 logger.warning("Adapters are merged into whole weights for vLLM, which is slow, because %s.", obstacle)
+        else:
+            self._check_reloads("vLLM cannot take whole weights")
+        return await asyncio.to_thread(self._shelf.whole, what, spec, tensors, facts.dtype)
+
+    def _check_reloads(self, refusal: str) -> None:
+        facts = self._fleet.facts
         if facts.quantization and canonical_name(facts.root) != self._info.name:
             raise UserError(
-                f"vLLM loaded files that were quantised with {facts.quantization}, so it cannot take whole weights. "
-                "Serve the base model itself, or use an adapter that vLLM can apply"
+                f"{refusal}, as its own files are quantised with {facts.quantization}. Serve the base model"
             )
-        return await asyncio.to_thread(self._shelf.whole, what, spec, tensors, facts.dtype)
+        # It packs them for its kernel only the first time, and would give wrong answers until it was restarted.
+        if facts.device == "cpu" and any(target.stack for target in self._anatomy.targets):
+            raise UserError(f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, or a GPU")
 
     async def _obstacle(self, targets: Sequence[Target]) -> str | None:
         """Why vLLM would not apply all of an adapter on these layers, or None if it would."""
