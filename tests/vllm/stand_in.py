@@ -22,6 +22,9 @@ def main(folder, *flags):
 
     class Routes(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.path == "/is_sleeping" and (folder / f"die {given['port']}").exists():
+                (folder / f"fail health {given['port']}").touch()
+                time.sleep(1000)
             self.send_response(500 if (folder / f"fail {self.path[1:]} {given['port']}").exists() else 200)
             self.end_headers()
 

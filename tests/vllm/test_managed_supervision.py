@@ -101,6 +101,7 @@ def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
             (lambda start: os.kill(start.actor, signal.SIGKILL), "its Ray actor failed"),
             (lambda start: os.kill(start.pid, signal.SIGSTOP), "did not answer"),
             (lambda start: (bench.folder / f"fail is_sleeping {start.port}").touch(), "with status 500"),
+            (lambda start: (bench.folder / f"die {start.port}").touch(), "has lost its engine"),
         ]:
             bench.replaced(harm)
             assert cause in caplog.text

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from concurrent import futures
 from pathlib import Path
 
 import httpx
@@ -38,6 +39,7 @@ class Server:
         self._url = ""
         self._patience = Patience()
         self._http = httpx.Client(trust_env=False)
+        self._askers = futures.ThreadPoolExecutor()
 
     def start(self, launch: Launch, variables: Mapping[str, str]) -> str:
         """Returns its URL once it has sampled. `variables` are this replica's own."""
@@ -59,18 +61,18 @@ class Server:
             raise UserError(f"{program} cannot be run on {socket.gethostname()}: {error.strerror}") from None
         self._heard_at = time.monotonic()
         self._reader.start()
-        while not self._is_up():
+        while not self._health():
             if self._process.poll() is not None or time.monotonic() - self._heard_at > self._patience.silence:
                 raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
             time.sleep(self._patience.poll / 4)
         # Some kernels are first compiled or run for a sample, and only the log can say why one failed.
+        self._http.timeout = httpx.Timeout(self._patience.answer)
         self._http.headers["Authorization"] = f"Bearer {launch.api_key}"
         self._ask("POST", GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 2, "top_k": 1, "logprobs": 1}})
         return self._url
 
     def check(self) -> None:
-        self._ask("GET", "/health")
-        self._ask("GET", "/is_sleeping")  # only this one reaches the engine's process, so only it shows a hang there
+        self._ask("GET", "/is_sleeping")  # unlike /health, it reaches the engine's process, and so shows a hang there
 
     def sleep(self) -> None:
         # Level 1 keeps the weights, those that we loaded and the adapters too, in the host's memory.
@@ -106,15 +108,21 @@ class Server:
             holder.close()
         return port
 
-    def _is_up(self) -> bool:
+    def _health(self) -> bool | None:
+        """None if it is slow to say."""
         try:
-            return self._http.get(f"{self._url}/health").is_success
-        except httpx.HTTPError:
-            return False
+            return self._http.get(f"{self._url}/health", timeout=self._patience.poll).is_success
+        except httpx.HTTPError as error:
+            return False if isinstance(error, httpx.ConnectError) else None
 
     def _ask(self, method: str, path: str, body: object = None) -> None:
+        asked = self._askers.submit(self._http.request, method, self._url + path, json=body)
+        # vLLM never answers a call that its engine died in, and cannot exit while that call is open.
+        while not futures.wait([asked], self._patience.poll).done:
+            if self._health() is False:
+                raise self._failure("has lost its engine")
         try:
-            reply = self._http.request(method, self._url + path, json=body, timeout=self._patience.answer)
+            reply = asked.result()
         except httpx.HTTPError as error:
             raise self._failure(f"did not answer {path} ({type(error).__name__})") from None
         if not reply.is_success:
