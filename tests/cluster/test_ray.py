@@ -1,13 +1,10 @@
 """`tinsmith serve` and `tinsmith.train` on real Ray: on one machine, and on two."""
 
-import ipaddress
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-import tempfile
 
 import numpy as np
 import psutil
@@ -16,13 +13,12 @@ import pytest
 import tinsmith
 from tests import needs, serving
 from tests.backends import driving
-from tests.cluster import hosts
+from tests.cluster import hosts, network
 from tinsmith.core.training import AdamParams, Datum
 from tinsmith.core.weights import ModelSpec
 
 TWO_WORKERS = {"workers": 2}
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-FIRST, SECOND = "192.0.2.1", "192.0.2.2"  # reserved for examples; only the wire between the two hosts has them
 
 MINE = """
 def loss(ops, p, inputs, config):
@@ -46,11 +42,6 @@ print(json.dumps(run.metrics))
 """
 
 
-def is_loopback(text):
-    address = ipaddress.ip_address(text.strip("[]").partition("%")[0])
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
 def in_one_process(tokens):
     """The log-probabilities after the two steps of `sdk_user`."""
     backend, tokens = driving.backend(driving.base()), np.array(tokens)
@@ -67,11 +58,17 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(mo
     from tests.server.sdk import PROBE
 
     trace, data, log = tmp_path / "trace", tmp_path / "data", tmp_path / "log"
-    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-s", "0", "-o", trace]
     flags = ["--base-model", model_folder, "--data-dir", data, "--port", "0", "--backend", "fsdp"]
     flags += ["--snapshot-interval-sec", "-1"]  # so that only the stop saves
     with hosts.host(tmp_path / "home", "strace", "ss") as host, open(log, "w") as errors:
-        command = [*strace, "setsid", *serving.TINSMITH, "serve", *flags, "--backend-config", json.dumps(TWO_WORKERS)]
+        command = [
+            *network.traced(trace),
+            *serving.TINSMITH,
+            "serve",
+            *flags,
+            "--backend-config",
+            json.dumps(TWO_WORKERS),
+        ]
         traced = host.start(*command, stdout=subprocess.PIPE, stderr=errors)
         host.environment |= serving.exported(traced.stdout, log)
         client = host.start(*hosts.program("sdk_user"), model_folder, **PIPES)
@@ -79,9 +76,7 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(mo
 
         workers = host.workers()
         assert len(workers) == 2
-        listening = [line.split()[4].rpartition(":")[0] for line in host.run("ss", "-Hltun").splitlines()]
-        assert len(listening) > 5
-        assert all(map(is_loopback, listening)), listening
+        network.assert_listens_only_on_loopback(host)
 
         workers[0].kill()
         trained, sampled = json.loads(client.communicate("\n")[0])
@@ -94,25 +89,9 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(mo
         assert list(data.glob("journal/**/*.safetensors"))
         assert not list(host.home.glob("*ray*"))
 
-    called = re.findall(r'sin6?_port=htons\((\d+)\).*?"([^"]+)"', trace.read_text())
-    assert len(called) > 10
-    assert {(address, port) for port, address in called if port == "53" or not is_loopback(address)} == set()
+    network.assert_called_only_loopback(trace)
     assert log.read_text().count("The workers are started again") == 1
     assert len(log.read_text().splitlines()) < 12, log.read_text()
-
-
-def start_node(host, address, *flags):
-    (host.home / "ray_bootstrap_config.yaml").write_text("{}")
-    host.environment |= {
-        "RAY_AUTH_TOKEN": "of this test",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
-        "RAY_health_check_initial_delay_ms": "0",
-        "RAY_health_check_period_ms": "200",
-    }
-    size = ["--num-cpus=1", "--object-store-memory=100000000"]
-    host.run(sys.executable, "-m", "ray.scripts.scripts", "start", f"--node-ip-address={address}", *size, *flags)
 
 
 def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(model_folder, tmp_path, monkeypatch):
@@ -130,17 +109,9 @@ def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(mod
         "algorithm": {"policy_loss_type": "only_on_the_driver:loss"},
         "rollout": {"n_samples_per_prompt": 4, "max_tokens": 6},
     }
-    on_ray = {"backend": "fsdp", "backend_config": TWO_WORKERS, "ray_address": f"{FIRST}:6379"}
+    on_ray = {"backend": "fsdp", "backend_config": TWO_WORKERS, "ray_address": network.RAY_ADDRESS}
     log = tmp_path / "log"
-    with (
-        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as temp,  # short, for Ray's sockets
-        hosts.host(tmp_path / "first") as first,
-        hosts.host(tmp_path / "second") as second,
-        open(log, "w") as errors,
-    ):
-        first.link(FIRST, second, SECOND)
-        start_node(first, FIRST, "--head", "--include-dashboard=false", f"--temp-dir={temp}")
-        start_node(second, SECOND, f"--address={FIRST}:6379")
+    with network.two_nodes(tmp_path) as (first, second), open(log, "w") as errors:
         given = json.dumps(config | on_ray | {"run_dir": str(tmp_path / "run")})
         trainer = first.start(sys.executable, "-c", TRAINER, plugins, given, cwd=first.home, stderr=errors, **PIPES)
         assert trainer.stdout.readline() == "in the second step\n", log.read_text()
@@ -149,7 +120,7 @@ def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(mod
         second.kill()
         print(file=trainer.stdin, flush=True)
         hosts.until(lambda: "A node is lost" in log.read_text() or trainer.poll() is not None)
-        start_node(second, SECOND, f"--address={FIRST}:6379")
+        network.start_node(second, network.SECOND, f"--address={network.RAY_ADDRESS}")
         output = trainer.communicate()[0]
         assert trainer.returncode == 0, log.read_text()
         assert log.read_text().count("The workers are started again") == 1
