@@ -12,7 +12,7 @@ from tests import needs, tiny
 from tests.backends.driving import CROSS_ENTROPY, finish
 from tests.conformance.backend import STEP, batch
 from tests.fsdp.driving import assert_as_one_process, saved, sharded, watched
-from tinsmith.backends.fsdp import files, shards
+from tinsmith.backends.cluster import files, shards
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.core.errors import UserError

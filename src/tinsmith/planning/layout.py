@@ -28,6 +28,12 @@ class Piece:
         return (*cut, *whole[len(cut) :])
 
 
+def span(size: int, index: int, count: int) -> slice:
+    """Part `index` of `count`, as FSDP and Megatron cut an axis: the last parts may be short or empty."""
+    step = -(-size // count)
+    return slice(min(index * step, size), min((index + 1) * step, size))
+
+
 class Layout:
     """The tensors of a spec, end to end, so that an optimizer step or a copy is a single operation.
 

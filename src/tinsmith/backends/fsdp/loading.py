@@ -1,25 +1,23 @@
 """Builds the base model on the meta device, and fills a worker's shards of it from the files."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tinsmith.backends.fsdp.files import Files
+from tinsmith.backends.cluster.empty import empty_model
+from tinsmith.backends.cluster.files import Files
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.shards import Shards
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.frozen import Frozen
-from tinsmith.backends.torch.loading import adopt, auto_class, drop_towers, quantisation, reading
-from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_modules
+from tinsmith.backends.torch.loading import adopt, reading
+from tinsmith.backends.torch.model import BaseModel, language_modules
 from tinsmith.backends.torch.targets import find_targets, linear_matrix
 from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import UserError
@@ -73,23 +71,6 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
         parameters={name: shards.boxes[name].whole for name in base.anatomy.parameters},
     )
     return ShardedModel(base, shards, mesh, anatomy)
-
-
-def empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """As `from_pretrained` would make it, but with only the language model."""
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    quantisation(config)
-    with torch.device("meta"):
-        model: PreTrainedModel = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
-    if is_vision_model(config):
-        drop_towers(model)
-    for pattern, kept in model._get_dtype_plan(dtype).items():  # such as a router's bias, which stays in fp32
-        for key, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), key):
-                tensor.data = tensor.data.to(kept)
-    with contextlib.suppress(OSError):
-        model.generation_config = transformers.GenerationConfig.from_pretrained(name)
-    return model
 
 
 def _computed_buffers(model: PreTrainedModel) -> dict[str, Tensor]:

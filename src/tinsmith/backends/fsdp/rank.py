@@ -5,10 +5,10 @@ from collections.abc import Generator, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
+from tinsmith.backends.cluster.files import Box
 from tinsmith.backends.cluster.rank import Place, Role
-from tinsmith.backends.fsdp.files import Box
 from tinsmith.backends.fsdp.loading import load_sharded
-from tinsmith.backends.fsdp.mesh import Mesh, span
+from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.passes import ShardedPass, added_tensors
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.torch.room import Room
@@ -16,7 +16,7 @@ from tinsmith.backends.torch.tenants import Tenants
 from tinsmith.core.training import Array, Datum, LossSpec, PassResult
 from tinsmith.core.weights import ModelSpec
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout, Piece
+from tinsmith.planning.layout import Layout, Piece, span
 
 
 class FsdpRank(Tenants):

@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tinsmith.backends.fsdp.files import Box
-from tinsmith.backends.fsdp.mesh import Mesh, span
+from tinsmith.backends.cluster.files import Box
+from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.tensor_parallel import split_model
 from tinsmith.core.errors import UserError
+from tinsmith.planning.layout import span
 
 T = TypeVar("T")
 

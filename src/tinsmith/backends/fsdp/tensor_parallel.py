@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tinsmith.backends.fsdp.mesh import Mesh, span
+from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.torch.adapter import Lora
 from tinsmith.backends.torch.model import language_model
 from tinsmith.core.errors import UserError
+from tinsmith.planning.layout import span
 
 # In the plans of `transformers`: the axis of a weight that each style cuts, and the style that cuts nothing.
 _AXES = {"colwise": 0, "rowwise": 1}

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.planning.layout import Piece
+from tinsmith.planning.layout import Piece, span
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -83,8 +83,7 @@ class Grid:
 
 def _part_of(size: int, group: ProcessGroup) -> slice:
     """Only a vocabulary may fail to divide. Its last part is then short, as if the rest were padding."""
-    step = -(-size // group.size())
-    return slice(group.rank() * step, min((group.rank() + 1) * step, size))
+    return span(size, group.rank(), group.size())
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

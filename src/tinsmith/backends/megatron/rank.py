@@ -6,9 +6,9 @@ from collections.abc import Generator, Mapping, Sequence
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
+from tinsmith.backends.cluster.empty import empty_model
+from tinsmith.backends.cluster.peers import Peers
 from tinsmith.backends.cluster.rank import Place, Role
-from tinsmith.backends.fsdp.loading import empty_model
-from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.megatron.cpu import neutralise_cuda
 from tinsmith.backends.megatron.grid import Grid
 from tinsmith.backends.megatron.schedule import FILLER, Schedule
@@ -36,8 +36,8 @@ _MOST_CUTS = 8  # of a micro-batch, to keep the stages busy
 class MegatronRank(Tenants):
     def __init__(self, name: str, dtype: str, settings: MegatronSettings, place: Place) -> None:
         self._settings = settings
-        self._mesh = mesh = Mesh(place, 1)
-        precision = choose_dtype(dtype, mesh.device)
+        self._peers = peers = Peers(place)
+        precision = choose_dtype(dtype, peers.device)
         logger.info("Loading %s on %d workers in %s", name, place.workers, str(precision).removeprefix("torch."))
         with reading(name):
             model = empty_model(name, precision)
@@ -46,18 +46,18 @@ class MegatronRank(Tenants):
         self._outline = BaseModel(model, self.info)  # on the meta device
         self.anatomy = self._outline.anatomy
         self._grid = grid = Grid(settings, config)
-        if mesh.device.type == "cpu":
+        if peers.device.type == "cpu":
             neutralise_cuda()
             keep_freed_memory()
         else:
             model_parallel_cuda_manual_seed(0)  # it draws nothing, but forks these states
         with reading(name):
-            base = read_pieces(name, model, grid, mesh.device)
+            base = read_pieces(name, model, grid, peers.device)
         self._stage = Stage(model, grid, base)
         self.role = Role(grid.data.rank(), reports=grid.is_last and grid.tensor.rank() == 0)
         # The first stage has a part of the layers, but as many packs in flight as there are stages.
         token_bytes = self._outline.activation_bytes / grid.tensor.size()
-        super().__init__(Room(mesh.device, token_bytes, mesh.sharers()), mesh.total)
+        super().__init__(Room(peers.device, token_bytes, peers.sharers()), peers.total)
 
     def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
         return self._grid.pieces(Layout(spec, self.anatomy).shapes)
@@ -91,13 +91,13 @@ class MegatronRank(Tenants):
         stages, sequences = self._grid.pipeline.size(), [datum.tokens for datum in data]
         size = _PACKS_PER_STAGE * stages if stages > 1 else 1
         # Workers see different amounts of free memory, so they agree on whatever follows from it.
-        budget = self._settings.micro_batch_tokens or self._mesh.least(self._room.micro_batch_tokens())
+        budget = self._settings.micro_batch_tokens or self._peers.least(self._room.micro_batch_tokens())
         budget = max(budget >> shrink, 1)
         packs = list(plan_packs(sequences, budget))
         if len(packs) < size and not self._settings.micro_batch_tokens:
             tokens = sum(len(pack.tokens) for pack in packs)
             packs = list(plan_packs(sequences, max(tokens // size, budget // _MOST_CUTS, 1)))
-        most = self._mesh.most(len(packs))
+        most = self._peers.most(len(packs))
         if self._grid.expert.size() > 1:
             packs += [FILLER] * (most - len(packs))
         return [packs[start : start + size] for start in range(0, most, size)]
@@ -105,7 +105,7 @@ class MegatronRank(Tenants):
     def _recomputes(self, packs: Sequence[Pack], shrink: int) -> bool:
         if (setting := self._settings.gradient_checkpointing) != "auto":
             return setting
-        return shrink > 0 or self._mesh.any(not all(self._room.fits(len(pack.tokens)) for pack in packs))
+        return shrink > 0 or self._peers.any(not all(self._room.fits(len(pack.tokens)) for pack in packs))
 
     def _layout(self, spec: ModelSpec) -> Layout:
         return Layout(spec, self.anatomy, self.pieces(spec))

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from tinsmith.backends.fsdp.files import Box, Files
+from tinsmith.backends.cluster.files import Box, Files
 from tinsmith.backends.megatron.fusion import Fusion, Unfused, fusion_of
 from tinsmith.backends.megatron.gpt import Plan, build_gpt
 from tinsmith.backends.megatron.grid import EMBEDDING, Grid
