@@ -5,7 +5,7 @@ import functools
 import itertools
 import pickle
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -17,7 +17,8 @@ from tests import tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.cluster import forked, trapped
-from tinsmith.backends.cluster import history, opening, states
+from tinsmith.backends.cluster import crew, history, opening, states
+from tinsmith.backends.cluster.group import WorkerLostError
 from tinsmith.backends.cluster.worker import Recipe
 from tinsmith.backends.fsdp.opening import open_backend
 from tinsmith.core.errors import OutOfRoomError, UserError
@@ -166,7 +167,8 @@ def with_advantages(data):
     ],
     ids=["lethal", "faulty", "too large", "a user's loss"],
 )
-def test_a_request_that_cannot_succeed_fails_alone(backend, data, loss, error, message):
+def test_a_request_that_cannot_succeed_fails_alone(backend, monkeypatch, data, loss, error, message):
+    monkeypatch.setattr(crew, "_NOTICE_SECONDS", 60 if "failed 4 times" in message else 0)
     for model_id in "ab":
         backend.create(model_id, LORA)
         train(backend, model_id, DATA[:1])
@@ -223,6 +225,16 @@ def test_a_replay_is_short_however_long_the_model_has_trained(backend, wire, mon
     wire.calls.clear()
     assert_same_tensors(numbers(backend.export("a", optimizer=True)), numbers(expected), 1e-4)
     assert (wire.calls.count("begin"), wire.calls.count("step")) == (1, 1)
+
+
+def test_a_copy_that_fails_is_not_tried_again_at_the_next_pass(backend, wire, monkeypatch):
+    backend.create("a", LORA)
+    train(backend)
+    monkeypatch.setattr(history, "_REPLAY_BYTES", backend._histories["a"].since[0].size - 1)
+    monkeypatch.setattr(states, "_allocate", mock.Mock(side_effect=UserError("the disk is full")))
+    for _ in range(2):
+        train(backend, data=DATA[:1])
+    assert wire.calls.count("offer") == 1
 
 
 def test_a_pass_that_is_closed_or_stopped_leaves_no_gradient(backend, wire):
@@ -284,3 +296,28 @@ def test_new_workers_that_cannot_see_the_model_say_so_and_nothing_is_lost(backen
     finally:
         moved.rename(folder)
     assert backend.step("a", ADAM).had_gradient
+
+
+def test_a_death_is_the_cause_even_if_a_survivor_complains_first(backend, monkeypatch):
+    """Ray is slower to report a death than gloo is. Here it strikes as the new workers check the model."""
+    if len(backend._supervisor.crew.roles) == 1:
+        pytest.skip("needs two workers")
+    backend.create("a", LORA)
+    train(backend, data=DATA[:1])
+    send, replies = forked.ForkedGroup.send, []
+
+    def slow_to_report(group, rank, message):
+        if pickle.loads(message)[0] != "join" or len(replies) == len(group.processes):
+            return send(group, rank, message)
+        replies.append(reply := Future())
+        if rank == 0:
+            reply.set_result(pickle.dumps((UserError("the model is not supported: connection closed by peer"), [])))
+        else:
+            threading.Timer(0.05, reply.set_exception, [WorkerLostError(f"worker {rank} died")]).start()
+        return reply
+
+    monkeypatch.setattr(crew, "_NOTICE_SECONDS", 60)
+    monkeypatch.setattr(forked.ForkedGroup, "send", slow_to_report)
+    kill()
+    assert backend.step("a", ADAM).had_gradient
+    assert len(replies) == 2

@@ -3,16 +3,17 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tests import needs, tiny
 from tests.backends.driving import CROSS_ENTROPY, finish
+from tests.cluster import memory
 from tests.conformance.backend import STEP, batch
 from tests.fsdp.driving import assert_as_one_process, saved, sharded, watched
-from tinsmith.backends.cluster import files, shards
+from tinsmith.backends.cluster import files
+from tinsmith.backends.fsdp import shards
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.core.errors import UserError
@@ -32,23 +33,16 @@ def measured(name, dtype, settings, place):
         found["read"] += (tensor := read(*arguments)).nbytes
         return tensor
 
-    def peak(profile):
-        mapped = Path(name, "model.safetensors").stat().st_size  # the map is reported, but takes no memory unread
-        events = [each for each in profile.kineto_results.events() if abs(each.nbytes()) not in (0, mapped)]
-        return int(np.cumsum([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]).max())
-
-    def profile():
-        return torch.autograd.profiler.profile(place.rank == 0, profile_memory=True, use_kineto=True)
-
     files._Stored.read = counted
-    with profile() as loading:
+    with memory.profile(place) as loading:
         rank = FsdpRank(name, dtype, settings, place)
     rank.create("full", ModelSpec(rank=0))
-    with profile() as training:
+    with memory.profile(place) as training:
         finish(rank.run_pass("full", batch(0, 1), CROSS_ENTROPY, backward=True))
     rank.step("full", STEP)
     if place.rank == 0:
-        found |= {"loading": peak(loading), "training": peak(training), "state": rank._tenants["full"].bytes_held}
+        found |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}
+        found["state"] = rank._tenants["full"].bytes_held
         Path(name, "found.json").write_text(json.dumps(found))
     return rank
 

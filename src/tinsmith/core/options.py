@@ -1,5 +1,6 @@
 """How a base model is to be run, and what a backend gives once it has opened one."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -46,6 +47,14 @@ class Seat(NamedTuple):
 
     node: str | None  # Ray's id, or None for this machine
     gpu: str | None  # as CUDA_VISIBLE_DEVICES would name it there, or None for the CPU
+
+    @classmethod
+    def here(cls, gpu: int | None) -> "Seat":
+        """`gpu` counts among those that this process sees."""
+        if gpu is None:
+            return cls(None, None)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return cls(None, visible.split(",")[gpu].strip() if visible else str(gpu))
 
 
 @dataclass(frozen=True)

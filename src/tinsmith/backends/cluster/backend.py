@@ -8,7 +8,7 @@ import time
 from collections.abc import Generator, Sequence
 
 from tinsmith.backends.cluster.crew import Crew
-from tinsmith.backends.cluster.group import GroupError, WorkerLostError, WorkerMemoryError
+from tinsmith.backends.cluster.group import GroupError, WorkerMemoryError
 from tinsmith.backends.cluster.history import History
 from tinsmith.backends.cluster.layers import ClusterLayers
 from tinsmith.backends.cluster.passes import SHRINKS, Request, Run
@@ -69,7 +69,7 @@ class ClusterBackend:
                 logger.warning("A pass ran out of memory, and starts again on new workers with smaller micro-batches.")
             except GroupError as error:
                 faults.bear(error)
-                if faults.count > 1 and isinstance(error, WorkerLostError):  # the system kills what takes too much
+                if faults.count > 1:  # a lack of memory may also show as a kill, or as an error of NCCL or cuBLAS
                     request = request.smaller() or request
 
     def step(self, model_id: str, params: AdamParams) -> StepResult:
@@ -152,6 +152,7 @@ class ClusterBackend:
         try:
             self._capture(history, pause)
         except UserError as error:
+            history.postpone()
             logger.warning("Replacing a worker will take longer, because a model could not be copied: %s", error)
 
 

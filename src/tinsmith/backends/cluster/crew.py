@@ -3,8 +3,8 @@
 import itertools
 import logging
 import pickle
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from typing import Any
 
 from tinsmith.backends.cluster.group import Group, GroupError, WorkerMemoryError
@@ -17,6 +17,7 @@ from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.planning.layout import Layout, Piece
 
 _PAUSE_SECONDS = 0.005
+_NOTICE_SECONDS = 3  # for the news of a death
 
 
 class Crew:
@@ -30,6 +31,7 @@ class Crew:
         wirings = group.wirings
         self.size = len(wirings)
         try:
+            self.apart("fetch", [(recipe, f"worker {at}, on {each.host}") for at, each in enumerate(wirings)], pause)
             first = None if wirings[0].meeting else (wirings[0].host, self.ask(0, "listen", wirings[0].host))
         except BaseException:
             self.close()
@@ -134,6 +136,8 @@ class Crew:
                 for future in wait(waiting, _PAUSE_SECONDS if pause else None, FIRST_COMPLETED).done:
                     outcome = outcomes[waiting.pop(future)] = _outcome(future)
                     if isinstance(outcome, Exception) and (collective or type(outcome) is GroupError):
+                        if not isinstance(outcome, WorkerMemoryError):
+                            _raise_any_death(waiting)
                         raise outcome
         except BaseException:
             self.close()
@@ -142,6 +146,12 @@ class Crew:
 
     def _send(self, rank: int, method: str, arguments: tuple[object, ...]) -> Future[bytes]:
         return self._group.send(rank, pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL))
+
+
+def _raise_any_death(replies: Iterable[Future[bytes]]) -> None:
+    """A worker that dies makes the others fail in any way at all, and they say so sooner than Ray does."""
+    for reply in wait(replies, _NOTICE_SECONDS, FIRST_EXCEPTION).done:
+        reply.result()
 
 
 def _outcome(future: Future[bytes]) -> Any:

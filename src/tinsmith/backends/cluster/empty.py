@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from typing import Any
 
 import torch
 import transformers
@@ -11,10 +12,16 @@ from tinsmith.backends.torch.loading import auto_class, drop_towers, quantisatio
 from tinsmith.backends.torch.model import is_vision_model
 
 
-def empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """As `from_pretrained` would make it, but with only the language model."""
+def read_config(name: str) -> Any:
+    """Raises `ValueError` or `OSError` unless it is that of a model which workers can load."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     quantisation(config)
+    return config
+
+
+def empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """As `from_pretrained` would make it, but with only the language model."""
+    config = read_config(name)
     with torch.device("meta"):
         model: PreTrainedModel = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
     if is_vision_model(config):

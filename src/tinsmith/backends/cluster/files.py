@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -121,8 +121,15 @@ class Files:
         first, *rest = converter.operations
         stacked = isinstance(first, MergeModulelist) and first.dim == 0 and len(converter.target_patterns) == 1
         apart = all(isinstance(operation, Concatenate) and operation.dim > 0 for operation in rest)
-        complete = all(len(stack) == box.whole[0] for stack in stacks.values())
-        return list(stacks.values()) if stacked and apart and complete else None
+        if not (stacked and apart):
+            return None
+        for pattern in converter.source_patterns if rest else list(stacks):  # those that are joined must all be there
+            if (count := len(stacks[pattern])) != box.whole[0]:
+                raise ValueError(
+                    f"its files have {count} tensors like {pattern!r} beside {sources[0].key!r}, "
+                    f"but its config has {box.whole[0]} experts"
+                )
+        return list(stacks.values())
 
     def _converted(self, target: str, sources: list[_Stored]) -> dict[str, Tensor]:
         converter = copy.deepcopy(self._converter(sources))
@@ -140,18 +147,38 @@ def _check_shape(name: str, found: tuple[int, ...], box: Box) -> None:
         raise ValueError(f"its files give {name!r} the shape {found}, but its config makes that {box.whole}")
 
 
-def _contents(name: str) -> Iterator[_Stored]:
+def check_files(name: str) -> None:
+    """Raises unless each is there and whole. A model on the Hub is downloaded, once for each node."""
+    _contents(name)
+
+
+def _contents(name: str) -> list[_Stored]:
+    found = {}  # if two files have a tensor, the later one counts, as in `transformers`
     for path in _paths(name):
-        with safe_open(path, "pt") as file:
-            keys = file.keys()
-            yield from (_Stored(path, key, tuple(file.get_slice(key).get_shape()), None) for key in keys)
+        try:
+            with safe_open(path, "pt") as file:
+                keys = file.keys()
+                found |= {key: _Stored(path, key, tuple(file.get_slice(key).get_shape()), None) for key in keys}
+        except SafetensorError as error:
+            raise ValueError(f"its file {Path(path).name} is damaged ({error}). Copy or download it again") from None
+    return list(found.values())
 
 
 def _paths(name: str) -> list[str]:
-    """A model on the Hub is downloaded, once for each node."""
-    if single := cached_file(name, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False):
+    def path_of(file: str) -> str | None:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+    if single := path_of(SAFE_WEIGHTS_NAME):
         return [single]
-    if not (index := cached_file(name, SAFE_WEIGHTS_INDEX_NAME, _raise_exceptions_for_missing_entries=False)):
+    if not (index := path_of(SAFE_WEIGHTS_INDEX_NAME)):
         raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
-    parts = sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values()))
-    return [str(cached_file(name, part)) for part in parts]
+    try:
+        parts = sorted(set(map(str, json.loads(Path(index).read_bytes())["weight_map"].values())))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"its file {SAFE_WEIGHTS_INDEX_NAME} is not JSON with a weight_map ({error!r})") from None
+    paths = []
+    for part in parts:
+        if not (path := path_of(part)):
+            raise OSError(f"it lacks the file {part}, which {SAFE_WEIGHTS_INDEX_NAME} names")
+        paths.append(path)
+    return paths

@@ -27,6 +27,10 @@ class History:
         self._seconds, self._bytes = 0.0, 0
         self._allowed_seconds = max(_REPLAY_SECONDS, _WORK_PER_CAPTURE * capture_seconds)
 
+    def postpone(self) -> None:
+        """After a capture has failed, so that the next pass does not try again at once."""
+        self._seconds, self._bytes = 0.0, 0
+
     def add(self, done: Request | AdamParams, seconds: float) -> None:
         self.since.append(done)
         self._seconds += seconds

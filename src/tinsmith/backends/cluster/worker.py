@@ -16,13 +16,16 @@ import psutil
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.constants import default_pg_timeout
 
+from tinsmith.backends.cluster.files import check_files
 from tinsmith.backends.cluster.group import GroupError, Wiring, WorkerMemoryError
 from tinsmith.backends.cluster.rank import Place, Rank, Role
 from tinsmith.backends.cluster.states import Cut, Outline, blank, parts_of
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
+from tinsmith.backends.torch.loading import reading
 from tinsmith.core.anatomy import Anatomy
-from tinsmith.core.errors import OutOfRoomError, UserError
+from tinsmith.core.errors import OutOfRoomError, UserError, prefixed
 from tinsmith.core.training import AdamParams, Array, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.planning.layout import Layout, Piece
@@ -31,7 +34,7 @@ from tinsmith.planning.layout import Layout, Piece
 @dataclass(frozen=True)
 class Recipe:
     make_rank: Callable[[Place], Rank]
-    folder: str | None  # the base model's, if it is one on the driver's machine
+    model: str  # a Hub name, or an absolute folder
     directory: str  # the driver's, which a relative path starts from
 
 
@@ -76,14 +79,19 @@ class Worker:
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         return int(self._listener.getsockname()[1])
 
-    def join(self, recipe: Recipe, place: Place, wiring: Wiring, first: tuple[str, int] | None) -> Introduction:
-        if recipe.folder and not os.path.isdir(recipe.folder):
+    def fetch(self, recipe: Recipe, who: str) -> None:
+        """Before the group meets, where the others would give up on a node whose download is slow."""
+        if os.path.isabs(recipe.model) and not os.path.isdir(recipe.model):
             raise UserError(
-                f"worker {place.rank}, on {wiring.host}, cannot see the model folder {recipe.folder}. "
+                f"{who}, cannot see the model folder {recipe.model}. "
                 "Put it at that path on every node, or name a model on the Hub."
             )
         with contextlib.suppress(OSError):
             os.chdir(recipe.directory)
+        with prefixed(who), reading(recipe.model):
+            check_files(recipe.model)
+
+    def join(self, recipe: Recipe, place: Place, wiring: Wiring, first: tuple[str, int] | None) -> Introduction:
         ours = logging.getLogger("tinsmith")
         ours.propagate = False
         ours.setLevel(logging.ERROR if place.rank else logging.INFO)  # the others would repeat the first
@@ -100,6 +108,8 @@ class Worker:
         else:
             listening = self._listener.detach() if self._listener else None
             store = stores.TCPStore(*first, place.workers, is_master=place.rank == 0, master_listen_fd=listening)
+        # NCCL meets through the store at its first collective, after the load. A store's own limit is five minutes.
+        store.set_timeout(default_pg_timeout)
         dist.init_process_group(wiring.collectives, store=store, rank=place.rank, world_size=place.workers)
         self._rank = recipe.make_rank(place)
         return Introduction(self._rank.info, self._rank.anatomy, self._rank.role)

@@ -4,8 +4,7 @@ import functools
 import importlib.util
 from contextlib import AbstractContextManager
 
-import transformers
-
+from tinsmith.backends.cluster.empty import read_config
 from tinsmith.backends.cluster.opening import open_cluster
 from tinsmith.backends.cluster.rank import Place, Rank
 from tinsmith.backends.megatron.settings import MegatronSettings
@@ -20,7 +19,7 @@ def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
     settings, name = MegatronSettings.from_mapping(options.backend_config), canonical_name(options.base_model)
     _check_installed()
     with reading(name):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = read_config(name)
     settings.check_runs(name, config)
     return open_cluster(options, functools.partial(_make_rank, name, options.dtype, settings), settings.world, settings)
 
