@@ -1,6 +1,8 @@
 """What the Megatron backend refuses, and how it behaves off the usual path."""
 
+import functools
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import safetensors.torch
 
 from tests import needs, tiny
 from tests.backends import driving
+from tests.cluster import forked, memory
 from tests.megatron.driving import (
     EXPERT,
     PIPELINE,
@@ -20,6 +23,7 @@ from tests.megatron.driving import (
     save,
     train,
 )
+from tinsmith.backends.cluster.opening import open_cluster
 from tinsmith.backends.megatron.opening import open_backend
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.torch import load_model
@@ -84,6 +88,23 @@ def test_a_tensor_that_the_files_lack_is_named(tmp_path):
         pass
 
 
+def measured(name, place):
+    from tinsmith.backends.megatron.rank import MegatronRank
+
+    with memory.profile(place) as loading:
+        rank = MegatronRank(name, "float32", MegatronSettings(), place)
+    Path(name, "peak").write_text(str(memory.peak(loading, name)))
+    return rank
+
+
+def test_a_worker_holds_its_stage_once_as_it_loads(tmp_path):
+    needs.modules("megatron")
+    (model := tiny.model(num_hidden_layers=8)).save_pretrained(tmp_path)
+    options, make_rank = ModelOptions(str(tmp_path), "cpu"), functools.partial(measured, str(tmp_path))
+    with open_cluster(options, make_rank, 1, MegatronSettings(), launcher=forked.launch):
+        assert 1 <= int((tmp_path / "peak").read_text()) / sum(each.nbytes for each in model.parameters()) < 1.5
+
+
 def test_in_bfloat16_it_is_as_near_to_fp32_as_one_process_is(tmp_path, group_device):
     folder = save(tmp_path, "qwen3")
     exact, single = (driving.backend(load_model(str(folder), group_device, each)) for each in ("float32", "bfloat16"))
@@ -106,7 +127,8 @@ def broken(ops, logprobs, inputs, config):
     raise ZeroDivisionError
 
 
-def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(tmp_path):
+def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(tmp_path, monkeypatch):
+    monkeypatch.setattr("tinsmith.backends.cluster.crew._NOTICE_SECONDS", 0)
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
     folder, rng = save(tmp_path, "llama", num_hidden_layers=3, rope_parameters=rope), np.random.default_rng(0)
     single = driving.backend(load_model(str(folder), "cpu"))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 
 
@@ -19,7 +18,6 @@ def neutralise_cuda() -> None:
     schedules.torch = _TorchWithZerosOnCpu()
     MoEAlltoAllTokenDispatcher.cuda_dtoh_stream = torch.cpu.Stream()
     MoEAlltoAllTokenDispatcher._maybe_dtoh_and_synchronize = _read_counts
-    moe_utils.te_general_gemm = None  # the router would use Transformer Engine wherever that is installed
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # or it advises so
     torch.compiler.set_stance("force_eager")
 

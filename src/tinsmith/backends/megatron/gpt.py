@@ -9,6 +9,7 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 from torch.nn import functional
@@ -43,7 +44,11 @@ def build_gpt(
 ) -> PackedGPT:
     """`model` is the `transformers` model, on the meta device."""
     config, ways = model.config, grid.tensor.size()
-    with_engine = device.type == "cuda" and importlib.util.find_spec("transformer_engine") is not None
+    # Transformer Engine multiplies float32 in TF32, which keeps only ten bits.
+    suits_engine = device.type == "cuda" and dtype == torch.bfloat16
+    with_engine = suits_engine and importlib.util.find_spec("transformer_engine") is not None
+    if not with_engine:
+        moe_utils.te_general_gemm = None  # the router would use it wherever it is installed
     norm = _engine().TENorm if with_engine else _Norm
     layers = [_layer_spec(model, index, norm, with_engine, current) for index in grid.layers]
     gpt = PackedGPT(
@@ -56,7 +61,8 @@ def build_gpt(
         position_embedding_type="none",
     )
     gpt.output_layer = None
-    gpt.requires_grad_(False)
+    for parameter in gpt.requires_grad_(False).parameters():  # or the device would hold the stage twice as it loads
+        parameter.data = parameter.new_empty(0)
     return gpt
 
 

@@ -13,7 +13,7 @@ from tinsmith.backends.megatron.cpu import neutralise_cuda
 from tinsmith.backends.megatron.grid import Grid
 from tinsmith.backends.megatron.schedule import FILLER, Schedule
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.backends.megatron.stage import Stage, read_pieces
+from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.torch.device import choose_dtype, keep_freed_memory, zeros_like
 from tinsmith.backends.torch.loading import reading
 from tinsmith.backends.torch.model import BaseModel
@@ -51,9 +51,7 @@ class MegatronRank(Tenants):
             keep_freed_memory()
         else:
             model_parallel_cuda_manual_seed(0)  # it draws nothing, but forks these states
-        with reading(name):
-            base = read_pieces(name, model, grid, peers.device)
-        self._stage = Stage(model, grid, base)
+        self._stage = Stage(name, model, grid, peers.device)
         self.role = Role(grid.data.rank(), reports=grid.is_last and grid.tensor.rank() == 0)
         # The first stage has a part of the layers, but as many packs in flight as there are stages.
         token_bytes = self._outline.activation_bytes / grid.tensor.size()

@@ -20,6 +20,7 @@ from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.attention import Options
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
 from tinsmith.backends.torch.head import Head, Shard
+from tinsmith.backends.torch.loading import reading
 from tinsmith.backends.torch.parameters import Parameters
 from tinsmith.backends.torch.tree_attention import TreeAttention
 from tinsmith.planning.tree import Pack
@@ -30,13 +31,14 @@ _BY_INPUT = ("linear_proj", "linear_fc2")
 
 
 class Stage:
-    def __init__(self, model: Any, grid: Grid, base: dict[str, Tensor]) -> None:
-        """`model` is the `transformers` model on the meta device. Our pieces leave `base` as they are fused."""
-        first = next(iter(base.values()))
-        self.device, self.dtype = first.device, first.dtype
+    def __init__(self, base_model: str, model: Any, grid: Grid, device: torch.device) -> None:
+        """`model` is the `transformers` model on the meta device."""
+        self.device, self.dtype = device, model.dtype
         self.grid = grid
         self._adapter, self._recompute = Adapter(), False
         self.gpt = build_gpt(model, grid, self.device, self.dtype, lambda: Routing([(ALL_ROWS, self._adapter)]))
+        with reading(base_model):
+            base = _read_pieces(base_model, model, grid, device)  # they leave it as they are fused
         self.head = _head(model.config, grid, base) if grid.is_last else None
         rope = type(model.model.rotary_emb)(model.config)
         self._frequencies: Tensor = rope.inv_freq.to(self.device).repeat(2)
@@ -100,7 +102,7 @@ class Stage:
         return forward(hidden_states, **others)
 
 
-def read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dict[str, Tensor]:
+def _read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dict[str, Tensor]:
     """Our pieces of the base model's parameters. Nothing else is read from its files."""
     shapes = {key: tuple(each.shape) for key, each in model.named_parameters()}
     pieces, boxes = grid.pieces(shapes), {}
