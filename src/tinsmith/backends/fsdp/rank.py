@@ -66,4 +66,5 @@ class FsdpRank(Tenants):
         """A pass also holds what it gathers, with its gradient; or the base's shards and FSDP's own gradient."""
         width = self._model.base.dtype.itemsize
         lent = 0 if layout.spec.is_lora else 2 * width * layout.size
-        return super()._most_bytes(layout) + (width + 4) * added_tensors(layout, self.anatomy).size + lent
+        gathered = width + 4 + (4 if layout.spec.value_head and width < 4 else 0)  # a critic is gathered in fp32
+        return super()._most_bytes(layout) + gathered * added_tensors(layout, self.anatomy).size + lent
