@@ -211,6 +211,22 @@ def test_a_model_that_one_worker_cannot_take_is_on_none(backend, wire):
     assert "join" not in wire.calls
 
 
+def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend, folder):
+    backend.create("a", LORA)
+    train(backend, data=DATA[:1])
+    backend.restore("b", backend.export("a", optimizer=True))
+    train(backend, "b", DATA[:1])
+    (folder / trapped.CROWDED).touch()
+    try:
+        kill()
+        assert backend.step("a", ADAM).grad_norm == pytest.approx(backend.step("b", ADAM).grad_norm, rel=1e-5)
+        with pytest.raises(OutOfRoomError):
+            backend.create("c", LORA)
+    finally:
+        (folder / trapped.CROWDED).unlink()
+        backend._supervisor.crew.close()
+
+
 @pytest.mark.parametrize("limit", ["_REPLAY_BYTES", "_REPLAY_SECONDS"])
 def test_a_replay_is_short_however_long_the_model_has_trained(backend, wire, monkeypatch, limit):
     monkeypatch.setattr(history, limit, 0)

@@ -2,9 +2,11 @@
 
 import os
 import signal
+from pathlib import Path
 
 import torch
 
+from tinsmith.backends.torch.room import Room
 from tinsmith.core.errors import OutOfRoomError
 
 # A request's first token
@@ -12,12 +14,15 @@ LETHAL, FAULTY, NEEDS_SHRINKING, TOO_LARGE = range(290, 294)
 # A spec's seed
 NO_ROOM, FAILS_LATE = 13, 14
 SHORTFALL = 12345
+CROWDED = "crowded"  # with this file in the model's folder, a new worker seems to have no memory to spare
 
 
 class Trapped:
     def __init__(self, make_rank, place):
         self._rank = make_rank(place)
         self._is_last = place.rank == place.workers - 1
+        if Path(self._rank.info.name, CROWDED).exists():
+            Room.usable = lambda _: 0
 
     def __getattr__(self, name):
         return getattr(self._rank, name)
@@ -27,10 +32,10 @@ class Trapped:
             raise OutOfRoomError("no room here", SHORTFALL)
         self._rank.check_room(spec)
 
-    def restore(self, model_id, state):
+    def restore(self, model_id, state, **options):
         if self._is_last and state.weights.spec.seed == FAILS_LATE:
             raise torch.OutOfMemoryError
-        self._rank.restore(model_id, state)
+        self._rank.restore(model_id, state, **options)
 
     def run_pass(self, model_id, data, loss, *, backward, shrink=0):
         """The other workers go on, into a collective."""

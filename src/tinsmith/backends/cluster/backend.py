@@ -109,10 +109,8 @@ class ClusterBackend:
             if other_id != model_id:
                 with contextlib.suppress(UserError, RuntimeError):  # its own requests will hear why
                     supervisor.persist(other, lambda crew: None)
-        if state:
-            supervisor.persist(None, lambda crew: crew.plan(spec))
-            state = checked_copy(state, layout)
-        history = History(next(self._keys), spec, state)
+        supervisor.persist(None, lambda crew: crew.check_room(spec))
+        history = History(next(self._keys), spec, checked_copy(state, layout) if state else None)
         footprints = supervisor.persist(history, lambda crew: crew.together("footprint", crew.alike(spec)))
         self._footprints[dataclasses.replace(spec, seed=0)] = max(footprints)
         self.remove(model_id)

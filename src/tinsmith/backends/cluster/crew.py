@@ -72,13 +72,16 @@ class Crew:
     def alike(self, *arguments: object) -> list[tuple[object, ...]]:
         return [arguments] * self.size
 
-    def plan(self, spec: ModelSpec) -> list[Mapping[str, Piece]]:
+    def check_room(self, spec: ModelSpec) -> None:
         """Raises `OutOfRoomError` unless every worker has room for such a tenant."""
-        return self.apart("plan", self.alike(spec))
+        self.apart("check_room", self.alike(spec))
 
     def add(self, key: str, start: ModelSpec | ModelState, pause: Pause | None = None) -> None:
-        """A new tenant, or one with this whole state, on every worker or on none."""
-        pieces = self.plan(start if isinstance(start, ModelSpec) else start.weights.spec)
+        """A new tenant, or one with this whole state, on every worker or on none.
+
+        It does not check for room: a tenant that a replay was refused could be neither trained nor saved.
+        """
+        pieces = self.apart("pieces", self.alike(start if isinstance(start, ModelSpec) else start.weights.spec))
         try:
             if isinstance(start, ModelSpec):
                 self.apart("create", self.alike(key, start), pause)

@@ -114,16 +114,17 @@ class Worker:
         self._rank = recipe.make_rank(place)
         return Introduction(self._rank.info, self._rank.anatomy, self._rank.role)
 
-    def plan(self, spec: ModelSpec) -> dict[str, Piece]:
-        """Its pieces of such a tenant, if there is room for them."""
+    def check_room(self, spec: ModelSpec) -> None:
         self._rank.check_room(spec)
+
+    def pieces(self, spec: ModelSpec) -> dict[str, Piece]:
         return dict(self._rank.pieces(spec))
 
     def footprint(self, spec: ModelSpec) -> int:
         return self._rank.footprint(spec)
 
     def create(self, key: str, spec: ModelSpec) -> None:
-        self._rank.create(key, spec)
+        self._rank.create(key, spec, admitted=True)
 
     def remove(self, key: str) -> None:
         self._moving = None
@@ -178,7 +179,7 @@ class Worker:
     def restore(self, key: str) -> None:
         assert self._moving is not None
         state, self._moving = self._moving, None
-        self._rank.restore(key, state)
+        self._rank.restore(key, state, admitted=True)
 
     def release_memory(self) -> None:
         release_memory()

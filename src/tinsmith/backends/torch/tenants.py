@@ -24,11 +24,13 @@ class Tenants(abc.ABC):
     def check_room(self, spec: ModelSpec) -> None:
         self._admitted(spec)
 
-    def create(self, model_id: str, spec: ModelSpec) -> None:
-        self._tenants[model_id] = Tenant(self._admitted(spec), self._room.device, self._base(), self._total)
+    def create(self, model_id: str, spec: ModelSpec, *, admitted: bool = False) -> None:
+        layout = self._layout(spec) if admitted else self._admitted(spec)
+        self._tenants[model_id] = Tenant(layout, self._room.device, self._base(), self._total)
 
-    def restore(self, model_id: str, state: ModelState) -> None:
-        self._tenants[model_id] = Tenant(self._admitted(state.weights.spec), self._room.device, state, self._total)
+    def restore(self, model_id: str, state: ModelState, *, admitted: bool = False) -> None:
+        layout = self._layout(state.weights.spec) if admitted else self._admitted(state.weights.spec)
+        self._tenants[model_id] = Tenant(layout, self._room.device, state, self._total)
 
     def remove(self, model_id: str) -> None:
         self._tenants.pop(model_id, None)
