@@ -153,7 +153,7 @@ def check_files(name: str) -> None:
 
 
 def _contents(name: str) -> list[_Stored]:
-    found = {}  # if two files have a tensor, the later one counts, as in `transformers`
+    found: dict[str, _Stored] = {}  # if two files have a tensor, the later one counts, as in `transformers`
     for path in _paths(name):
         try:
             with safe_open(path, "pt") as file:

@@ -33,7 +33,8 @@ _BY_INPUT = ("linear_proj", "linear_fc2")
 class Stage:
     def __init__(self, base_model: str, model: Any, grid: Grid, device: torch.device) -> None:
         """`model` is the `transformers` model on the meta device."""
-        self.device, self.dtype = device, model.dtype
+        self.device = device
+        self.dtype: torch.dtype = model.dtype
         self.grid = grid
         self._adapter, self._recompute = Adapter(), False
         self.gpt = build_gpt(model, grid, self.device, self.dtype, lambda: Routing([(ALL_ROWS, self._adapter)]))
