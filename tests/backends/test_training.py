@@ -55,6 +55,27 @@ def test_results_do_not_depend_on_neighbours_order_budget_sharing_or_recomputati
         assert_same_tensors(gradient, summed)
 
 
+@pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.parametrize("loss", ["cross_entropy", "ppo"])
+def test_training_ignores_the_default_dtype_which_a_model_loading_on_another_thread_sets(model, rank, loss):
+    def train(default):
+        trainer, data = driving.backend(model), batch(0)
+        for datum in data if loss == "ppo" else ():
+            datum.inputs["advantages"] = datum.inputs.pop("weights")
+            datum.inputs["logprobs"] = np.full(len(datum.tokens), -6, np.float32)
+        torch.set_default_dtype(default)
+        try:
+            trainer.create("", ModelSpec(rank))
+            for _ in range(2):
+                finish(trainer.run_pass("", data, LossSpec(loss), backward=True))
+                trainer.step("", AdamParams(1e-3))
+            return tensors(trainer, "")
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_same_tensors(train(torch.bfloat16), train(torch.float32))
+
+
 def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(model):
     def train(with_neighbour):
         trainer = driving.backend(model, micro_batch_tokens=16)

@@ -100,7 +100,7 @@ class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         _weight, _bias, _anchor, layer, rows, targets, with_entropy = inputs
-        chosen = torch.zeros(len(targets), device=hidden.device)
+        chosen = torch.zeros(len(targets), dtype=torch.float32, device=hidden.device)
         low = hidden @ layer.lora.a.T if layer.lora else None
         parts, tile_entropies = [], []
         for columns, logits, inside in _tiles(layer, hidden, low, targets):

@@ -70,7 +70,7 @@ class Tenant:
             self._moments[:1],
             self._moments[1:],
             max_exp_avg_sqs=[],
-            state_steps=[torch.tensor(float(self._steps), device=gradient.device)],
+            state_steps=[torch.tensor(self._steps, dtype=torch.float32, device=gradient.device)],
             fused=True,
             amsgrad=False,
             beta1=params.beta1,
