@@ -78,20 +78,20 @@ class Fake(Listener):
         self.model, self.details = str(model), copy.deepcopy(recorded["reply"])
         self.config = self.details["vllm_config"]
         self.config["device_config"]["device"] = "cuda"
-        self.flowing, self.healthy = (
-            threading.Event(),
-            threading.Event(),
-        )  # without the first, samples stall at 3 tokens
+        self.flowing = threading.Event()  # without it, samples stall at 3 tokens
+        self.healthy, self.loading = threading.Event(), threading.Event()
+        self.loading.set()
         self.flowing.set()
         self.healthy.set()
         self.overrides, self.endings, self.ignored, self.second_logprob = {}, [], "no layer", -999
         self.samples, self.scored, self.reloads, self.running = [], [], [], set()
+        self.reload_error = 0
         self.forget()
         super().__init__()
 
     def forget(self):
         """As a restart does."""
-        self.label, self.weights, self.adapters = "default", self.model, {}
+        self.label, self.weights, self.adapters, self._error = "default", self.model, {}, 0
 
     def answer(self, path, body):
         if path in self.overrides:
@@ -111,10 +111,11 @@ class Fake(Listener):
             case "/reset_prefix_cache":
                 return 200, {"success": not self.running}
             case "/collective_rpc":
-                self.weights = body["kwargs"]["weights_path"]
+                self.weights, self._error = body["kwargs"]["weights_path"], self.reload_error
                 self.reloads.append(_version(self.weights))
             case "/v1/load_lora_adapter":
                 self.adapters[body["lora_name"]] = body["lora_path"]
+                self.loading.wait()
             case "/v1/unload_lora_adapter":
                 self.adapters.pop(body["lora_name"], None)
             case "/inference/v1/generate":
@@ -128,7 +129,7 @@ class Fake(Listener):
         if body.get("stream"):
             self.samples.append(body)
             return 200, self._stream(body, adapter)
-        logprob, params = -_version(adapter or self.weights), body["sampling_params"]
+        logprob, params = -_version(adapter or self.weights) - self._error, body["sampling_params"]
         if adapter and adapter.endswith("probe"):
             logprob -= self.ignored not in Path(adapter, "adapter_config.json").read_text()
         rows = None

@@ -47,7 +47,7 @@ class Recording(fake.Listener):
         asked = {"path": path, "body": self._timeless(body)}
         if self._vllm:
             status, reply = self._forward(path, body)
-            if "lora_adapter" in path and status == 200:  # when an adapter is unloaded depends on the clock
+            if "lora_adapter" in path:  # when an adapter is unloaded depends on the clock
                 return status, reply
             self.exchanges.append(found := asked | {"status": status, "reply": self._timeless(reply)})
         elif "lora_adapter" in path:

@@ -42,8 +42,8 @@ class Fleet:
         self, servers: Sequence[Connection], info: BaseModelInfo, places: int, patience: Patience, blank: Parcel | None
     ) -> None:
         """`blank` is an adapter that changes nothing."""
-        self.replicas = [Replica(server, places, patience, self._new_salt) for server in servers]
-        self._info, self._patience, self._blank = info, patience, blank
+        self.replicas = [Replica(server, places, patience, blank, self._new_salt) for server in servers]
+        self._info, self._patience = info, patience
         self._facts: Facts | None = None
         self._router = Router(self.replicas, info.context_length)
         self._next_notice = 0.0
@@ -103,9 +103,7 @@ class Fleet:
 
     @contextlib.asynccontextmanager
     async def _lease(self, replica: Replica, user: str, parcel: Parcel | None, scores: bool) -> AsyncIterator[Lease]:
-        label, adapter = label_of(parcel), None if parcel is None or parcel.whole else parcel
-        if adapter is None and self.facts.enable_lora and self.facts.device == "cpu":
-            adapter = self._blank  # there, vLLM gives a request that has none the head of another's adapter
+        label, adapter = label_of(parcel), replica.plain if parcel is None or parcel.whole else parcel
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(replica.turns.take(label, user))
             # vLLM applies the heads of a batch's adapters to the wrong rows of a prompt that it scores.

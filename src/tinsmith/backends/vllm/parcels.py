@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import weakref
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -12,31 +11,18 @@ import numpy as np
 from tinsmith.backends.vllm.connection import Rejected
 from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease
+from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise, probe_tensors
 from tinsmith.backends.vllm.shelf import Parcel, Shelf
 from tinsmith.core.anatomy import Anatomy, Target
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
-from tinsmith.formats.peft_layout import A, B
 from tinsmith.planning.layout import VALUE_NAMES, Layout
 
 logger = logging.getLogger(__name__)
 
-_PROBE_PROMPT = np.arange(1, 13)
-_PROBE_PARAMS = {"max_tokens": 4, "temperature": 0, "allowed_token_ids": [1]}
-_PROBE_SCALE = 0.1  # of B, which moves each output of a layer by about 3
 _LARGEST = float(np.finfo(np.float16).max)
 _ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's base weights
-
-
-def probe_tensors(targets: Sequence[Target], moved: str = "") -> dict[str, Array]:
-    """An adapter of rank 1, which changes only the layers of the kind `moved`."""
-    rng, tensors = np.random.default_rng(0), {}
-    for target in targets:
-        scale = _PROBE_SCALE * (_kind(target) == moved)
-        tensors[target.name + A] = rng.normal(0, target.inputs**-0.5, (*target.stack, 1, target.inputs))
-        tensors[target.name + B] = rng.normal(0, scale, (*target.stack, target.outputs, 1))
-    return tensors
 
 
 class Parcels:
@@ -123,7 +109,7 @@ class Parcels:
         if not self._fleet.facts.enable_lora:
             return "it was started without --enable-lora"
         async with self._probing:
-            for kind in dict.fromkeys(map(_kind, targets)):
+            for kind in dict.fromkeys(map(kind_of, targets)):
                 if kind not in self._obstacles:
                     self._obstacles[kind] = await self._probe(kind)
                 if self._obstacles[kind]:
@@ -136,7 +122,7 @@ class Parcels:
             return f"it skips adapters on {kind} when it decodes"
 
         async def measure(lease: Lease) -> Array:
-            tokens, _ = await lease.ask(_PROBE_PROMPT.tolist(), _PROBE_PARAMS)
+            tokens, _ = await lease.ask(PROBE_PROMPT.tolist(), PROBE_PARAMS)
             return np.array([token.logprob for token in tokens])
 
         # vLLM takes the stacks of a layer's experts only together.
@@ -144,14 +130,14 @@ class Parcels:
         targets = [
             target
             for target in self._anatomy.targets
-            if _kind(target) == kind or (target.stack and _kind(target).rpartition(".")[0] == owner)
+            if kind_of(target) == kind or (target.stack and kind_of(target).rpartition(".")[0] == owner)
         ]
         heads = targets[0].group == "train_unembed"
         probe = await asyncio.to_thread(
             lambda: self._shelf.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=heads)
         )
         self._live.add(probe)
-        route = Route("", _PROBE_PROMPT)
+        route = Route("", PROBE_PROMPT)
         try:
             change = await self._fleet.run(route, probe, measure) - await self._fleet.run(route, None, measure)
         except Rejected as error:
@@ -162,8 +148,7 @@ class Parcels:
             return f"it takes no adapter on {kind} in this kind of model"
         finally:
             self._dead.append(probe)
-        noise = 1e-3 if self._fleet.facts.dtype == "float32" else 0.1
-        return None if np.abs(change).max() > noise else f"it ignores adapters on {kind}"
+        return None if np.abs(change).max() > noise(self._fleet.facts.dtype) else f"it ignores adapters on {kind}"
 
 
 def _refuse_diverged(tensors: Mapping[str, Array]) -> None:
@@ -171,7 +156,3 @@ def _refuse_diverged(tensors: Mapping[str, Array]) -> None:
     for name, array in tensors.items():
         if not -_LARGEST <= array.min() <= array.max() <= _LARGEST:
             raise UserError(f"{name} holds a NaN, or a value beyond {_LARGEST:g}: training has diverged")
-
-
-def _kind(target: Target) -> str:
-    return re.sub(r"\.\d+\b", ".*", target.name)

@@ -6,16 +6,20 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from tinsmith.backends.vllm.connection import Connection, Interrupted, Rejected, Unreachable
+import numpy as np
+
+from tinsmith.backends.vllm.connection import GENERATE, Connection, Interrupted, Rejected, Unreachable
 from tinsmith.backends.vllm.facts import Facts
+from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, noise
 from tinsmith.backends.vllm.shelf import Parcel
 from tinsmith.backends.vllm.turns import Turns
 from tinsmith.core.errors import UserError
+from tinsmith.core.training import Array
 
 logger = logging.getLogger(__name__)
 
 # A server keeps a label for its weights, and puts it on each reply. It starts with the first of these.
-BASE_LABEL, _CHANGING_LABEL = "default", "tinsmith-changing"
+BASE_LABEL, _CHANGING_LABEL, _DAMAGED_LABEL = "default", "tinsmith-changing", "tinsmith-damaged"
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,30 @@ def label_of(parcel: Parcel | None) -> str:
 class Replica:
     facts: Facts  # once it has been up
 
-    def __init__(self, server: Connection, places: int, patience: Patience, on_doubt: Callable[[], None]) -> None:
+    def __init__(
+        self, server: Connection, places: int, patience: Patience, blank: Parcel | None, on_doubt: Callable[[], None]
+    ) -> None:
         self.server = server
         self.is_up = False
         self.trouble = f"{server.url} has not answered yet"
         self.turns = Turns(places)  # by the label of the weights
         self.head_turns = Turns()
         self.era = 0  # moves on when the server turns out to hold weights that we did not expect
-        self._patience = patience
+        self._patience, self._blank = patience, blank
         self._on_doubt = on_doubt
         self._held: str | None = None  # None if we cannot be sure
         self._was_changed = False
-        self._adapters: set[str] = set()
+        self._first_answer: Array | None = None  # to the probe, before we reloaded anything
+        self._reloads_rightly: bool | None = None
+        self._adapters: set[str] = set()  # those that it surely has
+        self._offered: set[str] = set()  # and those that it may have, as a load goes on after it is cancelled
         self._holding, self._loading = asyncio.Lock(), asyncio.Lock()
         self._scopes: set[asyncio.Timeout] = set()
+
+    @property
+    def plain(self) -> Parcel | None:
+        """The adapter for a request that needs none. On a CPU, vLLM would give that the head of another's."""
+        return self._blank if self.facts.enable_lora and self.facts.device == "cpu" else None
 
     def join(self, facts: Facts) -> None:
         """It may have restarted while it was down."""
@@ -102,6 +116,7 @@ class Replica:
         async with self._loading:
             if adapter.name in self._adapters:
                 return
+            self._offered.add(adapter.name)
             body = {"lora_name": adapter.name, "lora_path": str(adapter.folder)}
             try:
                 await self.server.post(
@@ -124,6 +139,7 @@ class Replica:
     async def unload(self, name: str) -> None:
         """A server that is down, or that does not have it, has nothing to free."""
         self._adapters.discard(name)
+        self._offered.discard(name)
         with contextlib.suppress(Rejected, Interrupted):
             async with self.interruptible():
                 await self.server.post("/v1/unload_lora_adapter", {"lora_name": name})
@@ -133,7 +149,7 @@ class Replica:
         if parcel.whole:
             async with self._holding:  # it may be reading it still
                 pass
-        elif parcel.name in self._adapters:
+        elif parcel.name in self._offered:
             await self.unload(parcel.name)
 
     async def restore(self) -> None:
@@ -147,27 +163,66 @@ class Replica:
             if self._held == wanted:
                 return
             self._held = None
-            if await self.label() != wanted:
-                path = str(parcel.folder) if parcel and parcel.whole else self.facts.root
+            found = await self.label()
+            if found == _DAMAGED_LABEL or (found != wanted and self._reloads_rightly is False):
+                raise self._damage()
+            if found != wanted:
                 await self._empty_cache()
-                self._was_changed = True
-                # If either side dies during the reload, this label tells the next to trust none of the weights.
-                await self.server.post("/update_weight_version", {"new_version": _CHANGING_LABEL})
-                try:
-                    await self.server.post(
-                        "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
-                    )
-                except Rejected as error:
-                    await self.server.get("/health")
-                    raise UserError(
-                        f"vLLM at {self.server.url} could not load whole weights. Check that it can read lora_base, "
-                        f"and see its log: {error.reason}"
-                    ) from None
-                await self._empty_cache()
-                if await self.label() != _CHANGING_LABEL:
-                    raise Unreachable(f"{self.server.url} restarted while it loaded weights")
-                await self.server.post("/update_weight_version", {"new_version": wanted})
+                if self._reloads_rightly is None:
+                    await self._check_reloading(found)
+                await self._reload(str(parcel.folder) if parcel and parcel.whole else self.facts.root)
+                await self._set_label(wanted)
             self._held = wanted
+
+    async def _check_reloading(self, found: str) -> None:
+        """A label cannot show that a reload corrupted the weights, but the base model's answers after one do."""
+        if found == BASE_LABEL:
+            self._first_answer = await self._answer()
+        if self._first_answer is None:  # whoever gave it that label made this check
+            return
+        await self._reload(self.facts.root)
+        if np.abs(await self._answer() - self._first_answer).mean() > noise(self.facts.dtype):
+            await self._set_label(_DAMAGED_LABEL)
+            self._reloads_rightly = False
+            raise self._damage()
+        self._reloads_rightly = True
+
+    async def _answer(self) -> Array:
+        if self.plain:
+            self.forget(self.plain)  # it may have restarted
+            await self.load(self.plain)
+        params = PROBE_PARAMS | {"logprobs": 0, "detokenize": False, "ignore_eos": True}
+        body = {"token_ids": PROBE_PROMPT.tolist(), "sampling_params": params}
+        reply = await self.server.post(GENERATE, body | {"model": self.plain.name if self.plain else self.facts.name})
+        if (choice := reply["choices"][0])["finish_reason"] == "abort":
+            raise Interrupted(f"{self.server.url} aborted the request")
+        return np.array([token["logprob"] for token in choice["logprobs"]["content"]])
+
+    def _damage(self) -> UserError:
+        return UserError(
+            f"vLLM at {self.server.url} gave other answers after it reloaded the base model's own weights, so it "
+            "cannot take whole weights. Restart it, and then train an adapter that it can apply, or start it with "
+            "other kernels or quantisation"
+        )
+
+    async def _reload(self, path: str) -> None:
+        self._was_changed = True
+        # If either side dies during the reload, this label tells the next to trust none of the weights.
+        await self._set_label(_CHANGING_LABEL)
+        try:
+            await self.server.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+        except Rejected as error:
+            await self.server.get("/health")
+            raise UserError(
+                f"vLLM at {self.server.url} could not load whole weights. Check that it can read {path}, "
+                f"and see its log: {error.reason}"
+            ) from None
+        await self._empty_cache()
+        if await self.label() != _CHANGING_LABEL:
+            raise Unreachable(f"{self.server.url} restarted while it loaded weights")
+
+    async def _set_label(self, label: str) -> None:
+        await self.server.post("/update_weight_version", {"new_version": label})
 
     async def _empty_cache(self) -> None:
         """vLLM declines while any request runs, so this also waits for those that we cancelled, and for others'."""

@@ -11,7 +11,8 @@ from concurrent.futures import Future
 from tinsmith.backends.vllm.connection import Connection, Interrupted
 from tinsmith.backends.vllm.drawing import Drawing, current, top_to_ask, vllm_temperature
 from tinsmith.backends.vllm.fleet import Fleet, Route
-from tinsmith.backends.vllm.parcels import Parcels, probe_tensors
+from tinsmith.backends.vllm.parcels import Parcels
+from tinsmith.backends.vllm.probes import probe_tensors
 from tinsmith.backends.vllm.replica import Patience
 from tinsmith.backends.vllm.scoring import Scoring
 from tinsmith.backends.vllm.settings import InferenceSettings
