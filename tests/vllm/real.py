@@ -1,4 +1,4 @@
-"""The real vLLM on a CPU, on loopback. TINSMITH_VLLM names its program, or the environment that has it."""
+"""The real vLLM, on loopback. TINSMITH_VLLM names its program, or the environment that has it."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ KEY = "a-key-for-vllm"
 LORA = ("--enable-lora", "--max-loras=2", "--max-lora-rank=32")
 
 _FLAGS = (
-    *("--host=127.0.0.1", "--dtype=float32", "--enforce-eager", "--max-num-seqs=16", "--max-num-batched-tokens=512"),
+    *("--host=127.0.0.1", "--enforce-eager", "--max-num-seqs=16", "--max-num-batched-tokens=512"),
     *(f"--kv-cache-memory-bytes={2**26}", "--enable-scale-out", "--enable-prompt-tokens-details"),
 )
 
@@ -42,16 +42,17 @@ def save_model(folder, family="llama", **overrides):
 
 
 class Vllm:
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, gpu=False):
         with socket.socket() as spare:
             spare.bind(("127.0.0.1", 0))
             port = spare.getsockname()[1]
-        self.model, self.url = model, f"http://127.0.0.1:{port}"
-        self._command = [program(), "serve", str(model), f"--port={port}", *_FLAGS, *flags]
+        self.model, self.url, self._gpu = model, f"http://127.0.0.1:{port}", gpu
+        precision = ("--dtype=bfloat16", "--gpu-memory-utilization=0.3") if gpu else ("--dtype=float32",)
+        self._command = [program(), "serve", str(model), f"--port={port}", *_FLAGS, *precision, *flags]
         self._stack = contextlib.ExitStack()
 
     def start(self):
-        launch = Launch("", (), KEY, "", local=True, gpu=False, threads=1, python_path="", patience=Patience())
+        launch = Launch("", (), KEY, "", local=True, gpu=self._gpu, threads=1, python_path="", patience=Patience())
         environment = launch.environment(os.environ, self._command[0], "127.0.0.1", 0)
         environment["TORCHDYNAMO_DISABLE"] = "1"  # or the first log-probability waits for a compiler
         log = self._stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
@@ -80,8 +81,8 @@ class Vllm:
 
 
 @contextlib.contextmanager
-def running(model, *flags):
-    server = Vllm(model, *flags)
+def running(model, *flags, gpu=False):
+    server = Vllm(model, *flags, gpu=gpu)
     try:
         server.start()
         yield server

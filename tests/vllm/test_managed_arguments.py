@@ -9,8 +9,9 @@ from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.errors import UserError
 
 
-def command(gpu=False, colocate=False, dtype="auto", **given):
-    return arguments("m", ManagedSettings(1, engine_args=given).engine_args, dtype=dtype, gpu=gpu, colocate=colocate)
+def command(gpu=False, colocate=False, dtype="auto", experts=False, **given):
+    checked = ManagedSettings(1, engine_args=given).engine_args
+    return arguments("m", checked, dtype=dtype, gpu=gpu, colocate=colocate, experts=experts)
 
 
 def test_each_kind_of_value_is_written_as_vllm_reads_it():
@@ -51,6 +52,11 @@ def test_memory_and_precision_suit_the_device():
         "--gpu-memory-utilization=0.5",
         "--enable-sleep-mode",
     }
+
+
+def test_a_model_with_experts_takes_adapters_only_on_a_gpu():
+    assert set(command(gpu=True, experts=True)) ^ set(command(gpu=True)) == {"--enable-mixed-moe-lora-format"}
+    assert set(command(experts=True)) ^ set(command()) == {"--enable-lora", "--no-enable-lora"}
 
 
 def test_a_replica_needs_the_product_of_its_parallel_sizes():

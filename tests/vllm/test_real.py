@@ -18,6 +18,7 @@ from tests.server import sdk
 from tests.vllm import real
 from tests.vllm.fake import eventually
 from tinsmith import launch
+from tinsmith.backends.vllm.parcels import Parcels
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.sampling import PromptScoring
@@ -219,7 +220,7 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_merged_or_refused(tmp_path,
         asyncio.run(check(engine))
 
 
-def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path):
+def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path, monkeypatch):
     folder = real.save_model(tmp_path, "qwen3_moe", moe_intermediate_size=32)
     models = Models(folder)
 
@@ -229,5 +230,38 @@ def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path):
                 await engine.sample(weights, request())
         await asyncio.gather(*(assert_right(engine, models, None, scoring(top_k=3)) for _ in range(3)))
 
-    with real.running(folder) as server, engine_on(server) as engine:
+        monkeypatch.setattr(Parcels, "_check_reloads", lambda *_: None)  # as if nobody knew of this fault
+        for weights in (models.weights(rank=0), None):
+            with pytest.raises(UserError, match="other answers after it reloaded"):
+                await engine.sample(weights, request())
+
+    with (
+        real.running(folder, "--no-enable-lora", "--max-lora-rank=32", "--max-loras=4") as server,
+        engine_on(server) as engine,
+    ):
         asyncio.run(check(engine))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "shape"), [("llama", {}), ("qwen3_moe", {"moe_intermediate_size": 64})])
+def test_on_a_gpu_each_kind_of_weights_is_sampled_and_scored_beside_the_others(tmp_path, caplog, family, shape):
+    """In bf16, so an answer need only be much nearer to its own weights than to any others."""
+    folder = real.save_model(tmp_path, family, hidden_size=128, **shape)
+    models, asked = Models(folder), scoring()
+    versions = [None, models.weights(1), models.weights(2, train_unembed=False), models.weights(3, rank=0)]
+    plain = list(map(models.plain, versions))
+
+    async def check(engine):
+        return await asyncio.gather(*(engine.sample(weights, asked) for weights in versions))
+
+    flags = *real.LORA, "--enable-mixed-moe-lora-format"
+    with real.running(folder, *flags, gpu=True) as server, engine_on(server) as engine:
+        results = asyncio.run(check(engine))
+    assert "merged" not in caplog.text
+    for own, result in enumerate(results):
+        tokens = [*asked.prompt[1:], *result.samples[0].tokens]
+        found = np.concatenate([result.prompt.logprobs[1:], result.samples[0].logprobs])
+        gaps = [
+            np.abs(found - reference.continuation_logprobs(each, asked.prompt[:1], tokens)).mean() for each in plain
+        ]
+        assert 3 * gaps.pop(own) < min(gaps)

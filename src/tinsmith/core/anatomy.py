@@ -24,3 +24,7 @@ class Anatomy:
     width: int  # of what the output head reads
     eos_tokens: frozenset[int]
     text_names: bool = False  # as in `Weights`
+
+    @property
+    def has_experts(self) -> bool:
+        return any(target.stack for target in self.targets)

@@ -36,7 +36,9 @@ def open_sampler(
             yield backend, sampler, None
         return
     with (
-        start_pool(settings.managed, options, opened.seats, settings.lora_base) as pool,
+        start_pool(
+            settings.managed, options, opened.seats, settings.lora_base, experts=backend.anatomy.has_experts
+        ) as pool,
         contextlib.closing(client(pool.api_key, our_urls=pool.urls)) as sampler,
     ):
         yield backend, sampler, _Sleeper(sampler, pool) if settings.managed.colocate else None

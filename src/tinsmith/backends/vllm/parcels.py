@@ -101,7 +101,7 @@ class Parcels:
                 f"{refusal}, as its own files are quantised with {facts.quantization}. Serve the base model"
             )
         # It packs them for its kernel only the first time, and would give wrong answers until it was restarted.
-        if facts.device == "cpu" and any(target.stack for target in self._anatomy.targets):
+        if facts.device == "cpu" and self._anatomy.has_experts:
             raise UserError(f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, or a GPU")
 
     async def _obstacle(self, targets: Sequence[Target]) -> str | None:

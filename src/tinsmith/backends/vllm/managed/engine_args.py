@@ -71,7 +71,9 @@ def devices(engine_args: Mapping[str, Any]) -> int:
     return math.prod(engine_args.get(name, 1) for name in _SPLITS)
 
 
-def arguments(model: str, engine_args: Mapping[str, Any], *, dtype: str, gpu: bool, colocate: bool) -> list[str]:
+def arguments(
+    model: str, engine_args: Mapping[str, Any], *, dtype: str, gpu: bool, colocate: bool, experts: bool
+) -> list[str]:
     """All but the address. `dtype` is the trainer's, and a value of None leaves an argument to vLLM."""
     defaults, fixed = dict(_DEFAULTS), dict(_FIXED)
     if gpu:
@@ -83,6 +85,10 @@ def arguments(model: str, engine_args: Mapping[str, Any], *, dtype: str, gpu: bo
         defaults["dtype"] = "float32" if dtype == "auto" else dtype
         if "gpu_memory_utilization" not in engine_args:
             defaults["kv_cache_memory_bytes"] = 2**30  # it would take nine tenths of the machine's memory
+    if experts and gpu:
+        defaults["enable_mixed_moe_lora_format"] = True  # or each adapter on experts would have to be merged
+    elif experts:
+        defaults["enable_lora"] = False  # it would choose a GPU's kernel for them, and die at its first sample
     if {**defaults, **engine_args}.get("kv_cache_memory_bytes"):
         # As much of the context as the cache holds. A cache that is sized by what is free could differ at a restart.
         defaults["max_model_len"] = "auto"

@@ -46,6 +46,8 @@ def start_pool(
     seats: Sequence[Seat],
     lora_base: str | None,
     patience: Patience | None = None,
+    *,
+    experts: bool = False,
 ) -> Iterator[Pool]:
     """Returns once every replica answers."""
     with connect(options.ray_address) as cluster, contextlib.ExitStack() as stack:
@@ -71,6 +73,7 @@ def start_pool(
                 dtype=options.dtype,
                 gpu=gpu,
                 colocate=settings.colocate,
+                experts=experts,
             ),
             api_key,
             marker.name,
