@@ -50,9 +50,13 @@ class Rank(Protocol):
     def check_room(self, spec: ModelSpec) -> None:
         """Raises `OutOfRoomError` unless another such tenant fits."""
 
-    def create(self, model_id: str, spec: ModelSpec) -> None: ...
+    def footprint(self, spec: ModelSpec) -> int:
+        """The most bytes that it holds of such a tenant, as `check_room` counts them."""
 
-    def restore(self, model_id: str, state: ModelState) -> None: ...
+    def create(self, model_id: str, spec: ModelSpec, *, admitted: bool = False) -> None:
+        """It checks for room, unless the tenant has been `admitted`."""
+
+    def restore(self, model_id: str, state: ModelState, *, admitted: bool = False) -> None: ...
 
     def remove(self, model_id: str) -> None: ...
 

@@ -5,10 +5,10 @@ from collections.abc import Generator, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
+from tinsmith.backends.cluster.files import Box
 from tinsmith.backends.cluster.rank import Place, Role
-from tinsmith.backends.fsdp.files import Box
 from tinsmith.backends.fsdp.loading import load_sharded
-from tinsmith.backends.fsdp.mesh import Mesh, span
+from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.passes import ShardedPass, added_tensors
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.torch.room import Room
@@ -16,7 +16,7 @@ from tinsmith.backends.torch.tenants import Tenants
 from tinsmith.core.training import Array, Datum, LossSpec, PassResult
 from tinsmith.core.weights import ModelSpec
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout, Piece
+from tinsmith.planning.layout import Layout, Piece, span
 
 
 class FsdpRank(Tenants):
@@ -66,4 +66,5 @@ class FsdpRank(Tenants):
         """A pass also holds what it gathers, with its gradient; or the base's shards and FSDP's own gradient."""
         width = self._model.base.dtype.itemsize
         lent = 0 if layout.spec.is_lora else 2 * width * layout.size
-        return super()._most_bytes(layout) + (width + 4) * added_tensors(layout, self.anatomy).size + lent
+        gathered = width + 4 + (4 if layout.spec.value_head and width < 4 else 0)  # a critic is gathered in fp32
+        return super()._most_bytes(layout) + gathered * added_tensors(layout, self.anatomy).size + lent

@@ -52,9 +52,6 @@ class TorchBackend(Tenants):
             yield from run_within(self._room, self._settings, attempt, data, pause, is_out_of_memory, backward=backward)
         )
 
-    def footprint(self, spec: ModelSpec) -> int:
-        return self._most_bytes(self._layout(spec))
-
     def release_memory(self) -> None:
         release_memory()
 

@@ -1,5 +1,6 @@
 """Draws one sample from vLLM, across changes of weights and of servers."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -79,7 +80,7 @@ class Drawing:
             return
         try:
             await self._draw(lease)
-        except Interrupted:
+        except (Interrupted, asyncio.CancelledError):  # the second is how a replica interrupts its work
             if not self._watch:
                 # Nobody has seen these, and the same seed will give the same ones.
                 del self._ids[start:], self._logprobs[start:], self._versions[start:], self._top[start:]
@@ -116,10 +117,7 @@ class Drawing:
         top = likeliest(token.scored, count) if (count := self._request.top_logprobs) else None
         if top:
             self._top.append(top)
-        if self._stop.ends(self._ids):
-            self._reason = "stop"
-        elif len(self._ids) == self._max_tokens:
-            self._reason = "length"
+        self._reason = self._stop.reason(self._ids)
         return DrawnToken(self._index, token.id, token.logprob, top, self._reason)
 
     def _params(self) -> dict[str, Any]:

@@ -2,41 +2,27 @@
 
 import asyncio
 import logging
-import re
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tinsmith.backends.vllm.connection import Rejected
 from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease
+from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise, probe_tensors
 from tinsmith.backends.vllm.shelf import Parcel, Shelf
 from tinsmith.core.anatomy import Anatomy, Target
 from tinsmith.core.errors import UserError
-from tinsmith.core.sampling import DIVERGED
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
-from tinsmith.formats.peft_layout import A, B
 from tinsmith.planning.layout import VALUE_NAMES, Layout
 
 logger = logging.getLogger(__name__)
 
-_PROBE_PROMPT = np.arange(1, 13)
-_PROBE_PARAMS = {"max_tokens": 4, "temperature": 0, "allowed_token_ids": [1]}
-_PROBE_SCALE = 0.1  # of B, which moves each output of a layer by about 3
+_LARGEST = float(np.finfo(np.float16).max)
 _ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's base weights
-
-
-def probe_tensors(targets: Sequence[Target], moved: str = "") -> dict[str, Array]:
-    """An adapter of rank 1, which changes only the layers of the kind `moved`."""
-    rng, tensors = np.random.default_rng(0), {}
-    for target in targets:
-        scale = _PROBE_SCALE * (_kind(target) == moved)
-        tensors[target.name + A] = rng.normal(0, target.inputs**-0.5, (*target.stack, 1, target.inputs))
-        tensors[target.name + B] = rng.normal(0, scale, (*target.stack, target.outputs, 1))
-    return tensors
 
 
 class Parcels:
@@ -85,9 +71,7 @@ class Parcels:
         spec, facts, what = weights.spec, self._fleet.facts, f"v{weights.version}"
         layout = Layout(spec, self._anatomy)
         tensors = {name: array for name, array in layout.checked(weights.tensors) if name not in VALUE_NAMES}
-        # These never reach a server, where their NaNs would stay in the blocks of its cache.
-        if not await asyncio.to_thread(lambda: all(np.isfinite(array).all() for array in tensors.values())):
-            raise UserError(DIVERGED)
+        await asyncio.to_thread(_refuse_diverged, tensors)
         if spec.is_lora:
             if facts.enable_lora and spec.rank > facts.max_lora_rank:
                 raise UserError(
@@ -102,22 +86,30 @@ class Parcels:
                     f"vLLM cannot apply this adapter: {obstacle}. Nor can it be merged, because it trains an output "
                     "head that this model ties to its embeddings. Train with train_unembed set to false"
                 )
+            self._check_reloads(f"vLLM cannot apply this adapter: {obstacle}. Nor can it take merged weights")
             if obstacle not in self._warned:
                 self._warned.add(obstacle)
                 logger.warning("Adapters are merged into whole weights for vLLM, which is slow, because %s.", obstacle)
+        else:
+            self._check_reloads("vLLM cannot take whole weights")
+        return await asyncio.to_thread(self._shelf.whole, what, spec, tensors, facts.dtype)
+
+    def _check_reloads(self, refusal: str) -> None:
+        facts = self._fleet.facts
         if facts.quantization and canonical_name(facts.root) != self._info.name:
             raise UserError(
-                f"vLLM loaded files that were quantised with {facts.quantization}, so it cannot take whole weights. "
-                "Serve the base model itself, or use an adapter that vLLM can apply"
+                f"{refusal}, as its own files are quantised with {facts.quantization}. Serve the base model"
             )
-        return await asyncio.to_thread(self._shelf.whole, what, spec, tensors, facts.dtype)
+        # It packs them for its kernel only the first time, and would give wrong answers until it was restarted.
+        if facts.device == "cpu" and self._anatomy.has_experts:
+            raise UserError(f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, or a GPU")
 
     async def _obstacle(self, targets: Sequence[Target]) -> str | None:
         """Why vLLM would not apply all of an adapter on these layers, or None if it would."""
         if not self._fleet.facts.enable_lora:
             return "it was started without --enable-lora"
         async with self._probing:
-            for kind in dict.fromkeys(map(_kind, targets)):
+            for kind in dict.fromkeys(map(kind_of, targets)):
                 if kind not in self._obstacles:
                     self._obstacles[kind] = await self._probe(kind)
                 if self._obstacles[kind]:
@@ -130,7 +122,7 @@ class Parcels:
             return f"it skips adapters on {kind} when it decodes"
 
         async def measure(lease: Lease) -> Array:
-            tokens, _ = await lease.ask(_PROBE_PROMPT.tolist(), _PROBE_PARAMS)
+            tokens, _ = await lease.ask(PROBE_PROMPT.tolist(), PROBE_PARAMS)
             return np.array([token.logprob for token in tokens])
 
         # vLLM takes the stacks of a layer's experts only together.
@@ -138,14 +130,14 @@ class Parcels:
         targets = [
             target
             for target in self._anatomy.targets
-            if _kind(target) == kind or (target.stack and _kind(target).rpartition(".")[0] == owner)
+            if kind_of(target) == kind or (target.stack and kind_of(target).rpartition(".")[0] == owner)
         ]
         heads = targets[0].group == "train_unembed"
         probe = await asyncio.to_thread(
             lambda: self._shelf.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=heads)
         )
         self._live.add(probe)
-        route = Route("", _PROBE_PROMPT)
+        route = Route("", PROBE_PROMPT)
         try:
             change = await self._fleet.run(route, probe, measure) - await self._fleet.run(route, None, measure)
         except Rejected as error:
@@ -156,9 +148,11 @@ class Parcels:
             return f"it takes no adapter on {kind} in this kind of model"
         finally:
             self._dead.append(probe)
-        noise = 1e-3 if self._fleet.facts.dtype == "float32" else 0.1
-        return None if np.abs(change).max() > noise else f"it ignores adapters on {kind}"
+        return None if np.abs(change).max() > noise(self._fleet.facts.dtype) else f"it ignores adapters on {kind}"
 
 
-def _kind(target: Target) -> str:
-    return re.sub(r"\.\d+\b", ".*", target.name)
+def _refuse_diverged(tensors: Mapping[str, Array]) -> None:
+    """They must not reach a server: NaNs stay in the blocks of its cache, and spoil the next request to use those."""
+    for name, array in tensors.items():
+        if not -_LARGEST <= array.min() <= array.max() <= _LARGEST:
+            raise UserError(f"{name} holds a NaN, or a value beyond {_LARGEST:g}: training has diverged")

@@ -11,7 +11,8 @@ from concurrent.futures import Future
 from tinsmith.backends.vllm.connection import Connection, Interrupted
 from tinsmith.backends.vllm.drawing import Drawing, current, top_to_ask, vllm_temperature
 from tinsmith.backends.vllm.fleet import Fleet, Route
-from tinsmith.backends.vllm.parcels import Parcels, probe_tensors
+from tinsmith.backends.vllm.parcels import Parcels
+from tinsmith.backends.vllm.probes import probe_tensors
 from tinsmith.backends.vllm.replica import Patience
 from tinsmith.backends.vllm.scoring import Scoring
 from tinsmith.backends.vllm.settings import InferenceSettings
@@ -136,10 +137,10 @@ class VllmSampler:
             await self._parcels.sweep()
 
     async def _leave(self, adapters: Sequence[str]) -> None:
-        others = asyncio.all_tasks() - {self._life}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
+        while others := asyncio.all_tasks() - {self._life}:  # httpx can swallow a cancellation while it connects
+            for task in others:
+                task.cancel()
+            await asyncio.wait(others, timeout=self._patience.poll)
         if not self._outlive_us:
             return
         try:

@@ -11,12 +11,14 @@ import sys
 import threading
 import time
 from collections.abc import Mapping
+from concurrent import futures
 from pathlib import Path
 
 import httpx
 import psutil
 import ray
 
+from tinsmith.backends.vllm.connection import GENERATE
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
 from tinsmith.core.errors import UserError
 from tinsmith.core.process_group import process_group
@@ -37,9 +39,10 @@ class Server:
         self._url = ""
         self._patience = Patience()
         self._http = httpx.Client(trust_env=False)
+        self._askers = futures.ThreadPoolExecutor()
 
     def start(self, launch: Launch, variables: Mapping[str, str]) -> str:
-        """Returns its URL once it answers. `variables` are this replica's own."""
+        """Returns its URL once it has sampled. `variables` are this replica's own."""
         program, self._patience = _find(launch.executable), launch.patience
         if launch.marker and not os.path.isdir(launch.marker):
             raise UserError(
@@ -58,16 +61,18 @@ class Server:
             raise UserError(f"{program} cannot be run on {socket.gethostname()}: {error.strerror}") from None
         self._heard_at = time.monotonic()
         self._reader.start()
-        while self._process.poll() is None and time.monotonic() - self._heard_at < self._patience.silence:
-            with contextlib.suppress(httpx.HTTPError):
-                if self._http.get(f"{self._url}/health").is_success:
-                    return self._url
+        while not self._health():
+            if self._process.poll() is not None or time.monotonic() - self._heard_at > self._patience.silence:
+                raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
             time.sleep(self._patience.poll / 4)
-        raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
+        # Some kernels are first compiled or run for a sample, and only the log can say why one failed.
+        self._http.timeout = httpx.Timeout(self._patience.answer)
+        self._http.headers["Authorization"] = f"Bearer {launch.api_key}"
+        self._ask("POST", GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 2, "top_k": 1, "logprobs": 1}})
+        return self._url
 
     def check(self) -> None:
-        self._ask("GET", "/health")
-        self._ask("GET", "/is_sleeping")  # only this one reaches the engine's process, so only it shows a hang there
+        self._ask("GET", "/is_sleeping")  # unlike /health, it reaches the engine's process, and so shows a hang there
 
     def sleep(self) -> None:
         # Level 1 keeps the weights, those that we loaded and the adapters too, in the host's memory.
@@ -103,9 +108,21 @@ class Server:
             holder.close()
         return port
 
-    def _ask(self, method: str, path: str) -> None:
+    def _health(self) -> bool | None:
+        """None if it is slow to say."""
         try:
-            reply = self._http.request(method, self._url + path, timeout=self._patience.answer)
+            return self._http.get(f"{self._url}/health", timeout=self._patience.poll).is_success
+        except httpx.HTTPError as error:
+            return False if isinstance(error, httpx.ConnectError) else None
+
+    def _ask(self, method: str, path: str, body: object = None) -> None:
+        asked = self._askers.submit(self._http.request, method, self._url + path, json=body)
+        # vLLM never answers a call that its engine died in, and cannot exit while that call is open.
+        while not futures.wait([asked], self._patience.poll).done:
+            if self._health() is False:
+                raise self._failure("has lost its engine")
+        try:
+            reply = asked.result()
         except httpx.HTTPError as error:
             raise self._failure(f"did not answer {path} ({type(error).__name__})") from None
         if not reply.is_success:
@@ -143,6 +160,6 @@ def _find(executable: str) -> str:
 def _ending(lines: list[str]) -> str:
     """When the engine fails, its cause lies far above the last lines, which are the API process's own traceback."""
     last = [line for line in lines if line][-_LAST_LINES:]
-    errors = dict.fromkeys(found.group() for line in lines if (found := _CAUSE.search(line)))
+    errors = dict.fromkeys(found.group() for line in lines if "WARNING" not in line and (found := _CAUSE.search(line)))
     causes = [error for error in errors if not any(error in line for line in last)][-_CAUSES:]
     return "\n".join(f"  {line[:_LINE_LENGTH]}" for line in [*causes, *(["..."] if causes else []), *last])
