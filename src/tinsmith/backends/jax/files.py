@@ -35,13 +35,11 @@ class Files:
         if tied and (head := self._stored.get(HEAD)) and self._stored.setdefault(EMBEDDING, head) is not head:
             for start in range(0, head.shape[0], 4096):
                 rows = (slice(start, min(start + 4096, head.shape[0])),)
-                if not np.array_equal(*(self._part(each, head.shape, rows) for each in (EMBEDDING, HEAD))):
-                    raise ValueError(
-                        f"its config ties {HEAD!r} to the embedding, but its files have them differ"
-                    )
+                if not np.array_equal(self._part(EMBEDDING, head.shape, rows), self._part(HEAD, head.shape, rows)):
+                    raise ValueError(f"its config ties {HEAD!r} to the embedding, but its files differ")
 
     def read(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> Array:
-        """`index` cuts the tensor as the devices hold it, which has `shape`. Files may have a tensor for each expert."""
+        """`index` cuts the tensor as the devices hold it, in `shape`. Files may have a tensor for each expert."""
         index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
         if len(shape) < 3 or (len(shape) == 3 and name in self._stored):
             return self._part(name, shape, index)

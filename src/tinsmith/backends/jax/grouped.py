@@ -54,7 +54,7 @@ def _backward(tile: int, saved: tuple[jax.Array, ...], dy: jax.Array) -> tuple[j
         sums: jax.Array, expert: jax.Array, _: jax.Array, part: Callable[[jax.Array], jax.Array]
     ) -> jax.Array:
         total = sums[expert] + product("to,ti->oi", part(padded_dy), part(padded_x), jnp.float32)
-        return jax.lax.dynamic_update_index_in_dim(sums, total, expert, 0)
+        return jax.lax.dynamic_update_slice_in_dim(sums, total[None], expert, 0)
 
     # Two loops, so that the second is dropped where the matrices are frozen.
     dx = _over_tiles(tile, sizes, for_rows, jnp.zeros_like(padded_x))[: len(x)]

@@ -36,7 +36,9 @@ def pull_back(
 
 def _rows(hidden: jax.Array, chunk: Chunk) -> jax.Array:
     """[replicas, rows, width]."""
-    return jax.vmap(lambda pack, nodes: pack[nodes])(hidden.reshape(len(chunk.nodes), -1, hidden.shape[1]), chunk.nodes)
+    packs = hidden.reshape(len(chunk.nodes), -1, hidden.shape[1])
+    rows: jax.Array = jax.vmap(lambda pack, nodes: pack[nodes])(packs, chunk.nodes)
+    return rows
 
 
 def _outputs(plan: Blueprint, names: tuple[str, ...], tensors: Tensors, rows: jax.Array, chunk: Chunk) -> Tensors:

@@ -23,6 +23,8 @@ def open_backend(options: ModelOptions) -> Iterator[Opened]:
 
     machine = Machine(options.base_model, options.device, options.dtype, settings)
     grid = machine.plan.grid
+    if grid.platform == "gpu" and options.inference_config.get("colocate"):
+        raise UserError("colocate is not offered with --backend jax, which cannot give a GPU's memory back to vLLM")
     gpus = [device.local_hardware_id for device in grid.mesh.local_devices] if grid.platform == "gpu" else [None]
     sampler = functools.partial(JaxSampler, machine, settings)
     yield Opened(JaxBackend(machine, settings), sampler, list(map(Seat.here, gpus)))

@@ -65,7 +65,8 @@ def _yarn_kept(settings: Mapping[str, Any], size: int, original: int) -> Array:
     if settings.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    return 1 - np.clip((np.arange(size // 2, dtype=np.float32) - low) / (high - low or 1e-3), 0, 1)
+    slowed: Array = (np.arange(size // 2, dtype=np.float32) - low) / (high - low or 1e-3)
+    return 1 - slowed.clip(0, 1)
 
 
 def _yarn_gain(settings: Mapping[str, Any], factor: float) -> float:

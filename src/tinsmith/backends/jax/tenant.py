@@ -86,7 +86,7 @@ class Tenant:
         if not fresh.spec.is_lora:
             self._machine.copy_base(self.weights)
             fresh = Layout(fresh.spec, self._machine.anatomy, dict.fromkeys(VALUE_NAMES, Piece()))
-        self._machine.place(self.weights, fresh.arrays(fresh.initial({}.__getitem__)), trained=True)
+        self._machine.place(self.weights, fresh.arrays(fresh.initial(dict[str, Array]().__getitem__)), trained=True)
 
     def _restore(self, state: ModelState) -> None:
         parts = {self.weights: state.weights.tensors}

@@ -77,9 +77,8 @@ def _backward(scale: float, saved: Any, slope: jax.Array) -> tuple[None, jax.Arr
     expected = (slope.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
 
     def add(sums: jax.Array, index: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(
-            sums, sums[index] + product("hqk,hqd->hkd", a, b, sums.dtype), index, 0
-        )
+        total = sums[index] + product("hqk,hqd->hkd", a, b, sums.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(sums, total[None], index, 0)
 
     def one_tile(sums: tuple[jax.Array, jax.Array], own: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         def visit(index: jax.Array, carry: _Carry) -> _Carry:
