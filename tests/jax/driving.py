@@ -11,7 +11,14 @@ from tinsmith.backends.jax.backend import JaxBackend
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.settings import JaxSettings
 
-MESH = {"fully_sharded_data_parallel_size": 2, "tensor_parallel_size": 2}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+# What each has beyond its tiny model, so that every feature of a config is in some test.
+FAMILIES = {
+    "llama3": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 7},
+    "qwen3": {"rope_parameters": _YARN, "tie_word_embeddings": True},
+    "qwen3_moe": {"mlp_only_layers": [1], "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+    "deepseek_v3": {"n_routed_experts": 8, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+}
 
 
 def saved(folder, family="llama", dtype="float32", shard="1GB", **overrides):
