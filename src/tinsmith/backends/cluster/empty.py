@@ -8,7 +8,8 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from tinsmith.backends.torch.loading import auto_class, drop_towers, quantisation
+from tinsmith.backends.pretrained import quantisation
+from tinsmith.backends.torch.loading import auto_class, drop_towers
 from tinsmith.backends.torch.model import is_vision_model
 
 

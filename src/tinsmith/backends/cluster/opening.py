@@ -17,9 +17,9 @@ from tinsmith.backends.cluster.rank import Place, Rank
 from tinsmith.backends.cluster.ray_group import launch
 from tinsmith.backends.cluster.supervisor import Supervisor
 from tinsmith.backends.cluster.worker import Recipe
+from tinsmith.backends.pretrained import reading
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.late_sampler import LateSampler
-from tinsmith.backends.torch.loading import reading
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.options import ModelOptions, Opened, Seat
 from tinsmith.core.weights import canonical_name

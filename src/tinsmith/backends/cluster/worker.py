@@ -22,8 +22,8 @@ from tinsmith.backends.cluster.files import check_files
 from tinsmith.backends.cluster.group import GroupError, Wiring, WorkerMemoryError
 from tinsmith.backends.cluster.rank import Place, Rank, Role
 from tinsmith.backends.cluster.states import Cut, Outline, blank, parts_of
+from tinsmith.backends.pretrained import reading
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
-from tinsmith.backends.torch.loading import reading
 from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import OutOfRoomError, UserError, prefixed
 from tinsmith.core.training import AdamParams, Array, PassResult, StepResult

@@ -14,9 +14,10 @@ from tinsmith.backends.cluster.empty import empty_model
 from tinsmith.backends.cluster.files import Files
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.shards import Shards
+from tinsmith.backends.pretrained import reading
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.frozen import Frozen
-from tinsmith.backends.torch.loading import adopt, reading
+from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.model import BaseModel, language_modules
 from tinsmith.backends.torch.targets import find_targets, linear_matrix
 from tinsmith.core.anatomy import Anatomy

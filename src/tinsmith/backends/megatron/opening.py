@@ -8,7 +8,7 @@ from tinsmith.backends.cluster.empty import read_config
 from tinsmith.backends.cluster.opening import open_cluster
 from tinsmith.backends.cluster.rank import Place, Rank
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.backends.torch.loading import reading
+from tinsmith.backends.pretrained import reading
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.weights import canonical_name

@@ -9,13 +9,14 @@ from torch import Tensor
 from tinsmith.backends.cluster.empty import empty_model
 from tinsmith.backends.cluster.peers import Peers
 from tinsmith.backends.cluster.rank import Place, Role
+from tinsmith.backends.host_memory import keep_freed_memory
 from tinsmith.backends.megatron.cpu import neutralise_cuda
 from tinsmith.backends.megatron.grid import Grid
 from tinsmith.backends.megatron.schedule import FILLER, Schedule
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.megatron.stage import Stage
-from tinsmith.backends.torch.device import choose_dtype, keep_freed_memory, zeros_like
-from tinsmith.backends.torch.loading import reading
+from tinsmith.backends.pretrained import reading
+from tinsmith.backends.torch.device import choose_dtype, zeros_like
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.room import Room
 from tinsmith.backends.torch.tenants import Tenants

@@ -16,11 +16,11 @@ from tinsmith.backends.megatron.fusion import Fusion, Unfused, fusion_of
 from tinsmith.backends.megatron.gpt import Plan, build_gpt
 from tinsmith.backends.megatron.grid import EMBEDDING, Grid
 from tinsmith.backends.megatron.lora import LoraHook
+from tinsmith.backends.pretrained import reading
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.attention import Options
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
 from tinsmith.backends.torch.head import Head, Shard
-from tinsmith.backends.torch.loading import reading
 from tinsmith.backends.torch.parameters import Parameters
 from tinsmith.backends.torch.tree_attention import TreeAttention
 from tinsmith.planning.tree import Pack

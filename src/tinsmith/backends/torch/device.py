@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from tinsmith.backends.host_memory import free_host_memory
-from tinsmith.backends.host_memory import keep_freed_memory as keep_freed_memory
 from tinsmith.core.errors import UserError, refuse_unknown
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}

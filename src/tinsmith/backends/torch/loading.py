@@ -10,8 +10,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from tinsmith.backends.host_memory import keep_freed_memory
-from tinsmith.backends.pretrained import quantisation as quantisation
-from tinsmith.backends.pretrained import reading as reading
+from tinsmith.backends.pretrained import quantisation, reading
 from tinsmith.backends.torch.attention import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype
 from tinsmith.backends.torch.image_processing import ImageProcessor
