@@ -16,6 +16,8 @@ RANDOM_SHAPES = {
 class Setup:
     model: str
     device: str
+    backend: str = "torch"
+    skyrl: str | None = None  # a virtual environment that has it
 
     def load(self) -> Any:
         import torch

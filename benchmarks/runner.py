@@ -20,10 +20,16 @@ class Runner:
         self._child = child
         self.vocabulary = vocabulary
         self.peak_bytes = 0  # known once it has closed
+        self._compilations = 0
 
     def time(self, work: Work, *, together: bool) -> tuple[float, float]:
         """Seconds, and a figure that shows the work was done: the loss, or the number of tokens sampled."""
         return self._child.submit(_time, work, together).result()
+
+    def has_compiled(self) -> bool:
+        """Since this was last asked."""
+        before, self._compilations = self._compilations, self._child.submit(_compilations).result()
+        return self._compilations > before
 
 
 @contextlib.contextmanager
@@ -40,6 +46,10 @@ def _open(side: str, setup: Setup) -> int:
     global _side
     _side = pkgutil.resolve_name(side)(setup)
     return _side.vocabulary
+
+
+def _compilations() -> int:
+    return _side.compilations() if hasattr(_side, "compilations") else 0
 
 
 def _close() -> int:
