@@ -39,6 +39,7 @@ def test_public_names_flags_and_settings():
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
         "train": {"config", "overrides"},
         "eval": {"config", "overrides", "--json", "--trajectories"},
+        "worker": {"--coordinator-address", "--num-processes", "--process-id"},
         "keys": set(),
         "data": set(),
     }
@@ -89,6 +90,7 @@ def test_help_imports_no_model_framework():
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert ("serve" in done.stdout, "typer" in imported, imported & {"torch", "transformers"}) == (True, True, set())
+    assert not imported & {"jax", "flax"}
 
 
 @pytest.fixture
@@ -136,6 +138,7 @@ def run(monkeypatch, model_folder, tmp_path):
         (["--external-inference-api-key", "secret"], "no effect without --external-inference-url"),
         (["--external-inference-url", "http://127.0.0.1:1", "--inference-config", '{"urls": []}'], "not both"),
         (["--external-inference-url", "http://127.0.0.1:1", "--base-model", "a", "--base-model", "b"], "one base"),
+        (["--backend", "jax", "--backend-config", '{"num_processes": 2}', "--base-model", "a"], "several hosts hold"),
         (["--chat-template", "missing.jinja"], "missing.jinja cannot be read"),
     ],
 )
@@ -159,6 +162,17 @@ def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monke
         None,
         None,
     )
+
+
+@pytest.mark.parametrize(
+    ("address", "index", "message"), [("127.0.0.1", "1", "must be host:port"), ("127.0.0.1:1", "2", "from 1 to 1")]
+)
+def test_a_worker_says_why_it_cannot_start(monkeypatch, address, index, message):
+    flags = ["--coordinator-address", address, "--num-processes", "2", "--process-id", index]
+    monkeypatch.setattr(sys, "argv", ["tinsmith", "worker", *flags])
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    with pytest.raises(SystemExit, match=message):
+        cli.main()
 
 
 def test_serve_says_when_its_port_is_taken(run):

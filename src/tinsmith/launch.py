@@ -99,6 +99,8 @@ def serve(
         raise UserError(f"--base-model names {repeated[0]} more than once")
     if len(models) > 1 and models[0].inference_config:
         raise UserError("vLLM serves one base model, so start a server for each --base-model")
+    if len(models) > 1 and models[0].spans_hosts:
+        raise UserError("several hosts hold one base model, so start a server for each --base-model")
     keys = Keys(options.data_dir)
     address = listener.address_of(options.host, keyed=keys.required)
     public_url = None if options.public_url is None else listener.public_url(options.public_url, keyed=keys.required)
@@ -155,6 +157,8 @@ def services(config: "Config") -> OpenService:
             inference_config=config.inference_config,
             ray_address=config.ray_address,
         )
+        if options.spans_hosts and config.teacher.model not in (None, config.model):
+            raise UserError("several hosts hold one base model, so leave out teacher.model and use teacher.checkpoint")
         if model != config.model:  # a teacher only scores, and vLLM serves the model that is trained
             options = options.without_inference()
         with contextlib.ExitStack() as stack:

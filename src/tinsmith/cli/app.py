@@ -9,6 +9,7 @@ from tinsmith import __version__
 from tinsmith.cli import data, keys, log, train
 from tinsmith.cli.commands import demo, serve
 from tinsmith.cli.export import export
+from tinsmith.cli.worker import worker
 from tinsmith.core.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +18,7 @@ app.command()(train.train)
 app.command("eval")(train.evaluate)
 app.command()(demo)
 app.command()(export)
+app.command()(worker)
 app.add_typer(data.app, name="data")
 app.add_typer(keys.app, name="keys")
 

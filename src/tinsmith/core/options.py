@@ -37,6 +37,11 @@ class ModelOptions:
                 "or the inference config has replicas"
             )
 
+    @property
+    def spans_hosts(self) -> bool:
+        """As one JAX mesh, which has room for one base model."""
+        return self.backend == "jax" and self.backend_config.get("num_processes") not in (None, 1)
+
     def without_inference(self) -> "ModelOptions":
         address = self.ray_address if self.backend in _ON_RAY else None
         return replace(self, inference_config={}, inference_api_key=None, ray_address=address)
