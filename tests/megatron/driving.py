@@ -1,4 +1,4 @@
-"""Opens the Megatron backend on forked workers, and compares what it computes with the PyTorch backend."""
+"""Opens the Megatron backend on forked workers or on Ray, and compares what it computes with the PyTorch backend."""
 
 import contextlib
 
@@ -30,12 +30,12 @@ def save(folder, family, **overrides):
 
 
 @contextlib.contextmanager
-def opened(folder, device="cpu", dtype="float32", **config):
-    needs.modules("megatron")
+def opened(folder, device="cpu", dtype="float32", *, on_ray=False, **config):
+    needs.modules("megatron", *["ray"] * on_ray)
     if device == "cuda" and torch.cuda.device_count() < (workers := MegatronSettings.from_mapping(config).world):
         pytest.skip(f"needs {workers} CUDA devices")
     options = ModelOptions(str(folder), device, dtype, config, backend="megatron")
-    with forked.instead_of_ray(), open_backend(options) as found:
+    with contextlib.nullcontext() if on_ray else forked.instead_of_ray(), open_backend(options) as found:
         yield found.backend
 
 

@@ -9,8 +9,8 @@ from tests.megatron.driving import EXPERT, ODD, PIPELINE, TENSOR, opened, save
 class TestMegatron(BackendSuite):
     @pytest.fixture(
         scope="class",
-        params=[("llama", TENSOR | PIPELINE), ("qwen3_moe", TENSOR | EXPERT)],
-        ids=["tensor-pipeline", "tensor-expert"],
+        params=[("llama", TENSOR | PIPELINE), ("qwen3_moe", TENSOR | EXPERT | {"on_ray": True})],
+        ids=["tensor-pipeline", "tensor-expert-on-ray"],
     )
     @staticmethod
     def backend(request, group_device, tmp_path_factory):
