@@ -117,5 +117,7 @@ def _backward(_: Blueprint, state: tuple[Tensors, jax.Array], arguments: tuple[A
 def _unembed(
     plan: Blueprint, sums: Tensors, own: Tensors, tokens: jax.Array, positions: jax.Array, slope: jax.Array
 ) -> Any:
-    (slopes,) = jax.vjp(lambda own: embed(plan, own, tokens, positions)[0], own)[1](slope)
+    """In fp32, because a common token's row sums thousands of slopes, and a sum in bf16 stops growing after 256."""
+    exact = dataclasses.replace(plan, dtype="float32")
+    (slopes,) = jax.vjp(lambda own: embed(exact, own, tokens, positions)[0], own)[1](slope.astype(jnp.float32))
     return jax.tree.map(jnp.add, sums, slopes)
