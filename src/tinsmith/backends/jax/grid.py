@@ -93,6 +93,11 @@ class Grid:
             x = jax.device_put(x, self.sharding())
         return np.asarray(x)
 
+    def fetch_lasting(self, x: jax.Array) -> Array:
+        """For an array that lives on. JAX keeps a host copy for as long as the handle, so this takes another handle."""
+        shards = [shard.data for shard in x.addressable_shards]
+        return self.fetch(jax.make_array_from_single_device_arrays(x.shape, x.sharding, shards))
+
 
 def _spec(names: list[str | None]) -> PartitionSpec:
     """Spelled as a program's results are, since another spelling of the same thing would compile again."""

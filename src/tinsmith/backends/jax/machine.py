@@ -95,7 +95,7 @@ class Machine:
 
     def fetch(self, key: str, *, copy: bool) -> dict[str, Array]:
         """As the devices hold them. Unless they are copies, they last until the tree next changes."""
-        arrays = ((name, self.plan.grid.fetch(tensor)) for name, tensor in self._model.named(self._held[key]))
+        arrays = ((name, self.plan.grid.fetch_lasting(each)) for name, each in self._model.named(self._held[key]))
         return {name: array.copy() if copy else array for name, array in arrays}
 
     def copy_base(self, key: str) -> None:
