@@ -1,5 +1,7 @@
 """Meshes of virtual CPU devices, and the keys of the backend's config."""
 
+import tracemalloc
+
 import pytest
 
 from tests import needs
@@ -86,6 +88,7 @@ def test_a_device_is_read_only_its_shard(deepseek, monkeypatch):
         ({EXPERT: 2}, "has no experts"),
         ({FSDP: 16}, "is 16, but JAX has 8 such devices. JAX_NUM_CPU_DEVICES=16"),
         ({FSDP: None}, "must be a positive integer, not null"),
+        ({"train_micro_batch_size": None}, "must be a positive integer, not null"),
         ({"loss_chunk_size": -1}, "or 0 for no limit"),
         ({"shard_attention_heads": 1}, "true or false"),
         ({"sample_max_num_sequences": 2, "max_batch_sequences": 3}, "give only one"),
@@ -107,6 +110,17 @@ def test_a_setting_that_cannot_be_honoured_is_refused(model_folder, config, mess
         opened(model_folder, **config)
 
 
+def test_an_export_leaves_no_copy_on_the_host(model_folder):
+    backend = opened(model_folder, **{FSDP: 2})
+    backend.create("a", ModelSpec(64))
+    tracemalloc.start()
+    try:
+        size = sum(each.nbytes for each in backend.export("a", optimizer=False).weights.tensors.values())
+        assert tracemalloc.get_traced_memory()[0] < size / 2
+    finally:
+        tracemalloc.stop()
+
+
 def test_the_experts_must_divide(deepseek):
     with pytest.raises(UserError, match="expert_parallel_size is 3, but it must divide the model's 8 experts"):
         opened(deepseek, **{EXPERT: 3})
@@ -115,4 +129,5 @@ def test_the_experts_must_divide(deepseek):
 def test_values_that_ask_for_nothing_are_taken_and_skyrls_name_limits_the_sampler():
     idle = {"enforce_eager": False, "mhc_expansion_rate": 1, "use_ray": False, "ray_actor_options": {}}
     assert JaxSettings.from_mapping(idle | {"ray_pg_bundles": [], "sample_max_num_sequences": 0}) == JaxSettings()
+    assert JaxSettings.from_mapping({"ray_actor_options": None, "ray_pg_bundles": None}) == JaxSettings()
     assert JaxSettings.from_mapping({"sample_max_num_sequences": 5}).max_batch_sequences == 5

@@ -39,7 +39,7 @@ class JaxSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in MESH_KEYS:
+        for name in (*MESH_KEYS, "train_micro_batch_size"):
             if getattr(self, name) is None:
                 raise UserError(f"{name} must be a positive integer, not null")
         for name in _ZERO_IS_NO_LIMIT:
@@ -61,6 +61,6 @@ class JaxSettings(Settings):
     @classmethod
     def from_mapping(cls, config: Mapping[str, Any]) -> Self:
         for name, (idle, remedy) in _NOT_OFFERED.items():
-            if config.get(name, idle) != idle:
+            if config.get(name) not in (None, idle):
                 raise UserError(f"--backend-config: SkyRL's {name} is not offered here. {remedy}")
         return super().from_mapping({name: value for name, value in config.items() if name not in _NOT_OFFERED})
