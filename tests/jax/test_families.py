@@ -73,6 +73,18 @@ def test_bfloat16_computes_near_fp32_and_keeps_its_state_in_fp32(tmp_path, devic
     assert_same_tensors(found.gradient, expected.gradient, 0.1)
 
 
+def test_bfloat16_loses_none_of_a_common_tokens_gradient(tmp_path, device):
+    folder, count = saved(tmp_path, "llama3", num_hidden_layers=1), 256
+    inputs = {"target_tokens": np.full(count, 7), "weights": np.ones(count, "f")}
+    data = [Datum(np.array([first, *[5] * (count - 1)]), inputs) for first in range(10, 14)]
+    backends = opened(folder, device, "bfloat16"), Models(folder).single
+    for each in backends:
+        each.create("a", ModelSpec(0))
+        train(each, data)
+    found, expected = (each.capture("a", copy=True).gradient["model.embed_tokens.weight"][5] for each in backends)
+    assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_a_run_of_rows_meets_only_its_own_expert(platform):
     """The TPU's way runs on the CPU too. Runs are empty, within a tile and over several, and some rows are in none."""
@@ -94,11 +106,16 @@ def test_a_run_of_rows_meets_only_its_own_expert(platform):
     ("change", "message"),
     [
         ({"model_type": "mistral"}, "it is a mistral model.*--backend torch"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8.*--backend torch"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8. Use the model that it was made from"),
         ({"model_type": "qwen3_moe", "use_sliding_window": True}, "sliding_window.*--backend torch"),
         ({"hidden_act": "gelu"}, "hidden_act is gelu.*--backend torch"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is dynamic.*--backend torch"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor.*--backend torch"),
+        ({"hidden_size": "64"}, "hidden_size' expected int"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "check the values in its JSON files.*factor"),
+        ({"model_type": "deepseek_v3", "first_k_dense_replace": 0, "n_group": None}, "n_group is None"),
+        ({"model_type": "qwen3_moe", "num_experts_per_tok": 200}, "num_experts_per_tok is 200, of 128 experts"),
+        ({"vocab_size": 2**40}, "GB of each device in float32.*tensor_parallel_size"),
         ({"tie_word_embeddings": False}, "lack the tensor 'lm_head.weight'"),
         ({"intermediate_size": 80}, r"the shape \(96, 64\), but its config makes that \(80, 64\)"),
     ],
@@ -122,6 +139,17 @@ def test_files_that_belie_their_config_are_refused(model_folder, tmp_path, name,
     safetensors.numpy.save_file(safetensors.numpy.load_file(file) | {name: tensor}, file)
     with pytest.raises(UserError, match=message):
         opened(file.parent)
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [("model.safetensors.index.json", text) for text in ("", "[]", "{}")] + [("model-00002-*", "version https://git")],
+)
+def test_a_damaged_file_is_named(tmp_path, file, text):
+    (path,) = saved(tmp_path, shard="100KB").glob(file)
+    path.write_text(text)
+    with pytest.raises(UserError, match=path.name):
+        opened(tmp_path)
 
 
 @pytest.mark.real_model

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
@@ -19,8 +20,11 @@ def reading(name: str) -> Iterator[None]:
         raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
     try:
         yield
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, StrictDataclassError) as error:
         raise UserError(f"cannot load base model {name!r}: {error}") from error
+    except (TypeError, LookupError, AttributeError, ArithmeticError) as error:  # from a value that nothing checks
+        cause = f"{type(error).__name__}: {error}"
+        raise UserError(f"cannot load base model {name!r}: check the values in its JSON files ({cause})") from error
 
 
 def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
@@ -49,5 +53,8 @@ def weight_files(name: str) -> list[str]:
         return [single]
     if not (index := optional_file(name, SAFE_WEIGHTS_INDEX_NAME)):
         raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
-    parts = sorted(set(json.loads(Path(index).read_text()).get("weight_map", {}).values()))
+    try:
+        parts = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ValueError(f"{SAFE_WEIGHTS_INDEX_NAME} must be JSON with a weight_map of file names ({error})") from error
     return [str(cached_file(name, part)) for part in parts]

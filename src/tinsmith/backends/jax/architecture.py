@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from tinsmith.backends.jax.rope import ROPE_TYPES, Rope, latent_gain
-from tinsmith.backends.pretrained import eos_tokens, optional_file, reading
+from tinsmith.backends.pretrained import eos_tokens, optional_file, quantisation, reading
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo
 
@@ -64,17 +64,16 @@ def read_config(name: str) -> tuple[BaseModelInfo, Architecture]:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         has_generation = optional_file(name, transformers.utils.GENERATION_CONFIG_NAME)
         generation = transformers.GenerationConfig.from_pretrained(name) if has_generation else None
-    if reason := _unsupported(config):
-        raise UserError(f"the jax backend cannot run {name}, because {reason}. Use --backend torch")
-    info = BaseModelInfo(name, config.model_type, config.vocab_size, config.max_position_embeddings)
-    return info, _architecture(config, eos_tokens(config, generation))
+        if not (reason := _unsupported(config)):
+            quantisation(config)
+            info = BaseModelInfo(name, config.model_type, config.vocab_size, config.max_position_embeddings)
+            return info, _architecture(config, eos_tokens(config, generation))
+    raise UserError(f"the jax backend cannot run {name}, because {reason}. Use --backend torch")
 
 
 def _unsupported(config: Any) -> str | None:
     if config.model_type not in _FAMILIES:
         return f"it is a {config.model_type} model, and not one of {', '.join(_FAMILIES)}"
-    if quantised := getattr(config, "quantization_config", None):
-        return f"it is quantised with {quantised.get('quant_method', 'an unnamed method')}"
     if getattr(config, "sliding_window", None) and "sliding_attention" in getattr(
         config, "layer_types", ["sliding_attention"]
     ):
@@ -99,6 +98,8 @@ def _architecture(config: Any, eos: frozenset[int]) -> Architecture:
         mixture = _mixture(config)
     elif config.model_type == "deepseek_v3":
         sparse = [i >= config.first_k_dense_replace for i in layers]
+        if any(sparse):
+            _check_groups(config.num_local_experts, config.n_group, config.topk_group)
         mixture = _mixture(
             config,
             groups=config.n_group,
@@ -133,6 +134,16 @@ def _architecture(config: Any, eos: frozenset[int]) -> Architecture:
     )
 
 
+def _check_groups(experts: int, groups: int | None, kept: int | None) -> None:
+    if not (groups and kept and 0 < kept <= groups <= experts // 2 and experts % groups == 0):
+        raise ValueError(
+            f"n_group is {groups} and topk_group is {kept}, but the first must part its {experts} experts into equal "
+            "groups of two or more, and the second must be a number of those"
+        )
+
+
 def _mixture(config: Any, **routing: Any) -> Mixture:
+    if not 0 < config.num_experts_per_tok <= config.num_local_experts:
+        raise ValueError(f"num_experts_per_tok is {config.num_experts_per_tok}, of {config.num_local_experts} experts")
     sizes = config.num_local_experts, config.num_experts_per_tok, config.moe_intermediate_size
     return Mixture(*sizes, normalised=bool(config.norm_topk_prob), **routing)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from tinsmith.backends.jax.decoder import EMBEDDING, HEAD
 from tinsmith.backends.pretrained import weight_files
@@ -27,7 +27,11 @@ class Files:
     def __init__(self, name: str, *, tied: bool) -> None:
         self._stored: dict[str, _Stored] = {}
         for path in weight_files(name):
-            with safe_open(path, "numpy") as file:
+            try:
+                opened = safe_open(path, "numpy")
+            except SafetensorError as error:
+                raise ValueError(f"{path} is damaged or incomplete, so fetch it again ({error})") from error
+            with opened as file:
                 for key in file.offset_keys():
                     found = file.get_slice(key)
                     full = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
@@ -59,7 +63,7 @@ class Files:
         if (stored := self._stored.get(name)) is None:
             raise ValueError(f"its files lack the tensor {name!r}")
         if stored.dtype not in _FLOATS:
-            raise ValueError(f"{name!r} is quantised to {stored.dtype}, which JAX does not run. Use --backend torch")
+            raise ValueError(f"{name!r} is quantised to {stored.dtype}. Use the model that it was made from")
         if stored.shape != shape:
             raise ValueError(f"its files give {name!r} the shape {stored.shape}, but its config makes that {shape}")
         # Opened each time, because the pages that have been read count as ours for as long as the file is mapped.

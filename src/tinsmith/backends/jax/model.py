@@ -12,12 +12,15 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from tinsmith.backends.jax import devices
 from tinsmith.backends.jax.attention import Attend
 from tinsmith.backends.jax.decoder import Ends, Layer, value_slots
 from tinsmith.backends.jax.files import Files
 from tinsmith.backends.jax.scope import Blueprint, Scope, Slot, Survey, held_shape
+from tinsmith.backends.jax.settings import MESH_KEYS
 from tinsmith.backends.pretrained import reading
 from tinsmith.core.anatomy import Anatomy
+from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
 Tensors: TypeAlias = dict[str, jax.Array]
@@ -39,6 +42,7 @@ class Model:
         shapes = {name: slot.saved_shape for name, slot in survey.slots.items() if slot.trained}
         self.anatomy = Anatomy(survey.targets, shapes, plan.model.width, plan.model.eos_tokens)
         self.base = self.empty()
+        self._check_room(name, survey.slots)
         with reading(name):
             files = Files(name, tied=plan.model.tied)
             for key, slot in survey.slots.items():
@@ -88,6 +92,18 @@ class Model:
             x, state = run_layer(self.plan, sparse, self.tensors(own, index), x, turns, attend, state)
             after.append(state)
         return x, after
+
+    def _check_room(self, name: str, slots: Mapping[str, Slot]) -> None:
+        """Before the files are fetched, which can take an hour."""
+        needed = sum(
+            self.entries_on_a_device({key: slot.saved_shape}) * np.dtype(self._dtype(slot)).itemsize
+            for key, slot in slots.items()
+        )
+        if needed > (free := devices.free_memory(self.plan.grid.mesh.local_devices)):
+            raise UserError(
+                f"{name} takes {needed / 1e9:.1f} GB of each device in {self.plan.dtype}, but {free / 1e9:.1f} GB are "
+                f"free. Cut it over more devices with {', '.join(MESH_KEYS)} in --backend-config; see docs/jax.md"
+            )
 
     def _dtype(self, slot: Slot) -> str:
         return "float32" if slot.precise else self.plan.dtype
