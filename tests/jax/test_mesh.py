@@ -112,7 +112,7 @@ def test_a_setting_that_cannot_be_honoured_is_refused(model_folder, config, mess
 
 def test_an_export_leaves_no_copy_on_the_host(model_folder):
     backend = opened(model_folder, **{FSDP: 2})
-    backend.create("a", ModelSpec(64))
+    backend.create("a", ModelSpec(256))
     tracemalloc.start()
     try:
         size = sum(each.nbytes for each in backend.export("a", optimizer=False).weights.tensors.values())
