@@ -14,7 +14,7 @@ BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a fo
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, or tpu with --backend jax.")]
 Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
 BackendConfig = Annotated[str, typer.Option(help="Backend settings as a JSON object.", metavar="JSON")]
-Backend = Annotated[str, typer.Option(help="torch, fsdp or megatron.")]
+Backend = Annotated[str, typer.Option(help="torch, fsdp, megatron or jax.")]
 
 
 def serve(
