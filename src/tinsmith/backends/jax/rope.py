@@ -65,8 +65,9 @@ def _yarn_kept(settings: Mapping[str, Any], size: int, original: int) -> Array:
     if settings.get("truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, size - 1)
-    slowed: Array = (np.arange(size // 2, dtype=np.float32) - low) / (high - low or 1e-3)
-    return 1 - slowed.clip(0, 1)
+    slowed = (np.arange(size // 2, dtype=np.float32) - low) / (high - low or 1e-3)
+    kept: Array = 1 - slowed.clip(0, 1)
+    return kept
 
 
 def _yarn_gain(settings: Mapping[str, Any], factor: float) -> float:

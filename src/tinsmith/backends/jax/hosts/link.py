@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import jax
 from jax._src import distributed, xla_bridge  # the store's client and gloo's address have no public names
-from jax._src.lib import _jax
+from jaxlib import _jax
 
 from tinsmith.core.addresses import is_loopback
 from tinsmith.core.errors import UserError
