@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ import psutil
 from tests.durability.restarting import until
 from tests.server import sdk
 from tests.serving import TINSMITH, serve
-from tinsmith.backends.jax.hosts import relay
+from tinsmith.backends.jax.hosts import relay, roles
 from tinsmith.backends.jax.hosts.wire import Wire
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.core.training import AdamParams
@@ -120,6 +121,16 @@ def test_a_worker_that_cannot_read_the_model_stops_both(model_folder, tmp_path):
         with pytest.raises(AssertionError, match=r"process 1 on .*: cannot load base model"):
             serve(folder, tmp_path / "data", *flags).__enter__()
         assert (other.wait(60), "cannot load base model" in other.stderr.read()) == (1, True)
+
+
+def test_files_that_differ_only_far_from_their_ends_are_told_apart(tmp_path):
+    machine = SimpleNamespace(info=SimpleNamespace(name=str(tmp_path)), plan=SimpleNamespace(model=None, dtype=None))
+
+    def fingerprint(middle):
+        (tmp_path / "model.safetensors").write_bytes(bytes(2**21) + middle * 2**16 + bytes(2**21))
+        return roles._fingerprint(machine)
+
+    assert fingerprint(b"a") == fingerprint(b"a") != fingerprint(b"b")
 
 
 def test_arguments_cross_the_wire_unchanged():

@@ -25,7 +25,7 @@ from tinsmith.core.weights import canonical_name
 
 logger = logging.getLogger(__name__)
 
-_SAMPLED_BYTES = 2**20
+_SPOTS, _SPOT_BYTES = 256, 4096  # of each file, for its fingerprint
 
 
 @contextlib.contextmanager
@@ -87,10 +87,12 @@ def _load(link: Link, *model: Any) -> Machine:
 
 
 def _fingerprint(machine: Machine) -> bytes:
-    """Each host reads its own copy, and shards of two models would train with no error. It reads each file's end."""
+    """Each host reads its own copy, and shards of two models would train with no error."""
     digest = hashlib.blake2b(repr((machine.plan.model, machine.plan.dtype)).encode())
     for path in weight_files(machine.info.name):
         with open(path, "rb") as file:
-            file.seek(max(os.path.getsize(path) - _SAMPLED_BYTES, 0))
-            digest.update(file.read())
+            size = os.path.getsize(path)
+            for start in range(0, size, max(size // _SPOTS, _SPOT_BYTES)):  # a fine-tune may change only some layers
+                file.seek(start)
+                digest.update(file.read(_SPOT_BYTES))
     return digest.digest()
