@@ -19,11 +19,11 @@ from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors
 from tests.conformance.backend import STEP, assert_same_pass, assert_same_state, train
 from tests.conformance.models import Models
 from tests.jax.driving import compilations, opened, sequences
-from tinsmith.backends.jax import sweep
+from tinsmith.backends.jax import passes, sweep
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.tree_attention import Tiles
 from tinsmith.core.errors import OutOfRoomError, UserError
-from tinsmith.core.training import AdamParams, LossSpec
+from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState
 
 
@@ -94,6 +94,15 @@ def test_the_head_goes_back_over_only_the_positions_that_have_a_gradient(open_wi
     data[0].inputs["weights"][:48] = data[1].inputs["weights"][:] = 0
     assert_same_pass(open_with(), models.single, models.weights(), data)
     assert counts == [1]
+
+
+def test_one_wide_datum_does_not_widen_every_row_of_the_head(open_with, models, monkeypatch):
+    chunks, score = [], Machine.score
+    monkeypatch.setattr(Machine, "score", lambda *each: chunks.extend(each[-1]) or score(*each))
+    monkeypatch.setattr(passes, "_CHUNK_TARGETS", 128)  # less than one position of it has
+    inputs = {"target_tokens": np.arange(600).reshape(2, 300) % 300, "weights": np.full((2, 300), 0.01, "f")}
+    assert_same_pass(open_with(), models.single, models.weights(), [*sequences(0, 60), Datum(np.arange(2), inputs)])
+    assert {chunk.targets.size for chunk in chunks} == {128}
 
 
 def test_recomputing_holds_less_and_changes_nothing(open_with, models):

@@ -21,6 +21,7 @@ from tinsmith.planning.tree import Pack, plan_packs
 
 _CPU_TILE, _ACCELERATOR_TILE = 64, 512  # tokens on a side of attention's tiles
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 128, 1024  # rows that the head takes at once
+_CHUNK_TARGETS = 2**20  # or one wide datum would set the width of every row
 
 
 class _Targets:
@@ -137,7 +138,7 @@ class Pass:
         rows = self._settings.loss_chunk_size
         rows = min(size, (_CPU_CHUNK if self._on_cpu else _ACCELERATOR_CHUNK) if rows is None else rows or size)
         per_position = max(datum.inputs["target_tokens"].size // len(datum.tokens) for datum in data)
-        return rows, rows * max(1 << (per_position - 1).bit_length(), 8)
+        return rows, max(min(rows << (per_position - 1).bit_length(), _CHUNK_TARGETS), 8 * rows)
 
     def _sloped_chunks(
         self, targets: list[_Targets], shape: tuple[int, int]
