@@ -21,6 +21,7 @@ import jax
 from tests.jax.driving import compilations
 from tinsmith.backends.jax import model as jax_model
 from tinsmith.backends.jax.machine import Machine
+from tinsmith.backends.jax.sampling import cache
 from tinsmith.backends.jax.sampling.sampler import JaxSampler
 from tinsmith.backends.jax.settings import JaxSettings
 
@@ -100,6 +101,17 @@ def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_pytorch(machine, mo
     assert (found.draws.tokens == expected.draws.tokens).mean() > 0.995  # a point may lie on a boundary
     np.testing.assert_allclose(found.top.logprobs, expected.top.logprobs, rtol=0, atol=1e-4)
     np.testing.assert_allclose(found.targets, expected.targets, rtol=0, atol=1e-4)
+
+
+def test_thousands_of_targets_a_position_take_no_call_for_each_few(machine, monkeypatch):
+    def scores(targets):
+        asked = SampleRequest(PROMPT[:4], SamplingParams(1, seed=0), scoring=PromptScoring(targets=targets))
+        return sample_all(sampler(machine), (None, asked))[0].prompt.targets
+
+    few = scores(targets := np.random.default_rng(0).integers(-1, 300, (3, 20)))
+    calls = record(monkeypatch, cache, "_look_up")
+    np.testing.assert_array_equal(scores(np.tile(targets, 100)), np.tile(few, 100))
+    assert not calls
 
 
 def test_after_a_first_sample_no_size_or_setting_or_new_version_compiles_anything(machine, models):

@@ -20,6 +20,7 @@ from tinsmith.core.training import Array
 from tinsmith.planning.calls import Call
 
 _COLUMNS = 32  # tokens that one program scores or draws in each row
+_MOST_COLUMNS = 1024  # with more, fetching whole rows is faster than a call for each `_COLUMNS`
 
 _draw, _draw_many, _look_up = jax.jit(draw), jax.jit(draw_many), jax.jit(look_up)
 _top_k = jax.jit(jax.lax.top_k, static_argnums=1)
@@ -78,15 +79,12 @@ class Cache:
 
     def answer(self, own: Tree, rows: Rows, question: Question) -> Answer:
         logprobs, draws = self._logprobs(own, rows), None
-        asked = [_look_up(logprobs, ids) for ids in self._by_columns(question.tokens.astype(np.int32), rows)]
         if count := question.points.shape[1]:
             temperature = self._grid.put(np.full(rows.size, question.temperature, np.float32))
             parts = self._by_columns(question.points.astype(np.float32), rows)
             tokens, chosen = zip(*(_draw_many(logprobs, points, temperature) for points in parts), strict=True)
             draws = ScoredTokens(self._joined(tokens, rows, count), self._joined(chosen, rows, count))
-        return Answer(
-            self._joined(asked, rows, question.tokens.shape[1]), self._top(logprobs, rows, question.top_k), draws
-        )
+        return Answer(self._scores(logprobs, rows, question.tokens), self._top(logprobs, rows, question.top_k), draws)
 
     def _for_rows(self, own: Tree, rows: Rows) -> Tree:
         if rows.own_ranks is None:
@@ -98,6 +96,12 @@ class Cache:
         tensors = self._model.tensors(self._for_rows(own, rows), ENDS)
         logprobs: jax.Array = _head(self._model.plan, tensors, self._outputs, self._put(rows.places, rows.size))
         return logprobs
+
+    def _scores(self, logprobs: jax.Array, rows: Rows, tokens: Array) -> Array:
+        if tokens.shape[1] > _MOST_COLUMNS:
+            return np.take_along_axis(self._fetch(logprobs, rows), tokens, 1)
+        parts = [_look_up(logprobs, ids) for ids in self._by_columns(tokens.astype(np.int32), rows)]
+        return self._joined(parts, rows, tokens.shape[1])
 
     def _top(self, logprobs: jax.Array, rows: Rows, count: int) -> ScoredTokens | None:
         if not count:
