@@ -19,6 +19,7 @@ from tests import needs
 needs.modules("jax", "flax", "optax", "tinker", "psutil")
 
 import psutil
+from jax.errors import JaxRuntimeError
 
 from tests.durability.restarting import until
 from tests.server import sdk
@@ -215,13 +216,16 @@ def test_calls_from_any_thread_are_repeated_in_one_order_and_then_forgotten():
     [
         ((MemoryError("8 GB"), MemoryError("8 GB")), MemoryError),
         ((MemoryError("8 GB"), MemoryError("2 GB")), Ended),
-        ((ValueError("reset"), ValueError("reset")), Ended),
+        ((KeyError("a fault of ours"), KeyError("a fault of ours")), KeyError),
+        ((KeyError("the same words"), IndexError("'the same words'")), Ended),
+        ((ValueError("UNKNOWN: Gloo was reset"), ValueError("UNKNOWN: Gloo was reset")), Ended),
+        ((JaxRuntimeError("halted"), JaxRuntimeError("halted")), Ended),
     ],
 )
-def test_only_the_same_lack_of_memory_everywhere_reaches_the_caller(errors, outcome):
+def test_only_an_error_that_all_share_and_that_leaves_the_devices_sound_reaches_the_caller(errors, outcome):
     first, second = (Recorder(0, error) for error in errors)
     with relayed(first, second) as (leader, _):
         with pytest.raises(outcome):
             leader.wait("large")
         leader.wait("small")
-    assert second.calls == (["large", "small"] if outcome is MemoryError else ["large"])
+    assert second.calls == (["large"] if outcome is Ended else ["large", "small"])

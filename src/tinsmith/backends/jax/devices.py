@@ -1,6 +1,7 @@
 """Chooses the devices and the dtype, sets JAX up, and reads how much memory is left."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -63,3 +64,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     """A program that reads the result of one that failed reports the same message, under another status."""
     said = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
     return isinstance(error, MemoryError) or (said and isinstance(error, jax.errors.JaxRuntimeError | ValueError))
+
+
+def is_fault(error: BaseException) -> bool:
+    """Whether a device or their network has failed. The runtime also raises `ValueError`, with its status in front."""
+    from_runtime = isinstance(error, jax.errors.JaxRuntimeError) or bool(re.match("[A-Z_]+: ", str(error)))
+    return from_runtime and not is_out_of_memory(error)

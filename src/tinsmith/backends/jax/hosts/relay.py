@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.experimental import multihost_utils
 
-from tinsmith.backends.jax.devices import is_out_of_memory
+from tinsmith.backends.jax.devices import is_fault
 from tinsmith.backends.jax.hosts.link import Link
 from tinsmith.backends.jax.hosts.wire import Wire
 from tinsmith.backends.jax.machine import Machine
@@ -41,12 +41,12 @@ class _Calls:
         return b"".join(pieces)
 
     def _make(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """It raises only if every process ran out of memory at the same point, which leaves them in step."""
+        """It raises only if every process had the same error and the devices are sound, which leaves them in step."""
         try:
             return getattr(self._machine, name)(*arguments, **keywords)
         except Exception as error:
-            link, said = self._link, str(error).partition("\n")[0].encode() or b"out of memory"
-            if is_out_of_memory(error):
+            link, said = self._link, f"{type(error).__name__}: {error}".partition("\n")[0].encode()
+            if not is_fault(error):
                 link.put(self._key(f"failed/{link.index}"), said)
                 if all(link.get(self._key(f"failed/{each}"), _AGREE_SECONDS) == said for each in range(link.count)):
                     raise
