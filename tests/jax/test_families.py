@@ -152,6 +152,14 @@ def test_a_damaged_file_is_named(tmp_path, file, text):
         opened(tmp_path)
 
 
+@pytest.mark.parametrize("tokens", ["12", [0, "12"]])
+def test_an_end_token_that_is_written_as_text_is_refused(model_folder, tmp_path, tokens):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens}))
+    with pytest.raises(UserError, match="eos_token_id must be a whole number or a list of them"):
+        opened(folder)
+
+
 @pytest.mark.real_model
 def test_smollm2_equals_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -40,7 +40,10 @@ def eos_tokens(*configs: Any) -> frozenset[int]:
     tokens: set[int] = set()
     for config in configs:
         found = getattr(config, "eos_token_id", None)
-        tokens.update([found] if isinstance(found, int) else found or [])
+        ids = [] if found is None else found if isinstance(found, list | tuple) else [found]
+        if not all(isinstance(each, int) for each in ids):  # no sample would ever end at it
+            raise UserError(f"the model's eos_token_id must be a whole number or a list of them, not {found!r}")
+        tokens.update(ids)
     return frozenset(tokens)
 
 
