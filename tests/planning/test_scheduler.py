@@ -185,3 +185,14 @@ def test_busy_users_get_as_many_tokens_as_each_other_however_many_each_has_queue
         run.step()
     first, second = (sum(len(lane.generated) for lane in lanes) for lanes in queued)
     assert 0.8 < first / second < 1.25
+
+
+def test_a_far_shorter_request_is_seen_behind_any_number_that_wait_for_the_cache():
+    run = Simulation(capacity=600, max_lanes=4)
+    for index in range(200):
+        run.add(np.full(200, index), length=300)
+    run.step()
+    (short,) = run.add(np.arange(200), length=16)
+    for _ in range(40):
+        run.step()
+    assert short in run.finished

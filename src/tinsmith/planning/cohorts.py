@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
+from tinsmith.planning.backlog import Backlog
 from tinsmith.planning.scheduler import Chunk, Lane, Owner
 from tinsmith.planning.shares import interleave
 
@@ -78,6 +79,8 @@ class CohortScheduler(Generic[Owner]):
         self._lane_tokens = lane_tokens
         self._joins = joins
         self._cohorts: dict[Lane[Owner], Cohort[Owner]] = {}
+        self._residents: list[Cohort[Owner]] = []  # in the last step
+        self._waiting: Backlog[Cohort[Owner]] = Backlog()  # all of the others
         self._newest: weakref.WeakValueDictionary[tuple[int, str, bytes], Cohort[Owner]] = weakref.WeakValueDictionary()
         self._steps = 0
         self._last_steps: dict[str, int] = {}  # of each user
@@ -95,7 +98,7 @@ class CohortScheduler(Generic[Owner]):
         waiting = twin and twin.lanes and not twin.lanes[0].generated and twin.version == first.version
         if twin and waiting and len(twin.lanes) + len(lanes) <= size:
             twin.lanes += lanes
-            self._enrol(twin)
+            self._cohorts.update(dict.fromkeys(lanes, twin))
             return
         for start in range(0, len(lanes), size):
             cohort = Cohort(list(lanes[start : start + size]), self._clock + _FIRST_TURN * (1 + start // size))
@@ -107,7 +110,9 @@ class CohortScheduler(Generic[Owner]):
         if cohort := self._cohorts.pop(lane, None):
             cohort.lanes.remove(lane)
             cohort.rows.pop(lane, None)
-            if not reusable:
+            if not cohort.lanes:
+                self._waiting.discard(cohort)
+            if not (reusable and cohort.lanes):
                 cohort.forget()
 
     def move(self, lanes: Sequence[Lane[Owner]], version: int) -> None:
@@ -125,12 +130,14 @@ class CohortScheduler(Generic[Owner]):
         """The next step: a chunk for each row of the batch, all of one length. Run it on `sources`, then `record`."""
         if not self._cohorts:
             return []
-        queue = sorted(dict.fromkeys(self._cohorts.values()), key=lambda cohort: cohort.deadline)
-        resident = self._resident(interleave(queue, lambda cohort: len(cohort.lanes)))
+        staying = [cohort for cohort in self._residents if cohort.lanes]
+        cohorts, newcomers = len(staying) + len(self._waiting), self._waiting.front(self.max_lanes, _MAX_LANES)
+        queue = sorted([*staying, *newcomers], key=lambda cohort: cohort.deadline)
+        resident = self._residents = self._resident(interleave(queue, lambda cohort: len(cohort.lanes)))
         leader = min(resident, key=lambda cohort: (self._last_steps.get(cohort.user, -1), cohort.last_step))
         groups = self._company(leader, resident) if self._joins and leader.decoding else [[leader]]
         self._last_steps[leader.user] = self._steps
-        self._clock += sum(map(len, groups)) / len(queue)
+        self._clock += sum(map(len, groups)) / cohorts
         for cohort in itertools.chain(*groups):
             cohort.last_step = self._steps
             if len(cohort.lanes[0].generated) >= cohort.turn_end:
@@ -195,9 +202,11 @@ class CohortScheduler(Generic[Owner]):
             tokens, lanes = tokens + self._size(cohort), lanes + len(cohort.lanes)
             if not resident or self._fits(tokens, lanes):
                 resident.append(cohort)
-            elif cohort.computed:
+                self._waiting.discard(cohort)
+            elif cohort not in self._waiting:
+                self.preemptions += cohort.computed > 0
                 cohort.forget()
-                self.preemptions += 1
+                self._enrol(cohort)
         return resident
 
     def _fits(self, tokens: int, lanes: int) -> bool:
@@ -212,3 +221,4 @@ class CohortScheduler(Generic[Owner]):
 
     def _enrol(self, cohort: Cohort[Owner]) -> None:
         self._cohorts.update(dict.fromkeys(cohort.lanes, cohort))
+        self._waiting.add(cohort, cohort.user, cohort.deadline)

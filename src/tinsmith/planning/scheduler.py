@@ -9,6 +9,7 @@ from typing import Generic, TypeAlias, TypeVar
 import numpy as np
 
 from tinsmith.core.training import Array
+from tinsmith.planning.backlog import Backlog
 from tinsmith.planning.kv_cache import NO_SLOTS, KVCache
 from tinsmith.planning.shares import interleave
 
@@ -73,7 +74,6 @@ class _Step(Generic[Owner]):
     """A plan in the making."""
 
     budgets: dict[str, int]  # prompt tokens that it can still take from each user
-    admitted: list[Lane[Owner]]
     victims: list[Lane[Owner]]  # the admitted lanes whose turn has yet to come, the least urgent first
     yielding: set[str]  # users who get no more room in the cache while one who has less is waiting for it
     chunks: list[Chunk[Owner]] = field(default_factory=list)
@@ -95,14 +95,15 @@ class Scheduler(Generic[Owner]):
         self._cache = cache
         self.max_lanes = max_lanes
         self.prefill_tokens = prefill_tokens
-        self._lanes: dict[Lane[Owner], None] = {}
+        self._admitted: dict[Lane[Owner], None] = {}  # no more than the cache has room for
+        self._waiting: Backlog[Lane[Owner]] = Backlog()
         self._users: Counter[str] = Counter()  # how many lanes each has
         self._short_of_room = False
         self._clock = 0.0
         self.preemptions = 0
 
     def __len__(self) -> int:
-        return len(self._lanes)
+        return len(self._admitted) + len(self._waiting)
 
     def add(self, lanes: Sequence[Lane[Owner]]) -> None:
         """Queues one request's lanes. Each must fit in the cache alone, at its full length."""
@@ -113,16 +114,16 @@ class Scheduler(Generic[Owner]):
             first_turn = min(lane.max_tokens, _FIRST_TURN)
             lane.deadline = self._clock + first_turn * waves + len(lane.prompt) / _PROMPT_TOKENS_PER_STEP
             lane.prompt_key = prompt_key
-            self._lanes[lane] = None
+            self._queue(lane)
 
     def remove(self, lane: Lane[Owner], *, reusable: bool) -> None:
         """Ends a lane. Pass `reusable=False` if its slots may not all have been computed."""
-        if lane in self._lanes:
-            del self._lanes[lane]
+        if lane.admitted or lane in self._waiting:
             self._users[lane.user] -= 1
             if not self._users[lane.user]:
                 del self._users[lane.user]
             self._vacate(lane, reusable=reusable)
+            self._waiting.discard(lane)
 
     def move(self, lanes: Sequence[Lane[Owner]], version: int) -> None:
         """Changes the weights of one request's lanes, whose tokens so far are then computed again."""
@@ -133,7 +134,8 @@ class Scheduler(Generic[Owner]):
 
     def plan(self) -> list[Chunk[Owner]]:
         """The next step. Run its chunks, then call `commit`, then append each drawn token to its lane."""
-        queue = sorted(self._lanes, key=lambda lane: lane.deadline)
+        newcomers = self._waiting.front(self.max_lanes, _LANES_PER_WAVE)
+        queue = sorted([*self._admitted, *newcomers], key=lambda lane: lane.deadline)
         prefilling, yielding = set(self._users), set[str]()
         if len(self._users) > 1:
             held = Counter(lane.user for lane in queue if lane.admitted)
@@ -141,8 +143,7 @@ class Scheduler(Generic[Owner]):
             yielding = self._yielding(held)
             prefilling = {lane.user for lane in queue if not lane.decoding} - yielding
         budgets = dict.fromkeys(self._users, max(self.prefill_tokens // max(len(prefilling), 1), 1))
-        admitted = [lane for lane in queue if lane.admitted]
-        step = _Step(budgets, admitted, admitted[::-1], yielding)
+        step = _Step(budgets, [lane for lane in reversed(queue) if lane.admitted], yielding)
         rows = 0
         for lane in queue:
             if rows == self.max_lanes:
@@ -154,7 +155,7 @@ class Scheduler(Generic[Owner]):
             elif self._make_room(1, step.victims):
                 step.chunks.append(self._extend(lane, lane.generated[-1:]))
                 rows += 1
-        self._clock += rows / max(len(queue), 1)
+        self._clock += rows / max(len(self), 1)
         self._short_of_room = step.longest_admissible < math.inf
         return step.chunks
 
@@ -226,18 +227,16 @@ class Scheduler(Generic[Owner]):
         if lane.admitted:
             return True
         longest_peer = _FAR_LONGER * lane.max_tokens
-        peers = [other for other in step.admitted if other.admitted and other.max_tokens <= longest_peer]
+        peers = [other for other in self._admitted if other.max_tokens <= longest_peer]
         needed = sum(map(self._growth, [lane, *peers])) if peers else len(lane) - len(lane.slots)
         if self._make_room(needed, [victim for victim in step.victims if victim.max_tokens > longest_peer]):
-            lane.admitted = True
-            step.admitted.append(lane)
+            self._waiting.discard(lane)
+            lane.admitted, self._admitted[lane] = True, None
             return True
         self._hold(lane, NO_SLOTS)
         # Far shorter lanes may still pass it, unless it is they that keep it waiting.
         far_shorter = (lane.max_tokens - 1) // _FAR_LONGER
-        step.longest_admissible = (
-            far_shorter if any(o.admitted and o.max_tokens > far_shorter for o in step.admitted) else 0
-        )
+        step.longest_admissible = far_shorter if any(other.max_tokens > far_shorter for other in self._admitted) else 0
         return False
 
     def _growth(self, lane: Lane[Owner]) -> int:
@@ -270,4 +269,11 @@ class Scheduler(Generic[Owner]):
         if reusable and len(lane.slots):
             self._remember(lane)
         self._hold(lane, NO_SLOTS)
-        lane.admitted = False
+        if lane.admitted:
+            lane.admitted = False
+            del self._admitted[lane]
+            self._queue(lane)
+
+    def _queue(self, lane: Lane[Owner]) -> None:
+        """Far shorter lanes are in another line, so that they are seen behind any number that they may pass."""
+        self._waiting.add(lane, (lane.user, int(lane.max_tokens).bit_length()), lane.deadline)

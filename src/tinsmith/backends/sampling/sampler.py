@@ -18,7 +18,7 @@ from tinsmith.backends.sampling.scoring import Answer, Question
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import DIVERGED, SampleRequest, SampleResult, ScoredTokens, Watcher
-from tinsmith.core.weights import Policy
+from tinsmith.core.weights import InFlight, Policy
 from tinsmith.planning.backoff import Backoff
 from tinsmith.planning.cohorts import CohortScheduler
 from tinsmith.planning.scheduler import Chunk, Scheduler
@@ -58,6 +58,8 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         self._tokenizer = tokenizer
         self._eos_tokens = eos_tokens
         self._jobs: dict[int, Job[Adapter]] = {}
+        # The in-flight jobs, by what they follow and the version that they are on.
+        self._followers: defaultdict[tuple[InFlight, int], dict[Job[Adapter], None]] = defaultdict(dict)
         self._backoff = Backoff(scheduler, splits_prompts=splits_prompts)
         self._live_versions: set[int] = set()
         self._dead_versions: deque[int] = deque()  # filled by whichever thread drops the last reference
@@ -86,6 +88,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         if not self._jobs:
             self._backoff.reset()
         self._jobs[ticket] = job
+        self._enlist(job)
         self.scheduler.add(job.lanes)
 
     def cancel(self, ticket: int) -> None:
@@ -93,7 +96,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             self._close(self._jobs[ticket], reusable=True)
 
     def step(self) -> Mapping[int, SampleResult | Exception]:
-        for job in self._jobs.values():
+        for job in [
+            job for (flight, at), jobs in self._followers.items() if flight.latest.version != at for job in jobs
+        ]:
             self._follow(job)
         outcomes: _Outcomes = {}
         batches: defaultdict[int | None, list[Chunk[Draft[Adapter]]]] = defaultdict(list)
@@ -119,9 +124,21 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
     def _follow(self, job: Job[Adapter]) -> None:
         """Moves to newer weights, unless the prompt is half scored: its scores are all to come from one version."""
-        if job.following and (latest := job.following.latest) is not job.weights and job.scorer.next_position is None:
-            job.adapter, job.weights = None, latest
-            self.scheduler.move(job.lanes, latest.version)
+        if job.following and job.scorer.next_position is None:
+            self._delist(job)
+            job.adapter, job.weights = None, job.following.latest
+            self._enlist(job)
+            self.scheduler.move(job.lanes, job.weights.version)
+
+    def _enlist(self, job: Job[Adapter]) -> None:
+        if job.following and job.weights:
+            self._followers[job.following, job.weights.version][job] = None
+
+    def _delist(self, job: Job[Adapter]) -> None:
+        if job.following and job.weights:
+            self._followers[key := (job.following, job.weights.version)].pop(job, None)
+            if not self._followers[key]:
+                del self._followers[key]
 
     def _score(self, chunk: Chunk[Draft[Adapter]], ask: Callable[[slice, Question], Answer]) -> None:
         """For `_run`, once a chunk has run. `ask` answers for some of the chunk's rows."""
@@ -173,6 +190,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
     def _close(self, job: Job[Adapter], *, reusable: bool) -> None:
         self._jobs.pop(job.ticket, None)
+        self._delist(job)
         # Emptying the list breaks a cycle, so the weights are freed now and not at some later garbage collection.
         while job.lanes:
             self.scheduler.remove(job.lanes.pop(), reusable=reusable)
