@@ -56,7 +56,8 @@ def test_public_names_flags_and_settings():
         *("queued_requests", "queued_samples", "queued_bytes"),
     }
     assert set(vars(TorchSettings())) == {
-        *("micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_batch_sequences", "prefill_tokens")
+        *("micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_batch_sequences", "prefill_tokens"),
+        "cuda_graphs",
     }
 
 

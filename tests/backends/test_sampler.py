@@ -212,7 +212,7 @@ def test_diverged_weights_fail_their_own_request_only(model):
 def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch):
     running = driving.sampler(model)
     with monkeypatch.context() as patch:
-        patch.setattr(model, "packed_hidden", lambda *args: 1 / 0)
+        patch.setattr(model.decoder.embed_tokens, "forward", lambda *args: 1 / 0)
         assert isinstance(sample_all(running, (None, request(count=3)))[0], ZeroDivisionError)
     (result,) = sample_all(running, (None, request(count=3)))
     assert result.cached_tokens == 0
@@ -220,8 +220,8 @@ def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch
 
 
 def run_out_of_memory(model, monkeypatch, when, error=torch.OutOfMemoryError):
-    """In the last layer, when the others have written to the cache. `when` takes the step's tokens."""
-    failures, last = [], model.decoder.layers[-1]
+    """In the last layer, when all have written to the cache. `when` takes the step's tokens."""
+    failures, last = [], model.decoder.layers[-1].mlp.act_fn
     forward, given = last.forward, []
 
     def failing(*args, **kwargs):

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import signal
 import threading
@@ -28,12 +29,11 @@ def sabotage(switches):
 
     The disk is full for the writes whose name or arguments hold the text in that file.
     """
+    from tinsmith.backends.torch.fused_steps import FusedSteps
     from tinsmith.backends.torch.model import BaseModel
     from tinsmith.store import files, record_file
 
-    forward = BaseModel.packed_hidden
-
-    def sabotaged(self, tokens, *others):
+    def sabotaged(self, forward, tokens, *others):
         if FAILS in tokens and (switches / "fail").exists():
             raise RuntimeError("a passing fault")
         while STALLS in tokens and (switches / "stall").exists():
@@ -60,7 +60,8 @@ def sabotage(switches):
 
     write_checkpoint, files.write_checkpoint = files.write_checkpoint, writing
     record_file.append, files.whole_folder = filling(record_file.append), filling(files.whole_folder)
-    BaseModel.packed_hidden = sabotaged
+    BaseModel.packed_hidden = functools.partialmethod(sabotaged, BaseModel.packed_hidden)
+    FusedSteps.run = functools.partialmethod(sabotaged, FusedSteps.run)
 
 
 @pytest.fixture

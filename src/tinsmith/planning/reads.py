@@ -50,6 +50,11 @@ def plan_reads(spans: Sequence[Span]) -> list[Read]:
     return reads
 
 
+def separate_read(spans: Sequence[Span], width: int) -> Read:
+    """For spans of one token. Each is a group of its own, with its keys padded to `width`."""
+    return _stack([_decode([span], len(span.slots)) for span in spans], width)
+
+
 def _prefill(span: Span) -> Read:
     positions = np.arange(len(span.slots), dtype=np.int32)
     distance = positions[-span.count :, None] - positions

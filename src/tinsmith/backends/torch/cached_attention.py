@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tinsmith.backends.torch.attention import Options, additive_mask, attend
-from tinsmith.planning.reads import Read, Span, plan_reads
+from tinsmith.backends.torch.attention import Options, attend
+from tinsmith.core.training import Array
+from tinsmith.planning.reads import Read, Span
 
 # For each attention layer, its keys and its values: [slots, heads, width].
 Pool: TypeAlias = Mapping[nn.Module, tuple[Tensor, Tensor]]
@@ -23,12 +24,19 @@ class _Prepared(NamedTuple):
     mask: Tensor
 
 
+def attention_inputs(spans: Sequence[Span], reads: Sequence[Read]) -> list[Array]:
+    """The slots that the rows write, and then three arrays for each read."""
+    written = np.concatenate([span.slots[-span.count :] for span in spans])
+    return [written, *(array for read in reads for array in (read.rows, read.slots, read.distance))]
+
+
 class CachedAttention:
-    def __init__(self, pool: Pool, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, pool: Pool, *inputs: Tensor) -> None:
+        """It takes the `attention_inputs` on the device, and nothing else passes between there and the host."""
         self._pool = pool
-        self._written = torch.from_numpy(np.concatenate([span.slots[-span.count :] for span in spans])).to(device)
-        self._reads = plan_reads(spans)
-        self._prepared: dict[tuple[int, int, int | None], list[_Prepared]] = {}
+        self._written = inputs[0]
+        self._reads = list(zip(inputs[1::3], inputs[2::3], inputs[3::3], strict=True))
+        self._prepared: dict[tuple[int, int, int | None], tuple[list[_Prepared], Tensor]] = {}
 
     def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
         keys, values = self._pool[layer]
@@ -36,10 +44,11 @@ class CachedAttention:
         values.index_copy_(0, self._written, v)
         (rows, query_heads, width), (_, heads, value_width) = q.shape, v.shape
         if (kind := (query_heads, heads, options.window)) not in self._prepared:
-            self._prepared[kind] = [_prepare(read, *kind, like=q) for read in self._reads]
+            reads = [_prepare(*read, *kind, like=q) for read in self._reads]
+            self._prepared[kind] = reads, torch.cat([read.queries for read in reads]).argsort()
 
-        q, output = q.reshape(-1, width), q.new_empty(rows * query_heads, value_width)
-        for groups, queries, slots, mask in self._prepared[kind]:
+        (reads, places), q, results = self._prepared[kind], q.reshape(-1, width), []
+        for groups, queries, slots, mask in reads:
             result = attend(
                 q.index_select(0, queries).view(groups, -1, heads, width),
                 keys.index_select(0, slots).view(groups, -1, heads, width),
@@ -47,17 +56,16 @@ class CachedAttention:
                 mask,
                 options,
             )
-            output.index_copy_(0, queries, result.reshape(-1, value_width))
-        return output.view(rows, query_heads, value_width)
+            results.append(result.reshape(-1, value_width))
+        output = torch.cat(results) if len(results) > 1 else results[0]
+        return output.index_select(0, places).view(rows, query_heads, value_width)
 
 
-def _prepare(read: Read, query_heads: int, heads: int, window: int | None, *, like: Tensor) -> _Prepared:
+def _prepare(
+    rows: Tensor, slots: Tensor, distance: Tensor, query_heads: int, heads: int, window: int | None, *, like: Tensor
+) -> _Prepared:
     repeats = query_heads // heads
-    queries = read.rows[:, :, None, None] * query_heads + np.arange(query_heads).reshape(heads, repeats).T
-    visible = read.distance >= 0 if window is None else (read.distance >= 0) & (read.distance < window)
-    return _Prepared(
-        groups=len(read.rows),
-        queries=torch.from_numpy(queries.ravel()).to(like.device),
-        slots=torch.from_numpy(read.slots.ravel()).to(like.device),
-        mask=additive_mask(visible, like).repeat_interleave(repeats, dim=1).unsqueeze(1),
-    )
+    queries = rows[:, :, None, None] * query_heads + torch.arange(query_heads, device=like.device).view(heads, -1).T
+    hidden = distance < 0 if window is None else (distance < 0) | (distance >= window)
+    mask = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, :, None].expand(-1, -1, repeats, -1)
+    return _Prepared(len(rows), queries.flatten(), slots.flatten(), mask.flatten(1, 2).unsqueeze(1))

@@ -1,6 +1,7 @@
 """The sampler's two ways of remembering a sequence: our pool of slots on the fast path, or the model's own cache."""
 
 import itertools
+import logging
 import weakref
 from typing import Any
 
@@ -13,16 +14,22 @@ from tinsmith.backends.sampling.sampler import Chunks
 from tinsmith.backends.sampling.sizes import cache_capacity, usual_sizes
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.cache_rows import join
-from tinsmith.backends.torch.cached_attention import CachedAttention
-from tinsmith.backends.torch.device import free_memory
+from tinsmith.backends.torch.cached_attention import CachedAttention, attention_inputs
+from tinsmith.backends.torch.device import free_memory, upload
+from tinsmith.backends.torch.frozen import Routing
+from tinsmith.backends.torch.fused_steps import FusedSteps
+from tinsmith.backends.torch.graphs import Graphs
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
+from tinsmith.core.images import FIRST_PATCH_ID
 from tinsmith.core.training import Array
 from tinsmith.planning.cohorts import CohortScheduler
 from tinsmith.planning.kv_cache import KVCache
-from tinsmith.planning.reads import Span
+from tinsmith.planning.reads import Span, plan_reads
 from tinsmith.planning.scheduler import Lane, Scheduler
+
+logger = logging.getLogger(__name__)
 
 
 class PooledCache:
@@ -35,19 +42,31 @@ class PooledCache:
         self.slots = KVCache(self.capacity)
         self.scheduler: Scheduler[Draft[Adapter]] = Scheduler(self.slots, *_step_limits(model, settings))
         self._pool = {layer: (self._allocate(key), self._allocate(value)) for layer, (key, value) in shapes.items()}
+        self.fused: FusedSteps | None = None
+        try:
+            self.fused = FusedSteps(model, self._pool, Graphs(model.device) if settings.cuda_graphs else None)
+        except UserError as reason:
+            if settings.cuda_graphs:
+                raise UserError(f"cuda_graphs does not apply to {model.info.name}, because {reason}") from None
+            logger.info("%s samples through its own layers and not fused ones, because %s.", model.info.name, reason)
 
     def forget(self, version: int) -> None:
         self.slots.forget(version)
 
-    def forward(self, chunks: Chunks[Adapter]) -> Tensor:
+    def forward(self, chunks: Chunks[Adapter], routing: Routing) -> Tensor:
         """The hidden states of the chunks' tokens, one after another."""
         starts = itertools.accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         spans = [Span(row, len(chunk.tokens), chunk.lane.slots) for chunk, row in zip(chunks, starts, strict=False)]
         tokens = np.array([token for chunk in chunks for token in chunk.tokens])
         positions = np.concatenate(self._positions.of(chunks), 1)
-        images = [image for chunk in chunks for image in chunk.lane.owner.job.request.images]
-        attention = CachedAttention(self._pool, spans, self._model.device)
-        hidden = self._model.packed_hidden(tokens, positions, attention, images)
+        model, hidden = self._model, None
+        with model.routed(routing):
+            if self.fused and not routing.parameters and tokens.max() < FIRST_PATCH_ID:
+                hidden = self.fused.run(tokens, positions[0], spans, chunks, routing.source)
+            if hidden is None:
+                images = [image for chunk in chunks for image in chunk.lane.owner.job.request.images]
+                inputs = (upload(array, model.device) for array in attention_inputs(spans, plan_reads(spans)))
+                hidden = model.packed_hidden(tokens, positions, CachedAttention(self._pool, *inputs), images)
         self.scheduler.commit(chunks)
         return hidden
 
@@ -56,7 +75,11 @@ class PooledCache:
 
 
 class OwnCache:
+    fused = None
+
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
+        if settings.cuda_graphs:
+            raise UserError(f"cuda_graphs does not apply to {model.info.name}, which takes the general path")
         if settings.prefill_tokens and not model.splits_prompts:
             raise UserError(f"prefill_tokens does not apply to {model.info.name}, whose prompts must be run whole")
         self._model = model
@@ -77,10 +100,11 @@ class OwnCache:
     def forget(self, version: int) -> None:
         """Nothing outlives its request."""
 
-    def forward(self, chunks: Chunks[Adapter]) -> Tensor:
+    def forward(self, chunks: Chunks[Adapter], routing: Routing) -> Tensor:
         tokens, images = np.array([chunk.tokens for chunk in chunks]), chunks[0].lane.owner.job.request.images
         positions, lengths = np.stack(self._positions.of(chunks), 1), [chunk.start for chunk in chunks]
-        hidden, cache = self._model.cached_hidden(tokens, positions, images, self._gathered(chunks), lengths)
+        with self._model.routed(routing):
+            hidden, cache = self._model.cached_hidden(tokens, positions, images, self._gathered(chunks), lengths)
         self.scheduler.record(cache, chunks)
         return hidden
 

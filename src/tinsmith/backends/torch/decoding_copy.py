@@ -4,7 +4,8 @@ from tinsmith.backends.sampling.job import Draft
 from tinsmith.backends.sampling.sampler import Chunks
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.device import free_memory
-from tinsmith.backends.torch.frozen import Source
+from tinsmith.backends.torch.frozen import Frozen, Source
+from tinsmith.backends.torch.fused_decoder import FusedDecoder, Projection
 from tinsmith.backends.torch.matmul import FEW_ROWS
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.weights import BASE_VERSION
@@ -15,10 +16,11 @@ _PAYBACK_STEPS = 32  # making the copy costs about as much as this many steps sa
 
 
 class DecodingCopy:
-    def __init__(self, model: BaseModel) -> None:
+    def __init__(self, model: BaseModel, fused: FusedDecoder | None) -> None:
         self._device = model.device
-        self._layers = [*model.linears, model.head]
-        self._bytes = sum(layer.weight.nbytes for layer in self._layers if layer.can_pack)
+        layers = fused.projections if fused and fused.can_pack else model.linears
+        self._layers: list[Frozen | Projection] = [*layers, model.head]
+        self._bytes = sum(layer.weight.nbytes for layer in [*model.linears, model.head] if layer.can_pack)
         self._version: int | None = None  # of the weights that it holds
         self._age = _PAYBACK_STEPS
 
@@ -28,7 +30,8 @@ class DecodingCopy:
             return Source.ORIGINAL
         wanted, adapter = self._best_for([chunk.lane for chunk in chunks])
         self._age += 1
-        if wanted != self._version and self._age >= _PAYBACK_STEPS:
+        # Only a merged copy is kept until it has paid, which still bounds how often the two can alternate.
+        if wanted != self._version and (self._age >= _PAYBACK_STEPS or self._version == BASE_VERSION):
             self._remake(wanted, adapter)
         if self._version == BASE_VERSION:
             return Source.COPY if sum(len(chunk.tokens) for chunk in chunks) <= FEW_ROWS else Source.ORIGINAL

@@ -7,6 +7,7 @@ import torch
 
 from tinsmith.backends.host_memory import free_host_memory
 from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.training import Array
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -42,6 +43,12 @@ def release_memory() -> None:
 def zeros_like(flat: torch.Tensor) -> torch.Tensor:
     """On the CPU, numpy asks for huge pages, which a large buffer faults in several times faster."""
     return torch.from_numpy(np.zeros(len(flat), np.float32)) if flat.is_cpu else torch.zeros_like(flat)
+
+
+def upload(array: Array, device: torch.device) -> torch.Tensor:
+    """A copy on the device. From pinned memory, it need not wait for the work that a GPU has queued."""
+    tensor = torch.tensor(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

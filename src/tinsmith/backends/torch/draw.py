@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.backends.sampling.race import BLOCK, COLDEST, race_times
+from tinsmith.backends.torch.device import upload
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.training import Array
 
@@ -20,11 +21,12 @@ def draw(logprobs: Tensor, params: Sequence[SamplingParams], streams: Sequence[n
         alike[each.temperature, each.top_k, each.top_p].append(row)
     tokens = torch.empty(len(logprobs), dtype=torch.int64, device=logprobs.device)
     for (temperature, top_k, top_p), rows in alike.items():
-        scores = logprobs if len(alike) == 1 else logprobs[rows]
+        own = upload(np.array(rows), logprobs.device)
+        scores = logprobs if len(alike) == 1 else logprobs[own]
         if temperature == 0 or top_k == 1:
-            tokens[rows] = scores.argmax(1)
+            tokens[own] = scores.argmax(1)
         else:
-            tokens[rows] = _race(_truncate(_heat(scores, temperature), top_k, top_p), [streams[row] for row in rows])
+            tokens[own] = _race(_truncate(_heat(scores, temperature), top_k, top_p), [streams[row] for row in rows])
     return tokens
 
 
@@ -48,11 +50,11 @@ def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
         best = probabilities.topk(top_k).values
         mass = best.sum(1, keepdim=True)
     elif top_p < 1:
-        # The nucleus is usually small, and sorting the whole vocabulary can cost more than the model's step.
+        # The nucleus is usually small, and on the CPU sorting the whole vocabulary can cost more than the model's step.
         mass = probabilities.sum(1, keepdim=True)
-        for count in (256, 4096, vocabulary):
+        for count in (256, 4096, vocabulary) if probabilities.is_cpu else (vocabulary,):
             best = probabilities.topk(min(count, vocabulary)).values
-            if (best.sum(1, keepdim=True) >= top_p * mass).all():
+            if count >= vocabulary or (best.sum(1, keepdim=True) >= top_p * mass).all():
                 break
     else:
         return probabilities
@@ -63,7 +65,7 @@ def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
 
 
 def _race(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
-    times = torch.from_numpy(race_times(streams, weights.shape[1])).to(weights.device)
+    times = upload(race_times(streams, weights.shape[1]), weights.device)
     if padding := -weights.shape[1] % BLOCK:
         weights = functional.pad(weights, (0, padding))
     blocks = weights.unflatten(1, (-1, BLOCK))

@@ -4,14 +4,14 @@ import contextlib
 import functools
 import inspect
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tinsmith.backends.torch.attention import Options
+from tinsmith.backends.torch.attention import Attention, Options, attend
 from tinsmith.backends.torch.cache_rows import cache_bytes, join
 from tinsmith.backends.torch.frozen import Routing
 from tinsmith.backends.torch.image_processing import ImageProcessor
@@ -48,11 +48,7 @@ class TextProbe:
             return logits
 
         self._expected, self._at_twigs = own_logits(self._tokens), own_logits(self._twigs)[:, -1]
-        self._noisy_bound: float | None = None
-        if model.dtype != torch.float32:
-            with model.get_input_embeddings().register_forward_hook(lambda _, __, output: _jittered(output)):
-                errors = _token_errors(own_logits(self._tokens), self._expected)
-            self._noisy_bound = float((_NOISE_MARGIN * errors.median()).clamp(*_NOISY_BOUNDS))
+        self._noisy_bound = _noisy_bound(model, lambda: own_logits(self._tokens), self._expected)
 
     @torch.no_grad()
     def check_fast_path(self, base: BaseModel) -> bool:
@@ -137,12 +133,30 @@ class TextProbe:
         base.joins_caches = True
 
     def _compare(self, base: BaseModel, hidden: Tensor, expected: Tensor, how: str) -> None:
-        """Rounding can flip a router's choice, which moves a few tokens far, and leaves the median where it was."""
-        actual, expected = base.head.logits(hidden, Routing()), expected.flatten(0, -2)
-        if self._noisy_bound is None:
-            _check_close(actual, expected, how)
-        elif not _token_errors(actual, expected).median() <= self._noisy_bound:
-            raise UserError(f"its results {how} differ from its own")
+        _check_close(base.head.logits(hidden, Routing()), expected.flatten(0, -2), how, self._noisy_bound)
+
+
+class DecoderProbe:
+    """Checks another way of running the layers of a model that takes the fast path, at positions near and far."""
+
+    @torch.no_grad()
+    def __init__(self, base: BaseModel) -> None:
+        tokens = np.random.default_rng(0).integers(base.info.vocab_size, size=12)
+        positions = np.geomspace(1, base.info.context_length, len(tokens)).astype(np.int64) - 1
+        self.options: dict[nn.Module, Options] = {}  # what each of the model's own layers asks of its attention
+        self._inputs = base.tensor(tokens), base.tensor(positions)
+        own = functools.partial(base.packed_hidden, tokens, positions[None], self._attention, ())
+        with base.routed(Routing()):
+            self._expected = own()
+            self._noisy_bound = _noisy_bound(base.decoder, own, self._expected)
+
+    @torch.no_grad()
+    def check(self, run: Callable[[Tensor, Tensor, Attention], Tensor]) -> None:
+        _check_close(run(*self._inputs, self._attention), self._expected, "through fused layers", self._noisy_bound)
+
+    def _attention(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+        self.options[layer] = options
+        return attend(q[None], k[None], v[None], None, options)[0]
 
 
 @torch.no_grad()
@@ -170,8 +184,21 @@ def check_vision(model: Any, processor: ImageProcessor) -> None:
     _check_close(actual.last_hidden_state, expected.last_hidden_state, "on an image")
 
 
-def _check_close(actual: Tensor, expected: Tensor, how: str) -> None:
-    if not (actual - expected.float()).norm() <= _EXACT * _spreads(expected).norm():
+def _noisy_bound(model: Any, run: Callable[[], Tensor], expected: Tensor) -> float | None:
+    if model.dtype == torch.float32:
+        return None
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, output: _jittered(output)):
+        errors = _token_errors(run(), expected)
+    return float((_NOISE_MARGIN * errors.median()).clamp(*_NOISY_BOUNDS))
+
+
+def _check_close(actual: Tensor, expected: Tensor, how: str, noisy_bound: float | None = None) -> None:
+    """Rounding can flip a router's choice, which moves a few tokens far, and leaves the median where it was."""
+    if noisy_bound is None:
+        close = (actual - expected.float()).norm() <= _EXACT * _spreads(expected).norm()
+    else:
+        close = _token_errors(actual, expected).median() <= noisy_bound
+    if not close:
         raise UserError(f"its results {how} differ from its own")
 
 

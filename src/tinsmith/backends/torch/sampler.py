@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +14,13 @@ from tinsmith.backends.sampling.scoring import Answer, Question
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.caches import OwnCache, PooledCache
 from tinsmith.backends.torch.decoding_copy import DecodingCopy
-from tinsmith.backends.torch.device import is_out_of_memory
+from tinsmith.backends.torch.device import is_out_of_memory, upload
 from tinsmith.backends.torch.device_weights import DeviceWeights
 from tinsmith.backends.torch.draw import draw, draw_many
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing, Source
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
+from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import ScoredTokens
 from tinsmith.planning.scheduler import Lane
@@ -26,9 +28,11 @@ from tinsmith.planning.scheduler import Lane
 
 class TorchSampler(BuiltInSampler[Adapter]):
     def __init__(self, model: BaseModel, settings: TorchSettings, tokenizer: Tokenizer | None) -> None:
+        if settings.cuda_graphs and model.device.type != "cuda":
+            raise UserError(f"cuda_graphs needs a CUDA device, but the model is on {model.device}")
         self._model = model
         self._cache = PooledCache(model, settings) if model.is_packed else OwnCache(model, settings)
-        self._copy = DecodingCopy(model)
+        self._copy = DecodingCopy(model, self._cache.fused.decoder if self._cache.fused else None)
         super().__init__(
             self._cache.scheduler,
             DeviceWeights(model),
@@ -52,8 +56,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
     def _run(self, chunks: Chunks[Adapter]) -> Drawn:
         source = self._copy.prepare(chunks)
         counts = [len(chunk.tokens) for chunk in chunks]
-        with self._model.routed(_routing([chunk.lane for chunk in chunks], counts, source)):
-            hidden = self._cache.forward(chunks)
+        hidden = self._cache.forward(chunks, _routing([chunk.lane for chunk in chunks], counts, source))
         lanes, rows, row = [], [], 0
         for chunk, count in zip(chunks, counts, strict=True):
             if chunk.lane.score_from is not None:
@@ -64,7 +67,8 @@ class TorchSampler(BuiltInSampler[Adapter]):
             rows += [row - 1] * len(chunk.drawing)
         if not lanes:
             return Drawn()
-        logits = self._model.head.logits(hidden[rows], _routing(lanes, [1] * len(lanes), source))
+        hidden = hidden.index_select(0, upload(np.array(rows), hidden.device))
+        logits = self._model.head.logits(hidden, _routing(lanes, [1] * len(lanes), source))
         return _draw(lanes, logits.log_softmax(1))
 
     def _answer(self, hidden: Tensor, routing: Routing, rows: slice, question: Question) -> Answer:
