@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tinker.proto import tinker_public_pb2 as pb
 
 from tests.server.sdk import PROBE, assert_same, probe, train
-from tinsmith.core.commands import Ticket
+from tinsmith.core.commands import Command, Ticket
 from tinsmith.core.errors import NotFoundError
+from tinsmith.core.training import PassResult
 from tinsmith.engine.model_queue import ready
+from tinsmith.server import commands
 from tinsmith.server.futures import Futures
 
 
@@ -32,6 +35,22 @@ def sparse(shape, starts, columns):
         np.int64(columns).tobytes(),
     )
     return tensor
+
+
+def test_a_pass_that_was_parsed_on_arrival_is_not_parsed_again_or_kept():
+    seen = []
+
+    async def run_pass(model_id, data, loss, *, backward):
+        seen.extend(datum.tokens.tolist() for datum in data)
+        return PassResult([], {})
+
+    async def start(command):
+        await commands.start(SimpleNamespace(engine_of=lambda _: SimpleNamespace(run_pass=run_pass)), command)
+
+    parsed = [pb.ForwardBackwardRequest.FromString(pass_body("a", 1))]
+    asyncio.run(start(Command(Ticket("a", 1), "a", "forward_backward", "gradient", b"not protobuf", parsed)))
+    assert seen == [list(PROBE[:-1])]
+    assert not parsed
 
 
 def result(http, accepted):

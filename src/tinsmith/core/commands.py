@@ -32,6 +32,8 @@ class Command:
     kind: str
     effect: Effect
     body: bytes
+    # What the server has already read from `body`, if anything. It is never stored, and the next reader takes it out.
+    parsed: list[Any] = field(default_factory=list, compare=False, repr=False)
 
 
 def failure(message: str, category: Literal["user", "server"]) -> Reply:

@@ -56,7 +56,7 @@ def _load_weights(sessions: Sessions, command: Command) -> _Started:
 
 
 def _forward_backward(sessions: Sessions, command: Command) -> _Started:
-    body, model_id = codec.parse_pass(command.body), command.model_id
+    body, model_id = command.parsed.pop() if command.parsed else codec.parse_pass(command.body), command.model_id
     data, loss, backward = codec.decode_data(body), codec.decode_loss(body), not body.forward_only
     return sessions.engine_of(model_id).run_pass(model_id, data, loss, backward=backward), codec.encode_pass
 

@@ -72,7 +72,7 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
                 await asyncio.to_thread(check_pass, access.limits, body)
         except UserError as error:
             return await accept(Command(ticket, body.model_id, "refusal", effect, str(error).encode()), place)
-        return await accept(Command(ticket, body.model_id, "forward_backward", effect, content), place)
+        return await accept(Command(ticket, body.model_id, "forward_backward", effect, content, [body]), place)
 
     @router.post("/optim_step")
     async def optim_step(body: schemas.OptimStep, place: Queued) -> Any:
