@@ -1,5 +1,7 @@
 """Chooses the device and the dtype, and looks after the memory there."""
 
+import collections
+import contextlib
 import gc
 
 import numpy as np
@@ -10,6 +12,8 @@ from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.training import Array
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_MOST_SPARE_BYTES = 2**27
+_spare: collections.deque[torch.Tensor] = collections.deque(maxlen=1)
 
 
 def choose_device(name: str) -> torch.device:
@@ -42,7 +46,18 @@ def release_memory() -> None:
 
 def zeros_like(flat: torch.Tensor) -> torch.Tensor:
     """On the CPU, numpy asks for huge pages, which a large buffer faults in several times faster."""
-    return torch.from_numpy(np.zeros(len(flat), np.float32)) if flat.is_cpu else torch.zeros_like(flat)
+    if not flat.is_cpu:
+        return torch.zeros_like(flat)
+    with contextlib.suppress(IndexError):
+        if len(spare := _spare.pop()) == len(flat):
+            return spare.zero_()
+    return torch.from_numpy(np.zeros(len(flat), np.float32))
+
+
+def recycle(flat: torch.Tensor) -> None:
+    """Gives up an fp32 buffer to the next `zeros_like`. Faulting in a new gradient is a tenth of a short pass."""
+    if flat.is_cpu and flat.nbytes <= _MOST_SPARE_BYTES:
+        _spare.append(flat)
 
 
 def upload(array: Array, device: torch.device) -> torch.Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from tinsmith.backends.torch.device import zeros_like
+from tinsmith.backends.torch.device import recycle, zeros_like
 from tinsmith.backends.torch.views import split
 from tinsmith.core.training import AdamParams, Array, StepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
@@ -81,6 +81,7 @@ class Tenant:
             maximize=False,
         )
         self._steps += 1
+        recycle(gradient)
         return StepResult(norm, had_gradient=True)
 
     def export(self, *, optimizer: bool, gradient: bool = False, copy: bool = True) -> ModelState:
