@@ -184,11 +184,11 @@ def test_state_that_does_not_fit_is_refused(damage, message):
 
 
 class LiveBytes(TorchDispatchMode):
-    """The most bytes that the tensors made inside it held at once."""
+    """The most bytes that the tensors made inside it held at once, and that any one of them held."""
 
     def __init__(self):
         super().__init__()
-        self.live, self.peak = {}, 0
+        self.live, self.peak, self.largest = {}, 0, 0
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         output = operation(*args, **kwargs or {})
@@ -197,16 +197,21 @@ class LiveBytes(TorchDispatchMode):
             self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
             self.live[torch.multiprocessing.reductions.StorageWeakRef(storage)] = storage.nbytes()
             self.peak = max(self.peak, sum(self.live.values()))
+            self.largest = max(self.largest, storage.nbytes())
         return output
 
 
-def peak_bytes(model, count, length, **settings):
+def memory_of_pass(model, count, length, **settings):
     trainer, rng = driving.backend(model, **settings), np.random.default_rng(0)
     trainer.create("a", ModelSpec(rank=2))
     data = tiny.supervised(rng, [tiny.tokens(rng, length) for _ in range(count)])
     with LiveBytes() as memory:
         finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
-    return memory.peak
+    return memory
+
+
+def peak_bytes(*args, **settings):
+    return memory_of_pass(*args, **settings).peak
 
 
 def test_peak_memory_does_not_grow_with_the_number_of_sequences():
@@ -217,6 +222,15 @@ def test_peak_memory_does_not_grow_with_the_number_of_sequences():
 def test_a_pack_never_holds_all_its_logits():
     model = adopt(tiny.model(vocab_size=50_000), "wide vocabulary")
     assert peak_bytes(model, 2, 500) < 1000 * 50_000 * 4 / 5
+
+
+def test_a_long_sequence_makes_neither_all_its_logits_nor_a_square_mask():
+    """One layer has a window, and one has none."""
+    shape = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": 16, "intermediate_size": 16}
+    model = adopt(tiny.model("gemma3", vocab_size=8192, max_position_embeddings=8192, **shape), "long")
+    memory = memory_of_pass(model, 1, 8192)
+    assert memory.largest <= 8192**2 * 4 / 32
+    assert memory.peak < 8192**2 * 4 / 4
 
 
 def test_layers_are_recomputed_when_memory_is_short(monkeypatch):

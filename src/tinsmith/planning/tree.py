@@ -36,10 +36,12 @@ class Pack:
     def keys(self, block: Block) -> Array:
         return np.concatenate([block.context, np.arange(block.start, block.stop)])
 
-    def visible(self, block: Block) -> Array:
-        """[queries, keys]: whether the key is on the query's path."""
+    def visible(self, block: Block, window: int | None = None) -> Array:
+        """[queries, keys]: whether the key is on the query's path, and fewer than `window` positions back."""
         queries, keys = np.arange(block.start, block.stop)[:, None], self.keys(block)
         visible: Array = (keys <= queries) & (queries < self.subtree_end[keys])
+        if window is not None:
+            visible &= self.positions[queries] - window < self.positions[keys]
         return visible
 
 

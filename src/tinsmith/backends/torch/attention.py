@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from tinsmith.backends.torch.device import upload
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
@@ -27,7 +28,7 @@ class Attention(Protocol):
 
 
 def additive_mask(visible: Array, like: Tensor) -> Tensor:
-    hidden = torch.from_numpy(~visible).to(like.device)
+    hidden = upload(~visible, like.device)
     return like.new_zeros(visible.shape).masked_fill_(hidden, -torch.inf)
 
 
