@@ -6,7 +6,7 @@ import torch
 
 from tests.losses.test_losses import OPS, POLICY_LOSSES
 from tinsmith.core.errors import UserError
-from tinsmith.core.training import LossSpec
+from tinsmith.core.training import Datum, LossSpec
 from tinsmith.losses import resolve_loss
 from tinsmith.losses.formulas import KL_ESTIMATORS
 from tinsmith.losses.slopes import loss_and_slopes
@@ -38,6 +38,7 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
     inputs["logprobs"][:20] = inputs["reference_logprobs"][:20] = outputs[loss.reads][:20]
     inputs["advantages"][-9:] = inputs["weights"][-9:] = 0
     inputs["logprobs"][-9:] = -500
+    inputs["advantages"][30:40] = inputs["weights"][35:45] = 0
 
     total, slopes = loss_and_slopes(loss, outputs, inputs)
     leaves = [torch.tensor(each, requires_grad=True) for each in outputs.values()]
@@ -46,6 +47,13 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
     gradients = torch.autograd.grad(expected + 0 * sum(leaves).sum(), leaves)
     for name, gradient in zip(outputs, gradients, strict=True):
         np.testing.assert_allclose(slopes[name], gradient.numpy(), rtol=1e-4, atol=1e-6, strict=True)
+
+    given = {name: inputs.get(name, np.zeros(200)) for name in (*loss.required, "weights")}
+    reach = loss.reach([Datum(np.zeros(200), given)])
+    assert (reach is None) == (spec.formula is not None)
+    if reach is not None:
+        assert not reach.all()
+        assert not any(gradient[~reach].any() for gradient in gradients)
 
 
 def test_an_operation_that_has_no_rule_is_named():

@@ -1,14 +1,16 @@
 """The losses by name, with the inputs and settings that each takes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 from tinsmith.core import limits
 from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError, refuse_unknown
-from tinsmith.core.training import LossSpec
+from tinsmith.core.training import Array, Datum, LossSpec
 from tinsmith.losses import formulas
 from tinsmith.losses.formulas import KL_ESTIMATORS, Config, Formula, Inputs, Ops, Tensor
 
@@ -29,6 +31,8 @@ class Loss:
     kl_loss_coef: float = 0.0
     kl_estimator_type: str = "k3"
     entropy_loss_coef: float = 0.0
+    # Where one of these inputs is zero, the position has no slope. Nothing is known of a user's formula.
+    gates: tuple[str, ...] | None = ("weights", "advantages")
 
     @property
     def reads_entropy(self) -> bool:
@@ -38,6 +42,18 @@ class Loss:
     def reads_only_logprobs(self) -> bool:
         """Whether a client could compute it from what a forward pass returns on any Tinker server."""
         return self.reads == "logprobs" and not self.reads_entropy
+
+    def reach(self, data: Sequence[Datum]) -> Array | None:
+        """Which targets may have a slope, with the data end to end, if their inputs alone can tell."""
+        if self.gates is None:
+            return None
+        parts = []
+        for datum in data:
+            reached = np.ones(datum.inputs["target_tokens"].size, bool)
+            for name in datum.inputs.keys() & self.gates:
+                reached &= datum.inputs[name].ravel() != 0
+            parts.append(reached)
+        return np.concatenate(parts)
 
     def __call__(self, ops: Ops, output: Tensor, inputs: Inputs, entropy: Tensor | None = None) -> Tensor:
         """One sequence's loss: a sum, never a mean. `weights` scales each position's part of it."""
@@ -71,7 +87,7 @@ _LOSSES = {
     "sapo": Loss(formulas.sapo, {"tau_pos": 1.0, "tau_neg": 1.05}),
     "dppo": Loss(formulas.dppo, {"delta_low": 0.2, "delta_high": 0.2}),
     "cispo": Loss(formulas.cispo, _clip(0.0, 4.0)),
-    "dro": Loss(formulas.dro, {"beta": 0.05}),
+    "dro": Loss(formulas.dro, {"beta": 0.05}, gates=("weights",)),
     "gspo": Loss(formulas.gspo, _clip(1 - 3e-4, 1 + 4e-4), optional=("weights", "sequence_ratio_mask")),
     "ppo_critic": Loss(
         formulas.ppo_critic, {"value_clip": 0.2}, ("target_tokens", "values", "returns"), reads="values"
@@ -121,6 +137,7 @@ def resolve_loss(spec: LossSpec) -> Loss:
         kl_loss_coef=kl,
         kl_estimator_type=estimator,
         entropy_loss_coef=entropy,
+        gates=("weights",) if loss.gates and (kl or entropy) else loss.gates,
     )
 
 
@@ -136,4 +153,4 @@ def _users_loss(name: str, formula: Formula) -> Loss:
             raise UserError(f"the loss {name} must return a tensor with an entry for each position, not {parts!r:.80}")
         return parts
 
-    return Loss(checked, _clip(0.8, 1.2), ("target_tokens", "advantages"), ("weights", "logprobs"))
+    return Loss(checked, _clip(0.8, 1.2), ("target_tokens", "advantages"), ("weights", "logprobs"), gates=None)

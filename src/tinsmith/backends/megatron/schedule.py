@@ -59,7 +59,7 @@ class Schedule:
     def _score(self, pack: Pack, hidden: Tensor) -> None:
         head, data = self._stage.head, [self._data[member] for member in pack.members]
         assert head is not None
-        rows, targets = (torch.tensor(each, device=hidden.device) for each in targets_of(pack.paths, data))
+        rows, targets = targets_of(pack.paths, data)
         logprobs, entropy = head.logprobs(hidden, self._adapter, rows, targets, self._loss.reads_entropy)
         outputs = {"logprobs": logprobs} if entropy is None else {"logprobs": logprobs, "entropy": entropy}
         # Every tensor-parallel worker has the whole value head and all the tokens, so only one may add its gradient.
@@ -68,4 +68,4 @@ class Schedule:
         found = pack_loss(outputs, data, self._loss)
         if any(slope.any() for slope in found.slopes):
             found.backward()
-        self.tally.add(pack.members, found.outputs, found.metrics)
+        self.tally.add(pack.members, *found.report.read())

@@ -23,6 +23,10 @@ from tinsmith.planning.layout import Layout
 
 class TorchBackend(Tenants):
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
+        if settings.flex_attention and not model.is_packed:
+            raise UserError(f"flex_attention cannot serve {model.info.name}, which keeps its own attention")
+        if settings.flex_attention and model.device.type != "cuda":
+            raise UserError("flex_attention needs a CUDA device, because it has no backward pass on a CPU")
         super().__init__(Room(model.device, model.activation_bytes))
         self._model = model
         self._settings = settings
@@ -47,7 +51,8 @@ class TorchBackend(Tenants):
     def run_pass(
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
-        attempt = Pass(self._model, self._tenants[model_id], resolve_loss(loss), backward=backward)
+        tenant = self._tenants[model_id]
+        attempt = Pass(self._model, tenant, resolve_loss(loss), self._settings, backward=backward)
         return (
             yield from run_within(self._room, self._settings, attempt, data, pause, is_out_of_memory, backward=backward)
         )

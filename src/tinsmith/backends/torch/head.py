@@ -1,16 +1,19 @@
-"""The output head. Training goes through the vocabulary a tile at a time, so a pack's logits never exist at once."""
+"""The output head. Training takes the vocabulary a tile at a time, and keeps only the tiles that it has room for."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.adapter import Adapter, Lora
+from tinsmith.backends.torch.device import upload
 from tinsmith.backends.torch.frozen import Frozen, Routing
 from tinsmith.backends.torch.lora import ANCHOR
 from tinsmith.backends.torch.matmul import accumulate, linear
 from tinsmith.backends.torch.parameters import Parameters
+from tinsmith.core.training import Array
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
 
@@ -43,15 +46,26 @@ class Head(Frozen):
         return _shaped(logits, self._scale, self._cap)
 
     def logprobs(
-        self, hidden: Tensor, adapter: Adapter, rows: Tensor, targets: Tensor, with_entropy: bool = False
+        self,
+        hidden: Tensor,
+        adapter: Adapter,
+        rows: Array,
+        targets: Array,
+        with_entropy: bool = False,
+        reach: Array | None = None,
+        room: float = 0,
     ) -> tuple[Tensor, Tensor | None]:
-        """The log-probability of each `targets[i]` at `hidden[rows[i]]`, and the entropy there, in fp32."""
+        """The log-probability of each `targets[i]` at `hidden[rows[i]]`, and the entropy there, in fp32.
+
+        `reach` says which targets may get a gradient, if that is known. Up to `room` bytes of logits are kept for the
+        backward pass, which computes the rest again.
+        """
         weight = adapter.parameters.get(self.names[0], self.weight)
         bias = adapter.parameters.get(self.names[1], self.bias)
         layer = _Layer(weight, bias, adapter.lora.get(self.name), self._scale, self._cap, self._shard)
-        targets = targets - self._shard.first if self._shard else targets
+        job = _Job(rows, targets - self._shard.first if self._shard else targets, with_entropy, reach, room)
         anchor = ANCHOR if layer.lora else None
-        logprobs, entropy = _Logprobs.apply(hidden, weight, bias, anchor, layer, rows, targets, with_entropy)
+        logprobs, entropy = _Logprobs.apply(hidden, weight, bias, anchor, layer, job)
         return logprobs, entropy
 
 
@@ -71,21 +85,35 @@ def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
+class _Job(NamedTuple):
+    """The arguments of `Head.logprobs` that stay on the host, where reading them does not wait for the device."""
+
+    rows: Array
+    targets: Array
+    with_entropy: bool
+    reach: Array | None
+    room: float
+
+
 def _tiles(
-    layer: _Layer, hidden: Tensor, low: Tensor | None, targets: Tensor
+    vocabulary: int, width: int, rows: Array, targets: Array, device: torch.device
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each tile's columns, its fp32 logits, and the indices of the targets that fall in it. `low` is LoRA's middle."""
-    vocabulary = len(layer.weight)
-    width = max(_TILE_LOGITS[hidden.device.type] // len(hidden) // 256, 1) * 256
+    """Each tile's columns; and of the targets that fall in it, their indices and their places in the flattened tile."""
     starts = range(0, vocabulary, width)
-    ordered, order = targets.sort()
-    edges = torch.searchsorted(ordered, targets.new_tensor([*starts, vocabulary])).tolist()
-    for start, inside in zip(starts, order.tensor_split(edges)[1:-1], strict=True):  # the rest are another shard's
-        columns = slice(start, start + width)
-        logits = linear(hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns])
-        if layer.lora and low is not None:
-            logits.addmm_(low, layer.lora.b[columns].T, alpha=layer.lora.scale)
-        yield columns, _shaped(logits, layer.scale, layer.cap), inside
+    order = np.argsort(targets, kind="stable")
+    edges = np.searchsorted(targets[order], [*starts, vocabulary]).tolist()  # the rest are another shard's
+    places = rows * np.minimum(width, vocabulary - targets // width * width) + targets % width
+    parts = upload(np.stack([order, places[order]]), device).tensor_split(edges, 1)[1:-1]
+    for start, part in zip(starts, parts, strict=True):
+        yield slice(start, start + width), part[0], part[1]
+
+
+def _tile_logits(layer: _Layer, hidden: Tensor, low: Tensor | None, columns: slice) -> Tensor:
+    """In fp32. `low` is LoRA's middle."""
+    logits = linear(hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns])
+    if layer.lora and low is not None:
+        logits.addmm_(low, layer.lora.b[columns].T, alpha=layer.lora.scale)
+    return _shaped(logits, layer.scale, layer.cap)
 
 
 def _joined(normalisers: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -99,51 +127,66 @@ def _joined(normalisers: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tens
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        _weight, _bias, _anchor, layer, rows, targets, with_entropy = inputs
-        chosen = torch.zeros(len(targets), dtype=torch.float32, device=hidden.device)
+        _weight, _bias, _anchor, layer, job = inputs
+        width = max(_TILE_LOGITS[hidden.device.type] // len(hidden) // 256, 1) * 256
+        chosen = torch.zeros(len(job.targets), dtype=torch.float32, device=hidden.device)
         low = hidden @ layer.lora.a.T if layer.lora else None
-        parts, tile_entropies = [], []
-        for columns, logits, inside in _tiles(layer, hidden, low, targets):
-            chosen[inside] = logits[rows[inside], targets[inside] - columns.start]
+        parts, entropies = [], []
+        kept: list[Tensor] = []
+        room = 0 if job.with_entropy or layer.cap else job.room  # their slopes need the logits themselves
+        for columns, inside, places in _tiles(len(layer.weight), width, job.rows, job.targets, hidden.device):
+            logits = _tile_logits(layer, hidden, low, columns)
+            chosen.index_copy_(0, inside, logits.view(-1).index_select(0, places))
             top = logits.amax(1, keepdim=True)
-            mass = logits.sub_(top).exp_().sum(1, keepdim=True)
+            shares = logits.sub_(top).exp_()
+            if (room := room - shares.nbytes) >= 0:
+                kept += shares, top
+            mass = shares.sum(1, keepdim=True)
             parts.append(mass.log().add_(top))
-            if with_entropy:
-                tile_entropies.append(torch.special.entr(logits.div_(mass), out=logits).sum(1))
-        normaliser, entropy = _joined(torch.cat(parts, 1), torch.stack(tile_entropies, 1) if with_entropy else None)
+            if job.with_entropy:
+                entropies.append(torch.special.entr(shares.div_(mass), out=shares).sum(1))
+        normaliser, entropy = _joined(torch.cat(parts, 1), torch.stack(entropies, 1) if entropies else None)
         if shard := layer.shard:
             chosen = shard.gather(chosen).sum(1)
             normaliser, entropy = _joined(shard.gather(normaliser), None if entropy is None else shard.gather(entropy))
-        ctx.layer = layer
-        ctx.save_for_backward(hidden, normaliser, rows, targets, entropy)
+        ctx.layer, ctx.job, ctx.width = layer, job, width
+        ctx.save_for_backward(hidden, low, normaliser, entropy, *kept)
+        rows = upload(job.rows, hidden.device)
         return chosen - normaliser[rows], None if entropy is None else entropy[rows]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        layer, lora = ctx.layer, ctx.layer.lora
-        all_hidden, normaliser, rows, targets, entropy = ctx.saved_tensors
-        # Prompt positions have no gradient, so their logits are not computed again.
-        kept = (grad if entropy_grad is None else grad.logical_or(entropy_grad)).nonzero()[:, 0]
-        kept = kept if len(kept) else rows.new_zeros(1)  # a worker with no gradient must still give its zeros
-        active, rows = rows[kept].unique(return_inverse=True)
-        hidden, normaliser, targets = all_hidden[active], normaliser[active, None], targets[kept]
-        grad = grad[kept] * layer.scale
+        layer, lora, job = ctx.layer, ctx.layer.lora, ctx.job
+        all_hidden, low, normaliser, entropy, *kept = ctx.saved_tensors
+        # Prompt positions have no gradient, so they are left out.
+        if (reach := job.reach) is None:
+            reach = (grad if entropy_grad is None else grad.logical_or(entropy_grad)).cpu().numpy()
+        picks = np.flatnonzero(reach if reach.any() else [True])  # a worker with no gradient must still give its zeros
+        used, own_rows = np.unique(job.rows[picks], return_inverse=True)
+        picked, active, rows = (upload(each, grad.device) for each in (picks, used, own_rows))
+        hidden, normaliser, low = all_hidden[active], normaliser[active, None], None if low is None else low[active]
+        grad = grad[picked] * layer.scale
         pull = grad.new_zeros(len(active)).index_add_(0, rows, -grad)[:, None]
         spread = None
         if entropy_grad is not None:  # the entropy H has the slope -softmax * (log_softmax + H) in the logits
-            spread = grad.new_zeros(len(active)).index_add_(0, rows, -entropy_grad[kept] * layer.scale)[:, None]
+            spread = grad.new_zeros(len(active)).index_add_(0, rows, -entropy_grad[picked] * layer.scale)[:, None]
             pull += spread * entropy[active, None]
         dhidden = torch.zeros_like(hidden, dtype=torch.float32)
         dweight = torch.empty_like(layer.weight) if ctx.needs_input_grad[1] else None
         dbias = torch.empty_like(layer.bias) if ctx.needs_input_grad[2] else None
-        low = hidden @ lora.a.T if lora else None
         dlow = hidden.new_zeros(len(hidden), len(lora.a) if lora else 0, dtype=torch.float32)
-        for columns, logits, inside in _tiles(layer, hidden, low, targets):
-            slope = 1 - (logits / layer.cap) ** 2 if layer.cap else None
-            logits.sub_(normaliser)
-            factor = pull if spread is None else torch.addcmul(pull, spread, logits)
-            dlogits = logits.exp_().mul_(factor)
-            dlogits.index_put_((rows[inside], targets[inside] - columns.start), grad[inside], accumulate=True)
+        for columns, inside, places in _tiles(len(layer.weight), ctx.width, own_rows, job.targets[picks], grad.device):
+            slope = None
+            if kept:
+                shares, top, *kept = kept
+                dlogits = shares.index_select(0, active).mul_(top[active].sub_(normaliser).exp_().mul_(pull))
+            else:
+                logits = _tile_logits(layer, hidden, low, columns)
+                slope = 1 - (logits / layer.cap) ** 2 if layer.cap else None
+                logits.sub_(normaliser)
+                factor = pull if spread is None else torch.addcmul(pull, spread, logits)
+                dlogits = logits.exp_().mul_(factor)
+            dlogits.view(-1).index_add_(0, places, grad[inside])
             dlogits = (dlogits if slope is None else dlogits.mul_(slope)).to(hidden.dtype)
             if ctx.needs_input_grad[0]:
                 dhidden += linear(dlogits, layer.weight[columns].T)
@@ -161,5 +204,5 @@ class _Logprobs(torch.autograd.Function):
             torch.zeros_like(all_hidden).index_copy_(0, active, dhidden.to(hidden.dtype)),
             dweight,
             dbias,
-            *[None] * 5,
+            *[None] * 3,
         )

@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tinsmith.backends.pretrained import eos_tokens
 from tinsmith.backends.torch.attention import Attention
+from tinsmith.backends.torch.device import upload
 from tinsmith.backends.torch.experts import Experts
 from tinsmith.backends.torch.frozen import Frozen, Routing
 from tinsmith.backends.torch.head import Head
@@ -33,6 +34,7 @@ from tinsmith.core.weights import LANGUAGE_MODEL, BaseModelInfo
 from tinsmith.planning.layout import Layout
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it varies with the model, and the library's version
+_MOST_KEPT_LOGIT_BYTES = 2**28
 
 
 class BaseModel:
@@ -73,7 +75,7 @@ class BaseModel:
             if is_expert_stack(module):
                 module.forward = Experts(name, module, lambda: self._routing)
             elif isinstance(module, GradientCheckpointingLayer):
-                module.forward = functools.partial(self._run_layer, module.forward)
+                module.forward = functools.partial(self.run_layer, module.forward)
 
     @property
     def is_packed(self) -> bool:
@@ -96,6 +98,11 @@ class BaseModel:
         layers = [target for target in self.targets if target.group != "train_unembed"]
         widths = sum((each.inputs + each.outputs) * ((choices or 8) if each.stack else 1) for each in layers)
         return widths * self.dtype.itemsize * (3 / 2 if self.is_packed and not choices else 4)
+
+    def room_for_logits(self, tokens: int) -> float:
+        """The bytes that the head may keep for this pass's way back: little beside what the layers keep."""
+        saves_memory = self._recompute or not torch.is_grad_enabled()
+        return 0 if saves_memory else min(tokens * self.activation_bytes / 8, _MOST_KEPT_LOGIT_BYTES)
 
     @contextlib.contextmanager
     def routed(self, routing: Routing, *, recompute: bool = False, pause: Pause | None = None) -> Iterator[None]:
@@ -151,7 +158,7 @@ class BaseModel:
         raise UserError("it keeps no cache of the kind that transformers defines")
 
     def tensor(self, array: Array) -> Tensor:
-        return torch.tensor(array, device=self.device)
+        return upload(array, self.device)
 
     def _inputs(self, tokens: Array, positions: Array, images: Sequence[Image]) -> dict[str, Any]:
         """`positions` is [axes, sequences or 1, length]."""
@@ -168,7 +175,8 @@ class BaseModel:
         self.linears.append(Frozen(name, linear_matrix(module), None if module.bias is None else module.bias.data))
         module.forward = functools.partial(routed_linear, self.linears[-1], module.forward, lambda: self._routing)
 
-    def _run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """With the pauses and the recomputing that `routed` has set."""
         if pause := self._pause:
             pause()
             if args and args[0].requires_grad:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.backends.torch.adapter import Adapter
+from tinsmith.backends.torch.device import upload
 from tinsmith.core.training import Array, Datum
 from tinsmith.losses import Loss
 from tinsmith.losses.formulas import Ops
@@ -17,11 +18,24 @@ from tinsmith.losses.formulas import Ops
 _OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
 
 
+class Report(NamedTuple):
+    """What a pack gives back. Reading it waits for the device."""
+
+    flats: dict[str, Tensor]  # with the data end to end
+    shapes: dict[str, list[tuple[int, ...]]]  # of each datum's part of them
+    sums: dict[str, Tensor]
+
+    def read(self) -> tuple[list[dict[str, Array]], dict[str, float]]:
+        """Each datum's outputs, and the metrics that add up over packs."""
+        parts = [_cut(flat.cpu(), self.shapes[name]) for name, flat in self.flats.items()]
+        outputs = [dict(zip(self.flats, map(Tensor.numpy, own), strict=True)) for own in zip(*parts, strict=True)]
+        return outputs, {name: total.item() for name, total in self.sums.items()}
+
+
 class PackLoss(NamedTuple):
-    outputs: list[dict[str, Array]]  # for each datum
-    metrics: dict[str, float]  # these add up over packs
+    report: Report
     roots: list[Tensor]  # where the backward pass starts
-    slopes: list[Tensor]  # the loss's gradient at each root, on the CPU
+    slopes: list[Tensor]  # the loss's gradient at each root, where the loss was computed
 
     def backward(self) -> None:
         slopes = [slope.to(root.device) for root, slope in zip(self.roots, self.slopes, strict=True)]
@@ -33,13 +47,13 @@ def values_at(hidden: Tensor, paths: Sequence[Array], adapter: Adapter) -> dict[
     if not adapter.value_head:
         return {}
     values = functional.linear(hidden.float(), *adapter.value_head)
-    return {"values": values[torch.tensor(np.concatenate(paths), device=hidden.device), 0]}
+    return {"values": values[:, 0].index_select(0, upload(np.concatenate(paths), hidden.device))}
 
 
-def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss) -> PackLoss:
+def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *, on_cpu: bool = True) -> PackLoss:
     """`flats` has `logprobs`, and perhaps `entropy` and `values`, each with the data end to end."""
-    # Losses are many small operations, which the CPU does faster than a GPU can launch them.
-    leaves = {name: flat.detach().cpu() for name, flat in flats.items()}
+    device = torch.device("cpu") if on_cpu else flats["logprobs"].device
+    leaves = {name: flat.detach().to(device) for name, flat in flats.items()}
     read = _read(flats, loss)
     for name in read:
         leaves[name].requires_grad_()
@@ -49,7 +63,7 @@ def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss) ->
         "entropy": [datum.tokens.shape for datum in data],
     }
     parts = {name: _cut(each, shapes[name]) for name, each in leaves.items()}
-    inputs = [{name: torch.tensor(array) for name, array in datum.inputs.items()} for datum in data]
+    inputs = [{name: upload(array, device) for name, array in datum.inputs.items()} for datum in data]
     entropies = parts.pop("entropy", [None] * len(data))
     losses = [loss(_OPS, *each) for each in zip(parts[loss.reads], inputs, entropies, strict=True)]
     total = torch.stack(losses).double().sum()
@@ -58,18 +72,18 @@ def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss) ->
         slopes = list(torch.autograd.grad(total, wanted, materialize_grads=True))
     else:
         slopes = list(map(torch.zeros_like, wanted))
-    metrics = {"loss:sum": total.item()}
+    sums = {"loss:sum": total.detach()}
     if loss.reads_entropy:
         weights = torch.cat([arrays["weights"] for arrays in inputs])
-        metrics["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum().item()
-    outputs = [{name: each[index].detach().numpy() for name, each in parts.items()} for index in range(len(data))]
-    return PackLoss(outputs, metrics, [flats[name] for name in read], slopes)
+        sums["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum()
+    report = Report({name: leaves[name].detach() for name in parts}, shapes, sums)
+    return PackLoss(report, [flats[name] for name in read], slopes)
 
 
 def no_loss(flats: Mapping[str, Tensor], loss: Loss) -> PackLoss:
     """For a pack that is run only to keep step with other workers: the same roots as theirs, with no slope."""
     roots = [flats[name] for name in _read(flats, loss)]
-    return PackLoss([], {}, roots, [torch.zeros_like(root, device="cpu") for root in roots])
+    return PackLoss(Report({}, {}, {}), roots, [torch.zeros_like(root, device="cpu") for root in roots])
 
 
 def _read(flats: Mapping[str, Tensor], loss: Loss) -> list[str]:

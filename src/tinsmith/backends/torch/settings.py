@@ -10,13 +10,19 @@ from tinsmith.core.errors import UserError
 
 @dataclass(frozen=True)
 class TorchSettings(Settings):
+    # None has run on a GPU.
     cuda_graphs: bool = False
+    flex_attention: bool = False
+    run_ahead: bool = False
 
-    _NOT_COUNTS = ("cuda_graphs",)
+    _NOT_COUNTS = ("cuda_graphs", "flex_attention", "run_ahead")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.cuda_graphs, bool):
-            raise UserError(f"cuda_graphs must be true or false, not {self.cuda_graphs!r}")
+        for name in self._NOT_COUNTS:
+            if not isinstance(value := getattr(self, name), bool):
+                raise UserError(f"{name} must be true or false, not {value!r}")
+            if value and name != "cuda_graphs" and type(self) is not TorchSettings:
+                raise UserError(f"{name} is offered only by --backend torch")
         if self.cuda_graphs and not torch.cuda.is_available():
             raise UserError("cuda_graphs needs a CUDA device, and PyTorch sees none")
