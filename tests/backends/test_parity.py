@@ -7,10 +7,12 @@ import torch
 from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish, pass_and_gradient, random_weights
-from tinsmith.backends.torch import head
+from tinsmith.backends.torch import head, matmul, tree_attention
 from tinsmith.backends.torch.adapter import Lora
 from tinsmith.backends.torch.grouped import Groups, grouped_linear
+from tinsmith.backends.torch.llama_layers import llama_layers
 from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum
 from tinsmith.core.weights import ModelSpec
@@ -40,6 +42,38 @@ def assert_matches_peft(family, device, data, **targets):
 def test_logprobs_and_gradients(family, device):
     rng = np.random.default_rng(0)
     assert_matches_peft(family, device, tiny.supervised(rng, tiny.forest(rng, 12, longest=90)))
+
+
+@pytest.mark.parametrize("most_keys", [0, 512], ids=["fused", "strips"])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_layers_that_have_gains_and_biases(family, most_keys, device, monkeypatch):
+    def with_gains(*args, make=tiny.model):
+        model = make(*args, attention_bias=True, mlp_bias=True)
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                torch.nn.init.normal_(parameter, 1, 0.3)
+        return model
+
+    monkeypatch.setattr(tiny, "model", with_gains)
+    monkeypatch.setattr(tree_attention, "MOST_KEYS", most_keys)
+    rng = np.random.default_rng(0)
+    assert_matches_peft(family, device, tiny.supervised(rng, tiny.forest(rng, 4)))
+
+
+def test_only_layers_that_are_llamas_are_run_as_such():
+    assert all(llama_layers(driving.base(family)) for family in ("llama3", "mistral", "qwen2", "qwen3"))
+    assert not llama_layers(driving.base("granite"))
+    changed = tiny.model()
+    changed.model.layers[1].mlp.act_fn = torch.nn.GELU()
+    assert not llama_layers(adopt(changed, "changed"))
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_each_library_of_products(onednn, monkeypatch):
+    monkeypatch.setattr(matmul, "_prefers_onednn", lambda _, weight: onednn and matmul.suits_onednn(weight))
+    rng = np.random.default_rng(0)
+    for length in (13, 70):
+        assert_matches_peft("llama-wide", "cpu", tiny.supervised(rng, [tiny.tokens(rng, length)]))
 
 
 @pytest.mark.parametrize("only", ["train_attn", "train_mlp", "train_unembed"])
@@ -73,7 +107,9 @@ def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(rows,
     torch.testing.assert_close(actual, (expected, plain_x.grad, a.grad, b.grad), rtol=0, atol=0)
 
 
-def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(device, monkeypatch):
+@pytest.mark.parametrize("kept_columns", [0, 256, 300])
+def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(kept_columns, device, monkeypatch):
+    monkeypatch.setattr(BaseModel, "room_for_logits", lambda _, tokens: tokens * kept_columns * 4)
     monkeypatch.setitem(head._TILE_LOGITS, device, 1)
     rng, data = np.random.default_rng(2), []
     for count, sequence in zip([3, 1, 40], tiny.forest(rng, 3), strict=True):

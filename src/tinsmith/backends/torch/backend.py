@@ -7,6 +7,7 @@ from torch import Tensor
 from tinsmith.backends.room import run_within
 from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
+from tinsmith.backends.torch.llama_layers import llama_layers
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.passes import Pass
 from tinsmith.backends.torch.room import Room
@@ -30,6 +31,7 @@ class TorchBackend(Tenants):
         super().__init__(Room(model.device, model.activation_bytes))
         self._model = model
         self._settings = settings
+        self._llama_layers = llama_layers(model)
 
     @property
     def info(self) -> BaseModelInfo:
@@ -52,7 +54,7 @@ class TorchBackend(Tenants):
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
         tenant = self._tenants[model_id]
-        attempt = Pass(self._model, tenant, resolve_loss(loss), self._settings, backward=backward)
+        attempt = Pass(self._model, tenant, resolve_loss(loss), self._settings, self._llama_layers, backward=backward)
         return (
             yield from run_within(self._room, self._settings, attempt, data, pause, is_out_of_memory, backward=backward)
         )

@@ -127,8 +127,17 @@ class BaseModel:
             return self.vision.grid_positions(images, length)
         return np.broadcast_to(self._text_positions, (3, len(self._text_positions)))[:, :length]
 
-    def packed_hidden(self, tokens: Array, positions: Array, attention: Attention, images: Sequence[Image]) -> Tensor:
-        """What the output head reads, [tokens, width], on the fast path."""
+    def packed_hidden(
+        self,
+        tokens: Array,
+        positions: Array,
+        attention: Attention,
+        images: Sequence[Image],
+        text_layers: Callable[[Array, Array, Attention], Tensor] | None = None,
+    ) -> Tensor:
+        """What the output head reads, [tokens, width], on the fast path. `text_layers` is a faster way, for text."""
+        if text_layers and not images:
+            return text_layers(tokens, positions, attention)
         inputs = self._inputs(tokens[None], positions[:, None], images)
         hidden: Tensor = self.decoder(**inputs, use_cache=False, planned_attention=attention).last_hidden_state
         return hidden.squeeze(0)

@@ -1,6 +1,7 @@
 """Takes one request through the model, a pack at a time."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.device import zeros_like
 from tinsmith.backends.torch.flex_attention import FlexTreeAttention
 from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
+from tinsmith.backends.torch.llama_layers import LlamaLayers
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.pack_loss import PackLoss, pack_loss, values_at
 from tinsmith.backends.torch.settings import TorchSettings
@@ -31,6 +33,7 @@ class Pass:
         tenant: Tenant,
         loss: Loss,
         settings: TorchSettings | None = None,
+        layers: LlamaLayers | None = None,
         *,
         backward: bool,
     ) -> None:
@@ -38,6 +41,7 @@ class Pass:
         self._model, self._tenant, self._loss, self._backward = model, tenant, loss, backward
         self._attention = FlexTreeAttention if settings and settings.flex_attention else TreeAttention
         self._runs_ahead = settings is not None and settings.run_ahead
+        self._layers = layers if tenant.layout.spec.is_lora else None
 
     def run(
         self, data: Sequence[Datum], budget: int, recompute: Callable[[int], bool], pause: Pause | None = None
@@ -87,8 +91,8 @@ class Pass:
             own = [model.positions(datum.images, len(datum.tokens)) for datum in data]
             positions = np.empty((len(own[0]), len(pack.tokens)), np.int64)
             positions[:, np.concatenate(pack.paths)] = np.concatenate(own, 1)
-            attention = self._attention(pack, model.device)
-            hidden = model.packed_hidden(pack.tokens, positions, attention, images)
+            layers = functools.partial(self._layers, adapter=adapter) if self._layers else None
+            hidden = model.packed_hidden(pack.tokens, positions, self._attention(pack, model.device), images, layers)
         else:
             positions = np.stack([model.positions(datum.images, pack.tokens.shape[1]) for datum in data], 1)
             hidden = model.batch_hidden(pack.tokens, positions, images)
