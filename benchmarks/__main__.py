@@ -1,83 +1,123 @@
-"""Runs the workloads on both sides, alternately, and prints the table."""
+"""Times the workloads on Tinsmith and on its peers, by turns, and prints the table."""
 
 import argparse
-import math
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import itertools
+import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks import runner
-from benchmarks.models import RANDOM_SHAPES, Setup
-from benchmarks.workloads import OTHER_SHAPES, STANDARD, Tenants, warm_up
-
-_WORKLOADS = STANDARD | OTHER_SHAPES
-_LOSS_TOLERANCE = 0.05  # the adapters start from different random matrices, and drift apart as they train
-_MOST_WARM_UPS = 4
+from benchmarks.measure.limit import least_seconds, survey
+from benchmarks.measure.machine import measure_machine
+from benchmarks.measure.rounds import Result, take_turns
+from benchmarks.measure.runner import Runner, Side, elsewhere
+from benchmarks.measure.table import Row, table
+from benchmarks.models import DEFAULT_MODEL, RANDOM_SHAPES, Setup, model_to_hand
+from benchmarks.workloads import OTHER_SHAPES, STANDARD, WORKLOADS, Grpo, Tenants, Work, fresh
 
 
-def _has_tenants(name: str) -> bool:
-    return isinstance(_WORKLOADS[name](lambda count: [0] * count), Tenants)
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; or all, for all but grpo")
+    parser.add_argument("--model", help=f"{DEFAULT_MODEL}, another, or one of {', '.join(RANDOM_SHAPES)}")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--direct", action="store_true", help="drive the engine in process, with no SDK or server")
+    parser.add_argument("--skyrl", metavar="VENV", help="make the peer SkyRL's JAX server, from this environment")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--keep-running", action="store_true", help="start each side only once, and show no memory")
+    several = parser.add_argument_group("give any of these more than once to compare").add_argument
+    several("--backend", action="append", choices=["torch", "jax"])
+    several("--backend-config", action="append", type=_json_object, metavar="JSON")
+    several("--micro-batch", action="append", type=int, metavar="SEQUENCES", help="the peer's")
+    args = parser.parse_args()
+    asked = [name for each in args.workloads for name in (STANDARD | OTHER_SHAPES if each == "all" else [each])]
+    usual = [name for name in STANDARD if not (args.skyrl and name == "tenants")]
+    args.workloads, args.backend = list(dict.fromkeys(asked or usual)), args.backend or ["torch"]
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {min(unknown)}")
+    if args.direct and (args.skyrl or "jax" in args.backend or "grpo" in args.workloads):
+        parser.error("--direct drives the torch backend against transformers, and has no trainer for grpo")
+    if args.skyrl and {"tenants", "grpo"} & set(args.workloads):
+        parser.error("SkyRL is not the peer for tenants or grpo, so leave them out")
+    if args.skyrl and (not Path(args.skyrl, "bin/uv").exists() or args.model in RANDOM_SHAPES):
+        parser.error("--skyrl must be a virtual environment that has SkyRL and uv, and needs a model with a tokenizer")
+    if "grpo" in args.workloads and not importlib.util.find_spec("trl"):
+        parser.error("grpo needs TRL: use make bench, or pip install -r benchmarks/requirements.txt")
+    if min([args.repeats, *(args.micro_batch or [])]) < 1:
+        parser.error("--repeats and --micro-batch must be at least 1")
+    return args
 
 
-def compare(name: str, ours: str, setup: Setup, repeats: int) -> str:
-    make, rng = _WORKLOADS[name], np.random.default_rng(0)
-    # The peer has no tenants. There, the comparison is with our own running them one after another.
-    other = "benchmarks.skyrl:SkyRL" if setup.skyrl else ours if _has_tenants(name) else "benchmarks.peer:Peer"
-    compiles = setup.backend == "jax" or setup.skyrl
-    with runner.start(other, setup) as peer, runner.start(ours, setup) as us:
-        times = []
-        for repeat in range(repeats + _MOST_WARM_UPS):
-            work = make(lambda count: rng.integers(us.vocabulary, size=count).tolist())
-            work = work if repeat or compiles else warm_up(work)
-            (theirs, expected), (mine, done) = peer.time(work, together=False), us.time(work, together=True)
-            if not math.isclose(done, expected, rel_tol=_LOSS_TOLERANCE):
-                raise RuntimeError(f"{name}: the two sides did different work: {done} against {expected}")
-            compiled = [label for label, side in (("the peer", peer), ("Tinsmith", us)) if side.has_compiled()]
-            if compiles:
-                note = f", not counted: {' and '.join(compiled)} compiled" if compiled else ""
-                print(f"{name}: {theirs:.2f} s, {mine:.2f} s; work {expected:g}, {done:g}{note}", file=sys.stderr)
-            if repeat and not compiled:
-                times.append((theirs, mine))
-            if len(times) == repeats:
-                break
-        else:
-            raise RuntimeError(f"{name}: a side was still compiling after {_MOST_WARM_UPS} rounds")
-    theirs, mine = np.min(times, axis=0)
-    memory = f"{peer.peak_bytes / 1e9:.1f} GB | {us.peak_bytes / 1e9:.1f} GB"
-    return f"| `{name}` | {theirs:.2f} s | {mine:.2f} s | {theirs / mine:.2f}x | {memory} |"
+def _json_object(text: str) -> str:
+    with contextlib.suppress(ValueError):
+        if isinstance(json.loads(text), dict):
+            return text
+    raise argparse.ArgumentTypeError(f"must be a JSON object, not {text!r}")
+
+
+def _pairs(work: Work, setup: Setup, args: argparse.Namespace) -> list[tuple[Side, Side]]:
+    """Each peer with each of our sides."""
+    program = "trainer:Trainer" if isinstance(work, Grpo) else "direct:Direct" if args.direct else "served:Served"
+    ours = [
+        Side(f"{backend} {config}".removesuffix(" {}"), program, Setup(setup.model, setup.device, backend, config))
+        for backend, config in itertools.product(args.backend, args.backend_config or ["{}"])
+    ]
+    if isinstance(work, Tenants):  # which no peer has
+        return [(dataclasses.replace(side, label="one at a time", together=False), side) for side in ours]
+    if isinstance(work, Grpo):
+        name, program = "TRL", "trl:Trl"
+    elif args.skyrl:
+        name, program, setup = "SkyRL", "skyrl:SkyRL", dataclasses.replace(setup, backend="jax", skyrl=args.skyrl)
+    else:
+        name, program = "transformers", "plain:Plain"
+    peers = [
+        Side(f"{name} in batches of {size}" if size else name, program, dataclasses.replace(setup, micro_batch=size))
+        for size in args.micro_batch or [None]
+    ]
+    return list(itertools.product(peers, ours))
+
+
+def _rows(setup: Setup, vocabulary: int, on_gpu: bool, args: argparse.Namespace) -> Iterator[Row]:
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def runner(side: Side) -> Runner:
+            stack.callback((made := Runner(side)).stop)
+            return made
+
+        for name in args.workloads:
+            work_of = functools.partial(fresh, WORKLOADS[name], vocabulary)
+            pairs = _pairs(work_of(), setup, args)
+            runners = list(map(runner, dict.fromkeys(itertools.chain(*pairs))))
+            results: dict[Side, Result] = {}
+            # A side keeps a GPU's memory between its rounds, so there each runs alone.
+            for company in [[each] for each in runners] if on_gpu and not args.keep_running else [runners]:
+                results |= take_turns(name, company, work_of, args.repeats, on_gpu=on_gpu)
+                for each in [] if args.keep_running else company:
+                    results[each.side].peak = each.stop()
+            yield from (Row(name, work_of(), (peer, ours), results[peer], results[ours]) for peer, ours in pairs)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(_WORKLOADS)}; or all")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"or {', '.join(RANDOM_SHAPES)}")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--backend", choices=["torch", "jax"], default="torch")
-    parser.add_argument("--skyrl", metavar="VENV", help="make the peer SkyRL's JAX server, from this environment")
-    parser.add_argument("--direct", action="store_true", help="drive the engine in process, with no SDK or server")
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    names = list(_WORKLOADS) if args.workloads == ["all"] else args.workloads or list(STANDARD)
-    if unknown := set(names) - set(_WORKLOADS):
-        parser.error(f"unknown workload {min(unknown)}")
-    if args.model in RANDOM_SHAPES and not args.direct:
-        parser.error("random weights need --direct")
-    if args.direct and (args.skyrl or args.backend != "torch"):
-        parser.error("--direct drives the torch backend, against transformers")
-    if args.skyrl and not Path(args.skyrl, "bin/uv").exists():
-        parser.error("--skyrl must be a virtual environment that has SkyRL and uv")
-    if args.skyrl and any(map(_has_tenants, names)):
-        parser.error("SkyRL is set up for one tenant, so name the workloads, and leave out tenants")
-    if args.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    args = _parse()
+    setup = Setup(args.model or (elsewhere(model_to_hand, args.device) if args.direct else DEFAULT_MODEL), args.device)
+    if not args.model and setup.model != DEFAULT_MODEL:
+        print(f"{DEFAULT_MODEL} cannot be downloaded, so this run has random weights.")
+    way = ", with no server" if args.direct else ""
+    print(f"{setup.model} on {' and '.join(args.backend)}{way}, best of {args.repeats}", flush=True)
 
-    way, peer = "in process" if args.direct else "through the SDK", "SkyRL" if args.skyrl else "transformers"
-    print(f"{args.model} on {args.backend}, {way}, against {peer}, best of {args.repeats}\n")
-    print("| Workload | Peer | Tinsmith | Speed-up | Peer's memory | Tinsmith's memory |\n|---|--:|--:|--:|--:|--:|")
-    ours = "benchmarks.direct:Direct" if args.direct else "benchmarks.served:Served"
-    for name in names:
-        print(compare(name, ours, Setup(args.model, args.device, args.backend, args.skyrl), args.repeats), flush=True)
+    vocabulary, shape, first = elsewhere(survey, setup)
+    print(f"Before the run: {first}", file=sys.stderr)
+    rows = list(_rows(setup, vocabulary, first.is_gpu, args))
+    last = elsewhere(measure_machine, setup)
+    print(f"After the run: {last}", file=sys.stderr)
+    best = dataclasses.replace(last, flops=max(first.flops, last.flops), bandwidth=max(first.bandwidth, last.bandwidth))
+    print(f"{best}.\n\n{table(rows, lambda work: shape and least_seconds(work, shape, best))}")
+    sys.exit(0 if all(row.is_sound for row in rows) else "A side failed, or the sides did different work.")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ import httpx
 import numpy as np
 import tinker
 
+from benchmarks.models import DEFAULT_MODEL
+from benchmarks.sides.sdk import datum
 from benchmarks.workloads import LEARNING_RATE, RANK, STANDARD, Train
 
 _TIMED_SERVER = """
@@ -55,12 +57,7 @@ def _server(model: str, folder: Path) -> Iterator[str]:
 def _step(trainer: tinker.TrainingClient, rng: np.random.Generator) -> None:
     work = STANDARD["group"](lambda count: rng.integers(1, 256, count).tolist())
     assert isinstance(work, Train)
-    data = [
-        tinker.Datum(
-            tinker.ModelInput.from_ints(each.tokens[:-1]), {"target_tokens": each.tokens[1:], "weights": each.weights()}
-        )
-        for each in work.examples
-    ]
+    data = list(map(datum, work.examples))
     for future in [
         trainer.forward_backward(data, "cross_entropy"),
         trainer.optim_step(tinker.AdamParams(learning_rate=LEARNING_RATE)),
@@ -70,7 +67,7 @@ def _step(trainer: tinker.TrainingClient, rng: np.random.Generator) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--snapshots", type=int, default=3, help="how many intervals to run for")
     options, rng = parser.parse_args(), np.random.default_rng(0)
     os.environ.update(TINKER_API_KEY="tml-benchmark", TINKER_TELEMETRY="0")

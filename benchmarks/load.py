@@ -21,7 +21,7 @@ import tinker
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.models import Setup
-from benchmarks.server import running
+from benchmarks.sides.server import running
 
 TARGET_SECONDS = 0.25
 _PROBE_SECONDS = 0.05

@@ -1,15 +1,21 @@
 """The model under test: a real one, or random weights of a real shape for a machine that is offline."""
 
+import contextlib
+import json
 from dataclasses import dataclass
 from typing import Any
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # hidden, MLP, layers, heads, key heads, vocabulary
 RANDOM_SHAPES = {
     "random-tiny": (64, 128, 2, 4, 2, 512),
+    "random-small": (64, 128, 2, 4, 2, 32768),
     "random-135m": (576, 1536, 30, 9, 3, 49152),
     "random-1b": (2048, 8192, 16, 32, 8, 128256),
     "random-8b": (4096, 14336, 32, 32, 8, 128256),
 }
+_RANDOM_CONTEXT = 8192
 
 
 @dataclass(frozen=True)
@@ -17,21 +23,60 @@ class Setup:
     model: str
     device: str
     backend: str = "torch"
+    backend_config: str = "{}"  # JSON
     skyrl: str | None = None  # a virtual environment that has it
+    micro_batch: int | None = None  # a peer's, in sequences; None leaves it its usual one
 
-    def load(self) -> Any:
-        import torch
+    @property
+    def settings(self) -> dict[str, Any]:
+        return json.loads(self.backend_config)
+
+    def config(self) -> Any:
         import transformers
+
+        if self.model not in RANDOM_SHAPES:
+            return transformers.AutoConfig.from_pretrained(self.model)
+        names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+        shape = dict(zip(names.split(), RANDOM_SHAPES[self.model], strict=True))
+        return transformers.LlamaConfig(**shape, max_position_embeddings=_RANDOM_CONTEXT)
+
+    def place(self) -> tuple[Any, Any]:
+        """The device and the dtype. A GPU becomes the current one, which is the one that is waited for and measured."""
+        import torch
 
         from tinsmith.backends.torch.device import choose_device, choose_dtype
 
-        transformers.logging.disable_progress_bar()
         device = choose_device(self.device)
-        dtype = choose_dtype("auto", device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        return device, choose_dtype("auto", device)
+
+    def load(self, *, on_host: bool = False) -> Any:
+        """`on_host` is for a copy that is only to be saved, and so must take none of a GPU's memory."""
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        device, dtype = self.place()
+        device = torch.device("cpu") if on_host else device
         if self.model not in RANDOM_SHAPES:
             return transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype).to(device)
-        names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-        config = transformers.LlamaConfig(**dict(zip(names.split(), RANDOM_SHAPES[self.model], strict=True)))
         torch.manual_seed(0)
         with device:
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+            return transformers.AutoModelForCausalLM.from_config(self.config(), dtype=dtype)
+
+
+def model_to_hand(device: str) -> str:
+    """The default model, or random weights of a size that suits the device if that cannot be downloaded."""
+    from transformers.utils import cached_file
+
+    with contextlib.suppress(OSError):
+        if cached_file(DEFAULT_MODEL, "model.safetensors"):
+            return DEFAULT_MODEL
+    return "random-8b" if Setup(DEFAULT_MODEL, device).place()[0].type == "cuda" else "random-135m"
+
+
+def vocabulary_of(setup: Setup) -> int:
+    if setup.model in RANDOM_SHAPES:  # with no slow import
+        return RANDOM_SHAPES[setup.model][-1]
+    return setup.config().get_text_config().vocab_size

@@ -17,7 +17,7 @@ import numpy as np
 import tinker
 
 from benchmarks.models import Setup
-from benchmarks.server import Server, running
+from benchmarks.sides.server import Server, running
 
 _PROMPTS, _GROUP, _PROMPT_TOKENS, _REPLY_TOKENS = 2, 4, 16, 8
 _VOCABULARY = 256

@@ -1,4 +1,4 @@
-"""The work that both sides do. Shapes are fixed, and every repeat gets fresh random tokens."""
+"""The work that every side does. Shapes are fixed, and every round gets fresh random tokens."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +42,21 @@ class Tenants:
     rollouts: list[Rollout]
 
 
-Work: TypeAlias = Train | Rollout | Tenants
+@dataclass(frozen=True)
+class Queued:
+    """One tenant sends all of these steps before it waits for the first."""
+
+    steps: list[Train]
+
+
+@dataclass(frozen=True)
+class Grpo:
+    """A trainer's whole step: publish, sample this, reward, find the advantages, and train."""
+
+    rollout: Rollout
+
+
+Work: TypeAlias = Train | Rollout | Tenants | Queued | Grpo
 
 
 def _lengths(count: int, low: int, high: int) -> list[int]:
@@ -89,6 +103,13 @@ OTHER_SHAPES: dict[str, Callable[[Tokens], Work]] = {
     "rollout-narrow": lambda tokens: rollout(tokens, 2, 48, 4, 128),
 }
 
+WORKLOADS = STANDARD | OTHER_SHAPES | {"grpo": lambda tokens: Grpo(rollout(tokens, 2, 192, 8, 64))}
+
+
+def fresh(make: Callable[[Tokens], Work], vocabulary: int, seed: int = 0) -> Work:
+    rng = np.random.default_rng(seed)
+    return make(lambda count: rng.integers(vocabulary, size=count).tolist())
+
 
 def warm_up(work: Work) -> Work:
     """The same kind of work, but very little of it."""
@@ -96,4 +117,8 @@ def warm_up(work: Work) -> Work:
         return Train([Example(work.examples[0].tokens[:8])])
     if isinstance(work, Rollout):
         return Rollout([work.prompts[0][:8]], 2, 4)
+    if isinstance(work, Queued):
+        return warm_up(work.steps[0])
+    if isinstance(work, Grpo):
+        return Grpo(Rollout([work.rollout.prompts[0][:8]], work.rollout.samples, 4))
     return Tenants([Rollout([each.prompts[0][:8]], 1, 1) for each in work.rollouts])

@@ -1,51 +1,36 @@
 """Our side as a user meets it: the official SDK against `tinsmith serve`."""
 
 import asyncio
+import contextlib
 import os
 import resource
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import tinker
-from transformers import AutoConfig
 
-from benchmarks.memory import peak_resident
+from benchmarks.measure.memory import peak_of, peak_resident
 from benchmarks.models import Setup
+from benchmarks.sides.sdk import datum
+from benchmarks.sides.server import running
 from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
 
 COMPILED = b"Finished XLA compilation"  # in a log under JAX_LOG_COMPILES, for a program from the cache too
 
 
-def datum(example: Example) -> tinker.Datum:
-    return tinker.Datum(
-        model_input=tinker.ModelInput.from_ints(example.tokens[:-1]),
-        loss_fn_inputs={"target_tokens": example.tokens[1:], "weights": example.weights()},
-    )
-
-
 class Served:
     def __init__(self, setup: Setup) -> None:
-        self._model = setup.model
-        self._data = tempfile.TemporaryDirectory()
-        self._log = Path(self._data.name, "log")
-        command = ["serve", "--base-model", setup.model, "--device", setup.device, "--backend", setup.backend]
-        with self._log.open("w") as log:
-            self._server = subprocess.Popen(
-                [sys.executable, "-m", "tinsmith", *command, "--port", "0", "--data-dir", f"{self._data.name}/data"],
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                env=os.environ | {"JAX_LOG_COMPILES": "1"},
-            )
-        url = next((line.split("=")[1].strip() for line in self._server.stdout if "TINKER_BASE_URL" in line), None)
-        if url is None:
-            raise RuntimeError(f"the server did not start:\n{self._log.read_text()}")
-        os.environ.update(TINKER_BASE_URL=url, TINKER_API_KEY="tml-benchmark", TINKER_TELEMETRY="0")
-        self._service = tinker.ServiceClient()
+        os.environ.update(JAX_LOG_COMPILES="1", TINKER_API_KEY="tml-benchmark", TINKER_TELEMETRY="0")
+        with contextlib.ExitStack() as stack:
+            self._log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
+            try:
+                self._server = stack.enter_context(running(setup, 0, stack.enter_context(self._log.open("ab"))))
+            except RuntimeError as error:
+                raise RuntimeError(f"{error}:\n{self._log.read_text()}") from None
+            os.environ.update(TINKER_BASE_URL=self._server.url)
+            self._service = tinker.ServiceClient()
+            self._stack = stack.pop_all()
         self._clients: dict[int, tinker.TrainingClient] = {}
-        self.vocabulary = AutoConfig.from_pretrained(setup.model).vocab_size
 
     async def train(self, tenant: int, examples: list[Example]) -> float:
         client = await self._client(tenant)
@@ -63,18 +48,17 @@ class Served:
     def compilations(self) -> int:
         return self._log.read_bytes().count(COMPILED)
 
+    def peak(self) -> int:
+        return peak_of(self._server.process.pid)
+
     def close(self) -> int:
         """The server's peak resident memory, which says nothing of a GPU's."""
-        try:
+        with self._stack:
             self._service.close("success").result()
-        finally:
-            self._server.terminate()
-            self._server.wait()
-            self._data.cleanup()
         return peak_resident(resource.RUSAGE_CHILDREN)
 
     async def _client(self, tenant: int) -> tinker.TrainingClient:
         if tenant not in self._clients:
             create = self._service.create_lora_training_client
-            self._clients[tenant] = await create(self._model, rank=RANK, train_unembed=False)
+            self._clients[tenant] = await create(self._server.model, rank=RANK, train_unembed=False)
         return self._clients[tenant]

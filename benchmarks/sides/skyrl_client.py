@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import tinker
 
-from benchmarks.served import datum
+from benchmarks.sides.sdk import datum
 from benchmarks.workloads import LEARNING_RATE, RANK, Example
 
 

@@ -1,4 +1,4 @@
-"""A `tinsmith serve` process with keys, on loopback and a data folder of its own."""
+"""A `tinsmith serve` process, on loopback and a data folder of its own."""
 
 import contextlib
 import subprocess
@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -24,15 +25,17 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(setup: Setup, users: int) -> Iterator[Server]:
+def running(setup: Setup, users: int, log: IO[bytes] | None = None) -> Iterator[Server]:
+    """With no users it has no keys, and takes any."""
     with tempfile.TemporaryDirectory() as folder:
         model, data = setup.model, Path(folder, "data")
         if model in RANDOM_SHAPES:
-            setup.load().save_pretrained(model := str(Path(folder, "model").resolve()))
+            setup.load(on_host=True).save_pretrained(model := str(Path(folder, "model").resolve()))
         keys = [Keys(data).create(f"team-{number}")[1] for number in range(users)]
         flags = ["--base-model", model, "--device", setup.device, "--port", "0", "--data-dir", str(data)]
+        flags += ["--backend", setup.backend, "--backend-config", setup.backend_config]
         command = [sys.executable, "-m", "tinsmith", "serve", *flags]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
             try:
                 url = next((line.split("=")[1].strip() for line in process.stdout if "TINKER_BASE_URL=" in line), None)
                 if url is None:

@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 
-from benchmarks.memory import own_peak
+from benchmarks.measure.memory import own_peak
 from benchmarks.models import Setup
 from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
 from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings
@@ -17,10 +17,10 @@ from tinsmith.engine.service import Engine
 
 class Direct:
     def __init__(self, setup: Setup) -> None:
-        model, settings = adopt(setup.load(), setup.model), TorchSettings(kv_cache_tokens=8192)
+        settings = TorchSettings.from_mapping({"kv_cache_tokens": 8192} | setup.settings)
+        model = adopt(setup.load(), setup.model)
         self._engine = Engine(TorchBackend(model, settings), TorchSampler(model, settings, None))
         self._tenants: set[int] = set()
-        self.vocabulary = model.info.vocab_size
 
     async def train(self, tenant: int, examples: list[Example]) -> float:
         model_id = await self._model(tenant)
@@ -31,8 +31,8 @@ class Direct:
             )
             for example in examples
         ]
-        result = await self._engine.run_pass(model_id, data, LossSpec("cross_entropy"), backward=True)
-        await self._engine.optim_step(model_id, AdamParams(LEARNING_RATE))
+        passed = self._engine.run_pass(model_id, data, LossSpec("cross_entropy"), backward=True)
+        result, _ = await asyncio.gather(passed, self._engine.optim_step(model_id, AdamParams(LEARNING_RATE)))
         return result.metrics["loss:sum"]
 
     async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
@@ -42,6 +42,9 @@ class Direct:
             self._engine.sample(weights, SampleRequest(np.array(each), params, work.samples)) for each in work.prompts
         )
         return [sample.tokens.tolist() for result in await asyncio.gather(*calls) for sample in result.samples]
+
+    def peak(self) -> int:
+        return own_peak()
 
     def close(self) -> int:
         self._engine.close()

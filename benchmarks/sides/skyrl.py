@@ -1,10 +1,9 @@
-"""The other peer: SkyRL's JAX server, from an environment of its own. It needs Linux."""
+"""A peer: SkyRL's JAX server, from an environment of its own. It needs Linux."""
 
 import contextlib
 import dataclasses
 import json
 import os
-import re
 import select
 import socket
 import sqlite3
@@ -18,13 +17,19 @@ from typing import Any
 import psutil
 from transformers import AutoTokenizer
 
+from benchmarks.measure.memory import peak_of
 from benchmarks.models import Setup
-from benchmarks.served import COMPILED
+from benchmarks.sides.served import COMPILED
 from benchmarks.workloads import RANK, Example, Rollout
 from tinsmith.core.addresses import direct_to_loopback
 from tinsmith.core.process_group import process_group
 
-_SETTINGS = {"max_lora_adapters": 2, "max_lora_rank": RANK, "train_micro_batch_size": 8}  # one is the base model
+_SETTINGS = {
+    "max_lora_adapters": 2,  # one is the base model
+    "max_lora_rank": RANK,
+    "train_micro_batch_size": 8,
+    "loss_chunk_size": 0,  # its default pads the output head's rows to a multiple of 1,024
+}
 _QUIET = {"HF_HUB_OFFLINE": "1", "UV_OFFLINE": "1", "TINKER_TELEMETRY": "0", "DO_NOT_TRACK": "1"}
 
 
@@ -34,7 +39,8 @@ class SkyRL:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._log, self._database = folder / "log", folder / "tinker.db"
             model, venv = str(folder / "model"), Path(setup.skyrl).resolve()
-            self.vocabulary = _save_copy(setup, model)
+            _save_copy(setup, model)
+            settings = _SETTINGS | ({"train_micro_batch_size": setup.micro_batch} if setup.micro_batch else {})
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             environment = _environment(venv, port, setup.device)
@@ -42,14 +48,14 @@ class SkyRL:
             command = [
                 *(str(venv / "bin/uv"), "run", "--no-project", "-m", "skyrl.tinker.api"),
                 *("--host", "127.0.0.1", "--port", str(port), "--base-model", model, "--backend", "jax"),
-                *("--backend-config", json.dumps(_SETTINGS), "--session-cleanup-interval-sec", "-1"),
+                *("--backend-config", json.dumps(settings), "--session-cleanup-interval-sec", "-1"),
                 *("--database-url", f"sqlite:///{self._database}", "--checkpoints-base", str(folder / "checkpoints")),
             ]
             self._server = stack.enter_context(process_group(command, cwd=folder, stdout=shared["stderr"], **shared))
             self._wait(lambda: _listens(port))
-            command = [str(venv / "bin/python"), "-m", "benchmarks.skyrl_client", model]
+            command = [str(venv / "bin/python"), "-m", "benchmarks.sides.skyrl_client", model]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self._client = stack.enter_context(process_group(command, cwd=Path(__file__).parents[1], **pipes, **shared))
+            self._client = stack.enter_context(process_group(command, cwd=Path(__file__).parents[2], **pipes, **shared))
             self._answer()
             family = psutil.Process(self._server.pid).children(recursive=True)
             (self._engine,) = (each for each in family if each.cmdline()[1:3] == ["-m", "skyrl.tinker.engine"])
@@ -76,8 +82,8 @@ class SkyRL:
 
     def close(self) -> int:
         """The peak resident memory of its engine, without that of its API's process."""
-        with self._stack, contextlib.suppress(OSError):
-            return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self._engine.pid}/status").read_text())[0])
+        with self._stack, contextlib.suppress(OSError, IndexError):
+            return peak_of(self._engine.pid)
         return 0
 
     def _ask(self, *call: object) -> None:
@@ -101,12 +107,10 @@ class SkyRL:
         return RuntimeError(f"SkyRL's {what}:\n{self._log.read_text(errors='replace')[-4000:]}")
 
 
-def _save_copy(setup: Setup, folder: str) -> int:
-    """SkyRL computes in the dtype of the files, so they are given ours. Returns the size of the vocabulary."""
-    model = setup.load()
-    model.save_pretrained(folder)
+def _save_copy(setup: Setup, folder: str) -> None:
+    """SkyRL computes in the dtype of the files, so they are given ours."""
+    setup.load(on_host=True).save_pretrained(folder)
     AutoTokenizer.from_pretrained(setup.model).save_pretrained(folder)
-    return model.config.vocab_size
 
 
 def _environment(venv: Path, port: int, device: str) -> dict[str, str]:

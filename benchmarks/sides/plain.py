@@ -1,30 +1,33 @@
-"""The peer: `transformers` + PEFT in process, as most people would write it."""
+"""A peer: `transformers` + PEFT in process, as most people would write it."""
 
 import peft
 import torch
 from torch.nn import functional
 
-from benchmarks.memory import own_peak
+from benchmarks.measure.memory import own_peak
 from benchmarks.models import Setup
 from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
 
 _MICRO_BATCH = 8
 
 
-class Peer:
+def lora_config() -> peft.LoraConfig:
+    return peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+class Plain:
     def __init__(self, setup: Setup) -> None:
-        config = peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-        self._model = peft.get_peft_model(setup.load(), config).eval()
+        self._micro_batch = setup.micro_batch or _MICRO_BATCH
+        self._model = peft.get_peft_model(setup.load(), lora_config()).eval()
         self._model.generation_config.eos_token_id = None
         self._device = self._model.device
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, LEARNING_RATE, (0.9, 0.95), 1e-12, 0.0, fused=True)
-        self.vocabulary = self._model.config.vocab_size
 
     async def train(self, tenant: int, examples: list[Example]) -> float:
-        total = 0.0
-        for start in range(0, len(examples), _MICRO_BATCH):
-            batch = examples[start : start + _MICRO_BATCH]
+        total = torch.zeros((), device=self._device)
+        for start in range(0, len(examples), self._micro_batch):
+            batch = examples[start : start + self._micro_batch]
             width = max(len(example.tokens) for example in batch)
             tokens = self._padded([example.tokens for example in batch], width)
             weights = self._padded([example.weights() for example in batch], width - 1)
@@ -36,12 +39,10 @@ class Peer:
             )
             loss = losses @ weights[:, -kept:].flatten()
             loss.backward()
-            total += loss.item()
+            total += loss.detach()
         self._optimizer.step()
         self._optimizer.zero_grad()
-        if self._device.type == "cuda":
-            torch.cuda.synchronize()
-        return total
+        return total.item()
 
     async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
         prompts = torch.tensor(work.prompts, device=self._device)

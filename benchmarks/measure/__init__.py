@@ -1,0 +1,1 @@
+"""Times the sides against each other, and against what the machine could do."""

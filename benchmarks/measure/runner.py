@@ -1,0 +1,142 @@
+"""Runs one side in a process of its own, so that its peak memory is its own, and its failure ends nothing else."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import pkgutil
+import re
+import signal
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, TypeVar
+
+from benchmarks.measure.machine import timed
+from benchmarks.models import Setup
+from benchmarks.workloads import Example, Grpo, Queued, Rollout, Train, Work
+
+T = TypeVar("T")
+
+_SPAWN = multiprocessing.get_context("spawn")
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|RESOURCE_EXHAUSTED", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Side:
+    label: str
+    program: str  # a class of `benchmarks.sides`, as module:name
+    setup: Setup
+    together: bool = True  # whether it runs tenants at once
+
+
+class Timing(NamedTuple):
+    seconds: float
+    done: float  # shows that the work was done: the loss, or a count of tokens
+    compiled: bool
+
+
+class SideError(Exception):
+    """Its process has ended."""
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return bool(_OUT_OF_MEMORY.search(str(self)))
+
+
+class Runner:
+    """The process starts at the first call, and again at the first after it has stopped or failed."""
+
+    def __init__(self, side: Side) -> None:
+        self.side = side
+        self._pipe: Connection | None = None
+
+    def time(self, work: Work) -> Timing:
+        return self._call(_time, work, self.side.together)
+
+    def peak(self) -> int:
+        """So far, for our own `served` and `direct`."""
+        return self._call(_peak)
+
+    def stop(self) -> int | None:
+        """Its peak memory, if it was running."""
+        if self._pipe is None:
+            return None
+        pipe, self._pipe, peak = self._pipe, None, None
+        with pipe, contextlib.suppress(EOFError, OSError):
+            pipe.send(None)
+            peak = pipe.recv()
+        self._process.join()
+        return peak
+
+    def _call(self, function: Callable[..., T], *arguments: object) -> T:
+        if self._pipe is None:
+            self._pipe, far_end = _SPAWN.Pipe()
+            self._process = _SPAWN.Process(target=_serve, args=(self.side, far_end))
+            with far_end:
+                self._process.start()
+        try:
+            self._pipe.send((function, arguments))
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            self._process.join()
+            killed = self._process.exitcode == -signal.SIGKILL
+            answer = SideError("killed, as the system does when out of memory" if killed else "its process ended")
+        if isinstance(answer, SideError):
+            self.stop()
+            raise answer
+        return answer
+
+
+def elsewhere(function: Callable[..., T], *arguments: object) -> T:
+    """Calls it in a new process. This one must stay small, as its children's peak memory starts from its own."""
+    with ProcessPoolExecutor(1, _SPAWN) as child:
+        return child.submit(function, *arguments).result()
+
+
+def _serve(side: Side, pipe: Connection) -> None:
+    """Answers calls until it is sent None. However it ends, it closes the side, so that no server is left behind."""
+    program = None
+    try:
+        for function, arguments in iter(pipe.recv, None):
+            try:
+                program = program or pkgutil.resolve_name(f"benchmarks.sides.{side.program}")(side.setup)
+                answer = function(program, *arguments)
+            except Exception:
+                answer = SideError(traceback.format_exc())
+            pipe.send(answer)
+    finally:
+        peak = program.close() if program else None
+    pipe.send(peak)
+
+
+def _peak(program: Any) -> int:
+    return program.peak()
+
+
+def _time(program: Any, work: Work, together: bool) -> Timing:
+    compilations = getattr(program, "compilations", int)
+    before = compilations()
+    if isinstance(work, Grpo):
+        seconds, done = program.grpo_step(work.rollout)
+    else:
+        seconds, done = timed(lambda: asyncio.run(_do(program, work, together)))
+    return Timing(seconds, done, compilations() > before)
+
+
+async def _do(program: Any, work: Work, together: bool) -> float:
+    if isinstance(work, Train):
+        return await program.train(0, work.examples)
+    if isinstance(work, Rollout):
+        return sum(map(len, await program.sample(0, work)))
+    if isinstance(work, Queued):
+        return sum(await asyncio.gather(*(program.train(0, each.examples) for each in work.steps)))
+    steps = [_rl_step(program, tenant, rollout) for tenant, rollout in enumerate(work.rollouts)]
+    return sum(await asyncio.gather(*steps) if together else [await step for step in steps])
+
+
+async def _rl_step(program: Any, tenant: int, work: Rollout) -> int:
+    (prompt,), replies = work.prompts, await program.sample(tenant, work)
+    await program.train(tenant, [Example(prompt + reply, len(prompt)) for reply in replies])
+    return sum(map(len, replies))
