@@ -23,7 +23,7 @@ services: $(if $(shell command -v tmux),,.venv/services/bin/tmux)
 # Harbor needs a newer Python than the rest. Its tests skip without it.
 harbor: .venv/harbor/installed
 
-bench: .venv/installed
+bench: .venv/installed .venv/bench-installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/installed
@@ -42,6 +42,10 @@ lint: .venv/installed
 .venv/cookbook-installed: .venv/installed tests/cookbook/requirements.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement tests/cookbook/requirements.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tinker-cookbook
+	touch $@
+
+.venv/bench-installed: .venv/installed benchmarks/requirements.txt
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
 	touch $@
 
 .venv/services/installed: | .venv/installed
