@@ -1,11 +1,27 @@
 """The benchmarks stay runnable. Nothing here looks at a time."""
 
+import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks import workloads
+import peft
+import pytest
+import torch
+import transformers
+
+from benchmarks import growth, workloads
+from benchmarks.measure.limit import Shape, least_seconds, phases
+from benchmarks.measure.machine import Machine
+from benchmarks.measure.rounds import OUT_OF_MEMORY, Result
+from benchmarks.measure.runner import Side, Timing
+from benchmarks.measure.table import Row, table
+from benchmarks.models import Setup, model_to_hand
+from benchmarks.sides.plain import lora_config
+from benchmarks.workloads import Example, Rollout, Train
+from tests import needs
 
 ROOT = Path(__file__).parent.parent
 ABSENT = ["tinker", "fastapi", "uvicorn", "sqlalchemy", "alembic", "pydantic", "platformdirs"]
@@ -18,6 +34,52 @@ def test_workloads_have_the_stated_shapes():
     assert [len(example.tokens) for example in made["turns"].examples] == [72, 144, 216, 288, 360, 432] * 4
 
 
+def test_the_limit_counts_the_weights_of_the_real_model():
+    config = Setup("random-8b", "cpu").config()
+    with torch.device("meta"):
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(config), lora_config())
+    shape, (trained, total) = Shape.of(config), model.get_nb_trainable_parameters()
+    norms, embedding = (2 * 32 + 1) * 4096, 128256 * 4096
+    assert total - trained == 8_030_261_248 == shape.weights + embedding + norms
+    assert shape.layers * shape.adapter == trained
+
+
+def test_the_limit_counts_a_shared_prefix_once_and_the_head_only_where_there_is_a_loss():
+    work = Train([Example([1, 2, 3, 4, 5], 3), Example([1, 2, 3, 6, 7], 3)])
+    layers, head = Shape(2, 1, 0, 0, 0), Shape(2, 0, 0, 0, 1)
+    # The inputs are 1, 2, 3, 4 and 6. Only the last three have a loss, and so need the last layer and the head.
+    assert phases(work, layers, 4)[0].flops == 4 * (5 + 3)
+    assert phases(work, head, 4)[0].flops == 4 * 3
+
+
+def test_each_step_of_sampling_takes_its_arithmetic_or_its_reading_whichever_is_longer():
+    work, shape = Rollout([[1, 2]], samples=10, max_tokens=3), Shape(1, 0, 0, 0, head=100)
+    machine = Machine("", False, "float32", weight_bytes=4, flops=1000, bandwidth=400)
+    assert least_seconds(work, shape, machine) == max(0.2, 1) + 2 * max(2, 1)
+
+
+@pytest.mark.parametrize(
+    ("peer", "cells", "is_sound"),
+    [
+        (Result([Timing(0.1, 50, True), Timing(8, 50, False), Timing(6, 50, False)]), "6.00 s | 2.00 s | 3.00x", True),
+        (Result([Timing(6, 60, False)]), "6.00 s | 2.00 s | different work", False),
+        (Result(failure=OUT_OF_MEMORY), "out of memory | 2.00 s | ", True),
+        (Result(failure="failed"), "failed | 2.00 s | ", False),
+    ],
+)
+def test_a_speed_up_is_shown_only_for_the_same_work(peer, cells, is_sound):
+    sides = tuple(Side(label, "", Setup("", "")) for label in ("peer", "ours"))
+    row = Row("sft", Train([]), sides, peer, Result([Timing(2, 50, False)]))
+    assert f"| `sft` | peer | {cells} | 25% |" in table([row], lambda work: 0.5)
+    assert row.is_sound == is_sound
+
+
+def test_with_no_download_the_model_has_random_weights(tmp_path, monkeypatch, device):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert model_to_hand(device) == {"cpu": "random-135m", "cuda": "random-8b"}[device]
+
+
 def test_direct_mode_needs_none_of_the_servers_libraries(tmp_path, device):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
     arguments = ["group", "--direct", "--model", "random-tiny", "--repeats", "1", "--device", device]
@@ -25,7 +87,21 @@ def test_direct_mode_needs_none_of_the_servers_libraries(tmp_path, device):
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
     )
-    assert "| `group` |" in done.stdout, done.stderr
+    assert re.search(r"`group` .*\dx \| \d+% \|", done.stdout), done.stderr
+
+
+def test_our_side_of_a_grpo_step_trains_on_every_token():
+    needs.modules("pydantic")
+    from benchmarks.sides.trainer import Trainer
+
+    with contextlib.closing(Trainer(Setup("random-tiny", "cpu"))) as side:
+        assert side.grpo_step(Rollout([[5, 6, 7], [8, 9, 10]], samples=4, max_tokens=6))[1] == 2 * 4 * (3 + 6)
+
+
+def test_the_growth_benchmark_runs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["growth", "planning", "--repeats", "1"])
+    growth.main()
+    assert "| `planning`, 1,000 to 10,000 |" in capsys.readouterr().out
 
 
 def test_the_dispatch_benchmark_runs(model_folder):
