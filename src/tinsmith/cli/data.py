@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
@@ -11,12 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, help="Look at training data.")
 
 _PREVIEW_ROWS = 3
 _PREVIEW_CHARACTERS = 600
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @app.command()
@@ -74,7 +73,7 @@ def _entry(label: str, value: Any) -> str:
         half = _PREVIEW_CHARACTERS // 2
         text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
     entry = f"  {label:<12} {textwrap.indent(text, ' ' * 15).removeprefix(' ' * 15)}"
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], entry)  # a terminal would obey them
+    return printable(entry)
 
 
 def _print(lines: list[str]) -> None:

@@ -5,6 +5,8 @@ import os
 import re
 import sys
 
+from tinsmith.core.terminal import printable
+
 _SECRETS = re.compile(r"tml-[\w-]{20,}|eyJ[\w-]+\.[\w.-]+|(?<=://)[^\s/:@]*:[^\s/]*(?=@)|(?<=password=)[^\s&]+")
 
 
@@ -18,7 +20,7 @@ class _Discreet(logging.Formatter):
         text = _SECRETS.sub("<hidden>", super().format(record))
         for path in sorted(self.labels, key=len, reverse=True):
             text = re.sub(rf"(?<![\w/]){re.escape(path)}", self.labels[path], text)
-        return text
+        return printable(text)
 
 
 class _Stderr:

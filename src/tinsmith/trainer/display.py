@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from tinsmith.core.terminal import printable
 from tinsmith.trainer.loop import Report
 
 _SHOWN = {
@@ -70,7 +71,7 @@ def evaluation_table(metrics: Mapping[str, float], heading: str) -> Table:
     by_source: dict[str, dict[str, float]] = {}
     for name, value in metrics.items():
         if name.startswith("eval/"):
-            source, _, measure = name.removeprefix("eval/").partition("/")
+            source, _, measure = printable(name).removeprefix("eval/").partition("/")
             by_source.setdefault(source, {})[measure] = value
     if len(by_source) == 2:
         del by_source["all"]

@@ -9,6 +9,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Source
 from tinsmith.core.tasks import all_of
+from tinsmith.core.terminal import printable
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group, Trajectory
 
@@ -49,7 +50,7 @@ def commonest_failure(groups: Sequence[Group]) -> str:
     causes = Counter(failure.cause for group in groups for failure in group.failures)
     cause, count = causes.most_common(1)[0]
     origin = next(group.row.origin for group in groups if any(each.cause == cause for each in group.failures))
-    return f"The cause for {count} of {causes.total()}{f', first at {origin}' if origin else ''}: {cause}"
+    return printable(f"The cause for {count} of {causes.total()}{f', first at {origin}' if origin else ''}: {cause}")
 
 
 def pass_at_k(attempts: int, passes: int, k: int) -> float:
