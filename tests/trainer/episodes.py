@@ -80,7 +80,7 @@ def take_step(model, weights, groups, table=None, *, on_policy=True, adam=STILL,
         }
         updater = Updater(settings, policy, critic=valuer, **sources, on_policy=on_policy, max_tokens=10)
         await updater.prepare()
-        metrics = await updater.update(groups, adam, adam if critic else None, np.random.default_rng(0))
+        metrics, _ = await updater.update(groups, adam, adam if critic else None, np.random.default_rng(0))
         assert all(type(value) is float and np.isfinite(value) for value in metrics.values())
         assert all(loss in policy.prepared for _, loss, backward in policy.passes if backward)
         return Step(metrics, policy, valuer)

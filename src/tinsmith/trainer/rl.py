@@ -5,7 +5,7 @@ import functools
 import logging
 import statistics
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Data, Stream, Unfit, fitted
 from tinsmith.trainer.feed import Batch, Feed
 from tinsmith.trainer.loop import Method, Report, Update, open_learner
+from tinsmith.trainer.transcripts import lines_of
 from tinsmith.trainer.update import Updater
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,9 @@ class _HeldOut:
         metrics, groups = await evaluation.evaluate(self.rollouts, self.rows, source, self.seed)
         if any(group.failures for group in groups):
             logger.warning("The evaluation leaves out failed rollouts. %s", evaluation.commonest_failure(groups))
-        return Report(metrics, [line for number, group in enumerate(groups) for line in _lines(group, row=number)])
+        tokenizer = self.rollouts.prompter.tokenizer
+        lines = [line for number, group in enumerate(groups) for line in lines_of(group, tokenizer, None, row=number)]
+        return Report(metrics, lines)
 
 
 @dataclass
@@ -100,7 +103,7 @@ class _Rl:
         adam = config.optimizer.adam(done, self.steps)
         critic_adam = config.critic.adam(done, self.steps) if "critic" in self.learners else None
         rng = np.random.default_rng([config.seed, _MINIBATCHES, done])
-        learned = await self.updater.update([each.group for each in batch.kept], adam, critic_adam, rng)
+        learned, lessons = await self.updater.update([each.group for each in batch.kept], adam, critic_adam, rng)
         self.drawn += len(batch.seen)
         ages = [done - each.version for each in batch.kept or batch.seen]
         metrics = {
@@ -113,11 +116,10 @@ class _Rl:
             "epoch": self.drawn / self.stream.rows,
             "learning_rate": adam.learning_rate,
         }
-        lines = [
-            line
-            for each in batch.seen
-            for line in _lines(each.group, row=each.number, staleness=done - each.version, trained=each in batch.kept)
-        ]
+        lines: list[dict[str, Any]] = []
+        for each in batch.seen if config.save_trajectories else ():
+            labels = {"row": each.number, "staleness": done - each.version, "trained": each in batch.kept}
+            lines += lines_of(each.group, self.service.tokenizer, lessons, **labels)
         return Report(metrics | learned | times, lines)
 
 
@@ -212,12 +214,3 @@ def _check_vocabularies(student: Service, teacher: Service) -> None:
                 f"teacher.model: {teacher.info.name} has another tokenizer than {student.info.name} (see token "
                 f"{token}), so it cannot score its tokens. Choose a teacher of the same family"
             )
-
-
-def _lines(group: Group, **labels: Any) -> Iterator[dict[str, Any]]:
-    labels |= {"origin": group.row.origin, "data_source": group.row.data_source, "answer": group.row.answer}
-    for each in group.trajectories:
-        turns = [{"tokens": len(turn.tokens), "stop": turn.stop_reason, "reward": turn.reward} for turn in each.turns]
-        yield labels | {"reward": each.reward, "messages": each.messages, "turns": turns, "metrics": each.metrics}
-    for failure in group.failures:
-        yield labels | ({"trained": False} if "trained" in labels else {}) | {"failure": failure.cause}

@@ -80,7 +80,8 @@ class Updater:
 
     async def update(
         self, groups: Sequence[Group], adam: AdamParams, critic_adam: AdamParams | None, rng: np.random.Generator
-    ) -> dict[str, float]:
+    ) -> tuple[dict[str, float], dict[Trajectory, Lesson]]:
+        """The metrics, and the lesson of each trajectory that had a loss."""
         started = time.perf_counter()
         # Trajectories are keys, by identity. The copies keep apart one that is given twice.
         batch = _Batch([list(map(copy.copy, group.trajectories)) for group in groups if group.trajectories])
@@ -98,7 +99,7 @@ class Updater:
         if not batch.before:  # nothing was run, so one trajectory is, to keep watch on the gap
             batch.before = (await passes.forward(self._policy, batch.trajectories[:1])).logprobs
         gaps = _flat(np.abs(logprobs - each.logprobs) for each, logprobs in batch.before.items())
-        return {
+        metrics = {
             "loss/policy": 0.0,
             "grad_norm": 0.0,
             "entropy": _mean(-each.logprobs for each in batch.trajectories),
@@ -109,6 +110,8 @@ class Updater:
             "time/score": scored - started,
             "time/train": time.perf_counter() - scored,
         }
+        copies = zip((each for group in groups for each in group.trajectories), batch.trajectories, strict=True)
+        return metrics, {given: batch.lessons[each] for given, each in copies if each in batch.lessons}
 
     def _minibatches(self, groups: Groups, rng: np.random.Generator) -> Iterator[Groups]:
         """Whole groups, shuffled for each epoch and dealt as evenly as they go."""
@@ -133,13 +136,16 @@ class Updater:
         if settings.use_kl_in_reward:
             rewards = {each: rewards[each] - settings.kl_loss_coef * divergences[each] for each in trajectories}
         found, batch.returns = await advantages.estimate(settings, batch.groups, rewards, batch.values)
+        sizes = []
         for each in trajectories:
             advantage = found[each]
             if teacher:
                 advantage = advantage + settings.distillation_coef * (teacher[each] - each.logprobs)
+            sizes.append(np.abs(advantage))
             if settings.trains_on(each) and (advantage.any() or not self._objective.is_linear):
                 pull = reference[each] if settings.use_kl_loss else None
                 batch.lessons[each] = Lesson(advantage, np.ones(len(each)), each.logprobs, pull)
+        batch.readings["advantage/abs"].append(_mean(sizes))
         if reference:
             batch.readings["kl/reference"].append(_mean(divergences.values()))
         if teacher:
