@@ -93,7 +93,7 @@ def test_each_config_gets_the_module_beside_it(config, tmp_path, monkeypatch, ca
             config, module_path=folder, run_dir=folder, steps=1, environment={"reward": "beside:reward"}
         )
         assert (run.metrics[0]["reward/mean"], run.metrics[0]["groups/constant"]) == (reward, 2)
-    assert "steps changed nothing" in caplog.text
+    assert "Every group has equal rewards, in step 1." in caplog.text
 
 
 def test_dynamic_sampling_that_finds_nothing_says_so_and_trains_on_nothing(config, caplog):

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.service import Learner, Service
+from tinsmith.core.symptoms import Watch
 from tinsmith.store.run_folder import RunFolder, Saved, find_policy
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.tracking import Trackers
 
 logger = logging.getLogger(__name__)
-
-_IDLE_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Loop:
 
     async def run(self, *, evaluate_anew: bool) -> None:
         """However it is stopped, it saves the steps that it has made, unless it had begun to change the weights."""
-        self._done, self._settled, self._idle = self.folder.saved.step, self._updates(), 0
+        self._done, self._settled, self._watch = self.folder.saved.step, self._updates(), Watch(self.method.steps)
         self.observer.began(self._done, self.method.steps)
         if self._done == self.method.steps:
             logger.warning("The run in %s had already finished. Give a new run_dir for a new run.", self.folder.path)
@@ -95,16 +94,11 @@ class Loop:
         report, step = await update(), self._done + 1
         report = Report({**report.metrics, "time/step": time.perf_counter() - begun}, report.trajectories)
         self.folder.log("metrics", {"step": step, **report.metrics}, self._to_keep(report))
-        self._idle = self._idle + 1 if self._updates() == self._settled else 0
         self._done, self._settled = step, self._updates()
         self.trackers.log(step, report.metrics)
         self.observer.stepped(step, report)
-        if self._idle == min(_IDLE_STEPS, self.method.steps):
-            logger.warning(
-                "The last %d steps changed nothing: the rewards within each group were equal, or all that differed "
-                "was filtered out. See the trajectories, and the metrics groups/constant and truncated.",
-                self._idle,
-            )
+        for finding in self._watch.see(step, report.metrics):
+            logger.warning("%s", finding)
 
     def _updates(self) -> int:
         return sum(learner.updates for learner in self.method.learners.values())
