@@ -15,6 +15,7 @@ from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
+from tinsmith.engine.activity import Activity
 from tinsmith.engine.colocation import Colocation, Side
 from tinsmith.engine.device import Device, Share
 from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
@@ -41,6 +42,7 @@ class Engine:
         self.tokenizer = tokenizer
         self.user_of: Callable[[str], str] = lambda model_id: ""  # users have equal shares of the device
         self.tokens = dict.fromkeys(("trained", "scored", "prompt", "sampled"), 0)  # of requests that have succeeded
+        self.activity = Activity()
         self._backend = backend
         self._sampler = sampler
         self._device = Device(None if isinstance(sampler, RemoteSampler) else sampler)
@@ -129,6 +131,7 @@ class Engine:
                 model.failed_passes += backward
                 raise
             self.tokens["trained" if backward else "scored"] += sum(len(datum.tokens) for datum in valid)
+            self.activity.passed(user, model_id, valid, loss, result, backward)
             return result
 
         async def reply(queued: Awaitable[PassResult]) -> PassResult:
@@ -138,12 +141,13 @@ class Engine:
         return spawn(reply(model.enqueue(work)))
 
     def optim_step(self, model_id: str, params: AdamParams) -> Awaitable[StepResult]:
-        model = self._model(model_id)
+        model, user = self._model(model_id), self.user_of(model_id)
         validation.check_adam(params)
 
         async def work() -> StepResult:
             async with model.resident(), self._turn("trainer"):
-                result = await self._device.call(lambda: self._backend.step(model_id, params), self.user_of(model_id))
+                result = await self._device.call(lambda: self._backend.step(model_id, params), user)
+            self.activity.stepped(user, model_id, params, result)
             failed, model.failed_passes = model.failed_passes, 0
             return dataclasses.replace(result, failed_passes=failed)
 
@@ -237,6 +241,7 @@ class Engine:
         if not (done.cancelled() or done.exception()):
             self.tokens["prompt"] += prompt_tokens
             self.tokens["sampled"] += sum(len(sample.tokens) for sample in done.result().samples)
+            self.activity.sampled(prompt_tokens, done.result())
 
     def _checked_data(self, data: Iterable[Datum], asked: LossSpec, spec: ModelSpec) -> list[Datum]:
         loss = resolve_loss(asked)

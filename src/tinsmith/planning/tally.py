@@ -17,6 +17,7 @@ def targets_of(paths: Sequence[Array], data: Sequence[Datum]) -> tuple[Array, Ar
 
 class Tally:
     def __init__(self) -> None:
+        self.computed = 0
         self._outputs: dict[int, Mapping[str, Array]] = {}
         self._sums: defaultdict[str, float] = defaultdict(float, {"loss:sum": 0.0})
 
@@ -29,4 +30,4 @@ class Tally:
         """`constants` are the metrics that do not add up."""
         ordered = [self._outputs[index] for index in range(len(self._outputs))]
         values = [each["values"] for each in ordered] if with_values else None
-        return PassResult([each["logprobs"] for each in ordered], {**self._sums, **constants}, values)
+        return PassResult([each["logprobs"] for each in ordered], {**self._sums, **constants}, values, self.computed)

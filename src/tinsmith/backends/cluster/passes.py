@@ -84,6 +84,7 @@ class Run:
                 assert result is not None
                 sums = {name: value for name, value in result.metrics.items() if name.endswith(":sum")}
                 tally.add(members, _outputs(result), sums)
+                tally.computed += result.computed
         return tally
 
 

@@ -78,6 +78,7 @@ class Pass:
                 if index:
                     yield
                 self._run_round(packs, data, tally, recompute, pause or (lambda: None))
+                tally.computed += sum(pack.tokens.size for pack in packs if pack)
             if self._backward:
                 self._tenant.add_gradient(self._gradient)
         finally:

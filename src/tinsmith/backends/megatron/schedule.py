@@ -69,3 +69,4 @@ class Schedule:
         if any(slope.any() for slope in found.slopes):
             found.backward()
         self.tally.add(pack.members, *found.report.read())
+        self.tally.computed += pack.tokens.size

@@ -48,7 +48,7 @@ class Pass:
     ) -> Generator[None, None, PassResult]:
         """Yields between packs of about `budget` tokens. `recompute` says whether a pack of that size should."""
         gradient = zeros_like(self._tenant.weights) if self._backward else None
-        reports = []
+        tally, reports = Tally(), []
         with self._adapter(gradient) as adapter:
             routing = Routing([(ALL_ROWS, adapter)])
             for index, pack in enumerate(self._packs(data, budget)):
@@ -58,8 +58,8 @@ class Pass:
                 with torch.set_grad_enabled(self._backward), self._model.routed(routing, recompute=again, pause=pause):
                     found = self._run_pack(pack, [data[member] for member in pack.members], adapter)
                 reports.append((pack.members, found.report))
+                tally.computed += pack.tokens.size
                 del found  # a graph that was not run would last through the next pack
-        tally = Tally()
         for members, report in reports:  # only now, so that the host runs ahead of a GPU until the end
             tally.add(members, *report.read())
         if gradient is not None:
