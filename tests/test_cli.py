@@ -12,6 +12,7 @@ from tinsmith import cli
 from tinsmith.backends.torch import TorchSettings
 from tinsmith.cli.app import app
 from tinsmith.core.limits import Limits
+from tinsmith.dashboard.runs import Runs
 from tinsmith.server.access import Access
 from tinsmith.server.app import create_app
 
@@ -36,6 +37,7 @@ def test_public_names_flags_and_settings():
         | {"--public-url", "--limit", "--inference-config", "--ray-address"}
         | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out", "--backend"},
+        "dashboard": {"folders", "--port", "--host"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
         "train": {"config", "overrides"},
         "eval": {"config", "overrides", "--json", "--trajectories"},
@@ -184,6 +186,10 @@ def test_serve_says_when_its_port_is_taken(run):
 def test_the_demo_never_writes_over_a_folder(run, tmp_path, capsys):
     assert [run("demo", "--steps", "1") for _ in range(2)] == [0, 0]
     assert sorted(path.parent.name for path in tmp_path.glob("runs/*/adapter_config.json")) == ["demo-1", "demo-2"]
-    capsys.readouterr()
+    assert "tinsmith dashboard runs/demo-2" in capsys.readouterr().out
+    assert [(each.name, each.summary()["step"]) for each in Runs([tmp_path / "runs"]).scan()] == [
+        ("demo-1", 1),
+        ("demo-2", 1),
+    ]
     assert "already exists" in run("demo", "--out", "runs/demo-1")
     assert "Before training" not in capsys.readouterr().out

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tinsmith.chat.template_file import read_template
+from tinsmith.core.addresses import bind
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.options import ModelOptions, Opened
@@ -30,6 +31,7 @@ from tinsmith.store.files import check_destination
 from tinsmith.store.folders import duplicate
 from tinsmith.store.journal import JournalFolder
 from tinsmith.store.keys import Keys, signing_secret
+from tinsmith.store.run_folder import copy_logs
 
 if TYPE_CHECKING:  # a server needs none of the trainer
     from tinsmith.trainer.config import Config
@@ -117,7 +119,7 @@ def serve(
         await listener.serve(sessions, access, socket, begin)
 
     with contextlib.ExitStack() as stack:
-        socket = stack.enter_context(listener.bind(address, options.port))
+        socket = stack.enter_context(bind(address, options.port))
         store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database_url=options.database_url)
         stack.callback(store.close)
         if keys.required and options.data_dir.stat().st_mode & 0o007:
@@ -169,10 +171,11 @@ def services(config: "Config") -> OpenService:
 
 
 async def demo(config: "Config", out: Path, observer: "Observer") -> None:
-    """Makes a run of which only the PEFT adapter is kept, in `out`."""
+    """Makes a run, and keeps its PEFT adapter in `out` and its logs in `out/run`."""
     from tinsmith.trainer import run
 
     check_destination(out)
     with tempfile.TemporaryDirectory() as run_dir:
         done = await run.train(config.model_copy(update={"run_dir": run_dir}), services(config), observer)
         duplicate(done.checkpoint, out, None, optimizer=False)
+        copy_logs(done.run_dir, out / "run")

@@ -18,7 +18,8 @@ from tinsmith.store.keys import Keys
 API = "/api/v1"
 ONE = f"{API}/training_runs/{{run}}/checkpoints/{{kind}}/{{name}}"
 OPENAI = ("/v1", "/oai/api/v1")
-OPEN = {f"GET {API}/healthz"}
+OPEN = {f"GET {API}/healthz", "GET /dashboard/files/{name:path}"}
+FOR_BROWSERS = {"GET /"}  # to any other client, it is a path that is not offered
 SIGNED = {f"GET {API}/downloads/{{token}}/{{name}}", f"PUT {API}/uploads/{{upload_id}}/{{name}}"}
 SAMPLE = {"prompt": {"chunks": [{"tokens": [1]}]}, "sampling_params": {"max_tokens": 1}}
 
@@ -45,6 +46,7 @@ def naming_nothing(model):
         f"POST {API}/external_weights_upload_start": {"base_model": model, "lora_config": {"rank": 1}},
         f"POST {API}/telemetry": {"session_id": "of the SDK's own making"},
         "GET /metrics": None,
+        **{f"GET /dashboard/data/{name}": None for name in ("about", "runs", "server")},
         **{f"GET {prefix}/models": None for prefix in OPENAI},
     }
 
@@ -58,6 +60,7 @@ def naming(ids, own, model):
     return {
         **{f"GET {API}/{name}": [None] for name in ("sessions/{session_id}", "samplers/{sampler_id}")},
         **{f"GET {API}/training_runs/{{run}}{end}": [None] for end in ("", "/checkpoints")},
+        "GET /dashboard/data/runs/{run}": [None],
         **{f"GET {ONE}/{end}": [None] for end in ("archive", "external_weights_urls")},
         **{f"GET {prefix}/models/{{name:path}}": [None] for prefix in OPENAI},
         **{f"POST {prefix}/chat/completions": [chat] for prefix in OPENAI},
@@ -95,7 +98,11 @@ def naming(ids, own, model):
 
 def call(http, route, ids, body):
     method, pattern = route.split()
-    url = pattern.replace("{name:path}", "{path}").format(token="token", **vars(ids))
+    url = (
+        pattern.replace("files/{name:path}", "files/main.js")
+        .replace("{name:path}", "{path}")
+        .format(token="token", **vars(ids))
+    )
     return http.request(method, url, **{"content" if isinstance(body, bytes) else "json": body})
 
 
@@ -123,10 +130,10 @@ def routes(tmp_path):
 
 def test_every_route_has_its_case_here(routes):
     ids = Ids("", "", "")
-    assert routes == {*OPEN, *SIGNED, *naming_nothing(""), *naming(ids, ids, "")}
+    assert routes == {*OPEN, *FOR_BROWSERS, *SIGNED, *naming_nothing(""), *naming(ids, ids, "")}
 
 
-def test_without_a_good_key_only_health_answers(server, routes, new_user):
+def test_without_a_good_key_only_health_and_the_pages_files_answer(server, routes, new_user):
     owner, leaver = new_user(), Keys(server.data).create("leaver")
     ids = furnish(owner)
     token = httpx.post(f"{server.url}{API}/auth/token", headers={"X-API-Key": leaver[1]}).json()["jwt"]

@@ -8,6 +8,7 @@ import pytest
 import uvicorn
 
 from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.core.addresses import bind
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import DrawnToken
 from tinsmith.core.weights import BaseModelInfo
@@ -44,7 +45,7 @@ def run(model_folder, tmp_path):
         sessions = Stalling(model_folder)
         app = create_app(sessions, None, Access(Keys(tmp_path), Signer(b"secret")))
         server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0))
-        with listener.bind(listener.address_of("localhost", keyed=False), 0) as socket:
+        with bind(listener.address_of("localhost", keyed=False), 0) as socket:
             socket.listen()
             url, served = f"http://127.0.0.1:{socket.getsockname()[1]}/v1", asyncio.create_task(server.serve([socket]))
             async with openai.AsyncOpenAI(base_url=url, api_key="tml-test") as client, asyncio.timeout(60):

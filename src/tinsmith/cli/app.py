@@ -8,15 +8,18 @@ import typer
 from tinsmith import __version__
 from tinsmith.cli import data, keys, log, train
 from tinsmith.cli.commands import demo, serve
+from tinsmith.cli.dashboard import dashboard
 from tinsmith.cli.export import export
 from tinsmith.cli.worker import worker
 from tinsmith.core.errors import UserError
+from tinsmith.core.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command()(train.train)
 app.command("eval")(train.evaluate)
 app.command()(demo)
+app.command()(dashboard)
 app.command()(export)
 app.command()(worker)
 app.add_typer(data.app, name="data")
@@ -41,4 +44,4 @@ def main() -> None:
     try:
         app(prog_name="tinsmith")
     except UserError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))

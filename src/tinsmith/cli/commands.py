@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -96,7 +97,8 @@ def serve(
 
     def ready(url: str, models: list[str], keyed: bool) -> None:
         key = "YOUR_KEY" if keyed else "tml-local"
-        print(f"Serving {' and '.join(models)}, with its data in {folder}. In the client's shell:\n")
+        print(f"Serving {' and '.join(models)}, with its data in {folder}.")
+        print(f"The dashboard is at {url}/ in a browser. In the client's shell:\n")
         print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n", flush=True)
 
     config = flags.json_object("--backend-config", backend_config)
@@ -146,3 +148,4 @@ def demo(
     with DemoDisplay() as display:
         api.wait_for(launch.demo(api.resolve(demo_config(steps, seed), model), folder, display))
     print(f"The PEFT adapter is in {folder}")
+    print(f"To see the curves and every reply: tinsmith dashboard {shlex.quote(str(folder))}")

@@ -10,9 +10,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tinsmith.core.errors import NotFoundError, Refusal, UserError
+from tinsmith.dashboard.pages import DATA, page_routes
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.access import Access
 from tinsmith.server.checkpoint_routes import checkpoint_routes
+from tinsmith.server.dashboard_routes import dashboard_routes
 from tinsmith.server.futures import Futures, report_fault
 from tinsmith.server.gate import Gate
 from tinsmith.server.identity import identity_routes
@@ -34,6 +36,7 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
     backlogs = Backlogs(access.limits)
     metrics = Metrics(sessions, backlogs)
     transfers, links = transfer_routes(sessions, access)
+    owned = [Depends(Ownership(sessions.store, access))]
     for router in [
         *(routes(sessions, futures, access) for routes in (session_routes, training_routes, sampling_routes)),
         identity_routes(access),
@@ -41,9 +44,11 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
         listing_routes(sessions),
         transfers,
     ]:
-        app.include_router(router, prefix=TINKER_PREFIX, dependencies=[Depends(Ownership(sessions.store, access))])
+        app.include_router(router, prefix=TINKER_PREFIX, dependencies=owned)
     app.include_router(links, prefix=TINKER_PREFIX)
     app.include_router(metrics.routes())
+    app.include_router(page_routes())
+    app.include_router(dashboard_routes(sessions, backlogs), prefix=DATA, dependencies=owned)
     mount_openai(app, sessions, access.limits)
 
     @app.get(f"{TINKER_PREFIX}/healthz")

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import gc
-import ipaddress
 import logging
 import re
 import signal
@@ -12,10 +11,10 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import uvicorn
 
+from tinsmith.core.addresses import BACKLOG, Address, listen, parse_host
 from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.core.errors import UserError
 from tinsmith.engine.sessions import Sessions
@@ -26,20 +25,14 @@ from tinsmith.server.futures import Futures
 
 logger = logging.getLogger(__name__)
 
-Address: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
-
 _NEEDS_KEYS = "and this server has no keys to keep others out. Make one with `tinsmith keys create USER`"
 _DRAIN_SECONDS = 20  # supervisors commonly allow 30 before they kill
-_BACKLOG = 4096
 _YOUNG_OBJECTS = 10_000
 _SWITCH_SECONDS = 0.0005  # the loop may wait this long for the interpreter after each of its system calls
 
 
 def address_of(host: str, *, keyed: bool) -> Address:
-    try:
-        address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)
-    except ValueError:
-        raise UserError(f"--host must be localhost or an IP address, such as 0.0.0.0, not {host!r}") from None
+    address = parse_host(host)
     if not (keyed or address.is_loopback):
         raise UserError(f"--host {host} is not a loopback address, {_NEEDS_KEYS}, or use an SSH tunnel")
     return address
@@ -54,27 +47,11 @@ def public_url(text: str, *, keyed: bool) -> str:
     return text.rstrip("/")
 
 
-def bind(address: Address, port: int) -> socket.socket:
-    """Claims the port, so that a clash shows before the model loads. Connections are refused until `serve`."""
-    listener = socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((str(address), port))
-    except OSError as error:
-        listener.close()
-        raise UserError(f"cannot listen on {address} port {port}: {error.strerror}") from error
-    return listener
-
-
 async def serve(sessions: Sessions, access: Access, listener: socket.socket, ready: Callable[[str], None]) -> None:
     """Calls `ready` with the base URL, and returns after SIGINT or SIGTERM."""
     raise_descriptor_limit()  # every future that a client waits for holds a socket
     _shorten_pauses()
-    host, port = listener.getsockname()[:2]
-    try:
-        listener.listen(_BACKLOG)
-    except OSError as error:  # two servers that start together can both bind
-        raise UserError(f"cannot listen on {host} port {port}: {error.strerror}") from error
+    url = listen(listener)
     futures = Futures()
     futures.take_up(await sessions.recover(functools.partial(commands.start, sessions), futures.__contains__))
 
@@ -94,15 +71,13 @@ async def serve(sessions: Sessions, access: Access, listener: socket.socket, rea
         ws="none",
         log_config=None,
         access_log=False,
-        backlog=_BACKLOG,
+        backlog=BACKLOG,
         timeout_keep_alive=600,  # longer than the SDK keeps a connection, or it would send on one just closed
         timeout_graceful_shutdown=2,
     )
     server = Server(config)
-    if ipaddress.ip_address(host).is_unspecified:
-        host = socket.gethostname()
     with _stopping_on_signals(server):
-        ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
+        ready(url)
         await server.serve([listener])
     sessions.suspects.stand_down()
 

@@ -50,10 +50,7 @@ class Metrics(Collector):
         yield _gauge("tinsmith_queued", "Training requests, and samples, that wait or run.", "kind", counts)
         yield _gauge("tinsmith_queued_bytes", "The size of their bodies.", "kind", sizes)
 
-        unfinished = [each for each in self._sessions.store.records.unfinished if each in self._sessions]
-        active = sum(map(self._sessions.is_active, unfinished))
-        states = {"active": active, "parked": len(unfinished) - active}
-        yield _gauge("tinsmith_sessions", "Sessions that are open.", "state", states)
+        yield _gauge("tinsmith_sessions", "Sessions that are open.", "state", session_counts(self._sessions))
 
         process = psutil.Process()
         yield GaugeMetricFamily("process_resident_memory_bytes", "Resident memory.", process.memory_info().rss)
@@ -77,6 +74,12 @@ class Measuring:
             await send(message)
 
         await self._app(scope, receive, watched)
+
+
+def session_counts(sessions: Sessions) -> dict[str, int]:
+    unfinished = [each for each in sessions.store.records.unfinished if each in sessions]
+    active = sum(map(sessions.is_active, unfinished))
+    return {"active": active, "parked": len(unfinished) - active}
 
 
 def route_of(scope: Scope) -> str:

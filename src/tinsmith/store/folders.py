@@ -22,7 +22,7 @@ _MAX_RECIPIENTS = 10
 
 
 def contents(folder: Path, *, optimizer: bool) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if optimizer or file.name != files.OPTIMIZER)
+    return sorted(file for file in folder.iterdir() if file.is_file() and (optimizer or file.name != files.OPTIMIZER))
 
 
 def is_encrypted(names: Collection[str]) -> bool:

@@ -33,7 +33,8 @@ _STATE = "state.json"
 _CHECKPOINTS = "checkpoints"
 _FROZEN = "frozen"
 _TRAJECTORIES = "trajectories"
-_LOGS: tuple[Log, ...] = ("metrics", "eval")
+LOGS: tuple[Log, ...] = ("metrics", "eval")
+_KINDS = {"metrics": "step", "eval": "eval"}  # how each log's trajectory files begin
 _NUMBERED = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
 
 
@@ -64,7 +65,7 @@ class RunFolder:
         self.path = path
         self.config_file = path / CONFIG
         self._pins: dict[str, Path] = {}
-        ours = (CONFIG, _CHECKPOINTS, _FROZEN, _TRAJECTORIES, *(f"{log}.jsonl" for log in _LOGS))
+        ours = (CONFIG, _CHECKPOINTS, _FROZEN, _TRAJECTORIES, *map(log_file, LOGS))
         if not is_run_folder(path) and (taken := [name for name in ours if os.path.exists(path / name)]):
             raise UserError(f"{path} is not a run's folder, and its {taken[0]} is in the way. Choose another run_dir")
         with contextlib.ExitStack() as stack:
@@ -75,7 +76,7 @@ class RunFolder:
 
     def rows(self, log: Log) -> list[dict[str, Any]]:
         """A last line that was cut short is left out."""
-        file, rows = self.path / f"{log}.jsonl", []
+        file, rows = self.path / log_file(log), []
         for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
             try:
                 if line.strip():
@@ -106,15 +107,15 @@ class RunFolder:
             for role, source in self._pins.items():
                 shutil.rmtree(self.path / _FROZEN / role, ignore_errors=True)
                 with whole_folder(self.path / _FROZEN / role) as copy:
-                    for file in filter(Path.is_file, contents(source, optimizer=False)):
+                    for file in contents(source, optimizer=False):
                         share(file, copy / file.name)
 
     def log(self, log: Log, row: Mapping[str, Any], trajectories: Iterable[Mapping[str, Any]] = ()) -> None:
         with self._writing():
             if text := json_lines(trajectories):
                 (self.path / _TRAJECTORIES).mkdir(exist_ok=True)
-                self._replace(f"{_TRAJECTORIES}/{'step' if log == 'metrics' else log}-{row['step']:06}.jsonl", text)
-            with (self.path / f"{log}.jsonl").open("ab") as file:
+                self._replace(trajectory_file(log, row["step"]), text)
+            with (self.path / log_file(log)).open("ab") as file:
                 file.write(json_lines([row]))
                 file.flush()
                 os.fsync(file.fileno())
@@ -137,7 +138,7 @@ class RunFolder:
 
     def _rewind(self) -> None:
         last = self.saved.step or -1  # a run with no checkpoint is evaluated again too
-        logs = {log: self.rows(log) for log in _LOGS}
+        logs = {log: self.rows(log) for log in LOGS}
         later = [file for step, file in _numbered(self.path / _TRAJECTORIES) if step > last]
         if lost := [row["step"] for row in logs["metrics"] if row["step"] > last]:
             folders = (self.path / "discarded" / str(number) for number in itertools.count(1))
@@ -145,21 +146,19 @@ class RunFolder:
             for file in later:
                 file.rename(aside / file.name)
             for log, rows in logs.items():
-                (aside / f"{log}.jsonl").write_bytes(json_lines(row for row in rows if row["step"] > last))
+                (aside / log_file(log)).write_bytes(json_lines(row for row in rows if row["step"] > last))
             logger.warning("Steps %d to %d have no checkpoint, so are done again. See %s", lost[0], lost[-1], aside)
         for file in later:
             file.unlink(missing_ok=True)
         for log, rows in logs.items():
-            if log == "metrics" or (self.path / f"{log}.jsonl").exists():
-                self._replace(f"{log}.jsonl", json_lines(row for row in rows if row["step"] <= last))
+            if log == "metrics" or (self.path / log_file(log)).exists():
+                self._replace(log_file(log), json_lines(row for row in rows if row["step"] <= last))
 
     def _read_manifest(self) -> Manifest:
-        if not (self.path / _MANIFEST).exists():
+        if not is_run_folder(self.path):
             return Manifest(format_version=FORMAT_VERSION, id=uuid.uuid4().hex)
         with prefixed(f"cannot resume from {self.path}"):
-            manifest = read_json(self.path / _MANIFEST, Manifest)
-            refuse_newer("it", manifest.format_version, FORMAT_VERSION)
-        return manifest
+            return read_manifest(self.path)
 
     def _newest(self) -> Saved:
         if not (folders := self.checkpoints()):
@@ -184,6 +183,36 @@ class RunFolder:
 
 def is_run_folder(folder: Path) -> bool:
     return os.path.exists(folder / _MANIFEST)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    manifest = read_json(folder / _MANIFEST, Manifest)
+    refuse_newer(_MANIFEST, manifest.format_version, FORMAT_VERSION)
+    return manifest
+
+
+def log_file(log: Log) -> str:
+    return f"{log}.jsonl"
+
+
+def trajectory_file(log: Log, step: int) -> str:
+    """Its path within a run's folder."""
+    return f"{_TRAJECTORIES}/{_KINDS[log]}-{step:06}.jsonl"
+
+
+def steps_with_trajectories(folder: Path, log: Log) -> list[int]:
+    try:
+        names = os.listdir(folder / _TRAJECTORIES)
+    except OSError:
+        return []
+    return sorted(
+        int(match[1]) for name in names if name.startswith(_KINDS[log]) and (match := _NUMBERED.fullmatch(name))
+    )
+
+
+def copy_logs(folder: Path, copy: Path) -> None:
+    """All of a run but its weights."""
+    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns(_CHECKPOINTS, _FROZEN, ".*"))
 
 
 def find_policy(checkpoint: str | None) -> str | None:

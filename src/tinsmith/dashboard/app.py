@@ -1,0 +1,77 @@
+"""The server behind `tinsmith dashboard`."""
+
+import contextlib
+import secrets
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import uvicorn
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from tinsmith.core import addresses
+from tinsmith.core.errors import NotFoundError, Refusal, UserError
+from tinsmith.dashboard.pages import DATA, as_json, page_routes
+from tinsmith.dashboard.runs import Runs
+from tinsmith.dashboard.trajectories import read_step
+from tinsmith.store.run_folder import LOGS, Log, steps_with_trajectories, trajectory_file
+
+
+def serve(folders: Sequence[Path], host: str, port: int, ready: Callable[[str, int], None]) -> None:
+    """Calls `ready` with the URL and the number of runs. Beyond loopback it makes a key, which is in that URL."""
+    runs, address = Runs(folders), addresses.parse_host(host)
+    key = None if address.is_loopback else f"tml-{secrets.token_urlsafe(24)}"
+    config = uvicorn.Config(create_app(runs, key), lifespan="off", ws="none", log_config=None, access_log=False)
+    with addresses.bind(address, port) as socket, contextlib.suppress(KeyboardInterrupt):
+        ready(addresses.listen(socket) + (f"/#key={key}" if key else ""), len(runs.scan()))
+        uvicorn.Server(config).run([socket])
+
+
+def create_app(runs: Runs, key: str | None) -> FastAPI:
+    def admit(request: Request) -> None:
+        if key is None:
+            addresses.refuse_web_pages(request.headers)
+        elif not secrets.compare_digest(request.headers.get("x-api-key", "").encode(), key.encode()):
+            raise Refusal("give the key that `tinsmith dashboard` printed", 401, "invalid_api_key")
+
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.include_router(page_routes())
+    app.include_router(_data_routes(runs), prefix=DATA, dependencies=[Depends(admit)])
+
+    @app.exception_handler(UserError)
+    async def refused(request: Request, error: UserError) -> Response:
+        status = error.status if isinstance(error, Refusal) else 404 if isinstance(error, NotFoundError) else 400
+        return JSONResponse({"detail": str(error)}, status)
+
+    return app
+
+
+def _data_routes(runs: Runs) -> APIRouter:
+    """They read files, so each runs on a worker thread."""
+    router = APIRouter()
+
+    @router.get("/about")
+    def about() -> Response:
+        return as_json({"views": ["runs", "trajectories"]})
+
+    @router.get("/runs")
+    def list_runs() -> Response:
+        return as_json([run.summary() for run in runs.scan()])
+
+    @router.get("/runs/{run}")
+    def curves(run: str, cursor: str = "") -> Response:
+        return as_json(runs[run].curves(cursor))
+
+    @router.get("/runs/{run}/trajectories")
+    def steps(run: str) -> Response:
+        return as_json({log: steps_with_trajectories(runs[run].folder, log) for log in LOGS})
+
+    @router.get("/runs/{run}/trajectories/{log}/{step}")
+    def groups(run: str, log: Log, step: int) -> Response:
+        return as_json(read_step(runs[run].folder / trajectory_file(log, step)).overview())
+
+    @router.get("/runs/{run}/trajectories/{log}/{step}/{row}")
+    def group(run: str, log: Log, step: int, row: int) -> Response:
+        return as_json(read_step(runs[run].folder / trajectory_file(log, step)).group(row))
+
+    return router

@@ -1,0 +1,84 @@
+// The charts of the chosen runs, with the controls that they share.
+
+import { Chart } from "./chart.js";
+import { field, fill, h, options, toggle } from "./dom.js";
+import { overlaid, PANELS, PHASES, stacked } from "./panels.js";
+
+const SMOOTHINGS = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99];
+
+export class Curves {
+  constructor(signal) {
+    Object.assign(this, { signal, runs: [], charts: new Map(), range: null, isSmoothingChosen: false });
+    const draw = () => this.draw();
+    const chooseSmoothing = () => {
+      this.isSmoothingChosen = true;
+      draw();
+    };
+    this.smoothing = h("input", { type: "range", min: 0, max: SMOOTHINGS.length - 1, value: 0, oninput: chooseSmoothing });
+    this.log = toggle("Log scale", { onchange: draw });
+    this.reset = h("button", { onclick: () => this.zoom(null) }, "Show all steps");
+    this.dragHint = h("span.muted", {}, "Drag across a chart to zoom.");
+    this.controls = h("div.controls", {}, field("Smoothing", this.smoothing), this.log, this.reset, this.dragHint);
+
+    const phases = options(["step", ...PHASES].map((phase) => [`time/${phase}`, phase === "step" ? "whole step" : phase]));
+    this.phase = h("select", { "aria-label": "Phase", onchange: draw }, phases);
+    this.filter = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter metrics", oninput: draw });
+    [this.main, this.others, this.summary] = [h("div.charts"), h("div.charts"), h("summary")];
+    this.more = h("details.more", { ontoggle: draw }, this.summary, this.filter, this.others);
+  }
+
+  show(runs) {
+    const signature = JSON.stringify(runs.map((run) => [run.id, run.colour, run.feed.cursor]));
+    if (signature === this.signature) return;
+    Object.assign(this, { runs, signature });
+    const longest = Math.max(0, ...runs.map((run) => run.feed.series("step")?.x.length ?? 0));
+    if (!this.isSmoothingChosen) this.smoothing.value = longest > 2000 ? 6 : longest > 100 ? 4 : 0;
+    this.draw();
+  }
+
+  zoom(range) {
+    this.range = range;
+    this.draw();
+  }
+
+  draw() {
+    const { runs } = this;
+    const smoothing = SMOOTHINGS[this.smoothing.value];
+    [this.reset.hidden, this.dragHint.hidden] = [!this.range, Boolean(this.range)];
+
+    const layers = runs.length === 1 ? stacked(runs[0], smoothing) : [];
+    const time = { title: "Time by phase", hint: "seconds", names: [this.phase.value], tools: this.phase };
+    this.phase.hidden = layers.length > 0;
+    const main = PANELS.map((panel) => [panel, overlaid(runs, panel, smoothing)]);
+    const hasPhases = runs.some((run) => stacked(run, 0).length);
+    const times = layers.length ? layers : overlaid(runs, time, smoothing);
+    if (!times.length && this.phase.selectedIndex) {
+      this.phase.selectedIndex = 0;
+      return this.draw();
+    }
+    this.place(this.main, hasPhases ? [...main, [time, times]] : main);
+
+    const taken = new Set(PANELS.flatMap((panel) => [...panel.names, panel.heldOut]));
+    const names = [...new Set(runs.flatMap((run) => run.feed.names()))].filter((name) => !taken.has(name)).sort();
+    const wanted = this.more.open ? names.filter((name) => name.includes(this.filter.value.trim())) : [];
+    this.summary.textContent = `${names.length} more metrics`;
+    this.more.hidden = !names.length;
+    this.place(this.others, wanted.map((title) => [{ title }, overlaid(runs, { names: [title] }, smoothing)]));
+  }
+
+  /** A chart that stays is not moved, so it keeps the focus. */
+  place(grid, panels) {
+    const elements = panels.filter(([, series]) => series.length).map(([panel, series]) => {
+      if (!this.charts.has(panel.title)) {
+        this.charts.set(panel.title, new Chart(this.signal, { ...panel, group: "runs", onZoom: (range) => this.zoom(range) }));
+        fill(this.charts.get(panel.title).tools, panel.tools);
+      }
+      const chart = this.charts.get(panel.title);
+      const canBeLog = series.every((each) => each.kind !== "area" && each.y.some((y) => y > 0) && !each.y.some((y) => y < 0));
+      chart.set(series, { range: this.range, log: this.log.control.checked && canBeLog });
+      return chart.element;
+    });
+    const isSame = elements.length === grid.children.length && elements.every((each, at) => each === grid.children[at]);
+    if (!isSame) fill(grid, elements);
+  }
+}

@@ -1,0 +1,48 @@
+// One run's metrics, kept up to date by fetching only the rows that are new.
+
+import { get } from "./api.js";
+
+export class Feed {
+  constructor(id) {
+    Object.assign(this, { id, cursor: "", tables: {}, warnings: [], problems: [], settings: {} });
+    this.known = new Map();
+    this.last = Promise.resolve();
+  }
+
+  /** Waits for the call before, whose cursor it needs. */
+  refresh(signal) {
+    const next = () => get(`runs/${encodeURIComponent(this.id)}?cursor=${this.cursor}`, signal).then((reply) => this.take(reply));
+    return (this.last = this.last.then(next, next));
+  }
+
+  take({ whole, tables, ...rest }) {
+    if (whole) this.tables = {};
+    if (whole || rest.cursor !== this.cursor) this.known.clear();
+    for (const [log, columns] of Object.entries(tables)) {
+      const table = (this.tables[log] ??= new Map());
+      const before = table.get("step")?.length ?? 0;
+      for (const [name, values] of Object.entries(columns)) {
+        table.set(name, (table.get(name) ?? Array(before).fill(null)).concat(values));
+      }
+    }
+    Object.assign(this, rest);
+  }
+
+  names() {
+    return Object.values(this.tables).flatMap((table) => [...table.keys()].filter((name) => name !== "step"));
+  }
+
+  /** `{x, y}` in the order of the steps, or undefined. Where a step was logged twice, the later row counts. */
+  series(name) {
+    const table = Object.values(this.tables).find((each) => each.has(name));
+    if (table && !this.known.has(name)) {
+      let [x, y] = [table.get("step"), table.get(name)];
+      if (x.some((step, index) => step <= x[index - 1])) {
+        const rows = [...new Map(x.map((step, index) => [step, y[index]]))].sort((a, b) => a[0] - b[0]);
+        [x, y] = [rows.map((row) => row[0]), rows.map((row) => row[1])];
+      }
+      this.known.set(name, { x, y });
+    }
+    return this.known.get(name);
+  }
+}

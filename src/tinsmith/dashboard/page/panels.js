@@ -1,0 +1,48 @@
+// Which metrics make which charts, and how their series look.
+
+export const PANELS = [
+  { title: "Reward", names: ["reward/mean"], heldOut: "eval/all/reward", hint: "mean of the step's rollouts" },
+  { title: "Loss", names: ["loss", "loss/policy"], heldOut: "eval/all/loss" },
+  { title: "Entropy", names: ["entropy"], hint: "nats a token" },
+  { title: "Gradient norm", names: ["grad_norm"], hint: "before clipping" },
+  { title: "Length", names: ["length/mean"], hint: "tokens sampled in a rollout" },
+  { title: "Sampler–trainer gap", names: ["gap/mean"], hint: "in log-probability" },
+  { title: "Throughput", names: ["tokens_per_second"], hint: "tokens trained a second" },
+];
+
+export const PHASES = ["publish", "sample", "score", "train"];
+
+/** A run is `{name, colour, feed}`. */
+export function overlaid(runs, { names, heldOut }, smoothing) {
+  return runs.flatMap(({ name: label, colour, feed }) => {
+    const found = names.map((name) => feed.series(name)).find(Boolean);
+    const held = feed.series(heldOut);
+    const dots = held ? [{ ...held, colour, kind: "dots", label: "held out" }] : [];
+    if (!found) return dots;
+    if (!smoothing || names[0].startsWith("eval/")) return [{ ...found, colour, kind: "line", label }, ...dots];
+    const line = { x: found.x, y: smoothed(found.y, smoothing), values: found.y, colour, kind: "line", label };
+    return [{ ...found, colour, kind: "faint" }, line, ...dots];
+  });
+}
+
+/** One run's phases, each on top of the one before. The tallest is drawn first. */
+export function stacked({ feed }, smoothing) {
+  let below = [];
+  const phases = PHASES.filter((phase) => feed.series(`time/${phase}`));
+  const layers = phases.map((phase) => {
+    const { x, y } = feed.series(`time/${phase}`);
+    below = smoothed(y, smoothing).map((each, index) => each + (below[index] ?? 0));
+    return { x, y: below, values: y, colour: `--phase-${phase}`, kind: "area", label: phase };
+  });
+  return layers.reverse();
+}
+
+/** An exponential moving average, corrected so that it does not start from zero. */
+function smoothed(values, weight) {
+  let [sum, total] = [0, 0];
+  return values.map((value) => {
+    if (value == null) return null;
+    [sum, total] = [weight * sum + value, weight * total + 1];
+    return sum / total;
+  });
+}

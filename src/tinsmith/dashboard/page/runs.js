@@ -1,0 +1,120 @@
+// The view of runs: a list to choose from, their warnings, their curves, and their settings.
+
+import { get, poll } from "./api.js";
+import { Curves } from "./curves.js";
+import { empty, fill, h, problem, refill, swatch, table } from "./dom.js";
+import { Feed } from "./feed.js";
+import { ago, number, text } from "./format.js";
+import { link, remember } from "./place.js";
+
+const COLOURS = 8;
+const FIRST_SHOWN = 3;
+
+export function showRuns(main, { about, state, signal }) {
+  const hasTrajectories = about.views.includes("trajectories");
+  const [list, notices, nothing, settings] = [h("ul.runs"), h("div.notices"), h("div"), h("div")];
+  const settingsTitle = h("summary");
+  const settingsBox = h("details.more", {}, settingsTitle, settings);
+  const curves = new Curves(signal);
+  const [feeds, slots] = [new Map(), new Map()];
+  let picked = state.show?.split(",");
+  let runs = [];
+
+  const newest = () => runs.filter((run) => run.step || hasTrajectories).sort((a, b) => a.age - b.age).slice(0, FIRST_SHOWN);
+  const chosen = () => (picked ? runs.filter((run) => picked.includes(run.id)) : runs.filter((run) => newest().includes(run)));
+
+  async function load() {
+    const shown = chosen();
+    for (const id of slots.keys()) if (!shown.some((run) => run.id === id)) slots.delete(id);
+    for (const { id } of shown) {
+      if (!feeds.has(id)) feeds.set(id, new Feed(id));
+      const taken = new Set(slots.values());
+      if (!slots.has(id)) slots.set(id, [...Array(taken.size + 1).keys()].find((slot) => !taken.has(slot)));
+    }
+    refill(list, runs.map((run) => ({ ...run, age: run.age == null ? "" : ago(run.age), colour: colourOf(run) })), drawList);
+    await Promise.all(shown.map((run) => feeds.get(run.id).refresh(signal)));
+    draw();
+  }
+
+  const colourOf = ({ id }) => slots.has(id) && `--run-${slots.get(id) % COLOURS}`;
+
+  function pick(ids) {
+    picked = ids;
+    remember("runs", { show: ids.join(",") });
+    load();
+  }
+
+  function drawList(described) {
+    const others = (run) => chosen().map(({ id }) => id).filter((id) => id !== run.id);
+    return described.map((run) => {
+      const onchange = ({ target }) => pick(target.checked ? [...others(run), run.id] : others(run));
+      const box = h("input", { type: "checkbox", checked: Boolean(run.colour), "data-key": run.id, onchange });
+      const progress = run.steps ? `${number(run.step)} of ${number(run.steps)}` : number(run.step);
+      const when = run.live ? h("span.live", {}, "live") : run.age;
+      const label = h("label", {}, box, h("b", { title: run.name }, run.name), h("span.muted", { title: run.model }, run.model.split("/").pop()));
+      label.append(h("span.muted", {}, `step ${progress}`, when && " · ", when));
+      const only = { "aria-label": `Show only ${run.name}`, "data-key": `only ${run.id}`, onclick: () => pick([run.id]) };
+      return h("li", { "--colour": `var(${run.colour || "--muted"})` }, label, described.length > 1 && h("button", only, "only"));
+    });
+  }
+
+  function draw() {
+    const shown = chosen().map((run) => ({ ...run, colour: colourOf(run), feed: feeds.get(run.id) })).filter((run) => run.colour);
+    const told = shown.map(({ id, name, colour, feed }) => ({ id, name, colour, warnings: feed.warnings, problems: feed.problems }));
+    refill(notices, told, drawNotices);
+    curves.show(shown);
+    const hasSteps = shown.some((run) => run.feed.names().length);
+    curves.controls.hidden = !hasSteps;
+    refill(nothing, [runs.length > 0, shown.length > 0, hasSteps], () => !hasSteps && whyEmpty(runs, shown, hasTrajectories));
+    settingsBox.hidden = !shown.length;
+    settingsTitle.textContent = shown.length > 1 ? "Settings that differ" : "Settings";
+    refill(settings, shown.map((run) => [run.name, run.feed.settings]), drawSettings);
+  }
+
+  const side = h("aside.side", { "aria-label": "Runs" }, list);
+  fill(main, h("div.split", {}, side, h("div.stack", {}, notices, nothing, curves.controls, curves.main, curves.more, settingsBox)));
+  curves.controls.hidden = curves.more.hidden = settingsBox.hidden = true;
+  poll(signal, async () => {
+    runs = await get("runs", signal);
+    side.hidden = !runs.length;
+    await load();
+  });
+}
+
+function whyEmpty(runs, shown, isFolder) {
+  if (!isFolder && !runs.some((run) => run.step)) {
+    return empty("No curves yet", "Train with the SDK, and each optim_step adds a point. Curves begin again when the server restarts.");
+  }
+  if (!runs.length) return empty("No runs yet", "A run shows here as soon as ", h("code", {}, "tinsmith train"), " begins it in these folders.");
+  return shown.length ? empty("No steps yet", "Curves show after the first one.") : empty("No run is chosen", "Tick one or more.");
+}
+
+/** A warning that is over takes one line, until it is opened. */
+function drawNotices(runs) {
+  return runs.map(({ id, name, colour, warnings, problems }) => [
+    problems.map((message) => problem(h("b", {}, name), " ", message)),
+    warnings.map(({ symptom, advice, first, last, count, ongoing }) => {
+      const steps = count === 1 ? `step ${number(last)}` : `${number(count)} of steps ${number(first)} to ${number(last)}`;
+      const where = h("span.muted", {}, swatch(colour), ` ${name}, ${steps}`, !ongoing && ", and not since");
+      const key = `${id} ${symptom}`;
+      const look = h("a", { href: link("trajectories", { run: id, step: last }), "data-key": `${key} link` }, `See step ${number(last)}`);
+      const summary = h("summary", { "data-key": key }, h("b", {}, symptom), where);
+      return h(`details.notice.${ongoing ? "warning" : "past"}`, { open: ongoing }, summary, h("p", {}, advice, " ", look));
+    }),
+  ]);
+}
+
+function drawSettings(runs) {
+  const flat = runs.map(([, settings]) => new Map(flattened(settings)));
+  const keys = [...new Set(flat.flatMap((each) => [...each.keys()]))];
+  const rows = keys.map((key) => [key, ...flat.map((each) => each.get(key) ?? "–")]);
+  const shown = rows.filter(([, first, ...rest]) => !rest.length || rest.some((value) => value !== first));
+  const cells = shown.map((row) => row.map((value) => h("code", {}, value)));
+  return h("div.card", {}, shown.length ? table(["Key", ...runs.map(([name]) => name)], cells) : h("p.muted", {}, "None."));
+}
+
+function flattened(value, key = "") {
+  const isTable = (each) => each !== null && typeof each === "object";
+  if (!isTable(value) || (Array.isArray(value) && !value.some(isTable))) return [[key, text(value)]];
+  return Object.entries(value).flatMap(([name, inner]) => flattened(inner, key ? `${key}.${name}` : name));
+}

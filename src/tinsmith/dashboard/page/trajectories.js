@@ -1,0 +1,143 @@
+// The view of trajectories: choose a run, a step and a group, and read its attempts side by side.
+
+import { get, poll } from "./api.js";
+import { Chart } from "./chart.js";
+import { empty, field, fill, h, options, problem, refill, toggle } from "./dom.js";
+import { Feed } from "./feed.js";
+import { number } from "./format.js";
+import { drawGroup } from "./group.js";
+import { overlaid, PANELS } from "./panels.js";
+import { link, remember } from "./place.js";
+
+const ORDERS = {
+  varied: ["Most varied rewards", (group) => -group.spread],
+  lowest: ["Lowest reward", (group) => group.mean ?? -Infinity],
+  highest: ["Highest reward", (group) => -(group.mean ?? -Infinity)],
+  sampled: ["As sampled", (group) => group.row],
+};
+
+export function showTrajectories(main, { state, signal }) {
+  const at = { run: state.run, log: state.log === "eval" ? "eval" : "metrics", step: Number(state.step), row: Number(state.row) };
+  let [feed, saved, groups] = [null, { metrics: [], eval: [] }, []];
+  let [loadingStep, loadingGroup] = [new AbortController(), new AbortController()];
+  const steps = () => saved[at.log];
+
+  const run = h("select", { onchange: () => (location.hash = link("trajectories", { run: run.value })) });
+  const log = h("select", { onchange: () => goTo(at.step, log.value) });
+  const step = h("input", { type: "number", min: 0, onchange: () => goTo(step.valueAsNumber) });
+  const earlier = h("button", { "aria-label": "Earlier step", title: "Key: [", onclick: () => moveStep(-1) }, "←");
+  const later = h("button", { "aria-label": "Later step", title: "Key: ]", onclick: () => moveStep(1) }, "→");
+  const order = h("select", { onchange: () => drawGroups() }, options(Object.entries(ORDERS).map(([key, [name]]) => [key, name])));
+  const failed = toggle("With failures", { onchange: () => drawGroups() });
+  const chart = new Chart(signal, { title: "Reward", hint: "click a step to open it", height: 96, onPick: (x) => goTo(x) });
+  const [list, notices, reading] = [h("ul.groups", { "aria-label": "Groups" }), h("div.notices"), h("div.stack")];
+  const side = h("aside.side.stack", {}, h("div.controls", {}, field("Order", order), failed), list);
+  const keys = h("span.muted", {}, ["[", "]"].map((key) => h("kbd", {}, key)), " step ", ["j", "k"].map((key) => h("kbd", {}, key)), " group");
+  const controls = h("div.controls", {}, field("Run", run), field("From", log), h("span.row", {}, field("Step", step), earlier, later), keys);
+  side.hidden = chart.element.hidden = true;
+  fill(main, h("div.stack", {}, controls, chart.element, notices, h("div.split.wide", {}, side, reading)));
+
+  function drawSteps() {
+    const kinds = [["metrics", "Training"], ["eval", "Evaluation"]].filter(([name]) => saved[name].length);
+    refill(log, kinds, options);
+    log.value = at.log;
+    earlier.ariaDisabled = !(steps()[0] < at.step);
+    later.ariaDisabled = !(steps().at(-1) > at.step);
+    const isLong = feed.series("step")?.x.length > 100;
+    const series = overlaid([{ name: "training", colour: "--run-0", feed }], PANELS[0], isLong ? 0.9 : 0);
+    chart.element.hidden = !series.length;
+    chart.set(series, { mark: at.step });
+  }
+
+  /** Goes to the nearest step that has trajectories, or the last. */
+  async function goTo(wanted, from = at.log, row = NaN) {
+    at.log = [from, "metrics", "eval"].find((name) => saved[name].length);
+    if (!at.log) return (at.log = from);
+    const distance = (each) => Math.abs(each - wanted);
+    at.step = step.value = steps().reduceRight((best, each) => (distance(each) < distance(best) ? each : best));
+    drawSteps();
+    const loading = renew("step");
+    const found = await get(`runs/${at.run}/trajectories/${at.log}/${at.step}`, loading).catch((error) => {
+      if (error.status !== 404) throw error;
+      return { groups: [], problems: [error.message] };
+    });
+    groups = found.groups.map(scored);
+    fill(notices, found.problems.map((each) => problem(each)));
+    side.hidden = !groups.length;
+    if (groups.length) await open(groups.some((group) => group.row === row) ? row : (listed()[0] ?? groups[0]).row);
+    else fill(reading, empty("This step has no trajectories"));
+  }
+
+  async function open(row) {
+    at.row = row;
+    remember("trajectories", at);
+    drawGroups();
+    fill(reading, drawGroup(await get(`runs/${at.run}/trajectories/${at.log}/${at.step}/${row}`, renew("group"))));
+  }
+
+  /** Ends the loads that a new one makes stale. */
+  function renew(what) {
+    loadingGroup.abort();
+    loadingGroup = new AbortController();
+    if (what === "step") {
+      loadingStep.abort();
+      loadingStep = new AbortController();
+    }
+    return AbortSignal.any([signal, (what === "step" ? loadingStep : loadingGroup).signal]);
+  }
+
+  function listed() {
+    const key = ORDERS[order.value][1];
+    return groups.filter((group) => !failed.control.checked || group.rewards.includes(null)).sort((a, b) => key(a) - key(b) || 0);
+  }
+
+  function drawGroups() {
+    const low = groups.reduce((least, group) => Math.min(least, group.low), 0);
+    const high = groups.reduce((most, group) => Math.max(most, group.high), low + 1e-9);
+    const pip = (reward) => (reward === null ? h("i.failed") : h("i", { "--share": (reward - low) / (high - low) }));
+    const item = (group) => {
+      const properties = { "aria-current": group.row === at.row, "data-key": group.row, onclick: () => open(group.row) };
+      const score = h("span.row", {}, h("b", {}, number(group.mean)), h("span.pips", {}, group.rewards.map(pip)));
+      return h("li", {}, h("button", properties, h("span.preview", {}, group.prompt), score));
+    };
+    refill(list, [at, listed()], ([, shown]) => (shown.length ? shown.map(item) : h("li.muted", {}, "No rollout failed in this step.")));
+  }
+
+  function moveStep(by) {
+    const next = steps()[steps().indexOf(at.step) + by];
+    if (next !== undefined) goTo(next);
+  }
+
+  function moveGroup(by) {
+    const next = listed()[listed().findIndex((group) => group.row === at.row) + by];
+    if (next) open(next.row);
+    list.querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
+  }
+
+  const shortcuts = { "[": () => moveStep(-1), "]": () => moveStep(1), k: () => moveGroup(-1), j: () => moveGroup(1) };
+  const onKey = (event) => event.target.matches("select, [type=number]") || event.metaKey || (event.ctrlKey && !event.altKey) || shortcuts[event.key]?.();
+  addEventListener("keydown", onKey, { signal });
+
+  poll(signal, async () => {
+    const runs = await get("runs", signal);
+    controls.hidden = !runs.length;
+    if (!runs.length) return fill(reading, empty("No runs yet"));
+    if (!feed && !runs.some(({ id }) => id === at.run)) at.run = runs.reduce((a, b) => ((b.age ?? Infinity) < (a.age ?? Infinity) ? b : a)).id;
+    refill(run, runs.map(({ id, name }) => [id, name]), (pairs) => options(pairs, at.run));
+    feed ??= new Feed(at.run);
+    [saved] = await Promise.all([get(`runs/${at.run}/trajectories`, signal), feed.refresh(signal)]);
+    if (!saved.metrics.length && !saved.eval.length) {
+      const why = "An RL run keeps them from its first step, unless save_trajectories is off. SFT samples nothing.";
+      fill(reading, empty("This run has no trajectories", why));
+    } else if (!groups.length) await goTo(at.step, at.log, at.row);
+    else drawSteps();
+  });
+}
+
+function scored(group) {
+  const rewards = group.rewards.toSorted((a, b) => (b ?? -Infinity) - (a ?? -Infinity) || 0);
+  const earned = rewards.filter((reward) => reward !== null);
+  const mean = earned.length ? earned.reduce((a, b) => a + b) / earned.length : null;
+  const spread = earned.reduce((sum, reward) => sum + (reward - mean) ** 2, 0);
+  return { ...group, rewards, mean, spread, high: earned[0] ?? 0, low: earned.at(-1) ?? 0 };
+}

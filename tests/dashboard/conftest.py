@@ -1,0 +1,34 @@
+"""Headless Chromium, and a page that may neither log an error nor reach another host."""
+
+import os
+import shutil
+
+import pytest
+
+from tests import needs
+
+_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="package")
+def browser():
+    needs.modules("playwright")
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (program := os.environ.get("TINSMITH_CHROMIUM") or shutil.which("chromium")):
+        needs.lacking("needs chromium on PATH, or a browser of its kind in TINSMITH_CHROMIUM")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    faults = []
+    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+        page.on("request", lambda each: each.url.startswith("http://127.0.0.1:") or faults.append(each.url))
+        yield page
+    assert faults == []

@@ -1,0 +1,141 @@
+"""`tinsmith dashboard` in a browser."""
+
+import json
+import math
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import tinsmith
+from tests import needs
+from tests.dashboard.folders import HEALTHY, RELEASED, dashboard, writing
+from tests.trainer import tasks
+from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
+from tinsmith.trainer.objective import Lesson
+from tinsmith.trainer.transcripts import lines_of
+
+needs.modules("playwright")
+from playwright.sync_api import expect  # noqa: E402
+
+MARKUP = '<img src=x onerror="document.title=1"><b>é'
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def url(root):
+    with dashboard(root) as url:
+        yield url
+
+
+@pytest.fixture(autouse=True)
+def _emptied(root):
+    for each in root.iterdir():
+        shutil.rmtree(each)
+
+
+def chart(page, title):
+    return page.get_by_role("region", name=title, exact=True)
+
+
+def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, caplog):
+    def reward(reply, row):
+        if int(row.answer) % 2:
+            raise ValueError("no \x1b[2J grade")
+        return tasks.letters(reply, row)
+
+    config = {"model": str(model_folder), "device": "cpu", "run_dir": root / "real", "steps": 3, "batch_size": 2}
+    config |= {"data": {"train": tasks.ROWS, "shuffle": False}, "environment": {"reward": reward}}
+    run = tinsmith.train(config, rollout={"n_samples_per_prompt": 4, "max_tokens": 6}, progress=False)
+    assert (r"no \x1b[2J grade" in caplog.text, "\x1b[2J" in caplog.text) == (True, False)
+
+    page.goto(url)
+    titles = ["Reward", "Loss", "Entropy", "Gradient norm", "Length", "Sampler–trainer gap", "Time by phase"]  # noqa: RUF001
+    expect(page.locator(".chart:has(canvas) h3")).to_have_text(titles)
+    chart(page, "Entropy").get_by_role("group").press("Home")
+    for title, name in (("Entropy", "entropy"), ("Reward", "reward/mean")):  # which follows the other's cursor
+        expect(chart(page, title).locator(".at")).to_have_text("step 1")
+        assert float(chart(page, title).locator("b").inner_text()) == pytest.approx(run.metrics[0][name], rel=6e-3)
+    expect(page.locator(".warning b")).to_have_text(["Most samples are cut off", re.compile("keeps raising")])
+    for warning in page.locator(".warning").all():
+        advice = warning.locator("p").inner_text().removesuffix(" See step 3")
+        assert f"{warning.locator('b').inner_text()}, in 3 of steps 1 to 3. {advice}" in caplog.messages
+
+    page.get_by_role("link", name="See step 3").first.click()
+    lines = map(json.loads, (root / "real/trajectories/step-000003.jsonl").read_bytes().splitlines())
+    lines = sorted((line for line in lines if "reward" in line), key=lambda line: -line["reward"])
+    expect(page.locator(".attempt")).to_have_count(4)
+    for line, attempt in zip(lines, page.locator(".attempt").all(), strict=True):
+        gain, (turn,) = line["reward"] - np.mean([each["reward"] for each in lines]), line["turns"]
+        assert "".join(turn["pieces"]).startswith(line["messages"][-1]["content"])
+        kinds = set(attempt.locator(".token").evaluate_all("all => all.map(each => each.classList[1])"))
+        assert kinds == {"untrained" if abs(gain) < 1e-9 else "up" if gain > 0 else "down"}
+    assert max(line["advantage"] or 0 for line in lines) > 0
+    page.keyboard.press("j")
+    expect(page.locator(".attempt")).to_contain_text(["ValueError: no"] * 4)
+    page.keyboard.press("[")
+    expect(page.get_by_label("Step", exact=True)).to_have_value("2")
+
+
+def test_runs_are_overlaid_and_followed_live(page, url, root):
+    page.goto(url)
+    expect(page.get_by_text("No runs yet")).to_be_visible()
+    shutil.copytree(RELEASED, root / "old")
+    with writing(root / "new") as folder:
+        folder.log("metrics", {"step": 1, "reward/mean": 0.25, **HEALTHY})
+        expect(chart(page, "Reward").locator(".name")).to_have_text(["new", "old", "held out"])
+        folder.log("metrics", {"step": 2, "reward/mean": 0.75, MARKUP: 1, **HEALTHY})
+    with (root / "old" / "metrics.jsonl").open("a") as file:
+        file.write("oops\n")
+    expect(chart(page, "Reward").locator("b").first).to_have_text("0.75")
+    expect(page.locator(".problem")).to_contain_text("metrics.jsonl: one line is left out")
+    page.get_by_text("more metrics").click()
+    expect(chart(page, MARKUP).locator("h3")).to_have_text(MARKUP)
+    page.get_by_text("Settings that differ").click()
+    expect(page.get_by_role("row", name="steps 100 2")).to_be_visible()
+
+    page.get_by_role("checkbox", name="new").press("Space")
+    page.get_by_role("button", name="Dark theme").press("Enter")
+    page.reload()
+    expect(chart(page, "Reward").locator(".name")).to_have_text(["old", "held out"])
+    expect(page.locator("body")).to_have_css("background-color", "rgb(16, 19, 23)")
+    shutil.rmtree(root / "new")
+    page.get_by_role("link", name="Trajectories").click()
+    expect(page.locator(".attempt .sampled")).to_have_count(4)
+    expect(page.get_by_text("saved without the probabilities")).to_be_visible()
+
+
+def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_folder):
+    tokenizer = load_tokenizer(str(model_folder), None)
+    call = f"<tool_call>{json.dumps({'name': 'look', 'arguments': {'for': MARKUP}})}</tool_call><tool_call>{{"
+    said = {"user": MARKUP, "assistant": call, "tool": MARKUP}
+    messages = [
+        *({"role": role, "content": text} for role, text in said.items()),
+        {"role": "assistant", "content": MARKUP},
+    ]
+    drawn = [np.array(tokenizer.encode(text)) for text in (call, MARKUP)]
+    episode = Trajectory(
+        [Turn(np.zeros(1), each, np.full(len(each), math.log(0.5)), "stop", 1) for each in drawn], messages
+    )
+    lesson = Lesson(np.ones(len(episode)), np.arange(len(episode)) != len(drawn[0]), None, None)
+    group = Group(tinsmith.Row(messages[:1], {"answer": MARKUP}), [episode], [Failure(MARKUP)])
+    with writing(root / "agent") as folder:
+        folder.log("metrics", {"step": 1}, lines_of(group, tokenizer, {episode: lesson}, row=0))
+
+    policy = page.goto(f"{url}/#trajectories").headers["content-security-policy"]
+    attempt = page.get_by_role("article", name="Attempt 1")
+    expect(attempt.locator(".text")).to_have_text([call, MARKUP, MARKUP])
+    expect(attempt.locator(".call")).to_have_text(f"calls lookfor{MARKUP}")
+    expect(attempt.locator(".problem")).to_contain_text("Broken tool call invalid JSON")
+    last = attempt.locator(".sampled").last
+    last.press("Home")
+    expect(page.locator(".tip")).to_have_text('"<" 50% log p -0.693 not trained')
+    last.press("End")
+    expect(page.locator(".tip")).to_have_text('"é" 25% log p -1.39 trained')  # of two tokens
+    assert (page.locator("main img").count(), "default-src 'none'" in policy, "unsafe" in policy) == (0, True, False)
