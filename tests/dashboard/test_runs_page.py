@@ -67,6 +67,9 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
         advice = warning.locator("p").inner_text().removesuffix(" See step 3")
         assert f"{warning.locator('b').inner_text()}, in 3 of steps 1 to 3. {advice}" in caplog.messages
 
+    chart(page, "Reward").locator(".u-over").click()  # in the middle
+    expect(page.get_by_label("Step", exact=True)).to_have_value("2")
+    page.go_back()
     page.get_by_role("link", name="See step 3").first.click()
     lines = map(json.loads, (root / "real/trajectories/step-000003.jsonl").read_bytes().splitlines())
     lines = sorted((line for line in lines if "reward" in line), key=lambda line: -line["reward"])

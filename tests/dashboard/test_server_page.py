@@ -78,7 +78,7 @@ def test_each_user_sees_their_own_and_can_ask_a_checkpoint(page, served):
 
     page.get_by_role("button", name=f"Ask {served.path}").click()
     page.get_by_label("Most tokens").fill("8")
-    page.get_by_label("Prompt").fill("Hello")
+    page.get_by_label("Prompt").press_sequentially("Hello")
     page.keyboard.press("Control+Enter")
     expect(page.locator(".reply [role=status]")).to_have_text([re.compile(r"\d+ token")] * 2)
     chat = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 8}

@@ -7,12 +7,16 @@ import { count } from "./format.js";
 export class Ask {
   constructor(signal) {
     Object.assign(this, { signal, asking: new AbortController(), isChosen: false, bases: new Map() });
-    const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit();
+    const onkeydown = (event) => {
+      if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+      event.preventDefault();
+      form.requestSubmit();
+    };
     const onsubmit = (event) => {
       event.preventDefault();
       this.ask();
     };
-    this.prompt = h("textarea", { rows: 3, required: true, "aria-label": "Prompt", placeholder: "A prompt for both. Ctrl+Enter asks.", onkeydown });
+    this.prompt = h("textarea", { rows: 3, required: true, "aria-label": "Prompt", placeholder: "A prompt for both. Ctrl+Enter asks." });
     this.base = h("select");
     this.checkpoint = h("input.grow", { placeholder: "tinker://…", spellcheck: false, oninput: () => this.typed() });
     this.checkpoint.setAttribute("list", "checkpoint-paths");
@@ -24,7 +28,7 @@ export class Ask {
     this.replies = h("div.attempts", { "--narrowest": "20rem" });
     const form = h(
       "form.stack",
-      { onsubmit },
+      { onsubmit, onkeydown },
       h("div.controls", {}, field("Base model", this.base), field("Checkpoint", this.checkpoint), this.paths),
       this.prompt,
       h("div.controls", {}, h("button.primary", {}, "Ask"), this.stop, field("Temperature", this.temperature), field("Most tokens", this.length), this.chat),
@@ -73,6 +77,7 @@ export class Ask {
     const [text, state] = [h("div.text"), h("span.muted", { role: "status" }, "waiting")];
     const reply = h("article.card.stack.reply", { "aria-label": `${title} reply` }, h("div.heading", {}, h("b", { title: body.model }, title), state), text);
     this.replies.append(reply);
+    reply.scrollIntoView({ block: "nearest" });
     try {
       let isCut = false;
       for await (const { choices: [choice] = [], usage, error } of events(await request(`v1/${route}`, signal, body))) {

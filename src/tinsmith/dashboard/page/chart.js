@@ -4,7 +4,7 @@ import { fill, h, swatch } from "./dom.js";
 import { number } from "./format.js";
 import { colour } from "./theme.js";
 
-const FONT = "11px system-ui, sans-serif";
+const FONT = "11px Inter, system-ui, sans-serif";
 const STEPS = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
 const KINDS = {
   line: (name) => ({ stroke: colour(name), width: 1.75, points: { space: 24, size: 5, fill: colour(name) } }),
@@ -15,7 +15,7 @@ const KINDS = {
 
 /**
  * A series is `{x, y, colour, kind}`. One with a `label` is in the readout, which shows `values` if they are not `y`.
- * Charts with the same `group` share a cursor. `onZoom` and `onPick` turn on dragging and clicking.
+ * Charts with the same `group` share a cursor. `onZoom` turns on dragging. `onPick` gets a click's x and nearest series.
  */
 export class Chart {
   constructor(signal, { title, hint = "", height = 170, group, onZoom, onPick, xLabel = (x) => `step ${number(x)}`, xTick = number, xSteps = STEPS }) {
@@ -25,6 +25,7 @@ export class Chart {
     const keys = { tabIndex: 0, role: "group", onkeydown: (event) => this.onKey(event), onblur: () => this.point(null) };
     this.area = h("div.plot", { "aria-label": `${title} chart. Arrow keys read its values.`, "--height": `${height}px`, ...keys });
     const heading = h("div.heading", {}, h("h3", {}, title), h("span.muted.hint", { title: hint }, hint), this.tools);
+    this.area.classList.toggle("pickable", Boolean(onPick));
     this.element = h("section.card.chart", { "aria-label": title }, heading, this.area, this.readout);
 
     const sizes = new ResizeObserver(() => this.draw());
@@ -83,8 +84,8 @@ export class Chart {
         y: this.view.log ? { distr: 3 } : isFilled ? { range: yRange } : {},
       },
       axes: [
-        { ...axis, grid: { show: false }, size: 24, space: 56, incrs: this.xSteps, values: labels(this.xTick) },
-        { ...axis, grid, size: 52, space: 32, values: labels(number) },
+        { ...axis, grid: { show: false }, size: 24, space: 72, incrs: this.xSteps, values: labels(this.xTick) },
+        { ...axis, grid, size: 46, space: 32, values: labels(number) },
       ],
       series: [{}, ...this.series.map((each) => KINDS[each.kind](each.colour))],
       hooks: {
@@ -102,9 +103,9 @@ export class Chart {
     if (width) this.onZoom?.(range);
   }
 
-  /** With no cursor, each series shows its last value. */
+  /** With no cursor, each series shows its value at the mark, or else its last. */
   read() {
-    const x = this.plot?.data[0][this.plot.cursor.idx];
+    const x = this.plot?.data[0][this.plot.cursor.idx] ?? this.view.mark;
     const entries = this.series.filter((each) => each.label).map((each) => {
       const values = each.values ?? each.y;
       const value = x == null ? values.findLast((one) => one != null) : values[each.x.indexOf(x)];
@@ -116,8 +117,13 @@ export class Chart {
   }
 
   pick() {
-    const x = this.plot.data[0][this.plot.cursor.idx];
-    if (x != null) this.onPick?.(x);
+    const { data, cursor } = this.plot;
+    const distance = (each) => {
+      const y = data[1 + this.series.indexOf(each)][cursor.idx];
+      return y == null ? Infinity : Math.abs(this.plot.valToPos(y, "y") - cursor.top);
+    };
+    const nearest = this.series.reduce((a, b) => (distance(b) < distance(a) ? b : a));
+    if (this.onPick && cursor.idx != null) this.onPick(data[0][cursor.idx], nearest);
   }
 
   point(index) {

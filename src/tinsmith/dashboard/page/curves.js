@@ -3,8 +3,11 @@
 import { Chart } from "./chart.js";
 import { field, fill, h, options, toggle } from "./dom.js";
 import { overlaid, PANELS, PHASES, stacked } from "./panels.js";
+import { link } from "./place.js";
 
 const SMOOTHINGS = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99];
+
+const read = (step, { run, log }) => (location.hash = link("trajectories", { run, log, step }));
 
 export class Curves {
   constructor(signal) {
@@ -70,8 +73,10 @@ export class Curves {
   place(grid, panels) {
     const elements = panels.filter(([, series]) => series.length).map(([panel, series]) => {
       if (!this.charts.has(panel.title)) {
-        this.charts.set(panel.title, new Chart(this.signal, { ...panel, group: "runs", onZoom: (range) => this.zoom(range) }));
-        fill(this.charts.get(panel.title).tools, panel.tools);
+        const made = new Chart(this.signal, { ...panel, group: "runs", onZoom: (range) => this.zoom(range), onPick: panel.leads && read });
+        made.element.classList.toggle("leads", Boolean(panel.leads));
+        fill(made.tools, panel.tools);
+        this.charts.set(panel.title, made);
       }
       const chart = this.charts.get(panel.title);
       const canBeLog = series.every((each) => each.kind !== "area" && each.y.some((y) => y > 0) && !each.y.some((y) => y < 0));

@@ -6,10 +6,12 @@ import { drawTokens, legend } from "./tokens.js";
 
 const FOLDED_CHARACTERS = 1200;
 
+const withoutFolder = (place) => place.replace(/^\/.*\//, "");
+
 export function drawGroup({ prompt, attempts, origin, data_source: source, answer }) {
   const facts = [
     answer != null && h("span", {}, h("span.muted", {}, "Answer "), h("code", {}, text(answer))),
-    h("span.muted", {}, [source, origin].filter(Boolean).map(text).join(" · ")),
+    h("span.muted", { title: text(origin ?? "") }, [source, origin].filter(Boolean).map(text).map(withoutFolder).join(" · ")),
   ];
   const best = attempts.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
   const turns = attempts.flatMap((attempt) => attempt.messages.flatMap((message) => message.turn ?? []));

@@ -1,7 +1,7 @@
 // Which metrics make which charts, and how their series look.
 
 export const PANELS = [
-  { title: "Reward", names: ["reward/mean"], heldOut: "eval/all/reward", hint: "mean of the step's rollouts" },
+  { title: "Reward", names: ["reward/mean"], heldOut: "eval/all/reward", hint: "click a step to read its rollouts", leads: true },
   { title: "Loss", names: ["loss", "loss/policy"], heldOut: "eval/all/loss" },
   { title: "Entropy", names: ["entropy"], hint: "nats a token" },
   { title: "Gradient norm", names: ["grad_norm"], hint: "before clipping" },
@@ -12,16 +12,17 @@ export const PANELS = [
 
 export const PHASES = ["publish", "sample", "score", "train"];
 
-/** A run is `{name, colour, feed}`. */
+/** A run is `{name, colour, feed}`. Each series says which `run` and `log` it is from. */
 export function overlaid(runs, { names, heldOut }, smoothing) {
   return runs.flatMap(({ name: label, colour, feed }) => {
     const found = names.map((name) => feed.series(name)).find(Boolean);
     const held = feed.series(heldOut);
-    const dots = held ? [{ ...held, colour, kind: "dots", label: "held out" }] : [];
+    const own = { colour, run: feed.id, log: "metrics" };
+    const dots = held ? [{ ...held, ...own, log: "eval", kind: "dots", label: "held out" }] : [];
     if (!found) return dots;
-    if (!smoothing || names[0].startsWith("eval/")) return [{ ...found, colour, kind: "line", label }, ...dots];
-    const line = { x: found.x, y: smoothed(found.y, smoothing), values: found.y, colour, kind: "line", label };
-    return [{ ...found, colour, kind: "faint" }, line, ...dots];
+    if (!smoothing || names[0].startsWith("eval/")) return [{ ...found, ...own, kind: "line", label }, ...dots];
+    const line = { x: found.x, y: smoothed(found.y, smoothing), values: found.y, ...own, kind: "line", label };
+    return [{ ...found, ...own, kind: "faint" }, line, ...dots];
   });
 }
 

@@ -9,6 +9,7 @@ import { link } from "./place.js";
 
 const PAGE = 20;
 const RATE_SECONDS = 30;
+const SHORTEST_SECONDS = 120; // of the chart, which leaves out the time before any work
 
 export function showServer(main, { signal }) {
   const [tiles, tenants, checkpoints] = [h("dl.tiles"), h("div"), h("div.stack")];
@@ -36,7 +37,9 @@ export function showServer(main, { signal }) {
     const rates = Object.fromEntries(Object.entries(server.tokens).map(([use, counts]) => [use, perSecond(counts, server.period)]));
     refill(tiles, describe(server, rates), (all) => all.map(([name, value, note]) => h("div.card", {}, h("dt", {}, name), h("dd.figure", {}, value), h("dd.muted", {}, note))));
     const x = rates.trained.map((rate, index, all) => (index + 1 - all.length) * server.period);
-    chart.set(Object.entries(rates).map(([label, y], index) => ({ x, y, label, colour: `--run-${index}`, kind: "line" })));
+    const begun = x.find((_, index) => rates.trained[index + 1] || rates.sampled[index + 1]) ?? 0;
+    const range = [Math.min(begun, -SHORTEST_SECONDS), 0];
+    chart.set(Object.entries(rates).map(([label, y], index) => ({ x, y, label, colour: `--run-${index}`, kind: "line" })), { range });
     refill(tenants, runs.map((run) => ({ ...run, age: ago(run.age) })), drawTenants);
     ask.offer(server.models, saved);
   });
@@ -55,8 +58,8 @@ function describe({ sessions, queued, own_queued: own, sharing, memory }, rates)
     ["Tenants", number(sessions.active), `active sessions, and ${number(sessions.parked)} parked`],
     ["Queue", number(queued.training + queued.sampling), `${number(queued.training)} training, ${count(queued.sampling, "sample")}; ${number(own)} yours`],
     ["Tokens a second", number(trained + sampled), `${number(trained)} trained, ${number(sampled)} sampled`],
-    ["Saved by prefix sharing", saved(sharing.passes), `in training; ${saved(sharing.prompts)} of sampling's prompts`],
-    ["Memory", bytes(memory.used), `of the server's process; ${bytes(memory.free)} free`],
+    ["Saved by prefix sharing", saved(sharing.passes), `in training; ${saved(sharing.prompts)} in prompts`],
+    ["Memory", bytes(memory.used), `in this process; ${bytes(memory.free)} free`],
   ];
 }
 

@@ -49,7 +49,7 @@ export function legend(hasTokens) {
   tip.hidden = true;
   if (!hasTokens) return h("p.muted.small", {}, "These trajectories were saved without the probabilities of their tokens.");
   const effects = [["up", "trained towards"], ["down", "trained against"], ["untrained", "not trained"]];
-  const scale = [1, 0.75, 0.5, 0.25, 0.01].map((probability) => shaded("untrained", probability, ` ${percent(probability)} `));
+  const scale = [1, 0.75, 0.5, 0.25, 0.01].map((probability) => shaded("untrained", probability, percent(probability)));
   return h("div.controls.small", {}, effects.map(([effect, name]) => shaded(effect, 0.7, name)), h("span", {}, h("span.muted", {}, "Probability "), scale));
 }
 

@@ -29,7 +29,7 @@ export function showTrajectories(main, { state, signal }) {
   const later = h("button", { "aria-label": "Later step", title: "Key: ]", onclick: () => moveStep(1) }, "→");
   const order = h("select", { onchange: () => drawGroups() }, options(Object.entries(ORDERS).map(([key, [name]]) => [key, name])));
   const failed = toggle("With failures", { onchange: () => drawGroups() });
-  const chart = new Chart(signal, { title: "Reward", hint: "click a step to open it", height: 96, onPick: (x) => goTo(x) });
+  const chart = new Chart(signal, { title: "Reward", hint: "click a step to open it", height: 96, onPick: (x, series) => goTo(x, series.log) });
   const [list, notices, reading] = [h("ul.groups", { "aria-label": "Groups" }), h("div.notices"), h("div.stack")];
   const side = h("aside.side.stack", {}, h("div.controls", {}, field("Order", order), failed), list);
   const keys = h("span.muted", {}, ["[", "]"].map((key) => h("kbd", {}, key)), " step ", ["j", "k"].map((key) => h("kbd", {}, key)), " group");
@@ -64,6 +64,7 @@ export function showTrajectories(main, { state, signal }) {
     groups = found.groups.map(scored);
     fill(notices, found.problems.map((each) => problem(each)));
     side.hidden = !groups.length;
+    failed.hidden = !failed.control.checked && !groups.some((group) => group.rewards.includes(null));
     if (groups.length) await open(groups.some((group) => group.row === row) ? row : (listed()[0] ?? groups[0]).row);
     else fill(reading, empty("This step has no trajectories"));
   }
