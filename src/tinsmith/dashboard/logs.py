@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+import numpy as np
 import pydantic_core
 
 Row: TypeAlias = dict[str, float]
@@ -66,10 +67,12 @@ class FollowedLog:
         return [self._error] if self._error else left_out(self._file.name, [*self._damaged, *cut], "a step's row")
 
     def _append(self, rows: Sequence[Row]) -> None:
-        for name in sorted(set(self._columns).union(*rows)):
+        names = sorted(set(self._columns).union(*rows)) if rows else []
+        table = np.array([[*map(row.get, names)] for row in rows], np.float64)  # None becomes NaN
+        for name, values in zip(names, table.T, strict=True):
             if name not in self._columns:
                 self._columns[name] = array.array("d", [math.nan]) * self.count
-            self._columns[name].extend([row.get(name, math.nan) for row in rows])
+            self._columns[name].frombytes(values.tobytes())
         self.count += len(rows)
 
 
@@ -95,10 +98,13 @@ def left_out(name: str, lines: Sequence[int], what: str) -> list[str]:
 def _row(line: bytes) -> Row | None:
     """Only its numbers."""
     try:
-        given = pydantic_core.from_json(line.removeprefix(codecs.BOM_UTF8))
+        row = pydantic_core.from_json(line.removeprefix(codecs.BOM_UTF8))
     except ValueError:
         return None
-    if not isinstance(given, dict):
+    if not isinstance(row, dict):
         return None
-    row = {k: v for k, v in given.items() if type(v) is float or (type(v) is int and abs(v) < _LARGEST)}
+    try:
+        sum(row.values(), 0.0)  # the quickest way to see that all are numbers, as they nearly always are
+    except (TypeError, OverflowError):
+        row = {k: v for k, v in row.items() if isinstance(v, float) or (isinstance(v, int) and abs(v) < _LARGEST)}
     return row if row.get("step", -1) >= 0 and row["step"] % 1 == 0 else None

@@ -74,7 +74,7 @@ class Records:
     def recent(self, use: str, now: float) -> list[int]:
         """The tokens in each of the last periods, of which the last is not over."""
         last = int(now // PERIOD_SECONDS)
-        return [self.periods.get(each, {}).get(use, 0) for each in range(last - _PERIODS + 1, last + 1)]
+        return [self.periods.get(each, Counter())[use] for each in range(last - _PERIODS + 1, last + 1)]
 
     def add_pass(self, now: float, curve: Curve | None, data: Sequence[Datum], loss: str, result: PassResult) -> None:
         tokens = sum(len(datum.tokens) for datum in data)
@@ -101,7 +101,9 @@ class Records:
     def curve(self, user: str, model_id: str) -> Curve:
         """Makes room, if it must, by forgetting the user's model that has been idle longest."""
         own = self.curves[user]
-        own[model_id] = own.pop(model_id, None) or Curve()
+        if model_id not in own:
+            own[model_id] = Curve()
+        own.move_to_end(model_id)
         if len(own) > MODELS:
             own.popitem(last=False)
         return own[model_id]

@@ -26,7 +26,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
 
     async def steps_of(user: str) -> dict[str, int]:
         def look(records: Records) -> dict[str, int]:
-            return {model_id: curve.steps for model_id, curve in records.curves.get(user, {}).items()}
+            return {model_id: curve.steps for model_id, curve in records.curves[user].items()}
 
         return {key: value for engine in sessions.engines for key, value in (await engine.activity.read(look)).items()}
 
@@ -52,7 +52,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
     @router.get("/runs/{run}")
     async def curves(run: str, caller: Calling, cursor: str = "") -> Response:
         def look(records: Records) -> dict[str, Any] | None:
-            if not (curve := records.curves.get(caller.user, {}).get(run)):
+            if not (curve := records.curves[caller.user].get(run)):
                 return None
             whole = cursor != (now := str(curve.stepped_at))
             return {"cursor": now, "whole": whole, "tables": {"metrics": curve.columns() if whole else {}}}

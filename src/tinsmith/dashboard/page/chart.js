@@ -22,7 +22,8 @@ export class Chart {
     Object.assign(this, { height, group, onZoom, onPick, xLabel, xTick, xSteps, series: [], view: {} });
     this.tools = h("span.row");
     this.readout = h("div.readout");
-    const keys = { tabIndex: 0, role: "group", onkeydown: (event) => this.onKey(event), onblur: () => this.point(null) };
+    const onblur = () => void (document.querySelector(".plot:hover") || this.point(null)); // the mouse may have the cursor
+    const keys = { tabIndex: 0, role: "group", onkeydown: (event) => this.onKey(event), onblur };
     this.area = h("div.plot", { "aria-label": `${title} chart. Arrow keys read its values.`, "--height": `${height}px`, ...keys });
     const heading = h("div.heading", {}, h("h3", {}, title), h("span.muted.hint", { title: hint }, hint), this.tools);
     this.area.classList.toggle("pickable", Boolean(onPick));

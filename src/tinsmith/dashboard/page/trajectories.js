@@ -45,7 +45,7 @@ export function showTrajectories(main, { state, signal }) {
     later.ariaDisabled = !(steps().at(-1) > at.step);
     const isLong = feed.series("step")?.x.length > 100;
     const series = overlaid([{ name: "training", colour: "--run-0", feed }], PANELS[0], isLong ? 0.9 : 0);
-    chart.element.hidden = !series.length;
+    chart.element.hidden = Boolean(feed.cursor) && !series.length;
     chart.set(series, { mark: at.step });
   }
 
@@ -126,12 +126,14 @@ export function showTrajectories(main, { state, signal }) {
     if (!feed && !runs.some(({ id }) => id === at.run)) at.run = runs.reduce((a, b) => ((b.age ?? Infinity) < (a.age ?? Infinity) ? b : a)).id;
     refill(run, runs.map(({ id, name }) => [id, name]), (pairs) => options(pairs, at.run));
     feed ??= new Feed(at.run);
-    [saved] = await Promise.all([get(`runs/${at.run}/trajectories`, signal), feed.refresh(signal)]);
+    saved = await get(`runs/${at.run}/trajectories`, signal);
     if (!saved.metrics.length && !saved.eval.length) {
       const why = "An RL run keeps them from its first step, unless save_trajectories is off. SFT samples nothing.";
-      fill(reading, empty("This run has no trajectories", why));
-    } else if (!groups.length) await goTo(at.step, at.log, at.row);
-    else drawSteps();
+      return fill(reading, empty("This run has no trajectories", why));
+    }
+    if (!groups.length) await goTo(at.step, at.log, at.row); // before the curve, which a long run takes longer to give
+    await feed.refresh(signal);
+    drawSteps();
   });
 }
 
