@@ -10,6 +10,11 @@ from tests import needs
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
+def _is_fault(line):
+    """The browser logs each refused request as an error, though the page expects some."""
+    return line.type in ("error", "warning") and "Failed to load resource" not in line.text
+
+
 @pytest.fixture(scope="package")
 def browser():
     needs.modules("playwright")
@@ -28,7 +33,7 @@ def page(browser):
     with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
         page = context.new_page()
         page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+        page.on("console", lambda line: _is_fault(line) and faults.append(line.text))
         page.on("request", lambda each: each.url.startswith("http://127.0.0.1:") or faults.append(each.url))
         yield page
     assert faults == []

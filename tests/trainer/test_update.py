@@ -89,7 +89,7 @@ def test_on_policy_one_plain_pass_runs_only_what_has_an_advantage(model, weights
     gaps = (outputs(plain(weights))[0] - SAMPLER)[:11].abs().detach()
     norm = math.sqrt(sum((each**2).sum() for each in step.policy.gradients[0].values()))
     expected = {"loss/policy": 1 / 20, "clip_fraction": 0, "grad_norm": norm, "entropy": -SAMPLER.mean().item()}
-    expected |= {"gap/mean": gaps.mean().item(), "gap/max": gaps.max().item()}
+    expected |= {"gap/mean": gaps.mean().item(), "gap/max": gaps.max().item(), "advantage/abs": 11 / 20}
     assert step.metrics.keys() == {*expected, "time/score", "time/train"}
     assert {name: step.metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
