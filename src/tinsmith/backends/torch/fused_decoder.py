@@ -1,5 +1,6 @@
 """The sampler's own forward pass for Llama's layout, with a third of the operations that `transformers` makes."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -68,7 +69,7 @@ class FusedDecoder:
         probe, frozen = DecoderProbe(model), {model.modules[each.name]: each for each in model.linears}
         try:
             self._layers = [self._layer(module, frozen, probe.options) for module in model.decoder.layers]
-            probe.check(lambda *inputs: self(*inputs, Projection.__call__))
+            probe.check(functools.partial(self, project=Projection.__call__))
         except (AttributeError, KeyError, TypeError, RuntimeError) as error:
             raise UserError(f"its layers are not laid out as Llama's ({error})") from error
         self.projections = [
