@@ -68,6 +68,14 @@ def test_only_layers_that_are_llamas_are_run_as_such():
     assert not llama_layers(adopt(changed, "changed"))
 
 
+def test_a_llama_with_a_part_of_another_kind_trains_through_its_own_layers(caplog):
+    changed = tiny.model()
+    changed.model.layers[1].mlp.down_proj = torch.nn.Sequential(changed.model.layers[1].mlp.down_proj)
+    with caplog.at_level("INFO", "tinsmith"):
+        assert not llama_layers(adopt(changed, "changed"))
+    assert "trains through its own layers and not fused ones, because its layers are not laid out" in caplog.text
+
+
 @pytest.mark.parametrize("onednn", [False, True])
 def test_each_library_of_products(onednn, monkeypatch):
     monkeypatch.setattr(matmul, "_prefers_onednn", lambda _, weight: onednn and matmul.suits_onednn(weight))

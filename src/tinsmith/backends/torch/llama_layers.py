@@ -4,23 +4,22 @@ Autograd makes some sixty steps of a layer, each with a new tensor. Here there i
 """
 
 import functools
+import logging
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from tinsmith.backends.torch.adapter import Adapter, Lora
-from tinsmith.backends.torch.attention import Attention, Options, attend
+from tinsmith.backends.torch.attention import Attention
 from tinsmith.backends.torch.frozen import Frozen
+from tinsmith.backends.torch.llama_layout import Layer, LlamaLayout
 from tinsmith.backends.torch.lora import ANCHOR, adapted, adapted_backward
 from tinsmith.backends.torch.model import BaseModel
-from tinsmith.core.training import Array
+from tinsmith.core.errors import UserError
 
-# Others may pass the check and yet differ, as one does that clips only large activations.
-_DECODERS = ("LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model")
-_EXACT = 1e-3  # of the size of the output
+logger = logging.getLogger(__name__)
 
 
 class _Half(NamedTuple):
@@ -32,50 +31,38 @@ class _Half(NamedTuple):
 
 
 class LlamaLayers:
-    def __init__(self, model: BaseModel, options: dict[nn.Module, Options]) -> None:
-        self._model, self._options, self._layers = model, options, []
-        frozen, eps = {model.modules[each.name]: each for each in model.linears}, model.config.rms_norm_eps
-        for layer in model.decoder.layers:
-            heads, mlp = layer.self_attn, layer.mlp
-            norms = [layer.input_layernorm, *((heads.q_norm, heads.k_norm) if hasattr(heads, "q_norm") else ())]
-            before = [frozen[each] for each in (heads.q_proj, heads.k_proj, heads.v_proj)]
-            after = [frozen[each] for each in (heads.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
-            gains = [norm.weight for norm in norms], [layer.post_attention_layernorm.weight]
-            self._layers.append((heads, _Half(before, gains[0], eps), _Half(after, gains[1], eps)))
+    def __init__(self, model: BaseModel) -> None:
+        """Raises `UserError` unless they give the model's own results."""
+        self._model, self._layout = model, LlamaLayout(model)
+        if model.config.hidden_act != "silu":
+            raise UserError(f"its activation is {model.config.hidden_act}")
+        self._layout.check(functools.partial(self, adapter=Adapter()))
 
-    def __call__(self, tokens: Array, positions: Array, attention: Attention, adapter: Adapter) -> Tensor:
+    def __call__(self, tokens: Tensor, positions: Tensor, attention: Attention, adapter: Adapter) -> Tensor:
         """As `BaseModel.packed_hidden`."""
-        model = self._model
-        x: Tensor = model.decoder.embed_tokens(model.tensor(tokens))
-        cos, sin = (each[0, :, None] for each in model.decoder.rotary_emb(x, model.tensor(positions)))
-        angles = cos, sin.chunk(2, 2)[0]
+        x, cos, sin = self._layout.embed(tokens, positions)
+        angles, eps = (cos, sin.chunk(2, 2)[0]), self._layout.eps
 
-        def run(module: nn.Module, before: _Half, after: _Half, x: Tensor) -> Any:
+        def run(layer: Layer, x: Tensor) -> Any:
+            before = _Half(layer.qkv, [layer.attention_gain, *layer.head_gains], eps)
+            after = _Half([layer.out, *layer.gate_up, layer.down], [layer.mlp_gain], eps)
             q, k, v = _Before.apply(x, *_adapting(before, adapter), *angles)
-            return _After.apply(x, attention(module, q, k, v, self._options[module]), *_adapting(after, adapter))
+            return _After.apply(x, attention(layer.attention, q, k, v, layer.options), *_adapting(after, adapter))
 
-        for layer in self._layers:
-            x = model.run_layer(functools.partial(run, *layer), x)
-        return model.decoder.norm(x)  # type: ignore[no-any-return]
+        for layer in self._layout.layers:
+            x = self._model.run_layer(functools.partial(run, layer), x)
+        return self._model.decoder.norm(x)  # type: ignore[no-any-return]
 
 
-@torch.no_grad()
 def llama_layers(model: BaseModel) -> LlamaLayers | None:
-    """None unless they give the model's own results, at positions near and far."""
-    is_llama = type(model.decoder).__name__ in _DECODERS and model.config.hidden_act == "silu"
-    if not (is_llama and model.is_packed and model.device.type == "cpu" and model.dtype == torch.float32):
+    """None for a model that does not suit."""
+    if not (model.is_packed and model.device.type == "cpu" and model.dtype == torch.float32):
         return None
-    asked = {}
-
-    def attention(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
-        asked[layer] = options
-        return attend(q[None], k[None], v[None], None, options)[0]
-
-    tokens = np.random.default_rng(0).integers(model.info.vocab_size, size=8)
-    positions = np.geomspace(1, model.info.context_length, len(tokens)).astype(np.int64)[None] - 1
-    expected, layers = model.packed_hidden(tokens, positions, attention, ()), LlamaLayers(model, asked)
-    error = layers(tokens, positions, attention, Adapter()) - expected
-    return layers if error.norm() <= _EXACT * expected.norm() else None
+    try:
+        return LlamaLayers(model)
+    except UserError as reason:
+        logger.info("%s trains through its own layers and not fused ones, because %s.", model.info.name, reason)
+        return None
 
 
 def _adapting(half: _Half, adapter: Adapter) -> tuple[Tensor | None, _Half, list[Lora | None]]:

@@ -133,11 +133,11 @@ class BaseModel:
         positions: Array,
         attention: Attention,
         images: Sequence[Image],
-        text_layers: Callable[[Array, Array, Attention], Tensor] | None = None,
+        text_layers: Callable[[Tensor, Tensor, Attention], Tensor] | None = None,
     ) -> Tensor:
         """What the output head reads, [tokens, width], on the fast path. `text_layers` is a faster way, for text."""
         if text_layers and not images:
-            return text_layers(tokens, positions, attention)
+            return text_layers(self.tensor(tokens), self.tensor(positions[0]), attention)
         inputs = self._inputs(tokens[None], positions[:, None], images)
         hidden: Tensor = self.decoder(**inputs, use_cache=False, planned_attention=attention).last_hidden_state
         return hidden.squeeze(0)
