@@ -241,6 +241,14 @@ def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
     assert peak_bytes(model, 1, 500, gradient_checkpointing=False) == plenty
 
 
+def test_recomputing_changes_no_bit_so_a_replay_does_not_depend_on_free_memory():
+    model = adopt(tiny.model(num_hidden_layers=4), "deep")
+    assert model.room_for_logits(1) >= 4 * model.info.vocab_size  # so that the head keeps its tiles
+    weights = random_weights(model)
+    kept, again = (pass_and_gradient(model, weights, batch(0), gradient_checkpointing=on)[1] for on in (False, True))
+    assert_same_tensors(again, kept, 0)
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(family, device, monkeypatch):
     model, rng = driving.base(family, device), np.random.default_rng(9)

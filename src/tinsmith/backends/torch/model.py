@@ -100,9 +100,11 @@ class BaseModel:
         return widths * self.dtype.itemsize * (3 / 2 if self.is_packed and not choices else 4)
 
     def room_for_logits(self, tokens: int) -> float:
-        """The bytes that the head may keep for this pass's way back: little beside what the layers keep."""
-        saves_memory = self._recompute or not torch.is_grad_enabled()
-        return 0 if saves_memory else min(tokens * self.activation_bytes / 8, _MOST_KEPT_LOGIT_BYTES)
+        """The bytes that the head may keep for this pass's way back: little beside what the layers need.
+
+        A kept tile rounds differently, so this must not follow recomputing, which free memory decides anew in a replay.
+        """
+        return min(tokens * self.activation_bytes / 8, _MOST_KEPT_LOGIT_BYTES) if torch.is_grad_enabled() else 0
 
     @contextlib.contextmanager
     def routed(self, routing: Routing, *, recompute: bool = False, pause: Pause | None = None) -> Iterator[None]:
