@@ -78,7 +78,10 @@ def model(family="llama", **overrides):
         config, attn_implementation="eager" if kind == "gemma2" else None
     )
     for name, parameter in made.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith("linear_attn.dt_bias"):
+            # Near zero, the state is forgotten within a token, and the decay's gradient is little more than rounding.
+            torch.nn.init.normal_(parameter, mean=-4, std=0.1)
+        elif name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
         elif name.endswith("sinks"):
             torch.nn.init.normal_(parameter, mean=1)
