@@ -2,8 +2,10 @@
 
 import atexit
 import importlib.util
+import logging
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -16,6 +18,12 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="tinsmith-jax-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+
+# An SDK client whose server has gone keeps warning of it, into the captured log of whichever test is running.
+logging.getLogger("tinker.lib.internal_client_holder").addFilter(lambda line: "heartbeat failed" not in str(line.msg))
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts and interrupts.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true":
     collect_ignore = [
