@@ -58,7 +58,12 @@ def weight_files(name: str) -> list[str]:
     if not (index := optional_file(name, SAFE_WEIGHTS_INDEX_NAME)):
         raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
     try:
-        parts = sorted(set(json.loads(Path(index).read_bytes())["weight_map"].values()))
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise ValueError(f"{SAFE_WEIGHTS_INDEX_NAME} must be JSON with a weight_map of file names ({error})") from error
-    return [str(cached_file(name, part)) for part in parts]
+        parts = sorted(set(map(str, json.loads(Path(index).read_bytes())["weight_map"].values())))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"its file {SAFE_WEIGHTS_INDEX_NAME} is not JSON with a weight_map ({error!r})") from None
+    paths = []
+    for part in parts:
+        if not (path := optional_file(name, part)):
+            raise OSError(f"it lacks the file {part}, which {SAFE_WEIGHTS_INDEX_NAME} names")
+        paths.append(path)
+    return paths

@@ -1,7 +1,6 @@
 """Reads pieces of a model's tensors from its safetensors files, under the names that `transformers` gives them."""
 
 import copy
-import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -20,8 +19,8 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
+
+from tinsmith.backends.pretrained import weight_files
 
 
 @dataclass(frozen=True)
@@ -154,7 +153,7 @@ def check_files(name: str) -> None:
 
 def _contents(name: str) -> list[_Stored]:
     found: dict[str, _Stored] = {}  # if two files have a tensor, the later one counts, as in `transformers`
-    for path in _paths(name):
+    for path in weight_files(name):
         try:
             with safe_open(path, "pt") as file:
                 keys = file.keys()
@@ -162,23 +161,3 @@ def _contents(name: str) -> list[_Stored]:
         except SafetensorError as error:
             raise ValueError(f"its file {Path(path).name} is damaged ({error}). Copy or download it again") from None
     return list(found.values())
-
-
-def _paths(name: str) -> list[str]:
-    def path_of(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-    if single := path_of(SAFE_WEIGHTS_NAME):
-        return [single]
-    if not (index := path_of(SAFE_WEIGHTS_INDEX_NAME)):
-        raise OSError(f"it has no file named {SAFE_WEIGHTS_NAME} or {SAFE_WEIGHTS_INDEX_NAME}")
-    try:
-        parts = sorted(set(map(str, json.loads(Path(index).read_bytes())["weight_map"].values())))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"its file {SAFE_WEIGHTS_INDEX_NAME} is not JSON with a weight_map ({error!r})") from None
-    paths = []
-    for part in parts:
-        if not (path := path_of(part)):
-            raise OSError(f"it lacks the file {part}, which {SAFE_WEIGHTS_INDEX_NAME} names")
-        paths.append(path)
-    return paths
