@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tinsmith.backends.sampling.job import Draft, Job
 from tinsmith.backends.sampling.sampler import Chunks
-from tinsmith.backends.sampling.sizes import cache_capacity, usual_sizes
+from tinsmith.backends.sampling.sizes import cache_capacity, step_limits
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.cache_rows import join
 from tinsmith.backends.torch.cached_attention import CachedAttention, attention_inputs
@@ -40,7 +40,8 @@ class PooledCache:
         numbers = sum(key.numel() + value.numel() for key, value in shapes.values())
         self.capacity = _capacity(model, settings, numbers * model.dtype.itemsize)
         self.slots = KVCache(self.capacity)
-        self.scheduler: Scheduler[Draft[Adapter]] = Scheduler(self.slots, *_step_limits(model, settings))
+        limits = step_limits(settings, on_cpu=model.device.type == "cpu")
+        self.scheduler: Scheduler[Draft[Adapter]] = Scheduler(self.slots, *limits)
         self._pool = {layer: (self._allocate(key), self._allocate(value)) for layer, (key, value) in shapes.items()}
         self.fused: FusedSteps | None = None
         try:
@@ -84,7 +85,7 @@ class OwnCache:
             raise UserError(f"prefill_tokens does not apply to {model.info.name}, whose prompts must be run whole")
         self._model = model
         self._positions = _Positions(model)
-        max_lanes, prefill_tokens = _step_limits(model, settings)
+        max_lanes, prefill_tokens = step_limits(settings, on_cpu=model.device.type == "cpu")
         # Where nothing grows, a token of a prompt still needs its hidden state.
         token_bytes = model.token_bytes or model.head.weight[0].nbytes
         lane_tokens = -(-model.lane_bytes // token_bytes)
@@ -138,14 +139,7 @@ class _Positions:
         return self._known[job]
 
 
-def _step_limits(model: BaseModel, settings: TorchSettings) -> tuple[int, int]:
-    usual = usual_sizes(on_cpu=model.device.type == "cpu")
-    return settings.max_batch_sequences or usual.sequences, settings.prefill_tokens or usual.prefill_tokens
-
-
 def _capacity(model: BaseModel, settings: TorchSettings, token_bytes: int, lane_tokens: int = 0) -> int:
     """In tokens, beside the fixed state of one lane. That of each further lane counts as `lane_tokens`."""
-    fitting = free_memory(model.device) // token_bytes - lane_tokens
-    wanted = max(usual_sizes(on_cpu=model.device.type == "cpu").cache_tokens, model.info.context_length)
-    wanted += (_step_limits(model, settings)[0] - 1) * lane_tokens
-    return cache_capacity(settings.kv_cache_tokens, wanted, fitting)
+    fitting, on_cpu = free_memory(model.device) // token_bytes - lane_tokens, model.device.type == "cpu"
+    return cache_capacity(settings, fitting, model.info.context_length, on_cpu=on_cpu, lane_tokens=lane_tokens)

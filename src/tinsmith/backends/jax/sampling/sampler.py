@@ -17,7 +17,7 @@ from tinsmith.backends.sampling.job import Draft
 from tinsmith.backends.sampling.race import race_times
 from tinsmith.backends.sampling.sampler import BuiltInSampler, Chunks, Drawn
 from tinsmith.backends.sampling.scoring import Answer, Question
-from tinsmith.backends.sampling.sizes import cache_capacity, usual_sizes
+from tinsmith.backends.sampling.sizes import cache_capacity, step_limits
 from tinsmith.backends.settings import Settings
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleResult, ScoredTokens
@@ -42,12 +42,8 @@ class _Route(NamedTuple):
 class JaxSampler(BuiltInSampler[Placed]):
     def __init__(self, machine: Machine, settings: Settings, tokenizer: Tokenizer | None) -> None:
         on_cpu, context = machine.plan.grid.platform == "cpu", machine.info.context_length
-        usual, fitting = usual_sizes(on_cpu=on_cpu), machine.free_memory() // token_bytes(machine.plan)
-        capacity = cache_capacity(settings.kv_cache_tokens, max(usual.cache_tokens, context), fitting)
-        lanes, prefill = (
-            settings.max_batch_sequences or usual.sequences,
-            settings.prefill_tokens or usual.prefill_tokens,
-        )
+        capacity = cache_capacity(settings, machine.free_memory() // token_bytes(machine.plan), context, on_cpu=on_cpu)
+        lanes, prefill = step_limits(settings, on_cpu=on_cpu)
         self._machine, self._step_rows = machine, lanes + prefill
         self._shapes = [
             each for each in (_CPU_SHAPES if on_cpu else _ACCELERATOR_SHAPES) if each.least <= self._step_rows
