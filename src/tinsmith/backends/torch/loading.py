@@ -30,24 +30,19 @@ _loading = threading.RLock()  # `transformers` patches its classes while it load
 
 def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False) -> BaseModel:
     """`name` is a Hub name or a folder."""
-    with _loading:
-        return _load(name, device, dtype, language_model_only)
-
-
-def _load(name: str, device: str, dtype: str, language_model_only: bool) -> BaseModel:
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
     name = canonical_name(name)
     logger.info("Loading %s on %s in %s", name, place, str(precision).removeprefix("torch."))
-    model: Any = load_pretrained(name, precision)
-    if not is_vision_model(model.config):
-        return adopt(model.to(place), name)
-    if language_model_only:
+    with _loading:
+        model: Any = load_pretrained(name, precision)
+        sees = is_vision_model(model.config)
+        if not (sees and language_model_only):
+            return adopt(model.to(place), name, sees=sees)
         drop_towers(model)
         base = adopt(model.to(place), name)
-        base.why_no_images = "the server was started with --language-model-only"
-        return base
-    return adopt(model.to(place), name, sees=True)
+    base.why_no_images = "the server was started with --language-model-only"
+    return base
 
 
 def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
