@@ -66,8 +66,8 @@ class Rank(Protocol):
         """`data` is its replica's share, which may be empty. Every worker yields as many times as the others.
 
         The gradient, summed over the replicas, joins the tenant's when the generator returns. Only a worker that
-        reports need return a result. `shrink` counts the times that the request has run out of memory: each halves
-        the micro-batches, and from the first on layers are recomputed, if the settings allow it.
+        reports need return a result. After running out of memory, the micro-batches are halved `shrink` times, and
+        layers are recomputed if the settings allow it.
         """
 
     def step(self, model_id: str, params: AdamParams) -> StepResult:
