@@ -1,7 +1,6 @@
 """A checkpoint on disk: a PEFT adapter or a whole model's weights, with our manifest and perhaps more beside it."""
 
 import contextlib
-import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -14,11 +13,11 @@ from tinsmith.core.training import Array
 from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
 from tinsmith.formats import peft_layout
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors, write_tensors
+from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
 from tinsmith.store.json_files import read_json
 from tinsmith.store.outside_adapter import open_adapter
 
 FORMAT_VERSION = 3
-PARTIAL_SUFFIX = ".partial"
 
 MANIFEST = "tinsmith.json"
 MODEL = "model.safetensors"
@@ -180,11 +179,3 @@ def _make_partial(folder: Path) -> Path:
 
 def _lazy(tensors: Mapping[str, Array], prefix: str = "") -> dict[str, LazyTensor]:
     return {prefix + name: LazyTensor.of(array) for name, array in tensors.items()}
-
-
-def flush_path(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

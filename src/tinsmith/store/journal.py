@@ -21,14 +21,13 @@ from typing import Any
 from tinsmith.core.commands import Command, Reply, Ticket
 from tinsmith.core.errors import UserError, refuse_newer
 from tinsmith.store import record_file
-from tinsmith.store.files import flush_path
+from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
 from tinsmith.store.ledger import Ledger
 from tinsmith.store.record_file import Record
 
 FORMAT_VERSION = 1
 
 _LOG = "log"
-_GONE = ".partial"
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ class SessionLog:
         return self._folder.rename(kept / self.id)
 
     def delete(self) -> None:
-        shutil.rmtree(self._folder.rename(self._folder.with_suffix(_GONE)))
+        shutil.rmtree(self._folder.rename(self._folder.with_suffix(PARTIAL_SUFFIX)))
 
 
 class JournalFolder:
@@ -178,7 +177,7 @@ class JournalFolder:
         if not isinstance(version, int):
             raise UserError(f"{marker} is damaged. If the journal is from this release, delete that file")
         refuse_newer(folder, version, FORMAT_VERSION)
-        for leftover in folder.glob(f"*{_GONE}/"):
+        for leftover in folder.glob(f"*{PARTIAL_SUFFIX}/"):
             shutil.rmtree(leftover)
         self.ledger = Ledger(folder / "running")
 

@@ -6,7 +6,6 @@ They are files in the data folder, so that a command can change them while a ser
 import contextlib
 import hashlib
 import logging
-import os
 import re
 import secrets
 import time
@@ -17,7 +16,7 @@ import filelock
 from pydantic import BaseModel
 
 from tinsmith.core.errors import UserError
-from tinsmith.store.files import flush_path
+from tinsmith.store.flushing import replace_file
 from tinsmith.store.json_files import read_json
 
 logger = logging.getLogger(__name__)
@@ -25,6 +24,7 @@ logger = logging.getLogger(__name__)
 _FORMAT = 1
 _USER = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 _SECRET_BYTES = 32
+_OWNER_ONLY = 0o600
 
 
 class Key(BaseModel, frozen=True):
@@ -98,7 +98,7 @@ class Keys:
             self._file.parent.mkdir(0o700, parents=True, exist_ok=True)
             with filelock.FileLock(self._file.with_suffix(".lock")):
                 yield (keys := self.all())
-                _replace(self._file, _Contents(keys=keys).model_dump_json(indent=2).encode())
+                replace_file(self._file, [_Contents(keys=keys).model_dump_json(indent=2).encode()], _OWNER_ONLY)
         except OSError as error:
             raise UserError(f"cannot write {self._file}: {error.strerror}") from error
 
@@ -127,7 +127,7 @@ def signing_secret(folder: Path) -> bytes:
     file = folder / "secret"
     try:
         if not file.exists():
-            _replace(file, secrets.token_bytes(_SECRET_BYTES))
+            replace_file(file, [secrets.token_bytes(_SECRET_BYTES)], _OWNER_ONLY)
         secret = file.read_bytes()
     except OSError as error:
         raise UserError(f"cannot use {file}: {error.strerror}") from error
@@ -142,13 +142,3 @@ def _live(keys: list[Key]) -> dict[str, Key]:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
-
-
-def _replace(file: Path, content: bytes) -> None:
-    """Whole or not at all, and readable only by its owner."""
-    partial = file.with_suffix(".partial")
-    with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as opened:
-        opened.write(content)
-    flush_path(partial)
-    partial.replace(file)
-    flush_path(file.parent)

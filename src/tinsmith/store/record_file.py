@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tinsmith.core.errors import UserError
-from tinsmith.store.files import flush_path
+from tinsmith.store.flushing import replace_file
 
 _FRAME = struct.Struct("<IQII")  # the lengths of the head and the body, their CRC-32, and that of these three
 
@@ -37,17 +37,7 @@ def append(file: Path, record: Record, *, flush: bool) -> None:
 
 def replace(file: Path, records: Iterable[Record]) -> None:
     """`records` may be read from the file itself."""
-    partial = file.with_suffix(".partial")
-    try:
-        with partial.open("wb") as out:
-            for record in records:
-                out.writelines(_parts(record))
-            out.flush()
-            os.fsync(out.fileno())
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
-    flush_path(file.parent)
+    replace_file(file, (part for record in records for part in _parts(record)))
 
 
 def read(file: Path) -> Iterator[Record]:

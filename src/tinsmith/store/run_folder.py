@@ -16,7 +16,8 @@ from typing import Any, Literal, TypeAlias
 from pydantic import BaseModel, Field
 
 from tinsmith.core.errors import UserError, prefixed, refuse_newer
-from tinsmith.store.files import PARTIAL_SUFFIX, flush_path, whole_folder
+from tinsmith.store.files import whole_folder
+from tinsmith.store.flushing import PARTIAL_SUFFIX, replace_file
 from tinsmith.store.folders import contents, share
 from tinsmith.store.json_files import read_json
 from tinsmith.store.locks import owning
@@ -99,9 +100,9 @@ class RunFolder:
         """Records the config, and sets aside what was logged after the newest checkpoint, since that is done again."""
         self.manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
         with self._writing():
-            self._replace(_MANIFEST, self.manifest.model_dump_json(indent=2).encode() + b"\n")
+            replace_file(self.path / _MANIFEST, [self.manifest.model_dump_json(indent=2).encode() + b"\n"])
             self._rewind()
-            self._replace(CONFIG, config.encode())
+            replace_file(self.config_file, [config.encode()])
             for partial in self.path.glob(f"{_CHECKPOINTS}/*{PARTIAL_SUFFIX}"):
                 shutil.rmtree(partial)
             for role, source in self._pins.items():
@@ -114,7 +115,7 @@ class RunFolder:
         with self._writing():
             if text := json_lines(trajectories):
                 (self.path / _TRAJECTORIES).mkdir(exist_ok=True)
-                self._replace(trajectory_file(log, row["step"]), text)
+                replace_file(self.path / trajectory_file(log, row["step"]), [text])
             with (self.path / log_file(log)).open("ab") as file:
                 file.write(json_lines([row]))
                 file.flush()
@@ -152,7 +153,7 @@ class RunFolder:
             file.unlink(missing_ok=True)
         for log, rows in logs.items():
             if log == "metrics" or (self.path / log_file(log)).exists():
-                self._replace(log_file(log), json_lines(row for row in rows if row["step"] <= last))
+                replace_file(self.path / log_file(log), [json_lines(row for row in rows if row["step"] <= last)])
 
     def _read_manifest(self) -> Manifest:
         if not is_run_folder(self.path):
@@ -166,12 +167,6 @@ class RunFolder:
         with prefixed(f"cannot resume from {folders[-1]}"):
             state = read_json(folders[-1] / _STATE, _State)
         return Saved(state.step, state.drawn, folders[-1])
-
-    def _replace(self, name: str, text: bytes) -> None:
-        file, partial = self.path / name, self.path / f".file{PARTIAL_SUFFIX}"
-        partial.write_bytes(text)
-        flush_path(partial)
-        flush_path(partial.replace(file).parent)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

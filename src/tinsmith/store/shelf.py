@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
 
-from tinsmith.store import files
+from tinsmith.store.flushing import PARTIAL_SUFFIX
 
 ID_PATTERN = "[0-9a-f]" * 32  # for a glob or a regular expression
 
@@ -68,7 +68,7 @@ class LocalShelf:
         shutil.rmtree(self._folder / checkpoint_id, ignore_errors=True)
 
     def tidy(self, known: Collection[str]) -> set[str]:
-        for leftover in self._folder.glob(self._pattern + files.PARTIAL_SUFFIX):
+        for leftover in self._folder.glob(self._pattern + PARTIAL_SUFFIX):
             shutil.rmtree(leftover)
         return {entry.name for entry in self._folder.glob(self._pattern)}
 
