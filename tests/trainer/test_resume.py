@@ -201,6 +201,6 @@ def test_a_run_folder_of_the_first_format_opens(tmp_path):
     assert (folder.saved, folder.rows("metrics")) == (Saved(2, 5, checkpoint), [{"step": 1, "reward/mean": 0.5}])
     assert find_policy(str(tmp_path)) == str(checkpoint / "policy")
     folder.close()
-    (tmp_path / "run.json").write_text('{"format_version": 2, "id": "ab"}')
+    (tmp_path / "run.json").write_text('{"format_version": 2, "name": "ab"}')
     with pytest.raises(UserError, match="format version 2"):
         RunFolder(tmp_path)

@@ -6,15 +6,15 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from tinsmith.core.errors import UserError, refuse_newer
+from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
 from tinsmith.formats import peft_layout
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors, write_tensors
 from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
-from tinsmith.store.json_files import read_json
+from tinsmith.store.json_files import Versioned, json_bytes, read_versioned
 from tinsmith.store.outside_adapter import open_adapter
 
 FORMAT_VERSION = 3
@@ -25,11 +25,7 @@ VALUE = "value_head.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
 
-class _Version(BaseModel):
-    format_version: int = Field(ge=1)
-
-
-class Manifest(_Version):
+class Manifest(Versioned):
     base_model: str
     spec: ModelSpec
     optimizer_steps: int | None = Field(ge=0)
@@ -84,8 +80,7 @@ def import_adapter(source: Path, folder: Path, base_model: str, layers: BaseLaye
 
 
 def read_manifest(folder: Path) -> Manifest:
-    refuse_newer("it", read_json(folder / MANIFEST, _Version).format_version, FORMAT_VERSION)
-    return read_json(folder / MANIFEST, Manifest)
+    return read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
 
 
 @contextlib.contextmanager
@@ -162,7 +157,7 @@ def _write_weights(
         expert_stacks=stacks,
         text_names=text_names,
     )
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
+    (folder / MANIFEST).write_bytes(json_bytes(manifest))
     if spec.is_lora:
         peft_layout.write_adapter(folder, base_model, spec.rank, tensors, text_names=text_names)
     else:

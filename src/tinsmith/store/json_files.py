@@ -1,13 +1,17 @@
-"""Reads a small JSON file into a checked type."""
+"""Small JSON files, as checked types."""
 
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, refuse_newer
 
 T = TypeVar("T", bound=BaseModel)
+
+
+class Versioned(BaseModel):
+    format_version: int = Field(ge=1)
 
 
 def read_json(file: Path, kind: type[T]) -> T:
@@ -21,3 +25,13 @@ def read_json(file: Path, kind: type[T]) -> T:
         raise UserError(f"{file.name} cannot be read: it is not UTF-8") from error
     except OSError as error:
         raise UserError(f"{file.name} cannot be read: {error.strerror}") from error
+
+
+def read_versioned(file: Path, kind: type[T], newest: int) -> T:
+    """The version is read first, because a later release's file may have other fields and yet not be damaged."""
+    refuse_newer(file.name, read_json(file, Versioned).format_version, newest)
+    return read_json(file, kind)
+
+
+def json_bytes(value: BaseModel) -> bytes:
+    return value.model_dump_json(indent=2).encode() + b"\n"

@@ -5,17 +5,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from tinsmith.core.errors import refuse_newer
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.files import whole_folder
-from tinsmith.store.json_files import read_json
+from tinsmith.store.json_files import json_bytes, read_versioned
 
 POINTER = "tinker.json"
 SCHEME = "tinker://"
-
-
-class _Version(BaseModel):
-    format_version: int
 
 
 class Pointer(BaseModel):
@@ -28,15 +23,14 @@ class Pointer(BaseModel):
 
 def write_pointer(folder: Path, pointer: Pointer) -> None:
     with whole_folder(folder) as partial:
-        (partial / POINTER).write_text(pointer.model_dump_json(indent=2) + "\n", encoding="utf-8")
+        (partial / POINTER).write_bytes(json_bytes(pointer))
 
 
 def read_pointer(folder: Path) -> Pointer | None:
     """None if the folder has none."""
     if not (folder / POINTER).is_file():
         return None
-    refuse_newer(POINTER, read_json(folder / POINTER, _Version).format_version, 1)
-    return read_json(folder / POINTER, Pointer)
+    return read_versioned(folder / POINTER, Pointer, newest=1)
 
 
 def server_path(checkpoint: str) -> str | None:

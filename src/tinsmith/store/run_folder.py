@@ -15,11 +15,11 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
 
-from tinsmith.core.errors import UserError, prefixed, refuse_newer
+from tinsmith.core.errors import UserError, prefixed
 from tinsmith.store.files import whole_folder
 from tinsmith.store.flushing import PARTIAL_SUFFIX, replace_file
 from tinsmith.store.folders import contents, share
-from tinsmith.store.json_files import read_json
+from tinsmith.store.json_files import Versioned, json_bytes, read_json, read_versioned
 from tinsmith.store.locks import owning
 
 logger = logging.getLogger(__name__)
@@ -39,8 +39,7 @@ _KINDS = {"metrics": "step", "eval": "eval"}  # how each log's trajectory files 
 _NUMBERED = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
 
 
-class Manifest(BaseModel):
-    format_version: int = Field(ge=1)
+class Manifest(Versioned):
     id: str
     inputs: dict[str, str] = {}  # digests of what the config only names, by its key
 
@@ -100,7 +99,7 @@ class RunFolder:
         """Records the config, and sets aside what was logged after the newest checkpoint, since that is done again."""
         self.manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
         with self._writing():
-            replace_file(self.path / _MANIFEST, [self.manifest.model_dump_json(indent=2).encode() + b"\n"])
+            replace_file(self.path / _MANIFEST, [json_bytes(self.manifest)])
             self._rewind()
             replace_file(self.config_file, [config.encode()])
             for partial in self.path.glob(f"{_CHECKPOINTS}/*{PARTIAL_SUFFIX}"):
@@ -181,9 +180,7 @@ def is_run_folder(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    manifest = read_json(folder / _MANIFEST, Manifest)
-    refuse_newer(_MANIFEST, manifest.format_version, FORMAT_VERSION)
-    return manifest
+    return read_versioned(folder / _MANIFEST, Manifest, FORMAT_VERSION)
 
 
 def log_file(log: Log) -> str:
