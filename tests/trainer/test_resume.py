@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import shutil
@@ -204,3 +205,11 @@ def test_a_run_folder_of_the_first_format_opens(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 2, "name": "ab"}')
     with pytest.raises(UserError, match="format version 2"):
         RunFolder(tmp_path)
+
+
+@pytest.mark.parametrize("row", ['{"step": "2"}', '{"step": Infinity}', '{"step": null}', "{}", "2", "{"])
+def test_a_row_of_a_log_whose_step_is_no_number_is_named(tmp_path, row):
+    (tmp_path / "run.json").write_text('{"format_version": 1, "id": "ab"}')
+    (tmp_path / "metrics.jsonl").write_text(f'{{"step": 1}}\n{row}\n')
+    with contextlib.closing(RunFolder(tmp_path)) as folder, pytest.raises(UserError, match=r"metrics\.jsonl, line 2"):
+        folder.begin("", {})

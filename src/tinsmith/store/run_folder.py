@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 import os
 import re
 import shutil
@@ -81,8 +82,8 @@ class RunFolder:
             try:
                 if line.strip():
                     rows.append(json.loads(line))
-                    int(rows[-1]["step"])
-            except (ValueError, KeyError, TypeError):
+                    math.floor(rows[-1]["step"])  # raises unless it is a finite number
+            except (ValueError, KeyError, TypeError, OverflowError):
                 raise UserError(f"{file}, line {number}: this is not a step's row. Mend or delete it") from None
         return rows
 
