@@ -69,6 +69,7 @@ def test_any_text_and_any_integer_come_back_as_they_were(tmp_path, database_url)
         for text in ODD:
             session, ((found,), total) = await records.session(text), await records.runs("local", 2**40, 0, text)
             assert session.metadata == found.metadata == {text: [text, 2**70, 1e300, None]}
+            assert (await records.owner(text), await records.owner(text * 2)) == ("local", None)
             assert (session.project, session.finish_detail, found.id, found.spec, total) == (text, text, text, SPEC, 1)
             with pytest.raises(NotFoundError):
                 await records.run(text * 2)

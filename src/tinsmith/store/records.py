@@ -73,8 +73,6 @@ class Records:
         """None if there is no such session."""
         if owner := self._owners.get(session_id):
             return owner
-        if not session_id.isprintable():  # some databases fail on such text
-            return None
         query = sa.select(sessions.c.owner).where(sessions.c.id == session_id)
         found: list[str] = await self._database.search(query, lambda row: row.owner)
         return found[0] if found else None
