@@ -106,12 +106,13 @@ class ModelLog:
 
         def keep(record: Record) -> bool:
             head = record.head
-            if head["type"] == "base" or head["index"] > base.index:
-                return bool(head["type"] != "base")
+            if head["index"] > base.index:
+                return True
             return head["type"] == "outcome" and is_wanted(Ticket(**head["ticket"]).request_id)
 
         first = Record({"type": "base", **dataclasses.asdict(base)})
-        record_file.replace(self._file, itertools.chain([first], filter(keep, record_file.read(self._file))))
+        after_base = itertools.islice(record_file.read(self._file), 1, None)
+        record_file.replace(self._file, itertools.chain([first], filter(keep, after_base)))
 
     def tidy(self, base: Base) -> None:
         """Deletes the folders that `base` does not name."""

@@ -18,7 +18,7 @@ class Ledger:
             if count.isdecimal():
                 self.counts[name] = int(count)
         self.counts = {name: count for name, count in self.counts.items() if count}
-        self._lines = _MAX_LINES
+        self._lines = 0
         self._descriptor: int | None = None
 
     def set(self, name: str, count: int) -> None:
