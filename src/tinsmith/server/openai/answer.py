@@ -11,7 +11,8 @@ from starlette.types import Receive, Scope, Send
 from tinsmith.chat.openai.encoder import Choice, Encoder, Json, usage_of
 from tinsmith.chat.openai.schemas import Body
 from tinsmith.core.sampling import Sample, SampleRequest, SampleResult
-from tinsmith.server.openai.draws import Draws, Sampling, running, sample_all
+from tinsmith.core.tasks import running
+from tinsmith.server.openai.draws import Draws, Sampling, sample_all
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 

@@ -1,14 +1,13 @@
 """Runs the samples of several prompts as one piece of work: if one fails or it is dropped, they all stop."""
 
 import asyncio
-import contextlib
 import functools
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeAlias
 
 from tinsmith.core.sampling import DrawnToken, SampleRequest, SampleResult, Watcher
+from tinsmith.core.tasks import all_of
 
-T = TypeVar("T")
 Sampling: TypeAlias = Callable[[SampleRequest, Watcher | None], Coroutine[Any, Any, SampleResult]]
 
 
@@ -58,16 +57,4 @@ async def sample_all(
 ) -> list[SampleResult]:
     """`watch` is also given the number of the request."""
     work = [sample(each, functools.partial(watch, number) if watch else None) for number, each in enumerate(requests)]
-    with running(work) as tasks:
-        return await asyncio.gather(*tasks)
-
-
-@contextlib.contextmanager
-def running(work: Sequence[Coroutine[Any, Any, T]]) -> Iterator[list[asyncio.Task[T]]]:
-    """Tasks that do not outlive the block."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        yield tasks
-    finally:
-        for task in tasks:
-            task.cancel()
+    return await all_of(work)
