@@ -125,5 +125,9 @@ class Message(Fields):
         return self
 
     @property
+    def text(self) -> str:
+        return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
+
+    @property
     def images(self) -> list[bytes]:
         return [part.image_url.data for part in self.content if isinstance(part, ImagePart)]

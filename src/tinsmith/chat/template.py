@@ -111,7 +111,7 @@ class ChatTemplate:
         if message.images:
             parts = [part.model_dump() if isinstance(part, TextPart) else {"type": "image"} for part in message.content]
             return plain | {"content": parts}
-        text = "\n".join(part.text for part in message.content if isinstance(part, TextPart))
+        text = message.text
         return plain | {"content": [{"type": "text", "text": text}] if self.dialect.needs_parts else text}
 
     def _call_opening(self, wanted: bool | str, names: Sequence[str]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.chat.messages import Message, TextPart
+from tinsmith.chat.messages import Message
 from tinsmith.core.rows import Messages
 from tinsmith.rollout.recorder import Reply
 
@@ -23,12 +23,12 @@ class Said:
 
     def matches(self, message: Message) -> bool:
         """A harness may drop the reasoning, trim the text, write the arguments anew, and put the stop string back."""
-        forms = [(_reasoning(self.message), _text(self.message))]
+        forms = [(_reasoning(self.message), self.message.text)]
         # Where the template knows no reasoning, it is sent as text, and litellm takes it out by itself.
-        if thought := re.fullmatch(r"\s*<(think|thinking)>(.*?)</\1>(.*)", _text(self.message), re.DOTALL):
+        if thought := re.fullmatch(r"\s*<(think|thinking)>(.*?)</\1>(.*)", self.message.text, re.DOTALL):
             forms.append((thought[2].strip(), thought[3]))
         return _calls(message) == _calls(self.message) and any(
-            _reasoning(message) in ("", reasoning) and _text(message).strip() == (text + stop).strip()
+            _reasoning(message) in ("", reasoning) and message.text.strip() == (text + stop).strip()
             for reasoning, text in forms
             for stop in ("", *self.reply.params.stop_strings)
         )
@@ -63,24 +63,20 @@ class History:
             return None
         named = [self._by_call[call.id] for call in message.tool_calls if call.id in self._by_call]
         fitting = [said for said in (*named, *reversed(self._after.get(before, ()))) if said.matches(message)]
-        return max(fitting, key=lambda said: said in named or _text(said.message) == _text(message), default=None)
+        return max(fitting, key=lambda said: said in named or said.message.text == message.text, default=None)
 
 
 def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
     """Of each prefix, from the empty one on. They pass over what harnesses change in a message as it gets older."""
     yield (digest := b"")
     for message in messages:
-        gist = json.dumps([message.role, _text(message).strip(), _calls(message)], sort_keys=True)
+        gist = json.dumps([message.role, message.text.strip(), _calls(message)], sort_keys=True)
         yield (digest := hashlib.sha256(digest + gist.encode()).digest())
 
 
 def _plain(message: Message) -> dict[str, Any]:
     fields = message.model_dump(exclude_none=True)
-    return {name: value for name, value in fields.items() if value} | {"content": _text(message)}
-
-
-def _text(message: Message) -> str:
-    return "\n".join(part.text for part in message.content if isinstance(part, TextPart))
+    return {name: value for name, value in fields.items() if value} | {"content": message.text}
 
 
 def _reasoning(message: Message) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from tinsmith.chat.loose import read_conversation
-from tinsmith.chat.messages import Message, TextPart, Tool
+from tinsmith.chat.messages import Message, Tool
 from tinsmith.chat.reply import END_THINK, THINK
 from tinsmith.chat.template import template_of
 from tinsmith.chat.text import encode_continuation, spell
@@ -128,6 +128,5 @@ class _Cutter:
 
 
 def _reasoning(message: Message) -> str:
-    content = "\n".join(part.text for part in message.content if isinstance(part, TextPart))
-    inline = content.partition(END_THINK)[0].rpartition(THINK)[2] if END_THINK in content else ""
+    inline = message.text.partition(END_THINK)[0].rpartition(THINK)[2] if END_THINK in message.text else ""
     return (message.reasoning_content or inline).strip()
