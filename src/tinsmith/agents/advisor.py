@@ -13,7 +13,6 @@ from tinsmith.agents.advisor_solver import Ask, Solver, SolverSettings
 from tinsmith.agents.advisor_task import AdvisorTask, Score
 from tinsmith.agents.base import Agent, check_exchange
 from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics, calls_in, shortened
-from tinsmith.chat.reply import Content
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.rows import Row, is_blank
@@ -165,7 +164,7 @@ class Advisor(Agent):
             reply = await policy(messages, self._toolbox.schemas)
             messages.append(reply.message)
             if not calls_in(reply.parts):
-                return conclusion("".join(part.text for part in reply.parts if isinstance(part, Content))).strip()
+                return conclusion(reply.content).strip()
             messages += await self._toolbox.answer(reply.parts, history)
         return ""
 

@@ -10,7 +10,6 @@ from pydantic import PositiveFloat, PositiveInt
 
 from tinsmith.agents.tool import Toolbox, ToolContext, as_text, call_metrics, calls_in, shortened
 from tinsmith.agents.tool_time import ToolTime
-from tinsmith.chat.reply import Content
 from tinsmith.chat.text import spell
 from tinsmith.core.rows import Messages
 from tinsmith.core.settings import Settings
@@ -66,7 +65,7 @@ class ToolLoop:
                 break
             self._add([reply.message])
             answer = await self._use_tools(reply) if calls_in(reply.parts) else reply.text
-            ungraded = _content(reply) if answer is None else None
+            ungraded = reply.content if answer is None else None
             if answer is not None and await self._submit(answer):
                 self._answered = True
                 break
@@ -145,7 +144,7 @@ class ToolLoop:
         with contextlib.suppress(OutOfContextError):
             reply = await self._sample([*history, _REQUEST], self._summary_tokens)
             self.transcript += [_REQUEST, reply.message]
-            notes = "" if calls_in(reply.parts) else _content(reply).strip()
+            notes = "" if calls_in(reply.parts) else reply.content.strip()
         self._notes = notes or await asyncio.to_thread(self._tail)
         self._summaries += 1
         self._history = self._resumed()
@@ -157,7 +156,3 @@ class ToolLoop:
         texts = (conclusion(text_of(each)) if each["role"] == "assistant" else text_of(each) for each in recent)
         tokenizer = self._policy.prompter.tokenizer
         return spell(tokenizer, tokenizer.encode("\n".join([self._notes, *texts]))[-self._summary_tokens :]).strip()
-
-
-def _content(reply: Reply) -> str:
-    return "".join(part.text for part in reply.parts if isinstance(part, Content))

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinsmith.chat.reply import Part, ReplyParser
+from tinsmith.chat.reply import Content, Part, ReplyParser
 from tinsmith.chat.text import spell
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
@@ -36,6 +36,11 @@ class Reply:
     sample: Sample
     params: SamplingParams
     spelled: Spelled  # the context and the reply
+
+    @property
+    def content(self) -> str:
+        """What it says beside its reasoning and its calls."""
+        return "".join(part.text for part in self.parts if isinstance(part, Content))
 
 
 class Recorder:
