@@ -79,9 +79,13 @@ class Trajectory:
     def segments(self) -> Sequence[Segment]:
         return join_turns((turn.context, turn.tokens) for turn in self.turns)
 
+    def by_turn(self, array: Array) -> list[Array]:
+        """Cuts an array for each token into one for each turn."""
+        return np.split(array, np.cumsum([len(turn.tokens) for turn in self.turns])[:-1])
+
     def by_segment(self, array: Array) -> list[Array]:
         """Deals an array for each token out to the segments, whose turns may be interleaved."""
-        of_turn = np.split(array, np.cumsum([len(turn.tokens) for turn in self.turns])[:-1])
+        of_turn = self.by_turn(array)
         return [np.concatenate([of_turn[turn] for turn in segment.turns]) for segment in self.segments]
 
     def from_segments(self, parts: Sequence[Array]) -> Array:

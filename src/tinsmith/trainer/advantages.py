@@ -66,10 +66,8 @@ async def _of_group(settings: AlgorithmSettings, group: Sequence[Trajectory], re
 
 def _paid(trajectory: Trajectory, rewards: Array) -> Trajectory:
     """With the penalties in each turn's reward."""
-    parts = np.split(rewards, np.cumsum([len(turn.tokens) for turn in trajectory.turns])[:-1])
-    turns = [
-        dataclasses.replace(turn, reward=math.fsum(part)) for turn, part in zip(trajectory.turns, parts, strict=True)
-    ]
+    pairs = zip(trajectory.turns, trajectory.by_turn(rewards), strict=True)
+    turns = [dataclasses.replace(turn, reward=math.fsum(part)) for turn, part in pairs]
     return dataclasses.replace(trajectory, turns=turns)
 
 

@@ -25,8 +25,7 @@ def lines_of(
             lesson = lessons.get(each)
             line["advantage"] = float(lesson.advantages.mean()) if lesson else None
             if lesson and not lesson.weights.all():
-                ends = np.cumsum([len(turn.tokens) for turn in each.turns])
-                for turn, weights in zip(turns, np.split(lesson.weights, ends[:-1]), strict=True):
+                for turn, weights in zip(turns, each.by_turn(lesson.weights), strict=True):
                     turn["masked"] = np.flatnonzero(weights == 0).tolist()
         yield line
     for failure in group.failures:
