@@ -184,10 +184,7 @@ class Advisor(Agent):
 
 def _task_class(named: plugins.Plugin) -> type[AdvisorTask]:
     if isinstance(named, str) and ":" not in named:
-        try:
-            refuse_unknown("agent.task", [named], _TASKS)
-        except UserError as error:
-            raise UserError(f'{error}. Name your own as "module:name"') from None
+        refuse_unknown("agent.task", [named], _TASKS, 'Name your own as "module:name"')
         return _TASKS[named]
     found = plugins.load(named, "agent.task")
     if not (isinstance(found, type) and issubclass(found, AdvisorTask) and found.score is not AdvisorTask.score):

@@ -15,7 +15,7 @@ from tinsmith.agents.tool import Tool, Toolbox, ToolContext
 from tinsmith.agents.tool_loop import LoopSettings, ToolLoop
 from tinsmith.agents.tool_workspace import Workspace
 from tinsmith.core import plugins
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, prefixed, refuse_unknown
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import refusal
 from tinsmith.envs.catalog import Environments
@@ -68,10 +68,8 @@ class ToolAgent(Agent):
     def _tool(self, given: plugins.Plugin) -> Tool:
         built_ins: dict[str, Callable[..., Any]] = {**_SANDBOXED, "search": self.search, "finish": finish}
         if isinstance(given, str) and ":" not in given:
-            try:
-                refuse_unknown("tool", [given], built_ins)
-            except UserError as error:
-                raise UserError(f'{_KEY}: {error}. Name your own as "module:name"') from None
+            with prefixed(_KEY):
+                refuse_unknown("tool", [given], built_ins, 'Name your own as "module:name"')
             return Tool(built_ins[given], _KEY)
         return Tool(plugins.load(given, _KEY), _KEY)
 

@@ -43,10 +43,11 @@ def refuse_newer(what: object, version: int, newest: int) -> None:
         raise UserError(f"{what} has format version {version}, and this release reads up to {newest}")
 
 
-def refuse_unknown(what: str, given: Iterable[str], known: Collection[str]) -> None:
+def refuse_unknown(what: str, given: Iterable[str], known: Collection[str], remedy: str = "") -> None:
     """Raises for the first name in `given` that is not `known`, and suggests the nearest one that is."""
     for name in given:
         if name not in known:
             nearest = difflib.get_close_matches(name, known, n=1)
             suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            raise UserError(f"unknown {what} {name[:80]!r}.{suggestion} Known: {', '.join(sorted(known)) or 'none'}")
+            message = f"unknown {what} {name[:80]!r}.{suggestion} Known: {', '.join(sorted(known)) or 'none'}"
+            raise UserError(f"{message}. {remedy}" if remedy else message)

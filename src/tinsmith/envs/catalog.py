@@ -186,10 +186,8 @@ def _find(name: str, *, in_config: bool) -> Any:
         return gym.creator(bare, in_config=in_config)
     if not registered and name != bare:
         raise UserError(f"{name} needs skyrl_gym: pip install skyrl-gym")
-    try:
-        refuse_unknown("environment", [bare], {*registered, *(BUILT_INS if name == bare else ())})
-    except UserError as error:
-        raise UserError(f"{error}. If a module of yours registers it, add that to environment.imports") from None
+    known = {*registered, *(BUILT_INS if name == bare else ())}
+    refuse_unknown("environment", [bare], known, "If a module of yours registers it, add that to environment.imports")
 
 
 class _Rewarded(Environment):
