@@ -31,6 +31,7 @@ def parse_host(host: str) -> Address:
 
 def bind(address: Address, port: int) -> socket.socket:
     """Claims the port, so that a clash shows before a model loads. Connections are refused until `listen`."""
+    # Naming TCP makes asyncio turn Nagle's delay off.
     listener = socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import secrets
-import socket
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
@@ -12,13 +11,13 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from tinsmith.chat.openai.errors import Errors
+from tinsmith.core.addresses import BACKLOG, bind, listen, parse_host
 from tinsmith.core.errors import Refusal, UserError
 from tinsmith.rollout.proxy_link import Link
 from tinsmith.rollout.recorder import Recorder
 
 logger = logging.getLogger(__name__)
 
-_BACKLOG = 4096
 _UNUSED = "the harness ended without a reply from the model. Does it use the base URL that it is given?"
 
 
@@ -82,16 +81,13 @@ class _Server(uvicorn.Server):
                 ws="none",
                 log_config=None,
                 access_log=False,
-                backlog=_BACKLOG,
+                backlog=BACKLOG,
                 timeout_keep_alive=600,  # longer than clients keep a connection, or they would send on one just closed
                 timeout_graceful_shutdown=2,
             )
         )
-        # Connections wait in the backlog until the task has started. Naming TCP makes asyncio turn Nagle's delay off.
-        listener = socket.socket(proto=socket.IPPROTO_TCP)
-        listener.bind(("127.0.0.1", 0))
-        listener.listen(_BACKLOG)
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        listener = bind(parse_host("localhost"), 0)
+        self.url = listen(listener)  # connections wait in the backlog until the task has started
         self.serving = asyncio.create_task(self.serve([listener]))
 
     @contextlib.contextmanager
