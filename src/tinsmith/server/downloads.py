@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError
 from tinsmith.store import Checkpoint, Store
 from tinsmith.store.files import OPTIMIZER
@@ -30,13 +31,13 @@ async def offered_files(store: Store, checkpoint: Checkpoint) -> dict[str, int]:
 class Download(Response):
     """One file of a checkpoint, or an archive of them all. Once it has begun, a deletion cannot cut it short."""
 
-    def __init__(self, store: Store, checkpoint: Checkpoint, name: str) -> None:
+    def __init__(self, store: Store, path: CheckpointPath, checkpoint_id: str, name: str) -> None:
         super().__init__()
-        self._store, self._checkpoint, self._name = store, checkpoint, name
+        self._store, self._path, self._id, self._name = store, path, checkpoint_id, name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._store.hold(self._checkpoint.path) as current:
-            if current.id != self._checkpoint.id:
+        async with self._store.hold(self._path) as current:
+            if current.id != self._id:
                 raise NotFoundError(f"checkpoint {current.path} has been replaced. Ask for a new link.")
             files = await offered_files(self._store, current)
             if self._name == ARCHIVE:
@@ -45,10 +46,10 @@ class Download(Response):
                 parts, kind = [_Part(self._name, files[self._name])], "application/octet-stream"
             else:
                 raise NotFoundError(f"checkpoint {current.path} has no file {self._name!r}")
-            await self._respond(parts, kind, Headers(scope=scope))(scope, receive, send)
+            await self._respond(current, parts, kind, Headers(scope=scope))(scope, receive, send)
 
-    def _respond(self, parts: list[_Part], kind: str, asked: Headers) -> Response:
-        size, tag = sum(part.size for part in parts), f'"{self._checkpoint.id}"'
+    def _respond(self, checkpoint: Checkpoint, parts: list[_Part], kind: str, asked: Headers) -> Response:
+        size, tag = sum(part.size for part in parts), f'"{checkpoint.id}"'
         headers = {"Accept-Ranges": "bytes", "ETag": tag}
         span = _span(asked.get("Range", ""), size) if asked.get("If-Range", tag) == tag else None
         start, end = span or (0, size)
@@ -57,15 +58,15 @@ class Download(Response):
         if span:
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         headers["Content-Length"] = str(end - start)
-        return StreamingResponse(self._chunks(parts, start, end), 206 if span else 200, headers, kind)
+        return StreamingResponse(self._chunks(checkpoint, parts, start, end), 206 if span else 200, headers, kind)
 
-    async def _chunks(self, parts: list[_Part], start: int, end: int) -> AsyncIterator[bytes]:
+    async def _chunks(self, checkpoint: Checkpoint, parts: list[_Part], start: int, end: int) -> AsyncIterator[bytes]:
         for content, size in parts:
             first, last = max(start, 0), max(min(end, size), 0)
             if isinstance(content, bytes):
                 yield content[first:last]
             else:
-                async for chunk in self._store.stream(self._checkpoint, content, first, last):
+                async for chunk in self._store.stream(checkpoint, content, first, last):
                     yield chunk
             start, end = start - size, end - size
 

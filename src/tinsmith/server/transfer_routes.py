@@ -59,9 +59,7 @@ def transfer_routes(sessions: Sessions, access: Access) -> tuple[APIRouter, APIR
         caller, claims = follow("download", token)
         path = CheckpointPath.parse(claims["path"])
         await check_readable(sessions.store, caller.user, path)  # it may have been unpublished
-        if (checkpoint := await sessions.store.find(path)).id != claims["id"]:
-            raise NotFoundError(f"checkpoint {path} has been replaced. Ask for a new link.")
-        return Download(sessions.store, checkpoint, name)
+        return Download(sessions.store, path, claims["id"], name)
 
     @router.post("/external_weights_upload_start")
     async def start_upload(body: schemas.StartUpload, request: Request, caller: Calling) -> Any:
