@@ -117,9 +117,6 @@ class Tokenizer(Protocol):
     ) -> str:
         """The conversation under the chat template. `open_turn` adds the start of the assistant's turn."""
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """The conversation under the model's chat template, ready for the assistant's turn."""
-
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         """`framed` adds what the model expects around a text, such as BOS. A chat template has done that itself."""
 

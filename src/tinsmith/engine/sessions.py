@@ -27,8 +27,6 @@ from tinsmith.engine.uploads import Uploads
 from tinsmith.store import Store
 from tinsmith.store.journal import JournalFolder
 
-__all__ = ["SamplerInfo", "Sessions"]
-
 logger = logging.getLogger(__name__)
 
 

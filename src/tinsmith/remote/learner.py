@@ -83,7 +83,10 @@ class RemoteLearner:
         self._version += 1
         if not in_flight:
             return await self._sampler("snapshot")
-        newest = await (self._try_in_flight() if self._follows is None else self._sampler_in_flight())
+        if self._follows is None:
+            newest = await self._try_in_flight()
+        else:
+            newest = await self._sampler("inflight" if self._follows else "snapshot")
         self._flight = self._flight or newest
         self._flight.client, self._flight.version = newest.client, newest.version
         return self._flight
@@ -161,9 +164,6 @@ class RemoteLearner:
         if self._follows is False:
             logger.warning("%s has no in-flight samplers, so new weights apply between requests.", self._session.url)
         return newest
-
-    async def _sampler_in_flight(self) -> RemoteSource:
-        return await self._sampler("inflight" if self._follows else "snapshot")
 
     async def _sampler(self, kind: Literal["snapshot", "inflight"]) -> RemoteSource:
         client = await self._wait(self._client.save_weights_and_get_sampling_client(kind=kind))

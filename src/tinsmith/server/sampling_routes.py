@@ -9,7 +9,8 @@ from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.commands import Ticket
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleResult
-from tinsmith.engine.sessions import SamplerInfo, Sessions
+from tinsmith.engine.samplers import SamplerInfo
+from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server.access import Access
 from tinsmith.server.futures import Futures, attempt

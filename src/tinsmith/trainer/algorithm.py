@@ -181,10 +181,6 @@ class AlgorithmSettings(Settings):
     def own_loss(self) -> bool:
         return _choice(self.policy_loss_type) == _OWN
 
-    @property
-    def max_sample_batches(self) -> int:
-        return self.dynamic_sampling.max_sample_batches
-
     def keeps(self, group: Group) -> bool:
         """Dynamic sampling keeps a group whose rewards differ. The penalties for length and KL do not count."""
         if self.dynamic_sampling.type is None:

@@ -18,13 +18,10 @@ _FULL_MARKS = 1 - 1e-6  # a reward that is a sum of shares may fall just short o
 
 
 async def evaluate(
-    rollouts: Rollouts, rows: Sequence[Row], source: Source, seed: int | Sequence[int]
+    rollouts: Rollouts, rows: Sequence[Row], source: Source, seed: Sequence[int]
 ) -> tuple[dict[str, float], list[Group]]:
     """The metrics by data source and over all, and a group for each row."""
-    if not rows:
-        raise UserError("there are no rows to evaluate")
-    key = [seed] if isinstance(seed, int) else seed
-    groups = await all_of(rollouts.group(row, source, (*key, index)) for index, row in enumerate(rows))
+    groups = await all_of(rollouts.group(row, source, (*seed, index)) for index, row in enumerate(rows))
     if not any(group.trajectories for group in groups):
         raise UserError(f"every episode of the evaluation failed. {commonest_failure(groups)}")
     by_source = defaultdict(list, {_OVERALL: groups})

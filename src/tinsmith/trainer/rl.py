@@ -67,7 +67,7 @@ class _Rl:
             algorithm.keeps,
             config.batch_size,
             config.max_staleness,
-            algorithm.max_sample_batches,
+            algorithm.dynamic_sampling.max_sample_batches,
             self.steps,
             started=self.drawn,
         )

@@ -103,7 +103,6 @@ class Trackers:
         self._failing: set[str] = set()
 
     def __enter__(self) -> Self:
-        self._settings.check()
         try:
             if self._settings.tensorboard:
                 key = "tensorboard"

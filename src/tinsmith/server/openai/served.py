@@ -9,7 +9,8 @@ from tinsmith.core.errors import NotFoundError, Refusal, UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
-from tinsmith.engine.sessions import SamplerInfo, Sessions
+from tinsmith.engine.samplers import SamplerInfo
+from tinsmith.engine.sessions import Sessions
 from tinsmith.server.ownership import check_readable
 from tinsmith.server.sizes import check_sample
 
