@@ -1,1 +1,1 @@
-"""The vocabulary that every other package shares. It needs numpy and nothing else."""
+"""The vocabulary that every other package shares. It imports none of them."""

@@ -1,1 +1,1 @@
-"""The `Service`: checks requests, keeps each model's in order, and shares the device between them."""
+"""Checks requests, keeps each model's in order, shares the device between them, and recovers them after a restart."""

@@ -1,4 +1,4 @@
-"""The in-process `Service`: models, their requests in order, and sampling."""
+"""One base model's engine: its models, their requests in order, and sampling."""
 
 import asyncio
 import contextlib
