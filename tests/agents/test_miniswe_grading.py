@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 
+import pyarrow.parquet
 import pytest
 
 from tests.agents.repositories import FILES, contents, task, write
@@ -213,8 +214,13 @@ def test_bad_columns_are_refused(tmp_path, columns, cause):
         Repository.of(row(**{"repo": "repo"} | columns), str(tmp_path))
 
 
-def test_a_repository_is_found_beside_the_data_file_unless_a_folder_is_given(tmp_path):
-    write(tmp_path, {"tasks.csv": "prompt,repo\nFix it.,one\n", "one/tests/a": "", "elsewhere/one/tests/a": ""})
-    (given,) = load_rows(DataSource(source=str(tmp_path / "tasks.csv")))
-    assert Repository.of(given, None).folder == tmp_path / "one"
-    assert Repository.of(given, str(tmp_path / "elsewhere")).folder == tmp_path / "elsewhere" / "one"
+def test_a_repository_is_found_beside_the_data_file_unless_a_folder_is_given(tmp_path, monkeypatch):
+    files = {"tasks.csv": "prompt,repo\nFix it.,one\n", "tasks.jsonl": '{"prompt": "Fix it.", "repo": "one"}'}
+    folder = write(tmp_path / "batch, row 2", files | {"one/tests/a": "", "elsewhere/one/tests/a": ""})
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["Fix it."], "repo": ["one"]}), folder / "tasks.parquet")
+    for name in (*files, "tasks.parquet"):
+        (given,) = load_rows(DataSource(source=str(folder / name)))
+        assert Repository.of(given, None).folder == folder / "one"
+    assert Repository.of(given, str(folder / "elsewhere")).folder == folder / "elsewhere" / "one"
+    monkeypatch.chdir(folder)
+    assert Repository.of(row(repo="one"), None).folder == folder / "one"

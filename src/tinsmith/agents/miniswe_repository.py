@@ -4,7 +4,6 @@ import errno
 import filecmp
 import fnmatch
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -37,7 +36,7 @@ class Repository:
         name, tests = row.extras.get("repo"), row.extras.get("tests") or "tests"
         if not (isinstance(name, str) and name):
             raise refusal(row, f"its `repo` column should name a folder, and is {name!r:.80}")
-        folder = Path(root or _data_folder(row), os.path.expanduser(name))
+        folder = Path(root or os.path.abspath(os.path.dirname(row.file or "")), os.path.expanduser(name))
         if not os.path.isdir(folder):
             raise refusal(row, f"its repo, {folder}, is not a folder. agent.repos_path says where relative ones are")
         tests = tests.split() if isinstance(tests, str) else tests
@@ -101,12 +100,6 @@ class Repository:
 
     def _holds(self, path: PurePosixPath) -> bool:
         return (self.folder / path).resolve().is_relative_to(self.folder)
-
-
-def _data_folder(row: Row) -> str:
-    """That of the file which the row was read from, or else the current one."""
-    file = re.sub(r", (line|row) \d+.*$", "", row.origin)
-    return os.path.dirname(os.path.abspath(file)) if os.path.isfile(file) else os.getcwd()
 
 
 def _is_readable_file(path: Path) -> bool:

@@ -25,6 +25,7 @@ class Row:
     env_class: str | None = None
     origin: str = ""  # for messages, as in "train.csv, line 3"
     env_from_config: bool = False  # only then may `env_class` name code to import
+    file: str | None = None  # that it was read from, if any
 
     @property
     def data_source(self) -> str:

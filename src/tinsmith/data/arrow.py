@@ -19,7 +19,8 @@ def parquet_records(content: bytes, file: str) -> Iterator[Record]:
     import pyarrow.parquet  # type: ignore[import-untyped]
 
     try:
-        yield from _records(pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(_BATCH_ROWS), file)
+        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(_BATCH_ROWS)
+        yield from _records(batches, file, file)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise UserError(f"{file} cannot be read as Parquet. Is it cut short, or in another format? {error}") from None
 
@@ -75,7 +76,7 @@ def _library(name: str) -> Iterator[Any]:
         raise UserError(f"{name}: {what} cannot be loaded: {cause}{remedy}") from error
 
 
-def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:
+def _records(batches: Iterable[Any], name: str, file: str | None = None) -> Iterator[Record]:
     import pyarrow
 
     number = 0
@@ -87,7 +88,8 @@ def _records(batches: Iterable[Any], name: str) -> Iterator[Record]:
         spelled = {key: batch[key].cast(pyarrow.string()).to_pylist() for key in floats}
         for index, fields in enumerate(batch.to_pylist(maps_as_pydicts="strict")):
             number += 1
-            yield Record(_plain(fields), f"{name}, row {number}", "arrow", {key: spelled[key][index] for key in floats})
+            spellings = {key: spelled[key][index] for key in floats}
+            yield Record(_plain(fields), f"{name}, row {number}", "arrow", spellings, file)
 
 
 def _plain(value: Any) -> Any:

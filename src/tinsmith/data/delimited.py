@@ -41,7 +41,7 @@ def delimited_records(text: str, file: str, expected: Collection[str], usual_sep
             continue
         named = enumerate(zip(header, cells, strict=False), 1)
         fields = {name or f"column_{number}": cell for number, (name, cell) in named if name or cell}
-        yield Record(fields, origin, "delimited")
+        yield Record(fields, origin, "delimited", file=file)
 
 
 def _filled_cells(line: str, separator: str) -> list[str]:

@@ -78,7 +78,7 @@ class _Cursor:
         floats = [key for key, value in fields.items() if isinstance(value, float)]
         spelled = json.loads(self.text[start:end], parse_float=str, parse_constant=str) if floats else {}
         self._move(end)
-        return Record(fields, origin, "json", {key: spelled[key] for key in floats})
+        return Record(fields, origin, "json", {key: spelled[key] for key in floats}, self.file)
 
 
 def json_records(text: str, file: str, expected: Collection[str]) -> Iterator[Record]:

@@ -23,6 +23,7 @@ class Record:
     # Delimited cells are all text. Arrow gives each object the keys of the others in its column, as nulls.
     format: Literal["delimited", "json", "arrow"] = "json"
     spellings: Mapping[str, str] = field(default_factory=dict)  # of the fields that are floats, as in "1.50"
+    file: str | None = None
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self.origin}: {message}")

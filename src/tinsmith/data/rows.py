@@ -80,7 +80,7 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
     # In order of name, so that a row does not depend on the order of a file's columns.
     extras = {"data_source": source.data_source or data_source or source.name, **dict(sorted(extras.items()))}
     env_class = None if source.env_class == "default" else source.env_class or env_class
-    return Row(prompt, extras, env_class, record.origin, env_from_config=bool(source.env_class))
+    return Row(prompt, extras, env_class, record.origin, env_from_config=bool(source.env_class), file=record.file)
 
 
 def _holds_schemas(value: Any) -> bool:
