@@ -154,6 +154,13 @@ def test_long_rows_are_counted_aloud(config, caplog):
         tinsmith.train(config, run_dir=config["run_dir"] + "2", data={"max_length": 3})
 
 
+def test_an_sft_source_named_all_keeps_its_own_loss(config):
+    rows = {"all": {"input_ids": [5, 6], "loss_mask": [0, 1]}, "b": {"input_ids": [7, 8], "loss_mask": [0, 1]}}
+    sources = [{"source": [row], "data_source": name} for name, row in rows.items()]
+    found = tinsmith.evaluate(config, **SFT, eval={"data": sources})
+    assert found["eval/all/loss"] == pytest.approx((found["eval/all_/loss"] + found["eval/b/loss"]) / 2)
+
+
 def test_sft_learns_and_distillation_passes_it_on(config, tmp_path, caplog):
     rows = [{"messages": CHAT}, {"input_ids": [5, 6, 7], "loss_mask": [0, 0, 0]}]
     data = {"data": {"train": [rows[:1] * 2 + rows[1:]]}, "eval": {"data": rows[:1]}}

@@ -13,7 +13,7 @@ from tinsmith.core.terminal import printable
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group, Trajectory
 
-_OVERALL = "all"
+OVERALL = "all"
 _FULL_MARKS = 1 - 1e-6  # a reward that is a sum of shares may fall just short of 1
 
 
@@ -24,13 +24,17 @@ async def evaluate(
     groups = await all_of(rollouts.group(row, source, (*seed, index)) for index, row in enumerate(rows))
     if not any(group.trajectories for group in groups):
         raise UserError(f"every episode of the evaluation failed. {commonest_failure(groups)}")
-    by_source = defaultdict(list, {_OVERALL: groups})
+    by_source = defaultdict(list, {OVERALL: groups})
     for group in groups:
-        name = group.row.data_source
-        by_source[f"{name}_" if name == _OVERALL else name].append(group)
+        by_source[label_of(group.row.data_source)].append(group)
     n = rollouts.settings.n_samples_per_prompt
     metrics = {f"eval/{name}/{k}": v for name, part in by_source.items() for k, v in _scores(part, n).items()}
     return metrics, groups
+
+
+def label_of(source: str) -> str:
+    """Its name among the metrics."""
+    return f"{source}_" if source == OVERALL else source
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, float]:

@@ -16,6 +16,7 @@ from tinsmith.store.run_folder import RunFolder, find_policy
 from tinsmith.trainer import masks, supervised
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Data, Stream, Unfit, fitted
+from tinsmith.trainer.evaluation import OVERALL, label_of
 from tinsmith.trainer.loop import Method, Report, Update, open_learner
 
 _Examples: TypeAlias = list[Sequence[Segment]]  # each example's segments
@@ -63,14 +64,14 @@ async def evaluate(config: Config, data: Data[Example], services: OpenService) -
 def _held_out(config: Config, data: Data[Example], service: Service) -> dict[str, _Examples]:
     by_name: dict[str, _Examples] = {}
     for source, rows in zip(config.eval.data, data.eval, strict=True):
-        by_name.setdefault(source.name, []).extend(_tokenised(rows, config, service, "eval.data"))
+        by_name.setdefault(label_of(source.name), []).extend(_tokenised(rows, config, service, "eval.data"))
     return by_name
 
 
 async def _report(source: Source, held_out: dict[str, _Examples]) -> Report:
     losses = {name: await supervised.held_out_loss(source, rows) for name, rows in held_out.items()}
     tokens = {name: sum(int(each.sampled.sum()) for row in rows for each in row) for name, rows in held_out.items()}
-    losses["all"] = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
+    losses[OVERALL] = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
     return Report({f"eval/{name}/loss": loss for name, loss in losses.items()})
 
 
