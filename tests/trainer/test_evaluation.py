@@ -8,6 +8,7 @@ from tests.rollout.scripted import CHATML, Opens, Says, rollouts, row, tokenizer
 from tinsmith.core.errors import UserError
 from tinsmith.envs.base import Episode, Step
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
+from tinsmith.trainer.display import evaluation_table
 from tinsmith.trainer.evaluation import evaluate, pass_at_k, summarise
 
 
@@ -58,6 +59,17 @@ def test_metrics_are_by_source_and_over_all_with_failures_apart():
 @pytest.mark.parametrize(("rewards", "passed"), [([0.5, 0.5, 0.5], 0), ([-0.1, 1], 1), (sum([0.1] * 10), 1), (0.99, 0)])
 def test_only_full_marks_on_the_last_turn_are_a_pass(rewards, passed):
     assert evaluated(row(rewards=[rewards]))["eval/default/pass@1"] == passed
+
+
+def test_the_table_has_a_column_for_each_source_though_its_name_has_a_slash():
+    metrics = evaluated(row(rewards=[1], data_source="org/a"), row(rewards=[0], data_source="org/b"))
+    columns = {each.header: list(each.cells)[:3] for each in evaluation_table(metrics, "").columns}
+    assert columns == {
+        "": ["reward", "pass@1", "length/mean"],
+        "all": ["0.5", "0.5", "3"],
+        "org/a": ["1", "1", "3"],
+        "org/b": ["0", "0", "3"],
+    }
 
 
 def test_an_evaluation_in_which_all_fail_stops_with_the_cause():

@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.table import Table
 
 from tinsmith.core.terminal import printable
+from tinsmith.trainer.evaluation import OVERALL
 from tinsmith.trainer.loop import Report
 
 _SHOWN = {
@@ -68,13 +69,15 @@ class Display:
 
 def evaluation_table(metrics: Mapping[str, float], heading: str) -> Table:
     """A row for each measure, and a column for each data source if there are several."""
+    named = {printable(key).removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/")}
+    # A source and a measure may both have slashes, so the overall measures show where a source's name ends.
+    endings = [name.removeprefix(OVERALL) for name in named if name.startswith(f"{OVERALL}/")]
     by_source: dict[str, dict[str, float]] = {}
-    for name, value in metrics.items():
-        if name.startswith("eval/"):
-            source, _, measure = printable(name).removeprefix("eval/").partition("/")
-            by_source.setdefault(source, {})[measure] = value
+    for name, value in named.items():
+        ending = max(filter(name.endswith, endings), key=len, default=name[name.rfind("/") :])
+        by_source.setdefault(name.removesuffix(ending), {})[ending[1:]] = value
     if len(by_source) == 2:
-        del by_source["all"]
+        del by_source[OVERALL]
     table = Table(heading, *by_source)
     for measure in dict.fromkeys(measure for each in by_source.values() for measure in each):
         table.add_row(measure, *(f"{each[measure]:.4g}" if measure in each else "" for each in by_source.values()))
