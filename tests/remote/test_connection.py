@@ -103,13 +103,22 @@ def test_a_keyed_server_that_restarts_is_waited_for(model_folder, tmp_path, loca
         server.kill()
         server.start(wait=False)
 
+    async def across_a_restart(service):
+        found = await work(service, restart)
+        async with asyncio.timeout(30):
+            while f"{server.url} answers again" not in caplog.text:
+                await asyncio.sleep(0.01)
+        return found
+
+    monkeypatch.setattr(session, "_WATCH_SECONDS", 0.05)
     (tmp_path / "data").mkdir()
     _, key = Keys(tmp_path / "data").create("ada")
     caplog.set_level(logging.DEBUG)
     with Restartable(model_folder, tmp_path) as server:
         assert "does not take the key in TINKER_API_KEY" in refusal(server.url)
         monkeypatch.setenv("TINKER_API_KEY", f"{key}\n")
-        close(on(server, lambda service: work(service, restart)), asyncio.run(work(local)))
+        close(on(server, across_a_restart), asyncio.run(work(local)))
+    assert (caplog.text.count("The run waits for it"), caplog.text.count("answers again")) == (1, 1)
     assert key not in caplog.text
 
 

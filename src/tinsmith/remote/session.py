@@ -16,6 +16,7 @@ from tinker.lib.retryable_exception import RetryableException
 from tinsmith.core import plugins
 from tinsmith.core.addresses import is_loopback
 from tinsmith.core.errors import UserError
+from tinsmith.core.tasks import running
 from tinsmith.remote.download import reason_of
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ logger = logging.getLogger(__name__)
 _KNOCK_SECONDS = 10
 _OPEN_SECONDS = 60
 _CLOSE_SECONDS = 5
+_WATCH_SECONDS = 5
+_MISSES = 2  # in a row, since one may be only this process holding up its own event loop
 _KEY = re.compile(r"(tml-|eyJ)[!-~]*")
 _WRAPPING = re.compile(r"^Request failed: | for self\.request_id=.*", re.DOTALL)  # the SDK's, around a server's words
 
@@ -56,7 +59,8 @@ async def open_session(url: str) -> AsyncIterator[Session]:
                 holder = await asyncio.wait_for(plugins.call(lambda: client.holder), _OPEN_SECONDS)  # which blocks
         except TimeoutError:
             raise UserError(f"{url} opened no session in {_OPEN_SECONDS} s") from None
-        yield Session(url, client, tinker.RestClient(holder))
+        with running([_watch(url)]):
+            yield Session(url, client, tinker.RestClient(holder))
         status = "success"
     except Exception:
         status = "errored"
@@ -121,6 +125,23 @@ def _key_for(host: str) -> str:
     if key and not _KEY.fullmatch(key):
         raise UserError("TINKER_API_KEY does not hold a key, which starts with tml- and has no spaces")
     return key or "tml-loopback"
+
+
+async def _watch(url: str) -> None:
+    """Says when the server goes away and comes back, since the SDK waits for it in silence."""
+    misses = 0
+    async with httpx.AsyncClient(timeout=_KNOCK_SECONDS) as http:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            try:
+                away = (await http.get(f"{url}/api/v1/healthz")).status_code in (502, 503, 504)  # a reverse proxy's
+            except httpx.HTTPError:
+                away = True
+            if not away and misses >= _MISSES:
+                logger.warning("%s answers again.", url)
+            misses = misses + 1 if away else 0
+            if misses == _MISSES:
+                logger.warning("%s does not answer. The run waits for it to come back.", url)
 
 
 async def _knock(url: str, key: str) -> None:
