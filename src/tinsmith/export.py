@@ -9,7 +9,7 @@ from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
 from tinsmith.formats import peft_layout
 from tinsmith.remote.download import RemoteCheckpoint
-from tinsmith.store import files
+from tinsmith.store import files, folders
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def export_checkpoint(
     """`folder` appears whole or not at all. Returns what it holds."""
     files.check_destination(folder)
     remote = RemoteCheckpoint(server, key, path)
-    if f"{files.MANIFEST}.age" in remote:
+    if folders.is_encrypted(remote):
         raise UserError(f"{path} is encrypted. Export the checkpoint that it was made from")
     try:
         with files.whole_folder(folder) as partial, tempfile.TemporaryDirectory(dir=partial) as scratch:

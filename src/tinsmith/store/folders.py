@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ def contents(folder: Path, *, optimizer: bool) -> list[Path]:
     return sorted(file for file in folder.iterdir() if file.is_file() and (optimizer or file.name != files.OPTIMIZER))
 
 
-def is_encrypted(names: Collection[str]) -> bool:
+def is_encrypted(names: Container[str]) -> bool:
     return f"{files.MANIFEST}.age" in names
 
 
