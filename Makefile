@@ -4,7 +4,7 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= env PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
 
-.PHONY: demo test test-vllm services harbor bench lint
+.PHONY: demo test test-vllm services harbor bench lint docs
 
 demo: .venv/installed
 	$(BIN)/tinsmith demo $(ARGS)
@@ -31,6 +31,11 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the settings reference from the code, and then the site to build/docs.
+docs: .venv/installed
+	$(BIN)/python -m manual.reference
+	$(BIN)/mkdocs build --strict $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tinsmith needs Python 3.11 or later: try make PYTHON=python3.11")'

@@ -33,7 +33,7 @@ if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true"
         "engine",
         "durability",
         "cookbook",
-        *("agents", "dashboard", "data", "envs", "remote", "rollout", "trainer"),
+        *("agents", "dashboard", "data", "envs", "manual", "remote", "rollout", "trainer"),
         "test_export.py",
         "test_cli.py",
         "test_real_model.py",

@@ -12,6 +12,7 @@ import pytest
 import transformers
 
 from tests import reference, serving
+from tests.manual import pages
 from tests.server import sdk
 from tests.server.test_checkpoints import folder_of
 
@@ -55,11 +56,10 @@ def test_sampler_trainer_and_peft_agree(name, tmp_path):
 
 @pytest.mark.usefixtures("plain")
 def test_the_example_and_the_readmes_script_run(tmp_path):
-    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     with serving.serve(MODEL, tmp_path) as server:
         outputs = [
             subprocess.check_output([sys.executable, *arguments], env=os.environ | server.environment, text=True)
-            for arguments in (["-c", script], [ROOT / "examples" / "rl_loop.py"])
+            for arguments in (["-c", pages.script("README")], [ROOT / "examples" / "rl_loop.py"])
         ]
     assert "metal is tin" in outputs[0]
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", outputs[1])]

@@ -15,6 +15,7 @@ from tests.agents.test_advisor import Literal, Unused, writes
 from tests.agents.test_advisor_search import BINARY, LINEAR
 from tests.envs.playing import service
 from tests.envs.sandboxes import bwrap  # noqa: F401
+from tests.manual import pages
 from tests.trainer.test_runs import gain, lines
 from tinsmith import UserError
 
@@ -140,8 +141,7 @@ def test_a_tinsmith_server_is_the_same_solver_as_the_base_model(config, tmp_path
 
 @pytest.mark.usefixtures("bwrap")
 def test_the_manuals_task_runs(config):
-    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "advisor.md").read_text(), re.DOTALL)
-    exec(script, scope := {"__name__": "manual"})
+    exec(pages.script("advisor"), scope := {"__name__": "manual"})
     config["agent"] = {"name": "advisor", "task": scope["Shortest"], "rounds": 1}
     config["data"]["train"] = [{"question": "Print 1024.", "answer": "1024"}]
     config["rollout"]["n_samples_per_prompt"] = 2

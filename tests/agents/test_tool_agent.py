@@ -13,6 +13,7 @@ import tinsmith
 from tests.agents.calling import OVER, call, observed, played
 from tests.chat.vocabularies import XML
 from tests.envs.playing import service
+from tests.manual import pages
 from tests.rollout.scripted import CHATML, NEVER_SHOWS_THINKING, OPENS_THINKING, PLAIN, row, shown, tokenizer_with
 from tinsmith.agents.tool import Tool
 from tinsmith.core.errors import UserError
@@ -222,8 +223,7 @@ def test_a_template_that_shows_no_tools_is_refused():
 
 
 def test_the_manuals_tool_runs():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
-    exec(code, scope := {})
+    exec(pages.script("agents"), scope := {})
     task = row("Q", answer="42", prices={"tin": 21})
     assert observed(played({"tools": [scope["price"]]}, call("price", item="tin", count=2), "42", task=task)) == ["42"]
 

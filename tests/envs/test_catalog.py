@@ -2,16 +2,15 @@
 
 import asyncio
 import os
-import re
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.envs.playing import environments, play, play_all, play_in, row
+from tests.manual import pages
 from tinsmith.core.errors import UserError
 from tinsmith.data.rows import load_rows
 from tinsmith.data.sources import DataSource
@@ -172,9 +171,6 @@ play(row(), env_class="skyrl_gym/gsm8k")
 
 
 def test_the_examples_in_the_docs_run():
-    code = {}
-    page = (Path(__file__).parents[2] / "docs/environments.md").read_text()
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, code)
+    exec(pages.script("environments"), code := {})
     assert play(row(), "It is 42.", reward=code["brevity"]).rewards == [pytest.approx(0.991)]
     assert play(row(), "50", "what?", "42", env_class=code["Guess"]).rewards == [0, 0, 1]

@@ -7,13 +7,13 @@ import re
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from tests.manual import pages
 from tests.store.saving import PATH, SPEC, connect, loaded_value, save, store_with_run
 from tests.store.services import PASSWORD
 from tinsmith.core.errors import NotFoundError, UserError
@@ -140,11 +140,10 @@ def test_a_long_outage_fails_requests_clearly_and_then_passes(tmp_path, postgres
 
 
 def test_the_documented_script_moves_sqlite_to_postgres(tmp_path, postgres, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "storage.md").read_text()
     url = postgres.new_database()
     with store_with_run(tmp_path) as store:
         save(store, 10, metadata={"note": ODD[0]})
     monkeypatch.setattr(sys, "argv", ["move.py", str(tmp_path), url])
-    exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], {})
+    exec(pages.script("storage"), {})
     with contextlib.closing(Store(tmp_path, database_url=url)) as moved:
         assert (loaded_value(moved), asyncio.run(moved.find(PATH)).metadata) == (10, {"note": ODD[0]})

@@ -1,7 +1,6 @@
-"""The example configs and the manual's snippets, through the command line and the public API."""
+"""The example configs, through the command line and the public API."""
 
 import json
-import re
 import signal
 import sys
 from pathlib import Path
@@ -62,17 +61,6 @@ def test_eval_needs_no_file_and_keeps_its_replies(command, roomy_model):
     assert "must be a new file" in command("eval", *keys, "--trajectories", "replies.jsonl")[0]
     assert "pass@1" in command("eval", *keys)[1]
     assert "lacks eval.data" in command("eval", keys[0])[0]
-
-
-@pytest.mark.usefixtures("command")
-def test_the_manuals_snippets_run(roomy_model):
-    text = (ROOT / "docs" / "training.md").read_text().replace(MODEL, str(roomy_model))
-    (config,), (script,) = (re.findall(rf"```{kind}\n(.*?)```", text, re.DOTALL) for kind in ("toml", "python"))
-    Path("first.toml").write_text(config)
-    Path("questions.csv").write_text("question,answer\nWhich agent?,007\n")
-    assert len(tinsmith.train("first.toml", rollout={"max_tokens": 2}).metrics) == 1
-    exec(script, scope := {"__name__": "manual"})
-    assert len(scope["run"].metrics) == 3
 
 
 @pytest.mark.real_model

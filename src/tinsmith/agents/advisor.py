@@ -37,10 +37,15 @@ _LONGEST_SOURCE = 16_000
 
 class AdvisorSettings(SandboxSettings):
     task: plugins.Plugin
+    """`binary_search`, or your own as `module:name`."""
     rounds: PositiveInt = 3
+    """Pieces of advice in an episode. It ends sooner if the context fills."""
     turns_per_round: PositiveInt = 3
+    """The advisor's replies in one round. With 1 there is no tool, and any chat template will do."""
     command_timeout: PositiveFloat = 10.0
+    """Seconds for one command in the sandbox."""
     solver: SolverSettings = Field(default_factory=SolverSettings)
+    """The frozen model that writes the programs."""
 
 
 @dataclass(frozen=True)

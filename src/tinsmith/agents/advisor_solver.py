@@ -20,12 +20,19 @@ _TABLE = "agent.solver"
 
 
 class SolverSettings(ChatSettings):
-    base_url: Url | None = None  # unset, the solver is the run's base model
+    base_url: Url | None = None
+    """An OpenAI-compatible endpoint. Unset, the base model answers with the run's chat template, in this process or on
+    the run's `server`."""
     model: str | None = None
+    """The endpoint's name for the solver."""
     temperature: float = Field(0.0, ge=0, le=limits.FLOAT32_MAX)
+    """Set 1 for a hosted model that takes no other."""
     max_tokens: PositiveInt | None = None
+    """Of one reply. Unset, the endpoint's own limit, or the rest of the context."""
     max_calls: PositiveInt | None = None
+    """The most calls from one start of the run. Unset, there is no limit."""
     timeout: PositiveFloat = 300.0
+    """Seconds for one request to the endpoint."""
 
     @model_validator(mode="after")
     def _one_solver(self) -> Self:

@@ -29,9 +29,12 @@ _REFERENCE = re.compile(r"(\w+ )?\$\{\w+(:-)?\}|")
 
 
 class HarborSettings(Settings):
-    python_path: str | None = Field(None, min_length=1)  # unset, our own interpreter
+    python_path: str | None = Field(None, min_length=1)
+    """The Python that has Harbor. Unset, the run's own."""
     reward_key: str = "reward"
-    trial: dict[str, Any] = Field(default_factory=dict)  # Harbor's `TrialConfig`, which Harbor checks
+    """Which of the verifier's rewards is trained on. The others become metrics. A `reward.txt` gives `reward`."""
+    trial: dict[str, Any] = Field(default_factory=dict)
+    """Harbor's `TrialConfig`, which Harbor checks. Its paths are relative to the current folder."""
 
     @field_validator("trial")
     @classmethod

@@ -38,7 +38,9 @@ _SCRIPT = re.compile(r"[\w./-]+\.(py|js|mjs|ts|sh|rb)")
 
 class HarnessSettings(Settings):
     function: plugins.Plugin | None = None
+    """`module:name` of a function of `(row, base_url)`, sync or async."""
     command: list[str] | None = Field(None, min_length=1)
+    """A program and its arguments, in the place of `function`."""
 
     @model_validator(mode="after")
     def _has_one_harness(self) -> Self:

@@ -29,11 +29,18 @@ _TRIED_AT_THE_START = 4  # rows whose tests run before the model loads; the othe
 
 class MiniSweSettings(SandboxSettings):
     repos_path: str | None = None
+    """Where relative `repo` folders are. Unset, beside the data file, or for rows from no file in the current
+    folder."""
     command_timeout: PositiveFloat = 30.0
+    """Seconds for one command. It replaces the package's `environment.timeout`, which is refused."""
     max_tool_seconds: PositiveFloat | None = None
+    """Seconds for all of an episode's commands, as for the `tools` agent."""
     test_timeout: PositiveFloat = 60
+    """Seconds for all of a row's tests. Grading gets this time on top of `rollout.timeout`."""
     config_path: str | None = None
+    """A YAML config of mini-swe-agent."""
     config: dict[str, Any] = Field(default_factory=dict)
+    """The same as a table, which is laid over the file."""
 
 
 class MiniSwe(Agent):

@@ -38,9 +38,13 @@ _KEY = "agent.tools"
 
 class ToolSettings(LoopSettings, SandboxSettings):
     tools: list[plugins.Plugin] = Field(min_length=1)
+    """Any of `python`, `shell`, `editor`, `search` and `finish`, and your own as `module:name`."""
     max_output_chars: int = Field(4000, ge=1)
+    """A longer result loses its middle."""
     command_timeout: float = Field(30.0, gt=0)
+    """Seconds for one call of `python`, `shell` or `editor`."""
     search: RetrieverSettings | None = None
+    """The retriever of the `search` tool."""
 
     @property
     def sandboxed(self) -> bool:

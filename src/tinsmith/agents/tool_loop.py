@@ -26,9 +26,14 @@ _SHORTEST_OBSERVATION = 32  # characters
 
 class LoopSettings(Settings):
     max_turns: PositiveInt = 10
+    """Replies in an episode, not counting summaries."""
     max_sampled_tokens: PositiveInt | None = None
+    """Tokens that the model may write in an episode, summaries included. `rollout.max_tokens` bounds one turn."""
     max_tool_seconds: PositiveFloat | None = None
+    """Seconds that an episode may spend in tools, with any wait for the sandbox. Unset, half of what set-up leaves of
+    `rollout.timeout`."""
     summarize: bool = False
+    """Writes a summary when the context fills, and goes on from it."""
 
 
 class ToolLoop:

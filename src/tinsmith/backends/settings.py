@@ -10,13 +10,19 @@ from tinsmith.core.errors import UserError, refuse_unknown
 
 @dataclass(frozen=True)
 class Settings:
-    """`None` picks a value to suit the device."""
-
     micro_batch_tokens: int | None = None
+    """Distinct tokens in one micro-batch, on each replica. A longer sequence runs whole. Unset, 1,024 on a CPU and
+    16,384 elsewhere, or less when memory is short."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
+    """Computes each layer again in the backward pass. `"auto"` does so for a micro-batch that would not fit
+    otherwise."""
     kv_cache_tokens: int | None = None
+    """The built-in sampler's memory, in which one sample with its prompt must fit. Unset, 32,768 on a CPU and 1,048,576
+    elsewhere, or the context if that is longer, within 30% of the free memory."""
     max_batch_sequences: int | None = None
+    """Samples that advance in one step. The others wait their turn. Unset, 128 on a CPU and 512 elsewhere."""
     prefill_tokens: int | None = None
+    """Prompt tokens that join one sampling step. Unset, 512 on a CPU and 4,096 elsewhere."""
 
     _NOT_COUNTS: ClassVar[tuple[str, ...]] = ()  # keys that a subclass checks for itself
 
@@ -35,7 +41,7 @@ class Settings:
             if "." in name:
                 raise UserError(
                     f"--backend-config: {name[:80]!r} is a dotted key of SkyRL's trainer, which has no meaning here. "
-                    f"This server's settings are {', '.join(known)}; see docs/server.md"
+                    f"This server's settings are {', '.join(known)}; see docs/settings.md"
                 )
         refuse_unknown("backend setting", config, known)
         return cls(**config)

@@ -12,10 +12,14 @@ from tinsmith.cli import flags, log
 from tinsmith.cli.keys import data_folder
 
 BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N, or tpu with --backend jax.")]
-Dtype = Annotated[str, typer.Option(help="auto, float32 or bfloat16.")]
-BackendConfig = Annotated[str, typer.Option(help="Backend settings as a JSON object.", metavar="JSON")]
-Backend = Annotated[str, typer.Option(help="torch, fsdp, megatron or jax.")]
+Device = Annotated[
+    str, typer.Option(help="cpu, cuda, cuda:N, or tpu with --backend jax. auto takes an accelerator if there is any.")
+]
+Dtype = Annotated[
+    str, typer.Option(help="float32 or bfloat16, for the base model. auto is bfloat16 where an accelerator has it.")
+]
+BackendConfig = Annotated[str, typer.Option(help="The backend's settings, as a JSON object.", metavar="JSON")]
+Backend = Annotated[str, typer.Option(help="torch on one device; fsdp, megatron or jax on several.")]
 
 
 def serve(
@@ -38,7 +42,8 @@ def serve(
         bool, typer.Option("--language-model-only", help="Load a vision model without its vision tower.")
     ] = False,
     chat_template: Annotated[
-        Path | None, typer.Option(help="A Jinja file that replaces the model's chat template.", metavar="FILE")
+        Path | None,
+        typer.Option(help="A Jinja file that replaces the model's chat template on the OpenAI routes.", metavar="FILE"),
     ] = None,
     backend: Backend = "torch",
     checkpoints_base: Annotated[
@@ -59,29 +64,42 @@ def serve(
         float, typer.Option(help="The silence after which a session is moved to disk. -1 means never.")
     ] = 300,
     session_cleanup_interval_sec: Annotated[
-        float, typer.Option(help="How often to look for silent sessions. -1 means never.")
+        float, typer.Option(help="How often to look for silent sessions and expired checkpoints. -1 parks no session.")
     ] = 60,
     session_retention_sec: Annotated[
         float, typer.Option(help="The silence after which a session is ended, and its models deleted. -1 means never.")
     ] = 14 * 24 * 3600,
     snapshot_interval_sec: Annotated[
-        float, typer.Option(help="How often models in training are written down. It bounds the replay after a crash.")
+        float,
+        typer.Option(
+            help="How often models are written down, to bound the replay after a crash. -1 means only at a stop."
+        ),
     ] = 45,
     ray_address: Annotated[
-        str | None, typer.Option(help="A Ray cluster to join.", metavar="HOST:PORT", show_default="a local one")
+        str | None,
+        typer.Option(
+            help="A Ray cluster to join, or auto for the one that runs here.",
+            metavar="HOST:PORT",
+            show_default="a local one",
+        ),
     ] = None,
     inference_config: Annotated[
-        str, typer.Option(help="Settings for sampling with vLLM, as a JSON object.", metavar="JSON")
+        str,
+        typer.Option(
+            help="vLLM's settings, as a JSON object. With none, the built-in sampler is used.", metavar="JSON"
+        ),
     ] = "{}",
     external_inference_url: Annotated[
         list[str] | None, typer.Option(help="A running vLLM server to sample with. May be repeated.", metavar="URL")
     ] = None,
-    external_inference_api_key: Annotated[str | None, typer.Option(help="The key of those servers.")] = None,
+    external_inference_api_key: Annotated[
+        str | None, typer.Option(help="The key of those servers. It is never saved or logged.")
+    ] = None,
     external_inference_lora_base: Annotated[
         str | None, typer.Option(help="A folder for weights, which the vLLM servers can read too.", metavar="DIR")
     ] = None,
     forwarding_inference_max_connections: Annotated[
-        int | None, typer.Option(help="The most requests in flight to vLLM.")
+        int | None, typer.Option(help="The most samples in flight on each vLLM server.")
     ] = None,
 ) -> None:
     """Serve the Tinker API."""

@@ -21,12 +21,18 @@ _PREVIEW_CHARACTERS = 600
 @app.command()
 def show(
     source: Annotated[str, typer.Argument(help="A file, a Hub name[:split] or reasoning-gym:TASK.", metavar="FILE")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print every row, as one line of JSON.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print every row as one line of JSON, and nothing else.")
+    ] = False,
     sft: Annotated[bool, typer.Option("--sft", help="Read prompts and answers as conversations to imitate.")] = False,
-    limit: Annotated[int | None, typer.Option(min=1, help="Read only this many rows, and show them all.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Read only this many rows, and show them all, not just 3.")
+    ] = None,
     subset: Annotated[str | None, typer.Option(help="Of a data set on the Hub.")] = None,
-    prompt_column: Annotated[str | None, typer.Option(help="Where it is not named prompt or question.")] = None,
-    answer_column: Annotated[str | None, typer.Option(help="Where it is not named answer.")] = None,
+    prompt_column: Annotated[
+        str | None, typer.Option(help="The column of prompts, if it is not named prompt or question.")
+    ] = None,
+    answer_column: Annotated[str | None, typer.Option(help="The column of answers, if it is not named answer.")] = None,
 ) -> None:
     """Show the first rows of a data set as the trainer reads them, and count them all."""
     from tinsmith.data.examples import example_fields, is_example, to_examples

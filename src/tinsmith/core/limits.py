@@ -35,15 +35,26 @@ class Limits:
     """The bounds that a server's operator can set. Those on what is queued are for each user."""
 
     pass_bytes: int = 2**29
+    """The body of a training pass. The SDK is told to split a call at half of this."""
     prompt_bytes: int = 2**26
+    """The body of a sampling or OpenAI request."""
     upload_bytes: int = 2**34
+    """One uploaded file."""
     request_tokens: int = 2**26
+    """The tokens of a pass; or one prompt's, plus `num_samples * max_tokens`."""
     samples: int = MAX_SAMPLES
+    """`num_samples`, or OpenAI's `n` times the prompts. It can only be lowered."""
     rank: int = MAX_RANK
+    """Of a new or uploaded adapter. It does not stop full fine-tuning, or loading a checkpoint. It can only be
+    lowered."""
     image_pixels: int = MAX_IMAGE_PIXELS
+    """One image. It can only be lowered."""
     queued_requests: int = 4096
+    """A user's training requests that wait or run."""
     queued_samples: int = 8192
+    """A user's samples that wait or run."""
     queued_bytes: int = 2**31
+    """The bodies of a user's training requests; and, apart, of their sampling requests."""
 
     @classmethod
     def parse(cls, settings: Iterable[str]) -> "Limits":

@@ -36,21 +36,30 @@ def _name_or_rows(given: Any) -> str | list[dict[str, Any]]:
 
 
 class Columns(Settings):
-    """The user's names for the columns."""
-
     prompt: Name | None = None
+    """Your name for the column of prompts."""
     answer: Name | None = None
+    """Your name for the column of answers."""
 
 
 class DataSource(Settings):
     source: Annotated[Any, PlainValidator(_name_or_rows)]  # a str, or a list of dicts
+    """A file, a Hub data set as `owner/name[:split]`, a data set's folder as `folder[:split]`, a folder of Harbor
+    tasks, `reasoning-gym:TASK`, or from Python a list of rows. The default split is `train`."""
     subset: Name | None = None
+    """Of a Hub data set or a folder."""
     weight: float | None = Field(None, gt=0)
+    """The source's share of a mixture. Give one to every source, or to none."""
     env_class: Name | None = None
+    """For RL, the environment of every row: an id, `module:Class`, or `"default"` for the one in `[environment]`.
+    Unset, each row's own."""
     data_source: Name | None = None
+    """Groups the metrics of evaluation. Unset, the row's own, or else the file's stem, the Hub name or the task."""
     limit: int | None = Field(None, gt=0)
+    """Reads only the first so many rows."""
     columns: Columns = Columns()
     options: dict[str, Any] = Field(default_factory=dict)
+    """A reasoning-gym task's own settings. `size` is 500 and `seed` is 0 unless they are given."""
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:

@@ -93,9 +93,9 @@ class Environment:
 
 
 class Instructions(Settings):
-    """`instruction` is added to every prompt. Unset, a prompt gets the answer format only if it does not state one."""
-
     instruction: str | None = None
+    """Added to every prompt, and `""` adds nothing. Unset, a prompt that does not state the answer's format is told
+    it."""
 
 
 def ground_truth(row: Row) -> Any:

@@ -34,10 +34,18 @@ _REWARD = "environment.reward"
 
 class EnvironmentSettings(Settings):
     env_class: plugins.Plugin | None = None
+    """For rows with no `env_class` of their own: a built-in, an id that is registered with `skyrl_gym`, or
+    `module:Class`. Unset, `answer`."""
     reward: plugins.Plugin | None = None
+    """In the place of `env_class`: a function as `module:name`, or `"none"` to grade nothing."""
     max_turns: PositiveInt | None = None
+    """The most replies in an episode. Unset, the row's `max_turns` or `extra_info.max_turns`, or else the
+    environment's."""
     imports: list[str] = Field(default_factory=list)
+    """Modules to import first, which call `skyrl_gym.register`."""
     config: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """A table for each environment, under its id. `module:Class` goes by `Class`. SkyRL's name for this key,
+    `skyrl_gym`, also works."""
 
     @model_validator(mode="before")
     @classmethod

@@ -19,7 +19,10 @@ _SHORTEST_SECRET = 8
 
 class ChatSettings(EndpointSettings):
     api_key_env: str | None = None
+    """The environment variable that holds the key. Unset, `OPENAI_API_KEY` for OpenAI's own host, and no key for any
+    other."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
+    """More fields for each request, such as `max_completion_tokens`."""
 
     @model_validator(mode="after")
     def _leave_the_request_whole(self) -> Self:

@@ -31,6 +31,7 @@ _COMMAND = ("python", "-c", inspect.getsource(code_harness))
 
 class CodeSettings(Instructions, SandboxSettings):
     timeout: PositiveFloat = 6
+    """Seconds for one test, with Python's start. All of a row's asserts are one test."""
 
 
 class Code(Environment):

@@ -32,8 +32,12 @@ Url = Annotated[str, AfterValidator(_http_url)]
 
 class EndpointSettings(Settings):
     timeout: PositiveFloat = 60.0
+    """Seconds for one request."""
     max_retries: NonNegativeInt = 4
+    """After a time-out, a lost connection, or status 408, 429 or 5xx. The wait doubles from about half a second, or
+    follows `Retry-After`, up to 60 s."""
     max_concurrency: PositiveInt = 32
+    """Requests at once."""
 
 
 class Endpoint:

@@ -23,8 +23,11 @@ _SCORE = re.compile(r"(?:\A|\bscore[\s*]*:)[\s*]*(\d*\.?\d+)[\s*.`]*\Z", re.IGNO
 
 class JudgeSettings(ChatSettings):
     base_url: Url
+    """Any OpenAI-compatible endpoint."""
     model: str
+    """The endpoint's name for the judge."""
     rubric: str | None = None
+    """How to score. With one, rows need no ground truth. Unset, a reply is scored by its agreement with that."""
 
 
 class Judge(Environment):

@@ -22,6 +22,7 @@ _WARM_UP = ("\\frac{x}{2}", ["0.5x"])
 
 class MathSettings(Instructions):
     timeout: PositiveFloat = 10.0
+    """Seconds for one comparison."""
 
 
 class Math(Environment):

@@ -19,8 +19,11 @@ _QUERY_WORDS = 64  # bounds the time of a search
 
 class RetrieverSettings(EndpointSettings):
     corpus_path: str | None = None
+    """A file of passages, which is indexed in memory."""
     search_url: Url | None = None
+    """In its place, a retriever's address."""
     topk: PositiveInt = 3
+    """Passages for each search."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -13,13 +13,18 @@ BASH = ("bash", "-c", 'eval "$(cat)" 2>&1')  # runs its input, which unlike an a
 
 
 class Limits(Settings):
-    """What one command may use, with all that it starts, and how many commands run at once (by default, one a core)."""
+    """What one command may use, with all that it starts, and how many commands run at once."""
 
     memory_mb: int = Field(default=2048, gt=0)
+    """For one process, and for the sum over a command's processes."""
     processes: int = Field(default=64, gt=0)
+    """Processes and threads of one command."""
     output_mb: int = Field(default=16, gt=0)
+    """Standard output and error together."""
     disk_mb: int = Field(default=256, gt=0)
+    """For each of the working folder, `/tmp` and `/dev/shm`."""
     concurrency: int | None = Field(default=None, gt=0)
+    """Commands that run at once. Unset, one for each core."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _TRIAL = "import threading; threading.Thread(target=print, args=[input()]).start
 
 class SandboxSettings(Limits):
     sandbox: plugins.Plugin = "bubblewrap"
+    """`bubblewrap`, `unsafe`, or your own as `module:name`."""
 
     @model_validator(mode="after")
     def _known(self) -> Self:

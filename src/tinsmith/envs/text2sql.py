@@ -36,13 +36,18 @@ _EXPLORING_SECONDS = 5
 
 class Example(Settings):
     question: str
+    """What the user asks in that turn."""
     answer: str
+    """The query that the assistant is shown to give."""
 
 
 class Text2SqlSettings(Instructions):
     db_path: str
+    """A database file, a `.sql` script that builds one, or a folder of databases."""
     timeout: PositiveFloat = 30
+    """Seconds of processor time for a solution or a gold query. A `<sql>` query has at most 5."""
     examples: list[Example] = Field(default_factory=list)
+    """Shown as earlier turns, in the place of the instruction on solutions. Not with a folder."""
 
 
 class Text2Sql(Environment):

@@ -11,17 +11,29 @@ from tinsmith.core.settings import Settings
 
 class RolloutSettings(Settings):
     n_samples_per_prompt: int = Field(8, ge=1, le=limits.MAX_SAMPLES)
-    max_tokens: int = Field(1024, ge=1)  # of one turn
-    max_context: int | None = Field(None, ge=2)  # of a turn with all that it sees; unset, the model's own
+    """Attempts in a group."""
+    max_tokens: int = Field(1024, ge=1)
+    """The most tokens in one turn."""
+    max_context: int | None = Field(None, ge=2)
+    """The most tokens in a turn together with all that it sees. Unset, the model's context."""
     temperature: float = Field(1.0, ge=0, le=limits.FLOAT32_MAX)
+    """0 is greedy."""
     top_p: float = Field(1.0, gt=0, le=1)
+    """Draws from the likeliest tokens whose probabilities add up to this."""
     top_k: int = -1
+    """Draws from this many of the likeliest tokens. -1 keeps every token."""
     stop: list[str] = Field(default_factory=list, max_length=limits.MAX_STOPS // 2)  # an environment adds its own
-    timeout: float = Field(600.0, gt=0)  # seconds of an attempt outside the model
-    concurrency: int = Field(256, ge=1)  # attempts that are between their first turn and their grading
-    setup_concurrency: int | None = Field(None, ge=1)  # unset, these two are the same
+    """Strings that end a turn, besides the environment's own."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds that an attempt may spend outside the model."""
+    concurrency: int = Field(256, ge=1)
+    """Attempts that are between their first turn and their grading at once."""
+    setup_concurrency: int | None = Field(None, ge=1)
+    """Attempts that are being set up at once. Unset, `concurrency`."""
     grading_concurrency: int | None = Field(None, ge=1)
+    """Attempts that are being graded at once. Unset, `concurrency`."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """The template's variables, such as `{ enable_thinking = false }`. One that it lacks is refused."""
 
     @field_validator("top_k")
     @classmethod

@@ -73,22 +73,30 @@ def _choice(plugin: Plugin) -> str:
 
 class CispoSettings(Settings):
     cispo_eps_clip_low: _Fraction = 1.0
+    """For `cispo`: a token's weight is at least 1 less this."""
     cispo_eps_clip_high: NonNegativeFloat = 4.0
+    """For `cispo`: a token's weight is at most 1 plus this."""
 
 
 class SapoSettings(Settings):
     tau_pos: PositiveFloat = 1.0
+    """For `sapo`: the gate's steepness where the advantage is positive."""
     tau_neg: PositiveFloat = 1.05
+    """For `sapo`: the gate's steepness elsewhere."""
 
 
 class DppoSettings(Settings):
     delta_low: _Fraction = 0.2
+    """For `dppo`: a token with a negative advantage is dropped once its probability has fallen by more."""
     delta_high: _Fraction = 0.2
+    """For `dppo`: a token with a positive advantage is dropped once its probability has risen by more."""
 
 
 class DynamicSamplingSettings(Settings):
     type: Literal["filter"] | None = None
+    """Drops groups whose rewards are all equal, before any penalty for length or KL, and samples others."""
     max_sample_batches: PositiveInt = 30
+    """The most batches that are sampled to fill one. The step then warns, and trains on what it has."""
 
     _offered = field_validator("type", mode="before")(_refuse_retired)
 
@@ -101,39 +109,66 @@ class DynamicSamplingSettings(Settings):
 
 class AlgorithmSettings(Settings):
     advantage_estimator: Plugin = "grpo"
+    """`grpo`, `rloo`, `maxrl`, `reinforce++`, `gae`, `none`, or your own as `module:name`."""
     grpo_norm_by_std: bool = True
+    """For `grpo`: divides by the group's standard deviation."""
     gamma: _Fraction = 1.0
+    """For `reinforce++` and `gae`: the discount for each sampled token."""
     lambd: _Fraction = 1.0
+    """For `gae`: 0 trusts the critic's next value, and 1 the rewards alone."""
     value_clip: PositiveFloat = 0.2
+    """For `gae`: how far an update may move a value before its loss is clipped."""
     advantage_batch_normalize: bool = False
+    """Whitens advantages over the batch's tokens, as `reinforce++` and `gae` always do."""
     distillation_coef: PositiveFloat = 1.0
+    """With a teacher: the weight of `log teacher - log sampler` in each token's advantage."""
 
     policy_loss_type: Plugin = "regular"
+    """`regular`, `dual_clip`, `gspo`, `cispo`, `sapo`, `dppo`, `importance_sampling`, or your own as `module:name`."""
     eps_clip_low: _Fraction = 0.2
+    """The ratio is clipped at 1 less this."""
     eps_clip_high: NonNegativeFloat = 0.2
+    """The ratio is clipped at 1 plus this."""
     clip_ratio_c: float = Field(3.0, gt=1)
+    """For `dual_clip`: the cap on the ratio where the advantage is negative."""
     cispo: CispoSettings = CispoSettings()
     sapo: SapoSettings = SapoSettings()
     dppo: DppoSettings = DppoSettings()
     loss_reduction: Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm", "prompt_mean"] = "token_mean"
+    """What a token's loss is divided by."""
     max_seq_len: PositiveInt | None = None
+    """The divisor of `seq_mean_token_sum_norm`. Unset, `rollout.max_tokens`."""
 
     use_entropy_loss: bool = False
+    """Subtracts a bonus for entropy from each token's loss."""
     entropy_loss_coef: PositiveFloat = 0.01
+    """The weight of that bonus."""
     use_kl_loss: bool = False
+    """Adds the KL to the reference to each token's loss."""
     use_kl_in_reward: bool = False
+    """Subtracts that KL from each token's reward instead."""
     kl_loss_coef: PositiveFloat = 0.001
+    """The weight of the KL, in either place."""
     kl_estimator_type: Literal["k1", "abs", "k2", "k3"] = "k3"
+    """How the KL is estimated from a sampled token."""
 
     off_policy_correction: CorrectionSettings = CorrectionSettings()
-    policy_mini_batch_size: PositiveInt | None = None  # in groups
+    """Weights and masks for tokens on which the sampler and the trainer differ."""
+    policy_mini_batch_size: PositiveInt | None = None
+    """The most groups in one update. Unset, all of the batch."""
     update_epochs_per_batch: PositiveInt = 1
+    """Passes over each batch."""
 
     dynamic_sampling: DynamicSamplingSettings = DynamicSamplingSettings()
     zero_reward_on_non_stop: bool = False
+    """A trajectory that is cut short earns 0."""
     apply_overlong_filtering: bool = False
+    """A trajectory that is cut short counts in its group's baseline, but its tokens are in neither the loss nor a count
+    of tokens."""
     overlong_buffer_len: NonNegativeInt = 0
+    """A penalty rises linearly over this many tokens before `max_tokens`, for a trajectory's longest turn."""
     overlong_buffer_penalty_factor: PositiveFloat = 1.0
+    """That penalty at `max_tokens`."""
 
     _offered = field_validator("policy_loss_type", "loss_reduction", mode="before")(_refuse_retired)
 

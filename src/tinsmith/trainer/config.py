@@ -18,12 +18,14 @@ _NEED_A_GROUP = ("grpo", "rloo", "maxrl")
 
 
 class LoraSettings(Settings):
-    """The output head is left alone by default, so that the adapter can be merged into a model with tied embeddings."""
-
     rank: int = Field(32, ge=0, le=limits.MAX_RANK)
+    """0 is full fine-tuning."""
     train_attn: bool = True
+    """Adapts attention."""
     train_mlp: bool = True
+    """Adapts the MLPs and the experts."""
     train_unembed: bool = False
+    """Adapts the output head. Without it, the adapter can be merged into a model with tied embeddings."""
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
@@ -40,23 +42,35 @@ class LoraSettings(Settings):
 
 class DataSettings(Settings):
     train: Sources = Field(default_factory=list)
+    """What to train on."""
     shuffle: bool = True
-    max_length: int | None = Field(None, ge=1)  # of a prompt in RL, and of a whole example in SFT
+    """Shuffles each epoch afresh, from `seed`."""
+    max_length: int | None = Field(None, ge=1)
+    """Drops longer prompts, or in SFT longer examples, and logs how many. Unset, as many tokens as fit."""
     train_on: Literal["all", "last"] = "all"
+    """Which of a conversation's assistant turns SFT trains."""
 
 
 class TeacherSettings(Settings):
     model: str | None = None
+    """A Hugging Face name or a folder, with the student's tokenizer. Unset, the run's `model`."""
     checkpoint: str | None = None
+    """The teacher's weights, in any form that the run's `checkpoint` takes."""
 
 
 class EvalSettings(Settings):
     data: Sources = Field(default_factory=list)
+    """What to evaluate on."""
     interval: int = Field(0, ge=0)
+    """Steps between evaluations. The last step always has one, and with 0 no other has."""
     before_train: bool = True
+    """Evaluates before the first step too."""
     n_samples_per_prompt: int = Field(1, ge=1, le=limits.MAX_SAMPLES)
+    """Attempts at each row."""
     temperature: float | None = Field(None, ge=0)
+    """Unset, 0 for one attempt, and the rollout's for several."""
     max_tokens: int | None = Field(None, ge=1)
+    """The most tokens in one turn. Unset, the rollout's."""
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
@@ -84,42 +98,77 @@ class EvalSettings(Settings):
 
 class CheckpointSettings(Settings):
     interval: int = Field(10, ge=1)
-    keep: int = Field(3, ge=0)  # 0 keeps all
+    """Steps between checkpoints. The last step is always saved."""
+    keep: int = Field(3, ge=0)
+    """How many of the newest are kept. 0 keeps all."""
 
 
 class Config(Settings):
     model: str = Field(min_length=1)
+    """A Hugging Face name or a folder."""
     method: Literal["rl", "sft"] = "rl"
+    """Reinforcement learning, or supervised fine-tuning."""
     steps: int | None = Field(None, ge=1)
+    """The run's length, in batches. With neither this nor `epochs`, it is one epoch."""
     epochs: int | None = Field(None, ge=1)
+    """The run's length, in passes over the data. The last batch of an epoch is filled from the next."""
     batch_size: int = Field(8, ge=1)
+    """Prompts or examples in a step."""
     max_staleness: int = Field(0, ge=0)
+    """How many steps sampling may run ahead of training."""
     seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the data's order, the adapter's initial values and the sampling."""
     run_dir: str | None = Field(None, min_length=1)
+    """The run's folder. Unset, `runs/` and the config file's name."""
     save_trajectories: bool = True
+    """Keeps every rollout in the run's folder, where the dashboard reads it."""
     checkpoint: str | None = Field(None, min_length=1)
+    """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT adapter, or with `server` a
+    `tinker://` path. They are also the reference for KL."""
     chat_template: str | None = Field(None, min_length=1)
+    """A Jinja file that replaces the model's chat template."""
     module_path: str | None = None
+    """Where `module:name` is looked for, after installed packages and before the current folder. Unset, the config
+    file's folder."""
     server: str | None = Field(None, min_length=1)
+    """The URL of a Tinker server to train on. Unset, the model runs in this process."""
     device: str = "auto"
+    """As the server's `--device`."""
     dtype: str = "auto"
+    """As the server's `--dtype`."""
     backend: str = "torch"
+    """As the server's `--backend`."""
     backend_config: dict[str, Any] = Field(default_factory=dict)
+    """The backend's settings."""
     inference_config: dict[str, Any] = Field(default_factory=dict)
+    """vLLM's settings. With none, the built-in sampler is used."""
     ray_address: str | None = Field(None, min_length=1)
+    """As the server's `--ray-address`."""
 
     lora: LoraSettings = LoraSettings()
+    """Which weights are trained."""
     data: DataSettings = DataSettings()
+    """The training rows."""
     environment: EnvironmentSettings = EnvironmentSettings()
-    agent: dict[str, Any] = Field(default_factory=dict)  # its keys depend on its name
+    """What grades a reply."""
+    agent: dict[str, Any] = Field(default_factory=dict)
+    """Replaces the plain exchange of a prompt and a reply. Its keys depend on its `name`."""
     rollout: RolloutSettings = RolloutSettings()
+    """How replies are sampled."""
     algorithm: AlgorithmSettings = AlgorithmSettings()
+    """How rewards become a loss."""
     optimizer: OptimizerSettings = OptimizerSettings()
+    """The policy's optimizer."""
     critic: OptimizerSettings = OptimizerSettings()
+    """The critic's optimizer, for `gae`."""
     teacher: TeacherSettings = TeacherSettings()
+    """A model to distil."""
     eval: EvalSettings = EvalSettings()
+    """Held-out rows, and when to evaluate on them."""
     checkpoints: CheckpointSettings = CheckpointSettings()
+    """When to save."""
     tracking: TrackingSettings = TrackingSettings()
+    """Where else the metrics go."""
 
     @property
     def has_teacher(self) -> bool:

@@ -16,17 +16,29 @@ class CorrectionSettings(Settings):
     """The `[algorithm.off_policy_correction]` table. A `log_ratio` is log(trainer / sampler) for a whole trajectory."""
 
     tis_ratio_type: Literal["token", "sequence"] | None = None
+    """Weights each token by its ratio, or a trajectory by the product of its ratios."""
     token_tis_ratio_clip_high: PositiveFloat = 2.0
+    """The cap on a token's weight."""
     sequence_tis_ratio_clip_high: PositiveFloat = 5.0
+    """The cap on a trajectory's weight."""
     sequence_mask_metric: Literal["geometric", "product"] | None = None
+    """Masks a trajectory by the geometric mean of its ratios, or by their product."""
     geo_mask_low: NonNegativeFloat = 0.99
+    """The lowest geometric mean that is trained on."""
     geo_mask_high: PositiveFloat = 1.01
+    """The highest geometric mean that is trained on."""
     product_mask_low: NonNegativeFloat = 0.5
+    """The lowest product that is trained on."""
     product_mask_high: PositiveFloat = 2.0
+    """The highest product that is trained on."""
     outlier_token_is_threshold_low: NonNegativeFloat | None = None
+    """Masks a trajectory that has any ratio below this."""
     outlier_token_is_threshold_high: PositiveFloat | None = None
+    """Masks a trajectory that has any ratio above this."""
     token_mask_is_threshold_low: NonNegativeFloat | None = None
+    """Masks each token whose ratio is below this."""
     token_mask_is_threshold_high: PositiveFloat | None = None
+    """Masks each token whose ratio is above this."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -11,13 +11,21 @@ from tinsmith.core.training import AdamParams
 
 class OptimizerSettings(Settings):
     learning_rate: NonNegativeFloat = 1e-4
+    """The peak. The default is for LoRA; lower it for full fine-tuning."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field([0.9, 0.95], min_length=2, max_length=2)
+    """The decay of the first moment and of the second."""
     eps: float = Field(1e-8, ge=1e-20)
+    """Added to the root of the second moment."""
     weight_decay: NonNegativeFloat = 0.0
-    max_grad_norm: NonNegativeFloat = 1.0  # zero turns clipping off
+    """Decoupled from the gradient, as in AdamW."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """The gradient is scaled down to this norm. 0 turns clipping off."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`linear` and `cosine` fall from the peak after warm-up, to reach the floor just after the last step."""
     num_warmup_steps: NonNegativeInt = 0
+    """Step `n`, from 1, has `n / num_warmup_steps` of the peak."""
     min_learning_rate: NonNegativeFloat = 0.0
+    """The floor."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -21,7 +21,9 @@ _MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}  # by key, which is
 
 class TrackingSettings(Settings):
     tensorboard: bool = False
-    wandb: str | None = None  # the project
+    """Writes to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
+    wandb: str | None = None
+    """A Weights & Biases project. Needs the `wandb` extra, and follows its `WANDB_*` variables."""
 
     @field_validator("wandb")
     @classmethod

@@ -9,7 +9,9 @@ from tinsmith.core.errors import UserError
 @dataclass(frozen=True)
 class FsdpSettings(TorchSettings):
     workers: int | None = None
+    """Processes, each with a GPU on CUDA. A multiple of `tensor_parallel_size`, and unset, just that many."""
     tensor_parallel_size: int = 1
+    """The workers of one replica, which run the same tokens and split each layer."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

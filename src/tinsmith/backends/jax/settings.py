@@ -24,16 +24,30 @@ _ZERO_IS_NO_LIMIT = ("train_micro_batch_size", "sample_max_num_sequences", "loss
 @dataclass(frozen=True)
 class JaxSettings(Settings):
     fully_sharded_data_parallel_size: int = 1
+    """Cuts a request's sequences, and each matrix, which is gathered while its layer runs. It must divide the hidden
+    size."""
     expert_parallel_size: int = 1
+    """Cuts the experts, and must divide their number."""
     tensor_parallel_size: int = 1
+    """Cuts attention's heads, the units of MLPs and experts, and the vocabulary if it divides that. It must divide
+    those units and the key-value heads."""
     shard_attention_heads: bool = True
+    """False leaves attention whole, for a model with fewer key-value heads than `tensor_parallel_size`."""
     max_lora_adapters: int | None = None
+    """Adapters in training on the devices at once. For one more, the server parks the one that was used longest ago."""
     max_lora_rank: int | None = None
+    """A higher rank is refused. Each adapter takes only the memory of its own rank."""
     train_micro_batch_size: int = 0
-    sample_max_num_sequences: int = 0  # read it as `max_batch_sequences`
+    """The most sequences in a micro-batch, over all replicas. 0 is no limit."""
+    sample_max_num_sequences: int = 0
+    """Another name for `max_batch_sequences`, which is the one that the sampler reads. 0 leaves that as it is."""
     loss_chunk_size: int | None = None
+    """Positions whose logits a replica holds at once. 0 is a whole micro-batch. Unset, 128 on a CPU and 1,024
+    elsewhere."""
     coordinator_address: str | None = None
+    """For several hosts: `HOST:PORT` on this one, which the others' `tinsmith worker` joins."""
     num_processes: int | None = None
+    """For several hosts: how many there are, with this one."""
 
     _NOT_COUNTS = ("shard_attention_heads", "coordinator_address", *_ZERO_IS_NO_LIMIT)
 

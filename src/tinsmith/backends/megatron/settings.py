@@ -15,9 +15,14 @@ _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # the others change with
 @dataclass(frozen=True)
 class MegatronSettings(TorchSettings):
     workers: int | None = None
+    """Unset, the fewest that the sizes need. A multiple of that gives data parallelism."""
     tensor_parallel_size: int = 1
+    """Splits attention heads, dense MLPs and the vocabulary, and between layers the tokens. It must divide the
+    key-value heads and the MLP's width. The vocabulary may have any size."""
     pipeline_parallel_size: int = 1
+    """Splits the layers into equal stages, so it must divide their number."""
     expert_parallel_size: int = 1
+    """Splits the experts, and must divide their number. Nothing else splits a layer's experts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

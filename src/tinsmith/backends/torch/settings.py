@@ -10,10 +10,13 @@ from tinsmith.core.errors import UserError
 
 @dataclass(frozen=True)
 class TorchSettings(Settings):
-    # None has run on a GPU.
     cuda_graphs: bool = False
+    """The built-in sampler records a decoding step once for each shape, and replays it. It has not run on a GPU."""
     flex_attention: bool = False
+    """A micro-batch's attention is one compiled kernel. For `--backend torch` alone. It has not run on a GPU."""
     run_ahead: bool = False
+    """A pass reads nothing back until its last micro-batch is queued. For `--backend torch` alone. It has not run on a
+    GPU."""
 
     _NOT_COUNTS = ("cuda_graphs", "flex_attention", "run_ahead")
 

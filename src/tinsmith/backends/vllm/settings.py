@@ -16,9 +16,14 @@ from tinsmith.core.errors import UserError, refuse_unknown
 @dataclass(frozen=True)
 class InferenceSettings:
     urls: Sequence[str] = ()
+    """Running vLLM servers."""
     api_key_env: str | None = None
+    """The environment variable that holds those servers' `--api-key`."""
     lora_base: str | None = None
-    max_connections: int = 256  # to each server
+    """Where adapters and whole weights are written. The servers must read it at the same path, so it is required unless
+    all are on loopback. Unset, the temporary folder."""
+    max_connections: int = 256
+    """The most samples in flight on each server. The rest wait in Tinsmith, where users get equal shares."""
     managed: ManagedSettings | None = None  # its keys lie beside the others
 
     def __post_init__(self) -> None:

@@ -11,9 +11,14 @@ from tinsmith.core.errors import UserError
 @dataclass(frozen=True)
 class ManagedSettings:
     replicas: int
+    """How many servers to start. Each lies on one node, with its `tensor_parallel_size` times its
+    `pipeline_parallel_size` GPUs."""
     colocate: bool = False
+    """Uses the trainer's GPUs, in turns. Otherwise the servers get GPUs that the trainer does not have."""
     engine_args: Mapping[str, Any] = field(default_factory=dict)
+    """vLLM's own arguments."""
     executable: str = "vllm"
+    """A path that every node has, or a name that is looked for beside Python and then on the `PATH`."""
 
     def __post_init__(self) -> None:
         if type(self.replicas) is not int or self.replicas < 1:

@@ -1,0 +1,66 @@
+"""What a page takes its reader to have already. Each function is named for its page, and runs in that page's folder."""
+
+import io
+import json
+from pathlib import Path
+
+import peft
+import PIL.Image
+import tinker as sdk
+import transformers
+
+from tests import needs, tiny
+
+
+def rows(model, source):
+    """Makes run.toml, which a fragment of a config is laid over."""
+    Path("run.toml").write_text(f'model = "{model}"\ndata.train = "{source}"\n')
+
+
+def advisor(request, model):
+    request.getfixturevalue("bwrap")
+    rows(model, "examples/data/advisor_searches.csv")
+
+
+def agents(request, model):
+    request.getfixturevalue("bwrap")
+
+
+def environments(request, model):
+    Path("passages.jsonl").write_text(json.dumps({"contents": "Tin is a metal."}))
+
+
+def jax(request, model):
+    needs.modules("jax", "flax", "optax")
+
+
+def miniswe(request, model):
+    needs.modules("minisweagent")
+    request.getfixturevalue("bwrap")
+    rows(model, "examples/miniswe/tasks.csv")
+
+
+def models(request, model):
+    service = sdk.ServiceClient()
+    request.addfinalizer(lambda: service.close("success").result())
+    processor = transformers.AutoProcessor.from_pretrained(tiny.save_vision_model("vision"))
+    return {
+        "service": service,
+        "model": model,
+        "processor": processor,
+        "image": PIL.Image.open(io.BytesIO(tiny.picture(0))),
+    }
+
+
+def sandbox(request, model):
+    request.getfixturevalue("bwrap")
+    Path("questions.csv").write_text('question,answer\nWrite add.,"assert add(1, 2) == 3"\n')
+
+
+def tinker(request, model):
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).save_pretrained("my-adapter")
+    return {"tinker": sdk, "model": model}
+
+
+GIVENS = {each.__name__: each for each in (advisor, agents, environments, jax, miniswe, models, sandbox, tinker)}
