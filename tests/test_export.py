@@ -24,7 +24,7 @@ from safetensors.numpy import load_file
 
 from tests import reference, serving, tiny
 from tests.server import sdk
-from tinsmith import cli
+from tinsmith import cli, train
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.remote.download import RemoteCheckpoint
 
@@ -209,6 +209,48 @@ def test_generation_settings_are_kept_as_they_were(checkpoint, export, out, base
     (base / "generation_config.json").write_text(json.dumps(settings))
     assert export(checkpoint, "--merge", "--base-model", base) == 0
     assert json.loads((out / "generation_config.json").read_text()) == settings
+
+
+@pytest.fixture
+def run(bases, tmp_path):
+    """Two steps of SFT, each of which is saved."""
+
+    def run(**keys):
+        config = {"model": str(bases["llama"]), "method": "sft", "steps": 2, "batch_size": 1, "lora": {"rank": 4}}
+        config |= {"data": {"train": [{"input_ids": sdk.PROBE, "loss_mask": [0] + [1] * (len(sdk.PROBE) - 1)}]}}
+        config |= {"optimizer": {"learning_rate": 1e-2}, "checkpoints": {"interval": 1}}
+        train(config | keys, run_dir=str(tmp_path / "run"), progress=False)
+        return tmp_path / "run"
+
+    return run
+
+
+def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, monkeypatch):
+    monkeypatch.delenv("TINKER_BASE_URL")
+    folder = run()
+    first, last = steps = sorted(folder.glob("checkpoints/*"))
+    adapted = (peft.PeftModel.from_pretrained(load(bases["llama"]), each / "policy") for each in steps)
+    early, late = (reference.continuation_logprobs(each, sdk.PROBE[:1], sdk.PROBE[1:]) for each in adapted)
+    assert np.abs(np.subtract(early, late)).max() > 0.01
+    assert_refused(export(str(folder / "checkpoints")), "has no tinsmith.json. Give a run's folder", out)
+    assert export(str(folder), "--merge") == 0
+    assert_gives(load(out), late)
+    assert export(str(first), folder=tmp_path / "first") == 0
+    assert_gives(peft.PeftModel.from_pretrained(load(bases["llama"]), tmp_path / "first"), early)
+    assert not (tmp_path / "first" / "optimizer.safetensors").exists()
+    assert (last / "policy" / "adapter_model.safetensors").exists()
+
+
+def test_a_run_on_a_server_is_fetched_from_the_one_that_the_user_names(run, server, export, out, monkeypatch):
+    folder = run(server=server.url)
+    path = json.loads(max(folder.glob("checkpoints/*/policy/tinker.json")).read_text())["path"]
+    with server.connect() as service:
+        expected = sdk.probe(service.create_training_client_from_state(path).result())
+    with monkeypatch.context() as patch:
+        patch.delenv("TINKER_BASE_URL")
+        assert_refused(export(str(folder)), "is on a server, and TINKER_BASE_URL is not set", out)
+    assert export(str(folder), "--merge") == 0
+    assert_gives(load(out), expected)
 
 
 @pytest.mark.real_model

@@ -1,5 +1,6 @@
-"""Turns a checkpoint on a server into a folder that PEFT or `transformers` loads."""
+"""Turns a checkpoint, of a run or on a server, into a folder that PEFT or `transformers` loads."""
 
+import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.formats import peft_layout
 from tinsmith.remote.download import RemoteCheckpoint
 from tinsmith.store import files, folders
+from tinsmith.store.pointer import SCHEME, server_path
+from tinsmith.store.run_folder import find_policy
 
 
 @dataclass(frozen=True)
@@ -21,45 +24,75 @@ class ExportOptions:
     base_model: str | None = None
 
 
+@dataclass(frozen=True)
+class _LocalCheckpoint:
+    folder: Path
+
+    def fetch(self, name: str, folder: Path) -> None:
+        """A run that is still going may delete its own copy meanwhile."""
+        if not (self.folder / name).is_file():
+            raise UserError(f"{self.folder} has no {name}. Give a run's folder, or one of its checkpoints")
+        folders.share(self.folder / name, folder / name)
+
+
+_Source = _LocalCheckpoint | RemoteCheckpoint
+
+
 def export_checkpoint(
-    server: str, key: str, path: CheckpointPath, folder: Path, options: ExportOptions
+    checkpoint: str, server: str, key: str, folder: Path, options: ExportOptions
 ) -> Literal["PEFT adapter", "Hugging Face model"]:
     """`folder` appears whole or not at all. Returns what it holds."""
     files.check_destination(folder)
-    remote = RemoteCheckpoint(server, key, path)
-    if folders.is_encrypted(remote):
-        raise UserError(f"{path} is encrypted. Export the checkpoint that it was made from")
+    source = _find(checkpoint, server, key)
     try:
         with files.whole_folder(folder) as partial, tempfile.TemporaryDirectory(dir=partial) as scratch:
-            remote.fetch(files.MANIFEST, Path(scratch))
+            source.fetch(files.MANIFEST, Path(scratch))
             manifest = files.read_manifest(Path(scratch))
             if manifest.spec.value_head:
-                remote.fetch(files.VALUE, partial)
+                source.fetch(files.VALUE, partial)
             if options.merge or not manifest.spec.is_lora:
-                _write_model(remote, manifest, options, Path(scratch), partial)
+                _write_model(source, manifest, options, Path(scratch), partial)
                 return "Hugging Face model"
             if options.dtype or options.base_model:
                 raise UserError(f"{'--dtype' if options.dtype else '--base-model'} needs --merge for a LoRA checkpoint")
-            _write_adapter(remote, manifest, Path(scratch), partial)
+            _write_adapter(source, manifest, Path(scratch), partial)
             return "PEFT adapter"
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror or error}") from error
 
 
-def _write_adapter(remote: RemoteCheckpoint, manifest: files.Manifest, scratch: Path, folder: Path) -> None:
+def _find(checkpoint: str, server: str, key: str) -> _Source:
+    """The key goes only to the server that the user names, and not to one that a folder does."""
+    if not checkpoint.startswith(SCHEME):
+        if not os.path.isdir(local := os.path.expanduser(checkpoint)):
+            raise UserError(f"{checkpoint!r} is not tinker://RUN/KIND/NAME, nor a folder")
+        checkpoint = find_policy(local) or local
+    if (path := server_path(checkpoint)) is None:
+        return _LocalCheckpoint(Path(checkpoint))
+    if not server:
+        raise UserError(
+            f"{path} is on a server, and TINKER_BASE_URL is not set. Set it to what `tinsmith serve` printed"
+        )
+    remote = RemoteCheckpoint(server, key, CheckpointPath.parse(path))
+    if folders.is_encrypted(remote):
+        raise UserError(f"{path} is encrypted. Export the checkpoint that it was made from")
+    return remote
+
+
+def _write_adapter(source: _Source, manifest: files.Manifest, scratch: Path, folder: Path) -> None:
     """Under the names of the whole model that was trained, which for a vision model are not the stored ones."""
-    remote.fetch(peft_layout.ADAPTER, scratch)
+    source.fetch(peft_layout.ADAPTER, scratch)
     with files.open_weights(scratch, manifest) as tensors:
         peft_layout.write_adapter(folder, manifest.base_model, manifest.spec.rank, tensors)
 
 
 def _write_model(
-    remote: RemoteCheckpoint, manifest: files.Manifest, options: ExportOptions, scratch: Path, folder: Path
+    source: _Source, manifest: files.Manifest, options: ExportOptions, scratch: Path, folder: Path
 ) -> None:
     from tinsmith.backends.torch.merge import Merger  # slow, and an adapter needs no model framework
 
     spec = manifest.spec
-    remote.fetch(peft_layout.ADAPTER if spec.is_lora else files.MODEL, scratch)
+    source.fetch(peft_layout.ADAPTER if spec.is_lora else files.MODEL, scratch)
     try:
         merger = Merger(options.base_model or manifest.base_model, options.dtype or "float32")
     except UserError as error:

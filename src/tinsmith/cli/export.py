@@ -1,4 +1,4 @@
-"""The command that takes a checkpoint out of a server."""
+"""The command that takes a checkpoint out of a run or a server."""
 
 import os
 from pathlib import Path
@@ -6,11 +6,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from tinsmith.core.errors import UserError
-
 
 def export(
-    path: Annotated[str, typer.Argument(help="The checkpoint.", metavar="tinker://PATH")],
+    path: Annotated[
+        str,
+        typer.Argument(
+            help="A run's folder, one of its checkpoints, or a tinker:// path on the server at TINKER_BASE_URL.",
+            metavar="CHECKPOINT",
+        ),
+    ],
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.", metavar="DIR")],
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, with the adapter folded in.")] = False,
     dtype: Annotated[
@@ -21,12 +25,10 @@ def export(
         str | None, typer.Option(help="Where the base of a whole model is.", show_default="as the server names it")
     ] = None,
 ) -> None:
-    """Write a checkpoint from the server at TINKER_BASE_URL as a PEFT adapter or a Hugging Face model."""
-    from tinsmith.core.checkpoints import CheckpointPath
+    """Write a checkpoint as a PEFT adapter or a Hugging Face model."""
     from tinsmith.export import ExportOptions, export_checkpoint
 
-    if not (server := os.environ.get("TINKER_BASE_URL", "").strip()):
-        raise UserError("TINKER_BASE_URL is not set. Set it to the address that `tinsmith serve` printed")
-    key, folder = os.environ.get("TINKER_API_KEY", ""), folder.expanduser()
-    kind = export_checkpoint(server, key, CheckpointPath.parse(path), folder, ExportOptions(merge, dtype, base_model))
+    server, key = os.environ.get("TINKER_BASE_URL", "").strip(), os.environ.get("TINKER_API_KEY", "")
+    folder = folder.expanduser()
+    kind = export_checkpoint(path, server, key, folder, ExportOptions(merge, dtype, base_model))
     print(f"The {kind} is in {folder}")
