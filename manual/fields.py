@@ -6,9 +6,10 @@ import functools
 import inspect
 import itertools
 import json
+import re
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel
@@ -79,12 +80,22 @@ def type_of(hint: Any, table: Callable[[type], str]) -> str:
     if origin in (typing.Union, types.UnionType):
         return " or ".join(type_of(each, table) for each in parts if each is not types.NoneType)
     if origin is Literal:
-        return " or ".join(map(value_of, parts))
+        return listed(map(value_of, parts), "or")
     if origin is typing.get_origin(Callable[..., Any]):
         return "a Python object"
     if (origin or hint) in _NAMES:
         return _NAMES[origin or hint]
-    return f"list of {type_of(parts[0], table)}" if origin else table(hint)
+    if not origin:
+        return table(hint)
+    item = type_of(parts[0], table)
+    if item.startswith("["):  # a source may be given alone
+        return f"{item}, or a list"
+    return "list of " + re.sub(r"^(number|path|table)", r"\1s", item)
+
+
+def listed(items: Iterable[str], conjunction: str) -> str:
+    *others, last = items
+    return f"{', '.join(others)} {conjunction} {last}" if others else last
 
 
 def bounds(*constraints: Any) -> str:

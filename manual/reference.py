@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import typer.main
 
-from manual.fields import REQUIRED, bounds, default_of, fields_of, table_in, type_of
-from manual.sections import OF_A_RUN, OF_A_SERVER, Section
+from manual.fields import REQUIRED, bounds, default_of, fields_of, listed, table_in, type_of
+from manual.sections import FREE_TABLES, OF_A_RUN, OF_A_SERVER, Section
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.cli.app import app
+from tinsmith.trainer.config import Config
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 
@@ -44,10 +45,10 @@ def page() -> str:
 def _section(section: Section) -> str:
     rows, intro = [], section.intro
     if settings := section.settings:
-        rows = list(_rows(settings))
+        rows = sorted(_rows(settings), key=lambda row: row.default != "required" or "." in row.name)
         homes = dict.fromkeys(_home(settings, field.owner) for field in fields_of(settings))
-        if others := " and ".join(_link(home) for home in homes if home is not settings):
-            intro += f" It {'also ' if rows else ''}takes the keys under {others}."
+        if others := [_link(home) for home in homes if home is not settings]:
+            intro += f" It {'also ' if rows else ''}takes the keys under {listed(others, 'and')}."
     return _text(section.heading, intro, "Key", rows)
 
 
@@ -64,17 +65,25 @@ def _rows(settings: type, prefix: str = "") -> Iterator[Row]:
         if table is ManagedSettings or _home(settings, field.owner) is not settings:
             continue
         kind = type_of(field.hint, lambda each: _link(each) if each in _HEADINGS else "table")
+        if settings is Config and name in FREE_TABLES:
+            kind = f"[table]({FREE_TABLES[name]})"
         is_inline = table is not None and table not in _HEADINGS
         if not (is_inline and kind == "table"):
-            yield Row(name, kind, default_of(field.default), field.meaning)
+            default = default_of(field.default) + (f" ({_size(field.default)})" if name.endswith("_bytes") else "")
+            meaning = re.sub(r"the server's `--[a-z-]+`", r"[\g<0>](#tinsmith-serve)", field.meaning)
+            yield Row(name, kind, default, meaning)
         if table and is_inline:
             yield from _rows(table, f"{name}.")
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:g} GiB" if count >= 2**30 else f"{count / 2**20:g} MiB"
 
 
 def _link(settings: type) -> str:
     heading = _HEADINGS[settings]
     anchor = re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
-    return f"[{heading}](#{anchor})"
+    return f"[{heading[0].lower()}{heading[1:]}](#{anchor})"
 
 
 def _commands(group: Any = None, path: str = "tinsmith") -> Iterator[str]:
@@ -100,7 +109,7 @@ def _flag(parameter: Any, hint: Any) -> Row:
         default = ""
     if isinstance(parameter.show_default, str):
         default = parameter.show_default
-    meaning = re.sub(r"--[a-z-]+( jax)?|\S+(?:://|=)\S*[^\s,.]|\w+://", r"`\g<0>`", parameter.help or "")
+    meaning = re.sub(r"--[a-z-]+( jax)?|TINKER_\w+|\S+(?:://|=)\S*[^\s,.]|\w+://", r"`\g<0>`", parameter.help or "")
     if parameter.envvar:
         meaning += f" It may be given as the variable `{parameter.envvar}`."
     return Row(name, kind, default, meaning)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from manual.fields import listed
 from tinsmith.agents.advisor import AdvisorSettings
 from tinsmith.agents.advisor_solver import SolverSettings
 from tinsmith.agents.harbor_settings import HarborSettings
@@ -57,6 +58,7 @@ ENVIRONMENTS = {
     "text2sql": Text2SqlSettings,
 }
 BACKENDS = {"torch": TorchSettings, "fsdp": FsdpSettings, "megatron": MegatronSettings, "jax": JaxSettings}
+FREE_TABLES = {"agent": "#agents", "backend_config": "#backends", "inference_config": "#vllm"}  # of the config
 
 
 def _environment(settings: type, page: str) -> Section:
@@ -72,7 +74,7 @@ def _backend(name: str, page: str) -> Section:
     return Section(f"### `{name}`", BACKENDS[name], f"See [the backend]({page}).")
 
 
-_PLAIN = ", ".join(f"`{name}`" for name, each in ENVIRONMENTS.items() if each is Instructions)
+_PLAIN = listed((f"`{name}`" for name, each in ENVIRONMENTS.items() if each is Instructions), "and")
 
 OF_A_RUN = [
     Section("## The config", config.Config, "The top of a run's TOML file. See [Training](training.md)."),
@@ -109,7 +111,7 @@ OF_A_RUN = [
     Section("### A retriever", RetrieverSettings, "Give `corpus_path` or `search_url`."),
     Section("### An endpoint", EndpointSettings, "For a server that a run calls."),
     Section("### The sandbox", SandboxSettings, "See [what a command can reach](sandbox.md#the-sandbox)."),
-    Section("## Agents", None, "The keys of `[agent]`, for each `name`."),
+    Section("## Agents", None, "The keys of `[agent]`, for each `name`. That key is required."),
     _agent("tools", "agents.md#the-tool-using-agent"),
     _agent("harness", "harnesses.md"),
     _agent("miniswe", "miniswe.md"),

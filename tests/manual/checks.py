@@ -43,10 +43,12 @@ def command(line):
             _tinsmith(arguments)
         elif program == "make":
             targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-            assert {each for each in arguments if "=" not in each} <= set(targets)
+            unknown = {each for each in arguments if "=" not in each} - set(targets)
+            assert not unknown, f"make has no target {unknown}"
         elif program == "pip":
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-            assert {name for each in re.findall(r"\.\[(.*?)\]", line) for name in each.split(",")} <= set(extras)
+            unknown = {name for each in re.findall(r"\.\[(.*?)\]", line) for name in each.split(",")} - set(extras)
+            assert not unknown, f"there is no extra {unknown}"
 
 
 def config(given, overrides=None, **options):

@@ -26,6 +26,10 @@ def agents(request, model):
     request.getfixturevalue("bwrap")
 
 
+def dashboard(request, model):
+    Path("runs").mkdir()
+
+
 def environments(request, model):
     Path("passages.jsonl").write_text(json.dumps({"contents": "Tin is a metal."}))
 
@@ -63,4 +67,6 @@ def tinker(request, model):
     return {"tinker": sdk, "model": model}
 
 
-GIVENS = {each.__name__: each for each in (advisor, agents, environments, jax, miniswe, models, sandbox, tinker)}
+GIVENS = {
+    each.__name__: each for each in (advisor, agents, dashboard, environments, jax, miniswe, models, sandbox, tinker)
+}

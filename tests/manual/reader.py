@@ -175,7 +175,7 @@ def _stopped_once_ready(route):
     over, statuses = threading.Event(), []
 
     def watch():
-        with httpx.Client(trust_env=False) as client:
+        with httpx.Client(trust_env=False, headers={"accept": "text/html"}) as client:
             while not (statuses or over.wait(0.05)):
                 with contextlib.suppress(httpx.TransportError):
                     statuses.append(client.get(f"http://127.0.0.1:{port}{route}").status_code)
@@ -190,4 +190,4 @@ def _stopped_once_ready(route):
         gc.unfreeze()
         gc.set_threshold(*thresholds)
         sys.setswitchinterval(interval)
-    assert statuses == [200]
+    assert statuses == [200], f"{route} answered {statuses}"

@@ -28,7 +28,7 @@ def server(tmp_path_factory):
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
     tokenizer.chat_template = (ROOT / "examples" / "chatml_tools.jinja").read_text()
     tokenizer.save_pretrained(folder)
-    tiny.model(max_position_embeddings=2048).save_pretrained(folder)
+    tiny.model(max_position_embeddings=8192).save_pretrained(folder)
     with serving.serve(folder, tmp_path_factory.mktemp("data")) as running:
         yield running
 

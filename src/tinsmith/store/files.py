@@ -30,7 +30,7 @@ class Manifest(Versioned):
     spec: ModelSpec
     optimizer_steps: int | None = Field(ge=0)
     path: str | None  # lets a folder be told from the others without the database
-    expert_stacks: list[str] = []  # PEFT's names and shapes do not tell which modules these are
+    expert_stacks: list[str] = Field(default=[])  # PEFT's names and shapes do not tell which modules these are
     text_names: bool = False  # see `Weights`
 
 

@@ -42,7 +42,7 @@ _NUMBERED = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
 
 class Manifest(Versioned):
     id: str
-    inputs: dict[str, str] = {}  # digests of what the config only names, by its key
+    inputs: dict[str, str] = Field(default={})  # digests of what the config only names, by its key
 
 
 class _State(BaseModel):

@@ -25,7 +25,7 @@ class LoraSettings(Settings):
     train_mlp: bool = True
     """Adapts the MLPs and the experts."""
     train_unembed: bool = False
-    """Adapts the output head. Without it, the adapter can be merged into a model with tied embeddings."""
+    """Adapts the output head. It is off so that a model with tied embeddings stays tied when the adapter is merged."""
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:

@@ -40,7 +40,7 @@ class JaxSettings(Settings):
     train_micro_batch_size: int = 0
     """The most sequences in a micro-batch, over all replicas. 0 is no limit."""
     sample_max_num_sequences: int = 0
-    """Another name for `max_batch_sequences`, which is the one that the sampler reads. 0 leaves that as it is."""
+    """SkyRL's name for `max_batch_sequences`. 0 leaves that as it is."""
     loss_chunk_size: int | None = None
     """Positions whose logits a replica holds at once. 0 is a whole micro-batch. Unset, 128 on a CPU and 1,024
     elsewhere."""

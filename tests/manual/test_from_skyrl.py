@@ -2,10 +2,10 @@
 
 import dataclasses
 import re
-from pathlib import Path
 
 import typer
 
+from tests.manual.pages import PAGES
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.backends.vllm.settings import InferenceSettings
@@ -13,12 +13,11 @@ from tinsmith.cli.app import app
 from tinsmith.core.settings import Settings
 from tinsmith.trainer.config import Config
 
-PAGE = Path(__file__).parents[1] / "docs" / "from-skyrl.md"
 FREE_TABLES = {"backend_config": [MegatronSettings], "inference_config": [InferenceSettings, ManagedSettings]}
 
 
 def named():
-    for table in re.findall(r"(?:^\|.*\n)+", PAGE.read_text(encoding="utf-8"), re.MULTILINE):
+    for table in re.findall(r"(?:^\|.*\n)+", PAGES["from-skyrl"].read_text(encoding="utf-8"), re.MULTILINE):
         header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
         for row in rows if "Tinsmith" in header else ():
             yield from (code.partition(" = ")[0] for code in re.findall("`(.+?)`", row[header.index("Tinsmith")]))
