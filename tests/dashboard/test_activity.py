@@ -1,10 +1,22 @@
-"""The bounds on what a server keeps for its curves."""
+"""What a server keeps for its curves and rates, and the bounds on it."""
 
 import math
 
 import numpy as np
+import pytest
 
-from tinsmith.engine.activity import MODELS, POINTS, Curve, Records
+from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
+from tinsmith.engine.activity import MODELS, POINTS, Activity, Curve
+
+
+def run_pass(activity, weights, *, backward=True):
+    """Of a token for each weight, with a loss that sums to 12."""
+    data = [Datum(np.arange(len(weights)), {"weights": np.array(weights, np.float32)})]
+    activity.passed("ada", "model", data, LossSpec("cross_entropy"), PassResult([], {"loss:sum": 12.0}), backward)
+
+
+def step(activity, user="ada", model="model"):
+    activity.stepped(user, model, AdamParams(), StepResult(1.0, had_gradient=True))
 
 
 def test_a_long_curve_keeps_its_whole_span_in_means():
@@ -18,8 +30,31 @@ def test_a_long_curve_keeps_its_whole_span_in_means():
 
 
 def test_a_user_with_many_models_loses_only_their_own_idlest():
-    records = Records()
-    records.curve("other", "theirs")
+    activity = Activity()
+    step(activity, "other", "theirs")
     for model in [*range(MODELS), 0, MODELS]:
-        records.curve("busy", model)
-    assert (set(records.curves["busy"]), set(records.curves["other"])) == ({0, *range(2, MODELS + 1)}, {"theirs"})
+        step(activity, "busy", model)
+    assert (set(activity.curves["busy"]), set(activity.curves["other"])) == ({0, *range(2, MODELS + 1)}, {"theirs"})
+
+
+def test_a_steps_loss_is_of_its_backward_passes_and_a_mean_unless_weights_are_negative():
+    activity = Activity()
+    for passes in ([[1, 0], [2, 3]], [[3, -1]], []):
+        run_pass(activity, [5], backward=False)
+        for weights in passes:
+            run_pass(activity, weights)
+        step(activity)
+    columns = activity.curves["ada"]["model"].columns()
+    assert (columns["loss"], columns["tokens"]) == (pytest.approx([4, 12, math.nan], nan_ok=True), [4, 2, 0])
+
+
+def test_steady_work_reads_as_its_rate_at_any_moment_and_is_then_forgotten():
+    now = 0
+    activity = Activity(lambda: now)
+    for now in range(1000):
+        if now > 30:
+            assert activity.rates("trained")[-1] == pytest.approx(3)
+        run_pass(activity, [1, 1, 1])
+    assert not activity.rates("sampled").any()
+    now += 15 * 60 + 5
+    assert not activity.rates("trained").any()

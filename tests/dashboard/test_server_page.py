@@ -65,6 +65,14 @@ def test_a_program_gets_what_it_always_did_at_the_root(served):
     assert served.http.get("/").json() == {"detail": "GET / is not offered by this server"}
 
 
+def test_another_user_gets_no_curves_and_no_names(served):
+    def get(path):
+        return served.http.get(f"/dashboard/data/{path}", headers={"X-Api-Key": served.keys["bob"]})
+
+    assert (get("runs").json(), get(f"runs/{served.model_id}").status_code) == ([], 404)
+    assert not re.search(f'"ada"|mine|{served.model_id[:8]}:', get("server").text)
+
+
 def test_each_user_sees_their_own_and_can_ask_a_checkpoint(page, served):
     page.goto(served.url)
     sign_in(page, "tml-wrong")

@@ -1,4 +1,4 @@
-"""What the dashboard shows of a server: the caller's own models and queue, and the totals that `/metrics` has too."""
+"""What the dashboard shows of a server: the caller's own models and queue, and totals that name nobody."""
 
 import time
 from typing import Any
@@ -8,7 +8,7 @@ import psutil
 from fastapi import APIRouter, Response
 
 from tinsmith.dashboard.pages import as_json
-from tinsmith.engine.activity import MODELS, PERIOD_SECONDS, Records
+from tinsmith.engine.activity import METRICS, MODELS, PERIOD_SECONDS, Curve
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.backlog import Load
@@ -18,17 +18,14 @@ from tinsmith.server.metrics import session_counts
 from tinsmith.store.records import Run
 
 _LIVE_SECONDS = 60
-_USES = ("trained", "sampled")
 
 
 def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
-    async def steps_of(user: str) -> dict[str, int]:
-        def look(records: Records) -> dict[str, int]:
-            return {model_id: curve.steps for model_id, curve in records.curves[user].items()}
-
-        return {key: value for engine in sessions.engines for key, value in (await engine.activity.read(look)).items()}
+    def curves_of(user: str) -> dict[str, Curve]:
+        owned = (engine.activity.curves[user] for engine in sessions.engines)
+        return {model_id: curve for own in owned for model_id, curve in own.items() if curve.steps}
 
     def describe(run: Run, step: int) -> dict[str, Any]:
         session, age = session_of(run.id), time.time() - run.last_request_at
@@ -44,35 +41,33 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
     @router.get("/runs")
     async def list_runs(caller: Calling) -> Response:
         """The newest, and any older one that has curves."""
-        steps, records = await steps_of(caller.user), sessions.store.records
+        drawn, records = curves_of(caller.user), sessions.store.records
         runs, _ = await records.runs(caller.user, MODELS, 0, None)
-        runs += [await records.run(each) for each in sorted(steps.keys() - {run.id for run in runs})]
-        return as_json([describe(run, steps.get(run.id, 0)) for run in runs])
+        runs += [await records.run(each) for each in sorted(drawn.keys() - {run.id for run in runs})]
+        return as_json([describe(run, drawn[run.id].steps if run.id in drawn else 0) for run in runs])
 
     @router.get("/runs/{run}")
     async def curves(run: str, caller: Calling, cursor: str = "") -> Response:
-        def look(records: Records) -> dict[str, Any] | None:
-            if not (curve := records.curves[caller.user].get(run)):
-                return None
-            whole = cursor != (now := str(curve.stepped_at))
-            return {"cursor": now, "whole": whole, "tables": {"metrics": curve.columns() if whole else {}}}
-
-        record = await sessions.store.records.run(run)
-        found = [each for engine in sessions.engines if (each := await engine.activity.read(look))]
+        """Points merge as a curve grows, so after any step it is sent whole."""
+        record, curve = await sessions.store.records.run(run), curves_of(caller.user).get(run)
+        now = str(curve.stepped_at) if curve else ""
+        tables = {"metrics": curve.columns()} if curve and cursor != now else {}
         settings = {"model": record.base_model, **vars(record.spec), "user_metadata": record.metadata}
-        return as_json((found[0] if found else {"cursor": "", "whole": True, "tables": {}}) | {"settings": settings})
+        news = {"cursor": now, "whole": cursor != now, "tables": tables}
+        return as_json(news | {"names": METRICS if curve else (), "settings": settings})
 
     @router.get("/server")
     async def server(caller: Calling) -> Response:
-        now = time.monotonic()
+        activities = [engine.activity for engine in sessions.engines]
+        queues = {"training": backlogs.training, "sampling": backlogs.sampling}
 
-        def look(records: Records) -> tuple[list[list[int]], list[list[int]]]:
-            sharing = [[records.asked[kind], records.computed[kind]] for kind in ("passes", "prompts")]
-            return [records.recent(use, now) for use in _USES], sharing
+        def rates(use: str) -> Any:
+            return np.sum([each.rates(use) for each in activities], axis=0).tolist()
 
-        found = [await engine.activity.read(look) for engine in sessions.engines]
-        tokens, sharing = (np.sum(each, axis=0).tolist() for each in zip(*found, strict=True))
-        queues, memory = {"training": backlogs.training, "sampling": backlogs.sampling}, psutil.virtual_memory()
+        def saved(kind: str) -> float | None:
+            asked = sum(each.asked[kind] for each in activities)
+            return 1 - sum(each.computed[kind] for each in activities) / asked if asked else None
+
         return as_json(
             {
                 "models": [engine.info.name for engine in sessions.engines],
@@ -80,9 +75,9 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
                 "queued": {kind: sum(load.count for load in each.loads.values()) for kind, each in queues.items()},
                 "own_queued": sum(each.loads.get(caller.user, Load()).count for each in queues.values()),
                 "period": PERIOD_SECONDS,
-                "tokens": dict(zip(_USES, tokens, strict=True)),
-                "sharing": dict(zip(("passes", "prompts"), sharing, strict=True)),
-                "memory": {"used": psutil.Process().memory_info().rss, "free": memory.available},
+                "rates": {"trained": rates("trained"), "sampled": rates("sampled")},
+                "saved": {"passes": saved("passes"), "prompts": saved("prompts")},
+                "memory": {"used": psutil.Process().memory_info().rss, "free": psutil.virtual_memory().available},
             }
         )
 

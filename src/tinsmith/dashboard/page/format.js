@@ -1,23 +1,23 @@
 // Writes numbers, sizes and times for people.
 
-const plain = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
-const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const grouped = new Intl.NumberFormat("en", { maximumFractionDigits: 20 });
 const relative = new Intl.RelativeTimeFormat("en", { style: "short" });
 
-export function number(value) {
+/** To so many significant digits, but a whole part is never rounded. */
+export function number(value, digits = 3) {
   if (value == null) return "–";
-  const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e9)) return Number(value.toPrecision(3)).toExponential();
-  return (size < 1000 ? plain : whole).format(value + 0 || 0);
+  const [size, rounded] = [Math.abs(value), Number(value.toPrecision(digits))];
+  if (size && (size < 1e-3 || size >= 1e9)) return rounded.toExponential();
+  return grouped.format((size < 10 ** digits ? rounded : Math.round(value)) || 0);
 }
 
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 
-export const percent = (share) => `${plain.format(Number((100 * share).toPrecision(2)))}%`;
+export const percent = (share) => (share == null ? "–" : `${number(100 * share, 2)}%`);
 
 export function bytes(size) {
   const power = Math.min(Math.floor(Math.log10(size || 1) / 3), 4);
-  return `${plain.format(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+  return `${number(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
 export function ago(seconds) {

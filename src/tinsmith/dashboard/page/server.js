@@ -8,7 +8,6 @@ import { ago, bytes, count, number, percent } from "./format.js";
 import { link } from "./place.js";
 
 const PAGE = 20;
-const RATE_SECONDS = 30;
 const SHORTEST_SECONDS = 120; // of the chart, which leaves out the time before any work
 
 export function showServer(main, { signal }) {
@@ -34,8 +33,8 @@ export function showServer(main, { signal }) {
   fill(main, h("div.stack.narrow", {}, tiles, chart.element, card("Your models", tenants), card("Your checkpoints", checkpoints), ask.element));
   poll(signal, async () => {
     const [server, runs, saved] = await Promise.all([get("server", signal), get("runs", signal), listCheckpoints()]);
-    const rates = Object.fromEntries(Object.entries(server.tokens).map(([use, counts]) => [use, perSecond(counts, server.period)]));
-    refill(tiles, describe(server, rates), (all) => all.map(([name, value, note]) => h("div.card", {}, h("dt", {}, name), h("dd.figure", {}, value), h("dd.muted", {}, note))));
+    const { rates } = server;
+    refill(tiles, describe(server), (all) => all.map(([name, value, note]) => h("div.card", {}, h("dt", {}, name), h("dd.figure", {}, value), h("dd.muted", {}, note))));
     const x = rates.trained.map((rate, index, all) => (index + 1 - all.length) * server.period);
     const begun = x.find((_, index) => rates.trained[index + 1] || rates.sampled[index + 1]) ?? 0;
     const range = [Math.min(begun, -SHORTEST_SECONDS), 0];
@@ -45,20 +44,13 @@ export function showServer(main, { signal }) {
   });
 }
 
-/** A request counts when it ends, so each rate is a mean over several periods. */
-function perSecond(counts, period) {
-  const width = RATE_SECONDS / period;
-  return counts.map((tokens, end) => counts.slice(Math.max(end + 1 - width, 0), end + 1).reduce((a, b) => a + b) / RATE_SECONDS);
-}
-
-function describe({ sessions, queued, own_queued: own, sharing, memory }, rates) {
-  const saved = ([asked, computed]) => (asked ? percent(1 - computed / asked) : "–");
+function describe({ sessions, queued, own_queued: own, rates, saved, memory }) {
   const [trained, sampled] = [rates.trained.at(-1), rates.sampled.at(-1)];
   return [
     ["Tenants", number(sessions.active), `active sessions, and ${number(sessions.parked)} parked`],
     ["Queue", number(queued.training + queued.sampling), `${number(queued.training)} training, ${count(queued.sampling, "sample")}; ${number(own)} yours`],
     ["Tokens a second", number(trained + sampled), `${number(trained)} trained, ${number(sampled)} sampled`],
-    ["Saved by prefix sharing", saved(sharing.passes), `in training; ${saved(sharing.prompts)} in prompts`],
+    ["Saved by prefix sharing", percent(saved.passes), `in training; ${percent(saved.prompts)} in prompts`],
     ["Memory", bytes(memory.used), `in this process; ${bytes(memory.free)} free`],
   ];
 }
