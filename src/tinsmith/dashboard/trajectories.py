@@ -29,6 +29,14 @@ class _Turn(BaseModel):
     logprobs: list[float] = []
     masked: list[int] = []
 
+    def opening(self, reply: str) -> str | None:
+        """The start of the reply, if the prompt held one. None if this turn did not write the reply."""
+        endings = ["".join(self.pieces)]
+        if self.stop != "length":  # the last token may only end the turn, and its piece hold an unfinished character
+            body = "".join(self.pieces[:-1])
+            endings += [body + "\ufffd", body]
+        return next((reply.removesuffix(each) for each in endings if reply.endswith(each)), None)
+
 
 class _Attempt(BaseModel):
     row: int
@@ -125,9 +133,7 @@ def _transcript(attempt: _Attempt) -> list[dict[str, Any]]:
             places[index] = len(shown)
             shown.append({"role": "assistant, not in the conversation", "text": "", "calls": []})
         message = shown[places[index]]
-        # The prompt may have held the start of the reply, and the last token may be one that only ends it.
-        opening = message["text"].rpartition(body)[0] if (body := "".join(turn.pieces[:-1])) else ""
-        message["turn"] = turn.model_dump() | {"number": index + 1, "opening": opening}
+        message["turn"] = turn.model_dump() | {"number": index + 1, "opening": turn.opening(message["text"])}
     return shown
 
 
@@ -136,9 +142,8 @@ def _places(attempt: _Attempt) -> dict[int, int]:
     replies = [(at, _text(each)) for at, each in enumerate(attempt.messages) if each.get("role") == "assistant"]
     places = {}
     for index, turn in reversed(list(enumerate(attempt.turns))):
-        endings = "".join(turn.pieces), "".join(turn.pieces[:-1])
         for found in reversed(range(len(replies))):
-            if replies[found][1].endswith(endings):
+            if turn.opening(replies[found][1]) is not None:
                 places[index], replies = replies[found][0], replies[:found]
                 break
     return places
@@ -154,7 +159,7 @@ def _text(message: Mapping[str, Any]) -> str:
 def _calls(message: Mapping[str, Any]) -> list[Any]:
     """Those in a prompt are fields, and those that the model wrote are text, in a format that was not recorded."""
     if isinstance(given := message.get("tool_calls"), list):
-        return [each.get("function", each) for each in given if isinstance(each, dict)]
+        return [each.get("function") or each for each in given if isinstance(each, dict)]
     if message.get("role") != "assistant" or OPEN not in (text := _text(message)):
         return []
     readings = (ReplyParser(ReplyFormat(reasoning=True, calls=form)).push(text, "stop") for form in FORMATS)
