@@ -14,23 +14,30 @@ from pathlib import Path
 from playwright.sync_api import Browser, sync_playwright
 
 _REPEATS = 5
+_EVAL_INTERVAL = 100
 _PAINTED = "() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 
 
 def lengthen(source: Path, folder: Path, steps: int) -> None:
-    """The source's rows, stretched and with noise, and its first trajectory file for every step."""
-    rows = [json.loads(line) for line in (source / "metrics.jsonl").read_bytes().splitlines()]
+    """The source's logs, stretched and with noise, and its first trajectory file for every step."""
     (folder / "trajectories").mkdir(parents=True)
-    shutil.copy(source / "run.json", folder)
+    for name in ("run.json", "config.toml"):
+        shutil.copy(source / name, folder)
+    stretch(source / "metrics.jsonl", folder, range(1, steps + 1))
+    if (source / "eval.jsonl").exists():
+        stretch(source / "eval.jsonl", folder, range(0, steps + 1, _EVAL_INTERVAL))
     first = Path(shutil.copy(source / "trajectories" / "step-000001.jsonl", folder / "trajectories"))
-    with (folder / "metrics.jsonl").open("w") as file:
-        for step in range(1, steps + 1):
-            noisy = {
-                name: value * random.uniform(0.8, 1.2) for name, value in rows[(step - 1) * len(rows) // steps].items()
-            }
+    for step in range(2, steps + 1):
+        first.with_name(f"step-{step:06}.jsonl").hardlink_to(first)
+
+
+def stretch(log: Path, folder: Path, steps: range) -> None:
+    rows, noise = [json.loads(line) for line in log.read_bytes().splitlines()], random.Random(0)
+    with (folder / log.name).open("w") as file:
+        for index, step in enumerate(steps):
+            row = rows[index * len(rows) // len(steps)]
+            noisy = {name: value * noise.uniform(0.8, 1.2) for name, value in row.items()}
             print(json.dumps(noisy | {"step": step}), file=file)
-            if step > 1:
-                first.with_name(f"step-{step:06}.jsonl").hardlink_to(first)
 
 
 def seconds_to_open(browser: Browser, folder: Path, view: str, drawn: str) -> float:

@@ -42,6 +42,13 @@ def test_a_folder_of_the_first_release_opens_whole():
         assert attempt["trained"]
 
 
+def test_only_the_metrics_that_are_asked_for_are_sent_and_all_are_named():
+    read = reader(RELEASED)
+    few = read(only=["reward/mean", "loss"])
+    assert few["tables"] == {"metrics": {"step": [1, 2], "reward/mean": [0.5, 0.25]}, "eval": {"step": [0, 2]}}
+    assert few["names"] == [name for table in read()["tables"].values() for name in table if name != "step"]
+
+
 def test_a_live_run_sends_only_its_new_rows_and_a_resumed_one_all_again(tmp_path):
     with writing(tmp_path) as folder:
         folder.log("metrics", {"step": 1, "loss": 3})
@@ -97,6 +104,29 @@ def test_odd_trajectories(tmp_path):
     kept, lost = (each["turn"] for each in group["attempts"][0]["messages"])
     assert (kept["number"], kept["opening"], lost["number"]) == (2, "<think>", 1)
     assert "step-000002.jsonl cannot be read" in read("/trajectories/metrics/2")["detail"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "pieces", "stop", "opening"),
+    [
+        ("hahaha", ["ha", "ha", "ha"], "length", ""),
+        ("<think>hahaha", ["ha", "ha", "ha"], "length", "<think>"),
+        ("<think>a", ["a"], "length", "<think>"),
+        ("<think>", ["<end>"], "stop", "<think>"),
+        ("a\ufffd", ["a", "", "\ufffd<end>"], "stop", ""),  # it ended within a character
+    ],
+)
+def test_a_reply_is_shown_once_and_as_it_was_written(tmp_path, reply, pieces, stop, opening):
+    line = {
+        "row": 0,
+        "messages": [{"role": "assistant", "content": reply}],
+        "turns": [{"pieces": pieces, "stop": stop}],
+    }
+    with writing(tmp_path) as folder:
+        folder.log("metrics", {"step": 1}, [line])
+    group = reader(tmp_path)("/trajectories/metrics/1/0")
+    (message,) = group["prompt"] + group["attempts"][0]["messages"]
+    assert (message["role"], message["turn"]["opening"]) == ("assistant", opening)
 
 
 def test_runs_are_found_once_each_and_as_they_appear(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shutil
 
@@ -112,6 +113,69 @@ def test_runs_are_overlaid_and_followed_live(page, url, root):
     page.get_by_role("link", name="Trajectories").click()
     expect(page.locator(".attempt .sampled")).to_have_count(4)
     expect(page.get_by_text("saved without the probabilities")).to_be_visible()
+
+
+def test_a_drag_zooms_and_an_unsteady_click_opens_a_step(page, url, root):
+    shutil.copytree(RELEASED, root / "old")
+    page.goto(url)
+    plot = chart(page, "Reward").locator(".u-over")
+
+    def slide(pixels):
+        plot.hover()
+        box = plot.bounding_box()
+        page.mouse.down()
+        page.mouse.move(box["x"] + box["width"] / 2 + pixels, box["y"] + box["height"] / 2, steps=2)
+        page.mouse.up()
+
+    slide(100)
+    page.get_by_role("button", name="Show all steps").click()
+    slide(3)
+    expect(page.get_by_label("Step", exact=True)).to_have_value("1")
+
+
+def test_one_of_many_runs_is_found_and_a_question_followed_across_steps_and_runs(page, url, root):
+    for name in "abcdefghi":
+        with writing(root / f"run-{name}") as folder:
+            for step in (1, 2, 3):
+                asked = [[{"role": "user", "content": f"{name} {step} {row}"}] for row in (0, 1)]
+                folder.log("eval", {"step": step}, [{"row": row, "messages": asked[row]} for row in (0, 1)])
+        os.utime(folder.path / "metrics.jsonl", (0, ord(name)))  # so that the last is the newest
+    page.goto(url)
+    page.get_by_label("Filter runs").fill("N-C")
+    expect(page.locator(".runs b")).to_have_text(["run-c"])
+
+    page.get_by_role("link", name="Trajectories").click()
+    prompt = page.get_by_role("region", name="Prompt").locator(".text")
+    for key, shown in (("j", "i 3 0"), ("[", "i 3 1")):
+        expect(prompt).to_have_text(shown)
+        page.keyboard.press(key)
+    expect(prompt).to_have_text("i 2 1")
+    page.get_by_role("combobox", name="Run").select_option(label="run-a")
+    expect(prompt).to_have_text("a 2 1")
+
+
+def test_a_view_that_opens_while_the_server_is_down_fills_when_it_is_back(page, url, root):
+    shutil.copytree(RELEASED, root / "old")
+    page.goto(url)
+    expect(chart(page, "Reward")).to_be_visible()
+    page.route("**/data/**", lambda route: route.abort())
+    page.get_by_role("link", name="Trajectories").click()
+    expect(page.get_by_role("alert")).to_have_text("The server does not answer.")
+    page.unroute("**/data/**")
+    expect(page.locator(".attempt")).to_have_count(2)
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_an_axis_tells_close_values_apart(page, url, root):
+    with writing(root / "flat") as folder:
+        for step, entropy in enumerate((5.461, 5.464), 1):
+            folder.log("metrics", {"step": step, "entropy": entropy})
+    page.add_init_script(
+        "window.written = []; CanvasRenderingContext2D.prototype.fillText = (text) => written.push(text)"
+    )
+    page.goto(url)
+    expect(chart(page, "Entropy").locator("canvas")).to_be_visible()
+    assert {"5.462", "5.463"} & set(page.evaluate("written"))
 
 
 def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_folder):

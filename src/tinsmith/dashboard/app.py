@@ -4,9 +4,10 @@ import contextlib
 import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from tinsmith.core import addresses
@@ -59,8 +60,8 @@ def _data_routes(runs: Runs) -> APIRouter:
         return as_json([run.summary() for run in runs.scan()])
 
     @router.get("/runs/{run}")
-    def curves(run: str, cursor: str = "") -> Response:
-        return as_json(runs[run].curves(cursor))
+    def curves(run: str, only: Annotated[list[str], Query(default_factory=list)], cursor: str = "") -> Response:
+        return as_json(runs[run].curves(cursor, only))
 
     @router.get("/runs/{run}/trajectories")
     def steps(run: str) -> Response:

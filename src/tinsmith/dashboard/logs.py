@@ -4,7 +4,7 @@ import array
 import codecs
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
@@ -59,8 +59,14 @@ class FollowedLog:
         self._append(rows)
         return rows
 
-    def columns(self, start: int) -> dict[str, list[float]]:
-        return {name: column[start:].tolist() for name, column in self._columns.items()} if start < self.count else {}
+    @property
+    def names(self) -> list[str]:
+        return [name for name in self._columns if name != "step"]
+
+    def columns(self, start: int, only: Collection[str]) -> dict[str, list[float]]:
+        """The steps, with the metrics in `only`, or with all if it is empty."""
+        names = ["step", *(name for name in self.names if not only or name in only)] if start < self.count else []
+        return {name: self._columns[name][start:].tolist() for name in names}
 
     def problems(self, *, is_live: bool) -> list[str]:
         cut = [self._line] if self._is_cut and not is_live else []

@@ -32,19 +32,24 @@ def asks_for_page(scope: Scope) -> bool:
 
 def page_routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
-    files = {each.relative_to(_FOLDER).as_posix(): each for each in _FOLDER.rglob("*") if each.suffix in _TYPES}
+    files = {
+        each.relative_to(_FOLDER).as_posix(): (each.read_bytes(), _TYPES[each.suffix])
+        for each in _FOLDER.rglob("*")
+        if each.suffix in _TYPES
+    }
 
     @router.get(_FILES + "{name:path}")
-    def file(name: str) -> Response:
+    async def file(name: str) -> Response:
         if name not in files:
             raise HTTPException(404)
-        return Response(files[name].read_bytes(), headers=_HEADERS, media_type=_TYPES[files[name].suffix])
+        content, kind = files[name]
+        return Response(content, headers=_HEADERS, media_type=kind)
 
     @router.get("/")
-    def index(request: Request) -> Response:
+    async def index(request: Request) -> Response:
         if not asks_for_page(request.scope):
             raise HTTPException(404)
-        return file("index.html")
+        return await file("index.html")
 
     return router
 

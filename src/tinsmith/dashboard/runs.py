@@ -1,13 +1,14 @@
 """Finds run folders, and says how each stands. What is wrong with one becomes a sentence beside what could be read."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import threading
 import time
 import tomllib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from tinsmith.store.run_folder import CONFIG, LOGS, is_run_folder, log_file, rea
 
 _DEPTH = 2  # of the folders in which runs are looked for
 _QUIET_SECONDS, _QUIET_STEPS = 60, 3  # a run is live until it has been quiet for both
+
+_parse_toml = functools.lru_cache(maxsize=1024)(tomllib.loads)  # every poll asks for every run's
 
 
 class Run:
@@ -31,13 +34,13 @@ class Run:
         config, last, age = self._config()[0], last_row(self.folder / log_file("metrics")), None
         with contextlib.suppress(OSError):
             age = time.time() - (self.folder / log_file("metrics")).stat().st_mtime
-        step, steps = last.get("step", 0), _steps(config)
+        step, steps = int(last.get("step", 0)), _steps(config)
         patience = max(_QUIET_SECONDS, _QUIET_STEPS * last.get("time/step", 0))
         is_live = age is not None and age < patience and step != steps
         about = {"id": self.id, "name": self.name, "model": str(config.get("model", ""))}
         return about | {"step": step, "steps": steps, "age": age, "live": is_live}
 
-    def curves(self, cursor: str) -> dict[str, Any]:
+    def curves(self, cursor: str, only: Collection[str]) -> dict[str, Any]:
         """The rows that follow the cursor of an earlier reply. They are `whole` if it no longer holds."""
         config, problems = self._config()
         try:
@@ -54,7 +57,8 @@ class Run:
             return {
                 "cursor": "-".join([self._version, *(str(log.count) for log in self._logs.values())]),
                 "whole": whole,
-                "tables": {name: log.columns(starts[name]) for name, log in self._logs.items()},
+                "tables": {name: log.columns(starts[name], only) for name, log in self._logs.items()},
+                "names": [name for log in self._logs.values() for name in log.names],
                 "settings": config,
                 "warnings": [
                     {**vars(each), "symptom": each.symptom.title, "advice": each.symptom.advice}
@@ -78,7 +82,7 @@ class Run:
 
     def _config(self) -> tuple[dict[str, Any], list[str]]:
         try:
-            return tomllib.loads((self.folder / CONFIG).read_text(encoding="utf-8-sig")), []
+            return _parse_toml((self.folder / CONFIG).read_text(encoding="utf-8-sig")), []
         except FileNotFoundError:
             return {}, []
         except (OSError, ValueError, RecursionError) as error:
@@ -132,4 +136,4 @@ def _find(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _steps(config: dict[str, Any]) -> int | None:
-    return steps if isinstance(steps := config.get("steps"), int) and steps > 0 else None
+    return steps if type(steps := config.get("steps")) is int and steps > 0 else None

@@ -3,7 +3,7 @@
 const KEY = "tinsmith-key";
 const POLL_MILLISECONDS = 2000;
 
-export class Refused extends Error {
+class Refused extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
@@ -28,6 +28,16 @@ export async function request(path, signal, body) {
 }
 
 export const get = async (path, signal) => (await request(`dashboard/data/${path}`, signal)).json();
+
+/** Each call of the result gives a new signal within `outer`, and ends the one before. */
+export function renewing(outer) {
+  let last = new AbortController();
+  return () => {
+    last.abort();
+    last = new AbortController();
+    return outer ? AbortSignal.any([outer, last.signal]) : last.signal;
+  };
+}
 
 /** Tells the whole page of a failure, or with null that it is over. */
 export const report = (error) => dispatchEvent(new CustomEvent("trouble", { detail: error }));

@@ -1,12 +1,12 @@
 // Asks a base model and a checkpoint the same prompt, through the OpenAI routes, and streams both replies.
 
-import { request } from "./api.js";
+import { renewing, request } from "./api.js";
 import { card, field, fill, h, options, problem, refill, toggle } from "./dom.js";
 import { count } from "./format.js";
 
 export class Ask {
   constructor(signal) {
-    Object.assign(this, { signal, asking: new AbortController(), isChosen: false, bases: new Map() });
+    Object.assign(this, { renew: renewing(signal), isChosen: false, bases: new Map() });
     const onkeydown = (event) => {
       if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
       event.preventDefault();
@@ -16,6 +16,10 @@ export class Ask {
       event.preventDefault();
       this.ask();
     };
+    const stop = () => {
+      this.renew();
+      this.stop.hidden = true;
+    };
     this.prompt = h("textarea", { rows: 3, required: true, "aria-label": "Prompt", placeholder: "A prompt for both. Ctrl+Enter asks." });
     this.base = h("select");
     this.checkpoint = h("input.grow", { placeholder: "tinker://…", spellcheck: false, oninput: () => this.typed() });
@@ -24,7 +28,7 @@ export class Ask {
     this.temperature = h("input", { type: "number", required: true, min: 0, max: 2, step: "any", value: 0 });
     this.length = h("input", { type: "number", required: true, min: 1, value: 128 });
     this.chat = toggle("Use the chat template", { checked: true });
-    this.stop = h("button", { type: "button", hidden: true, onclick: () => this.asking.abort() }, "Stop");
+    this.stop = h("button", { type: "button", hidden: true, onclick: stop }, "Stop");
     this.replies = h("div.attempts", { "--narrowest": "20rem" });
     const form = h(
       "form.stack",
@@ -36,13 +40,13 @@ export class Ask {
     this.element = card("Ask the base model and a checkpoint", h("div.stack", {}, form, this.replies));
   }
 
-  /** Until the user chooses a checkpoint, it is the newest. */
+  /** It begins with the newest checkpoint, and never replaces what is in the box. */
   offer(models, checkpoints) {
     const usable = checkpoints.filter((each) => each.checkpoint_type !== "external" && models.includes(each.base_model));
     for (const each of usable) this.bases.set(each.tinker_path, each.base_model);
     refill(this.base, models.map((name) => [name, name]), options);
     refill(this.paths, usable.map((each) => [each.tinker_path, ""]), options);
-    if (!this.checkpoint.value && !this.isChosen && usable.length) {
+    if (!this.isChosen && usable.length) {
       this.checkpoint.value = usable[0].tinker_path;
       this.typed();
     }
@@ -60,17 +64,15 @@ export class Ask {
   }
 
   async ask() {
-    this.asking.abort();
-    const asking = (this.asking = new AbortController());
-    const prompt = this.prompt.value;
+    const [signal, prompt] = [this.renew(), this.prompt.value];
     const [route, input] = this.chat.control.checked ? ["chat/completions", { messages: [{ role: "user", content: prompt }] }] : ["completions", { prompt }];
     const settings = { temperature: this.temperature.valueAsNumber, max_tokens: this.length.valueAsNumber, seed: Math.floor(Math.random() * 2 ** 31) };
     const body = { ...input, ...settings, stream: true, stream_options: { include_usage: true } };
     const sides = [["Base model", this.base.value], ["Checkpoint", this.checkpoint.value.trim()]].filter(([, model]) => model);
     fill(this.replies);
     this.stop.hidden = false;
-    await Promise.all(sides.map(([title, model]) => this.stream(title, route, { ...body, model }, AbortSignal.any([this.signal, asking.signal]))));
-    if (asking === this.asking) this.stop.hidden = true;
+    await Promise.all(sides.map(([title, model]) => this.stream(title, route, { ...body, model }, signal)));
+    if (!signal.aborted) this.stop.hidden = true;
   }
 
   async stream(title, route, body, signal) {

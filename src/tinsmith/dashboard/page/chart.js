@@ -5,6 +5,8 @@ import { number } from "./format.js";
 import { colour } from "./theme.js";
 
 const FONT = "11px Inter, system-ui, sans-serif";
+const CHARACTER_PIXELS = 7; // in that font, at the most
+const DRAG_PIXELS = 6; // a pointer that moves less while it is down has clicked
 const STEPS = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
 const KINDS = {
   line: (name) => ({ stroke: colour(name), width: 1.75, points: { space: 24, size: 5, fill: colour(name) } }),
@@ -57,7 +59,8 @@ export class Chart {
     } else {
       this.plot?.destroy();
       this.plot = new uPlot({ width, height, ...this.options() }, data, this.area);
-      this.plot.over.onclick = () => this.pick();
+      this.plot.over.onpointerdown = ({ clientX }) => void (this.pressedAt = clientX);
+      this.plot.over.onclick = ({ clientX }) => void (Math.abs(clientX - this.pressedAt) < DRAG_PIXELS && this.pick());
       this.shape = shape;
     }
     this.read();
@@ -68,6 +71,7 @@ export class Chart {
     const axis = { stroke: colour("--muted"), font: FONT, ticks: { show: false }, gap: 4 };
     const isFilled = this.series.some((each) => each.kind === "area");
     const labels = (write) => (plot, ticks) => ticks.map((tick) => (tick == null ? "" : write(tick)));
+    const yWidth = (plot, written) => CHARACTER_PIXELS * Math.max(5, ...(written ?? []).map((each) => each.length)) + 8;
     const accent = colour("--text", 0.6);
     const yRange = (plot, low, high) => (high > 0 ? [0, 1.05 * high] : [0, 1]);
     return {
@@ -76,7 +80,8 @@ export class Chart {
       cursor: {
         y: false,
         sync: this.group && { key: this.group, filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
-        drag: { x: Boolean(this.onZoom), y: false, setScale: false, dist: 6 },
+        // By default, uPlot swallows the click of a pointer that has moved at all.
+        drag: { x: Boolean(this.onZoom), y: false, setScale: false, dist: DRAG_PIXELS, click: () => {} },
         bind: { dblclick: () => () => this.onZoom?.(null) },
         points: { size: 7 },
       },
@@ -86,7 +91,7 @@ export class Chart {
       },
       axes: [
         { ...axis, grid: { show: false }, size: 24, space: 72, incrs: this.xSteps, values: labels(this.xTick) },
-        { ...axis, grid, size: 46, space: 32, values: labels(number) },
+        { ...axis, grid, size: yWidth, space: 32, values: labels((tick) => number(tick, 10)) }, // close ticks differ late
       ],
       series: [{}, ...this.series.map((each) => KINDS[each.kind](each.colour))],
       hooks: {

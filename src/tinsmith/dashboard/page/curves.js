@@ -2,16 +2,22 @@
 
 import { Chart } from "./chart.js";
 import { field, fill, h, options, toggle } from "./dom.js";
-import { overlaid, PANELS, PHASES, stacked } from "./panels.js";
+import { metricsOf, overlaid, PANELS, PHASES, phasesOf, stacked, usualSmoothing } from "./panels.js";
 import { link } from "./place.js";
 
 const SMOOTHINGS = [0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99];
+const TIMES = ["step", ...PHASES].map((phase) => [`time/${phase}`, phase === "step" ? "whole step" : phase]);
+const IN_PANELS = metricsOf(PANELS);
+
+const canBeLog = ({ kind, y }) => kind !== "area" && y.some((each) => each > 0) && !y.some((each) => each < 0);
 
 const read = (step, { run, log }) => (location.hash = link("trajectories", { run, log, step }));
 
+/** `only` has the metrics that the feeds must fetch. When it needs them all, it empties that and calls `reload`. */
 export class Curves {
-  constructor(signal) {
+  constructor(signal, reload) {
     Object.assign(this, { signal, runs: [], charts: new Map(), range: null, isSmoothingChosen: false });
+    this.only = [...IN_PANELS, ...TIMES.map(([name]) => name)];
     const draw = () => this.draw();
     const chooseSmoothing = () => {
       this.isSmoothingChosen = true;
@@ -23,19 +29,22 @@ export class Curves {
     this.dragHint = h("span.muted", {}, "Drag across a chart to zoom.");
     this.controls = h("div.controls", {}, field("Smoothing", this.smoothing), this.log, this.reset, this.dragHint);
 
-    const phases = options(["step", ...PHASES].map((phase) => [`time/${phase}`, phase === "step" ? "whole step" : phase]));
-    this.phase = h("select", { "aria-label": "Phase", onchange: draw }, phases);
+    const ontoggle = () => {
+      this.only = [];
+      draw();
+      reload();
+    };
+    this.phase = h("select", { "aria-label": "Phase", onchange: draw }, options(TIMES));
     this.filter = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter metrics", oninput: draw });
     [this.main, this.others, this.summary] = [h("div.charts"), h("div.charts"), h("summary")];
-    this.more = h("details.more", { ontoggle: draw }, this.summary, this.filter, this.others);
+    this.more = h("details.more", { ontoggle }, this.summary, this.filter, this.others);
   }
 
   show(runs) {
-    const signature = JSON.stringify(runs.map((run) => [run.id, run.colour, run.feed.cursor]));
+    const signature = JSON.stringify(runs.map((run) => [run.id, run.colour, run.feed.revision]));
     if (signature === this.signature) return;
     Object.assign(this, { runs, signature });
-    const longest = Math.max(0, ...runs.map((run) => run.feed.series("step")?.x.length ?? 0));
-    if (!this.isSmoothingChosen) this.smoothing.value = longest > 2000 ? 6 : longest > 100 ? 4 : 0;
+    if (!this.isSmoothingChosen) this.smoothing.value = SMOOTHINGS.indexOf(usualSmoothing(runs));
     this.draw();
   }
 
@@ -53,7 +62,7 @@ export class Curves {
     const time = { title: "Time by phase", hint: "seconds", names: [this.phase.value], tools: this.phase };
     this.phase.hidden = layers.length > 0;
     const main = PANELS.map((panel) => [panel, overlaid(runs, panel, smoothing)]);
-    const hasPhases = runs.some((run) => stacked(run, 0).length);
+    const hasPhases = runs.some((run) => phasesOf(run).length);
     const times = layers.length ? layers : overlaid(runs, time, smoothing);
     if (!times.length && this.phase.selectedIndex) {
       this.phase.selectedIndex = 0;
@@ -61,8 +70,7 @@ export class Curves {
     }
     this.place(this.main, hasPhases ? [...main, [time, times]] : main);
 
-    const taken = new Set(PANELS.flatMap((panel) => [...panel.names, panel.heldOut]));
-    const names = [...new Set(runs.flatMap((run) => run.feed.names()))].filter((name) => !taken.has(name)).sort();
+    const names = [...new Set(runs.flatMap((run) => run.feed.names))].filter((name) => !IN_PANELS.includes(name)).sort();
     const wanted = this.more.open ? names.filter((name) => name.includes(this.filter.value.trim())) : [];
     this.summary.textContent = `${names.length} more metrics`;
     this.more.hidden = !names.length;
@@ -79,8 +87,7 @@ export class Curves {
         this.charts.set(panel.title, made);
       }
       const chart = this.charts.get(panel.title);
-      const canBeLog = series.every((each) => each.kind !== "area" && each.y.some((y) => y > 0) && !each.y.some((y) => y < 0));
-      chart.set(series, { range: this.range, log: this.log.control.checked && canBeLog });
+      chart.set(series, { range: this.range, log: this.log.control.checked && series.every(canBeLog) });
       return chart.element;
     });
     const isSame = elements.length === grid.children.length && elements.every((each, at) => each === grid.children[at]);

@@ -1,23 +1,30 @@
-// One run's metrics, kept up to date by fetching only the rows that are new.
+// One run's metrics, kept up to date by fetching only the rows that are new, and the columns that are drawn.
 
 import { get } from "./api.js";
 
 export class Feed {
   constructor(id) {
-    Object.assign(this, { id, cursor: "", tables: {}, warnings: [], problems: [], settings: {} });
+    Object.assign(this, { id, cursor: "", revision: 0, tables: {}, names: [], warnings: [], problems: [], settings: {} });
     this.known = new Map();
     this.last = Promise.resolve();
   }
 
-  /** Waits for the call before, whose cursor it needs. */
-  refresh(signal) {
-    const next = () => get(`runs/${encodeURIComponent(this.id)}?cursor=${this.cursor}`, signal).then((reply) => this.take(reply));
+  /** `only` names the metrics to fetch, and is empty for all. It waits for the call before, whose cursor it needs. */
+  refresh(signal, only) {
+    const wanted = String(new URLSearchParams(only.map((name) => ["only", name])));
+    const next = async () => {
+      const cursor = wanted === this.wanted ? this.cursor : "";
+      this.take({ ...(await get(`runs/${encodeURIComponent(this.id)}?cursor=${cursor}&${wanted}`, signal)), wanted });
+    };
     return (this.last = this.last.then(next, next));
   }
 
   take({ whole, tables, ...rest }) {
     if (whole) this.tables = {};
-    if (whole || rest.cursor !== this.cursor) this.known.clear();
+    if (whole || rest.cursor !== this.cursor) {
+      this.known.clear();
+      this.revision++;
+    }
     for (const [log, columns] of Object.entries(tables)) {
       const table = (this.tables[log] ??= new Map());
       const before = table.get("step")?.length ?? 0;
@@ -26,10 +33,6 @@ export class Feed {
       }
     }
     Object.assign(this, rest);
-  }
-
-  names() {
-    return Object.values(this.tables).flatMap((table) => [...table.keys()].filter((name) => name !== "step"));
   }
 
   /** `{x, y}` in the order of the steps, or undefined. Where a step was logged twice, the later row counts. */

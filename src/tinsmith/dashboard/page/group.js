@@ -8,12 +8,15 @@ const FOLDED_CHARACTERS = 1200;
 
 const withoutFolder = (place) => place.replace(/^\/.*\//, "");
 
+/** Compares rewards. That of a failed attempt is null, and comes last. */
+export const bestFirst = (a, b) => (b ?? -Infinity) - (a ?? -Infinity) || 0;
+
 export function drawGroup({ prompt, attempts, origin, data_source: source, answer }) {
   const facts = [
     answer != null && h("span", {}, h("span.muted", {}, "Answer "), h("code", {}, text(answer))),
     h("span.muted", { title: text(origin ?? "") }, [source, origin].filter(Boolean).map(text).map(withoutFolder).join(" · ")),
   ];
-  const best = attempts.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
+  const best = attempts.toSorted((a, b) => bestFirst(a.reward, b.reward));
   const turns = attempts.flatMap((attempt) => attempt.messages.flatMap((message) => message.turn ?? []));
   const isLong = turns.length > attempts.length || turns.some((turn) => turn.tokens > 60);
   return [

@@ -1,6 +1,6 @@
 // Starts the page: finds out what the server offers, asks for a key if it must, and shows the view that the URL names.
 
-import { get, hasKey, report, setKey } from "./api.js";
+import { get, hasKey, renewing, report, setKey } from "./api.js";
 import { empty, field, fill, h, problem } from "./dom.js";
 import { current, link } from "./place.js";
 import { showRuns } from "./runs.js";
@@ -13,16 +13,16 @@ const [main, views, user, trouble, theme] = ["main", "views", "user", "trouble",
   document.getElementById(id),
 );
 const visited = {}; // each view's last link
-let shown = new AbortController();
+const endView = renewing();
+let about = null; // kept, so that a view which opens while the server is down is there to poll when it is back
 
 async function show() {
   if (location.hash.startsWith("#key=")) {
-    setKey(location.hash.slice("#key=".length));
+    useKey(location.hash.slice("#key=".length));
     history.replaceState(null, "", location.pathname);
   }
-  shown.abort();
-  const { signal } = (shown = new AbortController());
-  const about = await get("about", signal);
+  const signal = endView();
+  about ??= await get("about", signal);
   const { view: asked, ...state } = current();
   const view = about.views.includes(asked) ? asked : about.views[0];
   const tab = (name) => ({ href: (name !== view && visited[name]) || link(name), "aria-current": name === view && "page" });
@@ -34,8 +34,13 @@ async function show() {
   VIEWS[view][1](main, { about, state, signal });
 }
 
-function signIn(key) {
+function useKey(key) {
   setKey(key);
+  about = null;
+}
+
+function signIn(key) {
+  useKey(key);
   show();
 }
 
@@ -45,7 +50,7 @@ function askForKey() {
     event.preventDefault();
     signIn(input.value.trim());
   };
-  shown.abort();
+  endView();
   fill(views);
   fill(user);
   fill(
@@ -60,7 +65,7 @@ function askForKey() {
       h("button.primary", {}, "Sign in"),
     ),
   );
-  setKey(null);
+  useKey(null);
   input.focus();
 }
 

@@ -12,6 +12,16 @@ export const PANELS = [
 
 export const PHASES = ["publish", "sample", "score", "train"];
 
+export const phasesOf = ({ feed }) => PHASES.filter((phase) => feed.series(`time/${phase}`));
+
+export const metricsOf = (panels) => panels.flatMap(({ names, heldOut = [] }) => names.concat(heldOut));
+
+/** The smoothing to begin with. */
+export function usualSmoothing(runs) {
+  const longest = Math.max(0, ...runs.map(({ feed }) => feed.series("step")?.x.length ?? 0));
+  return longest > 2000 ? 0.98 : longest > 100 ? 0.9 : 0;
+}
+
 /** A run is `{name, colour, feed}`. Each series says which `run` and `log` it is from. */
 export function overlaid(runs, { names, heldOut }, smoothing) {
   return runs.flatMap(({ name: label, colour, feed }) => {
@@ -27,11 +37,10 @@ export function overlaid(runs, { names, heldOut }, smoothing) {
 }
 
 /** One run's phases, each on top of the one before. The tallest is drawn first. */
-export function stacked({ feed }, smoothing) {
+export function stacked(run, smoothing) {
   let below = [];
-  const phases = PHASES.filter((phase) => feed.series(`time/${phase}`));
-  const layers = phases.map((phase) => {
-    const { x, y } = feed.series(`time/${phase}`);
+  const layers = phasesOf(run).map((phase) => {
+    const { x, y } = run.feed.series(`time/${phase}`);
     below = smoothed(y, smoothing).map((each, index) => each + (below[index] ?? 0));
     return { x, y: below, values: y, colour: `--phase-${phase}`, kind: "area", label: phase };
   });
@@ -43,7 +52,8 @@ function smoothed(values, weight) {
   let [sum, total] = [0, 0];
   return values.map((value) => {
     if (value == null) return null;
-    [sum, total] = [weight * sum + value, weight * total + 1];
+    sum = weight * sum + value;
+    total = weight * total + 1;
     return sum / total;
   });
 }

@@ -9,19 +9,23 @@ import { link, remember } from "./place.js";
 
 const COLOURS = 8;
 const FIRST_SHOWN = 3;
+const FEW = 8; // runs, which need no filter
 
 export function showRuns(main, { about, state, signal }) {
   const hasTrajectories = about.views.includes("trajectories");
   const [list, notices, nothing, settings] = [h("ul.runs"), h("div.notices"), h("div"), h("div")];
   const settingsTitle = h("summary");
   const settingsBox = h("details.more", {}, settingsTitle, settings);
-  const curves = new Curves(signal);
+  const filter = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter runs", hidden: true, oninput: listRuns });
+  const curves = new Curves(signal, load);
   const [feeds, slots] = [new Map(), new Map()];
   let picked = state.show?.split(",");
   let runs = [];
 
-  const newest = () => runs.filter((run) => run.step || hasTrajectories).sort((a, b) => a.age - b.age).slice(0, FIRST_SHOWN);
-  const chosen = () => (picked ? runs.filter((run) => picked.includes(run.id)) : runs.filter((run) => newest().includes(run)));
+  function chosen() {
+    const newest = runs.filter((run) => run.step || hasTrajectories).sort((a, b) => a.age - b.age).slice(0, FIRST_SHOWN);
+    return runs.filter((run) => (picked ? picked.includes(run.id) : newest.includes(run)));
+  }
 
   async function load() {
     const shown = chosen();
@@ -31,9 +35,15 @@ export function showRuns(main, { about, state, signal }) {
       const taken = new Set(slots.values());
       if (!slots.has(id)) slots.set(id, [...Array(taken.size + 1).keys()].find((slot) => !taken.has(slot)));
     }
-    refill(list, runs.map((run) => ({ ...run, age: run.age == null ? "" : ago(run.age), colour: colourOf(run) })), drawList);
-    await Promise.all(shown.map((run) => feeds.get(run.id).refresh(signal)));
+    listRuns();
+    await Promise.all(shown.map((run) => feeds.get(run.id).refresh(signal, curves.only)));
     draw();
+  }
+
+  function listRuns() {
+    filter.hidden = runs.length <= FEW && !filter.value;
+    const found = runs.filter((run) => run.name.toLowerCase().includes(filter.value.trim().toLowerCase()));
+    refill(list, found.map((run) => ({ ...run, age: run.age == null ? "" : ago(run.age), colour: colourOf(run), isAlone: runs.length === 1 })), drawList);
   }
 
   const colourOf = ({ id }) => slots.has(id) && `--run-${slots.get(id) % COLOURS}`;
@@ -54,7 +64,7 @@ export function showRuns(main, { about, state, signal }) {
       const label = h("label", {}, box, h("b", { title: run.name }, run.name), h("span.muted", { title: run.model }, run.model.split("/").pop()));
       label.append(h("span.muted", {}, `step ${progress}`, when && " · ", when));
       const only = { "aria-label": `Show only ${run.name}`, "data-key": `only ${run.id}`, onclick: () => pick([run.id]) };
-      return h("li", { "--colour": `var(${run.colour || "--muted"})` }, label, described.length > 1 && h("button", only, "only"));
+      return h("li", { "--colour": `var(${run.colour || "--muted"})` }, label, !run.isAlone && h("button", only, "only"));
     });
   }
 
@@ -63,7 +73,7 @@ export function showRuns(main, { about, state, signal }) {
     const told = shown.map(({ id, name, colour, feed }) => ({ id, name, colour, warnings: feed.warnings, problems: feed.problems }));
     refill(notices, told, drawNotices);
     curves.show(shown);
-    const hasSteps = shown.some((run) => run.feed.names().length);
+    const hasSteps = shown.some((run) => run.feed.names.length);
     curves.controls.hidden = !hasSteps;
     refill(nothing, [runs.length > 0, shown.length > 0, hasSteps], () => !hasSteps && whyEmpty(runs, shown, hasTrajectories));
     settingsBox.hidden = !shown.length;
@@ -71,7 +81,7 @@ export function showRuns(main, { about, state, signal }) {
     refill(settings, shown.map((run) => [run.name, run.feed.settings]), drawSettings);
   }
 
-  const side = h("aside.side", { "aria-label": "Runs" }, list);
+  const side = h("aside.side.stack", { "aria-label": "Runs" }, filter, list);
   fill(main, h("div.split", {}, side, h("div.stack", {}, notices, nothing, curves.controls, curves.main, curves.more, settingsBox)));
   curves.controls.hidden = curves.more.hidden = settingsBox.hidden = true;
   poll(signal, async () => {

@@ -1,14 +1,15 @@
 // The view of trajectories: choose a run, a step and a group, and read its attempts side by side.
 
-import { get, poll } from "./api.js";
+import { get, poll, renewing } from "./api.js";
 import { Chart } from "./chart.js";
 import { empty, field, fill, h, options, problem, refill, toggle } from "./dom.js";
 import { Feed } from "./feed.js";
 import { number } from "./format.js";
-import { drawGroup } from "./group.js";
-import { overlaid, PANELS } from "./panels.js";
+import { bestFirst, drawGroup } from "./group.js";
+import { metricsOf, overlaid, PANELS, usualSmoothing } from "./panels.js";
 import { link, remember } from "./place.js";
 
+const [REWARD] = PANELS;
 const ORDERS = {
   varied: ["Most varied rewards", (group) => -group.spread],
   lowest: ["Lowest reward", (group) => group.mean ?? -Infinity],
@@ -19,10 +20,11 @@ const ORDERS = {
 export function showTrajectories(main, { state, signal }) {
   const at = { run: state.run, log: state.log === "eval" ? "eval" : "metrics", step: Number(state.step), row: Number(state.row) };
   let [feed, saved, groups] = [null, { metrics: [], eval: [] }, []];
-  let [loadingStep, loadingGroup] = [new AbortController(), new AbortController()];
+  let source = ""; // the path of `groups`, which lags behind `at` while a step loads
+  const [renewStep, renewGroup] = [renewing(signal), renewing(signal)];
   const steps = () => saved[at.log];
 
-  const run = h("select", { onchange: () => (location.hash = link("trajectories", { run: run.value })) });
+  const run = h("select", { onchange: () => (location.hash = link("trajectories", { ...at, run: run.value })) });
   const log = h("select", { onchange: () => goTo(at.step, log.value) });
   const step = h("input", { type: "number", min: 0, onchange: () => goTo(step.valueAsNumber) });
   const earlier = h("button", { "aria-label": "Earlier step", title: "Key: [", onclick: () => moveStep(-1) }, "←");
@@ -43,25 +45,27 @@ export function showTrajectories(main, { state, signal }) {
     log.value = at.log;
     earlier.ariaDisabled = !(steps()[0] < at.step);
     later.ariaDisabled = !(steps().at(-1) > at.step);
-    const isLong = feed.series("step")?.x.length > 100;
-    const series = overlaid([{ name: "training", colour: "--run-0", feed }], PANELS[0], isLong ? 0.9 : 0);
+    const runs = [{ name: "training", colour: "--run-0", feed }];
+    const series = overlaid(runs, REWARD, usualSmoothing(runs));
     chart.element.hidden = Boolean(feed.cursor) && !series.length;
     chart.set(series, { mark: at.step });
   }
 
-  /** Goes to the nearest step that has trajectories, or the last. */
-  async function goTo(wanted, from = at.log, row = NaN) {
+  /** Goes to the nearest step that has trajectories, or the last. Evaluations ask the same rows, so the row is kept. */
+  async function goTo(wanted, from = at.log) {
+    const row = from === at.log ? at.row : NaN;
     at.log = [from, "metrics", "eval"].find((name) => saved[name].length);
     if (!at.log) return (at.log = from);
     const distance = (each) => Math.abs(each - wanted);
     at.step = step.value = steps().reduceRight((best, each) => (distance(each) < distance(best) ? each : best));
     drawSteps();
-    const loading = renew("step");
-    const found = await get(`runs/${at.run}/trajectories/${at.log}/${at.step}`, loading).catch((error) => {
+    const path = `runs/${at.run}/trajectories/${at.log}/${at.step}`;
+    const found = await get(path, renewStep()).catch((error) => {
       if (error.status !== 404) throw error;
       return { groups: [], problems: [error.message] };
     });
-    groups = found.groups.map(scored);
+    renewGroup();
+    [source, groups] = [path, found.groups.map(scored)];
     fill(notices, found.problems.map((each) => problem(each)));
     side.hidden = !groups.length;
     failed.hidden = !failed.control.checked && !groups.some((group) => group.rewards.includes(null));
@@ -73,18 +77,7 @@ export function showTrajectories(main, { state, signal }) {
     at.row = row;
     remember("trajectories", at);
     drawGroups();
-    fill(reading, drawGroup(await get(`runs/${at.run}/trajectories/${at.log}/${at.step}/${row}`, renew("group"))));
-  }
-
-  /** Ends the loads that a new one makes stale. */
-  function renew(what) {
-    loadingGroup.abort();
-    loadingGroup = new AbortController();
-    if (what === "step") {
-      loadingStep.abort();
-      loadingStep = new AbortController();
-    }
-    return AbortSignal.any([signal, (what === "step" ? loadingStep : loadingGroup).signal]);
+    fill(reading, drawGroup(await get(`${source}/${row}`, renewGroup())));
   }
 
   function listed() {
@@ -131,14 +124,14 @@ export function showTrajectories(main, { state, signal }) {
       const why = "An RL run keeps them from its first step, unless save_trajectories is off. SFT samples nothing.";
       return fill(reading, empty("This run has no trajectories", why));
     }
-    if (!groups.length) await goTo(at.step, at.log, at.row); // before the curve, which a long run takes longer to give
-    await feed.refresh(signal);
+    if (!groups.length) await goTo(at.step); // before the curve, which a long run takes longer to give
+    await feed.refresh(signal, metricsOf([REWARD]));
     drawSteps();
   });
 }
 
 function scored(group) {
-  const rewards = group.rewards.toSorted((a, b) => (b ?? -Infinity) - (a ?? -Infinity) || 0);
+  const rewards = group.rewards.toSorted(bestFirst);
   const earned = rewards.filter((reward) => reward !== null);
   const mean = earned.length ? earned.reduce((a, b) => a + b) / earned.length : null;
   const spread = earned.reduce((sum, reward) => sum + (reward - mean) ** 2, 0);
