@@ -115,6 +115,25 @@ def test_runs_are_overlaid_and_followed_live(page, url, root):
     expect(page.get_by_text("saved without the probabilities")).to_be_visible()
 
 
+def test_runs_share_a_warning_which_stays_folded_while_they_go_on(page, url, root):
+    sick = HEALTHY | {"truncated": 1}
+    with writing(root / "one") as one, writing(root / "two") as two:
+        for step in (1, 2, 3):
+            one.log("metrics", {"step": step, **sick}, [{"row": 0}])
+            two.log("metrics", {"step": step, **sick}, [{"row": 0}])
+        page.goto(url)
+        expect(page.locator(".warning a")).to_have_text(["See step 3 of one", "See step 3 of two"])
+        expect(page.locator(".warning")).to_have_count(1)
+        page.get_by_text("Most samples are cut off").click()
+        two.log("metrics", {"step": 4, **sick})
+    expect(page.locator(".case")).to_have_text(["one, 3 of steps 1 to 3", "two, 4 of steps 1 to 4"])
+    expect(page.locator(".warning p")).to_be_hidden()
+
+    page.get_by_role("checkbox", name="two").uncheck()
+    page.get_by_role("link", name="Trajectories").click()
+    expect(page.get_by_role("combobox", name="Run").locator(":checked")).to_have_text("one")
+
+
 def test_a_drag_zooms_and_an_unsteady_click_opens_a_step(page, url, root):
     shutil.copytree(RELEASED, root / "old")
     page.goto(url)
@@ -166,16 +185,19 @@ def test_a_view_that_opens_while_the_server_is_down_fills_when_it_is_back(page, 
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
-def test_an_axis_tells_close_values_apart(page, url, root):
+def test_an_axis_tells_close_values_apart_and_gives_zeros_a_small_scale(page, url, root):
     with writing(root / "flat") as folder:
         for step, entropy in enumerate((5.461, 5.464), 1):
-            folder.log("metrics", {"step": step, "entropy": entropy})
+            folder.log("metrics", {"step": step, "entropy": entropy, "grad_norm": 0})
     page.add_init_script(
         "window.written = []; CanvasRenderingContext2D.prototype.fillText = (text) => written.push(text)"
     )
     page.goto(url)
     expect(chart(page, "Entropy").locator("canvas")).to_be_visible()
-    assert {"5.462", "5.463"} & set(page.evaluate("written"))
+    expect(chart(page, "Gradient norm").locator("canvas")).to_be_visible()
+    written = set(page.evaluate("written"))
+    assert {"5.462", "5.463"} & written
+    assert max(map(float, filter(None, written))) < 6
 
 
 def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_folder):

@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,7 @@ def serve(folders: Sequence[Path], host: str, port: int, ready: Callable[[str, i
     config = uvicorn.Config(create_app(runs, key), lifespan="off", ws="none", log_config=None, access_log=False)
     with addresses.bind(address, port) as socket, contextlib.suppress(KeyboardInterrupt):
         ready(addresses.listen(socket) + (f"/#key={key}" if key else ""), len(runs.scan()))
+        threading.Thread(target=runs.read_ahead, daemon=True).start()
         uvicorn.Server(config).run([socket])
 
 

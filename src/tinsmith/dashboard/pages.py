@@ -37,6 +37,9 @@ def page_routes() -> APIRouter:
         for each in _FOLDER.rglob("*")
         if each.suffix in _TYPES
     }
+    # Without this, a browser learns of each module from the one that imports it, a round trip later.
+    modules = [name for name in files if name.endswith(".js") and "/" not in name]
+    preloads = ", ".join(f"<.{_FILES}{name}>; rel=modulepreload" for name in modules)
 
     @router.get(_FILES + "{name:path}")
     async def file(name: str) -> Response:
@@ -49,7 +52,9 @@ def page_routes() -> APIRouter:
     async def index(request: Request) -> Response:
         if not asks_for_page(request.scope):
             raise HTTPException(404)
-        return await file("index.html")
+        page = await file("index.html")
+        page.headers["Link"] = preloads
+        return page
 
     return router
 

@@ -18,6 +18,7 @@ from tinsmith.dashboard.logs import FollowedLog, last_row
 from tinsmith.store.run_folder import CONFIG, LOGS, is_run_folder, log_file, read_manifest
 
 _DEPTH = 2  # of the folders in which runs are looked for
+_FIRST_SHOWN = 3  # as in the page's runs.js
 _QUIET_SECONDS, _QUIET_STEPS = 60, 3  # a run is live until it has been quiet for both
 
 _parse_toml = functools.lru_cache(maxsize=1024)(tomllib.loads)  # every poll asks for every run's
@@ -27,7 +28,7 @@ class Run:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
         self.id = hashlib.sha256(os.fsencode(folder.absolute())).hexdigest()[:8]
-        self._reading = threading.Lock()
+        self._reading = threading.RLock()
         self._forget()
 
     def summary(self) -> dict[str, Any]:
@@ -49,8 +50,7 @@ class Run:
             problems.append(f"{error}.")
         is_live = self.summary()["live"]
         with self._reading:
-            while not self._read(config):
-                self._forget()
+            self.catch_up()
             version, *counts = cursor.split("-")
             whole = version != self._version or len(counts) != len(LOGS) or not all(map(str.isdecimal, counts))
             starts = dict.fromkeys(LOGS, 0) if whole else dict(zip(LOGS, map(int, counts), strict=True))
@@ -66,6 +66,11 @@ class Run:
                 ],
                 "problems": problems + [each for log in self._logs.values() for each in log.problems(is_live=is_live)],
             }
+
+    def catch_up(self) -> None:
+        with self._reading:
+            while not self._read(self._config()[0]):
+                self._forget()
 
     def _forget(self) -> None:
         self._version = uuid.uuid4().hex
@@ -107,6 +112,11 @@ class Runs:
                     found[place] = self._runs.get(place) or Run(folder, self._name(folder))
         self._runs = found
         return list(found.values())
+
+    def read_ahead(self) -> None:
+        """Reads the runs that the page opens with, so that they are ready by the time that someone opens it."""
+        for run in sorted(self.scan(), key=lambda run: run.summary()["age"] or 0)[:_FIRST_SHOWN]:
+            run.catch_up()
 
     def __getitem__(self, run_id: str) -> Run:
         for known in (self._runs.values, self.scan):

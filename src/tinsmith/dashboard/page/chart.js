@@ -68,15 +68,15 @@ export class Chart {
 
   options() {
     const grid = { stroke: colour("--grid"), width: 1 };
-    const axis = { stroke: colour("--muted"), font: FONT, ticks: { show: false }, gap: 4 };
+    const axis = { stroke: colour("--muted"), font: FONT, ticks: { show: false }, gap: 7 };
     const isFilled = this.series.some((each) => each.kind === "area");
     const labels = (write) => (plot, ticks) => ticks.map((tick) => (tick == null ? "" : write(tick)));
-    const yWidth = (plot, written) => CHARACTER_PIXELS * Math.max(5, ...(written ?? []).map((each) => each.length)) + 8;
+    const yWidth = (plot, written) => CHARACTER_PIXELS * Math.max(5, ...(written ?? []).map((each) => each.length)) + 10;
     const accent = colour("--text", 0.6);
-    const yRange = (plot, low, high) => (high > 0 ? [0, 1.05 * high] : [0, 1]);
+    const yRange = (plot, low, high) => (!low && !high ? [0, 1] : isFilled ? [0, 1.05 * high] : uPlot.rangeNum(low, high, 0.1, true));
     return {
       legend: { show: false },
-      padding: [8, 14, 0, 0],
+      padding: [8, 22, 0, 0],
       cursor: {
         y: false,
         sync: this.group && { key: this.group, filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
@@ -87,10 +87,10 @@ export class Chart {
       },
       scales: {
         x: { time: false, range: (plot, low, high) => this.view.range ?? (low === high ? [low - 1, high + 1] : [low, high]) },
-        y: this.view.log ? { distr: 3 } : isFilled ? { range: yRange } : {},
+        y: this.view.log ? { distr: 3 } : { range: yRange },
       },
       axes: [
-        { ...axis, grid: { show: false }, size: 24, space: 72, incrs: this.xSteps, values: labels(this.xTick) },
+        { ...axis, grid: { show: false }, size: 26, space: 72, incrs: this.xSteps, values: labels(this.xTick) },
         { ...axis, grid, size: yWidth, space: 32, values: labels((tick) => number(tick, 10)) }, // close ticks differ late
       ],
       series: [{}, ...this.series.map((each) => KINDS[each.kind](each.colour))],

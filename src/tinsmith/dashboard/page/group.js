@@ -22,7 +22,7 @@ export function drawGroup({ prompt, attempts, origin, data_source: source, answe
   return [
     h("section.card.stack", { "aria-label": "Prompt" }, prompt.map((message) => drawMessage(message)), h("div.controls", {}, facts)),
     legend(turns.some((turn) => turn.pieces.length)),
-    h("div.attempts", { "--narrowest": isLong ? "23rem" : "15rem" }, best.map(drawAttempt)),
+    h("div.attempts", { "--narrowest": isLong ? "23rem" : "17rem" }, best.map(drawAttempt)),
   ];
 }
 

@@ -31,7 +31,8 @@ async function show() {
   if (hadFocus) views.querySelector("[aria-current=page]").focus();
   fill(user, about.user, hasKey() && h("button", { onclick: () => signIn(null) }, "Sign out"));
   document.title = `${VIEWS[view][0]} · Tinsmith`;
-  VIEWS[view][1](main, { about, state, signal });
+  const ticked = new URLSearchParams(visited.runs?.split("?")[1]).get("show")?.split(",") ?? [];
+  VIEWS[view][1](main, { about, state, ticked, signal });
 }
 
 function useKey(key) {

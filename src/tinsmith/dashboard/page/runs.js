@@ -18,7 +18,7 @@ export function showRuns(main, { about, state, signal }) {
   const settingsBox = h("details.more", {}, settingsTitle, settings);
   const filter = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter runs", hidden: true, oninput: listRuns });
   const curves = new Curves(signal, load);
-  const [feeds, slots] = [new Map(), new Map()];
+  const [feeds, slots, opened] = [new Map(), new Map(), new Map()];
   let picked = state.show?.split(",");
   let runs = [];
 
@@ -71,7 +71,7 @@ export function showRuns(main, { about, state, signal }) {
   function draw() {
     const shown = chosen().map((run) => ({ ...run, colour: colourOf(run), feed: feeds.get(run.id) })).filter((run) => run.colour);
     const told = shown.map(({ id, name, colour, feed }) => ({ id, name, colour, warnings: feed.warnings, problems: feed.problems }));
-    refill(notices, told, drawNotices);
+    refill(notices, told, () => drawNotices(told, opened));
     curves.show(shown);
     const hasSteps = shown.some((run) => run.feed.names.length);
     curves.controls.hidden = !hasSteps;
@@ -99,19 +99,28 @@ function whyEmpty(runs, shown, isFolder) {
   return shown.length ? empty("No steps yet", "Curves show after the first one.") : empty("No run is chosen", "Tick one or more.");
 }
 
-/** A warning that is over takes one line, until it is opened. */
-function drawNotices(runs) {
-  return runs.map(({ id, name, colour, warnings, problems }) => [
-    problems.map((message) => problem(h("b", {}, name), " ", message)),
-    warnings.map(({ symptom, advice, first, last, count, ongoing }) => {
-      const steps = count === 1 ? `step ${number(last)}` : `${number(count)} of steps ${number(first)} to ${number(last)}`;
-      const where = h("span.muted", {}, swatch(colour), ` ${name}, ${steps}`, !ongoing && ", and not since");
-      const key = `${id} ${symptom}`;
-      const look = h("a", { href: link("trajectories", { run: id, step: last }), "data-key": `${key} link` }, `See step ${number(last)}`);
-      const summary = h("summary", { "data-key": key }, h("b", {}, symptom), where);
-      return h(`details.notice.${ongoing ? "warning" : "past"}`, { open: ongoing }, summary, h("p", {}, advice, " ", look));
-    }),
-  ]);
+/** Runs with the same symptom share one warning. One that is over takes a line. `opened` keeps the reader's choice. */
+function drawNotices(runs, opened) {
+  const found = runs.flatMap((run) => run.warnings.map((warning) => ({ ...run, ...warning })));
+  const warnings = [...new Set(found.map(({ symptom }) => symptom))].map((symptom) => {
+    const cases = found.filter((each) => each.symptom === symptom);
+    const kind = cases.some(({ ongoing }) => ongoing) ? "warning" : "past";
+    const key = `${kind} ${symptom}`;
+    const onclick = () => void opened.set(key, !box.open);
+    const summary = h("summary", { "data-key": key, onclick }, h("b", {}, symptom), cases.map(drawCase));
+    const looks = cases.map(({ id, name, last }) => {
+      const properties = { href: link("trajectories", { run: id, step: last }), "data-key": `${key} ${id}` };
+      return [" ", h("a", properties, `See step ${number(last)}`, cases.length > 1 && ` of ${name}`)];
+    });
+    const box = h(`details.notice.${kind}`, { open: opened.get(key) ?? kind === "warning" }, summary, h("p", {}, cases[0].advice, looks));
+    return box;
+  });
+  return [runs.map(({ name, problems }) => problems.map((message) => problem(h("b", {}, name), " ", message))), warnings];
+}
+
+function drawCase({ name, colour, first, last, count, ongoing }) {
+  const steps = count === 1 ? `step ${number(last)}` : `${number(count)} of steps ${number(first)} to ${number(last)}`;
+  return h("span.muted.case", {}, swatch(colour), ` ${name}, ${steps}`, !ongoing && ", and not since");
 }
 
 function drawSettings(runs) {

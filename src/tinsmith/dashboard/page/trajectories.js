@@ -17,7 +17,7 @@ const ORDERS = {
   sampled: ["As sampled", (group) => group.row],
 };
 
-export function showTrajectories(main, { state, signal }) {
+export function showTrajectories(main, { state, ticked, signal }) {
   const at = { run: state.run, log: state.log === "eval" ? "eval" : "metrics", step: Number(state.step), row: Number(state.row) };
   let [feed, saved, groups] = [null, { metrics: [], eval: [] }, []];
   let source = ""; // the path of `groups`, which lags behind `at` while a step loads
@@ -52,8 +52,7 @@ export function showTrajectories(main, { state, signal }) {
   }
 
   /** Goes to the nearest step that has trajectories, or the last. Evaluations ask the same rows, so the row is kept. */
-  async function goTo(wanted, from = at.log) {
-    const row = from === at.log ? at.row : NaN;
+  async function goTo(wanted, from = at.log, row = from === "eval" && at.log === "eval" ? at.row : NaN) {
     at.log = [from, "metrics", "eval"].find((name) => saved[name].length);
     if (!at.log) return (at.log = from);
     const distance = (each) => Math.abs(each - wanted);
@@ -116,7 +115,7 @@ export function showTrajectories(main, { state, signal }) {
     const runs = await get("runs", signal);
     controls.hidden = !runs.length;
     if (!runs.length) return fill(reading, empty("No runs yet"));
-    if (!feed && !runs.some(({ id }) => id === at.run)) at.run = runs.reduce((a, b) => ((b.age ?? Infinity) < (a.age ?? Infinity) ? b : a)).id;
+    if (!feed && !runs.some(({ id }) => id === at.run)) at.run = likeliest(runs, ticked).id;
     refill(run, runs.map(({ id, name }) => [id, name]), (pairs) => options(pairs, at.run));
     feed ??= new Feed(at.run);
     saved = await get(`runs/${at.run}/trajectories`, signal);
@@ -124,10 +123,16 @@ export function showTrajectories(main, { state, signal }) {
       const why = "An RL run keeps them from its first step, unless save_trajectories is off. SFT samples nothing.";
       return fill(reading, empty("This run has no trajectories", why));
     }
-    if (!groups.length) await goTo(at.step); // before the curve, which a long run takes longer to give
+    if (!groups.length) await goTo(at.step, at.log, at.row); // before the curve, which a long run takes longer to give
     await feed.refresh(signal, metricsOf([REWARD]));
     drawSteps();
   });
+}
+
+/** The newest of the runs that were ticked in their own view, or else of all. */
+function likeliest(runs, ticked) {
+  const wanted = runs.filter(({ id }) => ticked.includes(id));
+  return (wanted.length ? wanted : runs).reduce((a, b) => ((b.age ?? Infinity) < (a.age ?? Infinity) ? b : a));
 }
 
 function scored(group) {
