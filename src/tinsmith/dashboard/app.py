@@ -2,11 +2,13 @@
 
 import contextlib
 import secrets
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import uvicorn
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from tinsmith.core import addresses
@@ -24,6 +26,7 @@ def serve(folders: Sequence[Path], host: str, port: int, ready: Callable[[str, i
     config = uvicorn.Config(create_app(runs, key), lifespan="off", ws="none", log_config=None, access_log=False)
     with addresses.bind(address, port) as socket, contextlib.suppress(KeyboardInterrupt):
         ready(addresses.listen(socket) + (f"/#key={key}" if key else ""), len(runs.scan()))
+        threading.Thread(target=runs.read_ahead, daemon=True).start()
         uvicorn.Server(config).run([socket])
 
 
@@ -59,8 +62,8 @@ def _data_routes(runs: Runs) -> APIRouter:
         return as_json([run.summary() for run in runs.scan()])
 
     @router.get("/runs/{run}")
-    def curves(run: str, cursor: str = "") -> Response:
-        return as_json(runs[run].curves(cursor))
+    def curves(run: str, only: Annotated[list[str], Query(default_factory=list)], cursor: str = "") -> Response:
+        return as_json(runs[run].curves(cursor, only))
 
     @router.get("/runs/{run}/trajectories")
     def steps(run: str) -> Response:

@@ -1,13 +1,14 @@
 """Finds run folders, and says how each stands. What is wrong with one becomes a sentence beside what could be read."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import threading
 import time
 import tomllib
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +18,30 @@ from tinsmith.dashboard.logs import FollowedLog, last_row
 from tinsmith.store.run_folder import CONFIG, LOGS, is_run_folder, log_file, read_manifest
 
 _DEPTH = 2  # of the folders in which runs are looked for
+_FIRST_SHOWN = 3  # as in the page's runs.js
 _QUIET_SECONDS, _QUIET_STEPS = 60, 3  # a run is live until it has been quiet for both
+
+_parse_toml = functools.lru_cache(maxsize=1024)(tomllib.loads)  # every poll asks for every run's
 
 
 class Run:
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
         self.id = hashlib.sha256(os.fsencode(folder.absolute())).hexdigest()[:8]
-        self._reading = threading.Lock()
+        self._reading = threading.RLock()
         self._forget()
 
     def summary(self) -> dict[str, Any]:
         config, last, age = self._config()[0], last_row(self.folder / log_file("metrics")), None
         with contextlib.suppress(OSError):
             age = time.time() - (self.folder / log_file("metrics")).stat().st_mtime
-        step, steps = last.get("step", 0), _steps(config)
+        step, steps = int(last.get("step", 0)), _steps(config)
         patience = max(_QUIET_SECONDS, _QUIET_STEPS * last.get("time/step", 0))
         is_live = age is not None and age < patience and step != steps
         about = {"id": self.id, "name": self.name, "model": str(config.get("model", ""))}
         return about | {"step": step, "steps": steps, "age": age, "live": is_live}
 
-    def curves(self, cursor: str) -> dict[str, Any]:
+    def curves(self, cursor: str, only: Collection[str]) -> dict[str, Any]:
         """The rows that follow the cursor of an earlier reply. They are `whole` if it no longer holds."""
         config, problems = self._config()
         try:
@@ -46,15 +50,15 @@ class Run:
             problems.append(f"{error}.")
         is_live = self.summary()["live"]
         with self._reading:
-            while not self._read(config):
-                self._forget()
+            self.catch_up()
             version, *counts = cursor.split("-")
             whole = version != self._version or len(counts) != len(LOGS) or not all(map(str.isdecimal, counts))
             starts = dict.fromkeys(LOGS, 0) if whole else dict(zip(LOGS, map(int, counts), strict=True))
             return {
                 "cursor": "-".join([self._version, *(str(log.count) for log in self._logs.values())]),
                 "whole": whole,
-                "tables": {name: log.columns(starts[name]) for name, log in self._logs.items()},
+                "tables": {name: log.columns(starts[name], only) for name, log in self._logs.items()},
+                "names": [name for log in self._logs.values() for name in log.names],
                 "settings": config,
                 "warnings": [
                     {**vars(each), "symptom": each.symptom.title, "advice": each.symptom.advice}
@@ -62,6 +66,11 @@ class Run:
                 ],
                 "problems": problems + [each for log in self._logs.values() for each in log.problems(is_live=is_live)],
             }
+
+    def catch_up(self) -> None:
+        with self._reading:
+            while not self._read(self._config()[0]):
+                self._forget()
 
     def _forget(self) -> None:
         self._version = uuid.uuid4().hex
@@ -78,7 +87,7 @@ class Run:
 
     def _config(self) -> tuple[dict[str, Any], list[str]]:
         try:
-            return tomllib.loads((self.folder / CONFIG).read_text(encoding="utf-8-sig")), []
+            return _parse_toml((self.folder / CONFIG).read_text(encoding="utf-8-sig")), []
         except FileNotFoundError:
             return {}, []
         except (OSError, ValueError, RecursionError) as error:
@@ -103,6 +112,11 @@ class Runs:
                     found[place] = self._runs.get(place) or Run(folder, self._name(folder))
         self._runs = found
         return list(found.values())
+
+    def read_ahead(self) -> None:
+        """Reads the runs that the page opens with, so that they are ready by the time that someone opens it."""
+        for run in sorted(self.scan(), key=lambda run: run.summary()["age"] or 0)[:_FIRST_SHOWN]:
+            run.catch_up()
 
     def __getitem__(self, run_id: str) -> Run:
         for known in (self._runs.values, self.scan):
@@ -132,4 +146,4 @@ def _find(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _steps(config: dict[str, Any]) -> int | None:
-    return steps if isinstance(steps := config.get("steps"), int) and steps > 0 else None
+    return steps if type(steps := config.get("steps")) is int and steps > 0 else None

@@ -9,19 +9,23 @@ import { link, remember } from "./place.js";
 
 const COLOURS = 8;
 const FIRST_SHOWN = 3;
+const FEW = 8; // runs, which need no filter
 
 export function showRuns(main, { about, state, signal }) {
   const hasTrajectories = about.views.includes("trajectories");
   const [list, notices, nothing, settings] = [h("ul.runs"), h("div.notices"), h("div"), h("div")];
   const settingsTitle = h("summary");
   const settingsBox = h("details.more", {}, settingsTitle, settings);
-  const curves = new Curves(signal);
-  const [feeds, slots] = [new Map(), new Map()];
+  const filter = h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter runs", hidden: true, oninput: listRuns });
+  const curves = new Curves(signal, load);
+  const [feeds, slots, opened] = [new Map(), new Map(), new Map()];
   let picked = state.show?.split(",");
   let runs = [];
 
-  const newest = () => runs.filter((run) => run.step || hasTrajectories).sort((a, b) => a.age - b.age).slice(0, FIRST_SHOWN);
-  const chosen = () => (picked ? runs.filter((run) => picked.includes(run.id)) : runs.filter((run) => newest().includes(run)));
+  function chosen() {
+    const newest = runs.filter((run) => run.step || hasTrajectories).sort((a, b) => a.age - b.age).slice(0, FIRST_SHOWN);
+    return runs.filter((run) => (picked ? picked.includes(run.id) : newest.includes(run)));
+  }
 
   async function load() {
     const shown = chosen();
@@ -31,9 +35,15 @@ export function showRuns(main, { about, state, signal }) {
       const taken = new Set(slots.values());
       if (!slots.has(id)) slots.set(id, [...Array(taken.size + 1).keys()].find((slot) => !taken.has(slot)));
     }
-    refill(list, runs.map((run) => ({ ...run, age: run.age == null ? "" : ago(run.age), colour: colourOf(run) })), drawList);
-    await Promise.all(shown.map((run) => feeds.get(run.id).refresh(signal)));
+    listRuns();
+    await Promise.all(shown.map((run) => feeds.get(run.id).refresh(signal, curves.only)));
     draw();
+  }
+
+  function listRuns() {
+    filter.hidden = runs.length <= FEW && !filter.value;
+    const found = runs.filter((run) => run.name.toLowerCase().includes(filter.value.trim().toLowerCase()));
+    refill(list, found.map((run) => ({ ...run, age: run.age == null ? "" : ago(run.age), colour: colourOf(run), isAlone: runs.length === 1 })), drawList);
   }
 
   const colourOf = ({ id }) => slots.has(id) && `--run-${slots.get(id) % COLOURS}`;
@@ -54,16 +64,16 @@ export function showRuns(main, { about, state, signal }) {
       const label = h("label", {}, box, h("b", { title: run.name }, run.name), h("span.muted", { title: run.model }, run.model.split("/").pop()));
       label.append(h("span.muted", {}, `step ${progress}`, when && " · ", when));
       const only = { "aria-label": `Show only ${run.name}`, "data-key": `only ${run.id}`, onclick: () => pick([run.id]) };
-      return h("li", { "--colour": `var(${run.colour || "--muted"})` }, label, described.length > 1 && h("button", only, "only"));
+      return h("li", { "--colour": `var(${run.colour || "--muted"})` }, label, !run.isAlone && h("button", only, "only"));
     });
   }
 
   function draw() {
     const shown = chosen().map((run) => ({ ...run, colour: colourOf(run), feed: feeds.get(run.id) })).filter((run) => run.colour);
     const told = shown.map(({ id, name, colour, feed }) => ({ id, name, colour, warnings: feed.warnings, problems: feed.problems }));
-    refill(notices, told, drawNotices);
+    refill(notices, told, () => drawNotices(told, opened));
     curves.show(shown);
-    const hasSteps = shown.some((run) => run.feed.names().length);
+    const hasSteps = shown.some((run) => run.feed.names.length);
     curves.controls.hidden = !hasSteps;
     refill(nothing, [runs.length > 0, shown.length > 0, hasSteps], () => !hasSteps && whyEmpty(runs, shown, hasTrajectories));
     settingsBox.hidden = !shown.length;
@@ -71,7 +81,7 @@ export function showRuns(main, { about, state, signal }) {
     refill(settings, shown.map((run) => [run.name, run.feed.settings]), drawSettings);
   }
 
-  const side = h("aside.side", { "aria-label": "Runs" }, list);
+  const side = h("aside.side.stack", { "aria-label": "Runs" }, filter, list);
   fill(main, h("div.split", {}, side, h("div.stack", {}, notices, nothing, curves.controls, curves.main, curves.more, settingsBox)));
   curves.controls.hidden = curves.more.hidden = settingsBox.hidden = true;
   poll(signal, async () => {
@@ -89,19 +99,28 @@ function whyEmpty(runs, shown, isFolder) {
   return shown.length ? empty("No steps yet", "Curves show after the first one.") : empty("No run is chosen", "Tick one or more.");
 }
 
-/** A warning that is over takes one line, until it is opened. */
-function drawNotices(runs) {
-  return runs.map(({ id, name, colour, warnings, problems }) => [
-    problems.map((message) => problem(h("b", {}, name), " ", message)),
-    warnings.map(({ symptom, advice, first, last, count, ongoing }) => {
-      const steps = count === 1 ? `step ${number(last)}` : `${number(count)} of steps ${number(first)} to ${number(last)}`;
-      const where = h("span.muted", {}, swatch(colour), ` ${name}, ${steps}`, !ongoing && ", and not since");
-      const key = `${id} ${symptom}`;
-      const look = h("a", { href: link("trajectories", { run: id, step: last }), "data-key": `${key} link` }, `See step ${number(last)}`);
-      const summary = h("summary", { "data-key": key }, h("b", {}, symptom), where);
-      return h(`details.notice.${ongoing ? "warning" : "past"}`, { open: ongoing }, summary, h("p", {}, advice, " ", look));
-    }),
-  ]);
+/** Runs with the same symptom share one warning. One that is over takes a line. `opened` keeps the reader's choice. */
+function drawNotices(runs, opened) {
+  const found = runs.flatMap((run) => run.warnings.map((warning) => ({ ...run, ...warning })));
+  const warnings = [...new Set(found.map(({ symptom }) => symptom))].map((symptom) => {
+    const cases = found.filter((each) => each.symptom === symptom);
+    const kind = cases.some(({ ongoing }) => ongoing) ? "warning" : "past";
+    const key = `${kind} ${symptom}`;
+    const onclick = () => void opened.set(key, !box.open);
+    const summary = h("summary", { "data-key": key, onclick }, h("b", {}, symptom), cases.map(drawCase));
+    const looks = cases.map(({ id, name, last }) => {
+      const properties = { href: link("trajectories", { run: id, step: last }), "data-key": `${key} ${id}` };
+      return [" ", h("a", properties, `See step ${number(last)}`, cases.length > 1 && ` of ${name}`)];
+    });
+    const box = h(`details.notice.${kind}`, { open: opened.get(key) ?? kind === "warning" }, summary, h("p", {}, cases[0].advice, looks));
+    return box;
+  });
+  return [runs.map(({ name, problems }) => problems.map((message) => problem(h("b", {}, name), " ", message))), warnings];
+}
+
+function drawCase({ name, colour, first, last, count, ongoing }) {
+  const steps = count === 1 ? `step ${number(last)}` : `${number(count)} of steps ${number(first)} to ${number(last)}`;
+  return h("span.muted.case", {}, swatch(colour), ` ${name}, ${steps}`, !ongoing && ", and not since");
 }
 
 function drawSettings(runs) {
