@@ -99,7 +99,8 @@ class Activity:
         counts = [self._periods[use][int(last) - back] for back in reversed(range(_PERIODS))]
         seconds = np.full(_PERIODS, float(_RATE_PERIODS * PERIOD_SECONDS))
         seconds[-1] -= PERIOD_SECONDS - elapsed
-        return np.divide(np.convolve(counts, np.ones(_RATE_PERIODS))[:_PERIODS], seconds)
+        rates: Array = np.convolve(counts, np.ones(_RATE_PERIODS))[:_PERIODS] / seconds
+        return rates
 
     def _curve(self, user: str, model_id: str) -> Curve:
         """Makes room, if it must, by forgetting the user's model that has been idle longest."""

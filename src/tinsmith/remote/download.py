@@ -34,7 +34,7 @@ class RemoteCheckpoint:
             except ValidationError:
                 raise UserError(f"{server} does not answer as a Tinker server does. Check TINKER_BASE_URL") from None
 
-    def __contains__(self, name: str) -> bool:
+    def __contains__(self, name: object) -> bool:
         return name in self._links
 
     def fetch(self, name: str, folder: Path) -> None:
