@@ -225,7 +225,7 @@ def run(bases, tmp_path):
     return run
 
 
-def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, monkeypatch):
+def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, monkeypatch, caplog):
     monkeypatch.delenv("TINKER_BASE_URL")
     folder = run()
     first, last = steps = sorted(folder.glob("checkpoints/*"))
@@ -233,7 +233,9 @@ def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, mon
     early, late = (reference.continuation_logprobs(each, sdk.PROBE[:1], sdk.PROBE[1:]) for each in adapted)
     assert np.abs(np.subtract(early, late)).max() > 0.01
     assert_refused(export(str(folder / "checkpoints")), "has no tinsmith.json. Give a run's folder", out)
+    assert_refused(export(f"{folder}s"), "there is no folder .*runs'.*Give a run's folder", out)
     assert export(str(folder), "--merge") == 0
+    assert "newest checkpoint, step-000002" in caplog.text
     assert_gives(load(out), late)
     assert export(str(first), folder=tmp_path / "first") == 0
     assert_gives(peft.PeftModel.from_pretrained(load(bases["llama"]), tmp_path / "first"), early)

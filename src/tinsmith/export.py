@@ -1,5 +1,6 @@
 """Turns a checkpoint, of a run or on a server, into a folder that PEFT or `transformers` loads."""
 
+import logging
 import os
 import tempfile
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from tinsmith.formats import peft_layout
 from tinsmith.remote.download import RemoteCheckpoint
 from tinsmith.store import files, folders
 from tinsmith.store.pointer import SCHEME, server_path
-from tinsmith.store.run_folder import find_policy
+from tinsmith.store.run_folder import find_policy, is_run_folder
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,13 @@ def _find(checkpoint: str, server: str, key: str) -> _Source:
     """The key goes only to the server that the user names, and not to one that a folder does."""
     if not checkpoint.startswith(SCHEME):
         if not os.path.isdir(local := os.path.expanduser(checkpoint)):
-            raise UserError(f"{checkpoint!r} is not tinker://RUN/KIND/NAME, nor a folder")
+            raise UserError(
+                f"there is no folder {checkpoint!r}, and it is not tinker://RUN/KIND/NAME. Give a run's folder, which "
+                "by default is runs/ and its config's name"
+            )
         checkpoint = find_policy(local) or local
+        if is_run_folder(Path(local)):  # which may have stopped early, or still be going
+            logger.info("Exporting the run's newest checkpoint, %s", Path(checkpoint).parent.name)
     if (path := server_path(checkpoint)) is None:
         return _LocalCheckpoint(Path(checkpoint))
     if not server:
