@@ -201,6 +201,8 @@ def test_a_retriever_that_is_down_fails_the_attempt():
         ({}, "the config lacks agent.tools"),
         ({"tools": ["pyhton"]}, "agent.tools: unknown tool 'pyhton'. Did you mean 'python'"),
         ({"tools": ["nowhere:f"]}, "agent.tools: cannot load 'nowhere:f'"),
+        ({"tools": ["nowhere.py:f"]}, "agent.tools: 'nowhere.py:f' names a file.*Write 'nowhere:f'"),
+        ({"tools": ["./code/nowhere.py:f"]}, "names a file.*Write 'nowhere:f'.*module_path"),
         ({"tools": ["search"]}, "needs agent.search.corpus_path"),
         ({"tools": ["search"], "search": {"corpus_path": "missing.csv"}}, "agent.search: .*missing.csv"),
         ({"tools": ["finish"], "search": {"corpus_path": "any.csv"}}, "search has no effect"),

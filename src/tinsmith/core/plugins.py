@@ -50,6 +50,13 @@ def load(plugin: Plugin, key: str) -> Callable[..., Any]:
     try:
         found: Callable[..., Any] = pkgutil.resolve_name(plugin)
     except Exception as error:  # importing runs the user's code
+        module, _, name = plugin.partition(":")
+        if "/" in module or (module.endswith(".py") and getattr(error, "name", None) in (module, module[:-3])):
+            meant = f"{module.removesuffix('.py').rpartition('/')[2]}:{name}"
+            raise UserError(
+                f"{key}: {plugin!r} names a file, not a module. Write {meant!r}, with the file beside the config, or "
+                "its folder as module_path"
+            ) from error
         raise UserError(f"{key}: cannot load {plugin!r}: {type(error).__name__}: {error}") from error
     if not callable(found):
         raise UserError(f"{key}: {plugin!r} is neither a function nor a class")
