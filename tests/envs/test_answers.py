@@ -167,7 +167,7 @@ def test_a_list_in_a_cell_is_one_answer_and_that_is_said(caplog):
 @pytest.mark.parametrize(
     ("name", "truth", "cause"),
     [
-        ("answer", None, "no answer"),
+        ("answer", None, "no answer.*columns.answer"),
         ("answer", " ", "no answer"),
         ("answer", {"a": 1}, "should be text"),
         ("answer", float("nan"), "no answer"),

@@ -62,6 +62,9 @@ def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatc
         ({"server": "http://127.0.0.1:1", "device": "cpu"}, "device has no effect"),
         ({"data.train": "a.csv", "rollout.n_samples_per_prompt": 1}, "at least 2"),
         ({"algorithm.advantage_estimator": "none"}, "teacher"),
+        ({"columns.answer": "label"}, r"'columns.answer'.*data.train = \{ source"),
+        ({"data.columns.prompt": "note"}, r"'data.columns.prompt'.*data.train = \{ source"),
+        ({"eval.columns.prompt": "note"}, r"'eval.columns.prompt'.*eval.data = \{ source"),
     ],
 )
 def test_a_key_that_cannot_be_honoured_is_refused_by_name(overrides, message):

@@ -100,7 +100,11 @@ class Instructions(Settings):
 
 def ground_truth(row: Row) -> Any:
     if (truth := row.answer) is None:
-        raise refusal(row, "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`")
+        raise refusal(
+            row,
+            "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`, or name "
+            'another column with columns.answer = "..."',
+        )
     return truth
 
 

@@ -132,6 +132,10 @@ def _point_to_our_names(table: Mapping[str, Any]) -> None:
     ours = [*fields, *(f"{name}.{key}" for name, keys in tables.items() for key in keys)]
     for key, _ in flattened(table):
         top, *rest = key.split(".")
+        if key.startswith(("columns.", "data.columns.", "eval.columns.")):
+            place = "eval.data" if top == "eval" else "data.train"
+            example = f'{place} = {{ source = "FILE", columns = {{ prompt = "...", answer = "..." }} }}'
+            raise UserError(f"unknown key {key!r}. Columns are named with their source, as in {example}")
         if top in fields and not (top in tables and rest and rest[0] not in (*tables[top], "skyrl_gym")):
             continue
         name = _OTHER_NAMES.get(last := key.rpartition(".")[2], last)
