@@ -178,6 +178,13 @@ def test_a_worker_says_why_it_cannot_start(monkeypatch, address, index, message)
         cli.main()
 
 
+@pytest.mark.parametrize("words", [["a.toml", "--steps", "3"], ["a.toml", "--steps=3"], ["--steps", "3", "a.toml"]])
+def test_a_key_that_is_given_as_a_flag_is_shown_its_form(monkeypatch, words):
+    monkeypatch.setattr(sys, "argv", ["tinsmith", "train", *words])
+    with pytest.raises(SystemExit, match=r"no flag --steps\. .*steps=10"):
+        cli.main()
+
+
 def test_serve_says_when_its_port_is_taken(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in run("serve", "--port", str(taken.getsockname()[1]))

@@ -62,6 +62,9 @@ def evaluate(
 def _parse(config: str, overrides: list[str] | None) -> tuple[str | dict[str, Any], dict[str, Any]]:
     from tinsmith.trainer.config_file import parse_overrides
 
+    if flags := [word for word in (config, *(overrides or ())) if word.startswith("--")]:
+        flag = flags[0].partition("=")[0]
+        raise UserError(f"there is no flag {flag}. Give a config, and then any key=value, as in run.toml steps=10")
     if "=" in config and not os.path.exists(config):
         return {}, parse_overrides([config, *(overrides or ())])
     return config, parse_overrides(overrides or ())
