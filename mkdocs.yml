@@ -6,6 +6,10 @@ use_directory_urls: false # so that the pages also open from a disk
 hooks: [manual/outside.py]
 watch: [README.md, examples]
 
+plugins:
+  - search:
+      separator: '[\s\-._=/]+' # so that `staleness` finds `max_staleness`
+
 validation:
   omitted_files: warn
   absolute_links: warn
