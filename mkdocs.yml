@@ -1,6 +1,7 @@
 site_name: Tinsmith
 site_description: Reinforcement learning and fine-tuning for language models on your own hardware.
 site_dir: build/docs
+dev_addr: 127.0.0.1:8002 # `tinsmith serve` has 8000, and the dashboard 8001
 strict: true
 use_directory_urls: false # so that the pages also open from a disk
 hooks: [manual/outside.py]
