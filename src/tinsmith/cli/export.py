@@ -22,7 +22,7 @@ def export(
         typer.Option(help="Of a whole model. The smaller ones round a small update away.", show_default="float32"),
     ] = None,
     base_model: Annotated[
-        str | None, typer.Option(help="Where the base of a whole model is.", show_default="as the server names it")
+        str | None, typer.Option(help="Where the base of a whole model is.", show_default="as the checkpoint says")
     ] = None,
 ) -> None:
     """Write a checkpoint as a PEFT adapter or a Hugging Face model."""
