@@ -72,6 +72,11 @@ def test_a_key_that_cannot_be_honoured_is_refused_by_name(overrides, message):
         load_config({"model": "m"}, overrides)
 
 
+def test_a_folder_that_is_no_run_is_pointed_to_checkpoint(tmp_path):
+    with pytest.raises(UserError, match=r"nor a run's folder.*checkpoint="):
+        load_config(tmp_path, {}, evaluating=True)
+
+
 def test_a_broken_file_is_refused_with_its_line(tmp_path):
     (tmp_path / "run.toml").write_text('model = "m"\nsteps = three\n')
     with pytest.raises(UserError, match=r"run.toml is not valid TOML.*line 2"):

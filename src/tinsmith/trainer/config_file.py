@@ -52,6 +52,11 @@ def load_config(given: Given, overrides: Mapping[str, Any], *, evaluating: bool 
     else:
         file = Path(given).expanduser().absolute()
         file = file / CONFIG if is_run_folder(file) else file
+        if os.path.isdir(file):
+            raise UserError(
+                f"{given} is not a config, nor a run's folder. If it holds an adapter, give a config and "
+                f"checkpoint={given}"
+            )
         defaults = {"run_dir": f"runs/{file.stem}", "module_path": str(file.parent)}
         table = defaults | _anchored(read_toml(file), file.parent)
         if file.name == CONFIG and is_run_folder(file.parent):
