@@ -52,6 +52,11 @@ def load_config(given: Given, overrides: Mapping[str, Any], *, evaluating: bool 
     else:
         file = Path(given).expanduser().absolute()
         file = file / CONFIG if is_run_folder(file) else file
+        if os.path.isdir(file):
+            raise UserError(
+                f"{given} is not a config, nor a run's folder. If it holds an adapter, give a config and "
+                f"checkpoint={given}"
+            )
         defaults = {"run_dir": f"runs/{file.stem}", "module_path": str(file.parent)}
         table = defaults | _anchored(read_toml(file), file.parent)
         if file.name == CONFIG and is_run_folder(file.parent):
@@ -132,6 +137,10 @@ def _point_to_our_names(table: Mapping[str, Any]) -> None:
     ours = [*fields, *(f"{name}.{key}" for name, keys in tables.items() for key in keys)]
     for key, _ in flattened(table):
         top, *rest = key.split(".")
+        if key.startswith(("columns.", "data.columns.", "eval.columns.")):
+            place = "eval.data" if top == "eval" else "data.train"
+            example = f'{place} = {{ source = "FILE", columns = {{ prompt = "...", answer = "..." }} }}'
+            raise UserError(f"unknown key {key!r}. Columns are named with their source, as in {example}")
         if top in fields and not (top in tables and rest and rest[0] not in (*tables[top], "skyrl_gym")):
             continue
         name = _OTHER_NAMES.get(last := key.rpartition(".")[2], last)
