@@ -96,7 +96,10 @@ class Server:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self._process.wait()
-        self._reader.join(self._patience.exit)  # the log ends when the last of its processes has
+        self._reader.join(self._patience.exit)
+        deadline = time.monotonic() + self._patience.exit  # a process closes its log before it has given all back
+        while any(map(_is_running, family)) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
     def _reserve_port(self, host: str) -> int:
         """vLLM binds it only after its slow imports. Linux lets it share the port with a socket that never listens."""
@@ -144,6 +147,12 @@ class Server:
         if (code := self._process.poll()) is not None:
             symptom = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         return UserError(f"vLLM on {socket.gethostname()} {symptom}. Its log ends:\n{_ending(list(self._lines))}")
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _find(executable: str) -> str:
