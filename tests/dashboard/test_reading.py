@@ -8,7 +8,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.dashboard.folders import RELEASED, writing
-from tinsmith import UserError
+from tinsmith import UserError, train
 from tinsmith.dashboard.app import create_app
 from tinsmith.dashboard.runs import Runs
 
@@ -40,6 +40,14 @@ def test_a_folder_of_the_first_release_opens_whole():
         assert [each["text"] for each in messages] == [each["content"] for each in line["messages"]]
         assert [each["turn"]["reward"] for each in messages[1::2]] == [turn["reward"] for turn in line["turns"]]
         assert attempt["trained"]
+
+
+def test_a_run_in_epochs_has_a_length_and_is_over_at_its_last_step(model_folder, tmp_path):
+    rows = [{"input_ids": [1, 2, last], "loss_mask": [0, 1, 1]} for last in (3, 4, 5)]
+    config = {"model": str(model_folder), "method": "sft", "epochs": 2, "batch_size": 3, "data": {"train": rows}}
+    train(config, run_dir=str(tmp_path / "run"), progress=False)
+    (run,) = client(tmp_path).get("/runs").json()
+    assert (run["step"], run["steps"], run["live"]) == (2, 2, False)
 
 
 def test_only_the_metrics_that_are_asked_for_are_sent_and_all_are_named():

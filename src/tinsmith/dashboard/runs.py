@@ -35,7 +35,7 @@ class Run:
         config, last, age = self._config()[0], last_row(self.folder / log_file("metrics")), None
         with contextlib.suppress(OSError):
             age = time.time() - (self.folder / log_file("metrics")).stat().st_mtime
-        step, steps = int(last.get("step", 0)), _steps(config)
+        step, steps = int(last.get("step", 0)), self._steps(config)
         patience = max(_QUIET_SECONDS, _QUIET_STEPS * last.get("time/step", 0))
         is_live = age is not None and age < patience and step != steps
         about = {"id": self.id, "name": self.name, "model": str(config.get("model", ""))}
@@ -81,9 +81,15 @@ class Run:
         """False if what was read before no longer holds."""
         rows = self._logs["metrics"].read()
         for row in rows or ():
-            self._watch = self._watch or Watch(_steps(config))
+            self._watch = self._watch or Watch(self._steps(config))
             self._watch.see(int(row["step"]), row)
         return rows is not None and self._logs["eval"].read() is not None
+
+    def _steps(self, config: dict[str, Any]) -> int | None:
+        steps = config.get("steps")
+        with contextlib.suppress(UserError):  # which `curves` reports
+            steps = steps or read_manifest(self.folder).steps
+        return steps if type(steps) is int and steps > 0 else None
 
     def _config(self) -> tuple[dict[str, Any], list[str]]:
         try:
@@ -143,7 +149,3 @@ def _find(folder: Path, depth: int) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             for inner in sorted(each.path for each in os.scandir(folder) if each.is_dir() and each.name[0] != "."):
                 yield from _find(Path(inner), depth - 1)
-
-
-def _steps(config: dict[str, Any]) -> int | None:
-    return steps if type(steps := config.get("steps")) is int and steps > 0 else None

@@ -43,6 +43,7 @@ _NUMBERED = re.compile(r"(?:step|eval)-(\d+)(?:\.jsonl)?")
 class Manifest(Versioned):
     id: str
     inputs: dict[str, str] = Field(default={})  # digests of what the config only names, by its key
+    steps: int | None = None  # the run's length, which the config may give only in epochs
 
 
 class _State(BaseModel):
@@ -96,9 +97,9 @@ class RunFolder:
             self._pins[role] = Path(checkpoint)
         return checkpoint
 
-    def begin(self, config: str, inputs: Mapping[str, str]) -> None:
+    def begin(self, config: str, inputs: Mapping[str, str], steps: int | None = None) -> None:
         """Records the config, and sets aside what was logged after the newest checkpoint, since that is done again."""
-        self.manifest = self.manifest.model_copy(update={"inputs": dict(inputs)})
+        self.manifest = self.manifest.model_copy(update={"inputs": dict(inputs), "steps": steps})
         with self._writing():
             replace_file(self.path / _MANIFEST, [json_bytes(self.manifest)])
             self._rewind()

@@ -50,7 +50,7 @@ async def train(config: Config, services: OpenService, observer: Observer) -> Ru
         async with open_method(config, data, services, folder) as method:
             if method.steps < saved.step:
                 raise UserError(f"the run in {folder.path} is already at step {saved.step}, past {method.steps}")
-            folder.begin(as_toml(config), inputs)
+            folder.begin(as_toml(config), inputs, method.steps)
             with Trackers(config.tracking, folder.path, folder.manifest.id, as_table(config), saved.step + 1) as sinks:
                 evaluate_anew = any(key.startswith("eval.") for key in changed)
                 await Loop(config, method, folder, sinks, observer).run(evaluate_anew=evaluate_anew)
