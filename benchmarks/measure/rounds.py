@@ -11,7 +11,7 @@ from benchmarks.workloads import Train, Work, warm_up
 
 OUT_OF_MEMORY = "out of memory"
 _LOSS_TOLERANCE = 0.05  # the adapters start from different random matrices, and drift apart as they train
-_MOST_WARM_UPS = 4
+_MOST_WARM_UPS = 12  # fresh tokens are packed differently, and JAX compiles each size of pack when it first sees it
 
 
 @dataclass
