@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -51,6 +52,14 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _rest_clients_start_afresh():
+    """For the life of a process, the SDK keeps the address and key that its first `RestClient()` found."""
+    yield
+    if holders := sys.modules.get("tinker.lib.internal_client_holder"):
+        holders.sessionless_holder_cache._holders.clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
