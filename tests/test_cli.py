@@ -59,7 +59,7 @@ def test_public_names_flags_and_settings():
     }
     assert set(vars(TorchSettings())) == {
         *("micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_batch_sequences", "prefill_tokens"),
-        *("cuda_graphs", "flex_attention", "run_ahead"),
+        *("fused_decoding", "cuda_graphs", "flex_attention", "run_ahead"),
     }
 
 

@@ -34,25 +34,58 @@ def test_fused_layers_give_the_models_own_results_merged_or_not(family, device, 
         return made.to(device)
 
     model = adopt(plain(), family)
-    running, weights = driving.sampler(model), random_weights(model)
+    running, weights = driving.sampler(model, fused_decoding=True), random_weights(model)
     monkeypatch.setattr(model, "packed_hidden", None)
     merged, mixed = [(weights, request(max_tokens=33))], [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)]
     assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_model_that_differs_from_its_family_keeps_its_own_layers(dtype, device, caplog):
+def test_a_model_that_differs_from_its_family_keeps_its_own_layers(dtype, caplog):
     def plain():
-        made = tiny.model().to(device, dtype)
+        made = tiny.model().to(dtype)
         made.model.layers[0].mlp.register_forward_hook(lambda _, __, y: -y)
         return made
 
-    assert driving.sampler(adopt(tiny.model().to(device, dtype), ""))._cache.fused
+    assert driving.sampler(adopt(tiny.model().to(dtype), ""))._cache.fused
     with caplog.at_level(logging.INFO, "tinsmith"):
         running = driving.sampler(adopt(plain(), ""))
     assert "through fused layers differ" in caplog.text
     if dtype == torch.float32:
         assert_exact(plain, asked := [(None, request(max_tokens=3))], sample_all(running, *asked))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_layers_are_used_when_asked_for_and_otherwise_only_on_a_cpu(dtype, device):
+    model = adopt(tiny.model().to(device, dtype), "")
+    used = [driving.sampler(model, fused_decoding=asked)._cache.fused is not None for asked in (None, True, False)]
+    assert used == [device == "cpu", True, False]
+    assert not TorchSettings().fuses_on(torch.device("cuda"))
+
+
+def test_the_models_own_layers_give_its_results_merged_or_not():
+    def plain():
+        return tiny.model(hidden_size=256, intermediate_size=256)
+
+    model = adopt(plain(), "")
+    running, weights = driving.sampler(model, fused_decoding=False), random_weights(model)
+    merged, mixed = [(weights, request(max_tokens=33))], [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)]
+    assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
+
+
+@pytest.mark.parametrize(("family", "reason"), [("qwen3_moe", "it is a qwen3_moe model"), ("gemma2", "general path")])
+def test_fused_decoding_is_refused_for_a_model_with_no_fused_layers(family, reason):
+    with pytest.raises(UserError, match=f"fused_decoding does not apply.*{reason}"):
+        driving.sampler(driving.base(family), fused_decoding=True)
+
+
+def test_fused_decoding_is_refused_where_it_cannot_be_obeyed():
+    with pytest.raises(UserError, match=r"fused_decoding .* has no effect on vLLM"):
+        ModelOptions("", backend_config={"fused_decoding": True}, inference_config={"replicas": 1})
+    with pytest.raises(UserError, match="fused_decoding must be true or false, not 'auto'"):
+        TorchSettings(fused_decoding="auto")
+    with pytest.raises(UserError, match="fused_decoding cannot be false"):
+        TorchSettings(cuda_graphs=True, fused_decoding=False)
 
 
 @pytest.mark.parametrize("free", [2**30, 0], ids=["stacked", "no memory for a stack"])
@@ -63,7 +96,7 @@ def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
     versions = [random_weights(model, seed, **shape) for seed, shape in enumerate(shapes)]
     lengths = zip([*versions, None, versions[1]], [3, 9, 4, 2, 9, 2, 3], strict=True)
     asked = [(each, request(PROMPT[:5], 1 + length % 3, length)) for each, length in lengths]
-    running = driving.sampler(model)
+    running = driving.sampler(model, fused_decoding=True)
     for ticket, pair in enumerate(asked):
         running.add(ticket, *pair)
         outcomes |= running.step()
@@ -169,10 +202,10 @@ def test_cuda_graphs_in_bfloat16_stay_close_to_float32():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cuda_graphs", [False, True])
-def test_a_decoding_step_waits_for_the_gpu_only_to_read_its_tokens_and_their_logprobs(cuda_graphs):
+@pytest.mark.parametrize("key", ["fused_decoding", "cuda_graphs"])
+def test_a_decoding_step_waits_for_the_gpu_only_to_read_its_tokens_and_their_logprobs(key):
     model = driving.base("llama", "cuda")
-    running = driving.sampler(model, cuda_graphs=cuda_graphs)
+    running = driving.sampler(model, **{key: True})
     running.add(0, random_weights(model), request(count=3, top_p=0.9))
     running.add(1, None, request(temperature=0))
     for _ in range(3):

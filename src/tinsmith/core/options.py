@@ -31,8 +31,9 @@ class ModelOptions:
         refuse_unknown("backend", [self.backend], BACKENDS)
         if self.inference_api_key is not None and "urls" not in self.inference_config:
             raise UserError("--external-inference-api-key has no effect without --external-inference-url")
-        if self.inference_config and self.backend_config.get("cuda_graphs") is True:
-            raise UserError("cuda_graphs is a setting of the built-in sampler, and has no effect on vLLM")
+        for key in ("cuda_graphs", "fused_decoding"):
+            if self.inference_config and self.backend_config.get(key) is True:
+                raise UserError(f"{key} is a setting of the built-in sampler, and has no effect on vLLM")
         if self.ray_address is not None and self.backend not in _ON_RAY and "replicas" not in self.inference_config:
             raise UserError(
                 f"a Ray address has no effect unless the backend is {' or '.join(_ON_RAY)}, "

@@ -14,7 +14,7 @@ from tinsmith.backends.sampling.sampler import Chunks
 from tinsmith.backends.sampling.sizes import cache_capacity, step_limits
 from tinsmith.backends.torch.adapter import Adapter
 from tinsmith.backends.torch.cache_rows import join
-from tinsmith.backends.torch.cached_attention import CachedAttention, attention_inputs
+from tinsmith.backends.torch.cached_attention import CachedAttention, Pool, attention_inputs
 from tinsmith.backends.torch.device import free_memory, upload
 from tinsmith.backends.torch.frozen import Routing
 from tinsmith.backends.torch.fused_steps import FusedSteps
@@ -43,13 +43,7 @@ class PooledCache:
         limits = step_limits(settings, on_cpu=model.device.type == "cpu")
         self.scheduler: Scheduler[Draft[Adapter]] = Scheduler(self.slots, *limits)
         self._pool = {layer: (self._allocate(key), self._allocate(value)) for layer, (key, value) in shapes.items()}
-        self.fused: FusedSteps | None = None
-        try:
-            self.fused = FusedSteps(model, self._pool, Graphs(model.device) if settings.cuda_graphs else None)
-        except UserError as reason:
-            if settings.cuda_graphs:
-                raise UserError(f"cuda_graphs does not apply to {model.info.name}, because {reason}") from None
-            logger.info("%s samples through its own layers and not fused ones, because %s.", model.info.name, reason)
+        self.fused = _fused_steps(model, self._pool, settings) if settings.fuses_on(model.device) else None
 
     def forget(self, version: int) -> None:
         self.slots.forget(version)
@@ -79,8 +73,8 @@ class OwnCache:
     fused = None
 
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
-        if settings.cuda_graphs:
-            raise UserError(f"cuda_graphs does not apply to {model.info.name}, which takes the general path")
+        if settings.fusing_key:
+            raise UserError(f"{settings.fusing_key} does not apply to {model.info.name}, which takes the general path")
         if settings.prefill_tokens and not model.splits_prompts:
             raise UserError(f"prefill_tokens does not apply to {model.info.name}, whose prompts must be run whole")
         self._model = model
@@ -137,6 +131,16 @@ class _Positions:
         if (job := lane.owner.job) not in self._known:
             self._known[job] = self._model.positions(job.request.images, len(lane.prompt) + lane.max_tokens)
         return self._known[job]
+
+
+def _fused_steps(model: BaseModel, pool: Pool, settings: TorchSettings) -> FusedSteps | None:
+    try:
+        return FusedSteps(model, pool, Graphs(model.device) if settings.cuda_graphs else None)
+    except UserError as reason:
+        if settings.fusing_key:
+            raise UserError(f"{settings.fusing_key} does not apply to {model.info.name}, because {reason}") from None
+        logger.info("%s samples through its own layers and not fused ones, because %s.", model.info.name, reason)
+        return None
 
 
 def _capacity(model: BaseModel, settings: TorchSettings, token_bytes: int, lane_tokens: int = 0) -> int:
