@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,9 +15,11 @@ needs.modules("httpx", "ml_dtypes")
 from tests.conformance.sampler import request
 from tests.vllm.asking import assert_from, begin, in_loop
 from tests.vllm.fake import eventually
+from tinsmith.backends.vllm.opening import open_sampler
 from tinsmith.backends.vllm.replica import Patience
 from tinsmith.core.errors import Refusal, UserError
 from tinsmith.core.images import Image
+from tinsmith.core.options import ModelOptions
 from tinsmith.core.sampling import PromptScoring
 
 
@@ -60,6 +63,17 @@ def test_an_unfit_server_is_refused_at_the_start(servers, connect, tmp_path, spo
 def test_what_vllm_cannot_do_is_refused_by_name(server, connect, asked, message):
     with pytest.raises(UserError, match=message):
         asyncio.run(connect(server).sample(None, asked))
+
+
+def test_a_size_of_the_built_in_sampler_is_said_to_have_no_effect(server, models, tmp_path, caplog):
+    options = ModelOptions(
+        str(models.folder),
+        backend_config={"kv_cache_tokens": 64, "micro_batch_tokens": 64},
+        inference_config={"urls": [server.url], "lora_base": str(tmp_path)},
+    )
+    with open_sampler(options, Mock(backend=models.single), None):
+        assert "kv_cache_tokens sizes the built-in sampler" in caplog.text
+        assert "micro_batch_tokens" not in caplog.text
 
 
 def test_a_group_and_an_episode_stay_together_and_new_work_goes_to_the_least_loaded(servers, connect):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +11,10 @@ from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.protocols import Backend, Colocated, RemoteSampler, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_BUILT_IN_SIZES = ("kv_cache_tokens", "max_batch_sequences", "prefill_tokens")
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,9 @@ def open_sampler(
     options: ModelOptions, opened: Opened, tokenizer: Tokenizer | None
 ) -> Iterator[tuple[Backend, RemoteSampler, Colocated | None]]:
     settings, backend = InferenceSettings.from_mapping(options.inference_config), opened.backend
+    for key in _BUILT_IN_SIZES:  # not refused, because a run's teacher may use the built-in sampler
+        if options.backend_config.get(key) is not None:
+            logger.warning("%s sizes the built-in sampler, and has no effect on vLLM.", key)
     client = functools.partial(VllmSampler, settings, backend.info, backend.anatomy, tokenizer)
     if settings.managed is None:
         with contextlib.closing(client(settings.api_key(options.inference_api_key))) as sampler:
