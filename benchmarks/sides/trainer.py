@@ -1,6 +1,5 @@
 """Our side of a GRPO step: `tinsmith.train`, in process."""
 
-import gc
 import tempfile
 
 import tinsmith
@@ -11,7 +10,6 @@ from benchmarks.workloads import LEARNING_RATE, RANK, Rollout
 class Trainer(grpo.GrpoSide):
     def grpo_step(self, work: Rollout) -> tuple[float, int]:
         """Seconds and tokens."""
-        gc.collect()  # the last run's model
         config = {
             "model": self.model,
             "device": self.setup.device,

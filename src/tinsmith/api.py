@@ -8,6 +8,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
 from tinsmith import launch
+from tinsmith.backends.host_memory import return_freed_memory
 from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
 from tinsmith.trainer.config import Config
@@ -30,7 +31,7 @@ def train(config: Given, /, *, progress: bool = True, **overrides: Any) -> Run:
 
 async def train_async(config: Given, /, *, progress: bool = True, **overrides: Any) -> Run:
     """As `train`. When it is cancelled, it saves the steps that it has made."""
-    return await trained(resolve(config, overrides), quiet=not progress)
+    return await _leaving_nothing(trained(resolve(config, overrides), quiet=not progress))
 
 
 def evaluate(config: Given, /, *, progress: bool = True, **overrides: Any) -> dict[str, float]:
@@ -40,7 +41,16 @@ def evaluate(config: Given, /, *, progress: bool = True, **overrides: Any) -> di
 
 async def evaluate_async(config: Given, /, *, progress: bool = True, **overrides: Any) -> dict[str, float]:
     """As `evaluate`."""
-    return dict((await evaluated(resolve(config, overrides, evaluating=True), quiet=not progress)).metrics)
+    report = await _leaving_nothing(evaluated(resolve(config, overrides, evaluating=True), quiet=not progress))
+    return dict(report.metrics)
+
+
+async def _leaving_nothing(work: Coroutine[Any, Any, T]) -> T:
+    """So that a sweep in one process needs no more memory than its largest run."""
+    try:
+        return await work
+    finally:
+        return_freed_memory()
 
 
 def resolve(given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False) -> Config:

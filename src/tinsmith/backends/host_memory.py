@@ -1,6 +1,7 @@
 """Looks after the machine's own memory, which is the device's when that is the CPU."""
 
 import ctypes
+import gc
 import platform
 from pathlib import Path
 
@@ -15,6 +16,13 @@ def keep_freed_memory() -> None:
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3  # from malloc.h
         for option, value in ((trim_threshold, 2**30), (top_pad, 2**26), (mmap_threshold, 2**25)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def return_freed_memory() -> None:
+    """For when a model is closed. Cycles hold its weights, and the next model's thread would not reuse what is kept."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_host_memory() -> int:
