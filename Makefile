@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-vllm services harbor bench lint docs
 
-demo: .venv/installed
+demo: .venv/package-installed
 	$(BIN)/tinsmith demo $(ARGS)
 
 test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
@@ -37,11 +37,13 @@ docs: .venv/installed
 	$(BIN)/python -m manual.reference
 	$(BIN)/mkdocs build --strict $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
+# The demo needs none of the extras, so it does not wait for them.
+.venv/installed: EXTRAS := [dev]
+.venv/installed .venv/package-installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tinsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	touch .venv/package-installed $@
 
 # Without its requirements, because tml-renderers is not to be had everywhere, and only models that we do not test use it.
 .venv/cookbook-installed: .venv/installed tests/cookbook/requirements.txt
