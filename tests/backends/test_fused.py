@@ -24,6 +24,11 @@ def assert_exact(plain, asked, results):
         assert_own_logprobs(reference.with_adapter(plain(), weights) if weights else plain(), [each], [result])
 
 
+def assert_exact_merged_or_not(plain, running, weights):
+    merged, mixed = [(weights, request(max_tokens=33))], [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)]
+    assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
+
+
 @pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2", "qwen3"])
 def test_fused_layers_give_the_models_own_results_merged_or_not(family, device, monkeypatch):
     def plain():
@@ -36,16 +41,19 @@ def test_fused_layers_give_the_models_own_results_merged_or_not(family, device, 
     model = adopt(plain(), family)
     running, weights = driving.sampler(model, fused_decoding=True), random_weights(model)
     monkeypatch.setattr(model, "packed_hidden", None)
-    merged, mixed = [(weights, request(max_tokens=33))], [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)]
-    assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
+    assert_exact_merged_or_not(plain, running, weights)
+
+
+def altered(device, dtype):
+    made = tiny.model().to(device, dtype)
+    made.model.layers[0].mlp.register_forward_hook(lambda _, __, y: -y)
+    return made
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_differs_from_its_family_keeps_its_own_layers(dtype, caplog):
     def plain():
-        made = tiny.model().to(dtype)
-        made.model.layers[0].mlp.register_forward_hook(lambda _, __, y: -y)
-        return made
+        return altered("cpu", dtype)
 
     assert driving.sampler(adopt(tiny.model().to(dtype), ""))._cache.fused
     with caplog.at_level(logging.INFO, "tinsmith"):
@@ -69,14 +77,19 @@ def test_the_models_own_layers_give_its_results_merged_or_not():
 
     model = adopt(plain(), "")
     running, weights = driving.sampler(model, fused_decoding=False), random_weights(model)
-    merged, mixed = [(weights, request(max_tokens=33))], [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)]
-    assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
+    assert_exact_merged_or_not(plain, running, weights)
 
 
 @pytest.mark.parametrize(("family", "reason"), [("qwen3_moe", "it is a qwen3_moe model"), ("gemma2", "general path")])
 def test_fused_decoding_is_refused_for_a_model_with_no_fused_layers(family, reason):
     with pytest.raises(UserError, match=f"fused_decoding does not apply.*{reason}"):
         driving.sampler(driving.base(family), fused_decoding=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_decoding_is_refused_for_a_model_that_differs_from_its_family(dtype, device):
+    with pytest.raises(UserError, match="through fused layers differ"):
+        driving.sampler(adopt(altered(device, dtype), ""), fused_decoding=True)
 
 
 def test_fused_decoding_is_refused_where_it_cannot_be_obeyed():
