@@ -17,14 +17,18 @@ from benchmarks.measure.rounds import Result, take_turns
 from benchmarks.measure.runner import Runner, Side, elsewhere
 from benchmarks.measure.table import Row, table
 from benchmarks.models import DEFAULT_MODEL, RANDOM_SHAPES, Setup, model_to_hand
-from benchmarks.workloads import OTHER_SHAPES, STANDARD, WORKLOADS, Grpo, Tenants, Work, fresh
+from benchmarks.workloads import OTHER_SHAPES, SLOW, STANDARD, WORKLOADS, Crowd, Episode, Grpo, Tenants, Work, fresh
+
+_CONCURRENCIES = (4, 6, 8)  # around the 6.4 whole episodes that the cache of `crowd` holds
 
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; or all, for all but grpo")
+    choices = f"any of {', '.join(WORKLOADS)}; or all, for all but {', '.join(SLOW)}"
+    parser.add_argument("workloads", nargs="*", help=choices)
     parser.add_argument("--model", help=f"{DEFAULT_MODEL}, another, or one of {', '.join(RANDOM_SHAPES)}")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
     parser.add_argument("--direct", action="store_true", help="drive the engine in process, with no SDK or server")
     parser.add_argument("--skyrl", metavar="VENV", help="make the peer SkyRL's JAX server, from this environment")
     parser.add_argument("--repeats", type=int, default=3)
@@ -33,6 +37,7 @@ def _parse() -> argparse.Namespace:
     several("--backend", action="append", choices=["torch", "jax"])
     several("--backend-config", action="append", type=_json_object, metavar="JSON")
     several("--micro-batch", action="append", type=int, metavar="SEQUENCES", help="the peer's")
+    several("--concurrency", action="append", type=int, metavar="EPISODES", help="the peer's, for crowd")
     args = parser.parse_args()
     asked = [name for each in args.workloads for name in (STANDARD | OTHER_SHAPES if each == "all" else [each])]
     usual = [name for name in STANDARD if not (args.skyrl and name == "tenants")]
@@ -41,14 +46,16 @@ def _parse() -> argparse.Namespace:
         parser.error(f"unknown workload {min(unknown)}")
     if args.direct and (args.skyrl or "jax" in args.backend or "grpo" in args.workloads):
         parser.error("--direct drives the torch backend against transformers, and has no trainer for grpo")
-    if args.skyrl and {"tenants", "grpo"} & set(args.workloads):
-        parser.error("SkyRL is not the peer for tenants or grpo, so leave them out")
+    if args.skyrl and {"tenants", "grpo", "episode", "crowd"} & set(args.workloads):
+        parser.error("SkyRL is not the peer for tenants, grpo, episode or crowd, so leave them out")
     if args.skyrl and (not Path(args.skyrl, "bin/uv").exists() or args.model in RANDOM_SHAPES):
         parser.error("--skyrl must be a virtual environment that has SkyRL and uv, and needs a model with a tokenizer")
+    if "episode" in args.workloads and args.model in (None, DEFAULT_MODEL):
+        parser.error(f"episode is longer than the context of {DEFAULT_MODEL}: add --model random-135m, its shape")
     if "grpo" in args.workloads and not importlib.util.find_spec("trl"):
         parser.error("grpo needs TRL: use make bench, or pip install -r benchmarks/requirements.txt")
-    if min([args.repeats, *(args.micro_batch or [])]) < 1:
-        parser.error("--repeats and --micro-batch must be at least 1")
+    if min([args.repeats, *(args.micro_batch or []), *(args.concurrency or [])]) < 1:
+        parser.error("--repeats, --micro-batch and --concurrency must be at least 1")
     return args
 
 
@@ -62,12 +69,22 @@ def _json_object(text: str) -> str:
 def _pairs(work: Work, setup: Setup, args: argparse.Namespace) -> list[tuple[Side, Side]]:
     """Each peer with each of our sides."""
     program = "trainer:Trainer" if isinstance(work, Grpo) else "direct:Direct" if args.direct else "served:Served"
-    ours = [
-        Side(f"{backend} {config}".removesuffix(" {}"), program, Setup(setup.model, setup.device, backend, config))
-        for backend, config in itertools.product(args.backend, args.backend_config or ["{}"])
-    ]
-    if isinstance(work, Tenants):  # which no peer has
-        return [(dataclasses.replace(side, label="one at a time", together=False), side) for side in ours]
+    ours = []
+    for backend, config in itertools.product(args.backend, args.backend_config or ["{}"]):
+        label = f"{backend} {config}".removesuffix(" {}")
+        if isinstance(work, Crowd):
+            config = json.dumps({"kv_cache_tokens": work.cache_tokens} | json.loads(config))
+        ours.append(Side(label, program, dataclasses.replace(setup, backend=backend, backend_config=config)))
+    # In these three, Tinsmith is its own peer.
+    if isinstance(work, Tenants):
+        return [(dataclasses.replace(side, label="one at a time", concurrency=1), side) for side in ours]
+    if isinstance(work, Episode):
+        return [(dataclasses.replace(side, label="one sequence", flat=True), side) for side in ours]
+    if isinstance(work, Crowd):
+        return [
+            (dataclasses.replace(side, label=f"{count} at a time", concurrency=count), side)
+            for side, count in itertools.product(ours, args.concurrency or _CONCURRENCIES)
+        ]
     if isinstance(work, Grpo):
         name, program = "TRL", "trl:Trl"
     elif args.skyrl:
@@ -104,7 +121,8 @@ def _rows(setup: Setup, vocabulary: int, on_gpu: bool, args: argparse.Namespace)
 
 def main() -> None:
     args = _parse()
-    setup = Setup(args.model or (elsewhere(model_to_hand, args.device) if args.direct else DEFAULT_MODEL), args.device)
+    model = args.model or (elsewhere(model_to_hand, args.device) if args.direct else DEFAULT_MODEL)
+    setup = Setup(model, args.device, dtype=args.dtype)
     if not args.model and setup.model != DEFAULT_MODEL:
         print(f"{DEFAULT_MODEL} cannot be downloaded, so this run has random weights.")
     way = ", with no server" if args.direct else ""

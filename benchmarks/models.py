@@ -15,7 +15,7 @@ RANDOM_SHAPES = {
     "random-1b": (2048, 8192, 16, 32, 8, 128256),
     "random-8b": (4096, 14336, 32, 32, 8, 128256),
 }
-_RANDOM_CONTEXT = 8192
+_RANDOM_CONTEXT = 40960
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Setup:
     backend_config: str = "{}"  # JSON
     skyrl: str | None = None  # a virtual environment that has it
     micro_batch: int | None = None  # a peer's, in sequences; None leaves it its usual one
+    dtype: str = "auto"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -49,7 +50,7 @@ class Setup:
         device = choose_device(self.device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        return device, choose_dtype("auto", device)
+        return device, choose_dtype(self.dtype, device)
 
     def load(self, *, on_host: bool = False) -> Any:
         """`on_host` is for a copy that is only to be saved, and so must take none of a GPU's memory."""

@@ -1,6 +1,6 @@
 """The work that every side does. Shapes are fixed, and every round gets fresh random tokens."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -35,6 +35,9 @@ class Rollout:
     max_tokens: int
 
 
+SampleCall: TypeAlias = Callable[[Rollout], Awaitable[list[list[int]]]]  # gives the replies, from fixed weights
+
+
 @dataclass(frozen=True)
 class Tenants:
     """Each tenant samples its rollout and trains on the result."""
@@ -56,7 +59,23 @@ class Grpo:
     rollout: Rollout
 
 
-Work: TypeAlias = Train | Rollout | Tenants | Queued | Grpo
+@dataclass(frozen=True)
+class Episode(Train):
+    """Turns that branch off one history. Its peer is `flat`: one sequence with as many distinct tokens."""
+
+    flat: Example
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """Episodes whose histories together overflow the KV cache. A turn adds an observation and samples a reply."""
+
+    observations: list[list[list[int]]]  # by episode and turn
+    max_tokens: int
+    cache_tokens: int
+
+
+Work: TypeAlias = Train | Rollout | Tenants | Queued | Grpo | Crowd
 
 
 def _lengths(count: int, low: int, high: int) -> list[int]:
@@ -84,6 +103,19 @@ def turns(tokens: Tokens, episodes: int, count: int, observed: int, sampled: int
     return Train([Example(history[:end], end - sampled) for history in histories for end in ends])
 
 
+def episode(tokens: Tokens, length: int, count: int, sampled: int) -> Episode:
+    """Each reply is dropped from the history, as thinking is."""
+    history = tokens(length)
+    ends = np.linspace(0, length, count + 1)[1:].astype(int).tolist()
+    examples = [Example(history[:end] + tokens(sampled + 1), end) for end in ends]
+    return Episode(examples, Example(history + tokens(count * sampled + 1), length))
+
+
+def crowd(tokens: Tokens, episodes: int, count: int, observed: int, sampled: int, cache_tokens: int) -> Crowd:
+    observations = [[tokens(observed) for _ in range(count)] for _ in range(episodes)]
+    return Crowd(observations, sampled, cache_tokens)
+
+
 STANDARD: dict[str, Callable[[Tokens], Work]] = {
     "tiny": lambda tokens: sft(tokens, 1, 13, 13),
     "sft": lambda tokens: sft(tokens, 16, 32, 256),
@@ -103,7 +135,15 @@ OTHER_SHAPES: dict[str, Callable[[Tokens], Work]] = {
     "rollout-narrow": lambda tokens: rollout(tokens, 2, 48, 4, 128),
 }
 
-WORKLOADS = STANDARD | OTHER_SHAPES | {"grpo": lambda tokens: Grpo(rollout(tokens, 2, 192, 8, 64))}
+# These take minutes each, so they run only when they are named.
+SLOW: dict[str, Callable[[Tokens], Work]] = {
+    "grpo": lambda tokens: Grpo(rollout(tokens, 2, 192, 8, 64)),
+    "long": lambda tokens: rollout(tokens, 1, 64, 8, 600),
+    "episode": lambda tokens: episode(tokens, 12_000, 28, 100),
+    "crowd": lambda tokens: crowd(tokens, 32, 40, 24, 8, 8192),
+}
+
+WORKLOADS = STANDARD | OTHER_SHAPES | SLOW
 
 
 def fresh(make: Callable[[Tokens], Work], vocabulary: int, seed: int = 0) -> Work:
@@ -113,6 +153,8 @@ def fresh(make: Callable[[Tokens], Work], vocabulary: int, seed: int = 0) -> Wor
 
 def warm_up(work: Work) -> Work:
     """The same kind of work, but very little of it."""
+    if isinstance(work, Crowd):
+        return Rollout([work.observations[0][0][:8]], 2, 4)
     if isinstance(work, Train):
         return Train([Example(work.examples[0].tokens[:8])])
     if isinstance(work, Rollout):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from benchmarks.measure.machine import Machine, measure_machine
 from benchmarks.models import Setup
-from benchmarks.workloads import RANK, Example, Grpo, Rollout, Tenants, Train, Work
+from benchmarks.workloads import RANK, Crowd, Example, Grpo, Rollout, Tenants, Train, Work
 
 _DENSE_FAMILIES = ("llama", "qwen2", "qwen3")
 _ADAM_BYTES = 7 * 4  # it reads a weight, its gradient and two moments, and writes three of them, in fp32
@@ -49,7 +49,9 @@ def survey(setup: Setup) -> tuple[int, Shape | None, Machine]:
     return config.vocab_size, Shape.of(config), measure_machine(setup)
 
 
-def least_seconds(work: Work, shape: Shape, machine: Machine) -> float:
+def least_seconds(work: Work, shape: Shape, machine: Machine) -> float | None:
+    if isinstance(work, Crowd):  # whose least time depends on how many histories the cache holds
+        return None
     counted = phases(work, shape, machine.weight_bytes)
     return sum(max(each.flops / machine.flops, each.traffic / machine.bandwidth) for each in counted)
 

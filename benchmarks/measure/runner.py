@@ -7,7 +7,7 @@ import pkgutil
 import re
 import signal
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.measure.machine import timed
 from benchmarks.models import Setup
-from benchmarks.workloads import Example, Grpo, Queued, Rollout, Train, Work
+from benchmarks.workloads import Crowd, Episode, Example, Grpo, Queued, Rollout, SampleCall, Train, Work
 
 T = TypeVar("T")
 
@@ -28,7 +28,8 @@ class Side:
     label: str
     program: str  # a class of `benchmarks.sides`, as module:name
     setup: Setup
-    together: bool = True  # whether it runs tenants at once
+    concurrency: int | None = None  # the most tenants or episodes that it runs at once
+    flat: bool = False  # whether it trains on an episode's flat sequence, and not on its turns
 
 
 class Timing(NamedTuple):
@@ -53,7 +54,9 @@ class Runner:
         self._pipe: Connection | None = None
 
     def time(self, work: Work) -> Timing:
-        return self._call(_time, work, self.side.together)
+        if self.side.flat and isinstance(work, Episode):
+            work = Train([work.flat])
+        return self._call(_time, work, self.side.concurrency)
 
     def peak(self) -> int:
         """So far, for our own `served` and `direct`."""
@@ -115,25 +118,44 @@ def _peak(program: Any) -> int:
     return program.peak()
 
 
-def _time(program: Any, work: Work, together: bool) -> Timing:
+def _time(program: Any, work: Work, concurrency: int | None) -> Timing:
     compilations = getattr(program, "compilations", int)
     before = compilations()
     if isinstance(work, Grpo):
         seconds, done = program.grpo_step(work.rollout)
     else:
-        seconds, done = timed(lambda: asyncio.run(_do(program, work, together)))
+        seconds, done = timed(lambda: asyncio.run(_do(program, work, concurrency)))
     return Timing(seconds, done, compilations() > before)
 
 
-async def _do(program: Any, work: Work, together: bool) -> float:
+async def _do(program: Any, work: Work, concurrency: int | None) -> float:
     if isinstance(work, Train):
         return await program.train(0, work.examples)
     if isinstance(work, Rollout):
         return sum(map(len, await program.sample(0, work)))
     if isinstance(work, Queued):
         return sum(await asyncio.gather(*(program.train(0, each.examples) for each in work.steps)))
-    steps = [_rl_step(program, tenant, rollout) for tenant, rollout in enumerate(work.rollouts)]
-    return sum(await asyncio.gather(*steps) if together else [await step for step in steps])
+    if isinstance(work, Crowd):
+        sample = await program.sampler(0)
+        jobs = [_episode(sample, observations, work.max_tokens) for observations in work.observations]
+    else:
+        jobs = [_rl_step(program, tenant, rollout) for tenant, rollout in enumerate(work.rollouts)]
+    places = asyncio.Semaphore(concurrency or len(jobs))
+
+    async def in_turn(job: Awaitable[int]) -> int:
+        async with places:
+            return await job
+
+    return sum(await asyncio.gather(*map(in_turn, jobs)))
+
+
+async def _episode(sample: SampleCall, observations: list[list[int]], max_tokens: int) -> int:
+    history: list[int] = []
+    for observation in observations:
+        history += observation
+        (reply,) = await sample(Rollout([history], 1, max_tokens))
+        history += reply
+    return len(history)
 
 
 async def _rl_step(program: Any, tenant: int, work: Rollout) -> int:

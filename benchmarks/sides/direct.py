@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.measure.memory import own_peak
 from benchmarks.models import Setup
-from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
+from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout, SampleCall
 from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.sampling import SampleRequest, SamplingParams
@@ -17,7 +17,7 @@ from tinsmith.engine.service import Engine
 
 class Direct:
     def __init__(self, setup: Setup) -> None:
-        settings = TorchSettings.from_mapping({"kv_cache_tokens": 8192} | setup.settings)
+        settings = TorchSettings.from_mapping(setup.settings)
         model = adopt(setup.load(), setup.model)
         self._engine = Engine(TorchBackend(model, settings), TorchSampler(model, settings, None))
         self._tenants: set[int] = set()
@@ -36,12 +36,18 @@ class Direct:
         return result.metrics["loss:sum"]
 
     async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
+        return await (await self.sampler(tenant))(work)
+
+    async def sampler(self, tenant: int) -> SampleCall:
         weights = await self._engine.publish(await self._model(tenant))
-        params = SamplingParams(work.max_tokens, stop_at_eos=False)
-        calls = (
-            self._engine.sample(weights, SampleRequest(np.array(each), params, work.samples)) for each in work.prompts
-        )
-        return [sample.tokens.tolist() for result in await asyncio.gather(*calls) for sample in result.samples]
+
+        async def sample(work: Rollout) -> list[list[int]]:
+            params = SamplingParams(work.max_tokens, stop_at_eos=False)
+            requests = [SampleRequest(np.array(prompt), params, work.samples) for prompt in work.prompts]
+            results = await asyncio.gather(*(self._engine.sample(weights, request) for request in requests))
+            return [sample.tokens.tolist() for result in results for sample in result.samples]
+
+        return sample
 
     def peak(self) -> int:
         return own_peak()

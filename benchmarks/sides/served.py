@@ -13,7 +13,7 @@ from benchmarks.measure.memory import peak_of, peak_resident
 from benchmarks.models import Setup
 from benchmarks.sides.sdk import datum
 from benchmarks.sides.server import running
-from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout
+from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout, SampleCall
 
 COMPILED = b"Finished XLA compilation"  # in a log under JAX_LOG_COMPILES, for a program from the cache too
 
@@ -40,10 +40,17 @@ class Served:
         return result.metrics["loss:sum"]
 
     async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
-        sampler = await (await self._client(tenant)).save_weights_and_get_sampling_client()
-        params = tinker.SamplingParams(max_tokens=work.max_tokens, stop=[])
-        calls = (sampler.sample(tinker.ModelInput.from_ints(each), work.samples, params) for each in work.prompts)
-        return [sequence.tokens for response in await asyncio.gather(*calls) for sequence in response.sequences]
+        return await (await self.sampler(tenant))(work)
+
+    async def sampler(self, tenant: int) -> SampleCall:
+        client = await (await self._client(tenant)).save_weights_and_get_sampling_client()
+
+        async def sample(work: Rollout) -> list[list[int]]:
+            params = tinker.SamplingParams(max_tokens=work.max_tokens, stop=[])
+            calls = (client.sample(tinker.ModelInput.from_ints(each), work.samples, params) for each in work.prompts)
+            return [sequence.tokens for response in await asyncio.gather(*calls) for sequence in response.sequences]
+
+        return sample
 
     def compilations(self) -> int:
         return self._log.read_bytes().count(COMPILED)

@@ -33,7 +33,7 @@ def running(setup: Setup, users: int, log: IO[bytes] | None = None) -> Iterator[
             setup.load(on_host=True).save_pretrained(model := str(Path(folder, "model").resolve()))
         keys = [Keys(data).create(f"team-{number}")[1] for number in range(users)]
         flags = ["--base-model", model, "--device", setup.device, "--port", "0", "--data-dir", str(data)]
-        flags += ["--backend", setup.backend, "--backend-config", setup.backend_config]
+        flags += ["--dtype", setup.dtype, "--backend", setup.backend, "--backend-config", setup.backend_config]
         command = [sys.executable, "-m", "tinsmith", "serve", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
             try:
