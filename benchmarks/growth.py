@@ -14,7 +14,7 @@ from benchmarks.measure.machine import timed
 from benchmarks.measure.runner import Runner, Side
 from benchmarks.models import Setup, vocabulary_of
 from benchmarks.workloads import Queued, Tenants, Tokens, Work, fresh, group, rollout, sft, warm_up
-from tinsmith.planning.tree import plan_packs
+from tinsmith.packing.prefix_tree import plan_packs
 
 _TIMES = 10
 _PACK_TOKENS = 1024

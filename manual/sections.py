@@ -9,10 +9,10 @@ from tinsmith.agents.harbor_settings import HarborSettings
 from tinsmith.agents.harness import HarnessSettings
 from tinsmith.agents.miniswe import MiniSweSettings
 from tinsmith.agents.tool_agent import ToolSettings
+from tinsmith.backends.common.settings import Settings as BackendSettings
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.backends.settings import Settings as BackendSettings
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.backends.vllm.settings import InferenceSettings

@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Mapping
 from typing import Any, TypeVar
 
 from tinsmith import launch
-from tinsmith.backends.host_memory import return_freed_memory
+from tinsmith.backends.common.host_memory import return_freed_memory
 from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
 from tinsmith.trainer.config import Config

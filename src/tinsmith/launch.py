@@ -66,15 +66,15 @@ class ServerOptions:
 def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterator[tuple[Engine, Tokenizer | None]]:
     # Backends are slow to import, so they wait until the quick checks have passed.
     with contextlib.ExitStack() as stack:
-        opening = importlib.import_module(f"tinsmith.backends.{options.backend}.opening")
-        opened: Opened = stack.enter_context(opening.open_backend(options))
+        factory = importlib.import_module(f"tinsmith.backends.{options.backend}.factory")
+        opened: Opened = stack.enter_context(factory.open_backend(options))
         tokenizer = _load_tokenizer(opened.backend.info.name, options.chat_template)
         if options.chat_template and tokenizer is None:
             raise UserError(f"--chat-template needs a tokenizer, and {opened.backend.info.name} has none")
         backend, colocated = opened.backend, None
         sampler: Sampler | RemoteSampler
         if options.inference_config:
-            vllm = importlib.import_module("tinsmith.backends.vllm.opening")
+            vllm = importlib.import_module("tinsmith.backends.vllm.factory")
             backend, sampler, colocated = stack.enter_context(vllm.open_sampler(options, opened, tokenizer))
         else:
             sampler = opened.own_sampler(tokenizer)
@@ -83,7 +83,7 @@ def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterat
 
 
 def _load_tokenizer(name: str, template: str | None) -> Tokenizer | None:
-    from tinsmith.backends.tokenizer import load_tokenizer
+    from tinsmith.backends.common.tokenizer import load_tokenizer
 
     return load_tokenizer(name, template)
 

@@ -58,9 +58,9 @@ def assert_same_tensors(actual, expected, tolerance=1e-5):
 
 def sample_all(running, *requests):
     """Takes (weights, request) pairs, and returns their outcomes in order."""
-    for ticket, (weights, request) in enumerate(requests):
-        running.add(ticket, weights, request)
+    for request_id, (weights, request) in enumerate(requests):
+        running.add(request_id, weights, request)
     outcomes = {}
     while len(outcomes) < len(requests):
         outcomes |= running.step()
-    return [outcomes[ticket] for ticket in range(len(requests))]
+    return [outcomes[request_id] for request_id in range(len(requests))]

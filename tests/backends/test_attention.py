@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 import torch
+from tinsmith.backends.torch.attention.flex import FlexTreeAttention, tile_mask
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,13 +15,12 @@ from tests.backends import driving
 from tests.backends.driving import assert_same_tensors, pass_and_gradient, random_weights
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.torch import TorchSettings, tree_attention
-from tinsmith.backends.torch.attention import Options
-from tinsmith.backends.torch.flex_attention import FlexTreeAttention, tile_mask
+from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import LossSpec
 from tinsmith.core.weights import ModelSpec
-from tinsmith.planning.tree import plan_packs
+from tinsmith.packing.prefix_tree import plan_packs
 
 CPU = torch.device("cpu")
 WINDOWS = [None, 7, 300]
@@ -48,7 +48,9 @@ def by_definition(pack, q, k, v, window):
 def assert_attends(kind, pack, window, device, *, backward=True):
     torch.manual_seed(0)
     q, k, v = (torch.randn(len(pack.tokens), heads, 16, requires_grad=backward) for heads in (4, 2, 2))
-    actual = kind(pack, torch.device(device))(None, *(x.to(device) for x in (q, k, v)), Options(0.3, window, False))
+    actual = kind(pack, torch.device(device))(
+        None, *(x.to(device) for x in (q, k, v)), AttentionOptions(0.3, window, False)
+    )
     expected = by_definition(pack, q, k, v, window)
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=2e-5)
     if backward:

@@ -6,10 +6,10 @@ import pytest
 
 from tests.conformance.backend import BackendSuite
 from tests.conformance.sampler import SamplerSuite
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.backends.torch import TorchSettings
-from tinsmith.backends.torch.late_sampler import LateSampler
-from tinsmith.backends.torch.opening import open_backend
+from tinsmith.backends.torch.factory import open_backend
+from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
 from tinsmith.core.options import ModelOptions
 from tinsmith.engine.service import Engine
 
@@ -29,7 +29,7 @@ def backend(options):
 def engine(options, backend):
     """Its sampler is loaded late, as it is beside workers."""
     tokenizer = load_tokenizer(options.base_model)
-    sampler = LateSampler(options, TorchSettings(kv_cache_tokens=4096), backend.info, tokenizer)
+    sampler = LazySampler(options, TorchSettings(kv_cache_tokens=4096), backend.info, tokenizer)
     with contextlib.closing(Engine(backend, sampler, tokenizer=tokenizer)) as engine:
         yield engine
 

@@ -65,8 +65,8 @@ def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family,
     model, rng = driving.base(family, device), np.random.default_rng(2)
     trained, *others = versions = [random_weights(model, seed, rank) for seed, rank in enumerate([0, 0, 4])]
     running, outcomes, data = driving.sampler(model), {}, tiny.supervised(rng, tiny.forest(rng, 6))
-    for ticket, weights in enumerate([*versions, None]):
-        running.add(ticket, weights, REQUEST)
+    for request_id, weights in enumerate([*versions, None]):
+        running.add(request_id, weights, REQUEST)
 
     trainer = driving.backend(model, micro_batch_tokens=40, gradient_checkpointing=True)
     trainer.restore("", ModelState(trained))
@@ -76,8 +76,8 @@ def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family,
 
     gradient = trainer.capture("", copy=False).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, trained, data)[1], 1e-4)
-    for ticket, weights in enumerate([trained, *others, None]):
-        for sample in outcomes[ticket].samples:
+    for request_id, weights in enumerate([trained, *others, None]):
+        for sample in outcomes[request_id].samples:
             expected = reference.continuation_logprobs(
                 plain_model(family, device, weights), REQUEST.prompt, sample.tokens
             )

@@ -110,19 +110,19 @@ def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
     lengths = zip([*versions, None, versions[1]], [3, 9, 4, 2, 9, 2, 3], strict=True)
     asked = [(each, request(PROMPT[:5], 1 + length % 3, length)) for each, length in lengths]
     running = driving.sampler(model, fused_decoding=True)
-    for ticket, pair in enumerate(asked):
-        running.add(ticket, *pair)
+    for request_id, pair in enumerate(asked):
+        running.add(request_id, *pair)
         outcomes |= running.step()
     while len(outcomes) < len(asked):
         outcomes |= running.step()
     assert (running._cache.fused._stack is not None) == bool(free)
-    assert_exact(lambda: tiny.model().to(device), asked, [outcomes[ticket] for ticket in range(len(asked))])
+    assert_exact(lambda: tiny.model().to(device), asked, [outcomes[request_id] for request_id in range(len(asked))])
 
 
 def calls_of_a_step(model, policies, **settings):
     running = driving.sampler(model, **settings)
-    for ticket, policy in enumerate(policies):
-        running.add(ticket, policy, request(PROMPT[:2]))
+    for request_id, policy in enumerate(policies):
+        running.add(request_id, policy, request(PROMPT[:2]))
     running.step()
     return work.calls(running.step)
 

@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.backends.torch import TorchBackend, TorchSettings, load_model
-from tinsmith.backends.torch.attention import IMPLEMENTATION
+from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.probes import TextProbe
+from tinsmith.backends.torch.self_check import TextProbe
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 

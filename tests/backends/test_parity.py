@@ -7,11 +7,12 @@ import torch
 from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish, pass_and_gradient, random_weights
-from tinsmith.backends.torch import head, matmul, tree_attention
-from tinsmith.backends.torch.adapter import Lora
-from tinsmith.backends.torch.grouped import Groups, grouped_linear
-from tinsmith.backends.torch.llama_layers import llama_layers
+from tinsmith.backends.torch import head, matmul
+from tinsmith.backends.torch.attention import strips
 from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.lora.adapter import Lora
+from tinsmith.backends.torch.lora.experts import GroupedLora, grouped_linear
+from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum
@@ -55,30 +56,14 @@ def test_layers_that_have_gains_and_biases(family, most_keys, device, monkeypatc
         return model
 
     monkeypatch.setattr(tiny, "model", with_gains)
-    monkeypatch.setattr(tree_attention, "MOST_KEYS", most_keys)
+    monkeypatch.setattr(strips, "MOST_KEYS", most_keys)
     rng = np.random.default_rng(0)
     assert_matches_peft(family, device, tiny.supervised(rng, tiny.forest(rng, 4)))
 
 
-def test_only_layers_that_are_llamas_are_run_as_such():
-    assert all(llama_layers(driving.base(family)) for family in ("llama3", "mistral", "qwen2", "qwen3"))
-    assert not llama_layers(driving.base("granite"))
-    changed = tiny.model()
-    changed.model.layers[1].mlp.act_fn = torch.nn.GELU()
-    assert not llama_layers(adopt(changed, "changed"))
-
-
-def test_a_llama_with_a_part_of_another_kind_trains_through_its_own_layers(caplog):
-    changed = tiny.model()
-    changed.model.layers[1].mlp.down_proj = torch.nn.Sequential(changed.model.layers[1].mlp.down_proj)
-    with caplog.at_level("INFO", "tinsmith"):
-        assert not llama_layers(adopt(changed, "changed"))
-    assert "trains through its own layers and not fused ones, because its layers are not laid out" in caplog.text
-
-
 @pytest.mark.parametrize("onednn", [False, True])
 def test_each_library_of_products(onednn, monkeypatch):
-    monkeypatch.setattr(matmul, "_prefers_onednn", lambda _, weight: onednn and matmul.suits_onednn(weight))
+    monkeypatch.setattr(matmul, "_prefers_onednn", lambda _, weight: onednn and matmul.can_pack(weight))
     rng = np.random.default_rng(0)
     for length in (13, 70):
         assert_matches_peft("llama-wide", "cpu", tiny.supervised(rng, [tiny.tokens(rng, length)]))
@@ -104,8 +89,8 @@ def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(rows,
     x, weight, bias = sparse(rows, inputs).requires_grad_(), sparse(6, outputs, inputs), sparse(6, outputs)
     a, b, dy = sparse(6, 3, inputs), sparse(6, outputs, 3), sparse(rows, 2, outputs)
     lora = Lora(a, b, 2.0, torch.zeros_like(a).float(), torch.zeros_like(b).float())
-    groups = Groups(choices, 6)
-    y = grouped_linear(x[groups.sources], groups, weight, bias, lora)[groups.places].view_as(dy)
+    groups = Groups(choices.flatten(), 6, use_kernel=device == "cuda")
+    y = grouped_linear(x, groups, weight, bias, GroupedLora(groups, lora), repeats=2).view_as(dy)
     y.backward(dy)
 
     plain_x, a, b = (each.detach().float().requires_grad_() for each in (x, a, b))
@@ -117,7 +102,7 @@ def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(rows,
 
 @pytest.mark.parametrize("kept_columns", [0, 256, 300])
 def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(kept_columns, device, monkeypatch):
-    monkeypatch.setattr(BaseModel, "room_for_logits", lambda _, tokens: tokens * kept_columns * 4)
+    monkeypatch.setattr(BaseModel, "logit_budget", lambda _, tokens: tokens * kept_columns * 4)
     monkeypatch.setitem(head._TILE_LOGITS, device, 1)
     rng, data = np.random.default_rng(2), []
     for count, sequence in zip([3, 1, 40], tiny.forest(rng, 3), strict=True):

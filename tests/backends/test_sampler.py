@@ -8,13 +8,13 @@ import torch
 from tests import reference, tiny
 from tests.backends import driving
 from tests.backends.driving import random_weights, sample_all
-from tinsmith.backends.sampling import kept_weights
-from tinsmith.backends.torch import caches, device_weights, draw
+from tinsmith.backends.torch.inference import device_adapters, hf_cache, sampling
 from tinsmith.backends.torch.loading import adopt
-from tinsmith.backends.torch.views import Views
+from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.core.weights import InFlight
+from tinsmith.inference import adapter_cache
 
 PROMPT = np.arange(1, 41)
 
@@ -66,7 +66,7 @@ def test_results_are_the_same_whichever_weights_the_decoding_copy_holds():
             (sample,) = result.samples
             expected = reference.continuation_logprobs(plain[tenant], PROMPT[:1], [*PROMPT[1:], *sample.tokens])
             np.testing.assert_allclose([*result.prompt.logprobs[1:], *sample.logprobs], expected, rtol=0, atol=1e-4)
-        held.append(running._copy._version)
+        held.append(running._router._packed._version)
     if model.head.can_pack:
         assert {0, versions[1].version, versions[2].version} == set(held)
 
@@ -93,7 +93,7 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, 
             assert tokens_of(result) == tokens_of(expected)
             for sample, same in zip(result.samples, expected.samples, strict=True):
                 np.testing.assert_allclose(sample.logprobs, same.logprobs, rtol=0, atol=1e-5)
-    assert cramped.scheduler.preemptions
+    assert cramped.stats.preemptions
 
 
 def batch_sizes(model, monkeypatch):
@@ -119,13 +119,13 @@ def test_requests_that_come_and_go_decode_together_on_the_general_path(family, s
     running, sizes, outcomes = driving.sampler(model), batch_sizes(model, monkeypatch), {}
     shapes = [(1, 1, 30), (40, 2, 8), (3, 1, 25), (20, 1, 12), (2, 2, 20)]
     asked = [request(tiny.tokens(rng, length), count, max_tokens) for length, count, max_tokens in shapes]
-    for ticket, each in enumerate(asked):
-        running.add(ticket, None, each)
+    for request_id, each in enumerate(asked):
+        running.add(request_id, None, each)
         outcomes |= {**running.step(), **running.step()}
     while len(outcomes) < len(asked):
         outcomes |= running.step()
     assert (max(sizes), len(sizes)) == (7, 5 + 29)
-    assert_own_logprobs(tiny.model(family, **shape).to(device), asked, [outcomes[ticket] for ticket in range(5)])
+    assert_own_logprobs(tiny.model(family, **shape).to(device), asked, [outcomes[index] for index in range(5)])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -141,12 +141,12 @@ def test_a_model_that_attends_to_padding_is_sampled_a_prompt_at_a_time(dtype, de
         assert_own_logprobs(tiny.model("qwen3_5").to(device), asked, results)
 
 
-def test_a_hybrid_models_memory_is_counted_for_each_token_and_each_lane(device, monkeypatch):
+def test_a_hybrid_models_memory_is_counted_for_each_token_and_each_sequence(device, monkeypatch):
     model = driving.base("qwen3_5", device)
-    token, lane = 4 * (2 * 2 * 16), 4 * (4 * 8 * 8 + 64 * 4)  # one layer's key and value; the other's two states
+    token, sequence = 4 * (2 * 2 * 16), 4 * (4 * 8 * 8 + 64 * 4)  # one layer's key and value; the other's two states
     assert model.token_bytes == token
-    assert lane <= model.lane_bytes <= lane + 64  # a few counters
-    monkeypatch.setattr(caches, "free_memory", lambda _: 1000 * token)
+    assert sequence <= model.sequence_bytes <= sequence + 64  # a few counters
+    monkeypatch.setattr(hf_cache, "free_memory", lambda _: 1000 * token)
     assert 290 < driving.sampler(model, kv_cache_tokens=None).capacity < 300
     sizes = batch_sizes(model, monkeypatch)
     sample_all(driving.sampler(model, kv_cache_tokens=40), (None, request(PROMPT[:1], 16, 3)))
@@ -221,7 +221,7 @@ def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch
 
 def run_out_of_memory(model, monkeypatch, when, error=torch.OutOfMemoryError):
     """In the last layer, when all have written to the cache. `when` takes the step's tokens."""
-    failures, last = [], model.decoder.layers[-1].mlp.act_fn
+    failures, last = [], model.decoder.layers[-1].mlp.down_proj
     forward, given = last.forward, []
 
     def failing(*args, **kwargs):
@@ -252,7 +252,7 @@ def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(eith
             np.testing.assert_allclose(sample.logprobs, twin.logprobs, rtol=0, atol=1e-5)
     np.testing.assert_allclose(results[-1].prompt.logprobs, expected[-1].prompt.logprobs, rtol=0, atol=1e-5)
     if either_path.is_packed:
-        assert running._cache.slots.make_room(running.capacity)
+        assert running.paged.cache.slots.num_held == 0
 
 
 def test_only_the_request_that_does_not_fit_alone_fails(either_path, monkeypatch):
@@ -264,21 +264,21 @@ def test_only_the_request_that_does_not_fit_alone_fails(either_path, monkeypatch
     assert isinstance(failed, UserError)
     assert "ran out of memory on a sample of 4 tokens" in str(failed)
     assert list(map(tokens_of, results)) == list(map(tokens_of, expected))
-    assert running.scheduler.max_lanes == driving.sampler(either_path).scheduler.max_lanes
+    assert running.scheduler.max_sequences == driving.sampler(either_path).scheduler.max_sequences
 
 
 def test_a_draw_that_runs_out_of_memory_is_made_again_with_the_same_random_numbers(either_path, monkeypatch):
     (expected,) = sample_all(driving.sampler(either_path), (None, request(count=6)))
-    race = draw._race
+    noise = sampling.exponential_noise
 
-    def failing(weights, streams):
-        tokens = race(weights, streams)
-        if len(streams) > 2:
+    def failing(keys, *others):
+        if len(keys) > 2:
             raise torch.OutOfMemoryError
-        return tokens
+        return noise(keys, *others)
 
-    monkeypatch.setattr(draw, "_race", failing)
-    assert tokens_of(sample_all(driving.sampler(either_path), (None, request(count=6)))[0]) == tokens_of(expected)
+    running = driving.sampler(either_path)
+    monkeypatch.setattr(sampling, "exponential_noise", failing)
+    assert tokens_of(sample_all(running, (None, request(count=6)))[0]) == tokens_of(expected)
 
 
 @pytest.fixture
@@ -289,7 +289,7 @@ def copying(device):
 
 def record_copies(monkeypatch, fits=lambda weights, alive: True):
     """Fills up with the version of each copy that is made, and a weak reference to it."""
-    copies, for_sampling = [], Views.for_sampling
+    copies, for_sampling = [], AdapterBuilder.for_sampling
 
     def recording(views, weights):
         if not fits(weights, sum(copy() is not None for _, copy in copies)):
@@ -297,14 +297,14 @@ def record_copies(monkeypatch, fits=lambda weights, alive: True):
         copies.append((weights.version, weakref.ref(adapter := for_sampling(views, weights))))
         return adapter
 
-    monkeypatch.setattr(Views, "for_sampling", recording)
+    monkeypatch.setattr(AdapterBuilder, "for_sampling", recording)
     return copies
 
 
 def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_they_live(copying, monkeypatch):
     a, b, c = (random_weights(copying, seed) for seed in range(3))
     size = 2 * sum(array.size for array in a.tensors.values())
-    monkeypatch.setattr(device_weights, "free_memory", lambda _: 2.5 * size / kept_weights._KEPT_SHARE)
+    monkeypatch.setattr(adapter_cache, "_KEPT_SHARE", 2.5 * size / copying.memory_pool.total())
     running, copies = driving.sampler(copying, max_batch_sequences=1), record_copies(monkeypatch)
     running.add(0, a, request(max_tokens=1))
     running.add(1, b, request(max_tokens=1))
@@ -332,7 +332,7 @@ def test_weights_that_do_not_fit_displace_idle_copies_and_then_fail_their_own_re
 
 def test_on_the_cpu_in_float32_weights_are_not_copied():
     weights = random_weights(model := driving.base())
-    lora = device_weights.DeviceWeights(model).adapter(weights).lora["lm_head"]
+    lora = device_adapters.DeviceAdapters(model).adapter(weights).lora["lm_head"]
     assert np.shares_memory(lora.a.numpy(), weights.tensors["lm_head.lora_A.weight"])
 
 
@@ -344,7 +344,7 @@ def test_the_cache_of_a_version_goes_when_the_version_does(model):
             sample_all(running, (random_weights(model, seed), request(max_tokens=1)))
     finally:
         gc.enable()
-    assert running.capacity - running._cache.slots.free == len(PROMPT)
+    assert running.capacity - running.paged.cache.slots.num_free == len(PROMPT)
 
 
 def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(either_path, device):

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish, pass_and_gradient, random_weights
-from tinsmith.backends.torch import room
+from tinsmith.backends.torch import memory_pool
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
@@ -118,7 +118,7 @@ def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
     trainer = driving.backend(driving.base())
     trainer.create("a", ModelSpec())
     size = sum(array.nbytes for array in tensors(trainer, "a").values())
-    monkeypatch.setattr(room, "free_memory", lambda device: 10 * size)
+    monkeypatch.setattr(memory_pool, "free_memory", lambda device: 10 * size)
     with pytest.raises(UserError, match="to spare"):
         trainer.create("b", ModelSpec())
     trainer.remove("a")
@@ -236,14 +236,14 @@ def test_a_long_sequence_makes_neither_all_its_logits_nor_a_square_mask():
 def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
     model = adopt(tiny.model(num_hidden_layers=8), "deep")
     plenty = peak_bytes(model, 1, 500)
-    monkeypatch.setattr(room, "free_memory", lambda device: plenty // 2)
+    monkeypatch.setattr(memory_pool, "free_memory", lambda device: plenty // 2)
     assert peak_bytes(model, 1, 500) < plenty // 2
     assert peak_bytes(model, 1, 500, gradient_checkpointing=False) == plenty
 
 
 def test_recomputing_changes_no_bit_so_a_replay_does_not_depend_on_free_memory():
     model = adopt(tiny.model(num_hidden_layers=4), "deep")
-    assert model.room_for_logits(1) >= 4 * model.info.vocab_size  # so that the head keeps its tiles
+    assert model.logit_budget(1) >= 4 * model.info.vocab_size  # so that the head keeps its tiles
     weights = random_weights(model)
     kept, again = (pass_and_gradient(model, weights, batch(0), gradient_checkpointing=on)[1] for on in (False, True))
     assert_same_tensors(again, kept, 0)

@@ -8,7 +8,7 @@ from tests import tiny
 from tests.chat.vocabularies import byte_level, loaded, sentence_piece
 from tinsmith.chat.text import TextStream
 from tinsmith.core.sampling import SampleRequest, SamplingParams
-from tinsmith.planning.stops import StopRule
+from tinsmith.inference.stop_rules import StopRule
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import tokenizers
 import transformers
 
 from tests import tiny
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 
 _TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }}{{ tool.function.parameters.properties | list }}{% endfor %}"

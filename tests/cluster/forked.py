@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from tinsmith.backends.cluster import opening
+from tinsmith.backends.cluster import factory
 from tinsmith.backends.cluster.group import Wiring, WorkerLostError, collectives_for
 from tinsmith.backends.cluster.worker import Worker
 from tinsmith.core.options import Seat
@@ -27,7 +27,7 @@ PRELOAD = [
     "torch.distributed.tensor",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
-    "tinsmith.backends.fsdp.opening",
+    "tinsmith.backends.fsdp.factory",
 ]
 groups = []  # those that are running, the newest last
 
@@ -87,7 +87,7 @@ def launch(options, workers):
 
 
 def instead_of_ray():
-    return mock.patch.object(opening, "launch", launch)
+    return mock.patch.object(factory, "launch", launch)
 
 
 def _serve(pipe):

@@ -17,11 +17,11 @@ from tests import tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.cluster import forked, trapped
-from tinsmith.backends.cluster import crew, history, opening, states
+from tinsmith.backends.cluster import crew, factory, history, states
 from tinsmith.backends.cluster.group import WorkerLostError
 from tinsmith.backends.cluster.worker import Recipe
-from tinsmith.backends.fsdp.opening import open_backend
-from tinsmith.core.errors import OutOfRoomError, UserError
+from tinsmith.backends.fsdp.factory import open_backend
+from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
@@ -52,7 +52,7 @@ def shared(folder, device):
     workers = min(torch.cuda.device_count(), 2) if device == "cuda" else 2
     config = {"workers": workers, "micro_batch_tokens": 24}
     options = ModelOptions(str(folder), device, "float32", config, backend="fsdp")
-    with forked.instead_of_ray(), mock.patch.object(opening, "Recipe", recipe), open_backend(options) as opened:
+    with forked.instead_of_ray(), mock.patch.object(factory, "Recipe", recipe), open_backend(options) as opened:
         yield opened.backend
 
 
@@ -200,10 +200,10 @@ def test_a_model_that_one_worker_cannot_take_is_on_none(backend, wire):
         def __iter__(self):
             pytest.fail("the state was read before the room was checked")
 
-    with pytest.raises(OutOfRoomError) as refusal:
+    with pytest.raises(MemoryBudgetError) as refusal:
         backend.restore("a", ModelState(Weights(ModelSpec(4, trapped.NO_ROOM), Unread())))
     assert refusal.value.shortfall == trapped.SHORTFALL
-    with pytest.raises(OutOfRoomError):
+    with pytest.raises(MemoryBudgetError):
         backend.restore("a", ModelState(Weights(ModelSpec(4, trapped.FAILS_LATE), before.weights.tensors)))
     assert wire.calls[-2:] == ["restore", "remove"]
     expected = np.sqrt(sum(np.square(array, dtype=float).sum() for array in before.gradient.values()))
@@ -220,7 +220,7 @@ def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend,
     try:
         kill()
         assert backend.step("a", ADAM).grad_norm == pytest.approx(backend.step("b", ADAM).grad_norm, rel=1e-5)
-        with pytest.raises(OutOfRoomError):
+        with pytest.raises(MemoryBudgetError):
             backend.create("c", LORA)
     finally:
         (folder / trapped.CROWDED).unlink()

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from tinsmith.backends.cluster import states
-from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import UserError
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
-from tinsmith.planning.layout import Layout, Piece
+from tinsmith.formats.parameter_layout import Layout, Piece
 
 FULL = ModelSpec(rank=0)
 SHAPES = {"matrix": (11, 6), "stack": (4, 3, 2), "vector": (50,), "scalar": ()}
-LAYOUT = Layout(FULL, Anatomy([], SHAPES, 6, frozenset()))
+LAYOUT = Layout(FULL, ModelMetadata([], SHAPES, 6, frozenset()))
 STATE = ModelState(Weights(FULL, LAYOUT.arrays(np.arange(LAYOUT.size, dtype=np.float32))))
 
 

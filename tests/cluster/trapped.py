@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from tinsmith.backends.torch.room import Room
-from tinsmith.core.errors import OutOfRoomError
+from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.core.errors import MemoryBudgetError
 
 # A request's first token
 LETHAL, FAULTY, NEEDS_SHRINKING, TOO_LARGE = range(290, 294)
@@ -22,15 +22,15 @@ class Trapped:
         self._rank = make_rank(place)
         self._is_last = place.rank == place.workers - 1
         if Path(self._rank.info.name, CROWDED).exists():
-            Room.usable = lambda _: 0
+            DeviceMemory.usable = lambda _: 0
 
     def __getattr__(self, name):
         return getattr(self._rank, name)
 
-    def check_room(self, spec):
+    def check_memory(self, spec):
         if self._is_last and spec.seed == NO_ROOM:
-            raise OutOfRoomError("no room here", SHORTFALL)
-        self._rank.check_room(spec)
+            raise MemoryBudgetError("no room here", SHORTFALL)
+        self._rank.check_memory(spec)
 
     def restore(self, model_id, state, **options):
         if self._is_last and state.weights.spec.seed == FAILS_LATE:

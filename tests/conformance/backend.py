@@ -65,7 +65,7 @@ class BackendSuite:
             backend.remove(name)
 
     def test_it_describes_the_model_as_one_process_does(self, backend, models):
-        ours, expected = backend.anatomy, models.single.anatomy
+        ours, expected = backend.metadata, models.single.metadata
         assert backend.info == models.single.info
         assert (set(ours.targets), ours.parameters) == (set(expected.targets), expected.parameters)
         assert (ours.width, ours.eos_tokens) == (expected.width, expected.eos_tokens)

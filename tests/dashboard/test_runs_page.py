@@ -13,7 +13,7 @@ import tinsmith
 from tests import needs
 from tests.dashboard.folders import HEALTHY, RELEASED, dashboard, writing
 from tests.trainer import tasks
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
 from tinsmith.trainer.objective import Lesson
 from tinsmith.trainer.transcripts import lines_of

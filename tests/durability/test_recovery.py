@@ -29,7 +29,6 @@ def sabotage(switches):
 
     The disk is full for the writes whose name or arguments hold the text in that file.
     """
-    from tinsmith.backends.torch.fused_steps import FusedSteps
     from tinsmith.backends.torch.model import BaseModel
     from tinsmith.store import files, record_file
 
@@ -61,7 +60,7 @@ def sabotage(switches):
     write_checkpoint, files.write_checkpoint = files.write_checkpoint, writing
     record_file.append, files.whole_folder = filling(record_file.append), filling(files.whole_folder)
     BaseModel.packed_hidden = functools.partialmethod(sabotaged, BaseModel.packed_hidden)
-    FusedSteps.run = functools.partialmethod(sabotaged, FusedSteps.run)
+    BaseModel.packed_text_hidden = functools.partialmethod(sabotaged, BaseModel.packed_text_hidden)
 
 
 @pytest.fixture

@@ -15,11 +15,11 @@ import torch
 from tests import tiny
 from tests.local import local_service
 from tests.remote.driving import SPEC, TOKENS, close, differ, scores, scores_now, train
-from tinsmith.backends.torch.sampler import TorchSampler
+from tinsmith.backends.torch.inference.sampler import TorchSampler
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import ModelSpec
-from tinsmith.planning.scheduler import Scheduler
+from tinsmith.inference.scheduler import Scheduler
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors
 from tests.engine.test_service import ADAM, data, in_loop
-from tinsmith.core.errors import OutOfRoomError, UserError
+from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 from tinsmith.engine.model_queue import Parking
 from tinsmith.engine.service import Engine
@@ -38,7 +38,7 @@ class Cramped:
 
     def _admit(self, model_id, spec, create):
         if len(self._present) >= 2 or spec.rank > 32:
-            raise OutOfRoomError("no room", shortfall=1e12 if spec.rank > 32 else 1)
+            raise MemoryBudgetError("no room", shortfall=1e12 if spec.rank > 32 else 1)
         create()
         self._present.add(model_id)
 
@@ -101,9 +101,9 @@ async def test_a_model_that_can_never_fit_or_a_full_disk_is_an_error_that_costs_
     trained = {name: await train(engine, name, 0) for name in "ab"}
     with monkeypatch.context() as patch:
         patch.setattr(files, "flush_path", full_disk)
-        with pytest.raises(OutOfRoomError):
+        with pytest.raises(MemoryBudgetError):
             await engine.create_model("third", ModelSpec())
-    with pytest.raises(OutOfRoomError):
+    with pytest.raises(MemoryBudgetError):
         await engine.create_model("huge", ModelSpec(rank=64))
     assert present == {"a", "b"}
     for name, tensors in trained.items():

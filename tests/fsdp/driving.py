@@ -7,8 +7,8 @@ from tests import tiny
 from tests.backends import driving
 from tests.cluster import forked
 from tests.conformance.backend import assert_same_pass, batch
-from tinsmith.backends.cluster.opening import open_cluster
-from tinsmith.backends.fsdp.opening import open_backend
+from tinsmith.backends.cluster.factory import open_cluster
+from tinsmith.backends.fsdp.factory import open_backend
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.torch import load_model
 from tinsmith.core.options import ModelOptions
@@ -43,7 +43,7 @@ def assert_as_one_process(backend, folder):
     """In what it says of the model, and in a pass of LoRA and of full fine-tuning."""
     model = whole(folder)
     assert backend.info == model.info
-    assert vars(backend.anatomy) == vars(model.anatomy)
+    assert vars(backend.metadata) == vars(model.metadata)
     data = batch(0, 3) + batch(1, 2)  # two trees, for two replicas
     for rank in (4, 0):
         assert_same_pass(backend, driving.backend(model), driving.random_weights(model, rank=rank), data)

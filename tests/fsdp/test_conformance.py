@@ -6,7 +6,7 @@ import torch
 from tests import needs
 from tests.conformance.backend import BackendSuite
 from tests.fsdp.driving import saved, sharded
-from tinsmith.backends.fsdp.opening import open_backend
+from tinsmith.backends.fsdp.factory import open_backend
 from tinsmith.core.options import ModelOptions
 
 

@@ -75,7 +75,7 @@ def test_many_files_in_bfloat16_with_their_own_end_tokens(tmp_path):
     model.save_pretrained(tmp_path, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
     with sharded(tmp_path, workers=2) as backend:
-        assert backend.anatomy.eos_tokens == {0, 7}
+        assert backend.metadata.eos_tokens == {0, 7}
         assert_as_one_process(backend, tmp_path)
 
 

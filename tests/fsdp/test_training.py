@@ -13,7 +13,7 @@ from tests.conformance.backend import STEP, assert_same_pass, assert_same_state,
 from tests.conformance.models import Models
 from tests.fsdp.driving import saved, sharded, watched, whole
 from tinsmith.backends.fsdp.rank import FsdpRank
-from tinsmith.backends.torch.room import Room
+from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.core.training import LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState
 
@@ -94,7 +94,7 @@ def test_a_state_moves_between_layouts_with_its_optimizer_and_gradient(four, mod
 
 
 def with_one_worker_short_of_memory(name, dtype, settings, place):
-    Room.fits = lambda self, tokens: place.rank != 1
+    DeviceMemory.fastest_fitting = lambda self, tokens, choices, reserved: len(choices) - 1 if place.rank == 1 else 0
     return FsdpRank(name, dtype, settings, place)
 
 

@@ -44,8 +44,8 @@ def test_a_family_equals_transformers_and_trains_as_on_pytorch(tmp_path, device,
     folder = saved(tmp_path, family, "bfloat16", "100KB", **FAMILIES[family])
     assert len(list(folder.glob("*.safetensors"))) > 1
     backend, models, data = opened(folder, device), Models(folder), batch(0, 9) + sequences(0, 90)
-    expected = models.single.anatomy
-    assert (set(backend.anatomy.targets), backend.anatomy.parameters) == (set(expected.targets), expected.parameters)
+    expected = models.single.metadata
+    assert (set(backend.metadata.targets), backend.metadata.parameters) == (set(expected.targets), expected.parameters)
     backend.create("a", ModelSpec(**KINDS[kind]))
     assert_as_transformers(backend, models.plain(), data, 1e-4)
     assert_same_pass(backend, models.single, models.weights(**KINDS[kind]), data)

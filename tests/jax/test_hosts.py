@@ -28,7 +28,7 @@ from tinsmith.backends.jax.hosts import relay, roles
 from tinsmith.backends.jax.hosts.wire import Wire
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.core.training import AdamParams
-from tinsmith.planning.tiles import Chunk
+from tinsmith.packing.static_shapes import Chunk
 
 SMALL = {"max_batch_sequences": 4, "prefill_tokens": 4, "kv_cache_tokens": 256}  # so the sampler has one shape
 

@@ -7,13 +7,13 @@ import pytest
 
 from tests import needs, serving
 from tests.conformance.sampler import SamplerSuite
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.options import ModelOptions
 from tinsmith.engine.service import Engine
 
 needs.modules("jax", "flax", "optax")
 
-from tinsmith.backends.jax.opening import open_backend
+from tinsmith.backends.jax.factory import open_backend
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -22,7 +22,7 @@ from tests.jax.driving import compilations, opened, sequences
 from tinsmith.backends.jax import passes, sweep
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.tree_attention import Tiles
-from tinsmith.core.errors import OutOfRoomError, UserError
+from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState
 
@@ -166,7 +166,7 @@ def test_memory_that_tenants_will_need_is_not_promised_twice(open_with, monkeypa
     backend = open_with()
     monkeypatch.setattr(Machine, "free_memory", lambda _: 2 * backend.footprint(ModelSpec()))
     backend.create("a", ModelSpec())
-    with pytest.raises(OutOfRoomError, match="to spare") as raised:
+    with pytest.raises(MemoryBudgetError, match="to spare") as raised:
         backend.create("b", ModelSpec())
     assert 0 < raised.value.shortfall < backend.footprint(ModelSpec())
     backend.remove("a")
@@ -179,7 +179,7 @@ def test_skyrls_limits_on_adapters_and_sequences(open_with):
         backend.create("a", ModelSpec(5))
     backend.create("a", ModelSpec(4))
     backend.restore("a", backend.export("a", optimizer=False))
-    with pytest.raises(OutOfRoomError, match="max_lora_adapters"):
+    with pytest.raises(MemoryBudgetError, match="max_lora_adapters"):
         backend.create("b", ModelSpec(4))
     assert len(list(backend.run_pass("a", sequences(0, *[9] * 6), CROSS_ENTROPY, backward=False))) == 2
 
@@ -201,7 +201,7 @@ _ONE_STEP = """
 import collections, sys
 sys.modules["torch"] = None
 import jax, numpy as np
-from tinsmith.backends.jax.opening import open_backend
+from tinsmith.backends.jax.factory import open_backend
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec

@@ -9,7 +9,7 @@ import torch
 from tests import needs, tiny
 from tests.backends import driving
 from tests.cluster import forked
-from tinsmith.backends.megatron.opening import open_backend
+from tinsmith.backends.megatron.factory import open_backend
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams

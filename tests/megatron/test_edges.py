@@ -23,8 +23,8 @@ from tests.megatron.driving import (
     save,
     train,
 )
-from tinsmith.backends.cluster.opening import open_cluster
-from tinsmith.backends.megatron.opening import open_backend
+from tinsmith.backends.cluster.factory import open_cluster
+from tinsmith.backends.megatron.factory import open_backend
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.torch import load_model
 from tinsmith.core.errors import UserError

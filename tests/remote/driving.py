@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from tests import tiny
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.losses import resolve_loss

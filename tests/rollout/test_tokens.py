@@ -25,8 +25,8 @@ from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local import LocalService
+from tinsmith.inference.scheduler import Scheduler
 from tinsmith.launch import open_engine
-from tinsmith.planning.scheduler import Scheduler
 from tinsmith.rollout.trajectory import Trajectory
 
 ASKED = "<|turn|>user\nhi<|over|>\n<|turn|>assistant\n"

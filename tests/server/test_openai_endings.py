@@ -7,7 +7,7 @@ import openai
 import pytest
 import uvicorn
 
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.addresses import bind
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import DrawnToken

@@ -10,11 +10,11 @@ import pytest
 
 import tinsmith
 from tests.trainer import tasks
-from tinsmith.backends.torch import opening
+from tinsmith.backends.torch import factory
 
 _HOARD = """
 import threading, psutil
-from tinsmith.backends.host_memory import keep_freed_memory, return_freed_memory
+from tinsmith.backends.common.host_memory import keep_freed_memory, return_freed_memory
 
 keep_freed_memory()
 thread = threading.Thread(target=lambda: pins.extend([b"x" * 2**20 for _ in range(200)][::20]))
@@ -29,7 +29,7 @@ print(kept - psutil.Process().memory_info().rss)
 
 @pytest.mark.parametrize("call", [tinsmith.train, tinsmith.evaluate])
 def test_the_model_is_gone_when_the_call_returns(call, config, monkeypatch):
-    loaded, load = weakref.WeakSet(), opening.load_model
+    loaded, load = weakref.WeakSet(), factory.load_model
 
     def watched(*given, **named):
         loaded.update((model := load(*given, **named)).decoder.parameters())
@@ -37,7 +37,7 @@ def test_the_model_is_gone_when_the_call_returns(call, config, monkeypatch):
         return model
 
     counts = []
-    monkeypatch.setattr(opening, "load_model", watched)
+    monkeypatch.setattr(factory, "load_model", watched)
     gc.disable()
     try:
         call(config, steps=1, eval={"data": [{"source": tasks.ROWS[:1]}]})

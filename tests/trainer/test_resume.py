@@ -25,11 +25,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def outcome(run):
-    """All but the times, and the two metrics that see the sampler's rounding, which varies with its batches."""
-    exact = [
-        {key: value for key, value in row.items() if not key.startswith(("time/", "gap/", "entropy"))}
-        for row in run.metrics
-    ]
+    """All but what measures the machine, and the two that see the sampler's rounding, which varies with batches."""
+    varying = "time/", "sampler/", "memory/", "gap/", "entropy"
+    exact = [{key: value for key, value in row.items() if not key.startswith(varying)} for row in run.metrics]
     return exact, [(file.name, file.read_bytes()) for file in sorted(run.checkpoint.parent.glob("*/*.safetensors"))]
 
 

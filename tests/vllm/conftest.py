@@ -6,7 +6,7 @@ import pytest
 
 from tests.conformance.models import Models
 from tests.vllm.fake import Fake
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def connect(models, stack, tmp_path):
 
     def connect(*servers, patience=quick, **settings):
         settings = InferenceSettings([each.url for each in servers], lora_base=str(tmp_path), **settings)
-        sampler = VllmSampler(settings, models.single.info, models.single.anatomy, tokenizer, patience=patience)
+        sampler = VllmSampler(settings, models.single.info, models.single.metadata, tokenizer, patience=patience)
         return stack.enter_context(contextlib.closing(sampler))
 
     return connect

@@ -15,7 +15,7 @@ needs.modules("httpx", "ml_dtypes")
 from tests.conformance.sampler import request
 from tests.vllm.asking import assert_from, begin, in_loop
 from tests.vllm.fake import eventually
-from tinsmith.backends.vllm.opening import open_sampler
+from tinsmith.backends.vllm.factory import open_sampler
 from tinsmith.backends.vllm.replica import Patience
 from tinsmith.core.errors import Refusal, UserError
 from tinsmith.core.images import Image

@@ -23,7 +23,7 @@ import httpx
 from tests.conformance.models import Models
 from tests.conformance.sampler import SamplerSuite, request
 from tests.vllm import fake, real
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.backends.vllm.replica import Patience
 from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
@@ -110,7 +110,7 @@ async def converse(sampler, models):
 
 def hold_conversation(folder, server):
     models = Models(folder)
-    parts = models.single.info, models.single.anatomy, load_tokenizer(str(folder), None)
+    parts = models.single.info, models.single.metadata, load_tokenizer(str(folder), None)
     with contextlib.closing(server):
         sampler = VllmSampler(InferenceSettings([server.url]), *parts, patience=Patience(outage=5))
         with contextlib.closing(sampler):

@@ -13,7 +13,7 @@ needs.modules("httpx", "ml_dtypes")
 from tests.conformance.sampler import request
 from tests.vllm.asking import assert_from, begin, in_loop
 from tests.vllm.fake import eventually
-from tinsmith.backends.tokenizer import load_tokenizer
+from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring
 from tinsmith.core.weights import InFlight

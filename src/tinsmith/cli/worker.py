@@ -12,7 +12,7 @@ def worker(
     process_id: Annotated[int, typer.Option(min=1, help="This one's own number. The server or the run is 0.")],
 ) -> None:
     """Lend this host's devices to a server or a run that has --backend jax."""
-    from tinsmith.backends.jax.opening import work
+    from tinsmith.backends.jax.factory import work
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # it has nothing to save, and waits where Python would not hear
     work(coordinator_address, num_processes, process_id)

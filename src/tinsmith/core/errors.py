@@ -13,7 +13,7 @@ class NotFoundError(UserError):
     """The request names a session, model, sampler or checkpoint that does not exist."""
 
 
-class OutOfRoomError(UserError):
+class MemoryBudgetError(UserError):
     """The device has no memory for another tenant now, though it may when others have left."""
 
     def __init__(self, message: str, shortfall: float = 0) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
-from tinsmith.core.anatomy import Anatomy
-from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
+from tinsmith.core.model_metadata import ModelMetadata
+from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, Watcher
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy
 
@@ -18,7 +18,7 @@ class Backend(Protocol):
     def info(self) -> BaseModelInfo: ...
 
     @property
-    def anatomy(self) -> Anatomy: ...
+    def metadata(self) -> ModelMetadata: ...
 
     @property
     def layers(self) -> BaseLayers: ...
@@ -53,11 +53,14 @@ class Backend(Protocol):
     def capture(self, model_id: str, *, copy: bool) -> ModelState:
         """All that `restore` needs, the pending gradient too.
 
-        Unless it is a copy, it lasts until the tenant's next call. A copy that does not fit raises `OutOfRoomError`.
+        Unless it is a copy, it lasts until the tenant's next call. A copy that does not fit raises `MemoryBudgetError`.
         """
 
     def footprint(self, spec: ModelSpec) -> int:
         """The most bytes that such a tenant holds."""
+
+    def peak_memory(self) -> int | None:
+        """Returns the most bytes that this process has had on its device, if it can tell. Any thread may call this."""
 
     def release_memory(self) -> None:
         """Gives back the device's memory that it keeps for later passes, so that another process can have it."""
@@ -70,13 +73,17 @@ class Sampler(Protocol):
     def capacity(self) -> int:
         """The most tokens that one sequence can hold, prompt included."""
 
-    def add(self, ticket: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+    @property
+    def stats(self) -> SamplerStats:
+        """Its `steps` stand still while its requests only wait: for memory, or for other episodes to end."""
+
+    def add(self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
         """Queues a request. `step` calls `watch` with each token as it is drawn."""
 
-    def cancel(self, ticket: int) -> None: ...
+    def cancel(self, request_id: int) -> None: ...
 
     def step(self) -> Mapping[int, SampleResult | Exception]:
-        """Runs one batch, and returns the outcome of each ticket that it ended."""
+        """Runs one batch, and returns the outcome of each request_id that it ended."""
 
 
 @runtime_checkable

@@ -114,6 +114,33 @@ class PromptScores:
         )
 
 
+@dataclass
+class SamplerStats:
+    """What a built-in sampler has done since it started. Any thread may read it."""
+
+    steps: int = 0
+    seconds: float = 0.0  # that those steps took
+    generated_tokens: int = 0
+    prompt_tokens: int = 0  # with a prompt counted once for each of its samples
+    prefilled_tokens: int = 0  # those of them that were computed, and not found in the cache or shared
+    preemptions: int = 0
+    recomputed_tokens: int = 0  # after preemption
+    cache_tokens: int = 0  # the KV cache's present size
+
+    def since(self, earlier: "SamplerStats") -> "SamplerStats":
+        """Returns what it has done since an earlier copy was made. The cache's size stays as it is now."""
+        counts = {name: value - getattr(earlier, name) for name, value in vars(self).items()}
+        return SamplerStats(**counts | {"cache_tokens": self.cache_tokens})
+
+    @property
+    def prefix_hit_rate(self) -> float:
+        return max(1 - self.prefilled_tokens / self.prompt_tokens, 0.0) if self.prompt_tokens else 0.0
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.generated_tokens / self.seconds if self.seconds else 0.0
+
+
 @dataclass(frozen=True, eq=False)
 class SampleResult:
     samples: Sequence[Sample]

@@ -57,6 +57,9 @@ class Service(Protocol):
     async def frozen(self, checkpoint: str | None = None) -> Source:
         """The base model, or a checkpoint of it."""
 
+    def device_metrics(self) -> dict[str, float]:
+        """Returns what is known here of the sampler since the last call, and of memory, under a run's metric names."""
+
     async def release(self, folder: Path) -> None:
         """Deletes whatever `Learner.save` keeps outside this folder, which the caller is about to delete."""
 

@@ -19,6 +19,8 @@ from tinsmith.core.weights import Policy
 
 T = TypeVar("T")
 
+_STALLED_SECONDS = 0.02  # between looks at a sampler whose requests only wait
+
 
 class Device:
     """Users take turns a unit at a time, and each user's jobs take turns at those units.
@@ -26,7 +28,9 @@ class Device:
     While the sampler has work too, it gets as much time as all of them.
     """
 
-    def __init__(self, sampler: Sampler | None) -> None:
+    def __init__(self, sampler: Sampler | None, on_step: Callable[[], None] = lambda: None) -> None:
+        """`on_step` is called on the thread after each step of the sampler."""
+        self._on_step = on_step
         self._sampler = cast(Sampler, sampler)  # only `sample` leads to its use
         self._tickets = itertools.count()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -80,9 +84,16 @@ class Device:
             if self._jobs:
                 self._step_job()
             else:
-                (self._step_sampler if self._samples else self._inbox.get())()
+                self._sample_or_wait()
                 self._owed_to_sampler, self._counted_until = 0.0, time.monotonic()
             self._share_with_sampler()
+
+    def _sample_or_wait(self) -> None:
+        if not self._samples:
+            self._inbox.get()()
+        elif not self._step_sampler():
+            with contextlib.suppress(queue.Empty):
+                self._inbox.get(timeout=_STALLED_SECONDS)()
 
     def _share_with_sampler(self) -> None:
         self._owed_to_sampler += self._lap()
@@ -90,8 +101,9 @@ class Device:
             if not self._inbox.empty():
                 self._inbox.get()()
             elif self._samples and self._owed_to_sampler > 0:
-                self._step_sampler()
-                self._owed_to_sampler -= self._lap()
+                advanced = self._step_sampler()
+                spent = self._lap()
+                self._owed_to_sampler = self._owed_to_sampler - spent if advanced else 0.0
             else:
                 break
         if not self._samples:
@@ -109,7 +121,9 @@ class Device:
         if self._jobs.pop(user):
             self._jobs[user] = jobs
 
-    def _step_sampler(self) -> None:
+    def _step_sampler(self) -> bool:
+        """Returns False if its requests could only wait."""
+        steps = self._sampler.stats.steps
         try:
             outcomes = self._sampler.step()
         except Exception as error:  # a fault that the sampler could not pin on a request; nobody may be left waiting
@@ -120,6 +134,8 @@ class Device:
         for ticket, outcome in outcomes.items():
             if future := self._samples.pop(ticket, None):
                 _settle(future, outcome)
+        self._on_step()
+        return bool(outcomes) or self._sampler.stats.steps > steps
 
     def _add(self, ticket: int, future: Future[SampleResult], add: Callable[[], None]) -> None:
         try:

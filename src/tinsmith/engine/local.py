@@ -78,6 +78,7 @@ class LocalService:
         self.tokenizer: Tokenizer = engine.tokenizer
         self.info: BaseModelInfo = dataclasses.replace(engine.info, context_length=engine.capacity)
         self._engine = engine
+        self._stats = engine.sampler_stats()
 
     async def learner(self, spec: ModelSpec, checkpoint: str | None = None, *, optimizer: bool = False) -> LocalLearner:
         model_id = uuid.uuid4().hex
@@ -101,6 +102,18 @@ class LocalService:
                 return weights
 
         return LocalSource(self._engine, None if checkpoint is None else await asyncio.to_thread(read, checkpoint))
+
+    def device_metrics(self) -> dict[str, float]:
+        peak = self._engine.peak_memory()
+        metrics = {} if peak is None else {"memory/peak_gb": peak / 1e9}
+        earlier, self._stats = self._stats, self._engine.sampler_stats()
+        if earlier and self._stats and self._stats.generated_tokens > earlier.generated_tokens:
+            stats = self._stats.since(earlier)
+            metrics["sampler/tokens_per_second"] = stats.tokens_per_second
+            metrics["sampler/preemptions"] = stats.preemptions
+            if stats.prompt_tokens:
+                metrics["sampler/prefix_hit_rate"] = stats.prefix_hit_rate
+        return metrics
 
     async def release(self, folder: Path) -> None:
         """The folder holds everything."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tinsmith.core.errors import NotFoundError, OutOfRoomError
+from tinsmith.core.errors import MemoryBudgetError, NotFoundError
 from tinsmith.core.protocols import Backend
 from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.engine.device import Share
@@ -90,7 +90,7 @@ class ModelQueue:
             try:
                 await self._device.allocate(lambda: self._backend.restore(self._id, state))
                 self._entered_backend()
-            except OutOfRoomError:
+            except MemoryBudgetError:
                 if not await self._park():
                     raise
                 await self._enter_backend(lambda: self._backend.restore(self._id, state))
@@ -127,7 +127,7 @@ class ModelQueue:
                 return copied()
             try:
                 state = await self._device.call(lambda: self._backend.capture(self._id, copy=True))
-            except OutOfRoomError:
+            except MemoryBudgetError:
                 state = await self._device.call(lambda: self._backend.capture(self._id, copy=False))
                 await scratch.write(state, self._backend.info.name, folder)
                 return copied()
@@ -160,7 +160,7 @@ class ModelQueue:
             try:
                 await self._device.allocate(create)
                 return self._entered_backend()
-            except OutOfRoomError as error:
+            except MemoryBudgetError as error:
                 others = self._parking.residents if self._parking else ()
                 if error.shortfall > sum(other._backend.footprint(other.spec) for other in others):
                     raise

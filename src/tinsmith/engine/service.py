@@ -11,7 +11,7 @@ from typing import Any
 
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Colocated, RemoteSampler, Sampler, Tokenizer
-from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
+from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
@@ -19,8 +19,9 @@ from tinsmith.engine.activity import Activity
 from tinsmith.engine.colocation import Colocation, Side
 from tinsmith.engine.device import Device, Share
 from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
+from tinsmith.engine.sampler_log import SamplerLog
+from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,10 @@ class Engine:
         self.activity = Activity()
         self._backend = backend
         self._sampler = sampler
-        self._device = Device(None if isinstance(sampler, RemoteSampler) else sampler)
+        if isinstance(sampler, RemoteSampler):
+            self._device = Device(None)
+        else:
+            self._device = Device(sampler, SamplerLog(backend, sampler).stepped)
         self._colocation = Colocation(functools.partial(self._hand_to, colocated)) if colocated else None
         self._parking = parking
         self._models: dict[str, ModelQueue] = {}
@@ -64,12 +68,19 @@ class Engine:
         """The most tokens that a prompt and its sample can have."""
         return min(self.info.context_length, self._sampler.capacity)
 
+    def sampler_stats(self) -> SamplerStats | None:
+        """Returns a copy of the built-in sampler's, or None for a sampler that runs elsewhere."""
+        return None if isinstance(self._sampler, RemoteSampler) else dataclasses.replace(self._sampler.stats)
+
+    def peak_memory(self) -> int | None:
+        return self._backend.peak_memory()
+
     def __contains__(self, model_id: str) -> bool:
         return model_id in self._models
 
     def check_weights(self, weights: Weights) -> None:
         """Raises `UserError` unless they fit the base model exactly. Any thread may call this."""
-        Layout(weights.spec, self._backend.anatomy).check(weights.tensors)
+        Layout(weights.spec, self._backend.metadata).check(weights.tensors)
 
     def spec(self, model_id: str) -> ModelSpec:
         return self._model(model_id).spec

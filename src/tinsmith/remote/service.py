@@ -77,6 +77,10 @@ class RemoteService:
             client = await model.save_weights_and_get_sampling_client()
             return RemoteSource(self._session.url, client, self.tokenizer)
 
+    def device_metrics(self) -> dict[str, float]:
+        """The server has them, for all of its clients together."""
+        return {}
+
     async def release(self, folder: Path) -> None:
         with prefixed(f"checkpoint {folder}"):
             if (pointer := read_pointer(folder)) is None:

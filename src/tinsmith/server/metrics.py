@@ -1,7 +1,7 @@
 """Prometheus metrics. They are totals for the whole server, and no label holds anything that a client chose."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import psutil
 from fastapi import APIRouter, Response
@@ -15,6 +15,14 @@ from tinsmith.server.intake import Backlogs
 from tinsmith.server.refusals import OPENAI_PREFIXES, TINKER_PREFIX
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 5, 30, 120)
+_SAMPLER_COUNTS = {
+    "generated_tokens": "Tokens that have been sampled.",
+    "seconds": "Time spent in the sampler's steps.",
+    "prompt_tokens": "Tokens of prompts, counted once for each sample.",
+    "prefilled_tokens": "Those of them that were computed, and not found in the prefix cache.",
+    "preemptions": "Samples that had to give up their KV cache.",
+    "recomputed_tokens": "Tokens computed again after that.",
+}
 
 
 class Metrics(Collector):
@@ -43,6 +51,7 @@ class Metrics(Collector):
             for use, count in engine.tokens.items():
                 tokens.add_metric([engine.info.name, use], count)
         yield tokens
+        yield from self._engine_metrics()
 
         kinds = {"training": self._backlogs.training.loads.values(), "sampling": self._backlogs.sampling.loads.values()}
         counts = {kind: sum(load.count for load in loads) for kind, loads in kinds.items()}
@@ -56,6 +65,21 @@ class Metrics(Collector):
         yield GaugeMetricFamily("process_resident_memory_bytes", "Resident memory.", process.memory_info().rss)
         yield GaugeMetricFamily("process_open_fds", "Open files and sockets.", process.num_fds())
         yield CounterMetricFamily("process_cpu_seconds", "User and system time.", sum(process.cpu_times()[:2]))
+
+    def _engine_metrics(self) -> Iterator[Metric]:
+        engines = {engine.info.name: engine for engine in self._sessions.engines}
+        stats = {name: each for name, engine in engines.items() if (each := engine.sampler_stats())}
+        for field, meaning in _SAMPLER_COUNTS.items():
+            counter = CounterMetricFamily(f"tinsmith_sampler_{field}", meaning, labels=["model"])
+            for name, each in stats.items():
+                counter.add_metric([name], getattr(each, field))
+            yield counter
+        hit_rates = {name: each.prefix_hit_rate for name, each in stats.items()}
+        yield _gauge("tinsmith_prefix_cache_hit_rate", "Of all prompt tokens so far.", "model", hit_rates)
+        sizes = {name: each.cache_tokens for name, each in stats.items()}
+        yield _gauge("tinsmith_kv_cache_tokens", "The KV cache's present size.", "model", sizes)
+        peaks = {name: peak for name, engine in engines.items() if (peak := engine.peak_memory()) is not None}
+        yield _gauge("tinsmith_peak_memory_bytes", "The most that the server has had on the device.", "model", peaks)
 
 
 class Measuring:
@@ -90,7 +114,7 @@ def route_of(scope: Scope) -> str:
     return f"/v1{pattern}" if scope["path"].startswith(OPENAI_PREFIXES) and pattern not in OPENAI_PREFIXES else pattern
 
 
-def _gauge(name: str, meaning: str, label: str, values: dict[str, int]) -> Metric:
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
     gauge = GaugeMetricFamily(name, meaning, labels=[label])
     for key, value in values.items():
         gauge.add_metric([key], value)

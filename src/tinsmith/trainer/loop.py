@@ -92,7 +92,8 @@ class Loop:
     async def _step(self, update: Update, begun: float) -> None:
         self.observer.entered("training")
         report, step = await update(), self._done + 1
-        report = Report({**report.metrics, "time/step": time.perf_counter() - begun}, report.trajectories)
+        metrics = {**report.metrics, **self.method.service.device_metrics(), "time/step": time.perf_counter() - begun}
+        report = Report(metrics, report.trajectories)
         self.folder.log("metrics", {"step": step, **report.metrics}, self._to_keep(report))
         self._done, self._settled = step, self._updates()
         self.trackers.log(step, report.metrics)

@@ -18,8 +18,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
+from tinsmith.formats.parameter_layout import Layout, bytes_in_training
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout, bytes_in_training
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class ClusterBackend:
     def __init__(self, supervisor: Supervisor) -> None:
         crew = supervisor.crew
         self.info = crew.info
-        self.anatomy = crew.anatomy
+        self.metadata = crew.metadata
         self.layers = ClusterLayers(supervisor)
         self._supervisor = supervisor
         self._replicas = 1 + max(role.replica for role in crew.roles)
@@ -61,7 +61,7 @@ class ClusterBackend:
             try:
                 if run := (yield from self._try_pass(history, request, pause)):
                     history.shrink = min(request.shrink, SHRINKS[-2])  # or each pass would cost a restart
-                    return run.tally().result(constants, with_values=history.spec.value_head)
+                    return run.accumulator().result(constants, with_values=history.spec.value_head)
             except WorkerMemoryError:
                 if (smaller := request.smaller()) is None:
                     raise _too_large(data) from None
@@ -97,19 +97,23 @@ class ClusterBackend:
 
     def footprint(self, spec: ModelSpec) -> int:
         """On one worker, as a shortfall is. Until the workers have held such a tenant, it is that of the whole."""
-        return self._footprints.get(dataclasses.replace(spec, seed=0)) or bytes_in_training(Layout(spec, self.anatomy))
+        return self._footprints.get(dataclasses.replace(spec, seed=0)) or bytes_in_training(Layout(spec, self.metadata))
+
+    def peak_memory(self) -> int | None:
+        """The devices are the workers'."""
+        return None
 
     def release_memory(self) -> None:
         self._supervisor.tidy(lambda crew: crew.apart("release_memory", crew.alike()))
 
     def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
         """Under a new key, so that a model which it replaces lasts until every worker has this one."""
-        layout, supervisor = Layout(spec, self.anatomy), self._supervisor
+        layout, supervisor = Layout(spec, self.metadata), self._supervisor
         for other_id, other in list(self._histories.items()):  # after a restart they come first, and keep their room
             if other_id != model_id:
                 with contextlib.suppress(UserError, RuntimeError):  # its own requests will hear why
                     supervisor.persist(other, lambda crew: None)
-        supervisor.persist(None, lambda crew: crew.check_room(spec))
+        supervisor.persist(None, lambda crew: crew.check_memory(spec))
         history = History(next(self._keys), spec, checked_copy(state, layout) if state else None)
         footprints = supervisor.persist(history, lambda crew: crew.together("footprint", crew.alike(spec)))
         self._footprints[dataclasses.replace(spec, seed=0)] = max(footprints)

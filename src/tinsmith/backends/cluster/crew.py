@@ -11,10 +11,10 @@ from tinsmith.backends.cluster.group import Group, GroupError, WorkerMemoryError
 from tinsmith.backends.cluster.rank import Place
 from tinsmith.backends.cluster.states import Cut, Outline, blank, index_of, parcels, parts_of
 from tinsmith.backends.cluster.worker import Introduction, Recipe
-from tinsmith.core.errors import OutOfRoomError
+from tinsmith.core.errors import MemoryBudgetError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.weights import ModelSpec, ModelState
-from tinsmith.planning.layout import Layout, Piece
+from tinsmith.formats.parameter_layout import Layout, Piece
 
 _PAUSE_SECONDS = 0.005
 _NOTICE_SECONDS = 3  # for the news of a death
@@ -38,7 +38,7 @@ class Crew:
             raise
         places = [(recipe, Place(rank, self.size, each.device), each, first) for rank, each in enumerate(wirings)]
         introductions: list[Introduction] = self.together("join", places, pause)
-        self.info, self.anatomy, _ = introductions[0]
+        self.info, self.metadata, _ = introductions[0]
         self.roles = [each.role for each in introductions]
 
     def __contains__(self, key: str) -> bool:
@@ -66,15 +66,17 @@ class Crew:
         errors = [each for each in outcomes if isinstance(each, Exception)]
         if errors:
             worst = max(errors, key=lambda error: getattr(error, "shortfall", 0))
-            raise OutOfRoomError("a worker has no memory for the model") if type(worst) is WorkerMemoryError else worst
+            raise (
+                MemoryBudgetError("a worker has no memory for the model") if type(worst) is WorkerMemoryError else worst
+            )
         return outcomes
 
     def alike(self, *arguments: object) -> list[tuple[object, ...]]:
         return [arguments] * self.size
 
-    def check_room(self, spec: ModelSpec) -> None:
-        """Raises `OutOfRoomError` unless every worker has room for such a tenant."""
-        self.apart("check_room", self.alike(spec))
+    def check_memory(self, spec: ModelSpec) -> None:
+        """Raises `MemoryBudgetError` unless every worker has room for such a tenant."""
+        self.apart("check_memory", self.alike(spec))
 
     def add(self, key: str, start: ModelSpec | ModelState, pause: Pause | None = None) -> None:
         """A new tenant, or one with this whole state, on every worker or on none.
@@ -103,7 +105,7 @@ class Crew:
         owned = [{name: piece for name, piece in each.items() if piece.owned} for each in self._pieces[key]]
         try:
             outlines: list[Outline] = self.apart("offer", self.alike(key, optimizer), pause)
-            state = blank(outlines[0], Layout(outlines[0].spec, self.anatomy))
+            state = blank(outlines[0], Layout(outlines[0].spec, self.metadata))
             parts = parts_of(state)
             for cuts in _rounds(state, owned):
                 given = self.apart("give", [(each,) for each in cuts], pause)

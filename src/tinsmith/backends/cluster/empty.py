@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from tinsmith.backends.pretrained import quantisation
+from tinsmith.backends.common.pretrained import quantisation
 from tinsmith.backends.torch.loading import auto_class, drop_towers
 from tinsmith.backends.torch.model import is_vision_model
 

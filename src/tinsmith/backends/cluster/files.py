@@ -20,7 +20,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from tinsmith.backends.pretrained import weight_files
+from tinsmith.backends.common.pretrained import weight_files
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from tinsmith.core.training import Array
 class ClusterLayers:
     def __init__(self, supervisor: Supervisor) -> None:
         crew = supervisor.crew
-        self.groups = {target.name: target.group for target in crew.anatomy.targets}
-        self.text_names = crew.anatomy.text_names
+        self.groups = {target.name: target.group for target in crew.metadata.targets}
+        self.text_names = crew.metadata.text_names
         self._supervisor = supervisor
-        self._shapes = {"weight": (crew.info.vocab_size, crew.anatomy.width), "bias": (crew.info.vocab_size,)}
+        self._shapes = {"weight": (crew.info.vocab_size, crew.metadata.width), "bias": (crew.info.vocab_size,)}
 
     def head_has(self, parameter: str, values: Array) -> bool:
         def compare(crew: Crew) -> bool:

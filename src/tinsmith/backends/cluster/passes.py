@@ -15,8 +15,8 @@ from tinsmith.core.causes import is_users_file
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Datum, LossSpec, PassResult
-from tinsmith.planning.split import split_by_tokens
-from tinsmith.planning.tally import Tally
+from tinsmith.packing.outputs import OutputAccumulator
+from tinsmith.packing.replicas import split_by_tokens
 
 # Each try costs a restart, so the steps are long. At the last, every sequence runs alone.
 SHRINKS = (0, 1, 3, 24)
@@ -77,15 +77,15 @@ class Run:
         while self.advance(pause):
             pass
 
-    def tally(self) -> Tally:
-        tally = Tally()
+    def accumulator(self) -> OutputAccumulator:
+        accumulator = OutputAccumulator()
         for role, (_, result) in zip(self.crew.roles, self._progress, strict=True):
             if role.reports and (members := self._request.members[role.replica]):
                 assert result is not None
                 sums = {name: value for name, value in result.metrics.items() if name.endswith(":sum")}
-                tally.add(members, _outputs(result), sums)
-                tally.computed += result.computed
-        return tally
+                accumulator.add(members, _outputs(result), sums)
+                accumulator.computed += result.computed
+        return accumulator
 
 
 def _outputs(result: PassResult) -> list[dict[str, Any]]:

@@ -4,10 +4,10 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tinsmith.core.anatomy import Anatomy
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
-from tinsmith.planning.layout import Piece
+from tinsmith.formats.parameter_layout import Piece
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Rank(Protocol):
     def info(self) -> BaseModelInfo: ...
 
     @property
-    def anatomy(self) -> Anatomy:
+    def metadata(self) -> ModelMetadata:
         """Of the whole model."""
 
     @property
@@ -47,11 +47,11 @@ class Rank(Protocol):
     def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
         """What it holds of such a tenant. Between calls, workers that hold the same entry have the same value."""
 
-    def check_room(self, spec: ModelSpec) -> None:
-        """Raises `OutOfRoomError` unless another such tenant fits."""
+    def check_memory(self, spec: ModelSpec) -> None:
+        """Raises `MemoryBudgetError` unless another such tenant fits."""
 
     def footprint(self, spec: ModelSpec) -> int:
-        """The most bytes that it holds of such a tenant, as `check_room` counts them."""
+        """The most bytes that it holds of such a tenant, as `check_memory` counts them."""
 
     def create(self, model_id: str, spec: ModelSpec, *, admitted: bool = False) -> None:
         """It checks for room, unless the tenant has been `admitted`."""

@@ -14,7 +14,7 @@ from tinsmith.backends.torch.device import free_memory
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.planning.layout import Layout, Piece
+from tinsmith.formats.parameter_layout import Layout, Piece
 
 _PARCEL_BYTES = 2**26
 _MEMORY_SHARE = 1 / 16  # of what is free; a larger array lies in a file

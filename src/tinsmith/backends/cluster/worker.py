@@ -22,13 +22,13 @@ from tinsmith.backends.cluster.files import check_files
 from tinsmith.backends.cluster.group import GroupError, Wiring, WorkerMemoryError
 from tinsmith.backends.cluster.rank import Place, Rank, Role
 from tinsmith.backends.cluster.states import Cut, Outline, blank, parts_of
-from tinsmith.backends.pretrained import reading
+from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
-from tinsmith.core.anatomy import Anatomy
-from tinsmith.core.errors import OutOfRoomError, UserError, prefixed
+from tinsmith.core.errors import MemoryBudgetError, UserError, prefixed
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import AdamParams, Array, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
-from tinsmith.planning.layout import Layout, Piece
+from tinsmith.formats.parameter_layout import Layout, Piece
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Recipe:
 
 class Introduction(NamedTuple):
     info: BaseModelInfo
-    anatomy: Anatomy
+    metadata: ModelMetadata
     role: Role
 
 
@@ -65,8 +65,8 @@ class Worker:
         try:
             method, arguments = pickle.loads(message)
             outcome = getattr(self, method)(*arguments)
-        except OutOfRoomError as error:
-            outcome = OutOfRoomError(str(error), error.shortfall)
+        except MemoryBudgetError as error:
+            outcome = MemoryBudgetError(str(error), error.shortfall)
         except UserError as error:
             outcome = UserError(str(error))
         except Exception as error:
@@ -112,10 +112,10 @@ class Worker:
         store.set_timeout(default_pg_timeout)
         dist.init_process_group(wiring.collectives, store=store, rank=place.rank, world_size=place.workers)
         self._rank = recipe.make_rank(place)
-        return Introduction(self._rank.info, self._rank.anatomy, self._rank.role)
+        return Introduction(self._rank.info, self._rank.metadata, self._rank.role)
 
-    def check_room(self, spec: ModelSpec) -> None:
-        self._rank.check_room(spec)
+    def check_memory(self, spec: ModelSpec) -> None:
+        self._rank.check_memory(spec)
 
     def pieces(self, spec: ModelSpec) -> dict[str, Piece]:
         return dict(self._rank.pieces(spec))
@@ -168,7 +168,7 @@ class Worker:
         self._moving = None
 
     def expect(self, outline: Outline, pieces: Mapping[str, Piece]) -> None:
-        self._moving = blank(outline, Layout(outline.spec, self._rank.anatomy, pieces))
+        self._moving = blank(outline, Layout(outline.spec, self._rank.metadata, pieces))
 
     def take(self, cuts: Sequence[Cut], arrays: Sequence[Array]) -> None:
         assert self._moving is not None

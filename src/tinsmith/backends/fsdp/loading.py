@@ -12,16 +12,16 @@ from transformers import PreTrainedModel
 
 from tinsmith.backends.cluster.empty import empty_model
 from tinsmith.backends.cluster.files import Files
+from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.shards import Shards
-from tinsmith.backends.pretrained import reading
 from tinsmith.backends.torch.device import choose_dtype
-from tinsmith.backends.torch.frozen import Frozen
 from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.lora.linear import LoRALinear
+from tinsmith.backends.torch.lora.targets import find_targets, linear_matrix
 from tinsmith.backends.torch.model import BaseModel, language_modules
-from tinsmith.backends.torch.targets import find_targets, linear_matrix
-from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import UserError
+from tinsmith.core.model_metadata import ModelMetadata
 
 logger = logging.getLogger(__name__)
 
@@ -33,18 +33,20 @@ class ShardedModel:
     base: BaseModel
     shards: Shards
     mesh: Mesh
-    anatomy: Anatomy  # of the whole model
+    metadata: ModelMetadata  # of the whole model
 
 
 class _Gathered(BaseModel):
-    """A layer has its weights only while it runs, so each `Frozen` takes them up anew."""
+    """A layer has its weights only while it runs, so each `LoRALinear` takes them up anew."""
+
+    owns_weights = False
 
     def _adapt(self, name: str) -> None:
         super()._adapt(name)
-        self.modules[name].register_forward_pre_hook(functools.partial(_take_up, self.linears[-1]))
+        self.modules[name].register_forward_pre_hook(functools.partial(_take_up, self.linears[name]))
 
 
-def _take_up(layer: Frozen, module: Any, _: object) -> None:
+def _take_up(layer: LoRALinear, module: Any, _: object) -> None:
     layer.weight, layer.bias = linear_matrix(module), None if module.bias is None else module.bias.data
 
 
@@ -66,12 +68,12 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
         base = gathered(lambda: adopt(model, name, kind=_Gathered))
     shards.freeze()
     reached = {target.name for target in base.targets}
-    anatomy = dataclasses.replace(
-        base.anatomy,
+    metadata = dataclasses.replace(
+        base.metadata,
         targets=[target for target in targets if target.name in reached],
-        parameters={name: shards.boxes[name].whole for name in base.anatomy.parameters},
+        parameters={name: shards.boxes[name].whole for name in base.metadata.parameters},
     )
-    return ShardedModel(base, shards, mesh, anatomy)
+    return ShardedModel(base, shards, mesh, metadata)
 
 
 def _computed_buffers(model: PreTrainedModel) -> dict[str, Tensor]:

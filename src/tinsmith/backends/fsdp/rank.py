@@ -7,31 +7,35 @@ from torch import Tensor
 
 from tinsmith.backends.cluster.files import Box
 from tinsmith.backends.cluster.rank import Place, Role
+from tinsmith.backends.cluster.sizing import GroupSizing
 from tinsmith.backends.fsdp.loading import load_sharded
 from tinsmith.backends.fsdp.mesh import Mesh
-from tinsmith.backends.fsdp.passes import ShardedPass, added_tensors
+from tinsmith.backends.fsdp.passes import ShardedForwardBackward, added_tensors
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.torch.room import Room
-from tinsmith.backends.torch.tenants import Tenants
+from tinsmith.backends.torch.device import zeros_like
+from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
+from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.backends.torch.training.train_states import TrainStates
 from tinsmith.core.training import Array, Datum, LossSpec, PassResult
 from tinsmith.core.weights import ModelSpec
+from tinsmith.formats.parameter_layout import Layout, Piece, span
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout, Piece, span
 
 
-class FsdpRank(Tenants):
+class FsdpRank(TrainStates):
     def __init__(self, name: str, dtype: str, settings: FsdpSettings, place: Place) -> None:
         self._mesh = mesh = Mesh(place, settings.tensor_parallel_size)
         self._model = model = load_sharded(name, dtype, mesh)
-        super().__init__(Room(mesh.device, model.base.activation_bytes, mesh.sharers()), mesh.total)
-        self.info, self.anatomy = model.base.info, model.anatomy
+        super().__init__(DeviceMemory(model.base.memory_pool, model.base.activation_sizes, mesh.sharers()), mesh.total)
+        self.info, self.metadata = model.base.info, model.metadata
         self.role = Role(mesh.replica, reports=mesh.part == 0)
         self._settings = settings
+        self._attention_kernel = settings.uses_attention_kernel(name, model.base.kernels)
 
     def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
         """A parameter is cut as the base model's is, and any other tensor along its longest axis."""
         pieces = {}
-        for name, shape in Layout(spec, self.anatomy).shapes.items():
+        for name, shape in Layout(spec, self.metadata).shapes.items():
             if (box := self._model.shards.boxes.get(name)) is None:
                 axis = int(np.argmax(shape))
                 box = Box.around(shape).within(axis, span(shape[axis], self._mesh.rank, self._mesh.workers))
@@ -41,23 +45,32 @@ class FsdpRank(Tenants):
     def run_pass(
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, shrink: int = 0
     ) -> Generator[None, None, PassResult]:
-        # Workers see different amounts of free memory, so they agree on whatever follows from it.
-        budget = self._settings.micro_batch_tokens or self._mesh.least(self._room.micro_batch_tokens())
-        setting = self._settings.gradient_checkpointing
-
-        def recompute(tokens: int) -> bool:
-            return (shrink > 0 or self._mesh.any(not self._room.fits(tokens))) if setting == "auto" else setting
-
-        running = ShardedPass(self._model, self._tenants[model_id], resolve_loss(loss), backward=backward)
-        return running.run(data, max(budget >> shrink, 1), recompute)
+        state = self._states[model_id]
+        request = ShardedForwardBackward(
+            self._model, state, data, resolve_loss(loss), backward=backward, attention_kernel=self._attention_kernel
+        )
+        sizing = GroupSizing(self._memory, self._mesh, self._settings, self._promised(), shrink)
+        gradient = zeros_like(state.weights) if backward else None
+        with request.adapter(gradient) as adapter:
+            for index, micro_batch in enumerate(request.plan(range(len(data)), sizing.pack_sizes)):
+                if index:
+                    yield
+                checkpointing = sizing.checkpointing(micro_batch.tokens.size) if backward else NO_CHECKPOINTING
+                request.run(micro_batch, adapter, checkpointing)
+        result = request.result()
+        if gradient is not None:
+            state.add_gradient(gradient)
+        return result
 
     def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
-        if not (name := self._model.base.head.names[parameter == "bias"]):
+        head = self._model.base.head
+        name = head.bias_name if parameter == "bias" else head.weight_name
+        if not name:
             return None
         return Piece(self._model.shards.boxes[name].index), self._base()[name].cpu().float().numpy()
 
     def _layout(self, spec: ModelSpec) -> Layout:
-        return Layout(spec, self.anatomy, self.pieces(spec))
+        return Layout(spec, self.metadata, self.pieces(spec))
 
     def _base(self) -> Mapping[str, Tensor]:
         return self._model.shards.held
@@ -67,4 +80,4 @@ class FsdpRank(Tenants):
         width = self._model.base.dtype.itemsize
         lent = 0 if layout.spec.is_lora else 2 * width * layout.size
         gathered = width + 4 + (4 if layout.spec.value_head and width < 4 else 0)  # a critic is gathered in fp32
-        return super()._most_bytes(layout) + gathered * added_tensors(layout, self.anatomy).size + lent
+        return super()._most_bytes(layout) + gathered * added_tensors(layout, self.metadata).size + lent

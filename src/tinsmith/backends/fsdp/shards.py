@@ -16,7 +16,7 @@ from tinsmith.backends.cluster.files import Box
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.tensor_parallel import split_model
 from tinsmith.core.errors import UserError
-from tinsmith.planning.layout import span
+from tinsmith.formats.parameter_layout import span
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tinsmith.backends.fsdp.mesh import Mesh
-from tinsmith.backends.torch.adapter import Lora
+from tinsmith.backends.torch.lora.adapter import Lora
 from tinsmith.backends.torch.model import language_model
 from tinsmith.core.errors import UserError
-from tinsmith.planning.layout import span
+from tinsmith.formats.parameter_layout import span
 
 # In the plans of `transformers`: the axis of a weight that each style cuts, and the style that cuts nothing.
 _AXES = {"colwise": 0, "rowwise": 1}
@@ -60,9 +60,9 @@ def split_model(model: PreTrainedModel, mesh: Mesh) -> dict[str, Split]:
     return splits
 
 
-def own_share(slope: Tensor, mesh: Mesh) -> Tensor:
+def own_share(grad: Tensor, mesh: Mesh) -> Tensor:
     """The head goes back over only the positions that have a slope, so this divides its work too."""
-    return slope.where(torch.arange(len(slope)) % mesh.ways == mesh.part, 0)
+    return grad.where(torch.arange(len(grad)) % mesh.ways == mesh.part, 0)
 
 
 def _blocks(model: PreTrainedModel) -> Iterator[tuple[Any, dict[nn.Linear, int]]]:

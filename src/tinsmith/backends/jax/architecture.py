@@ -5,8 +5,8 @@ from typing import Any
 
 import transformers
 
+from tinsmith.backends.common.pretrained import eos_tokens, optional_file, quantisation, reading
 from tinsmith.backends.jax.rope import ROPE_TYPES, Rope, latent_gain
-from tinsmith.backends.pretrained import eos_tokens, optional_file, quantisation, reading
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo
 

@@ -5,23 +5,25 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
+from tinsmith.backends.common.host_memory import peak_host_memory
+from tinsmith.backends.common.memory_budget import check_spare
+from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.common.rounding import same_rows
 from tinsmith.backends.jax.decoder import EMBEDDING, HEAD
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.files import Files
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.passes import Pass
+from tinsmith.backends.jax.retry import ActivationBudget, run_within
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.backends.jax.tenant import Tenant, tree_bytes
-from tinsmith.backends.pretrained import reading
-from tinsmith.backends.room import TrainingRoom, check_spare, run_within
-from tinsmith.backends.rounding import same_rows
-from tinsmith.core.anatomy import Anatomy
-from tinsmith.core.errors import OutOfRoomError, UserError
+from tinsmith.core.errors import MemoryBudgetError, UserError
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
+from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout
 
 _TREES = 5  # the weights, two moments, the pending gradient and the running request's
 
@@ -29,9 +31,9 @@ _TREES = 5  # the weights, two moments, the pending gradient and the running req
 class JaxBackend:
     def __init__(self, machine: Machine, settings: JaxSettings) -> None:
         self.info: BaseModelInfo = machine.info
-        self.anatomy: Anatomy = machine.anatomy
+        self.metadata: ModelMetadata = machine.metadata
         self.layers = _Layers(machine)
-        self._machine, self._settings, self._room = machine, settings, _Room(machine)
+        self._machine, self._settings, self._memory = machine, settings, _DeviceMemory(machine)
         self._tenants: dict[str, Tenant] = {}
 
     def image_tokens(self, image: bytes) -> Array:
@@ -51,9 +53,7 @@ class JaxBackend:
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
         attempt = Pass(self._machine, self._settings, self._tenants[model_id], resolve_loss(loss), backward=backward)
-        return (
-            yield from run_within(self._room, self._settings, attempt, data, pause, is_out_of_memory, backward=backward)
-        )
+        return (yield from run_within(self._memory, self._settings, attempt, data, pause, backward=backward))
 
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         return self._tenants[model_id].step(params)
@@ -63,12 +63,15 @@ class JaxBackend:
 
     def capture(self, model_id: str, *, copy: bool) -> ModelState:
         tenant = self._tenants[model_id]
-        if copy and self._room.on_cpu and tenant.bytes_held > self._spare():
-            raise OutOfRoomError("there is no room for a copy of the model")
+        if copy and self._memory.on_cpu and tenant.bytes_held > self._spare():
+            raise MemoryBudgetError("there is no room for a copy of the model")
         return tenant.export(optimizer=False, gradient=True, copy=copy)
 
     def footprint(self, spec: ModelSpec) -> int:
-        return _TREES * tree_bytes(self._machine, Layout(spec, self.anatomy))
+        return _TREES * tree_bytes(self._machine, Layout(spec, self.metadata))
+
+    def peak_memory(self) -> int | None:
+        return peak_host_memory() if self._memory.on_cpu else None
 
     def release_memory(self) -> None:
         """We keep nothing between passes, and JAX has no call that shrinks its allocator's pool."""
@@ -80,15 +83,15 @@ class JaxBackend:
         needed = self.footprint(spec)
         adapters = sum(tenant.layout.spec.is_lora for name, tenant in self._tenants.items() if name != model_id)
         if most_adapters and spec.is_lora and adapters >= most_adapters:
-            raise OutOfRoomError(
+            raise MemoryBudgetError(
                 f"the server holds its max_lora_adapters of {most_adapters}. Close clients that are done."
             )
         check_spare(spec, needed, self._spare(), "the server" if self._machine.plan.grid.mesh.size == 1 else "a device")
         try:
-            tenant = Tenant(self._machine, Layout(spec, self.anatomy), state)
+            tenant = Tenant(self._machine, Layout(spec, self.metadata), state)
         except Exception as error:
             if is_out_of_memory(error):
-                raise OutOfRoomError(
+                raise MemoryBudgetError(
                     "the server ran out of memory for the model. Close clients that are done."
                 ) from None
             raise
@@ -96,13 +99,15 @@ class JaxBackend:
         self._tenants[model_id] = tenant
 
     def _spare(self) -> float:
-        return self._room.usable() - sum(_TREES * each.tree_bytes - each.bytes_held for each in self._tenants.values())
+        return self._memory.usable() - sum(
+            _TREES * each.tree_bytes - each.bytes_held for each in self._tenants.values()
+        )
 
 
-class _Room(TrainingRoom):
+class _DeviceMemory(ActivationBudget):
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        model, layers = machine.plan.model, (each for each in machine.anatomy.targets if each.group != "train_unembed")
+        model, layers = machine.plan.model, (each for each in machine.metadata.targets if each.group != "train_unembed")
         choices = model.mixture.choices if model.mixture else 0
         # A tape has each product's result. The half more is for attention's, and for the layer that is running.
         entries = sum(each.outputs * (choices if each.stack else 1) for each in layers)
@@ -122,7 +127,7 @@ class _Layers:
     text_names = False
 
     def __init__(self, machine: Machine) -> None:
-        self.groups = {target.name: target.group for target in machine.anatomy.targets}
+        self.groups = {target.name: target.group for target in machine.metadata.targets}
         self._name, self._plan = machine.info.name, machine.plan
 
     def head_has(self, parameter: str, values: Array) -> bool:

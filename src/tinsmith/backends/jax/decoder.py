@@ -10,7 +10,7 @@ from tinsmith.backends.jax.attention import Attend, Attention
 from tinsmith.backends.jax.experts import Experts
 from tinsmith.backends.jax.parts import Linear, Mlp, Norm, product
 from tinsmith.backends.jax.scope import Scope, Slot
-from tinsmith.planning.layout import VALUE_NAMES
+from tinsmith.formats.parameter_layout import VALUE_NAMES
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from tinsmith.backends.host_memory import free_host_memory
+from tinsmith.backends.common.host_memory import free_host_memory
 from tinsmith.core.errors import UserError, refuse_unknown
 
 Device: TypeAlias = Any

@@ -6,8 +6,8 @@ import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from tinsmith.backends.common.pretrained import weight_files
 from tinsmith.backends.jax.decoder import EMBEDDING, HEAD
-from tinsmith.backends.pretrained import weight_files
 from tinsmith.core.training import Array
 
 _FLOATS = ("F64", "F32", "F16", "BF16")

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from tinsmith.backends.jax.decoder import Ends
 from tinsmith.backends.jax.model import Tensors
 from tinsmith.backends.jax.scope import Blueprint, Scope
-from tinsmith.planning.tiles import Chunk
+from tinsmith.packing.static_shapes import Chunk
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from tinsmith.backends.host_memory import keep_freed_memory
+from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.jax import devices, optimizer
 from tinsmith.backends.jax.architecture import read_config
 from tinsmith.backends.jax.grid import Grid
@@ -14,16 +14,16 @@ from tinsmith.backends.jax.model import Model
 from tinsmith.backends.jax.programs import in_fp32, zeros_like
 from tinsmith.backends.jax.sampling import bank
 from tinsmith.backends.jax.sampling.cache import Cache, Rows
+from tinsmith.backends.jax.sampling.calls import Call
 from tinsmith.backends.jax.sampling.draw import Dice
 from tinsmith.backends.jax.scope import Blueprint
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.backends.jax.sweep import Sweep
-from tinsmith.backends.sampling.scoring import Answer, Question
 from tinsmith.core.sampling import ScoredTokens
 from tinsmith.core.training import AdamParams, Array
 from tinsmith.core.weights import canonical_name
-from tinsmith.planning.calls import Call
-from tinsmith.planning.tiles import Chunk, Feed
+from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
+from tinsmith.packing.static_shapes import Chunk, Feed
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Machine:
         self.plan = Blueprint(architecture, grid, dtype)
         self._model = Model(self.info.name, self.plan)
         self._held: dict[str, Any] = {}
-        self.anatomy = self._model.anatomy
+        self.metadata = self._model.metadata
         if grid.platform == "cpu":
             keep_freed_memory()
 
@@ -78,8 +78,8 @@ class Machine:
     ) -> tuple[Array, Array, ScoredTokens | None]:
         return self._cache(cache).draw(self._held[weights], rows, dice, top_k)
 
-    def answer(self, cache: str, weights: str, rows: Rows, question: Question) -> Answer:
-        return self._cache(cache).answer(self._held[weights], rows, question)
+    def answer(self, cache: str, weights: str, rows: Rows, query: LogprobQuery) -> LogprobResult:
+        return self._cache(cache).answer(self._held[weights], rows, query)
 
     def open_bank(self, key: str, rank: int) -> None:
         self._held[key] = bank.empty_bank(self._model, rank)

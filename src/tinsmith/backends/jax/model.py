@@ -12,15 +12,15 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.jax import devices
 from tinsmith.backends.jax.attention import Attend
 from tinsmith.backends.jax.decoder import Ends, Layer, value_slots
 from tinsmith.backends.jax.files import Files
 from tinsmith.backends.jax.scope import Blueprint, Scope, Slot, Survey, held_shape
 from tinsmith.backends.jax.settings import MESH_KEYS
-from tinsmith.backends.pretrained import reading
-from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import UserError
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import Array
 
 Tensors: TypeAlias = dict[str, jax.Array]
@@ -40,7 +40,7 @@ class Model:
         Ends(survey)
         self.slots = survey.slots | survey.tenant_slots | value_slots(plan.model.width)
         shapes = {name: slot.saved_shape for name, slot in survey.slots.items() if slot.trained}
-        self.anatomy = Anatomy(survey.targets, shapes, plan.model.width, plan.model.eos_tokens)
+        self.metadata = ModelMetadata(survey.targets, shapes, plan.model.width, plan.model.eos_tokens)
         self.base = self.empty()
         self._check_room(name, survey.slots)
         with reading(name):
@@ -57,7 +57,7 @@ class Model:
     def trainable(self) -> Tree:
         """The base model's tensors that full fine-tuning has its own of."""
         tree = self.empty()
-        for index, name in map(locate, self.anatomy.parameters):
+        for index, name in map(locate, self.metadata.parameters):
             tree[index][name] = self.base[index][name]
         return tree
 

@@ -13,11 +13,11 @@ from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, PassResult
 from tinsmith.losses import Loss
 from tinsmith.losses.slopes import loss_and_slopes
-from tinsmith.planning.padding import Batch
-from tinsmith.planning.split import split_by_tokens
-from tinsmith.planning.tally import Tally, targets_of
-from tinsmith.planning.tiles import Chunk, feed_of, plan_chunks
-from tinsmith.planning.tree import Pack, plan_packs
+from tinsmith.packing.outputs import OutputAccumulator, targets_of
+from tinsmith.packing.padding import Batch
+from tinsmith.packing.prefix_tree import Pack, plan_packs
+from tinsmith.packing.replicas import split_by_tokens
+from tinsmith.packing.static_shapes import Chunk, feed_of, plan_chunks
 
 _CPU_TILE, _ACCELERATOR_TILE = 64, 512  # tokens on a side of attention's tiles
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 128, 1024  # rows that the head takes at once
@@ -41,7 +41,7 @@ class _Targets:
         self.outputs = {name: np.zeros(self.pairs.shape[1], np.float32) for name in names}
         self.slopes = {name: np.zeros(self.pairs.shape[1], np.float32) for name in names}
 
-    def apply(self, loss: Loss, data: Sequence[Datum], tally: Tally) -> None:
+    def apply(self, loss: Loss, data: Sequence[Datum], accumulator: OutputAccumulator) -> None:
         for member, places in zip(self.members, self.places, strict=True):
             inputs, firsts = data[member].inputs, places.reshape(len(places), -1)[:, 0]
             at = {"logprobs": places, "entropy": firsts, "values": firsts}
@@ -53,7 +53,7 @@ class _Targets:
                     np.add.at(self.slopes[name], at[name], slope)
                 if loss.reads_entropy:
                     sums["entropy:sum"] = float(outputs.pop("entropy").astype(np.float64) @ inputs["weights"])
-            tally.add([member], [outputs], sums)
+            accumulator.add([member], [outputs], sums)
 
 
 class Pass:
@@ -70,20 +70,20 @@ class Pass:
         self, data: Sequence[Datum], budget: int, recompute: Callable[[int], bool], pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
         """Yields between packs of about `budget` tokens. `recompute` says whether a pack of that size should."""
-        tally = Tally()
+        accumulator = OutputAccumulator()
         try:
             if self._backward:
                 self._machine.zeros(self._gradient, like=self._tenant.weights)
             for index, packs in enumerate(self._rounds(data, budget)):
                 if index:
                     yield
-                self._run_round(packs, data, tally, recompute, pause or (lambda: None))
-                tally.computed += sum(pack.tokens.size for pack in packs if pack)
+                self._run_round(packs, data, accumulator, recompute, pause or (lambda: None))
+                accumulator.computed += sum(pack.tokens.size for pack in packs if pack)
             if self._backward:
                 self._tenant.add_gradient(self._gradient)
         finally:
             self._machine.drop(self._sweep, self._gradient)
-        return tally.result(self._loss.metrics, with_values="values" in self._names)
+        return accumulator.result(self._loss.metrics, with_values="values" in self._names)
 
     def _rounds(self, data: Sequence[Datum], budget: int) -> Iterator[list[Pack | None]]:
         def packs_of(share: list[int]) -> Iterator[Pack]:
@@ -101,7 +101,7 @@ class Pass:
         self,
         packs: list[Pack | None],
         data: Sequence[Datum],
-        tally: Tally,
+        accumulator: OutputAccumulator,
         recompute: Callable[[int], bool],
         pause: Pause,
     ) -> None:
@@ -124,7 +124,7 @@ class Pass:
                 for name, values in outputs.items():
                     each.outputs[name][part] = values[replica, : part.stop - part.start]
         for each in targets:
-            each.apply(self._loss, data, tally)
+            each.apply(self._loss, data, accumulator)
         if self._backward and (sloped := list(self._sloped_chunks(targets, shape))):
             machine.turn(self._sweep, self._gradient, sloped)
             for layer in way_back:

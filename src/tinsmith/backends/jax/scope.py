@@ -15,7 +15,7 @@ from flax import nnx
 
 from tinsmith.backends.jax.architecture import Architecture
 from tinsmith.backends.jax.grid import Axes, Grid
-from tinsmith.core.anatomy import Target
+from tinsmith.core.model_metadata import Target
 from tinsmith.core.weights import Group
 
 # Beside the tensors of a bank of adapters, [rows, 2]: where the ranks of each row's own adapter start and stop.

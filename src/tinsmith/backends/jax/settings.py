@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tinsmith.backends.settings import Settings
+from tinsmith.backends.common.settings import Settings
 from tinsmith.core.errors import UserError
 
 MESH_KEYS = ("fully_sharded_data_parallel_size", "expert_parallel_size", "tensor_parallel_size")
@@ -61,10 +61,10 @@ class JaxSettings(Settings):
                 raise UserError(f"{name} must be a positive integer, or 0 for no limit, not {value!r}")
         if not isinstance(self.shard_attention_heads, bool):
             raise UserError(f"shard_attention_heads must be true or false, not {self.shard_attention_heads!r}")
-        if lanes := self.sample_max_num_sequences:
-            if self.max_batch_sequences not in (None, lanes):
+        if sequences := self.sample_max_num_sequences:
+            if self.max_batch_sequences not in (None, sequences):
                 raise UserError("sample_max_num_sequences is another name for max_batch_sequences, so give only one")
-            object.__setattr__(self, "max_batch_sequences", lanes)
+            object.__setattr__(self, "max_batch_sequences", sequences)
         if (self.coordinator_address is None) != (self.num_processes is None):
             raise UserError("coordinator_address and num_processes go together, so give both or neither")
         if (address := self.coordinator_address) is not None:

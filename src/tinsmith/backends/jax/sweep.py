@@ -16,7 +16,7 @@ from tinsmith.backends.jax.programs import update, zeros_like
 from tinsmith.backends.jax.scope import Blueprint, Scope
 from tinsmith.backends.jax.tree_attention import Tiles, attend_in_tree
 from tinsmith.core.training import Array
-from tinsmith.planning.tiles import Chunk, Feed
+from tinsmith.packing.static_shapes import Chunk, Feed
 
 
 @jax.tree_util.register_dataclass

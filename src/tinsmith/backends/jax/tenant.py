@@ -10,7 +10,7 @@ from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.model import ENDS, locate
 from tinsmith.core.training import AdamParams, Array, StepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
-from tinsmith.planning.layout import VALUE_NAMES, Layout, Piece
+from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout, Piece
 
 _BATCH_BYTES = 2**26  # of a state that are read before they go to the devices
 _serials = itertools.count()
@@ -85,7 +85,7 @@ class Tenant:
         fresh = self.layout
         if not fresh.spec.is_lora:
             self._machine.copy_base(self.weights)
-            fresh = Layout(fresh.spec, self._machine.anatomy, dict.fromkeys(VALUE_NAMES, Piece()))
+            fresh = Layout(fresh.spec, self._machine.metadata, dict.fromkeys(VALUE_NAMES, Piece()))
         self._machine.place(self.weights, fresh.arrays(fresh.initial(dict[str, Array]().__getitem__)), trained=True)
 
     def _restore(self, state: ModelState) -> None:

@@ -1,6 +1,7 @@
 """Builds a stage of Megatron's `GPTModel` for a Hugging Face config, with no weights in it yet."""
 
 import copy
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,16 +17,18 @@ from torch.nn import functional
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from tinsmith.backends.megatron.grid import Grid
-from tinsmith.backends.torch.attention import Attention, Options
-from tinsmith.backends.torch.experts import Experts
-from tinsmith.backends.torch.frozen import Routing
+from tinsmith.backends.torch.attention.interface import Attention, AttentionOptions
+from tinsmith.backends.torch.fused_ops import rms_norm
+from tinsmith.backends.torch.kernel_checks import KernelChecks
+from tinsmith.backends.torch.lora.adapter import Routing
+from tinsmith.backends.torch.lora.experts import Experts
 
 
 class Plan(NamedTuple):
     """What a pack's attention needs. It travels as the attention mask, which Megatron only passes on."""
 
     attention: Attention
-    options: Options
+    options: AttentionOptions
     tokens: int  # any rows after these are padding
 
 
@@ -40,7 +43,12 @@ class PackedGPT(GPTModel):  # type: ignore[misc]
 
 
 def build_gpt(
-    model: Any, grid: Grid, device: torch.device, dtype: torch.dtype, current: Callable[[], Routing]
+    model: Any,
+    grid: Grid,
+    device: torch.device,
+    dtype: torch.dtype,
+    current: Callable[[], Routing],
+    kernels: KernelChecks,
 ) -> PackedGPT:
     """`model` is the `transformers` model, on the meta device."""
     config, ways = model.config, grid.tensor.size()
@@ -49,8 +57,8 @@ def build_gpt(
     with_engine = suits_engine and importlib.util.find_spec("transformer_engine") is not None
     if not with_engine:
         moe_utils.te_general_gemm = None  # the router would use it wherever it is installed
-    norm = _engine().TENorm if with_engine else _Norm
-    layers = [_layer_spec(model, index, norm, with_engine, current) for index in grid.layers]
+    norm = _engine().TENorm if with_engine else functools.partial(_Norm, use_kernel=kernels.elementwise)
+    layers = [_layer_spec(model, index, norm, with_engine, current, kernels) for index in grid.layers]
     gpt = PackedGPT(
         _transformer_config(config, model.model.layers[0].self_attn.head_dim, grid, device, dtype),
         TransformerBlockSubmodules(layers, norm),
@@ -108,7 +116,9 @@ def _transformer_config(config: Any, head_width: int, grid: Grid, device: torch.
     )
 
 
-def _layer_spec(model: Any, index: int, norm: type, with_engine: bool, current: Callable[[], Routing]) -> Any:
+def _layer_spec(
+    model: Any, index: int, norm: Any, with_engine: bool, current: Callable[[], Routing], kernels: KernelChecks
+) -> Any:
     """No norm is fused into a linear layer, because LoRA needs what passes between them."""
     own = model.model.layers[index]
     routed, normed = hasattr(own.mlp, "experts"), hasattr(own.self_attn, "q_norm")
@@ -119,7 +129,8 @@ def _layer_spec(model: Any, index: int, norm: type, with_engine: bool, current: 
     attention.q_layernorm = attention.k_layernorm = norm if normed else None
     attention.core_attention = _PlannedAttention
     if routed:
-        arguments = {"own_config": model.config, "name": f"model.layers.{index}.mlp.experts", "current": current}
+        name = f"model.layers.{index}.mlp.experts"
+        arguments = {"own_config": model.config, "name": name, "current": current, "kernels": kernels}
         mlp.experts = ModuleSpec(_LocalExperts, params=arguments)
     if with_engine:
         by_output, by_input = _engine().TEColumnParallelLinear, _engine().TERowParallelLinear
@@ -136,8 +147,13 @@ def _engine() -> Any:
 class _Norm(nn.RMSNorm):
     """Megatron's own wrapper refuses sequence parallelism, whose gradients we sum ourselves."""
 
-    def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
+    def __init__(self, config: Any, hidden_size: int, eps: float, use_kernel: bool) -> None:
         super().__init__(hidden_size, eps)
+        self._eps = eps
+        self._use_kernel = use_kernel
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, 0.0, self._eps, self._use_kernel)
 
 
 class _PlannedAttention(nn.Module):
@@ -155,17 +171,23 @@ class _LocalExperts(nn.Module):
     """This worker's experts as one stack, which is how checkpoints and grouped products want them."""
 
     def __init__(
-        self, count: int, _: Any, own_config: Any, name: str, current: Callable[[], Routing], **__: Any
+        self,
+        count: int,
+        _: Any,
+        own_config: Any,
+        name: str,
+        current: Callable[[], Routing],
+        kernels: KernelChecks,
+        **__: Any,
     ) -> None:
         super().__init__()
         config = copy.copy(own_config)
         config.num_experts = count
         self.stack = Qwen3MoeExperts(config)
-        self._name, self._current = name, current
+        self._experts = Experts(name, self.stack, current, lambda: kernels.grouped_matmul)
 
     def forward(self, x: Tensor, counts: Tensor, shares: Tensor) -> tuple[Tensor, None]:
         """The rows come sorted by expert. One more is added, since a worker that gets none must still run backward."""
         choices = functional.pad(torch.repeat_interleave(counts), (0, 1)).to(x.device)
-        experts = Experts(self._name, self.stack, self._current)
-        y = experts(functional.pad(x, (0, 0, 0, 1)), choices[:, None], functional.pad(shares, (0, 1))[:, None])
+        y = self._experts(functional.pad(x, (0, 0, 0, 1)), choices[:, None], functional.pad(shares, (0, 1))[:, None])
         return y[:-1], None

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.planning.layout import Piece, span
+from tinsmith.formats.parameter_layout import Piece, span
 
 EMBEDDING = "model.embed_tokens.weight"
 

@@ -10,11 +10,10 @@ from megatron.core.tensor_parallel import (
 )
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn import functional
 
 from tinsmith.backends.megatron.fusion import Fusion
-from tinsmith.backends.torch.adapter import Adapter
-from tinsmith.backends.torch.views import draining_into
+from tinsmith.backends.torch.lora.adapter import Adapter
+from tinsmith.backends.torch.lora.linear import lora_factor
 
 
 class LoraHook:
@@ -35,11 +34,11 @@ class LoraHook:
         loras = [self._current().lora.get(name) for name in self._fusion.modules]
         if not any(loras):
             return outputs
-        a = torch.cat([draining_into(lora.a_gradient, lora.a) for lora in loras if lora])
-        middle = self._cross(functional.linear(inputs[0], a), group=self._group)
+        all_lows = torch.cat([lora_factor(inputs[0], lora.a, lora.a_gradient) for lora in loras if lora], 2)
+        middle = self._cross(all_lows, group=self._group)
         lows = iter(middle.chunk(sum(map(bool, loras)), 2))
         parts = [
-            functional.linear(next(lows) * lora.scale, draining_into(lora.b_gradient, lora.b))
+            lora_factor(next(lows) * lora.scale, lora.b, lora.b_gradient)
             if lora
             else middle.new_zeros(len(middle), 1, width)
             for lora, width in zip(loras, self._widths, strict=True)

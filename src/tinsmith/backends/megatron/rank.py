@@ -9,23 +9,28 @@ from torch import Tensor
 from tinsmith.backends.cluster.empty import empty_model
 from tinsmith.backends.cluster.peers import Peers
 from tinsmith.backends.cluster.rank import Place, Role
-from tinsmith.backends.host_memory import keep_freed_memory
+from tinsmith.backends.cluster.sizing import GroupSizing
+from tinsmith.backends.common.host_memory import keep_freed_memory
+from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.megatron.cpu import neutralise_cuda
 from tinsmith.backends.megatron.grid import Grid
 from tinsmith.backends.megatron.schedule import FILLER, Schedule
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.megatron.stage import Stage
-from tinsmith.backends.pretrained import reading
+from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.device import choose_dtype, zeros_like
+from tinsmith.backends.torch.kernel_checks import KernelChecks, ModelShapes
+from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder, split
+from tinsmith.backends.torch.memory_pool import memory_pool
 from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.room import Room
-from tinsmith.backends.torch.tenants import Tenants
-from tinsmith.backends.torch.views import Views, split
+from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
+from tinsmith.backends.torch.training.memory import ActivationSizes, DeviceMemory, PackSizes
+from tinsmith.backends.torch.training.train_states import TrainStates
 from tinsmith.core.training import Array, Datum, LossSpec, PassResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
+from tinsmith.formats.parameter_layout import Layout, Piece
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout, Piece
-from tinsmith.planning.tree import Pack, plan_packs
+from tinsmith.packing.prefix_tree import Pack, plan_packs
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +39,7 @@ _PACKS_PER_STAGE = 4
 _MOST_CUTS = 8  # of a micro-batch, to keep the stages busy
 
 
-class MegatronRank(Tenants):
+class MegatronRank(TrainStates):
     def __init__(self, name: str, dtype: str, settings: MegatronSettings, place: Place) -> None:
         self._settings = settings
         self._peers = peers = Peers(place)
@@ -45,39 +50,50 @@ class MegatronRank(Tenants):
         config = model.config
         self.info = BaseModelInfo(name, config.model_type, config.vocab_size, config.max_position_embeddings)
         self._outline = BaseModel(model, self.info)  # on the meta device
-        self.anatomy = self._outline.anatomy
+        self.metadata = self._outline.metadata
         self._grid = grid = Grid(settings, config)
         if peers.device.type == "cpu":
             neutralise_cuda()
             keep_freed_memory()
         else:
             model_parallel_cuda_manual_seed(0)  # it draws nothing, but forks these states
-        self._stage = Stage(name, model, grid, peers.device)
+        heads, kv_heads = (
+            count // grid.tensor.size() for count in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        head_dim = model.model.layers[0].self_attn.head_dim
+        kernels = KernelChecks(name)
+        attention = [AttentionShape(heads, kv_heads, head_dim, head_dim)]
+        kernels.enable(ModelShapes(peers.device, precision, config.hidden_size, config.vocab_size, attention))
+        attention_kernel = settings.uses_attention_kernel(name, kernels)
+        self._stage = Stage(name, model, grid, peers.device, kernels, attention_kernel=attention_kernel)
         self.role = Role(grid.data.rank(), reports=grid.is_last and grid.tensor.rank() == 0)
         # The first stage has a part of the layers, but as many packs in flight as there are stages.
-        token_bytes = self._outline.activation_bytes / grid.tensor.size()
-        super().__init__(Room(peers.device, token_bytes, peers.sharers()), peers.total)
+        layers, layer_bytes, input_bytes = self._outline.activation_sizes
+        sizes = ActivationSizes(layers, layer_bytes / grid.tensor.size(), input_bytes / grid.tensor.size())
+        super().__init__(DeviceMemory(memory_pool(peers.device), sizes, peers.sharers()), peers.total)
 
     def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
-        return self._grid.pieces(Layout(spec, self.anatomy).shapes)
+        return self._grid.pieces(Layout(spec, self.metadata).shapes)
 
     def run_pass(
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, shrink: int = 0
     ) -> Generator[None, None, PassResult]:
-        tenant, formula = self._tenants[model_id], resolve_loss(loss)
+        tenant, formula = self._states[model_id], resolve_loss(loss)
         gradient = zeros_like(tenant.weights) if backward else None
-        views = Views(tenant.layout, self._outline.parameters.originals, self._stage.device, self._stage.dtype)
+        views = AdapterBuilder(tenant.layout, self._outline.parameters.originals, self._stage.device, self._stage.dtype)
         schedule = Schedule(self._stage, views.for_training(tenant.weights, gradient), data, formula, backward)
-        for index, packs in enumerate(self._rounds(data, shrink)):
+        sizing = GroupSizing(self._memory, self._peers, self._settings, self._promised(), shrink)
+        for index, packs in enumerate(self._rounds(data, sizing.pack_sizes)):
             if index:
                 yield
-            recompute = backward and self._recomputes(packs, shrink)
+            largest = max((len(pack.tokens) for pack in packs), default=0)
+            checkpointing = sizing.checkpointing(largest) if backward else NO_CHECKPOINTING
             if packs:
-                schedule.run(packs, recompute=recompute)
+                schedule.run(packs, checkpointing)
         if gradient is not None:
             self._grid.sum_copies(split(tenant.layout, gradient))
             tenant.add_gradient(gradient)
-        return schedule.tally.result(formula.metrics, with_values=tenant.layout.spec.value_head)
+        return schedule.accumulator.result(formula.metrics, with_values=tenant.layout.spec.value_head)
 
     def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
         if parameter != "weight" or self._stage.head is None:
@@ -85,29 +101,22 @@ class MegatronRank(Tenants):
         piece = Piece((self._grid.vocabulary,), owned=self._grid.data.rank() == 0)
         return piece, self._stage.head.weight.cpu().float().numpy()
 
-    def _rounds(self, data: Sequence[Datum], shrink: int) -> list[list[Pack]]:
+    def _rounds(self, data: Sequence[Datum], sizes: PackSizes) -> list[list[Pack]]:
         """Every worker gets as many, though some may be empty."""
         stages, sequences = self._grid.pipeline.size(), [datum.tokens for datum in data]
         size = _PACKS_PER_STAGE * stages if stages > 1 else 1
-        # Workers see different amounts of free memory, so they agree on whatever follows from it.
-        budget = self._settings.micro_batch_tokens or self._peers.least(self._room.micro_batch_tokens())
-        budget = max(budget >> shrink, 1)
-        packs = list(plan_packs(sequences, budget))
+        packs = list(plan_packs(sequences, sizes.budget, stretch=sizes.stretch))
         if len(packs) < size and not self._settings.micro_batch_tokens:
             tokens = sum(len(pack.tokens) for pack in packs)
-            packs = list(plan_packs(sequences, max(tokens // size, budget // _MOST_CUTS, 1)))
+            budget = max(tokens // size, sizes.budget // _MOST_CUTS, 1)
+            packs = list(plan_packs(sequences, budget, stretch=sizes.stretch))
         most = self._peers.most(len(packs))
         if self._grid.expert.size() > 1:
             packs += [FILLER] * (most - len(packs))
         return [packs[start : start + size] for start in range(0, most, size)]
 
-    def _recomputes(self, packs: Sequence[Pack], shrink: int) -> bool:
-        if (setting := self._settings.gradient_checkpointing) != "auto":
-            return setting
-        return shrink > 0 or self._peers.any(not all(self._room.fits(len(pack.tokens)) for pack in packs))
-
     def _layout(self, spec: ModelSpec) -> Layout:
-        return Layout(spec, self.anatomy, self.pieces(spec))
+        return Layout(spec, self.metadata, self.pieces(spec))
 
     def _base(self) -> Mapping[str, Tensor]:
         return self._stage.base

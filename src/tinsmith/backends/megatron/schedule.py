@@ -10,12 +10,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from tinsmith.backends.megatron.stage import Stage
-from tinsmith.backends.torch.adapter import Adapter
-from tinsmith.backends.torch.pack_loss import pack_loss, values_at
+from tinsmith.backends.torch.lora.adapter import Adapter
+from tinsmith.backends.torch.training.checkpointing import Checkpointing
+from tinsmith.backends.torch.training.loss import pack_loss, values_at
 from tinsmith.core.training import Datum
 from tinsmith.losses import Loss
-from tinsmith.planning.tally import Tally, targets_of
-from tinsmith.planning.tree import Pack, plan_packs
+from tinsmith.packing.outputs import OutputAccumulator, targets_of
+from tinsmith.packing.prefix_tree import Pack, plan_packs
 
 # For a worker whose share has run out, while others still need its experts. It has no loss.
 FILLER = next(plan_packs([np.zeros(1, np.int64)], 1))
@@ -25,13 +26,13 @@ class Schedule:
     """One request's, on one worker. Only the last stage's `tally` fills."""
 
     def __init__(self, stage: Stage, adapter: Adapter, data: Sequence[Datum], loss: Loss, backward: bool) -> None:
-        self.tally = Tally()
+        self.accumulator = OutputAccumulator()
         self._stage, self._adapter, self._data, self._loss, self._backward = stage, adapter, data, loss, backward
         self._fused = stage.fused(adapter)
 
-    def run(self, packs: Sequence[Pack], *, recompute: bool) -> None:
+    def run(self, packs: Sequence[Pack], checkpointing: Checkpointing) -> None:
         """All of them are in flight together: once the pipeline is full, a stage goes forward and backward in turn."""
-        with torch.set_grad_enabled(self._backward), self._stage.using(self._adapter, self._fused, recompute=recompute):
+        with torch.set_grad_enabled(self._backward), self._stage.using(self._adapter, self._fused, checkpointing):
             get_forward_backward_func()(
                 forward_step_func=self._forward,
                 data_iterator=iter(packs),
@@ -66,7 +67,7 @@ class Schedule:
         with torch.set_grad_enabled(self._backward and self._stage.grid.tensor.rank() == 0):
             outputs |= values_at(hidden, pack.paths, self._adapter)
         found = pack_loss(outputs, data, self._loss)
-        if any(slope.any() for slope in found.slopes):
+        if any(grad.any() for grad in found.grads):
             found.backward()
-        self.tally.add(pack.members, *found.report.read())
-        self.tally.computed += pack.tokens.size
+        self.accumulator.add(pack.members, *found.report.read())
+        self.accumulator.computed += pack.tokens.size

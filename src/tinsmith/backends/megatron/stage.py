@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from tinsmith.backends.cluster.files import Box, Files
+from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.megatron.fusion import Fusion, Unfused, fusion_of
 from tinsmith.backends.megatron.gpt import Plan, build_gpt
 from tinsmith.backends.megatron.grid import EMBEDDING, Grid
 from tinsmith.backends.megatron.lora import LoraHook
-from tinsmith.backends.pretrained import reading
-from tinsmith.backends.torch.adapter import Adapter
-from tinsmith.backends.torch.attention import Options
-from tinsmith.backends.torch.frozen import ALL_ROWS, Routing
+from tinsmith.backends.torch.attention.interface import AttentionOptions
+from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.head import Head, Shard
-from tinsmith.backends.torch.parameters import Parameters
-from tinsmith.backends.torch.tree_attention import TreeAttention
-from tinsmith.planning.tree import Pack
+from tinsmith.backends.torch.kernel_checks import KernelChecks
+from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing
+from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
+from tinsmith.packing.prefix_tree import Pack
 
 _HEAD = "lm_head.weight"
 _LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
@@ -31,19 +31,32 @@ _BY_INPUT = ("linear_proj", "linear_fc2")
 
 
 class Stage:
-    def __init__(self, base_model: str, model: Any, grid: Grid, device: torch.device) -> None:
+    def __init__(
+        self,
+        base_model: str,
+        model: Any,
+        grid: Grid,
+        device: torch.device,
+        kernels: KernelChecks,
+        *,
+        attention_kernel: bool,
+    ) -> None:
         """`model` is the `transformers` model on the meta device."""
         self.device = device
         self.dtype: torch.dtype = model.dtype
         self.grid = grid
-        self._adapter, self._recompute = Adapter(), False
-        self.gpt = build_gpt(model, grid, self.device, self.dtype, lambda: Routing([(ALL_ROWS, self._adapter)]))
+        self._attention_kernel = attention_kernel
+        self._adapter = Adapter()
+        self._checkpointing = NO_CHECKPOINTING
+        self.gpt = build_gpt(
+            model, grid, self.device, self.dtype, lambda: Routing([(ALL_ROWS, self._adapter)]), kernels
+        )
         with reading(base_model):
             base = _read_pieces(base_model, model, grid, device)  # they leave it as they are fused
         self.head = _head(model.config, grid, base) if grid.is_last else None
         rope = type(model.model.rotary_emb)(model.config)
         self._frequencies: Tensor = rope.inv_freq.to(self.device).repeat(2)
-        self._options = Options(model.model.layers[0].self_attn.scaling * rope.attention_scaling**2, None, False)
+        self._options = AttentionOptions(model.model.layers[0].self_attn.scaling * rope.attention_scaling**2)
 
         self.base = Unfused()  # under Hugging Face names
         self._sources: dict[str, tuple[Fusion, list[str]]] = {}  # for each of Megatron's parameters
@@ -60,8 +73,8 @@ class Stage:
                 self.gpt.get_submodule(path).register_forward_hook(hook)
         self.base.update({name: each[None] for name, each in base.items()})  # the head's
         self._parameters = Parameters(dict(self.gpt.named_modules()))
-        for layer in self.gpt.decoder.layers:
-            layer.forward = functools.partial(self._run_layer, layer.forward)
+        for index, layer in enumerate(self.gpt.decoder.layers):
+            layer.forward = functools.partial(self._run_layer, index / len(self.gpt.decoder.layers), layer.forward)
 
     def fused(self, adapter: Adapter) -> dict[str, Tensor]:
         """A fully fine-tuned tenant's parameters as Megatron's. Their gradients flow back to its own."""
@@ -69,9 +82,9 @@ class Stage:
         return {name: fusion.join([adapter.parameters[each] for each in own], 0) for name, (fusion, own) in sources}
 
     @contextlib.contextmanager
-    def using(self, adapter: Adapter, fused: Mapping[str, Tensor], *, recompute: bool) -> Iterator[None]:
-        """With `recompute`, a layer keeps only its input for the backward pass."""
-        self._adapter, self._recompute = adapter, recompute
+    def using(self, adapter: Adapter, fused: Mapping[str, Tensor], checkpointing: Checkpointing) -> Iterator[None]:
+        self._adapter = adapter
+        self._checkpointing = checkpointing
         self._parameters.use(fused)
         try:
             yield
@@ -91,16 +104,14 @@ class Stage:
         tokens, positions = (
             torch.tensor(np.pad(each, padding), device=self.device) for each in (pack.tokens, pack.positions)
         )
-        plan = Plan(TreeAttention(pack, self.device), self._options, size)
+        plan = Plan(TreeAttention(pack, self.device, use_kernel=self._attention_kernel), self._options, size)
         hidden: Tensor = self.gpt(tokens, torch.outer(positions.float(), self._frequencies), plan)
         if self.grid.is_last:
             hidden = gather_from_sequence_parallel_region(hidden, group=self.grid.tensor)[:size, 0]
         return hidden
 
-    def _run_layer(self, forward: Callable[..., Any], hidden_states: Tensor, **others: Any) -> Any:
-        if self._recompute:
-            return checkpoint(functools.partial(forward, **others), hidden_states, use_reentrant=False)
-        return forward(hidden_states, **others)
+    def _run_layer(self, depth: float, forward: Callable[..., Any], hidden_states: Tensor, **others: Any) -> Any:
+        return self._checkpointing.run(depth, forward, hidden_states, **others)
 
 
 def _read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dict[str, Tensor]:

@@ -1,45 +1,40 @@
-"""The PyTorch `Backend`: trains its tenants on one device, and makes a pass smaller when it runs out of memory."""
+"""The PyTorch `Backend`, which trains any number of models on one device."""
 
 from collections.abc import Generator, Mapping, Sequence
 
 from torch import Tensor
 
-from tinsmith.backends.room import run_within
 from tinsmith.backends.torch.base_layers import TorchLayers
-from tinsmith.backends.torch.device import is_out_of_memory, release_memory
-from tinsmith.backends.torch.llama_layers import llama_layers
+from tinsmith.backends.torch.device import peak_memory, release_memory
 from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.passes import Pass
-from tinsmith.backends.torch.room import Room
 from tinsmith.backends.torch.settings import TorchSettings
-from tinsmith.backends.torch.tenants import Tenants
-from tinsmith.core.anatomy import Anatomy
+from tinsmith.backends.torch.training.forward_backward import ForwardBackward
+from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.backends.torch.training.micro_batches import MicroBatchRunner
+from tinsmith.backends.torch.training.train_states import TrainStates
 from tinsmith.core.errors import UserError
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, LossSpec, PassResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
+from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
-from tinsmith.planning.layout import Layout
 
 
-class TorchBackend(Tenants):
+class TorchBackend(TrainStates):
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
-        if settings.flex_attention and not model.is_packed:
-            raise UserError(f"flex_attention cannot serve {model.info.name}, which keeps its own attention")
-        if settings.flex_attention and model.device.type != "cuda":
-            raise UserError("flex_attention needs a CUDA device, because it has no backward pass on a CPU")
-        super().__init__(Room(model.device, model.activation_bytes))
+        super().__init__(DeviceMemory(model.memory_pool, model.activation_sizes))
         self._model = model
         self._settings = settings
-        self._llama_layers = llama_layers(model)
+        self._attention_kernel = settings.uses_attention_kernel(model.info.name, model.kernels)
 
     @property
     def info(self) -> BaseModelInfo:
         return self._model.info
 
     @property
-    def anatomy(self) -> Anatomy:
-        return self._model.anatomy
+    def metadata(self) -> ModelMetadata:
+        return self._model.metadata
 
     @property
     def layers(self) -> TorchLayers:
@@ -53,17 +48,28 @@ class TorchBackend(Tenants):
     def run_pass(
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
     ) -> Generator[None, None, PassResult]:
-        tenant = self._tenants[model_id]
-        attempt = Pass(self._model, tenant, resolve_loss(loss), self._settings, self._llama_layers, backward=backward)
-        return (
-            yield from run_within(self._room, self._settings, attempt, data, pause, is_out_of_memory, backward=backward)
+        request = ForwardBackward(
+            self._model,
+            self._states[model_id],
+            data,
+            resolve_loss(loss),
+            backward=backward,
+            attention_kernel=self._attention_kernel,
+            run_ahead=self._settings.runs_ahead_on(self._model.device),
         )
+        try:
+            return (yield from MicroBatchRunner(request, self._memory, self._settings, self._promised()).run(pause))
+        finally:
+            self._claim()
+
+    def peak_memory(self) -> int | None:
+        return peak_memory(self._model.device)
 
     def release_memory(self) -> None:
         release_memory()
 
     def _layout(self, spec: ModelSpec) -> Layout:
-        return Layout(spec, self.anatomy)
+        return Layout(spec, self.metadata)
 
     def _base(self) -> Mapping[str, Tensor]:
         return self._model.parameters.originals

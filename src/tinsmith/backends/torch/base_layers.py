@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tinsmith.backends.rounding import same_rows
+from tinsmith.backends.common.rounding import same_rows
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.training import Array
 

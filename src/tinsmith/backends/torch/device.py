@@ -3,11 +3,14 @@
 import collections
 import contextlib
 import gc
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from tinsmith.backends.host_memory import free_host_memory
+from tinsmith.backends.common.host_memory import free_host_memory, peak_host_memory
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.training import Array
 
@@ -37,10 +40,20 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
+def selecting(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Makes a GPU the thread's current one, which is where Triton launches and graphs are recorded."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 def release_memory() -> None:
     """Empties PyTorch's cache of freed blocks, which only CUDA has."""
     if torch.cuda.is_initialized():
         gc.collect()  # a cycle may hold a pass's tensors
+        torch.cuda.empty_cache()
+
+
+def return_cached_memory(device: torch.device) -> None:
+    if device.type == "cuda":
         torch.cuda.empty_cache()
 
 
@@ -66,14 +79,66 @@ def upload(array: Array, device: torch.device) -> torch.Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+class Bundle:
+    """Arrays of 64-bit numbers, end to end, so that they take one upload."""
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self._arrays = arrays
+        # Each starts on 16 bytes, or Triton would compile a kernel for each way that its arguments are aligned.
+        self._starts = list(itertools.accumulate((array.size + array.size % 2 for array in arrays), initial=0))
+
+    def upload(self, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
+        staged = torch.zeros(self._starts[-1], dtype=torch.int64, pin_memory=device.type == "cuda")
+        flat = staged.numpy()
+        for array, start in zip(self._arrays, self._starts, strict=False):
+            flat[start : start + array.size] = array.ravel().view(np.int64)
+        return staged.to(device, non_blocking=True) if into is None else into.copy_(staged, non_blocking=True)
+
+    def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """Returns views of what `upload` returned, in the shapes and dtypes of the arrays."""
+        tensors = []
+        for array, start in zip(self._arrays, self._starts, strict=False):
+            tensor = flat[start : start + array.size].view(array.shape)
+            tensors.append(tensor.view(torch.float64) if array.dtype == np.float64 else tensor)
+        return tensors
+
+
+def upload_all(arrays: Sequence[Array], device: torch.device) -> list[torch.Tensor]:
+    bundle = Bundle(arrays)
+    return bundle.split(bundle.upload(device))
+
+
+def download(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
+    """Starts copying tensors to the host. The returned function waits once, and for no work queued later."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = torch.cuda.Event() if tensors[0].is_cuda else None
+    if copied:
+        copied.record()
+
+    def read() -> list[Array]:
+        if copied:
+            copied.synchronize()
+        return [copy.numpy() for copy in copies]
+
+    return read
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     failed_on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
     return failed_on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that could be allocated now."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return free_host_memory()
+    """Returns the bytes that could be allocated now. The free parts of blocks that are partly in use do not count."""
+    if device.type != "cuda":
+        return free_host_memory()
+    stats = torch.cuda.memory_stats(device)
+    reserved, active, fragments = (
+        stats.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "active", "inactive_split")
+    )
+    return int(torch.cuda.mem_get_info(device)[0] + reserved - active - fragments)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Returns the most bytes that this process has had allocated on the device."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory()

@@ -1,4 +1,4 @@
-"""The output head. Training takes the vocabulary a tile at a time, and keeps only the tiles that it has room for."""
+"""The output head. Training takes the vocabulary a tile at a time, and keeps only the tiles that fit its budget."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tinsmith.backends.torch.adapter import Adapter, Lora
 from tinsmith.backends.torch.device import upload
-from tinsmith.backends.torch.frozen import Frozen, Routing
-from tinsmith.backends.torch.lora import ANCHOR
-from tinsmith.backends.torch.matmul import accumulate, linear
-from tinsmith.backends.torch.parameters import Parameters
+from tinsmith.backends.torch.lora.adapter import Adapter, Lora, Routing, WeightCopy
+from tinsmith.backends.torch.lora.linear import ANCHOR, LoRALinear, merged
+from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.matmul import add_linear, add_outer, linear, linear_fp32, onednn_linear, pack
 from tinsmith.core.training import Array
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
+_CONVERTED_ROWS = 4096
 
 
 class Shard(NamedTuple):
@@ -25,25 +25,37 @@ class Shard(NamedTuple):
     gather: Callable[[Tensor], Tensor]  # from [n] on each worker that has rows, to [n, workers]
 
 
-class Head(Frozen):
+class Head(LoRALinear):
+    """Logits are in fp32, whatever the dtype of the model."""
+
     def __init__(
         self, name: str, module: nn.Linear, parameters: Parameters, config: Any, shard: Shard | None = None
     ) -> None:
-        super().__init__(name, module.weight.data, None if module.bias is None else module.bias.data)
+        super().__init__([name], module.weight.data, None if module.bias is None else module.bias.data)
         self._shard = shard
-        self.names = parameters.name_of(module.weight), "" if module.bias is None else parameters.name_of(module.bias)
+        self.weight_name = parameters.name_of(module.weight)
+        self.bias_name = "" if module.bias is None else parameters.name_of(module.bias)
         self._cap: float | None = getattr(config, "final_logit_softcapping", None)
         self._scale: float = (getattr(config, "logit_scale", None) or 1) / (
             getattr(config, "logits_scaling", None) or 1
         )
 
     def logits(self, hidden: Tensor, routing: Routing) -> Tensor:
-        """The whole vocabulary in fp32, for a few rows and with no gradient."""
-        if parameters := routing.parameters:
-            logits = linear(hidden, parameters[self.names[0]], parameters.get(self.names[1]))
+        """Returns the whole vocabulary's, for a few rows and with no gradient."""
+        if routing.parameters:
+            logits = _wide_linear(hidden, routing.parameters[self.weight_name], routing.parameters.get(self.bias_name))
+        elif self._packed is None or routing.copy is WeightCopy.ORIGINAL:
+            logits = _wide_linear(hidden, self.weight, self.bias)
         else:
-            logits = self(hidden, routing)
+            logits = onednn_linear(hidden.float(), self._packed, None if self.bias is None else self.bias.float())
+        if self._packed is None or routing.copy is not WeightCopy.PACKED_WITH_ADAPTER:
+            self.add_adapters(hidden, [logits], routing)
         return _shaped(logits, self._scale, self._cap)
+
+    def pack(self, adapter: Adapter | None) -> None:
+        """The copy is in fp32, since a CPU has no product of bf16 that gives fp32."""
+        self._packed = None
+        self._packed = pack(merged(self.weight.to(torch.float32, copy=True), self.widths, self.loras(adapter)))
 
     def logprobs(
         self,
@@ -53,24 +65,26 @@ class Head(Frozen):
         targets: Array,
         with_entropy: bool = False,
         reach: Array | None = None,
-        room: float = 0,
+        kept_bytes: float = 0,
     ) -> tuple[Tensor, Tensor | None]:
         """The log-probability of each `targets[i]` at `hidden[rows[i]]`, and the entropy there, in fp32.
 
-        `reach` says which targets may get a gradient, if that is known. Up to `room` bytes of logits are kept for the
+        `reach` says which targets may get a gradient, if that is known. Up to `kept_bytes` of logits are kept for the
         backward pass, which computes the rest again.
         """
-        weight = adapter.parameters.get(self.names[0], self.weight)
-        bias = adapter.parameters.get(self.names[1], self.bias)
-        layer = _Layer(weight, bias, adapter.lora.get(self.name), self._scale, self._cap, self._shard)
-        job = _Job(rows, targets - self._shard.first if self._shard else targets, with_entropy, reach, room)
+        weight = adapter.parameters.get(self.weight_name, self.weight)
+        bias = adapter.parameters.get(self.bias_name, self.bias)
+        layer = _Layer(weight, bias, adapter.lora.get(self.names[0]), self._scale, self._cap, self._shard)
+        request = _Request(
+            rows, targets - self._shard.first if self._shard else targets, with_entropy, reach, kept_bytes
+        )
         anchor = ANCHOR if layer.lora else None
-        logprobs, entropy = _Logprobs.apply(hidden, weight, bias, anchor, layer, job)
+        logprobs, entropy = _Logprobs.apply(hidden, weight, bias, anchor, layer, request)
         return logprobs, entropy
 
 
 class _Layer(NamedTuple):
-    """One tenant's head."""
+    """One model's head."""
 
     weight: Tensor
     bias: Tensor | None
@@ -80,19 +94,27 @@ class _Layer(NamedTuple):
     shard: Shard | None
 
 
+def _wide_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As `linear_fp32`. A CPU converts the weight to fp32 for that, and so takes it a part at a time."""
+    if not weight.is_cpu or weight.dtype == torch.float32:
+        return linear_fp32(hidden, weight, bias)
+    logits = torch.cat([linear_fp32(hidden, part) for part in weight.split(_CONVERTED_ROWS)], 1)
+    return logits if bias is None else logits.add_(bias)
+
+
 def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
-    logits = logits.float() if scale == 1 else logits.float().mul_(scale)
+    logits = logits if scale == 1 else logits.mul_(scale)
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
-class _Job(NamedTuple):
+class _Request(NamedTuple):
     """The arguments of `Head.logprobs` that stay on the host, where reading them does not wait for the device."""
 
     rows: Array
     targets: Array
     with_entropy: bool
     reach: Array | None
-    room: float
+    kept_bytes: float
 
 
 def _tiles(
@@ -109,10 +131,10 @@ def _tiles(
 
 
 def _tile_logits(layer: _Layer, hidden: Tensor, low: Tensor | None, columns: slice) -> Tensor:
-    """In fp32. `low` is LoRA's middle."""
-    logits = linear(hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns])
+    """Returns them in fp32. `low` is the output of LoRA's A."""
+    logits = linear_fp32(hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns])
     if layer.lora and low is not None:
-        logits.addmm_(low, layer.lora.b[columns].T, alpha=layer.lora.scale)
+        add_linear(logits, low, layer.lora.b[columns], layer.lora.scale)
     return _shaped(logits, layer.scale, layer.cap)
 
 
@@ -127,82 +149,93 @@ def _joined(normalisers: Tensor, entropies: Tensor | None) -> tuple[Tensor, Tens
 class _Logprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *inputs: Any) -> tuple[Tensor, Tensor | None]:
-        _weight, _bias, _anchor, layer, job = inputs
+        _weight, _bias, _anchor, layer, request = inputs
         width = max(_TILE_LOGITS[hidden.device.type] // len(hidden) // 256, 1) * 256
-        chosen = torch.zeros(len(job.targets), dtype=torch.float32, device=hidden.device)
+        chosen = torch.zeros(len(request.targets), dtype=torch.float32, device=hidden.device)
         low = hidden @ layer.lora.a.T if layer.lora else None
         parts, entropies = [], []
         kept: list[Tensor] = []
-        room = 0 if job.with_entropy or layer.cap else job.room  # their slopes need the logits themselves
-        for columns, inside, places in _tiles(len(layer.weight), width, job.rows, job.targets, hidden.device):
+        budget = (
+            0 if request.with_entropy or layer.cap else request.kept_bytes
+        )  # their gradients need the logits themselves
+        for columns, inside, places in _tiles(len(layer.weight), width, request.rows, request.targets, hidden.device):
             logits = _tile_logits(layer, hidden, low, columns)
             chosen.index_copy_(0, inside, logits.view(-1).index_select(0, places))
             top = logits.amax(1, keepdim=True)
             shares = logits.sub_(top).exp_()
-            if (room := room - shares.nbytes) >= 0:
+            budget -= shares.nbytes
+            if budget >= 0:
                 kept += shares, top
             mass = shares.sum(1, keepdim=True)
             parts.append(mass.log().add_(top))
-            if job.with_entropy:
+            if request.with_entropy:
                 entropies.append(torch.special.entr(shares.div_(mass), out=shares).sum(1))
         normaliser, entropy = _joined(torch.cat(parts, 1), torch.stack(entropies, 1) if entropies else None)
         if shard := layer.shard:
             chosen = shard.gather(chosen).sum(1)
             normaliser, entropy = _joined(shard.gather(normaliser), None if entropy is None else shard.gather(entropy))
-        ctx.layer, ctx.job, ctx.width = layer, job, width
+        ctx.layer, ctx.request, ctx.width = layer, request, width
         ctx.save_for_backward(hidden, low, normaliser, entropy, *kept)
-        rows = upload(job.rows, hidden.device)
+        rows = upload(request.rows, hidden.device)
         return chosen - normaliser[rows], None if entropy is None else entropy[rows]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        layer, lora, job = ctx.layer, ctx.layer.lora, ctx.job
+        layer, lora, request = ctx.layer, ctx.layer.lora, ctx.request
         all_hidden, low, normaliser, entropy, *kept = ctx.saved_tensors
         # Prompt positions have no gradient, so they are left out.
-        if (reach := job.reach) is None:
+        if (reach := request.reach) is None:
             reach = (grad if entropy_grad is None else grad.logical_or(entropy_grad)).cpu().numpy()
         picks = np.flatnonzero(reach if reach.any() else [True])  # a worker with no gradient must still give its zeros
-        used, own_rows = np.unique(job.rows[picks], return_inverse=True)
+        used, own_rows = np.unique(request.rows[picks], return_inverse=True)
         picked, active, rows = (upload(each, grad.device) for each in (picks, used, own_rows))
         hidden, normaliser, low = all_hidden[active], normaliser[active, None], None if low is None else low[active]
         grad = grad[picked] * layer.scale
-        pull = grad.new_zeros(len(active)).index_add_(0, rows, -grad)[:, None]
-        spread = None
-        if entropy_grad is not None:  # the entropy H has the slope -softmax * (log_softmax + H) in the logits
-            spread = grad.new_zeros(len(active)).index_add_(0, rows, -entropy_grad[picked] * layer.scale)[:, None]
-            pull += spread * entropy[active, None]
-        dhidden = torch.zeros_like(hidden, dtype=torch.float32)
-        dweight = torch.empty_like(layer.weight) if ctx.needs_input_grad[1] else None
-        dbias = torch.empty_like(layer.bias) if ctx.needs_input_grad[2] else None
-        dlow = hidden.new_zeros(len(hidden), len(lora.a) if lora else 0, dtype=torch.float32)
-        for columns, inside, places in _tiles(len(layer.weight), ctx.width, own_rows, job.targets[picks], grad.device):
-            slope = None
+        softmax_weight = grad.new_zeros(len(active)).index_add_(0, rows, -grad)[:, None]
+        entropy_weight = None
+        if entropy_grad is not None:  # the entropy H has the gradient -softmax * (log_softmax + H) in the logits
+            entropy_weight = grad.new_zeros(len(active)).index_add_(0, rows, -entropy_grad[picked] * layer.scale)[
+                :, None
+            ]
+            softmax_weight += entropy_weight * entropy[active, None]
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(layer.weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(layer.bias) if ctx.needs_input_grad[2] else None
+        grad_low = hidden.new_zeros(len(hidden), len(lora.a) if lora else 0, dtype=torch.float32)
+        for columns, inside, places in _tiles(
+            len(layer.weight), ctx.width, own_rows, request.targets[picks], grad.device
+        ):
+            cap_gradient = None
             if kept:
                 shares, top, *kept = kept
-                dlogits = shares.index_select(0, active).mul_(top[active].sub_(normaliser).exp_().mul_(pull))
+                grad_logits = shares.index_select(0, active).mul_(
+                    top[active].sub_(normaliser).exp_().mul_(softmax_weight)
+                )
             else:
                 logits = _tile_logits(layer, hidden, low, columns)
-                slope = 1 - (logits / layer.cap) ** 2 if layer.cap else None
+                cap_gradient = 1 - (logits / layer.cap) ** 2 if layer.cap else None
                 logits.sub_(normaliser)
-                factor = pull if spread is None else torch.addcmul(pull, spread, logits)
-                dlogits = logits.exp_().mul_(factor)
-            dlogits.view(-1).index_add_(0, places, grad[inside])
-            dlogits = (dlogits if slope is None else dlogits.mul_(slope)).to(hidden.dtype)
+                factor = (
+                    softmax_weight if entropy_weight is None else torch.addcmul(softmax_weight, entropy_weight, logits)
+                )
+                grad_logits = logits.exp_().mul_(factor)
+            grad_logits.view(-1).index_add_(0, places, grad[inside])
+            grad_logits = (grad_logits if cap_gradient is None else grad_logits.mul_(cap_gradient)).to(hidden.dtype)
             if ctx.needs_input_grad[0]:
-                dhidden += linear(dlogits, layer.weight[columns].T)
-            if dweight is not None:
-                torch.mm(dlogits.T, hidden, out=dweight[columns])
-            if dbias is not None:
-                dbias[columns] = dlogits.sum(0)
+                grad_hidden += linear(grad_logits, layer.weight[columns].T)
+            if grad_weight is not None:
+                torch.mm(grad_logits.T, hidden, out=grad_weight[columns])
+            if grad_bias is not None:
+                grad_bias[columns] = grad_logits.sum(0)
             if low is not None:
-                accumulate(lora.b_gradient[columns], dlogits.T, low, lora.scale)
-                accumulate(dlow, dlogits, lora.b[columns])
+                add_outer(lora.b_gradient[columns], grad_logits, low, lora.scale)
+                grad_low += linear(grad_logits, lora.b[columns].T)
         if lora:
-            accumulate(lora.a_gradient, dlow.to(hidden.dtype).T, hidden, lora.scale)
-            accumulate(dhidden, dlow.to(hidden.dtype), lora.a, lora.scale)
+            add_outer(lora.a_gradient, grad_low.to(hidden.dtype), hidden, lora.scale)
+            add_linear(grad_hidden, grad_low, lora.a.T.float(), lora.scale)
         return (
-            torch.zeros_like(all_hidden).index_copy_(0, active, dhidden.to(hidden.dtype)),
-            dweight,
-            dbias,
+            torch.zeros_like(all_hidden).index_copy_(0, active, grad_hidden.to(hidden.dtype)),
+            grad_weight,
+            grad_bias,
             *[None] * 3,
         )

@@ -6,16 +6,18 @@ import logging
 import threading
 from typing import Any
 
+import torch
 import transformers
 from transformers import PreTrainedModel
 
-from tinsmith.backends.host_memory import keep_freed_memory
-from tinsmith.backends.pretrained import quantisation, reading
-from tinsmith.backends.torch.attention import IMPLEMENTATION
+from tinsmith.backends.common.host_memory import keep_freed_memory
+from tinsmith.backends.common.pretrained import quantisation, reading
+from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype
+from tinsmith.backends.torch.fusion_check import fuse
 from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_model
-from tinsmith.backends.torch.probes import TextProbe, check_vision
+from tinsmith.backends.torch.self_check import TextProbe, check_vision
 from tinsmith.backends.torch.vision import Vision
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo, canonical_name
@@ -68,6 +70,8 @@ def auto_class(config: Any) -> Any:
 def adopt(model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[BaseModel] = BaseModel) -> BaseModel:
     """Takes over a loaded model, with its image processor if it `sees`. Raises `UserError` if we cannot run it."""
     config = model.config.get_text_config()
+    if model.device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours come in thousands
     try:
         if getattr(config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the default leaves the cap out
@@ -97,11 +101,12 @@ def _choose_path(base: BaseModel, probe: TextProbe) -> None:
         if other := kinds - {"full_attention", "sliding_attention"}:
             raise UserError(f"it has {min(other)} layers")
         base.decoder.set_attn_implementation(IMPLEMENTATION)
-        windowed = probe.check_fast_path(base)
+        options = probe.check_fast_path(base)
     except Exception as reason:
         if config._attn_implementation != own_attention:
             base.decoder.set_attn_implementation(own_attention)
         probe.check_general_path(base)
+        base.kernels.enable(base.shapes())
         logger.warning("%s takes the general path, which is slower and shares no prefixes, because %s.", name, reason)
         try:
             probe.check_joining(base)
@@ -110,8 +115,11 @@ def _choose_path(base: BaseModel, probe: TextProbe) -> None:
         if "linear_attention" in kinds and base.device.type == "cuda" and not importlib.util.find_spec("fla"):
             logger.warning("Install flash-linear-attention and causal-conv1d to make its linear attention faster.")
         return
+    base.kernels.enable(base.shapes())
+    fuse(base, options)
     # Some models apply their window only in a mask, which we never build. Within the window, that changes nothing.
     window = getattr(config, "sliding_window", None)
+    windowed = any(each.window for each in options.values())
     if window and "sliding_attention" in kinds and not windowed and window < base.info.context_length:
         logger.warning("The context of %s is limited to its sliding window of %d tokens.", name, window)
         base.info = dataclasses.replace(base.info, context_length=window)

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from tinsmith.backends.torch.loading import load_pretrained
+from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.lora.targets import expert_matrices, find_targets, linear_matrix
 from tinsmith.backends.torch.model import language_modules
-from tinsmith.backends.torch.parameters import Parameters
-from tinsmith.backends.torch.targets import expert_matrices, find_targets, linear_matrix
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LORA_ALPHA, ModelSpec, canonical_name

@@ -9,29 +9,33 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tinsmith.backends.pretrained import eos_tokens
-from tinsmith.backends.torch.attention import Attention
-from tinsmith.backends.torch.device import upload
-from tinsmith.backends.torch.experts import Experts
-from tinsmith.backends.torch.frozen import Frozen, Routing
+from tinsmith.backends.common.pretrained import eos_tokens
+from tinsmith.backends.torch.attention.interface import Attention, AttentionShape
+from tinsmith.backends.torch.device import selecting, upload
+from tinsmith.backends.torch.fusion import FusedModule
 from tinsmith.backends.torch.head import Head
-from tinsmith.backends.torch.lora import routed_linear
-from tinsmith.backends.torch.parameters import Parameters
-from tinsmith.backends.torch.targets import find_targets, is_expert_stack, linear_matrix
-from tinsmith.backends.torch.views import Views
+from tinsmith.backends.torch.kernel_checks import KernelChecks, ModelShapes
+from tinsmith.backends.torch.lora.adapter import Routing
+from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder
+from tinsmith.backends.torch.lora.experts import Experts
+from tinsmith.backends.torch.lora.linear import LoRALinear, routed_linear
+from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.lora.targets import find_targets, is_expert_stack, linear_matrix
+from tinsmith.backends.torch.memory_pool import memory_pool
+from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
+from tinsmith.backends.torch.training.memory import ActivationSizes
 from tinsmith.backends.torch.vision import Vision
-from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID, Image
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LANGUAGE_MODEL, BaseModelInfo
-from tinsmith.planning.layout import Layout
+from tinsmith.formats.parameter_layout import Layout
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it varies with the model, and the library's version
 _MOST_KEPT_LOGIT_BYTES = 2**28
@@ -40,22 +44,29 @@ _MOST_KEPT_LOGIT_BYTES = 2**28
 class BaseModel:
     """A `transformers` model, changed in place so that its linear layers and experts apply each row's adapter."""
 
+    owns_weights = True  # whether they stay where they are, so that those of several layers can be made one matrix
+
     def __init__(self, model: PreTrainedModel, info: BaseModelInfo) -> None:
         self.info = info
-        self.device, self.dtype = model.device, model.dtype
+        self.device = model.device
+        self.dtype = model.dtype
         self.eos_tokens = eos_tokens(model.config.get_text_config(), model.generation_config)
         self.config: Any = model.config.get_text_config()
         self.decoder = language_model(model)
+        self.memory_pool = memory_pool(self.device)
         # The start-up checks fill in these.
-        self.kv_shapes: dict[nn.Module, tuple[torch.Size, torch.Size]] = {}  # one token's key and value in each layer
+        self.attention_shapes: dict[nn.Module, AttentionShape] = {}
+        self.fused: list[FusedModule] = []
+        self.why_not_fused: str | None = "it takes the general path"
         self.mixes_tenants = False  # whether one batch can hold rows of several adapters
         self.splits_prompts = True  # whether its cache can take a prompt in parts
         self.joins_caches = False  # whether sequences of different lengths can decode in one batch
-        self.token_bytes = self.lane_bytes = 0  # of its own cache: for each token, and for each sequence besides
+        self.token_bytes = self.sequence_bytes = 0  # of its own cache: for each token, and for each sequence besides
         self.vision: Vision | None = None
         self.why_no_images = "it is a text model"
-        self._routing = Routing()
-        self._recompute = False
+        # `routed` sets these.
+        self.routing = Routing()
+        self._checkpointing = NO_CHECKPOINTING
         self._pause: Pause | None = None
         self._text_positions = np.arange(info.context_length)
         self._arguments = inspect.signature(self.decoder.forward).parameters
@@ -65,61 +76,87 @@ class BaseModel:
         self.text_names = LANGUAGE_MODEL in self.modules and _is_saved_under(LANGUAGE_MODEL, model)
         self.parameters = Parameters(self.modules)
         self.targets = find_targets(self.modules, head)
-        self.linears: list[Frozen] = []
+        self.linears: dict[str, LoRALinear] = {}
         for target in self.targets:
             if target.group == "train_unembed":
                 self.head = Head(target.name, head, self.parameters, self.config)
             elif not target.stack:
                 self._adapt(target.name)
+        self.kernels = KernelChecks(info.name)
+        self.layers = [module for module in self.modules.values() if isinstance(module, GradientCheckpointingLayer)]
         for name, module in model.named_modules():
             if is_expert_stack(module):
-                module.forward = Experts(name, module, lambda: self._routing)
+                module.forward = Experts(name, module, lambda: self.routing, lambda: self.kernels.grouped_matmul)
             elif isinstance(module, GradientCheckpointingLayer):
-                module.forward = functools.partial(self.run_layer, module.forward)
+                depth = self.layers.index(module) / len(self.layers) if module in self.layers else 1.0
+                module.forward = functools.partial(self._run_layer, depth, module.forward)
 
     @property
     def is_packed(self) -> bool:
         """Whether it takes the fast path, where attention is ours and a batch is one flat sequence."""
-        return bool(self.kv_shapes)
+        return bool(self.attention_shapes)
 
     @functools.cached_property
-    def anatomy(self) -> Anatomy:
+    def metadata(self) -> ModelMetadata:
         """Ask only after the start-up checks, which may drop targets."""
         shapes = {name: tuple(each.shape) for name, each in self.parameters.originals.items()}
-        return Anatomy(self.targets, shapes, self.head.weight.shape[1], self.eos_tokens, self.text_names)
+        return ModelMetadata(self.targets, shapes, self.head.weight.shape[1], self.eos_tokens, self.text_names)
 
-    def views(self, layout: Layout) -> Views:
-        return Views(layout, self.parameters.originals, self.device, self.dtype)
+    def shapes(self) -> ModelShapes:
+        hidden_size = self.head.weight.shape[1]
+        return ModelShapes(self.device, self.dtype, hidden_size, self.info.vocab_size, self.attention_shapes.values())
+
+    def adapter_builder(self, layout: Layout) -> AdapterBuilder:
+        return AdapterBuilder(layout, self.parameters.originals, self.device, self.dtype)
+
+    def linear_groups(self, *, fused: bool) -> list[LoRALinear]:
+        """Returns the linear layers as a pass calls them. Fused modules call those that share an input as one."""
+        joined = [each.projections.merged for each in self.fused if fused and each.projections]
+        merged = [linear for linear in joined if linear]
+        covered = {name for linear in merged for name in linear.names}
+        return [*merged, *(linear for name, linear in self.linears.items() if name not in covered)]
 
     @functools.cached_property
-    def activation_bytes(self) -> float:
-        """What a token keeps for the backward pass: close to the inputs and outputs of the layers that it crosses."""
-        choices = getattr(self.config, "num_experts_per_tok", None)
-        layers = [target for target in self.targets if target.group != "train_unembed"]
-        widths = sum((each.inputs + each.outputs) * ((choices or 8) if each.stack else 1) for each in layers)
-        return widths * self.dtype.itemsize * (3 / 2 if self.is_packed and not choices else 4)
+    def activation_sizes(self) -> ActivationSizes:
+        """What a token keeps for backward is close to the inputs and outputs of the matrices that it crosses."""
+        top_k = getattr(self.config, "num_experts_per_tok", None)
+        matrices = [target for target in self.targets if target.group != "train_unembed"]
+        entries = sum((each.inputs + each.outputs) * ((top_k or 8) if each.stack else 1) for each in matrices)
+        if not self.is_packed:
+            copies = 4.0
+        elif top_k:
+            copies = 2.0
+        else:
+            copies = 1.0 if self.fused and self.device.type == "cuda" else 1.5
+        layers, itemsize = max(len(self.layers), 1), self.dtype.itemsize
+        return ActivationSizes(layers, entries * copies * itemsize / layers, self.head.weight.shape[1] * itemsize)
 
-    def room_for_logits(self, tokens: int) -> float:
-        """The bytes that the head may keep for this pass's way back: little beside what the layers need.
+    def logit_budget(self, tokens: int) -> float:
+        """Returns the bytes of logits that the head may keep for the backward pass: little beside what layers keep.
 
-        A kept tile rounds differently, so this must not follow recomputing, which free memory decides anew in a replay.
+        A kept tile rounds differently, so this must not follow checkpointing, which a replay may choose anew.
         """
-        return min(tokens * self.activation_bytes / 8, _MOST_KEPT_LOGIT_BYTES) if torch.is_grad_enabled() else 0
+        layers, layer_bytes, _ = self.activation_sizes
+        return min(tokens * layers * layer_bytes / 8, _MOST_KEPT_LOGIT_BYTES) if torch.is_grad_enabled() else 0
 
     @contextlib.contextmanager
-    def routed(self, routing: Routing, *, recompute: bool = False, pause: Pause | None = None) -> Iterator[None]:
-        """Sets the adapters for the passes inside. With `recompute`, a layer keeps only its input for backward.
+    def routed(
+        self, routing: Routing, checkpointing: Checkpointing = NO_CHECKPOINTING, pause: Pause | None = None
+    ) -> Iterator[None]:
+        """Sets the adapters for the passes inside.
 
-        `pause` is called between layers, forward and backward, and may run a pass of its own.
+        `pause` is called between layers, forward and backward, and may run a pass of its own. So that it is called on
+        this thread, the backward pass does not go to the thread that autograd keeps for a GPU.
         """
-        outer = self._routing, self._recompute, self._pause
-        self._routing, self._recompute, self._pause = routing, recompute, pause
+        outer = self.routing, self._checkpointing, self._pause
+        self.routing, self._checkpointing, self._pause = routing, checkpointing, pause
         self.parameters.use(routing.parameters)
         try:
-            yield
+            with selecting(self.device), torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
-            self._routing, self._recompute, self._pause = outer
-            self.parameters.use(self._routing.parameters)
+            self.routing, self._checkpointing, self._pause = outer
+            self.parameters.use(self.routing.parameters)
 
     def positions(self, images: Sequence[Image], length: int) -> Array:
         """[axes, length] for a sequence with these images. There are three axes if patches lie on a grid, or one."""
@@ -129,30 +166,25 @@ class BaseModel:
             return self.vision.grid_positions(images, length)
         return np.broadcast_to(self._text_positions, (3, len(self._text_positions)))[:, :length]
 
-    def packed_hidden(
-        self,
-        tokens: Array,
-        positions: Array,
-        attention: Attention,
-        images: Sequence[Image],
-        text_layers: Callable[[Tensor, Tensor, Attention], Tensor] | None = None,
-    ) -> Tensor:
-        """What the output head reads, [tokens, width], on the fast path. `text_layers` is a faster way, for text."""
-        if text_layers and not images:
-            return text_layers(self.tensor(tokens), self.tensor(positions[0]), attention)
-        inputs = self._inputs(tokens[None], positions[:, None], images)
-        hidden: Tensor = self.decoder(**inputs, use_cache=False, planned_attention=attention).last_hidden_state
-        return hidden.squeeze(0)
+    def packed_hidden(self, tokens: Array, positions: Array, attention: Attention, images: Sequence[Image]) -> Tensor:
+        """Returns what the output head reads, [tokens, hidden_size], on the fast path."""
+        return self._packed_hidden(self._inputs(tokens[None], positions[:, None], images), attention)
+
+    def packed_text_hidden(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """As `packed_hidden`, for text that is on the device already. A graph can record it."""
+        return self._packed_hidden(
+            {"input_ids": tokens[None], "position_ids": positions[:, None].squeeze(0)}, attention
+        )
 
     def batch_hidden(self, tokens: Array, positions: Array, images: Sequence[Image]) -> Tensor:
-        """The same on the general path, for [sequences, length] tokens, row after row."""
+        """Returns the hidden states on the general path, for [sequences, length] tokens, row after row."""
         hidden: Tensor = self.decoder(**self._inputs(tokens, positions, images), use_cache=False).last_hidden_state
         return hidden.flatten(0, 1)
 
     def cached_hidden(
         self, tokens: Array, positions: Array, images: Sequence[Image], cache: Any, lengths: Sequence[int] = ()
     ) -> tuple[Tensor, Any]:
-        """Likewise, after what is in the model's own cache, if one is given. Returns the cache too.
+        """Returns the hidden states of tokens that follow those in the model's own cache, and the cache with them.
 
         `lengths` has the tokens that each row of the cache holds, after its padding.
         """
@@ -181,20 +213,26 @@ class BaseModel:
             inputs["position_ids"] = self.tensor(positions).expand(-1, *tokens.shape).squeeze(0)
         return inputs
 
+    def _packed_hidden(self, inputs: dict[str, Any], attention: Attention) -> Tensor:
+        if "position_ids" not in self._arguments:
+            inputs.pop("position_ids", None)
+        hidden: Tensor = self.decoder(**inputs, use_cache=False, planned_attention=attention).last_hidden_state
+        return hidden.squeeze(0)
+
     def _adapt(self, name: str) -> None:
         module: Any = self.modules[name]
-        self.linears.append(Frozen(name, linear_matrix(module), None if module.bias is None else module.bias.data))
-        module.forward = functools.partial(routed_linear, self.linears[-1], module.forward, lambda: self._routing)
+        linear = LoRALinear([name], linear_matrix(module), None if module.bias is None else module.bias.data)
+        module.forward = functools.partial(routed_linear, linear, module.forward, lambda: self.routing)
+        self.linears[name] = linear
 
-    def run_layer(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """With the pauses and the recomputing that `routed` has set."""
-        if pause := self._pause:
+    def _run_layer(self, depth: float, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a layer with the pauses and the checkpointing that `routed` has set."""
+        pause = self._pause
+        if pause:
             pause()
             if args and args[0].requires_grad:
                 args[0].register_hook(lambda _: pause())
-        if self._recompute and torch.is_grad_enabled():
-            return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-        return forward(*args, **kwargs)
+        return self._checkpointing.run(depth, forward, *args, **kwargs)
 
 
 def is_vision_model(config: Any) -> bool:

@@ -4,22 +4,25 @@ from dataclasses import dataclass
 
 import torch
 
-from tinsmith.backends.settings import Settings
+from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.torch.kernel_checks import KernelChecks
 from tinsmith.core.errors import UserError
 
 
 @dataclass(frozen=True)
 class TorchSettings(Settings):
     fused_decoding: bool | None = None
-    """The built-in sampler runs our own pass over the model's weights. Unset, it does so on a CPU if the model suits,
-    and on a GPU only for `cuda_graphs`. It has not run on a GPU."""
-    cuda_graphs: bool = False
-    """The built-in sampler records a decoding step once for each shape, and replays it. It has not run on a GPU."""
-    flex_attention: bool = False
-    """A micro-batch's attention is one compiled kernel. For `--backend torch` alone. It has not run on a GPU."""
-    run_ahead: bool = False
-    """A pass reads nothing back until its last micro-batch is queued. For `--backend torch` alone. It has not run on a
-    GPU."""
+    """The built-in sampler runs fused norms, MLPs and attention projections. Unset, it does if the model has them.
+    True refuses a model that does not, and false runs the model's own modules."""
+    cuda_graphs: bool | None = None
+    """The built-in sampler replays a recorded graph for each decoding step. Unset, it does on CUDA if the start-up
+    check passes. True refuses to start otherwise."""
+    flex_attention: bool | None = None
+    """A micro-batch's attention is one kernel in each layer, which skips the tiles that no query sees. Unset, it is on
+    CUDA if the start-up check passes. True refuses to start otherwise."""
+    run_ahead: bool | None = None
+    """The host does not wait for the device: it queues a pass's next micro-batch, and the sampler's next decoding step,
+    while the last one runs. Unset, it does so on CUDA. True is for `--backend torch` alone."""
 
     _NOT_COUNTS = ("fused_decoding", "cuda_graphs", "flex_attention", "run_ahead")
 
@@ -27,19 +30,24 @@ class TorchSettings(Settings):
         super().__post_init__()
         for name in self._NOT_COUNTS:
             value = getattr(self, name)
-            if not (isinstance(value, bool) or (value is None and name == "fused_decoding")):
+            if not isinstance(value, bool | None):
                 raise UserError(f"{name} must be true or false, not {value!r}")
-            if value and name in ("flex_attention", "run_ahead") and type(self) is not TorchSettings:
-                raise UserError(f"{name} is offered only by --backend torch")
-        if self.cuda_graphs and self.fused_decoding is False:
-            raise UserError("cuda_graphs records fused layers, so fused_decoding cannot be false")
+        if self.run_ahead and type(self) is not TorchSettings:
+            raise UserError("run_ahead is offered only by --backend torch")
         if self.cuda_graphs and not torch.cuda.is_available():
             raise UserError("cuda_graphs needs a CUDA device, and PyTorch sees none")
 
-    @property
-    def fusing_key(self) -> str | None:
-        """The key that insists on fused layers, if any does."""
-        return "cuda_graphs" if self.cuda_graphs else "fused_decoding" if self.fused_decoding else None
+    def uses(self, key: str, model_name: str, why_not: str | None) -> bool:
+        """Returns whether the part that `key` names is used. Raises `UserError` if it is insisted on and cannot be."""
+        setting = getattr(self, key)
+        if setting and why_not:
+            raise UserError(f"{key} does not apply to {model_name}, because {why_not}")
+        return setting is not False and not why_not
 
-    def fuses_on(self, device: torch.device) -> bool:
-        return self.fusing_key is not None or (self.fused_decoding is None and device.type == "cpu")
+    def uses_attention_kernel(self, model_name: str, kernels: KernelChecks) -> bool:
+        if self.flex_attention is False:
+            return False
+        return self.uses("flex_attention", model_name, kernels.why_not("tree_attention"))
+
+    def runs_ahead_on(self, device: torch.device) -> bool:
+        return device.type == "cuda" if self.run_ahead is None else self.run_ahead

@@ -13,7 +13,7 @@ from tinsmith.backends.vllm.parcels import Parcels
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SAMPLE_STREAMS, DrawnToken, Sample, SampleRequest, ScoredTokens, StopReason
 from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
-from tinsmith.planning.stops import StopRule
+from tinsmith.inference.stop_rules import StopRule
 
 _GREEDY, _COLDEST, _HOTTEST = 1e-5, 0.01, 2  # vLLM would quietly raise a temperature between the first two
 _TOKENS_BETWEEN_STOP_CHECKS = 8

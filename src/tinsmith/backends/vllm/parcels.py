@@ -13,11 +13,11 @@ from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise, probe_tensors
 from tinsmith.backends.vllm.shelf import Parcel, Shelf
-from tinsmith.core.anatomy import Anatomy, Target
 from tinsmith.core.errors import UserError
+from tinsmith.core.model_metadata import ModelMetadata, Target
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
-from tinsmith.planning.layout import VALUE_NAMES, Layout
+from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ _ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's 
 
 
 class Parcels:
-    def __init__(self, fleet: Fleet, shelf: Shelf, info: BaseModelInfo, anatomy: Anatomy) -> None:
-        self._fleet, self._shelf, self._info, self._anatomy = fleet, shelf, info, anatomy
+    def __init__(self, fleet: Fleet, shelf: Shelf, info: BaseModelInfo, metadata: ModelMetadata) -> None:
+        self._fleet, self._shelf, self._info, self._metadata = fleet, shelf, info, metadata
         self._made: weakref.WeakKeyDictionary[Weights, asyncio.Task[Parcel]] = weakref.WeakKeyDictionary()
         self._live: set[Parcel] = set()
         self._dead: deque[Parcel] = deque()  # filled by whichever thread drops the last reference
@@ -69,7 +69,7 @@ class Parcels:
 
     async def _write(self, weights: Weights) -> Parcel:
         spec, facts, what = weights.spec, self._fleet.facts, f"v{weights.version}"
-        layout = Layout(spec, self._anatomy)
+        layout = Layout(spec, self._metadata)
         tensors = {name: array for name, array in layout.checked(weights.tensors) if name not in VALUE_NAMES}
         await asyncio.to_thread(_refuse_diverged, tensors)
         if spec.is_lora:
@@ -81,7 +81,7 @@ class Parcels:
             heads = [target for target in layout.targets if target.group == "train_unembed"]
             if (obstacle := await self._obstacle(layout.targets)) is None:
                 return await asyncio.to_thread(self._shelf.adapter, what, spec.rank, tensors, adapts_head=bool(heads))
-            if any(f"{head.name}.weight" not in self._anatomy.parameters for head in heads):
+            if any(f"{head.name}.weight" not in self._metadata.parameters for head in heads):
                 raise UserError(
                     f"vLLM cannot apply this adapter: {obstacle}. Nor can it be merged, because it trains an output "
                     "head that this model ties to its embeddings. Train with train_unembed set to false"
@@ -101,7 +101,7 @@ class Parcels:
                 f"{refusal}, as its own files are quantised with {facts.quantization}. Serve the base model"
             )
         # It packs them for its kernel only the first time, and would give wrong answers until it was restarted.
-        if facts.device == "cpu" and self._anatomy.has_experts:
+        if facts.device == "cpu" and self._metadata.has_experts:
             raise UserError(f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, or a GPU")
 
     async def _obstacle(self, targets: Sequence[Target]) -> str | None:
@@ -129,7 +129,7 @@ class Parcels:
         owner = kind.rpartition(".")[0]
         targets = [
             target
-            for target in self._anatomy.targets
+            for target in self._metadata.targets
             if kind_of(target) == kind or (target.stack and kind_of(target).rpartition(".")[0] == owner)
         ]
         heads = targets[0].group == "train_unembed"

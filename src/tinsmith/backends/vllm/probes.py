@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinsmith.core.anatomy import Target
+from tinsmith.core.model_metadata import Target
 from tinsmith.core.training import Array
 from tinsmith.formats.peft_layout import A, B
 

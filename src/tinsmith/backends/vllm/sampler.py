@@ -17,13 +17,13 @@ from tinsmith.backends.vllm.replica import Patience
 from tinsmith.backends.vllm.scoring import Scoring
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.backends.vllm.shelf import Shelf
-from tinsmith.core.anatomy import Anatomy
 from tinsmith.core.errors import UserError
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import DrawnToken, SampleRequest, SampleResult, Watcher
 from tinsmith.core.tasks import all_of
 from tinsmith.core.weights import BaseModelInfo, Policy
-from tinsmith.planning.stops import StopRule
+from tinsmith.inference.stop_rules import StopRule
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class VllmSampler:
         self,
         settings: InferenceSettings,
         info: BaseModelInfo,
-        anatomy: Anatomy,
+        metadata: ModelMetadata,
         tokenizer: Tokenizer | None,
         api_key: str | None = None,
         *,
@@ -44,7 +44,7 @@ class VllmSampler:
 
         `our_urls`, in the place of the settings' urls, give the latest addresses of servers that end when we do.
         """
-        self._info, self._anatomy, self._tokenizer, self._patience = info, anatomy, tokenizer, patience
+        self._info, self._metadata, self._tokenizer, self._patience = info, metadata, tokenizer, patience
         self._outlive_us = not our_urls
         self._started: Future[None] = Future()
         self._closing = asyncio.Event()
@@ -115,10 +115,10 @@ class VllmSampler:
         for server in servers:
             stack.push_async_callback(server.close)
         shelf = stack.enter_context(contextlib.closing(Shelf(settings.lora_base, self._info.name)))
-        plain = [target for target in self._anatomy.targets if target.group != "train_unembed" and not target.stack]
+        plain = [target for target in self._metadata.targets if target.group != "train_unembed" and not target.stack]
         blank = shelf.adapter("blank", 1, probe_tensors(plain[:1])) if plain else None
         self._fleet = Fleet(servers, self._info, settings.max_connections, self._patience, blank)
-        self._parcels = Parcels(self._fleet, shelf, self._info, self._anatomy)
+        self._parcels = Parcels(self._fleet, shelf, self._info, self._metadata)
         await self._fleet.start()
         stack.push_async_callback(self._leave, [blank.name] if blank else [])
         for replica in (replica for replica in self._fleet.replicas if replica.is_up):
@@ -171,7 +171,7 @@ class VllmSampler:
         self, policy: Policy, request: SampleRequest, watch: Callable[[DrawnToken], Awaitable[None]] | None
     ) -> SampleResult:
         fleet, vocab, route = self._fleet, self._info.vocab_size, Route(request.user, request.prompt)
-        stop = StopRule(request, self._anatomy.eos_tokens, self._tokenizer)
+        stop = StopRule(request, self._metadata.eos_tokens, self._tokenizer)
         first = current(policy)  # held, so that its parcel lasts until the prompt is scored
         drawings = [Drawing(request, index, policy, stop, vocab, watch) for index in range(request.num_samples)]
         parcel = await self._parcels.of(first)

@@ -13,12 +13,12 @@ import jax
 from jax._src import xla_bridge
 
 import tinsmith
+from tinsmith.backends.common.pretrained import weight_files
 from tinsmith.backends.jax import devices
 from tinsmith.backends.jax.hosts.link import Link
 from tinsmith.backends.jax.hosts.relay import Follower, Leader
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.settings import MESH_KEYS, JaxSettings
-from tinsmith.backends.pretrained import weight_files
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.weights import canonical_name

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from tinsmith.backends.jax.model import Model, Tensors, Tree, locate
-from tinsmith.core.anatomy import Anatomy
+from tinsmith.core.model_metadata import ModelMetadata
 
 
-def bank_shapes(anatomy: Anatomy, rank: int) -> dict[str, tuple[int, ...]]:
+def bank_shapes(metadata: ModelMetadata, rank: int) -> dict[str, tuple[int, ...]]:
     """It has every layer but the experts, whose rows are already parted by expert."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, _, inputs, outputs, stack in anatomy.targets:
+    for name, _, inputs, outputs, stack in metadata.targets:
         if not stack:
             shapes |= {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
     return shapes
@@ -20,7 +20,7 @@ def bank_shapes(anatomy: Anatomy, rank: int) -> dict[str, tuple[int, ...]]:
 
 def empty_bank(model: Model, rank: int) -> Tree:
     bank = model.empty()
-    for name, shape in bank_shapes(model.anatomy, rank).items():
+    for name, shape in bank_shapes(model.metadata, rank).items():
         index, short = locate(name)
         bank[index][short] = jnp.zeros(
             shape, model.plan.dtype, device=model.plan.grid.sharding(*model.slots[name].axes)

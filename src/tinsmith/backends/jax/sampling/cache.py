@@ -11,13 +11,13 @@ import numpy as np
 from tinsmith.backends.jax.decoder import Ends
 from tinsmith.backends.jax.model import ENDS, Model, Tensors, Tree
 from tinsmith.backends.jax.sampling.attention import CachedAttention
+from tinsmith.backends.jax.sampling.calls import Call
 from tinsmith.backends.jax.sampling.draw import Dice, draw, draw_many, look_up
 from tinsmith.backends.jax.scope import OWN_RANKS, Blueprint, Scope
-from tinsmith.backends.sampling.scoring import Answer, Question
 from tinsmith.core.limits import MAX_TOP_LOGPROBS
 from tinsmith.core.sampling import ScoredTokens
 from tinsmith.core.training import Array
-from tinsmith.planning.calls import Call
+from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 
 _COLUMNS = 32  # tokens that one program scores or draws in each row
 _MOST_COLUMNS = 1024  # with more, fetching whole rows is faster than a call for each `_COLUMNS`
@@ -77,14 +77,14 @@ class Cache:
         )
         return self._fetch(tokens, rows), self._fetch(chosen, rows), self._top(logprobs, rows, top_k)
 
-    def answer(self, own: Tree, rows: Rows, question: Question) -> Answer:
+    def answer(self, own: Tree, rows: Rows, query: LogprobQuery) -> LogprobResult:
         logprobs, draws = self._logprobs(own, rows), None
-        if count := question.points.shape[1]:
-            temperature = self._grid.put(np.full(rows.size, question.temperature, np.float32))
-            parts = self._by_columns(question.points.astype(np.float32), rows)
+        if count := query.points.shape[1]:
+            temperature = self._grid.put(np.full(rows.size, query.temperature, np.float32))
+            parts = self._by_columns(query.points.astype(np.float32), rows)
             tokens, chosen = zip(*(_draw_many(logprobs, points, temperature) for points in parts), strict=True)
             draws = ScoredTokens(self._joined(tokens, rows, count), self._joined(chosen, rows, count))
-        return Answer(self._scores(logprobs, rows, question.tokens), self._top(logprobs, rows, question.top_k), draws)
+        return LogprobResult(self._scores(logprobs, rows, query.tokens), self._top(logprobs, rows, query.top_k), draws)
 
     def _for_rows(self, own: Tree, rows: Rows) -> Tree:
         if rows.own_ranks is None:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tinsmith.backends.sampling.race import BLOCK, COLDEST
+from tinsmith.inference.gumbel import BLOCK, LOWEST_TEMPERATURE
 
 _ABOVE_ONE = 0x40000000  # the bits of 2.0
 
@@ -17,7 +17,7 @@ class Dice(NamedTuple):
     temperature: Any
     top_k: Any  # 0 keeps every token
     top_p: Any
-    times: Any  # from `race_times`
+    times: Any  # from `exponential_noise`
 
 
 def draw(logprobs: Array, dice: Dice) -> tuple[Array, Array]:
@@ -37,7 +37,7 @@ def draw(logprobs: Array, dice: Dice) -> tuple[Array, Array]:
 
 
 def draw_many(logprobs: Array, points: Array, temperature: Array) -> tuple[Array, Array]:
-    """A token for each of the [rows, draws] points of a `Question`, and its log-probability."""
+    """A token for each of the [rows, draws] points of a `LogprobQuery`, and its log-probability."""
     blocks = _blocks(_heat(logprobs, temperature))
     # In two levels, since a float32 sum over the whole vocabulary would lose the rare tokens.
     masses = blocks.sum(2)
@@ -54,7 +54,7 @@ def look_up(logprobs: Array, tokens: Array) -> Array:
 
 def _heat(logprobs: Array, temperature: Array) -> Array:
     """In proportion to the probabilities, with the likeliest at 1."""
-    return jnp.exp((logprobs - logprobs.max(1, keepdims=True)) / jnp.maximum(temperature, COLDEST)[:, None])
+    return jnp.exp((logprobs - logprobs.max(1, keepdims=True)) / jnp.maximum(temperature, LOWEST_TEMPERATURE)[:, None])
 
 
 def _keep_best(weights: Array, needed: Array, by_count: Array) -> Array:

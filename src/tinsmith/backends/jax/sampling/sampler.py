@@ -3,37 +3,37 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
+from tinsmith.backends.common.settings import Settings
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.sampling.cache import Rows, token_bytes
+from tinsmith.backends.jax.sampling.calls import Call, Shape, Span, narrow_shapes, plan_calls, shape_for
 from tinsmith.backends.jax.sampling.draw import Dice
 from tinsmith.backends.jax.sampling.tenants import Bank, DeviceWeights, Placed, new_key
-from tinsmith.backends.sampling.job import Draft
-from tinsmith.backends.sampling.race import race_times
-from tinsmith.backends.sampling.sampler import BuiltInSampler, Chunks, Drawn
-from tinsmith.backends.sampling.scoring import Answer, Question
-from tinsmith.backends.sampling.sizes import cache_capacity, step_limits
-from tinsmith.backends.settings import Settings
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleResult, ScoredTokens
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BASE_VERSION
-from tinsmith.planning.calls import Call, Shape, narrow_shapes, plan_calls, shape_for
-from tinsmith.planning.kv_cache import KVCache
-from tinsmith.planning.reads import Span
-from tinsmith.planning.scheduler import Lane, Scheduler
+from tinsmith.inference.gumbel import exponential_noise
+from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
+from tinsmith.inference.radix_cache import RadixCache
+from tinsmith.inference.request import SequenceOutput
+from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
+from tinsmith.inference.sampling_batch import SamplingBatch
+from tinsmith.inference.scheduler import Scheduler
 
 _CPU_SHAPES = Shape(8, 1, 8, 128), Shape(32, 9, 8, 128), Shape(256, 129, 32, 128)
 _ACCELERATOR_SHAPES = Shape(32, 1, 8, 512), Shape(256, 33, 8, 512), Shape(1024, 257, 32, 512)
 
 
 class _Route(NamedTuple):
-    """The weights that a lane runs on in this step."""
+    """The weights that a sequence runs on in this step."""
 
     key: str
     ranks: range | None = None  # its own, if the key is the bank's
@@ -43,13 +43,13 @@ class JaxSampler(BuiltInSampler[Placed]):
     def __init__(self, machine: Machine, settings: Settings, tokenizer: Tokenizer | None) -> None:
         on_cpu, context = machine.plan.grid.platform == "cpu", machine.info.context_length
         capacity = cache_capacity(settings, machine.free_memory() // token_bytes(machine.plan), context, on_cpu=on_cpu)
-        lanes, prefill = step_limits(settings, on_cpu=on_cpu)
-        self._machine, self._step_rows = machine, lanes + prefill
+        sequences, prefill = step_limits(settings, on_cpu=on_cpu)
+        self._machine, self._step_rows = machine, sequences + prefill
         self._shapes = [
             each for each in (_CPU_SHAPES if on_cpu else _ACCELERATOR_SHAPES) if each.least <= self._step_rows
         ]
-        self._slots = KVCache(capacity)
-        self._planner: Scheduler[Draft[Placed]] = Scheduler(self._slots, lanes, prefill)
+        self._slots = RadixCache(capacity)
+        self._planner: Scheduler[SequenceOutput[Placed]] = Scheduler(self._slots, sequences, prefill)
         self._placed, self._bank = DeviceWeights(machine), Bank(machine)
         self._base, self._cache, self._cache_is_open = Placed(new_key(), 0), new_key(), False
         self._compiled: set[tuple[int, frozenset[str] | None]] = set()
@@ -57,7 +57,7 @@ class JaxSampler(BuiltInSampler[Placed]):
             self._planner,
             self._placed,
             tokenizer,
-            eos_tokens=machine.anatomy.eos_tokens,
+            eos_tokens=machine.metadata.eos_tokens,
             capacity=capacity,
             context_length=context,
         )
@@ -68,20 +68,21 @@ class JaxSampler(BuiltInSampler[Placed]):
     def step(self) -> Mapping[int, SampleResult | Exception]:
         outcomes = super().step()
         if not self._cache_is_open:
-            for job in self._jobs.values():
-                self._planner.move(job.lanes, job.lanes[0].version)
+            for state in self._requests.values():
+                self._planner.move(state.sequences, state.sequences[0].version)
             for version in (BASE_VERSION, *self._live_versions):
                 self._slots.forget(version)
         self._tidy()
+        self.stats.cache_tokens = self.capacity
         return outcomes
 
-    def cancel(self, ticket: int) -> None:
-        super().cancel(ticket)
+    def cancel(self, request_id: int) -> None:
+        super().cancel(request_id)
         self._tidy()
 
     def _tidy(self) -> None:
         self._placed.sweep()
-        if not self._jobs:
+        if not self._requests:
             self._bank.close()
 
     def _mixes(self, adapter: Placed | None) -> bool:
@@ -94,13 +95,15 @@ class JaxSampler(BuiltInSampler[Placed]):
     def _is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)
 
-    def _run(self, chunks: Chunks[Placed]) -> Drawn:
+    def _launch(self, chunks: Chunks[Placed]) -> Callable[[], SamplerOutput]:
         self._open_cache()
         routes, counts = self._routes(chunks), [len(chunk.tokens) for chunk in chunks]
         starts = list(itertools.accumulate(counts, initial=0))
         tokens = np.array([token for chunk in chunks for token in chunk.tokens])
         by_row = [route for route, count in zip(routes, counts, strict=True) for _ in range(count)]
-        spans = [Span(start, len(chunk.tokens), chunk.lane.slots) for chunk, start in zip(chunks, starts, strict=False)]
+        spans = [
+            Span(start, len(chunk.tokens), chunk.sequence.slots) for chunk, start in zip(chunks, starts, strict=False)
+        ]
         for key in dict.fromkeys(route.key for route in routes):
             for call in plan_calls(
                 [span for span in spans if by_row[span.row].key == key], self._shapes, self.capacity
@@ -109,12 +112,13 @@ class JaxSampler(BuiltInSampler[Placed]):
         self._planner.commit(chunks)
         for chunk, start in zip(chunks, starts, strict=False):
             self._score(chunk, functools.partial(self._answer, by_row, start))
-        last_rows = {lane: stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) for lane in chunk.drawing}
-        return self._draw(last_rows, by_row)
+        last_rows = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) for _ in chunk.sampling]
+        output = self._sample(chunks, np.array(last_rows, np.int32), by_row)
+        return lambda: output
 
     def _routes(self, chunks: Chunks[Placed]) -> list[_Route]:
         """Versions with few rows share calls, through the bank. Any other has calls of its own."""
-        adapters = [chunk.lane.owner.job.adapter or self._base for chunk in chunks]
+        adapters = [chunk.sequence.owner.state.adapter or self._base for chunk in chunks]
         counts: Counter[Placed] = Counter()
         for adapter, chunk in zip(adapters, chunks, strict=True):
             counts[adapter] += len(chunk.tokens)
@@ -142,7 +146,7 @@ class JaxSampler(BuiltInSampler[Placed]):
             rows = Rows(none, shape.rows, none.reshape(0, 2) if kind is None else None)
             self._forward(key, rows, none, Call.empty(shape))
             if shape in narrow_shapes(self._shapes):
-                self._machine.draw(self._cache, key, rows, self._dice([]), 0)
+                self._machine.draw(self._cache, key, rows, self._dice(SamplingBatch.of([], [], [], 1), none), 0)
 
     def _open_cache(self) -> None:
         if not self._cache_is_open:
@@ -152,39 +156,37 @@ class JaxSampler(BuiltInSampler[Placed]):
     def _forward(self, key: str, rows: Rows, tokens: Array, call: Call) -> None:
         try:
             self._machine.run_rows(self._cache, key, rows, tokens, call)
-        except Exception:  # the cache was given to the program to update in place, so `step` starts every lane again
+        except (
+            Exception
+        ):  # the cache was given to the program to update in place, so `step` starts every sequence again
             self._cache_is_open = False
             self._machine.drop(self._cache)
             self._bank.close()
             raise
 
-    def _draw(self, last_rows: Mapping[Lane[Draft[Placed]], int], by_row: Sequence[_Route]) -> Drawn:
-        lanes, places = list(last_rows), np.array(list(last_rows.values()), np.int32)
-        most = max((lane.owner.job.request.top_logprobs for lane in lanes), default=0)
-        tokens, logprobs = np.empty(len(lanes), np.int64), np.empty(len(lanes), np.float32)
-        top = ScoredTokens(np.empty((len(lanes), most), np.int64), np.empty((len(lanes), most), np.float32))
+    def _sample(self, chunks: Chunks[Placed], places: Array, by_row: Sequence[_Route]) -> SamplerOutput:
+        sequences = [sequence for chunk in chunks for sequence in chunk.sampling]
+        settings = SamplingBatch.of_chunks(chunks, self._machine.info.vocab_size)
+        most = max((sequence.owner.state.request.top_logprobs for sequence in sequences), default=0)
+        tokens, logprobs = np.empty(len(sequences), np.int64), np.empty(len(sequences), np.float32)
+        top = ScoredTokens(np.empty((len(sequences), most), np.int64), np.empty((len(sequences), most), np.float32))
         for key, part, rows in self._head_calls(places, by_row):
-            dice = self._dice([lanes[index] for index in part])
+            dice = self._dice(settings, part)
             tokens[part], logprobs[part], best = self._machine.draw(self._cache, key, rows, dice, most)
             if best:
                 top.tokens[part], top.logprobs[part] = best.tokens, best.logprobs
-        return Drawn(tokens.tolist(), logprobs.tolist(), top)
+        return SamplerOutput(tokens.tolist(), logprobs.tolist(), top)
 
-    def _dice(self, lanes: Sequence[Lane[Draft[Placed]]]) -> Dice:
-        params, vocabulary = [lane.owner.job.request.params for lane in lanes], self._machine.info.vocab_size
-        greedy = [each.temperature == 0 or each.top_k == 1 for each in params]
-        return Dice(
-            np.array([0 if sure else each.temperature for each, sure in zip(params, greedy, strict=True)], np.float32),
-            np.array([each.top_k if 1 < each.top_k < vocabulary else 0 for each in params], np.int32),
-            np.array([each.top_p for each in params], np.float32).clip(1e-30),
-            race_times([lane.owner.stream for lane in lanes], vocabulary).astype(np.float32),
-        )
+    def _dice(self, settings: SamplingBatch, rows: Array) -> Dice:
+        noise_keys, positions, temperature, top_k, top_p = (each[rows] for each in settings)
+        noise = exponential_noise(noise_keys, positions, self._machine.info.vocab_size)
+        return Dice(temperature.astype(np.float32), top_k.astype(np.int32), top_p.astype(np.float32), noise)
 
-    def _answer(self, by_row: Sequence[_Route], start: int, asked: slice, question: Question) -> Answer:
+    def _answer(self, by_row: Sequence[_Route], start: int, asked: slice, query: LogprobQuery) -> LogprobResult:
         places = np.arange(start + asked.start, start + asked.stop, dtype=np.int32)
-        return Answer.joined(
+        return LogprobResult.joined(
             [
-                self._machine.answer(self._cache, key, rows, question.part(part))
+                self._machine.answer(self._cache, key, rows, query.part(part))
                 for key, part, rows in self._head_calls(places, by_row)
             ]
         )

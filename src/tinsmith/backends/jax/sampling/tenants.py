@@ -12,9 +12,9 @@ import numpy as np
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.sampling.bank import bank_shapes
-from tinsmith.backends.sampling.kept_weights import KeptWeights
 from tinsmith.core.weights import Weights
-from tinsmith.planning.layout import VALUE_NAMES, Layout
+from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
+from tinsmith.inference.adapter_cache import AdapterCache
 
 _BANK_RANKS = 64, 256, 1024
 _BANK_SHARE = 0.1  # of the memory that is free at start-up
@@ -37,7 +37,7 @@ class Placed:
     mixes: bool = False  # whether it can sit in a bank
 
 
-class DeviceWeights(KeptWeights[Placed]):
+class DeviceWeights(AdapterCache[Placed]):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine.free_memory())
         self._machine = machine
@@ -48,11 +48,11 @@ class DeviceWeights(KeptWeights[Placed]):
             self._machine.drop(self._dead.popleft())
 
     def _bytes(self, weights: Weights) -> int:
-        return _bytes_of(self._machine, Layout(weights.spec, self._machine.anatomy).shapes)
+        return _bytes_of(self._machine, Layout(weights.spec, self._machine.metadata).shapes)
 
     def _copy(self, weights: Weights) -> Placed | None:
         self.sweep()
-        layout, key = Layout(weights.spec, self._machine.anatomy), new_key()
+        layout, key = Layout(weights.spec, self._machine.metadata), new_key()
         factors = frozenset(layout.shapes.keys() - VALUE_NAMES if weights.spec.is_lora else ())
         # In a bank, one adapter's NaN would reach the rows of the others.
         mixes = bool(factors) and not any(target.stack for target in layout.targets)
@@ -77,7 +77,7 @@ class Bank:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         room, most = _BANK_SHARE * machine.free_memory(), 256 if machine.plan.grid.platform == "cpu" else 1024
-        sizes = {rank: _bytes_of(machine, bank_shapes(machine.anatomy, rank)) for rank in _BANK_RANKS}
+        sizes = {rank: _bytes_of(machine, bank_shapes(machine.metadata, rank)) for rank in _BANK_RANKS}
         self._ranks = [rank for rank, size in sizes.items() if rank <= most and size <= room]
         self.key = new_key()
         self.rank = 0

@@ -1,0 +1,63 @@
+"""Opens a backend whose `Rank`s run in worker processes."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from tinsmith.backends.cluster.backend import ClusterBackend
+from tinsmith.backends.cluster.empty import read_config
+from tinsmith.backends.cluster.files import check_files
+from tinsmith.backends.cluster.group import Launcher
+from tinsmith.backends.cluster.rank import Place, Rank
+from tinsmith.backends.cluster.ray_group import launch
+from tinsmith.backends.cluster.supervisor import Supervisor
+from tinsmith.backends.cluster.worker import Recipe
+from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.torch.device import choose_dtype
+from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
+from tinsmith.backends.torch.settings import TorchSettings
+from tinsmith.core.options import ModelOptions, Opened, Seat
+from tinsmith.core.weights import canonical_name
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def open_cluster(
+    options: ModelOptions,
+    make_rank: Callable[[Place], Rank],
+    workers: int,
+    sampler_settings: TorchSettings,
+    *,
+    launcher: Launcher | None = None,
+) -> Iterator[Opened]:
+    """Each worker calls `make_rank`, which must be picklable. They run on Ray, unless there is a `launcher`."""
+    name = canonical_name(options.base_model)
+    _check(name, options.dtype)
+    logger.info("Starting %d worker(s) for %s", workers, name)  # their own lines come only when they have loaded it
+    recipe = Recipe(make_rank, name, os.getcwd())
+    with (launcher or launch)(options, workers) as start, contextlib.closing(Supervisor(start, recipe)) as supervisor:
+        backend, seats = ClusterBackend(supervisor), supervisor.crew.seats
+        sampling = dataclasses.replace(options, device=spare_gpu(seats) or options.device)
+        yield Opened(backend, functools.partial(LazySampler, sampling, sampler_settings, backend.info), seats)
+
+
+def spare_gpu(seats: Sequence[Seat]) -> str | None:
+    """A GPU of this machine that no worker has, if the workers are on GPUs."""
+    taken = {seat.gpu for seat in seats}
+    gpus = range(0) if None in taken else range(torch.cuda.device_count())
+    return next((f"cuda:{gpu}" for gpu in gpus if Seat.here(gpu).gpu not in taken), None)
+
+
+def _check(name: str, dtype: str) -> None:
+    """What can be refused before Ray and the workers start."""
+    choose_dtype(dtype, torch.device("cpu"))
+    with reading(name):
+        read_config(name)
+        if os.path.isdir(name):
+            check_files(name)

@@ -1,0 +1,16 @@
+"""Opens `--backend fsdp`."""
+
+import functools
+from contextlib import AbstractContextManager
+
+from tinsmith.backends.cluster.factory import open_cluster
+from tinsmith.backends.fsdp.rank import FsdpRank
+from tinsmith.backends.fsdp.settings import FsdpSettings
+from tinsmith.core.options import ModelOptions, Opened
+from tinsmith.core.weights import canonical_name
+
+
+def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
+    settings = FsdpSettings.from_mapping(options.backend_config)
+    make_rank = functools.partial(FsdpRank, canonical_name(options.base_model), options.dtype, settings)
+    return open_cluster(options, make_rank, settings.world, settings)

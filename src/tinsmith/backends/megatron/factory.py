@@ -1,0 +1,38 @@
+"""Opens `--backend megatron`."""
+
+import functools
+import importlib.util
+from contextlib import AbstractContextManager
+
+from tinsmith.backends.cluster.empty import read_config
+from tinsmith.backends.cluster.factory import open_cluster
+from tinsmith.backends.cluster.rank import Place, Rank
+from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.megatron.settings import MegatronSettings
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions, Opened
+from tinsmith.core.weights import canonical_name
+
+
+def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
+    """It refuses what it cannot run before any worker starts."""
+    settings, name = MegatronSettings.from_mapping(options.backend_config), canonical_name(options.base_model)
+    _check_installed()
+    with reading(name):
+        config = read_config(name)
+    settings.check_runs(name, config)
+    return open_cluster(options, functools.partial(_make_rank, name, options.dtype, settings), settings.world, settings)
+
+
+def _make_rank(name: str, dtype: str, settings: MegatronSettings, place: Place) -> Rank:
+    _check_installed()
+    from tinsmith.backends.megatron.rank import MegatronRank  # only workers import megatron-core
+
+    return MegatronRank(name, dtype, settings, place)
+
+
+def _check_installed() -> None:
+    if importlib.util.find_spec("megatron") is None:
+        raise UserError(
+            "--backend megatron needs megatron-core on every node. In Tinsmith's folder, run pip install '.[megatron]'"
+        )

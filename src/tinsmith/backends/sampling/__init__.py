@@ -1,1 +1,0 @@
-"""What the built-in samplers share: everything but the tensors."""

@@ -1,0 +1,1 @@
+"""Attention over a prefix tree for training, and over the paged KV cache for sampling."""

@@ -1,0 +1,116 @@
+"""Chooses how a step's adapters are applied: from LoRA slots, from a packed copy of the weights, or one by one."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from tinsmith.backends.torch.device import free_memory, upload
+from tinsmith.backends.torch.inference.packed_weights import PackedWeights
+from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing, WeightCopy
+from tinsmith.backends.torch.lora.slots import NO_SLOT, LoRASlots, SlotBatch
+from tinsmith.backends.torch.model import BaseModel
+from tinsmith.core.training import Array
+from tinsmith.inference.sampler import Chunks
+
+_SLOTS_SHARE = 0.5  # of the memory that is free, which the slots may take
+_WORTH_PADDING = 32  # rows for each adapter, which cost a CPU about as much as applying it by itself
+
+
+@dataclass(frozen=True)
+class StepAdapters:
+    """The weights of one step, from which the routing of any of its rows is made."""
+
+    adapters: dict[int, Adapter]  # by version. The base model has none.
+    copy: WeightCopy
+    fused: bool
+    slots: LoRASlots | None
+    slot_of: dict[int, int]  # by version
+    use_kernel: bool
+
+    def row_slots(self, versions: Sequence[int]) -> Array:
+        return np.array([self.slot_of.get(version, NO_SLOT) for version in versions], np.int64)
+
+    def routing(self, versions: Sequence[int]) -> Routing:
+        """Takes each row's version. Rows of one version are next to each other."""
+        routes, start = [], 0
+        for version, run in itertools.groupby(versions):
+            stop = start + len(list(run))
+            if version in self.adapters:
+                rows = ALL_ROWS if stop - start == len(versions) else slice(start, stop)
+                routes.append((rows, self.adapters[version]))
+            start = stop
+        if not (self.slots and routes):
+            return Routing(routes, None, self.copy, self.fused)
+        row_slots = self.row_slots(versions)
+        batch = SlotBatch(self.slots, upload(row_slots, self.slots.scales.device) if self.use_kernel else row_slots)
+        return Routing(routes, batch, self.copy, self.fused)
+
+    @property
+    def can_be_recorded(self) -> bool:
+        """Whether a graph can serve it, which reads the rows' adapters as data."""
+        return self.use_kernel if self.slots else not any(adapter.lora for adapter in self.adapters.values())
+
+    @property
+    def owner(self) -> object | None:
+        """What holds the tensors that such a graph reads, unless they are all the base model's."""
+        return self.slots or next(iter(self.adapters.values()), None)
+
+    def recorded_routing(self, row_slots: Tensor) -> Routing:
+        if self.slots:
+            return Routing((), SlotBatch(self.slots, row_slots), self.copy, self.fused)
+        return Routing([(ALL_ROWS, adapter) for adapter in self.adapters.values()], None, self.copy, self.fused)
+
+
+class AdapterRouter:
+    def __init__(self, model: BaseModel, *, fused: bool) -> None:
+        self._model = model
+        self._fused = fused
+        self._linears = model.linear_groups(fused=fused)
+        self._packed = PackedWeights(model, self._linears)
+        self._slots: LoRASlots | None = None
+        self._slot_versions: set[int] = set()  # that were last found to suit the slots
+
+    def prepare(self, chunks: Chunks[Adapter]) -> StepAdapters:
+        by_version = {chunk.sequence.version: chunk.sequence.owner.state.adapter for chunk in chunks}
+        adapters = {version: adapter for version, adapter in by_version.items() if adapter}
+        copy, use_kernel = self._packed.prepare(chunks), self._model.kernels.grouped_matmul
+        slots = None
+        if copy is not WeightCopy.PACKED_WITH_ADAPTER and self._wants_slots(adapters, chunks):
+            slots = self._slots_for(adapters)
+        return StepAdapters(adapters, copy, self._fused, slots, slots.load(adapters) if slots else {}, use_kernel)
+
+    def _wants_slots(self, adapters: dict[int, Adapter], chunks: Chunks[Adapter]) -> bool:
+        if not (self._model.mixes_tenants and any(adapter.lora for adapter in adapters.values())):
+            return False
+        if self._model.kernels.grouped_matmul:
+            return True
+        rows: Counter[int] = Counter()
+        for chunk in chunks:
+            rows[chunk.sequence.version] += len(chunk.tokens)
+        # Without the kernel, every adapter's rows are padded to the most that any has.
+        return len(adapters) > 1 and len(rows) * (max(rows.values()) - _WORTH_PADDING) <= rows.total()
+
+    def _slots_for(self, adapters: dict[int, Adapter]) -> LoRASlots | None:
+        """Returns None if there is no memory for them."""
+        if self._slots and adapters.keys() == self._slot_versions:
+            return self._slots
+        model = self._model
+        targets = {each.name: each for each in model.targets if model.kernels.grouped_matmul or not each.stack}
+        names = {name for adapter in adapters.values() for name in adapter.lora if name in targets}
+        rank = max(next(iter(adapter.lora.values())).b.shape[-1] for adapter in adapters.values())
+        if not (self._slots and self._slots.suits(len(adapters), rank, names)):
+            groups = [linear.names for linear in [*self._linears, model.head]]
+            groups += [(name,) for name, target in targets.items() if target.stack]
+            layers = [[targets[name] for name in group] for group in groups if not names.isdisjoint(group)]
+            size = 1 << (len(adapters) - 1).bit_length()
+            rank = -(-rank // 16) * 16 if model.kernels.grouped_matmul else rank  # the kernel reads aligned rows faster
+            self._slots = None  # first, so that there are never two
+            if LoRASlots.entries(layers, size, rank) * model.dtype.itemsize > _SLOTS_SHARE * free_memory(model.device):
+                return None
+            self._slots = LoRASlots(layers, size, rank, model.head.weight.new_empty(0, dtype=model.dtype))
+        self._slot_versions = set(adapters)
+        return self._slots

@@ -1,0 +1,29 @@
+"""Copies a version of the weights to the device, for the sampler."""
+
+import torch
+
+from tinsmith.backends.torch.device import is_out_of_memory
+from tinsmith.backends.torch.lora.adapter import Adapter
+from tinsmith.backends.torch.model import BaseModel
+from tinsmith.core.weights import Weights
+from tinsmith.formats.parameter_layout import Layout
+from tinsmith.inference.adapter_cache import AdapterCache
+
+
+class DeviceAdapters(AdapterCache[Adapter]):
+    def __init__(self, model: BaseModel) -> None:
+        super().__init__(model.memory_pool.total())
+        self._model = model
+
+    def _bytes(self, weights: Weights) -> int:
+        model = self._model
+        in_place = model.device.type == "cpu" and model.dtype == torch.float32
+        return 0 if in_place else sum(array.size for array in weights.tensors.values()) * model.dtype.itemsize
+
+    def _copy(self, weights: Weights) -> Adapter | None:
+        try:
+            return self._model.adapter_builder(Layout(weights.spec, self._model.metadata)).for_sampling(weights)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        return None

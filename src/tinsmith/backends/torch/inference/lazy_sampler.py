@@ -1,0 +1,60 @@
+"""The built-in sampler beside a backend that keeps the model elsewhere. It loads its own copy at the first sample."""
+
+from collections.abc import Mapping
+
+from tinsmith.backends.torch.device import is_out_of_memory
+from tinsmith.backends.torch.inference.sampler import TorchSampler
+from tinsmith.backends.torch.loading import load_model
+from tinsmith.backends.torch.settings import TorchSettings
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, Watcher
+from tinsmith.core.weights import BaseModelInfo, Policy
+
+
+class LazySampler:
+    """So a model that is only trained never has to fit in one process."""
+
+    def __init__(
+        self, options: ModelOptions, settings: TorchSettings, info: BaseModelInfo, tokenizer: Tokenizer | None
+    ) -> None:
+        self._options, self._settings, self._info, self._tokenizer = options, settings, info, tokenizer
+        self._loaded: TorchSampler | None = None
+
+    @property
+    def capacity(self) -> int:
+        return self._loaded.capacity if self._loaded else self._settings.kv_cache_tokens or self._info.context_length
+
+    @property
+    def stats(self) -> SamplerStats:
+        return self._loaded.stats if self._loaded else SamplerStats()
+
+    def add(self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+        self._loaded = self._loaded or self._load()
+        if (length := len(request.prompt) + (request.params.max_tokens or 0)) > self.capacity:
+            raise UserError(f"the prompt and max_tokens come to {length} tokens, but the cache holds {self.capacity}")
+        self._loaded.add(request_id, policy, request, watch)
+
+    def cancel(self, request_id: int) -> None:
+        if self._loaded:
+            self._loaded.cancel(request_id)
+
+    def step(self) -> Mapping[int, SampleResult | Exception]:
+        return self._loaded.step() if self._loaded else {}
+
+    def _load(self) -> TorchSampler:
+        options = self._options
+        try:
+            model = load_model(
+                options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
+            )
+            return TorchSampler(model, self._settings, self._tokenizer)
+        except Exception as error:
+            if not (isinstance(error, UserError) or is_out_of_memory(error)):
+                raise
+            reason = error if isinstance(error, UserError) else "it ran out of memory"
+            raise UserError(
+                f"the built-in sampler needs the whole model in the server's process, but {reason}. "
+                "Sample with vLLM instead: see docs/scaling.md"
+            ) from None

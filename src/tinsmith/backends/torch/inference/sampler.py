@@ -1,0 +1,202 @@
+"""The built-in `Sampler`: runs the scheduler's steps on the model that also trains."""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tinsmith.backends.torch.device import download, is_out_of_memory, selecting, upload, upload_all
+from tinsmith.backends.torch.inference.adapter_routing import AdapterRouter, StepAdapters
+from tinsmith.backends.torch.inference.device_adapters import DeviceAdapters
+from tinsmith.backends.torch.inference.graph_check import check_graphs, why_no_graphs
+from tinsmith.backends.torch.inference.hf_cache import HFCacheRunner
+from tinsmith.backends.torch.inference.paged_runner import PagedRunner
+from tinsmith.backends.torch.inference.sampling import sample, sample_many, sample_with_kernel
+from tinsmith.backends.torch.lora.adapter import Adapter
+from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.settings import TorchSettings
+from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, ScoredTokens, Watcher
+from tinsmith.core.weights import Policy, Weights
+from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
+from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
+from tinsmith.inference.sampling_batch import SamplingBatch
+
+logger = logging.getLogger(__name__)
+
+_LEAST_CACHE_SHARE = 0.05  # of its capacity, which training leaves if it can, for requests that arrive meanwhile
+_MOST_ADAPTER_SHARE = 0.25  # of the pool, which is cleared at once for the weights of queued requests
+
+
+class TorchSampler(BuiltInSampler[Adapter]):
+    """On the fast path it is also the memory pool's `ElasticCache`, which another model's thread may call."""
+
+    def __init__(self, model: BaseModel, settings: TorchSettings, tokenizer: Tokenizer | None) -> None:
+        name = model.info.name
+        self._model = model
+        self._pool = model.memory_pool
+        self._lock = threading.RLock()
+        self._turnstile = threading.Lock()
+        self._router = AdapterRouter(model, fused=settings.uses("fused_decoding", name, model.why_not_fused))
+        self._sampling_kernel = not model.kernels.why_not("sampling")
+        wants_graphs = settings.uses("cuda_graphs", name, why_no_graphs(model))
+        self.paged = PagedRunner(model, settings) if model.is_packed else None
+        self._runner = self.paged or HFCacheRunner(model, settings)
+        self._device_adapters = DeviceAdapters(model)
+        super().__init__(
+            self._runner.scheduler,
+            self._device_adapters,
+            tokenizer,
+            eos_tokens=model.eos_tokens,
+            capacity=self._runner.capacity,
+            context_length=model.info.context_length,
+            splits_prompts=model.splits_prompts,
+            run_ahead=model.is_packed and settings.runs_ahead_on(model.device),
+        )
+        if self.paged:
+            self._pool.add_cache(self)
+        if wants_graphs:
+            settings.uses("cuda_graphs", name, check_graphs(self, model))
+            self.scheduler.stats = SamplerStats()
+
+    def add(self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+        with self._exclusive():
+            super().add(request_id, policy, request, watch)
+
+    def cancel(self, request_id: int) -> None:
+        with self._exclusive():
+            super().cancel(request_id)
+
+    def step(self) -> Mapping[int, SampleResult | Exception]:
+        with self._exclusive():
+            outcomes = super().step()
+            self.stats.cache_tokens = self.paged.cache.slots.capacity if self.paged else self.capacity
+            return outcomes
+
+    @property
+    def cache_bytes(self) -> int:
+        assert self.paged is not None
+        return self.paged.cache.slots.capacity * self.paged.token_bytes
+
+    @property
+    def least_bytes(self) -> int:
+        assert self.paged is not None
+        return self.paged.working_bytes + int(_LEAST_CACHE_SHARE * self.capacity) * self.paged.token_bytes
+
+    def demanded_bytes(self) -> int:
+        assert self.paged is not None
+        with self._exclusive():
+            slots = min(self.paged.scheduler.demand(), self.capacity)
+        return max(self.paged.working_bytes + slots * self.paged.token_bytes, self.least_bytes)
+
+    def limit_bytes(self, most: float) -> None:
+        assert self.paged is not None
+        limit = min(max(int(most - self.paged.working_bytes) // self.paged.token_bytes, 0), self.capacity)
+        with self._exclusive():
+            if limit < self.paged.cache.slots.capacity:
+                self._drain()
+                self._forget_dead_versions()
+            self.paged.cache.set_limit(limit, self.paged.scheduler)
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self._turnstile:  # so that a thread which steps all the time cannot keep the lock from one that waits
+            self._lock.acquire()
+        try:
+            with torch.inference_mode(), selecting(self._model.device):
+                yield
+        finally:
+            self._lock.release()
+
+    def _make_space(self, unloaded: list[Weights]) -> None:
+        if self.paged:
+            sizes = [2 * size if each.spec.is_lora else size for each, size in self._device_adapters.missing(unloaded)]
+            most = max(_MOST_ADAPTER_SHARE * self._pool.total(), *sizes) if sizes else 0
+            self._pool.claim(self, min(sum(sizes), most))  # a LoRA adapter is held once more, in its slot
+            self.limit_bytes(self._pool.share())
+
+    def _cache_will_grow(self) -> bool:
+        return self._pool.is_lending
+
+    def _mixes(self, adapter: Adapter | None) -> bool:
+        return self._model.mixes_tenants and not (adapter and adapter.parameters)
+
+    def _forget(self, version: int) -> None:
+        if self.paged:
+            self.paged.cache.slots.forget(version)
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return is_out_of_memory(error)
+
+    def _launch(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
+        adapters = self._router.prepare(chunks)
+        settings = SamplingBatch.of_chunks(chunks, self._model.info.vocab_size)
+        sampling = [sequence for chunk in chunks for sequence in chunk.sampling]
+        versions = [sequence.version for sequence in sampling]
+        try:
+            if self.paged and self.paged.can_replay(chunks, adapters):
+                hidden, tokens, logprobs = self.paged.replay(chunks, adapters, settings)
+                logits = None
+            else:
+                hidden = self._forward(chunks, adapters)
+                if not sampling:
+                    return SamplerOutput
+                logits = self._model.head.logits(hidden, adapters.routing(versions))
+                tokens, logprobs = self._sample(logits, settings)
+        except Exception:
+            if self.paged:
+                self.paged.cache.forget_table()
+            raise
+        results = [tokens, logprobs]
+        top_count = max(sequence.owner.state.request.top_logprobs for sequence in sampling)
+        if top_count:
+            logits = self._model.head.logits(hidden, adapters.routing(versions)) if logits is None else logits
+            results += logits.log_softmax(1).topk(top_count)
+        read = functools.partial(_output, download(results))
+        if self.paged:
+            self.paged.last_tokens = tokens
+        return read
+
+    def _forward(self, chunks: Chunks[Adapter], adapters: StepAdapters) -> Tensor:
+        """Runs the model and scores prompts. Returns the hidden state of each sequence that samples."""
+        versions = [chunk.sequence.version for chunk in chunks for _ in chunk.tokens]
+        hidden = self._runner.forward(chunks, adapters.routing(versions))
+        rows, stop = [], 0
+        for chunk in chunks:
+            start, stop = stop, stop + len(chunk.tokens)
+            if chunk.sequence.score_from is not None:
+                self._score(chunk, functools.partial(self._prompt_logprobs, hidden[start:], adapters, versions[start]))
+            rows += [stop - 1] * len(chunk.sampling)
+        if rows == list(range(stop)):
+            return hidden
+        return hidden.index_select(0, upload(np.array(rows, np.int64), hidden.device))
+
+    def _sample(self, logits: Tensor, settings: SamplingBatch) -> tuple[Tensor, Tensor]:
+        if self._sampling_kernel:
+            return sample_with_kernel(logits, upload_all(settings, logits.device))
+        return sample(logits, settings)
+
+    def _prompt_logprobs(
+        self, hidden: Tensor, adapters: StepAdapters, version: int, rows: slice, query: LogprobQuery
+    ) -> LogprobResult:
+        model, hidden = self._model, hidden[rows]
+        logprobs = model.head.logits(hidden, adapters.routing([version] * len(hidden))).log_softmax(1)
+        ids = model.vision.vocabulary_ids(query.tokens) if model.vision else query.tokens
+        drawn = sample_many(logprobs, query.points, query.temperature) if query.points.size else ids[:, :0]
+        drawn = torch.as_tensor(drawn, dtype=torch.int64, device=model.device)
+        asked = logprobs.gather(1, upload(ids.astype(np.int64), model.device))
+        read = download([asked, drawn, logprobs.gather(1, drawn), *logprobs.topk(query.top_k)])
+        asked_logprobs, drawn_tokens, drawn_logprobs, top_logprobs, top_tokens = read()
+        top = ScoredTokens(top_tokens, top_logprobs) if query.top_k else None
+        draws = ScoredTokens(drawn_tokens, drawn_logprobs) if query.points.size else None
+        return LogprobResult(asked_logprobs, top, draws)
+
+
+def _output(read: Callable[[], list[np.ndarray]]) -> SamplerOutput:
+    tokens, logprobs, *top = read()
+    return SamplerOutput(tokens.tolist(), logprobs.tolist(), ScoredTokens(top[1], top[0]) if top else None)

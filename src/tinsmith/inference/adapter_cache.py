@@ -1,0 +1,68 @@
+"""The sampler's adapters on the device: made when they first run, and kept for a while after."""
+
+import abc
+import weakref
+from collections.abc import Iterable
+from typing import Generic
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import Weights
+from tinsmith.inference.request import Adapter
+
+_KEPT_SHARE = 0.15  # of the memory that is free at start-up
+
+
+class AdapterCache(abc.ABC, Generic[Adapter]):
+    """An adapter lives while a request holds it. The latest are kept too, but never for longer than their `Weights`."""
+
+    def __init__(self, free_bytes: int) -> None:
+        self._limit = _KEPT_SHARE * free_bytes
+        self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
+        # With their bytes, the oldest first.
+        self._kept: weakref.WeakKeyDictionary[Weights, tuple[Adapter, int]] = weakref.WeakKeyDictionary()
+
+    def adapter(self, weights: Weights) -> Adapter:
+        adapter = self._alive.get(weights.version)
+        size = self._kept.pop(weights)[1] if weights in self._kept else self._bytes(weights)
+        if keeps := size <= self._limit:
+            self._trim(self._limit - size)
+        adapter = adapter or self._copy(weights)
+        if adapter is None:
+            self.release()
+            adapter = self._copy(weights)
+        if adapter is None:
+            raise UserError(
+                f"the server has no memory for these weights, which take {size / 1e9:.2f} GB. "
+                "Try again when it is less busy, or lower the rank."
+            )
+        self._alive[weights.version] = adapter
+        if keeps:
+            self._kept[weights] = adapter, size
+        return adapter
+
+    def holds(self, weights: Weights) -> bool:
+        return weights.version in self._alive
+
+    def missing(self, wanted: Iterable[Weights]) -> list[tuple[Weights, int]]:
+        """Returns those that are not on the device, each once and with the bytes that it will take."""
+        return [(weights, self._bytes(weights)) for weights in set(wanted) if not self.holds(weights)]
+
+    def release(self) -> None:
+        """Frees those that no request holds."""
+        self._kept.clear()
+
+    def _trim(self, limit: float) -> None:
+        sizes = [(weights, size) for weights, (_, size) in self._kept.items()]
+        excess = sum(size for _, size in sizes) - limit
+        for weights, size in sizes:
+            if excess > 0:
+                del self._kept[weights]
+                excess -= size
+
+    @abc.abstractmethod
+    def _bytes(self, weights: Weights) -> int:
+        """What a copy takes on the device."""
+
+    @abc.abstractmethod
+    def _copy(self, weights: Weights) -> Adapter | None:
+        """None if it does not fit."""

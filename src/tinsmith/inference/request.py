@@ -1,0 +1,90 @@
+"""One sampling request in progress: its sequences, and what each has produced."""
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from tinsmith.core.sampling import (
+    SAMPLE_STREAMS,
+    DrawnToken,
+    Sample,
+    SampleRequest,
+    SampleResult,
+    ScoredTokens,
+    StopReason,
+    Watcher,
+)
+from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
+from tinsmith.inference.prompt_logprobs import PromptScorer
+from tinsmith.inference.sequence import Sequence
+from tinsmith.inference.stop_rules import StopRule
+
+Adapter = TypeVar("Adapter")  # a version of the weights, as a backend holds it on the device
+
+
+@dataclass(eq=False)
+class SequenceOutput(Generic[Adapter]):
+    """A sample so far. Its tokens are in its sequence."""
+
+    state: "RequestState[Adapter]"
+    index: int
+    noise_key: int  # with a position, it decides the random numbers there
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    top: list[ScoredTokens] = field(default_factory=list)
+    stop_reason: StopReason | None = None
+
+
+class RequestState(Generic[Adapter]):
+    def __init__(
+        self, request_id: int, request: SampleRequest, policy: Policy, stop: StopRule, watch: Watcher | None
+    ) -> None:
+        max_tokens = request.params.max_tokens
+        assert max_tokens is not None, "validation fills in max_tokens"
+        self.request_id = request_id
+        self.request = request
+        self.following = policy if isinstance(policy, InFlight) else None
+        # Held so that the version, and with it its cache entries, outlives the request.
+        self.weights: Weights | None = policy.latest if isinstance(policy, InFlight) else policy
+        self.adapter: Adapter | None = None
+        self.scorer = PromptScorer(request)
+        self.unfinished = request.num_samples
+        self._stop = stop
+        self._watch = watch
+        version = self.weights.version if self.weights else BASE_VERSION
+        self.sequences: list[Sequence[SequenceOutput[Adapter]]] = []
+        for index in range(request.num_samples):
+            output = SequenceOutput(self, index, int(request.stream(SAMPLE_STREAMS, index).integers(2**63)))
+            self.sequences.append(Sequence(output, version, request.prompt, max_tokens, request.user))
+        self.sequences[0].score_from = self.scorer.next_position
+
+    def append(
+        self, sequence: Sequence[SequenceOutput[Adapter]], token: int, logprob: float, top: ScoredTokens | None
+    ) -> bool:
+        """Adds a sampled token to one of its sequences, and returns whether that ends the sequence."""
+        output = sequence.owner
+        sequence.generated.append(token)
+        output.logprobs.append(logprob)
+        output.versions.append(sequence.version)
+        if top:
+            output.top.append(top)
+        output.stop_reason = self._stop.reason(sequence.generated)
+        if self._watch:
+            self._watch(DrawnToken(output.index, token, logprob, top, output.stop_reason))
+        self.unfinished -= output.stop_reason is not None
+        return output.stop_reason is not None
+
+    def result(self) -> SampleResult:
+        samples = [_sample(sequence) for sequence in self.sequences]
+        return SampleResult(samples, self.scorer.scores, self.sequences[0].cached_tokens or 0)
+
+
+def _sample(sequence: Sequence[SequenceOutput[Adapter]]) -> Sample:
+    output = sequence.owner
+    assert output.stop_reason is not None
+    top = None
+    if output.top:
+        top = ScoredTokens(np.stack([row.tokens for row in output.top]), np.stack([row.logprobs for row in output.top]))
+    tokens = np.array(sequence.generated, np.int64)
+    return Sample(tokens, np.array(output.logprobs, np.float32), output.stop_reason, np.array(output.versions), top)

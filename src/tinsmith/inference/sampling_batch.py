@@ -1,0 +1,51 @@
+"""The sampling settings of a step's rows, as arrays."""
+
+from collections import abc
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tinsmith.core.sampling import SamplingParams
+from tinsmith.core.training import Array
+from tinsmith.inference.gumbel import LOWEST_TEMPERATURE
+from tinsmith.inference.request import SequenceOutput
+from tinsmith.inference.sequence import Chunk
+
+_LOWEST_TOP_P = 1e-30  # which is not zero in float32
+
+
+class SamplingBatch(NamedTuple):
+    """Temperature applies first, then top-k, then top-p. A token that ties with the last one kept is kept too."""
+
+    noise_keys: Array
+    positions: Array  # of the tokens to be sampled
+    temperature: Array  # 0 is greedy
+    top_k: Array  # 0 keeps every token
+    top_p: Array
+
+    @classmethod
+    def of_chunks(cls, chunks: abc.Sequence[Chunk[SequenceOutput[Any]]], vocab_size: int) -> "SamplingBatch":
+        """Returns a row for each sequence that samples, in the order of the chunks."""
+        outputs = [sequence.owner for chunk in chunks for sequence in chunk.sampling]
+        positions = [chunk.stop for chunk in chunks for _ in chunk.sampling]
+        params = [output.state.request.params for output in outputs]
+        return cls.of(params, [output.noise_key for output in outputs], positions, vocab_size)
+
+    @classmethod
+    def of(
+        cls,
+        params: abc.Sequence[SamplingParams],
+        noise_keys: abc.Sequence[int],
+        positions: abc.Sequence[int],
+        vocab_size: int,
+    ) -> "SamplingBatch":
+        temperature = np.array([each.temperature for each in params], np.float64)
+        top_k = np.array([each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int64)
+        is_greedy = (temperature == 0) | (top_k == 1)
+        return cls(
+            np.array(noise_keys, np.int64),
+            np.array(positions, np.int64),
+            np.where(is_greedy, 0, temperature.clip(LOWEST_TEMPERATURE)),
+            np.where(is_greedy, 0, top_k),
+            np.array([each.top_p for each in params], np.float64).clip(_LOWEST_TOP_P),
+        )
