@@ -3,14 +3,22 @@ PYTHON ?= python3
 # The variable lets pyenv find a 3.12 that is not its current version.
 HARBOR_PYTHON ?= env PYENV_VERSION=3.12 python3.12
 BIN := .venv/bin
+WITH_TRITON := PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/python
 
-.PHONY: demo test test-vllm services harbor bench lint docs
+.PHONY: demo test test-kernels test-vllm services harbor bench simulate lint docs
 
 demo: .venv/package-installed
 	$(BIN)/tinsmith demo $(ARGS)
 
 test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
+
+# The GPU path on a simulated device, with its kernels under Triton's interpreter. It needs Linux and a CPU build of torch.
+test-kernels: .venv/installed .venv/triton/installed
+	TRITON_INTERPRET=1 $(WITH_TRITON) -m pytest -p benchmarks.simulated tests/kernels tests/simulated $(ARGS)
+
+simulate: .venv/installed .venv/triton/installed
+	$(WITH_TRITON) -m benchmarks.simulated $(ARGS)
 
 # These start the real vLLM, which may have an environment of its own: make test-vllm TINSMITH_VLLM=PATH/bin/vllm
 test-vllm: .venv/installed
@@ -53,6 +61,11 @@ docs: .venv/installed
 
 .venv/bench-installed: .venv/installed benchmarks/requirements.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
+	touch $@
+
+# The oldest Triton that we support, apart from the rest, since its interpreter fails with numpy 2.4.
+.venv/triton/installed: | .venv/installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) triton==3.6.0 numpy==2.3.5
 	touch $@
 
 .venv/services/installed: | .venv/installed

@@ -7,15 +7,26 @@ from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# hidden, MLP, layers, heads, key heads, vocabulary
-RANDOM_SHAPES = {
-    "random-tiny": (64, 128, 2, 4, 2, 512),
-    "random-small": (64, 128, 2, 4, 2, 32768),
-    "random-135m": (576, 1536, 30, 9, 3, 49152),
-    "random-1b": (2048, 8192, 16, 32, 8, 128256),
-    "random-8b": (4096, 14336, 32, 32, 8, 128256),
-}
 _RANDOM_CONTEXT = 40960
+
+
+def _shape(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    return {"model_type": family, **dict(zip(names.split(), sizes, strict=True)), **others}
+
+
+RANDOM_SHAPES = {
+    "random-tiny": _shape("llama", 64, 128, 2, 4, 2, 512),
+    "random-small": _shape("llama", 64, 128, 2, 4, 2, 32768),
+    "random-135m": _shape("llama", 576, 1536, 30, 9, 3, 49152),
+    "random-1b": _shape("llama", 2048, 8192, 16, 32, 8, 128256),
+    "random-8b": _shape("llama", 4096, 14336, 32, 32, 8, 128256),
+    "random-qwen3-4b": _shape("qwen3", 2560, 9728, 36, 32, 8, 151936, head_dim=128, tie_word_embeddings=True),
+    "random-qwen3-8b": _shape("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128),
+    "random-gpt-oss-20b": _shape(
+        "gpt_oss", 2880, 2880, 24, 64, 8, 201088, num_local_experts=32, max_position_embeddings=131072
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -32,14 +43,13 @@ class Setup:
     def settings(self) -> dict[str, Any]:
         return json.loads(self.backend_config)
 
-    def config(self) -> Any:
+    def config(self, **changes: Any) -> Any:
         import transformers
 
         if self.model not in RANDOM_SHAPES:
-            return transformers.AutoConfig.from_pretrained(self.model)
-        names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
-        shape = dict(zip(names.split(), RANDOM_SHAPES[self.model], strict=True))
-        return transformers.LlamaConfig(**shape, max_position_embeddings=_RANDOM_CONTEXT)
+            return transformers.AutoConfig.from_pretrained(self.model, **changes)
+        shape = {"max_position_embeddings": _RANDOM_CONTEXT} | RANDOM_SHAPES[self.model] | changes
+        return transformers.AutoConfig.for_model(**shape)
 
     def place(self) -> tuple[Any, Any]:
         """The device and the dtype. A GPU becomes the current one, which is the one that is waited for and measured."""
@@ -79,5 +89,5 @@ def model_to_hand(device: str) -> str:
 
 def vocabulary_of(setup: Setup) -> int:
     if setup.model in RANDOM_SHAPES:  # with no slow import
-        return RANDOM_SHAPES[setup.model][-1]
+        return RANDOM_SHAPES[setup.model]["vocab_size"]
     return setup.config().get_text_config().vocab_size

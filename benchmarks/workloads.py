@@ -1,10 +1,13 @@
 """The work that every side does. Shapes are fixed, and every round gets fresh random tokens."""
 
+import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 RANK = 32
 LEARNING_RATE = 1e-5
@@ -75,6 +78,23 @@ class Crowd:
     cache_tokens: int
 
 
+@dataclass(frozen=True)
+class LongGrpo:
+    """A GRPO step with long replies, each of which ends at its own length."""
+
+    prompts: list[list[int]]
+    lengths: list[list[int]]  # by prompt and reply
+    max_tokens: int
+
+    def examples(self) -> list[Example]:
+        """The replies differ from their first token on."""
+        return [
+            Example(prompt + [reply] * length, len(prompt))
+            for prompt, lengths in zip(self.prompts, self.lengths, strict=True)
+            for reply, length in enumerate(lengths)
+        ]
+
+
 Work: TypeAlias = Train | Rollout | Tenants | Queued | Grpo | Crowd
 
 
@@ -116,6 +136,15 @@ def crowd(tokens: Tokens, episodes: int, count: int, observed: int, sampled: int
     return Crowd(observations, sampled, cache_tokens)
 
 
+def long_grpo(tokens: Tokens, prompts: int, length: int, replies: int, low: int, high: int) -> LongGrpo:
+    lengths = np.reshape(_lengths(prompts * replies, low, high), (prompts, replies)).tolist()
+    return LongGrpo([tokens(length) for _ in range(prompts)], lengths, high)
+
+
+# The sizes that users run on a GPU.
+GRPO_8B = functools.partial(long_grpo, prompts=64, length=500, replies=8, low=2000, high=8000)
+AGENT_EPISODE = functools.partial(episode, length=31_400, count=40, sampled=600)
+
 STANDARD: dict[str, Callable[[Tokens], Work]] = {
     "tiny": lambda tokens: sft(tokens, 1, 13, 13),
     "sft": lambda tokens: sft(tokens, 16, 32, 256),
@@ -146,7 +175,7 @@ SLOW: dict[str, Callable[[Tokens], Work]] = {
 WORKLOADS = STANDARD | OTHER_SHAPES | SLOW
 
 
-def fresh(make: Callable[[Tokens], Work], vocabulary: int, seed: int = 0) -> Work:
+def fresh(make: Callable[[Tokens], T], vocabulary: int, seed: int = 0) -> T:
     rng = np.random.default_rng(seed)
     return make(lambda count: rng.integers(vocabulary, size=count).tolist())
 

@@ -41,6 +41,10 @@ if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true"
     ]
 
 
+SIMULATES_CUDA = "benchmarks.simulated" in sys.modules  # as under `make test-kernels`
+collect_ignore_glob = [] if SIMULATES_CUDA else ["simulated/*"]
+
+
 def pytest_collection_modifyitems(config, items):
     """The tests that start the real vLLM run only when `-m` names them."""
     if "vllm" not in config.getoption("markexpr"):
@@ -50,7 +54,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    is_simulated = SIMULATES_CUDA and "_cuda" in item.fixturenames
+    if item.get_closest_marker("gpu") and not (is_simulated or torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
 
 

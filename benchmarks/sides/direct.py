@@ -15,6 +15,11 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.service import Engine
 
 
+def datum(example: Example) -> Datum:
+    inputs = {"target_tokens": np.array(example.tokens[1:]), "weights": np.array(example.weights(), np.float32)}
+    return Datum(np.array(example.tokens[:-1]), inputs)
+
+
 class Direct:
     def __init__(self, setup: Setup) -> None:
         settings = TorchSettings.from_mapping(setup.settings)
@@ -24,13 +29,7 @@ class Direct:
 
     async def train(self, tenant: int, examples: list[Example]) -> float:
         model_id = await self._model(tenant)
-        data = [
-            Datum(
-                np.array(example.tokens[:-1]),
-                {"target_tokens": np.array(example.tokens[1:]), "weights": np.array(example.weights())},
-            )
-            for example in examples
-        ]
+        data = list(map(datum, examples))
         passed = self._engine.run_pass(model_id, data, LossSpec("cross_entropy"), backward=True)
         result, _ = await asyncio.gather(passed, self._engine.optim_step(model_id, AdamParams(LEARNING_RATE)))
         return result.metrics["loss:sum"]

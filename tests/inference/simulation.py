@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tinsmith.inference.paged_batch import TableRows, plan_batch
+from tinsmith.inference.paged_batch import TableRows, TileSizes, plan_batch
 from tinsmith.inference.radix_cache import RadixCache
 from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import Sequence
@@ -61,7 +61,7 @@ class Simulation:
         """Checks that each row, by its tiles and the slot table alone, attends to exactly its own prefix."""
         for row, start, slots in self._table_rows.assign(chunks):
             self._table.update({(row, start + index): slot for index, slot in enumerate(slots.tolist())})
-        batch, prefixes = plan_batch(chunks, tile_rows=3), []
+        batch, prefixes = plan_batch(chunks, TileSizes(most_rows=3, least_saved=8)), []
         for chunk in chunks:
             tokens = chunk.sequence.tokens().tolist()
             assert list(chunk.tokens) == tokens[chunk.start : chunk.stop]

@@ -31,7 +31,7 @@ def test_replies_of_unknown_length_keep_the_cache_busy_and_are_seldom_computed_a
     generated = groups(run, 64, lengths, max_tokens)
     own = [len(sequence.generated) for sequence in run.finished]
     slot_steps = sum(length * (length / 2 + 50 / 8) for length in own)
-    print(run.scheduler.stats.recomputed_tokens/generated, run.steps, slot_steps/40000)
+    print(run.scheduler.stats.recomputed_tokens / generated, run.steps, slot_steps / 40000)
     assert run.scheduler.stats.recomputed_tokens < 0.05 * generated
     assert run.steps < 2 * slot_steps / 40_000 + max(own)
 

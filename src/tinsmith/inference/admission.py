@@ -9,6 +9,7 @@ from tinsmith.core.training import Array
 from tinsmith.inference.sequence import Sequence
 
 _REMEMBERED_LENGTHS = 512
+_DEVIATIONS = 1.5  # standard ones above the expected demand, for which the cache keeps space
 _HORIZONS = np.unique(np.r_[0, np.round(1.12 ** np.arange(130))]).astype(np.int64)  # in steps from now
 
 _REMEMBERED_ARRIVALS = 64
@@ -63,24 +64,25 @@ class DemandForecast:
         self._survival: dict[tuple[str, int], tuple[Array, Array]] = {}
         self._sequences = [sequence for alike in self._classes.values() for sequence in alike]
         curves = [self._curves(alike) for alike in self._classes.values()]
-        self._growth = np.concatenate([np.empty((0, len(_HORIZONS) - 1)), *curves])  # [sequences, horizons]
+        self._moments = np.concatenate([np.empty((0, 2, len(_HORIZONS) - 1)), *curves])
 
     def peak(self, newcomer: Sequence[Any] | None = None, most_max_tokens: float = np.inf) -> int:
         """Returns the most further slots that those within `most_max_tokens` and a `newcomer` will hold at once."""
         counted = [each.admitted and each.max_tokens <= most_max_tokens for each in self._sequences]
-        growth = np.array(counted, float) @ self._growth
+        moments = np.tensordot(np.array(counted, float), self._moments, 1)
         unprefilled = sum(len(each) - each.num_slots for each, on in zip(self._sequences, counted, strict=True) if on)
         if newcomer is not None:
-            growth += self._curves([newcomer])[0]
+            moments += self._curves([newcomer])[0]
             unprefilled += len(newcomer) - newcomer.num_slots
-        return unprefilled + int(growth.max(initial=0))
+        mean, variance = moments
+        return unprefilled + int((mean + _DEVIATIONS * np.sqrt(variance)).max(initial=0))
 
     def add(self, sequence: Sequence[Any]) -> None:
         self._sequences.append(sequence)
-        self._growth = np.concatenate([self._growth, self._curves([sequence])])
+        self._moments = np.concatenate([self._moments, self._curves([sequence])])
 
     def _curves(self, alike: list[Sequence[Any]]) -> Array:
-        """[sequences, horizons]: the expected change in each one's slots, at its highest between two horizons."""
+        """Returns [sequences, 2, horizons]: the mean and variance of the most slots gained between two horizons."""
         kind = length_class(alike[0])
         if kind not in self._survival:
             self._survival[kind] = self._history.survival(kind, [len(each.generated) for each in self._classes[kind]])
@@ -92,8 +94,8 @@ class DemandForecast:
 
         outlasting = chances[np.searchsorted(lengths, generated + _HORIZONS[:-1], "right")]
         alive = outlasting / outlasting[:, :1] * (_HORIZONS[:-1] <= remaining)
-        curves: Array = alive * (generated + np.minimum(_HORIZONS[1:], remaining)) - generated
-        return curves
+        held = (generated + np.minimum(_HORIZONS[1:], remaining)).astype(float)
+        return np.stack([alive * held - generated, alive * (1 - alive) * held**2], 1)
 
 
 class EpisodeTracker:

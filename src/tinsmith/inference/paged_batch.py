@@ -14,7 +14,12 @@ from tinsmith.inference.sequence import Chunk, Sequence
 # `KEY_STOP` of the sequence in `TABLE_ROW`, as far as each row's own position and the layer's window allow.
 FIRST_ROW, NUM_ROWS, TABLE_ROW, KEY_START, KEY_STOP = range(5)
 
-_LEAST_SHARED = 32  # tokens. Reading a shorter prompt once for its group saves less than merging two results costs.
+
+class TileSizes(NamedTuple):
+    """What suits an implementation of paged attention."""
+
+    most_rows: int  # in a wide tile
+    least_saved: int  # keys that reading a prompt once must save its group, to be worth merging two results
 
 
 class PagedBatch(NamedTuple):
@@ -76,7 +81,7 @@ class TableRows:
         return backfills
 
 
-def plan_batch(chunks: abc.Sequence[Chunk[Any]], tile_rows: int) -> PagedBatch:
+def plan_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch:
     """Lays out chunks that have their table rows. Sequences that share a prompt should be next to each other."""
     counts = np.array([len(chunk.tokens) for chunk in chunks])
     starts = np.array([chunk.start for chunk in chunks])
@@ -88,11 +93,11 @@ def plan_batch(chunks: abc.Sequence[Chunk[Any]], tile_rows: int) -> PagedBatch:
 
     wide = []
     for index in np.flatnonzero(counts > 1).tolist():
-        for offset in range(0, counts[index], tile_rows):
-            size = min(tile_rows, counts[index] - offset)
+        for offset in range(0, counts[index], sizes.most_rows):
+            size = min(sizes.most_rows, counts[index] - offset)
             wide.append((first_rows[index] + offset, size, table_rows[index], 0, starts[index] + offset + size))
     key_starts = np.zeros(len(chunks), np.int64)
-    for first, size in _sharing_runs(chunks, tile_rows):
+    for first, size in _sharing_runs(chunks, sizes):
         shared = len(chunks[first].sequence.prompt)
         wide.append((first_rows[first], size, table_rows[first], 0, shared))
         key_starts[first : first + size] = shared
@@ -107,14 +112,16 @@ def pad_rows(array: Array, size: int, fill: float = 0) -> Array:
     return padded
 
 
-def _sharing_runs(chunks: abc.Sequence[Chunk[Any]], most: int) -> abc.Iterator[tuple[int, int]]:
-    """Yields the first chunk and the size of each run of 2 to `most` decoding chunks that share their prompt."""
+def _sharing_runs(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> abc.Iterator[tuple[int, int]]:
+    """Yields the first chunk and the size of each run of decoding chunks that read their shared prompt together."""
     prompt_slots = [
         chunk.sequence.prompt_slot if len(chunk.tokens) == 1 and chunk.sequence.generated else -1 for chunk in chunks
     ]
     start = 0
     for slot, run in itertools.groupby(prompt_slots):
         stop = start + len(list(run))
-        if slot >= 0 and len(chunks[start].sequence.prompt) >= _LEAST_SHARED and most > 1:
-            yield from ((first, min(most, stop - first)) for first in range(start, stop - 1, most))
+        for first in range(start, stop if slot >= 0 else start, sizes.most_rows):
+            size = min(sizes.most_rows, stop - first)
+            if (size - 1) * len(chunks[first].sequence.prompt) >= sizes.least_saved:
+                yield first, size
         start = stop

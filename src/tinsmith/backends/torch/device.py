@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import gc
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.training import Array
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_OMP_PAUSE_SOFT = 1
 _MOST_SPARE_BYTES = 2**27
 _spare: collections.deque[torch.Tensor] = collections.deque(maxlen=1)
 
@@ -43,6 +45,17 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def selecting(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes a GPU the thread's current one, which is where Triton launches and graphs are recorded."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def release_threads() -> None:
+    """Ends the calling thread's OpenMP workers, since another thread is to run the model.
+
+    While two threads have workers there are more than cores, so OpenMP puts each to sleep after every operation. That
+    makes a decoding step or a short pass take half as long again.
+    """
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause:
+        pause(_OMP_PAUSE_SOFT)
 
 
 def release_memory() -> None:

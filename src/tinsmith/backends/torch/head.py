@@ -15,7 +15,6 @@ from tinsmith.backends.torch.matmul import add_linear, add_outer, linear, linear
 from tinsmith.core.training import Array
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
-_CONVERTED_ROWS = 4096
 
 
 class Shard(NamedTuple):
@@ -43,9 +42,9 @@ class Head(LoRALinear):
     def logits(self, hidden: Tensor, routing: Routing) -> Tensor:
         """Returns the whole vocabulary's, for a few rows and with no gradient."""
         if routing.parameters:
-            logits = _wide_linear(hidden, routing.parameters[self.weight_name], routing.parameters.get(self.bias_name))
+            logits = linear_fp32(hidden, routing.parameters[self.weight_name], routing.parameters.get(self.bias_name))
         elif self._packed is None or routing.copy is WeightCopy.ORIGINAL:
-            logits = _wide_linear(hidden, self.weight, self.bias)
+            logits = linear_fp32(hidden, self.weight, self.bias)
         else:
             logits = onednn_linear(hidden.float(), self._packed, None if self.bias is None else self.bias.float())
         if self._packed is None or routing.copy is not WeightCopy.PACKED_WITH_ADAPTER:
@@ -92,14 +91,6 @@ class _Layer(NamedTuple):
     scale: float
     cap: float | None
     shard: Shard | None
-
-
-def _wide_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As `linear_fp32`. A CPU converts the weight to fp32 for that, and so takes it a part at a time."""
-    if not weight.is_cpu or weight.dtype == torch.float32:
-        return linear_fp32(hidden, weight, bias)
-    logits = torch.cat([linear_fp32(hidden, part) for part in weight.split(_CONVERTED_ROWS)], 1)
-    return logits if bias is None else logits.add_(bias)
 
 
 def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:

@@ -118,12 +118,17 @@ class _Inputs:
         ours = [each.detach().requires_grad_() for each in inputs]
         wide = [each.detach().float().requires_grad_() for each in inputs]
         actual, expected = run(*ours, use_kernel=True), run(*wide, use_kernel=False)
-        check_rows(f"{what} outputs", actual.detach(), expected.detach())
+        check_rows(f"{what} outputs", _by_token(actual.detach()), _by_token(expected.detach()))
         grad = self.normal(*actual.shape)
         for own, plain in zip(
             torch.autograd.grad(actual, ours, grad), torch.autograd.grad(expected, wide, grad.float()), strict=True
         ):
-            check_rows(f"{what} gradients", own, plain)
+            check_rows(f"{what} gradients", _by_token(own), _by_token(plain))
+
+
+def _by_token(x: Tensor) -> Tensor:
+    """Makes one row of all of a token's heads. In a single head, a sharp softmax can magnify rounding several times."""
+    return x.flatten(1) if x.ndim == 3 else x
 
 
 def _check_elementwise(inputs: _Inputs) -> None:
@@ -178,7 +183,7 @@ def _check_tree_attention(inputs: _Inputs) -> None:
 
 def _check_paged_attention(inputs: _Inputs) -> None:
     """Three sequences decode after one prompt, one decodes alone, and one has a part of its prompt."""
-    from tinsmith.backends.torch.kernels.paged_attention import tile_rows
+    from tinsmith.backends.torch.kernels.paged_attention import tile_sizes
 
     device, capacity = inputs.shapes.device, 800
     slots = iter(inputs.rng.permutation(capacity).tolist())
@@ -193,7 +198,7 @@ def _check_paged_attention(inputs: _Inputs) -> None:
         chunks.append(Chunk(sequence, start, [0] * count, [], sequence.slots[start:].tolist()))
     layer = nn.Module()
     for shape, tensors, options in inputs.attention_cases(sum(len(chunk.tokens) for chunk in chunks)):
-        batch = plan_batch(chunks, tile_rows(shape.heads // shape.kv_heads))
+        batch = plan_batch(chunks, tile_sizes(shape.heads // shape.kv_heads, inputs.shapes.dtype))
         keys, values = (inputs.normal(capacity, shape.kv_heads, size) for size in (shape.key_dim, shape.value_dim))
         results = []
         for dtype, plain in ((inputs.shapes.dtype, None), (torch.float32, batch)):

@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.common.pretrained import quantisation, reading
 from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
-from tinsmith.backends.torch.device import choose_device, choose_dtype
+from tinsmith.backends.torch.device import choose_device, choose_dtype, release_threads
 from tinsmith.backends.torch.fusion_check import fuse
 from tinsmith.backends.torch.image_processing import ImageProcessor
 from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_model
@@ -90,6 +90,7 @@ def adopt(model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[B
         base.vision = vision
     if base.device.type == "cpu":
         keep_freed_memory()
+        release_threads()
     return base
 
 

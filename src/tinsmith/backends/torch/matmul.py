@@ -18,6 +18,7 @@ if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
 _IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 _MIN_WEIGHTS = 2**16  # a smaller product takes less time than building its kernel,
 _MIN_MULTIPLIES = 2**21  # unless it has many rows
+_CONVERTED = 2**19  # weights at a time
 FEW_ROWS = 128
 _FEWEST_ROWS = 32
 
@@ -45,7 +46,12 @@ def linear_fp32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """As `linear`, but the sums come out in fp32, and are never rounded to the dtype of the factors."""
     if x.dtype == torch.float32:
         return linear(x, weight, bias)
-    y = torch.mm(x, weight.T, out_dtype=torch.float32) if x.is_cuda else linear(x.float(), weight.float())
+    if x.is_cuda:
+        y = torch.mm(x, weight.T, out_dtype=torch.float32)
+    else:  # a CPU has no such product, so the weight is converted, in parts that stay in its cache
+        wide_x = x.float()
+        parts = [linear(wide_x, part.float()) for part in weight.split(max(_CONVERTED // weight.shape[1], 2 * len(x)))]
+        y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     return y if bias is None else y.add_(bias)
 
 

@@ -137,7 +137,7 @@ class BaseModel:
         A kept tile rounds differently, so this must not follow checkpointing, which a replay may choose anew.
         """
         layers, layer_bytes, _ = self.activation_sizes
-        return min(tokens * layers * layer_bytes / 8, _MOST_KEPT_LOGIT_BYTES) if torch.is_grad_enabled() else 0
+        return min(tokens * layers * layer_bytes / 4, _MOST_KEPT_LOGIT_BYTES) if torch.is_grad_enabled() else 0
 
     @contextlib.contextmanager
     def routed(

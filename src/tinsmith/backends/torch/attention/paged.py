@@ -11,7 +11,7 @@ from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.partial import additive_mask, attend
 from tinsmith.backends.torch.device import upload
 from tinsmith.core.training import Array
-from tinsmith.inference.paged_batch import FIRST_ROW, KEY_START, KEY_STOP, NUM_ROWS, PagedBatch
+from tinsmith.inference.paged_batch import FIRST_ROW, KEY_START, KEY_STOP, NUM_ROWS, PagedBatch, TileSizes
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.kernels.paged_attention import PagedKernel
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # For each attention layer, its keys and its values: [slots, key heads, head_dim].
 LayerCaches: TypeAlias = Mapping[nn.Module, tuple[Tensor, Tensor]]
 
-PLAIN_TILE_ROWS = 128
+PLAIN_TILES = TileSizes(most_rows=128, least_saved=768)
 _MOST_GATHERED = 16384  # keys in one call of the plain implementation, which bounds the copy that it makes
 _MOST_SCORES = 2**21  # for each head, likewise
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_TOKENS, _SAMPLED_TOKENS = 34, 7
+_PROMPT_TOKENS, _SAMPLED_TOKENS = 70, 7
 _STEPS_BEFORE_LENDING = 4
 
 

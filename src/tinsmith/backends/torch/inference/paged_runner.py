@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
-from tinsmith.backends.torch.attention.paged import PLAIN_TILE_ROWS, DeviceBatch, PagedAttention
+from tinsmith.backends.torch.attention.paged import PLAIN_TILES, DeviceBatch, PagedAttention
 from tinsmith.backends.torch.device import upload_all
 from tinsmith.backends.torch.inference.adapter_routing import StepAdapters
 from tinsmith.backends.torch.inference.cuda_graphs import DecodeGraphs, graph_size
@@ -23,7 +23,7 @@ from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID
 from tinsmith.core.training import Array
-from tinsmith.inference.paged_batch import PagedBatch, pad_rows, plan_batch
+from tinsmith.inference.paged_batch import PagedBatch, TileSizes, pad_rows, plan_batch
 from tinsmith.inference.request import SequenceOutput
 from tinsmith.inference.sampler import Chunks
 from tinsmith.inference.sampling_batch import SamplingBatch
@@ -39,7 +39,7 @@ class PagedRunner:
         self._model = model
         self._positions = Positions(model)
         self._use_kernel = not model.kernels.why_not("paged_attention")
-        self._tile_rows = _kernel_tile_rows(model) if self._use_kernel else PLAIN_TILE_ROWS
+        self._tile_sizes = _kernel_tile_sizes(model) if self._use_kernel else PLAIN_TILES
         self.graphs: DecodeGraphs | None = None
         self.last_tokens = torch.empty(0)  # that the step before sampled, for one that was planned ahead
 
@@ -112,7 +112,7 @@ class PagedRunner:
     def _plan(self, chunks: Chunks[Adapter]) -> tuple[PagedBatch, Array]:
         """Also returns the positions that the model is given: [axes, rows]."""
         self.cache.prepare_table(chunks)
-        batch = plan_batch(chunks, self._tile_rows)
+        batch = plan_batch(chunks, self._tile_sizes)
         if self._model.vision and self._model.vision.on_grid:
             return batch, np.concatenate(self._positions.of(chunks), 1)
         return batch, batch.positions[None]
@@ -126,10 +126,10 @@ class PagedRunner:
             self.graphs.clear()
 
 
-def _kernel_tile_rows(model: BaseModel) -> int:
-    from tinsmith.backends.torch.kernels.paged_attention import tile_rows
+def _kernel_tile_sizes(model: BaseModel) -> TileSizes:
+    from tinsmith.backends.torch.kernels.paged_attention import tile_sizes
 
-    return min(tile_rows(shape.heads // shape.kv_heads) for shape in model.attention_shapes.values())
+    return min(tile_sizes(shape.heads // shape.kv_heads, model.dtype) for shape in model.attention_shapes.values())
 
 
 def _working_bytes(model: BaseModel, max_sequences: int, prefill_tokens: int, available: int) -> int:

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+ALL_REGISTERS = 255  # as `maxnreg`, without which the assembler may spill a few to fit more programs at once
 LOG2_E = tl.constexpr(1.4426950408889634)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tinsmith.backends.torch.kernels.common import cast, dot, padded
+from tinsmith.backends.torch.kernels.common import ALL_REGISTERS, cast, dot, padded
 
 _NARROW_OUTPUTS = 512  # a product with no more, on few rows, has too few tiles to fill a GPU unless its sum is split
 _SPLIT_INPUTS = 512
@@ -47,7 +47,8 @@ class GroupedKernel:
         if output is None:
             shape = splits * len(self._order), outputs
             output = x.new_empty(shape, dtype=torch.float32 if splits > 1 else x.dtype)
-        tile_outputs = min(padded(outputs), 64 if is_small or x.itemsize == 4 else 128)
+        is_wide = not is_small and x.itemsize == 2 and outputs > _NARROW_OUTPUTS
+        tile_outputs = min(padded(outputs), 128 if is_wide else 64)
         _matmul[len(self._tile_groups), triton.cdiv(outputs, tile_outputs), splits](
             x,
             weight,
@@ -71,9 +72,10 @@ class GroupedKernel:
             ADDS=total is not None,
             TILE_ROWS=self._tile_rows,
             TILE_OUTPUTS=tile_outputs,
-            TILE_INPUTS=min(padded(inputs), (256 if is_small else 128) // x.itemsize),
+            TILE_INPUTS=min(padded(inputs), 16 if x.itemsize == 4 else 128 if is_small else 64),
             num_warps=4 if is_small else 8,
             num_stages=3,
+            maxnreg=ALL_REGISTERS,
         )
         return output.view(splits, -1, outputs).sum(0).to(x.dtype) if splits > 1 else output
 
@@ -95,6 +97,7 @@ class GroupedKernel:
             TILE_HEIGHT=tile_height,
             TILE_WIDTH=tile_width,
             TILE_ROWS=128 // left.itemsize,
+            maxnreg=ALL_REGISTERS,
         )
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tinsmith.backends.torch.kernels.common import (
+    ALL_REGISTERS,
     LOG2_E,
     load_rows,
     online_softmax,
@@ -17,16 +18,17 @@ from tinsmith.backends.torch.kernels.common import (
     scaled_scores,
     store_rows,
 )
+from tinsmith.inference.paged_batch import TileSizes
 
-_WIDE_QUERIES = 64  # in a wide tile: its rows times the query heads of one key head
+_WIDE_QUERIES = {torch.bfloat16: 64, torch.float32: 16}  # in a wide tile: its rows times the query heads of a key head
 _WANTED_PROGRAMS = 2048  # several for each multiprocessor, so that sequences of unequal length even out
 _MOST_SPLITS = 32
 _MOST_PARTIAL_ROWS = 8192  # rows times splits
 
 
-def tile_rows(group_size: int) -> int:
-    """Returns the most rows in a wide tile, where `group_size` query heads share a key head."""
-    return max(_WIDE_QUERIES // triton.next_power_of_2(group_size), 1)
+def tile_sizes(group_size: int, dtype: torch.dtype) -> TileSizes:
+    """Returns them for layers in which `group_size` query heads share a key head."""
+    return TileSizes(most_rows=max(_WIDE_QUERIES[dtype] // triton.next_power_of_2(group_size), 1), least_saved=64)
 
 
 class PagedKernel:
@@ -39,7 +41,7 @@ class PagedKernel:
         self._positions = positions
         self._launches = []  # the tiles, the most rows in one, the first part that they write, and the splits
         parts = 0
-        for tiles, most_rows in ((wide, tile_rows(heads // kv_heads)), (narrow, 1)):
+        for tiles, most_rows in ((wide, tile_sizes(heads // kv_heads, q.dtype).most_rows), (narrow, 1)):
             if len(tiles):
                 wanted = triton.cdiv(_WANTED_PROGRAMS, len(tiles) * kv_heads)
                 splits = max(min(wanted, _MOST_SPLITS, _MOST_PARTIAL_ROWS // rows), 1)
@@ -82,8 +84,9 @@ class PagedKernel:
                 VALUE_DIM=value_dim,
                 VALUE_BLOCK=padded(value_dim),
                 QUERIES=padded(most_rows * group_block),
-                KEYS=min(max(16384 // key_bytes, 16), 64),
-                num_warps=8 if most_rows > 1 and key_bytes > 256 else 4,
+                KEYS=64 if key_bytes <= 256 and keys.itemsize == 2 else 16,
+                num_warps=8 if most_rows > 1 or keys.itemsize == 4 else 4,
+                maxnreg=ALL_REGISTERS,
                 num_stages=3,
             )
         output = q.new_empty(rows, heads, value_dim)

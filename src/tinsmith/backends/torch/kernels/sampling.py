@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tinsmith.backends.torch.kernels.common import ALL_REGISTERS
 from tinsmith.inference import gumbel
 
 _BLOCKS_PER_TILE = 16
@@ -28,6 +29,7 @@ def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_k: Tensor, to
         BLOCK=gumbel.BLOCK,
         BLOCKS=_BLOCKS_PER_TILE,
         num_warps=8,
+        maxnreg=ALL_REGISTERS,
     )
     return tokens, logprobs
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tinsmith.backends.torch.device import upload_all
 from tinsmith.backends.torch.kernels.common import (
+    ALL_REGISTERS,
     LOG2_E,
     dot,
     load_rows,
@@ -34,9 +35,9 @@ class _Tiling(NamedTuple):
 # By the bytes of a head: for the output, the queries' gradient, and that of the keys and values. These are the largest
 # tiles that spill no registers, and fit the 99 KB of shared memory that consumer cards have.
 _TILINGS = {
-    128: (_Tiling(128, 64, 8, 3), _Tiling(128, 32, 8, 3), _Tiling(128, 32, 8, 3)),
+    128: (_Tiling(128, 64, 8, 3), _Tiling(128, 32, 8, 3), _Tiling(64, 32, 8, 3)),
     256: (_Tiling(128, 64, 8, 2), _Tiling(128, 32, 8, 2), _Tiling(64, 32, 8, 2)),
-    512: (_Tiling(32, 32, 8, 2), _Tiling(32, 16, 8, 2), _Tiling(32, 16, 8, 1)),
+    512: (_Tiling(32, 16, 8, 2), _Tiling(32, 16, 8, 2), _Tiling(32, 16, 8, 1)),
     1024: (_Tiling(16, 16, 8, 1), _Tiling(16, 16, 8, 1), _Tiling(16, 16, 8, 1)),
 }
 
@@ -100,6 +101,7 @@ class TreeKernel:
             VISITED=tiling.visited,
             num_warps=tiling.num_warps,
             num_stages=tiling.num_stages,
+            maxnreg=ALL_REGISTERS,
         )
 
 

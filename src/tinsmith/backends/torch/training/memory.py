@@ -1,5 +1,6 @@
 """Fits training into a device's memory: how large a micro-batch is, and how much of it is computed twice."""
 
+import bisect
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -10,6 +11,7 @@ from tinsmith.backends.torch.training.checkpointing import Checkpointing
 
 _PASS_SHARE = {"cpu": 0.7, "cuda": 0.9}  # of the memory that a pass could have. A CPU's is shared with other programs.
 _HEAD_BYTES = {"cpu": 0, "cuda": 2**31}  # for the output head's tiles
+_HEAD_COPIES = 8  # of the hidden states, in the model's dtype and as gradients in fp32
 _BUDGET_STEP = 2048  # tokens. Budgets come in steps, so that a little more or less free memory changes no pack.
 _LONGEST_PACK = 2**17
 _WORKING_LAYERS = 1.6  # the backward pass holds one layer's activations, and their gradients
@@ -48,7 +50,8 @@ class DeviceMemory(MemoryBudget):
         layers, layer_bytes, input_bytes = self.sizes
         recomputed = math.ceil(checkpointing.share * layers)
         kept = (layers - recomputed) * layer_bytes + (0 if checkpointing.offload else recomputed * input_bytes)
-        return tokens * (kept + _WORKING_LAYERS * layer_bytes) + _HEAD_BYTES[self.pool.device.type]
+        head_bytes = _HEAD_BYTES[self.pool.device.type] + tokens * _HEAD_COPIES * input_bytes
+        return tokens * kept + max(tokens * _WORKING_LAYERS * layer_bytes, head_bytes)
 
     def choices(self, setting: bool | Literal["auto"]) -> list[Checkpointing]:
         """Returns what `gradient_checkpointing` allows, from the fastest to the smallest."""
@@ -71,14 +74,12 @@ class DeviceMemory(MemoryBudget):
         spare = self._spare(self.pool.total() - self.pool.sampler_floor(), reserved)
 
         def most_tokens(choice: Checkpointing) -> int:
-            fixed = self.needed(0, choice)
-            return int((spare - fixed) / (self.needed(1, choice) - fixed))
+            return bisect.bisect(range(1, _LONGEST_PACK + 1), spare, key=lambda tokens: self.needed(tokens, choice))
 
         usual, fitting = self.usual_tokens, most_tokens(choices[0])
         step = min(_BUDGET_STEP, usual // 8)
         budget = min(max(fitting // step * step, step), usual)
-        longest = min(max(most_tokens(choices[-1]), 1), _LONGEST_PACK)
-        return PackSizes(budget, longest // _BUDGET_STEP * _BUDGET_STEP)
+        return PackSizes(budget, most_tokens(choices[-1]) // _BUDGET_STEP * _BUDGET_STEP)
 
     def _spare(self, available: float, reserved: float) -> float:
         return _PASS_SHARE[self.pool.device.type] * (available / self.sharers - reserved)

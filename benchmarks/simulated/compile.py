@@ -1,0 +1,63 @@
+"""Compiles the kernels as real models launch them, for each kind of card, and reads what they take. It needs no GPU."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.simulated.engine import CARD_80_GB, simulated_engine
+from benchmarks.workloads import Example
+
+# With the most shared memory that a program can have there.
+ARCHITECTURES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+# Between them they have dense MLPs and experts, heads of 128 and of 64, windows and sinks.
+MODELS = {"random-qwen3-8b": {"num_hidden_layers": 1}, "random-gpt-oss-20b": {"num_hidden_layers": 2}}
+
+
+class Compiled(NamedTuple):
+    name: str
+    architecture: int
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+    @property
+    def is_sound(self) -> bool:
+        return not self.spilled_bytes and self.shared_bytes <= ARCHITECTURES[self.architecture]
+
+
+def compile_kernels(name: str, config: dict[str, Any], architectures: list[int]) -> Iterator[Compiled]:
+    """Yields each distinct build that training, a prompt and decoding need."""
+    launches: list[tuple[Any, Any, list[Any], dict[str, Any]]] = []
+    with simulated_engine(name, CARD_80_GB, on_launch=lambda *launch: launches.append(launch), **config) as engine:
+        launches.clear()
+        engine.train([Example(list(range(3000)))])
+        engine.add(0, engine.weights(), range(1500), 8, 4)
+        while not engine.sampler.step():
+            pass
+    for architecture in architectures:
+        # Triton keeps a kernel's builds by device, and asks the driver for nothing else before it launches one.
+        driver = mock.Mock()
+        driver.get_current_device.return_value = architecture
+        driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
+        triton.runtime.driver.set_active(driver)
+        builds = {kernel.warmup(*args, grid=grid, **kwargs): kernel for kernel, grid, args, kwargs in launches}
+        for build, kernel in builds.items():
+            label = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__.lstrip('_')}"
+            yield Compiled(label, architecture, *_registers_and_stack(build.asm["cubin"]), build.metadata.shared)
+
+
+def _registers_and_stack(cubin: bytes) -> tuple[int, int]:
+    """Our kernels have no stack but for registers that spill."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return int(registers), int(stack)

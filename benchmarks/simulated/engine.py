@@ -1,0 +1,82 @@
+"""The real backend and sampler on a simulated device, at the size of a real model."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+import transformers
+
+from benchmarks.models import Setup
+from benchmarks.sides.direct import datum
+from benchmarks.simulated.device import Counts, SimulatedDevice
+from benchmarks.simulated.runtime import LaunchListener, simulating
+from benchmarks.workloads import RANK, Example
+from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings, kernel_checks
+from tinsmith.backends.torch.inference import graph_check
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.model import BaseModel
+from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.core.training import AdamParams, LossSpec, PassResult
+from tinsmith.core.weights import ModelSpec, Weights
+from tinsmith.formats.parameter_layout import Layout
+
+CARD_80_GB, CARD_24_GB = 84.4e9, 24.7e9  # the bytes that they have free
+
+
+class SimulatedEngine(NamedTuple):
+    device: SimulatedDevice
+    model: BaseModel
+    backend: TorchBackend
+    sampler: TorchSampler
+
+    def weights(self, rank: int = RANK) -> Weights:
+        """Returns a new version of an adapter, or with rank 0 of all the weights."""
+        layout = Layout(ModelSpec(rank), self.model.metadata)
+        return Weights(layout.spec, layout.arrays(np.zeros(layout.size, np.float32)))
+
+    def add(self, request_id: int, weights: Weights, prompt: Sequence[int], samples: int, max_tokens: int) -> None:
+        params = SamplingParams(max_tokens, stop_at_eos=False)
+        self.sampler.add(request_id, weights, SampleRequest(np.array(prompt), params, samples))
+
+    def train(self, examples: Sequence[Example]) -> tuple[PassResult, Counts]:
+        """Runs a pass and a step, and counts the pass."""
+        counts = self.device.reset()
+        running = self.backend.run_pass("", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True)
+        try:
+            while True:
+                next(running)
+        except StopIteration as stop:
+            self.device.counts = Counts()
+            self.backend.step("", AdamParams())
+            return stop.value, counts
+
+
+@contextlib.contextmanager
+def simulated_engine(
+    name: str,
+    card_bytes: float,
+    *,
+    on_launch: LaunchListener | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    **config: Any,
+) -> Iterator[SimulatedEngine]:
+    """All settings are the defaults, with one adapter in training. `config` changes the model's."""
+    model_config = Setup(name, "cuda").config(**config)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(model_config, dtype=dtype)
+    # There are no values to check, and drawing an adapter's would only take time.
+    with (
+        mock.patch.object(kernel_checks.KernelChecks, "_check", return_value=None),
+        mock.patch("tinsmith.backends.torch.self_check._check_close"),
+        mock.patch.object(graph_check, "_sample"),
+        mock.patch.object(Layout, "initial", lambda layout, _: np.zeros(layout.size, np.float32)),
+        simulating(card_bytes, has_values=False, on_launch=on_launch) as device,
+    ):
+        base = adopt(model.to("cuda"), name)
+        settings = TorchSettings()
+        engine = SimulatedEngine(device, base, TorchBackend(base, settings), TorchSampler(base, settings, None))
+        engine.backend.create("", ModelSpec(RANK))
+        yield engine
