@@ -86,6 +86,10 @@ class LongGrpo:
     lengths: list[list[int]]  # by prompt and reply
     max_tokens: int
 
+    def replies(self) -> list[tuple[list[int], int]]:
+        """Each one's prompt and length."""
+        return [(prompt, length) for prompt, own in zip(self.prompts, self.lengths, strict=True) for length in own]
+
     def examples(self) -> list[Example]:
         """The replies differ from their first token on."""
         return [

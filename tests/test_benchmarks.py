@@ -109,3 +109,13 @@ def test_the_dispatch_benchmark_runs(model_folder):
     command = [sys.executable, "-m", "benchmarks.dispatch", *arguments]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"}, capture_output=True, text=True)
     assert "| 0.01 s |" in done.stdout, done.stderr
+
+
+def test_the_gpu_benchmark_prints_its_table_and_profiles_with_only_the_model_libraries(tmp_path, device):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
+    command = [sys.executable, "-m", "benchmarks.gpu", "--model", "random-tiny", "--longest", "32", "--device", device]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), "src"])}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert re.search(r"Ten decoding steps:.*% of the bandwidth.*% of the rate.*Speed-up.*\dx", done.stdout, re.S), (
+        done.stderr
+    )

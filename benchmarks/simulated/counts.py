@@ -69,9 +69,7 @@ def rollout(engine: SimulatedEngine, work: LongGrpo) -> SamplerStats:
     """Samples every reply. The sampler is told only `max_tokens`, and each reply ends at its own length."""
     sampler, weights = engine.sampler, engine.weights()
     before = SamplerStats(**vars(sampler.stats))
-    replies = [
-        (prompt, length) for prompt, lengths in zip(work.prompts, work.lengths, strict=True) for length in lengths
-    ]
+    replies = work.replies()
     for request_id, (prompt, _) in enumerate(replies):
         engine.add(request_id, weights, prompt, 1, work.max_tokens)
     due = defaultdict(list, {0: list(range(len(replies)))})  # the replies to look at, by step

@@ -151,9 +151,7 @@ class SimulatedDevice(TorchDispatchMode):
         target = kwargs.get("device") or next((each for each in args if isinstance(each, torch.device)), None)
         if not (target and target.type == "cuda") and not any(isinstance(each, DeviceTensor) for each in tensors):
             return operation(*args, **kwargs)
-        if operation.has_kernel_for_dispatch_key(
-            _COMPOSITE
-        ):  # as in inference mode, where autograd has not expanded it
+        if operation.has_kernel_for_dispatch_key(_COMPOSITE):  # in inference mode, autograd has not expanded it
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
         started = time.perf_counter()

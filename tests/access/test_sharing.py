@@ -131,6 +131,11 @@ def test_metrics_count_the_work_and_name_no_user_or_id(server, new_user):
         use: grown["tinsmith_tokens_total", server.model, use] for use in ("trained", "scored", "prompt", "sampled")
     }
     assert uses == {"trained": 14, "scored": 7, "prompt": 8, "sampled": 15}
+    assert grown["tinsmith_sampler_generated_tokens_total", server.model] == 15
+    assert grown["tinsmith_sampler_seconds_total", server.model] > 0
+    assert grown["tinsmith_sampler_preemptions_total", server.model] == 0
+    assert 0 < after["tinsmith_prefix_cache_hit_rate", server.model] < 1
+    assert after["tinsmith_peak_memory_bytes", server.model] >= after["process_resident_memory_bytes",] / 2
     assert grown["tinsmith_requests_total", "/optim_step", "200"] == 2
     assert grown["tinsmith_requests_total", "/training_runs/{run}", "200"] == 1
     assert grown["tinsmith_requests_total", "/v1/models/{name:path}", "404"] == 1

@@ -1,12 +1,10 @@
-"""The kernels of attention over a tree, and passes that never wait for the device."""
+"""Plain attention over a tree, the tiles that its kernel visits, and passes that never wait for the device."""
 
 import contextlib
 
 import numpy as np
 import pytest
 import torch
-from tinsmith.backends.torch.attention.flex import FlexTreeAttention, tile_mask
-from torch.nn.attention.flex_attention import create_block_mask
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -14,15 +12,16 @@ from tests import tiny
 from tests.backends import driving
 from tests.backends.driving import assert_same_tensors, pass_and_gradient, random_weights
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.torch import TorchSettings, tree_attention
+from tinsmith.backends.torch import TorchSettings
+from tinsmith.backends.torch.attention import strips, tree
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.packing.prefix_tree import plan_packs
+from tinsmith.packing.tile_mask import tile_lists
 
-CPU = torch.device("cpu")
 WINDOWS = [None, 7, 300]
 
 
@@ -34,59 +33,57 @@ def pack():
     return next(plan_packs([*branches, *tiny.forest(rng, 8)], 10_000))
 
 
-def by_definition(pack, q, k, v, window):
+def by_definition(pack, window, q, k, v, sinks=None):
     """Each sequence alone, with a dense mask."""
-    output = torch.zeros_like(q)
+    output = q.new_zeros(*q.shape[:2], v.shape[2])
     for path in map(torch.tensor, pack.paths):
         distances = torch.arange(len(path))[:, None] - torch.arange(len(path))
         scores = 0.3 * torch.einsum("qhd,khd->hqk", q[path], k[path].repeat_interleave(2, 1))
-        shares = scores.masked_fill((distances < 0) | (distances >= (window or len(path))), -torch.inf).softmax(2)
+        scores = scores.masked_fill((distances < 0) | (distances >= (window or len(path))), -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(path), 1)], 2)
+        shares = scores.softmax(2)[..., : len(path)]
         output = output.index_copy(0, path, torch.einsum("hqk,khd->qhd", shares, v[path].repeat_interleave(2, 1)))
     return output
 
 
-def assert_attends(kind, pack, window, device, *, backward=True):
+@pytest.mark.parametrize("window", WINDOWS)
+@pytest.mark.parametrize(
+    ("most_keys", "value_dim", "has_sinks"),
+    [(512, 16, False), (0, 16, False), (0, 16, True), (0, 12, True)],
+    ids=["strips", "fused", "sinks", "unfused"],
+)
+def test_blocks_attend_as_their_sequences_would(pack, most_keys, value_dim, has_sinks, window, device, monkeypatch):
+    monkeypatch.setattr(strips, "MOST_KEYS", most_keys)
+    monkeypatch.setattr(tree, "_MASKED_QUERIES", 64)
+    monkeypatch.setattr(tree, "_MASKED_KEYS", 100)
     torch.manual_seed(0)
-    q, k, v = (torch.randn(len(pack.tokens), heads, 16, requires_grad=backward) for heads in (4, 2, 2))
-    actual = kind(pack, torch.device(device))(
-        None, *(x.to(device) for x in (q, k, v)), AttentionOptions(0.3, window, False)
-    )
-    expected = by_definition(pack, q, k, v, window)
-    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=2e-5)
-    if backward:
-        slope = torch.randn_like(expected)
-        gradients = (torch.autograd.grad(each, (q, k, v), slope) for each in (actual.cpu(), expected))
-        torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
+    shapes = [(len(pack.tokens), *shape) for shape in [(4, 16), (2, 16), (2, value_dim)]] + [(4,)] * has_sinks
+    inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    q, k, v, *sinks = (each.to(device) for each in inputs)
+    actual = tree.TreeAttention(pack, torch.device(device))(None, q, k, v, AttentionOptions(0.3, window, *sinks)).cpu()
+    expected = by_definition(pack, window, *inputs)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-5)
+    grad = torch.randn_like(expected)
+    gradients = (torch.autograd.grad(each, inputs, grad) for each in (actual, expected))
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("window", WINDOWS)
-@pytest.mark.parametrize("most_keys", [0, 512], ids=["fused", "strips"])
-def test_blocks_attend_as_their_sequences_would(pack, most_keys, window, device, monkeypatch):
-    monkeypatch.setattr(tree_attention, "MOST_KEYS", most_keys)
-    monkeypatch.setattr(tree_attention, "_PIECE", 64)
-    assert_attends(tree_attention.TreeAttention, pack, window, device)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
-@pytest.mark.parametrize("window", WINDOWS)
-def test_flex_attention_attends_as_the_sequences_would(pack, window, device):
-    """On the CPU it has only a forward pass, which reads the mask's function and not its tiles."""
-    assert_attends(FlexTreeAttention, pack, window, device, backward=device == "cuda")
-
-
-@pytest.mark.parametrize("window", WINDOWS)
-def test_flex_attention_skips_and_unmasks_only_the_tiles_that_it_may(pack, window):
-    ours = tile_mask(pack, CPU, window)
-    theirs = create_block_mask(ours.mask_mod, None, None, *ours.seq_lengths, device="cpu")
-
-    def tiles(counts, indices):
-        return {(row, int(key)) for row, count in enumerate(counts[0, 0]) for key in indices[0, 0, row, :count]}
-
-    whole, possible = (tiles(mask.full_kv_num_blocks, mask.full_kv_indices) for mask in (ours, theirs))
-    masked, needed = (tiles(mask.kv_num_blocks, mask.kv_indices) for mask in (ours, theirs))
-    assert whole == possible
-    assert needed <= masked if window else needed == masked
-    assert whole.isdisjoint(masked)
+@pytest.mark.parametrize("by_key", [False, True])
+def test_the_kernel_skips_and_unmasks_only_the_tiles_that_it_may(pack, window, by_key):
+    size = len(pack.tokens) + -len(pack.tokens) % 64
+    visible = np.zeros((size, size), bool)
+    for block in pack.blocks:
+        visible[block.start : block.stop, pack.keys(block)] = pack.visible(block, window)
+    tiles = (visible.T if by_key else visible).reshape(-1, 64, size // 32, 32)
+    bounds, listed = tile_lists(pack, window, 64, 32, by_key=by_key)
+    for own in range(len(bounds) // 2):
+        whole, masked = (set(listed[bounds[at] : bounds[at + 1]]) for at in (2 * own, 2 * own + 1))
+        needed, possible = (set(np.flatnonzero(each(tiles[own], axis=(0, 2)))) for each in (np.any, np.all))
+        assert whole == possible
+        assert needed <= whole | masked if window else needed == whole | masked
+        assert whole.isdisjoint(masked)
 
 
 def test_flex_attention_is_refused_where_it_cannot_run():
@@ -95,7 +92,7 @@ def test_flex_attention_is_refused_where_it_cannot_run():
     with pytest.raises(UserError, match="keeps its own attention"):
         driving.backend(driving.base("gemma2"), flex_attention=True)
     with pytest.raises(UserError, match="only by --backend torch"):
-        FsdpSettings(flex_attention=True)
+        FsdpSettings(run_ahead=True)
     with pytest.raises(UserError, match="true or false"):
         TorchSettings(flex_attention=1)
 
@@ -104,10 +101,9 @@ def test_flex_attention_is_refused_where_it_cannot_run():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_flex_attention_trains_as_blocks_do(family, dtype, tolerance):
-    torch.compiler.reset()  # or the earlier tests' kernels count towards the limit on compilations
     model, rng = adopt(tiny.model(family).to("cuda", dtype), family), np.random.default_rng(0)
     weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 16, longest=200))
-    blocks, expected = pass_and_gradient(model, weights, data)
+    blocks, expected = pass_and_gradient(model, weights, data, flex_attention=False)
     for recompute in (False, True):
         settings = {"flex_attention": True, "micro_batch_tokens": 500, "gradient_checkpointing": recompute}
         flex, gradient = pass_and_gradient(model, weights, data, **settings)
@@ -119,7 +115,8 @@ class NoReads(TorchFunctionMode):
     """With `NoHiddenReads`, it fails on the CPU where a GPU would be waited for."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        assert function.__name__ not in ("cpu", "numpy", "tolist")
+        is_staging = function.__name__ == "numpy" and args[0].dtype == torch.int64  # a buffer for an upload
+        assert is_staging or function.__name__ not in ("cpu", "numpy", "tolist")
         return function(*args, **kwargs or {})
 
 
@@ -169,7 +166,7 @@ def test_running_ahead_changes_no_result(device):
     weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 10, longest=80))
     for datum in data:
         datum.inputs["weights"][:50] = 0
-    usual, expected = pass_and_gradient(model, weights, data, micro_batch_tokens=100)
+    usual, expected = pass_and_gradient(model, weights, data, micro_batch_tokens=100, run_ahead=False)
     ahead, gradient = pass_and_gradient(model, weights, data, micro_batch_tokens=100, run_ahead=True)
     np.testing.assert_allclose(np.concatenate(ahead.logprobs), np.concatenate(usual.logprobs), rtol=0, atol=1e-5)
     assert ahead.metrics == pytest.approx(usual.metrics)

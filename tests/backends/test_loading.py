@@ -91,6 +91,13 @@ def test_rounding_in_a_deep_bfloat16_model_is_not_taken_for_a_fault(family, shap
     assert model.splits_prompts
 
 
+def check_packed(model):
+    probe = TextProbe(model, tiny.VOCABULARY, tiny.CONTEXT)
+    base = BaseModel(model, BaseModelInfo("", "", tiny.VOCABULARY, tiny.CONTEXT))
+    model.set_attn_implementation(IMPLEMENTATION)
+    probe.check_fast_path(base)
+
+
 def mix_tokens(model):
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, y: y + 0.5 * torch.cat([y[:, :1], y[:, :-1]], 1))
 
@@ -102,6 +109,13 @@ def ignore_positions(model):
     model.model.rotary_emb.register_forward_pre_hook(counted, with_kwargs=True)
 
 
+def test_a_fault_in_one_layer_of_a_deep_bfloat16_model_is_not_taken_for_rounding(device):
+    model = tiny.model(num_hidden_layers=24).to(device, torch.bfloat16)
+    model.model.layers[20].mlp.register_forward_hook(lambda _, __, y: y + 0.25 * torch.cat([y[:, :1], y[:, :-1]], 1))
+    with pytest.raises(UserError, match="on packed sequences differ"):
+        check_packed(model)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("fault", [mix_tokens, ignore_positions])
 @pytest.mark.parametrize(
@@ -109,11 +123,8 @@ def ignore_positions(model):
 )
 def test_a_model_that_is_wrong_when_packed_is_caught_in_either_dtype(family, shape, fault, dtype, device):
     fault(model := tiny.model(family, num_hidden_layers=6, **shape).to(device, dtype))
-    probe = TextProbe(model, tiny.VOCABULARY, tiny.CONTEXT)
-    base = BaseModel(model, BaseModelInfo(family, family, tiny.VOCABULARY, tiny.CONTEXT))
-    model.set_attn_implementation(IMPLEMENTATION)
     with pytest.raises(UserError, match="on packed sequences differ"):
-        probe.check_fast_path(base)
+        check_packed(model)
 
 
 def test_experts_in_mxfp4_are_unpacked_and_other_quantised_models_are_refused(tmp_path):

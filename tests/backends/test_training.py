@@ -12,6 +12,7 @@ from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish, pass_and_gradient, random_weights
 from tinsmith.backends.torch import memory_pool
 from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.lora.adapter import Adapter, Routing
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
@@ -270,3 +271,40 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(fa
     with pytest.raises(UserError, match="datum 10: the server ran out of memory on its 91 tokens"):
         finish(trainer.run_pass("a", data + tiny.supervised(rng, [tiny.tokens(rng, 91)]), CROSS_ENTROPY, backward=True))
     assert_same_tensors(trainer.capture("a", copy=False).gradient, expected, 1e-4)
+
+
+def test_only_the_micro_batch_that_ran_out_of_memory_runs_again(model, monkeypatch):
+    rng, logprobs, calls = np.random.default_rng(9), model.head.logprobs, []
+    weights, data = random_weights(model), tiny.supervised(rng, tiny.tokens(rng, (4, 30)))
+    expected = pass_and_gradient(model, weights, data, micro_batch_tokens=30)[1]
+
+    def failing_once(hidden, *others):
+        calls.append(len(hidden))
+        if len(calls) == 3:
+            hidden.register_hook(lambda _: torch.empty(2**50, device=hidden.device))
+        return logprobs(hidden, *others)
+
+    monkeypatch.setattr(model.head, "logprobs", failing_once)
+    result, gradient = pass_and_gradient(model, weights, data, micro_batch_tokens=30)
+    assert (len(calls), result.computed) == (5, 120)
+    assert_same_tensors(gradient, expected, 0)
+
+
+def test_turns_that_branch_off_a_history_longer_than_a_micro_batch_share_it():
+    model, rng = adopt(tiny.model(max_position_embeddings=4096), ""), np.random.default_rng(0)
+    history, weights = tiny.tokens(rng, 2400), random_weights(model)
+    data = tiny.supervised(rng, [np.r_[history[:end], tiny.tokens(rng, 200)] for end in range(400, 2401, 400)])
+    result, gradient = pass_and_gradient(model, weights, data)
+    assert result.computed <= 1.1 * (2400 + 6 * 200)
+    assert_same_tensors(gradient, pass_and_gradient(model, weights, data, micro_batch_tokens=1)[1], 1e-4)
+
+
+def test_logits_and_gradient_sums_are_not_rounded_to_bfloat16(device):
+    model = adopt(tiny.model().to(device, torch.bfloat16), "")
+    hidden = torch.randn(5, 64).to(device, torch.bfloat16)
+    exact = hidden.double() @ model.head.weight.double().T
+    torch.testing.assert_close(model.head.logits(hidden, Routing()).double(), exact, rtol=0, atol=1e-5)
+    logprobs, _ = model.head.logprobs(hidden, Adapter(), np.arange(5), np.arange(5))
+    torch.testing.assert_close(logprobs.double(), exact.log_softmax(1).diagonal(), rtol=0, atol=1e-5)
+    for name, array in pass_and_gradient(model, random_weights(model), batch(0))[1].items():
+        assert (array.view(np.uint32) << 16).any(), name

@@ -130,7 +130,7 @@ async def test_a_state_goes_to_disk_and_comes_back_without_a_second_copy(engines
     await engine.create_model("a", ModelSpec(rank=0))
     await engine.run_pass("a", data(1), CROSS_ENTROPY, backward=True)
     await engine.optim_step("a", ADAM)
-    state_bytes = 3 * engine._backend._tenants["a"].weights.nbytes
+    state_bytes = 3 * engine._backend._states["a"].weights.nbytes
     tracemalloc.start()  # which sees numpy's memory
     try:
         await engine.park_model("a")

@@ -138,7 +138,7 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
         return (await service.publish("a")).tensors
 
     async def until_parked():
-        while backend._tenants:
+        while backend._states:
             await asyncio.sleep(0.01)
 
     with contextlib.closing(Engine(backend, driving.sampler(model), Parking(Scratch(tmp_path / "s"), 0))) as parking:

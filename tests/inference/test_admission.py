@@ -31,7 +31,6 @@ def test_replies_of_unknown_length_keep_the_cache_busy_and_are_seldom_computed_a
     generated = groups(run, 64, lengths, max_tokens)
     own = [len(sequence.generated) for sequence in run.finished]
     slot_steps = sum(length * (length / 2 + 50 / 8) for length in own)
-    print(run.scheduler.stats.recomputed_tokens / generated, run.steps, slot_steps / 40000)
     assert run.scheduler.stats.recomputed_tokens < 0.05 * generated
     assert run.steps < 2 * slot_steps / 40_000 + max(own)
 
@@ -69,7 +68,6 @@ def episodes(run, count, concurrency, *, pause, keeps_replies=True, system=0):
 def test_episodes_that_overflow_the_cache_wait_for_each_other_and_seldom_compute_a_history_again(shape):
     bounded = episodes(Simulation(5000, checked=False), 32, 5, **shape)
     crowded = episodes(Simulation(5000, checked=False), 32, 32, **shape)
-    print(bounded.steps, bounded.computed, crowded.steps, crowded.computed)
     assert crowded.computed < 1.6 * bounded.computed
     assert crowded.steps < bounded.steps
 

@@ -46,3 +46,17 @@ def test_attention_cost_grows_with_the_number_of_sequences_and_not_its_square():
         return sum(pack.visible(block).size for block in pack.blocks)
 
     assert cost(1000) < 11 * cost(100)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_packs_stretch_so_that_few_tokens_are_computed_twice_but_never_past_their_limit(seed):
+    rng = np.random.default_rng(seed)
+    history = tiny.tokens(rng, 3000)
+    turns = [np.r_[history[:end], tiny.tokens(rng, 60)] for end in range(100, 3000, 100)]
+    sequences = [*turns, *tiny.forest(rng, 30, longest=300)]
+    distinct, cut, stretched, limited = (
+        [len(pack.tokens) for pack in plan_packs(sequences, budget, stretch=stretch)]
+        for budget, stretch in [(10**6, 0), (200, 0), (200, 10**6), (200, 3500)]
+    )
+    assert sum(stretched) <= 1.1 * sum(distinct) < sum(limited) < sum(cut)
+    assert max(limited) <= 3500

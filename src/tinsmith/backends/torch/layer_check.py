@@ -16,7 +16,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tinsmith.core.errors import UserError
 
 _TOLERANCE = 0.05  # as a share of what the layer adds
-_ROUNDINGS = 2  # of the residual stream itself, which can be far larger than what a layer adds
 _MOST_STRAYS = 0.15  # of the tokens. Rounding can flip a router's choice, which moves a few of them far.
 
 
@@ -51,7 +50,8 @@ class LayerCheck:
 
         def compare(layer: nn.Module, args: tuple[Any, ...], output: Any) -> None:
             expected = torch.cat(self._outputs[layer])[recorded_tokens].float()
-            rounding = _ROUNDINGS * torch.finfo(args[0].dtype).eps * expected.norm(dim=1)
+            # The residual stream is rounded too, and can be far larger than what a layer adds.
+            rounding = torch.finfo(args[0].dtype).eps * expected.norm(dim=1)
             allowed = _TOLERANCE * (expected - args[0][0]).norm(dim=1) + rounding
             is_close = (_stream(output)[0] - expected).norm(dim=1) <= allowed
             strays.append(1 - is_close.float().mean())

@@ -1,0 +1,91 @@
+"""The KV cache takes the memory that is free, and gives back what training needs."""
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tests.backends import driving
+from tests.backends.driving import CROSS_ENTROPY, finish, sample_all
+from tests.backends.test_sampler import request, tokens_of
+from tinsmith.backends.torch.inference import kv_cache
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import ModelSpec
+
+
+class Card:
+    """A model whose pool holds `slots` of KV cache, which starts with 64. One trained token takes about 30 slots."""
+
+    def __init__(self, monkeypatch, slots, **settings):
+        monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
+        self.model = adopt(tiny.model(), "")
+        self.sampler = driving.sampler(self.model, kv_cache_tokens=slots, **settings)
+        self.slots, self.size = self.sampler.paged.cache.slots, slots * self.sampler.paged.token_bytes
+        self.trainer = driving.backend(self.model)
+        self.trainer.create("", ModelSpec(1, train_mlp=False, train_unembed=False))
+        monkeypatch.setattr(self.model.memory_pool, "total", lambda: self.size)
+
+    def training(self, length, count=1):
+        rng = np.random.default_rng(0)
+        data = tiny.supervised(rng, tiny.tokens(rng, (count, length)))
+        return self.trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=self._step)
+
+    def _step(self):
+        assert not self.sampler.step()
+
+
+def prompts(count, length):
+    return [request(np.arange(length) % 250 + index, 1, 20, seed=index) for index in range(count)]
+
+
+def test_the_cache_grows_as_it_is_needed_and_idle_prefixes_go_first_when_a_pass_borrows(monkeypatch):
+    card = Card(monkeypatch, 3000)
+    sample_all(card.sampler, *((None, each) for each in prompts(2, 40)))
+    assert card.slots.capacity == 128
+    sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
+    assert card.slots.capacity > 2500
+    card.sampler.add(0, None, running := request(np.arange(200, 100, -1), 2, 20))
+    card.sampler.step()
+    finish(card.training(100))
+    assert (card.slots.capacity < 1000, card.slots.limit > 2500, card.sampler.stats.preemptions) == (True, True, 0)
+    while not (outcomes := card.sampler.step()):
+        pass
+    assert tokens_of(outcomes[0]) == tokens_of(sample_all(driving.sampler(driving.base()), (None, running))[0])
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_pass_that_needs_nearly_everything_preempts_samples_which_then_carry_on(run_ahead, monkeypatch):
+    card, asked, outcomes = Card(monkeypatch, 3000, run_ahead=run_ahead), prompts(6, 400), {}
+    for request_id, each in enumerate(asked):
+        card.sampler.add(request_id, None, each)
+    for _ in range(8):
+        card.sampler.step()
+    finish(card.training(300))
+    assert card.sampler.stats.preemptions
+    while len(outcomes) < len(asked):
+        outcomes |= card.sampler.step()
+    alone = sample_all(driving.sampler(driving.base()), *((None, each) for each in asked))
+    assert [tokens_of(outcomes[index]) for index in range(6)] == list(map(tokens_of, alone))
+
+
+def test_a_sample_waits_for_memory_that_is_lent_and_is_refused_if_there_is_none_to_come_back(monkeypatch):
+    card = Card(monkeypatch, 1000)
+    next(passing := card.training(500, count=3))
+    card.sampler.add(0, None, prompts(1, 400)[0])
+    assert (card.sampler.step(), card.sampler.stats.steps) == ({}, 0)
+    passing.close()
+    while not (outcomes := card.sampler.step()):
+        pass
+    assert len(outcomes[0].samples[0].tokens) == 20
+    card.size //= 3
+    (refused,) = sample_all(card.sampler, (None, prompts(1, 400)[0]))
+    assert isinstance(refused, UserError)
+    assert "tokens of KV cache, and a sample has reached 400" in str(refused)
+
+
+def test_two_models_on_one_device_have_equal_shares(monkeypatch):
+    card, teacher = Card(monkeypatch, 3000), adopt(tiny.model(), "")
+    sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
+    teacher.memory_pool = card.model.memory_pool
+    other = driving.sampler(teacher, kv_cache_tokens=2000)
+    assert 1400 < card.slots.capacity == other.paged.cache.slots.limit <= 1500

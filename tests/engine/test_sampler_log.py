@@ -1,0 +1,20 @@
+import logging
+
+from tests.backends import driving
+from tests.backends.test_sampler import request
+from tinsmith.engine.sampler_log import SamplerLog
+
+
+def test_a_line_now_and_then_says_what_the_sampler_has_done_since_the_last(caplog):
+    model, now = driving.base(), 0
+    sampler = driving.sampler(model)
+    log = SamplerLog(driving.backend(model), sampler, clock=lambda: now)
+    caplog.set_level(logging.INFO, "tinsmith.engine")
+    for count in (4, 1):
+        driving.sample_all(sampler, (None, request(count=count)))
+        log.stepped()
+        now += 31
+        log.stepped()
+    first, second = caplog.messages
+    assert "tokens/s, prefix cache hit rate 75%, 0 preemptions, KV cache 4,096 tokens, peak memory" in first
+    assert "hit rate 98%" in second
