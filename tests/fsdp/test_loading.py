@@ -42,7 +42,7 @@ def measured(name, dtype, settings, place):
     rank.step("full", STEP)
     if place.rank == 0:
         found |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}
-        found["state"] = rank._tenants["full"].bytes_held
+        found["state"] = rank._states["full"].bytes_held
         Path(name, "found.json").write_text(json.dumps(found))
     return rank
 

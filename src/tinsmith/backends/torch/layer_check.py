@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tinsmith.core.errors import UserError
 
-_TOLERANCE = 0.05  # as a share of what the layer adds
+_TOLERANCE = 0.03  # as a share of what the layer adds
 _MOST_STRAYS = 0.15  # of the tokens. Rounding can flip a router's choice, which moves a few of them far.
 
 
