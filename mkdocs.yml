@@ -69,6 +69,7 @@ nav:
           - Crashes and restarts: durability.md
       - Scaling:
           - Which backend: scaling.md
+          - On a GPU: gpu.md
           - Ray: cluster.md
           - FSDP: fsdp.md
           - Megatron: megatron.md

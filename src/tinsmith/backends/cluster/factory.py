@@ -43,8 +43,10 @@ def open_cluster(
     recipe = Recipe(make_rank, name, os.getcwd())
     with (launcher or launch)(options, workers) as start, contextlib.closing(Supervisor(start, recipe)) as supervisor:
         backend, seats = ClusterBackend(supervisor), supervisor.crew.seats
-        sampling = dataclasses.replace(options, device=spare_gpu(seats) or options.device)
-        yield Opened(backend, functools.partial(LazySampler, sampling, sampler_settings, backend.info), seats)
+        spare = spare_gpu(seats)
+        sampling = dataclasses.replace(options, device=spare or options.device)
+        sampler = functools.partial(LazySampler, sampling, sampler_settings, backend.info, shares_device=not spare)
+        yield Opened(backend, sampler, seats)
 
 
 def spare_gpu(seats: Sequence[Seat]) -> str | None:

@@ -12,13 +12,14 @@ from tinsmith.core.errors import UserError, refuse_unknown
 class Settings:
     micro_batch_tokens: int | None = None
     """Distinct tokens in one micro-batch, on each replica. A longer sequence runs whole. Unset, 1,024 on a CPU and
-    16,384 elsewhere, or less when memory is short."""
+    16,384 elsewhere, or less when memory is short; and except on JAX, more where that keeps a long prefix shared."""
     gradient_checkpointing: bool | Literal["auto"] = "auto"
-    """Computes each layer again in the backward pass. `"auto"` does so for a micro-batch that would not fit
+    """Computes each layer again in the backward pass. `"auto"` does so only as far as a micro-batch would not fit
     otherwise."""
     kv_cache_tokens: int | None = None
-    """The built-in sampler's memory, in which one sample with its prompt must fit. Unset, 32,768 on a CPU and 1,048,576
-    elsewhere, or the context if that is longer, within 30% of the free memory."""
+    """The built-in sampler's memory, in which one sample with its prompt must fit. Unset, on a GPU it grows into
+    the free memory, and gives back what training needs. On a CPU it is 32,768, and on JAX's other devices or the
+    general path 1,048,576, or the context if that is longer, within 30% of the free memory."""
     max_batch_sequences: int | None = None
     """Samples that advance in one step. The others wait their turn. Unset, 128 on a CPU and 512 elsewhere."""
     prefill_tokens: int | None = None

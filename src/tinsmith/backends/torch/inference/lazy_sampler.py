@@ -17,8 +17,16 @@ class LazySampler:
     """So a model that is only trained never has to fit in one process."""
 
     def __init__(
-        self, options: ModelOptions, settings: TorchSettings, info: BaseModelInfo, tokenizer: Tokenizer | None
+        self,
+        options: ModelOptions,
+        settings: TorchSettings,
+        info: BaseModelInfo,
+        tokenizer: Tokenizer | None,
+        *,
+        shares_device: bool = False,
     ) -> None:
+        """It `shares_device` if a worker trains there, in another process, which cannot borrow from its cache."""
+        self._shares_device = shares_device
         self._options, self._settings, self._info, self._tokenizer = options, settings, info, tokenizer
         self._loaded: TorchSampler | None = None
 
@@ -49,7 +57,7 @@ class LazySampler:
             model = load_model(
                 options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
             )
-            return TorchSampler(model, self._settings, self._tokenizer)
+            return TorchSampler(model, self._settings, self._tokenizer, elastic=not self._shares_device)
         except Exception as error:
             if not (isinstance(error, UserError) or is_out_of_memory(error)):
                 raise

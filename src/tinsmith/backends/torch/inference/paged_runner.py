@@ -35,7 +35,7 @@ _LOGIT_COPIES = 4  # of a full batch's logits: a step's own, and those that grap
 
 
 class PagedRunner:
-    def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
+    def __init__(self, model: BaseModel, settings: TorchSettings, *, elastic: bool) -> None:
         self._model = model
         self._positions = Positions(model)
         self._use_kernel = not model.kernels.why_not("paged_attention")
@@ -54,7 +54,7 @@ class PagedRunner:
         fitting = (available - self.working_bytes) // self.token_bytes
         if fitting < 1:
             raise UserError(f"there is no memory left for a KV cache, beside the weights of {model.info.name}")
-        if on_cpu or settings.kv_cache_tokens:
+        if on_cpu or settings.kv_cache_tokens or not elastic:
             self.capacity = cache_capacity(settings, fitting, model.info.context_length, on_cpu=on_cpu)
         else:
             self.capacity = fitting

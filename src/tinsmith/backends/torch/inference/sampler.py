@@ -36,7 +36,10 @@ _MOST_ADAPTER_SHARE = 0.25  # of the pool, which is cleared at once for the weig
 class TorchSampler(BuiltInSampler[Adapter]):
     """On the fast path it is also the memory pool's `ElasticCache`, which another model's thread may call."""
 
-    def __init__(self, model: BaseModel, settings: TorchSettings, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, model: BaseModel, settings: TorchSettings, tokenizer: Tokenizer | None, *, elastic: bool = True
+    ) -> None:
+        """Unless it is `elastic`, its cache keeps to a fixed share of a GPU's memory."""
         name = model.info.name
         self._model = model
         self._pool = model.memory_pool
@@ -45,7 +48,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         self._router = AdapterRouter(model, fused=settings.uses("fused_decoding", name, model.why_not_fused))
         self._sampling_kernel = not model.kernels.why_not("sampling")
         wants_graphs = settings.uses("cuda_graphs", name, why_no_graphs(model))
-        self.paged = PagedRunner(model, settings) if model.is_packed else None
+        self.paged = PagedRunner(model, settings, elastic=elastic) if model.is_packed else None
         self._runner = self.paged or HFCacheRunner(model, settings)
         self._device_adapters = DeviceAdapters(model)
         super().__init__(
