@@ -1,5 +1,7 @@
 """The KV cache takes the memory that is free, and gives back what training needs."""
 
+import threading
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,39 @@ def test_two_models_on_one_device_have_equal_shares(monkeypatch):
     teacher.memory_pool = card.model.memory_pool
     other = driving.sampler(teacher, kv_cache_tokens=2000)
     assert 1400 < card.slots.capacity == other.paged.cache.slots.limit <= 1500
+
+
+def test_one_model_trains_while_another_thread_samples_from_another_on_the_same_pool(monkeypatch):
+    card, teacher = Card(monkeypatch, 3000), adopt(tiny.model(), "")
+    teacher.memory_pool = card.model.memory_pool
+    other, asked, sampled = driving.sampler(teacher, kv_cache_tokens=2000), request(max_tokens=2), []
+    versions = [driving.random_weights(driving.base(), seed) for seed in range(2)]
+
+    def sample():
+        sampled.extend(tokens_of(*sample_all(other, (versions[turn % 2], asked))) for turn in range(150))
+
+    def train():
+        while sampling.is_alive():
+            finish(card.training(60))
+
+    sampling, training = (threading.Thread(target=each, daemon=True) for each in (sample, train))
+    for thread in (sampling, training):
+        thread.start()
+    for thread in (sampling, training):
+        thread.join(60)
+    assert (training.is_alive(), sampled) == (False, sampled[:2] * 75)
+    assert len(sampled) == 150
+
+
+def test_a_sample_that_waited_for_a_loan_is_not_refused_when_the_loan_ends_beside_another(monkeypatch):
+    card, outcomes = Card(monkeypatch, 1000), {}
+    card.model.memory_pool.claim(card, 0.8 * card.size, is_loan=True)
+    for request_id, each in enumerate([*prompts(1, 10), *prompts(1, 400)]):
+        card.sampler.add(request_id, None, each)
+    for _ in range(4):
+        card.sampler.step()
+    card.model.memory_pool.claim(card, 0)
+    card.model.memory_pool.rebalance()
+    while len(outcomes) < 2:
+        outcomes |= card.sampler.step()
+    assert [len(each.samples[0].tokens) for each in outcomes.values()] == [20, 20]

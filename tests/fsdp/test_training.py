@@ -94,7 +94,7 @@ def test_a_state_moves_between_layouts_with_its_optimizer_and_gradient(four, mod
 
 
 def with_one_worker_short_of_memory(name, dtype, settings, place):
-    DeviceMemory.fastest_fitting = lambda self, tokens, choices, reserved: len(choices) - 1 if place.rank == 1 else 0
+    DeviceMemory.fastest_within = lambda self, tokens, choices, spare: len(choices) - 1 if place.rank == 1 else 0
     return FsdpRank(name, dtype, settings, place)
 
 

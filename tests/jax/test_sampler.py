@@ -160,7 +160,7 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(machine,
     roomy, cramped = sampler(machine), sampler(machine, kv_cache_tokens=90, max_batch_sequences=6, prefill_tokens=2)
     alone = [sample_all(roomy, pair)[0] for pair in asked]
     assert list(map(tokens_of, sample_all(cramped, *asked))) == list(map(tokens_of, alone))
-    assert cramped.scheduler.preemptions
+    assert cramped.scheduler.stats.preemptions
 
 
 @pytest.mark.parametrize("tensor", ["v_proj.lora_B", "k_proj.lora_A", "lm_head.lora_B"])
@@ -210,7 +210,7 @@ def test_weights_are_placed_once_and_leave_the_device_after_their_version_dies(m
     finally:
         gc.enable()
     assert set(machine._held) == idle
-    assert running.capacity - running._slots.free == len(PROMPT) + 7
+    assert running.capacity - running._slots.num_free == len(PROMPT) + 7
 
 
 def test_the_settings_bound_a_step_and_the_cache(machine, monkeypatch):

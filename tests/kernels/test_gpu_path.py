@@ -27,7 +27,13 @@ FAMILIES = ["qwen3", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma3", "gpt2"]
 def replays(monkeypatch):
     """Fills up with the number of rows of each step that a graph runs."""
     rows, replay = [], paged_runner.PagedRunner.replay
-    monkeypatch.setattr(paged_runner.PagedRunner, "replay", lambda *args: rows.append(len(args[1])) or replay(*args))
+
+    def counting(runner, chunks, *others):
+        outputs = replay(runner, chunks, *others)
+        rows.extend([len(chunks)] * bool(outputs))
+        return outputs
+
+    monkeypatch.setattr(paged_runner.PagedRunner, "replay", counting)
     return rows
 
 
@@ -93,6 +99,14 @@ def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkey
         pass
     assert (len(replays), running.stats.preemptions) == (7, 0)
     assert_own_logprobs(reference.with_adapter(tiny.model(num_hidden_layers=1), weights), [asked], [outcomes[0]])
+
+
+def test_a_step_that_cannot_be_recorded_runs_without_a_graph(replays, caplog):
+    model, asked = adopt(tiny.model(num_hidden_layers=1).to("cuda"), ""), request(PROMPT[:3], 1, 4)
+    running = driving.sampler(model)
+    model.decoder.norm.register_forward_hook(lambda _, __, output: output * output.sum().cpu().isfinite())
+    assert_own_logprobs(tiny.model(num_hidden_layers=1), [asked], driving.sample_all(running, (None, asked)))
+    assert (replays, caplog.text.count("WITHOUT CUDA GRAPHS")) == ([], 1)
 
 
 def test_moving_activations_to_the_host_changes_no_bit(monkeypatch):

@@ -80,6 +80,23 @@ def test_grpo_8b_fills_the_card_with_cache_and_then_trains_on_few_tokens_twice()
         assert slots.capacity < 100_000 < slots.limit
 
 
+def test_a_full_cache_makes_way_for_many_adapters_and_a_pass_with_few_resizes(monkeypatch, caplog):
+    with simulated_engine("random-qwen3-4b", CARD_24_GB, num_hidden_layers=6) as engine:
+        cache, resizes = engine.sampler.paged.cache, []
+        with engine.sampler._exclusive():
+            assert cache.slots.ensure_free(cache.slots.limit)
+        monkeypatch.setattr(cache, "_on_move", lambda: resizes.append(engine.sampler.paged.graphs.clear()))
+        for index, rank in enumerate([32] * 16 + [128]):
+            engine.add(index, engine.weights(rank), [1, 2, 3], 1, 100)
+            for _ in range(4):
+                counted = engine.device.reset()
+                engine.sampler.step()
+            assert counted.graph_replays == 1
+        assert len(resizes) <= 4
+        engine.train([Example(list(range(20_000)))])
+    assert not caplog.messages
+
+
 def test_a_long_episode_shares_its_history_and_little_traffic_is_outside_products_and_attention(caplog):
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
         result, moved = engine.train(EPISODE.examples)

@@ -2,7 +2,6 @@
 
 import abc
 import weakref
-from collections.abc import Iterable
 from typing import Generic
 
 from tinsmith.core.errors import UserError
@@ -23,7 +22,7 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
 
     def adapter(self, weights: Weights) -> Adapter:
         adapter = self._alive.get(weights.version)
-        size = self._kept.pop(weights)[1] if weights in self._kept else self._bytes(weights)
+        size = self._kept.pop(weights)[1] if weights in self._kept else self.size(weights)
         if keeps := size <= self._limit:
             self._trim(self._limit - size)
         adapter = adapter or self._copy(weights)
@@ -43,10 +42,6 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
     def holds(self, weights: Weights) -> bool:
         return weights.version in self._alive
 
-    def missing(self, wanted: Iterable[Weights]) -> list[tuple[Weights, int]]:
-        """Returns those that are not on the device, each once and with the bytes that it will take."""
-        return [(weights, self._bytes(weights)) for weights in set(wanted) if not self.holds(weights)]
-
     def release(self) -> None:
         """Frees those that no request holds."""
         self._kept.clear()
@@ -60,8 +55,8 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
                 excess -= size
 
     @abc.abstractmethod
-    def _bytes(self, weights: Weights) -> int:
-        """What a copy takes on the device."""
+    def size(self, weights: Weights) -> int:
+        """Returns the bytes that a copy takes on the device."""
 
     @abc.abstractmethod
     def _copy(self, weights: Weights) -> Adapter | None:

@@ -74,6 +74,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         self._followers: defaultdict[tuple[InFlight, int], dict[RequestState[Adapter], None]] = defaultdict(dict)
         self._backoff = Backoff(scheduler, splits_prompts=splits_prompts)
         self._live_versions: set[int] = set()
+        self._expected_versions: set[int] = set()  # that `_make_space` was last told of
         self._weights_have_changed = False
         self._dead_versions: deque[int] = deque()  # filled by whichever thread drops the last reference
 
@@ -95,8 +96,8 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
     @abc.abstractmethod
     def _is_out_of_memory(self, error: Exception) -> bool: ...
 
-    def _make_space(self, unloaded: list[Weights]) -> None:
-        """Is told the weights of the requests that have yet to run, before a step is planned, when those change."""
+    def _make_space(self, wanted: set[Weights]) -> None:
+        """Is told the weights of all requests before a step is planned, if they or their copies have changed."""
 
     def _cache_will_grow(self) -> bool:
         """Returns whether a sequence that is too long for the cache now should wait, because memory is lent out."""
@@ -112,7 +113,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         state: RequestState[Adapter] = RequestState(request_id, request, policy, stop, watch)
         if not self._requests:
             self._backoff.reset()
-        is_new = state.weights is not None and not self._adapters.holds(state.weights)
+        is_new = state.weights is not None and state.weights.version not in self._expected_versions
         self._weights_have_changed |= is_new or not self._requests
         self._requests[request_id] = state
         self._enlist(state)
@@ -142,7 +143,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             self._follow(state)
         if self._weights_have_changed:
             self._weights_have_changed = False
-            self._make_space([each.weights for each in self._requests.values() if each.weights and not each.adapter])
+            wanted = {state.weights for state in self._requests.values() if state.weights}
+            self._expected_versions = {weights.version for weights in wanted}
+            self._make_space(wanted)
         batches = self._batches(self.scheduler.plan())
         for chunks in batches:
             self._launched = self._try_launch(chunks)

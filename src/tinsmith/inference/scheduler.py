@@ -111,6 +111,7 @@ class Scheduler(Generic[Owner]):
 
     def plan(self) -> list[Chunk[Owner]]:
         """Returns the next step. Run its chunks, call `commit`, and then append each sampled token to its sequence."""
+        self.oversized = []
         if self._can_repeat():
             return self._decode(self._batch, [sequence.generated[-1] for sequence in self._batch])
         self._make_space_to_decode()
@@ -186,7 +187,6 @@ class Scheduler(Generic[Owner]):
 
     def _begin_plan(self) -> tuple[list[Sequence[Owner]], _Plan[Owner]]:
         """Returns the candidates, the most urgent first, and an empty plan."""
-        self.oversized = []
         newcomers = self._waiting.front(self.max_sequences, _SEQUENCES_PER_WAVE)
         queue = sorted([*self._admitted, *newcomers], key=lambda sequence: sequence.deadline)
         prefilling, yielding = set(self._users), set[str]()

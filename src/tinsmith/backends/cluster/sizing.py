@@ -25,4 +25,5 @@ class GroupSizing:
         """Returns the fastest choice that fits on every worker, when this one has a micro-batch of `tokens`."""
         if len(self._choices) == 1:
             return self._choices[0]
-        return self._choices[self._peers.most(self._memory.fastest_fitting(tokens, self._choices, self._promised))]
+        own_choice = self._memory.fastest_within(tokens, self._choices, self._memory.spare(self._promised))
+        return self._choices[self._peers.most(own_choice)]

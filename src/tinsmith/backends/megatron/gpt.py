@@ -1,7 +1,6 @@
 """Builds a stage of Megatron's `GPTModel` for a Hugging Face config, with no weights in it yet."""
 
 import copy
-import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -57,7 +56,7 @@ def build_gpt(
     with_engine = suits_engine and importlib.util.find_spec("transformer_engine") is not None
     if not with_engine:
         moe_utils.te_general_gemm = None  # the router would use it wherever it is installed
-    norm = _engine().TENorm if with_engine else functools.partial(_Norm, use_kernel=kernels.elementwise)
+    norm = _engine().TENorm if with_engine else ModuleSpec(_Norm, params={"use_kernel": kernels.elementwise})
     layers = [_layer_spec(model, index, norm, with_engine, current, kernels) for index in grid.layers]
     gpt = PackedGPT(
         _transformer_config(config, model.model.layers[0].self_attn.head_dim, grid, device, dtype),

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _OMP_PAUSE_SOFT = 1
 _MOST_SPARE_BYTES = 2**27
 _spare: collections.deque[torch.Tensor] = collections.deque(maxlen=1)
+
+# While one thread records a CUDA graph, no other may record, wait for the whole device or give memory back.
+CAPTURE_LOCK = threading.RLock()
 
 
 def choose_device(name: str) -> torch.device:
@@ -61,13 +65,15 @@ def release_threads() -> None:
 def release_memory() -> None:
     """Empties PyTorch's cache of freed blocks, which only CUDA has."""
     if torch.cuda.is_initialized():
-        gc.collect()  # a cycle may hold a pass's tensors
-        torch.cuda.empty_cache()
+        with CAPTURE_LOCK:
+            gc.collect()  # a cycle may hold a pass's tensors
+            torch.cuda.empty_cache()
 
 
 def return_cached_memory(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.empty_cache()
+        with CAPTURE_LOCK:
+            torch.cuda.empty_cache()
 
 
 def zeros_like(flat: torch.Tensor) -> torch.Tensor:

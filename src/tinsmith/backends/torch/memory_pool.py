@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Iterator
 from typing import Protocol
@@ -36,7 +37,8 @@ class MemoryPool:
         self.device = device
         self._caches: dict[int, weakref.ref[ElasticCache]] = {}
         self._claims: dict[int, tuple[weakref.ref[object], float, bool]] = {}  # by the owner's id
-        self._frozen_totals: list[int] = []
+        self._spending = threading.Lock()
+        self._frozen_total: int | None = None
 
     def add_cache(self, cache: ElasticCache) -> None:
         self._caches[id(cache)] = weakref.ref(cache)
@@ -44,8 +46,10 @@ class MemoryPool:
 
     def total(self) -> int:
         """Returns the bytes that are free, or that a cache holds."""
-        frozen = self._frozen_totals[:1]
-        return frozen[0] if frozen else free_memory(self.device) + sum(each.cache_bytes for each in self._live_caches())
+        frozen = self._frozen_total
+        if frozen is not None:
+            return frozen
+        return free_memory(self.device) + sum(cache.cache_bytes for cache in self._live_caches())
 
     def sampler_demand(self) -> int:
         """Returns the bytes that must be left, for every cache's share to hold its running samples."""
@@ -60,7 +64,8 @@ class MemoryPool:
     def claim(self, owner: object, size: float, *, is_loan: bool = False) -> None:
         """Records that `owner` will allocate `size` more bytes. The next `rebalance` makes the caches leave them.
 
-        A loan is a pass's activations. Those last for one micro-batch, so only the largest loan counts.
+        A loan is a pass's activations. Those last for one micro-batch, and one runs at a time, so only the largest
+        loan counts.
         """
         if size:
             self._claims[id(owner)] = weakref.ref(owner), size, is_loan
@@ -86,11 +91,12 @@ class MemoryPool:
     @contextlib.contextmanager
     def spending_loan(self) -> Iterator[None]:
         """Inside, a micro-batch allocates what it has claimed, which must not be counted a second time as used."""
-        self._frozen_totals.append(self.total())
-        try:
-            yield
-        finally:
-            self._frozen_totals.pop()
+        with self._spending:
+            self._frozen_total = self.total()
+            try:
+                yield
+            finally:
+                self._frozen_total = None
 
     def _live_caches(self) -> list[ElasticCache]:
         self._forget_dead()

@@ -47,7 +47,7 @@ class DeviceWeights(AdapterCache[Placed]):
         while self._dead:
             self._machine.drop(self._dead.popleft())
 
-    def _bytes(self, weights: Weights) -> int:
+    def size(self, weights: Weights) -> int:
         return _bytes_of(self._machine, Layout(weights.spec, self._machine.metadata).shapes)
 
     def _copy(self, weights: Weights) -> Placed | None:

@@ -1,6 +1,6 @@
 """The sampler's attention: writes a step's keys and values to their slots, and attends to the cache tile by tile."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tinsmith.backends.torch.kernels.paged_attention import PagedKernel
 
 # For each attention layer, its keys and its values: [slots, key heads, head_dim].
-LayerCaches: TypeAlias = Mapping[nn.Module, tuple[Tensor, Tensor]]
+LayerCaches: TypeAlias = Mapping[nn.Module, Sequence[Tensor]]
 
 PLAIN_TILES = TileSizes(most_rows=128, least_saved=768)
 _MOST_GATHERED = 16384  # keys in one call of the plain implementation, which bounds the copy that it makes

@@ -1,6 +1,8 @@
 """Chooses how a step's adapters are applied: from LoRA slots, from a packed copy of the weights, or one by one."""
 
+import dataclasses
 import itertools
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +15,15 @@ from tinsmith.backends.torch.inference.packed_weights import PackedWeights
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing, WeightCopy
 from tinsmith.backends.torch.lora.slots import NO_SLOT, LoRASlots, SlotBatch
 from tinsmith.backends.torch.model import BaseModel
+from tinsmith.core.model_metadata import Target
 from tinsmith.core.training import Array
+from tinsmith.core.weights import ModelSpec
+from tinsmith.formats.parameter_layout import Layout
 from tinsmith.inference.sampler import Chunks
 
-_SLOTS_SHARE = 0.5  # of the memory that is free, which the slots may take
+logger = logging.getLogger(__name__)
+
+_SLOTS_SHARE = 0.8  # of the memory that is free, which the slots may take
 _WORTH_PADDING = 32  # rows for each adapter, which cost a CPU about as much as applying it by itself
 
 
@@ -73,6 +80,19 @@ class AdapterRouter:
         self._packed = PackedWeights(model, self._linears)
         self._slots: LoRASlots | None = None
         self._slot_versions: set[int] = set()  # that were last found to suit the slots
+        self._targets = {each.name: each for each in model.targets if model.kernels.grouped_matmul or not each.stack}
+        self._has_warned = False
+
+    def slot_bytes_needed(self, specs: Sequence[ModelSpec]) -> int:
+        """Returns the further memory that slots would take, if versions with these specs all ran in one step."""
+        model, loras = self._model, [spec for spec in specs if spec.is_lora]
+        if not (loras and model.mixes_tenants and model.kernels.grouped_matmul):
+            return 0
+        kinds = {dataclasses.replace(spec, seed=0) for spec in loras}
+        names = {target.name for spec in kinds for target in Layout(spec, model.metadata).targets}
+        shape = self._slots_shape(len(loras), max(spec.rank for spec in loras), names)
+        held = self._slots.nbytes if self._slots else 0
+        return max(LoRASlots.entries(*shape) * model.dtype.itemsize - held, 0)
 
     def prepare(self, chunks: Chunks[Adapter]) -> StepAdapters:
         by_version = {chunk.sequence.version: chunk.sequence.owner.state.adapter for chunk in chunks}
@@ -99,18 +119,28 @@ class AdapterRouter:
         if self._slots and adapters.keys() == self._slot_versions:
             return self._slots
         model = self._model
-        targets = {each.name: each for each in model.targets if model.kernels.grouped_matmul or not each.stack}
-        names = {name for adapter in adapters.values() for name in adapter.lora if name in targets}
+        names = {name for adapter in adapters.values() for name in adapter.lora if name in self._targets}
         rank = max(next(iter(adapter.lora.values())).b.shape[-1] for adapter in adapters.values())
         if not (self._slots and self._slots.suits(len(adapters), rank, names)):
-            groups = [linear.names for linear in [*self._linears, model.head]]
-            groups += [(name,) for name, target in targets.items() if target.stack]
-            layers = [[targets[name] for name in group] for group in groups if not names.isdisjoint(group)]
-            size = 1 << (len(adapters) - 1).bit_length()
-            rank = -(-rank // 16) * 16 if model.kernels.grouped_matmul else rank  # the kernel reads aligned rows faster
+            shape = self._slots_shape(len(adapters), rank, names)
             self._slots = None  # first, so that there are never two
-            if LoRASlots.entries(layers, size, rank) * model.dtype.itemsize > _SLOTS_SHARE * free_memory(model.device):
+            if LoRASlots.entries(*shape) * model.dtype.itemsize > _SLOTS_SHARE * free_memory(model.device):
+                self._warn_of_no_slots(len(adapters), rank)
                 return None
-            self._slots = LoRASlots(layers, size, rank, model.head.weight.new_empty(0, dtype=model.dtype))
+            self._slots = LoRASlots(*shape, like=model.head.weight)
         self._slot_versions = set(adapters)
         return self._slots
+
+    def _slots_shape(self, count: int, rank: int, names: set[str]) -> tuple[list[list[Target]], int, int]:
+        """Returns the layers, size and rank of slots for `count` adapters."""
+        groups = [linear.names for linear in [*self._linears, self._model.head]]
+        groups += [(name,) for name, target in self._targets.items() if target.stack]
+        layers = [[self._targets[name] for name in group] for group in groups if not names.isdisjoint(group)]
+        aligned_rank = -(-rank // 16) * 16 if self._model.kernels.grouped_matmul else rank  # which it reads faster
+        return layers, 1 << (count - 1).bit_length(), aligned_rank
+
+    def _warn_of_no_slots(self, count: int, rank: int) -> None:
+        if self._model.kernels.grouped_matmul and not self._has_warned:
+            self._has_warned = True
+            message = "There is no memory to stack %d adapters of rank %d, so they sample one by one, which is SLOWER."
+            logger.warning(message, count, rank)

@@ -15,7 +15,7 @@ class DeviceAdapters(AdapterCache[Adapter]):
         super().__init__(model.memory_pool.total())
         self._model = model
 
-    def _bytes(self, weights: Weights) -> int:
+    def size(self, weights: Weights) -> int:
         model = self._model
         in_place = model.device.type == "cpu" and model.dtype == torch.float32
         return 0 if in_place else sum(array.size for array in weights.tensors.values()) * model.dtype.itemsize

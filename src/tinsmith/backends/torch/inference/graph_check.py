@@ -1,6 +1,5 @@
 """The start-up check of CUDA graphs: a replay must give what its step gives when it runs operation by operation."""
 
-import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.inference.cuda_graphs import DecodeGraphs, Forward
+from tinsmith.backends.torch.inference.cuda_graphs import DecodeGraphs, Forward, RecordingError
 from tinsmith.backends.torch.inference.paged_runner import PagedRunner
 from tinsmith.backends.torch.kernel_checks import check_rows, first_line
 from tinsmith.backends.torch.model import BaseModel
@@ -20,8 +19,6 @@ from tinsmith.formats.parameter_layout import Layout
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.inference.sampler import TorchSampler
-
-logger = logging.getLogger(__name__)
 
 _PROMPT_TOKENS, _SAMPLED_TOKENS = 70, 7
 _STEPS_BEFORE_LENDING = 4
@@ -48,9 +45,8 @@ def check_graphs(sampler: "TorchSampler", model: BaseModel) -> str | None:
         _sample(sampler, runner, model, requests)
         runner.graphs = DecodeGraphs(model.device)
     except Exception as error:  # recording can fail in any way
-        runner.graphs = None
         reason = f"its graphs failed the start-up check ({first_line(error)})"
-        logger.warning("%s decodes WITHOUT CUDA GRAPHS, which is slower, because %s.", model.info.name, reason)
+        runner.drop_graphs_for_good(reason)
         return reason
     finally:
         for request_id, (weights, _) in enumerate(requests):
@@ -64,7 +60,10 @@ class _CheckedGraphs(DecodeGraphs):
     def run(
         self, weights: object, arrays: Sequence[Array], forward: Forward, amend: Callable[[Sequence[Tensor]], None]
     ) -> tuple[Tensor, ...]:
-        replayed = [output.clone() for output in super().run(weights, arrays, forward, amend)]
+        try:
+            replayed = [output.clone() for output in super().run(weights, arrays, forward, amend)]
+        except RecordingError as error:  # which the sampler would carry on from
+            raise UserError(str(error)) from error
         inputs = [torch.tensor(array, device=self._device) for array in arrays]
         amend(inputs)
         hidden, tokens, logprobs = forward(inputs)
@@ -90,7 +89,8 @@ def _sample(
         if steps == _STEPS_BEFORE_LENDING:
             # One layer's old tensors are spoilt and kept, so that a graph which still reads them is found out.
             abandoned += next(iter(runner.cache.layers.values()))
-            sampler.limit_bytes(runner.working_bytes + sampler.cache_bytes - runner.token_bytes)
+            sampler.limit_slots(runner.cache.slots.capacity - 1)
+            sampler.limit_slots(sampler.capacity)
             with torch.inference_mode():
                 for tensor in abandoned:
                     tensor.fill_(torch.nan)

@@ -28,13 +28,13 @@ class PagedKVCache:
         self._usual_slots = _FIRST_SLOTS  # the most that it has had, to which it grows back at once
         self.slots = RadixCache(min(limit, _FIRST_SLOTS), self._grow)
         self.slots.limit = limit
-        self.layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.layers: dict[nn.Module, list[Tensor]] = {}
         for layer, shape in model.attention_shapes.items():
             keys, values = (
                 torch.empty(self.slots.capacity + 1, shape.kv_heads, size, dtype=model.dtype, device=model.device)
                 for size in (shape.key_dim, shape.value_dim)
             )
-            self.layers[layer] = keys, values
+            self.layers[layer] = [keys, values]
         self._table_rows = TableRows(max_sequences)
         width = min(model.info.context_length, _FIRST_TABLE_WIDTH)
         self.table = torch.empty(max_sequences + 1, width, dtype=torch.int32, device=model.device)
@@ -87,14 +87,15 @@ class PagedKVCache:
         self.slots.resize(grown)
 
     def _reallocate(self, capacity: int) -> None:
-        """Goes a layer at a time, so that it needs little more memory than the larger size."""
+        """Goes a tensor at a time, so that it needs little more memory than the larger size."""
         self._on_move()
         kept = min(capacity, self.slots.capacity)
-        for layer, (keys, values) in self.layers.items():
-            if len(keys) != capacity + 1:
-                return_cached_memory(self._device)  # or a new tensor would split an old one's block, and pin all of it
-                self.layers[layer] = _resized(keys, kept, capacity + 1), _resized(values, kept, capacity + 1)
-            del keys, values
+        for tensors in self.layers.values():
+            for index in range(len(tensors)):
+                if len(tensors[index]) != capacity + 1:
+                    # Or the new tensor would split an old one's block, and keep all of it from being freed.
+                    return_cached_memory(self._device)
+                    tensors[index] = _resized(tensors[index], kept, capacity + 1)
         return_cached_memory(self._device)
 
 

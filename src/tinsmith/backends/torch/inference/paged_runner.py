@@ -1,6 +1,7 @@
 """Runs sampling steps on the paged KV cache: any step operation by operation, or a decoding step as one graph."""
 
 import functools
+import logging
 import math
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
 from tinsmith.backends.torch.attention.paged import PLAIN_TILES, DeviceBatch, PagedAttention
 from tinsmith.backends.torch.device import upload_all
 from tinsmith.backends.torch.inference.adapter_routing import StepAdapters
-from tinsmith.backends.torch.inference.cuda_graphs import DecodeGraphs, graph_size
+from tinsmith.backends.torch.inference.cuda_graphs import DecodeGraphs, RecordingError, graph_size
 from tinsmith.backends.torch.inference.kv_cache import PagedKVCache
 from tinsmith.backends.torch.inference.positions import Positions
 from tinsmith.backends.torch.inference.sampling import sample_with_kernel
@@ -30,7 +31,9 @@ from tinsmith.inference.sampling_batch import SamplingBatch
 from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import PENDING_TOKEN
 
-_SLACK = 0.04  # of a GPU's memory after the weights: for fragmentation, and for two copies of a layer in a resize
+logger = logging.getLogger(__name__)
+
+_SLACK = 0.03  # of a GPU's memory after the weights, for fragmentation
 _LOGIT_COPIES = 4  # of a full batch's logits: a step's own, and those that graphs of all sizes keep
 
 
@@ -78,13 +81,16 @@ class PagedRunner:
         self.scheduler.commit(chunks)
         return hidden
 
-    def can_replay(self, chunks: Chunks[Adapter], adapters: StepAdapters) -> bool:
-        only_decodes = all(len(chunk.tokens) == 1 and chunk.sampling and chunk.sequence.generated for chunk in chunks)
-        return self.graphs is not None and only_decodes and adapters.can_be_recorded
+    def replay(
+        self, chunks: Chunks[Adapter], adapters: StepAdapters, settings: SamplingBatch
+    ) -> tuple[Tensor, ...] | None:
+        """Runs a decoding step as one graph, and returns each row's hidden state, token and log-probability.
 
-    def replay(self, chunks: Chunks[Adapter], adapters: StepAdapters, settings: SamplingBatch) -> tuple[Tensor, ...]:
-        """Runs a decoding step as one graph. Returns each row's hidden state, token and log-probability."""
-        assert self.graphs is not None
+        It returns None for a step that no graph can run.
+        """
+        only_decodes = all(len(chunk.tokens) == 1 and chunk.sampling and chunk.sequence.generated for chunk in chunks)
+        if not (self.graphs and only_decodes and adapters.can_be_recorded):
+            return None
         batch, rope_positions = self._plan(chunks)
         size = graph_size(len(chunks))
         arrays = [
@@ -94,9 +100,17 @@ class PagedRunner:
             *(pad_rows(setting, size) for setting in settings),
         ]
         decode, amend = functools.partial(self._decode, adapters), functools.partial(self._fill_pending, batch)
-        outputs = self.graphs.run(adapters.owner or self, arrays, decode, amend)
+        try:
+            outputs = self.graphs.run(adapters.owner or self, arrays, decode, amend)
+        except RecordingError as error:
+            self.drop_graphs_for_good(f"a graph could not be recorded ({error})")
+            return None
         self.scheduler.commit(chunks)
         return tuple(output[: len(chunks)] for output in outputs)
+
+    def drop_graphs_for_good(self, reason: str) -> None:
+        self.graphs = None
+        logger.warning("%s decodes WITHOUT CUDA GRAPHS, which is slower, because %s.", self._model.info.name, reason)
 
     def _decode(self, adapters: StepAdapters, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The function that a graph records. It reads nothing of the host's, and nothing back from the device."""
@@ -136,4 +150,5 @@ def _working_bytes(model: BaseModel, max_sequences: int, prefill_tokens: int, av
     """Returns the memory that the cache must leave free on a GPU, for the largest step."""
     activations = (max_sequences + prefill_tokens) * model.activation_sizes.layer_bytes
     logits = _LOGIT_COPIES * max_sequences * model.info.vocab_size * torch.float32.itemsize
-    return math.ceil(activations + logits + _SLACK * available)
+    resizing = available / (2 * len(model.attention_shapes))  # one layer's keys are held twice
+    return math.ceil(activations + logits + resizing + _SLACK * available)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping
 
@@ -27,9 +26,8 @@ from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
 from tinsmith.inference.sampling_batch import SamplingBatch
 
-logger = logging.getLogger(__name__)
-
 _LEAST_CACHE_SHARE = 0.05  # of its capacity, which training leaves if it can, for requests that arrive meanwhile
+_RESIZE_TOLERANCE = 0.03
 _MOST_ADAPTER_SHARE = 0.25  # of the pool, which is cleared at once for the weights of queued requests
 
 
@@ -43,7 +41,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         name = model.info.name
         self._model = model
         self._pool = model.memory_pool
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._turnstile = threading.Lock()
         self._router = AdapterRouter(model, fused=settings.uses("fused_decoding", name, model.why_not_fused))
         self._sampling_kernel = not model.kernels.why_not("sampling")
@@ -98,16 +96,16 @@ class TorchSampler(BuiltInSampler[Adapter]):
         return max(self.paged.working_bytes + slots * self.paged.token_bytes, self.least_bytes)
 
     def limit_bytes(self, most: float) -> None:
-        assert self.paged is not None
-        limit = min(max(int(most - self.paged.working_bytes) // self.paged.token_bytes, 0), self.capacity)
         with self._exclusive():
-            if limit < self.paged.cache.slots.capacity:
-                self._drain()
-                self._forget_dead_versions()
-            self.paged.cache.set_limit(limit, self.paged.scheduler)
+            self._limit_slots(self._slots_within(most))
+
+    def limit_slots(self, limit: int) -> None:
+        with self._exclusive():
+            self._limit_slots(limit)
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
+        """It must not be entered twice."""
         with self._turnstile:  # so that a thread which steps all the time cannot keep the lock from one that waits
             self._lock.acquire()
         try:
@@ -116,12 +114,31 @@ class TorchSampler(BuiltInSampler[Adapter]):
         finally:
             self._lock.release()
 
-    def _make_space(self, unloaded: list[Weights]) -> None:
-        if self.paged:
-            sizes = [2 * size if each.spec.is_lora else size for each, size in self._device_adapters.missing(unloaded)]
-            most = max(_MOST_ADAPTER_SHARE * self._pool.total(), *sizes) if sizes else 0
-            self._pool.claim(self, min(sum(sizes), most))  # a LoRA adapter is held once more, in its slot
-            self.limit_bytes(self._pool.share())
+    def _slots_within(self, most_bytes: float) -> int:
+        """A resize copies the cache and ends its graphs, so small changes are left to the working memory's slack."""
+        assert self.paged is not None
+        token_bytes, present = self.paged.token_bytes, self.paged.cache.slots.capacity
+        limit = min(max(int(most_bytes - self.paged.working_bytes) // token_bytes, 0), self.capacity)
+        tolerance = min(self.paged.working_bytes // 4 // token_bytes, int(_RESIZE_TOLERANCE * limit))
+        if abs(limit - present) <= tolerance and limit < self.capacity:
+            return present
+        return limit - tolerance // 2 if limit < present else limit
+
+    def _limit_slots(self, limit: int) -> None:
+        assert self.paged is not None
+        if limit < self.paged.cache.slots.capacity:
+            self._drain()
+            self._forget_dead_versions()
+        self.paged.cache.set_limit(limit, self.paged.scheduler)
+
+    def _make_space(self, wanted: set[Weights]) -> None:
+        if not self.paged:
+            return
+        most = _MOST_ADAPTER_SHARE * self._pool.total()
+        copies = [self._device_adapters.size(each) for each in wanted if not self._device_adapters.holds(each)]
+        slots = self._router.slot_bytes_needed([each.spec for each in wanted])
+        self._pool.claim(self, min(sum(copies), max([most, *copies])) + min(slots, most))
+        self._limit_slots(self._slots_within(self._pool.share()))
 
     def _cache_will_grow(self) -> bool:
         return self._pool.is_lending
@@ -142,8 +159,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
         sampling = [sequence for chunk in chunks for sequence in chunk.sampling]
         versions = [sequence.version for sequence in sampling]
         try:
-            if self.paged and self.paged.can_replay(chunks, adapters):
-                hidden, tokens, logprobs = self.paged.replay(chunks, adapters, settings)
+            replayed = self.paged.replay(chunks, adapters, settings) if self.paged else None
+            if replayed:
+                hidden, tokens, logprobs = replayed
                 logits = None
             else:
                 hidden = self._forward(chunks, adapters)

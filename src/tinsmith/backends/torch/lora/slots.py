@@ -26,6 +26,7 @@ class LoRASlots:
         """Each of `layers` has the targets that read one input. Their A factors are kept as one matrix."""
         self.size = size
         self.rank = rank
+        self.nbytes = self.entries(layers, size, rank) * like.itemsize
         self.scales = like.new_zeros(size, dtype=torch.float32)
         self.a: dict[tuple[str, ...], Tensor] = {}  # [slots, experts if any, targets * rank, inputs]
         self.b: dict[str, Tensor] = {}  # [slots, experts if any, outputs, rank]

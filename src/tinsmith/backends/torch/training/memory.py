@@ -60,9 +60,16 @@ class DeviceMemory(MemoryBudget):
         choices = [Checkpointing(count / layers) for count in counts]
         return choices if self.on_cpu or setting is False else [*choices, Checkpointing(1.0, offload=True)]
 
-    def fastest_fitting(self, tokens: int, choices: list[Checkpointing], reserved: float) -> int:
-        """Returns the index of the first choice that fits beside `reserved` bytes and running samples, or the last."""
-        spare = self._spare(self.pool.total() - self.pool.sampler_demand(), reserved)
+    def spare(self, reserved: float) -> float:
+        """Returns the bytes that a micro-batch can count on, beside `reserved` ones and the running samples."""
+        return self._spare(self.pool.total() - self.pool.sampler_demand(), reserved)
+
+    def with_margin(self, needed: float) -> float:
+        """Returns the memory that must be free, for a micro-batch to count on `needed` bytes."""
+        return needed / _PASS_SHARE[self.pool.device.type]
+
+    def fastest_within(self, tokens: int, choices: list[Checkpointing], spare: float) -> int:
+        """Returns the index of the first choice that needs no more than `spare` bytes, or of the last."""
         fitting = (index for index, choice in enumerate(choices) if self.needed(tokens, choice) <= spare)
         return next(fitting, len(choices) - 1)
 

@@ -36,6 +36,7 @@ class MicroBatchRunner:
         self._fixed_bytes = request.state.weights.nbytes * (1.5 if request.backward else 0.5)
         self._reserved = promised + self._fixed_bytes
         self._margin = 1.0  # on the estimates of memory, which grows each time that they prove too low
+        self._loan = 0.0
         self._has_all_memory = False
         self._sizes = PackSizes(settings.micro_batch_tokens or 0, 0)
         if not settings.micro_batch_tokens:
@@ -59,6 +60,7 @@ class MicroBatchRunner:
                         gradient.zero_()
                     if waiting:
                         yield
+                        self._borrow(waiting, least_growth=_MARGIN)  # samples may have ended
             result = request.result()
             if gradient is not None:
                 request.state.add_gradient(gradient if earlier is None else gradient.add_(earlier))
@@ -105,21 +107,25 @@ class MicroBatchRunner:
         return True
 
     def _choice(self, micro_batch: MicroBatch) -> int:
+        """Returns the index of the fastest checkpointing that the loan covers, or of the last."""
         tokens = int(micro_batch.tokens.size * self._margin)
-        return max(self._memory.fastest_fitting(tokens, self._choices, self._reserved), self._least_choice)
+        available = min(self._loan, self._memory.spare(self._reserved)) if self._has_all_memory else self._loan
+        return max(self._memory.fastest_within(tokens, self._choices, available), self._least_choice)
 
-    def _borrow(self, micro_batches: deque[MicroBatch]) -> None:
-        """Takes from the KV cache what the largest of them needs, so that the cache is resized only once.
+    def _borrow(self, micro_batches: deque[MicroBatch], least_growth: float = 1.0) -> None:
+        """Takes from the KV cache what the largest of them needs, so that the cache is seldom resized.
 
         To run fast it takes only what running samples will not need. It takes more only to run at all.
         """
         memory, pool = self._memory, self._memory.pool
         tokens = int(self._margin * max((each.tokens.size for each in micro_batches), default=0))
-        fastest = _MARGIN * memory.needed(tokens, self._choices[self._least_choice])
+        fastest = memory.needed(tokens, self._choices[self._least_choice])
         smallest = math.inf if self._has_all_memory else memory.needed(tokens, self._choices[-1])
-        spare = pool.total() - pool.sampler_demand() - self._reserved
-        pool.claim(self, self._fixed_bytes + max(min(fastest, spare), smallest), is_loan=True)
-        pool.rebalance()
+        wanted = max(min(fastest, memory.spare(self._reserved)), smallest)
+        if wanted > least_growth * self._loan:
+            self._loan = wanted
+            pool.claim(self, self._fixed_bytes + memory.with_margin(wanted), is_loan=True)
+            pool.rebalance()
 
     def _halves(self, failed: MicroBatch) -> list[MicroBatch]:
         """Cuts a micro-batch that ran out of memory. One sequence gets a last try, with all of the cache's memory."""
