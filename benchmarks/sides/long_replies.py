@@ -5,7 +5,7 @@ import copy
 import dataclasses
 
 import torch
-from transformers import StoppingCriteriaList
+from transformers import ContinuousBatchingConfig, StoppingCriteriaList
 
 from benchmarks.models import Setup
 from benchmarks.sides.plain import Plain
@@ -53,8 +53,10 @@ class LongReplies(Plain):
         model = self._model.get_base_model()
         config, own_attention = copy.deepcopy(model.generation_config), model.config._attn_implementation
         config.update(**_SAMPLING, eos_token_id=-1)
+        # Its cache takes nearly all free memory, which on a CPU the system needs too.
+        batching = ContinuousBatchingConfig(max_memory_percent=0.1 if model.device.type == "cpu" else None)
         try:
-            with model.continuous_batching_context_manager(generation_config=config) as manager:
+            with model.continuous_batching_context_manager(config, continuous_batching_config=batching) as manager:
                 ids = [manager.add_request(prompt, max_new_tokens=length) for prompt, length in replies]
                 results = {}
                 while len(results) < len(ids) and manager.is_running():

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.jit import KernelInterface
 
@@ -34,6 +35,7 @@ def simulating(
             run_thread(thread)
 
     torch._C._ensureCUDADeviceGuardSet()
+    _device_constructors()  # cached at first use. With our stand-ins in it, `torch.device("meta")` would miss some.
     patches = [
         *((torch.cuda, name, value) for name, value in _cuda_functions(device).items()),
         (KernelInterface, "__getitem__", lambda kernel, grid: functools.partial(_launch, on_launch, kernel, grid)),

@@ -94,7 +94,8 @@ def test_a_state_moves_between_layouts_with_its_optimizer_and_gradient(four, mod
 
 
 def with_one_worker_short_of_memory(name, dtype, settings, place):
-    DeviceMemory.fastest_within = lambda self, tokens, choices, spare: len(choices) - 1 if place.rank == 1 else 0
+    if place.rank == 1:
+        DeviceMemory._spare = lambda *_: 0
     return FsdpRank(name, dtype, settings, place)
 
 

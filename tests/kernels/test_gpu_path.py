@@ -147,13 +147,13 @@ def test_the_host_waits_only_for_a_decoding_steps_tokens_and_for_a_passs_results
     )
     running.add(0, weights, request(PROMPT[:3], top_p=0.9))
     running.add(1, None, request(PROMPT[:3], temperature=0))
-    for _ in range(4):
-        running.step()
     trainer.restore("", ModelState(weights))
     passing = trainer.run_pass("", tiny.supervised(rng, tiny.tokens(rng, (3, 9))), CROSS_ENTROPY, backward=True)
     next(passing)
+    for _ in range(4):
+        running.step()
     events = []
-    monkeypatch.setattr(torch.cuda.Event, "synchronize", events.append)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: events.append(event))
     with counting_waits() as waits:
         next(passing)
         running.step()

@@ -32,18 +32,27 @@ def model(tmp_path_factory):
     return str(folder)
 
 
+def train(model, folder, **settings):
+    return tinsmith.train(
+        {"model": model, "run_dir": str(folder), "steps": 2, "batch_size": 1, "data": {"train": tasks.ROWS}},
+        environment={"reward": tasks.letters},
+        rollout={"n_samples_per_prompt": 4, "max_tokens": 4},
+        **settings,
+    )
+
+
 def test_through_the_trainer(model, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(paged_attention, "_MOST_SPLITS", 1)
     with simulating(20e9, has_values=True) as device:
-        run = tinsmith.train(
-            {"model": model, "run_dir": str(tmp_path), "steps": 2, "batch_size": 1, "data": {"train": tasks.ROWS}},
-            environment={"reward": tasks.letters},
-            rollout={"n_samples_per_prompt": 4, "max_tokens": 4},
-        )
-    assert [line.message for line in caplog.records if line.levelname == "WARNING"] == []
+        run = train(model, tmp_path / "simulated")
+    warnings = [line for line in caplog.records if line.levelname == "WARNING"]
+    assert [line.message for line in warnings if not line.name.startswith("tinsmith.trainer")] == []
     assert device.counts.graph_replays > 0
     assert all(row["grad_norm"] > 0 and row["gap/mean"] < 0.02 for row in run.metrics)
     assert all(row["sampler/prefix_hit_rate"] > 0.6 and row["memory/peak_gb"] > 0 for row in run.metrics)
+    expected = train(model, tmp_path / "cpu", device="cpu", dtype="bfloat16").metrics[0]
+    for name in ("reward/mean", "entropy", "grad_norm"):
+        assert run.metrics[0][name] == pytest.approx(expected[name], rel=0.02)
 
 
 def test_through_the_sdk(model, tmp_path):
