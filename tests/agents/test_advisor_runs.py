@@ -68,7 +68,7 @@ def test_the_advisor_learns_what_helps_the_solver(config):
 def test_the_trainer_sees_what_the_sampler_drew(config):
     agent = {"name": "advisor", "task": "binary_search", "rounds": 2}
     with service(lambda body: writes(BINARY if letters(body) > 1 else LINEAR)) as (url, _):
-        run = tinsmith.train(config | {"agent": agent}, **at(url))
+        run = tinsmith.train(config | {"agent": agent}, **at(url), **{"rollout.n_samples_per_prompt": 10})
     (step,) = run.metrics
     assert (step["turns/mean"], step["rollouts/failed"], step["env/start_score"]) == (2, 0, pytest.approx(17 / 28))
     assert {each["reward"] for each in episodes(run.run_dir)} == {0, 1 - 17 / 28}
