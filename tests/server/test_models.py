@@ -101,7 +101,8 @@ def test_images_give_the_models_own_logprobs_and_gradients_and_are_never_mixed_u
     prompts = [Prompt(processor, *parts) for parts in layouts]
     data = [prompt.datum for prompt in prompts]
     with vision_server.connect() as service:
-        trainer = service.create_lora_training_client(vision_server.model, rank=4).result()
+        # Seeded, because `transformers` fails on a reply that happens to hold the image token.
+        trainer = service.create_lora_training_client(vision_server.model, rank=4, seed=0).result()
         for params in (tinker.AdamParams(learning_rate=1e-2), tinker.AdamParams(learning_rate=0, beta1=0)):
             outputs = trainer.forward_backward(data, "cross_entropy").result().loss_fn_outputs
             trainer.optim_step(params)
