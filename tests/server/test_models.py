@@ -101,14 +101,14 @@ def test_images_give_the_models_own_logprobs_and_gradients_and_are_never_mixed_u
     prompts = [Prompt(processor, *parts) for parts in layouts]
     data = [prompt.datum for prompt in prompts]
     with vision_server.connect() as service:
-        # Seeded, because `transformers` fails on a reply that happens to hold the image token.
         trainer = service.create_lora_training_client(vision_server.model, rank=4, seed=0).result()
         for params in (tinker.AdamParams(learning_rate=1e-2), tinker.AdamParams(learning_rate=0, beta1=0)):
             outputs = trainer.forward_backward(data, "cross_entropy").result().loss_fn_outputs
             trainer.optim_step(params)
         state = saved_state(vision_server, trainer.save_state("images").result().path)
         sampler = trainer.save_weights_and_get_sampling_client().result()
-        params = tinker.SamplingParams(max_tokens=3, top_k=20, seed=0)
+        # `transformers` fails on input with an image token that has no image.
+        params = tinker.SamplingParams(max_tokens=3, top_k=20, seed=0, stop=[processor.image_token_id])
         pending = [sampler.sample(prompt.sent, 1, params, include_prompt_logprobs=True) for prompt in prompts]
         replies = [each.result() for each in pending]
 
