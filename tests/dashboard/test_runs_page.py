@@ -173,6 +173,16 @@ def test_one_of_many_runs_is_found_and_a_question_followed_across_steps_and_runs
     expect(prompt).to_have_text("a 2 1")
 
 
+def test_a_view_that_is_being_left_does_not_undo_the_navigation(page, url, root):
+    shutil.copytree(RELEASED, root / "old")
+    page.goto(f"{url}#trajectories")
+    expect(page.locator(".attempt")).to_have_count(2)
+    # In one task, so that the old view opens a group before the browser announces the new URL.
+    page.evaluate("() => { location.hash = 'runs'; document.querySelector('.groups button').click(); }")
+    assert page.evaluate("location.hash") == "#runs"
+    expect(page).to_have_title("Runs · Tinsmith")
+
+
 def test_a_view_that_opens_while_the_server_is_down_fills_when_it_is_back(page, url, root):
     shutil.copytree(RELEASED, root / "old")
     page.goto(url)

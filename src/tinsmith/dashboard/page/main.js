@@ -2,7 +2,7 @@
 
 import { get, hasKey, renewing, report, setKey } from "./api.js";
 import { empty, field, fill, h, problem } from "./dom.js";
-import { current, link } from "./place.js";
+import { enter, link } from "./place.js";
 import { showRuns } from "./runs.js";
 import { showServer } from "./server.js";
 import { setUpTheme } from "./theme.js";
@@ -23,7 +23,7 @@ async function show() {
   }
   const signal = endView();
   about ??= await get("about", signal);
-  const { view: asked, ...state } = current();
+  const { view: asked, ...state } = enter();
   const view = about.views.includes(asked) ? asked : about.views[0];
   const tab = (name) => ({ href: (name !== view && visited[name]) || link(name), "aria-current": name === view && "page" });
   const hadFocus = views.contains(document.activeElement);
