@@ -63,14 +63,15 @@ def release_threads() -> None:
 
 
 def release_memory() -> None:
-    """Empties PyTorch's cache of freed blocks, which only CUDA has."""
+    """Gives back all of a GPU's memory that is no longer in use, even what a reference cycle holds."""
     if torch.cuda.is_initialized():
         with CAPTURE_LOCK:
-            gc.collect()  # a cycle may hold a pass's tensors
-            torch.cuda.empty_cache()
+            gc.collect()
+            return_cached_memory(torch.device("cuda"))
 
 
 def return_cached_memory(device: torch.device) -> None:
+    """Empties PyTorch's cache of freed blocks, which only CUDA has."""
     if device.type == "cuda":
         with CAPTURE_LOCK:
             torch.cuda.empty_cache()

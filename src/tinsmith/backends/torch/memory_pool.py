@@ -99,20 +99,23 @@ class MemoryPool:
                 self._frozen_total = None
 
     def _live_caches(self) -> list[ElasticCache]:
-        self._forget_dead()
-        return [cache for reference in list(self._caches.values()) if (cache := reference()) is not None]
+        caches = []
+        for key, reference in list(self._caches.items()):
+            cache = reference()
+            if cache is None:
+                self._caches.pop(key, None)
+            else:
+                caches.append(cache)
+        return caches
 
     def _live_claims(self, *, is_loan: bool) -> list[float]:
-        self._forget_dead()
-        return [size for _, size, loan in list(self._claims.values()) if loan == is_loan]
-
-    def _forget_dead(self) -> None:
-        for key, cache in list(self._caches.items()):
-            if cache() is None:
-                self._caches.pop(key, None)
-        for key, (owner, _, _) in list(self._claims.items()):
+        sizes = []
+        for key, (owner, size, loan) in list(self._claims.items()):
             if owner() is None:
                 self._claims.pop(key, None)
+            elif loan == is_loan:
+                sizes.append(size)
+        return sizes
 
 
 def memory_pool(device: torch.device) -> MemoryPool:
