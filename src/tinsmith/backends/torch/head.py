@@ -199,9 +199,9 @@ class _Logprobs(torch.autograd.Function):
             cap_gradient = None
             if kept:
                 shares, top, *kept = kept
-                grad_logits = shares.index_select(0, active).mul_(
-                    top[active].sub_(normaliser).exp_().mul_(softmax_weight)
-                )
+                row_weights = top[active].sub_(normaliser).exp_().mul_(softmax_weight)
+                active_shares = shares if len(active) == len(shares) else shares.index_select(0, active)
+                grad_logits = active_shares.mul_(row_weights)  # a kept tile serves only once
             else:
                 logits = _tile_logits(layer, hidden, low, columns)
                 cap_gradient = 1 - (logits / layer.cap) ** 2 if layer.cap else None

@@ -50,7 +50,8 @@ def linear_fp32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         y = torch.mm(x, weight.T, out_dtype=torch.float32)
     else:  # a CPU has no such product, so the weight is converted, in parts that stay in its cache
         wide_x = x.float()
-        parts = [linear(wide_x, part.float()) for part in weight.split(max(_CONVERTED // weight.shape[1], 2 * len(x)))]
+        least_rows = max(_CONVERTED // weight.shape[1], 2 * len(x))
+        parts = [linear(wide_x, part.float()) for part in weight.chunk(max(len(weight) // least_rows, 1))]
         y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     return y if bias is None else y.add_(bias)
 
