@@ -337,3 +337,11 @@ def test_a_death_is_the_cause_even_if_a_survivor_complains_first(backend, monkey
     kill()
     assert backend.step("a", ADAM).had_gradient
     assert len(replies) == 2
+
+
+def test_workers_give_back_their_cached_memory_before_the_sampler_on_their_device_gets_new_weights(backend, wire):
+    backend.create("a", LORA)
+    backend.export("a", optimizer=True)
+    assert "release_memory" not in wire.calls
+    backend.export("a", optimizer=False)
+    assert (wire.calls[-1] == "release_memory") == (factory.spare_gpu(backend._supervisor.crew.seats) is None)

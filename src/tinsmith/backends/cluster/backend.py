@@ -25,7 +25,9 @@ logger = logging.getLogger(__name__)
 
 
 class ClusterBackend:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, *, shares_device: bool) -> None:
+        """It `shares_device` if the built-in sampler runs on the device of one of the workers."""
+        self._shares_device = shares_device
         crew = supervisor.crew
         self.info = crew.info
         self.metadata = crew.metadata
@@ -86,7 +88,10 @@ class ClusterBackend:
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
         history = self._histories[model_id]
-        return self._supervisor.persist(history, lambda crew: crew.gather(history.key, optimizer))
+        state = self._supervisor.persist(history, lambda crew: crew.gather(history.key, optimizer))
+        if self._shares_device and not optimizer:  # sampling comes next, and cannot use the blocks that a worker keeps
+            self.release_memory()
+        return state
 
     def capture(self, model_id: str, *, copy: bool) -> ModelState:
         """It is always a copy, and a replay starts from it too."""

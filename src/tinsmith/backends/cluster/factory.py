@@ -42,8 +42,9 @@ def open_cluster(
     logger.info("Starting %d worker(s) for %s", workers, name)  # their own lines come only when they have loaded it
     recipe = Recipe(make_rank, name, os.getcwd())
     with (launcher or launch)(options, workers) as start, contextlib.closing(Supervisor(start, recipe)) as supervisor:
-        backend, seats = ClusterBackend(supervisor), supervisor.crew.seats
+        seats = supervisor.crew.seats
         spare = spare_gpu(seats)
+        backend = ClusterBackend(supervisor, shares_device=not (spare or options.inference_config))
         sampling = dataclasses.replace(options, device=spare or options.device)
         sampler = functools.partial(LazySampler, sampling, sampler_settings, backend.info, shares_device=not spare)
         yield Opened(backend, sampler, seats)
