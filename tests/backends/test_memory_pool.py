@@ -1,15 +1,20 @@
 """The KV cache takes the memory that is free, and gives back what training needs."""
 
+import concurrent.futures
+import itertools
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from tests import tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, finish, sample_all
 from tests.backends.test_sampler import request, tokens_of
 from tinsmith.backends.torch.inference import kv_cache
+from tinsmith.backends.torch.inference.device_adapters import DeviceAdapters
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
@@ -127,3 +132,67 @@ def test_a_sample_that_waited_for_a_loan_is_not_refused_when_the_loan_ends_besid
     while len(outcomes) < 2:
         outcomes |= card.sampler.step()
     assert [len(each.samples[0].tokens) for each in outcomes.values()] == [20, 20]
+
+
+def test_samples_are_computed_again_if_memory_runs_out_while_the_cache_moves_them(monkeypatch):
+    card, asked, outcomes, failed = Card(monkeypatch, 3000), prompts(3, 100), {}, []
+    sample_all(card.sampler, *((None, request(np.full(300, token), 1, 2)) for token in range(5)))
+    for request_id, each in enumerate(asked):
+        card.sampler.add(request_id, None, each)
+    for _ in range(4):
+        card.sampler.step()
+
+    def fail(arrays, device):
+        failed.append(len(arrays[0]))
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(kv_cache, "upload_all", fail)
+    card.sampler.limit_slots(500)
+    assert (failed[0] > 0, card.slots.capacity) == (True, 500)
+    while len(outcomes) < len(asked):
+        outcomes |= card.sampler.step()
+    alone = sample_all(driving.sampler(driving.base()), *((None, each) for each in asked))
+    assert [tokens_of(outcomes[index]) for index in range(3)] == list(map(tokens_of, alone))
+
+
+def test_the_cache_makes_space_again_for_weights_whose_copy_has_left_the_device(monkeypatch):
+    card, weights = Card(monkeypatch, 3000), driving.random_weights(driving.base(), 0)
+    monkeypatch.setattr(DeviceAdapters, "size", lambda *_: card.size // 2)
+    card.sampler.add(0, None, request(max_tokens=50))
+    for request_id in (1, 2):
+        card.sampler.add(request_id, weights, request(max_tokens=4))
+        card.sampler.step()
+        assert card.slots.limit <= 1500
+        while request_id not in card.sampler.step():
+            pass
+        card.sampler._adapters.release()
+        card.model.memory_pool.rebalance()
+        assert card.slots.limit > 2500
+
+
+def test_a_pass_lets_its_sampler_run_while_it_waits_for_another_models_micro_batch(monkeypatch):
+    card, rng, paused = Card(monkeypatch, 3000), np.random.default_rng(0), threading.Event()
+    data = tiny.supervised(rng, tiny.tokens(rng, (1, 10)))
+    passing = card.trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=paused.set)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, card.model.memory_pool.spending_loan():
+        result = thread.submit(finish, passing)
+        assert (paused.wait(10), result.done()) == (True, False)
+    assert len(result.result().logprobs) == 1
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_a_step_is_tried_again_when_a_library_outside_the_allocator_runs_out_of_memory(message, expected, monkeypatch):
+    card = Card(monkeypatch, 3000)
+    forward = mock.Mock(wraps=card.sampler.paged.forward)
+    forward.side_effect = itertools.chain([RuntimeError(message)], itertools.repeat(mock.DEFAULT))
+    monkeypatch.setattr(card.sampler.paged, "forward", forward)
+    outcomes = sample_all(card.sampler, *((None, each) for each in prompts(2, 40)))
+    assert [not isinstance(each, Exception) for each in outcomes] == [expected] * 2

@@ -56,6 +56,13 @@ def test_the_hosts_work_for_a_step_does_not_grow_with_the_length(monkeypatch):
     assert uploaded[0] == uploaded[1] < 64 * 200
 
 
+def test_the_sampler_can_wait_for_what_training_has_queued():
+    with simulated_engine("random-qwen3-8b", CARD_80_GB, num_hidden_layers=1) as engine:
+        counted = engine.device.reset()
+        engine.sampler.wait_for_device()
+        assert counted.waits == 1
+
+
 def test_grpo_8b_fills_the_card_with_cache_and_then_trains_on_few_tokens_twice():
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
         stats = counts.rollout(engine, LongGrpo(GRPO.prompts[:1], [[2] * 8], 8000))

@@ -85,6 +85,9 @@ class Sampler(Protocol):
     def step(self) -> Mapping[int, SampleResult | Exception]:
         """Runs one batch, and returns the outcome of each request_id that it ended."""
 
+    def wait_for_device(self) -> None:
+        """Waits for the work that training has queued on the sampler's device, which a step would run behind."""
+
 
 @runtime_checkable
 class RemoteSampler(Protocol):

@@ -75,6 +75,8 @@ class Device:
 
     def pause(self) -> None:
         """Lets the sampler have its share. A job calls this wherever it cannot yield."""
+        if self._samples:  # or the time that a GPU takes for the job's queued work would be charged to the sampler
+            self._sampler.wait_for_device()
         self._share_with_sampler()
         if not self._running:
             raise UserError("the server is stopping")

@@ -113,8 +113,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         state: RequestState[Adapter] = RequestState(request_id, request, policy, stop, watch)
         if not self._requests:
             self._backoff.reset()
-        is_new = state.weights is not None and state.weights.version not in self._expected_versions
-        self._weights_have_changed |= is_new or not self._requests
+        self._weights_have_changed |= not self._requests or self._needs_space(state.weights)
         self._requests[request_id] = state
         self._enlist(state)
         self.scheduler.add(state.sequences)
@@ -136,6 +135,14 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             self.stats.seconds += time.monotonic() - started
         outcomes, self._outcomes = self._outcomes, {}
         return outcomes
+
+    def wait_for_device(self) -> None:
+        """Does nothing, unless a subclass has a device that queues its work."""
+
+    def _needs_space(self, weights: Weights | None) -> bool:
+        if weights is None:
+            return False
+        return weights.version not in self._expected_versions or not self._adapters.holds(weights)
 
     def _begin(self) -> None:
         """Plans a step and runs it. With `run_ahead`, a step that is one batch is left running."""

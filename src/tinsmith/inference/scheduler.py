@@ -174,6 +174,12 @@ class Scheduler(Generic[Owner]):
             sequence.set_slots(renumbered[sequence.slots])
         return renumbered
 
+    def discard_cache(self) -> None:
+        """Empties a cache whose contents are lost. The admitted sequences are then computed again."""
+        for sequence in list(self._admitted):
+            self._preempt(sequence)
+        self.cache.evict(self.cache.capacity)
+
     def _make_space_to_decode(self) -> None:
         while len(self._admitted) > 1 and not self.cache.ensure_free(min(len(self._admitted), self.max_sequences)):
             self._preempt(self._cheapest_victim())

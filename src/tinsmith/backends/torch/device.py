@@ -19,6 +19,13 @@ from tinsmith.core.training import Array
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _OMP_PAUSE_SOFT = 1
 _MOST_SPARE_BYTES = 2**27
+# Only PyTorch's CUDA allocator raises `OutOfMemoryError`. The others raise a `RuntimeError` with one of these.
+_OUT_OF_MEMORY_MESSAGES = (
+    "can't allocate memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "Triton Error [CUDA]: out of memory",
+)
 _spare: collections.deque[torch.Tensor] = collections.deque(maxlen=1)
 
 # While one thread records a CUDA graph, no other may record, wait for the whole device or give memory back.
@@ -143,9 +150,19 @@ def download(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
     return read
 
 
+def synchronize(device: torch.device) -> None:
+    """Waits for the work that is queued on a GPU's current stream. Another thread may be recording a graph."""
+    if device.type == "cuda":
+        with selecting(device):
+            done = torch.cuda.Event()
+            done.record()
+            done.synchronize()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    failed_on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return failed_on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(message in str(error) for message in _OUT_OF_MEMORY_MESSAGES)
 
 
 def free_memory(device: torch.device) -> int:

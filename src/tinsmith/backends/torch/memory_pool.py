@@ -10,6 +10,9 @@ from typing import Protocol
 import torch
 
 from tinsmith.backends.torch.device import free_memory
+from tinsmith.core.protocols import Pause
+
+_PAUSE_SECONDS = 0.02
 
 
 class ElasticCache(Protocol):
@@ -89,14 +92,20 @@ class MemoryPool:
                 cache.limit_bytes(share)
 
     @contextlib.contextmanager
-    def spending_loan(self) -> Iterator[None]:
-        """Inside, a micro-batch allocates what it has claimed, which must not be counted a second time as used."""
-        with self._spending:
+    def spending_loan(self, pause: Pause | None = None) -> Iterator[None]:
+        """Inside, a micro-batch allocates what it has claimed, which must not be counted a second time as used.
+
+        It calls `pause` for as long as it waits for another base model's micro-batch to end.
+        """
+        while not self._spending.acquire(timeout=_PAUSE_SECONDS):
+            if pause:
+                pause()
+        try:
             self._frozen_total = self.total()
-            try:
-                yield
-            finally:
-                self._frozen_total = None
+            yield
+        finally:
+            self._frozen_total = None
+            self._spending.release()
 
     def _live_caches(self) -> list[ElasticCache]:
         caches = []

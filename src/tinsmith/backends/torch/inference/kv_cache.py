@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tinsmith.backends.torch.device import is_out_of_memory, return_cached_memory, upload, upload_all
 from tinsmith.backends.torch.model import BaseModel
+from tinsmith.core.training import Array
 from tinsmith.inference.paged_batch import TableRows
 from tinsmith.inference.radix_cache import RadixCache
 from tinsmith.inference.scheduler import Scheduler
@@ -65,12 +66,20 @@ class PagedKVCache:
         if self.slots.capacity <= limit:
             return
         renumbered = scheduler.shrink(limit)
+        try:
+            self._move(renumbered)
+        except Exception as error:
+            scheduler.discard_cache()  # its slots have their new numbers, but not all of them their contents
+            if not is_out_of_memory(error):
+                raise
+        self._reallocate(limit)
+
+    def _move(self, renumbered: Array) -> None:
         leaving = np.flatnonzero(renumbered != np.arange(len(renumbered)))
         sources, targets = upload_all([leaving, renumbered[leaving]], self._device)
         for tensors in self.layers.values():
             for tensor in tensors:
                 tensor.index_copy_(0, targets, tensor.index_select(0, sources))
-        self._reallocate(limit)
 
     def _grow(self, wanted: int) -> None:
         capacity = self.slots.capacity

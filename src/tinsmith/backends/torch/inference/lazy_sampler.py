@@ -51,6 +51,9 @@ class LazySampler:
     def step(self) -> Mapping[int, SampleResult | Exception]:
         return self._loaded.step() if self._loaded else {}
 
+    def wait_for_device(self) -> None:
+        """Does nothing, since training's work is queued in other processes."""
+
     def _load(self) -> TorchSampler:
         options = self._options
         try:

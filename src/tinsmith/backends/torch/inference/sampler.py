@@ -9,7 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.device import download, is_out_of_memory, selecting, upload, upload_all
+from tinsmith.backends.torch.device import (
+    download,
+    is_out_of_memory,
+    return_cached_memory,
+    selecting,
+    synchronize,
+    upload,
+    upload_all,
+)
 from tinsmith.backends.torch.inference.adapter_routing import AdapterRouter, StepAdapters
 from tinsmith.backends.torch.inference.device_adapters import DeviceAdapters
 from tinsmith.backends.torch.inference.graph_check import check_graphs, why_no_graphs
@@ -78,6 +86,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
             outcomes = super().step()
             self.stats.cache_tokens = self.paged.cache.slots.capacity if self.paged else self.capacity
             return outcomes
+
+    def wait_for_device(self) -> None:
+        synchronize(self._model.device)
 
     @property
     def cache_bytes(self) -> int:
@@ -152,6 +163,10 @@ class TorchSampler(BuiltInSampler[Adapter]):
 
     def _is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)
+
+    def _retreat(self, chunks: Chunks[Adapter]) -> None:
+        super()._retreat(chunks)
+        return_cached_memory(self._model.device)  # cuBLAS and Triton cannot use the blocks that PyTorch keeps
 
     def _launch(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
         adapters = self._router.prepare(chunks)

@@ -98,7 +98,7 @@ class MicroBatchRunner:
         """Returns False if it runs out of memory."""
         checkpointing = self._choices[choice] if self._request.backward else NO_CHECKPOINTING
         try:
-            with self._memory.pool.spending_loan():
+            with self._memory.pool.spending_loan(pause):
                 self._request.run(micro_batch, adapter, checkpointing, pause)
         except Exception as error:
             if is_out_of_memory(error):
