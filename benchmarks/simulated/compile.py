@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.simulated.engine import CARD_80_GB, simulated_engine
+from benchmarks.simulated.runtime import kernel_name
 from benchmarks.workloads import Example
 
 # With the most shared memory that a program can have there.
@@ -48,8 +49,8 @@ def compile_kernels(name: str, config: dict[str, Any], architectures: list[int])
         triton.runtime.driver.set_active(driver)
         builds = {kernel.warmup(*args, grid=grid, **kwargs): kernel for kernel, grid, args, kwargs in launches}
         for build, kernel in builds.items():
-            label = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__.lstrip('_')}"
-            yield Compiled(label, architecture, *_registers_and_stack(build.asm["cubin"]), build.metadata.shared)
+            registers, spilled_bytes = _registers_and_stack(build.asm["cubin"])
+            yield Compiled(kernel_name(kernel), architecture, registers, spilled_bytes, build.metadata.shared)
 
 
 def _registers_and_stack(cubin: bytes) -> tuple[int, int]:

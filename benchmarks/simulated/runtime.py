@@ -101,6 +101,11 @@ def _cuda_functions(device: SimulatedDevice) -> dict[str, Any]:
     }
 
 
+def kernel_name(kernel: Any) -> str:
+    """Returns a Triton kernel's module and function, as in `tree_attention.forward`."""
+    return f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__.lstrip('_')}"
+
+
 def _launch(on_launch: LaunchListener | None, kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
     device = SimulatedDevice.current
     tensors = [each for each in args if isinstance(each, Tensor)]
@@ -111,8 +116,7 @@ def _launch(on_launch: LaunchListener | None, kernel: Any, grid: Any, *args: Any
     if on_launch or device.inner.type == "cpu":
         with _disable_current_modes():
             on_launch(kernel, grid, inner_args, kwargs) if on_launch else run()
-    name = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__.lstrip('_')}"
-    device.launch(name, sum(map(touched_bytes, tensors)), run)
+    device.launch(kernel_name(kernel), sum(map(touched_bytes, tensors)), run)
 
 
 def _moved(module: nn.Module, *args: Any, _move: Any = nn.Module.to, **kwargs: Any) -> nn.Module:

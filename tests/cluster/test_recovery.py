@@ -17,7 +17,7 @@ from tests import tiny
 from tests.backends import driving
 from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.cluster import forked, trapped
-from tinsmith.backends.cluster import crew, factory, history, states
+from tinsmith.backends.cluster import factory, history, states, worker_group
 from tinsmith.backends.cluster.group import WorkerLostError
 from tinsmith.backends.cluster.worker import Recipe
 from tinsmith.backends.fsdp.factory import open_backend
@@ -168,7 +168,7 @@ def with_advantages(data):
     ids=["lethal", "faulty", "too large", "a user's loss"],
 )
 def test_a_request_that_cannot_succeed_fails_alone(backend, monkeypatch, data, loss, error, message):
-    monkeypatch.setattr(crew, "_NOTICE_SECONDS", 60 if "failed 4 times" in message else 0)
+    monkeypatch.setattr(worker_group, "_NOTICE_SECONDS", 60 if "failed 4 times" in message else 0)
     for model_id in "ab":
         backend.create(model_id, LORA)
         train(backend, model_id, DATA[:1])
@@ -224,7 +224,7 @@ def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend,
             backend.create("c", LORA)
     finally:
         (folder / trapped.CROWDED).unlink()
-        backend._supervisor.crew.close()
+        backend._supervisor.workers.close()
 
 
 @pytest.mark.parametrize("limit", ["_REPLAY_BYTES", "_REPLAY_SECONDS"])
@@ -316,7 +316,7 @@ def test_new_workers_that_cannot_see_the_model_say_so_and_nothing_is_lost(backen
 
 def test_a_death_is_the_cause_even_if_a_survivor_complains_first(backend, monkeypatch):
     """Ray is slower to report a death than gloo is. Here it strikes as the new workers check the model."""
-    if len(backend._supervisor.crew.roles) == 1:
+    if len(backend._supervisor.workers.roles) == 1:
         pytest.skip("needs two workers")
     backend.create("a", LORA)
     train(backend, data=DATA[:1])
@@ -332,7 +332,7 @@ def test_a_death_is_the_cause_even_if_a_survivor_complains_first(backend, monkey
             threading.Timer(0.05, reply.set_exception, [WorkerLostError(f"worker {rank} died")]).start()
         return reply
 
-    monkeypatch.setattr(crew, "_NOTICE_SECONDS", 60)
+    monkeypatch.setattr(worker_group, "_NOTICE_SECONDS", 60)
     monkeypatch.setattr(forked.ForkedGroup, "send", slow_to_report)
     kill()
     assert backend.step("a", ADAM).had_gradient
@@ -344,4 +344,4 @@ def test_workers_give_back_their_cached_memory_before_the_sampler_on_their_devic
     backend.export("a", optimizer=True)
     assert "release_memory" not in wire.calls
     backend.export("a", optimizer=False)
-    assert (wire.calls[-1] == "release_memory") == (factory.spare_gpu(backend._supervisor.crew.seats) is None)
+    assert (wire.calls[-1] == "release_memory") == (factory.spare_gpu(backend._supervisor.workers.seats) is None)

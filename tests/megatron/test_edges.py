@@ -128,7 +128,7 @@ def broken(ops, logprobs, inputs, config):
 
 
 def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(tmp_path, monkeypatch):
-    monkeypatch.setattr("tinsmith.backends.cluster.crew._NOTICE_SECONDS", 0)
+    monkeypatch.setattr("tinsmith.backends.cluster.worker_group._NOTICE_SECONDS", 0)
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
     folder, rng = save(tmp_path, "llama", num_hidden_layers=3, rope_parameters=rope), np.random.default_rng(0)
     single = driving.backend(load_model(str(folder), "cpu"))

@@ -1,4 +1,4 @@
-"""The settings, the turns and the shelf, which need no server."""
+"""The settings, the turns and the storage, which need no server."""
 
 import asyncio
 import collections
@@ -11,7 +11,7 @@ from tests import needs
 needs.modules("httpx", "ml_dtypes")
 
 from tinsmith.backends.vllm.settings import InferenceSettings
-from tinsmith.backends.vllm.shelf import Shelf
+from tinsmith.backends.vllm.storage import WeightStorage
 from tinsmith.backends.vllm.turns import Turns
 from tinsmith.core.errors import UserError
 
@@ -52,12 +52,12 @@ def test_the_key_comes_from_one_place_and_no_message_shows_it(monkeypatch):
         assert "secret" not in str(refusal.value)
 
 
-def test_a_shelf_takes_only_abandoned_folders(tmp_path):
-    live = Shelf(str(tmp_path), "model")
+def test_a_storage_takes_only_abandoned_folders(tmp_path):
+    live = WeightStorage(str(tmp_path), "model")
     (folder,) = (each for each in tmp_path.iterdir() if each.is_dir())
     (left := folder.with_name(folder.name[:-16] + "0" * 16)).mkdir()
     (elsewhere := tmp_path / f"tinsmith-00000000-{'0' * 16}").mkdir()
-    new = Shelf(str(tmp_path), "model")
+    new = WeightStorage(str(tmp_path), "model")
     assert (new.abandoned, folder.exists()) == ((left.name,), True)
     live.close()
     new.close()

@@ -118,9 +118,9 @@ def test_cancelling_stops_the_work_and_a_users_own_prefix_is_cached(vllm):
 
 def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(vllm, models, tmp_path):
     flags = "--external-inference-url", f"{vllm.url}/v1", "--external-inference-api-key", real.KEY
-    shelf = tmp_path / "shelf"
+    storage = tmp_path / "storage"
     with (
-        serving.serve(vllm.model, tmp_path / "data", *flags, "--external-inference-lora-base", shelf) as server,
+        serving.serve(vllm.model, tmp_path / "data", *flags, "--external-inference-lora-base", storage) as server,
         server.connect() as service,
     ):
         for rank in (32, 0):
@@ -143,11 +143,11 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(vll
     async def check(engine):
         await assert_right(engine, models, None)
 
-    config = {"urls": [vllm.url], "lora_base": str(shelf)}
+    config = {"urls": [vllm.url], "lora_base": str(storage)}
     options = ModelOptions(str(vllm.model), "cpu", inference_config=config, inference_api_key=real.KEY)
     with launch.open_engine(options) as (engine, _):
         asyncio.run(check(engine))
-    assert (vllm.adapters(), list(shelf.iterdir())) == ([], [])
+    assert (vllm.adapters(), list(storage.iterdir())) == ([], [])
 
 
 def test_a_run_learns(vllm, tmp_path, monkeypatch):

@@ -126,8 +126,7 @@ class Scheduler(Generic[Owner]):
         self._clock += rows / max(len(self), 1)
 
         was_short, self._cache_is_short = self._cache_is_short, plan.longest_admissible < math.inf
-        only_decodes = all(len(chunk.tokens) == 1 and chunk.sequence.generated for chunk in plan.chunks)
-        is_settled = only_decodes and was_short == self._cache_is_short and all(c.sampling for c in plan.chunks)
+        is_settled = was_short == self._cache_is_short and all(chunk.decodes for chunk in plan.chunks)
         self._batch = [chunk.sequence for chunk in plan.chunks] if is_settled else []
         self._repeats = 0
         return plan.chunks
@@ -142,8 +141,7 @@ class Scheduler(Generic[Owner]):
     def commit(self, chunks: abc.Sequence[Chunk[Owner]]) -> None:
         """Records that the chunks have run, or are queued on the device."""
         for chunk in chunks:
-            decoded = len(chunk.tokens) == 1 and chunk.sampling and chunk.sequence.generated
-            if not decoded:
+            if not chunk.decodes:
                 for sequence in chunk.sampling or [chunk.sequence]:
                     self._insert_prefix(sequence)
             for sequence in chunk.sampling:

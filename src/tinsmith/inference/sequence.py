@@ -92,3 +92,8 @@ class Chunk(Generic[Owner]):
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it runs only the token that its sequence sampled last, and samples the next."""
+        return len(self.tokens) == 1 and bool(self.sampling and self.sequence.generated)

@@ -156,10 +156,10 @@ class StaticBatchScheduler(Generic[Owner]):
 
     def record(self, state: object, chunks: abc.Sequence[Chunk[Owner]]) -> None:
         """The chunks have run, and `state` has a row for each."""
-        cache = SharedCache(state, len(chunks), max(chunk.start + len(chunk.tokens) for chunk in chunks))
+        cache = SharedCache(state, len(chunks), max(chunk.stop for chunk in chunks))
         for row, chunk in enumerate(chunks):
             batch = self._batches[chunk.sequence]
-            batch.cache, batch.computed, batch.rows[chunk.sequence] = cache, chunk.start + len(chunk.tokens), row
+            batch.cache, batch.computed, batch.rows[chunk.sequence] = cache, chunk.stop, row
 
     def undo(self, chunks: abc.Sequence[Chunk[Owner]]) -> None:
         """Takes back a step that failed. It may have changed its caches, so their tokens are computed again."""

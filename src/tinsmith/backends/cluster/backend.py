@@ -7,13 +7,13 @@ import logging
 import time
 from collections.abc import Generator, Sequence
 
-from tinsmith.backends.cluster.crew import Crew
 from tinsmith.backends.cluster.group import GroupError, WorkerMemoryError
 from tinsmith.backends.cluster.history import History
 from tinsmith.backends.cluster.layers import ClusterLayers
 from tinsmith.backends.cluster.passes import SHRINKS, Request, Run
 from tinsmith.backends.cluster.states import checked_copy
 from tinsmith.backends.cluster.supervisor import Faults, Supervisor
+from tinsmith.backends.cluster.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
@@ -28,12 +28,12 @@ class ClusterBackend:
     def __init__(self, supervisor: Supervisor, *, shares_device: bool) -> None:
         """It `shares_device` if the built-in sampler runs on the device of one of the workers."""
         self._shares_device = shares_device
-        crew = supervisor.crew
-        self.info = crew.info
-        self.metadata = crew.metadata
+        workers = supervisor.workers
+        self.info = workers.info
+        self.metadata = workers.metadata
         self.layers = ClusterLayers(supervisor)
         self._supervisor = supervisor
-        self._replicas = 1 + max(role.replica for role in crew.roles)
+        self._replicas = 1 + max(role.replica for role in workers.roles)
         self._histories: dict[str, History] = {}
         self._footprints: dict[ModelSpec, int] = {}
         self._keys = map(str, itertools.count())
@@ -49,7 +49,7 @@ class ClusterBackend:
 
     def remove(self, model_id: str) -> None:
         if history := self._histories.pop(model_id, None):
-            self._supervisor.tidy(lambda crew: crew.remove(history.key))
+            self._supervisor.tidy(lambda workers: workers.remove(history.key))
 
     def run_pass(
         self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
@@ -77,9 +77,9 @@ class ClusterBackend:
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         history = self._histories[model_id]
 
-        def step(crew: Crew) -> StepResult:
+        def step(workers: WorkerGroup) -> StepResult:
             began = time.monotonic()
-            result: StepResult = crew.together("step", crew.alike(history.key, params))[0]
+            result: StepResult = workers.together("step", workers.alike(history.key, params))[0]
             if result.had_gradient:
                 history.add(params, time.monotonic() - began)
             return result
@@ -88,7 +88,7 @@ class ClusterBackend:
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
         history = self._histories[model_id]
-        state = self._supervisor.persist(history, lambda crew: crew.gather(history.key, optimizer))
+        state = self._supervisor.persist(history, lambda workers: workers.gather(history.key, optimizer))
         if self._shares_device and not optimizer:  # sampling comes next, and cannot use the blocks that a worker keeps
             self.release_memory()
         return state
@@ -109,7 +109,7 @@ class ClusterBackend:
         return None
 
     def release_memory(self) -> None:
-        self._supervisor.tidy(lambda crew: crew.apart("release_memory", crew.alike()))
+        self._supervisor.tidy(lambda workers: workers.apart("release_memory", workers.alike()))
 
     def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
         """Under a new key, so that a model which it replaces lasts until every worker has this one."""
@@ -117,10 +117,10 @@ class ClusterBackend:
         for other_id, other in list(self._histories.items()):  # after a restart they come first, and keep their room
             if other_id != model_id:
                 with contextlib.suppress(UserError, RuntimeError):  # its own requests will hear why
-                    supervisor.persist(other, lambda crew: None)
-        supervisor.persist(None, lambda crew: crew.check_memory(spec))
+                    supervisor.persist(other, lambda workers: None)
+        supervisor.persist(None, lambda workers: workers.check_memory(spec))
         history = History(next(self._keys), spec, checked_copy(state, layout) if state else None)
-        footprints = supervisor.persist(history, lambda crew: crew.together("footprint", crew.alike(spec)))
+        footprints = supervisor.persist(history, lambda workers: workers.together("footprint", workers.alike(spec)))
         self._footprints[dataclasses.replace(spec, seed=0)] = max(footprints)
         self.remove(model_id)
         self._histories[model_id] = history
@@ -128,10 +128,10 @@ class ClusterBackend:
     def _try_pass(self, history: History, request: Request, pause: Pause | None) -> Generator[None, None, Run | None]:
         """None if the workers were replaced while it waited for its turn."""
         run, seconds = None, 0.0
-        while not (run and run.crew.closed):
-            with self._supervisor.ready(history, pause) as crew:
+        while not (run and run.workers.closed):
+            with self._supervisor.ready(history, pause) as workers:
                 run, began = run or self._supervisor.run(history, request), time.monotonic()
-                if run.crew is not crew:
+                if run.workers is not workers:
                     break
                 more = run.advance(pause)
                 seconds += time.monotonic() - began
@@ -147,9 +147,9 @@ class ClusterBackend:
         return None
 
     def _capture(self, history: History, pause: Pause | None) -> ModelState:
-        def capture(crew: Crew) -> ModelState:
+        def capture(workers: WorkerGroup) -> ModelState:
             began = time.monotonic()
-            state = crew.gather(history.key, None, pause)
+            state = workers.gather(history.key, None, pause)
             history.begin_at(state, time.monotonic() - began)
             return state
 

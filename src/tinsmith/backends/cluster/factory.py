@@ -42,11 +42,12 @@ def open_cluster(
     logger.info("Starting %d worker(s) for %s", workers, name)  # their own lines come only when they have loaded it
     recipe = Recipe(make_rank, name, os.getcwd())
     with (launcher or launch)(options, workers) as start, contextlib.closing(Supervisor(start, recipe)) as supervisor:
-        seats = supervisor.crew.seats
+        seats = supervisor.workers.seats
         spare = spare_gpu(seats)
-        backend = ClusterBackend(supervisor, shares_device=not (spare or options.inference_config))
+        shares_device = not (spare or options.inference_config)
+        backend = ClusterBackend(supervisor, shares_device=shares_device)
         sampling = dataclasses.replace(options, device=spare or options.device)
-        sampler = functools.partial(LazySampler, sampling, sampler_settings, backend.info, shares_device=not spare)
+        sampler = functools.partial(LazySampler, sampling, sampler_settings, backend.info, shares_device=shares_device)
         yield Opened(backend, sampler, seats)
 
 

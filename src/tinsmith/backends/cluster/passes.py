@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.backends.cluster.crew import Crew
 from tinsmith.backends.cluster.group import GroupError
 from tinsmith.backends.cluster.worker import Progress
+from tinsmith.backends.cluster.worker_group import WorkerGroup
 from tinsmith.core.causes import is_users_file
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
@@ -50,26 +50,26 @@ class Request:
 
 
 class Run:
-    """One attempt at a request. It lasts no longer than its crew."""
+    """One attempt at a request. It lasts no longer than its workers."""
 
-    def __init__(self, number: int, crew: Crew, key: str, request: Request) -> None:
+    def __init__(self, number: int, workers: WorkerGroup, key: str, request: Request) -> None:
         self.number = number
-        self.crew = crew
+        self.workers = workers
         self._key = key
         self._request = request
         self._progress: list[Progress] = []
 
     def advance(self, pause: Pause | None) -> bool:
         """Runs a micro-batch, and says whether there are more."""
-        crew, request = self.crew, self._request
+        workers, request = self.workers, self._request
         if self._progress:
-            self._progress = crew.together("advance", crew.alike(self.number), pause)
+            self._progress = workers.together("advance", workers.alike(self.number), pause)
         else:
             rest = request.loss, request.backward, request.shrink
-            shares = [(self.number, self._key, request.shares[role.replica], *rest) for role in crew.roles]
-            self._progress = crew.together("begin", shares, pause)
+            shares = [(self.number, self._key, request.shares[role.replica], *rest) for role in workers.roles]
+            self._progress = workers.together("begin", shares, pause)
         if len({each.done for each in self._progress}) > 1:
-            crew.close()
+            workers.close()
             raise GroupError("some workers ended a pass before the others")
         return not self._progress[0].done
 
@@ -79,7 +79,7 @@ class Run:
 
     def accumulator(self) -> OutputAccumulator:
         accumulator = OutputAccumulator()
-        for role, (_, result) in zip(self.crew.roles, self._progress, strict=True):
+        for role, (_, result) in zip(self.workers.roles, self._progress, strict=True):
             if role.reports and (members := self._request.members[role.replica]):
                 assert result is not None
                 sums = {name: value for name, value in result.metrics.items() if name.endswith(":sum")}

@@ -8,11 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tinsmith.backends.cluster.crew import Crew
 from tinsmith.backends.cluster.group import GroupError, StartGroup, WorkerLostError, WorkerMemoryError
 from tinsmith.backends.cluster.history import History
 from tinsmith.backends.cluster.passes import Request, Run
 from tinsmith.backends.cluster.worker import Recipe
+from tinsmith.backends.cluster.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 
@@ -53,63 +53,63 @@ class Supervisor:
         self._abandoned: deque[Run] = deque()
         self._pauses = threading.local()
         try:
-            self.crew = Crew(start(lambda: None), recipe, None)
+            self.workers = WorkerGroup(start(lambda: None), recipe, None)
         except WorkerMemoryError:
             raise UserError("the base model does not fit in the workers' memory. Use more workers") from None
         except WorkerLostError as error:
             raise UserError(f"{error}, while loading the base model. The usual cause is a lack of memory") from None
 
     def close(self) -> None:
-        self.crew.close()
+        self.workers.close()
 
     @contextlib.contextmanager
-    def ready(self, history: History | None, pause: Pause | None = None) -> Iterator[Crew]:
-        """A crew that holds this tenant, for the caller alone. Raises `GroupError` if there is none yet."""
+    def ready(self, history: History | None, pause: Pause | None = None) -> Iterator[WorkerGroup]:
+        """Workers that hold this tenant, for the caller alone. Raises `GroupError` if there are none yet."""
         with self._lock:
             if pause:
                 self._pauses.last = pause
-            if self.crew.closed:
+            if self.workers.closed:
                 self._restart(pause)
             while self._abandoned:
-                if (run := self._abandoned.popleft()).crew is self.crew:
-                    self.crew.together("abandon", self.crew.alike(run.number))
-            if history and history.key not in self.crew:
+                if (run := self._abandoned.popleft()).workers is self.workers:
+                    self.workers.together("abandon", self.workers.alike(run.number))
+            if history and history.key not in self.workers:
                 self._replay(history, pause)
-            yield self.crew
+            yield self.workers
 
-    def persist(self, history: History | None, work: Callable[[Crew], T], pause: Pause | None = None) -> T:
+    def persist(self, history: History | None, work: Callable[[WorkerGroup], T], pause: Pause | None = None) -> T:
         """Does the work again after a fault."""
         faults = Faults()
         while True:
             try:
-                with self.ready(history, pause) as crew:
-                    return work(crew)
+                with self.ready(history, pause) as workers:
+                    return work(workers)
             except GroupError as error:
                 faults.bear(error)
 
     def run(self, history: History, request: Request) -> Run:
-        return Run(next(self._numbers), self.crew, history.key, request)
+        return Run(next(self._numbers), self.workers, history.key, request)
 
     def abandon(self, run: Run) -> None:
         """The workers hear of it before their next call, because the garbage collector may be the caller."""
         self._abandoned.append(run)
 
-    def tidy(self, work: Callable[[Crew], object]) -> None:
+    def tidy(self, work: Callable[[WorkerGroup], object]) -> None:
         """For work that frees memory, which workers that have failed need not be started again for."""
         with self._lock, contextlib.suppress(GroupError):
-            if not self.crew.closed:
-                with self.ready(None) as crew:
-                    work(crew)
+            if not self.workers.closed:
+                with self.ready(None) as workers:
+                    work(workers)
 
     def _restart(self, pause: Pause | None) -> None:
         # A lost node may take hours to return. A call that has no pause of its own borrows its thread's last, so that
         # sampling goes on meanwhile, and the server can stop.
         group = self._start(getattr(self._pauses, "last", lambda: None))
-        self.crew = Crew(group, self._recipe, pause)
+        self.workers = WorkerGroup(group, self._recipe, pause)
 
     def _replay(self, history: History, pause: Pause | None) -> None:
-        crew = self.crew
-        crew.add(history.key, history.state or history.spec, pause)
+        workers = self.workers
+        workers.add(history.key, history.state or history.spec, pause)
         try:
             for index, done in enumerate(history.since):
                 if isinstance(done, Request):
@@ -119,7 +119,7 @@ class Supervisor:
                         history.since[index] = done.smaller() or done
                         raise
                 else:
-                    crew.together("step", crew.alike(history.key, done), pause)
+                    workers.together("step", workers.alike(history.key, done), pause)
         except BaseException:
-            crew.close()  # it holds the tenant as it was at some earlier time
+            workers.close()  # they hold the tenant as it was at some earlier time
             raise

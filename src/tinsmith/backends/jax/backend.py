@@ -33,7 +33,7 @@ class JaxBackend:
         self.info: BaseModelInfo = machine.info
         self.metadata: ModelMetadata = machine.metadata
         self.layers = _Layers(machine)
-        self._machine, self._settings, self._memory = machine, settings, _DeviceMemory(machine)
+        self._machine, self._settings, self._memory = machine, settings, ActivationBudget(machine)
         self._tenants: dict[str, Tenant] = {}
 
     def image_tokens(self, image: bytes) -> Array:
@@ -102,23 +102,6 @@ class JaxBackend:
         return self._memory.usable() - sum(
             _TREES * each.tree_bytes - each.bytes_held for each in self._tenants.values()
         )
-
-
-class _DeviceMemory(ActivationBudget):
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        model, layers = machine.plan.model, (each for each in machine.metadata.targets if each.group != "train_unembed")
-        choices = model.mixture.choices if model.mixture else 0
-        # A tape has each product's result. The half more is for attention's, and for the layer that is running.
-        entries = sum(each.outputs * (choices if each.stack else 1) for each in layers)
-        self.token_bytes = 3 / 2 * entries * np.dtype(machine.plan.dtype).itemsize
-
-    @property
-    def on_cpu(self) -> bool:
-        return self._machine.plan.grid.platform == "cpu"
-
-    def free(self) -> float:
-        return self._machine.free_memory()
 
 
 class _Layers:

@@ -14,7 +14,6 @@ from tinsmith.core.training import Array, Datum, PassResult
 from tinsmith.losses import Loss
 from tinsmith.losses.slopes import loss_and_slopes
 from tinsmith.packing.outputs import OutputAccumulator, targets_of
-from tinsmith.packing.padding import Batch
 from tinsmith.packing.prefix_tree import Pack, plan_packs
 from tinsmith.packing.replicas import split_by_tokens
 from tinsmith.packing.static_shapes import Chunk, feed_of, plan_chunks
@@ -58,7 +57,7 @@ class _Targets:
 
 class Pass:
     def __init__(self, machine: Machine, settings: JaxSettings, tenant: Tenant, loss: Loss, *, backward: bool) -> None:
-        self.pack: Pack | Batch | None = None  # the largest of the last that it began
+        self.pack: Pack | None = None  # the largest of the last that it began
         self._machine, self._settings, self._tenant, self._loss = machine, settings, tenant, loss
         self._backward, self._on_cpu = backward, machine.plan.grid.platform == "cpu"
         self._sweep, self._gradient = tenant.new_key("sweep"), tenant.new_key("gradient")

@@ -1,37 +1,45 @@
 """Runs a pass within the memory budget, and starts it again in smaller micro-batches if it runs out of memory."""
 
 import logging
-from collections.abc import Callable, Generator, Sequence
-from typing import Protocol
+from collections.abc import Generator, Sequence
+
+import numpy as np
 
 from tinsmith.backends.common.memory_budget import MemoryBudget
 from tinsmith.backends.common.settings import Settings
 from tinsmith.backends.jax.devices import is_out_of_memory
+from tinsmith.backends.jax.machine import Machine
+from tinsmith.backends.jax.passes import Pass
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Datum, PassResult
-from tinsmith.packing.padding import Batch
-from tinsmith.packing.prefix_tree import Pack
 
 logger = logging.getLogger(__name__)
 
 
 class ActivationBudget(MemoryBudget):
-    token_bytes: float  # what a token keeps for the backward pass
+    """`token_bytes` is what a token keeps for the backward pass."""
 
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        model, layers = machine.plan.model, (each for each in machine.metadata.targets if each.group != "train_unembed")
+        choices = model.mixture.choices if model.mixture else 0
+        # A tape has each product's result. The half more is for attention's, and for the layer that is running.
+        entries = sum(each.outputs * (choices if each.stack else 1) for each in layers)
+        self.token_bytes = 3 / 2 * entries * np.dtype(machine.plan.dtype).itemsize
 
-class Attempt(Protocol):
-    pack: Pack | Batch | None  # the last that it began
+    @property
+    def on_cpu(self) -> bool:
+        return self._machine.plan.grid.platform == "cpu"
 
-    def run(
-        self, data: Sequence[Datum], budget: int, recompute: Callable[[int], bool], pause: Pause | None = None
-    ) -> Generator[None, None, PassResult]: ...
+    def free(self) -> float:
+        return self._machine.free_memory()
 
 
 def run_within(
     memory: ActivationBudget,
     settings: Settings,
-    attempt: Attempt,
+    attempt: Pass,
     data: Sequence[Datum],
     pause: Pause | None,
     *,

@@ -146,9 +146,8 @@ class _Logprobs(torch.autograd.Function):
         low = hidden @ layer.lora.a.T if layer.lora else None
         parts, entropies = [], []
         kept: list[Tensor] = []
-        budget = (
-            0 if request.with_entropy or layer.cap else request.kept_bytes
-        )  # their gradients need the logits themselves
+        needs_logits = request.with_entropy or layer.cap  # for the gradient, which a kept tile cannot then give
+        budget = 0 if needs_logits else request.kept_bytes
         for columns, inside, places in _tiles(len(layer.weight), width, request.rows, request.targets, hidden.device):
             logits = _tile_logits(layer, hidden, low, columns)
             chosen.index_copy_(0, inside, logits.view(-1).index_select(0, places))
@@ -185,9 +184,8 @@ class _Logprobs(torch.autograd.Function):
         softmax_weight = grad.new_zeros(len(active)).index_add_(0, rows, -grad)[:, None]
         entropy_weight = None
         if entropy_grad is not None:  # the entropy H has the gradient -softmax * (log_softmax + H) in the logits
-            entropy_weight = grad.new_zeros(len(active)).index_add_(0, rows, -entropy_grad[picked] * layer.scale)[
-                :, None
-            ]
+            entropy_terms = -entropy_grad[picked] * layer.scale
+            entropy_weight = grad.new_zeros(len(active)).index_add_(0, rows, entropy_terms)[:, None]
             softmax_weight += entropy_weight * entropy[active, None]
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(layer.weight) if ctx.needs_input_grad[1] else None

@@ -15,7 +15,7 @@ from tinsmith.backends.vllm.facts import Facts, inspect
 from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.replica import Patience, Replica, label_of
 from tinsmith.backends.vllm.routing import Router
-from tinsmith.backends.vllm.shelf import Parcel
+from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.errors import Refusal, UserError
 from tinsmith.core.tasks import all_of
 from tinsmith.core.training import Array

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tinsmith.backends.vllm.connection import GENERATE, Interrupted, Rejected, Unreachable
 from tinsmith.backends.vllm.facts import FLOOR
 from tinsmith.backends.vllm.replica import Replica
-from tinsmith.backends.vllm.shelf import Parcel
+from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import DIVERGED
 

@@ -12,7 +12,7 @@ from tinsmith.backends.vllm.connection import Rejected
 from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise, probe_tensors
-from tinsmith.backends.vllm.shelf import Parcel, Shelf
+from tinsmith.backends.vllm.storage import Parcel, WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata, Target
 from tinsmith.core.training import Array
@@ -26,8 +26,8 @@ _ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's 
 
 
 class Parcels:
-    def __init__(self, fleet: Fleet, shelf: Shelf, info: BaseModelInfo, metadata: ModelMetadata) -> None:
-        self._fleet, self._shelf, self._info, self._metadata = fleet, shelf, info, metadata
+    def __init__(self, fleet: Fleet, storage: WeightStorage, info: BaseModelInfo, metadata: ModelMetadata) -> None:
+        self._fleet, self._storage, self._info, self._metadata = fleet, storage, info, metadata
         self._made: weakref.WeakKeyDictionary[Weights, asyncio.Task[Parcel]] = weakref.WeakKeyDictionary()
         self._live: set[Parcel] = set()
         self._dead: deque[Parcel] = deque()  # filled by whichever thread drops the last reference
@@ -47,7 +47,7 @@ class Parcels:
     async def sweep(self, *, everything: bool = False) -> None:
         """Files go one sweep after their name, because vLLM dies if a request that it has yet to abort needs them."""
         while self._unloaded:
-            await asyncio.to_thread(self._shelf.delete, self._unloaded.pop())
+            await asyncio.to_thread(self._storage.delete, self._unloaded.pop())
         if everything:
             self._dead.extend(self._live)
         while self._dead:
@@ -80,7 +80,7 @@ class Parcels:
                 )
             heads = [target for target in layout.targets if target.group == "train_unembed"]
             if (obstacle := await self._obstacle(layout.targets)) is None:
-                return await asyncio.to_thread(self._shelf.adapter, what, spec.rank, tensors, adapts_head=bool(heads))
+                return await asyncio.to_thread(self._storage.adapter, what, spec.rank, tensors, adapts_head=bool(heads))
             if any(f"{head.name}.weight" not in self._metadata.parameters for head in heads):
                 raise UserError(
                     f"vLLM cannot apply this adapter: {obstacle}. Nor can it be merged, because it trains an output "
@@ -92,7 +92,7 @@ class Parcels:
                 logger.warning("Adapters are merged into whole weights for vLLM, which is slow, because %s.", obstacle)
         else:
             self._check_reloads("vLLM cannot take whole weights")
-        return await asyncio.to_thread(self._shelf.whole, what, spec, tensors, facts.dtype)
+        return await asyncio.to_thread(self._storage.whole, what, spec, tensors, facts.dtype)
 
     def _check_reloads(self, refusal: str) -> None:
         facts = self._fleet.facts
@@ -134,7 +134,7 @@ class Parcels:
         ]
         heads = targets[0].group == "train_unembed"
         probe = await asyncio.to_thread(
-            lambda: self._shelf.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=heads)
+            lambda: self._storage.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=heads)
         )
         self._live.add(probe)
         route = Route("", PROBE_PROMPT)

@@ -16,7 +16,7 @@ from tinsmith.backends.vllm.probes import probe_tensors
 from tinsmith.backends.vllm.replica import Patience
 from tinsmith.backends.vllm.scoring import Scoring
 from tinsmith.backends.vllm.settings import InferenceSettings
-from tinsmith.backends.vllm.shelf import Shelf
+from tinsmith.backends.vllm.storage import WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
@@ -114,20 +114,20 @@ class VllmSampler:
     ) -> None:
         for server in servers:
             stack.push_async_callback(server.close)
-        shelf = stack.enter_context(contextlib.closing(Shelf(settings.lora_base, self._info.name)))
+        storage = stack.enter_context(contextlib.closing(WeightStorage(settings.lora_base, self._info.name)))
         plain = [target for target in self._metadata.targets if target.group != "train_unembed" and not target.stack]
-        blank = shelf.adapter("blank", 1, probe_tensors(plain[:1])) if plain else None
+        blank = storage.adapter("blank", 1, probe_tensors(plain[:1])) if plain else None
         self._fleet = Fleet(servers, self._info, settings.max_connections, self._patience, blank)
-        self._parcels = Parcels(self._fleet, shelf, self._info, self._metadata)
+        self._parcels = Parcels(self._fleet, storage, self._info, self._metadata)
         await self._fleet.start()
         stack.push_async_callback(self._leave, [blank.name] if blank else [])
         for replica in (replica for replica in self._fleet.replicas if replica.is_up):
             for name in replica.facts.adapters:
-                if name.startswith(shelf.abandoned):
+                if name.startswith(storage.abandoned):
                     await replica.unload(name)
             if blank and replica.facts.enable_lora:
                 with contextlib.suppress(Interrupted):
-                    await replica.load(blank)  # which shows that it can read the shelf
+                    await replica.load(blank)  # which shows that it can read the stored weights
         self._chores = [asyncio.create_task(self._fleet.watch(replica)) for replica in self._fleet.replicas]
         self._chores.append(asyncio.create_task(self._sweep()))
 

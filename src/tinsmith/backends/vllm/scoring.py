@@ -9,7 +9,7 @@ import numpy as np
 from tinsmith.backends.vllm.drawing import likeliest, top_to_ask, vllm_seed, vllm_temperature
 from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease, Token
-from tinsmith.backends.vllm.shelf import Parcel
+from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.sampling import DRAW_STREAMS, PromptScores, SampleRequest
 from tinsmith.core.tasks import all_of
 

@@ -27,7 +27,7 @@ async def plan_chat(body: ChatBody, model: Served) -> Plan:
         scorings = [await model.sample(SampleRequest(request.prompt, SamplingParams(1), 1, 0, scoring, prompt.images))]
         assert scorings[0].prompt.logprobs is not None
         length = len(scorings[0].prompt.logprobs)
-    model.check_memory(length, params.max_tokens or 1)
+    model.check_context_length(length, params.max_tokens or 1)
     choices = [ChatChoice(body, model.tokenizer, prompt, params) for _ in range(body.n)]
     return Plan([request], choices, length, scorings)
 

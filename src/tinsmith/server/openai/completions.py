@@ -38,7 +38,7 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
         return [tokenizer.encode(each, framed=True) if isinstance(each, str) else each for each in body.prompt]
 
     tokens = await asyncio.to_thread(encode)
-    model.check_memory(max(map(len, tokens)), body.max_tokens)
+    model.check_context_length(max(map(len, tokens)), body.max_tokens)
     if body.echo and sum(map(len, tokens)) * body.n * (top + 1) > _MAX_ECHOED:
         raise UserError(f"echo: the prompts' tokens * n * (logprobs + 1) exceeds {_MAX_ECHOED}")
     arrays = [np.array(each, np.int64) for each in tokens]

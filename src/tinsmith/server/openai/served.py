@@ -53,6 +53,6 @@ class Served:
         check_sample(self.limits, request, self.context_length)
         return await self.sessions.sample(self.sampler, dataclasses.replace(request, user=self.user), watch)
 
-    def check_memory(self, prompt_tokens: int, reply_tokens: int) -> None:
+    def check_context_length(self, prompt_tokens: int, reply_tokens: int) -> None:
         if prompt_tokens + reply_tokens > self.context_length:
             raise context_exceeded(self.context_length, prompt_tokens, reply_tokens)

@@ -156,9 +156,8 @@ class JaxSampler(BuiltInSampler[Placed]):
     def _forward(self, key: str, rows: Rows, tokens: Array, call: Call) -> None:
         try:
             self._machine.run_rows(self._cache, key, rows, tokens, call)
-        except (
-            Exception
-        ):  # the cache was given to the program to update in place, so `step` starts every sequence again
+        except Exception:
+            # The cache was given to the program to update in place, so `step` starts every sequence again.
             self._cache_is_open = False
             self._machine.drop(self._cache)
             self._bank.close()

@@ -88,8 +88,7 @@ class PagedRunner:
 
         It returns None for a step that no graph can run.
         """
-        only_decodes = all(len(chunk.tokens) == 1 and chunk.sampling and chunk.sequence.generated for chunk in chunks)
-        if not (self.graphs and only_decodes and adapters.can_be_recorded):
+        if not (self.graphs and adapters.can_be_recorded and all(chunk.decodes for chunk in chunks)):
             return None
         batch, rope_positions = self._plan(chunks)
         size = graph_size(len(chunks))

@@ -71,8 +71,6 @@ class LoRALinear:
         In fp32 the adapter is merged. Merging into bf16 would round a small update away, so there B becomes further
         columns, which multiply A's output.
         """
-        if not self.can_pack:
-            return
         self._packed = self._packed_a = None  # first, so that their memory serves again
         loras = self.loras(adapter)
         present = [lora for lora in loras if lora]

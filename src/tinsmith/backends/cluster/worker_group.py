@@ -20,8 +20,8 @@ _PAUSE_SECONDS = 0.005
 _NOTICE_SECONDS = 3  # for the news of a death
 
 
-class Crew:
-    """A call that leaves the workers in doubt closes the crew. One thread at a time may use it, but for `ask`."""
+class WorkerGroup:
+    """A call that leaves the workers in doubt closes the group. One thread at a time may use it, but for `ask`."""
 
     def __init__(self, group: Group, recipe: Recipe, pause: Pause | None) -> None:
         self.seats = group.seats

@@ -23,7 +23,7 @@ from tinsmith.formats.tensor_files import LazyTensor
 
 @dataclass(frozen=True)
 class Parcel:
-    """Weights on the shelf. The folder's name is theirs on the servers too, and nothing else ever has it."""
+    """Stored weights. The folder's name is theirs on the servers too, and nothing else ever has it."""
 
     folder: Path
     whole: bool  # a whole model, and not an adapter
@@ -34,7 +34,7 @@ class Parcel:
         return self.folder.name
 
 
-class Shelf:
+class WeightStorage:
     """Its methods block, and any thread may call them."""
 
     def __init__(self, lora_base: str | None, base_model: str) -> None:
