@@ -2,11 +2,24 @@
 
 import contextlib
 import difflib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 
 class UserError(Exception):
     """The request cannot be carried out as given. The message says what is wrong and where."""
+
+
+class SeveralErrors(UserError):
+    """Problems that were found together. Each of `messages` stands by itself."""
+
+    def __init__(self, messages: Sequence[str]) -> None:
+        super().__init__(messages)
+        self.messages = messages
+
+    def __str__(self) -> str:
+        if len(self.messages) == 1:
+            return self.messages[0]
+        return "\n  - ".join([f"there are {len(self.messages)} problems:", *self.messages])
 
 
 class NotFoundError(UserError):
@@ -34,6 +47,8 @@ def prefixed(place: object) -> Iterator[None]:
     """Puts the place in front of any `UserError`."""
     try:
         yield
+    except SeveralErrors as error:
+        raise SeveralErrors([f"{place}: {message}" for message in error.messages]) from error
     except UserError as error:
         raise UserError(f"{place}: {error}") from error
 
