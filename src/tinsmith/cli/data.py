@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
 from tinsmith.core.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, help="Look at training data.")
@@ -41,11 +42,15 @@ def show(
 
     columns = {"prompt": prompt_column, "answer": answer_column}
     chosen = DataSource.parse({"source": source, "subset": subset, "limit": limit, "columns": columns})
-    records = list(chosen.records())
+    problems = Problems()
+    records = chosen.records(problems)
+    if not records:
+        problems.raise_any()
     if sft := sft or (not prompt_column and is_example(records[0])):
-        rows = [(each.origin, example_fields(each)) for each in to_examples(records, chosen)]
+        rows = [(each.origin, example_fields(each)) for each in to_examples(records, chosen, problems)]
     else:
-        rows = [(row.origin, row_fields(row)) for row in to_rows(records, chosen)]
+        rows = [(row.origin, row_fields(row)) for row in to_rows(records, chosen, problems)]
+    problems.raise_any()
     if as_json:
         lines = [_json_line(origin, fields) for origin, fields in rows]
     else:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import REWARD_COLUMNS, Conversation, Example, Tokenised
 from tinsmith.data.messages import read_messages, read_tools, read_turn, warn_of_unseen_columns, with_system
 from tinsmith.data.record import Record, column_name
@@ -16,14 +17,17 @@ _IGNORED = -100  # as a label
 
 
 def load_examples(source: DataSource) -> list[Example]:
+    problems = Problems()
+    examples = to_examples(source.records(problems), source, problems)
+    problems.raise_any()
+    return examples
+
+
+def to_examples(records: Sequence[Record], source: DataSource, problems: Problems) -> list[Example]:
     if source.env_class:
-        raise UserError(f"{source.name}: env_class has no effect on supervised training. Remove it")
-    return to_examples(list(source.records()), source)
-
-
-def to_examples(records: Sequence[Record], source: DataSource) -> list[Example]:
-    examples = [_example(record, source) for record in records]
-    pairs = zip(records, examples, strict=True)
+        problems.add(UserError(f"{source.name}: env_class has no effect on supervised training. Remove it"))
+    pairs = problems.each(records, lambda record: (record, _example(record, source)))
+    examples = [example for _, example in pairs]
     warn_of_unseen_columns((record, each.messages) for record, each in pairs if isinstance(each, Conversation))
     return examples
 

@@ -24,6 +24,7 @@ class Record:
     format: Literal["delimited", "json", "arrow"] = "json"
     spellings: Mapping[str, str] = field(default_factory=dict)  # of the fields that are floats, as in "1.50"
     file: str | None = None
+    used: set[str] = field(default_factory=set, compare=False)  # the columns that a reader has given a meaning
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self.origin}: {message}")
@@ -50,9 +51,14 @@ class Record:
         wanted, found = " or ".join(map(repr, names)), ", ".join(map(repr, self.fields)) or "none"
         raise self.error(f"there is no {wanted} column. The columns are: {found:.300}. {remedy}".rstrip(". "))
 
+    def use(self, key: str) -> Any:
+        """Returns a column's value, and notes that the column has been used."""
+        self.used.add(key)
+        return self.fields[key]
+
     def text(self, key: str) -> str:
         """A single value as it was written."""
-        value = self.fields[key]
+        value = self.use(key)
         if isinstance(value, str):
             return value
         if not isinstance(value, int | float):
@@ -61,7 +67,7 @@ class Record:
 
     def nested(self, key: str) -> Any:
         """A list or an object, which a cell may hold as JSON or, when pandas wrote it, as a Python literal."""
-        value = self.fields[key]
+        value = self.use(key)
         if not isinstance(value, str):
             return value
         try:

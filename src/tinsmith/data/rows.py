@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import REWARD_COLUMNS, Row
 from tinsmith.data.messages import holds_messages, read_tools, read_turn, warn_of_unseen_columns, with_system
 from tinsmith.data.record import Record
@@ -14,13 +15,17 @@ _log = logging.getLogger(__name__)
 
 
 def load_rows(source: DataSource) -> list[Row]:
-    return to_rows(list(source.records()), source)
+    problems = Problems()
+    rows = to_rows(source.records(problems), source, problems)
+    problems.raise_any()
+    return rows
 
 
-def to_rows(records: Sequence[Record], source: DataSource) -> list[Row]:
-    answered = any(record.columns("answer") and not record.find(*REWARD_COLUMNS) for record in records)
-    rows = [_row(record, source, answered) for record in records]
-    warn_of_unseen_columns(zip(records, (row.prompt for row in rows), strict=True))
+def to_rows(records: Sequence[Record], source: DataSource, problems: Problems) -> list[Row]:
+    answered = any(problems.each(records, lambda each: each.columns("answer") and not each.find(*REWARD_COLUMNS)))
+    pairs = problems.each(records, lambda record: (record, _row(record, source, answered)))
+    rows = [row for _, row in pairs]
+    warn_of_unseen_columns((record, row.prompt) for record, row in pairs)
     if ended := next((row for row in rows if row.prompt[-1]["role"] == "assistant"), None):
         _log.warning(
             "%s: the prompt ends in an assistant message. The model replies after it, in a new turn", ended.origin
@@ -63,6 +68,8 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
     for name in (*REWARD_COLUMNS, "extra_info"):
         if own := record.find(name):
             take(name)
+            if name in REWARD_COLUMNS:
+                record.use(own)
             as_text = record.format == "delimited" and record.fields[own].startswith("{")
             extras[name] = record.nested(own) if as_text or name == "reward_spec" else record.fields[own]
     if not isinstance(spec := extras.get("reward_spec") or {}, Mapping):
@@ -73,7 +80,7 @@ def _row(record: Record, source: DataSource, answered: bool) -> Row:
 
     if answer := _answer_column(record, source, extras, required=answered and plain):
         several = isinstance(record.fields[answer], list | Mapping)
-        truth = record.fields[answer] if several else record.text(answer)
+        truth = record.use(answer) if several else record.text(answer)
         extras["reward_spec"] = {"method": "rule", **spec, "ground_truth": truth}
         if plain:  # in SkyRL's format, every column reaches the environment under its own name
             extras.pop(answer, None)

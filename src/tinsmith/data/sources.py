@@ -9,6 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
+from tinsmith.core.problems import Problems
 from tinsmith.core.settings import Settings
 from tinsmith.data.generated import generated_records
 from tinsmith.data.locations import REASONING_GYM, on_hub, split_off
@@ -90,7 +91,15 @@ class DataSource(Settings):
         path = Path(os.path.abspath(name))
         return path.name if os.path.isdir(path) else Path(path.stem if path.suffix.lower() == ".gz" else path).stem
 
-    def records(self) -> Iterator[Record]:
+    def records(self, problems: Problems) -> list[Record]:
+        """Returns the records that can be read, and adds what cannot to `problems`."""
+        records = []
+        with problems.caught():
+            for record in self._scan():
+                records.append(record)
+        return records
+
+    def _scan(self) -> Iterator[Record]:
         if self.task is not None:
             records = generated_records(self.task, self.options)
         elif isinstance(self.source, str):
