@@ -63,14 +63,14 @@ def resolve(given: Given, overrides: Mapping[str, Any], *, evaluating: bool = Fa
 
 async def trained(config: Config, *, quiet: bool = False) -> Run:
     with Display(quiet=quiet) as display:
-        return await run.train(config, launch.services(config), display)
+        return await run.train(config, launch.models(config), display)
 
 
 async def evaluated(config: Config, *, quiet: bool = False) -> Report:
     with Display(quiet=quiet, stderr=True) as display:
         display.console.print(f"Evaluating {config.checkpoint or f'the base model, {config.model}'}")
         display.entered("evaluating")
-        return await run.evaluate(config, launch.services(config))
+        return await run.evaluate(config, launch.models(config))
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:

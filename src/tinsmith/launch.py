@@ -8,8 +8,9 @@ import logging
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tinsmith.chat.template_file import read_template
@@ -18,8 +19,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.protocols import RemoteSampler, Sampler, Tokenizer
-from tinsmith.core.service import OpenService, Service
-from tinsmith.core.weights import canonical_name
+from tinsmith.core.service import Model, OpenModel, Service
+from tinsmith.core.weights import BaseModelInfo, canonical_name
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.local import LocalService
 from tinsmith.engine.model_queue import Parking
@@ -63,23 +64,28 @@ class ServerOptions:
 
 
 @contextlib.contextmanager
-def open_engine(options: ModelOptions, parking: Parking | None = None) -> Iterator[tuple[Engine, Tokenizer | None]]:
-    # Backends are slow to import, so they wait until the quick checks have passed.
+def open_engine(
+    options: ModelOptions, parking: Parking | None = None, *, tokenizer: Tokenizer | None = None
+) -> Iterator[tuple[Engine, Tokenizer | None]]:
+    """Give the `tokenizer` if it has been loaded already."""
     with contextlib.ExitStack() as stack:
-        factory = importlib.import_module(f"tinsmith.backends.{options.backend}.factory")
-        opened: Opened = stack.enter_context(factory.open_backend(options))
-        tokenizer = _load_tokenizer(opened.backend.info.name, options.chat_template)
+        opened: Opened = stack.enter_context(_factory(options.backend).open_backend(options))
+        tokenizer = tokenizer or _load_tokenizer(opened.backend.info.name, options.chat_template)
         if options.chat_template and tokenizer is None:
             raise UserError(f"--chat-template needs a tokenizer, and {opened.backend.info.name} has none")
         backend, colocated = opened.backend, None
         sampler: Sampler | RemoteSampler
         if options.inference_config:
-            vllm = importlib.import_module("tinsmith.backends.vllm.factory")
-            backend, sampler, colocated = stack.enter_context(vllm.open_sampler(options, opened, tokenizer))
+            backend, sampler, colocated = stack.enter_context(_factory("vllm").open_sampler(options, opened, tokenizer))
         else:
             sampler = opened.own_sampler(tokenizer)
         engine = stack.enter_context(contextlib.closing(Engine(backend, sampler, parking, tokenizer, colocated)))
         yield engine, tokenizer
+
+
+def _factory(backend: str) -> ModuleType:
+    """Backends are slow to import, so they wait until the quick checks have passed."""
+    return importlib.import_module(f"tinsmith.backends.{backend}.factory")
 
 
 def _load_tokenizer(name: str, template: str | None) -> Tokenizer | None:
@@ -137,37 +143,77 @@ def serve(
         asyncio.run(listen(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
 
 
-def services(config: "Config") -> OpenService:
-    """Opens the models of a run, in this process or on its server."""
-    template = read_template(Path(config.chat_template), "chat_template") if config.chat_template else None
+def models(config: "Config") -> OpenModel:
+    """Opens the models of a run, in this process or on its server. Opening one loads none of its weights."""
 
     @contextlib.asynccontextmanager
-    async def open_service(model: str) -> AsyncIterator[Service]:
-        if config.server:
-            from tinsmith.remote.service import connect
-
-            async with connect(config.server, model, functools.partial(_load_tokenizer, template=template)) as service:
-                yield service
-            return
-        options = ModelOptions(
-            model,
-            config.device,
-            config.dtype,
-            config.backend_config,
-            chat_template=template,
-            backend=config.backend,
-            inference_config=config.inference_config,
-            ray_address=config.ray_address,
+    async def open_model(name: str) -> AsyncIterator[Model]:
+        template = run_template(config)
+        opening = (
+            _remote_model(config.server, name, template) if config.server else _local_model(config, name, template)
         )
-        if options.spans_hosts and config.teacher.model not in (None, config.model):
-            raise UserError("several hosts hold one base model, so leave out teacher.model and use teacher.checkpoint")
-        if model != config.model:  # a teacher only scores, and vLLM serves the model that is trained
-            options = options.without_inference()
-        with contextlib.ExitStack() as stack:
-            engine, _ = await asyncio.to_thread(stack.enter_context, open_engine(options))
-            yield LocalService(engine)
+        async with opening as model:
+            yield model
 
-    return open_service
+    return open_model
+
+
+def run_template(config: "Config") -> str | None:
+    """Returns the chat template that replaces the model's own in a run, if one does."""
+    return read_template(Path(config.chat_template), "chat_template") if config.chat_template else None
+
+
+@contextlib.asynccontextmanager
+async def _remote_model(url: str, name: str, template: str | None) -> AsyncIterator[Model]:
+    from tinsmith.remote.service import connect
+
+    async with connect(url, name, functools.partial(_load_tokenizer, template=template)) as service:
+
+        async def load() -> Service:
+            return service
+
+        yield Model(service.info, service.tokenizer, load)
+
+
+@contextlib.asynccontextmanager
+async def _local_model(config: "Config", name: str, template: str | None) -> AsyncIterator[Model]:
+    options = ModelOptions(
+        name,
+        config.device,
+        config.dtype,
+        config.backend_config,
+        chat_template=template,
+        backend=config.backend,
+        inference_config=config.inference_config,
+        ray_address=config.ray_address,
+    )
+    if options.spans_hosts and config.teacher.model not in (None, config.model):
+        raise UserError("several hosts hold one base model, so leave out teacher.model and use teacher.checkpoint")
+    if name != config.model:  # a teacher only scores, and vLLM serves the model that is trained
+        options = options.without_inference()
+    info = await asyncio.to_thread(_describe, options)
+    tokenizer = await asyncio.to_thread(_load_tokenizer, info.name, template)
+    if tokenizer is None:
+        raise UserError(f"training needs a tokenizer, and {info.name} has none")
+    with contextlib.ExitStack() as stack:
+
+        async def load() -> Service:
+            engine, _ = await asyncio.to_thread(stack.enter_context, open_engine(options, tokenizer=tokenizer))
+            return LocalService(engine)
+
+        yield Model(info, tokenizer, load)
+
+
+def _describe(options: ModelOptions) -> BaseModelInfo:
+    """Returns what the engine will say of the model, as far as the options and the model's config tell."""
+    info: BaseModelInfo = _factory(options.backend).describe_model(options)
+    if options.inference_config:
+        from tinsmith.backends.vllm.settings import InferenceSettings
+
+        InferenceSettings.from_mapping(options.inference_config).api_key(None)
+        return info
+    cache_tokens = options.backend_config.get("kv_cache_tokens") or info.context_length
+    return replace(info, context_length=min(info.context_length, cache_tokens))
 
 
 async def demo(config: "Config", out: Path, observer: "Observer") -> None:
@@ -176,6 +222,6 @@ async def demo(config: "Config", out: Path, observer: "Observer") -> None:
 
     check_destination(out)
     with tempfile.TemporaryDirectory() as run_dir:
-        done = await run.train(config.model_copy(update={"run_dir": run_dir}), services(config), observer)
+        done = await run.train(config.model_copy(update={"run_dir": run_dir}), models(config), observer)
         duplicate(done.checkpoint, out, None, optimizer=False)
         copy_logs(done.run_dir, out / "run")

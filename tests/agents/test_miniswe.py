@@ -25,6 +25,7 @@ from tinsmith.agents.miniswe_package import import_package, read_config
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.trainer.fitting import measure_prompt
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 
@@ -77,7 +78,8 @@ def played(given, table, source, context=8192, **settings):
             agent.check_template(rollouts.prompter)
             group = await rollouts.group(given, source, [0])
             for trajectory in group.trajectories:
-                assert len(trajectory.turns[0].context) == rollouts.prompt_length(await agent.as_sent(given))
+                measured = await measure_prompt(given, agent, rollouts.prompter)
+                assert len(trajectory.turns[0].context) == measured.length
             return group
 
     return asyncio.run(main())

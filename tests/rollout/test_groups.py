@@ -11,7 +11,9 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.catalog import Environments, EnvironmentSettings
 from tinsmith.rollout.attempt import Attempt, Slots
+from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.trainer.fitting import measure_prompt
 
 ONE_TURN = Opens(lambda row: Script(row.prompt))
 
@@ -238,7 +240,7 @@ def test_every_turn_of_every_attempt_has_its_own_seed_whatever_the_concurrency()
 
 @pytest.mark.parametrize(("settings", "longest"), [({"max_tokens": 100}, 412), ({}, 256), ({"max_context": 9}, 5)])
 def test_the_longest_prompt_leaves_room_to_reply(settings, longest):
-    assert rollouts(ONE_TURN, context=512, **settings).longest_prompt == longest
+    assert RolloutSettings(**settings).longest_prompt(512) == longest
 
 
 def test_a_rows_tools_are_shown_and_measured():
@@ -246,11 +248,11 @@ def test_a_rows_tools_are_shown_and_measured():
     asyncio.run(rollouts(ONE_TURN).group(armed, source, [0]))
     ((prompt, _),) = source.calls
     assert b"".join(map(source.tokenizer.token_bytes, prompt.tolist())).startswith(b'{"name": "f"')
-    assert rollouts(ONE_TURN).prompt_length(armed) == len(prompt)
+    assert prompt_length(rollouts(ONE_TURN), armed) == len(prompt)
 
 
 def test_a_prompt_that_fills_the_context_is_a_failure_and_not_an_empty_episode():
-    length = rollouts(ONE_TURN).prompt_length(row())
+    length = prompt_length(rollouts(ONE_TURN), row())
     assert length == 19  # three markers and 18 characters, where "er" and "an" are one token each
     (failure,) = asyncio.run(rollouts(ONE_TURN, context=length).group(row(), says(), [0])).failures
     assert failure.cause == "the prompt has 19 tokens, so the context of 19 has no room for a reply"
@@ -271,7 +273,7 @@ def test_a_prompt_that_the_template_cannot_show_is_refused_with_its_origin(messa
         "{{ m.content }}{% endfor %}"
     )
     with pytest.raises(UserError, match=f"^a.csv, line 3: .*{complaint}"):
-        rollouts(ONE_TURN, tokenizer_with(picky)).prompt_length(Row([message], origin="a.csv, line 3"))
+        prompt_length(rollouts(ONE_TURN, tokenizer_with(picky)), Row([message], origin="a.csv, line 3"))
 
 
 @pytest.mark.parametrize(
@@ -294,3 +296,7 @@ def test_the_sampling_settings_reach_the_sampler():
     source, given = says(), {"max_tokens": 7, "temperature": 0.5, "top_p": 0.25, "top_k": 3}
     asyncio.run(rollouts(ONE_TURN, **given).group(row(), source, [0]))
     assert {name: getattr(source.calls[0][1], name) for name in given} == given
+
+
+def prompt_length(runner, row):
+    return asyncio.run(measure_prompt(row, None, runner.prompter)).length

@@ -240,4 +240,6 @@ def test_a_groups_prompt_is_computed_once(engine, monkeypatch):
         return await runner.group(long, await LocalService(engine).frozen(), [0])
 
     assert len(asyncio.run(run()).trajectories) == 8
-    assert 0 < sum(computed) <= runner.prompt_length(long) + 7  # one that comes late runs its last token again
+    assert (
+        0 < sum(computed) <= len(runner.prompter.prompt(long.prompt).tokens) + 7
+    )  # one that comes late runs its last token again

@@ -1,7 +1,8 @@
 """What a trainer needs of a model, whether it runs in this process or on a Tinker server."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
@@ -64,4 +65,13 @@ class Service(Protocol):
         """Deletes whatever `Learner.save` keeps outside this folder, which the caller is about to delete."""
 
 
-OpenService: TypeAlias = Callable[[str], AbstractAsyncContextManager[Service]]  # by the name of its base model
+@dataclass(frozen=True)
+class Model:
+    """A base model whose config and tokenizer have been read, and whose weights have not."""
+
+    info: BaseModelInfo  # the service's context is shorter if the device has too little memory
+    tokenizer: Tokenizer
+    load: Callable[[], Awaitable[Service]]  # call it once; the service closes with the model
+
+
+OpenModel: TypeAlias = Callable[[str], AbstractAsyncContextManager[Model]]  # by its name

@@ -3,14 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 
-from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Source
 from tinsmith.core.tasks import all_of
 from tinsmith.core.training import Array
-from tinsmith.envs.base import refusal
 from tinsmith.rollout.attempt import Attempt, Slots
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder, Rollout
@@ -42,25 +40,12 @@ class Rollouts:
     ) -> None:
         """`base` has the weights of the base model."""
         self.settings = settings
-        self._max_context = settings.max_context or context_length
-        if self._max_context > context_length:
-            raise UserError(f"rollout.max_context is {self._max_context}, but the context has {context_length} tokens")
+        self._max_context = settings.context(context_length)
         self.prompter = Prompter(tokenizer, settings.chat_template_kwargs)
         self._rollout = rollout
         self._base = base
         bounds = settings.setup_concurrency, settings.concurrency, settings.grading_concurrency
         self._slots = Slots(*(asyncio.Semaphore(bound or settings.concurrency) for bound in bounds))
-
-    @property
-    def longest_prompt(self) -> int:
-        """It leaves room for a whole turn, or for half of the context if a turn may be longer than that."""
-        return self._max_context - min(self.settings.max_tokens, self._max_context // 2)
-
-    def prompt_length(self, row: Row) -> int:
-        try:
-            return len(self.prompter.prompt(row.prompt, row.tools).tokens)
-        except UserError as error:
-            raise refusal(row, str(error)) from error
 
     async def group(self, row: Row, source: Source, seed: Sequence[int]) -> Group:
         attempts = range(self.settings.n_samples_per_prompt)

@@ -5,6 +5,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from tinsmith.core import limits
+from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.settings import Settings
 
@@ -54,6 +55,17 @@ class RolloutSettings(Settings):
         if self.temperature == 0:
             self.refuse_idle(["top_p", "top_k"], "temperature is above 0")
         return self
+
+    def context(self, context_length: int) -> int:
+        """Returns the most tokens in a turn together with its prompt, on a model with this context."""
+        if self.max_context and self.max_context > context_length:
+            raise UserError(f"rollout.max_context is {self.max_context}, but the context has {context_length} tokens")
+        return self.max_context or context_length
+
+    def longest_prompt(self, context_length: int) -> int:
+        """The longest prompt leaves room for a whole turn, or for half of the context if a turn may be longer."""
+        context = self.context(context_length)
+        return context - min(self.max_tokens, context // 2)
 
     @property
     def sampling(self) -> SamplingParams:

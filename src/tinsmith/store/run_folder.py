@@ -63,7 +63,8 @@ class Saved:
 class RunFolder:
     """Holds the folder's lock until it is closed, and changes nothing else before `begin`."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+        """A `read_only` folder takes no lock, and need not exist."""
         self.path = path
         self.config_file = path / CONFIG
         self._pins: dict[str, Path] = {}
@@ -71,7 +72,8 @@ class RunFolder:
         if not is_run_folder(path) and (taken := [name for name in ours if os.path.exists(path / name)]):
             raise UserError(f"{path} is not a run's folder, and its {taken[0]} is in the way. Choose another run_dir")
         with contextlib.ExitStack() as stack:
-            stack.enter_context(owning(path / ".lock", path, "run_dir", "run_dir", rival="run"))
+            if not read_only:
+                stack.enter_context(owning(path / ".lock", path, "run_dir", "run_dir", rival="run"))
             self.manifest = self._read_manifest()
             self.saved = self._newest()
             self.close = stack.pop_all().close

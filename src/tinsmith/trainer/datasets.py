@@ -1,22 +1,17 @@
-"""A run's data: all of its sources, less the rows that do not fit, in the order of training."""
+"""A run's data: all of its sources, in the order of training."""
 
 import hashlib
 import json
-import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Conversation, Example, Row, Tokenised
 from tinsmith.data.order import Order
 from tinsmith.trainer.config import Config
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
-R = TypeVar("R", Row, Example)
 
 # Run folders store the digest, so a field that is added later must not change it for the rows of today.
 _DIGESTED = {
@@ -28,36 +23,10 @@ _DIGESTED = {
 
 @dataclass(frozen=True)
 class Data(Generic[T]):
-    """The rows of each source, as they were read."""
+    """The rows of each source."""
 
     train: Sequence[Sequence[T]]
     eval: Sequence[Sequence[T]]
-
-
-@dataclass(frozen=True)
-class Unfit:
-    """Why a row is dropped, in words that follow "rows that"."""
-
-    reason: str
-
-
-def fitted(rows: Sequence[R], prepare: Callable[[R], T | Unfit], key: str) -> list[T]:
-    """The rows of one source as `prepare` gives them. Those that it turns down are counted aloud."""
-    kept: list[T] = []
-    dropped: dict[str, list[str]] = {}
-    for row in rows:
-        if isinstance(made := prepare(row), Unfit):
-            dropped.setdefault(made.reason, []).append(row.origin)
-        else:
-            kept.append(made)
-    counts = [
-        f"{len(where)} of {len(rows)} rows that {reason} (first: {where[0]})" for reason, where in dropped.items()
-    ]
-    if not kept:
-        raise UserError(f"{key}: no row is left after dropping {', and '.join(counts)}")
-    for count in counts:
-        logger.warning("%s: dropped %s", key, count)
-    return kept
 
 
 class Stream(Generic[T]):
@@ -68,11 +37,16 @@ class Stream(Generic[T]):
         sizes, weights = list(map(len, sources)), [source.weight for source in config.data.train]
         self._order = Order(sizes, weights, seed=config.seed, shuffle=config.data.shuffle)
         self.rows = sum(sizes)
-        self.steps = config.steps or math.ceil((config.epochs or 1) * self.rows / config.batch_size)
+        self.steps = count_steps(config, self.rows)
 
     def __getitem__(self, number: int) -> T:
         source, index = self._order.at(number)
         return self._sources[source][index]
+
+
+def count_steps(config: Config, rows: int) -> int:
+    """Returns the length of a run on this many rows."""
+    return config.steps or math.ceil((config.epochs or 1) * rows / config.batch_size)
 
 
 def digest(sources: Iterable[Sequence[Row] | Sequence[Example]]) -> str:

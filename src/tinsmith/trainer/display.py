@@ -1,5 +1,6 @@
 """Shows a run as it goes, in a terminal, a notebook or a log file."""
 
+import time
 from collections.abc import Mapping
 from typing import Self
 
@@ -11,6 +12,7 @@ from tinsmith.core.terminal import printable
 from tinsmith.trainer.evaluation import OVERALL
 from tinsmith.trainer.loop import Report
 
+_SECONDS_BETWEEN_LINES = 5
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
     "loss": "loss {:.4f}",
@@ -36,6 +38,7 @@ class Display:
             disable=quiet or not (self.console.is_terminal or self.console.is_jupyter),
         )
         self._task = self._progress.add_task("loading", total=None)
+        self._last_line = time.monotonic()
         self.steps = 0
 
     def __enter__(self) -> Self:
@@ -54,6 +57,15 @@ class Display:
 
     def entered(self, phase: str) -> None:
         self._progress.update(self._task, description=phase)
+
+    def counted(self, phase: str, done: int, total: int) -> None:
+        """Where no bar can be drawn, as in a log file, work that takes long gets a line now and then."""
+        self._progress.update(self._task, description=phase, completed=done, total=total)
+        if done == 0:
+            self._last_line = time.monotonic()
+        elif self._progress.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.console.print(f"{phase} {done:,} of {total:,} rows")
 
     def stepped(self, step: int, report: Report) -> None:
         self._progress.update(self._task, completed=step)

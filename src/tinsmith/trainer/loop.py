@@ -52,6 +52,9 @@ class Observer(Protocol):
 
     def entered(self, phase: str) -> None: ...
 
+    def counted(self, phase: str, done: int, total: int) -> None:
+        """Reports on work before the first step, such as tokenising the rows."""
+
     def stepped(self, step: int, report: Report) -> None: ...
 
     def evaluated(self, step: int, report: Report) -> None: ...

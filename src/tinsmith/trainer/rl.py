@@ -11,19 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from tinsmith.agents.base import Agent
-from tinsmith.agents.catalog import open_agent
-from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
-from tinsmith.core.service import Learner, OpenService, Service, Source
+from tinsmith.core.service import Learner, Service, Source
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RunFolder, find_policy
 from tinsmith.trainer import evaluation
 from tinsmith.trainer.config import Config
-from tinsmith.trainer.datasets import Data, Stream, Unfit, fitted
+from tinsmith.trainer.datasets import Stream
 from tinsmith.trainer.feed import Batch, Feed
+from tinsmith.trainer.fitting import kept_rows
 from tinsmith.trainer.loop import Method, Report, Update, open_learner
+from tinsmith.trainer.preflight import Checked
 from tinsmith.trainer.transcripts import lines_of
 from tinsmith.trainer.update import Updater
 
@@ -124,93 +123,48 @@ class _Rl:
 
 
 @contextlib.asynccontextmanager
-async def open_method(
-    config: Config, data: Data[Row], services: OpenService, folder: RunFolder
-) -> AsyncIterator[Method]:
+async def open_method(config: Config, checked: Checked, folder: RunFolder) -> AsyncIterator[Method]:
     algorithm, saved = config.algorithm, folder.saved
-    _warn_of_idle_bounds(config)
 
     async def frozen(service: Service, role: str, checkpoint: str | None) -> Source:
         return await service.frozen(folder.pinned(role, find_policy(checkpoint)))
 
-    async with contextlib.AsyncExitStack() as stack:
-        every_row = [row for rows in (*data.train, *data.eval) for row in rows]
-        opening = open_agent(config.agent, config.environment, every_row, needs_reward=config.needs_reward)
-        agent = await stack.enter_async_context(opening)
-        service = teaching = await stack.enter_async_context(services(config.model))
-        if config.teacher.model not in (None, config.model):
-            teaching = await stack.enter_async_context(services(config.teacher.model))
-            _check_vocabularies(service, teaching)
-        context = min(service.info.context_length, teaching.info.context_length)
-        base = await service.frozen()
-        held_out = await _held_out(config, data, agent, service, base)
-        rollouts = Rollouts(config.rollout, agent, service.tokenizer, context, base)
-        stream = Stream([await _fitting(rows, agent, rollouts, config, "data.train") for rows in data.train], config)
-        names = ("policy", "critic") if algorithm.needs_critic else ("policy",)
-        learners = {name: await open_learner(name, config, service, saved) for name in names}
-        updater = Updater(
-            algorithm,
-            learners["policy"],
-            critic=learners.get("critic"),
-            reference=await frozen(service, "reference", config.checkpoint) if algorithm.needs_reference else None,
-            teacher=await frozen(teaching, "teacher", config.teacher.checkpoint) if config.has_teacher else None,
-            on_policy=config.max_staleness == 0,
-            max_tokens=config.rollout.max_tokens,
-        )
-        await updater.prepare()
-        method = _Rl(config, service, learners, updater, rollouts, stream, held_out, saved.drawn)
-        stack.push_async_callback(method.feed.close)
+    assert checked.agent
+    service = await checked.model.load()
+    teaching = await checked.teacher.load() if checked.teacher else service
+    context = min(service.info.context_length, teaching.info.context_length)
+    base = await service.frozen()
+    held_out = _held_out(config, checked, service, base)
+    rollouts = Rollouts(config.rollout, checked.agent, service.tokenizer, context, base)
+    stream = Stream(kept_rows(config, "data.train", checked.data.train, context), config)
+    names = ("policy", "critic") if algorithm.needs_critic else ("policy",)
+    learners = {name: await open_learner(name, config, service, saved) for name in names}
+    updater = Updater(
+        algorithm,
+        learners["policy"],
+        critic=learners.get("critic"),
+        reference=await frozen(service, "reference", config.checkpoint) if algorithm.needs_reference else None,
+        teacher=await frozen(teaching, "teacher", config.teacher.checkpoint) if config.has_teacher else None,
+        on_policy=config.max_staleness == 0,
+        max_tokens=config.rollout.max_tokens,
+    )
+    await updater.prepare()
+    method = _Rl(config, service, learners, updater, rollouts, stream, held_out, saved.drawn)
+    try:
         yield method
+    finally:
+        await method.feed.close()
 
 
-async def evaluate(config: Config, data: Data[Row], services: OpenService) -> Report:
-    every_row = [row for rows in data.eval for row in rows]
-    async with (
-        open_agent(
-            config.agent, config.environment, every_row, whole=not config.data.train, needs_reward=config.needs_reward
-        ) as agent,
-        services(config.model) as service,
-    ):
-        held_out = await _held_out(config, data, agent, service, await service.frozen())
-        return await held_out.report(await service.frozen(find_policy(config.checkpoint)))
+async def evaluate(config: Config, checked: Checked) -> Report:
+    service = await checked.model.load()
+    held_out = _held_out(config, checked, service, await service.frozen())
+    return await held_out.report(await service.frozen(find_policy(config.checkpoint)))
 
 
-def _warn_of_idle_bounds(config: Config) -> None:
-    algorithm = config.algorithm
-    minibatches = (algorithm.policy_mini_batch_size or config.batch_size) < config.batch_size
-    if config.max_staleness or minibatches or algorithm.update_epochs_per_batch > 1 or algorithm.own_loss:
-        return
-    bounds = {"policy_loss_type", "eps_clip_low", "eps_clip_high", "clip_ratio_c", "cispo", "sapo", "dppo"}
-    if given := algorithm.model_dump(include=bounds, exclude_defaults=True):
-        logger.warning(
-            "algorithm.%s changes nothing: with one update on each fresh batch, the ratio is 1. It acts with "
-            "max_staleness, update_epochs_per_batch, or a policy_mini_batch_size below batch_size.",
-            " and ".join(given),
-        )
-
-
-async def _held_out(config: Config, data: Data[Row], agent: Agent, service: Service, base: Source) -> _HeldOut:
-    settings = config.eval.sampling(config.rollout)
-    rollouts = Rollouts(settings, agent, service.tokenizer, service.info.context_length, base)
-    agent.check_template(rollouts.prompter)
-    kept = [row for rows in data.eval for row in await _fitting(rows, agent, rollouts, config, "eval.data")]
+def _held_out(config: Config, checked: Checked, service: Service, base: Source) -> _HeldOut:
+    assert checked.agent
+    context = service.info.context_length
+    rollouts = Rollouts(config.eval.sampling(config.rollout), checked.agent, service.tokenizer, context, base)
+    kept = [row for rows in kept_rows(config, "eval.data", checked.data.eval, context) for row in rows]
     return _HeldOut(rollouts, kept, (config.seed, _EVALUATION))
-
-
-async def _fitting(rows: Sequence[Row], agent: Agent, rollouts: Rollouts, config: Config, key: str) -> list[Row]:
-    most = min(rollouts.longest_prompt, config.data.max_length or rollouts.longest_prompt)
-    why = "data.max_length" if most == config.data.max_length else "the most that leave room to reply"
-    unfit = Unfit(f"have a prompt of over {most} tokens, which is {why}")
-    lengths = {row: rollouts.prompt_length(await agent.as_sent(row)) for row in rows}
-    return fitted(rows, lambda row: row if lengths[row] <= most else unfit, key)
-
-
-def _check_vocabularies(student: Service, teacher: Service) -> None:
-    """The teacher may know more tokens, as it only scores the student's. Their ids must mean the same."""
-    for token in range(0, student.info.vocab_size, 7):
-        spelling = student.tokenizer.token_bytes(token)
-        if spelling and spelling != teacher.tokenizer.token_bytes(token):
-            raise UserError(
-                f"teacher.model: {teacher.info.name} has another tokenizer than {student.info.name} (see token "
-                f"{token}), so it cannot score its tokens. Choose a teacher of the same family"
-            )

@@ -12,6 +12,7 @@ import numpy as np
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
 from tinsmith.core.service import Learner, Source
 from tinsmith.core.tasks import all_of
 from tinsmith.core.training import AdamParams, Array, LossSpec
@@ -39,6 +40,21 @@ class _Batch:
         return [each for group in self.groups for each in group]
 
 
+def check_algorithm(settings: AlgorithmSettings, max_tokens: int) -> None:
+    """Raises `UserError` for settings that no model could be updated with. `max_tokens` limits one turn."""
+    problems = Problems()
+    buffer = settings.overlong_buffer_len
+    if buffer > max_tokens:
+        message = f"algorithm: overlong_buffer_len ({buffer}) is more than a turn's max_tokens ({max_tokens})"
+        problems.add(UserError(message))
+    if settings.own_estimator:
+        with problems.caught():
+            plugins.load_function(settings.advantage_estimator, "algorithm.advantage_estimator", "group")
+    with problems.caught():
+        Objective(settings)  # loads the user's own loss
+    problems.raise_any()
+
+
 class Updater:
     """`on_policy` says that every batch was sampled from the weights that it updates. `max_tokens` limits one turn."""
 
@@ -56,12 +72,7 @@ class Updater:
         assert (critic is not None) == settings.needs_critic
         assert (reference is not None) == settings.needs_reference
         assert teacher is not None or not settings.needs_teacher
-        if (buffer := settings.overlong_buffer_len) > max_tokens:
-            raise UserError(
-                f"algorithm: overlong_buffer_len ({buffer}) is more than a turn's max_tokens ({max_tokens})"
-            )
-        if settings.own_estimator:
-            plugins.load_function(settings.advantage_estimator, "algorithm.advantage_estimator", "group")
+        check_algorithm(settings, max_tokens)
         self._settings, self._objective, self._max_tokens = settings, Objective(settings), max_tokens
         self._policy, self._critic, self._reference, self._teacher = policy, critic, reference, teacher
         self._value_loss = LossSpec("ppo_critic", {"value_clip": settings.value_clip})

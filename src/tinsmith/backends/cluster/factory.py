@@ -10,19 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from tinsmith.backends.cluster.backend import ClusterBackend
-from tinsmith.backends.cluster.empty import read_config
 from tinsmith.backends.cluster.files import check_files
 from tinsmith.backends.cluster.group import Launcher
 from tinsmith.backends.cluster.rank import Place, Rank
 from tinsmith.backends.cluster.ray_group import launch
 from tinsmith.backends.cluster.supervisor import Supervisor
 from tinsmith.backends.cluster.worker import Recipe
-from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.common.pretrained import describe, reading
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.options import ModelOptions, Opened, Seat
-from tinsmith.core.weights import canonical_name
+from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +36,10 @@ def open_cluster(
     launcher: Launcher | None = None,
 ) -> Iterator[Opened]:
     """Each worker calls `make_rank`, which must be picklable. They run on Ray, unless there is a `launcher`."""
-    name = canonical_name(options.base_model)
-    _check(name, options.dtype)
+    name = describe_for_workers(options).name
+    if os.path.isdir(name):
+        with reading(name):
+            check_files(name)
     logger.info("Starting %d worker(s) for %s", workers, name)  # their own lines come only when they have loaded it
     recipe = Recipe(make_rank, name, os.getcwd())
     with (launcher or launch)(options, workers) as start, contextlib.closing(Supervisor(start, recipe)) as supervisor:
@@ -58,10 +59,7 @@ def spare_gpu(seats: Sequence[Seat]) -> str | None:
     return next((f"cuda:{gpu}" for gpu in gpus if Seat.here(gpu).gpu not in taken), None)
 
 
-def _check(name: str, dtype: str) -> None:
-    """What can be refused before Ray and the workers start."""
-    choose_dtype(dtype, torch.device("cpu"))
-    with reading(name):
-        read_config(name)
-        if os.path.isdir(name):
-            check_files(name)
+def describe_for_workers(options: ModelOptions) -> BaseModelInfo:
+    """Reads the model's config, and refuses what can be refused before Ray and the workers start."""
+    choose_dtype(options.dtype, torch.device("cpu"))
+    return describe(canonical_name(options.base_model))

@@ -6,12 +6,16 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.weights import BaseModelInfo
+
+_UNBOUNDED_CONTEXT = 2**15  # for a model that has no positions, and so states no limit
 
 
 @contextlib.contextmanager
@@ -34,6 +38,25 @@ def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
     if method and method not in known:
         raise ValueError(f"it is quantised with {method}. Use the model that it was made from")
     return method
+
+
+def describe(name: str, known_quantisations: Collection[str] = ()) -> BaseModelInfo:
+    """Returns what a model's config says of it. No weights are read or downloaded."""
+    with reading(name):
+        whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        quantisation(whole, known_quantisations)
+        config = whole.get_text_config()
+        return BaseModelInfo(name, config.model_type, config.vocab_size, context_length(config))
+
+
+def context_length(config: Any) -> int:
+    """Returns the most tokens that a language model with this config can take."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past its original length LongRoPE rescales a whole batch, so one sequence would change its neighbours.
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return int(stated) if stated and stated > 0 else _UNBOUNDED_CONTEXT
 
 
 def eos_tokens(*configs: Any) -> frozenset[int]:

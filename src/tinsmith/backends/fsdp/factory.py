@@ -3,11 +3,17 @@
 import functools
 from contextlib import AbstractContextManager
 
-from tinsmith.backends.cluster.factory import open_cluster
+from tinsmith.backends.cluster.factory import describe_for_workers, open_cluster
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.core.options import ModelOptions, Opened
-from tinsmith.core.weights import canonical_name
+from tinsmith.core.weights import BaseModelInfo, canonical_name
+
+
+def describe_model(options: ModelOptions) -> BaseModelInfo:
+    """Reads the model's config and no weights, and refuses what the backend could not run."""
+    FsdpSettings.from_mapping(options.backend_config)
+    return describe_for_workers(options)
 
 
 def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:

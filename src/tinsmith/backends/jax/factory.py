@@ -8,6 +8,17 @@ from collections.abc import Iterator
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Opened, Seat
+from tinsmith.core.weights import BaseModelInfo, canonical_name
+
+
+def describe_model(options: ModelOptions) -> BaseModelInfo:
+    """Reads the model's config and no weights, and refuses what the backend could not run."""
+    JaxSettings.from_mapping(options.backend_config)
+    _check_installed()
+    from tinsmith.backends.jax.architecture import read_config
+
+    info, _ = read_config(canonical_name(options.base_model))
+    return info
 
 
 @contextlib.contextmanager

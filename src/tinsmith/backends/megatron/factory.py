@@ -5,23 +5,36 @@ import importlib.util
 from contextlib import AbstractContextManager
 
 from tinsmith.backends.cluster.empty import read_config
-from tinsmith.backends.cluster.factory import open_cluster
+from tinsmith.backends.cluster.factory import describe_for_workers, open_cluster
 from tinsmith.backends.cluster.rank import Place, Rank
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Opened
-from tinsmith.core.weights import canonical_name
+from tinsmith.core.weights import BaseModelInfo, canonical_name
+
+
+def describe_model(options: ModelOptions) -> BaseModelInfo:
+    """Reads the model's config and no weights, and refuses what the backend could not run."""
+    _checked_settings(options)
+    return describe_for_workers(options)
 
 
 def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
     """It refuses what it cannot run before any worker starts."""
-    settings, name = MegatronSettings.from_mapping(options.backend_config), canonical_name(options.base_model)
+    settings = _checked_settings(options)
+    make_rank = functools.partial(_make_rank, canonical_name(options.base_model), options.dtype, settings)
+    return open_cluster(options, make_rank, settings.world, settings)
+
+
+def _checked_settings(options: ModelOptions) -> MegatronSettings:
+    settings = MegatronSettings.from_mapping(options.backend_config)
+    name = canonical_name(options.base_model)
     _check_installed()
     with reading(name):
         config = read_config(name)
     settings.check_runs(name, config)
-    return open_cluster(options, functools.partial(_make_rank, name, options.dtype, settings), settings.world, settings)
+    return settings
 
 
 def _make_rank(name: str, dtype: str, settings: MegatronSettings, place: Place) -> Rank:

@@ -4,11 +4,26 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
+from tinsmith.backends.common.pretrained import describe
 from tinsmith.backends.torch.backend import TorchBackend
+from tinsmith.backends.torch.device import choose_device, choose_dtype
 from tinsmith.backends.torch.inference.sampler import TorchSampler
-from tinsmith.backends.torch.loading import load_model
+from tinsmith.backends.torch.loading import UNPACKED_AT_LOAD, load_model
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.options import ModelOptions, Opened, Seat
+from tinsmith.core.problems import Problems
+from tinsmith.core.weights import BaseModelInfo, canonical_name
+
+
+def describe_model(options: ModelOptions) -> BaseModelInfo:
+    """Reads the model's config and no weights, and refuses what the backend could not run."""
+    problems = Problems()
+    with problems.caught():
+        TorchSettings.from_mapping(options.backend_config)
+    with problems.caught():
+        choose_dtype(options.dtype, choose_device(options.device))
+    problems.raise_any()
+    return describe(canonical_name(options.base_model), UNPACKED_AT_LOAD)
 
 
 @contextlib.contextmanager

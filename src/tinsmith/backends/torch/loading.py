@@ -11,7 +11,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from tinsmith.backends.common.host_memory import keep_freed_memory
-from tinsmith.backends.common.pretrained import quantisation, reading
+from tinsmith.backends.common.pretrained import context_length, quantisation, reading
 from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype, release_threads
 from tinsmith.backends.torch.fusion_check import fuse
@@ -24,8 +24,7 @@ from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 logger = logging.getLogger(__name__)
 
-_UNBOUNDED_CONTEXT = 2**15  # for a model that has no positions, and so states no limit
-_UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
+UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
 
 _loading = threading.RLock()  # `transformers` patches its classes while it loads, and two loads would leave them so
 
@@ -52,8 +51,8 @@ def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
     with _loading, reading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if method := quantisation(config, known=_UNPACKED_AT_LOAD):
-            options["quantization_config"] = getattr(transformers, _UNPACKED_AT_LOAD[method])(dequantize=True)
+        if method := quantisation(config, known=UNPACKED_AT_LOAD):
+            options["quantization_config"] = getattr(transformers, UNPACKED_AT_LOAD[method])(dequantize=True)
         model, report = auto_class(config).from_pretrained(name, dtype=dtype, **options)
         if report["missing_keys"]:
             raise ValueError(f"its files lack the tensor {min(report['missing_keys'])!r}")
@@ -76,7 +75,7 @@ def adopt(model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[B
         if getattr(config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the default leaves the cap out
         vocabulary = model.get_output_embeddings().out_features
-        info = BaseModelInfo(name, config.model_type, vocabulary, _context_length(config))
+        info = BaseModelInfo(name, config.model_type, vocabulary, context_length(config))
         probe = TextProbe(model, vocabulary, info.context_length)
         vision = _open_vision(model, name) if sees else None
         base = kind(model, info)
@@ -145,12 +144,3 @@ def drop_towers(model: PreTrainedModel) -> None:
     for name, child in list(model.base_model.named_children()):
         if kept.isdisjoint(child.parameters()) and child is not model.get_output_embeddings():
             setattr(model.base_model, name, None)
-
-
-def _context_length(config: Any) -> int:
-    rope = getattr(config, "rope_parameters", None) or {}
-    # Past its original length LongRoPE rescales a whole batch, so one sequence would change its neighbours.
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-    return int(stated) if stated and stated > 0 else _UNBOUNDED_CONTEXT

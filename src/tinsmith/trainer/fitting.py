@@ -1,0 +1,103 @@
+"""Measures each row in the model's tokens, and leaves out those that do not fit."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from tinsmith.agents.base import Agent
+from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.rows import Example, Row, Tokenised
+from tinsmith.core.service import Model
+from tinsmith.rollout.prompts import Prompter
+from tinsmith.trainer import masks
+from tinsmith.trainer.config import Config
+
+logger = logging.getLogger(__name__)
+
+DataKey: TypeAlias = Literal["data.train", "eval.data"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A row as the method takes it: for RL the `Row`, and for SFT its segments."""
+
+    item: Any
+    length: int  # of the prompt, or of the longest segment; 0 if there is no token to train on
+    origin: str
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The rows of one source that a run keeps, and a sentence on each reason for which it drops others."""
+
+    kept: list[Measured]
+    dropped: list[str]
+
+
+async def measure_prompt(row: Row, agent: Agent | None, prompter: Prompter) -> Measured:
+    sent = await agent.as_sent(row) if agent else row
+    with prefixed(row.origin or "a row"):
+        prompt = prompter.prompt(sent.prompt, sent.tools)
+    return Measured(row, len(prompt.tokens), row.origin)
+
+
+async def measure_example(example: Example, config: Config, model: Model) -> Measured:
+    if isinstance(example, Tokenised) and max(example.input_ids) >= model.info.vocab_size:
+        raise UserError(
+            f"{example.origin}: input_ids has the token {max(example.input_ids)}, but the model's end at "
+            f"{model.info.vocab_size - 1}. Tokenise the data with this model's tokenizer"
+        )
+    variables = config.rollout.chat_template_kwargs
+    segments = masks.tokenise(example, model.tokenizer, train_on=config.data.train_on, variables=variables)
+    length = max((len(segment.tokens) for segment in segments), default=0)
+    return Measured(segments, length, example.origin)
+
+
+def length_limit(config: Config, key: DataKey, context_length: int) -> tuple[int, str]:
+    """Returns the most tokens that a row may have, and words on a longer row that follow "rows that"."""
+    if config.method == "sft":
+        limit = context_length
+        what = "over"
+        why = "the model's context"
+    else:
+        rollout = config.rollout if key == "data.train" else config.eval.sampling(config.rollout)
+        limit = rollout.longest_prompt(context_length)
+        what = "a prompt of over"
+        why = "the most that leave room to reply"
+    if config.data.max_length and config.data.max_length <= limit:
+        limit = config.data.max_length
+        why = "data.max_length"
+    return limit, f"have {what} {limit} tokens, which is {why}"
+
+
+def fit(config: Config, key: DataKey, rows: Sequence[Measured], context_length: int) -> Fit:
+    """Raises `UserError` if no row of this source is left."""
+    limit, too_long = length_limit(config, key, context_length)
+    kept = []
+    origins: dict[str, list[str]] = {}
+    for row in rows:
+        if 0 < row.length <= limit:
+            kept.append(row)
+        else:
+            reason = too_long if row.length else "have no token to train on"
+            origins.setdefault(reason, []).append(row.origin)
+    dropped = [
+        f"{len(where)} of {len(rows)} rows that {reason} (first: {where[0]})" for reason, where in origins.items()
+    ]
+    if not kept:
+        raise UserError(f"{key}: no row is left after dropping {', and '.join(dropped)}")
+    return Fit(kept, dropped)
+
+
+def kept_rows(
+    config: Config, key: DataKey, sources: Sequence[Sequence[Measured]], context_length: int
+) -> list[list[Any]]:
+    """Returns the items of each source that fit, and logs how many do not."""
+    kept = []
+    for rows in sources:
+        fitted = fit(config, key, rows, context_length)
+        for sentence in fitted.dropped:
+            logger.warning("%s: dropped %s", key, sentence)
+        kept.append([row.item for row in fitted.kept])
+    return kept

@@ -1,0 +1,235 @@
+"""Every check that comes before a model's weights load. `train`, `eval` and `check` all begin here."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from tinsmith.agents.base import Agent
+from tinsmith.agents.catalog import open_agent
+from tinsmith.core import plugins
+from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
+from tinsmith.core.service import Model, OpenModel
+from tinsmith.data.examples import load_examples
+from tinsmith.data.rows import load_rows
+from tinsmith.data.sources import DataSource
+from tinsmith.rollout.prompts import Prompter
+from tinsmith.store.run_folder import RunFolder, find_policy
+from tinsmith.trainer.changes import refuse_changes
+from tinsmith.trainer.config import Config
+from tinsmith.trainer.datasets import Data, count_steps, digest
+from tinsmith.trainer.fitting import DataKey, Measured, fit, measure_example, measure_prompt
+from tinsmith.trainer.update import check_algorithm
+
+logger = logging.getLogger(__name__)
+
+Command: TypeAlias = Literal["train", "eval", "check"]
+Progress: TypeAlias = Callable[[str, int, int], None]  # takes the phase, the rows done and the rows in all
+
+_ROWS_BETWEEN_PAUSES = 64
+
+
+@dataclass(frozen=True)
+class RunState:
+    """A run's folder, the digests that it is to record, and the keys that differ from its config and may."""
+
+    folder: RunFolder
+    inputs: Mapping[str, str]
+    changed: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What has passed the checks. The rows that are too long are still in `data`."""
+
+    data: Data[Measured]
+    model: Model
+    teacher: Model | None  # if it is another base model
+    agent: Agent | None  # SFT has none
+    run: RunState | None  # an evaluation has none, nor has a check without a `run_dir`
+
+    def context_length(self, key: DataKey) -> int:
+        """Returns the context that these rows must fit. A teacher scores the training rows."""
+        if key == "data.train" and self.teacher:
+            return min(self.model.info.context_length, self.teacher.info.context_length)
+        return self.model.info.context_length
+
+
+@contextlib.asynccontextmanager
+async def preflight(
+    config: Config,
+    open_model: OpenModel,
+    command: Command,
+    *,
+    progress: Progress = lambda phase, done, total: None,
+    problems: Problems | None = None,
+) -> AsyncIterator[Checked]:
+    """Raises all the problems that it finds together, after any `problems` that the caller has found.
+
+    Only `train` locks the run's folder. Reading a tokenizer takes seconds, so only `check` goes on to that once it
+    has found a problem.
+    """
+    problems = Problems() if problems is None else problems
+    async with contextlib.AsyncExitStack() as stack:
+        trained = config.data.train if command != "eval" else []
+        rows = await plugins.call(_read_data, config, trained, problems)
+        run = None
+        if command != "eval" and config.run_dir and not problems:  # with a row missing, the data would seem changed
+            with problems.caught():
+                run = await _open_run(config, rows, stack, read_only=command == "check")
+        _check_settings(config, command, run, problems)
+        agent = None
+        if config.method == "rl":
+            with problems.caught():
+                agent = await _open_agent(config, rows, command, stack, problems)
+        if command != "check":
+            problems.raise_any()
+
+        model = teacher = None
+        with problems.caught():
+            model = await stack.enter_async_context(open_model(config.model))
+        if command != "eval" and config.teacher.model not in (None, config.model):
+            with problems.caught():
+                teacher = await stack.enter_async_context(open_model(config.teacher.model))
+        if model and teacher:
+            with problems.caught():
+                _check_vocabularies(model, teacher)
+        checked = None
+        if model:
+            with problems.caught():
+                data = await _measure_data(config, rows, model, agent, progress, problems)
+                checked = Checked(data, model, teacher, agent, run)
+                _check_lengths(config, checked, problems)
+        problems.raise_any()
+        assert checked
+        yield checked
+
+
+def refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
+    if steps < folder.saved.step:
+        raise UserError(f"the run in {folder.path} is already at step {folder.saved.step}, past {steps}")
+
+
+def _read_data(config: Config, trained: Sequence[DataSource], problems: Problems) -> Data[Any]:
+    load: Callable[[DataSource], list[Any]] = load_examples if config.method == "sft" else load_rows
+    return Data(problems.each(trained, load), problems.each(config.eval.data, load))
+
+
+async def _open_run(config: Config, rows: Data[Any], stack: contextlib.AsyncExitStack, *, read_only: bool) -> RunState:
+    assert config.run_dir
+    inputs = {"data.train": await plugins.call(digest, rows.train)}
+    if config.chat_template and os.path.isfile(config.chat_template):  # opening the model refuses any other
+        inputs["chat_template"] = hashlib.sha256(Path(config.chat_template).read_bytes()).hexdigest()
+    folder = stack.enter_context(contextlib.closing(RunFolder(Path(config.run_dir), read_only=read_only)))
+    return RunState(folder, inputs, refuse_changes(folder, config, inputs))
+
+
+def _check_settings(config: Config, command: Command, run: RunState | None, problems: Problems) -> None:
+    """Checks what the config names, apart from the data, the environment and the models."""
+    if not (run and run.folder.saved.step):  # a run that has saved a step no longer reads these
+        for key, path in (("checkpoint", config.checkpoint), ("teacher.checkpoint", config.teacher.checkpoint)):
+            with problems.caught():
+                _check_checkpoint(key, path)
+    if command == "eval":
+        return
+    with problems.caught():
+        config.tracking.check()
+    if config.method == "rl":
+        with problems.caught():
+            check_algorithm(config.algorithm, config.rollout.max_tokens)
+        _warn_of_idle_bounds(config)
+
+
+def _check_checkpoint(key: str, path: str | None) -> None:
+    if path and "://" not in path and not os.path.isdir(path):
+        raise UserError(f"{key}: {path} is not a folder")
+    find_policy(path)
+
+
+def _warn_of_idle_bounds(config: Config) -> None:
+    algorithm = config.algorithm
+    minibatches = (algorithm.policy_mini_batch_size or config.batch_size) < config.batch_size
+    if config.max_staleness or minibatches or algorithm.update_epochs_per_batch > 1 or algorithm.own_loss:
+        return
+    bounds = {"policy_loss_type", "eps_clip_low", "eps_clip_high", "clip_ratio_c", "cispo", "sapo", "dppo"}
+    given = algorithm.model_dump(include=bounds, exclude_defaults=True)
+    if given:
+        logger.warning(
+            "algorithm.%s changes nothing: with one update on each fresh batch, the ratio is 1. It acts with "
+            "max_staleness, update_epochs_per_batch, or a policy_mini_batch_size below batch_size.",
+            " and ".join(given),
+        )
+
+
+async def _open_agent(
+    config: Config, rows: Data[Any], command: Command, stack: contextlib.AsyncExitStack, problems: Problems
+) -> Agent:
+    every_row = [row for source in (*rows.train, *rows.eval) for row in source]
+    has_every_row = not problems and (command != "eval" or not config.data.train)
+    opening = open_agent(
+        config.agent, config.environment, every_row, whole=has_every_row, needs_reward=config.needs_reward
+    )
+    return await stack.enter_async_context(opening)
+
+
+def _check_vocabularies(student: Model, teacher: Model) -> None:
+    """The teacher may know more tokens, as it only scores the student's. Their ids must mean the same."""
+    for token in range(0, student.info.vocab_size, 7):
+        spelling = student.tokenizer.token_bytes(token)
+        if spelling and spelling != teacher.tokenizer.token_bytes(token):
+            raise UserError(
+                f"teacher.model: {teacher.info.name} has another tokenizer than {student.info.name} (see token "
+                f"{token}), so it cannot score its tokens. Choose a teacher of the same family"
+            )
+
+
+async def _measure_data(
+    config: Config, rows: Data[Any], model: Model, agent: Agent | None, progress: Progress, problems: Problems
+) -> Data[Measured]:
+    """Renders every row with the chat template. If the agent could not be made, a prompt is taken as it stands."""
+    measure: Callable[[Any], Awaitable[Measured]]
+    if config.method == "sft":
+        measure = functools.partial(measure_example, config=config, model=model)
+    else:
+        prompter = Prompter(model.tokenizer, config.rollout.chat_template_kwargs)
+        if agent:
+            agent.check_template(prompter)
+        measure = functools.partial(measure_prompt, agent=agent, prompter=prompter)
+    total = sum(map(len, (*rows.train, *rows.eval)))
+    done = 0
+
+    async def measure_source(source: Sequence[Any]) -> list[Measured]:
+        nonlocal done
+        measured = []
+        for row in source:
+            if done % _ROWS_BETWEEN_PAUSES == 0:
+                progress("tokenising", done, total)
+                await asyncio.sleep(0)  # lets Ctrl-C in
+            with problems.caught():
+                measured.append(await measure(row))
+            done += 1
+        return measured
+
+    return Data([await measure_source(each) for each in rows.train], [await measure_source(each) for each in rows.eval])
+
+
+def _check_lengths(config: Config, checked: Checked, problems: Problems) -> None:
+    sources: dict[DataKey, Sequence[Sequence[Measured]]] = {
+        "data.train": checked.data.train,
+        "eval.data": checked.data.eval,
+    }
+    training_rows = 0
+    for key, its_sources in sources.items():
+        for rows in filter(None, its_sources):  # a source is empty only if its rows' problems are recorded
+            with problems.caught():
+                kept = fit(config, key, rows, checked.context_length(key)).kept
+                training_rows += len(kept) if key == "data.train" else 0
+    if checked.run and not problems:
+        refuse_fewer_steps(checked.run.folder, count_steps(config, training_rows))
