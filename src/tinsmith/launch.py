@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import importlib
-import logging
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -37,8 +36,6 @@ from tinsmith.store.run_folder import copy_logs
 if TYPE_CHECKING:  # a server needs none of the trainer
     from tinsmith.trainer.config import Config
     from tinsmith.trainer.loop import Observer
-
-logger = logging.getLogger(__name__)
 
 _PARK_AFTER_SECONDS = 600
 _SWEEP_SECONDS = 60
@@ -128,8 +125,6 @@ def serve(
         socket = stack.enter_context(bind(address, options.port))
         store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database_url=options.database_url)
         stack.callback(store.close)
-        if keys.required and options.data_dir.stat().st_mode & 0o007:
-            logger.warning("Other accounts on this machine can read users' data. Run chmod 700 on the data folder.")
         access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
         stack.callback(journal.ledger.close)

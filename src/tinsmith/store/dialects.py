@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from tinsmith.core.errors import UserError
 from tinsmith.store import escapes
 from tinsmith.store.locks import owning
+from tinsmith.store.privacy import PRIVATE_FILE, make_private
 
 _FLAG = "--database-url (or SKYRL_DATABASE_URL)"
 _SERVER_LOCK, _MIGRATION_LOCK = (int.from_bytes(name) for name in (b"tinsmith", b"tinsmigr"))
@@ -42,6 +43,10 @@ class Sqlite:
             stack.enter_context(owning(Path(f"{self._file}.lock"), self._file, "the database", "--database-url"))
         with contextlib.suppress(OSError):  # SQLite reports it
             self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._file.touch(PRIVATE_FILE, exist_ok=False)  # SQLite gives its other files the mode of this one
+        for suffix in ("", "-wal", "-shm"):
+            if Path(f"{self._file}{suffix}").is_file():
+                make_private(Path(f"{self._file}{suffix}"))
         engine = escapes.create_engine(sa.URL.create("sqlite", database=self.name), connect_args={"timeout": 30})
 
         @sa.event.listens_for(engine, "connect")

@@ -23,6 +23,7 @@ from tinsmith.core.errors import UserError, refuse_newer
 from tinsmith.store import record_file
 from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
 from tinsmith.store.ledger import Ledger
+from tinsmith.store.privacy import PRIVATE_FOLDER
 from tinsmith.store.record_file import Record
 
 FORMAT_VERSION = 1
@@ -167,7 +168,7 @@ class JournalFolder:
         marker = folder / "format"
         try:
             if not marker.exists():
-                folder.mkdir(exist_ok=True)
+                folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
                 record_file.replace(marker, [Record({"format_version": FORMAT_VERSION})])
                 flush_path(folder.parent)
             version = next(record_file.read(marker), Record({})).head.get("format_version")

@@ -18,13 +18,13 @@ from pydantic import BaseModel
 from tinsmith.core.errors import UserError
 from tinsmith.store.flushing import replace_file
 from tinsmith.store.json_files import read_json
+from tinsmith.store.privacy import PRIVATE_FILE, PRIVATE_FOLDER
 
 logger = logging.getLogger(__name__)
 
 _FORMAT = 1
 _USER = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 _SECRET_BYTES = 32
-_OWNER_ONLY = 0o600
 
 
 class Key(BaseModel, frozen=True):
@@ -95,10 +95,10 @@ class Keys:
     @contextlib.contextmanager
     def _editing(self) -> Iterator[list[Key]]:
         try:
-            self._file.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._file.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             with filelock.FileLock(self._file.with_suffix(".lock")):
                 yield (keys := self.all())
-                replace_file(self._file, [_Contents(keys=keys).model_dump_json(indent=2).encode()], _OWNER_ONLY)
+                replace_file(self._file, [_Contents(keys=keys).model_dump_json(indent=2).encode()], PRIVATE_FILE)
         except OSError as error:
             raise UserError(f"cannot write {self._file}: {error.strerror}") from error
 
@@ -127,7 +127,7 @@ def signing_secret(folder: Path) -> bytes:
     file = folder / "secret"
     try:
         if not file.exists():
-            replace_file(file, [secrets.token_bytes(_SECRET_BYTES)], _OWNER_ONLY)
+            replace_file(file, [secrets.token_bytes(_SECRET_BYTES)], PRIVATE_FILE)
         secret = file.read_bytes()
     except OSError as error:
         raise UserError(f"cannot use {file}: {error.strerror}") from error

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from tinsmith.core.errors import UserError
 from tinsmith.store.flushing import replace_file
+from tinsmith.store.privacy import PRIVATE_FILE
 
 _FRAME = struct.Struct("<IQII")  # the lengths of the head and the body, their CRC-32, and that of these three
 
@@ -37,7 +38,7 @@ def append(file: Path, record: Record, *, flush: bool) -> None:
 
 def replace(file: Path, records: Iterable[Record]) -> None:
     """`records` may be read from the file itself."""
-    replace_file(file, (part for record in records for part in _parts(record)))
+    replace_file(file, (part for record in records for part in _parts(record)), PRIVATE_FILE)
 
 
 def read(file: Path) -> Iterator[Record]:

@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelState
 from tinsmith.store import folders
 from tinsmith.store.files import open_checkpoint, read_checkpoint, write_checkpoint
+from tinsmith.store.privacy import PRIVATE_FOLDER
 
 T = TypeVar("T")
 
@@ -23,6 +25,10 @@ class Scratch:
         self._folder = folder
         self._threads = ThreadPoolExecutor(_THREADS, "tinsmith-files")
         shutil.rmtree(folder, ignore_errors=True)
+        try:
+            folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot make {folder}: {error.strerror}") from error
 
     async def run(self, work: Callable[[], T]) -> T:
         """Runs any work on files off the event loop."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
 
-from tinsmith.store.flushing import PARTIAL_SUFFIX
+from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
+from tinsmith.store.privacy import PRIVATE_FOLDER, make_private
 
 ID_PATTERN = "[0-9a-f]" * 32  # for a glob or a regular expression
 
@@ -47,9 +48,17 @@ class LocalShelf:
 
     def put(self, checkpoint_id: str, write: Callable[[Path], None]) -> dict[str, int]:
         self.remove(checkpoint_id)
-        with contextlib.ExitStack() as undo:
+        # The shelf's own folder may be open to other accounts, so the files are written inside a private one.
+        staging = self._folder / f"{checkpoint_id}{PARTIAL_SUFFIX}"
+        self._folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
+            always.callback(shutil.rmtree, staging, ignore_errors=True)
             undo.callback(self.remove, checkpoint_id)
-            write(self._folder / checkpoint_id)
+            staging.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            write(staging / checkpoint_id)
+            make_private(staging / checkpoint_id)
+            (staging / checkpoint_id).rename(self._folder / checkpoint_id)
+            flush_path(self._folder)
             undo.pop_all()
         return self.sizes(checkpoint_id)
 

@@ -20,9 +20,10 @@ from tinsmith.store.catalog import Catalog, Checkpoint
 from tinsmith.store.database import Database
 from tinsmith.store.locks import owning
 from tinsmith.store.opened import Opened
+from tinsmith.store.privacy import make_own_entries_private
 from tinsmith.store.records import Records
 from tinsmith.store.scratch import Scratch
-from tinsmith.store.shelf import LocalShelf, Shelf
+from tinsmith.store.shelf import ID_PATTERN, LocalShelf, Shelf
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +32,18 @@ _Step = Callable[[], Awaitable[None]]
 
 _THREADS = 64  # they wait for a disk or a network, and a small checkpoint should not queue behind big ones
 _CHUNK_BYTES = 4 * 2**20
+_IN_DATA_FOLDER = (
+    "checkpoints",
+    "journal",
+    "keys.json",
+    "keys.lock",
+    "lock",
+    "scratch.partial",
+    "secret",
+    "tinsmith.db*",
+    "unfinished",
+    "uploads",
+)
 
 
 class Store:
@@ -53,6 +66,7 @@ class Store:
         self._doomed: set[str] = set()
         with contextlib.ExitStack() as stack:
             stack.enter_context(owning(folder / "lock", folder, "the data folder", "--data-dir"))
+            make_own_entries_private(folder, _IN_DATA_FOLDER)
             self.scratch = stack.enter_context(contextlib.closing(Scratch(folder / "scratch.partial")))
             self._shelf = self._open_shelf(stack, folder, checkpoints_base)
             self.database = stack.enter_context(contextlib.closing(Database(folder, database_url, exclusive=True)))
@@ -174,6 +188,7 @@ class Store:
             return Bucket(base, folder / "unfinished", self.scratch.new_path)
         named = Path(name).expanduser().absolute()
         stack.enter_context(owning(named / ".lock", named, "a checkpoint folder", "--checkpoints-base"))
+        make_own_entries_private(named, [".lock", f"{ID_PATTERN}*"])
         return LocalShelf(named, shared=True)
 
     def _tidy(self) -> None:
