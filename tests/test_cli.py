@@ -37,7 +37,7 @@ def test_public_names_flags_and_settings():
         | {"--public-url", "--limit", "--inference-config", "--ray-address"}
         | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out", "--backend"},
-        "dashboard": {"folders", "--port", "--host"},
+        "dashboard": {"folders", "--port", "--host", "--key"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
         "train": {"config", "overrides"},
         "eval": {"config", "overrides", "--json", "--trajectories"},

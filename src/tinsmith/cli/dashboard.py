@@ -12,6 +12,7 @@ def dashboard(
     ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8001,
     host: Annotated[str, typer.Option(help="An IP address. For any but loopback, it prints a key.")] = "127.0.0.1",
+    key: Annotated[bool, typer.Option("--key", help="Print a key on loopback too, to let other accounts in.")] = False,
 ) -> None:
     """Show the curves and trajectories of runs in a browser, live."""
     from tinsmith.dashboard.app import serve
@@ -20,4 +21,4 @@ def dashboard(
         shown = f"Showing {runs} {'run' if runs == 1 else 'runs'}" if runs else "No run is there yet. Watching"
         print(f"{shown} at {url}", flush=True)
 
-    serve([folder.expanduser() for folder in folders], host, port, ready)
+    serve([folder.expanduser() for folder in folders], host, port, ready, keyed=key)

@@ -12,6 +12,7 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from tinsmith.core import addresses
+from tinsmith.core.accounts import identifying_protocol, refuse_other_accounts
 from tinsmith.core.errors import NotFoundError, Refusal, UserError
 from tinsmith.dashboard.pages import DATA, as_json, page_routes
 from tinsmith.dashboard.runs import Runs
@@ -19,11 +20,15 @@ from tinsmith.dashboard.trajectories import read_step
 from tinsmith.store.run_folder import LOGS, Log, steps_with_trajectories, trajectory_file
 
 
-def serve(folders: Sequence[Path], host: str, port: int, ready: Callable[[str, int], None]) -> None:
-    """Calls `ready` with the URL and the number of runs. Beyond loopback it makes a key, which is in that URL."""
+def serve(
+    folders: Sequence[Path], host: str, port: int, ready: Callable[[str, int], None], *, keyed: bool = False
+) -> None:
+    """Calls `ready` with the URL and the number of runs. If `keyed`, or beyond loopback, the URL holds a new key."""
     runs, address = Runs(folders), addresses.parse_host(host)
-    key = None if address.is_loopback else f"tml-{secrets.token_urlsafe(24)}"
-    config = uvicorn.Config(create_app(runs, key), lifespan="off", ws="none", log_config=None, access_log=False)
+    key = f"tml-{secrets.token_urlsafe(24)}" if keyed or not address.is_loopback else None
+    config = uvicorn.Config(
+        create_app(runs, key), http=identifying_protocol(), lifespan="off", ws="none", log_config=None, access_log=False
+    )
     with addresses.bind(address, port) as socket, contextlib.suppress(KeyboardInterrupt):
         ready(addresses.listen(socket) + (f"/#key={key}" if key else ""), len(runs.scan()))
         threading.Thread(target=runs.read_ahead, daemon=True).start()
@@ -37,7 +42,11 @@ def create_app(runs: Runs, key: str | None) -> FastAPI:
         elif not secrets.compare_digest(request.headers.get("x-api-key", "").encode(), key.encode()):
             raise Refusal("give the key that `tinsmith dashboard` printed", 401, "invalid_api_key")
 
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    async def check_account(request: Request) -> None:
+        if key is None:
+            await refuse_other_accounts(request.scope, "Make a key by starting it with `tinsmith dashboard --key`")
+
+    app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(check_account)])
     app.include_router(page_routes())
     app.include_router(_data_routes(runs), prefix=DATA, dependencies=[Depends(admit)])
 

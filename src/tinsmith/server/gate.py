@@ -3,6 +3,7 @@
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tinsmith.core.accounts import refuse_other_accounts
 from tinsmith.core.addresses import refuse_web_pages
 from tinsmith.core.errors import Refusal
 from tinsmith.dashboard.pages import asks_for_page
@@ -11,6 +12,7 @@ from tinsmith.server.refusals import TINKER_PREFIX
 
 LINKS = (f"{TINKER_PREFIX}/downloads/", f"{TINKER_PREFIX}/uploads/")  # their routes check a signature
 _HEALTH = f"{TINKER_PREFIX}/healthz"
+_MAKE_A_KEY = "Make a key on the server with `tinsmith keys create USER`"
 
 
 class Gate:
@@ -22,6 +24,8 @@ class Gate:
         headers, keyless = Headers(scope=scope), not self._access.keys.required
         if keyless:
             refuse_web_pages(headers)
+            if scope["path"] != _HEALTH:
+                await refuse_other_accounts(scope, _MAKE_A_KEY)
         if not (scope["path"] == _HEALTH or scope["path"].startswith(LINKS) or asks_for_page(scope)):
             scope.setdefault("state", {})["caller"] = self._caller(headers, keyless=keyless)
         await self._app(scope, receive, send)

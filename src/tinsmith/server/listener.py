@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 
+from tinsmith.core.accounts import identifying_protocol
 from tinsmith.core.addresses import BACKLOG, Address, listen, parse_host
 from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.core.errors import UserError
@@ -67,6 +68,7 @@ async def serve(sessions: Sessions, access: Access, listener: socket.socket, rea
 
     config = uvicorn.Config(
         create_app(sessions, futures, access),
+        http=identifying_protocol(),
         lifespan="off",
         ws="none",
         log_config=None,
