@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tinsmith import launch
 from tinsmith.backends.common.host_memory import return_freed_memory
 from tinsmith.core.descriptors import raise_descriptor_limit
+from tinsmith.core.problems import Problems
 from tinsmith.trainer import run
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_file import Given, load_config
@@ -53,9 +54,11 @@ async def _leaving_nothing(work: Coroutine[Any, Any, T]) -> T:
         return_freed_memory()
 
 
-def resolve(given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False) -> Config:
+def resolve(
+    given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False, problems: Problems | None = None
+) -> Config:
     """Also readies this process for it."""
-    config = load_config(given, overrides, evaluating=evaluating)
+    config = load_config(given, overrides, evaluating=evaluating, problems=problems)
     look_in(config.module_path)
     raise_descriptor_limit()  # a rollout may hold sockets and pipes
     return config

@@ -62,6 +62,11 @@ def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatc
         ({"server": "http://127.0.0.1:1", "device": "cpu"}, "device has no effect"),
         ({"data.train": "a.csv", "rollout.n_samples_per_prompt": 1}, "at least 2"),
         ({"algorithm.advantage_estimator": "none"}, "teacher"),
+        ({"algorithm.policy_loss_type": "dapo"}, "The nearest is .*eps_clip_high = 0.28"),
+        ({"algorithm.policy_loss_type": "DR_GRPO"}, "grpo_norm_by_std = false"),
+        ({"algorithm.advantage_estimator": "gspo"}, 'policy_loss_type = "gspo"'),
+        ({"method": "sft", "max_staleness": 1, "rollout.top_k": 5}, "(?s)max_staleness has.*rollout.top_k has"),
+        ({"enviroment.reward": "a:b"}, "Did you mean 'environment'"),
         ({"columns.answer": "label"}, r"'columns.answer'.*data.train = \{ source"),
         ({"data.columns.prompt": "note"}, r"'data.columns.prompt'.*data.train = \{ source"),
         ({"eval.columns.prompt": "note"}, r"'eval.columns.prompt'.*eval.data = \{ source"),
@@ -70,6 +75,30 @@ def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatc
 def test_a_key_that_cannot_be_honoured_is_refused_by_name(overrides, message):
     with pytest.raises(UserError, match=message):
         load_config({"model": "m"}, overrides)
+
+
+def test_every_mistake_is_reported_at_once():
+    overrides = {
+        "stepz": 3,
+        "optimizer.lr": 1e-4,
+        "rollout": {"temprature": 0.5, "top_p": 2.0},
+        "data.train": {"source": "a.csv", "limt": 5},
+        "algorithm": {"kl_loss_coef": 0.1, "entropy_loss_coef": 0.1},
+    }
+    with pytest.raises(UserError) as raised:
+        load_config({"modle": "m"}, overrides)
+    heading, *lines = str(raised.value).split("\n  - ")
+    assert heading == "there are 8 problems:"
+    assert sorted(line.partition(" Known")[0].partition(" unless")[0] for line in lines) == [
+        "algorithm: entropy_loss_coef has no effect",
+        "algorithm: kl_loss_coef has no effect",
+        "data.train.0: unknown key 'limt'. Did you mean 'limit'?",
+        "rollout.top_p: should be less than or equal to 1, not 2.0",
+        "rollout: unknown key 'temprature'. Did you mean 'temperature'?",
+        "unknown key 'modle'. Did you mean 'model'?",
+        "unknown key 'optimizer.lr'. Did you mean optimizer.learning_rate?",
+        "unknown key 'stepz'. Did you mean 'steps'?",
+    ]
 
 
 def test_a_folder_that_is_no_run_is_pointed_to_checkpoint(tmp_path):

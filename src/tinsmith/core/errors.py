@@ -2,7 +2,10 @@
 
 import contextlib
 import difflib
+import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+_MAX_UNKNOWN_NAMES = 10
 
 
 class UserError(Exception):
@@ -59,10 +62,20 @@ def refuse_newer(what: object, version: int, newest: int) -> None:
 
 
 def refuse_unknown(what: str, given: Iterable[str], known: Collection[str], remedy: str = "") -> None:
-    """Raises for the first name in `given` that is not `known`, and suggests the nearest one that is."""
-    for name in given:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1)
-            suggestion = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            message = f"unknown {what} {name[:80]!r}.{suggestion} Known: {', '.join(sorted(known)) or 'none'}"
-            raise UserError(f"{message}. {remedy}" if remedy else message)
+    """Raises for the names in `given` that are not `known`, and suggests the nearest one that is for each."""
+    unknown = itertools.islice((name for name in given if name not in known), _MAX_UNKNOWN_NAMES)
+    messages = [describe_unknown(what, name, known) + (f". {remedy}" if remedy else "") for name in unknown]
+    if len(messages) == 1:
+        raise UserError(messages[0])
+    if messages:
+        raise SeveralErrors(messages)
+
+
+def describe_unknown(what: str, name: str, known: Collection[str]) -> str:
+    nearest = nearest_name(name, known)
+    suggestion = f" Did you mean {nearest!r}?" if nearest else ""
+    return f"unknown {what} {name[:80]!r}.{suggestion} Known: {', '.join(sorted(known)) or 'none'}"
+
+
+def nearest_name(name: str, known: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(name, known, n=1)), None)

@@ -1,6 +1,7 @@
 """Collects the problems that several checks find, so that a user hears of them all at once."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -10,6 +11,7 @@ from tinsmith.core.errors import SeveralErrors, UserError
 T = TypeVar("T")
 R = TypeVar("R")
 
+_ROW = re.compile(r"\b(line|row) \d")
 _MAX_CAUSES = 50
 _MAX_PLACES = 10
 
@@ -32,7 +34,7 @@ class _Cause:
 
 
 class Problems:
-    """Errors that read `place: cause` are grouped by cause, so that a million bad rows take a line and no memory."""
+    """Errors such as `a.csv, line 3: cause` are grouped by cause, so a million bad rows take one line of text."""
 
     def __init__(self) -> None:
         self._causes: dict[str, _Cause] = {}
@@ -46,12 +48,13 @@ class Problems:
             for message in error.messages:
                 self.add(UserError(message))
             return
-        place, colon, cause = str(error).partition(": ")
-        known = self._causes.get(cause if colon else place)
+        place, _, cause = str(error).partition(": ")
+        key = cause if cause and _ROW.search(place) else str(error)
+        known = self._causes.get(key)
         if known is None and len(self._causes) == _MAX_CAUSES:
             self._unlisted += 1
         elif known is None:
-            self._causes[cause if colon else place] = _Cause(error)
+            self._causes[key] = _Cause(error)
         elif str(error) != str(known.first) and place not in known.other_places:
             known.repeats += 1
             if len(known.other_places) < _MAX_PLACES:

@@ -1,6 +1,6 @@
 """The `[algorithm]` table: how rewards become advantages, and advantages a loss."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -10,13 +10,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import describe_unknown
 from tinsmith.core.plugins import Plugin
-from tinsmith.core.settings import Settings
+from tinsmith.core.settings import Settings, refuse_conflicts
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.trainer.corrections import CorrectionSettings
 from tinsmith.trainer.estimators import are_equal
@@ -49,21 +50,40 @@ _READ_BY: Mapping[str, Mapping[str, Collection[str]]] = {
     },
 }
 
-# Names from SkyRL and from the wire that are not choices here, each with the nearest that is.
+_DAPO = (
+    'the default "regular" loss with eps_clip_high = 0.28, dynamic_sampling.type = "filter" and an overlong_buffer_len'
+)
+_DR_GRPO = 'the defaults with grpo_norm_by_std = false and loss_reduction = "seq_mean_token_sum_norm"'
+
+# For each key, names from SkyRL, verl, TRL and the wire that are not choices here, each with the nearest that is.
 _INSTEAD = {
-    "ppo": '"regular", which is the same loss',
-    "clip_cov": '"regular" with use_entropy_loss or a larger eps_clip_high, which also keep the entropy up',
-    "kl_cov": '"regular" with use_entropy_loss or use_kl_loss, which also keep the entropy up',
-    "rollout_is": '"importance_sampling" with off_policy_correction\'s token tis_ratio_type and token mask',
-    "cross_entropy": 'method = "sft"',
-    "token_mean_legacy": '"token_mean", which does not depend on the size of a micro-batch',
-    "replace": '"filter"',
+    "policy_loss_type": {
+        "ppo": '"regular", which is the same loss',
+        "vanilla": '"dual_clip", which is the same loss',
+        "grpo": '"regular" with loss_reduction = "sequence_mean"',
+        "bnpo": '"regular", with the default loss_reduction',
+        "dapo": _DAPO,
+        "dr_grpo": _DR_GRPO,
+        "clip_cov": '"regular" with use_entropy_loss or a larger eps_clip_high, which also keep the entropy up',
+        "kl_cov": '"regular" with use_entropy_loss or use_kl_loss, which also keep the entropy up',
+        "rollout_is": '"importance_sampling" with off_policy_correction\'s token tis_ratio_type and token mask',
+        "cross_entropy": 'method = "sft"',
+    },
+    "advantage_estimator": {
+        "dapo": _DAPO,
+        "dr_grpo": _DR_GRPO,
+        "ppo": '"gae"',
+        **{loss: f'the default "grpo" with policy_loss_type = "{loss}"' for loss in ("gspo", "cispo", "sapo", "dppo")},
+    },
+    "loss_reduction": {"token_mean_legacy": '"token_mean", which does not depend on the size of a micro-batch'},
+    "type": {"replace": '"filter"'},
 }
 
 
-def _refuse_retired(given: Any) -> Any:
-    if isinstance(given, str) and given in _INSTEAD:
-        raise ValueError(f"{given!r} is not offered. The nearest is {_INSTEAD[given]}")
+def _refuse_others_names(given: Any, info: ValidationInfo) -> Any:
+    instead = _INSTEAD[str(info.field_name)].get(given.lower()) if isinstance(given, str) else None
+    if instead:
+        raise ValueError(f"{given!r} is not offered. The nearest is {instead}")
     return given
 
 
@@ -98,7 +118,7 @@ class DynamicSamplingSettings(Settings):
     max_sample_batches: PositiveInt = 30
     """The most batches that are sampled to fill one. The step then warns, and trains on what it has."""
 
-    _offered = field_validator("type", mode="before")(_refuse_retired)
+    _offered = field_validator("type", mode="before")(_refuse_others_names)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -170,30 +190,34 @@ class AlgorithmSettings(Settings):
     overlong_buffer_penalty_factor: PositiveFloat = 1.0
     """That penalty at `max_tokens`."""
 
-    _offered = field_validator("policy_loss_type", "loss_reduction", mode="before")(_refuse_retired)
+    _offered = field_validator("advantage_estimator", "policy_loss_type", "loss_reduction", mode="before")(
+        _refuse_others_names
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        refuse_conflicts(self._conflicts())
+        return self
+
+    def _conflicts(self) -> Iterator[str]:
         for key, choices in _READ_BY.items():
             chosen = _choice(getattr(self, key))
-            try:
-                refuse_unknown(key, [chosen], choices)
-            except UserError as error:
-                raise ValueError(str(error)) from None
+            if chosen not in choices:
+                yield describe_unknown(key, chosen, choices)
+                continue
             for idle in (each for each in type(self).model_fields if each not in choices[chosen]):
                 if readers := [f'"{name}"' for name, keys in choices.items() if idle in keys]:
-                    self.refuse_idle([idle], f"{key} is {' or '.join(readers)}")
+                    yield from self.idle_keys([idle], f"{key} is {' or '.join(readers)}")
         if self.use_kl_loss and self.use_kl_in_reward:
-            raise ValueError("use_kl_loss and use_kl_in_reward would count the KL twice: choose one")
+            yield "use_kl_loss and use_kl_in_reward would count the KL twice: choose one"
         if not self.needs_reference:
-            self.refuse_idle(["kl_loss_coef", "kl_estimator_type"], "use_kl_loss or use_kl_in_reward is true")
+            yield from self.idle_keys(["kl_loss_coef", "kl_estimator_type"], "use_kl_loss or use_kl_in_reward is true")
         if not self.use_entropy_loss:
-            self.refuse_idle(["entropy_loss_coef"], "use_entropy_loss is true")
+            yield from self.idle_keys(["entropy_loss_coef"], "use_entropy_loss is true")
         if self.loss_reduction != "seq_mean_token_sum_norm":
-            self.refuse_idle(["max_seq_len"], 'loss_reduction is "seq_mean_token_sum_norm"')
+            yield from self.idle_keys(["max_seq_len"], 'loss_reduction is "seq_mean_token_sum_norm"')
         if not self.overlong_buffer_len:
-            self.refuse_idle(["overlong_buffer_penalty_factor"], "overlong_buffer_len is set")
-        return self
+            yield from self.idle_keys(["overlong_buffer_penalty_factor"], "overlong_buffer_len is set")
 
     @property
     def needs_critic(self) -> bool:

@@ -1,11 +1,12 @@
 """A run's config: its top-level keys, and the tables that belong to no one component."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from tinsmith.core import limits
-from tinsmith.core.settings import Settings
+from tinsmith.core.settings import Settings, refuse_conflicts
 from tinsmith.core.weights import ModelSpec
 from tinsmith.data.sources import Sources
 from tinsmith.envs.catalog import EnvironmentSettings
@@ -180,43 +181,43 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _every_key_acts(self) -> Self:
-        if self.steps and self.epochs:
-            raise ValueError("give steps or epochs, not both")
-        if self.server:
-            own = ["device", "dtype", "backend", "backend_config", "inference_config", "ray_address"]
-            self.refuse_idle(own, "the run is in process. Set it on the server")
-        if self.method == "sft":
-            self._refuse_rl_keys()
-        else:
-            self._check_rl()
+        refuse_conflicts(self._conflicts())
         return self
 
-    def _refuse_rl_keys(self) -> None:
-        unless = 'method is "rl"'
-        self.refuse_idle(["max_staleness", "environment", "agent", "algorithm", "critic", "teacher"], unless)
-        self.refuse_idle(["inference_config"], unless)
-        self.rollout.refuse_idle(RolloutSettings.model_fields.keys() - {"chat_template_kwargs"}, unless)
-        self.eval.refuse_idle(["n_samples_per_prompt", "temperature", "max_tokens"], unless)
+    def _conflicts(self) -> Iterator[str]:
+        if self.steps and self.epochs:
+            yield "give steps or epochs, not both"
+        if self.server:
+            own = ["device", "dtype", "backend", "backend_config", "inference_config", "ray_address"]
+            yield from self.idle_keys(own, "the run is in process. Set it on the server")
+        yield from self._sft_conflicts() if self.method == "sft" else self._rl_conflicts()
 
-    def _check_rl(self) -> None:
+    def _sft_conflicts(self) -> Iterator[str]:
+        unless = 'method is "rl"'
+        own = ["max_staleness", "environment", "agent", "algorithm", "critic", "teacher", "inference_config"]
+        yield from self.idle_keys(own, unless)
+        sampling = [key for key in RolloutSettings.model_fields if key != "chat_template_kwargs"]
+        yield from (f"rollout.{message}" for message in self.rollout.idle_keys(sampling, unless))
+        sampling = ["n_samples_per_prompt", "temperature", "max_tokens"]
+        yield from (f"eval.{message}" for message in self.eval.idle_keys(sampling, unless))
+
+    def _rl_conflicts(self) -> Iterator[str]:
         algorithm = self.algorithm
-        self.data.refuse_idle(["train_on"], 'method is "sft"')
+        yield from (f"data.{message}" for message in self.data.idle_keys(["train_on"], 'method is "sft"'))
         if not algorithm.needs_critic:
-            self.refuse_idle(["critic"], 'algorithm.advantage_estimator is "gae"')
+            yield from self.idle_keys(["critic"], 'algorithm.advantage_estimator is "gae"')
         if algorithm.needs_teacher and not self.has_teacher:
-            raise ValueError(
-                "the algorithm's settings ask for distillation, so give teacher.model or teacher.checkpoint"
-            )
+            yield "the algorithm's settings ask for distillation, so give teacher.model or teacher.checkpoint"
         pays_itself = self.agent.get("name") == "harness" and "function" in self.agent
         if self.environment.reward == "none" and self.needs_reward and not pays_itself:
-            raise ValueError('environment.reward is "none", so there is nothing to learn from without a teacher')
+            yield 'environment.reward is "none", so there is nothing to learn from without a teacher'
         filters = algorithm.dynamic_sampling.type is not None
         if filters and not self.steps:
-            raise ValueError("dynamic sampling uses up rows at its own pace, so give steps and not epochs")
+            yield "dynamic sampling uses up rows at its own pace, so give steps and not epochs"
         rollout = self.rollout
         varies = rollout.n_samples_per_prompt > 1 and rollout.temperature > 0 and rollout.top_k != 1
         if self.data.train and not varies and (filters or algorithm.advantage_estimator in _NEED_A_GROUP):
-            raise ValueError(
+            yield (
                 f"{'dynamic sampling' if filters else algorithm.advantage_estimator} compares the samples of a prompt, "
                 "so rollout needs an n_samples_per_prompt of at least 2, and must not be greedy"
             )

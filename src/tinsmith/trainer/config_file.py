@@ -12,11 +12,12 @@ import tomli_w
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.plugins import name_of
-from tinsmith.core.settings import Settings
+from tinsmith.core.problems import Problems
 from tinsmith.data.locations import split_off
 from tinsmith.data.sources import is_row
 from tinsmith.store.run_folder import CONFIG, is_run_folder
 from tinsmith.trainer.config import Config
+from tinsmith.trainer.config_mistakes import parse_config
 
 Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -25,27 +26,15 @@ _PATH_KEYS = ("model", "checkpoint", "chat_template", "teacher.model", "teacher.
 _COMMAND = "agent.command"  # only its files, since a word such as `build` may be a folder's name by chance
 _FREE_TABLES = frozenset({"backend_config", "inference_config", "chat_template_kwargs", "options", "columns", "trial"})
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
-# What SkyRL and TRL call some of our keys.
-_OTHER_NAMES = {
-    "lr": "learning_rate",
-    "max_steps": "steps",
-    "num_train_epochs": "epochs",
-    "train_batch_size": "batch_size",
-    "output_dir": "run_dir",
-    "train_data": "train",
-    "num_generations": "n_samples_per_prompt",
-    "max_generate_length": "max_tokens",
-    "max_completion_length": "max_tokens",
-    "max_prompt_length": "max_length",
-    "max_staleness_steps": "max_staleness",
-    "zero_variance_filter": "dynamic_sampling",
-}
 
 
-def load_config(given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False) -> Config:
+def load_config(
+    given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False, problems: Problems | None = None
+) -> Config:
     """A path in a file is looked for beside the file first. Any other is relative to the current folder.
 
-    A run's folder, or the config in it, stands for that run wherever it has been moved to.
+    A run's folder, or the config in it, stands for that run wherever it has been moved to. `problems` is as for
+    `parse_config`.
     """
     if isinstance(given, Mapping):
         table = _merged({}, given)
@@ -66,8 +55,7 @@ def load_config(given: Given, overrides: Mapping[str, Any], *, evaluating: bool 
     table = _anchored(_merged(table, overrides), Path.cwd())
     if isinstance(folder := table.get("run_dir"), str) and folder:
         table["run_dir"] = os.path.abspath(os.path.expanduser(folder))
-    _point_to_our_names(table)
-    return Config.parse(table)
+    return parse_config(table, problems)
 
 
 def read_toml(file: Path) -> dict[str, Any]:
@@ -126,27 +114,6 @@ def _value(text: str) -> Any:
         return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
     except tomllib.TOMLDecodeError:
         return text or None
-
-
-def _point_to_our_names(table: Mapping[str, Any]) -> None:
-    """Refuses a key that is in the wrong table, or has another trainer's name, with the one that was meant."""
-    fields = Config.model_fields
-    tables = {
-        name: type(each.default).model_fields for name, each in fields.items() if isinstance(each.default, Settings)
-    }
-    ours = [*fields, *(f"{name}.{key}" for name, keys in tables.items() for key in keys)]
-    for key, _ in flattened(table):
-        top, *rest = key.split(".")
-        if key.startswith(("columns.", "data.columns.", "eval.columns.")):
-            place = "eval.data" if top == "eval" else "data.train"
-            example = f'{place} = {{ source = "FILE", columns = {{ prompt = "...", answer = "..." }} }}'
-            raise UserError(f"unknown key {key!r}. Columns are named with their source, as in {example}")
-        if top in fields and not (top in tables and rest and rest[0] not in (*tables[top], "skyrl_gym")):
-            continue
-        name = _OTHER_NAMES.get(last := key.rpartition(".")[2], last)
-        meant = [each for each in ours if each.rpartition(".")[2] == name]
-        if meant := [each for each in meant if each.startswith(f"{top}.")] or meant:
-            raise UserError(f"unknown key {key!r}. Did you mean {' or '.join(meant)}?")
 
 
 def _merged(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
