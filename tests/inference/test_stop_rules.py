@@ -38,3 +38,10 @@ def test_ids_that_the_tokenizer_lacks_add_no_text(model_folder):
 def test_stop_strings_need_a_tokenizer():
     with pytest.raises(UserError, match="no tokenizer"):
         StopRule(SampleRequest(np.array([1]), SamplingParams(stop_strings=("a",))), set(), None)
+
+
+@pytest.mark.parametrize("stop_at_eos", [True, False])
+def test_the_tokenizers_eos_stops_beside_the_configs(model_folder, stop_at_eos):
+    request = SampleRequest(np.array([1]), SamplingParams(stop_at_eos=stop_at_eos))
+    rule = StopRule(request, {7}, load_tokenizer(str(model_folder)))
+    assert [rule.ends([token]) for token in (7, tiny.EOS, 8)] == [stop_at_eos, stop_at_eos, False]

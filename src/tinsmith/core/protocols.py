@@ -117,6 +117,10 @@ class Tokenizer(Protocol):
     def chat_template(self) -> str:
         """The template's source, or "" if there is none."""
 
+    @property
+    def eos_token(self) -> int | None:
+        """The id that the tokenizer's own files name as EOS, which the model's configs do not always list."""
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],

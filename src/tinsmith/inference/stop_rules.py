@@ -8,13 +8,20 @@ from tinsmith.core.sampling import SampleRequest, StopReason
 
 
 class StopRule:
-    """Stop strings are matched on bytes, so a token may hold any part of a character."""
+    """The stops of one request, for every sampler. EOS is `eos_tokens`, from the model's configs, and the tokenizer's.
+
+    Stop strings are matched on bytes, so a token may hold any part of a character.
+    """
 
     def __init__(self, request: SampleRequest, eos_tokens: Set[int], tokenizer: Tokenizer | None) -> None:
         params = request.params
         if params.stop_strings and tokenizer is None:
             raise UserError("stop: the base model has no tokenizer, so give token ids instead of strings")
-        self.tokens = {*params.stop_tokens, *(eos_tokens if params.stop_at_eos else ())}
+        self.tokens = set(params.stop_tokens)
+        if params.stop_at_eos:
+            self.tokens.update(eos_tokens)
+            if tokenizer is not None and tokenizer.eos_token is not None:
+                self.tokens.add(tokenizer.eos_token)
         self._strings = [string.encode(errors="surrogatepass") for string in params.stop_strings]
         self._longest = max(map(len, self._strings), default=0)
         self._tokenizer = tokenizer

@@ -34,6 +34,11 @@ class _HuggingFaceTokenizer:
         template = self._tokenizer.chat_template or ""
         return "\n".join(template.values()) if isinstance(template, dict) else template
 
+    @property
+    def eos_token(self) -> int | None:
+        token: int | None = self._tokenizer.eos_token_id
+        return token
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],

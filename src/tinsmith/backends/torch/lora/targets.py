@@ -7,9 +7,14 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tinsmith.core.model_metadata import Target
+from tinsmith.core.weights import Group
 
-_ATTENTION_NAMES = {"self_attn", "attn", "attention", "self_attention", "linear_attn", "mamba", "mixer", "conv"}
-_MLP_NAMES = {"mlp", "feed_forward", "ffn", "fc1", "fc2", "block_sparse_moe", "shared_mlp"}
+_ATTENTION_NAMES = {
+    *("self_attn", "attn", "attention", "self_attention", "multi_head_attention"),
+    *("linear_attn", "mamba", "mixer", "conv", "temporal_block", "mlstm_layer"),
+}
+_MLP_NAMES = {"mlp", "mlps", "mlp_block", "feed_forward", "ffn", "fc1", "fc2", "block_sparse_moe", "shared_mlp"}
+_MLP_CLASSES = ("MLP", "MoE")  # how the name of such a block's class ends
 
 
 def is_expert_stack(module: nn.Module) -> bool:
@@ -43,16 +48,27 @@ def find_targets(modules: dict[str, nn.Module], head: nn.Module) -> list[Target]
 
 def _find(modules: dict[str, nn.Module], head: nn.Module) -> Iterator[Target]:
     for name, module in modules.items():
-        path = name.split(".")
         if is_expert_stack(module):
             for part, weight in expert_matrices(module).items():
                 yield Target(f"{name}.{part}", "train_mlp", weight.shape[2], weight.shape[1], (len(weight),))
         elif type(module) in (nn.Linear, Conv1D) or module is head:
             outputs, inputs = linear_matrix(module).shape
-            is_router = "router" in path or hasattr(modules.get(".".join(path[:-1])), "experts")
-            if module is head:
-                yield Target(name, "train_unembed", inputs, outputs)
-            elif not _ATTENTION_NAMES.isdisjoint(path):
-                yield Target(name, "train_attn", inputs, outputs)
-            elif not _MLP_NAMES.isdisjoint(path) and not is_router:
-                yield Target(name, "train_mlp", inputs, outputs)
+            group = "train_unembed" if module is head else _group_of(name, modules)
+            if group is not None:
+                yield Target(name, group, inputs, outputs)
+
+
+def _group_of(name: str, modules: dict[str, nn.Module]) -> Group | None:
+    """Returns the group of a linear layer in the decoder, or None for a router or a layer outside the blocks."""
+    path = name.split(".")
+    ancestors = [modules.get(".".join(path[:depth])) for depth in range(1, len(path))]
+    # Nemotron-H calls every kind of block `mixer`, so only its class tells an MLP from attention.
+    in_mlp_mixer = "mixer" in path and any(type(each).__name__.endswith(_MLP_CLASSES) for each in ancestors)
+    if not in_mlp_mixer and not _ATTENTION_NAMES.isdisjoint(path):
+        return "train_attn"
+    if not in_mlp_mixer and _MLP_NAMES.isdisjoint(path):
+        return None
+    # Beside the experts lie their router, the shared expert's gate, and perhaps projections to a latent space.
+    beside_experts = hasattr(ancestors[-1], "experts")
+    is_router = "router" in path or (beside_experts and not name.endswith("latent_proj"))
+    return None if is_router else "train_mlp"
