@@ -147,6 +147,26 @@ def test_the_corrections_of_ratios_whose_product_is_8_and_geometric_mean_2(table
     assert correction.weights(log_ratio) * correction.mask(log_ratio) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("table", "log_ratio", "expected"),
+    [
+        ({"tis_ratio_type": "sequence"}, [0, 0, -3, 0], [1, 1, 0, 1]),
+        ({"tis_ratio_type": "sequence"}, np.log([1.5, 9, 1.2]), [1.8, 0, 1.8]),
+        ({"sequence_mask_metric": "product"}, [0, 0, -3, 0], [1, 1, 0, 1]),
+        ({"sequence_mask_metric": "product"}, np.log([1.9, 1.9, 0.3]), [0, 0, 0]),  # all three would give 1.08
+        ({"sequence_mask_metric": "geometric"}, [0, 0, -3, 0], [1, 1, 0, 1]),
+        ({"sequence_mask_metric": "geometric"}, [0.015, 3], [0, 0]),  # the mean is over one token, not two
+        ({"sequence_mask_metric": "geometric", "tis_ratio_type": "sequence"}, [3, -3], [0, 0]),
+        ({"outlier_token_is_threshold_low": 0.1}, [0, 0, -3, 0], [0, 0, 0, 0]),
+    ],
+)
+def test_a_sequences_ratio_leaves_out_its_masked_tokens(table, log_ratio, expected):
+    token_mask = {"token_mask_is_threshold_low": 0.5, "token_mask_is_threshold_high": 2}
+    correction = CorrectionSettings.parse(table | token_mask)
+    log_ratio = np.array(log_ratio, float)
+    assert correction.weights(log_ratio) * correction.mask(log_ratio) == pytest.approx(expected)
+
+
 def test_a_users_estimator_sees_the_penalties_and_may_give_numbers_or_arrays():
     async def by_turn(group):
         return [np.repeat([turn.reward for turn in group[0].turns], [8, 1]), group[1].reward]

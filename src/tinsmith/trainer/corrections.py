@@ -16,13 +16,13 @@ class CorrectionSettings(Settings):
     """The `[algorithm.off_policy_correction]` table. A `log_ratio` is log(trainer / sampler) for a whole trajectory."""
 
     tis_ratio_type: Literal["token", "sequence"] | None = None
-    """Weights each token by its ratio, or a trajectory by the product of its ratios."""
+    """Weights each token by its ratio, or a trajectory by the product of its unmasked tokens' ratios."""
     token_tis_ratio_clip_high: PositiveFloat = 2.0
     """The cap on a token's weight."""
     sequence_tis_ratio_clip_high: PositiveFloat = 5.0
     """The cap on a trajectory's weight."""
     sequence_mask_metric: Literal["geometric", "product"] | None = None
-    """Masks a trajectory by the geometric mean of its ratios, or by their product."""
+    """Masks a trajectory by the geometric mean of its unmasked tokens' ratios, or by their product."""
     geo_mask_low: NonNegativeFloat = 0.99
     """The lowest geometric mean that is trained on."""
     geo_mask_high: PositiveFloat = 1.01
@@ -58,24 +58,30 @@ class CorrectionSettings(Settings):
         return self != CorrectionSettings()
 
     def weights(self, log_ratio: Array) -> Array:
-        """Each token's truncated importance weight."""
+        """Returns each token's truncated importance weight. A sequence's ratio leaves out the masked tokens."""
         if self.tis_ratio_type == "token":
             log_weights = np.minimum(log_ratio, math.log(self.token_tis_ratio_clip_high))
         elif self.tis_ratio_type == "sequence":
-            log_weights = np.full(len(log_ratio), min(log_ratio.sum(), math.log(self.sequence_tis_ratio_clip_high)))
+            log_product = log_ratio[self._token_mask(log_ratio)].sum()
+            log_weights = np.full(len(log_ratio), min(log_product, math.log(self.sequence_tis_ratio_clip_high)))
         else:
             log_weights = np.zeros(len(log_ratio))
         weights: Array = np.exp(log_weights)
         return weights
 
     def mask(self, log_ratio: Array) -> Array:
-        """Whether each token is trained on."""
-        whole = self._within("outlier_token_is_threshold", log_ratio).all()
+        """Returns whether each token is trained on. The sequence mask sees only the tokens that the others leave."""
+        kept = self._token_mask(log_ratio)
+        if self.sequence_mask_metric is None or not kept.any():
+            return kept
         if self.sequence_mask_metric == "geometric":
-            whole &= self._within("geo_mask", log_ratio.mean(keepdims=True)).all()
-        elif self.sequence_mask_metric == "product":
-            whole &= self._within("product_mask", log_ratio.sum(keepdims=True)).all()
-        return self._within("token_mask_is_threshold", log_ratio) & whole
+            return kept & self._within("geo_mask", log_ratio[kept].mean(keepdims=True))
+        return kept & self._within("product_mask", log_ratio[kept].sum(keepdims=True))
+
+    def _token_mask(self, log_ratio: Array) -> Array:
+        """Returns which tokens are within the bounds on one token's ratio. An outlier masks all of them."""
+        has_no_outlier = self._within("outlier_token_is_threshold", log_ratio).all()
+        return self._within("token_mask_is_threshold", log_ratio) & has_no_outlier
 
     def _within(self, mask: str, log_ratio: Array) -> Array:
         low, high = getattr(self, f"{mask}_low"), getattr(self, f"{mask}_high")

@@ -178,8 +178,10 @@ class Updater:
         scales = []
         for each, old in batch.before.items():
             lesson, log_ratio = batch.lessons[each], old - each.logprobs
-            scales.append(scale := correction.weights(log_ratio))
-            batch.lessons[each] = Lesson(lesson.advantages * scale, correction.mask(log_ratio), old, lesson.reference)
+            scale = correction.weights(log_ratio)
+            mask = correction.mask(log_ratio)
+            scales.append(scale[mask])
+            batch.lessons[each] = Lesson(lesson.advantages * scale, mask, old, lesson.reference)
         if correction.is_on and batch.lessons:
             batch.readings["correction/weight"].append(_mean(scales))
             batch.readings["correction/masked"].append(1 - _mean(each.weights for each in batch.lessons.values()))
