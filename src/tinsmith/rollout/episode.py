@@ -16,11 +16,12 @@ logger = logging.getLogger(__name__)
 _closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 
-async def play(environments: Environments, row: Row, policy: Recorder) -> Trajectory:
+async def play(environments: Environments, row: Row, policy: Recorder, max_turns: int | None = None) -> Trajectory:
+    """`max_turns` cuts the episode short, and the environment is not told of it."""
     episode = await environments.open(row)
     messages, out_of_context = list(episode.prompt), False
     with closed_on_failure(episode):
-        for left in reversed(range(episode.max_turns)):
+        for left in reversed(range(min(episode.max_turns, max_turns or episode.max_turns))):
             try:
                 reply = await policy(messages, row.tools, episode.stop)
             except OutOfContextError:

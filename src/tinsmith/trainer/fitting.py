@@ -25,6 +25,7 @@ class Measured:
     item: Any
     length: int  # of the prompt, or of the longest segment; 0 if there is no token to train on
     origin: str
+    prompt: str = ""  # its text, which only a check keeps
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,11 @@ class Fit:
     dropped: list[str]
 
 
-async def measure_prompt(row: Row, agent: Agent | None, prompter: Prompter) -> Measured:
+async def measure_prompt(row: Row, agent: Agent | None, prompter: Prompter, *, keep_text: bool = False) -> Measured:
     sent = await agent.as_sent(row) if agent else row
     with prefixed(row.origin or "a row"):
         prompt = prompter.prompt(sent.prompt, sent.tools)
-    return Measured(row, len(prompt.tokens), row.origin)
+    return Measured(row, len(prompt.tokens), row.origin, prompt.text if keep_text else "")
 
 
 async def measure_example(example: Example, config: Config, model: Model) -> Measured:

@@ -17,9 +17,7 @@ from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.service import Model, OpenModel
-from tinsmith.data.examples import load_examples
-from tinsmith.data.rows import load_rows
-from tinsmith.data.sources import DataSource
+from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.store.run_folder import RunFolder, find_policy
 from tinsmith.trainer.changes import refuse_changes
@@ -32,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 Command: TypeAlias = Literal["train", "eval", "check"]
 Progress: TypeAlias = Callable[[str, int, int], None]  # takes the phase, the rows done and the rows in all
+_Measure: TypeAlias = Callable[[Any], Awaitable[Measured]]
 
 _ROWS_BETWEEN_PAUSES = 64
 
@@ -50,6 +49,7 @@ class Checked:
     """What has passed the checks. The rows that are too long are still in `data`."""
 
     data: Data[Measured]
+    unread_columns: Data[str]
     model: Model
     teacher: Model | None  # if it is another base model
     agent: Agent | None  # SFT has none
@@ -78,8 +78,7 @@ async def preflight(
     """
     problems = Problems() if problems is None else problems
     async with contextlib.AsyncExitStack() as stack:
-        trained = config.data.train if command != "eval" else []
-        rows = await plugins.call(_read_data, config, trained, problems)
+        rows, unread_columns = await plugins.call(_read_data, config, command, problems)
         run = None
         if command != "eval" and config.run_dir and not problems:  # with a row missing, the data would seem changed
             with problems.caught():
@@ -104,8 +103,8 @@ async def preflight(
         checked = None
         if model:
             with problems.caught():
-                data = await _measure_data(config, rows, model, agent, progress, problems)
-                checked = Checked(data, model, teacher, agent, run)
+                data = await _measure_data(rows, _measurer(config, command, model, agent), progress, problems)
+                checked = Checked(data, unread_columns, model, teacher, agent, run)
                 _check_lengths(config, checked, problems)
         problems.raise_any()
         assert checked
@@ -117,9 +116,13 @@ def refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
         raise UserError(f"the run in {folder.path} is already at step {folder.saved.step}, past {steps}")
 
 
-def _read_data(config: Config, trained: Sequence[DataSource], problems: Problems) -> Data[Any]:
-    load: Callable[[DataSource], list[Any]] = load_examples if config.method == "sft" else load_rows
-    return Data(problems.each(trained, load), problems.each(config.eval.data, load))
+def _read_data(config: Config, command: Command, problems: Problems) -> tuple[Data[Any], Data[str]]:
+    """Returns the good rows of each source, and the columns that its reader did not use."""
+    read = functools.partial(read_source, sft=config.method == "sft", problems=problems)
+    training = [read(source) for source in config.data.train if command != "eval"]
+    held_out = [read(source) for source in config.eval.data]
+    rows = Data([each.rows for each in training], [each.rows for each in held_out])
+    return rows, Data([each.unread_columns for each in training], [each.unread_columns for each in held_out])
 
 
 async def _open_run(config: Config, rows: Data[Any], stack: contextlib.AsyncExitStack, *, read_only: bool) -> RunState:
@@ -190,18 +193,17 @@ def _check_vocabularies(student: Model, teacher: Model) -> None:
             )
 
 
-async def _measure_data(
-    config: Config, rows: Data[Any], model: Model, agent: Agent | None, progress: Progress, problems: Problems
-) -> Data[Measured]:
-    """Renders every row with the chat template. If the agent could not be made, a prompt is taken as it stands."""
-    measure: Callable[[Any], Awaitable[Measured]]
+def _measurer(config: Config, command: Command, model: Model, agent: Agent | None) -> _Measure:
+    """Returns the function that renders a row. If the agent could not be made, a prompt is taken as it stands."""
     if config.method == "sft":
-        measure = functools.partial(measure_example, config=config, model=model)
-    else:
-        prompter = Prompter(model.tokenizer, config.rollout.chat_template_kwargs)
-        if agent:
-            agent.check_template(prompter)
-        measure = functools.partial(measure_prompt, agent=agent, prompter=prompter)
+        return functools.partial(measure_example, config=config, model=model)
+    prompter = Prompter(model.tokenizer, config.rollout.chat_template_kwargs)
+    if agent:
+        agent.check_template(prompter)
+    return functools.partial(measure_prompt, agent=agent, prompter=prompter, keep_text=command == "check")
+
+
+async def _measure_data(rows: Data[Any], measure: _Measure, progress: Progress, problems: Problems) -> Data[Measured]:
     total = sum(map(len, (*rows.train, *rows.eval)))
     done = 0
 
