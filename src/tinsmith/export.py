@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from tinsmith.core.checkpoints import CheckpointPath
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.weights import canonical_name
 from tinsmith.formats import peft_layout
+from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.remote.download import RemoteCheckpoint
 from tinsmith.store import files, folders
+from tinsmith.store.base_check import check_fingerprint
 from tinsmith.store.pointer import SCHEME, server_path
 from tinsmith.store.run_folder import find_policy, is_run_folder
 
@@ -53,6 +56,7 @@ def export_checkpoint(
             manifest = files.read_manifest(Path(scratch))
             if manifest.spec.value_head:
                 source.fetch(files.VALUE, partial)
+                files.verify_file(partial, manifest, files.VALUE)
             if options.merge or not manifest.spec.is_lora:
                 _write_model(source, manifest, options, Path(scratch), partial)
                 return "Hugging Face model"
@@ -91,7 +95,9 @@ def _write_adapter(source: _Source, manifest: files.Manifest, scratch: Path, fol
     """Under the names of the whole model that was trained, which for a vision model are not the stored ones."""
     source.fetch(peft_layout.ADAPTER, scratch)
     with files.open_weights(scratch, manifest) as tensors:
-        peft_layout.write_adapter(folder, manifest.base_model, manifest.spec.rank, tensors)
+        peft_layout.write_adapter(
+            folder, manifest.base_model, manifest.spec.rank, tensors, fingerprint=manifest.base_fingerprint
+        )
 
 
 def _write_model(
@@ -101,11 +107,15 @@ def _write_model(
 
     spec = manifest.spec
     source.fetch(peft_layout.ADAPTER if spec.is_lora else files.MODEL, scratch)
+    base_model = canonical_name(options.base_model or manifest.base_model)
     try:
-        merger = Merger(options.base_model or manifest.base_model, options.dtype or "float32")
+        merger = Merger(base_model, options.dtype or "float32")
     except UserError as error:
         raise UserError(f"{str(error).splitlines()[0].rstrip('.')}. Say where it is with --base-model") from error
     with files.open_weights(scratch, manifest) as tensors:
         merger.apply(spec, {name: tensor.load for name, tensor in tensors.items()})
+    with prefixed("the checkpoint"):
+        recorded = manifest.base_fingerprint or fingerprint_of(manifest.base_model)
+        check_fingerprint(manifest.base_model, recorded, base_model, fingerprint_of(base_model))
     merger.warn_of_rounding()
     merger.save(folder)

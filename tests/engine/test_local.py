@@ -1,7 +1,7 @@
 """What only the in-process `Service` does. tests/remote/test_conformance.py has what every one does."""
 
 import asyncio
-import dataclasses
+import contextlib
 import gc
 import json
 import shutil
@@ -20,6 +20,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.inference.scheduler import Scheduler
+from tinsmith.store.named_folder import check_folder_base
 
 
 @pytest.fixture(scope="module")
@@ -85,25 +86,51 @@ def test_an_adapter_made_by_peft_is_sampled_and_trained(service, tmp_path):
 
 
 @pytest.mark.parametrize("copied", [False, True])
-def test_a_model_that_has_moved_keeps_its_checkpoints(service, saved, model_folder, tmp_path, caplog, copied):
+@pytest.mark.parametrize("released", [{}, {"base_fingerprint": None, "checksums": {}}])
+def test_a_model_that_has_moved_keeps_its_checkpoints(service, saved, model_folder, tmp_path, caplog, copied, released):
     folder, expected = saved
     if copied:
         shutil.copytree(model_folder, tmp_path / "old")
-    edit(folder / "tinsmith.json", base_model=str(tmp_path / "old"))
+    edit(folder / "tinsmith.json", base_model=str(tmp_path / "old"), **released)
     close(frozen_scores(service, folder), expected)
-    assert "taken to be the same model" in caplog.text
+    assert ("taken to be the same model" in caplog.text) == (bool(released) and not copied)
 
 
-def test_a_checkpoint_of_another_model_is_refused(service, saved, tmp_path, monkeypatch):
+def test_a_checkpoint_without_a_fingerprint_is_judged_by_the_model_that_it_names(service, saved, tmp_path):
     folder, _ = saved
     tiny.model(initializer_range=0.2).save_pretrained(tmp_path / "twin")
-    edit(folder / "tinsmith.json", base_model=str(tmp_path / "twin"))
+    edit(folder / "tinsmith.json", base_model=str(tmp_path / "twin"), base_fingerprint=None)
     with pytest.raises(UserError, match=f"it was trained on {tmp_path}/twin, not on"):
         frozen_scores(service, folder)
     edit(folder / "tinsmith.json", base_model="org/base")
-    monkeypatch.setattr(service, "info", dataclasses.replace(service.info, name="org/instruct"))
     with pytest.raises(UserError, match="it was trained on org/base, not on org/instruct"):
-        frozen_scores(service, folder)
+        check_folder_base(folder, "org/instruct", None)
+
+
+def test_a_checkpoint_of_a_model_that_is_gone_is_refused_by_its_twin(saved, tmp_path):
+    folder, _ = saved
+    tiny.model(initializer_range=0.2).save_pretrained(tmp_path / "twin")
+    tiny.tokenizer().save_pretrained(tmp_path / "twin")
+    edit(folder / "tinsmith.json", base_model=str(tmp_path / "gone"))
+    with local_service(tmp_path / "twin") as twin, pytest.raises(UserError, match=r"gone, not on .*other weights"):
+        frozen_scores(twin, folder)
+
+
+@pytest.mark.parametrize(
+    ("stated", "model", "is_taken"),
+    [
+        ("org/Tiny-1B", "/models/tiny_1b", True),
+        ("org/Tiny-1B", "/cache/models--org--Tiny-1B/snapshots/0a1b", True),
+        ("/their/disk/Tiny-1B/", "org/Tiny-1B", True),
+        ("org/Tiny-1B", "/models/Tiny-1B-Instruct", False),
+        ("/models/before-it-was-renamed", "/models/tiny", True),
+        ("org/Tiny-1B", "someone/Tiny-1B", False),
+    ],
+)
+def test_an_outside_adapter_whose_model_is_not_here_is_judged_by_its_name(tmp_path, stated, model, is_taken):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": stated}))
+    with contextlib.nullcontext() if is_taken else pytest.raises(UserError, match="change the name in"):
+        check_folder_base(tmp_path, model, "-0-0")
 
 
 def test_tensors_of_another_shape_are_refused(service, tmp_path):
@@ -119,6 +146,14 @@ def test_a_damaged_file_is_named(service, saved, name):
     folder, _ = saved
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
     with pytest.raises(UserError, match=f"checkpoint {folder}: {name} (is damaged|cannot be read)"):
+        asyncio.run(service.learner(SPEC, str(folder), optimizer=True))
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.safetensors"])
+def test_a_file_whose_end_is_zeroed_is_refused(service, saved, name):
+    folder, _ = saved
+    (folder / name).write_bytes((folder / name).read_bytes()[:-400] + bytes(400))
+    with pytest.raises(UserError, match=f"checkpoint {folder}: {name} is damaged"):
         asyncio.run(service.learner(SPEC, str(folder), optimizer=True))
 
 

@@ -35,6 +35,7 @@ class BaseModelInfo:
     architecture: str
     vocab_size: int
     context_length: int
+    fingerprint: str | None = field(default=None, compare=False)  # set by a backend whose files are on other machines
 
 
 class BaseLayers(Protocol):
@@ -96,12 +97,15 @@ class Weights:
 
     `text_names` says that the base model's own files have its layers under `LANGUAGE_MODEL`. The cookbook then adds
     that part to an adapter's names, so the adapter is stored without it, under the names that a text model would have.
+
+    `base_fingerprint` identifies the base model that they were trained on, where that is known.
     """
 
     spec: ModelSpec
     tensors: Mapping[str, Array]
     version: int = field(default_factory=lambda: next(_versions))
     text_names: bool = False
+    base_fingerprint: str | None = None
 
     @property
     def modules(self) -> set[str]:

@@ -62,7 +62,9 @@ class Checkpoints:
     ) -> Engine:
         """Creates a model. Weights alone stay on disk until they are used, because the SDK downloads this way."""
         async with self._store.hold(path) as checkpoint:
-            engine = self._engines.for_checkpoint(checkpoint, base_model)
+            engine = self._engines.for_checkpoint(
+                checkpoint, base_model, await self._store.base_fingerprint(checkpoint)
+            )
             async with self._store.open(checkpoint, optimizer=optimizer) as opened:
                 outline = await opened.outline()
                 engine.check_weights(outline)
@@ -81,7 +83,9 @@ class Checkpoints:
 
         async def read() -> ModelState:
             async with self._turn(path), self._store.hold(path) as checkpoint:
-                self._engines.for_checkpoint(checkpoint, engine.info.name)
+                fingerprint = await self._store.base_fingerprint(checkpoint)
+                self._engines.for_checkpoint(checkpoint, engine.info.name, fingerprint)
+                engine.check_base(fingerprint)
                 for name in ("rank", *(GROUPS if spec.is_lora else ())):
                     if (saved := getattr(checkpoint.spec, name)) != getattr(spec, name):
                         raise UserError(

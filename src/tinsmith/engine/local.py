@@ -125,5 +125,8 @@ class LocalService:
             if path := server_path(checkpoint):
                 where = "it is" if path == checkpoint else f"it stands for {path}, which is"
                 raise UserError(f'{where} on a Tinker server. Name that server with server="URL"')
-            with open_folder(Path(checkpoint), self.info.name, self._engine.layers, optimizer=optimizer) as state:
+            engine = self._engine
+            with open_folder(
+                Path(checkpoint), engine.info.name, engine.fingerprint, engine.layers, optimizer=optimizer
+            ) as state:
                 yield state

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
@@ -34,12 +35,19 @@ class Parking:
 
 class ModelQueue:
     def __init__(
-        self, model_id: str, spec: ModelSpec, backend: Backend, device: Share, parking: Parking | None
+        self,
+        model_id: str,
+        spec: ModelSpec,
+        backend: Backend,
+        fingerprint: str | None,
+        device: Share,
+        parking: Parking | None,
     ) -> None:
         self.spec = spec
         self.failed_passes = 0
         self._id = model_id
         self._backend = backend
+        self._fingerprint = fingerprint
         self._device = device
         self._parking = parking
         self._last: asyncio.Task[Any] | None = None
@@ -108,12 +116,16 @@ class ModelQueue:
         async with self.resident():
             return await self._device.call(function)
 
+    async def export(self, *, optimizer: bool) -> ModelState:
+        """Returns a copy of the state that later training leaves alone."""
+        return self._with_fingerprint(await self.call(lambda: self._backend.export(self._id, optimizer=optimizer)))
+
     async def write_weights(self) -> Path:
         """A new folder in scratch. Weights that are on disk do not pass through memory."""
         assert self._parking is not None
         if self._parked_at:
             return await self._parking.scratch.link_weights(self._parked_at)
-        state = await self.call(lambda: self._backend.export(self._id, optimizer=False))
+        state = await self.export(optimizer=False)
         return await self._parking.scratch.write(state, self._backend.info.name)
 
     async def write_state(self, folder: Path, copied: Callable[[], None]) -> None:
@@ -126,9 +138,9 @@ class ModelQueue:
                 await scratch.link(self._parked_at, folder)
                 return copied()
             try:
-                state = await self._device.call(lambda: self._backend.capture(self._id, copy=True))
+                state = await self._capture(copy=True)
             except MemoryBudgetError:
-                state = await self._device.call(lambda: self._backend.capture(self._id, copy=False))
+                state = await self._capture(copy=False)
                 await scratch.write(state, self._backend.info.name, folder)
                 return copied()
         copied()
@@ -138,6 +150,13 @@ class ModelQueue:
         async with self._in_use:
             self._leave_disk()
             await self._leave_backend()
+
+    async def _capture(self, *, copy: bool) -> ModelState:
+        return self._with_fingerprint(await self._device.call(lambda: self._backend.capture(self._id, copy=copy)))
+
+    def _with_fingerprint(self, state: ModelState) -> ModelState:
+        weights = dataclasses.replace(state.weights, base_fingerprint=self._fingerprint)
+        return dataclasses.replace(state, weights=weights)
 
     def _unpark(self) -> None:
         """From the disk straight to the model's own memory, so that one which waits for room holds none."""
@@ -176,7 +195,7 @@ class ModelQueue:
 
     async def _park(self) -> bool:
         if self._parking and self._in_backend:
-            state = await self._device.call(lambda: self._backend.capture(self._id, copy=False))
+            state = await self._capture(copy=False)
             try:
                 self._parked_at = await self._parking.scratch.write(state, self._backend.info.name)
                 del state

@@ -20,6 +20,7 @@ from tinsmith.engine.colocation import Colocation, Side
 from tinsmith.engine.device import Device, Share
 from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
 from tinsmith.engine.sampler_log import SamplerLog
+from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
 
@@ -41,6 +42,7 @@ class Engine:
         colocated: Colocated | None = None,
     ) -> None:
         self.tokenizer = tokenizer
+        self.fingerprint = backend.info.fingerprint or fingerprint_of(backend.info.name)
         self.user_of: Callable[[str], str] = lambda model_id: ""  # users have equal shares of the device
         self.tokens = dict.fromkeys(("trained", "scored", "prompt", "sampled"), 0)  # of requests that have succeeded
         self.activity = Activity()
@@ -78,8 +80,17 @@ class Engine:
     def __contains__(self, model_id: str) -> bool:
         return model_id in self._models
 
+    def check_base(self, fingerprint: str | None) -> None:
+        """Raises `UserError` if weights that record this fingerprint were trained on another base model."""
+        if are_different_models(fingerprint, self.fingerprint):
+            raise UserError(
+                f"the checkpoint was trained on another base model: {self.info.name} has had its weights replaced "
+                "since. Serve a copy of the weights that it was trained on"
+            )
+
     def check_weights(self, weights: Weights) -> None:
-        """Raises `UserError` unless they fit the base model exactly. Any thread may call this."""
+        """Raises `UserError` unless they are of this base model, and fit it exactly. Any thread may call this."""
+        self.check_base(weights.base_fingerprint)
         Layout(weights.spec, self._backend.metadata).check(weights.tensors)
 
     def spec(self, model_id: str) -> ModelSpec:
@@ -172,7 +183,7 @@ class Engine:
 
         async def work() -> ModelState:
             await ended(after)
-            return await model.call(lambda: self._backend.export(model_id, optimizer=optimizer))
+            return await model.export(optimizer=optimizer)
 
         return model.enqueue(work)
 
@@ -218,7 +229,9 @@ class Engine:
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
         share = Share(self._device, self.user_of(model_id), functools.partial(self._turn, "trainer"))
-        model = self._models[model_id] = ModelQueue(model_id, spec, self._backend, share, self._parking)
+        model = self._models[model_id] = ModelQueue(
+            model_id, spec, self._backend, self.fingerprint, share, self._parking
+        )
 
         async def work() -> None:
             try:

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
-from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.errors import NotFoundError, UserError, prefixed
 from tinsmith.core.weights import GROUPS, ModelSpec
 from tinsmith.engine import validation
 from tinsmith.engine.checkpoints import Checkpoints
 from tinsmith.engine.ids import model_id_of
 from tinsmith.engine.service import Engine
 from tinsmith.formats import peft_layout
+from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.store import files, folders
-from tinsmith.store.outside_adapter import stated_rank
+from tinsmith.store.base_check import check_fingerprint
+from tinsmith.store.outside_adapter import stated_base, stated_rank
 from tinsmith.store.scratch import Scratch
 
 FILES = (peft_layout.CONFIG, peft_layout.ADAPTER)
@@ -86,8 +88,12 @@ class Uploads:
         path = CheckpointPath(model_id_of(str(uuid.uuid4()), 0), "external_weights", "upload")
         folder, base_model = self._scratch.new_path(), upload.engine.info.name
         run, layers = self._scratch.run, upload.engine.layers
+        fingerprint = upload.engine.fingerprint
         try:
-            spec = await run(lambda: files.import_adapter(upload.folder, folder, base_model, layers, str(path)))
+            await run(lambda: _check_base(upload))
+            spec = await run(
+                lambda: files.import_adapter(upload.folder, folder, base_model, layers, str(path), fingerprint)
+            )
             _check_declared(upload.declared, spec, await run(lambda: stated_rank(upload.folder)))
             upload.engine.check_weights(await run(lambda: folders.outline(folder)))
             await self._checkpoints.add_alone(
@@ -106,6 +112,17 @@ class Uploads:
 
     def _expire(self, upload_id: str) -> None:
         self._scratch.delete(self._uploads.pop(upload_id).folder)
+
+
+def _check_base(upload: _Upload) -> None:
+    """Refuses an adapter that is known to be of another base model, although the client has declared this one."""
+    base_model = upload.engine.info.name
+    trained_on = stated_base(upload.folder) or base_model
+    recorded = peft_layout.base_fingerprint(upload.folder)
+    if recorded is None and trained_on != base_model:
+        recorded = fingerprint_of(trained_on)
+    with prefixed("the adapter"):
+        check_fingerprint(trained_on, recorded, base_model, upload.engine.fingerprint)
 
 
 def _check_declared(declared: ModelSpec, found: ModelSpec, stated: int) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import LANGUAGE_MODEL, LORA_ALPHA
-from tinsmith.formats.tensor_files import LazyTensor, write_tensors
+from tinsmith.formats.tensor_files import LazyTensor, read_metadata, write_tensors
 
 CONFIG = "adapter_config.json"
 ADAPTER = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 A, B = ".lora_A.weight", ".lora_B.weight"
 
+_BASE_FINGERPRINT = "tinsmith_base_fingerprint"  # in the tensors' metadata, since PEFT warns of a key in its config
 _IN_VISION_MODEL, _IN_TEXT_MODEL = f"{LANGUAGE_MODEL}.", "model."
 
 
@@ -32,7 +33,13 @@ def has_vision_names(names: Collection[str]) -> bool:
 
 
 def write_adapter(
-    folder: Path, base_model: str, rank: int, tensors: Mapping[str, LazyTensor], *, text_names: bool = False
+    folder: Path,
+    base_model: str,
+    rank: int,
+    tensors: Mapping[str, LazyTensor],
+    *,
+    text_names: bool = False,
+    fingerprint: str | None = None,
 ) -> None:
     # Given the other kind of model, PEFT would adapt the head alone, and at most warn. So the targets include a module
     # that only the other kind has, and that PEFT refuses to adapt.
@@ -40,7 +47,12 @@ def write_adapter(
     if text_names:
         tensors = {text_name(name): tensor for name, tensor in tensors.items()}
     (folder / CONFIG).write_text(json.dumps(_config(base_model, rank, tensors, guards), indent=2) + "\n")
-    write_tensors(folder / ADAPTER, _to_peft(tensors))
+    write_tensors(folder / ADAPTER, _to_peft(tensors), {_BASE_FINGERPRINT: fingerprint} if fingerprint else {})
+
+
+def base_fingerprint(folder: Path) -> str | None:
+    """Returns the fingerprint of an adapter's base model, if we wrote the adapter."""
+    return read_metadata(folder / ADAPTER).get(_BASE_FINGERPRINT) if (folder / ADAPTER).exists() else None
 
 
 def stacks_of(tensors: Mapping[str, LazyTensor]) -> list[str]:

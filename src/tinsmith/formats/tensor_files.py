@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import math
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
+from tinsmith.formats import checksums
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -27,19 +29,30 @@ class LazyTensor(NamedTuple):
         return cls(array.shape, lambda: array)
 
 
-def write_tensors(file: Path, tensors: Mapping[str, LazyTensor]) -> None:
-    """Writes fp32. The library's own writer needs every tensor in memory at once."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+def write_tensors(file: Path, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> None:
+    """Writes fp32, with a checksum. The library's own writer needs every tensor in memory at once."""
+    entries: dict[str, object] = {"__metadata__": {checksums.KEY: checksums.BLANK, "format": "pt", **(metadata or {})}}
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + 4 * math.prod(tensor.shape)
         entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
+    header = len(header).to_bytes(8, "little") + header
     with file.open("wb") as out:
-        out.write(len(header).to_bytes(8, "little") + header)
+        out.write(header)
+        crc = zlib.crc32(header)
         for tensor in tensors.values():
-            out.write(np.ascontiguousarray(tensor.load(), "<f4").reshape(tensor.shape).data)
+            data = np.ascontiguousarray(tensor.load(), "<f4").reshape(tensor.shape).data
+            out.write(data)
+            crc = zlib.crc32(data, crc)
+        out.seek(header.index(checksums.BLANK.encode(), 8))
+        out.write(checksums.as_text(crc).encode())
+
+
+def read_metadata(file: Path) -> dict[str, str]:
+    with _reading(file), safe_open(file, "numpy", backend="pread") as opened:
+        return opened.metadata() or {}
 
 
 @contextlib.contextmanager
@@ -68,4 +81,4 @@ def _reading(file: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         reason = str(error).replace(f": {file}", "").replace(str(file), file.name)  # a client is shown no path
-        raise UserError(f"{file.name} cannot be read: {reason}") from error
+        raise checksums.DamagedError(f"{file.name} cannot be read: {reason}") from error

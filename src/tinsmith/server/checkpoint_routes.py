@@ -1,5 +1,6 @@
 """The routes that look after a saved checkpoint."""
 
+import contextlib
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Request
@@ -33,7 +34,11 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
         checkpoint = await sessions.store.find(CheckpointPath.parse(body.tinker_path))
         spec = checkpoint.spec
         targets = {group: getattr(spec, group) for group in GROUPS}
-        return {"base_model": checkpoint.base_model, **describe_rank(spec), **targets}
+        base_model = checkpoint.base_model
+        fingerprint = await sessions.store.base_fingerprint(checkpoint)
+        with contextlib.suppress(UserError):  # a client makes its model under this name, and the folder may have moved
+            base_model = sessions.engines.of_weights(base_model, fingerprint).info.name
+        return {"base_model": base_model, **describe_rank(spec), **targets}
 
     @router.post("/copy_weights")
     async def copy_weights(

@@ -11,8 +11,8 @@ from pydantic import Field
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.formats import peft_layout
-from tinsmith.formats.tensor_files import LazyTensor, open_tensors, write_tensors
+from tinsmith.formats import checksums, peft_layout
+from tinsmith.formats.tensor_files import LazyTensor, open_tensors, read_metadata, write_tensors
 from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
 from tinsmith.store.json_files import Versioned, json_bytes, read_versioned
 from tinsmith.store.outside_adapter import open_adapter
@@ -32,6 +32,9 @@ class Manifest(Versioned):
     path: str | None  # lets a folder be told from the others without the database
     expert_stacks: list[str] = Field(default=[])  # PEFT's names and shapes do not tell which modules these are
     text_names: bool = False  # see `Weights`
+    # Checkpoints of earlier releases lack these two, and those releases ignore them.
+    base_fingerprint: str | None = None
+    checksums: dict[str, str] = Field(default={})  # by the file's name
 
 
 def check_destination(folder: Path) -> None:
@@ -65,17 +68,23 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
     """The folder appears whole and flushed to disk, or not at all."""
     weights, optimizer = state.weights, state.optimizer
     with whole_folder(folder) as partial:
-        steps = optimizer.steps if optimizer else None
-        _write_weights(partial, base_model, weights.spec, _lazy(weights.tensors), steps, path, weights.text_names)
+        tensors = _lazy(weights.tensors)
+        manifest = _write_weights(
+            partial, base_model, weights.base_fingerprint, weights.spec, tensors, weights.text_names
+        )
         if optimizer:
             moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(optimizer.exp_avg_sq, "exp_avg_sq.")
             write_tensors(partial / OPTIMIZER, moments | _lazy(state.gradient or {}, "gradient."))
+        _write_manifest(partial, manifest, path, optimizer.steps if optimizer else None)
 
 
-def import_adapter(source: Path, folder: Path, base_model: str, layers: BaseLayers, path: str | None) -> ModelSpec:
+def import_adapter(
+    source: Path, folder: Path, base_model: str, layers: BaseLayers, path: str | None, fingerprint: str | None = None
+) -> ModelSpec:
     """Writes a checkpoint that computes what the PEFT LoRA folder `source` does, or raises `UserError`."""
     with open_adapter(source, layers) as (spec, tensors), whole_folder(folder) as partial:
-        _write_weights(partial, base_model, spec, tensors, None, path, layers.text_names)
+        manifest = _write_weights(partial, base_model, fingerprint, spec, tensors, layers.text_names)
+        _write_manifest(partial, manifest, path, None)
     return spec
 
 
@@ -83,11 +92,31 @@ def read_manifest(folder: Path) -> Manifest:
     return read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
 
 
+def verify_checkpoint(folder: Path, *, optimizer: bool) -> None:
+    """Raises `DamagedError` unless the files are as they were saved. `optimizer` includes the optimizer's."""
+    manifest = read_manifest(folder)
+    tensor_files = [_weights_file(manifest.spec)]
+    if manifest.spec.value_head:
+        tensor_files.append(VALUE)
+    if optimizer and manifest.optimizer_steps is not None:
+        tensor_files.append(OPTIMIZER)
+    for name in tensor_files:
+        read_metadata(folder / name)  # which notices a file that has been cut short, even one without a checksum
+    for name in dict.fromkeys([*tensor_files, *sorted(manifest.checksums.keys() - {OPTIMIZER})]):
+        verify_file(folder, manifest, name)
+
+
+def verify_file(folder: Path, manifest: Manifest, name: str) -> None:
+    checksums.verify(folder / name, manifest.checksums.get(name))
+
+
 @contextlib.contextmanager
-def open_weights(folder: Path, manifest: Manifest) -> Iterator[dict[str, LazyTensor]]:
+def open_weights(folder: Path, manifest: Manifest, *, verify: bool = True) -> Iterator[dict[str, LazyTensor]]:
     """What `Weights` would hold but for a value head, to be loaded a tensor at a time."""
     spec = manifest.spec
-    with open_tensors(folder / (peft_layout.ADAPTER if spec.is_lora else MODEL)) as stored:
+    with open_tensors(folder / _weights_file(spec)) as stored:
+        if verify:
+            verify_file(folder, manifest, _weights_file(spec))
         ranks = dict.fromkeys(manifest.expert_stacks, spec.rank)
         yield peft_layout.from_peft(stored, ranks, text_names=manifest.text_names) if spec.is_lora else stored
 
@@ -100,17 +129,28 @@ def read_checkpoint(folder: Path, *, optimizer: bool | None) -> ModelState:
 
 @contextlib.contextmanager
 def open_checkpoint(
-    folder: Path, *, optimizer: bool | None, load: Callable[[Mapping[str, Array]], Mapping[str, Array]] = lambda on: on
+    folder: Path,
+    *,
+    optimizer: bool | None,
+    verify: bool = True,
+    load: Callable[[Mapping[str, Array]], Mapping[str, Array]] = lambda on: on,
 ) -> Iterator[ModelState]:
     """The same, but a tensor is read each time that it is asked for, until the context ends."""
     manifest = read_manifest(folder)
     if optimizer and manifest.optimizer_steps is None:
         raise UserError("it holds no optimizer state. Load its weights alone, or use a checkpoint from save_state")
+    if verify:
+        verify_checkpoint(folder, optimizer=optimizer is not False)
     with contextlib.ExitStack() as stack:
-        stored = stack.enter_context(open_weights(folder, manifest))
+        stored = stack.enter_context(open_weights(folder, manifest, verify=False))
         if manifest.spec.value_head:
             stored |= stack.enter_context(open_tensors(folder / VALUE))
-        weights = Weights(manifest.spec, load(_OnDisk(stored)), text_names=manifest.text_names)
+        weights = Weights(
+            manifest.spec,
+            load(_OnDisk(stored)),
+            text_names=manifest.text_names,
+            base_fingerprint=manifest.base_fingerprint,
+        )
         if optimizer is False or manifest.optimizer_steps is None:
             yield ModelState(weights)
             return
@@ -136,34 +176,49 @@ class _OnDisk(Mapping[str, Array]):
 def _write_weights(
     folder: Path,
     base_model: str,
+    fingerprint: str | None,
     spec: ModelSpec,
     tensors: dict[str, LazyTensor],
-    steps: int | None,
-    path: str | None,
     text_names: bool,
-) -> None:
+) -> Manifest:
+    """Writes the weights' files, and returns the part of the manifest that describes them."""
     value = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{VALUE_HEAD}.")}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in value}
     stacks = peft_layout.stacks_of(tensors)
     text_names = text_names and spec.is_lora and peft_layout.has_vision_names(tensors)
-    # The oldest version that describes it, so that an older release opens all that it can read rightly.
-    plain = spec.is_lora and not spec.value_head and spec.modules is None and not stacks
-    manifest = Manifest(
-        format_version=3 if text_names else 1 if plain else 2,
-        base_model=base_model,
-        spec=spec,
-        optimizer_steps=steps,
-        path=path,
-        expert_stacks=stacks,
-        text_names=text_names,
-    )
-    (folder / MANIFEST).write_bytes(json_bytes(manifest))
     if spec.is_lora:
-        peft_layout.write_adapter(folder, base_model, spec.rank, tensors, text_names=text_names)
+        peft_layout.write_adapter(
+            folder, base_model, spec.rank, tensors, text_names=text_names, fingerprint=fingerprint
+        )
     else:
         write_tensors(folder / MODEL, tensors)
     if spec.value_head:
         write_tensors(folder / VALUE, value)
+    # The oldest version that describes it, so that an older release opens all that it can read rightly.
+    plain = spec.is_lora and not spec.value_head and spec.modules is None and not stacks
+    return Manifest(
+        format_version=3 if text_names else 1 if plain else 2,
+        base_model=base_model,
+        spec=spec,
+        optimizer_steps=None,
+        path=None,
+        expert_stacks=stacks,
+        text_names=text_names,
+        base_fingerprint=fingerprint,
+    )
+
+
+def _write_manifest(folder: Path, manifest: Manifest, path: str | None, optimizer_steps: int | None) -> None:
+    """Completes the manifest with the checksums of the files in the folder, so it is written after them."""
+    # PEFT's config is there only for other programs, for which users may edit the model's name in it.
+    written = [file for file in sorted(folder.iterdir()) if file.name != peft_layout.CONFIG]
+    sums = {file.name: checksums.checksum_of(file) for file in written}
+    whole = manifest.model_copy(update={"path": path, "optimizer_steps": optimizer_steps, "checksums": sums})
+    (folder / MANIFEST).write_bytes(json_bytes(whole))
+
+
+def _weights_file(spec: ModelSpec) -> str:
+    return peft_layout.ADAPTER if spec.is_lora else MODEL
 
 
 def _make_partial(folder: Path) -> Path:

@@ -72,7 +72,7 @@ def encrypt(source: Path, folder: Path, keys: Sequence[str]) -> None:
 
 
 def outline(folder: Path) -> Weights:
-    """Constants that take no memory, and fit a model exactly when the folder's weights do."""
+    """Constants that take no memory, and fit a model exactly when the folder's weights do. It verifies no checksum."""
 
     def constant(name: str, tensor: LazyTensor) -> Array:
         acts = name.endswith(peft_layout.B) and tensor.load().any()  # a factor of zeros needs no layer to fit
@@ -80,7 +80,8 @@ def outline(folder: Path) -> Weights:
 
     manifest = files.read_manifest(folder)
     with contextlib.ExitStack() as stack:
-        stored = stack.enter_context(files.open_weights(folder, manifest))
+        stored = stack.enter_context(files.open_weights(folder, manifest, verify=False))
         if manifest.spec.value_head:
             stored |= stack.enter_context(open_tensors(folder / files.VALUE))
-        return Weights(manifest.spec, {name: constant(name, tensor) for name, tensor in stored.items()})
+        constants = {name: constant(name, tensor) for name, tensor in stored.items()}
+        return Weights(manifest.spec, constants, base_fingerprint=manifest.base_fingerprint)

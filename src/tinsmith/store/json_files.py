@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tinsmith.core.errors import UserError, refuse_newer
+from tinsmith.core.errors import refuse_newer
+from tinsmith.formats.checksums import DamagedError
 
 T = TypeVar("T", bound=BaseModel)
 
@@ -20,11 +21,11 @@ def read_json(file: Path, kind: type[T]) -> T:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
-        raise UserError(f"{file.name} is damaged: {where}{': ' if where else ''}{first['msg']}") from error
+        raise DamagedError(f"{file.name} is damaged: {where}{': ' if where else ''}{first['msg']}") from error
     except UnicodeError as error:
-        raise UserError(f"{file.name} cannot be read: it is not UTF-8") from error
+        raise DamagedError(f"{file.name} cannot be read: it is not UTF-8") from error
     except OSError as error:
-        raise UserError(f"{file.name} cannot be read: {error.strerror}") from error
+        raise DamagedError(f"{file.name} cannot be read: {error.strerror}") from error
 
 
 def read_versioned(file: Path, kind: type[T], newest: int) -> T:

@@ -1,52 +1,54 @@
 """Opens a folder that a user names as a checkpoint: one of ours, or a PEFT adapter that was made elsewhere."""
 
 import contextlib
-import filecmp
-import logging
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.weights import BaseLayers, ModelState, Weights, canonical_name
-from tinsmith.formats import peft_layout
+from tinsmith.core.weights import BaseLayers, ModelState, Weights
+from tinsmith.formats import checksums, peft_layout
 from tinsmith.store import files
+from tinsmith.store.base_check import check_base
 from tinsmith.store.outside_adapter import open_adapter, stated_base
-
-logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def open_folder(folder: Path, base_model: str, layers: BaseLayers, *, optimizer: bool) -> Iterator[ModelState]:
-    """Its tensors last until the context ends. The caller checks that they fit."""
-    if not folder.is_dir():
-        raise UserError("there is no such folder")
+def open_folder(
+    folder: Path, base_model: str, fingerprint: str | None, layers: BaseLayers, *, optimizer: bool
+) -> Iterator[ModelState]:
+    """Opens the folder for a base model. Its tensors last until the context ends. The caller checks that they fit."""
+    check_folder_base(folder, base_model, fingerprint)
     if (folder / files.MANIFEST).exists():
-        _check_base(files.read_manifest(folder).base_model, base_model, folder / files.MANIFEST)
         with files.open_checkpoint(folder, optimizer=optimizer) as state:
             yield state
         return
-    if not (folder / peft_layout.CONFIG).exists():
-        raise UserError(f"it has neither {files.MANIFEST} nor {peft_layout.CONFIG}")
     if optimizer:
         raise UserError("it is a PEFT adapter, which holds no optimizer state")
-    _check_base(stated_base(folder) or base_model, base_model, folder / peft_layout.CONFIG)
     with open_adapter(folder, layers) as (spec, tensors):
         yield ModelState(Weights(spec, {name: tensor.load() for name, tensor in tensors.items()}))
 
 
-def _check_base(stated: str, base_model: str, file: Path) -> None:
-    """Two models of one shape take each other's adapters, so only the names can tell. A folder may have moved."""
-    stated = canonical_name(stated)
-    if stated == base_model:
-        return
-    if os.path.isdir(stated) and os.path.isdir(base_model):
-        names = [each.name for each in Path(stated).glob("*.safetensors")]
-        differs = any(filecmp.cmpfiles(stated, base_model, names, shallow=False)[1:])
+def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) -> None:
+    """Raises `UserError` unless the folder is a checkpoint or an adapter of the base model with this fingerprint."""
+    if not folder.is_dir():
+        raise UserError("there is no such folder")
+    is_ours = (folder / files.MANIFEST).exists()
+    if is_ours:
+        manifest = files.read_manifest(folder)
+        trained_on = manifest.base_model
+        recorded = manifest.base_fingerprint
+    elif (folder / peft_layout.CONFIG).exists():
+        trained_on = stated_base(folder) or base_model
+        recorded = peft_layout.base_fingerprint(folder)
     else:
-        differs = not any(name.startswith(("/", ".", "~")) for name in (stated, base_model))  # two Hub names
-    if differs:
-        raise UserError(
-            f"it was trained on {stated}, not on {base_model}. If those are the same weights, change the name in {file}"
-        )
-    logger.warning("%s was trained on %s, which is taken to be the same model as %s.", file.parent, stated, base_model)
+        raise UserError(f"it has neither {files.MANIFEST} nor {peft_layout.CONFIG}")
+    named_in = folder / (files.MANIFEST if is_ours else peft_layout.CONFIG)
+    check_base(trained_on, recorded, base_model, fingerprint, named_in=str(named_in), is_ours=is_ours)
+
+
+def verify_weights(folder: Path) -> None:
+    """Raises `DamagedError` unless the weights in a checkpoint or an adapter are as they were saved."""
+    if (folder / files.MANIFEST).exists():
+        files.verify_checkpoint(folder, optimizer=False)
+    elif (folder / peft_layout.ADAPTER).exists():
+        checksums.verify(folder / peft_layout.ADAPTER)

@@ -14,6 +14,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
 from tinsmith.core.weights import GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
+from tinsmith.formats import checksums
 from tinsmith.formats.peft_layout import ADAPTER, CONFIG, PREFIX, A, B, from_peft, text_name, vision_name
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors
 from tinsmith.store.json_files import read_json
@@ -68,6 +69,7 @@ def open_adapter(folder: Path, base: BaseLayers) -> Iterator[tuple[ModelSpec, di
     if not (folder / ADAPTER).exists() and (folder / "adapter_model.bin").exists():
         raise UserError(f"adapter_model.bin is a pickle, which is never opened. Save the adapter as {ADAPTER}")
     with open_tensors(folder / ADAPTER) as stored:
+        checksums.verify(folder / ADAPTER)
         factors = _factors(stored, base)
         ranks = {stack: config.rank(stack) for stack in _stacks(config, factors)}
         factors = from_peft(factors, ranks)

@@ -59,8 +59,11 @@ class Scratch:
 
     @staticmethod
     def open(folder: Path) -> contextlib.AbstractContextManager[ModelState]:
-        """It blocks, and reads each tensor only when that is asked for."""
-        return open_checkpoint(folder, optimizer=None)
+        """It blocks, and reads each tensor only when that is asked for.
+
+        It verifies no checksum, since this process has either written the files or verified them already.
+        """
+        return open_checkpoint(folder, optimizer=None, verify=False)
 
     def delete(self, folder: Path) -> None:
         self._threads.submit(shutil.rmtree, folder, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 import uuid
@@ -32,6 +33,7 @@ _Step = Callable[[], Awaitable[None]]
 
 _THREADS = 64  # they wait for a disk or a network, and a small checkpoint should not queue behind big ones
 _CHUNK_BYTES = 4 * 2**20
+_OLDER_TRIED = 3  # checkpoints that are read in the search for a whole one
 _IN_DATA_FOLDER = (
     "checkpoints",
     "journal",
@@ -109,13 +111,28 @@ class Store:
         try:
             with _explaining(f"cannot load checkpoint {checkpoint.path}"):
                 folder = await asyncio.wrap_future(fetching)
-            yield Opened(checkpoint, folder, optimizer, self.scratch)
+            yield Opened(
+                checkpoint,
+                folder,
+                optimizer,
+                self.scratch,
+                functools.partial(self._older_whole, checkpoint, optimizer=optimizer),
+            )
         finally:
             fetching.add_done_callback(lambda _: self.scratch.delete(spare))  # a cancelled fetch may still be writing
 
     async def read(self, checkpoint: Checkpoint, *, optimizer: bool) -> ModelState:
         async with self.open(checkpoint, optimizer=optimizer) as opened:
             return await opened.state()
+
+    async def base_fingerprint(self, checkpoint: Checkpoint) -> str | None:
+        """Returns the fingerprint of the checkpoint's base model, if its manifest can be read and has one."""
+        try:
+            size = (await self.sizes(checkpoint))[files.MANIFEST]
+            text = await self._run(self._shelf.read, checkpoint.id, files.MANIFEST, 0, size)
+            return files.Manifest.model_validate_json(text).base_fingerprint
+        except (OSError, UserError, KeyError, ValueError):
+            return None
 
     async def sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
         """Of each file, by name."""
@@ -143,6 +160,22 @@ class Store:
                 folders.duplicate(source, folder, str(path), optimizer=True)
 
         await self._add(path, options, write, add_run)
+
+    async def _older_whole(self, damaged: Checkpoint, *, optimizer: bool) -> Checkpoint | None:
+        """Finds the newest whole checkpoint that the same run saved before this one, and that its reader may see."""
+        candidates = [
+            each
+            for each in await self.catalog.of_run(damaged.path.run)
+            if each.created_at < damaged.created_at
+            and each.path.kind == damaged.path.kind
+            and (each.public or not damaged.public)
+        ]
+        for candidate in candidates[:_OLDER_TRIED]:
+            with contextlib.suppress(UserError):
+                async with self.hold(candidate.path) as held, self.open(held, optimizer=optimizer) as opened:
+                    await self._run(functools.partial(files.verify_checkpoint, opened.folder, optimizer=optimizer))
+                return held
+        return None
 
     async def _add(
         self, path: CheckpointPath, options: SaveOptions, write: Callable[[Path], None], add_run: _Step | None = None

@@ -1,6 +1,7 @@
 """What a worker process holds: its `Rank`, the passes that are running, and states on their way in or out."""
 
 import contextlib
+import dataclasses
 import logging
 import logging.handlers
 import os
@@ -28,6 +29,7 @@ from tinsmith.core.errors import MemoryBudgetError, UserError, prefixed
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import AdamParams, Array, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
+from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.parameter_layout import Layout, Piece
 
 
@@ -112,7 +114,10 @@ class Worker:
         store.set_timeout(default_pg_timeout)
         dist.init_process_group(wiring.collectives, store=store, rank=place.rank, world_size=place.workers)
         self._rank = recipe.make_rank(place)
-        return Introduction(self._rank.info, self._rank.metadata, self._rank.role)
+        info = self._rank.info
+        if place.rank == 0:  # a Hub model's weights may be on the workers' machines alone
+            info = dataclasses.replace(info, fingerprint=fingerprint_of(info.name))
+        return Introduction(info, self._rank.metadata, self._rank.role)
 
     def check_memory(self, spec: ModelSpec) -> None:
         self._rank.check_memory(spec)
