@@ -10,7 +10,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -46,9 +46,17 @@ class Manifest(Versioned):
     steps: int | None = None  # the run's length, which the config may give only in epochs
 
 
+class RewardRecord(BaseModel, frozen=True):
+    """What a run has seen of its rewards, by which it scores later attempts."""
+
+    lowest: float = Field(default=0.0, le=0, allow_inf_nan=False)
+    non_binary: tuple[str, ...] = ()  # the user's environments that gave other than 0 or 1, by `env_class`
+
+
 class _State(BaseModel):
     step: int = Field(ge=1)
     drawn: int = Field(ge=0)
+    rewards: RewardRecord = RewardRecord()
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,7 @@ class Saved:
     step: int = 0
     drawn: int = 0
     folder: Path | None = None
+    rewards: RewardRecord = field(default_factory=RewardRecord)
 
 
 class RunFolder:
@@ -125,13 +134,14 @@ class RunFolder:
                 os.fsync(file.fileno())
 
     @contextlib.contextmanager
-    def saving(self, step: int, drawn: int) -> Iterator[Path]:
+    def saving(self, step: int, drawn: int, rewards: RewardRecord) -> Iterator[Path]:
         """Gives a folder to put the models in, which becomes the newest checkpoint whole or not at all."""
         folder = self.path / _CHECKPOINTS / f"step-{step:06}"
         with self._writing(), whole_folder(folder) as partial:
-            (partial / _STATE).write_text(_State(step=step, drawn=drawn).model_dump_json() + "\n", encoding="utf-8")
+            state = _State(step=step, drawn=drawn, rewards=rewards)
+            (partial / _STATE).write_text(state.model_dump_json() + "\n", encoding="utf-8")
             yield partial
-        self.saved = Saved(step, drawn, folder)
+        self.saved = Saved(step, drawn, folder, rewards)
 
     def checkpoints(self) -> list[Path]:
         """The oldest first."""
@@ -169,7 +179,7 @@ class RunFolder:
             return Saved()
         with prefixed(f"cannot resume from {folders[-1]}"):
             state = read_json(folders[-1] / _STATE, _State)
-        return Saved(state.step, state.drawn, folders[-1])
+        return Saved(state.step, state.drawn, folders[-1], state.rewards)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.service import Learner, Service
 from tinsmith.core.symptoms import Watch
-from tinsmith.store.run_folder import RunFolder, Saved, find_policy
+from tinsmith.store.run_folder import RewardRecord, RunFolder, Saved, find_policy
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.tracking import Trackers
 
@@ -40,6 +40,10 @@ class Method(Protocol):
     @property
     def drawn(self) -> int:
         """The rows that the updates so far have used up."""
+
+    @property
+    def rewards(self) -> RewardRecord:
+        """What the updates so far have seen of the rewards."""
 
     async def take(self, done: int) -> Update:
         """Gathers the batch that follows `done` updates. Only the update that it returns changes anything."""
@@ -109,7 +113,7 @@ class Loop:
 
     async def _save(self) -> None:
         self.observer.entered("saving")
-        with self.folder.saving(self._done, self.method.drawn) as folder:
+        with self.folder.saving(self._done, self.method.drawn, self.method.rewards) as folder:
             for name, learner in self.method.learners.items():
                 await learner.save(folder / name)
         for old in self.folder.checkpoints()[: -self.config.checkpoints.keep]:

@@ -15,7 +15,7 @@ from tinsmith.core.rows import Row
 from tinsmith.core.service import Learner, Service, Source
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group
-from tinsmith.store.run_folder import RunFolder, find_policy
+from tinsmith.store.run_folder import RewardRecord, RunFolder, find_policy
 from tinsmith.trainer import evaluation
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Stream
@@ -57,6 +57,7 @@ class _Rl:
     stream: Stream[Row]
     held_out: _HeldOut
     drawn: int
+    rewards: RewardRecord
 
     def __post_init__(self) -> None:
         config, algorithm = self.config, self.config.algorithm
@@ -149,7 +150,7 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
         max_tokens=config.rollout.max_tokens,
     )
     await updater.prepare()
-    method = _Rl(config, service, learners, updater, rollouts, stream, held_out, saved.drawn)
+    method = _Rl(config, service, learners, updater, rollouts, stream, held_out, saved.drawn, saved.rewards)
     try:
         yield method
     finally:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tinsmith.core.service import Learner, Service, Source
 from tinsmith.core.training import LossSpec
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.store.run_folder import RunFolder, find_policy
+from tinsmith.store.run_folder import RewardRecord, RunFolder, find_policy
 from tinsmith.trainer import supervised
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Stream
@@ -22,6 +22,8 @@ _Examples: TypeAlias = list[Sequence[Segment]]  # each example's segments
 
 
 class _Sft:
+    rewards = RewardRecord()
+
     def __init__(self, config: Config, checked: Checked, service: Service, policy: Learner, drawn: int) -> None:
         self.service, self.learners, self.drawn = service, {"policy": policy}, drawn
         self._config = config
