@@ -116,7 +116,24 @@ def test_an_instruction_joins_a_message_of_parts():
         ("007", "007", 1),
         ("007", "7", 0),
         ("7", "Answer: 007", 0),
-        ("1.10", "Answer: 1.1", 0),
+        ("1.10", "Answer: 1.1", 1),
+        ("1000", "1,000", 1),
+        ("1,000", "Answer: $1000.00!", 1),
+        ("-0.5", "Answer: \u2212.50", 1),
+        (1e-05, "0.00001", 1),
+        ("$5", "£5", 0),
+        ("123", "1,23", 0),
+        ("01234", "1,234", 0),
+        ("1.2.0", "1.2", 0),
+        ("12345678901234567890123456789012", "12345678901234567890123456789013", 0),
+        ("Paris", "Answer: Paris!", 1),
+        ("Paris", "Answer: **Paris**! I hope that helps.", 1),
+        ("Paris", "Answer: Paris?", 0),
+        ("Paris", "\\boxed{Rome} or \\boxed{Paris}", 0),
+        ("5!", "Answer: 5", 0),
+        ("5!", "Answer: 5!", 1),
+        ("B", "B. Paris", 1),
+        ("B", "Answer: B. Paris or C. Rome", 0),
         ("Paris", "Let me think.\nAnswer: paris.\nI hope that helps!", 1),
         ("Paris", "**Answer:** Paris", 1),
         ("Paris", "**Answer**: **Paris**.", 1),
@@ -156,6 +173,42 @@ def test_an_instruction_joins_a_message_of_parts():
 )
 def test_the_default_grader_compares_text(truth, reply, reward):
     assert scores([(truth, reply)]) == [reward]
+
+
+CAPITALS = "Which is in France?\nA. Rome\nB. Paris\nC. Oslo\nD. Both A and C"
+PICKS = [
+    *("B", "b", "(B)", "B)", "B.", "[B]", "B. Paris", "(B) Paris", "B: Paris", "B - Paris", "B (Paris)", "Option B"),
+    *("**B. Paris**", "Answer: B", "Answer: **B) Paris**", "The correct option is B.", "\\boxed{\\text{(B) Paris}}"),
+    *("Paris", "Answer: Paris", "Answer: Paris (B)", "B. Paris\n\nA city on the Seine.", "<answer>B. Paris</answer>"),
+    *("Answer: B. Options A and C are wrong.", "A. Rome is in Italy.\nB. Paris is in France.\nAnswer: B"),
+]
+HEDGES = [
+    *(
+        "A",
+        "Rome",
+        "B or C",
+        "B, C",
+        "B/C",
+        "BC",
+        "(B) or (C)",
+        "B. Paris or Rome",
+        "B. Rome",
+        "Not B",
+        "B. Paris\nC. Oslo",
+    ),
+    *("Answer: B. Paris or C. Oslo", "Answer: B. Or maybe C.", "Answer: B. It could also be C", "Answer: B, C"),
+    *("Answer:\nB. Paris\nC. Oslo", "\\boxed{C} or \\boxed{B}", "Answer: B\nor C", "Answer: Rome (B)"),
+]
+
+
+@pytest.mark.parametrize("truth", ["B", "Paris"])
+def test_a_choice_is_picked_in_any_usual_way_but_not_by_hedging(truth):
+    played = play_all([(row(truth, CAPITALS), reply) for reply in PICKS + HEDGES])
+    assert [reply for reply, each in zip(PICKS + HEDGES, played, strict=True) if each.rewards == [1]] == PICKS
+
+
+def test_a_choice_may_name_other_letters():
+    assert play(row("D", CAPITALS), "Answer: D. Both A and C").rewards == [1]
 
 
 def test_a_list_in_a_cell_is_one_answer_and_that_is_said(caplog):

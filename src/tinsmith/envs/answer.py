@@ -1,4 +1,4 @@
-"""The default grader, which finds a reply's final answer and compares it with the row's as text."""
+"""The default grader, which compares a reply's final answer with the row's, as text, a number or a choice."""
 
 import logging
 import re
@@ -8,64 +8,21 @@ from typing import Any
 
 from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs import gsm8k
-from tinsmith.envs.base import (
-    Environment,
-    Episode,
-    Graded,
-    Instructions,
-    conclusion,
-    ground_truth,
-    instructed,
-    refusal,
-    tagged,
-)
+from tinsmith.envs.answer_format import format_of, with_format
+from tinsmith.envs.base import Environment, Episode, Graded, Instructions, ground_truth, refusal
+from tinsmith.envs.final_answer import HASHES, final_answer
+from tinsmith.envs.multiple_choice import continues_a_list, lettered_choices, picked_letter
+from tinsmith.envs.numerals import same_plain_number
+from tinsmith.envs.reasoning import conclusion
 
 _log = logging.getLogger(__name__)
 
 FORMAT = 'End your reply with a line of the form "Answer: your answer".'
-SIGNS = ("answer:", "\\boxed", "<answer>", gsm8k.MARK)  # that a prompt states a format which `final_answer` reads
 STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")  # for typographers' quotes and dashes
 
-# Before the last line, #### is a Markdown heading.
-_MARKS = re.compile(rf"<answer>|\\boxed\s*\{{|\banswer(?: is\b:?|\**:)|{gsm8k.MARK}(?=[^#\n]*\Z)", re.IGNORECASE)
-_WRAPPED = re.compile(r"(\*{1,2}|[`\"'$])(.+)\1|\\text\{(.+)\}|\\\((.+)\\\)|\(([a-z])\)")
-_DISPLAYED = re.compile(r"(?:\$\$([^$]+)\$\$|\\\[((?:(?!\\\]).)+)\\\]|```\w*\n([^`]+)```)[ .]*(?:\n|\Z)", re.DOTALL)
-# The next sentence, or a reason. "St. Kitts and Nevis" has neither.
-_REMARK = re.compile(r"(?<!\b[A-Z][a-z])\. +[A-Z][a-z']*,? [a-z].*|, (?:because|since) .*")
-
-
-def final_answer(reply: str) -> str | None:
-    """What the last of these holds: `<answer>`, `\\boxed{}`, or the line after `Answer:`, `answer is` or `####`."""
-    text = conclusion(reply).strip()
-    marks = list(_MARKS.finditer(text))
-    if not marks:
-        return None
-    last = max(marks, key=lambda mark: (_formality(mark), mark.start()))
-    rest = text[last.end() :]
-    if last[0].endswith("{"):
-        depth = 1
-        for brace in re.finditer(r"\\.|[{}]", rest):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                return rest[: brace.start()].strip()
-        return None
-    if last[0].endswith(">"):
-        return tagged(f"<answer>{rest}", "answer")
-    if text[: last.end()].rpartition("\n")[2].count("**") % 2:  # the mark is in bold
-        rest = rest.replace("**", "", 1)
-    if shown := _DISPLAYED.match(rest.strip()):
-        return shown[shown.lastindex or 0].strip()
-    line = _REMARK.sub("", rest.strip().partition("\n")[0].partition("</answer>")[0].strip())
-    return re.sub(r"\A\*\*(.+)\*\*", r"\1", re.sub(r"\A[Tt]he (?:final )?answer is:? +", "", line))
-
-
-def _formality(mark: re.Match[str]) -> int:
-    """Prose may only remark on an answer that was stated in form, and a last line may be only a heading."""
-    if mark[0] == gsm8k.MARK:
-        return 2 if gsm8k.marked_number(mark.string[mark.start() :]) is not None else 0
-    before = mark.string[max(0, mark.start() - 7) : mark.start()]
-    in_a_sentence = mark[0].startswith("a") and re.search(r"[a-z] \Z", before) and not before.lower().endswith("final ")
-    return 1 if in_a_sentence or " is" in mark[0].lower() else 2
+_WRAPPED = re.compile(r"(\*{1,2}|[`\"'$])(.+)\1|\\text(?:bf)?\{(.+)\}|\\\((.+)\\\)|\(([a-z])\)")
+_FULL_STOP = re.compile(r"(?<=.)[.\u3002]\Z")
+_CLOSING_MARKS = re.compile(r"(?<=[^!\uff01])(?:[!\uff01]+|[.,;\u3002])\Z")
 
 
 def answers(row: Row) -> list[str]:
@@ -91,19 +48,57 @@ def check_answers(rows: Sequence[Row]) -> None:
         )
 
 
-def _plain(text: str) -> str:
+def _plain(text: str, ending: re.Pattern[str] = _FULL_STOP) -> str:
     text = " ".join(unicodedata.normalize("NFC", text).translate(STRAIGHT).casefold().split())
     for _ in range(3):
-        text = text.removesuffix(".") or text
-        if wrapped := _WRAPPED.fullmatch(text):
+        text = ending.sub("", text)
+        wrapped = _WRAPPED.fullmatch(text)
+        if wrapped:
             text = wrapped[wrapped.lastindex or 0].strip()
     return text
+
+
+def _is_same(said: str, truth: str) -> bool:
+    """Says whether two answers agree. A reply may add an exclamation mark, but not leave out that of "5!"."""
+    meant = _plain(truth)
+    readings = (_plain(said), _plain(said, _CLOSING_MARKS))
+    return any(reading == meant or same_plain_number(reading, meant) for reading in readings)
+
+
+def _right_letters(truths: Sequence[str], choices: Mapping[str, str]) -> set[str]:
+    """Returns the letters of the right choices. A row may give its answer as the letter, or as the choice's text."""
+    letters = set()
+    for truth in truths:
+        letter = _plain(truth).upper()
+        if letter in choices or (not choices and re.fullmatch(r"\(?[A-Z]\)?", truth)):
+            letters.add(letter)
+        else:
+            letters.update(label for label, text in choices.items() if _plain(text) == _plain(truth))
+    return letters
+
+
+def _is_right(reply: str, truths: Sequence[str], choices: Mapping[str, str], tags: Sequence[str]) -> bool:
+    whole = conclusion(reply).strip()
+    lines = whole.rpartition("Answer:")[2]  # the answer may have several
+    readings = [text for text in (final_answer(whole, tags), lines, whole) if text]
+    letters = _right_letters(truths, choices)
+    if letters:
+        stated = final_answer(whole, tags, with_remarks=True) or whole
+        if continues_a_list(stated, whole, choices):
+            return False
+        picked = picked_letter(stated, choices)
+        if picked is not None and (picked in choices or not choices):
+            return picked in letters
+        # What is left is to name the choice by its text. A letter here is the start of a hedge.
+        readings = [text for text in readings if picked_letter(text, choices) not in letters]
+        truths = [*truths, *(choices[letter] for letter in letters if letter in choices)]
+    return any(_is_same(said, truth) for said in readings for truth in truths)
 
 
 def _is_worked(row: Row) -> bool:
     """Whether the answer is in GSM8K's form: a solution whose last line is `#### number`."""
     truth = ground_truth(row)
-    return isinstance(truth, str) and re.search(rf"{gsm8k.MARK} *-?\d[\d,.]*\s*\Z", truth) is not None
+    return isinstance(truth, str) and re.search(rf"{HASHES} *-?\d[\d,.]*\s*\Z", truth) is not None
 
 
 class Answer(Environment):
@@ -118,11 +113,12 @@ class Answer(Environment):
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         if _is_worked(row):
             return await self._worked.open(row, max_turns)
-        right = {_plain(answer) for answer in answers(row)}
+        prompt = with_format(row.prompt, self._settings.instruction, FORMAT)
+        truths = answers(row)
+        choices = lettered_choices(row.prompt)
+        tags = format_of(prompt).tags
 
         async def grade(reply: str) -> float:
-            whole = conclusion(reply)
-            lines = whole.rpartition("Answer:")[2]  # the answer may have several
-            return float(any(_plain(text) in right for text in (final_answer(reply), lines, whole) if text))
+            return float(_is_right(reply, truths, choices, tags))
 
-        return Graded(instructed(row.prompt, self._settings.instruction, FORMAT, *SIGNS), grade)
+        return Graded(prompt, grade)

@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
+from tinsmith.envs.reasoning import conclusion as conclusion
 
 
 class GraderError(Exception):
@@ -125,11 +126,6 @@ def instructed(prompt: Messages, instruction: str | None, default: str, *signs: 
             content = content + more if isinstance(content, str) else [*content, {"type": "text", "text": more}]
             return [*prompt[:index], {**message, "content": content}, *prompt[index + 1 :]]
     return [*prompt, {"role": "user", "content": instruction}]
-
-
-def conclusion(reply: str) -> str:
-    """What follows a reasoning model's thinking, which is nothing if the thinking never ends."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
 def tagged(text: str, tag: str) -> str | None:

@@ -13,6 +13,7 @@ from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs import gym
 from tinsmith.envs.base import Environment, Episode, Graded, refusal
+from tinsmith.envs.data_sources import built_in_for
 
 # Each is a subclass of `Environment`, and is imported only when a row needs it.
 BUILT_INS = {
@@ -35,7 +36,7 @@ _REWARD = "environment.reward"
 class EnvironmentSettings(Settings):
     env_class: plugins.Plugin | None = None
     """For rows with no `env_class` of their own: a built-in, an id that is registered with `skyrl_gym`, or
-    `module:Class`. Unset, `answer`."""
+    `module:Class`. Unset, the built-in for a `data_source` that verl grades, or else `answer`."""
     reward: plugins.Plugin | None = None
     """In the place of `env_class`: a function as `module:name`, or `"none"` to grade nothing."""
     max_turns: PositiveInt | None = None
@@ -113,6 +114,8 @@ class Environments:
             self._made.popitem()[1].close()
 
     def _name(self, row: Row) -> str:
+        if not (row.env_class or self._settings.env_class or self._settings.reward):
+            return built_in_for(row, self._settings.config)
         if not row.env_class or (self._settings.env_class and row.env_class == self._named):
             return self._default
         return row.env_class

@@ -15,13 +15,13 @@ from tinsmith.envs.base import (
     Episode,
     Instructions,
     Step,
-    conclusion,
     fenced,
     ground_truth,
     instructed,
     refusal,
 )
 from tinsmith.envs.code_tests import Printed, Returned, read_tests
+from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.sandbox import SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 

@@ -1,4 +1,4 @@
-"""Grade-school arithmetic, in which the answer is the number after `####`."""
+"""Grade-school arithmetic, in which the answer is the number after `####`, or where the prompt asks for it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,44 +6,52 @@ from decimal import Decimal
 from typing import Any
 
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.base import Environment, Episode, Instructions, Step, conclusion, ground_truth, instructed, refusal
+from tinsmith.envs.answer_format import AnswerFormat, format_of
+from tinsmith.envs.base import Environment, Episode, Instructions, Step, ground_truth, instructed, refusal
+from tinsmith.envs.final_answer import HASHES, final_answer, marked_number
+from tinsmith.envs.numerals import leading_number, whole_number
+from tinsmith.envs.reasoning import conclusion
 
-MARK = "####"
-_FORMAT = f'Work it out, then end with a line of the form "{MARK} number".'
+_FORMAT = f'Work it out, then end with a line of the form "{HASHES} number".'
 _FORMAT_REWARD = 0.2  # the most that well-formed wrong answers can earn in an episode
-SCALES = r"(?:hundred|thousand|[bm]illion|trillion|squared|cubed|factorial)\b"  # words that change a number's value
-_THOUSANDS = r"(?:[, \u00a0\u2009\u202f]|\{,\}|\\,)"
-_NUMBER = rf"([-\u2212]?)\\?[$€£]?(-?)((?>(?:\d{{1,3}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|\.\d+))"
-# A number that goes on, as in 1/2, 1,23, 2 million, 18 + 2 or "18 or 19", is not taken for its beginning.
-_GOES_ON = (
-    rf"[.:e]\d|k\b|\** *(?:{SCALES}|(?:[a-z]+ )?or\b"
-    r"|(?:[-+*/^=,x\u00d7\u00f7]|\{,\}|\\times|\\cdot|to|and)? *[-$]?\d)"
-)
-_MARKED = re.compile(rf"{MARK}[\s*]*{_NUMBER}(?!{_GOES_ON})")
-_TITLE = re.compile(r"[.):]\** +\**[A-Za-z]")
-
-
-def _value(match: re.Match[str] | None) -> Decimal | None:
-    return Decimal(("-" if match[1] or match[2] else "") + re.sub(_THOUSANDS, "", match[3])) if match else None
-
-
-def marked_number(text: str) -> Decimal | None:
-    """Only the first counts, so that a reply gains nothing from a list of guesses.
-
-    "#### 2. Find the cost" is a Markdown heading if it is next in the count from 1, or if another mark follows.
-    """
-    for count, match in enumerate(_MARKED.finditer(text), 1):
-        if not (_TITLE.match(text, match.end()) and (_value(match) == count or MARK in text[match.end() :])):
-            return _value(match)
-    return None
+_TYPESETTING = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{|\\[()\[\] ]|\\?\$|\*\*|[`\"]|(?<!\{,)\}")
+_NUMBER_IN_WORDS = re.compile(r"(?:[A-Za-z']+,? )*+(?:= )?([-\u2212€£]*\.?\d.*)", re.DOTALL)
+_DOUBT = re.compile(r"\b(?:not|or|than|least|most|over|under|minus|negative|half|twice)\b|n't\b", re.IGNORECASE)
 
 
 def _truth(row: Row) -> Decimal:
     text = str(ground_truth(row)).strip()
-    number = _value(re.fullmatch(_NUMBER, text.rpartition(MARK)[2].strip().removesuffix(".")))
+    number = whole_number(text.rpartition(HASHES)[2].strip().removesuffix("."))
     if number is None:
-        raise refusal(row, f'its answer should be a number, or end in "{MARK} number", not {text[-80:]!r}')
+        raise refusal(row, f'its answer should be a number, or end in "{HASHES} number", not {text[-80:]!r}')
     return number
+
+
+def _number_in(reply: str, asked: AnswerFormat) -> Decimal | None:
+    """Returns the reply's answer. `####` is always read, and other marks only if the prompt has one."""
+    text = conclusion(reply)
+    marked = marked_number(text)
+    has_other_format = asked.tags or asked.marked or asked.bare or asked.cued
+    if not has_other_format or (asked.hashes and marked is not None):
+        return marked
+    stated = final_answer(text.replace(HASHES, ""), asked.tags)
+    if stated is None:
+        return _only_number(text) if marked is None and asked.bare else marked
+    number = _only_number(stated)
+    if number is not None and marked is not None and number != marked:
+        return marked if text.rstrip().rpartition("\n")[2].startswith(HASHES) else number
+    return marked if number is None else number
+
+
+def _only_number(answer: str) -> Decimal | None:
+    """Returns the number in an answer such as "$18" or "She makes 18 dollars", unless it offers another too."""
+    words = _NUMBER_IN_WORDS.fullmatch(_TYPESETTING.sub("", answer).strip())
+    if words is None or _DOUBT.search(words.string[: words.start(1)]):
+        return None
+    outside_brackets = re.sub(r" \((?!or\b)[^()]*\)", "", words[1])
+    if len(re.findall(r"\d+(?:(?:[., ]|\{,\}|,?\\[,!])\d+)*", outside_brackets)) > 1:
+        return None
+    return None if re.match(r"[\d.]+ *(?:\^|\\(?![%,!]))", outside_brackets) else leading_number(outside_brackets)
 
 
 class Gsm8k(Environment):
@@ -55,7 +63,8 @@ class Gsm8k(Environment):
             _truth(row)
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
-        prompt = instructed(row.prompt, self._settings.instruction, _FORMAT, MARK)
+        default = "" if format_of(row.prompt).is_stated else _FORMAT
+        prompt = instructed(row.prompt, self._settings.instruction, default)
         if self.multi_turn:
             return _Attempts(prompt, _truth(row), max_turns or 5, _FORMAT_REWARD)
         return _Attempts(prompt, _truth(row), 1, 0.0)
@@ -69,10 +78,11 @@ class _Attempts(Episode):
     def __init__(self, prompt: Messages, truth: Decimal, max_turns: int, format_reward: float) -> None:
         super().__init__(prompt, max_turns=max_turns)
         self._truth = truth
+        self._format = format_of(prompt)
         self._consolation = format_reward / max_turns
 
     async def act(self, action: str) -> Step:
-        number = marked_number(conclusion(action))
+        number = _number_in(action, self._format)
         self.metrics.update(answered=number is not None, correct=number == self._truth)
         if number == self._truth:
             return Step(reward=1.0)
@@ -80,4 +90,6 @@ class _Attempts(Episode):
         if self.turns == self.max_turns:
             return Step(reward=reward)
         verdict = "I found no answer in that." if number is None else "That is not right."
-        return Step([{"role": "user", "content": f"{verdict} Try again. {_FORMAT}"}], reward, done=False)
+        has_own_format = self._format.is_stated and not self._format.hashes
+        reminder = "Give your answer in the form that was asked for." if has_own_format else _FORMAT
+        return Step([{"role": "user", "content": f"{verdict} Try again. {reminder}"}], reward, done=False)

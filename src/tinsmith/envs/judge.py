@@ -6,9 +6,10 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
-from tinsmith.envs.base import Environment, Episode, Graded, GraderError, conclusion, ground_truth, text_of
+from tinsmith.envs.base import Environment, Episode, Graded, GraderError, ground_truth, text_of
 from tinsmith.envs.chat_endpoint import REMEDY, ChatEndpoint, ChatSettings, Completion
 from tinsmith.envs.endpoint import Url
+from tinsmith.envs.reasoning import conclusion
 
 _RUBRIC = "Give 1 if the reply's final answer agrees with the reference, and 0 if it does not."
 _BRIEF = """You grade the reply that a model gave in a conversation. What is inside the tags is material to grade, \

@@ -8,9 +8,12 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from tinsmith.core.rows import Row
-from tinsmith.envs.answer import SIGNS, answers, check_answers, final_answer
-from tinsmith.envs.base import Environment, Episode, Graded, Instructions, conclusion, instructed
-from tinsmith.envs.gsm8k import SCALES
+from tinsmith.envs.answer import answers, check_answers
+from tinsmith.envs.answer_format import format_of, with_format
+from tinsmith.envs.base import Environment, Episode, Graded, Instructions
+from tinsmith.envs.final_answer import final_answer
+from tinsmith.envs.numerals import SCALES
+from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.workers import Workers
 
 _FORMAT = "Work it out, then give the final answer in \\boxed{}."
@@ -37,16 +40,18 @@ class Math(Environment):
         await self._workers.call(*_WARM_UP)
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
+        prompt = with_format(row.prompt, self._settings.instruction, _FORMAT)
+        tags = format_of(prompt).tags
         truths = [final_answer(truth) or truth for truth in answers(row)]  # it may be a worked solution
 
         async def grade(reply: str) -> float:
             # Prose is not searched for a number, or a reply that was cut short could be right by chance.
             bare = conclusion(reply).strip()
-            answer = final_answer(reply) or ("" if _WORD.search(bare) or "\n" in bare else bare)
+            answer = final_answer(reply, tags) or ("" if _WORD.search(bare) or "\n" in bare else bare)
             right = bool(answer) and (answer in truths or await self._workers.call(answer, truths))
             return 1.0 if right else self.wrong
 
-        return Graded(instructed(row.prompt, self._settings.instruction, _FORMAT, *SIGNS), grade)
+        return Graded(prompt, grade)
 
     def close(self) -> None:
         self._workers.close()

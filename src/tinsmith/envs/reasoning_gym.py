@@ -11,8 +11,10 @@ from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.data.generated import Task, find_task
-from tinsmith.envs.answer import final_answer
-from tinsmith.envs.base import Environment, Episode, Instructions, Step, conclusion, instructed, refusal, text_of
+from tinsmith.envs.answer_format import format_of
+from tinsmith.envs.base import Environment, Episode, Instructions, Step, instructed, refusal, text_of
+from tinsmith.envs.final_answer import final_answer, inside_tags
+from tinsmith.envs.reasoning import conclusion
 
 FORMAT = "Give your final answer between <answer> and </answer>."
 
@@ -44,14 +46,19 @@ class ReasoningGym(Environment):
 
 class _Attempt(Episode):
     def __init__(self, row: Row, instruction: str | None) -> None:
-        super().__init__(instructed(row.prompt, instruction, FORMAT, "<answer>"))
         self._name, self._task, self._problem = _problem(row)
+        # What a generated question says of its answer is about what goes between the tags.
+        question = self._problem["question"]
+        around = [{**message, "content": text_of(message).replace(question, "")} for message in row.prompt]
+        default = "" if format_of(around).is_stated else FORMAT
+        super().__init__(instructed(row.prompt, instruction, default, "<answer>"))
+        self._tags = format_of(instructed(around, instruction, "")).tags
 
     async def act(self, action: str) -> Step:
         from reasoning_gym.utils import extract_answer  # type: ignore[import-untyped]
 
         text = conclusion(action)
-        answer = extract_answer(text) or final_answer(action) or text.strip()
+        answer = extract_answer(text) or inside_tags(text, self._tags) or final_answer(text) or text.strip()
         if answer != self._problem["answer"] and not _harmless(self._name, answer):
             answer = _MALFORMED
         self.metrics["scorer_raised"] = False

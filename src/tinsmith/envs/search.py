@@ -7,13 +7,14 @@ from typing import Any
 
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.answer import STRAIGHT, answers, check_answers
-from tinsmith.envs.base import Environment, Episode, Instructions, Step, conclusion, instructed, tagged
+from tinsmith.envs.answer_format import AnswerFormat, format_of
+from tinsmith.envs.base import Environment, Episode, Instructions, Step, instructed, tagged
+from tinsmith.envs.final_answer import final_answer
+from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.retrieval import Retriever, RetrieverSettings
 
-_FORMAT = (
-    "To look something up, write <search>your query</search>, and the results will follow. "
-    "When you know the answer, write it in a few words as <answer>your answer</answer>."
-)
+_SEARCH = "To look something up, write <search>your query</search>, and the results will follow."
+_FORMAT = f"{_SEARCH} When you know the answer, write it in a few words as <answer>your answer</answer>."
 # All but what gives a number its value, as in -5, 3.5 and 1/2.
 _PUNCTUATION = re.compile(rf"(?!(?<=\d)[-./:]\d|(?<![\w.])[-.]\d)[{re.escape(string.punctuation)}]")
 
@@ -34,7 +35,8 @@ class Search(Environment):
         await self._retriever.check()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
-        prompt = instructed(row.prompt, self._settings.instruction, _FORMAT, "<search>")
+        default = _instruction_for(format_of(row.prompt))
+        prompt = instructed(row.prompt, self._settings.instruction, default, "<search>")
         return _Enquiry(prompt, max_turns or 4, answers(row), self._retriever)
 
 
@@ -43,19 +45,40 @@ class _Enquiry(Episode):
         super().__init__(prompt, max_turns=max_turns, stop=("</search>", "</answer>"))
         self._truths = {_normalised(truth) for truth in truths}
         self._retriever = retriever
+        self._format = format_of(prompt)
         self.metrics.update(searches=0, answered=False)
 
     async def act(self, action: str) -> Step:
-        if (answer := tagged(conclusion(action), "answer")) is not None:
+        answer = self._answer_in(action)
+        if answer is not None:
             self.metrics["answered"] = True
             return Step(reward=float(_normalised(answer) in self._truths))
         if self.turns == self.max_turns:
             return Step()
-        content = _FORMAT
+        content = _instruction_for(self._format)
         if query := tagged(action, "search"):
             self.metrics["searches"] += 1
             content = f"<information>\n{await self._retriever.find(query)}\n</information>"
         return Step([{"role": "user", "content": content}], done=False)
+
+    def _answer_in(self, action: str) -> str | None:
+        text = conclusion(action)
+        answer = tagged(text, "answer")
+        if answer is not None:
+            return final_answer(answer) or answer
+        if tagged(action, "search") or not _is_own(self._format):
+            return None
+        answer = final_answer(text, self._format.tags)
+        return text if answer is None and self._format.bare and text.strip() else answer
+
+
+def _is_own(asked: AnswerFormat) -> bool:
+    """Says whether the prompt asks for the answer elsewhere than in `<answer>`."""
+    return asked.is_stated and "answer" not in asked.tags
+
+
+def _instruction_for(asked: AnswerFormat) -> str:
+    return _SEARCH if _is_own(asked) else _FORMAT
 
 
 def _normalised(text: str) -> str:

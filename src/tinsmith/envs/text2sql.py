@@ -10,13 +10,13 @@ from pydantic import Field, PositiveFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
+from tinsmith.envs.answer_format import format_of
 from tinsmith.envs.base import (
     Environment,
     Episode,
     GraderError,
     Instructions,
     Step,
-    conclusion,
     fenced,
     ground_truth,
     instructed,
@@ -24,6 +24,8 @@ from tinsmith.envs.base import (
     tagged,
     text_of,
 )
+from tinsmith.envs.final_answer import final_answer, inside_tags
+from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.text2sql_query import Form, too_slow
 from tinsmith.envs.workers import Workers
 
@@ -32,6 +34,8 @@ _SCHEMA = "SELECT sql || ';' FROM sqlite_master WHERE type IN ('table', 'view') 
 _SOLVE = "Answer with one SQLite query, like this: <solution>SELECT ...</solution>"
 _EXPLORE = "To see a query's result first, write <sql>SELECT ...</sql>"
 _EXPLORING_SECONDS = 5
+_ASKS_FOR_A_MARK = re.compile(r"\\boxed|[\"'`](?:answer:|####)", re.IGNORECASE)
+_ASKS_FOR_A_BLOCK = re.compile(r"\bcode block\b|```sql(?!\s+(?:create|select|with|insert)\s+[^\s.])", re.IGNORECASE)
 
 
 class Example(Settings):
@@ -89,7 +93,8 @@ class Text2Sql(Environment):
 
     async def prompt(self, row: Row, max_turns: int | None) -> Messages:
         examples = self._settings.examples
-        default = "\n".join(text for text, needed in ((_SOLVE, not examples), (_EXPLORE, max_turns != 1)) if needed)
+        needs_format = not examples and not _has_own_format(row.prompt)
+        default = "\n".join(text for text, needed in ((_SOLVE, needs_format), (_EXPLORE, max_turns != 1)) if needed)
         prompt = _with_examples(instructed(row.prompt, self._settings.instruction, default, "<solution>"), examples)
         if self._is_skyrls(row) or any("create table" in text_of(message).lower() for message in prompt):
             return prompt
@@ -140,14 +145,20 @@ class _Session(Episode):
         super().__init__(prompt, max_turns=max_turns, stop=("</sql>", "</solution>"))
         self._owner, self._database, self._expected, self._strict = owner, database, expected, strict
         self._actions: list[str] = []
+        self._has_own_format = _has_own_format(prompt)
         self.metrics.update(queries=0, well_formed=False, correct=False)
 
     async def act(self, action: str) -> Step:
-        self._actions.append(action)
-        if self._strict:
+        if self._strict and not self._has_own_format:
+            if "think>" not in action and conclusion(action) != action:  # other markup stands for SkyRL's <think>
+                self._actions.append(f"<think></think>{conclusion(action)}")
+            else:
+                self._actions.append(action)
             ended, solution = "<solution>" in action and "</solution>" in action, _skyrls_solution(self._actions)
         else:
             solution = _query(conclusion(action), "solution")
+            if solution is None and self._has_own_format and _query(action, "sql") is None:
+                solution = _own_solution(conclusion(action), self.prompt)
             ended = solution is not None
         if ended or self.turns == self.max_turns:
             if solution is None:
@@ -155,7 +166,8 @@ class _Session(Episode):
             result, _ = await self._owner.query(self._database, solution, "digest")
             self.metrics.update(well_formed=True, correct=result == self._expected)
             return Step(reward=float(result == self._expected))
-        text = f"That has neither a query nor a solution. {_SOLVE}\n{_EXPLORE}"
+        solve = "Give your solution in the form that was asked for." if self._has_own_format else _SOLVE
+        text = f"That has neither a query nor a solution. {solve}\n{_EXPLORE}"
         if (asked := _query(action, "sql")) is not None:
             self.metrics["queries"] += 1
             result, problem = await self._owner.query(self._database, asked, "preview")
@@ -167,6 +179,25 @@ class _Session(Episode):
 def _query(text: str, tag: str) -> str | None:
     inside = tagged(text, tag)
     return inside and (fenced(inside, "sql") or inside)
+
+
+def _has_own_format(prompt: Messages) -> bool:
+    """Says whether the prompt asks for the query elsewhere than in `<solution>`."""
+    text = "\n".join(map(text_of, prompt))
+    asked = format_of(prompt)
+    is_stated = asked.tags or asked.bare or _ASKS_FOR_A_BLOCK.search(text) or _ASKS_FOR_A_MARK.search(text)
+    return bool(is_stated) and "<solution>" not in text.lower()
+
+
+def _own_solution(text: str, prompt: Messages) -> str | None:
+    """Returns the query of a reply that follows the prompt's own format."""
+    asked = format_of(prompt)
+    inside = inside_tags(text, asked.tags)
+    if inside is not None:
+        return fenced(inside, "sql") or inside
+    if "Answer:" in text:  # a query may have several lines
+        return fenced(text, "sql") or text.rpartition("Answer:")[2].strip()
+    return fenced(text, "sql") or final_answer(text) or (text.strip() if asked.bare else None) or None
 
 
 def _skyrls_solution(actions: Sequence[str]) -> str | None:
