@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import random
+import tracemalloc
 import zipfile
 
 import pytest
@@ -25,8 +26,8 @@ def table(rows=PAIRS, header=("question", "answer"), **dialect):
     return text.getvalue()
 
 
-def pairs(file):
-    rows = load_rows(DataSource(source=file))
+def pairs(file, **keys):
+    rows = load_rows(DataSource(source=file, **keys))
     assert all(row.extras.keys() == {"data_source", "reward_spec"} for row in rows)
     return [(row.prompt[0]["content"], row.extras["reward_spec"]["ground_truth"]) for row in rows]
 
@@ -68,7 +69,6 @@ SAME = {
     "indented.jsonl": "\n\n".join(json.dumps(row, indent=1) for row in DICTS),
     "powershell.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
     "capitals.jsonl": LINES.replace('"question"', '"Question"').replace('"answer"', '"Answer"'),
-    "windows-1252.csv": table().replace("\n", "\r\n").encode("cp1252"),
     "comma-in-title.csv": "Quiz 3, March 2026\n" + table(),
     "title-apart.csv": "Exported,2026-01-01\n\n" + table(),
     "markdown.txt": "| question | answer |\n|:--|---:|\n"
@@ -84,13 +84,12 @@ def test_gives_the_rows_of_a_clean_file(save, name):
 
 
 REFUSED = {
-    "shift-jis.csv": (table([("a", "b"), ("首都は", "東京")]).encode("sjis"), "line 3: the byte 0x8e .*ITS_ENCODING"),
-    "katakana.csv": (table([("アイ", "1")]).encode("sjis"), "line 2: the byte 0x83 is not UTF-8"),
-    "kanji.csv": (table([("Japan", "日本")]).encode("sjis"), "line 2: the byte 0x93 is not UTF-8"),
-    "gbk.csv": (table([("Middle", "中")]).encode("gbk"), "line 2: the byte 0xd6 is not UTF-8"),
-    "cyrillic.csv": (table([("Capital", "Москва")]).encode("cp1251"), "line 2: the byte 0xcc is not UTF-8"),
-    "polish.csv": (table([("City", "Wrocław")]).encode("cp1250"), "line 2: the byte 0xb3 is not UTF-8"),
-    "mac.csv": (table().encode("mac-roman"), "line 2: the byte 0x8e is not UTF-8"),
+    "shift-jis.csv": (table([("a", "b"), ("首都は", "東京")]).encode("sjis"), "line 3: the byte 0x8e .*encoding = "),
+    "western.csv": (table().replace("\n", "\r").encode("cp1252"), "line 2: the byte 0xe9 is not UTF-8"),
+    "czech.csv": (table([("Město", "Přerov")]).encode("cp1250"), "line 2: the byte 0xec is not UTF-8"),
+    "late.jsonl": (LINES.encode() * 2000 + b'{"prompt": "\xe9"}', "line 8001: the byte 0xe9 is not UTF-8"),
+    "notes.txt": ("Tin is soft.\nIt melts, as lead does, at a low heat.\n", "looks like plain text.*JSON Lines"),
+    "run.toml": ('model = "m"\n[data]\ntrain = ["a", "b"]\n', "is a TOML file, not data"),
     "mixed.csv": (table().encode() + "é,1".encode("cp1252"), "line 8: the byte 0xe9 is not UTF-8"),
     "long-row.csv": ("prompt,answer\na,1\nb,1,000\n", "line 3: the header has 2 columns, but this row has 3"),
     "overflow.csv": ("prompt,answer,,\nb,1,000,\n", "line 2: the header has 2 columns"),
@@ -100,7 +99,7 @@ REFUSED = {
     "stray-quotes.tsv": ('prompt\tanswer\n"a\t1\nb is 5"\t2\n', "line 2: a quote joins the rows from here to line 3"),
     "twice.csv": ("prompt,answer,Answer\na,1,2\n", "line 1: two columns are named 'answer'"),
     "row-above.csv": ("a,1\nprompt,answer\nb,2\n", "line 1: this looks like a row, but the header is on line 2"),
-    "no-header.csv": ("a,1\nb,2\n", "line 2: there is no 'prompt' or 'question' column. The columns are: 'a', '1'"),
+    "no-header.csv": ("a,1\nb,2\n", "line 2: there is no 'prompt' or .* The columns are: 'a', '1'"),
     "no-answer.csv": ("prompt,answer\na,1\nb, \n", "line 3: 'answer' is empty"),
     "no-prompt.csv": ("prompt,answer\n,1\n", "line 2: 'prompt' is empty"),
     "lost-answer.jsonl": (LINES + '{"question": "a"}', "line 5: there is no 'answer' column"),
@@ -153,10 +152,46 @@ def test_a_title_is_passed_over_aloud(save, caplog):
     assert "the header is on line 4, and the text above it is not read" in caplog.text
 
 
-def test_windows_1252_is_read_aloud(save, caplog):
-    western = [("Größe à 5 €?", "“Ação” — l\u2019été, 20 °C, 3 m²")]
-    assert pairs(save("a.csv", table(western).encode("cp1252"))) == western
-    assert "line 2: the byte 0xf6 is not UTF-8, so the file is read as Windows-1252, which gives 'Größe'" in caplog.text
+@pytest.mark.parametrize(("encoding", "word"), [("windows-1250", "Přerov"), ("cp1252", "Größe"), ("shift-jis", "東京")])
+def test_a_source_names_its_encoding(save, encoding, word):
+    given = [(f"{word}?", word)]
+    assert pairs(save("a.csv", table(given).encode(encoding)), encoding=encoding) == given
+    line = json.dumps({"prompt": f"{word}?", "answer": word}, ensure_ascii=False)
+    assert pairs(save("a.jsonl", line.encode(encoding)), encoding=encoding) == given
+    assert pairs(save("marked.csv", table(given).encode("utf-8-sig")), encoding=encoding) == given
+
+
+def test_an_encoding_that_cannot_apply_is_refused(save):
+    with pytest.raises(UserError, match="encoding: 'rot13' is not an encoding"):
+        DataSource.parse({"source": "a.csv", "encoding": "rot13"})
+    with pytest.raises(UserError, match="an encoding has no effect"):
+        pairs(save("a.parquet", DICTS), encoding="gbk")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv"])
+def test_a_row_over_the_limit_is_refused_without_being_held(save, name):
+    size = 24 * 2**20
+    huge = "x" * size
+    text = f"prompt\na\n{huge}\n" if name == "a.csv" else f'{{"prompt": "a"}}\n\n{{"prompt": "{huge}"}}\n'
+    file = save(name, gzip.compress(text.encode(), 1) if name.endswith(".gz") else text)
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=r"line 3: this row is too large, at over 1 MB.*max_row_mb"):
+            pairs(file, max_row_mb=1)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < size / 4
+
+
+def test_the_limit_is_on_a_row_and_not_on_the_file(save):
+    given = [{"question": f"{number} " + "é\\" * 4000, "answer": number + 0.5} for number in range(150)]
+    expected = [(row["question"], str(row["answer"])) for row in given]
+    assert pairs(save("one-line.json", json.dumps(given)), max_row_mb=1) == expected
+    assert pairs(save("wrapped.json", json.dumps({"v": 1, "data": given, "n": 150})), max_row_mb=1) == expected
+    assert pairs(save("a.parquet", given), max_row_mb=1) == expected
+    with pytest.raises(UserError, match="row 2: this row is too large"):
+        pairs(save("b.parquet", [given[0], {"question": "x" * 2**21, "answer": 1.0}]), max_row_mb=1)
 
 
 def test_a_huge_field(save):

@@ -122,17 +122,14 @@ def test_an_instruction_keeps_its_input(extra, output, columns, caplog):
     assert not caplog.messages
 
 
-@pytest.mark.parametrize("load", [rows, examples])
-def test_a_column_that_the_model_does_not_see_is_named_once(load, caplog):
-    unseen = {"prompt": "Be a tutor.", "Question": "1 + 1?", "answer": "2"}
-    load([{"prompt": "Say: 1 + 1?", "question": "1 + 1?", "context": "", "answer": "2"}, unseen, unseen])
-    (warning,) = caplog.messages
-    assert warning.startswith("row 2 of the list: the model does not see the column 'Question'")
+def test_a_system_column_joins_messages():
+    assert rows([{"prompt": [HI, YO, HI], "system": "Be brief."}])[0]["prompt"] == [BRIEF, HI, YO, HI]
+    assert rows([{"question": "hi", "system_prompt": "Be brief."}])[0]["prompt"] == [BRIEF, HI]
 
 
-def test_a_system_column_joins_messages_and_a_last_reply_is_pointed_out(caplog):
-    assert rows([{"prompt": [HI, YO], "system": "Be brief."}])[0]["prompt"] == [BRIEF, HI, YO]
-    assert "row 1 of the list: the prompt ends in an assistant message" in caplog.text
+def test_a_prompt_that_ends_in_a_reply_is_refused():
+    with pytest.raises(UserError, match="row 1 of the list: 'prompt' ends in an assistant message"):
+        rows([{"prompt": [HI, YO]}])
 
 
 def test_a_row_has_one_answer():
@@ -156,21 +153,38 @@ def test_tokenised_rows(save):
 
 
 @pytest.mark.parametrize(
+    ("columns", "ids", "mask"),
+    [
+        ({"labels": [2, 2, 7, 2], "attention_mask": [1, 1, 1, 0]}, [2, 2, 7, 2], [1, 1, 1, 0]),
+        ({"loss_mask": [1, 1, 1, 1], "attention_mask": [0, 1, 1, 1]}, [2, 7, 2], [1, 1, 1]),
+        ({"labels": [2, 2, 7, 2], "completion_mask": [0, 0, 1, 1]}, [2, 2, 7, 2], [0, 0, 1, 1]),
+        ({"assistant_masks": [0, 1, 1, 0], "position_ids": [0, 1, 2, 3]}, [2, 2, 7, 2], [0, 1, 1, 0]),
+        ({"labels": [2, 2, 7, 2], "label": False}, [2, 2, 7, 2], [0, 0, 0, 0]),
+    ],
+)
+def test_padding_and_masked_tokens_are_not_trained(columns, ids, mask):
+    assert examples([{"input_ids": [2, 2, 7, 2], **columns}]) == [{"input_ids": ids, "loss_mask": mask}]
+
+
+@pytest.mark.parametrize(
     ("row", "message"),
     [
         ({"input_ids": [1, 2], "loss_mask": [1]}, "input_ids has 2 entries, but loss_mask has 1"),
         ({"input_ids": [1, 2], "loss_mask": [1, 0.5]}, "loss_mask should be a list of 0s and 1s"),
         ({"input_ids": [-100], "loss_mask": [1]}, "input_ids should be a list of token ids"),
+        ({"input_ids": [1, 2, 3], "labels": [1, 2, 3], "attention_mask": [1, 0, 1]}, "attention_mask has a 0 between"),
+        ({"input_ids": [1, 2, 3], "labels": [1, 2, 3], "position_ids": [0, 1, 0]}, "position_ids says .* several"),
+        ({"input_ids": [1], "labels": [1], "pixel_values": [[0.5]]}, "there are images.* in 'pixel_values'"),
         ({"input_ids": [1]}, "there is no 'loss_mask' or 'labels' column"),
         ({"input_ids": [1, 2], "labels": [2, -100]}, "labels should repeat input_ids, unshifted"),
-        ({"messages": [HI, {"role": "gpt", "content": "yo"}]}, "message 2 of 'messages' has the role 'gpt'"),
+        ({"messages": [HI, {"role": "host", "content": "yo"}]}, "message 2 of 'messages' has the role 'host'"),
         ({"messages": [{"speaker": "human"}]}, "message 1 of 'messages' should be like"),
         ({"messages": [HI, {"role": "assistant"}]}, "message 2 of 'messages' has no content"),
         ({"messages": []}, "'messages' should be a list of messages"),
         ({"messages": [BRIEF, HI, YO], "system": "Go on."}, "'system' differs from the system message"),
         ({"messages": [HI, YO], "tools": "f(a)"}, "'tools' should hold JSON"),
         ({"instruction": "hi", "output": ""}, "'output' is empty"),
-        ({"instruction": "hi", "output": "yo", "history": [["a", "b"]]}, "'history' is not read"),
+        ({"instruction": "hi", "output": "yo", "history": [["a"]]}, "'history' should be a list of pairs"),
         ({"prompt": "hi", "response": "yo"}, "there is no 'completion' or 'answer' column.*columns.answer"),
         ({"text": "hi"}, "there is no 'messages' or .* The columns are: 'text'"),
     ],
@@ -200,7 +214,8 @@ def test_arrow_adds_no_nulls_to_tools_or_their_calls(save, name):
     template = "{{ tools | tojson }}{{ messages | tojson }}"
     (rendered,), _ = render_jinja_template([first.messages], tools=first.tools, chat_template=template)
     assert ('"a": {"type": "string"}' in rendered, "null" in rendered) == (True, False)
-    assert [row["tools"] for row in rows(file, columns={"prompt": "messages"})] == [each["tools"] for each in given]
+    prompts = save(f"rl-{name}", [{"prompt": "hi", "tools": each["tools"]} for each in given])
+    assert [row["tools"] for row in rows(prompts)] == [each["tools"] for each in given]
 
 
 def test_json_keeps_the_nulls_that_mean_something(save):
@@ -210,3 +225,12 @@ def test_json_keeps_the_nulls_that_mean_something(save):
     exported["tools"][0]["function"]["parameters"]["properties"]["b"] = None
     exported["messages"][0]["tool_calls"] = None
     assert examples(save("a.jsonl", [meant, exported])) == [meant, meant]
+
+
+def test_published_layouts_load_for_rl():
+    mathematics = {"problem": "hi", "solution": "So it is 7.", "answer": "7", "level": 2}
+    humaneval = {"task_id": "H/0", "prompt": "hi", "entry_point": "f", "canonical_solution": "pass", "test": "..."}
+    mbpp = {"text": "hi", "code": "pass", "test_list": ["assert f()"], "test_setup_code": "", "task_id": 1}
+    assert rows([mathematics])[0]["reward_spec"] == truth("7")
+    assert [rows([row])[0]["prompt"] for row in (mathematics, humaneval, mbpp)] == [[HI]] * 3
+    assert rows([mbpp])[0]["test_list"] == ["assert f()"]

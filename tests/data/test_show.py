@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from tests.data.test_files import SAME
 from tests.data.test_rows import HI, SKYRL, YO, calling
 from tinsmith.cli.app import app
+from tinsmith.core.errors import UserError
 
 
 def show(*arguments):
@@ -33,6 +34,7 @@ def test_the_preview_shows_a_few_rows_and_counts_all(save):
         ("a.jsonl", [{"Question": "a\u2028b", "answer": 1, "system": "Go.", "n": 0.5}, {"prompt": [HI]}], 2),
         ("a.parquet", [calling("f", "a"), calling("g", "b")], 2),
         ("a.jsonl", [{"messages": [HI, YO]}, {"instruction": "a", "output": "b"}], 2),
+        ("a.jsonl", [{"question": "a", "choices": ["b", "c"], "answer": 1, "history": [["d", "e"]]}], 1),
         ("a.jsonl", [{"input_ids": [1, 2], "loss_mask": [0, 1]}], 1),
     ],
 )
@@ -51,3 +53,34 @@ def test_it_imports_nothing_slow_and_prints_only_rows(save):
     assert json.loads(done.stdout) == {"prompt": [HI], "data_source": "quiz", "reward_spec": spec}
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert not imported & {"torch", "transformers", "pyarrow", "datasets", "reasoning_gym"}
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "advice"),
+    [
+        ("note,label\na,b\n", [], "--prompt-column NAME"),
+        ("prompt,label\na,b\n", ["--sft"], "--answer-column NAME"),
+        ("body,question\na b,c\n", [], "--prompt-column body --prompt-column question.*--ignore-column body"),
+        ("prompt\né\n".encode("cp1252"), [], "--encoding NAME"),
+        ("prompt\na\n", ["--encoding", "klingon"], "^--encoding: 'klingon'"),
+        ([{"messages": [{**HI, "id": 1}, YO]}], [], "--ignore-field id.*--template-field id"),
+    ],
+)
+def test_advice_names_flags_and_not_the_configs_keys(save, content, flags, advice):
+    with pytest.raises(UserError, match=advice) as raised:
+        show(save("a.csv", content), *flags)
+    assert " = " not in str(raised.value)
+
+
+def test_the_flags_do_what_the_advice_says(save):
+    file = save("a.csv", "body,question,image,x,y,answer\nŘ,Which?,a.png,no,yes,1\n".encode("cp1250"))
+    flags = "--prompt-column body --prompt-column question --choices-column x --choices-column y --ignore-column image"
+    row = json.loads(show(file, "--json", "--encoding", "cp1250", *flags.split()))
+    assert (row["prompt"][0]["content"], row["reward_spec"]["ground_truth"]) == ("Ř\n\nWhich?\n\nA. no\nB. yes", "B")
+
+
+def test_rows_with_nothing_to_train_on_are_counted_as_a_run_counts_them(save):
+    bad = {"prompt": "hi", "completion": "no", "label": False}
+    assert "which a run drops: 1" in show(save("a.jsonl", [{"messages": [HI, YO]}, bad]))
+    with pytest.raises(UserError, match="no row has a reply to train on"):
+        show(save("b.jsonl", [{"messages": [HI]}, bad]))

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.data.test_rows import calling
 from tinsmith.core.errors import UserError
 from tinsmith.core.settings import Settings
+from tinsmith.data.examples import example_fields, load_examples
 from tinsmith.data.rows import load_rows
 from tinsmith.data.sources import DataSource, Sources
 
@@ -119,6 +121,44 @@ def test_a_hub_name_from_the_cache(datasets, quiz, tmp_path):
     assert first.extras["reward_spec"]["ground_truth"] == "hard test 0"
     with pytest.raises(UserError, match="org/other: no such file, and the Hub's data set cannot be loaded"):
         answers("org/other")
+
+
+def test_a_csv_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypatch):
+    save("codes/train.csv", "prompt,answer,zip,count\na,007,00501,3\nb,1.50,12345,4\nc,NA,,5\n")
+    save("codes/test.csv", "prompt,answer,zip,count\na,1,1,1\n")
+    load = datasets.load_dataset
+    with monkeypatch.context() as patch:  # the folder stands in for the Hub's repository
+        patch.setattr(datasets, "load_dataset", lambda _, *rest, **keys: load(str(tmp_path / "codes"), *rest, **keys))
+        assert answers("org/codes:train[1:]") == ["1.50", "NA"]
+    shutil.move(tmp_path / "cache/codes", tmp_path / "cache/org___codes")
+    found = [(row.answer, row.extras["zip"], row.extras["count"]) for row in load_rows(DataSource(source="org/codes"))]
+    assert found == [("007", "00501", 3), ("1.50", "12345", 4), ("NA", None, 5)]
+
+
+@pytest.mark.parametrize("saved", ["parquet", "folder"])
+def test_json_columns_are_decoded_at_any_depth(datasets, tmp_path, saved):
+    def stored(row, features):
+        dataset = datasets.Dataset.from_list([row], datasets.Features(features))
+        path = str(tmp_path / f"{next(iter(row))}.{saved}")
+        (dataset.to_parquet if saved == "parquet" else dataset.save_to_disk)(path)
+        return DataSource(source=path)
+
+    text, any_json = datasets.Value("string"), datasets.Json()
+    chat = calling("f", "a", default=None)
+    chat["messages"][1]["tool_calls"][0]["function"]["arguments"]["b"] = None
+    (example,) = load_examples(stored(chat, {"messages": datasets.List(any_json), "tools": any_json}))
+    assert example_fields(example) == chat
+
+    prompt = [{"role": "system", "content": "1.50"}, {"role": "user", "content": '{"a": 1}'}]
+    row = {"prompt": prompt, "tools": chat["tools"], "answer": "007", "extra_info": {"hint": {"a": [None]}}}
+    features = {
+        "prompt": datasets.List({"role": text, "content": any_json}),
+        "tools": datasets.List({"type": text, "function": {"name": text, "parameters": any_json}}),
+        "answer": any_json,
+        "extra_info": {"hint": any_json},
+    }
+    (read,) = load_rows(stored(row, features))
+    assert [read.prompt, read.tools, read.answer, read.extras["extra_info"]] == list(row.values())
 
 
 def test_answers_in_a_folder_of_text_files_stay_text(datasets, save, tmp_path):

@@ -1,8 +1,6 @@
 """The command that shows a data set's rows as the trainer reads them."""
 
 import json
-import os
-import sys
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
@@ -11,7 +9,9 @@ import typer
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
-from tinsmith.core.terminal import printable
+from tinsmith.core.rows import Row
+from tinsmith.core.terminal import print_lines, printable, shortened
+from tinsmith.data.read_options import MAX_ROW_MB
 
 app = typer.Typer(no_args_is_help=True, help="Look at training data.")
 
@@ -30,42 +30,70 @@ def show(
         int | None, typer.Option(min=1, help="Read only this many rows, and show them all, not just 3.")
     ] = None,
     subset: Annotated[str | None, typer.Option(help="Of a data set on the Hub.")] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="The encoding of a file that is not Unicode, such as windows-1250.")
+    ] = None,
     prompt_column: Annotated[
-        str | None, typer.Option(help="The column of prompts, if it is not named prompt or question.")
+        list[str] | None,
+        typer.Option(
+            help="The column of prompts, if it is not prompt, question or problem. Repeat it to join several."
+        ),
     ] = None,
     answer_column: Annotated[str | None, typer.Option(help="The column of answers, if it is not named answer.")] = None,
+    choices_column: Annotated[
+        list[str] | None, typer.Option(help="The column of choices. Repeat it for columns with one choice each.")
+    ] = None,
+    ignore_column: Annotated[list[str] | None, typer.Option(help="A column to give no meaning. Repeatable.")] = None,
+    template_field: Annotated[
+        list[str] | None, typer.Option(help="A field of messages to pass to the chat template. Repeatable.")
+    ] = None,
+    ignore_field: Annotated[
+        list[str] | None, typer.Option(help="A field of messages to leave out. Repeatable.")
+    ] = None,
+    max_row_mb: Annotated[int, typer.Option(min=1, help="The most megabytes in one row.")] = MAX_ROW_MB,
 ) -> None:
     """Show the first rows of a data set as the trainer reads them, and count them all."""
-    from tinsmith.data.examples import example_fields, is_example, to_examples
-    from tinsmith.data.rows import row_fields, to_rows
-    from tinsmith.data.sources import DataSource
+    from tinsmith.cli.data_flags import FlagSource
+    from tinsmith.data.examples import example_fields, has_target, is_example
+    from tinsmith.data.loading import from_records
+    from tinsmith.data.rows import row_fields
 
-    columns = {"prompt": prompt_column, "answer": answer_column}
-    chosen = DataSource.parse({"source": source, "subset": subset, "limit": limit, "columns": columns})
+    columns = {"prompt": prompt_column, "answer": answer_column, "choices": choices_column}
+    table: dict[str, Any] = {
+        "source": source,
+        "subset": subset,
+        "limit": limit,
+        "encoding": encoding,
+        "max_row_mb": max_row_mb,
+    }
+    table["columns"] = columns | {"ignore": ignore_column or []}
+    table["message_fields"] = {"to_template": template_field or [], "ignore": ignore_field or []}
+    chosen = FlagSource.from_flags(table)
+
     problems = Problems()
     records = chosen.records(problems)
-    if not records:
-        problems.raise_any()
-    if sft := sft or (not prompt_column and is_example(records[0])):
-        rows = [(each.origin, example_fields(each)) for each in to_examples(records, chosen, problems)]
-    else:
-        rows = [(row.origin, row_fields(row)) for row in to_rows(records, chosen, problems)]
+    if records and not sft and not prompt_column:
+        with problems.caught():
+            sft = is_example(records[0])
+    loaded = from_records(records, chosen, sft=sft, problems=problems)
     problems.raise_any()
+
+    rows = [(row.origin, row_fields(row) if isinstance(row, Row) else example_fields(row)) for row in loaded.rows]
+    untrained = [row.origin for row in loaded.rows if not isinstance(row, Row) and not has_target(row)]
+    if len(untrained) == len(rows):
+        raise UserError(f"{source}: no row has a reply to train on. Each lacks one, or marks it as not to be trained")
     if as_json:
-        lines = [_json_line(origin, fields) for origin, fields in rows]
-    else:
-        shown = rows[: limit or _PREVIEW_ROWS]
-        lines = [line for origin, fields in shown for line in (origin, *_preview(fields), "")]
-        count = f"{len(rows):,} {'row' if len(rows) == 1 else 'rows'} for {'SFT' if sft else 'RL'}"
-        lines.append(count + (f", of which the first {len(shown)} are shown" if len(shown) < len(rows) else ""))
-    _print(lines)
-
-
-def _json_line(origin: str, fields: Mapping[str, Any]) -> str:
-    try:
-        return json.dumps(fields)
-    except TypeError as error:
-        raise UserError(f"{origin} cannot be printed as JSON: {error}") from None
+        print_lines([json.dumps(fields, default=str) for _, fields in rows])
+        return
+    shown = rows[: limit or _PREVIEW_ROWS]
+    lines = [line for origin, fields in shown for line in (origin, *_preview(fields), "")]
+    if sft and loaded.unread_columns:
+        lines.append(printable(f"Columns that nothing reads: {', '.join(loaded.unread_columns)}"))
+    if untrained:
+        lines.append(f"Rows with nothing to train on, which a run drops: {len(untrained):,} (first: {untrained[0]})")
+    count = f"{len(rows):,} {'row' if len(rows) == 1 else 'rows'} for {'SFT' if sft else 'RL'}"
+    lines.append(count + (f", of which the first {len(shown)} are shown" if len(shown) < len(rows) else ""))
+    print_lines(lines)
 
 
 def _preview(fields: Mapping[str, Any]) -> Iterator[str]:
@@ -80,18 +108,6 @@ def _preview(fields: Mapping[str, Any]) -> Iterator[str]:
 
 def _entry(label: str, value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
-    if len(text) > _PREVIEW_CHARACTERS:
-        half = _PREVIEW_CHARACTERS // 2
-        text = f"{text[:half]} [... {len(text) - 2 * half:,} more characters ...] {text[-half:]}"
+    text = shortened(text, _PREVIEW_CHARACTERS)
     entry = f"  {label:<12} {textwrap.indent(text, ' ' * 15).removeprefix(' ' * 15)}"
     return printable(entry)
-
-
-def _print(lines: list[str]) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        for line in lines:
-            print(line.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

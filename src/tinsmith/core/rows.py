@@ -26,6 +26,7 @@ class Row:
     origin: str = ""  # for messages, as in "train.csv, line 3"
     env_from_config: bool = False  # only then may `env_class` name code to import
     file: str | None = None  # that it was read from, if any
+    as_written: Messages | None = field(default=None, repr=False)  # the prompt before any field was renamed, if one was
 
     @property
     def data_source(self) -> str:
@@ -52,6 +53,7 @@ class Conversation:
     messages: Messages
     tools: Sequence[Mapping[str, Any]] = ()
     origin: str = ""
+    as_written: Messages | None = field(default=None, repr=False)  # as in `Row`
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,102 +1,146 @@
-"""Reads what Arrow holds: Parquet files, and data sets of the `datasets` library."""
+"""Turns Arrow's tables into records: those of Parquet files, and those of the `datasets` library."""
 
-import contextlib
 import datetime
 import decimal
-import os
+import functools
+import json
+import re
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, TypeAlias
 
-from tinsmith.core.errors import UserError, refuse_unknown
-from tinsmith.data.record import Record
+from tinsmith.core.errors import UserError
+from tinsmith.data.read_options import ReadOptions
+from tinsmith.data.record import Record, Scanned
 
-_BATCH_ROWS = 1024
+BATCH_ROWS = 1024
+
+_TEXTUAL = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
+# `datasets` stores text that looks like JSON as it is. It writes no number with zeros like these.
+_PADDED_DECIMAL = re.compile(r"-?\d+\.\d+0")
+
+_Convert: TypeAlias = Callable[[Any], Any]
 
 
-def parquet_records(content: bytes, file: str) -> Iterator[Record]:
+def parquet_records(content: IO[bytes], file: str, options: ReadOptions) -> Iterator[Scanned]:
     import pyarrow  # type: ignore[import-untyped]
     import pyarrow.parquet  # type: ignore[import-untyped]
 
     try:
-        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(_BATCH_ROWS)
-        yield from _records(batches, file, file)
+        parquet = pyarrow.parquet.ParquetFile(content)
+        yield from batch_records(parquet.iter_batches(BATCH_ROWS), file, options, file)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise UserError(f"{file} cannot be read as Parquet. Is it cut short, or in another format? {error}") from None
 
 
-def dataset_records(name: str, subset: str | None, split: str | None) -> Iterator[Record]:
-    """`name` is on the Hub, or a folder."""
-    with _library(name) as datasets:
-        if not _was_saved(name):
-            dataset = datasets.load_dataset(name, subset, split=split or "train")
-        elif subset:
-            raise ValueError("it was saved without subsets")
-        elif isinstance(dataset := datasets.load_from_disk(name), datasets.DatasetDict):
-            dataset = _choose(dataset, split)
-        elif split:
-            raise ValueError("it was saved without splits")
-    return _records(dataset.with_format("arrow").iter(_BATCH_ROWS), f"{name}:{split}" if split else name)
-
-
-def text_files(folder: str, subset: str | None, split: str | None) -> list[str]:
-    """The files of a split, if they are CSV or JSON."""
-    if _was_saved(folder):
-        return []
-    with _library(folder) as datasets:
-        builder = datasets.load_dataset_builder(folder, subset)
-        return list(_choose(builder.config.data_files, split)) if builder.name in ("csv", "json") else []
-
-
-def _was_saved(folder: str) -> bool:
-    """By `save_to_disk`."""
-    return any(os.path.exists(os.path.join(folder, mark)) for mark in ("dataset_dict.json", "state.json"))
-
-
-def _choose(splits: Mapping[Any, Any], split: str | None) -> Any:
-    by_name = {str(name): each for name, each in splits.items()}
-    refuse_unknown("split", [split or "train"], by_name)
-    return by_name[split or "train"]
-
-
-@contextlib.contextmanager
-def _library(name: str) -> Iterator[Any]:
-    local = os.path.isdir(name)
-    try:
-        import datasets  # type: ignore[import-untyped]
-    except ImportError:
-        what = f"{name} is a folder" if local else f"{name}: no such file"
-        raise UserError(f"{what}. To read it as a data set: pip install 'tinsmith[datasets]'") from None
-    try:
-        yield datasets
-    except Exception as error:  # the library raises a dozen kinds, its HTTP client's among them
-        what = "this folder's data set" if local else "no such file, and the Hub's data set"
-        remedy = '. Name one with subset = "..."' if "Config name is missing" in str(error) else ""
-        cause = str(error.__cause__ or error).partition("\nExample of usage")[0].replace("\n", " ").rstrip(". ")
-        raise UserError(f"{name}: {what} cannot be loaded: {cause}{remedy}") from error
-
-
-def _records(batches: Iterable[Any], name: str, file: str | None = None) -> Iterator[Record]:
-    import pyarrow
-
+def batch_records(
+    batches: Iterable[Any], name: str, options: ReadOptions, file: str | None = None
+) -> Iterator[Scanned]:
     number = 0
     for batch in batches:
-        if len(set(names := batch.schema.names)) < len(names):
+        names = batch.schema.names
+        if len(set(names)) < len(names):
             raise UserError(f"{name}: two columns are named {max(names, key=names.count)!r}. Rename one")
-        # Arrow spells a float32 as "0.1", where Python would widen it to 0.10000000149011612.
-        floats = [each.name for each in batch.schema if pyarrow.types.is_floating(each.type)]
-        spelled = {key: batch[key].cast(pyarrow.string()).to_pylist() for key in floats}
-        for index, fields in enumerate(batch.to_pylist(maps_as_pydicts="strict")):
-            number += 1
-            spellings = {key: spelled[key][index] for key in floats}
-            yield Record(_plain(fields), f"{name}, row {number}", "arrow", spellings, file)
+        is_large = batch.nbytes > options.max_row_size
+        for part in [batch.slice(index, 1) for index in range(len(batch))] if is_large else [batch]:
+            if is_large and part.nbytes > options.max_row_size:
+                yield options.too_large(f"{name}, row {number + 1}")
+            else:
+                yield from _records(part, name, number, file)
+            number += len(part)
 
 
-def _plain(value: Any) -> Any:
+def _records(batch: Any, name: str, rows_before: int, file: str | None) -> Iterator[Record]:
+    import pyarrow
+
+    plain = {each.name: _converter(each.type, keep_nulls=True) for each in batch.schema}
+    unpadded = {each.name: _converter(each.type, keep_nulls=False) for each in batch.schema}
+    # Arrow spells a float32 as "0.1", where Python would widen it to 0.10000000149011612.
+    floats = [each.name for each in batch.schema if pyarrow.types.is_floating(each.type)]
+    spelled = {key: batch[key].cast(pyarrow.string()).to_pylist() for key in floats}
+    for index, stored in enumerate(batch.to_pylist(maps_as_pydicts="strict")):
+        yield Record(
+            {key: plain[key](value) for key, value in stored.items()},
+            f"{name}, row {rows_before + index + 1}",
+            "arrow",
+            {key: spelled[key][index] for key in floats},
+            file,
+            unpadded=functools.partial(_convert_column, unpadded, stored),
+        )
+
+
+def _convert_column(converters: Mapping[str, _Convert], stored: Mapping[str, Any], key: str) -> Any:
+    return converters[key](stored[key])
+
+
+def _converter(kind: Any, *, keep_nulls: bool) -> _Convert:
+    """Returns what makes plain JSON values of those that Arrow gives for this type, at any depth.
+
+    Without `keep_nulls`, it leaves out the null fields of structs. A null within stored JSON was meant, and stays.
+    """
+    import pyarrow
+
+    convert: _Convert
+    if _is_json(kind):
+        convert = _decode_json
+    elif pyarrow.types.is_struct(kind):
+        fields = {each.name: _converter(each.type, keep_nulls=keep_nulls) for each in kind}
+        if {"role", "content"} <= fields.keys() and _is_json(kind.field("content").type):
+            fields["content"] = _decode_content
+        convert = functools.partial(_convert_struct, fields, keep_nulls)
+    elif pyarrow.types.is_map(kind):
+        convert = functools.partial(_convert_map, _converter(kind.item_type, keep_nulls=keep_nulls), keep_nulls)
+    elif pyarrow.types.is_nested(kind) and hasattr(kind, "value_type"):
+        item = _converter(kind.value_type, keep_nulls=keep_nulls)
+        if item is _unchanged:  # as for a list of token ids
+            return _unchanged
+        convert = functools.partial(_convert_list, item)
+    elif pyarrow.types.is_integer(kind) or pyarrow.types.is_floating(kind) or pyarrow.types.is_string(kind):
+        return _unchanged
+    else:
+        return _as_text_if_special
+    return lambda value: None if value is None else convert(value)
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _convert_struct(fields: Mapping[str, _Convert], keep_nulls: bool, value: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: fields[key](each) for key, each in value.items() if keep_nulls or each is not None}
+
+
+def _convert_map(item: _Convert, keep_nulls: bool, value: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {key: item(each) for key, each in value.items() if keep_nulls or each is not None}
+
+
+def _convert_list(item: _Convert, value: list[Any]) -> list[Any]:
+    return [item(each) for each in value]
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _as_text_if_special(value: Any) -> Any:
     """Dates and decimals become text, as they are in every other format."""
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return value if value and isinstance(value[0], int | float | str) else [_plain(each) for each in value]
-    textual = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
-    return str(value) if isinstance(value, textual) else value
+    return str(value) if isinstance(value, _TEXTUAL) else value
+
+
+def _decode_json(text: str) -> Any:
+    """Text that only a lenient parser takes for JSON, such as `007`, was text before it was stored."""
+    if _PADDED_DECIMAL.fullmatch(text):
+        return text
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _decode_content(text: str | None) -> Any:
+    """A message's content is text or a list of parts, so any other JSON in its place is the text of the message."""
+    if text is None:
+        return None
+    decoded = _decode_json(text)
+    is_parts = isinstance(decoded, list) and all(isinstance(part, dict) and "type" in part for part in decoded)
+    return decoded if isinstance(decoded, str) or (is_parts and decoded) else text

@@ -1,36 +1,68 @@
-"""Decodes a text file: Unicode, or Windows-1252 where the result reads as Western text."""
+"""Opens a file as text, in Unicode or in the encoding that its source names."""
 
+import codecs
+import contextlib
 import io
 import json
-import logging
-import re
+from collections.abc import Iterator
+from typing import IO
 
 from tinsmith.core.errors import UserError
+from tinsmith.data.read_options import ReadOptions
 
-_log = logging.getLogger(__name__)
-
-_REMEDY = 'Save it as UTF-8 ("CSV UTF-8" in Excel), or convert it with `iconv -f ITS_ENCODING -t utf-8`'
-# What other encodings give when they are read as Windows-1252.
-_GARBLED = re.compile(
-    r"[^\0-\xffŒœ€™•…„“”\u2013\u2014\u2018\u2019]"  # a character that Western text hardly has
-    r"|[^\0-\x7f]{4}"
-    r"|(?<![^\0-@\[-`{-\x7f])(?=[^\0-\x7f]*[À-ÿ])[^\0-\x7f]{2,}+(?![A-Za-z])"  # a word with no ASCII letter
-    r"|[A-Za-z][¡-¬¯-³¶-¿][a-z]"  # a symbol inside a word
-)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_CHUNK_BYTES = 2**16
 
 
-def decode(content: bytes, file: str) -> str:
-    encoding = json.detect_encoding(content)
+def check_encoding(name: str) -> str:
+    """Returns the name of a text encoding that Python knows, and raises `ValueError` for any other."""
     try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read()  # every kind of line end becomes \n
-    except UnicodeDecodeError as error:
-        line = 1 + len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(error.encoding, "replace")))
-        cause = f"{file}, line {line}: the byte 0x{error.object[error.start]:02x} is not {error.encoding.upper()}"
-    text = io.TextIOWrapper(io.BytesIO(content), "windows-1252", "replace").read()
-    # Chance makes a few characters of UTF-8, as of "ß“". A damaged UTF-8 file has those that start with these bytes.
-    partly_utf8 = re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\x9f][\x80-\xbf]", content)
-    if encoding != "utf-8" or partly_utf8 or _GARBLED.search(text):
-        raise UserError(f"{cause}. {_REMEDY}")
-    word = next(word for word in re.split(r"[ \t\n,;]", text) if not word.isascii())
-    _log.warning("%s, so the file is read as Windows-1252, which gives %.40r. Is that wrong? %s", cause, word, _REMEDY)
-    return text
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError(f"{name!r:.80} is not an encoding. Give one such as windows-1252, gbk or shift-jis") from None
+    return name
+
+
+@contextlib.contextmanager
+def open_text(content: IO[bytes], file: str, options: ReadOptions) -> Iterator[IO[str]]:
+    """Gives the text with `\\n` for every kind of line end. A byte-order mark outranks the named encoding."""
+    start = content.read(4)
+    content.seek(0)
+    named = None if start.startswith(_BYTE_ORDER_MARKS) else options.encoding
+    encoding = named or json.detect_encoding(start)
+    with io.TextIOWrapper(content, encoding) as text:
+        try:
+            yield text
+        except UnicodeError as error:
+            if not isinstance(error, UnicodeDecodeError):
+                raise UserError(f"{file} is not {encoding.upper()}: {error}") from None
+            line = _first_bad_line(content, encoding)
+            shown = encoding.upper().removesuffix("-SIG")
+            cause = f"the byte 0x{error.object[error.start]:02x} is not {shown}"
+            remedy = 'Save the file as UTF-8 ("CSV UTF-8" in Excel)'
+            examples = " (Excel's plain CSV is windows-1252 in the West, and windows-1250 in Central Europe)"
+            remedy += options.offer(", or name its encoding with {}" + examples, "encoding", "NAME")
+            raise UserError(f"{file}, line {line}: {cause}. {remedy}") from None
+
+
+def _first_bad_line(content: IO[bytes], encoding: str) -> int:
+    """Decodes the file again in chunks, and the chunk that fails byte by byte, to count the lines before the fault."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    line = 1
+    size = _CHUNK_BYTES
+    content.seek(0)
+    while True:
+        state = decoder.getstate()
+        chunk = content.read(size)
+        try:
+            line += decoder.decode(chunk).count("\n")
+        except UnicodeDecodeError:
+            if size == 1:
+                chunk = b""
+            else:
+                content.seek(-len(chunk), io.SEEK_CUR)
+                decoder.setstate(state)
+                size = 1
+        if not chunk:
+            _, flags = state
+            return line + (flags & 1)  # the decoder holds back a last \r, in case a \n follows it

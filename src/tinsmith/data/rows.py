@@ -1,20 +1,25 @@
 """Turns records into the prompts of RL, in SkyRL's row format, and back."""
 
-import logging
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinsmith.core.problems import Problems
-from tinsmith.core.rows import REWARD_COLUMNS, Row
-from tinsmith.data.messages import holds_messages, read_tools, read_turn, warn_of_unseen_columns, with_system
+from tinsmith.core.rows import REWARD_COLUMNS, Row, is_blank
+from tinsmith.data.choices import ANSWER_COLUMNS
+from tinsmith.data.message_fields import with_standard_fields
+from tinsmith.data.messages import check_conversation
+from tinsmith.data.prompts import Prompt, PromptReader
 from tinsmith.data.record import Record
-from tinsmith.data.sources import PROMPT_COLUMNS, DataSource
+from tinsmith.data.sources import DataSource
+from tinsmith.data.tools import functions_column, holds_schemas, read_tools
+from tinsmith.data.unseen import refuse_unseen_columns
 
-_log = logging.getLogger(__name__)
+# In `extras` these have a meaning for the trainer, so an ignored column of such a name is left out altogether.
+_MEANINGFUL_EXTRAS = ("prompt", "answer", "tools", "env_class", "data_source", *REWARD_COLUMNS)
 
 
 def load_rows(source: DataSource) -> list[Row]:
+    """Returns the source's rows, or raises all of its problems together."""
     problems = Problems()
     rows = to_rows(source.records(problems), source, problems)
     problems.raise_any()
@@ -23,14 +28,8 @@ def load_rows(source: DataSource) -> list[Row]:
 
 def to_rows(records: Sequence[Record], source: DataSource, problems: Problems) -> list[Row]:
     answered = any(problems.each(records, lambda each: each.columns("answer") and not each.find(*REWARD_COLUMNS)))
-    pairs = problems.each(records, lambda record: (record, _row(record, source, answered)))
-    rows = [row for _, row in pairs]
-    warn_of_unseen_columns((record, row.prompt) for record, row in pairs)
-    if ended := next((row for row in rows if row.prompt[-1]["role"] == "assistant"), None):
-        _log.warning(
-            "%s: the prompt ends in an assistant message. The model replies after it, in a new turn", ended.origin
-        )
-    return rows
+    reader = PromptReader(records, source, sft=False)
+    return problems.each(records, lambda record: _row(record, reader, answered))
 
 
 def row_fields(row: Row) -> dict[str, Any]:
@@ -38,67 +37,122 @@ def row_fields(row: Row) -> dict[str, Any]:
     return {"prompt": row.prompt, **({"env_class": row.env_class} if row.env_class else {}), **row.extras}
 
 
-def prompt_column(record: Record, source: DataSource) -> str:
-    if source.columns.prompt:
-        return record.require(source.columns.prompt)
-    return record.require(*PROMPT_COLUMNS, remedy='Name the prompt\'s with columns.prompt = "..."')
-
-
-def _row(record: Record, source: DataSource, answered: bool) -> Row:
+def _row(record: Record, reader: PromptReader, answered: bool) -> Row:
     """`answered` says that some record of the source is graded by its `answer` column."""
-    key = prompt_column(record, source)
-    prompt, plain = read_turn(record, key, "user"), not holds_messages(record.fields[key])
-    if not any(message["content"] for message in prompt):
-        raise record.error(f"the messages of {key!r} are empty. Fill them in, or remove the row")
-    extras = {name: value for name, value in record.fields.items() if name not in (key, "prompt")}
-    if key != "prompt" and record.find("prompt") == "prompt":  # set aside by `columns`, and its name is taken
-        extras["original_prompt"] = record.fields["prompt"]
-    prompt = with_system(record, prompt)
-    if plain:
-        extras.pop(record.find("system") or "system", None)
+    source = reader.source
+    has_own_truth = bool(record.find(*REWARD_COLUMNS)) and not source.columns.answer
+    prompt = reader.prompt(record, reader.columns(record), has_own_truth=has_own_truth)
+    _check_prompt(record, prompt)
+    as_written = reader.with_system(record, prompt.messages)
 
-    def take(name: str) -> str | None:
-        for column in record.columns(name):
-            extras.pop(column, None)
-        return record.find(name)
+    extras = _other_columns(record, prompt)
+    env_class = _take_text(record, "env_class", extras)
+    data_source = _take_text(record, "data_source", extras)
+    _read_specs(record, extras)
+    _read_tools(record, extras)
+    _read_answer(record, reader, prompt, extras, required=answered and prompt.is_text)
+    refuse_unseen_columns(record, as_written, source, prompt.text_columns)
 
-    env_class, data_source = (
-        record.text(own) if (own := take(name)) else None for name in ("env_class", "data_source")
-    )
-    for name in (*REWARD_COLUMNS, "extra_info"):
-        if own := record.find(name):
-            take(name)
-            if name in REWARD_COLUMNS:
-                record.use(own)
-            as_text = record.format == "delimited" and record.fields[own].startswith("{")
-            extras[name] = record.nested(own) if as_text or name == "reward_spec" else record.fields[own]
-    if not isinstance(spec := extras.get("reward_spec") or {}, Mapping):
-        raise record.error(f'reward_spec should be like {{"ground_truth": "42"}}, not {spec!r:.80}')
-    if (tools := record.find("tools")) and _holds_schemas(record.fields[tools]):
-        take("tools")
-        extras["tools"] = read_tools(record, tools)
-
-    if answer := _answer_column(record, source, extras, required=answered and plain):
-        several = isinstance(record.fields[answer], list | Mapping)
-        truth = record.use(answer) if several else record.text(answer)
-        extras["reward_spec"] = {"method": "rule", **spec, "ground_truth": truth}
-        if plain:  # in SkyRL's format, every column reaches the environment under its own name
-            extras.pop(answer, None)
+    messages = with_standard_fields(as_written, source.message_fields)
     # In order of name, so that a row does not depend on the order of a file's columns.
     extras = {"data_source": source.data_source or data_source or source.name, **dict(sorted(extras.items()))}
-    env_class = None if source.env_class == "default" else source.env_class or env_class
-    return Row(prompt, extras, env_class, record.origin, env_from_config=bool(source.env_class), file=record.file)
+    row = Row(
+        messages,
+        extras,
+        None if source.env_class == "default" else source.env_class or env_class,
+        record.origin,
+        env_from_config=bool(source.env_class),
+        file=record.file,
+        as_written=None if messages == as_written else as_written,
+    )
+    check_conversation(record, messages, row.tools)
+    return row
 
 
-def _holds_schemas(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(re.match(r"\s*\[\s*\{", value))
-    return isinstance(value, list) and all(isinstance(tool, Mapping) for tool in value)
+def _check_prompt(record: Record, prompt: Prompt) -> None:
+    key = prompt.columns[0]
+    if not any(message["content"] for message in prompt.messages):
+        raise record.error(f"the messages of {key!r} are empty. Fill them in, or remove the row")
+    if prompt.messages[-1]["role"] == "assistant":
+        raise record.error(
+            f"{key!r} ends in an assistant message, which the model would see as a finished turn and not continue. "
+            "Remove that message, or put a user message after it"
+        )
 
 
-def _answer_column(record: Record, source: DataSource, extras: Mapping[str, Any], *, required: bool) -> str | None:
+def _other_columns(record: Record, prompt: Prompt) -> dict[str, Any]:
+    extras = {name: value for name, value in record.fields.items() if name not in (*prompt.columns, "prompt")}
+    extras |= {name: value for name, value in record.ignored.items() if name not in _MEANINGFUL_EXTRAS}
+    if "prompt" not in prompt.columns and record.find("prompt") == "prompt":  # set aside, and its name is taken
+        extras["original_prompt"] = record.fields["prompt"]
+    if prompt.is_text and "system" not in record.ignored:
+        extras.pop(record.find("system") or "system", None)
+    return extras
+
+
+def _take(record: Record, name: str, extras: dict[str, Any]) -> str | None:
+    """Removes a column from `extras` in every letter case, and returns its name if it has a value."""
+    for column in record.columns(name):
+        extras.pop(column, None)
+    return record.find(name)
+
+
+def _take_text(record: Record, name: str, extras: dict[str, Any]) -> str | None:
+    key = _take(record, name, extras)
+    return record.text(key) if key else None
+
+
+def _read_specs(record: Record, extras: dict[str, Any]) -> None:
+    """Puts the columns that hold objects under SkyRL's names. A CSV cell has them as text."""
+    for name in (*REWARD_COLUMNS, "extra_info"):
+        key = record.find(name)
+        if key is None:
+            continue
+        _take(record, name, extras)
+        value = record.fields[key]
+        is_text = record.format == "delimited" and isinstance(value, str) and value.startswith("{")
+        extras[name] = record.nested(key) if is_text or name == "reward_spec" else value
+        if name in REWARD_COLUMNS:
+            record.use(key)
+    spec = extras.get("reward_spec") or {}
+    if not isinstance(spec, Mapping):
+        raise record.error(f'reward_spec should be like {{"ground_truth": "42"}}, not {spec!r:.80}')
+
+
+def _read_tools(record: Record, extras: dict[str, Any]) -> None:
+    """A `tools` column that holds anything but schemas is the environment's own."""
+    key = record.find("tools")
+    if key and not holds_schemas(record.fields[key]):
+        return
+    keys = [each for each in (key, functions_column(record)) if each]
+    if keys:
+        for name in ("tools", *keys):
+            _take(record, name, extras)
+        extras["tools"] = read_tools(record, keys)
+
+
+def _read_answer(
+    record: Record, reader: PromptReader, prompt: Prompt, extras: dict[str, Any], *, required: bool
+) -> None:
+    key = _answer_column(record, reader.source, prompt, extras, required=required)
+    if key:
+        truth = reader.answer(record, key, prompt.choices)
+        extras["reward_spec"] = {"method": "rule", **(extras.get("reward_spec") or {}), "ground_truth": truth}
+        if prompt.is_text:  # in SkyRL's format, every column reaches the environment under its own name
+            extras.pop(key, None)
+    elif prompt.choices:
+        for name in REWARD_COLUMNS:
+            spec = extras.get(name)
+            if isinstance(spec, Mapping) and not is_blank(spec.get("ground_truth")):
+                extras[name] = {**spec, "ground_truth": reader.resolve(record, spec["ground_truth"], prompt.choices)}
+
+
+def _answer_column(
+    record: Record, source: DataSource, prompt: Prompt, extras: Mapping[str, Any], *, required: bool
+) -> str | None:
     if source.columns.answer:
         return record.require(source.columns.answer)
     if record.find("reward_spec") or Row([], {"reward_model": extras.get("reward_model")}).answer is not None:
         return None
-    return record.require("answer") if required and not record.find("reward_model") else record.find("answer")
+    names = ("answer", *ANSWER_COLUMNS) if prompt.choices else ("answer",)
+    return record.require(*names) if required and not record.find("reward_model") else record.find(*names)

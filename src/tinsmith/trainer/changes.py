@@ -16,6 +16,7 @@ _MAY_CHANGE = (
     *("backend", "backend_config.*", "inference_config.*", "ray_address"),
     *("eval.*", "checkpoints.*", "tracking.*", "rollout.timeout", "rollout.*concurrency"),
     *("chat_template", "data.train.*.source"),
+    *("data.train.*.encoding", "data.train.*.max_row_mb", "data.train.*.columns.ignore"),
     *(f"agent.solver.{key}" for key in ("base_url", "api_key_env", "timeout", "max_retries", "max_concurrency")),
     "agent.solver.max_calls",
 )

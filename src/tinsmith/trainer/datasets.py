@@ -55,6 +55,8 @@ def digest(sources: Iterable[Sequence[Row] | Sequence[Example]]) -> str:
     for rows in sources:
         for row in rows:
             content = [getattr(row, name) for name in _DIGESTED[type(row)]]
+            if not isinstance(row, Tokenised) and row.as_written is not None:
+                content[0] = row.as_written
             hashed.update(json.dumps(content, default=str).encode())
         hashed.update(b"\n")
     return hashed.hexdigest()

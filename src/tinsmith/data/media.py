@@ -1,0 +1,27 @@
+"""Recognises images, audio, video and other files, which the trainer cannot show to a model."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+TEXT_ONLY = "the trainer takes only text"
+
+# The name of a column, of a message's field, or of a part's type.
+MEDIA_NAME = re.compile(
+    r"((input|decoded|question|prompt|query)_?)?(image|img|picture|photo|screenshot|audio|video)s?"
+    r"(_?(url|uri|path|file|file_?name|bytes|data|base64|b64|list|\d+)s?)?"
+    r"|pixel_values(_videos)?|input_features|multi_?modal_(data|inputs)"
+)
+_DATA_URL = re.compile(r"data:(image|audio|video)/")
+
+
+def holds_media(value: Any) -> bool:
+    """Recognises a file as `datasets` stores one, a data URL or one of Pillow's images, alone or first in a list."""
+    if isinstance(value, list | tuple):
+        return bool(value) and holds_media(value[0])
+    if isinstance(value, str):
+        return bool(_DATA_URL.match(value))
+    if isinstance(value, Mapping):
+        is_file = value.keys() == {"bytes", "path"} and any(value.values())
+        return is_file or {"array", "sampling_rate"} <= value.keys()
+    return type(value).__module__.startswith("PIL.")
