@@ -174,3 +174,37 @@ def test_the_examples_in_the_docs_run():
     exec(pages.script("environments"), code := {})
     assert play(row(), "It is 42.", reward=code["brevity"]).rewards == [pytest.approx(0.991)]
     assert play(row(), "50", "what?", "42", env_class=code["Guess"]).rewards == [0, 0, 1]
+
+
+def test_every_bad_row_of_every_environment_is_reported_at_once():
+    rows = [
+        row("many", env_class="gsm8k"),
+        row("few", env_class="gsm8k"),
+        row(None),
+        row({"a": 1}),
+        row("1", env_class="gsm8k_multi_turn", max_turns="lots"),
+        row("1", env_class="nosuch"),
+        row("1", env_class="reasoning_gym"),
+    ]
+    with pytest.raises(UserError) as caught:
+        play_all([(each,) for each in rows])
+    causes = ("'many'", "'few'", "no answer", "{'a': 1}", "'lots'", "nosuch", "reasoning_gym scores only")
+    assert [cause for cause in causes if cause not in str(caught.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "extras", "columns"),
+    [
+        ({}, {"max_turns": 2}, ()),
+        ({"reward": "none"}, {}, ()),
+        ({"reward": "operator:eq"}, {}, None),
+        ({"env_class": "skyrl_gym/gsm8k"}, {}, None),
+        ({"env_class": "reasoning_gym"}, {}, ("extra_info",)),
+        ({"env_class": "gsm8k_multi_turn"}, {"extra_info": {"split": "a"}}, ("max_turns",)),
+        ({"env_class": "gsm8k_multi_turn"}, {"extra_info": {"max_turns": 2}}, ("max_turns", "extra_info")),
+        ({"env_class": "text2sql", "max_turns": 2, "config": {"text2sql": {"db_path": "."}}}, {}, ("db_id", "data")),
+    ],
+)
+def test_an_environment_names_the_columns_that_it_reads(settings, extras, columns):
+    with environments(**settings) as envs:
+        assert envs.columns(row(**extras)) == columns

@@ -29,6 +29,10 @@ class Agent:
     async def check(self, rows: Sequence[Row]) -> None:
         """Raises `UserError` for whatever would make every rollout of a row fail, naming the row's `origin`."""
 
+    def columns(self, row: Row) -> tuple[str, ...] | None:
+        """Names the columns read beside the prompt and the answer. None means that the user's code has them all."""
+        return self.environments.columns(row) if self.uses_environment else None
+
     def check_template(self, prompter: Prompter) -> None:
         """Raises `UserError` if the model's chat template cannot show what the rollouts will send."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from tinsmith.agents.base import Agent
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
 from tinsmith.envs.catalog import Environments, EnvironmentSettings
 
@@ -41,9 +42,13 @@ async def open_agent(
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(agent.close)
             stack.push_async_callback(agent.end_episodes)
-            if agent.uses_environment:
-                await environments.check(rows, whole=whole)
-            elif environment != EnvironmentSettings():
-                raise UserError(f"environment has no effect, since the {name} agent does its own grading")
-            await agent.check(rows)
+            problems = Problems()
+            with problems.caught():
+                if agent.uses_environment:
+                    await environments.check(rows, whole=whole)
+                elif environment != EnvironmentSettings():
+                    raise UserError(f"environment has no effect, since the {name} agent does its own grading")
+            with problems.caught():
+                await agent.check(rows)
+            problems.raise_any()
             yield agent

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.core.problems import Problems, check_each
 from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs import gsm8k
 from tinsmith.envs.answer_format import format_of, with_format
@@ -39,6 +40,7 @@ def answers(row: Row) -> list[str]:
 
 def check_answers(rows: Sequence[Row]) -> None:
     """Text that looks like a list is not split, since the list itself may be the answer, as to "Sort these words"."""
+    check_each(rows, answers)
     listed = [row for row in rows if re.fullmatch(r"""\[\s*["'].*["']\s*\]""", answers(row)[0], re.DOTALL)]
     if listed:
         _log.warning(
@@ -97,7 +99,7 @@ def _is_right(reply: str, truths: Sequence[str], choices: Mapping[str, str], tag
 
 def _is_worked(row: Row) -> bool:
     """Whether the answer is in GSM8K's form: a solution whose last line is `#### number`."""
-    truth = ground_truth(row)
+    truth = row.answer
     return isinstance(truth, str) and re.search(rf"{HASHES} *-?\d[\d,.]*\s*\Z", truth) is not None
 
 
@@ -107,8 +109,15 @@ class Answer(Environment):
         self._worked = gsm8k.Gsm8k(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        check_answers(rows)
-        await self._worked.check([row for row in rows if _is_worked(row)])
+        problems = Problems()
+        with problems.caught():
+            check_answers(rows)
+        with problems.caught():
+            await self._worked.check([row for row in rows if _is_worked(row)])
+        problems.raise_any()
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         if _is_worked(row):

@@ -79,7 +79,11 @@ class Environment:
         Settings.parse(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        """Raises `UserError` for a row that cannot be graded, naming its `origin`, and loads what episodes share."""
+        """Raises `UserError` for all the rows that cannot be graded, by `origin`, and loads what episodes share."""
+
+    def columns(self, row: Row) -> tuple[str, ...] | None:
+        """Names the columns that it reads beside the prompt and the answer. None means that it may read any."""
+        return None
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         """`row` is the episode's own copy. `max_turns` is None unless the config or the row sets it."""

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs import gym
@@ -84,14 +85,28 @@ class Environments:
         by_name: dict[str, list[Row]] = {}
         for row in rows:
             by_name.setdefault(self._name(row), []).append(row)
-        environments = [self._environment(max(each, key=lambda row: row.env_from_config)) for each in by_name.values()]
-        if whole and rows:
-            self._refuse_idle(list(by_name))
-        for environment, its_rows in zip(environments, by_name.values(), strict=True):
+        problems = Problems()
+        problems.each(by_name.values(), lambda each: self._environment(max(each, key=lambda row: row.env_from_config)))
+        if whole and rows and not problems:
+            with problems.caught():
+                self._refuse_idle(list(by_name))
+        for name, its_rows in by_name.items():
+            environment = self._made.get(name)
+            if environment is None:
+                continue
             if environment.multi_turn:
-                for row in its_rows:
-                    self._max_turns(row)
-            await environment.check(its_rows)
+                problems.each(its_rows, self._max_turns)
+            with problems.caught():
+                await environment.check(its_rows)
+        problems.raise_any()
+
+    def columns(self, row: Row) -> tuple[str, ...] | None:
+        """Names the columns read beside the prompt and the answer. None means that the user's code has them all."""
+        environment = self._environment(row)
+        own = environment.columns(row)
+        if own is None or not environment.multi_turn or self._settings.max_turns:
+            return own
+        return (*own, "max_turns", *(["extra_info"] if _nested_max_turns(row) is not None else []))
 
     async def open(self, row: Row) -> Episode:
         environment = self._environment(row)
@@ -121,9 +136,7 @@ class Environments:
         return row.env_class
 
     def _max_turns(self, row: Row) -> int | None:
-        info = row.extras.get("extra_info")
-        nested = info.get("max_turns") if isinstance(info, dict) else None
-        for given in (self._settings.max_turns, row.extras.get("max_turns"), nested):
+        for given in (self._settings.max_turns, row.extras.get("max_turns"), _nested_max_turns(row)):
             if given not in (None, ""):
                 text = str(given).removesuffix(".0")
                 if not text.isdecimal() or int(text) < 1:
@@ -178,6 +191,11 @@ class Environments:
             raise UserError(f"environment.max_turns has no effect, since these take only one turn: {used}")
 
 
+def _nested_max_turns(row: Row) -> Any:
+    info = row.extras.get("extra_info")
+    return info.get("max_turns") if isinstance(info, dict) else None
+
+
 def _bare(name: str) -> str:
     """A class goes by its own name."""
     return name.replace(":", ".").rpartition(".")[2] if ":" in name else name.removeprefix(_STOCK)
@@ -204,6 +222,9 @@ def _find(name: str, *, in_config: bool) -> Any:
 class _Rewarded(Environment):
     def __init__(self, reward: plugins.Plugin) -> None:
         self._reward = _nothing if reward == "none" else plugins.load_function(reward, _REWARD, "reply", "row")
+
+    def columns(self, row: Row) -> tuple[str, ...] | None:
+        return () if self._reward is _nothing else None
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         return Graded(row.prompt, lambda reply: plugins.call(self._reward, reply, row))

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from tinsmith.core import plugins
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
 from tinsmith.envs import code_harness
 from tinsmith.envs.base import (
@@ -40,9 +41,16 @@ class Code(Environment):
         self._sandbox = ChosenSandbox(self._settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        await self._sandbox.check()
+        problems = Problems()
+        with problems.caught():
+            await self._sandbox.check()
         for row in rows:
-            await plugins.call(_tests, row)  # one row's tests can be many megabytes
+            with problems.caught():
+                await plugins.call(_tests, row)  # one row's tests can be many megabytes
+        problems.raise_any()
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         return _Attempt(row, self._settings, self._sandbox)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.answer_format import AnswerFormat, format_of
 from tinsmith.envs.base import Environment, Episode, Instructions, Step, ground_truth, instructed, refusal
@@ -59,8 +60,10 @@ class Gsm8k(Environment):
         self._settings = Instructions.parse(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            _truth(row)
+        check_each(rows, _truth)
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         default = "" if format_of(row.prompt).is_stated else _FORMAT

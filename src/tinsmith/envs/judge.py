@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import Environment, Episode, Graded, GraderError, ground_truth, text_of
 from tinsmith.envs.chat_endpoint import REMEDY, ChatEndpoint, ChatSettings, Completion
@@ -38,12 +39,14 @@ class Judge(Environment):
         self._endpoint = ChatEndpoint("the judge", settings.base_url, settings.model, settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            self._reference(row)
+        check_each(rows, self._reference)
         try:
             await self._ask(rows[0], "I do not know.")
         except GraderError as error:
             raise UserError(f"{self._table}: {error}. {REMEDY}") from None
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         async def grade(reply: str) -> float:

@@ -39,6 +39,9 @@ class Math(Environment):
         check_answers(rows)
         await self._workers.call(*_WARM_UP)
 
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ()
+
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         prompt = with_format(row.prompt, self._settings.instruction, _FORMAT)
         tags = format_of(prompt).tags

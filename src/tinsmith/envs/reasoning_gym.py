@@ -9,6 +9,7 @@ from typing import Any
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.data.generated import Task, find_task
 from tinsmith.envs.answer_format import format_of
@@ -37,8 +38,10 @@ class ReasoningGym(Environment):
         self._settings = Instructions.parse(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            _problem(row)
+        check_each(rows, _problem)
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ("extra_info",)
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         return _Attempt(row, self._settings.instruction)

@@ -5,6 +5,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.answer import STRAIGHT, answers, check_answers
 from tinsmith.envs.answer_format import AnswerFormat, format_of
@@ -31,8 +32,15 @@ class Search(Environment):
         self._retriever = Retriever(self._settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        check_answers(rows)
-        await self._retriever.check()
+        problems = Problems()
+        with problems.caught():
+            check_answers(rows)
+        with problems.caught():
+            await self._retriever.check()
+        problems.raise_any()
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         default = _instruction_for(format_of(row.prompt))

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field, PositiveFloat
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs.answer_format import format_of
@@ -71,16 +72,21 @@ class Text2Sql(Environment):
         self._workers = Workers("tinsmith.envs.text2sql_query:query", 2 * settings.timeout + 1, warm_up)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            _gold(row)
-        databases = [self._database(row) for row in rows]
-        shown = (database for database, row in zip(databases, rows, strict=True) if not self._is_skyrls(row))
-        for database in dict.fromkeys([*databases[:1], *shown]):
+        problems = Problems()
+        problems.each(rows, _gold)
+        databases = problems.each(rows, lambda row: (self._database(row), self._is_skyrls(row)))
+        first = [database for database, _ in databases[:1]]
+        shown = [database for database, is_skyrls in databases if not is_skyrls]
+        for database in dict.fromkeys([*first, *shown]):
             try:
                 if not await self._fact(database, _SCHEMA, "lines"):
                     raise GraderError("it has no tables")
             except GraderError as error:
-                raise UserError(f"{self._key}: {database} is no usable SQLite database or script: {error}") from None
+                problems.add(UserError(f"{self._key}: {database} is no usable SQLite database or script: {error}"))
+        problems.raise_any()
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ("db_id", "data") if self._is_folder else ()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         database, max_turns = self._database(row), max_turns or 5
