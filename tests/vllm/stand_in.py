@@ -37,7 +37,7 @@ def main(folder, *flags):
             pass
 
     pids = {"pid": os.getpid(), "child": child.pid, "actor": os.getppid()}
-    note("start", flags=given, environment=dict(os.environ), **pids)
+    note("start", flags=given, environment=dict(os.environ), umask=os.umask(0o077), **pids)
     while (folder / "stall").exists():
         time.sleep(0.02)
     if (folder / "crash").exists():

@@ -21,7 +21,7 @@ from tests.conformance.sampler import request
 from tests.vllm import real
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams
-from tinsmith.core.weights import ModelSpec
+from tinsmith.core.weights import ModelSpec, Weights
 
 pytestmark = pytest.mark.vllm
 
@@ -68,6 +68,53 @@ def servers(processes):
             if "--enable-scale-out" in words and os.getpgid(process.pid) == process.pid:
                 found["http://{}:{}".format(*(word.partition("=")[2] for word in words[-2:]))] = process
     return found
+
+
+def key_of(server):
+    return {"Authorization": f"Bearer {server.environ()['VLLM_API_KEY']}"}
+
+
+def assert_only_the_key_opens(url, server):
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        routes = client.get("/openapi.json", headers=key_of(server)).json()["paths"]
+        assert "/collective_rpc" in routes
+        for path in [*routes, "/metrics", "/docs", "/openapi.json"]:
+            statuses = {client.request(method, path).status_code for method in ("GET", "POST", "OPTIONS")}
+            assert statuses == {401}, path
+
+
+@pytest.mark.parametrize(("dtype", "tied"), [("bfloat16", False), ("float32", True)])
+def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_needs_the_key(
+    config, tmp_path, dtype, tied
+):
+    from tinsmith.launch import open_engine
+
+    folder = real.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
+    models = Models(folder)
+    asked = request(count=2)
+    adapter = models.weights(rank=32)
+    headless = {name: array * ("lm_head" not in name) for name, array in adapter.tensors.items()}
+    options = ModelOptions(str(folder), "cpu", dtype, inference_config=config())
+
+    def gap(result, weights):
+        plain = models.plain(weights)
+        expected = [reference.continuation_logprobs(plain, asked.prompt, each.tokens) for each in result.samples]
+        return np.abs(np.concatenate(expected) - np.concatenate([each.logprobs for each in result.samples])).max()
+
+    async def main():
+        result = await engine.sample(adapter, asked)
+        print(dtype, "gap", gap(result, adapter), "without the head", gap(result, Weights(adapter.spec, headless)))
+        assert gap(result, adapter) < (1e-4 if dtype == "float32" else gap(result, Weights(adapter.spec, headless)) / 3)
+        label = httpx.get(f"{url}/weight_info", headers=key_of(server), trust_env=False).json()["weight_version"]
+        assert label == "default"
+        if dtype == "float32":
+            for weights in (models.weights(rank=0), None, adapter):
+                assert gap(await engine.sample(weights, asked), weights) < 1e-4
+
+    with open_engine(options) as (engine, _):
+        ((url, server),) = servers(psutil.Process().children(recursive=True)).items()
+        assert_only_the_key_opens(url, server)
+        asyncio.run(main())
 
 
 def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_when_killed(model, config, tmp_path):
@@ -130,7 +177,7 @@ def test_a_run_learns_with_a_replica_on_each_of_two_hosts(model, config, tmp_pat
         def get(url):
             return first.run(sys.executable, "-c", f"import httpx; print(httpx.get({url!r}, trust_env=False).text)")
 
-        assert "Unauthorized" in get(f"{urls[1]}/v1/models")
+        assert "Unauthorized" in get(f"{urls[1]}/server_info")
         output = trainer.communicate("\n")[0]
         assert trainer.returncode == 0, log.read_text()
         assert not servers(first.processes() + second.processes())
@@ -149,7 +196,7 @@ def test_colocated_sampling_and_training_take_turns_and_stay_exact(model, config
     options = ModelOptions(model, device, "float32", workers, backend=backend, inference_config=config(colocate=True))
 
     def is_asleep():
-        return httpx.get(f"{url}/is_sleeping", trust_env=False).json()["is_sleeping"]
+        return httpx.get(f"{url}/is_sleeping", headers=key_of(server), trust_env=False).json()["is_sleeping"]
 
     async def sample(weights):
         result = await engine.sample(weights, asked)

@@ -104,6 +104,12 @@ def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
     assert environment(local=True)[0].startswith("lo")
 
 
+def test_a_nodes_environment_cannot_choose_the_frontend_that_runs_no_middleware():
+    launch = Launch("vllm", [], "key", "", local=False, gpu=True, threads=1, python_path="", patience=Patience())
+    found = launch.environment({"VLLM_USE_RUST_FRONTEND": "1"}, "/venv/bin/vllm", "127.0.0.1", 1)
+    assert found["VLLM_USE_RUST_FRONTEND"] == "0"
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -18,6 +18,7 @@ import pytest
 from tests import needs
 from tests.cluster.hosts import until
 from tinsmith.backends.cluster.connection import connect
+from tinsmith.backends.vllm.connection import Unreachable
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
 from tinsmith.backends.vllm.managed.pool import start_pool
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
@@ -94,7 +95,13 @@ def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
         assert start.flags["host"] == start.environment["VLLM_HOST_IP"] == "127.0.0.1"
         assert start.environment["VLLM_API_KEY"] == pool.api_key
         assert pool.api_key not in " ".join(psutil.Process(start.pid).cmdline())
-        assert start.environment["PYTHONPATH"] == os.environ.get("PYTHONPATH", "")
+        ours, _, users = start.environment["PYTHONPATH"].partition(os.pathsep)
+        assert users == os.environ.get("PYTHONPATH", "")
+        for flag in ("middleware", "worker-extension-cls"):
+            assert Path(ours, start.flags[flag].partition(".")[0] + ".py").is_file()
+        assert start.umask == 0o077
+        (log,) = {each.path for each in psutil.Process(start.actor).open_files() if each.fd == 2}
+        assert os.stat(log).st_mode & 0o077 == 0
         assert "CUDA_VISIBLE_DEVICES" not in start.environment
         for harm, cause in [
             (lambda start: os.kill(start.pid, signal.SIGKILL), "was killed by signal 9"),
@@ -112,9 +119,11 @@ def test_failed_restarts_are_tried_again_and_a_stop_does_not_wait_for_one(bench,
         (bench.folder / "crash").touch()
         os.kill(start.pid, signal.SIGKILL)
         until(lambda: caplog.text.count("could not start again") >= 2)
+        with pytest.raises(Unreachable, match="being started again"):
+            asyncio.run(pool.connect()[0].get("/health"))
         (bench.folder / "crash").unlink()
 
-    with bench.pool():
+    with bench.pool() as pool:
         bench.replaced(crash_twice)
         (bench.folder / "stall").touch()
         starts = bench.starts

@@ -36,6 +36,43 @@ def test_an_adapter_that_vllm_cannot_apply_whole_is_merged_or_refused(server, co
             await sampler.sample(models.weights(rank=33), request())
 
 
+@pytest.mark.parametrize(
+    ("precision", "named"),
+    [
+        ({"dtype": "torch.bfloat16"}, "bfloat16"),
+        ({"dtype": "torch.float16"}, "float16"),
+        ({"quantization": "fp8"}, "fp8"),
+    ],
+)
+def test_an_adapter_is_never_merged_into_weights_that_would_round_it_away(server, connect, models, precision, named):
+    server.config["model_config"] |= precision
+    server.ignored = "up_proj"
+    sampler = connect(server)
+
+    @in_loop
+    async def _():
+        with pytest.raises(UserError, match=rf"up_proj.* in {named} would round .*train_mlp set to false.*built-in"):
+            await sampler.sample(models.weights(train_unembed=False), request())
+        await assert_from(sampler, models.weights(train_mlp=False))
+        assert server.reloads == []
+        await assert_from(sampler, models.weights(rank=0))
+
+
+def test_a_bfloat16_server_without_lora_is_told_its_flag(server, connect, models):
+    server.config["model_config"]["dtype"] = "torch.bfloat16"
+    server.config["lora_config"] = None
+    with pytest.raises(UserError, match="Either start vLLM with --enable-lora, or"):
+        asyncio.run(connect(server).sample(models.weights(train_unembed=False), request()))
+    assert server.reloads == []
+
+
+def test_one_refusal_gives_the_remedy_for_each_group_of_layers(server, connect, models):
+    server.config["model_config"]["dtype"] = "torch.bfloat16"
+    server.ignored = "_proj"
+    with pytest.raises(UserError, match="train_attn set to false and train with train_mlp set to false, or"):
+        asyncio.run(connect(server).sample(models.weights(), request()))
+
+
 def test_an_adapter_lasts_as_long_as_its_weights_and_comes_back_if_it_is_evicted(server, connect, models, tmp_path):
     sampler, neighbour, kept = connect(server), connect(server), [models.weights()]
 

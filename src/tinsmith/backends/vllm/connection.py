@@ -31,9 +31,15 @@ class Rejected(UserError):
 
 
 class Connection:
-    def __init__(self, address: Callable[[], str], api_key: str | None) -> None:
-        """A server that is started again may have a new address."""
+    def __init__(
+        self, address: Callable[[], str], api_key: str | None, is_running: Callable[[], bool] = lambda: True
+    ) -> None:
+        """A server that is started again may have a new address.
+
+        Nothing is sent unless `is_running`, because any account can listen on the port of a server that has ended.
+        """
         self._address = address
+        self._is_running = is_running
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),  # a request may wait long in vLLM's queue
@@ -76,6 +82,8 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def _open(self, method: str, path: str, body: Mapping[str, Any] | None) -> AsyncIterator[httpx.Response]:
+        if not self._is_running():
+            raise Unreachable(f"{self.url}: the server is being started again")
         try:
             async with self._http.stream(method, self.url + path, json=body) as reply:
                 if not reply.is_success:

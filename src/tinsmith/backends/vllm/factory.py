@@ -47,6 +47,6 @@ def open_sampler(
         start_pool(
             settings.managed, options, opened.seats, settings.lora_base, experts=backend.metadata.has_experts
         ) as pool,
-        contextlib.closing(client(pool.api_key, our_urls=pool.urls)) as sampler,
+        contextlib.closing(client(our_servers=pool.connect())) as sampler,
     ):
         yield backend, sampler, _Sleeper(sampler, pool) if settings.managed.colocate else None

@@ -1,17 +1,17 @@
 """Decides whether weights reach vLLM as an adapter or as a whole model, and keeps them there while they live."""
 
 import asyncio
+import contextlib
 import logging
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import numpy as np
 
-from tinsmith.backends.vllm.connection import Rejected
-from tinsmith.backends.vllm.fleet import Fleet, Route
-from tinsmith.backends.vllm.lease import Lease
-from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise, probe_tensors
+from tinsmith.backends.vllm.fleet import Fleet
+from tinsmith.backends.vllm.obstacles import Obstacle, ObstacleFinder
+from tinsmith.backends.vllm.probes import probe_tensors
 from tinsmith.backends.vllm.storage import Parcel, WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata, Target
@@ -22,18 +22,18 @@ from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
 logger = logging.getLogger(__name__)
 
 _LARGEST = float(np.finfo(np.float16).max)
-_ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's base weights
 
 
 class Parcels:
-    def __init__(self, fleet: Fleet, storage: WeightStorage, info: BaseModelInfo, metadata: ModelMetadata) -> None:
+    def __init__(
+        self, fleet: Fleet, storage: WeightStorage, info: BaseModelInfo, metadata: ModelMetadata, *, managed: bool
+    ) -> None:
         self._fleet, self._storage, self._info, self._metadata = fleet, storage, info, metadata
         self._made: weakref.WeakKeyDictionary[Weights, asyncio.Task[Parcel]] = weakref.WeakKeyDictionary()
         self._live: set[Parcel] = set()
         self._dead: deque[Parcel] = deque()  # filled by whichever thread drops the last reference
         self._unloaded: list[Parcel] = []
-        self._obstacles: dict[str, str | None] = {}  # for each kind of layer that has been probed
-        self._probing = asyncio.Lock()
+        self._obstacles = ObstacleFinder(fleet, metadata, self._probe_adapter, managed=managed)
         self._warned: set[str] = set()
 
     async def of(self, weights: Weights | None) -> Parcel | None:
@@ -79,20 +79,36 @@ class Parcels:
                     f"{facts.max_lora_rank}. Raise that, or lower the rank"
                 )
             heads = [target for target in layout.targets if target.group == "train_unembed"]
-            if (obstacle := await self._obstacle(layout.targets)) is None:
+            obstacles = await self._obstacles.find(layout.targets)
+            if not obstacles:
                 return await asyncio.to_thread(self._storage.adapter, what, spec.rank, tensors, adapts_head=bool(heads))
-            if any(f"{head.name}.weight" not in self._metadata.parameters for head in heads):
-                raise UserError(
-                    f"vLLM cannot apply this adapter: {obstacle}. Nor can it be merged, because it trains an output "
-                    "head that this model ties to its embeddings. Train with train_unembed set to false"
-                )
-            self._check_reloads(f"vLLM cannot apply this adapter: {obstacle}. Nor can it take merged weights")
-            if obstacle not in self._warned:
-                self._warned.add(obstacle)
-                logger.warning("Adapters are merged into whole weights for vLLM, which is slow, because %s.", obstacle)
+            self._check_merges(obstacles, heads)
         else:
             self._check_reloads("vLLM cannot take whole weights")
         return await asyncio.to_thread(self._storage.whole, what, spec, tensors, facts.dtype)
+
+    def _check_merges(self, obstacles: Sequence[Obstacle], heads: Sequence[Target]) -> None:
+        """Refuses an adapter unless merging it into whole weights keeps all of it."""
+        facts = self._fleet.facts
+        reasons = "; ".join(obstacle.reason for obstacle in obstacles)
+        refusal = f"vLLM cannot apply this adapter: {reasons}"
+        # The trainer adds an adapter's output to the base layer's. In a sum of their weights, any change below
+        # about 0.2% of a weight rounds away in bfloat16, and early in a run that is nearly all of them.
+        if facts.dtype != "float32" or facts.quantization:
+            remedies = " and ".join(obstacle.remedy for obstacle in obstacles)
+            raise UserError(
+                f"{refusal}. Nor can it be merged, because weights in {facts.quantization or facts.dtype} would "
+                f"round away a small update. Either {remedies}, or use the built-in sampler"
+            )
+        if any(f"{head.name}.weight" not in self._metadata.parameters for head in heads):
+            raise UserError(
+                f"{refusal}. Nor can it be merged, because it trains an output head that this model ties to its "
+                "embeddings. Train with train_unembed set to false"
+            )
+        self._check_reloads(f"{refusal}. Nor can it take merged weights")
+        if reasons not in self._warned:
+            self._warned.add(reasons)
+            logger.warning("Adapters are merged into whole weights for vLLM, which is slow, because %s.", reasons)
 
     def _check_reloads(self, refusal: str) -> None:
         facts = self._fleet.facts
@@ -104,51 +120,17 @@ class Parcels:
         if facts.device == "cpu" and self._metadata.has_experts:
             raise UserError(f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, or a GPU")
 
-    async def _obstacle(self, targets: Sequence[Target]) -> str | None:
-        """Why vLLM would not apply all of an adapter on these layers, or None if it would."""
-        if not self._fleet.facts.enable_lora:
-            return "it was started without --enable-lora"
-        async with self._probing:
-            for kind in dict.fromkeys(map(kind_of, targets)):
-                if kind not in self._obstacles:
-                    self._obstacles[kind] = await self._probe(kind)
-                if self._obstacles[kind]:
-                    return self._obstacles[kind]
-        return None
-
-    async def _probe(self, kind: str) -> str | None:
-        """vLLM skips some layers without a word, so each kind must be seen to change the output."""
-        if kind.endswith(_ABSORBED):
-            return f"it skips adapters on {kind} when it decodes"
-
-        async def measure(lease: Lease) -> Array:
-            tokens, _ = await lease.ask(PROBE_PROMPT.tolist(), PROBE_PARAMS)
-            return np.array([token.logprob for token in tokens])
-
-        # vLLM takes the stacks of a layer's experts only together.
-        owner = kind.rpartition(".")[0]
-        targets = [
-            target
-            for target in self._metadata.targets
-            if kind_of(target) == kind or (target.stack and kind_of(target).rpartition(".")[0] == owner)
-        ]
-        heads = targets[0].group == "train_unembed"
+    @contextlib.asynccontextmanager
+    async def _probe_adapter(self, targets: Sequence[Target], kind: str) -> AsyncIterator[Parcel]:
+        adapts_head = targets[0].group == "train_unembed"
         probe = await asyncio.to_thread(
-            lambda: self._storage.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=heads)
+            lambda: self._storage.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=adapts_head)
         )
         self._live.add(probe)
-        route = Route("", PROBE_PROMPT)
         try:
-            change = await self._fleet.run(route, probe, measure) - await self._fleet.run(route, None, measure)
-        except Rejected as error:
-            if "target modules" not in error.reason and "MoE" not in error.reason:
-                raise
-            if targets[0].stack and not self._fleet.facts.enable_mixed_moe_lora_format:
-                return "it was started without --enable-mixed-moe-lora-format"
-            return f"it takes no adapter on {kind} in this kind of model"
+            yield probe
         finally:
             self._dead.append(probe)
-        return None if np.abs(change).max() > noise(self._fleet.facts.dtype) else f"it ignores adapters on {kind}"
 
 
 def _refuse_diverged(tensors: Mapping[str, Array]) -> None:

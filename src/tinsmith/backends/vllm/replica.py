@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 
 # A server keeps a label for its weights, and puts it on each reply. It starts with the first of these.
 BASE_LABEL, _CHANGING_LABEL, _DAMAGED_LABEL = "default", "tinsmith-changing", "tinsmith-damaged"
+_SHARING_REMEDY = (
+    "Set lora_base (--external-inference-lora-base) to a folder that both can read, at the same path. "
+    "If vLLM runs under another account, give that folder a group of that account's, and run chmod g+rxs on it"
+)
 
 
 @dataclass(frozen=True)
@@ -123,10 +127,9 @@ class Replica:
                     "/v1/load_lora_adapter", body | {"is_3d_lora_weight": self.facts.enable_mixed_moe_lora_format}
                 )
             except Rejected as error:
-                if error.status == 404:
+                if error.status == 404 or "Permission denied" in error.reason:
                     raise UserError(
-                        f"vLLM at {self.server.url} cannot read the adapters that Tinsmith writes. Set lora_base "
-                        "(--external-inference-lora-base) to a folder that both can read, at the same path"
+                        f"vLLM at {self.server.url} cannot read the adapters that Tinsmith writes. {_SHARING_REMEDY}"
                     ) from None
                 if "already been loaded" not in error.reason:
                     await self.server.get("/health")  # an engine that has died refuses everything
@@ -214,8 +217,8 @@ class Replica:
         except Rejected as error:
             await self.server.get("/health")
             raise UserError(
-                f"vLLM at {self.server.url} could not load whole weights. Check that it can read {path}, "
-                f"and see its log: {error.reason}"
+                f"vLLM at {self.server.url} could not load whole weights: {error.reason}. See its log, and check that "
+                f"it can read {path}. {_SHARING_REMEDY}"
             ) from None
         await self._empty_cache()
         if await self.label() != _CHANGING_LABEL:

@@ -37,20 +37,20 @@ class VllmSampler:
         tokenizer: Tokenizer | None,
         api_key: str | None = None,
         *,
-        our_urls: Sequence[Callable[[], str]] = (),
+        our_servers: Sequence[Connection] = (),
         patience: Patience = Patience(),  # noqa: B008  (it is frozen)
     ) -> None:
         """Returns once a server is up and fit.
 
-        `our_urls`, in the place of the settings' urls, give the latest addresses of servers that end when we do.
+        `our_servers` take the place of the settings' urls, and end when we do.
         """
         self._info, self._metadata, self._tokenizer, self._patience = info, metadata, tokenizer, patience
-        self._outlive_us = not our_urls
+        self._outlive_us = not our_servers
         self._started: Future[None] = Future()
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        addresses = our_urls or [functools.partial(str, url) for url in settings.urls]
-        self._life = self._loop.create_task(self._live(settings, [Connection(each, api_key) for each in addresses]))
+        servers = our_servers or [Connection(functools.partial(str, url), api_key) for url in settings.urls]
+        self._life = self._loop.create_task(self._live(settings, servers))
         self._thread = threading.Thread(target=self._run, name="tinsmith-vllm-client", daemon=True)
         self._thread.start()
         try:
@@ -118,7 +118,7 @@ class VllmSampler:
         plain = [target for target in self._metadata.targets if target.group != "train_unembed" and not target.stack]
         blank = storage.adapter("blank", 1, probe_tensors(plain[:1])) if plain else None
         self._fleet = Fleet(servers, self._info, settings.max_connections, self._patience, blank)
-        self._parcels = Parcels(self._fleet, storage, self._info, self._metadata)
+        self._parcels = Parcels(self._fleet, storage, self._info, self._metadata, managed=not self._outlive_us)
         await self._fleet.start()
         stack.push_async_callback(self._leave, [blank.name] if blank else [])
         for replica in (replica for replica in self._fleet.replicas if replica.is_up):

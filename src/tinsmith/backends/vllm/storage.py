@@ -6,6 +6,7 @@ import itertools
 import secrets
 import shutil
 import socket
+import stat
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -38,6 +39,7 @@ class WeightStorage:
     """Its methods block, and any thread may call them."""
 
     def __init__(self, lora_base: str | None, base_model: str) -> None:
+        """Only this account can enter the folder, unless `lora_base` is set up for sharing with a group."""
         self._base_model = base_model
         self._serials = itertools.count(1)
         self._merging = threading.Lock()  # each merge holds a whole model
@@ -50,7 +52,8 @@ class WeightStorage:
             self.abandoned = tuple(folder.name for folder in base.glob(f"{prefix}{'?' * 16}") if _reclaim(folder))
             self._lock = _lock_of(self._folder)
             self._lock.acquire()
-            self._folder.mkdir(0o777 if lora_base else 0o700)
+            is_shared = lora_base is not None and base.stat().st_mode & stat.S_ISGID
+            self._folder.mkdir(0o750 if is_shared else 0o700)
 
     def adapter(self, what: str, rank: int, tensors: Mapping[str, Array], *, adapts_head: bool = False) -> Parcel:
         with self._new(what) as folder:

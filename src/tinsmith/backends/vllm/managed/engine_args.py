@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tinsmith.backends.vllm import extensions
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
 
@@ -16,6 +17,7 @@ _DEFAULTS: dict[str, object] = {
     "enable_lora": True,
     "max_lora_rank": ModelSpec().rank,
     "max_loras": 4,
+    "worker_extension_cls": extensions.WORKER_EXTENSION,
     "enable_prompt_tokens_details": True,  # the count of cached tokens
     "disable_uvicorn_access_log": True,
 }

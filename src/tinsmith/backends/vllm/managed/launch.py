@@ -44,6 +44,7 @@ class Launch:
             "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
             "VLLM_SERVER_DEV_MODE": "1",  # the routes for sleep and for full weights
             "VLLM_NO_USAGE_STATS": "1",
+            "VLLM_USE_RUST_FRONTEND": "0",  # only the Python one can run the middleware that checks the key
         }
         if not self.gpu:
             fixed["VLLM_TARGET_DEVICE"] = "cpu"

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tinsmith.backends.cluster.connection import connect
+from tinsmith.backends.vllm.connection import Connection
 from tinsmith.backends.vllm.managed import engine_args
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
@@ -31,6 +32,11 @@ class Pool:
         self.api_key = api_key
         self._supervisors = supervisors
         self._threads = threads
+
+    def connect(self) -> list[Connection]:
+        """Returns a connection to each replica, which follows it through restarts."""
+        pairs = zip(self.urls, self._supervisors, strict=True)
+        return [Connection(url, self.api_key, supervisor.is_running) for url, supervisor in pairs]
 
     async def set_asleep(self, asleep: bool) -> None:
         loop = asyncio.get_running_loop()

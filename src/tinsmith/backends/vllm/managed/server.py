@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 import threading
@@ -18,8 +19,10 @@ import httpx
 import psutil
 import ray
 
+from tinsmith.backends.vllm import extensions
 from tinsmith.backends.vllm.connection import GENERATE
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
+from tinsmith.backends.vllm.managed.port import ReservedPort
 from tinsmith.core.errors import UserError
 from tinsmith.core.process_group import process_group
 
@@ -50,24 +53,32 @@ class Server:
                 "Set lora_base in the inference config to a folder that every node has at the same path"
             )
         host = "127.0.0.1" if launch.local else ray.util.get_node_ip_address()
-        environment = {**launch.environment(os.environ, program, host, self._reserve_port(host)), **variables}
-        port = self._reserve_port(host)
-        self._url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        command = [program, *launch.arguments, f"--host={host}", f"--port={port}"]
+        spare_port = self._stack.enter_context(contextlib.closing(ReservedPort(host))).number
+        environment = {**launch.environment(os.environ, program, host, spare_port), **variables}
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [extensions.FOLDER, environment.get("PYTHONPATH")]))
+        port = self._stack.enter_context(contextlib.closing(ReservedPort(host)))
+        self._url = f"http://[{host}]:{port.number}" if ":" in host else f"http://{host}:{port.number}"
+        # The last middleware is the outermost, so none of the user's answers a request that lacks the key.
+        access = [f"--middleware={extensions.MIDDLEWARE}", f"--host={host}", f"--port={port.number}"]
+        command = [program, *launch.arguments, *access]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         try:
-            self._process = self._stack.enter_context(process_group(command, env=environment, **pipes))
+            # The umask keeps other accounts from the Unix sockets and files through which its processes talk.
+            self._process = self._stack.enter_context(process_group(command, env=environment, umask=0o077, **pipes))
         except OSError as error:
             raise UserError(f"{program} cannot be run on {socket.gethostname()}: {error.strerror}") from None
         self._heard_at = time.monotonic()
+        _make_log_private()
         self._reader.start()
-        while not self._health():
+        self._http.headers["Authorization"] = f"Bearer {launch.api_key}"
+        # Until vLLM listens, another account could, and must not be sent the key.
+        while not (port.is_served_by(self._process.pid) and self._health()):
             if self._process.poll() is not None or time.monotonic() - self._heard_at > self._patience.silence:
                 raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
             time.sleep(self._patience.poll / 4)
+        port.stop_sharing()
         # Some kernels are first compiled or run for a sample, and only the log can say why one failed.
         self._http.timeout = httpx.Timeout(self._patience.answer)
-        self._http.headers["Authorization"] = f"Bearer {launch.api_key}"
         self._ask("POST", GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 2, "top_k": 1, "logprobs": 1}})
         return self._url
 
@@ -100,16 +111,6 @@ class Server:
         deadline = time.monotonic() + self._patience.exit  # a process closes its log before it has given all back
         while any(map(_is_running, family)) and time.monotonic() < deadline:
             time.sleep(0.01)
-
-    def _reserve_port(self, host: str) -> int:
-        """vLLM binds it only after its slow imports. Linux lets it share the port with a socket that never listens."""
-        holder = self._stack.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((host, 0))
-        port: int = holder.getsockname()[1]
-        if sys.platform != "linux":
-            holder.close()
-        return port
 
     def _health(self) -> bool | None:
         """None if it is slow to say."""
@@ -147,6 +148,13 @@ class Server:
         if (code := self._process.poll()) is not None:
             symptom = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         return UserError(f"vLLM on {socket.gethostname()} {symptom}. Its log ends:\n{_ending(list(self._lines))}")
+
+
+def _make_log_private() -> None:
+    """The server's output goes to the actor's log, which a cluster that we have joined lets every account read."""
+    descriptor = sys.stderr.fileno()
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.fchmod(descriptor, 0o600)
 
 
 def _is_running(process: psutil.Process) -> bool:

@@ -29,6 +29,7 @@ class Supervisor:
         self._changing = threading.Condition()  # held while the server starts, stops, falls asleep or wakes
         self._actor: Any = None
         self._url = ""
+        self._is_running = False
         self._asleep = False  # the trainer has the memory, so nothing may start
         self._thread = threading.Thread(target=self._run, name="tinsmith-vllm", daemon=True)
         self._thread.start()
@@ -36,6 +37,10 @@ class Supervisor:
     def url(self) -> str:
         """The latest, which a restart changes."""
         return self._url
+
+    def is_running(self) -> bool:
+        """Says whether the port of `url` is still this replica's."""
+        return self._is_running
 
     def set_asleep(self, asleep: bool) -> None:
         """Waits for a start that is in progress. A server that fails here is stopped, which frees its memory too."""
@@ -83,6 +88,7 @@ class Supervisor:
         except Exception:
             self._discard()
             raise
+        self._is_running = True
 
     def _watch(self) -> None:
         while (actor := self._actor) and not self._stopping.wait(self._patience.poll):
@@ -112,6 +118,7 @@ class Supervisor:
                 self._discard()
 
     def _discard(self) -> None:
+        self._is_running = False
         actor, self._actor = self._actor, None
         if actor:
             with contextlib.suppress(ray.exceptions.RayError):

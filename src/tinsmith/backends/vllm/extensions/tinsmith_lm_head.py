@@ -1,0 +1,43 @@
+"""An extension for `vllm serve --worker-extension-cls`, which lets adapters reach the output head of more families.
+
+vLLM's LoRA layer for the head is generic, but is used only where a model's class lists `lm_head` in its
+`embedding_modules`. Llama and Qwen3 do, and Qwen2 does not.
+"""
+
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
+
+_MAX_VOCAB_SIZE = 258048  # vLLM's LoRA layer for the head refuses more, and the server would not start
+
+_original_load_lora_model = LoRAModelRunnerMixin.load_lora_model
+
+
+class LmHeadLoRA:
+    """A worker imports this class's module before it loads the model. An extension may not override a method."""
+
+
+def _load_lora_model(runner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    owners = [module for module in model.modules() if "lm_head" in dict(module.named_children())]
+    if owners and all(map(_has_adaptable_head, owners)):
+        listed = getattr(model, "embedding_modules", {})
+        model.embedding_modules = {**listed, "lm_head": "output_embeddings"}
+    return _original_load_lora_model(runner, model, *args, **kwargs)
+
+
+def _has_adaptable_head(owner: nn.Module) -> bool:
+    head = owner.lm_head
+    if isinstance(head, PPMissingLayer):  # every pipeline stage reads the whole adapter, and must accept its names
+        return True
+    processor = getattr(owner, "logits_processor", None)
+    if not isinstance(head, ParallelLMHead) or not isinstance(processor, LogitsProcessor):
+        return False
+    is_packed = not hasattr(head, "weight")  # as some quantised heads are
+    return not is_packed and not processor.logits_as_input and processor.vocab_size <= _MAX_VOCAB_SIZE
+
+
+LoRAModelRunnerMixin.load_lora_model = _load_lora_model
