@@ -52,6 +52,7 @@ nav:
       - From SkyRL: from-skyrl.md
   - Guides:
       - Training: training.md
+      - Checking a run: check.md
       - The dashboard: dashboard.md
       - Running the server: server.md
       - Training on a server: remote.md

@@ -40,6 +40,7 @@ def test_public_names_flags_and_settings():
         "dashboard": {"folders", "--port", "--host", "--key"},
         "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
         "train": {"config", "overrides"},
+        "check": {"config", "overrides", "--reply", "--reply-column", "--rows", "--json"},
         "eval": {"config", "overrides", "--json", "--trajectories"},
         "worker": {"--coordinator-address", "--num-processes", "--process-id"},
         "keys": set(),

@@ -12,6 +12,7 @@ from tinsmith.backends.common.host_memory import return_freed_memory
 from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.core.problems import Problems
 from tinsmith.trainer import run
+from tinsmith.trainer.check.report import CheckReport, Request, check
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_file import Given, load_config
 from tinsmith.trainer.display import Display
@@ -67,6 +68,12 @@ def resolve(
 async def trained(config: Config, *, quiet: bool = False) -> Run:
     with Display(quiet=quiet) as display:
         return await run.train(config, launch.models(config), display)
+
+
+async def checked(config: Config, request: Request, problems: Problems) -> CheckReport:
+    with Display(stderr=True) as display:
+        display.entered("reading")
+        return await check(config, launch.models(config), request, problems, display.counted)
 
 
 async def evaluated(config: Config, *, quiet: bool = False) -> Report:

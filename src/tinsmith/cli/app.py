@@ -17,6 +17,7 @@ from tinsmith.core.terminal import printable
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
 app.command(context_settings={"ignore_unknown_options": True})(train.train)  # so that it can say how a key is set
+app.command(context_settings={"ignore_unknown_options": True})(train.check)
 app.command("eval")(train.evaluate)
 app.command()(demo)
 app.command()(dashboard)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.terminal import print_lines
 
 ConfigFile = Annotated[
     str, typer.Argument(help="A TOML file or a run's folder. Or give every key here.", metavar="CONFIG")
@@ -18,6 +19,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(help="Such as steps=10 or optimizer.learning_rate=1e-4.", metavar="[KEY=VALUE]...")
 ]
 
+_SHOWN_ROWS = 3
 _STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
@@ -30,6 +32,42 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
         if signal.getsignal(each) != signal.SIG_IGN:  # as under nohup
             signal.signal(each, _stop)
     print(f"The trained weights are in {api.wait_for(api.trained(resolved)).checkpoint}")
+
+
+def check(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    reply: Annotated[
+        str | None, typer.Option(help="Grade this reply to each row that is shown.", metavar="TEXT")
+    ] = None,
+    reply_column: Annotated[
+        str | None, typer.Option(help="Grade this column as the reply, for every row.", metavar="NAME")
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option(min=0, help="Show this many rows. Unset, 3, or with --json all.", metavar="N")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each training row, and nothing else.")
+    ] = False,
+) -> None:
+    """Find a run's problems, and show its rows as the model will see them. No weights are loaded."""
+    from tinsmith import api
+    from tinsmith.core.problems import Problems
+    from tinsmith.trainer.check.output import json_lines, print_report
+    from tinsmith.trainer.check.report import Request
+    from tinsmith.trainer.display import Display
+
+    if reply is not None and reply_column is not None:
+        raise UserError("give --reply or --reply-column, not both")
+    if rows is None and not as_json:
+        rows = _SHOWN_ROWS
+    problems = Problems()
+    resolved = api.resolve(*_parse(config, overrides), problems=problems)
+    report = api.wait_for(api.checked(resolved, Request(rows, reply, reply_column), problems))
+    if as_json:
+        print_lines(json_lines(report, resolved))
+    else:
+        print_report(report, resolved, Display().console)
 
 
 def evaluate(

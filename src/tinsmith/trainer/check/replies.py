@@ -1,0 +1,129 @@
+"""Grades given replies as a run would grade the model's own."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tinsmith.agents.base import Agent
+from tinsmith.chat.reply import END_THINK, THINK
+from tinsmith.chat.text import encode_continuation, spell
+from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems, check_each
+from tinsmith.core.rows import Row
+from tinsmith.core.sampling import Sample, SamplingParams
+from tinsmith.core.service import Model
+from tinsmith.core.tasks import all_of
+from tinsmith.core.training import Array
+from tinsmith.data.record import Record
+from tinsmith.data.sources import DataSource
+from tinsmith.rollout.episode import play
+from tinsmith.rollout.groups import Rollouts
+from tinsmith.rollout.prompts import Prompter
+from tinsmith.trainer.config import Config
+from tinsmith.trainer.preflight import Progress
+
+_PROMPT_END_TOKENS = 8  # enough to hold a thinking opener and the white space after it
+
+
+@dataclass(frozen=True)
+class Grade:
+    """A reply's reward, which is None if a run would leave the attempt out. `cause` says what failed, if anything."""
+
+    reply: str
+    reward: float | None
+    cause: str = ""
+
+
+class _GivenReply:
+    """Stands in for the model's weights, and "samples" one text."""
+
+    def __init__(self, text: str, prompter: Prompter) -> None:
+        self._text = text
+        self._prompter = prompter
+
+    async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
+        end_of_turn = params.stop_tokens[-1] if params.stop_tokens else 0  # the recorder drops it, whichever it is
+        tokens = [*encode_continuation(self._prompter.tokenizer, self._continuation(prompt)), end_of_turn]
+        zeros = np.zeros(len(tokens), np.float32)
+        return Sample(np.array(tokens, np.int64), zeros, "stop", zeros.astype(np.int64))
+
+    async def score(self, tokens: Array, last_n: int) -> Array:
+        raise UserError("a check loads no weights, so it cannot score tokens")
+
+    def _continuation(self, prompt: Array) -> str:
+        """Where the prompt has opened the reasoning, a reply that has none is taken as the answer that follows it."""
+        prompt_end = spell(self._prompter.tokenizer, prompt[-_PROMPT_END_TOKENS:].tolist())
+        if not self._prompter.template.opening(prompt_end):
+            return self._text
+        if self._text.lstrip().startswith(THINK):
+            return self._text.lstrip().removeprefix(THINK)
+        return self._text if END_THINK in self._text else f"{END_THINK}\n\n{self._text}"
+
+
+async def grade_replies(
+    config: Config, model: Model, agent: Agent, replies: Sequence[tuple[Row, str]], progress: Progress
+) -> list[Grade]:
+    """Each reply is an episode's first turn, and the episode ends after it."""
+    settings = config.rollout.model_copy(update={"n_samples_per_prompt": 1})
+    first_turn = functools.partial(play, agent.environments, max_turns=1)
+    prompter = Prompter(model.tokenizer, settings.chat_template_kwargs)
+    rollouts = Rollouts(settings, first_turn, model.tokenizer, model.info.context_length, _GivenReply("", prompter))
+    grades: dict[int, Grade] = {}
+
+    async def grade(number: int) -> None:
+        row, reply = replies[number]
+        group = await rollouts.group(row, _GivenReply(reply, prompter), (config.seed, number))
+        reward = group.trajectories[0].reward if group.trajectories else None
+        grades[number] = Grade(reply, reward, group.failures[0].cause if group.failures else "")
+
+    await for_each(range(len(replies)), grade, settings.concurrency, functools.partial(progress, "grading"))
+    return [grades[number] for number in range(len(replies))]
+
+
+async def for_each(
+    numbers: Sequence[int], work: Callable[[int], Awaitable[None]], concurrency: int, count: Callable[[int, int], None]
+) -> None:
+    """Does the work for each number, with a bound on how many run at once. `count` takes those done and the total."""
+    waiting = iter(numbers)
+    done = 0
+
+    async def worker() -> None:
+        nonlocal done
+        for number in waiting:
+            await work(number)
+            done += 1
+            count(done, len(numbers))
+
+    count(0, len(numbers))
+    await all_of(worker() for _ in range(min(concurrency, len(numbers))))
+
+
+def refuse_ungraded(config: Config, agent: Agent | None, rows: Sequence[Row]) -> None:
+    """Raises `UserError` if this run has nothing that could grade a text."""
+    if agent is None:
+        raise UserError('a reply cannot be graded when method is "sft", which has no reward')
+    if not agent.uses_environment:
+        raise UserError(f"a reply cannot be graded, since the {config.agent['name']} agent grades a whole episode")
+    if config.environment.reward == "none" and not any(row.env_class for row in rows):
+        raise UserError('a reply cannot be graded, since environment.reward is "none"')
+
+
+def column_replies(source: DataSource, rows: Sequence[Row], column: str) -> list[str]:
+    """Returns each row's cell. The source is read again, because a row does not keep its columns as they were."""
+    records = {record.origin: record for record in source.records(Problems())}
+    if not any(record.columns(column) for record in records.values()):
+        records[rows[0].origin].require(column)
+    return check_each(rows, lambda row: _reply_of(records[row.origin], column))
+
+
+def _reply_of(record: Record, column: str) -> str:
+    """An empty cell is an empty reply. A list of messages stands for its last one."""
+    key = record.find(column)
+    if key is None:
+        return ""
+    match record.fields[key]:
+        case [*_, {"role": "assistant", "content": str(content)}]:
+            return content
+    return record.text(key)
