@@ -20,7 +20,7 @@ import pytest
 import tinker
 import torch
 import transformers
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tests import reference, serving, tiny
 from tests.server import sdk
@@ -360,3 +360,39 @@ def test_a_download_is_never_whole_in_memory(tmp_path):
         finally:
             tracemalloc.stop()
     assert (tmp_path / "large").stat().st_size == 2**26 > 16 * peak
+
+
+def in_the_form_of_transformers_4(base, **changes):
+    """Rewrites a model's config as most models on the Hub have it, and returns it."""
+    config = json.loads((base / "config.json").read_text())
+    del config["rope_parameters"], config["dtype"]
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    config |= {"rope_theta": 500000.0, "rope_scaling": scaling, "torch_dtype": "bfloat16", "own_key": [1]} | changes
+    (base / "config.json").write_text(json.dumps(config))
+    return config
+
+
+@pytest.mark.parametrize(
+    ("lora", "changed"),
+    [({"rank": 4}, {}), ({"rank": 0}, {}), ({"rank": 4, "train_unembed": True}, {"tie_word_embeddings": False})],
+)
+def test_a_whole_model_has_its_bases_own_files_but_for_what_training_changed(
+    run, export, bases, out, tmp_path, lora, changed
+):
+    base = shutil.copytree(bases["llama"], tmp_path / "base")
+    config = in_the_form_of_transformers_4(base)
+    assert export(str(run(model=str(base), lora=lora)), "--merge") == 0
+    assert json.loads((out / "config.json").read_text()) == config | {"torch_dtype": "float32"} | changed
+    for name in set(os.listdir(base)) - {"config.json", "model.safetensors"}:
+        assert (out / name).read_bytes() == (base / name).read_bytes()
+
+
+def test_a_whole_model_keeps_the_tensors_that_transformers_does_not_load(checkpoint, export, bases, out, tmp_path):
+    base = shutil.copytree(bases["llama"], tmp_path / "base")
+    extra = {"mtp.fc.weight": np.arange(6, dtype=np.float32)}
+    save_file(load_file(base / "model.safetensors") | extra, base / "model.safetensors", {"format": "pt"})
+    assert export(checkpoint, "--merge", "--base-model", base) == 0
+    shard = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]["mtp.fc.weight"]
+    np.testing.assert_array_equal(load_file(out / shard)["mtp.fc.weight"], extra["mtp.fc.weight"])
+    _, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not report["missing_keys"]

@@ -1,18 +1,21 @@
 """Folds a checkpoint into its base model, and saves the result as a plain Hugging Face model."""
 
+import json
 import logging
 import math
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import GenerationConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from tinsmith.backends.common.pretrained import weight_files
 from tinsmith.backends.torch.loading import load_pretrained
 from tinsmith.backends.torch.lora.parameters import Parameters
 from tinsmith.backends.torch.lora.targets import expert_matrices, find_targets, linear_matrix
@@ -20,14 +23,9 @@ from tinsmith.backends.torch.model import language_modules
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LORA_ALPHA, ModelSpec, canonical_name
+from tinsmith.formats import model_files
 
 logger = logging.getLogger(__name__)
-
-# The tokenizer's and the processor's files are copied as they are, because loading a processor can need more packages.
-_COMPANIONS = [
-    *("tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken", "added_tokens.json", "special_tokens_map.json"),
-    *("chat_template.*", "additional_chat_templates/*", "*processor_config.json", "generation_config.json"),
-]
 
 
 class Merger:
@@ -36,9 +34,10 @@ class Merger:
     def __init__(self, base_model: str, dtype: str) -> None:
         self._name, self._dtype = canonical_name(base_model), dtype
         self._model: Any = load_pretrained(self._name, getattr(torch, dtype)).requires_grad_(False)
-        self._source = _folder_of(self._name)
+        self._source = model_files.find_model(self._name)
         self._modules, self._head = language_modules(self._model)
         self._update = self._rounding = 0.0  # squared norms
+        self._untied = False
 
     def apply(self, spec: ModelSpec, tensors: Mapping[str, Callable[[], Array]]) -> None:
         """`tensors` loads what `Weights` would hold, less a value head."""
@@ -68,14 +67,29 @@ class Merger:
             shutil.copymode(folder / "config.json", file)  # safetensors ignores the umask
 
     def save(self, folder: Path) -> None:
+        """Writes the weights, with the base model's own config and tokenizer files."""
         self.save_weights(folder)
-        companions = {file for pattern in _COMPANIONS for file in self._source.glob(pattern) if file.is_file()}
-        for file in companions:
-            copy = folder / file.relative_to(self._source)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-        if not any(file.name.startswith(("tokenizer", "vocab")) for file in companions):
+        self._add_unused_tensors(folder)
+        model_files.copy_companions(self._source, folder)
+        model_files.describe_weights(folder, self._dtype, untied=self._untied)
+        if not model_files.has_tokenizer(folder):
             logger.warning("%s has no tokenizer, so the exported model has none.", self._name)
+
+    def _add_unused_tensors(self, folder: Path) -> None:
+        """Copies the tensors that `transformers` does not load but the config declares, such as an MTP layer's."""
+        saved = _files_by_tensor(weight_files(str(folder)))
+        stored = _files_by_tensor(weight_files(self._name))
+        # The head may be in either alone: a tied one that the base stores twice, or one that has been untied.
+        head = next(name.rpartition(".")[2] for name, module in self._modules.items() if module is self._head)
+        differing = {name for name in saved.keys() ^ stored.keys() if not name.endswith(f"{head}.weight")}
+        unused = sorted(differing - self._model.state_dict().keys())
+        if not unused or not differing.isdisjoint(saved):  # names tell nothing if saving has changed them
+            return
+        tensors = {}
+        for name in unused:
+            with safe_open(stored[name], "pt") as file:
+                tensors[name] = file.get_tensor(name)
+        _add_shard(folder, tensors)
 
     def _add_adapter(self, scale: float, tensors: Mapping[str, Callable[[], Array]]) -> None:
         targets = {target.name: target for target in find_targets(self._modules, self._head)}
@@ -96,8 +110,10 @@ class Merger:
         """The adapter changes the head alone, so the head can no longer be the input embeddings."""
         if self._head.weight is self._model.get_input_embeddings().weight:
             self._head.weight = nn.Parameter(self._head.weight.clone(), requires_grad=False)
+            self._untied = True
         # Also where the flag had no effect, lest another loader honour it.
         for config in (self._model.config, self._model.config.get_text_config()):
+            self._untied |= bool(getattr(config, "tie_word_embeddings", False))
             config.tie_word_embeddings = False
 
     def _set(self, name: str, weight: Tensor, exact: Tensor, *, add: bool = False) -> None:
@@ -116,10 +132,26 @@ class Merger:
         return UserError(f"the checkpoint was not made for {self._name}: {reason}")
 
 
-def _folder_of(name: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
+def _files_by_tensor(files: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            found |= dict.fromkeys(file.keys(), path)
+    return found
+
+
+def _add_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
+    """Adds a last file to a saved model's weights, and numbers and indexes them all anew."""
+    earlier = weight_files(str(folder))
+    count = len(earlier) + 1
+    shards = [folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+    for file, shard in zip(earlier, shards, strict=False):
+        Path(file).rename(shard)
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_COMPANIONS))
-    except OSError as error:
-        raise UserError(f"cannot get the tokenizer of {name!r}: {error}") from error
+        save_file(tensors, shards[-1], {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    shutil.copymode(shards[0], shards[-1])
+    weight_map = {name: Path(file).name for name, file in _files_by_tensor(map(str, shards)).items()}
+    index = {"metadata": {"total_size": sum(shard.stat().st_size for shard in shards)}, "weight_map": weight_map}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
