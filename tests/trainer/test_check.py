@@ -125,7 +125,7 @@ def test_the_lengths_the_dropped_rows_and_the_unread_columns_are_summed_up(check
     assert "dropped 20 of 100 rows that have a prompt of over 114 tokens, which is data.max_length (first: " in shown
     assert "columns that nothing reads: note\n" in shown
     assert "20 steps of 4 rows" in shown
-    assert "unless your own code does: Guess, note\n" in check(f"environment.reward={__name__}:number")
+    assert "unless your own code does: guess, note\n" in check(f"environment.reward={__name__}:number")
 
 
 @pytest.mark.parametrize(
