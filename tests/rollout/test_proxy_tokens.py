@@ -53,7 +53,9 @@ def test_a_reply_that_the_harness_has_edited_is_shown_as_edited():
 @pytest.mark.parametrize(("reasoning", "sequences"), [("hm", 1), ("edited", 2)])
 def test_a_client_may_take_out_reasoning_that_the_template_does_not_know(reasoning, sequences):
     harness = twice(lambda reply: reply | {"content": " a", "reasoning_content": reasoning})  # as litellm does
-    assert len(trained(harness, says("<think>hm</think> a<|over|>"))) == sequences
+    texts = trained(harness, says("<think>hm</think> a<|over|>"))
+    assert len(texts) == sequences
+    assert f"<think>{reasoning}</think> a" in texts[-1]
 
 
 def test_a_template_that_drops_reasoning_still_does():

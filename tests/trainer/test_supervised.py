@@ -87,8 +87,13 @@ def test_what_the_prompt_writes_for_the_model_is_not_trained():
     assert masked(OPENS_THINKING, HI, said("<think>\nhm</think>a")) == [f"{ASKED}<think>\n«hm</think>a<|over|>»"]
 
 
-def test_a_reply_without_reasoning_is_not_put_inside_an_opened_one():
-    assert masked(OPENS_THINKING, HI, said("<tool_call>")) == [f"{ASKED}«<tool_call><|over|>»"]
+def test_a_reply_without_reasoning_closes_the_one_that_its_prompt_opens():
+    assert masked(OPENS_THINKING, HI, said("a")) == [f"{ASKED}<think>\n«\n</think>\n\na<|over|>»"]
+
+
+def test_reasoning_that_the_template_shows_in_no_message_is_trained_after_the_opener():
+    reply = said("<think>\nhm\n</think>\n\na")
+    assert masked(NEVER_SHOWS_THINKING, HI, reply) == [f"{ASKED}<think>\n«hm\n</think>\n\na<|over|>»"]
 
 
 def test_each_reply_follows_the_prompt_that_the_model_would_get_where_the_system_prompt_moves():
@@ -118,7 +123,7 @@ def test_a_template_with_no_markers_and_a_tokenizer_that_adds_a_space():
     ("template", "reply", "variables", "complaint"),
     [
         (CHATML, said("a", reasoning_content="hm"), {}, "drops its reasoning"),
-        (NEVER_SHOWS_THINKING, said("<think>hm</think>a"), {}, "drops its reasoning"),
+        (NEVER_SHOWS_THINKING, said("write </think> to end"), {}, "drops its reasoning"),
         (DROPS_THINKING, said("a", reasoning_content="hm"), {"enable_thinking": False}, "could not write this"),
         (PLAIN, said("", tool_calls=[{"function": {"name": "f"}}]), {}, "does not show tool_calls"),
         (CHATML, said("a", weight=0.5), {}, "weight should be 0 or 1"),

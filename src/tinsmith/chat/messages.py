@@ -11,6 +11,7 @@ from tinsmith.chat.tool_calls import load_json
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES = get_args(Role)
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # one thing, under the names of different APIs
 
 
 class Fields(BaseModel):
@@ -115,6 +116,19 @@ class Message(Fields):
     reasoning_content: str | None = None
     tool_calls: list[PastCall] = []
     tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_name_for_reasoning(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("role") != "assistant":
+            return given
+        if given.keys().isdisjoint(REASONING_FIELDS[1:]):
+            return given
+        names = [name for name in REASONING_FIELDS if given.get(name)]
+        if any(given[name] != given[names[0]] for name in names):
+            raise ValueError(f"{' and '.join(names)} differ: give one of them")
+        others = {name: value for name, value in given.items() if name not in REASONING_FIELDS}
+        return others | {"reasoning_content": given[names[0]]} if names else others
 
     @model_validator(mode="after")
     def _fits_its_role(self) -> "Message":

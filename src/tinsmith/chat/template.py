@@ -1,18 +1,26 @@
 """Makes a prompt of a conversation, and refuses whatever the model's chat template would drop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.chat.dialect import find_dialect, shows_role
-from tinsmith.chat.messages import ROLES, Message, TextPart, Tool
+from tinsmith.chat import probes
+from tinsmith.chat.dialect import find_dialect
+from tinsmith.chat.escaping import Escaper, Rendered
+from tinsmith.chat.messages import Message, Tool
+from tinsmith.chat.omissions import OmissionFinder
 from tinsmith.chat.reply import END_THINK, THINK, ReplyFormat
+from tinsmith.chat.size import TooLongError, check_size, overflow_length
+from tinsmith.chat.template_input import as_template_input, map_strings
+from tinsmith.chat.templated import Openers, check_templated, is_templated
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Tokenizer
 
 _WHERE = "--chat-template for a server, chat_template in a run's config"
 _ADVICE = f"Name a Jinja file that does ({_WHERE})"
+_QUESTION = Message.model_validate(probes.QUESTION)
+_MARKED_ANSWER = Message.model_validate(probes.MARKED_ANSWER)
 
 
 @dataclass(frozen=True)
@@ -28,7 +36,11 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.dialect = find_dialect(tokenizer)
+        prober = probes.Prober(tokenizer)
+        self.dialect = find_dialect(prober)
+        self.escaper = Escaper(tokenizer, self.dialect.delimiters)
+        self.openers = Openers(prober, self.dialect.delimiters.values())
+        self._omissions = OmissionFinder(prober)
         self.stop_tokens = () if self.dialect.end_of_turn is None else (self.dialect.end_of_turn,)
 
     def prompt(
@@ -38,13 +50,18 @@ class ChatTemplate:
         *,
         must_call: bool | str = False,
         variables: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
     ) -> ChatPrompt:
-        """`must_call` starts the reply for the model with a call: of the tool that it names, or of any if true."""
-        text = self.render(messages, tools, variables=variables)
-        start = self.call_start(text, tools, must_call)
-        opening = self.opening(text).rstrip() + start
+        """Makes the prompt of a client's request, whose variables are text like its messages.
+
+        `must_call` starts the reply for the model with a call: of the tool that it names, or of any if true.
+        """
+        variables = {name: map_strings(value, self.escaper.escape) for name, value in (variables or {}).items()}
+        rendered = self.render(messages, tools, variables=variables, max_tokens=max_tokens)
+        start = self.call_start(rendered.text, tools, must_call)
+        opening = self.opening(rendered.text).rstrip() + start
         pictures = [data for each in messages for data in each.images]
-        tokens, images = self._place(self._tokenizer.encode(text + start), pictures)
+        tokens, images = self._place(self.escaper.encode(rendered + self.escaper.as_text(start)), pictures)
         return ChatPrompt(tokens, images, self.stop_tokens, self.reply_format(tools, opening))
 
     def call_start(self, prompt: str, tools: Sequence[Tool], must_call: bool | str) -> str:
@@ -67,14 +84,31 @@ class ChatTemplate:
         *,
         variables: Mapping[str, Any] | None = None,
         open_turn: bool = True,
-    ) -> str:
-        self.check(messages, tools, variables or {})
-        return self._tokenizer.render_chat(
-            [self._plain(message) for message in messages],
-            tools=[tool.model_dump(exclude_none=True) for tool in tools],
-            variables=variables,
-            open_turn=open_turn,
-        )
+        max_tokens: int | None = None,
+        already_shown: Collection[int] = (),
+    ) -> Rendered:
+        """Renders the conversation, or raises `TooLongError` if it surely has more than `max_tokens` tokens.
+
+        The template may leave out parts of the messages whose places are `already_shown`, and of no other.
+        """
+        variables = variables or {}
+        if max_tokens is not None and len(messages) + len(tools) > max_tokens:
+            raise TooLongError(max_tokens)
+        if any(map(is_templated, messages)):
+            check_templated(messages, tools)
+            return self._continue_templated(messages, variables, max_tokens)
+        self.check(messages, tools, variables)
+        given = [as_template_input(message, self.dialect) for message in messages]
+        schemas = [tool.model_dump(exclude_none=True) for tool in tools]
+        if max_tokens is not None:
+            self._check_longest_texts(given, schemas, variables, open_turn, max_tokens)
+        rendered = self._render_escaped(given, schemas, variables, open_turn)
+        check_size(self._tokenizer, rendered.text, max_tokens)
+        for omission in self._omissions.find(given, len(tools), variables, open_turn):
+            if omission.message not in already_shown:
+                place = "tools" if omission.message is None else f"messages.{omission.message}"
+                raise UserError(f"{place}: this model's chat template does not show {omission.what}. {_ADVICE}")
+        return rendered
 
     def opening(self, prompt: str) -> str:
         """The start of the reply, where the prompt has opened the reasoning for the model."""
@@ -87,9 +121,11 @@ class ChatTemplate:
         if tools and not dialect.shows_tools:
             raise UserError(f"tools: this model's chat template does not show tools to the model. {_ADVICE}")
         for index, message in enumerate(messages):
-            if message.role not in ROLES and not shows_role(self._tokenizer, message.role):
-                role = f"the role {message.role[:80]!r}"
-                raise UserError(f"messages.{index}: this model's chat template does not show {role}. {_ADVICE}")
+            if dialect.reasoning is None and (message.reasoning_content or "").strip():
+                raise UserError(
+                    f"messages.{index}: this model's chat template drops its reasoning (reasoning_content, reasoning "
+                    f"or thinking). Take it out, or name a Jinja file that shows it ({_WHERE})"
+                )
             if message.tool_calls and not dialect.shows_calls:
                 raise UserError(f"messages.{index}: this model's chat template does not show tool_calls. {_ADVICE}")
             if message.role == "tool" and not dialect.shows_results:
@@ -101,18 +137,55 @@ class ChatTemplate:
             if name not in dialect.words and not already_so:
                 raise UserError(f"this model's chat template has no variable {name[:80]!r}")
 
-    def _plain(self, message: Message) -> dict[str, Any]:
-        """As templates expect it: no empty fields, arguments as objects, and content as a string if it is all text."""
-        plain = message.model_dump(exclude={"content", "tool_calls"}, exclude_none=True)
-        if message.role == "developer" and "developer" not in self.dialect.words:
-            plain["role"] = "system"
-        if message.tool_calls:
-            plain["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
-        if message.images:
-            parts = [part.model_dump() if isinstance(part, TextPart) else {"type": "image"} for part in message.content]
-            return plain | {"content": parts}
-        text = message.text
-        return plain | {"content": [{"type": "text", "text": text}] if self.dialect.needs_parts else text}
+    def _render_escaped(
+        self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any], open_turn: bool
+    ) -> Rendered:
+        messages = map_strings(messages, self.escaper.escape)
+        tools = map_strings(tools, self.escaper.escape)
+        for message in messages:
+            parts = message["content"][:-1] if isinstance(message["content"], list) else ()
+            for part in (each for each in parts if "text" in each):
+                part["text"] = self.escaper.escape_ending(part["text"])
+        try:
+            text = self._tokenizer.render_chat(messages, tools=tools, variables=variables, open_turn=open_turn)
+        except UserError as error:
+            raise UserError(self.escaper.unescape(str(error)).text) from error
+        return self.escaper.unescape(text)
+
+    def _check_longest_texts(
+        self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any], open_turn: bool, max_tokens: int
+    ) -> None:
+        """Tries the beginnings of any texts that are too long alone, since a template copies a text several times.
+
+        Only the rendered text can be judged, because the template may trim or drop such a text.
+        """
+        reasoning_end = self.dialect.reasoning.after.strip() if self.dialect.reasoning else ""
+        is_cut = False
+
+        def beginning(text: str) -> str:
+            nonlocal is_cut
+            length = overflow_length(self._tokenizer, text, max_tokens)
+            if length is None or (reasoning_end and reasoning_end in text):  # a template may drop what is before that
+                return text
+            is_cut = True
+            return text[:length]
+
+        messages, tools = map_strings([messages, tools], beginning)
+        if is_cut:
+            check_size(self._tokenizer, self._render_escaped(messages, tools, variables, open_turn).text, max_tokens)
+
+    def _continue_templated(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], max_tokens: int | None
+    ) -> Rendered:
+        """Takes the first message as the whole first prompt. The template writes only what follows its reply."""
+        rendered = Rendered(messages[0].text)
+        if len(messages) > 1:
+            reply = messages[1].text.removeprefix(self.opening(rendered.text))
+            stand_in = [_QUESTION, _MARKED_ANSWER, *messages[2:]]
+            later = self.render(stand_in, variables=variables, max_tokens=max_tokens)
+            rendered += self.escaper.as_text(reply) + later.after(later.text.index(probes.MARK) + len(probes.MARK))
+        check_size(self._tokenizer, rendered.text, max_tokens)
+        return rendered
 
     def _call_opening(self, wanted: bool | str, names: Sequence[str]) -> str:
         if not names or not self.dialect.calls:

@@ -1,10 +1,11 @@
 """Turns a sample's tokens into text as they arrive."""
 
 import codecs
+import re
 from collections.abc import Collection, Iterable
 from typing import AnyStr
 
-from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.protocols import Encoder, Tokenizer
 from tinsmith.core.sampling import SamplingParams, StopReason
 
 
@@ -38,10 +39,15 @@ def spell(tokenizer: Tokenizer, tokens: Iterable[int]) -> str:
     return b"".join(map(tokenizer.token_bytes, tokens)).decode(errors="replace")
 
 
-def encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+def encode_continuation(tokenizer: Encoder, text: str) -> list[int]:
     """For the middle of a text, so without the space that some tokenizers put at the start of one."""
     anchor, tokens = tokenizer.encode("\n"), tokenizer.encode("\n" + text)
     return tokens[len(anchor) :] if tokens[: len(anchor)] == anchor else tokenizer.encode(text)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """Returns a regular expression that matches the longest of these texts, or nothing if there are none."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
 def undecided_from(text: AnyStr, marks: Collection[AnyStr]) -> int:

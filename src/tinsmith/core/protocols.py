@@ -1,6 +1,7 @@
 """The contracts between the engine, the backends below it and the clients above it."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from tinsmith.core.model_metadata import ModelMetadata
@@ -110,6 +111,20 @@ class Colocated(Protocol):
     async def wake(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class AddedToken:
+    """A token that is matched whole, before the rest of a text is cut into tokens."""
+
+    text: str
+    special: bool
+    is_bos_or_eos: bool
+    strips_space: bool  # it swallows the white space on one side of it, or on both
+
+
+class Encoder(Protocol):
+    def encode(self, text: str) -> list[int]: ...
+
+
 class Tokenizer(Protocol):
     """Any thread may call it."""
 
@@ -120,6 +135,12 @@ class Tokenizer(Protocol):
     @property
     def eos_token(self) -> int | None:
         """The id that the tokenizer's own files name as EOS, which the model's configs do not always list."""
+
+    @property
+    def added_tokens(self) -> Mapping[int, AddedToken]: ...
+
+    def renamed(self, names: Mapping[int, str]) -> Encoder:
+        """Returns an encoder that knows these added tokens only by new names. Their own are ordinary text to it."""
 
     def render_chat(
         self,

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tinsmith.chat.escaping import Rendered
 from tinsmith.chat.loose import read_conversation
 from tinsmith.chat.reply import ReplyFormat
 from tinsmith.chat.template import template_of
-from tinsmith.chat.text import encode_continuation
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Messages
 from tinsmith.core.training import Array
@@ -21,9 +21,21 @@ class Spelled:
 
     text: str
     tokens: Array
+    escaped: tuple[int, ...] = ()  # the offsets of the delimiters that are spelled as ordinary text
+    sampled_delimiters: frozenset[int] = frozenset()  # the offsets of those that the model wrote as their own tokens
+
+    def begins(self, other: Rendered) -> bool:
+        """Says whether these tokens can stand for the start of the other text.
+
+        Both must keep the same delimiters as text, apart from the sampled ones: those come back within a message.
+        """
+        if not other.text.startswith(self.text):
+            return False
+        shared = [offset for offset in other.escaped if offset < len(self.text)]
+        return tuple(offset for offset in shared if offset not in self.sampled_delimiters) == self.escaped
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Prompt(Spelled):
     reply: ReplyFormat
 
@@ -43,14 +55,37 @@ class Prompter:
         tools: Sequence[Mapping[str, Any]] = (),
         known: Sequence[Spelled] = (),
         must_call: bool | str = False,
+        *,
+        max_tokens: int | None = None,
+        is_row: bool = False,
     ) -> Prompt:
-        """It starts with the tokens of the longest `known` text that it starts with, and only the rest is encoded."""
+        """Reuses the tokens of the longest `known` text that the prompt starts with, and encodes only the rest.
+
+        A prompt far over `max_tokens` raises `TooLongError`. A data set's row is refused if it is already templated.
+        """
+        template = self.template
         conversation, offered = read_conversation(messages, tools)
-        text = self.template.render(conversation, offered, variables=self.variables)
-        forced = self.template.call_start(text, offered, must_call)
-        text, reply = text + forced, self.template.reply_format(offered, self.template.opening(text) + forced)
-        start = max((each for each in known if text.startswith(each.text)), key=lambda e: len(e.text), default=None)
+        if is_row:
+            template.openers.refuse_templated(conversation)
+        rendered = template.render(conversation, offered, variables=self.variables, max_tokens=max_tokens)
+        forced = template.call_start(rendered.text, offered, must_call)
+        reply = template.reply_format(offered, template.opening(rendered.text) + forced)
+        rendered += template.escaper.as_text(forced)
+        start = max((each for each in known if each.begins(rendered)), key=lambda each: len(each.text), default=None)
         if start is None:
-            return Prompt(text, np.array(self.tokenizer.encode(text), np.int64), reply)
-        rest = np.array(encode_continuation(self.tokenizer, text[len(start.text) :]), np.int64)
-        return Prompt(text, np.concatenate([start.tokens, rest]), reply)
+            return Prompt(
+                rendered.text, np.array(template.escaper.encode(rendered), np.int64), rendered.escaped, reply=reply
+            )
+        rest = template.escaper.encode(rendered.after(len(start.text)), continuation=True)
+        tokens = np.concatenate([start.tokens, np.array(rest, np.int64)])
+        escaped = tuple(offset for offset in rendered.escaped if offset not in start.sampled_delimiters)
+        return Prompt(rendered.text, tokens, escaped, start.sampled_delimiters, reply=reply)
+
+    def extended(self, prompt: Prompt, sampled: Array) -> Spelled:
+        """Returns the prompt followed by tokens that the model drew after it."""
+        escaper = self.template.escaper
+        written = escaper.as_sampled(sampled.tolist())
+        whole_tokens = set(escaper.as_text(written.text).escaped).difference(written.escaped)
+        delimiters = prompt.sampled_delimiters.union(len(prompt.text) + offset for offset in whole_tokens)
+        whole = Rendered(prompt.text, prompt.escaped) + written
+        return Spelled(whole.text, np.concatenate([prompt.tokens, sampled]), whole.escaped, delimiters)

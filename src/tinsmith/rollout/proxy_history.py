@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tinsmith.chat.messages import Message
+from tinsmith.chat.reply import END_THINK, THINK
 from tinsmith.core.rows import Messages
 from tinsmith.rollout.recorder import Reply
 
@@ -54,9 +55,11 @@ class History:
             self._after.setdefault(digests[-1], []).append(said)
             self._by_call.update((call.id, said) for call in said.message.tool_calls)
 
-    def restored(self, messages: Sequence[Message]) -> Messages:
+    def restored(self, messages: Sequence[Message], *, reasoning_as_text: bool) -> Messages:
+        """With `reasoning_as_text`, reasoning that a harness took out of an edited reply goes back into its text."""
+        unknown = _with_reasoning_as_text if reasoning_as_text else _plain
         found = map(self._find, messages, _digests(messages))
-        return [said.reply.message if said else _plain(each) for each, said in zip(messages, found, strict=True)]
+        return [said.reply.message if said else unknown(each) for each, said in zip(messages, found, strict=True)]
 
     def _find(self, message: Message, before: bytes) -> Said | None:
         if message.role != "assistant":
@@ -77,6 +80,12 @@ def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
 def _plain(message: Message) -> dict[str, Any]:
     fields = message.model_dump(exclude_none=True)
     return {name: value for name, value in fields.items() if value} | {"content": message.text}
+
+
+def _with_reasoning_as_text(message: Message) -> dict[str, Any]:
+    plain = _plain(message)
+    reasoning = plain.pop("reasoning_content", None)
+    return plain | {"content": f"{THINK}{reasoning}{END_THINK}{message.text}"} if reasoning else plain
 
 
 def _reasoning(message: Message) -> str:

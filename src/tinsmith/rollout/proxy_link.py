@@ -20,7 +20,7 @@ from tinsmith.core.tasks import all_of
 from tinsmith.rollout.prompts import Prompt
 from tinsmith.rollout.proxy_history import History, Said
 from tinsmith.rollout.proxy_request import HarnessBody
-from tinsmith.rollout.recorder import Recorder, Reply
+from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
 
 
 @dataclass(frozen=True)
@@ -129,7 +129,14 @@ class Link:
         body.check(policy, self._overrule)
         seeds = [policy.next_seed() for _ in range(body.n)]
         tools = [tool.model_dump(exclude_none=True) for tool in body.offered_tools]
-        prompt = await policy.prompt(self._history.restored(body.messages), tools, body.must_call)
+        messages = self._history.restored(
+            body.messages, reasoning_as_text=not policy.prompter.template.dialect.reasoning
+        )
+        try:
+            prompt = await policy.prompt(messages, tools, body.must_call)
+        except OutOfContextError:
+            self.out_of_context = True
+            raise context_exceeded(policy.max_context, None, 1) from None
         if len(prompt.tokens) >= policy.max_context:
             self.out_of_context = True
             raise context_exceeded(policy.max_context, len(prompt.tokens), 1)

@@ -1,35 +1,55 @@
 """Tokenises a supervised example, and marks the tokens that the assistant wrote."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from tinsmith.chat import probes
+from tinsmith.chat.escaping import Rendered
 from tinsmith.chat.loose import read_conversation
-from tinsmith.chat.messages import Message, Tool
+from tinsmith.chat.messages import Message, TextPart, Tool
+from tinsmith.chat.reasoning import IN_TEXT, ReasoningFormat
 from tinsmith.chat.reply import END_THINK, THINK
+from tinsmith.chat.size import TooLongError, check_size
 from tinsmith.chat.template import template_of
-from tinsmith.chat.text import encode_continuation, spell
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.chat.template_input import reasoning_and_answer
+from tinsmith.chat.templated import check_templated, is_templated
+from tinsmith.chat.text import spell
+from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Conversation, Example, Tokenised
 from tinsmith.core.training import Array
 from tinsmith.rollout.trajectory import Segment, join_turns
 
-_MARK = "zqprobe"
-_QUESTION = Message.model_validate({"role": "user", "content": "Hello"})
-_MARKED_REPLY = Message.model_validate({"role": "assistant", "content": _MARK})
+_QUESTION = Message.model_validate(probes.QUESTION)
+_MARKED_REPLY = Message.model_validate(probes.MARKED_ANSWER)
+_MANY_REPLIES = 16  # each is rendered with all that comes before it, so a longer row is first measured whole
+_REASONING_ENDS = (END_THINK, "<channel|>")  # at which templates cut a reply's text
 
 
 def tokenise(
-    example: Example, tokenizer: Tokenizer, *, train_on: Literal["all", "last"], variables: Mapping[str, Any]
+    example: Example,
+    tokenizer: Tokenizer,
+    *,
+    train_on: Literal["all", "last"],
+    variables: Mapping[str, Any],
+    max_tokens: int | None = None,
 ) -> list[Segment]:
-    """Each reply follows the prompt that the model would be given for it. Empty if there is nothing to train on."""
-    with prefixed(example.origin or "a row"):
+    """Each reply follows the prompt that the model would be given for it. Empty if there is nothing to train on.
+
+    A conversation far over `max_tokens` raises `TooLongError`.
+    """
+    try:
         if isinstance(example, Tokenised):
             return _as_given(example, train_on)
-        return _of_conversation(example, tokenizer, train_on, variables)
+        return _of_conversation(example, tokenizer, train_on, variables, max_tokens)
+    except TooLongError:
+        raise
+    except UserError as error:
+        raise UserError(f"{example.origin or 'a row'}: {error}") from error
 
 
 def _as_given(example: Tokenised, train_on: str) -> list[Segment]:
@@ -46,7 +66,7 @@ def _as_given(example: Tokenised, train_on: str) -> list[Segment]:
 
 
 def _of_conversation(
-    example: Conversation, tokenizer: Tokenizer, train_on: str, variables: Mapping[str, Any]
+    example: Conversation, tokenizer: Tokenizer, train_on: str, variables: Mapping[str, Any], max_tokens: int | None
 ) -> list[Segment]:
     messages, tools = read_conversation(example.messages, example.tools)
     replies = [index for index, message in enumerate(messages) if index and message.role == "assistant"]
@@ -54,60 +74,129 @@ def _of_conversation(
     for index, weight in weights.items():
         if weight not in (None, 0, 1):
             raise UserError(f"messages.{index}: weight should be 0 or 1, not {weight!r:.80}")
-    cutter = _Cutter(tokenizer, tools, variables)
-    return join_turns(
-        cutter.last_turn(messages[: index + 1], messages[index + 1 :])
-        for index in (replies[-1:] if train_on == "last" else replies)
-        if weights[index] != 0
-    )
+    template_of(tokenizer).openers.refuse_templated(messages)
+    cutter = _Cutter(tokenizer, tools, variables, max_tokens)
+    trained = [index for index in (replies[-1:] if train_on == "last" else replies) if weights[index] != 0]
+    if trained and any(map(is_templated, messages)):
+        return join_turns([cutter.templated_turn(messages)])
+    if len(trained) > _MANY_REPLIES:
+        cutter.check_size(messages[: trained[-1] + 1])
+    return join_turns(cutter.last_turn(messages[: index + 1], messages[index + 1 : index + 2]) for index in trained)
 
 
 class _Cutter:
     """Renders a reply as the conversation's last message, since only there do all templates show it whole."""
 
-    def __init__(self, tokenizer: Tokenizer, tools: Sequence[Tool], variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, tools: Sequence[Tool], variables: Mapping[str, Any], max_tokens: int | None
+    ) -> None:
         self._tokenizer = tokenizer
         self._template = template_of(tokenizer)
+        self._escaper = self._template.escaper
         self._tools = tools
         self._variables = variables
+        self._max_tokens = max_tokens
+        self._trained: set[int] = set()  # the places of the replies so far, which history may shorten
+
+    def check_size(self, messages: Sequence[Message]) -> None:
+        self._render(messages)
 
     def last_turn(self, messages: Sequence[Message], later: Sequence[Message]) -> tuple[Array, Array]:
-        prompt, whole = self._render(messages[:-1], open_turn=True), self._render(messages)
-        start = len(prompt)
-        if not whole.startswith(prompt):
-            prompt, start = self._realign(messages[:-1], prompt, whole)
-        if _reasoning(messages[-1]) not in whole[start:]:
-            raise UserError(
-                f"messages.{len(messages) - 1}: the chat template drops its reasoning. "
-                "Take the reasoning out of the data, or set chat_template to a Jinja file that shows it"
-            )
-        reply = self._through_end_of_turn(encode_continuation(self._tokenizer, whole[start:]))
+        """Returns the ids of the last message's prompt, and those that the model is to write after it."""
+        prompt, written = self._prompt_and_reply(messages)
+        context = self._escaper.encode(prompt)
+        reply = self._through_end_of_turn(self._escaper.encode(written, continuation=True))
         reply += self._handover(later[0] if later else _QUESTION)
-        if not (context := self._tokenizer.encode(prompt)) or not reply:
+        if not context or not reply:
             raise UserError(f"messages.{len(messages) - 1}: the chat template shows nothing of it, or of its prompt")
+        self._trained.add(len(messages) - 1)
         return np.array(context, np.int64), np.array(reply, np.int64)
 
-    def _render(self, messages: Sequence[Message], *, open_turn: bool = False) -> str:
-        return self._template.render(messages, self._tools, variables=self._variables, open_turn=open_turn)
+    def templated_turn(self, messages: Sequence[Message]) -> tuple[Array, Array]:
+        """Encodes a prompt and a completion as they are. A completion that lacks an end of turn is given one."""
+        check_templated(messages, self._tools)
+        if len(messages) > 2 or messages[1].reasoning_content:
+            raise UserError("a templated prompt takes one completion, as text")
+        prompt = messages[0].text
+        completion = messages[1].text
+        for text in (prompt, completion):
+            check_size(self._tokenizer, text, self._max_tokens)
+        reply = self._escaper.encode(Rendered(completion), continuation=True)
+        visible = [index for index, token in enumerate(reply) if self._tokenizer.token_bytes(token).strip()]
+        if visible and reply[visible[-1]] in self._template.dialect.delimiters:
+            reply = reply[: visible[-1] + 1]
+        else:
+            reply += self._template.stop_tokens or self._handover(_QUESTION)
+        return np.array(self._tokenizer.encode(prompt), np.int64), np.array(reply, np.int64)
+
+    def _prompt_and_reply(self, messages: Sequence[Message]) -> tuple[Rendered, Rendered]:
+        *history, message = messages
+        form = self._template.dialect.reasoning
+        reasoning, answer = reasoning_and_answer(message, self._template.dialect)
+        reasoning = reasoning or ""
+        prompt = self._render(history, open_turn=True, already_shown=self._trained)
+        whole = self._render(messages, already_shown=range(len(history)))
+        if form and reasoning.strip() and form.is_closed(prompt.text):
+            raise _unwritable(history, prompt)
+
+        is_aligned = whole.text.startswith(prompt.text)
+        context, reply = self._align(history, prompt, whole)
+        if form and form.is_open(prompt.text):
+            needs_block = not is_aligned
+        else:
+            needs_block = form is not None and form.place == IN_TEXT and not _shows(reply, reasoning, answer)
+        if form and needs_block:
+            # The template gives the reply as history has it, but the model writes its reasoning first.
+            bare = message.model_copy(
+                update={"content": [TextPart(type="text", text=answer)], "reasoning_content": None}
+            )
+            _, reply = self._align(history, prompt, self._render([*history, bare], already_shown=range(len(history))))
+            opening = Rendered("" if form.is_open(prompt.text) else form.before)
+            block = opening + self._escaper.as_text(reasoning) + Rendered(form.after)
+            context = prompt
+            reply = block + _without_empty_block(reply, form)
+        elif form and form.is_closed(prompt.text) and not is_aligned:
+            context = prompt
+            reply = _without_empty_block(reply, form)
+        if not _shows(reply, reasoning, answer):
+            raise UserError(
+                f"messages.{len(history)}: the chat template drops its reasoning. "
+                "Take the reasoning out of the data, or set chat_template to a Jinja file that shows it"
+            )
+        return context, reply
+
+    def _render(
+        self, messages: Sequence[Message], *, open_turn: bool = False, already_shown: Collection[int] | None = None
+    ) -> Rendered:
+        """Without `already_shown` the messages are a probe, of which the template may leave out any."""
+        return self._template.render(
+            messages,
+            self._tools,
+            variables=self._variables,
+            open_turn=open_turn,
+            max_tokens=self._max_tokens,
+            already_shown=range(len(messages)) if already_shown is None else already_shown,
+        )
 
     def _before_a_reply(self, history: Sequence[Message]) -> str:
-        return self._render([*history, _MARKED_REPLY]).rpartition(_MARK)[0]
+        return self._render([*history, _MARKED_REPLY]).text.rpartition(probes.MARK)[0]
 
-    def _realign(self, history: Sequence[Message], prompt: str, whole: str) -> tuple[str, int]:
-        """The prompt and where the reply starts in `whole`, if a template writes the two differently.
+    def _align(self, history: Sequence[Message], prompt: Rendered, whole: Rendered) -> tuple[Rendered, Rendered]:
+        """Returns the prompt and the reply's part of `whole`, even if a template writes the two differently.
 
         It may open a turn with more than a finished one has, or move the system prompt to the last user message.
         """
-        opened = self._tokenizer.encode(self._render([_QUESTION], open_turn=True))
+        if whole.text.startswith(prompt.text):
+            return prompt, whole.after(len(prompt.text))
+        opened = self._tokenizer.encode(self._render([_QUESTION], open_turn=True).text)
         finished = self._tokenizer.encode(self._before_a_reply([_QUESTION]))
         shared = sum(itertools.takewhile(bool, (a == b for a, b in zip(opened, finished, strict=False))))
         before = self._before_a_reply(history).removesuffix(spell(self._tokenizer, finished[shared:]))
-        if not before or not whole.startswith(before):
-            raise UserError(
-                f"messages.{len(history)}: the model could not write this reply, since the chat template starts it "
-                f"with {prompt[-40:]!r}. Check chat_template_kwargs, such as enable_thinking"
-            )
-        return prompt.removesuffix(spell(self._tokenizer, opened[shared:])), len(before)
+        if not before or not whole.text.startswith(before):
+            raise _unwritable(history, prompt)
+        if finished[shared:]:  # the reply begins with another form of the prompt's ending
+            prompt = prompt.before(len(prompt.text.removesuffix(spell(self._tokenizer, opened[shared:]))))
+        return prompt, whole.after(len(before))
 
     def _through_end_of_turn(self, tokens: list[int]) -> list[int]:
         """A turn that calls a tool may end with another marker. With no marker, what follows a reply is its ending."""
@@ -121,12 +210,34 @@ class _Cutter:
     def _handover(self, following: Message) -> list[int]:
         """Where a template writes nothing after a reply, the model ends its turn with the marker of the next."""
         exchange = [_QUESTION, _MARKED_REPLY]
-        if self._template.stop_tokens or not self._render(exchange).endswith(_MARK):
+        if self._template.stop_tokens or not self._render(exchange).text.endswith(probes.MARK):
             return []
-        after = self._render([*exchange, following]).partition(_MARK)[2]
-        return [token for token in encode_continuation(self._tokenizer, after)[:1] if self._tokenizer.is_marker(token)]
+        stand_in = following.model_copy(update={"content": _QUESTION.content, "reasoning_content": None})
+        after = self._render([*exchange, stand_in]).text.partition(probes.MARK)[2]
+        first = self._escaper.encode(Rendered(after), continuation=True)[:1]
+        return [token for token in first if self._tokenizer.is_marker(token)]
 
 
-def _reasoning(message: Message) -> str:
-    inline = message.text.partition(END_THINK)[0].rpartition(THINK)[2] if END_THINK in message.text else ""
-    return (message.reasoning_content or inline).strip()
+def _unwritable(history: Sequence[Message], prompt: Rendered) -> UserError:
+    return UserError(
+        f"messages.{len(history)}: the model could not write this reply, since the chat template starts it "
+        f"with {prompt.text[-40:]!r}. Check chat_template_kwargs, such as enable_thinking"
+    )
+
+
+def _shows(reply: Rendered, reasoning: str, answer: str) -> bool:
+    """Says whether the rendered reply has the reasoning, and all of an answer that a template might take for some."""
+    thought = reasoning.rpartition(THINK)[2].strip()
+    if thought and reply.text.count(thought) <= answer.count(thought):
+        return False
+    if any(end in answer for end in _REASONING_ENDS):
+        return "".join(answer.split()) in "".join(reply.text.split())
+    return True
+
+
+def _without_empty_block(reply: Rendered, form: ReasoningFormat) -> Rendered:
+    """Takes off the markup that a template writes before an answer that has no reasoning."""
+    opener = re.escape(form.before.strip())
+    closer = re.escape(form.after.strip())
+    block = re.match(rf"\s*({opener})?\s*{closer}\s*", reply.text)
+    return reply.after(block.end()) if block else reply

@@ -7,11 +7,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import tokenizers
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.protocols import Tokenizer
+from tinsmith.core.protocols import AddedToken, Encoder, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,13 @@ class _HuggingFaceTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._id_limit = max(tokenizer.get_vocab().values()) + 1
-        self._markers = frozenset(tokenizer.added_tokens_decoder)
+        framing = (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        self.added_tokens = {
+            token: AddedToken(each.content, each.special, token in framing, each.lstrip or each.rstrip)
+            for token, each in tokenizer.added_tokens_decoder.items()
+        }
+        # Variables of these names would be taken as arguments, and one of them replaces the template.
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         # The first call clears any saved truncation and padding. Later ones change nothing, so threads can share it.
         self._anchor = self.encode("a")
         self._spelling = functools.cache(self._spell)
@@ -50,8 +57,8 @@ class _HuggingFaceTokenizer:
         if not self.chat_template:
             raise UserError(f"{self._tokenizer.name_or_path} has no chat template")
         apply, variables = self._tokenizer.apply_chat_template, variables or {}
-        # These would be taken as arguments, and one of them replaces the template.
-        if reserved := variables.keys() & {"messages", *inspect.signature(apply).parameters}:
+        reserved = variables.keys() & self._reserved
+        if reserved:
             raise UserError(f"the chat template's variable {min(reserved)!r} cannot be set")
         try:
             text = apply(
@@ -61,8 +68,12 @@ class _HuggingFaceTokenizer:
             raise UserError(f"the chat template failed on these messages: {error}") from error
         return str(text)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        return self.encode(self.render_chat(messages))
+    def renamed(self, names: Mapping[int, str]) -> Encoder:
+        if not self._tokenizer.is_fast:
+            raise UserError(
+                "a text spells a special token, which a tokenizer without tokenizer.json cannot keep as text"
+            )
+        return _RenamedEncoder(self._tokenizer, names)
 
     def encode(self, text: str, *, framed: bool = False) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=framed, verbose=False))
@@ -75,7 +86,7 @@ class _HuggingFaceTokenizer:
         return self._spelling(token) if 0 <= token < self._id_limit else b""
 
     def is_marker(self, token: int) -> bool:
-        return token in self._markers
+        return token in self.added_tokens
 
     def _spell(self, token: int) -> bytes:
         # Decoded after another token, because some tokenizers drop the space at the start of a text.
@@ -89,10 +100,41 @@ class _HuggingFaceTokenizer:
         return text.encode()
 
 
+class _RenamedEncoder:
+    """Shares a tokenizer's vocabulary and steps, but has added tokens of its own.
+
+    `split_special_tokens` would not do: it splits all special tokens or none, and no other added token.
+    """
+
+    def __init__(self, tokenizer: Any, names: Mapping[int, str]) -> None:
+        original = tokenizer.backend_tokenizer
+        self._core = tokenizers.Tokenizer(original.model)
+        self._core.normalizer = original.normalizer
+        self._core.pre_tokenizer = original.pre_tokenizer
+        added = original.get_added_tokens_decoder()
+        for token, name in names.items():
+            old = added[token]
+            added[token] = tokenizers.AddedToken(name, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False)
+        self._core.add_tokens(list(added.values()))
+
+        # Where the vocabulary itself has a renamed token, plain text could still make it. Its characters stand in.
+        self._originals: dict[int, list[int]] = {}
+        for token in names.keys() - {tokenizer.unk_token_id}:
+            piece = original.model.id_to_token(token)
+            if piece is not None:
+                self._originals[token] = [each.id for letter in piece for each in original.model.tokenize(letter)]
+        self._originals |= {self._core.token_to_id(each.content): [token] for token, each in added.items()}
+
+    def encode(self, text: str) -> list[int]:
+        ids = self._core.encode(text, add_special_tokens=False).ids
+        return [token for each in ids for token in self._originals.get(each, [each])]
+
+
 def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | None:
     """None if the model comes without one. Tinker clients send token ids, so they need it only for stop strings."""
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # Where mistral_common is installed, its wrapper would be chosen, which has no Jinja template.
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False)
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         # Given no files, some tokenizer classes make a vocabulary of their special tokens alone.
         if len(tokenizer) > len(tokenizer.all_special_ids):

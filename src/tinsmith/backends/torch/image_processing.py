@@ -22,7 +22,8 @@ class ImageProcessor:
         self.on_grid = hasattr(model.base_model, "get_rope_index")  # patches have a time, a row and a column
         # The whole processor of such a model needs torchvision for video, and only repeats the image token.
         auto: Any = transformers.AutoImageProcessor if self.on_grid else transformers.AutoProcessor
-        self._processor = auto.from_pretrained(name, trust_remote_code=False)
+        options = {} if self.on_grid else {"mistral_format": False}  # for its tokenizer, as in `load_tokenizer`
+        self._processor = auto.from_pretrained(name, trust_remote_code=False, **options)
         self._lock = threading.Lock()  # for its tokenizer
 
     def __call__(self, image: bytes, *, tiles: bool = True) -> dict[str, Tensor]:

@@ -63,10 +63,14 @@ def describe(error: BaseException) -> tuple[int, dict[str, Any]] | None:
     return None
 
 
-def context_exceeded(context_length: int, prompt_tokens: int, reply_tokens: int) -> Refusal:
-    """Harnesses shorten their history when they see this code, or these opening words."""
+def context_exceeded(context_length: int, prompt_tokens: int | None, reply_tokens: int) -> Refusal:
+    """Harnesses shorten their history when they see this code, or these opening words.
+
+    `prompt_tokens` is None for a prompt that was too long to count.
+    """
+    counted = "more than that" if prompt_tokens is None else prompt_tokens
     message = (
         f"This model's maximum context length is {context_length} tokens, "
-        f"but the prompt has {prompt_tokens} and the reply needs room for {reply_tokens}"
+        f"but the prompt has {counted} and the reply needs room for {reply_tokens}"
     )
     return Refusal(message, 400, "context_length_exceeded")

@@ -6,15 +6,17 @@ import dataclasses
 import numpy as np
 
 from tinsmith.chat.openai.choice import ChatChoice
+from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.openai.schemas import ChatBody
-from tinsmith.chat.template import ChatPrompt, ChatTemplate
+from tinsmith.chat.size import TooLongError
+from tinsmith.chat.template import ChatPrompt
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.server.openai.answer import Plan
 from tinsmith.server.openai.served import Served
 
 
 async def plan_chat(body: ChatBody, model: Served) -> Plan:
-    prompt = await asyncio.to_thread(lambda: _prompt(body, model.template))
+    prompt = await asyncio.to_thread(_prompt, body, model)
     params = body.params(body.max_completion_tokens or body.max_tokens)
     if not body.ignore_eos:
         params = dataclasses.replace(params, stop_tokens=params.stop_tokens + prompt.stop_tokens)
@@ -32,6 +34,15 @@ async def plan_chat(body: ChatBody, model: Served) -> Plan:
     return Plan([request], choices, length, scorings)
 
 
-def _prompt(body: ChatBody, template: ChatTemplate) -> ChatPrompt:
-    variables = body.variables(template.dialect)
-    return template.prompt(body.messages, body.offered_tools, must_call=body.must_call, variables=variables)
+def _prompt(body: ChatBody, model: Served) -> ChatPrompt:
+    template = model.template
+    try:
+        return template.prompt(
+            body.messages,
+            body.offered_tools,
+            must_call=body.must_call,
+            variables=body.variables(template.dialect),
+            max_tokens=model.context_length,
+        )
+    except TooLongError:
+        raise context_exceeded(model.context_length, None, body.max_completion_tokens or body.max_tokens or 1) from None

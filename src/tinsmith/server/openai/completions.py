@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.chat.openai.encoder import Json
+from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.openai.logprobs import completion_logprobs
 from tinsmith.chat.openai.schemas import CompletionBody
+from tinsmith.chat.size import overflow_length
 from tinsmith.chat.text import TextStream
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
@@ -33,12 +35,7 @@ class _Prompt:
 
 async def plan_completion(body: CompletionBody, model: Served) -> Plan:
     tokenizer, params, top = model.tokenizer, body.params(body.max_tokens), body.logprobs or 0
-
-    def encode() -> list[list[int]]:
-        return [tokenizer.encode(each, framed=True) if isinstance(each, str) else each for each in body.prompt]
-
-    tokens = await asyncio.to_thread(encode)
-    model.check_context_length(max(map(len, tokens)), body.max_tokens)
+    tokens = await asyncio.to_thread(lambda: [_encode(each, model, body.max_tokens) for each in body.prompt])
     if body.echo and sum(map(len, tokens)) * body.n * (top + 1) > _MAX_ECHOED:
         raise UserError(f"echo: the prompts' tokens * n * (logprobs + 1) exceeds {_MAX_ECHOED}")
     arrays = [np.array(each, np.int64) for each in tokens]
@@ -55,6 +52,16 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
     requests = [SampleRequest(array, params, body.n, top) for array in arrays] if body.max_tokens else []
     choices = [_TextChoice(body, tokenizer, prompt, params) for prompt in prompts for _ in range(body.n)]
     return Plan(requests, choices, sum(map(len, tokens)), scorings)
+
+
+def _encode(given: str | list[int], model: Served, reply_tokens: int) -> list[int]:
+    """Returns the ids of a prompt that leaves room for its reply."""
+    if isinstance(given, str):
+        if overflow_length(model.tokenizer, given, model.context_length) is not None:
+            raise context_exceeded(model.context_length, None, reply_tokens)
+        given = model.tokenizer.encode(given, framed=True)
+    model.check_context_length(len(given), reply_tokens)
+    return given
 
 
 def _prompt(tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores) -> _Prompt:
