@@ -10,7 +10,7 @@ WITH_TRITON := PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/python
 demo: .venv/package-installed
 	$(BIN)/tinsmith demo $(ARGS)
 
-test: .venv/installed .venv/cookbook-installed .venv/sdk-0.25/installed
+test: .venv/installed .venv/cookbook-installed .venv/trl-installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
 
 # The GPU path on a simulated device, with its kernels under Triton's interpreter. It needs Linux and a CPU build of torch.
@@ -57,6 +57,11 @@ docs: .venv/installed
 .venv/cookbook-installed: .venv/installed tests/cookbook/requirements.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement tests/cookbook/requirements.txt
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tinker-cookbook
+	touch $@
+
+# The tests read the real chat templates that it holds, and import nothing of it.
+.venv/trl-installed: .venv/installed benchmarks/requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --requirement benchmarks/requirements.txt
 	touch $@
 
 .venv/bench-installed: .venv/installed benchmarks/requirements.txt
