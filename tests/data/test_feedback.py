@@ -23,6 +23,9 @@ def trained(source, **keys):
         ("kto_tag", 1, 0),
         ("label", "good", "bad"),
         ("rejected", False, True),
+        ("label", "WAHR", "FALSCH"),
+        ("labels", True, False),
+        ("correctness", "correct", "incorrect"),
     ],
 )
 def test_a_row_marked_bad_trains_nothing(column, good, bad):
@@ -32,6 +35,7 @@ def test_a_row_marked_bad_trains_nothing(column, good, bad):
 
 def test_a_label_that_is_a_class_or_the_answer_is_no_mark():
     assert trained([{"prompt": "hi", "completion": "yo", "label": number} for number in range(3)]) == ["yo"] * 3
+    assert trained([{"prompt": "hi", "completion": "Bad", "label": "bad", "verdict": "bad"}]) == ["Bad"]
     assert trained([{"prompt": "hi", "label": False}], columns={"answer": "label"}) == ["false"]
     assert trained([{"prompt": "hi", "completion": "yo", "label": False}], columns={"ignore": "label"}) == ["yo"]
 
@@ -67,6 +71,10 @@ def test_alpacas_history_is_part_of_the_conversation():
     ("row", "cause"),
     [
         ({"prompt": "hi", "completion": "yo", "label": 0}, "'label' is 0, which may mark the reply as bad"),
+        ({"messages": [HI, YO], "label": "negative"}, "'label' is negative, which may mark"),
+        ({"messages": [HI, YO], "labels": [True, False]}, r"'labels' is \[True, False\], which may mark"),
+        ({"messages": [HI, YO], "resolved": False}, "'resolved' is False, which may mark"),
+        ({"messages": [HI, YO], "feedback": "thumbs_down"}, "'feedback' is 'thumbs_down', which may mark"),
         ({"messages": [HI, YO], "reward": -1.0}, "'reward' is not above 0"),
         ({"messages": [HI, YO], "sample_weight": 0.2}, "'sample_weight' would weight the row"),
         ({"messages": [HI, YO], "loss_mask": [0, 0]}, "'loss_mask' says what to train on"),

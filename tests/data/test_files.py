@@ -190,8 +190,11 @@ def test_the_limit_is_on_a_row_and_not_on_the_file(save):
     assert pairs(save("one-line.json", json.dumps(given)), max_row_mb=1) == expected
     assert pairs(save("wrapped.json", json.dumps({"v": 1, "data": given, "n": 150})), max_row_mb=1) == expected
     assert pairs(save("a.parquet", given), max_row_mb=1) == expected
+    huge = {"question": "x" * 2**21, "answer": 1.0}
     with pytest.raises(UserError, match="row 2: this row is too large"):
-        pairs(save("b.parquet", [given[0], {"question": "x" * 2**21, "answer": 1.0}]), max_row_mb=1)
+        pairs(save("b.parquet", [given[0], huge, given[1]]), max_row_mb=1)
+    with pytest.raises(UserError, match="a row from 1 to 2: this row is too large"):  # by the footer alone
+        pairs(save("c.parquet", [given[0], huge]), max_row_mb=1)
 
 
 def test_a_huge_field(save):

@@ -1,5 +1,7 @@
 """Every part of a question reaches the model, or is refused by name."""
 
+import json
+
 import pytest
 
 from tests.data.test_rows import HI, YO, examples, rows
@@ -69,6 +71,8 @@ def test_a_number_among_numbers_is_read_as_the_rest_of_the_file_shows(save):
         ("choices", "['one' 'two']", "'choices' should be a list of choices"),
         ("chat_template_kwargs", {"enable_thinking": False}, "would change the chat template"),
         ("images", ["a.png"], "images, audio or video in 'images'"),
+        ("file_name", "scans/a.JPG", "images, audio or video in 'file_name'"),
+        ("reading_passage", "Al has 3.", "not see the column 'reading_passage'"),
         ("audio_path", "a.wav", "images, audio or video in 'audio_path'"),
         ("scan", {"bytes": b"\x89PNG", "path": None}, "images, audio or video in 'scan'"),
     ],
@@ -99,8 +103,22 @@ def test_several_columns_make_one_prompt():
         {"text": "### Instruction:\nhi\n\n### Response:\nyo"},
         {"id": 1, "topic": "greetings", "solution": "Say yo.", "docker_image": "python", "problem": 12},
         {"options": {"timeout": 5}, "a": 3, "b": 4},
+        {"options": {"n": 5, "k": 2}, "image": "python:3.11", "file_name": "notes.txt"},
     ],
 )
 def test_columns_that_are_shown_or_empty_or_no_part_of_the_question_pass(columns):
     given = [{"prompt": "hi", "answer": "yo", **columns}]
     assert (rows(given)[0]["prompt"], examples(given)[0]["messages"]) == ([HI], [HI, YO])
+
+
+@pytest.mark.parametrize("encode", [lambda tool: tool, json.dumps, lambda tool: json.dumps(json.dumps([tool]))])
+def test_a_lone_or_twice_encoded_schema_is_shown_in_rl(encode):
+    function = {"name": "f", "parameters": {"type": "object"}}
+    (row,) = rows([{"prompt": "hi", "tools": encode(function)}])
+    assert row["tools"] == [{"type": "function", "function": function}]
+
+
+def test_a_letter_beyond_the_choices_is_refused():
+    with pytest.raises(UserError, match="row 1 of the list: the answer is C, but the choices end at B"):
+        rows([{"question": "Which?", "choices": ["Lead", "Zinc"], "answer": "C"}])
+    assert asked([{"question": "Which?", "choices": ["C", "N"], "answer": "C"}])[0][1] == "C"

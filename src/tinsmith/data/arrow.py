@@ -28,9 +28,21 @@ def parquet_records(content: IO[bytes], file: str, options: ReadOptions) -> Iter
 
     try:
         parquet = pyarrow.parquet.ParquetFile(content)
+        _refuse_large_groups(parquet.metadata, file, options)
         yield from batch_records(parquet.iter_batches(BATCH_ROWS), file, options, file)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         raise UserError(f"{file} cannot be read as Parquet. Is it cut short, or in another format? {error}") from None
+
+
+def _refuse_large_groups(metadata: Any, file: str, options: ReadOptions) -> None:
+    """Parquet is unpacked a page at a time, so only the footer can tell of a huge row before it is in memory."""
+    rows_before = 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        first = rows_before + 1
+        rows_before += group.num_rows
+        if group.num_rows and group.total_byte_size > group.num_rows * options.max_row_size:
+            place = f"row {first}" if first == rows_before else f"a row from {first} to {rows_before}"
+            raise options.too_large(f"{file}, {place}")
 
 
 def batch_records(

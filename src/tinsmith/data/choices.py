@@ -97,6 +97,8 @@ def resolve_answer(choices: Choices, answer: str, *, is_number: bool | None, num
     """
     if answer.strip() in choices.labels:
         return letter(choices.labels.index(answer.strip()))
+    if re.fullmatch("[A-Z]", answer) and choices.position(answer) is None:
+        raise UserError(f"the answer is {answer}, but the choices end at {letter(len(choices.texts) - 1)}")
     if not _WHOLE_NUMBER.fullmatch(answer):
         return answer
     index = int(float(answer))
@@ -125,7 +127,10 @@ def _of_columns(record: Record, names: Sequence[str]) -> Choices:
 
 def _are_settings(key: str, given: Any) -> bool:
     """An `options` column such as `{"timeout": 5}` is the environment's own."""
-    return key.lower() == "options" and isinstance(given, Mapping) and _of_value(given) is None
+    if key.lower() != "options" or not isinstance(given, Mapping):
+        return False
+    choices = _of_value(given)
+    return choices is None or (bool(choices.labels) and choices.labels[0] not in ("A", "a", "0", "1"))
 
 
 def _of_value(given: Any) -> Choices | None:

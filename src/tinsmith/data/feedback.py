@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tinsmith.core.rows import is_blank
+from tinsmith.data.content import text_of
 from tinsmith.data.message_fields import as_truth
 from tinsmith.data.messages import Message
 from tinsmith.data.record import Record, column_name
@@ -17,12 +18,19 @@ _REJECTED += ("non_preferred_output",)
 
 # Each of these is false on a row whose reply is bad.
 _GOOD_IF_TRUE = ("label", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up", "accepted", "chosen")
-_GOOD_IF_TRUE += ("is_chosen", "preferred", "correct", "is_correct", "loss", "train")
+_GOOD_IF_TRUE += ("is_chosen", "preferred", "correct", "is_correct", "correctness", "labels", "loss", "train")
 _BAD_IF_TRUE = ("rejected", "is_rejected", "is_bad", "undesirable", "thumbs_down")
-_GOOD_WORDS = ("good", "desirable", "chosen", "accepted", "correct")
-_BAD_WORDS = ("bad", "undesirable", "rejected", "incorrect", "wrong")
-_DOUBTFUL_WORDS = ("0", "0.0", "-1", "no")  # as a `label`, each may just as well name a class
-_SCORES = ("reward", "score")
+_GOOD_WORDS = ("good", "desirable", "chosen", "accepted", "correct", "thumbs_up")
+_BAD_WORDS = ("bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down")
+_BAD_WORDS += ("falsch", "faux", "falso", "onwaar", "fałsz", "ложь")  # as Excel saves false in other languages
+_DOUBTFUL_WORDS = ("0", "0.0", "-1", "no", "n", "f", "negative")  # as a `label`, each may also name a class
+_LABELS = ("label", "labels")
+_SCORES = ("reward", "score", "rating")
+# Each of these may judge the reply, or something else such as the prompt.
+_JUDGEMENT = re.compile(
+    r"(is_)?(passed|resolved|solved|success(ful)?|verified|approved|valid|safe|helpful)"
+    r"|feedback|verdict|rating|quality|grade|outcome|judge?ment|vote"
+)
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 _MASKS = ("loss_mask", "message_loss_mask", "mask", "train_on_turns")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -51,8 +59,8 @@ def _is_flag(record: Record, key: str) -> bool:
 
 def class_columns(records: Sequence[Record]) -> set[str]:
     """Finds the `label` columns that have values beyond good and bad, and so name classes."""
-    verdicts = {"true", "false", "1", "1.0", "yes", *_GOOD_WORDS, *_BAD_WORDS, *_DOUBTFUL_WORDS}
-    labels = ((key, record.fields[key]) for record in records for key in record.columns("label"))
+    verdicts = {"true", "false", "1", "1.0", "yes", "y", "t", "positive", *_GOOD_WORDS, *_BAD_WORDS, *_DOUBTFUL_WORDS}
+    labels = ((key, record.fields[key]) for record in records for name in _LABELS for key in record.columns(name))
     return {key for key, value in labels if not is_blank(value) and _word(value) not in verdicts}
 
 
@@ -65,7 +73,7 @@ def is_marked_bad(record: Record, reply: str, source: DataSource, classes: Colle
         is_class = word == reply.strip().lower() and not isinstance(record.fields[key], bool)
         if key in record.used or is_class or (key in classes and word != "false" and word not in _BAD_WORDS):
             continue
-        if name == "label" and word in _DOUBTFUL_WORDS:
+        if name in _LABELS and word in _DOUBTFUL_WORDS:
             raise record.error(
                 f"{key!r} is {word}, which may mark the reply as bad. If it does, write false in its place, and the "
                 f"reply is not trained. If it does not, give {source.how_to_ignore(key)}"
@@ -89,6 +97,9 @@ def _unread_cause(record: Record, name: str, value: Any, messages: Sequence[Mess
     number = _number(value) if name in (*_SCORES, *_ROW_WEIGHTS) else None
     if name in _SCORES and number is not None and number <= 0:
         return "is not above 0, which may mark the reply as bad. If it does, remove the row"
+    is_judgement = name in _LABELS or _JUDGEMENT.fullmatch(name)
+    if is_judgement and _says_bad(value, messages):
+        return f"is {value!r:.40}, which may mark the reply as bad. If it does, remove the row"
     if name in _ROW_WEIGHTS and number not in (None, 1):
         return "would weight the row, which is not offered. Remove or repeat rows, or give their source a weight"
     if not messages:
@@ -100,6 +111,15 @@ def _unread_cause(record: Record, name: str, value: Any, messages: Sequence[Mess
     if _CANDIDATE.fullmatch(name) and has_value(value) and (messages[-1]["role"] == "user" or chosen_column(record)):
         return "looks like one of several replies. Put the best of them in a column named 'chosen'"
     return None
+
+
+def _says_bad(value: Any, messages: Sequence[Message]) -> bool:
+    """Says whether a judgement, or one in a list of them, is against the reply. The reply itself is no judgement."""
+    if isinstance(value, list | tuple):
+        return any(each is False for each in value)
+    word = _word(value)
+    is_reply = bool(messages) and word == text_of(messages[-1]).strip().lower()
+    return word in ("false", "fail", "failed", "failure", *_BAD_WORDS) and not is_reply
 
 
 def _shows_reasoning(text: str, messages: Sequence[Message]) -> bool:

@@ -16,9 +16,13 @@ _OBJECTS_AS_TEXT = re.compile(r"""\s*\[\s*["']?\{""")
 
 def holds_schemas(value: Any) -> bool:
     """Says whether a column has tools' schemas, and not something else such as their names."""
-    if isinstance(value, str):
-        return bool(_OBJECTS_AS_TEXT.match(value))
-    return isinstance(value, list) and all(isinstance(_decoded(tool), Mapping) for tool in value)
+    if isinstance(value, str) and _OBJECTS_AS_TEXT.match(value):
+        return True
+    decoded = _decoded(value)
+    if isinstance(decoded, Mapping):  # a lone schema
+        return "function" in decoded or ("name" in decoded and bool(decoded.keys() & {"parameters", *_SCHEMA_KEYS}))
+    is_list = isinstance(decoded, list) and (bool(decoded) or decoded is value)
+    return is_list and all(isinstance(_decoded(tool), Mapping) for tool in decoded)
 
 
 def functions_column(record: Record) -> str | None:

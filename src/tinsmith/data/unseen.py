@@ -8,7 +8,7 @@ from typing import Any
 from tinsmith.core.errors import SeveralErrors
 from tinsmith.core.rows import is_blank
 from tinsmith.data.content import text_of
-from tinsmith.data.media import MEDIA_NAME, TEXT_ONLY, holds_media
+from tinsmith.data.media import MEDIA_FILE, MEDIA_NAME, TEXT_ONLY, holds_media, is_container_image
 from tinsmith.data.messages import is_message
 from tinsmith.data.record import Record, column_name, parse_if_nested
 from tinsmith.data.sources import DataSource
@@ -17,10 +17,15 @@ _QUESTION_PART = re.compile(
     r"(question|problem|instruction|input|context|passage|paragraph|article|document|sentence|excerpt|table)s?(_?\d)?"
     r"|(question|problem|input|context|passage|article|document)_?(text|body|stem|statement)"
     r"|body|story|stem|scenario|premise|hypothesis|background|ctx|text|starter_code|sql_context"
-    r"|(chat_?|conversation_?)?history|system_?(prompt|message|instruction)"
+    r"|stimulus|evidence|facts|dialog(ue)?|conversation|(reading|source|input|question)_(passage|context|text)"
+    r"|(chat_?|conversation_?)?history|system_?(prompt|message|instruction)|developer_?(prompt|message)"
 )
-_CHOICE_LIST = re.compile(r"(answer_?)?(choices|options)|endings|alternatives|candidates|mc\d_targets")
+_CHOICE_LIST = re.compile(
+    r"(answer_?|question_|mc_|multiple_?)?(choices|options)|endings|alternatives|candidates"
+    r"|(mc\d|multiple_choice)_targets"
+)
 _ONE_CHOICE = re.compile(r"(choice|option|ending|distractor)s?_?([a-j]|\d)|(op|answer_?)[a-e]|[a-j]")
+_FILE = re.compile(r"(file|figure|diagram|chart|frame|media|attachment|path|url)s?(_?(name|path|url)s?)?")
 _TEMPLATE_COLUMNS = ("chat_template", "chat_template_kwargs", "enable_thinking")
 
 
@@ -40,11 +45,7 @@ def has_value(value: Any) -> bool:
 
 
 def refuse_media_columns(record: Record, source: DataSource) -> None:
-    media = [
-        key
-        for key, value in record.fields.items()
-        if key not in record.used and (holds_media(value) or (_kind(key) == "media" and has_value(value)))
-    ]
+    media = [key for key, value in record.fields.items() if key not in record.used and _is_media(key, value)]
     if media:
         raise record.error(
             f"there are images, audio or video in {' and '.join(map(repr, media))}, and {TEXT_ONLY}. "
@@ -62,7 +63,7 @@ def refuse_unseen_columns(
     causes = []
     for key, value in record.fields.items():
         kind = _kind(key)
-        if kind is None or key in record.used or is_blank(value) or value in ([], {}):
+        if kind in (None, "media", "file") or key in record.used or is_blank(value) or value in ([], {}):
             continue
         if kind == "template":
             causes.append(
@@ -87,11 +88,22 @@ def refuse_unseen_columns(
         raise record.error(causes[0])
 
 
+def _is_media(key: str, value: Any) -> bool:
+    kind = _kind(key)
+    if kind == "media":
+        return has_value(value) and not is_container_image(value)
+    if kind == "file" and any(map(MEDIA_FILE.search, _texts_within(value))):
+        return True
+    return holds_media(value)
+
+
 @functools.lru_cache(4096)
 def _kind(key: str) -> str | None:
     name = column_name(key)
     if MEDIA_NAME.fullmatch(name):
         return "media"
+    if _FILE.fullmatch(name):
+        return "file"
     if name in _TEMPLATE_COLUMNS:
         return "template"
     if _CHOICE_LIST.fullmatch(name) or _ONE_CHOICE.fullmatch(name):
