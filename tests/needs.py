@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from pathlib import Path
 
 import pytest
 
@@ -17,3 +18,11 @@ def modules(*names):
     for name in names:
         if importlib.util.find_spec(name.partition(".")[0]) is None:
             lacking(f"needs {name}")
+
+
+def shared(name):
+    """Returns the path of a data set that lies beside the repository."""
+    path = Path(__file__).parents[2] / "shared" / name
+    if not path.exists():
+        lacking(f"needs ../shared/{name}")
+    return path

@@ -1,0 +1,178 @@
+"""Rewrites a mathematical answer as LaTeX that math-verify's parser reads without losing any of its meaning."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+_COMMANDS = {
+    **{"\u00d7": "times", "\u00b7": "cdot", "\u22c5": "cdot", "\u2219": "cdot", "÷": "div", "±": "pm", "∓": "mp"},
+    **{"≤": "le", "⩽": "le", "≦": "le", "≥": "ge", "⩾": "ge", "≧": "ge", "≠": "ne", "≈": "approx", "∞": "infty"},
+    **{"\u222a": "cup", "∩": "cap", "∈": "in", "∅": "emptyset", "\u2228": "lor", "∧": "land", "\u2216": "setminus"},
+    **{"⌊": "lfloor", "⌋": "rfloor", "⌈": "lceil", "⌉": "rceil", "⟨": "langle", "⟩": "rangle", "\u2223": "mid"},
+}
+_GREEK = {
+    chr(code): unicodedata.name(chr(code)).split()[-1].lower().replace("lamda", "lambda")
+    for code in range(0x3B1, 0x3CA)
+}
+_GREEK |= {letter.upper(): name.title() for letter, name in _GREEK.items()}
+_SIGNS = str.maketrans(
+    {
+        **{sign: f"\\{name} " for sign, name in (_COMMANDS | _GREEK).items()},
+        **dict.fromkeys("\u2212\u2013\u2014\u2010", "-"),
+        **{"\u2044": "/", "\u2215": "/", "\u2236": ":", "\u2217": "*", "\u2032": "'", "°": "^{\\circ}"},
+    }
+)
+_SUPERSCRIPTS = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u207f\u2071\u02e3\u1d4f\u1d50]+")
+_SUBSCRIPTS = re.compile("[\u2080-\u209c\u1d62\u2c7c]+")
+_VULGAR_FRACTION = re.compile(
+    "[\u00bc-\u00be\u2150-\u215e]|[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+[/\u2044][\u2080-\u2089]+"
+)
+_ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]"}
+_ROOT = re.compile(r"([√∛∜]) *(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+(?:\.\d+)?|\\pi|[a-zA-Z])|(?=[{\\]))")
+_SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)(?:[eE]\+?(-?)0*(\d+)(?![\w.])| *[xX] *10\^)")
+_REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
+_TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|mbox|mathrm)\{([^{}]*)\}")
+_UNIT_IN_A_LIST = re.compile(r"(?<=[\d}]) *\\(?:text|mbox|mathrm)\{[a-zA-Z /]+\}(?:\^\d)?(?= *[-+,;)\]])")
+_SPACING = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~")
+
+_NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
+_BASES = {**{word: value for value, word in enumerate(_NUMBER_WORDS.split())}, "sixteen": 16}
+_BASES |= {"binary": 2, "octal": 8, "hexadecimal": 16}
+_BASE = rf"(?:\d+|{'|'.join(_BASES)})"
+_IN_A_BASE = re.compile(
+    r"(?<![\w.\\])(?:(?:\(|\\(?:text|mathrm)\{)([0-9A-F]+(?:\.[0-9A-F]+)?)[)}]|((?=[A-F]*\d|[A-F]{2})[0-9A-F.]+))"
+    rf"(?:_\{{ *(?:\\(?:text|mathrm)\{{ *)?\(?({_BASE})\)? *(?:\}}(?=\}}))?\}}|_({_BASE})"
+    rf"| *(?:\\text\{{ *)?\(?(?:in )?base[- }}]*({_BASE})\)?(?:\}}\Z)?)"
+)
+_TOKEN = re.compile(
+    r"\\\\|\\(?:text|mbox|mathrm|begin|end)\{[^{}]*\}|\\(?![Gg]amma)[a-zA-Z]+|log|(?P<letter>\\[Gg]amma|[a-zA-Z])"
+    r"(?P<primes>'*)(?:_(?:\{(?P<long>(?:[^{}]|\{[^{}]*\})*)\}|(?P<short>\d+|[a-zA-Z]|\\[a-zA-Z]+)))?"
+)
+_BEFORE_LAST_LETTERS = r"(?:(?<=[\d}])|(?<=[-+=] )|(?<=\\sin )|(?<=\\cos )|(?<=\\tan )|(?<=\\ln )|(?<=\\pi ))"
+
+
+def as_latex(text: str) -> str:
+    """Takes off the prose around a formula, and spells its Unicode signs and its exponents as LaTeX does."""
+    text = text.strip().removesuffix(".")
+    span = re.fullmatch(r"[a-zA-Z ]*(?:\$+([^$]+)\$+|\\\(((?:(?!\\\().)+)\\\))[a-zA-Z .,]*", text)
+    if span:
+        text = span[1] or span[2]
+    if not text.isascii():
+        text = _without_unicode(text)
+    text = _SCIENTIFIC.sub(_as_power_of_ten, text)
+    text = _REPEATING.sub(_as_fraction, text)
+    text = re.sub(r"\A(?:=|\\approx)", "", text)
+    text = re.sub(r"\^([-+]\d+)", r"^{\1}", text)
+    text = re.sub(r"(?<=\d)\\,(?=\d{3}(?!\d))", "", text)
+    text = text.replace(">=", "\\ge ").replace("<=", "\\le ")
+    return re.sub(r"\\([lg]e)q(?:slant)?(?![a-z])", r"\\\1", _SPACING.sub(" ", text)).strip()
+
+
+def with_numbers_kept(text: str) -> str:
+    """Keeps the 6 of `5 \\text{ or 6}`. The parser drops all from the first `\\text` to the last, as one unit."""
+    text = _UNIT_IN_A_LIST.sub("", text)
+    first = _TEXT.search(text)
+    if first is None:
+        return text
+    without_asides = re.sub(r"\^\{?-?\d|\((?! *or\b)[^()]*\)", "", text[first.start() :])
+    return _TEXT.sub(r" \1 ", text).strip() if re.search(r"\d", without_asides) else text
+
+
+def bases_named_in(question: str) -> list[int]:
+    named = re.findall(rf"\bbase[-\s$]*({_BASE})\b|\b(binary|octal|hexadecimal)\b", question.lower())
+    return [_base(number or word) for number, word in named]
+
+
+def with_plain_symbols(answer: str, truth: str, implied_bases: Collection[int]) -> tuple[str, str]:
+    """Replaces what the parser would confuse by symbols such as `z_{1}`, alike in both texts.
+
+    It drops the base of `101_2`, the subscript of `E_1` and the prime of `y'`, and reads `R` as `r`.
+    """
+    names: dict[tuple[str, ...], str] = {}
+
+    def symbol(*key: str) -> str:
+        return names.setdefault(key, f" z_{{{len(names)}}} ")
+
+    def numeral(match: re.Match[str], implied: Collection[int] | None) -> str:
+        digits = match[1] or match[2]
+        base = _base(match[3] or match[4] or match[5])
+        if base <= 10 and re.search("[A-F]", digits):  # a product with a symbol, such as 3E_2
+            return match[0]
+        is_implied = implied is None or base in implied
+        return digits if is_implied else f"\0{digits.lstrip('0')}\0{base}\0"
+
+    # A reply may leave out the base, which its question states. So may the row, if the question does state it.
+    implied_in_truth = [10] if _IN_A_BASE.search(answer) else None
+    implied_in_answer = [10] if _IN_A_BASE.search(truth) else [10, *implied_bases]
+    answer = _IN_A_BASE.sub(lambda match: numeral(match, implied_in_answer), answer)
+    truth = _IN_A_BASE.sub(lambda match: numeral(match, implied_in_truth), truth)
+    cased = _letters_in_both_cases(answer) | _letters_in_both_cases(truth)
+
+    def variable(match: re.Match[str]) -> str:
+        subscript = re.sub(r"\\(?:text|mathrm)|[{}\s]", "", match["long"] or match["short"] or "")
+        if match["letter"] and (subscript or match["primes"] or match["letter"] in cased):
+            return symbol(match["letter"], match["primes"], subscript)
+        return match[0]
+
+    def rewritten(text: str) -> str:
+        parts = re.split("\0([^\0]*\0[^\0]*)\0", text)
+        return "".join(symbol(part) if place % 2 else _TOKEN.sub(variable, part) for place, part in enumerate(parts))
+
+    return rewritten(answer), rewritten(truth)
+
+
+def with_last_variable_kept(answer: str, truth: str) -> tuple[str, str]:
+    """Puts brackets around a last variable, such as that of `2t` or `x + m`, which the parser would drop as a unit."""
+    last_letter = re.compile(rf"{_BEFORE_LAST_LETTERS}(ab|bc|[a-z])\Z")
+    is_formula = last_letter.search(truth) or (len(_letters(truth)) > 1 and re.search(r"[-+]", truth))
+    letters = "cdotghlms" if is_formula and "\\text" not in answer else "cdot"
+    last_variable = re.compile(rf"{_BEFORE_LAST_LETTERS}(ab|bc|[{letters}])\Z")
+    return last_variable.sub(r"(\1)", answer), last_variable.sub(r"(\1)", truth)
+
+
+def _without_unicode(text: str) -> str:
+    def plain(match: re.Match[str]) -> str:
+        return unicodedata.normalize("NFKC", match[0])
+
+    text = text.replace("\u211d", "\\mathbb{R}").replace("\u00ba", "°").replace("\u02da", "°")
+    text = _VULGAR_FRACTION.sub(lambda match: "\\frac{" + re.sub("[/\u2044]", "}{", plain(match)) + "}", text)
+    text = _SUPERSCRIPTS.sub(lambda match: f"^{{{plain(match)}}}", text)
+    text = _SUBSCRIPTS.sub(lambda match: f"_{{{plain(match)}}}", text)
+    text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
+    for _ in range(3):  # roots within roots
+        text = _ROOT.sub(_as_root, text)
+    return text
+
+
+def _as_root(match: re.Match[str]) -> str:
+    radicand = match[2] or match[3]
+    return _ROOTS[match[1]] + (f"{{{radicand}}}" if radicand else "")
+
+
+def _as_fraction(match: re.Match[str]) -> str:
+    whole, fixed, period = match.groups()
+    numerator = int(whole + fixed + period) - int(whole + fixed or "0")
+    return f"\\frac{{{numerator}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"
+
+
+def _as_power_of_ten(match: re.Match[str]) -> str:
+    if match[3] is None:
+        return f"{match[1]} \\times 10^"
+    is_whole_answer = not match.string[: match.start()].strip("-+ ") and not match.string[match.end() :].strip()
+    if "." in match[1] or is_whole_answer or match[0].lower() == f"{match[1]}e{match[3]}":
+        return f"{match[1]} \\times 10^{{{match[2]}{match[3]}}}"
+    return match[0]  # in x + 2e-1, e is Euler's number
+
+
+def _base(name: str) -> int:
+    return _BASES[name] if name in _BASES else int(name[:9])
+
+
+def _letters(text: str) -> set[str]:
+    return {match["letter"] for match in _TOKEN.finditer(text) if match["letter"]}
+
+
+def _letters_in_both_cases(text: str) -> set[str]:
+    """Returns the capitals whose small letter the text has too."""
+    letters = _letters(text)
+    return {letter for letter in letters if letter.isupper() and letter.lower() in letters}

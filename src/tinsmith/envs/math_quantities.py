@@ -1,0 +1,70 @@
+"""Reads the times, dates and units that math-verify would take for arithmetic, or drop."""
+
+import re
+from dataclasses import dataclass
+
+_TYPESETTING = re.compile(r"\\(?:text|textbf|textrm|mathrm|mbox|rm)\b|\\!|[{}$]")
+_TIME = re.compile(r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?)?(?:([ap])\.?m\.?)?")
+_UNITS = (
+    *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre"),
+    *("in inch inche", "ft foot feet", "yd yard", "mi mile"),
+    *("mg milligram", "g gram", "kg kilogram", "lb pound", "oz ounce"),
+    *("ml milliliter millilitre", "l liter litre", "gal gallon"),
+    *("ms millisecond", "s sec second", "min minute", "h hr hour", "day", "week", "month", "yr year"),
+    *("cent", "dollar", "deg degree", "rad radian"),
+)
+_UNIT_OF_NAME = {name: names for names in _UNITS for name in names.split()}
+_DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
+_MEASURE = rf"\d+(?:\.\d+)? *(?:(?:{'|'.join(_UNIT_OF_NAME)})s?(?![a-z])|\^\\circ|''?|\")"
+_COMPOUND = re.compile(rf"{_MEASURE}(?:(?:,? and)?[., ]*{_MEASURE})+\.?")
+_LAST_WORD = re.compile(r"\d *(?:square |cubic )?([a-z]+)\.?(?:\^\d)?\Z")
+
+
+@dataclass(frozen=True)
+class Time:
+    hour: int
+    minute: int
+    second: int
+    half: str | None  # "a" or "p", if the text says
+
+    def agrees_with(self, other: "Time") -> bool:
+        """4:30 p.m. is 16:30. It is also 4:30, as a unit may be left out."""
+        if (self.minute, self.second) != (other.minute, other.second):
+            return False
+        if self.half and other.half:
+            return self._hour_of_day() == other._hour_of_day()
+        return self.hour == other.hour or self._hour_of_day() == other._hour_of_day()
+
+    def _hour_of_day(self) -> int:
+        return self.hour % 12 + 12 * (self.half == "p") if self.half else self.hour
+
+
+def read_time(latex: str) -> Time | None:
+    """Reads 4:30, 4:30:15 or 4 p.m."""
+    match = _TIME.fullmatch(_TYPESETTING.sub("", latex).replace(" ", "").lower())
+    if match is None or not (match[2] or match[4]):
+        return None
+    return Time(int(match[1]), int(match[2] or 0), int(match[3] or 0), match[4])
+
+
+def parts_of_compound(latex: str) -> list[float] | None:
+    """Returns the numbers of a date, or of a quantity such as "2 hours 30 minutes"."""
+    text = _TYPESETTING.sub("", latex).strip().lower()
+    units = re.findall("[a-z]+", text)  # a list such as "3 m, 4 m" repeats its unit
+    if _DATE.fullmatch(text) or (_COMPOUND.fullmatch(text) and len(set(units)) == len(units)):
+        return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", text)]
+    return None
+
+
+def times_within(latex: str) -> set[str]:
+    return set(re.findall(r"(?<![\d.:])0?(\d\d?:[0-5]\d)(?![\d:])", _TYPESETTING.sub("", latex)))
+
+
+def have_different_units(first: str, second: str) -> bool:
+    """Says whether both texts end in a common unit, and not in the same one."""
+    units = set()
+    for latex in (first, second):
+        last = _LAST_WORD.search(_TYPESETTING.sub("", latex).strip().lower())
+        if last:
+            units.add(_UNIT_OF_NAME.get(last[1]) or _UNIT_OF_NAME.get(last[1].removesuffix("s")))
+    return len(units - {None}) == 2
