@@ -134,6 +134,19 @@ def test_a_csv_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypa
     found = [(row.answer, row.extras["zip"], row.extras["count"]) for row in load_rows(DataSource(source="org/codes"))]
     assert found == [("007", "00501", 3), ("1.50", "12345", 4), ("NA", None, 5)]
 
+    (as_text,) = (tmp_path / "cache/org___codes").glob("default-*")
+    shutil.rmtree(as_text)
+    with pytest.raises(UserError, match="the cache has its CSV cells only as `datasets` guessed them"):
+        answers("org/codes")
+
+
+@pytest.mark.parametrize("given", [["2024-01-02", "2024-01-03 10:00:00"], ["007", "1e5", "1.50", 7, ["x"]]])
+def test_a_json_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypatch, given):
+    save("codes/train.jsonl", [{"prompt": "a", "answer": answer} for answer in given])
+    load = datasets.load_dataset
+    monkeypatch.setattr(datasets, "load_dataset", lambda _, *rest, **keys: load(str(tmp_path / "codes"), *rest, **keys))
+    assert answers("org/codes") == [str(answer) if answer == 7 else answer for answer in given]
+
 
 @pytest.mark.parametrize("saved", ["parquet", "folder"])
 def test_json_columns_are_decoded_at_any_depth(datasets, tmp_path, saved):

@@ -16,8 +16,8 @@ from tinsmith.data.record import Record, Scanned
 BATCH_ROWS = 1024
 
 _TEXTUAL = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
-# `datasets` stores text that looks like JSON as it is. It writes no number with zeros like these.
-_PADDED_DECIMAL = re.compile(r"-?\d+\.\d+0")
+# `datasets` stores text that looks like JSON as it is. It writes no number such as 1.50 or 1e5.
+_SPELLED_NUMBER = re.compile(r"-?\d+(\.\d+0|(\.\d+)?[eE]\d+)")
 
 _Convert: TypeAlias = Callable[[Any], Any]
 
@@ -141,7 +141,7 @@ def _as_text_if_special(value: Any) -> Any:
 
 def _decode_json(text: str) -> Any:
     """Text that only a lenient parser takes for JSON, such as `007`, was text before it was stored."""
-    if _PADDED_DECIMAL.fullmatch(text):
+    if _SPELLED_NUMBER.fullmatch(text):
         return text
     try:
         return json.loads(text, parse_constant=str)

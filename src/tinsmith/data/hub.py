@@ -31,6 +31,8 @@ def dataset_records(name: str, split: str | None, options: ReadOptions) -> Itera
         keys = {"encoding": options.encoding} if options.encoding else {}
         load = functools.partial(datasets.load_dataset, name, options.subset, split=split or "train", **keys)
         dataset = load()
+        if dataset.info.builder_name == "json":
+            return batch_records(map(_with_dates, _batches(dataset)), label, options)
         if dataset.info.builder_name != "csv" or _is_all_text(dataset):
             return _scan(dataset, label, options)
         try:
@@ -51,7 +53,23 @@ def text_files(folder: str, split: str | None, options: ReadOptions) -> list[str
 
 
 def _scan(dataset: Any, label: str, options: ReadOptions) -> Iterator[Scanned]:
-    return batch_records(dataset.with_format("arrow").iter(BATCH_ROWS), label, options)
+    return batch_records(_batches(dataset), label, options)
+
+
+def _batches(dataset: Any) -> Iterator[Any]:
+    return iter(dataset.with_format("arrow").iter(BATCH_ROWS))
+
+
+def _with_dates(batch: Any) -> Any:
+    """Undoes Arrow's reading of a JSON text such as `2024-01-02` as that day's midnight."""
+    import pyarrow  # type: ignore[import-untyped]
+
+    for index, column in enumerate(batch.schema):
+        if column.type == pyarrow.timestamp("s"):
+            moments = batch[index].to_pylist()
+            texts = [moment and str(moment).removesuffix(" 00:00:00") for moment in moments]
+            batch = batch.set_column(index, column.name, pyarrow.array(texts, pyarrow.string()))
+    return batch
 
 
 def _is_text(feature: Any) -> bool:
