@@ -140,21 +140,34 @@ def test_a_busy_solver_is_asked_again_and_its_time_is_not_the_episodes():
     ("answer", "cause"),
     [
         ((500, "down"), "the solver answered 500: down"),
-        ((400, "too long"), "the solver answered 400"),
+        ((400, "no such model"), "the solver answered 400"),
         ((200, {"error": "quota"}), "not answer with a chat completion"),
         (says("```python\n", "error"), "broke off its reply"),
         (says("```\n3\n```", "content_filter"), "broke off its reply"),
         (says(None), "answered with no content"),
         (says(None, "length"), "cut short before any text"),
+    ],
+)
+def test_a_failed_call_is_not_bad_advice(answer, cause):
+    (group,), _ = advised(["a", "b"], [writes(1), writes(2), answer], solver={"max_retries": 0})
+    assert (group.trajectories, cause in group.failures[0].cause) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((400, "This model's maximum context length is 8 tokens"), "the solver answered 400"),
+        ((413, "no"), "the solver answered 413"),
         (writes("no note"), f"note should be text, not None ({__file__}, line"),
         (writes("nan"), "a score should be a finite number"),
         (writes("-1"), "of at least 0"),
         (writes("oops"), "ValueError"),
     ],
 )
-def test_a_failed_call_or_scoring_is_not_bad_advice(answer, cause):
+def test_advice_that_is_too_long_or_leads_to_a_failed_scoring_is_wrong(answer, cause):
     (group,), _ = advised(["a", "b"], [writes(1), writes(2), answer], solver={"max_retries": 0})
-    assert (group.trajectories, cause in group.failures[0].cause) == ([], True)
+    (trajectory,) = group.trajectories
+    assert (trajectory.reward, cause in trajectory.failure.cause) == (0, True)
 
 
 @pytest.mark.parametrize("answer", [(400, "no"), writes("hang"), says("")], ids=["refused", "hung", "empty"])

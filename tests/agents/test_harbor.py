@@ -72,8 +72,9 @@ def test_one_of_several_rewards_is_trained_on_and_the_rest_are_metrics(bench, tm
         ("""echo '{"a": 1}' > /logs/verifier/reward.json""", "agent.reward_key asks for a finite 'reward'"),
     ],
 )
-def test_a_verifier_that_gives_no_reward_is_a_failure(bench, tmp_path, verifier, cause):
-    assert cause in bench.failure(write_task(tmp_path, verifier), [types()], turns(1)).cause
+def test_a_verifier_that_gives_no_reward_makes_a_wrong_attempt(bench, tmp_path, verifier, cause):
+    (trajectory,) = bench.group(write_task(tmp_path, verifier), [types()], turns(1)).trajectories
+    assert (trajectory.reward, cause in trajectory.failure.cause) == (0, True)
     assert not bench.left()
 
 

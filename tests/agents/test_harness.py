@@ -91,7 +91,7 @@ def test_no_answer_is_graded_as_an_empty_one(result):
 
 @pytest.mark.parametrize("result", [float("nan"), {}, {"reward": 1, "answer": "42"}, {"answer": 42}, {"reward": "1"}])
 def test_any_other_result_is_a_failure(result):
-    assert "should return a finite reward, a text" in attempt({"function": giving(result)}).cause
+    assert "should return a finite reward, a text" in attempt({"function": giving(result)}).failure.cause
 
 
 def test_a_text_that_nothing_grades_ends_a_run_that_needs_a_reward():
@@ -118,8 +118,19 @@ def test_an_exception_is_a_failure_unless_the_context_is_full(full, caplog):
         raise KeyError("mine")
 
     ended = attempt({"function": harness}, PENALTY)
-    assert (ended.out_of_context, ended.reward) == (True, -1) if full else ended.cause.startswith("KeyError: 'mine'")
+    assert (ended.out_of_context, ended.reward) == (full, -1 if full else 0)
+    assert full or ended.failure.cause.startswith("KeyError: 'mine'")
     assert caplog.text.count("KeyError: 'mine'") == full
+
+
+def test_a_harness_that_raises_gets_a_built_ins_reward_for_a_wrong_answer():
+    async def harness(row, base_url):
+        async with client_of(base_url) as client:
+            await ask(client, row.prompt)
+        raise ValueError("no number")
+
+    ended = attempt({"function": harness}, {"env_class": "aime"})
+    assert (ended.reward, ended.messages[-1]["content"]) == (-1, "2")
 
 
 def test_a_program_reads_the_row_and_prints_the_answer(monkeypatch):

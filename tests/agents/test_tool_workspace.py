@@ -163,7 +163,8 @@ def test_a_cancelled_attempt_leaves_no_process():
         context.state["wait"] = wait = asyncio.create_task(asyncio.to_thread(until, lambda: running(mark)))
         wait.add_done_callback(lambda _: episode.cancel())
 
-    assert "Cancelled" in played({"tools": ["python", cancel]}, call("cancel") + python(f"{start}; child.wait()")).cause
+    ended = played({"tools": ["python", cancel]}, call("cancel") + python(f"{start}; child.wait()"))
+    assert "Cancelled" in ended.failure.cause
     assert not running(mark)
 
 

@@ -66,8 +66,7 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
     finally:
         release.set()
     assert [(len(group.trajectories), group.failures) for group in healthy] == [(1, [])] * 6
-    assert not hung.trajectories
-    assert not raised.trajectories
+    assert [(each.reward, each.graded) for each in (*hung.trajectories, *raised.trajectories)] == [(0, False)] * 2
     assert [failure.timed_out for failure in (*hung.failures, *raised.failures)] == [True, False]
     assert "100 s in one episode (rollout.timeout)" in hung.failures[0].cause
     line = Env.step.__code__.co_firstlineno + 5
@@ -87,7 +86,7 @@ def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
 
     runner = rollouts(Opens(lambda row: Raises(row.prompt)), n_samples_per_prompt=3)
     group = asyncio.run(runner.group(row(), says("a", "b", "c"), [0]))
-    assert len(group.trajectories) == 2
+    assert sorted(each.reward for each in group.trajectories) == [0, 1, 1]
     (failure,) = group.failures
     assert failure.cause.startswith(type(error).__name__)
     assert not failure.timed_out
@@ -109,7 +108,7 @@ def test_the_clock_adds_up_the_environments_time_and_stops_for_the_sampler(secon
     runner = rollouts(environments, timeout=100)
     group = asyncio.run(runner.group(row(), Busy(tokenizer_with(CHATML), "a<|over|>"), [0]))
     assert [failure.timed_out for failure in group.failures] == [True] * timed_out
-    assert len(group.trajectories) == (not timed_out)
+    assert [each.reward for each in group.trajectories] == [0 if timed_out else 1.5]
 
 
 @pytest.mark.parametrize("stage", Slots._fields)

@@ -5,12 +5,25 @@ import pytest
 
 from tinsmith import Row, Trajectory, Turn, UserError
 from tinsmith.rollout.trajectory import Failure, Group
+from tinsmith.trainer.algorithm import AlgorithmSettings
 from tinsmith.trainer.feed import Feed
 
 ONE = np.ones(1)
 GOOD = Group(Row([]), [Trajectory([Turn(ONE, ONE, ONE, "stop")])])
 FLAT = Group(GOOD.row, GOOD.trajectories)
 FAILED = Group(GOOD.row, [], [Failure("ValueError: no grader")])
+
+
+def scored(*rewards):
+    """A group with these rewards. None is a reply that the grader raised on."""
+    raised = Failure("ValueError: no number", left_out=False)
+    trajectories = [
+        Trajectory([Turn(ONE, ONE, ONE, "stop", reward)])
+        if reward is not None
+        else Trajectory([Turn(ONE, ONE, ONE, "stop")], graded=False, failure=raised)
+        for reward in rewards
+    ]
+    return Group(GOOD.row, trajectories, [raised] * rewards.count(None))
 
 
 def drive(outcome, *, batch_size, staleness, steps, first=0, started=0, batches=1, rng=None):
@@ -82,3 +95,27 @@ def test_a_run_in_which_most_fail_for_long_stops_too():
     drive(lambda number: GOOD if number == 4 else ailing, batch_size=1, staleness=0, steps=9)
     with pytest.raises(UserError, match=r"failed for 5 steps.*no grader"):
         drive(lambda number: ailing, batch_size=1, staleness=0, steps=9)
+
+
+def test_replies_that_make_the_grader_raise_do_not_stop_a_run_in_which_it_can_read_a_few():
+    def outcome(number):
+        return scored(1 if number % 20 == 19 else None, *[None] * 7)
+
+    taken, _ = drive(outcome, batch_size=2, staleness=0, steps=12)
+    assert [each.number for batch, _ in taken for each in batch.kept] == list(range(24))
+
+
+def test_a_grader_that_raises_on_everything_stops_the_run():
+    with pytest.raises(UserError, match=r"step 1 failed: 16 of 16: ValueError: no number. So did 256 more"):
+        drive(lambda number: scored(*[None] * 8), batch_size=2, staleness=1, steps=9)
+
+
+def test_dynamic_sampling_judges_a_group_by_the_rewards_that_its_failures_end_with():
+    groups = [scored(-1, None), scored(0, None), scored(-3, 1)]
+
+    async def sample(number):
+        return groups[number]
+
+    keeps = AlgorithmSettings.parse({"dynamic_sampling": {"type": "filter"}}).keeps
+    batch = asyncio.run(Feed(sample, keeps, 2, 0, 5, 1).take(0))
+    assert [[each.reward for each in drawn.group.trajectories] for drawn in batch.kept] == [[0, -3], [-3, 1]]

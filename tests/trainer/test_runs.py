@@ -55,6 +55,7 @@ def test_a_users_advantage_or_loss_is_what_trains(config, algorithm):
 
 def test_the_run_folder(config, model_folder):
     evaluation = {"data": [{"source": tasks.ROWS[:3], "data_source": "few"}], "interval": 3, "n_samples_per_prompt": 16}
+    evaluation["pass_threshold"] = 1
     run = tinsmith.train(config, eval=evaluation, checkpoints={"interval": 1, "keep": 2})
     assert run.metrics == lines(run.run_dir / "metrics.jsonl")
     assert [row["step"] for row in run.metrics] == [1, 2, 3, 4]
@@ -118,10 +119,27 @@ def test_a_users_environment_with_a_reward_for_each_turn(config):
 def test_a_rollout_that_hangs_and_one_that_raises_are_counted(config, staleness, caplog):
     rollout = {"timeout": 1, "concurrency": 4}
     run = tinsmith.train(config, max_staleness=staleness, environment={"reward": tasks.unreliable}, rollout=rollout)
-    assert [row["groups/trained"] for row in run.metrics] == [2, 1, 1, 2]
+    assert [row["groups/trained"] for row in run.metrics] == [2, 2, 2, 2]
     assert [row["rollouts/timed_out"] for row in run.metrics] == [0, 4, 0, 0]
     assert run.metrics[2]["rollouts/failed"] == 4
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_reply_that_makes_the_reward_raise_is_trained_as_the_worst_of_the_run_also_after_a_resume(config):
+    def reward(reply, row):
+        if row.answer == "0":
+            return -3
+        return 1 / (len(reply) % 2)
+
+    tinsmith.train(config, steps=1, environment={"reward": reward})
+    run = tinsmith.train(config, steps=3, environment={"reward": reward})
+    last = lines(run.run_dir / "trajectories" / "step-000003.jsonl")
+    failed = [each for each in last if "failure" in each]
+    assert len(last) == 8
+    assert len(failed) == run.metrics[-1]["rollouts/failed"] > 0
+    assert {(each["reward"], each["failure"].partition(":")[0]) for each in failed} == {(-3, "ZeroDivisionError")}
+    assert min(each["advantage"] or 0 for each in failed) < 0
+    assert run.metrics[-1]["reward/mean"] == (8 - 4 * len(failed)) / 8
 
 
 def test_a_run_whose_rollouts_all_fail_stops_with_the_cause(config):

@@ -16,7 +16,7 @@ from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_met
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.rows import Row, is_blank
-from tinsmith.envs.base import GraderError, conclusion, refusal
+from tinsmith.envs.base import BadResultError, GraderError, conclusion, refusal
 from tinsmith.envs.catalog import Environments
 from tinsmith.envs.chat_endpoint import Completion
 from tinsmith.envs.code import FORMAT, last_program
@@ -118,6 +118,12 @@ class Advisor(Agent):
         start = await self._start(row, policy, ask)
         history, out_of_context = _History(row, attempts=[start]), False
         messages: list[Mapping[str, Any]] = [_BRIEF]
+
+        def so_far() -> Trajectory:
+            transcript = [*messages, _summary(history)]
+            return Trajectory(policy.turns, transcript, _metrics(history), out_of_context, can_pass=False)
+
+        policy.so_far = so_far
         news = f"{problem}\n\n{history.news}"
         for left in reversed(range(self._settings.rounds)):
             messages.append(_turn(news))
@@ -134,7 +140,7 @@ class Advisor(Agent):
             best = history.best
             try:
                 reply = await ask(_request(problem, best, advice))
-            except OutOfContextError:  # were this a failure, long advice would be a way out of a bad episode
+            except OutOfContextError:
                 news = "The advice left the programmer no room to reply, so there is no new attempt."
                 continue
             if not left:
@@ -142,7 +148,7 @@ class Advisor(Agent):
             history.attempts.append(attempt := await self._written(reply, row))
             policy.reward(max(0.0, float(attempt.score.value - best.score.value)))
             news = history.news
-        return Trajectory(policy.turns, [*messages, _summary(history)], _metrics(history), out_of_context)
+        return so_far()
 
     async def _start(self, row: Row, policy: Recorder, ask: Ask) -> _Attempt:
         """All of a row's episodes share one, so none is ahead by luck. If one fails to make it, the next one tries."""
@@ -183,7 +189,7 @@ class Advisor(Agent):
     async def _scored(self, program: str, row: Row) -> _Attempt:
         score = await plugins.call(self._task.score, program, row)
         if not isinstance(score, Score):
-            raise GraderError(f"score should return a tinsmith.Score, not {score!r:.80}")
+            raise BadResultError(f"score should return a tinsmith.Score, not {score!r:.80}")
         return _Attempt(program, score)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 
 from tinsmith.core.rows import Row
-from tinsmith.envs.base import GraderError, text_of
+from tinsmith.envs.base import BadResultError, text_of
 from tinsmith.envs.sandbox import Sandbox
 
 
@@ -19,10 +19,10 @@ class Score:
     def __post_init__(self) -> None:
         value: object = self.value
         if not (isinstance(value, Real) and 0 <= self.value < math.inf):
-            raise GraderError(f"a score should be a finite number of at least 0, not {value!r:.80}")
+            raise BadResultError(f"a score should be a finite number of at least 0, not {value!r:.80}")
         note: object = self.note
         if not isinstance(note, str):
-            raise GraderError(f"a score's note should be text, not {note!r:.80}")
+            raise BadResultError(f"a score's note should be text, not {note!r:.80}")
 
 
 class AdvisorTask:
@@ -37,5 +37,5 @@ class AdvisorTask:
         return "\n\n".join(map(text_of, row.prompt))
 
     async def score(self, program: str, row: Row) -> Score:
-        """A wrong program gets a score too. An exception says that the scoring failed, and fails the episode."""
+        """A wrong program gets a score too. An exception makes the episode a wrong one, but see `GraderError`."""
         raise NotImplementedError

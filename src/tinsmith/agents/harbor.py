@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tinsmith.agents.base import Agent
-from tinsmith.agents.harbor_process import HarborError, HarborProcess
+from tinsmith.agents.harbor_process import HarborProcess
 from tinsmith.agents.harbor_settings import HarborSettings
 from tinsmith.core.rows import Row
 from tinsmith.data.task_folders import TASK_COLUMN
-from tinsmith.envs.base import refusal
+from tinsmith.envs.base import BadResultError, refusal
 from tinsmith.envs.catalog import Environments
 from tinsmith.rollout.proxy import Proxy
 from tinsmith.rollout.recorder import Recorder
@@ -40,13 +40,16 @@ class Harbor(Agent):
         with policy.attempt.paused():
             await self.process.start()
         async with self._proxy.episode(policy) as link:
+            policy.so_far = lambda: Trajectory(policy.turns, link.messages, out_of_context=link.out_of_context)
             config = self._settings.trial_config(row.extras[TASK_COLUMN], link.base_url, link.model)
             limits = {"max_input_tokens": policy.max_context, "max_output_tokens": policy.params.max_tokens}
             stages = {"generate": policy.attempt.generate, "grade": policy.attempt.grade}
             outcome = await self.process.ask({"do": "run", "config": config, "limits": limits}, stages)
+            if "failure" in outcome:
+                raise BadResultError(outcome["failure"])
         rewards, key = outcome["rewards"], self._settings.reward_key
         if key not in rewards or not all(map(math.isfinite, rewards.values())):
-            raise HarborError(f"the verifier gave {rewards}, but agent.reward_key asks for a finite {key!r}")
+            raise BadResultError(f"the verifier gave {rewards}, but agent.reward_key asks for a finite {key!r}")
         policy.reward(float(rewards[key]))
         metrics = {name: float(value) for name, value in rewards.items() if name != key}
         metrics["agent_timed_out"] = float(outcome["timed_out"])

@@ -20,6 +20,7 @@ from typing import Any
 from tinsmith.agents.harbor_settings import KEY_VARIABLE
 from tinsmith.core.addresses import direct_to_loopback
 from tinsmith.core.errors import UserError
+from tinsmith.envs.base import GraderError
 
 _WORKER = Path(__file__).with_name("harbor_worker.py")
 _VARIABLES = {
@@ -33,8 +34,8 @@ _REMEDY = (
 )
 
 
-class HarborError(UserError):
-    """Harbor refuses the config, or a trial gave no grade."""
+class HarborError(UserError, GraderError):
+    """Harbor refuses the config, or has a fault that no reply can have caused."""
 
 
 class HarborProcess:

@@ -29,6 +29,11 @@ _FREE = dict.fromkeys(
     ["input_cost_per_token", "output_cost_per_token", "cache_creation_input_token_cost", "cache_read_input_token_cost"],
     0,
 )
+# Of the errors after which Harbor has no reward, those that the model's commands or replies can bring about.
+_REPLY_ERRORS = {
+    *("VerifierTimeoutError", "RewardFileNotFoundError", "RewardFileEmptyError", "VerifierOutputParseError"),
+    *("SandboxLikelyOutOfMemoryError", "MemoryLimitExceededError", "BadRequestError"),
+}
 
 
 class Refused(Exception):
@@ -85,15 +90,22 @@ async def run(
 
 
 def _grade(result: Any) -> dict[str, Any]:
-    """Harbor trusts the reward after an error that it does not know. We do not, unless the user's policy says so."""
+    """Returns the rewards, or a `failure` that the model may have caused. Any other fault raises.
+
+    Harbor trusts the reward after an error that it does not know. We do not, unless the user's policy says so.
+    """
     errors = [part.exception_info for part in (result, *(result.step_results or ())) if part.exception_info]
     for error in errors:
-        known = error.exception_type in ERROR_POLICIES or error.policy_override
-        if not (known and error.policy.has_valid_reward):
-            raise Refused(f"Harbor's trial failed: {error.exception_type}: {_ends(error.exception_message)}")
+        is_classified = error.exception_type in ERROR_POLICIES
+        if (is_classified or error.policy_override) and error.policy.has_valid_reward:
+            continue
+        cause = f"Harbor's trial failed: {error.exception_type}: {_ends(error.exception_message)}"
+        if is_classified and error.exception_type not in _REPLY_ERRORS:
+            raise Refused(cause)
+        return {"failure": cause}
     # Harbor keeps only a step's first error, so the verifier's may be hidden behind the agent's.
     if not all(part.verifier_result and part.verifier_result.rewards for part in result.step_results or [result]):
-        raise Refused("Harbor's verifier gave no reward")
+        return {"failure": "Harbor's verifier gave no reward"}
     timed_out = any(error.exception_type == "AgentTimeoutError" for error in errors)
     return {"rewards": result.verifier_result.rewards, "timed_out": timed_out}
 

@@ -23,11 +23,12 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.process_group import process_group
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
-from tinsmith.envs.base import refusal
+from tinsmith.envs.base import Episode, refusal
 from tinsmith.envs.catalog import Environments
 from tinsmith.rollout.attempt import FatalError
-from tinsmith.rollout.episode import closed_on_failure
+from tinsmith.rollout.episode import closed_on_failure, trajectory_of
 from tinsmith.rollout.proxy import Proxy
+from tinsmith.rollout.proxy_link import Link
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 
@@ -68,14 +69,17 @@ class Harness(Agent):
                 raise refusal(row, f"{cause}. Set environment.max_turns = 1")
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
-        episode, result = await self.environments.open(row), None
+        episode = await self.environments.open(row)
+        policy.wrong_reward = episode.wrong_reward or 0.0
+        result = None
         with closed_on_failure(episode):
             own = copy.deepcopy(dataclasses.replace(row, prompt=episode.prompt))
             async with self._proxy.episode(policy) as link:
+                policy.so_far = lambda: _trajectory(episode, policy, link)
                 try:
                     result = await plugins.call(self._harness, own, link.base_url)
                 except Exception as error:
-                    # Were this a failure, an attempt that rambles until the context is full would lose nothing by it.
+                    # An attempt that rambles until the context is full is truncated. Its harness has not failed.
                     if not (link.out_of_context and policy.turns):
                         raise
                     self._log_once(error)
@@ -88,7 +92,10 @@ class Harness(Agent):
                 )
             policy.reward(outcome if isinstance(outcome, float) else (await episode.step(outcome or "")).reward)
             episode.metrics.update(metrics)
-        return Trajectory(policy.turns, link.messages, await episode.close(), link.out_of_context)
+        policy.graded = True
+        closing_metrics = await episode.close()
+        has_grade = outcome is not None or not self.environments.lacks_reward(row)
+        return dataclasses.replace(policy.so_far(), metrics=closing_metrics, graded=has_grade)
 
     async def close(self) -> None:
         await self._proxy.close()
@@ -98,6 +105,12 @@ class Harness(Agent):
         if type(error) not in self._logged:
             self._logged.add(type(error))
             logger.warning("The harness raised with its context full, so its answer is empty: %s", cause_of(error))
+
+
+def _trajectory(episode: Episode, policy: Recorder, link: Link) -> Trajectory:
+    """Unless the environment has been given an answer, the rewards are on the harness's own scale."""
+    trajectory = trajectory_of(episode, policy, link.messages, out_of_context=link.out_of_context)
+    return dataclasses.replace(trajectory, built_in=trajectory.built_in and episode.turns > 0, can_pass=True)
 
 
 def _read(result: object) -> tuple[float | str | None, dict[str, Any]]:

@@ -95,6 +95,7 @@ class MiniSwe(Agent):
         async with scratch_folder() as work:
             await uninterrupted(repository.copy, work)
             async with self._proxy.episode(policy) as link:
+                policy.so_far = lambda: Trajectory(policy.turns, link.messages, out_of_context=link.out_of_context)
                 session = Session(self._config, link.base_url, link.model)
                 time = ToolTime(policy.attempt, self._settings.max_tool_seconds)
                 ending = await session.run(task, self._sandbox, work, time)

@@ -23,7 +23,7 @@ from tinsmith.envs.retrieval import Retriever, RetrieverSettings
 from tinsmith.envs.sandbox import SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 from tinsmith.envs.sandbox_process import GRACE
-from tinsmith.rollout.episode import closed_on_failure
+from tinsmith.rollout.episode import closed_on_failure, trajectory_of
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
@@ -131,10 +131,18 @@ class ToolAgent(Agent):
     async def _play(self, context: ToolContext, policy: Recorder) -> Trajectory:
         episode = await self.environments.open(context.row)
         loop = ToolLoop(self._settings, self._toolbox, context, episode, policy)
+        policy.wrong_reward = episode.wrong_reward or 0.0
+
+        def so_far() -> Trajectory:
+            trajectory = trajectory_of(episode, policy, loop.transcript, out_of_context=loop.out_of_context)
+            return dataclasses.replace(trajectory, metrics={**loop.metrics, **trajectory.metrics})
+
+        policy.so_far = so_far
         with closed_on_failure(episode):
             await loop.run()
+        policy.graded = True
         metrics = loop.metrics | await episode.close()
-        return Trajectory(policy.turns, loop.transcript, metrics, loop.out_of_context)
+        return dataclasses.replace(so_far(), metrics=metrics)
 
 
 async def finish(answer: str, context: ToolContext) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,8 +14,8 @@ from tinsmith.agents.scratch import scratch_folder
 from tinsmith.agents.tool import ToolContext, ToolError
 from tinsmith.core import plugins
 from tinsmith.core.rows import Row
-from tinsmith.envs.sandbox import BASH, Interpreter, Ran, SandboxError
-from tinsmith.envs.sandbox_choice import ChosenSandbox, ran_by
+from tinsmith.envs.sandbox import BASH, Interpreter, Ran
+from tinsmith.envs.sandbox_choice import ChosenSandbox, as_sandbox_error, ran_by
 
 
 class Workspace(ToolContext):
@@ -30,11 +30,11 @@ class Workspace(ToolContext):
         self._made = contextlib.AsyncExitStack()
 
     async def run(self, command: Sequence[str], stdin: str = "") -> Ran:
-        with _as_fault():
+        with as_sandbox_error():
             return await self._sandbox.run(command, folder=await self._place(), stdin=stdin, timeout=self._timeout)
 
     async def interpret(self, code: str) -> Ran:
-        with _as_fault():
+        with as_sandbox_error():
             if not self._interpreter:
                 self._interpreter = await self._sandbox.interpreter(await self._place())
                 self._made.push_async_callback(plugins.call, self._interpreter.close)
@@ -46,17 +46,6 @@ class Workspace(ToolContext):
 
     async def close(self) -> None:
         await self._made.aclose()
-
-
-@contextlib.contextmanager
-def _as_fault() -> Iterator[None]:
-    """A user's sandbox may raise anything, and none of it is for the model to see."""
-    try:
-        yield
-    except SandboxError:
-        raise
-    except Exception as error:
-        raise SandboxError(f"{type(error).__name__}: {error}") from error
 
 
 async def python(code: str, workspace: Workspace) -> str:

@@ -50,8 +50,8 @@ SYMPTOMS = (
     ),
     Symptom(
         "The grader or the environment keeps raising",
-        "Those rollouts are left out, so the model never learns from the replies that cause it. The trajectories have "
-        "each cause with its line. Return a low reward for a malformed reply, and raise only for a real fault.",
+        "Those rollouts count as wrong, or are left out after a fault of a service. The trajectories have each cause "
+        "with its line. If the replies are malformed, return a low reward for them. If not, mend the code.",
         lambda step: step.get("rollouts/failed", 0) > step.get("rollouts/timed_out", 0),
     ),
     Symptom(

@@ -66,7 +66,8 @@ class Step:
             {"row": row, "prompt": _preview(attempts), "rewards": [each.reward for each in attempts]}
             for row, attempts in self.groups.items()
         ]
-        return {"groups": groups, "problems": self.problems}
+        failed = [row for row, attempts in self.groups.items() if any(each.failure for each in attempts)]
+        return {"groups": groups, "failed": failed, "problems": self.problems}
 
     def group(self, row: int) -> dict[str, Any]:
         """`prompt` has the messages that every attempt begins with."""

@@ -14,7 +14,15 @@ from tinsmith.envs.reasoning import conclusion as conclusion
 
 
 class GraderError(Exception):
-    """A grader or a tool gave no usable result, so the reply is neither right nor wrong."""
+    """A grader or a tool has a fault that the reply cannot have caused, so the attempt is left out of training."""
+
+
+class BadResultError(GraderError):
+    """A grader gave no usable result, and the reply may be why. The attempt counts as wrong."""
+
+
+class GraderTimeoutError(TimeoutError):
+    """A grader passed its own time limit on a reply."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,10 @@ class Step:
 
 class Episode:
     """One attempt at one row. A subclass implements `act`, and may fill `metrics`."""
+
+    # `Environments.open` sets these.
+    wrong_reward: float | None = None  # only a built-in defines one
+    can_pass = True  # false if nothing grades it
 
     def __init__(self, prompt: Messages, *, max_turns: int = 1, stop: Sequence[str] = ()) -> None:
         self.prompt = _messages(prompt, "the prompt")
@@ -44,16 +56,19 @@ class Episode:
         self.turns += 1
         step = await self.act(action)
         if not isinstance(step, Step):
-            raise GraderError(f"act should return a Step, not {step!r:.80}")
+            raise BadResultError(f"act should return a Step, not {step!r:.80}")
         reward = _finite(step.reward)
         if reward is None:
-            raise GraderError(f"the reward should be a finite number, not {step.reward!r:.80}")
+            raise BadResultError(f"the reward should be a finite number, not {step.reward!r:.80}")
         if _finite(step.done) not in (0, 1):
-            raise GraderError(f"done should be true or false, not {step.done!r:.80}")
+            raise BadResultError(f"done should be true or false, not {step.done!r:.80}")
         done = bool(step.done) or self.turns >= self.max_turns
         return Step(_messages(step.observations, "the observations"), reward, done)
 
     async def close(self) -> dict[str, float]:
+        return self.finite_metrics()
+
+    def finite_metrics(self) -> dict[str, float]:
         """Returns the metrics that are finite numbers."""
         return {str(name): number for name, value in self.metrics.items() if (number := _finite(value)) is not None}
 
@@ -73,6 +88,7 @@ class Environment:
     """What the episodes of one kind share. A run makes one, checks its rows, opens episodes, and closes it."""
 
     multi_turn = False  # whether `max_turns` means anything to it
+    wrong = 0.0  # a built-in's reward for a wrong answer
 
     def __init__(self, config: Mapping[str, Any], table: str) -> None:
         """`table` is where the config has `config`. A subclass with keys parses them in the place of this."""
@@ -162,7 +178,8 @@ def _finite(value: Any) -> float | None:
 
 def _messages(given: Any, what: str) -> Messages:
     if not isinstance(given, list | tuple) or not all(map(_is_message, given)):
-        raise GraderError(f"{what} should be a list of messages, each with a role and text content, not {given!r:.120}")
+        expected = "a list of messages, each with a role and text content"
+        raise BadResultError(f"{what} should be {expected}, not {given!r:.120}")
     return [dict(message) for message in given]  # the environment may go on changing its own
 
 

@@ -110,7 +110,11 @@ class Environments:
 
     async def open(self, row: Row) -> Episode:
         environment = self._environment(row)
-        return await environment.open(copy.deepcopy(row), self._max_turns(row) if environment.multi_turn else None)
+        episode = await environment.open(copy.deepcopy(row), self._max_turns(row) if environment.multi_turn else None)
+        if plugins.name_of(type(environment)) in BUILT_INS.values():
+            episode.wrong_reward = environment.wrong
+        episode.can_pass = not (self._settings.reward == "none" and self._name(row) == _REWARD)
+        return episode
 
     async def prompt(self, row: Row) -> Messages:
         """What the row's episodes will begin with, as far as that is known without running the user's code."""

@@ -9,8 +9,10 @@ import httpx
 from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tinsmith.core.settings import Settings
-from tinsmith.envs.base import GraderError
+from tinsmith.envs import clock
+from tinsmith.envs.base import BadResultError, GraderError
 
+_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE)
 _FIRST_WAIT = 0.5  # seconds
 _LONGEST_WAIT = 60.0
 
@@ -52,6 +54,10 @@ class Endpoint:
         self._tls = httpx.create_ssl_context()  # slow to make
 
     async def post(self, body: dict[str, Any]) -> Any:
+        with clock.external():
+            return await self._post_with_retries(body)
+
+    async def _post_with_retries(self, body: dict[str, Any]) -> Any:
         timeout, tries = self._settings.timeout, self._settings.max_retries + 1
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         async with self._slots, httpx.AsyncClient(verify=self._tls, timeout=None, headers=headers) as client:
@@ -68,6 +74,8 @@ class Endpoint:
                     if response.is_success:
                         return self._parse(response)
                     cause = f"answered {response.status_code}: {response.text}"
+                    if _is_too_long(response):  # else a reply could escape its grade by being long
+                        raise self.failure(cause, BadResultError)
                     if response.status_code not in (408, 429) and not response.is_server_error:
                         break
                     if (asked := response.headers.get("Retry-After", "")).isdecimal():
@@ -80,12 +88,19 @@ class Endpoint:
         """A server may repeat the key that it was sent, and with its slashes or quotes escaped."""
         return re.sub(r"\\*".join(map(re.escape, self._key)), "<hidden>", text) if self._key else text
 
-    def failure(self, cause: str) -> GraderError:
+    def failure(self, cause: str, kind: type[GraderError] = GraderError) -> GraderError:
         cause = self.hidden(cause)
-        return GraderError(f"{self._name} {cause if len(cause) <= 300 else f'{cause[:200]} ... {cause[-100:]}'}")
+        return kind(f"{self._name} {cause if len(cause) <= 300 else f'{cause[:200]} ... {cause[-100:]}'}")
 
     def _parse(self, response: httpx.Response) -> Any:
         try:
             return response.json()
         except ValueError:
             raise self.failure(f"did not answer in JSON: {response.text}") from None
+
+
+def _is_too_long(response: httpx.Response) -> bool:
+    """Returns whether the server refuses the request for its length. Servers share no code for a full context."""
+    if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+        return True
+    return response.status_code == httpx.codes.BAD_REQUEST and _TOO_LONG.search(response.text) is not None

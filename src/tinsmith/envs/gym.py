@@ -16,7 +16,7 @@ from typing import Any
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.base import Environment, Episode, GraderError, Step, refusal
+from tinsmith.envs.base import BadResultError, Environment, Episode, Step, refusal
 
 _log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ class Gym(Environment):
             prompt = [dict(message) for message in row.prompt]
             started = await _call(env, "init", prompt, otherwise=(prompt, {}))
             if not (isinstance(started, tuple | list) and len(started) == 2 and isinstance(started[0], list | tuple)):
-                raise GraderError(f"init should return (messages, metadata), not {started!r:.120}")
+                raise BadResultError(f"init should return (messages, metadata), not {started!r:.120}")
             if _aggregates(env):
                 self._warn("its aggregate_metrics is not called. Each number from get_metrics is averaged")
             # The base class says 1 for every subclass that counts turns in its own way.
@@ -128,7 +128,7 @@ class _Episode(Episode):
     async def act(self, action: str) -> Step:
         result = await plugins.call(self._env.step, action)
         if not isinstance(result, Mapping) or not {"observations", "reward", "done"} <= result.keys():
-            raise GraderError(f"step should return a dict with observations, reward and done, not {result!r:.120}")
+            raise BadResultError(f"step should return a dict with observations, reward and done, not {result!r:.120}")
         if result.get("postprocessed_action") not in (None, action):
             self._warn("its postprocessed_action is not used. The model sees and trains on the tokens that it sampled")
         observations = result["observations"]
@@ -140,7 +140,7 @@ class _Episode(Episode):
         finally:
             await _call(self._env, "close")
         if not isinstance(metrics, Mapping):
-            raise GraderError(f"get_metrics should return a dict, not {metrics!r:.120}")
+            raise BadResultError(f"get_metrics should return a dict, not {metrics!r:.120}")
         self.metrics.update(metrics)
         return await super().close()
 

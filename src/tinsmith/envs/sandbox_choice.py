@@ -1,7 +1,8 @@
 """Makes the sandbox that a config names, and refuses at the start of a run one that does not work here."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from pydantic import model_validator
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
+from tinsmith.envs import clock
 from tinsmith.envs.bubblewrap import Bubblewrap
 from tinsmith.envs.sandbox import Interpreter, Limits, Ran, SandboxError
 from tinsmith.envs.sandbox_process import Unisolated
@@ -64,7 +66,8 @@ class ChosenSandbox:
 
     def _refusal(self, error: Exception) -> UserError:
         if self._name != "bubblewrap":
-            return UserError(f"{self._key}: {self._name} does not work: {type(error).__name__}: {error}")
+            cause = str(error) if isinstance(error, SandboxError) else f"{type(error).__name__}: {error}"
+            return UserError(f"{self._key}: {self._name} does not work: {cause}")
         remedy = "It needs Linux."
         if sys.platform == "linux":
             remedy = (
@@ -78,8 +81,21 @@ class ChosenSandbox:
         )
 
 
-async def ran_by(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Ran:
-    ran = await plugins.call(run, *args, **kwargs)
+@contextlib.contextmanager
+def as_sandbox_error() -> Iterator[None]:
+    """A user's sandbox may raise anything, and none of it is the model's doing."""
+    try:
+        yield
+    except SandboxError:
+        raise
+    except Exception as error:
+        raise SandboxError(f"{type(error).__name__}: {error}") from error
+
+
+async def ran_by(run: Callable[..., Any], *args: Any, timeout: float, **kwargs: Any) -> Ran:
+    """The command can take only `timeout` seconds, so any more are the sandbox's."""
+    with as_sandbox_error(), clock.external(after=timeout):
+        ran = await plugins.call(run, *args, timeout=timeout, **kwargs)
     if not isinstance(ran, Ran):
         raise SandboxError(f"run should return a tinsmith.Ran, not {ran!r:.80}")
     return ran

@@ -13,7 +13,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tinsmith.envs import sandbox_interpreter, sandbox_supervisor
+from tinsmith.envs import clock, sandbox_interpreter, sandbox_supervisor
+from tinsmith.envs.base import BadResultError
 from tinsmith.envs.sandbox import Interpreter, Limits, Ran, SandboxError
 
 SUPERVISOR = sandbox_supervisor.__file__
@@ -29,6 +30,10 @@ class Launch(NamedTuple):
     user: int | None = None
 
 
+class SandboxBrokenError(SandboxError, BadResultError):
+    """The sandbox failed while a command ran, so the command may be why."""
+
+
 class Unisolated:
     """Keeps a command to its limits, but lets it do whatever the user can."""
 
@@ -37,7 +42,7 @@ class Unisolated:
         self._turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
     async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
-        async with self._turn(), self._supervised(command, folder, lasting=False) as supervisor:
+        async with clock.slot(self._turn()), self._supervised(command, folder, lasting=False) as supervisor:
             return await supervisor.ask(stdin, timeout)
 
     def interpreter(self, folder: Path) -> Interpreter:
@@ -95,7 +100,7 @@ class _Interpreter:
         self._supervisor: _Supervisor | None = None
 
     async def run(self, code: str, *, timeout: float) -> Ran:
-        async with self._turn():
+        async with clock.slot(self._turn()):
             self._supervisor = self._supervisor or await self._stack.enter_async_context(self._supervised())
             ran = None
             try:
@@ -128,7 +133,10 @@ class _Supervisor:
                 ending, *printed = await self._report()
         except TimeoutError:
             self._process.kill()
-            raise SandboxError(f"the sandbox gave no answer in {patience:g} s") from None
+            complaints = b""
+            with contextlib.suppress(TimeoutError):
+                complaints = await asyncio.wait_for(self._complaints.read(sandbox_supervisor.BLOCK), 1)
+            raise _fault(f"the sandbox gave no answer in {patience:g} s", complaints) from None
         stdout, stderr = (each.decode(errors="replace") for each in printed)
         return Ran(ending, stdout, stderr) if isinstance(ending, int) else Ran(None, stdout, stderr, ending)
 
@@ -137,9 +145,11 @@ class _Supervisor:
         with contextlib.suppress(asyncio.IncompleteReadError):
             report = marshal.loads(await self._reports.readexactly(int.from_bytes(await self._reports.readexactly(8))))
         if report is None or report[0] is not None:
-            complaint = (await self._complaints.read()).decode(errors="replace").strip()
-            if (code := await self._process.wait()) or report is None:
-                raise SandboxError(complaint[-500:] or f"exit code {code}")
+            complaints = await self._complaints.read()
+            code = await self._process.wait()
+            if code or report is None:
+                text = complaints.replace(sandbox_supervisor.STARTED, b"").decode(errors="replace").strip()
+                raise _fault(text[-500:] or f"exit code {code}", complaints)
         return report
 
     async def stop(self) -> None:
@@ -151,6 +161,11 @@ class _Supervisor:
             self._process.kill()
         finally:
             self._requests.close()
+
+
+def _fault(cause: str, complaints: bytes) -> SandboxError:
+    """`complaints` is the supervisor's standard error."""
+    return SandboxBrokenError(cause) if sandbox_supervisor.STARTED in complaints else SandboxError(cause)
 
 
 async def _start(launcher: Sequence[str]) -> asyncio.subprocess.Process:

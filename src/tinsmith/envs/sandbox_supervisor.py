@@ -22,6 +22,7 @@ BLOCK = 4096  # the least that a file counts for, so that empty ones are not fre
 TICK = 0.02  # seconds between looks at memory and disk
 PATIENCE = 5  # a command that is kept waiting for a core gets at most this many times its time
 CLONE_NEWUSER = 0x10000000
+STARTED = b"\0started\0"  # on this script's standard error, once the command is about to run
 
 
 class Job:
@@ -125,6 +126,7 @@ def start(job: Job, disk_full: bool) -> tuple[int, int, int, int]:
     if not (pid := os.fork()):
         try:
             restrict(job, disk_full)
+            os.write(2, STARTED)
             for number, stream in enumerate((its_in, its_out, its_err)):
                 os.dup2(stream, number)
             try:

@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 
 from tinsmith.core import plugins
-from tinsmith.envs.base import GraderError
+from tinsmith.envs import clock
+from tinsmith.envs.base import BadResultError, GraderError, GraderTimeoutError
 
 _START_SECONDS = 120
 _MEMORY = 2 << 30  # bytes that a worker may add to what it has once it is warm
@@ -36,7 +37,7 @@ class Workers:
         self._all: set[_Worker] = set()
 
     async def call(self, *args: Any) -> Any:
-        async with self._slots:
+        async with clock.slot(self._slots):
             while self._idle and self._idle[-1].process.poll() is not None:
                 self._end(self._idle.pop())
             cold = not self._idle
@@ -44,13 +45,21 @@ class Workers:
             self._all.add(worker)
             try:
                 if cold:
-                    await plugins.call(worker.ask, self._warm_up, _START_SECONDS)
+                    await self._warm(worker)
                 result = await plugins.call(worker.ask, args, self._timeout)
             except BaseException:  # also when cancelled, since the worker is still at it
                 self._end(worker)
                 raise
             self._idle.append(worker)
             return result
+
+    async def _warm(self, worker: "_Worker") -> None:
+        """A worker that will not start has not seen the reply, so its fault is a plain `GraderError`."""
+        try:
+            with clock.paused():
+                await plugins.call(worker.ask, self._warm_up, _START_SECONDS)
+        except (BadResultError, GraderTimeoutError) as error:
+            raise GraderError(str(error)) from None
 
     def close(self) -> None:
         self._idle.clear()
@@ -92,11 +101,11 @@ class _Worker:
         if not (line := replies.readline()).endswith(b"\n"):
             status = self.process.wait()
             if status == -signal.SIGALRM:
-                raise TimeoutError(f"the grader took more than {timeout:g} s")
-            raise GraderError(f"the process of the grader {self._function} ended with status {status}")
+                raise GraderTimeoutError(f"the grader took more than {timeout:g} s")
+            raise BadResultError(f"the process of the grader {self._function} ended with status {status}")
         result, error = json.loads(line)
         if error:
-            raise GraderError(f"the grader {self._function} raised {error}")
+            raise BadResultError(f"the grader {self._function} raised {error}")
         return result
 
     def end(self) -> None:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError
+from tinsmith.envs import clock
+from tinsmith.envs.base import GraderTimeoutError
+from tinsmith.rollout.faults import is_external_fault
 from tinsmith.rollout.trajectory import Failure, Trajectory
 
 
@@ -27,35 +30,56 @@ class Attempt:
 
     def __init__(self, seconds: float, slots: Slots) -> None:
         self._seconds = self._left = seconds
+        self._allowed = seconds  # with every extension
+        self._external_seconds = 0.0  # on the clock, but spent in the set-up or in waits for services that have ended
+        self._external_waits: list[float] = []  # for each that goes on, the time on the clock from which it counts
         self._slots = slots
         self._held: asyncio.Semaphore | None = None
         self._moving = asyncio.Lock()
         self._over = False
         self._clock: asyncio.Timeout | None = None
         self._pauses = 0
-        self.hindrance = ""  # what may be holding the rollout up, for the cause of a time-out
+        self.hindrance = ""  # the proxy's refusal of the latest request, which may be what the rollout fails by
 
     async def run(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
         """The rollout is a task that is never waited for once cancelled, so it cannot hold on by ignoring that."""
         await self._slots.setup.acquire()
         self._held = self._slots.setup
-        task = asyncio.create_task(_guarded(rollout))
+        task = asyncio.create_task(self._guarded(rollout))
         try:
             async with asyncio.timeout(self._seconds) as self._clock:
                 await asyncio.wait([task])
         except TimeoutError:
-            cause = f"the environment took more than {self._seconds:g} s in one episode (rollout.timeout)"
-            return Failure(f"{cause}: {self.hindrance}" if self.hindrance else cause, timed_out=True)
+            return self._time_out()
         finally:
             self._clock, self._over = None, True
             self._hold(None)
             task.cancel()
         return task.result()
 
+    async def _guarded(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
+        clock.current.set(self)
+        try:
+            return await rollout()
+        except FatalError:
+            raise
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # a user's code can raise the last two as well
+            left_out = is_external_fault(error, proxy_refused=bool(self.hindrance))
+            return Failure(cause_of(error), isinstance(error, GraderTimeoutError), left_out)
+
+    def _time_out(self) -> Failure:
+        """The reply is not to blame if the set-up and services took most of the time."""
+        cause = f"the environment took more than {self._seconds:g} s in one episode (rollout.timeout)"
+        if self.hindrance:
+            cause += f": {self.hindrance}"
+        external_seconds = self._external_seconds + sum(map(self._seconds_since, self._external_waits))
+        return Failure(cause, timed_out=True, left_out=external_seconds > self._allowed / 2)
+
     async def generate(self) -> None:
         """It keeps its set-up slot until it has the next, so that no more episodes stand ready than those slots."""
         async with self._moving:
             if self._held is self._slots.setup:
+                self._external_seconds = self._seconds_since(0)
                 await self._enter(self._slots.generation)
             if self._over:
                 raise asyncio.CancelledError
@@ -87,6 +111,24 @@ class Attempt:
         """For work that a limit of its own bounds."""
         with self.paused():
             self._left += seconds
+            self._allowed += seconds
+
+    def _seconds_since(self, start: float) -> float:
+        """Returns how far the clock has run past `start` seconds, or 0."""
+        deadline = self._clock.when() if self._clock else None
+        left = self._left if deadline is None else deadline - asyncio.get_running_loop().time()
+        return max(0, self._allowed - left - start)
+
+    @contextlib.contextmanager
+    def external(self, after: float) -> Iterator[None]:
+        """Counts the time that the body takes beyond `after` seconds as a service's."""
+        start = self._seconds_since(0) + after
+        self._external_waits.append(start)
+        try:
+            yield
+        finally:
+            self._external_waits.remove(start)
+            self._external_seconds += self._seconds_since(start)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -102,12 +144,3 @@ class Attempt:
             self._pauses -= 1
             if self._clock and not self._clock.expired() and not self._pauses:
                 self._clock.reschedule(loop.time() + self._left)
-
-
-async def _guarded(rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
-    try:
-        return await rollout()
-    except FatalError:
-        raise
-    except (Exception, SystemExit, asyncio.CancelledError) as error:  # a user's code can raise the last two as well
-        return Failure(cause_of(error))

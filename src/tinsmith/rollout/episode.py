@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterator
 
-from tinsmith.core.rows import Row
+from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import Episode
 from tinsmith.envs.catalog import Environments
 from tinsmith.rollout.recorder import OutOfContextError, Recorder
@@ -19,7 +20,10 @@ _closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakl
 async def play(environments: Environments, row: Row, policy: Recorder, max_turns: int | None = None) -> Trajectory:
     """`max_turns` cuts the episode short, and the environment is not told of it."""
     episode = await environments.open(row)
-    messages, out_of_context = list(episode.prompt), False
+    messages = list(episode.prompt)
+    out_of_context = False
+    policy.wrong_reward = episode.wrong_reward or 0.0
+    policy.so_far = lambda: trajectory_of(episode, policy, messages, out_of_context=out_of_context)
     with closed_on_failure(episode):
         for left in reversed(range(min(episode.max_turns, max_turns or episode.max_turns))):
             try:
@@ -29,15 +33,32 @@ async def play(environments: Environments, row: Row, policy: Recorder, max_turns
                     raise
                 out_of_context = True
                 break
+            messages.append(reply.message)
             if not left:
                 await policy.attempt.grade()
             step = await episode.step(reply.text)
             policy.reward(step.reward)
-            messages += [reply.message, *step.observations]
+            messages += step.observations
             if step.done:
                 break
         await policy.attempt.grade()
-    return Trajectory(policy.turns, messages, await episode.close(), out_of_context)
+    policy.graded = True
+    metrics = await episode.close()
+    # An episode that fills the context before it earns anything must not fare better than a wrong answer.
+    graded = not out_of_context or any(turn.reward for turn in policy.turns)
+    return dataclasses.replace(policy.so_far(), metrics=metrics, graded=graded)
+
+
+def trajectory_of(episode: Episode, policy: Recorder, messages: Messages, *, out_of_context: bool) -> Trajectory:
+    """Returns the episode as it stands, without running any of the environment's code."""
+    return Trajectory(
+        policy.turns,
+        messages,
+        episode.finite_metrics(),
+        out_of_context,
+        built_in=episode.wrong_reward is not None,
+        can_pass=episode.can_pass,
+    )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Runs the attempts at a row, with a bound on how many are in each stage over all rows."""
 
 import asyncio
+import dataclasses
 from collections.abc import Sequence
 
 from tinsmith.core.protocols import Tokenizer
@@ -51,7 +52,8 @@ class Rollouts:
         attempts = range(self.settings.n_samples_per_prompt)
         outcomes = await all_of(self._attempt(row, source, (*seed, index)) for index in attempts)
         trajectories = [each for each in outcomes if isinstance(each, Trajectory)]
-        return Group(row, trajectories, [each for each in outcomes if isinstance(each, Failure)])
+        failures = [each if isinstance(each, Failure) else each.failure for each in outcomes]
+        return Group(row, trajectories, [failure for failure in failures if failure])
 
     async def _attempt(self, row: Row, source: Source, seed: Sequence[int]) -> Trajectory | Failure:
         attempt, watched, base = Attempt(self.settings.timeout, self._slots), _Watched(source), _Watched(self._base)
@@ -59,4 +61,20 @@ class Rollouts:
         outcome = await attempt.run(lambda: self._rollout(row, policy))
         if fault := watched.fault or base.fault:
             raise fault
-        return outcome
+        return _after_failure(outcome, policy) if isinstance(outcome, Failure) else outcome
+
+
+def _after_failure(failure: Failure, policy: Recorder) -> Trajectory | Failure:
+    """Returns the trajectory that a failed attempt counts as, or the failure alone if the attempt is left out."""
+    if not policy.graded and (failure.left_out or not policy.turns):
+        return dataclasses.replace(failure, left_out=True)
+    so_far = policy.so_far()
+    trajectory = dataclasses.replace(
+        so_far,
+        turns=list(so_far.turns),  # a rollout that has timed out may still add to its own lists
+        messages=list(so_far.messages),
+        failure=dataclasses.replace(failure, left_out=False),
+    )
+    if policy.graded:
+        return trajectory
+    return trajectory.as_wrong(min(policy.wrong_reward, trajectory.reward))  # failing undoes no earlier penalty

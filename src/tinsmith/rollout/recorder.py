@@ -65,6 +65,10 @@ class Recorder:
         self.attempt = attempt
         self._base = base
         self._known: list[Spelled] = []  # each turn's context and reply
+        # If the rollout fails, its trajectory is made from these.
+        self.so_far: Callable[[], Trajectory] = lambda: Trajectory(self.turns)
+        self.wrong_reward = 0.0
+        self.graded = False  # whether every reward is in, and only clearing up is left
 
     async def __call__(
         self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()

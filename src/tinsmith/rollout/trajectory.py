@@ -1,5 +1,6 @@
 """What an episode leaves behind: each of the model's turns, as the tokens that it saw and the tokens that it drew."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +52,15 @@ def _begins_with(tokens: Array, start: Array) -> bool:
     return len(tokens) >= len(start) and tokens[len(start) - 1] == start[-1] and (tokens[: len(start)] == start).all()
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Why an attempt raised or timed out. It is `left_out` of training if the reply cannot have caused that."""
+
+    cause: str
+    timed_out: bool = False
+    left_out: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Trajectory:
     """An array "for each token" has an entry for each sampled token, turn after turn, and none for any other."""
@@ -59,6 +69,10 @@ class Trajectory:
     messages: Messages = ()  # for people to read
     metrics: Mapping[str, float] = field(default_factory=dict)
     out_of_context: bool = False  # the episode was not done, but there was no room for another turn
+    built_in: bool = False  # a built-in environment gives the rewards, and so defines a wrong answer and a pass
+    can_pass: bool = True  # false where the reward is no grade of the answer, whatever its values
+    graded: bool = True  # if not, its reward stands in for a grade, and is that of a wrong answer
+    failure: Failure | None = None
 
     def __len__(self) -> int:
         return sum(len(turn.tokens) for turn in self.turns)
@@ -79,6 +93,12 @@ class Trajectory:
     def segments(self) -> Sequence[Segment]:
         return join_turns((turn.context, turn.tokens) for turn in self.turns)
 
+    def as_wrong(self, reward: float) -> "Trajectory":
+        """Returns an ungraded copy whose whole reward is this one, on its last turn."""
+        turns = [dataclasses.replace(turn, reward=0.0) for turn in self.turns[:-1]]
+        turns.append(dataclasses.replace(self.turns[-1], reward=reward))
+        return dataclasses.replace(self, turns=turns, graded=False)
+
     def by_turn(self, array: Array) -> list[Array]:
         """Cuts an array for each token into one for each turn."""
         return np.split(array, np.cumsum([len(turn.tokens) for turn in self.turns])[:-1])
@@ -94,18 +114,23 @@ class Trajectory:
         return joined
 
 
-@dataclass(frozen=True)
-class Failure:
-    """A rollout that gave nothing to learn from. It is never scored as a wrong answer."""
-
-    cause: str
-    timed_out: bool = False
-
-
 @dataclass(frozen=True, eq=False)
 class Group:
-    """The attempts at one row."""
+    """The attempts at one row. A failure that is not `left_out` also has a trajectory, as that one's `failure`."""
 
     row: Row
     trajectories: Sequence[Trajectory]
     failures: Sequence[Failure] = ()
+
+    @property
+    def left_out(self) -> list[Failure]:
+        return [failure for failure in self.failures if failure.left_out]
+
+    @property
+    def attempts(self) -> int:
+        return len(self.trajectories) + len(self.left_out)
+
+    @property
+    def all_failed(self) -> bool:
+        """Whether every attempt failed before it had a grade."""
+        return all(each.failure and not each.graded for each in self.trajectories)

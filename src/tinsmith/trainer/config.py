@@ -72,6 +72,9 @@ class EvalSettings(Settings):
     """Unset, 0 for one attempt, and the rollout's for several."""
     max_tokens: int | None = Field(None, ge=1)
     """The most tokens in one turn. Unset, the rollout's."""
+    pass_threshold: float | None = Field(None, allow_inf_nan=False)
+    """The total reward at which an attempt passes. Unset, `pass@k` is given only for a built-in environment or a
+    reward that is always 0 or 1."""
 
     @model_validator(mode="after")
     def _has_data(self) -> Self:
@@ -198,7 +201,7 @@ class Config(Settings):
         yield from self.idle_keys(own, unless)
         sampling = [key for key in RolloutSettings.model_fields if key != "chat_template_kwargs"]
         yield from (f"rollout.{message}" for message in self.rollout.idle_keys(sampling, unless))
-        sampling = ["n_samples_per_prompt", "temperature", "max_tokens"]
+        sampling = ["n_samples_per_prompt", "temperature", "max_tokens", "pass_threshold"]
         yield from (f"eval.{message}" for message in self.eval.idle_keys(sampling, unless))
 
     def _rl_conflicts(self) -> Iterator[str]:

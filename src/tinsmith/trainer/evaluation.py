@@ -1,7 +1,7 @@
 """The metrics of groups of episodes: those of an evaluation, and those of a training step."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, pstdev
 
@@ -9,26 +9,48 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Source
 from tinsmith.core.tasks import all_of
-from tinsmith.core.terminal import printable
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group, Trajectory
+from tinsmith.store.run_folder import RewardRecord
+from tinsmith.trainer.failures import count_failures, describe_failures
+from tinsmith.trainer.rewards import defines_passing, passed, record_rewards, score_ungraded
 
 OVERALL = "all"
-_FULL_MARKS = 1 - 1e-6  # a reward that is a sum of shares may fall just short of 1
 
 
 async def evaluate(
-    rollouts: Rollouts, rows: Sequence[Row], source: Source, seed: Sequence[int]
+    rollouts: Rollouts,
+    rows: Sequence[Row],
+    source: Source,
+    seed: Sequence[int],
+    *,
+    dropped: Sequence[Row] = (),
+    pass_threshold: float | None = None,
+    training: RewardRecord | None = None,
 ) -> tuple[dict[str, float], list[Group]]:
-    """The metrics by data source and over all, and a group for each row."""
+    """Returns the metrics by data source and over all, and a group for each row.
+
+    The `dropped` rows are too long to be tried, and are no pass. `training` has the rewards of the run that this
+    evaluation is part of. Such a run goes on if the grader raises on every reply here, since it may learn better.
+    """
     groups = await all_of(rollouts.group(row, source, (*seed, index)) for index, row in enumerate(rows))
-    if not any(group.trajectories for group in groups):
-        raise UserError(f"every episode of the evaluation failed. {commonest_failure(groups)}")
-    by_source = defaultdict(list, {OVERALL: groups})
-    for group in groups:
+    if not _episodes(groups) or (training is None and _seems_broken(groups)):
+        raise UserError(f"every episode of the evaluation failed: {describe_failures(groups)}")
+    record = record_rewards(training or RewardRecord(), groups)
+    groups = [score_ungraded(group, record) for group in groups]
+    by_source: dict[str, list[Group]] = defaultdict(list)
+    for group in (*groups, *(Group(row, []) for row in dropped)):
+        by_source[OVERALL].append(group)
         by_source[label_of(group.row.data_source)].append(group)
-    n = rollouts.settings.n_samples_per_prompt
-    metrics = {f"eval/{name}/{k}": v for name, part in by_source.items() for k, v in _scores(part, n).items()}
+    metrics = {}
+    for name, part in by_source.items():
+        scores = _mean_reward(part)
+        if pass_threshold is not None or all(defines_passing(group, record) for group in part):
+            scores |= _pass_rates(part, rollouts.settings.n_samples_per_prompt, pass_threshold)
+        scores |= _description(part) | count_failures(part)
+        if dropped:
+            scores["dropped_rows"] = sum(not group.attempts for group in part)
+        metrics |= {f"eval/{name}/{measure}": value for measure, value in scores.items()}
     return metrics, groups
 
 
@@ -38,20 +60,12 @@ def label_of(source: str) -> str:
 
 
 def summarise(groups: Sequence[Group]) -> dict[str, float]:
-    """A training step's metrics. Every episode counts the same, and failures are left out of every mean."""
-    metrics = {f"rollouts/{name}": count for name, count in _failures(groups).items()}
-    if not (episodes := _episodes(groups)):
+    """Returns a training step's metrics. Every attempt that is not left out counts the same."""
+    metrics = {f"rollouts/{name}": count for name, count in count_failures(groups).items()}
+    rewards = [episode.reward for episode in _episodes(groups)]
+    if not rewards:
         return metrics
-    rewards = [episode.reward for episode in episodes]
-    return {"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)} | _description(episodes) | metrics
-
-
-def commonest_failure(groups: Sequence[Group]) -> str:
-    """A sentence on the groups' failures, of which there must be one."""
-    causes = Counter(failure.cause for group in groups for failure in group.failures)
-    cause, count = causes.most_common(1)[0]
-    origin = next(group.row.origin for group in groups if any(each.cause == cause for each in group.failures))
-    return printable(f"The cause for {count} of {causes.total()}{f', first at {origin}' if origin else ''}: {cause}")
+    return {"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)} | _description(groups) | metrics
 
 
 def pass_at_k(attempts: int, passes: int, k: int) -> float:
@@ -59,40 +73,51 @@ def pass_at_k(attempts: int, passes: int, k: int) -> float:
     return 1 - math.comb(attempts - passes, k) / math.comb(attempts, k)
 
 
-def _passed(episode: Trajectory) -> bool:
-    """The last turn decides, so that partial credit cannot add up to a pass, nor an earlier penalty undo one."""
-    return episode.turns[-1].reward >= _FULL_MARKS
+def _seems_broken(groups: Sequence[Group]) -> bool:
+    """Returns whether the user's grader has failed on every reply. A built-in is known to work."""
+    return all(group.all_failed for group in groups) and not any(each.built_in for each in _episodes(groups))
 
 
-def _scores(groups: Sequence[Group], n: int) -> dict[str, float]:
-    """Every row counts the same. A row's failures are left out, and so is a row with too few episodes left."""
-    if not (finished := [group.trajectories for group in groups if group.trajectories]):
-        return _failures(groups)
-    scores = {"reward": fmean(fmean(episode.reward for episode in episodes) for episodes in finished)}
-    for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
-        if chances := [pass_at_k(len(each), sum(map(_passed, each)), k) for each in finished if len(each) >= k]:
-            scores[f"pass@{k}"] = fmean(chances)
-    return scores | _description(_episodes(groups)) | _failures(groups)
+def _mean_reward(groups: Sequence[Group]) -> dict[str, float]:
+    """Every row that has an episode counts the same."""
+    means = [fmean(episode.reward for episode in group.trajectories) for group in groups if group.trajectories]
+    return {"reward": fmean(means)} if means else {}
+
+
+def _pass_rates(groups: Sequence[Group], attempts: int, threshold: float | None) -> dict[str, float]:
+    """Every row counts the same, with all of its `attempts`. One that was left out or never made is no pass."""
+    passes = [sum(passed(episode, threshold) for episode in group.trajectories) for group in groups]
+    sizes = sorted({attempts, *(2**power for power in range(attempts.bit_length()))})
+    return {f"pass@{k}": fmean(pass_at_k(attempts, count, k) for count in passes) for k in sizes}
 
 
 def _episodes(groups: Sequence[Group]) -> list[Trajectory]:
     return [episode for group in groups for episode in group.trajectories]
 
 
-def _description(episodes: Sequence[Trajectory]) -> dict[str, float]:
-    reported = defaultdict(list)
-    for episode in episodes:
-        for name, value in episode.metrics.items():
-            reported[f"env/{name}"].append(value)
+def _description(groups: Sequence[Group]) -> dict[str, float]:
+    episodes = _episodes(groups)
+    if not episodes:
+        return {}
     return {
         "length/mean": fmean(map(len, episodes)),
         "length/max": max(map(len, episodes)),
         "length/prompt": fmean(len(episode.turns[0].context) for episode in episodes),
         "turns/mean": fmean(len(episode.turns) for episode in episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
-    } | {name: fmean(values) for name, values in sorted(reported.items())}
+    } | _environment_metrics(groups)
 
 
-def _failures(groups: Sequence[Group]) -> dict[str, float]:
-    failures = [failure for group in groups for failure in group.failures]
-    return {"failed": len(failures), "timed_out": sum(failure.timed_out for failure in failures)}
+def _environment_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """An ungraded episode has 0 for what others of its environment report, or `env/correct` would pass over it."""
+    by_environment = defaultdict(list)
+    for group in groups:
+        by_environment[group.row.env_class] += group.trajectories
+    reported = defaultdict(list)
+    for episodes in by_environment.values():
+        zeros = {name: 0.0 for episode in episodes for name in episode.metrics}
+        for episode in episodes:
+            metrics = episode.metrics if episode.graded else {**zeros, **episode.metrics}
+            for name, value in metrics.items():
+                reported[f"env/{name}"].append(value)
+    return {name: fmean(values) for name, values in sorted(reported.items())}

@@ -7,16 +7,20 @@ updates, none is thrown away for its age, and one count says where to resume.
 
 import asyncio
 import collections
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.tasks import all_of
 from tinsmith.rollout.trajectory import Group
-from tinsmith.trainer.evaluation import commonest_failure
+from tinsmith.store.run_folder import RewardRecord
+from tinsmith.trainer.failures import describe_failures
+from tinsmith.trainer.rewards import record_rewards, score_ungraded
 
 _FAILED_GROUPS = 4  # in a row before a run gives up, however small its batch
 _AILING_STEPS = 5
+_TRIAL_ATTEMPTS = 256  # a grader that can read 2% of replies raises on so many in a row with a chance of 0.6%
 
 
 class Drawn(NamedTuple):
@@ -31,6 +35,7 @@ class Batch:
 
     kept: list[Drawn]
     seen: list[Drawn]
+    rewards: RewardRecord  # of the run, to the end of this batch
 
 
 @dataclass
@@ -42,6 +47,7 @@ class Feed:
     max_sample_batches: int
     steps: int
     started: int = 0
+    rewards: RewardRecord = field(default_factory=RewardRecord)
 
     def __post_init__(self) -> None:
         self._running: collections.deque[tuple[int, int, asyncio.Task[Group]]] = collections.deque()
@@ -50,23 +56,48 @@ class Feed:
     async def take(self, version: int) -> Batch:
         """The batch for the update that follows `version` others. `sample` must draw from those weights by now."""
         ahead = min(self.max_staleness, self.steps - version - 1) * self.batch_size
-        kept: list[Drawn] = []
+        kept: set[int] = set()  # by their numbers
         seen: list[Drawn] = []
-        while wanted := min(self.batch_size - len(kept), self.max_sample_batches * self.batch_size - len(seen)):
-            seen.append(await self._next(version, wanted + ahead))
-            if self.keeps(seen[-1].group):
-                kept.append(seen[-1])
-        while not any(each.group.trajectories for each in seen):
-            if len(seen) >= _FAILED_GROUPS:
-                raise UserError(f"every rollout of step {version + 1} failed. {_cause(seen)}")
-            seen.append(await self._next(version, 1 + ahead))
-            if self.keeps(seen[-1].group):
-                kept.append(seen[-1])
-        failed = sum(len(each.group.failures) for each in seen)
-        self._ailing = self._ailing + 1 if failed > 3 * sum(len(each.group.trajectories) for each in seen) else 0
+
+        async def draw(wanted: int) -> None:
+            drawn = await self._next(version, wanted + ahead)
+            seen.append(drawn)
+            self.rewards = record_rewards(self.rewards, [drawn.group])
+            if self.keeps(score_ungraded(drawn.group, self.rewards)):
+                kept.add(drawn.number)
+
+        most = self.max_sample_batches * self.batch_size
+        while len(kept) < self.batch_size and len(seen) < most:
+            await draw(min(self.batch_size - len(kept), most - len(seen)))
+        while not any(each.group.trajectories for each in seen) and len(seen) < _FAILED_GROUPS:
+            await draw(1)
+        seen = [each._replace(group=score_ungraded(each.group, self.rewards)) for each in seen]
+        groups = [each.group for each in seen]
+        if all(group.all_failed for group in groups):
+            await self._refuse_broken_grader(groups, version + 1, seen[-1].number + 1)
+        left_out = sum(len(group.left_out) for group in groups)
+        self._ailing = self._ailing + 1 if left_out > 3 * sum(len(group.trajectories) for group in groups) else 0
         if self._ailing == _AILING_STEPS:
-            raise UserError(f"over three quarters of the rollouts failed for {_AILING_STEPS} steps. {_cause(seen)}")
-        return Batch([each for each in kept if each.group.trajectories], seen)
+            causes = describe_failures(groups, lambda group: group.left_out)
+            raise UserError(f"over three quarters of the rollouts failed for {_AILING_STEPS} steps: {causes}")
+        return Batch([each for each in seen if each.number in kept and each.group.trajectories], seen, self.rewards)
+
+    async def _refuse_broken_grader(self, failed: Sequence[Group], step: int, number: int) -> None:
+        """Raises unless the grader can grade a reply to the rows from `number` on.
+
+        A step can fail whole by chance, if the model seldom writes what the grader can read. The trial's rollouts are
+        thrown away, so it changes nothing that the run learns.
+        """
+        trial: list[Group] = []
+        while _merits_another_trial(failed, trial):
+            first = number + len(trial)
+            trial += await all_of(self.sample(each) for each in range(first, first + self.batch_size))
+            if not all(group.all_failed for group in trial):
+                return
+        message = f"every rollout of step {step} failed: {describe_failures(failed)}"
+        if trial:
+            message += f". So did {sum(group.attempts for group in trial)} more, at the rows that follow"
+        raise UserError(message)
 
     async def close(self) -> None:
         tasks = [task for _, _, task in self._running]
@@ -82,5 +113,11 @@ class Feed:
         return Drawn(number, begun_at, await task)
 
 
-def _cause(seen: list[Drawn]) -> str:
-    return commonest_failure([each.group for each in seen])
+def _merits_another_trial(failed: Sequence[Group], trial: Sequence[Group]) -> bool:
+    """Only a grader that raises gets a long trial. Time-outs are slow, and a service's faults are not by chance."""
+    groups = [*failed, *trial]
+    if len(groups) < _FAILED_GROUPS:
+        return True
+    failures = [failure for group in groups for failure in group.failures]
+    raised = sum(not (failure.timed_out or failure.left_out) for failure in failures)
+    return raised > len(failures) / 2 and sum(group.attempts for group in trial) < _TRIAL_ATTEMPTS

@@ -19,8 +19,9 @@ from tinsmith.store.run_folder import RewardRecord, RunFolder, find_policy
 from tinsmith.trainer import evaluation
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Stream
+from tinsmith.trainer.failures import log_failures
 from tinsmith.trainer.feed import Batch, Feed
-from tinsmith.trainer.fitting import kept_rows
+from tinsmith.trainer.fitting import kept_rows, length_limit
 from tinsmith.trainer.loop import Method, Report, Update, open_learner
 from tinsmith.trainer.preflight import Checked
 from tinsmith.trainer.transcripts import lines_of
@@ -36,12 +37,25 @@ _SAMPLING, _EVALUATION, _MINIBATCHES = range(3)
 class _HeldOut:
     rollouts: Rollouts
     rows: Sequence[Row]
+    dropped: Sequence[Row]  # for their length
     seed: Sequence[int]
+    pass_threshold: float | None
+    explained: bool = False  # whether the log has said why there is no pass@k
 
-    async def report(self, source: Source) -> Report:
-        metrics, groups = await evaluation.evaluate(self.rollouts, self.rows, source, self.seed)
-        if any(group.failures for group in groups):
-            logger.warning("The evaluation leaves out failed rollouts. %s", evaluation.commonest_failure(groups))
+    async def report(self, source: Source, training: RewardRecord | None = None) -> Report:
+        metrics, groups = await evaluation.evaluate(
+            self.rollouts,
+            self.rows,
+            source,
+            self.seed,
+            dropped=self.dropped,
+            pass_threshold=self.pass_threshold,
+            training=training,
+        )
+        log_failures(groups, "The evaluation")
+        if f"eval/{evaluation.OVERALL}/pass@1" not in metrics and not self.explained:
+            logger.info("pass@k needs a built-in environment, a reward of 0 or 1, or eval.pass_threshold.")
+            self.explained = True
         tokenizer = self.rollouts.prompter.tokenizer
         lines = [line for number, group in enumerate(groups) for line in lines_of(group, tokenizer, None, row=number)]
         return Report(metrics, lines)
@@ -70,6 +84,7 @@ class _Rl:
             algorithm.dynamic_sampling.max_sample_batches,
             self.steps,
             started=self.drawn,
+            rewards=self.rewards,
         )
         self._published = -1
 
@@ -82,7 +97,7 @@ class _Rl:
 
     async def evaluate(self, done: int) -> Report:
         await self._publish(done)
-        return await self.held_out.report(self._source)
+        return await self.held_out.report(self._source, self.rewards)
 
     async def _publish(self, done: int) -> None:
         if self._published != done:
@@ -95,8 +110,7 @@ class _Rl:
     async def _update(self, done: int, batch: Batch, times: dict[str, float]) -> Report:
         config = self.config
         sampled = [each.group for each in batch.seen]
-        if any(group.failures for group in sampled):
-            logger.warning("Step %d leaves out failed rollouts. %s", done + 1, evaluation.commonest_failure(sampled))
+        log_failures(sampled, f"Step {done + 1}")
         if config.algorithm.dynamic_sampling.type and len(batch.kept) < config.batch_size:
             counts = done + 1, len(batch.kept), len(batch.seen)
             logger.warning("Step %d reached max_sample_batches: only %d of %d groups had rewards that differ.", *counts)
@@ -105,6 +119,7 @@ class _Rl:
         rng = np.random.default_rng([config.seed, _MINIBATCHES, done])
         learned, lessons = await self.updater.update([each.group for each in batch.kept], adam, critic_adam, rng)
         self.drawn += len(batch.seen)
+        self.rewards = batch.rewards
         ages = [done - each.version for each in batch.kept or batch.seen]
         metrics = {
             **evaluation.summarise(sampled),
@@ -168,4 +183,6 @@ def _held_out(config: Config, checked: Checked, service: Service, base: Source) 
     context = service.info.context_length
     rollouts = Rollouts(config.eval.sampling(config.rollout), checked.agent, service.tokenizer, context, base)
     kept = [row for rows in kept_rows(config, "eval.data", checked.data.eval, context) for row in rows]
-    return _HeldOut(rollouts, kept, (config.seed, _EVALUATION))
+    limit, _ = length_limit(config, "eval.data", context)
+    dropped = [row.item for rows in checked.data.eval for row in rows if row.length > limit]
+    return _HeldOut(rollouts, kept, dropped, (config.seed, _EVALUATION), config.eval.pass_threshold)

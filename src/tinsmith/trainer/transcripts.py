@@ -21,6 +21,8 @@ def lines_of(
     for each in group.trajectories:
         turns = [_turn(turn, tokenizer) for turn in each.turns]
         line = labels | {"reward": each.reward, "messages": each.messages, "turns": turns, "metrics": each.metrics}
+        if each.failure:
+            line["failure"] = each.failure.cause
         if lessons is not None:
             lesson = lessons.get(each)
             line["advantage"] = float(lesson.advantages.mean()) if lesson else None
@@ -28,7 +30,7 @@ def lines_of(
                 for turn, weights in zip(turns, each.by_turn(lesson.weights), strict=True):
                     turn["masked"] = np.flatnonzero(weights == 0).tolist()
         yield line
-    for failure in group.failures:
+    for failure in group.left_out:
         yield labels | ({"trained": False} if "trained" in labels else {}) | {"failure": failure.cause}
 
 

@@ -8,7 +8,7 @@ const FOLDED_CHARACTERS = 1200;
 
 const withoutFolder = (place) => place.replace(/^\/.*\//, "");
 
-/** Compares rewards. That of a failed attempt is null, and comes last. */
+/** Compares rewards. That of an attempt that was left out is null, and comes last. */
 export const bestFirst = (a, b) => (b ?? -Infinity) - (a ?? -Infinity) || 0;
 
 export function drawGroup({ prompt, attempts, origin, data_source: source, answer }) {
@@ -28,14 +28,15 @@ export function drawGroup({ prompt, attempts, origin, data_source: source, answe
 
 function drawAttempt(attempt, index) {
   const card = (...content) => h("article.card.attempt.stack", { "aria-label": `Attempt ${index + 1}` }, content);
-  if (attempt.failure != null) return card(h("b", {}, "Failed, and left out"), problem(attempt.failure));
+  if (attempt.failure != null && attempt.reward == null) return card(h("b", {}, "Failed, and left out"), problem(attempt.failure));
   const { reward, advantage, trained, messages, metrics } = attempt;
   const effect = !trained ? "untrained" : advantage < 0 ? "down" : "up";
   const verdict = !trained ? "not trained" : advantage == null ? "in the update" : `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`;
   const heading = h("div.heading", {}, h("span", {}, h("span.muted", {}, "Reward "), h("b.reward", {}, number(reward))), h(`span.tag.${effect}`, {}, verdict));
   const several = messages.filter((message) => message.turn).length > 1;
   const measures = Object.entries(metrics).map(([name, value]) => `${name} ${typeof value === "number" ? number(value) : text(value)}`);
-  return card(heading, messages.map((message) => drawMessage(message, effect, several)), measures.length > 0 && h("p.muted.small", {}, measures.join(" · ")));
+  const failure = attempt.failure != null && problem(attempt.failure);
+  return card(heading, failure, messages.map((message) => drawMessage(message, effect, several)), measures.length > 0 && h("p.muted.small", {}, measures.join(" · ")));
 }
 
 function drawMessage({ role, text: content, calls, turn }, effect, several) {

@@ -61,13 +61,14 @@ export function showTrajectories(main, { state, ticked, signal }) {
     const path = `runs/${at.run}/trajectories/${at.log}/${at.step}`;
     const found = await get(path, renewStep()).catch((error) => {
       if (error.status !== 404) throw error;
-      return { groups: [], problems: [error.message] };
+      return { groups: [], failed: [], problems: [error.message] };
     });
     renewGroup();
-    [source, groups] = [path, found.groups.map(scored)];
+    const withFailures = new Set(found.failed);
+    [source, groups] = [path, found.groups.map((group) => ({ ...scored(group), failed: withFailures.has(group.row) }))];
     fill(notices, found.problems.map((each) => problem(each)));
     side.hidden = !groups.length;
-    failed.hidden = !failed.control.checked && !groups.some((group) => group.rewards.includes(null));
+    failed.hidden = !failed.control.checked && !withFailures.size;
     if (groups.length) await open(groups.some((group) => group.row === row) ? row : (listed()[0] ?? groups[0]).row);
     else fill(reading, empty("This step has no trajectories"));
   }
@@ -81,7 +82,7 @@ export function showTrajectories(main, { state, ticked, signal }) {
 
   function listed() {
     const key = ORDERS[order.value][1];
-    return groups.filter((group) => !failed.control.checked || group.rewards.includes(null)).sort((a, b) => key(a) - key(b) || 0);
+    return groups.filter((group) => !failed.control.checked || group.failed).sort((a, b) => key(a) - key(b) || 0);
   }
 
   function drawGroups() {
