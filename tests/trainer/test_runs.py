@@ -129,7 +129,7 @@ def test_a_reply_that_makes_the_reward_raise_is_trained_as_the_worst_of_the_run_
     def reward(reply, row):
         if row.answer == "0":
             return -3
-        return 1 / (len(reply) % 2)
+        return 1 / (sum(map(ord, reply)) % 2)
 
     tinsmith.train(config, steps=1, environment={"reward": reward})
     run = tinsmith.train(config, steps=3, environment={"reward": reward})
