@@ -21,8 +21,11 @@ from tinsmith.data.sources import DataSource
 from tinsmith.rollout.episode import play
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.trajectory import Group
+from tinsmith.store.run_folder import RewardRecord
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.preflight import Progress
+from tinsmith.trainer.rewards import record_rewards, score_ungraded
 
 _PROMPT_END_TOKENS = 8  # enough to hold a thinking opener and the white space after it
 
@@ -70,16 +73,20 @@ async def grade_replies(
     first_turn = functools.partial(play, agent.environments, max_turns=1)
     prompter = Prompter(model.tokenizer, settings.chat_template_kwargs)
     rollouts = Rollouts(settings, first_turn, model.tokenizer, model.info.context_length, _GivenReply("", prompter))
-    grades: dict[int, Grade] = {}
+    groups: dict[int, Group] = {}
 
     async def grade(number: int) -> None:
         row, reply = replies[number]
-        group = await rollouts.group(row, _GivenReply(reply, prompter), (config.seed, number))
-        reward = group.trajectories[0].reward if group.trajectories else None
-        grades[number] = Grade(reply, reward, group.failures[0].cause if group.failures else "")
+        groups[number] = await rollouts.group(row, _GivenReply(reply, prompter), (config.seed, number))
 
     await for_each(range(len(replies)), grade, settings.concurrency, functools.partial(progress, "grading"))
-    return [grades[number] for number in range(len(replies))]
+    record = record_rewards(RewardRecord(), groups.values())
+    return [_grade_of(reply, score_ungraded(groups[number], record)) for number, (_, reply) in enumerate(replies)]
+
+
+def _grade_of(reply: str, group: Group) -> Grade:
+    reward = group.trajectories[0].reward if group.trajectories else None
+    return Grade(reply, reward, group.failures[0].cause if group.failures else "")
 
 
 async def for_each(
