@@ -142,6 +142,9 @@ class Tokenizer(Protocol):
     def renamed(self, names: Mapping[int, str]) -> Encoder:
         """Returns an encoder that knows these added tokens only by new names. Their own are ordinary text to it."""
 
+    def with_template(self, chat_template: str) -> "Tokenizer":
+        """Returns a tokenizer that shares this one's vocabulary, and has another chat template."""
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],

@@ -3,9 +3,10 @@
 import itertools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, Protocol, TypeAlias, get_args
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
@@ -84,6 +85,18 @@ class ModelSpec:
             raise UserError("it has no value head, so a critic can take its weights but not its optimizer")
 
 
+class AutoHeadSpec(ModelSpec):
+    """Leaves `train_unembed` to the checkpoint that a model starts from, or else to what its end of turn needs."""
+
+    def check_takes(self, saved: ModelSpec, *, optimizer: bool) -> None:
+        replace(plain_spec(self), train_unembed=saved.train_unembed).check_takes(saved, optimizer=optimizer)
+
+
+def plain_spec(spec: ModelSpec) -> ModelSpec:
+    """Returns the spec with every choice made, as a model or a checkpoint has it."""
+    return ModelSpec(**asdict(spec))
+
+
 @dataclass(frozen=True, eq=False)
 class Weights:
     """An immutable version of a tenant's weights, which lives for as long as something refers to it.
@@ -106,6 +119,7 @@ class Weights:
     version: int = field(default_factory=lambda: next(_versions))
     text_names: bool = False
     base_fingerprint: str | None = None
+    chat: ChatFormat = field(default_factory=ChatFormat)
 
     @property
     def modules(self) -> set[str]:
@@ -137,3 +151,6 @@ class ModelState:
     weights: Weights
     optimizer: OptimizerState | None = None
     gradient: Mapping[str, Array] | None = None  # pending; a checkpoint never has one
+
+    def with_chat(self, chat: ChatFormat) -> "ModelState":
+        return replace(self, weights=replace(self.weights, chat=chat))

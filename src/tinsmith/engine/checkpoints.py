@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Awaitable
 from pathlib import Path
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import GROUPS, ModelSpec, ModelState, Weights
@@ -28,12 +29,20 @@ class Checkpoints:
         self._turn = Turns()
         self._last_saves = weakref.WeakValueDictionary[str, asyncio.Task[CheckpointPath]]()
 
-    def save(self, engine: Engine, path: CheckpointPath, options: SaveOptions) -> Awaitable[CheckpointPath]:
-        """Done only when the checkpoint is on disk. A model trains on meanwhile, as far as its next save."""
+    def save(
+        self, engine: Engine, path: CheckpointPath, options: SaveOptions, chat: ChatFormat | None = None
+    ) -> Awaitable[CheckpointPath]:
+        """Done only when the checkpoint is on disk. A model trains on meanwhile, as far as its next save.
+
+        `chat` is recorded in the place of the model's own format.
+        """
 
         async def write(exported: Awaitable[ModelState]) -> CheckpointPath:
             async with self._turn(path):
-                await self._store.save(path, engine.info.name, await exported, options)
+                state = await exported
+                await self._store.save(
+                    path, engine.info.name, state if chat is None else state.with_chat(chat), options
+                )
             return path
 
         async def link(written: Awaitable[Path]) -> CheckpointPath:
@@ -139,4 +148,4 @@ def _check_optimizer(checkpoint: Checkpoint, spec: ModelSpec, *, optimizer: bool
 
 def _for_model(state: ModelState, spec: ModelSpec) -> ModelState:
     """A critic starts its own value head if the state has none."""
-    return ModelState(Weights(spec, state.weights.tensors), state.optimizer)
+    return ModelState(Weights(spec, state.weights.tensors, chat=state.weights.chat), state.optimizer)

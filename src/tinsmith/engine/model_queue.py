@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import MemoryBudgetError, NotFoundError
 from tinsmith.core.protocols import Backend
 from tinsmith.core.weights import ModelSpec, ModelState
@@ -40,6 +41,7 @@ class ModelQueue:
         spec: ModelSpec,
         backend: Backend,
         fingerprint: str | None,
+        chat: ChatFormat,
         device: Share,
         parking: Parking | None,
     ) -> None:
@@ -48,6 +50,7 @@ class ModelQueue:
         self._id = model_id
         self._backend = backend
         self._fingerprint = fingerprint
+        self._default_chat = self._chat = chat
         self._device = device
         self._parking = parking
         self._last: asyncio.Task[Any] | None = None
@@ -88,6 +91,12 @@ class ModelQueue:
         async with self._in_use:
             await self._enter_backend(create)
 
+    def restore(self, state: ModelState) -> None:
+        """Gives the backend the state, on the device's thread. The model goes on in the state's chat format."""
+        self._backend.restore(self._id, state)
+        self.spec = state.weights.spec
+        self._chat = state.weights.chat or self._default_chat
+
     def start_parked(self, folder: Path) -> None:
         self._parked_at = folder
 
@@ -96,12 +105,12 @@ class ModelQueue:
         async with self._in_use:
             self._check_created()
             try:
-                await self._device.allocate(lambda: self._backend.restore(self._id, state))
+                await self._device.allocate(lambda: self.restore(state))
                 self._entered_backend()
             except MemoryBudgetError:
                 if not await self._park():
                     raise
-                await self._enter_backend(lambda: self._backend.restore(self._id, state))
+                await self._enter_backend(lambda: self.restore(state))
 
     @contextlib.asynccontextmanager
     async def resident(self) -> AsyncIterator[None]:
@@ -118,7 +127,7 @@ class ModelQueue:
 
     async def export(self, *, optimizer: bool) -> ModelState:
         """Returns a copy of the state that later training leaves alone."""
-        return self._with_fingerprint(await self.call(lambda: self._backend.export(self._id, optimizer=optimizer)))
+        return self._with_origin(await self.call(lambda: self._backend.export(self._id, optimizer=optimizer)))
 
     async def write_weights(self) -> Path:
         """A new folder in scratch. Weights that are on disk do not pass through memory."""
@@ -152,10 +161,10 @@ class ModelQueue:
             await self._leave_backend()
 
     async def _capture(self, *, copy: bool) -> ModelState:
-        return self._with_fingerprint(await self._device.call(lambda: self._backend.capture(self._id, copy=copy)))
+        return self._with_origin(await self._device.call(lambda: self._backend.capture(self._id, copy=copy)))
 
-    def _with_fingerprint(self, state: ModelState) -> ModelState:
-        weights = dataclasses.replace(state.weights, base_fingerprint=self._fingerprint)
+    def _with_origin(self, state: ModelState) -> ModelState:
+        weights = dataclasses.replace(state.weights, base_fingerprint=self._fingerprint, chat=self._chat)
         return dataclasses.replace(state, weights=weights)
 
     def _unpark(self) -> None:
@@ -163,7 +172,7 @@ class ModelQueue:
         assert self._parking is not None
         assert self._parked_at is not None
         with self._parking.scratch.open(self._parked_at) as state:
-            self._backend.restore(self._id, state)
+            self.restore(state)
 
     def _check_created(self) -> None:
         if not (self._in_backend or self._parked_at):

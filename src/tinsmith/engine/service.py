@@ -9,15 +9,17 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Colocated, RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy, Weights
+from tinsmith.core.weights import BaseLayers, BaseModelInfo, InFlight, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine import validation
 from tinsmith.engine.activity import Activity
 from tinsmith.engine.colocation import Colocation, Side
 from tinsmith.engine.device import Device, Share
+from tinsmith.engine.end_of_turn import initial_adapter
 from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
 from tinsmith.engine.sampler_log import SamplerLog
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
@@ -40,8 +42,11 @@ class Engine:
         parking: Parking | None = None,
         tokenizer: Tokenizer | None = None,
         colocated: Colocated | None = None,
+        chat: ChatFormat | None = None,
     ) -> None:
+        """`chat` is the format of the models that bring none of their own."""
         self.tokenizer = tokenizer
+        self._chat = chat or ChatFormat()
         self.fingerprint = backend.info.fingerprint or fingerprint_of(backend.info.name)
         self.user_of: Callable[[str], str] = lambda model_id: ""  # users have equal shares of the device
         self.tokens = dict.fromkeys(("trained", "scored", "prompt", "sampled"), 0)  # of requests that have succeeded
@@ -96,12 +101,24 @@ class Engine:
     def spec(self, model_id: str) -> ModelSpec:
         return self._model(model_id).spec
 
-    def create_model(self, model_id: str, spec: ModelSpec) -> Awaitable[None]:
-        return self._create(model_id, spec, lambda model: model.create(lambda: self._backend.create(model_id, spec)))
+    def create_model(self, model_id: str, spec: ModelSpec, to_learn: ChatFormat | None = None) -> Awaitable[None]:
+        """If the base model has never seen the end of turn that an adapter is `to_learn`, the head is adapted too."""
+
+        async def create(model: ModelQueue) -> None:
+            weights = None
+            if to_learn and spec.is_lora:
+                eos = self.tokenizer.eos_token if self.tokenizer else None
+                metadata = self._backend.metadata
+                weights = await asyncio.to_thread(initial_adapter, self.info.name, metadata, spec, to_learn, eos)
+            if weights:
+                await model.create(lambda: model.restore(ModelState(weights)))
+            else:
+                await model.create(lambda: self._backend.create(model_id, spec))
+
+        return self._create(model_id, spec, create)
 
     def restore_model(self, model_id: str, state: ModelState) -> Awaitable[None]:
-        spec = state.weights.spec
-        return self._create(model_id, spec, lambda model: model.create(lambda: self._backend.restore(model_id, state)))
+        return self._create(model_id, state.weights.spec, lambda model: model.create(lambda: model.restore(state)))
 
     def adopt_model(self, model_id: str, spec: ModelSpec, folder: Callable[[], Awaitable[Path]]) -> Awaitable[None]:
         """Creates a model that is parked from the start. It takes over the folder, which is known to fit."""
@@ -200,7 +217,8 @@ class Engine:
 
     def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> Awaitable[SampleResult]:
         def check() -> SampleRequest:
-            return validation.checked_sample(request, self._backend, self._sampler.capacity)
+            valid = validation.checked_sample(request, self._backend, self._sampler.capacity)
+            return _stopping_at_end_of_turn(valid, policy)
 
         async def remotely(sampler: RemoteSampler, valid: SampleRequest) -> SampleResult:
             async with self._turn("sampler"):
@@ -230,7 +248,7 @@ class Engine:
             raise UserError(f"model {model_id!r} already exists")
         share = Share(self._device, self.user_of(model_id), functools.partial(self._turn, "trainer"))
         model = self._models[model_id] = ModelQueue(
-            model_id, spec, self._backend, self.fingerprint, share, self._parking
+            model_id, spec, self._backend, self.fingerprint, self._chat, share, self._parking
         )
 
         async def work() -> None:
@@ -273,3 +291,13 @@ class Engine:
             self._notices.add(loss.notice)
             logger.warning(loss.notice)
         return validation.checked_data(data, loss, spec, self._backend)
+
+
+def _stopping_at_end_of_turn(request: SampleRequest, policy: Policy) -> SampleRequest:
+    """Makes the end of turn that the weights were trained with count as EOS."""
+    weights = policy.latest if isinstance(policy, InFlight) else policy
+    params = request.params
+    if weights is None or weights.chat.end_of_turn is None or not params.stop_at_eos:
+        return request
+    params = dataclasses.replace(params, stop_tokens=(*params.stop_tokens, weights.chat.end_of_turn))
+    return dataclasses.replace(request, params=params)

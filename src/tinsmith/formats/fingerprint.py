@@ -48,7 +48,7 @@ def fingerprint_of(base_model: str) -> str | None:
     sampled = 0
     in_16_bits = 0
     try:
-        for file in _weight_files(base_model):
+        for file in local_weight_files(base_model):
             for sample in _samples(file):
                 with np.errstate(over="ignore", invalid="ignore"):
                     exact, bfloat16, float16 = (sample.astype(kind).astype("<f4") for kind in _PRECISIONS)
@@ -78,7 +78,8 @@ def are_different_models(one: str | None, other: str | None) -> bool:
     return one is not None and other is not None and not is_same_model(one, other)
 
 
-def _weight_files(base_model: str) -> list[Path]:
+def local_weight_files(base_model: str) -> list[Path]:
+    """Returns the safetensors files of a folder, or of a Hub model in the cache."""
     folder = Path(base_model).expanduser()
     if not folder.is_dir():
         config = huggingface_hub.try_to_load_from_cache(base_model, "config.json")

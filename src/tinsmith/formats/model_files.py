@@ -8,7 +8,7 @@ import contextlib
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,18 +98,19 @@ def eos_tokens_in(folder: Path) -> set[int]:
     return {token for part in parts for token in _eos_of(part)}
 
 
-def stop_generation_at(folder: Path, token: int) -> None:
-    """Adds the token to the stops of `generate`, vLLM and Ollama, which all read the generation config."""
+def stop_generation_at(folder: Path, tokens: Sequence[int | None]) -> None:
+    """Adds the tokens to the stops of `generate`, vLLM and Ollama, which all read the generation config."""
     config: dict[str, Any] = {}
     for part in reversed(_language_parts(_read(folder / CONFIG))):
         config |= {key: value for key, value in part.items() if value is not None}
     with _editing(folder / GENERATION) as generation:
         stops = _eos_of(generation) or _eos_of(config)
-        if token in stops:
+        new = [token for token in tokens if token is not None and token not in stops]
+        if not new:
             return
         if not generation:  # the new file takes the place of what the config says
             generation |= {key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config}
-        generation["eos_token_id"] = [token, *stops]
+        generation["eos_token_id"] = [*new, *stops]
         generation.pop("_from_model_config", None)  # with this, `transformers` 4 may make it anew from the config
 
 

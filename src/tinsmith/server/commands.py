@@ -1,11 +1,13 @@
 """Reads a training request and hands it to the engine, in the same way when it arrives and when it is replayed."""
 
+import dataclasses
 import json
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
 from pydantic import BaseModel, TypeAdapter
 
+from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
 from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions
 from tinsmith.core.commands import Command, Reply
 from tinsmith.core.errors import UserError
@@ -15,6 +17,7 @@ from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server import training_codec as codec
 from tinsmith.server.futures import attempt
+from tinsmith.store.chat_files import parse_chat_format
 
 # The work, and how its result becomes a reply.
 _Started: TypeAlias = tuple[Awaitable[Any], Callable[[Any], Reply]]
@@ -91,8 +94,21 @@ def _save_weights_for_sampler(sessions: Sessions, command: Command) -> _Started:
 def _save(sessions: Sessions, command: Command, body: schemas.Save, kind: CheckpointKind, **more: Any) -> _Started:
     nonce = command.ticket.nonce
     path = CheckpointPath(body.model_id, kind, nonce if body.path is None else body.path)
-    options = SaveOptions(ttl_seconds=body.ttl_seconds, metadata=body.user_metadata, id=nonce, **more)
-    return sessions.checkpoints.save(sessions.engine_of(body.model_id), path, options), lambda _: {"path": str(path)}
+    metadata, chat = _split_metadata(body.user_metadata)
+    if chat is not None and kind == "external_weights":
+        raise UserError(f"user_metadata's {METADATA_KEY} is not offered for external weights")
+    options = SaveOptions(ttl_seconds=body.ttl_seconds, metadata=metadata, id=nonce, **more)
+    work = sessions.checkpoints.save(sessions.engine_of(body.model_id), path, options, chat)
+    return work, lambda _: {"path": str(path)}
+
+
+def _split_metadata(metadata: dict[str, Any] | None) -> tuple[dict[str, Any] | None, ChatFormat | None]:
+    """Returns the user's own metadata, and the chat format that a run has sent with it."""
+    if not metadata or METADATA_KEY not in metadata:
+        return metadata, None
+    chat = parse_chat_format(str(metadata[METADATA_KEY]), f"user_metadata's {METADATA_KEY}")
+    rest = {key: value for key, value in metadata.items() if key != METADATA_KEY}
+    return rest or None, dataclasses.replace(chat, from_client=bool(chat.template))
 
 
 def _refusal(sessions: Sessions, command: Command) -> _Started:

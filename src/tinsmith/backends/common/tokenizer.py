@@ -1,5 +1,6 @@
 """The base model's tokenizer, behind the `Tokenizer` protocol."""
 
+import copy
 import functools
 import inspect
 import logging
@@ -45,6 +46,12 @@ class _HuggingFaceTokenizer:
     def eos_token(self) -> int | None:
         token: int | None = self._tokenizer.eos_token_id
         return token
+
+    def with_template(self, chat_template: str) -> Tokenizer:
+        other = copy.copy(self)
+        other._tokenizer = copy.copy(self._tokenizer)
+        other._tokenizer.chat_template = chat_template
+        return other
 
     def render_chat(
         self,
