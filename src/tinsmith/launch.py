@@ -16,12 +16,13 @@ from tinsmith.chat.template_file import read_template
 from tinsmith.core.addresses import bind
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import Limits
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.protocols import RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.service import Model, OpenModel, Service
-from tinsmith.core.weights import BaseModelInfo, canonical_name
+from tinsmith.core.weights import BaseModelInfo, ModelSpec, canonical_name
 from tinsmith.engine.ids import session_of
-from tinsmith.engine.local import LocalService
+from tinsmith.engine.local import LocalService, check_checkpoint
 from tinsmith.engine.model_queue import Parking
 from tinsmith.engine.service import Engine
 from tinsmith.engine.sessions import Sessions
@@ -167,7 +168,7 @@ async def _remote_model(url: str, name: str, template: str | None) -> AsyncItera
         async def load() -> Service:
             return service
 
-        yield Model(service.info, service.tokenizer, load)
+        yield Model(service.info, service.tokenizer, load, service.check_checkpoint)
 
 
 @contextlib.asynccontextmanager
@@ -196,7 +197,17 @@ async def _local_model(config: "Config", name: str, template: str | None) -> Asy
             engine, _ = await asyncio.to_thread(stack.enter_context, open_engine(options, tokenizer=tokenizer))
             return LocalService(engine)
 
-        yield Model(info, tokenizer, load)
+        async def check(checkpoint: str, spec: ModelSpec | None) -> None:
+            outline = None if options.backend == "jax" else functools.partial(_outline, info.name)
+            await asyncio.to_thread(check_checkpoint, checkpoint, spec, info.name, outline)
+
+        yield Model(info, tokenizer, load, check)
+
+
+def _outline(name: str) -> ModelMetadata:
+    from tinsmith.backends.torch.outline import outline
+
+    return outline(name)
 
 
 def _describe(options: ModelOptions) -> BaseModelInfo:

@@ -124,6 +124,7 @@ def test_a_checkpoint_of_a_model_that_is_gone_is_refused_by_its_twin(saved, tmp_
         ("/their/disk/Tiny-1B/", "org/Tiny-1B", True),
         ("org/Tiny-1B", "/models/Tiny-1B-Instruct", False),
         ("/models/before-it-was-renamed", "/models/tiny", True),
+        ("/their/disk/Tiny-1B-Instruct", "org/Tiny-1B", False),
         ("org/Tiny-1B", "someone/Tiny-1B", False),
     ],
 )

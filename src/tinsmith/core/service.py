@@ -64,6 +64,9 @@ class Service(Protocol):
     async def release(self, folder: Path) -> None:
         """Deletes whatever `Learner.save` keeps outside this folder, which the caller is about to delete."""
 
+    async def keep(self, checkpoint: str, folder: Path) -> None:
+        """Makes `folder` outlast the checkpoint. It already has a copy of the checkpoint's files, if those are here."""
+
 
 @dataclass(frozen=True)
 class Model:
@@ -72,6 +75,9 @@ class Model:
     info: BaseModelInfo  # the service's context is shorter if the device has too little memory
     tokenizer: Tokenizer
     load: Callable[[], Awaitable[Service]]  # call it once; the service closes with the model
+    # Raises `UserError` if it can tell that the service would refuse the checkpoint: for a learner of the spec, or
+    # with None as frozen weights.
+    check_checkpoint: Callable[[str, ModelSpec | None], Awaitable[None]]
 
 
 OpenModel: TypeAlias = Callable[[str], AbstractAsyncContextManager[Model]]  # by its name

@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import dataclasses
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import PromptScoring, Sample, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
 from tinsmith.core.weights import BaseModelInfo, InFlight, ModelSpec, ModelState, Policy, Weights
 from tinsmith.engine.service import Engine
+from tinsmith.formats.fingerprint import fingerprint_of
+from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
 from tinsmith.store.files import write_checkpoint
-from tinsmith.store.named_folder import open_folder
+from tinsmith.store.named_folder import check_folder_base, check_folder_spec, is_outside_adapter, open_folder
 from tinsmith.store.pointer import server_path
 
 
@@ -118,15 +121,52 @@ class LocalService:
     async def release(self, folder: Path) -> None:
         """The folder holds everything."""
 
+    async def keep(self, checkpoint: str, folder: Path) -> None:
+        """The folder holds everything."""
+
     @contextlib.contextmanager
     def _open(self, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
         """Any `UserError` within the context comes to name the checkpoint."""
         with prefixed(f"checkpoint {checkpoint}"):
-            if path := server_path(checkpoint):
-                where = "it is" if path == checkpoint else f"it stands for {path}, which is"
-                raise UserError(f'{where} on a Tinker server. Name that server with server="URL"')
+            _refuse_remote(checkpoint)
             engine = self._engine
             with open_folder(
                 Path(checkpoint), engine.info.name, engine.fingerprint, engine.layers, optimizer=optimizer
             ) as state:
                 yield state
+
+
+def check_checkpoint(
+    checkpoint: str, spec: ModelSpec | None, base_model: str, outline: Callable[[], ModelMetadata] | None
+) -> None:
+    """Is a `Model.check_checkpoint`. `outline` gives the base model's layers, where that needs no weights."""
+    with prefixed(f"checkpoint {checkpoint}"):
+        _refuse_remote(checkpoint)
+        folder = Path(checkpoint)
+        fingerprint = fingerprint_of(base_model)
+        check_folder_base(folder, base_model, fingerprint)
+        if spec:
+            check_folder_spec(folder, spec)
+        if outline and is_outside_adapter(folder):  # only its tensors tell which layers it adapts
+            metadata = outline()
+            with open_folder(folder, base_model, fingerprint, _UnloadedLayers(metadata), optimizer=False) as state:
+                Layout(state.weights.spec, metadata).check(state.weights.tensors)
+                if spec:
+                    spec.check_takes(state.weights.spec, optimizer=False)
+
+
+class _UnloadedLayers:
+    def __init__(self, metadata: ModelMetadata) -> None:
+        self.groups = {target.name: target.group for target in metadata.targets}
+        self.text_names = metadata.text_names
+
+    def head_has(self, parameter: str, values: Array) -> bool:
+        """The values are compared once the model has loaded."""
+        return True
+
+
+def _refuse_remote(checkpoint: str) -> None:
+    path = server_path(checkpoint)
+    if path:
+        where = "it is" if path == checkpoint else f"it stands for {path}, which is"
+        raise UserError(f'{where} on a Tinker server. Name that server with server="URL"')

@@ -1,17 +1,20 @@
 """Checksums that show whether a file still holds what was written to it.
 
 A safetensors file has its checksum in its own header, so that it keeps it when it is exported or uploaded alone. That
-checksum is of the whole file with a blank in its own place.
+checksum is of the whole file with a blank in its own place. A JSON file has its own as a key, which is of its
+other values, whatever their layout.
 """
 
+import json
 import re
 import zlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from tinsmith.core.errors import UserError
 
-KEY = "tinsmith_crc32"  # in a safetensors file's metadata
+KEY = "tinsmith_crc32"  # in a safetensors file's metadata, or in a JSON object
 BLANK = "00000000"
 
 _OWN_CHECKSUM = re.compile(rb'(?<="%s":")[0-9a-f]{8}(?=")' % KEY.encode())
@@ -50,7 +53,36 @@ def verify(file: Path, expected: str | None = None) -> None:
     except OSError as error:
         raise DamagedError(f"{file.name} cannot be read: {error.strerror}") from error
     if not is_whole:
-        raise DamagedError(f"{file.name} is damaged: it does not have the checksum that it was saved with")
+        raise _changed(file)
+
+
+def json_checksum(values: Mapping[str, Any], editable: Collection[str] = ()) -> str:
+    """Returns the checksum of a JSON object, without the keys that a user may edit."""
+    covered = {key: value for key, value in values.items() if key != KEY and key not in editable}
+    return as_text(zlib.crc32(json.dumps(covered, sort_keys=True).encode()))
+
+
+def sealed_json(values: Mapping[str, Any], editable: Collection[str] = ()) -> bytes:
+    """Returns the text of a JSON file that states its own checksum."""
+    return json.dumps({**values, KEY: json_checksum(values, editable)}, indent=2).encode() + b"\n"
+
+
+def verify_json(file: Path, editable: Collection[str] = (), expected: str | None = None) -> None:
+    """Does for a JSON object what `verify` does."""
+    try:
+        values = json.loads(file.read_bytes())
+    except OSError as error:
+        raise DamagedError(f"{file.name} cannot be read: {error.strerror}") from error
+    except ValueError as error:
+        raise _changed(file) from error
+    if not isinstance(values, dict):
+        raise _changed(file)
+    if (expected or values.get(KEY)) not in (None, json_checksum(values, editable)):
+        raise _changed(file)
+
+
+def _changed(file: Path) -> DamagedError:
+    return DamagedError(f"{file.name} is damaged: it does not have the checksum that it was saved with")
 
 
 def _read_start(file: Path, stream: BinaryIO) -> tuple[str | None, int]:

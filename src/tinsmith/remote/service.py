@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import uuid
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tinsmith.remote.base_model import describe, find_served, source_of
 from tinsmith.remote.learner import RemoteLearner
 from tinsmith.remote.session import RefusedError, Session, open_session, user_errors
 from tinsmith.remote.source import RemoteSource
-from tinsmith.store.pointer import SCHEME, read_pointer
+from tinsmith.store.pointer import SCHEME, Pointer, read_pointer, replace_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,13 @@ class RemoteService:
             client = await model.save_weights_and_get_sampling_client()
             return RemoteSource(self._session.url, client, self.tokenizer)
 
+    async def check_checkpoint(self, checkpoint: str, spec: ModelSpec | None) -> None:
+        """Is a `Model.check_checkpoint`. It changes nothing on the server."""
+        with prefixed(f"checkpoint {checkpoint}"):
+            _, saved = await self._find(checkpoint, spec or ModelSpec())
+            if spec:
+                spec.check_takes(saved, optimizer=False)
+
     def device_metrics(self) -> dict[str, float]:
         """The server has them, for all of its clients together."""
         return {}
@@ -94,6 +102,19 @@ class RemoteService:
                 if pointer.server != self._session.url:
                     logger.warning("%s may still be on %s, where it was saved.", pointer.path, pointer.server)
 
+    async def keep(self, checkpoint: str, folder: Path) -> None:
+        """Saves the weights again under a path of our own, and points the folder there."""
+        source = await self._describe(checkpoint, ModelSpec())  # which may be a teacher's, on another base model
+        try:
+            with user_errors(self._session.url):
+                model = await self._session.client.create_training_client_from_state(source.path, source.base_model)
+                saved = await model.save_state(f"tinsmith-{uuid.uuid4().hex}")
+        except RefusedError as error:  # some servers train only from what `save_state` saved
+            logger.warning("Keep %s until this run has ended, because it cannot be copied: %s", checkpoint, error)
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_pointer(folder, source.model_copy(update={"path": saved.path}))
+
     async def _sampler(self, path: str | None) -> RemoteSource:
         """One that has been seen to work."""
         with user_errors(self._session.url):
@@ -103,7 +124,14 @@ class RemoteService:
         return source
 
     async def _find(self, checkpoint: str, wanted: ModelSpec) -> tuple[str, ModelSpec]:
-        """Its path and spec. Whatever the server does not tell is taken to be as wanted."""
+        """Returns the path and the spec of a checkpoint of our base model."""
+        found = await self._describe(checkpoint, wanted)
+        if source_of(found.base_model) != source_of(self.info.name):
+            raise UserError(f"it was trained on {found.base_model}, not on {self.info.name}")
+        return found.path, found.spec
+
+    async def _describe(self, checkpoint: str, wanted: ModelSpec) -> Pointer:
+        """Whatever the server does not tell is taken to be as wanted."""
         url, pointer = self._session.url, None
         if not checkpoint.startswith(SCHEME) and (pointer := read_pointer(Path(checkpoint))) is None:
             if not Path(checkpoint).is_dir():
@@ -120,9 +148,6 @@ class RemoteService:
             if pointer and pointer.server != url:
                 raise UserError(f"it was saved on {pointer.server}, and is not on {error}") from error
             raise
-        if source_of(found.base_model) != source_of(self.info.name):
-            raise UserError(f"it was trained on {found.base_model}, not on {self.info.name}")
-        if pointer:
-            return path, pointer.spec
-        told = {group: value for group in GROUPS if (value := getattr(found, group)) is not None}
-        return path, dataclasses.replace(wanted, rank=(found.lora_rank or wanted.rank) if found.is_lora else 0, **told)
+        told = {group: getattr(found, group) for group in GROUPS if getattr(found, group) is not None}
+        spec = dataclasses.replace(wanted, rank=(found.lora_rank or wanted.rank) if found.is_lora else 0, **told)
+        return Pointer(path=path, server=url, base_model=found.base_model, spec=pointer.spec if pointer else spec)

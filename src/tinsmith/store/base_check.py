@@ -1,5 +1,6 @@
 """Refuses weights that were trained on another base model than the one that they are about to be used with."""
 
+import functools
 import logging
 import os
 import re
@@ -11,6 +12,7 @@ from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_STATES_A_SIZE = re.compile(r"(?<![a-z\d])\d+(\.\d+)?[bm](?![a-z\d])", re.IGNORECASE)  # as published names do
 _IN_HUB_CACHE = re.compile(r".*/models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+")
 
 
@@ -46,7 +48,7 @@ def check_base(
         return
     if _is_hub_name(trained_on) and _is_hub_name(base_model):
         is_plausible = trained_on.lower() == base_model.lower()
-    elif _is_hub_name(trained_on) and not is_ours:
+    elif not is_ours and (_is_hub_name(trained_on) or _STATES_A_SIZE.search(_last_name(trained_on))):
         is_plausible = _short_name(trained_on) == _short_name(base_model)
     else:
         is_plausible = True  # a folder may have been renamed, and what an earlier release saved must go on opening
@@ -55,6 +57,11 @@ def check_base(
             f"it was trained on {trained_on}, not on {base_model}. "
             f"If those are the same weights, change the name in {named_in}"
         )
+    _say_assumed(named_in, trained_on, base_model)
+
+
+@functools.lru_cache(maxsize=8)  # a run checks a folder before the model loads, and again after
+def _say_assumed(named_in: str, trained_on: str, base_model: str) -> None:
     logger.warning("%s names %s, which is taken to be the same model as %s.", named_in, trained_on, base_model)
 
 
@@ -63,7 +70,10 @@ def _is_hub_name(name: str) -> bool:
 
 
 def _short_name(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", _last_name(name).lower())
+
+
+def _last_name(name: str) -> str:
     """Returns the name without its owner or parent folders, as a download of the model would be called."""
     cached = _IN_HUB_CACHE.fullmatch(name)
-    last = cached[1] if cached else os.path.basename(name.rstrip("/")).rpartition("--")[2]
-    return re.sub(r"[^a-z0-9]", "", last.lower())
+    return cached[1] if cached else os.path.basename(name.rstrip("/")).rpartition("--")[2]

@@ -1,6 +1,7 @@
 """A checkpoint on disk: a PEFT adapter or a whole model's weights, with our manifest and perhaps more beside it."""
 
 import contextlib
+import json
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,7 @@ from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState,
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors, read_metadata, write_tensors
 from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
-from tinsmith.store.json_files import Versioned, json_bytes, read_versioned
+from tinsmith.store.json_files import Versioned, read_versioned
 from tinsmith.store.outside_adapter import open_adapter
 
 FORMAT_VERSION = 3
@@ -23,6 +24,11 @@ MANIFEST = "tinsmith.json"
 MODEL = "model.safetensors"
 VALUE = "value_head.safetensors"
 OPTIMIZER = "optimizer.safetensors"
+
+# What the two files' own checksums leave out. A user may say where the base model is now, and a damaged fingerprint
+# or checksum shows when it is compared.
+_EDITABLE_IN_MANIFEST = ("base_model", "path", "base_fingerprint", "checksums")
+_EDITABLE_IN_PEFT_CONFIG = ("base_model_name_or_path", "revision", "inference_mode", "task_type")
 
 
 class Manifest(Versioned):
@@ -75,7 +81,7 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
         if optimizer:
             moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(optimizer.exp_avg_sq, "exp_avg_sq.")
             write_tensors(partial / OPTIMIZER, moments | _lazy(state.gradient or {}, "gradient."))
-        _write_manifest(partial, manifest, path, optimizer.steps if optimizer else None)
+        _complete_manifest(partial, manifest, path, optimizer.steps if optimizer else None)
 
 
 def import_adapter(
@@ -84,12 +90,18 @@ def import_adapter(
     """Writes a checkpoint that computes what the PEFT LoRA folder `source` does, or raises `UserError`."""
     with open_adapter(source, layers) as (spec, tensors), whole_folder(folder) as partial:
         manifest = _write_weights(partial, base_model, fingerprint, spec, tensors, layers.text_names)
-        _write_manifest(partial, manifest, path, None)
+        _complete_manifest(partial, manifest, path, None)
     return spec
 
 
 def read_manifest(folder: Path) -> Manifest:
-    return read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
+    manifest = read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
+    checksums.verify_json(folder / MANIFEST, _EDITABLE_IN_MANIFEST)
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST).write_bytes(checksums.sealed_json(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST))
 
 
 def verify_checkpoint(folder: Path, *, optimizer: bool) -> None:
@@ -107,7 +119,10 @@ def verify_checkpoint(folder: Path, *, optimizer: bool) -> None:
 
 
 def verify_file(folder: Path, manifest: Manifest, name: str) -> None:
-    checksums.verify(folder / name, manifest.checksums.get(name))
+    if name == peft_layout.CONFIG:
+        checksums.verify_json(folder / name, _EDITABLE_IN_PEFT_CONFIG, manifest.checksums.get(name))
+    else:
+        checksums.verify(folder / name, manifest.checksums.get(name))
 
 
 @contextlib.contextmanager
@@ -208,13 +223,17 @@ def _write_weights(
     )
 
 
-def _write_manifest(folder: Path, manifest: Manifest, path: str | None, optimizer_steps: int | None) -> None:
+def _complete_manifest(folder: Path, manifest: Manifest, path: str | None, optimizer_steps: int | None) -> None:
     """Completes the manifest with the checksums of the files in the folder, so it is written after them."""
-    # PEFT's config is there only for other programs, for which users may edit the model's name in it.
-    written = [file for file in sorted(folder.iterdir()) if file.name != peft_layout.CONFIG]
-    sums = {file.name: checksums.checksum_of(file) for file in written}
+    sums = {file.name: _checksum_of(file) for file in sorted(folder.iterdir())}
     whole = manifest.model_copy(update={"path": path, "optimizer_steps": optimizer_steps, "checksums": sums})
-    (folder / MANIFEST).write_bytes(json_bytes(whole))
+    write_manifest(folder, whole)
+
+
+def _checksum_of(file: Path) -> str:
+    if file.name == peft_layout.CONFIG:
+        return checksums.json_checksum(json.loads(file.read_bytes()), _EDITABLE_IN_PEFT_CONFIG)
+    return checksums.checksum_of(file)
 
 
 def _weights_file(spec: ModelSpec) -> str:

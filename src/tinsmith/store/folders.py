@@ -17,7 +17,6 @@ from tinsmith.core.weights import Weights
 from tinsmith.formats import peft_layout
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors
 from tinsmith.store import files
-from tinsmith.store.json_files import json_bytes
 
 _MAX_RECIPIENTS = 10
 
@@ -37,7 +36,7 @@ def duplicate(source: Path, folder: Path, path: str | None, *, optimizer: bool) 
             if file.name == files.MANIFEST:
                 changes = {"path": path} | ({} if optimizer else {"optimizer_steps": None})
                 manifest = files.read_manifest(source).model_copy(update=changes)
-                (partial / file.name).write_bytes(json_bytes(manifest))
+                files.write_manifest(partial, manifest)
             else:
                 share(file, partial / file.name)
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.weights import BaseLayers, ModelState, Weights
+from tinsmith.core.weights import BaseLayers, ModelSpec, ModelState, Weights
 from tinsmith.formats import checksums, peft_layout
+from tinsmith.formats.checksums import DamagedError
 from tinsmith.store import files
 from tinsmith.store.base_check import check_base
-from tinsmith.store.outside_adapter import open_adapter, stated_base
+from tinsmith.store.outside_adapter import open_adapter, stated_base, stated_ranks
+from tinsmith.store.pointer import read_pointer
 
 
 @contextlib.contextmanager
@@ -46,9 +48,31 @@ def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) ->
     check_base(trained_on, recorded, base_model, fingerprint, named_in=str(named_in), is_ours=is_ours)
 
 
+def check_folder_spec(folder: Path, spec: ModelSpec) -> None:
+    """Raises `UserError` if the folder's JSON files show that a model of this spec cannot start from it."""
+    if not is_outside_adapter(folder):
+        spec.check_takes(files.read_manifest(folder).spec, optimizer=False)
+        return
+    ranks = stated_ranks(folder)
+    if spec.rank not in ranks:
+        raise UserError(f"it has rank = {max(ranks)}, but rank = {spec.rank} was asked for")
+
+
+def is_outside_adapter(folder: Path) -> bool:
+    return not (folder / files.MANIFEST).exists() and (folder / peft_layout.CONFIG).exists()
+
+
 def verify_weights(folder: Path) -> None:
     """Raises `DamagedError` unless the weights in a checkpoint or an adapter are as they were saved."""
     if (folder / files.MANIFEST).exists():
         files.verify_checkpoint(folder, optimizer=False)
     elif (folder / peft_layout.ADAPTER).exists():
         checksums.verify(folder / peft_layout.ADAPTER)
+
+
+def verify_saved(folder: Path, *, optimizer: bool) -> None:
+    """Raises `DamagedError` unless a folder that a run saved is whole. A server verifies the files that it holds."""
+    if not folder.is_dir():
+        raise DamagedError("there is no such folder")
+    if read_pointer(folder) is None:
+        files.verify_checkpoint(folder, optimizer=optimizer)

@@ -92,6 +92,12 @@ def stated_rank(folder: Path) -> int:
     return _read_config(folder / CONFIG).r
 
 
+def stated_ranks(folder: Path) -> set[int]:
+    """Returns each rank that the config gives to any layer."""
+    config = _read_config(folder / CONFIG)
+    return {config.r, *(config.rank_pattern or {}).values()}
+
+
 def stated_base(folder: Path) -> str | None:
     return read_json(folder / CONFIG, _Base).base_model_name_or_path
 

@@ -6,11 +6,15 @@ from typing import Literal
 from pydantic import BaseModel
 
 from tinsmith.core.weights import ModelSpec
+from tinsmith.formats import checksums
 from tinsmith.store.files import whole_folder
-from tinsmith.store.json_files import json_bytes, read_versioned
+from tinsmith.store.flushing import replace_file
+from tinsmith.store.json_files import read_versioned
 
 POINTER = "tinker.json"
 SCHEME = "tinker://"
+
+_EDITABLE = ("server", "base_model")  # the server checks the model, and may have moved
 
 
 class Pointer(BaseModel):
@@ -23,14 +27,20 @@ class Pointer(BaseModel):
 
 def write_pointer(folder: Path, pointer: Pointer) -> None:
     with whole_folder(folder) as partial:
-        (partial / POINTER).write_bytes(json_bytes(pointer))
+        replace_pointer(partial, pointer)
+
+
+def replace_pointer(folder: Path, pointer: Pointer) -> None:
+    replace_file(folder / POINTER, [checksums.sealed_json(pointer.model_dump(mode="json"), _EDITABLE)])
 
 
 def read_pointer(folder: Path) -> Pointer | None:
     """None if the folder has none."""
     if not (folder / POINTER).is_file():
         return None
-    return read_versioned(folder / POINTER, Pointer, newest=1)
+    pointer = read_versioned(folder / POINTER, Pointer, newest=1)
+    checksums.verify_json(folder / POINTER, _EDITABLE)
+    return pointer
 
 
 def server_path(checkpoint: str) -> str | None:

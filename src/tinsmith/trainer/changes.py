@@ -1,14 +1,24 @@
-"""Notices when a run is resumed with settings or data that would make it another run."""
+"""Notices when a run is resumed with settings, data, code or models that would make it another run."""
 
 import fnmatch
+import hashlib
+import logging
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.rows import Row
+from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_file import as_table, flattened, read_toml
+from tinsmith.trainer.datasets import Data, digest
+from tinsmith.trainer.own_code.digests import code_digests, is_edited
+
+logger = logging.getLogger(__name__)
 
 # These do not bear on what a step learns, or name something whose contents are compared instead.
 _MAY_CHANGE = (
@@ -20,9 +30,35 @@ _MAY_CHANGE = (
     *(f"agent.solver.{key}" for key in ("base_url", "api_key_env", "timeout", "max_retries", "max_concurrency")),
     "agent.solver.max_calls",
 )
+# These decided the weights that a run has saved, so a change could not take effect.
+_FIXED = ("method", "lora.*", "checkpoint", "teacher.checkpoint")
+_CHECKPOINTS = ("checkpoint", "teacher.checkpoint")
 
 
-def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str]) -> list[str]:
+@dataclass(frozen=True)
+class Digests:
+    """Of what a config only names, by its key."""
+
+    inputs: Mapping[str, str]
+    code: Mapping[str, str]
+
+
+def take_digests(config: Config, rows: Data[Any]) -> Digests:
+    inputs = {"data.train": digest(rows.train)}
+    if config.chat_template and os.path.isfile(config.chat_template):  # opening the model refuses any other
+        inputs["chat_template"] = hashlib.sha256(Path(config.chat_template).read_bytes()).hexdigest()
+    environments = {row.env_class for source in rows.train for row in source if isinstance(row, Row) and row.env_class}
+    return Digests(inputs, code_digests(config, environments))
+
+
+def model_fingerprints(config: Config) -> dict[str, str]:
+    """Returns those of the base models whose weights are on this machine."""
+    names = {"model": config.model, "teacher.model": config.teacher.model}
+    found = {key: fingerprint_of(name) for key, name in names.items() if name}
+    return {key: fingerprint for key, fingerprint in found.items() if fingerprint}
+
+
+def refuse_changes(folder: RunFolder, config: Config, digests: Digests) -> list[str]:
     """Returns the keys that have changed and may. A run that has not made a step may change in any way."""
     if not (folder.saved.step or folder.rows("metrics")):
         return []
@@ -31,27 +67,72 @@ def refuse_changes(folder: RunFolder, config: Config, inputs: Mapping[str, str])
         before, now = (dict(flattened(as_table(each))) for each in (Config.parse(stored), config))
     scheduled = config.optimizer.depends_on_steps or config.critic.depends_on_steps
     free = _MAY_CHANGE if scheduled else (*_MAY_CHANGE, "steps", "epochs")
-    changed = [key for key in before | now if _differs(before.get(key), now.get(key))]
-    changes = [
-        f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+    changed = [key for key in before | now if _differs(key, before.get(key), now.get(key))]
+    changes = {
+        key: f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
         for key in changed
-        if not any(fnmatch.fnmatchcase(key, pattern) for pattern in free)
-    ]
-    remedy = f" To go on in this one all the same, make the change in {folder.config_file} too."
-    for key in folder.manifest.inputs.keys() | inputs.keys():
-        if folder.manifest.inputs.get(key) != inputs.get(key):
-            changes, remedy = [*changes, f"the contents of {key} are not the same"], ""
-    if changes:
+        if not _is_among(key, free)
+    }
+    fixed = [key for key in changes if _is_among(key, _FIXED)]
+    for key, is_same in _compare_models(folder, config, before).items():
+        if is_same:
+            changes.pop(key, None)
+        elif key in changes:
+            changes[key] += ", a base model with other weights"
+            fixed += [key] if key == "model" else []
+        elif key != "model" and not config.server:  # a checkpoint speaks for its own base model
+            changes[key] = f"the weights of {key} are not the same"
+    changes = _changed_contents(folder, digests) | changes
+
+    listed = "; ".join(changes.values())
+    can_accept = not (fixed and folder.saved.step)
+    if changes and not (config.accept_changes and can_accept):
         start = f", and add checkpoint={folder.path} to start from this one's weights" if folder.saved.step else ""
+        longer = " and more steps" if folder.saved.step == folder.manifest.steps and not scheduled else ""
+        way_on = f" To go on in this one all the same, add accept_changes=true{longer}." if can_accept else ""
         raise UserError(
-            f"the config has changed since the run in {folder.path} began: {'; '.join(changes)}. "
-            f"Give a new run_dir for a new run{start}.{remedy}"
+            f"the config has changed since the run in {folder.path} began: {listed}. "
+            f"Give a new run_dir for a new run{'' if 'model' in fixed else start}.{way_on}"
         )
-    return changed
+    if changes:
+        logger.warning("The run goes on with changes: %s.", listed)
+    return list(dict.fromkeys([*changed, *changes]))
 
 
-def _differs(before: Any, now: Any) -> bool:
+def _changed_contents(folder: RunFolder, digests: Digests) -> dict[str, str]:
+    manifest = folder.manifest
+    changes = {}
+    for key in sorted(manifest.inputs.keys() | digests.inputs.keys()):
+        if manifest.inputs.get(key) != digests.inputs.get(key):
+            changes[key] = f"the contents of {key} are not the same"
+    for key in sorted(manifest.code.keys() & digests.code.keys()):
+        if is_edited(manifest.code[key], digests.code[key]):
+            changes[key] = f"the code of {key} has been edited"
+    return changes
+
+
+def _compare_models(folder: RunFolder, config: Config, before: Mapping[str, Any]) -> dict[str, bool]:
+    """Says for each base model whether its weights are the same as before, where that is known."""
+    same = {}
+    for key, fingerprint in model_fingerprints(config).items():
+        recorded = folder.manifest.models.get(key)
+        if recorded is None and key in before:
+            recorded = fingerprint_of(before[key])
+        if recorded:
+            same[key] = not are_different_models(recorded, fingerprint)
+    return same
+
+
+def _is_among(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _differs(key: str, before: Any, now: Any) -> bool:
     """A file or a folder that is gone, and has a namesake elsewhere, is taken to have moved there."""
-    if all(isinstance(each, str) and os.path.isabs(each) for each in (before, now)) and not os.path.exists(before):
-        before, now = os.path.basename(before), os.path.basename(now)
+    are_names = isinstance(before, str) and isinstance(now, str)
+    if not are_names or os.path.exists(before):
+        return bool(before != now)
+    is_folder = key in _CHECKPOINTS and "://" not in before  # whose path stays as it was typed once it is gone
+    if is_folder or (os.path.isabs(before) and os.path.isabs(now)):
+        return Path(before).name != Path(now).name
     return bool(before != now)

@@ -124,6 +124,8 @@ class Config(Settings):
     """Fixes the data's order, the adapter's initial values and the sampling."""
     run_dir: str | None = Field(None, min_length=1)
     """The run's folder. Unset, `runs/` and the config file's name."""
+    accept_changes: bool = False
+    """Resumes the run although its settings, rows or code have changed, or its logs have lost rows."""
     save_trajectories: bool = True
     """Keeps every rollout in the run's folder, where the dashboard reads it."""
     checkpoint: str | None = Field(None, min_length=1)

@@ -15,6 +15,7 @@ from tinsmith.core.plugins import name_of
 from tinsmith.core.problems import Problems
 from tinsmith.data.locations import split_off
 from tinsmith.data.sources import is_row
+from tinsmith.store.python_rows import read_rows
 from tinsmith.store.run_folder import CONFIG, is_run_folder
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_mistakes import parse_config
@@ -25,6 +26,7 @@ _SOURCES = ("data.train", "data.train.source", "eval.data", "eval.data.source")
 _PATH_KEYS = ("model", "checkpoint", "chat_template", "teacher.model", "teacher.checkpoint", *_SOURCES)
 _COMMAND = "agent.command"  # only its files, since a word such as `build` may be a folder's name by chance
 _FREE_TABLES = frozenset({"backend_config", "inference_config", "chat_template_kwargs", "options", "columns", "trial"})
+_PYTHON_ROWS = re.compile(r"<\d+ rows from Python>")
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
 
 
@@ -36,6 +38,7 @@ def load_config(
     A run's folder, or the config in it, stands for that run wherever it has been moved to. `problems` is as for
     `parse_config`.
     """
+    run = None
     if isinstance(given, Mapping):
         table = _merged({}, given)
     else:
@@ -49,13 +52,42 @@ def load_config(
         defaults = {"run_dir": f"runs/{file.stem}", "module_path": str(file.parent)}
         table = defaults | _anchored(read_toml(file), file.parent)
         if file.name == CONFIG and is_run_folder(file.parent):
+            run = file.parent
             table |= dict.fromkeys(["run_dir", "checkpoint"] if evaluating else ["run_dir"], str(file.parent))
     if overrides.keys() & {"steps", "epochs"}:  # either takes the other's place
         table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}
     table = _anchored(_merged(table, overrides), Path.cwd())
     if isinstance(folder := table.get("run_dir"), str) and folder:
         table["run_dir"] = os.path.abspath(os.path.expanduser(folder))
+    _restore_rows(table, run, evaluating=evaluating)
     return parse_config(table, problems)
+
+
+def _restore_rows(table: dict[str, Any], run: Path | None, *, evaluating: bool) -> None:
+    """Puts the rows that a run was given in Python in the place of the words that `as_table` left for them."""
+    for outer, inner in [("eval", "data")] if evaluating else [("data", "train"), ("eval", "data")]:
+        sources = table[outer].get(inner) if isinstance(table.get(outer), dict) else None
+        for number, source in enumerate(sources if isinstance(sources, list) else ()):
+            name = source.get("source") if isinstance(source, dict) else None
+            if not (isinstance(name, str) and _PYTHON_ROWS.fullmatch(name)):
+                continue
+            try:
+                if run is None:
+                    raise UserError("only the run's own folder has them")
+                source["source"] = read_rows(run, f"{outer}.{inner}.{number}")
+            except UserError as error:
+                key = f"{outer}.{inner}"
+                raise UserError(f"{key}: the rows were given in Python, and {error}. Give {key} again") from error
+
+
+def python_rows(config: Config) -> dict[str, list[dict[str, Any]]]:
+    """Returns the sources that are lists of rows, by their keys."""
+    found = {}
+    for key, sources in (("data.train", config.data.train), ("eval.data", config.eval.data)):
+        for number, source in enumerate(sources):
+            if not isinstance(source.source, str):
+                found[f"{key}.{number}"] = source.source
+    return found
 
 
 def read_toml(file: Path) -> dict[str, Any]:
@@ -85,7 +117,7 @@ def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
 
 def as_table(config: Config) -> dict[str, Any]:
     """Every key with its value, as TOML can hold it. Rows that were given in Python are only counted."""
-    table = config.model_dump(exclude_none=True)
+    table = config.model_dump(exclude_none=True, exclude={"accept_changes"})  # which is for one command
     for source in (*table["data"]["train"], *table["eval"]["data"]):
         if not isinstance(source["source"], str):
             source["source"] = f"<{len(source['source'])} rows from Python>"

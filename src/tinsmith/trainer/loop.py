@@ -5,8 +5,10 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+from tinsmith.core.errors import UserError
 from tinsmith.core.service import Learner, Service
 from tinsmith.core.symptoms import Watch
 from tinsmith.store.run_folder import RewardRecord, RunFolder, Saved, find_policy
@@ -117,9 +119,19 @@ class Loop:
             for name, learner in self.method.learners.items():
                 await learner.save(folder / name)
         for old in self.folder.checkpoints()[: -self.config.checkpoints.keep]:
-            for name in self.method.learners:
-                await self.method.service.release(old / name)
+            await self._release(old)
             self.folder.delete(old)
+
+    async def _release(self, checkpoint: Path) -> None:
+        """Deletes what a server holds for the checkpoint, unless another copy of the run may need it."""
+        if self.folder.has_saved(checkpoint):
+            for name in self.method.learners:
+                try:
+                    await self.method.service.release(checkpoint / name)
+                except UserError as error:  # which is no reason to stop training
+                    logger.warning("An old checkpoint could not be deleted from the server: %s", error)
+        elif self.config.server:
+            logger.info("%s stays on the server, as another copy of this run may have saved it.", checkpoint.name)
 
     async def _evaluate(self) -> None:
         if self.config.eval.is_due(self._done, self.method.steps):

@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import functools
-import hashlib
 import logging
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -19,11 +17,12 @@ from tinsmith.core.problems import Problems
 from tinsmith.core.service import Model, OpenModel
 from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompts import Prompter
-from tinsmith.store.run_folder import RunFolder, find_policy
-from tinsmith.trainer.changes import refuse_changes
+from tinsmith.store.run_folder import RunFolder, is_run_folder
+from tinsmith.trainer.changes import Digests, refuse_changes, take_digests
 from tinsmith.trainer.config import Config
-from tinsmith.trainer.datasets import Data, count_steps, digest
+from tinsmith.trainer.datasets import Data, count_steps
 from tinsmith.trainer.fitting import DataKey, Measured, fit, measure_example, measure_prompt
+from tinsmith.trainer.starting_points import StartingPoint, find_starting_points, learner_roles
 from tinsmith.trainer.update import check_algorithm
 
 logger = logging.getLogger(__name__)
@@ -40,7 +39,7 @@ class RunState:
     """A run's folder, the digests that it is to record, and the keys that differ from its config and may."""
 
     folder: RunFolder
-    inputs: Mapping[str, str]
+    digests: Digests
     changed: Sequence[str]
 
 
@@ -83,7 +82,12 @@ async def preflight(
         if command != "eval" and config.run_dir and not problems:  # with a row missing, the data would seem changed
             with problems.caught():
                 run = await _open_run(config, rows, stack, read_only=command == "check")
-        _check_settings(config, command, run, problems)
+        points: list[StartingPoint] = []
+        if run or command == "eval" or not (config.run_dir and is_run_folder(Path(config.run_dir))):
+            folder = run.folder if run else None
+            points = await plugins.call(find_starting_points, config, folder, problems, evaluating=command == "eval")
+        if command != "eval":
+            _check_settings(config, problems)
         agent = None
         if config.method == "rl":
             with problems.caught():
@@ -100,6 +104,11 @@ async def preflight(
         if model and teacher:
             with problems.caught():
                 _check_vocabularies(model, teacher)
+        for point in points:
+            base = teacher if point.role == "teacher" and config.teacher.model not in (None, config.model) else model
+            if base:
+                with problems.caught():
+                    await base.check_checkpoint(point.weights, point.spec)
         checked = None
         if model:
             with problems.caught():
@@ -127,33 +136,21 @@ def _read_data(config: Config, command: Command, problems: Problems) -> tuple[Da
 
 async def _open_run(config: Config, rows: Data[Any], stack: contextlib.AsyncExitStack, *, read_only: bool) -> RunState:
     assert config.run_dir
-    inputs = {"data.train": await plugins.call(digest, rows.train)}
-    if config.chat_template and os.path.isfile(config.chat_template):  # opening the model refuses any other
-        inputs["chat_template"] = hashlib.sha256(Path(config.chat_template).read_bytes()).hexdigest()
+    digests = await plugins.call(take_digests, config, rows)
     folder = stack.enter_context(contextlib.closing(RunFolder(Path(config.run_dir), read_only=read_only)))
-    return RunState(folder, inputs, refuse_changes(folder, config, inputs))
+    changed = await plugins.call(refuse_changes, folder, config, digests)
+    await plugins.call(folder.fall_back_to_whole, learner_roles(config), accept_lost_rows=config.accept_changes)
+    return RunState(folder, digests, changed)
 
 
-def _check_settings(config: Config, command: Command, run: RunState | None, problems: Problems) -> None:
-    """Checks what the config names, apart from the data, the environment and the models."""
-    if not (run and run.folder.saved.step):  # a run that has saved a step no longer reads these
-        for key, path in (("checkpoint", config.checkpoint), ("teacher.checkpoint", config.teacher.checkpoint)):
-            with problems.caught():
-                _check_checkpoint(key, path)
-    if command == "eval":
-        return
+def _check_settings(config: Config, problems: Problems) -> None:
+    """Checks what the config names, apart from the data, the environment, the models and the checkpoints."""
     with problems.caught():
         config.tracking.check()
     if config.method == "rl":
         with problems.caught():
             check_algorithm(config.algorithm, config.rollout.max_tokens)
         _warn_of_idle_bounds(config)
-
-
-def _check_checkpoint(key: str, path: str | None) -> None:
-    if path and "://" not in path and not os.path.isdir(path):
-        raise UserError(f"{key}: {path} is not a folder")
-    find_policy(path)
 
 
 def _warn_of_idle_bounds(config: Config) -> None:

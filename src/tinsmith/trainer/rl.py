@@ -143,7 +143,7 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
     algorithm, saved = config.algorithm, folder.saved
 
     async def frozen(service: Service, role: str, checkpoint: str | None) -> Source:
-        return await service.frozen(folder.pinned(role, find_policy(checkpoint)))
+        return await service.frozen(folder.pinned(role, checkpoint))
 
     assert checked.agent
     service = await checked.model.load()

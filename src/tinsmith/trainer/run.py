@@ -6,11 +6,14 @@ from pathlib import Path
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import OpenModel
 from tinsmith.trainer import rl, sft
+from tinsmith.trainer.changes import model_fingerprints
 from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_file import as_table, as_toml
+from tinsmith.trainer.config_file import as_table, as_toml, python_rows
 from tinsmith.trainer.loop import Loop, Observer, Report
 from tinsmith.trainer.preflight import preflight, refuse_fewer_steps
 from tinsmith.trainer.tracking import Trackers
+
+_BEAR_ON_EVALUATION = ("eval.", "environment.", "the environment ")
 
 
 @dataclass(frozen=True)
@@ -33,10 +36,21 @@ async def train(config: Config, open_model: OpenModel, observer: Observer) -> Ru
         observer.entered("loading")
         async with open_method(config, checked, folder) as method:
             refuse_fewer_steps(folder, method.steps)
-            folder.begin(as_toml(config), checked.run.inputs, method.steps)
+            digests = checked.run.digests
+            models = model_fingerprints(config)  # now that they have been downloaded
+            folder.begin(
+                as_toml(config),
+                digests.inputs,
+                method.steps,
+                code=digests.code,
+                models=models,
+                rows=python_rows(config),
+            )
+            for role, checkpoint in folder.pins.items():
+                await method.service.keep(checkpoint, folder.frozen(role))
             first_step = folder.saved.step + 1
             with Trackers(config.tracking, folder.path, folder.manifest.id, as_table(config), first_step) as sinks:
-                evaluate_anew = any(key.startswith("eval.") for key in checked.run.changed)
+                evaluate_anew = any(key.startswith(_BEAR_ON_EVALUATION) for key in checked.run.changed)
                 await Loop(config, method, folder, sinks, observer).run(evaluate_anew=evaluate_anew)
         return Run(folder.path, folder.checkpoints()[-1] / "policy", folder.rows("metrics"), folder.rows("eval"))
 

@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 
 UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
 
-_loading = threading.RLock()  # `transformers` patches its classes while it loads, and two loads would leave them so
+# `transformers` patches its classes while it loads, and two loads would leave them so.
+construction_lock = threading.RLock()
 
 
 def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False) -> BaseModel:
@@ -35,7 +36,7 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language
     precision = choose_dtype(dtype, place)
     name = canonical_name(name)
     logger.info("Loading %s on %s in %s", name, place, str(precision).removeprefix("torch."))
-    with _loading:
+    with construction_lock:
         model: Any = load_pretrained(name, precision)
         sees = is_vision_model(model.config)
         if not (sees and language_model_only):
@@ -49,7 +50,7 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language
 def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     """The `transformers` model, whole and on the CPU. Neither a pickle nor a model's own code is ever run."""
     options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-    with _loading, reading(name):
+    with construction_lock, reading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if method := quantisation(config, known=UNPACKED_AT_LOAD):
             options["quantization_config"] = getattr(transformers, UNPACKED_AT_LOAD[method])(dequantize=True)

@@ -1,0 +1,53 @@
+"""Finds the checkpoints that a run or an evaluation is going to load, and refuses any that is missing or damaged."""
+
+import os
+from dataclasses import dataclass
+
+from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
+from tinsmith.core.weights import ModelSpec
+from tinsmith.store.run_folder import RunFolder
+from tinsmith.store.whole_policy import find_whole_policy
+from tinsmith.trainer.config import Config
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    role: str
+    weights: str  # a folder or a `tinker://` path
+    spec: ModelSpec | None  # of the learner that starts from them, or None if they are only sampled
+
+
+def learner_roles(config: Config) -> tuple[str, ...]:
+    return ("policy", "critic") if config.method == "rl" and config.algorithm.needs_critic else ("policy",)
+
+
+def find_starting_points(
+    config: Config, folder: RunFolder | None, problems: Problems, *, evaluating: bool
+) -> list[StartingPoint]:
+    """A run that has saved a step reads its own folder, so what the config names may be gone by then."""
+    points = []
+
+    def add(role: str, key: str, checkpoint: str | None, spec: ModelSpec | None = None) -> None:
+        if folder and folder.has_frozen(role):
+            checkpoint = str(folder.frozen(role))
+        if checkpoint is None:
+            return
+        with problems.caught():
+            if "://" not in checkpoint and not os.path.isdir(checkpoint):
+                raise UserError(f"{key}: {checkpoint} is not a folder")
+            points.append(StartingPoint(role, find_whole_policy(checkpoint), spec))
+
+    if evaluating:
+        add("policy", "checkpoint", config.checkpoint)
+        return points
+    if folder and folder.saved.folder:
+        for role in learner_roles(config):
+            spec = config.lora.spec(config.seed, value_head=role == "critic")
+            points.append(StartingPoint(role, str(folder.saved.folder / role), spec))
+        if config.method == "rl" and config.algorithm.needs_reference:
+            add("reference", "checkpoint", config.checkpoint)
+    else:
+        add("policy", "checkpoint", config.checkpoint, config.lora.spec(config.seed))
+    add("teacher", "teacher.checkpoint", config.teacher.checkpoint)
+    return points

@@ -1,0 +1,64 @@
+"""Which checkpoints on a server a run needs, and which it deletes."""
+
+import shutil
+
+import pytest
+
+import tinsmith
+from tests.trainer import tasks
+from tests.trainer.test_resume_integrity import check
+from tinsmith import UserError
+from tinsmith.store.pointer import server_path
+from tinsmith.store.run_folder import find_policy
+
+
+@pytest.fixture
+def config(server, model_folder, tmp_path):
+    return {
+        "model": str(model_folder),
+        "server": server.url,
+        "run_dir": str(tmp_path / "run"),
+        "steps": 1,
+        "batch_size": 1,
+        "lora": {"rank": 4},
+        "data": {"train": tasks.ROWS},
+        "environment": {"reward": "tests.trainer.tasks:letters"},
+        "rollout": {"n_samples_per_prompt": 2, "max_tokens": 2},
+        "checkpoints": {"interval": 1, "keep": 1},
+    }
+
+
+def is_stored(server, path):
+    with server.http() as client:
+        return client.post("/weights_info", json={"tinker_path": path}).is_success
+
+
+def newest(folder):
+    return server_path(find_policy(str(folder)))
+
+
+def test_a_copy_deletes_only_what_it_saved_and_a_moved_run_is_no_copy(config, server, tmp_path):
+    original = tinsmith.train(config).run_dir
+    first = newest(original)
+    copy = shutil.copytree(original, tmp_path / "copy")
+    tinsmith.train(copy, steps=2)
+    second = newest(copy)
+    tinsmith.train(copy, steps=3)
+    assert is_stored(server, first)
+    assert not is_stored(server, second)
+    tinsmith.train(original.rename(tmp_path / "moved"), steps=2)
+    assert not is_stored(server, first)
+
+
+def test_a_reference_outlasts_the_checkpoint_that_it_came_from(config, server, tmp_path):
+    source = tinsmith.train(config).run_dir
+    path = newest(source)
+    second = config | {"checkpoint": source, "algorithm": {"use_kl_loss": True}, "run_dir": tmp_path / "second"}
+    with pytest.raises(UserError, match="it has rank = 4, but rank = 8"):
+        check(second, checkpoint=path, lora={"rank": 8})
+    tinsmith.train(second)
+    tinsmith.train(config, steps=2)
+    shutil.rmtree(source)
+    with pytest.raises(UserError, match=f"checkpoint {path}"):
+        check(config, checkpoint=path)
+    assert len(tinsmith.train(second, steps=2).metrics) == 2
