@@ -78,6 +78,12 @@ def test_a_verifier_that_gives_no_reward_makes_a_wrong_attempt(bench, tmp_path, 
     assert not bench.left()
 
 
+def test_a_sandbox_that_fails_to_stop_makes_no_attempt_wrong(bench, tmp_path):
+    sandbox = bench.sandbox | {"kwargs": bench.sandbox["kwargs"] | {"stop_error": "the engine has gone"}}
+    failure = bench.failure(write_task(tmp_path), [types()], turns(1) | {"environment": sandbox})
+    assert "the engine has gone" in failure.cause
+
+
 def test_verifiers_keep_to_the_bound_on_grading(bench, tmp_path):
     verifier = """a=$(date +%s.%N); sleep 0.4; echo "{\\"reward\\": $a, \\"end\\": $(date +%s.%N)}" """
     task = write_task(tmp_path, f"{verifier} > /logs/verifier/reward.json")

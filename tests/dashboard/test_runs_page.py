@@ -238,3 +238,21 @@ def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_
     last.press("End")
     expect(page.locator(".tip")).to_have_text('"é" 25% log p -1.39 trained')  # of two tokens
     assert (page.locator("main img").count(), "default-src 'none'" in policy, "unsafe" in policy) == (0, True, False)
+
+
+def test_a_failed_attempt_that_was_trained_shows_its_reward_its_reply_and_its_cause(page, url, root, model_folder):
+    tokenizer = load_tokenizer(str(model_folder), None)
+    messages = [{"role": "user", "content": "2 + 2"}, {"role": "assistant", "content": "four"}]
+    tokens = np.array(tokenizer.encode("four"))
+    failure = Failure("ValueError: no number", left_out=False)
+    episode = Trajectory([Turn(np.zeros(1), tokens, np.zeros(len(tokens)), "stop", -1)], messages, failure=failure)
+    group = Group(tinsmith.Row(messages[:1]), [episode], [failure])
+    with writing(root / "failed") as folder:
+        folder.log("metrics", {"step": 1}, lines_of(group, tokenizer, {}, row=0))
+
+    page.goto(f"{url}/#trajectories")
+    attempt = page.get_by_role("article", name="Attempt 1")
+    expect(attempt.locator(".reward")).to_have_text("-1")
+    expect(attempt.locator(".problem")).to_have_text("ValueError: no number")
+    expect(attempt.locator(".text")).to_have_text("four")
+    expect(page.get_by_text("With failures")).to_be_visible()

@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import shutil
 import signal
 import socket
@@ -34,6 +35,7 @@ _REPLY_ERRORS = {
     *("VerifierTimeoutError", "RewardFileNotFoundError", "RewardFileEmptyError", "VerifierOutputParseError"),
     *("SandboxLikelyOutOfMemoryError", "MemoryLimitExceededError", "BadRequestError"),
 }
+_CLOUD_ERROR = re.compile("Daytona|Connect|GRPC|HTTP")  # Harbor keeps only the name of an error's class
 
 
 class Refused(Exception):
@@ -100,7 +102,7 @@ def _grade(result: Any) -> dict[str, Any]:
         if (is_classified or error.policy_override) and error.policy.has_valid_reward:
             continue
         cause = f"Harbor's trial failed: {error.exception_type}: {_ends(error.exception_message)}"
-        if is_classified and error.exception_type not in _REPLY_ERRORS:
+        if error.exception_type not in _REPLY_ERRORS and (is_classified or _is_the_sandboxs(error, result)):
             raise Refused(cause)
         return {"failure": cause}
     # Harbor keeps only a step's first error, so the verifier's may be hidden behind the agent's.
@@ -108,6 +110,13 @@ def _grade(result: Any) -> dict[str, Any]:
         return {"failure": "Harbor's verifier gave no reward"}
     timed_out = any(error.exception_type == "AgentTimeoutError" for error in errors)
     return {"rewards": result.verifier_result.rewards, "timed_out": timed_out}
+
+
+def _is_the_sandboxs(error: Any, result: Any) -> bool:
+    """Returns whether an error that Harbor does not know came from a cloud's client, or after the verifier's grade."""
+    last = (result.step_results or [result])[-1]
+    is_after_grading = last.verifier_result is not None and error.occurred_at >= last.verifier.finished_at
+    return is_after_grading or _CLOUD_ERROR.search(error.exception_type) is not None
 
 
 def _ends(message: str) -> str:

@@ -44,7 +44,7 @@ class Ran:
 
 
 class SandboxError(Exception):
-    """The sandbox itself failed, which says nothing about the code in it."""
+    """The sandbox itself failed, so the attempt is left out of training."""
 
 
 class Sandbox(Protocol):

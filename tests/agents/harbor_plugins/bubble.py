@@ -18,9 +18,10 @@ LOOP = 'while read -r n; do (bash /io/$n >/io/$n.out 2>/io/$n.err </dev/null; ec
 class Bubble(BaseEnvironment):
     """`home` gets a folder for each sandbox that exists, which is also an argument of its processes."""
 
-    def __init__(self, *args, home, bwrap, tmux, stubborn=False, **kwargs):
+    def __init__(self, *args, home, bwrap, tmux, stubborn=False, stop_error=None, **kwargs):
         super().__init__(*args, **kwargs)
         self.home, self.bwrap, self.tmux, self.stubborn = home, bwrap, Path(tmux), stubborn
+        self.stop_error = stop_error
         self.root = self.process = None
         self.numbers, self.waiting = itertools.count(), {}
 
@@ -63,6 +64,8 @@ class Bubble(BaseEnvironment):
             await self.process.wait()
         if self.root:
             shutil.rmtree(self.root)
+        if self.stop_error:
+            raise RuntimeError(self.stop_error)
 
     async def exec(self, command, cwd=None, env=None, timeout_sec=None, user=None):
         number, variables = next(self.numbers), self._merge_env(env) or {}
