@@ -8,8 +8,10 @@ import pytest
 from tests.remote import foreign
 from tests.remote.driving import CRITIC, SPEC, close, data_for, differ, on, scores_now, train
 from tinsmith.core.errors import UserError
-from tinsmith.core.training import Datum, LossSpec
+from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
+from tinsmith.rollout.trajectory import Segment
+from tinsmith.trainer import supervised
 
 CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.28}
 CLIENT = "cross_entropy"  # which carries the gradient of a loss that runs in the client
@@ -136,3 +138,12 @@ def test_a_users_broken_loss_fails_at_the_start_and_leaves_the_model_usable(serv
         assert (await train(learner))[1].grad_norm > 0
 
     on(server, work)
+
+
+def test_a_norm_that_the_server_does_not_report_is_left_out_of_the_metrics(server):
+    async def work(service):
+        example = [Segment(np.array([5, 6, 7]), np.array([False, True, True]))]
+        return await supervised.train_step(await service.learner(SPEC), [example], AdamParams(1e-3))
+
+    foreign.set_quirks(server.folder, "no_norm")
+    assert on(server, work).keys() == {"loss", "tokens"}

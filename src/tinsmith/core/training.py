@@ -53,8 +53,9 @@ class AdamParams:
 
 @dataclass(frozen=True)
 class StepResult:
-    """`grad_norm` is taken before clipping, and is 0 if a server reports none. Only a finite gradient is applied."""
+    """`grad_norm` is taken before clipping. Only a finite gradient is applied."""
 
     grad_norm: float
     had_gradient: bool
     failed_passes: int = 0
+    has_norm: bool = True  # some servers report none, and `grad_norm` is then 0

@@ -75,6 +75,7 @@ class RemoteLearner:
         norms = [float(value) for name, value in metrics.items() if _NORM.fullmatch(name)]
         return StepResult(
             grad_norm=norms[0] if norms else 0.0,
+            has_norm=bool(norms),
             had_gradient=not metrics.get("skipped_no_gradient:sum"),
             failed_passes=int(metrics.get("failed_passes:sum", 0)),
         )

@@ -55,12 +55,12 @@ async def score_segments(source: Source, segments: Sequence[Segment]) -> list[Ar
     return await all_of(map(one, segments))
 
 
-async def step(learner: Learner, adam: AdamParams) -> float:
-    """Returns the gradient's norm."""
-    norm = (await learner.optim_step(adam)).grad_norm
-    if not math.isfinite(norm):
+async def step(learner: Learner, adam: AdamParams) -> float | None:
+    """Returns the gradient's norm, unless the server reports none."""
+    result = await learner.optim_step(adam)
+    if not math.isfinite(result.grad_norm):
         raise _diverged("the gradient")
-    return norm
+    return result.grad_norm if result.has_norm else None
 
 
 def of_sampled(trajectory: Trajectory, outputs: Iterator[Array]) -> Array:

@@ -22,7 +22,9 @@ async def train_step(learner: Learner, batch: Sequence[Sequence[Segment]], adam:
     ]
     result = await learner.run_pass(data, LossSpec("cross_entropy"), backward=True)
     marked = [logprobs[each.sampled[1:]] for logprobs, each in zip(result.logprobs, segments, strict=True)]
-    return {"loss": _mean_loss(marked), "grad_norm": await passes.step(learner, adam), "tokens": count}
+    loss = _mean_loss(marked)
+    norm = await passes.step(learner, adam)
+    return {"loss": loss, **({} if norm is None else {"grad_norm": norm}), "tokens": count}
 
 
 async def held_out_loss(source: Source, examples: Sequence[Sequence[Segment]]) -> float:

@@ -112,10 +112,10 @@ class Updater:
         gaps = _flat(np.abs(logprobs - each.logprobs) for each, logprobs in batch.before.items())
         metrics = {
             "loss/policy": 0.0,
-            "grad_norm": 0.0,
+            **({} if "grad_norm" in batch.readings else {"grad_norm": 0.0}),
             "entropy": _mean(-each.logprobs for each in batch.trajectories),
             **({} if self._settings.own_loss else {"clip_fraction": 0.0}),
-            **{name: float(np.mean(readings)) for name, readings in batch.readings.items()},
+            **{name: float(np.mean(readings)) for name, readings in batch.readings.items() if readings},
             "gap/mean": _mean([gaps]),
             "gap/max": float(gaps.max(initial=0)),
             "time/score": scored - started,
@@ -198,7 +198,8 @@ class Updater:
         sent = await self._across_segments(lessons) if with_ratio else lessons
         inputs = {each: self._objective.inputs(lesson) for each, lesson in sent.items()}
         found = await passes.run_pass(self._policy, inputs, self._objective.spec(with_ratio=with_ratio), backward=True)
-        batch.readings["grad_norm"].append(await passes.step(self._policy, adam))
+        norm = await passes.step(self._policy, adam)
+        batch.readings["grad_norm"] += [] if norm is None else [norm]
         batch.before, batch.moved = batch.before or found.logprobs, True
         for name, value in self._objective.metrics(lessons, found, tokens=sum(map(len, weights))).items():
             batch.readings[name].append(value)
@@ -219,7 +220,8 @@ class Updater:
             for each, weight in weights.items()
         }
         found = await passes.run_pass(critic, inputs, self._value_loss, backward=True)
-        batch.readings["critic/grad_norm"].append(await passes.step(critic, adam))
+        norm = await passes.step(critic, adam)
+        batch.readings["critic/grad_norm"] += [] if norm is None else [norm]
         batch.readings["critic/loss"].append(found.metrics["loss:sum"])
 
 
