@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from tinsmith.core import limits
 from tinsmith.core.settings import Settings, refuse_conflicts
 from tinsmith.core.weights import ModelSpec
+from tinsmith.data.held_out import HeldOutSources
 from tinsmith.data.sources import Sources
 from tinsmith.envs.catalog import EnvironmentSettings
 from tinsmith.rollout.settings import RolloutSettings
@@ -60,8 +61,8 @@ class TeacherSettings(Settings):
 
 
 class EvalSettings(Settings):
-    data: Sources = Field(default_factory=list)
-    """What to evaluate on."""
+    data: HeldOutSources = Field(default_factory=list)
+    """What to evaluate on. A reasoning-gym task's `seed` is 1,000,000,000 here unless it is given."""
     interval: int = Field(0, ge=0)
     """Steps between evaluations. The last step always has one, and with 0 no other has."""
     before_train: bool = True

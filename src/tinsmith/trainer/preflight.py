@@ -15,6 +15,7 @@ from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.service import Model, OpenModel
+from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.store.run_folder import RunFolder, is_run_folder
@@ -147,6 +148,7 @@ def _check_settings(config: Config, problems: Problems) -> None:
     """Checks what the config names, apart from the data, the environment, the models and the checkpoints."""
     with problems.caught():
         config.tracking.check()
+    check_held_out(config.data.train, config.eval.data, problems)
     if config.method == "rl":
         with problems.caught():
             check_algorithm(config.algorithm, config.rollout.max_tokens)
