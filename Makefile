@@ -10,7 +10,7 @@ WITH_TRITON := PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/python
 demo: .venv/package-installed
 	$(BIN)/tinsmith demo $(ARGS)
 
-test: .venv/installed .venv/cookbook-installed .venv/trl-installed .venv/sdk-0.25/installed
+test: .venv/installed .venv/cookbook-installed .venv/trl-installed .venv/mistral/installed .venv/sdk-0.25/installed
 	$(BIN)/pytest $(ARGS)
 
 # The GPU path on a simulated device, with its kernels under Triton's interpreter. It needs Linux and a CPU build of torch.
@@ -71,6 +71,12 @@ docs: .venv/installed
 # The oldest Triton that we support, apart from the rest, since its interpreter fails with numpy 2.4.
 .venv/triton/installed: | .venv/installed
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) triton==3.6.0 numpy==2.3.5
+	touch $@
+
+# Apart from the rest, since transformers chooses other tokenizers wherever it finds mistral_common.
+.venv/mistral/installed: | .venv/installed
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-compile --target $(@D) \
+		mistral_common==1.13.1 pydantic-extra-types==2.11.1 pycountry==26.2.16
 	touch $@
 
 .venv/services/installed: | .venv/installed
