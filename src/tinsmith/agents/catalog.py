@@ -8,7 +8,7 @@ from tinsmith.agents.base import Agent
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.problems import Problems
-from tinsmith.core.rows import Row
+from tinsmith.core.rows import Row, has_templated_prompt
 from tinsmith.envs.catalog import Environments, EnvironmentSettings
 
 # Each is a subclass of `Agent`, and is imported only when a run names it.
@@ -50,5 +50,7 @@ async def open_agent(
                     raise UserError(f"environment has no effect, since the {name} agent does its own grading")
             with problems.caught():
                 await agent.check(rows)
+            if name is not None and any(has_templated_prompt(row.prompt) for row in rows):
+                problems.add(UserError(f"the {name} agent writes its own prompts, so no source can be templated"))
             problems.raise_any()
             yield agent

@@ -21,6 +21,12 @@ class TooLongError(UserError):
 
     def __init__(self, max_tokens: int) -> None:
         super().__init__(f"the text has more than {max_tokens} tokens")
+        self.max_tokens = max_tokens
+
+
+def small_size(max_tokens: int) -> int:
+    """Returns the bytes up to which a text is simply tokenized."""
+    return _BYTES_PER_TOKEN * max_tokens + _CHUNK
 
 
 def check_size(tokenizer: Tokenizer, text: str, max_tokens: int | None) -> None:
@@ -30,21 +36,23 @@ def check_size(tokenizer: Tokenizer, text: str, max_tokens: int | None) -> None:
 
 
 def overflow_length(tokenizer: Tokenizer, text: str, max_tokens: int) -> int | None:
-    """Returns the length of a prefix that surely has over `max_tokens` tokens, or None if none was found.
+    """Returns the length of a prefix that is not small and surely has over `max_tokens` tokens, or None.
 
     A ratio of characters to tokens could not tell: one token may stand for hundreds of characters.
     """
-    small = _BYTES_PER_TOKEN * max_tokens + _CHUNK  # bytes
+    small = small_size(max_tokens)
     if len(text) <= small // 4 or (len(text) <= small and len(text.encode(errors="replace")) <= small):
         return None
+    # An added token that is cut in two may become a token for each of its bytes.
+    per_cut = _TOKENS_PER_CUT + max((len(each.text.encode()) for each in tokenizer.added_tokens.values()), default=0)
     count = 0
     start = 0
     for end, resume in _counted_spans(tokenizer, text):
         for cut in range(start, end, _CHUNK):
             chunk = text[cut : min(cut + _CHUNK, end)]
-            count += max(len(tokenizer.encode(chunk)) - _TOKENS_PER_CUT, 1)
+            count += max(len(tokenizer.encode(chunk)) - per_cut, 1)
             if count > _MARGIN * max_tokens:
-                return cut + len(chunk)
+                return max(cut + len(chunk), small + 1)
         start = resume
     return None
 

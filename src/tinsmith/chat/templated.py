@@ -7,8 +7,7 @@ from tinsmith.chat import probes
 from tinsmith.chat.messages import Message, Tool
 from tinsmith.chat.text import any_of
 from tinsmith.core.errors import UserError
-
-TEMPLATED = "templated"  # the key of a source, and the field that it gives to the message of each prompt
+from tinsmith.core.rows import TEMPLATED
 
 # Some templates open a turn with a tag that is not a token of its own.
 _TAG = r"<[^<>\s]+>|\[[^\[\]\s]+\]|#+ \w+:"

@@ -8,6 +8,12 @@ from typing import Any, TypeAlias
 Messages: TypeAlias = Sequence[Mapping[str, Any]]  # each has a `role` and a `content`
 
 REWARD_COLUMNS = ("reward_spec", "reward_model")  # SkyRL's and verl's, each with a `ground_truth`
+TEMPLATED = "templated"  # a source's key, and the field that it gives to each prompt's message
+
+
+def has_templated_prompt(messages: Messages) -> bool:
+    """Says whether the first message is a whole prompt, which has been through the chat template already."""
+    return bool(messages and messages[0].get(TEMPLATED))
 
 
 def is_blank(value: Any) -> bool:

@@ -82,6 +82,7 @@ class _ExampleReader:
         refuse_unseen_columns(record, as_written, self._source, prompt_columns)
         if not is_bad:
             feedback.refuse_unread_feedback(record, as_written, self._source)
+        as_written = self._prompts.with_templated_mark(record, as_written)
         messages = with_standard_fields(as_written, self._source.message_fields)
         if is_bad:
             messages = untrained(messages)

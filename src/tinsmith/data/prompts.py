@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tinsmith.core.errors import UserError, prefixed
-from tinsmith.core.rows import is_blank
+from tinsmith.core.rows import TEMPLATED, is_blank
 from tinsmith.data.choices import ANSWER_COLUMNS, Choices, find_numbering, read_choices, resolve_answer
 from tinsmith.data.content import text_of
 from tinsmith.data.messages import Message, MessageReader, holds_messages, is_message
@@ -68,6 +68,8 @@ class PromptReader:
             return Prompt(messages, columns, is_text, None if has_own_truth else choices)
         if has_own_truth and choices.are_in(shown):
             return Prompt(messages, columns, is_text)
+        if self.source.templated:
+            raise record.error("its choices cannot be added to a templated prompt. Put them in its text, with letters")
         return Prompt(_with_choices(record, messages, choices), columns, is_text, choices)
 
     def with_system(self, record: Record, messages: list[Message]) -> list[Message]:
@@ -85,6 +87,18 @@ class PromptReader:
                 f"{key!r} differs from the system message that the messages begin with. Keep one of them"
             )
         return messages
+
+    def with_templated_mark(self, record: Record, messages: list[Message]) -> list[Message]:
+        """Marks the prompt, if the source says that it has been through the chat template."""
+        if not self.source.templated:
+            return messages
+        roles = [message["role"] for message in messages]
+        if roles not in (["user"], ["user", "assistant"]):
+            raise record.error(
+                f"a templated prompt is one text, but this row's messages have the roles {', '.join(roles):.80}. "
+                "Put all that comes before the reply in the prompt's text"
+            )
+        return [{**messages[0], TEMPLATED: True}, *messages[1:]]
 
     def answer(self, record: Record, key: str, choices: Choices | None) -> Any:
         """Reads an answer as text, or as the list or object that it is. The index of a choice becomes its letter."""

@@ -53,6 +53,7 @@ def _row(record: Record, reader: PromptReader, answered: bool) -> Row:
     _read_answer(record, reader, prompt, extras, required=answered and prompt.is_text)
     refuse_unseen_columns(record, as_written, source, prompt.text_columns)
 
+    as_written = reader.with_templated_mark(record, as_written)
     messages = with_standard_fields(as_written, source.message_fields)
     # In order of name, so that a row does not depend on the order of a file's columns.
     extras = {"data_source": source.data_source or data_source or source.name, **dict(sorted(extras.items()))}

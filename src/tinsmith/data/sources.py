@@ -130,6 +130,8 @@ class DataSource(Settings):
     """The encoding of a CSV or JSON file that is not Unicode, such as `windows-1250`, `gbk` or `shift-jis`."""
     max_row_mb: int = Field(MAX_ROW_MB, gt=0)
     """The most megabytes in one row of a file or a data set. A larger row is refused before it is read whole."""
+    templated: bool = False
+    """The prompts have been through the chat template already, and are encoded as they are, as are completions."""
     columns: Columns = Columns()
     message_fields: MessageFields = MessageFields()
     options: dict[str, Any] = Field(default_factory=dict)
@@ -140,7 +142,9 @@ class DataSource(Settings):
         if self.task is None:
             self.refuse_idle(["options"], f"the source is {REASONING_GYM}TASK")
         else:
-            self.refuse_idle(["columns", "message_fields"], "the source is a file, a data set or a list of rows")
+            self.refuse_idle(
+                ["columns", "message_fields", "templated"], "the source is a file, a data set or a list of rows"
+            )
         if self.task is not None or not isinstance(self.source, str):
             self.refuse_idle(["subset"], "the source is a data set on the Hub or in a folder")
             self.refuse_idle(["encoding", "max_row_mb"], "the source is a file or a data set")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.rows import Messages, Row
+from tinsmith.core.rows import Messages, Row, has_templated_prompt
 from tinsmith.core.settings import Settings
 from tinsmith.envs.reasoning import conclusion as conclusion
 
@@ -135,6 +135,8 @@ def refusal(row: Row, cause: str) -> UserError:
 
 def instructed(prompt: Messages, instruction: str | None, default: str, *signs: str) -> Messages:
     """Ends the last user message with `instruction`, or else with `default` if the prompt has none of the `signs`."""
+    if instruction is None and has_templated_prompt(prompt):
+        return prompt
     if instruction is None:
         text = "\n".join(text_of(message) for message in prompt).casefold()
         instruction = "" if any(sign.casefold() in text for sign in signs) else default

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tinsmith.agents.base import Agent
+from tinsmith.chat.size import TooLongError
 from tinsmith.core.errors import UserError, prefixed
-from tinsmith.core.rows import Example, Row, Tokenised
+from tinsmith.core.rows import Example, Row, Tokenised, has_templated_prompt
 from tinsmith.core.service import Model
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.trainer import masks
@@ -20,7 +21,10 @@ DataKey: TypeAlias = Literal["data.train", "eval.data"]
 
 @dataclass(frozen=True)
 class Measured:
-    """A row as the method takes it: for RL the `Row`, and for SFT its segments."""
+    """A row as the method takes it: for RL the `Row`, and for SFT its segments.
+
+    A row that is far longer than the model's context is not counted, and its length is given as one more than that.
+    """
 
     item: Any
     length: int  # of the prompt, or of the longest segment; 0 if there is no token to train on
@@ -36,10 +40,17 @@ class Fit:
     dropped: list[str]
 
 
-async def measure_prompt(row: Row, agent: Agent | None, prompter: Prompter, *, keep_text: bool = False) -> Measured:
+async def measure_prompt(
+    row: Row, agent: Agent | None, prompter: Prompter, *, context_length: int | None = None, keep_text: bool = False
+) -> Measured:
     sent = await agent.as_sent(row) if agent else row
     with prefixed(row.origin or "a row"):
-        prompt = prompter.prompt(sent.prompt, sent.tools)
+        if has_templated_prompt(row.prompt) and sent.prompt != row.prompt:
+            raise UserError("its prompt is templated, so the environment cannot add an instruction or examples to it")
+        try:
+            prompt = prompter.prompt(sent.prompt, sent.tools, max_tokens=context_length, is_row=True)
+        except TooLongError as error:
+            return Measured(row, error.max_tokens + 1, row.origin)
     return Measured(row, len(prompt.tokens), row.origin, prompt.text if keep_text else "")
 
 
@@ -50,7 +61,13 @@ async def measure_example(example: Example, config: Config, model: Model) -> Mea
             f"{model.info.vocab_size - 1}. Tokenise the data with this model's tokenizer"
         )
     variables = config.rollout.chat_template_kwargs
-    segments = masks.tokenise(example, model.tokenizer, train_on=config.data.train_on, variables=variables)
+    context_length = model.info.context_length
+    try:
+        segments = masks.tokenise(
+            example, model.tokenizer, train_on=config.data.train_on, variables=variables, max_tokens=context_length
+        )
+    except TooLongError:
+        return Measured([], context_length + 1, example.origin)
     length = max((len(segment.tokens) for segment in segments), default=0)
     return Measured(segments, length, example.origin)
 

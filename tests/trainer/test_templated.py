@@ -1,0 +1,95 @@
+"""Prompts that have been through the chat template already, and rows far too long, from their file to their tokens."""
+
+import asyncio
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import tinsmith
+from tests import tiny
+from tests.chat.vocabularies import byte_level
+from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, shown, tokenizer_with
+from tinsmith import UserError
+from tinsmith.cli.app import app
+from tinsmith.data.examples import load_examples
+from tinsmith.data.rows import load_rows
+from tinsmith.data.sources import DataSource
+from tinsmith.trainer.masks import tokenise
+
+ASKED = "<|turn|>user\n2+2?<|over|>\n<|turn|>assistant\n"
+AS_IT_IS = 'data.train={source = "rows.jsonl", templated = true}'
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chatml")
+    tiny.model().save_pretrained(folder)
+    byte_level(CHATML).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def check(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(rows, *words):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        arguments = ["check", f"model={model}", "data.train=rows.jsonl", *words, "--json"]
+        output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+        return list(map(json.loads, output.splitlines()))
+
+    return run
+
+
+@pytest.mark.parametrize(("method", "column"), [("sft", "completion"), ("rl", "answer")])
+def test_the_refusal_names_a_way_that_gives_the_prompt_as_it_is(check, method, column):
+    rows = [{"prompt": ASKED, column: "4"}]
+    with pytest.raises(UserError, match=r"line 1: the prompt begins with '<\|turn\|>'.*templated = true"):
+        check(rows, f"method={method}")
+    (line,) = check(rows, f"method={method}", AS_IT_IS)
+    assert line["prompt"].removesuffix("4<|over|>") == ASKED
+
+
+@pytest.mark.parametrize("completion", ["four", "four<|over|>", "four<|over|>\n"])
+def test_a_templated_example_has_the_tokens_of_the_plain_one(completion):
+    tokenizer = tokenizer_with(CHATML)
+
+    def tokens(prompt, completion, **options):
+        (example,) = load_examples(DataSource(source=[{"prompt": prompt, "completion": completion}], **options))
+        (segment,) = tokenise(example, tokenizer, train_on="all", variables={})
+        return segment.tokens.tolist(), segment.sampled.tolist()
+
+    assert tokens(ASKED, completion, templated=True) == tokens("2+2?", "four")
+
+
+def test_the_template_writes_the_later_turns_of_a_templated_prompt():
+    (row,) = load_rows(DataSource(source=[{"prompt": ASKED}], templated=True))
+    tokenizer = tokenizer_with(CHATML)
+    runner = rollouts(Opens(lambda row: Script(row.prompt, ["2+2?"])), tokenizer)
+    (trajectory,) = asyncio.run(runner.group(row, Says(tokenizer, "a<|over|>"), [0])).trajectories
+    assert shown(tokenizer, trajectory.segments) == [f"{ASKED}«a<|over|>»\n{ASKED}«a<|over|>»"]
+    assert trajectory.segments[0].tokens.tolist() == tokenizer.encode(f"{ASKED}a<|over|>\n{ASKED}a<|over|>")
+
+
+def test_a_run_trains_a_templated_completion(model, tmp_path):
+    source = {"source": [{"prompt": ASKED, "completion": "z<|over|>"}], "templated": True}
+    config = {"model": str(model), "method": "sft", "run_dir": str(tmp_path), "batch_size": 1, "steps": 1}
+    tinsmith.train(config, data={"train": source}, progress=False)
+    assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["tokens"] == 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "setting", "complaint"),
+    [
+        ({"system": "Be brief."}, "seed=0", "have the roles system, user"),
+        ({"choices": ["4", "5"]}, "seed=0", "choices cannot be added"),
+        ({"tools": [{"name": "f", "parameters": {}}]}, "seed=0", "no tools"),
+        ({}, 'environment.config.answer.instruction="Be brief."', "cannot add an instruction"),
+        ({}, 'agent={name = "harness", command = ["true"]}', "harness agent writes its own prompts"),
+    ],
+    ids=["system", "choices", "tools", "instruction", "agent"],
+)
+def test_nothing_is_added_to_a_templated_prompt(check, columns, setting, complaint):
+    with pytest.raises(UserError, match=complaint):
+        check([{"prompt": ASKED, "answer": "4", **columns}], AS_IT_IS, setting)
