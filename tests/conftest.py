@@ -88,3 +88,19 @@ def roomy_model(tmp_path_factory):
     tiny.model(max_position_embeddings=2048).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """Collects the length of each text that is tokenized, since Python cannot see the tokenizer's memory."""
+    from tinsmith.backends.common.tokenizer import _HuggingFaceTokenizer
+
+    lengths = []
+    encode = _HuggingFaceTokenizer.encode
+
+    def counting(self, text, **options):
+        lengths.append(len(text))
+        return encode(self, text, **options)
+
+    monkeypatch.setattr(_HuggingFaceTokenizer, "encode", counting)
+    return lengths

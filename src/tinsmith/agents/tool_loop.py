@@ -10,6 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from tinsmith.agents.tool import Toolbox, ToolContext, as_text, call_metrics, calls_in, shortened
 from tinsmith.agents.tool_time import ToolTime
+from tinsmith.chat.size import TooLongError, small_size
 from tinsmith.chat.text import spell
 from tinsmith.core.rows import Messages
 from tinsmith.core.settings import Settings
@@ -127,8 +128,14 @@ class ToolLoop:
 
     async def _room(self, history: Messages) -> int:
         """The tokens that a summary of it could have."""
-        prompt = await asyncio.to_thread(self._policy.prompter.prompt, [*history, _REQUEST], self._toolbox.schemas)
-        return self._policy.max_context - len(prompt.tokens)
+        context = self._policy.max_context
+        try:
+            prompt = await asyncio.to_thread(
+                self._policy.prompter.prompt, [*history, _REQUEST], self._toolbox.schemas, max_tokens=context
+            )
+        except TooLongError:
+            return 0
+        return context - len(prompt.tokens)
 
     async def _is_full(self) -> bool:
         """Whether one more turn could leave a summary too little room."""
@@ -160,4 +167,5 @@ class ToolLoop:
         recent = self._history[len(self._episode.prompt) :]
         texts = (conclusion(text_of(each)) if each["role"] == "assistant" else text_of(each) for each in recent)
         tokenizer = self._policy.prompter.tokenizer
-        return spell(tokenizer, tokenizer.encode("\n".join([self._notes, *texts]))[-self._summary_tokens :]).strip()
+        ending = "\n".join([self._notes, *texts])[-small_size(self._summary_tokens) :]
+        return spell(tokenizer, tokenizer.encode(ending)[-self._summary_tokens :]).strip()

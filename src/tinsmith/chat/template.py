@@ -10,7 +10,7 @@ from tinsmith.chat.escaping import Escaper, Rendered
 from tinsmith.chat.messages import Message, Tool
 from tinsmith.chat.omissions import OmissionFinder
 from tinsmith.chat.reply import END_THINK, THINK, ReplyFormat
-from tinsmith.chat.size import TooLongError, check_size, overflow_length
+from tinsmith.chat.size import TooLongError, check_size, overflow_length, small_size
 from tinsmith.chat.template_input import as_template_input, map_strings
 from tinsmith.chat.templated import Openers, check_templated, is_templated
 from tinsmith.core.errors import UserError
@@ -101,7 +101,7 @@ class ChatTemplate:
         given = [as_template_input(message, self.dialect) for message in messages]
         schemas = [tool.model_dump(exclude_none=True) for tool in tools]
         if max_tokens is not None:
-            self._check_longest_texts(given, schemas, variables, open_turn, max_tokens)
+            self._refuse_if_far_too_long(given, schemas, variables, open_turn, max_tokens)
         rendered = self._render_escaped(given, schemas, variables, open_turn)
         check_size(self._tokenizer, rendered.text, max_tokens)
         for omission in self._omissions.find(given, len(tools), variables, open_turn):
@@ -152,27 +152,31 @@ class ChatTemplate:
             raise UserError(self.escaper.unescape(str(error)).text) from error
         return self.escaper.unescape(text)
 
-    def _check_longest_texts(
+    def _refuse_if_far_too_long(
         self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any], open_turn: bool, max_tokens: int
     ) -> None:
-        """Tries the beginnings of any texts that are too long alone, since a template copies a text several times.
+        """Tries a large conversation unescaped and with its longest texts cut, since rendering makes several copies.
 
-        Only the rendered text can be judged, because the template may trim or drop such a text.
+        Only the rendered text can be judged, because the template may trim or drop a text.
         """
         reasoning_end = self.dialect.reasoning.after.strip() if self.dialect.reasoning else ""
-        is_cut = False
+        size = 0
 
-        def beginning(text: str) -> str:
-            nonlocal is_cut
+        def shortened(text: str) -> str:
+            nonlocal size
+            size += len(text)
             length = overflow_length(self._tokenizer, text, max_tokens)
-            if length is None or (reasoning_end and reasoning_end in text):  # a template may drop what is before that
+            if length is None:
                 return text
-            is_cut = True
-            return text[:length]
+            answer_start = text.rfind(reasoning_end) if reasoning_end else -1  # a template may drop what is before it
+            if answer_start < 0:
+                return text[:length]
+            return text[: min(length, answer_start)] + text[answer_start : answer_start + length]
 
-        messages, tools = map_strings([messages, tools], beginning)
-        if is_cut:
-            check_size(self._tokenizer, self._render_escaped(messages, tools, variables, open_turn).text, max_tokens)
+        messages, tools = map_strings([messages, tools], shortened)
+        if size > small_size(max_tokens):
+            text = self._tokenizer.render_chat(messages, tools=tools, variables=variables, open_turn=open_turn)
+            check_size(self._tokenizer, text, max_tokens)
 
     def _continue_templated(
         self, messages: Sequence[Message], variables: Mapping[str, Any], max_tokens: int | None

@@ -8,9 +8,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from tinsmith.chat.reply import Content, Part, ReplyParser
+from tinsmith.chat.size import TooLongError
 from tinsmith.chat.text import spell
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
@@ -86,8 +85,13 @@ class Recorder:
     ) -> Prompt:
         """A call is this, `draw` and `record`. They are apart for replies that share a prompt, or may go unread."""
         await self.attempt.generate()
-        with self.attempt.paused():
-            return await asyncio.to_thread(self.prompter.prompt, messages, tools, tuple(self._known), must_call)
+        try:
+            with self.attempt.paused():
+                return await asyncio.to_thread(
+                    self.prompter.prompt, messages, tools, tuple(self._known), must_call, max_tokens=self.max_context
+                )
+        except TooLongError:
+            raise OutOfContextError(f"the prompt is longer than the context of {self.max_context} tokens") from None
 
     async def draw(self, prompt: Prompt, seed: int, stop: Sequence[str] = (), max_tokens: int | None = None) -> Reply:
         """`max_tokens` can only lower the run's."""
@@ -109,7 +113,9 @@ class Recorder:
 
         # The template writes its own end of turn. If that is the one that was drawn, the turns join all the same.
         body = sample.tokens[:-1] if self._ends_with_a_token(sample, params) else sample.tokens
-        written, opening = spell(self.prompter.tokenizer, body.tolist()), prompt.reply.opening
+        spelled = self.prompter.extended(prompt, body)
+        written = spelled.text[len(prompt.text) :]
+        opening = prompt.reply.opening
         end = min((written.find(each) + len(each) for each in params.stop_strings if each in written), default=None)
         return Reply(
             opening + written[:end],
@@ -118,7 +124,7 @@ class Recorder:
             Turn(prompt.tokens, sample.tokens, sample.logprobs, sample.stop_reason),
             sample,
             params,
-            Spelled(prompt.text + written, np.concatenate([prompt.tokens, body])),
+            spelled,
         )
 
     def record(self, reply: Reply) -> None:

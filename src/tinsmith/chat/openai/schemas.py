@@ -12,6 +12,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 
 _MAX_TOP_LOGPROBS = 20  # OpenAI's own limit. Each is an object in the reply, where the Tinker API has an array.
+_MAX_ITEMS = 2**16  # a chat's messages, parts, calls and tools, each of which takes about 1 KB to hold
 
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_BYTES)]
 
@@ -86,6 +87,12 @@ class ToolChoice(Fields):
         return self
 
 
+def _list_in(given: Any, name: str) -> list[Any]:
+    """Returns a list within JSON that has not been checked yet, or an empty one."""
+    value = given.get(name) if isinstance(given, dict) else None
+    return value if isinstance(value, list) else []
+
+
 class ChatBody(Body):
     kind, chunk_kind = "chat.completion", "chat.completion.chunk"
     neutral: ClassVar = {
@@ -110,6 +117,15 @@ class ChatBody(Body):
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_too_many_items(cls, given: Any) -> Any:
+        messages = _list_in(given, "messages")
+        within = sum(len(_list_in(each, "content")) + len(_list_in(each, "tool_calls")) for each in messages)
+        if len(messages) + within + len(_list_in(given, "tools")) > _MAX_ITEMS:
+            raise ValueError(f"the request has over {_MAX_ITEMS} messages, parts, tool calls and tools")
+        return given
 
     @field_validator("tool_choice", mode="before")
     @classmethod
