@@ -32,7 +32,9 @@ _ROOT = re.compile(r"([√∛∜]) *(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+(?:\.\d+)
 _SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)(?:[eE]\+?(-?)0*(\d+)(?![\w.])| *[xX] *10\^)")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|mbox|mathrm)\{([^{}]*)\}")
-_UNIT_IN_A_LIST = re.compile(r"(?<=[\d}]) *\\(?:text|mbox|mathrm)\{[a-zA-Z /]+\}(?:\^\d)?(?= *[-+,;)\]])")
+_UNIT_IN_A_LIST = re.compile(
+    r"(?<=[\d}]) *\\(?:text|mbox|mathrm)\{[a-zA-Z /]+\}(?:\^\d)?(?= *(?:[-+,;)\]]|(?:\\text\{ *)?(?:and|or)\b))"
+)
 _SPACING = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~")
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
