@@ -207,6 +207,18 @@ def test_disk_is_limited_and_a_full_folder_can_be_emptied(anyone, public):
     assert shell("echo more > d", disk_mb=1, folder=public).exit_code == 0
 
 
+@pytest.mark.parametrize("place", ["/tmp", "/dev/shm", "."])
+def test_a_bubblewrap_without_size_keeps_the_limit_on_disk(place, bwrap, tmp_path, monkeypatch):  # noqa: F811
+    refusal = "case \"$*\" in *--size*) echo 'bwrap: Unknown option --size' >&2; exit 1;; esac"
+    (tmp_path / "bwrap").write_text(f'#!/bin/sh\n{refusal}\nexec {bwrap} "$@"')
+    (tmp_path / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    fill = f"cd {place}; head -c 700000 /dev/zero > a"
+    assert shell(fill, disk_mb=1) == Ran(0, "", "")
+    assert shell(f"{fill}; cp a b", disk_mb=1).exceeded == "disk"
+    assert shell(f"{fill}; exec 3< a; rm a; {fill}; sleep 60", disk_mb=1).exceeded == "disk"
+
+
 def test_nothing_outlives_an_exit_or_a_time_out(anyone):
     mark, script = sleepers()
     assert shell(f"{script} sleep 0.1") == Ran(0, "", "")

@@ -15,6 +15,7 @@ from tinsmith.envs.sandbox_process import SUPERVISOR, Launch, Unisolated
 
 NOBODY = 65534
 WORK = "/sandbox"
+SCRATCH = ("/tmp", "/dev/shm")
 # Not the whole of /usr, since containers keep projects in /usr/src.
 SYSTEM = (
     *(f"{top}/{name}" for top in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64", "libexec")),
@@ -29,6 +30,7 @@ class Bubblewrap(Unisolated):
             raise SandboxError("`bwrap` is not on the PATH")
         # RLIMIT_NPROC does not bind root, even in a user namespace, so root becomes nobody.
         self._user = NOBODY if _is_root() else None
+        self._can_size = _takes_size(program)
         self._flags = [program, *self._isolation(), *_system(), *_python()]
 
     @contextlib.asynccontextmanager
@@ -38,6 +40,7 @@ class Bubblewrap(Unisolated):
         working = ["--bind", str(folder), WORK] if folder else self._scratch(WORK)
         sealed = ["--ro-bind", SUPERVISOR, "/run/supervisor.py", "--remount-ro", "/dev", "--remount-ro", "/"]
         launcher = [*self._flags, *working, *sealed, "--", sys.executable, "-I", "-S", "/run/supervisor.py"]
+        launcher += SCRATCH if folder else [*SCRATCH, WORK]
         yield Launch(launcher, WORK, isolated=True, user=self._user)
 
     def _isolation(self) -> list[str]:
@@ -45,10 +48,21 @@ class Bubblewrap(Unisolated):
         flags += ["--hostname", "sandbox", "--as-pid-1", "--die-with-parent", "--cap-drop", "ALL"]
         flags += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if self._user else ["--unshare-user"]
         flags += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
-        return [*flags, *self._scratch("/tmp"), *self._scratch("/dev/shm")]
+        return [*flags, *(flag for path in SCRATCH for flag in self._scratch(path))]
 
     def _scratch(self, path: str) -> list[str]:
-        return ["--size", str(self.limits.disk_mb << 20), "--perms", "1777", "--tmpfs", path]
+        size = ["--size", str(self.limits.disk_mb << 20)] if self._can_size else []
+        return [*size, "--perms", "1777", "--tmpfs", path]
+
+
+def _takes_size(program: str) -> bool:
+    """Ubuntu 22.04's bubblewrap 0.6 cannot bound a tmpfs. There the supervisor stops a command that overfills one."""
+    try:
+        return (
+            subprocess.run([program, "--size", "4096", "--version"], capture_output=True, check=False).returncode == 0
+        )
+    except OSError as error:
+        raise SandboxError(f"cannot start {program}: {error}") from error
 
 
 def _is_root() -> bool:

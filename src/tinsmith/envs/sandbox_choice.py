@@ -71,7 +71,7 @@ class ChosenSandbox:
         remedy = "It needs Linux."
         if sys.platform == "linux":
             remedy = (
-                "Install version 0.7 or later (apt install bubblewrap), and let it make namespaces: Ubuntu needs an "
+                "Install version 0.5 or later (apt install bubblewrap), and let it make namespaces: Ubuntu needs an "
                 "AppArmor profile for it, and a container needs privileges (docs/sandbox.md)."
             )
         return UserError(

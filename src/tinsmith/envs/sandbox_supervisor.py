@@ -4,6 +4,7 @@ It reads a request from its standard input, and gives up as soon as that has mor
 trainer is killed. If `isolated`, it is the first process of a PID namespace, so its exit ends every other one.
 A `lasting` command stops itself when it has dealt with its input. That is reported as an ending of None, and it stays
 frozen, with all that it started, until there is more.
+Its arguments are the mount points of the tmpfs file systems that the command may fill, each up to the limit on disk.
 It starts once for each command, without site-packages, and so imports only the quick parts of the standard library.
 """
 
@@ -33,6 +34,7 @@ class Job:
     timeout: float  # of the input in hand
     queued: float = 0  # the seconds that the command had waited for a core before that
     isolated: bool
+    scratch: list[str]
     user: int | None  # whom root becomes
     memory_mb: int
     processes: int
@@ -72,6 +74,12 @@ def disk_used(folder: str) -> float:
         except OSError:
             return float("inf")
     return used
+
+
+def scratch_overfilled(job: Job) -> bool:
+    """The kernel's count takes no time to read, and includes files that are open but deleted."""
+    counts = map(os.statvfs, job.scratch)
+    return any((each.f_blocks - each.f_bfree) * each.f_frsize > job.disk_mb * MB for each in counts)
 
 
 def unlock(folder: str) -> None:
@@ -199,6 +207,8 @@ def watch(job: Job, pid: int, streams: Streams, disk_allowed: float) -> int | st
         printed = streams.pump(0 if done else TICK)
         if streams.size() > job.output_mb * MB:
             return "output"
+        if job.isolated and scratch_overfilled(job):
+            return "disk"
         if done and not printed:
             return "disk" if disk_used(job.folder) > disk_allowed else code
         while not done and (ended := os.waitpid(-1, changes))[0]:  # orphans are ours to reap too
@@ -228,6 +238,7 @@ def report(job: Job, ending: int | str | None, streams: Streams) -> None:
 def main() -> None:
     job = Job()
     vars(job).update(marshal.loads(next_frame()))
+    job.scratch = sys.argv[1:]
     # If the machine runs out of memory, the kernel takes the command before the trainer.
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
