@@ -15,6 +15,7 @@ from tinsmith.agents.base import Agent, check_exchange
 from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics, calls_in, shortened
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs.base import BadResultError, GraderError, conclusion, refusal
 from tinsmith.envs.catalog import Environments
@@ -94,14 +95,23 @@ class Advisor(Agent):
         self._starting: defaultdict[Row, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            try:
-                self._task.problem(row)
-                _given_program(row)
-            except UserError as error:
-                raise refusal(row, str(error)) from error
-        await self._sandbox.check()
-        await self._solver.check()
+        problems = Problems()
+        problems.each(rows, self._check_row)
+        with problems.caught():
+            await self._sandbox.check()
+        with problems.caught():
+            await self._solver.check()
+        problems.raise_any()
+
+    def _check_row(self, row: Row) -> None:
+        try:
+            self._task.problem(row)
+            _given_program(row)
+        except UserError as error:
+            raise refusal(row, str(error)) from error
+
+    def columns(self, row: Row) -> tuple[str, ...] | None:
+        return ("program", "n") if type(self._task) is BinarySearch else None
 
     def check_template(self, prompter: Prompter) -> None:
         if self._toolbox.schemas:

@@ -8,6 +8,7 @@ from typing import Any
 from tinsmith.agents.base import Agent
 from tinsmith.agents.harbor_process import HarborProcess
 from tinsmith.agents.harbor_settings import HarborSettings
+from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.data.task_folders import TASK_COLUMN
 from tinsmith.envs.base import BadResultError, refusal
@@ -29,12 +30,13 @@ class Harbor(Agent):
         self._proxy = Proxy()
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            if not isinstance(row.extras.get(TASK_COLUMN), str):
-                raise refusal(row, f"the harbor agent needs a folder of Harbor tasks, or rows with a {TASK_COLUMN}")
-        if tasks := list(dict.fromkeys(row.extras[TASK_COLUMN] for row in rows)):
+        tasks = list(dict.fromkeys(check_each(rows, _task_path)))
+        if tasks:
             config = self._settings.trial_config(tasks[0], _UNUSED_URL, "policy")
             await self.process.ask({"do": "check", "config": config, "tasks": tasks})
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return (TASK_COLUMN,)
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
         with policy.attempt.paused():
@@ -60,3 +62,10 @@ class Harbor(Agent):
             await self.process.close()
         finally:
             await self._proxy.close()
+
+
+def _task_path(row: Row) -> str:
+    path = row.extras.get(TASK_COLUMN)
+    if not isinstance(path, str):
+        raise refusal(row, f"the harbor agent needs a folder of Harbor tasks, or rows with a {TASK_COLUMN}")
+    return path

@@ -20,6 +20,7 @@ from tinsmith.core import plugins
 from tinsmith.core.addresses import direct_to_loopback
 from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import check_each
 from tinsmith.core.process_group import process_group
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
@@ -63,10 +64,15 @@ class Harness(Agent):
         self._logged: set[type[Exception]] = set()
 
     async def check(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            if self.environments.may_take_turns(row):
-                cause = "its environment may take several turns, but a harness gives one answer and sees no observation"
-                raise refusal(row, f"{cause}. Set environment.max_turns = 1")
+        check_each(rows, self._check_row)
+
+    def _check_row(self, row: Row) -> None:
+        if self.environments.may_take_turns(row):
+            cause = "its environment may take several turns, but a harness gives one answer and sees no observation"
+            raise refusal(row, f"{cause}. Set environment.max_turns = 1")
+
+    def columns(self, row: Row) -> None:
+        """The harness is given the whole row."""
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
         episode = await self.environments.open(row)

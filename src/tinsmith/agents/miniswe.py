@@ -14,6 +14,7 @@ from tinsmith.agents.miniswe_repository import Repository
 from tinsmith.agents.scratch import scratch_folder, uninterrupted
 from tinsmith.agents.tool_time import ToolTime
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import refusal, text_of
 from tinsmith.envs.catalog import Environments
@@ -63,13 +64,18 @@ class MiniSwe(Agent):
     async def check(self, rows: Sequence[Row]) -> None:
         from tinsmith.agents.miniswe_session import check_config
 
-        check_config(self._config)
-        for row in rows:
-            _task(row)
-        repositories = [Repository.of(row, self._settings.repos_path) for row in rows]
+        problems = Problems()
+        with problems.caught():
+            check_config(self._config)
+        problems.each(rows, _task)
+        repositories = problems.each(rows, lambda row: Repository.of(row, self._settings.repos_path))
+        problems.raise_any()
         await self._sandbox.check()
         for row, repository in zip(rows[:_TRIED_AT_THE_START], repositories, strict=False):
             await self._grader.required(row, repository)
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return ("repo", "tests")
 
     def check_template(self, prompter: Prompter) -> None:
         from tinsmith.agents.miniswe_session import first_request

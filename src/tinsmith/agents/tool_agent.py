@@ -16,6 +16,7 @@ from tinsmith.agents.tool_loop import LoopSettings, ToolLoop
 from tinsmith.agents.tool_workspace import Workspace
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, prefixed, refuse_unknown
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import refusal
 from tinsmith.envs.catalog import Environments
@@ -83,14 +84,24 @@ class ToolAgent(Agent):
         return await self._retriever.find(query)
 
     async def check(self, rows: Sequence[Row]) -> None:
+        problems = Problems()
         for row in rows:
             if row.tools:
-                raise refusal(row, f"its `tools` have no effect, since the model gets {_KEY}. Remove the column")
+                problems.add(
+                    refusal(row, f"its `tools` have no effect, since the model gets {_KEY}. Remove the column")
+                )
         if self._retriever:
-            await self._retriever.check()
+            with problems.caught():
+                await self._retriever.check()
         if self._sandbox:
-            await self._sandbox.check()
-            await self._try(self._sandbox)
+            with problems.caught():
+                await self._sandbox.check()
+                await self._try(self._sandbox)
+        problems.raise_any()
+
+    def columns(self, row: Row) -> tuple[str, ...] | None:
+        has_own_tool = any(":" in plugins.name_of(tool) for tool in self._settings.tools)
+        return None if has_own_tool else super().columns(row)
 
     async def _try(self, sandbox: ChosenSandbox) -> None:
         """A tool that could never work would otherwise only be scored as the model's failure."""

@@ -15,6 +15,7 @@ from typing import Any
 
 from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
+from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import BadResultError, Environment, Episode, Step, refusal
 
@@ -72,6 +73,7 @@ class Gym(Environment):
 
     async def check(self, rows: Sequence[Row]) -> None:
         """Only the constructor knows what it needs, so it is tried on one row for each set of filled columns."""
+        problems = Problems()
         for row in {_columns(row.extras): row for row in reversed(rows)}.values():
             try:
                 async with asyncio.timeout(_TRIAL_SECONDS):
@@ -79,9 +81,12 @@ class Gym(Environment):
             except (AssertionError, AttributeError, KeyError, TypeError) as error:
                 cause = f"{type(error).__name__}: {error}"
                 remedy = ". Set environment.max_turns" if "max_turns" in cause else ""
-                raise refusal(row, f"environment {self._name} cannot be made for this row: {cause}{remedy}") from error
+                problem = refusal(row, f"environment {self._name} cannot be made for this row: {cause}{remedy}")
+                problem.__cause__ = error
+                problems.add(problem)
             except Exception as error:  # this may pass, and the rollouts will count it if it does not
                 self._warn(f"a trial of its constructor gave {error!r}")
+        problems.raise_any()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         env = await plugins.call(self._construct, row, max_turns)

@@ -1,0 +1,31 @@
+"""Which of a row's columns an agent says that it reads."""
+
+import contextlib
+
+import pytest
+
+from tests.envs.playing import row
+from tinsmith.agents.catalog import BUILT_INS
+from tinsmith.core import plugins
+from tinsmith.envs.catalog import Environments, EnvironmentSettings
+
+
+def lookup(word: str) -> str:
+    """Finds a word."""
+    return word
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "columns"),
+    [
+        ("tools", {"tools": ["finish"]}, ("max_turns",)),
+        ("tools", {"tools": ["finish", lookup]}, None),
+        ("harness", {"function": "operator:eq"}, None),
+        ("harbor", {}, ("task_path",)),
+        ("advisor", {"sandbox": "unsafe", "task": "binary_search"}, ("program", "n")),
+    ],
+)
+def test_an_agent_names_its_columns_unless_the_users_code_has_the_row(name, config, columns):
+    with contextlib.closing(Environments(EnvironmentSettings(env_class="gsm8k_multi_turn"))) as environments:
+        agent = plugins.load(BUILT_INS[name], name)(config, environments)
+        assert agent.columns(row()) == columns
