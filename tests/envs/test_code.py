@@ -1,10 +1,13 @@
 """Programs are graded by their tests, in the real sandbox."""
 
+import asyncio
+import gzip
 import json
 
 import pytest
 
-from tests.envs.playing import play, play_all, row, scores
+from tests import needs
+from tests.envs.playing import environments, play, play_all, play_in, row, scores
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tinsmith.core.errors import UserError
 from tinsmith.envs.sandbox import Ran, SandboxError
@@ -127,6 +130,91 @@ def test_the_last_block_after_the_thinking_counts():
     played = play_all([(one, reply) for reply in replies], env_class="code")
     assert [(each.rewards[0], each.metrics["has_code"]) for each in played] == [(1, 1), (0, 1), (0, 0), (1, 1)]
     assert "```python" in played[0].episode.prompt[0]["content"]
+
+
+DOUBLE = "def double(x):\n    return 2 * x"
+SCRIPT = f"{DOUBLE}\nprint(double(int(input())))"
+
+
+@pytest.mark.parametrize(
+    ("tests", "blocks", "reward"),
+    [
+        ("assert double(4) == 8", [DOUBLE, "print(double(3))"], 1),
+        ("assert double(4) == 8", [DOUBLE, "from solution import double\ndef main():\n    print(double(3))"], 1),
+        ("assert double(4) == 8", [SCRIPT], 1),
+        ("assert double(4) == 8", ["TWO = 2\ndef mul(x): return TWO * x\nexit()", "def double(x): return mul(x)"], 1),
+        ("assert double(4) == 8\nassert half(4) == 2", [DOUBLE, "def half(x): return x / 2", "half(2)"], 1),
+        ("assert double(4) == 8", [DOUBLE, "def double(x): return x", "print(double(3))"], 0),
+        ("assert double(4) == 8", [DOUBLE, "def double(x): return ("], 0),
+        (calls(("4", "8")), ["class Solution:\n    def solve(self, x): return 2 * x", "Solution().solve(1)"], 1),
+        (stdio(("4", "8")), [SCRIPT, "print(double(3))", ">>> double(3)\n6", "# Prints (for 3):\n6"], 1),
+        (stdio(("4", "8")), [DOUBLE, "print(double(int(input())))"], 1),
+        (stdio(("4", "8")), ["def main(): print(2 * int(input()))", "main()"], 1),
+        (stdio(("4", "8")), ["import sys\nn = input()\nprint(n)", "print(2 * int(sys.stdin.read()))"], 1),
+    ],
+)
+def test_the_solution_is_told_from_its_drafts_helpers_and_examples(tests, blocks, reward):
+    assert scores([(tests, "".join(map(block, blocks)))], env_class="code") == [reward]
+
+
+def test_mbpps_set_up_runs_after_the_program_and_its_function_is_named():
+    program = "class Box:\n    items = [1, 2]\ndef size(box):\n    return len(box.items)"
+    columns = {"test_list": ["assert abs(size(box)) == pi // 1.5"], "test_imports": ["from math import pi"]}
+    one = row(None, "Find the size of a box.", test_setup_code="box = Box()", **columns)
+    played = play_all([(one, block(program)), (one, program), (one, block(f"{program} + 1"))], env_class="code")
+    assert [each.rewards for each in played] == [[1], [1], [0]]
+    assert "like this: size(box)\n" in played[0].episode.prompt[0]["content"]
+
+
+def test_set_up_code_is_not_ignored_beside_other_tests():
+    with pytest.raises(UserError, match="set-up code goes only with assert"):
+        play(row(stdio(("", "1")), test_setup_code="x = 1"), **OWN)
+
+
+@pytest.mark.parametrize(
+    ("tests", "program"),
+    [
+        ({"inputs": ["4\n", ["5"]], "outputs": ["8\n", ["10"]]}, SCRIPT),
+        ({"inputs": [[4], [5]], "outputs": [[8], 10], "fn_name": "double"}, DOUBLE),
+        ({"inputs": ["4"], "outputs": ["8"], "fn_name": "double"}, DOUBLE),
+    ],
+)
+def test_verls_rows_of_programs_are_run(tests, program):
+    one = row(None, data_source="apps", reward_model={"ground_truth": json.dumps(tests)})
+    played = play_all([(one, block(program)), (one, block(program.replace("2", "3")))])
+    assert [each.rewards for each in played] == [[1], [0]]
+
+
+@pytest.mark.parametrize(
+    ("question", "form"), [("Put it in <code></code> tags.", "<code>\n{}\n</code>"), ("Return only the code.", "{}")]
+)
+def test_a_prompts_own_format_is_left_alone_and_read(question, form):
+    played = play(row(stdio(("4", "8")), question), form.format(SCRIPT), env_class="code")
+    assert (played.episode.prompt[0]["content"], played.rewards) == (question, [1])
+
+
+def humaneval():
+    with gzip.open(needs.shared("data/humaneval/HumanEval.jsonl.gz")) as lines:
+        problems = [json.loads(line) for line in lines]
+    return [(row(None, each.pop("prompt"), **each), each["canonical_solution"]) for each in problems]
+
+
+def test_every_reference_solution_of_humaneval_passes():
+    async def run(games):
+        with environments(env_class="code") as envs:
+            await envs.check([one for one, _ in games])
+            return await asyncio.gather(*(play_in(envs, *game) for game in games))
+
+    assert [played.rewards[0] for played in asyncio.run(run(humaneval()))] == [1] * 164
+
+
+def test_a_reply_may_continue_humanevals_prompt_or_write_the_function_again():
+    one, body = humaneval()[32]  # its tests use a helper that only the prompt defines
+    function = f"def find_zero(xs):\n{body}"
+    right = [block(body), body.strip(), block(function), function, block(one.prompt[0]["content"] + body)]
+    wrong = ["    return 0.5", block("pass"), "I cannot.", ""]
+    played = play_all([(one, reply) for reply in right + wrong], env_class="code")
+    assert [each.rewards[0] for each in played] == [1] * len(right) + [0] * len(wrong)
 
 
 def test_a_program_that_never_ends_is_wrong():

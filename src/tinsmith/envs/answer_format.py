@@ -37,6 +37,7 @@ class AnswerFormat:
     hashes: bool  # it follows ####
     marked: bool  # it goes in a box or in JSON, or follows "Answer:" or "The answer is"
     bare: bool  # the reply is the answer and nothing else
+    bare_code: bool  # the same, said of code. "Print only the number" is about a program's output.
     cued: bool  # a message ends in "Answer:", which invites a reply and says nothing of its form
 
     @property
@@ -53,6 +54,7 @@ def format_of(prompt: Messages) -> AnswerFormat:
         hashes=HASHES in whole,
         marked=any(map(_MARK.search, texts)),
         bare=bool(_BARE.search(whole)),
+        bare_code=any(re.search(r"\bcode\b", match[0], re.IGNORECASE) for match in _BARE.finditer(whole)),
         cued=any(map(_CUE.search, texts)),
     )
 

@@ -1,4 +1,4 @@
-"""Programming problems: the last Python block of the reply runs in a sandbox, and must pass every test."""
+"""Programming problems: the program in the reply runs in a sandbox, and must pass every test."""
 
 import inspect
 import json
@@ -9,20 +9,13 @@ from pydantic import PositiveFloat
 
 from tinsmith.core import plugins
 from tinsmith.core.problems import Problems
-from tinsmith.core.rows import Row
+from tinsmith.core.rows import Messages, Row
 from tinsmith.envs import code_harness
-from tinsmith.envs.base import (
-    Environment,
-    Episode,
-    Instructions,
-    Step,
-    fenced,
-    ground_truth,
-    instructed,
-    refusal,
-)
-from tinsmith.envs.code_tests import Printed, Returned, read_tests
-from tinsmith.envs.reasoning import conclusion
+from tinsmith.envs.answer_format import format_of
+from tinsmith.envs.base import Environment, Episode, Instructions, Step, instructed, text_of
+from tinsmith.envs.code_reply import Wanted, find_program
+from tinsmith.envs.code_rows import columns_read, stub_of, tests_of, unnamed_call
+from tinsmith.envs.code_tests import Printed, Returned
 from tinsmith.envs.sandbox import SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 
@@ -46,11 +39,11 @@ class Code(Environment):
             await self._sandbox.check()
         for row in rows:
             with problems.caught():
-                await plugins.call(_tests, row)  # one row's tests can be many megabytes
+                await plugins.call(tests_of, row)  # one row's tests can be many megabytes
         problems.raise_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
-        return ()
+        return columns_read(row)
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         return _Attempt(row, self._settings, self._sandbox)
@@ -58,18 +51,24 @@ class Code(Environment):
 
 class _Attempt(Episode):
     def __init__(self, row: Row, settings: CodeSettings, sandbox: ChosenSandbox) -> None:
-        super().__init__(instructed(row.prompt, settings.instruction, FORMAT, "```", "code block"))
+        super().__init__(instructed(row.prompt, settings.instruction, _default_instruction(row)))
         self._row, self._timeout, self._sandbox = row, settings.timeout, sandbox
 
     async def act(self, action: str) -> Step:
-        program = last_program(action)
+        tests = await plugins.call(tests_of, self._row)
+        program = await plugins.call(find_program, action, self._wanted(tests[0]))
         self.metrics.update(has_code=program is not None, crashed=False, over_limit=False)
         if program is None:
             return Step()
-        for test in await plugins.call(_tests, self._row):
+        for test in tests:
             if not await self._passes(program, test):
                 return Step()
         return Step(reward=1.0)
+
+    def _wanted(self, test: Printed | Returned) -> Wanted:
+        asked = format_of(self.prompt)
+        names = test.names if isinstance(test, Returned) else ()
+        return Wanted(names, isinstance(test, Printed), stub_of(self._row), asked.tags, asked.bare_code)
 
     async def _passes(self, program: str, test: Printed | Returned) -> bool:
         request = json.dumps({"program": program, **test.request()})
@@ -81,11 +80,18 @@ class _Attempt(Episode):
 
 
 def last_program(reply: str) -> str | None:
-    return fenced(conclusion(reply), "python", "python3", "py")
+    return find_program(reply, Wanted())
 
 
-def _tests(row: Row) -> list[Printed] | list[Returned]:
-    try:
-        return read_tests(ground_truth(row))
-    except ValueError as error:
-        raise refusal(row, f"its tests cannot be used: {error}") from None
+def _default_instruction(row: Row) -> str:
+    call = unnamed_call(row)
+    sentences = [f"The tests call your function like this: {call}"] if call else []
+    if not _states_a_format(row.prompt):
+        sentences.append(FORMAT)
+    return "\n".join(sentences)
+
+
+def _states_a_format(prompt: Messages) -> bool:
+    text = "\n".join(map(text_of, prompt)).casefold()
+    asked = format_of(prompt)
+    return "```" in text or "code block" in text or bool(asked.tags) or asked.bare_code

@@ -1,6 +1,7 @@
 """A script that runs a model's program inside the sandbox, for one test. It is never told the expected result."""
 
 import builtins
+import contextlib
 import importlib.util
 import json
 import numbers
@@ -71,7 +72,8 @@ def main() -> None:
 
     report, results = os.fdopen(os.dup(1), "w"), []
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    exec(compile(program, "solution.py", "exec"), vars(module))
+    with contextlib.suppress(EOFError):  # a usage example after the function may ask for input
+        exec(compile(program, "solution.py", "exec"), vars(module))
     if "function" in test:
         owner = module.Solution() if hasattr(module, "Solution") else module
         result = getattr(owner, test["function"])(*test["arguments"])

@@ -6,11 +6,12 @@ import decimal
 import json
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tinsmith.envs.code_harness import REACHED, REPORT
+from tinsmith.envs.code_reply import unbound_names
 
 _DECODERS: dict[str, Any] = {"dict": dict, "tuple": tuple, "frozenset": frozenset, "bytes": bytes}
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -38,6 +39,8 @@ class Returned:
 
     asked: Mapping[str, Any]
     expected: list[Any]
+    names: Collection[str]  # those that the program may have to define
+    may_be_wrapped: bool = False  # APPS has some of its expected values in a list of one
     token: str = field(default_factory=secrets.token_hex)
 
     def request(self) -> dict[str, Any]:
@@ -47,19 +50,29 @@ class Returned:
         try:
             token, results = json.loads(stdout, object_hook=_decoded)
             complete = token == self.token and {index for index, _ in results} == set(range(len(self.expected)))
-            return complete and all(value == self.expected[index] for index, value in results)
+            return complete and all(self._is_expected(value, self.expected[index]) for index, value in results)
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError):  # the program can print anything
             return False
 
+    def _is_expected(self, value: Any, expected: Any) -> bool:
+        return bool(value == expected or (self.may_be_wrapped and [value] == expected))
 
-def read_tests(truth: Any) -> list[Printed] | list[Returned]:
-    """Raises `ValueError` for tests that cannot be run, or that a program which does nothing would pass."""
+
+def read_tests(truth: Any, setup: str = "", entry_point: str | None = None) -> list[Printed] | list[Returned]:
+    """Raises `ValueError` for tests that cannot be run, or that a program which does nothing would pass.
+
+    `setup` runs between the program and its asserts. A `check` that nothing calls is called with `entry_point`.
+    """
     if isinstance(truth, str):
         truth = _parsed(truth)
-    if isinstance(truth, str):
-        return [_asserts(truth)]
     if isinstance(truth, list) and truth and all(isinstance(test, str) for test in truth):
-        return [_asserts("\n".join(truth))]
+        truth = "\n".join(truth)
+    if isinstance(truth, str):
+        return [_asserts(f"{setup}\n{truth}" if setup else truth, entry_point)]
+    if setup.strip():
+        raise ValueError("set-up code goes only with assert statements")
+    if isinstance(truth, Mapping) and "inputs" in truth:
+        return _paired(truth)
     if not (isinstance(truth, list) and truth and all(isinstance(test, Mapping) for test in truth)):
         raise ValueError(f"they should be assert statements, or a list of inputs and outputs, not {truth!r:.80}")
     cases = [(_text(test, "input"), _text(test, "output")) for test in truth]
@@ -69,6 +82,34 @@ def read_tests(truth: Any) -> list[Printed] | list[Returned]:
         if not (isinstance(metadata, Mapping) and isinstance(function := metadata.get("func_name"), str)):
             raise ValueError("a functional test needs the function's name as metadata.func_name")
         return [_call(function, *case) for case in cases]
+    return _printed(cases)
+
+
+def read_lines(given: Any, column: str) -> str:
+    """Returns the code in a column that has it as text, or as a list of lines."""
+    lines = _parsed(given) if isinstance(given, str) and given.lstrip().startswith("[") else given
+    return _text({column: lines}, column)
+
+
+def _paired(tests: Mapping[str, Any]) -> list[Printed] | list[Returned]:
+    """Reads the form of APPS, TACO and verl: `inputs`, `outputs` and, for calls, `fn_name`."""
+    inputs = tests["inputs"]
+    outputs = tests.get("outputs")
+    if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0):
+        raise ValueError("inputs and outputs should be lists of one length, and not empty")
+    pairs = [{"input": given, "output": output} for given, output in zip(inputs, outputs, strict=True)]
+    function = tests.get("fn_name")
+    if not function:
+        return _printed([(_text(pair, "input"), _text(pair, "output")) for pair in pairs])
+    return [
+        Returned({"function": function, "arguments": pair["input"]}, [pair["output"]], (function, "Solution"), True)
+        if isinstance(pair["input"], list)
+        else _call(function, _text(pair, "input"), _text(pair, "output"))
+        for pair in pairs
+    ]
+
+
+def _printed(cases: list[tuple[str, str]]) -> list[Printed]:
     if not any(output.strip() for _, output in cases):
         raise ValueError("none expects any output, so a program that does nothing would pass")
     return [Printed(*case) for case in cases]
@@ -94,12 +135,13 @@ def _text(test: Mapping[str, Any], key: str) -> str:
 def _call(function: str, lines: str, output: str) -> Returned:
     try:
         arguments = [json.loads(line) for line in lines.split("\n") if line.strip()]
-        return Returned({"function": function, "arguments": arguments}, [json.loads(output) if output else ""])
+        expected = json.loads(output) if output else ""
+        return Returned({"function": function, "arguments": arguments}, [expected], (function, "Solution"))
     except json.JSONDecodeError as error:
         raise ValueError(f"a functional test's arguments and output should be JSON, not {error.doc!r:.80}") from None
 
 
-def _asserts(source: str) -> Returned:
+def _asserts(source: str, entry_point: str | None) -> Returned:
     """Turns `assert EXPRESSION == LITERAL` into a report of the expression, where it is sure to be reached."""
     try:
         tree = ast.parse(source)
@@ -110,6 +152,9 @@ def _asserts(source: str) -> Returned:
     tree.body = [
         each for each in tree.body if not (isinstance(each, ast.If) and _RUNS_A_RUNNER.match(ast.unparse(each)))
     ]
+    if entry_point and _is_uncalled("check", tree):
+        tree.body += _call_of_check(entry_point)
+    names = unbound_names(tree)
     uncalled = _uncalled_tests(tree)
     tree.body += [ast.Expr(ast.Call(ast.Name(name), [], [])) for name in uncalled]
     expected: list[Any] = []
@@ -126,7 +171,19 @@ def _asserts(source: str) -> Returned:
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert):
             node.test = ast.BoolOp(ast.Or(), [ast.Call(ast.Name(REACHED), [], []), node.test])
-    return Returned({"asserts": ast.unparse(tree)}, expected)
+    return Returned({"asserts": ast.unparse(tree)}, expected, names)
+
+
+def _is_uncalled(name: str, tree: ast.Module) -> bool:
+    is_defined = any(isinstance(each, ast.FunctionDef) and each.name == name for each in tree.body)
+    return is_defined and not any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
+
+
+def _call_of_check(entry_point: str) -> list[ast.stmt]:
+    try:
+        return ast.parse(f"check({entry_point})").body
+    except SyntaxError:
+        raise ValueError(f"entry_point should name a function, not {entry_point!r:.80}") from None
 
 
 def _uncalled_tests(tree: ast.Module) -> list[str]:
