@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from tinsmith import launch
 from tinsmith.backends.common.host_memory import return_freed_memory
 from tinsmith.core.descriptors import raise_descriptor_limit
+from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.trainer import run
 from tinsmith.trainer.check.report import CheckReport, Request, check
@@ -60,6 +61,10 @@ def resolve(
 ) -> Config:
     """Also readies this process for it."""
     config = load_config(given, overrides, evaluating=evaluating, problems=problems)
+    with contextlib.suppress(UserError):  # opening the model reports it, with any other problems
+        variables = launch.run_chat_format(config, evaluating=evaluating).variables
+        rollout = config.rollout.model_copy(update={"chat_template_kwargs": variables})
+        config = config.model_copy(update={"rollout": rollout}) if variables else config
     look_in(config.module_path)
     raise_descriptor_limit()  # a rollout may hold sockets and pipes
     return config
@@ -80,7 +85,7 @@ async def evaluated(config: Config, *, quiet: bool = False) -> Report:
     with Display(quiet=quiet, stderr=True) as display:
         display.console.print(f"Evaluating {config.checkpoint or f'the base model, {config.model}'}")
         display.entered("evaluating")
-        return await run.evaluate(config, launch.models(config))
+        return await run.evaluate(config, launch.models(config, evaluating=True))
 
 
 def wait_for(work: Coroutine[Any, Any, T]) -> T:

@@ -12,8 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from tinsmith.chat.template import template_of
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.addresses import bind
+from tinsmith.core.chat_format import ChatFormat
+from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.model_metadata import ModelMetadata
@@ -32,7 +35,9 @@ from tinsmith.store.files import check_destination
 from tinsmith.store.folders import duplicate
 from tinsmith.store.journal import JournalFolder
 from tinsmith.store.keys import Keys, signing_secret
-from tinsmith.store.run_folder import copy_logs
+from tinsmith.store.pointer import SCHEME
+from tinsmith.store.recorded_chat import recorded_chat
+from tinsmith.store.run_folder import copy_logs, find_policy, is_run_folder
 
 if TYPE_CHECKING:  # a server needs none of the trainer
     from tinsmith.trainer.config import Config
@@ -77,8 +82,17 @@ def open_engine(
             backend, sampler, colocated = stack.enter_context(_factory("vllm").open_sampler(options, opened, tokenizer))
         else:
             sampler = opened.own_sampler(tokenizer)
-        engine = stack.enter_context(contextlib.closing(Engine(backend, sampler, parking, tokenizer, colocated)))
+        chat = _with_end_of_turn(ChatFormat(options.chat_template), tokenizer)
+        engine = stack.enter_context(contextlib.closing(Engine(backend, sampler, parking, tokenizer, colocated, chat)))
         yield engine, tokenizer
+
+
+def _with_end_of_turn(chat: ChatFormat, tokenizer: Tokenizer | None) -> ChatFormat:
+    """Adds the token that ends a turn in the format's own template, which the tokenizer already has."""
+    if not (chat.template and tokenizer) or chat.plain_text:
+        return chat
+    end_of_turn = template_of(tokenizer).dialect.end_of_turn
+    return replace(chat, end_of_turn=None if end_of_turn == tokenizer.eos_token else end_of_turn)
 
 
 def _factory(backend: str) -> ModuleType:
@@ -139,31 +153,62 @@ def serve(
         asyncio.run(listen(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
 
 
-def models(config: "Config") -> OpenModel:
+def models(config: "Config", *, evaluating: bool = False) -> OpenModel:
     """Opens the models of a run, in this process or on its server. Opening one loads none of its weights."""
 
     @contextlib.asynccontextmanager
     async def open_model(name: str) -> AsyncIterator[Model]:
-        template = run_template(config)
-        opening = (
-            _remote_model(config.server, name, template) if config.server else _local_model(config, name, template)
-        )
+        chat = await asyncio.to_thread(run_chat_format, config, evaluating=evaluating)
+        opening = _remote_model(config.server, name, chat) if config.server else _local_model(config, name, chat)
         async with opening as model:
             yield model
 
     return open_model
 
 
-def run_template(config: "Config") -> str | None:
-    """Returns the chat template that replaces the model's own in a run, if one does."""
-    return read_template(Path(config.chat_template), "chat_template") if config.chat_template else None
+def run_chat_format(config: "Config", *, evaluating: bool = False) -> ChatFormat:
+    """Returns how a run writes conversations: as its config says, or else as its checkpoint was trained."""
+    variables = config.rollout.chat_template_kwargs
+    if config.chat_template:
+        return ChatFormat(read_template(Path(config.chat_template), "chat_template"), variables)
+    chat = _inherited_chat_format(config, evaluating=evaluating)
+    plain_text = chat.plain_text and config.method == "sft"
+    return replace(chat, variables={**chat.variables, **variables}, plain_text=plain_text, from_client=False)
+
+
+def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
+    """A checkpoint that cannot be found gives an empty format, and the checks before a run then report it."""
+    weights = config.checkpoint
+    if weights and config.run_dir and not evaluating and is_run_folder(Path(config.run_dir)):
+        with contextlib.suppress(UserError):  # the run has saved nothing yet
+            weights = find_policy(config.run_dir)  # since what it began from may be gone
+    if weights and weights.startswith(SCHEME):
+        return _chat_format_on(config.server, weights) if config.server else ChatFormat()
+    try:
+        folder = find_policy(weights)
+    except UserError:
+        return ChatFormat()
+    return recorded_chat(Path(folder), "Name it with chat_template=FILE") if folder else ChatFormat()
+
+
+def _chat_format_on(server: str, path: str) -> ChatFormat:
+    from tinsmith.remote.download import RemoteCheckpoint
+    from tinsmith.remote.session import key_for
+
+    url = server.strip()
+    try:
+        checkpoint = RemoteCheckpoint(url, key_for(url), CheckpointPath.parse(path))
+    except UserError:  # other Tinker servers keep no chat format, and list no such files
+        return ChatFormat()
+    return checkpoint.chat_format()
 
 
 @contextlib.asynccontextmanager
-async def _remote_model(url: str, name: str, template: str | None) -> AsyncIterator[Model]:
+async def _remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[Model]:
     from tinsmith.remote.service import connect
 
-    async with connect(url, name, functools.partial(_load_tokenizer, template=template)) as service:
+    async with connect(url, name, functools.partial(_load_tokenizer, template=chat.template)) as service:
+        service.chat = _with_end_of_turn(chat, service.tokenizer)
 
         async def load() -> Service:
             return service
@@ -172,13 +217,13 @@ async def _remote_model(url: str, name: str, template: str | None) -> AsyncItera
 
 
 @contextlib.asynccontextmanager
-async def _local_model(config: "Config", name: str, template: str | None) -> AsyncIterator[Model]:
+async def _local_model(config: "Config", name: str, chat: ChatFormat) -> AsyncIterator[Model]:
     options = ModelOptions(
         name,
         config.device,
         config.dtype,
         config.backend_config,
-        chat_template=template,
+        chat_template=chat.template,
         backend=config.backend,
         inference_config=config.inference_config,
         ray_address=config.ray_address,
@@ -188,14 +233,14 @@ async def _local_model(config: "Config", name: str, template: str | None) -> Asy
     if name != config.model:  # a teacher only scores, and vLLM serves the model that is trained
         options = options.without_inference()
     info = await asyncio.to_thread(_describe, options)
-    tokenizer = await asyncio.to_thread(_load_tokenizer, info.name, template)
+    tokenizer = await asyncio.to_thread(_load_tokenizer, info.name, chat.template)
     if tokenizer is None:
         raise UserError(f"training needs a tokenizer, and {info.name} has none")
     with contextlib.ExitStack() as stack:
 
         async def load() -> Service:
             engine, _ = await asyncio.to_thread(stack.enter_context, open_engine(options, tokenizer=tokenizer))
-            return LocalService(engine)
+            return LocalService(engine, _with_end_of_turn(chat, tokenizer))
 
         async def check(checkpoint: str, spec: ModelSpec | None) -> None:
             outline = None if options.backend == "jax" else functools.partial(_outline, info.name)

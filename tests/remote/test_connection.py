@@ -59,7 +59,7 @@ def test_what_is_no_address_is_refused_before_any_request(url):
 def test_another_machine_needs_a_key(monkeypatch):
     monkeypatch.delenv("TINKER_API_KEY")
     with pytest.raises(UserError, match=r"set TINKER_API_KEY to your key for gpu\.invalid"):
-        session._key_for("gpu.invalid")
+        session.key_for("http://gpu.invalid")
 
 
 def test_a_wrong_address_or_model_fails_with_its_cause(server, monkeypatch):

@@ -24,11 +24,14 @@ def export(
     base_model: Annotated[
         str | None, typer.Option(help="Where the base of a whole model is.", show_default="as the checkpoint says")
     ] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file to export as the template.", show_default="the checkpoint's")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a PEFT adapter or a Hugging Face model."""
     from tinsmith.export import ExportOptions, export_checkpoint
 
     server, key = os.environ.get("TINKER_BASE_URL", "").strip(), os.environ.get("TINKER_API_KEY", "")
     folder = folder.expanduser()
-    kind = export_checkpoint(path, server, key, folder, ExportOptions(merge, dtype, base_model))
+    kind = export_checkpoint(path, server, key, folder, ExportOptions(merge, dtype, base_model, chat_template))
     print(f"The {kind} is in {folder}")

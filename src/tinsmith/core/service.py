@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
@@ -52,8 +53,22 @@ class Service(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    async def learner(self, spec: ModelSpec, checkpoint: str | None = None, *, optimizer: bool = False) -> Learner:
-        """Raises `UserError` if the spec is not offered, or the checkpoint has another rank or other layers."""
+    @property
+    def chat(self) -> ChatFormat:
+        """The run's chat format, which its learners record in their checkpoints."""
+
+    async def learner(
+        self,
+        spec: ModelSpec,
+        checkpoint: str | None = None,
+        *,
+        optimizer: bool = False,
+        to_learn: ChatFormat | None = None,
+    ) -> Learner:
+        """Raises `UserError` if the spec is not offered, or the checkpoint has another rank or other layers.
+
+        SFT gives the format that its rows teach as `to_learn`, which is then recorded in the place of `chat`.
+        """
 
     async def frozen(self, checkpoint: str | None = None) -> Source:
         """The base model, or a checkpoint of it."""

@@ -92,6 +92,10 @@ class AutoHeadSpec(ModelSpec):
         replace(plain_spec(self), train_unembed=saved.train_unembed).check_takes(saved, optimizer=optimizer)
 
 
+def may_adapt_head(spec: ModelSpec) -> bool:
+    return spec.train_unembed or isinstance(spec, AutoHeadSpec)
+
+
 def plain_spec(spec: ModelSpec) -> ModelSpec:
     """Returns the spec with every choice made, as a model or a checkpoint has it."""
     return ModelSpec(**asdict(spec))

@@ -8,12 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import PromptScoring, Sample, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseModelInfo, InFlight, ModelSpec, ModelState, Policy, Weights
+from tinsmith.core.weights import (
+    BaseModelInfo,
+    InFlight,
+    ModelSpec,
+    ModelState,
+    Policy,
+    Weights,
+    may_adapt_head,
+    plain_spec,
+)
 from tinsmith.engine.service import Engine
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.parameter_layout import Layout
@@ -41,8 +51,9 @@ class LocalSource:
 
 
 class LocalLearner:
-    def __init__(self, engine: Engine, model_id: str) -> None:
+    def __init__(self, engine: Engine, model_id: str, chat: ChatFormat) -> None:
         self._engine = engine
+        self._chat = chat
         self._id = model_id
         self.updates = 0
         self._flight: InFlight | None = None
@@ -69,25 +80,34 @@ class LocalLearner:
     async def save(self, folder: Path) -> None:
         state = await self._engine.export(self._id, optimizer=True)
         try:
-            await asyncio.to_thread(write_checkpoint, folder, self._engine.info.name, state)
+            await asyncio.to_thread(write_checkpoint, folder, self._engine.info.name, state.with_chat(self._chat))
         except OSError as error:
             raise UserError(f"cannot write to {folder}: {error.strerror or error}") from error
 
 
 class LocalService:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, chat: ChatFormat | None = None) -> None:
         if engine.tokenizer is None:
             raise UserError(f"training needs a tokenizer, and {engine.info.name} has none")
         self.tokenizer: Tokenizer = engine.tokenizer
+        self.chat = chat or ChatFormat()
         self.info: BaseModelInfo = dataclasses.replace(engine.info, context_length=engine.capacity)
         self._engine = engine
         self._stats = engine.sampler_stats()
 
-    async def learner(self, spec: ModelSpec, checkpoint: str | None = None, *, optimizer: bool = False) -> LocalLearner:
+    async def learner(
+        self,
+        spec: ModelSpec,
+        checkpoint: str | None = None,
+        *,
+        optimizer: bool = False,
+        to_learn: ChatFormat | None = None,
+    ) -> LocalLearner:
         model_id = uuid.uuid4().hex
+        chat = self.chat if to_learn is None else to_learn
         if checkpoint is None:
-            await self._engine.create_model(model_id, spec)
-            return LocalLearner(self._engine, model_id)
+            await self._engine.create_model(model_id, plain_spec(spec), to_learn if may_adapt_head(spec) else None)
+            return LocalLearner(self._engine, model_id, chat)
         with contextlib.ExitStack() as stack:
             # The tensors go from the disk to the model one at a time.
             state = await asyncio.to_thread(stack.enter_context, self._open(checkpoint, optimizer=optimizer))
@@ -95,7 +115,7 @@ class LocalService:
             spec.check_takes(saved, optimizer=optimizer)
             weights = Weights(dataclasses.replace(saved, value_head=spec.value_head), state.weights.tensors)
             await self._engine.restore_model(model_id, ModelState(weights, state.optimizer))
-        return LocalLearner(self._engine, model_id)
+        return LocalLearner(self._engine, model_id, chat)
 
     async def frozen(self, checkpoint: str | None = None) -> LocalSource:
         def read(checkpoint: str) -> Weights:

@@ -1,6 +1,7 @@
 """Streams a checkpoint's files from a server, which it leaves unchanged."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
@@ -8,8 +9,11 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
+from tinsmith.store import chat_files, files
+from tinsmith.store.recorded_chat import stored_chat
 
 _TIMEOUT = httpx.Timeout(120, connect=10)
 
@@ -42,6 +46,15 @@ class RemoteCheckpoint:
             raise UserError(f"{self._path} has no {name} on the server")
         with self._get(self._links[name], {}) as response, (folder / name).open("wb") as file:
             file.writelines(response.iter_bytes())
+
+    def chat_format(self) -> ChatFormat:
+        names = [name for name in chat_files.NAMES if name in self]
+        if not names:
+            return ChatFormat()
+        with tempfile.TemporaryDirectory() as folder:
+            for name in (files.MANIFEST, *names):
+                self.fetch(name, Path(folder))
+            return stored_chat(Path(folder))
 
     @contextlib.contextmanager
     def _get(self, url: str, headers: dict[bytes, bytes]) -> Iterator[httpx.Response]:

@@ -12,6 +12,7 @@ from typing import Literal, TypeVar, cast
 import numpy as np
 import tinker
 
+from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
@@ -21,6 +22,7 @@ from tinsmith.remote import passes, probe
 from tinsmith.remote.passes import CROSS_ENTROPY, NativeForm
 from tinsmith.remote.session import RefusedError, Session, user_errors
 from tinsmith.remote.source import RemoteSource
+from tinsmith.store.chat_files import chat_format_json
 from tinsmith.store.pointer import Pointer, write_pointer
 
 logger = logging.getLogger(__name__)
@@ -32,8 +34,15 @@ _NORM = re.compile(r"(unclipped_grad_l2|(.*/)?grad_norm)(:\w+)?")
 
 class RemoteLearner:
     def __init__(
-        self, session: Session, client: tinker.TrainingClient, base_model: str, spec: ModelSpec, tokenizer: Tokenizer
+        self,
+        session: Session,
+        client: tinker.TrainingClient,
+        base_model: str,
+        spec: ModelSpec,
+        tokenizer: Tokenizer,
+        chat: ChatFormat,
     ) -> None:
+        self._chat = chat
         self._session = session
         self._client = client
         self._base_model = base_model
@@ -93,8 +102,11 @@ class RemoteLearner:
         return self._flight
 
     async def save(self, folder: Path) -> None:
-        path = (await self._wait(self._client.save_state(f"tinsmith-{uuid.uuid4().hex}"))).path
-        pointer = Pointer(path=path, server=self._session.url, base_model=self._base_model, spec=self._spec)
+        metadata = {METADATA_KEY: chat_format_json(self._chat)}  # even if empty, or a server would record its own
+        path = (await self._wait(self._client.save_state(f"tinsmith-{uuid.uuid4().hex}", user_metadata=metadata))).path
+        pointer = Pointer(
+            path=path, server=self._session.url, base_model=self._base_model, spec=self._spec, chat=self._chat
+        )
         try:
             await asyncio.to_thread(write_pointer, folder, pointer)
         except OSError as error:

@@ -10,15 +10,17 @@ from pathlib import Path
 
 import tinker
 
+from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SamplingParams
-from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec
+from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec, may_adapt_head, plain_spec
 from tinsmith.remote import probe
 from tinsmith.remote.base_model import describe, find_served, source_of
 from tinsmith.remote.learner import RemoteLearner
 from tinsmith.remote.session import RefusedError, Session, open_session, user_errors
 from tinsmith.remote.source import RemoteSource
+from tinsmith.store.chat_files import chat_format_json
 from tinsmith.store.pointer import SCHEME, Pointer, read_pointer, replace_pointer
 
 logger = logging.getLogger(__name__)
@@ -40,29 +42,39 @@ class RemoteService:
     def __init__(self, session: Session, info: BaseModelInfo, tokenizer: Tokenizer) -> None:
         self.info = info
         self.tokenizer = tokenizer
+        self.chat = ChatFormat()
         self._session = session
 
     async def learner(
-        self, spec: ModelSpec, checkpoint: str | None = None, *, optimizer: bool = False
+        self,
+        spec: ModelSpec,
+        checkpoint: str | None = None,
+        *,
+        optimizer: bool = False,
+        to_learn: ChatFormat | None = None,
     ) -> RemoteLearner:
         service, name = self._session.client, self.info.name
-        role = {"role": "critic"} if spec.value_head else None
+        metadata = {"role": "critic"} if spec.value_head else None
         if checkpoint is None:
             if not any(getattr(spec, group) for group in GROUPS):
                 raise UserError("at least one of train_attn, train_mlp and train_unembed must be true")
+            if to_learn and to_learn.end_of_turn is not None and may_adapt_head(spec):
+                endings = ChatFormat(end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text)
+                metadata = {**(metadata or {}), METADATA_KEY: chat_format_json(endings)}
             with user_errors(self._session.url):
                 client = await service.create_lora_training_client(
-                    name, spec.rank, spec.seed, spec.train_mlp, spec.train_attn, spec.train_unembed, role
+                    name, spec.rank, spec.seed, spec.train_mlp, spec.train_attn, spec.train_unembed, metadata
                 )
         else:
             with prefixed(f"checkpoint {checkpoint}"), user_errors(self._session.url):
                 path, saved = await self._find(checkpoint, spec)
                 spec.check_takes(saved, optimizer=optimizer)
                 if optimizer:
-                    client = await service.create_training_client_from_state_with_optimizer(path, name, role)
+                    client = await service.create_training_client_from_state_with_optimizer(path, name, metadata)
                 else:
-                    client = await service.create_training_client_from_state(path, name, role)
-        learner = RemoteLearner(self._session, client, name, spec, self.tokenizer)
+                    client = await service.create_training_client_from_state(path, name, metadata)
+        chat = self.chat if to_learn is None else to_learn
+        learner = RemoteLearner(self._session, client, name, plain_spec(spec), self.tokenizer, chat)
         await learner.check_spec()
         return learner
 
@@ -149,5 +161,9 @@ class RemoteService:
                 raise UserError(f"it was saved on {pointer.server}, and is not on {error}") from error
             raise
         told = {group: getattr(found, group) for group in GROUPS if getattr(found, group) is not None}
-        spec = dataclasses.replace(wanted, rank=(found.lora_rank or wanted.rank) if found.is_lora else 0, **told)
-        return Pointer(path=path, server=url, base_model=found.base_model, spec=pointer.spec if pointer else spec)
+        spec = dataclasses.replace(
+            plain_spec(wanted), rank=(found.lora_rank or wanted.rank) if found.is_lora else 0, **told
+        )
+        if pointer:  # whose `train_unembed` is only what was asked for
+            spec = dataclasses.replace(pointer.spec, **told)
+        return Pointer(path=path, server=url, base_model=found.base_model, spec=spec)

@@ -48,7 +48,7 @@ class Session:
 @contextlib.asynccontextmanager
 async def open_session(url: str) -> AsyncIterator[Session]:
     url = url.strip().rstrip("/")
-    key = _key_for(_host_of(url))
+    key = key_for(url)
     await _knock(url, key)
     os.environ["TINKER_TELEMETRY"] = "0"  # the SDK has no other switch
     client = tinker.ServiceClient(base_url=url, api_key=key)
@@ -117,8 +117,9 @@ def _host_of(url: str) -> str:
     return parsed.host
 
 
-def _key_for(host: str) -> str:
+def key_for(url: str) -> str:
     """Always one, or the SDK would send the key that `tinker auth login` has stored for another server."""
+    host = _host_of(url)
     key = os.environ.get("TINKER_API_KEY", "").strip()
     if not key and not is_loopback(host):
         raise UserError(f"set TINKER_API_KEY to your key for {host}")

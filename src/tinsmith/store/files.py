@@ -14,6 +14,7 @@ from tinsmith.core.training import Array
 from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors, read_metadata, write_tensors
+from tinsmith.store.chat_files import read_chat_format, write_chat_format
 from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
 from tinsmith.store.json_files import Versioned, read_versioned
 from tinsmith.store.outside_adapter import open_adapter
@@ -78,6 +79,7 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
         manifest = _write_weights(
             partial, base_model, weights.base_fingerprint, weights.spec, tensors, weights.text_names
         )
+        write_chat_format(partial, weights.chat)
         if optimizer:
             moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(optimizer.exp_avg_sq, "exp_avg_sq.")
             write_tensors(partial / OPTIMIZER, moments | _lazy(state.gradient or {}, "gradient."))
@@ -165,6 +167,7 @@ def open_checkpoint(
             load(_OnDisk(stored)),
             text_names=manifest.text_names,
             base_fingerprint=manifest.base_fingerprint,
+            chat=read_chat_format(folder),
         )
         if optimizer is False or manifest.optimizer_steps is None:
             yield ModelState(weights)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats import checksums
 from tinsmith.store.files import whole_folder
@@ -23,6 +24,7 @@ class Pointer(BaseModel):
     server: str
     base_model: str
     spec: ModelSpec
+    chat: ChatFormat = ChatFormat()
 
 
 def write_pointer(folder: Path, pointer: Pointer) -> None:

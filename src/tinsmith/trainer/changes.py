@@ -129,6 +129,8 @@ def _is_among(key: str, patterns: tuple[str, ...]) -> bool:
 
 def _differs(key: str, before: Any, now: Any) -> bool:
     """A file or a folder that is gone, and has a namesake elsewhere, is taken to have moved there."""
+    if key == "lora.train_unembed" and before is False and now is None:  # false was once the default
+        return False
     are_names = isinstance(before, str) and isinstance(now, str)
     if not are_names or os.path.exists(before):
         return bool(before != now)

@@ -54,6 +54,8 @@ def load_config(
         if file.name == CONFIG and is_run_folder(file.parent):
             run = file.parent
             table |= dict.fromkeys(["run_dir", "checkpoint"] if evaluating else ["run_dir"], str(file.parent))
+    if run and evaluating and "checkpoint" not in overrides:
+        table.pop("chat_template", None)  # the run's checkpoint has it as it was trained
     if overrides.keys() & {"steps", "epochs"}:  # either takes the other's place
         table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}
     table = _anchored(_merged(table, overrides), Path.cwd())

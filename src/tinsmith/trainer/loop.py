@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import Learner, Service
 from tinsmith.core.symptoms import Watch
@@ -146,12 +147,14 @@ class Loop:
         return report.trajectories if self.config.save_trajectories else ()
 
 
-async def open_learner(name: str, config: Config, service: Service, saved: Saved) -> Learner:
+async def open_learner(
+    name: str, config: Config, service: Service, saved: Saved, to_learn: ChatFormat | None = None
+) -> Learner:
     """The "policy" or the "critic", as the run left it. A new critic starts from the base model."""
     spec = config.lora.spec(config.seed, value_head=name == "critic")
     if saved.folder:
-        return await service.learner(spec, str(saved.folder / name), optimizer=True)
-    return await service.learner(spec, find_policy(config.checkpoint) if name == "policy" else None)
+        return await service.learner(spec, str(saved.folder / name), optimizer=True, to_learn=to_learn)
+    return await service.learner(spec, find_policy(config.checkpoint) if name == "policy" else None, to_learn=to_learn)
 
 
 async def _uninterrupted(work: Awaitable[None]) -> None:

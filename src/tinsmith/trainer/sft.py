@@ -1,11 +1,14 @@
 """Supervised training as a `Method`."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import TypeAlias
 
+from tinsmith.chat.template import template_of
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.service import Learner, Service, Source
 from tinsmith.core.training import LossSpec
 from tinsmith.rollout.trajectory import Segment
@@ -49,7 +52,7 @@ class _Sft:
 @contextlib.asynccontextmanager
 async def open_method(config: Config, checked: Checked, folder: RunFolder) -> AsyncIterator[Method]:
     service = await checked.model.load()
-    policy = await open_learner("policy", config, service, folder.saved)
+    policy = await open_learner("policy", config, service, folder.saved, _taught_format(config, checked, service))
     await policy.prepare(LossSpec("cross_entropy"))
     yield _Sft(config, checked, service, policy, folder.saved.drawn)
 
@@ -58,6 +61,24 @@ async def evaluate(config: Config, checked: Checked) -> Report:
     service = await checked.model.load()
     held_out = _held_out(config, checked, service)
     return await _report(await service.frozen(find_policy(config.checkpoint)), held_out)
+
+
+def _taught_format(config: Config, checked: Checked, service: Service) -> ChatFormat:
+    """Returns the run's chat format, with what the rows show of how replies end."""
+    tokenizer, chat = service.tokenizer, service.chat
+    end_of_turn = template_of(tokenizer).dialect.end_of_turn if tokenizer.chat_template else None
+    if end_of_turn in (None, tokenizer.eos_token):
+        return chat
+    segments = [segment for rows in checked.data.train for row in rows for segment in row.item]
+
+    def is_trained(token: int | None) -> bool:
+        return any(segment.sampled[segment.tokens == token].any() for segment in segments)
+
+    if is_trained(end_of_turn):
+        return dataclasses.replace(chat, end_of_turn=end_of_turn, plain_text=is_trained(tokenizer.eos_token))
+    if config.checkpoint:  # which may have learned it
+        return chat
+    return dataclasses.replace(chat, end_of_turn=None, plain_text=True)
 
 
 def _held_out(config: Config, checked: Checked, service: Service) -> dict[str, _Examples]:

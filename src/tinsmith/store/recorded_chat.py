@@ -1,0 +1,70 @@
+"""Finds the chat format that the weights in a folder were trained with."""
+
+import dataclasses
+import hashlib
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from tinsmith.core.chat_format import ChatFormat
+from tinsmith.core.errors import UserError, prefixed
+from tinsmith.formats import model_files
+from tinsmith.store import chat_files, files, run_folder
+from tinsmith.store.pointer import read_pointer
+
+
+def recorded_chat(folder: Path, remedy: str, named: str | None = None) -> ChatFormat:
+    """Reads a checkpoint, a pointer to one or a PEFT adapter.
+
+    A template that the user has `named` stands in for one that was not kept, and `remedy` says how to name it.
+    """
+    with prefixed(f"checkpoint {folder}"):
+        chat = stored_chat(folder)
+    run = _run_of(folder)
+    if chat or run is None:
+        return chat
+    # A run of an earlier release has them only in its config, and of the template only the path and a digest.
+    config = _config_of(run)
+    variables = config.get("rollout", {}).get("chat_template_kwargs", {})
+    file = config.get("chat_template")
+    return ChatFormat(named or (_unchanged_template(run, Path(file), remedy) if file else None), variables)
+
+
+def stored_chat(folder: Path) -> ChatFormat:
+    """Returns what the folder's own files say, once their checksums have been verified."""
+    pointer = read_pointer(folder)
+    if pointer:
+        return pointer.chat
+    if (folder / files.MANIFEST).is_file():
+        manifest = files.read_manifest(folder)
+        for name in manifest.checksums.keys() & chat_files.NAMES:
+            files.verify_file(folder, manifest, name)
+    chat = chat_files.read_chat_format(folder)
+    if model_files.has_named_templates(folder):  # a copy of the base model's, among which its tokenizer chooses
+        return dataclasses.replace(chat, template=None)
+    return dataclasses.replace(chat, template=chat.template or model_files.stated_template(folder))
+
+
+def _unchanged_template(run: Path, file: Path, remedy: str) -> str:
+    trained = f"the run in {run} was trained with the chat template {file}"
+    if not file.is_file():
+        raise UserError(f"{trained}, which is gone. {remedy}")
+    if hashlib.sha256(file.read_bytes()).hexdigest() != run_folder.read_manifest(run).inputs.get("chat_template"):
+        raise UserError(f"{trained}, which has changed. {remedy}")
+    return file.read_text(encoding="utf-8-sig")
+
+
+def _run_of(folder: Path) -> Path | None:
+    """Returns the run that has this folder as RUN/checkpoints/STEP/ROLE, if there is one."""
+    checkpoints = folder.resolve().parent.parent
+    run = checkpoints.parent
+    has_config = (run / run_folder.CONFIG).is_file()
+    return run if checkpoints.name == "checkpoints" and has_config and run_folder.is_run_folder(run) else None
+
+
+def _config_of(run: Path) -> dict[str, Any]:
+    file = run / run_folder.CONFIG
+    try:
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {file}, which names the run's chat template: {error}") from error
