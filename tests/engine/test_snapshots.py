@@ -58,3 +58,25 @@ def test_a_lasting_snapshot_outlives_newer_ones_and_a_parked_one_leaves_memory_u
         assert [key for key in range(5) if key in snapshots] == [0, 4]
 
     asyncio.run(run())
+
+
+def test_a_users_snapshots_expire_only_for_that_users_own(tmp_path):
+    def weights():
+        return Weights(ModelSpec(), {"a": np.zeros(100, np.float32)})
+
+    async def run():
+        snapshots = Snapshots(Scratch(tmp_path / "scratch"), memory_bytes=800, disk_bytes=800)
+        snapshots.put("quiet", weights(), user="quiet")
+        snapshots.put("shared", weights(), user="busy")
+        snapshots.share("shared", "quiet")
+        for key in range(10):
+            snapshots.put(key, weights(), user="busy")
+            await snapshots._trimming
+        assert [key for key in ("quiet", "shared", *range(10)) if key in snapshots] == ["quiet", "shared", 8, 9]
+
+        for key in ("newer", "newest"):
+            snapshots.put(key, weights(), user="quiet")
+        await snapshots._trimming
+        assert [key for key in ("quiet", "shared", 8, 9) if key in snapshots] == [8, 9]
+
+    asyncio.run(run())

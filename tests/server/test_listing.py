@@ -1,5 +1,6 @@
 """Sessions, runs and checkpoints, as the REST client and the `tinker` command find them."""
 
+import urllib.parse
 import uuid
 
 import pytest
@@ -140,6 +141,17 @@ def test_a_question_mark_in_a_name_never_deletes_another_checkpoint(rest, traine
     assert [each.checkpoint_id for each in rest.list_checkpoints(trainer.model_id).result().checkpoints] == [
         "weights/best"
     ]
+
+
+@pytest.mark.parametrize("name", ["best#2", "best?", "b%65st"])
+def test_a_name_that_arrives_as_another_never_deletes_that_checkpoint(rest, trainer, name):
+    plain, odd = (trainer.save_state(each).result().path for each in ("best", name))
+    with pytest.raises(tinker.BadRequestError, match="Write the first as %62%65%73%74"):
+        rest.delete_checkpoint_from_tinker_path(odd).result()
+    rest.delete_checkpoint_from_tinker_path(plain.replace("best", "%62%65%73%74")).result()
+    assert [each.tinker_path for each in rest.list_checkpoints(trainer.model_id).result().checkpoints] == [odd]
+    rest.delete_checkpoint_from_tinker_path(odd.replace(name, urllib.parse.quote(name))).result()
+    assert not rest.list_checkpoints(trainer.model_id).result().checkpoints
 
 
 def test_a_key_is_described_as_the_sdks_login_needs(server, http):

@@ -50,11 +50,11 @@ class Limits:
     image_pixels: int = MAX_IMAGE_PIXELS
     """One image. It can only be lowered."""
     queued_requests: int = 4096
-    """A user's training requests that wait or run."""
+    """A user's training requests that wait or run, or whose replies have not been fetched."""
     queued_samples: int = 8192
-    """A user's samples that wait or run."""
+    """A user's samples that wait or run, or have not been fetched."""
     queued_bytes: int = 2**31
-    """The bodies of a user's training requests; and, apart, of their sampling requests."""
+    """The bodies and unread replies of a user's training requests; and, apart, of their sampling requests."""
 
     @classmethod
     def parse(cls, settings: Iterable[str]) -> "Limits":

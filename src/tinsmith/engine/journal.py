@@ -13,7 +13,7 @@ from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.model_journal import Context, ModelJournal
 from tinsmith.engine.model_queue import ended, ready, spawn
 from tinsmith.engine.turns import Turns
-from tinsmith.store.journal import JournalFolder, ModelLog
+from tinsmith.store.journal import JournalFolder, ModelLog, SessionLog
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class Journal:
         self._turn = Turns()
         self._open: dict[str, dict[str, ModelJournal]] = {}
         self._replays: dict[str, list[asyncio.Future[Any]]] = {}
-        self._damaged: set[str] = set()  # sessions with a model whose log could not be read
-        self._closing: set[asyncio.Task[None]] = set()
+        self._damaged: dict[str, Reply] = {}  # the reply to any call of a model whose log could not be read
+        self._closing: dict[str, asyncio.Task[None]] = {}
 
     async def open(self, session_id: str) -> None:
         await self._write(session_id, self._folder.session(session_id).create)
@@ -67,6 +67,8 @@ class Journal:
             and ticket.number is not None
             and model_id == model_id_of(session_id, ticket.number)
         )
+        if model_id in self._damaged:
+            return ready(self._damaged[model_id])
         if makes and models is not None and model_id not in models:
             log = self._folder.session(session_id).model(str(ticket.number))
             models[model_id] = ModelJournal(model_id, log, self._context)
@@ -74,6 +76,9 @@ class Journal:
             return models[model_id].accept(command)
         what = f"model {model_id[:200]!r} is not loaded: it was never made, or its session has finished"
         return ready(failure(f"{what}. Create a training client from its last saved state.", "user"))
+
+    def models(self, session_id: str) -> list[ModelJournal]:
+        return list(self._open.get(session_id, {}).values())
 
     async def stored(self, model_id: str) -> None:
         """Waits until all that has been accepted for the model is on disk, or has failed."""
@@ -89,19 +94,22 @@ class Journal:
         """Removes the session's models, and then its journal, when all that was accepted has run."""
 
         async def work(models: Collection[ModelJournal]) -> None:
-            for model in models:
-                await model.close()
+            deletable = [await model.close() for model in models]
             log = self._folder.session(session_id)
-            if session_id in self._damaged or any(model.is_broken for model in models):
+            if session_id in map(session_of, self._damaged) or not all(deletable):
                 logger.warning("The journal of session %s is kept in %s.", session_id, await self._run(log.set_aside))
             else:
                 await self._write(session_id, log.delete)
 
         self._replays.pop(session_id, None)
         task = spawn(work(self._open.pop(session_id).values()))
-        self._closing.add(task)
-        task.add_done_callback(self._closing.discard)
+        self._closing[session_id] = task
+        task.add_done_callback(lambda _: self._closing.pop(session_id))
         return task
+
+    async def closed(self, session_id: str) -> None:
+        """Waits for `close`, if it has been called."""
+        await ended(self._closing.get(session_id))
 
     async def snapshot_idle_models(self) -> None:
         """So that the next start has nothing to replay for them."""
@@ -112,7 +120,9 @@ class Journal:
         saved = []
         for log in await self._run(self._folder.sessions):
             try:
-                saved.append(SavedSession(log.id, await self._run(log.events), log.touched_at()))
+                saved.append(
+                    SavedSession(log.id, await self._run(functools.partial(_events_of, log)), log.touched_at())
+                )
             except (OSError, UserError) as error:
                 logger.error("Session %s is not restored, and its journal is left as it is: %s", log.id, error)
         return saved
@@ -121,12 +131,21 @@ class Journal:
         """Starts the replay of a saved session's models, and names them."""
         self._open[session_id], self._replays[session_id] = {}, []
         for number, log in (await self._run(self._folder.session(session_id).models)).items():
+            model_id = model_id_of(session_id, number)
             try:
-                await self._revive_model(model_id_of(session_id, int(number)), log, recovered)
+                await self._revive_model(model_id, log, recovered)
             except Exception as error:  # one model's journal must not keep the server from starting
                 logger.error("Model %s of session %s is not restored: %s", number, session_id, error)
-                self._damaged.add(session_id)
+                self._damaged[model_id] = await self._rescue(model_id, log)
         return set(self._open[session_id])
+
+    async def _rescue(self, model_id: str, log: ModelLog) -> Reply:
+        """Saves what it can of a model whose log is damaged, and returns the reply that tells its client."""
+        path = await self._context.autosaves.save_last_snapshot(model_id, log)
+        source = f"its last snapshot, {path}, or from a later checkpoint" if path else "its last saved state"
+        return failure(
+            f"this model's journal on the server is damaged. Create a training client from {source}", "server"
+        )
 
     async def _revive_model(self, model_id: str, log: ModelLog, recovered: Recovered) -> None:
         contents, session_id = await self._run(log.read), session_of(model_id)
@@ -145,3 +164,13 @@ class Journal:
                 await self._run(work)
         except OSError as error:
             raise UserError(f"the server could not record this request: {error.strerror}") from error
+
+
+def _events_of(log: SessionLog) -> list[dict[str, Any]]:
+    """A session's models have logs of their own, so damage to this one does not keep them from coming back."""
+    try:
+        return log.events()
+    except UserError as error:
+        logger.error("Session %s may have lost a sampling client, as its %s", log.id, error)
+        log.repair()
+        return log.events()

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tinsmith.core.commands import Command, Reply, Ticket, failure, has_failed
+from tinsmith.core.commands import Command, Effect, Reply, Ticket, failure, has_failed
 from tinsmith.core.errors import UserError
+from tinsmith.engine.autosaves import Autosaves
 from tinsmith.engine.engines import Engines
 from tinsmith.engine.model_queue import ModelQueue, ended, ready, spawn
 from tinsmith.engine.samplers import Samplers
@@ -40,6 +41,7 @@ class Context:
     samplers: Samplers
     scratch: Scratch
     suspects: Suspects
+    autosaves: Autosaves
     interval: float
     snapshots: set[asyncio.Task[None]] = field(default_factory=set)  # each holds a copy of a model in memory
 
@@ -50,7 +52,12 @@ class ModelJournal:
         self._log = log
         self._context = context
         self._writing = asyncio.Lock()
-        self._accepted = 0
+        self.accepted = 0  # the index of the last command
+        self.last_effect: Effect | None = None
+        # The model has unsaved steps if the first is above the second. They are as in `Base`.
+        self._last_step = 0
+        self._last_save = 0
+        self._autosaving = asyncio.Lock()
         self._reached = Base()  # as far as commands have had their turn
         self._trimmed = 0
         self._broken: Reply | None = None
@@ -65,13 +72,28 @@ class ModelJournal:
 
     def accept(self, command: Command) -> Awaitable[Reply]:
         """The command is safe once `stored` is done."""
-        self._accepted += 1
-        self.stored = spawn(self._write(functools.partial(self._log.add_command, self._accepted, command)))
-        return self._run(self._accepted, command, self.stored, None)
+        self.accepted += 1
+        self.stored = spawn(self._write(functools.partial(self._log.add_command, self.accepted, command)))
+        return self._run(self.accepted, command, self.stored, None)
 
     @property
-    def is_broken(self) -> bool:
-        return self._broken is not None
+    def is_busy(self) -> bool:
+        return any(future and not future.done() for future in (self._fed, *self._unsettled.values()))
+
+    async def idle(self) -> None:
+        """Waits until every accepted command has its reply."""
+        while self.is_busy:
+            await ended(self._fed, *self._unsettled.values())
+
+    async def autosave(self) -> bool:
+        """Makes a checkpoint of any steps that none holds, and says whether all are now saved."""
+        async with self._autosaving:
+            await self.idle()
+            if self._broken:
+                return False
+            if self._last_step <= self._last_save or self._id not in self._context.engines.holding(self._id):
+                return True
+            return await self._context.autosaves.save(self._id, self._last_step)
 
     def restore(self, contents: Contents) -> tuple[list[tuple[Ticket, Awaitable[Reply]]], asyncio.Future[Any]]:
         """Starts from the base, and runs the commands since.
@@ -79,7 +101,9 @@ class ModelJournal:
         Returns the replies that were never given, and a future for when the model is where its client knows it to be.
         """
         base = self._reached = contents.base
-        self._trimmed, self._accepted = base.index, max([base.index, *contents.commands])
+        self._trimmed, self.accepted = base.index, max([base.index, *contents.commands])
+        self._last_step = base.index if base.last_step is None else base.last_step
+        self._last_save = base.last_save
         caught_up = self._fed = spawn(self._adopt(base))
         unanswered: list[tuple[Ticket, Awaitable[Reply]]] = []
         for index, command in contents.commands.items():
@@ -102,14 +126,18 @@ class ModelJournal:
         with contextlib.suppress(OSError):
             await self._write(self._log.catch_up)
 
-    async def close(self) -> None:
-        """Removes the model, when all that was accepted has run."""
-        await ended(self._fed)
+    async def close(self) -> bool:
+        """Removes the model, when all that was accepted has run. Says whether its journal can be deleted."""
+        saved = await self.autosave()
+        if self._broken:
+            await ended(self._snapshot)
+            await self._context.autosaves.save_last_snapshot(self._id, self._log)
         if self._id in (engine := self._context.engines.holding(self._id)):
             await engine.remove_model(self._id)
         await ended(*self._unsettled.values(), self._snapshot)
         if self._timer:
             self._timer.cancel()
+        return saved
 
     async def _adopt(self, base: Base) -> None:
         """The model stays on disk until it is used."""
@@ -146,6 +174,7 @@ class ModelJournal:
         self, index: int, command: Command, stored: asyncio.Future[None] | None, known: Reply | None
     ) -> asyncio.Future[Reply]:
         """`known` is the reply that the command has had, if it is being replayed."""
+        self.last_effect = command.effect
         fed = self._fed = spawn(self._feed(self._fed, index, command, stored, known))
 
         async def reply() -> Reply:
@@ -223,12 +252,20 @@ class ModelJournal:
         self, index: int, command: Command, work: Awaitable[Reply], known: Reply | None, *, skipped: bool
     ) -> Reply:
         reply = await work
+        if not has_failed(reply):
+            self._note_progress(index, command)
         if known is not None:
             if isinstance(reply, dict) and has_failed(reply) and not skipped:
                 self._break(reply["error"])
             return known
         await self._record(index, command, reply)
         return reply
+
+    def _note_progress(self, index: int, command: Command) -> None:
+        if command.kind == "optim_step":
+            self._last_step = max(self._last_step, index)
+        elif command.kind in ("save_weights", "load_weights"):  # the other saves leave out the optimizer
+            self._last_save = max(self._last_save, index)
 
     async def _record(self, index: int, command: Command, reply: Reply) -> None:
         # A success would come again from a replay. A failure might not, and a save must not be made twice.
@@ -294,6 +331,7 @@ class ModelJournal:
                 self._interval = max(context.interval, _COST_FACTOR * cost)
                 unless_written.pop_all()
             await ended(*(settled for index, settled in self._unsettled.items() if index <= base.index))
+            base = dataclasses.replace(base, last_step=self._last_step, last_save=self._last_save)
             await self._write(lambda: self._log.trim(base, context.is_wanted))
             self._trimmed = base.index
             await context.scratch.run(lambda: self._log.tidy(base))

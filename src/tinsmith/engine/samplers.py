@@ -13,6 +13,7 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.weights import InFlight, Policy, Weights
 from tinsmith.engine.engines import Engines
+from tinsmith.engine.ids import session_of
 from tinsmith.engine.service import Engine
 from tinsmith.engine.snapshots import KEPT_SAMPLERS, Snapshots
 from tinsmith.engine.turns import Turns
@@ -26,6 +27,7 @@ class SamplerInfo:
     path: CheckpointPath | None = None
     snapshot: str | None = None  # its key in `Snapshots`, which for a checkpoint is its id; None for the base model
     in_flight: bool = False
+    user: str = ""  # whose space a checkpoint's weights count against. Samplers without a session share one.
 
 
 class Made(NamedTuple):
@@ -46,7 +48,7 @@ class Samplers:
         self._flights: weakref.WeakValueDictionary[str, InFlight] = weakref.WeakValueDictionary()  # while sampled
         store.on_removal = snapshots.discard
 
-    async def find(self, base_model: str | None, path: CheckpointPath | None) -> SamplerInfo:
+    async def find(self, base_model: str | None, path: CheckpointPath | None, user: str = "") -> SamplerInfo:
         """Samplers of one checkpoint share its weights, and so its KV cache."""
         if path is None:
             if base_model is None:
@@ -54,8 +56,8 @@ class Samplers:
             return SamplerInfo(self._engines.named(base_model))
         async with self._store.hold(path) as checkpoint:
             engine = self._engines.for_checkpoint(checkpoint, base_model)
-            await self._weights_of(checkpoint, engine)
-        return SamplerInfo(engine, path, checkpoint.id)
+            await self._weights_of(checkpoint, engine, user)
+        return SamplerInfo(engine, path, checkpoint.id, user=user)
 
     def publish(self, engine: Engine, model_id: str, sampler_id: str, weights: Weights, *, in_flight: bool) -> None:
         """A model's in-flight samplers all follow its newest in-flight weights, even in the middle of a sample."""
@@ -65,7 +67,7 @@ class Samplers:
             self._newest[model_id] = key
         elif flight := self._flights.get(key):
             flight.latest = weights
-        self._snapshots.put(key, weights, lasting=True)
+        self._snapshots.put(key, weights, lasting=True, user=engine.user_of(model_id))
         made = self._made.setdefault(model_id, {})
         made[sampler_id] = SamplerInfo(engine, snapshot=key, in_flight=in_flight)
         if len(made) > KEPT_SAMPLERS:
@@ -103,9 +105,12 @@ class Samplers:
         for each in base.published:
             key = model_id if each.in_flight else each.sampler_id
             made[each.sampler_id] = SamplerInfo(engine, snapshot=key, in_flight=each.in_flight)
+            self._store.records.note_sampler(each.sampler_id, session_of(model_id), engine.info.name, None)
             if each.folder:
                 lasting = key in (model_id, base.newest)
-                self._snapshots.adopt(key, folder / each.folder, size_of[each.folder], lasting=lasting)
+                self._snapshots.adopt(
+                    key, folder / each.folder, size_of[each.folder], lasting=lasting, user=engine.user_of(model_id)
+                )
         if base.newest:
             self._newest[model_id] = base.newest
 
@@ -130,17 +135,18 @@ class Samplers:
         if sampler.path:
             async with self._store.hold(sampler.path) as checkpoint:  # which fails once it is deleted or has expired
                 if checkpoint.id == key:
-                    return await self._weights_of(checkpoint, sampler.engine)
+                    return await self._weights_of(checkpoint, sampler.engine, sampler.user)
             if key not in self._snapshots:
                 raise NotFoundError(f"checkpoint {sampler.path} has been replaced. Create a new sampling client.")
         weights = await self._snapshots.get(key)
         return self._flights.setdefault(key, InFlight(weights)) if sampler.in_flight else weights
 
-    async def _weights_of(self, checkpoint: Checkpoint, engine: Engine) -> Weights:
+    async def _weights_of(self, checkpoint: Checkpoint, engine: Engine, user: str) -> Weights:
         async with self._reading(checkpoint.id):
             with contextlib.suppress(NotFoundError):
+                self._snapshots.share(checkpoint.id, user)
                 return await self._snapshots.get(checkpoint.id)
             weights = (await self._store.read(checkpoint, optimizer=False)).weights
             engine.check_weights(weights)
-            self._snapshots.put(checkpoint.id, weights)
+            self._snapshots.put(checkpoint.id, weights, user=user)
             return weights

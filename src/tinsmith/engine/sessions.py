@@ -13,6 +13,7 @@ from tinsmith.core.commands import Command, Reply
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.core.weights import ModelSpec, Weights
+from tinsmith.engine.autosaves import Autosaves
 from tinsmith.engine.checkpoints import Checkpoints
 from tinsmith.engine.engines import Engines
 from tinsmith.engine.ids import model_id_of, sampler_id_of, session_of
@@ -29,6 +30,8 @@ from tinsmith.store.journal import JournalFolder
 
 logger = logging.getLogger(__name__)
 
+_LONGEST_BACKOFF_SECONDS = 30  # the SDK's. Until it reaches this, it sleeps a second longer than it has been trying.
+
 
 @dataclass
 class _Session:
@@ -37,6 +40,7 @@ class _Session:
     clones: int = 0
     heard_at: float = field(default_factory=time.monotonic)
     silent_before: float = 0.0  # seconds, when this process started
+    repeats_until: float = 0.0  # by then its client has repeated any call that found the server down
     parked: bool = False
     finished: bool = False  # and kept only until what it had sent has run
 
@@ -53,28 +57,34 @@ class Sessions:
         self.engines = Engines(engines)
         self.store = store
         self.checkpoints = Checkpoints(self.engines, store)
-        self.uploads = Uploads(self.checkpoints, store.scratch)
+        self.uploads = Uploads(self.engines, self.checkpoints, store)
         self.suspects = Suspects(folder.ledger)
         self._snapshots = snapshots
         self._samplers = Samplers(self.engines, store, snapshots)
         self._folder, self._interval = folder, interval
         self._sessions: dict[str, _Session] = {}
+        self._parking: set[asyncio.Task[None]] = set()
 
     async def recover(
         self, start: Callable[[Command], Awaitable[Reply]], is_wanted: Callable[[str], bool]
     ) -> Recovered:
         """Brings back the sessions that were open when the last process ended. Their replay goes on afterwards."""
-        shared = self.engines, self._samplers, self.store.scratch, self.suspects
+        autosaves = Autosaves(self.engines, self.checkpoints, self.store, self.suspects)
+        shared = self.engines, self._samplers, self.store.scratch, self.suspects, autosaves
         self.journal, recovered = Journal(self._folder, Context(start, is_wanted, *shared, self._interval)), Recovered()
         for saved in await self.journal.saved_sessions():
             session = self._sessions[saved.id] = _Session(silent_before=time.time() - saved.touched_at)
+            session.repeats_until = time.monotonic() + min(session.silent_before, _LONGEST_BACKOFF_SECONDS) + 1
             for event in saved.events:
                 session.clones += event["type"] == "join"
                 if event["type"] == "sampler":
                     with contextlib.suppress(UserError):  # its base model is not served now
                         path = CheckpointPath.parse(event["path"]) if event["path"] else None
                         engine = self.engines.named(event["base_model"])
-                        session.samplers[event["id"]] = SamplerInfo(engine, path, event["checkpoint"])
+                        session.samplers[event["id"]] = SamplerInfo(
+                            engine, path, event["checkpoint"], user=self._owner(saved.id)
+                        )
+                        self.store.records.note_sampler(event["id"], saved.id, engine.info.name, event["path"])
             session.models |= await self.journal.revive(saved.id, recovered)
             if {"type": "finish"} in saved.events:
                 self._close(saved.id)
@@ -88,6 +98,15 @@ class Sessions:
     def is_active(self, session_id: str) -> bool:
         return session_id in self and not self._sessions[session_id].parked
 
+    def is_parked(self, session_id: str) -> bool:
+        return session_id in self and self._sessions[session_id].parked
+
+    def repeats_until(self, session_id: str) -> float:
+        """Returns the monotonic time until which a call from before the restart may still arrive."""
+        if all(model.stored for model in self.journal.models(session_id)):  # each has had a call since
+            return 0.0
+        return self._sessions[session_id].repeats_until
+
     async def open(self, session_id: str, details: Mapping[str, Any], owner: str) -> None:
         await self.store.records.open_session(session_id, details, owner)
         await self.journal.open(session_id)
@@ -98,13 +117,17 @@ class Sessions:
             session.heard_at, session.silent_before, session.parked = time.monotonic(), 0.0, False
 
     async def finish(self, session_id: str, reason: str | None, detail: str | None) -> None:
-        """Frees the session's memory, once its accepted requests have run. Its checkpoints stay."""
+        """Frees the session's memory, once its accepted requests have run and any unsaved steps are saved."""
         if session_id in self:
             self._sessions[session_id].finished = True
             with contextlib.suppress(UserError):  # on a full disk, finishing is what frees some
                 await self.journal.note(session_id, {"type": "finish"})
             self._close(session_id)
         await self.store.records.finish_session(session_id, reason, detail)
+
+    async def closed(self, session_id: str) -> None:
+        """Waits until all that `finish` began is done."""
+        await self.journal.closed(session_id)
 
     async def keep_house(self, interval: float, timeout: float | None, retention: float | None) -> None:
         """Parks sessions after `timeout` of silence, ends them after `retention`, and sweeps the store, for ever."""
@@ -122,6 +145,7 @@ class Sessions:
                     if retention and each.parked and now - each.heard_at + each.silent_before > retention:
                         await self.finish(session_id, None, "ended by the server after a long silence")
                 await self.store.sweep()
+                await self.uploads.sweep()
             except Exception:
                 logger.exception("Housekeeping failed, and will be tried again")
             await asyncio.sleep(interval)
@@ -183,7 +207,7 @@ class Sessions:
             raise _finished(session_id)
         session, sampler_id = self._session(session_id), sampler_id_of(session_id, number)
         if not self._sampler_in(session, sampler_id):
-            sampler = await self.sampler_for(base_model, path)
+            sampler = await self._samplers.find(base_model, path, self._owner(session_id))
             name, text = sampler.engine.info.name, None if path is None else str(path)
             event = {"id": sampler_id, "base_model": name, "path": text, "checkpoint": sampler.snapshot}
             await self.journal.note(session_id, {"type": "sampler", **event})
@@ -245,12 +269,23 @@ class Sessions:
                 logger.info("Session %s is silent. Its models and snapshots wait on disk until it returns.", session_id)
                 session.parked = True
                 silent.append(session)
-                for model_id in session.models:
-                    with contextlib.suppress(NotFoundError):
-                        self.engines.holding(model_id).park_model(model_id)
+                task = spawn(self._save_and_park(session_id))
+                self._parking.add(task)
+                task.add_done_callback(self._parking.discard)
         if silent:
             awake = (session for session in self._sessions.values() if not session.parked)
             self._samplers.park(self._snapshots_of(silent) - self._snapshots_of(awake))
+
+    async def _save_and_park(self, session_id: str) -> None:
+        for model in self.journal.models(session_id):
+            await model.autosave()
+        if self.is_parked(session_id):
+            for model_id in self._sessions[session_id].models:
+                with contextlib.suppress(NotFoundError):
+                    self.engines.holding(model_id).park_model(model_id)
+
+    def _owner(self, session_id: str) -> str:
+        return self.store.records.unfinished.get(session_id, "")
 
     def _claim(self, session_id: str, number: int) -> str:
         model_id = model_id_of(session_id, number)

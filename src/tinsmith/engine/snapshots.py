@@ -4,7 +4,7 @@ import asyncio
 import logging
 import uuid
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +23,7 @@ class _Entry:
     size: int
     weights: Weights | None
     lingering: Callable[[], Weights | None]  # a sample may still be using them, and then they need not be read again
+    users: set[str]  # it counts against the space of each, and expires only when it has for all
     folder: Path | None = None
     journalled: bool = False  # the folder is then the journal's, to delete
     lasting: bool = False
@@ -31,7 +32,10 @@ class _Entry:
 
 
 class Snapshots:
-    """Clients never say that they are done with a snapshot, and an RL loop makes one at every step."""
+    """Clients never say that they are done with a snapshot, and an RL loop makes one at every step.
+
+    Memory is shared, since a snapshot that leaves it is still on disk. Each user has `disk_bytes` of their own.
+    """
 
     def __init__(self, scratch: Scratch, memory_bytes: int, disk_bytes: int) -> None:
         self._scratch = scratch
@@ -43,11 +47,11 @@ class Snapshots:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
-    def put(self, key: Hashable, weights: Weights, *, lasting: bool = False) -> None:
+    def put(self, key: Hashable, weights: Weights, *, lasting: bool = False, user: str = "") -> None:
         """Never waits for the disk. A lasting snapshot does not expire, and does not count against the others."""
         self.discard(key)
         size = sum(array.nbytes for array in weights.tensors.values())
-        self._entries[key] = _Entry(size, weights, weakref.ref(weights), lasting=lasting)
+        self._entries[key] = _Entry(size, weights, weakref.ref(weights), {user}, lasting=lasting)
         self._start_trimming()
 
     async def get(self, key: Hashable) -> Weights:
@@ -65,9 +69,9 @@ class Snapshots:
             self._start_trimming()
         return entry.weights
 
-    def adopt(self, key: Hashable, folder: Path, size: int, *, lasting: bool) -> None:
+    def adopt(self, key: Hashable, folder: Path, size: int, *, lasting: bool, user: str) -> None:
         """Takes up what `keep` wrote before a restart."""
-        self._entries[key] = _Entry(size, None, lambda: None, folder, journalled=True, lasting=lasting)
+        self._entries[key] = _Entry(size, None, lambda: None, {user}, folder, journalled=True, lasting=lasting)
 
     async def keep(self, key: Hashable, parent: Path) -> Path | None:
         """Moves its place on disk to a new folder of the journal, unless it is there. None if it has expired."""
@@ -92,6 +96,13 @@ class Snapshots:
                 return folder
         return None
 
+    def share(self, key: Hashable, user: str) -> None:
+        """Keeps a snapshot for this user too, whatever its other users do."""
+        entry = self._use(key)
+        if user not in entry.users:
+            entry.users.add(user)
+            self._start_trimming()
+
     def let_expire(self, key: Hashable) -> None:
         if entry := self._entries.get(key):
             entry.lasting = False
@@ -111,7 +122,7 @@ class Snapshots:
     def expired(self) -> NotFoundError:
         return NotFoundError(
             "this sampling client has expired: the server keeps each training client's newest weights, and of the "
-            f"others the {KEPT_SAMPLERS} that were used last, up to {self._disk_bytes / 1e9:.3g} GB in all. "
+            f"others the {KEPT_SAMPLERS} that were used last, up to {self._disk_bytes / 1e9:.3g} GB for each user. "
             "To keep weights for good, name them with save_weights_for_sampler."
         )
 
@@ -148,9 +159,18 @@ class Snapshots:
                 self._scratch.delete(entry.folder)
 
     def _expire_oldest(self) -> None:
-        mortal = [(key, entry.size) for key, entry in self._entries.items() if not entry.lasting]
-        excess = sum(size for _, size in mortal) - self._disk_bytes
-        for key, size in mortal[:-1]:
-            if excess > 0:
-                self.discard(key)
-                excess -= size
+        keys_by_user = defaultdict(list)
+        for key, entry in self._entries.items():
+            if not entry.lasting:
+                for user in entry.users:
+                    keys_by_user[user].append(key)
+        for user, keys in keys_by_user.items():
+            excess = sum(self._entries[key].size for key in keys) - self._disk_bytes
+            for key in keys[:-1]:
+                if excess <= 0:
+                    break
+                entry = self._entries[key]
+                excess -= entry.size
+                entry.users.remove(user)
+                if not entry.users:
+                    self.discard(key)

@@ -1,128 +1,162 @@
 """Takes in a PEFT adapter that was made elsewhere, a file at a time, and makes a checkpoint of it."""
 
-import asyncio
+import contextlib
 import functools
+import shutil
+import time
 import uuid
 from collections.abc import AsyncIterable
-from dataclasses import dataclass, field
 from pathlib import Path
+
+from pydantic import BaseModel
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError, prefixed
 from tinsmith.core.weights import GROUPS, ModelSpec
 from tinsmith.engine import validation
 from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.engines import Engines
 from tinsmith.engine.ids import model_id_of
 from tinsmith.engine.service import Engine
+from tinsmith.engine.turns import Turns
 from tinsmith.formats import peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
-from tinsmith.store import files, folders
+from tinsmith.store import Store, files, folders
 from tinsmith.store.base_check import check_fingerprint
+from tinsmith.store.flushing import flush_path, replace_file
+from tinsmith.store.json_files import read_json
 from tinsmith.store.outside_adapter import stated_base, stated_rank
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.privacy import PRIVATE_FOLDER
 
 FILES = (peft_layout.CONFIG, peft_layout.ADAPTER)
 LIFETIME_SECONDS = 6 * 3600
 
+_DETAILS = "upload.json"
 
-@dataclass
-class _Upload:
-    engine: Engine
+
+class _Details(BaseModel, frozen=True):
+    base_model: str
     declared: ModelSpec
     project: str | None
     owner: str
-    folder: Path
-    finishing: asyncio.Lock = field(default_factory=asyncio.Lock)
-    result: CheckpointPath | None = None
 
 
 class Uploads:
-    """Whoever calls this has checked that the upload is the client's own."""
+    """An upload is a folder, so it outlasts a restart. Whoever calls this has checked that it is the client's own."""
 
-    def __init__(self, checkpoints: Checkpoints, scratch: Scratch) -> None:
+    def __init__(self, engines: Engines, checkpoints: Checkpoints, store: Store) -> None:
+        self._engines = engines
         self._checkpoints = checkpoints
-        self._scratch = scratch
-        self._uploads: dict[str, _Upload] = {}
+        self._store = store
+        self._run = store.scratch.run
+        self._finishing = Turns()
 
-    def start(self, engine: Engine, declared: ModelSpec, project: str | None, owner: str) -> str:
+    async def start(self, engine: Engine, declared: ModelSpec, project: str | None, owner: str) -> str:
         if not declared.is_lora:
             raise UserError("only a LoRA adapter can be uploaded, and rank 0 is a whole model")
         validation.check_spec(declared)
-        upload_id = uuid.uuid4().hex
-        self._uploads[upload_id] = _Upload(engine, declared, project, owner, self._scratch.new_path())
-        asyncio.get_running_loop().call_later(LIFETIME_SECONDS, self._expire, upload_id)
-        return upload_id
+        details = _Details(base_model=engine.info.name, declared=declared, project=project, owner=owner)
+        folder = self._store.uploads_folder / uuid.uuid4().hex
+
+        def write() -> None:
+            folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
+            folder.mkdir()
+            replace_file(folder / _DETAILS, [details.model_dump_json().encode()])
+            flush_path(folder.parent)
+
+        try:
+            await self._run(write)
+        except OSError as error:
+            raise UserError(f"the server could not start the upload: {error.strerror or error}") from error
+        return folder.name
 
     async def receive(self, upload_id: str, name: str, chunks: AsyncIterable[bytes]) -> None:
         """A file arrives whole or not at all, and may be sent again."""
-        upload, run = self._upload(upload_id), self._scratch.run
         if name not in FILES:
             raise UserError(f"an upload has no file {name!r}, only {' and '.join(FILES)}")
-        if upload.result:
-            raise UserError(f"this upload has been finished, as {upload.result}")
-        partial = upload.folder / uuid.uuid4().hex
+        if await self._is_finished(upload_id):
+            raise UserError(f"this upload has been finished, as {_path_of(upload_id)}")
+        folder = self._folder(upload_id)
+        partial = folder / uuid.uuid4().hex
         try:
-            upload.folder.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 async for chunk in chunks:
-                    await run(functools.partial(file.write, chunk))
-            await run(lambda: partial.replace(upload.folder / name))
+                    await self._run(functools.partial(file.write, chunk))
+            await self._run(lambda: flush_path(partial))
+            await self._run(lambda: partial.replace(folder / name))
+            await self._run(lambda: flush_path(folder))
         except OSError as error:
             raise UserError(f"the server could not write {name}: {error.strerror or error}") from error
         finally:
-            await run(lambda: partial.unlink(missing_ok=True))
+            await self._run(lambda: partial.unlink(missing_ok=True))
 
     async def finish(self, upload_id: str) -> CheckpointPath:
         """A repeat gets the same path. After an error, a file can be sent again and the upload finished again."""
-        upload = self._upload(upload_id)
-        async with upload.finishing:
-            if upload.result is None:
+        async with self._finishing(upload_id):
+            if not await self._is_finished(upload_id):
+                folder = self._folder(upload_id)
                 for name in FILES:
-                    if not (upload.folder / name).exists():
+                    if not (folder / name).exists():
                         raise UserError(f"{name} has not been uploaded")
-                upload.result = await self._import(upload)
-                self._scratch.delete(upload.folder)
-            return upload.result
+                await self._import(folder, _path_of(upload_id))
+                await self._run(lambda: shutil.rmtree(folder, ignore_errors=True))
+        return _path_of(upload_id)
 
-    async def _import(self, upload: _Upload) -> CheckpointPath:
-        path = CheckpointPath(model_id_of(str(uuid.uuid4()), 0), "external_weights", "upload")
-        folder, base_model = self._scratch.new_path(), upload.engine.info.name
-        run, layers = self._scratch.run, upload.engine.layers
-        fingerprint = upload.engine.fingerprint
+    async def sweep(self) -> None:
+        """Deletes the uploads that nothing has been added to for as long as their links last."""
+
+        def delete_expired() -> None:
+            for folder in self._store.uploads_folder.glob("*"):
+                with contextlib.suppress(FileNotFoundError):
+                    if time.time() - folder.stat().st_mtime > LIFETIME_SECONDS:
+                        shutil.rmtree(folder, ignore_errors=True)
+
+        await self._run(delete_expired)
+
+    async def _import(self, source: Path, path: CheckpointPath) -> None:
+        details = await self._run(lambda: read_json(source / _DETAILS, _Details))
+        engine = self._engines.named(details.base_model)
+        base_model = engine.info.name
+        folder = self._store.scratch.new_path()
         try:
-            await run(lambda: _check_base(upload))
-            spec = await run(
-                lambda: files.import_adapter(upload.folder, folder, base_model, layers, str(path), fingerprint)
+            await self._run(lambda: _check_base(source, engine))
+            spec = await self._run(
+                lambda: files.import_adapter(source, folder, base_model, engine.layers, str(path), engine.fingerprint)
             )
-            _check_declared(upload.declared, spec, await run(lambda: stated_rank(upload.folder)))
-            upload.engine.check_weights(await run(lambda: folders.outline(folder)))
+            _check_declared(details.declared, spec, await self._run(lambda: stated_rank(source)))
+            engine.check_weights(await self._run(lambda: folders.outline(folder)))
             await self._checkpoints.add_alone(
-                path, folder, base_model, spec, upload.project, SaveOptions(), upload.owner
+                path, folder, base_model, spec, details.project, SaveOptions(), details.owner
             )
         except OSError as error:
             raise UserError(f"the server could not write the adapter: {error.strerror or error}") from error
         finally:
-            self._scratch.delete(folder)
-        return path
+            self._store.scratch.delete(folder)
 
-    def _upload(self, upload_id: str) -> _Upload:
-        if upload_id not in self._uploads:
-            raise NotFoundError(f"upload {upload_id!r} is not known: it has expired, or the server has restarted")
-        return self._uploads[upload_id]
+    async def _is_finished(self, upload_id: str) -> bool:
+        return await self._store.catalog.is_taken(_path_of(upload_id))
 
-    def _expire(self, upload_id: str) -> None:
-        self._scratch.delete(self._uploads.pop(upload_id).folder)
+    def _folder(self, upload_id: str) -> Path:
+        folder = self._store.uploads_folder / upload_id
+        if not (folder / _DETAILS).exists():
+            raise NotFoundError(f"upload {upload_id!r} is not known: it has expired, or its checkpoint was deleted")
+        return folder
 
 
-def _check_base(upload: _Upload) -> None:
+def _path_of(upload_id: str) -> CheckpointPath:
+    session_id = str(uuid.uuid5(uuid.NAMESPACE_URL, upload_id))
+    return CheckpointPath(model_id_of(session_id, 0), "external_weights", "upload")
+
+
+def _check_base(folder: Path, engine: Engine) -> None:
     """Refuses an adapter that is known to be of another base model, although the client has declared this one."""
-    base_model = upload.engine.info.name
-    trained_on = stated_base(upload.folder) or base_model
-    recorded = peft_layout.base_fingerprint(upload.folder)
+    base_model = engine.info.name
+    trained_on = stated_base(folder) or base_model
+    recorded = peft_layout.base_fingerprint(folder)
     if recorded is None and trained_on != base_model:
         recorded = fingerprint_of(trained_on)
     with prefixed("the adapter"):
-        check_fingerprint(trained_on, recorded, base_model, upload.engine.fingerprint)
+        check_fingerprint(trained_on, recorded, base_model, engine.fingerprint)
 
 
 def _check_declared(declared: ModelSpec, found: ModelSpec, stated: int) -> None:

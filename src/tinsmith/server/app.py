@@ -15,6 +15,7 @@ from tinsmith.engine.sessions import Sessions
 from tinsmith.server.access import Access
 from tinsmith.server.checkpoint_routes import checkpoint_routes
 from tinsmith.server.dashboard_routes import dashboard_routes
+from tinsmith.server.finishing import Finishing
 from tinsmith.server.futures import Futures, report_fault
 from tinsmith.server.gate import Gate
 from tinsmith.server.identity import identity_routes
@@ -38,7 +39,8 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
     transfers, links = transfer_routes(sessions, access)
     owned = [Depends(Ownership(sessions.store, access))]
     for router in [
-        *(routes(sessions, futures, access) for routes in (session_routes, training_routes, sampling_routes)),
+        session_routes(sessions, futures, access, Finishing(sessions, futures, backlogs.training)),
+        *(routes(sessions, futures, access) for routes in (training_routes, sampling_routes)),
         identity_routes(access),
         checkpoint_routes(sessions, access.signer),
         listing_routes(sessions),
@@ -71,7 +73,7 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
     async def refused(request: Request, error: StarletteHTTPException) -> JSONResponse:
         if error.status_code in (404, 405):
             return _error(404, f"{request.method} {request.url.path} is not offered by this server")
-        return _error(error.status_code, error.detail)
+        return JSONResponse({"detail": error.detail}, error.status_code, error.headers)
 
     # A request passes through these from the last to the first.
     app.add_middleware(Intake, limits=access.limits, backlogs=backlogs)

@@ -1,18 +1,21 @@
 """The routes that look after a saved checkpoint."""
 
 import contextlib
+from collections.abc import Iterable
 from typing import Annotated, Any
+from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Header, Request
 
 from tinsmith.core.checkpoints import CheckpointPath
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import GROUPS
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server.descriptions import describe_rank
 from tinsmith.server.identity import Calling
 from tinsmith.server.signing import Signer
+from tinsmith.store import Checkpoint
 
 ONE = "/training_runs/{run}/checkpoints/{kind}/{name}"
 
@@ -24,6 +27,22 @@ async def _path(run: str, kind: str, name: str, request: Request) -> CheckpointP
 
 
 PathInUrl = Annotated[CheckpointPath, Depends(_path)]
+
+
+def _refuse_ambiguous(path: CheckpointPath, others: Iterable[Checkpoint]) -> None:
+    """Unquoted, "a#b" arrives as "a". So a request to delete it, or even to unpublish it, would delete "a"."""
+    for other in others:
+        name = other.path.name
+        arrives_as = unquote(name.partition("#")[0].removesuffix("?"))
+        if other.path.kind == path.kind and name != path.name and arrives_as == path.name:
+            raise UserError(
+                f"this request may be for {path.name!r} or for {name!r}, because the SDK does not quote a name. "
+                f"Write the first as {_fully_quoted(path.name)}, or the second as {_fully_quoted(name)}"
+            )
+
+
+def _fully_quoted(name: str) -> str:
+    return "".join(f"%{byte:02X}" for byte in name.encode())
 
 
 def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
@@ -49,8 +68,15 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
         return {"tinker_path": str(copy)}
 
     @router.delete(ONE)
-    async def delete(path: PathInUrl) -> Any:
-        await sessions.store.delete(path)
+    async def delete(path: PathInUrl, request: Request, x_stainless_retry_count: Annotated[int, Header()] = 0) -> Any:
+        is_quoted = request.scope["raw_path"].rpartition(b"/")[2].startswith(b"%")
+        if not is_quoted:
+            _refuse_ambiguous(path, await sessions.store.catalog.of_run(path.run))
+        try:
+            await sessions.store.delete(path)
+        except NotFoundError:
+            if not x_stainless_retry_count:  # a repeat, whose first reply was lost, finds the checkpoint gone
+                raise
         return {}
 
     @router.put(f"{ONE}/ttl")

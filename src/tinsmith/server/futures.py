@@ -5,14 +5,18 @@ import logging
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from fastapi import HTTPException
 
 from tinsmith.core.commands import Reply, Ticket, failure
 from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.engine.ids import session_of
 from tinsmith.engine.journal import Recovered
-from tinsmith.engine.model_queue import ready
+from tinsmith.engine.model_queue import ready, spawn
+from tinsmith.server.backlog import Place
+from tinsmith.store.scratch import Scratch
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +27,8 @@ Kind: TypeAlias = Literal["sample", "update", "save"]
 _KEEP_UNREAD_SECONDS = 24 * 3600
 _KEEP_RECOVERED_SECONDS = 3600  # nearly all were read, but the journal does not say which
 _KEEP_READ_SECONDS = 120  # in case the reply was lost on its way
+_ABANDONED_SECONDS = 60  # after which an unread reply stops counting, so a dead script does not block its user's next
+_ENTRY_BYTES = 2048  # about what an entry takes besides its reply
 
 
 @dataclass
@@ -30,17 +36,31 @@ class _Entry:
     task: asyncio.Future[Reply]
     ticket: Ticket
     kind: Kind
+    place: Place | None = None
     polls: int = 0
-    expiry: asyncio.TimerHandle | None = None
+    is_read: bool = False
+    file: Path | None = None  # holds the reply in the place of `task`
+    timer: asyncio.TimerHandle | None = None
 
 
 class Futures:
-    def __init__(self, keep_read_seconds: float = _KEEP_READ_SECONDS) -> None:
+    """A reply counts against its user's limits until it is read. One that nobody reads moves to `scratch`."""
+
+    def __init__(
+        self,
+        keep_read_seconds: float = _KEEP_READ_SECONDS,
+        *,
+        scratch: Scratch | None = None,
+        is_parked: Callable[[str], bool] = lambda session_id: False,
+    ) -> None:
         self._keep_read_seconds = keep_read_seconds
+        self._scratch = scratch
+        self._is_parked = is_parked
         self.draining = False
         self._entries: dict[str, _Entry] = {}
         self._forgotten: dict[str, int] = {}  # for each scope, the highest number whose reply is gone
         self._stop: asyncio.Future[None] | None = None
+        self._offloading: set[asyncio.Task[None]] = set()
 
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._entries
@@ -54,11 +74,11 @@ class Futures:
             raise HTTPException(503, "the server is stopping")  # which the SDK tries again, for five minutes
         return True
 
-    def add(self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind) -> asyncio.Future[Reply]:
-        request_id, task = ticket.request_id, asyncio.ensure_future(reply)
-        task.add_done_callback(lambda _: self._expire(request_id, _KEEP_UNREAD_SECONDS))
-        self._entries[request_id] = _Entry(task, ticket, kind)
-        return task
+    def add(self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind, place: Place | None = None) -> None:
+        entry = self._entries[ticket.request_id] = _Entry(asyncio.ensure_future(reply), ticket, kind, place)
+        if place:
+            place.keep()
+        entry.task.add_done_callback(lambda _: self._on_done(entry))
 
     def take_up(self, recovered: Recovered) -> None:
         """Carries on from the process before this one."""
@@ -66,8 +86,8 @@ class Futures:
         for ticket, reply in recovered.unanswered:
             self.add(ticket, reply, "update")
         for ticket, given in recovered.answered:
-            self._entries[ticket.request_id] = _Entry(ready(given), ticket, "update")
-            self._expire(ticket.request_id, _KEEP_RECOVERED_SECONDS)
+            entry = self._entries[ticket.request_id] = _Entry(ready(given), ticket, "update")
+            self._schedule(entry, _KEEP_RECOVERED_SECONDS, self._expire_unread)
 
     async def wait(self, request_id: str, seconds: float) -> Reply | None:
         """The reply, or None if it is not ready in time."""
@@ -82,22 +102,27 @@ class Futures:
             entry.polls -= 1
         if not entry.task.done():
             return None
-        self._expire(request_id, self._keep_read_seconds)
-        return failure("the request was cancelled", "user") if entry.task.cancelled() else entry.task.result()
+        if entry.file and self._scratch:
+            reply: Reply = await self._scratch.run(entry.file.read_bytes)
+        else:
+            reply = _reply_of(entry)
+        self._mark_read(entry)
+        return reply
 
     def cancel(self, request_id: str) -> None:
         if entry := self._entries.get(request_id):
             if entry.kind != "sample":
                 raise UserError("only sampling requests can be cancelled")
             entry.task.cancel()
+            entry.task.add_done_callback(lambda _: self._mark_read(entry))  # the SDK does not fetch this reply
 
     def drop_samples(self, session_id: str, *, even_if_polled: bool) -> None:
         """Stops and forgets a session's samples. If its client comes back for one, the SDK sends it again."""
-        for request_id, entry in list(self._entries.items()):
+        for entry in list(self._entries.values()):
             ours = entry.kind == "sample" and entry.ticket.scope.startswith(f"{session_id}:")
             if ours and (even_if_polled or not entry.polls):
                 entry.task.cancel()
-                self._forget(request_id)
+                self._forget(entry)
 
     @property
     def saving(self) -> bool:
@@ -111,19 +136,88 @@ class Futures:
         self._stop = self._stop or asyncio.get_running_loop().create_future()
         return self._stop
 
-    def _expire(self, request_id: str, seconds: float) -> None:
-        if entry := self._entries.get(request_id):
-            if entry.expiry:
-                entry.expiry.cancel()
-            entry.expiry = asyncio.get_running_loop().call_later(seconds, self._forget, request_id)
+    def _is_current(self, entry: _Entry) -> bool:
+        return self._entries.get(entry.ticket.request_id) is entry
 
-    def _forget(self, request_id: str) -> None:
-        entry = self._entries.pop(request_id)
-        if entry.expiry:
-            entry.expiry.cancel()
+    def _on_done(self, entry: _Entry) -> None:
+        if not self._is_current(entry):
+            return
+        if entry.place:
+            entry.place.mark_unread(_size_of(_reply_of(entry)))
+        if entry.is_read:  # a poll came between the end of the work and this callback
+            self._mark_read(entry)
+        else:
+            self._schedule(entry, _ABANDONED_SECONDS, self._on_abandoned)
+
+    def _mark_read(self, entry: _Entry) -> None:
+        entry.is_read = True
+        if self._is_current(entry):
+            self._schedule(entry, self._keep_read_seconds, self._forget)
+            self._cache(entry)
+
+    def _cache(self, entry: _Entry) -> None:
+        if entry.place:
+            entry.place.mark_cached(lambda: self._forget(entry))
+
+    def _on_abandoned(self, entry: _Entry) -> None:
+        """A sample can be drawn again, but a training reply must be kept."""
+        self._schedule(entry, _KEEP_UNREAD_SECONDS, self._expire_unread)
+        if entry.kind == "sample":
+            self._cache(entry)
+        else:
+            task = spawn(self._offload(entry))
+            self._offloading.add(task)
+            task.add_done_callback(self._offloading.discard)
+
+    async def _offload(self, entry: _Entry) -> None:
+        reply = _reply_of(entry)
+        if self._scratch and isinstance(reply, bytes) and len(reply) > _ENTRY_BYTES:
+            file = self._scratch.new_path() / "reply"
+            try:
+                await self._scratch.run(file.parent.mkdir)
+                await self._scratch.run(lambda: file.write_bytes(reply))
+            except OSError:  # so it stays in memory, and goes on counting
+                self._scratch.delete(file.parent)
+                return
+            if not self._is_current(entry):
+                self._scratch.delete(file.parent)
+                return
+            entry.file = file
+            entry.task = ready(b"")
+        if entry.place:
+            entry.place.release()
+
+    def _expire_unread(self, entry: _Entry) -> None:
+        """The client of a parked session may be asleep, and will fetch its training replies when it wakes."""
+        if entry.kind != "sample" and self._is_parked(session_of(entry.ticket.scope)):
+            self._schedule(entry, _KEEP_RECOVERED_SECONDS, self._expire_unread)
+        else:
+            self._forget(entry)
+
+    def _schedule(self, entry: _Entry, seconds: float, action: Callable[[_Entry], None]) -> None:
+        if entry.timer:
+            entry.timer.cancel()
+        entry.timer = asyncio.get_running_loop().call_later(seconds, action, entry)
+
+    def _forget(self, entry: _Entry) -> None:
+        del self._entries[entry.ticket.request_id]
+        if entry.timer:
+            entry.timer.cancel()
+        if entry.place:
+            entry.place.release()
+        if entry.file and self._scratch:
+            self._scratch.delete(entry.file.parent)
         scope, number = entry.ticket.scope, entry.ticket.number
         if number is not None and entry.kind != "sample":
             self._forgotten[scope] = max(number, self._forgotten.get(scope, number))
+
+
+def _reply_of(entry: _Entry) -> Reply:
+    return failure("the request was cancelled", "user") if entry.task.cancelled() else entry.task.result()
+
+
+def _size_of(reply: Reply) -> int:
+    return _ENTRY_BYTES + (len(reply) if isinstance(reply, bytes) else 0)
 
 
 def report_fault(what: str, error: BaseException) -> str:

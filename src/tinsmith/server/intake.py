@@ -1,6 +1,8 @@
 """Reads a request's body within the limits on its size, and on the work that its user has queued."""
 
 import asyncio
+import contextlib
+import functools
 from collections.abc import AsyncIterator
 from typing import Annotated
 
@@ -25,6 +27,7 @@ _TRAINING = {_PASS} | {
 }
 _OTHER_BYTES = 2**22  # the routes that queue no work carry only ids and labels
 _SLICE_BYTES = 256  # of zstd, which can grow 32,768 times
+_PART_BYTES = 2**18
 
 
 class Backlogs:
@@ -45,20 +48,23 @@ class Intake:
         path = scope["path"]
         if scope["method"] == "GET" or path.startswith(LINKS):  # an upload is streamed to disk
             return await self._app(scope, receive, send)
-        request, (most, name) = Request(scope, receive), self._limit(path)
-        declared, place = check_length(request, most, name), None
-        if backlog := self._backlog(path):
-            place = request.state.place = await backlog.enter(request.state.caller.user, declared)
-        try:
+        request = Request(scope, receive)
+        most, name = self._limit(path)
+        declared = check_length(request, most, name)
+        backlog = self._backlog(path)
+        place = None
+        with contextlib.ExitStack() as stack:
+            if backlog:
+                user = request.state.caller.user
+                stack.enter_context(backlog.arriving(user))
+                place = request.state.place = await backlog.enter(user, declared)
+                stack.callback(place.leave)
             unread: list[Message] = [{"type": "http.request", "body": await _read(request, most, name, place)}]
 
             async def replay() -> Message:
                 return unread.pop() if unread else await receive()
 
-            await self._app(scope, replay, send)
-        finally:
-            if place:
-                place.leave()
+            await self._app(scope, replay, functools.partial(_send_in_parts, send, place))
 
     def _backlog(self, path: str) -> Backlog | None:
         if path == _SAMPLE or path.startswith(OPENAI_PREFIXES):
@@ -116,6 +122,19 @@ async def _read(request: Request, most: int, name: str, place: Place | None) -> 
         if place:
             place.resize(size=len(body))
     return body
+
+
+async def _send_in_parts(send: Send, place: Place | None, message: Message) -> None:
+    """Sends a large reply only as fast as its client reads, or it would wait in a buffer that has no limit."""
+    body = message.get("body", b"")
+    if len(body) <= _PART_BYTES:
+        return await send(message)
+    more_body = message.get("more_body", False)
+    if place and not place.is_kept and not more_body:
+        place.mark_unread(len(body))
+    for start in range(0, len(body), _PART_BYTES):
+        end = start + _PART_BYTES
+        await send({**message, "body": body[start:end], "more_body": more_body or end < len(body)})
 
 
 def _decompressed(body: bytes, most: int, name: str) -> bytes:

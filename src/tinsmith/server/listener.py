@@ -53,7 +53,7 @@ async def serve(sessions: Sessions, access: Access, listener: socket.socket, rea
     raise_descriptor_limit()  # every future that a client waits for holds a socket
     _shorten_pauses()
     url = listen(listener)
-    futures = Futures()
+    futures = Futures(scratch=sessions.store.scratch, is_parked=sessions.is_parked)
     futures.take_up(await sessions.recover(functools.partial(commands.start, sessions), futures.__contains__))
 
     class Server(uvicorn.Server):

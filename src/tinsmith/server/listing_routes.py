@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Header, Query
 
 from tinsmith.core.checkpoints import CheckpointKind
+from tinsmith.engine.ids import session_of
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import descriptions
 from tinsmith.server.descriptions import describe_checkpoint
@@ -68,6 +69,7 @@ def listing_routes(sessions: Sessions) -> APIRouter:
 
     @router.get("/samplers/{sampler_id}")
     async def get_sampler(sampler_id: str) -> Any:
+        await sessions.journal.replayed(session_of(sampler_id))  # which records again what a crash has lost
         sampler = await sessions.store.records.sampler(sampler_id)
         return {"sampler_id": sampler_id, "base_model": sampler.base_model, "model_path": sampler.path}
 

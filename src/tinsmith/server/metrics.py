@@ -57,7 +57,9 @@ class Metrics(Collector):
         counts = {kind: sum(load.count for load in loads) for kind, loads in kinds.items()}
         sizes = {kind: sum(load.size for load in loads) for kind, loads in kinds.items()}
         yield _gauge("tinsmith_queued", "Training requests, and samples, that wait or run.", "kind", counts)
-        yield _gauge("tinsmith_queued_bytes", "The size of their bodies.", "kind", sizes)
+        yield _gauge("tinsmith_queued_bytes", "Their bodies, and the most that samples may return.", "kind", sizes)
+        unread = {kind: sum(load.unread_size for load in loads) for kind, loads in kinds.items()}
+        yield _gauge("tinsmith_unread_bytes", "Replies that have not been fetched.", "kind", unread)
 
         yield _gauge("tinsmith_sessions", "Sessions that are open.", "state", session_counts(self._sessions))
 

@@ -18,7 +18,7 @@ from tinsmith.server.identity import Calling
 from tinsmith.server.intake import Queued
 from tinsmith.server.ownership import sessionless_scope
 from tinsmith.server.sampling_codec import decode_sample, encode_sample
-from tinsmith.server.sizes import check_sample
+from tinsmith.server.sizes import check_sample, largest_reply
 
 
 def sampling_routes(sessions: Sessions, futures: Futures, access: Access) -> APIRouter:
@@ -56,9 +56,10 @@ def sampling_routes(sessions: Sessions, futures: Futures, access: Access) -> API
         ticket = Ticket(named, body.seq_id) if named else Ticket(sessionless_scope(caller.user), None)
         request_id, count = ticket.request_id, body.num_samples if body.num_samples <= access.limits.samples else 0
         if futures.is_new(ticket):
-            place.resize(count=max(count, 1))
+            longest = max(engine.capacity for engine in sessions.engines)
+            place.resize(count=max(count, 1), size=place.size + largest_reply(body, count, longest))
             reply = attempt(request_id, lambda: (sample(), lambda each: encode_sample(each, body)))
-            place.keep_until(futures.add(ticket, reply, "sample"))
+            futures.add(ticket, reply, "sample", place)
         return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)]}
 
     return router

@@ -11,6 +11,7 @@ from tinsmith.core.errors import NotFoundError
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server import schemas
 from tinsmith.server.access import Access
+from tinsmith.server.finishing import Finishing
 from tinsmith.server.futures import Futures
 from tinsmith.server.identity import Calling
 
@@ -32,7 +33,7 @@ _CLIENT_CONFIG = {
 }
 
 
-def session_routes(sessions: Sessions, futures: Futures, access: Access) -> APIRouter:
+def session_routes(sessions: Sessions, futures: Futures, access: Access, finishing: Finishing) -> APIRouter:
     router = APIRouter()
     # The SDK counts at least the bytes that it sends, but for a little overhead on each datum.
     config = {**_CLIENT_CONFIG, "fwdbwd_max_chunk_bytes_count": access.limits.pass_bytes // 2}
@@ -84,10 +85,16 @@ def session_routes(sessions: Sessions, futures: Futures, access: Access) -> APIR
         return JSONResponse({"type": "session_heartbeat"})
 
     @router.post("/sessions/{session_id}/finish")
-    async def finish(session_id: str, body: schemas.FinishSession | None = None) -> Any:
-        futures.drop_samples(session_id, even_if_polled=True)
+    async def finish(
+        session_id: str,
+        caller: Calling,
+        body: schemas.FinishSession | None = None,
+        user_agent: Annotated[str, Header()] = "",
+    ) -> Any:
+        if "Tinker/Python" in user_agent:
+            finishing.sync_with_sdk(session_id)
         reason, detail = (body.reason, body.detail) if body else (None, None)
-        await sessions.finish(session_id, reason.type if reason else None, detail)
+        await finishing.finish(session_id, caller.user, reason.type if reason else None, detail)
         return {}
 
     @router.post("/retrieve_future")

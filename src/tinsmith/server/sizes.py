@@ -5,12 +5,17 @@ This happens before a request is accepted and not in the engine, so that a repla
 
 import contextlib
 import io
+import math
 
 import PIL.Image
 from tinker.proto import tinker_public_pb2 as pb
 
-from tinsmith.core.limits import Limits
+from tinsmith.core.limits import MAX_REQUEST_ENTRIES, MAX_TOP_LOGPROBS, Limits
 from tinsmith.core.sampling import SampleRequest
+from tinsmith.server import schemas
+
+_LOGPROB_BYTES = 4
+_SCORED_TOKEN_BYTES = 8  # an id and its log-probability
 
 
 def check_pass(limits: Limits, request: pb.ForwardBackwardRequest) -> None:
@@ -23,6 +28,16 @@ def check_pass(limits: Limits, request: pb.ForwardBackwardRequest) -> None:
     limits.check("request_tokens", "the number of tokens in the batch", tokens)
 
 
+def sparse_reply_bytes(request: pb.ForwardBackwardRequest) -> int:
+    """Returns the size of the log-probabilities of sparse targets. Those of dense ones are smaller than the request."""
+    cells = 0
+    for datum in request.data:
+        targets = datum.loss_fn_inputs.get("target_tokens")
+        if targets is not None and targets.HasField("sparse_csr"):
+            cells += abs(math.prod(targets.shape[:2]))
+    return _LOGPROB_BYTES * min(cells, MAX_REQUEST_ENTRIES)  # more are refused later, by name
+
+
 def check_sample(limits: Limits, request: SampleRequest, context_length: int) -> None:
     for image in request.images:
         _check_image(limits, "prompt", image.data)
@@ -30,6 +45,21 @@ def check_sample(limits: Limits, request: SampleRequest, context_length: int) ->
     room = max(context_length - len(request.prompt), 0)
     tokens = len(request.prompt) + request.num_samples * min(request.params.max_tokens or room, room)
     limits.check("request_tokens", "the prompt's length plus num_samples * max_tokens", tokens)
+
+
+def largest_reply(body: schemas.Sample, num_samples: int, context_length: int) -> int:
+    """Returns the most bytes that the reply to a sampling request can have, which may be far more than its body's."""
+
+    def clipped(value: int | None, most: int) -> int:
+        return min(max(value or 0, 0), most)  # a value outside is refused later, by name
+
+    prompt_tokens = sum(len(chunk.tokens) + (chunk.expected_tokens or 0) for chunk in body.prompt.chunks)
+    prompt_tokens = clipped(prompt_tokens, context_length)
+    max_tokens = clipped(body.sampling_params.max_tokens or context_length, context_length - prompt_tokens)
+    for_each_sampled = 1 + clipped(body.topk_sample_logprobs, MAX_TOP_LOGPROBS)
+    asked = (body.prompt_logprobs, body.topk_prompt_logprobs, body.prompt_alt_tokens_k)
+    for_each_in_prompt = sum(clipped(each, MAX_TOP_LOGPROBS) for each in asked)
+    return _SCORED_TOKEN_BYTES * (num_samples * max_tokens * for_each_sampled + prompt_tokens * for_each_in_prompt)
 
 
 def _check_image(limits: Limits, where: str, data: bytes) -> None:

@@ -17,7 +17,7 @@ from tinsmith.server.futures import Futures
 from tinsmith.server.identity import Calling
 from tinsmith.server.intake import Queued
 from tinsmith.server.ownership import check_owned
-from tinsmith.server.sizes import check_pass
+from tinsmith.server.sizes import check_pass, sparse_reply_bytes
 from tinsmith.server.training_codec import parse_pass
 
 _QUICK_BYTES = 2**18  # a pass of this size is measured sooner than a thread would start on it
@@ -30,7 +30,7 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
         """Answers only when the command is in the journal, even if it is a repeat."""
         if futures.is_new(command.ticket):
             reply = sessions.journal.accept(command)
-            place.keep_until(futures.add(command.ticket, reply, "save" if command.effect == "save" else "update"))
+            futures.add(command.ticket, reply, "save" if command.effect == "save" else "update", place)
         await sessions.journal.stored(command.model_id)
         return {"request_id": command.ticket.request_id}
 
@@ -65,13 +65,16 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
         await check_owned(sessions.store, caller.user, "model", body.model_id)
         ticket = Ticket(body.model_id, body.seq_id or None)
         effect: Effect = "read" if body.forward_only else "gradient"
+
+        def measure() -> int:
+            check_pass(access.limits, body)
+            return sparse_reply_bytes(body)
+
         try:
-            if len(content) <= _QUICK_BYTES:
-                check_pass(access.limits, body)
-            else:
-                await asyncio.to_thread(check_pass, access.limits, body)
+            reply_bytes = measure() if len(content) <= _QUICK_BYTES else await asyncio.to_thread(measure)
         except UserError as error:
             return await accept(Command(ticket, body.model_id, "refusal", effect, str(error).encode()), place)
+        await place.grow(1, place.size + reply_bytes)
         return await accept(Command(ticket, body.model_id, "forward_backward", effect, content, [body]), place)
 
     @router.post("/optim_step")

@@ -66,7 +66,7 @@ def transfer_routes(sessions: Sessions, access: Access) -> tuple[APIRouter, APIR
         declared = ModelSpec(**body.lora_config.model_dump(exclude={"seed"}))  # the files replace what a seed makes
         access.limits.check("rank", "rank", declared.rank)
         engine = sessions.engines.named(body.base_model)
-        started = sessions.uploads.start(engine, declared, body.destination_project_id, caller.user)
+        started = await sessions.uploads.start(engine, declared, body.destination_project_id, caller.user)
         upload_id = access.grant("upload", caller, uploads.LIFETIME_SECONDS, id=started)
         urls = {name: url(request, "upload", upload_id=upload_id, name=name) for name in uploads.FILES}
         return {

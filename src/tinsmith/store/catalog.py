@@ -13,6 +13,8 @@ from tinsmith.store.database import Database
 from tinsmith.store.records import PROJECT
 from tinsmith.store.tables import checkpoints, runs, sessions
 
+AUTOSAVE_PREFIX = "autosave-"  # and then the first 8 characters of the id
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -49,8 +51,11 @@ class Catalog:
         return await self._database.search(self._alive().where(sessions.c.id == session_id), _checkpoint)
 
     async def newest(self, run_id: str, kind: CheckpointKind) -> Checkpoint | None:
+        """Returns an autosave only if there is no other, since a script resumes with its place in the data too."""
         query = self._alive().where(runs.c.id == run_id, checkpoints.c.kind == kind).limit(1)
-        return next(iter(await self._database.search(query, _checkpoint)), None)
+        own = query.where(checkpoints.c.name != AUTOSAVE_PREFIX + sa.func.substr(checkpoints.c.id, 1, 8, type_=sa.Text))
+        found = await self._database.search(own, _checkpoint) or await self._database.search(query, _checkpoint)
+        return next(iter(found), None)
 
     async def page(
         self, owner: str, kinds: Collection[CheckpointKind], limit: int, offset: int

@@ -8,9 +8,11 @@ SESSION/N/ID/               a checkpoint folder that the base names: the model's
 kept/SESSION/               a finished session with a model that could not be rebuilt
 """
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import re
 import shutil
 import uuid
 from collections.abc import Callable, Mapping
@@ -26,7 +28,7 @@ from tinsmith.store.ledger import Ledger
 from tinsmith.store.privacy import PRIVATE_FOLDER
 from tinsmith.store.record_file import Record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _LOG = "log"
 
@@ -50,6 +52,8 @@ class Base:
     last_number: int | None = None  # the highest of the client's numbers that has been trimmed
     published: tuple[Published, ...] = ()  # the least recently used first
     newest: str | None = None  # the frozen sampler that was made last
+    last_step: int | None = None  # the index of the last optimizer step, or 0. Format 1 does not say.
+    last_save: int = 0  # the index of the last command that left the state in a checkpoint
 
 
 @dataclass
@@ -122,6 +126,9 @@ class ModelLog:
             if entry.name not in named:
                 shutil.rmtree(entry, ignore_errors=True)
 
+    def checkpoint_folders(self) -> list[Path]:
+        return [entry for entry in self.folder.iterdir() if entry.is_dir() and entry.suffix != PARTIAL_SUFFIX]
+
     def new_folder(self) -> Path:
         return self.folder / uuid.uuid4().hex
 
@@ -142,6 +149,13 @@ class SessionLog:
     def events(self) -> list[dict[str, Any]]:
         return [record.head for record in record_file.read(self._file)]
 
+    def repair(self) -> None:
+        """Rewrites a damaged log with the events that can still be read."""
+        records, lost_bytes = record_file.salvage(self._file)
+        # Any of the lost events may have been a join, whose number must not be given out again.
+        joins = [Record({"type": "join"})] * (lost_bytes // record_file.FRAME_BYTES)
+        record_file.replace(self._file, [*records, *joins])
+
     def touch(self) -> None:
         self._file.touch()
 
@@ -151,8 +165,9 @@ class SessionLog:
     def model(self, number: str) -> ModelLog:
         return ModelLog(self._folder / number)
 
-    def models(self) -> dict[str, ModelLog]:
-        return {file.parent.name: ModelLog(file.parent) for file in self._folder.glob(f"*/{_LOG}")}
+    def models(self) -> dict[int, ModelLog]:
+        folders = [file.parent for file in self._folder.glob(f"*/{_LOG}")]
+        return {int(folder.name): ModelLog(folder) for folder in folders if re.fullmatch("-?[0-9]+", folder.name)}
 
     def set_aside(self) -> Path:
         (kept := self._folder.parent / "kept").mkdir(exist_ok=True)
@@ -179,6 +194,9 @@ class JournalFolder:
         if not isinstance(version, int):
             raise UserError(f"{marker} is damaged. If the journal is from this release, delete that file")
         refuse_newer(folder, version, FORMAT_VERSION)
+        if version < FORMAT_VERSION:
+            with contextlib.suppress(OSError):  # on a full disk, the next start does it
+                record_file.replace(marker, [Record({"format_version": FORMAT_VERSION})])
         for leftover in folder.glob(f"*{PARTIAL_SUFFIX}/"):
             shutil.rmtree(leftover)
         self.ledger = Ledger(folder / "running")

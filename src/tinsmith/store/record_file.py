@@ -1,5 +1,6 @@
 """A file of checksummed records that is only appended to, or replaced whole."""
 
+import io
 import json
 import os
 import struct
@@ -13,6 +14,7 @@ from tinsmith.store.flushing import replace_file
 from tinsmith.store.privacy import PRIVATE_FILE
 
 _FRAME = struct.Struct("<IQII")  # the lengths of the head and the body, their CRC-32, and that of these three
+FRAME_BYTES = _FRAME.size
 
 
 class Record(NamedTuple):
@@ -53,6 +55,23 @@ def read(file: Path) -> Iterator[Record]:
             else:
                 source.truncate(start)
                 return
+
+
+def salvage(file: Path) -> tuple[list[Record], int]:
+    """Returns the whole records of a damaged file, and the number of bytes that belong to none."""
+    content = file.read_bytes()
+    source = io.BytesIO(content)
+    records = []
+    lost_bytes = 0
+    while source.tell() < len(content):
+        start = source.tell()
+        record = _next(source)
+        if record:
+            records.append(record)
+        else:
+            lost_bytes += 1
+            source.seek(start + 1)
+    return records, lost_bytes
 
 
 def _parts(record: Record) -> tuple[bytes, bytes]:

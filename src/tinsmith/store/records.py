@@ -163,7 +163,7 @@ class Records:
 
     async def _insert_once(self, table: sa.Table, row_id: str, **fields: object) -> None:
         def insert(connection: sa.Connection) -> None:
-            if not connection.scalar(sa.select(table.c.id).where(table.c.id == row_id)):
+            if not _has_row(connection, table, row_id):
                 connection.execute(table.insert().values(id=row_id, created_at=self._clock(), **fields))
 
         await self._database.transact(insert)
@@ -178,10 +178,17 @@ class Records:
             for sampler_id, sampler in noted.items():
                 if sampler is None:
                     connection.execute(samplers.delete().where(samplers.c.id == sampler_id))
-                elif not connection.scalar(sa.select(samplers.c.id).where(samplers.c.id == sampler_id)):
+                    continue
+                # The journal can hold a session that a lost or restored database does not.
+                has_session = _has_row(connection, sessions, sampler.session_id)
+                if has_session and not _has_row(connection, samplers, sampler_id):
                     connection.execute(samplers.insert().values(dataclasses.asdict(sampler)))
 
         return write
+
+
+def _has_row(connection: sa.Connection, table: sa.Table, row_id: str) -> bool:
+    return bool(connection.scalar(sa.select(table.c.id).where(table.c.id == row_id)))
 
 
 def _session(row: sa.Row[Any]) -> SessionRecord:

@@ -64,6 +64,7 @@ class Store:
         database_url: str | None = None,
     ) -> None:
         self.on_removal: Callable[[str], None] = lambda checkpoint_id: None
+        self.uploads_folder = folder / "uploads"
         self._readers: Counter[str] = Counter()
         self._doomed: set[str] = set()
         with contextlib.ExitStack() as stack:
