@@ -15,6 +15,9 @@ PASSAGES = [
     "zinc is a grey metal",
     "Zürich lies on a lake",
     "<answer>iron</answer>",
+    "北京是中国的首都",
+    "東京はJapanの首都です",
+    "กรุงเทพเป็นเมืองหลวง",
 ]
 
 
@@ -34,6 +37,9 @@ def seen(step):
         ("tin", [0, 2]),  # the shorter passage first
         ("zinc tin", [3, 0]),  # the rarer word counts for more
         ('"Zurich" AND (lakes* NOT', [4, 2]),
+        ("中国首都在哪里", [6, 7]),
+        ("japan", [7]),
+        ("เมืองหลวง", [8]),
         ("gold", []),
         ("?!", []),
     ],

@@ -1,5 +1,6 @@
 """Finds the passages that match a query, in a local corpus or through a retrieval server."""
 
+import itertools
 import re
 import sqlite3
 import threading
@@ -15,6 +16,8 @@ from tinsmith.envs.base import GraderError
 from tinsmith.envs.endpoint import Endpoint, EndpointSettings, Url
 
 _QUERY_WORDS = 64  # bounds the time of a search
+# Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, and Korean none before a word's endings.
+_UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+)")
 
 
 class RetrieverSettings(EndpointSettings):
@@ -67,7 +70,7 @@ class _Corpus:
 
     def find(self, query: str, count: int) -> list[str]:
         # Quoted, so that nothing that the model writes is taken for the index's own syntax.
-        words = [f'"{word}"' for word in dict.fromkeys(re.findall(r"[^\W_]+", query.lower()))][:_QUERY_WORDS]
+        words = [f'"{word}"' for word in dict.fromkeys(_words(query))][:_QUERY_WORDS]
         with self._lock:
             self._index = self._index or self._load()
             select = "SELECT body FROM passages WHERE passages MATCH ? ORDER BY rank, rowid LIMIT ?"
@@ -75,19 +78,31 @@ class _Corpus:
 
     def _load(self) -> sqlite3.Connection:
         index = sqlite3.connect(":memory:", check_same_thread=False)
-        index.execute("CREATE VIRTUAL TABLE passages USING fts5(body, tokenize='porter unicode61')")
-        if index.executemany("INSERT INTO passages VALUES (?)", self._passages()).rowcount < 1:
+        index.execute("CREATE VIRTUAL TABLE passages USING fts5(body, words, tokenize='porter unicode61')")
+        if index.executemany("INSERT INTO passages VALUES (?, ?)", self._passages()).rowcount < 1:
             raise UserError(f"{self._source} has only empty passages")
         index.commit()
         return index
 
-    def _passages(self) -> Iterator[tuple[str]]:
+    def _passages(self) -> Iterator[tuple[str, str]]:
+        """Yields each passage, with its words if the index could not split it itself."""
         for record in read_records(self._source, expected=("contents", "text")):
             if not (record.columns("contents") or record.columns("text")):
                 record.require("text", "contents")
             keys = [whole] if (whole := record.find("contents")) else [record.find("title"), record.find("text")]
             if passage := "\n".join(record.text(key) for key in keys if key):
-                yield (passage,)
+                yield passage, " ".join(_words(passage)) if _UNSPACED.search(passage) else ""
+
+
+def _words(text: str) -> Iterator[str]:
+    """In a script without spaces, each character and each pair of neighbours counts as a word."""
+    for word in re.findall(r"[^\W_]+", text.lower()):
+        for part in filter(None, _UNSPACED.split(word)):
+            if _UNSPACED.match(part):
+                yield from map("".join, itertools.pairwise(part))
+                yield from part
+            else:
+                yield part
 
 
 class _Server:
