@@ -66,7 +66,7 @@ def test_crashing_or_leaving_early_earns_nothing(tests):
     assert_scores(tests, [right], ["def solve(x): raise ValueError", f"{right}\nsys.exit(0)", f"{right}\nos._exit(0)"])
 
 
-@pytest.mark.parametrize("tests", [calls(("1", "7")), "assert solve(1) == 7"])
+@pytest.mark.parametrize("tests", [calls(("1", "7")), "assert solve(1) == 7", "assert 7 == solve(1)"])
 def test_an_object_that_equals_everything_earns_nothing(tests):
     assert_scores(tests, [], ["class Any(int):\n    def __eq__(self, other): return True\ndef solve(x): return Any()"])
 

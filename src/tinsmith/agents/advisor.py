@@ -17,10 +17,11 @@ from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row, is_blank
-from tinsmith.envs.base import BadResultError, GraderError, conclusion, refusal
+from tinsmith.envs.base import BadResultError, GraderError, refusal
 from tinsmith.envs.catalog import Environments
 from tinsmith.envs.chat_endpoint import Completion
 from tinsmith.envs.code import FORMAT, last_program
+from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import OutOfContextError, Recorder

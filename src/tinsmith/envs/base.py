@@ -158,9 +158,15 @@ def tagged(text: str, tag: str) -> str | None:
 
 def fenced(text: str, *languages: str) -> str | None:
     """The last code block in one of the `languages`, or else the last of any."""
+    blocks = fenced_blocks(text, *languages)
+    return blocks[-1] if blocks else None
+
+
+def fenced_blocks(text: str, *languages: str) -> list[str]:
+    """Returns the code blocks in the `languages`, or else all of them."""
     blocks = re.findall(r"```([\w+]*)[ \t\r]*\n(.*?)```", text, re.DOTALL)
     blocks = [block for block in blocks if block[0].lower() in languages] or blocks
-    return textwrap.dedent(blocks[-1][1]) if blocks else None
+    return [textwrap.dedent(code) for _, code in blocks]
 
 
 def text_of(message: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from tinsmith.envs.base import fenced_blocks
 from tinsmith.envs.final_answer import inside_tags
 from tinsmith.envs.reasoning import conclusion
 
@@ -45,13 +46,6 @@ def find_program(reply: str, wanted: Wanted) -> str | None:
     if not (helpers or wanted.stub):
         return program
     return "\n".join([*_FUTURE.findall(program), wanted.stub, *helpers, _FUTURE.sub("", program)])
-
-
-def fenced_blocks(text: str, *languages: str) -> list[str]:
-    """Returns the code blocks in the `languages`, or else all of them."""
-    blocks = re.findall(r"```([\w+]*)[ \t\r]*\n(.*?)```", text, re.DOTALL)
-    blocks = [block for block in blocks if block[0].lower() in languages] or blocks
-    return [textwrap.dedent(code) for _, code in blocks]
 
 
 def parsed(source: str) -> ast.Module | None:

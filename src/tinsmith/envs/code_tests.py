@@ -164,10 +164,12 @@ def _asserts(source: str, entry_point: str | None) -> Returned:
         for place, statement in enumerate(body):
             match statement:
                 case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])):
-                    with contextlib.suppress(ValueError, TypeError):  # not a literal
-                        expected.append(ast.literal_eval(right))
-                        arguments = [ast.Constant(len(expected) - 1), left]
-                        body[place] = ast.Expr(ast.Call(ast.Name(REPORT), arguments, []))
+                    for expression, literal in ((left, right), (right, left)):
+                        with contextlib.suppress(ValueError, TypeError):  # not a literal
+                            expected.append(ast.literal_eval(literal))
+                            arguments = [ast.Constant(len(expected) - 1), expression]
+                            body[place] = ast.Expr(ast.Call(ast.Name(REPORT), arguments, []))
+                            break
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert):
             node.test = ast.BoolOp(ast.Or(), [ast.Call(ast.Name(REACHED), [], []), node.test])
