@@ -19,6 +19,7 @@ CHAT = [user("Q1"), said("A1"), user("Q2"), said("A2")]
 ROWS = {
     "a system message": [system("S1"), *CHAT],
     "a later system message": [system("S1"), *CHAT[:2], system("S2"), *CHAT[2:]],
+    "a developer's message": [{"role": "developer", "content": "S1"}, *CHAT],
     "thinking": [user("Q1"), said("A1", thinking="R1"), user("Q2"), said("A2", reasoning="R2")],
     "thinking in the text": [user("Q1"), said("<think>\nR1\n</think>\n\nA1")],
     "thinking before a call": [user("Q1"), said("", thinking="R1", tool_calls=[call(1, "X1")])],
@@ -109,6 +110,7 @@ def test_a_prompt_that_the_template_has_made_is_refused(name):
         ("llama3_1", "text beside a call", "messages.1: .* does not show its content beside its tool_calls"),
         ("smollm2", "thinking", "messages.1: .* drops its reasoning"),
         ("gemma4", "thinking", "messages.1: .* drops its reasoning"),
+        ("gemma4_v7", "thinking before a call", "messages.1: .* could not write this reply"),
         ("qwen3_5_nothink", "thinking", "messages.1: .* could not write this reply"),
     ],
 )
@@ -174,3 +176,12 @@ def test_a_template_that_cuts_out_reasoning_joins_no_delimiter_from_its_halves()
     prompt = Prompter(tokenizer, {}).prompt([user("Q1"), said("a<tu<|channel>R<channel|>rn|>b"), user("Q2")])
     assert "a<turn|>b" in prompt.text
     assert prompt.tokens.tolist().count(*template_of(tokenizer).stop_tokens) == 3
+
+
+def test_a_developer_is_the_system_to_a_template_that_has_the_word_only_in_its_prose():
+    assert trained_text("cohere2", ROWS["a developer's message"]) == trained_text("cohere2", ROWS["a system message"])
+
+
+def test_past_reasoning_leaves_no_trace_where_the_template_never_shows_it():
+    prompter = Prompter(tokenizer_of("deepseek_r1_distill"), {})
+    assert prompter.prompt(ROWS["thinking"][:3]).text == prompter.prompt(CHAT[:3]).text

@@ -17,6 +17,7 @@ class Dialect:
     reasons: bool  # between <think> and </think>
     reasoning: ReasoningFormat | None
     needs_parts: bool  # it reads content only as a list
+    knows_developer: bool  # as a role of its own
     shows_tools: bool
     shows_calls: bool
     shows_results: bool
@@ -43,11 +44,14 @@ def find_dialect(prober: probes.Prober) -> Dialect:
     image = [token for token in prober.added_tokens(pictured) if token not in plain]
 
     source = tokenizer.chat_template
+    words = frozenset(re.findall(r"\w+", source))
+    developer = {**probes.MARKED_QUESTION, "role": "developer"}
     return Dialect(
-        words=frozenset(re.findall(r"\w+", source)),
+        words=words,
         reasons=THINK in source or END_THINK in source,
         reasoning=find_reasoning_format(prober, delimiters.keys()),
         needs_parts=prober.needs_parts,
+        knows_developer="developer" in words and probes.MARK in prober.render(developer, probes.QUESTION),
         shows_tools=probes.CALL.name in prober.render(probes.QUESTION, tools=[probes.TOOL]),
         shows_calls=probes.MARK in exchange.replace(probes.RESULT_MARK, ""),
         shows_results=probes.RESULT_MARK in exchange,

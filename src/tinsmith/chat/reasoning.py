@@ -9,6 +9,7 @@ from tinsmith.chat.messages import REASONING_FIELDS
 from tinsmith.chat.reply import END_THINK, THINK
 
 IN_TEXT = "in the text"
+NOT_SHOWN = "nowhere"  # the model writes it, but the template cuts it out of every message
 _IN_A_PART = "in a content part"
 
 _THOUGHT = "zqthought"
@@ -22,7 +23,7 @@ class ReasoningFormat:
     `before` and `after` are empty where the template did not reveal them.
     """
 
-    place: str  # the name of a message's field, or one of the two places above
+    place: str  # the name of a message's field, or one of the places above
     before: str = f"{THINK}\n"
     after: str = f"\n{END_THINK}\n\n"
     needs_split: bool = False  # reasoning that is left in the text would be rendered wrongly
@@ -45,6 +46,8 @@ class ReasoningFormat:
         """Returns the content and the other fields in which the template reads this reply."""
         if self.place == IN_TEXT:
             return {"content": self.before + reasoning + self.after + answer}
+        if self.place == NOT_SHOWN:
+            return {"content": answer}
         if self.place == _IN_A_PART:
             return {"content": [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": answer}]}
         return {"content": answer, self.place: reasoning}
@@ -71,10 +74,24 @@ def find_reasoning_format(prober: probes.Prober, delimiters: Collection[int]) ->
         if found:
             return next((each for each in found if each.before), found[0])
     for place in REASONING_FIELDS:
-        if _THOUGHT in prober.render(probes.QUESTION, {**probes.CALLING, place: _THOUGHT}, variables=_THINKING_ON):
-            return ReasoningFormat(place, "", "")
+        text = prober.render(probes.QUESTION, {**probes.CALLING, place: _THOUGHT}, variables=_THINKING_ON)
+        if _THOUGHT in text:
+            return _format_before_a_call(prober, place, text)
     source = prober.tokenizer.chat_template
-    return ReasoningFormat(IN_TEXT) if THINK in source or END_THINK in source else None
+    if THINK not in source and END_THINK not in source:
+        return None
+    reply = probes.MARKED_ANSWER | ReasoningFormat(IN_TEXT).fields(_THOUGHT, probes.MARK)
+    return ReasoningFormat(IN_TEXT if _THOUGHT in prober.render(probes.QUESTION, reply) else NOT_SHOWN)
+
+
+def _format_before_a_call(prober: probes.Prober, place: str, text: str) -> ReasoningFormat:
+    """Reads the markup off `text`, from a template that shows reasoning only where a tool call follows it."""
+    head, _, tail = text.partition(_THOUGHT)
+    prompt = prober.render(probes.QUESTION, variables=_THINKING_ON, open_turn=True)
+    call = prober.render(probes.QUESTION, probes.CALLING, variables=_THINKING_ON).removeprefix(prompt)
+    if head.startswith(prompt) and tail.endswith(call):
+        return ReasoningFormat(place, head.removeprefix(prompt), tail.removesuffix(call))
+    return ReasoningFormat(place, "", "")
 
 
 def _format_of(

@@ -10,7 +10,7 @@ from tinsmith.chat.messages import Message, TextPart
 def as_template_input(message: Message, dialect: Dialect) -> dict[str, Any]:
     """Returns the message with no empty fields, arguments as objects, and content as a string if it is all text."""
     plain = message.model_dump(exclude={"content", "tool_calls", "reasoning_content"}, exclude_none=True)
-    if message.role == "developer" and "developer" not in dialect.words:
+    if message.role == "developer" and not dialect.knows_developer:
         plain["role"] = "system"
     if message.tool_calls:
         plain["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]

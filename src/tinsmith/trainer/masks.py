@@ -11,7 +11,7 @@ from tinsmith.chat import probes
 from tinsmith.chat.escaping import Rendered
 from tinsmith.chat.loose import read_conversation
 from tinsmith.chat.messages import Message, TextPart, Tool
-from tinsmith.chat.reasoning import IN_TEXT, ReasoningFormat
+from tinsmith.chat.reasoning import IN_TEXT, NOT_SHOWN, ReasoningFormat
 from tinsmith.chat.reply import END_THINK, THINK
 from tinsmith.chat.size import TooLongError, check_size
 from tinsmith.chat.template import template_of
@@ -144,7 +144,9 @@ class _Cutter:
         if form and form.is_open(prompt.text):
             needs_block = not is_aligned
         else:
-            needs_block = form is not None and form.place == IN_TEXT and not _shows(reply, reasoning, answer)
+            needs_block = (
+                form is not None and form.place in (IN_TEXT, NOT_SHOWN) and not _shows(reply, reasoning, answer)
+            )
         if form and needs_block:
             # The template gives the reply as history has it, but the model writes its reasoning first.
             bare = message.model_copy(
