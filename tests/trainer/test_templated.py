@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import tinsmith
 from tests import tiny
 from tests.chat.vocabularies import byte_level
-from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, shown, tokenizer_with
+from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, shown, tokenizer_with, user
 from tinsmith import UserError
 from tinsmith.cli.app import app
 from tinsmith.data.examples import load_examples
@@ -93,3 +93,10 @@ def test_a_run_trains_a_templated_completion(model, tmp_path):
 def test_nothing_is_added_to_a_templated_prompt(check, columns, setting, complaint):
     with pytest.raises(UserError, match=complaint):
         check([{"prompt": ASKED, "answer": "4", **columns}], AS_IT_IS, setting)
+
+
+@pytest.mark.parametrize("method", ["sft", "rl"])
+def test_a_row_far_over_the_context_is_dropped_without_being_tokenized(check, method, encoded):
+    lines = check([{"prompt": [user(text)], "answer": "4"} for text in ("word " * 10**6, "hi")], f"method={method}")
+    assert [line["prompt"].startswith("<|turn|>user\nhi") for line in lines] == [True]
+    assert max(encoded) < 10**5

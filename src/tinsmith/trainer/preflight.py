@@ -199,7 +199,13 @@ def _measurer(config: Config, command: Command, model: Model, agent: Agent | Non
     prompter = Prompter(model.tokenizer, config.rollout.chat_template_kwargs)
     if agent:
         agent.check_template(prompter)
-    return functools.partial(measure_prompt, agent=agent, prompter=prompter, keep_text=command == "check")
+    return functools.partial(
+        measure_prompt,
+        agent=agent,
+        prompter=prompter,
+        context_length=model.info.context_length,
+        keep_text=command == "check",
+    )
 
 
 async def _measure_data(rows: Data[Any], measure: _Measure, progress: Progress, problems: Problems) -> Data[Measured]:
