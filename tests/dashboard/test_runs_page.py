@@ -73,7 +73,7 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
     page.go_back()
     page.get_by_role("link", name="See step 3").first.click()
     lines = map(json.loads, (root / "real/trajectories/step-000003.jsonl").read_bytes().splitlines())
-    lines = sorted((line for line in lines if "reward" in line), key=lambda line: -line["reward"])
+    lines = sorted((line for line in lines if "failure" not in line), key=lambda line: -line["reward"])
     expect(page.locator(".attempt")).to_have_count(4)
     for line, attempt in zip(lines, page.locator(".attempt").all(), strict=True):
         gain, (turn,) = line["reward"] - np.mean([each["reward"] for each in lines]), line["turns"]

@@ -141,7 +141,8 @@ def test_a_run_that_has_moved_is_resumed_and_evaluated_where_it_is(config, tmp_p
     assert (run.run_dir, [row["step"] for row in run.evaluations]) == (moved, [0, 1, 3])
     assert tinsmith.evaluate(moved)["eval/all/reward"] == run.evaluations[-1]["eval/all/reward"]
     assert tinsmith.evaluate(moved, checkpoint=None)["eval/all/reward"] == run.evaluations[0]["eval/all/reward"]
-    assert "eval/all/pass@16" in tinsmith.train(moved, eval={"n_samples_per_prompt": 16}).evaluations[-1]
+    evaluation = {"n_samples_per_prompt": 16, "pass_threshold": 1}
+    assert "eval/all/pass@16" in tinsmith.train(moved, eval=evaluation).evaluations[-1]
 
 
 def test_the_reference_stays_the_same_when_the_run_that_it_came_from_goes_on(config, tmp_path):

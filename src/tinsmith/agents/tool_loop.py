@@ -31,8 +31,8 @@ class LoopSettings(Settings):
     max_sampled_tokens: PositiveInt | None = None
     """Tokens that the model may write in an episode, summaries included. `rollout.max_tokens` bounds one turn."""
     max_tool_seconds: PositiveFloat | None = None
-    """Seconds that an episode may spend in tools, with any wait for the sandbox. Unset, half of what set-up leaves of
-    `rollout.timeout`."""
+    """Seconds that an episode may spend in tools, apart from the sandbox's queue. Unset, half of what set-up leaves
+    of `rollout.timeout`."""
     summarize: bool = False
     """Writes a summary when the context fills, and goes on from it."""
 

@@ -42,7 +42,7 @@ async def evaluate(
     for group in (*groups, *(Group(row, []) for row in dropped)):
         by_source[OVERALL].append(group)
         by_source[label_of(group.row.data_source)].append(group)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, part in by_source.items():
         scores = _mean_reward(part)
         if pass_threshold is not None or all(defines_passing(group, record) for group in part):
@@ -110,7 +110,7 @@ def _description(groups: Sequence[Group]) -> dict[str, float]:
 
 def _environment_metrics(groups: Sequence[Group]) -> dict[str, float]:
     """An ungraded episode has 0 for what others of its environment report, or `env/correct` would pass over it."""
-    by_environment = defaultdict(list)
+    by_environment: dict[str | None, list[Trajectory]] = defaultdict(list)
     for group in groups:
         by_environment[group.row.env_class] += group.trajectories
     reported = defaultdict(list)
