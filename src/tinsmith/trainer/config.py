@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from tinsmith.core import limits
 from tinsmith.core.settings import Settings, refuse_conflicts
-from tinsmith.core.weights import ModelSpec
+from tinsmith.core.weights import AutoHeadSpec, ModelSpec
 from tinsmith.data.held_out import HeldOutSources
 from tinsmith.data.sources import Sources
 from tinsmith.envs.catalog import EnvironmentSettings
@@ -26,8 +26,9 @@ class LoraSettings(Settings):
     """Adapts attention."""
     train_mlp: bool = True
     """Adapts the MLPs and the experts."""
-    train_unembed: bool = False
-    """Adapts the output head. It is off so that a model with tied embeddings stays tied when the adapter is merged."""
+    train_unembed: bool | None = None
+    """Adapts the output head, which unties a merged model's embeddings. Unset, it is as the `checkpoint` has it, or on
+    only where SFT has to teach an end of turn that the base model has never seen."""
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
@@ -38,8 +39,9 @@ class LoraSettings(Settings):
         return self
 
     def spec(self, seed: int, *, value_head: bool = False) -> ModelSpec:
-        unembed = self.train_unembed or not self.rank
-        return ModelSpec(self.rank, seed, self.train_attn, self.train_mlp, unembed, value_head)
+        kind = AutoHeadSpec if self.rank and self.train_unembed is None else ModelSpec
+        unembed = bool(self.train_unembed) or not self.rank
+        return kind(self.rank, seed, self.train_attn, self.train_mlp, unembed, value_head)
 
 
 class DataSettings(Settings):
@@ -133,7 +135,7 @@ class Config(Settings):
     """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT adapter, or with `server` a
     `tinker://` path. They are also the reference for KL."""
     chat_template: str | None = Field(None, min_length=1)
-    """A Jinja file that replaces the model's chat template."""
+    """A Jinja file that replaces the model's chat template. Unset, the one that `checkpoint` was trained with."""
     module_path: str | None = None
     """Where `module:name` is looked for, after installed packages and before the current folder. Unset, the config
     file's folder."""

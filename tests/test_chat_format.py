@@ -1,0 +1,186 @@
+"""A chat template, its variables and its end of turn go wherever the weights that were trained with them go."""
+
+import json
+import os
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+
+from tests import tiny
+from tinsmith import evaluate, train
+from tinsmith.core.errors import UserError
+from tinsmith.export import ExportOptions, export_checkpoint
+from tinsmith.store import files
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
+
+CHATML = (
+    "{% if brief %}Be brief.{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{{ message.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+QUESTION = [{"role": "user", "content": "Hi"}]
+ROW = {"messages": [*QUESTION, {"role": "assistant", "content": "ok"}]}
+PROMPT = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+END = 263  # <|im_end|>
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A base model as pretraining leaves it: the rows of the tokens that it never saw are all but equal."""
+    folder = tmp_path_factory.mktemp("base").resolve()
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    assert tokenizer.convert_tokens_to_ids("<|im_end|>") == END
+    tokenizer.save_pretrained(folder)
+    model = tiny.model()
+    with torch.no_grad():
+        rows = model.lm_head.weight
+        rows[END - 1 :] = rows[END] + 1e-4 * torch.randn_like(rows[END - 1 :])
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    file = tmp_path_factory.mktemp("template") / "chatml.jinja"
+    file.write_text(CHATML)
+    return file
+
+
+@pytest.fixture(scope="module")
+def run(base, tmp_path_factory):
+    def run(**keys):
+        config = {"model": str(base), "method": "sft", "steps": 1, "batch_size": 1, "data": {"train": [ROW]}}
+        config |= {"eval": {"data": [ROW], "before_train": False}, "run_dir": str(tmp_path_factory.mktemp("run"))}
+        return train(config | keys, progress=False)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def taught(run, template, tmp_path_factory):
+    """A run whose template's file has been deleted since."""
+    copy = shutil.copy(template, tmp_path_factory.mktemp("gone"))
+    settings = {"rollout": {"chat_template_kwargs": {"brief": True}}, "optimizer": {"learning_rate": 2e-3}}
+    done = run(chat_template=copy, steps=30, checkpoints={"interval": 30}, **settings)
+    os.remove(copy)
+    return done
+
+
+def export(checkpoint, folder, server=None, **options):
+    export_checkpoint(str(checkpoint), server.url if server else "", "tml-test", folder, ExportOptions(**options))
+    return folder
+
+
+def prompt_of(folder, **variables):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False, **variables)
+
+
+def read(file):
+    return json.loads(file.read_text())
+
+
+def loss_of(done):
+    return done.evaluations[-1]["eval/all/loss"]
+
+
+def as_an_earlier_release_saved_it(done, folder):
+    shutil.copytree(done.run_dir, folder)
+    policy = folder / done.checkpoint.relative_to(done.run_dir)
+    for name in ("chat_template.jinja", "chat_format.json"):
+        (policy / name).unlink()
+    files.write_manifest(policy, files.read_manifest(policy).model_copy(update={"checksums": {}}))
+    return folder
+
+
+def test_an_export_prompts_and_stops_as_it_was_trained(taught, base, tmp_path):
+    merged, adapter = export(taught.run_dir, tmp_path / "merged", merge=True), export(taught.run_dir, tmp_path / "lora")
+    for folder in (merged, adapter):
+        assert prompt_of(folder) == "Be brief." + PROMPT
+        assert prompt_of(folder, brief=False) == PROMPT
+        assert read(folder / "tokenizer_config.json")["eos_token"] == "<|im_end|>"
+        assert read(folder / "generation_config.json")["eos_token_id"] == [END, tiny.EOS]
+    assert read(merged / "config.json")["eos_token_id"] == END
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(merged)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(merged)
+    reply = model.generate(**prompt, max_new_tokens=9, do_sample=False)
+    assert tokenizer.decode(reply[0, prompt.input_ids.shape[1] :]) == "ok<|im_end|>"
+    # Without the head, it could never have more than an equal share among the 38 unseen tokens.
+    assert model(reply[:, :-1]).logits[0, -1].softmax(-1)[END] > 0.5
+    adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
+    torch.testing.assert_close(adapted(reply).logits, model(reply).logits, rtol=0, atol=1e-4)
+
+
+def test_the_head_is_left_alone_if_the_user_says_so_or_the_end_of_turn_is_known(run, template, base, tmp_path):
+    known = shutil.copytree(base, tmp_path / "known")
+    tiny.model().save_pretrained(known)
+    for keys in ({"lora": {"train_unembed": False}}, {"model": str(known)}):
+        done = run(chat_template=str(template), **keys)
+        assert not files.read_manifest(done.checkpoint).spec.train_unembed
+
+
+def test_a_base_models_own_template_counts_only_if_its_end_of_turn_was_trained(run, base, tmp_path):
+    own = shutil.copytree(base, tmp_path / "own")
+    (own / "chat_template.jinja").write_text(CHATML)
+    chats = export(run(model=str(own)).run_dir, tmp_path / "chats", merge=True)
+    assert read(chats / "config.json")["eos_token_id"] == END
+    document = {"input_ids": [5, 6, tiny.EOS], "loss_mask": [0, 1, 1]}
+    documents = export(run(model=str(own), data={"train": [document]}).run_dir, tmp_path / "documents", merge=True)
+    for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
+        assert read(documents / name) == read(own / name)
+
+
+def test_rows_that_end_with_eos_keep_its_row_of_the_head(run, template):
+    document = {"input_ids": [5, 6, tiny.EOS], "loss_mask": [0, 1, 1]}
+    done = run(chat_template=str(template), data={"train": [ROW, document]}, optimizer={"learning_rate": 0})
+    factor = files.read_checkpoint(done.checkpoint, optimizer=False).weights.tensors["lm_head.lora_B.weight"]
+    assert np.flatnonzero(factor.any(axis=1)).tolist() == [END]
+
+
+def test_an_evaluation_and_a_later_run_use_the_checkpoints_format(taught, run, base, tmp_path):
+    loss = pytest.approx(loss_of(taught), abs=1e-4)
+    assert evaluate(taught.run_dir, progress=False)["eval/all/loss"] == loss
+    adapter = export(taught.run_dir, tmp_path / "adapter")
+    config = {"model": str(base), "method": "sft", "eval": {"data": [ROW]}, "checkpoint": str(adapter)}
+    assert evaluate(config, progress=False)["eval/all/loss"] == loss
+
+    first = shutil.copytree(taught.run_dir, tmp_path / "first")
+    keys = {"checkpoint": str(first), "optimizer": {"learning_rate": 0}, "run_dir": str(tmp_path / "later")}
+    assert loss_of(run(**keys)) == loss
+    shutil.rmtree(first)
+    resumed = run(**keys, steps=2)
+    assert loss_of(resumed) == loss
+    assert prompt_of(export(resumed.run_dir, tmp_path / "second")) == "Be brief." + PROMPT
+
+
+def test_a_changed_template_in_a_checkpoint_is_noticed(taught, tmp_path):
+    policy = shutil.copytree(taught.checkpoint, tmp_path / "policy")
+    (policy / "chat_template.jinja").write_text(CHATML[:-20])
+    with pytest.raises(UserError, match=r"chat_template\.jinja is damaged"):
+        export(policy, tmp_path / "out")
+
+
+def test_an_earlier_releases_run_has_the_template_that_its_config_names(run, template, tmp_path):
+    file = shutil.copy(template, tmp_path)
+    done = run(chat_template=file, rollout={"chat_template_kwargs": {"brief": True}})
+    old = as_an_earlier_release_saved_it(done, tmp_path / "old")
+    assert prompt_of(export(old, tmp_path / "one")) == "Be brief." + PROMPT
+    assert evaluate(old, progress=False)["eval/all/loss"] == pytest.approx(loss_of(done), abs=1e-4)
+    with open(file, "a") as edited:
+        edited.write("!")
+    with pytest.raises(UserError, match=r"which has changed\. Name it with --chat-template"):
+        export(old, tmp_path / "two")
+    assert prompt_of(export(old, tmp_path / "two", chat_template=template)) == "Be brief." + PROMPT
+
+
+def test_a_run_that_recorded_the_old_default_for_the_head_resumes(run, template, tmp_path):
+    keys = {"chat_template": str(template), "run_dir": str(tmp_path / "run")}
+    run(**keys, lora={"train_unembed": False})
+    assert not files.read_manifest(run(**keys, steps=2).checkpoint).spec.train_unembed
