@@ -13,8 +13,10 @@ from tinsmith.data.sources import DataSource
 
 CHOICE_COLUMNS = ("choices", "options")
 # Beside choices, these hold the answer if there is no `answer` column.
-ANSWER_COLUMNS = ("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "correct", "label")
-ANSWER_COLUMNS += ("gold", "target")
+ANSWER_COLUMNS = (
+    *("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "correct", "label"),
+    *("gold", "target"),
+)
 
 _LABEL = re.compile(r"[A-Za-z]|\d{1,2}")
 _WHOLE_NUMBER = re.compile(r"-?\d{1,9}(\.0)?")

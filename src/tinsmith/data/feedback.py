@@ -13,16 +13,22 @@ from tinsmith.data.sources import DataSource
 from tinsmith.data.unseen import has_value, is_shown
 
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages", "chosen_completion", "response_chosen", "preferred_output")
-_REJECTED = ("rejected", "rejected_response", "rejected_messages", "rejected_completion", "response_rejected")
-_REJECTED += ("non_preferred_output",)
+_REJECTED = (
+    *("rejected", "rejected_response", "rejected_messages", "rejected_completion", "response_rejected"),
+    "non_preferred_output",
+)
 
 # Each of these is false on a row whose reply is bad.
-_GOOD_IF_TRUE = ("label", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up", "accepted", "chosen")
-_GOOD_IF_TRUE += ("is_chosen", "preferred", "correct", "is_correct", "correctness", "labels", "loss", "train")
+_GOOD_IF_TRUE = (
+    *("label", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up", "accepted", "chosen"),
+    *("is_chosen", "preferred", "correct", "is_correct", "correctness", "labels", "loss", "train"),
+)
 _BAD_IF_TRUE = ("rejected", "is_rejected", "is_bad", "undesirable", "thumbs_down")
 _GOOD_WORDS = ("good", "desirable", "chosen", "accepted", "correct", "thumbs_up")
-_BAD_WORDS = ("bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down")
-_BAD_WORDS += ("falsch", "faux", "falso", "onwaar", "fałsz", "ложь")  # as Excel saves false in other languages
+_BAD_WORDS = (
+    *("bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down"),
+    *("falsch", "faux", "falso", "onwaar", "fałsz", "ложь"),  # as Excel saves false in other languages
+)
 _DOUBTFUL_WORDS = ("0", "0.0", "-1", "no", "n", "f", "negative")  # as a `label`, each may also name a class
 _LABELS = ("label", "labels")
 _SCORES = ("reward", "score", "rating")

@@ -57,7 +57,7 @@ def _scan(dataset: Any, label: str, options: ReadOptions) -> Iterator[Scanned]:
 
 
 def _batches(dataset: Any) -> Iterator[Any]:
-    return iter(dataset.with_format("arrow").iter(BATCH_ROWS))
+    yield from dataset.with_format("arrow").iter(BATCH_ROWS)
 
 
 def _with_dates(batch: Any) -> Any:

@@ -33,6 +33,7 @@ def existing_path(name: str) -> Path:
     if "://" in name:
         raise UserError(f"{name}: a URL cannot be read. Download the file, and give its path")
     siblings = [each.name for each in path.parent.glob("*")] if os.path.isdir(path.parent) else []
-    if nearest := difflib.get_close_matches(path.name, siblings, n=1):
+    nearest = difflib.get_close_matches(path.name, siblings, n=1)
+    if nearest:
         raise UserError(f"{name}: no such file. Did you mean {nearest[0]!r}?")
     raise UserError(f"{name}: no such file" + ("" if path.suffix else ". A data set on the Hub is named owner/name"))

@@ -16,8 +16,10 @@ _MASKING_MARKS = ("masked", "skip_loss", "no_loss", "ignore_loss")  # each is tr
 _MARKS = (*_TRAINING_MARKS, *_MASKING_MARKS)
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # Client libraries add the last four to a reply, and a chat template is never given them.
-_PLAIN = ("role", "content", "name", "tool_calls", "tool_call_id")
-_PLAIN += ("annotations", "cache_control", "parsed", "provider_specific_fields")
+_PLAIN = (
+    *("role", "content", "name", "tool_calls", "tool_call_id"),
+    *("annotations", "cache_control", "parsed", "provider_specific_fields"),
+)
 _KNOWN = frozenset((*_PLAIN, *_MARKS, *_REASONING))
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
 

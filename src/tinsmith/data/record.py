@@ -87,9 +87,11 @@ class Record:
         return None
 
     def require(self, *names: str, remedy: str = "") -> str:
-        if key := self.find(*names):
+        key = self.find(*names)
+        if key:
             return key
-        if empty := [key for name in names for key in self.columns(name)]:
+        empty = [key for name in names for key in self.columns(name)]
+        if empty:
             raise self.error(f"{empty[0]!r} is empty. Fill it in, or remove the row")
         wanted, found = " or ".join(map(repr, names)), ", ".join(map(repr, self.fields)) or "none"
         raise self.error(f"there is no {wanted} column. The columns are: {found:.300}. {remedy}".rstrip(". "))

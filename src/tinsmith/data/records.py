@@ -62,13 +62,14 @@ def scan_records(source: str, options: ReadOptions) -> Iterator[Scanned]:
     subset = options.subset
     if on_hub(source):
         records = dataset_records(name, split, options)
-    elif (path := existing_path(name)).is_dir():
-        records = _folder_records(str(path.resolve()), split, options)
+    elif existing_path(name).is_dir():
+        records = _folder_records(str(existing_path(name).resolve()), split, options)
     elif subset or split:
         raise UserError(f"{name} is one file, so it has no {'subset' if subset else 'split'} {subset or split!r}")
     else:
-        records = _file_records(path, options)
-    if (first := next(records, None)) is None:
+        records = _file_records(existing_path(name), options)
+    first = next(records, None)
+    if first is None:
         raise UserError(f"{source} has no rows")
     yield first
     yield from records

@@ -159,7 +159,8 @@ class DataSource(Settings):
     @property
     def name(self) -> str:
         """The `data_source` of a row that has none of its own."""
-        if given := self.data_source or self.task:
+        given = self.data_source or self.task
+        if given:
             return given
         if not isinstance(self.source, str):
             return "default"
