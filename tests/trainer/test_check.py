@@ -103,6 +103,14 @@ def test_an_environment_may_rewrite_the_prompt_and_grades_one_turn(check):
     assert first == {"prompt": "system: Be brief.<|end|>user: 2+2? (easy)<|end|>assistant: ", "reward": 3}
 
 
+def test_only_the_users_own_environment_may_take_a_column_that_looks_like_part_of_the_question(check, tmp_path):
+    data = save(tmp_path / "rows.jsonl", {"question": "Who?", "answer": "Ann", "note": "n", "passage": "Ann ran."})
+    assert len(check("--json", data, f"environment.env_class={__name__}:Rewording")) == 1
+    for grader in ("environment.env_class=answer", f"environment.reward={__name__}:number"):
+        with pytest.raises(UserError, match="would not see the column 'passage'"):
+            check(data, grader)
+
+
 def test_sft_shows_the_trained_spans(check, tmp_path):
     messages = turns("Hi", "Rude", "Oh", "Café", "More", "Tea")
     messages[1]["weight"] = 0

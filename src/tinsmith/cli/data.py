@@ -57,6 +57,7 @@ def show(
     from tinsmith.data.examples import example_fields, has_target, is_example
     from tinsmith.data.loading import from_records
     from tinsmith.data.rows import row_fields
+    from tinsmith.envs.catalog import EnvironmentSettings
 
     columns = {"prompt": prompt_column, "answer": answer_column, "choices": choices_column}
     table: dict[str, Any] = {
@@ -75,7 +76,7 @@ def show(
     if records and not sft and not prompt_column:
         with problems.caught():
             sft = is_example(records[0])
-    loaded = from_records(records, chosen, sft=sft, problems=problems)
+    loaded = from_records(records, chosen, sft=sft, problems=problems, runs_own_code=EnvironmentSettings().is_users_own)
     problems.raise_any()
 
     rows = [(row.origin, row_fields(row) if isinstance(row, Row) else example_fields(row)) for row in loaded.rows]

@@ -7,7 +7,7 @@ from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Example, Row, is_blank
 from tinsmith.data.examples import to_examples
 from tinsmith.data.record import Record
-from tinsmith.data.rows import to_rows
+from tinsmith.data.rows import RunsOwnCode, to_rows
 from tinsmith.data.sources import DataSource
 
 
@@ -22,14 +22,23 @@ class Loaded:
     unread_columns: tuple[str, ...]
 
 
-def read_source(source: DataSource, *, sft: bool, problems: Problems) -> Loaded:
+def read_source(
+    source: DataSource, *, sft: bool, problems: Problems, runs_own_code: RunsOwnCode | None = None
+) -> Loaded:
     """Returns the source's good rows, and adds every bad one to `problems`. It raises no `UserError`."""
-    return from_records(source.records(problems), source, sft=sft, problems=problems)
+    return from_records(source.records(problems), source, sft=sft, problems=problems, runs_own_code=runs_own_code)
 
 
-def from_records(records: Sequence[Record], source: DataSource, *, sft: bool, problems: Problems) -> Loaded:
+def from_records(
+    records: Sequence[Record],
+    source: DataSource,
+    *,
+    sft: bool,
+    problems: Problems,
+    runs_own_code: RunsOwnCode | None = None,
+) -> Loaded:
     """Does the work of `read_source` for records that have been read already."""
-    rows = to_examples(records, source, problems) if sft else to_rows(records, source, problems)
+    rows = to_examples(records, source, problems) if sft else to_rows(records, source, problems, runs_own_code)
     return Loaded(rows, _unread_columns(records) if rows else ())
 
 

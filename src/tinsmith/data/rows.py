@@ -1,7 +1,7 @@
 """Turns records into the prompts of RL, in SkyRL's row format, and back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import REWARD_COLUMNS, Row, is_blank
@@ -12,10 +12,13 @@ from tinsmith.data.prompts import Prompt, PromptReader
 from tinsmith.data.record import Record
 from tinsmith.data.sources import DataSource
 from tinsmith.data.tools import functions_column, holds_schemas, read_tools
-from tinsmith.data.unseen import refuse_unseen_columns
+from tinsmith.data.unseen import refuse_unseen_columns, refuse_unusable_columns
 
 # In `extras` these have a meaning for the trainer, so an ignored column of such a name is left out altogether.
 _MEANINGFUL_EXTRAS = ("prompt", "answer", "tools", "env_class", "data_source", *REWARD_COLUMNS)
+
+# Takes a row's `env_class`. Says whether the user's code plays the row, and so may show the model any of its columns.
+RunsOwnCode: TypeAlias = Callable[[str | None], bool]
 
 
 def load_rows(source: DataSource) -> list[Row]:
@@ -26,10 +29,12 @@ def load_rows(source: DataSource) -> list[Row]:
     return rows
 
 
-def to_rows(records: Sequence[Record], source: DataSource, problems: Problems) -> list[Row]:
+def to_rows(
+    records: Sequence[Record], source: DataSource, problems: Problems, runs_own_code: RunsOwnCode | None = None
+) -> list[Row]:
     answered = any(problems.each(records, lambda each: each.columns("answer") and not each.find(*REWARD_COLUMNS)))
     reader = PromptReader(records, source, sft=False)
-    return problems.each(records, lambda record: _row(record, reader, answered))
+    return problems.each(records, lambda record: _row(record, reader, answered, runs_own_code))
 
 
 def row_fields(row: Row) -> dict[str, Any]:
@@ -37,7 +42,7 @@ def row_fields(row: Row) -> dict[str, Any]:
     return {"prompt": row.prompt, **({"env_class": row.env_class} if row.env_class else {}), **row.extras}
 
 
-def _row(record: Record, reader: PromptReader, answered: bool) -> Row:
+def _row(record: Record, reader: PromptReader, answered: bool, runs_own_code: RunsOwnCode | None) -> Row:
     """`answered` says that some record of the source is graded by its `answer` column."""
     source = reader.source
     has_own_truth = bool(record.find(*REWARD_COLUMNS)) and not source.columns.answer
@@ -51,7 +56,11 @@ def _row(record: Record, reader: PromptReader, answered: bool) -> Row:
     _read_specs(record, extras)
     _read_tools(record, extras)
     _read_answer(record, reader, prompt, extras, required=answered and prompt.is_text)
-    refuse_unseen_columns(record, as_written, source, prompt.text_columns)
+    env_class = None if source.env_class == "default" else source.env_class or env_class
+    if runs_own_code and runs_own_code(env_class):
+        refuse_unusable_columns(record, source)
+    else:
+        refuse_unseen_columns(record, as_written, source, prompt.text_columns)
 
     as_written = reader.with_templated_mark(record, as_written)
     messages = with_standard_fields(as_written, source.message_fields)
@@ -60,7 +69,7 @@ def _row(record: Record, reader: PromptReader, answered: bool) -> Row:
     row = Row(
         messages,
         extras,
-        None if source.env_class == "default" else source.env_class or env_class,
+        env_class,
         record.origin,
         env_from_config=bool(source.env_class),
         file=record.file,

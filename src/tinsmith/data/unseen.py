@@ -53,24 +53,28 @@ def refuse_media_columns(record: Record, source: DataSource) -> None:
         )
 
 
+def refuse_unusable_columns(record: Record, source: DataSource) -> None:
+    """Refuses the columns that not even the user's own environment could show to the model."""
+    refuse_media_columns(record, source)
+    settings = [key for key in _unused_columns(record) if _kind(key) == "template"]
+    if settings:
+        raise record.error(
+            f"the column {settings[0]!r} would change the chat template for one row, which is not offered. Set "
+            f"chat_template or rollout.chat_template_kwargs for the run, and give {source.how_to_ignore(*settings)}"
+        )
+
+
 def refuse_unseen_columns(
     record: Record, messages: Sequence[Mapping[str, Any]], source: DataSource, prompt_columns: Sequence[str]
 ) -> None:
     """`prompt_columns` are those whose text made the user's message. There are none if the record has messages."""
-    refuse_media_columns(record, source)
+    refuse_unusable_columns(record, source)
     questions: list[str] = []
     choices: list[str] = []
     causes = []
-    for key, value in record.fields.items():
+    for key in _unused_columns(record):
         kind = _kind(key)
-        if kind in (None, "media", "file") or key in record.used or is_blank(value) or value in ([], {}):
-            continue
-        if kind == "template":
-            causes.append(
-                f"the column {key!r} would change the chat template for one row, which is not offered. Set "
-                f"chat_template or rollout.chat_template_kwargs for the run, and give {source.how_to_ignore(key)}"
-            )
-        elif has_value(value) and not _is_harmless(record, key, messages):
+        if kind in ("question", "choice") and has_value(record.fields[key]) and not _is_harmless(record, key, messages):
             (choices if kind == "choice" else questions).append(key)
     if questions:
         joined = [key for key in record.fields if key in (*questions, *prompt_columns)]
@@ -86,6 +90,13 @@ def refuse_unseen_columns(
         raise SeveralErrors([f"{record.origin}: {cause}" for cause in causes])
     if causes:
         raise record.error(causes[0])
+
+
+def _unused_columns(record: Record) -> Iterator[str]:
+    """Yields the filled columns that have a well-known name, and that no reader has used."""
+    for key, value in record.fields.items():
+        if _kind(key) and key not in record.used and not is_blank(value) and value not in ([], {}):
+            yield key
 
 
 def _is_media(key: str, value: Any) -> bool:

@@ -65,6 +65,11 @@ class EnvironmentSettings(Settings):
             raise ValueError("set env_class or reward, not both: each says how to grade the rows with no env_class")
         return self
 
+    def is_users_own(self, env_class: str | None) -> bool:
+        """Says whether an environment of the user's plays a row that has this `env_class`."""
+        name = env_class or (self.env_class and plugins.name_of(self.env_class))
+        return bool(name) and name not in BUILT_INS
+
 
 class Environments:
     def __init__(self, settings: EnvironmentSettings, *, needs_reward: bool = True) -> None:

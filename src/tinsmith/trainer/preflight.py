@@ -128,7 +128,11 @@ def refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
 
 def _read_data(config: Config, command: Command, problems: Problems) -> tuple[Data[Any], Data[str]]:
     """Returns the good rows of each source, and the columns that its reader did not use."""
-    read = functools.partial(read_source, sft=config.method == "sft", problems=problems)
+
+    def runs_own_code(env_class: str | None) -> bool:
+        return bool(config.agent) or config.environment.is_users_own(env_class)
+
+    read = functools.partial(read_source, sft=config.method == "sft", problems=problems, runs_own_code=runs_own_code)
     training = [read(source) for source in config.data.train if command != "eval"]
     held_out = [read(source) for source in config.eval.data]
     rows = Data([each.rows for each in training], [each.rows for each in held_out])
