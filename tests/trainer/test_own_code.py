@@ -6,7 +6,10 @@ import sys
 
 import pytest
 
+from tinsmith.core.rows import Row
+from tinsmith.trainer.changes import take_digests
 from tinsmith.trainer.config import Config
+from tinsmith.trainer.datasets import Data
 from tinsmith.trainer.own_code.digests import code_digests, is_edited
 
 MAIN = '''
@@ -217,3 +220,15 @@ def test_built_ins_have_no_digest_and_bytecode_is_compared_within_one_python():
     assert is_edited("a cpython-311", "b cpython-311")
     assert is_edited("a", "b cpython-311")
     assert not is_edited("a cpython-311", "b cpython-312")
+
+
+def test_a_harbor_task_is_known_by_its_files_but_for_its_solution(tmp_path):
+    def digest_with(name, text):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        config = Config.parse({"model": "m", "agent": {"name": "harbor"}})
+        return take_digests(config, Data([[Row([], {"task_path": str(tmp_path)})]], [])).code
+
+    (tmp_path / "task.toml").touch()
+    first = digest_with("tests/test.sh", "echo 1")
+    assert digest_with("solution/solve.sh", "true") == first != digest_with("tests/test.sh", "echo 0")

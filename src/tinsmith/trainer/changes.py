@@ -11,12 +11,13 @@ from typing import Any
 
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.rows import Row
+from tinsmith.data.task_folders import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_file import as_table, flattened, read_toml
 from tinsmith.trainer.datasets import Data, digest
-from tinsmith.trainer.own_code.digests import code_digests, is_edited
+from tinsmith.trainer.own_code.digests import code_digests, is_edited, tasks_digest
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +48,12 @@ def take_digests(config: Config, rows: Data[Any]) -> Digests:
     inputs = {"data.train": digest(rows.train)}
     if config.chat_template and os.path.isfile(config.chat_template):  # opening the model refuses any other
         inputs["chat_template"] = hashlib.sha256(Path(config.chat_template).read_bytes()).hexdigest()
-    environments = {row.env_class for source in rows.train for row in source if isinstance(row, Row) and row.env_class}
-    return Digests(inputs, code_digests(config, environments))
+    prompts = [row for source in rows.train for row in source if isinstance(row, Row)]
+    code = code_digests(config, {row.env_class for row in prompts if row.env_class})
+    if config.agent.get("name") == "harbor":
+        tasks = dict.fromkeys(str(row.extras[TASK_COLUMN]) for row in prompts if row.extras.get(TASK_COLUMN))
+        code["the Harbor tasks"] = tasks_digest(map(Path, tasks))
+    return Digests(inputs, code)
 
 
 def model_fingerprints(config: Config) -> dict[str, str]:

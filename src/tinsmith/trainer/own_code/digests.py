@@ -20,6 +20,8 @@ from tinsmith.trainer.own_code.values import Describer
 
 _TOOLS = "agent.tools"
 _SCRIPT = re.compile(r".*\.(py|js|mjs|cjs|ts|sh|bash|rb|pl|lua|jl|R)")
+_NOT_OF_A_TASK = re.compile(r"(^|/)(\.|__pycache__/|solution/|README)")
+_MAX_TASK_FILE_BYTES = 2**20  # a larger file is known by its size
 _COMMENT_LINE = re.compile(rb"\s*(#(?!!)|//|$)")
 
 
@@ -43,6 +45,22 @@ def code_digests(config: Config, row_environments: Iterable[str]) -> dict[str, s
     if isinstance(agent_config, str) and os.path.isfile(agent_config):
         digests["agent.config_path"] = _digest([_without_comment_lines(Path(agent_config))])
     return digests
+
+
+def tasks_digest(tasks: Iterable[Path]) -> str:
+    """Returns a digest of Harbor tasks, whose own files are their environments and their rewards."""
+    return _digest(_digest(_task_files(task)) for task in tasks)
+
+
+def _task_files(task: Path) -> Iterator[str]:
+    if not (task / "task.toml").is_file():  # the agent refuses it
+        return
+    for file in sorted(task.rglob("*")):
+        name = file.relative_to(task).as_posix()
+        if file.is_file() and not _NOT_OF_A_TASK.search(name):
+            size = file.stat().st_size
+            yield name
+            yield _without_comment_lines(file) if size <= _MAX_TASK_FILE_BYTES else str(size)
 
 
 def is_edited(before: str, now: str) -> bool:
