@@ -21,7 +21,8 @@ from tinsmith.store import chat_files, files, folders
 from tinsmith.store.base_check import check_fingerprint
 from tinsmith.store.pointer import SCHEME, server_path
 from tinsmith.store.recorded_chat import recorded_chat
-from tinsmith.store.run_folder import find_policy, is_run_folder
+from tinsmith.store.run_folder import is_run_folder
+from tinsmith.store.whole_policy import find_whole_policy
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def _weights_of(checkpoint: str) -> str:
                 f"there is no folder {checkpoint!r}, and it is not tinker://RUN/KIND/NAME. Give a run's folder, which "
                 "by default is runs/ and its config's name"
             )
-        checkpoint = find_policy(local) or local
+        checkpoint = find_whole_policy(local)
         if is_run_folder(Path(local)):  # which may have stopped early, or still be going
             logger.info("Exporting the run's newest checkpoint, %s", Path(checkpoint).parent.name)
     return checkpoint

@@ -36,8 +36,8 @@ from tinsmith.store.folders import duplicate
 from tinsmith.store.journal import JournalFolder
 from tinsmith.store.keys import Keys, signing_secret
 from tinsmith.store.pointer import SCHEME
-from tinsmith.store.recorded_chat import recorded_chat
-from tinsmith.store.run_folder import copy_logs, find_policy, is_run_folder
+from tinsmith.store.recorded_chat import recorded_chat, stored_chat
+from tinsmith.store.run_folder import checkpoints_beside, copy_logs, find_policy, is_run_folder
 
 if TYPE_CHECKING:  # a server needs none of the trainer
     from tinsmith.trainer.config import Config
@@ -181,7 +181,7 @@ def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
     weights = config.checkpoint
     if weights and config.run_dir and not evaluating and is_run_folder(Path(config.run_dir)):
         with contextlib.suppress(UserError):  # the run has saved nothing yet
-            weights = find_policy(config.run_dir)  # since what it began from may be gone
+            weights = _newest_with_chat_format(config.run_dir)  # since what it began from may be gone
     if weights and weights.startswith(SCHEME):
         return _chat_format_on(config.server, weights) if config.server else ChatFormat()
     try:
@@ -189,6 +189,18 @@ def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
     except UserError:
         return ChatFormat()
     return recorded_chat(Path(folder), "Name it with chat_template=FILE") if folder else ChatFormat()
+
+
+def _newest_with_chat_format(run_dir: str) -> str:
+    """Every checkpoint of a run has the same chat format, and the newest may be damaged."""
+    newest = Path(find_policy(run_dir) or run_dir)
+    readable = newest
+    for weights in reversed(checkpoints_beside(newest)):
+        with contextlib.suppress(UserError):
+            if stored_chat(weights):  # a folder that has lost its files reads as having none
+                return str(weights)
+            readable = weights
+    return str(readable)
 
 
 def _chat_format_on(server: str, path: str) -> ChatFormat:

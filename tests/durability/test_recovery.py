@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import shutil
 import signal
 import threading
 import time
@@ -228,6 +229,36 @@ def test_a_model_that_cannot_be_rebuilt_says_so_and_its_journal_is_kept_for_the_
     server.model = own
     server.start()
     assert client.scores(client.publish()) == before
+
+
+def test_a_base_model_may_move_between_starts_but_not_be_swapped(model_folder, tmp_path):
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    with Restartable(base, tmp_path) as server:
+        snapshotted = Client(server)
+        snapshotted.call("forward_backward")
+        snapshotted.step()
+        path = snapshotted.call("save_weights_for_sampler", path="kept").json()["path"]
+        before = snapshotted.scores(snapshotted.publish())
+        stop(server)
+        server.start()
+        replayed = Client(server)
+
+        def open_sampler():
+            session = replayed.post("create_session").json()["session_id"]
+            body = {"session_id": session, "sampling_session_seq_id": 0, "model_path": path}
+            return replayed.post("create_sampling_session", **body)
+
+        server.kill()
+        tiny.model(initializer_range=0.2).save_pretrained(base)
+        server.start()
+        for client in (snapshotted, replayed):
+            assert "has had its weights replaced" in client.call("forward_backward").json()["error"]
+        assert "has had its weights replaced" in open_sampler().text
+
+        server.model = str(shutil.copytree(model_folder, tmp_path / "moved"))
+        server.restart()
+        assert snapshotted.scores(snapshotted.publish()) == before
+        assert replayed.scores(open_sampler().json()["sampling_session_id"]) == before
 
 
 def supervise(server):

@@ -16,6 +16,7 @@ from tests import tiny
 from tests.trainer import tasks
 from tests.trainer.test_resume import outcome
 from tinsmith import UserError, api, launch
+from tinsmith.export import ExportOptions, export_checkpoint
 from tinsmith.store import python_rows
 from tinsmith.trainer.preflight import preflight
 
@@ -90,11 +91,23 @@ def test_a_changed_digit_is_noticed(run, name, old, new):
 
 def test_a_run_goes_on_from_an_older_checkpoint_as_if_nothing_had_happened(run, original):
     zero_the_end(run / "checkpoints/step-000004/policy/adapter_model.safetensors")
-    for load in (tinsmith.evaluate, lambda run: check(run, run_dir=run.parent / "new", checkpoint=run)):
+    for load in (
+        tinsmith.evaluate,
+        lambda run: check(run, run_dir=run.parent / "new", checkpoint=run),
+        lambda run: export_checkpoint(str(run), "", "", run.parent / "out", ExportOptions()),
+    ):
         with pytest.raises(UserError, match=r"adapter_model\.safetensors is damaged.* Name .*step-000002/policy"):
             load(run)
     assert outcome(tinsmith.train(run)) == outcome(original)
     assert (run / "discarded/1/step-000004/policy/optimizer.safetensors").exists()
+
+
+def test_an_inherited_template_is_read_from_a_whole_checkpoint(run, tmp_path):
+    (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
+    source = tinsmith.train(run, run_dir=tmp_path / "source", steps=1, chat_template=tmp_path / "own.jinja")
+    second = tinsmith.train(run, run_dir=tmp_path / "second", checkpoint=source.run_dir)
+    halve(second.checkpoint / "chat_template.jinja")
+    assert outcome(tinsmith.train(second.run_dir))[0] == outcome(second)[0]
 
 
 def test_a_run_with_no_whole_checkpoint_is_refused_and_left_alone(run):

@@ -163,7 +163,8 @@ class ModelJournal:
 
         try:
             manifest = await context.scratch.run(lambda: files.read_manifest(state))
-            engine = context.engines.named(manifest.base_model)
+            engine = context.engines.of_weights(manifest.base_model, manifest.base_fingerprint)
+            engine.check_base(manifest.base_fingerprint)
             await context.samplers.restore(engine, self._id, base, self._log.folder)
             await engine.adopt_model(self._id, manifest.spec, link)
             await engine.in_turn(self._id, count)

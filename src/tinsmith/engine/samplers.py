@@ -55,7 +55,8 @@ class Samplers:
                 raise UserError("give base_model or model_path")
             return SamplerInfo(self._engines.named(base_model))
         async with self._store.hold(path) as checkpoint:
-            engine = self._engines.for_checkpoint(checkpoint, base_model)
+            fingerprint = await self._store.base_fingerprint(checkpoint)
+            engine = self._engines.for_checkpoint(checkpoint, base_model, fingerprint)
             await self._weights_of(checkpoint, engine, user)
         return SamplerInfo(engine, path, checkpoint.id, user=user)
 

@@ -25,6 +25,7 @@ from tinsmith.engine.service import Engine
 from tinsmith.engine.snapshots import Snapshots
 from tinsmith.engine.suspects import Suspects, sample_fingerprint
 from tinsmith.engine.uploads import Uploads
+from tinsmith.formats.fingerprint import are_different_models
 from tinsmith.store import Store
 from tinsmith.store.journal import JournalFolder
 
@@ -37,6 +38,7 @@ _LONGEST_BACKOFF_SECONDS = 30  # the SDK's. Until it reaches this, it sleeps a s
 class _Session:
     models: set[str] = field(default_factory=set)
     samplers: dict[str, SamplerInfo] = field(default_factory=dict)  # of checkpoints and base models
+    fingerprints: Mapping[str, str | None] = field(default_factory=dict)  # of the base models before a restart
     clones: int = 0
     heard_at: float = field(default_factory=time.monotonic)
     silent_before: float = 0.0  # seconds, when this process started
@@ -77,10 +79,12 @@ class Sessions:
             session.repeats_until = time.monotonic() + min(session.silent_before, _LONGEST_BACKOFF_SECONDS) + 1
             for event in saved.events:
                 session.clones += event["type"] == "join"
+                if event["type"] == "base_models":
+                    session.fingerprints = event["fingerprints"]
                 if event["type"] == "sampler":
                     with contextlib.suppress(UserError):  # its base model is not served now
                         path = CheckpointPath.parse(event["path"]) if event["path"] else None
-                        engine = self.engines.named(event["base_model"])
+                        engine = self._engine_for(session, event["base_model"])
                         session.samplers[event["id"]] = SamplerInfo(
                             engine, path, event["checkpoint"], user=self._owner(saved.id)
                         )
@@ -110,6 +114,8 @@ class Sessions:
     async def open(self, session_id: str, details: Mapping[str, Any], owner: str) -> None:
         await self.store.records.open_session(session_id, details, owner)
         await self.journal.open(session_id)
+        fingerprints = {engine.info.name: engine.fingerprint for engine in self.engines}
+        await self.journal.note(session_id, {"type": "base_models", "fingerprints": fingerprints})
         self._sessions.setdefault(session_id, _Session())
 
     def heard_from(self, session_id: str) -> None:
@@ -153,7 +159,8 @@ class Sessions:
     def create_model(
         self, session_id: str, number: int, base_model: str, spec: ModelSpec, metadata: Mapping[str, Any]
     ) -> Awaitable[str]:
-        engine, model_id = self.engines.named(base_model), self._claim(session_id, number)
+        engine = self._engine_for(self._session(session_id), base_model)
+        model_id = self._claim(session_id, number)
 
         async def record(created: Awaitable[None]) -> str:
             await created
@@ -286,6 +293,13 @@ class Sessions:
 
     def _owner(self, session_id: str) -> str:
         return self.store.records.unfinished.get(session_id, "")
+
+    def _engine_for(self, session: _Session, base_model: str) -> Engine:
+        """A replay on other weights would give another model than the one that the client has trained."""
+        engine = self.engines.named(base_model)
+        if are_different_models(session.fingerprints.get(engine.info.name), engine.fingerprint):
+            raise UserError(f"{engine.info.name} has had its weights replaced since this session began")
+        return engine
 
     def _claim(self, session_id: str, number: int) -> str:
         model_id = model_id_of(session_id, number)

@@ -55,7 +55,7 @@ def fingerprint_of(base_model: str) -> str | None:
                 for digests, values in zip(tensor_digests, (exact, bfloat16, float16), strict=True):
                     digests.add(hashlib.sha256(values.data).digest())
                 sampled += len(exact)
-                in_16_bits += np.count_nonzero((exact == bfloat16) | (exact == float16))
+                in_16_bits += int(np.count_nonzero((exact == bfloat16) | (exact == float16)))
     except (OSError, ValueError, LookupError, TypeError, AttributeError):  # loading the model will say what is wrong
         return None
     parts = [hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16] for digests in tensor_digests]
