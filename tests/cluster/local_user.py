@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 
@@ -22,6 +23,13 @@ def refusal(device="cpu", address=None):
         return str(error)
 
 
+def asked_with_another_token():
+    address = ray.get_runtime_context().gcs_address
+    script = f"import ray; ray._raylet.GcsClient(address={address!r}).get_all_node_info(timeout=5)"
+    environment = {**os.environ, "RAY_AUTH_TOKEN": "another"}
+    return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stderr
+
+
 def main():
     stopped = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
@@ -29,6 +37,7 @@ def main():
         with connect(None) as again:
             found = {"shared": again is cluster, "folder": cluster.folder}
         found["home"] = ray.get(ray.remote(lambda: os.path.expanduser("~")).remote())
+        found["another token"] = asked_with_another_token()
         found["too small"] = refusal("cuda")
         found["elsewhere"] = refusal(address="127.0.0.1:1")
         found["not installed"] = refusal()

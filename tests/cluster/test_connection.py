@@ -26,6 +26,8 @@ def test_a_local_cluster_is_shared_takes_no_signal_and_ends_with_a_program_that_
         found = json.loads(line)
         assert found["shared"]
         assert found["home"] == str(host.home)
+        assert "AuthenticationError" in found["another token"]
+        assert os.stat(found["folder"]).st_mode & 0o077 == 0
         assert "1 worker(s) need 1 GPU(s), but this machine has 0 GPU(s)" in found["too small"]
         assert "cannot also join 127.0.0.1:1" in found["elsewhere"]
         assert "the worker on 127.0.0.1 cannot import it (not here)" in found["not installed"]

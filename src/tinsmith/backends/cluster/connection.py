@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 from tinsmith.core.errors import UserError
 
 _CONNECT_SECONDS = 10
-_LONGEST_TEMP = 20  # characters; Ray's sockets lie far below it, and a socket's path has at most 107
+_LONGEST_TEMP = 16  # characters; Ray's sockets lie far below it, and a socket's path has at most 107
 _LOCAL_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray listens on the address that leads to the internet
     "RAY_USAGE_STATS_ENABLED": "0",

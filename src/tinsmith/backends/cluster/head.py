@@ -15,7 +15,8 @@ def main(folder: str) -> None:
     import ray
 
     try:
-        ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=folder)
+        # Ray opens its own folder to every account, so that lies inside the private one, which holds the token.
+        ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=os.path.join(folder, "ray"))
         print(ray.get_runtime_context().gcs_address, flush=True)
         sys.stdin.read()
     finally:
