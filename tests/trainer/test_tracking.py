@@ -1,6 +1,7 @@
 """The real tensorboardX, and the real wandb offline, read back from the files that they write."""
 
 import json
+import os
 import resource
 import struct
 import sys
@@ -70,7 +71,6 @@ def offline_wandb(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:1")
-    monkeypatch.setenv("WANDB_X_DISABLE_META", "true")
     monkeypatch.setenv("WANDB_X_DISABLE_STATS", "true")
     for place in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{place}_DIR", str(tmp_path / "home"))
@@ -107,6 +107,25 @@ def test_wandb_keeps_a_step_that_is_logged_again(tmp_path, offline_wandb):
     assert any((record.metric.glob_name, record.metric.step_metric) == ("*", "step") for record in records)
     rows = [table(record.history.item) for record in records if record.HasField("history")]
     assert [(row["step"], row["reward/mean"]) for row in rows] == [(1, 0.25), (2, 0.5), (1, 0.75)]
+
+
+def test_wandb_gets_no_secret_of_the_config_or_the_command_line(tmp_path, offline_wandb, monkeypatch):
+    monkeypatch.delenv("WANDB_ERROR_REPORTING")
+    monkeypatch.setattr(sys, "argv", ["tinsmith", "train", "environment.config.mine.api_key=hush-1"])
+    config = {
+        "environment": {"config": {"mine": {"api_key": "hush-1", "database": "postgresql://me:hush-2@db/shop"}}},
+        "agent": {"config": {"env": {"SERVICE_SECRET": "hush-3", "PAGER": "shown-1"}}},
+        "data": {"train": [{"source": "https://files/shown-2.jsonl?X-Amz-Signature=hush-4"}]},
+        "judge": {"api_key_env": "shown-3", "headers": {"Authorization": "Bearer hush-5"}},
+    }
+    with Trackers(TrackingSettings(wandb="sums"), tmp_path, "abc123", config, 1) as trackers:
+        trackers.log(1, {"loss": 1.0})
+    assert os.environ["WANDB_ERROR_REPORTING"] == "false"
+    (folder,) = tmp_path.glob("wandb/offline-run-*")
+    uploads = [folder / "run-abc123.wandb", *(folder / "files").glob("*.*")]
+    sent = b"".join(file.read_bytes() for file in uploads)
+    assert b"hush" not in sent
+    assert all(shown in sent for shown in (b"shown-1", b"shown-2", b"shown-3", b"@db/shop"))
 
 
 @pytest.mark.parametrize(("key", "value", "module"), [("tensorboard", True, "tensorboardX"), ("wandb", "p", "wandb")])

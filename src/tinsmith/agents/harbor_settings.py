@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
+from tinsmith.core.redaction import names_a_secret
 from tinsmith.core.settings import Settings
 
 KEY_VARIABLE = "TINSMITH_PROXY_KEY"  # named to Harbor, or it would look for the user's OPENAI_API_KEY
@@ -22,9 +23,6 @@ _NOT_OFFERED = {
     "the verifier gives the reward": ("install_only", "verifier.disable"),
     "a simulated user needs an agent in the sandbox, which cannot reach the model": ("user_agent",),
 }
-# Among options, `secrets` and `registry_secret` hold the names under which a provider keeps its secrets.
-_SECRET_OPTION = re.compile(r"(api.?key|secret.?key|access.?key|token|password|authorization)$", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(r"(^|_)(\w*KEY|SECRET|TOKEN|PASSWORD|CREDENTIALS?|AUTH)(_|$)", re.IGNORECASE)
 _REFERENCE = re.compile(r"(\w+ )?\$\{\w+(:-)?\}|")
 
 
@@ -46,8 +44,8 @@ class HarborSettings(Settings):
                     raise ValueError(f"{key} cannot be set, since {reason}")
             if key in ("agent", "agent.kwargs", "environment", "environment.env") and not isinstance(value, Mapping):
                 raise ValueError(f"{key} should be a table")
-            secret = (_SECRET_VARIABLE if path[-2:-1] == ("env",) else _SECRET_OPTION).search(path[-1])
-            if secret and "secrets" not in path and isinstance(value, str) and not _REFERENCE.fullmatch(value):
+            is_secret = names_a_secret(path) and "secrets" not in path
+            if is_secret and isinstance(value, str) and not _REFERENCE.fullmatch(value):
                 raise ValueError(
                     f"{key} looks like a secret, and the config is saved with the run. Keep it in an environment "
                     'variable, which an `env` table can name as "${NAME}"'

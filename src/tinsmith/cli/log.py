@@ -5,9 +5,8 @@ import os
 import re
 import sys
 
+from tinsmith.core.redaction import redact_text
 from tinsmith.core.terminal import printable
-
-_SECRETS = re.compile(r"tml-[\w-]{20,}|eyJ[\w-]+\.[\w.-]+|(?<=://)[^\s/:@]*:[^\s/]*(?=@)|(?<=password=)[^\s&]+")
 
 
 class _Discreet(logging.Formatter):
@@ -17,7 +16,7 @@ class _Discreet(logging.Formatter):
         self.labels = {os.path.join(root, ""): "" for root in roots if os.path.isabs(root) and root != os.sep}
 
     def format(self, record: logging.LogRecord) -> str:
-        text = _SECRETS.sub("<hidden>", super().format(record))
+        text = redact_text(super().format(record))
         for path in sorted(self.labels, key=len, reverse=True):
             text = re.sub(rf"(?<![\w/]){re.escape(path)}", self.labels[path], text)
         return printable(text)

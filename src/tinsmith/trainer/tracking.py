@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import os
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, Self
 from pydantic import field_validator
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.redaction import redact_config
 from tinsmith.core.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -23,7 +25,8 @@ class TrackingSettings(Settings):
     tensorboard: bool = False
     """Writes to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
     wandb: str | None = None
-    """A Weights & Biases project. Needs the `wandb` extra, and follows its `WANDB_*` variables."""
+    """A Weights & Biases project. Needs the `wandb` extra, and follows its `WANDB_*` variables. It gets the metrics,
+    and the config with keys and passwords hidden."""
 
     @field_validator("wandb")
     @classmethod
@@ -67,8 +70,14 @@ class _TensorBoard:
 
 class _WeightsAndBiases:
     def __init__(self, project: str, run_dir: Path, run_id: str, config: Mapping[str, Any]) -> None:
+        # Or it would report to its makers, even when the project is on the user's own server.
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
+        settings = wandb.Settings(
+            console="off",  # it would upload every frame of the progress display
+            x_disable_meta=True,  # it would upload the command line, whose overrides may hold secrets
+        )
         self._run = wandb.init(
             project=project,
             name=run_dir.name,
@@ -76,9 +85,9 @@ class _WeightsAndBiases:
             resume="allow",
             reinit="create_new",  # a notebook may have a run of its own
             dir=run_dir,
-            config=dict(config),
+            config=redact_config(config),
             allow_val_change=True,
-            settings=wandb.Settings(console="off"),  # it would upload every frame of the progress display
+            settings=settings,
         )
         # wandb drops a row whose own step has been seen, as it has after a resume. So ours is a metric.
         self._run.define_metric("*", step_metric="step")
