@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -131,6 +132,21 @@ def test_a_harness_that_raises_gets_a_built_ins_reward_for_a_wrong_answer():
 
     ended = attempt({"function": harness}, {"env_class": "aime"})
     assert (ended.reward, ended.messages[-1]["content"]) == (-1, "2")
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "127.0.0.1"), ("intranet", "intranet,127.0.0.1"), ("*", "*")])
+def test_a_functions_requests_do_not_go_to_an_http_proxy(monkeypatch, before, after):
+    monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", before)
+    monkeypatch.setenv("NO_PROXY", before)
+
+    def harness(row, base_url):
+        with openai.OpenAI(base_url=base_url, api_key="unused", max_retries=0) as client:
+            client.chat.completions.create(model="any", messages=row.prompt)
+        return 1
+
+    assert attempt({"function": harness}).reward == 1
+    assert os.environ["no_proxy"] == after
 
 
 def test_a_program_reads_the_row_and_prints_the_answer(monkeypatch):

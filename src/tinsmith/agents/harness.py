@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import tempfile
+import urllib.request
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, SupportsFloat
 
@@ -59,6 +60,9 @@ class Harness(Agent):
             self._harness = _Program(settings.command).run
         else:
             assert settings.function
+            # Its client would send every prompt, and the URL's secret, to the proxy. Its module may make that client.
+            if urllib.request.getproxies_environment():
+                os.environ.update(direct_to_loopback())
             self._harness = plugins.load_function(settings.function, "agent.function", "row", "base_url")
         self._proxy = Proxy()
         self._logged: set[type[Exception]] = set()

@@ -64,6 +64,8 @@ def refuse_web_pages(headers: Mapping[str, str]) -> None:
 
 
 def direct_to_loopback() -> dict[str, str]:
-    """Variables for a child process, which keep its requests to us away from any HTTP proxy."""
-    hosts = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"]))
+    """Returns the variables that keep a process's requests to us away from any HTTP proxy."""
+    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "127.0.0.1"
+    if hosts != "*" and "127.0.0.1" not in hosts.split(","):  # `*` means every host only when it stands alone
+        hosts += ",127.0.0.1"
     return {"no_proxy": hosts, "NO_PROXY": hosts}
