@@ -80,8 +80,8 @@ class Place:
     def fits(self, count: int, size: int) -> bool:
         others = self._load.count + self._load.unread_count - self._count
         their_size = self._load.size + self._load.unread_size - self.size
-        return not others or (
-            (count <= self._count or others + count <= self._backlog.most)
+        return not (others or their_size) or (
+            (count <= self._count or not others or others + count <= self._backlog.most)
             and (size <= self.size or their_size + size <= self._backlog.most_bytes)
         )
 
@@ -118,9 +118,9 @@ class Place:
         if not self.is_kept:
             self.release()
 
-    def mark_unread(self, reply_size: int) -> None:
+    def mark_unread(self, reply_size: int, *, by_size_only: bool = False) -> None:
         """The work is done, and its reply counts against the limits in its place."""
-        count = self._count
+        count = 0 if by_size_only else self._count
         self.release()
         self._unread_count = count
         self._reply_size = reply_size
@@ -156,8 +156,8 @@ class Place:
     def _refusal(self) -> Refusal:
         backlog = self._backlog
         queued = self._load.count - self._count
-        unread = self._load.unread_count
-        also = f" and {unread} whose replies have not been fetched" if unread else ""
+        unread = self._load.unread_size
+        also = f" and {unread} bytes of replies that have not been fetched" if unread else ""
         message = (
             f"you have {queued} {backlog.things} queued{also}, and this server's limit for a user is {backlog.most} "
             f"of them or {backlog.most_bytes} bytes. Try again when some are done{' and fetched' if unread else ''}"

@@ -143,7 +143,8 @@ class Futures:
         if not self._is_current(entry):
             return
         if entry.place:
-            entry.place.mark_unread(_size_of(_reply_of(entry)))
+            reply = _reply_of(entry)  # a client may well never fetch the few bytes that answer a step or a save
+            entry.place.mark_unread(_size_of(reply), by_size_only=not isinstance(reply, bytes))
         if entry.is_read:  # a poll came between the end of the work and this callback
             self._mark_read(entry)
         else:
