@@ -14,7 +14,8 @@ from tinsmith.chat.size import TooLongError, small_size
 from tinsmith.chat.text import spell
 from tinsmith.core.rows import Messages
 from tinsmith.core.settings import Settings
-from tinsmith.envs.base import Episode, conclusion, instructed, text_of
+from tinsmith.envs.base import Episode, instructed, text_of
+from tinsmith.envs.reasoning import conclusion
 from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
 
 _REQUEST = {

@@ -11,7 +11,7 @@ from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs import gsm8k
 from tinsmith.envs.answer_format import format_of, with_format
 from tinsmith.envs.base import Environment, Episode, Graded, Instructions, ground_truth, refusal
-from tinsmith.envs.final_answer import HASHES, final_answer
+from tinsmith.envs.final_answer import HASHES, Tag, final_answer
 from tinsmith.envs.multiple_choice import continues_a_list, lettered_choices, picked_letter
 from tinsmith.envs.numerals import same_plain_number
 from tinsmith.envs.reasoning import conclusion
@@ -79,7 +79,7 @@ def _right_letters(truths: Sequence[str], choices: Mapping[str, str]) -> set[str
     return letters
 
 
-def _is_right(reply: str, truths: Sequence[str], choices: Mapping[str, str], tags: Sequence[str]) -> bool:
+def _is_right(reply: str, truths: Sequence[str], choices: Mapping[str, str], tags: Sequence[Tag]) -> bool:
     whole = conclusion(reply).strip()
     lines = whole.rpartition("Answer:")[2]  # the answer may have several
     readings = [text for text in (final_answer(whole, tags), lines, whole) if text]

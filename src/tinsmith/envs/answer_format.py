@@ -5,13 +5,30 @@ from dataclasses import dataclass
 
 from tinsmith.core.rows import Messages
 from tinsmith.envs.base import instructed, text_of
-from tinsmith.envs.final_answer import HASHES, JSON_KEY
+from tinsmith.envs.final_answer import HASHES, JSON_KEY, Tag
 
-_TAG = re.compile(
-    r"<((?:final|my|your)?[_ -]?(?:answer|ans|final|solution|result|output|response|code|query))>", re.IGNORECASE
+_NAME = r"(?:final|my|your)?[_ -]?(?:answer|ans|final|solution|result|output|response|code|query)"
+_REASONING = r"think|thought|reason|work|step|scratch|analy|explan|search|sql>|information|tool"
+_TAG = re.compile(rf"<({_NAME})>", re.IGNORECASE)
+# Each finds a name, and gives the opener and the closer of that name.
+_OTHER_TAGS = {
+    re.compile(rf"\[({_NAME})\](?=[^\n]{{0,40}}\[/)", re.IGNORECASE): ("[{}]", "[/{}]"),
+    re.compile(r"<\|begin_of_(solution|answer|box)\|>"): ("<|begin_of_{}|>", "<|end_of_{}|>"),
+    re.compile(r"(?<= )(answer) (?:xml )?tags\b", re.IGNORECASE): ("<{}>", "</{}>"),
+    re.compile(
+        rf"\b(?:put|place|wrap|enclose|give|write) (?:the|your) (?:final )?(?:answer|number|result|letter|choice) "
+        rf"(?:between|inside|within|in) (?:the )?(?:tags? )?[\"'`]?<(?!{_REASONING})(\w+)>",
+        re.IGNORECASE,
+    ): ("<{}>", "</{}>"),
+}
+_LABEL = re.compile(
+    r"[\"'`\u201c]((?:final )?(?:final|result|solution|ans):) ?(?:[<\[{$]|[A-Za-z.]{0,12}[\"'`\u201d])"
+    r"|^((?:final )?(?:final|result|solution|ans):) ?[<\[{][a-z ]{3,30}[>\]}]",
+    re.IGNORECASE | re.MULTILINE,
 )
 _MARK = re.compile(
-    rf"\\boxed|\bboxed\{{|answer\**:(?!\s*\Z)|{JSON_KEY}|\bjson\b[^.\n]{{0,60}}[\"'`]answer[\"'`]"
+    r"\b(?:answer|result) (?:in|inside|within) a box\b|\bbox (?:the|your) (?:final )?answer\b"
+    rf"|\\boxed|\bboxed\{{|answer\**:(?!\s*\Z)|{JSON_KEY}|\bjson\b[^.\n]{{0,60}}[\"'`]answer[\"'`]"
     r"|(?:[\"'`\u201c]|: |\b(?:end|finish|conclude)\b[^.\n]{0,40})(?:\w+,? )?the (?:\w+ )?answer is\b",
     re.IGNORECASE,
 )
@@ -24,7 +41,9 @@ _THING = (
 _BARE = re.compile(
     rf"{_VERB} (?:(?:with )?(?:only|just|nothing but) (?:with )?{_THING}\b|(?:with )?{_THING} (?:only|alone)\b)"
     rf"|\b(?:only|just) {_VERB} (?:with )?{_THING}\b|{_VERB}\b[^.\n]{{0,60}}\bnothing else\b"
-    r"|\b(?:answer|reply|respond) (?:with|in) (?:a single|one) (?:word|letter|number)\b",
+    r"|\b(?:answer|reply|respond) (?:with|in) (?:a single|one) (?:word|letter|number)\b"
+    rf"|(?:^|(?<=[.?!:] ))(?:just|only) {_THING}(?=,? please|[.,!]|$)"
+    rf"|{_VERB}\b[^.\n]{{0,60}}\b(?:no|without(?: any)?) (?:explanations?|other text|extra text)\b",
     re.IGNORECASE,
 )
 
@@ -33,7 +52,7 @@ _BARE = re.compile(
 class AnswerFormat:
     """What a prompt says about the place of the answer in a reply."""
 
-    tags: tuple[str, ...]  # it goes between tags of one of these names
+    tags: tuple[Tag, ...]  # it goes in one of these
     hashes: bool  # it follows ####
     marked: bool  # it goes in a box or in JSON, or follows "Answer:" or "The answer is"
     bare: bool  # the reply is the answer and nothing else
@@ -48,9 +67,8 @@ class AnswerFormat:
 def format_of(prompt: Messages) -> AnswerFormat:
     texts = [text_of(message) for message in prompt]
     whole = "\n".join(texts)
-    tags = [tag for tag in dict.fromkeys(_TAG.findall(whole)) if "answer" in tag.lower() or _is_asked_for(tag, whole)]
     return AnswerFormat(
-        tags=tuple(sorted(tags, key=lambda tag: "answer" not in tag.lower())),
+        tags=_tags_in(whole),
         hashes=HASHES in whole,
         marked=any(map(_MARK.search, texts)),
         bare=bool(_BARE.search(whole)),
@@ -63,6 +81,18 @@ def with_format(prompt: Messages, instruction: str | None, default: str) -> Mess
     """Adds the config's `instruction`, or else `default` if the prompt has no format or cue of its own."""
     own = format_of(prompt)
     return instructed(prompt, instruction, "" if own.is_stated or own.cued else default)
+
+
+def _tags_in(text: str) -> tuple[Tag, ...]:
+    """Returns the tags and labels that the prompt asks for, with those named for the answer first."""
+    names = [
+        name for name in dict.fromkeys(_TAG.findall(text)) if "answer" in name.lower() or _is_asked_for(name, text)
+    ]
+    tags = [Tag(f"<{name}>", f"</{name}>") for name in names]
+    for pattern, (opener, closer) in _OTHER_TAGS.items():
+        tags += [Tag(opener.format(name), closer.format(name)) for name in pattern.findall(text)]
+    tags += [Tag(quoted or shown) for quoted, shown in _LABEL.findall(text)]
+    return tuple(sorted(dict.fromkeys(tags), key=lambda tag: "answer" not in tag.opener.lower()))
 
 
 def _is_asked_for(tag: str, text: str) -> bool:

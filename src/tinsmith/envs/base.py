@@ -10,7 +10,6 @@ from typing import Any, SupportsFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row, has_templated_prompt
 from tinsmith.core.settings import Settings
-from tinsmith.envs.reasoning import conclusion as conclusion
 
 
 class GraderError(Exception):

@@ -94,4 +94,4 @@ def _default_instruction(row: Row) -> str:
 def _states_a_format(prompt: Messages) -> bool:
     text = "\n".join(map(text_of, prompt)).casefold()
     asked = format_of(prompt)
-    return "```" in text or "code block" in text or bool(asked.tags) or asked.bare_code
+    return "```" in text or "code block" in text or any(tag.closer for tag in asked.tags) or asked.bare_code

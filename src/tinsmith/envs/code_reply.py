@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tinsmith.envs.base import fenced_blocks
-from tinsmith.envs.final_answer import inside_tags
+from tinsmith.envs.final_answer import Tag, inside_tags
 from tinsmith.envs.reasoning import conclusion
 
 LANGUAGES = ("python", "python3", "py")
@@ -25,13 +25,13 @@ class Wanted:
     names: Collection[str] = ()  # those that the tests use
     is_script: bool = False  # it reads its input and prints its output
     stub: str = ""  # code in the prompt that ends in the function's signature, which a reply may simply continue
-    tags: Sequence[str] = ()  # the prompt asks for the program between one of these
+    tags: Sequence[Tag] = ()  # the prompt asks for the program between one of these
     is_bare: bool = False  # the prompt asks for the program and nothing else
 
 
 def find_program(reply: str, wanted: Wanted) -> str | None:
     text = conclusion(reply)
-    inside = inside_tags(text, wanted.tags)
+    inside = inside_tags(text, [tag for tag in wanted.tags if tag.closer])
     blocks = fenced_blocks(text if inside is None else inside, *LANGUAGES)
     if not blocks:
         blocks = _unfenced(text, wanted) if inside is None else [inside]

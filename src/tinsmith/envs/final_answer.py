@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 
 from tinsmith.envs.base import tagged
@@ -28,7 +29,23 @@ _MARKED_NUMBER = re.compile(rf"{HASHES}[\s*]*{LONE_NUMBER}")
 _TITLE = re.compile(r"[.):]\** +\**[A-Za-z]")
 
 
-def final_answer(reply: str, tags: Sequence[str] = (), *, with_remarks: bool = False) -> str | None:
+@dataclass(frozen=True)
+class Tag:
+    """Marks around an answer. After a label such as "Result:", which has no `closer`, it is the rest of the line."""
+
+    opener: str
+    closer: str = ""
+
+    def last_in(self, text: str) -> str | None:
+        _, opened, rest = (text.rpartition(self.closer)[0] if self.closer else text).rpartition(self.opener)
+        if not opened:
+            return None
+        if self.closer:
+            return rest.partition(self.closer)[0].strip()
+        return rest.removeprefix("**").strip().partition("\n")[0]
+
+
+def final_answer(reply: str, tags: Sequence[Tag] = (), *, with_remarks: bool = False) -> str | None:
     """Returns what the last of these holds: a box, `<answer>`, a JSON `"answer"`, or the line after a mark.
 
     `tags` are further ones that the prompt asks for. `with_remarks` keeps the sentences that follow on a marked line.
@@ -40,10 +57,10 @@ def final_answer(reply: str, tags: Sequence[str] = (), *, with_remarks: bool = F
     return _last_marked(text, with_remarks)
 
 
-def inside_tags(text: str, tags: Sequence[str]) -> str | None:
+def inside_tags(text: str, tags: Sequence[Tag]) -> str | None:
     """Returns what the last pair of the first of these tags that the text has holds."""
     for tag in tags:
-        inside = tagged(text, tag)
+        inside = tag.last_in(text)
         if inside is not None:
             return inside
     return None

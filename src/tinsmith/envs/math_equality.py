@@ -105,9 +105,9 @@ def _solution_set(text: str, parsed: Any) -> Any:
         return members if isinstance(members, sympy.Interval | sympy.Union | sympy.Complement) else None
     builder = _SET_BUILDER.fullmatch(text)
     alternatives = []
-    variables = set()
+    variables: set[str] = set()
     for alternative in _OR.split(builder[1] if builder else text):
-        bounds = []
+        bounds: list[Any] = []
         for condition in _AND.split(alternative):
             formula = next(iter(_parse(condition)), None)
             bounds += formula.args if isinstance(formula, sympy.And) else [formula]

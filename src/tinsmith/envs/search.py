@@ -10,7 +10,7 @@ from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.answer import STRAIGHT, answers, check_answers
 from tinsmith.envs.answer_format import AnswerFormat, format_of
 from tinsmith.envs.base import Environment, Episode, Instructions, Step, instructed, tagged
-from tinsmith.envs.final_answer import final_answer
+from tinsmith.envs.final_answer import Tag, final_answer
 from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.retrieval import Retriever, RetrieverSettings
 
@@ -82,7 +82,7 @@ class _Enquiry(Episode):
 
 def _is_own(asked: AnswerFormat) -> bool:
     """Says whether the prompt asks for the answer elsewhere than in `<answer>`."""
-    return asked.is_stated and "answer" not in asked.tags
+    return asked.is_stated and Tag("<answer>", "</answer>") not in asked.tags
 
 
 def _instruction_for(asked: AnswerFormat) -> str:
