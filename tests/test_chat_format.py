@@ -4,17 +4,20 @@ import json
 import os
 import shutil
 
+import httpx
 import numpy as np
 import peft
 import pytest
+import tinker
 import torch
 import transformers
 
-from tests import tiny
+from tests import serving, tiny
 from tinsmith import evaluate, train
 from tinsmith.core.errors import UserError
 from tinsmith.export import ExportOptions, export_checkpoint
 from tinsmith.store import files
+from tinsmith.store.keys import Keys
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
 
@@ -184,3 +187,44 @@ def test_a_run_that_recorded_the_old_default_for_the_head_resumes(run, template,
     keys = {"chat_template": str(template), "run_dir": str(tmp_path / "run")}
     run(**keys, lora={"train_unembed": False})
     assert not files.read_manifest(run(**keys, steps=2).checkpoint).spec.train_unembed
+
+
+def chat(server, model, key="tml-test"):
+    body = {"model": model, "messages": QUESTION, "max_tokens": 9, "temperature": 0}
+    url = f"{server.url}/v1/chat/completions"
+    return httpx.post(url, json=body, headers={"Authorization": f"Bearer {key}"}, timeout=60).json()
+
+
+def test_a_servers_checkpoints_keep_their_own_templates(taught, run, base, template, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    flagged = tmp_path / "flagged.jinja"
+    flagged.write_text("Served. " + CHATML)
+    with serving.serve(base, tmp_path / "data", "--chat-template", flagged) as server, server.connect() as service:
+        first = service.create_lora_training_client(str(base), rank=4).result().save_state("first").result().path
+        settings = {"rollout": {"chat_template_kwargs": {"brief": True}}, "optimizer": {"learning_rate": 2e-3}}
+        done = run(server=server.url, chat_template=str(template), steps=30, checkpoints={"interval": 30}, **settings)
+        assert loss_of(done) == pytest.approx(loss_of(taught), abs=1e-3)
+        plain = read(run(server=server.url).checkpoint / "tinker.json")["path"]
+        assert prompt_of(export(plain, tmp_path / "plain", server, merge=True)) == prompt_of(base)
+    path = read(done.checkpoint / "tinker.json")["path"]
+
+    with serving.serve(base, tmp_path / "data") as server:
+        service = server.connect()
+        assert chat(server, first)["usage"]["prompt_tokens"] == len(tokenizer.encode("Served. " + PROMPT))
+        assert chat(server, str(base))["usage"]["prompt_tokens"] == len(tokenizer.encode("Hi<|end|>"))
+        again = service.create_training_client_from_state(first).result().save_state("again").result().path
+        assert prompt_of(export(again, tmp_path / "again", server)) == "Served. " + PROMPT
+
+        assert chat(server, path)["choices"][0]["message"]["content"] == "ok"
+        prompt = tinker.ModelInput.from_ints(tokenizer.encode("Be brief." + PROMPT))
+        sampler = service.create_sampling_client(path).result()
+        sampled = sampler.sample(prompt, 1, tinker.SamplingParams(max_tokens=9, temperature=0)).result()
+        assert tokenizer.decode(sampled.sequences[0].tokens) == "ok<|im_end|>"
+        assert prompt_of(export(done.run_dir, tmp_path / "run", server)) == "Be brief." + PROMPT
+        later = run(server=server.url, checkpoint=path, optimizer={"learning_rate": 0})
+        assert loss_of(later) == pytest.approx(loss_of(done), abs=1e-4)
+
+        tinker.RestClient(base_url=server.url, api_key="tml-test").publish_checkpoint_from_tinker_path(path).result()
+        service.close("success").result()
+        _, key = Keys(tmp_path / "data").create("ada")
+        assert "a client's chat template" in chat(server, path, key)["error"]["message"]

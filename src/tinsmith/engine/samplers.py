@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
@@ -27,6 +28,7 @@ class SamplerInfo:
     path: CheckpointPath | None = None
     snapshot: str | None = None  # its key in `Snapshots`, which for a checkpoint is its id; None for the base model
     in_flight: bool = False
+    chat: ChatFormat = dataclasses.field(default_factory=ChatFormat, compare=False)  # of the checkpoint at `path`
     user: str = ""  # whose space a checkpoint's weights count against. Samplers without a session share one.
 
 
@@ -57,8 +59,8 @@ class Samplers:
         async with self._store.hold(path) as checkpoint:
             fingerprint = await self._store.base_fingerprint(checkpoint)
             engine = self._engines.for_checkpoint(checkpoint, base_model, fingerprint)
-            await self._weights_of(checkpoint, engine, user)
-        return SamplerInfo(engine, path, checkpoint.id, user=user)
+            weights = await self._weights_of(checkpoint, engine, user)
+        return SamplerInfo(engine, path, checkpoint.id, chat=weights.chat, user=user)
 
     def publish(self, engine: Engine, model_id: str, sampler_id: str, weights: Weights, *, in_flight: bool) -> None:
         """A model's in-flight samplers all follow its newest in-flight weights, even in the middle of a sample."""

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.commands import Command, Reply
 from tinsmith.core.errors import NotFoundError, UserError
@@ -157,7 +158,13 @@ class Sessions:
             await asyncio.sleep(interval)
 
     def create_model(
-        self, session_id: str, number: int, base_model: str, spec: ModelSpec, metadata: Mapping[str, Any]
+        self,
+        session_id: str,
+        number: int,
+        base_model: str,
+        spec: ModelSpec,
+        metadata: Mapping[str, Any],
+        to_learn: ChatFormat | None = None,
     ) -> Awaitable[str]:
         engine = self._engine_for(self._session(session_id), base_model)
         model_id = self._claim(session_id, number)
@@ -166,7 +173,7 @@ class Sessions:
             await created
             return await self._record(engine, model_id, metadata)
 
-        return record(engine.create_model(model_id, spec))
+        return record(engine.create_model(model_id, spec, to_learn))
 
     async def load_model(
         self,

@@ -41,7 +41,8 @@ def _create_model(sessions: Sessions, command: Command) -> _Started:
     lora = body.lora_config or schemas.LoraConfig(rank=0)
     seed = int(command.ticket.nonce, 16) % 2**62 if lora.seed is None else lora.seed
     spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed, value_head=body.critic)
-    work = sessions.create_model(body.session_id, body.model_seq_id, body.base_model, spec, body.user_metadata or {})
+    metadata, to_learn = _split_metadata(body.user_metadata)
+    work = sessions.create_model(body.session_id, body.model_seq_id, body.base_model, spec, metadata or {}, to_learn)
     return work, lambda model_id: {"model_id": model_id}
 
 

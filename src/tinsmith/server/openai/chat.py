@@ -41,7 +41,7 @@ def _prompt(body: ChatBody, model: Served) -> ChatPrompt:
             body.messages,
             body.offered_tools,
             must_call=body.must_call,
-            variables=body.variables(template.dialect),
+            variables={**model.sampler.chat.variables, **body.variables(template.dialect)},
             max_tokens=model.context_length,
         )
     except TooLongError:

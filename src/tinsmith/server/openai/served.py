@@ -1,6 +1,7 @@
 """The model that a request names: a base model or a checkpoint."""
 
 import dataclasses
+import functools
 
 from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.template import ChatTemplate, template_of
@@ -13,6 +14,7 @@ from tinsmith.engine.samplers import SamplerInfo
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.ownership import check_readable
 from tinsmith.server.sizes import check_sample
+from tinsmith.store.records import LOCAL_USER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +48,16 @@ class Served:
 
     @property
     def template(self) -> ChatTemplate:
-        """Slow the first time."""
-        return template_of(self.tokenizer)
+        """Is the one that a checkpoint was trained with, or else the server's. Slow the first time."""
+        chat = self.sampler.chat
+        if chat.template in (None, self.tokenizer.chat_template):
+            return template_of(self.tokenizer)
+        if chat.from_client and self.user != LOCAL_USER:  # a template is a program, which could use up the server
+            raise UserError(
+                "this checkpoint was trained with a client's chat template, which a server with keys does not run. "
+                "Use /v1/completions, or start the server with that template as its --chat-template"
+            )
+        return _checkpoint_template(self.tokenizer, chat.template)
 
     async def sample(self, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
         check_sample(self.limits, request, self.context_length)
@@ -56,3 +66,8 @@ class Served:
     def check_context_length(self, prompt_tokens: int, reply_tokens: int) -> None:
         if prompt_tokens + reply_tokens > self.context_length:
             raise context_exceeded(self.context_length, prompt_tokens, reply_tokens)
+
+
+@functools.lru_cache(16)
+def _checkpoint_template(tokenizer: Tokenizer, source: str) -> ChatTemplate:
+    return ChatTemplate(tokenizer.with_template(source))
