@@ -33,8 +33,10 @@ def _has_adaptable_head(owner: nn.Module) -> bool:
     head = owner.lm_head
     if isinstance(head, PPMissingLayer):  # every pipeline stage reads the whole adapter, and must accept its names
         return True
-    processor = getattr(owner, "logits_processor", None)
-    if not isinstance(head, ParallelLMHead) or not isinstance(processor, LogitsProcessor):
+    processor: Any = getattr(owner, "logits_processor", None)
+    # A subclass may read attributes that vLLM's LoRA wrapper does not pass on.
+    is_plain = type(processor) is LogitsProcessor
+    if not isinstance(head, ParallelLMHead) or not is_plain:
         return False
     is_packed = not hasattr(head, "weight")  # as some quantised heads are
     return not is_packed and not processor.logits_as_input and processor.vocab_size <= _MAX_VOCAB_SIZE
