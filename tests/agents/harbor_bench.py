@@ -14,7 +14,7 @@ from tests.store.services import find_program
 from tinsmith.agents.harbor import Harbor
 from tinsmith.agents.harbor_process import HarborProcess
 
-PYTHON = Path(__file__).parents[2] / ".venv/harbor/bin/python"
+PYTHON = Path(os.environ.get("TINSMITH_HARBOR", Path(__file__).parents[2] / ".venv/harbor"), "bin/python").absolute()
 TOKENIZER = tokenizer_with(CHATML)
 # It stands where Docker's client would, so that no test can reach an engine.
 DOCKER = """#!/bin/sh
@@ -88,7 +88,7 @@ class Bench:
 def bench(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("bubblewrap needs Linux")
-    if not (PYTHON.parents[1] / "installed").exists():
+    if "TINSMITH_HARBOR" not in os.environ and not (PYTHON.parents[1] / "installed").exists():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs `make harbor`, and so Python 3.12")
     folder = tmp_path_factory.mktemp("harbor")
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import importlib.metadata
+import inspect
 import json
 import math
 import os
@@ -17,6 +19,7 @@ from typing import Any
 from harbor.agents.factory import AgentFactory
 from harbor.agents.installed.base import BaseInstalledAgent
 from harbor.environments.factory import EnvironmentFactory
+from harbor.llms.base import ContextLengthExceededError
 from harbor.models.task.task import Task
 from harbor.models.trial.config import TrialConfig
 from harbor.models.trial.error_policy import ERROR_POLICIES
@@ -25,6 +28,8 @@ from harbor.trial.trial import Trial
 from harbor.utils.async_cleanup import with_async_cleanup
 from pydantic import ValidationError
 
+# pip chooses this version beside vLLM, because later ones need a newer FastAPI than vLLM allows.
+_IS_0_25 = importlib.metadata.version("harbor").startswith("0.25.")
 # litellm warns in every trial of a price that it lacks.
 _FREE = dict.fromkeys(
     ["input_cost_per_token", "output_cost_per_token", "cache_creation_input_token_cost", "cache_read_input_token_cost"],
@@ -60,9 +65,12 @@ async def check(given: dict[str, Any], tasks: list[str], folder: str) -> None:
         if not agent.capabilities.base_url:
             raise ValueError(f"{agent.name()} takes no base URL, so it cannot call the model. Choose terminus-2")
         AgentFactory.run_preflight(config.agent)
-        EnvironmentFactory.run_preflight(sandbox.type, sandbox.import_path, sandbox.kwargs)
+        options = {} if _IS_0_25 else {"kwargs": sandbox.kwargs}
+        EnvironmentFactory.run_preflight(sandbox.type, sandbox.import_path, **options)
         EnvironmentFactory.validate_resource_policies(sandbox)
-        await Trial.create(config)
+        trial = await Trial.create(config)
+        if _IS_0_25:
+            _refuse_unknown_options(type(trial.agent_environment), sandbox.kwargs)
     except (Exception, SystemExit) as error:  # Harbor exits when Docker or a credential is missing
         daytona = getattr(error, "package", None) == "daytona"
         note = "\nHarbor also says this of daytona 2, which it cannot use: pip install 'daytona<1'" if daytona else ""
@@ -77,6 +85,8 @@ async def run(
     if options and "model_info" in options.model_fields:
         config.agent.kwargs["model_info"] = {**limits, **_FREE, **config.agent.kwargs.get("model_info", {})}
     trial = await Trial.create(config)
+    if _IS_0_25:
+        _grade_after_a_full_context(trial.agent)
     steps_left = len(trial.task.config.steps or [None])
 
     async def verifying(_: object) -> None:
@@ -91,6 +101,26 @@ async def run(
     return _grade(await trial.run())
 
 
+def _refuse_unknown_options(sandbox_class: type, options: dict[str, Any]) -> None:
+    """Harbor 0.25 would ignore them."""
+    constructors = [vars(base)["__init__"] for base in sandbox_class.__mro__ if "__init__" in vars(base)]
+    known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+    for name in options:
+        if name not in known:
+            raise ValueError(f"{sandbox_class.__name__}: Unknown option {name!r}")
+
+
+def _grade_after_a_full_context(agent: Any) -> None:
+    """Harbor 0.25 skips the verifier when the agent raises, so a task that was solved would get no reward."""
+    run_agent = agent.run
+
+    async def run_until_full(*args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(ContextLengthExceededError):
+            await run_agent(*args, **kwargs)
+
+    agent.run = run_until_full
+
+
 def _grade(result: Any) -> dict[str, Any]:
     """Returns the rewards, or a `failure` that the model may have caused. Any other fault raises.
 
@@ -98,10 +128,10 @@ def _grade(result: Any) -> dict[str, Any]:
     """
     errors = [part.exception_info for part in (result, *(result.step_results or ())) if part.exception_info]
     for error in errors:
-        is_classified = error.exception_type in ERROR_POLICIES
-        if (is_classified or error.policy_override) and error.policy.has_valid_reward:
+        if _keeps_reward(error):
             continue
         cause = f"Harbor's trial failed: {error.exception_type}: {_ends(error.exception_message)}"
+        is_classified = error.exception_type in ERROR_POLICIES
         if error.exception_type not in _REPLY_ERRORS and (is_classified or _is_the_sandboxs(error, result)):
             raise Refused(cause)
         return {"failure": cause}
@@ -117,6 +147,13 @@ def _is_the_sandboxs(error: Any, result: Any) -> bool:
     last = (result.step_results or [result])[-1]
     is_after_grading = last.verifier_result is not None and error.occurred_at >= last.verifier.finished_at
     return is_after_grading or _CLOUD_ERROR.search(error.exception_type) is not None
+
+
+def _keeps_reward(error: Any) -> bool:
+    if _IS_0_25:  # which has no overrides, and trusts no reward after an error that it does not know
+        return bool(error.policy.reward_valid)
+    has_policy = error.exception_type in ERROR_POLICIES or error.policy_override is not None
+    return has_policy and bool(error.policy.has_valid_reward)
 
 
 def _ends(message: str) -> str:
