@@ -6,7 +6,7 @@ import pytest
 
 import tinsmith
 from tests.trainer import tasks
-from tests.trainer.test_resume_integrity import check
+from tests.trainer.test_resume_integrity import check, zero_the_end
 from tinsmith import UserError
 from tinsmith.store.pointer import server_path
 from tinsmith.store.run_folder import find_policy
@@ -62,3 +62,17 @@ def test_a_reference_outlasts_the_checkpoint_that_it_came_from(config, server, t
     with pytest.raises(UserError, match=f"checkpoint {path}"):
         check(config, checkpoint=path)
     assert len(tinsmith.train(second, steps=2).metrics) == 2
+
+
+def test_a_server_refuses_a_damaged_checkpoint_and_names_an_older_one(config, server):
+    config |= {"steps": 2, "checkpoints": {"interval": 1}}
+    last = tinsmith.train(config).checkpoint
+    older = server_path(str(last.parents[1] / "step-000001/policy"))
+    (manifest,) = [
+        file for file in server.data.glob("checkpoints/*/tinsmith.json") if server_path(str(last)) in file.read_text()
+    ]
+    zero_the_end(manifest.with_name("optimizer.safetensors"))
+    with pytest.raises(UserError, match=rf"optimizer\.safetensors is damaged.*{older} is whole"):
+        tinsmith.train(config, steps=3)
+    shutil.rmtree(last.parent)
+    assert [row["step"] for row in tinsmith.train(config, steps=3).metrics] == [1, 2, 3]

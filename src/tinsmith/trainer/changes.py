@@ -93,7 +93,8 @@ def refuse_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
     can_accept = not (fixed and folder.saved.step)
     if changes and not (config.accept_changes and can_accept):
         start = f", and add checkpoint={folder.path} to start from this one's weights" if folder.saved.step else ""
-        longer = " and more steps" if folder.saved.step == folder.manifest.steps and not scheduled else ""
+        is_finished = folder.saved.step == folder.manifest.steps and {"steps", "epochs"}.isdisjoint(changed)
+        longer = " and more steps" if is_finished else ""
         way_on = f" To go on in this one all the same, add accept_changes=true{longer}." if can_accept else ""
         raise UserError(
             f"the config has changed since the run in {folder.path} began: {listed}. "
