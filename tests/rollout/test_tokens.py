@@ -267,3 +267,4 @@ def test_a_huge_observation_ends_the_episode_with_what_it_has_earned():
     played = Played(CHATML, ["a<|over|>"], ["word " * 10**7])
     assert played.trajectory.out_of_context
     assert [turn.reward for turn in played.trajectory.turns] == [0.25]
+    assert len(played.trajectory.messages[-1]["content"]) < 10**5

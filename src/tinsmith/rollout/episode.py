@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from tinsmith.chat.size import small_size
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.base import Episode
+from tinsmith.core.terminal import shortened
+from tinsmith.envs.base import Episode, text_of
 from tinsmith.envs.catalog import Environments
 from tinsmith.rollout.recorder import OutOfContextError, Recorder
 from tinsmith.rollout.trajectory import Trajectory
@@ -21,6 +24,7 @@ async def play(environments: Environments, row: Row, policy: Recorder, max_turns
     """`max_turns` cuts the episode short, and the environment is not told of it."""
     episode = await environments.open(row)
     messages = list(episode.prompt)
+    seen = len(messages)  # how many of them the model has read or written
     out_of_context = False
     policy.wrong_reward = episode.wrong_reward or 0.0
     policy.so_far = lambda: trajectory_of(episode, policy, messages, out_of_context=out_of_context)
@@ -32,8 +36,10 @@ async def play(environments: Environments, row: Row, policy: Recorder, max_turns
                 if not policy.turns:
                     raise
                 out_of_context = True
+                messages[seen:] = [_shortened(each, small_size(policy.max_context)) for each in messages[seen:]]
                 break
             messages.append(reply.message)
+            seen = len(messages)
             if not left:
                 await policy.attempt.grade()
             step = await episode.step(reply.text)
@@ -47,6 +53,12 @@ async def play(environments: Environments, row: Row, policy: Recorder, max_turns
     # An episode that fills the context before it earns anything must not fare better than a wrong answer.
     graded = not out_of_context or any(turn.reward for turn in policy.turns)
     return dataclasses.replace(policy.so_far(), metrics=metrics, graded=graded)
+
+
+def _shortened(observation: Mapping[str, Any], most: int) -> Mapping[str, Any]:
+    """Keeps both ends of an observation that did not fit, since a run holds and saves a batch of transcripts."""
+    text = text_of(observation)
+    return observation if len(text) <= most else {**observation, "content": shortened(text, most)}
 
 
 def trajectory_of(episode: Episode, policy: Recorder, messages: Messages, *, out_of_context: bool) -> Trajectory:

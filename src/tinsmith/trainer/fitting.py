@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tinsmith.agents.base import Agent
-from tinsmith.chat.size import TooLongError
+from tinsmith.chat.size import TooLongError, small_size
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.rows import Example, Row, Tokenised, has_templated_prompt
 from tinsmith.core.service import Model
+from tinsmith.envs.base import text_of
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.trainer import masks
 from tinsmith.trainer.config import Config
@@ -43,6 +44,8 @@ class Fit:
 async def measure_prompt(
     row: Row, agent: Agent | None, prompter: Prompter, *, context_length: int | None = None, keep_text: bool = False
 ) -> Measured:
+    if context_length and agent and agent.uses_environment and _is_far_too_long(row, prompter, context_length):
+        return Measured(row, context_length + 1, row.origin)
     sent = await agent.as_sent(row) if agent else row
     with prefixed(row.origin or "a row"):
         if has_templated_prompt(row.prompt) and sent.prompt != row.prompt:
@@ -52,6 +55,16 @@ async def measure_prompt(
         except TooLongError as error:
             return Measured(row, error.max_tokens + 1, row.origin)
     return Measured(row, len(prompt.tokens), row.origin, prompt.text if keep_text else "")
+
+
+def _is_far_too_long(row: Row, prompter: Prompter, context_length: int) -> bool:
+    """Judges a huge prompt before its environment searches it for a format. An environment only adds to it."""
+    if sum(len(text_of(message)) for message in row.prompt) > small_size(context_length):
+        try:
+            prompter.prompt(row.prompt, max_tokens=context_length)
+        except UserError as error:  # any other is raised again for the prompt as it is sent
+            return isinstance(error, TooLongError)
+    return False
 
 
 async def measure_example(example: Example, config: Config, model: Model) -> Measured:

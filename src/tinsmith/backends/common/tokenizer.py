@@ -130,7 +130,8 @@ class _RenamedEncoder:
             piece = original.model.id_to_token(token)
             if piece is not None:
                 self._originals[token] = [each.id for letter in piece for each in original.model.tokenize(letter)]
-        self._originals |= {self._core.token_to_id(each.content): [token] for token, each in added.items()}
+        new_ids = {each.content: token for token, each in self._core.get_added_tokens_decoder().items()}
+        self._originals |= {new_ids[each.content]: [token] for token, each in added.items()}
 
     def encode(self, text: str) -> list[int]:
         ids = self._core.encode(text, add_special_tokens=False).ids
