@@ -82,7 +82,7 @@ def _is_untrained(rows: Callable[[int, int], Array], vocab_size: int, token: int
     aligned = 0  # the token itself is one of them
     for start in range(0, vocab_size, _ROWS_AT_ONCE):
         chunk = rows(start, start + _ROWS_AT_ONCE)
-        aligned += np.count_nonzero(chunk @ own > _TWIN_COSINE * own_norm * np.linalg.norm(chunk, axis=1))
+        aligned += int(np.count_nonzero(chunk @ own > _TWIN_COSINE * own_norm * np.linalg.norm(chunk, axis=1)))
         if aligned > 1:
             return True
     return False

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from safetensors import safe_open
@@ -16,7 +17,7 @@ def open_head(base_model: str, head: Target) -> Iterator[Callable[[int, int], Ar
     """Gives a function from a start and an end to those rows in fp32. Raises `OSError` if they are not stored here."""
     leaf = head.name.rpartition(".")[2]
     with contextlib.ExitStack() as stack:
-        of_its_shape = {}
+        of_its_shape: dict[str, Any] = {}
         for file in local_weight_files(base_model):
             opened = stack.enter_context(safe_open(file, "numpy"))
             slices = {name: opened.get_slice(name) for name in opened.offset_keys()}

@@ -133,7 +133,7 @@ class Merger:
 
 
 def _files_by_tensor(files: Iterable[str]) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for path in files:
         with safe_open(path, "pt") as file:
             found |= dict.fromkeys(file.keys(), path)

@@ -11,6 +11,7 @@ from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
 from tinsmith.engine.samplers import SamplerInfo
+from tinsmith.engine.service import Engine
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.ownership import check_readable
 from tinsmith.server.sizes import check_sample
@@ -57,7 +58,7 @@ class Served:
                 "this checkpoint was trained with a client's chat template, which a server with keys does not run. "
                 "Use /v1/completions, or start the server with that template as its --chat-template"
             )
-        return _checkpoint_template(self.tokenizer, chat.template)
+        return _checkpoint_template(self.sampler.engine, chat.template)
 
     async def sample(self, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
         check_sample(self.limits, request, self.context_length)
@@ -69,5 +70,6 @@ class Served:
 
 
 @functools.lru_cache(16)
-def _checkpoint_template(tokenizer: Tokenizer, source: str) -> ChatTemplate:
-    return ChatTemplate(tokenizer.with_template(source))
+def _checkpoint_template(engine: Engine, source: str) -> ChatTemplate:
+    assert engine.tokenizer
+    return ChatTemplate(engine.tokenizer.with_template(source))
