@@ -97,6 +97,17 @@ def test_a_block_that_raises_keeps_its_unsaved_steps_for_a_week(server, after_th
     sdk.assert_same(scores(server, kept), after_three_steps)
 
 
+def test_a_script_that_completes_gets_an_autosave_only_if_no_checkpoint_has_its_last_weights(server):
+    with server.connect() as service:
+        exported, unsaved = (new_trainer(server, service) for _ in range(2))
+        for trainer in (exported, unsaved):
+            sdk.train(trainer)
+        exported.save_weights_for_sampler("final").result()
+        unsaved.save_weights_and_get_sampling_client().result()
+    assert list(listed(server, exported.model_id)) == ["final"]
+    assert [name.partition("-")[0] for name in listed(server, unsaved.model_id)] == ["autosave"]
+
+
 def test_a_kill_while_the_block_is_being_left_loses_no_call(server, after_three_steps):
     stall = server.log.with_name("stall")
 

@@ -90,11 +90,11 @@ class Journal:
         await ended(*self._replays.get(session_id, ()))
         self._replays.pop(session_id, None)
 
-    def close(self, session_id: str) -> asyncio.Task[None]:
+    def close(self, session_id: str, *, completed: bool) -> asyncio.Task[None]:
         """Removes the session's models, and then its journal, when all that was accepted has run."""
 
         async def work(models: Collection[ModelJournal]) -> None:
-            deletable = [await model.close() for model in models]
+            deletable = [await model.close(completed=completed) for model in models]
             log = self._folder.session(session_id)
             if session_id in map(session_of, self._damaged) or not all(deletable):
                 logger.warning("The journal of session %s is kept in %s.", session_id, await self._run(log.set_aside))

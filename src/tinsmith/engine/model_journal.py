@@ -57,6 +57,7 @@ class ModelJournal:
         # The model has unsaved steps if the first is above the second. They are as in `Base`.
         self._last_step = 0
         self._last_save = 0
+        self._last_export = 0  # the index of the last save of the weights without the optimizer
         self._autosaving = asyncio.Lock()
         self._reached = Base()  # as far as commands have had their turn
         self._trimmed = 0
@@ -85,13 +86,17 @@ class ModelJournal:
         while self.is_busy:
             await ended(self._fed, *self._unsettled.values())
 
-    async def autosave(self) -> bool:
-        """Makes a checkpoint of any steps that none holds, and says whether all are now saved."""
+    async def autosave(self, *, completed: bool = False) -> bool:
+        """Makes a checkpoint of any steps that none holds, and says whether all are now saved.
+
+        A script that has `completed` will not train on, so for it a checkpoint without the optimizer is enough.
+        """
         async with self._autosaving:
             await self.idle()
             if self._broken:
                 return False
-            if self._last_step <= self._last_save or self._id not in self._context.engines.holding(self._id):
+            last_save = max(self._last_save, self._last_export) if completed else self._last_save
+            if self._last_step <= last_save or self._id not in self._context.engines.holding(self._id):
                 return True
             return await self._context.autosaves.save(self._id, self._last_step)
 
@@ -126,9 +131,9 @@ class ModelJournal:
         with contextlib.suppress(OSError):
             await self._write(self._log.catch_up)
 
-    async def close(self) -> bool:
+    async def close(self, *, completed: bool) -> bool:
         """Removes the model, when all that was accepted has run. Says whether its journal can be deleted."""
-        saved = await self.autosave()
+        saved = await self.autosave(completed=completed)
         if self._broken:
             await ended(self._snapshot)
             await self._context.autosaves.save_last_snapshot(self._id, self._log)
@@ -265,8 +270,10 @@ class ModelJournal:
     def _note_progress(self, index: int, command: Command) -> None:
         if command.kind == "optim_step":
             self._last_step = max(self._last_step, index)
-        elif command.kind in ("save_weights", "load_weights"):  # the other saves leave out the optimizer
+        elif command.kind in ("save_weights", "load_weights"):
             self._last_save = max(self._last_save, index)
+        elif command.effect == "save":
+            self._last_export = max(self._last_export, index)
 
     async def _record(self, index: int, command: Command, reply: Reply) -> None:
         # A success would come again from a replay. A failure might not, and a save must not be made twice.

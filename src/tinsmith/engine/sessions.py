@@ -129,7 +129,7 @@ class Sessions:
             self._sessions[session_id].finished = True
             with contextlib.suppress(UserError):  # on a full disk, finishing is what frees some
                 await self.journal.note(session_id, {"type": "finish"})
-            self._close(session_id)
+            self._close(session_id, completed=reason == "success")
         await self.store.records.finish_session(session_id, reason, detail)
 
     async def closed(self, session_id: str) -> None:
@@ -259,14 +259,14 @@ class Sessions:
     def _sampler_in(self, session: _Session, sampler_id: str) -> SamplerInfo | None:
         return session.samplers.get(sampler_id) or self._samplers.published(sampler_id, session.models)
 
-    def _close(self, session_id: str) -> None:
+    def _close(self, session_id: str, *, completed: bool = False) -> None:
         def forget(_: object) -> None:
             session = self._sessions.pop(session_id)
             keys = self._snapshots_of([session]) - self._snapshots_of(self._sessions.values())
             self._samplers.discard(keys, session.models)
 
         self._sessions[session_id].finished = True
-        self.journal.close(session_id).add_done_callback(forget)
+        self.journal.close(session_id, completed=completed).add_done_callback(forget)
 
     def _snapshots_of(self, sessions: Iterable[_Session]) -> set[str | None]:
         keys = set()
