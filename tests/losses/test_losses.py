@@ -56,6 +56,11 @@ def test_value_and_gradient(name, config, inputs, loss, gradient):
     assert evaluate(name, inputs, config) == (pytest.approx(loss, abs=1e-5), pytest.approx(gradient, abs=1e-5))
 
 
+def test_dro_trains_no_padded_prompt_position_but_holds_a_sampled_token_without_advantage():
+    padded = {"logprobs": [0.0, 0.0, -2.0, 0.0], "advantages": [0.0, 0.0, 0.0, 1.0]}
+    assert evaluate("dro", padded, {"beta": 2.0}, p=[-9.0, -5.0, -3.0, -0.5]) == (1 + 0.5 + 0.25, [0, 0, -2, -2])
+
+
 @pytest.mark.parametrize("name", POLICY_LOSSES)
 def test_on_policy_the_gradient_is_minus_the_advantage(name):
     assert evaluate(name, RL | {"logprobs": P})[1] == pytest.approx([-1, 1, -3, 3])

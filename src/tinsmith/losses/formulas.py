@@ -81,7 +81,10 @@ def cispo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
 
 
 def dro(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
-    return -p * inputs["advantages"] + 0.5 * config["beta"] * (p - inputs["logprobs"]) ** 2
+    """Clients pad the positions of prompts and observations with zeros, which are not the sampler's to stay near."""
+    is_sampled = (inputs["advantages"] != 0) | (inputs["logprobs"] != 0)
+    drift = ops.where(is_sampled, p - inputs["logprobs"], 0.0)
+    return -p * inputs["advantages"] + 0.5 * config["beta"] * drift**2
 
 
 def stable_reinforce(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
