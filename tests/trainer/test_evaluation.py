@@ -4,6 +4,7 @@ import itertools
 import numpy as np
 import pytest
 
+import tinsmith
 from tests.rollout.scripted import CHATML, Opens, Says, rollouts, row, tokenizer_with
 from tinsmith.core.errors import UserError
 from tinsmith.envs.base import Episode, GraderError, Step
@@ -88,7 +89,7 @@ def test_replies_that_a_reward_cannot_read_count_as_wrong():
 
 @pytest.mark.parametrize(("before", "mean"), [(0, -1), (-5, -1.75)])
 def test_a_failure_earns_the_lowest_reward_of_the_run(before, mean):
-    metrics = evaluated(row(rewards=[None, -2]), row(rewards=[1, -1]), training=RewardRecord(lowest=before))
+    metrics = evaluated(row(rewards=[None, -2]), row(rewards=[1, -1]), record=RewardRecord(lowest=before))
     assert metrics["eval/all/reward"] == mean
 
 
@@ -100,7 +101,7 @@ def test_there_is_no_pass_rate_for_a_reward_that_is_not_0_or_1(rewards):
 
 
 def test_format_points_are_no_pass_once_training_has_seen_more_than_1():
-    assert "eval/all/pass@1" not in evaluated(row(rewards=[1, 0]), training=RewardRecord(non_binary=("",)))
+    assert "eval/all/pass@1" not in evaluated(row(rewards=[1, 0]), record=RewardRecord(non_binary=("",)))
 
 
 @pytest.mark.parametrize(("rewards", "passed"), [(1, 0), (2, 1), (3, 1), ([1, 1], 1), (sum([0.1] * 19) + 0.1, 1)])
@@ -184,3 +185,23 @@ def test_a_steps_summary():
         "env/calls": 2.5,
         "env/rare": 1,
     }
+
+
+def summed(reply, row):
+    """Training earns more than format points, and a penalty. The held-out rows earn format points, or raise."""
+    return {"0": 3, "1": -2, "held out": 1}[row.answer]
+
+
+def test_an_evaluation_alone_goes_by_the_rewards_that_its_run_has_seen(config):
+    held_out = [{"question": answer, "answer": answer} for answer in ("held out", "unreadable")]
+    config |= {"steps": 1, "environment": {"reward": f"{__name__}:summed"}, "eval": {"data": held_out}}
+    run = tinsmith.train(config)
+    elsewhere = config | {"run_dir": None, "checkpoint": str(run.checkpoint)}
+    for metrics in (run.evaluations[-1], *map(tinsmith.evaluate, (run.run_dir, config, elsewhere))):
+        assert metrics["eval/all/reward"] == (1 - 2) / 2
+        assert "eval/all/pass@1" not in metrics
+    assert "eval/all/pass@1" in tinsmith.evaluate(run.run_dir, environment={"reward": f"{__name__}:is_empty"})
+
+
+def is_empty(reply, row):
+    return not reply

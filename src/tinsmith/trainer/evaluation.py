@@ -26,17 +26,18 @@ async def evaluate(
     *,
     dropped: Sequence[Row] = (),
     pass_threshold: float | None = None,
-    training: RewardRecord | None = None,
+    record: RewardRecord | None = None,
+    in_a_run: bool = False,
 ) -> tuple[dict[str, float], list[Group]]:
     """Returns the metrics by data source and over all, and a group for each row.
 
-    The `dropped` rows are too long to be tried, and are no pass. `training` has the rewards of the run that this
-    evaluation is part of. Such a run goes on if the grader raises on every reply here, since it may learn better.
+    The `dropped` rows are too long to be tried, and are no pass. `record` has the rewards that training has seen.
+    A run goes on if the grader raises on every reply here, since it may learn better.
     """
     groups = await all_of(rollouts.group(row, source, (*seed, index)) for index, row in enumerate(rows))
-    if not _episodes(groups) or (training is None and _seems_broken(groups)):
+    if not _episodes(groups) or (not in_a_run and _seems_broken(groups)):
         raise UserError(f"every episode of the evaluation failed: {describe_failures(groups)}")
-    record = record_rewards(training or RewardRecord(), groups)
+    record = record_rewards(record or RewardRecord(), groups)
     groups = [score_ungraded(group, record) for group in groups]
     by_source: dict[str, list[Group]] = defaultdict(list)
     for group in (*groups, *(Group(row, []) for row in dropped)):

@@ -1,11 +1,18 @@
 """Scores failed attempts, and says which attempts pass, by what a run has seen of its rewards."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
+from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Group, Trajectory
-from tinsmith.store.run_folder import RewardRecord
+from tinsmith.store.run_folder import CONFIG, RewardRecord, checkpoints_beside, find_policy
+from tinsmith.store.run_state import read_state
+from tinsmith.trainer.config import Config
+from tinsmith.trainer.config_file import as_table, read_toml
 
 _ROUNDING = 1e-6  # a reward that is a sum of shares may fall just short of its mark
 
@@ -20,6 +27,20 @@ def record_rewards(record: RewardRecord, groups: Iterable[Group]) -> RewardRecor
             if trajectory.graded and not trajectory.built_in and not _is_binary(trajectory):
                 non_binary.add(_environment_of(group))
     return RewardRecord(lowest=lowest, non_binary=tuple(sorted(non_binary)))
+
+
+def stored_rewards(config: Config) -> RewardRecord:
+    """Returns the newest record of the run that made `checkpoint`, or else of the one in `run_dir`.
+
+    A run with another grader says nothing of this one's rewards.
+    """
+    grader = _grader_in(as_table(config))
+    for named in filter(None, (config.checkpoint, config.run_dir)):
+        with contextlib.suppress(UserError):  # a run may have no checkpoint yet, or be damaged where it is not needed
+            saved = checkpoints_beside(Path(find_policy(named) or named))
+            if saved and _grader_in(read_toml(saved[-1].parents[2] / CONFIG)) == grader:
+                return read_state(saved[-1].parent).rewards
+    return RewardRecord()
 
 
 def score_ungraded(group: Group, record: RewardRecord) -> Group:
@@ -52,6 +73,11 @@ def _is_binary(trajectory: Trajectory) -> bool:
     """A point for an earlier turn makes the reward a sum, even where the total is 1."""
     *earlier, last = (turn.reward for turn in trajectory.turns)
     return not any(earlier) and (last == 0 or math.isclose(last, 1, abs_tol=_ROUNDING))
+
+
+def _grader_in(config: Mapping[str, Any]) -> tuple[Any, ...]:
+    environment = config.get("environment", {})
+    return environment.get("reward"), environment.get("env_class"), config.get("agent", {})
 
 
 def _environment_of(group: Group) -> str:

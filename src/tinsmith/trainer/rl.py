@@ -24,6 +24,7 @@ from tinsmith.trainer.feed import Batch, Feed
 from tinsmith.trainer.fitting import kept_rows, length_limit
 from tinsmith.trainer.loop import Method, Report, Update, open_learner
 from tinsmith.trainer.preflight import Checked
+from tinsmith.trainer.rewards import stored_rewards
 from tinsmith.trainer.transcripts import lines_of
 from tinsmith.trainer.update import Updater
 
@@ -42,7 +43,7 @@ class _HeldOut:
     pass_threshold: float | None
     explained: bool = False  # whether the log has said why there is no pass@k
 
-    async def report(self, source: Source, training: RewardRecord | None = None) -> Report:
+    async def report(self, source: Source, record: RewardRecord, *, in_a_run: bool) -> Report:
         metrics, groups = await evaluation.evaluate(
             self.rollouts,
             self.rows,
@@ -50,7 +51,8 @@ class _HeldOut:
             self.seed,
             dropped=self.dropped,
             pass_threshold=self.pass_threshold,
-            training=training,
+            record=record,
+            in_a_run=in_a_run,
         )
         log_failures(groups, "The evaluation")
         if f"eval/{evaluation.OVERALL}/pass@1" not in metrics and not self.explained:
@@ -97,7 +99,7 @@ class _Rl:
 
     async def evaluate(self, done: int) -> Report:
         await self._publish(done)
-        return await self.held_out.report(self._source, self.rewards)
+        return await self.held_out.report(self._source, self.rewards, in_a_run=True)
 
     async def _publish(self, done: int) -> None:
         if self._published != done:
@@ -175,7 +177,8 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
 async def evaluate(config: Config, checked: Checked) -> Report:
     service = await checked.model.load()
     held_out = _held_out(config, checked, service, await service.frozen())
-    return await held_out.report(await service.frozen(find_policy(config.checkpoint)))
+    source = await service.frozen(find_policy(config.checkpoint))
+    return await held_out.report(source, stored_rewards(config), in_a_run=False)
 
 
 def _held_out(config: Config, checked: Checked, service: Service, base: Source) -> _HeldOut:
