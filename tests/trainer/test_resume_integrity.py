@@ -146,6 +146,22 @@ def test_a_base_model_may_move_but_not_be_swapped(run, model_folder, tmp_path):
     assert check(run, model=model_folder) == 5
 
 
+def test_an_adapter_from_when_nemotrons_mlps_counted_as_attention_goes_on(run, tmp_path):
+    model = tmp_path / "nemotron"
+    tiny.model("nemotron_h", layers_block_type=["attention", "mlp"], head_dim=16).save_pretrained(model)
+    tiny.tokenizer().save_pretrained(model)
+    straight = tinsmith.train(run, model=model, run_dir=tmp_path / "straight", steps=2)
+    old = tinsmith.train(straight.run_dir, run_dir=tmp_path / "old", steps=1)
+    replace(old.run_dir / "config.toml", "train_mlp = true", "train_mlp = false")
+    manifest = json.loads((old.checkpoint / "tinsmith.json").read_text())
+    manifest["spec"]["train_mlp"] = False
+    released = {key: manifest[key] for key in ("format_version", "base_model", "spec", "optimizer_steps", "path")}
+    (old.checkpoint / "tinsmith.json").write_text(json.dumps(released))
+
+    loss = tinsmith.train(old.run_dir, steps=2).evaluations[-1]["eval/all/loss"]
+    assert loss == straight.evaluations[-1]["eval/all/loss"] == tinsmith.evaluate(old.run_dir)["eval/all/loss"]
+
+
 def test_a_swapped_teacher_is_noticed(config, model_folder, tmp_path):
     config |= {"steps": 1, "teacher": {"model": shutil.copytree(model_folder, tmp_path / "teacher")}}
     tinsmith.train(config)

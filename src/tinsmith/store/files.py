@@ -1,10 +1,12 @@
 """A checkpoint on disk: a PEFT adapter or a whole model's weights, with our manifest and perhaps more beside it."""
 
 import contextlib
+import dataclasses
 import json
+import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from pydantic import Field
@@ -30,6 +32,8 @@ OPTIMIZER = "optimizer.safetensors"
 # or checksum shows when it is compared.
 _EDITABLE_IN_MANIFEST = ("base_model", "path", "base_fingerprint", "checksums")
 _EDITABLE_IN_PEFT_CONFIG = ("base_model_name_or_path", "revision", "inference_mode", "task_type")
+# Tensors of Nemotron-H and LongCat. Releases that wrote no checksums had other layers of theirs under `train_mlp`.
+_REGROUPED = re.compile(r"\.(mixer|self_attn\.0)\.")
 
 
 class Manifest(Versioned):
@@ -106,6 +110,14 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_bytes(checksums.sealed_json(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST))
 
 
+def stored_spec(manifest: Manifest, tensor_names: Iterable[str]) -> ModelSpec:
+    """Returns the manifest's spec, which lists the adapted layers if its groups no longer stand for those."""
+    modules = sorted({name.rpartition(".lora_")[0] for name in tensor_names if ".lora_" in name})
+    if manifest.checksums or manifest.spec.modules or not any(map(_REGROUPED.search, modules)):
+        return manifest.spec
+    return dataclasses.replace(manifest.spec, modules=tuple(modules))
+
+
 def verify_checkpoint(folder: Path, *, optimizer: bool) -> None:
     """Raises `DamagedError` unless the files are as they were saved. `optimizer` includes the optimizer's."""
     manifest = read_manifest(folder)
@@ -163,7 +175,7 @@ def open_checkpoint(
         if manifest.spec.value_head:
             stored |= stack.enter_context(open_tensors(folder / VALUE))
         weights = Weights(
-            manifest.spec,
+            stored_spec(manifest, stored),
             load(_OnDisk(stored)),
             text_names=manifest.text_names,
             base_fingerprint=manifest.base_fingerprint,

@@ -83,4 +83,4 @@ def outline(folder: Path) -> Weights:
         if manifest.spec.value_head:
             stored |= stack.enter_context(open_tensors(folder / files.VALUE))
         constants = {name: constant(name, tensor) for name, tensor in stored.items()}
-        return Weights(manifest.spec, constants, base_fingerprint=manifest.base_fingerprint)
+        return Weights(files.stored_spec(manifest, stored), constants, base_fingerprint=manifest.base_fingerprint)
