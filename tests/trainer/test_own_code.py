@@ -165,12 +165,53 @@ def test_a_notebooks_function_is_known_by_its_code_and_its_globals():
     )
 
     def digest(text):
-        namespace = {"__name__": "__main__"}
-        exec(text, namespace)
-        return of_reward(namespace["reward"])
+        return of_reward(from_notebook(text))
 
     assert digest(cell) == digest(cell.replace("    return", '    """Text."""\n    # more\n    return'))
     assert len({digest(cell), digest(cell.replace("2", "3")), digest(cell.replace("*", "+"))}) == 3
+
+
+def from_notebook(cell):
+    namespace = {"__name__": "__main__"}
+    exec(cell, namespace)
+    return namespace["reward"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "W = {'a': 1.5}\ndef reward(reply, row):\n parts = []\n parts.append(W['a'])\n return sum(parts)",
+        "W = [1.5]\ndef reward(reply, row):\n parts = {}\n parts[W[0]] = 1\n return sum(parts)",
+        "import numpy\nW = numpy.array([1.5])\nreward = lambda reply, row: W[0]",
+        "import decimal\nW = decimal.Decimal('1.5')\nreward = lambda reply, row: float(W)",
+        "import types\nW = types.SimpleNamespace(a=1.5)\nreward = lambda reply, row: W.a",
+        "class G:\n __slots__ = ['w']\n def __call__(self, reply, row): return self.w\nreward = G()\nreward.w = 1.5",
+        "import functools\ndef f(w, seen, reply, row): seen.append(w[0])\nreward = functools.partial(f, [1.5], [])",
+    ],
+)
+def test_a_setting_counts_whatever_holds_it_and_whatever_else_the_code_changes(cell):
+    assert of_reward(from_notebook(cell)) != of_reward(from_notebook(cell.replace("1.5", "2.5")))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "n = 0\ndef count():\n global n\n n += 1\ndef reward(reply, row):\n count()\n return n",
+        "C = {}\ndef put(key): C[key] = 1\ndef reward(reply, row):\n put(reply)\n return C[reply]",
+        "C = {'all': []}\ndef reward(reply, row): C['all'].append(reply)",
+        "import collections\nC = collections.defaultdict(int)\nreward = lambda reply, row: C[reply]",
+        "class Stats: pass\nstats = Stats()\nstats.n = 0\ndef reward(reply, row): stats.n += 1",
+        "def reward(reply, row, cache={}): cache[reply] = 1",
+        "import functools\ndef f(seen, reply, row): seen.append(reply)\nreward = functools.partial(f, [])",
+        "import functools\nclass G:\n w = functools.cached_property(lambda self: 1)\n"
+        " def __call__(self, reply, row): return self.w\nreward = G()",
+    ],
+)
+def test_a_notebooks_reward_is_the_same_once_it_has_run(cell):
+    reward = from_notebook(cell)
+    before = of_reward(reward)
+    reward("a", None)
+    assert of_reward(reward) == before
 
 
 def test_captured_settings_count_and_state_does_not():

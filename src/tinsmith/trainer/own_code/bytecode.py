@@ -17,6 +17,7 @@ MUTATING_METHODS = frozenset(
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _REBINDS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+_STORES_ITEM = ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 _LAYOUT = ("NOP", "EXTENDED_ARG")  # these come and go with line breaks
 
 
@@ -30,8 +31,11 @@ class Import(NamedTuple):
 class Effects:
     """What some code changes as it runs. Such values are its state, and say nothing of an edit."""
 
-    rebound: frozenset[str] = frozenset()
-    changes_containers: bool = False
+    rebound: frozenset[str] = frozenset()  # variables and attributes that are assigned to
+    mutated: frozenset[str] = frozenset()  # those whose contents are changed
+
+    def __or__(self, other: "Effects") -> "Effects":
+        return Effects(self.rebound | other.rebound, self.mutated | other.mutated)
 
 
 def globals_used(code: CodeType) -> Iterator[Dotted]:
@@ -52,11 +56,26 @@ def imports_made(code: CodeType) -> Iterator[Import]:
 
 
 def effects_of(codes: Iterable[CodeType]) -> Effects:
-    instructions = [instruction for code in codes for instruction in _all_instructions(code)]
-    rebound = frozenset(each.argval for each in instructions if each.opname in _REBINDS)
-    stores_items = any(each.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") for each in instructions)
-    calls_mutator = any(each.opname in _LOADS_ATTRIBUTE and each.argval in MUTATING_METHODS for each in instructions)
-    return Effects(rebound, stores_items or calls_mutator)
+    rebound: set[str] = set()
+    mutated: set[str] = set()
+    for code in codes:
+        instructions = _all_instructions(code)
+        rebound.update(each.argval for each in instructions if each.opname in _REBINDS)
+        # In `self.seen[key].append(x)`, the loads of `self` and `seen` begin where the mutation does.
+        starts = {_start_of(each) for each in instructions if _mutates(each)}
+        loads = [each for each in instructions if each.opname.startswith("LOAD_") and _start_of(each) in starts]
+        mutated.update(each.argval for each in loads if isinstance(each.argval, str))
+    return Effects(frozenset(rebound), frozenset(mutated))
+
+
+def _mutates(instruction: dis.Instruction) -> bool:
+    calls_mutator = instruction.opname in _LOADS_ATTRIBUTE and instruction.argval in MUTATING_METHODS
+    return calls_mutator or instruction.opname in _STORES_ITEM
+
+
+def _start_of(instruction: dis.Instruction) -> tuple[int | None, int | None]:
+    positions = instruction.positions or dis.Positions()
+    return positions.lineno, positions.col_offset
 
 
 def listing(code: CodeType) -> tuple[Any, ...]:

@@ -15,6 +15,7 @@ from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.envs import gym
 from tinsmith.trainer.config import Config
+from tinsmith.trainer.own_code.bytecode import Effects
 from tinsmith.trainer.own_code.sources import Sources
 from tinsmith.trainer.own_code.values import Describer
 
@@ -107,8 +108,11 @@ def _of_plugins(listed: Sequence[Any], key: str) -> str:
     has_bytecode = False
     for given in listed:
         value = plugins.load(given, key) if _names_code(given) else given
-        sources = Sources(package=re.split("[.:]", plugins.name_of(given))[0])
-        describer = Describer(sources)
+        package = re.split("[.:]", plugins.name_of(given))[0]
+        first_pass = Describer(Sources(package), Effects())  # finds the state that a helper changes for its caller
+        first_pass.describe(value)
+        sources = Sources(package)
+        describer = Describer(sources, first_pass.effects)
         pieces.append(describer.describe(value))
         if key == _TOOLS and callable(value):  # the model reads a tool's docstring
             pieces.append(inspect.getdoc(getattr(value, "func", value)) or "")

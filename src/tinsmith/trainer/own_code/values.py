@@ -5,30 +5,41 @@ notebook's function, is described by its bytecode and the values that it has cap
 """
 
 import contextlib
+import decimal
 import enum
+import fractions
 import functools
 import hashlib
 import inspect
+import itertools
 import re
+import string
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from tinsmith.trainer.own_code import bytecode
 from tinsmith.trainer.own_code.bytecode import Dotted, Effects
 from tinsmith.trainer.own_code.sources import Sources
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum)
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, decimal.Decimal, fractions.Fraction)
+_CONTAINERS = (tuple, frozenset, list, set, dict)
+_RECORDS = (SimpleNamespace, string.Template)  # the standard library's classes whose attributes are all settings
+_CONSTRUCTORS = ("__init__", "__post_init__")
 _MAX_DEPTH = 40
 
 
 class Describer:
     """Adds to `sources` whatever the values that it describes depend on."""
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, effects: Effects) -> None:
         self.has_bytecode = False
+        self.effects = effects  # grows by those of each function that is described
         self._sources = sources
         self._described: dict[tuple[int, bool], tuple[object, str]] = {}  # it holds each value, so no id is used again
         self._depth = 0
@@ -48,13 +59,17 @@ class Describer:
         return self._described[key][1]
 
     def _spell_out(self, value: Any, is_state: bool) -> str:
-        if isinstance(value, tuple | frozenset | list | set | dict):
-            return self._container(value, is_state)
+        if isinstance(value, _CONTAINERS):
+            return self._container(value, is_state or isinstance(value, defaultdict))  # which grows when it is read
+        if isinstance(value, np.ndarray | np.generic):
+            return "" if is_state or value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, re.Pattern):
             return ascii((value.pattern, value.flags))
         if isinstance(value, functools.partial):
-            effects = bytecode.effects_of(_codes([value.func]))
-            return self.describe(value.func) + self._variables({"*": value.args, **value.keywords}, effects)
+            codes = _codes([value.func])
+            names = itertools.chain(codes[0].co_varnames[: codes[0].co_argcount] if codes else (), itertools.count())
+            arguments = {str(name): each for name, each in zip(names, value.args, strict=False)}
+            return self.describe(value.func) + self._variables(arguments | value.keywords, codes)
         if isinstance(value, MethodType):
             return self.describe(value.__self__) + self.describe(value.__func__)
         if isinstance(value, staticmethod | classmethod):
@@ -96,8 +111,10 @@ class Describer:
 
     def _function(self, function: FunctionType) -> str:
         code = function.__code__
-        effects = bytecode.effects_of([code])
-        variables: dict[str, Any] = {"*": function.__defaults__, **(function.__kwdefaults__ or {})}
+        defaults = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        variables: dict[str, Any] = dict(defaults) | (function.__kwdefaults__ or {})
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # the variable has no value yet
                 variables[name] = cell.cell_contents
@@ -110,7 +127,7 @@ class Describer:
         for used in bytecode.globals_used(code):
             if not self._add_global(namespace, used) and used[0] in namespace:
                 variables[used[0]] = namespace[used[0]]
-        return self.describe(bytecode.listing(code)) + self._variables(variables, effects)
+        return self.describe(bytecode.listing(code)) + self._variables(variables, [code])
 
     def _add_global(self, namespace: Mapping[str, Any], used: Dotted) -> bool:
         """Adds the source of a global name, and says whether it has one."""
@@ -126,19 +143,20 @@ class Describer:
         if not self._is_own_class(kind):
             return kind.__name__
         members = {name: each for name, each in vars(kind).items() if inspect.isfunction(each) or name[:2] != "__"}
-        return self.describe(kind.__bases__) + self._variables(members, _effects_of_methods(kind))
+        return self.describe(kind.__bases__) + self._variables(members, _methods_of(kind))
 
     def _instance(self, value: object) -> str:
         kind = type(value)
-        attributes = getattr(value, "__dict__", {})
-        if self._is_own_class(kind):
-            return self.describe(kind) + self._variables(attributes, _effects_of_methods(kind))
-        return kind.__name__ + self.describe(attributes.get("__wrapped__"))
+        if self._is_own_class(kind) or isinstance(value, _RECORDS):
+            return self.describe(kind) + self._variables(_attributes_of(value), _methods_of(kind))
+        return kind.__name__ + self.describe(getattr(value, "__dict__", {}).get("__wrapped__"))
 
-    def _variables(self, variables: Mapping[str, Any], effects: Effects) -> str:
-        settings = {name: value for name, value in variables.items() if name not in effects.rebound}
-        is_state = effects.changes_containers
-        return ",".join(f"{name}={self.describe(settings[name], is_state=is_state)}" for name in sorted(settings))
+    def _variables(self, variables: Mapping[str, Any], codes: Iterable[CodeType]) -> str:
+        """Describes the variables that some code uses, but for its state."""
+        self.effects |= bytecode.effects_of(code for code in codes if code.co_name not in _CONSTRUCTORS)
+        effects = self.effects
+        names = sorted(variables.keys() - effects.rebound)
+        return ",".join(f"{name}={self.describe(variables[name], is_state=name in effects.mutated)}" for name in names)
 
     def _own_file(self, namespace: Mapping[str, Any]) -> Path | None:
         file = namespace.get("__file__")
@@ -164,9 +182,17 @@ def _namespace_of(value: Any) -> Mapping[str, Any]:
     return vars(sys.modules[module]) if module in sys.modules else {}
 
 
-def _effects_of_methods(kind: type) -> Effects:
-    members = [item for each in kind.__mro__ for item in vars(each).items()]
-    return bytecode.effects_of(_codes(each for name, each in members if name not in ("__init__", "__post_init__")))
+def _attributes_of(value: object) -> dict[str, Any]:
+    """Returns those in an object's dict or slots, but for what its cached properties have stored."""
+    members = {name: each for kind in type(value).__mro__ for name, each in vars(kind).items()}
+    slots = [name for name, each in members.items() if isinstance(each, MemberDescriptorType) and name[:2] != "__"]
+    attributes = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    cached = {name for name, each in members.items() if isinstance(each, functools.cached_property)}
+    return {name: each for name, each in attributes.items() if name not in cached}
+
+
+def _methods_of(kind: type) -> list[CodeType]:
+    return _codes(member for each in kind.__mro__ for member in vars(each).values())
 
 
 def _codes(values: Iterable[object]) -> list[CodeType]:
