@@ -49,16 +49,26 @@ def connected(host="127.0.0.1", through=None):
         yield client, Connection.between(accepted.getpeername(), accepted.getsockname())
 
 
-@pytest.mark.parametrize("find", [accounts.uids_from_proc, accounts.uids_from_own_processes])
+def uids_from_sock_diag(wanted):
+    uids = {connection: accounts.uid_from_sock_diag(connection) for connection in wanted}
+    return {connection: uid for connection, uid in uids.items() if uid is not None}
+
+
+@pytest.mark.parametrize("find", [uids_from_sock_diag, accounts.uids_from_proc, accounts.uids_from_own_processes])
 @pytest.mark.parametrize("route", [("127.0.0.1",), ("::1",), ("127.0.0.1", "::ffff:127.0.0.1")])
 def test_a_client_is_traced_to_its_account_until_it_closes(find, route):
-    if find is accounts.uids_from_proc and not os.path.exists("/proc/net/tcp"):
+    if find is not accounts.uids_from_own_processes and not os.path.exists("/proc/net/tcp"):
         needs.lacking("needs Linux")
     with connected(*route) as (client, connection):
         to_another_port = connection._replace(server_port=1)
         assert find({connection, to_another_port}) == {connection: os.geteuid()}
         client.close()
         assert find({connection}) == {}
+
+
+def test_a_listener_on_a_clients_port_is_not_taken_for_the_client():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert accounts.uid_from_sock_diag(Connection.between(listener.getsockname(), ("127.0.0.1", 1))) is None
 
 
 def test_connections_that_arrive_together_share_one_listing(monkeypatch):
@@ -103,6 +113,7 @@ def test_a_server_without_keys_serves_only_its_own_account(model_folder, tmp_pat
 
 
 def hide_sockets(_):
+    accounts.uid_from_sock_diag = lambda connection: None
     accounts._find_uids = lambda wanted: {}
 
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import ipaddress
 import os
+import socket
 import struct
 import sys
 from collections.abc import Collection, MutableMapping
@@ -22,6 +23,16 @@ from tinsmith.core.errors import Refusal
 _PEER = "tinsmith.peer"  # the key in an ASGI scope
 _LOOKUPS = 3  # a listing of sockets can skip one while others open and close
 
+# From sock_diag(7).
+_NETLINK_SOCK_DIAG = 4
+_SOCK_DIAG_BY_FAMILY = 20
+_NLM_F_REQUEST = 1
+_ANY = 0xFFFFFFFF  # as the mask of states, and as each half of the cookie
+_HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
+_QUERY = struct.Struct("=BB2xI36s4xII")  # inet_diag_req_v2: family, protocol, states, endpoints, cookie
+_ENDPOINTS = struct.Struct("!HH16s16s")  # the local and the remote port, and their addresses
+_ANSWER = struct.Struct("=4x4s56xII")  # inet_diag_msg: both ports, uid, inode
+
 
 class Connection(NamedTuple):
     """Both ends of a TCP connection. An IPv4 address is never in its IPv6 form."""
@@ -35,6 +46,29 @@ class Connection(NamedTuple):
     def between(cls, client: tuple[Any, ...], server: tuple[Any, ...]) -> "Connection":
         """Makes a connection from two addresses as `socket` gives them."""
         return cls(_unmapped(client[0]), client[1], _unmapped(server[0]), server[1])
+
+
+def uid_from_sock_diag(connection: Connection) -> int | None:
+    """Asks Linux for the uid of one connection's client. That takes microseconds, however many sockets there are."""
+    if sys.platform != "linux":
+        return None
+    family = socket.AF_INET if connection.client.version == 4 else socket.AF_INET6
+    endpoints = _ENDPOINTS.pack(
+        connection.client_port, connection.server_port, connection.client.packed, connection.server.packed
+    )
+    query = _QUERY.pack(family, socket.IPPROTO_TCP, _ANY, endpoints, _ANY, _ANY)
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+            kernel.send(_HEADER.pack(_HEADER.size + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST) + query)
+            reply = kernel.recv(4096, socket.MSG_DONTWAIT)
+    except OSError:  # some sandboxes do not offer it
+        return None
+    _, kind, _ = _HEADER.unpack_from(reply)
+    if kind != _SOCK_DIAG_BY_FAMILY:
+        return None
+    ports, uid, inode = _ANSWER.unpack_from(reply, _HEADER.size)
+    # For a connection that is gone, the answer may be a listener on the client's port. A closed socket has no inode.
+    return int(uid) if endpoints.startswith(ports) and inode else None
 
 
 def uids_from_proc(wanted: Collection[Connection]) -> dict[Connection, int]:
@@ -118,7 +152,10 @@ class _Peer:
         client = self._transport.get_extra_info("peername")
         if client is None:
             return None
-        uid = await self._lookup.uid_of(Connection.between(client, self._transport.get_extra_info("sockname")))
+        connection = Connection.between(client, self._transport.get_extra_info("sockname"))
+        uid = uid_from_sock_diag(connection)
+        if uid is None:
+            uid = await self._lookup.uid_of(connection)
         return None if self._transport.is_closing() else uid  # the port of a closed connection may be another's now
 
 
