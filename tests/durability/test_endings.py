@@ -93,6 +93,7 @@ def test_a_block_that_raises_keeps_its_unsaved_steps_for_a_week(server, after_th
     assert (kept.expires_at - kept.time).total_seconds() == pytest.approx(7 * 24 * 3600, abs=1)
     run = tinker.RestClient(base_url=server.url).get_training_run(trainer.model_id).result()
     assert run.last_checkpoint.checkpoint_id == "weights/early"
+    assert list(listed(server, trainer.model_id).values())[-1] == kept  # a script that takes the first gets its own
     assert kept.tinker_path in server.log.read_text()
     sdk.assert_same(scores(server, kept), after_three_steps)
 

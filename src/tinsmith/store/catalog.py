@@ -14,6 +14,8 @@ from tinsmith.store.records import PROJECT
 from tinsmith.store.tables import checkpoints, runs, sessions
 
 AUTOSAVE_PREFIX = "autosave-"  # and then the first 8 characters of the id
+_IS_AUTOSAVE = checkpoints.c.name == AUTOSAVE_PREFIX + sa.func.substr(checkpoints.c.id, 1, 8, type_=sa.Text)
+_NEWEST_FIRST = (checkpoints.c.created_at.desc(), checkpoints.c.id.desc())
 
 
 @dataclass(frozen=True)
@@ -45,17 +47,15 @@ class Catalog:
         raise missing(path)
 
     async def of_run(self, run_id: str) -> list[Checkpoint]:
-        return await self._database.search(self._alive().where(runs.c.id == run_id), _checkpoint)
+        return await self._database.search(self._of_run(run_id), _checkpoint)
 
     async def of_session(self, session_id: str) -> list[Checkpoint]:
         return await self._database.search(self._alive().where(sessions.c.id == session_id), _checkpoint)
 
     async def newest(self, run_id: str, kind: CheckpointKind) -> Checkpoint | None:
-        """Returns an autosave only if there is no other, since a script resumes with its place in the data too."""
-        query = self._alive().where(runs.c.id == run_id, checkpoints.c.kind == kind).limit(1)
-        own = query.where(checkpoints.c.name != AUTOSAVE_PREFIX + sa.func.substr(checkpoints.c.id, 1, 8, type_=sa.Text))
-        found = await self._database.search(own, _checkpoint) or await self._database.search(query, _checkpoint)
-        return next(iter(found), None)
+        """Returns an autosave only if there is no other."""
+        query = self._of_run(run_id).where(checkpoints.c.kind == kind).limit(1)
+        return next(iter(await self._database.search(query, _checkpoint)), None)
 
     async def page(
         self, owner: str, kinds: Collection[CheckpointKind], limit: int, offset: int
@@ -133,7 +133,11 @@ class Catalog:
     def _alive(self) -> sa.Select[Any]:
         query = sa.select(checkpoints, runs.c.base_model, runs.c.spec, sessions.c.owner, PROJECT.label("project"))
         query = query.select_from(checkpoints.join(runs).join(sessions)).where(~self._expired())
-        return query.order_by(checkpoints.c.created_at.desc(), checkpoints.c.id.desc())
+        return query.order_by(*_NEWEST_FIRST)
+
+    def _of_run(self, run_id: str) -> sa.Select[Any]:
+        """Autosaves come last. A script resumes from the first, and knows its place in the data only for its own."""
+        return self._alive().where(runs.c.id == run_id).order_by(None).order_by(_IS_AUTOSAVE, *_NEWEST_FIRST)
 
 
 def _checkpoint(row: sa.Row[Any]) -> Checkpoint:
