@@ -91,6 +91,23 @@ def test_a_reply_is_trained_after_the_prompt_that_sampling_gives(name):
 
 
 @every_template
+def test_sampling_stops_nowhere_within_a_reply(name):
+    tokenizer = tokenizer_of(name)
+    for kind in ("thinking before a call", "thinking", "two calls"):
+        messages = ROWS[kind][:2]
+        try:
+            (segment,) = segments_of(tokenizer, messages, tools_for(messages))
+        except UserError:
+            continue
+        assert not np.isin(segment.tokens[segment.sampled][:-1], template_of(tokenizer).stop_tokens).any()
+
+
+def test_inkling_ends_its_turn_after_the_end_of_its_last_message():
+    (text,) = trained_text("inkling", CHAT[:2])
+    assert text.endswith("«<|content_text|>A1<|end_message|><|content_model_end_sampling|>»")
+
+
+@every_template
 def test_a_prompt_that_the_template_has_made_is_refused(name):
     tokenizer = tokenizer_of(name)
     prompter = Prompter(tokenizer, {})
@@ -151,6 +168,7 @@ def test_r1_distill_is_trained_after_its_thinking_opener_where_a_reply_has_no_re
     [
         ("qwen3_8", "R\n</think>\n\nA"),
         ("gptoss", "<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>final<|message|>A"),
+        ("inkling", "<|content_thinking|>R<|end_message|><|message_model|><|content_text|>A<|end_message|>"),
     ],
 )
 def test_a_sampled_reply_is_in_the_history_what_the_template_makes_of_a_correct_message(name, written):

@@ -1,5 +1,6 @@
 """Finds out what a chat template can do, by giving it small conversations and reading what it makes of them."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,8 +25,13 @@ class Dialect:
     calls: CallFormat | None
     delimiters: Mapping[int, str]
     answer_header: str  # any text with a delimiter that the model writes before its answer, such as a channel's name
+    answer_footer: str  # any delimiter that the model writes between its answer and the end of its turn
     end_of_turn: int | None
     image_token: int | None
+
+    def bare_answer(self, text: str) -> str:
+        """Takes off a sampled answer's header and footer, which the template writes itself."""
+        return text.removeprefix(self.answer_header).removesuffix(self.answer_footer)
 
 
 def find_dialect(prober: probes.Prober) -> Dialect:
@@ -34,7 +40,8 @@ def find_dialect(prober: probes.Prober) -> Dialect:
     exchange = prober.render(probes.QUESTION, probes.CALLING, probes.RESULT, tools=[probes.TOOL])
 
     before_reply, _, after_reply = prober.render(probes.QUESTION, probes.MARKED_ANSWER).partition(probes.MARK)
-    ending = next((token for token in tokenizer.encode(after_reply) if tokenizer.token_bytes(token).strip()), None)
+    reasoning = find_reasoning_format(prober, delimiters.keys())
+    footer, end_of_turn = _find_ending(prober, after_reply, reasoning)
     prompt = prober.render(probes.QUESTION, open_turn=True)
     header = before_reply.removeprefix(prompt) if before_reply.startswith(prompt) else ""
 
@@ -49,7 +56,7 @@ def find_dialect(prober: probes.Prober) -> Dialect:
     return Dialect(
         words=words,
         reasons=THINK in source or END_THINK in source,
-        reasoning=find_reasoning_format(prober, delimiters.keys()),
+        reasoning=reasoning,
         needs_parts=prober.needs_parts,
         knows_developer="developer" in words and probes.MARK in prober.render(developer, probes.QUESTION),
         shows_tools=probes.CALL.name in prober.render(probes.QUESTION, tools=[probes.TOOL]),
@@ -58,9 +65,20 @@ def find_dialect(prober: probes.Prober) -> Dialect:
         calls=next((form for form in FORMATS if _reads_the_call(form, exchange)), None),
         delimiters=delimiters,
         answer_header="" if delimiters.keys().isdisjoint(prober.added_tokens(header)) else header,
-        end_of_turn=ending if ending is not None and tokenizer.is_marker(ending) else None,
+        answer_footer=footer,
+        end_of_turn=end_of_turn,
         image_token=image[len(image) // 2] if image else None,
     )
+
+
+def _find_ending(prober: probes.Prober, after_reply: str, reasoning: ReasoningFormat | None) -> tuple[str, int | None]:
+    """Returns an answer's footer and the end of turn. A token that also ends the reasoning cannot end the turn."""
+    tokenizer = prober.tokenizer
+    tokens = [token for token in tokenizer.encode(after_reply) if tokenizer.token_bytes(token).strip()]
+    markers = list(itertools.takewhile(tokenizer.is_marker, tokens))
+    if len(markers) > 1 and reasoning and markers[0] in prober.added_tokens(reasoning.after):
+        return tokenizer.added_tokens[markers[0]].text, markers[1]
+    return "", markers[0] if markers else None
 
 
 def _reads_the_call(form: CallFormat, exchange: str) -> bool:

@@ -184,7 +184,7 @@ class ChatTemplate:
         """Takes the first message as the whole first prompt. The template writes only what follows its reply."""
         rendered = Rendered(messages[0].text)
         if len(messages) > 1:
-            reply = messages[1].text.removeprefix(self.opening(rendered.text))
+            reply = messages[1].text.removeprefix(self.opening(rendered.text)).removesuffix(self.dialect.answer_footer)
             stand_in = [_QUESTION, _MARKED_ANSWER, *messages[2:]]
             later = self.render(stand_in, variables=variables, max_tokens=max_tokens)
             rendered += self.escaper.as_text(reply) + later.after(later.text.index(probes.MARK) + len(probes.MARK))

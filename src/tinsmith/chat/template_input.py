@@ -28,14 +28,14 @@ def reasoning_and_answer(message: Message, dialect: Dialect) -> tuple[str | None
     given = message.reasoning_content
     inline, answer = dialect.reasoning.split(message.text) if dialect.reasoning else (None, message.text)
     if inline is None or (given and given.strip() != inline.strip()):
-        return given, message.text.removeprefix(dialect.answer_header)
-    return inline, answer
+        return given, dialect.bare_answer(message.text)
+    return inline, answer.removesuffix(dialect.answer_footer)
 
 
 def _reply_fields(message: Message, dialect: Dialect) -> dict[str, Any]:
     form = dialect.reasoning
     if form is None or not (message.reasoning_content or form.needs_split):
-        return {"content": message.text.removeprefix(dialect.answer_header)}
+        return {"content": dialect.bare_answer(message.text)}
     reasoning, answer = reasoning_and_answer(message, dialect)
     return form.fields(reasoning, answer) if reasoning else {"content": answer}
 
