@@ -35,6 +35,11 @@ def number(reply, row):
     return int(reply)
 
 
+def talkative(reply, row):
+    print("grading", reply)
+    return 1
+
+
 def unreachable(reply, row):
     raise tinsmith.GraderError("the judge is down")
 
@@ -145,10 +150,24 @@ def test_the_lengths_the_dropped_rows_and_the_unread_columns_are_summed_up(check
         (["--reply-column", "answer"], [1, 1, 1]),
         (["--reply-column", "Guess", f"environment.reward={__name__}:number"], [4, 8, 0]),  # int("") raises
         (["--reply", "4", f"environment.reward={__name__}:unreachable"], [None, None, None]),
+        (["--reply", "4", f"environment.reward={__name__}:talkative"], [1, 1, 1]),  # and the output stays JSON
+        (["--reply-column", "guess", 'data.train={source="sums.csv", columns.ignore="guess"}'], [1, 0, 0]),
     ],
 )
 def test_replies_are_graded_as_in_a_run(check, words, rewards):
     assert [line["reward"] for line in check("--json", *words)] == rewards
+
+
+def test_each_row_of_a_json_array_on_one_line_is_graded_with_its_own_reply(check, tmp_path):
+    guesses = [
+        "4",
+        "5",
+        [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4"}],
+        json.dumps(turns("4", "5")),
+    ]
+    (tmp_path / "a.json").write_text(json.dumps([{"question": "2+2?", "answer": 4, "guess": each} for each in guesses]))
+    assert [line["reward"] for line in check("--json", "data.train=a.json", "--reply-column", "guess")] == [1, 0, 1, 0]
+    assert "a.json, line 1, row 2 (" in check("data.train=a.json")
 
 
 def test_a_column_is_graded_for_the_rows_that_are_not_shown_too(check):
@@ -169,6 +188,7 @@ def test_a_reply_need_not_close_the_reasoning_that_the_prompt_opens(check, tmp_p
     ("words", "message"),
     [
         (["--reply", "4", "--reply-column", "Guess"], "not both"),
+        (["--reply", "4", "--rows", "0"], "shows none"),
         (["--reply-column", "reply"], "no 'reply' column. The columns are: 'question'"),
         (["--reply", "4", "method=sft"], "has no reward"),
         (["data.train="], "lacks data.train"),

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -59,11 +60,14 @@ def check(
 
     if reply is not None and reply_column is not None:
         raise UserError("give --reply or --reply-column, not both")
+    if reply is not None and rows == 0:
+        raise UserError("--reply is graded for the rows that are shown, and --rows 0 shows none")
     if rows is None and not as_json:
         rows = _SHOWN_ROWS
     problems = Problems()
-    resolved = api.resolve(*_parse(config, overrides), problems=problems)
-    report = api.wait_for(api.checked(resolved, Request(rows, reply, reply_column), problems))
+    with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
+        resolved = api.resolve(*_parse(config, overrides), problems=problems)
+        report = api.wait_for(api.checked(resolved, Request(rows, reply, reply_column), problems))
     if as_json:
         print_lines(json_lines(report, resolved))
     else:
@@ -88,7 +92,8 @@ def evaluate(
         raise UserError('--trajectories has no effect when method is "sft", which samples nothing')
     if trajectories and (trajectories.exists() or not os.access(trajectories.parent, os.W_OK)):
         raise UserError(f"--trajectories {trajectories} must be a new file in a folder that you can write to")
-    report = api.wait_for(api.evaluated(resolved))
+    with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
+        report = api.wait_for(api.evaluated(resolved))
     if as_json:
         print(json.dumps(report.metrics))
     else:

@@ -40,6 +40,12 @@ class JsonCursor:
     def origin(self) -> str:
         return f"{self._file}, line {self._line}"
 
+    def begin_row(self) -> str:
+        """Returns the origin of the row that comes next. A line may have many rows, and each gets its own."""
+        self._rows_on_line = self._rows_on_line + 1 if self._line == self._row_line else 1
+        self._row_line = self._line
+        return self.origin if self._rows_on_line == 1 else f"{self.origin}, row {self._rows_on_line}"
+
     @property
     def repeated_key(self) -> str | None:
         """A key that came twice in an object of the last value."""
@@ -50,6 +56,8 @@ class JsonCursor:
         self._buffer = ""
         self._position = 0
         self._line = 1
+        self._row_line = 0  # on which the last row began
+        self._rows_on_line = 0
         self._column = 0  # of the buffer's first character
         self._exhausted = False
 

@@ -33,7 +33,7 @@ def json_records(stream: IO[str], file: str, options: ReadOptions) -> Iterator[S
 def _record(cursor: JsonCursor, file: str) -> Scanned:
     """Reads the next row. It raises if the cursor cannot get past the row."""
     start = cursor.peek(40).partition("\n")[0]
-    origin = cursor.origin
+    origin = cursor.begin_row()
     if not start.startswith(("{", "[", '"', "null")):
         what = "a comment, which JSON does not allow" if start.startswith(("//", "/*", "#")) else repr(start)
         raise _not_an_object(origin, what)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Model
 from tinsmith.core.tasks import all_of
 from tinsmith.core.training import Array
+from tinsmith.data.content import text_of
+from tinsmith.data.messages import MessageReader, is_message
 from tinsmith.data.record import Record
 from tinsmith.data.sources import DataSource
 from tinsmith.rollout.episode import play
@@ -119,18 +121,24 @@ def refuse_ungraded(config: Config, agent: Agent | None, rows: Sequence[Row]) ->
 
 def column_replies(source: DataSource, rows: Sequence[Row], column: str) -> list[str]:
     """Returns each row's cell. The source is read again, because a row does not keep its columns as they were."""
-    records = {record.origin: record for record in source.records(Problems())}
+    records = {
+        each.origin: replace(each, fields={**each.fields, **each.ignored}) for each in source.records(Problems())
+    }
     if not any(record.columns(column) for record in records.values()):
         records[rows[0].origin].require(column)
-    return check_each(rows, lambda row: _reply_of(records[row.origin], column))
+    reader = MessageReader(source, sft=False)
+    return check_each(rows, lambda row: _reply_of(records[row.origin], column, reader))
 
 
-def _reply_of(record: Record, column: str) -> str:
-    """An empty cell is an empty reply. A list of messages stands for its last one."""
+def _reply_of(record: Record, column: str, reader: MessageReader) -> str:
+    """An empty cell is an empty reply. A list of messages stands for its last one, which must be the assistant's."""
     key = record.find(column)
     if key is None:
         return ""
-    match record.fields[key]:
-        case [*_, {"role": "assistant", "content": str(content)}]:
-            return content
-    return record.text(key)
+    value = record.fields[key]
+    if isinstance(value, list | tuple) and not any(map(is_message, value)):
+        raise record.error(f"{key!r} should be one reply, as text or as messages, not {value!r:.80}")
+    last = reader.turn(record, key, "assistant")[-1]
+    if last["role"] != "assistant":
+        raise record.error(f"the messages of {key!r} do not end in a reply of the assistant's")
+    return text_of(last)
