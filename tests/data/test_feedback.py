@@ -25,6 +25,8 @@ def trained(source, **keys):
         ("rejected", False, True),
         ("label", "WAHR", "FALSCH"),
         ("labels", True, False),
+        ("label", "👍", "👎"),
+        ("is_negative", False, True),
         ("correctness", "correct", "incorrect"),
     ],
 )
@@ -88,3 +90,18 @@ def test_alpacas_history_is_part_of_the_conversation():
 def test_feedback_that_cannot_be_honoured_is_refused_by_name(row, cause):
     with pytest.raises(UserError, match=f"row 1 of the list: {cause}"):
         examples([row])
+
+
+def test_a_column_of_reasoning_is_refused_but_not_one_that_names_the_mode():
+    assert trained([{"messages": [HI, YO], "reasoning": mode} for mode in ("on", "off")]) == ["yo", "yo"]
+    with pytest.raises(UserError, match="'Complex_CoT' would not be learned"):
+        trained([{"question": "hi", "Complex_CoT": "They greet me.", "answer": "yo"}])
+
+
+@pytest.mark.parametrize("reply", ['[{"from": "Oslo", "to": "Rome"}]', '[{"role": "cook"}]', '[{"content": "Tin"}]'])
+def test_a_reply_in_json_is_not_taken_for_messages(reply):
+    assert trained([{"instruction": "hi", "output": reply}]) == [reply]
+
+
+def test_a_conversation_in_a_column_of_another_name_is_trained_whole():
+    assert trained([{"chat": [HI, YO, HI, GOOD]}], columns={"prompt": "chat"}) == ["yo", "good"]

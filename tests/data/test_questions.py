@@ -67,6 +67,9 @@ def test_a_number_among_numbers_is_read_as_the_rest_of_the_file_shows(save):
         ("Body", "Al has 3.", r'not see the column .Body.*columns.prompt = \["Body", "question"\]'),
         ("passage", "Al has 3.", "not see the column 'passage'"),
         ("context", ["Al has 3.", "How many?"], "not see the column 'context'"),
+        ("premises", "Al has 3.", "not see the column 'premises'"),
+        ("ctxs", [{"text": "Al has 3."}], "not see the column 'ctxs'"),
+        ("distractor1", "two", "put the choices in the prompt"),  # these lack the right one
         ("endings", ["one", "two"], 'columns.choices = "endings"'),
         ("choices", "['one' 'two']", "'choices' should be a list of choices"),
         ("chat_template_kwargs", {"enable_thinking": False}, "would change the chat template"),

@@ -108,6 +108,8 @@ class _ExampleReader:
             return self._whole_pair(record, chosen), ()
         is_alpaca = self._is_alpaca(record)
         prompt = self._prompt(record, is_alpaca=is_alpaca)
+        if not chosen and self._names_a_chat(record, prompt):
+            return self._chat(record, prompt.columns[0], None), ()
         key = chosen or self._reply_column(record, prompt, is_alpaca=is_alpaca)
         if holds_messages(record.fields[key]):
             reply = self._messages.column(record, key)
@@ -160,6 +162,12 @@ class _ExampleReader:
 
     def _has_prompt(self, record: Record) -> bool:
         return bool(self._source.columns.prompt or record.find(*PROMPT_COLUMNS, "instruction"))
+
+    def _names_a_chat(self, record: Record, prompt: Prompt) -> bool:
+        """Says whether `columns.prompt` names a whole conversation, which no other column has a reply to."""
+        columns = self._source.columns
+        has_reply = columns.answer or record.find("completion", "answer", *_OUTPUTS)
+        return bool(columns.prompt) and prompt.messages[-1]["role"] == "assistant" and not has_reply
 
     def _is_alpaca(self, record: Record) -> bool:
         has_output = any(record.columns(name) for name in _OUTPUTS)

@@ -23,10 +23,13 @@ _GOOD_IF_TRUE = (
     *("label", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up", "accepted", "chosen"),
     *("is_chosen", "preferred", "correct", "is_correct", "correctness", "labels", "loss", "train"),
 )
-_BAD_IF_TRUE = ("rejected", "is_rejected", "is_bad", "undesirable", "thumbs_down")
-_GOOD_WORDS = ("good", "desirable", "chosen", "accepted", "correct", "thumbs_up")
+_BAD_IF_TRUE = (
+    *("rejected", "is_rejected", "bad", "is_bad", "undesirable", "thumbs_down"),
+    *("is_negative", "incorrect", "is_incorrect", "is_wrong"),
+)
+_GOOD_WORDS = ("good", "desirable", "chosen", "accepted", "correct", "thumbs_up", "thumbs up", "👍")
 _BAD_WORDS = (
-    *("bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down"),
+    *("bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down", "thumbs down", "👎"),
     *("falsch", "faux", "falso", "onwaar", "fałsz", "ложь"),  # as Excel saves false in other languages
 )
 _DOUBTFUL_WORDS = ("0", "0.0", "-1", "no", "n", "f", "negative")  # as a `label`, each may also name a class
@@ -40,6 +43,8 @@ _JUDGEMENT = re.compile(
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 _MASKS = ("loss_mask", "message_loss_mask", "mask", "train_on_turns")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_REASONING_COLUMN = re.compile(r"(reasoning|thinking)(_content|_trace|_process)?|(complex_|long_)?cot|chain_of_thought")
+_REASONING_MODES = ("on", "off", "true", "false", "none", "low", "medium", "high")  # these are no reasoning themselves
 _CANDIDATE = re.compile(r"(response|completion|answer|output|reply)(s|_?[abjk\d])")
 
 
@@ -112,7 +117,8 @@ def _unread_cause(record: Record, name: str, value: Any, messages: Sequence[Mess
         return None
     if name in _MASKS and has_value(value) and _word(value) != "user":  # NeMo's way to say what is done here
         return 'says what to train on, which is read only from the messages. Give "weight": 0 to a turn to leave out'
-    if name in _REASONING and isinstance(value, str) and not _shows_reasoning(value, messages):
+    is_reasoning = _REASONING_COLUMN.fullmatch(name) and isinstance(value, str) and _word(value) not in _REASONING_MODES
+    if is_reasoning and not _shows_reasoning(value, messages):
         return "would not be learned. Put it in the assistant's message, as its reasoning_content"
     if _CANDIDATE.fullmatch(name) and has_value(value) and (messages[-1]["role"] == "user" or chosen_column(record)):
         return "looks like one of several replies. Put the best of them in a column named 'chosen'"

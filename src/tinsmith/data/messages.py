@@ -25,6 +25,8 @@ _OTHER_ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")  # the content of such a message is the call
 _RESULT_ROLES = ("tool", "function", "ipython")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_ROLE_AS_TEXT = re.compile(r"""["'](?:role|from)["']\s*:\s*["']([^"']*)""")
+_CONTENT_AS_TEXT = re.compile(r"""["'](content|value)["']\s*:""")
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -34,8 +36,16 @@ def is_message(value: Any) -> bool:
 
 def holds_messages(value: Any) -> bool:
     if isinstance(value, str):
-        return bool(_MESSAGES_AS_TEXT.match(value))
+        return _spells_messages(value)
     return isinstance(value, list | tuple) or is_message(value)
+
+
+def _spells_messages(text: str) -> bool:
+    """Tells messages, even damaged ones, from other JSON, such as the reply `[{"from": "Oslo", "to": "Rome"}]`."""
+    role = _MESSAGES_AS_TEXT.match(text) and _ROLE_AS_TEXT.search(text)
+    if not role:
+        return False
+    return role[1].strip().lower() in (*_ROLES, *_OTHER_ROLES, *_CALL_ROLES) or bool(_CONTENT_AS_TEXT.search(text))
 
 
 def check_conversation(record: Record, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> None:

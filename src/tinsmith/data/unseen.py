@@ -16,7 +16,8 @@ from tinsmith.data.sources import DataSource
 _QUESTION_PART = re.compile(
     r"(question|problem|instruction|input|context|passage|paragraph|article|document|sentence|excerpt|table)s?(_?\d)?"
     r"|(question|problem|input|context|passage|article|document)_?(text|body|stem|statement)"
-    r"|body|story|stem|scenario|premise|hypothesis|background|ctx|text|starter_code|sql_context"
+    r"|body|story|stem|scenario|premises?|hypothesis|background|abstract|ctxs?|(pre_|post_)?text|starter_code"
+    r"|(sql|long|retrieved|supporting)_?(context|passage|document|doc)s?|docs|transcript|vignette"
     r"|stimulus|evidence|facts|dialog(ue)?|conversation|(reading|source|input|question)_(passage|context|text)"
     r"|(chat_?|conversation_?)?history|system_?(prompt|message|instruction)|developer_?(prompt|message)"
 )
@@ -84,7 +85,8 @@ def refuse_unseen_columns(
     if choices:
         all_choices = [key for key in record.fields if _kind(key) == "choice" and key not in record.used]
         named = source.setting("columns.choices", all_choices if len(all_choices) > 1 else all_choices[0])
-        use = f"give {named}" if prompt_columns else "put the choices in the prompt"
+        lacks_right_one = all(column_name(key).startswith("distractor") for key in all_choices)
+        use = f"give {named}" if prompt_columns and not lacks_right_one else "put the choices in the prompt"
         causes.append(_unseen(all_choices, "the question's choices", use, source))
     if len(causes) > 1:
         raise SeveralErrors([f"{record.origin}: {cause}" for cause in causes])
