@@ -1,5 +1,6 @@
 """A script that runs a model's program inside the sandbox, for one test. It is never told the expected result."""
 
+import ast
 import builtins
 import contextlib
 import importlib.util
@@ -20,6 +21,7 @@ REACHED = "__reached__"  # called by each assert that stays in the sandbox
 MODULES = "bisect collections copy datetime functools heapq io itertools math operator os random re string sys"
 OPENED = "math collections itertools functools heapq bisect typing operator copy string random"
 ALIASES = {"np": "numpy", "pd": "pandas"}
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def module_for(program: str, name: str) -> types.ModuleType:
@@ -51,6 +53,25 @@ def encoded(value: Any) -> Any:
     return encoded(value.tolist())  # NumPy's; anything else fails the test
 
 
+def define(program: str, module: types.ModuleType) -> None:
+    """Runs a program for its definitions. A usage example after the last of them may fail, or start a test runner."""
+    statements = ast.parse(program, "solution.py").body
+    names = {index: each.name for index, each in enumerate(statements) if isinstance(each, DEFINITIONS)}
+    end = max(names, default=-1) + 1
+    definitions = ast.Module(statements[:end], [])
+    rest = ast.Module(statements[end:], [])
+    used = {node.id for node in ast.walk(rest) if isinstance(node, ast.Name)}
+    excused: list[type[BaseException]] = []
+    if not used.isdisjoint(names.values()):
+        excused.append(Exception)
+    if not used.isdisjoint(["unittest", "pytest"]):
+        excused.append(SystemExit)
+    with contextlib.suppress(EOFError):  # there is no input to ask for
+        exec(compile(definitions, "solution.py", "exec"), vars(module))
+        with contextlib.suppress(*excused):
+            exec(compile(rest, "solution.py", "exec"), vars(module))
+
+
 def main() -> None:
     test = json.load(sys.stdin)
     program, is_script = test["program"], "stdin" in test
@@ -72,8 +93,7 @@ def main() -> None:
 
     report, results = os.fdopen(os.dup(1), "w"), []
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    with contextlib.suppress(EOFError):  # a usage example after the function may ask for input
-        exec(compile(program, "solution.py", "exec"), vars(module))
+    define(program, module)
     if "function" in test:
         owner = module.Solution() if hasattr(module, "Solution") else module
         result = getattr(owner, test["function"])(*test["arguments"])

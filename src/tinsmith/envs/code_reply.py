@@ -15,6 +15,7 @@ from tinsmith.envs.reasoning import conclusion
 LANGUAGES = ("python", "python3", "py")
 _DEFINED = re.compile(r"^(?:(?:async +)?def|class) +(\w+)|^(\w+) *= *lambda\b", re.MULTILINE)
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0\b")
+_ESSENTIALS = (_READS_INPUT, re.compile(r"\b(?:print|stdout)\b"), re.compile(r"\b(?:return|yield)\b"))
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 
 
@@ -32,7 +33,8 @@ class Wanted:
 def find_program(reply: str, wanted: Wanted) -> str | None:
     text = conclusion(reply)
     inside = inside_tags(text, [tag for tag in wanted.tags if tag.closer])
-    blocks = fenced_blocks(text if inside is None else inside, *LANGUAGES)
+    blocks = [_without_session(block) for block in fenced_blocks(text if inside is None else inside, *LANGUAGES)]
+    blocks = _without_quotations(blocks)
     if not blocks:
         blocks = _unfenced(text, wanted) if inside is None else [inside]
     if not blocks:
@@ -84,6 +86,25 @@ def _names_bound_by(node: ast.AST) -> list[str]:
 def _defines(block: str, names: Collection[str]) -> bool:
     """A block that does not parse counts too, or a broken last attempt would be passed over for an earlier one."""
     return any((named or assigned) in names for named, assigned in _DEFINED.findall(block))
+
+
+def _without_session(block: str) -> str:
+    """Takes a session at Python's prompt off the end of a block, where it is no part of a docstring."""
+    code, prompt, _ = block.partition("\n>>> ")
+    return code if prompt and not parsed(block) and parsed(code) else block
+
+
+def _without_quotations(blocks: Sequence[str]) -> list[str]:
+    """An explanation may quote lines of the program. They lack its input, its output or its result."""
+    kept: list[str] = []
+    quotable = ""
+    for block in blocks:
+        lines = "".join(f"\n{line.strip()}\n" for line in block.strip().splitlines())
+        is_partial = lines in quotable and any(each.search(quotable) and not each.search(lines) for each in _ESSENTIALS)
+        if not is_partial:
+            kept.append(block)
+            quotable = lines if any(each.search(lines) for each in _ESSENTIALS) else quotable
+    return kept
 
 
 def _unfenced(text: str, wanted: Wanted) -> list[str]:
