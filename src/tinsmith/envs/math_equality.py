@@ -8,13 +8,27 @@ from typing import Any
 import math_verify  # type: ignore[import-untyped]
 import sympy  # type: ignore[import-untyped]
 
-from tinsmith.envs.math_notation import as_latex, with_last_variable_kept, with_numbers_kept, with_plain_symbols
-from tinsmith.envs.math_quantities import have_different_units, parts_of_compound, read_time, times_within
+from tinsmith.envs.math_notation import (
+    as_latex,
+    has_variables,
+    with_last_variable_kept,
+    with_numbers_kept,
+    with_plain_symbols,
+    with_products_marked,
+)
+from tinsmith.envs.math_quantities import (
+    have_different_units,
+    parts_of_compound,
+    read_time,
+    times_within,
+    without_bare_unit,
+)
 from tinsmith.envs.numerals import SCALES
 
 _SCALED = re.compile(rf"[\d}}$](?:\s|~|\\[ ,;]|\\(?:text|mathrm|mbox)\{{)*({SCALES})", re.IGNORECASE)
 _WORDS = re.compile(r"(?:\\text\{)?([a-zA-Z]+(?: [a-zA-Z]+)*)\}?")
 _COUNTED = re.compile(r"(-?\$?[\d,.]+)(?: [a-z]{3,})+")
+_CHOICE = re.compile(r"\\(?:text(?:bf)?|math(?:rm|bf))\{ *\(([A-E])\) *\} *((?!,|.*(?:\([A-E]\)|\bor\b)).*)")
 _PERCENT = re.compile(r" *\\?%\Z")
 _INEQUALITY = re.compile(r"[<>]|\\(?:[lg][et]|neq?)(?![a-z])")
 _OR = re.compile(r",? *(?:\\text\{ *or *\}|\bor\b|\\lor\b|\\vee\b|\\cup\b)")
@@ -32,8 +46,7 @@ def equals_any(answer: str, truths: Sequence[str], implied_bases: Collection[int
 def _equals(answer: str, truth: str, implied_bases: Collection[int], is_ratio: bool) -> bool:
     if _SCALED.findall(answer.lower()) != _SCALED.findall(truth.lower()):  # math-verify drops them as units
         return False
-    answer = as_latex(answer)
-    truth = as_latex(truth)
+    answer, truth = _without_labels(as_latex(answer), as_latex(truth))
     said = _WORDS.fullmatch(answer)
     meant = _WORDS.fullmatch(truth)
     if said and meant and (len(meant[1]) > 2 or meant[1].lower() == "no"):  # as products, anagrams would be equal
@@ -47,12 +60,29 @@ def _equals(answer: str, truth: str, implied_bases: Collection[int], is_ratio: b
     parts = parts_of_compound(truth)
     if parts:
         return parts == parts_of_compound(answer)
+    if not has_variables(truth):
+        answer = without_bare_unit(answer)
     answer, truth = (_as_one_formula(text) for text in (answer, truth))
     answer, truth = with_plain_symbols(answer, truth, implied_bases)
     answer, truth = with_last_variable_kept(with_numbers_kept(answer), with_numbers_kept(truth))
-    if bool(_PERCENT.search(answer)) != bool(_PERCENT.search(truth)):
-        return _same_formula(answer, truth) or _same_formula(_PERCENT.sub("", answer), _PERCENT.sub("", truth))
-    return _same_formula(answer, truth)
+    answer, truth = with_products_marked(answer), with_products_marked(truth)
+    percentages = [text for text in (answer, truth) if _PERCENT.search(text) and text.count("%") == 1]
+    if len(percentages) < 2 and _same_formula(answer, truth):
+        return True
+    return bool(percentages) and _same_formula(_PERCENT.sub("", answer), _PERCENT.sub("", truth))
+
+
+def _without_labels(answer: str, truth: str) -> tuple[str, str]:
+    """Reads a choice such as `\\textbf{(C) } 5` by its letter if the other text has one, and else by its value."""
+    said = _CHOICE.fullmatch(answer)
+    meant = _CHOICE.fullmatch(truth)
+    if said and meant:
+        return (said[2], meant[2]) if said[1] == meant[1] and said[2] and meant[2] else (said[1], meant[1])
+
+    def part(choice: re.Match[str], other: str) -> str:
+        return choice[1] if re.fullmatch(r"(?:\\text(?:bf)?\{)?[A-E]\}?", other) else choice[2] or choice[0]
+
+    return part(said, truth) if said else answer, part(meant, answer) if meant else truth
 
 
 def _as_one_formula(text: str) -> str:

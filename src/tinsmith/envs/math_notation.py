@@ -31,10 +31,13 @@ _ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]"}
 _ROOT = re.compile(r"([√∛∜]) *(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+(?:\.\d+)?|\\pi|[a-zA-Z])|(?=[{\\]))")
 _SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)(?:[eE]\+?(-?)0*(\d+)(?![\w.])| *[xX] *10\^)")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
+_PREFIXED = re.compile(r"\A0(?:x([0-9A-Fa-f]+)|b([01]+)|o([0-7]+))\Z")
+_BARE_NAME = re.compile(r"\\[a-z]+\{[a-zA-Z ]*\}|(?<![\\a-zA-Z])(pi|(?:sin|cos|tan|log|ln)(?=[_^( ]))(?![a-zA-Z])")
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|mbox|mathrm)\{([^{}]*)\}")
 _UNIT_IN_A_LIST = re.compile(
     r"(?<=[\d}]) *\\(?:text|mbox|mathrm)\{[a-zA-Z /]+\}(?:\^\d)?(?= *(?:[-+,;)\]]|(?:\\text\{ *)?(?:and|or)\b))"
 )
+_BEFORE_A_FACTOR = re.compile(r"(?:(?<![\w^.])\d+|\))(?= *(?:(?:\\left)?\((?:\d|\\d?frac)|\\d?binom))")
 _SPACING = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~")
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
@@ -61,13 +64,16 @@ def as_latex(text: str) -> str:
         text = span[1] or span[2]
     if not text.isascii():
         text = _without_unicode(text)
+    text = _PREFIXED.sub(_with_base, text)
     text = _SCIENTIFIC.sub(_as_power_of_ten, text)
     text = _REPEATING.sub(_as_fraction, text)
     text = re.sub(r"\A(?:=|\\approx)", "", text)
     text = re.sub(r"\^([-+]\d+)", r"^{\1}", text)
     text = re.sub(r"(?<=\d)\\,(?=\d{3}(?!\d))", "", text)
-    text = text.replace(">=", "\\ge ").replace("<=", "\\le ")
-    return re.sub(r"\\([lg]e)q(?:slant)?(?![a-z])", r"\\\1", _SPACING.sub(" ", text)).strip()
+    text = text.replace(">=", "\\ge ").replace("<=", "\\le ").replace("\\varnothing", "\\emptyset")
+    text = _BARE_NAME.sub(lambda match: f"\\{match[1]}" if match[1] else match[0], text)
+    text = re.sub(r"\\([lg]e)q(?:slant)?(?![a-z])", r"\\\1", _SPACING.sub(" ", text)).strip()
+    return _without_spaced_numbers(text)
 
 
 def with_numbers_kept(text: str) -> str:
@@ -78,6 +84,11 @@ def with_numbers_kept(text: str) -> str:
         return text
     without_asides = re.sub(r"\^\{?-?\d|\((?! *or\b)[^()]*\)", "", text[first.start() :])
     return _TEXT.sub(r" \1 ", text).strip() if re.search(r"\d", without_asides) else text
+
+
+def with_products_marked(text: str) -> str:
+    """Puts a sign into `4(3)`, which the parser would read as a mixed number, and so as 7."""
+    return _BEFORE_A_FACTOR.sub(r"\g<0>\\cdot ", text)
 
 
 def bases_named_in(question: str) -> list[int]:
@@ -132,6 +143,10 @@ def with_last_variable_kept(answer: str, truth: str) -> tuple[str, str]:
     return last_variable.sub(r"(\1)", answer), last_variable.sub(r"(\1)", truth)
 
 
+def has_variables(text: str) -> bool:
+    return bool(_letters(text))
+
+
 def _without_unicode(text: str) -> str:
     def plain(match: re.Match[str]) -> str:
         return unicodedata.normalize("NFKC", match[0])
@@ -144,6 +159,20 @@ def _without_unicode(text: str) -> str:
     for _ in range(3):  # roots within roots
         text = _ROOT.sub(_as_root, text)
     return text
+
+
+def _with_base(match: re.Match[str]) -> str:
+    base = 16 if match[1] else 2 if match[2] else 8
+    return f"({match[0][2:].upper()})_{{{base}}}"
+
+
+def _without_spaced_numbers(text: str) -> str:
+    """The parser adds numbers that have only a space between them, so `1 2` would be 3."""
+    if re.fullmatch(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
+        return text.replace(" ", "")
+    if re.fullmatch(r"-?[\d.]+(?: +[\d.]+)+", text):
+        return ", ".join(text.split())
+    return re.sub(r"\A(-?\d+) +(\d+)/(\d+)\Z", r"\1\\frac{\2}{\3}", text)
 
 
 def _as_root(match: re.Match[str]) -> str:

@@ -17,6 +17,9 @@ _UNIT_OF_NAME = {name: names for names in _UNITS for name in names.split()}
 _DATE = re.compile(r"\d{4}-\d\d-\d\d|\d\d?/\d\d?/\d{4}")
 _MEASURE = rf"\d+(?:\.\d+)? *(?:(?:{'|'.join(_UNIT_OF_NAME)})s?(?![a-z])|\^\\circ|''?|\")"
 _COMPOUND = re.compile(rf"{_MEASURE}(?:(?:,? and)?[., ]*{_MEASURE})+\.?")
+_SYMBOLS = r"(?:[kMGcmn]|\\mu )?(?:[mgsLNJWVACKT]|Hz|Pa|eV|mol|\\Omega)|ft|in|yd|mi|lb|min|h|rad"
+_UNIT = rf"(?:{_SYMBOLS})(?:\^\{{?-?\d\}}?)?"
+_BARE_UNITS = re.compile(rf"(?<=[\d}}]) +{_UNIT}(?:(?: ?/ ?| |\\cdot ){_UNIT}){{0,3}}\Z|(?<=\\circ\}}) ?[CF]\Z|\A[€£]")
 _LAST_WORD = re.compile(r"\d *(?:square |cubic )?([a-z]+)\.?(?:\^\d)?\Z")
 
 
@@ -68,3 +71,8 @@ def have_different_units(first: str, second: str) -> bool:
         if last:
             units.add(_UNIT_OF_NAME.get(last[1]) or _UNIT_OF_NAME.get(last[1].removesuffix("s")))
     return len(units - {None}) == 2
+
+
+def without_bare_unit(latex: str) -> str:
+    """Takes off a unit that is not marked as text, as in `12 cm^2`, which the parser would read as variables."""
+    return _BARE_UNITS.sub("", latex)
