@@ -69,6 +69,10 @@ def test_gsm8k_agrees_with_skyrl_gym(solutions):
         ("18", "#### 18 or 19", 0),
         ("18", "#### **18** dollars (9 eggs at 2 each)\n19 was wrong.", 1),
         ("2", "#### 2 million", 0),
+        ("18", "#### $\\boxed{18}$", 1),
+        ("18", "#### Final Answer: 18", 1),
+        ("18", "#### number 18", 1),
+        ("18", "#### 1\ufe0f\u20e3 Count the eggs\n#### Answer:\n9 eggs at 2 each.\n#### 18", 1),
         ("42", "<think>#### 41?</think>#### 42", 1),
         ("42", "<think>#### 42", 0),
         ("42", "#### " + "9" * 10_000, 0),
@@ -130,6 +134,17 @@ def test_an_instruction_joins_a_message_of_parts():
         ("Paris", "Answer: **Paris**! I hope that helps.", 1),
         ("Paris", "Answer: Paris?", 0),
         ("Paris", "\\boxed{Rome} or \\boxed{Paris}", 0),
+        ("5", "$x = \\boxed{4}$ or $x = \\boxed{5}$", 0),
+        ("5", "$x = \\boxed{4}$ and $y = \\boxed{5}$", 1),
+        ("5", "\\[\n\\boxed{4}\n\\]\nor\n\\[\n\\boxed{5}\n\\]", 0),
+        ("5", "\\boxed{5}\n\n**Answer:** There are 5 apples.", 1),
+        ("5", "\\boxed{5}\n\n**Answer:** There are 50 apples.", 0),
+        ("5", "\\boxed{5}, which is in \\boxed{} as asked.", 1),
+        ("1000", "Answer\uff1a1\u202f000", 1),
+        ("Paris", '"Answer: Paris".', 1),
+        ("Paris", "It is on the Seine.\n### Final Answer\nParis", 1),
+        ("Paris", "Answer: Paris. Or maybe Rome.", 0),
+        ("Paris", "Answer: Paris. Actually, it is Rome.", 0),
         ("5!", "Answer: 5", 0),
         ("5!", "Answer: 5!", 1),
         ("B", "B. Paris", 1),
@@ -181,6 +196,7 @@ PICKS = [
     *("**B. Paris**", "Answer: B", "Answer: **B) Paris**", "The correct option is B.", "\\boxed{\\text{(B) Paris}}"),
     *("Paris", "Answer: Paris", "Answer: Paris (B)", "B. Paris\n\nA city on the Seine.", "<answer>B. Paris</answer>"),
     *("Answer: B. Options A and C are wrong.", "A. Rome is in Italy.\nB. Paris is in France.\nAnswer: B"),
+    *("The answer is B because it is on the Seine.", "The answer is B as Rome is in Italy.", "Answer: B Paris"),
 ]
 HEDGES = [
     *(
@@ -198,6 +214,8 @@ HEDGES = [
     ),
     *("Answer: B. Paris or C. Oslo", "Answer: B. Or maybe C.", "Answer: B. It could also be C", "Answer: B, C"),
     *("Answer:\nB. Paris\nC. Oslo", "\\boxed{C} or \\boxed{B}", "Answer: B\nor C", "Answer: Rome (B)"),
+    *("Answer: B, C, D because all fit", "B) is wrong. It is C.", "Answer: B. No wait, C because it is north"),
+    *("", "<think>It is B"),
 ]
 
 

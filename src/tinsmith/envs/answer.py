@@ -22,6 +22,7 @@ FORMAT = 'End your reply with a line of the form "Answer: your answer".'
 STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")  # for typographers' quotes and dashes
 
 _WRAPPED = re.compile(r"(\*{1,2}|[`\"'$])(.+)\1|\\text(?:bf)?\{(.+)\}|\\\((.+)\\\)|\(([a-z])\)")
+_TYPESET_THOUSANDS = re.compile(r"(?<=\d)(?:[\u2009\u202f]|,?\\[,!])(?=\d{3}(?!\d))")
 _FULL_STOP = re.compile(r"(?<=.)[.\u3002]\Z")
 _CLOSING_MARKS = re.compile(r"(?<=[^!\uff01])(?:[!\uff01]+|[.,;\u3002])\Z")
 
@@ -51,6 +52,7 @@ def check_answers(rows: Sequence[Row]) -> None:
 
 
 def _plain(text: str, ending: re.Pattern[str] = _FULL_STOP) -> str:
+    text = _TYPESET_THOUSANDS.sub(",", text)
     text = " ".join(unicodedata.normalize("NFC", text).translate(STRAIGHT).casefold().split())
     for _ in range(3):
         text = ending.sub("", text)
@@ -84,7 +86,7 @@ def _is_right(reply: str, truths: Sequence[str], choices: Mapping[str, str], tag
     lines = whole.rpartition("Answer:")[2]  # the answer may have several
     readings = [text for text in (final_answer(whole, tags), lines, whole) if text]
     letters = _right_letters(truths, choices)
-    if letters:
+    if letters and whole:
         stated = final_answer(whole, tags, with_remarks=True) or whole
         if continues_a_list(stated, whole, choices):
             return False

@@ -7,7 +7,7 @@ from tinsmith.core.rows import Messages
 from tinsmith.envs.base import instructed, text_of
 from tinsmith.envs.final_answer import HASHES, JSON_KEY, Tag
 
-_NAME = r"(?:final|my|your)?[_ -]?(?:answer|ans|final|solution|result|output|response|code|query)"
+_NAME = r"(?:final|my|your)?[_ -]?(?:answer|ans|final|solution|result|output|response|code|query|number|letter)"
 _REASONING = r"think|thought|reason|work|step|scratch|analy|explan|search|sql>|information|tool"
 _TAG = re.compile(rf"<({_NAME})>", re.IGNORECASE)
 # Each finds a name, and gives the opener and the closer of that name.
@@ -28,7 +28,8 @@ _LABEL = re.compile(
 )
 _MARK = re.compile(
     r"\b(?:answer|result) (?:in|inside|within) a box\b|\bbox (?:the|your) (?:final )?answer\b"
-    rf"|\\boxed|\bboxed\{{|answer\**:(?!\s*\Z)|{JSON_KEY}|\bjson\b[^.\n]{{0,60}}[\"'`]answer[\"'`]"
+    rf"|\\boxed|\bboxed\{{|answer\**:(?!\s*\Z)|{JSON_KEY}"
+    r"|\bjson\b[^.\n]{0,60}(?:[\"'`]answer[\"'`]|\b(?:key|field)s?\b[^.\n]{0,40}\banswer\b|\banswer (?:key|field))"
     r"|(?:[\"'`\u201c]|: |\b(?:end|finish|conclude)\b[^.\n]{0,40})(?:\w+,? )?the (?:\w+ )?answer is\b",
     re.IGNORECASE,
 )

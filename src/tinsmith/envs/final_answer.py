@@ -12,20 +12,26 @@ from tinsmith.envs.reasoning import conclusion
 
 HASHES = "####"
 JSON_KEY = r'"(?:final[_ ]?)?answer"\s*:\s*'
+SECOND_THOUGHT = r"(?:or|maybe|perhaps|possibly|alternatively|actually|(?:no,? |but )?wait)\b"
 
 _BOX = r"\\(?:boxed|fbox)\s*\{"
 # Before the last line, #### is a Markdown heading.
 _MARKS = re.compile(
-    rf"<answer>|{_BOX}|{JSON_KEY}|\banswer(?: is\b:?|\**:)|\b(?:correct|best) (?:option|choice)(?: is\b:?|\**:)"
-    rf"|{HASHES}(?=[^#\n]*\Z)",
-    re.IGNORECASE,
+    rf"<answer>|{_BOX}(?! *\}})|{JSON_KEY}|\b(?:answer|(?:correct|best) (?:option|choice))(?: is\b:?|\**[:\uff1a])"
+    rf"|{HASHES}(?=[^#\n]*\Z)|^(?:#+ |\*\*)+(?:final )?answer\** *\n",
+    re.IGNORECASE | re.MULTILINE,
 )
-_FILLER = r"[ $}]|\\[() ,;]|\\q?quad|\\text\{"
-_BETWEEN_BOXES = re.compile(rf"(?:{_FILLER})*+(?:,|and|or)(?:{_FILLER}|and|or)*+")
+_FILLER = r"[ $}]|\\[() ,;]|\\q?quad|\\text\{|\s*\\[\[\]]\s*"
+_BETWEEN_BOXES = re.compile(rf"(?:{_FILLER})*+(?:,|and|or)(?:{_FILLER}|and|or)*+(?:([a-z]) *= *)?")
 _DISPLAYED = re.compile(r"(?:\$\$([^$]+)\$\$|\\\[((?:(?!\\\]).)+)\\\]|```\w*\n([^`]+)```)[ .]*(?:\n|\Z)", re.DOTALL)
 # The next sentence, or a reason. "St. Kitts and Nevis" has neither.
-_REMARK = re.compile(r"(?:(?<!\b[A-Z][a-z])\.|(?<=!)) +[A-Z][a-z']*,? [a-z].*|, (?:because|since) .*")
-_MARKED_NUMBER = re.compile(rf"{HASHES}[\s*]*{LONE_NUMBER}")
+_REMARK = re.compile(
+    rf"(?:(?<!\b[A-Z][a-z])\.|(?<=!)) +(?!(?i:{SECOND_THOUGHT}))[A-Z][a-z']*,? [a-z].*|,? (?:because|since) .*"
+)
+_MARKED_NUMBER = re.compile(
+    rf"{HASHES}[\s*]*(?:(?:[Ff]inal )?(?:[Aa]nswer|number):?[ *]*)?(?:(?:\$|\\\()? ?{_BOX}|<)?{LONE_NUMBER}"
+)
+_QUOTED_MARK = re.compile(r"([\"`]|(?<!\*)\*)(?:final )?answer:\Z", re.IGNORECASE)
 _TITLE = re.compile(r"[.):]\** +\**[A-Za-z]")
 
 
@@ -84,22 +90,37 @@ def _last_marked(text: str, with_remarks: bool) -> str | None:
         return None
     last = max(marks, key=lambda mark: (_formality(mark), mark.start()))
     rest = text[last.end() :]
+    boxes = [mark for mark in marks if mark[0].endswith("{")]
+    boxed = _boxed(boxes) if boxes else None
     if last[0].endswith("{"):
-        return _boxed([mark for mark in marks if mark[0].endswith("{")])
+        return boxed
     if last[0].endswith(">"):
         return tagged(f"<answer>{rest}", "answer")
     if last[0].startswith('"'):
         return _json_value(rest)
-    if text[: last.end()].rpartition("\n")[2].count("**") % 2:  # the mark is in bold
+    up_to_mark = text[: last.end()].rpartition("\n")[2]
+    if up_to_mark.count("**") % 2:  # the mark is in bold
         rest = rest.replace("**", "", 1)
     shown = _DISPLAYED.match(rest.strip())
     if shown:
         return shown[shown.lastindex or 0].strip()
     line = rest.strip().partition("\n")[0].partition("</answer>")[0].strip()
+    quoted = _QUOTED_MARK.search(up_to_mark)
+    if quoted:  # as the instruction shows it
+        line = line.removesuffix(".").removesuffix(quoted[1])
+    if boxed and _restates(line, boxed):
+        return boxed
     if not with_remarks:
         line = _REMARK.sub("", line)
     line = re.sub(r"\A[Tt]he (?:final )?answer is:? +", "", line)
     return re.sub(r"\A\*\*(.+)\*\*", r"\1", line)
+
+
+def _restates(line: str, boxed: str) -> bool:
+    """Says whether the line is a sentence around the boxed number or formula, with no other number."""
+    before, found, after = line.partition(boxed)
+    is_sentence = re.search(r"[a-z]{2} [a-z]{2,}:? (?:\*\*|\$|\\\( ?)*\Z", before) and not re.match(r"[\w\\]", after)
+    return bool(found and is_sentence and re.search(r"\d", boxed)) and not re.search(r"\d|\bnot\b", before + after)
 
 
 def _formality(mark: re.Match[str]) -> int:
@@ -108,7 +129,7 @@ def _formality(mark: re.Match[str]) -> int:
         return 2 if marked_number(mark.string[mark.start() :]) is not None else 0
     before = mark.string[max(0, mark.start() - 7) : mark.start()]
     in_a_sentence = mark[0][0].islower() and re.search(r"[a-z] \Z", before) and not before.lower().endswith("final ")
-    return 1 if in_a_sentence or " is" in mark[0].lower() else 2
+    return 1 if in_a_sentence or " is" in mark[0].lower() or mark[0].endswith("\n") else 2
 
 
 def _boxed(openings: Sequence[re.Match[str]]) -> str | None:
@@ -118,11 +139,18 @@ def _boxed(openings: Sequence[re.Match[str]]) -> str | None:
     limit = len(text)
     for opening in reversed(openings):
         end = _closing_brace(text, opening.end(), limit)
-        if end is None or (contents and not _BETWEEN_BOXES.fullmatch(text, end + 1, limit)):
+        before = text[max(0, opening.start() - 8) : opening.start()]
+        if end is None or (contents and not _are_listed(before, text[end + 1 : limit])):
             break
         contents.append(text[opening.end() : end].strip())
         limit = opening.start()
     return ", ".join(dict.fromkeys(reversed(contents))) if contents else None
+
+
+def _are_listed(before: str, between: str) -> bool:
+    """Says whether two boxes are a list, from the text around the first. Both may be values of one variable."""
+    joint = _BETWEEN_BOXES.fullmatch(between)
+    return joint is not None and (not joint[1] or before.replace(" ", "").endswith(f"{joint[1]}="))
 
 
 def _closing_brace(text: str, start: int, limit: int) -> int | None:

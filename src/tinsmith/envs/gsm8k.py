@@ -16,6 +16,7 @@ from tinsmith.envs.reasoning import conclusion
 _FORMAT = f'Work it out, then end with a line of the form "{HASHES} number".'
 _FORMAT_REWARD = 0.2  # the most that well-formed wrong answers can earn in an episode
 _TYPESETTING = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{|\\[()\[\] ]|\\?\$|\*\*|[`\"]|(?<!\{,)\}")
+_CALCULATION = re.compile(r"\A(?:[-+*/x\u00d7\u00f7().,\d ]|\\times|\\cdot|\\div)++= *")
 _NUMBER_IN_WORDS = re.compile(r"(?:[A-Za-z']+,? )*+(?:= )?([-\u2212€£]*\.?\d.*)", re.DOTALL)
 _DOUBT = re.compile(r"\b(?:not|or|than|least|most|over|under|minus|negative|half|twice)\b|n't\b", re.IGNORECASE)
 
@@ -46,7 +47,8 @@ def _number_in(reply: str, asked: AnswerFormat) -> Decimal | None:
 
 def _only_number(answer: str) -> Decimal | None:
     """Returns the number in an answer such as "$18" or "She makes 18 dollars", unless it offers another too."""
-    words = _NUMBER_IN_WORDS.fullmatch(_TYPESETTING.sub("", answer).strip())
+    result = _CALCULATION.sub("", _TYPESETTING.sub("", answer).strip())
+    words = _NUMBER_IN_WORDS.fullmatch(result)
     if words is None or _DOUBT.search(words.string[: words.start(1)]):
         return None
     outside_brackets = re.sub(r" \((?!or\b)[^()]*\)", "", words[1])

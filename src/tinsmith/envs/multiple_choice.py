@@ -6,19 +6,21 @@ from collections.abc import Mapping
 
 from tinsmith.core.rows import Messages
 from tinsmith.envs.base import text_of
+from tinsmith.envs.final_answer import SECOND_THOUGHT
 
 _LISTED = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(.+)", re.MULTILINE)
 _DECORATION = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[() ]|[*`${}]")
 _PICKED = re.compile(
     r"(?:(?:option|choice|letter):? )?"
-    r"(?:[(\[\"']([a-z])[)\]\"']|([a-z])(?=\Z|[.):,!](?:\s|\Z)| [-\u2013\u2014] | \(| is (?:the )?(?:correct|right)))"
+    r"(?:[(\[\"']([a-z])[)\]\"']|([a-z])(?=\Z|[.):,!](?:\s|\Z)| [-\u2013\u2014] | \("
+    r"| is (?:the )?(?:correct|right)| (?:because|since|as)\b))"
     r"[\s.):,!\u2013\u2014]*(?:- )?(.*)",
     re.IGNORECASE,
 )
 _TEXT_THEN_LETTER = re.compile(r"(.+) \((?:option |choice )?([A-Z])\)\.?", re.IGNORECASE)
 # "A" and "I" are also words.
 _LETTER = re.compile(r"(?<![\w'.-])(?![AI] (?!or\b|and\b|is\b)[a-z])([A-Z])(?![\w'+#-]|\.\w)")
-_ALTERNATIVE = re.compile(r"\A\W*(?:or|and|maybe|perhaps|possibly)\b", re.IGNORECASE)
+_ALTERNATIVE = re.compile(rf"\A\W*(?:{SECOND_THOUGHT}|and\b|is (?:not|wrong|incorrect)\b(?! in\b))", re.IGNORECASE)
 _RULES_OUT = re.compile(r"\b(?:not(?! sure| certain)|wrong|incorrect|false|because|since|whereas|unlike)\b|n't\b")
 
 
@@ -42,6 +44,9 @@ def picked_letter(answer: str, choices: Mapping[str, str]) -> str | None:
         letter = (picked[1] or picked[2]).upper()
         rest = f"{picked[3]}\n{later_lines}".strip()
         return None if _hedges(letter, rest, choices) else letter
+    letter, _, text = first_line.strip().partition(" ")
+    if letter in choices and not later_lines and _folded(text) == _folded(choices[letter]):
+        return letter
     named = _TEXT_THEN_LETTER.fullmatch(first_line.strip())
     if named and not later_lines and _folded(named[1]) == _folded(choices.get(named[2].upper(), "")):
         return named[2].upper()
@@ -70,6 +75,8 @@ def _hedges(letter: str, rest: str, choices: Mapping[str, str]) -> bool:
     if _ALTERNATIVE.match(rest):
         return True
     labels = set(others or string.ascii_uppercase[:10]) - {letter}
+    if re.match(r"[A-Z](?:,| because| since)", rest) and rest[0] in labels:  # a reason excuses no list of letters
+        return True
     return bool(labels.intersection(_LETTER.findall(rest))) and not _RULES_OUT.search(rest)
 
 

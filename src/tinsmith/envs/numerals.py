@@ -8,7 +8,7 @@ _THOUSANDS = r"(?:[, \u00a0\u2009\u202f]|\{,\}|,?\\[,!])"
 _NUMBER = rf"([-\u2212]?)\\?[$€£]?(-?)((?>(?:\d{{1,3}}(?:{_THOUSANDS}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|\.\d+))"
 # A number that goes on, as in 1/2, 1,23, 2 million, 18 + 2 or "18 or 19", is not taken for its beginning.
 _GOES_ON = (
-    rf"[.:e]\d|k\b|\**+ *+(?:{SCALES}|(?:[a-z]+ )?or\b"
+    rf"[.:e]\d|k\b|\ufe0f|\**+ *+(?:{SCALES}|(?:[a-z]+ )?or\b"
     r"|(?:[-+*/^=,x\u00d7\u00f7]|\{,\}|\\times|\\cdot|to|and)? *[-$]?\d)"
 )
 LONE_NUMBER = rf"{_NUMBER}(?!{_GOES_ON})"  # a pattern whose matches `value_of` reads
