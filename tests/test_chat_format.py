@@ -183,6 +183,14 @@ def test_an_earlier_releases_run_has_the_template_that_its_config_names(run, tem
     assert prompt_of(export(old, tmp_path / "two", chat_template=template)) == "Be brief." + PROMPT
 
 
+def test_an_earlier_releases_template_is_found_when_the_project_has_moved(run, template, tmp_path):
+    (tmp_path / "project/templates").mkdir(parents=True)
+    done = run(chat_template=shutil.copy(template, tmp_path / "project/templates"))
+    as_an_earlier_release_saved_it(done, tmp_path / "project/runs/old")
+    moved = (tmp_path / "project").rename(tmp_path / "moved")
+    assert prompt_of(export(moved / "runs/old", tmp_path / "out")) == PROMPT
+
+
 def test_a_run_that_recorded_the_old_default_for_the_head_resumes(run, template, tmp_path):
     keys = {"chat_template": str(template), "run_dir": str(tmp_path / "run")}
     run(**keys, lora={"train_unembed": False})

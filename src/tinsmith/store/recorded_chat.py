@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -46,12 +47,14 @@ def stored_chat(folder: Path) -> ChatFormat:
 
 
 def _unchanged_template(run: Path, file: Path, remedy: str) -> str:
-    trained = f"the run in {run} was trained with the chat template {file}"
-    if not file.is_file():
-        raise UserError(f"{trained}, which is gone. {remedy}")
-    if hashlib.sha256(file.read_bytes()).hexdigest() != run_folder.read_manifest(run).inputs.get("chat_template"):
-        raise UserError(f"{trained}, which has changed. {remedy}")
-    return file.read_text(encoding="utf-8-sig")
+    """Returns the text that has the run's digest. The file may have moved with a folder that holds the run too."""
+    digest = run_folder.read_manifest(run).inputs.get("chat_template")
+    moved = [folder / file.relative_to(parent) for folder in (run, *run.parents) for parent in file.parents]
+    for candidate in filter(os.path.isfile, [file, *moved]):
+        if hashlib.sha256(candidate.read_bytes()).hexdigest() == digest:
+            return candidate.read_text(encoding="utf-8-sig")
+    fate = "has changed" if file.is_file() else "is gone"
+    raise UserError(f"the run in {run} was trained with the chat template {file}, which {fate}. {remedy}")
 
 
 def _run_of(folder: Path) -> Path | None:
