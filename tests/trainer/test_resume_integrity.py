@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import functools
 import json
 import shutil
 import sys
@@ -238,6 +239,20 @@ def test_a_run_on_rows_from_python_is_evaluated_by_its_folder(run, original):
     with pytest.raises(UserError, match=r"eval\.data: the rows were given in Python.* Give eval\.data again"):
         tinsmith.evaluate(run)
     assert tinsmith.evaluate(run, eval={"data": EXAMPLES[:2]})["eval/all/loss"] == pytest.approx(loss)
+
+
+def constant(reply, row, value=0.0):
+    return value
+
+
+def test_a_runs_folder_never_takes_a_bare_function_for_the_partial_that_was_given(config):
+    reward = {"reward": functools.partial(constant, value=0.5)}
+    run = tinsmith.train(config, steps=1, environment=reward, eval={"data": tasks.ROWS[:1]}).run_dir
+    with pytest.raises(UserError, match=r"environment\.reward was given as a Python object.*Give it again"):
+        tinsmith.evaluate(run)
+    assert tinsmith.evaluate(run, environment=reward)["eval/all/reward"] == 0.5
+    replace(run / "config.toml", " <object from Python>", "")  # as the release stored it
+    assert check(run, environment=reward) == 1
 
 
 def test_rows_from_python_come_back_as_they_were_or_not_at_all(tmp_path):

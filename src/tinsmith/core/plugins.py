@@ -3,8 +3,10 @@
 import asyncio
 import concurrent.futures
 import contextvars
+import functools
 import inspect
 import pkgutil
+import sys
 import threading
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -12,6 +14,8 @@ from typing import Annotated, Any
 from pydantic import PlainSerializer, PlainValidator
 
 from tinsmith.core.errors import UserError
+
+FROM_PYTHON = " <object from Python>"  # follows a stored name that stands for only a part of what was given
 
 
 def name_of(plugin: Any) -> str:
@@ -21,6 +25,19 @@ def name_of(plugin: Any) -> str:
     return f"{named.__module__}:{named.__qualname__}"
 
 
+def stored_name(plugin: Any) -> str:
+    """Returns the name for a run's config, marked if it would load something else, as a partial's would."""
+    name = name_of(plugin)
+    if isinstance(plugin, str):
+        return name
+    module, _, path = name.partition(":")
+    try:
+        found = functools.reduce(getattr, path.split("."), sys.modules[module])
+    except (KeyError, AttributeError):
+        return name
+    return name if found == plugin else name + FROM_PYTHON
+
+
 def _name_or_callable(given: Any) -> Any:
     if not (callable(given) or (isinstance(given, str) and given)):
         raise ValueError(f'should be a name, such as "module:name", not {given!r:.80}')
@@ -28,7 +45,7 @@ def _name_or_callable(given: Any) -> Any:
 
 
 # A setting that holds a built-in's name, `module:name` or, from Python, the object itself.
-Plugin = Annotated[str | Callable[..., Any], PlainValidator(_name_or_callable), PlainSerializer(name_of)]
+Plugin = Annotated[str | Callable[..., Any], PlainValidator(_name_or_callable), PlainSerializer(stored_name)]
 
 
 def load_function(plugin: Plugin, key: str, *arguments: str) -> Callable[..., Any]:
@@ -47,10 +64,14 @@ def load(plugin: Plugin, key: str) -> Callable[..., Any]:
         return plugin
     if ":" not in plugin:
         raise UserError(f'{key} should be "module:name", not {plugin!r}')
+    if plugin.endswith(FROM_PYTHON):
+        raise _only_in_python(key, plugin.removesuffix(FROM_PYTHON))
     try:
         found: Callable[..., Any] = pkgutil.resolve_name(plugin)
     except Exception as error:  # importing runs the user's code
         module, _, name = plugin.partition(":")
+        if module == "__main__" or "<" in name:
+            raise _only_in_python(key, plugin) from error
         if "/" in module or (module.endswith(".py") and getattr(error, "name", None) in (module, module[:-3])):
             meant = f"{module.removesuffix('.py').rpartition('/')[2]}:{name}"
             raise UserError(
@@ -61,6 +82,13 @@ def load(plugin: Plugin, key: str) -> Callable[..., Any]:
     if not callable(found):
         raise UserError(f"{key}: {plugin!r} is neither a function nor a class")
     return found
+
+
+def _only_in_python(key: str, name: str) -> UserError:
+    return UserError(
+        f"{key} was given as a Python object, which the name {name!r} cannot load. Give it again, in Python or as "
+        f"{key}=module:name"
+    )
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

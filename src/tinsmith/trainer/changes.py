@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.plugins import FROM_PYTHON
 from tinsmith.core.rows import Row
 from tinsmith.data.task_folders import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
@@ -69,7 +70,7 @@ def refuse_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
         return []
     stored = read_toml(folder.config_file)
     with prefixed(folder.config_file):  # parsed again, so that a key which is newer than the run has its default
-        before, now = (dict(flattened(as_table(each))) for each in (Config.parse(stored), config))
+        before, now = (_settings_of(each) for each in (Config.parse(stored), config))
     scheduled = config.optimizer.depends_on_steps or config.critic.depends_on_steps
     free = _MAY_CHANGE if scheduled else (*_MAY_CHANGE, "steps", "epochs")
     changed = [key for key in before | now if _differs(key, before.get(key), now.get(key))]
@@ -105,12 +106,25 @@ def refuse_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
     return list(dict.fromkeys([*changed, *changes]))
 
 
+def _settings_of(config: Config) -> dict[str, Any]:
+    """Returns each value by its dotted key. Digests compare Python objects, so their names lose the mark."""
+
+    def unmarked(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(unmarked, value))
+        return value.removesuffix(FROM_PYTHON) if isinstance(value, str) else value
+
+    return {key: unmarked(value) for key, value in flattened(as_table(config))}
+
+
 def _changed_contents(folder: RunFolder, digests: Digests) -> dict[str, str]:
     manifest = folder.manifest
     changes = {}
     for key in sorted(manifest.inputs.keys() | digests.inputs.keys()):
         if manifest.inputs.get(key) != digests.inputs.get(key):
             changes[key] = f"the contents of {key} are not the same"
+            if key == "data.train" and not manifest.models:  # which an earlier release did not record
+                changes[key] += ", or Tinsmith now reads them in another way"
     for key in sorted(manifest.code.keys() & digests.code.keys()):
         if is_edited(manifest.code[key], digests.code[key]):
             changes[key] = f"the code of {key} has been edited"

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import tomli_w
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.plugins import name_of
+from tinsmith.core.plugins import stored_name
 from tinsmith.core.problems import Problems
 from tinsmith.data.locations import split_off
 from tinsmith.data.sources import is_row
@@ -188,5 +188,5 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if callable(value):
-        return name_of(value)
+        return stored_name(value)
     return value if isinstance(value, str | int | float) else f"<{type(value).__name__} from Python>"
