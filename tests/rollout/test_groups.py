@@ -76,7 +76,9 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
     assert sorted(closed) == list(range(8))
 
 
-@pytest.mark.parametrize("error", [TimeoutError("mine"), SystemExit(3), asyncio.CancelledError()], ids=repr)
+@pytest.mark.parametrize(
+    "error", [TimeoutError("mine"), SystemExit(3), asyncio.CancelledError(), BaseException("a time-out")], ids=repr
+)
 def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
     class Raises(Script):
         async def act(self, action):

@@ -61,9 +61,9 @@ class Attempt:
         clock.current.set(self)
         try:
             return await rollout()
-        except FatalError:
+        except (FatalError, KeyboardInterrupt, GeneratorExit):
             raise
-        except (Exception, SystemExit, asyncio.CancelledError) as error:  # a user's code can raise the last two as well
+        except BaseException as error:  # a user's code may exit, and math-verify's time-out is no Exception
             left_out = is_external_fault(error, proxy_refused=bool(self.hindrance))
             return Failure(cause_of(error), isinstance(error, GraderTimeoutError), left_out)
 
