@@ -17,6 +17,7 @@ from tests.envs.sandboxes import running as processes
 from tests.rollout.scripted import Says, row, shown
 from tinsmith.agents.harbor import Harbor
 from tinsmith.core.errors import UserError
+from tinsmith.rollout.attempt import Attempt
 from tinsmith.trainer.config_file import load_config
 
 DONE = types(done=True)
@@ -56,6 +57,21 @@ def test_an_agent_that_runs_out_of_time_or_context_is_graded(bench, tmp_path):
     assert (full.reward, len(full.turns), full.out_of_context) == (0.5, 1, True)
     late = bench.trajectory(task, Stalls(TOKENIZER, types()), turns(9, override_timeout_sec=3))
     assert (late.reward, len(late.turns), late.metrics) == (0.5, 1, {"agent_timed_out": 1})
+
+
+@pytest.mark.parametrize("steps", [[], ["one"]])
+def test_a_trial_within_its_tasks_limits_is_graded_after_a_slow_set_up(bench, tmp_path, monkeypatch, steps):
+    generate = Attempt.generate
+
+    async def leave_little_time(attempt):
+        monkeypatch.setattr(Attempt, "generate", generate)
+        await generate(attempt)
+        attempt.extend(0.1 - attempt.seconds_left())
+
+    monkeypatch.setattr(Attempt, "generate", leave_little_time)
+    task = write_task(tmp_path, "sleep 0.2; echo 1 > /logs/verifier/reward.txt", steps=steps)
+    trajectory = bench.trajectory(task, [types()], turns(1))
+    assert (trajectory.reward, trajectory.failure) == (1, None)
 
 
 def test_one_of_several_rewards_is_trained_on_and_the_rest_are_metrics(bench, tmp_path):

@@ -39,14 +39,17 @@ class Harbor(Agent):
         return (TASK_COLUMN,)
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
+        async def enter(stage: str, seconds: float) -> None:
+            await (policy.attempt.generate() if stage == "generate" else policy.attempt.grade())
+            policy.attempt.extend(seconds)  # so that a trial within its task's limits is graded
+
         with policy.attempt.paused():
             await self.process.start()
         async with self._proxy.episode(policy) as link:
             policy.so_far = lambda: Trajectory(policy.turns, link.messages, out_of_context=link.out_of_context)
             config = self._settings.trial_config(row.extras[TASK_COLUMN], link.base_url, link.model)
             limits = {"max_input_tokens": policy.max_context, "max_output_tokens": policy.params.max_tokens}
-            stages = {"generate": policy.attempt.generate, "grade": policy.attempt.grade}
-            outcome = await self.process.ask({"do": "run", "config": config, "limits": limits}, stages)
+            outcome = await self.process.ask({"do": "run", "config": config, "limits": limits}, enter)
             if "failure" in outcome:
                 raise BadResultError(outcome["failure"])
         rewards, key = outcome["rewards"], self._settings.reward_key

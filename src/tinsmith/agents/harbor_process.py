@@ -57,15 +57,16 @@ class HarborProcess:
         return child
 
     async def ask(
-        self, request: Mapping[str, Any], stages: Mapping[str, Callable[[], Awaitable[None]]] | None = None
+        self, request: Mapping[str, Any], on_stage: Callable[[str, float], Awaitable[None]] | None = None
     ) -> Any:
-        """The child waits at each stage that it reaches until that stage's function has returned."""
+        """At each stage, the child waits for `on_stage`, which gets its name and the seconds that Harbor allows."""
         child, number = await self.start(), next(self._numbers)
         replies = child.replies[number] = asyncio.Queue()
         try:
             child.send(number, request)
             while "stage" in (reply := await replies.get()):
-                await (stages or {})[reply["stage"]]()
+                assert on_stage is not None, "only a trial has stages"
+                await on_stage(reply["stage"], reply["seconds"])
                 child.send(number, {"do": "go"})
         except BaseException:
             child.cancel(number)

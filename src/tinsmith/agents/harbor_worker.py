@@ -78,7 +78,7 @@ async def check(given: dict[str, Any], tasks: list[str], folder: str) -> None:
 
 
 async def run(
-    given: dict[str, Any], limits: dict[str, int], folder: str, reach: Callable[[str], Awaitable[None]]
+    given: dict[str, Any], limits: dict[str, int], folder: str, reach: Callable[[str, float], Awaitable[None]]
 ) -> dict[str, Any]:
     config = TrialConfig.model_validate({"trials_dir": folder, **given})
     options = AgentFactory.get_agent_class_from_config(config.agent).options_model
@@ -88,17 +88,26 @@ async def run(
     if _IS_0_25:
         _grade_after_a_full_context(trial.agent)
     steps_left = len(trial.task.config.steps or [None])
+    limits_of_steps = iter(_time_limits(trial))
 
     async def verifying(_: object) -> None:
         nonlocal steps_left
         steps_left -= 1
         if not steps_left:  # an attempt cannot go back from grading to generation
-            await reach("grade")
+            await reach("grade", 0)
 
     # Harbor starts the clocks of the agent and the verifier after these hooks, so the wait for a slot is free.
-    trial.add_hook(TrialEvent.AGENT_START, lambda _: reach("generate"))
+    trial.add_hook(TrialEvent.AGENT_START, lambda _: reach("generate", next(limits_of_steps, 0)))
     trial.add_hook(TrialEvent.VERIFICATION_START, verifying)
     return _grade(await trial.run())
+
+
+def _time_limits(trial: Any) -> list[float]:
+    """Returns the seconds that Harbor gives each step's agent and verifier together. An agent may have no limit."""
+    steps = trial.task.config.steps
+    if not steps:
+        return [(trial.agent_timeout_sec or 0) + trial.verifier_timeout_sec]
+    return [(trial._step_agent_timeout_sec(step) or 0) + trial._step_verifier_timeout_sec(step) for step in steps]
 
 
 def _refuse_unknown_options(sandbox_class: type, options: dict[str, Any]) -> None:
@@ -202,9 +211,9 @@ class Server:
         await asyncio.gather(*stopping, return_exceptions=True)
 
     def _begin(self, number: int, request: dict[str, Any]) -> None:
-        async def reach(stage: str) -> None:
+        async def reach(stage: str, seconds: float) -> None:
             gate = self._gates[number] = asyncio.Event()
-            self._send({"number": number, "stage": stage})
+            self._send({"number": number, "stage": stage, "seconds": seconds})
             await gate.wait()
 
         async def work() -> Any:
