@@ -1,5 +1,7 @@
 """Reads a chat template that a user names, and refuses a broken one before any model loads."""
 
+import io
+import json
 import re
 from pathlib import Path
 
@@ -10,7 +12,9 @@ from tinsmith.core.errors import UserError
 
 def read_template(file: Path, option: str) -> str:
     try:
-        text = file.expanduser().read_text(encoding="utf-8-sig")
+        content = file.expanduser().read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        text = _unwrapped(text, f"{option} {file}")
         standard = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", text)  # a tag that `transformers` adds
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(standard)
     except (OSError, UnicodeError) as error:
@@ -20,3 +24,15 @@ def read_template(file: Path, option: str) -> str:
     if not text.strip():
         raise UserError(f"{option} {file} is empty")
     return text
+
+
+def _unwrapped(text: str, where: str) -> str:
+    """Takes the template out of `chat_template.json` or `tokenizer_config.json`, which would pass for Jinja too."""
+    try:
+        decoded = json.loads(text)
+    except ValueError:
+        return text
+    template = decoded.get("chat_template") if isinstance(decoded, dict) else decoded
+    if not isinstance(template, str):
+        raise UserError(f'{where} is JSON, and has no text as its "chat_template". Name a Jinja file')
+    return template
