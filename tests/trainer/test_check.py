@@ -96,6 +96,35 @@ def test_the_prompt_is_the_one_that_a_run_samples_from(check, model_folder, tmp_
     assert sorted(seen) == [line["prompt"] for line in check("--json")]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", [TEMPLATE, json.dumps({"chat_template": TEMPLATE}), json.dumps(TEMPLATE)])
+def test_a_template_is_read_from_jinja_or_from_a_tokenizers_json(check, tmp_path, text, encoding):
+    (tmp_path / "template").write_text(text.replace("brief", "brève"), encoding=encoding)
+    (line,) = check("--json", "--rows", "1", "chat_template=template", PLAIN)
+    assert line["prompt"] == "system: Be brève.<|end|>user: 2+2?<|end|>assistant: "
+
+
+def test_json_without_a_template_is_refused(check, tmp_path):
+    (tmp_path / "config.json").write_text('{"eos_token": "<|end|>"}')
+    with pytest.raises(UserError, match='is JSON, and has no text as its "chat_template"'):
+        check("chat_template=config.json")
+
+
+@pytest.mark.parametrize("row", [{"messages": turns("hi", "yo")}, {"prompt": "hi", "completion": "yo"}])
+def test_rows_for_sft_in_an_rl_run_are_refused_with_the_method_that_takes_them(check, tmp_path, row):
+    save(tmp_path / "a.jsonl", row)
+    with pytest.raises(UserError, match='give method = "sft"'):
+        check("data.train=a.jsonl")
+
+
+def test_an_answer_may_have_both_the_letter_and_the_text_of_its_choice(check, tmp_path):
+    answers = ["B. Tin", "(B) Tin", "A. Neon", "B. Neon"]
+    save(
+        tmp_path / "a.jsonl", *({"question": "Metal?", "options": ["Neon", "Tin"], "answer": each} for each in answers)
+    )
+    assert [line["reward"] for line in check("--json", "data.train=a.jsonl", "--reply", "Answer: B")] == [1, 1, 0, 0]
+
+
 def test_the_schemas_of_an_agents_tools_are_shown(check, roomy_model):
     words = f"model={roomy_model}", "agent.name=tools", 'agent.tools=["finish"]', "rollout.max_tokens=8"
     template = tinsmith.__path__[0] + "/../../examples/chatml_tools.jinja"

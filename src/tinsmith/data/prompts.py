@@ -10,7 +10,7 @@ from tinsmith.data.choices import ANSWER_COLUMNS, Choices, find_numbering, read_
 from tinsmith.data.content import text_of
 from tinsmith.data.messages import Message, MessageReader, holds_messages, is_message
 from tinsmith.data.record import Record, parse_if_nested
-from tinsmith.data.sources import PROMPT_COLUMNS, DataSource
+from tinsmith.data.sources import EXAMPLE_COLUMNS, PROMPT_COLUMNS, DataSource
 from tinsmith.data.unseen import has_value, is_shown
 
 _OTHER_SYSTEM_COLUMNS = ("system_prompt", "system_message")
@@ -47,6 +47,8 @@ class PromptReader:
         if record.find("test_list") and record.columns("text") and not record.find(*PROMPT_COLUMNS):  # as in MBPP
             return [record.require("text")]
         remedy = f"Name the prompt's with {self.source.setting('columns.prompt', 'NAME')}"
+        if not self.messages.sft and record.find(*EXAMPLE_COLUMNS):
+            remedy += '. To imitate replies instead, give method = "sft"'
         return [record.require(*PROMPT_COLUMNS, remedy=remedy)]
 
     def prompt(self, record: Record, columns: Sequence[str], *, has_own_truth: bool = False) -> Prompt:

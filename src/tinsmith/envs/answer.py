@@ -70,14 +70,17 @@ def _is_same(said: str, truth: str) -> bool:
 
 
 def _right_letters(truths: Sequence[str], choices: Mapping[str, str]) -> set[str]:
-    """Returns the letters of the right choices. A row may give its answer as the letter, or as the choice's text."""
+    """Returns the letters of the right choices. A row may give its answer as the letter, the choice's text, or both."""
     letters = set()
     for truth in truths:
         letter = _plain(truth).upper()
         if letter in choices or (not choices and re.fullmatch(r"\(?[A-Z]\)?", truth)):
             letters.add(letter)
         else:
-            letters.update(label for label, text in choices.items() if _plain(text) == _plain(truth))
+            for label, text in choices.items():
+                unlettered = re.sub(rf"\A\s*\(?{label}[.):]\s*", "", truth)
+                if _plain(text) in (_plain(truth), _plain(unlettered)):
+                    letters.add(label)
     return letters
 
 

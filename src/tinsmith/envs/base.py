@@ -123,7 +123,7 @@ def ground_truth(row: Row) -> Any:
         raise refusal(
             row,
             "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`, or name "
-            'another column with columns.answer = "..."',
+            'another column with columns.answer = "...". To imitate replies instead, give method = "sft"',
         )
     return truth
 

@@ -59,6 +59,8 @@ async def measure_prompt(
 
 def _is_far_too_long(row: Row, prompter: Prompter, context_length: int) -> bool:
     """Judges a huge prompt before its environment searches it for a format. An environment only adds to it."""
+    if len(row.prompt) > context_length:  # each message takes a token
+        return True
     if sum(len(text_of(message)) for message in row.prompt) > small_size(context_length):
         try:
             prompter.prompt(row.prompt, max_tokens=context_length)
