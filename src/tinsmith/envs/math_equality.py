@@ -32,7 +32,7 @@ _CHOICE = re.compile(r"\\(?:text(?:bf)?|math(?:rm|bf))\{ *\(([A-E])\) *\} *((?!,
 _PERCENT = re.compile(r" *\\?%\Z")
 _INEQUALITY = re.compile(r"[<>]|\\(?:[lg][et]|neq?)(?![a-z])")
 _OR = re.compile(r",? *(?:\\text\{ *or *\}|\bor\b|\\lor\b|\\vee\b|\\cup\b)")
-_AND = re.compile(r",? *(?:\\text\{ *and *\}|\band\b|\\land\b|\\wedge\b)")
+_AND = re.compile(r",? *(?:\\text\{ *and *\}|\band\b|\\land\b|\\wedge\b)|,")
 _SET_BUILDER = re.compile(r"(?:\\left)?\\?\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\||:|\\mid)(.+?)(?:\\right)?\\?\}")
 _LEAST_DIGITS = 4  # to which a decimal must be right, however small it is
 _FLOAT_NOISE = 1e-12
@@ -133,18 +133,22 @@ def _solution_set(text: str, parsed: Any) -> Any:
     if not _INEQUALITY.search(text):
         members = parsed.rhs if isinstance(parsed, sympy.Eq) else parsed  # x \in [0, 1] is parsed as an equation
         return members if isinstance(members, sympy.Interval | sympy.Union | sympy.Complement) else None
+    text = re.sub(r", *[a-z] *\\in *\\mathbb\{R\}\Z", "", text)
     builder = _SET_BUILDER.fullmatch(text)
     alternatives = []
     variables: set[str] = set()
     for alternative in _OR.split(builder[1] if builder else text):
-        bounds: list[Any] = []
+        conditions = []
         for condition in _AND.split(alternative):
             formula = next(iter(_parse(condition)), None)
-            bounds += formula.args if isinstance(formula, sympy.And) else [formula]
-        if not all(map(_is_bound, bounds)):
-            return None
-        variables.update(*map(_names, bounds))
-        alternatives.append(sympy.Intersection(*map(_within, bounds)))
+            bounds = formula.args if isinstance(formula, sympy.And) else [formula]
+            if not all(map(_is_bound, bounds)):
+                return None
+            variables.update(*map(_names, bounds))
+            conditions.append(sympy.Intersection(*map(_within, bounds)))
+        common = sympy.Intersection(*conditions)
+        is_list = common.is_empty and "," in alternative and "and" not in alternative  # as is "x < -1, x > 1"
+        alternatives += conditions if is_list else [common]
     return sympy.Union(*alternatives) if len(variables) == 1 else None
 
 

@@ -31,6 +31,7 @@ _ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]"}
 _ROOT = re.compile(r"([√∛∜]) *(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+(?:\.\d+)?|\\pi|[a-zA-Z])|(?=[{\\]))")
 _SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)(?:[eE]\+?(-?)0*(\d+)(?![\w.])| *[xX] *10\^)")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
+_POWER_THEN_SUBSCRIPT = re.compile(r"(?<=[a-zA-Z])(\^(?:\w|\{[^{}]*\}))(_(?:\w|\{[^{}]*\}))")
 _PREFIXED = re.compile(r"\A0(?:x([0-9A-Fa-f]+)|b([01]+)|o([0-7]+))\Z")
 _BARE_NAME = re.compile(r"\\[a-z]+\{[a-zA-Z ]*\}|(?<![\\a-zA-Z])(pi|(?:sin|cos|tan|log|ln)(?=[_^( ]))(?![a-zA-Z])")
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|mbox|mathrm)\{([^{}]*)\}")
@@ -49,6 +50,7 @@ _IN_A_BASE = re.compile(
     rf"(?:_\{{ *(?:\\(?:text|mathrm)\{{ *)?\(?({_BASE})\)? *(?:\}}(?=\}}))?\}}|_({_BASE})"
     rf"| *(?:\\text\{{ *)?\(?(?:in )?base[- }}]*({_BASE})\)?(?:\}}\Z)?)"
 )
+_IN_A_LETTERS_BASE = re.compile(r"\A(\d+)_\{?([a-z])\}?\Z")
 _TOKEN = re.compile(
     r"\\\\|\\(?:text|mbox|mathrm|begin|end)\{[^{}]*\}|\\(?![Gg]amma)[a-zA-Z]+|log|(?P<letter>\\[Gg]amma|[a-zA-Z])"
     r"(?P<primes>'*)(?:_(?:\{(?P<long>(?:[^{}]|\{[^{}]*\})*)\}|(?P<short>\d+|[a-zA-Z]|\\[a-zA-Z]+)))?"
@@ -64,13 +66,15 @@ def as_latex(text: str) -> str:
         text = span[1] or span[2]
     if not text.isascii():
         text = _without_unicode(text)
+    text = _POWER_THEN_SUBSCRIPT.sub(r"\2\1", text)
     text = _PREFIXED.sub(_with_base, text)
     text = _SCIENTIFIC.sub(_as_power_of_ten, text)
     text = _REPEATING.sub(_as_fraction, text)
-    text = re.sub(r"\A(?:=|\\approx)", "", text)
+    text = re.sub(r"\A(?:=|\\approx|\\boxed )", "", text)
     text = re.sub(r"\^([-+]\d+)", r"^{\1}", text)
     text = re.sub(r"(?<=\d)\\,(?=\d{3}(?!\d))", "", text)
     text = text.replace(">=", "\\ge ").replace("<=", "\\le ").replace("\\varnothing", "\\emptyset")
+    text = re.sub(r"\\var(?=phi|epsilon|theta)", r"\\", text)
     text = _BARE_NAME.sub(lambda match: f"\\{match[1]}" if match[1] else match[0], text)
     text = re.sub(r"\\([lg]e)q(?:slant)?(?![a-z])", r"\\\1", _SPACING.sub(" ", text)).strip()
     return _without_spaced_numbers(text)
@@ -119,6 +123,7 @@ def with_plain_symbols(answer: str, truth: str, implied_bases: Collection[int]) 
     implied_in_answer = [10] if _IN_A_BASE.search(truth) else [10, *implied_bases]
     answer = _IN_A_BASE.sub(lambda match: numeral(match, implied_in_answer), answer)
     truth = _IN_A_BASE.sub(lambda match: numeral(match, implied_in_truth), truth)
+    answer, truth = (_IN_A_LETTERS_BASE.sub("\0\\1\0\\2\0", text) for text in (answer, truth))
     cased = _letters_in_both_cases(answer) | _letters_in_both_cases(truth)
 
     def variable(match: re.Match[str]) -> str:
@@ -152,6 +157,7 @@ def _without_unicode(text: str) -> str:
         return unicodedata.normalize("NFKC", match[0])
 
     text = text.replace("\u211d", "\\mathbb{R}").replace("\u00ba", "°").replace("\u02da", "°")
+    text = re.sub(r"(?<![\w)])³√", "∛", text).replace("\u2206", "Δ")
     text = _VULGAR_FRACTION.sub(lambda match: "\\frac{" + re.sub("[/\u2044]", "}{", plain(match)) + "}", text)
     text = _SUPERSCRIPTS.sub(lambda match: f"^{{{plain(match)}}}", text)
     text = _SUBSCRIPTS.sub(lambda match: f"_{{{plain(match)}}}", text)
