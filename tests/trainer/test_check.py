@@ -220,6 +220,7 @@ def test_a_reply_need_not_close_the_reasoning_that_the_prompt_opens(check, tmp_p
         (["--reply", "4", "--rows", "0"], "shows none"),
         (["--reply-column", "reply"], "no 'reply' column. The columns are: 'question'"),
         (["--reply", "4", "method=sft"], "has no reward"),
+        (["run_dir=sums.csv/run"], "sums.csv is not a folder that you can write to"),
         (["data.train="], "lacks data.train"),
         (["--steps", "3"], "there is no flag --steps"),
         (["backend_config.kv_cache_tokens=40"], "no row is left"),

@@ -40,12 +40,6 @@ class JsonCursor:
     def origin(self) -> str:
         return f"{self._file}, line {self._line}"
 
-    def begin_row(self) -> str:
-        """Returns the origin of the row that comes next. A line may have many rows, and each gets its own."""
-        self._rows_on_line = self._rows_on_line + 1 if self._line == self._row_line else 1
-        self._row_line = self._line
-        return self.origin if self._rows_on_line == 1 else f"{self.origin}, row {self._rows_on_line}"
-
     @property
     def repeated_key(self) -> str | None:
         """A key that came twice in an object of the last value."""
@@ -60,6 +54,12 @@ class JsonCursor:
         self._rows_on_line = 0
         self._column = 0  # of the buffer's first character
         self._exhausted = False
+
+    def begin_row(self) -> str:
+        """Returns the origin of the row that comes next. A line may have many rows, and each gets its own."""
+        self._rows_on_line = self._rows_on_line + 1 if self._line == self._row_line else 1
+        self._row_line = self._line
+        return self.origin if self._rows_on_line == 1 else f"{self.origin}, row {self._rows_on_line}"
 
     def peek(self, length: int = 1) -> str:
         """Passes over any space, and returns the next characters. At the end of the text there are none."""

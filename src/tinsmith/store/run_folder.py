@@ -71,7 +71,7 @@ class RunFolder:
     """Holds the folder's lock until it is closed, and changes nothing else before `begin`."""
 
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
-        """A `read_only` folder takes no lock, and need not exist."""
+        """A `read_only` folder takes no lock, and need not exist, but a run must be able to write it."""
         self.path = path
         self.config_file = path / CONFIG
         self.pins: dict[str, str] = {}  # the checkpoints that a new run is to keep copies of, by role
@@ -81,7 +81,9 @@ class RunFolder:
         if not is_run_folder(path) and (taken := [name for name in ours if os.path.exists(path / name)]):
             raise UserError(f"{path} is not a run's folder, and its {taken[0]} is in the way. Choose another run_dir")
         with contextlib.ExitStack() as stack:
-            if not read_only:
+            if read_only:
+                _refuse_unwritable(path)
+            else:
                 stack.enter_context(owning(path / ".lock", path, "run_dir", "run_dir", rival="run"))
             self.manifest = self._read_manifest()
             self.saved = self._newest(lambda checkpoint, state: None)
@@ -342,3 +344,10 @@ def _numbered(folder: Path) -> list[tuple[int, Path]]:
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
     lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
     return "".join(lines).encode(errors="backslashreplace")  # which spells half a surrogate pair as JSON does
+
+
+def _refuse_unwritable(path: Path) -> None:
+    """Finds, without writing, what would keep a run from making its folder or its lock."""
+    nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise UserError(f"cannot use {path} as run_dir: {nearest} is not a folder that you can write to")
