@@ -38,7 +38,7 @@ def test_public_names_flags_and_settings():
         | SKYRL_FLAGS,
         "demo": MODEL_FLAGS | {"--steps", "--seed", "--out", "--backend"},
         "dashboard": {"folders", "--port", "--host", "--key"},
-        "export": {"path", "folder", "--merge", "--dtype", "--base-model"},
+        "export": {"path", "folder", "--merge", "--dtype", "--base-model", "--chat-template"},
         "train": {"config", "overrides"},
         "check": {"config", "overrides", "--reply", "--reply-column", "--rows", "--json"},
         "eval": {"config", "overrides", "--json", "--trajectories"},
@@ -47,7 +47,8 @@ def test_public_names_flags_and_settings():
         "data": set(),
     }
     assert {name: {each.opts[0] for each in command.params} for name, command in commands["data"].commands.items()} == {
-        "show": {"source", "--json", "--sft", "--limit", "--subset", "--prompt-column", "--answer-column"},
+        "show": {"source", "--json", "--sft", "--limit", "--subset", "--prompt-column", "--answer-column"}
+        | {"--choices-column", "--ignore-column", "--ignore-field", "--template-field", "--encoding", "--max-row-mb"},
     }
     assert {name: {each.opts[0] for each in command.params} for name, command in commands["keys"].commands.items()} == {
         "create": {"user", "--data-dir"},

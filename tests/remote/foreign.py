@@ -56,9 +56,9 @@ def take_features_away(folder):
         return old(engine, model_id, data, loss, backward=backward)
 
     @replaces(Engine)
-    def create_model(old, engine, model_id, spec):
+    def create_model(old, engine, model_id, spec, to_learn=None):
         plain = dataclasses.replace(spec, rank=spec.rank or 8, value_head=False)
-        return old(engine, model_id, plain if has("adapters_only") else spec)
+        return old(engine, model_id, plain if has("adapters_only") else spec, to_learn)
 
     @replaces(Engine)
     def sample(old, engine, policy, request, watch):

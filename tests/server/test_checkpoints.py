@@ -1,3 +1,4 @@
+import json
 from datetime import timedelta
 
 import numpy as np
@@ -63,13 +64,17 @@ def test_a_name_is_taken_until_overwritten_and_its_samplers_stay_frozen(service,
     assert_same(probe_sampler(sampler), first)
 
 
-def test_a_checkpoint_that_lacks_a_tensor_fails_to_load(server, service, trainer):
-    path = trainer.save_state("damaged").result().path
+@pytest.mark.parametrize(("has_checksums", "cause"), [(True, "is damaged"), (False, "lacks the tensor")])
+def test_a_checkpoint_that_lacks_a_tensor_fails_to_load(server, service, trainer, has_checksums, cause):
+    path = trainer.save_state(f"damaged-{has_checksums}").result().path
     file = folder_of(server, path) / "adapter_model.safetensors"
     save_file(dict(list(load_file(file).items())[1:]), file)
-    with pytest.raises(tinker.RequestFailedError, match="lacks the tensor"):
+    if not has_checksums:
+        manifest = folder_of(server, path) / "tinsmith.json"
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": {}}))
+    with pytest.raises(tinker.RequestFailedError, match="lacks the tensor"):  # its names are checked before its bytes
         service.create_training_client_from_state(path).result()
-    with pytest.raises(tinker.BadRequestError, match="lacks the tensor"):
+    with pytest.raises(tinker.BadRequestError, match=cause):
         service.create_sampling_client(model_path=path).result()
 
 

@@ -19,7 +19,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("housekeeping").resolve()
     tiny.model("qwen2").save_pretrained(folder / "teacher")
     tiny.tokenizer().save_pretrained(folder / "teacher")
-    (folder / "template.jinja").write_text("{% generation %}abc{% endgeneration %}")
+    (folder / "template.jinja").write_text("{{ messages[0].content }}{% generation %}abc{% endgeneration %}")
     return folder
 
 
@@ -111,4 +111,4 @@ def test_a_teacher_is_served_beside_its_student_and_their_checkpoints_do_not_mix
 def test_a_given_chat_template_replaces_the_models_own(impatient):
     body = {"model": impatient.model, "messages": [{"role": "user", "content": "a longer message"}], "max_tokens": 1}
     reply = httpx.post(f"{impatient.url}/v1/chat/completions", json=body, headers={"X-API-Key": "tml-"}, timeout=60)
-    assert reply.json()["usage"]["prompt_tokens"] == len("abc")
+    assert reply.json()["usage"]["prompt_tokens"] == len(tiny.tokenizer().encode("a longer messageabc"))

@@ -8,6 +8,7 @@ import numpy as np
 
 from tests import tiny
 from tests.backends import driving
+from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.rows import Row
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelState
@@ -38,7 +39,7 @@ class Watched(LocalLearner):
     """A real learner that notes each call, and the gradient of each step."""
 
     def __init__(self, engine, name):
-        super().__init__(engine, name)
+        super().__init__(engine, name, ChatFormat())
         self.prepared, self.passes, self.gradients = [], [], []
 
     async def prepare(self, loss):
