@@ -91,6 +91,11 @@ def test_rounding_in_a_deep_bfloat16_model_is_not_taken_for_a_fault(family, shap
     assert model.splits_prompts
 
 
+@pytest.mark.real_model
+def test_a_pretrained_model_with_huge_activations_takes_the_fast_path_in_bfloat16():
+    assert load_model("HuggingFaceTB/SmolLM2-135M-Instruct", "cpu", "bfloat16").is_packed
+
+
 def check_packed(model):
     probe = TextProbe(model, tiny.VOCABULARY, tiny.CONTEXT)
     base = BaseModel(model, BaseModelInfo("", "", tiny.VOCABULARY, tiny.CONTEXT))

@@ -29,7 +29,7 @@ _EXACT = 1e-3  # allowed in float32, and in any dtype when both sides do the sam
 _NOISE_MARGIN = 3  # in bfloat16, the median token is allowed this many times the model's own noise
 _NOISY_BOUNDS = 0.05, 0.5  # but no less and no more than these
 _SHARED = 5  # tokens
-_TWIGS = 11
+_TWIGS = 41  # more than the other tokens, so that a fault which only packing shows is in most of the probe
 
 
 class TextProbe:
@@ -42,7 +42,9 @@ class TextProbe:
         self._tokens = rng.integers(vocabulary, size=(3, min(12, context_length)))
         self._tokens[1, :_SHARED] = self._tokens[0, :_SHARED]
         # A median needs a fault to show in most tokens. Packed, a twig's last token is away from its parent and place.
-        self._twigs = np.c_[np.tile(self._tokens[0, :2], (_TWIGS, 1)), rng.integers(vocabulary, size=_TWIGS)]
+        # The stem is the twigs' own: in another batch it would be rounded differently, which `LayerCheck` would see.
+        stem = np.tile(rng.integers(vocabulary, size=2), (_TWIGS, 1))
+        self._twigs = np.c_[stem, rng.integers(vocabulary, size=_TWIGS)]
 
         def own_logits(tokens: Array) -> Tensor:
             logits: Tensor = model.eval()(torch.tensor(tokens, device=model.device), use_cache=False).logits
