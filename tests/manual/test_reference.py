@@ -8,6 +8,7 @@ from pydantic import Field
 from manual import reference, sections
 from manual.fields import default_of, fields_of, table_in, type_of
 from tinsmith.agents.catalog import BUILT_INS as AGENTS
+from tinsmith.cli.data_flags import FlagSource
 from tinsmith.core import plugins
 from tinsmith.core.options import BACKENDS
 from tinsmith.core.settings import Settings
@@ -30,6 +31,7 @@ def test_every_agent_environment_backend_and_table_is_in_it():
     shown = [each.settings for each in (*sections.OF_A_RUN, *sections.OF_A_SERVER) if each.settings]
     shown += [table for each in shown for field in fields_of(each) if (table := table_in(field.hint))]
     declared = {each for each in family(Settings) if each.__module__.startswith("tinsmith.")}
+    declared.discard(FlagSource)  # a `DataSource` with no keys of its own
     assert declared <= {base for each in shown for base in each.__mro__}
 
 
