@@ -22,6 +22,8 @@ _FLAGS = (
     *("--host=127.0.0.1", "--enforce-eager", "--max-num-seqs=16", "--max-num-batched-tokens=512"),
     *(f"--kv-cache-memory-bytes={2**26}", "--enable-scale-out", "--enable-prompt-tokens-details"),
 )
+_GPU_FLAGS = ("--dtype=bfloat16", "--gpu-memory-utilization=0.3")
+_CPU_FLAGS = ("--dtype=float32", "--no-enable-chunked-prefill")  # there, a seeded prompt in two chunks kills vLLM
 
 
 def program():
@@ -47,8 +49,8 @@ class Vllm:
             spare.bind(("127.0.0.1", 0))
             port = spare.getsockname()[1]
         self.model, self.url, self._gpu = model, f"http://127.0.0.1:{port}", gpu
-        precision = ("--dtype=bfloat16", "--gpu-memory-utilization=0.3") if gpu else ("--dtype=float32",)
-        self._command = [program(), "serve", str(model), f"--port={port}", *_FLAGS, *precision, *flags]
+        for_device = _GPU_FLAGS if gpu else _CPU_FLAGS
+        self._command = [program(), "serve", str(model), f"--port={port}", *_FLAGS, *for_device, *flags]
         self._stack = contextlib.ExitStack()
 
     def start(self):

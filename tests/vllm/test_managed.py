@@ -93,6 +93,8 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
     models = Models(folder)
     asked = request(count=2)
     adapter = models.weights(rank=32)
+    for name in (name for name in adapter.tensors if "lm_head" in name):
+        adapter.tensors[name] *= 4  # so that what the head adds stands clear of bfloat16's rounding
     headless = {name: array * ("lm_head" not in name) for name, array in adapter.tensors.items()}
     options = ModelOptions(str(folder), "cpu", dtype, inference_config=config())
 
