@@ -51,7 +51,7 @@ class TextProbe:
             return logits
 
         self._layers = LayerCheck(model)
-        with self._layers.recording():
+        with contextlib.nullcontext() if model.dtype == torch.float32 else self._layers.recording():
             self._expected = own_logits(self._tokens)
             self._at_twigs = own_logits(self._twigs)[:, -1]
         self._noisy_bound = _noisy_bound(model, lambda: own_logits(self._tokens), self._expected)
