@@ -1,6 +1,7 @@
 """Shared fixtures. The `gpu` tests must run where only torch, transformers, PEFT and pytest are installed."""
 
 import atexit
+import gc
 import importlib.util
 import logging
 import os
@@ -50,6 +51,12 @@ def pytest_collection_modifyitems(config, items):
     if "vllm" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("vllm")])
         items[:] = [item for item in items if not item.get_closest_marker("vllm")]
+
+
+def pytest_collection_finish():
+    """Each run ends with a full garbage collection, which would go through every library and test each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
