@@ -106,6 +106,9 @@ KINDS = {
     ],
     "units and prose": [
         (r"5 \text{ cm}", ["5", "5 centimeters", "5cm"], ["5 m", r"5 \text{ inches}"]),
+        (r"5 \text{ m/s}", ["5", "5 m/s", r"5 \text{ meters per second}"], ["5 km/h", r"5 \text{ m/min}"]),
+        (r"60 \text{ mph}", [r"60 \text{ miles an hour}", r"60 \text{ mi/h}"], [r"60 \text{ km/h}", "60 kph"]),
+        (r"9 \text{ dollars per hour}", [r"9 \text{ dollars}"], [r"9 \text{ dollars a day}", r"9 \text{ cents}"]),
         ("5", ["5 m", "5m", r"5\,\mathrm{kg}", r"\$5", "x = 5", r"5 \text{ km/h}"], ["7 ?? 5"]),
         ("5", ["= 5", r"5 \text{ m/s}^2", r"5 \text{ (to 1 figure)}"], [r"5 \text{ or 6}", r"5 \text{ to 6 cm}"]),
         (

@@ -20,7 +20,10 @@ _COMPOUND = re.compile(rf"{_MEASURE}(?:(?:,? and)?[., ]*{_MEASURE})+\.?")
 _SYMBOLS = r"(?:[kMGcmn]|\\mu )?(?:[mgsLNJWVACKT]|Hz|Pa|eV|mol|\\Omega)|ft|in|yd|mi|lb|min|h|rad"
 _UNIT = rf"(?:{_SYMBOLS})(?:\^\{{?-?\d\}}?)?"
 _BARE_UNITS = re.compile(rf"(?<=[\d}}]) +{_UNIT}(?:(?: ?/ ?| |\\cdot ){_UNIT}){{0,3}}\Z|(?<=\\circ\}}) ?[CF]\Z|\A[€£]")
-_LAST_WORD = re.compile(r"\d *(?:square |cubic )?([a-z]+)\.?(?:\^\d)?\Z")
+_RATES = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "mpg": "mi/gal"}
+_RATE_NAME = re.compile(rf"(?<![a-z])(?:{'|'.join(_RATES)})\b")
+_NAMED_UNIT = r"(?:square |cubic )?([a-z]+)\.?(?:\^\d| squared)?"
+_LAST_UNIT = re.compile(rf"\d *{_NAMED_UNIT}(?:(?: */ *| +(?:per|an?) +){_NAMED_UNIT})?\Z")
 
 
 @dataclass(frozen=True)
@@ -64,13 +67,22 @@ def times_within(latex: str) -> set[str]:
 
 
 def have_different_units(first: str, second: str) -> bool:
-    """Says whether both texts end in a common unit, and not in the same one."""
-    units = set()
-    for latex in (first, second):
-        last = _LAST_WORD.search(_TYPESETTING.sub("", latex).strip().lower())
-        if last:
-            units.add(_UNIT_OF_NAME.get(last[1]) or _UNIT_OF_NAME.get(last[1].removesuffix("s")))
-    return len(units - {None}) == 2
+    """Says whether both texts end in a common unit or rate, and not in the same one. A divisor may be left out."""
+    pairs = zip(_last_unit(first), _last_unit(second), strict=True)
+    return any(one and other and one != other for one, other in pairs)
+
+
+def _last_unit(latex: str) -> tuple[str | None, str | None]:
+    """Returns the common unit that the text ends in, and the one that divides it, as the hour does in km/h."""
+    text = _TYPESETTING.sub("", latex).strip().lower()
+    last = _LAST_UNIT.search(_RATE_NAME.sub(lambda name: _RATES[name[0]], text))
+    if last is None:
+        return None, None
+    return _unit_named(last[1]), _unit_named(last[2] or "")
+
+
+def _unit_named(name: str) -> str | None:
+    return _UNIT_OF_NAME.get(name) or _UNIT_OF_NAME.get(name.removesuffix("s"))
 
 
 def without_bare_unit(latex: str) -> str:
