@@ -17,7 +17,7 @@ from tests import needs, reference, serving, tiny
 from tests.backends.driving import CROSS_ENTROPY
 from tests.cluster import hosts, network
 from tests.conformance.models import Models
-from tests.conformance.sampler import request
+from tests.conformance.sampler import SamplerSuite, request
 from tests.vllm import real
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams
@@ -117,6 +117,21 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
         ((url, server),) = servers(psutil.Process().children(recursive=True)).items()
         assert_only_the_key_opens(url, server)
         asyncio.run(main())
+
+
+def test_a_prompt_longer_than_vllms_default_step_is_sampled_on_a_cpu(config, tmp_path):
+    from tinsmith.launch import open_engine
+
+    folder = real.save_model(tmp_path, max_position_embeddings=8192)
+    asked = request(tiny.tokens(np.random.default_rng(0), 5000))
+    inference = config() | {"engine_args": {"enforce_eager": True}}
+
+    async def sample():
+        return await asyncio.wait_for(engine.sample(None, asked), 120)
+
+    with open_engine(ModelOptions(str(folder), "cpu", inference_config=inference)) as (engine, _):
+        result = asyncio.run(sample())
+    SamplerSuite().assert_own_logprobs(Models(folder).plain(), asked, result)
 
 
 def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_when_killed(model, config, tmp_path):

@@ -40,6 +40,11 @@ def test_the_context_is_cut_to_the_cache_only_if_that_has_a_fixed_size():
     assert "--max-model-len=auto" in command(gpu=True, kv_cache_memory_bytes="10G")
 
 
+def test_prompts_are_not_chunked_on_a_cpu_unless_a_steps_size_is_given():
+    assert "--no-enable-chunked-prefill" in command()
+    assert "--no-enable-chunked-prefill" not in command(gpu=True) + command(max_num_batched_tokens=256)
+
+
 def test_memory_and_precision_suit_the_device():
     def chosen(**options):
         return {word for word in command(**options) if "memory" in word or "dtype" in word or "sleep" in word}

@@ -87,6 +87,8 @@ def arguments(
         defaults["dtype"] = "float32" if dtype == "auto" else dtype
         if "gpu_memory_utilization" not in engine_args:
             defaults["kv_cache_memory_bytes"] = 2**30  # it would take nine tenths of the machine's memory
+        if "max_num_batched_tokens" not in engine_args:  # which, with no chunks, would have to hold the whole context
+            defaults["enable_chunked_prefill"] = False  # a seeded prompt in two chunks kills the CPU engine
     if experts and gpu:
         defaults["enable_mixed_moe_lora_format"] = True  # or each adapter on experts would have to be merged
     elif experts:
