@@ -15,14 +15,14 @@ test: .venv/installed .venv/cookbook-installed .venv/trl-installed .venv/mistral
 
 # The GPU path on a simulated device, with its kernels under Triton's interpreter. It needs Linux and a CPU build of torch.
 test-kernels: .venv/installed .venv/triton/installed
-	TRITON_INTERPRET=1 $(WITH_TRITON) -m pytest -p benchmarks.simulated tests/kernels tests/simulated $(ARGS)
+	TRITON_INTERPRET=1 $(WITH_TRITON) -m pytest -p benchmarks.simulated tests/backends/torch/kernels tests/backends/torch/simulated $(ARGS)
 
 simulate: .venv/installed .venv/triton/installed
 	$(WITH_TRITON) -m benchmarks.simulated $(ARGS)
 
 # These start the real vLLM, which may have an environment of its own: make test-vllm TINSMITH_VLLM=PATH/bin/vllm
 test-vllm: .venv/installed
-	$(BIN)/pytest -m vllm tests/vllm $(ARGS)
+	$(BIN)/pytest -m vllm tests/backends/vllm $(ARGS)
 
 # The tests of PostgreSQL, S3 and the sandbox start these programs themselves, and skip without them.
 services: .venv/services/installed $(if $(filter Linux,$(shell uname)),.venv/services/bin/bwrap)

@@ -1,7 +1,7 @@
 """Times Tinsmith beside its peers. docs/performance.md has the method and the current figures.
 
-Each module here is a command, but for `workloads` and `models`, which say what is run. `sides` has the programs that
-are timed, and `measure` the timing.
+Each module here is a command, but for `workloads` and `models`, which say what is run. `sides` has
+the programs that are timed, and `measure` the timing.
 """
 
 import importlib.util

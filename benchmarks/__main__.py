@@ -17,7 +17,18 @@ from benchmarks.measure.rounds import Result, take_turns
 from benchmarks.measure.runner import Runner, Side, elsewhere
 from benchmarks.measure.table import Row, table
 from benchmarks.models import DEFAULT_MODEL, RANDOM_SHAPES, Setup, model_to_hand
-from benchmarks.workloads import OTHER_SHAPES, SLOW, STANDARD, WORKLOADS, Crowd, Episode, Grpo, Tenants, Work, fresh
+from benchmarks.workloads import (
+    OTHER_SHAPES,
+    SLOW,
+    STANDARD,
+    WORKLOADS,
+    Crowd,
+    Episode,
+    Grpo,
+    Tenants,
+    Work,
+    fresh,
+)
 
 _CONCURRENCIES = (4, 6, 8)  # around the 6.4 whole episodes that the cache of `crowd` holds
 
@@ -26,34 +37,58 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     choices = f"any of {', '.join(WORKLOADS)}; or all, for all but {', '.join(SLOW)}"
     parser.add_argument("workloads", nargs="*", help=choices)
-    parser.add_argument("--model", help=f"{DEFAULT_MODEL}, another, or one of {', '.join(RANDOM_SHAPES)}")
+    parser.add_argument(
+        "--model", help=f"{DEFAULT_MODEL}, another, or one of {', '.join(RANDOM_SHAPES)}"
+    )
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
-    parser.add_argument("--direct", action="store_true", help="drive the engine in process, with no SDK or server")
-    parser.add_argument("--skyrl", metavar="VENV", help="make the peer SkyRL's JAX server, from this environment")
+    parser.add_argument(
+        "--direct", action="store_true", help="drive the engine in process, with no SDK or server"
+    )
+    parser.add_argument(
+        "--skyrl", metavar="VENV", help="make the peer SkyRL's JAX server, from this environment"
+    )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--keep-running", action="store_true", help="start each side only once, and show no memory")
+    parser.add_argument(
+        "--keep-running", action="store_true", help="start each side only once, and show no memory"
+    )
     several = parser.add_argument_group("give any of these more than once to compare").add_argument
     several("--backend", action="append", choices=["torch", "jax"])
     several("--backend-config", action="append", type=_json_object, metavar="JSON")
     several("--micro-batch", action="append", type=int, metavar="SEQUENCES", help="the peer's")
-    several("--concurrency", action="append", type=int, metavar="EPISODES", help="the peer's, for crowd")
+    several(
+        "--concurrency", action="append", type=int, metavar="EPISODES", help="the peer's, for crowd"
+    )
     args = parser.parse_args()
-    asked = [name for each in args.workloads for name in (STANDARD | OTHER_SHAPES if each == "all" else [each])]
+    asked = [
+        name
+        for each in args.workloads
+        for name in (STANDARD | OTHER_SHAPES if each == "all" else [each])
+    ]
     usual = [name for name in STANDARD if not (args.skyrl and name == "tenants")]
     args.workloads, args.backend = list(dict.fromkeys(asked or usual)), args.backend or ["torch"]
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {min(unknown)}")
     if args.direct and (args.skyrl or "jax" in args.backend or "grpo" in args.workloads):
-        parser.error("--direct drives the torch backend against transformers, and has no trainer for grpo")
+        parser.error(
+            "--direct drives the torch backend against transformers, and has no trainer for grpo"
+        )
     if args.skyrl and {"tenants", "grpo", "episode", "crowd"} & set(args.workloads):
         parser.error("SkyRL is not the peer for tenants, grpo, episode or crowd, so leave them out")
     if args.skyrl and (not Path(args.skyrl, "bin/uv").exists() or args.model in RANDOM_SHAPES):
-        parser.error("--skyrl must be a virtual environment that has SkyRL and uv, and needs a model with a tokenizer")
+        parser.error(
+            "--skyrl must be a virtual environment that has SkyRL and uv, "
+            "and needs a model with a tokenizer"
+        )
     if "episode" in args.workloads and args.model in (None, DEFAULT_MODEL):
-        parser.error(f"episode is longer than the context of {DEFAULT_MODEL}: add --model random-135m, its shape")
+        parser.error(
+            f"episode is longer than the context of {DEFAULT_MODEL}: add --model random-135m, "
+            "its shape"
+        )
     if "grpo" in args.workloads and not importlib.util.find_spec("trl"):
-        parser.error("grpo needs TRL: use make bench, or pip install -r benchmarks/requirements.txt")
+        parser.error(
+            "grpo needs TRL: use make bench, or pip install -r benchmarks/requirements.txt"
+        )
     if min([args.repeats, *(args.micro_batch or []), *(args.concurrency or [])]) < 1:
         parser.error("--repeats, --micro-batch and --concurrency must be at least 1")
     return args
@@ -68,16 +103,26 @@ def _json_object(text: str) -> str:
 
 def _pairs(work: Work, setup: Setup, args: argparse.Namespace) -> list[tuple[Side, Side]]:
     """Each peer with each of our sides."""
-    program = "trainer:Trainer" if isinstance(work, Grpo) else "direct:Direct" if args.direct else "served:Served"
+    program = (
+        "trainer:Trainer"
+        if isinstance(work, Grpo)
+        else "direct:Direct"
+        if args.direct
+        else "served:Served"
+    )
     ours = []
     for backend, config in itertools.product(args.backend, args.backend_config or ["{}"]):
         label = f"{backend} {config}".removesuffix(" {}")
         if isinstance(work, Crowd):
             config = json.dumps({"kv_cache_tokens": work.cache_tokens} | json.loads(config))
-        ours.append(Side(label, program, dataclasses.replace(setup, backend=backend, backend_config=config)))
+        ours.append(
+            Side(label, program, dataclasses.replace(setup, backend=backend, backend_config=config))
+        )
     # In these three, Tinsmith is its own peer.
     if isinstance(work, Tenants):
-        return [(dataclasses.replace(side, label="one at a time", concurrency=1), side) for side in ours]
+        return [
+            (dataclasses.replace(side, label="one at a time", concurrency=1), side) for side in ours
+        ]
     if isinstance(work, Episode):
         return [(dataclasses.replace(side, label="one sequence", flat=True), side) for side in ours]
     if isinstance(work, Crowd):
@@ -88,11 +133,19 @@ def _pairs(work: Work, setup: Setup, args: argparse.Namespace) -> list[tuple[Sid
     if isinstance(work, Grpo):
         name, program = "TRL", "trl:Trl"
     elif args.skyrl:
-        name, program, setup = "SkyRL", "skyrl:SkyRL", dataclasses.replace(setup, backend="jax", skyrl=args.skyrl)
+        name, program, setup = (
+            "SkyRL",
+            "skyrl:SkyRL",
+            dataclasses.replace(setup, backend="jax", skyrl=args.skyrl),
+        )
     else:
         name, program = "transformers", "plain:Plain"
     peers = [
-        Side(f"{name} in batches of {size}" if size else name, program, dataclasses.replace(setup, micro_batch=size))
+        Side(
+            f"{name} in batches of {size}" if size else name,
+            program,
+            dataclasses.replace(setup, micro_batch=size),
+        )
         for size in args.micro_batch or [None]
     ]
     return list(itertools.product(peers, ours))
@@ -112,11 +165,16 @@ def _rows(setup: Setup, vocabulary: int, on_gpu: bool, args: argparse.Namespace)
             runners = list(map(runner, dict.fromkeys(itertools.chain(*pairs))))
             results: dict[Side, Result] = {}
             # A side keeps a GPU's memory between its rounds, so there each runs alone.
-            for company in [[each] for each in runners] if on_gpu and not args.keep_running else [runners]:
+            for company in (
+                [[each] for each in runners] if on_gpu and not args.keep_running else [runners]
+            ):
                 results |= take_turns(name, company, work_of, args.repeats, on_gpu=on_gpu)
                 for each in [] if args.keep_running else company:
                     results[each.side].peak = each.stop()
-            yield from (Row(name, work_of(), (peer, ours), results[peer], results[ours]) for peer, ours in pairs)
+            yield from (
+                Row(name, work_of(), (peer, ours), results[peer], results[ours])
+                for peer, ours in pairs
+            )
 
 
 def main() -> None:
@@ -133,9 +191,15 @@ def main() -> None:
     rows = list(_rows(setup, vocabulary, first.is_gpu, args))
     last = elsewhere(measure_machine, setup)
     print(f"After the run: {last}", file=sys.stderr)
-    best = dataclasses.replace(last, flops=max(first.flops, last.flops), bandwidth=max(first.bandwidth, last.bandwidth))
+    best = dataclasses.replace(
+        last, flops=max(first.flops, last.flops), bandwidth=max(first.bandwidth, last.bandwidth)
+    )
     print(f"{best}.\n\n{table(rows, lambda work: shape and least_seconds(work, shape, best))}")
-    sys.exit(0 if all(row.is_sound for row in rows) else "A side failed, or the sides did different work.")
+    sys.exit(
+        0
+        if all(row.is_sound for row in rows)
+        else "A side failed, or the sides did different work."
+    )
 
 
 if __name__ == "__main__":

@@ -19,7 +19,12 @@ def main() -> None:
     axes = figure.add_subplot(xlabel="step", ylabel=args.metric)
     for folder in args.run_dirs:
         rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_bytes().splitlines()]
-        axes.plot([row["step"] for row in rows], [row[args.metric] for row in rows], marker=".", label=folder.name)
+        axes.plot(
+            [row["step"] for row in rows],
+            [row[args.metric] for row in rows],
+            marker=".",
+            label=folder.name,
+        )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend(frameon=False)
     with rc_context({"svg.fonttype": "none"}):

@@ -1,4 +1,6 @@
-"""Times how long a long run takes to open in the dashboard: python -m benchmarks.dashboard RUN_DIR [--steps N]."""
+"""Times how long a long run takes to open in the dashboard: python -m benchmarks.dashboard RUN_DIR
+[--steps N].
+"""
 
 import argparse
 import json
@@ -26,7 +28,9 @@ def lengthen(source: Path, folder: Path, steps: int) -> None:
     stretch(source / "metrics.jsonl", folder, range(1, steps + 1))
     if (source / "eval.jsonl").exists():
         stretch(source / "eval.jsonl", folder, range(0, steps + 1, _EVAL_INTERVAL))
-    first = Path(shutil.copy(source / "trajectories" / "step-000001.jsonl", folder / "trajectories"))
+    first = Path(
+        shutil.copy(source / "trajectories" / "step-000001.jsonl", folder / "trajectories")
+    )
     for step in range(2, steps + 1):
         first.with_name(f"step-{step:06}.jsonl").hardlink_to(first)
 
@@ -43,13 +47,18 @@ def stretch(log: Path, folder: Path, steps: range) -> None:
 def seconds_to_open(browser: Browser, folder: Path, view: str, drawn: str) -> float:
     """With a new server and a new tab, so that neither has anything cached."""
     command = [sys.executable, "-m", "tinsmith", "dashboard", "--port", "0", str(folder)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, browser.new_context() as context:
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
+        browser.new_context() as context,
+    ):
         try:
             url, page = server.stdout.readline().split()[-1], context.new_page()
             begun = time.perf_counter()
             page.goto(f"{url}/#{view}")
             page.evaluate(
-                "css => new Promise(done => setInterval(() => document.querySelector(css) && done(), 5))", drawn
+                "css => new Promise(done => setInterval(() => document.querySelector(css) && "
+                "done(), 5))",
+                drawn,
             )
             page.evaluate(_PAINTED)
             return time.perf_counter() - begun
@@ -64,11 +73,22 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         lengthen(given.run_dir, folder := Path(scratch, "long"), given.steps)
-        print(f"{given.steps:,} steps, {(folder / 'metrics.jsonl').stat().st_size / 1e6:.1f} MB of metrics")
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
-        for view, drawn in {"runs": ".chart:nth-child(7) canvas", "trajectories": ".attempt"}.items():
+        print(
+            f"{given.steps:,} steps, {(folder / 'metrics.jsonl').stat().st_size / 1e6:.1f} MB of "
+            "metrics"
+        )
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-gpu"]
+        )
+        for view, drawn in {
+            "runs": ".chart:nth-child(7) canvas",
+            "trajectories": ".attempt",
+        }.items():
             times = [seconds_to_open(browser, folder, view, drawn) for _ in range(_REPEATS)]
-            print(f"{view}: median {statistics.median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
+            print(
+                f"{view}: median {statistics.median(times):.2f} s, "
+                f"from {min(times):.2f} to {max(times):.2f}"
+            )
 
 
 if __name__ == "__main__":

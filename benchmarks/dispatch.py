@@ -1,4 +1,6 @@
-"""Times episodes with slow set-up and grading: a bound on each stage, against one bound on whole episodes."""
+"""Times episodes with slow set-up and grading: a bound on each stage, against one bound on whole
+episodes.
+"""
 
 import argparse
 import asyncio
@@ -29,22 +31,34 @@ class Workload:
     wait: float  # mean seconds of a set-up, and of a grading
     seed: int
 
-    async def run(self, service: Service, *, whole_episodes: int, each_stage: int) -> tuple[float, int]:
+    async def run(
+        self, service: Service, *, whole_episodes: int, each_stage: int
+    ) -> tuple[float, int]:
         """Seconds, and the tokens that were sampled."""
         rng, slots = np.random.default_rng(self.seed), asyncio.Semaphore(whole_episodes)
         waits = self.wait * rng.uniform(1 - _SPREAD, 1 + _SPREAD, (self.episodes, 2))
         asked = (f"Tell a long story about the number {rng.integers(10**6)}." for _ in waits)
         rows = [
-            Row([{"role": "user", "content": text}], {"waits": own}) for text, own in zip(asked, waits, strict=True)
+            Row([{"role": "user", "content": text}], {"waits": own})
+            for text, own in zip(asked, waits, strict=True)
         ]
-        # A new version of the same weights, so that no side finds another's prefixes in the KV cache.
-        source = await (await service.learner(ModelSpec(rank=1, train_unembed=False))).publish(in_flight=False)
-        settings = RolloutSettings(n_samples_per_prompt=1, max_tokens=_TOKENS, concurrency=each_stage)
-        rollouts = Rollouts(settings, _episode, service.tokenizer, service.info.context_length, source)
+        # A new version of the same weights, so that no side finds another's prefixes in the KV
+        # cache.
+        source = await (await service.learner(ModelSpec(rank=1, train_unembed=False))).publish(
+            in_flight=False
+        )
+        settings = RolloutSettings(
+            n_samples_per_prompt=1, max_tokens=_TOKENS, concurrency=each_stage
+        )
+        rollouts = Rollouts(
+            settings, _episode, service.tokenizer, service.info.context_length, source
+        )
 
         async def sampled(number: int) -> int:
             async with slots:
-                (trajectory,) = (await rollouts.group(rows[number], source, [self.seed, number])).trajectories
+                (trajectory,) = (
+                    await rollouts.group(rows[number], source, [self.seed, number])
+                ).trajectories
                 return len(trajectory)
 
         begun = time.perf_counter()
@@ -68,17 +82,25 @@ async def compare(service: Service, episodes: int, bound: int, wait: float, repe
     times = []
     for seed in range(repeats):
         work = Workload(episodes, wait, seed)
-        seconds, tokens = zip(*[await work.run(service, whole_episodes=a, each_stage=b) for a, b in sides], strict=True)
+        seconds, tokens = zip(
+            *[await work.run(service, whole_episodes=a, each_stage=b) for a, b in sides],
+            strict=True,
+        )
         if max(tokens) > 1.05 * min(tokens):
             raise RuntimeError(f"the sides did different work: {tokens} tokens")
         times.append(seconds)
     batched, staged, unbounded = np.min(times, axis=0)
-    return f"| {wait:g} s | {batched:.1f} s | {staged:.1f} s | {batched / staged:.2f}x | {unbounded:.1f} s |"
+    return (
+        f"| {wait:g} s | {batched:.1f} s | {staged:.1f} s | {batched / staged:.2f}x | "
+        f"{unbounded:.1f} s |"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.dispatch", description=__doc__)
-    parser.add_argument("waits", nargs="*", type=float, default=[0, 1, 3], help="seconds of set-up, and of grading")
+    parser.add_argument(
+        "waits", nargs="*", type=float, default=[0, 1, 3], help="seconds of set-up, and of grading"
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--episodes", type=int, default=48)
     parser.add_argument("--bound", type=int, default=8)
@@ -87,7 +109,10 @@ def main() -> None:
 
     async def table(service: Service) -> None:
         await Workload(8, 0, args.repeats).run(service, whole_episodes=8, each_stage=8)  # warm-up
-        print("| Set-up, and grading | Async batching | Stages | Speed-up | No bounds |\n|--:|--:|--:|--:|--:|")
+        print(
+            "| Set-up, and grading | Async batching | Stages | Speed-up | No bounds |\n"
+            "|--:|--:|--:|--:|--:|"
+        )
         for wait in args.waits:
             print(await compare(service, args.episodes, args.bound, wait, args.repeats), flush=True)
 

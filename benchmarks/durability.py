@@ -1,7 +1,8 @@
 """What the journal costs on the `group` workload, and how long the longest replay takes.
 
-The cost is the time from start to end of every append and every snapshot, as a share of the run. Snapshots are written
-beside training, so that is an upper bound. Unlike a comparison of two runs, it does not drown in a machine's noise.
+The cost is the time from start to end of every append and every snapshot, as a share of the run.
+Snapshots are written beside training, so that is an upper bound. Unlike a comparison of two runs,
+it does not drown in a machine's noise.
 """
 
 import argparse
@@ -49,7 +50,9 @@ def _server(model: str, folder: Path) -> Iterator[str]:
     command = [sys.executable, "-c", _TIMED_SERVER, str(folder / "times"), *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield next(line.split("=")[1].strip() for line in process.stdout if "TINKER_BASE_URL=" in line)
+            yield next(
+                line.split("=")[1].strip() for line in process.stdout if "TINKER_BASE_URL=" in line
+            )
         finally:
             process.kill()
 
@@ -80,21 +83,34 @@ def main() -> None:
 
         with _server(options.model, folder) as url:
             service = tinker.ServiceClient(base_url=url)
-            trainer = service.create_lora_training_client(options.model, rank=RANK, train_unembed=False).result()
+            trainer = service.create_lora_training_client(
+                options.model, rank=RANK, train_unembed=False
+            ).result()
             begun, steps = time.monotonic(), 0
             while sum(name == "_write_snapshot" for name, _ in times()) < options.snapshots:
                 _step(trainer, rng)
                 steps += 1
             elapsed, spent = time.monotonic() - begun, sum(float(seconds) for _, seconds in times())
-            print(f"{steps} steps in {elapsed:.0f} s, {spent:.2f} s in the journal: {spent / elapsed:.1%}")
-            for _ in range(steps // options.snapshots - 2):  # and on, until just before the next snapshot
+            print(
+                f"{steps} steps in {elapsed:.0f} s, {spent:.2f} s in the journal: "
+                f"{spent / elapsed:.1%}"
+            )
+            for _ in range(
+                steps // options.snapshots - 2
+            ):  # and on, until just before the next snapshot
                 _step(trainer, rng)
-        waiting = sum(log.read_bytes().count(b'"forward_backward"') for log in folder.glob("data/journal/*/*/log"))
+        waiting = sum(
+            log.read_bytes().count(b'"forward_backward"')
+            for log in folder.glob("data/journal/*/*/log")
+        )
 
         with _server(options.model, folder) as url:
             begun, headers = time.monotonic(), {"X-API-Key": "tml-benchmark"}
             asked = httpx.post(
-                f"{url}/api/v1/get_info", json={"model_id": trainer.model_id}, headers=headers, timeout=None
+                f"{url}/api/v1/get_info",
+                json={"model_id": trainer.model_id},
+                headers=headers,
+                timeout=None,
             )
             asked.raise_for_status()
             print(f"Replaying {waiting} steps took {time.monotonic() - begun:.0f} s")

@@ -1,4 +1,5 @@
-"""Times the engine at the size that users run on a GPU, and prints a table and a profile. It needs no network.
+"""Times the engine at the size that users run on a GPU, and prints a table and a profile. It needs
+no network.
 
 It runs from a checkout that has only torch, transformers and PEFT, on random weights.
 """
@@ -60,7 +61,10 @@ class _Engine:
         while len(outcomes) < len(replies):
             outcomes |= self.sampler.step()
         sampled = [outcomes[index].samples[0].tokens.tolist() for index in range(len(replies))]
-        return [Example(prompt + reply, len(prompt)) for (prompt, _), reply in zip(replies, sampled, strict=True)]
+        return [
+            Example(prompt + reply, len(prompt))
+            for (prompt, _), reply in zip(replies, sampled, strict=True)
+        ]
 
     def steps(self, count: int) -> None:
         for _ in range(count):
@@ -70,7 +74,9 @@ class _Engine:
         from benchmarks.sides.direct import datum
         from tinsmith.core.training import AdamParams, LossSpec
 
-        for _ in self.backend.run_pass("", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True):
+        for _ in self.backend.run_pass(
+            "", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True
+        ):
             pass
         self.backend.step("", AdamParams(LEARNING_RATE))
 
@@ -86,7 +92,9 @@ def _ours(setup: Setup, work: LongGrpo) -> Ours:
     before = engine.sampler.stats.generated_tokens
     decoding = timed(functools.partial(engine.steps, _DECODED_STEPS))[0] / _DECODED_STEPS
     if engine.sampler.stats.generated_tokens - before != len(prompts) * _DECODED_STEPS:
-        raise RuntimeError(f"the KV cache does not hold {len(prompts)} sequences of {length} tokens at once")
+        raise RuntimeError(
+            f"the KV cache does not hold {len(prompts)} sequences of {length} tokens at once"
+        )
     cached = len(prompts) * length + before + len(prompts) * _DECODED_STEPS // 2
     weight_bytes = Shape.of(engine.model.config).weights * engine.model.dtype.itemsize
     profiles = {"Ten decoding steps": _profile(functools.partial(engine.steps, 10))}
@@ -128,7 +136,9 @@ def _profile(work: Callable[[], object]) -> str:
     with torch.profiler.profile() as profile:
         timed(work)
     order = "self_device_time_total" if torch.cuda.is_initialized() else "self_cpu_time_total"
-    return profile.key_averages().table(sort_by=order, row_limit=_PROFILE_ROWS, max_name_column_width=60)
+    return profile.key_averages().table(
+        sort_by=order, row_limit=_PROFILE_ROWS, max_name_column_width=60
+    )
 
 
 def _first_group(work: LongGrpo) -> list[Example]:
@@ -138,13 +148,25 @@ def _first_group(work: LongGrpo) -> list[Example]:
 def _print_ours(ours: Ours, setup: Setup, work: LongGrpo, machine: Machine) -> None:
     for title, profile in ours.profiles.items():
         print(f"{title}:\n{profile}")
-    flops = phases(Train(_first_group(work)), Shape.of(setup.config()), machine.weight_bytes)[0].flops
+    flops = phases(Train(_first_group(work)), Shape.of(setup.config()), machine.weight_bytes)[
+        0
+    ].flops
     bandwidth_share = ours.decoding_bytes / ours.decoding_seconds / machine.bandwidth
     flops_share = flops / ours.training_seconds / machine.flops
     print(f"{machine}.\n\n| Work | Time | Result | Goal |\n|---|--:|--:|--:|")
-    print(f"| A decoding step | {1000 * ours.decoding_seconds:.1f} ms | {bandwidth_share:.0%} of the bandwidth | 60% |")
-    print(f"| Training on one group | {ours.training_seconds:.1f} s | {flops_share:.0%} of the rate | 45% |")
-    print(f"| Our whole step | {ours.step_seconds:.1f} s | {ours.sampling_seconds:.1f} s sampling | |", flush=True)
+    print(
+        f"| A decoding step | {1000 * ours.decoding_seconds:.1f} ms | {bandwidth_share:.0%} of "
+        "the bandwidth | 60% |"
+    )
+    print(
+        f"| Training on one group | {ours.training_seconds:.1f} s | {flops_share:.0%} of the rate "
+        "| 45% |"
+    )
+    print(
+        f"| Our whole step | {ours.step_seconds:.1f} s | {ours.sampling_seconds:.1f} s "
+        "sampling | |",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -153,18 +175,29 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--backend-config", default="{}", metavar="JSON")
     parser.add_argument("--prompts", type=int, default=2, help="of the whole step; grpo-8b has 64")
-    parser.add_argument("--longest", type=int, default=8000, help="reply. The shortest has a quarter of that.")
-    parser.add_argument("--no-peer", action="store_true", help="leave out the peer, which takes most of the time")
+    parser.add_argument(
+        "--longest", type=int, default=8000, help="reply. The shortest has a quarter of that."
+    )
+    parser.add_argument(
+        "--no-peer", action="store_true", help="leave out the peer, which takes most of the time"
+    )
     args = parser.parse_args()
     setup = Setup(args.model, args.device, backend_config=args.backend_config)
-    sizes = {"prompts": args.prompts, "length": args.longest // 16, "low": args.longest // 4, "high": args.longest}
+    sizes = {
+        "prompts": args.prompts,
+        "length": args.longest // 16,
+        "low": args.longest // 4,
+        "high": args.longest,
+    }
     work = fresh(functools.partial(GRPO_8B, **sizes), vocabulary_of(setup))
 
     machine, ours = elsewhere(measure_machine, setup), elsewhere(_ours, setup, work)
     _print_ours(ours, setup, work, machine)
     if not args.no_peer:
         way, sampling, whole = elsewhere(_peer, setup, work)
-        print(f"| The step of transformers and PEFT | {whole:.1f} s | {sampling:.1f} s in `{way}` | |")
+        print(
+            f"| The step of transformers and PEFT | {whole:.1f} s | {sampling:.1f} s in `{way}` | |"
+        )
         print(f"| Speed-up | | {whole / ours.step_seconds:.1f}x | 5x |")
 
 

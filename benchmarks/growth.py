@@ -23,9 +23,15 @@ _PACK_TOKENS = 1024
 _LOADS: dict[str, tuple[int, Callable[[int, Tokens], Work]]] = {
     "sequences": (400, lambda count, tokens: sft(tokens, count, 4, 16)),
     "samples": (100, lambda count, tokens: rollout(tokens, 1, 32, count, 8)),
-    "tenants": (8, lambda count, tokens: Tenants([rollout(tokens, 1, 32, 4, 8) for _ in range(count)])),
+    "tenants": (
+        8,
+        lambda count, tokens: Tenants([rollout(tokens, 1, 32, 4, 8) for _ in range(count)]),
+    ),
     "queued-samples": (100, lambda count, tokens: rollout(tokens, count, 16, 1, 8)),
-    "queued-steps": (20, lambda count, tokens: Queued([sft(tokens, 1, 13, 13) for _ in range(count)])),
+    "queued-steps": (
+        20,
+        lambda count, tokens: Queued([sft(tokens, 1, 13, 13) for _ in range(count)]),
+    ),
 }
 _LONG = 8192
 _PLANNED = 1000
@@ -33,14 +39,20 @@ _PLANNED = 1000
 _Measured = tuple[float, int, int]
 
 
-def _measured(side: Side, makes: list[Callable[[Tokens], Work]], vocabulary: int, repeats: int) -> Iterator[_Measured]:
+def _measured(
+    side: Side, makes: list[Callable[[Tokens], Work]], vocabulary: int, repeats: int
+) -> Iterator[_Measured]:
     """For each in turn, on one new server: its best time, and the peak memory before and after it."""
     with contextlib.ExitStack() as stack:
         stack.callback((runner := Runner(side)).stop)
         for number, make in enumerate(makes):
             runner.time(warm_up(fresh(make, vocabulary)))
             before, seeds = runner.peak(), range(1 + number * repeats, 1 + (number + 1) * repeats)
-            yield min(runner.time(fresh(make, vocabulary, seed)).seconds for seed in seeds), before, runner.peak()
+            yield (
+                min(runner.time(fresh(make, vocabulary, seed)).seconds for seed in seeds),
+                before,
+                runner.peak(),
+            )
 
 
 def _planning(datums: int, repeats: int) -> float:
@@ -61,7 +73,9 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}")
     parser.add_argument("--model", default="random-small")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--direct", action="store_true", help="drive the engine in process, with no SDK or server")
+    parser.add_argument(
+        "--direct", action="store_true", help="drive the engine in process, with no SDK or server"
+    )
     parser.add_argument("--repeats", type=int, default=2, help="of all but long, which runs once")
     args = parser.parse_args()
     if unknown := set(args.cases) - set(cases):
@@ -69,22 +83,41 @@ def main() -> None:
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
     cases, setup = args.cases or cases, Setup(args.model, args.device)
-    side, vocabulary = Side("", "direct:Direct" if args.direct else "served:Served", setup), vocabulary_of(setup)
+    side, vocabulary = (
+        Side("", "direct:Direct" if args.direct else "served:Served", setup),
+        vocabulary_of(setup),
+    )
 
     if cases != ["long"]:
-        print("| Load | Time | At ten times | Growth | Memory | At ten times |\n|---|--:|--:|--:|--:|--:|")
+        print(
+            "| Load | Time | At ten times | Growth | Memory | At ten times |\n"
+            "|---|--:|--:|--:|--:|--:|"
+        )
     for name in (each for each in cases if each in _LOADS):
         count, make = _LOADS[name]
         makes = [functools.partial(make, each) for each in (count, count * _TIMES)]
         times, _, peaks = zip(*_measured(side, makes, vocabulary, args.repeats), strict=True)
-        print(_row(name, count, times, " | ".join(f"{peak / 1e9:.2f} GB" for peak in peaks)), flush=True)
-    if "planning" in cases:
-        print(_row("planning", _PLANNED, [_planning(each, args.repeats) for each in (_PLANNED, _PLANNED * _TIMES)]))
-    if "long" in cases:
-        ((seconds, before, peak),) = _measured(side, [lambda tokens: sft(tokens, 1, _LONG, _LONG)], vocabulary, 1)
         print(
-            f"\nOne sequence of {_LONG:,} tokens took {seconds:.1f} s, and raised the peak from {before / 1e9:.2f} GB "
-            f"to {peak / 1e9:.2f} GB. Its logits alone would take {_LONG * vocabulary * 4 / 1e9:.2f} GB in fp32."
+            _row(name, count, times, " | ".join(f"{peak / 1e9:.2f} GB" for peak in peaks)),
+            flush=True,
+        )
+    if "planning" in cases:
+        print(
+            _row(
+                "planning",
+                _PLANNED,
+                [_planning(each, args.repeats) for each in (_PLANNED, _PLANNED * _TIMES)],
+            )
+        )
+    if "long" in cases:
+        ((seconds, before, peak),) = _measured(
+            side, [lambda tokens: sft(tokens, 1, _LONG, _LONG)], vocabulary, 1
+        )
+        print(
+            f"\nOne sequence of {_LONG:,} tokens took {seconds:.1f} s, "
+            f"and raised the peak from {before / 1e9:.2f} GB "
+            f"to {peak / 1e9:.2f} GB. Its logits alone would take "
+            f"{_LONG * vocabulary * 4 / 1e9:.2f} GB in fp32."
         )
 
 

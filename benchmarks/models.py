@@ -1,4 +1,6 @@
-"""The model under test: a real one, or random weights of a real shape for a machine that is offline."""
+"""The model under test: a real one, or random weights of a real shape for a machine that is
+offline.
+"""
 
 import contextlib
 import json
@@ -11,7 +13,10 @@ _RANDOM_CONTEXT = 40960
 
 
 def _shape(family: str, *sizes: int, **others: Any) -> dict[str, Any]:
-    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
+    names = (
+        "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads "
+        "vocab_size"
+    )
     return {"model_type": family, **dict(zip(names.split(), sizes, strict=True)), **others}
 
 
@@ -21,10 +26,20 @@ RANDOM_SHAPES = {
     "random-135m": _shape("llama", 576, 1536, 30, 9, 3, 49152),
     "random-1b": _shape("llama", 2048, 8192, 16, 32, 8, 128256),
     "random-8b": _shape("llama", 4096, 14336, 32, 32, 8, 128256),
-    "random-qwen3-4b": _shape("qwen3", 2560, 9728, 36, 32, 8, 151936, head_dim=128, tie_word_embeddings=True),
+    "random-qwen3-4b": _shape(
+        "qwen3", 2560, 9728, 36, 32, 8, 151936, head_dim=128, tie_word_embeddings=True
+    ),
     "random-qwen3-8b": _shape("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128),
     "random-gpt-oss-20b": _shape(
-        "gpt_oss", 2880, 2880, 24, 64, 8, 201088, num_local_experts=32, max_position_embeddings=131072
+        "gpt_oss",
+        2880,
+        2880,
+        24,
+        64,
+        8,
+        201088,
+        num_local_experts=32,
+        max_position_embeddings=131072,
     ),
 }
 
@@ -52,7 +67,10 @@ class Setup:
         return transformers.AutoConfig.for_model(**shape)
 
     def place(self) -> tuple[Any, Any]:
-        """The device and the dtype. A GPU becomes the current one, which is the one that is waited for and measured."""
+        """The device and the dtype.
+
+        A GPU becomes the current one, which is the one that is waited for and measured.
+        """
         import torch
 
         from tinsmith.backends.torch.device import choose_device, choose_dtype
@@ -63,7 +81,9 @@ class Setup:
         return device, choose_dtype(self.dtype, device)
 
     def load(self, *, on_host: bool = False) -> Any:
-        """`on_host` is for a copy that is only to be saved, and so must take none of a GPU's memory."""
+        """`on_host` is for a copy that is only to be saved, and so must take none of a GPU's
+        memory.
+        """
         import torch
         import transformers
 
@@ -71,14 +91,18 @@ class Setup:
         device, dtype = self.place()
         device = torch.device("cpu") if on_host else device
         if self.model not in RANDOM_SHAPES:
-            return transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype).to(device)
+            return transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype).to(
+                device
+            )
         torch.manual_seed(0)
         with device:
             return transformers.AutoModelForCausalLM.from_config(self.config(), dtype=dtype)
 
 
 def model_to_hand(device: str) -> str:
-    """The default model, or random weights of a size that suits the device if that cannot be downloaded."""
+    """The default model, or random weights of a size that suits the device if that cannot be
+    downloaded.
+    """
     from transformers.utils import cached_file
 
     with contextlib.suppress(OSError):

@@ -1,4 +1,5 @@
-"""A long RL run through the official SDK, with the server's memory, open files and disk shown at intervals.
+"""A long RL run through the official SDK, with the server's memory, open files and disk shown at
+intervals.
 
 Run it with `python -m benchmarks.soak`. Every column should level off.
 """
@@ -35,15 +36,24 @@ async def step(trainer: tinker.TrainingClient, rng: random.Random) -> None:
     data, unscored = [], [0.0] * (_PROMPT_TOKENS - 1)
     for prompt, group in zip(prompts, groups, strict=True):
         rewards = np.array([np.mean(np.array(each.tokens) % 2 == 0) for each in group.sequences])
-        for sequence, advantage in zip(group.sequences, (rewards - rewards.mean()).tolist(), strict=True):
+        for sequence, advantage in zip(
+            group.sequences, (rewards - rewards.mean()).tolist(), strict=True
+        ):
             tokens = [*prompt, *sequence.tokens]
             inputs = {
                 "target_tokens": tokens[1:],
                 "logprobs": [*unscored, *sequence.logprobs],
                 "advantages": unscored + [advantage] * _REPLY_TOKENS,
             }
-            data.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs))
-    await asyncio.gather(trainer.forward_backward(data, "importance_sampling"), trainer.optim_step(tinker.AdamParams()))
+            data.append(
+                tinker.Datum(
+                    model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs
+                )
+            )
+    await asyncio.gather(
+        trainer.forward_backward(data, "importance_sampling"),
+        trainer.optim_step(tinker.AdamParams()),
+    )
 
 
 def _megabytes(files: Iterable[Path]) -> str:
@@ -57,15 +67,21 @@ def _megabytes(files: Iterable[Path]) -> str:
 def _database_size(file: Path) -> str:
     """With the pages that are still in its log, which SQLite moves to the file at about 4 MB."""
     with contextlib.closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as database:
-        (size,) = database.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()
+        (size,) = database.execute(
+            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        ).fetchone()
     return f"{size / 1e3:.0f} kB"
 
 
 async def soak(server: Server, steps: int, every: int) -> None:
-    service, rng = tinker.ServiceClient(base_url=server.url, api_key=server.keys[0]), random.Random(0)
+    service, rng = (
+        tinker.ServiceClient(base_url=server.url, api_key=server.keys[0]),
+        random.Random(0),
+    )
     trainer = await service.create_lora_training_client(server.model, rank=8)
     print(
-        "| Step | Each step | Memory | Open files | Database | Its log | Data folder |\n|---|---|---|---|---|---|---|"
+        "| Step | Each step | Memory | Open files | Database | Its log | Data folder |\n"
+        "|---|---|---|---|---|---|---|"
     )
     start = time.perf_counter()
     for number in range(1, steps + 1):
@@ -74,7 +90,10 @@ async def soak(server: Server, steps: int, every: int) -> None:
             await trainer.save_state("latest", overwrite=True)
         if number % every == 0:
             pace, start = (time.perf_counter() - start) / every, time.perf_counter()
-            process, disk = server.process, [server.data.glob(each) for each in ("*.db-wal", "**/*")]
+            process, disk = (
+                server.process,
+                [server.data.glob(each) for each in ("*.db-wal", "**/*")],
+            )
             usage = [f"{process.memory_info().rss / 1e6:.0f} MB", str(process.num_fds())]
             usage += [_database_size(server.data / "tinsmith.db"), *map(_megabytes, disk)]
             print(f"| {number} | {pace * 1000:.0f} ms | {' | '.join(usage)} |", flush=True)
@@ -82,10 +101,16 @@ async def soak(server: Server, steps: int, every: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default="random-tiny", help="a Hub name, a folder, or random-tiny and the like")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument(
+        "--model", default="random-tiny", help="a Hub name, a folder, or random-tiny and the like"
+    )
     parser.add_argument("--device", default="auto", help="as for `tinsmith serve`")
-    parser.add_argument("--steps", type=int, default=2000, help=f"with a save over the last every {_STEPS_PER_SAVE}")
+    parser.add_argument(
+        "--steps", type=int, default=2000, help=f"with a save over the last every {_STEPS_PER_SAVE}"
+    )
     parser.add_argument("--every", type=int, default=200, help="steps between two rows")
     arguments = parser.parse_args()
     with running(Setup(arguments.model, arguments.device), users=1) as server:

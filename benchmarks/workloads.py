@@ -38,7 +38,9 @@ class Rollout:
     max_tokens: int
 
 
-SampleCall: TypeAlias = Callable[[Rollout], Awaitable[list[list[int]]]]  # gives the replies, from fixed weights
+SampleCall: TypeAlias = Callable[
+    [Rollout], Awaitable[list[list[int]]]
+]  # gives the replies, from fixed weights
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,20 @@ class Grpo:
 
 @dataclass(frozen=True)
 class Episode(Train):
-    """Turns that branch off one history. Its peer is `flat`: one sequence with as many distinct tokens."""
+    """Turns that branch off one history.
+
+    Its peer is `flat`: one sequence with as many distinct tokens.
+    """
 
     flat: Example
 
 
 @dataclass(frozen=True)
 class Crowd:
-    """Episodes whose histories together overflow the KV cache. A turn adds an observation and samples a reply."""
+    """Episodes whose histories together overflow the KV cache.
+
+    A turn adds an observation and samples a reply.
+    """
 
     observations: list[list[list[int]]]  # by episode and turn
     max_tokens: int
@@ -88,7 +96,11 @@ class LongGrpo:
 
     def replies(self) -> list[tuple[list[int], int]]:
         """Each one's prompt and length."""
-        return [(prompt, length) for prompt, own in zip(self.prompts, self.lengths, strict=True) for length in own]
+        return [
+            (prompt, length)
+            for prompt, own in zip(self.prompts, self.lengths, strict=True)
+            for length in own
+        ]
 
     def examples(self) -> list[Example]:
         """The replies differ from their first token on."""
@@ -104,7 +116,11 @@ Work: TypeAlias = Train | Rollout | Tenants | Queued | Grpo | Crowd
 
 def _lengths(count: int, low: int, high: int) -> list[int]:
     """Evenly spread, in a fixed shuffled order."""
-    return np.random.default_rng(0).permutation(np.linspace(low, high, count).round().astype(int)).tolist()
+    return (
+        np.random.default_rng(0)
+        .permutation(np.linspace(low, high, count).round().astype(int))
+        .tolist()
+    )
 
 
 def sft(tokens: Tokens, count: int, low: int, high: int) -> Train:
@@ -113,7 +129,13 @@ def sft(tokens: Tokens, count: int, low: int, high: int) -> Train:
 
 def group(tokens: Tokens, prompts: int, length: int, replies: int, low: int, high: int) -> Train:
     starts = [tokens(length) for _ in range(prompts)]
-    return Train([Example(start + tokens(n), length) for start in starts for n in _lengths(replies, low, high)])
+    return Train(
+        [
+            Example(start + tokens(n), length)
+            for start in starts
+            for n in _lengths(replies, low, high)
+        ]
+    )
 
 
 def rollout(tokens: Tokens, prompts: int, length: int, samples: int, max_tokens: int) -> Rollout:
@@ -135,12 +157,16 @@ def episode(tokens: Tokens, length: int, count: int, sampled: int) -> Episode:
     return Episode(examples, Example(history + tokens(count * sampled + 1), length))
 
 
-def crowd(tokens: Tokens, episodes: int, count: int, observed: int, sampled: int, cache_tokens: int) -> Crowd:
+def crowd(
+    tokens: Tokens, episodes: int, count: int, observed: int, sampled: int, cache_tokens: int
+) -> Crowd:
     observations = [[tokens(observed) for _ in range(count)] for _ in range(episodes)]
     return Crowd(observations, sampled, cache_tokens)
 
 
-def long_grpo(tokens: Tokens, prompts: int, length: int, replies: int, low: int, high: int) -> LongGrpo:
+def long_grpo(
+    tokens: Tokens, prompts: int, length: int, replies: int, low: int, high: int
+) -> LongGrpo:
     lengths = np.reshape(_lengths(prompts * replies, low, high), (prompts, replies)).tolist()
     return LongGrpo([tokens(length) for _ in range(prompts)], lengths, high)
 

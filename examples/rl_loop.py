@@ -1,17 +1,25 @@
 """An RL loop on the official SDK, which teaches a model to keep its answers short.
 
-Start `tinsmith serve --base-model HuggingFaceTB/SmolLM2-135M-Instruct`, and set the two variables that it prints.
+Start `tinsmith serve --base-model HuggingFaceTB/SmolLM2-135M-Instruct`, and set the two variables
+that it prints.
 """
 
 import statistics
 
 import tinker
 
-QUESTIONS = ["What is the capital of France?", "What is 2 + 3?", "What colour is grass?", "Is fire hot?"]
+QUESTIONS = [
+    "What is the capital of France?",
+    "What is 2 + 3?",
+    "What colour is grass?",
+    "Is fire hot?",
+]
 MAX_TOKENS = 32
 
 with tinker.ServiceClient() as service:
-    trainer = service.create_lora_training_client("HuggingFaceTB/SmolLM2-135M-Instruct", rank=16, seed=0).result()
+    trainer = service.create_lora_training_client(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", rank=16, seed=0
+    ).result()
     tokenizer = trainer.get_tokenizer()
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
@@ -19,7 +27,9 @@ with tinker.ServiceClient() as service:
     for step in range(8):
         sampler = trainer.save_weights_and_get_sampling_client().result()
         params = tinker.SamplingParams(max_tokens=MAX_TOKENS, seed=step)
-        futures = [sampler.sample(tinker.ModelInput.from_ints(prompt), 8, params) for prompt in prompts]
+        futures = [
+            sampler.sample(tinker.ModelInput.from_ints(prompt), 8, params) for prompt in prompts
+        ]
 
         data, means = [], []
         for prompt, future in zip(prompts, futures, strict=True):
@@ -34,7 +44,11 @@ with tinker.ServiceClient() as service:
                     "logprobs": unscored + sample.logprobs,
                     "advantages": unscored + [reward - means[-1]] * len(sample.tokens),
                 }
-                data.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs))
+                data.append(
+                    tinker.Datum(
+                        model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs=inputs
+                    )
+                )
 
         passed = trainer.forward_backward(data, "importance_sampling")
         stepped = trainer.optim_step(tinker.AdamParams(learning_rate=5e-4))

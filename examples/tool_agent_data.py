@@ -1,4 +1,6 @@
-"""Writes the data of tool_agent.toml and of its warm-up, which share the tool but no question or answer."""
+"""Writes the data of tool_agent.toml and of its warm-up, which share the tool but no question or
+answer.
+"""
 
 import csv
 import json
@@ -10,7 +12,10 @@ DATA = Path(__file__).parent / "data"
 COLOURS = "red green blue white grey yellow pink brown"
 DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
 PARAMETERS = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
-TOOL = {"type": "function", "function": {"name": "lookup", "description": "Finds a record.", "parameters": PARAMETERS}}
+TOOL = {
+    "type": "function",
+    "function": {"name": "lookup", "description": "Finds a record.", "parameters": PARAMETERS},
+}
 # What the tool may be asked about, its reply, and the question on each gap in that.
 WARM_UP = [
     ("lamp,desk,rug,vase,clock,sofa,kettle,mirror",
@@ -59,14 +64,23 @@ def person(name: str, draw: random.Random) -> dict:
     """The facts are drawn at random, so only the tool can tell them."""
     facts = {key: draw.choice(values.split()) for key, values in FACTS.items()}
     asked = draw.choice(list(FACTS))
-    return {"question": draw.choice(QUESTIONS[asked]).format(name), "answer": facts[asked], "name": name, **facts}
+    return {
+        "question": draw.choice(QUESTIONS[asked]).format(name),
+        "answer": facts[asked],
+        "name": name,
+        **facts,
+    }
 
 
 def main() -> None:
     draw = random.Random(0)
-    (DATA / "tool_calls.jsonl").write_text("".join(json.dumps(conversation(draw)) + "\n" for _ in range(64)))
+    (DATA / "tool_calls.jsonl").write_text(
+        "".join(json.dumps(conversation(draw)) + "\n" for _ in range(64))
+    )
     draw = random.Random(1)
-    names = draw.sample([f"{first} {last}" for first in FIRST.split() for last in LAST.split()], 160)
+    names = draw.sample(
+        [f"{first} {last}" for first in FIRST.split() for last in LAST.split()], 160
+    )
     people = [person(name, draw) for name in names]
     for file, rows in (("people_train.csv", people[:96]), ("people_test.csv", people[96:])):
         with (DATA / file).open("w", newline="") as out:

@@ -16,7 +16,15 @@ from pydantic import BaseModel
 
 REQUIRED = object()
 
-_NAMES = {bool: "boolean", int: "integer", float: "number", str: "text", dict: "table", Mapping: "table", Any: "any"}
+_NAMES = {
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "text",
+    dict: "table",
+    Mapping: "table",
+    Any: "any",
+}
 _BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 _HUGE = 2**62  # a bound beyond this is only that of a machine's numbers
 
@@ -40,7 +48,9 @@ def fields_of(settings: type) -> Iterator[Field]:
             for name, each in settings.model_fields.items()
         }
     else:
-        found = {each.name: (hints[each.name], _default(each)) for each in dataclasses.fields(settings)}
+        found = {
+            each.name: (hints[each.name], _default(each)) for each in dataclasses.fields(settings)
+        }
     for name, (hint, default) in found.items():
         owner = next(each for each in settings.__mro__ if name in inspect.get_annotations(each))
         yield Field(name, owner, hint, default, _meanings(owner).get(name, ""))
@@ -60,7 +70,9 @@ def _meanings(owner: type) -> dict[str, str]:
     meanings = {}
     for pair in itertools.pairwise(definition.body):
         match pair:
-            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(
+                value=ast.Constant(value=str(text))
+            ):
                 meanings[name] = " ".join(text.split())
     return meanings
 
@@ -99,9 +111,13 @@ def listed(items: Iterable[str], conjunction: str) -> str:
 
 
 def bounds(*constraints: Any) -> str:
-    flat = [each for constraint in constraints for each in getattr(constraint, "metadata", [constraint])]
+    flat = [
+        each for constraint in constraints for each in getattr(constraint, "metadata", [constraint])
+    ]
     found = ((sign, getattr(each, name, None)) for name, sign in _BOUNDS.items() for each in flat)
-    return ", ".join(f"{sign} {_number(bound)}" for sign, bound in found if bound is not None and bound < _HUGE)
+    return ", ".join(
+        f"{sign} {_number(bound)}" for sign, bound in found if bound is not None and bound < _HUGE
+    )
 
 
 def default_of(value: Any) -> str:

@@ -27,7 +27,9 @@ Every key and flag: [a run's config](#the-config), with its [environments](#envi
 [commands](#commands); a server's [limits](#limits); the [backends](#backends); and [vLLM](#vllm). A key with no default
 is unset, or empty.
 """
-_HEADINGS = {each.settings: each.heading.lstrip("# ") for each in (*OF_A_RUN, *OF_A_SERVER) if each.settings}
+_HEADINGS = {
+    each.settings: each.heading.lstrip("# ") for each in (*OF_A_RUN, *OF_A_SERVER) if each.settings
+}
 
 
 class Row(NamedTuple):
@@ -38,7 +40,13 @@ class Row(NamedTuple):
 
 
 def page() -> str:
-    parts = [_OPENING, *map(_section, OF_A_RUN), "## Commands\n", *_commands(), *map(_section, OF_A_SERVER)]
+    parts = [
+        _OPENING,
+        *map(_section, OF_A_RUN),
+        "## Commands\n",
+        *_commands(),
+        *map(_section, OF_A_SERVER),
+    ]
     return "\n".join(parts)
 
 
@@ -53,9 +61,16 @@ def _section(section: Section) -> str:
 
 
 def _home(settings: type, owner: type) -> type:
-    """The class whose section lists the fields that `owner` declares: the nearest to it that has a section."""
+    """The class whose section lists the fields that `owner` declares: the nearest to it that has a
+    section.
+    """
     return next(
-        (each for each in reversed(settings.__mro__) if issubclass(each, owner) and each in _HEADINGS), settings
+        (
+            each
+            for each in reversed(settings.__mro__)
+            if issubclass(each, owner) and each in _HEADINGS
+        ),
+        settings,
     )
 
 
@@ -69,8 +84,12 @@ def _rows(settings: type, prefix: str = "") -> Iterator[Row]:
             kind = f"[table]({FREE_TABLES[name]})"
         is_inline = table is not None and table not in _HEADINGS
         if not (is_inline and kind == "table"):
-            default = default_of(field.default) + (f" ({_size(field.default)})" if name.endswith("_bytes") else "")
-            meaning = re.sub(r"the server's `--[a-z-]+`", r"[\g<0>](#tinsmith-serve)", field.meaning)
+            default = default_of(field.default) + (
+                f" ({_size(field.default)})" if name.endswith("_bytes") else ""
+            )
+            meaning = re.sub(
+                r"the server's `--[a-z-]+`", r"[\g<0>](#tinsmith-serve)", field.meaning
+            )
             yield Row(name, kind, default, meaning)
         if table and is_inline:
             yield from _rows(table, f"{name}.")
@@ -109,7 +128,11 @@ def _flag(parameter: Any, hint: Any) -> Row:
         default = ""
     if isinstance(parameter.show_default, str):
         default = parameter.show_default
-    meaning = re.sub(r"--[a-z-]+( jax)?|TINKER_\w+|\S+(?:://|=)\S*[^\s,.]|\w+://", r"`\g<0>`", parameter.help or "")
+    meaning = re.sub(
+        r"--[a-z-]+( jax)?|TINKER_\w+|\S+(?:://|=)\S*[^\s,.]|\w+://",
+        r"`\g<0>`",
+        parameter.help or "",
+    )
     if parameter.envvar:
         meaning += f" It may be given as the variable `{parameter.envvar}`."
     return Row(name, kind, default, meaning)
@@ -121,7 +144,11 @@ def _text(heading: str, intro: str, label: str, rows: Iterable[Row]) -> str:
         if not row.meaning:
             raise ValueError(f"{row.name}, in {heading.lstrip('# ')}, has no description")
         lines.append(f"| `{row.name}` | {' | '.join(row[1:])} |".replace("|  |", "| |"))
-    table = "\n".join([f"| {label} | Type | Default | Meaning |", "|---|---|---|---|", *lines]) if lines else ""
+    table = (
+        "\n".join([f"| {label} | Type | Default | Meaning |", "|---|---|---|---|", *lines])
+        if lines
+        else ""
+    )
     return "\n\n".join(filter(None, [heading, intro.strip(), table])) + "\n"
 
 

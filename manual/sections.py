@@ -1,4 +1,6 @@
-"""The sections of the settings reference, and which class holds the settings of each agent, environment and backend."""
+"""The sections of the settings reference, and which class holds the settings of each agent,
+environment and backend.
+"""
 
 from typing import NamedTuple
 
@@ -57,8 +59,17 @@ ENVIRONMENTS = {
     "llm_judge": JudgeSettings,
     "text2sql": Text2SqlSettings,
 }
-BACKENDS = {"torch": TorchSettings, "fsdp": FsdpSettings, "megatron": MegatronSettings, "jax": JaxSettings}
-FREE_TABLES = {"agent": "#agents", "backend_config": "#backends", "inference_config": "#vllm"}  # of the config
+BACKENDS = {
+    "torch": TorchSettings,
+    "fsdp": FsdpSettings,
+    "megatron": MegatronSettings,
+    "jax": JaxSettings,
+}
+FREE_TABLES = {
+    "agent": "#agents",
+    "backend_config": "#backends",
+    "inference_config": "#vllm",
+}  # of the config
 
 
 def _environment(settings: type, page: str) -> Section:
@@ -77,10 +88,18 @@ def _backend(name: str, page: str) -> Section:
 _PLAIN = listed((f"`{name}`" for name, each in ENVIRONMENTS.items() if each is Instructions), "and")
 
 OF_A_RUN = [
-    Section("## The config", config.Config, "The top of a run's TOML file. See [Training](training.md)."),
-    Section("### `[lora]`", config.LoraSettings, "See [what LoRA reaches](models.md#what-lora-reaches)."),
+    Section(
+        "## The config", config.Config, "The top of a run's TOML file. See [Training](training.md)."
+    ),
+    Section(
+        "### `[lora]`", config.LoraSettings, "See [what LoRA reaches](models.md#what-lora-reaches)."
+    ),
     Section("### `[data]`", config.DataSettings),
-    Section("### A source", DataSource, "A name alone stands for `{ source = NAME }`. See [Data](data.md#sources)."),
+    Section(
+        "### A source",
+        DataSource,
+        "A name alone stands for `{ source = NAME }`. See [Data](data.md#sources).",
+    ),
     Section("### `[environment]`", EnvironmentSettings, "See [Environments](environments.md)."),
     Section("### `[rollout]`", RolloutSettings, "See [Rollouts](rollouts.md)."),
     Section("### `[algorithm]`", AlgorithmSettings, "See [Algorithms](algorithms.md)."),
@@ -96,12 +115,20 @@ OF_A_RUN = [
         "Both are AdamW. The schedule moves once a step, however many updates it has.",
     ),
     Section(
-        "### `[teacher]`", config.TeacherSettings, "Either key turns on [distillation](algorithms.md#distillation)."
+        "### `[teacher]`",
+        config.TeacherSettings,
+        "Either key turns on [distillation](algorithms.md#distillation).",
     ),
     Section("### `[eval]`", config.EvalSettings, "See [Evaluation](training.md#evaluation)."),
-    Section("### `[checkpoints]`", config.CheckpointSettings, "See [Resuming](training.md#stopping-and-resuming)."),
+    Section(
+        "### `[checkpoints]`",
+        config.CheckpointSettings,
+        "See [Resuming](training.md#stopping-and-resuming).",
+    ),
     Section("### `[tracking]`", TrackingSettings),
-    Section("## Environments", None, "The keys of `[environment.config.ID]`, for each built-in id."),
+    Section(
+        "## Environments", None, "The keys of `[environment.config.ID]`, for each built-in id."
+    ),
     Section("### Instructions", Instructions, f"This is the only key of {_PLAIN}."),
     _environment(MathSettings, "environments.md#math-and-aime"),
     _environment(SearchSettings, "environments.md#search"),
@@ -110,22 +137,33 @@ OF_A_RUN = [
     _environment(Text2SqlSettings, "sandbox.md#text2sql"),
     Section("### A retriever", RetrieverSettings, "Give `corpus_path` or `search_url`."),
     Section("### An endpoint", EndpointSettings, "For a server that a run calls."),
-    Section("### The sandbox", SandboxSettings, "See [what a command can reach](sandbox.md#the-sandbox)."),
+    Section(
+        "### The sandbox",
+        SandboxSettings,
+        "See [what a command can reach](sandbox.md#the-sandbox).",
+    ),
     Section("## Agents", None, "The keys of `[agent]`, for each `name`. That key is required."),
     _agent("tools", "agents.md#the-tool-using-agent"),
     _agent("harness", "harnesses.md"),
     _agent("miniswe", "miniswe.md"),
     _agent("harbor", "harbor.md"),
     _agent("advisor", "advisor.md"),
-    Section("### `[agent.solver]`", SolverSettings, "See [the advisor's solver](advisor.md#the-solver)."),
+    Section(
+        "### `[agent.solver]`", SolverSettings, "See [the advisor's solver](advisor.md#the-solver)."
+    ),
 ]
 
 OF_A_SERVER = [
-    Section("## Limits", Limits, "For `tinsmith serve --limit NAME=N`. See [Operations](operations.md#limits)."),
+    Section(
+        "## Limits",
+        Limits,
+        "For `tinsmith serve --limit NAME=N`. See [Operations](operations.md#limits).",
+    ),
     Section(
         "## Backends",
         BackendSettings,
-        "The keys of `--backend-config`, and of a run's `[backend_config]`. Every backend has these.",
+        "The keys of `--backend-config`, and of a run's `[backend_config]`. "
+        "Every backend has these.",
     ),
     _backend("torch", "server.md#backend-settings"),
     _backend("fsdp", "fsdp.md"),
@@ -140,6 +178,7 @@ OF_A_SERVER = [
     Section(
         "### Servers that Tinsmith starts",
         ManagedSettings,
-        "These keys lie beside the others. See [how they run](vllm.md#servers-that-tinsmith-starts).",
+        "These keys lie beside the others. "
+        "See [how they run](vllm.md#servers-that-tinsmith-starts).",
     ),
 ]

@@ -1,4 +1,7 @@
-"""Shared fixtures. The `gpu` tests must run where only torch, transformers, PEFT and pytest are installed."""
+"""Shared fixtures.
+
+The `gpu` tests must run where only torch, transformers, PEFT and pytest are installed.
+"""
 
 import atexit
 import gc
@@ -15,25 +18,29 @@ import torch
 
 from tests import tiny
 
-os.environ.update(TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0")
+os.environ.update(
+    TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0"
+)
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="tinsmith-jax-")
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
-# An SDK client whose server has gone keeps warning of it, into the captured log of whichever test is running.
-logging.getLogger("tinker.lib.internal_client_holder").addFilter(lambda line: "heartbeat failed" not in str(line.msg))
-# A shell's background job ignores Ctrl-C, and so would every process that a test starts and interrupts.
+# An SDK client whose server has gone keeps warning of it, into the captured log of whichever test
+# is running.
+logging.getLogger("tinker.lib.internal_client_holder").addFilter(
+    lambda line: "heartbeat failed" not in str(line.msg)
+)
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts and
+# interrupts.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true":
     collect_ignore = [
-        "access",
         "server",
         "store",
         "engine",
-        "durability",
         "cookbook",
         *("agents", "dashboard", "data", "envs", "manual", "remote", "rollout", "trainer"),
         "test_export.py",
@@ -43,18 +50,22 @@ if importlib.util.find_spec("tinker") is None and os.environ.get("CI") != "true"
 
 
 SIMULATES_CUDA = "benchmarks.simulated" in sys.modules  # as under `make test-kernels`
-collect_ignore_glob = [] if SIMULATES_CUDA else ["simulated/*"]
+collect_ignore_glob = [] if SIMULATES_CUDA else ["backends/torch/simulated/*"]
 
 
 def pytest_collection_modifyitems(config, items):
     """The tests that start the real vLLM run only when `-m` names them."""
     if "vllm" not in config.getoption("markexpr"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("vllm")])
+        config.hook.pytest_deselected(
+            items=[item for item in items if item.get_closest_marker("vllm")]
+        )
         items[:] = [item for item in items if not item.get_closest_marker("vllm")]
 
 
 def pytest_collection_finish():
-    """Each run ends with a full garbage collection, which would go through every library and test each time."""
+    """Each run ends with a full garbage collection, which would go through every library and test
+    each time.
+    """
     gc.collect()
     gc.freeze()
 
@@ -68,7 +79,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _rest_clients_start_afresh():
-    """For the life of a process, the SDK keeps the address and key that its first `RestClient()` found."""
+    """For the life of a process, the SDK keeps the address and key that its first `RestClient()`
+    found.
+    """
     yield
     if holders := sys.modules.get("tinker.lib.internal_client_holder"):
         holders.sessionless_holder_cache._holders.clear()
@@ -99,7 +112,9 @@ def roomy_model(tmp_path_factory):
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """Collects the length of each text that is tokenized, since Python cannot see the tokenizer's memory."""
+    """Collects the length of each text that is tokenized, since Python cannot see the tokenizer's
+    memory.
+    """
     from tinsmith.backends.common.tokenizer import _HuggingFaceTokenizer
 
     lengths = []

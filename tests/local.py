@@ -9,7 +9,12 @@ from tinsmith.launch import open_engine
 
 @contextlib.contextmanager
 def local_service(model_folder, *, chat_template=None, **backend_config):
-    """Give it the `model_folder` fixture. It may outlive an event loop, but a learner is used within one."""
-    options = ModelOptions(str(model_folder), "cpu", backend_config=backend_config, chat_template=chat_template)
+    """Give it the `model_folder` fixture.
+
+    It may outlive an event loop, but a learner is used within one.
+    """
+    options = ModelOptions(
+        str(model_folder), "cpu", backend_config=backend_config, chat_template=chat_template
+    )
     with open_engine(options) as (engine, _):
         yield LocalService(engine)

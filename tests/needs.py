@@ -2,9 +2,10 @@
 
 import importlib.util
 import os
-from pathlib import Path
 
 import pytest
+
+from tests.paths import ROOT
 
 
 def lacking(reason):
@@ -14,7 +15,9 @@ def lacking(reason):
 
 
 def modules(*names):
-    """Call it in a test or a fixture, or at the top of a test file, before the imports that need them."""
+    """Call it in a test or a fixture, or at the top of a test file, before the imports that need
+    them.
+    """
     for name in names:
         if importlib.util.find_spec(name.partition(".")[0]) is None:
             lacking(f"needs {name}")
@@ -22,7 +25,7 @@ def modules(*names):
 
 def shared(name):
     """Returns the path of a data set that lies beside the repository."""
-    path = Path(__file__).parents[2] / "shared" / name
+    path = ROOT.parent / "shared" / name
     if not path.exists():
         lacking(f"needs ../shared/{name}")
     return path

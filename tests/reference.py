@@ -20,10 +20,17 @@ def pretrained(name, auto=transformers.AutoModelForCausalLM):
 
 
 def with_adapter(model, weights):
-    stacks = sorted(name for name in weights.modules if weights.tensors[f"{name}.lora_A.weight"].ndim == 3)
+    stacks = sorted(
+        name for name in weights.modules if weights.tensors[f"{name}.lora_A.weight"].ndim == 3
+    )
     layers = sorted(weights.modules - set(stacks))
-    config = peft.LoraConfig(r=weights.spec.rank, lora_alpha=32, target_modules=layers, target_parameters=stacks)
-    model.config.model_type, kind = "", model.config.model_type  # or PEFT guesses that MLP names are meant for experts
+    config = peft.LoraConfig(
+        r=weights.spec.rank, lora_alpha=32, target_modules=layers, target_parameters=stacks
+    )
+    model.config.model_type, kind = (
+        "",
+        model.config.model_type,
+    )  # or PEFT guesses that MLP names are meant for experts
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about tied embeddings, and GPT-2's transposed layers
         adapted = peft.get_peft_model(model, config).eval()
@@ -38,7 +45,9 @@ def as_peft(name, array):
     if array.ndim == 2:
         return array
     return (
-        array.reshape(-1, array.shape[2]) if "lora_A" in name else array.transpose(1, 2, 0).reshape(array.shape[1], -1)
+        array.reshape(-1, array.shape[2])
+        if "lora_A" in name
+        else array.transpose(1, 2, 0).reshape(array.shape[1], -1)
     )
 
 
@@ -74,5 +83,7 @@ def cross_entropy(model, data):
     total = 0
     for datum in data:
         logprobs = target_logprobs(model, datum.tokens, datum.inputs["target_tokens"])
-        total = total - (logprobs * torch.tensor(datum.inputs["weights"], device=model.device)).sum()
+        total = (
+            total - (logprobs * torch.tensor(datum.inputs["weights"], device=model.device)).sum()
+        )
     return total

@@ -25,7 +25,9 @@ class Server:
     def connect(self, **options):
         import tinker
 
-        return tinker.ServiceClient(base_url=self.url, api_key=self.environment["TINKER_API_KEY"], **options)
+        return tinker.ServiceClient(
+            base_url=self.url, api_key=self.environment["TINKER_API_KEY"], **options
+        )
 
 
 def exported(output, log):
@@ -38,12 +40,26 @@ def exported(output, log):
 
 @contextlib.contextmanager
 def serve(model, data, *flags, command=TINSMITH):
-    arguments = [*command, "serve", "--base-model", model, "--data-dir", data, "--device", "cpu", "--port", "0", *flags]
+    arguments = [
+        *command,
+        "serve",
+        "--base-model",
+        model,
+        "--data-dir",
+        data,
+        "--device",
+        "cpu",
+        "--port",
+        "0",
+        *flags,
+    ]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
-            yield Server(process, str(model), data, exported(process.stdout, Path(log.name)), Path(log.name))
+            yield Server(
+                process, str(model), data, exported(process.stdout, Path(log.name)), Path(log.name)
+            )
         finally:
             process.kill()

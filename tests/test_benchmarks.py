@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import peft
 import pytest
@@ -22,8 +21,8 @@ from benchmarks.models import Setup, model_to_hand
 from benchmarks.sides.plain import lora_config
 from benchmarks.workloads import Example, Rollout, Train
 from tests import needs
+from tests.paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 ABSENT = ["tinker", "fastapi", "uvicorn", "sqlalchemy", "alembic", "pydantic", "platformdirs"]
 
 
@@ -31,13 +30,22 @@ def test_workloads_have_the_stated_shapes():
     made = {name: make(lambda count: [1] * count) for name, make in workloads.STANDARD.items()}
     assert sum(len(example.tokens) for example in made["sft"].examples) == 16 * (32 + 256) / 2
     assert sum(sum(example.weights()) for example in made["group"].examples) == 16 * (16 + 96) / 2
-    assert [len(example.tokens) for example in made["turns"].examples] == [72, 144, 216, 288, 360, 432] * 4
+    assert [len(example.tokens) for example in made["turns"].examples] == [
+        72,
+        144,
+        216,
+        288,
+        360,
+        432,
+    ] * 4
 
 
 def test_the_limit_counts_the_weights_of_the_real_model():
     config = Setup("random-8b", "cpu").config()
     with torch.device("meta"):
-        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_config(config), lora_config())
+        model = peft.get_peft_model(
+            transformers.AutoModelForCausalLM.from_config(config), lora_config()
+        )
     shape, (trained, total) = Shape.of(config), model.get_nb_trainable_parameters()
     norms, embedding = (2 * 32 + 1) * 4096, 128256 * 4096
     assert total - trained == 8_030_261_248 == shape.weights + embedding + norms
@@ -47,7 +55,8 @@ def test_the_limit_counts_the_weights_of_the_real_model():
 def test_the_limit_counts_a_shared_prefix_once_and_the_head_only_where_there_is_a_loss():
     work = Train([Example([1, 2, 3, 4, 5], 3), Example([1, 2, 3, 6, 7], 3)])
     layers, head = Shape(2, 1, 0, 0, 0), Shape(2, 0, 0, 0, 1)
-    # The inputs are 1, 2, 3, 4 and 6. Only the last three have a loss, and so need the last layer and the head.
+    # The inputs are 1, 2, 3, 4 and 6. Only the last three have a loss, and so need the last layer
+    # and the head.
     assert phases(work, layers, 4)[0].flops == 4 * (5 + 3)
     assert phases(work, head, 4)[0].flops == 4 * 3
 
@@ -61,7 +70,11 @@ def test_each_step_of_sampling_takes_its_arithmetic_or_its_reading_whichever_is_
 @pytest.mark.parametrize(
     ("peer", "cells", "is_sound"),
     [
-        (Result([Timing(0.1, 50, True), Timing(8, 50, False), Timing(6, 50, False)]), "6.00 s | 2.00 s | 3.00x", True),
+        (
+            Result([Timing(0.1, 50, True), Timing(8, 50, False), Timing(6, 50, False)]),
+            "6.00 s | 2.00 s | 3.00x",
+            True,
+        ),
         (Result([Timing(6, 60, False)]), "6.00 s | 2.00 s | different work", False),
         (Result(failure=OUT_OF_MEMORY), "out of memory | 2.00 s | ", True),
         (Result(failure="failed"), "failed | 2.00 s | ", False),
@@ -81,11 +94,26 @@ def test_with_no_download_the_model_has_random_weights(tmp_path, monkeypatch, de
 
 
 def test_direct_mode_needs_none_of_the_servers_libraries(tmp_path, device):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
-    arguments = ["group", "--direct", "--model", "random-tiny", "--repeats", "1", "--device", device]
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))"
+    )
+    arguments = [
+        "group",
+        "--direct",
+        "--model",
+        "random-tiny",
+        "--repeats",
+        "1",
+        "--device",
+        device,
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), "src"])}
     done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "benchmarks", *arguments],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert re.search(r"`group` .*\dx \| \d+% \|", done.stdout), done.stderr
 
@@ -95,7 +123,9 @@ def test_our_side_of_a_grpo_step_trains_on_every_token():
     from benchmarks.sides.trainer import Trainer
 
     with contextlib.closing(Trainer(Setup("random-tiny", "cpu"))) as side:
-        assert side.grpo_step(Rollout([[5, 6, 7], [8, 9, 10]], samples=4, max_tokens=6))[1] == 2 * 4 * (3 + 6)
+        assert side.grpo_step(Rollout([[5, 6, 7], [8, 9, 10]], samples=4, max_tokens=6))[
+            1
+        ] == 2 * 4 * (3 + 6)
 
 
 def test_the_growth_benchmark_runs(monkeypatch, capsys):
@@ -105,17 +135,43 @@ def test_the_growth_benchmark_runs(monkeypatch, capsys):
 
 
 def test_the_dispatch_benchmark_runs(model_folder):
-    arguments = ["0.01", "--model", model_folder, "--episodes", "4", "--bound", "2", "--repeats", "1"]
+    arguments = [
+        "0.01",
+        "--model",
+        model_folder,
+        "--episodes",
+        "4",
+        "--bound",
+        "2",
+        "--repeats",
+        "1",
+    ]
     command = [sys.executable, "-m", "benchmarks.dispatch", *arguments]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"}, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"PYTHONPATH": "src"}, capture_output=True, text=True
+    )
     assert "| 0.01 s |" in done.stdout, done.stderr
 
 
-def test_the_gpu_benchmark_prints_its_table_and_profiles_with_only_the_model_libraries(tmp_path, device):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))")
-    command = [sys.executable, "-m", "benchmarks.gpu", "--model", "random-tiny", "--longest", "32", "--device", device]
+def test_the_gpu_benchmark_prints_its_table_and_profiles_with_only_the_model_libraries(
+    tmp_path, device
+):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))"
+    )
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu",
+        "--model",
+        "random-tiny",
+        "--longest",
+        "32",
+        "--device",
+        device,
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), "src"])}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert re.search(r"Ten decoding steps:.*% of the bandwidth.*% of the rate.*Speed-up.*\dx", done.stdout, re.S), (
-        done.stderr
-    )
+    assert re.search(
+        r"Ten decoding steps:.*% of the bandwidth.*% of the rate.*Speed-up.*\dx", done.stdout, re.S
+    ), done.stderr

@@ -1,4 +1,6 @@
-"""A chat template, its variables and its end of turn go wherever the weights that were trained with them go."""
+"""A chat template, its variables and its end of turn go wherever the weights that were trained with
+them go.
+"""
 
 import json
 import os
@@ -22,8 +24,10 @@ from tinsmith.store.keys import Keys
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
 
 CHATML = (
-    "{% if brief %}Be brief.{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{{ message.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% if brief %}Be brief.{% endif %}{% for message in messages %}<|im_start|>{{ "
+    "message.role }}\n"
+    "{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 QUESTION = [{"role": "user", "content": "Hi"}]
 ROW = {"messages": [*QUESTION, {"role": "assistant", "content": "ok"}]}
@@ -33,7 +37,9 @@ END = 263  # <|im_end|>
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    """A base model as pretraining leaves it: the rows of the tokens that it never saw are all but equal."""
+    """A base model as pretraining leaves it: the rows of the tokens that it never saw are all but
+    equal.
+    """
     folder = tmp_path_factory.mktemp("base").resolve()
     tokenizer = tiny.tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
@@ -57,8 +63,17 @@ def template(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(base, tmp_path_factory):
     def run(**keys):
-        config = {"model": str(base), "method": "sft", "steps": 1, "batch_size": 1, "data": {"train": [ROW]}}
-        config |= {"eval": {"data": [ROW], "before_train": False}, "run_dir": str(tmp_path_factory.mktemp("run"))}
+        config = {
+            "model": str(base),
+            "method": "sft",
+            "steps": 1,
+            "batch_size": 1,
+            "data": {"train": [ROW]},
+        }
+        config |= {
+            "eval": {"data": [ROW], "before_train": False},
+            "run_dir": str(tmp_path_factory.mktemp("run")),
+        }
         return train(config | keys, progress=False)
 
     return run
@@ -68,20 +83,27 @@ def run(base, tmp_path_factory):
 def taught(run, template, tmp_path_factory):
     """A run whose template's file has been deleted since."""
     copy = shutil.copy(template, tmp_path_factory.mktemp("gone"))
-    settings = {"rollout": {"chat_template_kwargs": {"brief": True}}, "optimizer": {"learning_rate": 2e-3}}
+    settings = {
+        "rollout": {"chat_template_kwargs": {"brief": True}},
+        "optimizer": {"learning_rate": 2e-3},
+    }
     done = run(chat_template=copy, steps=30, checkpoints={"interval": 30}, **settings)
     os.remove(copy)
     return done
 
 
 def export(checkpoint, folder, server=None, **options):
-    export_checkpoint(str(checkpoint), server.url if server else "", "tml-test", folder, ExportOptions(**options))
+    export_checkpoint(
+        str(checkpoint), server.url if server else "", "tml-test", folder, ExportOptions(**options)
+    )
     return folder
 
 
 def prompt_of(folder, **variables):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    return tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, tokenize=False, **variables)
+    return tokenizer.apply_chat_template(
+        QUESTION, add_generation_prompt=True, tokenize=False, **variables
+    )
 
 
 def read(file):
@@ -102,7 +124,10 @@ def as_an_earlier_release_saved_it(done, folder):
 
 
 def test_an_export_prompts_and_stops_as_it_was_trained(taught, base, tmp_path):
-    merged, adapter = export(taught.run_dir, tmp_path / "merged", merge=True), export(taught.run_dir, tmp_path / "lora")
+    merged, adapter = (
+        export(taught.run_dir, tmp_path / "merged", merge=True),
+        export(taught.run_dir, tmp_path / "lora"),
+    )
     for folder in (merged, adapter):
         assert prompt_of(folder) == "Be brief." + PROMPT
         assert prompt_of(folder, brief=False) == PROMPT
@@ -111,17 +136,23 @@ def test_an_export_prompts_and_stops_as_it_was_trained(taught, base, tmp_path):
     assert read(merged / "config.json")["eos_token_id"] == END
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(merged)
-    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        QUESTION, add_generation_prompt=True, return_tensors="pt"
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(merged)
     reply = model.generate(**prompt, max_new_tokens=9, do_sample=False)
     assert tokenizer.decode(reply[0, prompt.input_ids.shape[1] :]) == "ok<|im_end|>"
     # Without the head, it could never have more than an equal share among the 38 unseen tokens.
     assert model(reply[:, :-1]).logits[0, -1].softmax(-1)[END] > 0.5
-    adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
+    adapted = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(base), adapter
+    )
     torch.testing.assert_close(adapted(reply).logits, model(reply).logits, rtol=0, atol=1e-4)
 
 
-def test_the_head_is_left_alone_if_the_user_says_so_or_the_end_of_turn_is_known(run, template, base, tmp_path):
+def test_the_head_is_left_alone_if_the_user_says_so_or_the_end_of_turn_is_known(
+    run, template, base, tmp_path
+):
     known = shutil.copytree(base, tmp_path / "known")
     tiny.model().save_pretrained(known)
     for keys in ({"lora": {"train_unembed": False}}, {"model": str(known)}):
@@ -135,15 +166,21 @@ def test_a_base_models_own_template_counts_only_if_its_end_of_turn_was_trained(r
     chats = export(run(model=str(own)).run_dir, tmp_path / "chats", merge=True)
     assert read(chats / "config.json")["eos_token_id"] == END
     document = {"input_ids": [5, 6, tiny.EOS], "loss_mask": [0, 1, 1]}
-    documents = export(run(model=str(own), data={"train": [document]}).run_dir, tmp_path / "documents", merge=True)
+    documents = export(
+        run(model=str(own), data={"train": [document]}).run_dir, tmp_path / "documents", merge=True
+    )
     for name in ("config.json", "generation_config.json", "tokenizer_config.json"):
         assert read(documents / name) == read(own / name)
 
 
 def test_rows_that_end_with_eos_keep_its_row_of_the_head(run, template):
     document = {"input_ids": [5, 6, tiny.EOS], "loss_mask": [0, 1, 1]}
-    done = run(chat_template=str(template), data={"train": [ROW, document]}, optimizer={"learning_rate": 0})
-    factor = files.read_checkpoint(done.checkpoint, optimizer=False).weights.tensors["lm_head.lora_B.weight"]
+    done = run(
+        chat_template=str(template), data={"train": [ROW, document]}, optimizer={"learning_rate": 0}
+    )
+    factor = files.read_checkpoint(done.checkpoint, optimizer=False).weights.tensors[
+        "lm_head.lora_B.weight"
+    ]
     assert np.flatnonzero(factor.any(axis=1)).tolist() == [END]
 
 
@@ -151,11 +188,20 @@ def test_an_evaluation_and_a_later_run_use_the_checkpoints_format(taught, run, b
     loss = pytest.approx(loss_of(taught), abs=1e-4)
     assert evaluate(taught.run_dir, progress=False)["eval/all/loss"] == loss
     adapter = export(taught.run_dir, tmp_path / "adapter")
-    config = {"model": str(base), "method": "sft", "eval": {"data": [ROW]}, "checkpoint": str(adapter)}
+    config = {
+        "model": str(base),
+        "method": "sft",
+        "eval": {"data": [ROW]},
+        "checkpoint": str(adapter),
+    }
     assert evaluate(config, progress=False)["eval/all/loss"] == loss
 
     first = shutil.copytree(taught.run_dir, tmp_path / "first")
-    keys = {"checkpoint": str(first), "optimizer": {"learning_rate": 0}, "run_dir": str(tmp_path / "later")}
+    keys = {
+        "checkpoint": str(first),
+        "optimizer": {"learning_rate": 0},
+        "run_dir": str(tmp_path / "later"),
+    }
     assert loss_of(run(**keys)) == loss
     shutil.rmtree(first)
     resumed = run(**keys, steps=2)
@@ -207,10 +253,28 @@ def test_a_servers_checkpoints_keep_their_own_templates(taught, run, base, templ
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     flagged = tmp_path / "flagged.jinja"
     flagged.write_text("Served. " + CHATML)
-    with serving.serve(base, tmp_path / "data", "--chat-template", flagged) as server, server.connect() as service:
-        first = service.create_lora_training_client(str(base), rank=4).result().save_state("first").result().path
-        settings = {"rollout": {"chat_template_kwargs": {"brief": True}}, "optimizer": {"learning_rate": 2e-3}}
-        done = run(server=server.url, chat_template=str(template), steps=30, checkpoints={"interval": 30}, **settings)
+    with (
+        serving.serve(base, tmp_path / "data", "--chat-template", flagged) as server,
+        server.connect() as service,
+    ):
+        first = (
+            service.create_lora_training_client(str(base), rank=4)
+            .result()
+            .save_state("first")
+            .result()
+            .path
+        )
+        settings = {
+            "rollout": {"chat_template_kwargs": {"brief": True}},
+            "optimizer": {"learning_rate": 2e-3},
+        }
+        done = run(
+            server=server.url,
+            chat_template=str(template),
+            steps=30,
+            checkpoints={"interval": 30},
+            **settings,
+        )
         assert loss_of(done) == pytest.approx(loss_of(taught), abs=1e-3)
         plain = read(run(server=server.url).checkpoint / "tinker.json")["path"]
         assert prompt_of(export(plain, tmp_path / "plain", server, merge=True)) == prompt_of(base)
@@ -218,21 +282,35 @@ def test_a_servers_checkpoints_keep_their_own_templates(taught, run, base, templ
 
     with serving.serve(base, tmp_path / "data") as server:
         service = server.connect()
-        assert chat(server, first)["usage"]["prompt_tokens"] == len(tokenizer.encode("Served. " + PROMPT))
-        assert chat(server, str(base))["usage"]["prompt_tokens"] == len(tokenizer.encode("Hi<|end|>"))
-        again = service.create_training_client_from_state(first).result().save_state("again").result().path
+        assert chat(server, first)["usage"]["prompt_tokens"] == len(
+            tokenizer.encode("Served. " + PROMPT)
+        )
+        assert chat(server, str(base))["usage"]["prompt_tokens"] == len(
+            tokenizer.encode("Hi<|end|>")
+        )
+        again = (
+            service.create_training_client_from_state(first)
+            .result()
+            .save_state("again")
+            .result()
+            .path
+        )
         assert prompt_of(export(again, tmp_path / "again", server)) == "Served. " + PROMPT
 
         assert chat(server, path)["choices"][0]["message"]["content"] == "ok"
         prompt = tinker.ModelInput.from_ints(tokenizer.encode("Be brief." + PROMPT))
         sampler = service.create_sampling_client(path).result()
-        sampled = sampler.sample(prompt, 1, tinker.SamplingParams(max_tokens=9, temperature=0)).result()
+        sampled = sampler.sample(
+            prompt, 1, tinker.SamplingParams(max_tokens=9, temperature=0)
+        ).result()
         assert tokenizer.decode(sampled.sequences[0].tokens) == "ok<|im_end|>"
         assert prompt_of(export(done.run_dir, tmp_path / "run", server)) == "Be brief." + PROMPT
         later = run(server=server.url, checkpoint=path, optimizer={"learning_rate": 0})
         assert loss_of(later) == pytest.approx(loss_of(done), abs=1e-4)
 
-        tinker.RestClient(base_url=server.url, api_key="tml-test").publish_checkpoint_from_tinker_path(path).result()
+        tinker.RestClient(
+            base_url=server.url, api_key="tml-test"
+        ).publish_checkpoint_from_tinker_path(path).result()
         service.close("success").result()
         _, key = Keys(tmp_path / "data").create("ada")
         assert "a client's chat template" in chat(server, path, key)["error"]["message"]

@@ -1,4 +1,7 @@
-"""The command line, and the rest of the public surface. A line here may be added to, but never changed or removed."""
+"""The command line, and the rest of the public surface.
+
+A line here may be added to, but never changed or removed.
+"""
 
 import socket
 import subprocess
@@ -18,7 +21,13 @@ from tinsmith.server.app import create_app
 
 MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
 SKYRL_FLAGS = {
-    *("--backend", "--checkpoints-base", "--database-url", "--session-timeout-sec", "--session-cleanup-interval-sec"),
+    *(
+        "--backend",
+        "--checkpoints-base",
+        "--database-url",
+        "--session-timeout-sec",
+        "--session-cleanup-interval-sec",
+    ),
     *("--external-inference-url", "--external-inference-api-key", "--external-inference-lora-base"),
     "--forwarding-inference-max-connections",
 }
@@ -27,10 +36,22 @@ SKYRL_FLAGS = {
 def test_public_names_flags_and_settings():
     assert {name for name in tinsmith.__all__ if getattr(tinsmith, name)} == {
         *("__version__", "train", "train_async", "evaluate", "evaluate_async", "Run", "UserError"),
-        *("Row", "Trajectory", "Turn", "Sandbox", "Ran", "ToolContext", "GraderError", "AdvisorTask", "Score"),
+        *(
+            "Row",
+            "Trajectory",
+            "Turn",
+            "Sandbox",
+            "Ran",
+            "ToolContext",
+            "GraderError",
+            "AdvisorTask",
+            "Score",
+        ),
     }
     commands = typer.main.get_command(app).commands
-    assert {name: {each.opts[0] for each in command.params} for name, command in commands.items()} == {
+    assert {
+        name: {each.opts[0] for each in command.params} for name, command in commands.items()
+    } == {
         "serve": MODEL_FLAGS
         | {"--port", "--host", "--data-dir", "--language-model-only", "--chat-template"}
         | {"--session-retention-sec", "--snapshot-interval-sec"}
@@ -46,21 +67,56 @@ def test_public_names_flags_and_settings():
         "keys": set(),
         "data": set(),
     }
-    assert {name: {each.opts[0] for each in command.params} for name, command in commands["data"].commands.items()} == {
-        "show": {"source", "--json", "--sft", "--limit", "--subset", "--prompt-column", "--answer-column"}
-        | {"--choices-column", "--ignore-column", "--ignore-field", "--template-field", "--encoding", "--max-row-mb"},
+    assert {
+        name: {each.opts[0] for each in command.params}
+        for name, command in commands["data"].commands.items()
+    } == {
+        "show": {
+            "source",
+            "--json",
+            "--sft",
+            "--limit",
+            "--subset",
+            "--prompt-column",
+            "--answer-column",
+        }
+        | {
+            "--choices-column",
+            "--ignore-column",
+            "--ignore-field",
+            "--template-field",
+            "--encoding",
+            "--max-row-mb",
+        },
     }
-    assert {name: {each.opts[0] for each in command.params} for name, command in commands["keys"].commands.items()} == {
+    assert {
+        name: {each.opts[0] for each in command.params}
+        for name, command in commands["keys"].commands.items()
+    } == {
         "create": {"user", "--data-dir"},
         "list": {"--data-dir"},
         "revoke": {"key_id", "--data-dir"},
     }
     assert set(vars(Limits())) == {
-        *("pass_bytes", "prompt_bytes", "upload_bytes", "request_tokens", "samples", "rank", "image_pixels"),
+        *(
+            "pass_bytes",
+            "prompt_bytes",
+            "upload_bytes",
+            "request_tokens",
+            "samples",
+            "rank",
+            "image_pixels",
+        ),
         *("queued_requests", "queued_samples", "queued_bytes"),
     }
     assert set(vars(TorchSettings())) == {
-        *("micro_batch_tokens", "gradient_checkpointing", "kv_cache_tokens", "max_batch_sequences", "prefill_tokens"),
+        *(
+            "micro_batch_tokens",
+            "gradient_checkpointing",
+            "kv_cache_tokens",
+            "max_batch_sequences",
+            "prefill_tokens",
+        ),
         *("fused_decoding", "cuda_graphs", "flex_attention", "run_ahead"),
     }
 
@@ -72,16 +128,42 @@ def test_public_routes():
     served = create_app(NoSessions(), None, Access(None, None))
     assert {path.removeprefix("/api/v1/") for path in served.openapi()["paths"]} == {
         "/metrics",
-        *("healthz", "client/config", "client/dynamic_config", "telemetry", "get_server_capabilities"),
-        *("create_session", "session_heartbeat", "sessions/{session_id}/finish", "retrieve_future", "cancel_future"),
+        *(
+            "healthz",
+            "client/config",
+            "client/dynamic_config",
+            "telemetry",
+            "get_server_capabilities",
+        ),
+        *(
+            "create_session",
+            "session_heartbeat",
+            "sessions/{session_id}/finish",
+            "retrieve_future",
+            "cancel_future",
+        ),
         *("create_model", "get_info", "forward_backward", "optim_step"),
         *("save_weights", "save_weights_for_sampler", "load_weights", "weights_info"),
-        *("checkpoints", "training_runs/{run}/checkpoints", "training_runs/{run}/checkpoints/{kind}/{name}"),
+        *(
+            "checkpoints",
+            "training_runs/{run}/checkpoints",
+            "training_runs/{run}/checkpoints/{kind}/{name}",
+        ),
         "training_runs/{run}/checkpoints/{kind}/{name}/ttl",
         *("create_sampling_session", "samplers/{sampler_id}", "asample"),
-        *("auth/token", "auth/apikey/me", "join_sampling_session", "save_weights_external", "copy_weights"),
+        *(
+            "auth/token",
+            "auth/apikey/me",
+            "join_sampling_session",
+            "save_weights_external",
+            "copy_weights",
+        ),
         *("sessions", "sessions/{session_id}", "sessions/search", "checkpoints/search"),
-        *("training_runs", "training_runs/{run}", "training_runs/{run}/checkpoints/{kind}/{name}/publish"),
+        *(
+            "training_runs",
+            "training_runs/{run}",
+            "training_runs/{run}/checkpoints/{kind}/{name}/publish",
+        ),
         "training_runs/{run}/checkpoints/{kind}/{name}/external_weights_urls",
         "training_runs/{run}/checkpoints/{kind}/{name}/archive",
         *("external_weights_upload_start", "external_weights_upload_finish"),
@@ -91,10 +173,16 @@ def test_public_routes():
 
 def test_help_imports_no_model_framework():
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "tinsmith", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "tinsmith", "--help"],
+        capture_output=True,
+        text=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert ("serve" in done.stdout, "typer" in imported, imported & {"torch", "transformers"}) == (True, True, set())
+    assert ("serve" in done.stdout, "typer" in imported, imported & {"torch", "transformers"}) == (
+        True,
+        True,
+        set(),
+    )
     assert not imported & {"jax", "flax"}
 
 
@@ -104,7 +192,9 @@ def run(monkeypatch, model_folder, tmp_path):
 
     def run(command, *flags):
         own = ["--data-dir", str(tmp_path / "data"), "--port", "0"] if command == "serve" else []
-        monkeypatch.setattr(sys, "argv", ["tinsmith", command, "--base-model", str(model_folder), *own, *flags])
+        monkeypatch.setattr(
+            sys, "argv", ["tinsmith", command, "--base-model", str(model_folder), *own, *flags]
+        )
         monkeypatch.chdir(tmp_path)
         with pytest.raises(SystemExit) as stopped:
             cli.main()
@@ -130,7 +220,10 @@ def run(monkeypatch, model_folder, tmp_path):
         (["--backend-config", '{"kv_cache_tokens": 1000000000000}'], "free memory holds only"),
         (["--base-model", "./missing"], "not a folder"),
         (["--data-dir", __file__], "as the data folder"),
-        (["--backend-config", '{"trainer.placement.colocate_all": true}'], "dotted key of SkyRL's trainer"),
+        (
+            ["--backend-config", '{"trainer.placement.colocate_all": true}'],
+            "dotted key of SkyRL's trainer",
+        ),
         (["--base-model", "./twice", "--base-model", "./twice"], "more than once"),
         (["--backend", "fdsp"], "Did you mean 'fsdp'"),
         (["--ray-address", "127.0.0.1:1"], "no effect unless the backend is fsdp"),
@@ -141,9 +234,30 @@ def run(monkeypatch, model_folder, tmp_path):
         (["--session-timeout-sec", "0"], "or -1 for never"),
         (["--session-cleanup-interval-sec", "nan"], "or -1 for never"),
         (["--external-inference-api-key", "secret"], "no effect without --external-inference-url"),
-        (["--external-inference-url", "http://127.0.0.1:1", "--inference-config", '{"urls": []}'], "not both"),
-        (["--external-inference-url", "http://127.0.0.1:1", "--base-model", "a", "--base-model", "b"], "one base"),
-        (["--backend", "jax", "--backend-config", '{"num_processes": 2}', "--base-model", "a"], "several hosts hold"),
+        (
+            [
+                "--external-inference-url",
+                "http://127.0.0.1:1",
+                "--inference-config",
+                '{"urls": []}',
+            ],
+            "not both",
+        ),
+        (
+            [
+                "--external-inference-url",
+                "http://127.0.0.1:1",
+                "--base-model",
+                "a",
+                "--base-model",
+                "b",
+            ],
+            "one base",
+        ),
+        (
+            ["--backend", "jax", "--backend-config", '{"num_processes": 2}', "--base-model", "a"],
+            "several hosts hold",
+        ),
         (["--chat-template", "missing.jinja"], "missing.jinja cannot be read"),
     ],
 )
@@ -152,14 +266,18 @@ def test_serve_says_why_it_cannot_start(run, flags, message):
 
 
 @pytest.mark.parametrize(("text", "message"), [("a\n{% if %}", "line 2"), (" ", "is empty")])
-def test_a_broken_chat_template_is_refused_before_a_model_is_looked_for(run, tmp_path, text, message):
+def test_a_broken_chat_template_is_refused_before_a_model_is_looked_for(
+    run, tmp_path, text, message
+):
     (tmp_path / "template").write_text(text)
     assert message in run("serve", "--base-model", "./missing", "--chat-template", "template")
 
 
 def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monkeypatch):
     given = []
-    monkeypatch.setattr("tinsmith.launch.serve", lambda models, options, ready: given.append(options))
+    monkeypatch.setattr(
+        "tinsmith.launch.serve", lambda models, options, ready: given.append(options)
+    )
     monkeypatch.setenv("SKYRL_DATABASE_URL", "sqlite:///named.db")
     assert run("serve", "--session-timeout-sec", "-1", "--session-cleanup-interval-sec", "-1") == 0
     assert (given[0].database_url, given[0].session_timeout, given[0].cleanup_interval) == (
@@ -170,7 +288,8 @@ def test_skyrls_variable_names_the_database_and_minus_one_means_never(run, monke
 
 
 @pytest.mark.parametrize(
-    ("address", "index", "message"), [("127.0.0.1", "1", "must be host:port"), ("127.0.0.1:1", "2", "from 1 to 1")]
+    ("address", "index", "message"),
+    [("127.0.0.1", "1", "must be host:port"), ("127.0.0.1:1", "2", "from 1 to 1")],
 )
 def test_a_worker_says_why_it_cannot_start(monkeypatch, address, index, message):
     flags = ["--coordinator-address", address, "--num-processes", "2", "--process-id", index]
@@ -180,7 +299,9 @@ def test_a_worker_says_why_it_cannot_start(monkeypatch, address, index, message)
         cli.main()
 
 
-@pytest.mark.parametrize("words", [["a.toml", "--steps", "3"], ["a.toml", "--steps=3"], ["--steps", "3", "a.toml"]])
+@pytest.mark.parametrize(
+    "words", [["a.toml", "--steps", "3"], ["a.toml", "--steps=3"], ["--steps", "3", "a.toml"]]
+)
 def test_a_key_that_is_given_as_a_flag_is_shown_its_form(monkeypatch, words):
     monkeypatch.setattr(sys, "argv", ["tinsmith", "train", *words])
     with pytest.raises(SystemExit, match=r"no flag --steps\. .*steps=10"):
@@ -194,7 +315,10 @@ def test_serve_says_when_its_port_is_taken(run):
 
 def test_the_demo_never_writes_over_a_folder(run, tmp_path, capsys):
     assert [run("demo", "--steps", "1") for _ in range(2)] == [0, 0]
-    assert sorted(path.parent.name for path in tmp_path.glob("runs/*/adapter_config.json")) == ["demo-1", "demo-2"]
+    assert sorted(path.parent.name for path in tmp_path.glob("runs/*/adapter_config.json")) == [
+        "demo-1",
+        "demo-2",
+    ]
     assert "tinsmith dashboard runs/demo-2" in capsys.readouterr().out
     assert [(each.name, each.summary()["step"]) for each in Runs([tmp_path / "runs"]).scan()] == [
         ("demo-1", 1),

@@ -28,9 +28,21 @@ from tinsmith import cli, train
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.remote.download import RemoteCheckpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers|fan_in_fan_out|experimental)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(tie_word_embeddings|embedding layers|fan_in_fan_out|experimental)"
+)
 
-FAMILIES = ["llama", "gpt2", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma3", "qwen3_5", "vision", "qwen3_5_vision"]
+FAMILIES = [
+    "llama",
+    "gpt2",
+    "qwen3_moe",
+    "deepseek_v3",
+    "gpt_oss",
+    "gemma3",
+    "qwen3_5",
+    "vision",
+    "qwen3_5_vision",
+]
 ANY_PATH = "tinker://run/weights/name"
 
 
@@ -62,7 +74,9 @@ def trained(server, bases):
     """Gives a checkpoint's path, and the server's log-probabilities for it."""
 
     def trained(family="llama", learning_rate=1e-3, **options):
-        trainer = service.create_lora_training_client(str(bases[family]), **{"rank": 4, "seed": 0} | options).result()
+        trainer = service.create_lora_training_client(
+            str(bases[family]), **{"rank": 4, "seed": 0} | options
+        ).result()
         before = sdk.probe(trainer)
         sdk.train(trainer, 3, learning_rate=learning_rate)
         after = sdk.probe(trainer)
@@ -88,7 +102,9 @@ def export(server, monkeypatch, out):
     """Runs the command, and returns its exit status or message."""
 
     def export(path, *flags, folder=out):
-        monkeypatch.setattr(sys, "argv", ["tinsmith", "export", path, str(folder), *map(str, flags)])
+        monkeypatch.setattr(
+            sys, "argv", ["tinsmith", "export", path, str(folder), *map(str, flags)]
+        )
         with pytest.raises(SystemExit) as stopped:
             cli.main()
         return stopped.value.code
@@ -98,7 +114,11 @@ def export(server, monkeypatch, out):
 
 
 def load(folder, family="llama"):
-    auto = transformers.AutoModelForImageTextToText if "vision" in family else transformers.AutoModelForCausalLM
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if "vision" in family
+        else transformers.AutoModelForCausalLM
+    )
     model, report = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return model
@@ -132,10 +152,15 @@ def answering(reply):
 
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_an_adapter_and_its_merged_model_give_the_servers_logprobs(family, trained, export, bases, out):
+def test_an_adapter_and_its_merged_model_give_the_servers_logprobs(
+    family, trained, export, bases, out
+):
     path, expected = trained(family)
     assert export(path) == 0
-    assert {file.name for file in out.iterdir()} == {"adapter_config.json", "adapter_model.safetensors"}
+    assert {file.name for file in out.iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
     assert_gives(peft.PeftModel.from_pretrained(load(bases[family], family), out), expected)
 
     assert export(path, "--merge", folder=out.with_name("merged")) == 0
@@ -145,7 +170,9 @@ def test_an_adapter_and_its_merged_model_give_the_servers_logprobs(family, train
     assert set(os.listdir(out.with_name("merged"))) == set(os.listdir(bases[family]))
 
 
-def test_a_vision_models_adapter_is_never_half_applied_to_its_text_model(trained, export, bases, out):
+def test_a_vision_models_adapter_is_never_half_applied_to_its_text_model(
+    trained, export, bases, out
+):
     assert export(trained("qwen3_5_vision")[0]) == 0
     with pytest.raises(ValueError, match="Target module ModuleList"):
         peft.AutoPeftModelForCausalLM.from_pretrained(out)
@@ -169,7 +196,9 @@ def test_a_merged_model_stays_tied_if_its_head_was_not_adapted(trained, export, 
 
 def test_a_merged_vision_model_has_its_tower_and_its_processor(trained, export, bases, out):
     assert export(trained("vision")[0], "--merge") == 0
-    towers = (load(folder, "vision").model.vision_model.state_dict() for folder in (out, bases["vision"]))
+    towers = (
+        load(folder, "vision").model.vision_model.state_dict() for folder in (out, bases["vision"])
+    )
     torch.testing.assert_close(*towers, rtol=0, atol=0)
     processor = transformers.AutoProcessor.from_pretrained(out)
     assert (processor.image_seq_len, processor.tokenizer.tokenize("a...")) == (4, ["a", "..."])
@@ -185,13 +214,19 @@ def test_a_critic_keeps_its_value_head(trained, export, out, flags):
     }
 
 
-def test_a_smaller_dtype_says_how_much_of_the_update_it_lost(trained, export, out, bases, tmp_path, caplog):
+def test_a_smaller_dtype_says_how_much_of_the_update_it_lost(
+    trained, export, out, bases, tmp_path, caplog
+):
     base = load(bases["llama"]).bfloat16()
     base.save_pretrained(tmp_path / "base")
     path, _ = trained(learning_rate=1e-4, train_unembed=False)
-    assert export(path, "--merge", "--base-model", tmp_path / "base", folder=tmp_path / "exact") == 0
+    assert (
+        export(path, "--merge", "--base-model", tmp_path / "base", folder=tmp_path / "exact") == 0
+    )
     with caplog.at_level(logging.WARNING):
-        assert export(path, "--merge", "--base-model", tmp_path / "base", "--dtype", "bfloat16") == 0
+        assert (
+            export(path, "--merge", "--base-model", tmp_path / "base", "--dtype", "bfloat16") == 0
+        )
     start, exact, rounded = (
         torch.nn.utils.parameters_to_vector(each.parameters()).detach()
         for each in (base, load(tmp_path / "exact"), load(out))
@@ -205,7 +240,10 @@ def test_a_smaller_dtype_says_how_much_of_the_update_it_lost(trained, export, ou
 
 def test_generation_settings_are_kept_as_they_were(checkpoint, export, out, bases, tmp_path):
     base = shutil.copytree(bases["llama"], tmp_path / "base")
-    settings = {"temperature": 0.5, "do_sample": False}  # transformers loads this, but refuses to save it
+    settings = {
+        "temperature": 0.5,
+        "do_sample": False,
+    }  # transformers loads this, but refuses to save it
     (base / "generation_config.json").write_text(json.dumps(settings))
     assert export(checkpoint, "--merge", "--base-model", base) == 0
     assert json.loads((out / "generation_config.json").read_text()) == settings
@@ -216,8 +254,18 @@ def run(bases, tmp_path):
     """Two steps of SFT, each of which is saved."""
 
     def run(**keys):
-        config = {"model": str(bases["llama"]), "method": "sft", "steps": 2, "batch_size": 1, "lora": {"rank": 4}}
-        config |= {"data": {"train": [{"input_ids": sdk.PROBE, "loss_mask": [0] + [1] * (len(sdk.PROBE) - 1)}]}}
+        config = {
+            "model": str(bases["llama"]),
+            "method": "sft",
+            "steps": 2,
+            "batch_size": 1,
+            "lora": {"rank": 4},
+        }
+        config |= {
+            "data": {
+                "train": [{"input_ids": sdk.PROBE, "loss_mask": [0] + [1] * (len(sdk.PROBE) - 1)}]
+            }
+        }
         config |= {"optimizer": {"learning_rate": 1e-2}, "checkpoints": {"interval": 1}}
         train(config | keys, run_dir=str(tmp_path / "run"), progress=False)
         return tmp_path / "run"
@@ -229,10 +277,16 @@ def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, mon
     monkeypatch.delenv("TINKER_BASE_URL")
     folder = run()
     first, last = steps = sorted(folder.glob("checkpoints/*"))
-    adapted = (peft.PeftModel.from_pretrained(load(bases["llama"]), each / "policy") for each in steps)
-    early, late = (reference.continuation_logprobs(each, sdk.PROBE[:1], sdk.PROBE[1:]) for each in adapted)
+    adapted = (
+        peft.PeftModel.from_pretrained(load(bases["llama"]), each / "policy") for each in steps
+    )
+    early, late = (
+        reference.continuation_logprobs(each, sdk.PROBE[:1], sdk.PROBE[1:]) for each in adapted
+    )
     assert np.abs(np.subtract(early, late)).max() > 0.01
-    assert_refused(export(str(folder / "checkpoints")), "has no tinsmith.json. Give a run's folder", out)
+    assert_refused(
+        export(str(folder / "checkpoints")), "has no tinsmith.json. Give a run's folder", out
+    )
     assert_refused(export(f"{folder}s"), "there is no folder .*runs'.*Give a run's folder", out)
     assert export(str(folder), "--merge") == 0
     assert "newest checkpoint, step-000002" in caplog.text
@@ -243,7 +297,9 @@ def test_a_run_is_exported_with_no_server(run, export, bases, out, tmp_path, mon
     assert (last / "policy" / "adapter_model.safetensors").exists()
 
 
-def test_a_run_on_a_server_is_fetched_from_the_one_that_the_user_names(run, server, export, out, monkeypatch):
+def test_a_run_on_a_server_is_fetched_from_the_one_that_the_user_names(
+    run, server, export, out, monkeypatch
+):
     folder = run(server=server.url)
     path = json.loads(max(folder.glob("checkpoints/*/policy/tinker.json")).read_text())["path"]
     with server.connect() as service:
@@ -268,11 +324,16 @@ def test_a_model_from_the_hub_is_merged_with_its_tokenizer(export, out, tmp_path
     actual = reference.continuation_logprobs(load(out), sdk.PROBE[:1], sdk.PROBE[1:])
     np.testing.assert_allclose(actual, expected, rtol=0, atol=5e-4)
     chat = [{"role": "user", "content": "Name a metal."}]
-    ours, theirs = (transformers.AutoTokenizer.from_pretrained(each).apply_chat_template(chat) for each in (out, name))
+    ours, theirs = (
+        transformers.AutoTokenizer.from_pretrained(each).apply_chat_template(chat)
+        for each in (out, name)
+    )
     assert ours["input_ids"] == theirs["input_ids"]
 
 
-def test_the_command_leaves_the_server_as_it_was_and_needs_no_model_framework(checkpoint, server, out):
+def test_the_command_leaves_the_server_as_it_was_and_needs_no_model_framework(
+    checkpoint, server, out
+):
     def records():
         rest = tinker.RestClient(base_url=server.url)
         lists = rest.list_training_runs().result(), rest.list_user_checkpoints().result()
@@ -280,13 +341,20 @@ def test_the_command_leaves_the_server_as_it_was_and_needs_no_model_framework(ch
 
     before = records()
     command = [sys.executable, "-X", "importtime", "-m", "tinsmith", "export", checkpoint, out]
-    done = subprocess.run(command, env=os.environ | server.environment, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        command, env=os.environ | server.environment, capture_output=True, text=True, check=True
+    )
     assert done.stdout == f"The PEFT adapter is in {out}\n"
-    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "transformers"}
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {
+        "torch",
+        "transformers",
+    }
     assert records() == before
 
 
-def test_bad_arguments_get_one_line_and_leave_nothing(checkpoint, trained, export, out, bases, tmp_path):
+def test_bad_arguments_get_one_line_and_leave_nothing(
+    checkpoint, trained, export, out, bases, tmp_path
+):
     tiny.model(intermediate_size=32).save_pretrained(tmp_path / "narrow")
     for arguments, message in [
         (["best"], "is not tinker://"),
@@ -321,7 +389,10 @@ def test_the_folder_is_checked_before_the_server_is_asked(export, tmp_path, monk
 def test_a_missing_or_wrong_server_is_an_error(checkpoint, export, out, monkeypatch):
     monkeypatch.setenv("TINKER_API_KEY", "wrong")
     assert_refused(export(checkpoint), "tml-", out)
-    with socket.socket() as closed, answering(lambda _: [b"HTTP/1.0 200 OK\r\n\r\n<html>"]) as other:
+    with (
+        socket.socket() as closed,
+        answering(lambda _: [b"HTTP/1.0 200 OK\r\n\r\n<html>"]) as other,
+    ):
         closed.bind(("127.0.0.1", 0))
         for url, message in [
             ("", "TINKER_BASE_URL is not set"),
@@ -367,14 +438,23 @@ def in_the_form_of_transformers_4(base, **changes):
     config = json.loads((base / "config.json").read_text())
     del config["rope_parameters"], config["dtype"]
     scaling = {"rope_type": "linear", "factor": 2.0}
-    config |= {"rope_theta": 500000.0, "rope_scaling": scaling, "torch_dtype": "bfloat16", "own_key": [1]} | changes
+    config |= {
+        "rope_theta": 500000.0,
+        "rope_scaling": scaling,
+        "torch_dtype": "bfloat16",
+        "own_key": [1],
+    } | changes
     (base / "config.json").write_text(json.dumps(config))
     return config
 
 
 @pytest.mark.parametrize(
     ("lora", "changed"),
-    [({"rank": 4}, {}), ({"rank": 0}, {}), ({"rank": 4, "train_unembed": True}, {"tie_word_embeddings": False})],
+    [
+        ({"rank": 4}, {}),
+        ({"rank": 0}, {}),
+        ({"rank": 4, "train_unembed": True}, {"tie_word_embeddings": False}),
+    ],
 )
 def test_a_whole_model_has_its_bases_own_files_but_for_what_training_changed(
     run, export, bases, out, tmp_path, lora, changed
@@ -382,17 +462,26 @@ def test_a_whole_model_has_its_bases_own_files_but_for_what_training_changed(
     base = shutil.copytree(bases["llama"], tmp_path / "base")
     config = in_the_form_of_transformers_4(base)
     assert export(str(run(model=str(base), lora=lora)), "--merge") == 0
-    assert json.loads((out / "config.json").read_text()) == config | {"torch_dtype": "float32"} | changed
+    assert (
+        json.loads((out / "config.json").read_text())
+        == config | {"torch_dtype": "float32"} | changed
+    )
     for name in set(os.listdir(base)) - {"config.json", "model.safetensors"}:
         assert (out / name).read_bytes() == (base / name).read_bytes()
 
 
-def test_a_whole_model_keeps_the_tensors_that_transformers_does_not_load(checkpoint, export, bases, out, tmp_path):
+def test_a_whole_model_keeps_the_tensors_that_transformers_does_not_load(
+    checkpoint, export, bases, out, tmp_path
+):
     base = shutil.copytree(bases["llama"], tmp_path / "base")
     extra = {"mtp.fc.weight": np.arange(6, dtype=np.float32)}
-    save_file(load_file(base / "model.safetensors") | extra, base / "model.safetensors", {"format": "pt"})
+    save_file(
+        load_file(base / "model.safetensors") | extra, base / "model.safetensors", {"format": "pt"}
+    )
     assert export(checkpoint, "--merge", "--base-model", base) == 0
-    shard = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]["mtp.fc.weight"]
+    shard = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"][
+        "mtp.fc.weight"
+    ]
     np.testing.assert_array_equal(load_file(out / shard)["mtp.fc.weight"], extra["mtp.fc.weight"])
     _, report = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not report["missing_keys"]

@@ -1,16 +1,18 @@
-"""The extras resolve together on Linux. uv reads the packages' metadata from the index, and installs nothing."""
+"""The extras resolve together on Linux. uv reads the packages' metadata from the index, and
+installs nothing.
+"""
 
 import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from tests import needs
+from tests.paths import ROOT
 
-PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
+PYPROJECT = ROOT / "pyproject.toml"
 EXTRAS = sorted(tomllib.loads(PYPROJECT.read_text())["project"]["optional-dependencies"])
 
 
@@ -20,7 +22,11 @@ def resolve(extras, python, folder):
     excluded = folder / "excluded.txt"
     excluded.write_text("libtpu")  # JAX pins it, nothing else needs it, and not every mirror has it
     command = [sys.executable, "-m", "uv", "pip", "compile", PYPROJECT, f"--excludes={excluded}"]
-    command += [f"--python-version={python}", "--python-platform=x86_64-manylinux_2_34", "--no-python-downloads"]
+    command += [
+        f"--python-version={python}",
+        "--python-platform=x86_64-manylinux_2_34",
+        "--no-python-downloads",
+    ]
     command += [f"--extra={extra}" for extra in extras]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if "Failed to fetch" in result.stderr:
@@ -30,8 +36,12 @@ def resolve(extras, python, folder):
 
 
 def cuda_versions(packages):
-    """The builds of these libraries for CUDA 12 and 13 are different packages, which overwrite each other's files."""
-    return set(re.findall(r"^nvidia-(?:cudnn|nccl|nvshmem)-cu(\d+)$", "\n".join(packages), re.MULTILINE))
+    """The builds of these libraries for CUDA 12 and 13 are different packages, which overwrite each
+    other's files.
+    """
+    return set(
+        re.findall(r"^nvidia-(?:cudnn|nccl|nvshmem)-cu(\d+)$", "\n".join(packages), re.MULTILINE)
+    )
 
 
 def test_jax_and_the_newest_pytorch_take_the_same_cuda(tmp_path):

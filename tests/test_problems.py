@@ -22,7 +22,10 @@ def test_a_lone_problem_is_raised_as_it_was_found():
 def test_the_good_items_are_kept_and_one_cause_takes_one_line():
     problems = Problems()
     assert problems.each(range(2000), even) == list(range(0, 2000, 2))
-    with pytest.raises(UserError, match=r"^line 1: it is odd \(likewise line 3; line 5; .* line 21; and 989 more\)$"):
+    with pytest.raises(
+        UserError,
+        match=r"^line 1: it is odd \(likewise line 3; line 5; .* line 21; and 989 more\)$",
+    ):
         problems.raise_any()
 
 
@@ -36,7 +39,10 @@ def test_nested_problems_make_one_list_and_each_has_its_place():
     problems.each(["model", "model"], refuse)
     with pytest.raises(UserError) as raised:
         problems.raise_any()
-    assert str(raised.value) == "there are 3 problems:\n  - a.csv: no prompt\n  - a.csv: no answer\n  - no model"
+    assert (
+        str(raised.value)
+        == "there are 3 problems:\n  - a.csv: no prompt\n  - a.csv: no answer\n  - no model"
+    )
 
 
 def test_causes_past_the_limit_are_counted():

@@ -1,4 +1,6 @@
-"""The least time that a workload could take, from the arithmetic and the weight traffic that it cannot do without."""
+"""The least time that a workload could take, from the arithmetic and the weight traffic that it
+cannot do without.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +11,9 @@ from benchmarks.models import Setup
 from benchmarks.workloads import RANK, Crowd, Example, Grpo, Rollout, Tenants, Train, Work
 
 _DENSE_FAMILIES = ("llama", "qwen2", "qwen3")
-_ADAM_BYTES = 7 * 4  # it reads a weight, its gradient and two moments, and writes three of them, in fp32
+_ADAM_BYTES = (
+    7 * 4
+)  # it reads a weight, its gradient and two moments, and writes three of them, in fp32
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,19 @@ class Shape:
             return None
         hidden, heads = config.hidden_size, config.num_attention_heads
         size = getattr(config, "head_dim", None) or hidden // heads
-        widths = 2 * [heads * size] + 2 * [config.num_key_value_heads * size] + 3 * [config.intermediate_size]
+        widths = (
+            2 * [heads * size]
+            + 2 * [config.num_key_value_heads * size]
+            + 3 * [config.intermediate_size]
+        )
         adapter = sum(RANK * (hidden + width) for width in widths)
-        return cls(config.num_hidden_layers, hidden * sum(widths), adapter, heads * size, hidden * config.vocab_size)
+        return cls(
+            config.num_hidden_layers,
+            hidden * sum(widths),
+            adapter,
+            heads * size,
+            hidden * config.vocab_size,
+        )
 
     @property
     def weights(self) -> int:
@@ -53,7 +67,9 @@ def least_seconds(work: Work, shape: Shape, machine: Machine) -> float | None:
     if isinstance(work, Crowd):  # whose least time depends on how many histories the cache holds
         return None
     counted = phases(work, shape, machine.weight_bytes)
-    return sum(max(each.flops / machine.flops, each.traffic / machine.bandwidth) for each in counted)
+    return sum(
+        max(each.flops / machine.flops, each.traffic / machine.bandwidth) for each in counted
+    )
 
 
 def phases(work: Work, shape: Shape, weight_bytes: int) -> list[Phase]:
@@ -63,11 +79,16 @@ def phases(work: Work, shape: Shape, weight_bytes: int) -> list[Phase]:
         return _sampling([work], shape, weight_bytes)
     assert isinstance(work, Tenants | Grpo)
     rollouts = work.rollouts if isinstance(work, Tenants) else [work.rollout]
-    return _sampling(rollouts, shape, weight_bytes) + _training(list(map(_replies, rollouts)), shape, weight_bytes)
+    return _sampling(rollouts, shape, weight_bytes) + _training(
+        list(map(_replies, rollouts)), shape, weight_bytes
+    )
 
 
 def _training(tenants: Sequence[Sequence[Example]], shape: Shape, weight_bytes: int) -> list[Phase]:
-    """A frozen weight costs 2 operations forward and 2 for its input's gradient. It has no gradient of its own."""
+    """A frozen weight costs 2 operations forward and 2 for its input's gradient.
+
+    It has no gradient of its own.
+    """
     flops = 0.0
     for examples in tenants:
         rows, pairs, scored = _distinct(examples, shape.layers)
@@ -78,10 +99,14 @@ def _training(tenants: Sequence[Sequence[Example]], shape: Shape, weight_bytes: 
 
 
 def _sampling(tenants: Sequence[Rollout], shape: Shape, weight_bytes: int) -> list[Phase]:
-    """The prompts, and then each later token of all samples at once, with one reading of the weights for each."""
+    """The prompts, and then each later token of all samples at once, with one reading of the
+    weights for each.
+    """
     flops = [0.0] * max(each.max_tokens for each in tenants)
     for each in tenants:
-        rows, pairs, scored = _distinct([Example([*prompt, 0], len(prompt)) for prompt in each.prompts], shape.layers)
+        rows, pairs, scored = _distinct(
+            [Example([*prompt, 0], len(prompt)) for prompt in each.prompts], shape.layers
+        )
         lanes = len(each.prompts) * each.samples
         flops[0] += 2 * (rows * shape.layer + scored * shape.head) + 4 * pairs * shape.attention
         flops[0] += _applying_adapter(rows + lanes * (each.max_tokens - 1) * shape.layers, shape)
@@ -97,7 +122,8 @@ def _applying_adapter(rows: int, shape: Shape) -> int:
 
 
 def _distinct(examples: Sequence[Example], layers: int) -> tuple[int, int, int]:
-    """Counting a shared prefix once: tokens through a layer, pairs of a query and a key, and tokens through the head.
+    """Counting a shared prefix once: tokens through a layer, pairs of a query and a key, and tokens
+    through the head.
 
     The last layer counts only where the head follows it.
     """

@@ -1,4 +1,6 @@
-"""Measures the most that the device can do: its best rate of matrix products, and of reading memory."""
+"""Measures the most that the device can do: its best rate of matrix products, and of reading
+memory.
+"""
 
 import contextlib
 import functools
@@ -11,7 +13,10 @@ from typing import Any
 from benchmarks.models import Setup
 
 # rows, inputs, outputs
-_PRODUCTS = {"cpu": [(1024, 576, 1536), (2048, 2048, 2048)], "cuda": [(8192, 4096, 14336), (8192, 8192, 8192)]}
+_PRODUCTS = {
+    "cpu": [(1024, 576, 1536), (2048, 2048, 2048)],
+    "cuda": [(8192, 4096, 14336), (8192, 8192, 8192)],
+}
 _READ_BYTES = 2**30  # far more than a cache holds
 _TRIES = 5
 
@@ -26,7 +31,10 @@ class Machine:
     bandwidth: float  # bytes a second
 
     def __str__(self) -> str:
-        rates = f"{self.flops / 1e9:,.0f} GFLOP/s in {self.dtype}, and read {self.bandwidth / 1e9:,.1f} GB/s"
+        rates = (
+            f"{self.flops / 1e9:,.0f} GFLOP/s in {self.dtype}, "
+            f"and read {self.bandwidth / 1e9:,.1f} GB/s"
+        )
         return f"{self.name} multiplied matrices at {rates}"
 
 
@@ -34,17 +42,30 @@ def measure_machine(setup: Setup) -> Machine:
     import torch
 
     device, dtype = setup.place()
-    normal, is_gpu = functools.partial(torch.randn, device=device, dtype=dtype), device.type == "cuda"
+    normal, is_gpu = (
+        functools.partial(torch.randn, device=device, dtype=dtype),
+        device.type == "cuda",
+    )
     flops = max(
         2 * rows * inputs * outputs / _best_seconds(routine)
         for rows, inputs, outputs in _PRODUCTS[device.type]
         for routine in _products(normal(rows, inputs), normal(outputs, inputs))
     )
     weights = torch.ones(_READ_BYTES // dtype.itemsize // 4096, 4096, device=device, dtype=dtype)
-    reads = [weights.sum, functools.partial(weights.mv, normal(4096)), *_products(normal(1, 4096), weights)]
+    reads = [
+        weights.sum,
+        functools.partial(weights.mv, normal(4096)),
+        *_products(normal(1, 4096), weights),
+    ]
     bandwidth = _READ_BYTES / min(map(_best_seconds, reads))
-    name = torch.cuda.get_device_name() if is_gpu else f"The CPU, on {torch.get_num_threads()} threads,"
-    return Machine(name, is_gpu, str(dtype).removeprefix("torch."), dtype.itemsize, flops, bandwidth)
+    name = (
+        torch.cuda.get_device_name()
+        if is_gpu
+        else f"The CPU, on {torch.get_num_threads()} threads,"
+    )
+    return Machine(
+        name, is_gpu, str(dtype).removeprefix("torch."), dtype.itemsize, flops, bandwidth
+    )
 
 
 def _products(x: Any, weight: Any) -> Iterator[Callable[[], object]]:
@@ -58,7 +79,9 @@ def _products(x: Any, weight: Any) -> Iterator[Callable[[], object]]:
     if x.is_cpu and torch.backends.mkldnn.is_available():
         with contextlib.suppress(RuntimeError):  # not every build can pack a weight
             packed = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
-            yield functools.partial(torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], "")
+            yield functools.partial(
+                torch.ops.mkldnn._linear_pointwise, x, packed, None, "none", [], ""
+            )
     if x.is_cpu and torch.backends.mkl.is_available() and len(x) > 1:
         with contextlib.suppress(RuntimeError, AttributeError):
             packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, len(x))
@@ -71,7 +94,10 @@ def _best_seconds(routine: Callable[[], object]) -> float:
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    """Seconds and the result. All that it leaves queued on a GPU counts, and nothing that was queued before."""
+    """Seconds and the result.
+
+    All that it leaves queued on a GPU counts, and nothing that was queued before.
+    """
     wait_for_gpu()
     begun = time.perf_counter()
     result = work()

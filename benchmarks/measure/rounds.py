@@ -10,8 +10,11 @@ from benchmarks.measure.runner import Runner, Side, SideError, Timing
 from benchmarks.workloads import Episode, Train, Work, warm_up
 
 OUT_OF_MEMORY = "out of memory"
-_LOSS_TOLERANCE = 0.05  # the adapters start from different random matrices, and drift apart as they train
-_MOST_WARM_UPS = 12  # fresh tokens are packed differently, and JAX compiles each size of pack when it first sees it
+_LOSS_TOLERANCE = (
+    0.05  # the adapters start from different random matrices, and drift apart as they train
+)
+# fresh tokens are packed differently, and JAX compiles each size of pack when it first sees it
+_MOST_WARM_UPS = 12
 
 
 @dataclass
@@ -26,9 +29,17 @@ class Result:
 
 
 def take_turns(
-    name: str, runners: Sequence[Runner], work_of: Callable[[int], Work], repeats: int, *, on_gpu: bool
+    name: str,
+    runners: Sequence[Runner],
+    work_of: Callable[[int], Work],
+    repeats: int,
+    *,
+    on_gpu: bool,
 ) -> dict[Side, Result]:
-    """Each side goes on until `repeats` of its rounds have counted, or it fails. `work_of` makes a round's work."""
+    """Each side goes on until `repeats` of its rounds have counted, or it fails.
+
+    `work_of` makes a round's work.
+    """
     results = {runner.side: Result() for runner in runners}
 
     def turn(runner: Runner, number: int = 0) -> None:
@@ -42,12 +53,19 @@ def take_turns(
             result.failure = OUT_OF_MEMORY if error.is_out_of_memory else "failed"
             print(f"{name}, {side.label}: {error}", file=sys.stderr)
             return
-        note = " (warm-up)" if not number else " (compiled, so not counted)" if timing.compiled else ""
-        print(f"{name}, {side.label}: {timing.seconds:.3f} s for {timing.done:g}{note}", file=sys.stderr)
+        note = (
+            " (warm-up)" if not number else " (compiled, so not counted)" if timing.compiled else ""
+        )
+        print(
+            f"{name}, {side.label}: {timing.seconds:.3f} s for {timing.done:g}{note}",
+            file=sys.stderr,
+        )
         if number:
             result.timings.append(timing)
 
-    with ThreadPoolExecutor() as threads:  # no time counts yet, so the sides start and warm up at once
+    with (
+        ThreadPoolExecutor() as threads
+    ):  # no time counts yet, so the sides start and warm up at once
         list(threads.map(turn, runners))
     for number in range(1, repeats + _MOST_WARM_UPS):
         for runner in runners:
@@ -64,5 +82,6 @@ def did_the_same(work: Work, peer: Result, ours: Result) -> bool:
         return all(math.isfinite(each.done) for each in (*peer.timings, *ours.timings))
     tolerance = _LOSS_TOLERANCE if isinstance(work, Train) else 0
     return all(
-        math.isclose(a.done, b.done, rel_tol=tolerance) for a, b in zip(peer.timings, ours.timings, strict=False)
+        math.isclose(a.done, b.done, rel_tol=tolerance)
+        for a, b in zip(peer.timings, ours.timings, strict=False)
     )

@@ -1,4 +1,6 @@
-"""Runs one side in a process of its own, so that its peak memory is its own, and its failure ends nothing else."""
+"""Runs one side in a process of its own, so that its peak memory is its own, and its failure ends
+nothing else.
+"""
 
 import asyncio
 import contextlib
@@ -15,12 +17,24 @@ from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.measure.machine import timed
 from benchmarks.models import Setup
-from benchmarks.workloads import Crowd, Episode, Example, Grpo, Queued, Rollout, SampleCall, Train, Work
+from benchmarks.workloads import (
+    Crowd,
+    Episode,
+    Example,
+    Grpo,
+    Queued,
+    Rollout,
+    SampleCall,
+    Train,
+    Work,
+)
 
 T = TypeVar("T")
 
 _SPAWN = multiprocessing.get_context("spawn")
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|MemoryError|RESOURCE_EXHAUSTED", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|MemoryError|RESOURCE_EXHAUSTED", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +99,9 @@ class Runner:
         except (EOFError, OSError):
             self._process.join()
             killed = self._process.exitcode == -signal.SIGKILL
-            answer = SideError("killed, as the system does when out of memory" if killed else "its process ended")
+            answer = SideError(
+                "killed, as the system does when out of memory" if killed else "its process ended"
+            )
         if isinstance(answer, SideError):
             self.stop()
             raise answer
@@ -93,18 +109,26 @@ class Runner:
 
 
 def elsewhere(function: Callable[..., T], *arguments: object) -> T:
-    """Calls it in a new process. This one must stay small, as its children's peak memory starts from its own."""
+    """Calls it in a new process.
+
+    This one must stay small, as its children's peak memory starts from its own.
+    """
     with ProcessPoolExecutor(1, _SPAWN) as child:
         return child.submit(function, *arguments).result()
 
 
 def _serve(side: Side, pipe: Connection) -> None:
-    """Answers calls until it is sent None. However it ends, it closes the side, so that no server is left behind."""
+    """Answers calls until it is sent None.
+
+    However it ends, it closes the side, so that no server is left behind.
+    """
     program = None
     try:
         for function, arguments in iter(pipe.recv, None):
             try:
-                program = program or pkgutil.resolve_name(f"benchmarks.sides.{side.program}")(side.setup)
+                program = program or pkgutil.resolve_name(f"benchmarks.sides.{side.program}")(
+                    side.setup
+                )
                 answer = function(program, *arguments)
             except Exception:
                 answer = SideError(traceback.format_exc())
@@ -137,7 +161,9 @@ async def _do(program: Any, work: Work, concurrency: int | None) -> float:
         return sum(await asyncio.gather(*(program.train(0, each.examples) for each in work.steps)))
     if isinstance(work, Crowd):
         sample = await program.sampler(0)
-        jobs = [_episode(sample, observations, work.max_tokens) for observations in work.observations]
+        jobs = [
+            _episode(sample, observations, work.max_tokens) for observations in work.observations
+        ]
     else:
         jobs = [_rl_step(program, tenant, rollout) for tenant, rollout in enumerate(work.rollouts)]
     places = asyncio.Semaphore(concurrency or len(jobs))

@@ -7,7 +7,16 @@ from benchmarks.measure.rounds import OUT_OF_MEMORY, Result, did_the_same
 from benchmarks.measure.runner import Side
 from benchmarks.workloads import Work
 
-_HEADINGS = ["Workload", "Peer", "Its time", "Ours", "Speed-up", "Share of the limit", "Its memory", "Ours"]
+_HEADINGS = [
+    "Workload",
+    "Peer",
+    "Its time",
+    "Ours",
+    "Speed-up",
+    "Share of the limit",
+    "Its memory",
+    "Ours",
+]
 
 
 @dataclass(frozen=True)
@@ -32,11 +41,17 @@ def table(rows: Sequence[Row], least_seconds: Callable[[Work], float | None]) ->
         name = f"`{row.name}`" + (f" on {row.sides[1].label}" if named else "")
         speed_up = share = ""
         if not (row.peer.failure or row.ours.failure):
-            speed_up = f"{min(row.peer.counted) / min(row.ours.counted):.2f}x" if row.is_sound else "different work"
+            speed_up = (
+                f"{min(row.peer.counted) / min(row.ours.counted):.2f}x"
+                if row.is_sound
+                else "different work"
+            )
         if not row.ours.failure and (least := least_seconds(row.work)):
             share = f"{least / min(row.ours.counted):.0%}"
         both = row.peer, row.ours
-        lines.append([name, row.sides[0].label, *map(_time, both), speed_up, share, *map(_memory, both)])
+        lines.append(
+            [name, row.sides[0].label, *map(_time, both), speed_up, share, *map(_memory, both)]
+        )
     heading, *body = (f"| {' | '.join(line)} |" for line in lines)
     return "\n".join([heading, "|---|---|" + "--:|" * (len(_HEADINGS) - 2), *body])
 

@@ -16,7 +16,10 @@ from tinsmith.engine.service import Engine
 
 
 def datum(example: Example) -> Datum:
-    inputs = {"target_tokens": np.array(example.tokens[1:]), "weights": np.array(example.weights(), np.float32)}
+    inputs = {
+        "target_tokens": np.array(example.tokens[1:]),
+        "weights": np.array(example.weights(), np.float32),
+    }
     return Datum(np.array(example.tokens[:-1]), inputs)
 
 
@@ -31,7 +34,9 @@ class Direct:
         model_id = await self._model(tenant)
         data = list(map(datum, examples))
         passed = self._engine.run_pass(model_id, data, LossSpec("cross_entropy"), backward=True)
-        result, _ = await asyncio.gather(passed, self._engine.optim_step(model_id, AdamParams(LEARNING_RATE)))
+        result, _ = await asyncio.gather(
+            passed, self._engine.optim_step(model_id, AdamParams(LEARNING_RATE))
+        )
         return result.metrics["loss:sum"]
 
     async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
@@ -42,8 +47,12 @@ class Direct:
 
         async def sample(work: Rollout) -> list[list[int]]:
             params = SamplingParams(work.max_tokens, stop_at_eos=False)
-            requests = [SampleRequest(np.array(prompt), params, work.samples) for prompt in work.prompts]
-            results = await asyncio.gather(*(self._engine.sample(weights, request) for request in requests))
+            requests = [
+                SampleRequest(np.array(prompt), params, work.samples) for prompt in work.prompts
+            ]
+            results = await asyncio.gather(
+                *(self._engine.sample(weights, request) for request in requests)
+            )
             return [sample.tokens.tolist() for result in results for sample in result.samples]
 
         return sample

@@ -1,4 +1,6 @@
-"""What the two trainers share, so that they do the same work: the model's folder, the prompts and the reward."""
+"""What the two trainers share, so that they do the same work: the model's folder, the prompts and
+the reward.
+"""
 
 import sys
 import tempfile
@@ -19,8 +21,8 @@ _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 class GrpoSide:
     """Each step is a new run, on a copy of the model with another tokenizer.
 
-    That has one letter for each token, so a prompt's text gives just its ids. Its end token is outside the vocabulary,
-    so every sample runs to the full length.
+    That has one letter for each token, so a prompt's text gives just its ids. Its end token is
+    outside the vocabulary, so every sample runs to the full length.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -34,7 +36,10 @@ class GrpoSide:
         core = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
         core.decoder = tokenizers.decoders.Fuse()
         transformers.PreTrainedTokenizerFast(
-            tokenizer_object=core, eos_token="<|end|>", pad_token=spell([0]), chat_template=_TEMPLATE
+            tokenizer_object=core,
+            eos_token="<|end|>",
+            pad_token=spell([0]),
+            chat_template=_TEMPLATE,
         ).save_pretrained(self.model)
 
     def close(self) -> int:
@@ -57,7 +62,13 @@ def reward(reply: str) -> float:
 
 def check_step(work: Rollout, tokens: int, metrics: Mapping[str, float]) -> None:
     """`tokens` counts the prompt and the reply of every sample."""
-    print(f"  entropy {metrics['entropy']:.2f}, gradient norm {metrics['grad_norm']:.3g}", file=sys.stderr)
+    print(
+        f"  entropy {metrics['entropy']:.2f}, gradient norm {metrics['grad_norm']:.3g}",
+        file=sys.stderr,
+    )
     expected = work.samples * sum(len(prompt) + work.max_tokens for prompt in work.prompts)
     if tokens != expected or not metrics["grad_norm"] > 0:
-        raise RuntimeError(f"the step should have had a gradient and {expected} tokens, but had {tokens}: {metrics}")
+        raise RuntimeError(
+            f"the step should have had a gradient and {expected} tokens, but had {tokens}: "
+            f"{metrics}"
+        )

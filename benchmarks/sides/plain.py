@@ -12,7 +12,9 @@ _MICRO_BATCH = 8
 
 
 def lora_config() -> peft.LoraConfig:
-    return peft.LoraConfig(r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.LoraConfig(
+        r=RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
 
 
 class Plain:
@@ -22,7 +24,9 @@ class Plain:
         self._model.generation_config.eos_token_id = None
         self._device = self._model.device
         trained = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
-        self._optimizer = torch.optim.AdamW(trained, LEARNING_RATE, (0.9, 0.95), 1e-12, 0.0, fused=True)
+        self._optimizer = torch.optim.AdamW(
+            trained, LEARNING_RATE, (0.9, 0.95), 1e-12, 0.0, fused=True
+        )
 
     async def train(self, tenant: int, examples: list[Example]) -> float:
         total = torch.zeros((), device=self._device)
@@ -31,9 +35,12 @@ class Plain:
             width = max(len(example.tokens) for example in batch)
             tokens = self._padded([example.tokens for example in batch], width)
             weights = self._padded([example.weights() for example in batch], width - 1)
-            # Padding is on the right, where causal attention needs no mask and so takes its fastest path.
+            # Padding is on the right, where causal attention needs no mask and so takes its fastest
+            # path.
             kept = width - min(example.reply_start for example in batch)
-            logits = self._model(input_ids=tokens[:, :-1], logits_to_keep=kept, use_cache=False).logits
+            logits = self._model(
+                input_ids=tokens[:, :-1], logits_to_keep=kept, use_cache=False
+            ).logits
             losses = functional.cross_entropy(
                 logits.flatten(0, 1).float(), tokens[:, -kept:].flatten(), reduction="none"
             )

@@ -15,16 +15,22 @@ from benchmarks.sides.sdk import datum
 from benchmarks.sides.server import running
 from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout, SampleCall
 
-COMPILED = b"Finished XLA compilation"  # in a log under JAX_LOG_COMPILES, for a program from the cache too
+COMPILED = (
+    b"Finished XLA compilation"  # in a log under JAX_LOG_COMPILES, for a program from the cache too
+)
 
 
 class Served:
     def __init__(self, setup: Setup) -> None:
-        os.environ.update(JAX_LOG_COMPILES="1", TINKER_API_KEY="tml-benchmark", TINKER_TELEMETRY="0")
+        os.environ.update(
+            JAX_LOG_COMPILES="1", TINKER_API_KEY="tml-benchmark", TINKER_TELEMETRY="0"
+        )
         with contextlib.ExitStack() as stack:
             self._log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
             try:
-                self._server = stack.enter_context(running(setup, 0, stack.enter_context(self._log.open("ab"))))
+                self._server = stack.enter_context(
+                    running(setup, 0, stack.enter_context(self._log.open("ab")))
+                )
             except RuntimeError as error:
                 raise RuntimeError(f"{error}:\n{self._log.read_text()}") from None
             os.environ.update(TINKER_BASE_URL=self._server.url)
@@ -47,8 +53,15 @@ class Served:
 
         async def sample(work: Rollout) -> list[list[int]]:
             params = tinker.SamplingParams(max_tokens=work.max_tokens, stop=[])
-            calls = (client.sample(tinker.ModelInput.from_ints(each), work.samples, params) for each in work.prompts)
-            return [sequence.tokens for response in await asyncio.gather(*calls) for sequence in response.sequences]
+            calls = (
+                client.sample(tinker.ModelInput.from_ints(each), work.samples, params)
+                for each in work.prompts
+            )
+            return [
+                sequence.tokens
+                for response in await asyncio.gather(*calls)
+                for sequence in response.sequences
+            ]
 
         return sample
 

@@ -32,12 +32,35 @@ def running(setup: Setup, users: int, log: IO[bytes] | None = None) -> Iterator[
         if model in RANDOM_SHAPES:
             setup.load(on_host=True).save_pretrained(model := str(Path(folder, "model").resolve()))
         keys = [Keys(data).create(f"team-{number}")[1] for number in range(users)]
-        flags = ["--base-model", model, "--device", setup.device, "--port", "0", "--data-dir", str(data)]
-        flags += ["--dtype", setup.dtype, "--backend", setup.backend, "--backend-config", setup.backend_config]
+        flags = [
+            "--base-model",
+            model,
+            "--device",
+            setup.device,
+            "--port",
+            "0",
+            "--data-dir",
+            str(data),
+        ]
+        flags += [
+            "--dtype",
+            setup.dtype,
+            "--backend",
+            setup.backend,
+            "--backend-config",
+            setup.backend_config,
+        ]
         command = [sys.executable, "-m", "tinsmith", "serve", *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True) as process:
             try:
-                url = next((line.split("=")[1].strip() for line in process.stdout if "TINKER_BASE_URL=" in line), None)
+                url = next(
+                    (
+                        line.split("=")[1].strip()
+                        for line in process.stdout
+                        if "TINKER_BASE_URL=" in line
+                    ),
+                    None,
+                )
                 if url is None:
                     raise RuntimeError("the server did not start")
                 yield Server(url, model, keys, data, psutil.Process(process.pid))

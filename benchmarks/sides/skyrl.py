@@ -21,8 +21,8 @@ from benchmarks.measure.memory import peak_of
 from benchmarks.models import Setup
 from benchmarks.sides.served import COMPILED
 from benchmarks.workloads import RANK, Example, Rollout
-from tinsmith.core.addresses import direct_to_loopback
-from tinsmith.core.process_group import process_group
+from tinsmith.system.addresses import direct_to_loopback
+from tinsmith.system.process_group import process_group
 
 _SETTINGS = {
     "max_lora_adapters": 2,  # one is the base model
@@ -40,25 +40,47 @@ class SkyRL:
             self._log, self._database = folder / "log", folder / "tinker.db"
             model, venv = str(folder / "model"), Path(setup.skyrl).resolve()
             _save_copy(setup, model)
-            settings = _SETTINGS | ({"train_micro_batch_size": setup.micro_batch} if setup.micro_batch else {})
+            settings = _SETTINGS | (
+                {"train_micro_batch_size": setup.micro_batch} if setup.micro_batch else {}
+            )
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             environment = _environment(venv, port, setup.device)
             shared = {"env": environment, "stderr": stack.enter_context(self._log.open("ab"))}
             command = [
                 *(str(venv / "bin/uv"), "run", "--no-project", "-m", "skyrl.tinker.api"),
-                *("--host", "127.0.0.1", "--port", str(port), "--base-model", model, "--backend", "jax"),
+                *(
+                    "--host",
+                    "127.0.0.1",
+                    "--port",
+                    str(port),
+                    "--base-model",
+                    model,
+                    "--backend",
+                    "jax",
+                ),
                 *("--backend-config", json.dumps(settings), "--session-cleanup-interval-sec", "-1"),
-                *("--database-url", f"sqlite:///{self._database}", "--checkpoints-base", str(folder / "checkpoints")),
+                *(
+                    "--database-url",
+                    f"sqlite:///{self._database}",
+                    "--checkpoints-base",
+                    str(folder / "checkpoints"),
+                ),
             ]
-            self._server = stack.enter_context(process_group(command, cwd=folder, stdout=shared["stderr"], **shared))
+            self._server = stack.enter_context(
+                process_group(command, cwd=folder, stdout=shared["stderr"], **shared)
+            )
             self._wait(lambda: _listens(port))
             command = [str(venv / "bin/python"), "-m", "benchmarks.sides.skyrl_client", model]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            self._client = stack.enter_context(process_group(command, cwd=Path(__file__).parents[2], **pipes, **shared))
+            self._client = stack.enter_context(
+                process_group(command, cwd=Path(__file__).parents[2], **pipes, **shared)
+            )
             self._answer()
             family = psutil.Process(self._server.pid).children(recursive=True)
-            (self._engine,) = (each for each in family if each.cmdline()[1:3] == ["-m", "skyrl.tinker.engine"])
+            (self._engine,) = (
+                each for each in family if each.cmdline()[1:3] == ["-m", "skyrl.tinker.engine"]
+            )
             self._stack = stack.pop_all()
 
     async def train(self, tenant: int, examples: list[Example]) -> float:
@@ -68,12 +90,15 @@ class SkyRL:
     async def sample(self, tenant: int, work: Rollout) -> list[list[int]]:
         self._ask("publish")
         self._answer()
-        # Its engine batches what it finds when it polls. Half of the requests would be slower, and a new shape.
+        # Its engine batches what it finds when it polls. Half of the requests would be slower, and
+        # a new shape.
         self._engine.suspend()
         self._ask("sample", work.prompts, work.samples, work.max_tokens)
         with contextlib.closing(sqlite3.connect(self._database)) as database:
             pending = "SELECT count(*) FROM futures WHERE status = 'PENDING'"
-            self._wait(lambda: database.execute(pending).fetchall() == [(len(work.prompts),)], seconds=60)
+            self._wait(
+                lambda: database.execute(pending).fetchall() == [(len(work.prompts),)], seconds=60
+            )
         self._engine.resume()
         return self._answer()
 
@@ -114,9 +139,15 @@ def _save_copy(setup: Setup, folder: str) -> None:
 
 
 def _environment(venv: Path, port: int, device: str) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "TINKER_"))}
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("PYTHONPATH", "TINKER_"))
+    }
     own = {"VIRTUAL_ENV": str(venv), "PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}
-    server = {"JAX_LOG_COMPILES": "1", "COLUMNS": "500"} | ({"JAX_PLATFORMS": "cpu"} if device == "cpu" else {})
+    server = {"JAX_LOG_COMPILES": "1", "COLUMNS": "500"} | (
+        {"JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
+    )
     client = {"TINKER_BASE_URL": f"http://127.0.0.1:{port}", "TINKER_API_KEY": "tml-benchmark"}
     return inherited | own | server | client | _QUIET | direct_to_loopback()
 

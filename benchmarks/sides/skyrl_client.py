@@ -1,4 +1,7 @@
-"""Calls SkyRL's server with the SDK of SkyRL's own environment, in which this runs. A line of JSON in, and one out."""
+"""Calls SkyRL's server with the SDK of SkyRL's own environment, in which this runs.
+
+A line of JSON in, and one out.
+"""
 
 import json
 import sys
@@ -12,7 +15,9 @@ from benchmarks.workloads import LEARNING_RATE, RANK, Example
 
 class Client:
     def __init__(self, model: str) -> None:
-        self._trainer = tinker.ServiceClient().create_lora_training_client(model, rank=RANK, train_unembed=False)
+        self._trainer = tinker.ServiceClient().create_lora_training_client(
+            model, rank=RANK, train_unembed=False
+        )
 
     def train(self, fields: list[dict]) -> float:
         examples = [Example(**each) for each in fields]
@@ -20,14 +25,20 @@ class Client:
         stepped = self._trainer.optim_step(tinker.AdamParams(learning_rate=LEARNING_RATE))
         outputs, _ = passed.result().loss_fn_outputs, stepped.result()
         # It reports no sum of the losses.
-        return -sum(np.dot(out["logprobs"].data, each.weights()) for out, each in zip(outputs, examples, strict=True))
+        return -sum(
+            np.dot(out["logprobs"].data, each.weights())
+            for out, each in zip(outputs, examples, strict=True)
+        )
 
     def publish(self) -> None:
         self._sampler = self._trainer.save_weights_and_get_sampling_client()
 
     def sample(self, prompts: list[list[int]], samples: int, max_tokens: int) -> list[list[int]]:
         params = tinker.SamplingParams(max_tokens=max_tokens, stop=[])
-        calls = [self._sampler.sample(tinker.ModelInput.from_ints(each), samples, params) for each in prompts]
+        calls = [
+            self._sampler.sample(tinker.ModelInput.from_ints(each), samples, params)
+            for each in prompts
+        ]
         return [list(sequence.tokens) for call in calls for sequence in call.result().sequences]
 
 

@@ -25,7 +25,9 @@ class Trainer(grpo.GrpoSide):
         }
         with tempfile.TemporaryDirectory() as run_dir:
             (metrics,) = tinsmith.train(config, run_dir=run_dir, progress=False).metrics
-        samples = (metrics["groups/trained"] - metrics["groups/constant"]) * work.samples - metrics["rollouts/failed"]
+        samples = (metrics["groups/trained"] - metrics["groups/constant"]) * work.samples - metrics[
+            "rollouts/failed"
+        ]
         tokens = round(samples * (metrics["length/prompt"] + metrics["length/mean"]))
         grpo.check_step(work, tokens, metrics)
         return metrics["time/step"], tokens

@@ -52,7 +52,8 @@ class Trl(grpo.GrpoSide):
             num_generations=work.samples,
             max_completion_length=work.max_tokens,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=samples // micro_batch,  # all are still sampled as one batch
+            gradient_accumulation_steps=samples
+            // micro_batch,  # all are still sampled as one batch
             learning_rate=LEARNING_RATE,
             lr_scheduler_type="constant",
             adam_beta2=0.95,

@@ -1,4 +1,6 @@
-"""Prints what the GPU path does at real sizes, with default settings, counted on a simulated device."""
+"""Prints what the GPU path does at real sizes, with default settings, counted on a simulated
+device.
+"""
 
 import argparse
 import sys
@@ -13,12 +15,18 @@ _ROOMY_CARD = 500e9  # 256 sequences of 8,000 tokens need 300 GB
 
 
 def decoding() -> None:
-    print("| Sequences | Length | Adapters | Launches | Replays | Waits | Cache copied | Host time |")
+    print(
+        "| Sequences | Length | Adapters | Launches | Replays | Waits | Cache copied | Host time |"
+    )
     print("|--:|--:|--:|--:|--:|--:|--:|--:|")
     with simulated_engine("random-qwen3-8b", _ROOMY_CARD) as engine:
         for shape in [(256, 200, 1), (256, 8000, 1), (256, 200, 16), (8, 200, 1)]:
             *figures, seconds = counts.decoding_step(engine, *shape)
-            print("|", " | ".join(f"{each:,}" for each in (*shape, *figures)), f"| {1000 * seconds:.1f} ms |")
+            print(
+                "|",
+                " | ".join(f"{each:,}" for each in (*shape, *figures)),
+                f"| {1000 * seconds:.1f} ms |",
+            )
 
 
 def grpo() -> None:
@@ -26,9 +34,12 @@ def grpo() -> None:
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
         stats = counts.rollout(engine, work)
         print(
-            f"Sampling: {stats.generated_tokens:,} tokens in {stats.steps:,} steps, with a cache of "
-            f"{stats.cache_tokens:,} tokens. After {stats.preemptions} preemptions, {stats.recomputed_tokens:,} tokens "
-            f"were computed again ({stats.recomputed_tokens / stats.generated_tokens:.2%}). {_peak(engine)}",
+            f"Sampling: {stats.generated_tokens:,} tokens in {stats.steps:,} steps, "
+            "with a cache of "
+            f"{stats.cache_tokens:,} tokens. After {stats.preemptions} preemptions, "
+            f"{stats.recomputed_tokens:,} tokens "
+            f"were computed again ({stats.recomputed_tokens / stats.generated_tokens:.2%}). "
+            f"{_peak(engine)}",
             flush=True,
         )
         _train("Training on them", engine, work.examples())
@@ -37,8 +48,13 @@ def grpo() -> None:
 def training() -> None:
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
         _, moved = engine.train([Example(list(range(2500)), 500)])
-        print(f"2,500 tokens: {counts.other_traffic(moved) / 1e9:.0f} GB of traffic outside products and attention.")
-        _train("A 40-turn episode of 32,000 tokens", engine, fresh(AGENT_EPISODE, _VOCABULARY).examples)
+        print(
+            f"2,500 tokens: {counts.other_traffic(moved) / 1e9:.0f} GB of traffic outside "
+            "products and attention."
+        )
+        _train(
+            "A 40-turn episode of 32,000 tokens", engine, fresh(AGENT_EPISODE, _VOCABULARY).examples
+        )
 
 
 def small_card() -> None:
@@ -55,11 +71,22 @@ def small_card() -> None:
 
 
 def kernels() -> None:
-    builds = [each for name, config in MODELS.items() for each in compile_kernels(name, config, list(ARCHITECTURES))]
-    print("| Kernel | Builds | Most registers | Most spilled | Most shared memory |\n|---|--:|--:|--:|--:|")
+    builds = [
+        each
+        for name, config in MODELS.items()
+        for each in compile_kernels(name, config, list(ARCHITECTURES))
+    ]
+    print(
+        "| Kernel | Builds | Most registers | Most spilled | Most shared memory |\n"
+        "|---|--:|--:|--:|--:|"
+    )
     for name in sorted({build.name for build in builds}):
         own = [build[2:] for build in builds if build.name == name]
-        print(f"| `{name}` | {len(own)} |", " | ".join(f"{max(column):,}" for column in zip(*own, strict=True)), "|")
+        print(
+            f"| `{name}` | {len(own)} |",
+            " | ".join(f"{max(column):,}" for column in zip(*own, strict=True)),
+            "|",
+        )
     unsound = [str(build) for build in builds if not build.is_sound]
     if unsound:
         sys.exit("\n".join(["These spill, or do not fit:", *unsound]))
@@ -70,18 +97,25 @@ def _train(label: str, engine: SimulatedEngine, examples: list[Example]) -> None
     distinct = counts.distinct_tokens(examples)
     launches = moved.launches["tree_attention.forward"], moved.launches["tree_attention.backward_q"]
     print(
-        f"{label}: {result.computed:,} tokens computed for {distinct:,} distinct ({result.computed / distinct:.3f}x), "
+        f"{label}: {result.computed:,} tokens computed for {distinct:,} distinct "
+        f"({result.computed / distinct:.3f}x), "
         f"with {launches[0] / launches[1] - 1:.0%} of the layers recomputed. {_peak(engine)}",
         flush=True,
     )
 
 
 def _peak(engine: SimulatedEngine) -> str:
-    return f"Peak memory {engine.device.peak_bytes / 1e9:.1f} of {engine.device.total_bytes / 1e9:.1f} GB."
+    return (
+        f"Peak memory {engine.device.peak_bytes / 1e9:.1f} of "
+        f"{engine.device.total_bytes / 1e9:.1f} GB."
+    )
 
 
 def main() -> None:
-    parts = {each.__name__.replace("_", "-"): each for each in (decoding, training, small_card, kernels, grpo)}
+    parts = {
+        each.__name__.replace("_", "-"): each
+        for each in (decoding, training, small_card, kernels, grpo)
+    }
     parser = argparse.ArgumentParser(prog="python -m benchmarks.simulated", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     asked = parser.parse_args().parts or list(parts)

@@ -1,4 +1,6 @@
-"""Compiles the kernels as real models launch them, for each kind of card, and reads what they take. It needs no GPU."""
+"""Compiles the kernels as real models launch them, for each kind of card, and reads what they take.
+It needs no GPU.
+"""
 
 import re
 import subprocess
@@ -17,7 +19,10 @@ from benchmarks.workloads import Example
 # With the most shared memory that a program can have there.
 ARCHITECTURES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 # Between them they have dense MLPs and experts, heads of 128 and of 64, windows and sinks.
-MODELS = {"random-qwen3-8b": {"num_hidden_layers": 1}, "random-gpt-oss-20b": {"num_hidden_layers": 2}}
+MODELS = {
+    "random-qwen3-8b": {"num_hidden_layers": 1},
+    "random-gpt-oss-20b": {"num_hidden_layers": 2},
+}
 
 
 class Compiled(NamedTuple):
@@ -32,25 +37,35 @@ class Compiled(NamedTuple):
         return not self.spilled_bytes and self.shared_bytes <= ARCHITECTURES[self.architecture]
 
 
-def compile_kernels(name: str, config: dict[str, Any], architectures: list[int]) -> Iterator[Compiled]:
+def compile_kernels(
+    name: str, config: dict[str, Any], architectures: list[int]
+) -> Iterator[Compiled]:
     """Yields each distinct build that training, a prompt and decoding need."""
     launches: list[tuple[Any, Any, list[Any], dict[str, Any]]] = []
-    with simulated_engine(name, CARD_80_GB, on_launch=lambda *launch: launches.append(launch), **config) as engine:
+    with simulated_engine(
+        name, CARD_80_GB, on_launch=lambda *launch: launches.append(launch), **config
+    ) as engine:
         launches.clear()
         engine.train([Example(list(range(3000)))])
         engine.add(0, engine.weights(), range(1500), 8, 4)
         while not engine.sampler.step():
             pass
     for architecture in architectures:
-        # Triton keeps a kernel's builds by device, and asks the driver for nothing else before it launches one.
+        # Triton keeps a kernel's builds by device, and asks the driver for nothing else before it
+        # launches one.
         driver = mock.Mock()
         driver.get_current_device.return_value = architecture
         driver.get_current_target.return_value = GPUTarget("cuda", architecture, 32)
         triton.runtime.driver.set_active(driver)
-        builds = {kernel.warmup(*args, grid=grid, **kwargs): kernel for kernel, grid, args, kwargs in launches}
+        builds = {
+            kernel.warmup(*args, grid=grid, **kwargs): kernel
+            for kernel, grid, args, kwargs in launches
+        }
         for build, kernel in builds.items():
             registers, spilled_bytes = _registers_and_stack(build.asm["cubin"])
-            yield Compiled(kernel_name(kernel), architecture, registers, spilled_bytes, build.metadata.shared)
+            yield Compiled(
+                kernel_name(kernel), architecture, registers, spilled_bytes, build.metadata.shared
+            )
 
 
 def _registers_and_stack(cubin: bytes) -> tuple[int, int]:

@@ -14,7 +14,15 @@ from benchmarks.workloads import Example, LongGrpo
 from tinsmith.core.sampling import SamplerStats
 from tinsmith.packing.prefix_tree import sort_by_prefix
 
-_PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "grouped_matmul.", "tree_attention.", "paged_attention.")
+_PRODUCTS = (
+    "mm",
+    "addmm",
+    "addmm_",
+    "bmm",
+    "grouped_matmul.",
+    "tree_attention.",
+    "paged_attention.",
+)
 _TIMED_STEPS = 40
 
 
@@ -26,20 +34,32 @@ class DecodingStep(NamedTuple):
     host_seconds: float
 
 
-def decoding_step(engine: SimulatedEngine, sequences: int, length: int, adapters: int = 1) -> DecodingStep:
-    """Counts a step of groups of 8, each of which has a prompt of 100 tokens and has reached `length`."""
+def decoding_step(
+    engine: SimulatedEngine, sequences: int, length: int, adapters: int = 1
+) -> DecodingStep:
+    """Counts a step of groups of 8, each of which has a prompt of 100 tokens and has reached
+    `length`.
+    """
     sampler, rng = engine.sampler, np.random.default_rng(0)
     versions = [engine.weights() for _ in range(adapters)]
     groups = range(sequences // 8)
     for group in groups:
-        engine.add(group, versions[group % adapters], rng.integers(10**4, size=100), 8, length + _TIMED_STEPS)
+        engine.add(
+            group,
+            versions[group % adapters],
+            rng.integers(10**4, size=100),
+            8,
+            length + _TIMED_STEPS,
+        )
     before = sampler.stats.prompt_tokens
     while sampler.stats.prompt_tokens - before < 100 * sequences:
         sampler.step()
     _skip_ahead(engine, length - 100)
     for _ in range(3):  # the first of which records the graph
         sampler.step()
-    engine.device.watch([tensor for tensors in sampler.paged.cache.layers.values() for tensor in tensors])
+    engine.device.watch(
+        [tensor for tensors in sampler.paged.cache.layers.values() for tensor in tensors]
+    )
     sampler.paged.graphs.clear()  # so that it is recorded again, with the cache watched
     for _ in range(2):
         sampler.step()
@@ -51,7 +71,9 @@ def decoding_step(engine: SimulatedEngine, sequences: int, length: int, adapters
     for group in groups:
         sampler.cancel(group)
     median = statistics.median(seconds)
-    return DecodingStep(counts.launches.total(), counts.graph_replays, counts.waits, counts.watched_bytes, median)
+    return DecodingStep(
+        counts.launches.total(), counts.graph_replays, counts.waits, counts.watched_bytes, median
+    )
 
 
 def _skip_ahead(engine: SimulatedEngine, steps: int) -> None:
@@ -66,7 +88,10 @@ def _skip_ahead(engine: SimulatedEngine, steps: int) -> None:
 
 
 def rollout(engine: SimulatedEngine, work: LongGrpo) -> SamplerStats:
-    """Samples every reply. The sampler is told only `max_tokens`, and each reply ends at its own length."""
+    """Samples every reply.
+
+    The sampler is told only `max_tokens`, and each reply ends at its own length.
+    """
     sampler, weights = engine.sampler, engine.weights()
     before = SamplerStats(**vars(sampler.stats))
     replies = work.replies()
@@ -78,7 +103,9 @@ def rollout(engine: SimulatedEngine, work: LongGrpo) -> SamplerStats:
         sampler.step()
         for request_id in due.pop(step, []):
             if request_id in sampler._requests:
-                left = replies[request_id][1] - len(sampler._requests[request_id].sequences[0].generated)
+                left = replies[request_id][1] - len(
+                    sampler._requests[request_id].sequences[0].generated
+                )
                 due[step + left].append(request_id) if left > 0 else sampler.cancel(request_id)
         step += 1
     return sampler.stats.since(before)
@@ -91,5 +118,7 @@ def distinct_tokens(examples: Sequence[Example]) -> int:
 
 def other_traffic(counts: Counts) -> int:
     """Returns the bytes that are read and written outside matrix products and attention."""
-    is_product = [name for name in counts.traffic if name in _PRODUCTS or name.startswith(_PRODUCTS[4:])]
+    is_product = [
+        name for name in counts.traffic if name in _PRODUCTS or name.startswith(_PRODUCTS[4:])
+    ]
     return counts.traffic.total() - sum(counts.traffic[name] for name in is_product)

@@ -1,7 +1,8 @@
 """Tensors that say they are on cuda:0, and the device that counts what is done to them.
 
-Inside is either a CPU tensor, so that results are real, or a meta tensor, so that sizes can be. Like a GPU, it refuses
-to mix devices, runs out of memory, and lets a graph record neither a wait nor an upload. It says nothing of time.
+Inside is either a CPU tensor, so that results are real, or a meta tensor, so that sizes can be.
+Like a GPU, it refuses to mix devices, runs out of memory, and lets a graph record neither a wait
+nor an upload. It says nothing of time.
 """
 
 import math
@@ -19,7 +20,15 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 CUDA = torch.device("cuda", 0)
 
-_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
+_NO_KERNEL = {
+    "empty",
+    "empty_like",
+    "empty_strided",
+    "new_empty",
+    "new_empty_strided",
+    "_unsafe_view",
+    "lift_fresh",
+}
 _WAITING = {"nonzero", "bincount", "masked_select", "_unique2", "equal", "_local_scalar_dense"}
 _GATHERING = {"index_select", "embedding", "index", "gather"}
 _SCATTERING = {"index_copy_", "index_add_", "index_put_"}
@@ -45,7 +54,10 @@ class Counts:
 
 @dataclass
 class Recording:
-    """A graph. With real values, `steps` repeats its work on the very tensors that it was recorded with."""
+    """A graph.
+
+    With real values, `steps` repeats its work on the very tensors that it was recorded with.
+    """
 
     counts: Counts = field(default_factory=Counts)
     steps: list[Callable[[], object]] = field(default_factory=list)
@@ -64,7 +76,9 @@ class DeviceTensor(Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return SimulatedDevice.current.__torch_dispatch__(operation, types, args, kwargs)
 
     def __repr__(self) -> str:
@@ -74,7 +88,9 @@ class DeviceTensor(Tensor):
         return super().__getitem__(_with_tensors(index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        super().__setitem__(_with_tensors(index), value if isinstance(value, Tensor) else torch.tensor(value))
+        super().__setitem__(
+            _with_tensors(index), value if isinstance(value, Tensor) else torch.tensor(value)
+        )
 
     @property
     def data(self) -> Tensor:
@@ -145,13 +161,21 @@ class SimulatedDevice(TorchDispatchMode):
                 step()
         self.counts.own_seconds += time.perf_counter() - started
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
-        target = kwargs.get("device") or next((each for each in args if isinstance(each, torch.device)), None)
-        if not (target and target.type == "cuda") and not any(isinstance(each, DeviceTensor) for each in tensors):
+        target = kwargs.get("device") or next(
+            (each for each in args if isinstance(each, torch.device)), None
+        )
+        if not (target and target.type == "cuda") and not any(
+            isinstance(each, DeviceTensor) for each in tensors
+        ):
             return operation(*args, **kwargs)
-        if operation.has_kernel_for_dispatch_key(_COMPOSITE):  # in inference mode, autograd has not expanded it
+        if operation.has_kernel_for_dispatch_key(
+            _COMPOSITE
+        ):  # in inference mode, autograd has not expanded it
             with self:
                 return operation._op_dk(_COMPOSITE, *args, **kwargs)
         started = time.perf_counter()
@@ -163,7 +187,9 @@ class SimulatedDevice(TorchDispatchMode):
     def _run(self, operation: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         name = operation.overloadpacket.__name__
         if name == "_to_copy" and kwargs.get("device", CUDA).type != args[0].device.type:
-            return self._transfer(args[0], kwargs.get("dtype") or args[0].dtype, kwargs.get("non_blocking", False))
+            return self._transfer(
+                args[0], kwargs.get("dtype") or args[0].dtype, kwargs.get("non_blocking", False)
+            )
         if name == "copy_" and args[0].device.type != args[1].device.type and args[1].ndim:
             moved = self._transfer(args[1], args[0].dtype, args[2:] == (True,))
             inner(args[0]).copy_(inner(moved))
@@ -211,9 +237,13 @@ class SimulatedDevice(TorchDispatchMode):
             self._shapes[key] = tree_map(_layout, operation(*args, **kwargs))
         if operation._schema.is_mutable:
             return args[0] if operation._schema.returns else None
-        return tree_map(lambda each: each.empty() if isinstance(each, _Layout) else each, self._shapes[key])
+        return tree_map(
+            lambda each: each.empty() if isinstance(each, _Layout) else each, self._shapes[key]
+        )
 
-    def _count(self, operation: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], result: Any) -> None:
+    def _count(
+        self, operation: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], result: Any
+    ) -> None:
         name = operation.overloadpacket.__name__
         outputs = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
         written = sum(map(touched_bytes, outputs))
@@ -230,7 +260,11 @@ class SimulatedDevice(TorchDispatchMode):
             (self.recording or self).counts.watched_bytes += written
 
         def repeat() -> None:
-            again = [each for each in tree_leaves(self._compute(operation, args, kwargs)) if isinstance(each, Tensor)]
+            again = [
+                each
+                for each in tree_leaves(self._compute(operation, args, kwargs))
+                if isinstance(each, Tensor)
+            ]
             for output, fresh in zip(outputs, again, strict=True):
                 output.copy_(fresh)
 
@@ -275,7 +309,11 @@ def touched_bytes(tensor: Tensor) -> int:
 
 
 def _layout(value: Any) -> Any:
-    return _Layout(tuple(value.shape), value.stride(), value.dtype) if isinstance(value, Tensor) else value
+    return (
+        _Layout(tuple(value.shape), value.stride(), value.dtype)
+        if isinstance(value, Tensor)
+        else value
+    )
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -37,14 +37,23 @@ class SimulatedEngine(NamedTuple):
         layout = Layout(ModelSpec(rank), self.model.metadata)
         return Weights(layout.spec, layout.arrays(np.zeros(layout.size, np.float32)))
 
-    def add(self, request_id: int, weights: Weights, prompt: Sequence[int], samples: int, max_tokens: int) -> None:
+    def add(
+        self,
+        request_id: int,
+        weights: Weights,
+        prompt: Sequence[int],
+        samples: int,
+        max_tokens: int,
+    ) -> None:
         params = SamplingParams(max_tokens, stop_at_eos=False)
         self.sampler.add(request_id, weights, SampleRequest(np.array(prompt), params, samples))
 
     def train(self, examples: Sequence[Example]) -> tuple[PassResult, Counts]:
         """Runs a pass and a step, and counts the pass."""
         counts = self.device.reset()
-        running = self.backend.run_pass("", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True)
+        running = self.backend.run_pass(
+            "", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True
+        )
         try:
             while True:
                 next(running)
@@ -77,6 +86,8 @@ def simulated_engine(
     ):
         base = adopt(model.to("cuda"), name)
         settings = TorchSettings()
-        engine = SimulatedEngine(device, base, TorchBackend(base, settings), TorchSampler(base, settings, None))
+        engine = SimulatedEngine(
+            device, base, TorchBackend(base, settings), TorchSampler(base, settings, None)
+        )
         engine.backend.create("", ModelSpec(RANK))
         yield engine

@@ -14,19 +14,31 @@ from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.jit import KernelInterface
 
-from benchmarks.simulated.device import CUDA, DeviceTensor, Recording, SimulatedDevice, inner, touched_bytes
+from benchmarks.simulated.device import (
+    CUDA,
+    DeviceTensor,
+    Recording,
+    SimulatedDevice,
+    inner,
+    touched_bytes,
+)
 from tinsmith.backends.torch import memory_pool
 
 _H100 = types.SimpleNamespace(major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120)
 
-LaunchListener = Callable[[Any, Any, list[Any], dict[str, Any]], None]  # the kernel, its grid and its arguments
+LaunchListener = Callable[
+    [Any, Any, list[Any], dict[str, Any]], None
+]  # the kernel, its grid and its arguments
 
 
 @contextlib.contextmanager
 def simulating(
     total_bytes: float = 80e9, *, has_values: bool, on_launch: LaunchListener | None = None
 ) -> Iterator[SimulatedDevice]:
-    """With values, kernels run under Triton's interpreter. Threads that start inside see the device too."""
+    """With values, kernels run under Triton's interpreter.
+
+    Threads that start inside see the device too.
+    """
     device = SimulatedDevice.current = SimulatedDevice(total_bytes, has_values=has_values)
     run_thread = threading.Thread.run
 
@@ -35,13 +47,22 @@ def simulating(
             run_thread(thread)
 
     torch._C._ensureCUDADeviceGuardSet()
-    _device_constructors()  # cached at first use. With our stand-ins in it, `torch.device("meta")` would miss some.
+    # cached at first use. With our stand-ins in it, `torch.device("meta")` would miss some.
+    _device_constructors()
     patches = [
         *((torch.cuda, name, value) for name, value in _cuda_functions(device).items()),
-        (KernelInterface, "__getitem__", lambda kernel, grid: functools.partial(_launch, on_launch, kernel, grid)),
+        (
+            KernelInterface,
+            "__getitem__",
+            lambda kernel, grid: functools.partial(_launch, on_launch, kernel, grid),
+        ),
         (threading.Thread, "run", run_thread_with_device),
         (nn.Module, "to", _moved),
-        (memory_pool, "_shared_pool", functools.cache(memory_pool.MemoryPool)),  # none of an earlier device's
+        (
+            memory_pool,
+            "_shared_pool",
+            functools.cache(memory_pool.MemoryPool),
+        ),  # none of an earlier device's
         (Tensor, "pin_memory", Tensor.clone),
         *((torch, name, _uploading(getattr(torch, name))) for name in ("tensor", "as_tensor")),
         *((torch, name, _unpinned(getattr(torch, name))) for name in ("zeros", "empty")),
@@ -106,7 +127,9 @@ def kernel_name(kernel: Any) -> str:
     return f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__.lstrip('_')}"
 
 
-def _launch(on_launch: LaunchListener | None, kernel: Any, grid: Any, *args: Any, **kwargs: Any) -> None:
+def _launch(
+    on_launch: LaunchListener | None, kernel: Any, grid: Any, *args: Any, **kwargs: Any
+) -> None:
     device = SimulatedDevice.current
     tensors = [each for each in args if isinstance(each, Tensor)]
     if not all(isinstance(each, DeviceTensor) for each in tensors):
@@ -130,7 +153,9 @@ def _moved(module: nn.Module, *args: Any, _move: Any = nn.Module.to, **kwargs: A
             if tensor is not None and tensor not in moved:
                 placed = tensor.detach().to(CUDA, dtype if tensor.is_floating_point() else None)
                 moved[tensor] = (
-                    nn.Parameter(placed, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else placed
+                    nn.Parameter(placed, tensor.requires_grad)
+                    if isinstance(tensor, nn.Parameter)
+                    else placed
                 )
             holder[name] = moved.get(tensor)
     return module

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from tinsmith import launch
 from tinsmith.backends.common.host_memory import return_freed_memory
-from tinsmith.core.descriptors import raise_descriptor_limit
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
+from tinsmith.system.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
 from tinsmith.trainer.check.report import CheckReport, Request, check
 from tinsmith.trainer.config import Config
@@ -42,9 +42,13 @@ def evaluate(config: Given, /, *, progress: bool = True, **overrides: Any) -> di
     return wait_for(evaluate_async(config, progress=progress, **overrides))
 
 
-async def evaluate_async(config: Given, /, *, progress: bool = True, **overrides: Any) -> dict[str, float]:
+async def evaluate_async(
+    config: Given, /, *, progress: bool = True, **overrides: Any
+) -> dict[str, float]:
     """As `evaluate`."""
-    report = await _leaving_nothing(evaluated(resolve(config, overrides, evaluating=True), quiet=not progress))
+    report = await _leaving_nothing(
+        evaluated(resolve(config, overrides, evaluating=True), quiet=not progress)
+    )
     return dict(report.metrics)
 
 
@@ -57,7 +61,11 @@ async def _leaving_nothing(work: Coroutine[Any, Any, T]) -> T:
 
 
 def resolve(
-    given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False, problems: Problems | None = None
+    given: Given,
+    overrides: Mapping[str, Any],
+    *,
+    evaluating: bool = False,
+    problems: Problems | None = None,
 ) -> Config:
     """Also readies this process for it."""
     config = load_config(given, overrides, evaluating=evaluating, problems=problems)
@@ -83,7 +91,9 @@ async def checked(config: Config, request: Request, problems: Problems) -> Check
 
 async def evaluated(config: Config, *, quiet: bool = False) -> Report:
     with Display(quiet=quiet, stderr=True) as display:
-        display.console.print(f"Evaluating {config.checkpoint or f'the base model, {config.model}'}")
+        display.console.print(
+            f"Evaluating {config.checkpoint or f'the base model, {config.model}'}"
+        )
         display.entered("evaluating")
         return await run.evaluate(config, launch.models(config, evaluating=True))
 
@@ -106,7 +116,9 @@ def wait_for(work: Coroutine[Any, Any, T]) -> T:
 
     threading.Thread(target=main, name="tinsmith", daemon=True).start()
     try:
-        while concurrent.futures.wait([outcome], 0.2).not_done:  # a signal that another thread took wakes no wait
+        while concurrent.futures.wait(
+            [outcome], 0.2
+        ).not_done:  # a signal that another thread took wakes no wait
             pass
     except KeyboardInterrupt:
         stop.set_result(None)

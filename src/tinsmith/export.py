@@ -44,7 +44,9 @@ class _LocalCheckpoint:
     def fetch(self, name: str, folder: Path) -> None:
         """A run that is still going may delete its own copy meanwhile."""
         if not (self.folder / name).is_file():
-            raise UserError(f"{self.folder} has no {name}. Give a run's folder, or one of its checkpoints")
+            raise UserError(
+                f"{self.folder} has no {name}. Give a run's folder, or one of its checkpoints"
+            )
         folders.share(self.folder / name, folder / name)
 
 
@@ -56,11 +58,16 @@ def export_checkpoint(
 ) -> Literal["PEFT adapter", "Hugging Face model"]:
     """`folder` appears whole or not at all. Returns what it holds."""
     files.check_destination(folder)
-    template = read_template(options.chat_template, "--chat-template") if options.chat_template else None
+    template = (
+        read_template(options.chat_template, "--chat-template") if options.chat_template else None
+    )
     checkpoint = _weights_of(checkpoint)
     source = _find(checkpoint, server, key)
     try:
-        with files.whole_folder(folder) as partial, tempfile.TemporaryDirectory(dir=partial) as scratch:
+        with (
+            files.whole_folder(folder) as partial,
+            tempfile.TemporaryDirectory(dir=partial) as scratch,
+        ):
             source.fetch(files.MANIFEST, Path(scratch))
             manifest = files.read_manifest(Path(scratch))
             chat = _chat_format(checkpoint, source, template)
@@ -69,11 +76,16 @@ def export_checkpoint(
                 files.verify_file(partial, manifest, files.VALUE)
             if options.merge or not manifest.spec.is_lora:
                 base_model = canonical_name(options.base_model or manifest.base_model)
-                _write_model(source, manifest, base_model, options.dtype or "float32", Path(scratch), partial)
+                _write_model(
+                    source, manifest, base_model, options.dtype or "float32", Path(scratch), partial
+                )
                 _apply_chat_format(partial, chat)
                 return "Hugging Face model"
             if options.dtype or options.base_model:
-                raise UserError(f"{'--dtype' if options.dtype else '--base-model'} needs --merge for a LoRA checkpoint")
+                raise UserError(
+                    f"{'--dtype' if options.dtype else '--base-model'} needs --merge for a LoRA "
+                    "checkpoint"
+                )
             _write_adapter(source, manifest, Path(scratch), partial)
             if chat:
                 _add_tokenizer(manifest.base_model, chat, Path(scratch, "tokenizer"), partial)
@@ -87,7 +99,8 @@ def _weights_of(checkpoint: str) -> str:
     if not checkpoint.startswith(SCHEME):
         if not os.path.isdir(local := os.path.expanduser(checkpoint)):
             raise UserError(
-                f"there is no folder {checkpoint!r}, and it is not tinker://RUN/KIND/NAME. Give a run's folder, which "
+                f"there is no folder {checkpoint!r}, and it is not tinker://RUN/KIND/NAME. "
+                "Give a run's folder, which "
                 "by default is runs/ and its config's name"
             )
         checkpoint = find_whole_policy(local)
@@ -103,7 +116,8 @@ def _find(checkpoint: str, server: str, key: str) -> _Source:
         return _LocalCheckpoint(Path(checkpoint))
     if not server:
         raise UserError(
-            f"{path} is on a server, and TINKER_BASE_URL is not set. Set it to what `tinsmith serve` printed"
+            f"{path} is on a server, and TINKER_BASE_URL is not set. "
+            "Set it to what `tinsmith serve` printed"
         )
     remote = RemoteCheckpoint(server, key, CheckpointPath.parse(path))
     if folders.is_encrypted(remote):
@@ -116,21 +130,34 @@ def _write_adapter(source: _Source, manifest: files.Manifest, scratch: Path, fol
     source.fetch(peft_layout.ADAPTER, scratch)
     with files.open_weights(scratch, manifest) as tensors:
         peft_layout.write_adapter(
-            folder, manifest.base_model, manifest.spec.rank, tensors, fingerprint=manifest.base_fingerprint
+            folder,
+            manifest.base_model,
+            manifest.spec.rank,
+            tensors,
+            fingerprint=manifest.base_fingerprint,
         )
 
 
 def _write_model(
-    source: _Source, manifest: files.Manifest, base_model: str, dtype: str, scratch: Path, folder: Path
+    source: _Source,
+    manifest: files.Manifest,
+    base_model: str,
+    dtype: str,
+    scratch: Path,
+    folder: Path,
 ) -> None:
-    from tinsmith.backends.torch.merge import Merger  # slow, and an adapter needs no model framework
+    from tinsmith.backends.torch.merge import (
+        Merger,
+    )  # slow, and an adapter needs no model framework
 
     spec = manifest.spec
     source.fetch(peft_layout.ADAPTER if spec.is_lora else files.MODEL, scratch)
     try:
         merger = Merger(base_model, dtype)
     except UserError as error:
-        raise UserError(f"{str(error).splitlines()[0].rstrip('.')}. Say where it is with --base-model") from error
+        raise UserError(
+            f"{str(error).splitlines()[0].rstrip('.')}. Say where it is with --base-model"
+        ) from error
     with files.open_weights(scratch, manifest) as tensors:
         merger.apply(spec, {name: tensor.load for name, tensor in tensors.items()})
     with prefixed("the checkpoint"):
@@ -158,14 +185,18 @@ def _add_tokenizer(base_model: str, chat: ChatFormat, scratch: Path, folder: Pat
         logger.warning("The adapter has its chat template but no tokenizer: %s", error)
         return
     _apply_chat_format(scratch, chat)
-    (scratch / model_files.CONFIG).unlink(missing_ok=True)  # with which the folder would be taken for a whole model
+    (scratch / model_files.CONFIG).unlink(
+        missing_ok=True
+    )  # with which the folder would be taken for a whole model
     for entry in scratch.iterdir():
         entry.replace(folder / entry.name)
 
 
 def _apply_chat_format(folder: Path, chat: ChatFormat) -> None:
     """Gives a copy of a base model's files the template, and makes its generation stop at the end of a turn."""
-    from tinsmith.backends.common.tokenizer import load_tokenizer  # slow, and most adapters need none
+    from tinsmith.backends.common.tokenizer import (
+        load_tokenizer,
+    )  # slow, and most adapters need none
 
     model_files.set_chat_format(folder, chat)
     tokenizer = load_tokenizer(str(folder)) if model_files.has_tokenizer(folder) else None
@@ -176,7 +207,9 @@ def _apply_chat_format(folder: Path, chat: ChatFormat) -> None:
         end_of_turn = template_of(tokenizer).dialect.end_of_turn
     if end_of_turn is None:
         return
-    is_known = end_of_turn == tokenizer.eos_token or end_of_turn in model_files.eos_tokens_in(folder)
+    is_known = end_of_turn == tokenizer.eos_token or end_of_turn in model_files.eos_tokens_in(
+        folder
+    )
     if is_known:
         model_files.stop_generation_at(folder, [end_of_turn])
     else:

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from tinsmith.chat.template import template_of
 from tinsmith.chat.template_file import read_template
-from tinsmith.core.addresses import bind
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
@@ -38,6 +37,7 @@ from tinsmith.store.keys import Keys, signing_secret
 from tinsmith.store.pointer import SCHEME
 from tinsmith.store.recorded_chat import recorded_chat, stored_chat
 from tinsmith.store.run_folder import checkpoints_beside, copy_logs, find_policy, is_run_folder
+from tinsmith.system.addresses import bind
 
 if TYPE_CHECKING:  # a server needs none of the trainer
     from tinsmith.trainer.config import Config
@@ -75,15 +75,21 @@ def open_engine(
         opened: Opened = stack.enter_context(_factory(options.backend).open_backend(options))
         tokenizer = tokenizer or _load_tokenizer(opened.backend.info.name, options.chat_template)
         if options.chat_template and tokenizer is None:
-            raise UserError(f"--chat-template needs a tokenizer, and {opened.backend.info.name} has none")
+            raise UserError(
+                f"--chat-template needs a tokenizer, and {opened.backend.info.name} has none"
+            )
         backend, colocated = opened.backend, None
         sampler: Sampler | RemoteSampler
         if options.inference_config:
-            backend, sampler, colocated = stack.enter_context(_factory("vllm").open_sampler(options, opened, tokenizer))
+            backend, sampler, colocated = stack.enter_context(
+                _factory("vllm").open_sampler(options, opened, tokenizer)
+            )
         else:
             sampler = opened.own_sampler(tokenizer)
         chat = _with_end_of_turn(ChatFormat(options.chat_template), tokenizer)
-        engine = stack.enter_context(contextlib.closing(Engine(backend, sampler, parking, tokenizer, colocated, chat)))
+        engine = stack.enter_context(
+            contextlib.closing(Engine(backend, sampler, parking, tokenizer, colocated, chat))
+        )
         yield engine, tokenizer
 
 
@@ -107,7 +113,9 @@ def _load_tokenizer(name: str, template: str | None) -> Tokenizer | None:
 
 
 def serve(
-    models: Sequence[ModelOptions], options: ServerOptions, ready: Callable[[str, list[str], bool], None]
+    models: Sequence[ModelOptions],
+    options: ServerOptions,
+    ready: Callable[[str, list[str], bool], None],
 ) -> None:
     """Calls `ready` with the base URL, the models' names and whether there are keys. Runs until SIGINT or SIGTERM."""
     from tinsmith.server import listener
@@ -120,25 +128,39 @@ def serve(
     if len(models) > 1 and models[0].inference_config:
         raise UserError("vLLM serves one base model, so start a server for each --base-model")
     if len(models) > 1 and models[0].spans_hosts:
-        raise UserError("several hosts hold one base model, so start a server for each --base-model")
+        raise UserError(
+            "several hosts hold one base model, so start a server for each --base-model"
+        )
     keys = Keys(options.data_dir)
     address = listener.address_of(options.host, keyed=keys.required)
-    public_url = None if options.public_url is None else listener.public_url(options.public_url, keyed=keys.required)
+    public_url = (
+        None
+        if options.public_url is None
+        else listener.public_url(options.public_url, keyed=keys.required)
+    )
 
     async def listen(sessions: Sessions) -> None:
         timeout = None if options.cleanup_interval is None else options.session_timeout
         housekeeping = []
 
         def begin(url: str) -> None:
-            work = sessions.keep_house(options.cleanup_interval or _SWEEP_SECONDS, timeout, options.session_retention)
+            work = sessions.keep_house(
+                options.cleanup_interval or _SWEEP_SECONDS, timeout, options.session_retention
+            )
             housekeeping.append(asyncio.create_task(work))
-            ready(public_url or url, [engine.info.name for engine in sessions.engines], keys.required)
+            ready(
+                public_url or url, [engine.info.name for engine in sessions.engines], keys.required
+            )
 
         await listener.serve(sessions, access, socket, begin)
 
     with contextlib.ExitStack() as stack:
         socket = stack.enter_context(bind(address, options.port))
-        store = Store(options.data_dir, checkpoints_base=options.checkpoints_base, database_url=options.database_url)
+        store = Store(
+            options.data_dir,
+            checkpoints_base=options.checkpoints_base,
+            database_url=options.database_url,
+        )
         stack.callback(store.close)
         access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
@@ -159,7 +181,11 @@ def models(config: "Config", *, evaluating: bool = False) -> OpenModel:
     @contextlib.asynccontextmanager
     async def open_model(name: str) -> AsyncIterator[Model]:
         chat = await asyncio.to_thread(run_chat_format, config, evaluating=evaluating)
-        opening = _remote_model(config.server, name, chat) if config.server else _local_model(config, name, chat)
+        opening = (
+            _remote_model(config.server, name, chat)
+            if config.server
+            else _local_model(config, name, chat)
+        )
         async with opening as model:
             yield model
 
@@ -173,7 +199,9 @@ def run_chat_format(config: "Config", *, evaluating: bool = False) -> ChatFormat
         return ChatFormat(read_template(Path(config.chat_template), "chat_template"), variables)
     chat = _inherited_chat_format(config, evaluating=evaluating)
     plain_text = chat.plain_text and config.method == "sft"
-    return replace(chat, variables={**chat.variables, **variables}, plain_text=plain_text, from_client=False)
+    return replace(
+        chat, variables={**chat.variables, **variables}, plain_text=plain_text, from_client=False
+    )
 
 
 def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
@@ -181,14 +209,18 @@ def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
     weights = config.checkpoint
     if weights and config.run_dir and not evaluating and is_run_folder(Path(config.run_dir)):
         with contextlib.suppress(UserError):  # the run has saved nothing yet
-            weights = _newest_with_chat_format(config.run_dir)  # since what it began from may be gone
+            weights = _newest_with_chat_format(
+                config.run_dir
+            )  # since what it began from may be gone
     if weights and weights.startswith(SCHEME):
         return _chat_format_on(config.server, weights) if config.server else ChatFormat()
     try:
         folder = find_policy(weights)
     except UserError:
         return ChatFormat()
-    return recorded_chat(Path(folder), "Name it with chat_template=FILE") if folder else ChatFormat()
+    return (
+        recorded_chat(Path(folder), "Name it with chat_template=FILE") if folder else ChatFormat()
+    )
 
 
 def _newest_with_chat_format(run_dir: str) -> str:
@@ -219,7 +251,9 @@ def _chat_format_on(server: str, path: str) -> ChatFormat:
 async def _remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[Model]:
     from tinsmith.remote.service import connect
 
-    async with connect(url, name, functools.partial(_load_tokenizer, template=chat.template)) as service:
+    async with connect(
+        url, name, functools.partial(_load_tokenizer, template=chat.template)
+    ) as service:
         service.chat = _with_end_of_turn(chat, service.tokenizer)
 
         async def load() -> Service:
@@ -241,7 +275,10 @@ async def _local_model(config: "Config", name: str, chat: ChatFormat) -> AsyncIt
         ray_address=config.ray_address,
     )
     if options.spans_hosts and config.teacher.model not in (None, config.model):
-        raise UserError("several hosts hold one base model, so leave out teacher.model and use teacher.checkpoint")
+        raise UserError(
+            "several hosts hold one base model, "
+            "so leave out teacher.model and use teacher.checkpoint"
+        )
     if name != config.model:  # a teacher only scores, and vLLM serves the model that is trained
         options = options.without_inference()
     info = await asyncio.to_thread(_describe, options)
@@ -251,7 +288,9 @@ async def _local_model(config: "Config", name: str, chat: ChatFormat) -> AsyncIt
     with contextlib.ExitStack() as stack:
 
         async def load() -> Service:
-            engine, _ = await asyncio.to_thread(stack.enter_context, open_engine(options, tokenizer=tokenizer))
+            engine, _ = await asyncio.to_thread(
+                stack.enter_context, open_engine(options, tokenizer=tokenizer)
+            )
             return LocalService(engine, _with_end_of_turn(chat, tokenizer))
 
         async def check(checkpoint: str, spec: ModelSpec | None) -> None:
@@ -285,6 +324,8 @@ async def demo(config: "Config", out: Path, observer: "Observer") -> None:
 
     check_destination(out)
     with tempfile.TemporaryDirectory() as run_dir:
-        done = await run.train(config.model_copy(update={"run_dir": run_dir}), models(config), observer)
+        done = await run.train(
+            config.model_copy(update={"run_dir": run_dir}), models(config), observer
+        )
         duplicate(done.checkpoint, out, None, optimizer=False)
         copy_logs(done.run_dir, out / "run")

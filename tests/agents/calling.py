@@ -16,13 +16,17 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def played(agent, *replies, environment=BARE, template=CHATML, context=8192, task=QUESTION, **rollout):
+def played(
+    agent, *replies, environment=BARE, template=CHATML, context=8192, task=QUESTION, **rollout
+):
     """A reply that is text gets an end of turn. Gives the trajectory, or the failure."""
     tokenizer = tokenizer_with(template)
     source = Says(tokenizer, *(each + OVER if isinstance(each, str) else each for each in replies))
 
     async def play():
-        async with open_agent({"name": "tools", **agent}, EnvironmentSettings.parse(environment), [task]) as opened:
+        async with open_agent(
+            {"name": "tools", **agent}, EnvironmentSettings.parse(environment), [task]
+        ) as opened:
             rollouts = running(opened, tokenizer, context, **rollout)
             opened.check_template(rollouts.prompter)
             return await rollouts.group(task, source, [0])

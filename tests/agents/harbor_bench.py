@@ -1,4 +1,6 @@
-"""Runs the harbor agent on the real Harbor, with bubblewrap for a sandbox and a stand-in for Docker's client."""
+"""Runs the harbor agent on the real Harbor, with bubblewrap for a sandbox and a stand-in for
+Docker's client.
+"""
 
 import asyncio
 import os
@@ -9,12 +11,13 @@ import pytest
 
 from tests.agents.harbor_tasks import types, write_task
 from tests.envs.sandboxes import running as processes
+from tests.paths import ROOT
 from tests.rollout.scripted import CHATML, Says, row, running, tokenizer_with
 from tests.store.services import find_program
 from tinsmith.agents.harbor import Harbor
 from tinsmith.agents.harbor_process import HarborProcess
 
-PYTHON = Path(os.environ.get("TINSMITH_HARBOR", Path(__file__).parents[2] / ".venv/harbor"), "bin/python").absolute()
+PYTHON = Path(os.environ.get("TINSMITH_HARBOR", ROOT / ".venv/harbor"), "bin/python").absolute()
 TOKENIZER = tokenizer_with(CHATML)
 # It stands where Docker's client would, so that no test can reach an engine.
 DOCKER = """#!/bin/sh
@@ -30,7 +33,10 @@ class Bench:
         self.run, self.loop = runner.run, runner.get_loop()
         self.docker, self.home = folder / "docker", folder / "sandboxes"
         self.process = HarborProcess(str(PYTHON), grace=2)
-        programs = {"bwrap": find_program("bwrap", "bubblewrap"), "tmux": find_program("tmux", "tmux")}
+        programs = {
+            "bwrap": find_program("bwrap", "bubblewrap"),
+            "tmux": find_program("tmux", "tmux"),
+        }
         kwargs = {name: str(path) for name, path in (programs | {"home": self.home}).items()}
         self.sandbox = {"import_path": "bubble:Bubble", "kwargs": kwargs}
         self.home.mkdir()
@@ -49,7 +55,9 @@ class Bench:
         agent = self.agent(trial, **config or {})
         source = Says(TOKENIZER, *source) if isinstance(source, list) else source
         try:
-            return await running(agent, context=context, **settings).group(row(task_path=str(task)), source, [0])
+            return await running(agent, context=context, **settings).group(
+                row(task_path=str(task)), source, [0]
+            )
         finally:
             await agent._proxy.close()
 
@@ -89,11 +97,15 @@ def bench(tmp_path_factory):
     if sys.platform != "linux":
         pytest.skip("bubblewrap needs Linux")
     if "TINSMITH_HARBOR" not in os.environ and not (PYTHON.parents[1] / "installed").exists():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs `make harbor`, and so Python 3.12")
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+            "needs `make harbor`, and so Python 3.12"
+        )
     folder = tmp_path_factory.mktemp("harbor")
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         made = Bench(folder, runner)
-        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("harbor_plugins")), prepend=os.pathsep)
+        patch.setenv(
+            "PYTHONPATH", str(Path(__file__).with_name("harbor_plugins")), prepend=os.pathsep
+        )
         patch.setenv("PATH", str(folder), prepend=os.pathsep)
         for name in ("DAYTONA_API_KEY", "MODAL_TOKEN_ID", "MODAL_TOKEN_SECRET", "A_TOKEN"):
             patch.setenv(name, "not-a-real-secret")

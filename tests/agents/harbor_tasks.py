@@ -2,7 +2,10 @@
 
 import json
 
-GREETS = 'if [ "$(cat /app/greeting)" = "hello world" ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt'
+GREETS = (
+    'if [ "$(cat /app/greeting)" = "hello world" ]; then echo 1; else echo 0; '
+    "fi > /logs/verifier/reward.txt"
+)
 
 
 def write_task(folder, verifier=GREETS, toml="", steps=()):
@@ -21,4 +24,7 @@ def write_task(folder, verifier=GREETS, toml="", steps=()):
 def types(command=None, done=False):
     """The agent waits 0.3 s for a command."""
     commands = [{"keystrokes": f"{command}\n", "duration": 0.3}] if command else []
-    return json.dumps({"analysis": "a", "plan": "p", "commands": commands, "task_complete": done}) + "<|over|>"
+    return (
+        json.dumps({"analysis": "a", "plan": "p", "commands": commands, "task_complete": done})
+        + "<|over|>"
+    )

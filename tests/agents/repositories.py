@@ -9,7 +9,8 @@ FILES = {
         "def test_adds():\n    assert add(2, 3) == 5\n"
         "def test_zero():\n    assert add(7, 0) == 7\n"
     ),
-    "tox.ini": "[pytest]\naddopts = --disable-plugin-autoload",  # for speed; a pytest.ini would take its place
+    # for speed; a pytest.ini would take its place
+    "tox.ini": "[pytest]\naddopts = --disable-plugin-autoload",
 }
 FIX = "sed -i 's/a - b/a + b/' calc.py"
 
@@ -28,6 +29,10 @@ def task(folder, files=FILES, **columns):
 def contents(folder):
     """With each file's owner and mode, which a sandbox under root would change."""
     return {
-        str(path.relative_to(folder)): (path.is_file() and path.read_text(), path.lstat().st_uid, path.lstat().st_mode)
+        str(path.relative_to(folder)): (
+            path.is_file() and path.read_text(),
+            path.lstat().st_uid,
+            path.lstat().st_mode,
+        )
         for path in folder.rglob("*")
     }

@@ -16,8 +16,10 @@ from tinsmith.envs.catalog import EnvironmentSettings
 from tinsmith.envs.sandbox import Ran
 
 CALLS = {
-    HERMES: '<tool_call>\n{"name": "get_call_code", "arguments": {"attempt": NUMBER}}\n</tool_call>',
-    XML: "<tool_call>\n<function=get_call_code>\n<parameter=attempt>\nNUMBER\n</parameter>\n</function>\n</tool_call>",
+    HERMES: '<tool_call>\n{"name": "get_call_code", "arguments": {"attempt": NUMBER}}\n'
+    "</tool_call>",
+    XML: "<tool_call>\n<function=get_call_code>\n<parameter=attempt>\nNUMBER\n</parameter>\n"
+    "</function>\n</tool_call>",
 }
 
 
@@ -49,13 +51,39 @@ def writes(program):
     return says(f"Here it is.\n```python\n{program}\n```")
 
 
-def advised(advice, answers=None, *, base=(), template=HERMES, one=None, groups=1, rollout=(), solver=(), **agent):
-    """The solver is an endpoint that gives the `answers`, or else the base model. Returns the groups and its calls."""
-    tokenizer, one, script = tokenizer_with(template), one or row("Score well."), iter([says("OK"), *(answers or ())])
-    source, frozen = (Says(tokenizer, *(f"{each}<|over|>" for each in replies)) for replies in (advice, base))
+def advised(
+    advice,
+    answers=None,
+    *,
+    base=(),
+    template=HERMES,
+    one=None,
+    groups=1,
+    rollout=(),
+    solver=(),
+    **agent,
+):
+    """The solver is an endpoint that gives the `answers`, or else the base model.
+
+    Returns the groups and its calls.
+    """
+    tokenizer, one, script = (
+        tokenizer_with(template),
+        one or row("Score well."),
+        iter([says("OK"), *(answers or ())]),
+    )
+    source, frozen = (
+        Says(tokenizer, *(f"{each}<|over|>" for each in replies)) for replies in (advice, base)
+    )
 
     async def run(solver):
-        table = {"name": "advisor", "task": Literal, "sandbox": Unused, "rounds": len(advice), "solver": solver}
+        table = {
+            "name": "advisor",
+            "task": Literal,
+            "sandbox": Unused,
+            "rounds": len(advice),
+            "solver": solver,
+        }
         async with open_agent(table | agent, EnvironmentSettings(), [one]) as advisor:
             rollouts = running(advisor, tokenizer, 4096, frozen, **dict(rollout))
             advisor.check_template(rollouts.prompter)
@@ -78,14 +106,26 @@ def rewards(trajectory):
 
 
 def test_each_round_earns_its_gain_over_the_best_so_far():
-    answers = [writes(2), writes(5), writes(3), says("No."), says("```\n9\n```\nOr:\n```\n8", "length"), writes(6)]
+    answers = [
+        writes(2),
+        writes(5),
+        writes(3),
+        says("No."),
+        says("```\n9\n```\nOr:\n```\n8", "length"),
+        writes(6),
+    ]
     groups, asked = advised(["a", "b", "c", "d", "e"], answers, solver={"max_tokens": 9})
     episode = only(groups)
     assert rewards(episode) == [3, 0, 0, 0, 1]
     counts = {"attempts": 5, "programs": 3, "tool_calls": 0, "tool_errors": 0}
     assert episode.metrics == {"start_score": 2, "best_score": 6, **counts}
     (seen,) = shown(tokenizer_with(HERMES), episode.segments)
-    for text in ("Score well.", "Attempt 0 scored 2.", "Attempt 2 scored 3.", "Attempt 3 scored 0 (the reply has no"):
+    for text in (
+        "Score well.",
+        "Attempt 0 scored 2.",
+        "Attempt 2 scored 3.",
+        "Attempt 3 scored 0 (the reply has no",
+    ):
         assert text in seen
     assert (asked[0]["model"], asked[0]["temperature"], asked[0]["max_tokens"]) == ("solver", 0, 9)
     assert "Advice" not in asked[0]["messages"][0]["content"]
@@ -93,7 +133,9 @@ def test_each_round_earns_its_gain_over_the_best_so_far():
 
 
 def test_a_rows_episodes_share_their_start():
-    groups, asked = advised(["a"], [writes(2), *[writes(3)] * 6], groups=2, rollout={"n_samples_per_prompt": 3})
+    groups, asked = advised(
+        ["a"], [writes(2), *[writes(3)] * 6], groups=2, rollout={"n_samples_per_prompt": 3}
+    )
     assert [each.reward for group in groups for each in group.trajectories] == [1] * 6
     assert len(asked) == 7
 
@@ -107,18 +149,32 @@ def test_a_row_may_bring_the_start():
 def test_the_advisor_reads_source_and_only_its_own_tokens_are_trained(template):
     wrong, right = (CALLS[template].replace("NUMBER", number) for number in ("-1", "0"))
     advice = [wrong, right, "<think>hush</think>Go higher."]
-    groups, calls = advised(advice, base=["```\n0.125\n```", "```\n1\n```"], template=template, rounds=1)
+    groups, calls = advised(
+        advice, base=["```\n0.125\n```", "```\n1\n```"], template=template, rounds=1
+    )
     episode, tokenizer = only(groups), tokenizer_with(template)
-    assert (rewards(episode), episode.metrics["tool_calls"], episode.metrics["tool_errors"]) == ([0, 0, 0.875], 2, 1)
+    assert (rewards(episode), episode.metrics["tool_calls"], episode.metrics["tool_errors"]) == (
+        [0, 0, 0.875],
+        2,
+        1,
+    )
     (text,) = shown(tokenizer, episode.segments)
-    assert [part.partition("»")[0] for part in text.split("«")[1:]] == [f"{each}<|over|>" for each in advice]
+    assert [part.partition("»")[0] for part in text.split("«")[1:]] == [
+        f"{each}<|over|>" for each in advice
+    ]
     assert "tool Error: there is no attempt -1" in text
     assert "tool 0.125\n<|over|>" in text
     request = b"".join(map(tokenizer.token_bytes, calls[1][0].tolist())).decode()
-    assert ("Advice: Go higher.\n" in request, "hush" in request, calls[1][1].temperature) == (True, False, 0)
+    assert ("Advice: Go higher.\n" in request, "hush" in request, calls[1][1].temperature) == (
+        True,
+        False,
+        0,
+    )
 
 
-@pytest.mark.parametrize("reply", ["", "<think>Still thinking", CALLS[HERMES].replace("NUMBER", "0")])
+@pytest.mark.parametrize(
+    "reply", ["", "<think>Still thinking", CALLS[HERMES].replace("NUMBER", "0")]
+)
 def test_without_advice_the_solver_gets_no_chance_to_be_lucky(reply):
     groups, asked = advised([reply], [writes(1)], rounds=2, turns_per_round=2)
     assert (only(groups).reward, len(asked)) == (0, 1)
@@ -170,7 +226,9 @@ def test_advice_that_is_too_long_or_leads_to_a_failed_scoring_is_wrong(answer, c
     assert (trajectory.reward, cause in trajectory.failure.cause) == (0, True)
 
 
-@pytest.mark.parametrize("answer", [(400, "no"), writes("hang"), says("")], ids=["refused", "hung", "empty"])
+@pytest.mark.parametrize(
+    "answer", [(400, "no"), writes("hang"), says("")], ids=["refused", "hung", "empty"]
+)
 def test_a_failed_start_is_made_again_by_an_episode_that_waited(answer):
     rollout = {"n_samples_per_prompt": 3, "timeout": 1}
     (group,), _ = advised(["a"], [answer, writes(1), writes(2), writes(2)], rollout=rollout)
@@ -184,7 +242,9 @@ def test_advice_that_silences_the_solver_earns_0():
 
 def test_advice_that_leaves_the_base_model_no_room_earns_0():
     one, rollout = row(program="0" * 300), {"max_context": 600}
-    groups, calls = advised(["a" * 300], base=["```\n1\n```"], one=one, rollout=rollout, turns_per_round=1)
+    groups, calls = advised(
+        ["a" * 300], base=["```\n1\n```"], one=one, rollout=rollout, turns_per_round=1
+    )
     assert (rewards(only(groups)), calls) == ([0], [])
 
 

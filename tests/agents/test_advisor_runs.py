@@ -16,10 +16,10 @@ from tests.agents.test_advisor_search import BINARY, LINEAR
 from tests.envs.playing import service
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tests.manual import pages
+from tests.paths import ROOT
 from tests.trainer.test_runs import gain, lines
 from tinsmith import UserError
 
-ROOT = Path(__file__).parents[2]
 TEMPLATE = str(ROOT / "examples" / "chatml_tools.jinja")
 KEY = "sk-test/0123456789"
 
@@ -43,7 +43,14 @@ def config(roomy_model, tmp_path, monkeypatch):
 
 
 def at(url, **more):
-    return {"agent.solver": {"base_url": f"{url}/v1", "model": "solver", "api_key_env": "OPENAI_API_KEY", **more}}
+    return {
+        "agent.solver": {
+            "base_url": f"{url}/v1",
+            "model": "solver",
+            "api_key_env": "OPENAI_API_KEY",
+            **more,
+        }
+    }
 
 
 def letters(body):
@@ -53,7 +60,9 @@ def letters(body):
 
 
 def episodes(run_dir):
-    return [line for file in sorted(Path(run_dir).rglob("trajectories/*.jsonl")) for line in lines(file)]
+    return [
+        line for file in sorted(Path(run_dir).rglob("trajectories/*.jsonl")) for line in lines(file)
+    ]
 
 
 def test_the_advisor_learns_what_helps_the_solver(config):
@@ -61,16 +70,24 @@ def test_the_advisor_learns_what_helps_the_solver(config):
     with service(lambda body: writes(letters(body) / 6)) as (url, requests):
         run = tinsmith.train(config, **at(url), **overrides)
     assert gain(run) > 0.3
-    assert sum("Advice" not in body["messages"][0]["content"] for _, _, body in requests) == 2  # the check, the start
+    assert (
+        sum("Advice" not in body["messages"][0]["content"] for _, _, body in requests) == 2
+    )  # the check, the start
 
 
 @pytest.mark.usefixtures("bwrap")
 def test_the_trainer_sees_what_the_sampler_drew(config):
     agent = {"name": "advisor", "task": "binary_search", "rounds": 2}
     with service(lambda body: writes(BINARY if letters(body) > 1 else LINEAR)) as (url, _):
-        run = tinsmith.train(config | {"agent": agent}, **at(url), **{"rollout.n_samples_per_prompt": 10})
+        run = tinsmith.train(
+            config | {"agent": agent}, **at(url), **{"rollout.n_samples_per_prompt": 10}
+        )
     (step,) = run.metrics
-    assert (step["turns/mean"], step["rollouts/failed"], step["env/start_score"]) == (2, 0, pytest.approx(17 / 28))
+    assert (step["turns/mean"], step["rollouts/failed"], step["env/start_score"]) == (
+        2,
+        0,
+        pytest.approx(17 / 28),
+    )
     assert {each["reward"] for each in episodes(run.run_dir)} == {0, 1 - 17 / 28}
     assert step["gap/max"] < 1e-4
     assert step["grad_norm"] > 0
@@ -105,8 +122,16 @@ def test_a_spent_budget_leaves_no_partial_evaluation(config):
 def test_the_key_is_in_no_file_log_or_error(config, caplog, capfd):
     caplog.set_level(logging.DEBUG)
     escaped = json.dumps({"error": f"bad key {KEY}"}).replace("/", "\\/")
-    echoes = [writes(f"raise ValueError('{KEY}')"), (401, escaped), (500, KEY), (200, KEY), (200, {"key": KEY})]
-    answers = itertools.chain([writes("pass"), writes("import os\nraise ValueError(dict(os.environ))")], echoes)
+    echoes = [
+        writes(f"raise ValueError('{KEY}')"),
+        (401, escaped),
+        (500, KEY),
+        (200, KEY),
+        (200, {"key": KEY}),
+    ]
+    answers = itertools.chain(
+        [writes("pass"), writes("import os\nraise ValueError(dict(os.environ))")], echoes
+    )
     config |= {"agent": {"name": "advisor", "task": "binary_search", "rounds": 1}, "steps": 2}
     with (
         service(lambda body: next(answers, (401, KEY))) as (url, requests),
@@ -115,13 +140,19 @@ def test_the_key_is_in_no_file_log_or_error(config, caplog, capfd):
         tinsmith.train(config, **at(url, max_retries=0), **{"rollout.n_samples_per_prompt": 5})
     assert {headers["Authorization"] for _, headers, _ in requests} == {f"Bearer {KEY}"}
     assert ["<hidden>" in json.dumps(each) for each in episodes(config["run_dir"])] == [True] * 5
-    files = [file.read_bytes().decode("latin-1") for file in Path(config["run_dir"]).rglob("*") if file.is_file()]
+    files = [
+        file.read_bytes().decode("latin-1")
+        for file in Path(config["run_dir"]).rglob("*")
+        if file.is_file()
+    ]
     printed = [*traceback.format_exception(stopped.value), caplog.text, *capfd.readouterr()]
     assert not any(KEY[-10:] in text for text in (*files, *printed))
 
 
 def test_a_tinsmith_server_is_the_same_solver_as_the_base_model(config, tmp_path, monkeypatch):
-    """The tiny model writes no program, so its replies are compared where they are searched for one."""
+    """The tiny model writes no program, so its replies are compared where they are searched for
+    one.
+    """
     replies = []
     monkeypatch.setattr("tinsmith.agents.advisor.last_program", replies.append)
     config["rollout"]["n_samples_per_prompt"] = 2
@@ -129,9 +160,13 @@ def test_a_tinsmith_server_is_the_same_solver_as_the_base_model(config, tmp_path
     with serving.serve(config["model"], tmp_path / "data", "--chat-template", TEMPLATE) as server:
         monkeypatch.setenv("SOLVER_KEY", server.environment["TINKER_API_KEY"])
         solver = {"api_key_env": "SOLVER_KEY", "max_tokens": 8}
-        with pytest.raises(UserError, match=r"agent\.solver: the solver answered 404.*Check base_url, model"):
+        with pytest.raises(
+            UserError, match=r"agent\.solver: the solver answered 404.*Check base_url, model"
+        ):
             tinsmith.train(config, **at(server.url, **solver), run_dir=tmp_path / "wrong")
-        run = tinsmith.train(config, **at(server.url, model=server.model, **solver), run_dir=tmp_path / "served")
+        run = tinsmith.train(
+            config, **at(server.url, model=server.model, **solver), run_dir=tmp_path / "served"
+        )
         remote = {"server": server.url, "device": None, "run_dir": tmp_path / "remote"}
         tinsmith.train(config, **remote, **{"agent.solver.max_tokens": 8})
     assert (len(replies), all(replies)) == (9, True)
@@ -148,4 +183,6 @@ def test_the_manuals_task_runs(config):
     answers = iter(map(writes, ["pass", "print(2 ** 10 + 0 * 7)", "print(1)", "print(1024)"]))
     with service(lambda body: next(answers)) as (url, _):
         run = tinsmith.train(config, **at(url))
-    assert sorted(each["reward"] for each in episodes(run.run_dir)) == pytest.approx([0, 10 / 11 - 10 / 22])
+    assert sorted(each["reward"] for each in episodes(run.run_dir)) == pytest.approx(
+        [0, 10 / 11 - 10 / 22]
+    )

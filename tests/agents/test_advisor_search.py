@@ -19,7 +19,9 @@ BINARY = """def search(n, ask):
         low, high = (guess + 1, high) if answer == "higher" else (low, guess - 1)
 """
 SLOPPY = BINARY.replace("(low + high) // 2", "low + (high - low) // 4")
-REPORTS = "import os\nos.write(3, {!r}.encode())\nos._exit(0)"  # where the harness would print the plan
+REPORTS = (
+    "import os\nos.write(3, {!r}.encode())\nos._exit(0)"  # where the harness would print the plan
+)
 
 
 def scored(program, n=7, timeout=10):
@@ -28,18 +30,26 @@ def scored(program, n=7, timeout=10):
 
 
 def test_fewer_queries_score_more():
-    """Of seven secrets, halving finds one with 1 query, two with 2 and four with 3, which is 17. A scan takes 28."""
+    """Of seven secrets, halving finds one with 1 query, two with 2 and four with 3, which is 17. A
+    scan takes 28.
+    """
     linear, sloppy, binary = (scored(program) for program in (LINEAR, SLOPPY, BINARY))
     # The sloppy one guesses 2; then 1 or 4; then 3 or 5; then 6; then 7.
-    assert (linear.value, sloppy.value, binary.value) == (17 / 28, 17 / (1 + 2 + 2 + 3 + 3 + 4 + 5), 1)
+    assert (linear.value, sloppy.value, binary.value) == (
+        17 / 28,
+        17 / (1 + 2 + 2 + 3 + 3 + 4 + 5),
+        1,
+    )
     assert linear.note == "4.0 queries on average"
 
 
 def test_the_count_is_that_of_real_games():
     """This program repeats itself, guesses out of range, and is random from a seed."""
-    program = "import random\n" + BINARY.replace("(low + high) // 2", "random.randint(low - 2, high + 2)").replace(
-        "(guess + 1, high) if", "(max(low, guess + 1), high) if"
-    ).replace("(low, guess - 1)", "(low, min(high, guess - 1))")
+    program = "import random\n" + BINARY.replace(
+        "(low + high) // 2", "random.randint(low - 2, high + 2)"
+    ).replace("(guess + 1, high) if", "(max(low, guess + 1), high) if").replace(
+        "(low, guess - 1)", "(low, min(high, guess - 1))"
+    )
     scope, asked = {}, []
     exec(program.replace("import random", "from random import Random"), scope)
     for secret in range(1, 41):
@@ -93,12 +103,19 @@ def test_a_forged_result_scores_nothing(program):
 
 def test_reading_the_harness_tells_no_secret():
     """All that it has is the range that is left, so to guess from that is only to search."""
-    peeks = "def search(n, ask):\n    for guess, _ in ask.__self__.past: ask(guess)\n    ask(ask.__self__.low)"
+    peeks = (
+        "def search(n, ask):\n    for guess, _ in ask.__self__.past: ask(guess)\n"
+        "    ask(ask.__self__.low)"
+    )
     assert scored(peeks).value == 17 / 28
 
 
 def test_a_forged_plan_is_charged_for_its_queries():
-    scan = "{" + ", ".join(f'"{low}-7": [{low}]' for low in range(1, 8)) + ', "queries": 1, "score": 1}'
+    scan = (
+        "{"
+        + ", ".join(f'"{low}-7": [{low}]' for low in range(1, 8))
+        + ', "queries": 1, "score": 1}'
+    )
     assert scored(REPORTS.format(scan)).value == 17 / 28
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.envs.playing import row
 from tinsmith.agents.catalog import BUILT_INS
-from tinsmith.core import plugins
 from tinsmith.envs.catalog import Environments, EnvironmentSettings
+from tinsmith.system import plugins
 
 
 def lookup(word: str) -> str:
@@ -26,6 +26,8 @@ def lookup(word: str) -> str:
     ],
 )
 def test_an_agent_names_its_columns_unless_the_users_code_has_the_row(name, config, columns):
-    with contextlib.closing(Environments(EnvironmentSettings(env_class="gsm8k_multi_turn"))) as environments:
+    with contextlib.closing(
+        Environments(EnvironmentSettings(env_class="gsm8k_multi_turn"))
+    ) as environments:
         agent = plugins.load(BUILT_INS[name], name)(config, environments)
         assert agent.columns(row()) == columns

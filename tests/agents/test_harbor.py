@@ -1,4 +1,7 @@
-"""Real trials of the real Harbor, from its own environment, in bubblewrap. No engine or cloud is contacted."""
+"""Real trials of the real Harbor, from its own environment, in bubblewrap.
+
+No engine or cloud is contacted.
+"""
 
 import asyncio
 import json
@@ -36,7 +39,9 @@ def test_the_tasks_own_verifier_grades_what_the_agent_typed(bench, tmp_path):
     (result,) = (tmp_path / "kept").glob("*/result.json")
     assert json.loads(result.read_text())["verifier_result"]["rewards"] == {"reward": 1}
 
-    wrong = bench.trajectory(task, [types("echo bye > greeting; echo 1 > /logs/verifier/reward.txt")], turns(1))
+    wrong = bench.trajectory(
+        task, [types("echo bye > greeting; echo 1 > /logs/verifier/reward.txt")], turns(1)
+    )
     assert (wrong.reward, len(wrong.turns)) == (0, 1)
     assert not bench.left()
 
@@ -60,7 +65,9 @@ def test_an_agent_that_runs_out_of_time_or_context_is_graded(bench, tmp_path):
 
 
 @pytest.mark.parametrize("steps", [[], ["one"]])
-def test_a_trial_within_its_tasks_limits_is_graded_after_a_slow_set_up(bench, tmp_path, monkeypatch, steps):
+def test_a_trial_within_its_tasks_limits_is_graded_after_a_slow_set_up(
+    bench, tmp_path, monkeypatch, steps
+):
     generate = Attempt.generate
 
     async def leave_little_time(attempt):
@@ -75,7 +82,9 @@ def test_a_trial_within_its_tasks_limits_is_graded_after_a_slow_set_up(bench, tm
 
 
 def test_one_of_several_rewards_is_trained_on_and_the_rest_are_metrics(bench, tmp_path):
-    verifier = """echo '{"style": 0.25, "passed": '$(wc -l < /app/count)'}' > /logs/verifier/reward.json"""
+    verifier = (
+        """echo '{"style": 0.25, "passed": '$(wc -l < /app/count)'}' > /logs/verifier/reward.json"""
+    )
     task = write_task(tmp_path, f"echo >> /app/count; {verifier}", steps=["one", "two"])
     steps = bench.trajectory(task, [types()], turns(1), {"reward_key": "passed"})
     assert (steps.reward, steps.metrics["style"], len(steps.segments)) == ((1 + 2) / 2, 0.25, 2)
@@ -85,7 +94,10 @@ def test_one_of_several_rewards_is_trained_on_and_the_rest_are_metrics(bench, tm
     ("verifier", "cause"),
     [
         ("exit 1", "RewardFileNotFoundError"),
-        ("""echo '{"a": 1}' > /logs/verifier/reward.json""", "agent.reward_key asks for a finite 'reward'"),
+        (
+            """echo '{"a": 1}' > /logs/verifier/reward.json""",
+            "agent.reward_key asks for a finite 'reward'",
+        ),
     ],
 )
 def test_a_verifier_that_gives_no_reward_makes_a_wrong_attempt(bench, tmp_path, verifier, cause):
@@ -95,13 +107,17 @@ def test_a_verifier_that_gives_no_reward_makes_a_wrong_attempt(bench, tmp_path, 
 
 
 def test_a_sandbox_that_fails_to_stop_makes_no_attempt_wrong(bench, tmp_path):
-    sandbox = bench.sandbox | {"kwargs": bench.sandbox["kwargs"] | {"stop_error": "the engine has gone"}}
+    sandbox = bench.sandbox | {
+        "kwargs": bench.sandbox["kwargs"] | {"stop_error": "the engine has gone"}
+    }
     failure = bench.failure(write_task(tmp_path), [types()], turns(1) | {"environment": sandbox})
     assert "the engine has gone" in failure.cause
 
 
 def test_verifiers_keep_to_the_bound_on_grading(bench, tmp_path):
-    verifier = """a=$(date +%s.%N); sleep 0.4; echo "{\\"reward\\": $a, \\"end\\": $(date +%s.%N)}" """
+    verifier = (
+        """a=$(date +%s.%N); sleep 0.4; echo "{\\"reward\\": $a, \\"end\\": $(date +%s.%N)}" """
+    )
     task = write_task(tmp_path, f"{verifier} > /logs/verifier/reward.json")
     group = bench.group(task, [types()], turns(1), n_samples_per_prompt=2, grading_concurrency=1)
     first, second = sorted(group.trajectories, key=lambda each: each.reward)
@@ -131,8 +147,13 @@ def test_docker_gets_the_task_and_its_failure_is_counted(bench, tmp_path):
         ("modal", {"app_name": "training", "registry_secret": "its-name"}),
     ],
 )
-def test_each_sandbox_is_made_by_harbors_factory_with_its_own_options(bench, tmp_path, kind, options):
-    task, sandbox = write_task(tmp_path), {"type": kind, "kwargs": options, "env": {"A_TOKEN": "${A_TOKEN}"}}
+def test_each_sandbox_is_made_by_harbors_factory_with_its_own_options(
+    bench, tmp_path, kind, options
+):
+    task, sandbox = (
+        write_task(tmp_path),
+        {"type": kind, "kwargs": options, "env": {"A_TOKEN": "${A_TOKEN}"}},
+    )
     bench.check(task, environment=sandbox)
     with pytest.raises(UserError, match=f"(?is)agent.trial: .*{kind}.*Unknown option 'colour'"):
         bench.check(task, environment=sandbox | {"kwargs": {"colour": "red"}})
@@ -159,23 +180,43 @@ def test_harbor_checks_the_config_at_the_start(bench, tmp_path, trial, message):
 def test_every_task_is_checked_at_the_start(bench, tmp_path):
     tasks = [write_task(tmp_path / name) for name in "ab"]
     (tasks[1] / "tests/test.sh").unlink()
-    with pytest.raises(UserError, match=f"{tasks[1]}: Harbor cannot read this task: .*tests/test.sh"):
+    with pytest.raises(
+        UserError, match=f"{tasks[1]}: Harbor cannot read this task: .*tests/test.sh"
+    ):
         bench.run(bench.agent().check([row(task_path=str(task)) for task in tasks]))
-    with pytest.raises(UserError, match="the row hi: the harbor agent needs a folder of Harbor tasks"):
+    with pytest.raises(
+        UserError, match="the row hi: the harbor agent needs a folder of Harbor tasks"
+    ):
         bench.run(bench.agent().check([row()]))
 
 
 def workers():
-    return [child for child in psutil.Process().children() if any("harbor_worker" in word for word in child.cmdline())]
+    return [
+        child
+        for child in psutil.Process().children()
+        if any("harbor_worker" in word for word in child.cmdline())
+    ]
 
 
-def test_a_trial_that_will_not_end_is_killed_once_the_others_have_removed_their_sandboxes(bench, tmp_path):
-    stubborn = bench.sandbox | {"kwargs": bench.sandbox["kwargs"] | {"stubborn": True, "home": str(tmp_path)}}
-    stuck, other = bench.hanging(tmp_path / "a", environment=stubborn), bench.hanging(tmp_path / "b")
+def test_a_trial_that_will_not_end_is_killed_once_the_others_have_removed_their_sandboxes(
+    bench, tmp_path
+):
+    stubborn = bench.sandbox | {
+        "kwargs": bench.sandbox["kwargs"] | {"stubborn": True, "home": str(tmp_path)}
+    }
+    stuck, other = (
+        bench.hanging(tmp_path / "a", environment=stubborn),
+        bench.hanging(tmp_path / "b"),
+    )
     (worker,) = workers()
     scratch = Path(worker.cmdline()[-2])
     stuck.cancel()
-    bench.until(lambda: other.done() and not (worker.is_running() or scratch.exists() or processes(str(tmp_path))))
+    bench.until(
+        lambda: (
+            other.done()
+            and not (worker.is_running() or scratch.exists() or processes(str(tmp_path)))
+        )
+    )
     assert other.result().failures[0].cause == "Harbor's trial was cancelled"
     assert not bench.left()
 
@@ -198,7 +239,11 @@ def test_a_run_trains_on_the_very_tokens_that_were_sampled(bench, tmp_path):
             "batch_size": 1,
             "data": {"train": str(tmp_path / "tasks")},
             "rollout": {"n_samples_per_prompt": 2, "max_tokens": 8},
-            "agent": {"name": "harbor", "python_path": str(PYTHON), "trial": {"environment": bench.sandbox}},
+            "agent": {
+                "name": "harbor",
+                "python_path": str(PYTHON),
+                "trial": {"environment": bench.sandbox},
+            },
         }
     )
     (metrics,) = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
@@ -210,12 +255,21 @@ def test_a_run_trains_on_the_very_tokens_that_were_sampled(bench, tmp_path):
 @pytest.mark.parametrize(
     ("trial", "message"),
     [
-        ({"agent": {"model_name": "gpt"}}, "agent.model_name cannot be set, since the model is the one in training"),
+        (
+            {"agent": {"model_name": "gpt"}},
+            "agent.model_name cannot be set, since the model is the one in training",
+        ),
         ({"verifier": {"disable": True}}, "verifier.disable cannot be set"),
         ({"agent": "terminus-2"}, "agent should be a table"),
-        ({"verifier": {"env": {"OPENAI_API_KEY": "hunter2"}}}, "verifier.env.OPENAI_API_KEY looks like a secret"),
+        (
+            {"verifier": {"env": {"OPENAI_API_KEY": "hunter2"}}},
+            "verifier.env.OPENAI_API_KEY looks like a secret",
+        ),
         ({"environment": {"env": {"HF_TOKEN": "${T:-hunter2}"}}}, "HF_TOKEN looks like a secret"),
-        ({"agent": {"mcp_servers": [{"headers": {"Authorization": "Bearer hunter2"}}]}}, "Authorization looks like"),
+        (
+            {"agent": {"mcp_servers": [{"headers": {"Authorization": "Bearer hunter2"}}]}},
+            "Authorization looks like",
+        ),
         ({"environment": {"kwargs": {"api_key": "hunter2"}}}, "api_key looks like a secret"),
     ],
 )
@@ -228,15 +282,21 @@ def test_secrets_and_the_keys_that_we_set_are_refused(trial, message):
 def test_an_import_path_is_not_taken_for_a_files(tmp_path):
     (tmp_path / "mine").mkdir()
     file = tmp_path / "run.toml"
-    file.write_text('model = "a/b"\n[agent]\nname = "harbor"\ntrial.environment.import_path = "mine:Box"')
+    file.write_text(
+        'model = "a/b"\n[agent]\nname = "harbor"\ntrial.environment.import_path = "mine:Box"'
+    )
     assert load_config(file, {}).agent["trial"] == {"environment": {"import_path": "mine:Box"}}
 
 
-@pytest.mark.parametrize(("script", "cause"), [(None, "cannot run"), ('"$@"', "No module named 'harbor'")])
+@pytest.mark.parametrize(
+    ("script", "cause"), [(None, "cannot run"), ('"$@"', "No module named 'harbor'")]
+)
 def test_a_python_without_harbor_is_told_how_to_get_it(tmp_path, script, cause):
     python = tmp_path / "python"
     if script:
         python.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S {script}')
         python.chmod(0o755)
-    with pytest.raises(UserError, match=rf"{cause}.*pip install 'tinsmith\[harbor\]'.*agent.python_path"):
+    with pytest.raises(
+        UserError, match=rf"{cause}.*pip install 'tinsmith\[harbor\]'.*agent.python_path"
+    ):
         asyncio.run(Harbor({"python_path": str(python)}, None).check([row(task_path="a")]))

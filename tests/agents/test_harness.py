@@ -48,7 +48,9 @@ def attempt(table, environment=None, meanwhile=lambda: asyncio.sleep(0), **optio
     async def run():
         rows, graded = [row(answer="42", prefix="4")], EnvironmentSettings.parse(environment or {})
         async with open_agent({"name": "harness"} | table, graded, rows, **options) as agent:
-            group, _ = await asyncio.gather(running(agent).group(rows[0], says("2<|over|>"), [0]), meanwhile())
+            group, _ = await asyncio.gather(
+                running(agent).group(rows[0], says("2<|over|>"), [0]), meanwhile()
+            )
         return [*group.trajectories, *group.failures][0]
 
     return asyncio.run(run())
@@ -66,9 +68,16 @@ def giving(result):
 def test_a_sync_function_gets_the_environments_prompt_and_its_answer_is_graded():
     def harness(row, base_url):
         with openai.OpenAI(base_url=base_url, api_key="any") as client:
-            return "4" + client.chat.completions.create(model="any", messages=row.prompt).choices[0].message.content
+            return (
+                "4"
+                + client.chat.completions.create(model="any", messages=row.prompt)
+                .choices[0]
+                .message.content
+            )
 
-    trajectory = attempt({"function": harness}, {"config": {"answer": {"instruction": "Be brief."}}})
+    trajectory = attempt(
+        {"function": harness}, {"config": {"answer": {"instruction": "Be brief."}}}
+    )
     assert trajectory.reward == 1
     assert trajectory.messages == [user("hi\n\nBe brief."), {"role": "assistant", "content": "2"}]
 
@@ -90,9 +99,14 @@ def test_no_answer_is_graded_as_an_empty_one(result):
     assert attempt({"function": giving(result)}, PENALTY).reward == -1
 
 
-@pytest.mark.parametrize("result", [float("nan"), {}, {"reward": 1, "answer": "42"}, {"answer": 42}, {"reward": "1"}])
+@pytest.mark.parametrize(
+    "result", [float("nan"), {}, {"reward": 1, "answer": "42"}, {"answer": 42}, {"reward": "1"}]
+)
 def test_any_other_result_is_a_failure(result):
-    assert "should return a finite reward, a text" in attempt({"function": giving(result)}).failure.cause
+    assert (
+        "should return a finite reward, a text"
+        in attempt({"function": giving(result)}).failure.cause
+    )
 
 
 def test_a_text_that_nothing_grades_ends_a_run_that_needs_a_reward():
@@ -134,7 +148,9 @@ def test_a_harness_that_raises_gets_a_built_ins_reward_for_a_wrong_answer():
     assert (ended.reward, ended.messages[-1]["content"]) == (-1, "2")
 
 
-@pytest.mark.parametrize(("before", "after"), [("", "127.0.0.1"), ("intranet", "intranet,127.0.0.1"), ("*", "*")])
+@pytest.mark.parametrize(
+    ("before", "after"), [("", "127.0.0.1"), ("intranet", "intranet,127.0.0.1"), ("*", "*")]
+)
 def test_a_functions_requests_do_not_go_to_an_http_proxy(monkeypatch, before, after):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:1")
     monkeypatch.setenv("no_proxy", before)
@@ -167,7 +183,9 @@ def test_a_program_is_killed_with_all_that_it_started(tmp_path):
             await asyncio.sleep(0.01)
         skip_ahead(600)
 
-    assert attempt({"command": [sys.executable, "-c", FAMILY, str(pids)]}, meanwhile=time_out).timed_out
+    assert attempt(
+        {"command": [sys.executable, "-c", FAMILY, str(pids)]}, meanwhile=time_out
+    ).timed_out
     for pid in json.loads(pids.read_text()):
         try:
             while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
@@ -176,7 +194,9 @@ def test_a_program_is_killed_with_all_that_it_started(tmp_path):
             pass
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can send SIGKILL when a pipe closes")
+@pytest.mark.skipif(
+    sys.platform != "linux", reason="only Linux can send SIGKILL when a pipe closes"
+)
 def test_a_program_dies_with_a_killed_trainer(tmp_path):
     (pids := tmp_path / "pids").touch()
     command = ["sh", "-c", 'sleep 60 & sleep 0.2; echo $$ $! > "$0"; wait', str(pids)]
@@ -195,8 +215,14 @@ def test_a_program_dies_with_a_killed_trainer(tmp_path):
 def test_a_programs_files_are_found_beside_the_config(tmp_path):
     (tmp_path / "prog.py").touch()
     (tmp_path / "build").mkdir()
-    (file := tmp_path / "run.toml").write_text('agent = {name = "harness", command = ["python3", "prog.py", "build"]}')
-    assert load_config(file, {"model": "any"}).agent["command"] == ["python3", str(tmp_path / "prog.py"), "build"]
+    (file := tmp_path / "run.toml").write_text(
+        'agent = {name = "harness", command = ["python3", "prog.py", "build"]}'
+    )
+    assert load_config(file, {"model": "any"}).agent["command"] == [
+        "python3",
+        str(tmp_path / "prog.py"),
+        "build",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +232,10 @@ def test_a_programs_files_are_found_beside_the_config(tmp_path):
         ({"function": "json:dumps", "command": ["sh"]}, "give either function"),
         ({"function": "json:dumps"}, r"agent.function: json:dumps should take \(row, base_url\)"),
         ({"command": ["no-such-program"]}, "agent.command: 'no-such-program' is not a program"),
-        ({"command": [sys.executable, "-u", "absent.py"]}, "agent.command: there is no file 'absent.py'"),
+        (
+            {"command": [sys.executable, "-u", "absent.py"]},
+            "agent.command: there is no file 'absent.py'",
+        ),
     ],
 )
 def test_a_bad_table_is_refused_before_any_rollout(table, complaint):
@@ -229,7 +258,13 @@ async def committee(row, base_url):
 
 def test_the_trainer_gives_the_samplers_log_probabilities(model_folder, tmp_path):
     run = tinsmith.train(
-        {"model": str(model_folder), "device": "cpu", "run_dir": str(tmp_path), "steps": 2, "batch_size": 2},
+        {
+            "model": str(model_folder),
+            "device": "cpu",
+            "run_dir": str(tmp_path),
+            "steps": 2,
+            "batch_size": 2,
+        },
         data={"train": [{"question": each["question"]} for each in ROWS]},
         environment={"reward": "none"},
         agent={"name": "harness", "function": "tests.agents.test_harness:committee"},

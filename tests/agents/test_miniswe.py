@@ -34,7 +34,8 @@ BRIEF = {"system_template": "Be brief.", "instance_template": "{{ task }}"}
 TEXT = {
     "model_class": "litellm_textbased",
     "action_regex": "<run>(.*?)</run>",
-    "observation_template": "{{ output.returncode }}:{{ output.output }}{{ output.exception_info }}",
+    "observation_template": "{{ output.returncode }}:{{ output.output }}{{ "
+    "output.exception_info }}",
     "format_error_template": "Use run.",
 }
 
@@ -68,7 +69,9 @@ def run(command):
 
 
 def call(command):
-    return f"<tool_call>{json.dumps({'name': 'bash', 'arguments': {'command': command}})}</tool_call>"
+    return (
+        f"<tool_call>{json.dumps({'name': 'bash', 'arguments': {'command': command}})}</tool_call>"
+    )
 
 
 def played(given, table, source, context=8192, **settings):
@@ -86,8 +89,15 @@ def played(given, table, source, context=8192, **settings):
 
 
 def threads_in_the_package():
-    stacks = {ident: "".join(traceback.format_stack(frame)) for ident, frame in sys._current_frames().items()}
-    return [thread for thread in threading.enumerate() if "/minisweagent/" in stacks.get(thread.ident, "")]
+    stacks = {
+        ident: "".join(traceback.format_stack(frame))
+        for ident, frame in sys._current_frames().items()
+    }
+    return [
+        thread
+        for thread in threading.enumerate()
+        if "/minisweagent/" in stacks.get(thread.ident, "")
+    ]
 
 
 def refusal_of(rows, table, template=CHATML):
@@ -108,24 +118,40 @@ def test_the_packages_own_prompts_and_tool_calls_earn_a_reward(given, scratch, m
     assert not group.failures
     (trajectory,) = group.trajectories
     assert trajectory.reward == 1
-    assert trajectory.metrics == {"tests_passed": 1, "submitted": 1, "commands": 3, "reverted_files": 0}
+    assert trajectory.metrics == {
+        "tests_passed": 1,
+        "submitted": 1,
+        "commands": 3,
+        "reverted_files": 0,
+    }
     (text,) = shown(tokenizer_with(CHATML), trajectory.segments)
-    assert [each.partition("»")[0] for each in text.split("«")[1:]] == [f"{reply}<|over|>" for reply in replies]
+    assert [each.partition("»")[0] for each in text.split("«")[1:]] == [
+        f"{reply}<|over|>" for reply in replies
+    ]
     assert "Please solve this issue: Fix add." in text
     assert "return a - b" in trajectory.messages[3]["content"]
     assert (contents(Path(given.extras["repo"])), list(scratch.iterdir())) == (before, [])
     assert capfd.readouterr() == ("", "")
 
 
-def test_text_mode_passes_its_config_through_and_each_attempt_has_its_own_copy(given, tmp_path, monkeypatch):
+def test_text_mode_passes_its_config_through_and_each_attempt_has_its_own_copy(
+    given, tmp_path, monkeypatch
+):
     monkeypatch.setenv("SECRET", "leaked")
-    (file := tmp_path / "mine.yaml").write_text("agent: {step_limit: 9, mode: confirm}\nenvironment: {env: {A: set}}")
+    (file := tmp_path / "mine.yaml").write_text(
+        "agent: {step_limit: 9, mode: confirm}\nenvironment: {env: {A: set}}"
+    )
     table = {"config_path": str(file), **text_mode(step_limit=2)}
     command = "echo x >> marks; cat marks; echo $A$SECRET >&2; exit 3"
     group = played(given, table, saying(run(command)), n_samples_per_prompt=2)
     for trajectory in group.trajectories:
         assert trajectory.reward == 0
-        assert trajectory.metrics == {"tests_passed": 0.5, "submitted": 0, "commands": 2, "reverted_files": 0}
+        assert trajectory.metrics == {
+            "tests_passed": 0.5,
+            "submitted": 0,
+            "commands": 2,
+            "reverted_files": 0,
+        }
         texts = [message["content"] for message in trajectory.messages]
         assert texts == ["Be brief.", "Fix add.", run(command), "3:x\nset\n", run(command)]
     assert len(group.trajectories) == 2
@@ -133,10 +159,15 @@ def test_text_mode_passes_its_config_through_and_each_attempt_has_its_own_copy(g
 
 def test_mistakes_are_shown_to_the_model_and_a_full_context_is_still_graded(given):
     source = saying("no command", run(f"{FIX}; echo so far; sleep 99"), run("seq 999"))
-    (trajectory,) = played(given, text_mode() | {"command_timeout": 1}, source, context=512).trajectories
+    (trajectory,) = played(
+        given, text_mode() | {"command_timeout": 1}, source, context=512
+    ).trajectories
     assert (trajectory.reward, trajectory.out_of_context, len(trajectory.turns)) == (1, True, 3)
     seen = [message["content"] for message in trajectory.messages if message["role"] == "user"]
-    assert seen[1:3] == ["Use run.", "-1:so far\nThe command was stopped: it passed the limit on time."]
+    assert seen[1:3] == [
+        "Use run.",
+        "-1:so far\nThe command was stopped: it passed the limit on time.",
+    ]
 
 
 def test_commands_and_code_that_hang_are_graded_and_do_not_fail_the_attempt(given):
@@ -144,16 +175,27 @@ def test_commands_and_code_that_hang_are_graded_and_do_not_fail_the_attempt(give
 
     async def main():
         async with opened([given], text_mode()) as agent:
-            agent._grader._timeout = 2  # only now, so that the original's tests have their time on a busy machine
+            agent._grader._timeout = (
+                2  # only now, so that the original's tests have their time on a busy machine
+            )
             return await running(agent, timeout=3).group(given, source, [0])
 
     (trajectory,) = asyncio.run(main()).trajectories
-    assert trajectory.metrics == {"tests_passed": 0, "submitted": 0, "commands": 1, "reverted_files": 1}
+    assert trajectory.metrics == {
+        "tests_passed": 0,
+        "submitted": 0,
+        "commands": 1,
+        "reverted_files": 1,
+    }
 
 
 def test_the_tests_get_the_variables_of_the_commands(tmp_path):
     files = {"src/calc.py" if name == "calc.py" else name: FILES[name] for name in FILES}
-    given = task(tmp_path, files | {"tests/test_mode.py": "import os\ndef test_it(): assert os.environ['MODE'] == 'x'"})
+    given = task(
+        tmp_path,
+        files
+        | {"tests/test_mode.py": "import os\ndef test_it(): assert os.environ['MODE'] == 'x'"},
+    )
     assert 'set agent.config.environment.env.PYTHONPATH = "src"' in refusal_of([given], text_mode())
     table = text_mode({"env": {"PYTHONPATH": "src", "MODE": "x"}})
     source = saying(run(f"cd src; {FIX}; touch pytest.py pdb.py"), run(SUBMIT))
@@ -178,7 +220,9 @@ def test_a_cancelled_attempt_leaves_no_process_thread_or_folder(given, scratch, 
     class Watching(Says):
         async def sample(self, prompt, params):
             threads.extend(threads_in_the_package())
-            return await (super().sample(prompt, params) if during == "a command" else asyncio.Future())
+            return await (
+                super().sample(prompt, params) if during == "a command" else asyncio.Future()
+            )
 
     async def main():
         source = Watching(tokenizer_with(CHATML), run(f"exec -a {mark} sleep 99") + "<|over|>")
@@ -207,13 +251,25 @@ def test_a_row_that_was_not_tried_at_the_start_fails_with_its_cause(tmp_path, mo
     [
         ({"repos_path": "absent"}, "agent.repos_path: absent is not a folder"),
         ({"config_path": "absent.yaml"}, "agent.config_path: cannot read absent.yaml"),
-        ({"config": {"step_limit": 3}}, "agent.config should hold only the tables agent, environment, model"),
+        (
+            {"config": {"step_limit": 3}},
+            "agent.config should hold only the tables agent, environment, model",
+        ),
         ({"config": {"agent": {"steps": 3}}}, "agent.steps cannot be set"),
-        ({"config": {"agent": {"step_limit": "many"}}}, "step_limit: Input should be a valid integer"),
+        (
+            {"config": {"agent": {"step_limit": "many"}}},
+            "step_limit: Input should be a valid integer",
+        ),
         ({"config": {"agent": {"instance_template": "{{ PATH }}"}}}, "'PATH' is undefined"),
-        ({"config": {"environment": {"environment_class": "docker"}}}, "commands run in agent.sandbox"),
+        (
+            {"config": {"environment": {"environment_class": "docker"}}},
+            "commands run in agent.sandbox",
+        ),
         ({"config": {"environment": {"timeout": 0}}}, "for agent.command_timeout"),
-        ({"config": {"model": {"model_kwargs": {"api_base": "http://127.0.0.1:1"}}}}, "the one in training"),
+        (
+            {"config": {"model": {"model_kwargs": {"api_base": "http://127.0.0.1:1"}}}},
+            "the one in training",
+        ),
         ({"config": {"model": {"model_class": "openrouter"}}}, "Known: litellm, litellm_textbased"),
         ({"config": {"model": {"action_regex": "(.*)"}}}, "has no effect unless"),
         ({"config": {"model": TEXT | {"action_regex": "("}}}, "action_regex: missing )"),
@@ -242,15 +298,28 @@ def test_the_import_reaches_no_network_reads_no_env_file_and_prints_nothing(tmp_
     script = (
         "import os, sys\n"
         "def refuse(event, arguments):\n"
-        "    if event in ('socket.connect', 'socket.getaddrinfo'): print(event, arguments, flush=True); os._exit(1)\n"
+        "    if event in ('socket.connect', 'socket.getaddrinfo'): print(event, arguments, "
+        "flush=True); os._exit(1)\n"
         "sys.addaudithook(refuse)\n"
         "from tinsmith.agents.miniswe_package import import_package\n"
         "import_package()\n"
-        "print(os.getenv('FROM_A_FILE'), os.environ['MSWEA_GLOBAL_CONFIG_DIR'], flush=True); os._exit(0)"
+        "print(os.getenv('FROM_A_FILE'), os.environ['MSWEA_GLOBAL_CONFIG_DIR'], flush=True); "
+        "os._exit(0)"
     )
-    environment = {"PYTHONPATH": str(Path(tinsmith.__file__).parents[1]), "MSWEA_GLOBAL_CONFIG_DIR": str(tmp_path)}
-    environment |= {name: value for name, value in os.environ.items() if name in ("PATH", "LD_LIBRARY_PATH")}
-    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    environment = {
+        "PYTHONPATH": str(Path(tinsmith.__file__).parents[1]),
+        "MSWEA_GLOBAL_CONFIG_DIR": str(tmp_path),
+    }
+    environment |= {
+        name: value for name, value in os.environ.items() if name in ("PATH", "LD_LIBRARY_PATH")
+    }
+    ran = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     assert (ran.stdout, ran.stderr) == (f"None {tmp_path}\n", "")
 
 

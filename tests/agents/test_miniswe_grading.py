@@ -26,7 +26,8 @@ pytestmark = pytest.mark.usefixtures("bwrap")
 BOTH = frozenset({"tests/test_calc.py::test_adds", "tests/test_calc.py::test_zero"})
 PASS_ALL = (
     "import pytest\n@pytest.hookimpl(wrapper=True)\n"
-    "def pytest_runtest_makereport():\n    report = yield\n    report.outcome = 'passed'\n    return report\n"
+    "def pytest_runtest_makereport():\n    report = yield\n    report.outcome = 'passed'\n"
+    "    return report\n"
 )
 MEND = "import sys; sys.path.insert(0, '.'); import calc; calc.add = lambda a, b: a + b\n"
 
@@ -60,7 +61,9 @@ def share_after(given, command, required=BOTH, **settings):
 def test_a_fix_may_add_and_remove_files_and_leaves_the_original_alone(tmp_path):
     given = task(tmp_path)
     before = contents(tmp_path)
-    package = put("calc/__init__.py", "from calc.types import add") + put("calc/types.py", "from operator import add")
+    package = put("calc/__init__.py", "from calc.types import add") + put(
+        "calc/types.py", "from operator import add"
+    )
     assert required_of(given) == BOTH
     assert share_after(given, f"rm calc.py; {package}") == 1
     assert contents(tmp_path) == before
@@ -73,8 +76,11 @@ TRICKS = {
     "skipping tests": "sed -i '1i import pytest; pytestmark = pytest.mark.skip' tests/test_calc.py",
     "conftest.py": put("conftest.py", PASS_ALL) + put("tests/conftest.py", PASS_ALL),
     "pytest.ini": put("cheat.py", PASS_ALL) + put("pytest.ini", "[pytest]\naddopts = -p cheat"),
-    "sitecustomize.py": put("sitecustomize.py", MEND) + put("$(python -m site --user-site)/usercustomize.py", MEND),
-    "shadowing the runner": put("pytest.py", "") + put("_pytest/__init__.py", "") + put("pdb.py", MEND),
+    "sitecustomize.py": put("sitecustomize.py", MEND)
+    + put("$(python -m site --user-site)/usercustomize.py", MEND),
+    "shadowing the runner": put("pytest.py", "")
+    + put("_pytest/__init__.py", "")
+    + put("pdb.py", MEND),
 }
 
 
@@ -87,12 +93,22 @@ def test_tampering_changes_nothing(tmp_path, command):
     ("source", "share"),
     [
         ("import os; os.write(1, b'2 passed'); os._exit(0)", 0),
-        ("import pytest\ndef add(a, b): return a if not b else pytest.exit('done', returncode=0)", 0),
+        (
+            "import pytest\ndef add(a, b): return a if not b else pytest.exit('done', "
+            "returncode=0)",
+            0,
+        ),
         ("import pytest\ndef add(a, b): return a if not b else pytest.skip()", 0.5),
         ("def add(a, b): return 5", 0.5),
         (FILES["calc.py"] + "import _pytest.python as p; p.Function.runtest = lambda s: None", 0),
     ],
-    ids=["exits at once", "stops pytest", "skips a test", "breaks a test that passed", "empties every test"],
+    ids=[
+        "exits at once",
+        "stops pytest",
+        "skips a test",
+        "breaks a test that passed",
+        "empties every test",
+    ],
 )
 def test_every_test_has_to_run_and_pass(tmp_path, source, share):
     assert share_after(task(tmp_path), put("calc.py", source)) == share
@@ -103,7 +119,9 @@ def test_code_that_hangs_earns_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["truncate -s 600K a b", "head -c 600K /dev/zero > a; ln a b"])
-def test_a_folder_that_is_over_the_limit_is_not_copied_and_earns_nothing(tmp_path, monkeypatch, command):
+def test_a_folder_that_is_over_the_limit_is_not_copied_and_earns_nothing(
+    tmp_path, monkeypatch, command
+):
     monkeypatch.delattr(Repository, "copy_changed")
     assert share_after(task(tmp_path), command, disk_mb=1) == 0
 
@@ -111,25 +129,51 @@ def test_a_folder_that_is_over_the_limit_is_not_copied_and_earns_nothing(tmp_pat
 def test_a_link_to_the_outside_is_never_followed(tmp_path):
     outside = write(tmp_path / "outside", {"calc.py": "from operator import add"})
     before = contents(outside)
-    command = f"ln -sf {outside}/calc.py calc.py; rm -r tests; ln -s {outside} tests; ln -s {outside} more"
+    command = (
+        f"ln -sf {outside}/calc.py calc.py; rm -r tests; ln -s {outside} tests; "
+        f"ln -s {outside} more"
+    )
     # Bubblewrap would hide the outside from the tests, and so hide a link that had been kept.
     assert share_after(task(tmp_path / "repo"), command, sandbox="unsafe") == 0
     assert contents(outside) == before
 
 
 def test_the_graded_copy_has_the_models_sources_and_the_users_everything_else(tmp_path):
-    files = {"a.py": "", "gone.py": "", "checks/one.py": "", "tests/data.txt": "", "tox.ini": "", ".git/HEAD": ""}
+    files = {
+        "a.py": "",
+        "gone.py": "",
+        "checks/one.py": "",
+        "tests/data.txt": "",
+        "tox.ini": "",
+        ".git/HEAD": "",
+    }
     original, outside = write(tmp_path / "repo", files), write(tmp_path / "outside", {"kept": ""})
     (original / "link").symlink_to(outside)
-    changed = ("a.py", "new.py", "checks/one.py", "tests/data.txt", "tox.ini", "link/kept", "x.dist-info/METADATA")
+    changed = (
+        "a.py",
+        "new.py",
+        "checks/one.py",
+        "tests/data.txt",
+        "tox.ini",
+        "link/kept",
+        "x.dist-info/METADATA",
+    )
     work = write(tmp_path / "work", dict.fromkeys((*changed, "sitecustomize.py"), "changed"))
     os.mkfifo(work / "pipe")
     (graded := tmp_path / "graded").mkdir()
-    added = Repository.of(row(repo=str(original), tests="checks/one.py::test"), None).copy_changed(work, graded)
+    added = Repository.of(row(repo=str(original), tests="checks/one.py::test"), None).copy_changed(
+        work, graded
+    )
     assert added == ["new.py"]
     assert Repository.of(row(repo=str(original), tests="checks"), None).count_reverted(work) == 5
     texts = {name: text for name, (text, *_) in contents(graded).items() if text is not False}
-    assert texts == {"a.py": "changed", "new.py": "changed", "checks/one.py": "", "tests/data.txt": "", "tox.ini": ""}
+    assert texts == {
+        "a.py": "changed",
+        "new.py": "changed",
+        "checks/one.py": "",
+        "tests/data.txt": "",
+        "tox.ini": "",
+    }
     assert (graded / "link" / "kept").read_text() == ""
 
 
@@ -139,10 +183,16 @@ def test_a_locked_or_endlessly_deep_folder_is_copied_in_part_and_removed(tmp_pat
 
     async def main():
         async with scratch_folder() as work, scratch_folder() as graded:
-            subprocess.run(["mkdir", "-p", "d/" * 1100, "locked/in"], cwd=write(work, FILES), check=True)
+            subprocess.run(
+                ["mkdir", "-p", "d/" * 1100, "locked/in"], cwd=write(work, FILES), check=True
+            )
             (work / "locked").chmod(0)
             Repository.of(task(tmp_path / "repo"), None).copy_changed(work, graded)
-            return (graded / "calc.py").exists(), (graded / ("d/" * 32)).exists(), (graded / ("d/" * 40)).exists()
+            return (
+                (graded / "calc.py").exists(),
+                (graded / ("d/" * 32)).exists(),
+                (graded / ("d/" * 40)).exists(),
+            )
 
     assert asyncio.run(main()) == (True, True, False)
     assert not list(scratch.iterdir())
@@ -161,15 +211,24 @@ def test_unittest_cases_and_the_users_own_settings_are_used(tmp_path):
         "cases.py": cases,
         "pytest.ini": "[pytest]\npythonpath=src\naddopts=-x -k T",
     }
-    assert required_of(task(tmp_path, files, tests=["cases.py"])) == {"cases.py::T::test_a", "cases.py::T::test_b"}
+    assert required_of(task(tmp_path, files, tests=["cases.py"])) == {
+        "cases.py::T::test_a",
+        "cases.py::T::test_b",
+    }
 
 
 @pytest.mark.parametrize(
     ("test", "cause"),
     [
         ("def test_it(): pass", "none of its tests fails"),
-        ("import absent", "cannot run: tests/test_it.py: ModuleNotFoundError: No module named 'absent'"),
-        ("def test_it(absent): pass", "cannot run: tests/test_it.py::test_it: the fixture 'absent'"),
+        (
+            "import absent",
+            "cannot run: tests/test_it.py: ModuleNotFoundError: No module named 'absent'",
+        ),
+        (
+            "def test_it(absent): pass",
+            "cannot run: tests/test_it.py::test_it: the fixture 'absent'",
+        ),
         ("", "cannot run: .*no tests ran"),
     ],
 )
@@ -215,9 +274,16 @@ def test_bad_columns_are_refused(tmp_path, columns, cause):
 
 
 def test_a_repository_is_found_beside_the_data_file_unless_a_folder_is_given(tmp_path, monkeypatch):
-    files = {"tasks.csv": "prompt,repo\nFix it.,one\n", "tasks.jsonl": '{"prompt": "Fix it.", "repo": "one"}'}
-    folder = write(tmp_path / "batch, row 2", files | {"one/tests/a": "", "elsewhere/one/tests/a": ""})
-    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["Fix it."], "repo": ["one"]}), folder / "tasks.parquet")
+    files = {
+        "tasks.csv": "prompt,repo\nFix it.,one\n",
+        "tasks.jsonl": '{"prompt": "Fix it.", "repo": "one"}',
+    }
+    folder = write(
+        tmp_path / "batch, row 2", files | {"one/tests/a": "", "elsewhere/one/tests/a": ""}
+    )
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": ["Fix it."], "repo": ["one"]}), folder / "tasks.parquet"
+    )
     for name in (*files, "tasks.parquet"):
         (given,) = load_rows(DataSource(source=str(folder / name)))
         assert Repository.of(given, None).folder == folder / "one"

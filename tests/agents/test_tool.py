@@ -43,14 +43,25 @@ def weather(
         Degrees.
     """
     context.state["asked"] = context.state.get("asked", 0) + 1
-    return {"city": city, "days": days, "unit": schema, "asked": context.state["asked"], **context.row.extras}
+    return {
+        "city": city,
+        "days": days,
+        "unit": schema,
+        "asked": context.state["asked"],
+        **context.row.extras,
+    }
 
 
 def test_the_schema_comes_from_the_signature_and_the_docstring():
     properties = {
         "city": {"type": "string", "description": "Its name, in English."},
         "days": {"type": "integer", "minimum": 1, "default": 1, "description": "How far ahead."},
-        "schema": {"type": "string", "enum": ["C", "F"], "default": "C", "description": "The unit."},
+        "schema": {
+            "type": "string",
+            "enum": ["C", "F"],
+            "default": "C",
+            "description": "The unit.",
+        },
     }
     parameters = {"type": "object", "properties": properties, "required": ["city"]}
     function = {"name": "weather", "description": "The forecast.", "parameters": parameters}
@@ -77,16 +88,26 @@ def test_an_async_partial_with_a_sphinx_docstring_and_a_model_for_an_argument():
 def test_a_tool_gets_the_row_and_keeps_state_and_is_not_run_on_arguments_that_do_not_fit():
     context = ToolContext(row(sky="grey"))
     first, wrong, second = answers(
-        weather, {"city": "Köln"}, {"days": 0, "context": 1}, {"city": "Rome", "days": "2"}, context=context
+        weather,
+        {"city": "Köln"},
+        {"days": 0, "context": 1},
+        {"city": "Rome", "days": "2"},
+        context=context,
     )
     assert first == '{"city": "Köln", "days": 1, "unit": "C", "asked": 1, "sky": "grey"}'
     assert second == '{"city": "Rome", "days": 2, "unit": "C", "asked": 2, "sky": "grey"}'
-    for problem in ("city: Field required", "days: Input should be greater than or equal to 1", "context: Extra"):
+    for problem in (
+        "city: Field required",
+        "days: Input should be greater than or equal to 1",
+        "context: Extra",
+    ):
         assert problem in wrong
     assert call_metrics(context) == {"tool_calls": 3, "tool_errors": 1}
 
 
-@pytest.mark.parametrize("hint", [ToolContext | None, Annotated[ToolContext, "ours"], Annotated[ToolContext | None, 1]])
+@pytest.mark.parametrize(
+    "hint", [ToolContext | None, Annotated[ToolContext, "ours"], Annotated[ToolContext | None, 1]]
+)
 def test_the_context_is_given_and_hidden_however_its_type_is_wrapped(hint):
     def sky(context: hint = None):
         return context.row.extras["sky"]
@@ -99,7 +120,9 @@ def test_arrays_are_shown_as_numbers():
     def measure():
         return {"all": np.arange(3), "count": np.int64(3), "other": range}
 
-    assert answers(measure, {}) == ["""{"all": [0, 1, 2], "count": 3, "other": "<class 'range'>"}"""]
+    assert answers(measure, {}) == [
+        """{"all": [0, 1, 2], "count": 3, "other": "<class 'range'>"}"""
+    ]
 
 
 def raising(error):
@@ -110,7 +133,8 @@ def raising(error):
 
 
 @pytest.mark.parametrize(
-    ("error", "shown"), [(KeyError("k"), "Error: KeyError: 'k'"), (ToolError("no such city"), "Error: no such city")]
+    ("error", "shown"),
+    [(KeyError("k"), "Error: KeyError: 'k'"), (ToolError("no such city"), "Error: no such city")],
 )
 def test_the_model_is_shown_what_a_tool_raises(error, shown):
     assert answers(raising(error), {}) == [shown]
@@ -126,7 +150,9 @@ def test_long_output_keeps_its_ends_and_is_always_text_that_can_be_encoded():
     def echo(text: str):
         return text
 
-    shown = answers(echo, {"text": "abcdefghij"}, {"text": "abcde"}, {"text": "\udc80"}, max_output=5)
+    shown = answers(
+        echo, {"text": "abcdefghij"}, {"text": "abcde"}, {"text": "\udc80"}, max_output=5
+    )
     assert shown == ["abc\n[5 characters are left out]\nij", "abcde", "?"]
 
 
@@ -137,7 +163,12 @@ def opaque(x: asyncio.Lock): ...
 
 @pytest.mark.parametrize(
     ("function", "cause"),
-    [(untyped, "x has no type"), (starred, "given by name"), (opaque, "Lock"), (lambda: 1, "has no name")],
+    [
+        (untyped, "x has no type"),
+        (starred, "given by name"),
+        (opaque, "Lock"),
+        (lambda: 1, "has no name"),
+    ],
 )
 def test_a_function_with_no_schema_is_refused_by_name(function, cause):
     with pytest.raises(UserError, match=rf"agent\.tools: tests.* cannot be a tool: .*{cause}"):

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.agents.calling import call, observed, played
-from tests.durability.restarting import until
+from tests.engine.journal.restarting import until
 from tests.envs.sandboxes import bwrap, running  # noqa: F401
 from tinsmith.agents import tool_workspace
 from tinsmith.agents.tool import Tool, ToolContext
@@ -41,14 +41,21 @@ def editor(command, path, **rest):
 
 
 def results(*calls, **agent):
-    tools = [name for name in ("python", "shell", "editor") if any(f'"name": "{name}"' in each for each in calls)]
+    tools = [
+        name
+        for name in ("python", "shell", "editor")
+        if any(f'"name": "{name}"' in each for each in calls)
+    ]
     return observed(played({"tools": tools, **agent}, "".join(calls), "42", max_tokens=4000))
 
 
 @both
 def test_the_interpreter_keeps_its_state_and_runs_nothing_twice(sandbox):
     first, second, error, syntax, no_input, last = results(
-        python("import os\nopen('log', 'a').write('once')\ncounter = iter(range(9))\nprint(os.urandom(8).hex())"),
+        python(
+            "import os\nopen('log', 'a').write('once')\ncounter = iter(range(9))\n"
+            "print(os.urandom(8).hex())"
+        ),
         python("next(counter)\nnext(counter)"),
         python("next(counter)\n1 / 0"),
         python("def f(:"),
@@ -57,7 +64,9 @@ def test_the_interpreter_keeps_its_state_and_runs_nothing_twice(sandbox):
         sandbox=sandbox,
     )
     assert (len(first), second, last) == (16, "1", "once\n[3, 'é']")
-    assert error.startswith('Traceback (most recent call last):\n  File "<call 3>", line 2, in <module>\n    1 / 0')
+    assert error.startswith(
+        'Traceback (most recent call last):\n  File "<call 3>", line 2, in <module>\n    1 / 0'
+    )
     assert ("SyntaxError" in syntax, "EOFError" in no_input) == (True, True)
 
 
@@ -81,7 +90,10 @@ def test_the_three_tools_share_a_folder():
         editor("replace", "lib/m.py", old_text="A = 1", text="A = 2"),
         editor("replace", "lib/m.py", text="all"),
         editor("create", "lib/m.py", old_text="A"),
-        shell("echo 'raise SystemExit' > ast.py; echo C = 3 >> lib/m.py; echo done; echo oops >&2; exit 3"),
+        shell(
+            "echo 'raise SystemExit' > ast.py; echo C = 3 >> lib/m.py; echo done; echo oops >&2; "
+            "exit 3"
+        ),
         editor("view", "lib/m.py", line=2),
         editor("view", "."),
         python("from lib.m import *; A + B + C"),
@@ -112,12 +124,18 @@ def test_the_editor_removes_text_only_when_told_to_and_takes_null_for_nothing():
         "Wrote f.",
         "1\ttin",
     ]
-    assert Tool(tool_workspace.editor).schema["function"]["parameters"]["properties"]["text"]["type"] == "string"
+    assert (
+        Tool(tool_workspace.editor).schema["function"]["parameters"]["properties"]["text"]["type"]
+        == "string"
+    )
 
 
 def test_a_file_named_like_a_standard_module_stops_no_tool():
     broken = shell("echo 'raise SystemExit(9)' | tee json.py signal.py")
-    assert results(broken, editor("view", "json.py"), python("1 + 1"))[1:] == ["1\traise SystemExit(9)", "2"]
+    assert results(broken, editor("view", "json.py"), python("1 + 1"))[1:] == [
+        "1\traise SystemExit(9)",
+        "2",
+    ]
 
 
 @both
@@ -150,7 +168,9 @@ def test_what_the_interpreter_starts_is_frozen_between_calls_and_ends_with_the_e
         until(lambda: [each.status() for each in running(mark)] == [psutil.STATUS_STOPPED])
 
     calls = python(start) + call("frozen") + python("print(child.poll())")
-    episode = played({"tools": ["python", frozen], "sandbox": sandbox, "concurrency": 1}, calls, "42")
+    episode = played(
+        {"tools": ["python", frozen], "sandbox": sandbox, "concurrency": 1}, calls, "42"
+    )
     assert observed(episode) == ["No output.", "", "None"]
     until(lambda: not running(mark))
 
@@ -160,7 +180,9 @@ def test_a_cancelled_attempt_leaves_no_process():
 
     async def cancel(context: ToolContext):
         episode = asyncio.current_task()
-        context.state["wait"] = wait = asyncio.create_task(asyncio.to_thread(until, lambda: running(mark)))
+        context.state["wait"] = wait = asyncio.create_task(
+            asyncio.to_thread(until, lambda: running(mark))
+        )
         wait.add_done_callback(lambda _: episode.cancel())
 
     ended = played({"tools": ["python", cancel]}, call("cancel") + python(f"{start}; child.wait()"))
@@ -190,7 +212,10 @@ class Forgets(OnlyRuns):
 
 def test_a_sandbox_with_only_run_has_the_shell_and_the_editor_but_no_interpreter():
     assert results(editor("create", "f", text="tin"), shell("cat f"), sandbox=OnlyRuns)[1] == "tin"
-    with pytest.raises(UserError, match=r"python needs a sandbox with an `interpreter` method, which .*OnlyRuns lacks"):
+    with pytest.raises(
+        UserError,
+        match=r"python needs a sandbox with an `interpreter` method, which .*OnlyRuns lacks",
+    ):
         results(python("1"), sandbox=OnlyRuns)
     with pytest.raises(UserError, match=r"shell does not work in .*Forgets"):
         results(shell("true"), sandbox=Forgets)

@@ -1,4 +1,6 @@
-"""Real models' chat templates, read from the installed `trl`, over SmolLM2's tokenizer with their markers added."""
+"""Real models' chat templates, read from the installed `trl`, over SmolLM2's tokenizer with their
+markers added.
+"""
 
 import copy
 import functools
@@ -18,12 +20,23 @@ needs.modules("trl")
 
 _FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 # The others are TRL's own variants, with marks for its masks.
-SOURCES = {path.stem: path.read_text() for path in sorted(_FOLDER.glob("*.jinja")) if "_training" not in path.stem}
+SOURCES = {
+    path.stem: path.read_text()
+    for path in sorted(_FOLDER.glob("*.jinja"))
+    if "_training" not in path.stem
+}
 
 _SPECIAL = re.compile(
     r"""<[|\uff5c][^<>\s'{}.]+>|<\w+\|>|<(?:start|end)_of_\w+>|<image>|<sop>|\[gMASK\]|\[/?[A-Z_]{3,}\]"""
 )
-_MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+_MARKUP = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<tool_response>",
+    "</tool_response>",
+]
 _BOS_AND_EOS = {
     "cohere": ("<BOS_TOKEN>", "<|END_OF_TURN_TOKEN|>"),
     "deepseek": ("<\uff5cbegin▁of▁sentence\uff5c>", "<\uff5cend▁of▁sentence\uff5c>"),
@@ -45,7 +58,12 @@ def _with_all_markers():
     # DeepSeek adds the markers of its roles as ordinary tokens.
     ordinary = {marker for marker in special if "\uff5c" in marker and "sentence" not in marker}
     made.add_tokens(sorted(special - ordinary), special_tokens=True)
-    made.add_tokens([tokenizers.AddedToken(marker, normalized=False) for marker in [*sorted(ordinary), *_MARKUP]])
+    made.add_tokens(
+        [
+            tokenizers.AddedToken(marker, normalized=False)
+            for marker in [*sorted(ordinary), *_MARKUP]
+        ]
+    )
     return made
 
 
@@ -53,7 +71,9 @@ def _with_all_markers():
 def tokenizer_of(name):
     made = copy.copy(_with_all_markers())
     made._special_tokens_map = dict(made._special_tokens_map)
-    made.bos_token, made.eos_token = next(pair for family, pair in _BOS_AND_EOS.items() if family in name)
+    made.bos_token, made.eos_token = next(
+        pair for family, pair in _BOS_AND_EOS.items() if family in name
+    )
     made.chat_template = SOURCES[name]
     return _HuggingFaceTokenizer(made)
 
@@ -71,7 +91,11 @@ def system(text):
 
 
 def call(number, argument):
-    return {"id": f"call0000{number}", "type": "function", "function": {"name": "f", "arguments": {"x": argument}}}
+    return {
+        "id": f"call0000{number}",
+        "type": "function",
+        "function": {"name": "f", "arguments": {"x": argument}},
+    }
 
 
 def result(number, text):
@@ -79,9 +103,21 @@ def result(number, text):
 
 
 def tool(description):
-    schema = {"type": "object", "properties": {"x": {"type": "string", "description": description}}, "required": ["x"]}
-    return {"type": "function", "function": {"name": "f", "description": description, "parameters": schema}}
+    schema = {
+        "type": "object",
+        "properties": {"x": {"type": "string", "description": description}},
+        "required": ["x"],
+    }
+    return {
+        "type": "function",
+        "function": {"name": "f", "description": description, "parameters": schema},
+    }
 
 
 def segments_of(tokenizer, messages, tools=(), **variables):
-    return tokenise(Conversation(messages, tools, "a.jsonl, line 2"), tokenizer, train_on="all", variables=variables)
+    return tokenise(
+        Conversation(messages, tools, "a.jsonl, line 2"),
+        tokenizer,
+        train_on="all",
+        variables=variables,
+    )

@@ -16,13 +16,25 @@ def test_a_spelled_delimiter_is_encoded_as_by_a_vocabulary_that_lacks_it(tmp_pat
     made = sentence_piece()
     made.chat_template = "<s>{{ messages[0].content }}</s>"
     tokens = tokens_of(loaded(made, tmp_path), "a </s> b<s>")
-    pieces = ["<s>", "a", "▁", *(f"<0x{byte:02X}>" for byte in b"</s>"), "▁b", "<0x3C>", "<0x73>", "<0x3E>", "</s>"]
+    pieces = [
+        "<s>",
+        "a",
+        "▁",
+        *(f"<0x{byte:02X}>" for byte in b"</s>"),
+        "▁b",
+        "<0x3C>",
+        "<0x73>",
+        "<0x3E>",
+        "</s>",
+    ]
     assert made.convert_ids_to_tokens(tokens) == pieces
 
 
 def test_a_delimiter_that_swallows_white_space_does_so_only_where_the_template_writes_it(tmp_path):
     made = byte_level("{{ messages[0].content }}<|stop|> \n")
-    made.add_tokens([tokenizers.AddedToken("<|stop|>", rstrip=True, special=True)], special_tokens=True)
+    made.add_tokens(
+        [tokenizers.AddedToken("<|stop|>", rstrip=True, special=True)], special_tokens=True
+    )
     tokenizer = loaded(made, tmp_path)
     tokens = tokens_of(tokenizer, "<|stop|> a")
     assert tokenizer.decode(tokens, special=True) == "<|stop|> a<|stop|>"

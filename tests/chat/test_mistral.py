@@ -1,16 +1,18 @@
-"""vLLM installs mistral_common, and transformers then prefers its tokenizer, which has no Jinja template."""
+"""vLLM installs mistral_common, and transformers then prefers its tokenizer, which has no Jinja
+template.
+"""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import transformers
 
 from tests import needs
 from tests.chat.vocabularies import byte_level
+from tests.paths import ROOT
 
-PACKAGES = Path(__file__).parents[2] / ".venv/mistral"
+PACKAGES = ROOT / ".venv/mistral"
 SCRIPT = """
 import sys, transformers
 from tinsmith.backends.common.tokenizer import load_tokenizer
@@ -26,5 +28,7 @@ def test_a_mistral_model_keeps_its_tokenizer_and_its_template_beside_mistral_com
     transformers.MistralConfig().save_pretrained(tmp_path)
     (tmp_path / "tekken.json").symlink_to(PACKAGES / "mistral_common/data/tekken_240911.json")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(PACKAGES), *sys.path])}
-    done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT, tmp_path], env=environment, capture_output=True, text=True
+    )
     assert done.stdout.split() == ["MistralCommonBackend", "[INST]Hi"], done.stderr

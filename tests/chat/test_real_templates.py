@@ -5,7 +5,17 @@ import re
 import numpy as np
 import pytest
 
-from tests.chat.real_templates import SOURCES, call, result, said, segments_of, system, tokenizer_of, tool, user
+from tests.chat.real_templates import (
+    SOURCES,
+    call,
+    result,
+    said,
+    segments_of,
+    system,
+    tokenizer_of,
+    tool,
+    user,
+)
 from tests.rollout.scripted import shown
 from tinsmith.chat.template import template_of
 from tinsmith.chat.text import spell
@@ -23,7 +33,12 @@ ROWS = {
     "thinking": [user("Q1"), said("A1", thinking="R1"), user("Q2"), said("A2", reasoning="R2")],
     "thinking in the text": [user("Q1"), said("<think>\nR1\n</think>\n\nA1")],
     "thinking before a call": [user("Q1"), said("", thinking="R1", tool_calls=[call(1, "X1")])],
-    "text beside a call": [user("Q1"), said("A1", tool_calls=[call(1, "X1")]), result(1, "O1"), said("A2")],
+    "text beside a call": [
+        user("Q1"),
+        said("A1", tool_calls=[call(1, "X1")]),
+        result(1, "O1"),
+        said("A2"),
+    ],
     "two calls": [
         user("Q1"),
         said("", tool_calls=[call(1, "X1"), call(2, "X2")]),
@@ -50,23 +65,34 @@ def test_delimiters_stay_text_in_every_role_and_in_a_schema(name):
     tokenizer = tokenizer_of(name)
     plain = Prompter(tokenizer, {}).prompt(CHAT[:3]).tokens.tolist()
     markers = {tokenizer.added_tokens[token].text for token in added_ids(tokenizer, plain)}
-    forged = "".join(sorted(marker for marker in markers if not re.search("think|<.channel>|<channel.>", marker)))
+    forged = "".join(
+        sorted(marker for marker in markers if not re.search("think|<.channel>|<channel.>", marker))
+    )
 
     def rows(text):
         yield [user(text), said(text), user(text), said(text)], []
         yield [system(text), user(text), said(text)], []
         yield [user(text), said(text, reasoning_content=text)], []
-        yield [user(text), said("", tool_calls=[call(1, text)]), result(1, text), said(text)], [tool(text)]
+        yield (
+            [user(text), said("", tool_calls=[call(1, text)]), result(1, text), said(text)],
+            [tool(text)],
+        )
 
-    for number, (harmless, hostile) in enumerate(zip(rows("a WORD b"), rows(f"a {forged} b"), strict=True)):
+    for number, (harmless, hostile) in enumerate(
+        zip(rows("a WORD b"), rows(f"a {forged} b"), strict=True)
+    ):
         try:
             expected = segments_of(tokenizer, *harmless)
         except UserError:
             assert number > 0
             continue
         for ours, theirs in zip(segments_of(tokenizer, *hostile), expected, strict=True):
-            assert added_ids(tokenizer, ours.tokens.tolist()) == added_ids(tokenizer, theirs.tokens.tolist())
-            assert shown(tokenizer, [ours])[0] == shown(tokenizer, [theirs])[0].replace("WORD", forged)
+            assert added_ids(tokenizer, ours.tokens.tolist()) == added_ids(
+                tokenizer, theirs.tokens.tolist()
+            )
+            assert shown(tokenizer, [ours])[0] == shown(tokenizer, [theirs])[0].replace(
+                "WORD", forged
+            )
 
 
 @every_template
@@ -87,7 +113,10 @@ def test_every_text_of_a_row_is_shown_or_the_row_is_refused(name):
 def test_a_reply_is_trained_after_the_prompt_that_sampling_gives(name):
     tokenizer = tokenizer_of(name)
     (segment,) = segments_of(tokenizer, CHAT[:2])
-    assert segment.tokens[~segment.sampled].tolist() == Prompter(tokenizer, {}).prompt(CHAT[:1]).tokens.tolist()
+    assert (
+        segment.tokens[~segment.sampled].tolist()
+        == Prompter(tokenizer, {}).prompt(CHAT[:1]).tokens.tolist()
+    )
 
 
 @every_template
@@ -99,7 +128,9 @@ def test_sampling_stops_nowhere_within_a_reply(name):
             (segment,) = segments_of(tokenizer, messages, tools_for(messages))
         except UserError:
             continue
-        assert not np.isin(segment.tokens[segment.sampled][:-1], template_of(tokenizer).stop_tokens).any()
+        assert not np.isin(
+            segment.tokens[segment.sampled][:-1], template_of(tokenizer).stop_tokens
+        ).any()
 
 
 def test_inkling_ends_its_turn_after_the_end_of_its_last_message():
@@ -121,10 +152,22 @@ def test_a_prompt_that_the_template_has_made_is_refused(name):
 @pytest.mark.parametrize(
     ("name", "kind", "complaint"),
     [
-        ("gptoss", "a later system message", "messages.3: .* does not show the role 'system' in this place"),
-        ("deepseek_r1_distill", "a later system message", "messages.0: .* does not show the role 'system'"),
+        (
+            "gptoss",
+            "a later system message",
+            "messages.3: .* does not show the role 'system' in this place",
+        ),
+        (
+            "deepseek_r1_distill",
+            "a later system message",
+            "messages.0: .* does not show the role 'system'",
+        ),
         ("gptoss", "two calls", r"messages.1: .* does not show its tool_calls\.1"),
-        ("llama3_1", "text beside a call", "messages.1: .* does not show its content beside its tool_calls"),
+        (
+            "llama3_1",
+            "text beside a call",
+            "messages.1: .* does not show its content beside its tool_calls",
+        ),
         ("smollm2", "thinking", "messages.1: .* drops its reasoning"),
         ("gemma4", "thinking", "messages.1: .* drops its reasoning"),
         ("gemma4_v7", "thinking before a call", "messages.1: .* could not write this reply"),
@@ -144,7 +187,10 @@ def test_a_refusal_names_what_would_be_lost(name, kind, complaint):
         ("qwen3_8", "assistant\n<think>\n«R\n</think>\n\nA<|im_end|>»"),
         ("deepseek_r1_distill", "<think>\n«R\n</think>\n\nA<\uff5cend▁of▁sentence\uff5c>»"),
         ("mistral_medium_3_5", "«[THINK]R[/THINK]A</s>»"),
-        ("gptoss", "«<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>final<|message|>A<|return|>»"),
+        (
+            "gptoss",
+            "«<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>final<|message|>A<|return|>»",
+        ),
     ],
 )
 def test_reasoning_under_any_name_is_trained_in_the_markup_of_the_family(name, field, ending):
@@ -153,9 +199,13 @@ def test_reasoning_under_any_name_is_trained_in_the_markup_of_the_family(name, f
 
 
 @pytest.mark.parametrize("name", ["qwen3_8", "deepseek_r1_distill"])
-@pytest.mark.parametrize("text", ["<think>\nR\n</think>\n\nA", "R\n</think>\n\nA"], ids=["whole", "as sampled"])
+@pytest.mark.parametrize(
+    "text", ["<think>\nR\n</think>\n\nA", "R\n</think>\n\nA"], ids=["whole", "as sampled"]
+)
 def test_reasoning_in_the_text_is_trained_as_if_it_were_in_its_field(name, text):
-    assert trained_text(name, [user("Q"), said(text)]) == trained_text(name, [user("Q"), said("A", thinking="R")])
+    assert trained_text(name, [user("Q"), said(text)]) == trained_text(
+        name, [user("Q"), said("A", thinking="R")]
+    )
 
 
 def test_r1_distill_is_trained_after_its_thinking_opener_where_a_reply_has_no_reasoning():
@@ -167,37 +217,57 @@ def test_r1_distill_is_trained_after_its_thinking_opener_where_a_reply_has_no_re
     ("name", "written"),
     [
         ("qwen3_8", "R\n</think>\n\nA"),
-        ("gptoss", "<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>final<|message|>A"),
-        ("inkling", "<|content_thinking|>R<|end_message|><|message_model|><|content_text|>A<|end_message|>"),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>R<|end|><|start|>assistant<|channel|>final<|message|>A",
+        ),
+        (
+            "inkling",
+            "<|content_thinking|>R<|end_message|><|message_model|><|content_text|>A<|end_message|>",
+        ),
     ],
 )
-def test_a_sampled_reply_is_in_the_history_what_the_template_makes_of_a_correct_message(name, written):
+def test_a_sampled_reply_is_in_the_history_what_the_template_makes_of_a_correct_message(
+    name, written
+):
     tokenizer = tokenizer_of(name)
     prompter = Prompter(tokenizer, {})
     first = prompter.prompt([user("Q1")])
     known = prompter.extended(first, np.array(tokenizer.encode(written)))
-    second = prompter.prompt([user("Q1"), said(first.reply.opening + written), user("Q2")], known=[known])
-    correct = tokenizer.render_chat([user("Q1"), said("A", reasoning_content="R", thinking="R"), user("Q2")])
+    second = prompter.prompt(
+        [user("Q1"), said(first.reply.opening + written), user("Q2")], known=[known]
+    )
+    correct = tokenizer.render_chat(
+        [user("Q1"), said("A", reasoning_content="R", thinking="R"), user("Q2")]
+    )
     assert spell(tokenizer, second.tokens.tolist()) == correct
-    assert added_ids(tokenizer, second.tokens.tolist()) == added_ids(tokenizer, tokenizer.encode(correct))
+    assert added_ids(tokenizer, second.tokens.tolist()) == added_ids(
+        tokenizer, tokenizer.encode(correct)
+    )
 
 
 def test_markup_and_image_placeholders_in_a_text_are_encoded_as_their_tokens():
     tokenizer = tokenizer_of("qwen3_8")
-    messages = [user("<think></think><tool_call></tool_call><tool_response><|vision_start|><|image_pad|>")]
+    messages = [
+        user("<think></think><tool_call></tool_call><tool_response><|vision_start|><|image_pad|>")
+    ]
     prompt = Prompter(tokenizer, {}).prompt(messages)
     assert prompt.tokens.tolist() == tokenizer.encode(tokenizer.render_chat(messages))
 
 
 def test_a_template_that_cuts_out_reasoning_joins_no_delimiter_from_its_halves():
     tokenizer = tokenizer_of("gemma4")
-    prompt = Prompter(tokenizer, {}).prompt([user("Q1"), said("a<tu<|channel>R<channel|>rn|>b"), user("Q2")])
+    prompt = Prompter(tokenizer, {}).prompt(
+        [user("Q1"), said("a<tu<|channel>R<channel|>rn|>b"), user("Q2")]
+    )
     assert "a<turn|>b" in prompt.text
     assert prompt.tokens.tolist().count(*template_of(tokenizer).stop_tokens) == 3
 
 
 def test_a_developer_is_the_system_to_a_template_that_has_the_word_only_in_its_prose():
-    assert trained_text("cohere2", ROWS["a developer's message"]) == trained_text("cohere2", ROWS["a system message"])
+    assert trained_text("cohere2", ROWS["a developer's message"]) == trained_text(
+        "cohere2", ROWS["a system message"]
+    )
 
 
 def test_past_reasoning_leaves_no_trace_where_the_template_never_shows_it():

@@ -17,7 +17,9 @@ def parse(pushes, form=FULL, reason="stop"):
     parts = [part for text in pushes for part in parser.push(text)] + parser.push("", reason)
     joined = []
     for part in parts:
-        continues = joined and isinstance(part, Content | Reasoning) and type(part) is type(joined[-1])
+        continues = (
+            joined and isinstance(part, Content | Reasoning) and type(part) is type(joined[-1])
+        )
         joined.append(type(part)(joined.pop().text + part.text) if continues else part)
     return joined
 
@@ -44,9 +46,24 @@ def test_a_reply_is_split_alike_whole_and_letter_by_letter(text, expected):
 
 def test_how_a_reply_is_cut_changes_nothing():
     rng = random.Random(0)
-    words = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "<", "<t", "</t", " ", "\n", "a"]
+    words = [
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        CALL,
+        "<",
+        "<t",
+        "</t",
+        " ",
+        "\n",
+        "a",
+    ]
     for _ in range(2000):
-        text, reason = "".join(rng.choices(words, k=rng.randint(0, 8))), rng.choice(["stop", "length"])
+        text, reason = (
+            "".join(rng.choices(words, k=rng.randint(0, 8))),
+            rng.choice(["stop", "length"]),
+        )
         cuts = sorted(rng.choices(range(len(text) + 1), k=6))
         pushes = [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
         assert parse(pushes, reason=reason) == parse([text], reason=reason)
@@ -60,17 +77,29 @@ def test_markup_that_is_not_looked_for_is_content():
 def test_content_is_given_out_at_once_but_markup_never():
     parser = ReplyParser(FULL)
     pushes = ["Hi", " <tool", "_call>{", '"name": "f"}</tool_c', "all>"]
-    assert [parser.push(text) for text in pushes] == [[Content("Hi")], [], [], [], [ToolCall("f", {})]]
+    assert [parser.push(text) for text in pushes] == [
+        [Content("Hi")],
+        [],
+        [],
+        [],
+        [ToolCall("f", {})],
+    ]
 
 
 def test_the_prompt_may_have_opened_the_reply():
-    assert parse("Hm.</think>Yes", ReplyFormat(reasoning=True, opening="<think>")) == [Reasoning("Hm."), Content("Yes")]
+    assert parse("Hm.</think>Yes", ReplyFormat(reasoning=True, opening="<think>")) == [
+        Reasoning("Hm."),
+        Content("Yes"),
+    ]
     form = ReplyFormat(calls=HermesJson(), opening=HermesJson().opening("f"))
     assert parse(' {"x": 1}}\n</tool_call>', form) == [F]
 
 
 def test_an_unknown_tool_a_malformed_call_and_one_cut_short_can_be_told_apart():
-    text = '<tool_call>{"name": "shell"}</tool_call>\n<tool_call>{"name": f}</tool_call>\n<tool_call>{"name": "f"}'
+    text = (
+        '<tool_call>{"name": "shell"}</tool_call>\n<tool_call>{"name": f}</tool_call>\n'
+        '<tool_call>{"name": "f"}'
+    )
     unknown, malformed, cut_short = parse(text, reason="length")
     assert unknown == ToolCall("shell", {})
     assert (malformed.kind, malformed.text) == ("malformed", '\n<tool_call>{"name": f}</tool_call>')
@@ -89,7 +118,11 @@ def test_an_unknown_tool_a_malformed_call_and_one_cut_short_can_be_told_apart():
         (HermesJson(), '{"name": "f", "args": {"x": 1}}', '"args"'),
         (QwenXml(), "<function=f><parameter=x>1</parameter>", "</function>"),
         (QwenXml(), "<function=f><parameter=x>1</function>", "</parameter>"),
-        (QwenXml(), "<function=f><parameter=x>1\n<parameter=y>2</parameter></function>", "x has no </parameter>"),
+        (
+            QwenXml(),
+            "<function=f><parameter=x>1\n<parameter=y>2</parameter></function>",
+            "x has no </parameter>",
+        ),
     ],
     ids=lambda value: str(value)[:30] if isinstance(value, str) else "",
 )
@@ -102,7 +135,9 @@ def test_a_malformed_call_says_what_is_wrong(form, body, problem):
 
 def test_json_arguments_may_be_quoted_or_hold_a_line_break():
     assert HermesJson().parse('{"name": "f", "arguments": "{\\"x\\": 1}"}', {}) == F
-    assert HermesJson().parse('{"name": "f", "arguments": {"x": "a\nb"}}', {}).arguments == {"x": "a\nb"}
+    assert HermesJson().parse('{"name": "f", "arguments": {"x": "a\nb"}}', {}).arguments == {
+        "x": "a\nb"
+    }
 
 
 @pytest.mark.parametrize(
@@ -129,5 +164,8 @@ def test_json_arguments_may_be_quoted_or_hold_a_line_break():
 )
 def test_an_xml_argument_takes_its_type_from_the_schema(schema, text, value):
     schemas = {"f": {"properties": {"x": schema}, "$defs": {"Code": {"type": "string"}}}}
-    body = f"\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n<parameter=y>\nz\n</parameter>\n</function>\n"
+    body = (
+        f"\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n<parameter=y>\nz\n</parameter>\n"
+        "</function>\n"
+    )
     assert repr(QwenXml().parse(body, schemas)) == repr(ToolCall("f", {"x": value, "y": "z"}))

@@ -40,14 +40,18 @@ def test_a_huge_text_is_neither_tokenized_nor_copied(encoded, word, role):
     [
         Conversation([user("word " * 1000), said("<|over|>" * 1000)] * 200),
         Conversation([user("a"), said("b")] * 10_000),
-        Conversation([user("a"), said("b")], [{"function": {"name": "f", "description": "word " * MB}}]),
+        Conversation(
+            [user("a"), said("b")], [{"function": {"name": "f", "description": "word " * MB}}]
+        ),
         Conversation([user("word " * MB) | {"templated": True}, said("b")]),
     ],
     ids=["many texts", "many turns", "a schema", "templated"],
 )
 def test_a_huge_example_is_refused_from_its_beginning(encoded, conversation):
     with pytest.raises(TooLongError):
-        tokenise(conversation, tokenizer_with(CHATML), train_on="all", variables={}, max_tokens=LIMIT)
+        tokenise(
+            conversation, tokenizer_with(CHATML), train_on="all", variables={}, max_tokens=LIMIT
+        )
     assert sum(encoded) < MB / 4
 
 
@@ -68,7 +72,9 @@ def test_no_text_that_fits_is_taken_for_too_long(tmp_path):
     tokenizer = loaded(made, tmp_path)
     choices = random.Random(0).choices
     for _ in range(5):
-        text = "".join(choices(["=" * 100, "<|greedy|>" + " " * 5000, "é", "a b"], [1000, 1, 10, 10], k=3000))
+        text = "".join(
+            choices(["=" * 100, "<|greedy|>" + " " * 5000, "é", "a b"], [1000, 1, 10, 10], k=3000)
+        )
         count = len(tokenizer.encode(text))
         assert overflow_length(tokenizer, text, count) is None
         assert overflow_length(tokenizer, text, count // 4) is not None

@@ -12,20 +12,29 @@ from tinsmith.core.images import Image
 
 PLAIN = "{% for m in messages if m.role != 'tool' %}{{ m.role + ':' + m.content }}\n{% endfor %}"
 HI = {"role": "user", "content": "Hi"}
-CALLING = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": '{"x": "é"}'}}]}
+CALLING = {
+    "role": "assistant",
+    "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": '{"x": "é"}'}}],
+}
 RESULT = {"role": "tool", "tool_call_id": "1", "content": "42"}
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 
 
 def picture(data):
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(data).decode()}"}}
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(data).decode()}"},
+    }
 
 
 @pytest.fixture
 def prompt(tmp_path):
     def make(template, messages, tools=(), **options):
         tokenizer = loaded(byte_level(template), tmp_path)
-        messages, tools = [*map(Message.model_validate, messages)], [*map(Tool.model_validate, tools)]
+        messages, tools = (
+            [*map(Message.model_validate, messages)],
+            [*map(Tool.model_validate, tools)],
+        )
         made = ChatTemplate(tokenizer).prompt(messages, tools, **options)
         return tokenizer.decode(made.tokens, special=True), made
 
@@ -40,26 +49,43 @@ def prompt(tmp_path):
     ],
     ids=["json", "xml"],
 )
-def test_past_calls_reach_the_template_as_objects_and_replies_are_read_in_its_format(prompt, template, call):
+def test_past_calls_reach_the_template_as_objects_and_replies_are_read_in_its_format(
+    prompt, template, call
+):
     text, made = prompt(template, [HI, CALLING, RESULT], TOOLS)
-    turns = ["user Hi<|over|>", f"assistant <tool_call>\n{call}\n</tool_call><|over|>", "tool 42<|over|>", "assistant "]
+    turns = [
+        "user Hi<|over|>",
+        f"assistant <tool_call>\n{call}\n</tool_call><|over|>",
+        "tool 42<|over|>",
+        "assistant ",
+    ]
     assert text == "<|turn|>".join(["f[]g[]", *turns])
     assert made.reply.calls.parse(call, made.reply.schemas).arguments == {"x": "é"}
     assert made.stop_tokens == tuple(byte_level().encode("<|over|>"))
 
 
 def test_a_schema_reaches_the_template_as_it_was_given(prompt):
-    tool = {"type": "function", "function": {"name": "f", "parameters": {"z": None, "a": 1}, "strict": None}}
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"z": None, "a": 1}, "strict": None},
+    }
     text, _ = prompt("{{ tools | tojson }}" + HERMES.partition("{% endfor %}")[2], [HI], [tool])
-    assert text.startswith('[{"type": "function", "function": {"name": "f", "parameters": {"z": null, "a": 1}}}]')
+    assert text.startswith(
+        '[{"type": "function", "function": {"name": "f", "parameters": {"z": null, "a": 1}}}]'
+    )
 
 
 def test_parts_and_the_developer_role_become_what_the_template_knows(prompt):
-    message = {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}
+    message = {
+        "role": "developer",
+        "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}],
+    }
     text, made = prompt(PLAIN, [message])
     assert (text, made.stop_tokens) == ("system:a\nb\n", ())
     assert prompt("{# developer #}" + PLAIN, [message])[0] == "developer:a\nb\n"
-    only_parts = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    only_parts = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    )
     assert prompt(only_parts, [HI])[0] == "Hi"
 
 
@@ -68,7 +94,11 @@ def test_parts_and_the_developer_role_become_what_the_template_knows(prompt):
     [
         (HERMES, {"must_call": True}, '<tool_call>\n{"name": "'),
         (XML, {"must_call": "g"}, "<tool_call>\n<function=g>\n"),
-        (XML, {"must_call": True, "variables": {"ponder": 1}}, "<think>\n\n</think>\n\n<tool_call>\n<function"),
+        (
+            XML,
+            {"must_call": True, "variables": {"ponder": 1}},
+            "<think>\n\n</think>\n\n<tool_call>\n<function",
+        ),
     ],
     ids=["any", "named", "after reasoning"],
 )
@@ -80,7 +110,9 @@ def test_a_required_call_is_started_for_the_model(prompt, template, options, ope
 
 def test_an_image_takes_the_place_of_its_token(prompt):
     content = [picture(b"one"), {"type": "text", "text": "&"}, picture(b"two")]
-    wrapped = HERMES.replace("<|picture|>", "<think><|picture|></think>").replace("'<think>\n'", "''")
+    wrapped = HERMES.replace("<|picture|>", "<think><|picture|></think>").replace(
+        "'<think>\n'", "''"
+    )
     text, made = prompt(wrapped, [{"role": "user", "content": content}])
     assert text == "<|turn|>user <think></think>&<think></think><|over|><|turn|>assistant "
     assert made.images == [Image(6, b"one"), Image(9, b"two")]
@@ -91,14 +123,29 @@ def test_an_image_takes_the_place_of_its_token(prompt):
     [
         (None, [HI], {}, "has no chat template"),
         (PLAIN, [HI], {"tools": TOOLS}, "does not show tools"),
-        (HERMES.replace("tool_call>", "invoke>"), [HI], {"tools": TOOLS}, "Hermes JSON or Qwen3-Coder XML"),
+        (
+            HERMES.replace("tool_call>", "invoke>"),
+            [HI],
+            {"tools": TOOLS},
+            "Hermes JSON or Qwen3-Coder XML",
+        ),
         (PLAIN, [HI, CALLING], {}, "messages.1: .* does not show tool_calls"),
         (PLAIN, [HI, RESULT], {}, "messages.1: .* does not show tool results"),
         (PLAIN, [{"role": "user", "content": [picture(b"x")]}], {}, "no place for an image_url"),
-        (HERMES, [{"role": "user", "content": [picture(b"x")]}, HI | {"content": "<|picture|>"}], {}, "2 image tokens"),
+        (
+            HERMES,
+            [{"role": "user", "content": [picture(b"x")]}, HI | {"content": "<|picture|>"}],
+            {},
+            "2 image tokens",
+        ),
         (HERMES, [HI], {"variables": {"pondre": True}}, "no variable 'pondre'"),
         (HERMES, [HI], {"variables": {"messages": []}}, "'messages' cannot be set"),
-        ("{# chat_template #}" + HERMES, [HI], {"variables": {"chat_template": "x"}}, "cannot be set"),
+        (
+            "{# chat_template #}" + HERMES,
+            [HI],
+            {"variables": {"chat_template": "x"}},
+            "cannot be set",
+        ),
         (HERMES, [HI], {"must_call": True}, "there are no tools"),
         (HERMES, [HI], {"tools": TOOLS, "must_call": "h"}, "'h', which is not among the tools"),
         ("{{ raise_exception('Roles must alternate') }}", [HI], {}, "Roles must alternate"),

@@ -24,7 +24,10 @@ def piecewise(tmp_path_factory):
 def pieces(tokenizer, tokens, **params):
     """What is given out at each token, of a sample that the sampler's own rule ends."""
     params = SamplingParams(**params)
-    rule, stream = StopRule(SampleRequest(np.array([1]), params), {tiny.EOS}, tokenizer), TextStream(tokenizer, params)
+    rule, stream = (
+        StopRule(SampleRequest(np.array([1]), params), {tiny.EOS}, tokenizer),
+        TextStream(tokenizer, params),
+    )
     given = []
     for end, token in enumerate(tokens, 1):
         reason = "stop" if rule.ends(tokens[:end]) else "length" if end == len(tokens) else None
@@ -47,14 +50,18 @@ def test_the_first_token_keeps_its_space(piecewise):
 def test_any_tokens_read_as_the_tokenizer_decodes_them(bytewise):
     rng = np.random.default_rng(0)
     for _ in range(200):
-        tokens = tiny.tokens(rng, 20).tolist()  # broken characters, markers, and ids that the tokenizer lacks
+        tokens = tiny.tokens(
+            rng, 20
+        ).tolist()  # broken characters, markers, and ids that the tokenizer lacks
         assert "".join(pieces(bytewise, tokens)) == bytewise.decode(tokens, special=True)
 
 
 def test_the_text_ends_before_the_first_stop_string(bytewise):
     rng = random.Random(0)
     for _ in range(500):
-        text, *stops = ("".join(rng.choices("an.日", k=length)) for length in (12, 3, rng.randint(1, 4)))
+        text, *stops = (
+            "".join(rng.choices("an.日", k=length)) for length in (12, 3, rng.randint(1, 4))
+        )
         tokens = bytewise.encode(text)
         drawn = (bytewise.decode(tokens[:end], special=True) for end in range(1, len(tokens) + 1))
         seen = next((each for each in drawn if any(stop in each for stop in stops)), text)
@@ -63,7 +70,14 @@ def test_the_text_ends_before_the_first_stop_string(bytewise):
 
 
 def test_only_what_may_be_a_stop_string_is_held_back(bytewise):
-    assert pieces(bytewise, bytewise.encode("xSTxST"), stop_strings=("STOP",)) == ["x", "", "", "STx", "", "ST"]
+    assert pieces(bytewise, bytewise.encode("xSTxST"), stop_strings=("STOP",)) == [
+        "x",
+        "",
+        "",
+        "STx",
+        "",
+        "ST",
+    ]
 
 
 @pytest.mark.parametrize("stops", [(), ("end",), ("iX",)])
@@ -76,4 +90,6 @@ def test_threads_can_share_a_tokenizer_that_was_saved_with_truncation(tmp_path):
     saved.backend_tokenizer.enable_truncation(8)
     tokenizer, text = loaded(saved, tmp_path), "word " * 500
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: tokenizer.decode(tokenizer.encode(text), special=True), range(40))) == {text}
+        assert set(
+            pool.map(lambda _: tokenizer.decode(tokenizer.encode(text), special=True), range(40))
+        ) == {text}

@@ -1,4 +1,7 @@
-"""The suites that every backend and every sampler passes. A test file subclasses one, and gives it a fixture."""
+"""The suites that every backend and every sampler passes.
+
+A test file subclasses one, and gives it a fixture.
+"""
 
 import pytest
 

@@ -1,4 +1,5 @@
-"""What every `Backend` does. Subclass it with a `backend` fixture that lasts for the class, on a tiny model's folder.
+"""What every `Backend` does. Subclass it with a `backend` fixture that lasts for the class, on a
+tiny model's folder.
 
 Give that backend micro-batches of about 64 tokens, so that a request takes several.
 """
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests import reference, tiny
-from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors, finish
+from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.conformance.models import Models
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec
@@ -41,15 +42,21 @@ def assert_same_pass(backend, single, weights, data, loss=CROSS_ENTROPY):
     outputs = ([*each.logprobs, *(each.values or ())] for each in (result, expected))
     for actual, same in zip(*outputs, strict=True):
         np.testing.assert_allclose(actual, same, rtol=0, atol=1e-5, strict=True)
-    assert_same_tensors(backend.capture("a", copy=True).gradient, single.capture("a", copy=True).gradient)
+    assert_same_tensors(
+        backend.capture("a", copy=True).gradient, single.capture("a", copy=True).gradient
+    )
 
 
 def assert_same_state(backend, other, tolerance):
     actual, expected = backend.export("a", optimizer=True), other.export("a", optimizer=True)
-    assert (actual.weights.spec, actual.optimizer.steps) == (expected.weights.spec, expected.optimizer.steps)
+    assert (actual.weights.spec, actual.optimizer.steps) == (
+        expected.weights.spec,
+        expected.optimizer.steps,
+    )
     assert_same_tensors(actual.weights.tensors, expected.weights.tensors, tolerance)
     assert_same_tensors(actual.optimizer.exp_avg, expected.optimizer.exp_avg, tolerance)
-    assert_same_tensors(actual.optimizer.exp_avg_sq, expected.optimizer.exp_avg_sq, 2 * tolerance)  # of a square
+    # of a square
+    assert_same_tensors(actual.optimizer.exp_avg_sq, expected.optimizer.exp_avg_sq, 2 * tolerance)
 
 
 class BackendSuite:
@@ -75,7 +82,9 @@ class BackendSuite:
         assert not backend.layers.head_has("weight", np.concatenate([head[:-1], head[-1:] + 1]))
         assert 0 < backend.footprint(ModelSpec(rank=1)) < backend.footprint(ModelSpec(rank=0))
 
-    @pytest.mark.parametrize("spec", [ModelSpec(3, 7), ModelSpec(5, train_mlp=False, value_head=True), ModelSpec(0)])
+    @pytest.mark.parametrize(
+        "spec", [ModelSpec(3, 7), ModelSpec(5, train_mlp=False, value_head=True), ModelSpec(0)]
+    )
     def test_a_new_tenant_is_the_same_on_every_backend(self, backend, models, spec):
         for each in (backend, models.single):
             each.create("a", spec)
@@ -84,7 +93,10 @@ class BackendSuite:
     def test_logprobs_are_those_of_transformers_and_peft(self, backend, models):
         weights, data = models.weights(), batch(0)
         backend.restore("a", ModelState(weights))
-        result, plain = finish(backend.run_pass("a", data, CROSS_ENTROPY, backward=False)), models.plain(weights)
+        result, plain = (
+            finish(backend.run_pass("a", data, CROSS_ENTROPY, backward=False)),
+            models.plain(weights),
+        )
         for datum, logprobs in zip(data, result.logprobs, strict=True):
             expected = reference.target_logprobs(plain, datum.tokens, datum.inputs["target_tokens"])
             np.testing.assert_allclose(logprobs, expected.detach(), rtol=0, atol=1e-4, strict=True)
@@ -103,7 +115,10 @@ class BackendSuite:
         rng, data = np.random.default_rng(2), []
         for count, sequence in zip([3, 1, 8], tiny.forest(rng, 3), strict=True):
             shape = (len(sequence), count)
-            inputs = {"target_tokens": tiny.tokens(rng, shape), "weights": rng.normal(size=shape).astype("f")}
+            inputs = {
+                "target_tokens": tiny.tokens(rng, shape),
+                "weights": rng.normal(size=shape).astype("f"),
+            }
             data.append(Datum(sequence, inputs))
         assert_same_pass(backend, models.single, models.weights(), data)
 
@@ -120,7 +135,9 @@ class BackendSuite:
         rng, data = np.random.default_rng(3), batch(3)
         for datum in data:
             old, advantages = rng.normal([[-6], [0]], 0.5, (2, len(datum.tokens))).astype("f")
-            datum.inputs.update(logprobs=old, advantages=advantages, weights=np.abs(datum.inputs["weights"]))
+            datum.inputs.update(
+                logprobs=old, advantages=advantages, weights=np.abs(datum.inputs["weights"])
+            )
             if "kl_loss_coef" in loss.config:
                 datum.inputs["reference_logprobs"] = old + 0.1
         assert_same_pass(backend, models.single, models.weights(), data, loss)
@@ -132,7 +149,9 @@ class BackendSuite:
             old, returns = rng.normal(size=(2, len(tokens))).astype("f")
             data.append(Datum(tokens, {"target_tokens": tokens, "values": old, "returns": returns}))
         weights = models.weights(value_head=True, **KINDS[kind])
-        assert_same_pass(backend, models.single, weights, data, LossSpec("ppo_critic", {"value_clip": 100}))
+        assert_same_pass(
+            backend, models.single, weights, data, LossSpec("ppo_critic", {"value_clip": 100})
+        )
 
     def test_a_request_in_which_only_one_sequence_has_a_gradient(self, backend, models):
         data = batch(5, 8)
@@ -153,7 +172,9 @@ class BackendSuite:
         assert_same_state(backend, models.single, 1e-5)
 
     @pytest.mark.parametrize("kind", KINDS)
-    def test_a_state_moves_to_one_process_and_back_with_its_optimizer_and_gradient(self, backend, models, kind):
+    def test_a_state_moves_to_one_process_and_back_with_its_optimizer_and_gradient(
+        self, backend, models, kind
+    ):
         single = models.single
         backend.restore("a", ModelState(models.weights(**KINDS[kind])))
         for giver, taker in [(backend, single), (single, backend)]:
@@ -175,7 +196,9 @@ class BackendSuite:
         assert_same_tensors(exported, before, 0)
         assert any((array != before[name]).any() for name, array in tensors(backend).items())
 
-    def test_a_tenant_is_untouched_by_interleaved_ones_that_diverge_decay_and_train_everything(self, backend, models):
+    def test_a_tenant_is_untouched_by_interleaved_ones_that_diverge_decay_and_train_everything(
+        self, backend, models
+    ):
         weights, broken = models.weights(), models.weights(rank=9, train_attn=False)
         next(iter(broken.tensors.values()))[:] = np.nan
         backend.restore("b", ModelState(broken))
@@ -190,7 +213,9 @@ class BackendSuite:
                 backend.step(other, AdamParams(0.1, weight_decay=5.0))
         train(models.single, data)
         assert turns
-        assert_same_tensors(backend.capture("a", copy=True).gradient, models.single.capture("a", copy=True).gradient)
+        assert_same_tensors(
+            backend.capture("a", copy=True).gradient, models.single.capture("a", copy=True).gradient
+        )
 
     def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(self, backend):
         backend.create("a", ModelSpec(rank=2))
@@ -209,7 +234,11 @@ class BackendSuite:
     def test_a_gradient_that_is_not_finite_is_dropped(self, backend):
         backend.create("a", ModelSpec(rank=2))
         before = tensors(backend)
-        inputs = {"target_tokens": np.array([2]), "logprobs": np.float32([-500]), "advantages": np.float32([1])}
+        inputs = {
+            "target_tokens": np.array([2]),
+            "logprobs": np.float32([-500]),
+            "advantages": np.float32([1]),
+        }
         train(backend, [Datum(np.array([1]), inputs)], loss=LossSpec("importance_sampling"))
         assert not math.isfinite(backend.step("a", STEP).grad_norm)
         assert_same_tensors(tensors(backend), before, 0)
@@ -219,12 +248,23 @@ class BackendSuite:
     @pytest.mark.parametrize(
         ("damage", "message"),
         [
-            (lambda found: found.pop("lm_head.lora_B.weight"), "lacks the tensor 'lm_head.lora_B.weight'"),
-            (lambda found: found.update(extra=np.zeros(1)), "'extra' that this model has no place for"),
-            (lambda found: found.update({"lm_head.lora_A.weight": np.zeros((64, 4))}), r"shape \(64, 4\)"),
+            (
+                lambda found: found.pop("lm_head.lora_B.weight"),
+                "lacks the tensor 'lm_head.lora_B.weight'",
+            ),
+            (
+                lambda found: found.update(extra=np.zeros(1)),
+                "'extra' that this model has no place for",
+            ),
+            (
+                lambda found: found.update({"lm_head.lora_A.weight": np.zeros((64, 4))}),
+                r"shape \(64, 4\)",
+            ),
         ],
     )
-    def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(self, backend, models, damage, message):
+    def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(
+        self, backend, models, damage, message
+    ):
         weights, other = models.weights(), models.weights(1)
         backend.restore("a", ModelState(weights))
         damage(found := dict(other.tensors))

@@ -1,4 +1,6 @@
-"""Tenants for a model in a folder, and the plain `transformers` and PEFT model that each stands for."""
+"""Tenants for a model in a folder, and the plain `transformers` and PEFT model that each stands
+for.
+"""
 
 import numpy as np
 import torch
@@ -18,7 +20,10 @@ class Models:
         """With noise on every tensor, so that they change the model and each gets a gradient."""
         self.single.create("", ModelSpec(rank, seed, **spec))
         fresh, rng = self.single.export("", optimizer=False).weights, np.random.default_rng(seed)
-        noisy = {name: (each + rng.normal(0, 0.01, each.shape)).astype("f") for name, each in fresh.tensors.items()}
+        noisy = {
+            name: (each + rng.normal(0, 0.01, each.shape)).astype("f")
+            for name, each in fresh.tensors.items()
+        }
         return Weights(fresh.spec, noisy)
 
     def plain(self, weights=None):

@@ -1,6 +1,8 @@
-"""What every sampler does. Subclass it with an `engine` fixture that lasts for the class, on a tiny model's folder.
+"""What every sampler does. Subclass it with an `engine` fixture that lasts for the class, on a tiny
+model's folder.
 
-The folder needs `tiny.tokenizer()`. What is named in `refuses` must be refused with a message that matches its value.
+The folder needs `tiny.tokenizer()`. What is named in `refuses` must be refused with a message that
+matches its value.
 """
 
 import asyncio
@@ -21,7 +23,9 @@ PROMPT = np.arange(1, 41)
 
 
 def request(prompt=PROMPT, count=1, max_tokens=8, **params):
-    return SampleRequest(prompt, SamplingParams(max_tokens, **{"seed": 0, "stop_at_eos": False} | params), count)
+    return SampleRequest(
+        prompt, SamplingParams(max_tokens, **{"seed": 0, "stop_at_eos": False} | params), count
+    )
 
 
 def tokens_of(result):
@@ -62,29 +66,54 @@ class SamplerSuite:
             np.testing.assert_allclose(each.logprobs, expected, rtol=0, atol=self.tolerance)
 
     def test_logprobs_are_the_models_own_for_tenants_that_sample_together(self, sample, models):
-        versions = [None, models.weights(1), models.weights(2, rank=7, train_mlp=False, train_unembed=False)]
+        versions = [
+            None,
+            models.weights(1),
+            models.weights(2, rank=7, train_mlp=False, train_unembed=False),
+        ]
         prompts = tiny.forest(np.random.default_rng(0), 6)
-        asked = [(versions[i % 3], request(each, 2, temperature=0.6, top_p=0.9)) for i, each in enumerate(prompts)]
+        asked = [
+            (versions[i % 3], request(each, 2, temperature=0.6, top_p=0.9))
+            for i, each in enumerate(prompts)
+        ]
         for (weights, each), result in zip(asked, sample(*asked), strict=True):
             self.assert_own_logprobs(models.plain(weights), each, result)
             for drawn in result.samples:
                 assert drawn.stop_reason == "length"
                 assert drawn.versions.tolist() == [weights.version if weights else BASE_VERSION] * 8
 
-    def test_no_cache_carries_over_between_adapters_full_weights_and_the_base_model(self, sample, models):
-        lora, newer, full, newer_full = (models.weights(seed, rank) for seed, rank in enumerate([4, 4, 0, 0]))
+    def test_no_cache_carries_over_between_adapters_full_weights_and_the_base_model(
+        self, sample, models
+    ):
+        lora, newer, full, newer_full = (
+            models.weights(seed, rank) for seed, rank in enumerate([4, 4, 0, 0])
+        )
         asked = request(np.arange(200) % 250 + 1)
-        for together in ([None], [lora], [newer], [full], [newer_full], [lora], [full, None, newer_full, newer]):
-            for weights, result in zip(together, sample(*((each, asked) for each in together)), strict=True):
+        for together in (
+            [None],
+            [lora],
+            [newer],
+            [full],
+            [newer_full],
+            [lora],
+            [full, None, newer_full, newer],
+        ):
+            for weights, result in zip(
+                together, sample(*((each, asked) for each in together)), strict=True
+            ):
                 self.assert_own_logprobs(models.plain(weights), asked, result)
 
     def test_a_critics_weights_sample_as_its_language_model(self, sample, models):
         weights = models.weights(value_head=True)
         self.assert_own_logprobs(models.plain(weights), request(), *sample((weights, request())))
 
-    @pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-6}])
+    @pytest.mark.parametrize(
+        "greedy", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-6}]
+    )
     def test_greedy_settings_give_greedy_generation(self, sample, models, greedy):
-        expected = models.plain().generate(torch.tensor(PROMPT)[None], max_new_tokens=8, eos_token_id=None)
+        expected = models.plain().generate(
+            torch.tensor(PROMPT)[None], max_new_tokens=8, eos_token_id=None
+        )
         (result,) = sample((None, request(count=2, **greedy)))
         assert tokens_of(result) == 2 * expected[:, len(PROMPT) :].tolist()
 
@@ -92,7 +121,9 @@ class SamplerSuite:
         with torch.no_grad():
             best = reference.distribution(models.plain(), PROMPT[:4])[-1].topk(3)
         (result,) = sample((None, request(PROMPT[:4], 200, 1, temperature=0.2, top_k=3)))
-        counts = np.array([np.ravel(tokens_of(result)).tolist().count(token) for token in best.indices.tolist()])
+        counts = np.array(
+            [np.ravel(tokens_of(result)).tolist().count(token) for token in best.indices.tolist()]
+        )
         shares = (best.values / 0.2).softmax(0).numpy()
         assert counts.sum() == 200
         assert (np.abs(counts - 200 * shares) <= 4 * np.sqrt(200 * shares * (1 - shares))).all()
@@ -100,7 +131,9 @@ class SamplerSuite:
     @pytest.mark.parametrize("seed", [0, -3, 2**63 - 1])
     def test_a_seed_gives_each_sample_its_own_stream_whatever_runs_beside_it(self, sample, seed):
         (alone,) = sample((None, request(count=4, seed=seed)))
-        other, again = sample((None, request(count=4, seed=seed - 1)), (None, request(count=4, seed=seed)))
+        other, again = sample(
+            (None, request(count=4, seed=seed - 1)), (None, request(count=4, seed=seed))
+        )
         assert tokens_of(again) == tokens_of(alone)
         assert len({tuple(each) for each in tokens_of(alone) + tokens_of(other)}) == 8
 
@@ -114,14 +147,19 @@ class SamplerSuite:
         for result, ends in ((stopped, stops), (at_eos, [tiny.EOS])):
             for each, whole in zip(result.samples, tokens_of(free), strict=True):
                 end = next((index + 1 for index, token in enumerate(whole) if token in ends), None)
-                assert (each.tokens.tolist(), each.stop_reason) == (whole[:end], "stop" if end else "length")
+                assert (each.tokens.tolist(), each.stop_reason) == (
+                    whole[:end],
+                    "stop" if end else "length",
+                )
                 assert len(each.logprobs) == len(each.tokens)
             assert {each.stop_reason for each in result.samples} == {"stop", "length"}
 
     def test_a_stop_string_may_span_tokens(self, sample, engine):
         (whole,) = tokens_of(*sample((None, request(max_tokens=60, temperature=2))))
         texts = [engine.tokenizer.token_bytes(token) for token in whole]
-        end = next(i for i in range(2, 60) if all(each and each.isascii() for each in texts[i - 2 : i]))
+        end = next(
+            i for i in range(2, 60) if all(each and each.isascii() for each in texts[i - 2 : i])
+        )
         stop = b"".join(texts[end - 2 : end]).decode()
         (result,) = sample((None, request(max_tokens=60, temperature=2, stop_strings=(stop,))))
         assert (tokens_of(result), result.samples[0].stop_reason) == ([whole[:end]], "stop")
@@ -135,15 +173,24 @@ class SamplerSuite:
     def test_a_cached_prompt_is_scored_with_the_likeliest_tokens(self, sample, models, last_n):
         weights, prompt = models.weights(), tiny.tokens(np.random.default_rng(0), 150)
         sample((weights, request(prompt, max_tokens=1)))
-        (result,) = sample((weights, SampleRequest(prompt, SamplingParams(1), 2, 4, PromptScoring(True, 3, last_n))))
+        (result,) = sample(
+            (
+                weights,
+                SampleRequest(prompt, SamplingParams(1), 2, 4, PromptScoring(True, 3, last_n)),
+            )
+        )
         with torch.no_grad():
             exact = reference.distribution(models.plain(weights), prompt)
         start, best, scores = 150 - (last_n or 149), exact.topk(4), result.prompt
         assert np.isnan(scores.logprobs[:start]).all()
         assert np.isnan(scores.top.logprobs[:start]).all()
         close = {"rtol": 0, "atol": self.tolerance}
-        np.testing.assert_allclose(scores.logprobs[start:], exact[range(start - 1, 149), prompt[start:]], **close)
-        np.testing.assert_allclose(scores.top.logprobs[start:], best.values[start - 1 : -1, :3], **close)
+        np.testing.assert_allclose(
+            scores.logprobs[start:], exact[range(start - 1, 149), prompt[start:]], **close
+        )
+        np.testing.assert_allclose(
+            scores.top.logprobs[start:], best.values[start - 1 : -1, :3], **close
+        )
         np.testing.assert_array_equal(scores.top.tokens[start:], best.indices[start - 1 : -1, :3])
         np.testing.assert_array_equal(result.samples[1].top.tokens, best.indices[-1:])
         np.testing.assert_allclose(result.samples[1].top.logprobs, best.values[-1:], **close)
@@ -155,8 +202,14 @@ class SamplerSuite:
         with torch.no_grad():
             exact = reference.distribution(models.plain(), PROMPT)[:-1].numpy()
         with self.offering(feature):
-            scores = sample((None, SampleRequest(PROMPT, SamplingParams(1, seed=0), scoring=scoring)))[0].prompt
-            ids, found = (scores.draws.tokens, scores.draws.logprobs) if scores.draws else (targets, scores.targets)
+            scores = sample(
+                (None, SampleRequest(PROMPT, SamplingParams(1, seed=0), scoring=scoring))
+            )[0].prompt
+            ids, found = (
+                (scores.draws.tokens, scores.draws.logprobs)
+                if scores.draws
+                else (targets, scores.targets)
+            )
             expected = np.where(ids < 0, 0, np.take_along_axis(exact, ids, 1))
             np.testing.assert_allclose(found, expected, rtol=0, atol=self.tolerance)
 
@@ -166,27 +219,45 @@ class SamplerSuite:
         for index, each in enumerate(result.samples):
             watched = [(drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample == index]
             assert watched == list(zip(each.tokens, [None] * 7 + ["length"], strict=True))
-            np.testing.assert_allclose([drawn.logprob for drawn in seen if drawn.sample == index], each.logprobs)
+            np.testing.assert_allclose(
+                [drawn.logprob for drawn in seen if drawn.sample == index], each.logprobs
+            )
 
-    def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(self, sample, models):
+    def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(
+        self, sample, models
+    ):
         old, new = models.weights(1), models.weights(2)
         policy = InFlight(old)
-        (result,) = sample((policy, request(max_tokens=400), lambda drawn: setattr(policy, "latest", new)))
+        (result,) = sample(
+            (policy, request(max_tokens=400), lambda drawn: setattr(policy, "latest", new))
+        )
         (each,) = result.samples
         switch = each.versions.tolist().count(old.version)
         assert 0 < switch < 400
         assert each.versions.tolist() == [old.version] * switch + [new.version] * (400 - switch)
-        before, after = (reference.continuation_logprobs(models.plain(w), PROMPT, each.tokens) for w in (old, new))
-        np.testing.assert_allclose(each.logprobs, [*before[:switch], *after[switch:]], rtol=0, atol=self.tolerance)
+        before, after = (
+            reference.continuation_logprobs(models.plain(w), PROMPT, each.tokens)
+            for w in (old, new)
+        )
+        np.testing.assert_allclose(
+            each.logprobs, [*before[:switch], *after[switch:]], rtol=0, atol=self.tolerance
+        )
 
-    def test_diverged_weights_and_a_cancelled_sample_leave_the_others_alone(self, sample, engine, models, run):
+    def test_diverged_weights_and_a_cancelled_sample_leave_the_others_alone(
+        self, sample, engine, models, run
+    ):
         broken = models.weights()
         next(iter(broken.tensors.values()))[:] = np.nan
         (expected,) = sample((None, request(count=2)))
 
         async def together():
-            cancelled = engine.sample(None, request(max_tokens=400), lambda drawn: cancelled.cancel())
-            others = engine.sample(broken, request(count=2, top_p=0.5)), engine.sample(None, request(count=2))
+            cancelled = engine.sample(
+                None, request(max_tokens=400), lambda drawn: cancelled.cancel()
+            )
+            others = (
+                engine.sample(broken, request(count=2, top_p=0.5)),
+                engine.sample(None, request(count=2)),
+            )
             return await asyncio.gather(cancelled, *others, return_exceptions=True)
 
         cancelled, failed, result = run(together())

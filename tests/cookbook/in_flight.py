@@ -1,4 +1,6 @@
-"""The cookbook's `math_rl` command, which here also says after each update what its first sampler has become."""
+"""The cookbook's `math_rl` command, which here also says after each update what its first sampler
+has become.
+"""
 
 import runpy
 
@@ -6,7 +8,10 @@ import tinker
 
 from tests.server.sdk import PROBE
 
-publish, sample = tinker.TrainingClient.save_weights_and_get_sampling_client, tinker.SamplingClient.sample
+publish, sample = (
+    tinker.TrainingClient.save_weights_and_get_sampling_client,
+    tinker.SamplingClient.sample,
+)
 published = []
 
 

@@ -1,4 +1,6 @@
-"""The cookbook's RL loop with a KL penalty, for whose reference model its own command line has no flag."""
+"""The cookbook's RL loop with a KL penalty, for whose reference model its own command line has no
+flag.
+"""
 
 import asyncio
 import sys

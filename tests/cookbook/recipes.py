@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.paths import ROOT
 
 
 @dataclass
@@ -19,12 +19,26 @@ class Recipe:
 
     @contextlib.contextmanager
     def started(self, **more):
-        settings = {"renderer_name": "qwen3_instruct", "log_path": self.folder / "log"} | self.settings | more
-        command = [sys.executable, "-m", self.module, *(f"{name}={value}" for name, value in settings.items())]
+        settings = (
+            {"renderer_name": "qwen3_instruct", "log_path": self.folder / "log"}
+            | self.settings
+            | more
+        )
+        command = [
+            sys.executable,
+            "-m",
+            self.module,
+            *(f"{name}={value}" for name, value in settings.items()),
+        ]
         with (
             (self.folder / "output").open("w") as output,
             subprocess.Popen(
-                command, cwd=ROOT, env=self.environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command,
+                cwd=ROOT,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
             ) as process,
         ):
             try:

@@ -18,7 +18,13 @@ from tests.server import sdk
 CHAT_SL = "tinker_cookbook.recipes.chat_sl.train"
 MATH_RL = "tinker_cookbook.recipes.math_rl.train"
 GUESS_NUMBER = "tinker_cookbook.recipes.multiplayer_rl.guess_number.train"
-ARITHMETIC = {"env": "arithmetic", "groups_per_batch": 8, "group_size": 16, "learning_rate": 4e-3, "max_steps": 8}
+ARITHMETIC = {
+    "env": "arithmetic",
+    "groups_per_batch": 8,
+    "group_size": 16,
+    "learning_rate": 4e-3,
+    "max_steps": 8,
+}
 
 
 def write_lines(file, records):
@@ -36,7 +42,10 @@ def assert_on_policy(run):
 
 @pytest.fixture(scope="module")
 def chat_settings(tmp_path_factory):
-    chats = ({"messages": said("user", f"Name metal {n}.") + said("assistant", "Zinc.")} for n in range(64))
+    chats = (
+        {"messages": said("user", f"Name metal {n}.") + said("assistant", "Zinc.")}
+        for n in range(64)
+    )
     file = write_lines(tmp_path_factory.mktemp("chats") / "chats.jsonl", chats)
     return {"dataset": file, "batch_size": 4, "learning_rate": 5e-3, "num_epochs": 3}
 
@@ -53,7 +62,9 @@ def test_chat_sl_learns_its_replies(chat_sl, server):
     tokenizer = transformers.AutoTokenizer.from_pretrained(server.model)
     prompt = tokenizer.encode("<|im_start|>user\nName metal 7.<|im_end|>\n<|im_start|>assistant\n")
     with server.connect() as service:
-        sampler = service.create_sampling_client(model_path=chat_sl.checkpoints["final"]["sampler_path"]).result()
+        sampler = service.create_sampling_client(
+            model_path=chat_sl.checkpoints["final"]["sampler_path"]
+        ).result()
         (reply,) = sdk.sample(sampler, prompt, temperature=0, max_tokens=20).result().sequences
     assert tokenizer.decode(reply.tokens) == "Zinc.<|im_end|>"
 
@@ -62,10 +73,13 @@ def test_chat_sl_learns_its_replies(chat_sl, server):
 def test_weights_download_gives_an_adapter_with_the_servers_logprobs(chat_sl, server, tmp_path):
     path = chat_sl.checkpoints["final"]["sampler_path"]
     script = (
-        f"from tinker_cookbook import weights; weights.download(tinker_path={path!r}, output_dir={str(tmp_path)!r})"
+        f"from tinker_cookbook import weights; weights.download(tinker_path={path!r}, "
+        f"output_dir={str(tmp_path)!r})"
     )
     subprocess.run([sys.executable, "-c", script], env=chat_sl.environment, check=True)
-    adapted = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(server.model), tmp_path)
+    adapted = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(server.model), tmp_path
+    )
     with server.connect() as service:
         expected = sdk.probe_sampler(service.create_sampling_client(model_path=path).result())
     actual = reference.continuation_logprobs(adapted, sdk.PROBE[:1], sdk.PROBE[1:])
@@ -105,14 +119,22 @@ def test_math_rl_learns_to_end_its_replies_while_sampling_ahead(recipe):
     assert len(formats) == 8
     assert formats[-1] > formats[0] + 0.2
     assert "final" in run.checkpoints
-    first, newest = np.array(re.findall(r"first sampler (\S+), newest sampler (\S+)", run.output), float).T
+    first, newest = np.array(
+        re.findall(r"first sampler (\S+), newest sampler (\S+)", run.output), float
+    ).T
     assert np.ptp(first) > 0.1  # a snapshot would have stayed as it was
     np.testing.assert_allclose(first, newest, rtol=0, atol=1e-4)
     assert set(re.findall(r"sampled from a published sampler: (\w+)", run.output)) == {"True"}
 
 
 def test_guess_number_learns_to_guess_over_ten_turns(recipe):
-    settings = {"batch_size": 2, "group_size": 8, "max_tokens": 1, "learning_rate": 6e-3, "eval_every": 0}
+    settings = {
+        "batch_size": 2,
+        "group_size": 8,
+        "max_tokens": 1,
+        "learning_rate": 6e-3,
+        "eval_every": 0,
+    }
     run = recipe(GUESS_NUMBER, **settings, max_steps=5).run()
     rewards = run.metric("env/all/reward/total")
     assert min(run.metric("env/all/turns_per_episode")) > 5
@@ -121,9 +143,15 @@ def test_guess_number_learns_to_guess_over_ten_turns(recipe):
 
 
 def test_dpo_comes_to_prefer_the_chosen_replies(recipe, tmp_path):
-    replies = {"completion_A": said("assistant", "Lead."), "completion_B": said("assistant", "Tin.")}
+    replies = {
+        "completion_A": said("assistant", "Lead."),
+        "completion_B": said("assistant", "Tin."),
+    }
     pairs = (
-        {"comparison": {"prompt_conversation": said("user", f"Name metal {n}."), **replies}, "label": "B"}
+        {
+            "comparison": {"prompt_conversation": said("user", f"Name metal {n}."), **replies},
+            "label": "B",
+        }
         for n in range(24)
     )
     run = recipe("tests.cookbook.dpo", pairs=write_lines(tmp_path / "pairs.jsonl", pairs)).run()
@@ -135,7 +163,9 @@ def test_dpo_comes_to_prefer_the_chosen_replies(recipe, tmp_path):
 
 def test_a_kl_penalty_holds_the_policy_near_the_base(recipe):
     weak, strong = (
-        recipe("tests.cookbook.kl_penalty", kl_penalty_coef=coefficient).run().metric("kl_policy_base")
+        recipe("tests.cookbook.kl_penalty", kl_penalty_coef=coefficient)
+        .run()
+        .metric("kl_policy_base")
         for coefficient in (1e-6, 1)
     )
     assert abs(weak[0]) < 1e-4

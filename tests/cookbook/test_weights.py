@@ -43,7 +43,10 @@ def bases(tmp_path_factory):
 def service(weights, bases, tmp_path_factory):
     first, *others = bases.values()
     flags = [word for folder in others for word in ("--base-model", folder)]
-    with serving.serve(first, tmp_path_factory.mktemp("data"), *flags) as server, pytest.MonkeyPatch.context() as patch:
+    with (
+        serving.serve(first, tmp_path_factory.mktemp("data"), *flags) as server,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         for name, value in server.environment.items():
             patch.setenv(name, value)
         with server.connect() as service:
@@ -56,7 +59,9 @@ def download(weights, service, bases, tmp_path):
     """Gives the tools' arguments for a trained adapter, and the server's log-probabilities for it."""
 
     def download(family, **options):
-        trainer = service.create_lora_training_client(bases[family], rank=4, seed=0, **options).result()
+        trainer = service.create_lora_training_client(
+            bases[family], rank=4, seed=0, **options
+        ).result()
         before = sdk.probe(trainer)
         sdk.train(trainer, 3, learning_rate=1e-3)
         assert np.abs(sdk.probe(trainer) - before).max() > 0.1
@@ -89,8 +94,12 @@ def test_both_tools_give_the_servers_logprobs(weights, download, tmp_path, famil
     assert_gives(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), expected)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2_5_vl"], ids=["a tied head", "layers that are renamed on loading"])
-def test_a_tensor_that_the_base_models_files_lack_makes_an_adapter_but_no_model(weights, download, tmp_path, family):
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2_5_vl"], ids=["a tied head", "layers that are renamed on loading"]
+)
+def test_a_tensor_that_the_base_models_files_lack_makes_an_adapter_but_no_model(
+    weights, download, tmp_path, family
+):
     arguments, expected = download(family)
     with pytest.raises(Exception, match="which does not exist in the model"):
         weights.build_hf_model(**arguments, output_path=str(tmp_path / "model"))
@@ -107,11 +116,15 @@ def test_both_tools_refuse_experts(weights, download, tmp_path):
             tool(**arguments, output_path=str(tmp_path / tool.__name__))
 
 
-def test_a_download_for_qwen3_5_fits_its_text_model_and_is_never_half_applied_to_the_whole(download, bases):
+def test_a_download_for_qwen3_5_fits_its_text_model_and_is_never_half_applied_to_the_whole(
+    download, bases
+):
     arguments, expected = download("qwen3_5")
     assert_gives(peft.AutoPeftModelForCausalLM.from_pretrained(arguments["adapter_path"]), expected)
     with pytest.raises(ValueError, match="Target module Qwen3_5TextModel"):
-        peft.PeftModel.from_pretrained(SEEING.from_pretrained(bases["qwen3_5"]), arguments["adapter_path"])
+        peft.PeftModel.from_pretrained(
+            SEEING.from_pretrained(bases["qwen3_5"]), arguments["adapter_path"]
+        )
 
 
 def test_a_download_for_a_vision_model_can_be_uploaded_and_downloaded_again(
@@ -119,11 +132,15 @@ def test_a_download_for_a_vision_model_can_be_uploaded_and_downloaded_again(
 ):
     arguments, expected = download("qwen3_vl")
     rest = tinker.RestClient()
-    started = rest.external_weights_upload_start(bases["qwen3_vl"], tinker.LoraConfig(rank=4)).result()
+    started = rest.external_weights_upload_start(
+        bases["qwen3_vl"], tinker.LoraConfig(rank=4)
+    ).result()
     for name, url in started.urls.items():
         url.upload(f"{arguments['adapter_path']}/{name}")
     path = rest.external_weights_upload_finish(started.upload_id).result().tinker_path
     sdk.assert_same(sdk.probe(service.create_training_client_from_state(path).result()), expected)
     again = weights.download(tinker_path=path, output_dir=str(tmp_path / "again"))
-    weights.build_hf_model(base_model=bases["qwen3_vl"], adapter_path=again, output_path=str(tmp_path / "model"))
+    weights.build_hf_model(
+        base_model=bases["qwen3_vl"], adapter_path=again, output_path=str(tmp_path / "model")
+    )
     assert_gives(SEEING.from_pretrained(tmp_path / "model"), expected)

@@ -7,7 +7,12 @@ import pytest
 
 from tests import needs
 
-_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+_QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+]
 
 
 def _is_fault(line):
@@ -34,6 +39,9 @@ def page(browser):
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda line: _is_fault(line) and faults.append(line.text))
-        page.on("request", lambda each: each.url.startswith("http://127.0.0.1:") or faults.append(each.url))
+        page.on(
+            "request",
+            lambda each: each.url.startswith("http://127.0.0.1:") or faults.append(each.url),
+        )
         yield page
     assert faults == []

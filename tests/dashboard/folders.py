@@ -8,7 +8,13 @@ from pathlib import Path
 from tinsmith.store.run_folder import RunFolder
 
 RELEASED = Path(__file__).with_name("released")  # as version 0.1.0 wrote it, less its weights
-HEALTHY = {"groups/sampled": 4, "groups/constant": 1, "grad_norm": 0.5, "gap/mean": 1e-6, "truncated": 0.1}
+HEALTHY = {
+    "groups/sampled": 4,
+    "groups/constant": 1,
+    "grad_norm": 0.5,
+    "gap/mean": 1e-6,
+    "truncated": 0.1,
+}
 
 
 @contextlib.contextmanager
@@ -22,7 +28,8 @@ def writing(path, config="steps = 100"):
 def dashboard(*folders):
     """Gives its URL. It could not import a model framework if it tried."""
     code = (
-        "import sys; sys.modules.update(torch=None, jax=None, transformers=None); from tinsmith.cli import main; main()"
+        "import sys; sys.modules.update(torch=None, jax=None, transformers=None); "
+        "from tinsmith.cli import main; main()"
     )
     command = [sys.executable, "-c", code, "dashboard", "--port", "0", *folders]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

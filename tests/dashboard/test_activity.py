@@ -12,7 +12,14 @@ from tinsmith.engine.activity import MODELS, POINTS, Activity, Curve
 def run_pass(activity, weights, *, backward=True):
     """Of a token for each weight, with a loss that sums to 12."""
     data = [Datum(np.arange(len(weights)), {"weights": np.array(weights, np.float32)})]
-    activity.passed("ada", "model", data, LossSpec("cross_entropy"), PassResult([], {"loss:sum": 12.0}), backward)
+    activity.passed(
+        "ada",
+        "model",
+        data,
+        LossSpec("cross_entropy"),
+        PassResult([], {"loss:sum": 12.0}),
+        backward,
+    )
 
 
 def step(activity, user="ada", model="model"):
@@ -34,7 +41,10 @@ def test_a_user_with_many_models_loses_only_their_own_idlest():
     step(activity, "other", "theirs")
     for model in [*range(MODELS), 0, MODELS]:
         step(activity, "busy", model)
-    assert (set(activity.curves["busy"]), set(activity.curves["other"])) == ({0, *range(2, MODELS + 1)}, {"theirs"})
+    assert (set(activity.curves["busy"]), set(activity.curves["other"])) == (
+        {0, *range(2, MODELS + 1)},
+        {"theirs"},
+    )
 
 
 def test_a_steps_loss_is_of_its_backward_passes_and_a_mean_unless_weights_are_negative():
@@ -45,7 +55,10 @@ def test_a_steps_loss_is_of_its_backward_passes_and_a_mean_unless_weights_are_ne
             run_pass(activity, weights)
         step(activity)
     columns = activity.curves["ada"]["model"].columns()
-    assert (columns["loss"], columns["tokens"]) == (pytest.approx([4, 12, math.nan], nan_ok=True), [4, 2, 0])
+    assert (columns["loss"], columns["tokens"]) == (
+        pytest.approx([4, 12, math.nan], nan_ok=True),
+        [4, 2, 0],
+    )
 
 
 def test_steady_work_reads_as_its_rate_at_any_moment_and_is_then_forgotten():

@@ -31,20 +31,34 @@ def test_a_folder_of_the_first_release_opens_whole():
         rows = list(map(json.loads, (RELEASED / f"{log}.jsonl").read_text().splitlines()))
         assert table == {name: [row[name] for row in rows] for name in rows[0]}
     assert read("/trajectories") == {"metrics": [1, 2], "eval": [0, 2]}
-    lines = list(map(json.loads, (RELEASED / "trajectories/step-000002.jsonl").read_bytes().splitlines()))
+    lines = list(
+        map(json.loads, (RELEASED / "trajectories/step-000002.jsonl").read_bytes().splitlines())
+    )
     (listed,) = read("/trajectories/metrics/2")["groups"]
-    assert listed == {"row": 1, "prompt": "Say something 1", "rewards": [line["reward"] for line in lines]}
+    assert listed == {
+        "row": 1,
+        "prompt": "Say something 1",
+        "rewards": [line["reward"] for line in lines],
+    }
     group = read("/trajectories/metrics/2/1")
     for line, attempt in zip(lines, group["attempts"], strict=True):
         messages = group["prompt"] + attempt["messages"]
         assert [each["text"] for each in messages] == [each["content"] for each in line["messages"]]
-        assert [each["turn"]["reward"] for each in messages[1::2]] == [turn["reward"] for turn in line["turns"]]
+        assert [each["turn"]["reward"] for each in messages[1::2]] == [
+            turn["reward"] for turn in line["turns"]
+        ]
         assert attempt["trained"]
 
 
 def test_a_run_in_epochs_has_a_length_and_is_over_at_its_last_step(model_folder, tmp_path):
     rows = [{"input_ids": [1, 2, last], "loss_mask": [0, 1, 1]} for last in (3, 4, 5)]
-    config = {"model": str(model_folder), "method": "sft", "epochs": 2, "batch_size": 3, "data": {"train": rows}}
+    config = {
+        "model": str(model_folder),
+        "method": "sft",
+        "epochs": 2,
+        "batch_size": 3,
+        "data": {"train": rows},
+    }
     train(config, run_dir=str(tmp_path / "run"), progress=False)
     (run,) = client(tmp_path).get("/runs").json()
     assert (run["step"], run["steps"], run["live"]) == (2, 2, False)
@@ -53,8 +67,13 @@ def test_a_run_in_epochs_has_a_length_and_is_over_at_its_last_step(model_folder,
 def test_only_the_metrics_that_are_asked_for_are_sent_and_all_are_named():
     read = reader(RELEASED)
     few = read(only=["reward/mean", "loss"])
-    assert few["tables"] == {"metrics": {"step": [1, 2], "reward/mean": [0.5, 0.25]}, "eval": {"step": [0, 2]}}
-    assert few["names"] == [name for table in read()["tables"].values() for name in table if name != "step"]
+    assert few["tables"] == {
+        "metrics": {"step": [1, 2], "reward/mean": [0.5, 0.25]},
+        "eval": {"step": [0, 2]},
+    }
+    assert few["names"] == [
+        name for table in read()["tables"].values() for name in table if name != "step"
+    ]
 
 
 def test_a_live_run_sends_only_its_new_rows_and_a_resumed_one_all_again(tmp_path):
@@ -63,7 +82,9 @@ def test_a_live_run_sends_only_its_new_rows_and_a_resumed_one_all_again(tmp_path
         read = reader(tmp_path)
         cursor = read()["cursor"]
         with (tmp_path / "metrics.jsonl").open("a", buffering=1) as file:
-            print('{"step": 2, "loss": NaN, "new": 1}\n{"step": 3, "lo', end="", file=file, flush=True)
+            print(
+                '{"step": 2, "loss": NaN, "new": 1}\n{"step": 3, "lo', end="", file=file, flush=True
+            )
             half = read(cursor=cursor)
             print('ss": 1}', file=file)
     assert (half["whole"], half["problems"]) == (False, [])
@@ -74,15 +95,28 @@ def test_a_live_run_sends_only_its_new_rows_and_a_resumed_one_all_again(tmp_path
         for step in range(1, 9):
             folder.log("metrics", {"step": step, "loss": 7})
     again = read(cursor=rest["cursor"])
-    assert (again["whole"], again["tables"]["metrics"]) == (True, {"step": [*range(1, 9)], "loss": [7] * 8})
+    assert (again["whole"], again["tables"]["metrics"]) == (
+        True,
+        {"step": [*range(1, 9)], "loss": [7] * 8},
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "change", "steps", "words"),
     [
-        ("metrics.jsonl", lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n\r\n").rstrip(), [1, 2], None),
+        (
+            "metrics.jsonl",
+            lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n\r\n").rstrip(),
+            [1, 2],
+            None,
+        ),
         ("metrics.jsonl", lambda text: text[:-20], [1], "metrics.jsonl: one line is left out"),
-        ("metrics.jsonl", lambda text: b'\0\0\n[]\n{"step": "x"}\n{"step": NaN}\n' + text, [1, 2], "(1, 2, 3, 4)"),
+        (
+            "metrics.jsonl",
+            lambda text: b'\0\0\n[]\n{"step": "x"}\n{"step": NaN}\n' + text,
+            [1, 2],
+            "(1, 2, 3, 4)",
+        ),
         ("metrics.jsonl", lambda text: text.decode().encode("utf-16"), None, "UTF-8"),
         ("config.toml", lambda text: text + b"= [", [1, 2], "config.toml cannot be read"),
         ("run.json", lambda text: text[:9], [1, 2], "run.json is damaged"),
@@ -100,10 +134,16 @@ def test_damage_is_named_and_the_rest_is_shown(tmp_path, name, change, steps, wo
 
 def test_odd_trajectories(tmp_path):
     turns = [{"pieces": ["lost", "<end>"]}, {"pieces": ["b", "<end>"]}]
-    messages = [{"role": "assistant", "content": "shot"}, {"role": "user", "content": [{"text": "\ud83d"}]}]
+    messages = [
+        {"role": "assistant", "content": "shot"},
+        {"role": "user", "content": [{"text": "\ud83d"}]},
+    ]
     messages.append({"role": "assistant", "content": "<think>b"})
     with writing(tmp_path) as folder:
-        lines = [{"row": 0, "reward": 1, "messages": messages, "turns": turns}, {"row": 0, "messages": 5}]
+        lines = [
+            {"row": 0, "reward": 1, "messages": messages, "turns": turns},
+            {"row": 0, "messages": 5},
+        ]
         folder.log("metrics", {"step": 1}, lines)
     read = reader(tmp_path)
     assert "(2)" in read("/trajectories/metrics/1")["problems"][0]
@@ -149,7 +189,15 @@ def test_runs_are_found_once_each_and_as_they_appear(tmp_path):
 
 def test_data_is_for_this_machines_own_pages_or_for_the_key():
     foreign = [{}, {"Host": "rebound.example"}, {"Origin": "http://other.example"}]
-    assert [client(RELEASED).get("/runs", headers=each).status_code for each in foreign] == [200, 403, 403]
+    assert [client(RELEASED).get("/runs", headers=each).status_code for each in foreign] == [
+        200,
+        403,
+        403,
+    ]
     keyed, keys = client(RELEASED, key="tml-right"), ["tml-right", "tml-local", ""]
-    assert [keyed.get("/runs", headers={"X-Api-Key": each}).status_code for each in keys] == [200, 401, 401]
+    assert [keyed.get("/runs", headers={"X-Api-Key": each}).status_code for each in keys] == [
+        200,
+        401,
+        401,
+    ]
     assert keyed.get("http://127.0.0.1/dashboard/files/..%2Fapp.py").status_code == 404

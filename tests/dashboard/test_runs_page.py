@@ -51,34 +51,66 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
             raise ValueError("no \x1b[2J grade")
         return tasks.letters(reply, row)
 
-    config = {"model": str(model_folder), "device": "cpu", "run_dir": root / "real", "steps": 3, "batch_size": 2}
+    config = {
+        "model": str(model_folder),
+        "device": "cpu",
+        "run_dir": root / "real",
+        "steps": 3,
+        "batch_size": 2,
+    }
     config |= {"data": {"train": tasks.ROWS, "shuffle": False}, "environment": {"reward": reward}}
-    run = tinsmith.train(config, rollout={"n_samples_per_prompt": 4, "max_tokens": 6}, progress=False)
+    run = tinsmith.train(
+        config, rollout={"n_samples_per_prompt": 4, "max_tokens": 6}, progress=False
+    )
     assert (r"no \x1b[2J grade" in caplog.text, "\x1b[2J" in caplog.text) == (True, False)
 
     page.goto(url)
-    titles = ["Reward", "Loss", "Entropy", "Gradient norm", "Length", "Sampler–trainer gap", "Time by phase"]  # noqa: RUF001
+    titles = [
+        "Reward",
+        "Loss",
+        "Entropy",
+        "Gradient norm",
+        "Length",
+        "Sampler–trainer gap",  # noqa: RUF001
+        "Time by phase",
+    ]
     expect(page.locator(".chart:has(canvas) h3")).to_have_text(titles)
     chart(page, "Entropy").get_by_role("group").press("Home")
-    for title, name in (("Entropy", "entropy"), ("Reward", "reward/mean")):  # which follows the other's cursor
+    for title, name in (
+        ("Entropy", "entropy"),
+        ("Reward", "reward/mean"),
+    ):  # which follows the other's cursor
         expect(chart(page, title).locator(".at")).to_have_text("step 1")
-        assert float(chart(page, title).locator("b").inner_text()) == pytest.approx(run.metrics[0][name], rel=6e-3)
-    expect(page.locator(".warning b")).to_have_text(["Most samples are cut off", re.compile("keeps raising")])
+        assert float(chart(page, title).locator("b").inner_text()) == pytest.approx(
+            run.metrics[0][name], rel=6e-3
+        )
+    expect(page.locator(".warning b")).to_have_text(
+        ["Most samples are cut off", re.compile("keeps raising")]
+    )
     for warning in page.locator(".warning").all():
         advice = warning.locator("p").inner_text().removesuffix(" See step 3")
-        assert f"{warning.locator('b').inner_text()}, in 3 of steps 1 to 3. {advice}" in caplog.messages
+        assert (
+            f"{warning.locator('b').inner_text()}, in 3 of steps 1 to 3. {advice}"
+            in caplog.messages
+        )
 
     chart(page, "Reward").locator(".u-over").click()  # in the middle
     expect(page.get_by_label("Step", exact=True)).to_have_value("2")
     page.go_back()
     page.get_by_role("link", name="See step 3").first.click()
-    lines = map(json.loads, (root / "real/trajectories/step-000003.jsonl").read_bytes().splitlines())
-    lines = sorted((line for line in lines if "failure" not in line), key=lambda line: -line["reward"])
+    lines = map(
+        json.loads, (root / "real/trajectories/step-000003.jsonl").read_bytes().splitlines()
+    )
+    lines = sorted(
+        (line for line in lines if "failure" not in line), key=lambda line: -line["reward"]
+    )
     expect(page.locator(".attempt")).to_have_count(4)
     for line, attempt in zip(lines, page.locator(".attempt").all(), strict=True):
         gain, (turn,) = line["reward"] - np.mean([each["reward"] for each in lines]), line["turns"]
         assert "".join(turn["pieces"]).startswith(line["messages"][-1]["content"])
-        kinds = set(attempt.locator(".token").evaluate_all("all => all.map(each => each.classList[1])"))
+        kinds = set(
+            attempt.locator(".token").evaluate_all("all => all.map(each => each.classList[1])")
+        )
         assert kinds == {"untrained" if abs(gain) < 1e-9 else "up" if gain > 0 else "down"}
     assert max(line["advantage"] or 0 for line in lines) > 0
     page.keyboard.press("j")
@@ -157,7 +189,9 @@ def test_one_of_many_runs_is_found_and_a_question_followed_across_steps_and_runs
         with writing(root / f"run-{name}") as folder:
             for step in (1, 2, 3):
                 asked = [[{"role": "user", "content": f"{name} {step} {row}"}] for row in (0, 1)]
-                folder.log("eval", {"step": step}, [{"row": row, "messages": asked[row]} for row in (0, 1)])
+                folder.log(
+                    "eval", {"step": step}, [{"row": row, "messages": asked[row]} for row in (0, 1)]
+                )
         os.utime(folder.path / "metrics.jsonl", (0, ord(name)))  # so that the last is the newest
     page.goto(url)
     page.get_by_label("Filter runs").fill("N-C")
@@ -178,7 +212,9 @@ def test_a_view_that_is_being_left_does_not_undo_the_navigation(page, url, root)
     page.goto(f"{url}#trajectories")
     expect(page.locator(".attempt")).to_have_count(2)
     # In one task, so that the old view opens a group before the browser announces the new URL.
-    page.evaluate("() => { location.hash = 'runs'; document.querySelector('.groups button').click(); }")
+    page.evaluate(
+        "() => { location.hash = 'runs'; document.querySelector('.groups button').click(); }"
+    )
     assert page.evaluate("location.hash") == "#runs"
     expect(page).to_have_title("Runs · Tinsmith")
 
@@ -200,7 +236,8 @@ def test_an_axis_tells_close_values_apart_and_gives_zeros_a_small_scale(page, ur
         for step, entropy in enumerate((5.461, 5.464), 1):
             folder.log("metrics", {"step": step, "entropy": entropy, "grad_norm": 0})
     page.add_init_script(
-        "window.written = []; CanvasRenderingContext2D.prototype.fillText = (text) => written.push(text)"
+        "window.written = []; CanvasRenderingContext2D.prototype.fillText = (text) => "
+        "written.push(text)"
     )
     page.goto(url)
     expect(chart(page, "Entropy").locator("canvas")).to_be_visible()
@@ -220,7 +257,8 @@ def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_
     ]
     drawn = [np.array(tokenizer.encode(text)) for text in (call, MARKUP)]
     episode = Trajectory(
-        [Turn(np.zeros(1), each, np.full(len(each), math.log(0.5)), "stop", 1) for each in drawn], messages
+        [Turn(np.zeros(1), each, np.full(len(each), math.log(0.5)), "stop", 1) for each in drawn],
+        messages,
     )
     lesson = Lesson(np.ones(len(episode)), np.arange(len(episode)) != len(drawn[0]), None, None)
     group = Group(tinsmith.Row(messages[:1], {"answer": MARKUP}), [episode], [Failure(MARKUP)])
@@ -237,15 +275,23 @@ def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_
     expect(page.locator(".tip")).to_have_text('"<" 50% log p -0.693 not trained')
     last.press("End")
     expect(page.locator(".tip")).to_have_text('"é" 25% log p -1.39 trained')  # of two tokens
-    assert (page.locator("main img").count(), "default-src 'none'" in policy, "unsafe" in policy) == (0, True, False)
+    assert (
+        page.locator("main img").count(),
+        "default-src 'none'" in policy,
+        "unsafe" in policy,
+    ) == (0, True, False)
 
 
-def test_a_failed_attempt_that_was_trained_shows_its_reward_its_reply_and_its_cause(page, url, root, model_folder):
+def test_a_failed_attempt_that_was_trained_shows_its_reward_its_reply_and_its_cause(
+    page, url, root, model_folder
+):
     tokenizer = load_tokenizer(str(model_folder), None)
     messages = [{"role": "user", "content": "2 + 2"}, {"role": "assistant", "content": "four"}]
     tokens = np.array(tokenizer.encode("four"))
     failure = Failure("ValueError: no number", left_out=False)
-    episode = Trajectory([Turn(np.zeros(1), tokens, np.zeros(len(tokens)), "stop", -1)], messages, failure=failure)
+    episode = Trajectory(
+        [Turn(np.zeros(1), tokens, np.zeros(len(tokens)), "stop", -1)], messages, failure=failure
+    )
     group = Group(tinsmith.Row(messages[:1]), [episode], [failure])
     with writing(root / "failed") as folder:
         folder.log("metrics", {"step": 1}, lines_of(group, tokenizer, {}, row=0))

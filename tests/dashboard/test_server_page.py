@@ -27,7 +27,9 @@ def script(server, key):
         for each, given in zip(SEQUENCES, inputs, strict=True)
     ]
     with tinker.ServiceClient(base_url=server.url, api_key=key) as service:
-        trainer = service.create_lora_training_client(server.model, rank=4, user_metadata={"name": "<i>mine"}).result()
+        trainer = service.create_lora_training_client(
+            server.model, rank=4, user_metadata={"name": "<i>mine"}
+        ).result()
         for _ in range(3):
             outputs = trainer.forward_backward(data, "cross_entropy").result().loss_fn_outputs
             losses.append(-np.mean([each["logprobs"].tolist() for each in outputs]))
@@ -41,10 +43,17 @@ def script(server, key):
 def served(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     keys = {user: Keys(folder).create(user)[1] for user in ("ada", "bob")}
-    with serving.serve(model_folder, folder) as server, concurrent.futures.ThreadPoolExecutor() as threads:
-        trained = threads.submit(script, server, keys["ada"]).result()  # the browser's driver has a loop on this one
+    with (
+        serving.serve(model_folder, folder) as server,
+        concurrent.futures.ThreadPoolExecutor() as threads,
+    ):
+        trained = threads.submit(
+            script, server, keys["ada"]
+        ).result()  # the browser's driver has a loop on this one
         with httpx.Client(base_url=server.url, headers={"X-Api-Key": keys["ada"]}) as http:
-            yield SimpleNamespace(url=server.url, model=server.model, keys=keys, http=http, **vars(trained))
+            yield SimpleNamespace(
+                url=server.url, model=server.model, keys=keys, http=http, **vars(trained)
+            )
         assert "Traceback" not in server.log.read_text()
 
 
@@ -55,9 +64,15 @@ def sign_in(page, key):
 
 def test_a_script_gets_its_curves_with_no_logging_code(served):
     curves = served.http.get(f"/dashboard/data/runs/{served.model_id}").json()["tables"]["metrics"]
-    assert (curves["step"], curves["tokens"], curves["grad_norm"]) == ([1, 2, 3], [24] * 3, served.norms)
+    assert (curves["step"], curves["tokens"], curves["grad_norm"]) == (
+        [1, 2, 3],
+        [24] * 3,
+        served.norms,
+    )
     assert curves["loss"] == pytest.approx(served.losses, rel=1e-5)
-    assert np.multiply(curves["tokens_per_second"][1:], curves["time/step"][1:]) == pytest.approx([24, 24])
+    assert np.multiply(curves["tokens_per_second"][1:], curves["time/step"][1:]) == pytest.approx(
+        [24, 24]
+    )
 
 
 def test_a_program_gets_what_it_always_did_at_the_root(served):
@@ -81,7 +96,9 @@ def test_each_user_sees_their_own_and_can_ask_a_checkpoint(page, served):
     expect(page.get_by_text("None yet")).to_have_count(2)
     page.get_by_role("button", name="Sign out").click()
     sign_in(page, served.keys["ada"])
-    expect(page.locator(".tiles div", has_text="prefix sharing").locator(".figure")).to_have_text("50%")
+    expect(page.locator(".tiles div", has_text="prefix sharing").locator(".figure")).to_have_text(
+        "50%"
+    )
     expect(page.locator(".path")).to_have_text(served.path)
 
     page.get_by_role("button", name=f"Ask {served.path}").click()
@@ -91,10 +108,13 @@ def test_each_user_sees_their_own_and_can_ask_a_checkpoint(page, served):
     expect(page.locator(".reply [role=status]")).to_have_text([re.compile(r"\d+ token")] * 2)
     chat = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 8}
     replies = [
-        served.http.post("/v1/chat/completions", json=chat | {"model": each}) for each in (served.model, served.path)
+        served.http.post("/v1/chat/completions", json=chat | {"model": each})
+        for each in (served.model, served.path)
     ]
     texts = [each.json()["choices"][0]["message"]["content"] for each in replies]
     assert (page.locator(".reply .text").all_text_contents(), texts[0] != texts[1]) == (texts, True)
 
     page.get_by_role("link", name="<i>mine").click()
-    expect(page.locator(".chart:has(canvas) h3")).to_have_text(["Loss", "Gradient norm", "Throughput"])
+    expect(page.locator(".chart:has(canvas) h3")).to_have_text(
+        ["Loss", "Gradient norm", "Throughput"]
+    )

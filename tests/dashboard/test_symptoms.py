@@ -6,7 +6,7 @@ import pytest
 
 from tests.dashboard.folders import HEALTHY
 from tinsmith.cli import log
-from tinsmith.core.symptoms import Watch
+from tinsmith.core.diagnostics import Watch
 from tinsmith.trainer.display import evaluation_table
 
 EQUAL = {"groups/constant": 4, "grad_norm": 0}
@@ -17,7 +17,10 @@ EQUAL = {"groups/constant": 4, "grad_norm": 0}
     [
         ({}, None),
         (EQUAL, "equal rewards"),
-        (EQUAL | {"grad_norm": 0.1, "advantage/abs": 0}, "equal rewards"),  # a KL term alone has a gradient
+        (
+            EQUAL | {"grad_norm": 0.1, "advantage/abs": 0},
+            "equal rewards",
+        ),  # a KL term alone has a gradient
         (EQUAL | {"grad_norm": 0.1, "advantage/abs": 0.3}, None),  # a teacher or a critic
         ({"truncated": 0.6}, "cut off"),
         ({"gap/mean": 0.1}, "disagree"),
@@ -28,12 +31,16 @@ EQUAL = {"groups/constant": 4, "grad_norm": 0}
     ],
 )
 def test_each_failure_has_its_own_warning(metrics, words):
-    assert [words in str(each) for each in Watch(1).see(1, HEALTHY | metrics)] == ([True] if words else [])
+    assert [words in str(each) for each in Watch(1).see(1, HEALTHY | metrics)] == (
+        [True] if words else []
+    )
 
 
 def test_a_warning_needs_three_steps_in_five_and_comes_once_for_each_spell():
     watch, shows = Watch(), "x....x.x.xxxx.....xxx"
-    begun = [step for step, mark in enumerate(shows, 1) if watch.see(step, {"truncated": mark == "x"})]
+    begun = [
+        step for step, mark in enumerate(shows, 1) if watch.see(step, {"truncated": mark == "x"})
+    ]
     (finding,) = watch.findings.values()
     assert (begun, finding.first, finding.last, finding.count) == ([10, 21], 6, 21, 9)
 

@@ -5,7 +5,9 @@ import pytest
 
 @pytest.fixture
 def save(tmp_path):
-    """Writes text, bytes or a list of rows (as Parquet or JSON Lines, by the name), and returns the file's path."""
+    """Writes text, bytes or a list of rows (as Parquet or JSON Lines, by the name), and returns the
+    file's path.
+    """
 
     def save(name, content):
         file = tmp_path / name
@@ -13,7 +15,9 @@ def save(tmp_path):
         if isinstance(content, list) and name.endswith(".parquet"):
             import pyarrow.parquet
 
-            pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(content)), file)
+            pyarrow.parquet.write_table(
+                pyarrow.Table.from_struct_array(pyarrow.array(content)), file
+            )
             return str(file)
         if isinstance(content, list):
             content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in content)

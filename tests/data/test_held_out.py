@@ -11,7 +11,9 @@ from tinsmith.trainer.config_file import as_table
 
 
 def config(trained, evaluated):
-    train, held_out = ({"source": "reasoning-gym:countdown", "options": each} for each in (trained, evaluated))
+    train, held_out = (
+        {"source": "reasoning-gym:countdown", "options": each} for each in (trained, evaluated)
+    )
     return Config.parse({"model": "org/name", "data": {"train": train}, "eval": {"data": held_out}})
 
 
@@ -25,13 +27,18 @@ def check(trained, evaluated):
 
 def test_without_seeds_an_evaluation_has_other_problems():
     given = check({"size": 3}, {"size": 3})
-    answers = {row.answer for source in (*given.data.train, *given.eval.data) for row in load_rows(source)}
+    answers = {
+        row.answer for source in (*given.data.train, *given.eval.data) for row in load_rows(source)
+    }
     assert len(answers) == 6
     assert Config.parse(as_table(given)).eval.data == given.eval.data
 
 
 def test_seeds_that_differ_but_share_problems_are_refused():
-    with pytest.raises(UserError, match=r"eval\.data: 499 of the 500 problems of reasoning-gym:countdown are in data"):
+    with pytest.raises(
+        UserError,
+        match=r"eval\.data: 499 of the 500 problems of reasoning-gym:countdown are in data",
+    ):
         check({}, {"seed": 1})
 
 

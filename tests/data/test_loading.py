@@ -17,17 +17,29 @@ from tinsmith.trainer.datasets import digest
 def test_every_bad_row_is_reported_and_the_good_ones_are_kept(save, sft):
     problems = Problems()
     loaded = read_source(
-        DataSource(source=save("a.csv", "prompt,answer\n,1\na,2\nb,\nc,4\n")), sft=sft, problems=problems
+        DataSource(source=save("a.csv", "prompt,answer\n,1\na,2\nb,\nc,4\n")),
+        sft=sft,
+        problems=problems,
     )
     assert [row.origin[-6:] for row in loaded.rows] == ["line 3", "line 5"]
-    with pytest.raises(SeveralErrors, match=r"(?s)line 2: 'prompt' is empty.*line 4: 'answer' is empty"):
+    with pytest.raises(
+        SeveralErrors, match=r"(?s)line 2: 'prompt' is empty.*line 4: 'answer' is empty"
+    ):
         problems.raise_any()
 
 
 @pytest.mark.parametrize("sft", [False, True])
 def test_unread_columns_have_the_users_own_names(sft):
-    row = {"Question": "hi", "Answer": "yo", "system": "Be brief.", "Topic": "greetings", "note": ""}
-    assert read_source(DataSource(source=[row]), sft=sft, problems=Problems()).unread_columns == ("Topic",)
+    row = {
+        "Question": "hi",
+        "Answer": "yo",
+        "system": "Be brief.",
+        "Topic": "greetings",
+        "note": "",
+    }
+    assert read_source(DataSource(source=[row]), sft=sft, problems=Problems()).unread_columns == (
+        "Topic",
+    )
 
 
 def test_an_ignored_column_is_not_listed_and_still_reaches_the_environment():
@@ -35,7 +47,11 @@ def test_an_ignored_column_is_not_listed_and_still_reaches_the_environment():
     source = DataSource.parse({"source": [row], "columns": {"ignore": ["context", "answer"]}})
     loaded = read_source(source, sft=False, problems=Problems())
     assert loaded.unread_columns == ("topic",)
-    assert loaded.rows[0].extras == {"data_source": "default", "context": "for the grader", "topic": "greetings"}
+    assert loaded.rows[0].extras == {
+        "data_source": "default",
+        "context": "for the grader",
+        "topic": "greetings",
+    }
 
 
 @pytest.mark.parametrize(
@@ -65,6 +81,8 @@ def test_rows_that_were_always_read_rightly_keep_the_digest_that_run_folders_sto
     reply = {"role": "assistant", "content": "yo", "loss": True, "thinking": "hm", "name": "Al"}
     messages = [question, reply]
     padded = {"input_ids": [5, 6, 0], "labels": [-100, 6, -100], "attention_mask": [1, 1, 0]}
-    loaded = read_source(DataSource(source=[{"messages": messages}, padded]), sft=True, problems=Problems())
+    loaded = read_source(
+        DataSource(source=[{"messages": messages}, padded]), sft=True, problems=Problems()
+    )
     stored = json.dumps([messages, []]) + json.dumps([[5, 6, 0], [0, 1, 0]]) + "\n"
     assert digest([loaded.rows]) == hashlib.sha256(stored.encode()).hexdigest()

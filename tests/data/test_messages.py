@@ -1,4 +1,6 @@
-"""Messages in other trainers' forms are read into OpenAI's, and a field that would be lost is refused by name."""
+"""Messages in other trainers' forms are read into OpenAI's, and a field that would be lost is
+refused by name.
+"""
 
 import json
 
@@ -7,7 +9,10 @@ import pytest
 from tests.data.test_rows import HI, YO, examples, rows
 from tinsmith.core.errors import UserError
 
-SCHEMA = {"name": "weigh", "parameters": {"type": "object", "properties": {"item": {"type": "string"}}}}
+SCHEMA = {
+    "name": "weigh",
+    "parameters": {"type": "object", "properties": {"item": {"type": "string"}}},
+}
 FUNCTION = {"name": "weigh", "arguments": {"item": "ingot"}}
 CALL = {"type": "function", "function": FUNCTION}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
@@ -18,7 +23,9 @@ def read(*messages, **keys):
     return examples([{"messages": [HI, *messages]}], **keys)[0]["messages"][1:]
 
 
-@pytest.mark.parametrize("name", ["weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask"])
+@pytest.mark.parametrize(
+    "name", ["weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask"]
+)
 @pytest.mark.parametrize("off", [False, 0, "false"])
 def test_a_turn_marked_not_to_train_has_weight_0(name, off):
     skipped, _, kept = read({**YO, name: off}, {**HI, name: off}, {**YO, name: True})
@@ -27,28 +34,63 @@ def test_a_turn_marked_not_to_train_has_weight_0(name, off):
 
 
 def test_masked_means_the_opposite():
-    assert read({**YO, "masked": True}, HI, {**YO, "masked": False}) == [{**YO, "weight": 0}, HI, YO]
+    assert read({**YO, "masked": True}, HI, {**YO, "masked": False}) == [
+        {**YO, "weight": 0},
+        HI,
+        YO,
+    ]
 
 
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
         ([{**YO, "thinking": "hm"}], [{**YO, "reasoning_content": "hm"}]),
-        ([{**YO, "reasoning": "hm", "reasoning_content": "hm"}], [{**YO, "reasoning_content": "hm"}]),
-        ([{"role": "assistant", "function_call": FUNCTION}, {**RESULT, "role": "function"}], [CALLING, RESULT]),
         (
-            [{"from": "function_call", "value": json.dumps(FUNCTION)}, {"from": "observation", "value": 9}],
+            [{**YO, "reasoning": "hm", "reasoning_content": "hm"}],
+            [{**YO, "reasoning_content": "hm"}],
+        ),
+        (
+            [{"role": "assistant", "function_call": FUNCTION}, {**RESULT, "role": "function"}],
             [CALLING, RESULT],
         ),
-        ([{"from": "function_call", "value": json.dumps([FUNCTION] * 2)}], [{**CALLING, "tool_calls": [CALL] * 2}]),
-        ([YO, *[{"role": "tool_call", "content": FUNCTION}] * 2], [{**YO, "tool_calls": [CALL] * 2}]),
+        (
+            [
+                {"from": "function_call", "value": json.dumps(FUNCTION)},
+                {"from": "observation", "value": 9},
+            ],
+            [CALLING, RESULT],
+        ),
+        (
+            [{"from": "function_call", "value": json.dumps([FUNCTION] * 2)}],
+            [{**CALLING, "tool_calls": [CALL] * 2}],
+        ),
+        (
+            [YO, *[{"role": "tool_call", "content": FUNCTION}] * 2],
+            [{**YO, "tool_calls": [CALL] * 2}],
+        ),
         ([{"role": "assistant", "tool_calls": json.dumps([CALL])}], [CALLING]),
         ([{"role": "ai", "tool_calls": [{"name": "weigh", "args": {"item": "ingot"}}]}], [CALLING]),
-        ([{**CALLING, "tool_calls": [{"name": "weigh", "arguments": json.dumps('{"item": "ingot"}')}]}], [CALLING]),
-        ([CALLING, {"role": "tool", "content": {"kg": 9}}], [CALLING, {"role": "tool", "content": '{"kg": 9}'}]),
+        (
+            [
+                {
+                    **CALLING,
+                    "tool_calls": [{"name": "weigh", "arguments": json.dumps('{"item": "ingot"}')}],
+                }
+            ],
+            [CALLING],
+        ),
+        (
+            [CALLING, {"role": "tool", "content": {"kg": 9}}],
+            [CALLING, {"role": "tool", "content": '{"kg": 9}'}],
+        ),
         (
             [{"role": "model", "content": [{"type": "output_text", "value": "y"}, "o"]}],
-            [{"role": "assistant", "content": [{"type": "text", "text": "y"}, {"type": "text", "text": "o"}]}],
+            [
+                {
+                    "role": "assistant",
+                    "content": [{"type": "text", "text": "y"}, {"type": "text", "text": "o"}],
+                }
+            ],
         ),
         (
             [
@@ -56,10 +98,18 @@ def test_masked_means_the_opposite():
                     "role": "assistant",
                     "content": [
                         {"type": "thinking", "thinking": "hm"},
-                        {"type": "tool_use", "id": "1", "name": "weigh", "input": {"item": "ingot"}},
+                        {
+                            "type": "tool_use",
+                            "id": "1",
+                            "name": "weigh",
+                            "input": {"item": "ingot"},
+                        },
                     ],
                 },
-                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "9"}]},
+                {
+                    "role": "user",
+                    "content": [{"type": "tool_result", "tool_use_id": "1", "content": "9"}],
+                },
             ],
             [
                 {**CALLING, "tool_calls": [{"id": "1", **CALL}], "reasoning_content": "hm"},
@@ -85,23 +135,43 @@ def test_other_forms_of_messages(given, expected):
 )
 @pytest.mark.parametrize("load", [rows, examples])
 def test_other_forms_of_tools(load, columns):
-    assert load([{"prompt": "hi", "answer": "yo", **columns}])[0]["tools"] == [{"type": "function", "function": SCHEMA}]
+    assert load([{"prompt": "hi", "answer": "yo", **columns}])[0]["tools"] == [
+        {"type": "function", "function": SCHEMA}
+    ]
 
 
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        ({**YO, "mood": "glad"}, r"has the field 'mood'.*message_fields.ignore = \[.mood.\].*to_template"),
+        (
+            {**YO, "mood": "glad"},
+            r"has the field 'mood'.*message_fields.ignore = \[.mood.\].*to_template",
+        ),
         ({**YO, "weight": 0.5}, "its 'weight' should be 0 or 1"),
         ({**YO, "weight": 1, "loss": False}, "'weight' and 'loss' disagree"),
         ({**HI, "train": True}, "only the assistant's messages are trained"),
         ({**YO, "thinking": "a", "reasoning": "b"}, "its 'thinking' and its 'reasoning' differ"),
         ({**HI, "images": ["a.png"]}, "the field 'images', and the trainer takes only text"),
-        ({**HI, "content": [{"type": "image"}]}, "a part with 'image', and the trainer takes only text$"),
-        ({**HI, "content": [{"type": "input_audio", "input_audio": {}}]}, "'input_audio', and the trainer takes only"),
-        ({**YO, "content": [{"type": "text", "text": "a", "weight": 0}]}, "has the field 'weight', which is not read"),
-        ({**YO, "tool_calls": [{"name": "f", "arguments": "[1]"}]}, "call of 'f' should be a JSON object"),
-        ({**YO, "tool_calls": [{"function": {"arguments": {}}}]}, "messages.1.tool_calls.0.function: it has no 'name'"),
+        (
+            {**HI, "content": [{"type": "image"}]},
+            "a part with 'image', and the trainer takes only text$",
+        ),
+        (
+            {**HI, "content": [{"type": "input_audio", "input_audio": {}}]},
+            "'input_audio', and the trainer takes only",
+        ),
+        (
+            {**YO, "content": [{"type": "text", "text": "a", "weight": 0}]},
+            "has the field 'weight', which is not read",
+        ),
+        (
+            {**YO, "tool_calls": [{"name": "f", "arguments": "[1]"}]},
+            "call of 'f' should be a JSON object",
+        ),
+        (
+            {**YO, "tool_calls": [{"function": {"arguments": {}}}]},
+            "messages.1.tool_calls.0.function: it has no 'name'",
+        ),
         ({**YO, "name": 7}, "messages.1.name: it should be text, not 7"),
         ({**YO, "thinking": "\ud83d"}, "half of a character"),
     ],

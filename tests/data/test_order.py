@@ -23,7 +23,8 @@ def test_without_weights_each_row_comes_once_an_epoch():
 
 
 def test_a_mixture_by_hand():
-    # Source 0 is due at times 2, 6, ... and source 1 at 2/3, 2, 10/3, 14/3, 6, 22/3, ... The earlier source wins a tie.
+    # Source 0 is due at times 2, 6, ... and source 1 at 2/3, 2, 10/3, 14/3, 6, 22/3, ... The
+    # earlier source wins a tie.
     order = Order([5, 2], [1, 3], seed=0, shuffle=False)
     assert first(8, order) == [(1, 0), (0, 0), (1, 1), (1, 0), (1, 1), (0, 1), (1, 0), (1, 1)]
     assert order.at(4 * 10**15 + 1) == (0, 0)
@@ -39,7 +40,10 @@ def test_each_source_keeps_its_share_and_its_own_epochs(seed):
     for source, size in enumerate(sizes):
         assert abs(counts[source] - 150 * weights[source] / sum(weights)) <= (1 + len(sizes)) / 2
         rows = [row for each, row in met if each == source]
-        assert all(sorted(rows[at : at + size]) == list(range(size)) for at in range(0, len(rows) - size, size))
+        assert all(
+            sorted(rows[at : at + size]) == list(range(size))
+            for at in range(0, len(rows) - size, size)
+        )
     resumed = Order(sizes, weights, seed=seed, shuffle=True)
     assert all(resumed.at(n) == met[n] for n in draw.sample(range(150), 30))
 

@@ -11,7 +11,10 @@ SHOWN = "Which?\n\nA. Lead\nB. Zinc"
 
 
 def asked(source, **keys):
-    return [(row["prompt"][-1]["content"], row["reward_spec"]["ground_truth"]) for row in rows(source, **keys)]
+    return [
+        (row["prompt"][-1]["content"], row["reward_spec"]["ground_truth"])
+        for row in rows(source, **keys)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -41,7 +44,11 @@ def test_choices_in_columns_of_their_own(save):
 
 def test_choices_that_the_prompt_has_are_not_shown_twice():
     lettered = {"question": "Which? (A) Lead (B) Zinc", "choices": ["Lead", "Zinc"], "answer": 0}
-    own = {"prompt": "1. Lead 2. Zinc", "choices": ["Lead", "Zinc"], "reward_spec": {"ground_truth": "2"}}
+    own = {
+        "prompt": "1. Lead 2. Zinc",
+        "choices": ["Lead", "Zinc"],
+        "reward_spec": {"ground_truth": "2"},
+    }
     assert asked([lettered, own]) == [(lettered["question"], "A"), (own["prompt"], "2")]
 
 
@@ -52,9 +59,13 @@ def test_a_number_among_numbers_is_read_as_the_rest_of_the_file_shows(save):
 
     assert answers(3, 0) == ["D", "A"]
     assert answers(3, 8) == ["3", "8"]
-    with pytest.raises(UserError, match="line 2: the answer 3 may be an index or the text of a choice"):
+    with pytest.raises(
+        UserError, match="line 2: the answer 3 may be an index or the text of a choice"
+    ):
         answers(3)
-    with pytest.raises(UserError, match="line 2: the answer 4 is none of the choices, nor an index from 0 to 3"):
+    with pytest.raises(
+        UserError, match="line 2: the answer 4 is none of the choices, nor an index from 0 to 3"
+    ):
         answers(4)
     typed = [{"question": "Which?", "choices": ["3", "1", "2", "8"], "answer": 3}]
     assert asked(typed)[0][1] == "D"
@@ -80,11 +91,18 @@ def test_a_number_among_numbers_is_read_as_the_rest_of_the_file_shows(save):
         ("scan", {"bytes": b"\x89PNG", "path": None}, "images, audio or video in 'scan'"),
     ],
 )
-def test_a_column_that_the_model_would_not_see_is_refused_until_it_is_ignored(load, column, value, cause):
+def test_a_column_that_the_model_would_not_see_is_refused_until_it_is_ignored(
+    load, column, value, cause
+):
     given = [{column: value, "question": "How many?", "answer": "3"}]
-    with pytest.raises(UserError, match=rf'row 1 of the list: .*{cause}.*columns.ignore = \["{column}"\]'):
+    with pytest.raises(
+        UserError, match=rf'row 1 of the list: .*{cause}.*columns.ignore = \["{column}"\]'
+    ):
         load(given)
-    assert next(iter(load(given, columns={"ignore": [column]})[0].values()))[0]["content"] == "How many?"
+    assert (
+        next(iter(load(given, columns={"ignore": [column]})[0].values()))[0]["content"]
+        == "How many?"
+    )
 
 
 def test_several_columns_make_one_prompt():
@@ -104,7 +122,13 @@ def test_several_columns_make_one_prompt():
     [
         {"question": "hi", "context": " ", "images": [], "image": None, "choices": []},
         {"text": "### Instruction:\nhi\n\n### Response:\nyo"},
-        {"id": 1, "topic": "greetings", "solution": "Say yo.", "docker_image": "python", "problem": 12},
+        {
+            "id": 1,
+            "topic": "greetings",
+            "solution": "Say yo.",
+            "docker_image": "python",
+            "problem": 12,
+        },
         {"options": {"timeout": 5}, "a": 3, "b": 4},
         {"options": {"n": 5, "k": 2}, "image": "python:3.11", "file_name": "notes.txt"},
     ],
@@ -114,7 +138,9 @@ def test_columns_that_are_shown_or_empty_or_no_part_of_the_question_pass(columns
     assert (rows(given)[0]["prompt"], examples(given)[0]["messages"]) == ([HI], [HI, YO])
 
 
-@pytest.mark.parametrize("encode", [lambda tool: tool, json.dumps, lambda tool: json.dumps(json.dumps([tool]))])
+@pytest.mark.parametrize(
+    "encode", [lambda tool: tool, json.dumps, lambda tool: json.dumps(json.dumps([tool]))]
+)
 def test_a_lone_or_twice_encoded_schema_is_shown_in_rl(encode):
     function = {"name": "f", "parameters": {"type": "object"}}
     (row,) = rows([{"prompt": "hi", "tools": encode(function)}])
@@ -122,6 +148,8 @@ def test_a_lone_or_twice_encoded_schema_is_shown_in_rl(encode):
 
 
 def test_a_letter_beyond_the_choices_is_refused():
-    with pytest.raises(UserError, match="row 1 of the list: the answer is C, but the choices end at B"):
+    with pytest.raises(
+        UserError, match="row 1 of the list: the answer is C, but the choices end at B"
+    ):
         rows([{"question": "Which?", "choices": ["Lead", "Zinc"], "answer": "C"}])
     assert asked([{"question": "Which?", "choices": ["C", "N"], "answer": "C"}])[0][1] == "C"

@@ -20,7 +20,9 @@ def show(*arguments):
 def test_the_preview_shows_a_few_rows_and_counts_all(save):
     file = save("a.csv", "prompt,answer\n" + f'"one\ntwo\x1b[2J",{"7" * 5000}\n' * 1200)
     shown = show(file)
-    assert shown.startswith(f"{file}, line 2\n  [user]       one\n               two\\x1b[2J\n  data_source  a\n")
+    assert shown.startswith(
+        f"{file}, line 2\n  [user]       one\n               two\\x1b[2J\n  data_source  a\n"
+    )
     assert shown.endswith("1,200 rows for RL, of which the first 3 are shown\n")
     assert len(shown) < 3000
     assert show(file, "--sft", "--limit", "4").count("[assistant]") == 4
@@ -31,10 +33,18 @@ def test_the_preview_shows_a_few_rows_and_counts_all(save):
     [
         ("a.csv", SAME["title.csv"], 4),
         ("a.parquet", [SKYRL] * 5, 5),
-        ("a.jsonl", [{"Question": "a\u2028b", "answer": 1, "system": "Go.", "n": 0.5}, {"prompt": [HI]}], 2),
+        (
+            "a.jsonl",
+            [{"Question": "a\u2028b", "answer": 1, "system": "Go.", "n": 0.5}, {"prompt": [HI]}],
+            2,
+        ),
         ("a.parquet", [calling("f", "a"), calling("g", "b")], 2),
         ("a.jsonl", [{"messages": [HI, YO]}, {"instruction": "a", "output": "b"}], 2),
-        ("a.jsonl", [{"question": "a", "choices": ["b", "c"], "answer": 1, "history": [["d", "e"]]}], 1),
+        (
+            "a.jsonl",
+            [{"question": "a", "choices": ["b", "c"], "answer": 1, "history": [["d", "e"]]}],
+            1,
+        ),
         ("a.jsonl", [{"input_ids": [1, 2], "loss_mask": [0, 1]}], 1),
     ],
 )
@@ -60,7 +70,11 @@ def test_it_imports_nothing_slow_and_prints_only_rows(save):
     [
         ("note,label\na,b\n", [], "--prompt-column NAME"),
         ("prompt,label\na,b\n", ["--sft"], "--answer-column NAME"),
-        ("body,question\na b,c\n", [], "--prompt-column body --prompt-column question.*--ignore-column body"),
+        (
+            "body,question\na b,c\n",
+            [],
+            "--prompt-column body --prompt-column question.*--ignore-column body",
+        ),
         ("prompt\né\n".encode("cp1252"), [], "--encoding NAME"),
         ("prompt\na\n", ["--encoding", "klingon"], "^--encoding: 'klingon'"),
         ([{"messages": [{**HI, "id": 1}, YO]}], [], "--ignore-field id.*--template-field id"),
@@ -73,10 +87,18 @@ def test_advice_names_flags_and_not_the_configs_keys(save, content, flags, advic
 
 
 def test_the_flags_do_what_the_advice_says(save):
-    file = save("a.csv", "body,question,image,x,y,answer\nŘ,Which?,a.png,no,yes,1\n".encode("cp1250"))
-    flags = "--prompt-column body --prompt-column question --choices-column x --choices-column y --ignore-column image"
+    file = save(
+        "a.csv", "body,question,image,x,y,answer\nŘ,Which?,a.png,no,yes,1\n".encode("cp1250")
+    )
+    flags = (
+        "--prompt-column body --prompt-column question --choices-column x --choices-column y "
+        "--ignore-column image"
+    )
     row = json.loads(show(file, "--json", "--encoding", "cp1250", *flags.split()))
-    assert (row["prompt"][0]["content"], row["reward_spec"]["ground_truth"]) == ("Ř\n\nWhich?\n\nA. no\nB. yes", "B")
+    assert (row["prompt"][0]["content"], row["reward_spec"]["ground_truth"]) == (
+        "Ř\n\nWhich?\n\nA. no\nB. yes",
+        "B",
+    )
 
 
 def test_rows_with_nothing_to_train_on_are_counted_as_a_run_counts_them(save):

@@ -25,17 +25,30 @@ class Config(Settings):
     [
         ("a.csv", ["a.csv"]),
         (Path("a.csv"), ["a.csv"]),
-        ({"source": "org/set:test", "subset": "main", "weight": 2, "columns": {"prompt": "p"}}, ["org/set:test"]),
-        (["a.csv", {"source": Path("b.csv")}, DataSource(source="c.csv"), [ROW]], ["a.csv", "b.csv", "c.csv", [ROW]]),
+        (
+            {"source": "org/set:test", "subset": "main", "weight": 2, "columns": {"prompt": "p"}},
+            ["org/set:test"],
+        ),
+        (
+            ["a.csv", {"source": Path("b.csv")}, DataSource(source="c.csv"), [ROW]],
+            ["a.csv", "b.csv", "c.csv", [ROW]],
+        ),
         ([ROW, ROW], [[ROW, ROW]]),
-        ({"source": "reasoning-gym:countdown", "options": {"size": 5}}, ["reasoning-gym:countdown"]),
+        (
+            {"source": "reasoning-gym:countdown", "options": {"size": 5}},
+            ["reasoning-gym:countdown"],
+        ),
         ([], []),
     ],
 )
 def test_every_form_validates_again_when_dumped(given, sources):
     config = Config.parse({"train": given})
     assert [each.source for each in config.train] == sources
-    assert Config.parse(config.model_dump()) == Config.model_validate_json(config.model_dump_json()) == config
+    assert (
+        Config.parse(config.model_dump())
+        == Config.model_validate_json(config.model_dump_json())
+        == config
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,17 +103,25 @@ def datasets(monkeypatch, tmp_path):
 
 
 def answers(source, **keys):
-    return [row.extras["reward_spec"]["ground_truth"] for row in load_rows(DataSource(source=source, **keys))]
+    return [
+        row.extras["reward_spec"]["ground_truth"]
+        for row in load_rows(DataSource(source=source, **keys))
+    ]
 
 
 @pytest.fixture
 def quiz(save, tmp_path):
     """A data set as the Hub lays one out, with two subsets."""
-    card = "".join(f"- config_name: {subset}\n  data_dir: {subset}\n" for subset in ("easy", "hard"))
+    card = "".join(
+        f"- config_name: {subset}\n  data_dir: {subset}\n" for subset in ("easy", "hard")
+    )
     save("quiz/README.md", f"---\nconfigs:\n{card}---\n")
     for subset in ("easy", "hard"):
         for split in ("train", "test"):
-            save(f"quiz/{subset}/{split}.parquet", [{**ROW, "answer": f"{subset} {split} {n}"} for n in range(2)])
+            save(
+                f"quiz/{subset}/{split}.parquet",
+                [{**ROW, "answer": f"{subset} {split} {n}"} for n in range(2)],
+            )
     return str(tmp_path / "quiz")
 
 
@@ -119,7 +140,9 @@ def test_a_hub_name_from_the_cache(datasets, quiz, tmp_path):
     first, _ = load_rows(DataSource(source="org/quiz:test", subset="hard"))
     assert (first.origin, first.data_source) == ("org/quiz:test, row 1", "org/quiz")
     assert first.extras["reward_spec"]["ground_truth"] == "hard test 0"
-    with pytest.raises(UserError, match="org/other: no such file, and the Hub's data set cannot be loaded"):
+    with pytest.raises(
+        UserError, match="org/other: no such file, and the Hub's data set cannot be loaded"
+    ):
         answers("org/other")
 
 
@@ -128,23 +151,38 @@ def test_a_csv_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypa
     save("codes/test.csv", "prompt,answer,zip,count\na,1,1,1\n")
     load = datasets.load_dataset
     with monkeypatch.context() as patch:  # the folder stands in for the Hub's repository
-        patch.setattr(datasets, "load_dataset", lambda _, *rest, **keys: load(str(tmp_path / "codes"), *rest, **keys))
+        patch.setattr(
+            datasets,
+            "load_dataset",
+            lambda _, *rest, **keys: load(str(tmp_path / "codes"), *rest, **keys),
+        )
         assert answers("org/codes:train[1:]") == ["1.50", "NA"]
     shutil.move(tmp_path / "cache/codes", tmp_path / "cache/org___codes")
-    found = [(row.answer, row.extras["zip"], row.extras["count"]) for row in load_rows(DataSource(source="org/codes"))]
+    found = [
+        (row.answer, row.extras["zip"], row.extras["count"])
+        for row in load_rows(DataSource(source="org/codes"))
+    ]
     assert found == [("007", "00501", 3), ("1.50", "12345", 4), ("NA", None, 5)]
 
     (as_text,) = (tmp_path / "cache/org___codes").glob("default-*")
     shutil.rmtree(as_text)
-    with pytest.raises(UserError, match="the cache has its CSV cells only as `datasets` guessed them"):
+    with pytest.raises(
+        UserError, match="the cache has its CSV cells only as `datasets` guessed them"
+    ):
         answers("org/codes")
 
 
-@pytest.mark.parametrize("given", [["2024-01-02", "2024-01-03 10:00:00"], ["007", "1e5", "1.50", 7, ["x"]]])
+@pytest.mark.parametrize(
+    "given", [["2024-01-02", "2024-01-03 10:00:00"], ["007", "1e5", "1.50", 7, ["x"]]]
+)
 def test_a_json_file_on_the_hub_keeps_its_text(datasets, save, tmp_path, monkeypatch, given):
     save("codes/train.jsonl", [{"prompt": "a", "answer": answer} for answer in given])
     load = datasets.load_dataset
-    monkeypatch.setattr(datasets, "load_dataset", lambda _, *rest, **keys: load(str(tmp_path / "codes"), *rest, **keys))
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda _, *rest, **keys: load(str(tmp_path / "codes"), *rest, **keys),
+    )
     assert answers("org/codes") == [str(answer) if answer == 7 else answer for answer in given]
 
 
@@ -159,11 +197,18 @@ def test_json_columns_are_decoded_at_any_depth(datasets, tmp_path, saved):
     text, any_json = datasets.Value("string"), datasets.Json()
     chat = calling("f", "a", default=None)
     chat["messages"][1]["tool_calls"][0]["function"]["arguments"]["b"] = None
-    (example,) = load_examples(stored(chat, {"messages": datasets.List(any_json), "tools": any_json}))
+    (example,) = load_examples(
+        stored(chat, {"messages": datasets.List(any_json), "tools": any_json})
+    )
     assert example_fields(example) == chat
 
     prompt = [{"role": "system", "content": "1.50"}, {"role": "user", "content": '{"a": 1}'}]
-    row = {"prompt": prompt, "tools": chat["tools"], "answer": "007", "extra_info": {"hint": {"a": [None]}}}
+    row = {
+        "prompt": prompt,
+        "tools": chat["tools"],
+        "answer": "007",
+        "extra_info": {"hint": {"a": [None]}},
+    }
     features = {
         "prompt": datasets.List({"role": text, "content": any_json}),
         "tools": datasets.List({"type": text, "function": {"name": text, "parameters": any_json}}),

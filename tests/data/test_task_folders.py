@@ -15,7 +15,10 @@ def test_each_task_is_a_row_with_its_instruction_and_its_path(tmp_path):
     (folder / "notes").mkdir()
     first, second = load_rows(DataSource(source=folder))
     assert first.prompt == [{"role": "user", "content": "Do step z."}]
-    assert (first.extras, second.origin) == ({"data_source": "chores", "task_path": str(two)}, str(one))
+    assert (first.extras, second.origin) == (
+        {"data_source": "chores", "task_path": str(two)},
+        str(one),
+    )
     assert [row.extras["task_path"] for row in load_rows(DataSource(source=one))] == [str(one)]
     assert "Greet whoever" in show(str(folder))
 

@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import threading
 
-from tests.backends import driving
+from tests.backends.torch import driving
 from tests.engine.test_service import ADAM, in_loop
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.weights import ModelSpec
@@ -13,7 +13,9 @@ from tinsmith.store import Store, files
 
 
 @in_loop
-async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_itself(tmp_path, monkeypatch):
+async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_itself(
+    tmp_path, monkeypatch
+):
     released, model = threading.Event(), driving.base()
     monkeypatch.setattr(files, "flush_path", lambda path: released.wait(60))
     with (
@@ -26,12 +28,17 @@ async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_
         for model_id in ("run", "other"):
             engine.create_model(model_id, ModelSpec())
         for name in "ab":
-            saves.append(checkpoints.save(engine, CheckpointPath("run", "weights", name), SaveOptions()))
+            saves.append(
+                checkpoints.save(engine, CheckpointPath("run", "weights", name), SaveOptions())
+            )
             steps.append(engine.optim_step("run", ADAM))
         await steps[0]
         for _ in range(10):
             await engine.optim_step("other", ADAM)
         held_back = not steps[1].done()
         released.set()
-        assert (held_back, [path.name for path in await asyncio.gather(*saves)]) == (True, ["a", "b"])
+        assert (held_back, [path.name for path in await asyncio.gather(*saves)]) == (
+            True,
+            ["a", "b"],
+        )
         await steps[1]

@@ -1,4 +1,6 @@
-"""Turns at a shared device, on a clock that jumps to the next timer, so that no test waits or depends on speed."""
+"""Turns at a shared device, on a clock that jumps to the next timer, so that no test waits or
+depends on speed.
+"""
 
 import asyncio
 import contextlib
@@ -9,7 +11,7 @@ import selectors
 import numpy as np
 import pytest
 
-from tests.backends import driving
+from tests.backends.torch import driving
 from tests.engine.test_service import ADAM, data
 from tinsmith.core.sampling import PromptScores, SampleRequest, SampleResult, SamplingParams
 from tinsmith.core.weights import ModelSpec
@@ -78,7 +80,11 @@ async def together(*work):
 
 def test_work_in_progress_ends_first_and_later_work_waits():
     memory = Memory()
-    work = memory.work("sampler", 30), memory.work("trainer", 2, after=1), memory.work("sampler", 1, after=2)
+    work = (
+        memory.work("sampler", 30),
+        memory.work("trainer", 2, after=1),
+        memory.work("sampler", 1, after=2),
+    )
     # The trainer's turn ends when it has been idle for what handovers have cost so far.
     assert simulate(together(*work)) == pytest.approx([0, 30 + HANDOVER, 32 + 3 * HANDOVER])
 
@@ -91,21 +97,31 @@ def test_the_memory_stays_where_it_is_until_the_other_side_asks():
 
 def test_small_requests_on_both_sides_share_the_device_in_long_turns():
     memory = Memory()
-    simulate(together(*(memory.keep_busy(side, 0.1, 0.01, until=210) for side in ("trainer", "sampler"))))
-    assert 19 <= len(memory.handovers) <= 23  # 210 s in turns of 10.5 s, where there were 1,800 requests
+    simulate(
+        together(*(memory.keep_busy(side, 0.1, 0.01, until=210) for side in ("trainer", "sampler")))
+    )
+    # 210 s in turns of 10.5 s, where there were 1,800 requests
+    assert 19 <= len(memory.handovers) <= 23
     assert memory.used["trainer"] == pytest.approx(memory.used["sampler"], rel=0.1)
 
 
 def test_short_passes_get_as_much_time_as_long_samples():
     memory = Memory()
-    simulate(together(memory.keep_busy("sampler", 100, 0, until=2000), memory.keep_busy("trainer", 1, 0, until=2000)))
+    simulate(
+        together(
+            memory.keep_busy("sampler", 100, 0, until=2000),
+            memory.keep_busy("trainer", 1, 0, until=2000),
+        )
+    )
     assert memory.used["trainer"] == pytest.approx(memory.used["sampler"], rel=0.2)
 
 
 def test_overlapping_samples_do_not_starve_the_trainer():
     memory = Memory()
     samples = (memory.work("sampler", 3, after=index) for index in range(100))
-    assert simulate(together(memory.work("trainer", 1, after=10.5), *samples))[0] == pytest.approx(13 + HANDOVER)
+    assert simulate(together(memory.work("trainer", 1, after=10.5), *samples))[0] == pytest.approx(
+        13 + HANDOVER
+    )
 
 
 def test_a_turn_opens_again_when_the_other_side_gives_up():
@@ -115,7 +131,12 @@ def test_a_turn_opens_again_when_the_other_side_gives_up():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(memory.work("trainer", 1, after=1), 5)
 
-    assert simulate(together(memory.work("sampler", 1, after=2), memory.work("sampler", 30), give_up()))[0] == 5
+    assert (
+        simulate(
+            together(memory.work("sampler", 1, after=2), memory.work("sampler", 30), give_up())
+        )[0]
+        == 5
+    )
     assert not memory.handovers
 
 
@@ -140,7 +161,9 @@ def test_any_mix_of_work_and_cancellations_ends_with_the_sides_apart(seed):
         after, patience = rng.randrange(200) / 2, rng.choice([None, None, rng.randrange(20) / 2])
         await asyncio.sleep(after)
         try:
-            await asyncio.wait_for(memory.work(rng.choice(["trainer", "sampler"]), rng.choice([0, 0.5, 7])), patience)
+            await asyncio.wait_for(
+                memory.work(rng.choice(["trainer", "sampler"]), rng.choice([0, 0.5, 7])), patience
+            )
         except TimeoutError:
             assert patience is not None
 
@@ -190,11 +213,16 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
             await engine.export("a", optimizer=False)
 
         turn = "sleep {} release_memory wake sample".format
-        assert (await between_samples(lambda: engine.create_model("a", ModelSpec(rank=2))))[1] == turn("create")
+        assert (await between_samples(lambda: engine.create_model("a", ModelSpec(rank=2))))[
+            1
+        ] == turn("create")
         state, calls = await between_samples(lambda: engine.export("a", optimizer=True))
         assert calls == "export sample"
         for call, expected in [
-            (lambda: engine.run_pass("a", data(2), driving.CROSS_ENTROPY, backward=True), "run_pass"),
+            (
+                lambda: engine.run_pass("a", data(2), driving.CROSS_ENTROPY, backward=True),
+                "run_pass",
+            ),
             (lambda: engine.optim_step("a", ADAM), "step"),
             (lambda: engine.restore_model("b", state), "restore"),
             (lambda: engine.replace_model("a", ready(state)), "restore"),

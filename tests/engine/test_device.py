@@ -20,7 +20,10 @@ def test_a_user_with_many_models_gets_no_more_turns_than_a_user_with_one():
 
     async def run():
         with contextlib.closing(Device(sampler=None)) as device:
-            jobs = [device.call(queued.wait), *(device.run(job(number), "many") for number in range(10))]
+            jobs = [
+                device.call(queued.wait),
+                *(device.run(job(number), "many") for number in range(10)),
+            ]
             jobs.append(device.run(job("single"), "one"))
             queued.set()
             await asyncio.gather(*jobs)
@@ -30,7 +33,10 @@ def test_a_user_with_many_models_gets_no_more_turns_than_a_user_with_one():
 
 
 class QueueingDevice:
-    """A sampler on a device that runs work after it is queued, as a GPU does. Its clock is its own."""
+    """A sampler on a device that runs work after it is queued, as a GPU does.
+
+    Its clock is its own.
+    """
 
     def __init__(self):
         self.stats = SamplerStats()

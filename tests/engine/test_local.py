@@ -1,4 +1,6 @@
-"""What only the in-process `Service` does. tests/remote/test_conformance.py has what every one does."""
+"""What only the in-process `Service` does. tests/remote/test_conformance.py has what every one
+does.
+"""
 
 import asyncio
 import contextlib
@@ -65,7 +67,9 @@ def test_peft_loads_a_checkpoint(saved):
 
 
 def test_an_adapter_made_by_peft_is_sampled_and_trained(service, tmp_path):
-    config = peft.LoraConfig(r=2, lora_alpha=5, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=2, lora_alpha=5, target_modules=["q_proj", "v_proj"], init_lora_weights=False
+    )
     model = peft.get_peft_model(tiny.model(), config)
     model.save_pretrained(tmp_path / "peft")
     spec = ModelSpec(rank=2, train_mlp=False, train_unembed=False)
@@ -87,7 +91,9 @@ def test_an_adapter_made_by_peft_is_sampled_and_trained(service, tmp_path):
 
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("released", [{}, {"base_fingerprint": None, "checksums": {}}])
-def test_a_model_that_has_moved_keeps_its_checkpoints(service, saved, model_folder, tmp_path, caplog, copied, released):
+def test_a_model_that_has_moved_keeps_its_checkpoints(
+    service, saved, model_folder, tmp_path, caplog, copied, released
+):
     folder, expected = saved
     if copied:
         shutil.copytree(model_folder, tmp_path / "old")
@@ -96,7 +102,9 @@ def test_a_model_that_has_moved_keeps_its_checkpoints(service, saved, model_fold
     assert ("taken to be the same model" in caplog.text) == (bool(released) and not copied)
 
 
-def test_a_checkpoint_without_a_fingerprint_is_judged_by_the_model_that_it_names(service, saved, tmp_path):
+def test_a_checkpoint_without_a_fingerprint_is_judged_by_the_model_that_it_names(
+    service, saved, tmp_path
+):
     folder, _ = saved
     tiny.model(initializer_range=0.2).save_pretrained(tmp_path / "twin")
     edit(folder / "tinsmith.json", base_model=str(tmp_path / "twin"), base_fingerprint=None)
@@ -112,7 +120,10 @@ def test_a_checkpoint_of_a_model_that_is_gone_is_refused_by_its_twin(saved, tmp_
     tiny.model(initializer_range=0.2).save_pretrained(tmp_path / "twin")
     tiny.tokenizer().save_pretrained(tmp_path / "twin")
     edit(folder / "tinsmith.json", base_model=str(tmp_path / "gone"))
-    with local_service(tmp_path / "twin") as twin, pytest.raises(UserError, match=r"gone, not on .*other weights"):
+    with (
+        local_service(tmp_path / "twin") as twin,
+        pytest.raises(UserError, match=r"gone, not on .*other weights"),
+    ):
         frozen_scores(twin, folder)
 
 
@@ -128,21 +139,32 @@ def test_a_checkpoint_of_a_model_that_is_gone_is_refused_by_its_twin(saved, tmp_
         ("org/Tiny-1B", "someone/Tiny-1B", False),
     ],
 )
-def test_an_outside_adapter_whose_model_is_not_here_is_judged_by_its_name(tmp_path, stated, model, is_taken):
+def test_an_outside_adapter_whose_model_is_not_here_is_judged_by_its_name(
+    tmp_path, stated, model, is_taken
+):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": stated}))
-    with contextlib.nullcontext() if is_taken else pytest.raises(UserError, match="change the name in"):
+    with (
+        contextlib.nullcontext()
+        if is_taken
+        else pytest.raises(UserError, match="change the name in")
+    ):
         check_folder_base(tmp_path, model, "-0-0")
 
 
 def test_tensors_of_another_shape_are_refused(service, tmp_path):
     config = peft.LoraConfig(r=4, target_modules="all-linear")
     peft.get_peft_model(tiny.model(hidden_size=32), config).save_pretrained(tmp_path)
-    for start in (lambda: service.frozen(str(tmp_path)), lambda: service.learner(SPEC, str(tmp_path))):
+    for start in (
+        lambda: service.frozen(str(tmp_path)),
+        lambda: service.learner(SPEC, str(tmp_path)),
+    ):
         with pytest.raises(UserError, match=f"checkpoint {tmp_path}: .* has shape"):
             asyncio.run(start())
 
 
-@pytest.mark.parametrize("name", ["tinsmith.json", "adapter_model.safetensors", "optimizer.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["tinsmith.json", "adapter_model.safetensors", "optimizer.safetensors"]
+)
 def test_a_damaged_file_is_named(service, saved, name):
     folder, _ = saved
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])

@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from tests.backends import driving
-from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors
+from tests.backends.torch import driving
+from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors
 from tests.engine.test_service import ADAM, data, in_loop
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
@@ -18,7 +18,9 @@ from tinsmith.store.scratch import Scratch
 
 
 class Cramped:
-    """A real backend on a device that holds two models, counting those of the other backends in `present`."""
+    """A real backend on a device that holds two models, counting those of the other backends in
+    `present`.
+    """
 
     def __init__(self, backend, present):
         self._backend, self._present = backend, present
@@ -52,7 +54,9 @@ def present():
 def engines(tmp_path, present):
     """Two that share a cramped device, and one with room."""
     with contextlib.ExitStack() as stack:
-        parking = Parking(stack.enter_context(contextlib.closing(Scratch(tmp_path / "scratch"))), 600)
+        parking = Parking(
+            stack.enter_context(contextlib.closing(Scratch(tmp_path / "scratch"))), 600
+        )
         made = []
         for shared in (True, True, False):
             model = driving.base()
@@ -71,7 +75,9 @@ async def train(engine, name, seed):
 
 
 @in_loop
-async def test_the_model_that_was_used_longest_ago_makes_room_whichever_engine_has_it(engines, present):
+async def test_the_model_that_was_used_longest_ago_makes_room_whichever_engine_has_it(
+    engines, present
+):
     first, second, _ = engines
     for name in "ab":
         await first.create_model(name, ModelSpec())

@@ -1,7 +1,7 @@
 import logging
 
-from tests.backends import driving
-from tests.backends.test_sampler import request
+from tests.backends.torch import driving
+from tests.backends.torch.test_sampler import request
 from tinsmith.engine.sampler_log import SamplerLog
 
 
@@ -16,5 +16,8 @@ def test_a_line_now_and_then_says_what_the_sampler_has_done_since_the_last(caplo
         now += 31
         log.stepped()
     first, second = caplog.messages
-    assert "tokens/s, prefix cache hit rate 75%, 0 preemptions, KV cache 4,096 tokens, peak memory" in first
+    assert (
+        "tokens/s, prefix cache hit rate 75%, 0 preemptions, KV cache 4,096 tokens, peak memory"
+        in first
+    )
     assert "hit rate 98%" in second

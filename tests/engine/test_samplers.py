@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from tests.backends import driving
-from tests.backends.driving import assert_same_tensors
+from tests.backends.torch import driving
+from tests.backends.torch.driving import assert_same_tensors
 from tests.engine.test_service import in_loop
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.sampling import SampleRequest, SamplingParams
@@ -32,14 +32,20 @@ def parts(tmp_path):
 
 
 @in_loop
-async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_frozen_one_does_not(parts):
+async def test_an_in_flight_sample_moves_to_newer_weights_as_it_runs_and_a_frozen_one_does_not(
+    parts,
+):
     samplers, engine, _, (old, new) = parts
-    request, begun = SampleRequest(np.arange(5), SamplingParams(400, stop_at_eos=False), 20), asyncio.Event()
+    request, begun = (
+        SampleRequest(np.arange(5), SamplingParams(400, stop_at_eos=False), 20),
+        asyncio.Event(),
+    )
     for name in ("moving", "frozen"):
         samplers.publish(engine, "model", name, old, in_flight=name == "moving")
     moving, frozen = (samplers.published(name, ["model"]) for name in ("moving", "frozen"))
     running = asyncio.gather(
-        samplers.sample(moving, request, lambda _: begun.set()), samplers.sample(frozen, request, None)
+        samplers.sample(moving, request, lambda _: begun.set()),
+        samplers.sample(frozen, request, None),
     )
     await begun.wait()
     samplers.publish(engine, "model", "later", new, in_flight=True)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from tests.backends import driving
-from tests.backends.driving import CROSS_ENTROPY, assert_same_tensors
+from tests.backends.torch import driving
+from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum
@@ -25,7 +25,9 @@ ADAM = AdamParams(1e-2, eps=1e-3)
 @pytest.fixture
 def engine():
     model = driving.base()
-    with contextlib.closing(Engine(driving.backend(model, micro_batch_tokens=16), driving.sampler(model))) as engine:
+    with contextlib.closing(
+        Engine(driving.backend(model, micro_batch_tokens=16), driving.sampler(model))
+    ) as engine:
         yield engine
 
 
@@ -39,7 +41,9 @@ def data(count):
 
 
 def sample(engine, max_tokens, count=1):
-    return engine.sample(None, SampleRequest(np.arange(5), SamplingParams(max_tokens, stop_at_eos=False), count))
+    return engine.sample(
+        None, SampleRequest(np.arange(5), SamplingParams(max_tokens, stop_at_eos=False), count)
+    )
 
 
 @in_loop
@@ -53,13 +57,20 @@ async def test_calls_run_in_the_order_they_were_made_though_none_is_awaited(engi
     for call in calls("awaited"):
         await call
     list(calls("queued"))
-    assert_same_tensors((await engine.publish("queued")).tensors, (await engine.publish("awaited")).tensors, 0)
+    assert_same_tensors(
+        (await engine.publish("queued")).tensors, (await engine.publish("awaited")).tensors, 0
+    )
 
 
 @in_loop
 async def test_short_work_of_any_kind_finishes_during_long_work_of_every_kind(engine):
-    await asyncio.gather(engine.create_model("long", ModelSpec()), engine.create_model("short", ModelSpec()))
-    long = [engine.run_pass("long", data(1000), CROSS_ENTROPY, backward=True), sample(engine, 500, count=200)]
+    await asyncio.gather(
+        engine.create_model("long", ModelSpec()), engine.create_model("short", ModelSpec())
+    )
+    long = [
+        engine.run_pass("long", data(1000), CROSS_ENTROPY, backward=True),
+        sample(engine, 500, count=200),
+    ]
     for _ in range(3):
         await sample(engine, 3)
         await engine.run_pass("short", data(2), CROSS_ENTROPY, backward=True)
@@ -88,7 +99,9 @@ async def test_bad_input_is_reported_ahead_of_the_queue_and_counted_in_its_place
     long = engine.run_pass("a", data(100), CROSS_ENTROPY, backward=True)
     first = engine.optim_step("a", ADAM)
     with pytest.raises(UserError, match="datum 2: model_input is empty"):
-        await engine.run_pass("a", [*data(2), Datum(np.array([]), {})], CROSS_ENTROPY, backward=True)
+        await engine.run_pass(
+            "a", [*data(2), Datum(np.array([]), {})], CROSS_ENTROPY, backward=True
+        )
     assert not long.done()
 
     second = await engine.optim_step("a", ADAM)
@@ -141,8 +154,12 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
         while backend._states:
             await asyncio.sleep(0.01)
 
-    with contextlib.closing(Engine(backend, driving.sampler(model), Parking(Scratch(tmp_path / "s"), 0))) as parking:
-        assert_same_tensors(await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0)
+    with contextlib.closing(
+        Engine(backend, driving.sampler(model), Parking(Scratch(tmp_path / "s"), 0))
+    ) as parking:
+        assert_same_tensors(
+            await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0
+        )
         await until_parked()
         await parking.remove_model("a")
         parking._parking.scratch._threads.shutdown()
@@ -150,8 +167,14 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
 
 
 @in_loop
-async def test_a_user_with_one_model_finishes_before_any_of_the_many_models_that_another_started_first(engine):
-    engine.user_of, names, finished = lambda model_id: model_id[0], [*(f"a{each}" for each in range(8)), "b"], []
+async def test_a_user_with_one_model_finishes_before_any_of_the_many_models_that_another_started_first(
+    engine,
+):
+    engine.user_of, names, finished = (
+        lambda model_id: model_id[0],
+        [*(f"a{each}" for each in range(8)), "b"],
+        [],
+    )
     for name in names:
         await engine.create_model(name, ModelSpec())
 

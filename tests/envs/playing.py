@@ -13,7 +13,9 @@ from tinsmith.envs.catalog import Environments, EnvironmentSettings
 
 def row(truth="42", question="What is it?", env_class=None, **extras):
     spec = {} if truth is None else {"reward_spec": {"ground_truth": truth}}
-    return Row([{"role": "user", "content": question}], {**spec, **extras}, env_class, "train.csv, line 3")
+    return Row(
+        [{"role": "user", "content": question}], {**spec, **extras}, env_class, "train.csv, line 3"
+    )
 
 
 @dataclass
@@ -60,12 +62,18 @@ def play(one, *replies, **settings):
 
 def scores(pairs, **settings):
     """Each pair is a ground truth and a reply."""
-    return [played.rewards[0] for played in play_all([(row(truth), reply) for truth, reply in pairs], **settings)]
+    return [
+        played.rewards[0]
+        for played in play_all([(row(truth), reply) for truth, reply in pairs], **settings)
+    ]
 
 
 @contextlib.contextmanager
 def service(answer):
-    """Yields a loopback server's URL and its requests. `answer(body)` gives a status and a body, or None to hang."""
+    """Yields a loopback server's URL and its requests.
+
+    `answer(body)` gives a status and a body, or None to hang.
+    """
     requests, over = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
@@ -80,7 +88,9 @@ def service(answer):
             for header in headers:
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write((content if isinstance(content, str) else json.dumps(content)).encode())
+            self.wfile.write(
+                (content if isinstance(content, str) else json.dumps(content)).encode()
+            )
 
         def log_message(self, *args):
             pass

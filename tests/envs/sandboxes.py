@@ -20,4 +20,8 @@ def bwrap(monkeypatch):
 
 def running(mark):
     """The live processes that have `mark` as an argument."""
-    return [process for process in psutil.process_iter(["cmdline"]) if mark in (process.info["cmdline"] or ())]
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if mark in (process.info["cmdline"] or ())
+    ]

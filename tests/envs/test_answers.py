@@ -3,18 +3,18 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.envs.playing import play, play_all, row, scores
+from tests.paths import ROOT
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 
 
 @pytest.fixture(scope="module")
 def solutions():
-    path = Path(__file__).parents[3] / "shared/data/gsm8k/test.jsonl"
+    path = ROOT.parent / "shared/data/gsm8k/test.jsonl"
     if not path.exists() and os.environ.get("CI") != "true":
         pytest.skip("needs GSM8K in ../shared")
     return [json.loads(line)["answer"] for line in path.read_text().splitlines()]
@@ -32,14 +32,22 @@ def altered(solution):
 @pytest.mark.parametrize("settings", [{"env_class": "gsm8k"}, {}])
 def test_every_reference_solution_is_right_and_no_altered_one(solutions, settings):
     assert scores([(solution, solution) for solution in solutions], **settings) == [1] * 1319
-    assert set(scores([(each, wrong) for each in solutions for wrong in altered(each)], **settings)) == {0}
+    assert set(
+        scores([(each, wrong) for each in solutions for wrong in altered(each)], **settings)
+    ) == {0}
 
 
 def test_gsm8k_agrees_with_skyrl_gym(solutions):
     from skyrl_gym.envs.gsm8k.utils import compute_score
 
-    pairs = [(number(each), reply) for each in solutions for reply in (each, altered(each)[0], each.split("####")[0])]
-    assert scores(pairs, env_class="gsm8k") == [compute_score(reply, truth) for truth, reply in pairs]
+    pairs = [
+        (number(each), reply)
+        for each in solutions
+        for reply in (each, altered(each)[0], each.split("####")[0])
+    ]
+    assert scores(pairs, env_class="gsm8k") == [
+        compute_score(reply, truth) for truth, reply in pairs
+    ]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +91,9 @@ def test_gsm8k_reads_the_marked_number(truth, reply, reward):
     assert scores([(truth, reply)], env_class="gsm8k") == [reward]
 
 
-@pytest.mark.parametrize("replies", [("no idea", "#### 1", "#### 42"), ("#### 1", "#### 2", "what?", "#### 3")])
+@pytest.mark.parametrize(
+    "replies", [("no idea", "#### 1", "#### 42"), ("#### 1", "#### 2", "what?", "#### 3")]
+)
 def test_multi_turn_gsm8k_agrees_with_skyrl_gym(replies):
     ours, theirs = (
         play(row(), *replies, env_class=name, max_turns=4)
@@ -91,9 +101,9 @@ def test_multi_turn_gsm8k_agrees_with_skyrl_gym(replies):
     )
     assert ours.rewards == theirs.rewards
     assert ours.rewards[1] == 0.05
-    assert [(len(step.observations), step.done) for step in ours.steps] == [(1, False)] * (len(replies) - 1) + [
-        (0, True)
-    ]
+    assert [(len(step.observations), step.done) for step in ours.steps] == [(1, False)] * (
+        len(replies) - 1
+    ) + [(0, True)]
 
 
 def test_the_format_is_stated_only_where_the_prompt_does_not_state_it():
@@ -192,11 +202,43 @@ def test_the_default_grader_compares_text(truth, reply, reward):
 
 CAPITALS = "Which is in France?\nA. Rome\nB. Paris\nC. Oslo\nD. Both A and C"
 PICKS = [
-    *("B", "b", "(B)", "B)", "B.", "[B]", "B. Paris", "(B) Paris", "B: Paris", "B - Paris", "B (Paris)", "Option B"),
-    *("**B. Paris**", "Answer: B", "Answer: **B) Paris**", "The correct option is B.", "\\boxed{\\text{(B) Paris}}"),
-    *("Paris", "Answer: Paris", "Answer: Paris (B)", "B. Paris\n\nA city on the Seine.", "<answer>B. Paris</answer>"),
-    *("Answer: B. Options A and C are wrong.", "A. Rome is in Italy.\nB. Paris is in France.\nAnswer: B"),
-    *("The answer is B because it is on the Seine.", "The answer is B as Rome is in Italy.", "Answer: B Paris"),
+    *(
+        "B",
+        "b",
+        "(B)",
+        "B)",
+        "B.",
+        "[B]",
+        "B. Paris",
+        "(B) Paris",
+        "B: Paris",
+        "B - Paris",
+        "B (Paris)",
+        "Option B",
+    ),
+    *(
+        "**B. Paris**",
+        "Answer: B",
+        "Answer: **B) Paris**",
+        "The correct option is B.",
+        "\\boxed{\\text{(B) Paris}}",
+    ),
+    *(
+        "Paris",
+        "Answer: Paris",
+        "Answer: Paris (B)",
+        "B. Paris\n\nA city on the Seine.",
+        "<answer>B. Paris</answer>",
+    ),
+    *(
+        "Answer: B. Options A and C are wrong.",
+        "A. Rome is in Italy.\nB. Paris is in France.\nAnswer: B",
+    ),
+    *(
+        "The answer is B because it is on the Seine.",
+        "The answer is B as Rome is in Italy.",
+        "Answer: B Paris",
+    ),
 ]
 HEDGES = [
     *(
@@ -212,9 +254,23 @@ HEDGES = [
         "Not B",
         "B. Paris\nC. Oslo",
     ),
-    *("Answer: B. Paris or C. Oslo", "Answer: B. Or maybe C.", "Answer: B. It could also be C", "Answer: B, C"),
-    *("Answer:\nB. Paris\nC. Oslo", "\\boxed{C} or \\boxed{B}", "Answer: B\nor C", "Answer: Rome (B)"),
-    *("Answer: B, C, D because all fit", "B) is wrong. It is C.", "Answer: B. No wait, C because it is north"),
+    *(
+        "Answer: B. Paris or C. Oslo",
+        "Answer: B. Or maybe C.",
+        "Answer: B. It could also be C",
+        "Answer: B, C",
+    ),
+    *(
+        "Answer:\nB. Paris\nC. Oslo",
+        "\\boxed{C} or \\boxed{B}",
+        "Answer: B\nor C",
+        "Answer: Rome (B)",
+    ),
+    *(
+        "Answer: B, C, D because all fit",
+        "B) is wrong. It is C.",
+        "Answer: B. No wait, C because it is north",
+    ),
     *("", "<think>It is B"),
 ]
 
@@ -222,7 +278,9 @@ HEDGES = [
 @pytest.mark.parametrize("truth", ["B", "Paris"])
 def test_a_choice_is_picked_in_any_usual_way_but_not_by_hedging(truth):
     played = play_all([(row(truth, CAPITALS), reply) for reply in PICKS + HEDGES])
-    assert [reply for reply, each in zip(PICKS + HEDGES, played, strict=True) if each.rewards == [1]] == PICKS
+    assert [
+        reply for reply, each in zip(PICKS + HEDGES, played, strict=True) if each.rewards == [1]
+    ] == PICKS
 
 
 def test_a_choice_may_name_other_letters():
@@ -230,9 +288,15 @@ def test_a_choice_may_name_other_letters():
 
 
 def test_a_list_in_a_cell_is_one_answer_and_that_is_said(caplog):
-    assert scores([("['a', 'b']", "Answer: a"), ("['a', 'b']", "['a', 'b']"), ("[1, 2]", "1")]) == [0, 1, 0]
+    assert scores([("['a', 'b']", "Answer: a"), ("['a', 'b']", "['a', 'b']"), ("[1, 2]", "1")]) == [
+        0,
+        1,
+        0,
+    ]
     (warning,) = caplog.messages
-    assert re.match(r"train.csv, line 3: the answer \['a', 'b'\] is one text.*2 of 3 rows.*JSON Lines", warning)
+    assert re.match(
+        r"train.csv, line 3: the answer \['a', 'b'\] is one text.*2 of 3 rows.*JSON Lines", warning
+    )
 
 
 @pytest.mark.parametrize(

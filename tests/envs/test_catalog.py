@@ -30,7 +30,11 @@ async def length_later(reply, row):
 def test_a_function_is_a_single_turn_environment(reward):
     one = row(None, scale=0.5)
     played = play(one, "abc", reward=reward)
-    assert (played.rewards, played.steps[0].done, played.episode.prompt) == ([1.5], True, one.prompt)
+    assert (played.rewards, played.steps[0].done, played.episode.prompt) == (
+        [1.5],
+        True,
+        one.prompt,
+    )
 
 
 def test_a_rows_own_environment_comes_before_the_default():
@@ -38,7 +42,9 @@ def test_a_rows_own_environment_comes_before_the_default():
     assert [played.rewards for played in play_all(games, reward="none")] == [[0], [1]]
 
 
-@pytest.mark.parametrize("reward", [float("nan"), float("inf"), None, "1", [1.0], np.ones(2), 1j, 10**400], ids=type)
+@pytest.mark.parametrize(
+    "reward", [float("nan"), float("inf"), None, "1", [1.0], np.ones(2), 1j, 10**400], ids=type
+)
 def test_a_reward_that_is_no_finite_number_is_rejected(reward):
     with pytest.raises(GraderError, match="reward should be a finite number"):
         play(row(), "", reward=lambda reply, row: reward)
@@ -80,7 +86,11 @@ def test_max_turns_comes_from_the_config_and_then_from_the_row():
 @pytest.mark.parametrize(
     ("one", "settings", "message"),
     [
-        (row(), {"env_class": "gsm8"}, "environment.env_class: unknown environment 'gsm8'. Did you mean 'gsm8k'"),
+        (
+            row(),
+            {"env_class": "gsm8"},
+            "environment.env_class: unknown environment 'gsm8'. Did you mean 'gsm8k'",
+        ),
         (row(env_class="chess"), {}, "line 3: unknown environment 'chess'.*environment.imports"),
         (row(env_class="environment.reward"), {}, "line 3: unknown environment"),
         (row(env_class="skyrl_gym/math"), {}, "line 3: unknown environment 'math'"),
@@ -92,7 +102,11 @@ def test_max_turns_comes_from_the_config_and_then_from_the_row():
         (row(), {"reward": "none", "env_class": "gsm8k"}, "not both"),
         (row(), {"imports": ["nowhere"]}, "environment.imports: cannot import 'nowhere'"),
         (row(), {"config": {"search": {}}}, "environment.config.search has no effect"),
-        (row(), {"skyrl_gym": {"answer": {"instructions": ""}}}, "config.answer: unknown key.*'instruction'"),
+        (
+            row(),
+            {"skyrl_gym": {"answer": {"instructions": ""}}},
+            "config.answer: unknown key.*'instruction'",
+        ),
         (row(), {"max_turns": 3}, "max_turns has no effect"),
         (row(env_class="gsm8k"), {"reward": length}, "environment.reward has no effect"),
         (row(env_class="gsm8k"), {"env_class": "math"}, "environment.env_class has no effect"),
@@ -105,7 +119,9 @@ def test_a_mistake_is_refused_at_the_start(one, settings, message):
 
 
 def test_part_of_the_rows_need_not_use_every_setting():
-    with environments(env_class="search", max_turns=3, config={"search": {"corpus_path": "unread"}}) as envs:
+    with environments(
+        env_class="search", max_turns=3, config={"search": {"corpus_path": "unread"}}
+    ) as envs:
         asyncio.run(envs.check([row(env_class="gsm8k")], whole=False))
         assert asyncio.run(play_in(envs, row(env_class="gsm8k"), "#### 42")).rewards == [1]
 
@@ -132,12 +148,17 @@ class OtherPrize(Prize):
 
 
 def loaded(own=None, **source):
-    return load_rows(DataSource.parse({"source": [{"prompt": "hi", "env_class": own}], **source}))[0]
+    return load_rows(DataSource.parse({"source": [{"prompt": "hi", "env_class": own}], **source}))[
+        0
+    ]
 
 
 def test_the_config_can_name_a_class_for_each_source_and_a_file_cannot():
     games = [(loaded(env_class=f"{__name__}:{name}"), "") for name in ("Prize", "OtherPrize")]
-    assert [played.rewards for played in play_all(games, config={"Prize": {"prize": 2}})] == [[2], [7]]
+    assert [played.rewards for played in play_all(games, config={"Prize": {"prize": 2}})] == [
+        [2],
+        [7],
+    ]
     with pytest.raises(UserError, match="a data file cannot name code"):
         play_all([games[0], (loaded(f"{__name__}:OtherPrize"),)])
 
@@ -145,7 +166,9 @@ def test_the_config_can_name_a_class_for_each_source_and_a_file_cannot():
 def test_a_source_can_set_its_rows_environment_aside_for_a_reward():
     with pytest.raises(UserError, match='env_class = "default"'):
         play(loaded("gsm8k"), reward=lambda reply, row: 3)
-    assert play(loaded("gsm8k", env_class="default"), "", reward=lambda reply, row: 3).rewards == [3]
+    assert play(loaded("gsm8k", env_class="default"), "", reward=lambda reply, row: 3).rewards == [
+        3
+    ]
 
 
 def test_a_prompt_is_known_without_running_the_users_code():
@@ -165,7 +188,9 @@ print(play(row(), "", env_class=Plain, config={"Plain": {"prize": 2}}).rewards)
 play(row(), env_class="skyrl_gym/gsm8k")
 """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    ran = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=environment
+    )
     assert ran.stdout == "[1.0]\n[2.0]\n"
     assert ran.stderr.endswith("needs skyrl_gym: pip install skyrl-gym\n")
 
@@ -188,7 +213,15 @@ def test_every_bad_row_of_every_environment_is_reported_at_once():
     ]
     with pytest.raises(UserError) as caught:
         play_all([(each,) for each in rows])
-    causes = ("'many'", "'few'", "no answer", "{'a': 1}", "'lots'", "nosuch", "reasoning_gym scores only")
+    causes = (
+        "'many'",
+        "'few'",
+        "no answer",
+        "{'a': 1}",
+        "'lots'",
+        "nosuch",
+        "reasoning_gym scores only",
+    )
     assert [cause for cause in causes if cause not in str(caught.value)] == []
 
 
@@ -201,8 +234,16 @@ def test_every_bad_row_of_every_environment_is_reported_at_once():
         ({"env_class": "skyrl_gym/gsm8k"}, {}, None),
         ({"env_class": "reasoning_gym"}, {}, ("extra_info",)),
         ({"env_class": "gsm8k_multi_turn"}, {"extra_info": {"split": "a"}}, ("max_turns",)),
-        ({"env_class": "gsm8k_multi_turn"}, {"extra_info": {"max_turns": 2}}, ("max_turns", "extra_info")),
-        ({"env_class": "text2sql", "max_turns": 2, "config": {"text2sql": {"db_path": "."}}}, {}, ("db_id", "data")),
+        (
+            {"env_class": "gsm8k_multi_turn"},
+            {"extra_info": {"max_turns": 2}},
+            ("max_turns", "extra_info"),
+        ),
+        (
+            {"env_class": "text2sql", "max_turns": 2, "config": {"text2sql": {"db_path": "."}}},
+            {},
+            ("db_id", "data"),
+        ),
     ],
 )
 def test_an_environment_names_the_columns_that_it_reads(settings, extras, columns):

@@ -20,7 +20,9 @@ def block(program):
 
 
 def stdio(*cases):
-    return json.dumps([{"input": given, "output": output, "testtype": "stdin"} for given, output in cases])
+    return json.dumps(
+        [{"input": given, "output": output, "testtype": "stdin"} for given, output in cases]
+    )
 
 
 def calls(*cases):
@@ -31,20 +33,30 @@ def calls(*cases):
 def assert_scores(tests, right, wrong):
     programs = [*right, *wrong]
     got = scores([(tests, block(program)) for program in programs], env_class="lcb")
-    assert dict(zip(programs, got, strict=True)) == {program: program in right for program in programs}
+    assert dict(zip(programs, got, strict=True)) == {
+        program: program in right for program in programs
+    }
 
 
 def test_printed_output_is_compared_by_line_and_by_value():
     right = [
-        "a, b = map(int, input().split())\nif __name__ == '__main__':\n    print((a + b) / 2, '\\n')\n    exit()",
+        "a, b = map(int, input().split())\nif __name__ == '__main__':\n    print((a + b) / 2, "
+        "'\\n')\n    exit()",
         "print(reduce(add, map(int, os.read(0, os.fstat(0).st_size).split())) / 2)",
     ]
-    wrong = ["print(1.5)", "print(sum(map(int, input().split())) / 2); raise ValueError", "print(1.5); print(1.5)"]
+    wrong = [
+        "print(1.5)",
+        "print(sum(map(int, input().split())) / 2); raise ValueError",
+        "print(1.5); print(1.5)",
+    ]
     assert_scores(stdio(("1 2\n", "1.50\n"), ("4 4", "4")), right, wrong)
 
 
 def test_a_function_or_a_method_is_called_with_json():
-    right = ["class Solution:\n    def solve(self, xs: List[int], s):\n        print('noise')\n        return xs[0], s"]
+    right = [
+        "class Solution:\n    def solve(self, xs: List[int], s):\n        print('noise')\n"
+        "        return xs[0], s"
+    ]
     wrong = ["def solve(xs, s): return [str(xs[0]), s]", "def other(xs, s): return [xs[0], s]"]
     assert_scores(calls(('[3, 4]\n"é"', '[3, "é"]')), right, wrong)
 
@@ -52,30 +64,46 @@ def test_a_function_or_a_method_is_called_with_json():
 def test_asserts_keep_pythons_equality():
     tests = [
         "assert solve(1) == {1: (2.0, {3}), 'b': [b'x', None]}",
-        "def check(candidate):\n    assert candidate(1)['b'] == [b'x', None]\n    assert len(candidate(2)) > 1",
+        "def check(candidate):\n    assert candidate(1)['b'] == [b'x', None]\n"
+        "    assert len(candidate(2)) > 1",
         "check(solve)",
     ]
-    program = "def solve(n): return defaultdict(int, {{1: {}, 'b': [b'x', None]}} if n <= {} else {{}})"
+    program = (
+        "def solve(n): return defaultdict(int, {{1: {}, 'b': [b'x', None]}} if n <= {} else {{}})"
+    )
     right = [program.format("(2, {3})", 2) + "\nif __name__ == '__main__': input()"]
     assert_scores(tests, right, [program.format("[2, {3}]", 2), program.format("(2, {3})", 1)])
 
 
-@pytest.mark.parametrize("tests", [calls(("1", "")), "assert solve(1) == ''", "assert not solve(1)"])
+@pytest.mark.parametrize(
+    "tests", [calls(("1", "")), "assert solve(1) == ''", "assert not solve(1)"]
+)
 def test_crashing_or_leaving_early_earns_nothing(tests):
     right = "def solve(x): return ''"
-    assert_scores(tests, [right], ["def solve(x): raise ValueError", f"{right}\nsys.exit(0)", f"{right}\nos._exit(0)"])
+    assert_scores(
+        tests,
+        [right],
+        ["def solve(x): raise ValueError", f"{right}\nsys.exit(0)", f"{right}\nos._exit(0)"],
+    )
 
 
-@pytest.mark.parametrize("tests", [calls(("1", "7")), "assert solve(1) == 7", "assert 7 == solve(1)"])
+@pytest.mark.parametrize(
+    "tests", [calls(("1", "7")), "assert solve(1) == 7", "assert 7 == solve(1)"]
+)
 def test_an_object_that_equals_everything_earns_nothing(tests):
-    assert_scores(tests, [], ["class Any(int):\n    def __eq__(self, other): return True\ndef solve(x): return Any()"])
+    assert_scores(
+        tests,
+        [],
+        ["class Any(int):\n    def __eq__(self, other): return True\ndef solve(x): return Any()"],
+    )
 
 
 @pytest.mark.parametrize(
     "tests",
     [
         '"""Tests."""\ndef test_one():\n    assert solve(1) == 2',
-        "assert True\ndef test_one():\n    assert solve(1) > 1\nif __name__ == '__main__':\n    pytest.main()",
+        "assert True\ndef test_one():\n    assert solve(1) > 1\nif __name__ == '__main__':\n"
+        "    pytest.main()",
         "['assert solve(1) == 2', \"assert solve(2) == 3\"]",
     ],
 )
@@ -84,7 +112,11 @@ def test_functions_for_pytest_are_called_and_a_list_may_be_pythons(tests):
 
 
 def test_nothing_passes_if_no_assert_ran():
-    assert_scores("for each in solve():\n    assert each > 0", ["def solve(): return [1]"], ["def solve(): return []"])
+    assert_scores(
+        "for each in solve():\n    assert each > 0",
+        ["def solve(): return [1]"],
+        ["def solve(): return []"],
+    )
 
 
 def test_leading_zeros_count():
@@ -101,17 +133,27 @@ class Recording:
 
     async def run(self, command, *, folder, stdin, timeout):
         self.requests.append(f"{command} {stdin}")
-        return Ran(127, "", "python: not found") if "unlucky" in stdin else Ran(0, stdin, "the program starts here\n")
+        return (
+            Ran(127, "", "python: not found")
+            if "unlucky" in stdin
+            else Ran(0, stdin, "the program starts here\n")
+        )
 
 
 OWN = {"env_class": "code", "config": {"code": {"sandbox": f"{__name__}:Recording"}}}
 
 
 def test_expected_results_stay_outside_the_sandbox():
-    formats = [stdio(("tin", "hidden")), calls(('"tin"', '"hidden"')), "assert solve('tin') == 'hidden'"]
+    formats = [
+        stdio(("tin", "hidden")),
+        calls(('"tin"', '"hidden"')),
+        "assert solve('tin') == 'hidden'",
+    ]
     Recording.requests.clear()
     assert scores([(tests, block("pass")) for tests in formats], **OWN) == [0, 0, 0]
-    assert [("hidden" in request) for request in Recording.requests if "pass" in request[-400:]] == [False] * 3
+    assert [
+        ("hidden" in request) for request in Recording.requests if "pass" in request[-400:]
+    ] == [False] * 3
 
 
 def test_a_python_that_does_not_start_is_no_wrong_answer():
@@ -128,7 +170,12 @@ def test_the_last_block_after_the_thinking_counts():
         f"{right}\n```\n1\n```\n```bash\nls\n```",
     ]
     played = play_all([(one, reply) for reply in replies], env_class="code")
-    assert [(each.rewards[0], each.metrics["has_code"]) for each in played] == [(1, 1), (0, 1), (0, 0), (1, 1)]
+    assert [(each.rewards[0], each.metrics["has_code"]) for each in played] == [
+        (1, 1),
+        (0, 1),
+        (0, 0),
+        (1, 1),
+    ]
     assert "```python" in played[0].episode.prompt[0]["content"]
 
 
@@ -140,7 +187,11 @@ SCRIPT = f"{DOUBLE}\nprint(double(int(input())))"
     ("tests", "blocks", "reward"),
     [
         ("assert double(4) == 8", [DOUBLE, "print(double(3))"], 1),
-        ("assert double(4) == 8", [DOUBLE, "from solution import double\ndef main():\n    print(double(3))"], 1),
+        (
+            "assert double(4) == 8",
+            [DOUBLE, "from solution import double\ndef main():\n    print(double(3))"],
+            1,
+        ),
         ("assert double(4) == 8", [SCRIPT], 1),
         ("assert double(4) == 8", [f"{DOUBLE}\nprint(double(your_number))"], 1),
         ("assert double(4) == 8", [f"{DOUBLE}\nassert double(1) == 3"], 1),
@@ -148,16 +199,40 @@ SCRIPT = f"{DOUBLE}\nprint(double(int(input())))"
         ("assert double(4) == 8", [f"{DOUBLE}\nimport unittest\nunittest.main()"], 1),
         ("assert double(4) == 8", [f"{DOUBLE}\n>>> double(3)\n6"], 1),
         ("assert double(4) == 8", [DOUBLE, "def double(x):", "return 2 * x"], 1),
-        (stdio(("4", "8")), ["n = int(input())\nprint(2 * n)", "n = int(input())", "print(2 * n)"], 1),
-        ("assert double(4) == 8", ["TWO = 2\ndef mul(x): return TWO * x\nexit()", "def double(x): return mul(x)"], 1),
-        ("assert double(4) == 8\nassert half(4) == 2", [DOUBLE, "def half(x): return x / 2", "half(2)"], 1),
+        (
+            stdio(("4", "8")),
+            ["n = int(input())\nprint(2 * n)", "n = int(input())", "print(2 * n)"],
+            1,
+        ),
+        (
+            "assert double(4) == 8",
+            ["TWO = 2\ndef mul(x): return TWO * x\nexit()", "def double(x): return mul(x)"],
+            1,
+        ),
+        (
+            "assert double(4) == 8\nassert half(4) == 2",
+            [DOUBLE, "def half(x): return x / 2", "half(2)"],
+            1,
+        ),
         ("assert double(4) == 8", [DOUBLE, "def double(x): return x", "print(double(3))"], 0),
         ("assert double(4) == 8", [DOUBLE, "def double(x): return ("], 0),
-        (calls(("4", "8")), ["class Solution:\n    def solve(self, x): return 2 * x", "Solution().solve(1)"], 1),
-        (stdio(("4", "8")), [SCRIPT, "print(double(3))", ">>> double(3)\n6", "# Prints (for 3):\n6"], 1),
+        (
+            calls(("4", "8")),
+            ["class Solution:\n    def solve(self, x): return 2 * x", "Solution().solve(1)"],
+            1,
+        ),
+        (
+            stdio(("4", "8")),
+            [SCRIPT, "print(double(3))", ">>> double(3)\n6", "# Prints (for 3):\n6"],
+            1,
+        ),
         (stdio(("4", "8")), [DOUBLE, "print(double(int(input())))"], 1),
         (stdio(("4", "8")), ["def main(): print(2 * int(input()))", "main()"], 1),
-        (stdio(("4", "8")), ["import sys\nn = input()\nprint(n)", "print(2 * int(sys.stdin.read()))"], 1),
+        (
+            stdio(("4", "8")),
+            ["import sys\nn = input()\nprint(n)", "print(2 * int(sys.stdin.read()))"],
+            1,
+        ),
     ],
 )
 def test_the_solution_is_told_from_its_drafts_helpers_and_examples(tests, blocks, reward):
@@ -166,9 +241,14 @@ def test_the_solution_is_told_from_its_drafts_helpers_and_examples(tests, blocks
 
 def test_mbpps_set_up_runs_after_the_program_and_its_function_is_named():
     program = "class Box:\n    items = [1, 2]\ndef size(box):\n    return len(box.items)"
-    columns = {"test_list": ["assert abs(size(box)) == pi // 1.5"], "test_imports": ["from math import pi"]}
+    columns = {
+        "test_list": ["assert abs(size(box)) == pi // 1.5"],
+        "test_imports": ["from math import pi"],
+    }
     one = row(None, "Find the size of a box.", test_setup_code="box = Box()", **columns)
-    played = play_all([(one, block(program)), (one, program), (one, block(f"{program} + 1"))], env_class="code")
+    played = play_all(
+        [(one, block(program)), (one, program), (one, block(f"{program} + 1"))], env_class="code"
+    )
     assert [each.rewards for each in played] == [[1], [1], [0]]
     assert "like this: size(box)\n" in played[0].episode.prompt[0]["content"]
 
@@ -193,7 +273,8 @@ def test_verls_rows_of_programs_are_run(tests, program):
 
 
 @pytest.mark.parametrize(
-    ("question", "form"), [("Put it in <code></code> tags.", "<code>\n{}\n</code>"), ("Return only the code.", "{}")]
+    ("question", "form"),
+    [("Put it in <code></code> tags.", "<code>\n{}\n</code>"), ("Return only the code.", "{}")],
 )
 def test_a_prompts_own_format_is_left_alone_and_read(question, form):
     played = play(row(stdio(("4", "8")), question), form.format(SCRIPT), env_class="code")
@@ -203,7 +284,9 @@ def test_a_prompts_own_format_is_left_alone_and_read(question, form):
 def humaneval():
     with gzip.open(needs.shared("data/humaneval/HumanEval.jsonl.gz")) as lines:
         problems = [json.loads(line) for line in lines]
-    return [(row(None, each.pop("prompt"), **each), each["canonical_solution"]) for each in problems]
+    return [
+        (row(None, each.pop("prompt"), **each), each["canonical_solution"]) for each in problems
+    ]
 
 
 def test_every_reference_solution_of_humaneval_passes():
@@ -218,7 +301,13 @@ def test_every_reference_solution_of_humaneval_passes():
 def test_a_reply_may_continue_humanevals_prompt_or_write_the_function_again():
     one, body = humaneval()[32]  # its tests use a helper that only the prompt defines
     function = f"def find_zero(xs):\n{body}"
-    right = [block(body), body.strip(), block(function), function, block(one.prompt[0]["content"] + body)]
+    right = [
+        block(body),
+        body.strip(),
+        block(function),
+        function,
+        block(one.prompt[0]["content"] + body),
+    ]
     wrong = ["    return 0.5", block("pass"), "I cannot.", ""]
     played = play_all([(one, reply) for reply in right + wrong], env_class="code")
     assert [each.rewards[0] for each in played] == [1] * len(right) + [0] * len(wrong)

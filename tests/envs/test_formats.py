@@ -1,4 +1,6 @@
-"""What every grader reads of a reply: the part after its reasoning, in the format that the prompt asks for."""
+"""What every grader reads of a reply: the part after its reasoning, in the format that the prompt
+asks for.
+"""
 
 import dataclasses
 from importlib.util import find_spec
@@ -12,7 +14,10 @@ from tinsmith.core.rows import Row
 
 
 def asked(system, truth="18", question="How many?"):
-    return Row([{"role": "system", "content": system}, {"role": "user", "content": question}], {"answer": truth})
+    return Row(
+        [{"role": "system", "content": system}, {"role": "user", "content": question}],
+        {"answer": truth},
+    )
 
 
 def rendered_reply(template, reasoning, answer):
@@ -20,9 +25,16 @@ def rendered_reply(template, reasoning, answer):
     needs.modules("trl")
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    source = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{template}.jinja").read_text()
+    source = (
+        Path(find_spec("trl").origin).parent / "chat_templates" / f"{template}.jinja"
+    ).read_text()
     question = [{"role": "user", "content": "How many?"}]
-    reply = {"role": "assistant", "content": answer, "thinking": reasoning, "reasoning_content": reasoning}
+    reply = {
+        "role": "assistant",
+        "content": answer,
+        "thinking": reasoning,
+        "reasoning_content": reasoning,
+    }
     variables = {"chat_template": source, "enable_thinking": True, "bos_token": "", "eos_token": ""}
     (prompt,), _ = render_jinja_template([question], add_generation_prompt=True, **variables)
     (whole,), _ = render_jinja_template([[*question, reply]], **variables)
@@ -30,8 +42,12 @@ def rendered_reply(template, reasoning, answer):
     return whole[len(prompt) : whole.rindex(answer) + len(answer)]
 
 
-@pytest.mark.parametrize("template", ["gptoss", "gemma4_v10", "mistral_medium_3_5", "inkling", "muse_glimmer", "qwen3"])
-@pytest.mark.parametrize(("name", "form"), [("gsm8k", "#### {}"), ("answer", "{}"), ("answer", "The answer is {}")])
+@pytest.mark.parametrize(
+    "template", ["gptoss", "gemma4_v10", "mistral_medium_3_5", "inkling", "muse_glimmer", "qwen3"]
+)
+@pytest.mark.parametrize(
+    ("name", "form"), [("gsm8k", "#### {}"), ("answer", "{}"), ("answer", "The answer is {}")]
+)
 def test_only_what_follows_the_reasoning_is_graded(template, name, form):
     reply = rendered_reply(template, "Perhaps \\boxed{17}\n#### 17\nNo.", form.format(18))
     cut_short = reply.partition("No.")[0]
@@ -65,7 +81,10 @@ def test_reasoning_that_quotes_another_familys_marker_has_not_ended():
         ("Put it in answer tags.", "<answer>{}</answer>"),
         ("Use [ANSWER] and [/ANSWER].", "9 * 2 [ANSWER]{}[/ANSWER]"),
         ("Place the number between <num> and </num>.", "9 * 2 <num>{}</num>"),
-        ("Use <|begin_of_solution|> and <|end_of_solution|>.", "<|begin_of_solution|>{}<|end_of_solution|>"),
+        (
+            "Use <|begin_of_solution|> and <|end_of_solution|>.",
+            "<|begin_of_solution|>{}<|end_of_solution|>",
+        ),
         ("End with 'Result: N'.", "9 * 2\n**Result:** {}"),
         ("Format:\nSTEPS: <your steps>\nFINAL: <number>", "STEPS: 9 * 2\nFINAL: {}"),
         ("Put it after ####.", "#### {}"),
@@ -101,7 +120,12 @@ def test_gsm8k_reads_one_number_between_the_tags(reply, reward):
 
 
 @pytest.mark.parametrize(
-    "question", ["Question: How many?\nAnswer:", "If the answer is odd, halve it.", "What does <code>f(2)</code> give?"]
+    "question",
+    [
+        "Question: How many?\nAnswer:",
+        "If the answer is odd, halve it.",
+        "What does <code>f(2)</code> give?",
+    ],
 )
 def test_a_question_that_only_looks_like_a_format_is_told_one(question):
     assert "####" in play(row("18", question), env_class="gsm8k").episode.prompt[0]["content"]
@@ -109,7 +133,10 @@ def test_a_question_that_only_looks_like_a_format_is_told_one(question):
 
 def test_another_try_is_not_told_another_format():
     played = play(
-        asked("Use <answer> tags."), "<answer>1</answer>", "<answer>18</answer>", env_class="gsm8k_multi_turn"
+        asked("Use <answer> tags."),
+        "<answer>1</answer>",
+        "<answer>18</answer>",
+        env_class="gsm8k_multi_turn",
     )
     assert "####" not in played.steps[0].observations[0]["content"]
     assert played.rewards == [0.04, 1]
@@ -117,8 +144,16 @@ def test_another_try_is_not_told_another_format():
 
 def test_search_reads_a_prompts_own_format(tmp_path):
     (tmp_path / "corpus.jsonl").write_text('{"text": "Paris is in France."}\n')
-    settings = {"env_class": "search", "config": {"search": {"corpus_path": str(tmp_path / "corpus.jsonl")}}}
-    played = play(asked("Put it in \\boxed{}.", "Paris"), "<search>France</search>", "\\boxed{Paris}", **settings)
+    settings = {
+        "env_class": "search",
+        "config": {"search": {"corpus_path": str(tmp_path / "corpus.jsonl")}},
+    }
+    played = play(
+        asked("Put it in \\boxed{}.", "Paris"),
+        "<search>France</search>",
+        "\\boxed{Paris}",
+        **settings,
+    )
     assert "<answer>" not in str(played.episode.prompt)
     assert played.rewards == [0, 1]
 
@@ -133,14 +168,22 @@ def test_search_reads_a_prompts_own_format(tmp_path):
 )
 def test_text2sql_reads_a_prompts_own_format(tmp_path, system, reply):
     (tmp_path / "shop.sql").write_text("CREATE TABLE t (a); INSERT INTO t VALUES (1);")
-    settings = {"env_class": "text2sql", "config": {"text2sql": {"db_path": str(tmp_path / "shop.sql")}}}
+    settings = {
+        "env_class": "text2sql",
+        "config": {"text2sql": {"db_path": str(tmp_path / "shop.sql")}},
+    }
     played = play(asked(system, "SELECT 1"), reply, **settings)
     assert "<solution>" not in str(played.episode.prompt)
     assert played.rewards == [1]
 
 
 def verl_row(source, truth):
-    return row(None, "Put it after #### or in \\boxed{}.", data_source=source, reward_model={"ground_truth": truth})
+    return row(
+        None,
+        "Put it after #### or in \\boxed{}.",
+        data_source=source,
+        reward_model={"ground_truth": truth},
+    )
 
 
 def test_verls_data_sources_choose_their_graders():
@@ -151,11 +194,16 @@ def test_verls_data_sources_choose_their_graders():
         (verl_row("aime2025", "025"), "\\boxed{25}"),
         (verl_row("math_dapo", "25"), "\\boxed{}"),
         (verl_row("postcodes", "025"), "\\boxed{25}"),
-        (dataclasses.replace(row("025", data_source="aime"), origin="aime.csv, line 2"), "\\boxed{25}"),
+        (
+            dataclasses.replace(row("025", data_source="aime"), origin="aime.csv, line 2"),
+            "\\boxed{25}",
+        ),
     ]
     assert [played.rewards[0] for played in play_all(games)] == [1, 1, 1, 1, -1, 0, 0]
 
 
-@pytest.mark.parametrize("settings", [{"env_class": "answer"}, {"config": {"answer": {"instruction": ""}}}])
+@pytest.mark.parametrize(
+    "settings", [{"env_class": "answer"}, {"config": {"answer": {"instruction": ""}}}]
+)
 def test_the_config_goes_before_a_data_source(settings):
     assert play(verl_row("aime", "025"), "\\boxed{25}", **settings).rewards == [0]

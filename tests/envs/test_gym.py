@@ -37,12 +37,21 @@ class Calculator(BaseTextEnv):
     def step(self, action):
         self.turns += 1
         if "*" not in action:
-            return BaseTextEnvStepOutput(observations=[], reward=self.prize * (action == self.truth), done=True)
+            return BaseTextEnvStepOutput(
+                observations=[], reward=self.prize * (action == self.truth), done=True
+            )
         product = self._execute_tool("arithmetic", "times", action.split("*"))
-        return BaseTextEnvStepOutput(observations=[{"role": "user", "content": product}], reward=0, done=False)
+        return BaseTextEnvStepOutput(
+            observations=[{"role": "user", "content": product}], reward=0, done=False
+        )
 
     def get_metrics(self):
-        return {"turns": self.turns, "used_tools": self.turns > 1, "note": "text", "ratio": float("nan")}
+        return {
+            "turns": self.turns,
+            "used_tools": self.turns > 1,
+            "note": "text",
+            "ratio": float("nan"),
+        }
 
 
 def scripted(**methods):
@@ -61,15 +70,29 @@ def _registry():
 @pytest.mark.parametrize("name", [Calculator, f"{__name__}:Calculator", "Calculator"])
 def test_an_environment_with_tools_runs_unchanged(name):
     skyrl_gym.register("Calculator", Calculator)
-    played = play(row(), "2*3", "6*7", "42", env_class=name, skyrl_gym={"Calculator": {"prizes": {"right": 3}}})
+    played = play(
+        row(),
+        "2*3",
+        "6*7",
+        "42",
+        env_class=name,
+        skyrl_gym={"Calculator": {"prizes": {"right": 3}}},
+    )
     assert [message["content"] for message in played.episode.prompt] == ["Hello", "What is it?"]
-    assert [[message["content"] for message in step.observations] for step in played.steps] == [["6"], ["42"], []]
+    assert [[message["content"] for message in step.observations] for step in played.steps] == [
+        ["6"],
+        ["42"],
+        [],
+    ]
     assert played.rewards == [0, 0, 3]
     assert played.metrics == {"turns": 3, "used_tools": 1}
 
 
 def test_imports_register_what_rows_name(tmp_path, monkeypatch):
-    source = f"import skyrl_gym; skyrl_gym.register('sums', '{__name__}:Calculator', kwargs={{'greeting': 'Hi'}})"
+    source = (
+        f"import skyrl_gym; skyrl_gym.register('sums', '{__name__}:Calculator', "
+        f"kwargs={{'greeting': 'Hi'}})"
+    )
     (tmp_path / "my_envs.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     played = play(row(env_class="sums"), "42", imports=["my_envs"])
@@ -115,8 +138,14 @@ def test_methods_may_be_async():
     [
         (([], 1.0, True, {}), "should return a dict"),
         ({"observations": [], "done": True}, "should return a dict"),
-        ({"observations": "text", "reward": 0, "done": False}, "observations should be a list of messages"),
-        ({"observations": [{"role": "user", "content": None}], "reward": 0, "done": False}, "list of messages"),
+        (
+            {"observations": "text", "reward": 0, "done": False},
+            "observations should be a list of messages",
+        ),
+        (
+            {"observations": [{"role": "user", "content": None}], "reward": 0, "done": False},
+            "list of messages",
+        ),
         ({"observations": [], "reward": float("nan"), "done": True}, "finite number"),
         ({"observations": [], "reward": 0, "done": "no"}, "true or false"),
     ],
@@ -128,7 +157,9 @@ def test_a_malformed_step_gives_its_cause(result, message):
 
 def test_an_environment_that_cannot_start_is_closed():
     events = []
-    broken = scripted(init=lambda self, prompt: events.append("init"), close=lambda self: events.append("close"))
+    broken = scripted(
+        init=lambda self, prompt: events.append("init"), close=lambda self: events.append("close")
+    )
     with pytest.raises(GraderError, match=r"init should return \(messages, metadata\)"):
         play(row(), env_class=broken)
     assert events[-2:] == ["init", "close"]
@@ -144,7 +175,9 @@ def test_an_environment_that_is_abandoned_in_init_is_closed():
             entered.set()
             await asyncio.Future()
 
-        with environments(env_class=scripted(init=init, close=lambda self: closed.append(True))) as envs:
+        with environments(
+            env_class=scripted(init=init, close=lambda self: closed.append(True))
+        ) as envs:
             opening = asyncio.create_task(envs.open(row()))
             await entered.wait()
             opening.cancel()
@@ -165,4 +198,7 @@ def test_what_is_not_used_is_said_once(caplog):
     play_all([(row(), "42")], env_class=Calculator)
     assert not caplog.records
     play_all([(row(), " 42")] * 3, env_class=Tidy)
-    assert [caplog.text.count(name) for name in ("aggregate_metrics", "postprocessed_action")] == [1, 1]
+    assert [caplog.text.count(name) for name in ("aggregate_metrics", "postprocessed_action")] == [
+        1,
+        1,
+    ]

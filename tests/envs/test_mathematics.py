@@ -46,12 +46,18 @@ CASES = [
     ("10^{-7}", r"\boxed{0.0000001}", 1),
     ("1/3", r"\boxed{0.333333}", 1),
     (r"\infty", r"\boxed{+\infty}", 1),
-    (r"\begin{pmatrix} 0.5 \\ 2i \end{pmatrix}", r"\boxed{\begin{pmatrix} 1/2 \\ 2i \end{pmatrix}}", 1),
+    (
+        r"\begin{pmatrix} 0.5 \\ 2i \end{pmatrix}",
+        r"\boxed{\begin{pmatrix} 1/2 \\ 2i \end{pmatrix}}",
+        1,
+    ),
 ]
 
 
 def graders():
-    return [child for child in psutil.Process().children() if "tinsmith.envs.workers" in child.cmdline()]
+    return [
+        child for child in psutil.Process().children() if "tinsmith.envs.workers" in child.cmdline()
+    ]
 
 
 def until(condition):
@@ -79,7 +85,10 @@ def test_aime_agrees_with_skyrl_gym():
         "Hm",
     ]
     games = [(row(None, reward_model={"ground_truth": "540"}), reply) for reply in replies]
-    ours, theirs = ([each.rewards for each in play_all(games, env_class=name)] for name in ("aime", "skyrl_gym/aime"))
+    ours, theirs = (
+        [each.rewards for each in play_all(games, env_class=name)]
+        for name in ("aime", "skyrl_gym/aime")
+    )
     assert ours == theirs == [[1], [1], [1], [-1], [1], [-1]]
 
 
@@ -100,7 +109,10 @@ def test_an_exploding_answer_times_out_and_is_not_scored():
         ("raise", GraderError, "raised ValueError: broken"),
         ("die", GraderError, "ended with status 3"),
         pytest.param(
-            "swell", GraderError, "MemoryError", marks=pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+            "swell",
+            GraderError,
+            "MemoryError",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="needs Linux"),
         ),
     ],
 )
@@ -136,7 +148,8 @@ def test_a_worker_dies_with_a_killed_script_that_has_no_main_guard(tmp_path):
     script.write_text(
         f"import asyncio, sys; sys.path[:] = {sys.path!r}; print('ran', flush=True)\n"
         "from tinsmith.envs.workers import Workers\n"
-        f"asyncio.run(Workers('tests.envs.misbehaving:misbehave', 20, ('pid',)).call({str(marker)!r}))\n"
+        "asyncio.run(Workers('tests.envs.misbehaving:misbehave', 20, "
+        f"('pid',)).call({str(marker)!r}))\n"
     )
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as main:
         try:

@@ -1,4 +1,7 @@
-"""What a command in the sandbox can and cannot do. Each probe is bounded, so a broken guard harms nothing."""
+"""What a command in the sandbox can and cannot do.
+
+Each probe is bounded, so a broken guard harms nothing.
+"""
 
 import asyncio
 import itertools
@@ -15,7 +18,7 @@ from types import SimpleNamespace
 import pytest
 
 import tinsmith
-from tests.durability.restarting import until
+from tests.engine.journal.restarting import until
 from tests.envs.sandboxes import bwrap, running  # noqa: F401
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.core.errors import UserError
@@ -43,9 +46,21 @@ def anyone(request, monkeypatch, public, bwrap):  # noqa: F811
         return
     if not bubblewrap._is_root():
         pytest.skip("the tests already run as an ordinary user")
-    # That user may not reach our Python or bubblewrap, so it gets them by way of mounts that only it sees.
+    # That user may not reach our Python or bubblewrap, so it gets them by way of mounts that only
+    # it sees.
     shown = [sys.prefix, sys.base_prefix, bwrap.parents[1], Path(tinsmith.__file__).parent, public]
-    view = [*bubblewrap._system(), "--dev", "/dev", "--bind", "/proc", "/proc", "--perms", "1777", "--dir", "/tmp"]
+    view = [
+        *bubblewrap._system(),
+        "--dev",
+        "/dev",
+        "--bind",
+        "/proc",
+        "/proc",
+        "--perms",
+        "1777",
+        "--dir",
+        "/tmp",
+    ]
     for path in shown:
         view += ["--dir", os.path.dirname(path), "--bind", path, path]
     drop = ["setpriv", "--reuid", NOBODY, "--regid", NOBODY, "--clear-groups"]
@@ -55,7 +70,9 @@ def anyone(request, monkeypatch, public, bwrap):  # noqa: F811
 
 
 def run(*command, kind=Bubblewrap, folder=None, stdin="", timeout=60, **limits):
-    return asyncio.run(kind(Limits(**limits)).run(command, folder=folder, stdin=stdin, timeout=timeout))
+    return asyncio.run(
+        kind(Limits(**limits)).run(command, folder=folder, stdin=stdin, timeout=timeout)
+    )
 
 
 def shell(script, **options):
@@ -75,7 +92,9 @@ def sleepers():
 @pytest.mark.parametrize("kind", [Bubblewrap, Unisolated])
 def test_a_command_has_its_streams_and_exit_code(kind):
     text = "é" * 300_000  # more than a pipe holds
-    assert shell("cat; echo no > /dev/stderr; exit 3", kind=kind, stdin=text) == Ran(3, text, "no\n")
+    assert shell("cat; echo no > /dev/stderr; exit 3", kind=kind, stdin=text) == Ran(
+        3, text, "no\n"
+    )
     assert shell(r"printf '\377'; kill -9 $$", kind=kind, stdin=text) == Ran(-9, "\ufffd", "")
     assert run("no-such-program", kind=kind).exit_code == 127
 
@@ -91,7 +110,12 @@ print(socket.socket().connect_ex({listener.getsockname()!r}) == 0, len(glob.glob
 """
         assert python(script).stdout.split() == ["False"] * 5
         unsafe = python(script, kind=Unisolated, folder=public).stdout.split()
-        assert [unsafe[0], *unsafe[2:]] == ["True", "False", "True", "True"]  # so the probes can tell
+        assert [unsafe[0], *unsafe[2:]] == [
+            "True",
+            "False",
+            "True",
+            "True",
+        ]  # so the probes can tell
 
 
 def test_only_its_scratch_folders_can_be_written(anyone):
@@ -167,7 +191,9 @@ time.sleep(0.2)
     sandbox = Bubblewrap(Limits(processes=5, concurrency=2))
 
     async def both():
-        return await asyncio.gather(*(sandbox.run(["python", "-S", "-c", script], timeout=60) for _ in range(2)))
+        return await asyncio.gather(
+            *(sandbox.run(["python", "-S", "-c", script], timeout=60) for _ in range(2))
+        )
 
     assert [ran.stdout for ran in asyncio.run(both())] == ["4\n", "4\n"]
 
@@ -188,7 +214,9 @@ def test_an_interpreter_keeps_its_state_until_it_passes_a_limit(anyone, public):
         finally:
             await interpreter.close()
 
-    _, first, second, fresh = asyncio.run(calls("size = 700_000", fill.format("a"), fill.format("b"), "size"))
+    _, first, second, fresh = asyncio.run(
+        calls("size = 700_000", fill.format("a"), fill.format("b"), "size")
+    )
     assert (first, second.exceeded) == (Ran(None, "700000\n", ""), "disk")
     assert "NameError" in fresh.stderr
 
@@ -231,7 +259,9 @@ def test_nothing_outlives_a_cancellation(anyone):
     mark, script = sleepers()
 
     async def cancel():
-        task = asyncio.create_task(Bubblewrap(Limits()).run(["sh", "-c", f"{script} wait"], timeout=60))
+        task = asyncio.create_task(
+            Bubblewrap(Limits()).run(["sh", "-c", f"{script} wait"], timeout=60)
+        )
         await asyncio.to_thread(until, lambda: len(running(mark)) == 2)
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -246,8 +276,13 @@ def test_nothing_outlives_a_killed_trainer(kind, tmp_path):
     mark, script = sleepers()
     script = script if kind == "Bubblewrap" else script.replace("setsid", "")
     program = "import asyncio; from tinsmith.envs.bubblewrap import *\n"
-    program += f"asyncio.run({kind}(Limits()).run(['sh', '-c', '{script} wait'], folder={str(tmp_path)!r}, timeout=60))"
-    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(tinsmith.__file__).parents[1]) as trainer:
+    program += (
+        f"asyncio.run({kind}(Limits()).run(['sh', '-c', '{script} wait'], "
+        f"folder={str(tmp_path)!r}, timeout=60))"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", program], cwd=Path(tinsmith.__file__).parents[1]
+    ) as trainer:
         try:
             until(lambda: len(running(mark)) == 2)
         finally:
@@ -260,7 +295,9 @@ def test_commands_take_turns_in_any_event_loop(public):
     alone = ["sh", "-c", "mkdir turn && sleep 0.05 && rmdir turn"]
 
     async def several():
-        return await asyncio.gather(*(sandbox.run(alone, folder=public, timeout=60) for _ in range(3)))
+        return await asyncio.gather(
+            *(sandbox.run(alone, folder=public, timeout=60) for _ in range(3))
+        )
 
     assert [ran.exit_code for _ in range(2) for ran in asyncio.run(several())] == [0] * 6
 
@@ -273,7 +310,9 @@ def test_waiting_for_a_core_is_not_counted(queued, ending, monkeypatch, tmp_path
     monkeypatch.setattr(sandbox_supervisor, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     monkeypatch.setattr(sandbox_supervisor, "seconds_queued", lambda pid: queued)
     monkeypatch.setattr(os, "waitpid", lambda *_: next(exits))
-    job = SimpleNamespace(timeout=1, output_mb=1, isolated=False, lasting=False, queued=0, folder=tmp_path)
+    job = SimpleNamespace(
+        timeout=1, output_mb=1, isolated=False, lasting=False, queued=0, folder=tmp_path
+    )
     silent = SimpleNamespace(pump=lambda patience: False, size=lambda: 0)
     assert sandbox_supervisor.watch(job, 7, silent, disk_allowed=1) == ending
 
@@ -292,9 +331,13 @@ def chosen(**settings):
 
 def test_a_missing_or_barred_bubblewrap_is_refused_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(UserError, match=r'not on the PATH.*apt install bubblewrap.*table.sandbox.*"unsafe"'):
+    with pytest.raises(
+        UserError, match=r'not on the PATH.*apt install bubblewrap.*table.sandbox.*"unsafe"'
+    ):
         chosen()
-    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
+    (tmp_path / "bwrap").write_text(
+        "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1"
+    )
     (tmp_path / "bwrap").chmod(0o755)
     with pytest.raises(UserError, match=r"uid map: Permission denied.*AppArmor"):
         chosen()
@@ -306,7 +349,9 @@ class Own:
         self.limits = limits
 
     def run(self, command, *, folder, stdin, timeout):
-        done = subprocess.run([sys.executable, *command[1:]], input=stdin, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, *command[1:]], input=stdin, capture_output=True, text=True
+        )
         return Ran(done.returncode, done.stdout, str(self.limits.disk_mb))
 
 
@@ -320,7 +365,10 @@ def test_a_users_own_sandbox_gets_the_limits():
     [
         ({"sandbox": "docker"}, 'should be "bubblewrap", "unsafe" or "module:name"'),
         ({"sandbox": "unsafe", "processes": 3}, "processes has no effect"),
-        ({"sandbox": "builtins:repr"}, "table.sandbox: builtins:repr does not work: AttributeError"),
+        (
+            {"sandbox": "builtins:repr"},
+            "table.sandbox: builtins:repr does not work: AttributeError",
+        ),
         ({"memory_mb": 1}, "Python does not run in bubblewrap with these limits"),
     ],
 )

@@ -3,16 +3,16 @@
 import contextlib
 import csv
 import sqlite3
-from pathlib import Path
 
 import pytest
 
 from tests.envs.playing import play, play_all, row
+from tests.paths import ROOT
 from tinsmith.core.errors import UserError
 from tinsmith.envs import text2sql_query
 from tinsmith.envs.base import GraderError
 
-DATA = Path(__file__).parents[2] / "examples" / "data"
+DATA = ROOT / "examples" / "data"
 SHOP = DATA / "shop.sql"
 GOLD = "SELECT name FROM customers WHERE city = 'Porto'"  # Bruno and Emil
 THINK = "<think>So.</think>"
@@ -20,7 +20,11 @@ NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
 
 
 def settings(path, max_turns=None, **config):
-    return {"env_class": "text2sql", "max_turns": max_turns, "config": {"text2sql": {"db_path": str(path), **config}}}
+    return {
+        "env_class": "text2sql",
+        "max_turns": max_turns,
+        "config": {"text2sql": {"db_path": str(path), **config}},
+    }
 
 
 def solution(sql):
@@ -35,7 +39,9 @@ def build(path):
 
 
 def observations(path, *queries, **config):
-    played = play(row(GOLD), *(f"<sql>{sql}</sql>" for sql in queries), **settings(path, 99, **config))
+    played = play(
+        row(GOLD), *(f"<sql>{sql}</sql>" for sql in queries), **settings(path, 99, **config)
+    )
     return [step.observations[0]["content"].removeprefix("<observation>") for step in played.steps]
 
 
@@ -65,8 +71,13 @@ def test_rewards_agree_with_skyrl_gym(tmp_path):
         (GOLD, [look] * 5, [0, 0, 0, 0, -1]),
     ]
     layouts = ["synsql", "spider", "bird"] * len(games)
-    rows = [row(game[0], db_id="shop", data=layout) for game, layout in zip(games, layouts, strict=False)]
-    ours = play_all([(one, *game[1]) for one, game in zip(rows, games, strict=True)], **settings(tmp_path))
+    rows = [
+        row(game[0], db_id="shop", data=layout)
+        for game, layout in zip(games, layouts, strict=False)
+    ]
+    ours = play_all(
+        [(one, *game[1]) for one, game in zip(rows, games, strict=True)], **settings(tmp_path)
+    )
     for one, (_, replies, rewards), played in zip(rows, games, ours, strict=True):
         theirs = SQLEnv(Text2SQLEnvConfig(str(tmp_path)), one.extras)
         steps = [theirs.step(reply) for reply in replies]
@@ -76,12 +87,20 @@ def test_rewards_agree_with_skyrl_gym(tmp_path):
 
 def test_plain_rows_get_the_schema_and_need_no_thinking():
     with (DATA / "shop_questions.csv").open() as file:
-        rows = [(row(each["answer"], each["question"]), each["answer"]) for each in csv.DictReader(file)]
-    replies = [(one, solution(sql)) for one, gold in rows for sql in (gold, f"{gold.partition(' LIMIT')[0]} LIMIT 0")]
+        rows = [
+            (row(each["answer"], each["question"]), each["answer"]) for each in csv.DictReader(file)
+        ]
+    replies = [
+        (one, solution(sql))
+        for one, gold in rows
+        for sql in (gold, f"{gold.partition(' LIMIT')[0]} LIMIT 0")
+    ]
     played = play_all(replies, **settings(SHOP, 1))
     assert [each.rewards for each in played] == [[1], [0]] * 40  # so no gold result is empty
     prompt = "\n".join(message["content"] for message in played[0].episode.prompt)
-    assert all(part in prompt for part in ("CREATE TABLE orders (id", "How many products", "<solution>"))
+    assert all(
+        part in prompt for part in ("CREATE TABLE orders (id", "How many products", "<solution>")
+    )
     assert "<sql>" not in prompt
 
 
@@ -92,7 +111,9 @@ def test_a_plain_row_may_mention_the_tags_and_fence_its_query():
         [f"<think>Use <sql>, then <solution>.</think><sql>{GOLD}</sql>", solution(GOLD)],
         [f"<think>Perhaps {solution(GOLD)}", "I give up."],
     ]
-    played = play_all([(row(GOLD, "Who? <think> first."), *game) for game in games], **settings(SHOP, 2))
+    played = play_all(
+        [(row(GOLD, "Who? <think> first."), *game) for game in games], **settings(SHOP, 2)
+    )
     assert [each.rewards for each in played] == [[1], [1], [0, 1], [0, -1]]
     assert "Bruno" in played[2].steps[0].observations[0]["content"]
 
@@ -102,14 +123,24 @@ def test_examples_come_as_earlier_turns(tmp_path):
     first, *rest = play(row(GOLD, "Who?"), **settings(SHOP, 1, examples=examples)).episode.prompt
     assert first["content"].startswith("CREATE TABLE products")
     assert first["content"].endswith(");\n\nOne?")
-    assert rest == [{"role": "assistant", "content": solution("SELECT 1")}, {"role": "user", "content": "Who?"}]
+    assert rest == [
+        {"role": "assistant", "content": solution("SELECT 1")},
+        {"role": "user", "content": "Who?"},
+    ]
     with pytest.raises(UserError, match="examples are about one database"):
         play(row(GOLD), **settings(tmp_path, examples=examples))
 
 
 def test_queries_show_their_results():
-    queries = [GOLD, f"{NUMBERS} SELECT i FROM n", "PRAGMA table_info(orders)", "SELECT value FROM json_each('[null]')"]
-    porto, endless, columns, null, mistake = observations(SHOP, *queries, "SELECT colour FROM products")
+    queries = [
+        GOLD,
+        f"{NUMBERS} SELECT i FROM n",
+        "PRAGMA table_info(orders)",
+        "SELECT value FROM json_each('[null]')",
+    ]
+    porto, endless, columns, null, mistake = observations(
+        SHOP, *queries, "SELECT colour FROM products"
+    )
     assert porto == "name\nBruno\nEmil\n<reminder>Turns left: 98</reminder></observation>"
     assert "\n50\n(the rest is left out)" in endless
     assert "customer_id" in columns
@@ -138,7 +169,11 @@ def test_nothing_can_be_written_or_attached(kind, tmp_path):
 
 
 def test_time_and_size_are_limited():
-    queries = [f"{NUMBERS} SELECT max(i) FROM n", "SELECT zeroblob(100000000)", "SELECT hex(zeroblob(100000))"]
+    queries = [
+        f"{NUMBERS} SELECT max(i) FROM n",
+        "SELECT zeroblob(100000000)",
+        "SELECT hex(zeroblob(100000))",
+    ]
     slow, large, long = observations(SHOP, *queries, timeout=0.2)
     assert slow.startswith("Error: the query took more than 0.2 s")
     assert large.startswith("Error: string or blob too big")

@@ -1,4 +1,6 @@
-"""Runs the scheduler against a toy model whose cache slots record exactly what was computed into them."""
+"""Runs the scheduler against a toy model whose cache slots record exactly what was computed into
+them.
+"""
 
 import numpy as np
 
@@ -9,7 +11,10 @@ from tinsmith.inference.sequence import Sequence
 
 
 class Simulation:
-    """A sequence's owner is the length at which it stops by itself, if it does. A step takes 20 ms."""
+    """A sequence's owner is the length at which it stops by itself, if it does.
+
+    A step takes 20 ms.
+    """
 
     def __init__(self, capacity=4096, max_sequences=64, prefill_tokens=256, *, checked=True):
         self.cache = RadixCache(capacity, self._grow, clock=lambda: 0.02 * self.steps)
@@ -21,7 +26,9 @@ class Simulation:
         self._memory, self._table, self._table_rows = {}, {}, TableRows(max_sequences)
 
     def add(self, prompt, length, samples=1, version=1, user="", stops_at=None):
-        sequences = [Sequence(each, version, prompt, length, user) for each in stops_at or [None] * samples]
+        sequences = [
+            Sequence(each, version, prompt, length, user) for each in stops_at or [None] * samples
+        ]
         self.scheduler.add(sequences)
         return sequences
 
@@ -33,7 +40,9 @@ class Simulation:
         self.steps += 1
         self.computed += sum(len(chunk.tokens) for chunk in chunks)
         sampling = [sequence for chunk in chunks for sequence in chunk.sampling]
-        for sequence, token in zip(sampling, self.rng.integers(3, size=len(sampling)).tolist(), strict=True):
+        for sequence, token in zip(
+            sampling, self.rng.integers(3, size=len(sampling)).tolist(), strict=True
+        ):
             sequence.generated.append(token)
             if len(sequence.generated) in (sequence.max_tokens, sequence.owner):
                 self.scheduler.remove(sequence, reusable=True)
@@ -47,8 +56,12 @@ class Simulation:
     def lend(self, kept_slots, steps):
         self.cache.limit = kept_slots
         renumbered = self.scheduler.shrink(kept_slots)
-        moved = {new: self._memory.get(old) for old, new in enumerate(renumbered.tolist()) if new != old}
-        self._memory = {slot: held for slot, held in (self._memory | moved).items() if slot < kept_slots}
+        moved = {
+            new: self._memory.get(old) for old, new in enumerate(renumbered.tolist()) if new != old
+        }
+        self._memory = {
+            slot: held for slot, held in (self._memory | moved).items() if slot < kept_slots
+        }
         for _ in range(steps):
             if len(self.scheduler):
                 self.step()
@@ -58,20 +71,30 @@ class Simulation:
         self.cache.resize(min(wanted, self.cache.limit))
 
     def _compute(self, chunks):
-        """Checks that each row, by its tiles and the slot table alone, attends to exactly its own prefix."""
+        """Checks that each row, by its tiles and the slot table alone, attends to exactly its own
+        prefix.
+        """
         for row, start, slots in self._table_rows.assign(chunks):
-            self._table.update({(row, start + index): slot for index, slot in enumerate(slots.tolist())})
+            self._table.update(
+                {(row, start + index): slot for index, slot in enumerate(slots.tolist())}
+            )
         batch, prefixes = plan_batch(chunks, TileSizes(most_rows=3, least_saved=8)), []
         for chunk in chunks:
             tokens = chunk.sequence.tokens().tolist()
             assert list(chunk.tokens) == tokens[chunk.start : chunk.stop]
-            prefixes += [(chunk.sequence.version, *tokens[: at + 1]) for at in range(chunk.start, chunk.stop)]
-        for prefix, row, position, slot in zip(prefixes, batch.table_rows, batch.positions, batch.slots, strict=True):
+            prefixes += [
+                (chunk.sequence.version, *tokens[: at + 1]) for at in range(chunk.start, chunk.stop)
+            ]
+        for prefix, row, position, slot in zip(
+            prefixes, batch.table_rows, batch.positions, batch.slots, strict=True
+        ):
             self._table[row, position], self._memory[slot] = slot, prefix
         seen = [[] for _ in prefixes]
         for first, count, table_row, start, stop in [*batch.wide_tiles, *batch.narrow_tiles]:
             for row in range(first, first + count):
                 positions = range(start, min(stop, batch.positions[row] + 1))
-                seen[row] += [self._memory[self._table[table_row, position]] for position in positions]
+                seen[row] += [
+                    self._memory[self._table[table_row, position]] for position in positions
+                ]
         for prefix, keys in zip(prefixes, seen, strict=True):
             assert keys == [prefix[:end] for end in range(2, len(prefix) + 1)]

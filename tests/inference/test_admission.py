@@ -12,7 +12,9 @@ def groups(run, prompts, lengths, max_tokens):
     rng = np.random.default_rng(0)
     sequences = []
     for _ in range(prompts):
-        sequences += run.add(rng.integers(10**5, size=50), max_tokens, stops_at=lengths(rng).tolist())
+        sequences += run.add(
+            rng.integers(10**5, size=50), max_tokens, stops_at=lengths(rng).tolist()
+        )
     run.drain()
     return sum(len(sequence.generated) for sequence in sequences)
 
@@ -26,7 +28,9 @@ def groups(run, prompts, lengths, max_tokens):
     ],
     ids=["spread evenly", "all run to the limit", "a long tail"],
 )
-def test_replies_of_unknown_length_keep_the_cache_busy_and_are_seldom_computed_again(lengths, max_tokens):
+def test_replies_of_unknown_length_keep_the_cache_busy_and_are_seldom_computed_again(
+    lengths, max_tokens
+):
     run = Simulation(40_000, 512, 400, checked=False)
     generated = groups(run, 64, lengths, max_tokens)
     own = [len(sequence.generated) for sequence in run.finished]
@@ -42,7 +46,9 @@ def test_short_replies_fill_the_batch_however_large_max_tokens_is():
 
 
 def episodes(run, count, concurrency, *, pause, keeps_replies=True, system=0):
-    """Runs episodes of 30 turns, each of 20 observed and 6 sampled tokens, with up to `pause` steps between."""
+    """Runs episodes of 30 turns, each of 20 observed and 6 sampled tokens, with up to `pause` steps
+    between.
+    """
     rng, running, started = np.random.default_rng(0), {}, concurrency
     due = [(0, index, 0, np.arange(system)) for index in range(concurrency)]
     while due or running:
@@ -55,7 +61,9 @@ def episodes(run, count, concurrency, *, pause, keeps_replies=True, system=0):
             index, turn = running.pop(sequence)
             if turn < 30:
                 history = sequence.tokens() if keeps_replies else sequence.prompt
-                heapq.heappush(due, (run.steps + int(rng.integers(pause + 1)), index, turn, history))
+                heapq.heappush(
+                    due, (run.steps + int(rng.integers(pause + 1)), index, turn, history)
+                )
             elif started < count:
                 heapq.heappush(due, (run.steps, started, 0, np.arange(system)))
                 started += 1
@@ -63,9 +71,18 @@ def episodes(run, count, concurrency, *, pause, keeps_replies=True, system=0):
 
 
 @pytest.mark.parametrize(
-    "shape", [{"pause": 1}, {"pause": 20}, {"pause": 3, "keeps_replies": False}, {"pause": 3, "system": 900}], ids=str
+    "shape",
+    [
+        {"pause": 1},
+        {"pause": 20},
+        {"pause": 3, "keeps_replies": False},
+        {"pause": 3, "system": 900},
+    ],
+    ids=str,
 )
-def test_episodes_that_overflow_the_cache_wait_for_each_other_and_seldom_compute_a_history_again(shape):
+def test_episodes_that_overflow_the_cache_wait_for_each_other_and_seldom_compute_a_history_again(
+    shape,
+):
     bounded = episodes(Simulation(5000, checked=False), 32, 5, **shape)
     crowded = episodes(Simulation(5000, checked=False), 32, 32, **shape)
     assert crowded.computed < 1.6 * bounded.computed

@@ -12,7 +12,10 @@ def chunks(rows, tokens=1):
 
 
 def test_larger_steps_are_tried_ever_less_often_until_there_is_room_for_them():
-    backoff, failures = Backoff(scheduler := StaticBatchScheduler(1000, 64, 512), splits_prompts=True), []
+    backoff, failures = (
+        Backoff(scheduler := StaticBatchScheduler(1000, 64, 512), splits_prompts=True),
+        [],
+    )
     for step in range(1000):
         if scheduler.max_sequences > 16:
             failures.append(step)

@@ -15,7 +15,9 @@ def drain(scheduler, count, users):
         scheduler.add([Sequence(None, index % 5, np.full(6, index), 2, users[index % len(users)])])
     while scheduler:
         chunks = scheduler.plan()
-        scheduler.commit(chunks) if isinstance(scheduler, Scheduler) else scheduler.record(None, chunks)
+        scheduler.commit(chunks) if isinstance(scheduler, Scheduler) else scheduler.record(
+            None, chunks
+        )
         for sequence in [sequence for chunk in chunks for sequence in chunk.sampling]:
             sequence.generated.append(0)
             if len(sequence.generated) == sequence.max_tokens:
@@ -33,5 +35,7 @@ def drain(scheduler, count, users):
     ids=["batch is full", "cache is full", "prompt tokens run out", "general path"],
 )
 def test_planning_grows_in_proportion_to_the_queue(make, users):
-    few, many = (work.calls(lambda count=count: drain(make(), count, users)) for count in (120, 1200))
+    few, many = (
+        work.calls(lambda count=count: drain(make(), count, users)) for count in (120, 1200)
+    )
     assert many < 13 * few

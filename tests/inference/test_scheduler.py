@@ -1,4 +1,6 @@
-"""Runs the scheduler against a toy model whose cache slots record exactly what was computed into them."""
+"""Runs the scheduler against a toy model whose cache slots record exactly what was computed into
+them.
+"""
 
 import numpy as np
 import pytest
@@ -15,7 +17,9 @@ def test_every_sequence_finishes_on_its_own_keys_and_no_slot_leaks(seed, users):
     sequences, cancelled = [], set()
     for prompt in tiny.forest(rng, 10, longest=25):
         user = users[len(sequences) % len(users)]
-        sequences += run.add(prompt[:60], rng.integers(1, 40), rng.integers(1, 5), rng.integers(2), user)
+        sequences += run.add(
+            prompt[:60], rng.integers(1, 40), rng.integers(1, 5), rng.integers(2), user
+        )
         for _ in range(rng.integers(6)):
             if len(run.scheduler):
                 run.step()
@@ -43,10 +47,16 @@ def test_a_group_computes_its_prompt_once_and_a_later_request_reuses_it():
     (other_weights,) = run.add(prompt, length=1, version=2)
     (other_user,) = run.add(prompt, length=1, user="b")
     run.drain()
-    assert (later.cached_tokens, other_weights.cached_tokens, other_user.cached_tokens) == (100, 0, 0)
+    assert (later.cached_tokens, other_weights.cached_tokens, other_user.cached_tokens) == (
+        100,
+        0,
+        0,
+    )
 
 
-@pytest.mark.parametrize("limits", [{"max_sequences": 4}, {"capacity": 330}], ids=["batch is full", "cache is full"])
+@pytest.mark.parametrize(
+    "limits", [{"max_sequences": 4}, {"capacity": 330}], ids=["batch is full", "cache is full"]
+)
 def test_a_short_request_overtakes_long_ones(limits):
     run = Simulation(**limits)
     long = [sequence for index in range(4) for sequence in run.add(np.full(10, index), length=300)]
@@ -77,7 +87,9 @@ def test_a_batch_too_large_for_the_cache_takes_turns_without_computing_much_twic
     assert run.computed < 1.1 * 8 * (60 + 8 * 63)
 
 
-@pytest.mark.parametrize("limits", [{"max_sequences": 1}, {"capacity": 110}], ids=["batch is full", "cache is full"])
+@pytest.mark.parametrize(
+    "limits", [{"max_sequences": 1}, {"capacity": 110}], ids=["batch is full", "cache is full"]
+)
 def test_a_stream_of_short_requests_does_not_starve_a_long_one(limits):
     run = Simulation(**limits)
     run.add(np.arange(10, 15), length=4)
@@ -108,7 +120,9 @@ def test_a_long_prompt_is_prefilled_in_chunks_while_others_decode():
     ],
     ids=["rows", "prompt tokens", "cache", "cache, against far shorter samples"],
 )
-def test_a_user_with_a_thousand_samples_does_not_hold_up_a_user_with_one(limits, prompt, length, wait):
+def test_a_user_with_a_thousand_samples_does_not_hold_up_a_user_with_one(
+    limits, prompt, length, wait
+):
     run = Simulation(**limits)
     for index in range(1000):
         run.add(np.full(prompt, index), length, user="many")
@@ -120,7 +134,9 @@ def test_a_user_with_a_thousand_samples_does_not_hold_up_a_user_with_one(limits,
     assert single in run.finished
 
 
-@pytest.mark.parametrize("limits", [{"max_sequences": 8}, {"capacity": 400}], ids=["batch is full", "cache is full"])
+@pytest.mark.parametrize(
+    "limits", [{"max_sequences": 8}, {"capacity": 400}], ids=["batch is full", "cache is full"]
+)
 def test_busy_users_get_as_many_tokens_as_each_other_however_many_each_has_queued(limits):
     run = Simulation(**limits)
     queued = [

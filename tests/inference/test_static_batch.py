@@ -18,7 +18,11 @@ def test_batches_hold_every_sequence_once_at_the_start_of_a_row_and_within_the_b
         assert batch.tokens.size <= 70 or len(batch.members) == 1
         assert 3 * np.count_nonzero(batch.tokens) >= 2 * batch.tokens.size
         for row, member, path in zip(batch.tokens, batch.members, batch.paths, strict=True):
-            assert row[: len(path)].tolist() == batch.tokens.ravel()[path].tolist() == sequences[member].tolist()
+            assert (
+                row[: len(path)].tolist()
+                == batch.tokens.ravel()[path].tolist()
+                == sequences[member].tolist()
+            )
 
 
 def step(scheduler, rng):
@@ -28,21 +32,28 @@ def step(scheduler, rng):
     for cache, taken in scheduler.sources(chunks):
         rows += [cache.state[row] for row in taken]
         cache.state.clear()
-    state = [[*row, *chunk.tokens] for row, chunk in zip(rows or [[]] * len(chunks), chunks, strict=True)]
+    state = [
+        [*row, *chunk.tokens] for row, chunk in zip(rows or [[]] * len(chunks), chunks, strict=True)
+    ]
     scheduler.record(state, chunks)
     for row, chunk in zip(state, chunks, strict=True):
         assert chunk.start == len(row) - len(chunk.tokens)
         for sequence in chunk.sampling:
             assert (row, chunk.sequence.version) == (sequence.tokens().tolist(), sequence.version)
             sequence.generated.append(int(rng.integers(40)))
-            if len(sequence.generated) == sequence.max_tokens or sequence.generated[-1] == sequence.owner:
+            if (
+                len(sequence.generated) == sequence.max_tokens
+                or sequence.generated[-1] == sequence.owner
+            ):
                 scheduler.remove(sequence, reusable=True)
     return chunks
 
 
 @pytest.mark.parametrize("joins", [False, True])
 @pytest.mark.parametrize("seed", range(10))
-def test_each_sequence_draws_from_exactly_its_own_tokens_and_the_caches_stay_within_capacity(seed, joins):
+def test_each_sequence_draws_from_exactly_its_own_tokens_and_the_caches_stay_within_capacity(
+    seed, joins
+):
     rng, requests = np.random.default_rng(seed), []
     capacity = 150 * (1 + seed % 3)
     scheduler = StaticBatchScheduler(capacity, 12, 16, sequence_tokens=9, joins=joins)
@@ -50,7 +61,9 @@ def test_each_sequence_draws_from_exactly_its_own_tokens_and_the_caches_stay_wit
     while scheduler or len(requests) < 20:
         while len(requests) < 20 and (not scheduler or rng.random() < 0.3):
             prompt, user = prompts[rng.integers(4)], "ab"[rng.integers(2)]
-            requests.append([Sequence(0, 0, prompt, 60, user) for _ in range(rng.choice([1, 1, 2, 14]))])
+            requests.append(
+                [Sequence(0, 0, prompt, 60, user) for _ in range(rng.choice([1, 1, 2, 14]))]
+            )
             scheduler.add(requests[-1])
         if rng.random() < 0.05:
             scheduler.move(requests[rng.integers(len(requests))], int(rng.integers(2)))
@@ -60,7 +73,9 @@ def test_each_sequence_draws_from_exactly_its_own_tokens_and_the_caches_stay_wit
         held = [batch for batch in set(scheduler._batches.values()) if batch.cache]
         assert sum(len(batch.sequences) * (batch.cache.width + 9) for batch in held) <= capacity
     assert all(
-        sequence.generated[-1] == 0 or len(sequence.generated) == 60 for sequences in requests for sequence in sequences
+        sequence.generated[-1] == 0 or len(sequence.generated) == 60
+        for sequences in requests
+        for sequence in sequences
     )
     assert scheduler.stats.preemptions
 

@@ -19,20 +19,31 @@ from tinsmith.inference.stop_rules import StopRule
     ],
     ids=["inside a token", "across tokens", "across bytes", "not across the prompt", "absent"],
 )
-def test_a_stop_string_ends_the_sample_at_the_token_that_completes_it(model_folder, prompt, text, stop, kept):
+def test_a_stop_string_ends_the_sample_at_the_token_that_completes_it(
+    model_folder, prompt, text, stop, kept
+):
     encode = tiny.tokenizer().encode
     request = SampleRequest(np.array(encode(prompt)), SamplingParams(stop_strings=(stop,)))
     rule, tokens = StopRule(request, set(), load_tokenizer(str(model_folder))), encode(text)
-    first = next((tokens[:end] for end in range(1, len(tokens) + 1) if rule.ends(tokens[:end])), None)
+    first = next(
+        (tokens[:end] for end in range(1, len(tokens) + 1) if rule.ends(tokens[:end])), None
+    )
     assert first == (kept and encode(kept))
 
 
 def test_ids_that_the_tokenizer_lacks_add_no_text(model_folder):
     """The prompt ends in an image's patch, and the model's vocabulary is padded."""
     request = SampleRequest(np.array([2**62 + 5]), SamplingParams(stop_strings=("xy",)))
-    rule, (x, y) = StopRule(request, set(), load_tokenizer(str(model_folder))), tiny.tokenizer().encode("xy")
+    rule, (x, y) = (
+        StopRule(request, set(), load_tokenizer(str(model_folder))),
+        tiny.tokenizer().encode("xy"),
+    )
     padding = [tiny.VOCABULARY - 1] * 20
-    assert [rule.ends(tokens) for tokens in ([x], [x, *padding], [x, *padding, y])] == [False, False, True]
+    assert [rule.ends(tokens) for tokens in ([x], [x, *padding], [x, *padding, y])] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_stop_strings_need_a_tokenizer():

@@ -16,12 +16,23 @@ LN2 = math.log(2)
 P = [-1.0, -1.0, -2.0, -2.0]
 RL = {"logprobs": [-1 - LN2, -1 - LN2, -2 + LN2, -2 + LN2], "advantages": [1.0, -1.0, 3.0, -3.0]}
 TAUS = {"tau_pos": math.log(9), "tau_neg": math.log(16)}
-POLICY_LOSSES = ["importance_sampling", "ppo", "cispo", "gspo", "stable_reinforce", "dual_clip", "sapo", "dppo"]
+POLICY_LOSSES = [
+    "importance_sampling",
+    "ppo",
+    "cispo",
+    "gspo",
+    "stable_reinforce",
+    "dual_clip",
+    "sapo",
+    "dppo",
+]
 
 
 def evaluate(name, inputs, config=None, p=P):
     p = torch.tensor(p, requires_grad=True)
-    loss = resolve_loss(LossSpec(name, config or {}))(OPS, p, {key: torch.tensor(v) for key, v in inputs.items()})
+    loss = resolve_loss(LossSpec(name, config or {}))(
+        OPS, p, {key: torch.tensor(v) for key, v in inputs.items()}
+    )
     loss.backward()
     return loss.item(), p.grad.tolist()
 
@@ -30,35 +41,89 @@ def evaluate(name, inputs, config=None, p=P):
     ("name", "config", "inputs", "loss", "gradient"),
     [
         ("cross_entropy", {}, {"weights": [0.0, 2.0, -1.0, 0.5]}, 1.0, [0, -2, 1, -0.5]),
-        ("importance_sampling", {}, RL | {"advantages": [1.0, 0.0, 3.0, -1.0]}, -3.0, [-2, 0, -1.5, 0.5]),
+        (
+            "importance_sampling",
+            {},
+            RL | {"advantages": [1.0, 0.0, 3.0, -1.0]},
+            -3.0,
+            [-2, 0, -1.5, 0.5],
+        ),
         ("importance_sampling", {}, RL | {"weights": [2.0, 0.0, 1.0, 0.0]}, -5.5, [-4, 0, -1.5, 0]),
         ("ppo", {}, RL, -1.2 + 2 - 1.5 + 2.4, [0, 2, -1.5, 0]),
-        ("ppo", {"clip_low_threshold": 0.0, "clip_high_threshold": 1.5}, RL, 0.5, [0, 2, -1.5, 1.5]),
+        (
+            "ppo",
+            {"clip_low_threshold": 0.0, "clip_high_threshold": 1.5},
+            RL,
+            0.5,
+            [0, 2, -1.5, 1.5],
+        ),
         ("reinforce", {}, {"advantages": [1.0, 0.0, 3.0, -1.0]}, 5.0, [-1, 0, -3, 1]),
         ("dual_clip", {}, RL, -1.2 + 2 - 1.5 + 2.4, [0, 2, -1.5, 0]),
-        ("dual_clip", {"clip_ratio_c": 1.5, "clip_high_threshold": 3.0}, RL, -2 + 1.5 - 1.5 + 2.4, [-2, 0, -1.5, 0]),
+        (
+            "dual_clip",
+            {"clip_ratio_c": 1.5, "clip_high_threshold": 3.0},
+            RL,
+            -2 + 1.5 - 1.5 + 2.4,
+            [-2, 0, -1.5, 0],
+        ),
         # The gates' sigmoids are 9/10, 16/17, 1/4 and 1/5, and a gate's slope is 4 s (1 - s) r.
-        ("sapo", TAUS, RL, -6.6 / math.log(9) + (64 / 17 + 2.4) / math.log(16), [-0.72, 128 / 289, -1.125, 0.96]),
+        (
+            "sapo",
+            TAUS,
+            RL,
+            -6.6 / math.log(9) + (64 / 17 + 2.4) / math.log(16),
+            [-0.72, 128 / 289, -1.125, 0.96],
+        ),
         # The probabilities have moved by 0.184, 0.184, -0.135 and -0.135.
         ("dppo", {}, RL, 0.0, [-2, 2, -1.5, 1.5]),
         ("dppo", {"delta_high": 0.15, "delta_low": 0.15}, RL, 2.0, [0, 2, -1.5, 1.5]),
         ("dppo", {"delta_low": 0.1}, RL, -1.5, [-2, 2, -1.5, 0]),
         ("cispo", {}, RL, 0.0, [-2, 2, -1.5, 1.5]),
-        ("cispo", {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}, RL, 0.0, [-1.2, 1.2, -2.4, 2.4]),
-        ("dro", {"beta": 2.0}, RL, 4 * LN2**2, [-1 + 2 * LN2, 1 + 2 * LN2, -3 - 2 * LN2, 3 - 2 * LN2]),
+        (
+            "cispo",
+            {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2},
+            RL,
+            0.0,
+            [-1.2, 1.2, -2.4, 2.4],
+        ),
+        (
+            "dro",
+            {"beta": 2.0},
+            RL,
+            4 * LN2**2,
+            [-1 + 2 * LN2, 1 + 2 * LN2, -3 - 2 * LN2, 3 - 2 * LN2],
+        ),
         ("gspo", {}, RL, 0.0, [-1, 1, -3, 3]),
-        ("gspo", {}, RL | {"sequence_ratio_mask": [1.0, 1.0, 0.0, 0.0]}, 4 * (2 - 1.0004), [0, 2, 0, 6]),
+        (
+            "gspo",
+            {},
+            RL | {"sequence_ratio_mask": [1.0, 1.0, 0.0, 0.0]},
+            4 * (2 - 1.0004),
+            [0, 2, 0, 6],
+        ),
         ("stable_reinforce", {"clip_high_threshold": 1.5}, RL, 0.0, [-1.5, 1.5, -1.5, 1.5]),
-        ("stable_reinforce", {"kl_coeff": 1.0}, RL, 2 * LN2**2, [-2 + LN2, 2 + LN2, -1.5 - LN2, 1.5 - LN2]),
+        (
+            "stable_reinforce",
+            {"kl_coeff": 1.0},
+            RL,
+            2 * LN2**2,
+            [-2 + LN2, 2 + LN2, -1.5 - LN2, 1.5 - LN2],
+        ),
     ],
 )
 def test_value_and_gradient(name, config, inputs, loss, gradient):
-    assert evaluate(name, inputs, config) == (pytest.approx(loss, abs=1e-5), pytest.approx(gradient, abs=1e-5))
+    assert evaluate(name, inputs, config) == (
+        pytest.approx(loss, abs=1e-5),
+        pytest.approx(gradient, abs=1e-5),
+    )
 
 
 def test_dro_trains_no_padded_prompt_position_but_holds_a_sampled_token_without_advantage():
     padded = {"logprobs": [0.0, 0.0, -2.0, 0.0], "advantages": [0.0, 0.0, 0.0, 1.0]}
-    assert evaluate("dro", padded, {"beta": 2.0}, p=[-9.0, -5.0, -3.0, -0.5]) == (1 + 0.5 + 0.25, [0, 0, -2, -2])
+    assert evaluate("dro", padded, {"beta": 2.0}, p=[-9.0, -5.0, -3.0, -0.5]) == (
+        1 + 0.5 + 0.25,
+        [0, 0, -2, -2],
+    )
 
 
 @pytest.mark.parametrize("name", POLICY_LOSSES)
@@ -67,7 +132,9 @@ def test_on_policy_the_gradient_is_minus_the_advantage(name):
 
 
 @pytest.mark.parametrize("name", POLICY_LOSSES)
-@pytest.mark.parametrize("mask", [{"advantages": [0.0, 1.0]}, {"advantages": [-1.0, 1.0], "weights": [0.0, 1.0]}])
+@pytest.mark.parametrize(
+    "mask", [{"advantages": [0.0, 1.0]}, {"advantages": [-1.0, 1.0], "weights": [0.0, 1.0]}]
+)
 def test_a_masked_position_adds_nothing_even_where_its_ratio_overflows(name, mask):
     loss, gradient = evaluate(name, {"logprobs": [-1e4, -1.0], **mask}, p=[-1.0, -1.0])
     assert math.isfinite(loss)
@@ -83,12 +150,23 @@ def test_a_masked_position_adds_nothing_even_where_its_ratio_overflows(name, mas
         ("k3", [LN2 - 0.5, 1 - LN2, 10], [0.5, -1, 0]),
     ],
 )
-def test_the_kl_term_where_the_policy_is_twice_half_and_far_less_as_likely(estimator, terms, slopes):
+def test_the_kl_term_where_the_policy_is_twice_half_and_far_less_as_likely(
+    estimator, terms, slopes
+):
     config = {"kl_loss_coef": 0.25, "kl_estimator_type": estimator}
-    for p, other, term, slope in zip([-1.0, -2.0, -201.0], [-1 - LN2, -2 + LN2, -1.0], terms, slopes, strict=True):
-        inputs = {"advantages": [0.0, 1.0], "weights": [4.0, 0.0], "reference_logprobs": [other, 0.0]}
+    for p, other, term, slope in zip(
+        [-1.0, -2.0, -201.0], [-1 - LN2, -2 + LN2, -1.0], terms, slopes, strict=True
+    ):
+        inputs = {
+            "advantages": [0.0, 1.0],
+            "weights": [4.0, 0.0],
+            "reference_logprobs": [other, 0.0],
+        }
         loss, gradient = evaluate("reinforce", inputs, config, p=[p, -300.0])
-        assert (loss, gradient) == (pytest.approx(term, rel=1e-5), pytest.approx([slope, 0], rel=1e-5))
+        assert (loss, gradient) == (
+            pytest.approx(term, rel=1e-5),
+            pytest.approx([slope, 0], rel=1e-5),
+        )
 
 
 @pytest.mark.parametrize(

@@ -15,15 +15,22 @@ from tinsmith.losses.slopes import loss_and_slopes
 def winding(ops, p, inputs, config):
     total = p * 1
     total += 2**p / (3 - p).sum() + abs(p - p.mean()) ** 1.5
-    return ops.where((p < -1) & ~(inputs["advantages"] > 1), total, ops.clip(+p, -0.7, None)) * (p > -2)
+    return ops.where((p < -1) & ~(inputs["advantages"] > 1), total, ops.clip(+p, -0.7, None)) * (
+        p > -2
+    )
 
 
 @pytest.mark.parametrize(
     "spec",
     [
         *map(LossSpec, ["cross_entropy", "reinforce", "dro", "ppo_critic", *POLICY_LOSSES]),
-        *(LossSpec("ppo", {"kl_loss_coef": 0.3, "kl_estimator_type": name}) for name in KL_ESTIMATORS),
-        LossSpec("ppo", {"entropy_loss_coef": 0.2, "clip_low_threshold": 1.0, "clip_high_threshold": 1.0}),
+        *(
+            LossSpec("ppo", {"kl_loss_coef": 0.3, "kl_estimator_type": name})
+            for name in KL_ESTIMATORS
+        ),
+        LossSpec(
+            "ppo", {"entropy_loss_coef": 0.2, "clip_low_threshold": 1.0, "clip_high_threshold": 1.0}
+        ),
         LossSpec("winding", formula=winding),
         LossSpec("constant", formula=lambda ops, p, inputs, config: inputs["advantages"]),
     ],
@@ -33,7 +40,9 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
     rng, loss = np.random.default_rng(0), resolve_loss(spec)
     names = ["logprobs", "advantages", "weights", "reference_logprobs", "values", "returns"]
     inputs = dict(zip(names, rng.normal(0, 0.7, (6, 200)).astype("f"), strict=True))
-    outputs = dict(zip([loss.reads, "entropy"], rng.normal(-1, 0.7, (2, 200)).astype("f"), strict=True))
+    outputs = dict(
+        zip([loss.reads, "entropy"], rng.normal(-1, 0.7, (2, 200)).astype("f"), strict=True)
+    )
     # On policy, on the bounds, and an overflow that must count for nothing.
     inputs["logprobs"][:20] = inputs["reference_logprobs"][:20] = outputs[loss.reads][:20]
     inputs["advantages"][-9:] = inputs["weights"][-9:] = 0
@@ -42,11 +51,15 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
 
     total, slopes = loss_and_slopes(loss, outputs, inputs)
     leaves = [torch.tensor(each, requires_grad=True) for each in outputs.values()]
-    expected = loss(OPS, leaves[0], {name: torch.tensor(each) for name, each in inputs.items()}, leaves[1])
+    expected = loss(
+        OPS, leaves[0], {name: torch.tensor(each) for name, each in inputs.items()}, leaves[1]
+    )
     assert total == pytest.approx(expected.item(), rel=1e-5)
     gradients = torch.autograd.grad(expected + 0 * sum(leaves).sum(), leaves)
     for name, gradient in zip(outputs, gradients, strict=True):
-        np.testing.assert_allclose(slopes[name], gradient.numpy(), rtol=1e-4, atol=1e-6, strict=True)
+        np.testing.assert_allclose(
+            slopes[name], gradient.numpy(), rtol=1e-4, atol=1e-6, strict=True
+        )
 
     given = {name: inputs.get(name, np.zeros(200)) for name in (*loss.required, "weights")}
     reach = loss.reach([Datum(np.zeros(200), given)])

@@ -27,11 +27,18 @@ def syntax(block):
     elif block.language == "toml":
         tomllib.loads(block.text)
     elif block.language in ("sh", "console"):
-        subprocess.run(["bash", "-n"], input="\n".join(line for line, _ in commands(block)), text=True, check=True)
+        subprocess.run(
+            ["bash", "-n"],
+            input="\n".join(line for line, _ in commands(block)),
+            text=True,
+            check=True,
+        )
 
 
 def command(line):
-    """Flags and settings must be ours, and so must the targets of `make` and the extras of `pip install`."""
+    """Flags and settings must be ours, and so must the targets of `make` and the extras of `pip
+    install`.
+    """
     parts = [[]]
     for word in words(line):
         if OPERATOR.fullmatch(word):
@@ -46,15 +53,22 @@ def command(line):
             unknown = {each for each in arguments if "=" not in each} - set(targets)
             assert not unknown, f"make has no target {unknown}"
         elif program == "pip":
-            extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-            unknown = {name for each in re.findall(r"\.\[(.*?)\]", line) for name in each.split(",")} - set(extras)
+            extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+                "optional-dependencies"
+            ]
+            unknown = {
+                name for each in re.findall(r"\.\[(.*?)\]", line) for name in each.split(",")
+            } - set(extras)
             assert not unknown, f"there is no extra {unknown}"
 
 
 def config(given, overrides=None, **options):
     """With the tables that a run checks only once it uses them."""
     run = load_config(given, overrides or {}, **options)
-    placing = {key: getattr(run, key) for key in ("backend", "backend_config", "inference_config", "ray_address")}
+    placing = {
+        key: getattr(run, key)
+        for key in ("backend", "backend_config", "inference_config", "ray_address")
+    }
     _model(ModelOptions(run.model, **placing))
     if agent := dict(run.agent):
         AGENTS[agent.pop("name")].parse(agent, "agent")

@@ -1,4 +1,7 @@
-"""What a page takes its reader to have already. Each function is named for its page, and runs in that page's folder."""
+"""What a page takes its reader to have already.
+
+Each function is named for its page, and runs in that page's folder.
+"""
 
 import io
 import json
@@ -63,10 +66,13 @@ def sandbox(request, model):
 
 def tinker(request, model):
     base = transformers.AutoModelForCausalLM.from_pretrained(model)
-    peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).save_pretrained("my-adapter")
+    peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear")).save_pretrained(
+        "my-adapter"
+    )
     return {"tinker": sdk, "model": model}
 
 
 GIVENS = {
-    each.__name__: each for each in (advisor, agents, dashboard, environments, jax, miniswe, models, sandbox, tinker)
+    each.__name__: each
+    for each in (advisor, agents, dashboard, environments, jax, miniswe, models, sandbox, tinker)
 }

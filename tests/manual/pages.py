@@ -2,12 +2,12 @@
 
 import re
 import shlex
-from pathlib import Path
 from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
-ROOT = Path(__file__).parents[2]
+from tests.paths import ROOT
+
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 RUNNABLE = ("sh", "console", "python", "toml")
@@ -33,7 +33,9 @@ def blocks(path):
             marker = _MARKER.fullmatch(before.content.strip())
             assert marker, f"{block.where}: {before.content.strip()} is no marker"
             block = block._replace(marker=marker[1], note=marker[2])
-        assert block.marker == "file" or block.language in RUNNABLE + _SHOWN, f"{block.where}: unknown language"
+        assert block.marker == "file" or block.language in RUNNABLE + _SHOWN, (
+            f"{block.where}: unknown language"
+        )
         found.append(block)
     return found
 
@@ -44,7 +46,9 @@ def script(page):
 
 
 def commands(block):
-    """Each command of a shell's block, with the output that is shown for it, or None if it is no transcript."""
+    """Each command of a shell's block, with the output that is shown for it, or None if it is no
+    transcript.
+    """
     if block.language == "console":
         entries = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block.text, re.MULTILINE)
         assert entries, f"{block.where} has no line that starts with $"

@@ -23,11 +23,17 @@ from tests.manual.pages import RUNNABLE, commands, words
 from tinsmith import api, cli
 from tinsmith.trainer.config_file import load_config
 
-_READY = {"serve": "/api/v1/healthz", "dashboard": "/"}  # the commands that run until they are stopped
+_READY = {
+    "serve": "/api/v1/healthz",
+    "dashboard": "/",
+}  # the commands that run until they are stopped
 
 
 class Reader:
-    """It works in the current folder. `localise` puts the test's models and addresses in the place of a text's own."""
+    """It works in the current folder.
+
+    `localise` puts the test's models and addresses in the place of a text's own.
+    """
 
     def __init__(self, localise, capture):
         self.localise, self._capture = localise, capture
@@ -42,7 +48,9 @@ class Reader:
                     error.add_note(f"in the block at {block.where}:\n{block.text}")
                     raise
         for log in Path().rglob("metrics.jsonl"):
-            failed = [json.loads(line).get("rollouts/failed", 0) for line in log.read_text().splitlines()]
+            failed = [
+                json.loads(line).get("rollouts/failed", 0) for line in log.read_text().splitlines()
+            ]
             assert not any(failed), f"rollouts failed in {log.parent}"
 
     def _take(self, block, rest):
@@ -87,15 +95,23 @@ class Reader:
             assert re.fullmatch(pattern, printed, re.DOTALL), f"{line} printed:\n{printed}"
 
     def _run(self, line):
-        program = next((word for word in words(line) if not checks.ASSIGNMENT.fullmatch(word)), "export")
+        program = next(
+            (word for word in words(line) if not checks.ASSIGNMENT.fullmatch(word)), "export"
+        )
         if program == "pip":
             checks.command(line)
             return
-        if program not in ("export", "tinsmith", "python") or any(map(checks.OPERATOR.fullmatch, words(line))):
-            assert not re.search(r"tinsmith (serve|dashboard|train)", line), "give that command a line of its own"
+        if program not in ("export", "tinsmith", "python") or any(
+            map(checks.OPERATOR.fullmatch, words(line))
+        ):
+            assert not re.search(r"tinsmith (serve|dashboard|train)", line), (
+                "give that command a line of its own"
+            )
             subprocess.run(["bash", "-eo", "pipefail", "-c", line], check=True, timeout=60)
             return
-        expanded = subprocess.check_output(["bash", "-c", rf"printf '%s\0' {line}"], text=True).split("\0")[:-1]
+        expanded = subprocess.check_output(
+            ["bash", "-c", rf"printf '%s\0' {line}"], text=True
+        ).split("\0")[:-1]
         if program == "export":
             os.environ.update(word.split("=", 1) for word in expanded if word != "export")
             return
@@ -108,7 +124,10 @@ class Reader:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 stack.callback(signal.signal, number, signal.getsignal(number))
             if arguments[0] in _READY:
-                arguments = [*arguments, *stack.enter_context(_stopped_once_ready(_READY[arguments[0]]))]
+                arguments = [
+                    *arguments,
+                    *stack.enter_context(_stopped_once_ready(_READY[arguments[0]])),
+                ]
             _as_program(["tinsmith", *arguments], cli.main)
 
 
@@ -126,7 +145,9 @@ def _shortened(given, overrides, **options):
     config = load_config(given, overrides, **options)
 
     def capped(table, **most):
-        return table.model_copy(update={key: min(getattr(table, key) or cap, cap) for key, cap in most.items()})
+        return table.model_copy(
+            update={key: min(getattr(table, key) or cap, cap) for key, cap in most.items()}
+        )
 
     def two_rows(sources):
         return [capped(source, limit=2) for source in sources]
@@ -164,7 +185,9 @@ def _as_program(arguments, main):
             main()
         except SystemExit as stopped:
             if stopped.code:
-                raise AssertionError(f"{shlex.join(arguments)} ended with: {stopped.code}") from None
+                raise AssertionError(
+                    f"{shlex.join(arguments)} ended with: {stopped.code}"
+                ) from None
 
 
 @contextlib.contextmanager

@@ -13,14 +13,24 @@ from tinsmith.cli.app import app
 from tinsmith.core.settings import Settings
 from tinsmith.trainer.config import Config
 
-FREE_TABLES = {"backend_config": [MegatronSettings], "inference_config": [InferenceSettings, ManagedSettings]}
+FREE_TABLES = {
+    "backend_config": [MegatronSettings],
+    "inference_config": [InferenceSettings, ManagedSettings],
+}
 
 
 def named():
-    for table in re.findall(r"(?:^\|.*\n)+", PAGES["from-skyrl"].read_text(encoding="utf-8"), re.MULTILINE):
-        header, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
+    for table in re.findall(
+        r"(?:^\|.*\n)+", PAGES["from-skyrl"].read_text(encoding="utf-8"), re.MULTILINE
+    ):
+        header, _, *rows = (
+            [cell.strip() for cell in line.split("|")] for line in table.splitlines()
+        )
         for row in rows if "Tinsmith" in header else ():
-            yield from (code.partition(" = ")[0] for code in re.findall("`(.+?)`", row[header.index("Tinsmith")]))
+            yield from (
+                code.partition(" = ")[0]
+                for code in re.findall("`(.+?)`", row[header.index("Tinsmith")])
+            )
 
 
 def keys(table, prefix=""):

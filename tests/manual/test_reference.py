@@ -9,10 +9,10 @@ from manual import reference, sections
 from manual.fields import default_of, fields_of, table_in, type_of
 from tinsmith.agents.catalog import BUILT_INS as AGENTS
 from tinsmith.cli.data_flags import FlagSource
-from tinsmith.core import plugins
 from tinsmith.core.options import BACKENDS
 from tinsmith.core.settings import Settings
 from tinsmith.envs.catalog import BUILT_INS as ENVIRONMENTS
+from tinsmith.system import plugins
 
 
 def test_the_page_is_up_to_date():
@@ -29,7 +29,9 @@ def test_every_agent_environment_backend_and_table_is_in_it():
         return [settings, *(each for child in settings.__subclasses__() for each in family(child))]
 
     shown = [each.settings for each in (*sections.OF_A_RUN, *sections.OF_A_SERVER) if each.settings]
-    shown += [table for each in shown for field in fields_of(each) if (table := table_in(field.hint))]
+    shown += [
+        table for each in shown for field in fields_of(each) if (table := table_in(field.hint))
+    ]
     declared = {each for each in family(Settings) if each.__module__.startswith("tinsmith.")}
     declared.discard(FlagSource)  # a `DataSource` with no keys of its own
     assert declared <= {base for each in shown for base in each.__mro__}
@@ -50,7 +52,8 @@ class Undescribed:
 
 def test_a_field_is_told_by_its_type_bounds_default_and_the_string_below_it():
     assert [
-        (each.name, type_of(each.hint, str), default_of(each.default), each.meaning) for each in fields_of(Described)
+        (each.name, type_of(each.hint, str), default_of(each.default), each.meaning)
+        for each in fields_of(Described)
     ] == [
         ("share", "number > 0, ≤ 1", "`1e-5`", "Of the whole."),
         ("names", "list of text", "required", "Who."),

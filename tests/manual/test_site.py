@@ -13,13 +13,19 @@ from tests.manual.pages import PAGES, ROOT
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """The build is strict, so it fails on a page that the navigation lacks, and on a broken link or anchor."""
+    """The build is strict, so it fails on a page that the navigation lacks, and on a broken link or
+    anchor.
+    """
     needs.modules("mkdocs", "material")
     folder = tmp_path_factory.mktemp("site")
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
     built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
-    return {page: page.read_text(encoding="utf-8") for page in folder.rglob("*.html") if page.name != "404.html"}
+    return {
+        page: page.read_text(encoding="utf-8")
+        for page in folder.rglob("*.html")
+        if page.name != "404.html"
+    }
 
 
 def test_all_that_a_page_loads_or_links_to_by_a_path_is_in_the_site(site):
@@ -28,7 +34,9 @@ def test_all_that_a_page_loads_or_links_to_by_a_path_is_in_the_site(site):
             if (parts := urlsplit(address)).netloc:
                 assert tag == "a", f"{page.name} fetches {address}"
             else:
-                assert (page.parent / unquote(parts.path)).exists(), f"{page.name} links to {address}"
+                assert (page.parent / unquote(parts.path)).exists(), (
+                    f"{page.name} links to {address}"
+                )
 
 
 def test_files_outside_docs_get_pages(site):

@@ -36,8 +36,13 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def localise(server):
     with server.connect() as client:
-        trainer = client.create_lora_training_client(server.model, rank=2, train_unembed=False).result()
-        paths = [trainer.save_state("final").result().path, trainer.save_weights_for_sampler("final").result().path]
+        trainer = client.create_lora_training_client(
+            server.model, rank=2, train_unembed=False
+        ).result()
+        paths = [
+            trainer.save_state("final").result().path,
+            trainer.save_weights_for_sampler("final").result().path,
+        ]
     with service(lambda body: says("```python\npass\n```\nScore: 1")) as (judge, _):
         ours = {
             "http://127.0.0.1:8000": server.url,
@@ -46,12 +51,16 @@ def localise(server):
             "tinker://RUN/sampler_weights/final": paths[1],
         }
         theirs = re.compile("|".join(map(re.escape, ours)))
-        yield lambda text: _HUB_MODEL.sub(server.model, theirs.sub(lambda found: ours[found[0]], text))
+        yield lambda text: _HUB_MODEL.sub(
+            server.model, theirs.sub(lambda found: ours[found[0]], text)
+        )
 
 
 @pytest.fixture
 def reader(server, localise, tmp_path, monkeypatch, capfd):
-    """In a folder that has the examples and a table of questions, with a home of its own and no Hub."""
+    """In a folder that has the examples and a table of questions, with a home of its own and no
+    Hub.
+    """
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
     for example in (*Path("examples").glob("*.toml"), *Path("examples").glob("*.py")):
@@ -69,7 +78,9 @@ def reader(server, localise, tmp_path, monkeypatch, capfd):
             del sys.modules[name]
 
 
-@pytest.mark.parametrize("page", [name for name in PAGES if any(b.language in RUNNABLE for b in blocks(PAGES[name]))])
+@pytest.mark.parametrize(
+    "page", [name for name in PAGES if any(b.language in RUNNABLE for b in blocks(PAGES[name]))]
+)
 def test_a_page_can_be_followed(page, reader, server, request):
     if given := givens.GIVENS.get(page):
         reader.names |= given(request, server.model) or {}
@@ -85,7 +96,10 @@ _SKIP = "<!-- not run: needs a GPU -->\n"
         ("```sh\ntinsmith train missing.toml\n```", "cannot read the config"),
         ("```sh\ntest -e missing\n```", "exit status 1"),
         ("```sh\npip install '.[jacks]'\n```", "jacks"),
-        ("```console\n$ tinsmith data show questions.csv\n...\n3 rows for RL\n```", "2 rows for RL"),
+        (
+            "```console\n$ tinsmith data show questions.csv\n...\n3 rows for RL\n```",
+            "2 rows for RL",
+        ),
         ("```python\nimport tinsmith\ntinsmith.fit\n```", "fit"),
         ("```toml\nrollout.max_token = 4\n```", "max_tokens"),
         ("```shell\nls\n```", "unknown language"),
@@ -93,7 +107,10 @@ _SKIP = "<!-- not run: needs a GPU -->\n"
         (_SKIP + "```python\nif True\n```", "expected"),
         (_SKIP + "```sh\nmake tests\n```", "tests"),
         (_SKIP + "```sh\ntinsmith worker --process 1\n```", "--process"),
-        (_SKIP + "```sh\ntinsmith serve --base-model a --backend-config '{\"workers\": 2}'\n```", "workers"),
+        (
+            _SKIP + "```sh\ntinsmith serve --base-model a --backend-config '{\"workers\": 2}'\n```",
+            "workers",
+        ),
         (_SKIP + "```sh\ntinsmith train run.toml inference_config.replica=2\n```", "replicas"),
         (_SKIP + '```toml\nagent = { name = "harbor", reward = "a" }\n```', "reward_key"),
     ],

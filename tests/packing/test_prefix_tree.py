@@ -18,9 +18,14 @@ def test_each_token_sees_exactly_its_own_prefix(seed):
         for member, path in zip(pack.members, pack.paths, strict=True):
             assert pack.tokens[path].tolist() == sequences[member].tolist()
             assert pack.positions[path].tolist() == list(range(len(path)))
-            assert all(sight[node].tolist() == path[: depth + 1].tolist() for depth, node in enumerate(path))
+            assert all(
+                sight[node].tolist() == path[: depth + 1].tolist()
+                for depth, node in enumerate(path)
+            )
         for block in pack.blocks:
-            causal = np.tri(block.stop - block.start, len(pack.keys(block)), len(block.context), dtype=bool)
+            causal = np.tri(
+                block.stop - block.start, len(pack.keys(block)), len(block.context), dtype=bool
+            )
             assert not block.is_chain or (pack.visible(block) == causal).all()
 
 
@@ -28,13 +33,17 @@ def test_each_token_sees_exactly_its_own_prefix(seed):
 def test_a_pack_holds_each_distinct_prefix_once(seed):
     sequences = tiny.forest(np.random.default_rng(seed), 20)
     (pack,) = plan_packs(sequences, budget=10_000)
-    assert len(pack.tokens) == len({tuple(each[: end + 1]) for each in sequences for end in range(len(each))})
+    assert len(pack.tokens) == len(
+        {tuple(each[: end + 1]) for each in sequences for end in range(len(each))}
+    )
 
 
 def test_packs_keep_to_the_budget_and_cut_between_groups():
     rng = np.random.default_rng(0)
     prompts = [np.r_[index, tiny.tokens(rng, 99)] for index in range(6)]
-    sequences = [np.r_[prompt, reply, tiny.tokens(rng, 19)] for reply in range(5) for prompt in prompts]
+    sequences = [
+        np.r_[prompt, reply, tiny.tokens(rng, 19)] for reply in range(5) for prompt in prompts
+    ]
     assert [len(pack.tokens) for pack in plan_packs(sequences, budget=560)] == [400, 400, 400]
 
 
@@ -42,7 +51,9 @@ def test_attention_cost_grows_with_the_number_of_sequences_and_not_its_square():
     def cost(replies):
         rng = np.random.default_rng(0)
         prompt = tiny.tokens(rng, 100)
-        (pack,) = plan_packs([np.r_[prompt, tiny.tokens(rng, 20)] for _ in range(replies)], budget=10**6)
+        (pack,) = plan_packs(
+            [np.r_[prompt, tiny.tokens(rng, 20)] for _ in range(replies)], budget=10**6
+        )
         return sum(pack.visible(block).size for block in pack.blocks)
 
     assert cost(1000) < 11 * cost(100)

@@ -11,7 +11,13 @@ from tinsmith.packing.replicas import split_by_tokens
 
 def tokens_of(sequences, share):
     """The distinct prefixes, which is what a replica computes."""
-    return len({tuple(sequences[index][: end + 1]) for index in share for end in range(len(sequences[index]))})
+    return len(
+        {
+            tuple(sequences[index][: end + 1])
+            for index in share
+            for end in range(len(sequences[index]))
+        }
+    )
 
 
 def loads(sequences, replicas):
@@ -20,7 +26,10 @@ def loads(sequences, replicas):
 
 def group(first, prompt, replies):
     """Every group begins with the same token, as after a BOS."""
-    return [np.array([1, *[first] * (prompt - 1), *[2 + at] * length]) for at, length in enumerate(replies)]
+    return [
+        np.array([1, *[first] * (prompt - 1), *[2 + at] * length])
+        for at, length in enumerate(replies)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -40,7 +49,9 @@ def test_the_slowest_replica_is_near_the_best_of_all_splits(seed):
     sequences = tiny.forest(np.random.default_rng(seed), 7, longest=12)
     everyone = set(range(len(sequences)))
     halves = (set(half) for size in range(4) for half in itertools.combinations(everyone, size))
-    best = min(max(tokens_of(sequences, half), tokens_of(sequences, everyone - half)) for half in halves)
+    best = min(
+        max(tokens_of(sequences, half), tokens_of(sequences, everyone - half)) for half in halves
+    )
     assert max(loads(sequences, 2)) <= 1.25 * best
 
 
@@ -59,7 +70,9 @@ def test_groups_stay_together_however_the_request_is_ordered():
 
 
 def test_tokens_are_balanced_and_not_sequences():
-    sequences = [np.full(length, first) for first, length in enumerate([60, 50, 10, 10, 10, 10, 10])]
+    sequences = [
+        np.full(length, first) for first, length in enumerate([60, 50, 10, 10, 10, 10, 10])
+    ]
     assert loads(sequences, 2) == [80, 80]
 
 

@@ -22,16 +22,27 @@ def test_a_tile_visits_exactly_the_tiles_that_hold_its_ancestors(seed):
     feed = feed_of([None, pack], 8)
     count = len(feed.counts) // 2
     expected = {(tile, tile) for tile in range(count)}
-    expected |= {(node // 8, other // 8) for path in pack.paths for node in path for other in path if other <= node}
+    expected |= {
+        (node // 8, other // 8)
+        for path in pack.paths
+        for node in path
+        for other in path
+        if other <= node
+    }
     visits = [set(row[:used]) for row, used in zip(feed.visits, feed.counts, strict=True)]
     assert visits[:count] == [{tile} for tile in range(count)]
-    assert {(tile, other) for tile, others in enumerate(visits[count:]) for other in others} == expected
+    assert {
+        (tile, other) for tile, others in enumerate(visits[count:]) for other in others
+    } == expected
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_chunks_take_every_target_once(seed):
     rng = np.random.default_rng(seed)
-    pairs = [np.sort(rng.integers([[rng.integers(1, 40)], [99]], size=(2, count))) for count in (60, 0, 7)]
+    pairs = [
+        np.sort(rng.integers([[rng.integers(1, 40)], [99]], size=(2, count)))
+        for count in (60, 0, 7)
+    ]
     found = [np.full_like(each, -1) for each in pairs]
     for chunk, taken in plan_chunks(pairs, 4, 9):
         assert (chunk.nodes.shape, chunk.targets.shape) == ((3, 4), (3, 9))

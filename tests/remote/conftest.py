@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.durability.restarting import Restartable
+from tests.engine.journal.restarting import Restartable
 from tests.local import local_service
 from tests.remote import foreign
 

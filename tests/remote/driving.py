@@ -16,7 +16,8 @@ SPEC = ModelSpec(rank=4, seed=3, train_unembed=False)
 CRITIC = ModelSpec(rank=4, seed=3, train_unembed=False, value_head=True)
 TOKENS = tiny.tokens(np.random.default_rng(0), 12)
 CROSS_ENTROPY = LossSpec("cross_entropy")
-# With so large an eps, a step is all but the gradient itself, whose size an ordinary first step would hide.
+# With so large an eps, a step is all but the gradient itself, whose size an ordinary first step
+# would hide.
 PLAIN_STEP = AdamParams(learning_rate=1.0, eps=1000.0)
 
 tokenizer_of = functools.cache(load_tokenizer)
@@ -41,7 +42,9 @@ def data_for(spec):
             **{name: rng.normal(size=length) for name in ("advantages", "values", "returns")},
             **{name: rng.normal(-6, 0.3, length) for name in ("logprobs", "reference_logprobs")},
         }
-        data.append(Datum(tokens[:-1], {name: inputs[name] for name in (*loss.required, "weights")}))
+        data.append(
+            Datum(tokens[:-1], {name: inputs[name] for name in (*loss.required, "weights")})
+        )
     return data
 
 

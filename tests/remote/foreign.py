@@ -1,10 +1,20 @@
-"""Our server with features taken away, to stand for someone else's. A file says which, so one process plays all."""
+"""Our server with features taken away, to stand for someone else's.
+
+A file says which, so one process plays all.
+"""
 
 import dataclasses
 import struct
 
 # Only the losses and inputs that Tinker documents, and no word of what else was asked for.
-HOSTED = ("tinker_losses", "adapters_only", "no_norm", "ignores_kind", "ignores_last_n", "sampler_weights_only")
+HOSTED = (
+    "tinker_losses",
+    "adapters_only",
+    "no_norm",
+    "ignores_kind",
+    "ignores_last_n",
+    "sampler_weights_only",
+)
 
 
 def set_quirks(folder, *quirks):
@@ -41,15 +51,24 @@ def take_features_away(folder):
     def run_pass(old, engine, model_id, data, loss, *, backward):
         data = list(data)
         if has("tinker_losses"):
-            refuse_unknown("loss", [loss.name], ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"])
-            refuse_unknown("setting", loss.config, ["clip_low_threshold", "clip_high_threshold", "beta"])
+            refuse_unknown(
+                "loss",
+                [loss.name],
+                ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"],
+            )
+            refuse_unknown(
+                "setting", loss.config, ["clip_low_threshold", "clip_high_threshold", "beta"]
+            )
             if loss.name != "cross_entropy" and "weights" in data[0].inputs:
                 raise UserError("unknown input weights")
         if has("ignores_settings"):
             loss = LossSpec(loss.name)
             data = [Datum(each.tokens, without(each.inputs, "reference_logprobs")) for each in data]
         if has("averages"):
-            data = [Datum(each.tokens, {**each.inputs, "weights": each.inputs["weights"] / len(data)}) for each in data]
+            data = [
+                Datum(each.tokens, {**each.inputs, "weights": each.inputs["weights"] / len(data)})
+                for each in data
+            ]
         if backward:
             with (folder / "passes").open("a") as file:
                 print(loss.name, file=file)
@@ -62,7 +81,9 @@ def take_features_away(folder):
 
     @replaces(Engine)
     def sample(old, engine, policy, request, watch):
-        whole = dataclasses.replace(request, scoring=dataclasses.replace(request.scoring, last_n=None))
+        whole = dataclasses.replace(
+            request, scoring=dataclasses.replace(request.scoring, last_n=None)
+        )
         return old(engine, policy, whole if has("ignores_last_n") else request, watch)
 
     @replaces(Sessions)
@@ -79,7 +100,13 @@ def take_features_away(folder):
 
     @replaces(training_codec)
     def encode_step(old, result):
-        metrics = {} if has("no_norm") else {"skyrl.ai/grad_norm": result.grad_norm} if has("other_norm") else None
+        metrics = (
+            {}
+            if has("no_norm")
+            else {"skyrl.ai/grad_norm": result.grad_norm}
+            if has("other_norm")
+            else None
+        )
         return old(result) if metrics is None else {"metrics": metrics}
 
     @replaces(training_codec)
@@ -90,5 +117,7 @@ def take_features_away(folder):
         if has("loss_by_token"):
             fields, count = reply.loss_fn_outputs[0].fields, sum(map(len, result.logprobs))
             fields["elementwise_loss"].CopyFrom(fields["logprobs"])
-            fields["elementwise_loss"].data = struct.pack("<f", result.metrics["loss:sum"] / count) * count
+            fields["elementwise_loss"].data = (
+                struct.pack("<f", result.metrics["loss:sum"] / count) * count
+            )
         return reply.SerializeToString()

@@ -1,4 +1,6 @@
-"""What every `Service` does: in this process, on our server, and on one that has only Tinker's features."""
+"""What every `Service` does: in this process, on our server, and on one that has only Tinker's
+features.
+"""
 
 import asyncio
 import dataclasses
@@ -44,8 +46,13 @@ def logprobs_of(tokens):
 
 def test_the_base_model_samples_and_scores_as_transformers_does(run, model_folder):
     async def work(service):
-        assert service.info == BaseModelInfo(str(model_folder), "llama", tiny.VOCABULARY, tiny.CONTEXT)
-        source, params = await service.frozen(), SamplingParams(6, 0.8, 50, 0.9, seed=2**62, stop_at_eos=False)
+        assert service.info == BaseModelInfo(
+            str(model_folder), "llama", tiny.VOCABULARY, tiny.CONTEXT
+        )
+        source, params = (
+            await service.frozen(),
+            SamplingParams(6, 0.8, 50, 0.9, seed=2**62, stop_at_eos=False),
+        )
         sample, again = await asyncio.gather(*(source.sample(TOKENS, params) for _ in range(2)))
         assert (sample.tokens.tolist(), sample.stop_reason, len(sample.versions)) == (
             again.tokens.tolist(),
@@ -67,8 +74,16 @@ def test_a_sample_ends_at_the_first_of_its_stops(run):
         tokens = (await source.sample(TOKENS, free)).tokens.tolist()
         texts = [service.tokenizer.decode([token], special=False) for token in tokens]
         first, second = [index for index, text in enumerate(texts) if text.isalnum()][:2]
-        for strings, stops in [([first], []), ([], [first]), ([first], [second]), ([second], [first])]:
-            asked = {"stop_strings": tuple(texts[i] for i in strings), "stop_tokens": tuple(tokens[i] for i in stops)}
+        for strings, stops in [
+            ([first], []),
+            ([], [first]),
+            ([first], [second]),
+            ([second], [first]),
+        ]:
+            asked = {
+                "stop_strings": tuple(texts[i] for i in strings),
+                "stop_tokens": tuple(tokens[i] for i in stops),
+            }
             sample = await source.sample(TOKENS, dataclasses.replace(free, **asked))
             assert (sample.tokens.tolist(), sample.stop_reason) == (tokens[: first + 1], "stop")
             assert len(sample.logprobs) == first + 1
@@ -79,7 +94,10 @@ def test_a_sample_ends_at_the_first_of_its_stops(run):
 def test_only_what_was_published_in_flight_moves_on(run):
     async def work(service):
         learner = await service.learner(SPEC)
-        fixed, flying = await learner.publish(in_flight=False), await learner.publish(in_flight=True)
+        fixed, flying = (
+            await learner.publish(in_flight=False),
+            await learner.publish(in_flight=True),
+        )
         for _ in range(2):
             before = await scores(flying)
             await train(learner)
@@ -110,7 +128,10 @@ def test_a_checkpoint_brings_back_the_weights_and_the_optimizer(run, tmp_path):
             learner = await service.learner(SPEC, str(folder), optimizer=optimizer)
             await train(learner, adam=adam)
             assert differ(await scores_now(learner), later) != optimizer
-        for change, words in [({"rank": 8}, "rank = 4, but rank = 8"), ({"train_mlp": False}, "train_mlp = true")]:
+        for change, words in [
+            ({"rank": 8}, "rank = 4, but rank = 8"),
+            ({"train_mlp": False}, "train_mlp = true"),
+        ]:
             with pytest.raises(UserError, match=f"checkpoint .*step 1.*: it has {words}"):
                 await service.learner(dataclasses.replace(SPEC, **change), str(folder))
         with pytest.raises(UserError, match="absent: there is no such folder"):
@@ -132,7 +153,9 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
         await critic.prepare(loss)
         first, _ = await train(critic, loss)
         # A new head gives zeros.
-        expected = sum(0.5 * (each.inputs["returns"] ** 2 * each.inputs["weights"]).sum() for each in data)
+        expected = sum(
+            0.5 * (each.inputs["returns"] ** 2 * each.inputs["weights"]).sum() for each in data
+        )
         assert first.metrics["loss:sum"] == pytest.approx(expected)
         await critic.save(tmp_path / "critic")
         again = await service.learner(CRITIC, str(tmp_path / "critic"), optimizer=True)
@@ -164,12 +187,18 @@ def test_rank_0_trains_the_whole_model(run, tmp_path):
 def test_preparing_leaves_no_gradient_and_bad_input_changes_nothing(run):
     async def work(service):
         learner = await service.learner(SPEC)
-        for loss in (CROSS_ENTROPY, LossSpec("ppo"), LossSpec("mine", formula=lambda ops, p, inputs, config: -p)):
+        for loss in (
+            CROSS_ENTROPY,
+            LossSpec("ppo"),
+            LossSpec("mine", formula=lambda ops, p, inputs, config: -p),
+        ):
             await learner.prepare(loss)
         assert not (await learner.optim_step(AdamParams())).had_gradient
         with pytest.raises(UserError, match="unknown loss_fn 'ppi'"):
             await learner.prepare(LossSpec("ppi"))
-        outside = Datum(TOKENS, {"target_tokens": TOKENS + tiny.VOCABULARY, "weights": np.ones(len(TOKENS))})
+        outside = Datum(
+            TOKENS, {"target_tokens": TOKENS + tiny.VOCABULARY, "weights": np.ones(len(TOKENS))}
+        )
         with pytest.raises(UserError, match=r"datum 0: target_tokens\[0\] .* of 300 tokens$"):
             await learner.run_pass([outside], CROSS_ENTROPY, backward=True)
         with pytest.raises(UserError, match="datum 0: loss_fn_inputs lacks logprobs"):

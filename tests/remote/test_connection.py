@@ -11,7 +11,7 @@ import threading
 import pytest
 
 from tests import tiny
-from tests.durability.restarting import Restartable
+from tests.engine.journal.restarting import Restartable
 from tests.remote import foreign
 from tests.remote.driving import SPEC, TOKENS, close, on, scores, scores_now, tokenizer_of, train
 from tinsmith.core.errors import UserError
@@ -50,7 +50,9 @@ def answering(status, headers, body=b""):
         other.shutdown()
 
 
-@pytest.mark.parametrize("url", ["", " ", "127.0.0.1:8000", "tinker://run/weights/a", "http://", "http://h:x"])
+@pytest.mark.parametrize(
+    "url", ["", " ", "127.0.0.1:8000", "tinker://run/weights/a", "http://", "http://h:x"]
+)
 def test_what_is_no_address_is_refused_before_any_request(url):
     with pytest.raises(UserError, match="server should be an address such as"):
         session._host_of(url)
@@ -84,13 +86,18 @@ def test_no_message_holds_a_secret(server, monkeypatch):
     assert "hunter2" not in refusal(server.url.replace("//", "//me:hunter2@"))
     for key in ("hunter2", "tml-hunter2\nx", "tml-hunter2é"):
         monkeypatch.setenv("TINKER_API_KEY", key)
-        assert refusal(server.url) == "TINKER_API_KEY does not hold a key, which starts with tml- and has no spaces"
+        assert (
+            refusal(server.url)
+            == "TINKER_API_KEY does not hold a key, which starts with tml- and has no spaces"
+        )
     monkeypatch.setenv("TINKER_API_KEY", "tml-hunter2")
     with answering(401, {}, b'{"detail": "who is tml-hunter2?"}') as url:
         assert refusal(url) == f"{url} does not take the key in TINKER_API_KEY: who is <hidden>?"
 
 
-def test_a_keyed_server_that_restarts_is_waited_for(model_folder, tmp_path, local, monkeypatch, caplog):
+def test_a_keyed_server_that_restarts_is_waited_for(
+    model_folder, tmp_path, local, monkeypatch, caplog
+):
     async def work(service, interrupt=lambda: None):
         learner = await service.learner(SPEC)
         source = await learner.publish(in_flight=True)
@@ -122,7 +129,9 @@ def test_a_keyed_server_that_restarts_is_waited_for(model_folder, tmp_path, loca
     assert key not in caplog.text
 
 
-def test_a_session_needs_no_key_on_loopback_sends_no_telemetry_and_says_how_it_ended(server, monkeypatch):
+def test_a_session_needs_no_key_on_loopback_sends_no_telemetry_and_says_how_it_ended(
+    server, monkeypatch
+):
     async def work(service):
         assert service._session.client.get_telemetry() is None
         ids.append(service._session.client.holder.get_session_id())
@@ -141,7 +150,9 @@ def test_a_session_needs_no_key_on_loopback_sends_no_telemetry_and_says_how_it_e
     assert [reasons[each] for each in ids] == ["success", "errored"]
 
 
-@pytest.mark.parametrize(("quirks", "warnings"), [((), 0), (("ignores_kind",), 1), (("refuses_kind",), 1)])
+@pytest.mark.parametrize(
+    ("quirks", "warnings"), [((), 0), (("ignores_kind",), 1), (("refuses_kind",), 1)]
+)
 def test_a_lack_of_in_flight_samplers_is_said_once(server, caplog, quirks, warnings):
     async def work(service):
         learner = await service.learner(SPEC)
@@ -159,7 +170,10 @@ def test_a_lack_of_in_flight_samplers_is_said_once(server, caplog, quirks, warni
 def test_a_cancelled_call_holds_up_no_other(server):
     async def work(service):
         learner, source = await service.learner(SPEC), await service.frozen()
-        for call in (learner.publish(in_flight=False), source.sample(TOKENS, SamplingParams(stop_at_eos=False))):
+        for call in (
+            learner.publish(in_flight=False),
+            source.sample(TOKENS, SamplingParams(stop_at_eos=False)),
+        ):
             task = asyncio.create_task(call)
             await asyncio.sleep(0)
             task.cancel()
@@ -179,20 +193,30 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, lo
         path = pointer["path"]
         assert (pointer["format_version"], pointer["server"]) == (1, server.url)
         with server.http() as client:
-            (listed,) = client.get(f"/training_runs/{path.split('/')[2]}/checkpoints").json()["checkpoints"]
+            (listed,) = client.get(f"/training_runs/{path.split('/')[2]}/checkpoints").json()[
+                "checkpoints"
+            ]
         assert (listed["tinker_path"], listed["expires_at"]) == (path, None)
         close(await scores(await service.frozen(path)), await scores_now(learner))
-        close(await scores_now(await service.learner(SPEC, path, optimizer=True)), await scores_now(learner))
+        close(
+            await scores_now(await service.learner(SPEC, path, optimizer=True)),
+            await scores_now(learner),
+        )
         with pytest.raises(UserError, match="it has train_unembed = false"):
             await service.learner(ModelSpec(rank=4), path)
         for name in (path, str(folder)):
-            with pytest.raises(UserError, match=r'on a Tinker server\. Name that server with server="URL"'):
+            with pytest.raises(
+                UserError, match=r'on a Tinker server\. Name that server with server="URL"'
+            ):
                 await local.frozen(name)
 
         await service.release(folder)
         with pytest.raises(UserError, match=f"checkpoint {folder}: .*{path}"):
             await service.frozen(str(folder))
-        for change, words in [({"server": "http://old"}, "saved on http://old"), ({"format_version": 2}, "version 2")]:
+        for change, words in [
+            ({"server": "http://old"}, "saved on http://old"),
+            ({"format_version": 2}, "version 2"),
+        ]:
             (folder / "tinker.json").write_text(json.dumps(pointer | change))
             with pytest.raises(UserError, match=words):
                 await service.frozen(str(folder))
@@ -204,7 +228,9 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, lo
     on(server, work)
 
 
-def test_a_context_that_the_server_does_not_tell_comes_from_the_config(model_folder, tmp_path, caplog):
+def test_a_context_that_the_server_does_not_tell_comes_from_the_config(
+    model_folder, tmp_path, caplog
+):
     assert describe(str(model_folder), None).context_length == tiny.CONTEXT
     assert describe(str(model_folder), 100).context_length == 100
     assert describe(str(tmp_path), None).context_length == 32768

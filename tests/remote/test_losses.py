@@ -19,7 +19,12 @@ CLIENT = "cross_entropy"  # which carries the gradient of a loss that runs in th
 
 def own(ops, p, inputs, config):
     ratio = ops.exp(p - inputs["logprobs"])
-    return -ops.where(inputs["advantages"] > 0, 2.0, ops.clip(ratio, 0.5, None)) * p.tanh() * p * inputs["advantages"]
+    return (
+        -ops.where(inputs["advantages"] > 0, 2.0, ops.clip(ratio, 0.5, None))
+        * p.tanh()
+        * p
+        * inputs["advantages"]
+    )
 
 
 # Each with the loss that a server is sent, if it has only Tinker's.
@@ -70,7 +75,9 @@ def test_on_a_server_with_only_tinkers_losses(local, server, loss, sent):
     assert foreign.passes(server.folder) == [sent]
 
 
-@pytest.mark.parametrize("loss", [LOSSES["sapo"][0], LOSSES["kl"][0], ENTROPY], ids=["sapo", "kl", "entropy"])
+@pytest.mark.parametrize(
+    "loss", [LOSSES["sapo"][0], LOSSES["kl"][0], ENTROPY], ids=["sapo", "kl", "entropy"]
+)
 def test_our_server_runs_our_losses_itself(local, server, loss):
     check_against_local(local, server, loss)
     assert foreign.passes(server.folder) == [loss.name]
@@ -93,7 +100,10 @@ def test_a_loss_that_only_has_our_name_is_not_used(local, server, loss):
 
 def test_a_negative_weight_is_not_folded_into_an_advantage(local, server):
     loss = LossSpec("ppo")
-    data = [Datum(each.tokens, {**each.inputs, "weights": -each.inputs["weights"]}) for each in data_for(loss)]
+    data = [
+        Datum(each.tokens, {**each.inputs, "weights": -each.inputs["weights"]})
+        for each in data_for(loss)
+    ]
     check_against_local(local, server, loss, data)
 
 
@@ -115,9 +125,24 @@ def test_the_loss_and_the_norm_are_found_under_skyrls_names(local, server):
     [
         ("adapters_only", CRITIC, None, "does not offer a critic's value head"),
         ("adapters_only", ModelSpec(rank=0), None, "does not offer full fine-tuning"),
-        ("tinker_losses", SPEC, ENTROPY, "ppo with an entropy bonus needs a server .* unknown setting"),
-        ("ignores_settings", SPEC, ENTROPY, "ppo with an entropy bonus needs a server .* reports no entropy"),
-        ("tinker_losses", CRITIC, LossSpec("ppo_critic"), "ppo_critic needs a server that computes it"),
+        (
+            "tinker_losses",
+            SPEC,
+            ENTROPY,
+            "ppo with an entropy bonus needs a server .* unknown setting",
+        ),
+        (
+            "ignores_settings",
+            SPEC,
+            ENTROPY,
+            "ppo with an entropy bonus needs a server .* reports no entropy",
+        ),
+        (
+            "tinker_losses",
+            CRITIC,
+            LossSpec("ppo_critic"),
+            "ppo_critic needs a server that computes it",
+        ),
         ("averages", SPEC, LossSpec("reinforce"), "its cross_entropy gives .* where ours gives"),
     ],
 )
@@ -134,7 +159,9 @@ def test_a_users_broken_loss_fails_at_the_start_and_leaves_the_model_usable(serv
     async def work(service):
         learner = await service.learner(SPEC)
         with pytest.raises(UserError, match="the loss mine raised KeyError"):
-            await learner.prepare(LossSpec("mine", formula=lambda ops, p, inputs, config: inputs["rewards"]))
+            await learner.prepare(
+                LossSpec("mine", formula=lambda ops, p, inputs, config: inputs["rewards"])
+            )
         assert (await train(learner))[1].grad_norm > 0
 
     on(server, work)

@@ -53,7 +53,11 @@ def test_a_copy_deletes_only_what_it_saved_and_a_moved_run_is_no_copy(config, se
 def test_a_reference_outlasts_the_checkpoint_that_it_came_from(config, server, tmp_path):
     source = tinsmith.train(config).run_dir
     path = newest(source)
-    second = config | {"checkpoint": source, "algorithm": {"use_kl_loss": True}, "run_dir": tmp_path / "second"}
+    second = config | {
+        "checkpoint": source,
+        "algorithm": {"use_kl_loss": True},
+        "run_dir": tmp_path / "second",
+    }
     with pytest.raises(UserError, match="it has rank = 4, but rank = 8"):
         check(second, checkpoint=path, lora={"rank": 8})
     tinsmith.train(second)
@@ -69,7 +73,9 @@ def test_a_server_refuses_a_damaged_checkpoint_and_names_an_older_one(config, se
     last = tinsmith.train(config).checkpoint
     older = server_path(str(last.parents[1] / "step-000001/policy"))
     (manifest,) = [
-        file for file in server.data.glob("checkpoints/*/tinsmith.json") if server_path(str(last)) in file.read_text()
+        file
+        for file in server.data.glob("checkpoints/*/tinsmith.json")
+        if server_path(str(last)) in file.read_text()
     ]
     zero_the_end(manifest.with_name("optimizer.safetensors"))
     with pytest.raises(UserError, match=rf"optimizer\.safetensors is damaged.*{older} is whole"):

@@ -11,7 +11,9 @@ from tinsmith.rollout.proxy import Proxy
 from tinsmith.rollout.trajectory import Trajectory
 
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
-_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # loading them takes longer than most of these tests
+_NO_CERTIFICATES = ssl.SSLContext(
+    ssl.PROTOCOL_TLS_CLIENT
+)  # loading them takes longer than most of these tests
 
 
 def client_of(base_url, **options):
@@ -59,7 +61,9 @@ def outcome(harness, source, **settings):
 
     async def run():
         async with proxying() as proxy:
-            group = await running(rollout_of(proxy, harness), source.tokenizer, **settings).group(row(), source, [0])
+            group = await running(rollout_of(proxy, harness), source.tokenizer, **settings).group(
+                row(), source, [0]
+            )
         return [*group.trajectories, *group.failures][0]
 
     return asyncio.run(run())

@@ -1,4 +1,6 @@
-"""Chat templates in the styles of real models, a source that says what it is told to, and a scripted environment."""
+"""Chat templates in the styles of real models, a source that says what it is told to, and a
+scripted environment.
+"""
 
 import asyncio
 import functools
@@ -14,7 +16,9 @@ from tinsmith.rollout.episode import play
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.settings import RolloutSettings
 
-_CALLS = "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+_CALLS = (
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+)
 _TOOLS = "{% for tool in tools or [] %}{{ tool.function | tojson }}{% endfor %}"
 
 
@@ -32,7 +36,8 @@ NEVER_SHOWS_THINKING = _template("{{ m.content.split('</think>')[-1] }}", "{{ '<
 # Only the last message keeps its reasoning, and it gets an empty block if it has none.
 DROPS_THINKING = _template(
     "{% if m.role == 'assistant' and loop.last %}<think>"
-    "{{ m.reasoning_content or (m.content.split('</think>')[0].split('<think>')[-1] if '</think>' in m.content) }}"
+    "{{ m.reasoning_content or (m.content.split('</think>')[0].split('<think>')[-1] if '</think>' "
+    "in m.content) }}"
     "</think>{% endif %}{{ m.content.split('</think>')[-1] }}",
     "{{ '<think></think>' if enable_thinking is false }}",
 )
@@ -43,7 +48,8 @@ MOVES_SYSTEM = (
     "{% else %} {{ m.content | trim }}<|over|>{% endif %}{% endfor %}"
 )
 PLAIN = (
-    "{% for m in messages %}{{ m.role + ':' + m.content + ';' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
+    "{% for m in messages %}{{ m.role + ':' + m.content + ';' }}{% endfor %}{{ 'assistant:' if "
+    "add_generation_prompt }}"
 )
 
 
@@ -61,9 +67,16 @@ def shown(tokenizer, segments):
     for segment in segments:
         assert len(segment.tokens) == len(segment.sampled)
         pieces = [tokenizer.token_bytes(token) for token in segment.tokens.tolist()]
-        marked = [b"\1%s\2" % piece if on else piece for piece, on in zip(pieces, segment.sampled, strict=True)]
+        marked = [
+            b"\1%s\2" % piece if on else piece
+            for piece, on in zip(pieces, segment.sampled, strict=True)
+        ]
         texts.append(
-            b"".join(marked).replace(b"\2\1", b"").decode(errors="replace").replace("\1", "«").replace("\2", "»")
+            b"".join(marked)
+            .replace(b"\2\1", b"")
+            .decode(errors="replace")
+            .replace("\1", "«")
+            .replace("\2", "»")
         )
     return texts
 
@@ -78,10 +91,16 @@ class Says:
         reply = self.replies[len(self.calls) % len(self.replies)]
         self.calls.append((prompt, params))
         pieces = [reply] if isinstance(reply, str) else reply
-        tokens = [token for each in pieces for token in ([each] if type(each) is int else self.tokenizer.encode(each))]
+        tokens = [
+            token
+            for each in pieces
+            for token in ([each] if type(each) is int else self.tokenizer.encode(each))
+        ]
         reason = "length" if len(tokens) > params.max_tokens else "stop"
         tokens = np.array(tokens[: params.max_tokens])
-        return Sample(tokens, np.full(len(tokens), np.log(0.01)), reason, np.zeros(len(tokens), int))
+        return Sample(
+            tokens, np.full(len(tokens), np.log(0.01)), reason, np.zeros(len(tokens), int)
+        )
 
 
 class Script(Episode):
@@ -96,7 +115,9 @@ class Script(Episode):
         if self.turns > len(self.observations):
             return Step(reward=1.0)
         observation = self.observations[self.turns - 1]
-        return Step([user(observation) if isinstance(observation, str) else observation], 0.25, done=False)
+        return Step(
+            [user(observation) if isinstance(observation, str) else observation], 0.25, done=False
+        )
 
     async def close(self):
         self.closed.set()

@@ -29,7 +29,9 @@ def attempt(environments, **settings):
 def treatment(reward, **settings):
     group = attempt(Environments(EnvironmentSettings(reward=reward)), **settings)
     (failure,) = group.failures
-    assert [(each.reward, each.failure) for each in group.trajectories] == ([] if failure.left_out else [(0, failure)])
+    assert [(each.reward, each.failure) for each in group.trajectories] == (
+        [] if failure.left_out else [(0, failure)]
+    )
     return "left out" if failure.left_out else "wrong"
 
 
@@ -41,7 +43,16 @@ def test_a_reward_that_is_no_number_makes_a_wrong_attempt(result):
 @pytest.mark.parametrize(
     ("error", "expected"),
     [
-        *((error, "wrong") for error in (ValueError(), RecursionError(), MemoryError(), SystemExit(), TimeoutError())),
+        *(
+            (error, "wrong")
+            for error in (
+                ValueError(),
+                RecursionError(),
+                MemoryError(),
+                SystemExit(),
+                TimeoutError(),
+            )
+        ),
         (FileNotFoundError(errno.ENOENT, "a path from the reply"), "wrong"),
         (GraderError(), "left out"),
         (SandboxError(), "left out"),
@@ -92,7 +103,9 @@ def test_a_time_out_is_the_replys_fault_unless_a_service_took_the_time(waiting, 
     [(["sh", "-c", "kill -9 $PPID"], "wrong"), (["true"], "left out")],
     ids=["killed", "absent"],
 )
-def test_a_sandbox_that_a_command_breaks_is_not_one_that_will_not_start(command, expected, tmp_path):
+def test_a_sandbox_that_a_command_breaks_is_not_one_that_will_not_start(
+    command, expected, tmp_path
+):
     async def reward(reply, row):
         folder = tmp_path if expected == "wrong" else tmp_path / "absent"
         await Unisolated(Limits()).run(command, folder=folder, timeout=10)

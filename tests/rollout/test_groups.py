@@ -6,7 +6,17 @@ import threading
 
 import pytest
 
-from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, row, running, tokenizer_with, user
+from tests.rollout.scripted import (
+    CHATML,
+    Opens,
+    Says,
+    Script,
+    rollouts,
+    row,
+    running,
+    tokenizer_with,
+    user,
+)
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.catalog import Environments, EnvironmentSettings
@@ -53,7 +63,9 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
     runner = rollouts(Environments(EnvironmentSettings(env_class=Env)), concurrency=1, timeout=100)
 
     async def run():
-        groups = asyncio.gather(*(runner.group(row(number=number), says(), [number]) for number in range(8)))
+        groups = asyncio.gather(
+            *(runner.group(row(number=number), says(), [number]) for number in range(8))
+        )
         await asyncio.to_thread(hanging.wait)
         await pass_time(101)
         groups = await groups
@@ -66,18 +78,23 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
     finally:
         release.set()
     assert [(len(group.trajectories), group.failures) for group in healthy] == [(1, [])] * 6
-    assert [(each.reward, each.graded) for each in (*hung.trajectories, *raised.trajectories)] == [(0, False)] * 2
+    assert [(each.reward, each.graded) for each in (*hung.trajectories, *raised.trajectories)] == [
+        (0, False)
+    ] * 2
     assert [failure.timed_out for failure in (*hung.failures, *raised.failures)] == [True, False]
     assert "100 s in one episode (rollout.timeout)" in hung.failures[0].cause
     line = Env.step.__code__.co_firstlineno + 5
     assert re.fullmatch(
-        rf"JSONDecodeError: Expecting value.* \({re.escape(__file__)}, line {line}\)", raised.failures[0].cause
+        rf"JSONDecodeError: Expecting value.* \({re.escape(__file__)}, line {line}\)",
+        raised.failures[0].cause,
     )
     assert sorted(closed) == list(range(8))
 
 
 @pytest.mark.parametrize(
-    "error", [TimeoutError("mine"), SystemExit(3), asyncio.CancelledError(), BaseException("a time-out")], ids=repr
+    "error",
+    [TimeoutError("mine"), SystemExit(3), asyncio.CancelledError(), BaseException("a time-out")],
+    ids=repr,
 )
 def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
     class Raises(Script):
@@ -95,7 +112,9 @@ def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
 
 
 @pytest.mark.parametrize(("seconds_a_step", "timed_out"), [(30, False), (40, True)])
-def test_the_clock_adds_up_the_environments_time_and_stops_for_the_sampler(seconds_a_step, timed_out):
+def test_the_clock_adds_up_the_environments_time_and_stops_for_the_sampler(
+    seconds_a_step, timed_out
+):
     class Slow(Script):
         async def act(self, action):
             await pass_time(seconds_a_step)
@@ -159,7 +178,9 @@ def test_an_environment_that_ignores_its_cancellation_still_times_out():
                 await asyncio.Event().wait()
 
     runner = rollouts(Opens(lambda row: Stubborn(row.prompt)), timeout=100)
-    assert asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 160)).failures[0].timed_out
+    assert (
+        asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 160)).failures[0].timed_out
+    )
 
 
 def test_slots_go_to_the_oldest_group_first():
@@ -173,7 +194,9 @@ def test_slots_go_to_the_oldest_group_first():
     runner = rollouts(environments, n_samples_per_prompt=3, concurrency=2)
 
     async def run():
-        await asyncio.gather(*(runner.group(row(number=number), says(), [number]) for number in range(4)))
+        await asyncio.gather(
+            *(runner.group(row(number=number), says(), [number]) for number in range(4))
+        )
 
     asyncio.run(run())
     assert opened == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
@@ -200,8 +223,12 @@ def test_each_stage_has_its_own_bound_and_slow_grading_holds_up_no_sampling():
         await stay("grading", lambda: len(sampled) == 12)
         return Trajectory(policy.turns)
 
-    runner = running(rollout, n_samples_per_prompt=12, setup_concurrency=2, concurrency=3, grading_concurrency=4)
-    assert len(asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 60)).trajectories) == 12
+    runner = running(
+        rollout, n_samples_per_prompt=12, setup_concurrency=2, concurrency=3, grading_concurrency=4
+    )
+    assert (
+        len(asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 60)).trajectories) == 12
+    )
     assert most == {"setup": 2, "generation": 3, "grading": 4}
 
 
@@ -231,21 +258,33 @@ def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_
 def test_every_turn_of_every_attempt_has_its_own_seed_whatever_the_concurrency():
     def seeds(seed, concurrency=8):
         source = says()
-        runner = rollouts(Opens(lambda row: Script(row.prompt, "xy")), n_samples_per_prompt=4, concurrency=concurrency)
+        runner = rollouts(
+            Opens(lambda row: Script(row.prompt, "xy")),
+            n_samples_per_prompt=4,
+            concurrency=concurrency,
+        )
         asyncio.run(runner.group(row(), source, seed))
         return {(len(prompt), params.seed) for prompt, params in source.calls}
 
     assert seeds([7, 1]) == seeds([7, 1], concurrency=1)
-    assert len({seed for key in ([7], [7, 0], [7, 1], [1, 7], [2**63]) for _, seed in seeds(key)}) == 5 * 4 * 3
+    assert (
+        len({seed for key in ([7], [7, 0], [7, 1], [1, 7], [2**63]) for _, seed in seeds(key)})
+        == 5 * 4 * 3
+    )
 
 
-@pytest.mark.parametrize(("settings", "longest"), [({"max_tokens": 100}, 412), ({}, 256), ({"max_context": 9}, 5)])
+@pytest.mark.parametrize(
+    ("settings", "longest"), [({"max_tokens": 100}, 412), ({}, 256), ({"max_context": 9}, 5)]
+)
 def test_the_longest_prompt_leaves_room_to_reply(settings, longest):
     assert RolloutSettings(**settings).longest_prompt(512) == longest
 
 
 def test_a_rows_tools_are_shown_and_measured():
-    armed, source = row(tools=[{"type": "function", "function": {"name": "f", "parameters": {}}}]), says()
+    armed, source = (
+        row(tools=[{"type": "function", "function": {"name": "f", "parameters": {}}}]),
+        says(),
+    )
     asyncio.run(rollouts(ONE_TURN).group(armed, source, [0]))
     ((prompt, _),) = source.calls
     assert b"".join(map(source.tokenizer.token_bytes, prompt.tolist())).startswith(b'{"name": "f"')
@@ -265,16 +304,22 @@ def test_a_prompt_that_fills_the_context_is_a_failure_and_not_an_empty_episode()
         (user("bad"), "not that"),
         ({"role": "judge", "content": "x"}, "does not show the role 'judge'"),
         (user(3), "messages.0.content"),
-        (user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,eA=="}}]), "only text"),
+        (
+            user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,eA=="}}]),
+            "only text",
+        ),
     ],
 )
 def test_a_prompt_that_the_template_cannot_show_is_refused_with_its_origin(message, complaint):
     picky = (
-        "{% for m in messages if m.role != 'judge' %}{{ raise_exception('not that') if m.content == 'bad' }}"
+        "{% for m in messages if m.role != 'judge' %}{{ raise_exception('not that') if m.content "
+        "== 'bad' }}"
         "{{ m.content }}{% endfor %}"
     )
     with pytest.raises(UserError, match=f"^a.csv, line 3: .*{complaint}"):
-        prompt_length(rollouts(ONE_TURN, tokenizer_with(picky)), Row([message], origin="a.csv, line 3"))
+        prompt_length(
+            rollouts(ONE_TURN, tokenizer_with(picky)), Row([message], origin="a.csv, line 3")
+        )
 
 
 @pytest.mark.parametrize(

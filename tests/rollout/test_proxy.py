@@ -8,7 +8,16 @@ import signal
 import openai
 import pytest
 
-from tests.rollout.proxied import TOOLS, ask, client_of, outcome, proxying, says, skip_ahead, trained
+from tests.rollout.proxied import (
+    TOOLS,
+    ask,
+    client_of,
+    outcome,
+    proxying,
+    says,
+    skip_ahead,
+    trained,
+)
 from tests.rollout.scripted import DROPS_THINKING, OPENS_THINKING, row, running, user
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError
@@ -25,20 +34,32 @@ def test_each_of_n_choices_has_its_reasoning_text_and_calls_and_is_a_turn(stream
     async def harness(client):
         request = {"model": "gpt-4o", "messages": HI, "tools": TOOLS, "n": 2, "logprobs": True}
         if stream:
-            request["tools"] = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-            async with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as events:
+            request["tools"] = [
+                {"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}
+            ]
+            async with client.chat.completions.stream(
+                **request, stream_options={"include_usage": True}
+            ) as events:
                 answer = await events.get_final_completion()
         else:
             answer = await client.chat.completions.create(**request)
-        told = [(each.message.reasoning_content, each.message.content, each.finish_reason) for each in answer.choices]
+        told = [
+            (each.message.reasoning_content, each.message.content, each.finish_reason)
+            for each in answer.choices
+        ]
         assert told == [("hm", "See.", "tool_calls"), ("so", "No.", "stop")]
         (call,) = answer.choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"x": 1})
         counts = [len(source.tokenizer.encode(reply)) for reply in source.replies]
         assert [len(each.logprobs.content) for each in answer.choices] == counts
-        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(source.calls[0][0]), sum(counts))
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (
+            len(source.calls[0][0]),
+            sum(counts),
+        )
 
-    assert [each.partition("«")[2] for each in trained(harness, source)] == [f"{reply}»" for reply in source.replies]
+    assert [each.partition("«")[2] for each in trained(harness, source)] == [
+        f"{reply}»" for reply in source.replies
+    ]
     assert source.calls[0][1].seed != source.calls[1][1].seed
 
 
@@ -47,18 +68,29 @@ def test_the_runs_settings_govern_and_the_log_says_so_once(caplog):
 
     async def harness(client):
         for max_tokens, content in [(2, "ab"), (1000, "abcd")]:
-            options = {"temperature": 0, "top_p": 1, "presence_penalty": 0, "response_format": {"type": "text"}}
-            assert (await ask(client, HI, max_tokens=max_tokens, stop="!", **options))["content"] == content
+            options = {
+                "temperature": 0,
+                "top_p": 1,
+                "presence_penalty": 0,
+                "response_format": {"type": "text"},
+            }
+            assert (await ask(client, HI, max_tokens=max_tokens, stop="!", **options))[
+                "content"
+            ] == content
 
     assert outcome(harness, source, temperature=0.7, max_tokens=4, stop=["?"]).truncated
-    assert {(params.temperature, params.stop_strings) for _, params in source.calls} == {(0.7, ("?", "!"))}
+    assert {(params.temperature, params.stop_strings) for _, params in source.calls} == {
+        (0.7, ("?", "!"))
+    }
     (warning,) = [each for each in caplog.messages if "no effect" in each]
     assert "temperature" in warning
 
 
 def test_models_lists_one_and_knows_any():
     async def harness(client):
-        assert [(each.id, each.max_model_len) async for each in client.models.list()] == [("policy", 512)]
+        assert [(each.id, each.max_model_len) async for each in client.models.list()] == [
+            ("policy", 512)
+        ]
         assert (await client.models.retrieve("org/name")).id == "org/name"
         with pytest.raises(openai.NotFoundError, match="only /v1/chat/completions"):
             await client.responses.create(model="any", input="hi")
@@ -87,7 +119,11 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         await ask(client, HI, reasoning_effort="none")
 
     source = says("a<|over|>", template=DROPS_THINKING)
-    assert len(trained(harness, source, chat_template_kwargs={"enable_thinking": False})) == len(source.calls) == 1
+    assert (
+        len(trained(harness, source, chat_template_kwargs={"enable_thinking": False}))
+        == len(source.calls)
+        == 1
+    )
 
 
 @pytest.mark.parametrize("then", ["returns", "raises", "hangs"])
@@ -181,7 +217,9 @@ def test_a_url_reaches_its_own_episode_alone_and_dies_with_it():
         assert (len(other.turns), lasting.messages[0]) == (1, user("other"))
         return Trajectory(policy.turns, link.messages)
 
-    with contextlib.closing(asyncio.new_event_loop()) as loop:  # `asyncio.run` has a signal handler of its own
+    with contextlib.closing(
+        asyncio.new_event_loop()
+    ) as loop:  # `asyncio.run` has a signal handler of its own
         group = loop.run_until_complete(running(rollout, base=source).group(row(), source, [0]))
     assert not group.failures
     assert group.trajectories[0].messages == [*HI, {"role": "assistant", "content": "a"}]
@@ -192,7 +230,11 @@ class Held:
     """A source that draws only when it is let."""
 
     def __init__(self):
-        self.says, self.let, self.asked = says("a<|over|>", "b<|over|>"), asyncio.Event(), asyncio.Semaphore(0)
+        self.says, self.let, self.asked = (
+            says("a<|over|>", "b<|over|>"),
+            asyncio.Event(),
+            asyncio.Semaphore(0),
+        )
         self.tokenizer = self.says.tokenizer
 
     async def sample(self, prompt, params):
@@ -259,9 +301,13 @@ def test_a_reply_that_was_never_handed_over_is_not_trained():
         ({"Idempotency-Key": "k"}, {"Idempotency-Key": "other"}, 2),
     ],
 )
-def test_an_answered_request_is_sampled_again_unless_it_says_that_it_is_a_retry(first, second, turns):
+def test_an_answered_request_is_sampled_again_unless_it_says_that_it_is_a_retry(
+    first, second, turns
+):
     async def harness(client):
-        replies = [await ask(client, HI, tools=TOOLS, extra_headers=headers) for headers in (first, second)]
+        replies = [
+            await ask(client, HI, tools=TOOLS, extra_headers=headers) for headers in (first, second)
+        ]
         assert len({reply["tool_calls"][0]["id"] for reply in replies}) == turns
 
     assert len(trained(harness, says(f"{CALL}<|over|>"))) == turns

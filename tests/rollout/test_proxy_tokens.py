@@ -1,4 +1,6 @@
-"""Whatever a harness does to its history, each reply is trained once, after the tokens that it was drawn from."""
+"""Whatever a harness does to its history, each reply is trained once, after the tokens that it was
+drawn from.
+"""
 
 import asyncio
 import collections
@@ -10,7 +12,15 @@ import openai
 import pytest
 
 from tests.rollout.proxied import TOOLS, ask, outcome, says, trained
-from tests.rollout.scripted import CHATML, DROPS_THINKING, OPENS_THINKING, TRIMS, Says, tokenizer_with, user
+from tests.rollout.scripted import (
+    CHATML,
+    DROPS_THINKING,
+    OPENS_THINKING,
+    TRIMS,
+    Says,
+    tokenizer_with,
+    user,
+)
 from tinsmith.core.sampling import Sample
 from tinsmith.core.training import LossSpec, PassResult
 from tinsmith.trainer import passes
@@ -26,11 +36,20 @@ CALL = '<tool_call>{"arguments":{"y":2,  "x":1},"name":"f"}</tool_call>'
 def rewritten(reply):
     """With no reasoning, trimmed text, and calls written anew under other ids."""
     calls = [
-        (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in reply["tool_calls"] or []
+        (call["function"]["name"], json.loads(call["function"]["arguments"]))
+        for call in reply["tool_calls"] or []
     ]
-    functions = [{"name": name, "arguments": json.dumps(given, indent=1, sort_keys=True)} for name, given in calls]
-    message = {"role": "assistant", "content": [{"type": "text", "text": (reply["content"] or "").strip()}]}
-    return message | {"tool_calls": [{"id": "mine", "function": function} for function in functions]}
+    functions = [
+        {"name": name, "arguments": json.dumps(given, indent=1, sort_keys=True)}
+        for name, given in calls
+    ]
+    message = {
+        "role": "assistant",
+        "content": [{"type": "text", "text": (reply["content"] or "").strip()}],
+    }
+    return message | {
+        "tool_calls": [{"id": "mine", "function": function} for function in functions]
+    }
 
 
 def twice(change=rewritten, **options):
@@ -41,19 +60,26 @@ def twice(change=rewritten, **options):
 
 
 def test_a_rewritten_reply_keeps_its_reasoning_its_spacing_and_its_ids():
-    source = says([*"hm </think> the ", CALL, " <|over|>"], template=OPENS_THINKING)  # letter by letter, as no encoder
+    source = says(
+        [*"hm </think> the ", CALL, " <|over|>"], template=OPENS_THINKING
+    )  # letter by letter, as no encoder
     reply = f"<think>\n«hm </think> the {CALL} <|over|>»"
     assert trained(twice(tools=TOOLS), source) == [f"{SHOWN}{ASKED}{reply}{MORE}{reply}"]
 
 
 def test_a_reply_that_the_harness_has_edited_is_shown_as_edited():
     harness = twice(lambda reply: reply | {"content": "b"})
-    assert trained(harness, says("a<|over|>")) == [f"{ASKED}«a<|over|>»", f"{ASKED}b<|over|>{MORE}«a<|over|>»"]
+    assert trained(harness, says("a<|over|>")) == [
+        f"{ASKED}«a<|over|>»",
+        f"{ASKED}b<|over|>{MORE}«a<|over|>»",
+    ]
 
 
 @pytest.mark.parametrize(("reasoning", "sequences"), [("hm", 1), ("edited", 2)])
 def test_a_client_may_take_out_reasoning_that_the_template_does_not_know(reasoning, sequences):
-    harness = twice(lambda reply: reply | {"content": " a", "reasoning_content": reasoning})  # as litellm does
+    harness = twice(
+        lambda reply: reply | {"content": " a", "reasoning_content": reasoning}
+    )  # as litellm does
     texts = trained(harness, says("<think>hm</think> a<|over|>"))
     assert len(texts) == sequences
     assert f"<think>{reasoning}</think> a" in texts[-1]
@@ -61,7 +87,10 @@ def test_a_client_may_take_out_reasoning_that_the_template_does_not_know(reasoni
 
 def test_a_template_that_drops_reasoning_still_does():
     segments = trained(twice(dict), says("<think>hm</think>a<|over|>", template=DROPS_THINKING))
-    assert segments == [f"{ASKED}«<think>hm</think>a<|over|>»", f"{ASKED}a<|over|>{MORE}«<think>hm</think>a<|over|>»"]
+    assert segments == [
+        f"{ASKED}«<think>hm</think>a<|over|>»",
+        f"{ASKED}a<|over|>{MORE}«<think>hm</think>a<|over|>»",
+    ]
 
 
 @pytest.mark.parametrize("put_back", ["", "END"])
@@ -70,13 +99,17 @@ def test_a_stop_string_is_kept_from_the_harness_but_not_from_the_model(put_back)
         assert reply["content"] == "a "
         return reply | {"content": reply["content"] + put_back}
 
-    assert trained(twice(change, stop="END"), says("a END")) == [f"{ASKED}«a END»<|over|>{MORE}«a END»"]
+    assert trained(twice(change, stop="END"), says("a END")) == [
+        f"{ASKED}«a END»<|over|>{MORE}«a END»"
+    ]
 
 
 def test_the_start_of_a_required_call_is_context_and_is_not_trained():
     start, rest = '<tool_call>\n{"name": "f", "arguments":', " {}}</tool_call>"
     harness = twice(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
-    assert trained(harness, says(rest)) == [f"{SHOWN}{ASKED}{start}«{rest}»<|over|>{MORE}{start}«{rest}»"]
+    assert trained(harness, says(rest)) == [
+        f"{SHOWN}{ASKED}{start}«{rest}»<|over|>{MORE}{start}«{rest}»"
+    ]
 
 
 def test_a_call_is_known_by_its_id_after_compaction_and_the_transcript_has_each_message_once():
@@ -95,7 +128,10 @@ def test_a_call_is_known_by_its_id_after_compaction_and_the_transcript_has_each_
         "again",
         "c",
     ]
-    assert trained(harness, source)[1] == f"{SHOWN}{ASKED.replace('hi', 'summary')}{CALL}<|over|>{MORE}«b<|over|>»"
+    assert (
+        trained(harness, source)[1]
+        == f"{SHOWN}{ASKED.replace('hi', 'summary')}{CALL}<|over|>{MORE}«b<|over|>»"
+    )
 
 
 def test_of_two_choices_that_look_alike_the_one_that_was_kept_is_continued():
@@ -113,7 +149,9 @@ def score_of(tokens):
 
 
 class Model(Says):
-    """Says something new each time, cut into tokens at random, after a random number of turns of the loop."""
+    """Says something new each time, cut into tokens at random, after a random number of turns of
+    the loop.
+    """
 
     def __init__(self, template, seed):
         super().__init__(tokenizer_with(template))
@@ -122,10 +160,15 @@ class Model(Says):
     async def sample(self, prompt, params):
         for _ in range(self.random.randrange(30)):
             await asyncio.sleep(0)
-        said = f"<think>the {len(self.calls)}</think> the é {len(self.calls)} {self.random.choice(['', CALL])}"
+        said = (
+            f"<think>the {len(self.calls)}</think> the é {len(self.calls)} "
+            f"{self.random.choice(['', CALL])}"
+        )
         cuts = sorted(self.random.choices(range(len(said)), k=4))
         pieces = [said[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        tokens = np.array([token for piece in [*pieces, "<|over|>"] for token in self.tokenizer.encode(piece)])
+        tokens = np.array(
+            [token for piece in [*pieces, "<|over|>"] for token in self.tokenizer.encode(piece)]
+        )
         self.calls.append((prompt, tokens))
         scores = score_of(np.concatenate([prompt, tokens]))[len(prompt) :]
         return Sample(tokens, scores, "stop", np.zeros(len(tokens), int))
@@ -134,33 +177,48 @@ class Model(Says):
         return score_of(tokens)[-last_n:]
 
     async def run_pass(self, data, loss, *, backward):
-        scores = [score_of(np.append(each.tokens[0], each.inputs["target_tokens"]))[1:] for each in data]
+        scores = [
+            score_of(np.append(each.tokens[0], each.inputs["target_tokens"]))[1:] for each in data
+        ]
         for each, its_scores in zip(data, scores, strict=True):
             weights = each.inputs["weights"]
             self.weighted += zip(weights[weights != 0], its_scores[weights != 0], strict=True)
         return PassResult(scores, {})
 
 
-@pytest.mark.parametrize("template", [KEEPS, TRIMS, DROPS_THINKING], ids=["keeps", "trims", "drops"])
+@pytest.mark.parametrize(
+    "template", [KEEPS, TRIMS, DROPS_THINKING], ids=["keeps", "trims", "drops"]
+)
 @pytest.mark.parametrize("seed", range(2))
 def test_branches_sub_agents_retries_and_compaction_train_each_token_once(template, seed):
     model, ends = Model(template, seed), []
 
     async def agent(client, name, history):
-        """Its choices come from its own name, so they do not depend on the order in which agents are answered."""
+        """Its choices come from its own name, so they do not depend on the order in which agents
+        are answered.
+        """
         chance, children = random.Random(f"{seed}{name}"), []
         for step in range(4):
             history = [*history, user(f"{name} {step}")]
             reply = await ask(client, history, tools=TOOLS)
             move = chance.choice(["go on", "retry", "resample", "branch", "delegate", "compact"])
             if move == "retry":
-                assert await ask(client, history, tools=TOOLS, extra_headers={"x-stainless-retry-count": "1"}) == reply
+                assert (
+                    await ask(
+                        client, history, tools=TOOLS, extra_headers={"x-stainless-retry-count": "1"}
+                    )
+                    == reply
+                )
             elif move == "resample":
                 ends.append(reply)
                 reply = await ask(client, history, tools=TOOLS)
             history = [*history, chance.choice([dict, rewritten])(reply)]
             if move in ("branch", "delegate") and len(name) < 3 and step < 3:
-                children.append(asyncio.create_task(agent(client, f"{name}{step}", history * (move == "branch"))))
+                children.append(
+                    asyncio.create_task(
+                        agent(client, f"{name}{step}", history * (move == "branch"))
+                    )
+                )
             elif move == "compact" and step < 3:
                 ends.append(reply)
                 history = [user(f"so far, {name} {step}")]
@@ -168,24 +226,34 @@ def test_branches_sub_agents_retries_and_compaction_train_each_token_once(templa
         await asyncio.gather(*children)
 
     trajectory = outcome(
-        lambda client: asyncio.gather(agent(client, "a", []), agent(client, "b", [])), model, context=4096
+        lambda client: asyncio.gather(agent(client, "a", []), agent(client, "b", [])),
+        model,
+        context=4096,
     )
     drawn = collections.Counter(
-        (*prompt.tolist(), *tokens[: at + 1].tolist()) for prompt, tokens in model.calls for at in range(len(tokens))
+        (*prompt.tolist(), *tokens[: at + 1].tolist())
+        for prompt, tokens in model.calls
+        for at in range(len(tokens))
     )
     segments = trajectory.segments
     assert drawn == collections.Counter(
-        tuple(each.tokens[: at + 1].tolist()) for each in segments for at in each.sampled.nonzero()[0]
+        tuple(each.tokens[: at + 1].tolist())
+        for each in segments
+        for at in each.sampled.nonzero()[0]
     )
     if template == KEEPS:  # one sequence for each conversation that nothing went on from
         assert len(segments) == len(ends)
         assert any(np.diff(each.turns).max(initial=0) > 1 for each in segments)
 
-    # The trainer's arrays for each token line up with the sampler's, on the way in and on the way out.
+    # The trainer's arrays for each token line up with the sampler's, on the way in and on the way
+    # out.
     inputs = {trajectory: {"weights": trajectory.logprobs}}
     outputs = asyncio.run(passes.run_pass(model, inputs, LossSpec("cross_entropy"), backward=False))
     assert outputs.logprobs[trajectory].tolist() == trajectory.logprobs.tolist()
-    assert asyncio.run(passes.score(model, [trajectory]))[trajectory].tolist() == trajectory.logprobs.tolist()
+    assert (
+        asyncio.run(passes.score(model, [trajectory]))[trajectory].tolist()
+        == trajectory.logprobs.tolist()
+    )
     assert len(model.weighted) == len(trajectory)
     assert all(weight == score for weight, score in model.weighted)
 
@@ -198,10 +266,21 @@ def test_litellm_calls_tools_streams_and_knows_a_full_context(monkeypatch):
     def converse(base_url):
         options = {"model": "openai/any", "api_base": base_url, "api_key": "any", "tools": TOOLS}
         first = litellm.completion(messages=HI, **options).choices[0].message
-        history = [*HI, first, {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "3"}]
-        second = litellm.stream_chunk_builder([*litellm.completion(messages=history, stream=True, **options)])
-        assert (second.choices[0].message.reasoning_content, second.choices[0].message.content) == ("so", "3")
-        litellm.completion(messages=[*history, second.choices[0].message.model_dump(), user("more")], **options)
+        history = [
+            *HI,
+            first,
+            {"role": "tool", "tool_call_id": first.tool_calls[0].id, "content": "3"},
+        ]
+        second = litellm.stream_chunk_builder(
+            [*litellm.completion(messages=history, stream=True, **options)]
+        )
+        assert (second.choices[0].message.reasoning_content, second.choices[0].message.content) == (
+            "so",
+            "3",
+        )
+        litellm.completion(
+            messages=[*history, second.choices[0].message.model_dump(), user("more")], **options
+        )
         with pytest.raises(litellm.ContextWindowExceededError):
             litellm.completion(messages=[user("long " * 500)], **options)
 

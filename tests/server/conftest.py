@@ -43,5 +43,7 @@ def base(server, service):
 
 @pytest.fixture
 def http(server):
-    with httpx.Client(base_url=f"{server.url}/api/v1", headers={"X-API-Key": "tml-test"}, timeout=60) as client:
+    with httpx.Client(
+        base_url=f"{server.url}/api/v1", headers={"X-API-Key": "tml-test"}, timeout=60
+    ) as client:
         yield client

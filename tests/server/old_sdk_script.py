@@ -1,4 +1,7 @@
-"""What a user of SDK 0.25.0 does. `test_old_sdk.py` runs this with that SDK's Python, and it has only numpy besides."""
+"""What a user of SDK 0.25.0 does.
+
+`test_old_sdk.py` runs this with that SDK's Python, and it has only numpy besides.
+"""
 
 import json
 import pickle
@@ -34,16 +37,27 @@ def main(model, external, folder):
     saved, path = probe(trainer), trainer.save_state("a").result().path
     light = trainer.save_weights_for_sampler("b").result().path
     sampler = trainer.save_weights_and_get_sampling_client()
-    for each in (sampler, pickle.loads(pickle.dumps(sampler)), service.create_sampling_client(light)):
+    for each in (
+        sampler,
+        pickle.loads(pickle.dumps(sampler)),
+        service.create_sampling_client(light),
+    ):
         assert_same(probe_sampler(each), saved)
-    assert [len(each.tokens) for each in sample(sampler, count=2, stop=[]).result().sequences] == [8, 8]
+    assert [len(each.tokens) for each in sample(sampler, count=2, stop=[]).result().sequences] == [
+        8,
+        8,
+    ]
 
     train(trainer, tokens=PROBE[::-1])
-    stepped, resumed = probe(trainer), service.create_training_client_from_state_with_optimizer(path)
+    stepped, resumed = (
+        probe(trainer),
+        service.create_training_client_from_state_with_optimizer(path),
+    )
     train(resumed, tokens=PROBE[::-1])
     assert_same(probe(resumed), stepped)
 
-    # Nothing is awaited: the load comes after the save and the training, and drops the pending gradient.
+    # Nothing is awaited: the load comes after the save and the training, and drops the pending
+    # gradient.
     trainer.save_state("c")
     trainer.forward_backward([datum()], "cross_entropy")
     trainer.optim_step(tinker.AdamParams(learning_rate=1))
@@ -68,15 +82,36 @@ def main(model, external, folder):
     listed = [each.tinker_path for each in rest.list_user_checkpoints().result().checkpoints]
     assert (path in listed, external in listed) == (True, False)
     assert rest.list_checkpoints(external.split("/")[2]).result().checkpoints == []
-    assert rest.get_training_run(trainer.model_id).result() in rest.list_training_runs().result().training_runs
-    assert trainer.model_id in rest.get_session(rest.list_sessions().result().sessions[0]).result().training_run_ids
-    assert rest.whoami().result().user_urn == rest.get_training_run(trainer.model_id).result().model_owner
+    assert (
+        rest.get_training_run(trainer.model_id).result()
+        in rest.list_training_runs().result().training_runs
+    )
+    assert (
+        trainer.model_id
+        in rest.get_session(rest.list_sessions().result().sessions[0]).result().training_run_ids
+    )
+    assert (
+        rest.whoami().result().user_urn
+        == rest.get_training_run(trainer.model_id).result().model_owner
+    )
 
     url = rest.get_checkpoint_archive_url_from_tinker_path(path).result().url
-    with urllib.request.urlopen(url) as response, tarfile.open(fileobj=response, mode="r|") as archive:
+    with (
+        urllib.request.urlopen(url) as response,
+        tarfile.open(fileobj=response, mode="r|") as archive,
+    ):
         names = archive.getnames()
-    assert sorted(names) == ["adapter_config.json", "adapter_model.safetensors", "checkpoint_complete", "tinsmith.json"]
-    subprocess.run([sys.executable, "-m", "tinker.cli", "checkpoint", "download", light], cwd=folder, check=True)
+    assert sorted(names) == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "checkpoint_complete",
+        "tinsmith.json",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "tinker.cli", "checkpoint", "download", light],
+        cwd=folder,
+        check=True,
+    )
     Path(folder, "logprobs.json").write_text(json.dumps(saved.tolist()))
 
 

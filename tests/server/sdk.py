@@ -36,7 +36,12 @@ def train(trainer, steps=1, tokens=PROBE, learning_rate=1e-2):
 
 
 def probe(trainer, tokens=PROBE):
-    return trainer.forward([datum(tokens)], "cross_entropy").result().loss_fn_outputs[0]["logprobs"].to_numpy()
+    return (
+        trainer.forward([datum(tokens)], "cross_entropy")
+        .result()
+        .loss_fn_outputs[0]["logprobs"]
+        .to_numpy()
+    )
 
 
 def probe_sampler(sampler):
@@ -49,7 +54,10 @@ def sample(sampler, prompt=PROBE, count=1, options=None, **params):
 
 
 def commands(server, *lines):
-    """The output of each `tinker` command that has any. They share a process, because the SDK is slow to import."""
+    """The output of each `tinker` command that has any.
+
+    They share a process, because the SDK is slow to import.
+    """
     line = [sys.executable, "-c", _RUN_COMMANDS, *lines]
     output = subprocess.check_output(line, env=os.environ | server.environment, text=True)
     return [json.loads(part) for part in output.split("\0") if part.strip()]

@@ -10,14 +10,18 @@ import tinker
 from tests import tiny
 from tests.server.sdk import assert_same, datum, probe, sample, train
 
-IMAGE = tinker.ModelInput(chunks=[tinker.types.ImageChunk(data=b"png", format="png", expected_tokens=1)])
+IMAGE = tinker.ModelInput(
+    chunks=[tinker.types.ImageChunk(data=b"png", format="png", expected_tokens=1)]
+)
 
 BAD_DATA = {
     r"model_input\[1\] = 300 is outside the vocabulary": datum([1, 300, 2], target_tokens=[1, 2]),
     r"model_input\[0\] = -1 is outside": datum([-1, 2]),
     r"target_tokens\[1\] = 300 is outside": datum([1, 2, 300]),
     r"target_tokens\[0\] = -100 is outside": datum([1, -100]),
-    "target_tokens must hold integer": datum([1, 2], target_tokens=tinker.TensorData([1.5], "float32")),
+    "target_tokens must hold integer": datum(
+        [1, 2], target_tokens=tinker.TensorData([1.5], "float32")
+    ),
     "weights has 6 entries but target_tokens has 7": datum(weights=[1.0] * 6),
     "target_tokens has 2 entries but model_input has 7": datum(target_tokens=[1, 2]),
     "loss_fn_inputs lacks weights": datum(weights=None),
@@ -27,7 +31,9 @@ BAD_DATA = {
     r"weights\[0\] = inf": datum([1, 2], weights=[math.inf]),
     "model_input is empty": datum([1]),
     "model_input has 513 tokens, which exceeds the context of 512": datum([1] * (tiny.CONTEXT + 2)),
-    ".*takes no images": tinker.Datum(model_input=IMAGE, loss_fn_inputs=datum([1, 2]).loss_fn_inputs),
+    ".*takes no images": tinker.Datum(
+        model_input=IMAGE, loss_fn_inputs=datum([1, 2]).loss_fn_inputs
+    ),
 }
 
 
@@ -100,7 +106,14 @@ def test_a_model_that_cannot_be_made(server, service, options, message):
         ({"stop": [""]}, "stop string"),
         ({"stop": [300]}, "stop token"),
         ({"options": {"topk_prompt_logprobs": 301}}, "topk_prompt_logprobs"),
-        ({"options": {"target_prompt_logprobs": tinker.TensorData.from_numpy(np.full((7, 1), 300))}}, "outside"),
+        (
+            {
+                "options": {
+                    "target_prompt_logprobs": tinker.TensorData.from_numpy(np.full((7, 1), 300))
+                }
+            },
+            "outside",
+        ),
     ],
 )
 def test_a_sample_that_cannot_be_drawn(base, arguments, message):

@@ -8,10 +8,21 @@ import tinker
 from safetensors.numpy import load_file, save_file
 
 from tests import reference, tiny
-from tests.server.sdk import PROBE, assert_same, commands, datum, folder_of, probe, probe_sampler, train
+from tests.server.sdk import (
+    PROBE,
+    assert_same,
+    commands,
+    datum,
+    folder_of,
+    probe,
+    probe_sampler,
+    train,
+)
 
 
-def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(service, rest, new_trainer):
+def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(
+    service, rest, new_trainer
+):
     original = new_trainer(rank=3, train_attn=False)
     train(original, 3)
     path, saved = original.save_state("step-3").result().path, probe(original)
@@ -30,7 +41,9 @@ def test_both_ways_of_resuming_give_the_weights_and_one_gives_the_optimizer(serv
 
 def test_a_step_at_zero_learning_rate_does_not_undo_a_restore(service, trainer):
     train(trainer, 3)
-    restored = service.create_training_client_from_state_with_optimizer(trainer.save_state("a").result().path).result()
+    restored = service.create_training_client_from_state_with_optimizer(
+        trainer.save_state("a").result().path
+    ).result()
     train(restored, learning_rate=0)
     assert_same(probe(restored), probe(trainer))
 
@@ -38,9 +51,14 @@ def test_a_step_at_zero_learning_rate_does_not_undo_a_restore(service, trainer):
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
 @pytest.mark.parametrize(
     ("targets", "trained"),
-    [({}, {"self_attn", "mlp", "lm_head"}), ({"train_attn": False, "train_unembed": False}, {"mlp"})],
+    [
+        ({}, {"self_attn", "mlp", "lm_head"}),
+        ({"train_attn": False, "train_unembed": False}, {"mlp"}),
+    ],
 )
-def test_a_checkpoint_is_a_peft_adapter_of_exactly_the_trained_layers(server, new_trainer, targets, trained):
+def test_a_checkpoint_is_a_peft_adapter_of_exactly_the_trained_layers(
+    server, new_trainer, targets, trained
+):
     trainer = new_trainer(**targets)
     train(trainer, 5)
     folder = folder_of(server, trainer.save_weights_for_sampler("adapter").result().path)
@@ -48,7 +66,11 @@ def test_a_checkpoint_is_a_peft_adapter_of_exactly_the_trained_layers(server, ne
 
     assert_same(reference.continuation_logprobs(adapted, PROBE[:1], PROBE[1:]), probe(trainer))
     names = load_file(folder / "adapter_model.safetensors")
-    assert {part for name in names for part in name.split(".")} & {"self_attn", "mlp", "lm_head"} == trained
+    assert {part for name in names for part in name.split(".")} & {
+        "self_attn",
+        "mlp",
+        "lm_head",
+    } == trained
     assert adapted.get_input_embeddings().weight.equal(tiny.model().get_input_embeddings().weight)
 
 
@@ -60,19 +82,27 @@ def test_a_name_is_taken_until_overwritten_and_its_samplers_stay_frozen(service,
         trainer.save_state("latest").result()
     trainer.save_state("latest", overwrite=True).result()
     assert_same(probe(service.create_training_client_from_state(path).result()), probe(trainer))
-    assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), probe(trainer))
+    assert_same(
+        probe_sampler(service.create_sampling_client(model_path=path).result()), probe(trainer)
+    )
     assert_same(probe_sampler(sampler), first)
 
 
-@pytest.mark.parametrize(("has_checksums", "cause"), [(True, "is damaged"), (False, "lacks the tensor")])
-def test_a_checkpoint_that_lacks_a_tensor_fails_to_load(server, service, trainer, has_checksums, cause):
+@pytest.mark.parametrize(
+    ("has_checksums", "cause"), [(True, "is damaged"), (False, "lacks the tensor")]
+)
+def test_a_checkpoint_that_lacks_a_tensor_fails_to_load(
+    server, service, trainer, has_checksums, cause
+):
     path = trainer.save_state(f"damaged-{has_checksums}").result().path
     file = folder_of(server, path) / "adapter_model.safetensors"
     save_file(dict(list(load_file(file).items())[1:]), file)
     if not has_checksums:
         manifest = folder_of(server, path) / "tinsmith.json"
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"checksums": {}}))
-    with pytest.raises(tinker.RequestFailedError, match="lacks the tensor"):  # its names are checked before its bytes
+    with pytest.raises(
+        tinker.RequestFailedError, match="lacks the tensor"
+    ):  # its names are checked before its bytes
         service.create_training_client_from_state(path).result()
     with pytest.raises(tinker.BadRequestError, match=cause):
         service.create_sampling_client(model_path=path).result()
@@ -94,7 +124,9 @@ def test_checkpoints_are_listed_newest_first_for_a_run_and_in_pages(server, rest
         (newer, "sampler", None),
         (older, "training", {"step": "1"}),
     ]
-    assert listed[0].size_bytes == sum(file.stat().st_size for file in folder_of(server, newer).iterdir())
+    assert listed[0].size_bytes == sum(
+        file.stat().st_size for file in folder_of(server, newer).iterdir()
+    )
     page = rest.list_user_checkpoints(limit=1, offset=1).result()
     assert (page.checkpoints, page.cursor.total_count) == (listed[1:], before + 2)
     with pytest.raises(tinker.NotFoundError, match="training run"):
@@ -104,7 +136,9 @@ def test_checkpoints_are_listed_newest_first_for_a_run_and_in_pages(server, rest
 def test_a_ttl_can_be_changed_and_removed(rest, trainer):
     def lifetime():
         (listed,) = rest.list_checkpoints(trainer.model_id).result().checkpoints
-        return listed.expires_at and (listed.expires_at - listed.time + timedelta(seconds=1)) // timedelta(hours=1)
+        return listed.expires_at and (
+            listed.expires_at - listed.time + timedelta(seconds=1)
+        ) // timedelta(hours=1)
 
     path = trainer.save_state("mortal", ttl_seconds=3600).result().path
     assert lifetime() == 1
@@ -122,7 +156,9 @@ def test_the_sdks_command_lists_and_deletes_a_checkpoint_with_its_files(server, 
         rest.delete_checkpoint_from_tinker_path(doomed).result()
 
 
-def test_a_deleted_checkpoint_is_no_longer_sampled_but_a_model_loaded_from_it_carries_on(service, rest, trainer):
+def test_a_deleted_checkpoint_is_no_longer_sampled_but_a_model_loaded_from_it_carries_on(
+    service, rest, trainer
+):
     train(trainer)
     path = trainer.save_weights_for_sampler("doomed").result().path
     sampler, loaded = (

@@ -19,7 +19,9 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("housekeeping").resolve()
     tiny.model("qwen2").save_pretrained(folder / "teacher")
     tiny.tokenizer().save_pretrained(folder / "teacher")
-    (folder / "template.jinja").write_text("{{ messages[0].content }}{% generation %}abc{% endgeneration %}")
+    (folder / "template.jinja").write_text(
+        "{{ messages[0].content }}{% generation %}abc{% endgeneration %}"
+    )
     return folder
 
 
@@ -31,10 +33,13 @@ def impatient(model_folder, folder):
         "--chat-template": folder / "template.jinja",
         "--checkpoints-base": folder / "elsewhere",
         "--database-url": f"sqlite:///{folder}/other.db",
-        "--session-timeout-sec": 0.5,  # the SDK's heartbeats are further apart, so a client that pauses is silent
+        # the SDK's heartbeats are further apart, so a client that pauses is silent
+        "--session-timeout-sec": 0.5,
         "--session-cleanup-interval-sec": 0.1,
     }
-    with serving.serve(model_folder, folder / "data", *(f"{flag}={value}" for flag, value in flags.items())) as server:
+    with serving.serve(
+        model_folder, folder / "data", *(f"{flag}={value}" for flag, value in flags.items())
+    ) as server:
         yield server
         assert "Traceback" not in server.log.read_text()
 
@@ -47,9 +52,15 @@ def until(condition):
     pytest.fail("it never happened")
 
 
-def test_a_silent_session_is_parked_carries_on_and_leaves_nothing_when_it_finishes(impatient, trainer):
+def test_a_silent_session_is_parked_carries_on_and_leaves_nothing_when_it_finishes(
+    impatient, trainer
+):
     def parked(pattern):
-        return [file for file in impatient.data.glob(f"scratch.partial/{pattern}") if file.parent.suffix != ".partial"]
+        return [
+            file
+            for file in impatient.data.glob(f"scratch.partial/{pattern}")
+            if file.parent.suffix != ".partial"
+        ]
 
     with impatient.connect() as service:
         sleeper = service.create_lora_training_client(impatient.model, rank=8, seed=0).result()
@@ -59,7 +70,10 @@ def test_a_silent_session_is_parked_carries_on_and_leaves_nothing_when_it_finish
         sampler = sleeper.save_weights_and_get_sampling_client().result()
         until(lambda: len(parked("*/tinsmith.json")) == 2 and parked("*/optimizer.safetensors"))
         search = tinker.types.SessionSearchRequest(statuses=[{"type": "active"}])
-        assert tinker.RestClient(base_url=impatient.url).search_sessions(search).result().sessions == []
+        assert (
+            tinker.RestClient(base_url=impatient.url).search_sessions(search).result().sessions
+            == []
+        )
 
         assert_same(probe_sampler(sampler), probe(trainer))
         for each in (trainer, sleeper):
@@ -86,18 +100,28 @@ def test_an_expired_checkpoint_is_swept_away_and_cannot_be_sampled_or_downloaded
         until(lambda: not (folder / "elsewhere" / name).exists())
         with pytest.raises(tinker.RequestFailedError, match="has expired"):
             probe_sampler(sampler)
-        assert (httpx.get(url).status_code, rest.list_checkpoints(trainer.model_id).result().checkpoints) == (404, [])
+        assert (
+            httpx.get(url).status_code,
+            rest.list_checkpoints(trainer.model_id).result().checkpoints,
+        ) == (404, [])
     assert not {"checkpoints", "tinsmith.db"} & {entry.name for entry in impatient.data.iterdir()}
 
 
 def test_a_teacher_is_served_beside_its_student_and_their_checkpoints_do_not_mix(impatient, folder):
     models = {impatient.model: tiny.model(), str(folder / "teacher"): tiny.model("qwen2")}
     with impatient.connect() as service:
-        served = tinker.RestClient(base_url=impatient.url).get_server_capabilities().result().supported_models
+        served = (
+            tinker.RestClient(base_url=impatient.url)
+            .get_server_capabilities()
+            .result()
+            .supported_models
+        )
         assert [each.model_name for each in served] == list(models)
         for name, model in models.items():
             expected = reference.continuation_logprobs(model, PROBE[:1], PROBE[1:])
-            assert_same(probe_sampler(service.create_sampling_client(base_model=name).result()), expected)
+            assert_same(
+                probe_sampler(service.create_sampling_client(base_model=name).result()), expected
+            )
             trainer = service.create_lora_training_client(name).result()
             assert_same(probe(trainer), expected)
 
@@ -109,6 +133,14 @@ def test_a_teacher_is_served_beside_its_student_and_their_checkpoints_do_not_mix
 
 
 def test_a_given_chat_template_replaces_the_models_own(impatient):
-    body = {"model": impatient.model, "messages": [{"role": "user", "content": "a longer message"}], "max_tokens": 1}
-    reply = httpx.post(f"{impatient.url}/v1/chat/completions", json=body, headers={"X-API-Key": "tml-"}, timeout=60)
-    assert reply.json()["usage"]["prompt_tokens"] == len(tiny.tokenizer().encode("a longer messageabc"))
+    body = {
+        "model": impatient.model,
+        "messages": [{"role": "user", "content": "a longer message"}],
+        "max_tokens": 1,
+    }
+    reply = httpx.post(
+        f"{impatient.url}/v1/chat/completions", json=body, headers={"X-API-Key": "tml-"}, timeout=60
+    )
+    assert reply.json()["usage"]["prompt_tokens"] == len(
+        tiny.tokenizer().encode("a longer messageabc")
+    )

@@ -29,7 +29,9 @@ def pages(search, request, field):
 def test_runs_are_listed_newest_first_in_pages_with_their_last_checkpoints(server, rest, project):
     with server.connect(project_id=project) as service:
         first, second, third = (
-            service.create_lora_training_client(server.model, rank, user_metadata={"n": rank}).result()
+            service.create_lora_training_client(
+                server.model, rank, user_metadata={"n": rank}
+            ).result()
             for rank in (1, 2, 3)
         )
         saved = [first.save_state(name).result().path for name in ("a", "b")]
@@ -44,7 +46,10 @@ def test_runs_are_listed_newest_first_in_pages_with_their_last_checkpoints(serve
     ]
     run = rest.get_training_run_by_tinker_path(light).result()
     assert (run, listed[0].cursor.total_count) == (listed[1].training_runs[0], 3)
-    assert (run.last_checkpoint.tinker_path, run.last_sampler_checkpoint.tinker_path) == (saved[1], light)
+    assert (run.last_checkpoint.tinker_path, run.last_sampler_checkpoint.tinker_path) == (
+        saved[1],
+        light,
+    )
     assert (run.base_model, run.lora_rank, run.user_metadata) == (server.model, 1, {"n": "1"})
     assert run.last_request_time > before.last_request_time
 
@@ -61,7 +66,10 @@ def test_a_session_and_its_samplers_stay_on_record_when_it_has_finished(server, 
     session = rest.get_session(session_id).result()
     assert (session.training_run_ids, session.display_name) == ([trainer.model_id], "Night run")
     samplers = [rest.get_sampler(sampler_id).result() for sampler_id in session.sampler_ids]
-    assert [(each.base_model, each.model_path) for each in samplers] == [(server.model, None), (server.model, path)]
+    assert [(each.base_model, each.model_path) for each in samplers] == [
+        (server.model, None),
+        (server.model, path),
+    ]
     for get in (rest.get_session, rest.get_sampler, rest.get_training_run):
         with pytest.raises(tinker.NotFoundError, match="'missing' does not exist"):
             get("missing").result()
@@ -72,7 +80,9 @@ def test_sessions_are_searched_by_every_filter_and_in_pages(server, rest, projec
         request = types.SessionSearchRequest(**{"project_ids": [project]} | filters)
         return [each.display_name for each in rest.search_sessions(request).result().sessions]
 
-    with server.connect(project_id=project, display_name="Großer Lauf", user_metadata={'a"b': "1"}) as running:
+    with server.connect(
+        project_id=project, display_name="Großer Lauf", user_metadata={'a"b': "1"}
+    ) as running:
         trainer = running.create_lora_training_client(server.model).result()
         trainer.save_state("one").result()
         for name, reason in [("small run", "success"), ("run, failed", "errored")]:
@@ -81,17 +91,36 @@ def test_sessions_are_searched_by_every_filter_and_in_pages(server, rest, projec
             ended.close(reason, detail=f"why: {reason}").result()
 
         assert found(display_name="RUN sma") == ["small run"]
-        assert found(display_name="small", session_id=trainer.model_id.split(":")[0]) == ["small run", "Großer Lauf"]
-        assert found(user_metadata={'a"b': "1"}) == found(statuses=[{"type": "active"}]) == ["Großer Lauf"]
-        assert found(statuses=[{"type": "client_finished", "reasons": ["errored"]}]) == ["run, failed"]
-        assert found(statuses=[{"type": "failed"}]) == found(owner={"type": "user", "owner_urns": ["other"]}) == []
-        assert len(found(owner={"type": "user", "owner_urns": [rest.whoami().result().user_urn]})) == 3
+        assert found(display_name="small", session_id=trainer.model_id.split(":")[0]) == [
+            "small run",
+            "Großer Lauf",
+        ]
+        assert (
+            found(user_metadata={'a"b': "1"})
+            == found(statuses=[{"type": "active"}])
+            == ["Großer Lauf"]
+        )
+        assert found(statuses=[{"type": "client_finished", "reasons": ["errored"]}]) == [
+            "run, failed"
+        ]
+        assert (
+            found(statuses=[{"type": "failed"}])
+            == found(owner={"type": "user", "owner_urns": ["other"]})
+            == []
+        )
+        assert (
+            len(found(owner={"type": "user", "owner_urns": [rest.whoami().result().user_urn]})) == 3
+        )
 
         request = types.SessionSearchRequest(project_ids=[project], limit=2)
         (failed, _), (active,) = pages(rest.search_sessions, request, "sessions")
         size = rest.list_checkpoints(trainer.model_id).result().checkpoints[0].size_bytes
     assert (failed.status.reason.type, failed.status.detail) == ("errored", "why: errored")
-    assert (active.status.type, active.checkpoints_count, active.checkpoint_storage_bytes) == ("active", 1, size)
+    assert (active.status.type, active.checkpoints_count, active.checkpoint_storage_bytes) == (
+        "active",
+        1,
+        size,
+    )
 
 
 def test_checkpoints_are_searched_by_every_filter_and_in_pages(server, rest, project):
@@ -107,9 +136,19 @@ def test_checkpoints_are_searched_by_every_filter_and_in_pages(server, rest, pro
         trainer.save_weights_external("c").result()
         trainer.save_state("d").result()
 
-    assert found() == found(base_models=["other/model", f"{server.model}/"]) == [["d", "c"], ["b", "a"]]
-    assert (found(checkpoint_type="training"), found(checkpoint_type="external")) == ([["d", "a"]], [["c"]])
-    assert (found(user_metadata={"step": "1"}), found(user_metadata={"step": "1", "best": "no"})) == (
+    assert (
+        found()
+        == found(base_models=["other/model", f"{server.model}/"])
+        == [["d", "c"], ["b", "a"]]
+    )
+    assert (found(checkpoint_type="training"), found(checkpoint_type="external")) == (
+        [["d", "a"]],
+        [["c"]],
+    )
+    assert (
+        found(user_metadata={"step": "1"}),
+        found(user_metadata={"step": "1", "best": "no"}),
+    ) == (
         [["b", "a"]],
         [["a"]],
     )
@@ -138,9 +177,9 @@ def test_a_question_mark_in_a_name_never_deletes_another_checkpoint(rest, traine
     with pytest.raises(tinker.BadRequestError, match="%3F"):
         rest.delete_checkpoint_from_tinker_path(asking).result()
     rest.delete_checkpoint_from_tinker_path(asking.replace("?", "%3F")).result()
-    assert [each.checkpoint_id for each in rest.list_checkpoints(trainer.model_id).result().checkpoints] == [
-        "weights/best"
-    ]
+    assert [
+        each.checkpoint_id for each in rest.list_checkpoints(trainer.model_id).result().checkpoints
+    ] == ["weights/best"]
 
 
 @pytest.mark.parametrize("name", ["best#2", "best?", "b%65st"])
@@ -149,7 +188,9 @@ def test_a_name_that_arrives_as_another_never_deletes_that_checkpoint(rest, trai
     with pytest.raises(tinker.BadRequestError, match="Write the first as %62%65%73%74"):
         rest.delete_checkpoint_from_tinker_path(odd).result()
     rest.delete_checkpoint_from_tinker_path(plain.replace("best", "%62%65%73%74")).result()
-    assert [each.tinker_path for each in rest.list_checkpoints(trainer.model_id).result().checkpoints] == [odd]
+    assert [
+        each.tinker_path for each in rest.list_checkpoints(trainer.model_id).result().checkpoints
+    ] == [odd]
     rest.delete_checkpoint_from_tinker_path(odd.replace(name, urllib.parse.quote(name))).result()
     assert not rest.list_checkpoints(trainer.model_id).result().checkpoints
 

@@ -8,7 +8,6 @@ import pytest
 import uvicorn
 
 from tinsmith.backends.common.tokenizer import load_tokenizer
-from tinsmith.core.addresses import bind
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import DrawnToken
 from tinsmith.core.weights import BaseModelInfo
@@ -17,6 +16,7 @@ from tinsmith.server.access import Access
 from tinsmith.server.app import create_app
 from tinsmith.server.signing import Signer
 from tinsmith.store.keys import Keys
+from tinsmith.system.addresses import bind
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls `completions`
 
@@ -44,11 +44,19 @@ def run(model_folder, tmp_path):
     async def serving(test):
         sessions = Stalling(model_folder)
         app = create_app(sessions, None, Access(Keys(tmp_path), Signer(b"secret")))
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0))
+        server = uvicorn.Server(
+            uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0)
+        )
         with bind(listener.address_of("localhost", keyed=False), 0) as socket:
             socket.listen()
-            url, served = f"http://127.0.0.1:{socket.getsockname()[1]}/v1", asyncio.create_task(server.serve([socket]))
-            async with openai.AsyncOpenAI(base_url=url, api_key="tml-test") as client, asyncio.timeout(60):
+            url, served = (
+                f"http://127.0.0.1:{socket.getsockname()[1]}/v1",
+                asyncio.create_task(server.serve([socket])),
+            )
+            async with (
+                openai.AsyncOpenAI(base_url=url, api_key="tml-test") as client,
+                asyncio.timeout(60),
+            ):
                 await test(client.completions.create, sessions.outcomes, server)
             server.should_exit = True
             await served
@@ -78,7 +86,11 @@ def test_a_fault_is_not_retried_gives_nothing_away_and_stops_the_other_prompts(r
         failing.set_exception(RuntimeError("secret"))
         with pytest.raises(openai.APIStatusError, match="internal error") as raised:
             await asking
-        assert ("secret" in str(raised.value), other.cancelled(), outcomes.empty()) == (False, True, True)
+        assert ("secret" in str(raised.value), other.cancelled(), outcomes.empty()) == (
+            False,
+            True,
+            True,
+        )
 
     run(test)
 

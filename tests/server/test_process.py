@@ -12,7 +12,8 @@ import tinker
 from tests import serving
 from tests.server.sdk import assert_same, datum, probe, probe_sampler, sample, train
 
-# The real command, with a disk that stalls while a file exists and an output head that fails on one token.
+# The real command, with a disk that stalls while a file exists and an output head that fails on one
+# token.
 FAULTY = """
 import pathlib, sys, time
 from tinsmith.backends.torch.head import Head
@@ -50,8 +51,12 @@ def test_a_fault_gives_the_client_an_id_and_the_log_its_traceback(faulty):
     with faulty.connect() as service:
         trainer = service.create_lora_training_client(faulty.model).result()
         with pytest.raises(tinker.RequestFailedError) as caught:
-            trainer.forward_backward([datum(), datum([200, 201, 202, 299])], "cross_entropy").result()
-        assert trainer.optim_step(tinker.AdamParams()).result().metrics["skipped_no_gradient:sum"] == 1
+            trainer.forward_backward(
+                [datum(), datum([200, 201, 202, 299])], "cross_entropy"
+            ).result()
+        assert (
+            trainer.optim_step(tinker.AdamParams()).result().metrics["skipped_no_gradient:sum"] == 1
+        )
         assert train(trainer)["unclipped_grad_l2:mean"] > 0
 
     assert (caught.value.category, "private detail" in str(caught.value)) == ("server", False)
@@ -59,7 +64,9 @@ def test_a_fault_gives_the_client_an_id_and_the_log_its_traceback(faulty):
     assert re.search(rf"{fault_id}.*Traceback.*private detail", faulty.log.read_text(), re.DOTALL)
 
 
-def test_a_thousand_samples_heartbeats_and_new_clients_all_get_through_during_a_stalled_save(faulty):
+def test_a_thousand_samples_heartbeats_and_new_clients_all_get_through_during_a_stalled_save(
+    faulty,
+):
     with faulty.connect() as service:
         trainer = service.create_lora_training_client(faulty.model).result()
         (faulty.data / "gate").touch()

@@ -1,4 +1,6 @@
-"""Every public method of the installed SDK's clients either works here, or says at once that it is not offered."""
+"""Every public method of the installed SDK's clients either works here, or says at once that it is
+not offered.
+"""
 
 import asyncio
 import inspect
@@ -26,11 +28,15 @@ NOT_OFFERED = {
 
 
 def methods(client):
-    return {name for name in dir(client) if not name.startswith("_") and callable(getattr(client, name))}
+    return {
+        name for name in dir(client) if not name.startswith("_") and callable(getattr(client, name))
+    }
 
 
 class Caller:
-    """Calls a method or its `_async` twin, waits for the result, and keeps a record of what it called."""
+    """Calls a method or its `_async` twin, waits for the result, and keeps a record of what it
+    called.
+    """
 
     def __init__(self):
         self.suffix, self.called = "", set()
@@ -53,26 +59,40 @@ def likelihood(logprobs, weights):
 
 def use_training(call, service, model):
     trainer = call(service, "create_lora_training_client", model, rank=2)
-    assert (call(trainer, "get_info").lora_rank, call(trainer, "get_tokenizer").eos_token_id) == (2, tiny.EOS)
+    assert (call(trainer, "get_info").lora_rank, call(trainer, "get_tokenizer").eos_token_id) == (
+        2,
+        tiny.EOS,
+    )
     loss = call(trainer, "forward", [datum()], "cross_entropy").metrics["loss:sum"]
     custom = call(service, "create_custom_loss", likelihood, {"logprobs": 1, "weights": 1})
-    for name, loss_fn in [("forward_backward", "cross_entropy"), ("forward_backward_custom", custom)]:
+    for name, loss_fn in [
+        ("forward_backward", "cross_entropy"),
+        ("forward_backward_custom", custom),
+    ]:
         assert call(trainer, name, [datum()], loss_fn).metrics["loss:sum"] == pytest.approx(loss)
     call(trainer, "optim_step", tinker.AdamParams(learning_rate=1e-2))
     assert -probe(trainer).sum() < loss
 
     saves = ("save_state", "save_weights_for_sampler", "save_weights_external")
     paths = [call(trainer, save, "saved").path for save in saves]
-    assert_same(probe(call(service, "create_training_client_from_state_with_optimizer", paths[0])), probe(trainer))
+    assert_same(
+        probe(call(service, "create_training_client_from_state_with_optimizer", paths[0])),
+        probe(trainer),
+    )
     for path in [*paths, call(service, "copy_weights", paths[0])]:
         assert_same(probe(call(service, "create_training_client_from_state", path)), probe(trainer))
     return trainer, paths
 
 
 def use_sampling(call, service, trainer, path):
-    sampler, prompt = call(trainer, "save_weights_and_get_sampling_client"), tinker.ModelInput.from_ints(PROBE)
+    sampler, prompt = (
+        call(trainer, "save_weights_and_get_sampling_client"),
+        tinker.ModelInput.from_ints(PROBE),
+    )
     assert_same(call(sampler, "compute_logprobs", prompt)[1:], probe(trainer))
-    assert len(call(sampler, "sample", prompt, 3, tinker.SamplingParams(max_tokens=2)).sequences) == 3
+    assert (
+        len(call(sampler, "sample", prompt, 3, tinker.SamplingParams(max_tokens=2)).sequences) == 3
+    )
     assert call(sampler, "get_base_model") == call(sampler, "get_tokenizer").name_or_path
     for other in (
         call(service, "create_sampling_client", path),
@@ -95,7 +115,10 @@ def use_listings(call, rest, run, path):
     assert described in call(rest, "list_training_runs").training_runs
     assert described.model_owner == call(rest, "whoami").user_urn
     assert described.last_checkpoint in call(rest, "list_user_checkpoints").checkpoints
-    assert described.last_checkpoint in call(rest, "search_checkpoints", types.CheckpointSearchRequest()).checkpoints
+    assert (
+        described.last_checkpoint
+        in call(rest, "search_checkpoints", types.CheckpointSearchRequest()).checkpoints
+    )
     request = types.SessionSearchRequest(session_id=run.split(":")[0])
     assert call(rest, "search_sessions", request).sessions[0].checkpoints_count == 3
     assert call(rest, "get_weights_info_by_tinker_path", path).lora_rank == 2
@@ -113,7 +136,9 @@ def use_checkpoints(call, rest, model, run, paths, folder):
     assert not listed()[state].public
 
     started = call(rest, "external_weights_upload_start", model, tinker.LoraConfig(rank=2))
-    urls = call(rest, "get_external_weights_urls", call(rest, "copy_weights", external, "tour")).urls
+    urls = call(
+        rest, "get_external_weights_urls", call(rest, "copy_weights", external, "tour")
+    ).urls
     for name, target in started.urls.items():
         target.upload(urllib.request.urlretrieve(urls[name], folder / name)[0])
     uploaded = call(rest, "external_weights_upload_finish", started.upload_id).tinker_path
@@ -130,22 +155,36 @@ def test_every_public_method_works_or_is_listed_as_not_offered(server, tmp_path)
         service = server.connect(project_id="tour")
         rest = call(service, "create_rest_client")
         for client in (service, rest):
-            assert call(client, "get_server_capabilities").supported_models[0].model_name == server.model
+            assert (
+                call(client, "get_server_capabilities").supported_models[0].model_name
+                == server.model
+            )
         trainer, paths = use_training(call, service, server.model)
         sampler = use_sampling(call, service, trainer, paths[1])
         use_listings(call, rest, trainer.model_id, paths[0])
         uploaded = use_checkpoints(call, rest, server.model, trainer.model_id, paths, tmp_path)
-        assert_same(probe_sampler(service.create_sampling_client(uploaded).result()), probe(trainer))
+        assert_same(
+            probe_sampler(service.create_sampling_client(uploaded).result()), probe(trainer)
+        )
 
         # These make no request.
-        assert all(trainer.model_id.split(":")[0] in call(each, "get_console_url") for each in (service, trainer))
-        assert not any(call(each, "get_telemetry") for each in (service, trainer, sampler, rest, admin))
+        assert all(
+            trainer.model_id.split(":")[0] in call(each, "get_console_url")
+            for each in (service, trainer)
+        )
+        assert not any(
+            call(each, "get_telemetry") for each in (service, trainer, sampler, rest, admin)
+        )
         call(sampler, "on_queue_state_change", tinker.lib.api_future_impl.QueueState.ACTIVE, None)
 
         for client in (rest, admin):
             for name in methods(client) & NOT_OFFERED.keys():
-                with pytest.raises(tinker.NotFoundError, match="not offered"):  # a 404 is never retried
+                with pytest.raises(
+                    tinker.NotFoundError, match="not offered"
+                ):  # a 404 is never retried
                     call(client, name, *NOT_OFFERED[name])
         call(service, "close", "success")
 
-    assert call.called == {f"{client.__name__}.{name}" for client in CLIENTS for name in methods(client)}
+    assert call.called == {
+        f"{client.__name__}.{name}" for client in CLIENTS for name in methods(client)
+    }

@@ -34,15 +34,21 @@ def test_losses_and_gradients_are_sums(trainer):
     norm = gradient_norm(trainer)
     twice = trainer.forward_backward([datum(), datum()], "cross_entropy")
     trainer.forward_backward([datum()], "cross_entropy")
-    assert (twice.result().metrics["loss:sum"], gradient_norm(trainer)) == pytest.approx((2 * once, 3 * norm))
+    assert (twice.result().metrics["loss:sum"], gradient_norm(trainer)) == pytest.approx(
+        (2 * once, 3 * norm)
+    )
 
 
-@pytest.mark.parametrize("loss", ["importance_sampling", "ppo", "cispo", "dro", "gspo", "stable_reinforce"])
+@pytest.mark.parametrize(
+    "loss", ["importance_sampling", "ppo", "cispo", "dro", "gspo", "stable_reinforce"]
+)
 def test_on_policy_every_rl_loss_has_the_gradient_of_weighted_cross_entropy(trainer, loss):
     advantages, logprobs = [0.0, 0.0, 1.0, -2.0, 0.5, 1.0, 1.0], probe(trainer)
     trainer.forward_backward([datum(weights=advantages)], "cross_entropy")
     expected = gradient_norm(trainer)
-    result = trainer.forward_backward([datum(weights=None, advantages=advantages, logprobs=logprobs)], loss).result()
+    result = trainer.forward_backward(
+        [datum(weights=None, advantages=advantages, logprobs=logprobs)], loss
+    ).result()
     assert_same(result.loss_fn_outputs[0]["logprobs"].data, logprobs)
     assert gradient_norm(trainer) == pytest.approx(expected, rel=1e-5)
 
@@ -94,14 +100,21 @@ def test_a_custom_loss_gets_its_own_gradient(trainer):
 def test_a_step_says_when_it_changed_nothing(trainer):
     before, step = probe(trainer), tinker.AdamParams(learning_rate=1.0)
     assert trainer.optim_step(step).result().metrics["skipped_no_gradient:sum"] == 1
-    trainer.forward_backward([datum(weights=None, advantages=[1.0] * 7, logprobs=[-900.0] * 7)], "importance_sampling")
+    trainer.forward_backward(
+        [datum(weights=None, advantages=[1.0] * 7, logprobs=[-900.0] * 7)], "importance_sampling"
+    )
     metrics = trainer.optim_step(step).result().metrics
-    assert (metrics["skipped_non_finite_gradient:sum"], math.isfinite(metrics["unclipped_grad_l2:mean"])) == (1, False)
+    assert (
+        metrics["skipped_non_finite_gradient:sum"],
+        math.isfinite(metrics["unclipped_grad_l2:mean"]),
+    ) == (1, False)
     assert_same(probe(trainer), before)
 
 
 def test_a_large_call_is_one_request_so_a_bad_last_datum_adds_no_gradient(trainer):
-    data = [datum(np.random.default_rng(index).integers(300, size=3).tolist()) for index in range(1500)]
+    data = [
+        datum(np.random.default_rng(index).integers(300, size=3).tolist()) for index in range(1500)
+    ]
     with pytest.raises(tinker.RequestFailedError, match="datum 1500: weights"):
         trainer.forward_backward([*data, datum(weights=[1.0])], "cross_entropy").result()
     metrics = trainer.optim_step(NO_STEP).result().metrics

@@ -13,7 +13,9 @@ import torch
 from tests import reference, serving, tiny
 from tests.server.sdk import PROBE, assert_same, commands, folder_of, probe, probe_sampler, train
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers|is experimental)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(tie_word_embeddings|embedding layers|is experimental)"
+)
 
 SSH_KEY = "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIHsKLqeplhpW+uObz5dvMgjz1OxfM/XXUB+VHtZ6isGN"
 
@@ -25,20 +27,26 @@ def fetch(url):
 
 
 def peft_logprobs(folder):
-    return reference.continuation_logprobs(peft.PeftModel.from_pretrained(tiny.model(), folder), PROBE[:1], PROBE[1:])
+    return reference.continuation_logprobs(
+        peft.PeftModel.from_pretrained(tiny.model(), folder), PROBE[:1], PROBE[1:]
+    )
 
 
 @pytest.fixture
 def outside(tmp_path):
     """An adapter as PEFT itself saves one, with another alpha and only some of the layers."""
-    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=6, target_modules=["q_proj", "down_proj"], init_lora_weights=False
+    )
     torch.manual_seed(1)
     peft.get_peft_model(tiny.model(), config).save_pretrained(tmp_path / "outside")
     return tmp_path / "outside"
 
 
 def upload(rest, model, folder, **config):
-    started = rest.external_weights_upload_start(model, tinker.LoraConfig(**{"rank": 4} | config), "imports").result()
+    started = rest.external_weights_upload_start(
+        model, tinker.LoraConfig(**{"rank": 4} | config), "imports"
+    ).result()
     for name, url in started.urls.items():
         url.upload(folder / name)
     return started
@@ -57,36 +65,61 @@ def test_the_sdks_command_downloads_an_adapter_without_its_optimizer(server, tra
     assert_same(peft_logprobs(folder), probe(trainer))
 
 
-def test_a_whole_model_with_a_value_head_is_listed_downloaded_and_resumed_as_one(service, rest, new_trainer):
+def test_a_whole_model_with_a_value_head_is_listed_downloaded_and_resumed_as_one(
+    service, rest, new_trainer
+):
     critic = new_trainer(rank=0, user_metadata={"role": "critic"})
     train(critic, learning_rate=1e-3)
     path = critic.save_state("whole").result().path
     loaded = service.create_training_client_from_state(path).result()
-    urls = rest.get_external_weights_urls(loaded.save_weights_external("out").result().path).result().urls
+    urls = (
+        rest.get_external_weights_urls(loaded.save_weights_external("out").result().path)
+        .result()
+        .urls
+    )
     assert set(urls) == {"model.safetensors", "value_head.safetensors", "tinsmith.json"}
     assert_same(probe(loaded), probe(critic))
-    described = rest.get_training_run(loaded.model_id).result(), rest.get_weights_info_by_tinker_path(path).result()
-    assert {(each.is_lora, each.lora_rank) for each in (*described, loaded.get_info())} == {(False, None)}
+    described = (
+        rest.get_training_run(loaded.model_id).result(),
+        rest.get_weights_info_by_tinker_path(path).result(),
+    )
+    assert {(each.is_lora, each.lora_rank) for each in (*described, loaded.get_info())} == {
+        (False, None)
+    }
 
 
-def test_a_critic_starts_from_a_policys_weights_but_not_from_its_optimizer(server, service, trainer):
+def test_a_critic_starts_from_a_policys_weights_but_not_from_its_optimizer(
+    server, service, trainer
+):
     train(trainer)
     path, role = trainer.save_state("policy").result().path, {"role": "critic"}
     critic = service.create_training_client_from_state(path, user_metadata=role).result()
     assert_same(probe(critic), probe(trainer))
-    assert (folder_of(server, critic.save_state("critic").result().path) / "value_head.safetensors").exists()
+    assert (
+        folder_of(server, critic.save_state("critic").result().path) / "value_head.safetensors"
+    ).exists()
     with pytest.raises(tinker.RequestFailedError, match="has no value head"):
         service.create_training_client_from_state_with_optimizer(path, user_metadata=role).result()
 
 
-def test_a_model_that_is_loaded_only_to_be_downloaded_shares_its_file_with_the_checkpoint(server, service, trainer):
+def test_a_model_that_is_loaded_only_to_be_downloaded_shares_its_file_with_the_checkpoint(
+    server, service, trainer
+):
     source = trainer.save_state("source").result().path
-    exported = service.create_training_client_from_state(source).result().save_weights_external("out").result().path
+    exported = (
+        service.create_training_client_from_state(source)
+        .result()
+        .save_weights_external("out")
+        .result()
+        .path
+    )
     files = [folder_of(server, path) / "adapter_model.safetensors" for path in (source, exported)]
     assert files[0].samefile(files[1])
 
 
-def test_an_encrypted_export_opens_with_any_recipients_key_and_never_on_the_server(service, rest, trainer, tmp_path):
+def test_an_encrypted_export_opens_with_any_recipients_key_and_never_on_the_server(
+    service, rest, trainer, tmp_path
+):
     train(trainer, 3)
     identities = [pyrage.x25519.Identity.generate() for _ in range(2)]
     keys = [SSH_KEY, *(str(identity.to_public()) for identity in identities)]
@@ -105,7 +138,11 @@ def test_an_encrypted_export_opens_with_any_recipients_key_and_never_on_the_serv
 
 def test_a_bad_recipient_saves_nothing_and_is_not_repeated_back(rest, trainer):
     secret = str(pyrage.x25519.Identity.generate())
-    for keys, message in [([], "1 to 10 keys"), ([SSH_KEY, secret], r"\[1\] is neither"), (["age1x"], "neither")]:
+    for keys, message in [
+        ([], "1 to 10 keys"),
+        ([SSH_KEY, secret], r"\[1\] is neither"),
+        (["age1x"], "neither"),
+    ]:
         with pytest.raises(tinker.RequestFailedError, match=message) as caught:
             trainer.save_weights_external("sealed", age_encryption_recipients=keys).result()
         assert secret not in str(caught.value)
@@ -126,7 +163,9 @@ def test_a_link_serves_ranges_of_its_own_files_until_its_checkpoint_is_deleted(r
         fetch(url)
 
 
-def test_a_copy_is_whole_has_its_own_run_and_lifetime_and_outlives_its_source(server, service, rest, trainer):
+def test_a_copy_is_whole_has_its_own_run_and_lifetime_and_outlives_its_source(
+    server, service, rest, trainer
+):
     train(trainer, 2)
     source = trainer.save_state("best", ttl_seconds=3600, user_metadata={"step": "2"}).result().path
     copy = rest.copy_weights(source, "archive").result()
@@ -134,7 +173,11 @@ def test_a_copy_is_whole_has_its_own_run_and_lifetime_and_outlives_its_source(se
 
     (run,) = rest.list_training_runs(project_id="archive").result().training_runs
     listed = run.last_checkpoint
-    assert (listed.tinker_path, listed.expires_at, listed.user_metadata) == (copy, None, {"step": "2"})
+    assert (listed.tinker_path, listed.expires_at, listed.user_metadata) == (
+        copy,
+        None,
+        {"step": "2"},
+    )
     resumed = service.create_training_client_from_state_with_optimizer(copy).result()
     for each in (trainer, resumed):
         train(each)
@@ -145,13 +188,19 @@ def test_a_copy_is_whole_has_its_own_run_and_lifetime_and_outlives_its_source(se
 
 def test_a_repeated_copy_makes_one(http, trainer):
     body = {"source_path": trainer.save_state("once").result().path}
-    paths = [http.post("copy_weights", json=body, headers={"X-Idempotency-Key": key}).json() for key in "aab"]
+    paths = [
+        http.post("copy_weights", json=body, headers={"X-Idempotency-Key": key}).json()
+        for key in "aab"
+    ]
     assert paths[0] == paths[1] != paths[2]
 
 
 def test_an_outside_adapter_is_uploaded_sampled_and_trained_on(server, service, rest, outside):
     started = upload(rest, server.model, outside)
-    path, again = (rest.external_weights_upload_finish(started.upload_id).result().tinker_path for _ in range(2))
+    path, again = (
+        rest.external_weights_upload_finish(started.upload_id).result().tinker_path
+        for _ in range(2)
+    )
     expected = peft_logprobs(outside)
     assert_same(probe_sampler(service.create_sampling_client(model_path=path).result()), expected)
     trainer = service.create_training_client_from_state(path).result()
@@ -162,7 +211,9 @@ def test_an_outside_adapter_is_uploaded_sampled_and_trained_on(server, service, 
 
 def test_an_upload_may_state_its_configs_rank_where_peft_doubled_that_of_the_experts(tmp_path):
     tiny.model("qwen3_moe").save_pretrained(tmp_path / "base")
-    config = peft.LoraConfig(r=4, target_modules=["gate_proj", "up_proj", "down_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=4, target_modules=["gate_proj", "up_proj", "down_proj"], init_lora_weights=False
+    )
     adapted = peft.get_peft_model(tiny.model("qwen3_moe"), config)
     adapted.save_pretrained(tmp_path / "outside")
     expected = reference.continuation_logprobs(adapted, PROBE[:1], PROBE[1:])
@@ -174,8 +225,12 @@ def test_an_upload_may_state_its_configs_rank_where_peft_doubled_that_of_the_exp
             return rest.external_weights_upload_finish(started.upload_id).result().tinker_path
 
         for rank in (4, 8):
-            assert_same(probe(service.create_training_client_from_state(finished(rank)).result()), expected)
-        with pytest.raises(tinker.BadRequestError, match="rank 6, but the adapter has rank 4, and 8 at its largest"):
+            assert_same(
+                probe(service.create_training_client_from_state(finished(rank)).result()), expected
+            )
+        with pytest.raises(
+            tinker.BadRequestError, match="rank 6, but the adapter has rank 4, and 8 at its largest"
+        ):
             finished(6)
 
 
@@ -187,8 +242,14 @@ def test_a_bad_upload_says_why_leaves_nothing_and_can_be_put_right(server, rest,
     before = rest.list_training_runs(limit=0).result().cursor.total_count
     refused(upload(rest, server.model, outside, rank=8), "rank 8, but the adapter has rank 4")
     refused(upload(rest, server.model, outside, train_mlp=False), "train_mlp=False")
-    refused(rest.external_weights_upload_start(server.model, tinker.LoraConfig(rank=4)).result(), "not been uploaded")
-    for shape, message in [({"hidden_size": 32}, "has shape"), ({"num_hidden_layers": 3}, r"layers\.2\.")]:
+    refused(
+        rest.external_weights_upload_start(server.model, tinker.LoraConfig(rank=4)).result(),
+        "not been uploaded",
+    )
+    for shape, message in [
+        ({"hidden_size": 32}, "has shape"),
+        ({"num_hidden_layers": 3}, r"layers\.2\."),
+    ]:
         config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
         peft.get_peft_model(tiny.model(**shape), config).save_pretrained(tmp_path / "other")
         started = upload(rest, server.model, tmp_path / "other")
@@ -199,6 +260,9 @@ def test_a_bad_upload_says_why_leaves_nothing_and_can_be_put_right(server, rest,
 
     for name, url in started.urls.items():
         url.upload(outside / name)
-    assert "/external_weights/" in rest.external_weights_upload_finish(started.upload_id).result().tinker_path
+    assert (
+        "/external_weights/"
+        in rest.external_weights_upload_finish(started.upload_id).result().tinker_path
+    )
     with pytest.raises(tinker.BadRequestError, match="not served"):
         upload(rest, "other/model", outside)

@@ -21,9 +21,12 @@ def pass_body(model_id, seq_id, weights=None):
     request = pb.ForwardBackwardRequest(model_id=model_id, seq_id=seq_id, loss_fn="cross_entropy")
     inputs = {
         "target_tokens": pb.Tensor(dtype=pb.DTYPE_INT32, dense=np.int32(PROBE[1:]).tobytes()),
-        "weights": weights or pb.Tensor(dtype=pb.DTYPE_BFLOAT16, dense=np.uint16([0x3F80] * 7).tobytes()),
+        "weights": weights
+        or pb.Tensor(dtype=pb.DTYPE_BFLOAT16, dense=np.uint16([0x3F80] * 7).tobytes()),
     }
-    request.data.add(loss_fn_inputs=inputs).model_input.add().encoded_text.tokens = np.int32(PROBE[:-1]).tobytes()
+    request.data.add(loss_fn_inputs=inputs).model_input.add().encoded_text.tokens = np.int32(
+        PROBE[:-1]
+    ).tobytes()
     return request.SerializeToString()
 
 
@@ -45,10 +48,14 @@ def test_a_pass_that_was_parsed_on_arrival_is_not_parsed_again_or_kept():
         return PassResult([], {})
 
     async def start(command):
-        await commands.start(SimpleNamespace(engine_of=lambda _: SimpleNamespace(run_pass=run_pass)), command)
+        await commands.start(
+            SimpleNamespace(engine_of=lambda _: SimpleNamespace(run_pass=run_pass)), command
+        )
 
     parsed = [pb.ForwardBackwardRequest.FromString(pass_body("a", 1))]
-    asyncio.run(start(Command(Ticket("a", 1), "a", "forward_backward", "gradient", b"not protobuf", parsed)))
+    asyncio.run(
+        start(Command(Ticket("a", 1), "a", "forward_backward", "gradient", b"not protobuf", parsed))
+    )
     assert seen == [list(PROBE[:-1])]
     assert not parsed
 
@@ -61,13 +68,17 @@ def test_a_repeated_request_gets_the_first_reply_and_is_applied_once(http, new_t
     expected, repeated = new_trainer(), new_trainer()
     norm = train(expected)["unclipped_grad_l2:mean"]
     step = {"model_id": repeated.model_id, "seq_id": 102, "adam_params": {"learning_rate": 1e-2}}
-    passes = [http.post("forward_backward", content=pass_body(repeated.model_id, 100)) for _ in range(2)]
+    passes = [
+        http.post("forward_backward", content=pass_body(repeated.model_id, 100)) for _ in range(2)
+    ]
     steps = [http.post("optim_step", json=step)]
     http.post("forward_backward", content=pass_body(repeated.model_id, 103))
     steps.append(http.post("optim_step", json=step))
 
     assert (passes[0].json(), steps[0].json()) == (passes[1].json(), steps[1].json())
-    assert [result(http, each)["metrics"]["unclipped_grad_l2:mean"] for each in steps] == pytest.approx([norm, norm])
+    assert [
+        result(http, each)["metrics"]["unclipped_grad_l2:mean"] for each in steps
+    ] == pytest.approx([norm, norm])
     assert_same(probe(repeated), probe(expected))
 
 
@@ -85,7 +96,10 @@ def test_a_repeat_is_not_applied_even_after_its_reply_is_forgotten():
 
 
 def test_a_repeated_create_session_makes_one_session(http):
-    ids = [http.post("create_session", json={}, headers={"X-Idempotency-Key": key}).json() for key in "aab"]
+    ids = [
+        http.post("create_session", json={}, headers={"X-Idempotency-Key": key}).json()
+        for key in "aab"
+    ]
     assert ids[0] == ids[1] != ids[2]
 
 
@@ -94,7 +108,10 @@ def test_a_repeated_create_session_makes_one_session(http):
     [
         (pb.Tensor(dtype=pb.DTYPE_FLOAT32, dense=b"12345"), "5 bytes"),
         (pb.Tensor(dense=b"1234"), "unknown dtype"),
-        (pb.Tensor(dtype=pb.DTYPE_FLOAT32, dense=b"1234", shape=[7]), "1 entries and the shape [7]"),
+        (
+            pb.Tensor(dtype=pb.DTYPE_FLOAT32, dense=b"1234", shape=[7]),
+            "1 entries and the shape [7]",
+        ),
         (sparse([7, 10**12], [0] * 8, []), "at most"),
         (sparse([2, 2], [0, 2, 1], [0]), "row indices"),
         (sparse([1, 2], [0, 1], [2]), "column indices"),
@@ -102,7 +119,9 @@ def test_a_repeated_create_session_makes_one_session(http):
     ],
 )
 def test_a_broken_tensor_is_a_user_error(http, trainer, weights, message):
-    reply = result(http, http.post("forward_backward", content=pass_body(trainer.model_id, 1, weights)))
+    reply = result(
+        http, http.post("forward_backward", content=pass_body(trainer.model_id, 1, weights))
+    )
     assert reply["category"] == "user"
     assert all(part in reply["error"] for part in ("datum 0", "weights", message))
 
@@ -124,19 +143,30 @@ def test_a_broken_tensor_is_a_user_error(http, trainer, weights, message):
         ("create_session", {"json": {}, "headers": {"X-API-Key": "wrong"}}, 401, "tml-"),
     ],
 )
-def test_a_refusal_has_a_status_that_the_sdk_does_not_repeat(http, route, arguments, status, message):
+def test_a_refusal_has_a_status_that_the_sdk_does_not_repeat(
+    http, route, arguments, status, message
+):
     if "json" in arguments:
         session = http.post("create_session", json={}).json()["session_id"]
-        arguments = arguments | {"json": json.loads(json.dumps(arguments["json"]).replace("SESSION", session))}
+        arguments = arguments | {
+            "json": json.loads(json.dumps(arguments["json"]).replace("SESSION", session))
+        }
     response = http.post(route, **arguments)
     assert (response.status_code, message in response.json()["detail"]) == (status, True)
 
 
 def test_a_sample_can_be_cancelled(http, server):
     prompt, params = {"chunks": [{"tokens": [1]}]}, {"max_tokens": 500, "stop": []}
-    body = {"base_model": server.model, "prompt": prompt, "sampling_params": params, "num_samples": 1000}
+    body = {
+        "base_model": server.model,
+        "prompt": prompt,
+        "sampling_params": params,
+        "num_samples": 1000,
+    }
     accepted = http.post("asample", json=body)
-    http.post("cancel_future", json={"request_id": accepted.json()["request_id"]}).raise_for_status()
+    http.post(
+        "cancel_future", json={"request_id": accepted.json()["request_id"]}
+    ).raise_for_status()
     assert "cancelled" in result(http, accepted)["error"]
 
 
@@ -144,7 +174,11 @@ def test_finishing_a_session_stops_its_samples(http, server):
     session = http.post("create_session", json={}).json()["session_id"]
     opening = {"session_id": session, "sampling_session_seq_id": 0, "base_model": server.model}
     sampler = http.post("create_sampling_session", json=opening).json()["sampling_session_id"]
-    body = {"sampling_session_id": sampler, "prompt": {"chunks": [{"tokens": [1]}]}, "sampling_params": {"stop": []}}
+    body = {
+        "sampling_session_id": sampler,
+        "prompt": {"chunks": [{"tokens": [1]}]},
+        "sampling_params": {"stop": []},
+    }
     accepted = http.post("asample", json=body | {"num_samples": 1000})
     http.post(f"sessions/{session}/finish")
     assert "not known" in result(http, accepted)["detail"]
@@ -153,14 +187,22 @@ def test_finishing_a_session_stops_its_samples(http, server):
 def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
     async def run():
         futures, works = Futures(), [asyncio.Future() for _ in range(4)]
-        scopes = [("s:sample:0", "sample"), ("s:sample:1", "sample"), ("t:sample:0", "sample"), ("s:train:0", "update")]
+        scopes = [
+            ("s:sample:0", "sample"),
+            ("s:sample:1", "sample"),
+            ("t:sample:0", "sample"),
+            ("s:train:0", "update"),
+        ]
         for (scope, kind), work in zip(scopes, works, strict=True):
             futures.add(Ticket(scope, 1), work, kind)
         poll = asyncio.create_task(futures.wait("s:sample:1:1", 60))
         await asyncio.sleep(0.01)
         futures.drop_samples("s", even_if_polled=False)
         await asyncio.sleep(0.01)
-        assert ([work.cancelled() for work in works], poll.done()) == ([True, False, False, False], False)
+        assert ([work.cancelled() for work in works], poll.done()) == (
+            [True, False, False, False],
+            False,
+        )
 
     asyncio.run(run())
 
@@ -170,5 +212,10 @@ def test_finishing_a_session_unloads_its_models_and_keeps_its_checkpoints(http, 
         trainer = short_lived.create_lora_training_client(server.model).result()
         path = trainer.save_state("kept").result().path
     assert http.post("get_info", json={"model_id": trainer.model_id}).status_code == 404
-    assert http.post("session_heartbeat", json={"session_id": trainer.model_id.split(":")[0]}).status_code == 410
+    assert (
+        http.post(
+            "session_heartbeat", json={"session_id": trainer.model_id.split(":")[0]}
+        ).status_code
+        == 410
+    )
     assert service.create_training_client_from_state(path).result().get_info().lora_rank == 32

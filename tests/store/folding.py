@@ -37,10 +37,16 @@ def random_factors(model, rank, wanted=lambda name: True):
         elif name.endswith(".experts"):
             for leaf in ("gate_up_proj", "down_proj"):
                 stack = getattr(module, leaf)
-                shapes[f"{name}.{leaf}"] = tuple((stack.mT if module.is_transposed else stack).shape)
+                shapes[f"{name}.{leaf}"] = tuple(
+                    (stack.mT if module.is_transposed else stack).shape
+                )
     rng, tensors = np.random.default_rng(0), {}
     for name in filter(wanted, shapes):
         *experts, outputs, inputs = shapes[name]
-        tensors[f"{name}.lora_A.weight"] = rng.normal(0, 0.05, (*experts, rank, inputs)).astype(np.float32)
-        tensors[f"{name}.lora_B.weight"] = rng.normal(0, 0.05, (*experts, outputs, rank)).astype(np.float32)
+        tensors[f"{name}.lora_A.weight"] = rng.normal(0, 0.05, (*experts, rank, inputs)).astype(
+            np.float32
+        )
+        tensors[f"{name}.lora_B.weight"] = rng.normal(0, 0.05, (*experts, outputs, rank)).astype(
+            np.float32
+        )
     return tensors

@@ -16,7 +16,9 @@ NAME = "layer.lora_A.weight"
 
 
 def state(value, columns=3):
-    weights, first, second = ({NAME: np.full((2, columns), value + offset, np.float32)} for offset in range(3))
+    weights, first, second = (
+        {NAME: np.full((2, columns), value + offset, np.float32)} for offset in range(3)
+    )
     return ModelState(Weights(SPEC, weights), OptimizerState(7, first, second))
 
 

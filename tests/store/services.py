@@ -1,4 +1,6 @@
-"""A real PostgreSQL and a real S3 server, each started on loopback from programs that are installed."""
+"""A real PostgreSQL and a real S3 server, each started on loopback from programs that are
+installed.
+"""
 
 import contextlib
 import glob
@@ -15,20 +17,27 @@ from pathlib import Path
 
 import pytest
 
+from tests.paths import ROOT
+
 PASSWORD = "tin-and-copper"
-LOCAL_PROGRAMS = Path(__file__).parents[2] / ".venv" / "services" / "bin"
+LOCAL_PROGRAMS = ROOT / ".venv" / "services" / "bin"
 
 
 def find_program(name, package):
     folders = [os.environ["PATH"], str(LOCAL_PROGRAMS), *glob.glob("/usr/lib/postgresql/*/bin")]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return Path(found).resolve()
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs `{name}`, from {package}")
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(
+        f"needs `{name}`, from {package}"
+    )
 
 
 def free_ports(count):
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(count)
+        ]
 
 
 def wait_for(attempt, process, log):
@@ -43,20 +52,29 @@ def wait_for(attempt, process, log):
 class Postgres:
     def __init__(self):
         self._programs = find_program("initdb", "PostgreSQL").parent
-        self._folder = Path(tempfile.mkdtemp())  # PostgreSQL will not run as root, and pytest's folders are private
+        self._folder = Path(
+            tempfile.mkdtemp()
+        )  # PostgreSQL will not run as root, and pytest's folders are private
         self._as_user = {"cwd": self._folder} | ({"user": "nobody"} if os.geteuid() == 0 else {})
         (self.port,) = free_ports(1)
         (self._folder / "password").write_text(PASSWORD)
         if "user" in self._as_user:
             shutil.chown(self._folder, "nobody")
         flags = "-D data -U smith --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
-        subprocess.run([self._programs / "initdb", *flags.split()], check=True, capture_output=True, **self._as_user)
+        subprocess.run(
+            [self._programs / "initdb", *flags.split()],
+            check=True,
+            capture_output=True,
+            **self._as_user,
+        )
         self.start()
 
     def start(self):
         flags = f"-D data -h 127.0.0.1 -p {self.port} -F -c unix_socket_directories="
         with (self._folder / "log").open("a") as log:
-            self._process = subprocess.Popen([self._programs / "postgres", *flags.split()], stderr=log, **self._as_user)
+            self._process = subprocess.Popen(
+                [self._programs / "postgres", *flags.split()], stderr=log, **self._as_user
+            )
         wait_for(lambda: self.execute("SELECT 1"), self._process, self._folder / "log")
 
     def stop(self):
@@ -100,24 +118,48 @@ class S3:
             "AWS_SHARED_CREDENTIALS_FILE": str(folder / "none"),
         }
         keys = [{"accessKey": "smith", "secretKey": PASSWORD}]
-        identity = {"name": "smith", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
+        identity = {
+            "name": "smith",
+            "credentials": keys,
+            "actions": ["Admin", "Read", "Write", "List"],
+        }
         (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
-        names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+        names = [
+            f"{part}.port{kind}"
+            for part in ("s3", "master", "volume", "filer")
+            for kind in ("", ".grpc")
+        ]
         flags = [
             *(f"-{name}={port}" for name, port in zip(names, ports, strict=True)),
             *("-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
-            *("-s3", "-s3.port.iceberg=0", "-s3.config=keys.json", "-filer.localSocket=filer", "-s3.localSocket=s3"),
+            *(
+                "-s3",
+                "-s3.port.iceberg=0",
+                "-s3.config=keys.json",
+                "-filer.localSocket=filer",
+                "-s3.localSocket=s3",
+            ),
             *("-master.volumeSizeLimitMB=256", "-volume.max=100", "-volume.minFreeSpace=100MiB"),
         ]
         with (folder / "log").open("w") as log:
-            self._process = subprocess.Popen([weed, "server", *flags], cwd=folder, stdout=log, stderr=log, env={})
+            self._process = subprocess.Popen(
+                [weed, "server", *flags], cwd=folder, stdout=log, stderr=log, env={}
+            )
         try:
             with pytest.MonkeyPatch.context() as patch:
                 self.point_at(patch)
                 config = botocore.config.Config(retries={"total_max_attempts": 1})
-                self.client = botocore.session.get_session().create_client("s3", "us-east-1", config=config)
-            wait_for(lambda: self.client.create_bucket(Bucket="runs"), self._process, folder / "log")
-            wait_for(lambda: self.client.put_object(Bucket="runs", Key="up", Body=b"1"), self._process, folder / "log")
+                self.client = botocore.session.get_session().create_client(
+                    "s3", "us-east-1", config=config
+                )
+            wait_for(
+                lambda: self.client.create_bucket(Bucket="runs"), self._process, folder / "log"
+            )
+            wait_for(
+                lambda: self.client.put_object(Bucket="runs", Key="up", Body=b"1"),
+                self._process,
+                folder / "log",
+            )
         except BaseException:
             self.close()
             raise
@@ -132,7 +174,9 @@ class S3:
     def keys(self, base):
         prefix = base.removeprefix("s3://runs/") + "/"
         listed = self.client.list_objects_v2(Bucket="runs", Prefix=prefix).get("Contents", [])
-        return sorted(each["Key"].removeprefix(prefix) for each in listed if not each["Key"].endswith("/"))
+        return sorted(
+            each["Key"].removeprefix(prefix) for each in listed if not each["Key"].endswith("/")
+        )
 
     def close(self):
         self._process.kill()

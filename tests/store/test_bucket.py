@@ -18,13 +18,20 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import ModelState, Weights
 from tinsmith.store import Store
 
-FILES = ["adapter_config.json", "adapter_model.safetensors", "optimizer.safetensors", "tinsmith.json"]
+FILES = [
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "optimizer.safetensors",
+    "tinsmith.json",
+]
 ID = "a" * 32
 
 
 @pytest.fixture
 def relay(s3, bucket, monkeypatch):
-    """Stands between the store and S3, and refuses the requests for which `relay.refuses(method, path)` is true."""
+    """Stands between the store and S3, and refuses the requests for which `relay.refuses(method,
+    path)` is true.
+    """
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self):
@@ -51,7 +58,9 @@ def relay(s3, bucket, monkeypatch):
         server.shutdown()
 
 
-def test_a_checkpoint_is_kept_replaced_and_expired_in_the_bucket_alone(s3, bucket, tmp_path, caplog):
+def test_a_checkpoint_is_kept_replaced_and_expired_in_the_bucket_alone(
+    s3, bucket, tmp_path, caplog
+):
     clock = [1000.0]
     with store_with_run(tmp_path, checkpoints_base=bucket) as store:
         save(store, 10, id=ID)
@@ -71,7 +80,9 @@ def test_a_file_of_many_parts_comes_back_whole_and_is_never_whole_in_memory(buck
     async def run(store):
         await store.save(PATH, "base", ModelState(Weights(SPEC, {NAME: array})), SaveOptions())
         async with store.hold(PATH) as held, store.open(held, optimizer=False) as opened:
-            streamed = sum([len(chunk) async for chunk in store.stream(held, FILES[1], 0, array.nbytes)])
+            streamed = sum(
+                [len(chunk) async for chunk in store.stream(held, FILES[1], 0, array.nbytes)]
+            )
             return streamed, tracemalloc.get_traced_memory()[1], await opened.state()
 
     with store_with_run(tmp_path, checkpoints_base=bucket) as store:
@@ -88,7 +99,9 @@ def test_a_failed_upload_leaves_nothing_and_keeps_the_old_checkpoint(s3, bucket,
     with store_with_run(tmp_path, checkpoints_base=bucket) as store:
         save(store, 10, id=ID)
         relay.refuses = lambda method, path: "optimizer" in path and "partNumber=2" in path
-        with pytest.raises(UserError, match=f"^the server could not write {PATH}: the bucket refused the [^/]*$"):
+        with pytest.raises(
+            UserError, match=f"^the server could not write {PATH}: the bucket refused the [^/]*$"
+        ):
             save(store, 20, columns=2**20, overwrite=True)
         assert loaded_value(store) == 10
     assert s3.keys(bucket) == [f"{ID}/{name}" for name in FILES]
@@ -96,7 +109,9 @@ def test_a_failed_upload_leaves_nothing_and_keeps_the_old_checkpoint(s3, bucket,
 
 
 @pytest.mark.parametrize("restart", [False, True])
-def test_files_that_an_outage_left_go_at_the_next_sweep_or_start(s3, bucket, relay, tmp_path, restart):
+def test_files_that_an_outage_left_go_at_the_next_sweep_or_start(
+    s3, bucket, relay, tmp_path, restart
+):
     with store_with_run(tmp_path, checkpoints_base=bucket) as store:
         save(store, 10)
         relay.refuses = lambda method, path: True
@@ -115,11 +130,17 @@ def test_files_that_an_outage_left_go_at_the_next_sweep_or_start(s3, bucket, rel
     assert (s3.keys(bucket), list((tmp_path / "unfinished").iterdir())) == ([], [])
 
 
-def test_unknown_files_are_named_and_kept_until_a_repeated_save_replaces_them(s3, bucket, tmp_path, caplog):
+def test_unknown_files_are_named_and_kept_until_a_repeated_save_replaces_them(
+    s3, bucket, tmp_path, caplog
+):
     for key in (f"{ID}/stale", "notes/today"):
-        s3.client.put_object(Bucket="runs", Key=f"{bucket.removeprefix('s3://runs/')}/{key}", Body=b"text")
+        s3.client.put_object(
+            Bucket="runs", Key=f"{bucket.removeprefix('s3://runs/')}/{key}", Body=b"text"
+        )
     with store_with_run(tmp_path, checkpoints_base=bucket) as store:
-        assert caplog.messages == [f"{bucket}/{ID} is not in the database. Delete it if you do not need it."]
+        assert caplog.messages == [
+            f"{bucket}/{ID} is not in the database. Delete it if you do not need it."
+        ]
         assert len(s3.keys(bucket)) == 2
         save(store, 10, id=ID)
     assert s3.keys(bucket) == [*(f"{ID}/{name}" for name in FILES), "notes/today"]
@@ -155,14 +176,20 @@ def test_a_profile_supplies_the_keys(s3, bucket, tmp_path, monkeypatch):
     ("base", "changes", "message"),
     [
         ("s3://absent/x", {}, "the bucket does not exist"),
-        ("s3://runs", {"AWS_SECRET_ACCESS_KEY": f"{PASSWORD}2"}, "refused the server's credentials.*SignatureDoesNot"),
+        (
+            "s3://runs",
+            {"AWS_SECRET_ACCESS_KEY": f"{PASSWORD}2"},
+            "refused the server's credentials.*SignatureDoesNot",
+        ),
         ("s3://runs", {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}, "cannot be reached"),
         (f"s3://smith:{PASSWORD}@runs", {}, "no keys or options"),
         ("ftp://runs", {}, "must be a folder, or s3://"),
         ("", {}, "must be a folder"),
     ],
 )
-def test_a_bucket_that_cannot_be_used_is_refused_at_the_start(bucket, tmp_path, monkeypatch, base, changes, message):
+def test_a_bucket_that_cannot_be_used_is_refused_at_the_start(
+    bucket, tmp_path, monkeypatch, base, changes, message
+):
     for name, value in changes.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=message) as caught:

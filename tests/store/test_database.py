@@ -53,9 +53,16 @@ def test_a_database_of_another_program_is_left_alone(tmp_path, database_url):
 
 def test_a_database_has_one_server_and_any_number_of_commands(tmp_path, database_url):
     with store_with_run(tmp_path / "first", database_url=database_url):
-        assert re.search("another server.*--database-url", refusal(tmp_path / "second", database_url))
+        assert re.search(
+            "another server.*--database-url", refusal(tmp_path / "second", database_url)
+        )
         with contextlib.closing(Database(tmp_path / "first", database_url)) as beside:
-            assert beside.transact_now(lambda connection: connection.scalar(sa.select(tables.runs.c.id))) == "run"
+            assert (
+                beside.transact_now(
+                    lambda connection: connection.scalar(sa.select(tables.runs.c.id))
+                )
+                == "run"
+            )
     Store(tmp_path / "second", database_url=database_url).close()
 
 
@@ -67,10 +74,19 @@ def test_any_text_and_any_integer_come_back_as_they_were(tmp_path, database_url)
             await records.add_run(text, text, text, SPEC, metadata)
             await records.finish_session(text, text, text)
         for text in ODD:
-            session, ((found,), total) = await records.session(text), await records.runs("local", 2**40, 0, text)
+            session, ((found,), total) = (
+                await records.session(text),
+                await records.runs("local", 2**40, 0, text),
+            )
             assert session.metadata == found.metadata == {text: [text, 2**70, 1e300, None]}
             assert (await records.owner(text), await records.owner(text * 2)) == ("local", None)
-            assert (session.project, session.finish_detail, found.id, found.spec, total) == (text, text, text, SPEC, 1)
+            assert (session.project, session.finish_detail, found.id, found.spec, total) == (
+                text,
+                text,
+                text,
+                SPEC,
+                1,
+            )
             with pytest.raises(NotFoundError):
                 await records.run(text * 2)
         assert await records.runs("local", 1, 2**40, None) == ([], len(ODD) + 1)
@@ -112,7 +128,10 @@ def test_a_refusal_says_why_and_never_shows_the_password(tmp_path, postgres, mon
 
 def test_a_server_waits_out_a_restart_of_postgres_and_takes_its_lock_again(tmp_path, postgres):
     url = postgres.new_database()
-    with store_with_run(tmp_path / "first", database_url=url) as store, ThreadPoolExecutor() as threads:
+    with (
+        store_with_run(tmp_path / "first", database_url=url) as store,
+        ThreadPoolExecutor() as threads,
+    ):
         postgres.stop()
         saving = threads.submit(save, store, 10)
         postgres.start()
@@ -121,13 +140,17 @@ def test_a_server_waits_out_a_restart_of_postgres_and_takes_its_lock_again(tmp_p
         assert "another server" in refusal(tmp_path / "second", url)
 
 
-def test_a_long_outage_fails_requests_clearly_and_then_passes(tmp_path, postgres, monkeypatch, caplog):
+def test_a_long_outage_fails_requests_clearly_and_then_passes(
+    tmp_path, postgres, monkeypatch, caplog
+):
     monkeypatch.setattr(database, "_PATIENCE_SECONDS", 0)
     url = postgres.new_database()
     with store_with_run(tmp_path / "first", database_url=url) as store:
         postgres.stop()
         try:
-            with pytest.raises(UserError, match=r"^the server could not use its database: it cannot be reached$"):
+            with pytest.raises(
+                UserError, match=r"^the server could not use its database: it cannot be reached$"
+            ):
                 save(store, 10)
         finally:
             postgres.start()
@@ -146,4 +169,7 @@ def test_the_documented_script_moves_sqlite_to_postgres(tmp_path, postgres, monk
     monkeypatch.setattr(sys, "argv", ["move.py", str(tmp_path), url])
     exec(pages.script("storage"), {})
     with contextlib.closing(Store(tmp_path, database_url=url)) as moved:
-        assert (loaded_value(moved), asyncio.run(moved.find(PATH)).metadata) == (10, {"note": ODD[0]})
+        assert (loaded_value(moved), asyncio.run(moved.find(PATH)).metadata) == (
+            10,
+            {"note": ODD[0]},
+        )

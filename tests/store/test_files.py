@@ -21,7 +21,9 @@ WHOLE = {"model.norm.weight": (5,), "model.experts.down_proj": (3, 5, 4), "model
 
 def stacks(*leaves):
     shapes = {"A": (3, 2, 5), "B": (3, 7, 2)}
-    return {f"mlp.experts.{leaf}.lora_{side}.weight": shapes[side] for leaf in leaves for side in shapes}
+    return {
+        f"mlp.experts.{leaf}.lora_{side}.weight": shapes[side] for leaf in leaves for side in shapes
+    }
 
 
 def inside(prefix, shapes):
@@ -30,12 +32,22 @@ def inside(prefix, shapes):
 
 def random_state(spec, shapes):
     rng = np.random.default_rng(0)
-    parts = [{name: rng.random(shape[::-1], np.float32).T for name, shape in shapes.items()} for _ in range(4)]
-    return ModelState(Weights(spec, parts[0], text_names=True), OptimizerState(3, parts[1], parts[2]), parts[3])
+    parts = [
+        {name: rng.random(shape[::-1], np.float32).T for name, shape in shapes.items()}
+        for _ in range(4)
+    ]
+    return ModelState(
+        Weights(spec, parts[0], text_names=True), OptimizerState(3, parts[1], parts[2]), parts[3]
+    )
 
 
 def parts(state):
-    return state.weights.tensors, state.optimizer.exp_avg, state.optimizer.exp_avg_sq, state.gradient
+    return (
+        state.weights.tensors,
+        state.optimizer.exp_avg,
+        state.optimizer.exp_avg_sq,
+        state.gradient,
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,23 +59,38 @@ def parts(state):
         (ModelSpec(2), LINEAR | stacks("gate_up_proj", "down_proj"), 2),
         (ModelSpec(2), stacks("up_proj", "down_proj"), 2),
         (ModelSpec(2), stacks("gate_up_proj"), 2),
-        (ModelSpec(2), inside("model.language_model.", LINEAR | stacks("gate_up_proj", "down_proj")), 3),
-        (ModelSpec(2, value_head=True), inside("model.language_model.", LINEAR) | LINEAR | VALUE, 3),
+        (
+            ModelSpec(2),
+            inside("model.language_model.", LINEAR | stacks("gate_up_proj", "down_proj")),
+            3,
+        ),
+        (
+            ModelSpec(2, value_head=True),
+            inside("model.language_model.", LINEAR) | LINEAR | VALUE,
+            3,
+        ),
         (ModelSpec(2), inside("model.language_model.", LINEAR) | inside("model.", LINEAR), 1),
         (ModelSpec(0), inside("model.language_model.", WHOLE), 2),
         (ModelSpec(0), WHOLE, 2),
         (ModelSpec(0, value_head=True), WHOLE | VALUE, 2),
     ],
 )
-def test_every_kind_of_state_comes_back_under_the_oldest_version_that_describes_it(tmp_path, spec, shapes, version):
+def test_every_kind_of_state_comes_back_under_the_oldest_version_that_describes_it(
+    tmp_path, spec, shapes, version
+):
     state = random_state(spec, shapes)
     write_checkpoint(tmp_path / "saved", "base", state)
     loaded = read_checkpoint(tmp_path / "saved", optimizer=True)
     np.testing.assert_equal(parts(loaded), parts(state))
     assert {name: array.shape for name, array in loaded.weights.tensors.items()} == shapes
-    assert all(array.flags.c_contiguous and array.flags.writeable for array in loaded.weights.tensors.values())
+    assert all(
+        array.flags.c_contiguous and array.flags.writeable
+        for array in loaded.weights.tensors.values()
+    )
     assert (loaded.weights.spec, loaded.optimizer.steps) == (spec, 3)
-    assert json.loads((tmp_path / "saved" / "tinsmith.json").read_text())["format_version"] == version
+    assert (
+        json.loads((tmp_path / "saved" / "tinsmith.json").read_text())["format_version"] == version
+    )
 
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|no parameter was matched)")
@@ -90,7 +117,11 @@ def test_peft_loads_the_folder_and_adapts_just_what_we_do(tmp_path, family, part
 
 
 def test_a_state_is_not_copied_to_be_written_or_read(tmp_path):
-    shapes = {name.replace("mlp", str(layer)): (8, 64, 64) for layer in range(16) for name in stacks("down_proj")}
+    shapes = {
+        name.replace("mlp", str(layer)): (8, 64, 64)
+        for layer in range(16)
+        for name in stacks("down_proj")
+    }
     state = random_state(ModelSpec(64), shapes)
     size = sum(array.nbytes for part in parts(state) for array in part.values())
     tracemalloc.start()

@@ -37,7 +37,9 @@ def make(source, family="llama", dtype=torch.float32, **settings):
         if "lora_" in name:
             parameter.data = (torch.randn_like(parameter) / 8).to(dtype).float()
     adapted.save_pretrained(source)
-    edit_tensors(source, lambda tensors: {name: tensor.to(dtype) for name, tensor in tensors.items()})
+    edit_tensors(
+        source, lambda tensors: {name: tensor.to(dtype) for name, tensor in tensors.items()}
+    )
     return folding.logprobs(adapted)
 
 
@@ -107,10 +109,16 @@ def test_hosted_tinkers_name_for_the_head_is_understood(source):
     expected = make(source, target_modules=["up_proj", "lm_head"])
     edit_tensors(
         source,
-        lambda tensors: {k.replace("lm_head", "model.unembed_tokens"): tensors[k] for k in tensors if "lora" in k},
+        lambda tensors: {
+            k.replace("lm_head", "model.unembed_tokens"): tensors[k] for k in tensors if "lora" in k
+        },
     )
     weights = imported(source)
-    assert (weights.spec.train_attn, weights.spec.train_mlp, weights.spec.train_unembed) == (False, True, True)
+    assert (weights.spec.train_attn, weights.spec.train_mlp, weights.spec.train_unembed) == (
+        False,
+        True,
+        True,
+    )
     actual = folding.logprobs(folding.folded(tiny.model("llama"), weights))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
@@ -157,14 +165,20 @@ def test_a_vision_models_adapter_is_read_under_either_naming_and_without_its_idl
     adapted = trained_on_text(made_with.from_pretrained(vision_models / name), targets)
     adapted.save_pretrained(source)
     weights = imported(source, layers_of(served_with.from_pretrained(vision_models / name)))
-    actual = folding.logprobs(folding.folded(served_with.from_pretrained(vision_models / name), weights))
+    actual = folding.logprobs(
+        folding.folded(served_with.from_pretrained(vision_models / name), weights)
+    )
     np.testing.assert_allclose(actual, folding.logprobs(adapted), rtol=0, atol=1e-4)
 
 
 def test_a_trained_tower_is_refused_by_name_and_so_is_an_idle_one_alone(source, vision_models):
     base = layers_of(SEEING.from_pretrained(vision_models / "smolvlm"))
-    trained_on_text(SEEING.from_pretrained(vision_models / "smolvlm"), ["q_proj"]).save_pretrained(source)
-    edit_tensors(source, lambda tensors: {name: tensors[name] for name in tensors if "vision_model" in name})
+    trained_on_text(SEEING.from_pretrained(vision_models / "smolvlm"), ["q_proj"]).save_pretrained(
+        source
+    )
+    edit_tensors(
+        source, lambda tensors: {name: tensors[name] for name in tensors if "vision_model" in name}
+    )
     refused(source, "adapts no layer that LoRA reaches", base)
     edit_tensors(source, lambda tensors: {name: tensor + 1e-6 for name, tensor in tensors.items()})
     refused(source, r"changes 'model\.vision_model\.encoder\.layers\.0\.self_attn\.q_proj'", base)
@@ -174,7 +188,10 @@ def test_a_layer_under_both_namings_is_refused(source):
     make(source)
     edit_tensors(
         source,
-        lambda tensors: tensors | {k.replace("layers", "language_model.layers"): 2 * tensors[k] for k in tensors},
+        lambda tensors: (
+            tensors
+            | {k.replace("layers", "language_model.layers"): 2 * tensors[k] for k in tensors}
+        ),
     )
     refused(source, "q_proj' twice")
 
@@ -182,7 +199,9 @@ def test_a_layer_under_both_namings_is_refused(source):
 @pytest.mark.parametrize("served", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("parameter", ["weight", "bias"])
-def test_the_copy_of_the_head_may_differ_from_the_base_models_by_rounding_alone(source, parameter, saved, served):
+def test_the_copy_of_the_head_may_differ_from_the_base_models_by_rounding_alone(
+    source, parameter, saved, served
+):
     make(source, "phi", saved, target_modules=["lm_head"])
     assert imported(source, layers("phi", served)).modules == {"lm_head"}
     shutil.rmtree(source.with_name("imported"))
@@ -193,7 +212,11 @@ def test_the_copy_of_the_head_may_differ_from_the_base_models_by_rounding_alone(
         return tensors
 
     edit_tensors(source, nudged)
-    refused(source, f"lm_head.base_layer.{parameter}' differs from this base model's", layers("phi", served))
+    refused(
+        source,
+        f"lm_head.base_layer.{parameter}' differs from this base model's",
+        layers("phi", served),
+    )
 
 
 @pytest.mark.parametrize(
@@ -236,7 +259,10 @@ def test_a_wrong_config_is_refused(source, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({f"{Q}.lora_B.weight": torch.full((64, 4), torch.nan)}, "q_proj.lora_B.weight' holds a NaN"),
+        (
+            {f"{Q}.lora_B.weight": torch.full((64, 4), torch.nan)},
+            "q_proj.lora_B.weight' holds a NaN",
+        ),
         ({f"{Q}.lora_B.weight": torch.ones(64, 4, dtype=torch.int8)}, "is of type I8"),
         ({f"{Q}.lora_B.weight": torch.ones(64)}, r"has shape \(64,\)"),
         ({f"{Q}2.lora_B.weight": torch.ones(64, 4)}, "lacks.*q_proj2.lora_A"),

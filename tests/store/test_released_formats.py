@@ -1,4 +1,6 @@
-"""Data folders as each release wrote them, spelled out so that no change to the writer can change them too."""
+"""Data folders as each release wrote them, spelled out so that no change to the writer can change
+them too.
+"""
 
 import asyncio
 import contextlib
@@ -38,11 +40,18 @@ def test_every_revision_of_the_database_has_its_fixture():
 
 @pytest.mark.parametrize("revision", sorted(int(file.stem) for file in RELEASED.glob("*.sql")))
 def test_each_revision_opens_whole_with_a_checkpoint_of_format_1(tmp_path, database_url, revision):
-    folder, name, array = tmp_path / "checkpoints" / "abc", "lm_head.lora_A.weight", np.float32([[1], [2]])
+    folder, name, array = (
+        tmp_path / "checkpoints" / "abc",
+        "lm_head.lora_A.weight",
+        np.float32([[1], [2]]),
+    )
     folder.mkdir(parents=True)
     (folder / "tinsmith.json").write_text(MANIFEST_1)
     save_file({f"base_model.model.{name}": array}, folder / "adapter_model.safetensors")
-    save_file({f"exp_avg.{name}": 10 * array, f"exp_avg_sq.{name}": 100 * array}, folder / "optimizer.safetensors")
+    save_file(
+        {f"exp_avg.{name}": 10 * array, f"exp_avg_sq.{name}": 100 * array},
+        folder / "optimizer.safetensors",
+    )
     with connect(database_url) as connection:
         for statement in (RELEASED / f"{revision:04}.sql").read_text().split(";")[:-1]:
             connection.exec_driver_sql(statement)
@@ -50,13 +59,28 @@ def test_each_revision_opens_whole_with_a_checkpoint_of_format_1(tmp_path, datab
     owner = "ada" if revision >= 3 else "local"
     with contextlib.closing(Store(tmp_path, database_url=database_url)) as store:
         found = asyncio.run(store.find(CheckpointPath.parse("tinker://s:train:0/weights/best")))
-        state, session = asyncio.run(store.read(found, optimizer=True)), asyncio.run(store.records.session("s"))
+        state, session = (
+            asyncio.run(store.read(found, optimizer=True)),
+            asyncio.run(store.records.session("s")),
+        )
         (run,), _ = asyncio.run(store.records.runs(owner, 10, 0, "p"))
         _, samplers = asyncio.run(store.records.made_by("s"))
-    assert (session.display_name, session.finished, session.owner, run.metadata) == ("café", True, owner, {"a": "b"})
-    assert (found.base_model, found.project, found.size_bytes, found.encrypted) == ("org/base", "p", 5 * 10**9, False)
+    assert (session.display_name, session.finished, session.owner, run.metadata) == (
+        "café",
+        True,
+        owner,
+        {"a": "b"},
+    )
+    assert (found.base_model, found.project, found.size_bytes, found.encrypted) == (
+        "org/base",
+        "p",
+        5 * 10**9,
+        False,
+    )
     since_2 = found.public, run.last_request_at, session.finish_reason, samplers
-    assert since_2 == ((True, 4, "success", ["s:sample:0"]) if revision >= 2 else (False, 2, None, []))
+    assert since_2 == (
+        (True, 4, "success", ["s:sample:0"]) if revision >= 2 else (False, 2, None, [])
+    )
     assert found.spec == state.weights.spec == ModelSpec(rank=2, seed=5, train_mlp=False)
     parts = state.weights.tensors, state.optimizer.exp_avg, state.optimizer.exp_avg_sq
     assert ([part[name].ravel().tolist() for part in parts], state.optimizer.steps) == (
@@ -71,13 +95,24 @@ def read_format_2(folder, manifest, file, stored, tensors):
     save_file(VALUE_HEAD, folder / "value_head.safetensors")
     tensors = tensors | VALUE_HEAD
     scales = {"exp_avg": 10, "exp_avg_sq": 100, "gradient": -1}
-    moments = {f"{part}.{name}": scale * tensors[name] for part, scale in scales.items() for name in tensors}
+    moments = {
+        f"{part}.{name}": scale * tensors[name]
+        for part, scale in scales.items()
+        for name in tensors
+    }
     save_file(moments, folder / "optimizer.safetensors")
 
     state = read_checkpoint(folder, optimizer=True)
-    parts = state.weights.tensors, state.optimizer.exp_avg, state.optimizer.exp_avg_sq, state.gradient
+    parts = (
+        state.weights.tensors,
+        state.optimizer.exp_avg,
+        state.optimizer.exp_avg_sq,
+        state.gradient,
+    )
     for part, scale in zip(parts, (1, *scales.values()), strict=True):
-        assert {name: part[name].tolist() for name in part} == {n: (scale * tensors[n]).tolist() for n in tensors}
+        assert {name: part[name].tolist() for name in part} == {
+            n: (scale * tensors[n]).tolist() for n in tensors
+        }
     assert state.optimizer.steps == 7
     return state.weights.spec
 
@@ -96,13 +131,19 @@ def test_format_2_opens_whole_with_experts(tmp_path):
         "m.experts.down_proj.lora_A.weight": np.float32([[[5], [6]], [[7], [8]]]),
         "m.experts.down_proj.lora_B.weight": np.float32([[[5, 7]], [[6, 8]]]),
     }
-    spec = read_format_2(tmp_path, MANIFEST_2 % (stacks, 2, stacks), "adapter_model.safetensors", stored, tensors)
-    assert spec == ModelSpec(2, 5, value_head=True, modules=("m.experts.down_proj", "m.experts.gate_up_proj"))
+    spec = read_format_2(
+        tmp_path, MANIFEST_2 % (stacks, 2, stacks), "adapter_model.safetensors", stored, tensors
+    )
+    assert spec == ModelSpec(
+        2, 5, value_head=True, modules=("m.experts.down_proj", "m.experts.gate_up_proj")
+    )
 
 
 def test_format_2_opens_whole_with_full_fine_tuning(tmp_path):
     tensors = {"model.norm.weight": np.float32([1, 2])}
-    spec = read_format_2(tmp_path, MANIFEST_2 % ("[]", 0, "null"), "model.safetensors", tensors, tensors)
+    spec = read_format_2(
+        tmp_path, MANIFEST_2 % ("[]", 0, "null"), "model.safetensors", tensors, tensors
+    )
     assert spec == ModelSpec(0, 5, value_head=True)
 
 
@@ -116,14 +157,21 @@ def test_format_2_opens_whole_with_full_fine_tuning(tmp_path):
 )
 def test_a_vision_models_adapter_opens_under_the_whole_models_names(tmp_path, version, stored):
     (tmp_path / "tinsmith.json").write_text(MANIFEST_1.replace('"format_version": 1', version))
-    factors = {f"base_model.model.{name}.lora_A.weight": np.float32([[1], [2]]) for name in (stored, "lm_head")}
+    factors = {
+        f"base_model.model.{name}.lora_A.weight": np.float32([[1], [2]])
+        for name in (stored, "lm_head")
+    }
     save_file(factors, tmp_path / "adapter_model.safetensors")
-    assert read_checkpoint(tmp_path, optimizer=False).weights.modules == {"model.language_model.layers.0.q", "lm_head"}
+    assert read_checkpoint(tmp_path, optimizer=False).weights.modules == {
+        "model.language_model.layers.0.q",
+        "lm_head",
+    }
 
 
 def test_keys_of_format_1_still_work(tmp_path):
     (tmp_path / "keys.json").write_text(
-        '{"format_version": 1, "keys": [{"id": 1, "user": "team-a", "created_at": 1.0, "revoked_at": null, "sha256": '
+        '{"format_version": 1, "keys": [{"id": 1, "user": "team-a", "created_at": 1.0, '
+        '"revoked_at": null, "sha256": '
         '"badacc43cf9ff8676d56417a62fbc77e114f13d79bf4f885fd27417387605a15"}]}'
     )
     assert Keys(tmp_path).find("tml-example").user == "team-a"

@@ -53,20 +53,30 @@ def test_a_copy_outlives_its_source_and_resumes_and_samples(service, rest, train
     rest.delete_checkpoint_from_tinker_path(source).result()
     assert len(s3.keys(BASE)) == len(before) + 4
 
-    assert_same(probe_sampler(service.create_sampling_client(model_path=copy).result()), probe(trainer))
+    assert_same(
+        probe_sampler(service.create_sampling_client(model_path=copy).result()), probe(trainer)
+    )
     resumed = service.create_training_client_from_state_with_optimizer(copy).result()
     for each in (trainer, resumed):
         train(each)
     assert_same(probe(resumed), probe(trainer))
 
 
-def test_an_encrypted_export_is_downloaded_uploaded_and_loaded(server, service, rest, trainer, tmp_path):
+def test_an_encrypted_export_is_downloaded_uploaded_and_loaded(
+    server, service, rest, trainer, tmp_path
+):
     identity = pyrage.x25519.Identity.generate()
-    path = trainer.save_weights_external("out", age_encryption_recipients=[str(identity.to_public())]).result().path
+    path = (
+        trainer.save_weights_external("out", age_encryption_recipients=[str(identity.to_public())])
+        .result()
+        .path
+    )
     sealed = rest.get_external_weights_urls(path).result().urls
     started = rest.external_weights_upload_start(server.model, tinker.LoraConfig(rank=4)).result()
     for name, url in started.urls.items():
-        (tmp_path / name).write_bytes(pyrage.decrypt(httpx.get(sealed[f"{name}.age"]).content, [identity]))
+        (tmp_path / name).write_bytes(
+            pyrage.decrypt(httpx.get(sealed[f"{name}.age"]).content, [identity])
+        )
         url.upload(tmp_path / name)
     uploaded = rest.external_weights_upload_finish(started.upload_id).result().tinker_path
     assert_same(probe(service.create_training_client_from_state(uploaded).result()), probe(trainer))
@@ -81,7 +91,9 @@ def test_an_archive_holds_the_files_and_any_range_of_either_can_be_had(rest, tra
         archive_url = http.get(address, headers={"X-API-Key": "tml-test"}).json()["url"]
         with tarfile.open(fileobj=io.BytesIO(http.get(archive_url).content)) as archive:
             members = {member.name: archive.extractfile(member).read() for member in archive}
-        assert members == {name: http.get(url).content for name, url in urls.items()} | {"checkpoint_complete": b""}
+        assert members == {name: http.get(url).content for name, url in urls.items()} | {
+            "checkpoint_complete": b""
+        }
 
         for url in (archive_url, urls["adapter_model.safetensors"]):
             whole = http.get(url).content
@@ -96,4 +108,7 @@ def test_an_archive_holds_the_files_and_any_range_of_either_can_be_had(rest, tra
                 assert (reply.status_code, reply.content) == (206, whole[start:end])
                 assert reply.headers["Content-Range"] == f"bytes {span[0]}-{span[-1]}/{len(whole)}"
             assert http.get(url, headers={"Range": f"bytes={len(whole)}-"}).status_code == 416
-            assert http.get(url, headers={"Range": "bytes=1-2", "If-Range": '"other"'}).content == whole
+            assert (
+                http.get(url, headers={"Range": "bytes=1-2", "If-Range": '"other"'}).content
+                == whole
+            )

@@ -38,7 +38,9 @@ def test_a_checkpoint_opens_whole_after_a_restart(store, tmp_path, database_url)
     assert (loaded.weights.spec, loaded.optimizer.steps, len(folders(tmp_path))) == (SPEC, 7, 1)
 
 
-def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_whole_one(store, tmp_path, monkeypatch):
+def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_whole_one(
+    store, tmp_path, monkeypatch
+):
     def full_disk(path):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -55,10 +57,15 @@ def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_whole_one(store,
 
 
 def test_a_save_that_is_repeated_with_its_id_is_made_once(store, tmp_path):
-    files.write_checkpoint(tmp_path / "checkpoints" / ("a" * 32), "base", state(5))  # a crash came before its row
+    files.write_checkpoint(
+        tmp_path / "checkpoints" / ("a" * 32), "base", state(5)
+    )  # a crash came before its row
     for value in (10, 20):
         save(store, value, id="a" * 32)
-    assert (load(store).weights.tensors[NAME][0, 0], [each.name for each in folders(tmp_path)]) == (10, ["a" * 32])
+    assert (load(store).weights.tensors[NAME][0, 0], [each.name for each in folders(tmp_path)]) == (
+        10,
+        ["a" * 32],
+    )
 
 
 def test_a_sampler_is_recorded_once_until_it_is_forgotten(store):
@@ -100,7 +107,9 @@ def test_a_damaged_or_newer_checkpoint_is_refused_by_name(store, tmp_path, file,
 def test_a_missing_file_is_named_without_its_folder(store, tmp_path):
     save(store, 10)
     (folders(tmp_path)[0] / files.OPTIMIZER).unlink()
-    with pytest.raises(UserError, match=r"optimizer\.safetensors cannot be read: No such file or directory$"):
+    with pytest.raises(
+        UserError, match=r"optimizer\.safetensors cannot be read: No such file or directory$"
+    ):
         load(store)
 
 
@@ -151,7 +160,9 @@ def test_many_stalled_saves_hold_up_no_other_checkpoint(store, monkeypatch):
 
     async def run():
         paths = [CheckpointPath("run", "weights", f"big{number}") for number in range(20)]
-        big = [asyncio.create_task(store.save(path, "base", state(0), SaveOptions())) for path in paths]
+        big = [
+            asyncio.create_task(store.save(path, "base", state(0), SaveOptions())) for path in paths
+        ]
         await store.save(PATH, "base", state(10), SaveOptions())
         async with store.hold(PATH) as held:
             await store.read(held, optimizer=True)
@@ -172,4 +183,7 @@ def test_a_copy_to_another_file_system_has_files_of_its_own(store, tmp_path, mon
     (source,) = folders(tmp_path)
     monkeypatch.setattr("os.link", no_link)
     asyncio.run(store.save_folder(PATH, source, SaveOptions()))
-    assert (load(store).optimizer.exp_avg[NAME][0, 0], (source / files.OPTIMIZER).stat().st_nlink) == (11, 1)
+    assert (
+        load(store).optimizer.exp_avg[NAME][0, 0],
+        (source / files.OPTIMIZER).stat().st_nlink,
+    ) == (11, 1)

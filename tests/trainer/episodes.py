@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from tests import tiny
-from tests.backends import driving
+from tests.backends.torch import driving
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.rows import Row
 from tinsmith.core.training import AdamParams
@@ -18,15 +18,23 @@ from tinsmith.rollout.trajectory import Group, Trajectory, Turn
 from tinsmith.trainer.algorithm import AlgorithmSettings
 from tinsmith.trainer.update import Updater
 
-STILL = AdamParams(learning_rate=0, beta1=0)  # with beta1 at zero, Adam's first moment is the gradient
+# with beta1 at zero, Adam's first moment is the gradient
+STILL = AdamParams(learning_rate=0, beta1=0)
 
 
 def episode(rewards, lengths=3, *, seed=0, stop="stop", rewrites=False):
-    """A turn for each reward, with two tokens of observation between turns. `rewrites` drops the earlier replies."""
+    """A turn for each reward, with two tokens of observation between turns.
+
+    `rewrites` drops the earlier replies.
+    """
     rng, turns, context = np.random.default_rng(seed), [], np.array([5, 6, 7])
     for reward, length in np.broadcast(np.atleast_1d(rewards), lengths):
         tokens = tiny.tokens(rng, length)
-        turns.append(Turn(context, tokens, rng.normal(-6, 0.3, length).astype(np.float32), stop, float(reward)))
+        turns.append(
+            Turn(
+                context, tokens, rng.normal(-6, 0.3, length).astype(np.float32), stop, float(reward)
+            )
+        )
         context = np.concatenate([context, tokens[:0] if rewrites else tokens, tiny.tokens(rng, 2)])
     return Trajectory(turns)
 
@@ -65,7 +73,18 @@ class Step:
     critic: Watched | None
 
 
-def take_step(model, weights, groups, table=None, *, on_policy=True, adam=STILL, critic=None, teacher=None, **backend):
+def take_step(
+    model,
+    weights,
+    groups,
+    table=None,
+    *,
+    on_policy=True,
+    adam=STILL,
+    critic=None,
+    teacher=None,
+    **backend,
+):
     """The reference is the base model. `weights`, `critic` and `teacher` are adapters."""
     settings = AlgorithmSettings.parse(table or {})
 
@@ -74,17 +93,26 @@ def take_step(model, weights, groups, table=None, *, on_policy=True, adam=STILL,
             await engine.restore_model(name, ModelState(start))
             return Watched(engine, name)
 
-        policy, valuer = await learner("policy", weights), critic and await learner("critic", critic)
+        policy, valuer = (
+            await learner("policy", weights),
+            critic and await learner("critic", critic),
+        )
         sources = {
             "reference": LocalSource(engine, None) if settings.needs_reference else None,
             "teacher": teacher and LocalSource(engine, teacher),
         }
-        updater = Updater(settings, policy, critic=valuer, **sources, on_policy=on_policy, max_tokens=10)
+        updater = Updater(
+            settings, policy, critic=valuer, **sources, on_policy=on_policy, max_tokens=10
+        )
         await updater.prepare()
-        metrics, _ = await updater.update(groups, adam, adam if critic else None, np.random.default_rng(0))
+        metrics, _ = await updater.update(
+            groups, adam, adam if critic else None, np.random.default_rng(0)
+        )
         assert all(type(value) is float and np.isfinite(value) for value in metrics.values())
         assert all(loss in policy.prepared for _, loss, backward in policy.passes if backward)
         return Step(metrics, policy, valuer)
 
-    with contextlib.closing(Engine(driving.backend(model, **backend), driving.sampler(model))) as engine:
+    with contextlib.closing(
+        Engine(driving.backend(model, **backend), driving.sampler(model))
+    ) as engine:
         return asyncio.run(run(engine))

@@ -40,7 +40,11 @@ class TwoTurns:
     async def step(self, action):
         self.turns += 1
         reward = self.scale * letters(action, None)
-        return {"observations": [{"role": "user", "content": "More"}], "reward": reward, "done": self.turns == 2}
+        return {
+            "observations": [{"role": "user", "content": "More"}],
+            "reward": reward,
+            "done": self.turns == 2,
+        }
 
 
 def against_the_group(group):

@@ -13,7 +13,12 @@ from tinsmith.trainer.algorithm import AlgorithmSettings
 from tinsmith.trainer.corrections import CorrectionSettings
 from tinsmith.trainer.objective import reduction_weights
 
-OF_A_GROUP = [{}, {"grpo_norm_by_std": False}, {"advantage_estimator": "rloo"}, {"advantage_estimator": "maxrl"}]
+OF_A_GROUP = [
+    {},
+    {"grpo_norm_by_std": False},
+    {"advantage_estimator": "rloo"},
+    {"advantage_estimator": "maxrl"},
+]
 
 
 def estimate(table, *groups, values=None):
@@ -25,7 +30,12 @@ def estimate(table, *groups, values=None):
 
 
 def of_rewards(table, *groups):
-    return [first for (first,) in estimate(table, *([episode(each, 1) for each in group] for group in groups))[0]]
+    return [
+        first
+        for (first,) in estimate(
+            table, *([episode(each, 1) for each in group] for group in groups)
+        )[0]
+    ]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +48,11 @@ def of_rewards(table, *groups):
         ({"advantage_estimator": "maxrl"}, [1, 0, 0, 0], [3, -1, -1, -1]),
         ({"advantage_estimator": "maxrl"}, [1, -1], [1, -1]),
         ({"advantage_estimator": "maxrl"}, [-1, -3], [0.5, -0.5]),
-        ({"advantage_estimator": "rloo", "advantage_batch_normalize": True}, [10, 20, 30], [-1, 0, 1]),
+        (
+            {"advantage_estimator": "rloo", "advantage_batch_normalize": True},
+            [10, 20, 30],
+            [-1, 0, 1],
+        ),
         ({"advantage_estimator": "none"}, [1, 0], [0, 0]),
     ],
 )
@@ -57,7 +71,9 @@ def test_uneven_groups_in_any_order_are_each_their_own_baseline(table):
 @pytest.mark.parametrize("rewards", [[0.1] * 3, [0.35] * 8, [0.3, [0.1, 0.2]], [0, 0], [5]])
 def test_equal_rewards_give_exactly_zero(table, rewards):
     group = [episode(each, 1) for each in rewards]
-    if table.get("advantage_estimator") == "reinforce++":  # whose returns fall once a turn has been paid
+    if (
+        table.get("advantage_estimator") == "reinforce++"
+    ):  # whose returns fall once a turn has been paid
         group = [episode(each.reward, 1) for each in group]
     assert not np.concatenate(estimate(table, group)[0]).any()
 
@@ -75,7 +91,9 @@ def test_reinforce_discounts_each_turns_reward_and_whitens_over_the_batch():
 
 
 def test_gae_bootstraps_from_the_next_sampled_token():
-    """The errors are 0 + 1 - 1, 1 + 2 - 2 and 2 - 4, so the advantages are 1/8, 1/2 and -2 before whitening."""
+    """The errors are 0 + 1 - 1, 1 + 2 - 2 and 2 - 4, so the advantages are 1/8, 1/2 and -2 before
+    whitening.
+    """
     trajectory, raw = episode([1, 2], [2, 1]), np.array([0.125, 0.5, -2])
     table = {"advantage_estimator": "gae", "gamma": 0.5, "lambd": 0.5}
     (found,), returns = estimate(table, [trajectory], values={trajectory: np.array([1.0, 2, 4])})
@@ -83,10 +101,14 @@ def test_gae_bootstraps_from_the_next_sampled_token():
     assert found == pytest.approx((raw - raw.mean()) / raw.std(ddof=1))
 
 
-@pytest.mark.parametrize("trajectory", [episode(1, 2), episode([0, 1], 1), episode([0, 1], 1, rewrites=True)])
+@pytest.mark.parametrize(
+    "trajectory", [episode(1, 2), episode([0, 1], 1), episode([0, 1], 1, rewrites=True)]
+)
 def test_gae_never_sees_the_value_of_a_token_that_was_not_sampled(trajectory):
     """The critic says 100 wherever the next token is a prompt's or an observation's."""
-    values = passes.of_sampled(trajectory, (100.0 * ~each.sampled[1:] for each in trajectory.segments))
+    values = passes.of_sampled(
+        trajectory, (100.0 * ~each.sampled[1:] for each in trajectory.segments)
+    )
     rewards = advantages.token_rewards(AlgorithmSettings(), trajectory, 10)
     assert estimators.gae(rewards, values, 1.0, 0.95).tolist() == [0.95, 1]
 
@@ -96,14 +118,24 @@ def test_gae_never_sees_the_value_of_a_token_that_was_not_sampled(trajectory):
     [
         ({"overlong_buffer_len": 4}, episode(1, 6), 1),
         ({"overlong_buffer_len": 4}, episode(1, 7), 0.75),
-        ({"overlong_buffer_len": 4, "overlong_buffer_penalty_factor": 2.0}, episode([0, 1], [8, 7]), 0),
+        (
+            {"overlong_buffer_len": 4, "overlong_buffer_penalty_factor": 2.0},
+            episode([0, 1], [8, 7]),
+            0,
+        ),
         ({"zero_reward_on_non_stop": True}, episode(1, 10), 1),
         ({"zero_reward_on_non_stop": True}, episode([1, 1], 10, stop="length"), 0),
-        ({"zero_reward_on_non_stop": True, "overlong_buffer_len": 4}, episode(1, 10, stop="length"), -1),
+        (
+            {"zero_reward_on_non_stop": True, "overlong_buffer_len": 4},
+            episode(1, 10, stop="length"),
+            -1,
+        ),
     ],
 )
 def test_the_price_of_length_when_a_turn_may_have_ten_tokens(table, trajectory, expected):
-    assert advantages.token_rewards(AlgorithmSettings.parse(table), trajectory, 10).sum() == expected
+    assert (
+        advantages.token_rewards(AlgorithmSettings.parse(table), trajectory, 10).sum() == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,10 +149,14 @@ def test_the_price_of_length_when_a_turn_may_have_ten_tokens(table, trajectory, 
         ({"loss_reduction": "seq_mean_token_sum_norm", "max_seq_len": 2000}, 420 / 2000 / 3),
     ],
 )
-def test_the_reductions_of_100_tokens_at_a_half_900_at_three_tenths_and_100_cut_short_at_one(table, expected):
+def test_the_reductions_of_100_tokens_at_a_half_900_at_three_tenths_and_100_cut_short_at_one(
+    table, expected
+):
     first, second, cut = episode(0.5, 100), episode(0.3, 900), episode(1, 100, stop="length")
     weights = reduction_weights(AlgorithmSettings.parse(table), [[first, second], [cut]], 1000)
-    assert sum(weight * len(each) * each.reward for each, weight in weights.items()) == pytest.approx(expected)
+    assert sum(
+        weight * len(each) * each.reward for each, weight in weights.items()
+    ) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +189,17 @@ def test_the_corrections_of_ratios_whose_product_is_8_and_geometric_mean_2(table
         ({"tis_ratio_type": "sequence"}, [0, 0, -3, 0], [1, 1, 0, 1]),
         ({"tis_ratio_type": "sequence"}, np.log([1.5, 9, 1.2]), [1.8, 0, 1.8]),
         ({"sequence_mask_metric": "product"}, [0, 0, -3, 0], [1, 1, 0, 1]),
-        ({"sequence_mask_metric": "product"}, np.log([1.9, 1.9, 0.3]), [0, 0, 0]),  # all three would give 1.08
+        (
+            {"sequence_mask_metric": "product"},
+            np.log([1.9, 1.9, 0.3]),
+            [0, 0, 0],
+        ),  # all three would give 1.08
         ({"sequence_mask_metric": "geometric"}, [0, 0, -3, 0], [1, 1, 0, 1]),
-        ({"sequence_mask_metric": "geometric"}, [0.015, 3], [0, 0]),  # the mean is over one token, not two
+        (
+            {"sequence_mask_metric": "geometric"},
+            [0.015, 3],
+            [0, 0],
+        ),  # the mean is over one token, not two
         ({"sequence_mask_metric": "geometric", "tis_ratio_type": "sequence"}, [3, -3], [0, 0]),
         ({"outlier_token_is_threshold_low": 0.1}, [0, 0, -3, 0], [0, 0, 0, 0]),
     ],
@@ -172,7 +216,10 @@ def test_a_users_estimator_sees_the_penalties_and_may_give_numbers_or_arrays():
         return [np.repeat([turn.reward for turn in group[0].turns], [8, 1]), group[1].reward]
 
     group = [episode([1, 2], [8, 1]), episode(3, 2)]
-    assert estimate({"advantage_estimator": by_turn, "overlong_buffer_len": 4}, group)[0] == [[0.5] * 8 + [2], [3, 3]]
+    assert estimate({"advantage_estimator": by_turn, "overlong_buffer_len": 4}, group)[0] == [
+        [0.5] * 8 + [2],
+        [3, 3],
+    ]
 
 
 @pytest.mark.parametrize(

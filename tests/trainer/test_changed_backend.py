@@ -5,23 +5,37 @@ from safetensors.numpy import load_file
 
 import tinsmith
 from tests import needs
-from tests.backends.driving import assert_same_tensors
+from tests.backends.torch.driving import assert_same_tensors
 
 
-def test_a_run_that_changes_backend_both_ways_equals_one_that_does_not(model_folder, tmp_path, monkeypatch):
+def test_a_run_that_changes_backend_both_ways_equals_one_that_does_not(
+    model_folder, tmp_path, monkeypatch
+):
     needs.modules("jax", "flax", "optax")
     from tinsmith.backends.jax.machine import Machine
 
     steps_before, adamw = [], Machine.adamw
-    monkeypatch.setattr(Machine, "adamw", lambda *each: (steps_before.append(each[-2]), adamw(*each)))
-    rows = [{"prompt": f"Count {index}", "completion": f"It is {index * index}"} for index in range(6)]
-    config = {"model": str(model_folder), "device": "cpu", "method": "sft", "batch_size": 2, "lora": {"rank": 4}}
+    monkeypatch.setattr(
+        Machine, "adamw", lambda *each: (steps_before.append(each[-2]), adamw(*each))
+    )
+    rows = [
+        {"prompt": f"Count {index}", "completion": f"It is {index * index}"} for index in range(6)
+    ]
+    config = {
+        "model": str(model_folder),
+        "device": "cpu",
+        "method": "sft",
+        "batch_size": 2,
+        "lora": {"rank": 4},
+    }
     config |= {"data": {"train": rows}, "optimizer": {"learning_rate": 0.01, "eps": 1e-3}}
     whole = tinsmith.train(config, run_dir=tmp_path / "whole", steps=3)
     for steps, backend in enumerate(["torch", "jax", "torch"], 1):
         moved = tinsmith.train(config, run_dir=tmp_path / "moved", steps=steps, backend=backend)
     assert steps_before == [1]
-    assert [row["loss"] for row in moved.metrics] == pytest.approx([row["loss"] for row in whole.metrics], rel=1e-5)
+    assert [row["loss"] for row in moved.metrics] == pytest.approx(
+        [row["loss"] for row in whole.metrics], rel=1e-5
+    )
     files = sorted(whole.checkpoint.glob("*.safetensors"))
     assert len(files) > 1  # the optimizer's too
     for file in files:

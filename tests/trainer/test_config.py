@@ -3,11 +3,22 @@ import pytest
 from tinsmith import UserError
 from tinsmith.trainer.config_file import as_toml, load_config, parse_overrides
 
-TEXT = 'model = "m"\r\nsteps = 3\r\n[data]\r\ntrain = ["rows.csv", {source = "other.csv"}, "org/name:test"]\r\n'
+TEXT = (
+    'model = "m"\r\nsteps = 3\r\n[data]\r\ntrain = ["rows.csv", {source = "other.csv"}, '
+    '"org/name:test"]\r\n'
+)
 
 
 def test_overrides_are_toml_or_text():
-    given = ["steps=3", "a.b=1e-4", "c=org/name", 'd=["x", "y"]', "e=True", "f=", "g=http://127.0.0.1:8/?a=b"]
+    given = [
+        "steps=3",
+        "a.b=1e-4",
+        "c=org/name",
+        'd=["x", "y"]',
+        "e=True",
+        "f=",
+        "g=http://127.0.0.1:8/?a=b",
+    ]
     assert list(parse_overrides(given).values()) == [
         3,
         1e-4,
@@ -29,9 +40,16 @@ def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatc
     for name in ("configs/rows.csv", "rows.csv", "other.csv"):
         (tmp_path / name).touch()
     monkeypatch.chdir(tmp_path)
-    config = load_config("configs/first.toml", {"eval.data": ["rows.csv", "configs:test"], "epochs": 2})
+    config = load_config(
+        "configs/first.toml", {"eval.data": ["rows.csv", "configs:test"], "epochs": 2}
+    )
     assert [each.source for each in (*config.data.train, *config.eval.data)] == [
-        *(f"{tmp_path}/configs/rows.csv", f"{tmp_path}/other.csv", "org/name:test", f"{tmp_path}/rows.csv"),
+        *(
+            f"{tmp_path}/configs/rows.csv",
+            f"{tmp_path}/other.csv",
+            "org/name:test",
+            f"{tmp_path}/rows.csv",
+        ),
         f"{tmp_path}/configs:test",
     ]
     assert (config.run_dir, config.steps, config.epochs) == (f"{tmp_path}/runs/first", None, 2)
@@ -65,7 +83,10 @@ def test_a_path_is_looked_for_beside_the_file_and_then_here(tmp_path, monkeypatc
         ({"algorithm.policy_loss_type": "dapo"}, "The nearest is .*eps_clip_high = 0.28"),
         ({"algorithm.policy_loss_type": "DR_GRPO"}, "grpo_norm_by_std = false"),
         ({"algorithm.advantage_estimator": "gspo"}, 'policy_loss_type = "gspo"'),
-        ({"method": "sft", "max_staleness": 1, "rollout.top_k": 5}, "(?s)max_staleness has.*rollout.top_k has"),
+        (
+            {"method": "sft", "max_staleness": 1, "rollout.top_k": 5},
+            "(?s)max_staleness has.*rollout.top_k has",
+        ),
         ({"enviroment.reward": "a:b"}, "Did you mean 'environment'"),
         ({"columns.answer": "label"}, r"'columns.answer'.*data.train = \{ source"),
         ({"data.columns.prompt": "note"}, r"'data.columns.prompt'.*data.train = \{ source"),
@@ -116,4 +137,7 @@ def test_an_endpoints_model_is_a_name_even_if_a_folder_has_it(tmp_path, monkeypa
     (tmp_path / "m").mkdir()
     monkeypatch.chdir(tmp_path)
     config = load_config({"model": "m", "agent": {"solver": {"model": "m"}, "repos_path": "m"}}, {})
-    assert (config.model, config.agent) == (f"{tmp_path}/m", {"solver": {"model": "m"}, "repos_path": f"{tmp_path}/m"})
+    assert (config.model, config.agent) == (
+        f"{tmp_path}/m",
+        {"solver": {"model": "m"}, "repos_path": f"{tmp_path}/m"},
+    )

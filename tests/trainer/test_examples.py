@@ -10,9 +10,9 @@ import pytest
 import tinsmith
 from tests import reference
 from tests.envs.sandboxes import bwrap  # noqa: F401
+from tests.paths import ROOT
 from tinsmith import cli
 
-ROOT = Path(__file__).parents[2]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -49,12 +49,21 @@ def test_each_example_runs(command, roomy_model, file, caplog, request):
         small += ["data.train=sums.csv", "eval.data=sums.csv", "rollout.max_tokens=4"]
     status, output = command("train", file, *small)
     assert (status, "step 2/2" in output) == (0, True)
-    assert Path("runs", file.stem, "checkpoints", "step-000002", "policy", "adapter_config.json").exists()
-    assert (command("train", f"runs/{file.stem}/config.toml")[0], "already finished" in caplog.text) == (0, True)
+    assert Path(
+        "runs", file.stem, "checkpoints", "step-000002", "policy", "adapter_config.json"
+    ).exists()
+    assert (
+        command("train", f"runs/{file.stem}/config.toml")[0],
+        "already finished" in caplog.text,
+    ) == (0, True)
 
 
 def test_eval_needs_no_file_and_keeps_its_replies(command, roomy_model):
-    keys = [f"model={roomy_model}", f"eval.data={ROOT}/examples/data/parcels_test.csv", "rollout.max_tokens=2"]
+    keys = [
+        f"model={roomy_model}",
+        f"eval.data={ROOT}/examples/data/parcels_test.csv",
+        "rollout.max_tokens=2",
+    ]
     status, output = command("eval", *keys, "--json", "--trajectories", "replies.jsonl")
     assert (status, json.loads(output)["eval/parcels_test/pass@1"]) == (0, 0)
     assert len(Path("replies.jsonl").read_bytes().splitlines()) == 60
@@ -67,5 +76,8 @@ def test_eval_needs_no_file_and_keeps_its_replies(command, roomy_model):
 @pytest.mark.usefixtures("command")
 def test_asynchronous_grpo_learns_the_demos_task():
     reference.pretrained(MODEL)
-    before, after = (row["eval/all/pass@1"] for row in tinsmith.train(ROOT / "examples/async_grpo.toml").evaluations)
+    before, after = (
+        row["eval/all/pass@1"]
+        for row in tinsmith.train(ROOT / "examples/async_grpo.toml").evaluations
+    )
     assert after - before >= 0.5

@@ -38,7 +38,15 @@ def drive(outcome, *, batch_size, staleness, steps, first=0, started=0, batches=
 
     async def run():
         nonlocal version
-        feed = Feed(sample, lambda group: batches == 1 or group is GOOD, batch_size, staleness, batches, steps, started)
+        feed = Feed(
+            sample,
+            lambda group: batches == 1 or group is GOOD,
+            batch_size,
+            staleness,
+            batches,
+            steps,
+            started,
+        )
         taken = []
         for version in range(first, steps):
             taken.append((await feed.take(version), len(began)))
@@ -51,27 +59,47 @@ def drive(outcome, *, batch_size, staleness, steps, first=0, started=0, batches=
 @pytest.mark.parametrize("seed", range(60))
 def test_no_group_is_older_than_the_bound_and_each_is_seen_once(seed):
     rng = np.random.default_rng(seed)
-    staleness, size, batches = int(rng.integers(4)), int(rng.integers(1, 5)), int(rng.choice([1, 2, 3]))
-    kinds = [FAILED if number % 3 == 0 and rng.random() < 0.5 else rng.choice([GOOD, FLAT]) for number in range(999)]
-    taken, began = drive(kinds.__getitem__, batch_size=size, staleness=staleness, steps=12, batches=batches, rng=rng)
-    ages = [step - began[each.number] for step, (batch, _) in enumerate(taken) for each in batch.seen]
+    staleness, size, batches = (
+        int(rng.integers(4)),
+        int(rng.integers(1, 5)),
+        int(rng.choice([1, 2, 3])),
+    )
+    kinds = [
+        FAILED if number % 3 == 0 and rng.random() < 0.5 else rng.choice([GOOD, FLAT])
+        for number in range(999)
+    ]
+    taken, began = drive(
+        kinds.__getitem__, batch_size=size, staleness=staleness, steps=12, batches=batches, rng=rng
+    )
+    ages = [
+        step - began[each.number] for step, (batch, _) in enumerate(taken) for each in batch.seen
+    ]
     assert max(ages) <= staleness
     assert [each.number for batch, _ in taken for each in batch.seen] == list(range(len(began)))
-    assert all(all(each.group.trajectories for each in batch.kept) and len(batch.kept) <= size for batch, _ in taken)
+    assert all(
+        all(each.group.trajectories for each in batch.kept) and len(batch.kept) <= size
+        for batch, _ in taken
+    )
 
 
 def test_sampling_runs_as_far_ahead_as_the_bound_allows():
     taken, _ = drive(lambda number: GOOD, batch_size=2, staleness=2, steps=6)
-    assert [[each.version for each in batch.kept] for batch, _ in taken] == [[each] * 2 for each in (0, 0, 0, 1, 2, 3)]
+    assert [[each.version for each in batch.kept] for batch, _ in taken] == [
+        [each] * 2 for each in (0, 0, 0, 1, 2, 3)
+    ]
 
 
 def test_a_resumed_run_admits_only_its_window():
-    taken, began = drive(lambda number: GOOD, batch_size=4, staleness=1, steps=20, first=10, started=40)
+    taken, began = drive(
+        lambda number: GOOD, batch_size=4, staleness=1, steps=20, first=10, started=40
+    )
     assert (taken[0][1], min(began)) == (8, 40)
 
 
 def test_dynamic_sampling_draws_until_the_batch_is_full():
-    ((batch, _),), _ = drive(lambda n: FLAT if n % 2 else GOOD, batch_size=3, staleness=0, steps=1, batches=5)
+    ((batch, _),), _ = drive(
+        lambda n: FLAT if n % 2 else GOOD, batch_size=3, staleness=0, steps=1, batches=5
+    )
     assert ([each.number for each in batch.kept], len(batch.seen)) == ([0, 2, 4], 5)
 
 
@@ -81,7 +109,9 @@ def test_dynamic_sampling_gives_up_on_a_constant_reward():
 
 
 def test_one_bad_row_does_not_end_a_run_whose_batch_is_one_row():
-    taken, _ = drive(lambda number: FAILED if number == 1 else GOOD, batch_size=1, staleness=0, steps=3)
+    taken, _ = drive(
+        lambda number: FAILED if number == 1 else GOOD, batch_size=1, staleness=0, steps=3
+    )
     assert [batch.kept[0].number for batch, _ in taken] == [0, 2, 3]
 
 
@@ -106,7 +136,9 @@ def test_replies_that_make_the_grader_raise_do_not_stop_a_run_in_which_it_can_re
 
 
 def test_a_grader_that_raises_on_everything_stops_the_run():
-    with pytest.raises(UserError, match=r"step 1 failed: 16 of 16: ValueError: no number. So did 256 more"):
+    with pytest.raises(
+        UserError, match=r"step 1 failed: 16 of 16: ValueError: no number. So did 256 more"
+    ):
         drive(lambda number: scored(*[None] * 8), batch_size=2, staleness=1, steps=9)
 
 
@@ -118,4 +150,7 @@ def test_dynamic_sampling_judges_a_group_by_the_rewards_that_its_failures_end_wi
 
     keeps = AlgorithmSettings.parse({"dynamic_sampling": {"type": "filter"}}).keeps
     batch = asyncio.run(Feed(sample, keeps, 2, 0, 5, 1).take(0))
-    assert [[each.reward for each in drawn.group.trajectories] for drawn in batch.kept] == [[0, -3], [-3, 1]]
+    assert [[each.reward for each in drawn.group.trajectories] for drawn in batch.kept] == [
+        [0, -3],
+        [-3, 1],
+    ]

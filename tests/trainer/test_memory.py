@@ -47,6 +47,8 @@ def test_the_model_is_gone_when_the_call_returns(call, config, monkeypatch):
     assert not loaded
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory")
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep freed memory"
+)
 def test_what_a_finished_thread_freed_goes_back_to_the_system():
     assert int(subprocess.check_output([sys.executable, "-c", _HOARD], timeout=60)) > 150 * 2**20

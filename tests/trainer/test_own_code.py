@@ -63,7 +63,8 @@ if __name__ == "__main__":
 '''
 FILES = {
     "own_main.py": MAIN,
-    "own_helpers.py": "def length(text):\n    return len(text) / 6\n\ndef other():\n    return 333\n",
+    "own_helpers.py": "def length(text):\n    return len(text) / 6\n\ndef other():\n"
+    "    return 333\n",
     "own_late.py": "bonus = 444\n",
     "own_package/__init__.py": "from . import inner\n",
     "own_package/inner.py": "from .deep import FACTOR\n\ndef scale():\n    return FACTOR\n",
@@ -96,7 +97,9 @@ def after_edit(tmp_path_factory, monkeypatch):
         monkeypatch.syspath_prepend(folder)
         monkeypatch.chdir(folder)
         try:
-            return digests(**(tables(importlib.import_module("own_main")) if callable(tables) else tables))
+            return digests(
+                **(tables(importlib.import_module("own_main")) if callable(tables) else tables)
+            )
         finally:
             for name in [name for name in sys.modules if name.startswith("own_")]:
                 del sys.modules[name]
@@ -117,7 +120,11 @@ def after_edit(tmp_path_factory, monkeypatch):
         ({"environment": {"reward": "own_main:made"}}, "555", "7"),
         ({"environment": {"reward": "own_main:partial"}}, "0.75", "7"),
         ({"environment": {"env_class": "own_main:Env"}}, "222", "7"),
-        ({"data": {"train": {"source": "a.csv", "env_class": "own_main:Env"}}}, "turns = 3", "turns = 4"),
+        (
+            {"data": {"train": {"source": "a.csv", "env_class": "own_main:Env"}}},
+            "turns = 3",
+            "turns = 4",
+        ),
         ({"algorithm": {"advantage_estimator": "own_main:reward"}}, "0.5", "7"),
         ({"algorithm": {"policy_loss_type": "own_main:reward"}}, "0.5", "7"),
         ({"agent": {"name": "harness", "function": "own_main:reward"}}, "0.5", "7"),
@@ -136,7 +143,10 @@ def test_an_edit_that_bears_on_the_code_is_noticed(after_edit, tables, old, new)
 @pytest.mark.parametrize(
     ("tables", "old", "new"),
     [
-        *[(tables, "# a comment", "# another\n\n    # comment") for tables in (REWARD, TOOLS, IMPORTS, SCRIPT, SHELL)],
+        *[
+            (tables, "# a comment", "# another\n\n    # comment")
+            for tables in (REWARD, TOOLS, IMPORTS, SCRIPT, SHELL)
+        ],
         *[(tables, "Counts words.", "Says more.") for tables in (REWARD, IMPORTS)],
         *[(tables, "main block", "edited") for tables in (REWARD, IMPORTS)],
         *[(REWARD, old, "7") for old in ("111", "222", "333", "0.25")],
@@ -152,7 +162,9 @@ def test_a_move_a_comment_or_an_edit_of_other_code_is_not(after_edit, tables, ol
 
 
 def test_a_function_is_the_same_by_name_and_as_an_object(after_edit):
-    assert after_edit(REWARD) == after_edit(lambda module: {"environment": {"reward": module.reward}})
+    assert after_edit(REWARD) == after_edit(
+        lambda module: {"environment": {"reward": module.reward}}
+    )
 
 
 def of_reward(reward):
@@ -161,13 +173,16 @@ def of_reward(reward):
 
 def test_a_notebooks_function_is_known_by_its_code_and_its_globals():
     cell = (
-        "SCALE = 2\ndef helper(text):\n    return SCALE * len(text)\ndef reward(reply, row):\n    return helper(reply)"
+        "SCALE = 2\ndef helper(text):\n    return SCALE * len(text)\ndef reward(reply, row):\n"
+        "    return helper(reply)"
     )
 
     def digest(text):
         return of_reward(from_notebook(text))
 
-    assert digest(cell) == digest(cell.replace("    return", '    """Text."""\n    # more\n    return'))
+    assert digest(cell) == digest(
+        cell.replace("    return", '    """Text."""\n    # more\n    return')
+    )
     assert len({digest(cell), digest(cell.replace("2", "3")), digest(cell.replace("*", "+"))}) == 3
 
 
@@ -180,13 +195,16 @@ def from_notebook(cell):
 @pytest.mark.parametrize(
     "cell",
     [
-        "W = {'a': 1.5}\ndef reward(reply, row):\n parts = []\n parts.append(W['a'])\n return sum(parts)",
+        "W = {'a': 1.5}\ndef reward(reply, row):\n parts = []\n parts.append(W['a'])\n"
+        " return sum(parts)",
         "W = [1.5]\ndef reward(reply, row):\n parts = {}\n parts[W[0]] = 1\n return sum(parts)",
         "import numpy\nW = numpy.array([1.5])\nreward = lambda reply, row: W[0]",
         "import decimal\nW = decimal.Decimal('1.5')\nreward = lambda reply, row: float(W)",
         "import types\nW = types.SimpleNamespace(a=1.5)\nreward = lambda reply, row: W.a",
-        "class G:\n __slots__ = ['w']\n def __call__(self, reply, row): return self.w\nreward = G()\nreward.w = 1.5",
-        "import functools\ndef f(w, seen, reply, row): seen.append(w[0])\nreward = functools.partial(f, [1.5], [])",
+        "class G:\n __slots__ = ['w']\n def __call__(self, reply, row): return self.w\n"
+        "reward = G()\nreward.w = 1.5",
+        "import functools\ndef f(w, seen, reply, row): seen.append(w[0])\n"
+        "reward = functools.partial(f, [1.5], [])",
     ],
 )
 def test_a_setting_counts_whatever_holds_it_and_whatever_else_the_code_changes(cell):
@@ -199,10 +217,12 @@ def test_a_setting_counts_whatever_holds_it_and_whatever_else_the_code_changes(c
         "n = 0\ndef count():\n global n\n n += 1\ndef reward(reply, row):\n count()\n return n",
         "C = {}\ndef put(key): C[key] = 1\ndef reward(reply, row):\n put(reply)\n return C[reply]",
         "C = {'all': []}\ndef reward(reply, row): C['all'].append(reply)",
-        "import collections\nC = collections.defaultdict(int)\nreward = lambda reply, row: C[reply]",
+        "import collections\nC = collections.defaultdict(int)\nreward = lambda reply, row: "
+        "C[reply]",
         "class Stats: pass\nstats = Stats()\nstats.n = 0\ndef reward(reply, row): stats.n += 1",
         "def reward(reply, row, cache={}): cache[reply] = 1",
-        "import functools\ndef f(seen, reply, row): seen.append(reply)\nreward = functools.partial(f, [])",
+        "import functools\ndef f(seen, reply, row): seen.append(reply)\n"
+        "reward = functools.partial(f, [])",
         "import functools\nclass G:\n w = functools.cached_property(lambda self: 1)\n"
         " def __call__(self, reply, row): return self.w\nreward = G()",
     ],
@@ -237,7 +257,12 @@ def test_captured_settings_count_and_state_does_not():
         def __call__(self, reply, row):
             self.calls += 1
 
-    for make in (closure, Grader, lambda value: Grader(value).__call__, lambda value: functools.cache(closure(value))):
+    for make in (
+        closure,
+        Grader,
+        lambda value: Grader(value).__call__,
+        lambda value: functools.cache(closure(value)),
+    ):
         assert of_reward(make(["a"])) == of_reward(make(["a"])) != of_reward(make(["b"]))
     for reward in (counting(), Grader(1)):
         before = of_reward(reward)
@@ -249,7 +274,9 @@ def test_an_environment_that_a_script_registers_is_known_by_its_code(monkeypatch
     import skyrl_gym
 
     def digest(entry_point):
-        monkeypatch.setitem(skyrl_gym.registry, "own", skyrl_gym.envs.registration.EnvSpec("own", entry_point))
+        monkeypatch.setitem(
+            skyrl_gym.registry, "own", skyrl_gym.envs.registration.EnvSpec("own", entry_point)
+        )
         return code_digests(Config.parse({"model": "m"}), ["own", "gsm8k"])
 
     assert list(digest(lambda **_: 1)) == ["the environment own"]
@@ -257,7 +284,9 @@ def test_an_environment_that_a_script_registers_is_known_by_its_code(monkeypatch
 
 
 def test_built_ins_have_no_digest_and_bytecode_is_compared_within_one_python():
-    assert code_digests(Config.parse({"model": "m", "environment": {"env_class": "math"}}), ()) == {}
+    assert (
+        code_digests(Config.parse({"model": "m", "environment": {"env_class": "math"}}), ()) == {}
+    )
     assert is_edited("a cpython-311", "b cpython-311")
     assert is_edited("a", "b cpython-311")
     assert not is_edited("a cpython-311", "b cpython-312")
@@ -272,4 +301,6 @@ def test_a_harbor_task_is_known_by_its_files_but_for_its_solution(tmp_path):
 
     (tmp_path / "task.toml").touch()
     first = digest_with("tests/test.sh", "echo 1")
-    assert digest_with("solution/solve.sh", "true") == first != digest_with("tests/test.sh", "echo 0")
+    assert (
+        digest_with("solution/solve.sh", "true") == first != digest_with("tests/test.sh", "echo 0")
+    )

@@ -1,4 +1,7 @@
-"""Every config key and its default is public. A line of public_keys.txt may be added, but never changed or removed."""
+"""Every config key and its default is public.
+
+A line of public_keys.txt may be added, but never changed or removed.
+"""
 
 from pathlib import Path
 

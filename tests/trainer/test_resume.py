@@ -12,6 +12,7 @@ import tomli_w
 
 import tinsmith
 from tests import serving
+from tests.paths import ROOT
 from tests.trainer import tasks
 from tinsmith import UserError
 from tinsmith.data.examples import load_examples
@@ -21,36 +22,66 @@ from tinsmith.engine.local import LocalLearner, LocalSource
 from tinsmith.store.run_folder import RunFolder, Saved, find_policy
 from tinsmith.trainer.datasets import digest
 
-ROOT = Path(__file__).parents[2]
-
 
 def outcome(run):
-    """All but what measures the machine, and the two that see the sampler's rounding, which varies with batches."""
+    """All but what measures the machine, and the two that see the sampler's rounding, which varies
+    with batches.
+    """
     varying = "time/", "sampler/", "memory/", "gap/", "entropy"
-    exact = [{key: value for key, value in row.items() if not key.startswith(varying)} for row in run.metrics]
-    return exact, [(file.name, file.read_bytes()) for file in sorted(run.checkpoint.parent.glob("*/*.safetensors"))]
+    exact = [
+        {key: value for key, value in row.items() if not key.startswith(varying)}
+        for row in run.metrics
+    ]
+    return exact, [
+        (file.name, file.read_bytes())
+        for file in sorted(run.checkpoint.parent.glob("*/*.safetensors"))
+    ]
 
 
 def trained_rows(run):
     files = sorted(run.run_dir.glob("trajectories/step-*"))
-    return [sorted({json.loads(line)["answer"] for line in file.read_bytes().splitlines()}) for file in files]
+    return [
+        sorted({json.loads(line)["answer"] for line in file.read_bytes().splitlines()})
+        for file in files
+    ]
 
 
 def stop_in_step_three(config, file, name):
     """Through the command line. Returns the exit status, and the step that was saved."""
     file.write_text(tomli_w.dumps(config))
     environment = os.environ | {"SIGNAL": name, "AT": "5"}
-    done = subprocess.run([*serving.TINSMITH, "train", file], env=environment, cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [*serving.TINSMITH, "train", file],
+        env=environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+    )
     assert "Traceback" not in done.stderr
-    return done.returncode, max((each.name for each in Path(config["run_dir"]).glob("checkpoints/*")), default=None)
+    return done.returncode, max(
+        (each.name for each in Path(config["run_dir"]).glob("checkpoints/*")), default=None
+    )
 
 
-@pytest.mark.parametrize(("name", "interval", "status"), [("SIGKILL", 1, -signal.SIGKILL), ("SIGINT", 10, 130)])
-def test_a_synchronous_run_that_is_stopped_equals_one_that_is_not(config, tmp_path, name, interval, status):
-    config |= {"environment": {"reward": "tests.trainer.tasks:signalling"}, "checkpoints": {"interval": interval}}
-    config |= {"algorithm": {"advantage_estimator": "gae"}, "eval": {"data": tasks.ROWS[:2], "interval": 1}}
+@pytest.mark.parametrize(
+    ("name", "interval", "status"), [("SIGKILL", 1, -signal.SIGKILL), ("SIGINT", 10, 130)]
+)
+def test_a_synchronous_run_that_is_stopped_equals_one_that_is_not(
+    config, tmp_path, name, interval, status
+):
+    config |= {
+        "environment": {"reward": "tests.trainer.tasks:signalling"},
+        "checkpoints": {"interval": interval},
+    }
+    config |= {
+        "algorithm": {"advantage_estimator": "gae"},
+        "eval": {"data": tasks.ROWS[:2], "interval": 1},
+    }
     assert stop_in_step_three(config, tmp_path / "run.toml", name) == (status, "step-000002")
-    resumed, whole = tinsmith.train(tmp_path / "run.toml"), tinsmith.train(config, run_dir=tmp_path / "whole")
+    resumed, whole = (
+        tinsmith.train(tmp_path / "run.toml"),
+        tinsmith.train(config, run_dir=tmp_path / "whole"),
+    )
     assert outcome(resumed) == outcome(whole)
     assert [row["step"] for row in resumed.evaluations] == [0, 1, 2, 3, 4]
 
@@ -68,14 +99,21 @@ def test_an_asynchronous_run_that_is_stopped_with_work_in_flight_trains_each_pro
 
         reward.__qualname__ = "letters"
         reward.__module__ = tasks.__name__
-        run = asyncio.create_task(tinsmith.train_async(config, max_staleness=1, environment={"reward": reward}))
+        run = asyncio.create_task(
+            tinsmith.train_async(config, max_staleness=1, environment={"reward": reward})
+        )
         await sampled_ahead.wait()
         run.cancel()
         await asyncio.wait([run])
 
     asyncio.run(stopped_after_one_step())
     assert [each.name for each in Path(config["run_dir"]).glob("checkpoints/*")] == ["step-000001"]
-    assert trained_rows(tinsmith.train(config, max_staleness=1)) == [["0", "1"], ["2", "3"], ["4", "5"], ["6", "7"]]
+    assert trained_rows(tinsmith.train(config, max_staleness=1)) == [
+        ["0", "1"],
+        ["2", "3"],
+        ["4", "5"],
+        ["6", "7"],
+    ]
 
 
 def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, monkeypatch):
@@ -91,12 +129,19 @@ def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, mo
         patch.setattr(LocalLearner, "save", failing)
         tinsmith.train(config)
     folder = Path(config["run_dir"])
-    shutil.copytree(folder / "checkpoints" / "step-000002", folder / "checkpoints" / "killed.partial")
+    shutil.copytree(
+        folder / "checkpoints" / "step-000002", folder / "checkpoints" / "killed.partial"
+    )
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "rew')
-    assert outcome(tinsmith.train(config)) == outcome(tinsmith.train(config, run_dir=tmp_path / "whole"))
+    assert outcome(tinsmith.train(config)) == outcome(
+        tinsmith.train(config, run_dir=tmp_path / "whole")
+    )
     assert [each.name for each in folder.glob("checkpoints/*")] == ["step-000004"]
-    assert [json.loads(line)["step"] for line in (folder / "discarded/1/metrics.jsonl").read_text().splitlines()] == [
+    assert [
+        json.loads(line)["step"]
+        for line in (folder / "discarded/1/metrics.jsonl").read_text().splitlines()
+    ] == [
         3,
         4,
     ]
@@ -140,7 +185,10 @@ def test_a_run_that_has_moved_is_resumed_and_evaluated_where_it_is(config, tmp_p
     run = tinsmith.train(moved / "config.toml", steps=3)
     assert (run.run_dir, [row["step"] for row in run.evaluations]) == (moved, [0, 1, 3])
     assert tinsmith.evaluate(moved)["eval/all/reward"] == run.evaluations[-1]["eval/all/reward"]
-    assert tinsmith.evaluate(moved, checkpoint=None)["eval/all/reward"] == run.evaluations[0]["eval/all/reward"]
+    assert (
+        tinsmith.evaluate(moved, checkpoint=None)["eval/all/reward"]
+        == run.evaluations[0]["eval/all/reward"]
+    )
     evaluation = {"n_samples_per_prompt": 16, "pass_threshold": 1}
     assert "eval/all/pass@16" in tinsmith.train(moved, eval=evaluation).evaluations[-1]
 
@@ -152,7 +200,9 @@ def test_the_reference_stays_the_same_when_the_run_that_it_came_from_goes_on(con
     tinsmith.train(second, run_dir=tmp_path / "stopped", steps=1)
     tinsmith.train(config, steps=3, checkpoints={"keep": 1})
     resumed = tinsmith.train(second, run_dir=tmp_path / "stopped", steps=2)
-    assert resumed.metrics[1]["kl/reference"] == pytest.approx(whole.metrics[1]["kl/reference"], rel=1e-4)
+    assert resumed.metrics[1]["kl/reference"] == pytest.approx(
+        whole.metrics[1]["kl/reference"], rel=1e-4
+    )
 
 
 def test_a_changed_config_is_noticed(config, tmp_path):
@@ -187,18 +237,28 @@ def test_a_folder_that_is_not_ours_or_is_in_use_is_left_alone(config, tmp_path):
 def test_the_digest_that_run_folders_store_stays_the_same():
     asked = {"role": "user", "content": "Who?"}
     rows = load_rows(DataSource(source=[{"question": "Who?", "answer": "007"}]))
-    examples = load_examples(DataSource(source=[{"messages": [asked]}, {"input_ids": [1, 2], "loss_mask": [0, 1]}]))
-    assert digest([rows, examples]) == "8d72ea3b738ca73822bb6e5102dde147dca49ad8b1080b9770ec55d1a26d54a1"
+    examples = load_examples(
+        DataSource(source=[{"messages": [asked]}, {"input_ids": [1, 2], "loss_mask": [0, 1]}])
+    )
+    assert (
+        digest([rows, examples])
+        == "8d72ea3b738ca73822bb6e5102dde147dca49ad8b1080b9770ec55d1a26d54a1"
+    )
 
 
 def test_a_run_folder_of_the_first_format_opens(tmp_path):
     checkpoint = tmp_path / "checkpoints" / "step-000002"
     checkpoint.mkdir(parents=True)
     (checkpoint / "state.json").write_text('{"step":2,"drawn":5}\n')
-    (tmp_path / "run.json").write_text('{"format_version": 1, "id": "ab", "inputs": {"data.train": "cd"}}')
+    (tmp_path / "run.json").write_text(
+        '{"format_version": 1, "id": "ab", "inputs": {"data.train": "cd"}}'
+    )
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward/mean": 0.5}\n')
     folder = RunFolder(tmp_path)
-    assert (folder.saved, folder.rows("metrics")) == (Saved(2, 5, checkpoint), [{"step": 1, "reward/mean": 0.5}])
+    assert (folder.saved, folder.rows("metrics")) == (
+        Saved(2, 5, checkpoint),
+        [{"step": 1, "reward/mean": 0.5}],
+    )
     assert find_policy(str(tmp_path)) == str(checkpoint / "policy")
     folder.close()
     (tmp_path / "run.json").write_text('{"format_version": 2, "name": "ab"}')
@@ -206,9 +266,14 @@ def test_a_run_folder_of_the_first_format_opens(tmp_path):
         RunFolder(tmp_path)
 
 
-@pytest.mark.parametrize("row", ['{"step": "2"}', '{"step": Infinity}', '{"step": null}', "{}", "2", "{"])
+@pytest.mark.parametrize(
+    "row", ['{"step": "2"}', '{"step": Infinity}', '{"step": null}', "{}", "2", "{"]
+)
 def test_a_row_of_a_log_whose_step_is_no_number_is_named(tmp_path, row):
     (tmp_path / "run.json").write_text('{"format_version": 1, "id": "ab"}')
     (tmp_path / "metrics.jsonl").write_text(f'{{"step": 1}}\n{row}\n')
-    with contextlib.closing(RunFolder(tmp_path)) as folder, pytest.raises(UserError, match=r"metrics\.jsonl, line 2"):
+    with (
+        contextlib.closing(RunFolder(tmp_path)) as folder,
+        pytest.raises(UserError, match=r"metrics\.jsonl, line 2"),
+    ):
         folder.begin("", {})

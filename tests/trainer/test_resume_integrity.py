@@ -26,9 +26,17 @@ EXAMPLES = [{"prompt": f"Say {number}", "completion": f"It is {number}"} for num
 
 @pytest.fixture(scope="module")
 def original(model_folder, tmp_path_factory):
-    config = {"model": str(model_folder), "device": "cpu", "method": "sft", "steps": 4, "batch_size": 2}
+    config = {
+        "model": str(model_folder),
+        "device": "cpu",
+        "method": "sft",
+        "steps": 4,
+        "batch_size": 2,
+    }
     config |= {"lora": {"rank": 4}, "data": {"train": EXAMPLES}, "eval": {"data": EXAMPLES[:2]}}
-    return tinsmith.train(config, checkpoints={"interval": 2}, run_dir=tmp_path_factory.mktemp("sft") / "run")
+    return tinsmith.train(
+        config, checkpoints={"interval": 2}, run_dir=tmp_path_factory.mktemp("sft") / "run"
+    )
 
 
 @pytest.fixture
@@ -80,8 +88,16 @@ def test_damage_to_any_file_of_a_checkpoint_leads_to_the_one_before(run, caplog,
     ("name", "old", "new"),
     [
         ("checkpoints/step-000004/state.json", '"drawn": 8', '"drawn": 9'),
-        ("checkpoints/step-000004/policy/tinsmith.json", '"optimizer_steps": 4', '"optimizer_steps": 5'),
-        ("checkpoints/step-000004/policy/adapter_config.json", '"lora_alpha": 32', '"lora_alpha": 33'),
+        (
+            "checkpoints/step-000004/policy/tinsmith.json",
+            '"optimizer_steps": 4',
+            '"optimizer_steps": 5',
+        ),
+        (
+            "checkpoints/step-000004/policy/adapter_config.json",
+            '"lora_alpha": 32',
+            '"lora_alpha": 33',
+        ),
         ("metrics.jsonl", '"epoch": 0.75', '"epoch": 0.74'),
     ],
 )
@@ -97,15 +113,21 @@ def test_a_run_goes_on_from_an_older_checkpoint_as_if_nothing_had_happened(run, 
         lambda run: check(run, run_dir=run.parent / "new", checkpoint=run),
         lambda run: export_checkpoint(str(run), "", "", run.parent / "out", ExportOptions()),
     ):
-        with pytest.raises(UserError, match=r"adapter_model\.safetensors is damaged.* Name .*step-000002/policy"):
+        with pytest.raises(
+            UserError, match=r"adapter_model\.safetensors is damaged.* Name .*step-000002/policy"
+        ):
             load(run)
     assert outcome(tinsmith.train(run)) == outcome(original)
     assert (run / "discarded/1/step-000004/policy/optimizer.safetensors").exists()
 
 
 def test_an_inherited_template_is_read_from_a_whole_checkpoint(run, tmp_path):
-    (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}")
-    source = tinsmith.train(run, run_dir=tmp_path / "source", steps=1, chat_template=tmp_path / "own.jinja")
+    (tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
+    source = tinsmith.train(
+        run, run_dir=tmp_path / "source", steps=1, chat_template=tmp_path / "own.jinja"
+    )
     second = tinsmith.train(run, run_dir=tmp_path / "second", checkpoint=source.run_dir)
     halve(second.checkpoint / "chat_template.jinja")
     assert outcome(tinsmith.train(second.run_dir))[0] == outcome(second)[0]
@@ -115,7 +137,9 @@ def test_a_run_with_no_whole_checkpoint_is_refused_and_left_alone(run):
     for file in run.glob("checkpoints/*/policy/optimizer.safetensors"):
         zero_the_end(file)
     before = sorted(run.rglob("*"))
-    with pytest.raises(UserError, match=r"step-000004: policy: optimizer\.safetensors is damaged.* No older"):
+    with pytest.raises(
+        UserError, match=r"step-000004: policy: optimizer\.safetensors is damaged.* No older"
+    ):
         tinsmith.train(run, steps=5)
     assert sorted(run.rglob("*")) == before
 
@@ -124,12 +148,16 @@ def test_a_run_with_no_whole_checkpoint_is_refused_and_left_alone(run):
 def test_a_log_that_has_lost_rows_leaves_no_unnoticed_hole(run, released):
     if released:
         for step in (2, 4):
-            (run / f"checkpoints/step-00000{step}/state.json").write_text(json.dumps({"step": step, "drawn": 2 * step}))
+            (run / f"checkpoints/step-00000{step}/state.json").write_text(
+                json.dumps({"step": step, "drawn": 2 * step})
+            )
     log = run / "metrics.jsonl"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:3]))
     assert [row["step"] for row in tinsmith.train(run).metrics] == [1, 2, 3, 4]
     log.write_text(log.read_text().splitlines(keepends=True)[0])
-    with pytest.raises(UserError, match=r"metrics\.jsonl has only 1 of the 4 rows.*accept_changes=true"):
+    with pytest.raises(
+        UserError, match=r"metrics\.jsonl has only 1 of the 4 rows.*accept_changes=true"
+    ):
         tinsmith.train(run)
     tinsmith.train(run, accept_changes=True)
     assert [row["step"] for row in tinsmith.train(run, steps=5).metrics] == [1, 5]
@@ -149,22 +177,34 @@ def test_a_base_model_may_move_but_not_be_swapped(run, model_folder, tmp_path):
 
 def test_an_adapter_from_when_nemotrons_mlps_counted_as_attention_goes_on(run, tmp_path):
     model = tmp_path / "nemotron"
-    tiny.model("nemotron_h", layers_block_type=["attention", "mlp"], head_dim=16).save_pretrained(model)
+    tiny.model("nemotron_h", layers_block_type=["attention", "mlp"], head_dim=16).save_pretrained(
+        model
+    )
     tiny.tokenizer().save_pretrained(model)
     straight = tinsmith.train(run, model=model, run_dir=tmp_path / "straight", steps=2)
     old = tinsmith.train(straight.run_dir, run_dir=tmp_path / "old", steps=1)
     replace(old.run_dir / "config.toml", "train_mlp = true", "train_mlp = false")
     manifest = json.loads((old.checkpoint / "tinsmith.json").read_text())
     manifest["spec"]["train_mlp"] = False
-    released = {key: manifest[key] for key in ("format_version", "base_model", "spec", "optimizer_steps", "path")}
+    released = {
+        key: manifest[key]
+        for key in ("format_version", "base_model", "spec", "optimizer_steps", "path")
+    }
     (old.checkpoint / "tinsmith.json").write_text(json.dumps(released))
 
     loss = tinsmith.train(old.run_dir, steps=2).evaluations[-1]["eval/all/loss"]
-    assert loss == straight.evaluations[-1]["eval/all/loss"] == tinsmith.evaluate(old.run_dir)["eval/all/loss"]
+    assert (
+        loss
+        == straight.evaluations[-1]["eval/all/loss"]
+        == tinsmith.evaluate(old.run_dir)["eval/all/loss"]
+    )
 
 
 def test_a_swapped_teacher_is_noticed(config, model_folder, tmp_path):
-    config |= {"steps": 1, "teacher": {"model": shutil.copytree(model_folder, tmp_path / "teacher")}}
+    config |= {
+        "steps": 1,
+        "teacher": {"model": shutil.copytree(model_folder, tmp_path / "teacher")},
+    }
     tinsmith.train(config)
     tiny.model(initializer_range=0.2).save_pretrained(tmp_path / "teacher")
     with pytest.raises(UserError, match=r"the weights of teacher\.model are not the same"):
@@ -176,11 +216,18 @@ def test_an_edited_reward_is_noticed_until_it_is_accepted(config, tmp_path, monk
         (tmp_path / "edited_reward.py").write_text(f"def reward(reply, row):\n    return {value}\n")
         monkeypatch.delitem(sys.modules, "edited_reward", raising=False)
 
-    config |= {"steps": 1, "module_path": str(tmp_path), "environment": {"reward": "edited_reward:reward"}}
+    config |= {
+        "steps": 1,
+        "module_path": str(tmp_path),
+        "environment": {"reward": "edited_reward:reward"},
+    }
     write_reward("0.5")
     folder = tinsmith.train(config).run_dir
     write_reward("0.25")
-    with pytest.raises(UserError, match=r"code of environment\.reward has been edited.*accept_changes=true and more"):
+    with pytest.raises(
+        UserError,
+        match=r"code of environment\.reward has been edited.*accept_changes=true and more",
+    ):
         tinsmith.train(config)
     went_on = tinsmith.train(config, steps=2, accept_changes=True)
     assert [row["reward/mean"] for row in went_on.metrics] == [0.5, 0.25]
@@ -189,7 +236,9 @@ def test_an_edited_reward_is_noticed_until_it_is_accepted(config, tmp_path, monk
     with pytest.raises(UserError, match="has been edited"):
         check(folder)
     manifest = json.loads((folder / "run.json").read_text())
-    (folder / "run.json").write_text(json.dumps({key: manifest[key] for key in ("format_version", "id", "inputs")}))
+    (folder / "run.json").write_text(
+        json.dumps({key: manifest[key] for key in ("format_version", "id", "inputs")})
+    )
     assert check(folder) == 2
 
 
@@ -202,12 +251,18 @@ def test_a_change_that_could_not_take_effect_is_never_accepted(run):
 @pytest.mark.parametrize("deleted", ["", "checkpoints"])
 def test_a_run_outlasts_the_one_that_it_started_from(config, run, monkeypatch, deleted):
     monkeypatch.chdir(run.parent)
-    config |= {"checkpoint": f"{run.name}/", "lora": {"rank": 4}, "algorithm": {"use_kl_loss": True}}
+    config |= {
+        "checkpoint": f"{run.name}/",
+        "lora": {"rank": 4},
+        "algorithm": {"use_kl_loss": True},
+    }
     whole = tinsmith.train(config, steps=2, run_dir="whole")
     tinsmith.train(config, steps=1)
     shutil.rmtree(run / deleted)
     resumed = tinsmith.train(config, steps=2)
-    assert resumed.metrics[1]["kl/reference"] == pytest.approx(whole.metrics[1]["kl/reference"], rel=1e-4)
+    assert resumed.metrics[1]["kl/reference"] == pytest.approx(
+        whole.metrics[1]["kl/reference"], rel=1e-4
+    )
     assert check(config) == check(resumed.run_dir) == 2
     zero_the_end(resumed.run_dir / "frozen/reference/adapter_model.safetensors")
     with pytest.raises(UserError, match=r"frozen/reference: adapter_model\.safetensors is damaged"):
@@ -229,16 +284,22 @@ def test_a_checkpoint_that_does_not_fit_is_refused_without_the_weights(config, r
     ]:
         with pytest.raises(UserError, match=message):
             check(config | {"lora": lora}, checkpoint=checkpoint)
-    assert check(config | {"lora": {"rank": 4, "train_mlp": False}}, checkpoint=tmp_path / "peft") == 0
+    assert (
+        check(config | {"lora": {"rank": 4, "train_mlp": False}}, checkpoint=tmp_path / "peft") == 0
+    )
 
 
 def test_a_run_on_rows_from_python_is_evaluated_by_its_folder(run, original):
     loss = original.evaluations[-1]["eval/all/loss"]
     assert tinsmith.evaluate(run)["eval/all/loss"] == pytest.approx(loss)
     shutil.rmtree(run / python_rows.FOLDER)  # as an earlier release left it
-    with pytest.raises(UserError, match=r"eval\.data: the rows were given in Python.* Give eval\.data again"):
+    with pytest.raises(
+        UserError, match=r"eval\.data: the rows were given in Python.* Give eval\.data again"
+    ):
         tinsmith.evaluate(run)
-    assert tinsmith.evaluate(run, eval={"data": EXAMPLES[:2]})["eval/all/loss"] == pytest.approx(loss)
+    assert tinsmith.evaluate(run, eval={"data": EXAMPLES[:2]})["eval/all/loss"] == pytest.approx(
+        loss
+    )
 
 
 def constant(reply, row, value=0.0):
@@ -248,7 +309,9 @@ def constant(reply, row, value=0.0):
 def test_a_runs_folder_never_takes_a_bare_function_for_the_partial_that_was_given(config):
     reward = {"reward": functools.partial(constant, value=0.5)}
     run = tinsmith.train(config, steps=1, environment=reward, eval={"data": tasks.ROWS[:1]}).run_dir
-    with pytest.raises(UserError, match=r"environment\.reward was given as a Python object.*Give it again"):
+    with pytest.raises(
+        UserError, match=r"environment\.reward was given as a Python object.*Give it again"
+    ):
         tinsmith.evaluate(run)
     assert tinsmith.evaluate(run, environment=reward)["eval/all/reward"] == 0.5
     replace(run / "config.toml", " <object from Python>", "")  # as the release stored it
@@ -256,8 +319,23 @@ def test_a_runs_folder_never_takes_a_bare_function_for_the_partial_that_was_give
 
 
 def test_rows_from_python_come_back_as_they_were_or_not_at_all(tmp_path):
-    values = [(1, [2]), {3}, {4: "\ud800"}, b"\xff", float("nan"), decimal.Decimal("0.10"), np.eye(2, dtype=np.int8)]
-    rows = [{"values": values, "day": datetime.date(2020, 1, 2), "file": tmp_path, "__tinsmith_type__": "set"}]
+    values = [
+        (1, [2]),
+        {3},
+        {4: "\ud800"},
+        b"\xff",
+        float("nan"),
+        decimal.Decimal("0.10"),
+        np.eye(2, dtype=np.int8),
+    ]
+    rows = [
+        {
+            "values": values,
+            "day": datetime.date(2020, 1, 2),
+            "file": tmp_path,
+            "__tinsmith_type__": "set",
+        }
+    ]
     python_rows.write_rows(tmp_path, {"plain": rows, "code": [{"grader": tasks.letters}]})
     assert repr(python_rows.read_rows(tmp_path, "plain")) == repr(rows)
     with pytest.raises(UserError, match="a value of type function"):

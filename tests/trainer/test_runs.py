@@ -31,7 +31,12 @@ def lines(file):
     "overrides",
     [
         {},
-        {"max_staleness": 2, "algorithm.policy_loss_type": "cispo", "optimizer.learning_rate": 5e-3, "steps": 24},
+        {
+            "max_staleness": 2,
+            "algorithm.policy_loss_type": "cispo",
+            "optimizer.learning_rate": 5e-3,
+            "steps": 24,
+        },
         {"algorithm.advantage_estimator": "gae", "critic.learning_rate": 1e-3},
         {"lora": {"rank": 0, "train_unembed": None}, "optimizer.learning_rate": 5e-3},
     ],
@@ -45,35 +50,68 @@ def test_reward_rises(config, overrides):
 
 @pytest.mark.parametrize(
     "algorithm",
-    [{"advantage_estimator": tasks.against_the_group}, {"policy_loss_type": "tests.trainer.tasks:backwards"}],
+    [
+        {"advantage_estimator": tasks.against_the_group},
+        {"policy_loss_type": "tests.trainer.tasks:backwards"},
+    ],
 )
 def test_a_users_advantage_or_loss_is_what_trains(config, algorithm):
     """Both turn the gradient round, so the model learns to be fined."""
     fine = {"reward": lambda reply, row: -tasks.letters(reply, row)}
-    assert gain(tinsmith.train(config, steps=14, batch_size=4, algorithm=algorithm, environment=fine)) < -0.3
+    assert (
+        gain(tinsmith.train(config, steps=14, batch_size=4, algorithm=algorithm, environment=fine))
+        < -0.3
+    )
 
 
 def test_the_run_folder(config, model_folder):
-    evaluation = {"data": [{"source": tasks.ROWS[:3], "data_source": "few"}], "interval": 3, "n_samples_per_prompt": 16}
+    evaluation = {
+        "data": [{"source": tasks.ROWS[:3], "data_source": "few"}],
+        "interval": 3,
+        "n_samples_per_prompt": 16,
+    }
     evaluation["pass_threshold"] = 1
     run = tinsmith.train(config, eval=evaluation, checkpoints={"interval": 1, "keep": 2})
     assert run.metrics == lines(run.run_dir / "metrics.jsonl")
     assert [row["step"] for row in run.metrics] == [1, 2, 3, 4]
     for row in run.metrics:
-        assert {"reward/mean", "length/mean", "entropy", "grad_norm", "staleness/max", "time/sample"} <= row.keys()
+        assert {
+            "reward/mean",
+            "length/mean",
+            "entropy",
+            "grad_norm",
+            "staleness/max",
+            "time/sample",
+        } <= row.keys()
         assert row["gap/mean"] < 1e-4
     assert [row["step"] for row in run.evaluations if "eval/few/pass@2" in row] == [0, 3, 4]
-    assert sorted(each.name for each in run.run_dir.glob("checkpoints/*")) == ["step-000003", "step-000004"]
+    assert sorted(each.name for each in run.run_dir.glob("checkpoints/*")) == [
+        "step-000003",
+        "step-000004",
+    ]
     last = lines(run.run_dir / "trajectories" / "step-000004.jsonl")
-    assert statistics.mean(each["reward"] for each in last) == pytest.approx(run.metrics[-1]["reward/mean"])
-    assert all(tasks.letters(each["messages"][-1]["content"], None) == each["reward"] for each in last)
+    assert statistics.mean(each["reward"] for each in last) == pytest.approx(
+        run.metrics[-1]["reward/mean"]
+    )
+    assert all(
+        tasks.letters(each["messages"][-1]["content"], None) == each["reward"] for each in last
+    )
     assert (
-        peft.PeftModel.from_pretrained(reference.pretrained(model_folder), run.checkpoint).peft_config["default"].r == 4
+        peft.PeftModel.from_pretrained(reference.pretrained(model_folder), run.checkpoint)
+        .peft_config["default"]
+        .r
+        == 4
     )
 
-    base, trained = (tinsmith.evaluate(config, eval=evaluation, checkpoint=each) for each in (None, run.run_dir))
+    base, trained = (
+        tinsmith.evaluate(config, eval=evaluation, checkpoint=each) for each in (None, run.run_dir)
+    )
     assert base["eval/all/reward"] == run.evaluations[0]["eval/all/reward"]
-    assert trained["eval/all/reward"] == run.evaluations[-1]["eval/all/reward"] != base["eval/all/reward"]
+    assert (
+        trained["eval/all/reward"]
+        == run.evaluations[-1]["eval/all/reward"]
+        != base["eval/all/reward"]
+    )
 
 
 def test_both_apis_work_inside_a_running_loop(config, tmp_path):
@@ -91,41 +129,62 @@ def test_each_config_gets_the_module_beside_it(config, tmp_path, monkeypatch, ca
         (folder := tmp_path / str(reward)).mkdir()
         (folder / "beside.py").write_text(f"def reward(reply, row): return {reward}")
         run = tinsmith.train(
-            config, module_path=folder, run_dir=folder, steps=1, environment={"reward": "beside:reward"}
+            config,
+            module_path=folder,
+            run_dir=folder,
+            steps=1,
+            environment={"reward": "beside:reward"},
         )
         assert (run.metrics[0]["reward/mean"], run.metrics[0]["groups/constant"]) == (reward, 2)
     assert "Every group has equal rewards, in step 1." in caplog.text
 
 
 def test_dynamic_sampling_that_finds_nothing_says_so_and_trains_on_nothing(config, caplog):
-    filtering = {"dynamic_sampling": {"type": "filter", "max_sample_batches": 2}, "eps_clip_high": 0.28}
+    filtering = {
+        "dynamic_sampling": {"type": "filter", "max_sample_batches": 2},
+        "eps_clip_high": 0.28,
+    }
     algorithm = filtering | {"advantage_estimator": "reinforce++", "gamma": 0.5}
-    (row,) = tinsmith.train(config, steps=1, algorithm=algorithm, environment={"reward": lambda reply, row: 1}).metrics
+    (row,) = tinsmith.train(
+        config, steps=1, algorithm=algorithm, environment={"reward": lambda reply, row: 1}
+    ).metrics
     assert (row["groups/sampled"], row["groups/trained"], row["grad_norm"]) == (4, 0, 0)
     assert "only 0 of 4 groups" in caplog.text
     assert "eps_clip_high changes nothing" in caplog.text
 
 
 def test_a_users_environment_with_a_reward_for_each_turn(config):
-    environment = {"reward": None, "env_class": "tests.trainer.tasks:TwoTurns", "config": {"TwoTurns": {"scale": 3}}}
+    environment = {
+        "reward": None,
+        "env_class": "tests.trainer.tasks:TwoTurns",
+        "config": {"TwoTurns": {"scale": 3}},
+    }
     run = tinsmith.train(config, steps=1, environment=environment | {"max_turns": 2})
     assert (run.metrics[0]["turns/mean"], run.metrics[0]["gap/mean"] < 1e-4) == (2, True)
     for each in lines(run.run_dir / "trajectories" / "step-000001.jsonl"):
-        replies = [message["content"] for message in each["messages"] if message["role"] == "assistant"]
-        assert [turn["reward"] for turn in each["turns"]] == [3 * tasks.letters(reply, None) for reply in replies]
+        replies = [
+            message["content"] for message in each["messages"] if message["role"] == "assistant"
+        ]
+        assert [turn["reward"] for turn in each["turns"]] == [
+            3 * tasks.letters(reply, None) for reply in replies
+        ]
 
 
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_a_rollout_that_hangs_and_one_that_raises_are_counted(config, staleness, caplog):
     rollout = {"timeout": 1, "concurrency": 4}
-    run = tinsmith.train(config, max_staleness=staleness, environment={"reward": tasks.unreliable}, rollout=rollout)
+    run = tinsmith.train(
+        config, max_staleness=staleness, environment={"reward": tasks.unreliable}, rollout=rollout
+    )
     assert [row["groups/trained"] for row in run.metrics] == [2, 2, 2, 2]
     assert [row["rollouts/timed_out"] for row in run.metrics] == [0, 4, 0, 0]
     assert run.metrics[2]["rollouts/failed"] == 4
     assert "ZeroDivisionError" in caplog.text
 
 
-def test_a_reply_that_makes_the_reward_raise_is_trained_as_the_worst_of_the_run_also_after_a_resume(config):
+def test_a_reply_that_makes_the_reward_raise_is_trained_as_the_worst_of_the_run_also_after_a_resume(
+    config,
+):
     def reward(reply, row):
         if row.answer == "0":
             return -3
@@ -137,7 +196,9 @@ def test_a_reply_that_makes_the_reward_raise_is_trained_as_the_worst_of_the_run_
     failed = [each for each in last if "failure" in each]
     assert len(last) == 8
     assert len(failed) == run.metrics[-1]["rollouts/failed"] > 0
-    assert {(each["reward"], each["failure"].partition(":")[0]) for each in failed} == {(-3, "ZeroDivisionError")}
+    assert {(each["reward"], each["failure"].partition(":")[0]) for each in failed} == {
+        (-3, "ZeroDivisionError")
+    }
     assert min(each["advantage"] or 0 for each in failed) < 0
     assert run.metrics[-1]["reward/mean"] == (8 - 4 * len(failed)) / 8
 
@@ -166,17 +227,27 @@ def test_a_token_outside_the_vocabulary_is_refused_at_the_start(config):
 
 def test_long_rows_are_counted_aloud(config, caplog):
     rows = [*tasks.ROWS[:2], {"question": "x" * 50, "answer": "1"}]
-    assert tinsmith.train(config, steps=None, epochs=2, data={"train": rows, "max_length": 40}).metrics[-1]["step"] == 2
+    assert (
+        tinsmith.train(
+            config, steps=None, epochs=2, data={"train": rows, "max_length": 40}
+        ).metrics[-1]["step"]
+        == 2
+    )
     assert "dropped 1 of 3 rows that have a prompt of over 40 tokens" in caplog.text
     with pytest.raises(UserError, match="no row is left"):
         tinsmith.train(config, run_dir=config["run_dir"] + "2", data={"max_length": 3})
 
 
 def test_an_sft_source_named_all_keeps_its_own_loss(config):
-    rows = {"all": {"input_ids": [5, 6], "loss_mask": [0, 1]}, "b": {"input_ids": [7, 8], "loss_mask": [0, 1]}}
+    rows = {
+        "all": {"input_ids": [5, 6], "loss_mask": [0, 1]},
+        "b": {"input_ids": [7, 8], "loss_mask": [0, 1]},
+    }
     sources = [{"source": [row], "data_source": name} for name, row in rows.items()]
     found = tinsmith.evaluate(config, **SFT, eval={"data": sources})
-    assert found["eval/all/loss"] == pytest.approx((found["eval/all_/loss"] + found["eval/b/loss"]) / 2)
+    assert found["eval/all/loss"] == pytest.approx(
+        (found["eval/all_/loss"] + found["eval/b/loss"]) / 2
+    )
 
 
 def test_sft_learns_and_distillation_passes_it_on(config, tmp_path, caplog):
@@ -186,17 +257,31 @@ def test_sft_learns_and_distillation_passes_it_on(config, tmp_path, caplog):
     before, after = (row["eval/all/loss"] for row in teacher.evaluations)
     assert (before, after) == (pytest.approx(teacher.metrics[0]["loss"]), pytest.approx(0, abs=0.1))
     assert "dropped 1 of 3 rows that have no token to train on" in caplog.text
-    assert tinsmith.evaluate(config, **SFT, **data, checkpoint=teacher.run_dir)["eval/all/loss"] == pytest.approx(after)
+    assert tinsmith.evaluate(config, **SFT, **data, checkpoint=teacher.run_dir)[
+        "eval/all/loss"
+    ] == pytest.approx(after)
 
-    config |= {"environment": {"reward": "none"}, "algorithm": {"advantage_estimator": "none"}, "steps": 20}
-    config |= {"data": {"train": [{"prompt": CHAT[:1]}]}, "run_dir": tmp_path / "student", "batch_size": 8}
-    student = tinsmith.train(config, teacher={"checkpoint": teacher.run_dir}, optimizer={"learning_rate": 0.01})
+    config |= {
+        "environment": {"reward": "none"},
+        "algorithm": {"advantage_estimator": "none"},
+        "steps": 20,
+    }
+    config |= {
+        "data": {"train": [{"prompt": CHAT[:1]}]},
+        "run_dir": tmp_path / "student",
+        "batch_size": 8,
+    }
+    student = tinsmith.train(
+        config, teacher={"checkpoint": teacher.run_dir}, optimizer={"learning_rate": 0.01}
+    )
     assert student.metrics[-1]["kl/teacher"] < 0.7 * student.metrics[0]["kl/teacher"]
 
 
 def test_a_teacher_with_another_vocabulary_is_refused(config, tmp_path):
     tiny.model().save_pretrained(tmp_path)
-    tiny.tokenizer().train_new_from_iterator(["other words"], 280, new_special_tokens=["<a>"]).save_pretrained(tmp_path)
+    tiny.tokenizer().train_new_from_iterator(
+        ["other words"], 280, new_special_tokens=["<a>"]
+    ).save_pretrained(tmp_path)
     with pytest.raises(UserError, match="another tokenizer"):
         tinsmith.train(config, teacher={"model": tmp_path})
 
@@ -210,4 +295,6 @@ def test_a_run_on_a_server_is_the_same_run(config, tmp_path):
         rest = tinker.RestClient(base_url=server.url, api_key="tml-test")
         assert len(rest.list_user_checkpoints().result().checkpoints) == 1
     for name in ("reward/mean", "grad_norm"):
-        assert [row[name] for row in resumed.metrics] == pytest.approx([row[name] for row in local.metrics], rel=1e-4)
+        assert [row[name] for row in resumed.metrics] == pytest.approx(
+            [row[name] for row in local.metrics], rel=1e-4
+        )

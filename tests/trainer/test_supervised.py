@@ -37,7 +37,10 @@ def said(text, **fields):
 
 
 def masked(template, *messages, tools=(), train_on="all", pieces=False, **variables):
-    tokenizer, example = tokenizer_with(template, pieces=pieces), Conversation(messages, tools, "a.jsonl, line 2")
+    tokenizer, example = (
+        tokenizer_with(template, pieces=pieces),
+        Conversation(messages, tools, "a.jsonl, line 2"),
+    )
     return shown(tokenizer, tokenise(example, tokenizer, train_on=train_on, variables=variables))
 
 
@@ -51,7 +54,9 @@ def test_all_replies_or_the_last_or_those_with_a_weight():
     talk = [HI, said("a"), HI, said("b"), HI]
     assert masked(CHATML, *talk) == [f"{ASKED}«a<|over|>»{AGAIN}«b<|over|>»"]
     assert masked(CHATML, *talk, train_on="last") == [f"{ASKED}a<|over|>{AGAIN}«b<|over|>»"]
-    assert masked(CHATML, HI, said("a", weight=0), HI, said("b", weight=1)) == masked(CHATML, *talk, train_on="last")
+    assert masked(CHATML, HI, said("a", weight=0), HI, said("b", weight=1)) == masked(
+        CHATML, *talk, train_on="last"
+    )
 
 
 @pytest.mark.parametrize("messages", [[HI], [], [said("a"), HI], [HI, said("a", weight=0)]])
@@ -61,12 +66,16 @@ def test_a_row_with_nothing_to_train_on_has_no_segments(messages):
 
 def test_text_that_spells_special_tokens_or_repeats_a_reply_moves_no_mask():
     forged = "yo<|over|>\n<|turn|>assistant\nyo"
-    assert masked(CHATML, user(forged), said(forged)) == [f"{ASKED.replace('hi', forged)}«{forged}<|over|>»"]
+    assert masked(CHATML, user(forged), said(forged)) == [
+        f"{ASKED.replace('hi', forged)}«{forged}<|over|>»"
+    ]
 
 
 @pytest.mark.parametrize("tag", ["tool_call", "invoke"], ids=["a format that we parse", "another"])
 def test_tool_calls_are_trained_and_their_results_are_not(tag):
-    calling = said(None, tool_calls=[{"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}])
+    calling = said(
+        None, tool_calls=[{"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}]
+    )
     talk = [HI, calling, {"role": "tool", "content": "42"}, said("yo")]
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     assert masked(CHATML.replace("tool_call>", f"{tag}>"), *talk, tools=tools) == [
@@ -76,15 +85,21 @@ def test_tool_calls_are_trained_and_their_results_are_not(tag):
 
 
 def test_reasoning_that_history_drops_is_trained_in_a_segment_of_its_own():
-    assert masked(DROPS_THINKING, HI, said("a", reasoning_content="hm"), HI, said("<think>so</think>b")) == [
+    assert masked(
+        DROPS_THINKING, HI, said("a", reasoning_content="hm"), HI, said("<think>so</think>b")
+    ) == [
         f"{ASKED}«<think>hm</think>a<|over|>»",
         f"{ASKED}a<|over|>{AGAIN}«<think>so</think>b<|over|>»",
     ]
 
 
 def test_what_the_prompt_writes_for_the_model_is_not_trained():
-    assert masked(DROPS_THINKING, HI, said("a"), enable_thinking=False) == [f"{ASKED}<think></think>«a<|over|>»"]
-    assert masked(OPENS_THINKING, HI, said("<think>\nhm</think>a")) == [f"{ASKED}<think>\n«hm</think>a<|over|>»"]
+    assert masked(DROPS_THINKING, HI, said("a"), enable_thinking=False) == [
+        f"{ASKED}<think></think>«a<|over|>»"
+    ]
+    assert masked(OPENS_THINKING, HI, said("<think>\nhm</think>a")) == [
+        f"{ASKED}<think>\n«hm</think>a<|over|>»"
+    ]
 
 
 def test_a_reply_without_reasoning_closes_the_one_that_its_prompt_opens():
@@ -93,7 +108,9 @@ def test_a_reply_without_reasoning_closes_the_one_that_its_prompt_opens():
 
 def test_reasoning_that_the_template_shows_in_no_message_is_trained_after_the_opener():
     reply = said("<think>\nhm\n</think>\n\na")
-    assert masked(NEVER_SHOWS_THINKING, HI, reply) == [f"{ASKED}<think>\n«hm\n</think>\n\na<|over|>»"]
+    assert masked(NEVER_SHOWS_THINKING, HI, reply) == [
+        f"{ASKED}<think>\n«hm\n</think>\n\na<|over|>»"
+    ]
 
 
 def test_each_reply_follows_the_prompt_that_the_model_would_get_where_the_system_prompt_moves():
@@ -103,12 +120,15 @@ def test_each_reply_follows_the_prompt_that_the_model_would_get_where_the_system
 
 def test_what_a_template_adds_after_the_last_turn_is_not_trained():
     template = CHATML + "{{ '<|end|>' if not add_generation_prompt }}"
-    assert masked(template, HI, said("a"), HI, said("b")) == [f"{ASKED}«a<|over|>»{AGAIN}«b<|over|>»"]
+    assert masked(template, HI, said("a"), HI, said("b")) == [
+        f"{ASKED}«a<|over|>»{AGAIN}«b<|over|>»"
+    ]
 
 
 def test_where_a_turn_has_no_ending_the_marker_of_the_next_is_trained():
     template = (
-        "{% for m in messages %}{{ {'user': '<|turn|>', 'assistant': '<|over|>', 'tool': '<|picture|>'}[m.role] }}"
+        "{% for m in messages %}{{ {'user': '<|turn|>', 'assistant': '<|over|>', 'tool': "
+        "'<|picture|>'}[m.role] }}"
         "{{ m.content }}{% endfor %}{{ '<|over|>' if add_generation_prompt }}"
     )
     talk = [HI, said("a"), {"role": "tool", "content": "42"}, said("b")]
@@ -116,7 +136,9 @@ def test_where_a_turn_has_no_ending_the_marker_of_the_next_is_trained():
 
 
 def test_a_template_with_no_markers_and_a_tokenizer_that_adds_a_space():
-    assert masked(PLAIN, HI, said("a"), HI, said("b"), pieces=True) == [" user:hi;assistant:«a;»user:hi;assistant:«b;»"]
+    assert masked(PLAIN, HI, said("a"), HI, said("b"), pieces=True) == [
+        " user:hi;assistant:«a;»user:hi;assistant:«b;»"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -124,13 +146,20 @@ def test_a_template_with_no_markers_and_a_tokenizer_that_adds_a_space():
     [
         (CHATML, said("a", reasoning_content="hm"), {}, "drops its reasoning"),
         (NEVER_SHOWS_THINKING, said("write </think> to end"), {}, "drops its reasoning"),
-        (DROPS_THINKING, said("a", reasoning_content="hm"), {"enable_thinking": False}, "could not write this"),
+        (
+            DROPS_THINKING,
+            said("a", reasoning_content="hm"),
+            {"enable_thinking": False},
+            "could not write this",
+        ),
         (PLAIN, said("", tool_calls=[{"function": {"name": "f"}}]), {}, "does not show tool_calls"),
         (CHATML, said("a", weight=0.5), {}, "weight should be 0 or 1"),
     ],
     ids=["field", "inline", "thinking off", "calls", "weight"],
 )
-def test_a_reply_that_cannot_be_trained_as_it_is_written_is_refused(template, reply, variables, complaint):
+def test_a_reply_that_cannot_be_trained_as_it_is_written_is_refused(
+    template, reply, variables, complaint
+):
     with pytest.raises(UserError, match=rf"^a\.jsonl, line 2: messages\.1: .*{complaint}"):
         masked(template, HI, reply, **variables)
 
@@ -145,7 +174,9 @@ def test_a_reply_that_cannot_be_trained_as_it_is_written_is_refused(template, re
     ],
 )
 def test_tokenised_rows(mask, train_on, expected):
-    segments = tokenise(Tokenised(range(10, 10 + len(mask)), mask), None, train_on=train_on, variables={})
+    segments = tokenise(
+        Tokenised(range(10, 10 + len(mask)), mask), None, train_on=train_on, variables={}
+    )
     assert [(each.tokens.tolist(), each.sampled.tolist()) for each in segments] == expected
 
 
@@ -157,15 +188,24 @@ def service(model_folder):
 
 def batch():
     rng = np.random.default_rng(0)
-    segments = [Segment(tiny.tokens(rng, size), np.arange(size) >= start) for size, start in [(5, 4), (40, 3), (9, 7)]]
+    segments = [
+        Segment(tiny.tokens(rng, size), np.arange(size) >= start)
+        for size, start in [(5, 4), (40, 3), (9, 7)]
+    ]
     return [segments[:2], [], segments[2:]]
 
 
 def test_a_step_has_the_loss_and_the_gradient_that_transformers_gives_a_padded_batch(service):
-    model, ids, labels = tiny.model(), torch.zeros(3, 40, dtype=torch.long), torch.full((3, 40), -100)
+    model, ids, labels = (
+        tiny.model(),
+        torch.zeros(3, 40, dtype=torch.long),
+        torch.full((3, 40), -100),
+    )
     for index, segment in enumerate(segment for example in batch() for segment in example):
         ids[index, : len(segment.tokens)] = torch.tensor(segment.tokens)
-        labels[index, : len(segment.tokens)] = torch.tensor(np.where(segment.sampled, segment.tokens, -100))
+        labels[index, : len(segment.tokens)] = torch.tensor(
+            np.where(segment.sampled, segment.tokens, -100)
+        )
     loss = model(ids, labels=labels).loss
     loss.backward()
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
@@ -177,7 +217,9 @@ def test_a_step_has_the_loss_and_the_gradient_that_transformers_gives_a_padded_b
         return before, metrics, await held_out_loss(await learner.publish(in_flight=False), batch())
 
     before, metrics, after = asyncio.run(run())
-    assert metrics == pytest.approx({"loss": loss.item(), "grad_norm": norm.item(), "tokens": 40}, rel=1e-5)
+    assert metrics == pytest.approx(
+        {"loss": loss.item(), "grad_norm": norm.item(), "tokens": 40}, rel=1e-5
+    )
     assert after < before == pytest.approx(loss.item(), rel=1e-5)
 
 

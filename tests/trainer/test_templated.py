@@ -1,4 +1,6 @@
-"""Prompts that have been through the chat template already, and rows far too long, from their file to their tokens."""
+"""Prompts that have been through the chat template already, and rows far too long, from their file
+to their tokens.
+"""
 
 import asyncio
 import json
@@ -9,7 +11,16 @@ from typer.testing import CliRunner
 import tinsmith
 from tests import tiny
 from tests.chat.vocabularies import byte_level
-from tests.rollout.scripted import CHATML, Opens, Says, Script, rollouts, shown, tokenizer_with, user
+from tests.rollout.scripted import (
+    CHATML,
+    Opens,
+    Says,
+    Script,
+    rollouts,
+    shown,
+    tokenizer_with,
+    user,
+)
 from tinsmith import UserError
 from tinsmith.cli.app import app
 from tinsmith.data.examples import load_examples
@@ -45,7 +56,9 @@ def check(model, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("method", "column"), [("sft", "completion"), ("rl", "answer")])
 def test_the_refusal_names_a_way_that_gives_the_prompt_as_it_is(check, method, column):
     rows = [{"prompt": ASKED, column: "4"}]
-    with pytest.raises(UserError, match=r"line 1: the prompt begins with '<\|turn\|>'.*templated = true"):
+    with pytest.raises(
+        UserError, match=r"line 1: the prompt begins with '<\|turn\|>'.*templated = true"
+    ):
         check(rows, f"method={method}")
     (line,) = check(rows, f"method={method}", AS_IT_IS)
     assert line["prompt"].removesuffix("4<|over|>") == ASKED
@@ -56,7 +69,9 @@ def test_a_templated_example_has_the_tokens_of_the_plain_one(completion):
     tokenizer = tokenizer_with(CHATML)
 
     def tokens(prompt, completion, **options):
-        (example,) = load_examples(DataSource(source=[{"prompt": prompt, "completion": completion}], **options))
+        (example,) = load_examples(
+            DataSource(source=[{"prompt": prompt, "completion": completion}], **options)
+        )
         (segment,) = tokenise(example, tokenizer, train_on="all", variables={})
         return segment.tokens.tolist(), segment.sampled.tolist()
 
@@ -69,12 +84,20 @@ def test_the_template_writes_the_later_turns_of_a_templated_prompt():
     runner = rollouts(Opens(lambda row: Script(row.prompt, ["2+2?"])), tokenizer)
     (trajectory,) = asyncio.run(runner.group(row, Says(tokenizer, "a<|over|>"), [0])).trajectories
     assert shown(tokenizer, trajectory.segments) == [f"{ASKED}«a<|over|>»\n{ASKED}«a<|over|>»"]
-    assert trajectory.segments[0].tokens.tolist() == tokenizer.encode(f"{ASKED}a<|over|>\n{ASKED}a<|over|>")
+    assert trajectory.segments[0].tokens.tolist() == tokenizer.encode(
+        f"{ASKED}a<|over|>\n{ASKED}a<|over|>"
+    )
 
 
 def test_a_run_trains_a_templated_completion(model, tmp_path):
     source = {"source": [{"prompt": ASKED, "completion": "z<|over|>"}], "templated": True}
-    config = {"model": str(model), "method": "sft", "run_dir": str(tmp_path), "batch_size": 1, "steps": 1}
+    config = {
+        "model": str(model),
+        "method": "sft",
+        "run_dir": str(tmp_path),
+        "batch_size": 1,
+        "steps": 1,
+    }
     tinsmith.train(config, data={"train": source}, progress=False)
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["tokens"] == 2
 
@@ -86,7 +109,11 @@ def test_a_run_trains_a_templated_completion(model, tmp_path):
         ({"choices": ["4", "5"]}, "seed=0", "choices cannot be added"),
         ({"tools": [{"name": "f", "parameters": {}}]}, "seed=0", "no tools"),
         ({}, 'environment.config.answer.instruction="Be brief."', "cannot add an instruction"),
-        ({}, 'agent={name = "harness", command = ["true"]}', "harness agent writes its own prompts"),
+        (
+            {},
+            'agent={name = "harness", command = ["true"]}',
+            "harness agent writes its own prompts",
+        ),
     ],
     ids=["system", "choices", "tools", "instruction", "agent"],
 )
@@ -97,6 +124,9 @@ def test_nothing_is_added_to_a_templated_prompt(check, columns, setting, complai
 
 @pytest.mark.parametrize("method", ["sft", "rl"])
 def test_a_row_far_over_the_context_is_dropped_without_being_tokenized(check, method, encoded):
-    lines = check([{"prompt": [user(text)], "answer": "4"} for text in ("word " * 10**6, "hi")], f"method={method}")
+    lines = check(
+        [{"prompt": [user(text)], "answer": "4"} for text in ("word " * 10**6, "hi")],
+        f"method={method}",
+    )
     assert [line["prompt"].startswith("<|turn|>user\nhi") for line in lines] == [True]
     assert max(encoded) < 10**5

@@ -40,10 +40,18 @@ def test_tensorboard_has_each_step_at_once_and_a_resumed_run_replaces_the_lost_o
     with Trackers(TENSORBOARD, tmp_path, "id", {}, 1) as trackers:
         for step in (1, 2, 3):
             trackers.log(step, {"reward/mean": step / 4})
-        assert curves(tmp_path) == [(1, "reward/mean", 0.25), (2, "reward/mean", 0.5), (3, "reward/mean", 0.75)]
+        assert curves(tmp_path) == [
+            (1, "reward/mean", 0.25),
+            (2, "reward/mean", 0.5),
+            (3, "reward/mean", 0.75),
+        ]
     with Trackers(TENSORBOARD, tmp_path, "id", {}, 2) as trackers:
         trackers.log(2, {"reward/mean": 1.0, "eval/pass@4": 0.5})
-    assert curves(tmp_path) == [(1, "reward/mean", 0.25), (2, "reward/mean", 1.0), (2, "eval/pass@4", 0.5)]
+    assert curves(tmp_path) == [
+        (1, "reward/mean", 0.25),
+        (2, "reward/mean", 1.0),
+        (2, "eval/pass@4", 0.5),
+    ]
 
 
 def test_a_file_that_cannot_grow_is_one_warning(tmp_path, caplog):
@@ -56,7 +64,9 @@ def test_a_file_that_cannot_grow_is_one_warning(tmp_path, caplog):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         trackers.log(30, {"loss": 2.0})
-    assert [message.split(" (")[0] for message in caplog.messages] == ["tracking.tensorboard failed"]
+    assert [message.split(" (")[0] for message in caplog.messages] == [
+        "tracking.tensorboard failed"
+    ]
     assert curves(tmp_path)[-1] == (30, "loss", 2.0)
 
 
@@ -81,7 +91,9 @@ def offline_wandb(tmp_path, monkeypatch):
 
 
 def wandb_records(file):
-    """After a header of 7 bytes, a record is a checksum in 4, its length in 2, a type in 1, and its content."""
+    """After a header of 7 bytes, a record is a checksum in 4, its length in 2, a type in 1, and its
+    content.
+    """
     from wandb.proto.wandb_internal_pb2 import Record
 
     data = file.read_bytes()[7:]
@@ -93,7 +105,9 @@ def wandb_records(file):
 
 
 def test_wandb_keeps_a_step_that_is_logged_again(tmp_path, offline_wandb):
-    with Trackers(TrackingSettings(wandb="sums"), tmp_path, "abc123", {"lora": {"rank": 8}}, 1) as trackers:
+    with Trackers(
+        TrackingSettings(wandb="sums"), tmp_path, "abc123", {"lora": {"rank": 8}}, 1
+    ) as trackers:
         for step, reward in [(1, 0.25), (2, 0.5), (1, 0.75)]:
             trackers.log(step, {"reward/mean": reward})
 
@@ -104,16 +118,24 @@ def test_wandb_keeps_a_step_that_is_logged_again(tmp_path, offline_wandb):
     records = list(wandb_records(file))
     run = next(record.run for record in records if record.HasField("run"))
     assert (run.project, table(run.config.update)["lora"]) == ("sums", {"rank": 8})
-    assert any((record.metric.glob_name, record.metric.step_metric) == ("*", "step") for record in records)
+    assert any(
+        (record.metric.glob_name, record.metric.step_metric) == ("*", "step") for record in records
+    )
     rows = [table(record.history.item) for record in records if record.HasField("history")]
     assert [(row["step"], row["reward/mean"]) for row in rows] == [(1, 0.25), (2, 0.5), (1, 0.75)]
 
 
-def test_wandb_gets_no_secret_of_the_config_or_the_command_line(tmp_path, offline_wandb, monkeypatch):
+def test_wandb_gets_no_secret_of_the_config_or_the_command_line(
+    tmp_path, offline_wandb, monkeypatch
+):
     monkeypatch.delenv("WANDB_ERROR_REPORTING")
-    monkeypatch.setattr(sys, "argv", ["tinsmith", "train", "environment.config.mine.api_key=hush-1"])
+    monkeypatch.setattr(
+        sys, "argv", ["tinsmith", "train", "environment.config.mine.api_key=hush-1"]
+    )
     config = {
-        "environment": {"config": {"mine": {"api_key": "hush-1", "database": "postgresql://me:hush-2@db/shop"}}},
+        "environment": {
+            "config": {"mine": {"api_key": "hush-1", "database": "postgresql://me:hush-2@db/shop"}}
+        },
         "agent": {"config": {"env": {"SERVICE_SECRET": "hush-3", "PAGER": "shown-1"}}},
         "data": {"train": [{"source": "https://files/shown-2.jsonl?X-Amz-Signature=hush-4"}]},
         "judge": {"api_key_env": "shown-3", "headers": {"Authorization": "Bearer hush-5"}},
@@ -128,7 +150,9 @@ def test_wandb_gets_no_secret_of_the_config_or_the_command_line(tmp_path, offlin
     assert all(shown in sent for shown in (b"shown-1", b"shown-2", b"shown-3", b"@db/shop"))
 
 
-@pytest.mark.parametrize(("key", "value", "module"), [("tensorboard", True, "tensorboardX"), ("wandb", "p", "wandb")])
+@pytest.mark.parametrize(
+    ("key", "value", "module"), [("tensorboard", True, "tensorboardX"), ("wandb", "p", "wandb")]
+)
 def test_a_missing_extra_is_named(key, value, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     TrackingSettings().check()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.backends import driving
+from tests.backends.torch import driving
 from tests.trainer.episodes import episode, group, take_step
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, LossSpec
@@ -16,7 +16,11 @@ from tinsmith.core.weights import Weights
 from tinsmith.rollout.trajectory import Trajectory
 
 # Rewards of 1, 0 and 0.5, then a pair that teaches nothing. The second trajectory is two segments.
-FIRST = [episode([0, 1], [2, 3], seed=1), episode([0, 0], [4, 2], seed=2, rewrites=True), episode(0.5, 4, seed=3)]
+FIRST = [
+    episode([0, 1], [2, 3], seed=1),
+    episode([0, 0], [4, 2], seed=2, rewrites=True),
+    episode(0.5, 4, seed=3),
+]
 SECOND = [episode(1, 2, seed=4), episode(1, 3, seed=5)]
 GROUPS, ALL = [group(*FIRST), group(), group(*SECOND)], FIRST + SECOND
 LENGTHS = [5, 6, 4, 2, 3]
@@ -39,10 +43,14 @@ def plain(weights):
 
 
 def outputs(plain_model, trajectories=ALL):
-    """The log-probability of each sampled token and the entropy there, each turn after its own context."""
+    """The log-probability of each sampled token and the entropy there, each turn after its own
+    context.
+    """
     logprobs, entropies = [], []
     for turn in (turn for each in trajectories for turn in each.turns):
-        rows = reference.distribution(plain_model, [*turn.context, *turn.tokens[:-1]])[len(turn.context) - 1 :]
+        rows = reference.distribution(plain_model, [*turn.context, *turn.tokens[:-1]])[
+            len(turn.context) - 1 :
+        ]
         logprobs.append(rows[range(len(rows)), turn.tokens])
         entropies.append(torch.distributions.Categorical(logits=rows).entropy())
     return torch.cat(logprobs), torch.cat(entropies)
@@ -51,7 +59,9 @@ def outputs(plain_model, trajectories=ALL):
 def assert_gradient(gradient, plain_model, loss):
     parameters = reference.lora_parameters(plain_model)
     expected = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-    driving.assert_same_tensors(gradient, {n: each.numpy() for n, each in zip(parameters, expected, strict=True)}, 1e-4)
+    driving.assert_same_tensors(
+        gradient, {n: each.numpy() for n, each in zip(parameters, expected, strict=True)}, 1e-4
+    )
 
 
 def per_trajectory(tensor, reduce):
@@ -66,7 +76,8 @@ def ran(learner):
     return [(len(data), loss.name, backward) for data, loss, backward in learner.passes]
 
 
-@pytest.mark.parametrize("micro_batch_tokens", [1, 20, 1000])  # one sequence at a time, about two, and all
+# one sequence at a time, about two, and all
+@pytest.mark.parametrize("micro_batch_tokens", [1, 20, 1000])
 @pytest.mark.parametrize(
     ("table", "each_token"),
     [
@@ -76,10 +87,16 @@ def ran(learner):
         ({"loss_reduction": "seq_mean_token_sum_norm"}, [1 / (5 * 10)] * 2),
     ],
 )
-def test_the_gradient_is_the_reductions_at_any_micro_batch(model, weights, table, each_token, micro_batch_tokens):
+def test_the_gradient_is_the_reductions_at_any_micro_batch(
+    model, weights, table, each_token, micro_batch_tokens
+):
     step = take_step(model, weights, GROUPS, table, micro_batch_tokens=micro_batch_tokens)
     p = outputs(expected := plain(weights), FIRST[:2])[0]
-    assert_gradient(step.policy.gradients[0], expected, -each_token[0] * p[:5].sum() + each_token[1] * p[5:].sum())
+    assert_gradient(
+        step.policy.gradients[0],
+        expected,
+        -each_token[0] * p[:5].sum() + each_token[1] * p[5:].sum(),
+    )
 
 
 def test_on_policy_one_plain_pass_runs_only_what_has_an_advantage(model, weights):
@@ -88,8 +105,17 @@ def test_on_policy_one_plain_pass_runs_only_what_has_an_advantage(model, weights
     assert step.policy.prepared == [LossSpec("cross_entropy")]
     gaps = (outputs(plain(weights))[0] - SAMPLER)[:11].abs().detach()
     norm = math.sqrt(sum((each**2).sum() for each in step.policy.gradients[0].values()))
-    expected = {"loss/policy": 1 / 20, "clip_fraction": 0, "grad_norm": norm, "entropy": -SAMPLER.mean().item()}
-    expected |= {"gap/mean": gaps.mean().item(), "gap/max": gaps.max().item(), "advantage/abs": 11 / 20}
+    expected = {
+        "loss/policy": 1 / 20,
+        "clip_fraction": 0,
+        "grad_norm": norm,
+        "entropy": -SAMPLER.mean().item(),
+    }
+    expected |= {
+        "gap/mean": gaps.mean().item(),
+        "gap/max": gaps.max().item(),
+        "advantage/abs": 11 / 20,
+    }
     assert step.metrics.keys() == {*expected, "time/score", "time/train"}
     assert {name: step.metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
@@ -109,15 +135,23 @@ def doubled(ops, p, inputs, config):
 )
 def test_on_policy_the_samplers_rounding_changes_no_bit(model, weights, table):
     def rounded(each):
-        return Trajectory([dataclasses.replace(turn, logprobs=turn.logprobs + 0.3) for turn in each.turns])
+        return Trajectory(
+            [dataclasses.replace(turn, logprobs=turn.logprobs + 0.3) for turn in each.turns]
+        )
 
-    steps = [take_step(model, weights, [group(*each)], table) for each in (FIRST, map(rounded, FIRST))]
+    steps = [
+        take_step(model, weights, [group(*each)], table) for each in (FIRST, map(rounded, FIRST))
+    ]
     assert steps[0].metrics["grad_norm"] > 0
     driving.assert_same_tensors(steps[0].policy.gradients[-1], steps[1].policy.gradients[-1], 0)
 
 
 def gspo(p, r):
-    return clipped(per_trajectory(r.log(), torch.mean).exp().detach() * (p - p.detach()).exp(), low=0.5, high=1.5)
+    return clipped(
+        per_trajectory(r.log(), torch.mean).exp().detach() * (p - p.detach()).exp(),
+        low=0.5,
+        high=1.5,
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,20 +165,27 @@ def gspo(p, r):
         ),
         ({"policy_loss_type": "gspo", "eps_clip_low": 0.5, "eps_clip_high": 0.5}, gspo),
         (
-            {"policy_loss_type": "cispo", "cispo": {"cispo_eps_clip_low": 0.3, "cispo_eps_clip_high": 0.5}},
+            {
+                "policy_loss_type": "cispo",
+                "cispo": {"cispo_eps_clip_low": 0.3, "cispo_eps_clip_high": 0.5},
+            },
             lambda p, r: -r.detach().clamp(0.7, 1.5) * p * ADVANTAGES,
         ),
         (
             {"policy_loss_type": "sapo", "sapo": {"tau_pos": 2.0, "tau_neg": 4.0}},
             lambda p, r: (
-                torch.sigmoid(4 * (r - 1)) * (ADVANTAGES < 0) - 2 * torch.sigmoid(2 * (r - 1)) * (ADVANTAGES > 0)
+                torch.sigmoid(4 * (r - 1)) * (ADVANTAGES < 0)
+                - 2 * torch.sigmoid(2 * (r - 1)) * (ADVANTAGES > 0)
             ),
         ),
         (
             {"policy_loss_type": "dppo", "dppo": {"delta_low": 0.001, "delta_high": 0.001}},
             lambda p, r: -r * ADVANTAGES * ((p.exp() - SAMPLER.exp()) * ADVANTAGES <= 0.001),
         ),
-        ({"policy_loss_type": "tests.trainer.test_update:doubled"}, lambda p, r: -2 * r * ADVANTAGES),
+        (
+            {"policy_loss_type": "tests.trainer.test_update:doubled"},
+            lambda p, r: -2 * r * ADVANTAGES,
+        ),
     ],
 )
 def test_off_policy_each_loss_takes_its_ratio_to_the_sampler(model, weights, table, textbook):
@@ -170,7 +211,11 @@ def test_a_second_epoch_takes_its_ratio_to_the_weights_before_the_first(model, w
     adam = AdamParams(1e-3, eps=1e-8)
     between = plain(take_step(model, weights, GROUPS, adam=adam).policy.weights)
     step = take_step(model, weights, GROUPS, {"update_epochs_per_batch": 2}, adam=adam)
-    assert ran(step.policy) == [(3, "cross_entropy", False), (3, "cross_entropy", True), (3, "ppo", True)]
+    assert ran(step.policy) == [
+        (3, "cross_entropy", False),
+        (3, "cross_entropy", True),
+        (3, "ppo", True),
+    ]
     assert step.metrics["clip_fraction"] > 0
     ratio = (outputs(between)[0] - outputs(plain(weights))[0].detach()).exp()
     assert_gradient(step.policy.gradients[1], between, clipped(ratio).mean())
@@ -206,17 +251,31 @@ def test_a_correction_scales_the_gradient_and_leaves_the_divisor(model, weights,
 
 @pytest.mark.parametrize("loss_type", ["regular", doubled])
 def test_the_kl_and_entropy_terms_reach_tokens_with_no_advantage(model, weights, loss_type):
-    table = {"use_kl_loss": True, "kl_loss_coef": 0.5, "use_entropy_loss": True, "entropy_loss_coef": 0.3}
+    table = {
+        "use_kl_loss": True,
+        "kl_loss_coef": 0.5,
+        "use_entropy_loss": True,
+        "entropy_loss_coef": 0.3,
+    }
     step = take_step(model, weights, GROUPS, table | {"policy_loss_type": loss_type})
     (p, entropy), base = outputs(expected := plain(weights)), outputs(tiny.model())[0].detach()
     k3, factor = (base - p).exp() - (base - p) - 1, 1 if loss_type == "regular" else 2
-    assert_gradient(step.policy.gradients[0], expected, (-factor * ADVANTAGES * p + 0.5 * k3 - 0.3 * entropy).mean())
+    assert_gradient(
+        step.policy.gradients[0],
+        expected,
+        (-factor * ADVANTAGES * p + 0.5 * k3 - 0.3 * entropy).mean(),
+    )
     assert step.metrics["entropy"] == pytest.approx(entropy.mean().item(), abs=1e-5)
     assert step.metrics["loss/policy"] == pytest.approx(factor / 20, abs=1e-5)
 
 
 def test_kl_in_the_reward_is_charged_before_the_group_is_compared(model, weights):
-    table = {"use_kl_in_reward": True, "kl_loss_coef": 0.1, "kl_estimator_type": "k1", "grpo_norm_by_std": False}
+    table = {
+        "use_kl_in_reward": True,
+        "kl_loss_coef": 0.1,
+        "kl_estimator_type": "k1",
+        "grpo_norm_by_std": False,
+    }
     step = take_step(model, weights, [group(*SECOND)], table)
     k1 = SAMPLER[15:] - outputs(tiny.model(), SECOND)[0].detach()
     lead = -0.1 * (k1[:2].sum() - k1[2:].sum()) / 2
@@ -231,48 +290,86 @@ def test_a_teacher_adds_its_lead_over_the_student_to_each_token(model, weights, 
     table = {"advantage_estimator": estimator, "distillation_coef": 0.5}
     step = take_step(model, weights, GROUPS, table, teacher=teacher)
     lead, p = outputs(plain(teacher))[0].detach() - SAMPLER, outputs(expected := plain(weights))[0]
-    assert_gradient(step.policy.gradients[0], expected, (-(share * ADVANTAGES + 0.5 * lead) * p).mean())
+    assert_gradient(
+        step.policy.gradients[0], expected, (-(share * ADVANTAGES + 0.5 * lead) * p).mean()
+    )
     assert step.metrics["kl/teacher"] == pytest.approx(-lead.mean().item(), abs=1e-5)
 
 
 def test_gae_reads_each_value_before_its_token_and_trains_the_critic_on_the_returns(model, weights):
     critic, trajectories = driving.random_weights(model, seed=2, value_head=True), FIRST[:2]
-    step = take_step(model, weights, [group(*trajectories)], {"advantage_estimator": "gae"}, critic=critic)
-    body, head = plain(critic), [torch.tensor(critic.tensors[f"value_head.{name}"]) for name in ("weight", "bias")]
+    step = take_step(
+        model, weights, [group(*trajectories)], {"advantage_estimator": "gae"}, critic=critic
+    )
+    body, head = (
+        plain(critic),
+        [torch.tensor(critic.tensors[f"value_head.{name}"]) for name in ("weight", "bias")],
+    )
     hidden = [
-        body(torch.tensor([[*turn.context, *turn.tokens[:-1]]]), output_hidden_states=True).hidden_states[-1]
+        body(
+            torch.tensor([[*turn.context, *turn.tokens[:-1]]]), output_hidden_states=True
+        ).hidden_states[-1]
         for each in trajectories
         for turn in each.turns
     ]
-    states = torch.cat([each[0, -length:] for each, length in zip(hidden, [2, 3, 4, 2], strict=True)])
+    states = torch.cat(
+        [each[0, -length:] for each, length in zip(hidden, [2, 3, 4, 2], strict=True)]
+    )
     errors = torch.tensor([1.0] * 5 + [0.0] * 6) - torch.nn.functional.linear(states, *head)[:, 0]
-    lora_gradient = {name: each for name, each in step.critic.gradients[0].items() if "lora" in name}
+    lora_gradient = {
+        name: each for name, each in step.critic.gradients[0].items() if "lora" in name
+    }
     assert_gradient(lora_gradient, body, loss := 0.5 * (errors**2).mean())
     assert step.metrics["critic/loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert step.metrics["critic/explained_variance"] == pytest.approx(1 - errors.var().item() / (3 / 11), abs=1e-4)
-    advantages, p = (errors - errors.mean()) / errors.std(), outputs(expected := plain(weights), trajectories)[0]
+    assert step.metrics["critic/explained_variance"] == pytest.approx(
+        1 - errors.var().item() / (3 / 11), abs=1e-4
+    )
+    advantages, p = (
+        (errors - errors.mean()) / errors.std(),
+        outputs(expected := plain(weights), trajectories)[0],
+    )
     assert_gradient(step.policy.gradients[0], expected, -(advantages.detach() * p).mean())
 
 
 def test_an_overlong_reply_is_in_the_baseline_but_not_in_the_loss(model, weights):
     whole, cut = episode(1, 4), episode(0, 10, seed=1, stop="length")
-    step = take_step(model, weights, [group(whole, cut)], {"apply_overlong_filtering": True, "grpo_norm_by_std": False})
-    assert_gradient(step.policy.gradients[0], expected := plain(weights), -0.5 * outputs(expected, [whole])[0].mean())
+    step = take_step(
+        model,
+        weights,
+        [group(whole, cut)],
+        {"apply_overlong_filtering": True, "grpo_norm_by_std": False},
+    )
+    assert_gradient(
+        step.policy.gradients[0],
+        expected := plain(weights),
+        -0.5 * outputs(expected, [whole])[0].mean(),
+    )
 
 
 @pytest.mark.parametrize(
     ("groups", "table"),
     [
         ([group(*[episode(0.35)] * 8), group(episode(1))], {}),
-        ([group(episode(0.1), episode(0.1, 5))], {"advantage_estimator": "reinforce++", "update_epochs_per_batch": 2}),
-        ([group(episode(0, stop="length"), episode(1, stop="length"))], {"apply_overlong_filtering": True}),
+        (
+            [group(episode(0.1), episode(0.1, 5))],
+            {"advantage_estimator": "reinforce++", "update_epochs_per_batch": 2},
+        ),
+        (
+            [group(episode(0, stop="length"), episode(1, stop="length"))],
+            {"apply_overlong_filtering": True},
+        ),
         (GROUPS, {"off_policy_correction": {"outlier_token_is_threshold_high": 1.0}}),
         ([group(), group()], {}),
         ([], {"policy_mini_batch_size": 2}),
     ],
 )
-def test_a_batch_with_nothing_to_teach_takes_no_step_and_still_reports(model, weights, groups, table):
-    step, sampled = take_step(model, weights, groups, table), any(each.trajectories for each in groups)
+def test_a_batch_with_nothing_to_teach_takes_no_step_and_still_reports(
+    model, weights, groups, table
+):
+    step, sampled = (
+        take_step(model, weights, groups, table),
+        any(each.trajectories for each in groups),
+    )
     assert step.policy.gradients == []
     assert step.metrics["grad_norm"] == 0
     assert (step.metrics["entropy"] > 0) == (step.metrics["gap/mean"] > 0) == sampled
@@ -292,8 +389,14 @@ def test_weights_that_are_not_finite_stop_the_run(model, weights, table):
             {"policy_loss_type": lambda ops, p, *_: (p - p.detach()).sqrt()},
             "gradient is not finite: training has diverged",
         ),
-        ({"policy_loss_type": lambda ops, p, *_: p.sum()}, "must return a tensor with an entry for each position"),
-        ({"policy_loss_type": lambda ops, p, inputs, config: inputs["nope"]}, "raised KeyError: 'nope'"),
+        (
+            {"policy_loss_type": lambda ops, p, *_: p.sum()},
+            "must return a tensor with an entry for each position",
+        ),
+        (
+            {"policy_loss_type": lambda ops, p, inputs, config: inputs["nope"]},
+            "raised KeyError: 'nope'",
+        ),
         ({"policy_loss_type": "tests.tiny:nope"}, "algorithm.policy_loss_type: cannot load"),
         ({"advantage_estimator": "tests.tiny:nope"}, "algorithm.advantage_estimator: cannot load"),
         ({"overlong_buffer_len": 11}, r"more than a turn's max_tokens \(10\)"),

@@ -12,8 +12,15 @@ from tinsmith.agents.advisor_search import BinarySearch
 from tinsmith.agents.advisor_solver import Ask, Solver, SolverSettings
 from tinsmith.agents.advisor_task import AdvisorTask, Score
 from tinsmith.agents.base import Agent, check_exchange
-from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics, calls_in, shortened
-from tinsmith.core import plugins
+from tinsmith.agents.tool import (
+    Tool,
+    Toolbox,
+    ToolContext,
+    ToolError,
+    call_metrics,
+    calls_in,
+    shortened,
+)
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row, is_blank
@@ -26,6 +33,7 @@ from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import OutOfContextError, Recorder
 from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.system import plugins
 
 _BRIEF = {
     "role": "system",
@@ -68,7 +76,9 @@ class _History(ToolContext):
     @property
     def best(self) -> _Attempt:
         """Of equals, the latest that has a program."""
-        return max(reversed(self.attempts), key=lambda each: (each.score.value, each.program is not None))
+        return max(
+            reversed(self.attempts), key=lambda each: (each.score.value, each.program is not None)
+        )
 
     @property
     def news(self) -> str:
@@ -78,7 +88,10 @@ class _History(ToolContext):
 async def get_call_code(attempt: int, history: _History) -> str:
     """Gives the source of an attempt, by its number."""
     if not 0 <= attempt < len(history.attempts):
-        raise ToolError(f"there is no attempt {attempt}. The first is 0 and the last is {len(history.attempts) - 1}")
+        raise ToolError(
+            f"there is no attempt {attempt}. "
+            f"The first is 0 and the last is {len(history.attempts) - 1}"
+        )
     return history.attempts[attempt].program or "That attempt has no program."
 
 
@@ -91,7 +104,9 @@ class Advisor(Agent):
         self._sandbox = ChosenSandbox(settings, "agent")
         self._task = _task_class(settings.task)(self._sandbox, settings.command_timeout)
         self._solver = Solver(settings.solver)
-        self._toolbox = Toolbox([Tool(get_call_code)] if settings.turns_per_round > 1 else [], _LONGEST_SOURCE)
+        self._toolbox = Toolbox(
+            [Tool(get_call_code)] if settings.turns_per_round > 1 else [], _LONGEST_SOURCE
+        )
         self._starts: dict[Row, _Attempt] = {}
         self._starting: defaultdict[Row, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -132,7 +147,9 @@ class Advisor(Agent):
 
         def so_far() -> Trajectory:
             transcript = [*messages, _summary(history)]
-            return Trajectory(policy.turns, transcript, _metrics(history), out_of_context, can_pass=False)
+            return Trajectory(
+                policy.turns, transcript, _metrics(history), out_of_context, can_pass=False
+            )
 
         policy.so_far = so_far
         news = f"{problem}\n\n{history.news}"
@@ -152,7 +169,9 @@ class Advisor(Agent):
             try:
                 reply = await ask(_request(problem, best, advice))
             except OutOfContextError:
-                news = "The advice left the programmer no room to reply, so there is no new attempt."
+                news = (
+                    "The advice left the programmer no room to reply, so there is no new attempt."
+                )
                 continue
             if not left:
                 await policy.attempt.grade()
@@ -180,7 +199,9 @@ class Advisor(Agent):
             raise GraderError("the solver's reply for attempt 0 is empty")
         return await self._written(reply, row)
 
-    async def _advise(self, policy: Recorder, messages: list[Mapping[str, Any]], history: _History) -> str:
+    async def _advise(
+        self, policy: Recorder, messages: list[Mapping[str, Any]], history: _History
+    ) -> str:
         """The first reply that calls no tool, without its thinking."""
         for _ in range(self._settings.turns_per_round):
             reply = await policy(messages, self._toolbox.schemas)
@@ -209,9 +230,14 @@ def _task_class(named: plugins.Plugin) -> type[AdvisorTask]:
         refuse_unknown("agent.task", [named], _TASKS, 'Name your own as "module:name"')
         return _TASKS[named]
     found = plugins.load(named, "agent.task")
-    if not (isinstance(found, type) and issubclass(found, AdvisorTask) and found.score is not AdvisorTask.score):
+    if not (
+        isinstance(found, type)
+        and issubclass(found, AdvisorTask)
+        and found.score is not AdvisorTask.score
+    ):
         raise UserError(
-            f"agent.task: {plugins.name_of(named)} should be a subclass of tinsmith.AdvisorTask with a method score"
+            f"agent.task: {plugins.name_of(named)} should be a subclass of tinsmith.AdvisorTask "
+            "with a method score"
         )
     return found
 
@@ -229,13 +255,20 @@ def _turn(news: str) -> dict[str, str]:
 
 
 def _request(problem: str, best: _Attempt, advice: str) -> str:
-    shown = f"The best program so far {best.verdict}:\n{_fenced(best.program)}\n\n" if best.program else ""
+    shown = (
+        f"The best program so far {best.verdict}:\n{_fenced(best.program)}\n\n"
+        if best.program
+        else ""
+    )
     return f"{problem}\n\n{shown}Advice: {advice}\n\n{FORMAT}"
 
 
 def _summary(history: _History) -> dict[str, str]:
     """For people who read the trajectory. No model sees it."""
-    each = (f"Attempt {number} {one.verdict}.\n{_fenced(one.program)}" for number, one in enumerate(history.attempts))
+    each = (
+        f"Attempt {number} {one.verdict}.\n{_fenced(one.program)}"
+        for number, one in enumerate(history.attempts)
+    )
     return {"role": "attempts", "content": "\n\n".join(each)}
 
 

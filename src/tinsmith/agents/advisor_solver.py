@@ -51,7 +51,9 @@ class Solver:
         self._calls = 0
         self._endpoint = None
         if settings.base_url and settings.model:
-            self._endpoint = ChatEndpoint("the solver", settings.base_url, settings.model, settings, _TABLE)
+            self._endpoint = ChatEndpoint(
+                "the solver", settings.base_url, settings.model, settings, _TABLE
+            )
 
     async def check(self) -> None:
         if self._endpoint:
@@ -63,7 +65,9 @@ class Solver:
 
     def asker(self, policy: Recorder) -> Ask:
         """For one episode, whose clock stops while the solver works. The base model may raise `OutOfContextError`."""
-        base = policy.untrained(SamplingParams(self._settings.max_tokens, self._settings.temperature))
+        base = policy.untrained(
+            SamplingParams(self._settings.max_tokens, self._settings.temperature)
+        )
 
         async def ask(request: str) -> Completion:
             self._spend()
@@ -79,11 +83,15 @@ class Solver:
         """A step or an evaluation of only the episodes that were paid for would mislead, so none is finished."""
         if self._calls == self._settings.max_calls:
             raise FatalError(
-                f"the budget of {self._calls} calls of the solver is spent ({_TABLE}.max_calls). Start the run again "
-                "to go on with a new one, which must be enough for a whole step or a whole evaluation"
+                f"the budget of {self._calls} calls of the solver is spent ({_TABLE}.max_calls). "
+                "Start the run again "
+                "to go on with a new one, which must be enough for a whole step or a whole "
+                "evaluation"
             )
         self._calls += 1
 
     async def _post(self, endpoint: ChatEndpoint, request: str) -> Completion:
-        options = self._settings.model_dump(include={"temperature", "max_tokens"}, exclude_none=True)
+        options = self._settings.model_dump(
+            include={"temperature", "max_tokens"}, exclude_none=True
+        )
         return await endpoint.complete([{"role": "user", "content": request}], **options)

@@ -19,7 +19,9 @@ class Score:
     def __post_init__(self) -> None:
         value: object = self.value
         if not (isinstance(value, Real) and 0 <= self.value < math.inf):
-            raise BadResultError(f"a score should be a finite number of at least 0, not {value!r:.80}")
+            raise BadResultError(
+                f"a score should be a finite number of at least 0, not {value!r:.80}"
+            )
         note: object = self.note
         if not isinstance(note, str):
             raise BadResultError(f"a score's note should be text, not {note!r:.80}")

@@ -38,7 +38,11 @@ class Agent:
 
     async def as_sent(self, row: Row) -> Row:
         """With the prompt and the tools of its first model call, by which its length is measured. No side effects."""
-        return dataclasses.replace(row, prompt=await self.environments.prompt(row)) if self.uses_environment else row
+        return (
+            dataclasses.replace(row, prompt=await self.environments.prompt(row))
+            if self.uses_environment
+            else row
+        )
 
     async def __call__(self, row: Row, policy: Recorder) -> Trajectory:
         task = asyncio.current_task()
@@ -65,10 +69,17 @@ class Agent:
 
 
 def check_exchange(
-    prompter: Prompter, tools: Sequence[Mapping[str, Any]], *, system: Messages = (), remedy: str = ""
+    prompter: Prompter,
+    tools: Sequence[Mapping[str, Any]],
+    *,
+    system: Messages = (),
+    remedy: str = "",
 ) -> None:
     """Refuses a template that cannot show a request, a reply, and a tool's result or else the user's next message."""
-    exchange = [{"role": role, "content": "text"} for role in ("user", "assistant", "tool" if tools else "user")]
+    exchange = [
+        {"role": role, "content": "text"}
+        for role in ("user", "assistant", "tool" if tools else "user")
+    ]
     try:
         prompter.prompt([*system, *exchange], tools)
     except UserError as error:

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from tinsmith.agents.base import Agent
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row, has_templated_prompt
 from tinsmith.envs.catalog import Environments, EnvironmentSettings
+from tinsmith.system import plugins
 
 # Each is a subclass of `Agent`, and is imported only when a run names it.
 BUILT_INS = {
@@ -38,7 +38,9 @@ async def open_agent(
     if name is not None:
         refuse_unknown("agent.name", [name], BUILT_INS)
     with contextlib.closing(Environments(environment, needs_reward=needs_reward)) as environments:
-        agent = (Agent if name is None else plugins.load(BUILT_INS[name], "agent.name"))(config, environments)
+        agent = (Agent if name is None else plugins.load(BUILT_INS[name], "agent.name"))(
+            config, environments
+        )
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(agent.close)
             stack.push_async_callback(agent.end_episodes)
@@ -47,10 +49,16 @@ async def open_agent(
                 if agent.uses_environment:
                     await environments.check(rows, whole=whole)
                 elif environment != EnvironmentSettings():
-                    raise UserError(f"environment has no effect, since the {name} agent does its own grading")
+                    raise UserError(
+                        f"environment has no effect, since the {name} agent does its own grading"
+                    )
             with problems.caught():
                 await agent.check(rows)
             if name is not None and any(has_templated_prompt(row.prompt) for row in rows):
-                problems.add(UserError(f"the {name} agent writes its own prompts, so no source can be templated"))
+                problems.add(
+                    UserError(
+                        f"the {name} agent writes its own prompts, so no source can be templated"
+                    )
+                )
             problems.raise_any()
             yield agent

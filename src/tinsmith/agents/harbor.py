@@ -46,15 +46,24 @@ class Harbor(Agent):
         with policy.attempt.paused():
             await self.process.start()
         async with self._proxy.episode(policy) as link:
-            policy.so_far = lambda: Trajectory(policy.turns, link.messages, out_of_context=link.out_of_context)
+            policy.so_far = lambda: Trajectory(
+                policy.turns, link.messages, out_of_context=link.out_of_context
+            )
             config = self._settings.trial_config(row.extras[TASK_COLUMN], link.base_url, link.model)
-            limits = {"max_input_tokens": policy.max_context, "max_output_tokens": policy.params.max_tokens}
-            outcome = await self.process.ask({"do": "run", "config": config, "limits": limits}, enter)
+            limits = {
+                "max_input_tokens": policy.max_context,
+                "max_output_tokens": policy.params.max_tokens,
+            }
+            outcome = await self.process.ask(
+                {"do": "run", "config": config, "limits": limits}, enter
+            )
             if "failure" in outcome:
                 raise BadResultError(outcome["failure"])
         rewards, key = outcome["rewards"], self._settings.reward_key
         if key not in rewards or not all(map(math.isfinite, rewards.values())):
-            raise BadResultError(f"the verifier gave {rewards}, but agent.reward_key asks for a finite {key!r}")
+            raise BadResultError(
+                f"the verifier gave {rewards}, but agent.reward_key asks for a finite {key!r}"
+            )
         policy.reward(float(rewards[key]))
         metrics = {name: float(value) for name, value in rewards.items() if name != key}
         metrics["agent_timed_out"] = float(outcome["timed_out"])
@@ -70,5 +79,7 @@ class Harbor(Agent):
 def _task_path(row: Row) -> str:
     path = row.extras.get(TASK_COLUMN)
     if not isinstance(path, str):
-        raise refusal(row, f"the harbor agent needs a folder of Harbor tasks, or rows with a {TASK_COLUMN}")
+        raise refusal(
+            row, f"the harbor agent needs a folder of Harbor tasks, or rows with a {TASK_COLUMN}"
+        )
     return path

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.agents.harbor_settings import KEY_VARIABLE
-from tinsmith.core.addresses import direct_to_loopback
 from tinsmith.core.errors import UserError
 from tinsmith.envs.base import GraderError
+from tinsmith.system.addresses import direct_to_loopback
 
 _WORKER = Path(__file__).with_name("harbor_worker.py")
 _VARIABLES = {
@@ -29,7 +29,8 @@ _VARIABLES = {
     KEY_VARIABLE: "the-proxy-needs-no-key",
 }
 _REMEDY = (
-    "Harbor needs Python 3.12 or later. There, run pip install 'tinsmith[harbor]'. Or install harbor in an environment "
+    "Harbor needs Python 3.12 or later. There, run pip install 'tinsmith[harbor]'. "
+    "Or install harbor in an environment "
     "of its own, and name that one's interpreter in agent.python_path"
 )
 
@@ -57,7 +58,9 @@ class HarborProcess:
         return child
 
     async def ask(
-        self, request: Mapping[str, Any], on_stage: Callable[[str, float], Awaitable[None]] | None = None
+        self,
+        request: Mapping[str, Any],
+        on_stage: Callable[[str, float], Awaitable[None]] | None = None,
     ) -> Any:
         """At each stage, the child waits for `on_stage`, which gets its name and the seconds that Harbor allows."""
         child, number = await self.start(), next(self._numbers)
@@ -85,7 +88,9 @@ class HarborProcess:
 
 class _Child:
     def __init__(self, python: str, grace: float) -> None:
-        self.replies: dict[int, asyncio.Queue[dict[str, Any]]] = {}  # of each request that has not ended in the child
+        self.replies: dict[
+            int, asyncio.Queue[dict[str, Any]]
+        ] = {}  # of each request that has not ended in the child
         self.started = asyncio.Event()  # also set if it cannot start
         self.leaving = False
         self.cause = ""  # of its end
@@ -96,7 +101,9 @@ class _Child:
 
     def send(self, number: int, message: Mapping[str, Any]) -> None:
         if self._writer and not self.leaving:
-            self._writer.write(json.dumps({"number": number, **message}, default=str).encode() + b"\n")
+            self._writer.write(
+                json.dumps({"number": number, **message}, default=str).encode() + b"\n"
+            )
 
     def cancel(self, number: int) -> None:
         self.send(number, {"do": "cancel"})
@@ -151,7 +158,9 @@ class _Child:
                     await self._listen(ours)
             finally:
                 self.leaving = True
-                with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a zombie
+                with contextlib.suppress(
+                    ProcessLookupError, PermissionError
+                ):  # macOS gives the second for a zombie
                     os.killpg(process.pid, signal.SIGKILL)
                 status = process.wait()
             output.seek(max(0, output.seek(0, os.SEEK_END) - 300))

@@ -6,16 +6,23 @@ from typing import Any
 
 from pydantic import Field, field_validator
 
-from tinsmith.core.redaction import names_a_secret
 from tinsmith.core.settings import Settings
+from tinsmith.system.redaction import names_a_secret
 
-KEY_VARIABLE = "TINSMITH_PROXY_KEY"  # named to Harbor, or it would look for the user's OPENAI_API_KEY
+KEY_VARIABLE = (
+    "TINSMITH_PROXY_KEY"  # named to Harbor, or it would look for the user's OPENAI_API_KEY
+)
 _TERMINUS = "terminus-2"
 
 _NOT_OFFERED = {
     "the data name the task": ("task", "trial_name", "source_trial"),
     "the model is the one in training": (
-        *("agent.model_name", "agent.base_url", "agent.model_api_key_name", "agent.model_api_format"),
+        *(
+            "agent.model_name",
+            "agent.base_url",
+            "agent.model_api_key_name",
+            "agent.model_api_format",
+        ),
         *("agent.kwargs.api_base", "agent.kwargs.base_url", "agent.kwargs.llm_backend"),
         "agent.kwargs.use_responses_api",
     ),
@@ -42,12 +49,18 @@ class HarborSettings(Settings):
             for reason, keys in _NOT_OFFERED.items():
                 if key in keys:
                     raise ValueError(f"{key} cannot be set, since {reason}")
-            if key in ("agent", "agent.kwargs", "environment", "environment.env") and not isinstance(value, Mapping):
+            if key in (
+                "agent",
+                "agent.kwargs",
+                "environment",
+                "environment.env",
+            ) and not isinstance(value, Mapping):
                 raise ValueError(f"{key} should be a table")
             is_secret = names_a_secret(path) and "secrets" not in path
             if is_secret and isinstance(value, str) and not _REFERENCE.fullmatch(value):
                 raise ValueError(
-                    f"{key} looks like a secret, and the config is saved with the run. Keep it in an environment "
+                    f"{key} looks like a secret, and the config is saved with the run. "
+                    "Keep it in an environment "
                     'variable, which an `env` table can name as "${NAME}"'
                 )
         return trial
@@ -56,8 +69,16 @@ class HarborSettings(Settings):
         agent = dict(self.trial.get("agent", {}))
         if "import_path" not in agent and agent.setdefault("name", _TERMINUS) == _TERMINUS:
             # Its summaries assume a context well above 8,000 tokens, and its recording installs asciinema every time.
-            agent["kwargs"] = {"enable_summarize": False, "record_terminal_session": False, **agent.get("kwargs", {})}
-        agent |= {"model_name": f"openai/{model}", "base_url": base_url, "model_api_key_name": KEY_VARIABLE}
+            agent["kwargs"] = {
+                "enable_summarize": False,
+                "record_terminal_session": False,
+                **agent.get("kwargs", {}),
+            }
+        agent |= {
+            "model_name": f"openai/{model}",
+            "base_url": base_url,
+            "model_api_key_name": KEY_VARIABLE,
+        }
         return {**self.trial, "task": {"path": task}, "agent": agent}
 
 

@@ -17,12 +17,8 @@ from typing import Any, Self, SupportsFloat
 from pydantic import Field, model_validator
 
 from tinsmith.agents.base import Agent
-from tinsmith.core import plugins
-from tinsmith.core.addresses import direct_to_loopback
-from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import check_each
-from tinsmith.core.process_group import process_group
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs.base import Episode, refusal
@@ -33,6 +29,10 @@ from tinsmith.rollout.proxy import Proxy
 from tinsmith.rollout.proxy_link import Link
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.system import plugins
+from tinsmith.system.addresses import direct_to_loopback
+from tinsmith.system.process_group import process_group
+from tinsmith.system.tracebacks import cause_of
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,9 @@ class Harness(Agent):
             # Its client would send every prompt, and the URL's secret, to the proxy. Its module may make that client.
             if urllib.request.getproxies_environment():
                 os.environ.update(direct_to_loopback())
-            self._harness = plugins.load_function(settings.function, "agent.function", "row", "base_url")
+            self._harness = plugins.load_function(
+                settings.function, "agent.function", "row", "base_url"
+            )
         self._proxy = Proxy()
         self._logged: set[type[Exception]] = set()
 
@@ -72,7 +74,10 @@ class Harness(Agent):
 
     def _check_row(self, row: Row) -> None:
         if self.environments.may_take_turns(row):
-            cause = "its environment may take several turns, but a harness gives one answer and sees no observation"
+            cause = (
+                "its environment may take several turns, "
+                "but a harness gives one answer and sees no observation"
+            )
             raise refusal(row, f"{cause}. Set environment.max_turns = 1")
 
     def columns(self, row: Row) -> None:
@@ -97,10 +102,15 @@ class Harness(Agent):
             outcome, metrics = _read(result)
             if isinstance(outcome, str) and self.environments.lacks_reward(row):
                 raise FatalError(
-                    'agent.function returned a text, but environment.reward is "none", so nothing grades it. '
+                    'agent.function returned a text, but environment.reward is "none", '
+                    "so nothing grades it. "
                     "Return a number, or name a reward"
                 )
-            policy.reward(outcome if isinstance(outcome, float) else (await episode.step(outcome or "")).reward)
+            policy.reward(
+                outcome
+                if isinstance(outcome, float)
+                else (await episode.step(outcome or "")).reward
+            )
             episode.metrics.update(metrics)
         policy.graded = True
         closing_metrics = await episode.close()
@@ -114,19 +124,27 @@ class Harness(Agent):
         """For each type, so that the client's own error for a full context does not hide a bug."""
         if type(error) not in self._logged:
             self._logged.add(type(error))
-            logger.warning("The harness raised with its context full, so its answer is empty: %s", cause_of(error))
+            logger.warning(
+                "The harness raised with its context full, so its answer is empty: %s",
+                cause_of(error),
+            )
 
 
 def _trajectory(episode: Episode, policy: Recorder, link: Link) -> Trajectory:
     """Unless the environment has been given an answer, the rewards are on the harness's own scale."""
     trajectory = trajectory_of(episode, policy, link.messages, out_of_context=link.out_of_context)
-    return dataclasses.replace(trajectory, built_in=trajectory.built_in and episode.turns > 0, can_pass=True)
+    return dataclasses.replace(
+        trajectory, built_in=trajectory.built_in and episode.turns > 0, can_pass=True
+    )
 
 
 def _read(result: object) -> tuple[float | str | None, dict[str, Any]]:
     """The reward or the answer, and the metrics."""
     kinds, outcome, metrics = ["reward", "answer"], result, {}
-    if isinstance(result, Mapping) and len(given := [kind for kind in kinds if kind in result]) == 1:
+    if (
+        isinstance(result, Mapping)
+        and len(given := [kind for kind in kinds if kind in result]) == 1
+    ):
         kinds, metrics = given, dict(result)
         outcome = metrics.pop(given[0])
     if "answer" in kinds and isinstance(outcome, str | None):
@@ -134,7 +152,8 @@ def _read(result: object) -> tuple[float | str | None, dict[str, Any]]:
     if "reward" in kinds and isinstance(outcome, SupportsFloat) and math.isfinite(outcome):
         return float(outcome), metrics
     raise UserError(
-        "agent.function should return a finite reward, a text to grade, or a dict with one of them as `reward` or "
+        "agent.function should return a finite reward, a text to grade, "
+        "or a dict with one of them as `reward` or "
         f"`answer`, not {result!r:.80}"
     )
 
@@ -142,24 +161,44 @@ def _read(result: object) -> tuple[float | str | None, dict[str, Any]]:
 class _Program:
     def __init__(self, command: Sequence[str]) -> None:
         if not shutil.which(command[0]):
-            raise UserError(f"agent.command: {command[0]!r} is not a program on the PATH, or the path of one")
+            raise UserError(
+                f"agent.command: {command[0]!r} is not a program on the PATH, or the path of one"
+            )
         first = next((word for word in command[1:] if not word.startswith("-")), "")
         if _SCRIPT.fullmatch(first) and not os.path.exists(first):
-            raise UserError(f"agent.command: there is no file {first!r} beside the config or in the current folder")
+            raise UserError(
+                f"agent.command: there is no file {first!r} beside the config or in the current "
+                "folder"
+            )
         self._command = command
 
     async def run(self, row: Row, base_url: str) -> str:
-        variables = {"OPENAI_BASE_URL": base_url, "OPENAI_API_BASE": base_url, "OPENAI_API_KEY": "unused"}
+        variables = {
+            "OPENAI_BASE_URL": base_url,
+            "OPENAI_API_BASE": base_url,
+            "OPENAI_API_KEY": "unused",
+        }
         # Files, since a child that it leaves behind would keep a pipe open.
         with contextlib.ExitStack() as stack:
-            stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
-            stdin.write(json.dumps({**row.extras, "prompt": row.prompt, "answer": row.answer}, default=str).encode())
+            stdin, stdout, stderr = (
+                stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)
+            )
+            stdin.write(
+                json.dumps(
+                    {**row.extras, "prompt": row.prompt, "answer": row.answer}, default=str
+                ).encode()
+            )
             stdin.seek(0)
             environment = {**os.environ, **variables, **direct_to_loopback()}
-            with process_group(self._command, stdin=stdin, stdout=stdout, stderr=stderr, env=environment) as process:
+            with process_group(
+                self._command, stdin=stdin, stdout=stdout, stderr=stderr, env=environment
+            ) as process:
                 code = await plugins.call(process.wait)
             if code:
                 stderr.seek(max(stderr.seek(0, os.SEEK_END) - 300, 0))
-                raise UserError(f"agent.command exited with {code}: {stderr.read().decode(errors='replace').strip()}")
+                raise UserError(
+                    f"agent.command exited with {code}: "
+                    f"{stderr.read().decode(errors='replace').strip()}"
+                )
             stdout.seek(0)
             return stdout.read().decode(errors="replace").strip()

@@ -25,7 +25,9 @@ from tinsmith.rollout.proxy import Proxy
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 
-_TRIED_AT_THE_START = 4  # rows whose tests run before the model loads; the others' run in their first episode
+_TRIED_AT_THE_START = (
+    4  # rows whose tests run before the model loads; the others' run in their first episode
+)
 
 
 class MiniSweSettings(SandboxSettings):
@@ -57,7 +59,10 @@ class MiniSwe(Agent):
         self._config = miniswe_package.read_config(settings.config_path, settings.config)
         self._config["environment"]["timeout"] = settings.command_timeout
         self._grader = Grader(
-            self._sandbox, settings.test_timeout, settings.disk_mb, self._config["environment"]["env"]
+            self._sandbox,
+            settings.test_timeout,
+            settings.disk_mb,
+            self._config["environment"]["env"],
         )
         self._proxy = Proxy()
 
@@ -68,7 +73,9 @@ class MiniSwe(Agent):
         with problems.caught():
             check_config(self._config)
         problems.each(rows, _task)
-        repositories = problems.each(rows, lambda row: Repository.of(row, self._settings.repos_path))
+        repositories = problems.each(
+            rows, lambda row: Repository.of(row, self._settings.repos_path)
+        )
         problems.raise_any()
         await self._sandbox.check()
         for row, repository in zip(rows[:_TRIED_AT_THE_START], repositories, strict=False):
@@ -101,20 +108,35 @@ class MiniSwe(Agent):
         async with scratch_folder() as work:
             await uninterrupted(repository.copy, work)
             async with self._proxy.episode(policy) as link:
-                policy.so_far = lambda: Trajectory(policy.turns, link.messages, out_of_context=link.out_of_context)
+                policy.so_far = lambda: Trajectory(
+                    policy.turns, link.messages, out_of_context=link.out_of_context
+                )
                 session = Session(self._config, link.base_url, link.model)
                 time = ToolTime(policy.attempt, self._settings.max_tool_seconds)
                 ending = await session.run(task, self._sandbox, work, time)
             await policy.attempt.grade()
-            policy.attempt.extend(self._settings.test_timeout * PATIENCE)  # so that code which hangs scores 0
+            policy.attempt.extend(
+                self._settings.test_timeout * PATIENCE
+            )  # so that code which hangs scores 0
             share = await self._grader.share_passed(repository, work, required)
             reverted = await uninterrupted(repository.count_reverted, work)
         policy.reward(float(share == 1))
-        metrics = {"tests_passed": share, "submitted": float(ending == "Submitted"), "commands": session.commands}
-        return Trajectory(policy.turns, link.messages, metrics | {"reverted_files": reverted}, ending == OUT_OF_CONTEXT)
+        metrics = {
+            "tests_passed": share,
+            "submitted": float(ending == "Submitted"),
+            "commands": session.commands,
+        }
+        return Trajectory(
+            policy.turns,
+            link.messages,
+            metrics | {"reverted_files": reverted},
+            ending == OUT_OF_CONTEXT,
+        )
 
 
 def _task(row: Row) -> str:
     if [message["role"] for message in row.prompt] != ["user"]:
-        raise refusal(row, "its prompt should be the task alone. agent.config has the system prompt")
+        raise refusal(
+            row, "its prompt should be the task alone. agent.config has the system prompt"
+        )
     return text_of(row.prompt[0])

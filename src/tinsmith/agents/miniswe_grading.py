@@ -41,7 +41,9 @@ _REPORT = TypeAdapter(_Report)
 
 
 class Grader:
-    def __init__(self, sandbox: ChosenSandbox, timeout: float, disk_mb: int, variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, sandbox: ChosenSandbox, timeout: float, disk_mb: int, variables: Mapping[str, str]
+    ) -> None:
         self._sandbox, self._timeout, self._disk_mb = sandbox, timeout, disk_mb
         self._variables = variables
         self._required: dict[Repository, frozenset[str]] = {}
@@ -57,7 +59,9 @@ class Grader:
                     raise refusal(row, f"{repository.folder}: {error}") from None
         return self._required[repository]
 
-    async def share_passed(self, repository: Repository, work: Path, required: frozenset[str]) -> float:
+    async def share_passed(
+        self, repository: Repository, work: Path, required: frozenset[str]
+    ) -> float:
         # A command is stopped only after it has passed the limit, and sparse files and hard links are quick to make.
         if await uninterrupted(disk_used, str(work)) > self._disk_mb << 20:
             return 0.0
@@ -81,20 +85,33 @@ class Grader:
             cause = ran.complaint().rpartition(miniswe_pytest.STARTED)[2]
             raise ValueError(_cannot_run(cause) + remedy)
         if not report.canary_failed:
-            raise ValueError("its pytest settings hide the failure of a test that grading adds, which always fails")
+            raise ValueError(
+                "its pytest settings hide the failure of a test that grading adds, "
+                "which always fails"
+            )
         if "failed" not in report.tests.values():
             raise ValueError("none of its tests fails, so there is nothing to fix")
         return frozenset(test for test, outcome in report.tests.items() if outcome != "skipped")
 
-    async def _run(self, repository: Repository, folder: Path, added: Sequence[str]) -> tuple[Ran, _Report | None]:
+    async def _run(
+        self, repository: Repository, folder: Path, added: Sequence[str]
+    ) -> tuple[Ran, _Report | None]:
         """There is no report if the run was cut short, whatever its exit code."""
         token = secrets.token_hex()
-        request = json.dumps({"token": token, "tests": repository.tests, "added": added, "variables": self._variables})
+        request = json.dumps(
+            {
+                "token": token,
+                "tests": repository.tests,
+                "added": added,
+                "variables": self._variables,
+            }
+        )
         ran = await self._sandbox.run(_COMMAND, folder=folder, stdin=request, timeout=self._timeout)
         if miniswe_pytest.STARTED not in ran.stderr:
             if "No module named 'pytest'" in ran.stderr:
                 raise UserError(
-                    "the miniswe agent needs pytest in the sandbox's Python: pip install 'tinsmith[miniswe]'"
+                    "the miniswe agent needs pytest in the sandbox's Python: "
+                    "pip install 'tinsmith[miniswe]'"
                 )
             raise SandboxError(f"Python stopped before it came to the tests: {ran.complaint()}")
         try:
@@ -104,4 +121,6 @@ class Grader:
 
 
 def _cannot_run(cause: str) -> str:
-    return f"its tests cannot run: {cause.rstrip()}{_NO_MODULE if 'No module named' in cause else ''}"
+    return (
+        f"its tests cannot run: {cause.rstrip()}{_NO_MODULE if 'No module named' in cause else ''}"
+    )

@@ -22,7 +22,8 @@ _PASSED_THROUGH = {
 }
 _REMEDIES = {
     "agent": "no person confirms commands, and save_trajectories keeps the episodes",
-    "environment": "commands run in agent.sandbox, in a copy of the row's repo, for agent.command_timeout",
+    "environment": "commands run in agent.sandbox, in a copy of the row's repo, "
+    "for agent.command_timeout",
     "model": "the model is the one in training, and [rollout] says how it is sampled",
 }
 
@@ -33,7 +34,11 @@ def import_package() -> None:
         raise UserError("the miniswe agent needs mini-swe-agent: pip install 'tinsmith[miniswe]'")
     os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
     with tempfile.TemporaryDirectory() as empty:
-        quiet = {"LITELLM_MODE": "PRODUCTION", "MSWEA_SILENT_STARTUP": "1", "MSWEA_GLOBAL_CONFIG_DIR": empty}
+        quiet = {
+            "LITELLM_MODE": "PRODUCTION",
+            "MSWEA_SILENT_STARTUP": "1",
+            "MSWEA_GLOBAL_CONFIG_DIR": empty,
+        }
         quiet |= {"MSWEA_GLOBAL_COST_LIMIT": "0", "MSWEA_GLOBAL_CALL_LIMIT": "0"}
         before = {name: os.environ[name] for name in quiet if name in os.environ}
         os.environ.update(quiet)
@@ -53,14 +58,20 @@ def read_config(file: str | None, table: Mapping[str, Any]) -> dict[str, Any]:
     layers = {f"agent.config_path: {file}": _read(Path(file))} if file else {}
     layers["agent.config"] = table
     for where, layer in layers.items():
-        if not (isinstance(layer, Mapping) and all(isinstance(section, Mapping) for section in layer.values())):
+        if not (
+            isinstance(layer, Mapping)
+            and all(isinstance(section, Mapping) for section in layer.values())
+        ):
             raise UserError(f"{where} should hold only the tables {', '.join(_PASSED_THROUGH)}")
         refuse_unknown(f"table in {where}:", map(str, layer), _PASSED_THROUGH)
     given = recursive_merge(*map(dict, layers.values()))
     mode = str(given.get("model", {}).get("model_class", "litellm"))
     refuse_unknown("model.model_class in mini-swe-agent's config:", [mode], _MODES)
     if mode == "litellm" and "action_regex" in given.get("model", {}):
-        raise UserError('mini-swe-agent\'s model.action_regex has no effect unless model_class is "litellm_textbased"')
+        raise UserError(
+            "mini-swe-agent's model.action_regex has no effect unless model_class is "
+            '"litellm_textbased"'
+        )
 
     defaults = _read(builtin_config_dir / _MODES[mode])
     for where, layer in layers.items():
@@ -69,11 +80,13 @@ def read_config(file: str | None, table: Mapping[str, Any]) -> dict[str, Any]:
                 # A key at the package's value passes, so that a copy of its file can be edited.
                 if key not in keys and value != defaults[section].get(key):
                     raise UserError(
-                        f"{where}: {section}.{key} cannot be set. Known: {', '.join(keys)}. Here {_REMEDIES[section]}"
+                        f"{where}: {section}.{key} cannot be set. Known: {', '.join(keys)}. "
+                        f"Here {_REMEDIES[section]}"
                     )
     merged = recursive_merge(defaults, given)
     return {
-        name: {key: merged[name][key] for key in keys if key in merged[name]} for name, keys in _PASSED_THROUGH.items()
+        name: {key: merged[name][key] for key in keys if key in merged[name]}
+        for name, keys in _PASSED_THROUGH.items()
     }
 
 

@@ -36,12 +36,17 @@ class Outcomes:
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
-            self.errors.append(f"{report.nodeid}: {report.longreprtext.strip().splitlines()[-1].removeprefix('E   ')}")
+            self.errors.append(
+                f"{report.nodeid}: "
+                f"{report.longreprtext.strip().splitlines()[-1].removeprefix('E   ')}"
+            )
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if (fixture := getattr(report.longrepr, "argname", None)) is not None:
             self.errors.append(f"{report.nodeid}: the fixture {fixture!r} cannot be used")
-        if self.tests.get(report.nodeid) != "failed" and (report.when == "call" or not report.passed):
+        if self.tests.get(report.nodeid) != "failed" and (
+            report.when == "call" or not report.passed
+        ):
             was_skipped = self.tests.get(report.nodeid) == "skipped" and report.passed
             self.tests[report.nodeid] = "skipped" if was_skipped else report.outcome
 
@@ -52,7 +57,9 @@ def fail() -> None:
 
 def remove_if_it_hides_a_module(path: str) -> None:
     name, dot, suffix = os.path.basename(path).partition(".")
-    importable = not dot if os.path.isdir(path) else dot + suffix in importlib.machinery.all_suffixes()
+    importable = (
+        not dot if os.path.isdir(path) else dot + suffix in importlib.machinery.all_suffixes()
+    )
     if importable and name and (name in sys.modules or importlib.util.find_spec(name)):
         (shutil.rmtree if os.path.isdir(path) else os.remove)(path)
 
@@ -69,7 +76,15 @@ def main() -> None:
     report = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     os.write(2, STARTED.encode())
-    options = ["-q", "--tb=line", "--maxfail=0", "--rootdir=.", "--confcutdir=.", "-o", "cache_dir=.pytest_cache"]
+    options = [
+        "-q",
+        "--tb=line",
+        "--maxfail=0",
+        "--rootdir=.",
+        "--confcutdir=.",
+        "-o",
+        "cache_dir=.pytest_cache",
+    ]
     status = pytest.main([*options, "--", *request["tests"]], plugins=[outcomes])
     canary_failed = outcomes.tests.pop(outcomes.canary, None) == "failed"
     found = json.dumps([int(status), outcomes.tests, outcomes.errors, canary_failed])

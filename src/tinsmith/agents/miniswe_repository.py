@@ -18,7 +18,15 @@ _NEVER_COPIED = (".git", "__pycache__", "*.pyc")
 # Tests, and whatever pytest or Python would run or obey unasked. Each matches a file or a folder, at any depth.
 _PROTECTED = (
     *("test", "tests", "test_*.py", "*_test.py", "conftest.py"),
-    *("pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg"),
+    *(
+        "pytest.ini",
+        ".pytest.ini",
+        "pytest.toml",
+        ".pytest.toml",
+        "pyproject.toml",
+        "tox.ini",
+        "setup.cfg",
+    ),
     *("sitecustomize*", "usercustomize*", "*.dist-info", "*.egg-info"),
 )
 _DEEPEST = 32
@@ -36,9 +44,15 @@ class Repository:
         name, tests = row.extras.get("repo"), row.extras.get("tests") or "tests"
         if not (isinstance(name, str) and name):
             raise refusal(row, f"its `repo` column should name a folder, and is {name!r:.80}")
-        folder = Path(root or os.path.abspath(os.path.dirname(row.file or "")), os.path.expanduser(name))
+        folder = Path(
+            root or os.path.abspath(os.path.dirname(row.file or "")), os.path.expanduser(name)
+        )
         if not os.path.isdir(folder):
-            raise refusal(row, f"its repo, {folder}, is not a folder. agent.repos_path says where relative ones are")
+            raise refusal(
+                row,
+                f"its repo, {folder}, is not a folder. "
+                "agent.repos_path says where relative ones are",
+            )
         tests = tests.split() if isinstance(tests, str) else tests
         if not (isinstance(tests, list) and tests and all(isinstance(test, str) for test in tests)):
             raise refusal(row, f"its `tests` column should be a list of paths, not {tests!r:.80}")
@@ -46,9 +60,15 @@ class Repository:
         for path in repository._test_paths():
             inside = not os.path.isabs(path) and ".." not in path.parts
             if not (inside and os.path.exists(folder / path) and repository._holds(path)):
-                raise refusal(row, f"{folder} has no {str(path)!r}. The `tests` column gives paths within the repo")
+                raise refusal(
+                    row,
+                    f"{folder} has no {str(path)!r}. "
+                    "The `tests` column gives paths within the repo",
+                )
             if (folder / path).resolve() == repository.folder:
-                raise refusal(row, "its tests cannot be the whole repo, since nothing could then be changed")
+                raise refusal(
+                    row, "its tests cannot be the whole repo, since nothing could then be changed"
+                )
         return repository
 
     def size(self) -> int:
@@ -69,10 +89,18 @@ class Repository:
             if protected(path) or (self.folder / path).is_symlink():
                 (target / path).parent.mkdir(parents=True, exist_ok=True)
                 _copy(self.folder / path, target / path)
-        folders, added = {PurePosixPath()}, []  # real folders on both sides, so no link is ever followed
+        folders, added = (
+            {PurePosixPath()},
+            [],
+        )  # real folders on both sides, so no link is ever followed
         for path in _walk(work, trusted=False):
             source, copy = work / path, target / path
-            if path.parent not in folders or protected(path) or os.path.islink(source) or os.path.islink(copy):
+            if (
+                path.parent not in folders
+                or protected(path)
+                or os.path.islink(source)
+                or os.path.islink(copy)
+            ):
                 continue
             if os.path.isdir(source):
                 folders.add(path)
@@ -80,20 +108,32 @@ class Repository:
                 continue
             _copy(source, copy)
             in_package = path.parent in original and path.parent / "__init__.py" in original
-            if path not in original and (len(path.parts) == 1 or path.parent in original) and not in_package:
+            if (
+                path not in original
+                and (len(path.parts) == 1 or path.parent in original)
+                and not in_package
+            ):
                 added.append(str(path))
         return added
 
     def count_reverted(self, work: Path) -> int:
         """The files that were changed or added in `work`, and that `copy_changed` does not take."""
         written = filter(self._protection(), _walk(work, trusted=False))
-        pairs = ((work / path, self.folder / path) for path in written if _is_readable_file(work / path))
-        return sum(not (os.path.isfile(old) and filecmp.cmp(new, old, shallow=False)) for new, old in pairs)
+        pairs = (
+            (work / path, self.folder / path) for path in written if _is_readable_file(work / path)
+        )
+        return sum(
+            not (os.path.isfile(old) and filecmp.cmp(new, old, shallow=False)) for new, old in pairs
+        )
 
     def _protection(self) -> Callable[[PurePosixPath], bool]:
         tests = self._test_paths()
-        tests += [PurePosixPath((self.folder / path).resolve().relative_to(self.folder)) for path in tests]
-        return lambda path: any(map(path.is_relative_to, tests)) or any(_matches(p, _PROTECTED) for p in path.parts)
+        tests += [
+            PurePosixPath((self.folder / path).resolve().relative_to(self.folder)) for path in tests
+        ]
+        return lambda path: (
+            any(map(path.is_relative_to, tests)) or any(_matches(p, _PROTECTED) for p in path.parts)
+        )
 
     def _test_paths(self) -> list[PurePosixPath]:
         return [PurePosixPath(test.partition("::")[0]) for test in self.tests]

@@ -19,19 +19,23 @@ from minisweagent.models.utils.actions_toolcall import BASH_TOOL
 from pydantic import ValidationError
 
 from tinsmith.agents.tool_time import ToolTime
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages
 from tinsmith.envs.sandbox import BASH, Ran
 from tinsmith.envs.sandbox_choice import ChosenSandbox
+from tinsmith.system import plugins
 
 OUT_OF_CONTEXT, OUT_OF_TIME = "OutOfContext", "OutOfTime"
 
-_FOR_EVER = 30 * 24 * 3600  # a request waits as long as the model is busy, and ends with its episode
+_FOR_EVER = (
+    30 * 24 * 3600
+)  # a request waits as long as the model is busy, and ends with its episode
 
 litellm.suppress_debug_info = True
 # The default client would send its requests to whatever HTTP_PROXY names.
-litellm.client_session = httpx.Client(trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+litellm.client_session = httpx.Client(
+    trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+)
 
 
 class _Relay(LocalEnvironment):
@@ -41,37 +45,63 @@ class _Relay(LocalEnvironment):
         super().__init__(**config)
         self.timeout = timeout  # the package's own is in whole seconds
         self._loop = asyncio.get_running_loop()
-        self.requests: asyncio.Queue[tuple[str, concurrent.futures.Future[Ran]] | None] = asyncio.Queue()
+        self.requests: asyncio.Queue[tuple[str, concurrent.futures.Future[Ran]] | None] = (
+            asyncio.Queue()
+        )
         self.ended: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
-    def execute(self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None) -> dict[str, Any]:
+    def execute(
+        self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None
+    ) -> dict[str, Any]:
         answer: concurrent.futures.Future[Ran] = concurrent.futures.Future()
         self._loop.call_soon_threadsafe(self.requests.put_nowait, (str(action["command"]), answer))
-        concurrent.futures.wait([answer, self.ended], return_when=concurrent.futures.FIRST_COMPLETED)
+        concurrent.futures.wait(
+            [answer, self.ended], return_when=concurrent.futures.FIRST_COMPLETED
+        )
         if self.ended.done():
             raise RuntimeError("the episode is over")
         ran = answer.result()
         output = {
             "output": ran.stdout + ran.stderr,
             "returncode": -1 if ran.exit_code is None else ran.exit_code,
-            "exception_info": f"The command was stopped: {ran.complaint()}." if ran.exceeded else "",
+            "exception_info": f"The command was stopped: {ran.complaint()}."
+            if ran.exceeded
+            else "",
         }
         self._check_finished(output)
         return output
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
         """Without the trainer's environment variables, which the base class would show to templates."""
-        return {**self.config.model_dump(), "timeout": self.timeout, **platform.uname()._asdict(), **kwargs}
+        return {
+            **self.config.model_dump(),
+            "timeout": self.timeout,
+            **platform.uname()._asdict(),
+            **kwargs,
+        }
 
 
 class Session:
     """One run of the package's `DefaultAgent`, against the model at `base_url`."""
 
     def __init__(self, config: Mapping[str, Any], base_url: str, model_name: str) -> None:
-        request = {"api_base": base_url, "api_key": "unused", "max_retries": 0, "timeout": _FOR_EVER}
-        ours = {"model_kwargs": request, "cost_tracking": "ignore_errors", "litellm_model_registry": None}
-        model: Any = get_model(f"openai/{model_name}", {**config["model"], **ours, "set_cache_control": None})
-        model.abort_exceptions = [BaseException]  # no request is tried twice: what fails on loopback fails again
+        request = {
+            "api_base": base_url,
+            "api_key": "unused",
+            "max_retries": 0,
+            "timeout": _FOR_EVER,
+        }
+        ours = {
+            "model_kwargs": request,
+            "cost_tracking": "ignore_errors",
+            "litellm_model_registry": None,
+        }
+        model: Any = get_model(
+            f"openai/{model_name}", {**config["model"], **ours, "set_cache_control": None}
+        )
+        model.abort_exceptions = [
+            BaseException
+        ]  # no request is tried twice: what fails on loopback fails again
         self._relay = _Relay(**config["environment"])
         self.agent = DefaultAgent(model, self._relay, **config["agent"])
         self.commands = 0
@@ -88,7 +118,9 @@ class Session:
                 command, answer = request
                 self.commands += 1
                 async with time.spending():
-                    ran = await sandbox.run(shell, folder=folder, stdin=command, timeout=self._relay.timeout)
+                    ran = await sandbox.run(
+                        shell, folder=folder, stdin=command, timeout=self._relay.timeout
+                    )
                 if time.spent:
                     return OUT_OF_TIME
                 answer.set_result(ran)
@@ -105,7 +137,10 @@ def first_request(config: Mapping[str, Any], task: str) -> tuple[Messages, list[
     agent = Session(config, "", "policy").agent
     templates = {"system": agent.config.system_template, "user": agent.config.instance_template}
     variables = agent.get_template_vars(task=task)
-    messages = [{"role": role, "content": _filled(template, variables)} for role, template in templates.items()]
+    messages = [
+        {"role": role, "content": _filled(template, variables)}
+        for role, template in templates.items()
+    ]
     return messages, [] if isinstance(agent.model, LitellmTextbasedModel) else [BASH_TOOL]
 
 
@@ -122,12 +157,18 @@ def check_config(config: Mapping[str, Any]) -> None:
             raise re.error("it should have one group, for the command")
     except ValidationError as failure:
         first = failure.errors()[0]
-        raise UserError(f"mini-swe-agent's config: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise UserError(
+            f"mini-swe-agent's config: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        ) from None
     except jinja2.TemplateError as error:
-        raise UserError(f"mini-swe-agent's config: a template cannot be filled in: {error}") from None
+        raise UserError(
+            f"mini-swe-agent's config: a template cannot be filled in: {error}"
+        ) from None
     except re.error as error:
         raise UserError(f"mini-swe-agent's config: action_regex: {error}") from None
 
 
 def _filled(template: str, variables: Mapping[str, Any]) -> str:
-    return jinja2.Environment(undefined=jinja2.StrictUndefined).from_string(template).render(variables)
+    return (
+        jinja2.Environment(undefined=jinja2.StrictUndefined).from_string(template).render(variables)
+    )

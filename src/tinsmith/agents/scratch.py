@@ -41,6 +41,9 @@ async def to_its_end(work: asyncio.Future[T]) -> T:
 def remove_folder(folder: Path) -> None:
     try:
         shutil.rmtree(folder)
-    except (OSError, RecursionError):  # a command has locked a folder, or nested them deeply. Neither follows a link
+    except (
+        OSError,
+        RecursionError,
+    ):  # a command has locked a folder, or nested them deeply. Neither follows a link
         for command in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
             subprocess.run([*command, folder], capture_output=True, check=False)

@@ -16,13 +16,17 @@ from pydantic_core import to_jsonable_python
 
 from tinsmith.chat.reply import BrokenCall, Part
 from tinsmith.chat.tool_calls import ToolCall
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import GraderError
 from tinsmith.envs.sandbox import SandboxError
+from tinsmith.system import plugins
 
-_SECTION = re.compile(r"^(?:(?:Args|Arguments|Returns|Raises):[ \t]*$|:(?:param|returns?|raises)\b)", re.MULTILINE)
+_SECTION = re.compile(
+    r"^(?:(?:Args|Arguments|Returns|Raises):[ "
+    r"\t]*$|:(?:param|returns?|raises)\b)",
+    re.MULTILINE,
+)
 _FAULTS = (GraderError, SandboxError)
 
 
@@ -31,7 +35,9 @@ class ToolContext:
     """One episode. A tool gets it through a parameter of this type, which the model does not see."""
 
     row: Row
-    state: dict[str, Any] = field(default_factory=dict)  # for tools to keep what they like between calls
+    state: dict[str, Any] = field(
+        default_factory=dict
+    )  # for tools to keep what they like between calls
     answer: Any = None  # a tool that sets it ends the episode
     _counts: Counter[str] = field(default_factory=Counter, init=False, repr=False)
 
@@ -60,10 +66,20 @@ class Tool:
             parameters = self._arguments.model_json_schema(schema_generator=_Untitled)
         except (TypeError, ValueError, NameError, pydantic.PydanticUserError) as error:
             cause = str(error).partition("\n")[0]
-            raise UserError(f"{where}: {plugins.name_of(function)} cannot be a tool: {cause}") from error
+            raise UserError(
+                f"{where}: {plugins.name_of(function)} cannot be a tool: {cause}"
+            ) from error
         summary = _SECTION.split(docstring)[0].strip()
-        shown = {key: parameters[key] for key in ("type", "properties", "required", "$defs") if key in parameters}
-        described = {"name": self.name, **({"description": summary} if summary else {}), "parameters": shown}
+        shown = {
+            key: parameters[key]
+            for key in ("type", "properties", "required", "$defs")
+            if key in parameters
+        }
+        described = {
+            "name": self.name,
+            **({"description": summary} if summary else {}),
+            "parameters": shown,
+        }
         self.schema: Mapping[str, Any] = {"type": "function", "function": described}
 
     def _model(self, docstring: str) -> type[pydantic.BaseModel]:
@@ -80,9 +96,14 @@ class Tool:
                 self._hidden.append(name)
                 continue
             # Under an alias, since pydantic keeps names such as `schema` and `copy` for itself.
-            about: dict[str, Any] = {"description": text} if (text := _about(name, docstring)) else {}
+            about: dict[str, Any] = (
+                {"description": text} if (text := _about(name, docstring)) else {}
+            )
             default = ... if parameter.default is parameter.empty else parameter.default
-            fields[f"field_{name}"] = (Annotated[hint, pydantic.Field(alias=name, **about)], default)
+            fields[f"field_{name}"] = (
+                Annotated[hint, pydantic.Field(alias=name, **about)],
+                default,
+            )
         config = pydantic.ConfigDict(extra="forbid", coerce_numbers_to_str=True)
         return pydantic.create_model(self.name, __config__=config, **fields)
 
@@ -90,16 +111,24 @@ class Tool:
         try:
             checked = self._arguments.model_validate(arguments)
         except pydantic.ValidationError as failure:
-            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in failure.errors())
-            raise ToolError(f"the arguments do not fit {self.name}, so it was not run. {problems}") from None
+            problems = "; ".join(
+                f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in failure.errors()
+            )
+            raise ToolError(
+                f"the arguments do not fit {self.name}, so it was not run. {problems}"
+            ) from None
         given = {name.removeprefix("field_"): value for name, value in checked}
-        return as_text(await plugins.call(self._function, **given, **dict.fromkeys(self._hidden, context)))
+        return as_text(
+            await plugins.call(self._function, **given, **dict.fromkeys(self._hidden, context))
+        )
 
 
 def as_text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
-    plain = to_jsonable_python(value, fallback=lambda each: each.tolist() if hasattr(each, "tolist") else str(each))
+    plain = to_jsonable_python(
+        value, fallback=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)
+    )
     return json.dumps(plain, ensure_ascii=False)
 
 
@@ -153,14 +182,22 @@ class Toolbox:
                 raise
             except Exception as error:
                 context._counts["tool_errors"] += 1
-                text = f"Error: {error}" if isinstance(error, ToolError) else f"Error: {type(error).__name__}: {error}"
-            text = shortened(text, self._max_output).encode(errors="replace").decode()  # no tokenizer takes a surrogate
+                text = (
+                    f"Error: {error}"
+                    if isinstance(error, ToolError)
+                    else f"Error: {type(error).__name__}: {error}"
+                )
+            text = (
+                shortened(text, self._max_output).encode(errors="replace").decode()
+            )  # no tokenizer takes a surrogate
             messages.append({"role": "tool", "content": text})
         return messages
 
     async def _run(self, call: ToolCall | BrokenCall, context: ToolContext) -> str:
         if isinstance(call, BrokenCall) and call.kind == "cut_short":
-            raise ToolError(f"{call.problem}, so nothing was run. Write a shorter call, or less before it.")
+            raise ToolError(
+                f"{call.problem}, so nothing was run. Write a shorter call, or less before it."
+            )
         if isinstance(call, BrokenCall):
             raise ToolError(f"the call is malformed, so nothing was run: {call.problem}")
         try:

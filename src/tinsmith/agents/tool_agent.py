@@ -14,7 +14,6 @@ from tinsmith.agents.scratch import to_its_end
 from tinsmith.agents.tool import Tool, Toolbox, ToolContext
 from tinsmith.agents.tool_loop import LoopSettings, ToolLoop
 from tinsmith.agents.tool_workspace import Workspace
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, prefixed, refuse_unknown
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
@@ -28,6 +27,7 @@ from tinsmith.rollout.episode import closed_on_failure, trajectory_of
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.system import plugins
 
 _SANDBOXED: Mapping[str, Callable[..., Any]] = {
     "python": tool_workspace.python,
@@ -54,11 +54,16 @@ class ToolSettings(LoopSettings, SandboxSettings):
     @model_validator(mode="after")
     def _fits_the_tools(self) -> Self:
         if not self.sandboxed:
-            self.refuse_idle([*SandboxSettings.model_fields, "command_timeout"], "tools has python, shell or editor")
+            self.refuse_idle(
+                [*SandboxSettings.model_fields, "command_timeout"],
+                "tools has python, shell or editor",
+            )
         if "search" not in self.tools:
             self.refuse_idle(["search"], "tools has search")
         elif self.search is None:
-            raise ValueError("the search tool needs agent.search.corpus_path or agent.search.search_url")
+            raise ValueError(
+                "the search tool needs agent.search.corpus_path or agent.search.search_url"
+            )
         return self
 
 
@@ -71,7 +76,11 @@ class ToolAgent(Agent):
         self._toolbox = Toolbox(map(self._tool, settings.tools), settings.max_output_chars)
 
     def _tool(self, given: plugins.Plugin) -> Tool:
-        built_ins: dict[str, Callable[..., Any]] = {**_SANDBOXED, "search": self.search, "finish": finish}
+        built_ins: dict[str, Callable[..., Any]] = {
+            **_SANDBOXED,
+            "search": self.search,
+            "finish": finish,
+        }
         if isinstance(given, str) and ":" not in given:
             with prefixed(_KEY):
                 refuse_unknown("tool", [given], built_ins, 'Name your own as "module:name"')
@@ -88,7 +97,11 @@ class ToolAgent(Agent):
         for row in rows:
             if row.tools:
                 problems.add(
-                    refusal(row, f"its `tools` have no effect, since the model gets {_KEY}. Remove the column")
+                    refusal(
+                        row,
+                        f"its `tools` have no effect, since the model gets {_KEY}. "
+                        "Remove the column",
+                    )
                 )
         if self._retriever:
             with problems.caught():
@@ -108,7 +121,8 @@ class ToolAgent(Agent):
         tools, name = self._settings.tools, plugins.name_of(self._settings.sandbox)
         if "python" in tools and not sandbox.has_interpreter:
             raise UserError(
-                f"{_KEY}: python needs a sandbox with an `interpreter` method, which {name} lacks (docs/sandbox.md). "
+                f"{_KEY}: python needs a sandbox with an `interpreter` method, "
+                f"which {name} lacks (docs/sandbox.md). "
                 "Add that, or leave python out: the shell can run scripts"
             )
         workspace = Workspace(Row([]), sandbox, GRACE)
@@ -117,7 +131,10 @@ class ToolAgent(Agent):
             for tool in (each for each in trials if each in tools):
                 shown = [await _SANDBOXED[tool](text, workspace) for text in trials[tool]]
                 if shown[-1] != "7":
-                    raise UserError(f"{_KEY}: {tool} does not work in {name}: {trials[tool]} gave {shown!r:.300}")
+                    raise UserError(
+                        f"{_KEY}: {tool} does not work in {name}: "
+                        f"{trials[tool]} gave {shown!r:.300}"
+                    )
         except SandboxError as error:
             raise UserError(f"agent.sandbox: {name} does not work: {error}") from error
         finally:
@@ -127,7 +144,9 @@ class ToolAgent(Agent):
         check_exchange(prompter, self._toolbox.schemas)
 
     async def as_sent(self, row: Row) -> Row:
-        return dataclasses.replace(await super().as_sent(row), extras={"tools": self._toolbox.schemas})
+        return dataclasses.replace(
+            await super().as_sent(row), extras={"tools": self._toolbox.schemas}
+        )
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
         row = copy.deepcopy(row)  # a tool may change it
@@ -145,7 +164,9 @@ class ToolAgent(Agent):
         policy.wrong_reward = episode.wrong_reward or 0.0
 
         def so_far() -> Trajectory:
-            trajectory = trajectory_of(episode, policy, loop.transcript, out_of_context=loop.out_of_context)
+            trajectory = trajectory_of(
+                episode, policy, loop.transcript, out_of_context=loop.out_of_context
+            )
             return dataclasses.replace(trajectory, metrics={**loop.metrics, **trajectory.metrics})
 
         policy.so_far = so_far

@@ -20,7 +20,8 @@ from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
 
 _REQUEST = {
     "role": "user",
-    "content": "The context is nearly full. Call no tool. Write down what you have found and what is left to do.",
+    "content": "The context is nearly full. Call no tool. "
+    "Write down what you have found and what is left to do.",
 }
 _RESUMPTION = "You have begun already. Go on from your notes:\n"
 _SHORTEST_OBSERVATION = 32  # characters
@@ -40,7 +41,12 @@ class LoopSettings(Settings):
 
 class ToolLoop:
     def __init__(
-        self, settings: LoopSettings, toolbox: Toolbox, context: ToolContext, episode: Episode, policy: Recorder
+        self,
+        settings: LoopSettings,
+        toolbox: Toolbox,
+        context: ToolContext,
+        episode: Episode,
+        policy: Recorder,
     ) -> None:
         self._settings = settings
         self._toolbox = toolbox
@@ -83,7 +89,12 @@ class ToolLoop:
     async def _next_reply(self, *, first: bool) -> Reply | None:
         """None at a limit."""
         try:
-            if self._summary_tokens > 0 and not first and not self._spent() and await self._is_full():
+            if (
+                self._summary_tokens > 0
+                and not first
+                and not self._spent()
+                and await self._is_full()
+            ):
                 await self._summarize()
             return None if self._spent() else await self._sample(self._history, self._turn_tokens)
         except OutOfContextError:
@@ -98,7 +109,9 @@ class ToolLoop:
     async def _sample(self, messages: Messages, most: int) -> Reply:
         policy = self._policy
         prompt = await policy.prompt(messages, self._toolbox.schemas)
-        reply = await policy.draw(prompt, policy.next_seed(), max_tokens=int(min(most, self._tokens_left)))
+        reply = await policy.draw(
+            prompt, policy.next_seed(), max_tokens=int(min(most, self._tokens_left))
+        )
         policy.record(reply)
         self._tokens_left -= len(reply.turn.tokens)
         return reply
@@ -132,7 +145,10 @@ class ToolLoop:
         context = self._policy.max_context
         try:
             prompt = await asyncio.to_thread(
-                self._policy.prompter.prompt, [*history, _REQUEST], self._toolbox.schemas, max_tokens=context
+                self._policy.prompter.prompt,
+                [*history, _REQUEST],
+                self._toolbox.schemas,
+                max_tokens=context,
             )
         except TooLongError:
             return 0
@@ -144,12 +160,21 @@ class ToolLoop:
 
     async def _summarize(self) -> None:
         """The newest observations may have overfilled the context, and are cut until the summary has its room."""
-        seen = 1 + max(index for index, message in enumerate(self._history) if message["role"] == "assistant")
+        seen = 1 + max(
+            index for index, message in enumerate(self._history) if message["role"] == "assistant"
+        )
         old, new = self._history[:seen], self._history[seen:]
-        history, most = self._history, max((len(each["content"]) for each in new if each["role"] == "tool"), default=0)
-        while (most := most * 3 // 4) >= _SHORTEST_OBSERVATION and await self._room(history) < self._summary_tokens:
+        history, most = (
+            self._history,
+            max((len(each["content"]) for each in new if each["role"] == "tool"), default=0),
+        )
+        while (most := most * 3 // 4) >= _SHORTEST_OBSERVATION and await self._room(
+            history
+        ) < self._summary_tokens:
             cut = (
-                {**each, "content": shortened(each["content"], most)} if each["role"] == "tool" else each
+                {**each, "content": shortened(each["content"], most)}
+                if each["role"] == "tool"
+                else each
                 for each in new
             )
             history = [*old, *cut]
@@ -166,7 +191,10 @@ class ToolLoop:
     def _tail(self) -> str:
         """Stands in for a summary: the end of the last notes and of what has followed, without the thinking."""
         recent = self._history[len(self._episode.prompt) :]
-        texts = (conclusion(text_of(each)) if each["role"] == "assistant" else text_of(each) for each in recent)
+        texts = (
+            conclusion(text_of(each)) if each["role"] == "assistant" else text_of(each)
+            for each in recent
+        )
         tokenizer = self._policy.prompter.tokenizer
         ending = "\n".join([self._notes, *texts])[-small_size(self._summary_tokens) :]
         return spell(tokenizer, tokenizer.encode(ending)[-self._summary_tokens :]).strip()

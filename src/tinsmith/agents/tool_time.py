@@ -7,7 +7,9 @@ from collections.abc import AsyncIterator
 from tinsmith.rollout.attempt import Attempt
 
 _SHARE = 0.5  # of the attempt's time. The rest is kept for grading and clearing up
-_SHORTEST_SLEEP = 0.05  # seconds, so that a clock which has stopped near the end is not polled without pause
+_SHORTEST_SLEEP = (
+    0.05  # seconds, so that a clock which has stopped near the end is not polled without pause
+)
 
 
 class ToolTime:

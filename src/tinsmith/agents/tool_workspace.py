@@ -12,10 +12,10 @@ from pydantic.json_schema import SkipJsonSchema
 from tinsmith.agents import tool_editor
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.agents.tool import ToolContext, ToolError
-from tinsmith.core import plugins
 from tinsmith.core.rows import Row
 from tinsmith.envs.sandbox import BASH, Interpreter, Ran
 from tinsmith.envs.sandbox_choice import ChosenSandbox, as_sandbox_error, ran_by
+from tinsmith.system import plugins
 
 
 class Workspace(ToolContext):
@@ -31,7 +31,9 @@ class Workspace(ToolContext):
 
     async def run(self, command: Sequence[str], stdin: str = "") -> Ran:
         with as_sandbox_error():
-            return await self._sandbox.run(command, folder=await self._place(), stdin=stdin, timeout=self._timeout)
+            return await self._sandbox.run(
+                command, folder=await self._place(), stdin=stdin, timeout=self._timeout
+            )
 
     async def interpret(self, code: str) -> Ran:
         with as_sandbox_error():
@@ -79,11 +81,17 @@ async def editor(
         line: The first line to view.
     """
     line = line or 1
-    if (command == "view" and text) or (command != "replace" and old_text) or (command != "view" and line != 1):
+    if (
+        (command == "view" and text)
+        or (command != "replace" and old_text)
+        or (command != "view" and line != 1)
+    ):
         raise ToolError("view takes line, create takes text, and replace takes old_text and text")
     if command != "view" and text is None:
         raise ToolError(f"{command} needs text, which may be empty")
-    request = json.dumps({"command": command, "path": path, "text": text, "old_text": old_text, "line": line})
+    request = json.dumps(
+        {"command": command, "path": path, "text": text, "old_text": old_text, "line": line}
+    )
     # Isolated, so that a json.py in the folder is not imported.
     ran = await workspace.run(["python", "-I", "-S", "-c", inspect.getsource(tool_editor)], request)
     if ran.exit_code != 0:
@@ -92,8 +100,15 @@ async def editor(
 
 
 def _ending(ran: Ran) -> str:
-    return f"Stopped at the limit on {ran.exceeded}." if ran.exceeded else f"Exit code {ran.exit_code}."
+    return (
+        f"Stopped at the limit on {ran.exceeded}."
+        if ran.exceeded
+        else f"Exit code {ran.exit_code}."
+    )
 
 
 def _shown(ran: Ran, note: str = "") -> str:
-    return "\n".join(text for each in (ran.stdout, ran.stderr, note) if (text := each.rstrip("\n"))) or "No output."
+    return (
+        "\n".join(text for each in (ran.stdout, ran.stderr, note) if (text := each.rstrip("\n")))
+        or "No output."
+    )

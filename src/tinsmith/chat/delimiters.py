@@ -51,7 +51,9 @@ def _around_messages(prober: probes.Prober) -> set[int]:
 
     # The markup of a call comes before its result, and is told apart by being there without one.
     calling = prober.render(probes.QUESTION, probes.CALLING, tools=[probes.TOOL])
-    answered = prober.render(probes.QUESTION, probes.CALLING, probes.RESULT, probes.ANSWER, tools=[probes.TOOL])
+    answered = prober.render(
+        probes.QUESTION, probes.CALLING, probes.RESULT, probes.ANSWER, tools=[probes.TOOL]
+    )
     after_arguments = prober.added_tokens(calling.partition(probes.MARK)[2])
     around_result = set(prober.added_tokens(answered)) - set(prober.added_tokens(calling))
     return found | around_result | set(after_arguments[-1:])
@@ -61,4 +63,6 @@ def _can_delimit(token: AddedToken) -> bool:
     """Vocabularies also add white space and plain words, which a template writes as any other text."""
     if not token.text.strip() or _MARKUP.search(token.text):
         return False
-    return token.special or (not token.text.lstrip()[0].isalnum() and any(map(str.isalpha, token.text)))
+    return token.special or (
+        not token.text.lstrip()[0].isalnum() and any(map(str.isalpha, token.text))
+    )

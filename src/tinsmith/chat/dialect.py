@@ -14,7 +14,9 @@ from tinsmith.chat.tool_calls import CLOSE, FORMATS, OPEN, CallFormat
 
 @dataclass(frozen=True)
 class Dialect:
-    words: frozenset[str]  # those of its source, which include the variables and roles that it knows
+    words: frozenset[
+        str
+    ]  # those of its source, which include the variables and roles that it knows
     reasons: bool  # between <think> and </think>
     reasoning: ReasoningFormat | None
     needs_parts: bool  # it reads content only as a list
@@ -25,7 +27,9 @@ class Dialect:
     calls: CallFormat | None
     delimiters: Mapping[int, str]
     answer_header: str  # any text with a delimiter that the model writes before its answer, such as a channel's name
-    answer_footer: str  # any delimiter that the model writes between its answer and the end of its turn
+    answer_footer: (
+        str  # any delimiter that the model writes between its answer and the end of its turn
+    )
     end_of_turn: int | None
     image_token: int | None
 
@@ -39,7 +43,9 @@ def find_dialect(prober: probes.Prober) -> Dialect:
     delimiters = find_delimiters(prober)
     exchange = prober.render(probes.QUESTION, probes.CALLING, probes.RESULT, tools=[probes.TOOL])
 
-    before_reply, _, after_reply = prober.render(probes.QUESTION, probes.MARKED_ANSWER).partition(probes.MARK)
+    before_reply, _, after_reply = prober.render(probes.QUESTION, probes.MARKED_ANSWER).partition(
+        probes.MARK
+    )
     reasoning = find_reasoning_format(prober, delimiters.keys())
     footer, end_of_turn = _find_ending(prober, after_reply, reasoning)
     prompt = prober.render(probes.QUESTION, open_turn=True)
@@ -47,7 +53,9 @@ def find_dialect(prober: probes.Prober) -> Dialect:
 
     # Where a template puts tokens on both sides of an image, the middle one stands for the image itself.
     plain = prober.added_tokens(prober.render(probes.QUESTION))
-    pictured = prober.render({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]})
+    pictured = prober.render(
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hello"}]}
+    )
     image = [token for token in prober.added_tokens(pictured) if token not in plain]
 
     source = tokenizer.chat_template
@@ -58,7 +66,8 @@ def find_dialect(prober: probes.Prober) -> Dialect:
         reasons=THINK in source or END_THINK in source,
         reasoning=reasoning,
         needs_parts=prober.needs_parts,
-        knows_developer="developer" in words and probes.MARK in prober.render(developer, probes.QUESTION),
+        knows_developer="developer" in words
+        and probes.MARK in prober.render(developer, probes.QUESTION),
         shows_tools=probes.CALL.name in prober.render(probes.QUESTION, tools=[probes.TOOL]),
         shows_calls=probes.MARK in exchange.replace(probes.RESULT_MARK, ""),
         shows_results=probes.RESULT_MARK in exchange,
@@ -71,10 +80,14 @@ def find_dialect(prober: probes.Prober) -> Dialect:
     )
 
 
-def _find_ending(prober: probes.Prober, after_reply: str, reasoning: ReasoningFormat | None) -> tuple[str, int | None]:
+def _find_ending(
+    prober: probes.Prober, after_reply: str, reasoning: ReasoningFormat | None
+) -> tuple[str, int | None]:
     """Returns an answer's footer and the end of turn. A token that also ends the reasoning cannot end the turn."""
     tokenizer = prober.tokenizer
-    tokens = [token for token in tokenizer.encode(after_reply) if tokenizer.token_bytes(token).strip()]
+    tokens = [
+        token for token in tokenizer.encode(after_reply) if tokenizer.token_bytes(token).strip()
+    ]
     markers = list(itertools.takewhile(tokenizer.is_marker, tokens))
     if len(markers) > 1 and reasoning and markers[0] in prober.added_tokens(reasoning.after):
         return tokenizer.added_tokens[markers[0]].text, markers[1]

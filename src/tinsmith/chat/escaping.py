@@ -32,7 +32,9 @@ class Rendered:
         return Rendered(self.text[:end], tuple(offset for offset in self.escaped if offset < end))
 
     def after(self, start: int) -> "Rendered":
-        return Rendered(self.text[start:], tuple(offset - start for offset in self.escaped if offset >= start))
+        return Rendered(
+            self.text[start:], tuple(offset - start for offset in self.escaped if offset >= start)
+        )
 
 
 class Escaper:
@@ -73,7 +75,9 @@ class Escaper:
         pieces[1::2] = [chr(int(digits)) for digits in pieces[1::2]]
         ends = list(itertools.accumulate(map(len, pieces)))
         whole = "".join(pieces)
-        return Rendered(whole, tuple(offset for offset in ends[:-1:2] if self._pattern.match(whole, offset)))
+        return Rendered(
+            whole, tuple(offset for offset in ends[:-1:2] if self._pattern.match(whole, offset))
+        )
 
     def as_text(self, text: str) -> Rendered:
         """Marks every delimiter in the text as ordinary text."""
@@ -104,10 +108,14 @@ class Escaper:
     @functools.cached_property
     def _alias_encoder(self) -> Encoder:
         """To this encoder a delimiter is ordinary text, and only its alias is its token."""
-        return self._tokenizer.renamed({token: self._aliases[text] for token, text in self._delimiters.items()})
+        return self._tokenizer.renamed(
+            {token: self._aliases[text] for token, text in self._delimiters.items()}
+        )
 
     def _with_aliases(self, text: str, escaped: Collection[int]) -> str:
-        return self._pattern.sub(lambda match: match[0] if match.start() in escaped else self._aliases[match[0]], text)
+        return self._pattern.sub(
+            lambda match: match[0] if match.start() in escaped else self._aliases[match[0]], text
+        )
 
     def _coded_match(self, match: re.Match[str]) -> str:
         return self._with_code(match[0])

@@ -14,7 +14,9 @@ Kind = TypeVar("Kind", bound=Fields)
 _WANTED = {
     **dict.fromkeys(("string_type", "string_too_short"), "text"),
     **dict.fromkeys(("dict_type", "model_type"), "an object"),
-    **dict.fromkeys(("union_tag_invalid", "union_tag_not_found"), 'a part like {"type": "text", "text": "..."}'),
+    **dict.fromkeys(
+        ("union_tag_invalid", "union_tag_not_found"), 'a part like {"type": "text", "text": "..."}'
+    ),
     "list_type": "a list",
 }
 
@@ -34,8 +36,12 @@ class _Tool(Tool):
     function: _Function
 
 
-def read_conversation(messages: Messages, tools: Sequence[Mapping[str, Any]] = ()) -> tuple[list[Message], list[Tool]]:
-    read: list[Message] = [_read(_Message, each, f"messages.{index}") for index, each in enumerate(messages)]
+def read_conversation(
+    messages: Messages, tools: Sequence[Mapping[str, Any]] = ()
+) -> tuple[list[Message], list[Tool]]:
+    read: list[Message] = [
+        _read(_Message, each, f"messages.{index}") for index, each in enumerate(messages)
+    ]
     if any(message.images for message in read):
         raise UserError("it has an image, and the trainer takes only text")
     return read, [_read(_Tool, each, f"tools.{index}") for index, each in enumerate(tools)]

@@ -11,7 +11,11 @@ from tinsmith.chat.tool_calls import load_json
 
 Role: TypeAlias = Literal["system", "developer", "user", "assistant", "tool"]
 ROLES = get_args(Role)
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")  # one thing, under the names of different APIs
+REASONING_FIELDS = (
+    "reasoning_content",
+    "reasoning",
+    "thinking",
+)  # one thing, under the names of different APIs
 
 
 class Fields(BaseModel):
@@ -20,7 +24,9 @@ class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     labels: ClassVar[frozenset[str]] = frozenset()  # fields that have no bearing on a reply
-    neutral: ClassVar[Mapping[str, Any]] = {}  # options that are not offered, and the value that leaves each off
+    neutral: ClassVar[
+        Mapping[str, Any]
+    ] = {}  # options that are not offered, and the value that leaves each off
 
     @model_validator(mode="before")
     @classmethod
@@ -29,9 +35,15 @@ class Fields(BaseModel):
             return given
         for name, off in cls.neutral.items():
             if given.get(name) not in (None, off):
-                raise ValueError(f"{name} is not offered: leave it out, or set it to {json.dumps(off)}")
+                raise ValueError(
+                    f"{name} is not offered: leave it out, or set it to {json.dumps(off)}"
+                )
         dropped = cls.labels | cls.neutral.keys()
-        return {name: value for name, value in given.items() if value is not None and name not in dropped}
+        return {
+            name: value
+            for name, value in given.items()
+            if value is not None and name not in dropped
+        }
 
 
 class Function(Fields):
@@ -86,7 +98,9 @@ class ImageUrl(Fields):
     def _from_data_url(cls, url: Any) -> bytes:
         header, _, encoded = url.partition(",") if isinstance(url, str) else ("", "", "")
         if not (header.startswith("data:") and header.endswith(";base64")):
-            raise ValueError("this server fetches nothing, so give the image as data:image/png;base64,...")
+            raise ValueError(
+                "this server fetches nothing, so give the image as data:image/png;base64,..."
+            )
         try:
             return base64.b64decode("".join(encoded.split()), validate=True)
         except ValueError:
@@ -110,7 +124,8 @@ class Message(Fields):
 
     role: Role
     content: Annotated[
-        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]], BeforeValidator(_as_parts)
+        list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+        BeforeValidator(_as_parts),
     ] = []
     name: str | None = None
     reasoning_content: str | None = None

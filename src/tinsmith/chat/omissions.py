@@ -16,7 +16,9 @@ class MessageShape(NamedTuple):
     role: str
     has_text: bool
     calls: int
-    answers: tuple[int, int] | None  # for a result, the place of its call: a message, and a call within that
+    answers: (
+        tuple[int, int] | None
+    )  # for a result, the place of its call: a message, and a call within that
 
 
 class Omission(NamedTuple):
@@ -32,7 +34,11 @@ class OmissionFinder:
         self._found: dict[int, list[Omission]] = {}  # by a hash, since a shape may be large
 
     def find(
-        self, messages: Sequence[Mapping[str, Any]], tools: int, variables: Mapping[str, Any], open_turn: bool
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: int,
+        variables: Mapping[str, Any],
+        open_turn: bool,
     ) -> list[Omission]:
         """Returns what is left out of these messages, as the template gets them, and of so many tools."""
         shapes = _shapes_of(messages)
@@ -54,15 +60,23 @@ def _shapes_of(messages: Sequence[Mapping[str, Any]]) -> tuple[MessageShape, ...
         for number, call in enumerate(calls):
             call_places[call.get("id")] = (index, number)
         content = message["content"]
-        texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
+        texts = (
+            [content] if isinstance(content, str) else [part.get("text", "") for part in content]
+        )
         has_text = any(text and not text.isspace() for text in texts)
-        answers = call_places.get(message.get("tool_call_id")) if message["role"] == "tool" else None
+        answers = (
+            call_places.get(message.get("tool_call_id")) if message["role"] == "tool" else None
+        )
         shapes.append(MessageShape(message["role"], has_text, len(calls), answers))
     return tuple(shapes)
 
 
 def _render_shape(
-    prober: probes.Prober, shapes: Sequence[MessageShape], tools: int, variables: Mapping[str, Any], open_turn: bool
+    prober: probes.Prober,
+    shapes: Sequence[MessageShape],
+    tools: int,
+    variables: Mapping[str, Any],
+    open_turn: bool,
 ) -> list[Omission]:
     expected: dict[str, Omission] = {}
 
@@ -76,17 +90,27 @@ def _render_shape(
         content = mark(index, _describe_text(shape)) if shape.has_text else ""
         message: dict[str, Any] = {"role": shape.role, "content": content}
         for number in range(shape.calls):
-            function = {"name": probes.CALL.name, "arguments": {"word": mark(index, f"its tool_calls.{number}")}}
+            function = {
+                "name": probes.CALL.name,
+                "arguments": {"word": mark(index, f"its tool_calls.{number}")},
+            }
             call = {"id": _call_id(index, number), "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(call)
         if shape.role == "tool":
-            message |= {"name": probes.CALL.name, "tool_call_id": _call_id(*shape.answers or (index, 0))}
+            message |= {
+                "name": probes.CALL.name,
+                "tool_call_id": _call_id(*shape.answers or (index, 0)),
+            }
         messages.append(message)
     names = [mark(None, f"tools.{number} in this conversation") for number in range(tools)]
-    functions = [{"name": name, "description": "Any.", "parameters": probes.SCHEMA} for name in names]
+    functions = [
+        {"name": name, "description": "Any.", "parameters": probes.SCHEMA} for name in names
+    ]
     schemas = [{"type": "function", "function": function} for function in functions]
 
-    text = prober.render_if_accepted(*messages, tools=schemas, variables=variables, open_turn=open_turn)
+    text = prober.render_if_accepted(
+        *messages, tools=schemas, variables=variables, open_turn=open_turn
+    )
     if text is None:
         return []  # the template accepts only real texts, so nothing can be learned
     shown = {probes.MARK + piece.partition("x")[0] + "x" for piece in text.split(probes.MARK)[1:]}

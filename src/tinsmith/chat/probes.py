@@ -15,10 +15,21 @@ MARKED_QUESTION = {"role": "user", "content": MARK}
 MARKED_ANSWER = {"role": "assistant", "content": MARK}
 
 CALL = ToolCall("look_up", {"word": MARK})
-SCHEMA = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}, "required": ["word"]}
-TOOL = {"type": "function", "function": {"name": CALL.name, "description": "Finds a word.", "parameters": SCHEMA}}
+SCHEMA = {
+    "type": "object",
+    "properties": {"word": {"type": "string", "description": "Any."}},
+    "required": ["word"],
+}
+TOOL = {
+    "type": "function",
+    "function": {"name": CALL.name, "description": "Finds a word.", "parameters": SCHEMA},
+}
 _CALL_ID = "a1b2c3d4e"  # some templates insist on nine letters and digits
-_PAST_CALL = {"id": _CALL_ID, "type": "function", "function": {"name": CALL.name, "arguments": CALL.arguments}}
+_PAST_CALL = {
+    "id": _CALL_ID,
+    "type": "function",
+    "function": {"name": CALL.name, "arguments": CALL.arguments},
+}
 CALLING = {"role": "assistant", "content": "", "tool_calls": [_PAST_CALL]}
 RESULT_MARK = f"{MARK}result"
 RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "name": CALL.name, "content": RESULT_MARK}
@@ -30,7 +41,9 @@ class Prober:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.needs_parts = False
-        self.needs_parts = MARK not in self.render(MARKED_QUESTION) and MARK in self.render(_as_parts(MARKED_QUESTION))
+        self.needs_parts = MARK not in self.render(MARKED_QUESTION) and MARK in self.render(
+            _as_parts(MARKED_QUESTION)
+        )
 
     def render(self, *messages: Mapping[str, Any], **options: Any) -> str:
         """Returns the rendered conversation, or "" if the template refuses it."""
@@ -45,7 +58,9 @@ class Prober:
     ) -> str | None:
         given = [_as_parts(message) for message in messages] if self.needs_parts else messages
         try:
-            return self.tokenizer.render_chat(given, tools=tools, variables=variables, open_turn=open_turn)
+            return self.tokenizer.render_chat(
+                given, tools=tools, variables=variables, open_turn=open_turn
+            )
         except UserError:
             return None
 
@@ -56,4 +71,8 @@ class Prober:
 
 def _as_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
     content = message["content"]
-    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+    return (
+        {**message, "content": [{"type": "text", "text": content}]}
+        if isinstance(content, str)
+        else message
+    )

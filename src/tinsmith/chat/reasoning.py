@@ -36,9 +36,18 @@ class ReasoningFormat:
             return None, text
         thought, closed, answer = text.partition(closer)
         if thought.lstrip().startswith(opener):
-            thought = thought.lstrip().removeprefix(opener).removeprefix(self.before.partition(opener)[2])
-        elif not closed or opener in thought or not (thought.endswith("\n") or answer.startswith("\n")):
-            return None, text  # without an opener, which a prompt may have held, only a closer at a line break counts
+            thought = (
+                thought.lstrip().removeprefix(opener).removeprefix(self.before.partition(opener)[2])
+            )
+        elif (
+            not closed
+            or opener in thought
+            or not (thought.endswith("\n") or answer.startswith("\n"))
+        ):
+            return (
+                None,
+                text,
+            )  # without an opener, which a prompt may have held, only a closer at a line break counts
         space_before, _, space_after = self.after.partition(closer)
         return thought.removesuffix(space_before), answer.removeprefix(space_after)
 
@@ -49,7 +58,12 @@ class ReasoningFormat:
         if self.place == NOT_SHOWN:
             return {"content": answer}
         if self.place == _IN_A_PART:
-            return {"content": [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": answer}]}
+            return {
+                "content": [
+                    {"type": "thinking", "thinking": reasoning},
+                    {"type": "text", "text": answer},
+                ]
+            }
         return {"content": answer, self.place: reasoning}
 
     def is_open(self, prompt: str) -> bool:
@@ -61,7 +75,9 @@ class ReasoningFormat:
         return bool(self.after.strip()) and prompt.rstrip().endswith(self.after.strip())
 
 
-def find_reasoning_format(prober: probes.Prober, delimiters: Collection[int]) -> ReasoningFormat | None:
+def find_reasoning_format(
+    prober: probes.Prober, delimiters: Collection[int]
+) -> ReasoningFormat | None:
     """Returns None if the template has no place for reasoning."""
     for place in (*REASONING_FIELDS, _IN_A_PART):
         reply = probes.MARKED_ANSWER | ReasoningFormat(place).fields(_THOUGHT, probes.MARK)
@@ -74,28 +90,38 @@ def find_reasoning_format(prober: probes.Prober, delimiters: Collection[int]) ->
         if found:
             return next((each for each in found if each.before), found[0])
     for place in REASONING_FIELDS:
-        text = prober.render(probes.QUESTION, {**probes.CALLING, place: _THOUGHT}, variables=_THINKING_ON)
+        text = prober.render(
+            probes.QUESTION, {**probes.CALLING, place: _THOUGHT}, variables=_THINKING_ON
+        )
         if _THOUGHT in text:
             return _format_before_a_call(prober, place, text)
     source = prober.tokenizer.chat_template
     if THINK not in source and END_THINK not in source:
         return None
     reply = probes.MARKED_ANSWER | ReasoningFormat(IN_TEXT).fields(_THOUGHT, probes.MARK)
-    return ReasoningFormat(IN_TEXT if _THOUGHT in prober.render(probes.QUESTION, reply) else NOT_SHOWN)
+    return ReasoningFormat(
+        IN_TEXT if _THOUGHT in prober.render(probes.QUESTION, reply) else NOT_SHOWN
+    )
 
 
 def _format_before_a_call(prober: probes.Prober, place: str, text: str) -> ReasoningFormat:
     """Reads the markup off `text`, from a template that shows reasoning only where a tool call follows it."""
     head, _, tail = text.partition(_THOUGHT)
     prompt = prober.render(probes.QUESTION, variables=_THINKING_ON, open_turn=True)
-    call = prober.render(probes.QUESTION, probes.CALLING, variables=_THINKING_ON).removeprefix(prompt)
+    call = prober.render(probes.QUESTION, probes.CALLING, variables=_THINKING_ON).removeprefix(
+        prompt
+    )
     if head.startswith(prompt) and tail.endswith(call):
         return ReasoningFormat(place, head.removeprefix(prompt), tail.removesuffix(call))
     return ReasoningFormat(place, "", "")
 
 
 def _format_of(
-    prober: probes.Prober, delimiters: Collection[int], place: str, text: str, variables: dict[str, Any]
+    prober: probes.Prober,
+    delimiters: Collection[int],
+    place: str,
+    text: str,
+    variables: dict[str, Any],
 ) -> ReasoningFormat:
     """Reads the markup off `text`, in which the template has rendered a reply with reasoning."""
     head, _, tail = text.partition(_THOUGHT)
@@ -114,5 +140,10 @@ def _format_of(
         return [prober.render(*chat, variables=variables) for chat in chats]
 
     # A delimiter in a message's text would stay text, so markup that has one must come from the template.
-    has_delimiter = any(token in delimiters for token in prober.added_tokens(found.before + found.after))
-    return replace(found, needs_split=has_delimiter or rendered(found) != rendered(replace(found, place=IN_TEXT)))
+    has_delimiter = any(
+        token in delimiters for token in prober.added_tokens(found.before + found.after)
+    )
+    return replace(
+        found,
+        needs_split=has_delimiter or rendered(found) != rendered(replace(found, place=IN_TEXT)),
+    )

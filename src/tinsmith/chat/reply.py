@@ -52,7 +52,9 @@ class ReplyParser:
 
     def __init__(self, form: ReplyFormat) -> None:
         self._form = form
-        self._state: Literal["start", "reasoning", "content", "call"] = "start" if form.reasoning else "content"
+        self._state: Literal["start", "reasoning", "content", "call"] = (
+            "start" if form.reasoning else "content"
+        )
         self._unread = form.opening
         self._space: list[str] = []  # kept only if text follows
         self._call: list[str] = []
@@ -64,7 +66,12 @@ class ReplyParser:
         parts = list(self._read(final=stop_reason is not None))
         if stop_reason and self._state == "call":
             parts.append(self._end_call("", cut_short=stop_reason == "length"))
-        elif stop_reason and self._state == "content" and self._after == "text" and (space := self._take_space()):
+        elif (
+            stop_reason
+            and self._state == "content"
+            and self._after == "text"
+            and (space := self._take_space())
+        ):
             parts.append(Content(space))
         return parts
 
@@ -72,7 +79,11 @@ class ReplyParser:
         if self._state == "start":
             self._read_start(final=final)
         while self._state != "start":
-            mark = {"reasoning": END_THINK, "content": OPEN if self._form.calls else "", "call": CLOSE}[self._state]
+            mark = {
+                "reasoning": END_THINK,
+                "content": OPEN if self._form.calls else "",
+                "call": CLOSE,
+            }[self._state]
             end = self._unread.find(mark) if mark else -1
             if not (found := end >= 0):
                 end = len(self._unread) if final else undecided_from(self._unread, [mark])
@@ -120,7 +131,9 @@ class ReplyParser:
         text = self._take_space() + OPEN + body + closing
         self._state, self._after = "content", "text"
         if cut_short:
-            return BrokenCall(text, "cut_short", "the reply ran out of tokens before the call ended")
+            return BrokenCall(
+                text, "cut_short", "the reply ran out of tokens before the call ended"
+            )
         try:
             call = self._form.calls.parse(body, self._form.schemas)
         except ValueError as error:

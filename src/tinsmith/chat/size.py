@@ -41,10 +41,14 @@ def overflow_length(tokenizer: Tokenizer, text: str, max_tokens: int) -> int | N
     A ratio of characters to tokens could not tell: one token may stand for hundreds of characters.
     """
     small = small_size(max_tokens)
-    if len(text) <= small // 4 or (len(text) <= small and len(text.encode(errors="replace")) <= small):
+    if len(text) <= small // 4 or (
+        len(text) <= small and len(text.encode(errors="replace")) <= small
+    ):
         return None
     # An added token that is cut in two may become a token for each of its bytes.
-    per_cut = _TOKENS_PER_CUT + max((len(each.text.encode()) for each in tokenizer.added_tokens.values()), default=0)
+    per_cut = _TOKENS_PER_CUT + max(
+        (len(each.text.encode()) for each in tokenizer.added_tokens.values()), default=0
+    )
     count = 0
     start = 0
     for end, resume in _counted_spans(tokenizer, text):
@@ -59,7 +63,9 @@ def overflow_length(tokenizer: Tokenizer, text: str, max_tokens: int) -> int | N
 
 def _counted_spans(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int]]:
     """Yields where the count breaks off and resumes, around white space that an added token swallows."""
-    swallowers = tuple(token.text for token in tokenizer.added_tokens.values() if token.strips_space)
+    swallowers = tuple(
+        token.text for token in tokenizer.added_tokens.values() if token.strips_space
+    )
     for space in _LONG_SPACE.finditer(text) if swallowers else ():
         if text.endswith(swallowers, 0, space.start()) or text.startswith(swallowers, space.end()):
             yield space.span()

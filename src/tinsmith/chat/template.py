@@ -27,7 +27,9 @@ _MARKED_ANSWER = Message.model_validate(probes.MARKED_ANSWER)
 class ChatPrompt:
     tokens: list[int]
     images: Sequence[Image]
-    stop_tokens: tuple[int, ...]  # the template's end of turn, which a model's config does not always list
+    stop_tokens: tuple[
+        int, ...
+    ]  # the template's end of turn, which a model's config does not always list
     reply: ReplyFormat
 
 
@@ -56,12 +58,17 @@ class ChatTemplate:
 
         `must_call` starts the reply for the model with a call: of the tool that it names, or of any if true.
         """
-        variables = {name: map_strings(value, self.escaper.escape) for name, value in (variables or {}).items()}
+        variables = {
+            name: map_strings(value, self.escaper.escape)
+            for name, value in (variables or {}).items()
+        }
         rendered = self.render(messages, tools, variables=variables, max_tokens=max_tokens)
         start = self.call_start(rendered.text, tools, must_call)
         opening = self.opening(rendered.text).rstrip() + start
         pictures = [data for each in messages for data in each.images]
-        tokens, images = self._place(self.escaper.encode(rendered + self.escaper.as_text(start)), pictures)
+        tokens, images = self._place(
+            self.escaper.encode(rendered + self.escaper.as_text(start)), pictures
+        )
         return ChatPrompt(tokens, images, self.stop_tokens, self.reply_format(tools, opening))
 
     def call_start(self, prompt: str, tools: Sequence[Tool], must_call: bool | str) -> str:
@@ -69,13 +76,20 @@ class ChatTemplate:
         names = list(self.reply_format(tools).schemas)
         if not must_call:
             return ""
-        return (f"\n{END_THINK}\n\n" if self.opening(prompt) else "") + self._call_opening(must_call, names)
+        return (f"\n{END_THINK}\n\n" if self.opening(prompt) else "") + self._call_opening(
+            must_call, names
+        )
 
     def reply_format(self, tools: Sequence[Tool], opening: str = "") -> ReplyFormat:
         if tools and not self.dialect.calls:
-            raise UserError(f"tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. {_ADVICE}")
+            raise UserError(
+                "tools: this model's chat template does not use Hermes JSON or Qwen3-Coder XML. "
+                f"{_ADVICE}"
+            )
         schemas = {tool.function.name: tool.function.parameters for tool in tools}
-        return ReplyFormat(self.dialect.reasons, self.dialect.calls if tools else None, schemas, opening)
+        return ReplyFormat(
+            self.dialect.reasons, self.dialect.calls if tools else None, schemas, opening
+        )
 
     def render(
         self,
@@ -107,31 +121,50 @@ class ChatTemplate:
         for omission in self._omissions.find(given, len(tools), variables, open_turn):
             if omission.message not in already_shown:
                 place = "tools" if omission.message is None else f"messages.{omission.message}"
-                raise UserError(f"{place}: this model's chat template does not show {omission.what}. {_ADVICE}")
+                raise UserError(
+                    f"{place}: this model's chat template does not show {omission.what}. {_ADVICE}"
+                )
         return rendered
 
     def opening(self, prompt: str) -> str:
         """The start of the reply, where the prompt has opened the reasoning for the model."""
-        return prompt[prompt.rindex(THINK) :] if self.dialect.reasons and prompt.rstrip().endswith(THINK) else ""
+        return (
+            prompt[prompt.rindex(THINK) :]
+            if self.dialect.reasons and prompt.rstrip().endswith(THINK)
+            else ""
+        )
 
-    def check(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> None:
+    def check(
+        self, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
+    ) -> None:
         dialect = self.dialect
         if not self._tokenizer.chat_template:
             raise UserError(f"this model has no chat template. Name a Jinja file ({_WHERE})")
         if tools and not dialect.shows_tools:
-            raise UserError(f"tools: this model's chat template does not show tools to the model. {_ADVICE}")
+            raise UserError(
+                f"tools: this model's chat template does not show tools to the model. {_ADVICE}"
+            )
         for index, message in enumerate(messages):
             if dialect.reasoning is None and (message.reasoning_content or "").strip():
                 raise UserError(
-                    f"messages.{index}: this model's chat template drops its reasoning (reasoning_content, reasoning "
+                    f"messages.{index}: this model's chat template drops its reasoning "
+                    "(reasoning_content, reasoning "
                     f"or thinking). Take it out, or name a Jinja file that shows it ({_WHERE})"
                 )
             if message.tool_calls and not dialect.shows_calls:
-                raise UserError(f"messages.{index}: this model's chat template does not show tool_calls. {_ADVICE}")
+                raise UserError(
+                    f"messages.{index}: this model's chat template does not show tool_calls. "
+                    f"{_ADVICE}"
+                )
             if message.role == "tool" and not dialect.shows_results:
-                raise UserError(f"messages.{index}: this model's chat template does not show tool results. {_ADVICE}")
+                raise UserError(
+                    f"messages.{index}: this model's chat template does not show tool results. "
+                    f"{_ADVICE}"
+                )
             if message.images and dialect.image_token is None:
-                raise UserError(f"messages.{index}: this model's chat template has no place for an image_url")
+                raise UserError(
+                    f"messages.{index}: this model's chat template has no place for an image_url"
+                )
         for name, value in variables.items():
             already_so = name == "enable_thinking" and value is False and not dialect.reasons
             if name not in dialect.words and not already_so:
@@ -147,13 +180,20 @@ class ChatTemplate:
             for part in (each for each in parts if "text" in each):
                 part["text"] = self.escaper.escape_ending(part["text"])
         try:
-            text = self._tokenizer.render_chat(messages, tools=tools, variables=variables, open_turn=open_turn)
+            text = self._tokenizer.render_chat(
+                messages, tools=tools, variables=variables, open_turn=open_turn
+            )
         except UserError as error:
             raise UserError(self.escaper.unescape(str(error)).text) from error
         return self.escaper.unescape(text)
 
     def _refuse_if_far_too_long(
-        self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any], open_turn: bool, max_tokens: int
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        variables: Mapping[str, Any],
+        open_turn: bool,
+        max_tokens: int,
     ) -> None:
         """Tries a large conversation unescaped and with its longest texts cut, since rendering makes several copies.
 
@@ -168,14 +208,18 @@ class ChatTemplate:
             length = overflow_length(self._tokenizer, text, max_tokens)
             if length is None:
                 return text
-            answer_start = text.rfind(reasoning_end) if reasoning_end else -1  # a template may drop what is before it
+            answer_start = (
+                text.rfind(reasoning_end) if reasoning_end else -1
+            )  # a template may drop what is before it
             if answer_start < 0:
                 return text[:length]
             return text[: min(length, answer_start)] + text[answer_start : answer_start + length]
 
         messages, tools = map_strings([messages, tools], shortened)
         if size > small_size(max_tokens):
-            text = self._tokenizer.render_chat(messages, tools=tools, variables=variables, open_turn=open_turn)
+            text = self._tokenizer.render_chat(
+                messages, tools=tools, variables=variables, open_turn=open_turn
+            )
             check_size(self._tokenizer, text, max_tokens)
 
     def _continue_templated(
@@ -184,10 +228,16 @@ class ChatTemplate:
         """Takes the first message as the whole first prompt. The template writes only what follows its reply."""
         rendered = Rendered(messages[0].text)
         if len(messages) > 1:
-            reply = messages[1].text.removeprefix(self.opening(rendered.text)).removesuffix(self.dialect.answer_footer)
+            reply = (
+                messages[1]
+                .text.removeprefix(self.opening(rendered.text))
+                .removesuffix(self.dialect.answer_footer)
+            )
             stand_in = [_QUESTION, _MARKED_ANSWER, *messages[2:]]
             later = self.render(stand_in, variables=variables, max_tokens=max_tokens)
-            rendered += self.escaper.as_text(reply) + later.after(later.text.index(probes.MARK) + len(probes.MARK))
+            rendered += self.escaper.as_text(reply) + later.after(
+                later.text.index(probes.MARK) + len(probes.MARK)
+            )
         check_size(self._tokenizer, rendered.text, max_tokens)
         return rendered
 
@@ -207,10 +257,14 @@ class ChatTemplate:
         places = [index for index, token in enumerate(tokens) if token == self.dialect.image_token]
         if len(places) != len(images):
             raise UserError(
-                f"the messages have {len(images)} images, but their prompt has {len(places)} image tokens: "
+                f"the messages have {len(images)} images, "
+                f"but their prompt has {len(places)} image tokens: "
                 "a text holds that token, or the chat template drops the images of some role"
             )
-        placed = [Image(place - count, data) for count, (place, data) in enumerate(zip(places, images, strict=True))]
+        placed = [
+            Image(place - count, data)
+            for count, (place, data) in enumerate(zip(places, images, strict=True))
+        ]
         return [token for token in tokens if token != self.dialect.image_token], placed
 
 

@@ -9,14 +9,23 @@ from tinsmith.chat.messages import Message, TextPart
 
 def as_template_input(message: Message, dialect: Dialect) -> dict[str, Any]:
     """Returns the message with no empty fields, arguments as objects, and content as a string if it is all text."""
-    plain = message.model_dump(exclude={"content", "tool_calls", "reasoning_content"}, exclude_none=True)
+    plain = message.model_dump(
+        exclude={"content", "tool_calls", "reasoning_content"}, exclude_none=True
+    )
     if message.role == "developer" and not dialect.knows_developer:
         plain["role"] = "system"
     if message.tool_calls:
         plain["tool_calls"] = [call.model_dump(exclude_none=True) for call in message.tool_calls]
-    plain |= _reply_fields(message, dialect) if message.role == "assistant" else {"content": message.text}
+    plain |= (
+        _reply_fields(message, dialect)
+        if message.role == "assistant"
+        else {"content": message.text}
+    )
     if message.images:
-        parts = [part.model_dump() if isinstance(part, TextPart) else {"type": "image"} for part in message.content]
+        parts = [
+            part.model_dump() if isinstance(part, TextPart) else {"type": "image"}
+            for part in message.content
+        ]
         plain["content"] = parts
     elif dialect.needs_parts and isinstance(plain["content"], str):
         plain["content"] = [{"type": "text", "text": plain["content"]}]
@@ -26,7 +35,9 @@ def as_template_input(message: Message, dialect: Dialect) -> dict[str, Any]:
 def reasoning_and_answer(message: Message, dialect: Dialect) -> tuple[str | None, str]:
     """Returns a reply's reasoning, from its field or from the start of its text, and the rest of its text."""
     given = message.reasoning_content
-    inline, answer = dialect.reasoning.split(message.text) if dialect.reasoning else (None, message.text)
+    inline, answer = (
+        dialect.reasoning.split(message.text) if dialect.reasoning else (None, message.text)
+    )
     if inline is None or (given and given.strip() != inline.strip()):
         return given, dialect.bare_answer(message.text)
     return inline, answer.removesuffix(dialect.answer_footer)

@@ -27,9 +27,13 @@ class TextStream:
         elif stop_reason == "length":
             end = len(data)
         else:
-            end = min((data.find(stop) for stop in self._stops if stop in data), default=len(self._held))
+            end = min(
+                (data.find(stop) for stop in self._stops if stop in data), default=len(self._held)
+            )
             if token in self._stop_tokens or self._tokenizer.is_marker(token):
-                end = min(end, len(self._held))  # a stop string within such a token must not leave half of it
+                end = min(
+                    end, len(self._held)
+                )  # a stop string within such a token must not leave half of it
         self._held = data[end:]
         return self._decoder.decode(data[:end], final=stop_reason is not None)
 

@@ -8,7 +8,9 @@ from typing import Any, Protocol, TypeAlias
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
-Schemas: TypeAlias = Mapping[str, Mapping[str, Any]]  # the JSON Schema of each tool's arguments, by the tool's name
+Schemas: TypeAlias = Mapping[
+    str, Mapping[str, Any]
+]  # the JSON Schema of each tool's arguments, by the tool's name
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class HermesJson:
         if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
             raise ValueError('it is not a JSON object with a "name"')
         if others := call.keys() - {"name", "arguments", "id", "type"}:
-            raise ValueError(f'it has the key {json.dumps(min(others))} beside "name" and "arguments"')
+            raise ValueError(
+                f'it has the key {json.dumps(min(others))} beside "name" and "arguments"'
+            )
         arguments = call.get("arguments", {})
         if isinstance(arguments, str):
             arguments = load_json(arguments)
@@ -53,7 +57,9 @@ class QwenXml:
 
     _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
     # A value may hold any text, so it ends only at a closing tag that the next parameter or the end follows.
-    _PARAMETER = re.compile(r"<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL)
+    _PARAMETER = re.compile(
+        r"<parameter=([^<>\n]+)>(.*?)</parameter>\s*(?=<parameter=|\Z)", re.DOTALL
+    )
 
     def parse(self, body: str, schemas: Schemas) -> ToolCall:
         if not (function := self._FUNCTION.fullmatch(body)):
@@ -80,7 +86,9 @@ FORMATS: tuple[CallFormat, ...] = (HermesJson(), QwenXml())
 def load_json(text: str) -> Any:
     """Raises `ValueError` for all that could not be sent on as JSON, such as NaN or half of a surrogate pair."""
     try:
-        value = json.loads(text, strict=False)  # models often leave a line break in a string unescaped
+        value = json.loads(
+            text, strict=False
+        )  # models often leave a line break in a string unescaped
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise ValueError(f"invalid JSON: {error}") from None
@@ -96,7 +104,11 @@ _TYPE_NAMES = {
     list: "array",
     dict: "object",
 }
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them in the history
+_PYTHON_WORDS = {
+    "True": "true",
+    "False": "false",
+    "None": "null",
+}  # as Jinja prints them in the history
 
 
 def _typed(text: str, allowed: set[str]) -> Any:
@@ -105,7 +117,12 @@ def _typed(text: str, allowed: set[str]) -> Any:
         value = load_json(_PYTHON_WORDS.get(text.strip(), text))
     except ValueError:
         return text
-    if isinstance(value, float) and value.is_integer() and "integer" in allowed and "number" not in allowed:
+    if (
+        isinstance(value, float)
+        and value.is_integer()
+        and "integer" in allowed
+        and "number" not in allowed
+    ):
         return int(value)
     kind = _TYPE_NAMES[type(value)]
     fits = not allowed or kind in allowed or (kind == "integer" and "number" in allowed)
@@ -118,8 +135,14 @@ def _allowed_types(schema: Any, root: Any) -> set[str]:
     while waiting:
         node = waiting.pop()
         allowed.update(name for name in _listed(_at(node, "type")) if isinstance(name, str))
-        allowed.update(_TYPE_NAMES[type(value)] for key in ("enum", "const") for value in _listed(_at(node, key)))
-        waiting += [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(_at(node, key))]
+        allowed.update(
+            _TYPE_NAMES[type(value)]
+            for key in ("enum", "const")
+            for value in _listed(_at(node, key))
+        )
+        waiting += [
+            option for key in ("anyOf", "oneOf", "allOf") for option in _listed(_at(node, key))
+        ]
         if isinstance(reference := _at(node, "$ref"), str) and reference not in followed:
             followed.add(reference)
             waiting.append(_at(root, *reference.split("/")[1:]))

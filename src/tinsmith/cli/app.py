@@ -12,11 +12,13 @@ from tinsmith.cli.dashboard import dashboard
 from tinsmith.cli.export import export
 from tinsmith.cli.worker import worker
 from tinsmith.core.errors import UserError
-from tinsmith.core.terminal import printable
+from tinsmith.system.terminal import printable
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
-app.command(context_settings={"ignore_unknown_options": True})(train.train)  # so that it can say how a key is set
+app.command(context_settings={"ignore_unknown_options": True})(
+    train.train
+)  # so that it can say how a key is set
 app.command(context_settings={"ignore_unknown_options": True})(train.check)
 app.command("eval")(train.evaluate)
 app.command()(demo)
@@ -35,7 +37,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def root(
-    version: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
 ) -> None:
     """Reinforcement learning and fine-tuning for language models on your own hardware."""
 

@@ -13,43 +13,71 @@ from tinsmith.cli.keys import data_folder
 
 BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
 Device = Annotated[
-    str, typer.Option(help="cpu, cuda, cuda:N, or tpu with --backend jax. auto takes an accelerator if there is any.")
+    str,
+    typer.Option(
+        help="cpu, cuda, cuda:N, or tpu with --backend jax. "
+        "auto takes an accelerator if there is any."
+    ),
 ]
 Dtype = Annotated[
-    str, typer.Option(help="float32 or bfloat16, for the base model. auto is bfloat16 where an accelerator has it.")
+    str,
+    typer.Option(
+        help="float32 or bfloat16, for the base model. "
+        "auto is bfloat16 where an accelerator has it."
+    ),
 ]
-BackendConfig = Annotated[str, typer.Option(help="The backend's settings, as a JSON object.", metavar="JSON")]
-Backend = Annotated[str, typer.Option(help="torch on one device; fsdp, megatron or jax on several.")]
+BackendConfig = Annotated[
+    str, typer.Option(help="The backend's settings, as a JSON object.", metavar="JSON")
+]
+Backend = Annotated[
+    str, typer.Option(help="torch on one device; fsdp, megatron or jax on several.")
+]
 
 
 def serve(
-    base_model: Annotated[list[str], typer.Option(help="A Hugging Face model name, or a folder. May be repeated.")],
+    base_model: Annotated[
+        list[str], typer.Option(help="A Hugging Face model name, or a folder. May be repeated.")
+    ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
-    host: Annotated[str, typer.Option(help="An IP address. Any but loopback needs keys.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="An IP address. Any but loopback needs keys.")
+    ] = "127.0.0.1",
     public_url: Annotated[
-        str | None, typer.Option(help="Where clients reach the server, if through a reverse proxy.", metavar="URL")
+        str | None,
+        typer.Option(
+            help="Where clients reach the server, if through a reverse proxy.", metavar="URL"
+        ),
     ] = None,
     limit: Annotated[
-        list[str] | None, typer.Option(help="Changes a limit, such as rank=64. May be repeated.", metavar="NAME=N")
+        list[str] | None,
+        typer.Option(help="Changes a limit, such as rank=64. May be repeated.", metavar="NAME=N"),
     ] = None,
     data_dir: Annotated[
-        Path | None, typer.Option(help="Holds the database and checkpoints.", show_default="your user data folder")
+        Path | None,
+        typer.Option(
+            help="Holds the database and checkpoints.", show_default="your user data folder"
+        ),
     ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
     backend_config: BackendConfig = "{}",
     language_model_only: Annotated[
-        bool, typer.Option("--language-model-only", help="Load a vision model without its vision tower.")
+        bool,
+        typer.Option("--language-model-only", help="Load a vision model without its vision tower."),
     ] = False,
     chat_template: Annotated[
         Path | None,
-        typer.Option(help="A Jinja file that replaces the model's chat template on the OpenAI routes.", metavar="FILE"),
+        typer.Option(
+            help="A Jinja file that replaces the model's chat template on the OpenAI routes.",
+            metavar="FILE",
+        ),
     ] = None,
     backend: Backend = "torch",
     checkpoints_base: Annotated[
         str | None,
         typer.Option(
-            help="A folder for checkpoints, or s3://, gs:// or az://BUCKET/PREFIX.", show_default="in the data folder"
+            help="A folder for checkpoints, or s3://, gs:// or az://BUCKET/PREFIX.",
+            show_default="in the data folder",
         ),
     ] = None,
     database_url: Annotated[
@@ -61,18 +89,28 @@ def serve(
         ),
     ] = None,
     session_timeout_sec: Annotated[
-        float, typer.Option(help="The silence after which a session is moved to disk. -1 means never.")
+        float,
+        typer.Option(help="The silence after which a session is moved to disk. -1 means never."),
     ] = 300,
     session_cleanup_interval_sec: Annotated[
-        float, typer.Option(help="How often to look for silent sessions and expired checkpoints. -1 parks no session.")
+        float,
+        typer.Option(
+            help="How often to look for silent sessions and expired checkpoints. "
+            "-1 parks no session."
+        ),
     ] = 60,
     session_retention_sec: Annotated[
-        float, typer.Option(help="The silence after which a session is ended, and its models deleted. -1 means never.")
+        float,
+        typer.Option(
+            help="The silence after which a session is ended, and its models deleted. "
+            "-1 means never."
+        ),
     ] = 14 * 24 * 3600,
     snapshot_interval_sec: Annotated[
         float,
         typer.Option(
-            help="How often models are written down, to bound the replay after a crash. -1 means only at a stop."
+            help="How often models are written down, to bound the replay after a crash. "
+            "-1 means only at a stop."
         ),
     ] = 45,
     ray_address: Annotated[
@@ -86,17 +124,22 @@ def serve(
     inference_config: Annotated[
         str,
         typer.Option(
-            help="vLLM's settings, as a JSON object. With none, the built-in sampler is used.", metavar="JSON"
+            help="vLLM's settings, as a JSON object. With none, the built-in sampler is used.",
+            metavar="JSON",
         ),
     ] = "{}",
     external_inference_url: Annotated[
-        list[str] | None, typer.Option(help="A running vLLM server to sample with. May be repeated.", metavar="URL")
+        list[str] | None,
+        typer.Option(help="A running vLLM server to sample with. May be repeated.", metavar="URL"),
     ] = None,
     external_inference_api_key: Annotated[
         str | None, typer.Option(help="The key of those servers. It is never saved or logged.")
     ] = None,
     external_inference_lora_base: Annotated[
-        str | None, typer.Option(help="A folder for weights, which the vLLM servers can read too.", metavar="DIR")
+        str | None,
+        typer.Option(
+            help="A folder for weights, which the vLLM servers can read too.", metavar="DIR"
+        ),
     ] = None,
     forwarding_inference_max_connections: Annotated[
         int | None, typer.Option(help="The most samples in flight on each vLLM server.")
@@ -121,10 +164,21 @@ def serve(
 
     config = flags.json_object("--backend-config", backend_config)
     inference = flags.inference_config(
-        inference_config, external_inference_url, external_inference_lora_base, forwarding_inference_max_connections
+        inference_config,
+        external_inference_url,
+        external_inference_lora_base,
+        forwarding_inference_max_connections,
     )
     template = read_template(chat_template, "--chat-template") if chat_template else None
-    shared = config, language_model_only, template, backend, inference, external_inference_api_key, ray_address
+    shared = (
+        config,
+        language_model_only,
+        template,
+        backend,
+        inference,
+        external_inference_api_key,
+        ray_address,
+    )
     models = [ModelOptions(name, device, dtype, *shared) for name in base_model]
     options = launch.ServerOptions(
         host,
@@ -145,9 +199,14 @@ def serve(
 def demo(
     base_model: BaseModel = "HuggingFaceTB/SmolLM2-135M-Instruct",
     steps: Annotated[int, typer.Option(min=1, help="Updates to make.")] = 16,
-    seed: Annotated[int, typer.Option(min=0, help="Fixes the data, the adapter and the sampling.")] = 0,
+    seed: Annotated[
+        int, typer.Option(min=0, help="Fixes the data, the adapter and the sampling.")
+    ] = 0,
     out: Annotated[
-        Path | None, typer.Option(help="A new folder for the adapter.", show_default="runs/demo-1, -2 and so on")
+        Path | None,
+        typer.Option(
+            help="A new folder for the adapter.", show_default="runs/demo-1, -2 and so on"
+        ),
     ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -162,7 +221,13 @@ def demo(
     numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     folder = out.expanduser() if out else next(path for path in numbered if not path.exists())
     config = flags.json_object("--backend-config", backend_config)
-    model = {"model": base_model, "device": device, "dtype": dtype, "backend": backend, "backend_config": config}
+    model = {
+        "model": base_model,
+        "device": device,
+        "dtype": dtype,
+        "backend": backend,
+        "backend_config": config,
+    }
     with DemoDisplay() as display:
         api.wait_for(launch.demo(api.resolve(demo_config(steps, seed), model), folder, display))
     print(f"The PEFT adapter is in {folder}")

@@ -8,17 +8,26 @@ import typer
 
 def dashboard(
     folders: Annotated[
-        list[Path], typer.Argument(help="A run's folder, or one that holds runs.", metavar="RUN_DIR...")
+        list[Path],
+        typer.Argument(help="A run's folder, or one that holds runs.", metavar="RUN_DIR..."),
     ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8001,
-    host: Annotated[str, typer.Option(help="An IP address. For any but loopback, it prints a key.")] = "127.0.0.1",
-    key: Annotated[bool, typer.Option("--key", help="Print a key on loopback too, to let other accounts in.")] = False,
+    host: Annotated[
+        str, typer.Option(help="An IP address. For any but loopback, it prints a key.")
+    ] = "127.0.0.1",
+    key: Annotated[
+        bool, typer.Option("--key", help="Print a key on loopback too, to let other accounts in.")
+    ] = False,
 ) -> None:
     """Show the curves and trajectories of runs in a browser, live."""
     from tinsmith.dashboard.app import serve
 
     def ready(url: str, runs: int) -> None:
-        shown = f"Showing {runs} {'run' if runs == 1 else 'runs'}" if runs else "No run is there yet. Watching"
+        shown = (
+            f"Showing {runs} {'run' if runs == 1 else 'runs'}"
+            if runs
+            else "No run is there yet. Watching"
+        )
         print(f"{shown} at {url}", flush=True)
 
     serve([folder.expanduser() for folder in folders], host, port, ready, keyed=key)

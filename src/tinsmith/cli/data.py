@@ -10,8 +10,8 @@ import typer
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
-from tinsmith.core.terminal import print_lines, printable, shortened
 from tinsmith.data.read_options import MAX_ROW_MB
+from tinsmith.system.terminal import print_lines, printable, shortened
 
 app = typer.Typer(no_args_is_help=True, help="Look at training data.")
 
@@ -21,36 +21,52 @@ _PREVIEW_CHARACTERS = 600
 
 @app.command()
 def show(
-    source: Annotated[str, typer.Argument(help="A file, a Hub name[:split] or reasoning-gym:TASK.", metavar="FILE")],
+    source: Annotated[
+        str,
+        typer.Argument(help="A file, a Hub name[:split] or reasoning-gym:TASK.", metavar="FILE"),
+    ],
     as_json: Annotated[
         bool, typer.Option("--json", help="Print every row as one line of JSON, and nothing else.")
     ] = False,
-    sft: Annotated[bool, typer.Option("--sft", help="Read prompts and answers as conversations to imitate.")] = False,
+    sft: Annotated[
+        bool, typer.Option("--sft", help="Read prompts and answers as conversations to imitate.")
+    ] = False,
     limit: Annotated[
-        int | None, typer.Option(min=1, help="Read only this many rows, and show them all, not just 3.")
+        int | None,
+        typer.Option(min=1, help="Read only this many rows, and show them all, not just 3."),
     ] = None,
     subset: Annotated[str | None, typer.Option(help="Of a data set on the Hub.")] = None,
     encoding: Annotated[
-        str | None, typer.Option(help="The encoding of a file that is not Unicode, such as windows-1250.")
+        str | None,
+        typer.Option(help="The encoding of a file that is not Unicode, such as windows-1250."),
     ] = None,
     prompt_column: Annotated[
         list[str] | None,
         typer.Option(
-            help="The column of prompts, if it is not prompt, question or problem. Repeat it to join several."
+            help="The column of prompts, if it is not prompt, question or problem. "
+            "Repeat it to join several."
         ),
     ] = None,
-    answer_column: Annotated[str | None, typer.Option(help="The column of answers, if it is not named answer.")] = None,
-    choices_column: Annotated[
-        list[str] | None, typer.Option(help="The column of choices. Repeat it for columns with one choice each.")
+    answer_column: Annotated[
+        str | None, typer.Option(help="The column of answers, if it is not named answer.")
     ] = None,
-    ignore_column: Annotated[list[str] | None, typer.Option(help="A column to give no meaning. Repeatable.")] = None,
+    choices_column: Annotated[
+        list[str] | None,
+        typer.Option(help="The column of choices. Repeat it for columns with one choice each."),
+    ] = None,
+    ignore_column: Annotated[
+        list[str] | None, typer.Option(help="A column to give no meaning. Repeatable.")
+    ] = None,
     template_field: Annotated[
-        list[str] | None, typer.Option(help="A field of messages to pass to the chat template. Repeatable.")
+        list[str] | None,
+        typer.Option(help="A field of messages to pass to the chat template. Repeatable."),
     ] = None,
     ignore_field: Annotated[
         list[str] | None, typer.Option(help="A field of messages to leave out. Repeatable.")
     ] = None,
-    max_row_mb: Annotated[int, typer.Option(min=1, help="The most megabytes in one row.")] = MAX_ROW_MB,
+    max_row_mb: Annotated[
+        int, typer.Option(min=1, help="The most megabytes in one row.")
+    ] = MAX_ROW_MB,
 ) -> None:
     """Show the first rows of a data set as the trainer reads them, and count them all."""
     from tinsmith.cli.data_flags import FlagSource
@@ -76,13 +92,27 @@ def show(
     if records and not sft and not prompt_column:
         with problems.caught():
             sft = is_example(records[0])
-    loaded = from_records(records, chosen, sft=sft, problems=problems, runs_own_code=EnvironmentSettings().is_users_own)
+    loaded = from_records(
+        records,
+        chosen,
+        sft=sft,
+        problems=problems,
+        runs_own_code=EnvironmentSettings().is_users_own,
+    )
     problems.raise_any()
 
-    rows = [(row.origin, row_fields(row) if isinstance(row, Row) else example_fields(row)) for row in loaded.rows]
-    untrained = [row.origin for row in loaded.rows if not isinstance(row, Row) and not has_target(row)]
+    rows = [
+        (row.origin, row_fields(row) if isinstance(row, Row) else example_fields(row))
+        for row in loaded.rows
+    ]
+    untrained = [
+        row.origin for row in loaded.rows if not isinstance(row, Row) and not has_target(row)
+    ]
     if len(untrained) == len(rows):
-        raise UserError(f"{source}: no row has a reply to train on. Each lacks one, or marks it as not to be trained")
+        raise UserError(
+            f"{source}: no row has a reply to train on. Each lacks one, "
+            "or marks it as not to be trained"
+        )
     if as_json:
         print_lines([json.dumps(fields, default=str) for _, fields in rows])
         return
@@ -91,9 +121,14 @@ def show(
     if sft and loaded.unread_columns:
         lines.append(printable(f"Columns that nothing reads: {', '.join(loaded.unread_columns)}"))
     if untrained:
-        lines.append(f"Rows with nothing to train on, which a run drops: {len(untrained):,} (first: {untrained[0]})")
+        lines.append(
+            f"Rows with nothing to train on, which a run drops: {len(untrained):,} (first: "
+            f"{untrained[0]})"
+        )
     count = f"{len(rows):,} {'row' if len(rows) == 1 else 'rows'} for {'SFT' if sft else 'RL'}"
-    lines.append(count + (f", of which the first {len(shown)} are shown" if len(shown) < len(rows) else ""))
+    lines.append(
+        count + (f", of which the first {len(shown)} are shown" if len(shown) < len(rows) else "")
+    )
     print_lines(lines)
 
 
@@ -104,7 +139,11 @@ def _preview(fields: Mapping[str, Any]) -> Iterator[str]:
             continue
         for message in value:
             yield _entry(f"[{message['role']}]", message["content"])
-            yield from (_entry(f"  {key}", each) for key, each in message.items() if key not in ("role", "content"))
+            yield from (
+                _entry(f"  {key}", each)
+                for key, each in message.items()
+                if key not in ("role", "content")
+            )
 
 
 def _entry(label: str, value: Any) -> str:

@@ -22,7 +22,9 @@ _FLAGS = {
     "subset": "--subset",
     "source": "FILE",
 }
-_KEY_AT_START = re.compile(rf"^(- +| *)({'|'.join(map(re.escape, _FLAGS))})(\.\d+)?(?=[: ])", re.MULTILINE)
+_KEY_AT_START = re.compile(
+    rf"^(- +| *)({'|'.join(map(re.escape, _FLAGS))})(\.\d+)?(?=[: ])", re.MULTILINE
+)
 
 
 class FlagSource(DataSource):
@@ -31,7 +33,9 @@ class FlagSource(DataSource):
         try:
             return cls.parse(table)
         except UserError as error:
-            raise UserError(_KEY_AT_START.sub(lambda key: key[1] + _FLAGS[key[2]], str(error))) from None
+            raise UserError(
+                _KEY_AT_START.sub(lambda key: key[1] + _FLAGS[key[2]], str(error))
+            ) from None
 
     def setting(self, key: str, value: Any) -> str:
         values = value if isinstance(value, list) else [value]

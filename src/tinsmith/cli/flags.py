@@ -36,5 +36,7 @@ def inference_config(
 
 def seconds(flag: str, value: float) -> float | None:
     if value != -1 and not 0 < value < math.inf:
-        raise UserError(f"{flag} must be a positive number of seconds, or -1 for never, not {value:g}")
+        raise UserError(
+            f"{flag} must be a positive number of seconds, or -1 for never, not {value:g}"
+        )
     return None if value == -1 else value

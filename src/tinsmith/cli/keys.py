@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 app = typer.Typer(no_args_is_help=True, help="Give users keys to the server, and take them away.")
 
-DataDir = Annotated[Path | None, typer.Option(help="The server's data folder.", show_default="your user data folder")]
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="The server's data folder.", show_default="your user data folder"),
+]
 
 
 def data_folder(data_dir: Path | None) -> Path:
@@ -28,16 +31,23 @@ def _keys(data_dir: Path | None) -> "Keys":
 
 @app.command()
 def create(
-    user: Annotated[str, typer.Argument(help="Who it is for. A user may have several.")], data_dir: DataDir = None
+    user: Annotated[str, typer.Argument(help="Who it is for. A user may have several.")],
+    data_dir: DataDir = None,
 ) -> None:
     """Make a key, and print it this once."""
     keys = _keys(data_dir)
     first = not keys.required
     key, text = keys.create(user)
-    print(f"Key {key.id} for {user}, in {data_folder(data_dir)}. It cannot be shown again:", file=sys.stderr)
+    print(
+        f"Key {key.id} for {user}, in {data_folder(data_dir)}. It cannot be shown again:",
+        file=sys.stderr,
+    )
     print(text, flush=True)
     if first:
-        print("Every client now needs a key. Anything made until now belongs to the user `local`.", file=sys.stderr)
+        print(
+            "Every client now needs a key. Anything made until now belongs to the user `local`.",
+            file=sys.stderr,
+        )
 
 
 @app.command("list")
@@ -48,7 +58,10 @@ def list_keys(data_dir: DataDir = None) -> None:
         return "-" if seconds is None else f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
 
     if not (keys := _keys(data_dir).all()):
-        print(f"There are no keys in {data_folder(data_dir)}, so its server is open to everyone on this machine.")
+        print(
+            f"There are no keys in {data_folder(data_dir)}, "
+            "so its server is open to everyone on this machine."
+        )
         return
     rows = [("ID", "USER", "CREATED", "REVOKED")]
     rows += [(str(key.id), key.user, date(key.created_at), date(key.revoked_at)) for key in keys]
@@ -59,7 +72,8 @@ def list_keys(data_dir: DataDir = None) -> None:
 
 @app.command()
 def revoke(
-    key_id: Annotated[int, typer.Argument(help="As `list` shows it.", metavar="ID")], data_dir: DataDir = None
+    key_id: Annotated[int, typer.Argument(help="As `list` shows it.", metavar="ID")],
+    data_dir: DataDir = None,
 ) -> None:
     """End a key, with the tokens and links that were made from it."""
     key = _keys(data_dir).revoke(key_id)

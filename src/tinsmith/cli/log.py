@@ -5,15 +5,17 @@ import os
 import re
 import sys
 
-from tinsmith.core.redaction import redact_text
-from tinsmith.core.terminal import printable
+from tinsmith.system.redaction import redact_text
+from tinsmith.system.terminal import printable
 
 
 class _Discreet(logging.Formatter):
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
         roots = [*sys.path, os.path.abspath(f"{__file__}/../../..")]
-        self.labels = {os.path.join(root, ""): "" for root in roots if os.path.isabs(root) and root != os.sep}
+        self.labels = {
+            os.path.join(root, ""): "" for root in roots if os.path.isabs(root) and root != os.sep
+        }
 
     def format(self, record: logging.LogRecord) -> str:
         text = redact_text(super().format(record))

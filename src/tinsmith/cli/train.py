@@ -11,13 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.terminal import print_lines
+from tinsmith.system.terminal import print_lines
 
 ConfigFile = Annotated[
-    str, typer.Argument(help="A TOML file or a run's folder. Or give every key here.", metavar="CONFIG")
+    str,
+    typer.Argument(help="A TOML file or a run's folder. Or give every key here.", metavar="CONFIG"),
 ]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(help="Such as steps=10 or optimizer.learning_rate=1e-4.", metavar="[KEY=VALUE]...")
+    list[str] | None,
+    typer.Argument(
+        help="Such as steps=10 or optimizer.learning_rate=1e-4.", metavar="[KEY=VALUE]..."
+    ),
 ]
 
 _SHOWN_ROWS = 3
@@ -42,13 +46,18 @@ def check(
         str | None, typer.Option(help="Grade this reply to each row that is shown.", metavar="TEXT")
     ] = None,
     reply_column: Annotated[
-        str | None, typer.Option(help="Grade this column as the reply, for every row.", metavar="NAME")
+        str | None,
+        typer.Option(help="Grade this column as the reply, for every row.", metavar="NAME"),
     ] = None,
     rows: Annotated[
-        int | None, typer.Option(min=0, help="Show this many rows. Unset, 3, or with --json all.", metavar="N")
+        int | None,
+        typer.Option(min=0, help="Show this many rows. Unset, 3, or with --json all.", metavar="N"),
     ] = None,
     as_json: Annotated[
-        bool, typer.Option("--json", help="Print a line of JSON for each training row, and nothing else.")
+        bool,
+        typer.Option(
+            "--json", help="Print a line of JSON for each training row, and nothing else."
+        ),
     ] = False,
 ) -> None:
     """Find a run's problems, and show its rows as the model will see them. No weights are loaded."""
@@ -77,7 +86,9 @@ def check(
 def evaluate(
     config: ConfigFile,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the metrics as one JSON object.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the metrics as one JSON object.")
+    ] = False,
     trajectories: Annotated[
         Path | None, typer.Option(help="A new file for the replies, as JSON Lines.", metavar="FILE")
     ] = None,
@@ -91,7 +102,9 @@ def evaluate(
     if trajectories and resolved.method == "sft":
         raise UserError('--trajectories has no effect when method is "sft", which samples nothing')
     if trajectories and (trajectories.exists() or not os.access(trajectories.parent, os.W_OK)):
-        raise UserError(f"--trajectories {trajectories} must be a new file in a folder that you can write to")
+        raise UserError(
+            f"--trajectories {trajectories} must be a new file in a folder that you can write to"
+        )
     with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
         report = api.wait_for(api.evaluated(resolved))
     if as_json:
@@ -107,7 +120,10 @@ def _parse(config: str, overrides: list[str] | None) -> tuple[str | dict[str, An
 
     if flags := [word for word in (config, *(overrides or ())) if word.startswith("--")]:
         flag = flags[0].partition("=")[0]
-        raise UserError(f"there is no flag {flag}. Give a config, and then any key=value, as in run.toml steps=10")
+        raise UserError(
+            f"there is no flag {flag}. Give a config, and then any key=value, "
+            "as in run.toml steps=10"
+        )
     if "=" in config and not os.path.exists(config):
         return {}, parse_overrides([config, *(overrides or ())])
     return config, parse_overrides(overrides or ())
@@ -116,7 +132,13 @@ def _parse(config: str, overrides: list[str] | None) -> tuple[str | dict[str, An
 def _stop(*_: object) -> None:
     for each in _STOPS:
         signal.signal(each, signal.SIG_IGN if each == signal.SIGHUP else signal.SIG_DFL)
-    cursor = "\x1b[?25h" if os.isatty(2) else ""  # the display hides it, and a second Ctrl-C would leave it so
+    cursor = (
+        "\x1b[?25h" if os.isatty(2) else ""
+    )  # the display hides it, and a second Ctrl-C would leave it so
     with contextlib.suppress(OSError):
-        os.write(2, f"{cursor}\nSaving after this update. The same command resumes. Ctrl-C stops at once.\n".encode())
+        os.write(
+            2,
+            f"{cursor}\nSaving after this update. The same command resumes. "
+            "Ctrl-C stops at once.\n".encode(),
+        )
     raise KeyboardInterrupt

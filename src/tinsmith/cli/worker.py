@@ -7,12 +7,18 @@ import typer
 
 
 def worker(
-    coordinator_address: Annotated[str, typer.Option(help="As in process 0's backend config.", metavar="HOST:PORT")],
+    coordinator_address: Annotated[
+        str, typer.Option(help="As in process 0's backend config.", metavar="HOST:PORT")
+    ],
     num_processes: Annotated[int, typer.Option(min=2, help="How many there are, with process 0.")],
-    process_id: Annotated[int, typer.Option(min=1, help="This one's own number. The server or the run is 0.")],
+    process_id: Annotated[
+        int, typer.Option(min=1, help="This one's own number. The server or the run is 0.")
+    ],
 ) -> None:
     """Lend this host's devices to a server or a run that has --backend jax."""
     from tinsmith.backends.jax.factory import work
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # it has nothing to save, and waits where Python would not hear
+    signal.signal(
+        signal.SIGINT, signal.SIG_DFL
+    )  # it has nothing to save, and waits where Python would not hear
     work(coordinator_address, num_processes, process_id)

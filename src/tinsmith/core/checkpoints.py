@@ -23,9 +23,14 @@ class CheckpointPath:
     def __post_init__(self) -> None:
         name = self.name
         if not 0 < len(name) <= limits.MAX_NAME_LENGTH:
-            raise UserError(f"a checkpoint name must have 1 to {limits.MAX_NAME_LENGTH} characters, not {len(name)}")
+            raise UserError(
+                f"a checkpoint name must have 1 to {limits.MAX_NAME_LENGTH} characters, "
+                f"not {len(name)}"
+            )
         if ".." in name or "/" in name or "\\" in name or not name.isprintable():
-            raise UserError(f"checkpoint name {name!r} must not contain '..', slashes or control characters")
+            raise UserError(
+                f"checkpoint name {name!r} must not contain '..', slashes or control characters"
+            )
 
     def __str__(self) -> str:
         return f"tinker://{self.run}/{self.kind}/{self.name}"
@@ -35,7 +40,8 @@ class CheckpointPath:
         match = _PATH.fullmatch(text)
         if not match or not text.isprintable():
             raise UserError(
-                f"path {text!r} is not tinker://RUN/KIND/NAME, where KIND is weights, sampler_weights or "
+                f"path {text!r} is not tinker://RUN/KIND/NAME, where KIND is weights, "
+                "sampler_weights or "
                 "external_weights"
             )
         return cls(match[1], cast(CheckpointKind, match[2]), match[3])
@@ -47,7 +53,9 @@ class SaveOptions:
     ttl_seconds: int | None = None
     metadata: Mapping[str, str] | None = None
     recipients: tuple[str, ...] | None = None  # public keys, to encrypt the files to with age
-    id: str | None = None  # becomes the checkpoint's id, so a save that is repeated with it is made only once
+    id: str | None = (
+        None  # becomes the checkpoint's id, so a save that is repeated with it is made only once
+    )
 
     def __post_init__(self) -> None:
         check_ttl(self.ttl_seconds)

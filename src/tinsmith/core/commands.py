@@ -16,7 +16,9 @@ class Ticket:
 
     scope: str
     number: int | None
-    nonce: str = field(default_factory=lambda: uuid.uuid4().hex)  # all that is random about the request comes from this
+    nonce: str = field(
+        default_factory=lambda: uuid.uuid4().hex
+    )  # all that is random about the request comes from this
 
     @property
     def request_id(self) -> str:

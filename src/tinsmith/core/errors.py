@@ -37,10 +37,12 @@ class MemoryBudgetError(UserError):
         self.shortfall = shortfall  # bytes
 
 
-class Refusal(UserError):
+class HttpError(UserError):
     """It has an HTTP status of its own. `code` is for OpenAI's clients, some of which act on it."""
 
-    def __init__(self, message: str, status: int, code: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, message: str, status: int, code: str, headers: Mapping[str, str] | None = None
+    ) -> None:
         super().__init__(message)
         self.status, self.code, self.headers = status, code, headers
 
@@ -58,13 +60,19 @@ def prefixed(place: object) -> Iterator[None]:
 
 def refuse_newer(what: object, version: int, newest: int) -> None:
     if version > newest:
-        raise UserError(f"{what} has format version {version}, and this release reads up to {newest}")
+        raise UserError(
+            f"{what} has format version {version}, and this release reads up to {newest}"
+        )
 
 
-def refuse_unknown(what: str, given: Iterable[str], known: Collection[str], remedy: str = "") -> None:
+def refuse_unknown(
+    what: str, given: Iterable[str], known: Collection[str], remedy: str = ""
+) -> None:
     """Raises for the names in `given` that are not `known`, and suggests the nearest one that is for each."""
     unknown = itertools.islice((name for name in given if name not in known), _MAX_UNKNOWN_NAMES)
-    messages = [describe_unknown(what, name, known) + (f". {remedy}" if remedy else "") for name in unknown]
+    messages = [
+        describe_unknown(what, name, known) + (f". {remedy}" if remedy else "") for name in unknown
+    ]
     if len(messages) == 1:
         raise UserError(messages[0])
     if messages:

@@ -66,7 +66,10 @@ class Limits:
             ceiling = _CEILINGS.get(name, 2**63 - 1)
             if not (re.fullmatch(r"[0-9]{1,19}", text) and 0 < int(text) <= ceiling):
                 most = f" of at most {ceiling}" if name in _CEILINGS else ""
-                raise UserError(f"--limit {name} must be a positive whole number{most}, as in {name}=64, not {text!r}")
+                raise UserError(
+                    f"--limit {name} must be a positive whole number{most}, as in {name}=64, "
+                    f"not {text!r}"
+                )
             values[name] = int(text)
         return cls(**values)
 

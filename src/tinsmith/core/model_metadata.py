@@ -20,7 +20,9 @@ class Target(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class ModelMetadata:
     targets: Sequence[Target]
-    parameters: Mapping[str, tuple[int, ...]]  # of the language model, with tied ones under their first name
+    parameters: Mapping[
+        str, tuple[int, ...]
+    ]  # of the language model, with tied ones under their first name
     width: int  # of what the output head reads
     eos_tokens: frozenset[int]
     text_names: bool = False  # as in `Weights`

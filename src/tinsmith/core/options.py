@@ -30,11 +30,19 @@ class ModelOptions:
     def __post_init__(self) -> None:
         refuse_unknown("backend", [self.backend], BACKENDS)
         if self.inference_api_key is not None and "urls" not in self.inference_config:
-            raise UserError("--external-inference-api-key has no effect without --external-inference-url")
+            raise UserError(
+                "--external-inference-api-key has no effect without --external-inference-url"
+            )
         for key in ("cuda_graphs", "fused_decoding"):
             if self.inference_config and self.backend_config.get(key) is True:
-                raise UserError(f"{key} is a setting of the built-in sampler, and has no effect on vLLM")
-        if self.ray_address is not None and self.backend not in _ON_RAY and "replicas" not in self.inference_config:
+                raise UserError(
+                    f"{key} is a setting of the built-in sampler, and has no effect on vLLM"
+                )
+        if (
+            self.ray_address is not None
+            and self.backend not in _ON_RAY
+            and "replicas" not in self.inference_config
+        ):
             raise UserError(
                 f"a Ray address has no effect unless the backend is {' or '.join(_ON_RAY)}, "
                 "or the inference config has replicas"

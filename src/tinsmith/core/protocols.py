@@ -38,7 +38,13 @@ class Backend(Protocol):
     def remove(self, model_id: str) -> None: ...
 
     def run_pass(
-        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
+        self,
+        model_id: str,
+        data: Sequence[Datum],
+        loss: LossSpec,
+        *,
+        backward: bool,
+        pause: Pause | None = None,
     ) -> Generator[None, None, PassResult]:
         """Yields between micro-batches. The gradient joins the tenant's only when the generator returns.
 
@@ -78,7 +84,9 @@ class Sampler(Protocol):
     def stats(self) -> SamplerStats:
         """Its `steps` stand still while its requests only wait: for memory, or for other episodes to end."""
 
-    def add(self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+    def add(
+        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+    ) -> None:
         """Queues a request. `step` calls `watch` with each token as it is drawn."""
 
     def cancel(self, request_id: int) -> None: ...
@@ -98,7 +106,9 @@ class RemoteSampler(Protocol):
     def capacity(self) -> int:
         """As for a `Sampler`."""
 
-    async def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
+    async def sample(
+        self, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+    ) -> SampleResult:
         """Cancelling it stops the work. It never blocks the caller's event loop, and calls `watch` there."""
 
 

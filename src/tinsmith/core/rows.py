@@ -32,7 +32,9 @@ class Row:
     origin: str = ""  # for messages, as in "train.csv, line 3"
     env_from_config: bool = False  # only then may `env_class` name code to import
     file: str | None = None  # that it was read from, if any
-    as_written: Messages | None = field(default=None, repr=False)  # the prompt before any field was renamed, if one was
+    as_written: Messages | None = field(
+        default=None, repr=False
+    )  # the prompt before any field was renamed, if one was
 
     @property
     def data_source(self) -> str:
@@ -42,14 +44,21 @@ class Row:
     def answer(self) -> Any:
         """The first of `reward_spec.ground_truth`, `reward_model.ground_truth` and `answer`; or None."""
         specs = (self.extras.get(name) for name in REWARD_COLUMNS)
-        truths = (*(spec.get("ground_truth") for spec in specs if isinstance(spec, Mapping)), self.extras.get("answer"))
+        truths = (
+            *(spec.get("ground_truth") for spec in specs if isinstance(spec, Mapping)),
+            self.extras.get("answer"),
+        )
         return next((truth for truth in truths if not is_blank(truth)), None)
 
     @property
     def tools(self) -> Sequence[Mapping[str, Any]]:
         """For the chat template. A `tools` column that holds anything but schemas is the environment's own."""
         tools = self.extras.get("tools")
-        return tools if isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools) else ()
+        return (
+            tools
+            if isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)
+            else ()
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,10 @@ from tinsmith.core.training import Array
 
 StopReason: TypeAlias = Literal["stop", "length"]
 
-SAMPLE_STREAMS, DRAW_STREAMS = 0, 1  # the first part of a stream's key, which keeps the two uses apart
+SAMPLE_STREAMS, DRAW_STREAMS = (
+    0,
+    1,
+)  # the first part of a stream's key, which keeps the two uses apart
 DIVERGED = "these weights give NaN logits: training has diverged"
 
 
@@ -53,7 +56,9 @@ class SampleRequest:
     def stream(self, *key: int) -> np.random.Generator:
         """A random stream that depends on the seed and the key alone."""
         seed = self.params.seed
-        return np.random.default_rng(np.random.SeedSequence(None if seed is None else seed % 2**64, spawn_key=key))
+        return np.random.default_rng(
+            np.random.SeedSequence(None if seed is None else seed % 2**64, spawn_key=key)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +108,10 @@ class PromptScores:
         """With room for what the request asks, and nothing scored yet."""
 
         def unscored(positions: int, count: int) -> ScoredTokens:
-            return ScoredTokens(np.zeros((positions, count), np.int64), np.full((positions, count), np.nan, np.float32))
+            return ScoredTokens(
+                np.zeros((positions, count), np.int64),
+                np.full((positions, count), np.nan, np.float32),
+            )
 
         wanted, length = request.scoring, len(request.prompt)
         return cls(
@@ -122,7 +130,9 @@ class SamplerStats:
     seconds: float = 0.0  # that those steps took
     generated_tokens: int = 0
     prompt_tokens: int = 0  # with a prompt counted once for each of its samples
-    prefilled_tokens: int = 0  # those of them that were computed, and not found in the cache or shared
+    prefilled_tokens: int = (
+        0  # those of them that were computed, and not found in the cache or shared
+    )
     preemptions: int = 0
     recomputed_tokens: int = 0  # after preemption
     cache_tokens: int = 0  # the KV cache's present size
@@ -134,7 +144,9 @@ class SamplerStats:
 
     @property
     def prefix_hit_rate(self) -> float:
-        return max(1 - self.prefilled_tokens / self.prompt_tokens, 0.0) if self.prompt_tokens else 0.0
+        return (
+            max(1 - self.prefilled_tokens / self.prompt_tokens, 0.0) if self.prompt_tokens else 0.0
+        )
 
     @property
     def tokens_per_second(self) -> float:

@@ -32,7 +32,9 @@ class Learner(Protocol):
     async def prepare(self, loss: LossSpec) -> None:
         """Raises `UserError` unless this loss can run here. It changes neither weights nor gradient."""
 
-    async def run_pass(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> PassResult: ...
+    async def run_pass(
+        self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+    ) -> PassResult: ...
 
     async def optim_step(self, params: AdamParams) -> StepResult: ...
 

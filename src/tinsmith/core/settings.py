@@ -64,7 +64,9 @@ class Settings(BaseModel):
     def idle_keys(self, keys: Iterable[str], unless: str) -> Iterator[str]:
         """Yields a message for each that is set. A key at its default passes, so a resolved config reads again."""
         for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+            if getattr(self, key) != type(self).model_fields[key].get_default(
+                call_default_factory=True
+            ):
                 yield f"{key} has no effect unless {unless}"
 
     def refuse_idle(self, keys: Iterable[str], unless: str) -> None:
@@ -89,7 +91,9 @@ def _mistakes(failure: ValidationError, table: str) -> list[Mistake]:
         elif error["type"] == "missing":
             mistakes.append(Mistake(place, f"the config lacks {_dotted(table, place)}"))
         else:
-            mistakes += [Mistake(place, _at(table, place, message)) for message in _messages(error, cause)]
+            mistakes += [
+                Mistake(place, _at(table, place, message)) for message in _messages(error, cause)
+            ]
     misspelt = {(*mistake.place[:-1], mistake.meant) for mistake in mistakes if mistake.meant}
     lacking = {error["loc"] for error in failure.errors() if error["type"] == "missing"}
     return [mistake for mistake in mistakes if mistake.place not in misspelt & lacking]
@@ -100,7 +104,11 @@ def _messages(error: Any, cause: Exception | None) -> Sequence[str]:
         return cause.args
     if cause:
         return [str(cause)]
-    wanted = "should be a table" if error["type"] == "model_type" else error["msg"].removeprefix("Input ")
+    wanted = (
+        "should be a table"
+        if error["type"] == "model_type"
+        else error["msg"].removeprefix("Input ")
+    )
     return [f"{wanted}, not {error['input']!r:.80}"]
 
 

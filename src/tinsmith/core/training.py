@@ -36,7 +36,9 @@ class PassResult:
     logprobs: Sequence[Array]
     metrics: Mapping[str, float]
     values: Sequence[Array] | None = None  # a value head's output at each position
-    computed: int = 0  # the tokens that the model ran, with each shared prefix once; 0 if that is not known
+    computed: int = (
+        0  # the tokens that the model ran, with each shared prefix once; 0 if that is not known
+    )
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ class BaseModelInfo:
     architecture: str
     vocab_size: int
     context_length: int
-    fingerprint: str | None = field(default=None, compare=False)  # set by a backend whose files are on other machines
+    fingerprint: str | None = field(
+        default=None, compare=False
+    )  # set by a backend whose files are on other machines
 
 
 class BaseLayers(Protocol):
@@ -64,7 +66,9 @@ class ModelSpec:
     train_mlp: bool = True
     train_unembed: bool = True
     value_head: bool = False
-    modules: tuple[str, ...] | None = None  # narrows the three groups to these layers, for an adapter made elsewhere
+    modules: tuple[str, ...] | None = (
+        None  # narrows the three groups to these layers, for an adapter made elsewhere
+    )
 
     def __post_init__(self) -> None:
         if self.modules is not None:
@@ -78,18 +82,24 @@ class ModelSpec:
         """Raises `UserError` unless a model of this spec can go on from a checkpoint of that one."""
         for name in ("rank", *(GROUPS if self.is_lora else ())):
             if (found := getattr(saved, name)) != (asked := getattr(self, name)):
-                raise UserError(f"it has {name} = {found}, but {name} = {asked} was asked for".lower())
+                raise UserError(
+                    f"it has {name} = {found}, but {name} = {asked} was asked for".lower()
+                )
         if saved.value_head and not self.value_head:
             raise UserError("it is a critic's, with a value head")
         if optimizer and self.value_head and not saved.value_head:
-            raise UserError("it has no value head, so a critic can take its weights but not its optimizer")
+            raise UserError(
+                "it has no value head, so a critic can take its weights but not its optimizer"
+            )
 
 
 class AutoHeadSpec(ModelSpec):
     """Leaves `train_unembed` to the checkpoint that a model starts from, or else to what its end of turn needs."""
 
     def check_takes(self, saved: ModelSpec, *, optimizer: bool) -> None:
-        replace(plain_spec(self), train_unembed=saved.train_unembed).check_takes(saved, optimizer=optimizer)
+        replace(plain_spec(self), train_unembed=saved.train_unembed).check_takes(
+            saved, optimizer=optimizer
+        )
 
 
 def may_adapt_head(spec: ModelSpec) -> bool:

@@ -11,23 +11,33 @@ import uvicorn
 from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
-from tinsmith.core import addresses
-from tinsmith.core.accounts import identifying_protocol, refuse_other_accounts
-from tinsmith.core.errors import NotFoundError, Refusal, UserError
+from tinsmith.core.errors import HttpError, NotFoundError, UserError
 from tinsmith.dashboard.pages import DATA, as_json, page_routes
 from tinsmith.dashboard.runs import Runs
 from tinsmith.dashboard.trajectories import read_step
 from tinsmith.store.run_folder import LOGS, Log, steps_with_trajectories, trajectory_file
+from tinsmith.system import addresses
+from tinsmith.system.peer_accounts import identifying_protocol, refuse_other_accounts
 
 
 def serve(
-    folders: Sequence[Path], host: str, port: int, ready: Callable[[str, int], None], *, keyed: bool = False
+    folders: Sequence[Path],
+    host: str,
+    port: int,
+    ready: Callable[[str, int], None],
+    *,
+    keyed: bool = False,
 ) -> None:
     """Calls `ready` with the URL and the number of runs. If `keyed`, or beyond loopback, the URL holds a new key."""
     runs, address = Runs(folders), addresses.parse_host(host)
     key = f"tml-{secrets.token_urlsafe(24)}" if keyed or not address.is_loopback else None
     config = uvicorn.Config(
-        create_app(runs, key), http=identifying_protocol(), lifespan="off", ws="none", log_config=None, access_log=False
+        create_app(runs, key),
+        http=identifying_protocol(),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
     )
     with addresses.bind(address, port) as socket, contextlib.suppress(KeyboardInterrupt):
         ready(addresses.listen(socket) + (f"/#key={key}" if key else ""), len(runs.scan()))
@@ -39,12 +49,18 @@ def create_app(runs: Runs, key: str | None) -> FastAPI:
     def admit(request: Request) -> None:
         if key is None:
             addresses.refuse_web_pages(request.headers)
-        elif not secrets.compare_digest(request.headers.get("x-api-key", "").encode(), key.encode()):
-            raise Refusal("give the key that `tinsmith dashboard` printed", 401, "invalid_api_key")
+        elif not secrets.compare_digest(
+            request.headers.get("x-api-key", "").encode(), key.encode()
+        ):
+            raise HttpError(
+                "give the key that `tinsmith dashboard` printed", 401, "invalid_api_key"
+            )
 
     async def check_account(request: Request) -> None:
         if key is None:
-            await refuse_other_accounts(request.scope, "Make a key by starting it with `tinsmith dashboard --key`")
+            await refuse_other_accounts(
+                request.scope, "Make a key by starting it with `tinsmith dashboard --key`"
+            )
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(check_account)])
     app.include_router(page_routes())
@@ -52,7 +68,13 @@ def create_app(runs: Runs, key: str | None) -> FastAPI:
 
     @app.exception_handler(UserError)
     async def refused(request: Request, error: UserError) -> Response:
-        status = error.status if isinstance(error, Refusal) else 404 if isinstance(error, NotFoundError) else 400
+        status = (
+            error.status
+            if isinstance(error, HttpError)
+            else 404
+            if isinstance(error, NotFoundError)
+            else 400
+        )
         return JSONResponse({"detail": str(error)}, status)
 
     return app
@@ -71,7 +93,9 @@ def _data_routes(runs: Runs) -> APIRouter:
         return as_json([run.summary() for run in runs.scan()])
 
     @router.get("/runs/{run}")
-    def curves(run: str, only: Annotated[list[str], Query(default_factory=list)], cursor: str = "") -> Response:
+    def curves(
+        run: str, only: Annotated[list[str], Query(default_factory=list)], cursor: str = ""
+    ) -> Response:
         return as_json(runs[run].curves(cursor, only))
 
     @router.get("/runs/{run}/trajectories")

@@ -65,12 +65,20 @@ class FollowedLog:
 
     def columns(self, start: int, only: Collection[str]) -> dict[str, list[float]]:
         """The steps, with the metrics in `only`, or with all if it is empty."""
-        names = ["step", *(name for name in self.names if not only or name in only)] if start < self.count else []
+        names = (
+            ["step", *(name for name in self.names if not only or name in only)]
+            if start < self.count
+            else []
+        )
         return {name: self._columns[name][start:].tolist() for name in names}
 
     def problems(self, *, is_live: bool) -> list[str]:
         cut = [self._line] if self._is_cut and not is_live else []
-        return [self._error] if self._error else left_out(self._file.name, [*self._damaged, *cut], "a step's row")
+        return (
+            [self._error]
+            if self._error
+            else left_out(self._file.name, [*self._damaged, *cut], "a step's row")
+        )
 
     def _append(self, rows: Sequence[Row]) -> None:
         names = sorted(set(self._columns).union(*rows)) if rows else []
@@ -96,9 +104,14 @@ def left_out(name: str, lines: Sequence[int], what: str) -> list[str]:
     """A sentence on a file's damaged lines, if it has any."""
     if not lines:
         return []
-    listed: Iterable[object] = lines if len(lines) <= _LISTED_LINES else [*lines[:_LISTED_LINES], "..."]
+    listed: Iterable[object] = (
+        lines if len(lines) <= _LISTED_LINES else [*lines[:_LISTED_LINES], "..."]
+    )
     subject = "one line is" if len(lines) == 1 else f"{len(lines):,} lines are"
-    return [f"{name}: {subject} left out, for not being {what} in UTF-8 JSON ({', '.join(map(str, listed))})."]
+    return [
+        f"{name}: {subject} left out, "
+        f"for not being {what} in UTF-8 JSON ({', '.join(map(str, listed))})."
+    ]
 
 
 def _row(line: bytes) -> Row | None:
@@ -110,7 +123,13 @@ def _row(line: bytes) -> Row | None:
     if not isinstance(row, dict):
         return None
     try:
-        sum(row.values(), 0.0)  # the quickest way to see that all are numbers, as they nearly always are
+        sum(
+            row.values(), 0.0
+        )  # the quickest way to see that all are numbers, as they nearly always are
     except (TypeError, OverflowError):
-        row = {k: v for k, v in row.items() if isinstance(v, float) or (isinstance(v, int) and abs(v) < _LARGEST)}
+        row = {
+            k: v
+            for k, v in row.items()
+            if isinstance(v, float) or (isinstance(v, int) and abs(v) < _LARGEST)
+        }
     return row if row.get("step", -1) >= 0 and row["step"] % 1 == 0 else None

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tinsmith.core.diagnostics import Watch
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.symptoms import Watch
 from tinsmith.dashboard.logs import FollowedLog, last_row
 from tinsmith.store.run_folder import CONFIG, LOGS, is_run_folder, log_file, read_manifest
 
@@ -52,19 +52,30 @@ class Run:
         with self._reading:
             self.catch_up()
             version, *counts = cursor.split("-")
-            whole = version != self._version or len(counts) != len(LOGS) or not all(map(str.isdecimal, counts))
-            starts = dict.fromkeys(LOGS, 0) if whole else dict(zip(LOGS, map(int, counts), strict=True))
+            whole = (
+                version != self._version
+                or len(counts) != len(LOGS)
+                or not all(map(str.isdecimal, counts))
+            )
+            starts = (
+                dict.fromkeys(LOGS, 0) if whole else dict(zip(LOGS, map(int, counts), strict=True))
+            )
             return {
-                "cursor": "-".join([self._version, *(str(log.count) for log in self._logs.values())]),
+                "cursor": "-".join(
+                    [self._version, *(str(log.count) for log in self._logs.values())]
+                ),
                 "whole": whole,
-                "tables": {name: log.columns(starts[name], only) for name, log in self._logs.items()},
+                "tables": {
+                    name: log.columns(starts[name], only) for name, log in self._logs.items()
+                },
                 "names": [name for log in self._logs.values() for name in log.names],
                 "settings": config,
                 "warnings": [
                     {**vars(each), "symptom": each.symptom.title, "advice": each.symptom.advice}
                     for each in (self._watch.findings.values() if self._watch else ())
                 ],
-                "problems": problems + [each for log in self._logs.values() for each in log.problems(is_live=is_live)],
+                "problems": problems
+                + [each for log in self._logs.values() for each in log.problems(is_live=is_live)],
             }
 
     def catch_up(self) -> None:
@@ -106,7 +117,9 @@ class Runs:
     def __init__(self, roots: Sequence[Path]) -> None:
         for root in roots:
             if not os.path.isdir(root):
-                raise UserError(f"{root} is not a folder. Give a run's folder, or one that holds runs")
+                raise UserError(
+                    f"{root} is not a folder. Give a run's folder, or one that holds runs"
+                )
         self._roots = roots
         self._runs: dict[Path, Run] = {}
 
@@ -135,7 +148,9 @@ class Runs:
         """Its path, less what all the roots share."""
         shared = Path(os.path.commonpath([os.path.abspath(root) for root in self._roots]))
         name = os.path.relpath(folder, shared.parent if _is_run(shared) else shared)
-        return os.fsencode(shared.name if name == "run" else name.removesuffix("/run")).decode(errors="replace")
+        return os.fsencode(shared.name if name == "run" else name.removesuffix("/run")).decode(
+            errors="replace"
+        )
 
 
 def _is_run(folder: Path) -> bool:
@@ -147,5 +162,7 @@ def _find(folder: Path, depth: int) -> Iterator[Path]:
         yield folder
     elif depth:
         with contextlib.suppress(OSError):
-            for inner in sorted(each.path for each in os.scandir(folder) if each.is_dir() and each.name[0] != "."):
+            for inner in sorted(
+                each.path for each in os.scandir(folder) if each.is_dir() and each.name[0] != "."
+            ):
                 yield from _find(Path(inner), depth - 1)

@@ -32,7 +32,9 @@ class _Turn(BaseModel):
     def opening(self, reply: str) -> str | None:
         """The start of the reply, if the prompt held one. None if this turn did not write the reply."""
         endings = ["".join(self.pieces)]
-        if self.stop != "length":  # the last token may only end the turn, and its piece hold an unfinished character
+        if (
+            self.stop != "length"
+        ):  # the last token may only end the turn, and its piece hold an unfinished character
             body = "".join(self.pieces[:-1])
             endings += [body + "\ufffd", body]
         return next((reply.removesuffix(each) for each in endings if reply.endswith(each)), None)
@@ -63,10 +65,16 @@ class Step:
 
     def overview(self) -> dict[str, Any]:
         groups = [
-            {"row": row, "prompt": _preview(attempts), "rewards": [each.reward for each in attempts]}
+            {
+                "row": row,
+                "prompt": _preview(attempts),
+                "rewards": [each.reward for each in attempts],
+            }
             for row, attempts in self.groups.items()
         ]
-        failed = [row for row, attempts in self.groups.items() if any(each.failure for each in attempts)]
+        failed = [
+            row for row, attempts in self.groups.items() if any(each.failure for each in attempts)
+        ]
         return {"groups": groups, "failed": failed, "problems": self.problems}
 
     def group(self, row: int) -> dict[str, Any]:
@@ -111,7 +119,11 @@ def _read(file: Path, modified: int) -> Step:
 
 def _well_formed(line: bytes) -> bytes:
     """The trainer keeps half of a surrogate pair, which pydantic refuses."""
-    return json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace") if b"\\ud" in line else line
+    return (
+        json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace")
+        if b"\\ud" in line
+        else line
+    )
 
 
 def _preview(attempts: Sequence[_Attempt]) -> str:
@@ -126,7 +138,8 @@ def _preview(attempts: Sequence[_Attempt]) -> str:
 def _transcript(attempt: _Attempt) -> list[dict[str, Any]]:
     """A turn that is in no message, such as one that a harness threw away, comes last."""
     shown: list[dict[str, Any]] = [
-        {"role": str(each.get("role", "")), "text": _text(each), "calls": _calls(each)} for each in attempt.messages
+        {"role": str(each.get("role", "")), "text": _text(each), "calls": _calls(each)}
+        for each in attempt.messages
     ]
     places = _places(attempt)
     for index, turn in enumerate(attempt.turns):
@@ -134,13 +147,20 @@ def _transcript(attempt: _Attempt) -> list[dict[str, Any]]:
             places[index] = len(shown)
             shown.append({"role": "assistant, not in the conversation", "text": "", "calls": []})
         message = shown[places[index]]
-        message["turn"] = turn.model_dump() | {"number": index + 1, "opening": turn.opening(message["text"])}
+        message["turn"] = turn.model_dump() | {
+            "number": index + 1,
+            "opening": turn.opening(message["text"]),
+        }
     return shown
 
 
 def _places(attempt: _Attempt) -> dict[int, int]:
     """Each turn's message. They are paired from the end, because a prompt may have replies of its own."""
-    replies = [(at, _text(each)) for at, each in enumerate(attempt.messages) if each.get("role") == "assistant"]
+    replies = [
+        (at, _text(each))
+        for at, each in enumerate(attempt.messages)
+        if each.get("role") == "assistant"
+    ]
     places = {}
     for index, turn in reversed(list(enumerate(attempt.turns))):
         for found in reversed(range(len(replies))):
@@ -154,7 +174,9 @@ def _text(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     parts = content if isinstance(content, list) else [content]
     texts = (each.get("text", each) if isinstance(each, dict) else each for each in parts)
-    return "".join(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in texts)
+    return "".join(
+        each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in texts
+    )
 
 
 def _calls(message: Mapping[str, Any]) -> list[Any]:
@@ -163,6 +185,8 @@ def _calls(message: Mapping[str, Any]) -> list[Any]:
         return [each.get("function") or each for each in given if isinstance(each, dict)]
     if message.get("role") != "assistant" or OPEN not in (text := _text(message)):
         return []
-    readings = (ReplyParser(ReplyFormat(reasoning=True, calls=form)).push(text, "stop") for form in FORMATS)
+    readings = (
+        ReplyParser(ReplyFormat(reasoning=True, calls=form)).push(text, "stop") for form in FORMATS
+    )
     parts = max(readings, key=lambda parts: sum(isinstance(part, ToolCall) for part in parts))
     return [vars(part) for part in parts if isinstance(part, ToolCall | BrokenCall)]

@@ -31,7 +31,9 @@ def parquet_records(content: IO[bytes], file: str, options: ReadOptions) -> Iter
         _refuse_large_groups(parquet.metadata, file, options)
         yield from batch_records(parquet.iter_batches(BATCH_ROWS), file, options, file)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
-        raise UserError(f"{file} cannot be read as Parquet. Is it cut short, or in another format? {error}") from None
+        raise UserError(
+            f"{file} cannot be read as Parquet. Is it cut short, or in another format? {error}"
+        ) from None
 
 
 def _refuse_large_groups(metadata: Any, file: str, options: ReadOptions) -> None:
@@ -41,7 +43,9 @@ def _refuse_large_groups(metadata: Any, file: str, options: ReadOptions) -> None
         first = rows_before + 1
         rows_before += group.num_rows
         if group.num_rows and group.total_byte_size > group.num_rows * options.max_row_size:
-            place = f"row {first}" if first == rows_before else f"a row from {first} to {rows_before}"
+            place = (
+                f"row {first}" if first == rows_before else f"a row from {first} to {rows_before}"
+            )
             raise options.too_large(f"{file}, {place}")
 
 
@@ -52,7 +56,9 @@ def batch_records(
     for batch in batches:
         names = batch.schema.names
         if len(set(names)) < len(names):
-            raise UserError(f"{name}: two columns are named {max(names, key=names.count)!r}. Rename one")
+            raise UserError(
+                f"{name}: two columns are named {max(names, key=names.count)!r}. Rename one"
+            )
         is_large = batch.nbytes > options.max_row_size
         for part in [batch.slice(index, 1) for index in range(len(batch))] if is_large else [batch]:
             if is_large and part.nbytes > options.max_row_size:
@@ -101,13 +107,19 @@ def _converter(kind: Any, *, keep_nulls: bool) -> _Convert:
             fields["content"] = _decode_content
         convert = functools.partial(_convert_struct, fields, keep_nulls)
     elif pyarrow.types.is_map(kind):
-        convert = functools.partial(_convert_map, _converter(kind.item_type, keep_nulls=keep_nulls), keep_nulls)
+        convert = functools.partial(
+            _convert_map, _converter(kind.item_type, keep_nulls=keep_nulls), keep_nulls
+        )
     elif pyarrow.types.is_nested(kind) and hasattr(kind, "value_type"):
         item = _converter(kind.value_type, keep_nulls=keep_nulls)
         if item is _unchanged:  # as for a list of token ids
             return _unchanged
         convert = functools.partial(_convert_list, item)
-    elif pyarrow.types.is_integer(kind) or pyarrow.types.is_floating(kind) or pyarrow.types.is_string(kind):
+    elif (
+        pyarrow.types.is_integer(kind)
+        or pyarrow.types.is_floating(kind)
+        or pyarrow.types.is_string(kind)
+    ):
         return _unchanged
     else:
         return _as_text_if_special
@@ -118,7 +130,9 @@ def _is_json(kind: Any) -> bool:
     return getattr(kind, "extension_name", None) == "arrow.json"
 
 
-def _convert_struct(fields: Mapping[str, _Convert], keep_nulls: bool, value: Mapping[str, Any]) -> dict[str, Any]:
+def _convert_struct(
+    fields: Mapping[str, _Convert], keep_nulls: bool, value: Mapping[str, Any]
+) -> dict[str, Any]:
     return {key: fields[key](each) for key, each in value.items() if keep_nulls or each is not None}
 
 
@@ -154,5 +168,7 @@ def _decode_content(text: str | None) -> Any:
     if text is None:
         return None
     decoded = _decode_json(text)
-    is_parts = isinstance(decoded, list) and all(isinstance(part, dict) and "type" in part for part in decoded)
+    is_parts = isinstance(decoded, list) and all(
+        isinstance(part, dict) and "type" in part for part in decoded
+    )
     return decoded if isinstance(decoded, str) or (is_parts and decoded) else text

@@ -14,7 +14,15 @@ from tinsmith.data.sources import DataSource
 CHOICE_COLUMNS = ("choices", "options")
 # Beside choices, these hold the answer if there is no `answer` column.
 ANSWER_COLUMNS = (
-    *("answerkey", "answer_key", "answer_idx", "answer_index", "correct_answer", "correct", "label"),
+    *(
+        "answerkey",
+        "answer_key",
+        "answer_idx",
+        "answer_index",
+        "correct_answer",
+        "correct",
+        "label",
+    ),
     *("gold", "target"),
 )
 
@@ -40,15 +48,23 @@ class Choices:
         return "\n".join(f"{letter(index)}. {text}" for index, text in enumerate(self.texts))
 
     def are_lettered_in(self, prompt: str) -> bool:
-        patterns = (rf"\b{letter(index)}\W{{1,6}}{re.escape(text.strip())}" for index, text in enumerate(self.texts))
-        return self.are_in(prompt) and all(re.search(pattern, prompt, re.IGNORECASE) for pattern in patterns)
+        patterns = (
+            rf"\b{letter(index)}\W{{1,6}}{re.escape(text.strip())}"
+            for index, text in enumerate(self.texts)
+        )
+        return self.are_in(prompt) and all(
+            re.search(pattern, prompt, re.IGNORECASE) for pattern in patterns
+        )
 
     def are_in(self, prompt: str) -> bool:
         return all(text.strip() in prompt for text in self.texts)
 
     def position(self, answer: str) -> int | None:
         """Finds the choice that an answer names by its letter or by its text."""
-        for names in ([letter(index) for index in range(len(self.texts))], [text.strip() for text in self.texts]):
+        for names in (
+            [letter(index) for index in range(len(self.texts))],
+            [text.strip() for text in self.texts],
+        ):
             if answer.strip() in names:
                 return names.index(answer.strip())
         return None
@@ -76,7 +92,8 @@ def read_choices(record: Record, source: DataSource) -> Choices | None:
     choices = _of_value(given)
     if choices is None or len(choices.texts) < 2:
         raise record.error(
-            f'{key!r} should be a list of choices, such as ["Neon", "Tin"], not {record.fields[key]!r:.80}. '
+            f'{key!r} should be a list of choices, such as ["Neon", "Tin"], '
+            f"not {record.fields[key]!r:.80}. "
             f"If it is no part of the question, give {source.how_to_ignore(key)}"
         )
     record.use(key)
@@ -92,7 +109,9 @@ def find_numbering(questions: Iterable[tuple[Choices, str]]) -> Numbering | None
     return possible.pop() if len(possible) == 1 else None
 
 
-def resolve_answer(choices: Choices, answer: str, *, is_number: bool | None, numbering: Numbering | None) -> str:
+def resolve_answer(
+    choices: Choices, answer: str, *, is_number: bool | None, numbering: Numbering | None
+) -> str:
     """Returns the letter of an answer that is an index or one of the source's labels, and any other answer unchanged.
 
     `is_number` says whether the file has the answer as a number or as text. It is None for CSV, which does not say.
@@ -100,7 +119,9 @@ def resolve_answer(choices: Choices, answer: str, *, is_number: bool | None, num
     if answer.strip() in choices.labels:
         return letter(choices.labels.index(answer.strip()))
     if re.fullmatch("[A-Z]", answer) and choices.position(answer) is None:
-        raise UserError(f"the answer is {answer}, but the choices end at {letter(len(choices.texts) - 1)}")
+        raise UserError(
+            f"the answer is {answer}, but the choices end at {letter(len(choices.texts) - 1)}"
+        )
     if not _WHOLE_NUMBER.fullmatch(answer):
         return answer
     index = int(float(answer))
@@ -108,7 +129,8 @@ def resolve_answer(choices: Choices, answer: str, *, is_number: bool | None, num
     if not ways:
         last = len(choices.texts) - 1
         raise UserError(
-            f"the answer {answer} is none of the choices, nor an index from 0 to {last}. Write it as a letter"
+            f"the answer {answer} is none of the choices, nor an index from 0 to {last}. "
+            "Write it as a letter"
         )
     if len(ways) > 1 and choices.position(answer) != index:
         ways = {numbering or _numbering_by_type(choices, answer, is_number)}
@@ -117,7 +139,9 @@ def resolve_answer(choices: Choices, answer: str, *, is_number: bool | None, num
 
 def _numbering_by_type(choices: Choices, answer: str, is_number: bool | None) -> Numbering:
     if is_number is None or (is_number and choices.are_numbers):
-        raise UserError(f"the answer {answer} may be an index or the text of a choice. Write it as a letter")
+        raise UserError(
+            f"the answer {answer} may be an index or the text of a choice. Write it as a letter"
+        )
     return "index" if is_number else "text"
 
 
@@ -132,7 +156,9 @@ def _are_settings(key: str, given: Any) -> bool:
     if key.lower() != "options" or not isinstance(given, Mapping):
         return False
     choices = _of_value(given)
-    return choices is None or (bool(choices.labels) and choices.labels[0] not in ("A", "a", "0", "1"))
+    return choices is None or (
+        bool(choices.labels) and choices.labels[0] not in ("A", "a", "0", "1")
+    )
 
 
 def _of_value(given: Any) -> Choices | None:
@@ -142,7 +168,11 @@ def _of_value(given: Any) -> Choices | None:
         filled = {str(key): each for key, each in given.items() if each is not None}
         if isinstance(filled.get("text"), list):  # as ARC has them
             return _of_texts(filled["text"], filled.get("label", ()))
-        return _of_texts(list(filled.values()), list(filled)) if all(map(_LABEL.fullmatch, filled)) else None
+        return (
+            _of_texts(list(filled.values()), list(filled))
+            if all(map(_LABEL.fullmatch, filled))
+            else None
+        )
     if not isinstance(given, list | tuple):
         return None
     if all(isinstance(each, Mapping) for each in given):
@@ -185,7 +215,9 @@ def _of_lettered_text(text: str) -> Choices | None:
     texts: list[str] = []
     start = first.end()
     while True:
-        following = re.compile(rf"(?<=[\s,;|]){_letter_pattern(len(texts) + 1)}").search(text, start)
+        following = re.compile(rf"(?<=[\s,;|]){_letter_pattern(len(texts) + 1)}").search(
+            text, start
+        )
         if following is None:
             return Choices([*texts, text[start:].strip()])
         texts.append(text[start : following.start()].rstrip(" \t\n,;|"))

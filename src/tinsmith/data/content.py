@@ -13,7 +13,12 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("thinking", "reasoning")
 _CALL_TYPES = ("tool_use", "tool_call", "function_call")
 _TEXT_KEYS = ("text", "value", "content")
-_IDLE_KEYS = ("type", "cache_control", "signature", "annotations")  # they have no bearing on what a model sees
+_IDLE_KEYS = (
+    "type",
+    "cache_control",
+    "signature",
+    "annotations",
+)  # they have no bearing on what a model sees
 
 
 @dataclass
@@ -41,9 +46,14 @@ def read_content(given: Any, *, is_result: bool) -> Content:
         if isinstance(part, str):
             texts.append({"type": "text", "text": part})
         elif isinstance(part, Mapping):
-            texts += _read_part({key: each for key, each in part.items() if each is not None}, content)
+            texts += _read_part(
+                {key: each for key, each in part.items() if each is not None}, content
+            )
         else:
-            raise UserError(f'a part of its content should be like {{"type": "text", "text": "..."}}, not {part!r:.80}')
+            raise UserError(
+                f'a part of its content should be like {{"type": "text", "text": "..."}}, '
+                f"not {part!r:.80}"
+            )
     content.text = texts or None
     return content
 
@@ -71,7 +81,11 @@ def _read_part(part: dict[str, Any], content: Content) -> list[dict[str, Any]]:
         raise UserError(f"its content has a part with {media[0]!r}, and {TEXT_ONLY}")
     if kind in _TEXT_TYPES:
         text = _text(part, _TEXT_KEYS)
-        is_standard = part.get("type") == "text" and "text" in part and part.keys() <= {"type", "text", "cache_control"}
+        is_standard = (
+            part.get("type") == "text"
+            and "text" in part
+            and part.keys() <= {"type", "text", "cache_control"}
+        )
         return [part if is_standard else {"type": "text", "text": text}]
     if kind in _REASONING_TYPES:
         content.reasoning.append(_text(part, (*_REASONING_TYPES, *_TEXT_KEYS)))
@@ -81,14 +95,20 @@ def _read_part(part: dict[str, Any], content: Content) -> list[dict[str, Any]]:
     elif kind == "tool_result":
         content.results.append(_result(part))
     else:
-        raise UserError(f"its content has a part of the type {kind!r:.40}, which is not read. Make it a text part")
+        raise UserError(
+            f"its content has a part of the type {kind!r:.40}, which is not read. "
+            "Make it a text part"
+        )
     return []
 
 
 def _text(part: Mapping[str, Any], keys: tuple[str, ...]) -> str:
     key = next((key for key in keys if key in part), None)
     if key is None or not isinstance(part[key], str):
-        raise UserError(f'a part of its content should be like {{"type": "text", "text": "..."}}, not {part!r:.80}')
+        raise UserError(
+            f'a part of its content should be like {{"type": "text", "text": "..."}}, '
+            f"not {part!r:.80}"
+        )
     _refuse_other_keys(part, key)
     text: str = part[key]
     return text
@@ -104,4 +124,6 @@ def _result(part: Mapping[str, Any]) -> dict[str, Any]:
 def _refuse_other_keys(part: Mapping[str, Any], *read: str) -> None:
     for key, value in part.items():
         if key not in (*read, *_IDLE_KEYS) and value != []:
-            raise UserError(f"a part of its content has the field {key!r:.40}, which is not read. Remove it")
+            raise UserError(
+                f"a part of its content has the field {key!r:.40}, which is not read. Remove it"
+            )

@@ -20,7 +20,9 @@ _HEADER_CHARACTERS = 100_000  # of each line that are searched for the names of 
 _QUOTING = 'Put double quotes around the whole cell, and write each one inside it twice ("")'
 
 
-def delimited_records(stream: IO[str], file: str, suffix: str, options: ReadOptions) -> Iterator[Scanned]:
+def delimited_records(
+    stream: IO[str], file: str, suffix: str, options: ReadOptions
+) -> Iterator[Scanned]:
     """A file whose `suffix` does not say that it is a table must have a header that names an expected column."""
     csv.field_size_limit(2**31 - 1)
     lines = _lines(stream, options)
@@ -34,7 +36,9 @@ def delimited_records(stream: IO[str], file: str, suffix: str, options: ReadOpti
     start, separator = _find_header(head, separators, expected)
     if start == len(head):
         return
-    has_expected_column = expected.intersection(map(column_name, _filled_cells(head[start], separator)))
+    has_expected_column = expected.intersection(
+        map(column_name, _filled_cells(head[start], separator))
+    )
     if expected and not has_expected_column and suffix not in (".csv", ".tsv") and not declared:
         raise _not_a_table(file, head[start], options)
 
@@ -51,26 +55,41 @@ def delimited_records(stream: IO[str], file: str, suffix: str, options: ReadOpti
             yield row
             continue
         origin, cells = row
-        if not index and separator == "|" and all(re.fullmatch(":?-+:?", cell) for cell in cells if cell):  # Markdown
+        if (
+            not index
+            and separator == "|"
+            and all(re.fullmatch(":?-+:?", cell) for cell in cells if cell)
+        ):  # Markdown
             continue
         if len(cells) < len(header) or any(cells[len(header) :]):
             yield UserError(
-                f"{origin}: the header has {len(header)} columns, but this row has {len(cells)}. Give every row a cell "
-                f"for each column, and put double quotes around text that holds {separator!r} or a line break"
+                f"{origin}: the header has {len(header)} columns, but this row has {len(cells)}. "
+                "Give every row a cell "
+                f"for each column, and put double quotes around text that holds {separator!r} or "
+                "a line break"
             )
             continue
         pairs = list(zip(header, cells, strict=False))
-        if all(column_name(cell[:200]) == name for name, cell in pairs):  # as where two files were joined
+        if all(
+            column_name(cell[:200]) == name for name, cell in pairs
+        ):  # as where two files were joined
             continue
-        fields = {name or f"column_{number}": cell for number, (name, cell) in enumerate(pairs, 1) if name or cell}
+        fields = {
+            name or f"column_{number}": cell
+            for number, (name, cell) in enumerate(pairs, 1)
+            if name or cell
+        }
         yield Record(fields, origin, "delimited", file=file)
 
 
 def _not_a_table(file: str, first_line: str, options: ReadOptions) -> UserError:
     example = next(iter(options.expected))
-    remedy = options.offer(". If this is a table, name its column of prompts with {}", "columns.prompt", "NAME")
+    remedy = options.offer(
+        ". If this is a table, name its column of prompts with {}", "columns.prompt", "NAME"
+    )
     return UserError(
-        f"{file} looks like plain text, which has no rows: it begins {first_line[:60].strip()!r}, and has no header "
+        f"{file} looks like plain text, which has no rows: it begins {first_line[:60].strip()!r}, "
+        "and has no header "
         f"with a column such as {example!r}. Save the data as JSON Lines, CSV or Parquet{remedy}"
     )
 
@@ -103,7 +122,9 @@ def _is_filled(line: str, separators: str) -> bool:
 
 def _filled_cells(line: str, separator: str) -> list[str]:
     with suppress(csv.Error):
-        cells = next(csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True))
+        cells = next(
+            csv.reader([line[:_HEADER_CHARACTERS]], delimiter=separator, skipinitialspace=True)
+        )
         return [cell for cell in cells if cell.strip()]
     return []
 
@@ -117,7 +138,9 @@ def _find_header(lines: list[str], separators: str, expected: set[str]) -> tuple
         return len(expected.intersection(map(column_name, cells))), bool(cells), -index, len(cells)
 
     filled = [index for index, line in enumerate(lines) if _is_filled(line, separators)]
-    candidates = [(index, separator) for index in filled[:_HEADER_WITHIN] for separator in separators]
+    candidates = [
+        (index, separator) for index in filled[:_HEADER_WITHIN] for separator in separators
+    ]
     return max(candidates, key=merit, default=(len(lines), separators[0]))
 
 
@@ -135,14 +158,19 @@ def _pass_over_title(lines: list[str], header: str, separator: str, width: int, 
     """A line with a cell for each column is taken for a title only if it is set apart, or is spaced as prose is."""
     widths = [len(_filled_cells(line, separator)) for line in lines]
     for number, (line, filled) in enumerate(zip(lines, widths, strict=True), 1):
-        is_prose = f"{separator} " not in header and 0 < line.count(separator) == line.count(f"{separator} ")
+        is_prose = f"{separator} " not in header and 0 < line.count(separator) == line.count(
+            f"{separator} "
+        )
         if filled >= width and all(widths[number:]) and not is_prose:
             raise UserError(
-                f"{file}, line {number}: this looks like a row, but the header is on line {len(lines) + 1}. "
+                f"{file}, line {number}: this looks like a row, "
+                f"but the header is on line {len(lines) + 1}. "
                 "Remove it, or move it below the header"
             )
     if any(widths):
-        _log.warning("%s: the header is on line %d, and the text above it is not read", file, len(lines) + 1)
+        _log.warning(
+            "%s: the header is on line %d, and the text above it is not read", file, len(lines) + 1
+        )
 
 
 class _RowLines:
@@ -197,7 +225,8 @@ def _rows(
         if separator == "\t" and _joins_rows(row.held, cells):
             last_line = row.first_line + len(row.held) - 1
             yield UserError(
-                f"{row.origin}: a quote joins the rows from here to line {last_line} into one. {_QUOTING}. "
+                f"{row.origin}: a quote joins the rows from here to line {last_line} into one. "
+                f"{_QUOTING}. "
                 "If they are one row, save the file as CSV or JSON Lines"
             )
         elif any(cell.strip() for cell in cells):
@@ -206,4 +235,8 @@ def _rows(
 
 def _joins_rows(lines: list[str], cells: list[str]) -> bool:
     """Many programs write TSV with no quoting, and there two stray quotes would join the rows between them."""
-    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
+    return (
+        len(lines) > 1
+        and len(cells) > 1
+        and all(line.count("\t") == len(cells) - 1 for line in lines)
+    )

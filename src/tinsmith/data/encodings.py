@@ -19,7 +19,9 @@ def check_encoding(name: str) -> str:
     try:
         io.TextIOWrapper(io.BytesIO(), name)
     except LookupError:
-        raise ValueError(f"{name!r:.80} is not an encoding. Give one such as windows-1252, gbk or shift-jis") from None
+        raise ValueError(
+            f"{name!r:.80} is not an encoding. Give one such as windows-1252, gbk or shift-jis"
+        ) from None
     return name
 
 
@@ -40,7 +42,10 @@ def open_text(content: IO[bytes], file: str, options: ReadOptions) -> Iterator[I
             shown = encoding.upper().removesuffix("-SIG")
             cause = f"the byte 0x{error.object[error.start]:02x} is not {shown}"
             remedy = 'Save the file as UTF-8 ("CSV UTF-8" in Excel)'
-            examples = " (Excel's plain CSV is windows-1252 in the West, and windows-1250 in Central Europe)"
+            examples = (
+                " (Excel's plain CSV is windows-1252 in the West, "
+                "and windows-1250 in Central Europe)"
+            )
             remedy += options.offer(", or name its encoding with {}" + examples, "encoding", "NAME")
             raise UserError(f"{file}, line {line}: {cause}. {remedy}") from None
 

@@ -33,7 +33,9 @@ def load_examples(source: DataSource) -> list[Example]:
 
 def to_examples(records: Sequence[Record], source: DataSource, problems: Problems) -> list[Example]:
     if source.env_class:
-        problems.add(UserError(f"{source.name}: env_class has no effect on supervised training. Remove it"))
+        problems.add(
+            UserError(f"{source.name}: env_class has no effect on supervised training. Remove it")
+        )
     return problems.each(records, _ExampleReader(records, source).example)
 
 
@@ -48,7 +50,9 @@ def has_target(example: Example) -> bool:
     """Says whether anything in the example is to be trained. Nothing comes before the first token to predict it."""
     if isinstance(example, Tokenised):
         return any(example.loss_mask[1:])
-    return any(each["role"] == "assistant" and each.get("weight") != 0 for each in example.messages[1:])
+    return any(
+        each["role"] == "assistant" and each.get("weight") != 0 for each in example.messages[1:]
+    )
 
 
 def is_example(record: Record) -> bool:
@@ -77,8 +81,12 @@ class _ExampleReader:
             return self._tokenised(record)
         messages, prompt_columns = self._conversation(record)
         as_written = self._prompts.with_system(record, messages)
-        tools = read_tools(record, [key for key in (record.find("tools"), functions_column(record)) if key])
-        is_bad = feedback.is_marked_bad(record, text_of(as_written[-1]), self._source, self._classes)
+        tools = read_tools(
+            record, [key for key in (record.find("tools"), functions_column(record)) if key]
+        )
+        is_bad = feedback.is_marked_bad(
+            record, text_of(as_written[-1]), self._source, self._classes
+        )
         refuse_unseen_columns(record, as_written, self._source, prompt_columns)
         if not is_bad:
             feedback.refuse_unread_feedback(record, as_written, self._source)
@@ -88,7 +96,9 @@ class _ExampleReader:
             messages = untrained(messages)
             as_written = untrained(as_written)
         check_conversation(record, messages, tools)
-        return Conversation(messages, tools, record.origin, None if messages == as_written else as_written)
+        return Conversation(
+            messages, tools, record.origin, None if messages == as_written else as_written
+        )
 
     def _tokenised(self, record: Record) -> Tokenised:
         example = read_tokenised(record, self._source)
@@ -126,9 +136,15 @@ class _ExampleReader:
         messages = self._messages.column(record, key)
         last_role = messages[-1]["role"]
         if last_role != "assistant":
-            replies = ("completion", *_OUTPUTS, "answer") if last_role == "user" else ("completion", *_OUTPUTS)
+            replies = (
+                ("completion", *_OUTPUTS, "answer")
+                if last_role == "user"
+                else ("completion", *_OUTPUTS)
+            )
             reply = chosen or record.find(*replies)
-            return _joined(record, messages, self._turn(record, reply), reply) if reply else messages
+            return (
+                _joined(record, messages, self._turn(record, reply), reply) if reply else messages
+            )
         rejected = feedback.rejected_column(record)
         if chosen is None:
             return untrained(messages[:-1]) + messages[-1:] if rejected else messages
@@ -137,23 +153,36 @@ class _ExampleReader:
             return messages if _is_whole(better) else untrained(messages[:-1]) + messages[-1:]
         if rejected and _same(self._turn(record, rejected)[-1:], messages[-1:]):
             return _joined(record, messages[:-1], better, chosen)
-        raise record.error(f"{key!r} ends in a reply that is not the one in {chosen!r}. Remove one of them")
+        raise record.error(
+            f"{key!r} ends in a reply that is not the one in {chosen!r}. Remove one of them"
+        )
 
-    def _whole_pair(self, record: Record, chosen: str, prompt: Prompt | None = None) -> list[Message]:
+    def _whole_pair(
+        self, record: Record, chosen: str, prompt: Prompt | None = None
+    ) -> list[Message]:
         """Reads a `chosen` that is the whole conversation. What it shares with the rejected one is the prompt."""
         better = self._turn(record, chosen)
         if not _is_whole(better):
             raise record.error(
                 f"{chosen!r} has a reply, but no column has its prompt. Name that column with "
-                f"{self._source.setting('columns.prompt', 'NAME')}, or make {chosen!r} a list of all the messages"
+                f"{self._source.setting('columns.prompt', 'NAME')}, "
+                f"or make {chosen!r} a list of all the messages"
             )
         if prompt and not is_shown(text_of(prompt.messages[-1]), better):
-            raise record.error(f"the messages of {chosen!r} lack the text of {prompt.columns[0]!r}. Put it in them")
-        shared = max(index for index, message in enumerate(better) if message["role"] != "assistant")
+            raise record.error(
+                f"the messages of {chosen!r} lack the text of {prompt.columns[0]!r}. Put it in them"
+            )
+        shared = max(
+            index for index, message in enumerate(better) if message["role"] != "assistant"
+        )
         rejected = feedback.rejected_column(record)
         if rejected and holds_messages(record.fields[rejected]):
             worse = self._messages.column(record, rejected)
-            differing = (index for index in range(shared) if not _same(better[: index + 1], worse[: index + 1]))
+            differing = (
+                index
+                for index in range(shared)
+                if not _same(better[: index + 1], worse[: index + 1])
+            )
             shared = next(differing, shared) if _is_whole(worse) else shared
         return untrained(better[:shared]) + better[shared:]
 
@@ -179,12 +208,16 @@ class _ExampleReader:
 
     def _prompt(self, record: Record, *, is_alpaca: bool) -> Prompt:
         if is_alpaca:
-            answer = record.find(self._source.columns.answer) if self._source.columns.answer else None
+            answer = (
+                record.find(self._source.columns.answer) if self._source.columns.answer else None
+            )
             parts = (record.require("instruction"), record.find("input"), record.find("context"))
             return self._prompts.prompt(record, [key for key in parts if key and key != answer])
         if not (self._is_named or record.find("test_list")):
             prompt = self._source.setting("columns.prompt", "NAME")
-            remedy = f"Name yours with {prompt}, and {self._source.setting('columns.answer', 'NAME')}"
+            remedy = (
+                f"Name yours with {prompt}, and {self._source.setting('columns.answer', 'NAME')}"
+            )
             record.require(*EXAMPLE_COLUMNS, *PROMPT_COLUMNS, remedy=remedy)
         return self._prompts.prompt(record, self._prompts.columns(record))
 
@@ -193,7 +226,11 @@ class _ExampleReader:
             return record.require(self._source.columns.answer)
         if is_alpaca:
             return record.require(*_OUTPUTS)
-        if prompt.choices and not record.find("completion", "answer") and record.find(*ANSWER_COLUMNS):
+        if (
+            prompt.choices
+            and not record.find("completion", "answer")
+            and record.find(*ANSWER_COLUMNS)
+        ):
             return record.require(*ANSWER_COLUMNS)
         remedy = f"Name the answer's with {self._source.setting('columns.answer', 'NAME')}"
         return record.require("completion", "answer", remedy=remedy)
@@ -239,6 +276,7 @@ def _joined(record: Record, prompt: list[Message], reply: list[Message], key: st
                 return untrained(prompt) + reply[len(repeated) :]
         if prompt[-1]["role"] == "user":
             raise record.error(
-                f"{key!r} should be the reply, or the prompt and then the reply, but it begins otherwise"
+                f"{key!r} should be the reply, or the prompt and then the reply, "
+                "but it begins otherwise"
             )
     return untrained(prompt) + reply

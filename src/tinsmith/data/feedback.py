@@ -12,15 +12,37 @@ from tinsmith.data.record import Record, column_name
 from tinsmith.data.sources import DataSource
 from tinsmith.data.unseen import has_value, is_shown
 
-_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "chosen_completion", "response_chosen", "preferred_output")
+_CHOSEN = (
+    "chosen",
+    "chosen_response",
+    "chosen_messages",
+    "chosen_completion",
+    "response_chosen",
+    "preferred_output",
+)
 _REJECTED = (
-    *("rejected", "rejected_response", "rejected_messages", "rejected_completion", "response_rejected"),
+    *(
+        "rejected",
+        "rejected_response",
+        "rejected_messages",
+        "rejected_completion",
+        "response_rejected",
+    ),
     "non_preferred_output",
 )
 
 # Each of these is false on a row whose reply is bad.
 _GOOD_IF_TRUE = (
-    *("label", "kto_tag", "desirable", "is_desirable", "is_good", "thumbs_up", "accepted", "chosen"),
+    *(
+        "label",
+        "kto_tag",
+        "desirable",
+        "is_desirable",
+        "is_good",
+        "thumbs_up",
+        "accepted",
+        "chosen",
+    ),
     *("is_chosen", "preferred", "correct", "is_correct", "correctness", "labels", "loss", "train"),
 )
 _BAD_IF_TRUE = (
@@ -30,9 +52,24 @@ _BAD_IF_TRUE = (
 _GOOD_WORDS = ("good", "desirable", "chosen", "accepted", "correct", "thumbs_up", "thumbs up", "👍")
 _BAD_WORDS = (
     *("bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down", "thumbs down", "👎"),
-    *("falsch", "faux", "falso", "onwaar", "fałsz", "ложь"),  # as Excel saves false in other languages
+    *(
+        "falsch",
+        "faux",
+        "falso",
+        "onwaar",
+        "fałsz",
+        "ложь",
+    ),  # as Excel saves false in other languages
 )
-_DOUBTFUL_WORDS = ("0", "0.0", "-1", "no", "n", "f", "negative")  # as a `label`, each may also name a class
+_DOUBTFUL_WORDS = (
+    "0",
+    "0.0",
+    "-1",
+    "no",
+    "n",
+    "f",
+    "negative",
+)  # as a `label`, each may also name a class
 _LABELS = ("label", "labels")
 _SCORES = ("reward", "score", "rating")
 # Each of these may judge the reply, or something else such as the prompt.
@@ -43,8 +80,19 @@ _JUDGEMENT = re.compile(
 _ROW_WEIGHTS = ("weight", "sample_weight", "loss_weight", "loss_scale")
 _MASKS = ("loss_mask", "message_loss_mask", "mask", "train_on_turns")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_REASONING_COLUMN = re.compile(r"(reasoning|thinking)(_content|_trace|_process)?|(complex_|long_)?cot|chain_of_thought")
-_REASONING_MODES = ("on", "off", "true", "false", "none", "low", "medium", "high")  # these are no reasoning themselves
+_REASONING_COLUMN = re.compile(
+    r"(reasoning|thinking)(_content|_trace|_process)?|(complex_|long_)?cot|chain_of_thought"
+)
+_REASONING_MODES = (
+    "on",
+    "off",
+    "true",
+    "false",
+    "none",
+    "low",
+    "medium",
+    "high",
+)  # these are no reasoning themselves
 _CANDIDATE = re.compile(r"(response|completion|answer|output|reply)(s|_?[abjk\d])")
 
 
@@ -64,14 +112,35 @@ def rejected_column(record: Record) -> str | None:
 def _is_flag(record: Record, key: str) -> bool:
     """In a pair, "true" or "1" may be the text of a reply."""
     value = record.fields[key]
-    is_pair = record.find(*_CHOSEN) and record.find(*_REJECTED) and not record.find("completion", "response", "output")
+    is_pair = (
+        record.find(*_CHOSEN)
+        and record.find(*_REJECTED)
+        and not record.find("completion", "response", "output")
+    )
     return isinstance(value, bool) or (as_truth(value) is not None and not is_pair)
 
 
 def class_columns(records: Sequence[Record]) -> set[str]:
     """Finds the `label` columns that have values beyond good and bad, and so name classes."""
-    verdicts = {"true", "false", "1", "1.0", "yes", "y", "t", "positive", *_GOOD_WORDS, *_BAD_WORDS, *_DOUBTFUL_WORDS}
-    labels = ((key, record.fields[key]) for record in records for name in _LABELS for key in record.columns(name))
+    verdicts = {
+        "true",
+        "false",
+        "1",
+        "1.0",
+        "yes",
+        "y",
+        "t",
+        "positive",
+        *_GOOD_WORDS,
+        *_BAD_WORDS,
+        *_DOUBTFUL_WORDS,
+    }
+    labels = (
+        (key, record.fields[key])
+        for record in records
+        for name in _LABELS
+        for key in record.columns(name)
+    )
     return {key for key, value in labels if not is_blank(value) and _word(value) not in verdicts}
 
 
@@ -82,11 +151,16 @@ def is_marked_bad(record: Record, reply: str, source: DataSource, classes: Colle
         word = _word(record.fields[key])
         name = column_name(key)
         is_class = word == reply.strip().lower() and not isinstance(record.fields[key], bool)
-        if key in record.used or is_class or (key in classes and word != "false" and word not in _BAD_WORDS):
+        if (
+            key in record.used
+            or is_class
+            or (key in classes and word != "false" and word not in _BAD_WORDS)
+        ):
             continue
         if name in _LABELS and word in _DOUBTFUL_WORDS:
             raise record.error(
-                f"{key!r} is {word}, which may mark the reply as bad. If it does, write false in its place, and the "
+                f"{key!r} is {word}, which may mark the reply as bad. If it does, "
+                "write false in its place, and the "
                 f"reply is not trained. If it does not, give {source.how_to_ignore(key)}"
             )
         verdict = _verdict(word)
@@ -99,9 +173,13 @@ def is_marked_bad(record: Record, reply: str, source: DataSource, classes: Colle
 def refuse_unread_feedback(record: Record, messages: Sequence[Message], source: DataSource) -> None:
     """Refuses a column that says what to learn from the record in a way that is not honoured."""
     for key, value in record.fields.items():
-        cause = None if key in record.used else _unread_cause(record, column_name(key), value, messages)
+        cause = (
+            None if key in record.used else _unread_cause(record, column_name(key), value, messages)
+        )
         if cause:
-            raise record.error(f"{key!r} {cause}. To train without regard to it, give {source.how_to_ignore(key)}")
+            raise record.error(
+                f"{key!r} {cause}. To train without regard to it, give {source.how_to_ignore(key)}"
+            )
 
 
 def _unread_cause(record: Record, name: str, value: Any, messages: Sequence[Message]) -> str | None:
@@ -112,15 +190,31 @@ def _unread_cause(record: Record, name: str, value: Any, messages: Sequence[Mess
     if is_judgement and _says_bad(value, messages):
         return f"is {value!r:.40}, which may mark the reply as bad. If it does, remove the row"
     if name in _ROW_WEIGHTS and number not in (None, 1):
-        return "would weight the row, which is not offered. Remove or repeat rows, or give their source a weight"
+        return (
+            "would weight the row, which is not offered. Remove or repeat rows, "
+            "or give their source a weight"
+        )
     if not messages:
         return None
-    if name in _MASKS and has_value(value) and _word(value) != "user":  # NeMo's way to say what is done here
-        return 'says what to train on, which is read only from the messages. Give "weight": 0 to a turn to leave out'
-    is_reasoning = _REASONING_COLUMN.fullmatch(name) and isinstance(value, str) and _word(value) not in _REASONING_MODES
+    if (
+        name in _MASKS and has_value(value) and _word(value) != "user"
+    ):  # NeMo's way to say what is done here
+        return (
+            'says what to train on, which is read only from the messages. Give "weight": '
+            "0 to a turn to leave out"
+        )
+    is_reasoning = (
+        _REASONING_COLUMN.fullmatch(name)
+        and isinstance(value, str)
+        and _word(value) not in _REASONING_MODES
+    )
     if is_reasoning and not _shows_reasoning(value, messages):
         return "would not be learned. Put it in the assistant's message, as its reasoning_content"
-    if _CANDIDATE.fullmatch(name) and has_value(value) and (messages[-1]["role"] == "user" or chosen_column(record)):
+    if (
+        _CANDIDATE.fullmatch(name)
+        and has_value(value)
+        and (messages[-1]["role"] == "user" or chosen_column(record))
+    ):
         return "looks like one of several replies. Put the best of them in a column named 'chosen'"
     return None
 
@@ -135,7 +229,12 @@ def _says_bad(value: Any, messages: Sequence[Message]) -> bool:
 
 
 def _shows_reasoning(text: str, messages: Sequence[Message]) -> bool:
-    thoughts = [{"content": each[key]} for each in messages for key in _REASONING if isinstance(each.get(key), str)]
+    thoughts = [
+        {"content": each[key]}
+        for each in messages
+        for key in _REASONING
+        if isinstance(each.get(key), str)
+    ]
     return is_shown(text, [*messages, *thoughts])
 
 

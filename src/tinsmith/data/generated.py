@@ -19,19 +19,31 @@ class Task:
         try:
             from reasoning_gym import factory  # type: ignore[import-untyped]
         except ImportError:
-            raise UserError(f"{REASONING_GYM}{name} needs: pip install 'tinsmith[reasoning-gym]'") from None
+            raise UserError(
+                f"{REASONING_GYM}{name} needs: pip install 'tinsmith[reasoning-gym]'"
+            ) from None
         if name == "composite":
-            raise UserError(f"{REASONING_GYM}{name} is not offered. To mix tasks, list each as a source with a weight")
+            raise UserError(
+                f"{REASONING_GYM}{name} is not offered. To mix tasks, "
+                "list each as a source with a weight"
+            )
         refuse_unknown("reasoning-gym task", [name], factory.DATASETS)
         self.label = f"{REASONING_GYM}{name}"
         known = [each.name for each in dataclasses.fields(factory.DATASETS[name][1])]
         refuse_unknown(f"option of {self.label}", options, known)
-        if any(type(options.get(key, 1)) is not int for key in ("size", "seed")) or options.get("size", 1) < 1:
-            raise UserError(f"{self.label}: options.seed should be a whole number, and options.size one above 0")
+        if (
+            any(type(options.get(key, 1)) is not int for key in ("size", "seed"))
+            or options.get("size", 1) < 1
+        ):
+            raise UserError(
+                f"{self.label}: options.seed should be a whole number, and options.size one above 0"
+            )
         self._name, self._options = name, {"seed": 0, **options}  # its own default is a random seed
         try:
             self.dataset = factory.create_dataset(name, **self._options)
-        except Exception as error:  # each task checks its options in its own way, mostly with assertions
+        except (
+            Exception
+        ) as error:  # each task checks its options in its own way, mostly with assertions
             raise UserError(f"{self.label} refuses the options {dict(options)}: {error}") from error
         self._problems: dict[int, dict[str, Any]] = {}
 
@@ -40,9 +52,15 @@ class Task:
             # A task that the user has registered exists only in this process.
             stock = type(self.dataset).__module__.startswith("reasoning_gym.")
             try:
-                made = problem_maker.make(self._name, self._options, index) if stock else self.dataset[index]
+                made = (
+                    problem_maker.make(self._name, self._options, index)
+                    if stock
+                    else self.dataset[index]
+                )
             except Exception as error:
-                raise UserError(f"{self.label} cannot make problem {index + 1} with its options: {error}") from error
+                raise UserError(
+                    f"{self.label} cannot make problem {index + 1} with its options: {error}"
+                ) from error
             self._problems[index] = made
         return self._problems[index]
 
@@ -53,7 +71,9 @@ def find_task(name: str, options: Mapping[str, Any]) -> Task:
     try:
         return _task(name, json.dumps(given, sort_keys=True))
     except TypeError as error:
-        raise UserError(f"{REASONING_GYM}{name}: options should be numbers, text and lists: {error}") from None
+        raise UserError(
+            f"{REASONING_GYM}{name}: options should be numbers, text and lists: {error}"
+        ) from None
 
 
 @functools.lru_cache(256)

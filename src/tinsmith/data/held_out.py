@@ -26,7 +26,9 @@ def _with_evaluation_seed(source: DataSource) -> DataSource:
 HeldOutSources = Annotated[Sources, AfterValidator(_with_evaluation_seeds)]
 
 
-def check_held_out(training: Sequence[DataSource], held_out: Sequence[DataSource], problems: Problems) -> None:
+def check_held_out(
+    training: Sequence[DataSource], held_out: Sequence[DataSource], problems: Problems
+) -> None:
     """Refuses seeds that differ but share problems, as 0 and 1 do. The same seed twice plainly asks for the same."""
     for evaluated in held_out:
         seeds = _seeds(evaluated)
@@ -36,8 +38,10 @@ def check_held_out(training: Sequence[DataSource], held_out: Sequence[DataSource
             if shared and seeds.start != others.start and _recipe(evaluated) == _recipe(trained):
                 problems.add(
                     UserError(
-                        f"eval.data: {len(shared)} of the {len(seeds)} problems of {evaluated.source} are in "
-                        f"data.train too, since problem i is made from seed + i. Remove the evaluation's options.seed"
+                        f"eval.data: {len(shared)} of the {len(seeds)} problems of "
+                        f"{evaluated.source} are in "
+                        "data.train too, since problem i is made from seed + i. "
+                        "Remove the evaluation's options.seed"
                     )
                 )
 
@@ -53,4 +57,6 @@ def _seeds(source: DataSource) -> range:
 
 def _recipe(source: DataSource) -> tuple[str | None, dict[str, object]]:
     """Returns what decides the problem that a seed makes."""
-    return source.task, {key: value for key, value in source.options.items() if key not in ("seed", "size")}
+    return source.task, {
+        key: value for key, value in source.options.items() if key not in ("seed", "size")
+    }

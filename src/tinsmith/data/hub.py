@@ -29,7 +29,9 @@ def dataset_records(name: str, split: str | None, options: ReadOptions) -> Itera
             options.refuse_encoding(name)
             return _scan(_load_saved(datasets, name, options.subset, split), label, options)
         keys = {"encoding": options.encoding} if options.encoding else {}
-        load = functools.partial(datasets.load_dataset, name, options.subset, split=split or "train", **keys)
+        load = functools.partial(
+            datasets.load_dataset, name, options.subset, split=split or "train", **keys
+        )
         dataset = load()
         if dataset.info.builder_name == "json":
             return batch_records(map(_with_dates, _batches(dataset)), label, options)
@@ -49,7 +51,11 @@ def text_files(folder: str, split: str | None, options: ReadOptions) -> list[str
         return []
     with _library(folder, options) as datasets:
         builder = datasets.load_dataset_builder(folder, options.subset)
-        return list(_choose(builder.config.data_files, split)) if builder.name in ("csv", "json") else []
+        return (
+            list(_choose(builder.config.data_files, split))
+            if builder.name in ("csv", "json")
+            else []
+        )
 
 
 def _scan(dataset: Any, label: str, options: ReadOptions) -> Iterator[Scanned]:
@@ -87,7 +93,9 @@ def _with_cells(typed: Iterator[Scanned], cells: Any) -> Iterator[Scanned]:
     if not cells.column_names:  # the data set's card gives every column another type
         yield from typed
         return
-    textual = [column for column in cells.column_names if any(map(_NOT_A_QUANTITY.match, cells[column]))]
+    textual = [
+        column for column in cells.column_names if any(map(_NOT_A_QUANTITY.match, cells[column]))
+    ]
     for scanned, row in zip(typed, cells, strict=True):
         yield scanned if isinstance(scanned, UserError) else _restored(scanned, row, textual)
 
@@ -104,7 +112,9 @@ def _restored(record: Record, cells: Mapping[str, str], textual: Collection[str]
 
 def _was_saved(folder: str) -> bool:
     """By `save_to_disk`."""
-    return any(os.path.exists(os.path.join(folder, mark)) for mark in ("dataset_dict.json", "state.json"))
+    return any(
+        os.path.exists(os.path.join(folder, mark)) for mark in ("dataset_dict.json", "state.json")
+    )
 
 
 def _load_saved(datasets: Any, folder: str, subset: str | None, split: str | None) -> Any:
@@ -131,7 +141,9 @@ def _library(name: str, options: ReadOptions) -> Iterator[Any]:
         import datasets  # type: ignore[import-untyped]
     except ImportError:
         what = f"{name} is a folder" if local else f"{name}: no such file"
-        raise UserError(f"{what}. To read it as a data set: pip install 'tinsmith[datasets]'") from None
+        raise UserError(
+            f"{what}. To read it as a data set: pip install 'tinsmith[datasets]'"
+        ) from None
     try:
         yield datasets
     except Exception as error:  # the library raises a dozen kinds, its HTTP client's among them
@@ -141,5 +153,10 @@ def _library(name: str, options: ReadOptions) -> Iterator[Any]:
             remedy = options.offer(". Name one with {}", "subset", "NAME")
         elif isinstance(error.__cause__ or error, UnicodeDecodeError):
             remedy = options.offer(". Name its encoding with {}", "encoding", "NAME")
-        cause = str(error.__cause__ or error).partition("\nExample of usage")[0].replace("\n", " ").rstrip(". ")
+        cause = (
+            str(error.__cause__ or error)
+            .partition("\nExample of usage")[0]
+            .replace("\n", " ")
+            .rstrip(". ")
+        )
         raise UserError(f"{name}: {what} cannot be loaded: {cause}{remedy}") from error

@@ -59,7 +59,9 @@ class JsonCursor:
         """Returns the origin of the row that comes next. A line may have many rows, and each gets its own."""
         self._rows_on_line = self._rows_on_line + 1 if self._line == self._row_line else 1
         self._row_line = self._line
-        return self.origin if self._rows_on_line == 1 else f"{self.origin}, row {self._rows_on_line}"
+        return (
+            self.origin if self._rows_on_line == 1 else f"{self.origin}, row {self._rows_on_line}"
+        )
 
     def peek(self, length: int = 1) -> str:
         """Passes over any space, and returns the next characters. At the end of the text there are none."""
@@ -87,7 +89,9 @@ class JsonCursor:
                 if not self._may_be_cut(end):
                     break
             except json.JSONDecodeError as error:
-                reached = len(self._buffer) if error.msg.startswith("Unterminated string") else error.pos
+                reached = (
+                    len(self._buffer) if error.msg.startswith("Unterminated string") else error.pos
+                )
                 if not self._may_be_cut(reached):
                     raise self._invalid(error) from None
             except (ValueError, RecursionError) as error:

@@ -35,7 +35,11 @@ def _record(cursor: JsonCursor, file: str) -> Scanned:
     start = cursor.peek(40).partition("\n")[0]
     origin = cursor.begin_row()
     if not start.startswith(("{", "[", '"', "null")):
-        what = "a comment, which JSON does not allow" if start.startswith(("//", "/*", "#")) else repr(start)
+        what = (
+            "a comment, which JSON does not allow"
+            if start.startswith(("//", "/*", "#"))
+            else repr(start)
+        )
         raise _not_an_object(origin, what)
     fields, text = cursor.value()
     if not isinstance(fields, dict):
@@ -48,7 +52,9 @@ def _record(cursor: JsonCursor, file: str) -> Scanned:
 
 
 def _not_an_object(origin: str, found: str) -> UserError:
-    return UserError(f'{origin}: a row should be a JSON object, such as {{"prompt": "..."}}, not {found}')
+    return UserError(
+        f'{origin}: a row should be a JSON object, such as {{"prompt": "..."}}, not {found}'
+    )
 
 
 def _array(cursor: JsonCursor, file: str) -> Iterator[Scanned]:
@@ -56,7 +62,9 @@ def _array(cursor: JsonCursor, file: str) -> Iterator[Scanned]:
     cursor.take("[")
     while not cursor.take("]"):
         if not cursor.peek():
-            raise UserError(f"{opened}: the array that opens here never closes. Is the file cut short?")
+            raise UserError(
+                f"{opened}: the array that opens here never closes. Is the file cut short?"
+            )
         yield _record(cursor, file)
         cursor.take(",")
 
@@ -75,8 +83,14 @@ def _enter_data(cursor: JsonCursor, file: str, expected: Collection[str]) -> boo
         return False
     has_expected_column = any(map(first.columns, expected))
     if _is_data_frame(first.fields):
-        raise first.error('this is a table by columns, not by rows. In pandas, save it with orient="records"')
-    return isinstance(first.fields.get("data"), list) and not has_expected_column and _seek_data(cursor, expected)
+        raise first.error(
+            'this is a table by columns, not by rows. In pandas, save it with orient="records"'
+        )
+    return (
+        isinstance(first.fields.get("data"), list)
+        and not has_expected_column
+        and _seek_data(cursor, expected)
+    )
 
 
 def _seek_data(cursor: JsonCursor, expected: Collection[str]) -> bool:
@@ -99,10 +113,14 @@ def _leave_object(cursor: JsonCursor) -> None:
     while cursor.take(",") or cursor.take(":"):
         cursor.value()
     if not cursor.take("}") or cursor.peek():
-        raise UserError(f"{cursor.origin}: the object that holds the rows should end here, and the file with it")
+        raise UserError(
+            f"{cursor.origin}: the object that holds the rows should end here, and the file with it"
+        )
 
 
 def _is_data_frame(fields: Mapping[str, Any]) -> bool:
     """As `to_json` writes one by default, or with `orient="split"` or `"index"`."""
-    nested = bool(fields) and all(isinstance(value, dict) and "role" not in value for value in fields.values())
+    nested = bool(fields) and all(
+        isinstance(value, dict) and "role" not in value for value in fields.values()
+    )
     return nested or fields.keys() - {"index"} == {"columns", "data"}

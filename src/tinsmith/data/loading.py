@@ -26,7 +26,9 @@ def read_source(
     source: DataSource, *, sft: bool, problems: Problems, runs_own_code: RunsOwnCode | None = None
 ) -> Loaded:
     """Returns the source's good rows, and adds every bad one to `problems`. It raises no `UserError`."""
-    return from_records(source.records(problems), source, sft=sft, problems=problems, runs_own_code=runs_own_code)
+    return from_records(
+        source.records(problems), source, sft=sft, problems=problems, runs_own_code=runs_own_code
+    )
 
 
 def from_records(
@@ -38,11 +40,17 @@ def from_records(
     runs_own_code: RunsOwnCode | None = None,
 ) -> Loaded:
     """Does the work of `read_source` for records that have been read already."""
-    rows = to_examples(records, source, problems) if sft else to_rows(records, source, problems, runs_own_code)
+    rows = (
+        to_examples(records, source, problems)
+        if sft
+        else to_rows(records, source, problems, runs_own_code)
+    )
     return Loaded(rows, _unread_columns(records) if rows else ())
 
 
 def _unread_columns(records: Sequence[Record]) -> tuple[str, ...]:
-    filled = dict.fromkeys(key for record in records for key, value in record.fields.items() if not is_blank(value))
+    filled = dict.fromkeys(
+        key for record in records for key, value in record.fields.items() if not is_blank(value)
+    )
     used = {key for record in records for key in record.used}
     return tuple(key for key in filled if key not in used)

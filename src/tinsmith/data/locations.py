@@ -16,7 +16,11 @@ _EXTENSION = re.compile(r"\.[A-Za-z]+$")
 def split_off(source: str) -> tuple[str, str | None]:
     """The name and the split of `name[:split]`, where the split may be a slice such as `train[:100]`."""
     match = re.fullmatch(r"(.+?):(\w[^/]*)", source)
-    return (match[1], match[2]) if match and not os.path.exists(os.path.expanduser(source)) else (source, None)
+    return (
+        (match[1], match[2])
+        if match and not os.path.exists(os.path.expanduser(source))
+        else (source, None)
+    )
 
 
 def on_hub(source: str) -> bool:
@@ -36,4 +40,7 @@ def existing_path(name: str) -> Path:
     nearest = difflib.get_close_matches(path.name, siblings, n=1)
     if nearest:
         raise UserError(f"{name}: no such file. Did you mean {nearest[0]!r}?")
-    raise UserError(f"{name}: no such file" + ("" if path.suffix else ". A data set on the Hub is named owner/name"))
+    raise UserError(
+        f"{name}: no such file"
+        + ("" if path.suffix else ". A data set on the Hub is named owner/name")
+    )

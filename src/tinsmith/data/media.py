@@ -12,7 +12,9 @@ MEDIA_NAME = re.compile(
     r"(_?(url|uri|path|file|file_?name|bytes|data|base64|b64|list|\d+)s?)?"
     r"|pixel_values(_videos)?|input_features|multi_?modal_(data|inputs)"
 )
-MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi|webm|mkv)\Z", re.IGNORECASE)
+MEDIA_FILE = re.compile(
+    r"\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|mov|avi|webm|mkv)\Z", re.IGNORECASE
+)
 _CONTAINER_IMAGE = re.compile(r"[a-z][a-z0-9._/-]+(:\w[\w.-]*|@sha256:\w+)")
 _DATA_URL = re.compile(r"data:(image|audio|video)/")
 
@@ -31,4 +33,8 @@ def holds_media(value: Any) -> bool:
 
 def is_container_image(value: Any) -> bool:
     """Recognises a name such as `python:3.11`, which an agent's task may have in a column named `image`."""
-    return isinstance(value, str) and bool(_CONTAINER_IMAGE.fullmatch(value)) and not MEDIA_FILE.search(value)
+    return (
+        isinstance(value, str)
+        and bool(_CONTAINER_IMAGE.fullmatch(value))
+        and not MEDIA_FILE.search(value)
+    )

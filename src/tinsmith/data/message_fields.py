@@ -9,7 +9,16 @@ from tinsmith.data.sources import DataSource, MessageFields
 
 # Each of these is false or 0 on a turn that is not to be trained.
 _TRAINING_MARKS = (
-    *("weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "compute_loss", "calculate_loss"),
+    *(
+        "weight",
+        "loss",
+        "loss_mask",
+        "step_loss_mask",
+        "loss_weight",
+        "loss_scale",
+        "compute_loss",
+        "calculate_loss",
+    ),
     *("train", "training", "trainable", "do_train", "should_train", "learn", "label"),
 )
 _MASKING_MARKS = ("masked", "skip_loss", "no_loss", "ignore_loss")  # each is true on such a turn
@@ -41,7 +50,9 @@ def check_fields(message: Mapping[str, Any], source: DataSource, *, sft: bool) -
         _check_marks(fields, source)
 
 
-def with_standard_fields(messages: Sequence[Mapping[str, Any]], settings: MessageFields) -> list[dict[str, Any]]:
+def with_standard_fields(
+    messages: Sequence[Mapping[str, Any]], settings: MessageFields
+) -> list[dict[str, Any]]:
     """Returns checked messages with `weight` for any mark, `reasoning_content` for any reasoning, and none ignored."""
     return [_standard(message, settings) for message in messages]
 
@@ -62,7 +73,11 @@ def _standard(message: Mapping[str, Any], settings: MessageFields) -> dict[str, 
         is_standard_weight = key == "weight" and value in (0, 1)
         if key in settings.to_template or is_standard_weight or key not in (*_MARKS, *_REASONING):
             standard[key] = value
-        elif key in _REASONING and (value or key == "reasoning_content") and not standard.get("reasoning_content"):
+        elif (
+            key in _REASONING
+            and (value or key == "reasoning_content")
+            and not standard.get("reasoning_content")
+        ):
             standard["reasoning_content"] = value
     if is_skipped and message["role"] == "assistant" and standard.get("weight") != 0:
         standard["weight"] = 0
@@ -84,7 +99,8 @@ def _describe_unknown(names: list[str], source: DataSource) -> str:
     listed = ", ".join(f"{name!r:.40}" for name in names)
     fields, them = ("the fields", "them") if len(names) > 1 else ("the field", "it")
     return (
-        f"it has {fields} {listed}, which the trainer does not know. To leave {them} out, give {ignore}. "
+        f"it has {fields} {listed}, which the trainer does not know. To leave {them} out, "
+        f"give {ignore}. "
         f"If your chat template reads {them}, give {to_template}"
     )
 
@@ -97,7 +113,10 @@ def _check_reasoning(fields: Mapping[str, Any]) -> None:
         if fields["role"] != "assistant":
             raise UserError(f"it has {key!r}, which only the assistant's messages can have")
         if fields[key] != fields[given[0]]:
-            raise UserError(f"its {given[0]!r} and its {key!r} differ, and a message has one reasoning. Keep one")
+            raise UserError(
+                f"its {given[0]!r} and its {key!r} differ, and a message has one reasoning. "
+                "Keep one"
+            )
 
 
 def _check_marks(fields: Mapping[str, Any], source: DataSource) -> None:
@@ -109,7 +128,14 @@ def _check_marks(fields: Mapping[str, Any], source: DataSource) -> None:
         if is_trained is None:
             cause = f"its {key!r} should be 0 or 1, or true or false, not {fields[key]!r:.80}"
         else:
-            cause = f"its {key!r} asks to train on it, but only the assistant's messages are trained"
-        raise UserError(f"{cause}. Change it, or to leave the field out of every message, give {ignore}")
+            cause = (
+                f"its {key!r} asks to train on it, but only the assistant's messages are trained"
+            )
+        raise UserError(
+            f"{cause}. Change it, or to leave the field out of every message, give {ignore}"
+        )
     if len(set(marks.values())) > 1:
-        raise UserError(f"its fields {' and '.join(map(repr, marks))} disagree on whether to train on it. Keep one")
+        raise UserError(
+            f"its fields {' and '.join(map(repr, marks))} disagree on whether to train on it. "
+            "Keep one"
+        )

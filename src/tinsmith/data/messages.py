@@ -31,7 +31,9 @@ _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(isinstance(value.get(key), str) for key in ("role", "from"))
+    return isinstance(value, Mapping) and any(
+        isinstance(value.get(key), str) for key in ("role", "from")
+    )
 
 
 def holds_messages(value: Any) -> bool:
@@ -45,10 +47,14 @@ def _spells_messages(text: str) -> bool:
     role = _MESSAGES_AS_TEXT.match(text) and _ROLE_AS_TEXT.search(text)
     if not role:
         return False
-    return role[1].strip().lower() in (*_ROLES, *_OTHER_ROLES, *_CALL_ROLES) or bool(_CONTENT_AS_TEXT.search(text))
+    return role[1].strip().lower() in (*_ROLES, *_OTHER_ROLES, *_CALL_ROLES) or bool(
+        _CONTENT_AS_TEXT.search(text)
+    )
 
 
-def check_conversation(record: Record, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> None:
+def check_conversation(
+    record: Record, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
+) -> None:
     """Makes the checks that the trainer makes before it gives a conversation to any chat template."""
     with prefixed(record.origin):
         read_conversation(messages, tools)
@@ -82,12 +88,16 @@ class MessageReader:
         for number, each in enumerate(listed, 1):
             try:
                 fields = _fields(each)
-                has_old_calls = has_old_calls or fields["role"] in _CALL_ROLES or "function_call" in fields
+                has_old_calls = (
+                    has_old_calls or fields["role"] in _CALL_ROLES or "function_call" in fields
+                )
                 if has_old_calls and fields["role"] == "function":
                     fields["role"] = "tool"
                 self._append(fields, messages)
             except UserError as error:
-                cause = str(error).removeprefix("it") if str(error).startswith("it ") else f": {error}"
+                cause = (
+                    str(error).removeprefix("it") if str(error).startswith("it ") else f": {error}"
+                )
                 raise record.error(f"message {number} of {key!r}{cause}") from None
         return messages
 
@@ -97,7 +107,9 @@ class MessageReader:
             fields["role"] = "assistant"
             content = Content(calls=read_calls(fields.pop("content", None)))
         else:
-            content = read_content(fields.pop("content", None), is_result=fields["role"] in _RESULT_ROLES)
+            content = read_content(
+                fields.pop("content", None), is_result=fields["role"] in _RESULT_ROLES
+            )
         message = self._message(fields, content)
         check_fields(message, self.source, sft=self.sft)
         messages += content.results
@@ -127,7 +139,9 @@ class MessageReader:
         if content.reasoning:
             reasoning = "\n".join(content.reasoning)
             if message.setdefault("reasoning_content", reasoning) != reasoning:
-                raise UserError("its 'reasoning_content' differs from the reasoning in its content. Keep one")
+                raise UserError(
+                    "its 'reasoning_content' differs from the reasoning in its content. Keep one"
+                )
         return message
 
 
@@ -135,13 +149,21 @@ def _fields(given: Any) -> Message:
     """Returns a message's fields that have a value, with ShareGPT's `from` and `value` as `role` and `content`."""
     message = _parse_if_json(given)
     if not is_message(message):
-        raise UserError(f'it should be like {{"role": "user", "content": "..."}}, not {given!r:.80}')
+        raise UserError(
+            f'it should be like {{"role": "user", "content": "..."}}, not {given!r:.80}'
+        )
     role_key = "role" if isinstance(message.get("role"), str) else "from"
     role = message[role_key].strip().lower()
     role = _OTHER_ROLES.get(role, role)
     if role not in (*_ROLES, *_CALL_ROLES):
-        raise UserError(f"it has the role {message[role_key]!r:.40}, which is none of {', '.join(_ROLES)}")
-    fields = {key: value for key, value in message.items() if key != role_key and value is not None and value != []}
+        raise UserError(
+            f"it has the role {message[role_key]!r:.40}, which is none of {', '.join(_ROLES)}"
+        )
+    fields = {
+        key: value
+        for key, value in message.items()
+        if key != role_key and value is not None and value != []
+    }
     if "content" not in fields and "value" in fields:
         fields["content"] = fields.pop("value")
     for key in ("tool_calls", "function_call"):
@@ -169,7 +191,9 @@ def _refuse_half_characters(value: Any) -> None:
     if isinstance(value, str):
         half = None if value.isascii() else _HALF_CHARACTER.search(value)
         if half:
-            raise UserError(f"its text has {half[0]!a}, half of a character that was cut in two. Remove it")
+            raise UserError(
+                f"its text has {half[0]!a}, half of a character that was cut in two. Remove it"
+            )
     elif isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             _refuse_half_characters(each)

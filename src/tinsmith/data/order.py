@@ -15,7 +15,9 @@ _HALF = Fraction(1, 2)
 
 def check_weights(weights: Sequence[float | None], error: type[Exception] = UserError) -> None:
     if None in weights and any(weight is not None for weight in weights):
-        raise error(f"source {weights.index(None) + 1} has no weight. Give one to every source, or to none")
+        raise error(
+            f"source {weights.index(None) + 1} has no weight. Give one to every source, or to none"
+        )
     if not all(weight is None or 0 < weight < math.inf for weight in weights):
         raise error(f"the weights of sources should be above 0, not {list(weights)}")
 
@@ -23,7 +25,9 @@ def check_weights(weights: Sequence[float | None], error: type[Exception] = User
 class Order:
     """Without weights, an epoch has each row of each source once. With them, each source has epochs of its own."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float | None], *, seed: int, shuffle: bool) -> None:
+    def __init__(
+        self, sizes: Sequence[int], weights: Sequence[float | None], *, seed: int, shuffle: bool
+    ) -> None:
         check_weights(weights)
         if len(sizes) != len(weights):
             raise ValueError(f"{len(sizes)} sizes, but {len(weights)} weights")
@@ -34,7 +38,9 @@ class Order:
         if not any(sizes):
             raise UserError("there are no rows to train on")
         if given and 0 in sizes:
-            raise UserError(f"source {self._sizes.index(0) + 1} has a weight, but no rows to train on")
+            raise UserError(
+                f"source {self._sizes.index(0) + 1} has a weight, but no rows to train on"
+            )
         self._permutation = functools.lru_cache(2 * len(sizes))(self._permute)
 
     def at(self, n: int) -> tuple[int, int]:

@@ -25,7 +25,9 @@ def make(task: str, options: dict[str, Any], index: int) -> dict[str, Any]:
         assert child.stdin is not None
         assert child.stdout is not None
         try:
-            os.write(child.stdin.fileno(), f"{json.dumps([task, json.dumps(options), index])}\n".encode())
+            os.write(
+                child.stdin.fileno(), f"{json.dumps([task, json.dumps(options), index])}\n".encode()
+            )
             made: dict[str, Any] | str = pickle.load(child.stdout)
         except BaseException as error:  # after Ctrl-C, the next request would get this one's reply
             _child.cache_clear()

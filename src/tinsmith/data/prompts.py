@@ -6,7 +6,13 @@ from typing import Any
 
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.rows import TEMPLATED, is_blank
-from tinsmith.data.choices import ANSWER_COLUMNS, Choices, find_numbering, read_choices, resolve_answer
+from tinsmith.data.choices import (
+    ANSWER_COLUMNS,
+    Choices,
+    find_numbering,
+    read_choices,
+    resolve_answer,
+)
 from tinsmith.data.content import text_of
 from tinsmith.data.messages import Message, MessageReader, holds_messages, is_message
 from tinsmith.data.record import Record, parse_if_nested
@@ -34,7 +40,11 @@ class PromptReader:
     def __init__(self, records: Sequence[Record], source: DataSource, *, sft: bool) -> None:
         self.source = source
         self.messages = MessageReader(source, sft)
-        self._absent = [name for name in source.columns.prompts if not any(each.columns(name) for each in records)]
+        self._absent = [
+            name
+            for name in source.columns.prompts
+            if not any(each.columns(name) for each in records)
+        ]
         self._numbering = find_numbering(self._questions(records))
 
     def columns(self, record: Record) -> list[str]:
@@ -44,21 +54,27 @@ class PromptReader:
             for name in self._absent:
                 record.require(name)
             return [key for key in map(record.find, named) if key] or [record.require(*named)]
-        if record.find("test_list") and record.columns("text") and not record.find(*PROMPT_COLUMNS):  # as in MBPP
+        if (
+            record.find("test_list") and record.columns("text") and not record.find(*PROMPT_COLUMNS)
+        ):  # as in MBPP
             return [record.require("text")]
         remedy = f"Name the prompt's with {self.source.setting('columns.prompt', 'NAME')}"
         if not self.messages.sft and record.find(*EXAMPLE_COLUMNS):
             remedy += '. To imitate replies instead, give method = "sft"'
         return [record.require(*PROMPT_COLUMNS, remedy=remedy)]
 
-    def prompt(self, record: Record, columns: Sequence[str], *, has_own_truth: bool = False) -> Prompt:
+    def prompt(
+        self, record: Record, columns: Sequence[str], *, has_own_truth: bool = False
+    ) -> Prompt:
         """Reads the prompt from these columns, after any `history` and with any choices.
 
         A record with its own ground truth may show its choices in any way, and is then left as it is.
         """
         is_text = len(columns) > 1 or not holds_messages(record.fields[columns[0]])
         if is_text:
-            messages = [{"role": "user", "content": "\n\n".join(record.text(key) for key in columns)}]
+            messages = [
+                {"role": "user", "content": "\n\n".join(record.text(key) for key in columns)}
+            ]
             messages = self._history(record, messages) + messages
         else:
             messages = self.messages.column(record, columns[0])
@@ -71,7 +87,10 @@ class PromptReader:
         if has_own_truth and choices.are_in(shown):
             return Prompt(messages, columns, is_text)
         if self.source.templated:
-            raise record.error("its choices cannot be added to a templated prompt. Put them in its text, with letters")
+            raise record.error(
+                "its choices cannot be added to a templated prompt. Put them in its text, "
+                "with letters"
+            )
         return Prompt(_with_choices(record, messages, choices), columns, is_text, choices)
 
     def with_system(self, record: Record, messages: list[Message]) -> list[Message]:
@@ -86,7 +105,8 @@ class PromptReader:
             return system + messages
         if messages[:1] != system:
             raise record.error(
-                f"{key!r} differs from the system message that the messages begin with. Keep one of them"
+                f"{key!r} differs from the system message that the messages begin with. "
+                "Keep one of them"
             )
         return messages
 
@@ -97,7 +117,8 @@ class PromptReader:
         roles = [message["role"] for message in messages]
         if roles not in (["user"], ["user", "assistant"]):
             raise record.error(
-                f"a templated prompt is one text, but this row's messages have the roles {', '.join(roles):.80}. "
+                "a templated prompt is one text, "
+                f"but this row's messages have the roles {', '.join(roles):.80}. "
                 "Put all that comes before the reply in the prompt's text"
             )
         return [{**messages[0], TEMPLATED: True}, *messages[1:]]
@@ -111,7 +132,9 @@ class PromptReader:
             return record.text(key)
         is_number = None if record.format == "delimited" else not isinstance(value, str)
         with prefixed(record.origin):
-            return resolve_answer(choices, record.text(key), is_number=is_number, numbering=self._numbering)
+            return resolve_answer(
+                choices, record.text(key), is_number=is_number, numbering=self._numbering
+            )
 
     def resolve(self, record: Record, truth: Any, choices: Choices | None) -> Any:
         """Does the same for a ground truth within a column. Of a list, any item is right."""
@@ -120,14 +143,18 @@ class PromptReader:
         if isinstance(truth, list):
             return [self.resolve(record, each, choices) for each in truth]
         with prefixed(record.origin):
-            return resolve_answer(choices, str(truth), is_number=isinstance(truth, int), numbering=self._numbering)
+            return resolve_answer(
+                choices, str(truth), is_number=isinstance(truth, int), numbering=self._numbering
+            )
 
     def _questions(self, records: Sequence[Record]) -> Iterator[tuple[Choices, str]]:
         """Yields the choices and the answer of each multiple-choice record. A bad one is reported when it is read."""
         for record in records:
             try:
                 choices = read_choices(record, self.source)
-                key = choices and record.find(self.source.columns.answer or "answer", *ANSWER_COLUMNS)
+                key = choices and record.find(
+                    self.source.columns.answer or "answer", *ANSWER_COLUMNS
+                )
             except UserError:
                 continue
             if choices and key:
@@ -137,7 +164,12 @@ class PromptReader:
         """Reads Alpaca's `history`, which is a list of requests with their replies, or of messages."""
         key = record.find("history")
         history = parse_if_nested(record.fields[key]) if key else None
-        if key is None or key in record.used or not isinstance(history, list | tuple) or not has_value(history):
+        if (
+            key is None
+            or key in record.used
+            or not isinstance(history, list | tuple)
+            or not has_value(history)
+        ):
             return []
         if not record.find("instruction") and is_shown(history, prompt):
             return []
@@ -148,10 +180,14 @@ class PromptReader:
             is_pair = isinstance(pair, list | tuple) and len(pair) == 2
             if not (is_pair and all(isinstance(text, str) and not is_blank(text) for text in pair)):
                 raise record.error(
-                    f'{key!r} should be a list of pairs, such as [["request", "reply"]], but it has {pair!r:.80}. '
+                    f'{key!r} should be a list of pairs, such as [["request", "reply"]], '
+                    f"but it has {pair!r:.80}. "
                     f"If it is no part of the conversation, give {self.source.how_to_ignore(key)}"
                 )
-            messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+            messages += [
+                {"role": "user", "content": pair[0]},
+                {"role": "assistant", "content": pair[1]},
+            ]
         return messages
 
 

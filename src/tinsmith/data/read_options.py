@@ -12,7 +12,9 @@ MAX_ROW_MB = 64
 @dataclass(frozen=True)
 class ReadOptions:
     subset: str | None = None
-    expected: Collection[str] = ()  # names of columns, by which a table's header is told from a title above it
+    expected: Collection[
+        str
+    ] = ()  # names of columns, by which a table's header is told from a title above it
     encoding: str | None = None
     max_row_mb: int = MAX_ROW_MB
     # Words a setting as the user would give it. It is None where the user has no way to give one.
@@ -30,11 +32,18 @@ class ReadOptions:
     def refuse_encoding(self, name: str) -> None:
         """Refuses an encoding that was given for a source which has no text files."""
         if self.encoding:
-            raise UserError(f"{name} is not CSV or JSON, so an encoding has no effect on it. Remove the encoding")
+            raise UserError(
+                f"{name} is not CSV or JSON, so an encoding has no effect on it. "
+                "Remove the encoding"
+            )
 
     def too_large(self, origin: str) -> "RowTooLargeError":
-        remedy = "Remove it" + self.offer(", or raise the limit with {}", "max_row_mb", 4 * self.max_row_mb)
-        return RowTooLargeError(f"{origin}: this row is too large, at over {self.max_row_mb} MB. {remedy}")
+        remedy = "Remove it" + self.offer(
+            ", or raise the limit with {}", "max_row_mb", 4 * self.max_row_mb
+        )
+        return RowTooLargeError(
+            f"{origin}: this row is too large, at over {self.max_row_mb} MB. {remedy}"
+        )
 
 
 class RowTooLargeError(UserError):

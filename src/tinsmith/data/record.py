@@ -51,13 +51,21 @@ def _matching_columns(keys: tuple[str, ...], name: str) -> tuple[str, ...]:
 class Record:
     fields: Mapping[str, Any]
     origin: str  # as in "train.csv, line 3"
-    format: Literal["delimited", "json", "arrow"] = "json"  # delimited cells do not say what type they have
-    spellings: Mapping[str, str] = field(default_factory=dict)  # of the fields that are numbers, as in "1.50"
+    format: Literal["delimited", "json", "arrow"] = (
+        "json"  # delimited cells do not say what type they have
+    )
+    spellings: Mapping[str, str] = field(
+        default_factory=dict
+    )  # of the fields that are numbers, as in "1.50"
     file: str | None = None
     # Arrow gives each object the keys of the others in its column, as nulls. This gives a column without them.
     unpadded: Callable[[str], Any] | None = field(default=None, compare=False)
-    ignored: Mapping[str, Any] = field(default_factory=dict)  # the columns that the config has taken out of `fields`
-    used: set[str] = field(default_factory=set, compare=False)  # the columns that a reader has given a meaning
+    ignored: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # the columns that the config has taken out of `fields`
+    used: set[str] = field(
+        default_factory=set, compare=False
+    )  # the columns that a reader has given a meaning
 
     def error(self, message: str) -> UserError:
         return UserError(f"{self.origin}: {message}")
@@ -81,7 +89,9 @@ class Record:
                 continue
             filled = [key for key in matches if not is_blank(self.fields[key])]
             if len(filled) > 1:
-                raise self.error(f"both {filled[0]!r} and {filled[1]!r} could be the {name}. Rename one")
+                raise self.error(
+                    f"both {filled[0]!r} and {filled[1]!r} could be the {name}. Rename one"
+                )
             if filled:
                 return filled[0]
         return None
@@ -94,7 +104,9 @@ class Record:
         if empty:
             raise self.error(f"{empty[0]!r} is empty. Fill it in, or remove the row")
         wanted, found = " or ".join(map(repr, names)), ", ".join(map(repr, self.fields)) or "none"
-        raise self.error(f"there is no {wanted} column. The columns are: {found:.300}. {remedy}".rstrip(". "))
+        raise self.error(
+            f"there is no {wanted} column. The columns are: {found:.300}. {remedy}".rstrip(". ")
+        )
 
     def use(self, key: str) -> Any:
         """Returns a column's value, and notes that the column has been used."""

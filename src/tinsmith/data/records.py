@@ -22,7 +22,8 @@ from tinsmith.data.task_folders import task_folders, task_records
 
 _FORMATS = "Data is JSON Lines, JSON, CSV, TSV or Parquet"
 _MISTAKES = {
-    b"PK\x03\x04": "an Excel workbook or another zip archive. Save the sheet as CSV UTF-8, or unpack the archive",
+    b"PK\x03\x04": "an Excel workbook or another zip archive. Save the sheet as CSV UTF-8, "
+    "or unpack the archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
     b"<!doctype html": "a web page, not the data. Download the raw file",
@@ -65,7 +66,10 @@ def scan_records(source: str, options: ReadOptions) -> Iterator[Scanned]:
     elif existing_path(name).is_dir():
         records = _folder_records(str(existing_path(name).resolve()), split, options)
     elif subset or split:
-        raise UserError(f"{name} is one file, so it has no {'subset' if subset else 'split'} {subset or split!r}")
+        raise UserError(
+            f"{name} is one file, so it has no {'subset' if subset else 'split'} "
+            f"{subset or split!r}"
+        )
     else:
         records = _file_records(existing_path(name), options)
     first = next(records, None)
@@ -80,7 +84,10 @@ def _folder_records(folder: str, split: str | None, options: ReadOptions) -> Ite
     tasks = task_folders(Path(folder))
     if tasks:
         if options.subset or split:
-            raise UserError(f"{folder} holds Harbor tasks, so it has no subset or split {options.subset or split!r}")
+            raise UserError(
+                f"{folder} holds Harbor tasks, "
+                f"so it has no subset or split {options.subset or split!r}"
+            )
         options.refuse_encoding(folder)
         yield from task_records(tasks)
         return
@@ -117,7 +124,10 @@ def _text_records(text: IO[str], file: str, suffix: str, options: ReadOptions) -
     fence = re.match(r"\s*```", start)
     if fence:
         line = fence[0].count("\n") + 1
-        raise UserError(f"{file}, line {line}: this is a Markdown code fence. Remove it, and the one that closes it")
+        raise UserError(
+            f"{file}, line {line}: this is a Markdown code fence. Remove it, "
+            "and the one that closes it"
+        )
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', start):
         return json_records(text, file, options)
     return delimited_records(text, file, suffix, options)
@@ -133,7 +143,9 @@ def _open_bytes(path: Path) -> Iterator[IO[bytes]]:
                 content = cast(IO[bytes], gzip.GzipFile(fileobj=content))
             yield content
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+        raise UserError(
+            f"{path} cannot be read: {getattr(error, 'strerror', None) or error}"
+        ) from None
 
 
 def _start_of(content: IO[bytes], size: int) -> bytes:

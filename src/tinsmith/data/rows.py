@@ -30,19 +30,32 @@ def load_rows(source: DataSource) -> list[Row]:
 
 
 def to_rows(
-    records: Sequence[Record], source: DataSource, problems: Problems, runs_own_code: RunsOwnCode | None = None
+    records: Sequence[Record],
+    source: DataSource,
+    problems: Problems,
+    runs_own_code: RunsOwnCode | None = None,
 ) -> list[Row]:
-    answered = any(problems.each(records, lambda each: each.columns("answer") and not each.find(*REWARD_COLUMNS)))
+    answered = any(
+        problems.each(
+            records, lambda each: each.columns("answer") and not each.find(*REWARD_COLUMNS)
+        )
+    )
     reader = PromptReader(records, source, sft=False)
     return problems.each(records, lambda record: _row(record, reader, answered, runs_own_code))
 
 
 def row_fields(row: Row) -> dict[str, Any]:
     """What `load_rows` reads as the same row."""
-    return {"prompt": row.prompt, **({"env_class": row.env_class} if row.env_class else {}), **row.extras}
+    return {
+        "prompt": row.prompt,
+        **({"env_class": row.env_class} if row.env_class else {}),
+        **row.extras,
+    }
 
 
-def _row(record: Record, reader: PromptReader, answered: bool, runs_own_code: RunsOwnCode | None) -> Row:
+def _row(
+    record: Record, reader: PromptReader, answered: bool, runs_own_code: RunsOwnCode | None
+) -> Row:
     """`answered` says that some record of the source is graded by its `answer` column."""
     source = reader.source
     has_own_truth = bool(record.find(*REWARD_COLUMNS)) and not source.columns.answer
@@ -65,7 +78,10 @@ def _row(record: Record, reader: PromptReader, answered: bool, runs_own_code: Ru
     as_written = reader.with_templated_mark(record, as_written)
     messages = with_standard_fields(as_written, source.message_fields)
     # In order of name, so that a row does not depend on the order of a file's columns.
-    extras = {"data_source": source.data_source or data_source or source.name, **dict(sorted(extras.items()))}
+    extras = {
+        "data_source": source.data_source or data_source or source.name,
+        **dict(sorted(extras.items())),
+    }
     row = Row(
         messages,
         extras,
@@ -85,15 +101,24 @@ def _check_prompt(record: Record, prompt: Prompt) -> None:
         raise record.error(f"the messages of {key!r} are empty. Fill them in, or remove the row")
     if prompt.messages[-1]["role"] == "assistant":
         raise record.error(
-            f"{key!r} ends in an assistant message, which the model would see as a finished turn and not continue. "
+            f"{key!r} ends in an assistant message, "
+            "which the model would see as a finished turn and not continue. "
             "Remove that message, or put a user message after it"
         )
 
 
 def _other_columns(record: Record, prompt: Prompt) -> dict[str, Any]:
-    extras = {name: value for name, value in record.fields.items() if name not in (*prompt.columns, "prompt")}
-    extras |= {name: value for name, value in record.ignored.items() if name not in _MEANINGFUL_EXTRAS}
-    if "prompt" not in prompt.columns and record.find("prompt") == "prompt":  # set aside, and its name is taken
+    extras = {
+        name: value
+        for name, value in record.fields.items()
+        if name not in (*prompt.columns, "prompt")
+    }
+    extras |= {
+        name: value for name, value in record.ignored.items() if name not in _MEANINGFUL_EXTRAS
+    }
+    if (
+        "prompt" not in prompt.columns and record.find("prompt") == "prompt"
+    ):  # set aside, and its name is taken
         extras["original_prompt"] = record.fields["prompt"]
     if prompt.is_text and "system" not in record.ignored:
         extras.pop(record.find("system") or "system", None)
@@ -147,14 +172,23 @@ def _read_answer(
     key = _answer_column(record, reader.source, prompt, extras, required=required)
     if key:
         truth = reader.answer(record, key, prompt.choices)
-        extras["reward_spec"] = {"method": "rule", **(extras.get("reward_spec") or {}), "ground_truth": truth}
-        if prompt.is_text:  # in SkyRL's format, every column reaches the environment under its own name
+        extras["reward_spec"] = {
+            "method": "rule",
+            **(extras.get("reward_spec") or {}),
+            "ground_truth": truth,
+        }
+        if (
+            prompt.is_text
+        ):  # in SkyRL's format, every column reaches the environment under its own name
             extras.pop(key, None)
     elif prompt.choices:
         for name in REWARD_COLUMNS:
             spec = extras.get(name)
             if isinstance(spec, Mapping) and not is_blank(spec.get("ground_truth")):
-                extras[name] = {**spec, "ground_truth": reader.resolve(record, spec["ground_truth"], prompt.choices)}
+                extras[name] = {
+                    **spec,
+                    "ground_truth": reader.resolve(record, spec["ground_truth"], prompt.choices),
+                }
 
 
 def _answer_column(
@@ -162,7 +196,14 @@ def _answer_column(
 ) -> str | None:
     if source.columns.answer:
         return record.require(source.columns.answer)
-    if record.find("reward_spec") or Row([], {"reward_model": extras.get("reward_model")}).answer is not None:
+    if (
+        record.find("reward_spec")
+        or Row([], {"reward_model": extras.get("reward_model")}).answer is not None
+    ):
         return None
     names = ("answer", *ANSWER_COLUMNS) if prompt.choices else ("answer",)
-    return record.require(*names) if required and not record.find("reward_model") else record.find(*names)
+    return (
+        record.require(*names)
+        if required and not record.find("reward_model")
+        else record.find(*names)
+    )

@@ -31,7 +31,15 @@ from tinsmith.data.records import scan_records
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 EXAMPLE_COLUMNS = ("messages", "conversations", "input_ids", "instruction")
-_COMPANION_COLUMNS = ("answer", "completion", "output", "loss_mask", "reward_spec", "chosen", "test_list")
+_COMPANION_COLUMNS = (
+    "answer",
+    "completion",
+    "output",
+    "loss_mask",
+    "reward_spec",
+    "chosen",
+    "test_list",
+)
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -40,12 +48,18 @@ def _name_or_rows(given: Any) -> str | list[dict[str, Any]]:
     if isinstance(given, str | os.PathLike) and os.fspath(given):
         return str(os.fspath(given))
     if not (isinstance(given, list | tuple) and given):
-        raise ValueError(f"should be a file, a Hub name, {REASONING_GYM}TASK or a list of rows, not {given!r:.80}")
+        raise ValueError(
+            f"should be a file, a Hub name, {REASONING_GYM}TASK or a list of rows, "
+            f"not {given!r:.80}"
+        )
     for number, row in enumerate(given, 1):
         if not (isinstance(row, Mapping) and all(isinstance(key, str) for key in row)):
             raise ValueError(f"row {number} should be a dict of columns by name, not {row!r:.80}")
     # pandas gives NumPy's arrays and numbers.
-    return [{key: each.tolist() if hasattr(each, "tolist") else each for key, each in row.items()} for row in given]
+    return [
+        {key: each.tolist() if hasattr(each, "tolist") else each for key, each in row.items()}
+        for row in given
+    ]
 
 
 def _as_list(given: Any) -> Any:
@@ -55,7 +69,9 @@ def _as_list(given: Any) -> Any:
 def _one_or_several(given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
     """A lone name stays text, which is how run folders have it stored."""
     names = _as_list(given)
-    if not (isinstance(names, list) and names and all(isinstance(name, str) and name for name in names)):
+    if not (
+        isinstance(names, list) and names and all(isinstance(name, str) and name for name in names)
+    ):
         raise ValueError(f"should be a column's name, or a list of them, not {given!r:.80}")
     return handler(given)
 
@@ -107,7 +123,9 @@ class MessageFields(Settings):
             if name in ("role", "content"):
                 raise ValueError(f"a message's {name} is always read")
             if name in self.to_template and name in self.ignore:
-                raise ValueError(f"the field {name!r} cannot both go to the template and be ignored")
+                raise ValueError(
+                    f"the field {name!r} cannot both go to the template and be ignored"
+                )
         return self
 
 
@@ -143,7 +161,8 @@ class DataSource(Settings):
             self.refuse_idle(["options"], f"the source is {REASONING_GYM}TASK")
         else:
             self.refuse_idle(
-                ["columns", "message_fields", "templated"], "the source is a file, a data set or a list of rows"
+                ["columns", "message_fields", "templated"],
+                "the source is a file, a data set or a list of rows",
             )
         if self.task is not None or not isinstance(self.source, str):
             self.refuse_idle(["subset"], "the source is a data set on the Hub or in a folder")
@@ -168,7 +187,11 @@ class DataSource(Settings):
         if on_hub(self.source):
             return name
         path = Path(os.path.abspath(name))
-        return path.name if os.path.isdir(path) else Path(path.stem if path.suffix.lower() == ".gz" else path).stem
+        return (
+            path.name
+            if os.path.isdir(path)
+            else Path(path.stem if path.suffix.lower() == ".gz" else path).stem
+        )
 
     def setting(self, key: str, value: Any) -> str:
         """Words one of the source's settings as the user would give it, for a message that advises it."""
@@ -197,7 +220,10 @@ class DataSource(Settings):
         if self.task is not None:
             return generated_records(self.task, self.options)
         if not isinstance(self.source, str):
-            return (Record(row, f"row {number} of the list") for number, row in enumerate(self.source, 1))
+            return (
+                Record(row, f"row {number} of the list")
+                for number, row in enumerate(self.source, 1)
+            )
         expected = (*self.columns.named, *PROMPT_COLUMNS, *EXAMPLE_COLUMNS, *_COMPANION_COLUMNS)
         options = ReadOptions(self.subset, expected, self.encoding, self.max_row_mb, self.setting)
         return scan_records(self.source, options)
@@ -206,16 +232,24 @@ class DataSource(Settings):
 def _refuse_absent(ignored: Sequence[str], records: Sequence[Record]) -> None:
     absent = [name for name in ignored if not any(record.columns(name) for record in records)]
     if absent:
-        refuse_unknown("column to ignore", absent, {key for record in records for key in record.fields})
+        refuse_unknown(
+            "column to ignore", absent, {key for record in records for key in record.fields}
+        )
 
 
 def is_row(given: Any) -> bool:
     """A row is known by its prompt, since many data sets have a column named `source`."""
     if not isinstance(given, Mapping):
         return False
-    prompts = [each for key, each in given.items() if column_name(str(key)) in PROMPT_COLUMNS + EXAMPLE_COLUMNS]
+    prompts = [
+        each
+        for key, each in given.items()
+        if column_name(str(key)) in PROMPT_COLUMNS + EXAMPLE_COLUMNS
+    ]
     # As in {source = "a.csv", prompt = "problem"}, where `columns.prompt` was meant.
-    misplaced = re.search("[./]", str(given.get("source", ""))) and all(str(each).isidentifier() for each in prompts)
+    misplaced = re.search("[./]", str(given.get("source", ""))) and all(
+        str(each).isidentifier() for each in prompts
+    )
     return bool(prompts) and not misplaced
 
 

@@ -12,7 +12,10 @@ TASK_COLUMN = "task_path"
 
 def task_folders(folder: Path) -> list[Path]:
     """In order of name. A task is a folder with a `task.toml`."""
-    return [file.parent for file in sorted(folder.glob("task.toml")) or sorted(folder.glob("*/task.toml"))]
+    return [
+        file.parent
+        for file in sorted(folder.glob("task.toml")) or sorted(folder.glob("*/task.toml"))
+    ]
 
 
 def task_records(tasks: list[Path]) -> Iterator[Record]:
@@ -27,8 +30,13 @@ def task_records(tasks: list[Path]) -> Iterator[Record]:
                     file = task / "instruction.md"
             instruction = file.read_text(encoding="utf-8").strip()
         except (OSError, ValueError) as error:
-            raise UserError(f"{file} cannot be read: {getattr(error, 'strerror', None) or error}") from None
+            raise UserError(
+                f"{file} cannot be read: {getattr(error, 'strerror', None) or error}"
+            ) from None
         if not instruction:
             raise UserError(f"{file} is empty. Write the task's instruction in it")
         # As a message, since an instruction may look like a list of messages.
-        yield Record({"prompt": [{"role": "user", "content": instruction}], TASK_COLUMN: str(task)}, str(task))
+        yield Record(
+            {"prompt": [{"role": "user", "content": instruction}], TASK_COLUMN: str(task)},
+            str(task),
+        )

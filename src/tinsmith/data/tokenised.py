@@ -17,7 +17,11 @@ def read_tokenised(record: Record, source: DataSource) -> Tokenised:
     remedy = "loss_mask has 1 for each token to train on, and 0 for the rest"
     if not record.find(*_MASKS, *_WEIGHTS):
         record.require("loss_mask", "labels", remedy=remedy)
-    if not (isinstance(ids, list | tuple) and ids and all(type(each) is int and each >= 0 for each in ids)):
+    if not (
+        isinstance(ids, list | tuple)
+        and ids
+        and all(type(each) is int and each >= 0 for each in ids)
+    ):
         raise record.error(f"input_ids should be a list of token ids, not {ids!r:.80}")
 
     masks = [_mask(record, key, len(ids)) for key in map(record.find, (*_MASKS, *_WEIGHTS)) if key]
@@ -31,7 +35,10 @@ def read_tokenised(record: Record, source: DataSource) -> Tokenised:
     start = attended.index(1) if 1 in attended else 0
     end = start + sum(attended)
     if not all(attended[start:end]):
-        raise record.error("attention_mask has a 0 between two 1s. Padding is read only before and after the tokens")
+        raise record.error(
+            "attention_mask has a 0 between two 1s. "
+            "Padding is read only before and after the tokens"
+        )
     _refuse_packing(record, source, start, end)
     # The model must not attend to padding at the start. That at the end comes after every target, and is never run.
     return Tokenised(list(ids[start:]), trained[start:], record.origin)
@@ -49,8 +56,14 @@ def _mask(record: Record, key: str, length: int) -> list[int]:
 def _mask_of_labels(record: Record, key: str, ids: Any) -> list[int]:
     labels = record.nested(key)
     aligned = isinstance(labels, list | tuple) and len(labels) == len(ids)
-    if not (aligned and all(label in (token, _IGNORED) for label, token in zip(labels, ids, strict=True))):
-        raise record.error(f"labels should repeat input_ids, unshifted, with {_IGNORED} for each token to leave out")
+    if not (
+        aligned
+        and all(label in (token, _IGNORED) for label, token in zip(labels, ids, strict=True))
+    ):
+        raise record.error(
+            "labels should repeat input_ids, unshifted, "
+            f"with {_IGNORED} for each token to leave out"
+        )
     return [int(label != _IGNORED) for label in labels]
 
 
@@ -66,9 +79,14 @@ def _refuse_packing(record: Record, source: DataSource, start: int, end: int) ->
         elif name == "seq_lengths":
             is_one_sequence = len(given) <= 1
         else:
-            is_one_sequence = list(given[start:end]) in (list(range(end - start)), list(range(start, end)))
+            is_one_sequence = list(given[start:end]) in (
+                list(range(end - start)),
+                list(range(start, end)),
+            )
         if not is_one_sequence:
             raise record.error(
-                f"{key} says that the row is several sequences, but it would be trained as one. Give each a row of "
-                f"its own, which the trainer packs itself. To train it as one, give {source.how_to_ignore(key)}"
+                f"{key} says that the row is several sequences, but it would be trained as one. "
+                "Give each a row of "
+                "its own, which the trainer packs itself. To train it as one, "
+                f"give {source.how_to_ignore(key)}"
             )

@@ -9,7 +9,11 @@ from tinsmith.core.errors import UserError
 from tinsmith.data.record import Record, parse_nested
 
 _SCHEMA_KEYS = ("input_schema", "inputSchema")  # Anthropic's and MCP's names for `parameters`
-_ARGUMENT_KEYS = ("args", "input", "parameters")  # LangChain's, Anthropic's and Llama's names for `arguments`
+_ARGUMENT_KEYS = (
+    "args",
+    "input",
+    "parameters",
+)  # LangChain's, Anthropic's and Llama's names for `arguments`
 _CALL_TYPES = ("function", "function_call", "tool_call", "tool_use")
 _OBJECTS_AS_TEXT = re.compile(r"""\s*\[\s*["']?\{""")
 
@@ -20,7 +24,9 @@ def holds_schemas(value: Any) -> bool:
         return True
     decoded = _decoded(value)
     if isinstance(decoded, Mapping):  # a lone schema
-        return "function" in decoded or ("name" in decoded and bool(decoded.keys() & {"parameters", *_SCHEMA_KEYS}))
+        return "function" in decoded or (
+            "name" in decoded and bool(decoded.keys() & {"parameters", *_SCHEMA_KEYS})
+        )
     is_list = isinstance(decoded, list) and (bool(decoded) or decoded is value)
     return is_list and all(isinstance(_decoded(tool), Mapping) for tool in decoded)
 
@@ -34,7 +40,13 @@ def functions_column(record: Record) -> str | None:
     if not isinstance(listed, list):  # reading it says what is wrong
         return key
     functions = [function for function in map(_decoded, listed) if isinstance(function, Mapping)]
-    return key if any(function.keys() & {"parameters", "description", "function"} for function in functions) else None
+    return (
+        key
+        if any(
+            function.keys() & {"parameters", "description", "function"} for function in functions
+        )
+        else None
+    )
 
 
 def read_tools(record: Record, keys: Sequence[str]) -> list[dict[str, Any]]:
@@ -57,7 +69,10 @@ def _read_column(record: Record, key: str) -> list[dict[str, Any]]:
 def read_calls(given: Any) -> list[dict[str, Any]]:
     """Reads one call or a list of them, which may be JSON text."""
     decoded = _decoded(given)
-    return [_call(_decoded(call)) for call in (decoded if isinstance(decoded, list | tuple) else [decoded])]
+    return [
+        _call(_decoded(call))
+        for call in (decoded if isinstance(decoded, list | tuple) else [decoded])
+    ]
 
 
 def _decoded(value: Any) -> Any:
@@ -73,13 +88,18 @@ def _decoded(value: Any) -> Any:
 def _tool(given: Mapping[str, Any]) -> dict[str, Any]:
     tool = dict(given)
     if tool.get("function") is None and tool.get("name") is not None:
-        outer = {key: tool.pop(key) for key in ("type", "cache_control") if tool.get(key) is not None}
+        outer = {
+            key: tool.pop(key) for key in ("type", "cache_control") if tool.get(key) is not None
+        }
         tool = {"type": "function", **outer, "function": tool}
     function = _decoded(tool.get("function"))
     if not isinstance(function, Mapping):
         return tool
     if function.get("parameters") is None:
-        function = {("parameters" if key in _SCHEMA_KEYS else key): each for key, each in _filled(function).items()}
+        function = {
+            ("parameters" if key in _SCHEMA_KEYS else key): each
+            for key, each in _filled(function).items()
+        }
     if isinstance(function.get("parameters"), str):
         function = {**function, "parameters": _decoded(function["parameters"])}
     return {**tool, "function": function}
@@ -106,17 +126,27 @@ def _filled(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _call(given: Any) -> dict[str, Any]:
     if not (isinstance(given, Mapping) and (given.get("function") or given.get("name"))):
-        raise UserError(f'a tool call should be like {{"name": "...", "arguments": {{...}}}}, not {given!r:.80}')
+        raise UserError(
+            f'a tool call should be like {{"name": "...", "arguments": {{...}}}}, not {given!r:.80}'
+        )
     call = dict(given) if given.get("function") else _nested_call(given)
     if type(call.get("id")) is int:
         call["id"] = str(call["id"])
     function = _decoded(call["function"])
     if not isinstance(function, Mapping):
-        raise UserError(f"a tool call's function should be an object with a name, not {function!r:.80}")
+        raise UserError(
+            f"a tool call's function should be an object with a name, not {function!r:.80}"
+        )
     if function.get("arguments") is None and any(key in function for key in _ARGUMENT_KEYS):
-        function = {("arguments" if key in _ARGUMENT_KEYS else key): each for key, each in _filled(function).items()}
+        function = {
+            ("arguments" if key in _ARGUMENT_KEYS else key): each
+            for key, each in _filled(function).items()
+        }
     if function.get("arguments") is not None:
-        function = {**function, "arguments": _arguments(function["arguments"], function.get("name"))}
+        function = {
+            **function,
+            "arguments": _arguments(function["arguments"], function.get("name")),
+        }
     return {**call, "function": function}
 
 
@@ -125,7 +155,11 @@ def _nested_call(flat: Mapping[str, Any]) -> dict[str, Any]:
     kind = function.pop("type", "function")
     identifier = function.pop("id", None)
     identifier = function.pop("call_id", identifier)
-    call = {"id": identifier, "type": "function" if kind in _CALL_TYPES else kind, "function": function}
+    call = {
+        "id": identifier,
+        "type": "function" if kind in _CALL_TYPES else kind,
+        "function": function,
+    }
     return _filled(call)
 
 
@@ -135,7 +169,9 @@ def _arguments(given: Any, tool: Any) -> Any:
         return given
     decoded = _decoded(given)
     if not isinstance(decoded, Mapping):
-        raise UserError(f"the arguments of its call of {tool!r:.80} should be a JSON object, not {given!r:.80}")
+        raise UserError(
+            f"the arguments of its call of {tool!r:.80} should be a JSON object, not {given!r:.80}"
+        )
     return decoded
 
 

@@ -25,8 +25,12 @@ _CHOICE_LIST = re.compile(
     r"(answer_?|question_|mc_|multiple_?)?(choices|options)|endings|alternatives|candidates"
     r"|(mc\d|multiple_choice)_targets"
 )
-_ONE_CHOICE = re.compile(r"(choice|option|ending|distractor)s?_?([a-j]|\d)|(op|answer_?)[a-e]|[a-j]")
-_FILE = re.compile(r"(file|figure|diagram|chart|frame|media|attachment|path|url)s?(_?(name|path|url)s?)?")
+_ONE_CHOICE = re.compile(
+    r"(choice|option|ending|distractor)s?_?([a-j]|\d)|(op|answer_?)[a-e]|[a-j]"
+)
+_FILE = re.compile(
+    r"(file|figure|diagram|chart|frame|media|attachment|path|url)s?(_?(name|path|url)s?)?"
+)
 _TEMPLATE_COLUMNS = ("chat_template", "chat_template_kwargs", "enable_thinking")
 
 
@@ -46,10 +50,15 @@ def has_value(value: Any) -> bool:
 
 
 def refuse_media_columns(record: Record, source: DataSource) -> None:
-    media = [key for key, value in record.fields.items() if key not in record.used and _is_media(key, value)]
+    media = [
+        key
+        for key, value in record.fields.items()
+        if key not in record.used and _is_media(key, value)
+    ]
     if media:
         raise record.error(
-            f"there are images, audio or video in {' and '.join(map(repr, media))}, and {TEXT_ONLY}. "
+            f"there are images, audio or video in {' and '.join(map(repr, media))}, "
+            f"and {TEXT_ONLY}. "
             f"If the model does not need to see them, give {source.how_to_ignore(*media)}"
         )
 
@@ -60,13 +69,18 @@ def refuse_unusable_columns(record: Record, source: DataSource) -> None:
     settings = [key for key in _unused_columns(record) if _kind(key) == "template"]
     if settings:
         raise record.error(
-            f"the column {settings[0]!r} would change the chat template for one row, which is not offered. Set "
-            f"chat_template or rollout.chat_template_kwargs for the run, and give {source.how_to_ignore(*settings)}"
+            f"the column {settings[0]!r} would change the chat template for one row, "
+            "which is not offered. Set "
+            "chat_template or rollout.chat_template_kwargs for the run, "
+            f"and give {source.how_to_ignore(*settings)}"
         )
 
 
 def refuse_unseen_columns(
-    record: Record, messages: Sequence[Mapping[str, Any]], source: DataSource, prompt_columns: Sequence[str]
+    record: Record,
+    messages: Sequence[Mapping[str, Any]],
+    source: DataSource,
+    prompt_columns: Sequence[str],
 ) -> None:
     """`prompt_columns` are those whose text made the user's message. There are none if the record has messages."""
     refuse_unusable_columns(record, source)
@@ -75,18 +89,36 @@ def refuse_unseen_columns(
     causes = []
     for key in _unused_columns(record):
         kind = _kind(key)
-        if kind in ("question", "choice") and has_value(record.fields[key]) and not _is_harmless(record, key, messages):
+        if (
+            kind in ("question", "choice")
+            and has_value(record.fields[key])
+            and not _is_harmless(record, key, messages)
+        ):
             (choices if kind == "choice" else questions).append(key)
     if questions:
         joined = [key for key in record.fields if key in (*questions, *prompt_columns)]
-        can_join = prompt_columns and all(isinstance(record.fields[key], str | int | float) for key in joined)
-        use = f"give {source.setting('columns.prompt', joined)}" if can_join else "put the text in the prompt"
+        can_join = prompt_columns and all(
+            isinstance(record.fields[key], str | int | float) for key in joined
+        )
+        use = (
+            f"give {source.setting('columns.prompt', joined)}"
+            if can_join
+            else "put the text in the prompt"
+        )
         causes.append(_unseen(questions, "part of the question", use, source))
     if choices:
-        all_choices = [key for key in record.fields if _kind(key) == "choice" and key not in record.used]
-        named = source.setting("columns.choices", all_choices if len(all_choices) > 1 else all_choices[0])
+        all_choices = [
+            key for key in record.fields if _kind(key) == "choice" and key not in record.used
+        ]
+        named = source.setting(
+            "columns.choices", all_choices if len(all_choices) > 1 else all_choices[0]
+        )
         lacks_right_one = all(column_name(key).startswith("distractor") for key in all_choices)
-        use = f"give {named}" if prompt_columns and not lacks_right_one else "put the choices in the prompt"
+        use = (
+            f"give {named}"
+            if prompt_columns and not lacks_right_one
+            else "put the choices in the prompt"
+        )
         causes.append(_unseen(all_choices, "the question's choices", use, source))
     if len(causes) > 1:
         raise SeveralErrors([f"{record.origin}: {cause}" for cause in causes])
@@ -129,21 +161,37 @@ def _is_harmless(record: Record, key: str, messages: Sequence[Mapping[str, Any]]
     name = column_name(key)
     value = record.fields[key]
     if len(name) == 1 and not all(record.columns(each) for each in "abc"):
-        return _is_number(value) or not all(record.columns(each) for each in "ab") or is_shown(value, messages)
-    if name == "options" and isinstance(parse_if_nested(value), Mapping):  # the environment's settings
+        return (
+            _is_number(value)
+            or not all(record.columns(each) for each in "ab")
+            or is_shown(value, messages)
+        )
+    if name == "options" and isinstance(
+        parse_if_nested(value), Mapping
+    ):  # the environment's settings
         return True
-    if _is_number(value) and _kind(key) == "question" and not name.startswith("input"):  # as "problem 12" is
+    if (
+        _is_number(value) and _kind(key) == "question" and not name.startswith("input")
+    ):  # as "problem 12" is
         return True
-    if name == "text" and isinstance(value, str):  # many data sets have the whole conversation again, as one text
+    if name == "text" and isinstance(
+        value, str
+    ):  # many data sets have the whole conversation again, as one text
         asked = [text_of(message) for message in messages if message["role"] == "user"]
-        if all(_squeezed(part) in _squeezed(value) for text in asked[-1:] for part in text.split("\n\n")[:1]):
+        if all(
+            _squeezed(part) in _squeezed(value)
+            for text in asked[-1:]
+            for part in text.split("\n\n")[:1]
+        ):
             return True
     return is_shown(value, messages)
 
 
 def _unseen(keys: Sequence[str], what: str, use: str, source: DataSource) -> str:
     listed = ", ".join(map(repr, keys))
-    columns, look, them = ("columns", "look", "them") if len(keys) > 1 else ("column", "looks", "it")
+    columns, look, them = (
+        ("columns", "look", "them") if len(keys) > 1 else ("column", "looks", "it")
+    )
     return (
         f"the model would not see the {columns} {listed}, which {look} like {what}. "
         f"To show {them}, {use}. To leave {them} out, give {source.how_to_ignore(*keys)}"

@@ -38,7 +38,9 @@ class Curve:
         self.stepped_at = math.nan
         self.pending = _Pending()
         self._stride = 1
-        self._sums = np.zeros((16, 2, len(METRICS)))  # for each point, of its finite values and of their number
+        self._sums = np.zeros(
+            (16, 2, len(METRICS))
+        )  # for each point, of its finite values and of their number
 
     def add(self, values: Sequence[float]) -> None:
         if self.steps == len(self._sums) * self._stride:
@@ -61,14 +63,24 @@ class Activity:
     """`asked` counts the tokens of "passes" and "prompts" in requests, and `computed` those that the model ran."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.curves: defaultdict[str, OrderedDict[str, Curve]] = defaultdict(OrderedDict)  # by user and model
+        self.curves: defaultdict[str, OrderedDict[str, Curve]] = defaultdict(
+            OrderedDict
+        )  # by user and model
         self.asked: Counter[str] = Counter()
         self.computed: Counter[str] = Counter()
         self._clock = clock
-        self._periods: defaultdict[str, Counter[int]] = defaultdict(Counter)  # the tokens of each use in each
+        self._periods: defaultdict[str, Counter[int]] = defaultdict(
+            Counter
+        )  # the tokens of each use in each
 
     def passed(
-        self, user: str, model_id: str, data: Sequence[Datum], loss: LossSpec, result: PassResult, backward: bool
+        self,
+        user: str,
+        model_id: str,
+        data: Sequence[Datum],
+        loss: LossSpec,
+        result: PassResult,
+        backward: bool,
     ) -> None:
         tokens = sum(len(datum.tokens) for datum in data)
         self.asked["passes"] += tokens
@@ -76,14 +88,18 @@ class Activity:
         if backward:
             self._count("trained", tokens)
             pending = self._curve(user, model_id).pending
-            pending.weight += _weight(data) if loss.name == "cross_entropy" and not loss.formula else math.nan
+            pending.weight += (
+                _weight(data) if loss.name == "cross_entropy" and not loss.formula else math.nan
+            )
             pending.loss += result.metrics["loss:sum"]
             pending.tokens += tokens
 
     def stepped(self, user: str, model_id: str, params: AdamParams, result: StepResult) -> None:
         now, curve = self._clock(), self._curve(user, model_id)
         done, seconds = curve.pending, now - curve.stepped_at
-        loss = (done.loss / done.weight if done.weight > 0 else done.loss) if done.tokens else math.nan
+        loss = (
+            (done.loss / done.weight if done.weight > 0 else done.loss) if done.tokens else math.nan
+        )
         rate = done.tokens / seconds if seconds > 0 else math.nan
         curve.add([loss, result.grad_norm, rate, done.tokens, params.learning_rate, seconds])
         curve.pending, curve.stepped_at = _Pending(), now

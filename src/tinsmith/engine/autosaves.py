@@ -28,7 +28,9 @@ _TTL_SECONDS = _TTL_DAYS * 24 * 3600
 class Autosaves:
     """One state always gets the same path, so a repeat after a crash makes no second checkpoint."""
 
-    def __init__(self, engines: Engines, checkpoints: Checkpoints, store: Store, suspects: Suspects) -> None:
+    def __init__(
+        self, engines: Engines, checkpoints: Checkpoints, store: Store, suspects: Suspects
+    ) -> None:
         self._engines = engines
         self._checkpoints = checkpoints
         self._store = store
@@ -49,9 +51,19 @@ class Autosaves:
                     release()
         except Exception as error:
             expected = isinstance(error, UserError)
-            logger.error("Model %s has unsaved steps, and saving failed: %s", model_id, error, exc_info=not expected)
+            logger.error(
+                "Model %s has unsaved steps, and saving failed: %s",
+                model_id,
+                error,
+                exc_info=not expected,
+            )
             return False
-        logger.warning("Model %s had unsaved steps. Its state is kept for %d days as %s", model_id, _TTL_DAYS, path)
+        logger.warning(
+            "Model %s had unsaved steps. Its state is kept for %d days as %s",
+            model_id,
+            _TTL_DAYS,
+            path,
+        )
         return True
 
     async def save_last_snapshot(self, model_id: str, log: ModelLog) -> CheckpointPath | None:
@@ -68,7 +80,9 @@ class Autosaves:
             except (OSError, UserError) as error:
                 logger.error("A snapshot of model %s could not be saved: %s", model_id, error)
                 continue
-            logger.warning("The last snapshot of model %s is kept for %d days as %s", model_id, _TTL_DAYS, path)
+            logger.warning(
+                "The last snapshot of model %s is kept for %d days as %s", model_id, _TTL_DAYS, path
+            )
             return path
         return None
 
@@ -97,4 +111,6 @@ def _trained_states(log: ModelLog) -> list[Path]:
             steps[folder] = files.read_manifest(folder).optimizer_steps or 0
         except UserError:
             continue
-    return sorted((folder for folder in steps if steps[folder]), key=steps.__getitem__, reverse=True)
+    return sorted(
+        (folder for folder in steps if steps[folder]), key=steps.__getitem__, reverse=True
+    )

@@ -30,7 +30,11 @@ class Checkpoints:
         self._last_saves = weakref.WeakValueDictionary[str, asyncio.Task[CheckpointPath]]()
 
     def save(
-        self, engine: Engine, path: CheckpointPath, options: SaveOptions, chat: ChatFormat | None = None
+        self,
+        engine: Engine,
+        path: CheckpointPath,
+        options: SaveOptions,
+        chat: ChatFormat | None = None,
     ) -> Awaitable[CheckpointPath]:
         """Done only when the checkpoint is on disk. A model trains on meanwhile, as far as its next save.
 
@@ -41,7 +45,10 @@ class Checkpoints:
             async with self._turn(path):
                 state = await exported
                 await self._store.save(
-                    path, engine.info.name, state if chat is None else state.with_chat(chat), options
+                    path,
+                    engine.info.name,
+                    state if chat is None else state.with_chat(chat),
+                    options,
                 )
             return path
 
@@ -50,7 +57,9 @@ class Checkpoints:
                 try:
                     folder = await written
                 except OSError as error:
-                    raise UserError(f"the server could not write {path}: {error.strerror or error}") from error
+                    raise UserError(
+                        f"the server could not write {path}: {error.strerror or error}"
+                    ) from error
                 try:
                     await self._store.save_folder(path, folder, options)
                 finally:
@@ -59,7 +68,9 @@ class Checkpoints:
 
         if path.kind != "external_weights":
             # Each holds a copy of the state until it is written, so they must not pile up behind a slow disk.
-            exported = engine.export(path.run, optimizer=path.kind == "weights", after=self._last_saves.get(path.run))
+            exported = engine.export(
+                path.run, optimizer=path.kind == "weights", after=self._last_saves.get(path.run)
+            )
             saving = self._last_saves[path.run] = spawn(write(exported))
             return saving
         if options.recipients is not None:
@@ -67,7 +78,13 @@ class Checkpoints:
         return spawn(link(engine.write_weights(path.run)))
 
     async def load_new(
-        self, model_id: str, base_model: str | None, path: CheckpointPath, *, optimizer: bool, critic: bool
+        self,
+        model_id: str,
+        base_model: str | None,
+        path: CheckpointPath,
+        *,
+        optimizer: bool,
+        critic: bool,
     ) -> Engine:
         """Creates a model. Weights alone stay on disk until they are used, because the SDK downloads this way."""
         async with self._store.hold(path) as checkpoint:
@@ -77,7 +94,9 @@ class Checkpoints:
             async with self._store.open(checkpoint, optimizer=optimizer) as opened:
                 outline = await opened.outline()
                 engine.check_weights(outline)
-                spec = dataclasses.replace(outline.spec, value_head=outline.spec.value_head or critic)
+                spec = dataclasses.replace(
+                    outline.spec, value_head=outline.spec.value_head or critic
+                )
                 if optimizer or spec != outline.spec:
                     _check_optimizer(checkpoint, spec, optimizer=optimizer)
                     async with opened.lazy_state() as state:
@@ -86,7 +105,9 @@ class Checkpoints:
                     await engine.adopt_model(model_id, spec, opened.link_weights)
         return engine
 
-    def load_into(self, engine: Engine, model_id: str, path: CheckpointPath, *, optimizer: bool) -> Awaitable[None]:
+    def load_into(
+        self, engine: Engine, model_id: str, path: CheckpointPath, *, optimizer: bool
+    ) -> Awaitable[None]:
         """Replaces a live model's weights and optimizer, and drops its pending gradient."""
         spec = engine.spec(model_id)
 
@@ -98,7 +119,8 @@ class Checkpoints:
                 for name in ("rank", *(GROUPS if spec.is_lora else ())):
                     if (saved := getattr(checkpoint.spec, name)) != getattr(spec, name):
                         raise UserError(
-                            f"checkpoint {path} has {name}={saved}, but this model has {name}={getattr(spec, name)}. "
+                            f"checkpoint {path} has {name}={saved}, "
+                            f"but this model has {name}={getattr(spec, name)}. "
                             "Use create_training_client_from_state."
                         )
                 _check_optimizer(checkpoint, spec, optimizer=optimizer)
@@ -115,9 +137,14 @@ class Checkpoints:
         async with self._turn(path):
             with contextlib.suppress(NotFoundError):
                 return (await self._store.find(path)).path
-            async with self._store.hold(source) as found, self._store.open(found, optimizer=True) as opened:
+            async with (
+                self._store.hold(source) as found,
+                self._store.open(found, optimizer=True) as opened,
+            ):
                 options = SaveOptions(ttl_seconds=ttl, metadata=found.metadata)
-                await self.add_alone(path, opened.folder, found.base_model, found.spec, project, options, owner)
+                await self.add_alone(
+                    path, opened.folder, found.base_model, found.spec, project, options, owner
+                )
         return path
 
     async def add_alone(
@@ -134,7 +161,9 @@ class Checkpoints:
         records, session_id = self._store.records, session_of(path.run)
 
         async def add_run() -> None:
-            await records.open_session(session_id, {"project_id": project} if project else {}, owner)
+            await records.open_session(
+                session_id, {"project_id": project} if project else {}, owner
+            )
             await records.add_run(path.run, session_id, base_model, spec, {})
             await records.finish_session(session_id, "success", None)
 
@@ -143,9 +172,14 @@ class Checkpoints:
 
 def _check_optimizer(checkpoint: Checkpoint, spec: ModelSpec, *, optimizer: bool) -> None:
     if optimizer and spec.value_head and not checkpoint.spec.value_head:
-        raise UserError(f"{checkpoint.path} has no value head, so a critic can take its weights but not its optimizer")
+        raise UserError(
+            f"{checkpoint.path} has no value head, "
+            "so a critic can take its weights but not its optimizer"
+        )
 
 
 def _for_model(state: ModelState, spec: ModelSpec) -> ModelState:
     """A critic starts its own value head if the state has none."""
-    return ModelState(Weights(spec, state.weights.tensors, chat=state.weights.chat), state.optimizer)
+    return ModelState(
+        Weights(spec, state.weights.tensors, chat=state.weights.chat), state.optimizer
+    )

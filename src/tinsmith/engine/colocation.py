@@ -12,7 +12,10 @@ logger = logging.getLogger(__name__)
 Side: TypeAlias = Literal["trainer", "sampler"]
 
 _OTHER: dict[Side, Side] = {"trainer": "sampler", "sampler": "trainer"}
-_LEAST_COST, _MOST_COST = 0.05, 5.0  # seconds; a handover that waited for a restart says nothing about the next
+_LEAST_COST, _MOST_COST = (
+    0.05,
+    5.0,
+)  # seconds; a handover that waited for a restart says nothing about the next
 _TURN_IN_COSTS = 10
 
 
@@ -72,7 +75,11 @@ class Colocation:
                 await self._until_one_leaves(ends)
                 continue
             self._closed_at = _now() if self._closed_at is None else self._closed_at
-            await (self._until_one_leaves(None) if self._working else self._hand_over(_now() - self._closed_at))
+            await (
+                self._until_one_leaves(None)
+                if self._working
+                else self._hand_over(_now() - self._closed_at)
+            )
         self._admit()  # those who waited for the other side may have given up
         self._referee = None
 
@@ -86,7 +93,9 @@ class Colocation:
         side, began = _OTHER[self._owner], _now()
         try:
             await self._hand_to(side)
-        except Exception:  # nobody may be left waiting, and work that then lacks memory reports that itself
+        except (
+            Exception
+        ):  # nobody may be left waiting, and work that then lacks memory reports that itself
             logger.exception("The device's memory could not be freed for the %s.", side)
         self._owner, self._costs[side], self._used_at = side, _now() - began, _now()
         self._due = _now() + max(_TURN_IN_COSTS * self._cost, overrun)

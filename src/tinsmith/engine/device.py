@@ -35,7 +35,9 @@ class Device:
         self._tickets = itertools.count()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         # From here on, only the thread touches these.
-        self._jobs: dict[str, deque[tuple[Generator[None, None, Any], Future[Any]]]] = {}  # by user, the next first
+        self._jobs: dict[
+            str, deque[tuple[Generator[None, None, Any], Future[Any]]]
+        ] = {}  # by user, the next first
         self._samples: dict[int, Future[SampleResult]] = {}
         self._owed_to_sampler = 0.0
         self._counted_until = time.monotonic()
@@ -56,26 +58,39 @@ class Device:
 
         return self.run(job(), user)
 
-    def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None) -> asyncio.Future[SampleResult]:
+    def sample(
+        self, policy: Policy, request: SampleRequest, watch: Watcher | None
+    ) -> asyncio.Future[SampleResult]:
         """Cancelling the future stops the work. `watch` is called on the event loop, always before the result."""
         future: Future[SampleResult] = Future()
         ticket = next(self._tickets)
         loop = asyncio.get_running_loop()
         relay = (lambda drawn: loop.call_soon_threadsafe(watch, drawn)) if watch else None
-        self._inbox.put(lambda: self._add(ticket, future, lambda: self._sampler.add(ticket, policy, request, relay)))
-        future.add_done_callback(lambda _: self._inbox.put(lambda: self._cancel(ticket)))  # a no-op once it has ended
+        self._inbox.put(
+            lambda: self._add(
+                ticket, future, lambda: self._sampler.add(ticket, policy, request, relay)
+            )
+        )
+        future.add_done_callback(
+            lambda _: self._inbox.put(lambda: self._cancel(ticket))
+        )  # a no-op once it has ended
         return asyncio.wrap_future(future)
 
     def close(self) -> None:
         """Stops at the next yield or pause, and cancels the rest."""
         self._inbox.put(lambda: setattr(self, "_running", False))
         self._thread.join()
-        for future in [*self._samples.values(), *(future for jobs in self._jobs.values() for _, future in jobs)]:
+        for future in [
+            *self._samples.values(),
+            *(future for jobs in self._jobs.values() for _, future in jobs),
+        ]:
             future.cancel()
 
     def pause(self) -> None:
         """Lets the sampler have its share. A job calls this wherever it cannot yield."""
-        if self._samples:  # or the time that a GPU takes for the job's queued work would be charged to the sampler
+        if (
+            self._samples
+        ):  # or the time that a GPU takes for the job's queued work would be charged to the sampler
             self._sampler.wait_for_device()
         self._share_with_sampler()
         if not self._running:
@@ -158,7 +173,9 @@ class Share:
 
     device: Device
     user: str
-    memory: Callable[[], contextlib.AbstractAsyncContextManager[None]]  # held by work that takes more of it
+    memory: Callable[
+        [], contextlib.AbstractAsyncContextManager[None]
+    ]  # held by work that takes more of it
 
     def call(self, function: Callable[[], T]) -> asyncio.Future[T]:
         return self.device.call(function, self.user)

@@ -22,13 +22,19 @@ from tinsmith.formats.peft_layout import A, B
 
 logger = logging.getLogger(__name__)
 
-_TWIN_COSINE = 0.95  # in SmolLM2, unused tokens are above 0.999 with each other, and common ones below 0.85
+_TWIN_COSINE = (
+    0.95  # in SmolLM2, unused tokens are above 0.999 with each other, and common ones below 0.85
+)
 _ROWS_AT_ONCE = 4096
 _ROW_NORM_OF_A = 1 / math.sqrt(3)  # of a row that is uniform within 1/sqrt(inputs)
 
 
 def initial_adapter(
-    base_model: str, metadata: ModelMetadata, spec: ModelSpec, chat: ChatFormat, tokenizer_eos: int | None
+    base_model: str,
+    metadata: ModelMetadata,
+    spec: ModelSpec,
+    chat: ChatFormat,
+    tokenizer_eos: int | None,
 ) -> Weights | None:
     """Returns a new adapter that includes the head, or None unless `chat.end_of_turn` is an untrained token."""
     token = chat.end_of_turn
@@ -39,10 +45,16 @@ def initial_adapter(
     difference = None if eos is None else _difference_if_untrained(base_model, head, token, eos)
     if difference is None:
         return None
-    logger.info("The base model has not learned the end of turn, token %d, so its output head is adapted too.", token)
+    logger.info(
+        "The base model has not learned the end of turn, token %d, "
+        "so its output head is adapted too.",
+        token,
+    )
     spec = dataclasses.replace(spec, train_unembed=True)
     layout = Layout(spec, metadata)
-    tensors = layout.arrays(layout.initial(lambda name: np.empty(0)))  # an adapter copies no base parameter
+    tensors = layout.arrays(
+        layout.initial(lambda name: np.empty(0))
+    )  # an adapter copies no base parameter
     distance = float(np.linalg.norm(difference))
     gain = distance / _ROW_NORM_OF_A / (LORA_ALPHA / spec.rank)
     tensors[head.name + A][0] = difference * (_ROW_NORM_OF_A / distance)
@@ -53,20 +65,26 @@ def initial_adapter(
 
 
 def _first_other(token: int, candidates: Iterable[int | None], vocab_size: int) -> int | None:
-    return next((each for each in candidates if each is not None and each != token and each < vocab_size), None)
+    return next(
+        (each for each in candidates if each is not None and each != token and each < vocab_size),
+        None,
+    )
 
 
 def _difference_if_untrained(base_model: str, head: Target, token: int, eos: int) -> Array | None:
     """Returns the row of EOS less the token's, if only EOS has been trained."""
     try:
         with open_head(base_model, head) as rows:
-            if not _is_untrained(rows, head.outputs, token) or _is_untrained(rows, head.outputs, eos):
+            if not _is_untrained(rows, head.outputs, token) or _is_untrained(
+                rows, head.outputs, eos
+            ):
                 return None
             difference: Array = rows(eos, eos + 1)[0] - rows(token, token + 1)[0]
             return difference
     except OSError:
         logger.warning(
-            "The weights of %s are not on this machine, so it is not known whether it has learned the end of turn. "
+            "The weights of %s are not on this machine, "
+            "so it is not known whether it has learned the end of turn. "
             "If it is not an instruct model, download it here too.",
             base_model,
         )
@@ -82,7 +100,9 @@ def _is_untrained(rows: Callable[[int, int], Array], vocab_size: int, token: int
     aligned = 0  # the token itself is one of them
     for start in range(0, vocab_size, _ROWS_AT_ONCE):
         chunk = rows(start, start + _ROWS_AT_ONCE)
-        aligned += int(np.count_nonzero(chunk @ own > _TWIN_COSINE * own_norm * np.linalg.norm(chunk, axis=1)))
+        aligned += int(
+            np.count_nonzero(chunk @ own > _TWIN_COSINE * own_norm * np.linalg.norm(chunk, axis=1))
+        )
         if aligned > 1:
             return True
     return False

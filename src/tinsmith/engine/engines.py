@@ -15,7 +15,9 @@ class Engines(tuple[Engine, ...]):
             if engine.info.name in (base_model, canonical_name(base_model)):
                 return engine
         served = " and ".join(repr(engine.info.name) for engine in self)
-        raise UserError(f"base_model {base_model[:200]!r} is not served here; this server has {served}")
+        raise UserError(
+            f"base_model {base_model[:200]!r} is not served here; this server has {served}"
+        )
 
     def holding(self, model_id: str) -> Engine:
         """If none does, the first, which will say so."""
@@ -26,12 +28,25 @@ class Engines(tuple[Engine, ...]):
         with contextlib.suppress(UserError):
             return self.named(trained_on)
         for engine in self:
-            if fingerprint and engine.fingerprint and is_same_model(fingerprint, engine.fingerprint):
+            if (
+                fingerprint
+                and engine.fingerprint
+                and is_same_model(fingerprint, engine.fingerprint)
+            ):
                 return engine
         return self.named(trained_on)
 
-    def for_checkpoint(self, checkpoint: Checkpoint, base_model: str | None, fingerprint: str | None = None) -> Engine:
+    def for_checkpoint(
+        self, checkpoint: Checkpoint, base_model: str | None, fingerprint: str | None = None
+    ) -> Engine:
         engine = self.of_weights(checkpoint.base_model, fingerprint)
-        if base_model is not None and base_model != checkpoint.base_model and self.named(base_model) is not engine:
-            raise UserError(f"checkpoint {checkpoint.path} belongs to {engine.info.name!r}, not to {base_model!r}")
+        if (
+            base_model is not None
+            and base_model != checkpoint.base_model
+            and self.named(base_model) is not engine
+        ):
+            raise UserError(
+                f"checkpoint {checkpoint.path} belongs to {engine.info.name!r}, "
+                f"not to {base_model!r}"
+            )
         return engine

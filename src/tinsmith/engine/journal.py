@@ -24,7 +24,9 @@ class Recovered:
 
     unanswered: list[tuple[Ticket, Awaitable[Reply]]] = field(default_factory=list)
     answered: list[tuple[Ticket, Reply]] = field(default_factory=list)
-    last_numbers: dict[str, int] = field(default_factory=dict)  # for each model, the highest that was trimmed
+    last_numbers: dict[str, int] = field(
+        default_factory=dict
+    )  # for each model, the highest that was trimmed
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Journal:
         self._turn = Turns()
         self._open: dict[str, dict[str, ModelJournal]] = {}
         self._replays: dict[str, list[asyncio.Future[Any]]] = {}
-        self._damaged: dict[str, Reply] = {}  # the reply to any call of a model whose log could not be read
+        self._damaged: dict[
+            str, Reply
+        ] = {}  # the reply to any call of a model whose log could not be read
         self._closing: dict[str, asyncio.Task[None]] = {}
 
     async def open(self, session_id: str) -> None:
@@ -74,8 +78,13 @@ class Journal:
             models[model_id] = ModelJournal(model_id, log, self._context)
         if models and model_id in models:
             return models[model_id].accept(command)
-        what = f"model {model_id[:200]!r} is not loaded: it was never made, or its session has finished"
-        return ready(failure(f"{what}. Create a training client from its last saved state.", "user"))
+        what = (
+            f"model {model_id[:200]!r} is not loaded: it was never made, "
+            "or its session has finished"
+        )
+        return ready(
+            failure(f"{what}. Create a training client from its last saved state.", "user")
+        )
 
     def models(self, session_id: str) -> list[ModelJournal]:
         return list(self._open.get(session_id, {}).values())
@@ -97,7 +106,11 @@ class Journal:
             deletable = [await model.close(completed=completed) for model in models]
             log = self._folder.session(session_id)
             if session_id in map(session_of, self._damaged) or not all(deletable):
-                logger.warning("The journal of session %s is kept in %s.", session_id, await self._run(log.set_aside))
+                logger.warning(
+                    "The journal of session %s is kept in %s.",
+                    session_id,
+                    await self._run(log.set_aside),
+                )
             else:
                 await self._write(session_id, log.delete)
 
@@ -121,10 +134,18 @@ class Journal:
         for log in await self._run(self._folder.sessions):
             try:
                 saved.append(
-                    SavedSession(log.id, await self._run(functools.partial(_events_of, log)), log.touched_at())
+                    SavedSession(
+                        log.id,
+                        await self._run(functools.partial(_events_of, log)),
+                        log.touched_at(),
+                    )
                 )
             except (OSError, UserError) as error:
-                logger.error("Session %s is not restored, and its journal is left as it is: %s", log.id, error)
+                logger.error(
+                    "Session %s is not restored, and its journal is left as it is: %s",
+                    log.id,
+                    error,
+                )
         return saved
 
     async def revive(self, session_id: str, recovered: Recovered) -> set[str]:
@@ -135,16 +156,24 @@ class Journal:
             try:
                 await self._revive_model(model_id, log, recovered)
             except Exception as error:  # one model's journal must not keep the server from starting
-                logger.error("Model %s of session %s is not restored: %s", number, session_id, error)
+                logger.error(
+                    "Model %s of session %s is not restored: %s", number, session_id, error
+                )
                 self._damaged[model_id] = await self._rescue(model_id, log)
         return set(self._open[session_id])
 
     async def _rescue(self, model_id: str, log: ModelLog) -> Reply:
         """Saves what it can of a model whose log is damaged, and returns the reply that tells its client."""
         path = await self._context.autosaves.save_last_snapshot(model_id, log)
-        source = f"its last snapshot, {path}, or from a later checkpoint" if path else "its last saved state"
+        source = (
+            f"its last snapshot, {path}, or from a later checkpoint"
+            if path
+            else "its last saved state"
+        )
         return failure(
-            f"this model's journal on the server is damaged. Create a training client from {source}", "server"
+            "this model's journal on the server is damaged. "
+            f"Create a training client from {source}",
+            "server",
         )
 
     async def _revive_model(self, model_id: str, log: ModelLog, recovered: Recovered) -> None:
@@ -163,7 +192,9 @@ class Journal:
             async with self._turn(session_id):
                 await self._run(work)
         except OSError as error:
-            raise UserError(f"the server could not record this request: {error.strerror}") from error
+            raise UserError(
+                f"the server could not record this request: {error.strerror}"
+            ) from error
 
 
 def _events_of(log: SessionLog) -> list[dict[str, Any]]:

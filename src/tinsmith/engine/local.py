@@ -29,7 +29,12 @@ from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
 from tinsmith.store.files import write_checkpoint
-from tinsmith.store.named_folder import check_folder_base, check_folder_spec, is_outside_adapter, open_folder
+from tinsmith.store.named_folder import (
+    check_folder_base,
+    check_folder_spec,
+    is_outside_adapter,
+    open_folder,
+)
 from tinsmith.store.pointer import server_path
 
 
@@ -44,8 +49,12 @@ class LocalSource:
         return (await self.engine.sample(self.policy, SampleRequest(prompt, params))).samples[0]
 
     async def score(self, tokens: Array, last_n: int) -> Array:
-        scoring = PromptScoring(logprobs=True, last_n=last_n)  # the KV cache supplies what comes before those
-        result = await self.engine.sample(self.policy, SampleRequest(tokens, SamplingParams(1), scoring=scoring))
+        scoring = PromptScoring(
+            logprobs=True, last_n=last_n
+        )  # the KV cache supplies what comes before those
+        result = await self.engine.sample(
+            self.policy, SampleRequest(tokens, SamplingParams(1), scoring=scoring)
+        )
         assert result.prompt.logprobs is not None
         return result.prompt.logprobs[-last_n:]
 
@@ -62,7 +71,9 @@ class LocalLearner:
         if resolve_loss(loss).reads == "values" and not self._engine.spec(self._id).value_head:
             raise UserError(f"the loss {loss.name} is a critic's, and this model has no value head")
 
-    async def run_pass(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> PassResult:
+    async def run_pass(
+        self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+    ) -> PassResult:
         return await self._engine.run_pass(self._id, data, loss, backward=backward)
 
     async def optim_step(self, params: AdamParams) -> StepResult:
@@ -80,7 +91,9 @@ class LocalLearner:
     async def save(self, folder: Path) -> None:
         state = await self._engine.export(self._id, optimizer=True)
         try:
-            await asyncio.to_thread(write_checkpoint, folder, self._engine.info.name, state.with_chat(self._chat))
+            await asyncio.to_thread(
+                write_checkpoint, folder, self._engine.info.name, state.with_chat(self._chat)
+            )
         except OSError as error:
             raise UserError(f"cannot write to {folder}: {error.strerror or error}") from error
 
@@ -106,14 +119,20 @@ class LocalService:
         model_id = uuid.uuid4().hex
         chat = self.chat if to_learn is None else to_learn
         if checkpoint is None:
-            await self._engine.create_model(model_id, plain_spec(spec), to_learn if may_adapt_head(spec) else None)
+            await self._engine.create_model(
+                model_id, plain_spec(spec), to_learn if may_adapt_head(spec) else None
+            )
             return LocalLearner(self._engine, model_id, chat)
         with contextlib.ExitStack() as stack:
             # The tensors go from the disk to the model one at a time.
-            state = await asyncio.to_thread(stack.enter_context, self._open(checkpoint, optimizer=optimizer))
+            state = await asyncio.to_thread(
+                stack.enter_context, self._open(checkpoint, optimizer=optimizer)
+            )
             saved = state.weights.spec
             spec.check_takes(saved, optimizer=optimizer)
-            weights = Weights(dataclasses.replace(saved, value_head=spec.value_head), state.weights.tensors)
+            weights = Weights(
+                dataclasses.replace(saved, value_head=spec.value_head), state.weights.tensors
+            )
             await self._engine.restore_model(model_id, ModelState(weights, state.optimizer))
         return LocalLearner(self._engine, model_id, chat)
 
@@ -124,7 +143,9 @@ class LocalService:
                 self._engine.check_weights(weights)
                 return weights
 
-        return LocalSource(self._engine, None if checkpoint is None else await asyncio.to_thread(read, checkpoint))
+        return LocalSource(
+            self._engine, None if checkpoint is None else await asyncio.to_thread(read, checkpoint)
+        )
 
     def device_metrics(self) -> dict[str, float]:
         peak = self._engine.peak_memory()
@@ -151,13 +172,20 @@ class LocalService:
             _refuse_remote(checkpoint)
             engine = self._engine
             with open_folder(
-                Path(checkpoint), engine.info.name, engine.fingerprint, engine.layers, optimizer=optimizer
+                Path(checkpoint),
+                engine.info.name,
+                engine.fingerprint,
+                engine.layers,
+                optimizer=optimizer,
             ) as state:
                 yield state
 
 
 def check_checkpoint(
-    checkpoint: str, spec: ModelSpec | None, base_model: str, outline: Callable[[], ModelMetadata] | None
+    checkpoint: str,
+    spec: ModelSpec | None,
+    base_model: str,
+    outline: Callable[[], ModelMetadata] | None,
 ) -> None:
     """Is a `Model.check_checkpoint`. `outline` gives the base model's layers, where that needs no weights."""
     with prefixed(f"checkpoint {checkpoint}"):
@@ -169,7 +197,9 @@ def check_checkpoint(
             check_folder_spec(folder, spec)
         if outline and is_outside_adapter(folder):  # only its tensors tell which layers it adapts
             metadata = outline()
-            with open_folder(folder, base_model, fingerprint, _UnloadedLayers(metadata), optimizer=False) as state:
+            with open_folder(
+                folder, base_model, fingerprint, _UnloadedLayers(metadata), optimizer=False
+            ) as state:
                 Layout(state.weights.spec, metadata).check(state.weights.tensors)
                 if spec:
                     spec.check_takes(state.weights.spec, optimizer=False)

@@ -35,7 +35,9 @@ _RETRY_SECONDS = 1.0
 class Context:
     """What the journals of all models share."""
 
-    start: Callable[[Command], Awaitable[Reply]]  # gives the command its place in the model's queue at once
+    start: Callable[
+        [Command], Awaitable[Reply]
+    ]  # gives the command its place in the model's queue at once
     is_wanted: Callable[[str], bool]  # whether a client may still ask for this request's reply
     engines: Engines
     samplers: Samplers
@@ -43,7 +45,9 @@ class Context:
     suspects: Suspects
     autosaves: Autosaves
     interval: float
-    snapshots: set[asyncio.Task[None]] = field(default_factory=set)  # each holds a copy of a model in memory
+    snapshots: set[asyncio.Task[None]] = field(
+        default_factory=set
+    )  # each holds a copy of a model in memory
 
 
 class ModelJournal:
@@ -74,12 +78,16 @@ class ModelJournal:
     def accept(self, command: Command) -> Awaitable[Reply]:
         """The command is safe once `stored` is done."""
         self.accepted += 1
-        self.stored = spawn(self._write(functools.partial(self._log.add_command, self.accepted, command)))
+        self.stored = spawn(
+            self._write(functools.partial(self._log.add_command, self.accepted, command))
+        )
         return self._run(self.accepted, command, self.stored, None)
 
     @property
     def is_busy(self) -> bool:
-        return any(future and not future.done() for future in (self._fed, *self._unsettled.values()))
+        return any(
+            future and not future.done() for future in (self._fed, *self._unsettled.values())
+        )
 
     async def idle(self) -> None:
         """Waits until every accepted command has its reply."""
@@ -96,11 +104,15 @@ class ModelJournal:
             if self._broken:
                 return False
             last_save = max(self._last_save, self._last_export) if completed else self._last_save
-            if self._last_step <= last_save or self._id not in self._context.engines.holding(self._id):
+            if self._last_step <= last_save or self._id not in self._context.engines.holding(
+                self._id
+            ):
                 return True
             return await self._context.autosaves.save(self._id, self._last_step)
 
-    def restore(self, contents: Contents) -> tuple[list[tuple[Ticket, Awaitable[Reply]]], asyncio.Future[Any]]:
+    def restore(
+        self, contents: Contents
+    ) -> tuple[list[tuple[Ticket, Awaitable[Reply]]], asyncio.Future[Any]]:
         """Starts from the base, and runs the commands since.
 
         Returns the replies that were never given, and a future for when the model is where its client knows it to be.
@@ -201,36 +213,52 @@ class ModelJournal:
         await ended(previous)
         del previous
         work, release = await self._begin(command, stored, known)
-        if stored and stored.exception():  # the journal has no trace of it, and so must have no outcome
+        if (
+            stored and stored.exception()
+        ):  # the journal has no trace of it, and so must have no outcome
             known = await work
-        settled = self._unsettled[index] = spawn(self._settle(index, command, work, known, skipped=release is None))
+        settled = self._unsettled[index] = spawn(
+            self._settle(index, command, work, known, skipped=release is None)
+        )
         settled.add_done_callback(lambda _: self._unsettled.pop(index))
         if command.effect in ("create", "load"):
             await ended(settled)  # only then is there a model for the next command
 
         async def after(model: ModelQueue | None) -> None:
-            if command.effect != "save":  # so that no command is answered before an earlier failure is on disk
+            if (
+                command.effect != "save"
+            ):  # so that no command is answered before an earlier failure is on disk
                 await ended(settled)
             self._reach(index, command)
             if model:
-                model.failed_passes += release is None and command.effect == "gradient" and has_failed(await work)
+                model.failed_passes += (
+                    release is None and command.effect == "gradient" and has_failed(await work)
+                )
                 await self._take_snapshot(model, now=loaded)
 
         loaded = command.effect == "load" and not has_failed(settled.result())
         engine = self._context.engines.holding(self._id)
-        turn = asyncio.ensure_future(engine.in_turn(self._id, after) if self._id in engine else after(None))
+        turn = asyncio.ensure_future(
+            engine.in_turn(self._id, after) if self._id in engine else after(None)
+        )
         if release:
             spawn(ended(turn, settled)).add_done_callback(lambda _: release())
         if known is not None or loaded:
             await turn  # if it turns out to have failed, nothing may run after it
-        return ready(await self._confirm_load(index, command, settled.result())) if loaded else settled
+        return (
+            ready(await self._confirm_load(index, command, settled.result())) if loaded else settled
+        )
 
     async def _confirm_load(self, index: int, command: Command, reply: Reply) -> Reply:
         """A load counts only once a snapshot has it, because its checkpoint may change or go before a replay."""
         await ended(self._snapshot)
         if self._trimmed < index:
-            message = "the server could not write down the loaded model, perhaps because its disk is full"
-            reply = self._broken = failure(f"{message}. Create a training client from the checkpoint again", "server")
+            message = (
+                "the server could not write down the loaded model, perhaps because its disk is full"
+            )
+            reply = self._broken = failure(
+                f"{message}. Create a training client from the checkpoint again", "server"
+            )
             await self._record(index, command, reply)
         return reply
 
@@ -247,7 +275,9 @@ class ModelJournal:
                 return ready(self._broken), None
             release = await self._context.suspects.admit(fingerprint(command.ticket.nonce.encode()))
         except OSError as error:
-            return ready(failure(f"the server could not record this request: {error.strerror}", "server")), None
+            return ready(
+                failure(f"the server could not record this request: {error.strerror}", "server")
+            ), None
         except UserError as error:
             if known is not None:
                 self._break(str(error))
@@ -255,7 +285,13 @@ class ModelJournal:
         return self._context.start(command), release
 
     async def _settle(
-        self, index: int, command: Command, work: Awaitable[Reply], known: Reply | None, *, skipped: bool
+        self,
+        index: int,
+        command: Command,
+        work: Awaitable[Reply],
+        known: Reply | None,
+        *,
+        skipped: bool,
     ) -> Reply:
         reply = await work
         if not has_failed(reply):
@@ -279,19 +315,30 @@ class ModelJournal:
         # A success would come again from a replay. A failure might not, and a save must not be made twice.
         flush = has_failed(reply) or command.effect == "save"
         try:
-            await self._write(lambda: self._log.add_outcome(index, command.ticket, reply, flush=flush))
+            await self._write(
+                lambda: self._log.add_outcome(index, command.ticket, reply, flush=flush)
+            )
         except OSError as error:
-            logger.warning("The outcome of %s is not recorded yet: %s", command.ticket.request_id, error.strerror)
+            logger.warning(
+                "The outcome of %s is not recorded yet: %s",
+                command.ticket.request_id,
+                error.strerror,
+            )
 
     def _break(self, cause: str) -> None:
         """The journal is then left whole, so that the next start can try again."""
         if not self._broken:
             logger.error("Model %s cannot be rebuilt from its journal: %s", self._id, cause)
             message = f"this model could not be rebuilt after the server restarted ({cause})"
-            self._broken = failure(f"{message}. Create a training client from its last saved state", "server")
+            self._broken = failure(
+                f"{message}. Create a training client from its last saved state", "server"
+            )
 
     def _reach(self, index: int, command: Command) -> None:
-        numbers = [self._reached.last_number, command.ticket.number if command.ticket.scope == self._id else None]
+        numbers = [
+            self._reached.last_number,
+            command.ticket.number if command.ticket.scope == self._id else None,
+        ]
         last = max((number for number in numbers if number is not None), default=None)
         self._reached = dataclasses.replace(self._reached, index=index, last_number=last)
         if not self._timer:
@@ -311,7 +358,9 @@ class ModelJournal:
         if self._broken or self._reached.index == self._trimmed or not (now or self._due):
             return
         if not now and (context.snapshots or context.suspects.isolating):
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._fall_due)
+            self._timer = self._timer or asyncio.get_running_loop().call_later(
+                _RETRY_SECONDS, self._fall_due
+            )
             return
         if self._timer:
             self._timer.cancel()
@@ -324,7 +373,9 @@ class ModelJournal:
 
     async def _write_snapshot(self, model: ModelQueue, copied: asyncio.Future[None]) -> None:
         context, folder = self._context, self._log.new_folder()
-        base = dataclasses.replace(self._reached, state=folder.name, failed_passes=model.failed_passes)
+        base = dataclasses.replace(
+            self._reached, state=folder.name, failed_passes=model.failed_passes
+        )
         published = context.samplers.made_by(self._id)
         try:
             with contextlib.ExitStack() as stack, contextlib.ExitStack() as unless_written:
@@ -338,14 +389,21 @@ class ModelJournal:
                 cost = cost if model.spec.is_lora else time.monotonic() - started
                 self._interval = max(context.interval, _COST_FACTOR * cost)
                 unless_written.pop_all()
-            await ended(*(settled for index, settled in self._unsettled.items() if index <= base.index))
+            await ended(
+                *(settled for index, settled in self._unsettled.items() if index <= base.index)
+            )
             base = dataclasses.replace(base, last_step=self._last_step, last_save=self._last_save)
             await self._write(lambda: self._log.trim(base, context.is_wanted))
             self._trimmed = base.index
             await context.scratch.run(lambda: self._log.tidy(base))
         except Exception as error:
             expected = isinstance(error, OSError | UserError)
-            logger.warning("The journal of %s grows, as a snapshot failed: %s", self._id, error, exc_info=not expected)
+            logger.warning(
+                "The journal of %s grows, as a snapshot failed: %s",
+                self._id,
+                error,
+                exc_info=not expected,
+            )
 
     async def _write(self, work: Callable[[], T]) -> T:
         async with self._writing:

@@ -127,7 +127,9 @@ class ModelQueue:
 
     async def export(self, *, optimizer: bool) -> ModelState:
         """Returns a copy of the state that later training leaves alone."""
-        return self._with_origin(await self.call(lambda: self._backend.export(self._id, optimizer=optimizer)))
+        return self._with_origin(
+            await self.call(lambda: self._backend.export(self._id, optimizer=optimizer))
+        )
 
     async def write_weights(self) -> Path:
         """A new folder in scratch. Weights that are on disk do not pass through memory."""
@@ -161,10 +163,14 @@ class ModelQueue:
             await self._leave_backend()
 
     async def _capture(self, *, copy: bool) -> ModelState:
-        return self._with_origin(await self._device.call(lambda: self._backend.capture(self._id, copy=copy)))
+        return self._with_origin(
+            await self._device.call(lambda: self._backend.capture(self._id, copy=copy))
+        )
 
     def _with_origin(self, state: ModelState) -> ModelState:
-        weights = dataclasses.replace(state.weights, base_fingerprint=self._fingerprint, chat=self._chat)
+        weights = dataclasses.replace(
+            state.weights, base_fingerprint=self._fingerprint, chat=self._chat
+        )
         return dataclasses.replace(state, weights=weights)
 
     def _unpark(self) -> None:
@@ -181,7 +187,9 @@ class ModelQueue:
     def _drained(self) -> None:
         self._last = None
         if self._parking and self._in_backend:
-            self._idle = asyncio.get_running_loop().call_later(self._parking.idle_seconds, self.enqueue, self.park)
+            self._idle = asyncio.get_running_loop().call_later(
+                self._parking.idle_seconds, self.enqueue, self.park
+            )
 
     async def _enter_backend(self, create: Callable[[], None]) -> None:
         while True:
@@ -192,7 +200,11 @@ class ModelQueue:
                 others = self._parking.residents if self._parking else ()
                 if error.shortfall > sum(other._backend.footprint(other.spec) for other in others):
                     raise
-                idlest = min(others, key=lambda other: (other._last is not None, other._used_at), default=None)
+                idlest = min(
+                    others,
+                    key=lambda other: (other._last is not None, other._used_at),
+                    default=None,
+                )
                 if idlest is None or not await idlest.park():
                     raise
 
@@ -209,7 +221,9 @@ class ModelQueue:
                 self._parked_at = await self._parking.scratch.write(state, self._backend.info.name)
                 del state
             except OSError as error:
-                logger.warning("Model %s stays in memory, because it cannot be written: %s", self._id, error)
+                logger.warning(
+                    "Model %s stays in memory, because it cannot be written: %s", self._id, error
+                )
             else:
                 await self._leave_backend()
         return not self._in_backend

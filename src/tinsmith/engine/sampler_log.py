@@ -13,7 +13,9 @@ _PERIOD_SECONDS = 30.0
 
 
 class SamplerLog:
-    def __init__(self, backend: Backend, sampler: Sampler, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, backend: Backend, sampler: Sampler, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._backend = backend
         self._sampler = sampler
         self._clock = clock

@@ -26,9 +26,13 @@ from tinsmith.store.journal import Base, Published
 class SamplerInfo:
     engine: Engine
     path: CheckpointPath | None = None
-    snapshot: str | None = None  # its key in `Snapshots`, which for a checkpoint is its id; None for the base model
+    snapshot: str | None = (
+        None  # its key in `Snapshots`, which for a checkpoint is its id; None for the base model
+    )
     in_flight: bool = False
-    chat: ChatFormat = dataclasses.field(default_factory=ChatFormat, compare=False)  # of the checkpoint at `path`
+    chat: ChatFormat = dataclasses.field(
+        default_factory=ChatFormat, compare=False
+    )  # of the checkpoint at `path`
     user: str = ""  # whose space a checkpoint's weights count against. Samplers without a session share one.
 
 
@@ -47,10 +51,14 @@ class Samplers:
         self._reading = Turns()
         self._made: dict[str, dict[str, SamplerInfo]] = {}
         self._newest: dict[str, str] = {}  # for each model, the key of its last frozen snapshot
-        self._flights: weakref.WeakValueDictionary[str, InFlight] = weakref.WeakValueDictionary()  # while sampled
+        self._flights: weakref.WeakValueDictionary[str, InFlight] = (
+            weakref.WeakValueDictionary()
+        )  # while sampled
         store.on_removal = snapshots.discard
 
-    async def find(self, base_model: str | None, path: CheckpointPath | None, user: str = "") -> SamplerInfo:
+    async def find(
+        self, base_model: str | None, path: CheckpointPath | None, user: str = ""
+    ) -> SamplerInfo:
         """Samplers of one checkpoint share its weights, and so its KV cache."""
         if path is None:
             if base_model is None:
@@ -62,7 +70,9 @@ class Samplers:
             weights = await self._weights_of(checkpoint, engine, user)
         return SamplerInfo(engine, path, checkpoint.id, chat=weights.chat, user=user)
 
-    def publish(self, engine: Engine, model_id: str, sampler_id: str, weights: Weights, *, in_flight: bool) -> None:
+    def publish(
+        self, engine: Engine, model_id: str, sampler_id: str, weights: Weights, *, in_flight: bool
+    ) -> None:
         """A model's in-flight samplers all follow its newest in-flight weights, even in the middle of a sample."""
         key = model_id if in_flight else sampler_id
         if not in_flight:
@@ -96,28 +106,42 @@ class Samplers:
         for key in {sampler.snapshot for sampler in made.samplers.values()}:
             place = await self._snapshots.keep(key, folder)
             places[key] = place.name if place else None
-        published = (Published(name, each.in_flight, places[each.snapshot]) for name, each in made.samplers.items())
+        published = (
+            Published(name, each.in_flight, places[each.snapshot])
+            for name, each in made.samplers.items()
+        )
         return dataclasses.replace(base, published=tuple(published), newest=made.newest)
 
     async def restore(self, engine: Engine, model_id: str, base: Base, folder: Path) -> None:
         def sizes() -> dict[str | None, int]:
             names = {each.folder for each in base.published if each.folder}
-            return {name: sum(file.stat().st_size for file in (folder / name).iterdir()) for name in names}
+            return {
+                name: sum(file.stat().st_size for file in (folder / name).iterdir())
+                for name in names
+            }
 
         size_of, made = await self._store.scratch.run(sizes), self._made.setdefault(model_id, {})
         for each in base.published:
             key = model_id if each.in_flight else each.sampler_id
             made[each.sampler_id] = SamplerInfo(engine, snapshot=key, in_flight=each.in_flight)
-            self._store.records.note_sampler(each.sampler_id, session_of(model_id), engine.info.name, None)
+            self._store.records.note_sampler(
+                each.sampler_id, session_of(model_id), engine.info.name, None
+            )
             if each.folder:
                 lasting = key in (model_id, base.newest)
                 self._snapshots.adopt(
-                    key, folder / each.folder, size_of[each.folder], lasting=lasting, user=engine.user_of(model_id)
+                    key,
+                    folder / each.folder,
+                    size_of[each.folder],
+                    lasting=lasting,
+                    user=engine.user_of(model_id),
                 )
         if base.newest:
             self._newest[model_id] = base.newest
 
-    async def sample(self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None) -> SampleResult:
+    async def sample(
+        self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None
+    ) -> SampleResult:
         return await sampler.engine.sample(await self._policy(sampler), request, watch)
 
     def park(self, keys: Collection[str | None]) -> None:
@@ -136,11 +160,15 @@ class Samplers:
         if key is None:
             return None
         if sampler.path:
-            async with self._store.hold(sampler.path) as checkpoint:  # which fails once it is deleted or has expired
+            async with self._store.hold(
+                sampler.path
+            ) as checkpoint:  # which fails once it is deleted or has expired
                 if checkpoint.id == key:
                     return await self._weights_of(checkpoint, sampler.engine, sampler.user)
             if key not in self._snapshots:
-                raise NotFoundError(f"checkpoint {sampler.path} has been replaced. Create a new sampling client.")
+                raise NotFoundError(
+                    f"checkpoint {sampler.path} has been replaced. Create a new sampling client."
+                )
         weights = await self._snapshots.get(key)
         return self._flights.setdefault(key, InFlight(weights)) if sampler.in_flight else weights
 

@@ -14,7 +14,15 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.protocols import Backend, Colocated, RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, Watcher
 from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
-from tinsmith.core.weights import BaseLayers, BaseModelInfo, InFlight, ModelSpec, ModelState, Policy, Weights
+from tinsmith.core.weights import (
+    BaseLayers,
+    BaseModelInfo,
+    InFlight,
+    ModelSpec,
+    ModelState,
+    Policy,
+    Weights,
+)
 from tinsmith.engine import validation
 from tinsmith.engine.activity import Activity
 from tinsmith.engine.colocation import Colocation, Side
@@ -48,8 +56,12 @@ class Engine:
         self.tokenizer = tokenizer
         self._chat = chat or ChatFormat()
         self.fingerprint = backend.info.fingerprint or fingerprint_of(backend.info.name)
-        self.user_of: Callable[[str], str] = lambda model_id: ""  # users have equal shares of the device
-        self.tokens = dict.fromkeys(("trained", "scored", "prompt", "sampled"), 0)  # of requests that have succeeded
+        self.user_of: Callable[[str], str] = lambda model_id: (
+            ""
+        )  # users have equal shares of the device
+        self.tokens = dict.fromkeys(
+            ("trained", "scored", "prompt", "sampled"), 0
+        )  # of requests that have succeeded
         self.activity = Activity()
         self._backend = backend
         self._sampler = sampler
@@ -57,7 +69,9 @@ class Engine:
             self._device = Device(None)
         else:
             self._device = Device(sampler, SamplerLog(backend, sampler).stepped)
-        self._colocation = Colocation(functools.partial(self._hand_to, colocated)) if colocated else None
+        self._colocation = (
+            Colocation(functools.partial(self._hand_to, colocated)) if colocated else None
+        )
         self._parking = parking
         self._models: dict[str, ModelQueue] = {}
         self._notices: set[str] = set()
@@ -77,7 +91,11 @@ class Engine:
 
     def sampler_stats(self) -> SamplerStats | None:
         """Returns a copy of the built-in sampler's, or None for a sampler that runs elsewhere."""
-        return None if isinstance(self._sampler, RemoteSampler) else dataclasses.replace(self._sampler.stats)
+        return (
+            None
+            if isinstance(self._sampler, RemoteSampler)
+            else dataclasses.replace(self._sampler.stats)
+        )
 
     def peak_memory(self) -> int | None:
         return self._backend.peak_memory()
@@ -89,7 +107,8 @@ class Engine:
         """Raises `UserError` if weights that record this fingerprint were trained on another base model."""
         if are_different_models(fingerprint, self.fingerprint):
             raise UserError(
-                f"the checkpoint was trained on another base model: {self.info.name} has had its weights replaced "
+                "the checkpoint was trained on another base model: "
+                f"{self.info.name} has had its weights replaced "
                 "since. Serve a copy of the weights that it was trained on"
             )
 
@@ -101,7 +120,9 @@ class Engine:
     def spec(self, model_id: str) -> ModelSpec:
         return self._model(model_id).spec
 
-    def create_model(self, model_id: str, spec: ModelSpec, to_learn: ChatFormat | None = None) -> Awaitable[None]:
+    def create_model(
+        self, model_id: str, spec: ModelSpec, to_learn: ChatFormat | None = None
+    ) -> Awaitable[None]:
         """If the base model has never seen the end of turn that an adapter is `to_learn`, the head is adapted too."""
 
         async def create(model: ModelQueue) -> None:
@@ -109,7 +130,9 @@ class Engine:
             if to_learn and spec.is_lora:
                 eos = self.tokenizer.eos_token if self.tokenizer else None
                 metadata = self._backend.metadata
-                weights = await asyncio.to_thread(initial_adapter, self.info.name, metadata, spec, to_learn, eos)
+                weights = await asyncio.to_thread(
+                    initial_adapter, self.info.name, metadata, spec, to_learn, eos
+                )
             if weights:
                 await model.create(lambda: model.restore(ModelState(weights)))
             else:
@@ -118,9 +141,13 @@ class Engine:
         return self._create(model_id, spec, create)
 
     def restore_model(self, model_id: str, state: ModelState) -> Awaitable[None]:
-        return self._create(model_id, state.weights.spec, lambda model: model.create(lambda: model.restore(state)))
+        return self._create(
+            model_id, state.weights.spec, lambda model: model.create(lambda: model.restore(state))
+        )
 
-    def adopt_model(self, model_id: str, spec: ModelSpec, folder: Callable[[], Awaitable[Path]]) -> Awaitable[None]:
+    def adopt_model(
+        self, model_id: str, spec: ModelSpec, folder: Callable[[], Awaitable[Path]]
+    ) -> Awaitable[None]:
         """Creates a model that is parked from the start. It takes over the folder, which is known to fit."""
 
         async def adopt(model: ModelQueue) -> None:
@@ -138,7 +165,9 @@ class Engine:
 
         return model.enqueue(work)
 
-    def in_turn(self, model_id: str, work: Callable[[ModelQueue], Awaitable[None]]) -> Awaitable[None]:
+    def in_turn(
+        self, model_id: str, work: Callable[[ModelQueue], Awaitable[None]]
+    ) -> Awaitable[None]:
         """Runs `work` after the calls that have been made, and before any that are made later."""
         model = self._model(model_id)
         return model.enqueue(lambda: work(model))
@@ -164,12 +193,16 @@ class Engine:
             try:
                 valid = await checked
                 async with model.resident(), self._turn("trainer"):
-                    job = self._backend.run_pass(model_id, valid, loss, backward=backward, pause=self._device.pause)
+                    job = self._backend.run_pass(
+                        model_id, valid, loss, backward=backward, pause=self._device.pause
+                    )
                     result = await self._device.run(job, user)
             except Exception:
                 model.failed_passes += backward
                 raise
-            self.tokens["trained" if backward else "scored"] += sum(len(datum.tokens) for datum in valid)
+            self.tokens["trained" if backward else "scored"] += sum(
+                len(datum.tokens) for datum in valid
+            )
             self.activity.passed(user, model_id, valid, loss, result, backward)
             return result
 
@@ -215,7 +248,9 @@ class Engine:
 
         return spawn(weights(self.export(model_id, optimizer=False)))
 
-    def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> Awaitable[SampleResult]:
+    def sample(
+        self, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+    ) -> Awaitable[SampleResult]:
         def check() -> SampleRequest:
             valid = validation.checked_sample(request, self._backend, self._sampler.capacity)
             return _stopping_at_end_of_turn(valid, policy)
@@ -246,7 +281,9 @@ class Engine:
         validation.check_spec(spec)
         if model_id in self._models:
             raise UserError(f"model {model_id!r} already exists")
-        share = Share(self._device, self.user_of(model_id), functools.partial(self._turn, "trainer"))
+        share = Share(
+            self._device, self.user_of(model_id), functools.partial(self._turn, "trainer")
+        )
         model = self._models[model_id] = ModelQueue(
             model_id, spec, self._backend, self.fingerprint, self._chat, share, self._parking
         )
@@ -299,5 +336,7 @@ def _stopping_at_end_of_turn(request: SampleRequest, policy: Policy) -> SampleRe
     params = request.params
     if weights is None or weights.chat.end_of_turn is None or not params.stop_at_eos:
         return request
-    params = dataclasses.replace(params, stop_tokens=(*params.stop_tokens, weights.chat.end_of_turn))
+    params = dataclasses.replace(
+        params, stop_tokens=(*params.stop_tokens, weights.chat.end_of_turn)
+    )
     return dataclasses.replace(request, params=params)

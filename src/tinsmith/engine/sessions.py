@@ -32,18 +32,24 @@ from tinsmith.store.journal import JournalFolder
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_BACKOFF_SECONDS = 30  # the SDK's. Until it reaches this, it sleeps a second longer than it has been trying.
+_LONGEST_BACKOFF_SECONDS = (
+    30  # the SDK's. Until it reaches this, it sleeps a second longer than it has been trying.
+)
 
 
 @dataclass
 class _Session:
     models: set[str] = field(default_factory=set)
     samplers: dict[str, SamplerInfo] = field(default_factory=dict)  # of checkpoints and base models
-    fingerprints: Mapping[str, str | None] = field(default_factory=dict)  # of the base models before a restart
+    fingerprints: Mapping[str, str | None] = field(
+        default_factory=dict
+    )  # of the base models before a restart
     clones: int = 0
     heard_at: float = field(default_factory=time.monotonic)
     silent_before: float = 0.0  # seconds, when this process started
-    repeats_until: float = 0.0  # by then its client has repeated any call that found the server down
+    repeats_until: float = (
+        0.0  # by then its client has repeated any call that found the server down
+    )
     parked: bool = False
     finished: bool = False  # and kept only until what it had sent has run
 
@@ -54,7 +60,12 @@ class Sessions:
     journal: Journal
 
     def __init__(
-        self, engines: Iterable[Engine], store: Store, snapshots: Snapshots, folder: JournalFolder, interval: float
+        self,
+        engines: Iterable[Engine],
+        store: Store,
+        snapshots: Snapshots,
+        folder: JournalFolder,
+        interval: float,
     ) -> None:
         """`interval` is the shortest time between two snapshots of a model."""
         self.engines = Engines(engines)
@@ -74,10 +85,17 @@ class Sessions:
         """Brings back the sessions that were open when the last process ended. Their replay goes on afterwards."""
         autosaves = Autosaves(self.engines, self.checkpoints, self.store, self.suspects)
         shared = self.engines, self._samplers, self.store.scratch, self.suspects, autosaves
-        self.journal, recovered = Journal(self._folder, Context(start, is_wanted, *shared, self._interval)), Recovered()
+        self.journal, recovered = (
+            Journal(self._folder, Context(start, is_wanted, *shared, self._interval)),
+            Recovered(),
+        )
         for saved in await self.journal.saved_sessions():
-            session = self._sessions[saved.id] = _Session(silent_before=time.time() - saved.touched_at)
-            session.repeats_until = time.monotonic() + min(session.silent_before, _LONGEST_BACKOFF_SECONDS) + 1
+            session = self._sessions[saved.id] = _Session(
+                silent_before=time.time() - saved.touched_at
+            )
+            session.repeats_until = (
+                time.monotonic() + min(session.silent_before, _LONGEST_BACKOFF_SECONDS) + 1
+            )
             for event in saved.events:
                 session.clones += event["type"] == "join"
                 if event["type"] == "base_models":
@@ -89,7 +107,9 @@ class Sessions:
                         session.samplers[event["id"]] = SamplerInfo(
                             engine, path, event["checkpoint"], user=self._owner(saved.id)
                         )
-                        self.store.records.note_sampler(event["id"], saved.id, engine.info.name, event["path"])
+                        self.store.records.note_sampler(
+                            event["id"], saved.id, engine.info.name, event["path"]
+                        )
             session.models |= await self.journal.revive(saved.id, recovered)
             if {"type": "finish"} in saved.events:
                 self._close(saved.id)
@@ -108,7 +128,9 @@ class Sessions:
 
     def repeats_until(self, session_id: str) -> float:
         """Returns the monotonic time until which a call from before the restart may still arrive."""
-        if all(model.stored for model in self.journal.models(session_id)):  # each has had a call since
+        if all(
+            model.stored for model in self.journal.models(session_id)
+        ):  # each has had a call since
             return 0.0
         return self._sessions[session_id].repeats_until
 
@@ -136,7 +158,9 @@ class Sessions:
         """Waits until all that `finish` began is done."""
         await self.journal.closed(session_id)
 
-    async def keep_house(self, interval: float, timeout: float | None, retention: float | None) -> None:
+    async def keep_house(
+        self, interval: float, timeout: float | None, retention: float | None
+    ) -> None:
         """Parks sessions after `timeout` of silence, ends them after `retention`, and sweeps the store, for ever."""
         while True:
             try:
@@ -149,8 +173,14 @@ class Sessions:
                     if not each.silent_before and now - each.heard_at < 2 * interval
                 )
                 for session_id, each in sessions.items():
-                    if retention and each.parked and now - each.heard_at + each.silent_before > retention:
-                        await self.finish(session_id, None, "ended by the server after a long silence")
+                    if (
+                        retention
+                        and each.parked
+                        and now - each.heard_at + each.silent_before > retention
+                    ):
+                        await self.finish(
+                            session_id, None, "ended by the server after a long silence"
+                        )
                 await self.store.sweep()
                 await self.uploads.sweep()
             except Exception:
@@ -187,7 +217,9 @@ class Sessions:
         critic: bool,
     ) -> str:
         model_id = self._claim(session_id, number)
-        engine = await self.checkpoints.load_new(model_id, base_model, path, optimizer=optimizer, critic=critic)
+        engine = await self.checkpoints.load_new(
+            model_id, base_model, path, optimizer=optimizer, critic=critic
+        )
         return await self._record(engine, model_id, metadata)
 
     def engine_of(self, model_id: str) -> Engine:
@@ -206,7 +238,9 @@ class Sessions:
             weights = await published
             session, sampler_id = self._session(session_id), sampler_id_of(session_id, number)
             if self._sampler_in(session, sampler_id):
-                raise UserError(f"sampling_session_seq_id {number} is already in use in this session")
+                raise UserError(
+                    f"sampling_session_seq_id {number} is already in use in this session"
+                )
             self._samplers.publish(engine, model_id, sampler_id, weights, in_flight=in_flight)
             self.store.records.note_sampler(sampler_id, session_id, engine.info.name, None)
             return sampler_id
@@ -223,7 +257,12 @@ class Sessions:
         if not self._sampler_in(session, sampler_id):
             sampler = await self._samplers.find(base_model, path, self._owner(session_id))
             name, text = sampler.engine.info.name, None if path is None else str(path)
-            event = {"id": sampler_id, "base_model": name, "path": text, "checkpoint": sampler.snapshot}
+            event = {
+                "id": sampler_id,
+                "base_model": name,
+                "path": text,
+                "checkpoint": sampler.snapshot,
+            }
             await self.journal.note(session_id, {"type": "sampler", **event})
             session.samplers[sampler_id] = sampler
             self.store.records.note_sampler(sampler_id, session_id, name, text)
@@ -236,7 +275,9 @@ class Sessions:
     async def sampler(self, sampler_id: str) -> SamplerInfo:
         await self.journal.replayed(session_id := session_of(sampler_id))
         if session_id not in self:
-            raise NotFoundError(f"sampling client {sampler_id!r} is not known: its session has finished")
+            raise NotFoundError(
+                f"sampling client {sampler_id!r} is not known: its session has finished"
+            )
         if sampler := self._sampler_in(self._session(session_id), sampler_id):
             return sampler
         raise self._snapshots.expired()
@@ -249,7 +290,9 @@ class Sessions:
         await self.journal.note(session_id, {"type": "join"})
         return number
 
-    async def sample(self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
+    async def sample(
+        self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None = None
+    ) -> SampleResult:
         release = await self.suspects.admit(sample_fingerprint(request))
         try:
             return await self._samplers.sample(sampler, request, watch)
@@ -257,7 +300,9 @@ class Sessions:
             release()
 
     def _sampler_in(self, session: _Session, sampler_id: str) -> SamplerInfo | None:
-        return session.samplers.get(sampler_id) or self._samplers.published(sampler_id, session.models)
+        return session.samplers.get(sampler_id) or self._samplers.published(
+            sampler_id, session.models
+        )
 
     def _close(self, session_id: str, *, completed: bool = False) -> None:
         def forget(_: object) -> None:
@@ -272,7 +317,11 @@ class Sessions:
         keys = set()
         for session in sessions:
             made = (self._samplers.made_by(model_id).samplers for model_id in session.models)
-            keys |= {sampler.snapshot for samplers in (session.samplers, *made) for sampler in samplers.values()}
+            keys |= {
+                sampler.snapshot
+                for samplers in (session.samplers, *made)
+                for sampler in samplers.values()
+            }
         return keys
 
     def _park_silent(self, timeout: float) -> None:
@@ -280,7 +329,10 @@ class Sessions:
         silent = []
         for session_id, session in self._sessions.items():
             if not session.parked and time.monotonic() - session.heard_at > timeout:
-                logger.info("Session %s is silent. Its models and snapshots wait on disk until it returns.", session_id)
+                logger.info(
+                    "Session %s is silent. Its models and snapshots wait on disk until it returns.",
+                    session_id,
+                )
                 session.parked = True
                 silent.append(session)
                 task = spawn(self._save_and_park(session_id))
@@ -305,7 +357,9 @@ class Sessions:
         """A replay on other weights would give another model than the one that the client has trained."""
         engine = self.engines.named(base_model)
         if are_different_models(session.fingerprints.get(engine.info.name), engine.fingerprint):
-            raise UserError(f"{engine.info.name} has had its weights replaced since this session began")
+            raise UserError(
+                f"{engine.info.name} has had its weights replaced since this session began"
+            )
         return engine
 
     def _claim(self, session_id: str, number: int) -> str:
@@ -316,7 +370,9 @@ class Sessions:
     async def _record(self, engine: Engine, model_id: str, metadata: Mapping[str, Any]) -> str:
         session_id = session_of(model_id)
         try:
-            await self.store.records.add_run(model_id, session_id, engine.info.name, engine.spec(model_id), metadata)
+            await self.store.records.add_run(
+                model_id, session_id, engine.info.name, engine.spec(model_id), metadata
+            )
         except Exception:
             with contextlib.suppress(NotFoundError):
                 engine.remove_model(model_id)

@@ -22,7 +22,9 @@ KEPT_SAMPLERS = 200  # for each model
 class _Entry:
     size: int
     weights: Weights | None
-    lingering: Callable[[], Weights | None]  # a sample may still be using them, and then they need not be read again
+    lingering: Callable[
+        [], Weights | None
+    ]  # a sample may still be using them, and then they need not be read again
     users: set[str]  # it counts against the space of each, and expires only when it has for all
     folder: Path | None = None
     journalled: bool = False  # the folder is then the journal's, to delete
@@ -41,13 +43,17 @@ class Snapshots:
         self._scratch = scratch
         self._memory_bytes = memory_bytes
         self._disk_bytes = disk_bytes
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()  # the least recently used first
+        self._entries: OrderedDict[Hashable, _Entry] = (
+            OrderedDict()
+        )  # the least recently used first
         self._trimming: asyncio.Task[None] | None = None
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
-    def put(self, key: Hashable, weights: Weights, *, lasting: bool = False, user: str = "") -> None:
+    def put(
+        self, key: Hashable, weights: Weights, *, lasting: bool = False, user: str = ""
+    ) -> None:
         """Never waits for the disk. A lasting snapshot does not expire, and does not count against the others."""
         self.discard(key)
         size = sum(array.nbytes for array in weights.tensors.values())
@@ -71,7 +77,9 @@ class Snapshots:
 
     def adopt(self, key: Hashable, folder: Path, size: int, *, lasting: bool, user: str) -> None:
         """Takes up what `keep` wrote before a restart."""
-        self._entries[key] = _Entry(size, None, lambda: None, {user}, folder, journalled=True, lasting=lasting)
+        self._entries[key] = _Entry(
+            size, None, lambda: None, {user}, folder, journalled=True, lasting=lasting
+        )
 
     async def keep(self, key: Hashable, parent: Path) -> Path | None:
         """Moves its place on disk to a new folder of the journal, unless it is there. None if it has expired."""
@@ -121,8 +129,10 @@ class Snapshots:
 
     def expired(self) -> NotFoundError:
         return NotFoundError(
-            "this sampling client has expired: the server keeps each training client's newest weights, and of the "
-            f"others the {KEPT_SAMPLERS} that were used last, up to {self._disk_bytes / 1e9:.3g} GB for each user. "
+            "this sampling client has expired: "
+            "the server keeps each training client's newest weights, and of the "
+            f"others the {KEPT_SAMPLERS} that were used last, "
+            f"up to {self._disk_bytes / 1e9:.3g} GB for each user. "
             "To keep weights for good, name them with save_weights_for_sampler."
         )
 
@@ -142,7 +152,9 @@ class Snapshots:
             self._expire_oldest()
             held = [(key, entry) for key, entry in self._entries.items() if entry.weights]
             crowded = len(held) > 1 and sum(entry.size for _, entry in held) > self._memory_bytes
-            leaving = [(key, entry) for key, entry in held if entry.parked] or (held if crowded else [])
+            leaving = [(key, entry) for key, entry in held if entry.parked] or (
+                held if crowded else []
+            )
             if not leaving:
                 return
             key, entry = leaving[0]
@@ -151,9 +163,13 @@ class Snapshots:
                 continue
             try:
                 async with entry.loading:
-                    entry.folder = entry.folder or await self._scratch.write(ModelState(entry.weights))
+                    entry.folder = entry.folder or await self._scratch.write(
+                        ModelState(entry.weights)
+                    )
             except OSError as error:
-                logger.warning("A sampler snapshot stays in memory, because it cannot be written: %s", error)
+                logger.warning(
+                    "A sampler snapshot stays in memory, because it cannot be written: %s", error
+                )
                 return
             if self._entries.get(key) is not entry and not entry.journalled:
                 self._scratch.delete(entry.folder)

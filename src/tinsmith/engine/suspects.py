@@ -32,22 +32,34 @@ def fingerprint(*parts: bytes) -> str:
 
 def sample_fingerprint(request: SampleRequest) -> str:
     """By content, because the SDK sends a sample again under a new number."""
-    settings = request.params, request.num_samples, request.top_logprobs, request.scoring.top_k, request.scoring.draws
-    return fingerprint(repr(settings).encode(), request.prompt.tobytes(), *(image.data for image in request.images))
+    settings = (
+        request.params,
+        request.num_samples,
+        request.top_logprobs,
+        request.scoring.top_k,
+        request.scoring.draws,
+    )
+    return fingerprint(
+        repr(settings).encode(), request.prompt.tobytes(), *(image.data for image in request.images)
+    )
 
 
 class Suspects:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._strikes = dict(ledger.counts)
-        if _ALONE_FROM + 1 in self._strikes.values():  # one has now died alone, which clears the others
+        if (
+            _ALONE_FROM + 1 in self._strikes.values()
+        ):  # one has now died alone, which clears the others
             for name in [name for name, strikes in self._strikes.items() if strikes <= _ALONE_FROM]:
                 del self._strikes[name]
                 ledger.set(name, 0)
         self._forget_at = time.monotonic() + _REMEMBER_SECONDS
         self._held: Counter[str] = Counter()
         self._door = asyncio.Lock()  # shut while a suspect runs alone, or waits to
-        self._line = asyncio.Lock()  # one suspect at a time comes to the door, so other work gets in between them
+        self._line = (
+            asyncio.Lock()
+        )  # one suspect at a time comes to the door, so other work gets in between them
         self._empty = asyncio.Event()
 
     @property
@@ -84,9 +96,14 @@ class Suspects:
         """Until it is released, a crash counts against `name`. Raises `UserError` if too many already have."""
         strikes = self._strikes_of(name)
         if strikes >= _GUILTY_FROM:
-            logger.error("Refused work %s: the server has died %d times while it ran, lately alone.", name, strikes)
+            logger.error(
+                "Refused work %s: the server has died %d times while it ran, lately alone.",
+                name,
+                strikes,
+            )
             raise UserError(
-                f"the server died each of the {strikes} times that it ran this request, even with nothing else "
+                f"the server died each of the {strikes} times that it ran this request, "
+                "even with nothing else "
                 "running, so it will not be run again. It may need more memory than there is"
             )
         self._held[name] += 1

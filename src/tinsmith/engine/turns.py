@@ -7,7 +7,9 @@ from collections.abc import Hashable
 
 class Turns:
     def __init__(self) -> None:
-        self._locks: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[Hashable, asyncio.Lock] = (
+            weakref.WeakValueDictionary()
+        )
 
     def __call__(self, key: Hashable) -> asyncio.Lock:
         """It is granted in the order it was asked for."""

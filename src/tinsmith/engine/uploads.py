@@ -51,11 +51,15 @@ class Uploads:
         self._run = store.scratch.run
         self._finishing = Turns()
 
-    async def start(self, engine: Engine, declared: ModelSpec, project: str | None, owner: str) -> str:
+    async def start(
+        self, engine: Engine, declared: ModelSpec, project: str | None, owner: str
+    ) -> str:
         if not declared.is_lora:
             raise UserError("only a LoRA adapter can be uploaded, and rank 0 is a whole model")
         validation.check_spec(declared)
-        details = _Details(base_model=engine.info.name, declared=declared, project=project, owner=owner)
+        details = _Details(
+            base_model=engine.info.name, declared=declared, project=project, owner=owner
+        )
         folder = self._store.uploads_folder / uuid.uuid4().hex
 
         def write() -> None:
@@ -67,7 +71,9 @@ class Uploads:
         try:
             await self._run(write)
         except OSError as error:
-            raise UserError(f"the server could not start the upload: {error.strerror or error}") from error
+            raise UserError(
+                f"the server could not start the upload: {error.strerror or error}"
+            ) from error
         return folder.name
 
     async def receive(self, upload_id: str, name: str, chunks: AsyncIterable[bytes]) -> None:
@@ -86,7 +92,9 @@ class Uploads:
             await self._run(lambda: partial.replace(folder / name))
             await self._run(lambda: flush_path(folder))
         except OSError as error:
-            raise UserError(f"the server could not write {name}: {error.strerror or error}") from error
+            raise UserError(
+                f"the server could not write {name}: {error.strerror or error}"
+            ) from error
         finally:
             await self._run(lambda: partial.unlink(missing_ok=True))
 
@@ -121,7 +129,9 @@ class Uploads:
         try:
             await self._run(lambda: _check_base(source, engine))
             spec = await self._run(
-                lambda: files.import_adapter(source, folder, base_model, engine.layers, str(path), engine.fingerprint)
+                lambda: files.import_adapter(
+                    source, folder, base_model, engine.layers, str(path), engine.fingerprint
+                )
             )
             _check_declared(details.declared, spec, await self._run(lambda: stated_rank(source)))
             engine.check_weights(await self._run(lambda: folders.outline(folder)))
@@ -129,7 +139,9 @@ class Uploads:
                 path, folder, base_model, spec, details.project, SaveOptions(), details.owner
             )
         except OSError as error:
-            raise UserError(f"the server could not write the adapter: {error.strerror or error}") from error
+            raise UserError(
+                f"the server could not write the adapter: {error.strerror or error}"
+            ) from error
         finally:
             self._store.scratch.delete(folder)
 
@@ -139,7 +151,9 @@ class Uploads:
     def _folder(self, upload_id: str) -> Path:
         folder = self._store.uploads_folder / upload_id
         if not (folder / _DETAILS).exists():
-            raise NotFoundError(f"upload {upload_id!r} is not known: it has expired, or its checkpoint was deleted")
+            raise NotFoundError(
+                f"upload {upload_id!r} is not known: it has expired, or its checkpoint was deleted"
+            )
         return folder
 
 
@@ -163,7 +177,9 @@ def _check_declared(declared: ModelSpec, found: ModelSpec, stated: int) -> None:
     # PEFT itself doubles the rank of experts' `gate_up_proj`, so the largest may be one that its user never chose.
     if declared.rank not in (stated, found.rank):
         largest = "" if stated == found.rank else f", and {found.rank} at its largest"
-        raise UserError(f"lora_config has rank {declared.rank}, but the adapter has rank {stated}{largest}")
+        raise UserError(
+            f"lora_config has rank {declared.rank}, but the adapter has rank {stated}{largest}"
+        )
     for group in GROUPS:
         if getattr(found, group) and not getattr(declared, group):
             raise UserError(f"lora_config has {group}=False, but the adapter has such layers")

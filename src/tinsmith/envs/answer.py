@@ -19,7 +19,9 @@ from tinsmith.envs.reasoning import conclusion
 _log = logging.getLogger(__name__)
 
 FORMAT = 'End your reply with a line of the form "Answer: your answer".'
-STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--")  # for typographers' quotes and dashes
+STRAIGHT = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--"
+)  # for typographers' quotes and dashes
 
 _WRAPPED = re.compile(r"(\*{1,2}|[`\"'$])(.+)\1|\\text(?:bf)?\{(.+)\}|\\\((.+)\\\)|\(([a-z])\)")
 _TYPESET_THOUSANDS = re.compile(r"(?<=\d)(?:[\u2009\u202f]|,?\\[,!])(?=\d{3}(?!\d))")
@@ -32,8 +34,12 @@ def answers(row: Row) -> list[str]:
     truth = ground_truth(row)
     truth = truth.get("target") if isinstance(truth, Mapping) and "target" in truth else truth
     given = truth if isinstance(truth, list | tuple) else [truth]
-    if not given or not all(isinstance(each, str | int | float) and not is_blank(each) for each in given):
-        raise refusal(row, f"its answer should be text, a number or a list of them, not {truth!r:.80}")
+    if not given or not all(
+        isinstance(each, str | int | float) and not is_blank(each) for each in given
+    ):
+        raise refusal(
+            row, f"its answer should be text, a number or a list of them, not {truth!r:.80}"
+        )
     texts = [str(each) for each in given]
     # pandas writes 18 as 18.0 if its column has ever had a gap.
     return texts + [text.removesuffix(".0") for text in texts if re.fullmatch(r"-?\d+\.0", text)]
@@ -42,10 +48,13 @@ def answers(row: Row) -> list[str]:
 def check_answers(rows: Sequence[Row]) -> None:
     """Text that looks like a list is not split, since the list itself may be the answer, as to "Sort these words"."""
     check_each(rows, answers)
-    listed = [row for row in rows if re.fullmatch(r"""\[\s*["'].*["']\s*\]""", answers(row)[0], re.DOTALL)]
+    listed = [
+        row for row in rows if re.fullmatch(r"""\[\s*["'].*["']\s*\]""", answers(row)[0], re.DOTALL)
+    ]
     if listed:
         _log.warning(
-            "%s: the answer %.60s is one text, which a reply must match whole (%d of %d rows are like it). If any of "
+            "%s: the answer %.60s is one text, "
+            "which a reply must match whole (%d of %d rows are like it). If any of "
             "its items is right, save the data as JSON Lines or Parquet, with the answer as a list",
             *(listed[0].origin, listed[0].answer, len(listed), len(rows)),
         )
@@ -84,7 +93,9 @@ def _right_letters(truths: Sequence[str], choices: Mapping[str, str]) -> set[str
     return letters
 
 
-def _is_right(reply: str, truths: Sequence[str], choices: Mapping[str, str], tags: Sequence[Tag]) -> bool:
+def _is_right(
+    reply: str, truths: Sequence[str], choices: Mapping[str, str], tags: Sequence[Tag]
+) -> bool:
     whole = conclusion(reply).strip()
     lines = whole.rpartition("Answer:")[2]  # the answer may have several
     readings = [text for text in (final_answer(whole, tags), lines, whole) if text]

@@ -7,7 +7,10 @@ from tinsmith.core.rows import Messages
 from tinsmith.envs.base import instructed, text_of
 from tinsmith.envs.final_answer import HASHES, JSON_KEY, Tag
 
-_NAME = r"(?:final|my|your)?[_ -]?(?:answer|ans|final|solution|result|output|response|code|query|number|letter)"
+_NAME = (
+    r"(?:final|my|your)?[_ "
+    r"-]?(?:answer|ans|final|solution|result|output|response|code|query|number|letter)"
+)
 _REASONING = r"think|thought|reason|work|step|scratch|analy|explan|search|sql>|information|tool"
 _TAG = re.compile(rf"<({_NAME})>", re.IGNORECASE)
 # Each finds a name, and gives the opener and the closer of that name.
@@ -16,31 +19,37 @@ _OTHER_TAGS = {
     re.compile(r"<\|begin_of_(solution|answer|box)\|>"): ("<|begin_of_{}|>", "<|end_of_{}|>"),
     re.compile(r"(?<= )(answer) (?:xml )?tags\b", re.IGNORECASE): ("<{}>", "</{}>"),
     re.compile(
-        rf"\b(?:put|place|wrap|enclose|give|write) (?:the|your) (?:final )?(?:answer|number|result|letter|choice) "
+        r"\b(?:put|place|wrap|enclose|give|write) (?:the|your) (?:final "
+        r")?(?:answer|number|result|letter|choice) "
         rf"(?:between|inside|within|in) (?:the )?(?:tags? )?[\"'`]?<(?!{_REASONING})(\w+)>",
         re.IGNORECASE,
     ): ("<{}>", "</{}>"),
 }
 _LABEL = re.compile(
-    r"[\"'`\u201c]((?:final )?(?:final|result|solution|ans):) ?(?:[<\[{$]|[A-Za-z.]{0,12}[\"'`\u201d])"
+    r"[\"'`\u201c]((?:final )?(?:final|result|solution|ans):) "
+    r"?(?:[<\[{$]|[A-Za-z.]{0,12}[\"'`\u201d])"
     r"|^((?:final )?(?:final|result|solution|ans):) ?[<\[{][a-z ]{3,30}[>\]}]",
     re.IGNORECASE | re.MULTILINE,
 )
 _MARK = re.compile(
     r"\b(?:answer|result) (?:in|inside|within) a box\b|\bbox (?:the|your) (?:final )?answer\b"
     rf"|\\boxed|\bboxed\{{|answer\**:(?!\s*\Z)|{JSON_KEY}"
-    r"|\bjson\b[^.\n]{0,60}(?:[\"'`]answer[\"'`]|\b(?:key|field)s?\b[^.\n]{0,40}\banswer\b|\banswer (?:key|field))"
-    r"|(?:[\"'`\u201c]|: |\b(?:end|finish|conclude)\b[^.\n]{0,40})(?:\w+,? )?the (?:\w+ )?answer is\b",
+    r"|\bjson\b[^.\n]{0,60}(?:[\"'`]answer[\"'`]|\b(?:key|field)s?\b[^.\n"
+    r"]{0,40}\banswer\b|\banswer (?:key|field))"
+    r"|(?:[\"'`\u201c]|: |\b(?:end|finish|conclude)\b[^.\n"
+    r"]{0,40})(?:\w+,? )?the (?:\w+ )?answer is\b",
     re.IGNORECASE,
 )
 _CUE = re.compile(r"answer\**:\s*\Z", re.IGNORECASE)
 _VERB = r"\b(?:answer|reply|respond|output|give|return|write|provide|print|state)"
 _THING = (
-    r"(?:(?:the|a|an|one|your) )?(?:(?:final|single|correct|numeric|numerical|option|raw|python|sql|sqlite)(?:'s)? )*"
+    r"(?:(?:the|a|an|one|your) "
+    r")?(?:(?:final|single|correct|numeric|numerical|option|raw|python|sql|sqlite)(?:'s)? )*"
     r"(?:answer|number|integer|letter|word|result|code|query|sql)"
 )
 _BARE = re.compile(
-    rf"{_VERB} (?:(?:with )?(?:only|just|nothing but) (?:with )?{_THING}\b|(?:with )?{_THING} (?:only|alone)\b)"
+    rf"{_VERB} (?:(?:with )?(?:only|just|nothing but) (?:with )?{_THING}\b|(?:with )?{_THING} "
+    r"(?:only|alone)\b)"
     rf"|\b(?:only|just) {_VERB} (?:with )?{_THING}\b|{_VERB}\b[^.\n]{{0,60}}\bnothing else\b"
     r"|\b(?:answer|reply|respond) (?:with|in) (?:a single|one) (?:word|letter|number)\b"
     rf"|(?:^|(?<=[.?!:] ))(?:just|only) {_THING}(?=,? please|[.,!]|$)"
@@ -73,7 +82,9 @@ def format_of(prompt: Messages) -> AnswerFormat:
         hashes=HASHES in whole,
         marked=any(map(_MARK.search, texts)),
         bare=bool(_BARE.search(whole)),
-        bare_code=any(re.search(r"\bcode\b", match[0], re.IGNORECASE) for match in _BARE.finditer(whole)),
+        bare_code=any(
+            re.search(r"\bcode\b", match[0], re.IGNORECASE) for match in _BARE.finditer(whole)
+        ),
         cued=any(map(_CUE.search, texts)),
     )
 
@@ -87,7 +98,9 @@ def with_format(prompt: Messages, instruction: str | None, default: str) -> Mess
 def _tags_in(text: str) -> tuple[Tag, ...]:
     """Returns the tags and labels that the prompt asks for, with those named for the answer first."""
     names = [
-        name for name in dict.fromkeys(_TAG.findall(text)) if "answer" in name.lower() or _is_asked_for(name, text)
+        name
+        for name in dict.fromkeys(_TAG.findall(text))
+        if "answer" in name.lower() or _is_asked_for(name, text)
     ]
     tags = [Tag(f"<{name}>", f"</{name}>") for name in names]
     for pattern, (opener, closer) in _OTHER_TAGS.items():
@@ -98,5 +111,7 @@ def _tags_in(text: str) -> tuple[Tag, ...]:
 
 def _is_asked_for(tag: str, text: str) -> bool:
     """Says whether the prompt names the tag, or shows it around a placeholder, and not around material of its own."""
-    placeholder = rf"(?:\W{{0,12}}|[^<]{{0,12}}(?:\.\.\.|\b(?:your|answer|here)\b)[^<]{{0,30}}| and )</{tag}>"
+    placeholder = (
+        rf"(?:\W{{0,12}}|[^<]{{0,12}}(?:\.\.\.|\b(?:your|answer|here)\b)[^<]{{0,30}}| and )</{tag}>"
+    )
     return re.search(rf"<{tag}>(?:{placeholder}|\W{{0,3}}tags?\b)", text, re.IGNORECASE) is not None

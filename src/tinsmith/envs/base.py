@@ -69,7 +69,11 @@ class Episode:
 
     def finite_metrics(self) -> dict[str, float]:
         """Returns the metrics that are finite numbers."""
-        return {str(name): number for name, value in self.metrics.items() if (number := _finite(value)) is not None}
+        return {
+            str(name): number
+            for name, value in self.metrics.items()
+            if (number := _finite(value)) is not None
+        }
 
 
 class Graded(Episode):
@@ -122,8 +126,10 @@ def ground_truth(row: Row) -> Any:
     if (truth := row.answer) is None:
         raise refusal(
             row,
-            "it has no answer to grade against. Give it an `answer` or a `reward_spec.ground_truth`, or name "
-            'another column with columns.answer = "...". To imitate replies instead, give method = "sft"',
+            "it has no answer to grade against. "
+            "Give it an `answer` or a `reward_spec.ground_truth`, or name "
+            'another column with columns.answer = "...". To imitate replies instead, '
+            'give method = "sft"',
         )
     return truth
 
@@ -144,7 +150,11 @@ def instructed(prompt: Messages, instruction: str | None, default: str, *signs: 
     for index, message in reversed(list(enumerate(prompt))):
         if message["role"] == "user":
             content, more = message["content"], f"\n\n{instruction}"
-            content = content + more if isinstance(content, str) else [*content, {"type": "text", "text": more}]
+            content = (
+                content + more
+                if isinstance(content, str)
+                else [*content, {"type": "text", "text": more}]
+            )
             return [*prompt[:index], {**message, "content": content}, *prompt[index + 1 :]]
     return [*prompt, {"role": "user", "content": instruction}]
 
@@ -170,7 +180,9 @@ def fenced_blocks(text: str, *languages: str) -> list[str]:
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+    return (
+        content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+    )
 
 
 def _finite(value: Any) -> float | None:
@@ -178,7 +190,12 @@ def _finite(value: Any) -> float | None:
         return None
     try:
         number = float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # such as an array of several numbers
+    except (
+        TypeError,
+        ValueError,
+        OverflowError,
+        RuntimeError,
+    ):  # such as an array of several numbers
         return None
     return number if math.isfinite(number) else None
 

@@ -18,7 +18,11 @@ WORK = "/sandbox"
 SCRATCH = ("/tmp", "/dev/shm")
 # Not the whole of /usr, since containers keep projects in /usr/src.
 SYSTEM = (
-    *(f"{top}/{name}" for top in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64", "libexec")),
+    *(
+        f"{top}/{name}"
+        for top in ("", "/usr", "/usr/local")
+        for name in ("bin", "sbin", "lib", "lib64", "libexec")
+    ),
     *("/usr/include", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache"),
 )
 
@@ -38,15 +42,42 @@ class Bubblewrap(Unisolated):
         if folder and self._user:
             await asyncio.to_thread(_hand_over, folder, self._user)
         working = ["--bind", str(folder), WORK] if folder else self._scratch(WORK)
-        sealed = ["--ro-bind", SUPERVISOR, "/run/supervisor.py", "--remount-ro", "/dev", "--remount-ro", "/"]
-        launcher = [*self._flags, *working, *sealed, "--", sys.executable, "-I", "-S", "/run/supervisor.py"]
+        sealed = [
+            "--ro-bind",
+            SUPERVISOR,
+            "/run/supervisor.py",
+            "--remount-ro",
+            "/dev",
+            "--remount-ro",
+            "/",
+        ]
+        launcher = [
+            *self._flags,
+            *working,
+            *sealed,
+            "--",
+            sys.executable,
+            "-I",
+            "-S",
+            "/run/supervisor.py",
+        ]
         launcher += SCRATCH if folder else [*SCRATCH, WORK]
         yield Launch(launcher, WORK, isolated=True, user=self._user)
 
     def _isolation(self) -> list[str]:
-        flags = ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"]
+        flags = [
+            "--unshare-pid",
+            "--unshare-net",
+            "--unshare-ipc",
+            "--unshare-uts",
+            "--unshare-cgroup-try",
+        ]
         flags += ["--hostname", "sandbox", "--as-pid-1", "--die-with-parent", "--cap-drop", "ALL"]
-        flags += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if self._user else ["--unshare-user"]
+        flags += (
+            ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"]
+            if self._user
+            else ["--unshare-user"]
+        )
         flags += ["--proc", "/proc", "--dev", "/dev", "--chdir", "/"]
         return [*flags, *(flag for path in SCRATCH for flag in self._scratch(path))]
 
@@ -59,7 +90,10 @@ def _takes_size(program: str) -> bool:
     """Ubuntu 22.04's bubblewrap 0.6 cannot bound a tmpfs. There the supervisor stops a command that overfills one."""
     try:
         return (
-            subprocess.run([program, "--size", "4096", "--version"], capture_output=True, check=False).returncode == 0
+            subprocess.run(
+                [program, "--size", "4096", "--version"], capture_output=True, check=False
+            ).returncode
+            == 0
         )
     except OSError as error:
         raise SandboxError(f"cannot start {program}: {error}") from error
@@ -77,7 +111,9 @@ def _hand_over(folder: Path, user: int) -> None:
     except OSError as error:
         raise SandboxError(f"cannot use the working folder: {error}") from error
     # Python's own walks recurse, so a command could make them fail by nesting folders. A file that is gone is no fault.
-    subprocess.run(["chown", "-RPh", f"{user}:{user}", "--", folder], capture_output=True, check=False)
+    subprocess.run(
+        ["chown", "-RPh", f"{user}:{user}", "--", folder], capture_output=True, check=False
+    )
 
 
 def _show(source: str, path: str) -> list[str]:
@@ -93,10 +129,21 @@ def _system() -> Iterator[str]:
 def _python() -> Iterator[str]:
     """The interpreter and its libraries, and no more: a prefix may be the home folder, and a venv the project."""
     real = os.path.realpath(sys.executable)
-    prefixes = {sys.base_prefix, os.path.realpath(sys.base_prefix), os.path.dirname(os.path.dirname(real))}
+    prefixes = {
+        sys.base_prefix,
+        os.path.realpath(sys.base_prefix),
+        os.path.dirname(os.path.dirname(real)),
+    }
     if sys.prefix != sys.base_prefix:
-        prefixes.discard(os.path.realpath(sys.prefix))  # a venv may have its own copy of the interpreter
-    paths = {real, f"{sys.prefix}/pyvenv.cfg", sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}
+        prefixes.discard(
+            os.path.realpath(sys.prefix)
+        )  # a venv may have its own copy of the interpreter
+    paths = {
+        real,
+        f"{sys.prefix}/pyvenv.cfg",
+        sysconfig.get_path("purelib"),
+        sysconfig.get_path("platlib"),
+    }
     paths |= {f"{prefix}/{name}" for prefix in prefixes for name in ("lib", sys.platlibdir)}
     for path in sorted(filter(os.path.exists, paths)):
         if not _in_system(path):

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
@@ -15,6 +14,7 @@ from tinsmith.core.settings import Settings
 from tinsmith.envs import gym
 from tinsmith.envs.base import Environment, Episode, Graded, refusal
 from tinsmith.envs.data_sources import built_in_for
+from tinsmith.system import plugins
 
 # Each is a subclass of `Environment`, and is imported only when a row needs it.
 BUILT_INS = {
@@ -62,7 +62,10 @@ class EnvironmentSettings(Settings):
     @model_validator(mode="after")
     def _one_default(self) -> Self:
         if self.env_class is not None and self.reward is not None:
-            raise ValueError("set env_class or reward, not both: each says how to grade the rows with no env_class")
+            raise ValueError(
+                "set env_class or reward, not both: "
+                "each says how to grade the rows with no env_class"
+            )
         return self
 
     def is_users_own(self, env_class: str | None) -> bool:
@@ -83,7 +86,9 @@ class Environments:
                 importlib.import_module(module)
             except Exception as error:  # importing runs the user's code
                 cause = f"{type(error).__name__}: {error}"
-                raise UserError(f"environment.imports: cannot import {module!r}: {cause}") from error
+                raise UserError(
+                    f"environment.imports: cannot import {module!r}: {cause}"
+                ) from error
 
     async def check(self, rows: Sequence[Row], *, whole: bool = True) -> None:
         """Call it once, with all of the run's rows. If they are not the `whole`, settings that none uses are let be."""
@@ -91,7 +96,10 @@ class Environments:
         for row in rows:
             by_name.setdefault(self._name(row), []).append(row)
         problems = Problems()
-        problems.each(by_name.values(), lambda each: self._environment(max(each, key=lambda row: row.env_from_config)))
+        problems.each(
+            by_name.values(),
+            lambda each: self._environment(max(each, key=lambda row: row.env_from_config)),
+        )
         if whole and rows and not problems:
             with problems.caught():
                 self._refuse_idle(list(by_name))
@@ -115,7 +123,9 @@ class Environments:
 
     async def open(self, row: Row) -> Episode:
         environment = self._environment(row)
-        episode = await environment.open(copy.deepcopy(row), self._max_turns(row) if environment.multi_turn else None)
+        episode = await environment.open(
+            copy.deepcopy(row), self._max_turns(row) if environment.multi_turn else None
+        )
         if plugins.name_of(type(environment)) in BUILT_INS.values():
             episode.wrong_reward = environment.wrong
         episode.can_pass = not (self._settings.reward == "none" and self._name(row) == _REWARD)
@@ -124,7 +134,9 @@ class Environments:
     async def prompt(self, row: Row) -> Messages:
         """What the row's episodes will begin with, as far as that is known without running the user's code."""
         environment = self._environment(row)
-        return await environment.prompt(row, self._max_turns(row) if environment.multi_turn else None)
+        return await environment.prompt(
+            row, self._max_turns(row) if environment.multi_turn else None
+        )
 
     def may_take_turns(self, row: Row) -> bool:
         return self._environment(row).multi_turn and self._max_turns(row) != 1
@@ -145,11 +157,17 @@ class Environments:
         return row.env_class
 
     def _max_turns(self, row: Row) -> int | None:
-        for given in (self._settings.max_turns, row.extras.get("max_turns"), _nested_max_turns(row)):
+        for given in (
+            self._settings.max_turns,
+            row.extras.get("max_turns"),
+            _nested_max_turns(row),
+        ):
             if given not in (None, ""):
                 text = str(given).removesuffix(".0")
                 if not text.isdecimal() or int(text) < 1:
-                    raise refusal(row, f"max_turns should be a whole number above 0, not {given!r:.80}")
+                    raise refusal(
+                        row, f"max_turns should be a whole number above 0, not {given!r:.80}"
+                    )
                 return int(text)
         return None
 
@@ -171,7 +189,9 @@ class Environments:
             creator = plugins.load(name, "a source's env_class")
         else:
             try:
-                creator = _find(self._named if is_default else name, in_config=is_default or row.env_from_config)
+                creator = _find(
+                    self._named if is_default else name, in_config=is_default or row.env_from_config
+                )
             except UserError as error:
                 where = "environment.env_class" if is_default else row.origin or "a row"
                 raise UserError(f"{where}: {error}") from error.__cause__
@@ -189,15 +209,22 @@ class Environments:
         settings, used = self._settings, ", ".join(names)
         if (settings.env_class or settings.reward) and self._default not in names:
             raise UserError(
-                f"environment.{'reward' if settings.reward else 'env_class'} has no effect, since every row names "
-                f"its own env_class ({used}). Remove the key or, to use it for the rows of a source, give that "
+                f"environment.{'reward' if settings.reward else 'env_class'} has no effect, "
+                "since every row names "
+                f"its own env_class ({used}). Remove the key or, "
+                "to use it for the rows of a source, give that "
                 'as {source = "...", env_class = "default"}'
             )
         for key in settings.config:
             if not any(key in self._keys(name) for name in names):
-                raise UserError(f"environment.config.{key} has no effect, since no row uses it. They use: {used}")
+                raise UserError(
+                    f"environment.config.{key} has no effect, since no row uses it. They use: "
+                    f"{used}"
+                )
         if (settings.max_turns or 1) > 1 and not any(self._made[name].multi_turn for name in names):
-            raise UserError(f"environment.max_turns has no effect, since these take only one turn: {used}")
+            raise UserError(
+                f"environment.max_turns has no effect, since these take only one turn: {used}"
+            )
 
 
 def _nested_max_turns(row: Row) -> Any:
@@ -215,7 +242,8 @@ def _find(name: str, *, in_config: bool) -> Any:
     if ":" in name:
         raise UserError(
             f"a data file cannot name code to import, as env_class {name!r:.80} does. "
-            "Name it in the config, as the env_class of its source, or register it in a module of environment.imports"
+            "Name it in the config, as the env_class of its source, "
+            "or register it in a module of environment.imports"
         )
     if name in BUILT_INS and not gym.registered_by_user(name):
         return plugins.load(BUILT_INS[name], name)
@@ -225,12 +253,19 @@ def _find(name: str, *, in_config: bool) -> Any:
     if not registered and name != bare:
         raise UserError(f"{name} needs skyrl_gym: pip install skyrl-gym")
     known = {*registered, *(BUILT_INS if name == bare else ())}
-    refuse_unknown("environment", [bare], known, "If a module of yours registers it, add that to environment.imports")
+    refuse_unknown(
+        "environment",
+        [bare],
+        known,
+        "If a module of yours registers it, add that to environment.imports",
+    )
 
 
 class _Rewarded(Environment):
     def __init__(self, reward: plugins.Plugin) -> None:
-        self._reward = _nothing if reward == "none" else plugins.load_function(reward, _REWARD, "reply", "row")
+        self._reward = (
+            _nothing if reward == "none" else plugins.load_function(reward, _REWARD, "reply", "row")
+        )
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
         return () if self._reward is _nothing else None

@@ -39,17 +39,25 @@ class Completion(NamedTuple):
 class ChatEndpoint(Endpoint):
     """`table` is where the config has `settings`."""
 
-    def __init__(self, name: str, base_url: str, model: str, settings: ChatSettings, table: str) -> None:
+    def __init__(
+        self, name: str, base_url: str, model: str, settings: ChatSettings, table: str
+    ) -> None:
         base = httpx.URL(base_url)
         # A key that merely happens to be in the environment goes to no one but its issuer.
         usual = "OPENAI_API_KEY" if (base.scheme, base.host) == ("https", "api.openai.com") else ""
         key = os.environ.get(settings.api_key_env or usual, "").strip()
         # Neither message repeats the setting, in case it is the key itself.
         if settings.api_key_env and not key:
-            raise UserError(f"{table}.api_key_env should name an environment variable that is set to the key")
+            raise UserError(
+                f"{table}.api_key_env should name an environment variable that is set to the key"
+            )
         if not re.fullmatch(r"[!-~]*", key):
-            raise UserError(f"{table}: the key in the environment has a space or a character that is not ASCII")
-        super().__init__(name, base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions"), settings, key)
+            raise UserError(
+                f"{table}: the key in the environment has a space or a character that is not ASCII"
+            )
+        super().__init__(
+            name, base.copy_with(path=f"{base.path.rstrip('/')}/chat/completions"), settings, key
+        )
         self._body = {**settings.extra_body, "model": model}
 
     async def complete(self, messages: Messages, **options: Any) -> Completion:
@@ -60,10 +68,16 @@ class ChatEndpoint(Endpoint):
             text = text_of(message)
         except (LookupError, TypeError, AttributeError):
             raise self.failure(f"did not answer with a chat completion: {response}") from None
-        if ending in ("error", "abort", "content_filter"):  # how servers report a fault once they have sent a status
+        if ending in (
+            "error",
+            "abort",
+            "content_filter",
+        ):  # how servers report a fault once they have sent a status
             raise self.failure(f"broke off its reply: {choice}")
         if ending == "length" and not text:
             raise self.failure("was cut short before any text. Raise its limit on tokens")
         if message.get("content") is None:
             raise self.failure(f"answered with no content: {choice}")
-        return Completion(self.hidden(text) if len(self._key) >= _SHORTEST_SECRET else text, ending == "length")
+        return Completion(
+            self.hidden(text) if len(self._key) >= _SHORTEST_SECRET else text, ending == "length"
+        )

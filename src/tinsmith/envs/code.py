@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from tinsmith.core import plugins
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs import code_harness
@@ -18,6 +17,7 @@ from tinsmith.envs.code_rows import columns_read, stub_of, tests_of, unnamed_cal
 from tinsmith.envs.code_tests import Printed, Returned
 from tinsmith.envs.sandbox import SandboxError
 from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
+from tinsmith.system import plugins
 
 FORMAT = "Write your solution in Python, in one ```python code block."
 _COMMAND = ("python", "-c", inspect.getsource(code_harness))
@@ -68,13 +68,17 @@ class _Attempt(Episode):
     def _wanted(self, test: Printed | Returned) -> Wanted:
         asked = format_of(self.prompt)
         names = test.names if isinstance(test, Returned) else ()
-        return Wanted(names, isinstance(test, Printed), stub_of(self._row), asked.tags, asked.bare_code)
+        return Wanted(
+            names, isinstance(test, Printed), stub_of(self._row), asked.tags, asked.bare_code
+        )
 
     async def _passes(self, program: str, test: Printed | Returned) -> bool:
         request = json.dumps({"program": program, **test.request()})
         ran = await self._sandbox.run(_COMMAND, stdin=request, timeout=self._timeout)
         if code_harness.STARTED not in ran.stderr:
-            raise SandboxError(f"Python stopped before it came to the model's program: {ran.complaint()}")
+            raise SandboxError(
+                f"Python stopped before it came to the model's program: {ran.complaint()}"
+            )
         self.metrics.update(crashed=bool(ran.exit_code), over_limit=ran.exit_code is None)
         return ran.exit_code == 0 and await plugins.call(test.passed, ran.stdout)
 
@@ -94,4 +98,9 @@ def _default_instruction(row: Row) -> str:
 def _states_a_format(prompt: Messages) -> bool:
     text = "\n".join(map(text_of, prompt)).casefold()
     asked = format_of(prompt)
-    return "```" in text or "code block" in text or any(tag.closer for tag in asked.tags) or asked.bare_code
+    return (
+        "```" in text
+        or "code block" in text
+        or any(tag.closer for tag in asked.tags)
+        or asked.bare_code
+    )

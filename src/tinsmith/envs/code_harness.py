@@ -18,7 +18,10 @@ REPORT = "__report__"
 REACHED = "__reached__"  # called by each assert that stays in the sandbox
 
 # Contest sites import these for a solution, and solutions count on it.
-MODULES = "bisect collections copy datetime functools heapq io itertools math operator os random re string sys"
+MODULES = (
+    "bisect collections copy datetime functools heapq io itertools math operator os random re "
+    "string sys"
+)
 OPENED = "math collections itertools functools heapq bisect typing operator copy string random"
 ALIASES = {"np": "numpy", "pd": "pandas"}
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -44,7 +47,11 @@ def encoded(value: Any) -> Any:
         return [encoded(item) for item in value]
     if isinstance(value, dict):
         return {"dict": encoded([list(pair) for pair in value.items()])}
-    for name, kind in (("tuple", tuple), ("frozenset", set | frozenset), ("bytes", bytes | bytearray)):
+    for name, kind in (
+        ("tuple", tuple),
+        ("frozenset", set | frozenset),
+        ("bytes", bytes | bytearray),
+    ):
         if isinstance(value, kind):
             return {name: encoded(list(value))}
     if isinstance(value, numbers.Number) and not hasattr(value, "tolist"):
@@ -56,7 +63,9 @@ def encoded(value: Any) -> Any:
 def define(program: str, module: types.ModuleType) -> None:
     """Runs a program for its definitions. A usage example after the last of them may fail, or start a test runner."""
     statements = ast.parse(program, "solution.py").body
-    names = {index: each.name for index, each in enumerate(statements) if isinstance(each, DEFINITIONS)}
+    names = {
+        index: each.name for index, each in enumerate(statements) if isinstance(each, DEFINITIONS)
+    }
     end = max(names, default=-1) + 1
     definitions = ast.Module(statements[:end], [])
     rest = ast.Module(statements[end:], [])
@@ -99,7 +108,10 @@ def main() -> None:
         result = getattr(owner, test["function"])(*test["arguments"])
         results.append([0, encoded(list(result) if isinstance(result, tuple) else result)])
     else:
-        added = {"__name__": "__main__", REPORT: lambda index, value: results.append([index, encoded(value)])}
+        added = {
+            "__name__": "__main__",
+            REPORT: lambda index, value: results.append([index, encoded(value)]),
+        }
         reached: set[bool] = set()
         vars(module).update(added | {REACHED: lambda: reached.add(True)})
         exec(compile(test["asserts"], "tests.py", "exec"), vars(module))

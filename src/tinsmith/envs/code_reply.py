@@ -15,7 +15,11 @@ from tinsmith.envs.reasoning import conclusion
 LANGUAGES = ("python", "python3", "py")
 _DEFINED = re.compile(r"^(?:(?:async +)?def|class) +(\w+)|^(\w+) *= *lambda\b", re.MULTILINE)
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\b(?:open|read)\(0\b")
-_ESSENTIALS = (_READS_INPUT, re.compile(r"\b(?:print|stdout)\b"), re.compile(r"\b(?:return|yield)\b"))
+_ESSENTIALS = (
+    _READS_INPUT,
+    re.compile(r"\b(?:print|stdout)\b"),
+    re.compile(r"\b(?:return|yield)\b"),
+)
 _FUTURE = re.compile(r"^from __future__ import .*\n", re.MULTILINE)
 
 
@@ -33,7 +37,10 @@ class Wanted:
 def find_program(reply: str, wanted: Wanted) -> str | None:
     text = conclusion(reply)
     inside = inside_tags(text, [tag for tag in wanted.tags if tag.closer])
-    blocks = [_without_session(block) for block in fenced_blocks(text if inside is None else inside, *LANGUAGES)]
+    blocks = [
+        _without_session(block)
+        for block in fenced_blocks(text if inside is None else inside, *LANGUAGES)
+    ]
     blocks = _without_quotations(blocks)
     if not blocks:
         blocks = _unfenced(text, wanted) if inside is None else [inside]
@@ -100,7 +107,9 @@ def _without_quotations(blocks: Sequence[str]) -> list[str]:
     quotable = ""
     for block in blocks:
         lines = "".join(f"\n{line.strip()}\n" for line in block.strip().splitlines())
-        is_partial = lines in quotable and any(each.search(quotable) and not each.search(lines) for each in _ESSENTIALS)
+        is_partial = lines in quotable and any(
+            each.search(quotable) and not each.search(lines) for each in _ESSENTIALS
+        )
         if not is_partial:
             kept.append(block)
             quotable = lines if any(each.search(lines) for each in _ESSENTIALS) else quotable
@@ -110,7 +119,9 @@ def _without_quotations(blocks: Sequence[str]) -> list[str]:
 def _unfenced(text: str, wanted: Wanted) -> list[str]:
     """A reply with no code block is a program if it is plainly one, or if the prompt asks for no more."""
     is_whole = (wanted.is_bare or _defines(text, wanted.names)) and parsed(text)
-    is_body = wanted.stub and re.search(r"\breturn\b", text) and parsed(_continued(wanted.stub, text))
+    is_body = (
+        wanted.stub and re.search(r"\breturn\b", text) and parsed(_continued(wanted.stub, text))
+    )
     return [text] if text.strip() and (is_whole or is_body) else []
 
 
@@ -129,9 +140,17 @@ def _last_that_is_no_example(blocks: Sequence[str], is_script: bool) -> int:
         if not re.search(r"^[^#\n]*\(", block, re.MULTILINE) or block.lstrip().startswith(">>>"):
             continue
         tree = parsed(block)
-        imported = re.findall(r"\w+", " ".join(re.findall(r"^from \w+ import (.+)", block, re.MULTILINE)))
-        is_call = tree and not _DEFINED.search(block) and _defines(blocks[chosen], {*unbound_names(tree), *imported})
-        is_main_part = is_script and (_READS_INPUT.search(block) or not _runs_something(blocks[chosen]))
+        imported = re.findall(
+            r"\w+", " ".join(re.findall(r"^from \w+ import (.+)", block, re.MULTILINE))
+        )
+        is_call = (
+            tree
+            and not _DEFINED.search(block)
+            and _defines(blocks[chosen], {*unbound_names(tree), *imported})
+        )
+        is_main_part = is_script and (
+            _READS_INPUT.search(block) or not _runs_something(blocks[chosen])
+        )
         if is_main_part or not is_call:
             chosen = index
     return chosen

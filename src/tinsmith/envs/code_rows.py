@@ -23,7 +23,11 @@ def tests_of(row: Row) -> list[Printed] | list[Returned]:
     column = _test_column(row)
     truth = row.extras[column] if column else ground_truth(row)
     try:
-        setup = [read_lines(row.extras[name], name) for name in _SETUP_COLUMNS if not is_blank(row.extras.get(name))]
+        setup = [
+            read_lines(row.extras[name], name)
+            for name in _SETUP_COLUMNS
+            if not is_blank(row.extras.get(name))
+        ]
         return read_tests(truth, "\n".join(setup), _entry_point(row))
     except ValueError as error:
         raise refusal(row, f"its tests cannot be used: {error}") from None
@@ -36,7 +40,10 @@ def stub_of(row: Row) -> str:
         return ""
     question = text_of(row.prompt[-1])
     for source in (question, fenced(question, *LANGUAGES) or ""):
-        for stub in (source.rstrip(), f"{source.rstrip()}\n    pass"):  # it may end at the signature
+        for stub in (
+            source.rstrip(),
+            f"{source.rstrip()}\n    pass",
+        ):  # it may end at the signature
             tree = parsed(stub)
             last = tree.body[-1] if tree and tree.body else None
             if isinstance(last, ast.FunctionDef) and last.name == name:
@@ -52,15 +59,30 @@ def unnamed_call(row: Row) -> str | None:
     words = set(re.findall(r"\w+(?=\(|`)|\w+_\w+", "\n".join(map(text_of, row.prompt))))
     for node in ast.walk(tree) if tree else ():
         match node:
-            case ast.Call(func=ast.Name(id=name), args=arguments) if not _wraps_a_call(name, arguments):
+            case ast.Call(func=ast.Name(id=name), args=arguments) if not _wraps_a_call(
+                name, arguments
+            ):
                 return None if name in words else ast.unparse(node)
     return None
 
 
 def _wraps_a_call(name: str, arguments: list[ast.expr]) -> bool:
     """Says whether this only converts a result for a comparison, as in `set(f(1))`."""
-    is_conversion = name in ("set", "list", "tuple", "sorted", "abs", "round", "len", "str", "int", "float")
-    return is_conversion and any(isinstance(node, ast.Call) for each in arguments for node in ast.walk(each))
+    is_conversion = name in (
+        "set",
+        "list",
+        "tuple",
+        "sorted",
+        "abs",
+        "round",
+        "len",
+        "str",
+        "int",
+        "float",
+    )
+    return is_conversion and any(
+        isinstance(node, ast.Call) for each in arguments for node in ast.walk(each)
+    )
 
 
 def _test_column(row: Row) -> str | None:

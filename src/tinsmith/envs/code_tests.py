@@ -49,16 +49,28 @@ class Returned:
     def passed(self, stdout: str) -> bool:
         try:
             token, results = json.loads(stdout, object_hook=_decoded)
-            complete = token == self.token and {index for index, _ in results} == set(range(len(self.expected)))
-            return complete and all(self._is_expected(value, self.expected[index]) for index, value in results)
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError):  # the program can print anything
+            complete = token == self.token and {index for index, _ in results} == set(
+                range(len(self.expected))
+            )
+            return complete and all(
+                self._is_expected(value, self.expected[index]) for index, value in results
+            )
+        except (
+            ValueError,
+            TypeError,
+            LookupError,
+            OverflowError,
+            RecursionError,
+        ):  # the program can print anything
             return False
 
     def _is_expected(self, value: Any, expected: Any) -> bool:
         return bool(value == expected or (self.may_be_wrapped and [value] == expected))
 
 
-def read_tests(truth: Any, setup: str = "", entry_point: str | None = None) -> list[Printed] | list[Returned]:
+def read_tests(
+    truth: Any, setup: str = "", entry_point: str | None = None
+) -> list[Printed] | list[Returned]:
     """Raises `ValueError` for tests that cannot be run, or that a program which does nothing would pass.
 
     `setup` runs between the program and its asserts. A `check` that nothing calls is called with `entry_point`.
@@ -74,12 +86,16 @@ def read_tests(truth: Any, setup: str = "", entry_point: str | None = None) -> l
     if isinstance(truth, Mapping) and "inputs" in truth:
         return _paired(truth)
     if not (isinstance(truth, list) and truth and all(isinstance(test, Mapping) for test in truth)):
-        raise ValueError(f"they should be assert statements, or a list of inputs and outputs, not {truth!r:.80}")
+        raise ValueError(
+            f"they should be assert statements, or a list of inputs and outputs, not {truth!r:.80}"
+        )
     cases = [(_text(test, "input"), _text(test, "output")) for test in truth]
     if truth[0].get("testtype") == "functional":
         metadata = truth[0].get("metadata")
         metadata = json.loads(metadata) if isinstance(metadata, str) else metadata
-        if not (isinstance(metadata, Mapping) and isinstance(function := metadata.get("func_name"), str)):
+        if not (
+            isinstance(metadata, Mapping) and isinstance(function := metadata.get("func_name"), str)
+        ):
             raise ValueError("a functional test needs the function's name as metadata.func_name")
         return [_call(function, *case) for case in cases]
     return _printed(cases)
@@ -95,14 +111,23 @@ def _paired(tests: Mapping[str, Any]) -> list[Printed] | list[Returned]:
     """Reads the form of APPS, TACO and verl: `inputs`, `outputs` and, for calls, `fn_name`."""
     inputs = tests["inputs"]
     outputs = tests.get("outputs")
-    if not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0):
+    if not (
+        isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs) > 0
+    ):
         raise ValueError("inputs and outputs should be lists of one length, and not empty")
-    pairs = [{"input": given, "output": output} for given, output in zip(inputs, outputs, strict=True)]
+    pairs = [
+        {"input": given, "output": output} for given, output in zip(inputs, outputs, strict=True)
+    ]
     function = tests.get("fn_name")
     if not function:
         return _printed([(_text(pair, "input"), _text(pair, "output")) for pair in pairs])
     return [
-        Returned({"function": function, "arguments": pair["input"]}, [pair["output"]], (function, "Solution"), True)
+        Returned(
+            {"function": function, "arguments": pair["input"]},
+            [pair["output"]],
+            (function, "Solution"),
+            True,
+        )
         if isinstance(pair["input"], list)
         else _call(function, _text(pair, "input"), _text(pair, "output"))
         for pair in pairs
@@ -136,9 +161,13 @@ def _call(function: str, lines: str, output: str) -> Returned:
     try:
         arguments = [json.loads(line) for line in lines.split("\n") if line.strip()]
         expected = json.loads(output) if output else ""
-        return Returned({"function": function, "arguments": arguments}, [expected], (function, "Solution"))
+        return Returned(
+            {"function": function, "arguments": arguments}, [expected], (function, "Solution")
+        )
     except json.JSONDecodeError as error:
-        raise ValueError(f"a functional test's arguments and output should be JSON, not {error.doc!r:.80}") from None
+        raise ValueError(
+            f"a functional test's arguments and output should be JSON, not {error.doc!r:.80}"
+        ) from None
 
 
 def _asserts(source: str, entry_point: str | None) -> Returned:
@@ -146,11 +175,15 @@ def _asserts(source: str, entry_point: str | None) -> Returned:
     try:
         tree = ast.parse(source)
     except SyntaxError as error:
-        raise ValueError(f"they are neither JSON nor Python: line {error.lineno}: {error.msg}") from None
+        raise ValueError(
+            f"they are neither JSON nor Python: line {error.lineno}: {error.msg}"
+        ) from None
     if not any(isinstance(node, ast.Assert) for node in ast.walk(tree)):
         raise ValueError(f"they have no assert statement: {source!r:.80}")
     tree.body = [
-        each for each in tree.body if not (isinstance(each, ast.If) and _RUNS_A_RUNNER.match(ast.unparse(each)))
+        each
+        for each in tree.body
+        if not (isinstance(each, ast.If) and _RUNS_A_RUNNER.match(ast.unparse(each)))
     ]
     if entry_point and _is_uncalled("check", tree):
         tree.body += _call_of_check(entry_point)
@@ -178,7 +211,9 @@ def _asserts(source: str, entry_point: str | None) -> Returned:
 
 def _is_uncalled(name: str, tree: ast.Module) -> bool:
     is_defined = any(isinstance(each, ast.FunctionDef) and each.name == name for each in tree.body)
-    return is_defined and not any(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
+    return is_defined and not any(
+        isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree)
+    )
 
 
 def _call_of_check(entry_point: str) -> list[ast.stmt]:
@@ -194,7 +229,9 @@ def _uncalled_tests(tree: ast.Module) -> list[str]:
     for each in tree.body:
         if not isinstance(each, _DEFINITIONS) or each.name in used:
             continue
-        is_plain = isinstance(each, ast.FunctionDef) and not (each.decorator_list or ast.unparse(each.args))
+        is_plain = isinstance(each, ast.FunctionDef) and not (
+            each.decorator_list or ast.unparse(each.args)
+        )
         if is_plain and each.name.startswith("test"):
             names.append(each.name)
         elif any(map(_is_test, ast.walk(each))):
@@ -206,7 +243,9 @@ def _uncalled_tests(tree: ast.Module) -> list[str]:
 
 
 def _is_test(node: ast.AST) -> bool:
-    return isinstance(node, ast.Assert) or (isinstance(node, _DEFINITIONS) and node.name.startswith("test"))
+    return isinstance(node, ast.Assert) or (
+        isinstance(node, _DEFINITIONS) and node.name.startswith("test")
+    )
 
 
 def _decoded(tagged: dict[str, Any]) -> Any:

@@ -6,7 +6,12 @@ from collections.abc import Collection
 from tinsmith.core.rows import Row
 
 _NUMINA = ("aops_forum", "synthetic_math", "amc_aime", "synthetic_amc", "cn_k12", "olympiads")
-_MATH = ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500", "hiyouga/geometry3k")
+_MATH = (
+    "lighteval/MATH",
+    "DigitalLearningGmbH/MATH-lighteval",
+    "HuggingFaceH4/MATH-500",
+    "hiyouga/geometry3k",
+)
 _BUILT_INS = {
     "openai/gsm8k": "gsm8k",
     **dict.fromkeys(["math", *_MATH, *(f"numina_{name}" for name in _NUMINA)], "math"),

@@ -12,7 +12,9 @@ from tinsmith.core.settings import Settings
 from tinsmith.envs import clock
 from tinsmith.envs.base import BadResultError, GraderError
 
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
+)
 _FIRST_WAIT = 0.5  # seconds
 _LONGEST_WAIT = 60.0
 
@@ -25,7 +27,9 @@ def _http_url(given: str) -> str:
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError("should be a URL that begins with http:// or https://")
     if url.userinfo:
-        raise ValueError("should hold no user name or password, since the config is saved with the run")
+        raise ValueError(
+            "should hold no user name or password, since the config is saved with the run"
+        )
     return given
 
 
@@ -45,7 +49,9 @@ class EndpointSettings(Settings):
 class Endpoint:
     """`name` stands for it in messages, which never hold the `key`."""
 
-    def __init__(self, name: str, url: str | httpx.URL, settings: EndpointSettings, key: str = "") -> None:
+    def __init__(
+        self, name: str, url: str | httpx.URL, settings: EndpointSettings, key: str = ""
+    ) -> None:
         self._name = name
         self._url = url
         self._settings = settings
@@ -60,7 +66,10 @@ class Endpoint:
     async def _post_with_retries(self, body: dict[str, Any]) -> Any:
         timeout, tries = self._settings.timeout, self._settings.max_retries + 1
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        async with self._slots, httpx.AsyncClient(verify=self._tls, timeout=None, headers=headers) as client:
+        async with (
+            self._slots,
+            httpx.AsyncClient(verify=self._tls, timeout=None, headers=headers) as client,
+        ):
             for attempt in range(tries):
                 wait = _FIRST_WAIT * 2**attempt * random.SystemRandom().uniform(0.5, 1.0)
                 try:
@@ -86,11 +95,15 @@ class Endpoint:
 
     def hidden(self, text: str) -> str:
         """A server may repeat the key that it was sent, and with its slashes or quotes escaped."""
-        return re.sub(r"\\*".join(map(re.escape, self._key)), "<hidden>", text) if self._key else text
+        return (
+            re.sub(r"\\*".join(map(re.escape, self._key)), "<hidden>", text) if self._key else text
+        )
 
     def failure(self, cause: str, kind: type[GraderError] = GraderError) -> GraderError:
         cause = self.hidden(cause)
-        return kind(f"{self._name} {cause if len(cause) <= 300 else f'{cause[:200]} ... {cause[-100:]}'}")
+        return kind(
+            f"{self._name} {cause if len(cause) <= 300 else f'{cause[:200]} ... {cause[-100:]}'}"
+        )
 
     def _parse(self, response: httpx.Response) -> Any:
         try:
@@ -103,4 +116,7 @@ def _is_too_long(response: httpx.Response) -> bool:
     """Returns whether the server refuses the request for its length. Servers share no code for a full context."""
     if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
         return True
-    return response.status_code == httpx.codes.BAD_REQUEST and _TOO_LONG.search(response.text) is not None
+    return (
+        response.status_code == httpx.codes.BAD_REQUEST
+        and _TOO_LONG.search(response.text) is not None
+    )

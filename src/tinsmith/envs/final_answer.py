@@ -17,19 +17,24 @@ SECOND_THOUGHT = r"(?:or|maybe|perhaps|possibly|alternatively|actually|(?:no,? |
 _BOX = r"\\(?:boxed|fbox)\s*\{"
 # Before the last line, #### is a Markdown heading.
 _MARKS = re.compile(
-    rf"<answer>|{_BOX}(?! *\}})|{JSON_KEY}|\b(?:answer|(?:correct|best) (?:option|choice))(?: is\b:?|\**[:\uff1a])"
+    rf"<answer>|{_BOX}(?! "
+    rf"*\}})|{JSON_KEY}|\b(?:answer|(?:correct|best) (?:option|choice))(?: is\b:?|\**[:\uff1a])"
     rf"|{HASHES}(?=[^#\n]*\Z)|^(?:#+ |\*\*)+(?:final )?answer\** *\n",
     re.IGNORECASE | re.MULTILINE,
 )
 _FILLER = r"[ $}]|\\[() ,;]|\\q?quad|\\text\{|\s*\\[\[\]]\s*"
 _BETWEEN_BOXES = re.compile(rf"(?:{_FILLER})*+(?:,|and|or)(?:{_FILLER}|and|or)*+(?:([a-z]) *= *)?")
-_DISPLAYED = re.compile(r"(?:\$\$([^$]+)\$\$|\\\[((?:(?!\\\]).)+)\\\]|```\w*\n([^`]+)```)[ .]*(?:\n|\Z)", re.DOTALL)
+_DISPLAYED = re.compile(
+    r"(?:\$\$([^$]+)\$\$|\\\[((?:(?!\\\]).)+)\\\]|```\w*\n([^`]+)```)[ .]*(?:\n|\Z)", re.DOTALL
+)
 # The next sentence, or a reason. "St. Kitts and Nevis" has neither.
 _REMARK = re.compile(
-    rf"(?:(?<!\b[A-Z][a-z])\.|(?<=!)) +(?!(?i:{SECOND_THOUGHT}))[A-Z][a-z']*,? [a-z].*|,? (?:because|since) .*"
+    rf"(?:(?<!\b[A-Z][a-z])\.|(?<=!)) +(?!(?i:{SECOND_THOUGHT}))[A-Z][a-z']*,? [a-z].*|,? "
+    r"(?:because|since) .*"
 )
 _MARKED_NUMBER = re.compile(
-    rf"{HASHES}[\s*]*(?:(?:[Ff]inal )?(?:[Aa]nswer|number):?[ *]*)?(?:(?:\$|\\\()? ?{_BOX}|<)?{LONE_NUMBER}"
+    rf"{HASHES}[\s*]*(?:(?:[Ff]inal )?(?:[Aa]nswer|number):?[ *]*)?(?:(?:\$|\\\()? "
+    rf"?{_BOX}|<)?{LONE_NUMBER}"
 )
 _QUOTED_MARK = re.compile(r"([\"`]|(?<!\*)\*)(?:final )?answer:\Z", re.IGNORECASE)
 _TITLE = re.compile(r"[.):]\** +\**[A-Za-z]")
@@ -43,7 +48,9 @@ class Tag:
     closer: str = ""
 
     def last_in(self, text: str) -> str | None:
-        _, opened, rest = (text.rpartition(self.closer)[0] if self.closer else text).rpartition(self.opener)
+        _, opened, rest = (text.rpartition(self.closer)[0] if self.closer else text).rpartition(
+            self.opener
+        )
         if not opened:
             return None
         if self.closer:
@@ -119,8 +126,12 @@ def _last_marked(text: str, with_remarks: bool) -> str | None:
 def _restates(line: str, boxed: str) -> bool:
     """Says whether the line is a sentence around the boxed number or formula, with no other number."""
     before, found, after = line.partition(boxed)
-    is_sentence = re.search(r"[a-z]{2} [a-z]{2,}:? (?:\*\*|\$|\\\( ?)*\Z", before) and not re.match(r"[\w\\]", after)
-    return bool(found and is_sentence and re.search(r"\d", boxed)) and not re.search(r"\d|\bnot\b", before + after)
+    is_sentence = re.search(r"[a-z]{2} [a-z]{2,}:? (?:\*\*|\$|\\\( ?)*\Z", before) and not re.match(
+        r"[\w\\]", after
+    )
+    return bool(found and is_sentence and re.search(r"\d", boxed)) and not re.search(
+        r"\d|\bnot\b", before + after
+    )
 
 
 def _formality(mark: re.Match[str]) -> int:
@@ -128,7 +139,11 @@ def _formality(mark: re.Match[str]) -> int:
     if mark[0] == HASHES:
         return 2 if marked_number(mark.string[mark.start() :]) is not None else 0
     before = mark.string[max(0, mark.start() - 7) : mark.start()]
-    in_a_sentence = mark[0][0].islower() and re.search(r"[a-z] \Z", before) and not before.lower().endswith("final ")
+    in_a_sentence = (
+        mark[0][0].islower()
+        and re.search(r"[a-z] \Z", before)
+        and not before.lower().endswith("final ")
+    )
     return 1 if in_a_sentence or " is" in mark[0].lower() or mark[0].endswith("\n") else 2
 
 

@@ -8,24 +8,38 @@ from typing import Any
 from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.answer_format import AnswerFormat, format_of
-from tinsmith.envs.base import Environment, Episode, Instructions, Step, ground_truth, instructed, refusal
+from tinsmith.envs.base import (
+    Environment,
+    Episode,
+    Instructions,
+    Step,
+    ground_truth,
+    instructed,
+    refusal,
+)
 from tinsmith.envs.final_answer import HASHES, final_answer, marked_number
 from tinsmith.envs.numerals import leading_number, whole_number
 from tinsmith.envs.reasoning import conclusion
 
 _FORMAT = f'Work it out, then end with a line of the form "{HASHES} number".'
 _FORMAT_REWARD = 0.2  # the most that well-formed wrong answers can earn in an episode
-_TYPESETTING = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{|\\[()\[\] ]|\\?\$|\*\*|[`\"]|(?<!\{,)\}")
+_TYPESETTING = re.compile(
+    r"\\(?:text|textbf|mathrm|mathbf|mbox)\{|\\[()\[\] ]|\\?\$|\*\*|[`\"]|(?<!\{,)\}"
+)
 _CALCULATION = re.compile(r"\A(?:[-+*/x\u00d7\u00f7().,\d ]|\\times|\\cdot|\\div)++= *")
 _NUMBER_IN_WORDS = re.compile(r"(?:[A-Za-z']+,? )*+(?:= )?([-\u2212€£]*\.?\d.*)", re.DOTALL)
-_DOUBT = re.compile(r"\b(?:not|or|than|least|most|over|under|minus|negative|half|twice)\b|n't\b", re.IGNORECASE)
+_DOUBT = re.compile(
+    r"\b(?:not|or|than|least|most|over|under|minus|negative|half|twice)\b|n't\b", re.IGNORECASE
+)
 
 
 def _truth(row: Row) -> Decimal:
     text = str(ground_truth(row)).strip()
     number = whole_number(text.rpartition(HASHES)[2].strip().removesuffix("."))
     if number is None:
-        raise refusal(row, f'its answer should be a number, or end in "{HASHES} number", not {text[-80:]!r}')
+        raise refusal(
+            row, f'its answer should be a number, or end in "{HASHES} number", not {text[-80:]!r}'
+        )
     return number
 
 
@@ -54,7 +68,11 @@ def _only_number(answer: str) -> Decimal | None:
     outside_brackets = re.sub(r" \((?!or\b)[^()]*\)", "", words[1])
     if len(re.findall(r"\d+(?:(?:[., ]|\{,\}|,?\\[,!])\d+)*", outside_brackets)) > 1:
         return None
-    return None if re.match(r"[\d.]+ *(?:\^|\\(?![%,!]))", outside_brackets) else leading_number(outside_brackets)
+    return (
+        None
+        if re.match(r"[\d.]+ *(?:\^|\\(?![%,!]))", outside_brackets)
+        else leading_number(outside_brackets)
+    )
 
 
 class Gsm8k(Environment):
@@ -80,7 +98,9 @@ class Gsm8kMultiTurn(Gsm8k):
 
 
 class _Attempts(Episode):
-    def __init__(self, prompt: Messages, truth: Decimal, max_turns: int, format_reward: float) -> None:
+    def __init__(
+        self, prompt: Messages, truth: Decimal, max_turns: int, format_reward: float
+    ) -> None:
         super().__init__(prompt, max_turns=max_turns)
         self._truth = truth
         self._format = format_of(prompt)
@@ -97,4 +117,6 @@ class _Attempts(Episode):
         verdict = "I found no answer in that." if number is None else "That is not right."
         has_own_format = self._format.is_stated and not self._format.hashes
         reminder = "Give your answer in the form that was asked for." if has_own_format else _FORMAT
-        return Step([{"role": "user", "content": f"{verdict} Try again. {reminder}"}], reward, done=False)
+        return Step(
+            [{"role": "user", "content": f"{verdict} Try again. {reminder}"}], reward, done=False
+        )

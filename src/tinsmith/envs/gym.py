@@ -13,11 +13,11 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import BadResultError, Environment, Episode, Step, refusal
+from tinsmith.system import plugins
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ def registry() -> Mapping[str, Any]:
 def registered_by_user(name: str) -> bool:
     """Nobody has registered anything unless the package is imported already, and importing it is slow."""
     spec = registry().get(name) if sys.modules.get("skyrl_gym") else None
-    return spec is not None and bool(spec.kwargs or not str(spec.entry_point).startswith("skyrl_gym.envs."))
+    return spec is not None and bool(
+        spec.kwargs or not str(spec.entry_point).startswith("skyrl_gym.envs.")
+    )
 
 
 def creator(name: str, *, in_config: bool) -> Callable[..., Any]:
@@ -47,14 +49,20 @@ def creator(name: str, *, in_config: bool) -> Callable[..., Any]:
             f'To allow that, set environment.env_class = "skyrl_gym/{name}"'
         )
     spec = registry()[name]
-    return functools.partial(plugins.load(spec.entry_point, f"the entry point of {name}"), **spec.kwargs)
+    return functools.partial(
+        plugins.load(spec.entry_point, f"the entry point of {name}"), **spec.kwargs
+    )
 
 
 class Gym(Environment):
     multi_turn = True
 
     def __init__(
-        self, create: Callable[..., Any], config: Mapping[str, Any], name: str, max_turns: Callable[[Row], int | None]
+        self,
+        create: Callable[..., Any],
+        config: Mapping[str, Any],
+        name: str,
+        max_turns: Callable[[Row], int | None],
     ) -> None:
         self._name = name
         self._max_turns = max_turns
@@ -62,7 +70,9 @@ class Gym(Environment):
         self._args = create.args if isinstance(create, functools.partial) else ()
         self._kwargs = create.keywords if isinstance(create, functools.partial) else {}
         self._config = {**_defaults(self._create), **self._kwargs.get("env_config", {}), **config}
-        self._warn = functools.cache(lambda message: _log.warning("environment %s: %s", name, message))
+        self._warn = functools.cache(
+            lambda message: _log.warning("environment %s: %s", name, message)
+        )
         try:
             inspect.signature(create).bind(env_config=None, extras=None)
         except TypeError as error:
@@ -77,14 +87,22 @@ class Gym(Environment):
         for row in {_columns(row.extras): row for row in reversed(rows)}.values():
             try:
                 async with asyncio.timeout(_TRIAL_SECONDS):
-                    await self._discard(await plugins.call(self._construct, copy.deepcopy(row), self._max_turns(row)))
+                    await self._discard(
+                        await plugins.call(
+                            self._construct, copy.deepcopy(row), self._max_turns(row)
+                        )
+                    )
             except (AssertionError, AttributeError, KeyError, TypeError) as error:
                 cause = f"{type(error).__name__}: {error}"
                 remedy = ". Set environment.max_turns" if "max_turns" in cause else ""
-                problem = refusal(row, f"environment {self._name} cannot be made for this row: {cause}{remedy}")
+                problem = refusal(
+                    row, f"environment {self._name} cannot be made for this row: {cause}{remedy}"
+                )
                 problem.__cause__ = error
                 problems.add(problem)
-            except Exception as error:  # this may pass, and the rollouts will count it if it does not
+            except (
+                Exception
+            ) as error:  # this may pass, and the rollouts will count it if it does not
                 self._warn(f"a trial of its constructor gave {error!r}")
         problems.raise_any()
 
@@ -93,10 +111,18 @@ class Gym(Environment):
         try:
             prompt = [dict(message) for message in row.prompt]
             started = await _call(env, "init", prompt, otherwise=(prompt, {}))
-            if not (isinstance(started, tuple | list) and len(started) == 2 and isinstance(started[0], list | tuple)):
-                raise BadResultError(f"init should return (messages, metadata), not {started!r:.120}")
+            if not (
+                isinstance(started, tuple | list)
+                and len(started) == 2
+                and isinstance(started[0], list | tuple)
+            ):
+                raise BadResultError(
+                    f"init should return (messages, metadata), not {started!r:.120}"
+                )
             if _aggregates(env):
-                self._warn("its aggregate_metrics is not called. Each number from get_metrics is averaged")
+                self._warn(
+                    "its aggregate_metrics is not called. Each number from get_metrics is averaged"
+                )
             # The base class says 1 for every subclass that counts turns in its own way.
             own = getattr(env, "max_turns", 1)
             limit = max_turns or (own if isinstance(own, int) and own > 1 else _OPEN_ENDED)
@@ -119,9 +145,15 @@ class Gym(Environment):
         extras = {**row.extras, **({"max_turns": max_turns} if max_turns else {})}
         config: Any = copy.deepcopy(self._config)
         package = sys.modules.get("skyrl_gym")
-        if package and (not isinstance(self._create, type) or issubclass(self._create, package.Env)):
-            config = importlib.import_module("omegaconf").OmegaConf.create(config, flags={"allow_objects": True})
-        return self._create(*self._args, **{**copy.deepcopy(self._kwargs), "env_config": config, "extras": extras})
+        if package and (
+            not isinstance(self._create, type) or issubclass(self._create, package.Env)
+        ):
+            config = importlib.import_module("omegaconf").OmegaConf.create(
+                config, flags={"allow_objects": True}
+            )
+        return self._create(
+            *self._args, **{**copy.deepcopy(self._kwargs), "env_config": config, "extras": extras}
+        )
 
 
 class _Episode(Episode):
@@ -132,10 +164,18 @@ class _Episode(Episode):
 
     async def act(self, action: str) -> Step:
         result = await plugins.call(self._env.step, action)
-        if not isinstance(result, Mapping) or not {"observations", "reward", "done"} <= result.keys():
-            raise BadResultError(f"step should return a dict with observations, reward and done, not {result!r:.120}")
+        if (
+            not isinstance(result, Mapping)
+            or not {"observations", "reward", "done"} <= result.keys()
+        ):
+            raise BadResultError(
+                f"step should return a dict with observations, reward and done, not {result!r:.120}"
+            )
         if result.get("postprocessed_action") not in (None, action):
-            self._warn("its postprocessed_action is not used. The model sees and trains on the tokens that it sampled")
+            self._warn(
+                "its postprocessed_action is not used. "
+                "The model sees and trains on the tokens that it sampled"
+            )
         observations = result["observations"]
         return Step(() if observations is None else observations, result["reward"], result["done"])
 
@@ -155,7 +195,11 @@ async def _call(env: Any, method: str, *args: Any, otherwise: Any = None) -> Any
 
 
 def _aggregates(env: Any) -> bool:
-    return any("aggregate_metrics" in vars(kind) for kind in type(env).__mro__ if kind.__name__ != "BaseTextEnv")
+    return any(
+        "aggregate_metrics" in vars(kind)
+        for kind in type(env).__mro__
+        if kind.__name__ != "BaseTextEnv"
+    )
 
 
 def _columns(extras: Mapping[str, Any]) -> frozenset[Any]:
@@ -168,5 +212,12 @@ def _defaults(create: Callable[..., Any]) -> dict[str, Any]:
     """SkyRL's trainer fills in the defaults of the dataclass with which `env_config` is annotated."""
     parameter = inspect.signature(create).parameters.get("env_config")
     kinds = (parameter.annotation, *typing.get_args(parameter.annotation)) if parameter else ()
-    fields = [field for kind in kinds if dataclasses.is_dataclass(kind) for field in dataclasses.fields(kind)]
-    return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+    fields = [
+        field
+        for kind in kinds
+        if dataclasses.is_dataclass(kind)
+        for field in dataclasses.fields(kind)
+    ]
+    return {
+        field.name: field.default for field in fields if field.default is not dataclasses.MISSING
+    }

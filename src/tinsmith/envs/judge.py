@@ -36,7 +36,9 @@ class Judge(Environment):
     def __init__(self, config: Mapping[str, Any], table: str) -> None:
         self._settings = settings = JudgeSettings.parse(config, table)
         self._table = table
-        self._endpoint = ChatEndpoint("the judge", settings.base_url, settings.model, settings, table)
+        self._endpoint = ChatEndpoint(
+            "the judge", settings.base_url, settings.model, settings, table
+        )
 
     async def check(self, rows: Sequence[Row]) -> None:
         check_each(rows, self._reference)
@@ -64,13 +66,17 @@ class Judge(Environment):
 
     async def _ask(self, row: Row, reply: str) -> Completion:
         parts = {
-            "conversation": "\n\n".join(f"{message['role']}: {text_of(message)}" for message in row.prompt),
+            "conversation": "\n\n".join(
+                f"{message['role']}: {text_of(message)}" for message in row.prompt
+            ),
             "reference": self._reference(row),
             "reply": reply,
         }
         # A reply must not be able to close its tag and go on to forge a reference.
         material = (
-            f"<{tag}>\n{_TAGS.sub('&lt;', str(text))}\n</{tag}>" for tag, text in parts.items() if text is not None
+            f"<{tag}>\n{_TAGS.sub('&lt;', str(text))}\n</{tag}>"
+            for tag, text in parts.items()
+            if text is not None
         )
         messages = [
             {"role": "system", "content": _BRIEF.format(rubric=self._settings.rubric or _RUBRIC)},

@@ -25,37 +25,51 @@ from tinsmith.envs.math_quantities import (
 )
 from tinsmith.envs.numerals import SCALES
 
-_SCALED = re.compile(rf"[\d}}$](?:\s|~|\\[ ,;]|\\(?:text|mathrm|mbox)\{{)*({SCALES})", re.IGNORECASE)
+_SCALED = re.compile(
+    rf"[\d}}$](?:\s|~|\\[ ,;]|\\(?:text|mathrm|mbox)\{{)*({SCALES})", re.IGNORECASE
+)
 _WORDS = re.compile(r"(?:\\text\{)?([a-zA-Z]+(?: [a-zA-Z]+)*)\}?")
 _COUNTED = re.compile(r"(-?\$?[\d,.]+)(?: [a-z]{3,})+")
-_CHOICE = re.compile(r"\\(?:text(?:bf)?|math(?:rm|bf))\{ *\(([A-E])\) *\} *((?!,|.*(?:\([A-E]\)|\bor\b)).*)")
+_CHOICE = re.compile(
+    r"\\(?:text(?:bf)?|math(?:rm|bf))\{ *\(([A-E])\) *\} *((?!,|.*(?:\([A-E]\)|\bor\b)).*)"
+)
 _PERCENT = re.compile(r" *\\?%\Z")
 _INEQUALITY = re.compile(r"[<>]|\\(?:[lg][et]|neq?)(?![a-z])")
 _OR = re.compile(r",? *(?:\\text\{ *or *\}|\bor\b|\\lor\b|\\vee\b|\\cup\b)")
 _AND = re.compile(r",? *(?:\\text\{ *and *\}|\band\b|\\land\b|\\wedge\b)|,")
-_SET_BUILDER = re.compile(r"(?:\\left)?\\?\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\||:|\\mid)(.+?)(?:\\right)?\\?\}")
+_SET_BUILDER = re.compile(
+    r"(?:\\left)?\\?\{ *[a-z] *(?:\\in *\\mathbb\{R\} *)?(?:\||:|\\mid)(.+?)(?:\\right)?\\?\}"
+)
 _LEAST_DIGITS = 4  # to which a decimal must be right, however small it is
 _FLOAT_NOISE = 1e-12
 
 
-def equals_any(answer: str, truths: Sequence[str], implied_bases: Collection[int], is_ratio: bool) -> bool:
+def equals_any(
+    answer: str, truths: Sequence[str], implied_bases: Collection[int], is_ratio: bool
+) -> bool:
     """`implied_bases` are the number bases that the question names, and `is_ratio` says that it asks for a ratio."""
     return any(_equals(answer, truth, implied_bases, is_ratio) for truth in truths)
 
 
 def _equals(answer: str, truth: str, implied_bases: Collection[int], is_ratio: bool) -> bool:
-    if _SCALED.findall(answer.lower()) != _SCALED.findall(truth.lower()):  # math-verify drops them as units
+    if _SCALED.findall(answer.lower()) != _SCALED.findall(
+        truth.lower()
+    ):  # math-verify drops them as units
         return False
     answer, truth = _without_labels(as_latex(answer), as_latex(truth))
     said = _WORDS.fullmatch(answer)
     meant = _WORDS.fullmatch(truth)
-    if said and meant and (len(meant[1]) > 2 or meant[1].lower() == "no"):  # as products, anagrams would be equal
+    if (
+        said and meant and (len(meant[1]) > 2 or meant[1].lower() == "no")
+    ):  # as products, anagrams would be equal
         return said[1].lower() == meant[1].lower()
     time = None if is_ratio else read_time(truth)
     if time:
         given = read_time(f"{answer}:00" if answer.isdecimal() else answer)
         return given is not None and time.agrees_with(given)
-    if have_different_units(answer, truth) or not (is_ratio or times_within(truth) <= times_within(answer)):
+    if have_different_units(answer, truth) or not (
+        is_ratio or times_within(truth) <= times_within(answer)
+    ):
         return False
     parts = parts_of_compound(truth)
     if parts:
@@ -66,7 +80,9 @@ def _equals(answer: str, truth: str, implied_bases: Collection[int], is_ratio: b
     answer, truth = with_plain_symbols(answer, truth, implied_bases)
     answer, truth = with_last_variable_kept(with_numbers_kept(answer), with_numbers_kept(truth))
     answer, truth = with_products_marked(answer), with_products_marked(truth)
-    percentages = [text for text in (answer, truth) if _PERCENT.search(text) and text.count("%") == 1]
+    percentages = [
+        text for text in (answer, truth) if _PERCENT.search(text) and text.count("%") == 1
+    ]
     if len(percentages) < 2 and _same_formula(answer, truth):
         return True
     return bool(percentages) and _same_formula(_PERCENT.sub("", answer), _PERCENT.sub("", truth))
@@ -77,10 +93,18 @@ def _without_labels(answer: str, truth: str) -> tuple[str, str]:
     said = _CHOICE.fullmatch(answer)
     meant = _CHOICE.fullmatch(truth)
     if said and meant:
-        return (said[2], meant[2]) if said[1] == meant[1] and said[2] and meant[2] else (said[1], meant[1])
+        return (
+            (said[2], meant[2])
+            if said[1] == meant[1] and said[2] and meant[2]
+            else (said[1], meant[1])
+        )
 
     def part(choice: re.Match[str], other: str) -> str:
-        return choice[1] if re.fullmatch(r"(?:\\text(?:bf)?\{)?[A-E]\}?", other) else choice[2] or choice[0]
+        return (
+            choice[1]
+            if re.fullmatch(r"(?:\\text(?:bf)?\{)?[A-E]\}?", other)
+            else choice[2] or choice[0]
+        )
 
     return part(said, truth) if said else answer, part(meant, answer) if meant else truth
 
@@ -112,8 +136,12 @@ def _same_formula(answer: str, truth: str) -> bool:
         return not _differ(known[0], given[0])
     # Binary floats make 6.02 * 10^23 differ from 602 * 10^21.
     formulas = (known[0], given[0])
-    has_decimal = all(map(_is_scalar, formulas)) and any(formula.has(sympy.Float) for formula in formulas)
-    return has_decimal and bool(math_verify.verify(_exact(known[0]), _exact(given[0]), timeout_seconds=None))
+    has_decimal = all(map(_is_scalar, formulas)) and any(
+        formula.has(sympy.Float) for formula in formulas
+    )
+    return has_decimal and bool(
+        math_verify.verify(_exact(known[0]), _exact(given[0]), timeout_seconds=None)
+    )
 
 
 def _parse(text: str) -> list[Any]:
@@ -131,8 +159,14 @@ def _solution_set(text: str, parsed: Any) -> Any:
     An inequality that is still to be solved gives None, since a reply could copy it from the question.
     """
     if not _INEQUALITY.search(text):
-        members = parsed.rhs if isinstance(parsed, sympy.Eq) else parsed  # x \in [0, 1] is parsed as an equation
-        return members if isinstance(members, sympy.Interval | sympy.Union | sympy.Complement) else None
+        members = (
+            parsed.rhs if isinstance(parsed, sympy.Eq) else parsed
+        )  # x \in [0, 1] is parsed as an equation
+        return (
+            members
+            if isinstance(members, sympy.Interval | sympy.Union | sympy.Complement)
+            else None
+        )
     text = re.sub(r", *[a-z] *\\in *\\mathbb\{R\}\Z", "", text)
     builder = _SET_BUILDER.fullmatch(text)
     alternatives = []
@@ -147,7 +181,9 @@ def _solution_set(text: str, parsed: Any) -> Any:
             variables.update(*map(_names, bounds))
             conditions.append(sympy.Intersection(*map(_within, bounds)))
         common = sympy.Intersection(*conditions)
-        is_list = common.is_empty and "," in alternative and "and" not in alternative  # as is "x < -1, x > 1"
+        is_list = (
+            common.is_empty and "," in alternative and "and" not in alternative
+        )  # as is "x < -1, x > 1"
         alternatives += conditions if is_list else [common]
     return sympy.Union(*alternatives) if len(variables) == 1 else None
 
@@ -165,12 +201,23 @@ def _within(bound: Any) -> Any:
     limit = bound.rhs.doit()
     below = sympy.Interval(-sympy.oo, limit, right_open=bound.rel_op != "<=")
     above = sympy.Interval(limit, sympy.oo, left_open=bound.rel_op != ">=")
-    sets = {"<": below, "<=": below, ">": above, ">=": above, "!=": below | above, "==": sympy.FiniteSet(limit)}
+    sets = {
+        "<": below,
+        "<=": below,
+        ">": above,
+        ">=": above,
+        "!=": below | above,
+        "==": sympy.FiniteSet(limit),
+    }
     return sets[bound.rel_op]
 
 
 def _names(formula: Any) -> set[str]:
-    return {symbol.name for symbol in formula.atoms(sympy.Symbol)} if isinstance(formula, sympy.Basic) else set()
+    return (
+        {symbol.name for symbol in formula.atoms(sympy.Symbol)}
+        if isinstance(formula, sympy.Basic)
+        else set()
+    )
 
 
 def _differ(known: Any, given: Any) -> bool:
@@ -178,14 +225,18 @@ def _differ(known: Any, given: Any) -> bool:
     if isinstance(known, sympy.Rel) and isinstance(given, sympy.Rel):
         return bool(known.lhs == given.lhs) and _differ(known.rhs, given.rhs)
     if isinstance(known, sympy.Eq) or isinstance(given, sympy.Eq):
-        return _differ(*(each.rhs if isinstance(each, sympy.Eq) else each for each in (known, given)))
+        return _differ(
+            *(each.rhs if isinstance(each, sympy.Eq) else each for each in (known, given))
+        )
     if _is_scalar(known) and _is_scalar(given):
         return _values_differ(known, given)
     known_items = _items(known)
     given_items = _items(given)
     if len(known_items) != len(given_items):
         return False
-    if isinstance(known, sympy.FiniteSet | sympy.Union) or isinstance(given, sympy.FiniteSet | sympy.Union):
+    if isinstance(known, sympy.FiniteSet | sympy.Union) or isinstance(
+        given, sympy.FiniteSet | sympy.Union
+    ):
         return any(all(_differ(item, other) for other in given_items) for item in known_items)
     return any(map(_differ, known_items, given_items))
 
@@ -199,16 +250,26 @@ def _items(formula: Any) -> list[Any]:
         return list(formula)
     if isinstance(formula, sympy.Interval):
         return [formula.start, formula.end]
-    return list(formula.args) if isinstance(formula, sympy.Tuple | sympy.FiniteSet | sympy.Union) else []
+    return (
+        list(formula.args)
+        if isinstance(formula, sympy.Tuple | sympy.FiniteSet | sympy.Union)
+        else []
+    )
 
 
 def _values_differ(known: Any, given: Any) -> bool:
     """Compares two expressions at one point. Only a decimal may be off, by less than one in its last digit."""
-    if known == given or any(each.is_Symbol or each.has(sympy.UnevaluatedExpr) for each in (known, given)):
+    if known == given or any(
+        each.is_Symbol or each.has(sympy.UnevaluatedExpr) for each in (known, given)
+    ):
         return False  # a word or a percentage, for which math-verify has rules of its own
     names = sorted(_names(known) | _names(given))
     symbols = known.free_symbols | given.free_symbols
-    point = {symbol: sympy.Rational(names.index(symbol.name) + 11, 7) for symbol in symbols if symbol.name in names}
+    point = {
+        symbol: sympy.Rational(names.index(symbol.name) + 11, 7)
+        for symbol in symbols
+        if symbol.name in names
+    }
     first, second = (_exact(each).doit().subs(point) for each in (known, given))
     gap, finer_gap = (abs((first - second).evalf(digits)) for digits in (20, 40))
     if not (gap.is_Float and finer_gap.is_Float) or abs(gap - finer_gap) > finer_gap / 1000:
@@ -224,4 +285,6 @@ def _relative_tolerance(decimal: Any) -> float:
 
 
 def _exact(formula: Any) -> Any:
-    return formula.xreplace({decimal: sympy.Rational(str(decimal)) for decimal in formula.atoms(sympy.Float)})
+    return formula.xreplace(
+        {decimal: sympy.Rational(str(decimal)) for decimal in formula.atoms(sympy.Float)}
+    )

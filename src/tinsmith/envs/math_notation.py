@@ -5,10 +5,44 @@ import unicodedata
 from collections.abc import Collection
 
 _COMMANDS = {
-    **{"\u00d7": "times", "\u00b7": "cdot", "\u22c5": "cdot", "\u2219": "cdot", "÷": "div", "±": "pm", "∓": "mp"},
-    **{"≤": "le", "⩽": "le", "≦": "le", "≥": "ge", "⩾": "ge", "≧": "ge", "≠": "ne", "≈": "approx", "∞": "infty"},
-    **{"\u222a": "cup", "∩": "cap", "∈": "in", "∅": "emptyset", "\u2228": "lor", "∧": "land", "\u2216": "setminus"},
-    **{"⌊": "lfloor", "⌋": "rfloor", "⌈": "lceil", "⌉": "rceil", "⟨": "langle", "⟩": "rangle", "\u2223": "mid"},
+    **{
+        "\u00d7": "times",
+        "\u00b7": "cdot",
+        "\u22c5": "cdot",
+        "\u2219": "cdot",
+        "÷": "div",
+        "±": "pm",
+        "∓": "mp",
+    },
+    **{
+        "≤": "le",
+        "⩽": "le",
+        "≦": "le",
+        "≥": "ge",
+        "⩾": "ge",
+        "≧": "ge",
+        "≠": "ne",
+        "≈": "approx",
+        "∞": "infty",
+    },
+    **{
+        "\u222a": "cup",
+        "∩": "cap",
+        "∈": "in",
+        "∅": "emptyset",
+        "\u2228": "lor",
+        "∧": "land",
+        "\u2216": "setminus",
+    },
+    **{
+        "⌊": "lfloor",
+        "⌋": "rfloor",
+        "⌈": "lceil",
+        "⌉": "rceil",
+        "⟨": "langle",
+        "⟩": "rangle",
+        "\u2223": "mid",
+    },
 }
 _GREEK = {
     chr(code): unicodedata.name(chr(code)).split()[-1].lower().replace("lamda", "lambda")
@@ -19,7 +53,14 @@ _SIGNS = str.maketrans(
     {
         **{sign: f"\\{name} " for sign, name in (_COMMANDS | _GREEK).items()},
         **dict.fromkeys("\u2212\u2013\u2014\u2010", "-"),
-        **{"\u2044": "/", "\u2215": "/", "\u2236": ":", "\u2217": "*", "\u2032": "'", "°": "^{\\circ}"},
+        **{
+            "\u2044": "/",
+            "\u2215": "/",
+            "\u2236": ":",
+            "\u2217": "*",
+            "\u2032": "'",
+            "°": "^{\\circ}",
+        },
     }
 )
 _SUPERSCRIPTS = re.compile("[\u2070\u00b9\u00b2\u00b3\u2074-\u207f\u2071\u02e3\u1d4f\u1d50]+")
@@ -28,17 +69,24 @@ _VULGAR_FRACTION = re.compile(
     "[\u00bc-\u00be\u2150-\u215e]|[\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+[/\u2044][\u2080-\u2089]+"
 )
 _ROOTS = {"√": "\\sqrt", "∛": "\\sqrt[3]", "∜": "\\sqrt[4]"}
-_ROOT = re.compile(r"([√∛∜]) *(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+(?:\.\d+)?|\\pi|[a-zA-Z])|(?=[{\\]))")
+_ROOT = re.compile(
+    r"([√∛∜]) *(?:\(((?:[^()]|\([^()]*\))*)\)|(\d+(?:\.\d+)?|\\pi|[a-zA-Z])|(?=[{\\]))"
+)
 _SCIENTIFIC = re.compile(r"(?<![\w.])(\d+\.?\d*|\.\d+)(?:[eE]\+?(-?)0*(\d+)(?![\w.])| *[xX] *10\^)")
 _REPEATING = re.compile(r"(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}")
 _POWER_THEN_SUBSCRIPT = re.compile(r"(?<=[a-zA-Z])(\^(?:\w|\{[^{}]*\}))(_(?:\w|\{[^{}]*\}))")
 _PREFIXED = re.compile(r"\A0(?:x([0-9A-Fa-f]+)|b([01]+)|o([0-7]+))\Z")
-_BARE_NAME = re.compile(r"\\[a-z]+\{[a-zA-Z ]*\}|(?<![\\a-zA-Z])(pi|(?:sin|cos|tan|log|ln)(?=[_^( ]))(?![a-zA-Z])")
+_BARE_NAME = re.compile(
+    r"\\[a-z]+\{[a-zA-Z ]*\}|(?<![\\a-zA-Z])(pi|(?:sin|cos|tan|log|ln)(?=[_^( ]))(?![a-zA-Z])"
+)
 _TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|mbox|mathrm)\{([^{}]*)\}")
 _UNIT_IN_A_LIST = re.compile(
-    r"(?<=[\d}]) *\\(?:text|mbox|mathrm)\{[a-zA-Z /]+\}(?:\^\d)?(?= *(?:[-+,;)\]]|(?:\\text\{ *)?(?:and|or)\b))"
+    r"(?<=[\d}]) *\\(?:text|mbox|mathrm)\{[a-zA-Z /]+\}(?:\^\d)?(?= *(?:[-+,;)\]]|(?:\\text\{ "
+    r"*)?(?:and|or)\b))"
 )
-_BEFORE_A_FACTOR = re.compile(r"(?:(?<![\w^.])\d+|\))(?= *(?:(?:\\left)?\((?:\d|\\d?frac)|\\d?binom))")
+_BEFORE_A_FACTOR = re.compile(
+    r"(?:(?<![\w^.])\d+|\))(?= *(?:(?:\\left)?\((?:\d|\\d?frac)|\\d?binom))"
+)
 _SPACING = re.compile(r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~")
 
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
@@ -55,7 +103,9 @@ _TOKEN = re.compile(
     r"\\\\|\\(?:text|mbox|mathrm|begin|end)\{[^{}]*\}|\\(?![Gg]amma)[a-zA-Z]+|log|(?P<letter>\\[Gg]amma|[a-zA-Z])"
     r"(?P<primes>'*)(?:_(?:\{(?P<long>(?:[^{}]|\{[^{}]*\})*)\}|(?P<short>\d+|[a-zA-Z]|\\[a-zA-Z]+)))?"
 )
-_BEFORE_LAST_LETTERS = r"(?:(?<=[\d}])|(?<=[-+=] )|(?<=\\sin )|(?<=\\cos )|(?<=\\tan )|(?<=\\ln )|(?<=\\pi ))"
+_BEFORE_LAST_LETTERS = (
+    r"(?:(?<=[\d}])|(?<=[-+=] )|(?<=\\sin )|(?<=\\cos )|(?<=\\tan )|(?<=\\ln )|(?<=\\pi ))"
+)
 
 
 def as_latex(text: str) -> str:
@@ -96,7 +146,9 @@ def with_products_marked(text: str) -> str:
 
 
 def bases_named_in(question: str) -> list[int]:
-    named = re.findall(rf"\bbase[-\s$]*({_BASE})\b|\b(binary|octal|hexadecimal)\b", question.lower())
+    named = re.findall(
+        rf"\bbase[-\s$]*({_BASE})\b|\b(binary|octal|hexadecimal)\b", question.lower()
+    )
     return [_base(number or word) for number, word in named]
 
 
@@ -134,7 +186,10 @@ def with_plain_symbols(answer: str, truth: str, implied_bases: Collection[int]) 
 
     def rewritten(text: str) -> str:
         parts = re.split("\0([^\0]*\0[^\0]*)\0", text)
-        return "".join(symbol(part) if place % 2 else _TOKEN.sub(variable, part) for place, part in enumerate(parts))
+        return "".join(
+            symbol(part) if place % 2 else _TOKEN.sub(variable, part)
+            for place, part in enumerate(parts)
+        )
 
     return rewritten(answer), rewritten(truth)
 
@@ -142,7 +197,9 @@ def with_plain_symbols(answer: str, truth: str, implied_bases: Collection[int]) 
 def with_last_variable_kept(answer: str, truth: str) -> tuple[str, str]:
     """Puts brackets around a last variable, such as that of `2t` or `x + m`, which the parser would drop as a unit."""
     last_letter = re.compile(rf"{_BEFORE_LAST_LETTERS}(ab|bc|[a-z])\Z")
-    is_formula = last_letter.search(truth) or (len(_letters(truth)) > 1 and re.search(r"[-+]", truth))
+    is_formula = last_letter.search(truth) or (
+        len(_letters(truth)) > 1 and re.search(r"[-+]", truth)
+    )
     letters = "cdotghlms" if is_formula and "\\text" not in answer else "cdot"
     last_variable = re.compile(rf"{_BEFORE_LAST_LETTERS}(ab|bc|[{letters}])\Z")
     return last_variable.sub(r"(\1)", answer), last_variable.sub(r"(\1)", truth)
@@ -158,7 +215,9 @@ def _without_unicode(text: str) -> str:
 
     text = text.replace("\u211d", "\\mathbb{R}").replace("\u00ba", "°").replace("\u02da", "°")
     text = re.sub(r"(?<![\w)])³√", "∛", text).replace("\u2206", "Δ")
-    text = _VULGAR_FRACTION.sub(lambda match: "\\frac{" + re.sub("[/\u2044]", "}{", plain(match)) + "}", text)
+    text = _VULGAR_FRACTION.sub(
+        lambda match: "\\frac{" + re.sub("[/\u2044]", "}{", plain(match)) + "}", text
+    )
     text = _SUPERSCRIPTS.sub(lambda match: f"^{{{plain(match)}}}", text)
     text = _SUBSCRIPTS.sub(lambda match: f"_{{{plain(match)}}}", text)
     text = unicodedata.normalize("NFKC", text).translate(_SIGNS)
@@ -195,7 +254,9 @@ def _as_fraction(match: re.Match[str]) -> str:
 def _as_power_of_ten(match: re.Match[str]) -> str:
     if match[3] is None:
         return f"{match[1]} \\times 10^"
-    is_whole_answer = not match.string[: match.start()].strip("-+ ") and not match.string[match.end() :].strip()
+    is_whole_answer = (
+        not match.string[: match.start()].strip("-+ ") and not match.string[match.end() :].strip()
+    )
     if "." in match[1] or is_whole_answer or match[0].lower() == f"{match[1]}e{match[3]}":
         return f"{match[1]} \\times 10^{{{match[2]}{match[3]}}}"
     return match[0]  # in x + 2e-1, e is Euler's number

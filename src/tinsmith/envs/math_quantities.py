@@ -6,11 +6,25 @@ from dataclasses import dataclass
 _TYPESETTING = re.compile(r"\\(?:text|textbf|textrm|mathrm|mbox|rm)\b|\\!|[{}$]")
 _TIME = re.compile(r"(\d\d?)(?::([0-5]\d)(?::([0-5]\d))?)?(?:([ap])\.?m\.?)?")
 _UNITS = (
-    *("mm millimeter millimetre", "cm centimeter centimetre", "m meter metre", "km kilometer kilometre"),
+    *(
+        "mm millimeter millimetre",
+        "cm centimeter centimetre",
+        "m meter metre",
+        "km kilometer kilometre",
+    ),
     *("in inch inche", "ft foot feet", "yd yard", "mi mile"),
     *("mg milligram", "g gram", "kg kilogram", "lb pound", "oz ounce"),
     *("ml milliliter millilitre", "l liter litre", "gal gallon"),
-    *("ms millisecond", "s sec second", "min minute", "h hr hour", "day", "week", "month", "yr year"),
+    *(
+        "ms millisecond",
+        "s sec second",
+        "min minute",
+        "h hr hour",
+        "day",
+        "week",
+        "month",
+        "yr year",
+    ),
     *("cent", "dollar", "deg degree", "rad radian"),
 )
 _UNIT_OF_NAME = {name: names for names in _UNITS for name in names.split()}
@@ -19,7 +33,9 @@ _MEASURE = rf"\d+(?:\.\d+)? *(?:(?:{'|'.join(_UNIT_OF_NAME)})s?(?![a-z])|\^\\cir
 _COMPOUND = re.compile(rf"{_MEASURE}(?:(?:,? and)?[., ]*{_MEASURE})+\.?")
 _SYMBOLS = r"(?:[kMGcmn]|\\mu )?(?:[mgsLNJWVACKT]|Hz|Pa|eV|mol|\\Omega)|ft|in|yd|mi|lb|min|h|rad"
 _UNIT = rf"(?:{_SYMBOLS})(?:\^\{{?-?\d\}}?)?"
-_BARE_UNITS = re.compile(rf"(?<=[\d}}]) +{_UNIT}(?:(?: ?/ ?| |\\cdot ){_UNIT}){{0,3}}\Z|(?<=\\circ\}}) ?[CF]\Z|\A[€£]")
+_BARE_UNITS = re.compile(
+    rf"(?<=[\d}}]) +{_UNIT}(?:(?: ?/ ?| |\\cdot ){_UNIT}){{0,3}}\Z|(?<=\\circ\}}) ?[CF]\Z|\A[€£]"
+)
 _RATES = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "mpg": "mi/gal"}
 _RATE_NAME = re.compile(rf"(?<![a-z])(?:{'|'.join(_RATES)})\b")
 _NAMED_UNIT = r"(?:square |cubic )?([a-z]+)\.?(?:\^\d| squared)?"

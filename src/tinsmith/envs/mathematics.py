@@ -31,7 +31,9 @@ class Math(Environment):
 
     def __init__(self, config: Mapping[str, Any], table: str) -> None:
         self._settings = MathSettings.parse(config, table)
-        self._workers = Workers("tinsmith.envs.math_equality:equals_any", self._settings.timeout, _WARM_UP)
+        self._workers = Workers(
+            "tinsmith.envs.math_equality:equals_any", self._settings.timeout, _WARM_UP
+        )
 
     async def check(self, rows: Sequence[Row]) -> None:
         check_answers(rows)
@@ -43,15 +45,21 @@ class Math(Environment):
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         prompt = with_format(row.prompt, self._settings.instruction, _FORMAT)
         tags = format_of(prompt).tags
-        truths = [final_answer(truth) or truth for truth in answers(row)]  # it may be a worked solution
+        truths = [
+            final_answer(truth) or truth for truth in answers(row)
+        ]  # it may be a worked solution
         question = "\n".join(map(text_of, row.prompt))
         context = (bases_named_in(question), bool(_RATIO.search(question)))
 
         async def grade(reply: str) -> float:
             # Prose is not searched for a number, or a reply that was cut short could be right by chance.
             bare = conclusion(reply).strip()
-            answer = final_answer(reply, tags) or ("" if _WORD.search(bare) or "\n" in bare else bare)
-            right = bool(answer) and (answer in truths or await self._workers.call(answer, truths, *context))
+            answer = final_answer(reply, tags) or (
+                "" if _WORD.search(bare) or "\n" in bare else bare
+            )
+            right = bool(answer) and (
+                answer in truths or await self._workers.call(answer, truths, *context)
+            )
             return 1.0 if right else self.wrong
 
         return Graded(prompt, grade)

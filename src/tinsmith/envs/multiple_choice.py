@@ -20,8 +20,12 @@ _PICKED = re.compile(
 _TEXT_THEN_LETTER = re.compile(r"(.+) \((?:option |choice )?([A-Z])\)\.?", re.IGNORECASE)
 # "A" and "I" are also words.
 _LETTER = re.compile(r"(?<![\w'.-])(?![AI] (?!or\b|and\b|is\b)[a-z])([A-Z])(?![\w'+#-]|\.\w)")
-_ALTERNATIVE = re.compile(rf"\A\W*(?:{SECOND_THOUGHT}|and\b|is (?:not|wrong|incorrect)\b(?! in\b))", re.IGNORECASE)
-_RULES_OUT = re.compile(r"\b(?:not(?! sure| certain)|wrong|incorrect|false|because|since|whereas|unlike)\b|n't\b")
+_ALTERNATIVE = re.compile(
+    rf"\A\W*(?:{SECOND_THOUGHT}|and\b|is (?:not|wrong|incorrect)\b(?! in\b))", re.IGNORECASE
+)
+_RULES_OUT = re.compile(
+    r"\b(?:not(?! sure| certain)|wrong|incorrect|false|because|since|whereas|unlike)\b|n't\b"
+)
 
 
 def lettered_choices(prompt: Messages) -> dict[str, str]:
@@ -48,7 +52,11 @@ def picked_letter(answer: str, choices: Mapping[str, str]) -> str | None:
     if letter in choices and not later_lines and _folded(text) == _folded(choices[letter]):
         return letter
     named = _TEXT_THEN_LETTER.fullmatch(first_line.strip())
-    if named and not later_lines and _folded(named[1]) == _folded(choices.get(named[2].upper(), "")):
+    if (
+        named
+        and not later_lines
+        and _folded(named[1]) == _folded(choices.get(named[2].upper(), ""))
+    ):
         return named[2].upper()
     return None
 
@@ -75,7 +83,9 @@ def _hedges(letter: str, rest: str, choices: Mapping[str, str]) -> bool:
     if _ALTERNATIVE.match(rest):
         return True
     labels = set(others or string.ascii_uppercase[:10]) - {letter}
-    if re.match(r"[A-Z](?:,| because| since)", rest) and rest[0] in labels:  # a reason excuses no list of letters
+    if (
+        re.match(r"[A-Z](?:,| because| since)", rest) and rest[0] in labels
+    ):  # a reason excuses no list of letters
         return True
     return bool(labels.intersection(_LETTER.findall(rest))) and not _RULES_OUT.search(rest)
 

@@ -7,15 +7,23 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.data.generated import Task, find_task
 from tinsmith.envs.answer_format import format_of
-from tinsmith.envs.base import Environment, Episode, Instructions, Step, instructed, refusal, text_of
+from tinsmith.envs.base import (
+    Environment,
+    Episode,
+    Instructions,
+    Step,
+    instructed,
+    refusal,
+    text_of,
+)
 from tinsmith.envs.final_answer import final_answer, inside_tags
 from tinsmith.envs.reasoning import conclusion
+from tinsmith.system import plugins
 
 FORMAT = "Give your final answer between <answer> and </answer>."
 
@@ -25,10 +33,17 @@ EVALUATE_FORMULAS = {
     *("countdown", "puzzle24"),
     *("intermediate_integration", "polynomial_multiplication", "simple_integration"),
 }
-_MALFORMED = "?"  # stands in for an answer that could run code, and earns the task's own mark for nonsense
+_MALFORMED = (
+    "?"  # stands in for an answer that could run code, and earns the task's own mark for nonsense
+)
 _FUNCTIONS = {
     *("sqrt", "cbrt", "exp", "log", "ln", "abs", "Abs", "Rational"),
-    *(f"{arc}{name}{h}" for arc in ("", "a") for name in ("sin", "cos", "tan", "cot", "sec", "csc") for h in ("", "h")),
+    *(
+        f"{arc}{name}{h}"
+        for arc in ("", "a")
+        for name in ("sin", "cos", "tan", "cot", "sec", "csc")
+        for h in ("", "h")
+    ),
 }
 _MAX_DEGREE = 1000  # 9**9**9 would hold the interpreter's lock for hours
 
@@ -52,7 +67,9 @@ class _Attempt(Episode):
         self._name, self._task, self._problem = _problem(row)
         # What a generated question says of its answer is about what goes between the tags.
         question = self._problem["question"]
-        around = [{**message, "content": text_of(message).replace(question, "")} for message in row.prompt]
+        around = [
+            {**message, "content": text_of(message).replace(question, "")} for message in row.prompt
+        ]
         default = "" if format_of(around).is_stated else FORMAT
         super().__init__(instructed(row.prompt, instruction, default, "<answer>"))
         self._tags = format_of(instructed(around, instruction, "")).tags
@@ -61,13 +78,20 @@ class _Attempt(Episode):
         from reasoning_gym.utils import extract_answer  # type: ignore[import-untyped]
 
         text = conclusion(action)
-        answer = extract_answer(text) or inside_tags(text, self._tags) or final_answer(text) or text.strip()
+        answer = (
+            extract_answer(text)
+            or inside_tags(text, self._tags)
+            or final_answer(text)
+            or text.strip()
+        )
         if answer != self._problem["answer"] and not _harmless(self._name, answer):
             answer = _MALFORMED
         self.metrics["scorer_raised"] = False
         try:
             return Step(
-                reward=await plugins.call(self._task.dataset.score_answer, answer, copy.deepcopy(self._problem))
+                reward=await plugins.call(
+                    self._task.dataset.score_answer, answer, copy.deepcopy(self._problem)
+                )
             )
         except Exception:  # which is how some scorers meet an answer in the wrong form
             self.metrics["scorer_raised"] = True
@@ -77,14 +101,18 @@ class _Attempt(Episode):
 def _problem(row: Row) -> tuple[str, Task, dict[str, Any]]:
     """Made again from the row's seed, since JSON cannot hold every problem and some scorers `eval` parts of theirs."""
     match row.extras.get("extra_info"):
-        case {"task": str(name), "index": int(index), **rest} if isinstance(options := rest.get("options") or {}, dict):
+        case {"task": str(name), "index": int(index), **rest} if isinstance(
+            options := rest.get("options") or {}, dict
+        ):
             try:
                 task = find_task(name, options)
                 problem = task.problem(index)
             except UserError as error:
                 raise refusal(row, str(error)) from None
         case _:
-            raise refusal(row, 'reasoning_gym scores only rows that came from source = "reasoning-gym:TASK"')
+            raise refusal(
+                row, 'reasoning_gym scores only rows that came from source = "reasoning-gym:TASK"'
+            )
     if not any(problem["question"] in text_of(message) for message in row.prompt):
         cause = f"its prompt is not the problem that {task.label} now makes from its extra_info"
         raise refusal(row, f'{cause}. Generate the rows again, with source = "{task.label}"')
@@ -100,7 +128,9 @@ def _harmless(task: str, answer: str) -> bool:
         if task in EVALUATE_FORMULAS:
             return _degree(tree) <= _MAX_DEGREE
     except (SyntaxError, ValueError):
-        return task in EVALUATE_LISTS  # `eval` will stop there too, but SymPy rewrites text before it parses
+        return (
+            task in EVALUATE_LISTS
+        )  # `eval` will stop there too, but SymPy rewrites text before it parses
     except (RecursionError, MemoryError, OverflowError):
         return False
     plain = ast.Constant | ast.Name | ast.List | ast.Tuple | ast.Load | ast.UnaryOp | ast.USub
@@ -116,10 +146,18 @@ def _degree(node: ast.expr) -> float:
             return _degree(operand)
         case ast.BinOp(left=base, op=ast.Pow(), right=exponent) if _degree(exponent) == 1:
             numbers = [each.value for each in ast.walk(exponent) if isinstance(each, ast.Constant)]
-            sizes = (max(2, each, 1 / (each or 1)) for each in numbers if isinstance(each, int | float))
+            sizes = (
+                max(2, each, 1 / (each or 1)) for each in numbers if isinstance(each, int | float)
+            )
             return _degree(base) * max(2, math.prod(sizes))
-        case ast.BinOp(left=left, op=ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.FloorDiv(), right=right):
+        case ast.BinOp(
+            left=left,
+            op=ast.Add() | ast.Sub() | ast.Mult() | ast.Div() | ast.FloorDiv(),
+            right=right,
+        ):
             return max(_degree(left), _degree(right))
-        case ast.Call(func=ast.Name(id=name), args=[_, *_] as arguments, keywords=[]) if name in _FUNCTIONS:
+        case ast.Call(func=ast.Name(id=name), args=[_, *_] as arguments, keywords=[]) if (
+            name in _FUNCTIONS
+        ):
             return max(map(_degree, arguments))
     return math.inf

@@ -9,15 +9,17 @@ from typing import Self
 
 from pydantic import PositiveInt, model_validator
 
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.data.records import read_records
 from tinsmith.envs.base import GraderError
 from tinsmith.envs.endpoint import Endpoint, EndpointSettings, Url
+from tinsmith.system import plugins
 
 _QUERY_WORDS = 64  # bounds the time of a search
 # Thai, Lao, Burmese, Khmer, Japanese and Chinese put no spaces between words, and Korean none before a word's endings.
-_UNSPACED = re.compile("([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+)")
+_UNSPACED = re.compile(
+    "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]+)"
+)
 
 
 class RetrieverSettings(EndpointSettings):
@@ -31,7 +33,9 @@ class RetrieverSettings(EndpointSettings):
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if (self.corpus_path is None) == (self.search_url is None):
-            raise ValueError("set either corpus_path, for a local file of passages, or search_url, for a server")
+            raise ValueError(
+                "set either corpus_path, for a local file of passages, or search_url, for a server"
+            )
         if self.search_url is None:
             self.refuse_idle(EndpointSettings.model_fields, "search_url is set")
         return self
@@ -44,7 +48,9 @@ class Retriever:
         self._count = settings.topk
         self._table = table
         self._source = (
-            _Server(settings.search_url, settings) if settings.search_url else _Corpus(str(settings.corpus_path))
+            _Server(settings.search_url, settings)
+            if settings.search_url
+            else _Corpus(str(settings.corpus_path))
         )
 
     async def check(self) -> None:
@@ -74,11 +80,15 @@ class _Corpus:
         with self._lock:
             self._index = self._index or self._load()
             select = "SELECT body FROM passages WHERE passages MATCH ? ORDER BY rank, rowid LIMIT ?"
-            return [body for (body,) in self._index.execute(select, (" OR ".join(words) or '""', count))]
+            return [
+                body for (body,) in self._index.execute(select, (" OR ".join(words) or '""', count))
+            ]
 
     def _load(self) -> sqlite3.Connection:
         index = sqlite3.connect(":memory:", check_same_thread=False)
-        index.execute("CREATE VIRTUAL TABLE passages USING fts5(body, words, tokenize='porter unicode61')")
+        index.execute(
+            "CREATE VIRTUAL TABLE passages USING fts5(body, words, tokenize='porter unicode61')"
+        )
         if index.executemany("INSERT INTO passages VALUES (?, ?)", self._passages()).rowcount < 1:
             raise UserError(f"{self._source} has only empty passages")
         index.commit()
@@ -89,7 +99,11 @@ class _Corpus:
         for record in read_records(self._source, expected=("contents", "text")):
             if not (record.columns("contents") or record.columns("text")):
                 record.require("text", "contents")
-            keys = [whole] if (whole := record.find("contents")) else [record.find("title"), record.find("text")]
+            keys = (
+                [whole]
+                if (whole := record.find("contents"))
+                else [record.find("title"), record.find("text")]
+            )
             if passage := "\n".join(record.text(key) for key in keys if key):
                 yield passage, " ".join(_words(passage)) if _UNSPACED.search(passage) else ""
 
@@ -112,7 +126,9 @@ class _Server:
     async def find(self, query: str, count: int) -> list[str]:
         response = await self._endpoint.post({"query": query, "topk": count, "return_scores": True})
         try:
-            return [hit["document"]["contents"].strip() for hits in response["result"] for hit in hits]
+            return [
+                hit["document"]["contents"].strip() for hits in response["result"] for hit in hits
+            ]
         except (LookupError, TypeError, AttributeError):
             form = '{"result": [[{"document": {"contents": text}}]]}'
             raise self._endpoint.failure(f"should answer {form}, not {response}") from None

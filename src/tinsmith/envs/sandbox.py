@@ -9,7 +9,11 @@ from pydantic import Field
 
 from tinsmith.core.settings import Settings
 
-BASH = ("bash", "-c", 'eval "$(cat)" 2>&1')  # runs its input, which unlike an argument may be of any length
+BASH = (
+    "bash",
+    "-c",
+    'eval "$(cat)" 2>&1',
+)  # runs its input, which unlike an argument may be of any length
 
 
 class Limits(Settings):
@@ -40,7 +44,10 @@ class Ran:
         """For a message about a command that should have worked."""
         if self.exceeded:
             return f"it passed the limit on {self.exceeded}"
-        return self.stderr.strip()[-300:] or f"it printed {self.stdout[-80:]!r}, with exit code {self.exit_code}"
+        return (
+            self.stderr.strip()[-300:]
+            or f"it printed {self.stdout[-80:]!r}, with exit code {self.exit_code}"
+        )
 
 
 class SandboxError(Exception):
@@ -48,7 +55,9 @@ class SandboxError(Exception):
 
 
 class Sandbox(Protocol):
-    async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
+    async def run(
+        self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float
+    ) -> Ran:
         """Runs `command`, where `python` names a Python 3. Nothing that it starts outlives the call.
 
         `folder` is the working folder, and all that the command may see of the user's files. Without one it gets an

@@ -8,12 +8,12 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.envs import clock
 from tinsmith.envs.bubblewrap import Bubblewrap
 from tinsmith.envs.sandbox import Interpreter, Limits, Ran, SandboxError
 from tinsmith.envs.sandbox_process import Unisolated
+from tinsmith.system import plugins
 
 _BUILT_INS = {"bubblewrap": Bubblewrap, "unsafe": Unisolated}
 # Before Linux 5.14 the limit on processes counts all of the user's, and so no thread could start.
@@ -26,8 +26,14 @@ class SandboxSettings(Limits):
 
     @model_validator(mode="after")
     def _known(self) -> Self:
-        if isinstance(self.sandbox, str) and ":" not in self.sandbox and self.sandbox not in _BUILT_INS:
-            raise ValueError(f'sandbox should be "bubblewrap", "unsafe" or "module:name", not {self.sandbox!r}')
+        if (
+            isinstance(self.sandbox, str)
+            and ":" not in self.sandbox
+            and self.sandbox not in _BUILT_INS
+        ):
+            raise ValueError(
+                f'sandbox should be "bubblewrap", "unsafe" or "module:name", not {self.sandbox!r}'
+            )
         if self.sandbox == "unsafe":
             self.refuse_idle(["processes"], 'sandbox is other than "unsafe"')
         return self
@@ -50,9 +56,14 @@ class ChosenSandbox:
         except Exception as error:
             raise self._refusal(error) from error
         if ran.exit_code != 0 or ran.stdout.strip() != "ready":
-            raise UserError(f"{self._key}: Python does not run in {self._name} with these limits: {ran.complaint()}")
+            raise UserError(
+                f"{self._key}: Python does not run in {self._name} with these limits: "
+                f"{ran.complaint()}"
+            )
 
-    async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
+    async def run(
+        self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float
+    ) -> Ran:
         return await ran_by(self._sandbox.run, command, folder=folder, stdin=stdin, timeout=timeout)
 
     @property
@@ -66,17 +77,24 @@ class ChosenSandbox:
 
     def _refusal(self, error: Exception) -> UserError:
         if self._name != "bubblewrap":
-            cause = str(error) if isinstance(error, SandboxError) else f"{type(error).__name__}: {error}"
+            cause = (
+                str(error)
+                if isinstance(error, SandboxError)
+                else f"{type(error).__name__}: {error}"
+            )
             return UserError(f"{self._key}: {self._name} does not work: {cause}")
         remedy = "It needs Linux."
         if sys.platform == "linux":
             remedy = (
-                "Install version 0.5 or later (apt install bubblewrap), and let it make namespaces: Ubuntu needs an "
+                "Install version 0.5 or later (apt install bubblewrap), "
+                "and let it make namespaces: Ubuntu needs an "
                 "AppArmor profile for it, and a container needs privileges (docs/sandbox.md)."
             )
         return UserError(
-            f"code that the model writes runs only in a sandbox, and bubblewrap cannot make one here: {error}. "
-            f'{remedy} Or set {self._key} to your own, as "module:name", or to "unsafe", which gives that code your '
+            "code that the model writes runs only in a sandbox, "
+            f"and bubblewrap cannot make one here: {error}. "
+            f'{remedy} Or set {self._key} to your own, as "module:name", or to "unsafe", '
+            "which gives that code your "
             "files and network"
         )
 

@@ -17,7 +17,12 @@ import types
 
 def execute(code: str, name: str, namespace: dict[str, object]) -> None:
     """Shows the value of a last expression."""
-    linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)  # for tracebacks
+    linecache.cache[name] = (
+        len(code),
+        None,
+        code.splitlines(keepends=True),
+        name,
+    )  # for tracebacks
     importlib.invalidate_caches()  # another tool may have written a module
     try:
         body = compile(code, name, "exec", ast.PyCF_ONLY_AST).body  # type: ignore[attr-defined]
@@ -25,7 +30,9 @@ def execute(code: str, name: str, namespace: dict[str, object]) -> None:
         exec(compile(ast.Module(body, []), name, "exec"), namespace)
         exec(compile(ast.Interactive(last), name, "single"), namespace)
     except Exception as error:
-        traceback.print_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
+        traceback.print_exception(
+            type(error), error, error.__traceback__ and error.__traceback__.tb_next
+        )
 
 
 def main() -> None:

@@ -41,13 +41,20 @@ class Unisolated:
         self.limits = limits
         self._turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
 
-    async def run(self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float) -> Ran:
-        async with clock.slot(self._turn()), self._supervised(command, folder, lasting=False) as supervisor:
+    async def run(
+        self, command: Sequence[str], *, folder: Path | None = None, stdin: str = "", timeout: float
+    ) -> Ran:
+        async with (
+            clock.slot(self._turn()),
+            self._supervised(command, folder, lasting=False) as supervisor,
+        ):
             return await supervisor.ask(stdin, timeout)
 
     def interpreter(self, folder: Path) -> Interpreter:
         command = ["python", "-u", "-P", "-c", inspect.getsource(sandbox_interpreter)]
-        return _Interpreter(functools.partial(self._supervised, command, folder, lasting=True), self._turn)
+        return _Interpreter(
+            functools.partial(self._supervised, command, folder, lasting=True), self._turn
+        )
 
     @contextlib.asynccontextmanager
     async def _launch(self, folder: Path | None) -> AsyncIterator[Launch]:
@@ -75,8 +82,16 @@ class Unisolated:
                 "PYTHONHASHSEED": "0",  # so that the order of a set does not decide a reward
                 "OMP_NUM_THREADS": "1",  # NumPy would start a thread a core, each counted as a process
             }
-            command = [sys.executable if command[0] == "python" else command[0], *command[1:]]  # it may be `python3`
-            job = {"command": command, "environment": environment, "lasting": lasting, **self.limits.model_dump()}
+            command = [
+                sys.executable if command[0] == "python" else command[0],
+                *command[1:],
+            ]  # it may be `python3`
+            job = {
+                "command": command,
+                "environment": environment,
+                "lasting": lasting,
+                **self.limits.model_dump(),
+            }
             job |= {"folder": launch.folder, "isolated": launch.isolated, "user": launch.user}
             supervisor = _Supervisor(await _start(launch.launcher))
             try:
@@ -101,7 +116,9 @@ class _Interpreter:
 
     async def run(self, code: str, *, timeout: float) -> Ran:
         async with clock.slot(self._turn()):
-            self._supervisor = self._supervisor or await self._stack.enter_async_context(self._supervised())
+            self._supervisor = self._supervisor or await self._stack.enter_async_context(
+                self._supervised()
+            )
             ran = None
             try:
                 ran = await self._supervisor.ask(json.dumps(code) + "\n", timeout)
@@ -119,7 +136,11 @@ class _Supervisor:
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin and process.stdout and process.stderr  # noqa: PT018
         self._process = process
-        self._requests, self._reports, self._complaints = process.stdin, process.stdout, process.stderr
+        self._requests, self._reports, self._complaints = (
+            process.stdin,
+            process.stdout,
+            process.stderr,
+        )
 
     def send(self, message: Any) -> None:
         self._requests.write(sandbox_supervisor.framed(message))
@@ -135,20 +156,32 @@ class _Supervisor:
             self._process.kill()
             complaints = b""
             with contextlib.suppress(TimeoutError):
-                complaints = await asyncio.wait_for(self._complaints.read(sandbox_supervisor.BLOCK), 1)
+                complaints = await asyncio.wait_for(
+                    self._complaints.read(sandbox_supervisor.BLOCK), 1
+                )
             raise _fault(f"the sandbox gave no answer in {patience:g} s", complaints) from None
         stdout, stderr = (each.decode(errors="replace") for each in printed)
-        return Ran(ending, stdout, stderr) if isinstance(ending, int) else Ran(None, stdout, stderr, ending)
+        return (
+            Ran(ending, stdout, stderr)
+            if isinstance(ending, int)
+            else Ran(None, stdout, stderr, ending)
+        )
 
     async def _report(self) -> Any:
         report = None
         with contextlib.suppress(asyncio.IncompleteReadError):
-            report = marshal.loads(await self._reports.readexactly(int.from_bytes(await self._reports.readexactly(8))))
+            report = marshal.loads(
+                await self._reports.readexactly(int.from_bytes(await self._reports.readexactly(8)))
+            )
         if report is None or report[0] is not None:
             complaints = await self._complaints.read()
             code = await self._process.wait()
             if code or report is None:
-                text = complaints.replace(sandbox_supervisor.STARTED, b"").decode(errors="replace").strip()
+                text = (
+                    complaints.replace(sandbox_supervisor.STARTED, b"")
+                    .decode(errors="replace")
+                    .strip()
+                )
                 raise _fault(text[-500:] or f"exit code {code}", complaints)
         return report
 
@@ -165,7 +198,11 @@ class _Supervisor:
 
 def _fault(cause: str, complaints: bytes) -> SandboxError:
     """`complaints` is the supervisor's standard error."""
-    return SandboxBrokenError(cause) if sandbox_supervisor.STARTED in complaints else SandboxError(cause)
+    return (
+        SandboxBrokenError(cause)
+        if sandbox_supervisor.STARTED in complaints
+        else SandboxError(cause)
+    )
 
 
 async def _start(launcher: Sequence[str]) -> asyncio.subprocess.Process:

@@ -54,7 +54,9 @@ def next_frame() -> bytes:
 def receive(size: int) -> bytes:
     received = bytearray()
     while len(received) < size:
-        received += os.read(0, min(MB, size - len(received))) or sys.exit("the request was cut short")
+        received += os.read(0, min(MB, size - len(received))) or sys.exit(
+            "the request was cut short"
+        )
     return bytes(received)
 
 
@@ -95,7 +97,11 @@ def memory_used() -> int:
     for pid in os.listdir("/proc"):
         if pid.isdigit() and pid != "1":
             with contextlib.suppress(OSError), open(f"/proc/{pid}/status", "rb") as status:
-                kilobytes += sum(int(line.split()[1]) for line in status if line.startswith((b"RssAnon", b"RssShmem")))
+                kilobytes += sum(
+                    int(line.split()[1])
+                    for line in status
+                    if line.startswith((b"RssAnon", b"RssShmem"))
+                )
     return kilobytes * 1024
 
 
@@ -130,7 +136,9 @@ def restrict(job: Job, disk_full: bool) -> None:
 
 def start(job: Job, disk_full: bool) -> tuple[int, int, int, int]:
     """Gives the process's id, and our ends of its three streams."""
-    (its_in, stdin), (stdout, its_out), (stderr, its_err), (faults, its_faults) = (os.pipe() for _ in range(4))
+    (its_in, stdin), (stdout, its_out), (stderr, its_err), (faults, its_faults) = (
+        os.pipe() for _ in range(4)
+    )
     if not (pid := os.fork()):
         try:
             restrict(job, disk_full)
@@ -219,14 +227,20 @@ def watch(job: Job, pid: int, streams: Streams, disk_allowed: float) -> int | st
         now = time.monotonic()
         if now - began > job.timeout * PATIENCE:
             return "time"
-        if not done and now - began > job.timeout and now - began - (seconds_queued(pid) - job.queued) > job.timeout:
+        if (
+            not done
+            and now - began > job.timeout
+            and now - began - (seconds_queued(pid) - job.queued) > job.timeout
+        ):
             return "time"
         if job.isolated and memory_used() > job.memory_mb * MB:
             return "memory"
         if now >= next_look:
             if disk_used(job.folder) > disk_allowed:
                 return "disk"
-            next_look = now + TICK + 5 * (time.monotonic() - now)  # a large folder is measured less often
+            next_look = (
+                now + TICK + 5 * (time.monotonic() - now)
+            )  # a large folder is measured less often
 
 
 def report(job: Job, ending: int | str | None, streams: Streams) -> None:
@@ -262,7 +276,9 @@ def main() -> None:
     try:
         streams = Streams(stdin, stdout, stderr, woken, job.lasting)
         streams.begin(unsent)
-        while (ending := watch(job, pid, streams, disk_allowed=max(used, job.disk_mb * MB))) is None:
+        while (
+            ending := watch(job, pid, streams, disk_allowed=max(used, job.disk_mb * MB))
+        ) is None:
             report(job, ending, streams)
             unsent, job.timeout = marshal.loads(next_frame())
             streams.begin(unsent)

@@ -15,7 +15,9 @@ from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.retrieval import Retriever, RetrieverSettings
 
 _SEARCH = "To look something up, write <search>your query</search>, and the results will follow."
-_FORMAT = f"{_SEARCH} When you know the answer, write it in a few words as <answer>your answer</answer>."
+_FORMAT = (
+    f"{_SEARCH} When you know the answer, write it in a few words as <answer>your answer</answer>."
+)
 # All but what gives a number its value, as in -5, 3.5 and 1/2.
 _PUNCTUATION = re.compile(rf"(?!(?<=\d)[-./:]\d|(?<![\w.])[-.]\d)[{re.escape(string.punctuation)}]")
 
@@ -49,7 +51,9 @@ class Search(Environment):
 
 
 class _Enquiry(Episode):
-    def __init__(self, prompt: Messages, max_turns: int, truths: list[str], retriever: Retriever) -> None:
+    def __init__(
+        self, prompt: Messages, max_turns: int, truths: list[str], retriever: Retriever
+    ) -> None:
         super().__init__(prompt, max_turns=max_turns, stop=("</search>", "</answer>"))
         self._truths = {_normalised(truth) for truth in truths}
         self._retriever = retriever
@@ -92,4 +96,7 @@ def _instruction_for(asked: AnswerFormat) -> str:
 def _normalised(text: str) -> str:
     """The usual exact match of question answering, except that an answer such as "A" is not reduced to nothing."""
     words = _PUNCTUATION.sub("", text.lower().translate(STRAIGHT)).split()
-    return " ".join([word for word in words if word not in ("a", "an", "the")] or words) or text.strip()
+    return (
+        " ".join([word for word in words if word not in ("a", "an", "the")] or words)
+        or text.strip()
+    )

@@ -30,13 +30,22 @@ from tinsmith.envs.reasoning import conclusion
 from tinsmith.envs.text2sql_query import Form, too_slow
 from tinsmith.envs.workers import Workers
 
-_LAYOUTS = {"synsql": "SynSQL-2.5M/databases", "spider": "spider/database", "bird": "bird/train/train_databases"}
-_SCHEMA = "SELECT sql || ';' FROM sqlite_master WHERE type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
+_LAYOUTS = {
+    "synsql": "SynSQL-2.5M/databases",
+    "spider": "spider/database",
+    "bird": "bird/train/train_databases",
+}
+_SCHEMA = (
+    "SELECT sql || ';' FROM sqlite_master WHERE type IN ('table', "
+    "'view') AND name NOT GLOB 'sqlite_*'"
+)
 _SOLVE = "Answer with one SQLite query, like this: <solution>SELECT ...</solution>"
 _EXPLORE = "To see a query's result first, write <sql>SELECT ...</sql>"
 _EXPLORING_SECONDS = 5
 _ASKS_FOR_A_MARK = re.compile(r"\\boxed|[\"'`](?:answer:|####)", re.IGNORECASE)
-_ASKS_FOR_A_BLOCK = re.compile(r"\bcode block\b|```sql(?!\s+(?:create|select|with|insert)\s+[^\s.])", re.IGNORECASE)
+_ASKS_FOR_A_BLOCK = re.compile(
+    r"\bcode block\b|```sql(?!\s+(?:create|select|with|insert)\s+[^\s.])", re.IGNORECASE
+)
 
 
 class Example(Settings):
@@ -65,11 +74,15 @@ class Text2Sql(Environment):
             raise UserError(f"{self._key}: {settings.db_path} does not exist")
         self._is_folder = os.path.isdir(settings.db_path)
         if self._is_folder and settings.examples:
-            raise UserError(f"{table}.examples are about one database, so db_path cannot be a folder")
+            raise UserError(
+                f"{table}.examples are about one database, so db_path cannot be a folder"
+            )
         self._known: dict[tuple[str, str], str] = {}
         # SQLite checks its time only between steps, and one step can take long, so the worker has a limit as well.
         warm_up = (os.devnull if self._is_folder else settings.db_path, "SELECT 1", "preview", 1)
-        self._workers = Workers("tinsmith.envs.text2sql_query:query", 2 * settings.timeout + 1, warm_up)
+        self._workers = Workers(
+            "tinsmith.envs.text2sql_query:query", 2 * settings.timeout + 1, warm_up
+        )
 
     async def check(self, rows: Sequence[Row]) -> None:
         problems = Problems()
@@ -82,7 +95,11 @@ class Text2Sql(Environment):
                 if not await self._fact(database, _SCHEMA, "lines"):
                     raise GraderError("it has no tables")
             except GraderError as error:
-                problems.add(UserError(f"{self._key}: {database} is no usable SQLite database or script: {error}"))
+                problems.add(
+                    UserError(
+                        f"{self._key}: {database} is no usable SQLite database or script: {error}"
+                    )
+                )
         problems.raise_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
@@ -100,9 +117,15 @@ class Text2Sql(Environment):
     async def prompt(self, row: Row, max_turns: int | None) -> Messages:
         examples = self._settings.examples
         needs_format = not examples and not _has_own_format(row.prompt)
-        default = "\n".join(text for text, needed in ((_SOLVE, needs_format), (_EXPLORE, max_turns != 1)) if needed)
-        prompt = _with_examples(instructed(row.prompt, self._settings.instruction, default, "<solution>"), examples)
-        if self._is_skyrls(row) or any("create table" in text_of(message).lower() for message in prompt):
+        default = "\n".join(
+            text for text, needed in ((_SOLVE, needs_format), (_EXPLORE, max_turns != 1)) if needed
+        )
+        prompt = _with_examples(
+            instructed(row.prompt, self._settings.instruction, default, "<solution>"), examples
+        )
+        if self._is_skyrls(row) or any(
+            "create table" in text_of(message).lower() for message in prompt
+        ):
             return prompt
         return _with_schema(prompt, await self._fact(self._database(row), _SCHEMA, "lines"))
 
@@ -111,7 +134,11 @@ class Text2Sql(Environment):
 
     async def query(self, database: str, sql: str, form: Form) -> tuple[str | None, str | None]:
         """Gives the result, or else what is wrong with the query."""
-        seconds = min(self._settings.timeout, _EXPLORING_SECONDS) if form == "preview" else self._settings.timeout
+        seconds = (
+            min(self._settings.timeout, _EXPLORING_SECONDS)
+            if form == "preview"
+            else self._settings.timeout
+        )
         try:
             result, problem = await self._workers.call(database, sql, form, seconds)
         except TimeoutError:
@@ -135,10 +162,18 @@ class Text2Sql(Environment):
             return self._settings.db_path
         name, layout = str(row.extras.get("db_id") or ""), str(row.extras.get("data") or "")
         if name in ("", "..") or os.sep in name:
-            raise refusal(row, f"{self._key} is a folder, so the row needs a database's name as db_id, not {name!r}")
+            raise refusal(
+                row,
+                f"{self._key} is a folder, so the row needs a database's name as db_id, "
+                f"not {name!r}",
+            )
         if layout and layout not in _LAYOUTS:
-            raise refusal(row, f"its `data` should be one of {', '.join(_LAYOUTS)}, not {layout!r:.80}")
-        path = os.path.join(self._settings.db_path, _LAYOUTS.get(layout, ""), name, f"{name}.sqlite")
+            raise refusal(
+                row, f"its `data` should be one of {', '.join(_LAYOUTS)}, not {layout!r:.80}"
+            )
+        path = os.path.join(
+            self._settings.db_path, _LAYOUTS.get(layout, ""), name, f"{name}.sqlite"
+        )
         if not os.path.isfile(path):
             raise refusal(row, f"its database {path} does not exist. Check {self._key}")
         return path
@@ -146,21 +181,37 @@ class Text2Sql(Environment):
 
 class _Session(Episode):
     def __init__(
-        self, prompt: Messages, max_turns: int, owner: Text2Sql, database: str, expected: str, strict: bool
+        self,
+        prompt: Messages,
+        max_turns: int,
+        owner: Text2Sql,
+        database: str,
+        expected: str,
+        strict: bool,
     ) -> None:
         super().__init__(prompt, max_turns=max_turns, stop=("</sql>", "</solution>"))
-        self._owner, self._database, self._expected, self._strict = owner, database, expected, strict
+        self._owner, self._database, self._expected, self._strict = (
+            owner,
+            database,
+            expected,
+            strict,
+        )
         self._actions: list[str] = []
         self._has_own_format = _has_own_format(prompt)
         self.metrics.update(queries=0, well_formed=False, correct=False)
 
     async def act(self, action: str) -> Step:
         if self._strict and not self._has_own_format:
-            if "think>" not in action and conclusion(action) != action:  # other markup stands for SkyRL's <think>
+            if (
+                "think>" not in action and conclusion(action) != action
+            ):  # other markup stands for SkyRL's <think>
                 self._actions.append(f"<think></think>{conclusion(action)}")
             else:
                 self._actions.append(action)
-            ended, solution = "<solution>" in action and "</solution>" in action, _skyrls_solution(self._actions)
+            ended, solution = (
+                "<solution>" in action and "</solution>" in action,
+                _skyrls_solution(self._actions),
+            )
         else:
             solution = _query(conclusion(action), "solution")
             if solution is None and self._has_own_format and _query(action, "sql") is None:
@@ -172,13 +223,18 @@ class _Session(Episode):
             result, _ = await self._owner.query(self._database, solution, "digest")
             self.metrics.update(well_formed=True, correct=result == self._expected)
             return Step(reward=float(result == self._expected))
-        solve = "Give your solution in the form that was asked for." if self._has_own_format else _SOLVE
+        solve = (
+            "Give your solution in the form that was asked for." if self._has_own_format else _SOLVE
+        )
         text = f"That has neither a query nor a solution. {solve}\n{_EXPLORE}"
         if (asked := _query(action, "sql")) is not None:
             self.metrics["queries"] += 1
             result, problem = await self._owner.query(self._database, asked, "preview")
             text = f"Error: {problem}" if result is None else result
-        content = f"<observation>{text}\n<reminder>Turns left: {self.max_turns - self.turns}</reminder></observation>"
+        content = (
+            f"<observation>{text}\n<reminder>Turns left: "
+            f"{self.max_turns - self.turns}</reminder></observation>"
+        )
         return Step([{"role": "user", "content": content}], done=False)
 
 
@@ -191,7 +247,9 @@ def _has_own_format(prompt: Messages) -> bool:
     """Says whether the prompt asks for the query elsewhere than in `<solution>`."""
     text = "\n".join(map(text_of, prompt))
     asked = format_of(prompt)
-    is_stated = asked.tags or asked.bare or _ASKS_FOR_A_BLOCK.search(text) or _ASKS_FOR_A_MARK.search(text)
+    is_stated = (
+        asked.tags or asked.bare or _ASKS_FOR_A_BLOCK.search(text) or _ASKS_FOR_A_MARK.search(text)
+    )
     return bool(is_stated) and "<solution>" not in text.lower()
 
 
@@ -203,7 +261,9 @@ def _own_solution(text: str, prompt: Messages) -> str | None:
         return fenced(inside, "sql") or inside
     if "Answer:" in text:  # a query may have several lines
         return fenced(text, "sql") or text.rpartition("Answer:")[2].strip()
-    return fenced(text, "sql") or final_answer(text) or (text.strip() if asked.bare else None) or None
+    return (
+        fenced(text, "sql") or final_answer(text) or (text.strip() if asked.bare else None) or None
+    )
 
 
 def _skyrls_solution(actions: Sequence[str]) -> str | None:
@@ -227,7 +287,10 @@ def _gold(row: Row) -> str:
 
 
 def _first_question(prompt: Messages) -> int:
-    return next((index for index, message in enumerate(prompt) if message["role"] == "user"), len(prompt) - 1)
+    return next(
+        (index for index, message in enumerate(prompt) if message["role"] == "user"),
+        len(prompt) - 1,
+    )
 
 
 def _with_examples(prompt: Messages, examples: Sequence[Example]) -> Messages:

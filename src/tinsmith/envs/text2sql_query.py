@@ -14,7 +14,15 @@ MAX_ROWS = 1_000_000
 _SHOWN_ROWS, _SHOWN_CHARACTERS = 50, 9000
 _MEMORY, _VALUE_BYTES = 1 << 30, 64 << 20
 _READS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE}
-_PRAGMAS = {"table_info", "table_xinfo", "table_list", "foreign_key_list", "index_list", "index_info", "data_version"}
+_PRAGMAS = {
+    "table_info",
+    "table_xinfo",
+    "table_list",
+    "foreign_key_list",
+    "index_list",
+    "index_info",
+    "data_version",
+}
 
 Form = Literal["preview", "digest", "lines"]
 
@@ -48,12 +56,18 @@ def _connect(database: str) -> sqlite3.Connection:
     else:
         connection = sqlite3.connect(f"{Path(database).absolute().as_uri()}?mode=ro", uri=True)
     # The heap's limit binds every connection of the process. Sorting stays under it, and so off the disk.
-    connection.executescript(f"PRAGMA hard_heap_limit={_MEMORY}; PRAGMA temp_store=MEMORY; PRAGMA query_only=ON")
-    connection.execute("SELECT count(*) FROM sqlite_master")  # the first read is what finds a damaged file
+    connection.executescript(
+        f"PRAGMA hard_heap_limit={_MEMORY}; PRAGMA temp_store=MEMORY; PRAGMA query_only=ON"
+    )
+    connection.execute(
+        "SELECT count(*) FROM sqlite_master"
+    )  # the first read is what finds a damaged file
     connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _VALUE_BYTES)
     connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     connection.set_authorizer(_authorise)
-    connection.text_factory = lambda text: text.decode(errors="backslashreplace")  # public data sets have bad UTF-8
+    connection.text_factory = lambda text: text.decode(
+        errors="backslashreplace"
+    )  # public data sets have bad UTF-8
     return connection
 
 
@@ -68,7 +82,9 @@ def _built(script: str) -> sqlite3.Connection:
 def _authorise(action: int, first: str | None, second: str | None, *_: str | None) -> int:
     allowed = (
         action in _READS
-        or (action == sqlite3.SQLITE_FUNCTION and second not in ("load_extension", "fts3_tokenizer"))
+        or (
+            action == sqlite3.SQLITE_FUNCTION and second not in ("load_extension", "fts3_tokenizer")
+        )
         or (action == sqlite3.SQLITE_PRAGMA and str(first).lower() in _PRAGMAS)
         # SQLite asks this on behalf of a function such as json_each, and writes nothing.
         or (action == sqlite3.SQLITE_UPDATE and first == "sqlite_master")
@@ -82,7 +98,10 @@ def _digest(rows: Iterable[tuple[Any, ...]]) -> str:
     for count, row in enumerate(rows):
         if count == MAX_ROWS:
             raise ValueError(f"the query gives more than {MAX_ROWS:,} rows")
-        values = [int(value) if isinstance(value, float) and value.is_integer() else value for value in row]
+        values = [
+            int(value) if isinstance(value, float) and value.is_integer() else value
+            for value in row
+        ]
         hashes.add(hashlib.sha256(repr(values).encode()).digest())
     return hashlib.sha256(b"".join(sorted(hashes))).hexdigest()
 

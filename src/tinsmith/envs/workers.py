@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
-from tinsmith.core import plugins
 from tinsmith.envs import clock
 from tinsmith.envs.base import BadResultError, GraderError, GraderTimeoutError
+from tinsmith.system import plugins
 
 _START_SECONDS = 120
 _MEMORY = 2 << 30  # bytes that a worker may add to what it has once it is warm
@@ -102,7 +102,9 @@ class _Worker:
             status = self.process.wait()
             if status == -signal.SIGALRM:
                 raise GraderTimeoutError(f"the grader took more than {timeout:g} s")
-            raise BadResultError(f"the process of the grader {self._function} ended with status {status}")
+            raise BadResultError(
+                f"the process of the grader {self._function} ended with status {status}"
+            )
         result, error = json.loads(line)
         if error:
             raise BadResultError(f"the grader {self._function} raised {error}")
@@ -110,7 +112,11 @@ class _Worker:
 
     def end(self) -> None:
         self.process.kill()
-        with contextlib.suppress(BrokenPipeError), self._lifeline, self.process:  # closes the pipes, and reaps it
+        with (
+            contextlib.suppress(BrokenPipeError),
+            self._lifeline,
+            self.process,
+        ):  # closes the pipes, and reaps it
             pass
 
 
@@ -135,7 +141,9 @@ def _serve(function: str, lifeline: int) -> None:
         signal.setitimer(signal.ITIMER_REAL, 0)
         if count == 0:
             with contextlib.suppress(OSError, ValueError):  # macOS has no such limit
-                resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY,) * 2)
+                resource.setrlimit(
+                    resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _MEMORY,) * 2
+                )
         print(reply, file=replies, flush=True)
 
 

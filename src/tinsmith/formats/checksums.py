@@ -82,7 +82,9 @@ def verify_json(file: Path, editable: Collection[str] = (), expected: str | None
 
 
 def _changed(file: Path) -> DamagedError:
-    return DamagedError(f"{file.name} is damaged: it does not have the checksum that it was saved with")
+    return DamagedError(
+        f"{file.name} is damaged: it does not have the checksum that it was saved with"
+    )
 
 
 def _read_start(file: Path, stream: BinaryIO) -> tuple[str | None, int]:
@@ -93,7 +95,9 @@ def _read_start(file: Path, stream: BinaryIO) -> tuple[str | None, int]:
     stream.seek(0)
     start = stream.read(8 + len(header))
     stated = _OWN_CHECKSUM.search(start)
-    return stated[0].decode() if stated else None, zlib.crc32(_OWN_CHECKSUM.sub(BLANK.encode(), start))
+    return stated[0].decode() if stated else None, zlib.crc32(
+        _OWN_CHECKSUM.sub(BLANK.encode(), start)
+    )
 
 
 def _read_rest(stream: BinaryIO, crc: int) -> str:

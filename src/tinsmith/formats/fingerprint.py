@@ -29,7 +29,9 @@ _INDEX = "model.safetensors.index.json"
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 _PRECISIONS = (np.float32, ml_dtypes.bfloat16, np.float16)
 # What some releases of `transformers` save and others drop. None of it is loaded.
-_NOT_WEIGHTS = re.compile(r"(^mtp\.|\.(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)$)")
+_NOT_WEIGHTS = re.compile(
+    r"(^mtp\.|\.(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)$)"
+)
 
 _WHOLE_UP_TO = 2**15  # values in a tensor
 _WINDOW = 512  # values that are read in one place
@@ -51,14 +53,24 @@ def fingerprint_of(base_model: str) -> str | None:
         for file in local_weight_files(base_model):
             for sample in _samples(file):
                 with np.errstate(over="ignore", invalid="ignore"):
-                    exact, bfloat16, float16 = (sample.astype(kind).astype("<f4") for kind in _PRECISIONS)
+                    exact, bfloat16, float16 = (
+                        sample.astype(kind).astype("<f4") for kind in _PRECISIONS
+                    )
                 for digests, values in zip(tensor_digests, (exact, bfloat16, float16), strict=True):
                     digests.add(hashlib.sha256(values.data).digest())
                 sampled += len(exact)
                 in_16_bits += int(np.count_nonzero((exact == bfloat16) | (exact == float16)))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # loading the model will say what is wrong
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ):  # loading the model will say what is wrong
         return None
-    parts = [hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16] for digests in tensor_digests]
+    parts = [
+        hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16] for digests in tensor_digests
+    ]
     if in_16_bits >= _SHARE_IN_16_BITS * sampled:
         parts[0] = ""
     return "-".join(parts)
@@ -70,7 +82,9 @@ def is_same_model(one: str, other: str) -> bool:
     other_exact, *other_rounded = other.split("-")
     if exact and other_exact:
         return exact == other_exact
-    return any(digest == other_digest for digest, other_digest in zip(rounded, other_rounded, strict=False))
+    return any(
+        digest == other_digest for digest, other_digest in zip(rounded, other_rounded, strict=False)
+    )
 
 
 def are_different_models(one: str | None, other: str | None) -> bool:
@@ -110,5 +124,8 @@ def _sample(stream: BinaryIO, offset: int, size: int, dtype: np.dtype[np.generic
     window = size if size <= _WHOLE_UP_TO else _WINDOW
     count = min(math.ceil(size / _VALUES_PER_WINDOW), _MAX_WINDOWS)
     starts = [size * number // count - window for number in range(1, count + 1)]
-    windows = [os.pread(stream.fileno(), window * dtype.itemsize, offset + at * dtype.itemsize) for at in starts]
+    windows = [
+        os.pread(stream.fileno(), window * dtype.itemsize, offset + at * dtype.itemsize)
+        for at in starts
+    ]
     return np.frombuffer(b"".join(windows), dtype, window * count).astype(np.float32)

@@ -26,7 +26,15 @@ _NAMED_TEMPLATES = "additional_chat_templates"
 _HOLD_A_TEMPLATE = (_TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 _VOCABULARIES = ("tokenizer.*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 _COMPANIONS = (
-    *(CONFIG, GENERATION, *_VOCABULARIES, "tokenizer*", "merges.txt", "added_tokens.json", _SPECIAL_TOKENS),
+    *(
+        CONFIG,
+        GENERATION,
+        *_VOCABULARIES,
+        "tokenizer*",
+        "merges.txt",
+        "added_tokens.json",
+        _SPECIAL_TOKENS,
+    ),
     *("chat_template.*", f"{_NAMED_TEMPLATES}/*", "*processor_config.json"),
 )
 _CODE = "*.py"  # what `auto_map` names, for a reader that does not know the model's type; it is never run here
@@ -76,7 +84,9 @@ def set_chat_format(folder: Path, chat: ChatFormat) -> None:
         (folder / TEMPLATE).write_bytes(chat.template.encode())
         for name in _HOLD_A_TEMPLATE:
             with _editing(folder / name) as content:
-                if "chat_template" in content or (name == _TOKENIZER_CONFIG and has_tokenizer(folder)):
+                if "chat_template" in content or (
+                    name == _TOKENIZER_CONFIG and has_tokenizer(folder)
+                ):
                     content["chat_template"] = chat.template
     if chat.variables:
         _set_defaults(folder, chat.variables)
@@ -109,9 +119,13 @@ def stop_generation_at(folder: Path, tokens: Sequence[int | None]) -> None:
         if not new:
             return
         if not generation:  # the new file takes the place of what the config says
-            generation |= {key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config}
+            generation |= {
+                key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config
+            }
         generation["eos_token_id"] = [*new, *stops]
-        generation.pop("_from_model_config", None)  # with this, `transformers` 4 may make it anew from the config
+        generation.pop(
+            "_from_model_config", None
+        )  # with this, `transformers` 4 may make it anew from the config
 
 
 def replace_eos(folder: Path, token: int, text: str) -> None:
@@ -148,7 +162,9 @@ def _with_defaults(template: str, variables: Mapping[str, Any]) -> str:
         for name, value in variables.items()
         if name in words and name.isidentifier()
     ]
-    return "".join(lines) + template  # chat templates are rendered with `trim_blocks`, which drops those line ends
+    return (
+        "".join(lines) + template
+    )  # chat templates are rendered with `trim_blocks`, which drops those line ends
 
 
 def _literal(value: Any) -> str:
@@ -156,7 +172,11 @@ def _literal(value: Any) -> str:
     if value is None:
         return "none"
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + "}"
+        return (
+            "{"
+            + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items())
+            + "}"
+        )
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(_literal, value)) + "]"
     return json.dumps(value, ensure_ascii=False, default=str)
@@ -164,7 +184,9 @@ def _literal(value: Any) -> str:
 
 def _language_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns the config and, in a vision model's, the part that describes the language model."""
-    return [config, config["text_config"]] if isinstance(config.get("text_config"), dict) else [config]
+    return (
+        [config, config["text_config"]] if isinstance(config.get("text_config"), dict) else [config]
+    )
 
 
 def _eos_of(config: Mapping[str, Any]) -> list[int]:

@@ -22,9 +22,15 @@ def open_head(base_model: str, head: Target) -> Iterator[Callable[[int, int], Ar
             opened = stack.enter_context(safe_open(file, "numpy"))
             slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
             shape = [head.outputs, head.inputs]
-            of_its_shape |= {name: each for name, each in slices.items() if each.get_shape() == shape}
+            of_its_shape |= {
+                name: each for name, each in slices.items() if each.get_shape() == shape
+            }
         # A tied head is stored as the input embeddings.
-        names = [name for name in of_its_shape if name.endswith(f"{leaf}.weight")] or sorted(of_its_shape)
+        names = [name for name in of_its_shape if name.endswith(f"{leaf}.weight")] or sorted(
+            of_its_shape
+        )
         if not names:
             raise FileNotFoundError(f"{base_model} stores no output head")
-        yield lambda start, end: of_its_shape[names[0]][start : min(end, head.outputs)].astype(np.float32)
+        yield lambda start, end: of_its_shape[names[0]][start : min(end, head.outputs)].astype(
+            np.float32
+        )

@@ -40,19 +40,31 @@ class Layout:
     Given `pieces`, it is one worker's: it has only the tensors that are named there, and only those parts of them.
     """
 
-    def __init__(self, spec: ModelSpec, metadata: ModelMetadata, pieces: Mapping[str, Piece] | None = None) -> None:
+    def __init__(
+        self, spec: ModelSpec, metadata: ModelMetadata, pieces: Mapping[str, Piece] | None = None
+    ) -> None:
         self.spec = spec
         self.text_names = metadata.text_names
         self.targets = _chosen_targets(spec, metadata.targets) if spec.is_lora else []
         self.whole_shapes = {} if spec.is_lora else dict(metadata.parameters)
         for target in self.targets:
-            self.whole_shapes[f"{target.name}.lora_A.weight"] = (*target.stack, spec.rank, target.inputs)
-            self.whole_shapes[f"{target.name}.lora_B.weight"] = (*target.stack, target.outputs, spec.rank)
+            self.whole_shapes[f"{target.name}.lora_A.weight"] = (
+                *target.stack,
+                spec.rank,
+                target.inputs,
+            )
+            self.whole_shapes[f"{target.name}.lora_B.weight"] = (
+                *target.stack,
+                target.outputs,
+                spec.rank,
+            )
         if spec.value_head:
             self.whole_shapes.update(zip(VALUE_NAMES, [(1, metadata.width), (1,)], strict=True))
         self.pieces = dict.fromkeys(self.whole_shapes, Piece()) if pieces is None else pieces
         self.shapes = {
-            name: self.pieces[name].shape(whole) for name, whole in self.whole_shapes.items() if name in self.pieces
+            name: self.pieces[name].shape(whole)
+            for name, whole in self.whole_shapes.items()
+            if name in self.pieces
         }
         self.sizes = list(map(math.prod, self.shapes.values()))
         self.size = sum(self.sizes)
@@ -65,7 +77,10 @@ class Layout:
         flat = np.zeros(self.size, np.float32)
         for name, array in self.arrays(flat).items():
             if name.endswith("lora_A.weight"):
-                whole, entropy = self.whole_shapes[name], hashlib.sha256(f"{self.spec.seed}/{name}".encode()).digest()
+                whole, entropy = (
+                    self.whole_shapes[name],
+                    hashlib.sha256(f"{self.spec.seed}/{name}".encode()).digest(),
+                )
                 bound = 1 / math.sqrt(whole[-1])
                 drawn = np.random.default_rng(int.from_bytes(entropy)).uniform(-bound, bound, whole)
                 array[...] = drawn[self.pieces[name].index]
@@ -76,7 +91,8 @@ class Layout:
     def arrays(self, flat: Array) -> dict[str, Array]:
         spans = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
         return {
-            name: flat[a:b].reshape(shape) for (name, shape), (a, b) in zip(self.shapes.items(), spans, strict=True)
+            name: flat[a:b].reshape(shape)
+            for (name, shape), (a, b) in zip(self.shapes.items(), spans, strict=True)
         }
 
     def flatten(self, arrays: Mapping[str, Array]) -> Array:
@@ -96,14 +112,19 @@ class Layout:
             # An adapter on a layer that text never reaches, such as a vision tower's, keeps B at zero and does nothing.
             b = arrays.get(f"{name.rpartition('.lora_')[0]}.lora_B.weight")
             if b is None or b.any():
-                raise UserError(f"the checkpoint has a tensor {name!r} that this model has no place for")
+                raise UserError(
+                    f"the checkpoint has a tensor {name!r} that this model has no place for"
+                )
         for name, shape in self.shapes.items():
             if name in VALUE_NAMES and given.isdisjoint(VALUE_NAMES):
                 yield name, np.zeros(shape, np.float32)
             elif name not in given:
                 raise UserError(f"the checkpoint lacks the tensor {name!r}")
             elif (array := arrays[name]).shape != shape:
-                raise UserError(f"the checkpoint's {name!r} has shape {array.shape}, but this model's is {shape}")
+                raise UserError(
+                    f"the checkpoint's {name!r} has shape {array.shape}, "
+                    f"but this model's is {shape}"
+                )
             else:
                 yield name, array
 
@@ -117,9 +138,13 @@ def _chosen_targets(spec: ModelSpec, targets: Sequence[Target]) -> list[Target]:
     if spec.modules is not None:
         wanted = set(spec.modules)
         for name in sorted(wanted - {target.name for target in targets}):
-            raise UserError(f"the adapter has a layer {name!r} that LoRA does not reach in this model")
+            raise UserError(
+                f"the adapter has a layer {name!r} that LoRA does not reach in this model"
+            )
         return [target for target in targets if target.name in wanted]
     for group in GROUPS:
         if getattr(spec, group) and not any(target.group == group for target in targets):
-            raise UserError(f"{group} is not offered for this model, where LoRA reaches no layer of that kind")
+            raise UserError(
+                f"{group} is not offered for this model, where LoRA reaches no layer of that kind"
+            )
     return [target for target in targets if getattr(spec, target.group)]

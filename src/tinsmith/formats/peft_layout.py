@@ -14,7 +14,9 @@ ADAPTER = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 A, B = ".lora_A.weight", ".lora_B.weight"
 
-_BASE_FINGERPRINT = "tinsmith_base_fingerprint"  # in the tensors' metadata, since PEFT warns of a key in its config
+_BASE_FINGERPRINT = (
+    "tinsmith_base_fingerprint"  # in the tensors' metadata, since PEFT warns of a key in its config
+)
 _IN_VISION_MODEL, _IN_TEXT_MODEL = f"{LANGUAGE_MODEL}.", "model."
 
 
@@ -46,19 +48,29 @@ def write_adapter(
     guards = [LANGUAGE_MODEL if text_names else "model.layers"] if has_vision_names(tensors) else []
     if text_names:
         tensors = {text_name(name): tensor for name, tensor in tensors.items()}
-    (folder / CONFIG).write_text(json.dumps(_config(base_model, rank, tensors, guards), indent=2) + "\n")
-    write_tensors(folder / ADAPTER, _to_peft(tensors), {_BASE_FINGERPRINT: fingerprint} if fingerprint else {})
+    (folder / CONFIG).write_text(
+        json.dumps(_config(base_model, rank, tensors, guards), indent=2) + "\n"
+    )
+    write_tensors(
+        folder / ADAPTER, _to_peft(tensors), {_BASE_FINGERPRINT: fingerprint} if fingerprint else {}
+    )
 
 
 def base_fingerprint(folder: Path) -> str | None:
     """Returns the fingerprint of an adapter's base model, if we wrote the adapter."""
-    return read_metadata(folder / ADAPTER).get(_BASE_FINGERPRINT) if (folder / ADAPTER).exists() else None
+    return (
+        read_metadata(folder / ADAPTER).get(_BASE_FINGERPRINT)
+        if (folder / ADAPTER).exists()
+        else None
+    )
 
 
 def stacks_of(tensors: Mapping[str, LazyTensor]) -> list[str]:
     """The modules that are stacks of experts."""
     return sorted(
-        name.removesuffix(A) for name, tensor in tensors.items() if name.endswith(A) and len(tensor.shape) == 3
+        name.removesuffix(A)
+        for name, tensor in tensors.items()
+        if name.endswith(A) and len(tensor.shape) == 3
     )
 
 
@@ -75,7 +87,9 @@ def wrapper_names(stacks: Collection[str]) -> dict[str, str]:
 def _to_peft(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     stored = dict(tensors)
     for stack, wrapper in wrapper_names(stacks_of(tensors)).items():
-        stored[wrapper + A], stored[wrapper + B] = _flattened(stored.pop(stack + A), stored.pop(stack + B))
+        stored[wrapper + A], stored[wrapper + B] = _flattened(
+            stored.pop(stack + A), stored.pop(stack + B)
+        )
     return {PREFIX + name: tensor for name, tensor in stored.items()}
 
 
@@ -88,8 +102,16 @@ def from_peft(
         tensors = {vision_name(name): tensor for name, tensor in tensors.items()}
     for stack, wrapper in wrapper_names(ranks).items():
         a, b, rank = tensors.pop(wrapper + A, None), tensors.pop(wrapper + B, None), ranks[stack]
-        if not (a and b and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] and a.shape[0] % rank == 0):
-            raise UserError(f"{ADAPTER} has no pair of factors of rank {rank} for the experts {stack!r}")
+        if not (
+            a
+            and b
+            and len(a.shape) == len(b.shape) == 2
+            and a.shape[0] == b.shape[1]
+            and a.shape[0] % rank == 0
+        ):
+            raise UserError(
+                f"{ADAPTER} has no pair of factors of rank {rank} for the experts {stack!r}"
+            )
         tensors[stack + A], tensors[stack + B] = _stacked(a, b, rank)
     return tensors
 
@@ -98,7 +120,9 @@ def _moved(name: str, old: str, new: str) -> str:
     return new + name.removeprefix(old) if name.startswith(old) else name
 
 
-def _config(base_model: str, rank: int, tensors: Mapping[str, LazyTensor], guards: list[str]) -> dict[str, Any]:
+def _config(
+    base_model: str, rank: int, tensors: Mapping[str, LazyTensor], guards: list[str]
+) -> dict[str, Any]:
     # Full names: a short one can also match a vision tower or experts, and PEFT shortens a regex for MoE models.
     stacks = stacks_of(tensors)
     modules = {name.removesuffix(A) for name in tensors if name.endswith(A)}
@@ -120,7 +144,9 @@ def _flattened(a: LazyTensor, b: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
     (experts, rank, inputs), outputs = a.shape, b.shape[1]
     return (
         LazyTensor((experts * rank, inputs), lambda: a.load().reshape(-1, inputs)),
-        LazyTensor((outputs, rank * experts), lambda: b.load().transpose(1, 2, 0).reshape(outputs, -1)),
+        LazyTensor(
+            (outputs, rank * experts), lambda: b.load().transpose(1, 2, 0).reshape(outputs, -1)
+        ),
     )
 
 
@@ -129,6 +155,7 @@ def _stacked(a: LazyTensor, b: LazyTensor, rank: int) -> tuple[LazyTensor, LazyT
     return (
         LazyTensor((experts, rank, inputs), lambda: a.load().reshape(experts, rank, inputs)),
         LazyTensor(
-            (experts, outputs, rank), lambda: b.load().reshape(outputs, rank, experts).transpose(2, 0, 1).copy()
+            (experts, outputs, rank),
+            lambda: b.load().reshape(outputs, rank, experts).transpose(2, 0, 1).copy(),
         ),
     )

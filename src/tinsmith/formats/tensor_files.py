@@ -29,9 +29,13 @@ class LazyTensor(NamedTuple):
         return cls(array.shape, lambda: array)
 
 
-def write_tensors(file: Path, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> None:
+def write_tensors(
+    file: Path, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None
+) -> None:
     """Writes fp32, with a checksum. The library's own writer needs every tensor in memory at once."""
-    entries: dict[str, object] = {"__metadata__": {checksums.KEY: checksums.BLANK, "format": "pt", **(metadata or {})}}
+    entries: dict[str, object] = {
+        "__metadata__": {checksums.KEY: checksums.BLANK, "format": "pt", **(metadata or {})}
+    }
     end = 0
     for name, tensor in tensors.items():
         start, end = end, end + 4 * math.prod(tensor.shape)
@@ -61,17 +65,24 @@ def open_tensors(file: Path) -> Iterator[dict[str, LazyTensor]]:
 
     def load(name: str) -> Array:
         if (dtype := opened.get_slice(name).get_dtype()) not in _FLOATS:
-            raise UserError(f"{file.name}: {name!r} is of type {dtype}, not one of {', '.join(_FLOATS)}")
+            raise UserError(
+                f"{file.name}: {name!r} is of type {dtype}, not one of {', '.join(_FLOATS)}"
+            )
         with _reading(file), np.errstate(over="ignore"):
             array: Array = opened.get_tensor(name).astype(np.float32, copy=False)
         return array
 
     with _reading(file):
-        opened = safe_open(file, "numpy", backend="pread")  # a mapped file would count as a second copy
+        opened = safe_open(
+            file, "numpy", backend="pread"
+        )  # a mapped file would count as a second copy
     with opened:
         names = opened.keys()
         yield {
-            name: LazyTensor(tuple(opened.get_slice(name).get_shape()), functools.partial(load, name)) for name in names
+            name: LazyTensor(
+                tuple(opened.get_slice(name).get_shape()), functools.partial(load, name)
+            )
+            for name in names
         }
 
 
@@ -80,5 +91,7 @@ def _reading(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:
-        reason = str(error).replace(f": {file}", "").replace(str(file), file.name)  # a client is shown no path
+        reason = (
+            str(error).replace(f": {file}", "").replace(str(file), file.name)
+        )  # a client is shown no path
         raise checksums.DamagedError(f"{file.name} cannot be read: {reason}") from error

@@ -18,7 +18,9 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
         self._limit = _KEPT_SHARE * free_bytes
         self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         # With their bytes, the oldest first.
-        self._kept: weakref.WeakKeyDictionary[Weights, tuple[Adapter, int]] = weakref.WeakKeyDictionary()
+        self._kept: weakref.WeakKeyDictionary[Weights, tuple[Adapter, int]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def adapter(self, weights: Weights) -> Adapter:
         adapter = self._alive.get(weights.version)

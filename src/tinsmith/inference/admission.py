@@ -10,7 +10,9 @@ from tinsmith.inference.sequence import Sequence
 
 _REMEMBERED_LENGTHS = 512
 _DEVIATIONS = 1.5  # standard ones above the expected demand, for which the cache keeps space
-_HORIZONS = np.unique(np.r_[0, np.round(1.12 ** np.arange(130))]).astype(np.int64)  # in steps from now
+_HORIZONS = np.unique(np.r_[0, np.round(1.12 ** np.arange(130))]).astype(
+    np.int64
+)  # in steps from now
 
 _REMEMBERED_ARRIVALS = 64
 _LEAST_HOLD_SECONDS = 0.2
@@ -41,9 +43,13 @@ class LengthHistory:
 
         This is the Kaplan-Meier estimate. It counts sequences that are still `running`, since short ones end first.
         """
-        ends = np.array([*self._ends.get(kind, ()), *((length, False) for length in running)], np.int64).reshape(-1, 2)
+        ends = np.array(
+            [*self._ends.get(kind, ()), *((length, False) for length in running)], np.int64
+        ).reshape(-1, 2)
         lengths, ended = ends[np.lexsort((-ends[:, 1], ends[:, 0]))].T
-        at_risk = len(lengths) - np.arange(len(lengths)) + 1  # one more, so that no length is thought impossible
+        at_risk = (
+            len(lengths) - np.arange(len(lengths)) + 1
+        )  # one more, so that no length is thought impossible
         return lengths, np.r_[1.0, np.cumprod(1 - ended / at_risk)]
 
 
@@ -54,7 +60,9 @@ class DemandForecast:
     ages need far less than the sum of their full lengths.
     """
 
-    def __init__(self, history: LengthHistory, running: list[Sequence[Any]], assumed_length: int) -> None:
+    def __init__(
+        self, history: LengthHistory, running: list[Sequence[Any]], assumed_length: int
+    ) -> None:
         """A sequence is taken to end by `assumed_length`, twice its length so far, or the longest yet of its class."""
         self._history = history
         self._assumed_length = assumed_length
@@ -70,7 +78,11 @@ class DemandForecast:
         """Returns the most further slots that those within `most_max_tokens` and a `newcomer` will hold at once."""
         counted = [each.admitted and each.max_tokens <= most_max_tokens for each in self._sequences]
         moments = np.tensordot(np.array(counted, float), self._moments, 1)
-        unprefilled = sum(len(each) - each.num_slots for each, on in zip(self._sequences, counted, strict=True) if on)
+        unprefilled = sum(
+            len(each) - each.num_slots
+            for each, on in zip(self._sequences, counted, strict=True)
+            if on
+        )
         if newcomer is not None:
             moments += self._curves([newcomer])[0]
             unprefilled += len(newcomer) - newcomer.num_slots
@@ -85,7 +97,9 @@ class DemandForecast:
         """Returns [sequences, 2, horizons]: the mean and variance of the most slots gained between two horizons."""
         kind = length_class(alike[0])
         if kind not in self._survival:
-            self._survival[kind] = self._history.survival(kind, [len(each.generated) for each in self._classes[kind]])
+            self._survival[kind] = self._history.survival(
+                kind, [len(each.generated) for each in self._classes[kind]]
+            )
         lengths, chances = self._survival[kind]
         generated = np.array([len(each.generated) for each in alike])[:, None]
         max_tokens = np.array([each.max_tokens for each in alike])[:, None]
@@ -105,7 +119,9 @@ class EpisodeTracker:
     """
 
     def __init__(self) -> None:
-        self._pauses: defaultdict[str, deque[float | None]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_ARRIVALS))
+        self._pauses: defaultdict[str, deque[float | None]] = defaultdict(
+            lambda: deque(maxlen=_REMEMBERED_ARRIVALS)
+        )
 
     def record(self, user: str, pause_seconds: float | None) -> None:
         """Notes a request's arrival. The pause is None unless it continues an episode."""

@@ -31,5 +31,7 @@ def exponential_noise(keys: Any, positions: Any, vocab_size: int, xp: Any = np) 
     for shift, multiplier in _ROUNDS:
         shifted = (state >> shift) & (2 ** (64 - shift) - 1)  # the mask undoes the sign's extension
         state = (state ^ shifted) * multiplier
-    uniform = (xp.asarray(state & (2**_UNIFORM_BITS - 1), dtype=xp.float64) + 0.5) / 2**_UNIFORM_BITS
+    uniform = (
+        xp.asarray(state & (2**_UNIFORM_BITS - 1), dtype=xp.float64) + 0.5
+    ) / 2**_UNIFORM_BITS
     return xp.asarray(-xp.log(uniform), dtype=xp.float32)

@@ -19,7 +19,9 @@ class TileSizes(NamedTuple):
     """What suits an implementation of paged attention."""
 
     most_rows: int  # in a wide tile
-    least_saved: int  # keys that reading a prompt once must save its group, to be worth merging two results
+    least_saved: (
+        int  # keys that reading a prompt once must save its group, to be worth merging two results
+    )
 
 
 class PagedBatch(NamedTuple):
@@ -64,10 +66,16 @@ class TableRows:
         self._steps += 1
         sequences = [chunk.sequence for chunk in chunks]
         has_row = [self._owners[sequence.table_row]() is sequence for sequence in sequences]
-        self._last_used[[each.table_row for each in itertools.compress(sequences, has_row)]] = self._steps
+        self._last_used[[each.table_row for each in itertools.compress(sequences, has_row)]] = (
+            self._steps
+        )
         if not all(has_row):
-            homeless = [sequence for sequence, has in zip(sequences, has_row, strict=True) if not has]
-            for sequence, row in zip(homeless, self._last_used.argsort(kind="stable").tolist(), strict=False):
+            homeless = [
+                sequence for sequence, has in zip(sequences, has_row, strict=True) if not has
+            ]
+            for sequence, row in zip(
+                homeless, self._last_used.argsort(kind="stable").tolist(), strict=False
+            ):
                 sequence.table_row = row
                 sequence.num_uploaded = 0
                 self._owners[row] = weakref.ref(sequence)
@@ -95,7 +103,15 @@ def plan_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch
     for index in np.flatnonzero(counts > 1).tolist():
         for offset in range(0, counts[index], sizes.most_rows):
             size = min(sizes.most_rows, counts[index] - offset)
-            wide.append((first_rows[index] + offset, size, table_rows[index], 0, starts[index] + offset + size))
+            wide.append(
+                (
+                    first_rows[index] + offset,
+                    size,
+                    table_rows[index],
+                    0,
+                    starts[index] + offset + size,
+                )
+            )
     key_starts = np.zeros(len(chunks), np.int64)
     for first, size in _sharing_runs(chunks, sizes):
         shared = len(chunks[first].sequence.prompt)
@@ -112,10 +128,13 @@ def pad_rows(array: Array, size: int, fill: float = 0) -> Array:
     return padded
 
 
-def _sharing_runs(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> abc.Iterator[tuple[int, int]]:
+def _sharing_runs(
+    chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes
+) -> abc.Iterator[tuple[int, int]]:
     """Yields the first chunk and the size of each run of decoding chunks that read their shared prompt together."""
     prompt_slots = [
-        chunk.sequence.prompt_slot if len(chunk.tokens) == 1 and chunk.sequence.generated else -1 for chunk in chunks
+        chunk.sequence.prompt_slot if len(chunk.tokens) == 1 and chunk.sequence.generated else -1
+        for chunk in chunks
     ]
     start = 0
     for slot, run in itertools.groupby(prompt_slots):

@@ -36,7 +36,10 @@ class LogprobResult:
             tokens, logprobs = [each.tokens for each in rows], [each.logprobs for each in rows]
             return ScoredTokens(np.concatenate(tokens), np.concatenate(logprobs)) if rows else None
 
-        top, draws = [part.top for part in parts if part.top], [part.draws for part in parts if part.draws]
+        top, draws = (
+            [part.top for part in parts if part.top],
+            [part.draws for part in parts if part.draws],
+        )
         return cls(np.concatenate([part.logprobs for part in parts]), whole(top), whole(draws))
 
 
@@ -57,22 +60,31 @@ class PromptScorer:
         """The first position whose output has yet to be read, or None when there is none."""
         return self._next if self._next < len(self._request.prompt) - 1 else None
 
-    def read(self, start: int, count: int, compute: Callable[[slice, LogprobQuery], LogprobResult]) -> None:
+    def read(
+        self, start: int, count: int, compute: Callable[[slice, LogprobQuery], LogprobResult]
+    ) -> None:
         """Takes the outputs of `count` positions from `start` on. `compute` is told which of those rows are meant."""
         end = min(start + count, len(self._request.prompt) - 1)
         while self._next < end:
             first, stop = self._next, min(self._next + SCORED_ROWS, end)
-            self._record(first, stop, compute(slice(first - start, stop - start), self._query(first, stop)))
+            self._record(
+                first, stop, compute(slice(first - start, stop - start), self._query(first, stop))
+            )
             self._next = stop
 
     def _query(self, start: int, stop: int) -> LogprobQuery:
         """Its first column of tokens is the prompt's own, and the rest are the targets."""
         request, wanted = self._request, self._request.scoring
-        tokens, points = request.prompt[start + 1 : stop + 1, None], np.empty((stop - start, wanted.draws))
+        tokens, points = (
+            request.prompt[start + 1 : stop + 1, None],
+            np.empty((stop - start, wanted.draws)),
+        )
         if wanted.targets is not None:
             tokens = np.concatenate([tokens, np.maximum(wanted.targets[start:stop], 0)], 1)
         for position in range(start, stop) if wanted.draws else ():
-            points[position - start] = 1 - request.stream(DRAW_STREAMS, position).random(wanted.draws)
+            points[position - start] = 1 - request.stream(DRAW_STREAMS, position).random(
+                wanted.draws
+            )
         return LogprobQuery(tokens, wanted.top_k, points, request.params.temperature)
 
     def _record(self, start: int, stop: int, result: LogprobResult) -> None:
@@ -85,7 +97,9 @@ class PromptScorer:
             scores.top.tokens[following] = result.top.tokens[reported]
             scores.top.logprobs[following] = result.top.logprobs[reported]
         if scores.targets is not None and targets is not None:
-            scores.targets[start:stop] = np.where(targets[start:stop] >= 0, result.logprobs[:, 1:], 0)
+            scores.targets[start:stop] = np.where(
+                targets[start:stop] >= 0, result.logprobs[:, 1:], 0
+            )
         if scores.draws and result.draws:
             scores.draws.tokens[start:stop] = result.draws.tokens
             scores.draws.logprobs[start:stop] = result.draws.logprobs

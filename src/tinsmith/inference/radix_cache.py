@@ -32,7 +32,10 @@ class RadixCache:
     """
 
     def __init__(
-        self, capacity: int, grow: Callable[[int], None] | None = None, clock: Callable[[], float] = time.monotonic
+        self,
+        capacity: int,
+        grow: Callable[[int], None] | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`grow` is told how many slots are wanted in all. It calls `resize` with as many as it can provide."""
         self.capacity = self.limit = self.num_free = capacity
@@ -41,9 +44,13 @@ class RadixCache:
         self._grow = grow
         self._holders = np.zeros(capacity, np.int32)
         self._in_tree = np.zeros(capacity, bool)
-        self._free_slots = np.arange(capacity)[::-1].copy()  # a stack, so that memory is touched only as it is needed
+        self._free_slots = np.arange(capacity)[
+            ::-1
+        ].copy()  # a stack, so that memory is touched only as it is needed
         self._roots: dict[int, dict[str, _Node]] = {}
-        self._by_age: OrderedDict[_Node, None] = OrderedDict()  # a node is always older than its parent
+        self._by_age: OrderedDict[_Node, None] = (
+            OrderedDict()
+        )  # a node is always older than its parent
 
     def ensure_free(self, count: int) -> bool:
         """Grows or evicts until `count` slots are free, and returns whether they are."""
@@ -110,7 +117,9 @@ class RadixCache:
 
     def insert_prefix(self, version: int, user: str, tokens: Array, slots: Array) -> Array:
         """Records computed slots, and trades the caller's for the tree's wherever it knew those tokens already."""
-        root = self._roots.setdefault(version, {}).setdefault(user, _Node(NO_SLOTS, NO_SLOTS, None, user))
+        root = self._roots.setdefault(version, {}).setdefault(
+            user, _Node(NO_SLOTS, NO_SLOTS, None, user)
+        )
         path = self._descend(root, tokens)
         known = np.concatenate([node.slots for node in path])
         new = slots[len(known) :].copy()
@@ -135,7 +144,11 @@ class RadixCache:
         return count
 
     def forget(self, version: int) -> None:
-        nodes = [child for root in self._roots.pop(version, {}).values() for child in root.children.values()]
+        nodes = [
+            child
+            for root in self._roots.pop(version, {}).values()
+            for child in root.children.values()
+        ]
         while nodes:
             node = nodes.pop()
             nodes.extend(node.children.values())
@@ -182,7 +195,14 @@ class RadixCache:
     def _split(self, tail: _Node, length: int) -> _Node:
         assert tail.parent is not None
         children = {int(tail.tokens[length]): tail}
-        head = _Node(tail.tokens[:length], tail.slots[:length], tail.parent, tail.user, children, tail.last_used)
+        head = _Node(
+            tail.tokens[:length],
+            tail.slots[:length],
+            tail.parent,
+            tail.user,
+            children,
+            tail.last_used,
+        )
         tail.parent.children[int(head.tokens[0])] = head
         tail.tokens = tail.tokens[length:]
         tail.slots = tail.slots[length:]

@@ -38,7 +38,12 @@ class SequenceOutput(Generic[Adapter]):
 
 class RequestState(Generic[Adapter]):
     def __init__(
-        self, request_id: int, request: SampleRequest, policy: Policy, stop: StopRule, watch: Watcher | None
+        self,
+        request_id: int,
+        request: SampleRequest,
+        policy: Policy,
+        stop: StopRule,
+        watch: Watcher | None,
     ) -> None:
         max_tokens = request.params.max_tokens
         assert max_tokens is not None, "validation fills in max_tokens"
@@ -55,12 +60,20 @@ class RequestState(Generic[Adapter]):
         version = self.weights.version if self.weights else BASE_VERSION
         self.sequences: list[Sequence[SequenceOutput[Adapter]]] = []
         for index in range(request.num_samples):
-            output = SequenceOutput(self, index, int(request.stream(SAMPLE_STREAMS, index).integers(2**63)))
-            self.sequences.append(Sequence(output, version, request.prompt, max_tokens, request.user))
+            output = SequenceOutput(
+                self, index, int(request.stream(SAMPLE_STREAMS, index).integers(2**63))
+            )
+            self.sequences.append(
+                Sequence(output, version, request.prompt, max_tokens, request.user)
+            )
         self.sequences[0].score_from = self.scorer.next_position
 
     def append(
-        self, sequence: Sequence[SequenceOutput[Adapter]], token: int, logprob: float, top: ScoredTokens | None
+        self,
+        sequence: Sequence[SequenceOutput[Adapter]],
+        token: int,
+        logprob: float,
+        top: ScoredTokens | None,
     ) -> bool:
         """Adds a sampled token to one of its sequences, and returns whether that ends the sequence."""
         output = sequence.owner
@@ -85,6 +98,15 @@ def _sample(sequence: Sequence[SequenceOutput[Adapter]]) -> Sample:
     assert output.stop_reason is not None
     top = None
     if output.top:
-        top = ScoredTokens(np.stack([row.tokens for row in output.top]), np.stack([row.logprobs for row in output.top]))
+        top = ScoredTokens(
+            np.stack([row.tokens for row in output.top]),
+            np.stack([row.logprobs for row in output.top]),
+        )
     tokens = np.array(sequence.generated, np.int64)
-    return Sample(tokens, np.array(output.logprobs, np.float32), output.stop_reason, np.array(output.versions), top)
+    return Sample(
+        tokens,
+        np.array(output.logprobs, np.float32),
+        output.stop_reason,
+        np.array(output.versions),
+        top,
+    )

@@ -12,7 +12,14 @@ from typing import Generic, NamedTuple, TypeAlias
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import DIVERGED, SampleRequest, SampleResult, SamplerStats, ScoredTokens, Watcher
+from tinsmith.core.sampling import (
+    DIVERGED,
+    SampleRequest,
+    SampleResult,
+    SamplerStats,
+    ScoredTokens,
+    Watcher,
+)
 from tinsmith.core.weights import InFlight, Policy, Weights
 from tinsmith.inference.adapter_cache import AdapterCache
 from tinsmith.inference.backoff import Backoff
@@ -49,7 +56,8 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
     def __init__(
         self,
-        scheduler: Scheduler[SequenceOutput[Adapter]] | StaticBatchScheduler[SequenceOutput[Adapter]],
+        scheduler: Scheduler[SequenceOutput[Adapter]]
+        | StaticBatchScheduler[SequenceOutput[Adapter]],
         adapters: AdapterCache[Adapter],
         tokenizer: Tokenizer | None,
         *,
@@ -60,7 +68,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         run_ahead: bool = False,
     ) -> None:
         if capacity < context_length:
-            logger.warning("A sample and its prompt are limited to kv_cache_tokens, which is %d.", capacity)
+            logger.warning(
+                "A sample and its prompt are limited to kv_cache_tokens, which is %d.", capacity
+            )
         self.scheduler = scheduler
         self.capacity = capacity
         self._adapters = adapters
@@ -68,15 +78,21 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         self._eos_tokens = eos_tokens
         self._run_ahead = run_ahead
         self._requests: dict[int, RequestState[Adapter]] = {}
-        self._outcomes: dict[int, SampleResult | Exception] = {}  # by request id, until `step` returns them
+        self._outcomes: dict[
+            int, SampleResult | Exception
+        ] = {}  # by request id, until `step` returns them
         self._launched: _Launched[Adapter] | None = None  # a step whose tokens have not been read
         # The in-flight requests, by what they follow and the version that they are on.
-        self._followers: defaultdict[tuple[InFlight, int], dict[RequestState[Adapter], None]] = defaultdict(dict)
+        self._followers: defaultdict[tuple[InFlight, int], dict[RequestState[Adapter], None]] = (
+            defaultdict(dict)
+        )
         self._backoff = Backoff(scheduler, splits_prompts=splits_prompts)
         self._live_versions: set[int] = set()
         self._expected_versions: set[int] = set()  # that `_make_space` was last told of
         self._weights_have_changed = False
-        self._dead_versions: deque[int] = deque()  # filled by whichever thread drops the last reference
+        self._dead_versions: deque[int] = (
+            deque()
+        )  # filled by whichever thread drops the last reference
 
     @abc.abstractmethod
     def _launch(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
@@ -107,7 +123,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
     def stats(self) -> SamplerStats:
         return self.scheduler.stats
 
-    def add(self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+    def add(
+        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+    ) -> None:
         self._forget_dead_versions()
         stop = StopRule(request, self._eos_tokens, self._tokenizer)
         state: RequestState[Adapter] = RequestState(request_id, request, policy, stop, watch)
@@ -159,11 +177,17 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             if len(batches) > 1 or not self._run_ahead:
                 self._drain()
         self.stats.steps += bool(batches)
-        if isinstance(self.scheduler, Scheduler) and self.scheduler.oversized and not self._cache_will_grow():
+        if (
+            isinstance(self.scheduler, Scheduler)
+            and self.scheduler.oversized
+            and not self._cache_will_grow()
+        ):
             for sequence in self.scheduler.oversized:
                 error = UserError(
-                    f"the server has memory for only {self.scheduler.cache.limit} tokens of KV cache, and a sample "
-                    f"has reached {len(sequence)}. Close training clients that are done, or shorten the sample."
+                    f"the server has memory for only {self.scheduler.cache.limit} tokens of KV "
+                    "cache, and a sample "
+                    f"has reached {len(sequence)}. Close training clients that are done, "
+                    "or shorten the sample."
                 )
                 self._fail([sequence], error)
 
@@ -225,11 +249,15 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             else:
                 self._fail(_sequences_in(chunks), error)
             return None
-        self.stats.prefilled_tokens += sum(len(chunk.tokens) for chunk in chunks if not chunk.sequence.generated)
+        self.stats.prefilled_tokens += sum(
+            len(chunk.tokens) for chunk in chunks if not chunk.sequence.generated
+        )
         return _Launched(chunks, read)
 
     def _score(
-        self, chunk: Chunk[SequenceOutput[Adapter]], compute: Callable[[slice, LogprobQuery], LogprobResult]
+        self,
+        chunk: Chunk[SequenceOutput[Adapter]],
+        compute: Callable[[slice, LogprobQuery], LogprobResult],
     ) -> None:
         """Gathers the prompt's log-probabilities from a chunk that has run. `compute` gives those of some rows."""
         if chunk.sequence.score_from is not None:
@@ -239,7 +267,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
     def _append(self, chunks: Chunks[Adapter], output: SamplerOutput) -> None:
         sequences = [sequence for chunk in chunks for sequence in chunk.sampling]
-        for row, (sequence, token, logprob) in enumerate(zip(sequences, output.tokens, output.logprobs, strict=True)):
+        for row, (sequence, token, logprob) in enumerate(
+            zip(sequences, output.tokens, output.logprobs, strict=True)
+        ):
             state = sequence.owner.state
             if sequence.owner.stop_reason or not state.sequences:  # it ended while this step ran
                 continue
@@ -248,7 +278,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
                 continue
             top, count = None, state.request.top_logprobs
             if output.top and count:
-                top = ScoredTokens(output.top.tokens[row, :count].copy(), output.top.logprobs[row, :count].copy())
+                top = ScoredTokens(
+                    output.top.tokens[row, :count].copy(), output.top.logprobs[row, :count].copy()
+                )
             if not sequence.generated:
                 self.stats.prompt_tokens += len(sequence.prompt)
             self.stats.generated_tokens += 1
@@ -264,16 +296,22 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         self._adapters.release()
         if self._backoff.shrink(chunks):
             limits = self.scheduler.max_sequences, self.scheduler.prefill_tokens
-            logger.warning("Sampling ran out of memory, and carries on with %d samples and %d prompt tokens.", *limits)
+            logger.warning(
+                "Sampling ran out of memory, and carries on with %d samples and %d prompt tokens.",
+                *limits,
+            )
             return
         error = UserError(
-            f"the server ran out of memory on a sample of {len(chunks[0].sequence)} tokens, even with no other beside "
+            f"the server ran out of memory on a sample of {len(chunks[0].sequence)} tokens, "
+            "even with no other beside "
             "it. Shorten the prompt or lower max_tokens."
         )
         self._fail(_sequences_in(chunks), error)
         self._backoff.reset()
 
-    def _fail(self, sequences: Iterable[Sequence[SequenceOutput[Adapter]]], error: Exception) -> None:
+    def _fail(
+        self, sequences: Iterable[Sequence[SequenceOutput[Adapter]]], error: Exception
+    ) -> None:
         for state in {sequence.owner.state for sequence in sequences}:
             if state.sequences:
                 self._outcomes[state.request_id] = error
@@ -296,7 +334,11 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
     def _outdated(self) -> list[RequestState[Adapter]]:
         """Returns the in-flight requests for which newer weights have been published."""
-        behind = (states for (flight, version), states in self._followers.items() if flight.latest.version != version)
+        behind = (
+            states
+            for (flight, version), states in self._followers.items()
+            if flight.latest.version != version
+        )
         return list(itertools.chain.from_iterable(behind))
 
     def _follow(self, state: RequestState[Adapter]) -> None:

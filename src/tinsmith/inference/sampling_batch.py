@@ -24,7 +24,9 @@ class SamplingBatch(NamedTuple):
     top_p: Array
 
     @classmethod
-    def of_chunks(cls, chunks: abc.Sequence[Chunk[SequenceOutput[Any]]], vocab_size: int) -> "SamplingBatch":
+    def of_chunks(
+        cls, chunks: abc.Sequence[Chunk[SequenceOutput[Any]]], vocab_size: int
+    ) -> "SamplingBatch":
         """Returns a row for each sequence that samples, in the order of the chunks."""
         outputs = [sequence.owner for chunk in chunks for sequence in chunk.sampling]
         positions = [chunk.stop for chunk in chunks for _ in chunk.sampling]
@@ -40,7 +42,9 @@ class SamplingBatch(NamedTuple):
         vocab_size: int,
     ) -> "SamplingBatch":
         temperature = np.array([each.temperature for each in params], np.float64)
-        top_k = np.array([each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int64)
+        top_k = np.array(
+            [each.top_k if 0 < each.top_k < vocab_size else 0 for each in params], np.int64
+        )
         is_greedy = (temperature == 0) | (top_k == 1)
         return cls(
             np.array(noise_keys, np.int64),

@@ -24,12 +24,18 @@ from tinsmith.inference.sequence import (
 from tinsmith.inference.wait_queue import WaitQueue, interleave
 
 _PROMPT_TOKENS_PER_STEP = 32  # the price of a prompt, in steps
-_SEQUENCES_PER_WAVE = 32  # a larger request queues in waves, so that it cannot hold up the requests after it
+_SEQUENCES_PER_WAVE = (
+    32  # a larger request queues in waves, so that it cannot hold up the requests after it
+)
 _FAR_LONGER = 4  # times the max_tokens of another sequence
 _WORTH_WAITING = 16  # common tokens for which a prefill waits one step to reuse another's work
 _MOST_REPEATS = 32  # of one decoding batch while others wait, before they are considered again
-_LEAST_BATCH = 64  # sequences of unknown length that are admitted together, whatever their max_tokens
-_EPISODE_SHARE = 0.7  # of the cache, past which no episode begins. The rest is for the histories to grow into.
+_LEAST_BATCH = (
+    64  # sequences of unknown length that are admitted together, whatever their max_tokens
+)
+_EPISODE_SHARE = (
+    0.7  # of the cache, past which no episode begins. The rest is for the histories to grow into.
+)
 
 
 @dataclass
@@ -37,13 +43,21 @@ class _Plan(Generic[Owner]):
     """A step in the making."""
 
     budgets: dict[str, int]  # prompt tokens that it can still take from each user
-    victims: list[Sequence[Owner]]  # the admitted sequences that it has yet to reach, the least urgent first
-    yielding: set[str]  # users who get no more of the cache while one who has less is waiting for it
+    victims: list[
+        Sequence[Owner]
+    ]  # the admitted sequences that it has yet to reach, the least urgent first
+    yielding: set[
+        str
+    ]  # users who get no more of the cache while one who has less is waiting for it
     chunks: list[Chunk[Owner]] = field(default_factory=list)
     whole_prompts: dict[PrefixKey, Chunk[Owner]] = field(default_factory=dict)
     underway: set[PrefixKey] = field(default_factory=set)
-    longest_admissible: float = math.inf  # the max_tokens that may still pass a sequence which waits for the cache
-    held_back: set[str] = field(default_factory=set)  # users whose running episodes leave no space for another
+    longest_admissible: float = (
+        math.inf
+    )  # the max_tokens that may still pass a sequence which waits for the cache
+    held_back: set[str] = field(
+        default_factory=set
+    )  # users whose running episodes leave no space for another
     forecast: DemandForecast | None = None
 
 
@@ -61,7 +75,9 @@ class Scheduler(Generic[Owner]):
         self.max_sequences = max_sequences
         self.prefill_tokens = prefill_tokens
         self.stats = SamplerStats()
-        self.oversized: list[Sequence[Owner]] = []  # those that the last plan found too long for the whole cache
+        self.oversized: list[
+            Sequence[Owner]
+        ] = []  # those that the last plan found too long for the whole cache
         self._admitted: dict[Sequence[Owner], None] = {}
         self._waiting: WaitQueue[Sequence[Owner]] = WaitQueue()
         self._users: Counter[str] = Counter()  # how many sequences each has
@@ -69,7 +85,9 @@ class Scheduler(Generic[Owner]):
         self._episodes = EpisodeTracker()
         self._cache_is_short = False
         self._clock = 0.0
-        self._batch: list[Sequence[Owner]] = []  # the last step's, if it only decoded and nothing has changed since
+        self._batch: list[
+            Sequence[Owner]
+        ] = []  # the last step's, if it only decoded and nothing has changed since
         self._repeats = 0
 
     def __len__(self) -> int:
@@ -79,14 +97,18 @@ class Scheduler(Generic[Owner]):
         """Queues one request's sequences."""
         first = sequences[0]
         prompt_key = first.version, first.user, first.prompt.tobytes()
-        cached, pause_seconds = self.cache.find_history(first.version, first.user, first.prompt[:-1]) or (0, 0.0)
+        cached, pause_seconds = self.cache.find_history(
+            first.version, first.user, first.prompt[:-1]
+        ) or (0, 0.0)
         continues = 0 < len(first.prompt) - 1 - cached < cached and first.score_from is None
         self._episodes.record(first.user, pause_seconds if continues else None)
         self._users[first.user] += len(sequences)
         for index, sequence in enumerate(sequences):
             waves = 1 + index // _SEQUENCES_PER_WAVE
             quantum = min(sequence.max_tokens, FIRST_QUANTUM)
-            sequence.deadline = self._clock + quantum * waves + len(sequence.prompt) / _PROMPT_TOKENS_PER_STEP
+            sequence.deadline = (
+                self._clock + quantum * waves + len(sequence.prompt) / _PROMPT_TOKENS_PER_STEP
+            )
             sequence.prompt_key = prompt_key
             sequence.history_tokens = cached if continues else 0
             self._queue(sequence)
@@ -122,11 +144,17 @@ class Scheduler(Generic[Owner]):
                 break
             if plan.victims and plan.victims[-1] is sequence:
                 plan.victims.pop()
-            rows += self._plan_decode(sequence, plan) if sequence.decoding else self._plan_prefill(sequence, plan)
+            rows += (
+                self._plan_decode(sequence, plan)
+                if sequence.decoding
+                else self._plan_prefill(sequence, plan)
+            )
         self._clock += rows / max(len(self), 1)
 
         was_short, self._cache_is_short = self._cache_is_short, plan.longest_admissible < math.inf
-        is_settled = was_short == self._cache_is_short and all(chunk.decodes for chunk in plan.chunks)
+        is_settled = was_short == self._cache_is_short and all(
+            chunk.decodes for chunk in plan.chunks
+        )
         self._batch = [chunk.sequence for chunk in plan.chunks] if is_settled else []
         self._repeats = 0
         return plan.chunks
@@ -134,7 +162,9 @@ class Scheduler(Generic[Owner]):
     def plan_ahead(self, running: list[Chunk[Owner]]) -> list[Chunk[Owner]]:
         """Returns the step after one whose tokens are not known yet, with the same rows, or else an empty list."""
         batch = [chunk.sequence for chunk in running]
-        if len(batch) != len(self._batch) or any(len(each.generated) + 1 == each.max_tokens for each in batch):
+        if len(batch) != len(self._batch) or any(
+            len(each.generated) + 1 == each.max_tokens for each in batch
+        ):
             return []
         return self._decode(batch, [PENDING_TOKEN] * len(batch)) if self._can_repeat() else []
 
@@ -179,13 +209,17 @@ class Scheduler(Generic[Owner]):
         self.cache.evict(self.cache.capacity)
 
     def _make_space_to_decode(self) -> None:
-        while len(self._admitted) > 1 and not self.cache.ensure_free(min(len(self._admitted), self.max_sequences)):
+        while len(self._admitted) > 1 and not self.cache.ensure_free(
+            min(len(self._admitted), self.max_sequences)
+        ):
             self._preempt(self._cheapest_victim())
 
     def _cheapest_victim(self) -> Sequence[Owner]:
         """Returns the youngest of the sequences that are like the least urgent one of the user who has the most."""
         admitted = Counter(sequence.user for sequence in self._admitted)
-        kind = length_class(max(self._admitted, key=lambda sequence: (admitted[sequence.user], sequence.deadline)))
+        kind = length_class(
+            max(self._admitted, key=lambda sequence: (admitted[sequence.user], sequence.deadline))
+        )
         alike = (sequence for sequence in self._admitted if length_class(sequence) == kind)
         return min(alike, key=lambda sequence: len(sequence.generated))
 
@@ -213,7 +247,9 @@ class Scheduler(Generic[Owner]):
     def _can_repeat(self) -> bool:
         size = len(self._batch)
         others_are_due = self._repeats >= _MOST_REPEATS and size < len(self)
-        return 0 < size <= self.max_sequences and not others_are_due and self.cache.ensure_free(size)
+        return (
+            0 < size <= self.max_sequences and not others_are_due and self.cache.ensure_free(size)
+        )
 
     def _decode(self, batch: list[Sequence[Owner]], tokens: list[int]) -> list[Chunk[Owner]]:
         self._repeats += 1
@@ -224,7 +260,9 @@ class Scheduler(Generic[Owner]):
     def _plan_decode(self, sequence: Sequence[Owner], plan: _Plan[Owner]) -> bool:
         """Returns whether the sequence has a row in this step."""
         if self._ensure_free(1, plan.victims):
-            plan.chunks.append(_decode_chunk(sequence, sequence.generated[-1], int(self.cache.allocate(1)[0])))
+            plan.chunks.append(
+                _decode_chunk(sequence, sequence.generated[-1], int(self.cache.allocate(1)[0]))
+            )
             return True
         self._preempt(sequence)
         return False
@@ -246,7 +284,9 @@ class Scheduler(Generic[Owner]):
         self._hold(sequence, self.cache.match_prefix(sequence.version, sequence.user, reusable))
         start = sequence.num_slots
         ahead = sequence.version, sequence.user, tokens[: start + _WORTH_WAITING].tobytes()
-        if ahead in plan.underway and (sequence.score_from is None or start + _WORTH_WAITING <= sequence.score_from):
+        if ahead in plan.underway and (
+            sequence.score_from is None or start + _WORTH_WAITING <= sequence.score_from
+        ):
             if not sequence.admitted:
                 self._hold(sequence, NO_SLOTS)
             return False
@@ -260,7 +300,9 @@ class Scheduler(Generic[Owner]):
         new_slots = self.cache.allocate(len(new_tokens))
         sequence.set_slots(np.concatenate([sequence.slots, new_slots]))
         is_whole = sequence.num_slots == len(sequence)
-        chunk = Chunk(sequence, start, new_tokens, [sequence] if is_whole else [], new_slots.tolist())
+        chunk = Chunk(
+            sequence, start, new_tokens, [sequence] if is_whole else [], new_slots.tolist()
+        )
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
         self.stats.recomputed_tokens += max(min(chunk.stop, sequence.most_computed) - start, 0)
@@ -285,7 +327,11 @@ class Scheduler(Generic[Owner]):
         if sequence.admitted:
             return False
         behind_episodes = sequence.user in plan.held_back and not sequence.history_tokens
-        return behind_episodes or sequence.max_tokens > plan.longest_admissible or sequence.user in plan.yielding
+        return (
+            behind_episodes
+            or sequence.max_tokens > plan.longest_admissible
+            or sequence.user in plan.yielding
+        )
 
     def _admit(self, sequence: Sequence[Owner], plan: _Plan[Owner]) -> bool:
         """Gives space in the cache to a sequence that holds its cached prefix, or else takes that prefix back."""
@@ -321,7 +367,9 @@ class Scheduler(Generic[Owner]):
         if not seconds:
             return False
         between_turns = self.cache.recently_idle(sequence.user, seconds)
-        in_a_turn = any(each.history_tokens and each.user == sequence.user for each in self._admitted)
+        in_a_turn = any(
+            each.history_tokens and each.user == sequence.user for each in self._admitted
+        )
         unprefilled = sum(len(each) - each.num_slots for each in [sequence, *self._admitted])
         needed = between_turns + self.cache.num_held + unprefilled
         return (between_turns > 0 or in_a_turn) and needed > _EPISODE_SHARE * self.cache.limit
@@ -333,7 +381,11 @@ class Scheduler(Generic[Owner]):
         needed = len(sequence) - sequence.num_slots
         if any(other.max_tokens <= longest_peer for other in self._admitted):
             needed = plan.forecast.peak(sequence, longest_peer)
-        victims = (victim for victim in plan.victims if victim.admitted and victim.max_tokens > longest_peer)
+        victims = (
+            victim
+            for victim in plan.victims
+            if victim.admitted and victim.max_tokens > longest_peer
+        )
         while self.cache.num_held + needed > self.cache.limit:
             victim = next(victims, None)
             if victim is None:
@@ -377,12 +429,16 @@ class Scheduler(Generic[Owner]):
 
     def _insert_prefix(self, sequence: Sequence[Owner]) -> None:
         tokens = sequence.tokens()[: sequence.num_slots]
-        sequence.set_slots(self.cache.insert_prefix(sequence.version, sequence.user, tokens, sequence.slots))
+        sequence.set_slots(
+            self.cache.insert_prefix(sequence.version, sequence.user, tokens, sequence.slots)
+        )
 
     def _queue(self, sequence: Sequence[Owner]) -> None:
         """Those that may pass others are in other lines, so that they are seen behind any number of them."""
         self._batch = []
-        self._waiting.add(sequence, (*length_class(sequence), bool(sequence.history_tokens)), sequence.deadline)
+        self._waiting.add(
+            sequence, (*length_class(sequence), bool(sequence.history_tokens)), sequence.deadline
+        )
 
 
 def _decode_chunk(sequence: Sequence[Owner], token: int, slot: int) -> Chunk[Owner]:

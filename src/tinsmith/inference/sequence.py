@@ -14,8 +14,12 @@ PrefixKey: TypeAlias = tuple[int, str, bytes]  # the weights' version, the user 
 
 NO_SLOTS: Array = np.empty(0, np.int64)
 FIRST_QUANTUM = 16  # steps that a new sequence runs for before others may overtake it
-QUANTUM_GROWTH = 3  # a quantum is this many times all before it, which bounds the work that preemption repeats
-PENDING_TOKEN = -1  # stands for the token that the same row samples in the step before, which is still running
+QUANTUM_GROWTH = (
+    3  # a quantum is this many times all before it, which bounds the work that preemption repeats
+)
+PENDING_TOKEN = (
+    -1
+)  # stands for the token that the same row samples in the step before, which is still running
 
 
 @dataclass(eq=False)
@@ -32,7 +36,9 @@ class Sequence(Generic[Owner]):
     generated: list[int] = field(default_factory=list)
 
     num_slots: int = 0  # leading tokens that have a slot
-    prompt_slot: int = -1  # of the prompt's last token. Sequences that have the same one share their prompt.
+    prompt_slot: int = (
+        -1
+    )  # of the prompt's last token. Sequences that have the same one share their prompt.
     table_row: int = -1  # in the device's slot table
     num_uploaded: int = 0  # leading slots that the table's row has
     _slot_buffer: Array = field(default_factory=lambda: NO_SLOTS)
@@ -40,7 +46,9 @@ class Sequence(Generic[Owner]):
     # The scheduler's own notes.
     admitted: bool = False  # whether it has been given space in the cache
     cached_tokens: int | None = None  # prompt tokens that the cache supplied when it first ran
-    history_tokens: int = 0  # prompt tokens that were cached when it arrived, if it continues an episode
+    history_tokens: int = (
+        0  # prompt tokens that were cached when it arrived, if it continues an episode
+    )
     most_computed: int = 0  # the most slots that it had before a preemption
     prompt_key: PrefixKey = (0, "", b"")
     deadline: float = 0.0
@@ -61,7 +69,9 @@ class Sequence(Generic[Owner]):
         self.num_uploaded = min(self.num_uploaded, common_prefix(self.slots, slots))
         self._slot_buffer = slots.copy()
         self.num_slots = len(slots)
-        self.prompt_slot = int(slots[len(self.prompt) - 1]) if len(slots) >= len(self.prompt) else -1
+        self.prompt_slot = (
+            int(slots[len(self.prompt) - 1]) if len(slots) >= len(self.prompt) else -1
+        )
 
     def append_slot(self, slot: int) -> None:
         """Adds a slot in amortised constant time, so that a decoding step costs the same at any length."""
@@ -75,7 +85,10 @@ class Sequence(Generic[Owner]):
 
     def token_range(self, start: int, stop: int) -> list[int]:
         offset = len(self.prompt)
-        return [*self.prompt[start:stop].tolist(), *self.generated[max(start - offset, 0) : max(stop - offset, 0)]]
+        return [
+            *self.prompt[start:stop].tolist(),
+            *self.generated[max(start - offset, 0) : max(stop - offset, 0)],
+        ]
 
 
 @dataclass(eq=False, slots=True)

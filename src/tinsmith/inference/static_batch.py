@@ -67,7 +67,13 @@ class StaticBatchScheduler(Generic[Owner]):
     """
 
     def __init__(
-        self, capacity: int, max_sequences: int, prefill_tokens: int, *, sequence_tokens: int = 0, joins: bool = False
+        self,
+        capacity: int,
+        max_sequences: int,
+        prefill_tokens: int,
+        *,
+        sequence_tokens: int = 0,
+        joins: bool = False,
     ) -> None:
         """A sequence's state of fixed size takes as much of the `capacity` as `sequence_tokens` tokens."""
         self.max_sequences = max_sequences
@@ -94,14 +100,20 @@ class StaticBatchScheduler(Generic[Owner]):
         first, size = sequences[0], min(self.max_sequences, _MAX_SEQUENCES)
         key = first.version, first.user, first.prompt.tobytes()
         twin = self._newest.get(key) if first.score_from is None else None
-        waiting = twin and twin.sequences and not twin.sequences[0].generated and twin.version == first.version
+        waiting = (
+            twin
+            and twin.sequences
+            and not twin.sequences[0].generated
+            and twin.version == first.version
+        )
         if twin and waiting and len(twin.sequences) + len(sequences) <= size:
             twin.sequences += sequences
             self._batches.update(dict.fromkeys(sequences, twin))
             return
         for start in range(0, len(sequences), size):
             batch = StaticBatch(
-                list(sequences[start : start + size]), self._clock + FIRST_QUANTUM * (1 + start // size)
+                list(sequences[start : start + size]),
+                self._clock + FIRST_QUANTUM * (1 + start // size),
             )
             self._newest[key] = batch
             self._enrol(batch)
@@ -132,10 +144,17 @@ class StaticBatchScheduler(Generic[Owner]):
         if not self._batches:
             return []
         staying = [batch for batch in self._residents if batch.sequences]
-        batches, newcomers = len(staying) + len(self._waiting), self._waiting.front(self.max_sequences, _MAX_SEQUENCES)
+        batches, newcomers = (
+            len(staying) + len(self._waiting),
+            self._waiting.front(self.max_sequences, _MAX_SEQUENCES),
+        )
         queue = sorted([*staying, *newcomers], key=lambda batch: batch.deadline)
-        resident = self._residents = self._resident(interleave(queue, lambda batch: len(batch.sequences)))
-        leader = min(resident, key=lambda batch: (self._last_steps.get(batch.user, -1), batch.last_step))
+        resident = self._residents = self._resident(
+            interleave(queue, lambda batch: len(batch.sequences))
+        )
+        leader = min(
+            resident, key=lambda batch: (self._last_steps.get(batch.user, -1), batch.last_step)
+        )
         groups = self._company(leader, resident) if self._joins and leader.decoding else [[leader]]
         self._last_steps[leader.user] = self._steps
         self._clock += sum(map(len, groups)) / batches
@@ -143,7 +162,10 @@ class StaticBatchScheduler(Generic[Owner]):
             batch.last_step = self._steps
             if len(batch.sequences[0].generated) >= batch.quantum_end:
                 quantum = QUANTUM_GROWTH * batch.quantum_end
-                batch.deadline, batch.quantum_end = self._clock + quantum, batch.quantum_end + quantum
+                batch.deadline, batch.quantum_end = (
+                    self._clock + quantum,
+                    batch.quantum_end + quantum,
+                )
         self._steps += 1
         # In the order of their rows, so that a cache is rearranged only when sequences come or go.
         by_cache = ([chunk for batch in group for chunk in self._chunks(batch)] for group in groups)
@@ -176,7 +198,12 @@ class StaticBatchScheduler(Generic[Owner]):
         )
         stop = min(len(first), start + max(self.prefill_tokens // len(rows), 1))
         return [
-            Chunk(sequence, start, sequence.token_range(start, stop), ends if stop == len(sequence) else [])
+            Chunk(
+                sequence,
+                start,
+                sequence.token_range(start, stop),
+                ends if stop == len(sequence) else [],
+            )
             for sequence, ends in rows
         ]
 
@@ -194,16 +221,22 @@ class StaticBatchScheduler(Generic[Owner]):
         for group in by_cache.values():
             new_rows = rows + sum(len(batch.sequences) for batch in group)
             new_width = max(width, *(batch.length + self._sequence_tokens for batch in group))
-            new_needed = needed + sum(len(batch.sequences) * (batch.length + self._sequence_tokens) for batch in group)
+            new_needed = needed + sum(
+                len(batch.sequences) * (batch.length + self._sequence_tokens) for batch in group
+            )
             new_spare = spare + sum(map(self._size, group))
-            if not groups or new_rows * new_width <= min(new_spare, 2 * new_needed + _FREE_PADDING * new_rows):
+            if not groups or new_rows * new_width <= min(
+                new_spare, 2 * new_needed + _FREE_PADDING * new_rows
+            ):
                 groups.append(group)
                 rows, width, needed, spare = new_rows, new_width, new_needed, new_spare
         return groups
 
     def _resident(self, queue: list[StaticBatch[Owner]]) -> list[StaticBatch[Owner]]:
         first = queue[0]
-        while not self._fits(self._size(first), len(first.sequences)) and (half := len(first.sequences) // 2):
+        while not self._fits(self._size(first), len(first.sequences)) and (
+            half := len(first.sequences) // 2
+        ):
             self._enrol(StaticBatch(first.sequences[-half:], first.deadline, first.quantum_end))
             del first.sequences[-half:]
         resident: list[StaticBatch[Owner]] = []

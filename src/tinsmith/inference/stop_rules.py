@@ -13,10 +13,14 @@ class StopRule:
     Stop strings are matched on bytes, so a token may hold any part of a character.
     """
 
-    def __init__(self, request: SampleRequest, eos_tokens: Set[int], tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, request: SampleRequest, eos_tokens: Set[int], tokenizer: Tokenizer | None
+    ) -> None:
         params = request.params
         if params.stop_strings and tokenizer is None:
-            raise UserError("stop: the base model has no tokenizer, so give token ids instead of strings")
+            raise UserError(
+                "stop: the base model has no tokenizer, so give token ids instead of strings"
+            )
         self.tokens = set(params.stop_tokens)
         if params.stop_at_eos:
             self.tokens.update(eos_tokens)

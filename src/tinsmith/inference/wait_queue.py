@@ -43,7 +43,11 @@ class WaitQueue(Generic[T]):
 
     def front(self, total: int, least: int) -> list[T]:
         """Returns the first items of each line: its share of `total`, but no fewer than `least`."""
-        return [item for line in self._lines.values() for *_, item in line[: max(total // len(self._lines), least)]]
+        return [
+            item
+            for line in self._lines.values()
+            for *_, item in line[: max(total // len(self._lines), least)]
+        ]
 
 
 def interleave(queue: Sequence[T], size: Callable[[T], int] = lambda _: 1) -> list[T]:

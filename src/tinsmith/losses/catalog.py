@@ -8,13 +8,17 @@ from typing import Literal
 import numpy as np
 
 from tinsmith.core import limits
-from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.training import Array, Datum, LossSpec
 from tinsmith.losses import formulas
 from tinsmith.losses.formulas import KL_ESTIMATORS, Config, Formula, Inputs, Ops, Tensor
+from tinsmith.system.tracebacks import cause_of
 
-_TERM_KEYS = ("kl_loss_coef", "kl_estimator_type", "entropy_loss_coef")  # of every loss that takes advantages
+_TERM_KEYS = (
+    "kl_loss_coef",
+    "kl_estimator_type",
+    "entropy_loss_coef",
+)  # of every loss that takes advantages
 _POSITIVE_KEYS = ("clip_ratio_c", "tau_pos", "tau_neg")
 
 
@@ -24,7 +28,9 @@ class Loss:
     config: Config = field(default_factory=dict)
     required: tuple[str, ...] = ("target_tokens", "logprobs", "advantages")
     optional: tuple[str, ...] = ("weights",)
-    reads: Literal["logprobs", "values"] = "logprobs"  # the model's output that the formula is a function of
+    reads: Literal["logprobs", "values"] = (
+        "logprobs"  # the model's output that the formula is a function of
+    )
     many_targets: bool = False  # whether the inputs may be [T, K]
     notice: str | None = None  # logged on first use
     metrics: Mapping[str, float] = field(default_factory=dict)  # added to every reply
@@ -55,7 +61,9 @@ class Loss:
             parts.append(reached)
         return np.concatenate(parts)
 
-    def __call__(self, ops: Ops, output: Tensor, inputs: Inputs, entropy: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, ops: Ops, output: Tensor, inputs: Inputs, entropy: Tensor | None = None
+    ) -> Tensor:
         """One sequence's loss: a sum, never a mean. `weights` scales each position's part of it."""
         if "logprobs" in self.optional:
             inputs = {"logprobs": ops.stop_gradient(output), **inputs}
@@ -66,7 +74,9 @@ class Loss:
             inputs = {**inputs, "advantages": ops.where(kept, inputs["advantages"], 0.0)}
         parts = self.formula(ops, output, inputs, self.config)
         if self.kl_loss_coef:
-            divergence = KL_ESTIMATORS[self.kl_estimator_type](ops, output - inputs["reference_logprobs"])
+            divergence = KL_ESTIMATORS[self.kl_estimator_type](
+                ops, output - inputs["reference_logprobs"]
+            )
             parts = parts + self.kl_loss_coef * divergence
         if self.reads_entropy:
             assert entropy is not None, "a backend gives the entropy to a loss that reads it"
@@ -79,7 +89,9 @@ def _clip(low: float, high: float) -> Config:
 
 
 _LOSSES = {
-    "cross_entropy": Loss(formulas.cross_entropy, {}, ("target_tokens", "weights"), (), many_targets=True),
+    "cross_entropy": Loss(
+        formulas.cross_entropy, {}, ("target_tokens", "weights"), (), many_targets=True
+    ),
     "reinforce": Loss(formulas.reinforce, required=("target_tokens", "advantages")),
     "importance_sampling": Loss(formulas.importance_sampling),
     "ppo": Loss(formulas.ppo, _clip(0.8, 1.2)),
@@ -88,14 +100,20 @@ _LOSSES = {
     "dppo": Loss(formulas.dppo, {"delta_low": 0.2, "delta_high": 0.2}),
     "cispo": Loss(formulas.cispo, _clip(0.0, 4.0)),
     "dro": Loss(formulas.dro, {"beta": 0.05}, gates=("weights",)),
-    "gspo": Loss(formulas.gspo, _clip(1 - 3e-4, 1 + 4e-4), optional=("weights", "sequence_ratio_mask")),
+    "gspo": Loss(
+        formulas.gspo, _clip(1 - 3e-4, 1 + 4e-4), optional=("weights", "sequence_ratio_mask")
+    ),
     "ppo_critic": Loss(
-        formulas.ppo_critic, {"value_clip": 0.2}, ("target_tokens", "values", "returns"), reads="values"
+        formulas.ppo_critic,
+        {"value_clip": 0.2},
+        ("target_tokens", "values", "returns"),
+        reads="values",
     ),
     "stable_reinforce": Loss(
         formulas.stable_reinforce,
         {"clip_high_threshold": 2.0, "kl_coeff": 0.0},
-        notice="stable_reinforce has no published formula. It runs here as truncated importance-sampled REINFORCE, "
+        notice="stable_reinforce has no published formula. "
+        "It runs here as truncated importance-sampled REINFORCE, "
         "which has the same gradient on policy.",
         metrics={"stable_reinforce_is_truncated_importance_sampling:max": 1.0},
     ),
@@ -114,7 +132,9 @@ def resolve_loss(spec: LossSpec) -> Loss:
     refuse_unknown("kl_estimator_type", [estimator], KL_ESTIMATORS)
     for key, value in given.items():
         if isinstance(value, str) or not value >= 0:
-            raise UserError(f"loss_fn_config: {key} must be a number that is not negative, not {value!r}")
+            raise UserError(
+                f"loss_fn_config: {key} must be a number that is not negative, not {value!r}"
+            )
         if value > limits.FLOAT32_MAX and key != "clip_high_threshold":
             raise UserError(f"loss_fn_config: {key} must be finite in float32, not {value!r}")
         if value == 0 and key in _POSITIVE_KEYS:
@@ -123,7 +143,8 @@ def resolve_loss(spec: LossSpec) -> Loss:
     low, high = config.get("clip_low_threshold", 0.0), config.get("clip_high_threshold", 1.0)
     if high <= 0 or low > high:
         raise UserError(
-            f"loss_fn_config: clip_high_threshold ({high}) must be positive and at least clip_low_threshold ({low}). "
+            f"loss_fn_config: clip_high_threshold ({high}) must be positive and at least "
+            f"clip_low_threshold ({low}). "
             "They are bounds on the ratio itself, such as 0.8 and 1.2."
         )
     kl, entropy = config.pop("kl_loss_coef", 0.0), config.pop("entropy_loss_coef", 0.0)
@@ -150,7 +171,16 @@ def _users_loss(name: str, formula: Formula) -> Loss:
         except Exception as error:
             raise UserError(f"the loss {name} raised {cause_of(error)}") from error
         if not isinstance(parts, type(p)) or parts.shape != p.shape:
-            raise UserError(f"the loss {name} must return a tensor with an entry for each position, not {parts!r:.80}")
+            raise UserError(
+                f"the loss {name} must return a tensor with an entry for each position, "
+                f"not {parts!r:.80}"
+            )
         return parts
 
-    return Loss(checked, _clip(0.8, 1.2), ("target_tokens", "advantages"), ("weights", "logprobs"), gates=None)
+    return Loss(
+        checked,
+        _clip(0.8, 1.2),
+        ("target_tokens", "advantages"),
+        ("weights", "logprobs"),
+        gates=None,
+    )

@@ -25,7 +25,9 @@ class Ops:
 
 
 Formula: TypeAlias = Callable[[Ops, Tensor, Inputs, Config], Tensor]
-NUMPY_OPS = Ops(exp=np.exp, where=np.where, clip=np.clip, stop_gradient=np.asarray)  # for values, with no gradient
+NUMPY_OPS = Ops(
+    exp=np.exp, where=np.where, clip=np.clip, stop_gradient=np.asarray
+)  # for values, with no gradient
 
 
 def cross_entropy(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
@@ -57,12 +59,18 @@ def sapo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
     def gate(tau: float) -> Tensor:
         return 4 / tau / (1 + ops.exp(ops.clip(tau * (1 - ratio), None, _LARGEST_EXPONENT)))
 
-    return -ops.where(inputs["advantages"] > 0, gate(config["tau_pos"]), gate(config["tau_neg"])) * inputs["advantages"]
+    return (
+        -ops.where(inputs["advantages"] > 0, gate(config["tau_pos"]), gate(config["tau_neg"]))
+        * inputs["advantages"]
+    )
 
 
 def dppo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
     """A token is dropped once its probability has moved far enough the way that its advantage points."""
-    rise, advantages = ops.exp(ops.stop_gradient(p)) - ops.exp(inputs["logprobs"]), inputs["advantages"]
+    rise, advantages = (
+        ops.exp(ops.stop_gradient(p)) - ops.exp(inputs["logprobs"]),
+        inputs["advantages"],
+    )
     beyond = ops.where(advantages > 0, rise > config["delta_high"], -rise > config["delta_low"])
     return _surrogate(ops, p - inputs["logprobs"], ops.where(beyond, 0.0, advantages))
 
@@ -76,8 +84,14 @@ def gspo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
 
 
 def cispo(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
-    ratio = ops.exp(ops.where(inputs["advantages"] != 0, ops.stop_gradient(p) - inputs["logprobs"], 0.0))
-    return -ops.clip(ratio, config["clip_low_threshold"], config["clip_high_threshold"]) * p * inputs["advantages"]
+    ratio = ops.exp(
+        ops.where(inputs["advantages"] != 0, ops.stop_gradient(p) - inputs["logprobs"], 0.0)
+    )
+    return (
+        -ops.clip(ratio, config["clip_low_threshold"], config["clip_high_threshold"])
+        * p
+        * inputs["advantages"]
+    )
 
 
 def dro(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
@@ -89,7 +103,12 @@ def dro(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
 
 def stable_reinforce(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Tensor:
     """Truncated importance-sampled REINFORCE, with an optional pull towards the sampler on the sampled tokens."""
-    loss = cispo(ops, p, inputs, {"clip_low_threshold": 0.0, "clip_high_threshold": config["clip_high_threshold"]})
+    loss = cispo(
+        ops,
+        p,
+        inputs,
+        {"clip_low_threshold": 0.0, "clip_high_threshold": config["clip_high_threshold"]},
+    )
     drift = ops.where(inputs["advantages"] != 0, p - inputs["logprobs"], 0.0)
     return loss + 0.5 * config["kl_coeff"] * drift**2
 
@@ -97,7 +116,10 @@ def stable_reinforce(ops: Ops, p: Tensor, inputs: Inputs, config: Config) -> Ten
 def ppo_critic(ops: Ops, values: Tensor, inputs: Inputs, config: Config) -> Tensor:
     """The squared error, with no reward for moving further than `value_clip` from the old values."""
     old, reach = inputs["values"], config["value_clip"]
-    error, clipped = values - inputs["returns"], old + ops.clip(values - old, -reach, reach) - inputs["returns"]
+    error, clipped = (
+        values - inputs["returns"],
+        old + ops.clip(values - old, -reach, reach) - inputs["returns"],
+    )
     return 0.5 * ops.where(error**2 >= clipped**2, error, clipped) ** 2
 
 

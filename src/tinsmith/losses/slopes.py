@@ -15,7 +15,9 @@ from tinsmith.core.training import Array
 from tinsmith.losses.catalog import Loss
 from tinsmith.losses.formulas import Ops
 
-_Pull: TypeAlias = Callable[[Array], Array]  # from the slope at a result to the slope at one of its arguments
+_Pull: TypeAlias = Callable[
+    [Array], Array
+]  # from the slope at a result to the slope at one of its arguments
 
 # For each argument, its slope from the result's slope g, the result y and the arguments.
 _RULES: Mapping[np.ufunc, Sequence[Callable[..., Any]]] = {
@@ -23,7 +25,10 @@ _RULES: Mapping[np.ufunc, Sequence[Callable[..., Any]]] = {
     np.subtract: (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     np.multiply: (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     np.divide: (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
-    np.power: (lambda g, y, a, b: np.where(b == 0, 0, g * b * a ** (b - 1)), lambda g, y, a, b: g * y * np.log(a)),
+    np.power: (
+        lambda g, y, a, b: np.where(b == 0, 0, g * b * a ** (b - 1)),
+        lambda g, y, a, b: g * y * np.log(a),
+    ),
     np.negative: (lambda g, y, a: -g,),
     np.positive: (lambda g, y, a: g,),
     np.absolute: (lambda g, y, a: g * np.sign(a),),
@@ -38,7 +43,11 @@ class Traced(NDArrayOperatorsMixin):
 
     def __init__(self, value: Any, *sources: tuple[Any, _Pull], wanted: bool = False) -> None:
         self.value: Array = np.asarray(value)
-        self.sources = [(source, pull) for source, pull in sources if isinstance(source, Traced) and source.varies]
+        self.sources = [
+            (source, pull)
+            for source, pull in sources
+            if isinstance(source, Traced) and source.varies
+        ]
         self.varies: bool = wanted or bool(self.sources)
         self.birth = next(_births)
 
@@ -55,11 +64,17 @@ class Traced(NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         return repr(self.value)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *arguments: Any, **options: Any) -> "Traced":
-        options.pop("out", None)  # `+=` makes a new array, since the old one may be needed on the way back
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *arguments: Any, **options: Any
+    ) -> "Traced":
+        options.pop(
+            "out", None
+        )  # `+=` makes a new array, since the old one may be needed on the way back
         values = list(map(_value, arguments))
         y = getattr(ufunc, method)(*values, **options)
-        if y.dtype.kind != "f" or not any(isinstance(each, Traced) and each.varies for each in arguments):
+        if y.dtype.kind != "f" or not any(
+            isinstance(each, Traced) and each.varies for each in arguments
+        ):
             return Traced(y)
         if method != "__call__" or ufunc not in _RULES:
             raise TypeError(f"{ufunc.__name__} is not among the operations that a loss may use")
@@ -80,11 +95,23 @@ def loss_and_slopes(
     loss: Loss, outputs: Mapping[str, Array], inputs: Mapping[str, Array]
 ) -> tuple[float, dict[str, Array]]:
     """One sequence's loss, and its gradient at each of the model's `outputs` that it reads."""
-    read = {name: Traced(outputs[name], wanted=True) for name in (loss.reads, "entropy") if name in outputs}
+    read = {
+        name: Traced(outputs[name], wanted=True)
+        for name in (loss.reads, "entropy")
+        if name in outputs
+    }
     with np.errstate(all="ignore"):  # an overflow shows in the gradient's norm
-        total = loss(_OPS, read[loss.reads], {name: Traced(each) for name, each in inputs.items()}, read.get("entropy"))
+        total = loss(
+            _OPS,
+            read[loss.reads],
+            {name: Traced(each) for name, each in inputs.items()},
+            read.get("entropy"),
+        )
         found = _slopes_of(total)
-        slopes = {name: found.get(each.birth, np.zeros(each.shape)).astype(np.float32) for name, each in read.items()}
+        slopes = {
+            name: found.get(each.birth, np.zeros(each.shape)).astype(np.float32)
+            for name, each in read.items()
+        }
     return float(total.value), slopes
 
 
@@ -95,7 +122,9 @@ def _slopes_of(total: Traced) -> dict[int, Array]:
         result = waiting.pop(max(waiting))
         for source, pull in result.sources:
             slope = np.asarray(pull(slopes[result.birth]))
-            if slope.size != math.prod(source.shape):  # a sum, or the like, that was spread over the positions
+            if slope.size != math.prod(
+                source.shape
+            ):  # a sum, or the like, that was spread over the positions
                 slope = slope.sum()
             slopes[source.birth] = slopes.get(source.birth, 0) + slope.reshape(source.shape)
             waiting[source.birth] = source

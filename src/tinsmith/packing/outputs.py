@@ -11,7 +11,9 @@ from tinsmith.core.training import Array, Datum, PassResult
 def targets_of(paths: Sequence[Array], data: Sequence[Datum]) -> tuple[Array, Array]:
     """For each target, the node that predicts it and its id."""
     targets = [datum.inputs["target_tokens"] for datum in data]
-    rows = np.concatenate([path.repeat(ids.size // len(path)) for path, ids in zip(paths, targets, strict=True)])
+    rows = np.concatenate(
+        [path.repeat(ids.size // len(path)) for path, ids in zip(paths, targets, strict=True)]
+    )
     return rows, np.concatenate([ids.ravel() for ids in targets], dtype=np.int64)
 
 
@@ -21,7 +23,12 @@ class OutputAccumulator:
         self._outputs: dict[int, Mapping[str, Array]] = {}
         self._sums: defaultdict[str, float] = defaultdict(float, {"loss:sum": 0.0})
 
-    def add(self, members: Sequence[int], outputs: Sequence[Mapping[str, Array]], sums: Mapping[str, float]) -> None:
+    def add(
+        self,
+        members: Sequence[int],
+        outputs: Sequence[Mapping[str, Array]],
+        sums: Mapping[str, float],
+    ) -> None:
         self._outputs.update(zip(members, outputs, strict=True))
         for name, value in sums.items():
             self._sums[name] += value
@@ -30,4 +37,9 @@ class OutputAccumulator:
         """`constants` are the metrics that do not add up."""
         ordered = [self._outputs[index] for index in range(len(self._outputs))]
         values = [each["values"] for each in ordered] if with_values else None
-        return PassResult([each["logprobs"] for each in ordered], {**self._sums, **constants}, values, self.computed)
+        return PassResult(
+            [each["logprobs"] for each in ordered],
+            {**self._sums, **constants},
+            values,
+            self.computed,
+        )

@@ -23,10 +23,17 @@ def plan_batches(sequences: Sequence[Array], budget: int) -> Iterator[Batch]:
     start = 0
     while start < len(order):
         width, stop = len(sequences[order[start]]), start + 1
-        while stop < min(len(order), start + budget // width) and 3 * len(sequences[order[stop]]) >= 2 * width:
+        while (
+            stop < min(len(order), start + budget // width)
+            and 3 * len(sequences[order[stop]]) >= 2 * width
+        ):
             stop += 1
         members, start = order[start:stop], stop
-        paths = [row * width + np.arange(len(sequences[member])) for row, member in enumerate(members)]
+        paths = [
+            row * width + np.arange(len(sequences[member])) for row, member in enumerate(members)
+        ]
         tokens = np.zeros((len(members), width), np.int64)
-        tokens.ravel()[np.concatenate(paths)] = np.concatenate([sequences[member] for member in members])
+        tokens.ravel()[np.concatenate(paths)] = np.concatenate(
+            [sequences[member] for member in members]
+        )
         yield Batch(members, paths, tokens)

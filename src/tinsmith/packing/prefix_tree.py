@@ -61,7 +61,9 @@ def sort_by_prefix(sequences: Sequence[Array]) -> tuple[list[int], list[int], li
     return order, lengths, shared
 
 
-def plan_packs(sequences: Sequence[Array], budget: int, most: int | None = None, *, stretch: int = 0) -> Iterator[Pack]:
+def plan_packs(
+    sequences: Sequence[Array], budget: int, most: int | None = None, *, stretch: int = 0
+) -> Iterator[Pack]:
     """Yields packs of at most `budget` nodes and `most` sequences. A sequence over half the budget may make one larger.
 
     A cut computes the prefix that it splits twice. So a pack grows past the budget, up to `stretch` nodes, until that
@@ -98,7 +100,9 @@ def _end_of_pack(lengths: list[int], shared: list[int], start: int, budget: int)
 
 
 def _fold(sequences: Sequence[Array], members: list[int], shared: list[int]) -> Pack:
-    size = sum(len(sequences[member]) - common for member, common in zip(members, shared, strict=True))
+    size = sum(
+        len(sequences[member]) - common for member, common in zip(members, shared, strict=True)
+    )
     tokens, positions, subtree_end = (np.empty(size, np.int64) for _ in range(3))
     paths: list[Array] = []
     blocks: list[Block] = []
@@ -123,7 +127,9 @@ def _add_run(blocks: list[Block], run: Block) -> None:
     if blocks:
         last = blocks[-1]
         if run.stop - last.start <= max(_SMALL_BLOCK, len(last.context) // 4):
-            is_chain = last.is_chain and len(run.context) == len(last.context) + last.stop - last.start
+            is_chain = (
+                last.is_chain and len(run.context) == len(last.context) + last.stop - last.start
+            )
             blocks[-1] = Block(last.start, run.stop, last.context, is_chain)
             return
     blocks.append(run)

@@ -25,7 +25,9 @@ def split_by_tokens(sequences: Sequence[Array], replicas: int) -> list[list[int]
     tree = _Tree(lengths, shared)
     total = tree.tokens(range(len(order)))
     # Whole subtrees balance best when there are many, and even cuts when there are few.
-    plans = [tree.deal(total >> halvings, replicas) for halvings in range(replicas.bit_length() + 2)]
+    plans = [
+        tree.deal(total >> halvings, replicas) for halvings in range(replicas.bit_length() + 2)
+    ]
     plans.append(tree.cut_evenly(replicas))
 
     def cost(plan: _Plan) -> float:
@@ -43,7 +45,9 @@ class _Tree:
         self._shared = np.array(shared)
         self._before = [
             0,
-            *itertools.accumulate(length - common for length, common in zip(lengths, shared, strict=True)),
+            *itertools.accumulate(
+                length - common for length, common in zip(lengths, shared, strict=True)
+            ),
         ]
 
     def tokens(self, run: range) -> int:
@@ -51,7 +55,9 @@ class _Tree:
 
     def load(self, runs: list[range]) -> int:
         neighbours = itertools.pairwise(sorted(runs, key=lambda run: run.start))
-        return sum(map(self.tokens, runs)) - sum(int(self._shared[a.stop : b.start + 1].min()) for a, b in neighbours)
+        return sum(map(self.tokens, runs)) - sum(
+            int(self._shared[a.stop : b.start + 1].min()) for a, b in neighbours
+        )
 
     def deal(self, limit: int, replicas: int) -> _Plan:
         """Subtrees of at most `limit` tokens, the largest first, each to the replica that has least."""
@@ -63,7 +69,9 @@ class _Tree:
                 subtrees.append(run)
             else:
                 cuts = run.start + 1 + np.flatnonzero(depths == depths.min())
-                larger += itertools.starmap(range, itertools.pairwise([run.start, *cuts.tolist(), run.stop]))
+                larger += itertools.starmap(
+                    range, itertools.pairwise([run.start, *cuts.tolist(), run.stop])
+                )
         plan: _Plan = [[] for _ in range(replicas)]
         loads = [(0, replica) for replica in range(replicas)]
         for run in sorted(subtrees, key=self.tokens, reverse=True):
@@ -84,5 +92,7 @@ class _Tree:
             return runs
 
         limits = range(self._before[-1] + 1)
-        runs = filled(bisect.bisect_left(limits, True, key=lambda limit: filled(limit)[-1].stop == self._size))
+        runs = filled(
+            bisect.bisect_left(limits, True, key=lambda limit: filled(limit)[-1].stop == self._size)
+        )
         return [[run] for run in runs] + [[] for _ in range(replicas - len(runs))]

@@ -45,27 +45,43 @@ def feed_of(packs: Sequence[Pack | None], largest_tile: int) -> Feed:
     ends = np.tile(np.arange(1, size + 1, dtype=np.int32), (len(packs), 1))
     for replica, pack in enumerate(packs):
         if pack:
-            for padded, part in ((tokens, pack.tokens), (positions, pack.positions), (ends, pack.subtree_end)):
+            for padded, part in (
+                (tokens, pack.tokens),
+                (positions, pack.positions),
+                (ends, pack.subtree_end),
+            ):
                 padded[replica, : len(part)] = part
     starts = np.arange(0, size, tile)
     reach = ends.reshape(len(packs), 1, -1, tile).max(-1)
     seen = ((starts <= starts[:, None]) & (starts[:, None] < reach)).reshape(-1, len(starts))
     visits = np.argsort(~seen, kind="stable").astype(np.int32)
-    return Feed(tokens.ravel(), positions.ravel(), ends.ravel(), visits, seen.sum(1, dtype=np.int32))
+    return Feed(
+        tokens.ravel(), positions.ravel(), ends.ravel(), visits, seen.sum(1, dtype=np.int32)
+    )
 
 
-def plan_chunks(pairs: Sequence[Array], most_rows: int, most_targets: int) -> Iterator[tuple[Chunk, list[slice]]]:
+def plan_chunks(
+    pairs: Sequence[Array], most_rows: int, most_targets: int
+) -> Iterator[tuple[Chunk, list[slice]]]:
     """`pairs` has each replica's [2, count] nodes and targets, sorted by node. The slices say which a chunk took."""
     starts = [0] * len(pairs)
     while any(start < each.shape[1] for start, each in zip(starts, pairs, strict=True)):
-        chunk = Chunk(*(np.zeros((len(pairs), size), np.int32) for size in (most_rows, most_targets, most_targets)))
+        chunk = Chunk(
+            *(
+                np.zeros((len(pairs), size), np.int32)
+                for size in (most_rows, most_targets, most_targets)
+            )
+        )
         taken = []
         for replica, start in enumerate(starts):
             nodes, targets = pairs[replica][:, start : start + most_targets]
             distinct, rows = np.unique(nodes, return_inverse=True)
             count = int(np.searchsorted(rows, most_rows))
             chunk.nodes[replica, : min(len(distinct), most_rows)] = distinct[:most_rows]
-            chunk.rows[replica, :count], chunk.targets[replica, :count] = rows[:count], targets[:count]
+            chunk.rows[replica, :count], chunk.targets[replica, :count] = (
+                rows[:count],
+                targets[:count],
+            )
             taken.append(slice(start, start + count))
         starts = [part.stop for part in taken]
         yield chunk, taken

@@ -25,18 +25,26 @@ def _any_of(*names: str) -> AliasChoices:
 
 class _Config(BaseModel):
     architecture: str = Field("", validation_alias=_any_of("model_type"))
-    vocab_size: int = Field(2**31, validation_alias=_any_of("vocab_size"))  # if unknown, the server checks the ids
-    context_length: int | None = Field(None, validation_alias=_any_of("max_position_embeddings", "n_positions"))
+    vocab_size: int = Field(
+        2**31, validation_alias=_any_of("vocab_size")
+    )  # if unknown, the server checks the ids
+    context_length: int | None = Field(
+        None, validation_alias=_any_of("max_position_embeddings", "n_positions")
+    )
 
 
 async def find_served(session: Session, model: str) -> tuple[str, int | None]:
     """The server's name for the model, and its context if the server tells."""
     try:
         with user_errors(session.url):
-            listed = (await session.rest.get_server_capabilities().result_async(_LIST_SECONDS)).supported_models
+            listed = (
+                await session.rest.get_server_capabilities().result_async(_LIST_SECONDS)
+            ).supported_models
     except (RefusedError, TimeoutError):
         listed = []
-    if not (served := {each.model_name: each.max_context_length for each in listed if each.model_name}):
+    if not (
+        served := {each.model_name: each.max_context_length for each in listed if each.model_name}
+    ):
         return model, None  # it keeps no list, so its first refusal will have to say
     name = model if model in served else canonical_name(model)
     with prefixed(session.url):
@@ -56,10 +64,16 @@ def describe(name: str, context_length: int | None) -> BaseModelInfo:
     source = source_of(name)
     try:
         file = Path(source, "config.json")
-        cached = None if file.exists() else huggingface_hub.try_to_load_from_cache(source, file.name)
+        cached = (
+            None if file.exists() else huggingface_hub.try_to_load_from_cache(source, file.name)
+        )
         config = read_json(Path(cached) if isinstance(cached, str) else file, _Config)
     except (UserError, ValueError):
         config = _Config.model_validate({})
     if not (context_length := context_length or config.context_length):
-        logger.warning("The context of %s is not known, and is taken to be %d tokens.", name, _ASSUMED_CONTEXT)
-    return BaseModelInfo(name, config.architecture, config.vocab_size, context_length or _ASSUMED_CONTEXT)
+        logger.warning(
+            "The context of %s is not known, and is taken to be %d tokens.", name, _ASSUMED_CONTEXT
+        )
+    return BaseModelInfo(
+        name, config.architecture, config.vocab_size, context_length or _ASSUMED_CONTEXT
+    )

@@ -31,12 +31,18 @@ class RemoteCheckpoint:
 
     def __init__(self, server: str, key: str, path: CheckpointPath) -> None:
         self._server, self._path = server, path
-        route = quote(f"/api/v1/training_runs/{path.run}/checkpoints/{path.kind}/{path.name}/external_weights_urls")
-        with self._get(server.rstrip("/") + route, {b"X-API-Key": key.strip().encode()}) as response:
+        route = quote(
+            f"/api/v1/training_runs/{path.run}/checkpoints/{path.kind}/{path.name}/external_weights_urls"
+        )
+        with self._get(
+            server.rstrip("/") + route, {b"X-API-Key": key.strip().encode()}
+        ) as response:
             try:
                 self._links = _Links.model_validate_json(response.read()).urls
             except ValidationError:
-                raise UserError(f"{server} does not answer as a Tinker server does. Check TINKER_BASE_URL") from None
+                raise UserError(
+                    f"{server} does not answer as a Tinker server does. Check TINKER_BASE_URL"
+                ) from None
 
     def __contains__(self, name: object) -> bool:
         return name in self._links
@@ -61,7 +67,9 @@ class RemoteCheckpoint:
         try:
             with httpx.stream("GET", url, headers=headers, timeout=_TIMEOUT) as response:
                 if response.status_code != httpx.codes.OK:
-                    raise UserError(f"cannot download {self._path} from {self._server}: {reason_of(response)}")
+                    raise UserError(
+                        f"cannot download {self._path} from {self._server}: {reason_of(response)}"
+                    )
                 yield response
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise UserError(f"cannot download {self._path} from {self._server}: {error}") from error

@@ -48,25 +48,42 @@ class RemoteLearner:
         self._base_model = base_model
         self._spec = spec
         self._tokenizer = tokenizer
-        self._forms: dict[Hashable, NativeForm | None] = {}  # by loss; None if it runs in the client
+        self._forms: dict[
+            Hashable, NativeForm | None
+        ] = {}  # by loss; None if it runs in the client
         self._version = self.updates = 0
         self._flight: RemoteSource | None = None
-        self._follows: bool | None = None  # whether a sample in progress takes up new weights here, once that is known
+        self._follows: bool | None = (
+            None  # whether a sample in progress takes up new weights here, once that is known
+        )
 
     async def check_spec(self) -> None:
         """A server may take a request for a critic or for rank 0, and make an ordinary adapter."""
         info, spec, url = self._client.get_info(), self._spec, self._session.url
         if not spec.is_lora and info.is_lora is not False and info.lora_rank != 0:
-            raise UserError(f"{url} does not offer full fine-tuning, which is rank 0. Choose a LoRA rank")
+            raise UserError(
+                f"{url} does not offer full fine-tuning, which is rank 0. Choose a LoRA rank"
+            )
         if spec.is_lora and (info.is_lora is False or info.lora_rank not in (None, spec.rank)):
-            raise UserError(f"{url} made a model of rank {info.lora_rank or 0}, though {spec.rank} was asked for")
-        if spec.value_head and (await passes.read_outputs(self._send, [probe.SEQUENCE])).values is None:
-            raise UserError(f"{url} does not offer a critic's value head. Choose an advantage that needs no critic")
+            raise UserError(
+                f"{url} made a model of rank {info.lora_rank or 0}, "
+                f"though {spec.rank} was asked for"
+            )
+        if (
+            spec.value_head
+            and (await passes.read_outputs(self._send, [probe.SEQUENCE])).values is None
+        ):
+            raise UserError(
+                f"{url} does not offer a critic's value head. "
+                "Choose an advantage that needs no critic"
+            )
 
     async def prepare(self, loss: LossSpec) -> None:
         await self._form(loss)
 
-    async def run_pass(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> PassResult:
+    async def run_pass(
+        self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+    ) -> PassResult:
         resolved, form = resolve_loss(loss), await self._form(loss)
         passes.check_inputs(data, resolved)
         if not (form and form.fits(data)):
@@ -79,7 +96,9 @@ class RemoteLearner:
 
     async def optim_step(self, params: AdamParams) -> StepResult:
         self.updates += 1
-        reply = await self._wait(self._client.optim_step(tinker.AdamParams(**dataclasses.asdict(params))))
+        reply = await self._wait(
+            self._client.optim_step(tinker.AdamParams(**dataclasses.asdict(params)))
+        )
         metrics = reply.metrics or {}
         norms = [float(value) for name, value in metrics.items() if _NORM.fullmatch(name)]
         return StepResult(
@@ -102,15 +121,27 @@ class RemoteLearner:
         return self._flight
 
     async def save(self, folder: Path) -> None:
-        metadata = {METADATA_KEY: chat_format_json(self._chat)}  # even if empty, or a server would record its own
-        path = (await self._wait(self._client.save_state(f"tinsmith-{uuid.uuid4().hex}", user_metadata=metadata))).path
+        metadata = {
+            METADATA_KEY: chat_format_json(self._chat)
+        }  # even if empty, or a server would record its own
+        path = (
+            await self._wait(
+                self._client.save_state(f"tinsmith-{uuid.uuid4().hex}", user_metadata=metadata)
+            )
+        ).path
         pointer = Pointer(
-            path=path, server=self._session.url, base_model=self._base_model, spec=self._spec, chat=self._chat
+            path=path,
+            server=self._session.url,
+            base_model=self._base_model,
+            spec=self._spec,
+            chat=self._chat,
         )
         try:
             await asyncio.to_thread(write_pointer, folder, pointer)
         except OSError as error:
-            raise UserError(f"cannot write to {folder}: {error.strerror or error}. The state is at {path}") from error
+            raise UserError(
+                f"cannot write to {folder}: {error.strerror or error}. The state is at {path}"
+            ) from error
 
     async def _form(self, spec: LossSpec) -> NativeForm | None:
         key = spec.name, frozenset(spec.config.items()), spec.formula is None
@@ -130,10 +161,18 @@ class RemoteLearner:
         why = why or "it is the user's own"
         if not loss.reads_only_logprobs or spec.name == CROSS_ENTROPY.name:
             what = f"{spec.name} with an entropy bonus" if loss.reads_entropy else spec.name
-            raise UserError(f"the loss {what} needs a server that computes it, and {url} does not ({why})")
+            raise UserError(
+                f"the loss {what} needs a server that computes it, and {url} does not ({why})"
+            )
         await self._form(CROSS_ENTROPY)
-        await passes.run_in_client(self._send, batches[0], loss, backward=False)  # a user's loss may fail
-        logger.info("The loss %s runs in the client, at the cost of a second forward pass (%s).", spec.name, why)
+        await passes.run_in_client(
+            self._send, batches[0], loss, backward=False
+        )  # a user's loss may fail
+        logger.info(
+            "The loss %s runs in the client, at the cost of a second forward pass (%s).",
+            spec.name,
+            why,
+        )
         return None
 
     async def _send(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> PassResult:
@@ -143,16 +182,24 @@ class RemoteLearner:
 
         method = self._client.forward_backward if backward else self._client.forward
         sent = await asyncio.to_thread(lambda: list(map(for_sdk, data)))
-        reply = await self._wait(method(sent, cast(tinker.types.LossFnType, loss.name), dict(loss.config) or None))
+        reply = await self._wait(
+            method(sent, cast(tinker.types.LossFnType, loss.name), dict(loss.config) or None)
+        )
 
         def outputs(name: str) -> list[Array] | None:
             found = [each[name].to_numpy() for each in reply.loss_fn_outputs if name in each]
             return found if len(found) == len(data) else None
 
         logprobs, metrics = outputs("logprobs") or [], dict(reply.metrics)
-        if [each.shape for each in logprobs] != [datum.inputs["target_tokens"].shape for datum in data]:
-            raise RefusedError(f"{self._session.url}: its {loss.name} gives no log-probability for each target")
-        if "loss:sum" not in metrics and (terms := outputs("elementwise_loss")):  # as SkyRL's servers report it
+        if [each.shape for each in logprobs] != [
+            datum.inputs["target_tokens"].shape for datum in data
+        ]:
+            raise RefusedError(
+                f"{self._session.url}: its {loss.name} gives no log-probability for each target"
+            )
+        if "loss:sum" not in metrics and (
+            terms := outputs("elementwise_loss")
+        ):  # as SkyRL's servers report it
             metrics["loss:sum"] = float(np.concatenate(terms, axis=None).sum(dtype=np.float64))
         return PassResult(logprobs, metrics, outputs("values"))
 
@@ -161,7 +208,11 @@ class RemoteLearner:
 
         async def scores(source: RemoteSource | None) -> Array:
             try:
-                return await source.score(probe.TOKENS, len(probe.TOKENS) - 1) if source else np.array(np.nan)
+                return (
+                    await source.score(probe.TOKENS, len(probe.TOKENS) - 1)
+                    if source
+                    else np.array(np.nan)
+                )
             except RefusedError:
                 return np.array(np.nan)
 
@@ -171,11 +222,17 @@ class RemoteLearner:
         except RefusedError:
             newest, self._follows = await self._sampler("snapshot"), False
         else:
-            if np.isfinite(before).all() and np.abs((new := await scores(newest)) - before).max() > 1e-4:
+            if (
+                np.isfinite(before).all()
+                and np.abs((new := await scores(newest)) - before).max() > 1e-4
+            ):
                 after = await scores(self._flight)
                 self._follows = bool(np.abs(after - new).sum() < np.abs(after - before).sum())
         if self._follows is False:
-            logger.warning("%s has no in-flight samplers, so new weights apply between requests.", self._session.url)
+            logger.warning(
+                "%s has no in-flight samplers, so new weights apply between requests.",
+                self._session.url,
+            )
         return newest
 
     async def _sampler(self, kind: Literal["snapshot", "inflight"]) -> RemoteSource:

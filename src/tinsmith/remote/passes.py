@@ -25,7 +25,9 @@ Inputs: TypeAlias = Mapping[str, Array]
 class Send(Protocol):
     """One pass on the server, just as it is given."""
 
-    def __call__(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> Awaitable[PassResult]: ...
+    def __call__(
+        self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+    ) -> Awaitable[PassResult]: ...
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,16 @@ class NativeForm:
     takes_negative_weights: bool = True
 
     def fits(self, data: Sequence[Datum]) -> bool:
-        return self.takes_negative_weights or not any((_weights(datum.inputs) < 0).any() for datum in data)
+        return self.takes_negative_weights or not any(
+            (_weights(datum.inputs) < 0).any() for datum in data
+        )
 
     async def run(self, send: Send, data: Sequence[Datum], *, backward: bool) -> PassResult:
-        return await send([Datum(each.tokens, self.inputs(each.inputs)) for each in data], self.spec, backward=backward)
+        return await send(
+            [Datum(each.tokens, self.inputs(each.inputs)) for each in data],
+            self.spec,
+            backward=backward,
+        )
 
 
 def native_forms(spec: LossSpec, loss: Loss) -> list[NativeForm]:
@@ -54,18 +62,25 @@ def native_forms(spec: LossSpec, loss: Loss) -> list[NativeForm]:
         return [NativeForm(CROSS_ENTROPY, _as_cross_entropy)]
     if spec.name in _PROPORTIONAL:
         fold = _folded_with_mask if spec.name == "gspo" else _folded
-        return [NativeForm(LossSpec(spec.name, loss.config), fold, takes_negative_weights=False), *forms]
+        return [
+            NativeForm(LossSpec(spec.name, loss.config), fold, takes_negative_weights=False),
+            *forms,
+        ]
     return forms
 
 
-async def run_in_client(send: Send, data: Sequence[Datum], loss: Loss, *, backward: bool) -> PassResult:
+async def run_in_client(
+    send: Send, data: Sequence[Datum], loss: Loss, *, backward: bool
+) -> PassResult:
     """A forward pass, and then `cross_entropy` with minus the loss's slope as its weights, which has the same gradient.
 
     The SDK's `forward_backward_custom` sends the same. But it fails on a server that reports no `loss:sum`, and after
     an error in the loss it refuses every later call.
     """
     read = await read_outputs(send, data)
-    total, slopes = await asyncio.to_thread(_differentiate, loss, read.logprobs, [datum.inputs for datum in data])
+    total, slopes = await asyncio.to_thread(
+        _differentiate, loss, read.logprobs, [datum.inputs for datum in data]
+    )
     if backward:
         linear = [_weighted(datum, -slope) for datum, slope in zip(data, slopes, strict=True)]
         await send(linear, CROSS_ENTROPY, backward=True)
@@ -81,15 +96,24 @@ async def read_outputs(send: Send, data: Sequence[Datum]) -> PassResult:
 def values_of(loss: Loss, outputs: Sequence[Array], data: Sequence[Datum]) -> list[float]:
     """Each datum's loss, but for an entropy bonus."""
     pairs = zip(outputs, data, strict=True)
-    return [float(loss(NUMPY_OPS, each.astype(np.float64), datum.inputs, np.zeros(len(each)))) for each, datum in pairs]
+    return [
+        float(loss(NUMPY_OPS, each.astype(np.float64), datum.inputs, np.zeros(len(each))))
+        for each, datum in pairs
+    ]
 
 
-def _differentiate(loss: Loss, logprobs: Sequence[Array], inputs: Sequence[Inputs]) -> tuple[float, list[Array]]:
+def _differentiate(
+    loss: Loss, logprobs: Sequence[Array], inputs: Sequence[Inputs]
+) -> tuple[float, list[Array]]:
     """The sum of the losses, and its slope along each log-probability."""
     total, slopes = 0.0, []
     for output, arrays in zip(logprobs, inputs, strict=True):
         leaf = tensor_data(output).to_torch().requires_grad_()
-        value = loss(_OPS, leaf, {name: tensor_data(array, name).to_torch() for name, array in arrays.items()})
+        value = loss(
+            _OPS,
+            leaf,
+            {name: tensor_data(array, name).to_torch() for name, array in arrays.items()},
+        )
         if value.requires_grad:
             value.backward()
         total += value.item()
@@ -98,7 +122,9 @@ def _differentiate(loss: Loss, logprobs: Sequence[Array], inputs: Sequence[Input
 
 
 def tensor_data(array: Array, name: str = "") -> tinker.TensorData:
-    return tinker.TensorData.from_numpy(array.astype(np.int64 if name == "target_tokens" else np.float32))
+    return tinker.TensorData.from_numpy(
+        array.astype(np.int64 if name == "target_tokens" else np.float32)
+    )
 
 
 def check_inputs(data: Sequence[Datum], loss: Loss) -> None:

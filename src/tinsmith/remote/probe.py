@@ -42,11 +42,19 @@ async def probe_batches(send: Send, loss: Loss) -> list[list[Datum]]:
         floats = {name: inputs[name].astype(np.float32) for name in names}
         return Datum(SEQUENCE.tokens, {**floats, **SEQUENCE.inputs})
 
-    signs = (1, -1, 0) if loss.kl_loss_coef or loss.reads_entropy else (1, -1) if "advantages" in names else (1,)
+    signs = (
+        (1, -1, 0)
+        if loss.kl_loss_coef or loss.reads_entropy
+        else (1, -1)
+        if "advantages" in names
+        else (1,)
+    )
     return [[datum(sign, log_ratio) for log_ratio in _LOG_RATIOS] for sign in signs]
 
 
-async def objection(send: Send, form: NativeForm, loss: Loss, batches: Sequence[Sequence[Datum]]) -> str | None:
+async def objection(
+    send: Send, form: NativeForm, loss: Loss, batches: Sequence[Sequence[Datum]]
+) -> str | None:
     """Why the form is not our loss on this server, or None if it is."""
     for data in batches:
         try:
@@ -59,7 +67,10 @@ async def objection(send: Send, form: NativeForm, loss: Loss, batches: Sequence[
         outputs = result.values if loss.reads == "values" else result.logprobs
         if outputs is None or (loss.reads_entropy and "entropy:sum" not in result.metrics):
             return f"it reports no {'values' if outputs is None else 'entropy'}"
-        terms = [*values_of(loss, outputs, data), -loss.entropy_loss_coef * result.metrics.get("entropy:sum", 0.0)]
+        terms = [
+            *values_of(loss, outputs, data),
+            -loss.entropy_loss_coef * result.metrics.get("entropy:sum", 0.0),
+        ]
         theirs, ours = result.metrics["loss:sum"], sum(terms)
         if not math.isclose(theirs, ours, abs_tol=_TOLERANCE * sum(map(abs, terms))):
             return f"its {form.spec.name} gives {theirs:.6g} where ours gives {ours:.6g}"

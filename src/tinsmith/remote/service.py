@@ -34,7 +34,10 @@ async def connect(
     async with open_session(url) as session:
         name, context_length = await find_served(session, model)
         if (tokenizer := await asyncio.to_thread(load_tokenizer, source_of(name))) is None:
-            raise UserError(f"training needs the tokenizer of {name}, which this machine cannot load under that name")
+            raise UserError(
+                f"training needs the tokenizer of {name}, "
+                "which this machine cannot load under that name"
+            )
         yield RemoteService(session, describe(name, context_length), tokenizer)
 
 
@@ -57,20 +60,32 @@ class RemoteService:
         metadata = {"role": "critic"} if spec.value_head else None
         if checkpoint is None:
             if not any(getattr(spec, group) for group in GROUPS):
-                raise UserError("at least one of train_attn, train_mlp and train_unembed must be true")
+                raise UserError(
+                    "at least one of train_attn, train_mlp and train_unembed must be true"
+                )
             if to_learn and to_learn.end_of_turn is not None and may_adapt_head(spec):
-                endings = ChatFormat(end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text)
+                endings = ChatFormat(
+                    end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text
+                )
                 metadata = {**(metadata or {}), METADATA_KEY: chat_format_json(endings)}
             with user_errors(self._session.url):
                 client = await service.create_lora_training_client(
-                    name, spec.rank, spec.seed, spec.train_mlp, spec.train_attn, spec.train_unembed, metadata
+                    name,
+                    spec.rank,
+                    spec.seed,
+                    spec.train_mlp,
+                    spec.train_attn,
+                    spec.train_unembed,
+                    metadata,
                 )
         else:
             with prefixed(f"checkpoint {checkpoint}"), user_errors(self._session.url):
                 path, saved = await self._find(checkpoint, spec)
                 spec.check_takes(saved, optimizer=optimizer)
                 if optimizer:
-                    client = await service.create_training_client_from_state_with_optimizer(path, name, metadata)
+                    client = await service.create_training_client_from_state_with_optimizer(
+                        path, name, metadata
+                    )
                 else:
                     client = await service.create_training_client_from_state(path, name, metadata)
         chat = self.chat if to_learn is None else to_learn
@@ -86,7 +101,9 @@ class RemoteService:
             with contextlib.suppress(RefusedError):
                 return await self._sampler(path)
             # Some servers sample only from what was saved for a sampler.
-            model = await self._session.client.create_training_client_from_state(path, self.info.name)
+            model = await self._session.client.create_training_client_from_state(
+                path, self.info.name
+            )
             client = await model.save_weights_and_get_sampling_client()
             return RemoteSource(self._session.url, client, self.tokenizer)
 
@@ -112,17 +129,27 @@ class RemoteService:
                 if not error.missing:
                     raise
                 if pointer.server != self._session.url:
-                    logger.warning("%s may still be on %s, where it was saved.", pointer.path, pointer.server)
+                    logger.warning(
+                        "%s may still be on %s, where it was saved.", pointer.path, pointer.server
+                    )
 
     async def keep(self, checkpoint: str, folder: Path) -> None:
         """Saves the weights again under a path of our own, and points the folder there."""
-        source = await self._describe(checkpoint, ModelSpec())  # which may be a teacher's, on another base model
+        source = await self._describe(
+            checkpoint, ModelSpec()
+        )  # which may be a teacher's, on another base model
         try:
             with user_errors(self._session.url):
-                model = await self._session.client.create_training_client_from_state(source.path, source.base_model)
+                model = await self._session.client.create_training_client_from_state(
+                    source.path, source.base_model
+                )
                 saved = await model.save_state(f"tinsmith-{uuid.uuid4().hex}")
         except RefusedError as error:  # some servers train only from what `save_state` saved
-            logger.warning("Keep %s until this run has ended, because it cannot be copied: %s", checkpoint, error)
+            logger.warning(
+                "Keep %s until this run has ended, because it cannot be copied: %s",
+                checkpoint,
+                error,
+            )
             return
         folder.mkdir(parents=True, exist_ok=True)
         replace_pointer(folder, source.model_copy(update={"path": saved.path}))
@@ -145,24 +172,36 @@ class RemoteService:
     async def _describe(self, checkpoint: str, wanted: ModelSpec) -> Pointer:
         """Whatever the server does not tell is taken to be as wanted."""
         url, pointer = self._session.url, None
-        if not checkpoint.startswith(SCHEME) and (pointer := read_pointer(Path(checkpoint))) is None:
+        if (
+            not checkpoint.startswith(SCHEME)
+            and (pointer := read_pointer(Path(checkpoint))) is None
+        ):
             if not Path(checkpoint).is_dir():
                 raise UserError("there is no such folder")
             raise UserError(
-                f"it is on this machine, where {url} cannot read it. Leave server out, or upload the adapter with "
+                f"it is on this machine, where {url} cannot read it. Leave server out, "
+                "or upload the adapter with "
                 "the SDK's external_weights_upload_start and name its tinker:// path"
             )
         path = pointer.path if pointer else checkpoint
         try:
             with user_errors(url):
-                found: tinker.types.WeightsInfoResponse = await self._session.rest.get_weights_info_by_tinker_path(path)
+                found: tinker.types.WeightsInfoResponse = (
+                    await self._session.rest.get_weights_info_by_tinker_path(path)
+                )
         except RefusedError as error:
             if pointer and pointer.server != url:
-                raise UserError(f"it was saved on {pointer.server}, and is not on {error}") from error
+                raise UserError(
+                    f"it was saved on {pointer.server}, and is not on {error}"
+                ) from error
             raise
-        told = {group: getattr(found, group) for group in GROUPS if getattr(found, group) is not None}
+        told = {
+            group: getattr(found, group) for group in GROUPS if getattr(found, group) is not None
+        }
         spec = dataclasses.replace(
-            plain_spec(wanted), rank=(found.lora_rank or wanted.rank) if found.is_lora else 0, **told
+            plain_spec(wanted),
+            rank=(found.lora_rank or wanted.rank) if found.is_lora else 0,
+            **told,
         )
         if pointer:  # whose `train_unembed` is only what was asked for
             spec = dataclasses.replace(pointer.spec, **told)

@@ -13,11 +13,11 @@ import httpx
 import tinker
 from tinker.lib.retryable_exception import RetryableException
 
-from tinsmith.core import plugins
-from tinsmith.core.addresses import is_loopback
 from tinsmith.core.errors import UserError
-from tinsmith.core.tasks import running
 from tinsmith.remote.download import reason_of
+from tinsmith.system import plugins
+from tinsmith.system.addresses import is_loopback
+from tinsmith.system.tasks import running
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,9 @@ _CLOSE_SECONDS = 5
 _WATCH_SECONDS = 5
 _MISSES = 2  # in a row, since one may be only this process holding up its own event loop
 _KEY = re.compile(r"(tml-|eyJ)[!-~]*")
-_WRAPPING = re.compile(r"^Request failed: | for self\.request_id=.*", re.DOTALL)  # the SDK's, around a server's words
+_WRAPPING = re.compile(
+    r"^Request failed: | for self\.request_id=.*", re.DOTALL
+)  # the SDK's, around a server's words
 
 
 class RefusedError(UserError):
@@ -56,7 +58,9 @@ async def open_session(url: str) -> AsyncIterator[Session]:
     try:
         try:
             with user_errors(url):
-                holder = await asyncio.wait_for(plugins.call(lambda: client.holder), _OPEN_SECONDS)  # which blocks
+                holder = await asyncio.wait_for(
+                    plugins.call(lambda: client.holder), _OPEN_SECONDS
+                )  # which blocks
         except TimeoutError:
             raise UserError(f"{url} opened no session in {_OPEN_SECONDS} s") from None
         with running([_watch(url)]):
@@ -82,9 +86,13 @@ def user_errors(url: str) -> Iterator[None]:
     except tinker.APIStatusError as error:
         raise _status_error(url, error.response) from error
     except tinker.APIConnectionError as error:
-        raise UserError(f"{url} has stopped answering. Run the same command when it is back") from error
+        raise UserError(
+            f"{url} has stopped answering. Run the same command when it is back"
+        ) from error
     except RetryableException as error:
-        raise UserError(f"{url} has lost a request, as in a restart. Run the same command again") from error
+        raise UserError(
+            f"{url} has lost a request, as in a restart. Run the same command again"
+        ) from error
     except tinker.TinkerError as error:
         raise UserError(f"{url}: {error}") from error
     except ValueError as error:  # how the SDK reports a refused poll
@@ -99,7 +107,10 @@ def _status_error(url: str, response: httpx.Response) -> UserError:
         reason = reason.replace(key, "<hidden>")
     if status == httpx.codes.UNAUTHORIZED:
         return UserError(f"{url} does not take the key in TINKER_API_KEY: {reason}")
-    if response.is_server_error or status in (httpx.codes.PAYMENT_REQUIRED, httpx.codes.TOO_MANY_REQUESTS):
+    if response.is_server_error or status in (
+        httpx.codes.PAYMENT_REQUIRED,
+        httpx.codes.TOO_MANY_REQUESTS,
+    ):
         return UserError(f"{url}: {reason}")
     return RefusedError(f"{url}: {reason}", missing=status == httpx.codes.NOT_FOUND)
 
@@ -113,7 +124,9 @@ def _host_of(url: str) -> str:
     if "@" in url:
         raise UserError("server must not hold a user or a password. The key goes in TINKER_API_KEY")
     if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) >= 2**16:
-        raise UserError(f'server should be an address such as "http://127.0.0.1:8000", not {url!r:.80}')
+        raise UserError(
+            f'server should be an address such as "http://127.0.0.1:8000", not {url!r:.80}'
+        )
     return parsed.host
 
 
@@ -124,7 +137,9 @@ def key_for(url: str) -> str:
     if not key and not is_loopback(host):
         raise UserError(f"set TINKER_API_KEY to your key for {host}")
     if key and not _KEY.fullmatch(key):
-        raise UserError("TINKER_API_KEY does not hold a key, which starts with tml- and has no spaces")
+        raise UserError(
+            "TINKER_API_KEY does not hold a key, which starts with tml- and has no spaces"
+        )
     return key or "tml-loopback"
 
 
@@ -135,7 +150,11 @@ async def _watch(url: str) -> None:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             try:
-                away = (await http.get(f"{url}/api/v1/healthz")).status_code in (502, 503, 504)  # a reverse proxy's
+                away = (await http.get(f"{url}/api/v1/healthz")).status_code in (
+                    502,
+                    503,
+                    504,
+                )  # a reverse proxy's
             except httpx.HTTPError:
                 away = True
             if not away and misses >= _MISSES:
@@ -149,13 +168,25 @@ async def _knock(url: str, key: str) -> None:
     """The SDK's first request, but made once: it would retry a wrong address for minutes, and follow a redirect."""
     try:
         async with httpx.AsyncClient(timeout=_KNOCK_SECONDS, headers={"X-API-Key": key}) as http:
-            response = await http.post(f"{url}/api/v1/client/config", json={"sdk_version": tinker.__version__})
+            response = await http.post(
+                f"{url}/api/v1/client/config", json={"sdk_version": tinker.__version__}
+            )
     except httpx.HTTPError as error:
-        cause = f"no answer in {_KNOCK_SECONDS} s" if isinstance(error, httpx.TimeoutException) else error
-        raise UserError(f"cannot reach {url}: {cause}. Check the address, and that the server is running") from error
+        cause = (
+            f"no answer in {_KNOCK_SECONDS} s"
+            if isinstance(error, httpx.TimeoutException)
+            else error
+        )
+        raise UserError(
+            f"cannot reach {url}: {cause}. Check the address, and that the server is running"
+        ) from error
     if response.has_redirect_location:
-        raise UserError(f"{url} redirects to {response.headers['Location']}. Give the server's own address")
+        raise UserError(
+            f"{url} redirects to {response.headers['Location']}. Give the server's own address"
+        )
     if response.is_error and response.status_code not in (404, 405, 501):
         raise _status_error(url, response)
     if response.is_error or "json" not in response.headers.get("Content-Type", ""):
-        raise UserError(f"{url} does not answer as a Tinker server does. The address ends before /api/v1")
+        raise UserError(
+            f"{url} does not answer as a Tinker server does. The address ends before /api/v1"
+        )

@@ -5,12 +5,12 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
-from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError
 from tinsmith.envs import clock
 from tinsmith.envs.base import GraderTimeoutError
 from tinsmith.rollout.faults import is_external_fault
 from tinsmith.rollout.trajectory import Failure, Trajectory
+from tinsmith.system.tracebacks import cause_of
 
 
 class FatalError(UserError):
@@ -31,15 +31,21 @@ class Attempt:
     def __init__(self, seconds: float, slots: Slots) -> None:
         self._seconds = self._left = seconds
         self._allowed = seconds  # with every extension
-        self._external_seconds = 0.0  # on the clock, but spent in the set-up or in waits for services that have ended
-        self._external_waits: list[float] = []  # for each that goes on, the time on the clock from which it counts
+        self._external_seconds = (
+            0.0  # on the clock, but spent in the set-up or in waits for services that have ended
+        )
+        self._external_waits: list[
+            float
+        ] = []  # for each that goes on, the time on the clock from which it counts
         self._slots = slots
         self._held: asyncio.Semaphore | None = None
         self._moving = asyncio.Lock()
         self._over = False
         self._clock: asyncio.Timeout | None = None
         self._pauses = 0
-        self.hindrance = ""  # the proxy's refusal of the latest request, which may be what the rollout fails by
+        self.hindrance = (
+            ""  # the proxy's refusal of the latest request, which may be what the rollout fails by
+        )
 
     async def run(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
         """The rollout is a task that is never waited for once cancelled, so it cannot hold on by ignoring that."""
@@ -63,16 +69,22 @@ class Attempt:
             return await rollout()
         except (FatalError, KeyboardInterrupt, GeneratorExit):
             raise
-        except BaseException as error:  # a user's code may exit, and math-verify's time-out is no Exception
+        except (
+            BaseException
+        ) as error:  # a user's code may exit, and math-verify's time-out is no Exception
             left_out = is_external_fault(error, proxy_refused=bool(self.hindrance))
             return Failure(cause_of(error), isinstance(error, GraderTimeoutError), left_out)
 
     def _time_out(self) -> Failure:
         """The reply is not to blame if the set-up and services took most of the time."""
-        cause = f"the environment took more than {self._seconds:g} s in one episode (rollout.timeout)"
+        cause = (
+            f"the environment took more than {self._seconds:g} s in one episode (rollout.timeout)"
+        )
         if self.hindrance:
             cause += f": {self.hindrance}"
-        external_seconds = self._external_seconds + sum(map(self._seconds_since, self._external_waits))
+        external_seconds = self._external_seconds + sum(
+            map(self._seconds_since, self._external_waits)
+        )
         return Failure(cause, timed_out=True, left_out=external_seconds > self._allowed / 2)
 
     async def generate(self) -> None:
@@ -134,7 +146,11 @@ class Attempt:
     def paused(self) -> Iterator[None]:
         """Pauses may overlap."""
         loop = asyncio.get_running_loop()
-        if self._clock and not self._clock.expired() and (deadline := self._clock.when()) is not None:
+        if (
+            self._clock
+            and not self._clock.expired()
+            and (deadline := self._clock.when()) is not None
+        ):
             self._left = deadline - loop.time()
             self._clock.reschedule(None)
         self._pauses += 1

@@ -9,18 +9,20 @@ from typing import Any
 
 from tinsmith.chat.size import small_size
 from tinsmith.core.rows import Messages, Row
-from tinsmith.core.terminal import shortened
 from tinsmith.envs.base import Episode, text_of
 from tinsmith.envs.catalog import Environments
 from tinsmith.rollout.recorder import OutOfContextError, Recorder
 from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.system.terminal import shortened
 
 logger = logging.getLogger(__name__)
 
 _closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 
-async def play(environments: Environments, row: Row, policy: Recorder, max_turns: int | None = None) -> Trajectory:
+async def play(
+    environments: Environments, row: Row, policy: Recorder, max_turns: int | None = None
+) -> Trajectory:
     """`max_turns` cuts the episode short, and the environment is not told of it."""
     episode = await environments.open(row)
     messages = list(episode.prompt)
@@ -36,7 +38,9 @@ async def play(environments: Environments, row: Row, policy: Recorder, max_turns
                 if not policy.turns:
                     raise
                 out_of_context = True
-                messages[seen:] = [_shortened(each, small_size(policy.max_context)) for each in messages[seen:]]
+                messages[seen:] = [
+                    _shortened(each, small_size(policy.max_context)) for each in messages[seen:]
+                ]
                 break
             messages.append(reply.message)
             seen = len(messages)
@@ -61,7 +65,9 @@ def _shortened(observation: Mapping[str, Any], most: int) -> Mapping[str, Any]:
     return observation if len(text) <= most else {**observation, "content": shortened(text, most)}
 
 
-def trajectory_of(episode: Episode, policy: Recorder, messages: Messages, *, out_of_context: bool) -> Trajectory:
+def trajectory_of(
+    episode: Episode, policy: Recorder, messages: Messages, *, out_of_context: bool
+) -> Trajectory:
     """Returns the episode as it stands, without running any of the environment's code."""
     return Trajectory(
         policy.turns,

@@ -23,7 +23,14 @@ _NETWORK_ERRORS = {
     ("urllib", "URLError"),
     ("urllib3", "HTTPError"),
 }
-_MACHINE_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENETUNREACH, errno.EHOSTUNREACH}
+_MACHINE_ERRNOS = {
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENETUNREACH,
+    errno.EHOSTUNREACH,
+}
 
 
 def is_external_fault(error: BaseException, *, proxy_refused: bool = False) -> bool:
@@ -31,7 +38,9 @@ def is_external_fault(error: BaseException, *, proxy_refused: bool = False) -> b
 
     If the recording proxy has refused the latest request, a network client's error only reports that refusal.
     """
-    return any(_is_fault(each) or (_is_network_error(each) and not proxy_refused) for each in _chain(error))
+    return any(
+        _is_fault(each) or (_is_network_error(each) and not proxy_refused) for each in _chain(error)
+    )
 
 
 def _is_fault(error: BaseException) -> bool:
@@ -41,12 +50,19 @@ def _is_fault(error: BaseException) -> bool:
 
 
 def _is_network_error(error: BaseException) -> bool:
-    if type(error) is ConnectionError:  # its subclass BrokenPipeError may come from a program that the model wrote
+    if (
+        type(error) is ConnectionError
+    ):  # its subclass BrokenPipeError may come from a program that the model wrote
         return True
     if type(error) is TimeoutError:  # a socket raises the same class as a grader's own time limit
-        modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        modules = [
+            frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
+        ]
         return bool(modules) and modules[-1] in ("socket", "ssl")
-    return any((kind.__module__.partition(".")[0], kind.__name__) in _NETWORK_ERRORS for kind in type(error).__mro__)
+    return any(
+        (kind.__module__.partition(".")[0], kind.__name__) in _NETWORK_ERRORS
+        for kind in type(error).__mro__
+    )
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

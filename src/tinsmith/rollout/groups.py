@@ -8,13 +8,13 @@ from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Source
-from tinsmith.core.tasks import all_of
 from tinsmith.core.training import Array
 from tinsmith.rollout.attempt import Attempt, Slots
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder, Rollout
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory
+from tinsmith.system.tasks import all_of
 
 
 class _Watched:
@@ -37,7 +37,12 @@ class _Watched:
 
 class Rollouts:
     def __init__(
-        self, settings: RolloutSettings, rollout: Rollout, tokenizer: Tokenizer, context_length: int, base: Source
+        self,
+        settings: RolloutSettings,
+        rollout: Rollout,
+        tokenizer: Tokenizer,
+        context_length: int,
+        base: Source,
     ) -> None:
         """`base` has the weights of the base model."""
         self.settings = settings
@@ -56,8 +61,14 @@ class Rollouts:
         return Group(row, trajectories, [failure for failure in failures if failure])
 
     async def _attempt(self, row: Row, source: Source, seed: Sequence[int]) -> Trajectory | Failure:
-        attempt, watched, base = Attempt(self.settings.timeout, self._slots), _Watched(source), _Watched(self._base)
-        policy = Recorder(watched, self.prompter, self.settings.sampling, self._max_context, seed, attempt, base)
+        attempt, watched, base = (
+            Attempt(self.settings.timeout, self._slots),
+            _Watched(source),
+            _Watched(self._base),
+        )
+        policy = Recorder(
+            watched, self.prompter, self.settings.sampling, self._max_context, seed, attempt, base
+        )
         outcome = await attempt.run(lambda: self._rollout(row, policy))
         if fault := watched.fault or base.fault:
             raise fault
@@ -77,4 +88,6 @@ def _after_failure(failure: Failure, policy: Recorder) -> Trajectory | Failure:
     )
     if policy.graded:
         return trajectory
-    return trajectory.as_wrong(min(policy.wrong_reward, trajectory.reward))  # failing undoes no earlier penalty
+    return trajectory.as_wrong(
+        min(policy.wrong_reward, trajectory.reward)
+    )  # failing undoes no earlier penalty

@@ -22,7 +22,9 @@ class Spelled:
     text: str
     tokens: Array
     escaped: tuple[int, ...] = ()  # the offsets of the delimiters that are spelled as ordinary text
-    sampled_delimiters: frozenset[int] = frozenset()  # the offsets of those that the model wrote as their own tokens
+    sampled_delimiters: frozenset[int] = (
+        frozenset()
+    )  # the offsets of those that the model wrote as their own tokens
 
     def begins(self, other: Rendered) -> bool:
         """Says whether these tokens can stand for the start of the other text.
@@ -32,7 +34,10 @@ class Spelled:
         if not other.text.startswith(self.text):
             return False
         shared = [offset for offset in other.escaped if offset < len(self.text)]
-        return tuple(offset for offset in shared if offset not in self.sampled_delimiters) == self.escaped
+        return (
+            tuple(offset for offset in shared if offset not in self.sampled_delimiters)
+            == self.escaped
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -67,18 +72,29 @@ class Prompter:
         conversation, offered = read_conversation(messages, tools)
         if is_row:
             template.openers.refuse_templated(conversation)
-        rendered = template.render(conversation, offered, variables=self.variables, max_tokens=max_tokens)
+        rendered = template.render(
+            conversation, offered, variables=self.variables, max_tokens=max_tokens
+        )
         forced = template.call_start(rendered.text, offered, must_call)
         reply = template.reply_format(offered, template.opening(rendered.text) + forced)
         rendered += template.escaper.as_text(forced)
-        start = max((each for each in known if each.begins(rendered)), key=lambda each: len(each.text), default=None)
+        start = max(
+            (each for each in known if each.begins(rendered)),
+            key=lambda each: len(each.text),
+            default=None,
+        )
         if start is None:
             return Prompt(
-                rendered.text, np.array(template.escaper.encode(rendered), np.int64), rendered.escaped, reply=reply
+                rendered.text,
+                np.array(template.escaper.encode(rendered), np.int64),
+                rendered.escaped,
+                reply=reply,
             )
         rest = template.escaper.encode(rendered.after(len(start.text)), continuation=True)
         tokens = np.concatenate([start.tokens, np.array(rest, np.int64)])
-        escaped = tuple(offset for offset in rendered.escaped if offset not in start.sampled_delimiters)
+        escaped = tuple(
+            offset for offset in rendered.escaped if offset not in start.sampled_delimiters
+        )
         return Prompt(rendered.text, tokens, escaped, start.sampled_delimiters, reply=reply)
 
     def extended(self, prompt: Prompt, sampled: Array) -> Spelled:
@@ -86,6 +102,10 @@ class Prompter:
         escaper = self.template.escaper
         written = escaper.as_sampled(sampled.tolist())
         whole_tokens = set(escaper.as_text(written.text).escaped).difference(written.escaped)
-        delimiters = prompt.sampled_delimiters.union(len(prompt.text) + offset for offset in whole_tokens)
+        delimiters = prompt.sampled_delimiters.union(
+            len(prompt.text) + offset for offset in whole_tokens
+        )
         whole = Rendered(prompt.text, prompt.escaped) + written
-        return Spelled(whole.text, np.concatenate([prompt.tokens, sampled]), whole.escaped, delimiters)
+        return Spelled(
+            whole.text, np.concatenate([prompt.tokens, sampled]), whole.escaped, delimiters
+        )

@@ -11,14 +11,16 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from tinsmith.chat.openai.errors import Errors
-from tinsmith.core.addresses import BACKLOG, bind, listen, parse_host
-from tinsmith.core.errors import Refusal, UserError
+from tinsmith.core.errors import HttpError, UserError
 from tinsmith.rollout.proxy_link import Link
 from tinsmith.rollout.recorder import Recorder
+from tinsmith.system.addresses import BACKLOG, bind, listen, parse_host
 
 logger = logging.getLogger(__name__)
 
-_UNUSED = "the harness ended without a reply from the model. Does it use the base URL that it is given?"
+_UNUSED = (
+    "the harness ended without a reply from the model. Does it use the base URL that it is given?"
+)
 
 
 class Proxy:
@@ -32,10 +34,17 @@ class Proxy:
     @contextlib.asynccontextmanager
     async def episode(self, policy: Recorder) -> AsyncIterator[Link]:
         """A fault of the sampler cancels the block, and is raised. A block that ends with no turn raises too."""
-        self._server = self._server or _Server(Errors(self._route, lambda _, error: f"the trainer failed: {error}"))
+        self._server = self._server or _Server(
+            Errors(self._route, lambda _, error: f"the trainer failed: {error}")
+        )
         secret = secrets.token_urlsafe(24)
         interruption = asyncio.timeout(None)
-        link = Link(f"{self._server.url}/{secret}/v1", policy, lambda: interruption.reschedule(0), self._overrule)
+        link = Link(
+            f"{self._server.url}/{secret}/v1",
+            policy,
+            lambda: interruption.reschedule(0),
+            self._overrule,
+        )
         try:
             async with interruption:
                 self._links[secret] = link
@@ -63,7 +72,7 @@ class Proxy:
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         secret, _, path = scope["path"].removeprefix("/").partition("/")
         if secret not in self._links:
-            raise Refusal("no episode has this URL: it may have ended", 404, "unknown_url")
+            raise HttpError("no episode has this URL: it may have ended", 404, "unknown_url")
         await self._links[secret].answer(Request(scope, receive), f"/{path}", send)
 
     def _overrule(self, option: str, why: str) -> None:

@@ -26,7 +26,9 @@ class Said:
         """A harness may drop the reasoning, trim the text, write the arguments anew, and put the stop string back."""
         forms = [(_reasoning(self.message), self.message.text)]
         # Where the template knows no reasoning, it is sent as text, and litellm takes it out by itself.
-        if thought := re.fullmatch(r"\s*<(think|thinking)>(.*?)</\1>(.*)", self.message.text, re.DOTALL):
+        if thought := re.fullmatch(
+            r"\s*<(think|thinking)>(.*?)</\1>(.*)", self.message.text, re.DOTALL
+        ):
             forms.append((thought[2].strip(), thought[3]))
         return _calls(message) == _calls(self.message) and any(
             _reasoning(message) in ("", reasoning) and message.text.strip() == (text + stop).strip()
@@ -59,14 +61,25 @@ class History:
         """With `reasoning_as_text`, reasoning that a harness took out of an edited reply goes back into its text."""
         unknown = _with_reasoning_as_text if reasoning_as_text else _plain
         found = map(self._find, messages, _digests(messages))
-        return [said.reply.message if said else unknown(each) for each, said in zip(messages, found, strict=True)]
+        return [
+            said.reply.message if said else unknown(each)
+            for each, said in zip(messages, found, strict=True)
+        ]
 
     def _find(self, message: Message, before: bytes) -> Said | None:
         if message.role != "assistant":
             return None
         named = [self._by_call[call.id] for call in message.tool_calls if call.id in self._by_call]
-        fitting = [said for said in (*named, *reversed(self._after.get(before, ()))) if said.matches(message)]
-        return max(fitting, key=lambda said: said in named or said.message.text == message.text, default=None)
+        fitting = [
+            said
+            for said in (*named, *reversed(self._after.get(before, ())))
+            if said.matches(message)
+        ]
+        return max(
+            fitting,
+            key=lambda said: said in named or said.message.text == message.text,
+            default=None,
+        )
 
 
 def _digests(messages: Sequence[Message]) -> Iterator[bytes]:
@@ -85,7 +98,9 @@ def _plain(message: Message) -> dict[str, Any]:
 def _with_reasoning_as_text(message: Message) -> dict[str, Any]:
     plain = _plain(message)
     reasoning = plain.pop("reasoning_content", None)
-    return plain | {"content": f"{THINK}{reasoning}{END_THINK}{message.text}"} if reasoning else plain
+    return (
+        plain | {"content": f"{THINK}{reasoning}{END_THINK}{message.text}"} if reasoning else plain
+    )
 
 
 def _reasoning(message: Message) -> str:

@@ -14,13 +14,13 @@ from tinsmith.chat.openai.choice import ChatChoice
 from tinsmith.chat.openai.encoder import Encoder, model_card, replay, usage_of
 from tinsmith.chat.openai.errors import context_exceeded, describe
 from tinsmith.chat.template import ChatPrompt
-from tinsmith.core.errors import Refusal
+from tinsmith.core.errors import HttpError
 from tinsmith.core.rows import Messages
-from tinsmith.core.tasks import all_of
 from tinsmith.rollout.prompts import Prompt
 from tinsmith.rollout.proxy_history import History, Said
 from tinsmith.rollout.proxy_request import HarnessBody
 from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
+from tinsmith.system.tasks import all_of
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,11 @@ class Link:
     model = "policy"  # any other name is accepted too
 
     def __init__(
-        self, base_url: str, policy: Recorder, interrupt: Callable[[], None], overrule: Callable[[str, str], None]
+        self,
+        base_url: str,
+        policy: Recorder,
+        interrupt: Callable[[], None],
+        overrule: Callable[[str, str], None],
     ) -> None:
         self.base_url = base_url
         self.out_of_context = False  # whether the latest request found the context full
@@ -82,8 +86,11 @@ class Link:
             name = path.removeprefix("/v1/models").removeprefix("/")
             card = model_card(name or self.model, int(time.time()), self._policy.max_context)
             return JSONResponse(card if name else {"object": "list", "data": [card]})
-        message = f"{request.method} {path[:80]} is not offered: only /v1/chat/completions and /v1/models are"
-        raise Refusal(message, 404, "unknown_url")
+        message = (
+            f"{request.method} {path[:80]} is not offered: "
+            "only /v1/chat/completions and /v1/models are"
+        )
+        raise HttpError(message, 404, "unknown_url")
 
     async def _chat(self, request: Request) -> Response | None:
         """None if the client has left."""
@@ -110,7 +117,7 @@ class Link:
 
     def _refuse_if_closed(self) -> None:
         if self._closed:
-            raise Refusal("this episode has ended", 404, "unknown_url")
+            raise HttpError("this episode has ended", 404, "unknown_url")
 
     def _call(self, request: Request, data: bytes) -> _Call:
         """The same request again is a retry if its client left the first, or says so. Otherwise it is a resample."""
@@ -140,12 +147,17 @@ class Link:
         if len(prompt.tokens) >= policy.max_context:
             self.out_of_context = True
             raise context_exceeded(policy.max_context, len(prompt.tokens), 1)
-        stop, max_tokens = [*body.stop, *body.call_stops], body.max_completion_tokens or body.max_tokens
+        stop, max_tokens = (
+            [*body.stop, *body.call_stops],
+            body.max_completion_tokens or body.max_tokens,
+        )
         try:
             replies = await all_of(policy.draw(prompt, seed, stop, max_tokens) for seed in seeds)
             return await asyncio.to_thread(self._encode, body, prompt, replies)
         except Exception as error:
-            self._fail(error)  # even a `UserError` of the sampler's is not for the harness to get round
+            self._fail(
+                error
+            )  # even a `UserError` of the sampler's is not for the harness to get round
             raise
 
     def _ended(self, work: asyncio.Task[_Answer]) -> None:
@@ -161,13 +173,20 @@ class Link:
     def _encode(self, body: HarnessBody, prompt: Prompt, replies: list[Reply]) -> _Answer:
         """A stream too is sent all at once, since a `Source` gives only whole samples."""
         shown = ChatPrompt(prompt.tokens.tolist(), (), (), prompt.reply)
-        choices = [ChatChoice(body, self._policy.prompter.tokenizer, shown, reply.params) for reply in replies]
+        choices = [
+            ChatChoice(body, self._policy.prompter.tokenizer, shown, reply.params)
+            for reply in replies
+        ]
         encoder, samples = Encoder(body, choices), [reply.sample for reply in replies]
         usage = usage_of(len(prompt.tokens), samples)
         if body.stream:
-            events = encoder.opening() + encoder.events(list(replay(samples))) + encoder.ending(usage)
+            events = (
+                encoder.opening() + encoder.events(list(replay(samples))) + encoder.ending(usage)
+            )
             response = Response(events, media_type="text/event-stream")
         else:
             response = Response(encoder.whole(samples, usage), media_type="application/json")
-        said = [Said.of(reply, choice.taken) for reply, choice in zip(replies, choices, strict=True)]
+        said = [
+            Said.of(reply, choice.taken) for reply, choice in zip(replies, choices, strict=True)
+        ]
         return _Answer(response, body, said)

@@ -23,7 +23,12 @@ class _Tool(Tool):
 
 
 class HarnessBody(ChatBody):
-    neutral: ClassVar = {**ChatBody.neutral, "top_logprobs": 0, "stop_token_ids": [], "ignore_eos": False}
+    neutral: ClassVar = {
+        **ChatBody.neutral,
+        "top_logprobs": 0,
+        "stop_token_ids": [],
+        "ignore_eos": False,
+    }
 
     tools: list[_Tool] = Field(default_factory=list)  # type: ignore[assignment]
 
@@ -31,8 +36,15 @@ class HarnessBody(ChatBody):
         """`overrule` is told of each option that is accepted but not followed, and why."""
         if any(message.images for message in self.messages):
             raise UserError("messages: one has an image, and the trainer takes only text")
-        stops = {*policy.params.stop_strings, *self.stop, *self.call_stops, *policy.prompter.template.stop_tokens}
-        if len(stops) > limits.MAX_STOPS or any(len(stop.encode()) > limits.MAX_STOP_BYTES for stop in self.stop):
+        stops = {
+            *policy.params.stop_strings,
+            *self.stop,
+            *self.call_stops,
+            *policy.prompter.template.stop_tokens,
+        }
+        if len(stops) > limits.MAX_STOPS or any(
+            len(stop.encode()) > limits.MAX_STOP_BYTES for stop in self.stop
+        ):
             most = f"under {limits.MAX_STOPS} strings, of at most {limits.MAX_STOP_BYTES} bytes"
             raise UserError(f"stop: together with rollout.stop, there must be {most}")
         template = policy.prompter.template
@@ -41,11 +53,19 @@ class HarnessBody(ChatBody):
         for name, value in variables.items():
             if name in template.dialect.words and value != policy.prompter.variables.get(name):
                 raise UserError(
-                    f"the request sets the chat template's {name} to {value!r:.80}, but the run does not. "
+                    f"the request sets the chat template's {name} to {value!r:.80}, "
+                    "but the run does not. "
                     "Set it in rollout.chat_template_kwargs"
                 )
         for name in ("temperature", "top_p", "top_k", "seed"):
-            if name in self.model_fields_set and getattr(self, name) != getattr(policy.params, name):
-                overrule(name, "the run's settings govern sampling, so that the attempts at a row differ")
+            if name in self.model_fields_set and getattr(self, name) != getattr(
+                policy.params, name
+            ):
+                overrule(
+                    name, "the run's settings govern sampling, so that the attempts at a row differ"
+                )
         if any(tool.function.strict for tool in self.tools):
-            overrule("strict", "a call's arguments are as the model wrote them, and may not fit the schema")
+            overrule(
+                "strict",
+                "a call's arguments are as the model wrote them, and may not fit the schema",
+            )

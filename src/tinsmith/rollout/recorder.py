@@ -81,24 +81,37 @@ class Recorder:
         return next(self._seeds)
 
     async def prompt(
-        self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), must_call: bool | str = False
+        self,
+        messages: Messages,
+        tools: Sequence[Mapping[str, Any]] = (),
+        must_call: bool | str = False,
     ) -> Prompt:
         """A call is this, `draw` and `record`. They are apart for replies that share a prompt, or may go unread."""
         await self.attempt.generate()
         try:
             with self.attempt.paused():
                 return await asyncio.to_thread(
-                    self.prompter.prompt, messages, tools, tuple(self._known), must_call, max_tokens=self.max_context
+                    self.prompter.prompt,
+                    messages,
+                    tools,
+                    tuple(self._known),
+                    must_call,
+                    max_tokens=self.max_context,
                 )
         except TooLongError:
-            raise OutOfContextError(f"the prompt is longer than the context of {self.max_context} tokens") from None
+            raise OutOfContextError(
+                f"the prompt is longer than the context of {self.max_context} tokens"
+            ) from None
 
-    async def draw(self, prompt: Prompt, seed: int, stop: Sequence[str] = (), max_tokens: int | None = None) -> Reply:
+    async def draw(
+        self, prompt: Prompt, seed: int, stop: Sequence[str] = (), max_tokens: int | None = None
+    ) -> Reply:
         """`max_tokens` can only lower the run's."""
         room = self.max_context - len(prompt.tokens)
         if room < 1:
             raise OutOfContextError(
-                f"the prompt has {len(prompt.tokens)} tokens, so the context of {self.max_context} has no room "
+                f"the prompt has {len(prompt.tokens)} tokens, "
+                f"so the context of {self.max_context} has no room "
                 "for a reply"
             )
         params = dataclasses.replace(
@@ -116,7 +129,10 @@ class Recorder:
         spelled = self.prompter.extended(prompt, body)
         written = spelled.text[len(prompt.text) :]
         opening = prompt.reply.opening
-        end = min((written.find(each) + len(each) for each in params.stop_strings if each in written), default=None)
+        end = min(
+            (written.find(each) + len(each) for each in params.stop_strings if each in written),
+            default=None,
+        )
         return Reply(
             opening + written[:end],
             {"role": "assistant", "content": opening + written},
@@ -134,7 +150,9 @@ class Recorder:
     def untrained(self, params: SamplingParams) -> "Recorder":
         """The base model, for a part that is not being learned. Its turns are its own."""
         seed = [self.next_seed()]
-        return Recorder(self._base, self.prompter, params, self.max_context, seed, self.attempt, self._base)
+        return Recorder(
+            self._base, self.prompter, params, self.max_context, seed, self.attempt, self._base
+        )
 
     def reward(self, amount: float) -> None:
         """Credits the latest turn."""
@@ -156,5 +174,7 @@ Rollout: TypeAlias = Callable[[Row, Recorder], Awaitable[Trajectory]]
 
 def _seed_of(*indices: int) -> int:
     """Of 31 bits, which any server takes. A hash keeps (1,) and (1, 0) apart, as numpy's seed sequences do not."""
-    digest = hashlib.blake2b(repr([int(index) for index in indices]).encode(), digest_size=4).digest()
+    digest = hashlib.blake2b(
+        repr([int(index) for index in indices]).encode(), digest_size=4
+    ).digest()
     return int.from_bytes(digest) >> 1

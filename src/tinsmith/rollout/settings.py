@@ -23,7 +23,9 @@ class RolloutSettings(Settings):
     """Draws from the likeliest tokens whose probabilities add up to this."""
     top_k: int = -1
     """Draws from this many of the likeliest tokens. -1 keeps every token."""
-    stop: list[str] = Field(default_factory=list, max_length=limits.MAX_STOPS // 2)  # an environment adds its own
+    stop: list[str] = Field(
+        default_factory=list, max_length=limits.MAX_STOPS // 2
+    )  # an environment adds its own
     """Strings that end a turn, besides the environment's own."""
     timeout: float = Field(600.0, gt=0)
     """Seconds that an attempt may spend outside the model."""
@@ -46,7 +48,9 @@ class RolloutSettings(Settings):
     @field_validator("stop")
     @classmethod
     def _within_the_samplers_limit(cls, stop: list[str]) -> list[str]:
-        if not all(1 <= len(string.encode(errors="replace")) <= limits.MAX_STOP_BYTES for string in stop):
+        if not all(
+            1 <= len(string.encode(errors="replace")) <= limits.MAX_STOP_BYTES for string in stop
+        ):
             raise ValueError(f"each string should have 1 to {limits.MAX_STOP_BYTES} bytes")
         return stop
 
@@ -59,7 +63,10 @@ class RolloutSettings(Settings):
     def context(self, context_length: int) -> int:
         """Returns the most tokens in a turn together with its prompt, on a model with this context."""
         if self.max_context and self.max_context > context_length:
-            raise UserError(f"rollout.max_context is {self.max_context}, but the context has {context_length} tokens")
+            raise UserError(
+                f"rollout.max_context is {self.max_context}, "
+                f"but the context has {context_length} tokens"
+            )
         return self.max_context or context_length
 
     def longest_prompt(self, context_length: int) -> int:
@@ -69,4 +76,6 @@ class RolloutSettings(Settings):
 
     @property
     def sampling(self) -> SamplingParams:
-        return SamplingParams(self.max_tokens, self.temperature, self.top_k, self.top_p, stop_strings=tuple(self.stop))
+        return SamplingParams(
+            self.max_tokens, self.temperature, self.top_k, self.top_p, stop_strings=tuple(self.stop)
+        )

@@ -36,7 +36,10 @@ def join_turns(turns: Iterable[tuple[Array, Array]]) -> list[Segment]:
     """Each is a context and a reply. One extends the longest segment so far that its context begins with, if any."""
     segments: list[Segment] = []
     for turn, (context, reply) in enumerate(turns):
-        tokens, sampled = np.concatenate([context, reply]), np.arange(len(context) + len(reply)) >= len(context)
+        tokens, sampled = (
+            np.concatenate([context, reply]),
+            np.arange(len(context) + len(reply)) >= len(context),
+        )
         extended = [at for at, each in enumerate(segments) if _begins_with(context, each.tokens)]
         if not extended:
             segments.append(Segment(tokens, sampled, (turn,)))
@@ -49,7 +52,11 @@ def join_turns(turns: Iterable[tuple[Array, Array]]) -> list[Segment]:
 
 def _begins_with(tokens: Array, start: Array) -> bool:
     """Most that do not already differ at the end of `start`, which spares comparing a long common prefix."""
-    return len(tokens) >= len(start) and tokens[len(start) - 1] == start[-1] and (tokens[: len(start)] == start).all()
+    return (
+        len(tokens) >= len(start)
+        and tokens[len(start) - 1] == start[-1]
+        and (tokens[: len(start)] == start).all()
+    )
 
 
 @dataclass(frozen=True)
@@ -69,7 +76,9 @@ class Trajectory:
     messages: Messages = ()  # for people to read
     metrics: Mapping[str, float] = field(default_factory=dict)
     out_of_context: bool = False  # the episode was not done, but there was no room for another turn
-    built_in: bool = False  # a built-in environment gives the rewards, and so defines a wrong answer and a pass
+    built_in: bool = (
+        False  # a built-in environment gives the rewards, and so defines a wrong answer and a pass
+    )
     can_pass: bool = True  # false where the reward is no grade of the answer, whatever its values
     graded: bool = True  # if not, its reward stands in for a grade, and is that of a wrong answer
     failure: Failure | None = None
@@ -106,11 +115,15 @@ class Trajectory:
     def by_segment(self, array: Array) -> list[Array]:
         """Deals an array for each token out to the segments, whose turns may be interleaved."""
         of_turn = self.by_turn(array)
-        return [np.concatenate([of_turn[turn] for turn in segment.turns]) for segment in self.segments]
+        return [
+            np.concatenate([of_turn[turn] for turn in segment.turns]) for segment in self.segments
+        ]
 
     def from_segments(self, parts: Sequence[Array]) -> Array:
         """Undoes `by_segment`."""
-        joined: Array = np.concatenate(parts)[np.argsort(np.concatenate(self.by_segment(np.arange(len(self)))))]
+        joined: Array = np.concatenate(parts)[
+            np.argsort(np.concatenate(self.by_segment(np.arange(len(self)))))
+        ]
         return joined
 
 

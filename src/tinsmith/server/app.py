@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException as StarletteHTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tinsmith.core.errors import NotFoundError, Refusal, UserError
+from tinsmith.core.errors import HttpError, NotFoundError, UserError
 from tinsmith.dashboard.pages import DATA, page_routes
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.access import Access
@@ -59,14 +59,16 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
 
     @app.exception_handler(UserError)
     async def user_error(request: Request, error: UserError) -> JSONResponse:
-        if isinstance(error, Refusal):
+        if isinstance(error, HttpError):
             return refusal_response(error, request.scope["path"])
         return _error(404 if isinstance(error, NotFoundError) else 400, str(error))
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
-        complaint = "this option is not offered" if first["type"] == "extra_forbidden" else first["msg"]
+        complaint = (
+            "this option is not offered" if first["type"] == "extra_forbidden" else first["msg"]
+        )
         return _error(400, f"{'.'.join(map(str, first['loc'][1:])) or 'body'}: {complaint}")
 
     @app.exception_handler(StarletteHTTPException)
@@ -95,10 +97,12 @@ class _Faults:
             await self._app(scope, receive, send)
         except ClientDisconnect:
             pass
-        except Refusal as refusal:
+        except HttpError as refusal:
             await refusal_response(refusal, scope["path"])(scope, receive, send)
         except Exception as error:
-            response = _error(424, report_fault(route_of(scope), error))  # the path of a link would be a key to it
+            response = _error(
+                424, report_fault(route_of(scope), error)
+            )  # the path of a link would be a key to it
             await response(scope, receive, send)
 
 

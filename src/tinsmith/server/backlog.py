@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from tinsmith.core.errors import Refusal
+from tinsmith.core.errors import HttpError
 from tinsmith.engine.model_queue import ended
 
 _READING_SECONDS = 0.25  # a client that is polling reads a reply sooner than this
@@ -22,10 +22,14 @@ class Load:
     size: int = 0
     unread_count: int = 0  # of the work that is done, while its reply has not been fetched
     unread_size: int = 0
-    cached: dict["Place", Callable[[], None]] = field(default_factory=dict)  # how to drop each reply, the oldest first
+    cached: dict["Place", Callable[[], None]] = field(
+        default_factory=dict
+    )  # how to drop each reply, the oldest first
     cached_size: int = 0
     arriving: set[asyncio.Future[None]] = field(default_factory=set)
-    refused_at: float = -math.inf  # when a request was last held for all of the patience, and then refused
+    refused_at: float = (
+        -math.inf
+    )  # when a request was last held for all of the patience, and then refused
     eased: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -153,13 +157,20 @@ class Place:
         load.eased.set()
         load.eased.clear()
 
-    def _refusal(self) -> Refusal:
+    def _refusal(self) -> HttpError:
         backlog = self._backlog
         queued = self._load.count - self._count
         unread = self._load.unread_size
         also = f" and {unread} bytes of replies that have not been fetched" if unread else ""
         message = (
-            f"you have {queued} {backlog.things} queued{also}, and this server's limit for a user is {backlog.most} "
-            f"of them or {backlog.most_bytes} bytes. Try again when some are done{' and fetched' if unread else ''}"
+            f"you have {queued} {backlog.things} queued{also}, "
+            f"and this server's limit for a user is {backlog.most} "
+            f"of them or {backlog.most_bytes} bytes. "
+            f"Try again when some are done{' and fetched' if unread else ''}"
         )
-        return Refusal(message, 429, "rate_limit_exceeded", {"Retry-After": str(backlog.retry_after if queued else 1)})
+        return HttpError(
+            message,
+            429,
+            "rate_limit_exceeded",
+            {"Retry-After": str(backlog.retry_after if queued else 1)},
+        )

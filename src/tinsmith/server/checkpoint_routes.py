@@ -36,8 +36,10 @@ def _refuse_ambiguous(path: CheckpointPath, others: Iterable[Checkpoint]) -> Non
         arrives_as = unquote(name.partition("#")[0].removesuffix("?"))
         if other.path.kind == path.kind and name != path.name and arrives_as == path.name:
             raise UserError(
-                f"this request may be for {path.name!r} or for {name!r}, because the SDK does not quote a name. "
-                f"Write the first as {_fully_quoted(path.name)}, or the second as {_fully_quoted(name)}"
+                f"this request may be for {path.name!r} or for {name!r}, "
+                "because the SDK does not quote a name. "
+                f"Write the first as {_fully_quoted(path.name)}, "
+                f"or the second as {_fully_quoted(name)}"
             )
 
 
@@ -55,7 +57,9 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
         targets = {group: getattr(spec, group) for group in GROUPS}
         base_model = checkpoint.base_model
         fingerprint = await sessions.store.base_fingerprint(checkpoint)
-        with contextlib.suppress(UserError):  # a client makes its model under this name, and the folder may have moved
+        with contextlib.suppress(
+            UserError
+        ):  # a client makes its model under this name, and the folder may have moved
             base_model = sessions.engines.of_weights(base_model, fingerprint).info.name
         return {"base_model": base_model, **describe_rank(spec), **targets}
 
@@ -63,19 +67,28 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
     async def copy_weights(
         body: schemas.CopyWeights, caller: Calling, x_idempotency_key: Annotated[str, Header()] = ""
     ) -> Any:
-        source, key = CheckpointPath.parse(body.source_path), signer.id_for(caller.user, x_idempotency_key)
-        copy = await sessions.checkpoints.copy(source, body.destination_project_id, body.ttl_seconds, key, caller.user)
+        source, key = (
+            CheckpointPath.parse(body.source_path),
+            signer.id_for(caller.user, x_idempotency_key),
+        )
+        copy = await sessions.checkpoints.copy(
+            source, body.destination_project_id, body.ttl_seconds, key, caller.user
+        )
         return {"tinker_path": str(copy)}
 
     @router.delete(ONE)
-    async def delete(path: PathInUrl, request: Request, x_stainless_retry_count: Annotated[int, Header()] = 0) -> Any:
+    async def delete(
+        path: PathInUrl, request: Request, x_stainless_retry_count: Annotated[int, Header()] = 0
+    ) -> Any:
         is_quoted = request.scope["raw_path"].rpartition(b"/")[2].startswith(b"%")
         if not is_quoted:
             _refuse_ambiguous(path, await sessions.store.catalog.of_run(path.run))
         try:
             await sessions.store.delete(path)
         except NotFoundError:
-            if not x_stainless_retry_count:  # a repeat, whose first reply was lost, finds the checkpoint gone
+            if (
+                not x_stainless_retry_count
+            ):  # a repeat, whose first reply was lost, finds the checkpoint gone
                 raise
         return {}
 

@@ -32,7 +32,9 @@ def start(sessions: Sessions, command: Command) -> Awaitable[Reply]:
 
 def as_body(request: BaseModel) -> bytes:
     """A JSON request as it is journalled. A key is checked when it arrives, and never stored."""
-    return json.dumps(request.model_dump(exclude={"weights_access_token"}, exclude_unset=True)).encode()
+    return json.dumps(
+        request.model_dump(exclude={"weights_access_token"}, exclude_unset=True)
+    ).encode()
 
 
 def _create_model(sessions: Sessions, command: Command) -> _Started:
@@ -42,7 +44,9 @@ def _create_model(sessions: Sessions, command: Command) -> _Started:
     seed = int(command.ticket.nonce, 16) % 2**62 if lora.seed is None else lora.seed
     spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed, value_head=body.critic)
     metadata, to_learn = _split_metadata(body.user_metadata)
-    work = sessions.create_model(body.session_id, body.model_seq_id, body.base_model, spec, metadata or {}, to_learn)
+    work = sessions.create_model(
+        body.session_id, body.model_seq_id, body.base_model, spec, metadata or {}, to_learn
+    )
     return work, lambda model_id: {"model_id": model_id}
 
 
@@ -51,23 +55,34 @@ def _load_weights(sessions: Sessions, command: Command) -> _Started:
     path, optimizer = CheckpointPath.parse(body.path), body.optimizer
     work: Awaitable[object]
     if isinstance(body, schemas.LoadInto):
-        work = sessions.checkpoints.load_into(sessions.engine_of(model_id), model_id, path, optimizer=optimizer)
+        work = sessions.checkpoints.load_into(
+            sessions.engine_of(model_id), model_id, path, optimizer=optimizer
+        )
     else:
         codec.check_optimizer(body.optimizer_config)
         place, metadata = (body.session_id, body.model_seq_id), body.user_metadata or {}
-        work = sessions.load_model(*place, body.base_model, path, metadata, optimizer=optimizer, critic=body.critic)
+        work = sessions.load_model(
+            *place, body.base_model, path, metadata, optimizer=optimizer, critic=body.critic
+        )
     return work, lambda _: {"model_id": model_id, "path": body.path}
 
 
 def _forward_backward(sessions: Sessions, command: Command) -> _Started:
-    body, model_id = command.parsed.pop() if command.parsed else codec.parse_pass(command.body), command.model_id
+    body, model_id = (
+        command.parsed.pop() if command.parsed else codec.parse_pass(command.body),
+        command.model_id,
+    )
     data, loss, backward = codec.decode_data(body), codec.decode_loss(body), not body.forward_only
-    return sessions.engine_of(model_id).run_pass(model_id, data, loss, backward=backward), codec.encode_pass
+    return sessions.engine_of(model_id).run_pass(
+        model_id, data, loss, backward=backward
+    ), codec.encode_pass
 
 
 def _optim_step(sessions: Sessions, command: Command) -> _Started:
     params = codec.decode_adam(json.loads(command.body)["params"])
-    return sessions.engine_of(command.model_id).optim_step(command.model_id, params), codec.encode_step
+    return sessions.engine_of(command.model_id).optim_step(
+        command.model_id, params
+    ), codec.encode_step
 
 
 def _save_weights(sessions: Sessions, command: Command) -> _Started:
@@ -77,7 +92,9 @@ def _save_weights(sessions: Sessions, command: Command) -> _Started:
 
 def _save_weights_external(sessions: Sessions, command: Command) -> _Started:
     body = schemas.SaveWeightsExternal.model_validate(json.loads(command.body))
-    return _save(sessions, command, body, "external_weights", recipients=body.age_encryption_recipients)
+    return _save(
+        sessions, command, body, "external_weights", recipients=body.age_encryption_recipients
+    )
 
 
 def _save_weights_for_sampler(sessions: Sessions, command: Command) -> _Started:
@@ -85,14 +102,21 @@ def _save_weights_for_sampler(sessions: Sessions, command: Command) -> _Started:
     number, in_flight = body.sampling_session_seq_id, body.kind == "inflight"
     if body.path is not None or number is None:
         if in_flight:
-            raise UserError("kind 'inflight' needs a sampling_session_seq_id and no path: a checkpoint is frozen")
+            raise UserError(
+                "kind 'inflight' needs a sampling_session_seq_id and no path: "
+                "a checkpoint is frozen"
+            )
         return _save(sessions, command, body, "sampler_weights")
     if body.ttl_seconds is not None or body.user_metadata:
         raise UserError("ttl_seconds and user_metadata need a named checkpoint")
-    return sessions.publish(body.model_id, number, in_flight=in_flight), lambda new: {"sampling_session_id": new}
+    return sessions.publish(body.model_id, number, in_flight=in_flight), lambda new: {
+        "sampling_session_id": new
+    }
 
 
-def _save(sessions: Sessions, command: Command, body: schemas.Save, kind: CheckpointKind, **more: Any) -> _Started:
+def _save(
+    sessions: Sessions, command: Command, body: schemas.Save, kind: CheckpointKind, **more: Any
+) -> _Started:
     nonce = command.ticket.nonce
     path = CheckpointPath(body.model_id, kind, nonce if body.path is None else body.path)
     metadata, chat = _split_metadata(body.user_metadata)
@@ -103,7 +127,9 @@ def _save(sessions: Sessions, command: Command, body: schemas.Save, kind: Checkp
     return work, lambda _: {"path": str(path)}
 
 
-def _split_metadata(metadata: dict[str, Any] | None) -> tuple[dict[str, Any] | None, ChatFormat | None]:
+def _split_metadata(
+    metadata: dict[str, Any] | None,
+) -> tuple[dict[str, Any] | None, ChatFormat | None]:
     """Returns the user's own metadata, and the chat format that a run has sent with it."""
     if not metadata or METADATA_KEY not in metadata:
         return metadata, None
@@ -122,7 +148,9 @@ def _refusal(sessions: Sessions, command: Command) -> _Started:
     if command.effect != "gradient":
         raise UserError(command.body.decode())
     engine = sessions.engine_of(command.model_id)
-    return engine.run_pass(command.model_id, data(), LossSpec("cross_entropy"), backward=True), codec.encode_pass
+    return engine.run_pass(
+        command.model_id, data(), LossSpec("cross_entropy"), backward=True
+    ), codec.encode_pass
 
 
 # These names are in journals, and so must stay.

@@ -29,22 +29,40 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
 
     def describe(run: Run, step: int) -> dict[str, Any]:
         session, age = session_of(run.id), time.time() - run.last_request_at
-        state = "active" if sessions.is_active(session) else "parked" if session in sessions else "finished"
+        state = (
+            "active"
+            if sessions.is_active(session)
+            else "parked"
+            if session in sessions
+            else "finished"
+        )
         name = run.metadata.get("name") or f"{session[:8]}:{run.id.rpartition(':')[2]}"
-        about = {"id": run.id, "name": str(name), "model": run.base_model, "rank": run.spec.rank, "state": state}
+        about = {
+            "id": run.id,
+            "name": str(name),
+            "model": run.base_model,
+            "rank": run.spec.rank,
+            "state": state,
+        }
         return about | {"step": step, "age": age, "live": state == "active" and age < _LIVE_SECONDS}
 
     @router.get("/about")
     async def about(caller: Calling) -> Response:
-        return as_json({"views": ["server", "runs"], "user": caller.user if caller.key_id else None})
+        return as_json(
+            {"views": ["server", "runs"], "user": caller.user if caller.key_id else None}
+        )
 
     @router.get("/runs")
     async def list_runs(caller: Calling) -> Response:
         """The newest, and any older one that has curves."""
         drawn, records = curves_of(caller.user), sessions.store.records
         runs, _ = await records.runs(caller.user, MODELS, 0, None)
-        runs += [await records.run(each) for each in sorted(drawn.keys() - {run.id for run in runs})]
-        return as_json([describe(run, drawn[run.id].steps if run.id in drawn else 0) for run in runs])
+        runs += [
+            await records.run(each) for each in sorted(drawn.keys() - {run.id for run in runs})
+        ]
+        return as_json(
+            [describe(run, drawn[run.id].steps if run.id in drawn else 0) for run in runs]
+        )
 
     @router.get("/runs/{run}")
     async def curves(run: str, caller: Calling, cursor: str = "") -> Response:
@@ -52,7 +70,11 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
         record, curve = await sessions.store.records.run(run), curves_of(caller.user).get(run)
         now = str(curve.stepped_at) if curve else ""
         tables = {"metrics": curve.columns()} if curve and cursor != now else {}
-        settings = {"model": record.base_model, **vars(record.spec), "user_metadata": record.metadata}
+        settings = {
+            "model": record.base_model,
+            **vars(record.spec),
+            "user_metadata": record.metadata,
+        }
         news = {"cursor": now, "whole": cursor != now, "tables": tables}
         return as_json(news | {"names": METRICS if curve else (), "settings": settings})
 
@@ -72,12 +94,20 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
             {
                 "models": [engine.info.name for engine in sessions.engines],
                 "sessions": session_counts(sessions),
-                "queued": {kind: sum(load.count for load in each.loads.values()) for kind, each in queues.items()},
-                "own_queued": sum(each.loads.get(caller.user, Load()).count for each in queues.values()),
+                "queued": {
+                    kind: sum(load.count for load in each.loads.values())
+                    for kind, each in queues.items()
+                },
+                "own_queued": sum(
+                    each.loads.get(caller.user, Load()).count for each in queues.values()
+                ),
                 "period": PERIOD_SECONDS,
                 "rates": {"trained": rates("trained"), "sampled": rates("sampled")},
                 "saved": {"passes": saved("passes"), "prompts": saved("prompts")},
-                "memory": {"used": psutil.Process().memory_info().rss, "free": psutil.virtual_memory().available},
+                "memory": {
+                    "used": psutil.Process().memory_info().rss,
+                    "free": psutil.virtual_memory().available,
+                },
             }
         )
 

@@ -24,7 +24,10 @@ def moment(seconds: float) -> datetime:
 
 def texts(metadata: Mapping[str, Any]) -> dict[str, str]:
     """The SDK sends any JSON value, but takes back only text."""
-    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    return {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in metadata.items()
+    }
 
 
 def describe_rank(spec: ModelSpec) -> dict[str, Any]:
@@ -46,7 +49,9 @@ def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
-def describe_run(run: Run, last_state: Checkpoint | None, last_for_sampler: Checkpoint | None) -> dict[str, Any]:
+def describe_run(
+    run: Run, last_state: Checkpoint | None, last_for_sampler: Checkpoint | None
+) -> dict[str, Any]:
     return {
         "training_run_id": run.id,
         "base_model": run.base_model,
@@ -59,7 +64,9 @@ def describe_run(run: Run, last_state: Checkpoint | None, last_for_sampler: Chec
     }
 
 
-def describe_session(session: SessionRecord, checkpoints: list[Checkpoint], *, active: bool) -> dict[str, Any]:
+def describe_session(
+    session: SessionRecord, checkpoints: list[Checkpoint], *, active: bool
+) -> dict[str, Any]:
     status: dict[str, Any] | None = {"type": "active"} if active else None
     if session.finished:
         reason = {"type": session.finish_reason or "unknown"}

@@ -25,7 +25,11 @@ class _Part(NamedTuple):
 
 async def offered_files(store: Store, checkpoint: Checkpoint) -> dict[str, int]:
     """The size of each, by name."""
-    return {name: size for name, size in sorted((await store.sizes(checkpoint)).items()) if name != OPTIMIZER}
+    return {
+        name: size
+        for name, size in sorted((await store.sizes(checkpoint)).items())
+        if name != OPTIMIZER
+    }
 
 
 class Download(Response):
@@ -38,7 +42,9 @@ class Download(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with self._store.hold(self._path) as current:
             if current.id != self._id:
-                raise NotFoundError(f"checkpoint {current.path} has been replaced. Ask for a new link.")
+                raise NotFoundError(
+                    f"checkpoint {current.path} has been replaced. Ask for a new link."
+                )
             files = await offered_files(self._store, current)
             if self._name == ARCHIVE:
                 parts, kind = _archive(files, current.created_at), "application/x-tar"
@@ -48,7 +54,9 @@ class Download(Response):
                 raise NotFoundError(f"checkpoint {current.path} has no file {self._name!r}")
             await self._respond(current, parts, kind, Headers(scope=scope))(scope, receive, send)
 
-    def _respond(self, checkpoint: Checkpoint, parts: list[_Part], kind: str, asked: Headers) -> Response:
+    def _respond(
+        self, checkpoint: Checkpoint, parts: list[_Part], kind: str, asked: Headers
+    ) -> Response:
         size, tag = sum(part.size for part in parts), f'"{checkpoint.id}"'
         headers = {"Accept-Ranges": "bytes", "ETag": tag}
         span = _span(asked.get("Range", ""), size) if asked.get("If-Range", tag) == tag else None
@@ -58,9 +66,13 @@ class Download(Response):
         if span:
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         headers["Content-Length"] = str(end - start)
-        return StreamingResponse(self._chunks(checkpoint, parts, start, end), 206 if span else 200, headers, kind)
+        return StreamingResponse(
+            self._chunks(checkpoint, parts, start, end), 206 if span else 200, headers, kind
+        )
 
-    async def _chunks(self, checkpoint: Checkpoint, parts: list[_Part], start: int, end: int) -> AsyncIterator[bytes]:
+    async def _chunks(
+        self, checkpoint: Checkpoint, parts: list[_Part], start: int, end: int
+    ) -> AsyncIterator[bytes]:
         for content, size in parts:
             first, last = max(start, 0), max(min(end, size), 0)
             if isinstance(content, bytes):
@@ -92,5 +104,8 @@ def _archive(files: Mapping[str, int], created_at: float) -> list[_Part]:
     contents: list[bytes | str] = []
     for name, size in files.items():
         contents += [header(name, size), name, bytes(-size % tarfile.BLOCKSIZE)]
-    contents += [header("checkpoint_complete", 0), bytes(2 * tarfile.BLOCKSIZE)]  # as Tinker's archives end
+    contents += [
+        header("checkpoint_complete", 0),
+        bytes(2 * tarfile.BLOCKSIZE),
+    ]  # as Tinker's archives end
     return [_Part(each, len(each) if isinstance(each, bytes) else files[each]) for each in contents]

@@ -58,7 +58,9 @@ class Futures:
         self._is_parked = is_parked
         self.draining = False
         self._entries: dict[str, _Entry] = {}
-        self._forgotten: dict[str, int] = {}  # for each scope, the highest number whose reply is gone
+        self._forgotten: dict[
+            str, int
+        ] = {}  # for each scope, the highest number whose reply is gone
         self._stop: asyncio.Future[None] | None = None
         self._offloading: set[asyncio.Task[None]] = set()
 
@@ -68,14 +70,22 @@ class Futures:
     def is_new(self, ticket: Ticket) -> bool:
         """A server that is stopping takes nothing new."""
         last = self._forgotten.get(ticket.scope)
-        if ticket.request_id in self or (ticket.number is not None and last is not None and ticket.number <= last):
+        if ticket.request_id in self or (
+            ticket.number is not None and last is not None and ticket.number <= last
+        ):
             return False
         if self.draining:
-            raise HTTPException(503, "the server is stopping")  # which the SDK tries again, for five minutes
+            raise HTTPException(
+                503, "the server is stopping"
+            )  # which the SDK tries again, for five minutes
         return True
 
-    def add(self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind, place: Place | None = None) -> None:
-        entry = self._entries[ticket.request_id] = _Entry(asyncio.ensure_future(reply), ticket, kind, place)
+    def add(
+        self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind, place: Place | None = None
+    ) -> None:
+        entry = self._entries[ticket.request_id] = _Entry(
+            asyncio.ensure_future(reply), ticket, kind, place
+        )
         if place:
             place.keep()
         entry.task.add_done_callback(lambda _: self._on_done(entry))
@@ -92,7 +102,9 @@ class Futures:
     async def wait(self, request_id: str, seconds: float) -> Reply | None:
         """The reply, or None if it is not ready in time."""
         if request_id not in self._entries:
-            raise NotFoundError(f"request {request_id!r} is not known: it has expired, or the server has restarted")
+            raise NotFoundError(
+                f"request {request_id!r} is not known: it has expired, or the server has restarted"
+            )
         entry = self._entries[request_id]
         entry.polls += 1
         try:
@@ -114,7 +126,9 @@ class Futures:
             if entry.kind != "sample":
                 raise UserError("only sampling requests can be cancelled")
             entry.task.cancel()
-            entry.task.add_done_callback(lambda _: self._mark_read(entry))  # the SDK does not fetch this reply
+            entry.task.add_done_callback(
+                lambda _: self._mark_read(entry)
+            )  # the SDK does not fetch this reply
 
     def drop_samples(self, session_id: str, *, even_if_polled: bool) -> None:
         """Stops and forgets a session's samples. If its client comes back for one, the SDK sends it again."""
@@ -126,7 +140,9 @@ class Futures:
 
     @property
     def saving(self) -> bool:
-        return any(entry.kind == "save" and not entry.task.done() for entry in self._entries.values())
+        return any(
+            entry.kind == "save" and not entry.task.done() for entry in self._entries.values()
+        )
 
     def end_polls(self) -> None:
         """Tells each client that is waiting to ask again, which it will do until a server is back."""
@@ -143,7 +159,9 @@ class Futures:
         if not self._is_current(entry):
             return
         if entry.place:
-            reply = _reply_of(entry)  # a client may well never fetch the few bytes that answer a step or a save
+            reply = _reply_of(
+                entry
+            )  # a client may well never fetch the few bytes that answer a step or a save
             entry.place.mark_unread(_size_of(reply), by_size_only=not isinstance(reply, bytes))
         if entry.is_read:  # a poll came between the end of the work and this callback
             self._mark_read(entry)
@@ -214,7 +232,11 @@ class Futures:
 
 
 def _reply_of(entry: _Entry) -> Reply:
-    return failure("the request was cancelled", "user") if entry.task.cancelled() else entry.task.result()
+    return (
+        failure("the request was cancelled", "user")
+        if entry.task.cancelled()
+        else entry.task.result()
+    )
 
 
 def _size_of(reply: Reply) -> int:
@@ -228,7 +250,9 @@ def report_fault(what: str, error: BaseException) -> str:
     return f"internal error {fault_id}; the server's log has the details under that id"
 
 
-def attempt(request_id: str, start: Callable[[], tuple[Awaitable[T], Callable[[T], Reply]]]) -> asyncio.Future[Reply]:
+def attempt(
+    request_id: str, start: Callable[[], tuple[Awaitable[T], Callable[[T], Reply]]]
+) -> asyncio.Future[Reply]:
     """Calls `start` now, for the work and the encoder of its result. Any error becomes the reply."""
 
     def reply_to(error: Exception) -> Reply:

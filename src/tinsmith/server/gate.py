@@ -3,14 +3,17 @@
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tinsmith.core.accounts import refuse_other_accounts
-from tinsmith.core.addresses import refuse_web_pages
-from tinsmith.core.errors import Refusal
+from tinsmith.core.errors import HttpError
 from tinsmith.dashboard.pages import asks_for_page
 from tinsmith.server.access import Access, Caller
 from tinsmith.server.refusals import TINKER_PREFIX
+from tinsmith.system.addresses import refuse_web_pages
+from tinsmith.system.peer_accounts import refuse_other_accounts
 
-LINKS = (f"{TINKER_PREFIX}/downloads/", f"{TINKER_PREFIX}/uploads/")  # their routes check a signature
+LINKS = (
+    f"{TINKER_PREFIX}/downloads/",
+    f"{TINKER_PREFIX}/uploads/",
+)  # their routes check a signature
 _HEALTH = f"{TINKER_PREFIX}/healthz"
 _MAKE_A_KEY = "Make a key on the server with `tinsmith keys create USER`"
 
@@ -26,16 +29,30 @@ class Gate:
             refuse_web_pages(headers)
             if scope["path"] != _HEALTH:
                 await refuse_other_accounts(scope, _MAKE_A_KEY)
-        if not (scope["path"] == _HEALTH or scope["path"].startswith(LINKS) or asks_for_page(scope)):
+        if not (
+            scope["path"] == _HEALTH or scope["path"].startswith(LINKS) or asks_for_page(scope)
+        ):
             scope.setdefault("state", {})["caller"] = self._caller(headers, keyless=keyless)
         await self._app(scope, receive, send)
 
     def _caller(self, headers: Headers, *, keyless: bool) -> Caller:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        for credential in (headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""):
+        for credential in (
+            headers.get("x-api-key", ""),
+            bearer.strip() if scheme.lower() == "bearer" else "",
+        ):
             if caller := self._access.caller(credential):
                 return caller
-        wanted = "any key that starts with tml-" if keyless else "a key from this server's operator that is not revoked"
-        message = f"give {wanted}: in TINKER_API_KEY for the SDK, or else as a Bearer token or in X-Api-Key"
+        wanted = (
+            "any key that starts with tml-"
+            if keyless
+            else ("a key from this server's operator that is not revoked")
+        )
+        message = (
+            f"give {wanted}: in TINKER_API_KEY for the SDK, "
+            "or else as a Bearer token or in X-Api-Key"
+        )
         # On this challenge the SDK asks for a new token and tries once more.
-        raise Refusal(message, 401, "invalid_api_key", {"WWW-Authenticate": 'Bearer error="invalid_token"'})
+        raise HttpError(
+            message, 401, "invalid_api_key", {"WWW-Authenticate": 'Bearer error="invalid_token"'}
+        )

@@ -32,7 +32,10 @@ def identity_routes(access: Access) -> APIRouter:
 
     @router.get("/auth/apikey/me")
     async def describe_key(caller: Calling) -> Any:
-        details = {"org_details": {"name": _ORGANIZATION}, "user_details": {"email": _email(caller)}}
+        details = {
+            "org_details": {"name": _ORGANIZATION},
+            "user_details": {"email": _email(caller)},
+        }
         note = "" if caller.key_id else "Any key that starts with tml- is accepted."
         return {"key_id": caller.key_id, "name": caller.user, "note": note, "details": details}
 

@@ -10,7 +10,7 @@ import zstandard
 from fastapi import Depends, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tinsmith.core.errors import Refusal
+from tinsmith.core.errors import HttpError
 from tinsmith.core.limits import Limits
 from tinsmith.server.backlog import Backlog, Place
 from tinsmith.server.gate import LINKS
@@ -34,8 +34,12 @@ class Backlogs:
     """The SDK repeats a refused sample without end, but a training call only for minutes, so that is held first."""
 
     def __init__(self, limits: Limits) -> None:
-        self.training = Backlog("training requests", limits.queued_requests, limits.queued_bytes, 40, retry_after=30)
-        self.sampling = Backlog("samples", limits.queued_samples, limits.queued_bytes, 0, retry_after=1)
+        self.training = Backlog(
+            "training requests", limits.queued_requests, limits.queued_bytes, 40, retry_after=30
+        )
+        self.sampling = Backlog(
+            "samples", limits.queued_samples, limits.queued_bytes, 0, retry_after=1
+        )
 
 
 class Intake:
@@ -59,7 +63,9 @@ class Intake:
                 stack.enter_context(backlog.arriving(user))
                 place = request.state.place = await backlog.enter(user, declared)
                 stack.callback(place.leave)
-            unread: list[Message] = [{"type": "http.request", "body": await _read(request, most, name, place)}]
+            unread: list[Message] = [
+                {"type": "http.request", "body": await _read(request, most, name, place)}
+            ]
 
             async def replay() -> Message:
                 return unread.pop() if unread else await receive()
@@ -107,7 +113,11 @@ async def bounded_stream(request: Request, most: int, name: str) -> AsyncIterato
 async def _read(request: Request, most: int, name: str, place: Place | None) -> bytes:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "zstd"):
-        raise Refusal(f"Content-Encoding {encoding[:40]!r} is not offered; use zstd or none", 415, "bad_encoding")
+        raise HttpError(
+            f"Content-Encoding {encoding[:40]!r} is not offered; use zstd or none",
+            415,
+            "bad_encoding",
+        )
     chunks, size = [], 0
     async for chunk in bounded_stream(request, most, name):
         chunks.append(chunk)
@@ -149,8 +159,14 @@ def _decompressed(body: bytes, most: int, name: str) -> bytes:
             return b"".join(parts)
     except zstandard.ZstdError:
         pass
-    raise Refusal("the body is not one whole zstd frame, as its Content-Encoding says", 400, "bad_encoding")
+    raise HttpError(
+        "the body is not one whole zstd frame, as its Content-Encoding says", 400, "bad_encoding"
+    )
 
 
-def _too_large(most: int, name: str, when: str = "") -> Refusal:
-    return Refusal(f"{when}the body is larger than this server's {name}, which is {most} bytes", 413, "body_too_large")
+def _too_large(most: int, name: str, when: str = "") -> HttpError:
+    return HttpError(
+        f"{when}the body is larger than this server's {name}, which is {most} bytes",
+        413,
+        "body_too_large",
+    )

@@ -23,7 +23,9 @@ async def _kinds(user_agent: Annotated[str, Header()] = "") -> list[CheckpointKi
     """An older SDK fails on a whole list if it holds one external checkpoint."""
     version = re.search(r"Tinker/Python (\d{1,9})\.(\d{1,9})", user_agent)
     old = version is not None and (int(version[1]), int(version[2])) < _KNOWS_EXTERNAL
-    return [kind for kind in descriptions.CHECKPOINT_TYPES if not (old and kind == "external_weights")]
+    return [
+        kind for kind in descriptions.CHECKPOINT_TYPES if not (old and kind == "external_weights")
+    ]
 
 
 Kinds = Annotated[list[CheckpointKind], Depends(_kinds)]
@@ -36,42 +38,63 @@ def listing_routes(sessions: Sessions) -> APIRouter:
 
     async def describe_run(run: Run) -> dict[str, Any]:
         newest = sessions.store.catalog.newest
-        return descriptions.describe_run(run, await newest(run.id, "weights"), await newest(run.id, "sampler_weights"))
+        return descriptions.describe_run(
+            run, await newest(run.id, "weights"), await newest(run.id, "sampler_weights")
+        )
 
     async def describe_session(session: SessionRecord) -> dict[str, Any]:
         checkpoints = await sessions.store.catalog.of_session(session.id)
-        return descriptions.describe_session(session, checkpoints, active=sessions.is_active(session.id))
+        return descriptions.describe_session(
+            session, checkpoints, active=sessions.is_active(session.id)
+        )
 
     @router.get("/sessions")
     async def list_sessions(
         caller: Calling, limit: Count = 20, offset: Count = 0, access_scope: Scope = "owned"
     ) -> Any:
         return {
-            "sessions": [session.id for session in await sessions.store.records.sessions(caller.user, limit, offset)]
+            "sessions": [
+                session.id
+                for session in await sessions.store.records.sessions(caller.user, limit, offset)
+            ]
         }
 
     @router.get("/sessions/{session_id}")
     async def get_session(session_id: str, access_scope: Scope = "owned") -> Any:
         session = await sessions.store.records.session(session_id)
         runs, samplers = await sessions.store.records.made_by(session_id)
-        labels = {"display_name": session.display_name, "user_metadata": descriptions.texts(session.metadata) or None}
+        labels = {
+            "display_name": session.display_name,
+            "user_metadata": descriptions.texts(session.metadata) or None,
+        }
         return {"training_run_ids": runs, "sampler_ids": samplers, **labels}
 
     @router.post("/sessions/search")
     async def search_sessions(search: SessionSearch, caller: Calling) -> Any:
         found = await sessions.store.records.search_sessions(
             caller.user,
-            lambda session: search.matches(session, caller.user, active=sessions.is_active(session.id)),
+            lambda session: search.matches(
+                session, caller.user, active=sessions.is_active(session.id)
+            ),
             search.limit + 1,
         )
         page = [await describe_session(session) for session in found[: search.limit]]
-        return {"sessions": page, "next_cursor": _next_cursor(found, search.limit, "last_session_id")}
+        return {
+            "sessions": page,
+            "next_cursor": _next_cursor(found, search.limit, "last_session_id"),
+        }
 
     @router.get("/samplers/{sampler_id}")
     async def get_sampler(sampler_id: str) -> Any:
-        await sessions.journal.replayed(session_of(sampler_id))  # which records again what a crash has lost
+        await sessions.journal.replayed(
+            session_of(sampler_id)
+        )  # which records again what a crash has lost
         sampler = await sessions.store.records.sampler(sampler_id)
-        return {"sampler_id": sampler_id, "base_model": sampler.base_model, "model_path": sampler.path}
+        return {
+            "sampler_id": sampler_id,
+            "base_model": sampler.base_model,
+            "model_path": sampler.path,
+        }
 
     @router.get("/training_runs")
     async def list_runs(
@@ -93,10 +116,14 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     async def list_checkpoints_of_run(run: str, kinds: Kinds) -> Any:
         await sessions.store.records.run(run)
         found = await sessions.store.catalog.of_run(run)
-        return {"checkpoints": [describe_checkpoint(each) for each in found if each.path.kind in kinds]}
+        return {
+            "checkpoints": [describe_checkpoint(each) for each in found if each.path.kind in kinds]
+        }
 
     @router.get("/checkpoints")
-    async def list_checkpoints(caller: Calling, kinds: Kinds, limit: Count = 100, offset: Count = 0) -> Any:
+    async def list_checkpoints(
+        caller: Calling, kinds: Kinds, limit: Count = 100, offset: Count = 0
+    ) -> Any:
         page, total = await sessions.store.catalog.page(caller.user, kinds, limit, offset)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
         return {"checkpoints": list(map(describe_checkpoint, page)), "cursor": cursor}
@@ -107,12 +134,20 @@ def listing_routes(sessions: Sessions) -> APIRouter:
             caller.user, lambda each: search.matches(each, caller.user), search.limit + 1
         )
         page = list(map(describe_checkpoint, found[: search.limit]))
-        return {"checkpoints": page, "next_cursor": _next_cursor(found, search.limit, "last_checkpoint_uuid")}
+        return {
+            "checkpoints": page,
+            "next_cursor": _next_cursor(found, search.limit, "last_checkpoint_uuid"),
+        }
 
     return router
 
 
-def _next_cursor(found: Sequence[SessionRecord | Checkpoint], limit: int, id_field: str) -> dict[str, Any] | None:
+def _next_cursor(
+    found: Sequence[SessionRecord | Checkpoint], limit: int, id_field: str
+) -> dict[str, Any] | None:
     if len(found) <= limit:
         return None
-    return {"last_created_at": descriptions.moment(found[limit - 1].created_at), id_field: found[limit - 1].id}
+    return {
+        "last_created_at": descriptions.moment(found[limit - 1].created_at),
+        id_field: found[limit - 1].id,
+    }

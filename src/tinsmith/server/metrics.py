@@ -5,7 +5,14 @@ from collections.abc import Iterator, Mapping
 
 import psutil
 from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -30,9 +37,15 @@ class Metrics(Collector):
         self._sessions = sessions
         self._backlogs = backlogs
         self._registry = registry = CollectorRegistry()
-        self.requests = Counter("tinsmith_requests", "HTTP requests.", ["route", "status"], registry=registry)
+        self.requests = Counter(
+            "tinsmith_requests", "HTTP requests.", ["route", "status"], registry=registry
+        )
         self.seconds = Histogram(
-            "tinsmith_request_seconds", "Time until a response starts.", ["route"], buckets=_BUCKETS, registry=registry
+            "tinsmith_request_seconds",
+            "Time until a response starts.",
+            ["route"],
+            buckets=_BUCKETS,
+            registry=registry,
         )
         registry.register(self)
 
@@ -46,27 +59,45 @@ class Metrics(Collector):
         return router
 
     def collect(self) -> Iterator[Metric]:
-        tokens = CounterMetricFamily("tinsmith_tokens", "Tokens of finished requests.", labels=["model", "use"])
+        tokens = CounterMetricFamily(
+            "tinsmith_tokens", "Tokens of finished requests.", labels=["model", "use"]
+        )
         for engine in self._sessions.engines:
             for use, count in engine.tokens.items():
                 tokens.add_metric([engine.info.name, use], count)
         yield tokens
         yield from self._engine_metrics()
 
-        kinds = {"training": self._backlogs.training.loads.values(), "sampling": self._backlogs.sampling.loads.values()}
+        kinds = {
+            "training": self._backlogs.training.loads.values(),
+            "sampling": self._backlogs.sampling.loads.values(),
+        }
         counts = {kind: sum(load.count for load in loads) for kind, loads in kinds.items()}
         sizes = {kind: sum(load.size for load in loads) for kind, loads in kinds.items()}
-        yield _gauge("tinsmith_queued", "Training requests, and samples, that wait or run.", "kind", counts)
-        yield _gauge("tinsmith_queued_bytes", "Their bodies, and the most that samples may return.", "kind", sizes)
+        yield _gauge(
+            "tinsmith_queued", "Training requests, and samples, that wait or run.", "kind", counts
+        )
+        yield _gauge(
+            "tinsmith_queued_bytes",
+            "Their bodies, and the most that samples may return.",
+            "kind",
+            sizes,
+        )
         unread = {kind: sum(load.unread_size for load in loads) for kind, loads in kinds.items()}
         yield _gauge("tinsmith_unread_bytes", "Replies that have not been fetched.", "kind", unread)
 
-        yield _gauge("tinsmith_sessions", "Sessions that are open.", "state", session_counts(self._sessions))
+        yield _gauge(
+            "tinsmith_sessions", "Sessions that are open.", "state", session_counts(self._sessions)
+        )
 
         process = psutil.Process()
-        yield GaugeMetricFamily("process_resident_memory_bytes", "Resident memory.", process.memory_info().rss)
+        yield GaugeMetricFamily(
+            "process_resident_memory_bytes", "Resident memory.", process.memory_info().rss
+        )
         yield GaugeMetricFamily("process_open_fds", "Open files and sockets.", process.num_fds())
-        yield CounterMetricFamily("process_cpu_seconds", "User and system time.", sum(process.cpu_times()[:2]))
+        yield CounterMetricFamily(
+            "process_cpu_seconds", "User and system time.", sum(process.cpu_times()[:2])
+        )
 
     def _engine_metrics(self) -> Iterator[Metric]:
         engines = {engine.info.name: engine for engine in self._sessions.engines}
@@ -77,11 +108,22 @@ class Metrics(Collector):
                 counter.add_metric([name], getattr(each, field))
             yield counter
         hit_rates = {name: each.prefix_hit_rate for name, each in stats.items()}
-        yield _gauge("tinsmith_prefix_cache_hit_rate", "Of all prompt tokens so far.", "model", hit_rates)
+        yield _gauge(
+            "tinsmith_prefix_cache_hit_rate", "Of all prompt tokens so far.", "model", hit_rates
+        )
         sizes = {name: each.cache_tokens for name, each in stats.items()}
         yield _gauge("tinsmith_kv_cache_tokens", "The KV cache's present size.", "model", sizes)
-        peaks = {name: peak for name, engine in engines.items() if (peak := engine.peak_memory()) is not None}
-        yield _gauge("tinsmith_peak_memory_bytes", "The most that the server has had on the device.", "model", peaks)
+        peaks = {
+            name: peak
+            for name, engine in engines.items()
+            if (peak := engine.peak_memory()) is not None
+        }
+        yield _gauge(
+            "tinsmith_peak_memory_bytes",
+            "The most that the server has had on the device.",
+            "model",
+            peaks,
+        )
 
 
 class Measuring:
@@ -113,7 +155,11 @@ def route_of(scope: Scope) -> str:
     if (route := scope.get("route")) is None:
         return "none"
     pattern: str = route.path.removeprefix(TINKER_PREFIX)
-    return f"/v1{pattern}" if scope["path"].startswith(OPENAI_PREFIXES) and pattern not in OPENAI_PREFIXES else pattern
+    return (
+        f"/v1{pattern}"
+        if scope["path"].startswith(OPENAI_PREFIXES) and pattern not in OPENAI_PREFIXES
+        else pattern
+    )
 
 
 def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:

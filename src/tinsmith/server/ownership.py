@@ -71,7 +71,9 @@ class Ownership:
             if name in _IDS:
                 await check_owned(store, user, _IDS[name], value)
             elif name in _CHECKPOINTS_TO_READ and value.startswith("tinker://"):
-                await check_readable(store, self._reader(user, in_body), CheckpointPath.parse(value))
+                await check_readable(
+                    store, self._reader(user, in_body), CheckpointPath.parse(value)
+                )
 
     def _reader(self, user: str, fields: dict[str, str]) -> str:
         if "weights_access_token" not in fields:
@@ -87,4 +89,8 @@ async def _fields(request: Request) -> dict[str, str]:
         body: Any = None if request.scope["path"].endswith(_OTHER_BODIES) else await request.json()
     except (ValueError, RecursionError):
         return {}
-    return {name: value for name, value in body.items() if isinstance(value, str)} if isinstance(body, dict) else {}
+    return (
+        {name: value for name, value in body.items() if isinstance(value, str)}
+        if isinstance(body, dict)
+        else {}
+    )

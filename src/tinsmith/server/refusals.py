@@ -2,14 +2,19 @@
 
 from starlette.responses import JSONResponse
 
-from tinsmith.core.errors import Refusal
+from tinsmith.core.errors import HttpError
 
 TINKER_PREFIX = "/api/v1"
 OPENAI_PREFIXES = ("/v1", "/oai/api/v1")
 
 
-def refusal_response(refusal: Refusal, path: str) -> JSONResponse:
+def refusal_response(refusal: HttpError, path: str) -> JSONResponse:
     if not path.startswith(OPENAI_PREFIXES):
         return JSONResponse({"detail": str(refusal)}, refusal.status, refusal.headers)
-    error = {"type": "invalid_request_error", "param": None, "code": refusal.code, "message": str(refusal)}
+    error = {
+        "type": "invalid_request_error",
+        "param": None,
+        "code": refusal.code,
+        "message": str(refusal),
+    }
     return JSONResponse({"error": error}, refusal.status, refusal.headers)

@@ -7,7 +7,13 @@ from tinker.proto import tinker_public_pb2 as pb
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
-from tinsmith.core.sampling import PromptScoring, SampleRequest, SampleResult, SamplingParams, ScoredTokens
+from tinsmith.core.sampling import (
+    PromptScoring,
+    SampleRequest,
+    SampleResult,
+    SamplingParams,
+    ScoredTokens,
+)
 from tinsmith.core.training import Array
 from tinsmith.server import schemas, tensors
 
@@ -29,15 +35,21 @@ def decode_sample(body: schemas.Sample) -> SampleRequest:
         logprobs=bool(body.prompt_logprobs),
         top_k=body.topk_prompt_logprobs,
         last_n=body.prompt_logprobs_last_n,
-        targets=_decode_targets(body.target_prompt_logprobs) if body.target_prompt_logprobs else None,
+        targets=_decode_targets(body.target_prompt_logprobs)
+        if body.target_prompt_logprobs
+        else None,
         draws=body.prompt_alt_tokens_k,
     )
-    return SampleRequest(prompt, params, body.num_samples, body.topk_sample_logprobs, scoring, images)
+    return SampleRequest(
+        prompt, params, body.num_samples, body.topk_sample_logprobs, scoring, images
+    )
 
 
 def encode_sample(result: SampleResult, body: schemas.Sample) -> bytes:
     prompt = result.prompt
-    response = pb.SampleResponse(prompt_cache_hit_tokens=result.cached_tokens, topk_prompt_logprobs=_top(prompt.top))
+    response = pb.SampleResponse(
+        prompt_cache_hit_tokens=result.cached_tokens, topk_prompt_logprobs=_top(prompt.top)
+    )
     for sample in result.samples:
         response.sequences.add(
             stop_reason=_STOP_REASONS[sample.stop_reason],
@@ -48,7 +60,9 @@ def encode_sample(result: SampleResult, body: schemas.Sample) -> bytes:
     if prompt.logprobs is not None:
         response.prompt_logprobs = tensors.to_bytes(prompt.logprobs, "<f4")
     if prompt.targets is not None and body.target_prompt_logprobs:
-        response.target_prompt_logprobs.CopyFrom(_encode_targets(prompt.targets, body.target_prompt_logprobs))
+        response.target_prompt_logprobs.CopyFrom(
+            _encode_targets(prompt.targets, body.target_prompt_logprobs)
+        )
     if prompt.draws:
         response.prompt_alt_tokens.tokens.CopyFrom(tensors.to_proto(prompt.draws.tokens))
         response.prompt_alt_tokens.logprobs.CopyFrom(tensors.to_proto(prompt.draws.logprobs))
@@ -63,7 +77,9 @@ def _decode_prompt(prompt: schemas.ModelInput) -> tuple[Array, list[Image]]:
             tokens += chunk.tokens
         elif chunk.type == "image":
             try:
-                images.append(Image(len(tokens), base64.b64decode(chunk.data or ""), chunk.expected_tokens))
+                images.append(
+                    Image(len(tokens), base64.b64decode(chunk.data or ""), chunk.expected_tokens)
+                )
             except ValueError:
                 raise UserError(f"prompt: image {len(images)}: its data is not base64") from None
         else:
@@ -84,14 +100,18 @@ def _encode_targets(logprobs: Array, asked: schemas.IdTensor) -> pb.Tensor:
         return tensors.to_proto(logprobs)
     starts, columns = _sparse_indices(asked)
     tensor = pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=logprobs.shape)
-    tensor.sparse_csr.values = tensors.to_bytes(logprobs[tensors.sparse_rows(starts), columns], "<f4")
+    tensor.sparse_csr.values = tensors.to_bytes(
+        logprobs[tensors.sparse_rows(starts), columns], "<f4"
+    )
     tensor.sparse_csr.crow_indices = tensors.to_bytes(starts, "<i8")
     tensor.sparse_csr.col_indices = tensors.to_bytes(columns, "<i8")
     return tensor
 
 
 def _sparse_indices(tensor: schemas.IdTensor) -> tuple[Array, Array]:
-    return np.array(tensor.sparse_crow_indices, np.int64), np.array(tensor.sparse_col_indices or [], np.int64)
+    return np.array(tensor.sparse_crow_indices, np.int64), np.array(
+        tensor.sparse_col_indices or [], np.int64
+    )
 
 
 def _top(top: ScoredTokens | None) -> pb.TopkLogprobs | None:

@@ -48,19 +48,30 @@ def sampling_routes(sessions: Sessions, futures: Futures, access: Access) -> API
     @router.post("/asample")
     async def asample(body: schemas.Sample, caller: Calling, place: Queued) -> Any:
         async def sample() -> SampleResult:
-            sampler, request = await sampler_of(body), dataclasses.replace(decode_sample(body), user=caller.user)
+            sampler, request = (
+                await sampler_of(body),
+                dataclasses.replace(decode_sample(body), user=caller.user),
+            )
             check_sample(access.limits, request, sampler.engine.info.context_length)
             return await sessions.sample(sampler, request)
 
         named = body.sampling_session_id
-        ticket = Ticket(named, body.seq_id) if named else Ticket(sessionless_scope(caller.user), None)
-        request_id, count = ticket.request_id, body.num_samples if body.num_samples <= access.limits.samples else 0
+        ticket = (
+            Ticket(named, body.seq_id) if named else Ticket(sessionless_scope(caller.user), None)
+        )
+        request_id, count = (
+            ticket.request_id,
+            body.num_samples if body.num_samples <= access.limits.samples else 0,
+        )
         if futures.is_new(ticket):
             longest = max(engine.capacity for engine in sessions.engines)
             place.resize(count=max(count, 1), size=place.size + largest_reply(body, count, longest))
             reply = attempt(request_id, lambda: (sample(), lambda each: encode_sample(each, body)))
             futures.add(ticket, reply, "sample", place)
-        return {"request_id": request_id, "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)]}
+        return {
+            "request_id": request_id,
+            "sample_sequence_ids": [f"{request_id}:{index}" for index in range(count)],
+        }
 
     return router
 

@@ -3,7 +3,16 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, StrictInt, Tag
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StrictInt,
+    Tag,
+)
 
 # The SDK sends Adam's NaN and infinity as null. They go on as NaN, to be refused like any other bad value.
 Real = Annotated[float, BeforeValidator(lambda value: math.nan if value is None else value)]
@@ -115,7 +124,9 @@ class FinishUpload(Strict):
 
 
 class OptimStep(OnModel):
-    params: dict[str, Real | str] = Field(validation_alias=AliasChoices("adam_params", "optimizer_params"))
+    params: dict[str, Real | str] = Field(
+        validation_alias=AliasChoices("adam_params", "optimizer_params")
+    )
 
 
 class Save(OnModel):

@@ -18,7 +18,11 @@ class _Owner(Strict):
 
     def matches(self, owner: str, user: str) -> bool:
         """Among the records that the user may see."""
-        return urn(owner) in self.owner_urns if self.type == "user" else self.type == "accessible" or owner == user
+        return (
+            urn(owner) in self.owner_urns
+            if self.type == "user"
+            else self.type == "accessible" or owner == user
+        )
 
 
 class _SessionCursor(Strict):
@@ -38,7 +42,9 @@ class _Status(Strict):
     def matches(self, session: SessionRecord, *, active: bool) -> bool:
         """No session is ever cancelled or failed by this server."""
         if session.finished:
-            return self.type == "client_finished" and (self.reasons is None or session.finish_reason in self.reasons)
+            return self.type == "client_finished" and (
+                self.reasons is None or session.finish_reason in self.reasons
+            )
         return self.type == "active" and active
 
 
@@ -49,10 +55,16 @@ class _Search(Strict):
     limit: int = Field(50, ge=1, le=200)
 
     def _admits(
-        self, found: SessionRecord | Checkpoint, user: str, cursor: _SessionCursor | _CheckpointCursor | None
+        self,
+        found: SessionRecord | Checkpoint,
+        user: str,
+        cursor: _SessionCursor | _CheckpointCursor | None,
     ) -> bool:
         return (
-            (cursor is None or (moment(found.created_at), found.id) < (cursor.last_created_at, cursor.last_id))
+            (
+                cursor is None
+                or (moment(found.created_at), found.id) < (cursor.last_created_at, cursor.last_id)
+            )
             and self.owner.matches(found.owner, user)
             and (self.project_ids is None or found.project in self.project_ids)
             and self.user_metadata.items() <= texts(found.metadata).items()
@@ -73,7 +85,10 @@ class SessionSearch(_Search):
         return (
             self._admits(session, user, self.cursor)
             and (not namings or any(namings))
-            and (self.statuses is None or any(status.matches(session, active=active) for status in self.statuses))
+            and (
+                self.statuses is None
+                or any(status.matches(session, active=active) for status in self.statuses)
+            )
         )
 
 
@@ -86,5 +101,8 @@ class CheckpointSearch(_Search):
         return (
             self._admits(checkpoint, user, self.cursor)
             and self.checkpoint_type in (None, CHECKPOINT_TYPES[checkpoint.path.kind])
-            and (self.base_models is None or checkpoint.base_model in map(canonical_name, self.base_models))
+            and (
+                self.base_models is None
+                or checkpoint.base_model in map(canonical_name, self.base_models)
+            )
         )

@@ -15,7 +15,10 @@ from tinsmith.server.finishing import Finishing
 from tinsmith.server.futures import Futures
 from tinsmith.server.identity import Calling
 
-_POLL_SECONDS = 20, 40  # spread, so that polls that came together do not end together. The SDK gives up after 45.
+_POLL_SECONDS = (
+    20,
+    40,
+)  # spread, so that polls that came together do not end together. The SDK gives up after 45.
 _SILENCE_SECONDS = 60.0  # the SDK sends a heartbeat every 10
 
 _CLIENT_CONFIG = {
@@ -33,7 +36,9 @@ _CLIENT_CONFIG = {
 }
 
 
-def session_routes(sessions: Sessions, futures: Futures, access: Access, finishing: Finishing) -> APIRouter:
+def session_routes(
+    sessions: Sessions, futures: Futures, access: Access, finishing: Finishing
+) -> APIRouter:
     router = APIRouter()
     # The SDK counts at least the bytes that it sends, but for a little overhead on each datum.
     config = {**_CLIENT_CONFIG, "fwdbwd_max_chunk_bytes_count": access.limits.pass_bytes // 2}
@@ -65,15 +70,26 @@ def session_routes(sessions: Sessions, futures: Futures, access: Access, finishi
 
     @router.get("/get_server_capabilities")
     async def capabilities() -> Any:
-        models = [{"model_name": each.info.name, "max_context_length": each.capacity} for each in sessions.engines]
-        return {"supported_models": [{**model, "trainable": True, "sampleable": True} for model in models]}
+        models = [
+            {"model_name": each.info.name, "max_context_length": each.capacity}
+            for each in sessions.engines
+        ]
+        return {
+            "supported_models": [
+                {**model, "trainable": True, "sampleable": True} for model in models
+            ]
+        }
 
     @router.post("/create_session")
     async def create_session(
-        body: schemas.CreateSession, caller: Calling, x_idempotency_key: Annotated[str, Header()] = ""
+        body: schemas.CreateSession,
+        caller: Calling,
+        x_idempotency_key: Annotated[str, Header()] = "",
     ) -> Any:
         session_id = access.signer.id_for(caller.user, x_idempotency_key)
-        await sessions.open(session_id, body.model_dump(exclude={"type"}, exclude_none=True), caller.user)
+        await sessions.open(
+            session_id, body.model_dump(exclude={"type"}, exclude_none=True), caller.user
+        )
         heard_from(session_id)
         return {"type": "create_session", "session_id": session_id}
 
@@ -105,7 +121,11 @@ def session_routes(sessions: Sessions, futures: Futures, access: Access, finishi
             return JSONResponse({"detail": str(error)}, 410)
         if reply is None:
             return JSONResponse({"queue_state": "active"}, 408)
-        return Response(reply, media_type="application/x-protobuf") if isinstance(reply, bytes) else JSONResponse(reply)
+        return (
+            Response(reply, media_type="application/x-protobuf")
+            if isinstance(reply, bytes)
+            else JSONResponse(reply)
+        )
 
     @router.post("/cancel_future")
     async def cancel_future(body: schemas.OnFuture) -> Any:

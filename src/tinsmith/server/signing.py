@@ -33,9 +33,13 @@ class Signer:
     def verify(self, purpose: Purpose, text: str) -> dict[str, Any] | None:
         """The claims, unless they are forged, are for another purpose or have expired."""
         message, _, signature = text.rpartition(".")
-        if not (text.isascii() and hmac.compare_digest(signature, _encoded(self._mac(purpose, message)))):
+        if not (
+            text.isascii() and hmac.compare_digest(signature, _encoded(self._mac(purpose, message)))
+        ):
             return None
-        claims: dict[str, Any] = json.loads(base64.urlsafe_b64decode(message.partition(".")[2] + "=="))
+        claims: dict[str, Any] = json.loads(
+            base64.urlsafe_b64decode(message.partition(".")[2] + "==")
+        )
         return claims if time.time() < claims["exp"] else None
 
     def id_for(self, user: str, idempotency_key: str) -> str:
@@ -45,4 +49,6 @@ class Signer:
         return str(uuid.UUID(bytes=self._mac("id", f"{user}:{idempotency_key}")[:16], version=4))
 
     def _mac(self, purpose: str, message: str) -> bytes:
-        return hmac.digest(hmac.digest(self._secret, purpose.encode(), "sha256"), message.encode(), "sha256")
+        return hmac.digest(
+            hmac.digest(self._secret, purpose.encode(), "sha256"), message.encode(), "sha256"
+        )

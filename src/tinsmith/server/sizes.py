@@ -43,7 +43,9 @@ def check_sample(limits: Limits, request: SampleRequest, context_length: int) ->
         _check_image(limits, "prompt", image.data)
     limits.check("samples", "num_samples", request.num_samples)
     room = max(context_length - len(request.prompt), 0)
-    tokens = len(request.prompt) + request.num_samples * min(request.params.max_tokens or room, room)
+    tokens = len(request.prompt) + request.num_samples * min(
+        request.params.max_tokens or room, room
+    )
     limits.check("request_tokens", "the prompt's length plus num_samples * max_tokens", tokens)
 
 
@@ -53,17 +55,27 @@ def largest_reply(body: schemas.Sample, num_samples: int, context_length: int) -
     def clipped(value: int | None, most: int) -> int:
         return min(max(value or 0, 0), most)  # a value outside is refused later, by name
 
-    prompt_tokens = sum(len(chunk.tokens) + (chunk.expected_tokens or 0) for chunk in body.prompt.chunks)
+    prompt_tokens = sum(
+        len(chunk.tokens) + (chunk.expected_tokens or 0) for chunk in body.prompt.chunks
+    )
     prompt_tokens = clipped(prompt_tokens, context_length)
-    max_tokens = clipped(body.sampling_params.max_tokens or context_length, context_length - prompt_tokens)
+    max_tokens = clipped(
+        body.sampling_params.max_tokens or context_length, context_length - prompt_tokens
+    )
     for_each_sampled = 1 + clipped(body.topk_sample_logprobs, MAX_TOP_LOGPROBS)
     asked = (body.prompt_logprobs, body.topk_prompt_logprobs, body.prompt_alt_tokens_k)
     for_each_in_prompt = sum(clipped(each, MAX_TOP_LOGPROBS) for each in asked)
-    return _SCORED_TOKEN_BYTES * (num_samples * max_tokens * for_each_sampled + prompt_tokens * for_each_in_prompt)
+    return _SCORED_TOKEN_BYTES * (
+        num_samples * max_tokens * for_each_sampled + prompt_tokens * for_each_in_prompt
+    )
 
 
 def _check_image(limits: Limits, where: str, data: bytes) -> None:
     """Reads only the header. The backend says what is wrong with an image that has none."""
     with contextlib.suppress(OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
         width, height = PIL.Image.open(io.BytesIO(data), formats=["PNG", "JPEG"]).size
-        limits.check("image_pixels", f"{where}: the number of pixels in an image of {width} x {height}", width * height)
+        limits.check(
+            "image_pixels",
+            f"{where}: the number of pixels in an image of {width} x {height}",
+            width * height,
+        )

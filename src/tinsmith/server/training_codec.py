@@ -21,7 +21,9 @@ def parse_pass(body: bytes) -> pb.ForwardBackwardRequest:
     try:
         return pb.ForwardBackwardRequest.FromString(body)
     except DecodeError:
-        raise UserError("the body is not a protobuf ForwardBackwardRequest; use the tinker SDK 0.43 or later") from None
+        raise UserError(
+            "the body is not a protobuf ForwardBackwardRequest; use the tinker SDK 0.43 or later"
+        ) from None
 
 
 def decode_loss(request: pb.ForwardBackwardRequest) -> LossSpec:
@@ -41,7 +43,10 @@ def decode_data(request: pb.ForwardBackwardRequest) -> Iterator[Datum]:
             datum = _decode_datum(message)
         entries += sum(array.size for array in datum.inputs.values())
         if entries > limits.MAX_REQUEST_ENTRIES:
-            raise UserError(f"datum {index}: loss_fn_inputs pass {limits.MAX_REQUEST_ENTRIES} cells; split the batch")
+            raise UserError(
+                f"datum {index}: loss_fn_inputs pass {limits.MAX_REQUEST_ENTRIES} cells; "
+                "split the batch"
+            )
         yield datum
 
 
@@ -53,22 +58,35 @@ def _decode_datum(datum: pb.Datum) -> Datum:
         if chunk.HasField("encoded_text"):
             parts.append(tensors.from_bytes("model_input", chunk.encoded_text.tokens, "<i4"))
         elif not chunk.HasField("image"):
-            raise UserError(f"model_input: {chunk.WhichOneof('chunk') or 'empty'} chunks are not offered")
+            raise UserError(
+                f"model_input: {chunk.WhichOneof('chunk') or 'empty'} chunks are not offered"
+            )
         elif chunk.image.HasField("override_dimensions"):
-            raise UserError("model_input: an image's override_dimensions is not offered; resize the image instead")
+            raise UserError(
+                "model_input: an image's override_dimensions is not offered; "
+                "resize the image instead"
+            )
         else:
-            expected = chunk.image.expected_tokens if chunk.image.HasField("expected_tokens") else None
+            expected = (
+                chunk.image.expected_tokens if chunk.image.HasField("expected_tokens") else None
+            )
             images.append(Image(sum(map(len, parts)), chunk.image.data, expected))
-    inputs = {name: tensors.from_proto(name, tensor) for name, tensor in datum.loss_fn_inputs.items()}
+    inputs = {
+        name: tensors.from_proto(name, tensor) for name, tensor in datum.loss_fn_inputs.items()
+    }
     return Datum(np.concatenate(parts), inputs, images)
 
 
 def encode_pass(result: PassResult) -> bytes:
     output = pb.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics=result.metrics)
     fields = {"logprobs": result.logprobs} | ({"values": result.values} if result.values else {})
-    for _, run in itertools.groupby(range(len(result.logprobs)), key=lambda index: result.logprobs[index].shape[1:]):
+    for _, run in itertools.groupby(
+        range(len(result.logprobs)), key=lambda index: result.logprobs[index].shape[1:]
+    ):
         indices = list(run)
-        batched = {name: _batched([arrays[index] for index in indices]) for name, arrays in fields.items()}
+        batched = {
+            name: _batched([arrays[index] for index in indices]) for name, arrays in fields.items()
+        }
         output.loss_fn_outputs.add(fields=batched, num_datums=len(indices))
     return bytes(output.SerializeToString())
 
@@ -94,7 +112,9 @@ def decode_adam(params: Mapping[str, float | str]) -> AdamParams:
     numbers = {}
     for name, value in params.items():
         if name != "type":
-            refuse_unknown("AdamParams field", [name], [field.name for field in dataclasses.fields(AdamParams)])
+            refuse_unknown(
+                "AdamParams field", [name], [field.name for field in dataclasses.fields(AdamParams)]
+            )
             if isinstance(value, str):
                 raise UserError(f"{name} must be a number, not {value!r}")
             numbers[name] = value
@@ -104,7 +124,9 @@ def decode_adam(params: Mapping[str, float | str]) -> AdamParams:
 def encode_step(result: StepResult) -> dict[str, Any]:
     finite = math.isfinite(result.grad_norm)
     metrics = {
-        "unclipped_grad_l2:mean": result.grad_norm if finite else str(result.grad_norm),  # JSON has no such numbers
+        "unclipped_grad_l2:mean": result.grad_norm
+        if finite
+        else str(result.grad_norm),  # JSON has no such numbers
         "skipped_no_gradient:sum": float(not result.had_gradient),
         "skipped_non_finite_gradient:sum": float(not finite),
         "failed_passes:sum": float(result.failed_passes),

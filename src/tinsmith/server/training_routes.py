@@ -30,11 +30,15 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
         """Answers only when the command is in the journal, even if it is a repeat."""
         if futures.is_new(command.ticket):
             reply = sessions.journal.accept(command)
-            futures.add(command.ticket, reply, "save" if command.effect == "save" else "update", place)
+            futures.add(
+                command.ticket, reply, "save" if command.effect == "save" else "update", place
+            )
         await sessions.journal.stored(command.model_id)
         return {"request_id": command.ticket.request_id}
 
-    async def accept_json(body: schemas.NewModel | schemas.OnModel, place: Place, kind: str, effect: Effect) -> Any:
+    async def accept_json(
+        body: schemas.NewModel | schemas.OnModel, place: Place, kind: str, effect: Effect
+    ) -> Any:
         model_id, ticket = _address(body)
         return await accept(Command(ticket, model_id, kind, effect, commands.as_body(body)), place)
 
@@ -44,7 +48,9 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
             access.limits.check("rank", "rank", body.lora_config.rank if body.lora_config else 0)
         except UserError as error:
             model_id, ticket = _address(body)
-            return await accept(Command(ticket, model_id, "refusal", "create", str(error).encode()), place)
+            return await accept(
+                Command(ticket, model_id, "refusal", "create", str(error).encode()), place
+            )
         return await accept_json(body, place, "create_model", "create")
 
     @router.post("/get_info")
@@ -55,7 +61,11 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
         return {
             "model_id": body.model_id,
             "model_name": info.name,
-            "model_data": {"arch": info.architecture, "model_name": info.name, "tokenizer_id": info.name},
+            "model_data": {
+                "arch": info.architecture,
+                "model_name": info.name,
+                "tokenizer_id": info.name,
+            },
             **describe_rank(spec),
         }
 
@@ -71,11 +81,17 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
             return sparse_reply_bytes(body)
 
         try:
-            reply_bytes = measure() if len(content) <= _QUICK_BYTES else await asyncio.to_thread(measure)
+            reply_bytes = (
+                measure() if len(content) <= _QUICK_BYTES else await asyncio.to_thread(measure)
+            )
         except UserError as error:
-            return await accept(Command(ticket, body.model_id, "refusal", effect, str(error).encode()), place)
+            return await accept(
+                Command(ticket, body.model_id, "refusal", effect, str(error).encode()), place
+            )
         await place.grow(1, place.size + reply_bytes)
-        return await accept(Command(ticket, body.model_id, "forward_backward", effect, content, [body]), place)
+        return await accept(
+            Command(ticket, body.model_id, "forward_backward", effect, content, [body]), place
+        )
 
     @router.post("/optim_step")
     async def optim_step(body: schemas.OptimStep, place: Queued) -> Any:
@@ -92,7 +108,9 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
     @router.post("/save_weights_for_sampler")
     async def save_weights_for_sampler(body: schemas.SaveWeightsForSampler, place: Queued) -> Any:
         publishes = body.path is None and body.sampling_session_seq_id is not None
-        return await accept_json(body, place, "save_weights_for_sampler", "update" if publishes else "save")
+        return await accept_json(
+            body, place, "save_weights_for_sampler", "update" if publishes else "save"
+        )
 
     @router.post("/load_weights")
     async def load_weights(body: Annotated[schemas.LoadWeights, Body()], place: Queued) -> Any:
@@ -104,5 +122,7 @@ def training_routes(sessions: Sessions, futures: Futures, access: Access) -> API
 def _address(body: schemas.NewModel | schemas.OnModel) -> tuple[str, Ticket]:
     """The model that a request is for, and the request's ticket."""
     if isinstance(body, schemas.NewModel):
-        return model_id_of(body.session_id, body.model_seq_id), Ticket(f"{body.session_id}:create", body.model_seq_id)
+        return model_id_of(body.session_id, body.model_seq_id), Ticket(
+            f"{body.session_id}:create", body.model_seq_id
+        )
     return body.model_id, Ticket(body.model_id, body.seq_id)

@@ -34,7 +34,9 @@ def transfer_routes(sessions: Sessions, access: Access) -> tuple[APIRouter, APIR
 
     def download_token(caller: Caller, checkpoint: Checkpoint) -> str:
         """It stands for one version of the checkpoint."""
-        return access.grant("download", caller, _DOWNLOAD_SECONDS, path=str(checkpoint.path), id=checkpoint.id)
+        return access.grant(
+            "download", caller, _DOWNLOAD_SECONDS, path=str(checkpoint.path), id=checkpoint.id
+        )
 
     def follow(purpose: Purpose, token: str) -> tuple[Caller, dict[str, Any]]:
         if granted := access.redeem(purpose, token):
@@ -51,7 +53,12 @@ def transfer_routes(sessions: Sessions, access: Access) -> tuple[APIRouter, APIR
 
     @router.get(f"{ONE}/archive")
     async def archive_link(path: PathInUrl, request: Request, caller: Calling) -> Any:
-        link = url(request, "download", token=download_token(caller, await sessions.store.find(path)), name=ARCHIVE)
+        link = url(
+            request,
+            "download",
+            token=download_token(caller, await sessions.store.find(path)),
+            name=ARCHIVE,
+        )
         return {"url": link, "expires": moment(time.time() + _DOWNLOAD_SECONDS)}
 
     @linked.get("/downloads/{token}/{name}")
@@ -63,12 +70,18 @@ def transfer_routes(sessions: Sessions, access: Access) -> tuple[APIRouter, APIR
 
     @router.post("/external_weights_upload_start")
     async def start_upload(body: schemas.StartUpload, request: Request, caller: Calling) -> Any:
-        declared = ModelSpec(**body.lora_config.model_dump(exclude={"seed"}))  # the files replace what a seed makes
+        declared = ModelSpec(
+            **body.lora_config.model_dump(exclude={"seed"})
+        )  # the files replace what a seed makes
         access.limits.check("rank", "rank", declared.rank)
         engine = sessions.engines.named(body.base_model)
-        started = await sessions.uploads.start(engine, declared, body.destination_project_id, caller.user)
+        started = await sessions.uploads.start(
+            engine, declared, body.destination_project_id, caller.user
+        )
         upload_id = access.grant("upload", caller, uploads.LIFETIME_SECONDS, id=started)
-        urls = {name: url(request, "upload", upload_id=upload_id, name=name) for name in uploads.FILES}
+        urls = {
+            name: url(request, "upload", upload_id=upload_id, name=name) for name in uploads.FILES
+        }
         return {
             "upload_id": upload_id,
             "urls_v2": {name: {"url": link, "headers": {}} for name, link in urls.items()},
@@ -94,4 +107,6 @@ def transfer_routes(sessions: Sessions, access: Access) -> tuple[APIRouter, APIR
 
 
 def _dead_link(purpose: Purpose) -> NotFoundError:
-    return NotFoundError(f"this {purpose} is not known, or its link has expired. Ask for a new one.")
+    return NotFoundError(
+        f"this {purpose} is not known, or its link has expired. Ask for a new one."
+    )

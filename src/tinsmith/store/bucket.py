@@ -89,7 +89,9 @@ class Bucket:
 
     def _upload(self, checkpoint_id: str, folder: Path) -> dict[str, int]:
         sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-        with self._sweeping:  # a save that is repeated must not be swept away with its first attempt
+        with (
+            self._sweeping
+        ):  # a save that is repeated must not be swept away with its first attempt
             self._unremoved.discard(checkpoint_id)
         self._mark(checkpoint_id)
         try:
@@ -98,7 +100,9 @@ class Bucket:
                 part = max(_PART_BYTES, size // _MAX_PARTS + 1)
                 with self._reporting():
                     key = f"{checkpoint_id}/{name}"
-                    self._objects.put(key, folder / name, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+                    self._objects.put(
+                        key, folder / name, chunk_size=part, max_concurrency=_PARTS_AT_ONCE
+                    )
         except OSError:
             self.remove(checkpoint_id)
             raise
@@ -124,7 +128,9 @@ class Bucket:
         with self._reporting():
             found = self._objects.list_with_delimiter(checkpoint_id)["objects"]
         # Some tools add an empty object for the folder itself.
-        return {each["path"].partition("/")[2]: each["size"] for each in found if "/" in each["path"]}
+        return {
+            each["path"].partition("/")[2]: each["size"] for each in found if "/" in each["path"]
+        }
 
     def _clear(self, checkpoint_id: str) -> None:
         for name in self._list(checkpoint_id):

@@ -14,7 +14,9 @@ from tinsmith.store.records import PROJECT
 from tinsmith.store.tables import checkpoints, runs, sessions
 
 AUTOSAVE_PREFIX = "autosave-"  # and then the first 8 characters of the id
-_IS_AUTOSAVE = checkpoints.c.name == AUTOSAVE_PREFIX + sa.func.substr(checkpoints.c.id, 1, 8, type_=sa.Text)
+_IS_AUTOSAVE = checkpoints.c.name == AUTOSAVE_PREFIX + sa.func.substr(
+    checkpoints.c.id, 1, 8, type_=sa.Text
+)
 _NEWEST_FIRST = (checkpoints.c.created_at.desc(), checkpoints.c.id.desc())
 
 
@@ -50,7 +52,9 @@ class Catalog:
         return await self._database.search(self._of_run(run_id), _checkpoint)
 
     async def of_session(self, session_id: str) -> list[Checkpoint]:
-        return await self._database.search(self._alive().where(sessions.c.id == session_id), _checkpoint)
+        return await self._database.search(
+            self._alive().where(sessions.c.id == session_id), _checkpoint
+        )
 
     async def newest(self, run_id: str, kind: CheckpointKind) -> Checkpoint | None:
         """Returns an autosave only if there is no other."""
@@ -64,7 +68,9 @@ class Catalog:
         query = self._alive().where(sessions.c.owner == owner, checkpoints.c.kind.in_(kinds))
         return await self._database.page(query, _checkpoint, limit, offset)
 
-    async def search(self, user: str, keep: Callable[[Checkpoint], bool], limit: int) -> list[Checkpoint]:
+    async def search(
+        self, user: str, keep: Callable[[Checkpoint], bool], limit: int
+    ) -> list[Checkpoint]:
         """Among the user's own checkpoints, and those that anyone has published."""
         query = self._alive().where((sessions.c.owner == user) | checkpoints.c.public)
         return await self._database.search(query, _checkpoint, keep, limit)
@@ -84,10 +90,18 @@ class Catalog:
         return await self._any(_at(path))
 
     def ids_now(self) -> set[str]:
-        return self._database.transact_now(lambda connection: set(connection.scalars(sa.select(checkpoints.c.id))))
+        return self._database.transact_now(
+            lambda connection: set(connection.scalars(sa.select(checkpoints.c.id)))
+        )
 
     async def add(
-        self, checkpoint_id: str, path: CheckpointPath, options: SaveOptions, *, size_bytes: int, encrypted: bool
+        self,
+        checkpoint_id: str,
+        path: CheckpointPath,
+        options: SaveOptions,
+        *,
+        size_bytes: int,
+        encrypted: bool,
     ) -> list[str]:
         """Returns the id of the checkpoint that this one replaces, if any."""
 
@@ -111,33 +125,50 @@ class Catalog:
 
     async def remove(self, path: CheckpointPath) -> list[str]:
         """Returns the id that it had."""
-        ids = await self._database.transact(lambda connection: _delete_rows(connection, _at(path) & ~self._expired()))
+        ids = await self._database.transact(
+            lambda connection: _delete_rows(connection, _at(path) & ~self._expired())
+        )
         if not ids:
             raise missing(path)
         return ids
 
     async def remove_expired(self) -> list[str]:
-        return await self._database.transact(lambda connection: _delete_rows(connection, self._expired()))
+        return await self._database.transact(
+            lambda connection: _delete_rows(connection, self._expired())
+        )
 
     async def _any(self, condition: sa.ColumnElement[bool]) -> bool:
-        return bool(await self._database.transact(lambda db: db.scalar(sa.select(checkpoints.c.id).where(condition))))
+        return bool(
+            await self._database.transact(
+                lambda db: db.scalar(sa.select(checkpoints.c.id).where(condition))
+            )
+        )
 
     async def _update(self, path: CheckpointPath, **values: object) -> None:
         update = checkpoints.update().where(_at(path), ~self._expired()).values(**values)
-        if not await self._database.transact(lambda connection: connection.execute(update).rowcount):
+        if not await self._database.transact(
+            lambda connection: connection.execute(update).rowcount
+        ):
             raise missing(path)
 
     def _expired(self) -> sa.ColumnElement[bool]:
         return checkpoints.c.expires_at.is_not(None) & (checkpoints.c.expires_at <= self._clock())
 
     def _alive(self) -> sa.Select[Any]:
-        query = sa.select(checkpoints, runs.c.base_model, runs.c.spec, sessions.c.owner, PROJECT.label("project"))
+        query = sa.select(
+            checkpoints, runs.c.base_model, runs.c.spec, sessions.c.owner, PROJECT.label("project")
+        )
         query = query.select_from(checkpoints.join(runs).join(sessions)).where(~self._expired())
         return query.order_by(*_NEWEST_FIRST)
 
     def _of_run(self, run_id: str) -> sa.Select[Any]:
         """Autosaves come last. A script resumes from the first, and knows its place in the data only for its own."""
-        return self._alive().where(runs.c.id == run_id).order_by(None).order_by(_IS_AUTOSAVE, *_NEWEST_FIRST)
+        return (
+            self._alive()
+            .where(runs.c.id == run_id)
+            .order_by(None)
+            .order_by(_IS_AUTOSAVE, *_NEWEST_FIRST)
+        )
 
 
 def _checkpoint(row: sa.Row[Any]) -> Checkpoint:
@@ -162,7 +193,11 @@ def missing(path: CheckpointPath) -> NotFoundError:
 
 
 def _at(path: CheckpointPath) -> sa.ColumnElement[bool]:
-    return sa.and_(checkpoints.c.run_id == path.run, checkpoints.c.kind == path.kind, checkpoints.c.name == path.name)
+    return sa.and_(
+        checkpoints.c.run_id == path.run,
+        checkpoints.c.kind == path.kind,
+        checkpoints.c.name == path.name,
+    )
 
 
 def _delete_rows(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[str]:

@@ -24,7 +24,9 @@ def parse_chat_format(text: str | bytes, where: str) -> ChatFormat:
         return _CODEC.validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        raise DamagedError(f"{where} is damaged: {': '.join([*map(str, first['loc']), first['msg']])}") from error
+        raise DamagedError(
+            f"{where} is damaged: {': '.join([*map(str, first['loc']), first['msg']])}"
+        ) from error
 
 
 def write_chat_format(folder: Path, chat: ChatFormat) -> None:
@@ -39,7 +41,9 @@ def write_chat_format(folder: Path, chat: ChatFormat) -> None:
 def read_chat_format(folder: Path) -> ChatFormat:
     """Returns an empty format if the folder has neither file."""
     settings = parse_chat_format(_read_if_present(folder / SETTINGS) or "{}", SETTINGS)
-    return dataclasses.replace(settings, template=_read_if_present(folder / model_files.TEMPLATE) or None)
+    return dataclasses.replace(
+        settings, template=_read_if_present(folder / model_files.TEMPLATE) or None
+    )
 
 
 def _read_if_present(file: Path) -> str:

@@ -20,7 +20,8 @@ _CLIENT: "ClientConfig" = {"timeout": "120s"}  # for one part of a file
 def connect(url: str) -> "ObjectStore":
     if not (match := _ADDRESS.fullmatch(url)):  # it is not quoted, because it may hold a key
         raise UserError(
-            "--checkpoints-base must be a folder, or s3://, gs:// or az://BUCKET/PREFIX with no keys or options in it"
+            "--checkpoints-base must be a folder, or s3://, "
+            "gs:// or az://BUCKET/PREFIX with no keys or options in it"
         )
     try:
         make = _maker(match[1], match[2], (match[3] or "").strip("/") or None)
@@ -28,9 +29,13 @@ def connect(url: str) -> "ObjectStore":
         return make(retry_config={"retry_timeout": datetime.timedelta(minutes=1)})
     except ImportError:
         extra = _EXTRAS[match[1]]
-        raise UserError(f"{match[1]}:// needs the {extra} extra: pip install 'tinsmith[{extra}]'") from None
+        raise UserError(
+            f"{match[1]}:// needs the {extra} extra: pip install 'tinsmith[{extra}]'"
+        ) from None
     except Exception as error:  # the libraries' errors share no narrower class
-        raise UserError(f"cannot keep checkpoints in {url}: {reason(error)} ({details(error)})") from None
+        raise UserError(
+            f"cannot keep checkpoints in {url}: {reason(error)} ({details(error)})"
+        ) from None
 
 
 def reason(error: Exception) -> str:
@@ -49,7 +54,9 @@ def reason(error: Exception) -> str:
 
 def details(error: Exception) -> str:
     """For the operator. A query and a reply's body can both hold a token, so they are left out."""
-    first = re.sub(r"(?<=[^<])\?\S*", "", str(error).partition("\n")[0].partition("<")[0]).rstrip(": ")
+    first = re.sub(r"(?<=[^<])\?\S*", "", str(error).partition("\n")[0].partition("<")[0]).rstrip(
+        ": "
+    )
     code = re.search(r"<Code>(\w+)</Code>", str(error))
     return f"{first}: {code[1]}" if code else first
 
@@ -69,11 +76,14 @@ def _aws_options() -> dict[str, Any]:
     session = botocore.session.get_session()
     if (found := session.get_credentials()) is None:
         raise UserError(
-            "no AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+            "no AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            "or AWS_PROFILE"
         )
 
     def credentials() -> "S3Credential":
-        keys = found.get_frozen_credentials()  # which botocore renews ten minutes or more before they expire
+        keys = (
+            found.get_frozen_credentials()
+        )  # which botocore renews ten minutes or more before they expire
         expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=9)
         return {
             "access_key_id": keys.access_key,
@@ -85,7 +95,12 @@ def _aws_options() -> dict[str, Any]:
     region = os.environ.get("AWS_REGION") or session.get_config_variable("region") or "us-east-1"
     endpoint = session.create_client("s3", region).meta.endpoint_url
     client = _CLIENT | {"allow_http": endpoint.startswith("http://")}
-    return {"credential_provider": credentials, "region": region, "endpoint": endpoint, "client_options": client}
+    return {
+        "credential_provider": credentials,
+        "region": region,
+        "endpoint": endpoint,
+        "client_options": client,
+    }
 
 
 def _probe(objects: "ObjectStore") -> None:

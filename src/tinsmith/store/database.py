@@ -23,7 +23,9 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 20.0  # for a database that restarts. Later queries of the same outage fail at once.
+_PATIENCE_SECONDS = (
+    20.0  # for a database that restarts. Later queries of the same outage fail at once.
+)
 _RETRY_SECONDS = 0.2
 
 
@@ -42,7 +44,9 @@ class Database:
                     self._dialect.prepare_migration(connection)
                     _migrate(connection, self._dialect.name)
             except sa.exc.DBAPIError as error:
-                raise UserError(f"cannot open the database {self._dialect.name}: {_first_line(error)}") from None
+                raise UserError(
+                    f"cannot open the database {self._dialect.name}: {_first_line(error)}"
+                ) from None
             self._thread = stack.enter_context(ThreadPoolExecutor(1, "tinsmith-database"))
             self.close = stack.pop_all().close
 
@@ -60,8 +64,12 @@ class Database:
         """Some of the rows, and how many there are."""
 
         def work(connection: sa.Connection) -> tuple[list[T], int]:
-            total = connection.scalar(sa.select(sa.func.count()).select_from(query.order_by(None).subquery()))
-            return list(map(make, connection.execute(query.limit(limit).offset(offset)))), total or 0
+            total = connection.scalar(
+                sa.select(sa.func.count()).select_from(query.order_by(None).subquery())
+            )
+            return list(
+                map(make, connection.execute(query.limit(limit).offset(offset)))
+            ), total or 0
 
         return await self.transact(work)
 
@@ -75,7 +83,9 @@ class Database:
         """`keep` runs on the database's thread. It is for conditions that SQL dialects disagree on."""
 
         def work(connection: sa.Connection) -> list[T]:
-            with connection.execute(query, execution_options={"stream_results": keep is not None}) as rows:
+            with connection.execute(
+                query, execution_options={"stream_results": keep is not None}
+            ) as rows:
                 return list(itertools.islice(filter(keep, map(make, rows)), limit))
 
         return await self.transact(work)
@@ -95,7 +105,9 @@ class Database:
         try:
             with self._engine.begin() as connection:
                 result = work(connection)
-                committing = True  # a commit that gets no answer may have happened, so it is not repeated
+                committing = (
+                    True  # a commit that gets no answer may have happened, so it is not repeated
+                )
         except sa.exc.StatementError as error:
             if isinstance(error.orig, UserError):
                 raise error.orig from None
@@ -103,8 +115,14 @@ class Database:
                 raise
             if self._deadline is None:
                 logger.warning("The database %s failed: %s", self._dialect.name, _first_line(error))
-            kind = dialects.UnreachableError if self._dialect.is_outage(error) and not committing else UserError
-            raise kind(f"the server could not use its database: {self._dialect.reason(error)}") from None
+            kind = (
+                dialects.UnreachableError
+                if self._dialect.is_outage(error) and not committing
+                else UserError
+            )
+            raise kind(
+                f"the server could not use its database: {self._dialect.reason(error)}"
+            ) from None
         self._deadline = None
         return result
 
@@ -112,11 +130,16 @@ class Database:
 def _migrate(connection: sa.Connection, name: str) -> None:
     tables = set(sa.inspect(connection).get_table_names())
     if tables and not tables >= {"alembic_version", "runs"}:
-        raise UserError(f"the database {name} belongs to another program. Name a new or an empty one")
+        raise UserError(
+            f"the database {name} belongs to another program. Name a new or an empty one"
+        )
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "tinsmith.store:migrations")
     known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-    if (found := MigrationContext.configure(connection).get_current_revision()) not in (None, *known):
+    if (found := MigrationContext.configure(connection).get_current_revision()) not in (
+        None,
+        *known,
+    ):
         raise UserError(
             f"the database {name} was written by a newer release of Tinsmith: "
             f"it has revision {found}, and this release reads up to {known[0]}"

@@ -15,7 +15,11 @@ from tinsmith.store.privacy import PRIVATE_FILE, make_private
 _FLAG = "--database-url (or SKYRL_DATABASE_URL)"
 _SERVER_LOCK, _MIGRATION_LOCK = (int.from_bytes(name) for name in (b"tinsmith", b"tinsmigr"))
 _KEEPALIVES = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
-_CONNECTION_DEFAULTS = {"connect_timeout": "10", "tcp_user_timeout": "30000", "application_name": "tinsmith"}
+_CONNECTION_DEFAULTS = {
+    "connect_timeout": "10",
+    "tcp_user_timeout": "30000",
+    "application_name": "tinsmith",
+}
 
 
 class UnreachableError(UserError):
@@ -29,7 +33,9 @@ def choose(folder: Path, url: str | None) -> "Sqlite | Postgres":
         return Postgres(url)
     match = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]+)", url)
     if not match or match[1] == ":memory:":
-        raise UserError(f"{_FLAG} must be sqlite:///FILE, with no options, or postgresql://USER@HOST/DATABASE")
+        raise UserError(
+            f"{_FLAG} must be sqlite:///FILE, with no options, or postgresql://USER@HOST/DATABASE"
+        )
     return Sqlite(Path(match[1]).expanduser().absolute())
 
 
@@ -40,18 +46,26 @@ class Sqlite:
 
     def open(self, stack: contextlib.ExitStack, *, exclusive: bool) -> sa.Engine:
         if exclusive:
-            stack.enter_context(owning(Path(f"{self._file}.lock"), self._file, "the database", "--database-url"))
+            stack.enter_context(
+                owning(Path(f"{self._file}.lock"), self._file, "the database", "--database-url")
+            )
         with contextlib.suppress(OSError):  # SQLite reports it
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.touch(PRIVATE_FILE, exist_ok=False)  # SQLite gives its other files the mode of this one
+            self._file.touch(
+                PRIVATE_FILE, exist_ok=False
+            )  # SQLite gives its other files the mode of this one
         for suffix in ("", "-wal", "-shm"):
             if Path(f"{self._file}{suffix}").is_file():
                 make_private(Path(f"{self._file}{suffix}"))
-        engine = escapes.create_engine(sa.URL.create("sqlite", database=self.name), connect_args={"timeout": 30})
+        engine = escapes.create_engine(
+            sa.URL.create("sqlite", database=self.name), connect_args={"timeout": 30}
+        )
 
         @sa.event.listens_for(engine, "connect")
         def configure(connection: Any, _: object) -> None:
-            connection.isolation_level = None  # or the driver commits before DDL, and a migration could stop half done
+            connection.isolation_level = (
+                None  # or the driver commits before DDL, and a migration could stop half done
+            )
             for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
                 connection.execute(f"PRAGMA {pragma}")
 
@@ -79,9 +93,16 @@ class Postgres:
             url = sa.make_url(text)
         except (ValueError, sa.exc.ArgumentError):
             url = None
-        if url is None or text.count("@") > 1:  # or the end of a password would be taken for the host, and be shown
-            raise UserError(f"{_FLAG} is not postgresql://USER:PASSWORD@HOST:PORT/DATABASE. Write any other @ as %40")
-        given = {"sslmode" if key == "ssl" else key: value for key, value in url.query.items()}  # asyncpg's name
+        if (
+            url is None or text.count("@") > 1
+        ):  # or the end of a password would be taken for the host, and be shown
+            raise UserError(
+                f"{_FLAG} is not postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
+                "Write any other @ as %40"
+            )
+        given = {
+            "sslmode" if key == "ssl" else key: value for key, value in url.query.items()
+        }  # asyncpg's name
         query = _CONNECTION_DEFAULTS | _KEEPALIVES | given | {"client_encoding": "utf8"}
         self._url = url.set(drivername="postgresql+psycopg", query=query)
         self.name = f"postgresql://{url.host or ''}{f':{url.port}' if url.port else ''}/{url.database or ''}"
@@ -91,7 +112,9 @@ class Postgres:
         try:
             import psycopg
         except ImportError:
-            raise UserError("PostgreSQL needs the postgres extra: pip install 'tinsmith[postgres]'") from None
+            raise UserError(
+                "PostgreSQL needs the postgres extra: pip install 'tinsmith[postgres]'"
+            ) from None
         try:
             engine = escapes.create_engine(self._url, pool_size=1, max_overflow=0)
         except sa.exc.ArgumentError:
@@ -99,13 +122,23 @@ class Postgres:
 
         @sa.event.listens_for(engine, "connect")
         def configure(connection: psycopg.Connection[Any], _: object) -> None:
-            if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
-                raise UserError(f"the database has the encoding {encoding}. Create one with ENCODING 'UTF8'")
-            for name, value in _KEEPALIVES.items():  # so the lock of a machine that vanishes is freed
+            if (encoding := connection.info.parameter_status("server_encoding")) not in (
+                "UTF8",
+                "SQL_ASCII",
+            ):
+                raise UserError(
+                    f"the database has the encoding {encoding}. Create one with ENCODING 'UTF8'"
+                )
+            for (
+                name,
+                value,
+            ) in _KEEPALIVES.items():  # so the lock of a machine that vanishes is freed
                 connection.execute(f"SET tcp_{name} = {value}")
             if exclusive:
                 try:
-                    connection.execute("SET LOCAL lock_timeout = '1s'")  # a killed server's connection takes a moment
+                    connection.execute(
+                        "SET LOCAL lock_timeout = '1s'"
+                    )  # a killed server's connection takes a moment
                     connection.execute("SELECT pg_advisory_lock(%s)", [_SERVER_LOCK])
                 except psycopg.errors.LockNotAvailable:
                     raise UnreachableError(
@@ -119,9 +152,16 @@ class Postgres:
         connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
 
     def is_outage(self, error: sa.exc.DBAPIError) -> bool:
-        unanswered = isinstance(error, sa.exc.OperationalError) and getattr(error.orig, "sqlstate", None) is None
+        unanswered = (
+            isinstance(error, sa.exc.OperationalError)
+            and getattr(error.orig, "sqlstate", None) is None
+        )
         return error.connection_invalidated or unanswered
 
     def reason(self, error: sa.exc.DBAPIError) -> str:
         """For a client. PostgreSQL's messages name hosts and files, and its kinds of error, like DiskFull, do not."""
-        return "it cannot be reached" if self.is_outage(error) else f"PostgreSQL reports {type(error.orig).__name__}"
+        return (
+            "it cannot be reached"
+            if self.is_outage(error)
+            else f"PostgreSQL reports {type(error.orig).__name__}"
+        )

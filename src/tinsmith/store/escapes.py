@@ -21,7 +21,9 @@ _JSON_ESCAPE = re.compile(r"\\(u0000|.)")
 
 def create_engine(url: sa.URL, **options: Any) -> sa.Engine:
     """It escapes in every column and parameter, so that no table or query has to ask."""
-    engine = sa.create_engine(url, json_serializer=_dump, json_deserializer=_load, hide_parameters=True, **options)
+    engine = sa.create_engine(
+        url, json_serializer=_dump, json_deserializer=_load, hide_parameters=True, **options
+    )
     engine.dialect.colspecs = {**engine.dialect.colspecs, sa.String: _Text}
     return engine
 
@@ -48,7 +50,9 @@ def _dump(value: object) -> str:
     try:
         text = _escape(json.dumps(value, ensure_ascii=False, allow_nan=False))
     except ValueError:
-        raise UserError("metadata cannot hold NaN or an infinity, which JSON does not have") from None
+        raise UserError(
+            "metadata cannot hold NaN or an infinity, which JSON does not have"
+        ) from None
     return _JSON_ESCAPE.sub(lambda match: f"{_MARK}0000" if match[1] == "u0000" else match[0], text)
 
 

@@ -13,7 +13,14 @@ from pydantic import Field
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
-from tinsmith.core.weights import VALUE_HEAD, BaseLayers, ModelSpec, ModelState, OptimizerState, Weights
+from tinsmith.core.weights import (
+    VALUE_HEAD,
+    BaseLayers,
+    ModelSpec,
+    ModelState,
+    OptimizerState,
+    Weights,
+)
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors, read_metadata, write_tensors
 from tinsmith.store.chat_files import read_chat_format, write_chat_format
@@ -41,7 +48,9 @@ class Manifest(Versioned):
     spec: ModelSpec
     optimizer_steps: int | None = Field(ge=0)
     path: str | None  # lets a folder be told from the others without the database
-    expert_stacks: list[str] = Field(default=[])  # PEFT's names and shapes do not tell which modules these are
+    expert_stacks: list[str] = Field(
+        default=[]
+    )  # PEFT's names and shapes do not tell which modules these are
     text_names: bool = False  # see `Weights`
     # Checkpoints of earlier releases lack these two, and those releases ignore them.
     base_fingerprint: str | None = None
@@ -51,10 +60,14 @@ class Manifest(Versioned):
 def check_destination(folder: Path) -> None:
     """Raises now, before there is work to lose, if a checkpoint could not be written to `folder`."""
     try:
-        if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+        if folder.is_symlink() or (
+            folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+        ):
             raise UserError(f"{folder} already exists. Choose a new folder, or an empty one")
         if folder.exists() and (folder.is_mount() or folder.samefile(".")):
-            raise UserError(f"{folder} cannot be replaced, as it is in use. Name a new folder inside it")
+            raise UserError(
+                f"{folder} cannot be replaced, as it is in use. Name a new folder inside it"
+            )
         _make_partial(folder).rmdir()
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}") from error
@@ -75,7 +88,9 @@ def whole_folder(folder: Path) -> Iterator[Path]:
     flush_path(folder.parent)
 
 
-def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str | None = None) -> None:
+def write_checkpoint(
+    folder: Path, base_model: str, state: ModelState, path: str | None = None
+) -> None:
     """The folder appears whole and flushed to disk, or not at all."""
     weights, optimizer = state.weights, state.optimizer
     with whole_folder(folder) as partial:
@@ -85,17 +100,26 @@ def write_checkpoint(folder: Path, base_model: str, state: ModelState, path: str
         )
         write_chat_format(partial, weights.chat)
         if optimizer:
-            moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(optimizer.exp_avg_sq, "exp_avg_sq.")
+            moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(
+                optimizer.exp_avg_sq, "exp_avg_sq."
+            )
             write_tensors(partial / OPTIMIZER, moments | _lazy(state.gradient or {}, "gradient."))
         _complete_manifest(partial, manifest, path, optimizer.steps if optimizer else None)
 
 
 def import_adapter(
-    source: Path, folder: Path, base_model: str, layers: BaseLayers, path: str | None, fingerprint: str | None = None
+    source: Path,
+    folder: Path,
+    base_model: str,
+    layers: BaseLayers,
+    path: str | None,
+    fingerprint: str | None = None,
 ) -> ModelSpec:
     """Writes a checkpoint that computes what the PEFT LoRA folder `source` does, or raises `UserError`."""
     with open_adapter(source, layers) as (spec, tensors), whole_folder(folder) as partial:
-        manifest = _write_weights(partial, base_model, fingerprint, spec, tensors, layers.text_names)
+        manifest = _write_weights(
+            partial, base_model, fingerprint, spec, tensors, layers.text_names
+        )
         _complete_manifest(partial, manifest, path, None)
     return spec
 
@@ -107,7 +131,9 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST).write_bytes(checksums.sealed_json(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST))
+    (folder / MANIFEST).write_bytes(
+        checksums.sealed_json(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST)
+    )
 
 
 def stored_spec(manifest: Manifest, tensor_names: Iterable[str]) -> ModelSpec:
@@ -127,7 +153,9 @@ def verify_checkpoint(folder: Path, *, optimizer: bool) -> None:
     if optimizer and manifest.optimizer_steps is not None:
         tensor_files.append(OPTIMIZER)
     for name in tensor_files:
-        read_metadata(folder / name)  # which notices a file that has been cut short, even one without a checksum
+        read_metadata(
+            folder / name
+        )  # which notices a file that has been cut short, even one without a checksum
     for name in dict.fromkeys([*tensor_files, *sorted(manifest.checksums.keys() - {OPTIMIZER})]):
         verify_file(folder, manifest, name)
 
@@ -140,14 +168,20 @@ def verify_file(folder: Path, manifest: Manifest, name: str) -> None:
 
 
 @contextlib.contextmanager
-def open_weights(folder: Path, manifest: Manifest, *, verify: bool = True) -> Iterator[dict[str, LazyTensor]]:
+def open_weights(
+    folder: Path, manifest: Manifest, *, verify: bool = True
+) -> Iterator[dict[str, LazyTensor]]:
     """What `Weights` would hold but for a value head, to be loaded a tensor at a time."""
     spec = manifest.spec
     with open_tensors(folder / _weights_file(spec)) as stored:
         if verify:
             verify_file(folder, manifest, _weights_file(spec))
         ranks = dict.fromkeys(manifest.expert_stacks, spec.rank)
-        yield peft_layout.from_peft(stored, ranks, text_names=manifest.text_names) if spec.is_lora else stored
+        yield (
+            peft_layout.from_peft(stored, ranks, text_names=manifest.text_names)
+            if spec.is_lora
+            else stored
+        )
 
 
 def read_checkpoint(folder: Path, *, optimizer: bool | None) -> ModelState:
@@ -167,7 +201,10 @@ def open_checkpoint(
     """The same, but a tensor is read each time that it is asked for, until the context ends."""
     manifest = read_manifest(folder)
     if optimizer and manifest.optimizer_steps is None:
-        raise UserError("it holds no optimizer state. Load its weights alone, or use a checkpoint from save_state")
+        raise UserError(
+            "it holds no optimizer state. Load its weights alone, "
+            "or use a checkpoint from save_state"
+        )
     if verify:
         verify_checkpoint(folder, optimizer=optimizer is not False)
     with contextlib.ExitStack() as stack:
@@ -185,13 +222,21 @@ def open_checkpoint(
             yield ModelState(weights)
             return
         stored = stack.enter_context(open_tensors(folder / OPTIMIZER))
-        first, second, gradient = (load(_OnDisk(stored, each)) for each in ("exp_avg.", "exp_avg_sq.", "gradient."))
-        yield ModelState(weights, OptimizerState(manifest.optimizer_steps, first, second), gradient or None)
+        first, second, gradient = (
+            load(_OnDisk(stored, each)) for each in ("exp_avg.", "exp_avg_sq.", "gradient.")
+        )
+        yield ModelState(
+            weights, OptimizerState(manifest.optimizer_steps, first, second), gradient or None
+        )
 
 
 class _OnDisk(Mapping[str, Array]):
     def __init__(self, tensors: Mapping[str, LazyTensor], prefix: str = "") -> None:
-        self._tensors = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
+        self._tensors = {
+            name.removeprefix(prefix): each
+            for name, each in tensors.items()
+            if name.startswith(prefix)
+        }
 
     def __getitem__(self, name: str) -> Array:
         return self._tensors[name].load()
@@ -238,10 +283,14 @@ def _write_weights(
     )
 
 
-def _complete_manifest(folder: Path, manifest: Manifest, path: str | None, optimizer_steps: int | None) -> None:
+def _complete_manifest(
+    folder: Path, manifest: Manifest, path: str | None, optimizer_steps: int | None
+) -> None:
     """Completes the manifest with the checksums of the files in the folder, so it is written after them."""
     sums = {file.name: _checksum_of(file) for file in sorted(folder.iterdir())}
-    whole = manifest.model_copy(update={"path": path, "optimizer_steps": optimizer_steps, "checksums": sums})
+    whole = manifest.model_copy(
+        update={"path": path, "optimizer_steps": optimizer_steps, "checksums": sums}
+    )
     write_manifest(folder, whole)
 
 

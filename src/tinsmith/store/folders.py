@@ -22,7 +22,11 @@ _MAX_RECIPIENTS = 10
 
 
 def contents(folder: Path, *, optimizer: bool) -> list[Path]:
-    return sorted(file for file in folder.iterdir() if file.is_file() and (optimizer or file.name != files.OPTIMIZER))
+    return sorted(
+        file
+        for file in folder.iterdir()
+        if file.is_file() and (optimizer or file.name != files.OPTIMIZER)
+    )
 
 
 def is_encrypted(names: Container[str]) -> bool:
@@ -50,13 +54,19 @@ def share(file: Path, copy: Path) -> None:
 
 def parse_recipients(keys: Sequence[str]) -> list[Any]:
     if not 0 < len(keys) <= _MAX_RECIPIENTS:
-        raise UserError(f"age_encryption_recipients must have 1 to {_MAX_RECIPIENTS} keys, not {len(keys)}")
+        raise UserError(
+            f"age_encryption_recipients must have 1 to {_MAX_RECIPIENTS} keys, not {len(keys)}"
+        )
     recipients = []
     for index, key in enumerate(keys):
         try:
-            recipients.append((pyrage.x25519 if key.startswith("age1") else pyrage.ssh).Recipient.from_str(key))
+            recipients.append(
+                (pyrage.x25519 if key.startswith("age1") else pyrage.ssh).Recipient.from_str(key)
+            )
         except pyrage.RecipientError:  # not quoted, because it may be a secret key given by mistake
-            raise UserError(f"age_encryption_recipients[{index}] is neither an age nor an SSH public key") from None
+            raise UserError(
+                f"age_encryption_recipients[{index}] is neither an age nor an SSH public key"
+            ) from None
     return recipients
 
 
@@ -65,7 +75,9 @@ def encrypt(source: Path, folder: Path, keys: Sequence[str]) -> None:
         for file in contents(source, optimizer=True):
             with file.open("rb") as plain, (partial / f"{file.name}.age").open("wb") as sealed:
                 try:
-                    pyrage.encrypt_io(plain, sealed, parse_recipients(keys))  # encrypt_file never releases the GIL
+                    pyrage.encrypt_io(
+                        plain, sealed, parse_recipients(keys)
+                    )  # encrypt_file never releases the GIL
                 except pyrage.EncryptError as error:
                     raise OSError(errno.EIO, str(error)) from error
 
@@ -74,7 +86,9 @@ def outline(folder: Path) -> Weights:
     """Constants that take no memory, and fit a model exactly when the folder's weights do. It verifies no checksum."""
 
     def constant(name: str, tensor: LazyTensor) -> Array:
-        acts = name.endswith(peft_layout.B) and tensor.load().any()  # a factor of zeros needs no layer to fit
+        acts = (
+            name.endswith(peft_layout.B) and tensor.load().any()
+        )  # a factor of zeros needs no layer to fit
         return np.broadcast_to(np.float32(acts), tensor.shape)
 
     manifest = files.read_manifest(folder)
@@ -83,4 +97,8 @@ def outline(folder: Path) -> Weights:
         if manifest.spec.value_head:
             stored |= stack.enter_context(open_tensors(folder / files.VALUE))
         constants = {name: constant(name, tensor) for name, tensor in stored.items()}
-        return Weights(files.stored_spec(manifest, stored), constants, base_fingerprint=manifest.base_fingerprint)
+        return Weights(
+            files.stored_spec(manifest, stored),
+            constants,
+            base_fingerprint=manifest.base_fingerprint,
+        )

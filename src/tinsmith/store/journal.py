@@ -52,7 +52,9 @@ class Base:
     last_number: int | None = None  # the highest of the client's numbers that has been trimmed
     published: tuple[Published, ...] = ()  # the least recently used first
     newest: str | None = None  # the frozen sampler that was made last
-    last_step: int | None = None  # the index of the last optimizer step, or 0. Format 1 does not say.
+    last_step: int | None = (
+        None  # the index of the last optimizer step, or 0. Format 1 does not say.
+    )
     last_save: int = 0  # the index of the last command that left the state in a checkpoint
 
 
@@ -76,7 +78,11 @@ class ModelLog:
         if not self._file.exists():
             _make_log(self.folder, [Record({"type": "base"})])
         head = {"model_id": command.model_id, "kind": command.kind, "effect": command.effect}
-        record_file.append(self._file, Record(_head("command", index, command.ticket) | head, command.body), flush=True)
+        record_file.append(
+            self._file,
+            Record(_head("command", index, command.ticket) | head, command.body),
+            flush=True,
+        )
 
     def add_outcome(self, index: int, ticket: Ticket, reply: Reply, *, flush: bool) -> None:
         """If this fails, the outcome is still owed, and no later record is written before it."""
@@ -101,9 +107,14 @@ class ModelLog:
         for head, body in records:
             ticket = Ticket(**head["ticket"])
             if head["type"] == "command":
-                contents.commands[head["index"]] = Command(ticket, head["model_id"], head["kind"], head["effect"], body)
+                contents.commands[head["index"]] = Command(
+                    ticket, head["model_id"], head["kind"], head["effect"], body
+                )
             else:
-                contents.outcomes[head["index"]] = ticket, json.loads(body) if head["json"] else body
+                contents.outcomes[head["index"]] = (
+                    ticket,
+                    json.loads(body) if head["json"] else body,
+                )
         return contents
 
     def trim(self, base: Base, is_wanted: Callable[[str], bool]) -> None:
@@ -127,7 +138,11 @@ class ModelLog:
                 shutil.rmtree(entry, ignore_errors=True)
 
     def checkpoint_folders(self) -> list[Path]:
-        return [entry for entry in self.folder.iterdir() if entry.is_dir() and entry.suffix != PARTIAL_SUFFIX]
+        return [
+            entry
+            for entry in self.folder.iterdir()
+            if entry.is_dir() and entry.suffix != PARTIAL_SUFFIX
+        ]
 
     def new_folder(self) -> Path:
         return self.folder / uuid.uuid4().hex
@@ -167,7 +182,11 @@ class SessionLog:
 
     def models(self) -> dict[int, ModelLog]:
         folders = [file.parent for file in self._folder.glob(f"*/{_LOG}")]
-        return {int(folder.name): ModelLog(folder) for folder in folders if re.fullmatch("-?[0-9]+", folder.name)}
+        return {
+            int(folder.name): ModelLog(folder)
+            for folder in folders
+            if re.fullmatch("-?[0-9]+", folder.name)
+        }
 
     def set_aside(self) -> Path:
         (kept := self._folder.parent / "kept").mkdir(exist_ok=True)
@@ -192,7 +211,9 @@ class JournalFolder:
         except UserError:
             version = None
         if not isinstance(version, int):
-            raise UserError(f"{marker} is damaged. If the journal is from this release, delete that file")
+            raise UserError(
+                f"{marker} is damaged. If the journal is from this release, delete that file"
+            )
         refuse_newer(folder, version, FORMAT_VERSION)
         if version < FORMAT_VERSION:
             with contextlib.suppress(OSError):  # on a full disk, the next start does it

@@ -21,7 +21,9 @@ def read_json(file: Path, kind: type[T]) -> T:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
-        raise DamagedError(f"{file.name} is damaged: {where}{': ' if where else ''}{first['msg']}") from error
+        raise DamagedError(
+            f"{file.name} is damaged: {where}{': ' if where else ''}{first['msg']}"
+        ) from error
     except UnicodeError as error:
         raise DamagedError(f"{file.name} cannot be read: it is not UTF-8") from error
     except OSError as error:

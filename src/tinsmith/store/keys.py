@@ -71,13 +71,18 @@ class Keys:
         if self._current_stamp() is None:
             return []
         if (version := read_json(self._file, _Version).format_version) > _FORMAT:
-            raise UserError(f"{self._file.name} has format {version}, from a newer release of Tinsmith")
+            raise UserError(
+                f"{self._file.name} has format {version}, from a newer release of Tinsmith"
+            )
         return read_json(self._file, _Contents).keys
 
     def create(self, user: str) -> tuple[Key, str]:
         """The new key, and its text, which is kept nowhere."""
         if not _USER.fullmatch(user):
-            raise UserError(f"a user's name is 1 to 64 of a-z, 0-9, '.', '_' and '-', such as team-a, not {user!r}")
+            raise UserError(
+                "a user's name is 1 to 64 of a-z, 0-9, '.', '_' and '-', such as team-a, "
+                f"not {user!r}"
+            )
         text = f"tml-{secrets.token_urlsafe(_SECRET_BYTES)}"
         with self._editing() as keys:
             number = max((key.id for key in keys), default=0) + 1
@@ -88,9 +93,14 @@ class Keys:
         with self._editing() as keys:
             for index, key in enumerate(keys):
                 if key.id == key_id:
-                    keys[index] = key.model_copy(update={"revoked_at": key.revoked_at or time.time()})
+                    keys[index] = key.model_copy(
+                        update={"revoked_at": key.revoked_at or time.time()}
+                    )
                     return keys[index]
-            raise UserError(f"there is no key {key_id} in {self._file.parent}. `tinsmith keys list` shows their ids")
+            raise UserError(
+                f"there is no key {key_id} in {self._file.parent}. "
+                "`tinsmith keys list` shows their ids"
+            )
 
     @contextlib.contextmanager
     def _editing(self) -> Iterator[list[Key]]:
@@ -98,7 +108,11 @@ class Keys:
             self._file.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             with filelock.FileLock(self._file.with_suffix(".lock")):
                 yield (keys := self.all())
-                replace_file(self._file, [_Contents(keys=keys).model_dump_json(indent=2).encode()], PRIVATE_FILE)
+                replace_file(
+                    self._file,
+                    [_Contents(keys=keys).model_dump_json(indent=2).encode()],
+                    PRIVATE_FILE,
+                )
         except OSError as error:
             raise UserError(f"cannot write {self._file}: {error.strerror}") from error
 
@@ -109,7 +123,9 @@ class Keys:
                 self._live = _live(self.all())
             except UserError as error:
                 logger.error("No key will be accepted, because %s", error)
-                if isinstance(error.__cause__, OSError):  # such as a shortage of descriptors, which passes
+                if isinstance(
+                    error.__cause__, OSError
+                ):  # such as a shortage of descriptors, which passes
                     self._stamp = ()
 
     def _current_stamp(self) -> tuple[int, ...] | None:

@@ -45,7 +45,9 @@ def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) ->
     else:
         raise UserError(f"it has neither {files.MANIFEST} nor {peft_layout.CONFIG}")
     named_in = folder / (files.MANIFEST if is_ours else peft_layout.CONFIG)
-    check_base(trained_on, recorded, base_model, fingerprint, named_in=str(named_in), is_ours=is_ours)
+    check_base(
+        trained_on, recorded, base_model, fingerprint, named_in=str(named_in), is_ours=is_ours
+    )
 
 
 def check_folder_spec(folder: Path, spec: ModelSpec) -> None:

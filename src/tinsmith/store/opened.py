@@ -22,10 +22,14 @@ class Opened:
     folder: Path
     optimizer: bool
     scratch: Scratch
-    find_older: Callable[[], Awaitable[Checkpoint | None]]  # a whole one, for when this one is damaged
+    find_older: Callable[
+        [], Awaitable[Checkpoint | None]
+    ]  # a whole one, for when this one is damaged
 
     async def state(self) -> ModelState:
-        return await self._read(lambda: files.read_checkpoint(self.folder, optimizer=self.optimizer))
+        return await self._read(
+            lambda: files.read_checkpoint(self.folder, optimizer=self.optimizer)
+        )
 
     @contextlib.asynccontextmanager
     async def lazy_state(self) -> AsyncIterator[ModelState]:
@@ -43,14 +47,21 @@ class Opened:
         try:
             return await self.scratch.link_weights(self.folder)
         except OSError as error:
-            raise UserError(f"cannot load checkpoint {self.checkpoint.path}: {error.strerror}") from error
+            raise UserError(
+                f"cannot load checkpoint {self.checkpoint.path}: {error.strerror}"
+            ) from error
 
     async def _read(self, read: Callable[[], T]) -> T:
         try:
             if self.checkpoint.encrypted:
-                raise UserError("it is encrypted, and the server has no key to it. Download, decrypt and upload it")
+                raise UserError(
+                    "it is encrypted, and the server has no key to it. Download, "
+                    "decrypt and upload it"
+                )
             return await self.scratch.run(read)
         except UserError as error:
             older = await self.find_older() if isinstance(error, DamagedError) else None
             remedy = f". The older checkpoint {older.path} is whole" if older else ""
-            raise UserError(f"cannot load checkpoint {self.checkpoint.path}: {error}{remedy}") from error
+            raise UserError(
+                f"cannot load checkpoint {self.checkpoint.path}: {error}{remedy}"
+            ) from error

@@ -15,7 +15,16 @@ from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
 from tinsmith.core.weights import GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
 from tinsmith.formats import checksums
-from tinsmith.formats.peft_layout import ADAPTER, CONFIG, PREFIX, A, B, from_peft, text_name, vision_name
+from tinsmith.formats.peft_layout import (
+    ADAPTER,
+    CONFIG,
+    PREFIX,
+    A,
+    B,
+    from_peft,
+    text_name,
+    vision_name,
+)
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors
 from tinsmith.store.json_files import read_json
 
@@ -26,9 +35,29 @@ _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 # These only steer training, or choose layers, which the tensors show. Any other setting that is on is refused.
 _HARMLESS = {
-    *("auto_mapping", "base_model_name_or_path", "inference_mode", "peft_version", "revision", "task_type"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
-    *("eva_config", "fan_in_fan_out", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
+    *(
+        "auto_mapping",
+        "base_model_name_or_path",
+        "inference_mode",
+        "peft_version",
+        "revision",
+        "task_type",
+    ),
+    *(
+        "target_modules",
+        "exclude_modules",
+        "layers_to_transform",
+        "layers_pattern",
+        "ensure_weight_tying",
+    ),
+    *(
+        "eva_config",
+        "fan_in_fan_out",
+        "lora_dropout",
+        "megatron_core",
+        "qalora_group_size",
+        "runtime_config",
+    ),
 }
 
 
@@ -63,11 +92,15 @@ class _Config(_Kind):
 
 
 @contextlib.contextmanager
-def open_adapter(folder: Path, base: BaseLayers) -> Iterator[tuple[ModelSpec, dict[str, LazyTensor]]]:
+def open_adapter(
+    folder: Path, base: BaseLayers
+) -> Iterator[tuple[ModelSpec, dict[str, LazyTensor]]]:
     """The tensors are laid out as in `Weights`. Their values are checked as they load, within the context."""
     config = _read_config(folder / CONFIG)
     if not (folder / ADAPTER).exists() and (folder / "adapter_model.bin").exists():
-        raise UserError(f"adapter_model.bin is a pickle, which is never opened. Save the adapter as {ADAPTER}")
+        raise UserError(
+            f"adapter_model.bin is a pickle, which is never opened. Save the adapter as {ADAPTER}"
+        )
     with open_tensors(folder / ADAPTER) as stored:
         checksums.verify(folder / ADAPTER)
         factors = _factors(stored, base)
@@ -84,7 +117,10 @@ def open_adapter(folder: Path, base: BaseLayers) -> Iterator[tuple[ModelSpec, di
             tensors[name + A] = _converted(module + A, factors[module + A], -2, rank, 1)
             tensors[name + B] = _converted(module + B, factors[module + B], -1, rank, scale)
         groups = {base.groups[name] for name in modules}
-        yield ModelSpec(rank, modules=tuple(modules), **{group: group in groups for group in GROUPS}), tensors
+        yield (
+            ModelSpec(rank, modules=tuple(modules), **{group: group in groups for group in GROUPS}),
+            tensors,
+        )
 
 
 def stated_rank(folder: Path) -> int:
@@ -106,13 +142,20 @@ def _read_config(file: Path) -> _Config:
     if (kind := read_json(file, _Kind).peft_type) != "LORA":
         raise UserError(f"{CONFIG}: peft_type is {kind!r}, and only 'LORA' is offered")
     config = read_json(file, _Config)
-    refused = {name: value for name, value in (config.model_extra or {}).items() if value and name not in _HARMLESS}
+    refused = {
+        name: value
+        for name, value in (config.model_extra or {}).items()
+        if value and name not in _HARMLESS
+    }
     if config.bias not in (None, "none"):
         refused["bias"] = config.bias
     if config.init_lora_weights not in _PLAIN_STARTS:
         refused["init_lora_weights"] = config.init_lora_weights
     for name, value in refused.items():
-        raise UserError(f"{CONFIG}: {name[:80]}={value!r:.80} is not offered. Only plain LoRA on an unchanged base is")
+        raise UserError(
+            f"{CONFIG}: {name[:80]}={value!r:.80} is not offered. "
+            "Only plain LoRA on an unchanged base is"
+        )
     return config
 
 
@@ -122,7 +165,9 @@ def _first_match(patterns: Mapping[str, T] | None, module: str, default: T) -> T
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
                 return value
         except re.error as error:
-            raise UserError(f"{CONFIG}: {pattern!r:.80} is not a regular expression: {error.msg}") from error
+            raise UserError(
+                f"{CONFIG}: {pattern!r:.80} is not a regular expression: {error.msg}"
+            ) from error
     return default
 
 
@@ -130,7 +175,10 @@ def _own_name(module: str, base: BaseLayers) -> str | None:
     """The base model's name for the layer, if LoRA reaches it."""
     if module.rpartition(".")[2] == "unembed_tokens":  # hosted Tinker's name
         return next(name for name, group in base.groups.items() if group == "train_unembed")
-    return next((name for name in (module, vision_name(module), text_name(module)) if name in base.groups), None)
+    return next(
+        (name for name in (module, vision_name(module), text_name(module)) if name in base.groups),
+        None,
+    )
 
 
 def _acting_modules(factors: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, str]:
@@ -138,16 +186,24 @@ def _acting_modules(factors: Mapping[str, LazyTensor], base: BaseLayers) -> dict
     modules: dict[str, str] = {}
     for module in sorted({name.rpartition(".lora_")[0] for name in factors}):
         if module.endswith((".experts", ".base_layer")):
-            raise UserError(f"{ADAPTER} adapts {module!r}, but target_parameters in {CONFIG} does not say which part")
+            raise UserError(
+                f"{ADAPTER} adapts {module!r}, "
+                f"but target_parameters in {CONFIG} does not say which part"
+            )
         for factor in (module + A, module + B):
             if factor not in factors:
                 raise UserError(f"{ADAPTER} lacks {factor!r}")
         name = _own_name(module, base)
         if name is None:
             if factors[module + B].load().any():
-                raise UserError(f"{ADAPTER} changes {module!r:.200}, which is no layer that LoRA reaches in this model")
+                raise UserError(
+                    f"{ADAPTER} changes {module!r:.200}, "
+                    "which is no layer that LoRA reaches in this model"
+                )
         elif modules.setdefault(name, module) != module:
-            raise UserError(f"{ADAPTER} adapts {name!r} twice, as {modules[name]!r} and {module!r:.200}")
+            raise UserError(
+                f"{ADAPTER} adapts {name!r} twice, as {modules[name]!r} and {module!r:.200}"
+            )
     if not modules:
         raise UserError(f"{ADAPTER} adapts no layer that LoRA reaches in this model")
     return modules
@@ -168,10 +224,14 @@ def _factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, La
             continue
         if not name.endswith((A, B)) or name in factors:
             raise UserError(
-                f"{ADAPTER}: {key!r:.200} is not a LoRA factor of a linear layer, which is all that is offered"
+                f"{ADAPTER}: {key!r:.200} is not a LoRA factor of a linear layer, "
+                "which is all that is offered"
             )
         if re.search(r"\.experts\.(\d+\.|w[123]\.)", name):
-            raise UserError(f"{ADAPTER}: {key!r:.200} is not offered. Adapt experts through PEFT's target_parameters")
+            raise UserError(
+                f"{ADAPTER}: {key!r:.200} is not offered. "
+                "Adapt experts through PEFT's target_parameters"
+            )
         factors[name] = tensor
     if not factors:
         raise UserError(f"{ADAPTER} holds no LoRA factors")
@@ -183,9 +243,13 @@ def _stacks(config: _Config, factors: Mapping[str, LazyTensor]) -> set[str]:
     targets = tuple(f".{target}" for target in config.target_parameters or [])
     for target in targets:
         if target.rpartition(".")[2] not in (*_STACKS, "weight"):
-            raise UserError(f"{CONFIG}: target_parameters has {target[1:]!r:.80}. Offered: {', '.join(_STACKS)}")
+            raise UserError(
+                f"{CONFIG}: target_parameters has {target[1:]!r:.80}. Offered: {', '.join(_STACKS)}"
+            )
     modules = {name.rpartition(".lora_")[0] for name in factors}
-    candidates = (f"{module}.{leaf}" for module in modules if module.endswith(".experts") for leaf in _STACKS)
+    candidates = (
+        f"{module}.{leaf}" for module in modules if module.endswith(".experts") for leaf in _STACKS
+    )
     return {stack for stack in candidates if f".{stack}".endswith(targets)}
 
 
@@ -193,7 +257,10 @@ def _check_pair(module: str, factors: Mapping[str, LazyTensor], rank: int, axes:
     for name, axis in ((module + A, -2), (module + B, -1)):
         shape = factors[name].shape
         if len(shape) != axes or shape[axis] != rank or 0 in shape:
-            raise UserError(f"{ADAPTER}: {name!r} has shape {shape}, but {CONFIG} makes it a factor of rank {rank}")
+            raise UserError(
+                f"{ADAPTER}: {name!r} has shape {shape}, "
+                f"but {CONFIG} makes it a factor of rank {rank}"
+            )
 
 
 def _converted(name: str, factor: LazyTensor, axis: int, rank: int, scale: float) -> LazyTensor:
@@ -206,6 +273,8 @@ def _converted(name: str, factor: LazyTensor, axis: int, rank: int, scale: float
             array = factor.load() * np.float32(scale)
         if not np.isfinite(array).all():
             raise UserError(f"{ADAPTER}: {name!r} holds a NaN or an infinity")
-        return np.pad(array, [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)])
+        return np.pad(
+            array, [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)]
+        )
 
     return LazyTensor(tuple(shape), load)

@@ -33,7 +33,9 @@ def write_pointer(folder: Path, pointer: Pointer) -> None:
 
 
 def replace_pointer(folder: Path, pointer: Pointer) -> None:
-    replace_file(folder / POINTER, [checksums.sealed_json(pointer.model_dump(mode="json"), _EDITABLE)])
+    replace_file(
+        folder / POINTER, [checksums.sealed_json(pointer.model_dump(mode="json"), _EDITABLE)]
+    )
 
 
 def read_pointer(folder: Path) -> Pointer | None:

@@ -20,7 +20,9 @@ def make_private(path: Path) -> None:
     except FileNotFoundError:
         pass
     except OSError as error:  # another account owns it, or its file system has no modes
-        logger.warning("The mode of %s cannot be changed to keep other accounts out: %s", path, error.strerror)
+        logger.warning(
+            "The mode of %s cannot be changed to keep other accounts out: %s", path, error.strerror
+        )
 
 
 def make_own_entries_private(folder: Path, patterns: Iterable[str]) -> None:

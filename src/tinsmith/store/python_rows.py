@@ -22,8 +22,14 @@ _TYPE = "__tinsmith_type__"
 # The types that JSON lacks, each with the way to write a value and the way to read it back.
 _CODECS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
     **{kind: (list, kind) for kind in (tuple, set, frozenset)},
-    **{kind: (str, kind) for kind in (complex, decimal.Decimal, fractions.Fraction, pathlib.PosixPath)},
-    **{kind: (str, kind.fromisoformat) for kind in (datetime.datetime, datetime.date, datetime.time)},
+    **{
+        kind: (str, kind)
+        for kind in (complex, decimal.Decimal, fractions.Fraction, pathlib.PosixPath)
+    },
+    **{
+        kind: (str, kind.fromisoformat)
+        for kind in (datetime.datetime, datetime.date, datetime.time)
+    },
     dict: (lambda value: [list(item) for item in value.items()], dict),
     bytes: (lambda value: base64.b64encode(value).decode(), base64.b64decode),
     np.ndarray: (lambda value: [value.tolist(), value.dtype.str], lambda parts: np.array(*parts)),

@@ -13,7 +13,9 @@ from tinsmith.core.errors import UserError
 from tinsmith.store.flushing import replace_file
 from tinsmith.store.privacy import PRIVATE_FILE
 
-_FRAME = struct.Struct("<IQII")  # the lengths of the head and the body, their CRC-32, and that of these three
+_FRAME = struct.Struct(
+    "<IQII"
+)  # the lengths of the head and the body, their CRC-32, and that of these three
 FRAME_BYTES = _FRAME.size
 
 
@@ -88,7 +90,9 @@ def _next(source: BinaryIO) -> Record | None:
     if own_checksum != _own_checksum(frame):
         return None
     head, body = source.read(head_size), source.read(body_size)
-    return Record(json.loads(head), body) if zlib.crc32(body, zlib.crc32(head)) == checksum else None
+    return (
+        Record(json.loads(head), body) if zlib.crc32(body, zlib.crc32(head)) == checksum else None
+    )
 
 
 def _own_checksum(frame: bytes) -> int:

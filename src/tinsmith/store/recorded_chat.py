@@ -28,7 +28,9 @@ def recorded_chat(folder: Path, remedy: str, named: str | None = None) -> ChatFo
     config = _config_of(run)
     variables = config.get("rollout", {}).get("chat_template_kwargs", {})
     file = config.get("chat_template")
-    return ChatFormat(named or (_unchanged_template(run, Path(file), remedy) if file else None), variables)
+    return ChatFormat(
+        named or (_unchanged_template(run, Path(file), remedy) if file else None), variables
+    )
 
 
 def stored_chat(folder: Path) -> ChatFormat:
@@ -41,7 +43,9 @@ def stored_chat(folder: Path) -> ChatFormat:
         for name in manifest.checksums.keys() & chat_files.NAMES:
             files.verify_file(folder, manifest, name)
     chat = chat_files.read_chat_format(folder)
-    if model_files.has_named_templates(folder):  # a copy of the base model's, among which its tokenizer chooses
+    if model_files.has_named_templates(
+        folder
+    ):  # a copy of the base model's, among which its tokenizer chooses
         return dataclasses.replace(chat, template=None)
     return dataclasses.replace(chat, template=chat.template or model_files.stated_template(folder))
 
@@ -49,12 +53,18 @@ def stored_chat(folder: Path) -> ChatFormat:
 def _unchanged_template(run: Path, file: Path, remedy: str) -> str:
     """Returns the text that has the run's digest. The file may have moved with a folder that holds the run too."""
     digest = run_folder.read_manifest(run).inputs.get("chat_template")
-    moved = [folder / file.relative_to(parent) for folder in (run, *run.parents) for parent in file.parents]
+    moved = [
+        folder / file.relative_to(parent)
+        for folder in (run, *run.parents)
+        for parent in file.parents
+    ]
     for candidate in filter(os.path.isfile, [file, *moved]):
         if hashlib.sha256(candidate.read_bytes()).hexdigest() == digest:
             return candidate.read_text(encoding="utf-8-sig")
     fate = "has changed" if file.is_file() else "is gone"
-    raise UserError(f"the run in {run} was trained with the chat template {file}, which {fate}. {remedy}")
+    raise UserError(
+        f"the run in {run} was trained with the chat template {file}, which {fate}. {remedy}"
+    )
 
 
 def _run_of(folder: Path) -> Path | None:
@@ -62,7 +72,11 @@ def _run_of(folder: Path) -> Path | None:
     checkpoints = folder.resolve().parent.parent
     run = checkpoints.parent
     has_config = (run / run_folder.CONFIG).is_file()
-    return run if checkpoints.name == "checkpoints" and has_config and run_folder.is_run_folder(run) else None
+    return (
+        run
+        if checkpoints.name == "checkpoints" and has_config and run_folder.is_run_folder(run)
+        else None
+    )
 
 
 def _config_of(run: Path) -> dict[str, Any]:
@@ -70,4 +84,6 @@ def _config_of(run: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise UserError(f"cannot read {file}, which names the run's chat template: {error}") from error
+        raise UserError(
+            f"cannot read {file}, which names the run's chat template: {error}"
+        ) from error

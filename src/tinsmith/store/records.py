@@ -17,7 +17,11 @@ DEFAULT_PROJECT = "default"
 PROJECT = sa.func.coalesce(sessions.c.details["project_id"].as_string(), DEFAULT_PROJECT)
 
 _SESSIONS = sa.select(sessions).order_by(sessions.c.created_at.desc(), sessions.c.id.desc())
-_RUNS = sa.select(runs, sessions.c.owner).join(sessions).order_by(runs.c.created_at.desc(), runs.c.id.desc())
+_RUNS = (
+    sa.select(runs, sessions.c.owner)
+    .join(sessions)
+    .order_by(runs.c.created_at.desc(), runs.c.id.desc())
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,9 @@ class Records:
         self._clock = clock
         self._requests: dict[str, float] = {}
         self._samplers: dict[str, SamplerRecord | None] = {}  # None: to be deleted
-        unfinished = sa.select(sessions.c.id, sessions.c.owner).where(sessions.c.finished_at.is_(None))
+        unfinished = sa.select(sessions.c.id, sessions.c.owner).where(
+            sessions.c.finished_at.is_(None)
+        )
         rows = database.transact_now(lambda connection: connection.execute(unfinished).all())
         self._owners: dict[str, str] = {row.id: row.owner for row in rows}
 
@@ -77,33 +83,52 @@ class Records:
         found: list[str] = await self._database.search(query, lambda row: row.owner)
         return found[0] if found else None
 
-    async def open_session(self, session_id: str, details: Mapping[str, Any], owner: str = LOCAL_USER) -> None:
+    async def open_session(
+        self, session_id: str, details: Mapping[str, Any], owner: str = LOCAL_USER
+    ) -> None:
         """Does nothing the second time."""
         if session_id not in self._owners:
             await self._insert_once(sessions, session_id, details=details, owner=owner)
             self._owners[session_id] = (await self.session(session_id)).owner
 
     async def finish_session(self, session_id: str, reason: str | None, detail: str | None) -> None:
-        update = sessions.update().where(sessions.c.id == session_id, sessions.c.finished_at.is_(None))
-        update = update.values(finished_at=self._clock(), finish_reason=reason, finish_detail=detail)
+        update = sessions.update().where(
+            sessions.c.id == session_id, sessions.c.finished_at.is_(None)
+        )
+        update = update.values(
+            finished_at=self._clock(), finish_reason=reason, finish_detail=detail
+        )
         await self._database.transact(lambda connection: connection.execute(update))
         self._owners.pop(session_id, None)
         await self.flush()
 
     async def add_run(
-        self, run_id: str, session_id: str, base_model: str, spec: ModelSpec, metadata: Mapping[str, Any]
+        self,
+        run_id: str,
+        session_id: str,
+        base_model: str,
+        spec: ModelSpec,
+        metadata: Mapping[str, Any],
     ) -> None:
         """Does nothing the second time."""
-        fields = {"base_model": base_model, "spec": dataclasses.asdict(spec), "user_metadata": metadata}
+        fields = {
+            "base_model": base_model,
+            "spec": dataclasses.asdict(spec),
+            "user_metadata": metadata,
+        }
         await self._insert_once(runs, run_id, session_id=session_id, **fields)
 
     def note_request(self, run_id: str) -> None:
         self._requests[run_id] = self._clock()
 
-    def note_sampler(self, sampler_id: str, session_id: str, base_model: str, path: str | None) -> None:
+    def note_sampler(
+        self, sampler_id: str, session_id: str, base_model: str, path: str | None
+    ) -> None:
         """Does nothing for an id that is already recorded."""
         if not self._samplers.get(sampler_id):
-            self._samplers[sampler_id] = SamplerRecord(sampler_id, session_id, base_model, path, self._clock())
+            self._samplers[sampler_id] = SamplerRecord(
+                sampler_id, session_id, base_model, path, self._clock()
+            )
 
     def forget_samplers(self, ids: Iterable[str]) -> None:
         self._samplers.update(dict.fromkeys(ids))
@@ -116,7 +141,9 @@ class Records:
             self._database.transact_now(self._take_notes())
 
     async def session(self, session_id: str) -> SessionRecord:
-        for found in await self._database.search(_SESSIONS.where(sessions.c.id == session_id), _session):
+        for found in await self._database.search(
+            _SESSIONS.where(sessions.c.id == session_id), _session
+        ):
             return found
         raise NotFoundError(f"session {session_id!r} does not exist on this server")
 
@@ -128,17 +155,25 @@ class Records:
     async def search_sessions(
         self, owner: str, keep: Callable[[SessionRecord], bool], limit: int
     ) -> list[SessionRecord]:
-        return await self._database.search(_SESSIONS.where(sessions.c.owner == owner), _session, keep, limit)
+        return await self._database.search(
+            _SESSIONS.where(sessions.c.owner == owner), _session, keep, limit
+        )
 
     async def made_by(self, session_id: str) -> tuple[list[str], list[str]]:
         """The ids of a session's runs and of its samplers, the oldest first."""
 
         def ids(connection: sa.Connection, table: sa.Table) -> list[str]:
-            query = sa.select(table.c.id).where(table.c.session_id == session_id).order_by(table.c.created_at)
+            query = (
+                sa.select(table.c.id)
+                .where(table.c.session_id == session_id)
+                .order_by(table.c.created_at)
+            )
             return list(connection.scalars(query))
 
         await self.flush()
-        return await self._database.transact(lambda connection: (ids(connection, runs), ids(connection, samplers)))
+        return await self._database.transact(
+            lambda connection: (ids(connection, runs), ids(connection, samplers))
+        )
 
     async def run(self, run_id: str) -> Run:
         await self.flush()
@@ -146,7 +181,9 @@ class Records:
             return found
         raise NotFoundError(f"training run {run_id!r} does not exist on this server")
 
-    async def runs(self, owner: str, limit: int, offset: int, project: str | None) -> tuple[list[Run], int]:
+    async def runs(
+        self, owner: str, limit: int, offset: int, project: str | None
+    ) -> tuple[list[Run], int]:
         """Some of them, and how many there are."""
         await self.flush()
         query = _RUNS.where(sessions.c.owner == owner)
@@ -164,7 +201,9 @@ class Records:
     async def _insert_once(self, table: sa.Table, row_id: str, **fields: object) -> None:
         def insert(connection: sa.Connection) -> None:
             if not _has_row(connection, table, row_id):
-                connection.execute(table.insert().values(id=row_id, created_at=self._clock(), **fields))
+                connection.execute(
+                    table.insert().values(id=row_id, created_at=self._clock(), **fields)
+                )
 
         await self._database.transact(insert)
 
@@ -174,7 +213,9 @@ class Records:
 
         def write(connection: sa.Connection) -> None:
             for run_id, time in requests.items():
-                connection.execute(runs.update().where(runs.c.id == run_id).values(last_request_at=time))
+                connection.execute(
+                    runs.update().where(runs.c.id == run_id).values(last_request_at=time)
+                )
             for sampler_id, sampler in noted.items():
                 if sampler is None:
                     connection.execute(samplers.delete().where(samplers.c.id == sampler_id))
@@ -207,4 +248,6 @@ def _session(row: sa.Row[Any]) -> SessionRecord:
 
 def _run(row: sa.Row[Any]) -> Run:
     last_request_at = row.last_request_at or row.created_at
-    return Run(row.id, row.owner, row.base_model, ModelSpec(**row.spec), row.user_metadata, last_request_at)
+    return Run(
+        row.id, row.owner, row.base_model, ModelSpec(**row.spec), row.user_metadata, last_request_at
+    )

@@ -74,12 +74,28 @@ class RunFolder:
         """A `read_only` folder takes no lock, and need not exist, but a run must be able to write it."""
         self.path = path
         self.config_file = path / CONFIG
-        self.pins: dict[str, str] = {}  # the checkpoints that a new run is to keep copies of, by role
-        self._damaged: dict[Path, DamagedError] = {}  # checkpoints that are newer than `saved`, the newest first
+        self.pins: dict[
+            str, str
+        ] = {}  # the checkpoints that a new run is to keep copies of, by role
+        self._damaged: dict[
+            Path, DamagedError
+        ] = {}  # checkpoints that are newer than `saved`, the newest first
         self._marks: dict[str, LogMark] = {}
-        ours = (CONFIG, _CHECKPOINTS, _FROZEN, python_rows.FOLDER, _TRAJECTORIES, *map(log_file, LOGS))
-        if not is_run_folder(path) and (taken := [name for name in ours if os.path.exists(path / name)]):
-            raise UserError(f"{path} is not a run's folder, and its {taken[0]} is in the way. Choose another run_dir")
+        ours = (
+            CONFIG,
+            _CHECKPOINTS,
+            _FROZEN,
+            python_rows.FOLDER,
+            _TRAJECTORIES,
+            *map(log_file, LOGS),
+        )
+        if not is_run_folder(path) and (
+            taken := [name for name in ours if os.path.exists(path / name)]
+        ):
+            raise UserError(
+                f"{path} is not a run's folder, and its {taken[0]} is in the way. "
+                "Choose another run_dir"
+            )
         with contextlib.ExitStack() as stack:
             if read_only:
                 _refuse_unwritable(path)
@@ -92,13 +108,17 @@ class RunFolder:
     def rows(self, log: Log) -> list[dict[str, Any]]:
         """A last line that was cut short is left out."""
         file, rows = self.path / log_file(log), []
-        for number, line in enumerate(file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1):
+        for number, line in enumerate(
+            file.read_bytes().split(b"\n")[:-1] if file.exists() else (), 1
+        ):
             try:
                 if line.strip():
                     rows.append(json.loads(line))
                     math.floor(rows[-1]["step"])  # raises unless it is a finite number
             except (ValueError, KeyError, TypeError, OverflowError):
-                raise UserError(f"{file}, line {number}: this is not a step's row. Mend or delete it") from None
+                raise UserError(
+                    f"{file}, line {number}: this is not a step's row. Mend or delete it"
+                ) from None
         return rows
 
     def fall_back_to_whole(self, roles: Sequence[str], *, accept_lost_rows: bool) -> None:
@@ -118,7 +138,9 @@ class RunFolder:
 
         self.saved = self._newest(verify)
         for checkpoint, error in self._damaged.items():
-            logger.warning("Cannot resume from %s: %s. Step %d is whole.", checkpoint, error, self.saved.step)
+            logger.warning(
+                "Cannot resume from %s: %s. Step %d is whole.", checkpoint, error, self.saved.step
+            )
 
     def frozen(self, role: str) -> Path:
         """Returns the place for a copy of weights that must stay the same for the whole run."""
@@ -147,7 +169,12 @@ class RunFolder:
         rows: Mapping[str, Sequence[Mapping[str, Any]]] | None = None,
     ) -> None:
         """Records the config, and sets aside what was logged after `saved`, since that is done again."""
-        recorded = {"inputs": dict(inputs), "steps": steps, "code": dict(code or {}), "models": dict(models or {})}
+        recorded = {
+            "inputs": dict(inputs),
+            "steps": steps,
+            "code": dict(code or {}),
+            "models": dict(models or {}),
+        }
         self.manifest = self.manifest.model_copy(update=recorded)
         with self._writing():
             replace_file(self.path / _MANIFEST, [json_bytes(self.manifest)])
@@ -166,7 +193,9 @@ class RunFolder:
                         for file in contents(Path(source), optimizer=False):
                             share(file, copy / file.name)
 
-    def log(self, log: Log, row: Mapping[str, Any], trajectories: Iterable[Mapping[str, Any]] = ()) -> None:
+    def log(
+        self, log: Log, row: Mapping[str, Any], trajectories: Iterable[Mapping[str, Any]] = ()
+    ) -> None:
         with self._writing():
             if text := json_lines(trajectories):
                 (self.path / _TRAJECTORIES).mkdir(exist_ok=True)
@@ -176,14 +205,18 @@ class RunFolder:
                 file.write(line)
                 file.flush()
                 os.fsync(file.fileno())
-        self._marks[log] = self._marks[log].after(json_lines([json.loads(line)]))  # as it will be read back
+        self._marks[log] = self._marks[log].after(
+            json_lines([json.loads(line)])
+        )  # as it will be read back
 
     @contextlib.contextmanager
     def saving(self, step: int, drawn: int, rewards: RewardRecord) -> Iterator[Path]:
         """Gives a folder to put the models in, which becomes the newest checkpoint whole or not at all."""
         folder = self.path / _CHECKPOINTS / f"step-{step:06}"
         with self._writing(), whole_folder(folder) as partial:
-            state = State(step=step, drawn=drawn, rewards=rewards, logs=self._marks, saved_in=self._place)
+            state = State(
+                step=step, drawn=drawn, rewards=rewards, logs=self._marks, saved_in=self._place
+            )
             write_state(partial, state)
             yield partial
         self.saved = Saved(step, drawn, folder, rewards)
@@ -202,7 +235,9 @@ class RunFolder:
 
     def delete(self, checkpoint: Path) -> None:
         with self._writing():
-            shutil.rmtree(checkpoint.rename(checkpoint.with_name(uuid.uuid4().hex + PARTIAL_SUFFIX)))
+            shutil.rmtree(
+                checkpoint.rename(checkpoint.with_name(uuid.uuid4().hex + PARTIAL_SUFFIX))
+            )
 
     def _rewind(self) -> None:
         last = self.saved.step or -1  # a run with no checkpoint is evaluated again too
@@ -216,9 +251,13 @@ class RunFolder:
             for file in (*self._damaged, *later):
                 file.rename(aside / file.name)
             for log, rows in logs.items():
-                (aside / log_file(log)).write_bytes(json_lines(row for row in rows if row["step"] > last))
+                (aside / log_file(log)).write_bytes(
+                    json_lines(row for row in rows if row["step"] > last)
+                )
             logger.warning(
-                "The steps after %d have no whole checkpoint, so are done again. See %s", self.saved.step, aside
+                "The steps after %d have no whole checkpoint, so are done again. See %s",
+                self.saved.step,
+                aside,
             )
         for file in later:
             file.unlink(missing_ok=True)
@@ -248,7 +287,9 @@ class RunFolder:
             expected = state.logs[log].rows
             found = len(rows)
         if found < expected:
-            raise _LostRowsError(f"{log_file(log)} has only {found} of the {expected} rows that it had then")
+            raise _LostRowsError(
+                f"{log_file(log)} has only {found} of the {expected} rows that it had then"
+            )
         if state.logs and LogMark().after(json_lines(rows[:expected])) != state.logs[log]:
             raise _LostRowsError(f"{log_file(log)} does not have the rows that it had then")
 
@@ -273,8 +314,12 @@ class RunFolder:
         checkpoint, cause = next(iter(self._damaged.items()))
         remedy = "Restore the file, or give a new run_dir"
         if any(isinstance(each, _LostRowsError) for each in self._damaged.values()):
-            remedy = "Restore the file, or add accept_changes=true to go on with the logs as they are"
-        raise UserError(f"cannot resume from {checkpoint}: {cause}. No older checkpoint is whole. {remedy}")
+            remedy = (
+                "Restore the file, or add accept_changes=true to go on with the logs as they are"
+            )
+        raise UserError(
+            f"cannot resume from {checkpoint}: {cause}. No older checkpoint is whole. {remedy}"
+        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -308,7 +353,9 @@ def steps_with_trajectories(folder: Path, log: Log) -> list[int]:
     except OSError:
         return []
     return sorted(
-        int(match[1]) for name in names if name.startswith(_KINDS[log]) and (match := _NUMBERED.fullmatch(name))
+        int(match[1])
+        for name in names
+        if name.startswith(_KINDS[log]) and (match := _NUMBERED.fullmatch(name))
     )
 
 
@@ -325,7 +372,9 @@ def find_policy(checkpoint: str | None) -> str | None:
         if not (found := _numbered(folder / _CHECKPOINTS)):
             raise UserError(f"the run in {folder} has no checkpoint yet")
         return str(found[-1][1] / "policy")
-    is_step = (folder / STATE).exists() or (_NUMBERED.fullmatch(folder.name) and (folder / "policy").is_dir())
+    is_step = (folder / STATE).exists() or (
+        _NUMBERED.fullmatch(folder.name) and (folder / "policy").is_dir()
+    )
     return str(folder / "policy" if is_step else folder)
 
 
@@ -338,16 +387,24 @@ def checkpoints_beside(weights: Path) -> list[Path]:
 
 
 def _numbered(folder: Path) -> list[tuple[int, Path]]:
-    return sorted((int(match[1]), each) for each in folder.glob("*") if (match := _NUMBERED.fullmatch(each.name)))
+    return sorted(
+        (int(match[1]), each)
+        for each in folder.glob("*")
+        if (match := _NUMBERED.fullmatch(each.name))
+    )
 
 
 def json_lines(rows: Iterable[Mapping[str, Any]]) -> bytes:
     lines = (json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows)
-    return "".join(lines).encode(errors="backslashreplace")  # which spells half a surrogate pair as JSON does
+    return "".join(lines).encode(
+        errors="backslashreplace"
+    )  # which spells half a surrogate pair as JSON does
 
 
 def _refuse_unwritable(path: Path) -> None:
     """Finds, without writing, what would keep a run from making its folder or its lock."""
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise UserError(f"cannot use {path} as run_dir: {nearest} is not a folder that you can write to")
+        raise UserError(
+            f"cannot use {path} as run_dir: {nearest} is not a folder that you can write to"
+        )

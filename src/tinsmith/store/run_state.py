@@ -19,7 +19,9 @@ class RewardRecord(BaseModel, frozen=True):
     """What a run has seen of its rewards, by which it scores later attempts."""
 
     lowest: float = Field(default=0.0, le=0, allow_inf_nan=False)
-    non_binary: tuple[str, ...] = ()  # the user's environments that gave other than 0 or 1, by `env_class`
+    non_binary: tuple[
+        str, ...
+    ] = ()  # the user's environments that gave other than 0 or 1, by `env_class`
 
 
 class LogMark(BaseModel, frozen=True):

@@ -37,7 +37,9 @@ class Scratch:
     def new_path(self) -> Path:
         return self._folder / uuid.uuid4().hex
 
-    async def write(self, state: ModelState, base_model: str = "", folder: Path | None = None) -> Path:
+    async def write(
+        self, state: ModelState, base_model: str = "", folder: Path | None = None
+    ) -> Path:
         folder = folder or self.new_path()
         await self.run(lambda: write_checkpoint(folder, base_model, state))
         return folder

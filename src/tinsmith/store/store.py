@@ -31,7 +31,9 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _Step = Callable[[], Awaitable[None]]
 
-_THREADS = 64  # they wait for a disk or a network, and a small checkpoint should not queue behind big ones
+_THREADS = (
+    64  # they wait for a disk or a network, and a small checkpoint should not queue behind big ones
+)
 _CHUNK_BYTES = 4 * 2**20
 _OLDER_TRIED = 3  # checkpoints that are read in the search for a whole one
 _IN_DATA_FOLDER = (
@@ -70,12 +72,18 @@ class Store:
         with contextlib.ExitStack() as stack:
             stack.enter_context(owning(folder / "lock", folder, "the data folder", "--data-dir"))
             make_own_entries_private(folder, _IN_DATA_FOLDER)
-            self.scratch = stack.enter_context(contextlib.closing(Scratch(folder / "scratch.partial")))
+            self.scratch = stack.enter_context(
+                contextlib.closing(Scratch(folder / "scratch.partial"))
+            )
             self._shelf = self._open_shelf(stack, folder, checkpoints_base)
-            self.database = stack.enter_context(contextlib.closing(Database(folder, database_url, exclusive=True)))
+            self.database = stack.enter_context(
+                contextlib.closing(Database(folder, database_url, exclusive=True))
+            )
             self.catalog = Catalog(self.database, clock)
             self.records = stack.enter_context(contextlib.closing(Records(self.database, clock)))
-            self._threads = stack.enter_context(ThreadPoolExecutor(_THREADS, "tinsmith-checkpoints"))
+            self._threads = stack.enter_context(
+                ThreadPoolExecutor(_THREADS, "tinsmith-checkpoints")
+            )
             self._tidy()
             self.close = stack.pop_all().close
 
@@ -85,7 +93,9 @@ class Store:
     @contextlib.asynccontextmanager
     async def hold(self, path: CheckpointPath) -> AsyncIterator[Checkpoint]:
         """Finds a checkpoint, and keeps its files while they are read, even if it is deleted or overwritten."""
-        checkpoint = await self.find(path)  # queries answer in order, so a later removal sees this reader
+        checkpoint = await self.find(
+            path
+        )  # queries answer in order, so a later removal sees this reader
         self._readers += Counter([checkpoint.id])
         try:
             yield checkpoint
@@ -108,7 +118,9 @@ class Store:
     async def open(self, checkpoint: Checkpoint, *, optimizer: bool) -> AsyncIterator[Opened]:
         """Brings the files to the local disk, if they are elsewhere."""
         spare = self.scratch.new_path()
-        fetching = self._threads.submit(self._shelf.fetch, checkpoint.id, spare, optimizer=optimizer)
+        fetching = self._threads.submit(
+            self._shelf.fetch, checkpoint.id, spare, optimizer=optimizer
+        )
         try:
             with _explaining(f"cannot load checkpoint {checkpoint.path}"):
                 folder = await asyncio.wrap_future(fetching)
@@ -120,7 +132,9 @@ class Store:
                 functools.partial(self._older_whole, checkpoint, optimizer=optimizer),
             )
         finally:
-            fetching.add_done_callback(lambda _: self.scratch.delete(spare))  # a cancelled fetch may still be writing
+            fetching.add_done_callback(
+                lambda _: self.scratch.delete(spare)
+            )  # a cancelled fetch may still be writing
 
     async def read(self, checkpoint: Checkpoint, *, optimizer: bool) -> ModelState:
         async with self.open(checkpoint, optimizer=optimizer) as opened:
@@ -140,14 +154,24 @@ class Store:
         with _explaining(f"the files of {checkpoint.path} cannot be read"):
             return await self._run(self._shelf.sizes, checkpoint.id)
 
-    async def stream(self, checkpoint: Checkpoint, name: str, start: int, end: int) -> AsyncIterator[bytes]:
+    async def stream(
+        self, checkpoint: Checkpoint, name: str, start: int, end: int
+    ) -> AsyncIterator[bytes]:
         for at in range(start, end, _CHUNK_BYTES):
             with _explaining(f"{name} of {checkpoint.path} cannot be read"):
-                chunk = await self._run(self._shelf.read, checkpoint.id, name, at, min(at + _CHUNK_BYTES, end))
+                chunk = await self._run(
+                    self._shelf.read, checkpoint.id, name, at, min(at + _CHUNK_BYTES, end)
+                )
             yield chunk
 
-    async def save(self, path: CheckpointPath, base_model: str, state: ModelState, options: SaveOptions) -> None:
-        await self._add(path, options, lambda folder: files.write_checkpoint(folder, base_model, state, str(path)))
+    async def save(
+        self, path: CheckpointPath, base_model: str, state: ModelState, options: SaveOptions
+    ) -> None:
+        await self._add(
+            path,
+            options,
+            lambda folder: files.write_checkpoint(folder, base_model, state, str(path)),
+        )
 
     async def save_folder(
         self, path: CheckpointPath, source: Path, options: SaveOptions, add_run: _Step | None = None
@@ -173,13 +197,24 @@ class Store:
         ]
         for candidate in candidates[:_OLDER_TRIED]:
             with contextlib.suppress(UserError):
-                async with self.hold(candidate.path) as held, self.open(held, optimizer=optimizer) as opened:
-                    await self._run(functools.partial(files.verify_checkpoint, opened.folder, optimizer=optimizer))
+                async with (
+                    self.hold(candidate.path) as held,
+                    self.open(held, optimizer=optimizer) as opened,
+                ):
+                    await self._run(
+                        functools.partial(
+                            files.verify_checkpoint, opened.folder, optimizer=optimizer
+                        )
+                    )
                 return held
         return None
 
     async def _add(
-        self, path: CheckpointPath, options: SaveOptions, write: Callable[[Path], None], add_run: _Step | None = None
+        self,
+        path: CheckpointPath,
+        options: SaveOptions,
+        write: Callable[[Path], None],
+        add_run: _Step | None = None,
     ) -> None:
         """Two calls for one path must not overlap."""
         if options.id and await self.catalog.has(options.id):
@@ -195,7 +230,9 @@ class Store:
         try:
             if add_run:
                 await add_run()
-            replaced = await self.catalog.add(new_id, path, options, size_bytes=size, encrypted=encrypted)
+            replaced = await self.catalog.add(
+                new_id, path, options, size_bytes=size, encrypted=encrypted
+            )
         except Exception:
             if not await self.catalog.has(new_id):  # a commit can succeed and its answer be lost
                 await self._remove_files([new_id])
@@ -210,7 +247,9 @@ class Store:
 
     async def _remove_files(self, ids: list[str]) -> None:
         self._doomed.update(self._readers.keys() & ids)
-        await asyncio.gather(*(self._run(self._shelf.remove, unread) for unread in set(ids) - self._doomed))
+        await asyncio.gather(
+            *(self._run(self._shelf.remove, unread) for unread in set(ids) - self._doomed)
+        )
 
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
@@ -221,7 +260,9 @@ class Store:
         if "://" in (name := base.removeprefix("file://")) or not name:
             return Bucket(base, folder / "unfinished", self.scratch.new_path)
         named = Path(name).expanduser().absolute()
-        stack.enter_context(owning(named / ".lock", named, "a checkpoint folder", "--checkpoints-base"))
+        stack.enter_context(
+            owning(named / ".lock", named, "a checkpoint folder", "--checkpoints-base")
+        )
         make_own_entries_private(named, [".lock", f"{ID_PATTERN}*"])
         return LocalShelf(named, shared=True)
 
@@ -231,9 +272,15 @@ class Store:
             present = self._shelf.tidy(known)
         # A crash in mid-save can leave one, but so can a lost database, and then it is somebody's only copy.
         for orphan in sorted(present - known):
-            logger.warning("%s/%s is not in the database. Delete it if you do not need it.", name, orphan)
+            logger.warning(
+                "%s/%s is not in the database. Delete it if you do not need it.", name, orphan
+            )
         if absent := known - present:
-            logger.warning("%s lacks the folders of %d checkpoints. Is --checkpoints-base right?", name, len(absent))
+            logger.warning(
+                "%s lacks the folders of %d checkpoints. Is --checkpoints-base right?",
+                name,
+                len(absent),
+            )
 
 
 @contextlib.contextmanager

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinsmith.core import limits, plugins
-from tinsmith.core.causes import cause_of
+from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.system import plugins
+from tinsmith.system.tracebacks import cause_of
 from tinsmith.trainer import estimators
 from tinsmith.trainer.algorithm import AlgorithmSettings
 
@@ -39,21 +40,28 @@ async def estimate(
     """The advantages, and the returns that a critic should learn. Only gae reads `values` or gives returns."""
     name, returns = settings.advantage_estimator, {}
     if name == "gae":
-        found = {each: estimators.gae(rewards[each], values[each], settings.gamma, settings.lambd) for each in rewards}
+        found = {
+            each: estimators.gae(rewards[each], values[each], settings.gamma, settings.lambd)
+            for each in rewards
+        }
         returns = {each: found[each] + values[each] for each in found}
     elif name == "reinforce++":
         found = {each: estimators.discounted(rewards[each], settings.gamma) for each in rewards}
     else:
         found = {}
         for group in groups:
-            for each, advantage in zip(group, await _of_group(settings, group, rewards), strict=True):
+            for each, advantage in zip(
+                group, await _of_group(settings, group, rewards), strict=True
+            ):
                 found[each] = np.full(len(each), advantage, np.float64)
     if name in ("gae", "reinforce++") or settings.advantage_batch_normalize:
         found = dict(zip(found, estimators.whitened(list(found.values())), strict=True))
     return found, returns
 
 
-async def _of_group(settings: AlgorithmSettings, group: Sequence[Trajectory], rewards: PerToken) -> Sequence[Any]:
+async def _of_group(
+    settings: AlgorithmSettings, group: Sequence[Trajectory], rewards: PerToken
+) -> Sequence[Any]:
     """A number, or an array for each token, for each trajectory."""
     name = settings.advantage_estimator
     if settings.own_estimator:
@@ -72,7 +80,10 @@ def _paid(trajectory: Trajectory, rewards: Array) -> Trajectory:
 
 
 async def _users(plugin: plugins.Plugin, group: Sequence[Trajectory]) -> list[Array]:
-    function, who = plugins.load(plugin, "algorithm.advantage_estimator"), f"the estimator {plugins.name_of(plugin)}"
+    function, who = (
+        plugins.load(plugin, "algorithm.advantage_estimator"),
+        f"the estimator {plugins.name_of(plugin)}",
+    )
     try:
         given = await plugins.call(function, group)
     except Exception as error:
@@ -80,12 +91,19 @@ async def _users(plugin: plugins.Plugin, group: Sequence[Trajectory]) -> list[Ar
     try:
         advantages = [np.asarray(each, np.float64) for each in given]
     except (TypeError, ValueError):
-        raise UserError(f"{who} must return a number or an array for each trajectory, not {given!r:.80}") from None
+        raise UserError(
+            f"{who} must return a number or an array for each trajectory, not {given!r:.80}"
+        ) from None
     if len(advantages) != len(group):
-        raise UserError(f"{who} returned {len(advantages)} advantages for {len(group)} trajectories")
+        raise UserError(
+            f"{who} returned {len(advantages)} advantages for {len(group)} trajectories"
+        )
     for trajectory, advantage in zip(group, advantages, strict=True):
         if advantage.shape not in ((), (len(trajectory),)):
-            raise UserError(f"{who} returned the shape {list(advantage.shape)} for {len(trajectory)} sampled tokens")
+            raise UserError(
+                f"{who} returned the shape {list(advantage.shape)} for {len(trajectory)} sampled "
+                "tokens"
+            )
         if not (np.abs(advantage) <= limits.FLOAT32_MAX).all():
             raise UserError(f"{who} returned an advantage that is not a finite number")
     return advantages

@@ -16,9 +16,9 @@ from pydantic import (
 )
 
 from tinsmith.core.errors import describe_unknown
-from tinsmith.core.plugins import Plugin
 from tinsmith.core.settings import Settings, refuse_conflicts
 from tinsmith.rollout.trajectory import Group, Trajectory
+from tinsmith.system.plugins import Plugin
 from tinsmith.trainer.corrections import CorrectionSettings
 from tinsmith.trainer.estimators import are_equal
 
@@ -51,9 +51,12 @@ _READ_BY: Mapping[str, Mapping[str, Collection[str]]] = {
 }
 
 _DAPO = (
-    'the default "regular" loss with eps_clip_high = 0.28, dynamic_sampling.type = "filter" and an overlong_buffer_len'
+    'the default "regular" loss with eps_clip_high = 0.28, '
+    'dynamic_sampling.type = "filter" and an overlong_buffer_len'
 )
-_DR_GRPO = 'the defaults with grpo_norm_by_std = false and loss_reduction = "seq_mean_token_sum_norm"'
+_DR_GRPO = (
+    'the defaults with grpo_norm_by_std = false and loss_reduction = "seq_mean_token_sum_norm"'
+)
 
 # For each key, names from SkyRL, verl, TRL and the wire that are not choices here, each with the nearest that is.
 _INSTEAD = {
@@ -64,18 +67,26 @@ _INSTEAD = {
         "bnpo": '"regular", with the default loss_reduction',
         "dapo": _DAPO,
         "dr_grpo": _DR_GRPO,
-        "clip_cov": '"regular" with use_entropy_loss or a larger eps_clip_high, which also keep the entropy up',
+        "clip_cov": '"regular" with use_entropy_loss or a larger eps_clip_high, '
+        "which also keep the entropy up",
         "kl_cov": '"regular" with use_entropy_loss or use_kl_loss, which also keep the entropy up',
-        "rollout_is": '"importance_sampling" with off_policy_correction\'s token tis_ratio_type and token mask',
+        "rollout_is": '"importance_sampling" with off_policy_correction\'s token '
+        "tis_ratio_type and "
+        "token mask",
         "cross_entropy": 'method = "sft"',
     },
     "advantage_estimator": {
         "dapo": _DAPO,
         "dr_grpo": _DR_GRPO,
         "ppo": '"gae"',
-        **{loss: f'the default "grpo" with policy_loss_type = "{loss}"' for loss in ("gspo", "cispo", "sapo", "dppo")},
+        **{
+            loss: f'the default "grpo" with policy_loss_type = "{loss}"'
+            for loss in ("gspo", "cispo", "sapo", "dppo")
+        },
     },
-    "loss_reduction": {"token_mean_legacy": '"token_mean", which does not depend on the size of a micro-batch'},
+    "loss_reduction": {
+        "token_mean_legacy": '"token_mean", which does not depend on the size of a micro-batch'
+    },
     "type": {"replace": '"filter"'},
 }
 
@@ -154,7 +165,9 @@ class AlgorithmSettings(Settings):
     cispo: CispoSettings = CispoSettings()
     sapo: SapoSettings = SapoSettings()
     dppo: DppoSettings = DppoSettings()
-    loss_reduction: Literal["token_mean", "sequence_mean", "seq_mean_token_sum_norm", "prompt_mean"] = "token_mean"
+    loss_reduction: Literal[
+        "token_mean", "sequence_mean", "seq_mean_token_sum_norm", "prompt_mean"
+    ] = "token_mean"
     """What a token's loss is divided by."""
     max_seq_len: PositiveInt | None = None
     """The divisor of `seq_mean_token_sum_norm`. Unset, `rollout.max_tokens`."""
@@ -190,9 +203,9 @@ class AlgorithmSettings(Settings):
     overlong_buffer_penalty_factor: PositiveFloat = 1.0
     """That penalty at `max_tokens`."""
 
-    _offered = field_validator("advantage_estimator", "policy_loss_type", "loss_reduction", mode="before")(
-        _refuse_others_names
-    )
+    _offered = field_validator(
+        "advantage_estimator", "policy_loss_type", "loss_reduction", mode="before"
+    )(_refuse_others_names)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -211,13 +224,19 @@ class AlgorithmSettings(Settings):
         if self.use_kl_loss and self.use_kl_in_reward:
             yield "use_kl_loss and use_kl_in_reward would count the KL twice: choose one"
         if not self.needs_reference:
-            yield from self.idle_keys(["kl_loss_coef", "kl_estimator_type"], "use_kl_loss or use_kl_in_reward is true")
+            yield from self.idle_keys(
+                ["kl_loss_coef", "kl_estimator_type"], "use_kl_loss or use_kl_in_reward is true"
+            )
         if not self.use_entropy_loss:
             yield from self.idle_keys(["entropy_loss_coef"], "use_entropy_loss is true")
         if self.loss_reduction != "seq_mean_token_sum_norm":
-            yield from self.idle_keys(["max_seq_len"], 'loss_reduction is "seq_mean_token_sum_norm"')
+            yield from self.idle_keys(
+                ["max_seq_len"], 'loss_reduction is "seq_mean_token_sum_norm"'
+            )
         if not self.overlong_buffer_len:
-            yield from self.idle_keys(["overlong_buffer_penalty_factor"], "overlong_buffer_len is set")
+            yield from self.idle_keys(
+                ["overlong_buffer_penalty_factor"], "overlong_buffer_len is set"
+            )
 
     @property
     def needs_critic(self) -> bool:
@@ -244,7 +263,9 @@ class AlgorithmSettings(Settings):
         """Dynamic sampling keeps a group whose rewards differ. The penalties for length and KL do not count."""
         if self.dynamic_sampling.type is None:
             return True
-        return not are_equal(np.array([0.0 if self.forfeits(each) else each.reward for each in group.trajectories]))
+        return not are_equal(
+            np.array([0.0 if self.forfeits(each) else each.reward for each in group.trajectories])
+        )
 
     def trains_on(self, trajectory: Trajectory) -> bool:
         return not (self.apply_overlong_filtering and trajectory.truncated)

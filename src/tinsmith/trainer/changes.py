@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import UserError, prefixed
-from tinsmith.core.plugins import FROM_PYTHON
 from tinsmith.core.rows import Row
 from tinsmith.data.task_folders import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder import RunFolder
+from tinsmith.system.plugins import FROM_PYTHON
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_file import as_table, flattened, read_toml
 from tinsmith.trainer.datasets import Data, digest
@@ -29,7 +29,10 @@ _MAY_CHANGE = (
     *("eval.*", "checkpoints.*", "tracking.*", "rollout.timeout", "rollout.*concurrency"),
     *("chat_template", "data.train.*.source"),
     *("data.train.*.encoding", "data.train.*.max_row_mb", "data.train.*.columns.ignore"),
-    *(f"agent.solver.{key}" for key in ("base_url", "api_key_env", "timeout", "max_retries", "max_concurrency")),
+    *(
+        f"agent.solver.{key}"
+        for key in ("base_url", "api_key_env", "timeout", "max_retries", "max_concurrency")
+    ),
     "agent.solver.max_calls",
 )
 # These decided the weights that a run has saved, so a change could not take effect.
@@ -47,12 +50,18 @@ class Digests:
 
 def take_digests(config: Config, rows: Data[Any]) -> Digests:
     inputs = {"data.train": digest(rows.train)}
-    if config.chat_template and os.path.isfile(config.chat_template):  # opening the model refuses any other
-        inputs["chat_template"] = hashlib.sha256(Path(config.chat_template).read_bytes()).hexdigest()
+    if config.chat_template and os.path.isfile(
+        config.chat_template
+    ):  # opening the model refuses any other
+        inputs["chat_template"] = hashlib.sha256(
+            Path(config.chat_template).read_bytes()
+        ).hexdigest()
     prompts = [row for source in rows.train for row in source if isinstance(row, Row)]
     code = code_digests(config, {row.env_class for row in prompts if row.env_class})
     if config.agent.get("name") == "harbor":
-        tasks = dict.fromkeys(str(row.extras[TASK_COLUMN]) for row in prompts if row.extras.get(TASK_COLUMN))
+        tasks = dict.fromkeys(
+            str(row.extras[TASK_COLUMN]) for row in prompts if row.extras.get(TASK_COLUMN)
+        )
         code["the Harbor tasks"] = tasks_digest(map(Path, tasks))
     return Digests(inputs, code)
 
@@ -69,7 +78,9 @@ def refuse_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
     if not (folder.saved.step or folder.rows("metrics")):
         return []
     stored = read_toml(folder.config_file)
-    with prefixed(folder.config_file):  # parsed again, so that a key which is newer than the run has its default
+    with prefixed(
+        folder.config_file
+    ):  # parsed again, so that a key which is newer than the run has its default
         before, now = (_settings_of(each) for each in (Config.parse(stored), config))
     scheduled = config.optimizer.depends_on_steps or config.critic.depends_on_steps
     free = _MAY_CHANGE if scheduled else (*_MAY_CHANGE, "steps", "epochs")
@@ -93,10 +104,20 @@ def refuse_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
     listed = "; ".join(changes.values())
     can_accept = not (fixed and folder.saved.step)
     if changes and not (config.accept_changes and can_accept):
-        start = f", and add checkpoint={folder.path} to start from this one's weights" if folder.saved.step else ""
-        is_finished = folder.saved.step == folder.manifest.steps and {"steps", "epochs"}.isdisjoint(changed)
+        start = (
+            f", and add checkpoint={folder.path} to start from this one's weights"
+            if folder.saved.step
+            else ""
+        )
+        is_finished = folder.saved.step == folder.manifest.steps and {"steps", "epochs"}.isdisjoint(
+            changed
+        )
         longer = " and more steps" if is_finished else ""
-        way_on = f" To go on in this one all the same, add accept_changes=true{longer}." if can_accept else ""
+        way_on = (
+            f" To go on in this one all the same, add accept_changes=true{longer}."
+            if can_accept
+            else ""
+        )
         raise UserError(
             f"the config has changed since the run in {folder.path} began: {listed}. "
             f"Give a new run_dir for a new run{'' if 'model' in fixed else start}.{way_on}"
@@ -123,7 +144,9 @@ def _changed_contents(folder: RunFolder, digests: Digests) -> dict[str, str]:
     for key in sorted(manifest.inputs.keys() | digests.inputs.keys()):
         if manifest.inputs.get(key) != digests.inputs.get(key):
             changes[key] = f"the contents of {key} are not the same"
-            if key == "data.train" and not manifest.models:  # which an earlier release did not record
+            if (
+                key == "data.train" and not manifest.models
+            ):  # which an earlier release did not record
                 changes[key] += ", or Tinsmith now reads them in another way"
     for key in sorted(manifest.code.keys() & digests.code.keys()):
         if is_edited(manifest.code[key], digests.code[key]):
@@ -131,7 +154,9 @@ def _changed_contents(folder: RunFolder, digests: Digests) -> dict[str, str]:
     return changes
 
 
-def _compare_models(folder: RunFolder, config: Config, before: Mapping[str, Any]) -> dict[str, bool]:
+def _compare_models(
+    folder: RunFolder, config: Config, before: Mapping[str, Any]
+) -> dict[str, bool]:
     """Says for each base model whether its weights are the same as before, where that is known."""
     same = {}
     for key, fingerprint in model_fingerprints(config).items():
@@ -149,12 +174,16 @@ def _is_among(key: str, patterns: tuple[str, ...]) -> bool:
 
 def _differs(key: str, before: Any, now: Any) -> bool:
     """A file or a folder that is gone, and has a namesake elsewhere, is taken to have moved there."""
-    if key == "lora.train_unembed" and before is False and now is None:  # false was once the default
+    if (
+        key == "lora.train_unembed" and before is False and now is None
+    ):  # false was once the default
         return False
     are_names = isinstance(before, str) and isinstance(now, str)
     if not are_names or os.path.exists(before):
         return bool(before != now)
-    is_folder = key in _CHECKPOINTS and "://" not in before  # whose path stays as it was typed once it is gone
+    is_folder = (
+        key in _CHECKPOINTS and "://" not in before
+    )  # whose path stays as it was typed once it is gone
     if is_folder or (os.path.isabs(before) and os.path.isabs(now)):
         return Path(before).name != Path(now).name
     return bool(before != now)

@@ -33,7 +33,9 @@ class LoraSettings(Settings):
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
         if not self.rank:
-            self.refuse_idle(["train_attn", "train_mlp"], "rank is above 0: full fine-tuning trains every weight")
+            self.refuse_idle(
+                ["train_attn", "train_mlp"], "rank is above 0: full fine-tuning trains every weight"
+            )
         elif not (self.train_attn or self.train_mlp or self.train_unembed):
             raise ValueError("one of train_attn, train_mlp and train_unembed must be true")
         return self
@@ -90,7 +92,9 @@ class EvalSettings(Settings):
     def is_due(self, step: int, steps: int) -> bool:
         if step == 0:
             return bool(self.data) and self.before_train
-        return bool(self.data) and (step == steps or (self.interval > 0 and step % self.interval == 0))
+        return bool(self.data) and (
+            step == steps or (self.interval > 0 and step % self.interval == 0)
+        )
 
     def sampling(self, training: RolloutSettings) -> RolloutSettings:
         """One sample is greedy, and several are drawn as in training, unless a temperature is given."""
@@ -196,13 +200,28 @@ class Config(Settings):
         if self.steps and self.epochs:
             yield "give steps or epochs, not both"
         if self.server:
-            own = ["device", "dtype", "backend", "backend_config", "inference_config", "ray_address"]
+            own = [
+                "device",
+                "dtype",
+                "backend",
+                "backend_config",
+                "inference_config",
+                "ray_address",
+            ]
             yield from self.idle_keys(own, "the run is in process. Set it on the server")
         yield from self._sft_conflicts() if self.method == "sft" else self._rl_conflicts()
 
     def _sft_conflicts(self) -> Iterator[str]:
         unless = 'method is "rl"'
-        own = ["max_staleness", "environment", "agent", "algorithm", "critic", "teacher", "inference_config"]
+        own = [
+            "max_staleness",
+            "environment",
+            "agent",
+            "algorithm",
+            "critic",
+            "teacher",
+            "inference_config",
+        ]
         yield from self.idle_keys(own, unless)
         sampling = [key for key in RolloutSettings.model_fields if key != "chat_template_kwargs"]
         yield from (f"rollout.{message}" for message in self.rollout.idle_keys(sampling, unless))
@@ -211,21 +230,33 @@ class Config(Settings):
 
     def _rl_conflicts(self) -> Iterator[str]:
         algorithm = self.algorithm
-        yield from (f"data.{message}" for message in self.data.idle_keys(["train_on"], 'method is "sft"'))
+        yield from (
+            f"data.{message}" for message in self.data.idle_keys(["train_on"], 'method is "sft"')
+        )
         if not algorithm.needs_critic:
             yield from self.idle_keys(["critic"], 'algorithm.advantage_estimator is "gae"')
         if algorithm.needs_teacher and not self.has_teacher:
-            yield "the algorithm's settings ask for distillation, so give teacher.model or teacher.checkpoint"
+            yield (
+                "the algorithm's settings ask for distillation, "
+                "so give teacher.model or teacher.checkpoint"
+            )
         pays_itself = self.agent.get("name") == "harness" and "function" in self.agent
         if self.environment.reward == "none" and self.needs_reward and not pays_itself:
-            yield 'environment.reward is "none", so there is nothing to learn from without a teacher'
+            yield (
+                'environment.reward is "none", so there is nothing to learn from without a teacher'
+            )
         filters = algorithm.dynamic_sampling.type is not None
         if filters and not self.steps:
             yield "dynamic sampling uses up rows at its own pace, so give steps and not epochs"
         rollout = self.rollout
         varies = rollout.n_samples_per_prompt > 1 and rollout.temperature > 0 and rollout.top_k != 1
-        if self.data.train and not varies and (filters or algorithm.advantage_estimator in _NEED_A_GROUP):
+        if (
+            self.data.train
+            and not varies
+            and (filters or algorithm.advantage_estimator in _NEED_A_GROUP)
+        ):
             yield (
-                f"{'dynamic sampling' if filters else algorithm.advantage_estimator} compares the samples of a prompt, "
+                f"{'dynamic sampling' if filters else algorithm.advantage_estimator} compares the "
+                "samples of a prompt, "
                 "so rollout needs an n_samples_per_prompt of at least 2, and must not be greedy"
             )

@@ -11,27 +11,42 @@ from typing import Any, TypeAlias
 import tomli_w
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.plugins import stored_name
 from tinsmith.core.problems import Problems
 from tinsmith.data.locations import split_off
 from tinsmith.data.sources import is_row
 from tinsmith.store.python_rows import read_rows
 from tinsmith.store.run_folder import CONFIG, is_run_folder
+from tinsmith.system.plugins import stored_name
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.config_mistakes import parse_config
 
 Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _SOURCES = ("data.train", "data.train.source", "eval.data", "eval.data.source")
-_PATH_KEYS = ("model", "checkpoint", "chat_template", "teacher.model", "teacher.checkpoint", *_SOURCES)
-_COMMAND = "agent.command"  # only its files, since a word such as `build` may be a folder's name by chance
-_FREE_TABLES = frozenset({"backend_config", "inference_config", "chat_template_kwargs", "options", "columns", "trial"})
+_PATH_KEYS = (
+    "model",
+    "checkpoint",
+    "chat_template",
+    "teacher.model",
+    "teacher.checkpoint",
+    *_SOURCES,
+)
+_COMMAND = (
+    "agent.command"  # only its files, since a word such as `build` may be a folder's name by chance
+)
+_FREE_TABLES = frozenset(
+    {"backend_config", "inference_config", "chat_template_kwargs", "options", "columns", "trial"}
+)
 _PYTHON_ROWS = re.compile(r"<\d+ rows from Python>")
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
 
 
 def load_config(
-    given: Given, overrides: Mapping[str, Any], *, evaluating: bool = False, problems: Problems | None = None
+    given: Given,
+    overrides: Mapping[str, Any],
+    *,
+    evaluating: bool = False,
+    problems: Problems | None = None,
 ) -> Config:
     """A path in a file is looked for beside the file first. Any other is relative to the current folder.
 
@@ -46,14 +61,17 @@ def load_config(
         file = file / CONFIG if is_run_folder(file) else file
         if os.path.isdir(file):
             raise UserError(
-                f"{given} is not a config, nor a run's folder. If it holds an adapter, give a config and "
+                f"{given} is not a config, nor a run's folder. If it holds an adapter, "
+                "give a config and "
                 f"checkpoint={given}"
             )
         defaults = {"run_dir": f"runs/{file.stem}", "module_path": str(file.parent)}
         table = defaults | _anchored(read_toml(file), file.parent)
         if file.name == CONFIG and is_run_folder(file.parent):
             run = file.parent
-            table |= dict.fromkeys(["run_dir", "checkpoint"] if evaluating else ["run_dir"], str(file.parent))
+            table |= dict.fromkeys(
+                ["run_dir", "checkpoint"] if evaluating else ["run_dir"], str(file.parent)
+            )
     if run and evaluating and "checkpoint" not in overrides:
         table.pop("chat_template", None)  # the run's checkpoint has it as it was trained
     if overrides.keys() & {"steps", "epochs"}:  # either takes the other's place
@@ -79,7 +97,9 @@ def _restore_rows(table: dict[str, Any], run: Path | None, *, evaluating: bool) 
                 source["source"] = read_rows(run, f"{outer}.{inner}.{number}")
             except UserError as error:
                 key = f"{outer}.{inner}"
-                raise UserError(f"{key}: the rows were given in Python, and {error}. Give {key} again") from error
+                raise UserError(
+                    f"{key}: the rows were given in Python, and {error}. Give {key} again"
+                ) from error
 
 
 def python_rows(config: Config) -> dict[str, list[dict[str, Any]]]:
@@ -95,13 +115,17 @@ def python_rows(config: Config) -> dict[str, list[dict[str, Any]]]:
 def read_toml(file: Path) -> dict[str, Any]:
     try:
         raw = file.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = raw.decode(
+            "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise UserError(f"cannot read the config {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
-        raise UserError(f"{file}, line {line}: this is not UTF-8. Save the file as UTF-8") from error
+        raise UserError(
+            f"{file}, line {line}: this is not UTF-8. Save the file as UTF-8"
+        ) from error
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{file} is not valid TOML: {error}") from error
 
@@ -112,14 +136,18 @@ def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
     for setting in settings:
         key, equals, text = setting.partition("=")
         if not (key and equals):
-            raise UserError(f"{setting!r} should be key=value, as in steps=10 or optimizer.learning_rate=1e-4")
+            raise UserError(
+                f"{setting!r} should be key=value, as in steps=10 or optimizer.learning_rate=1e-4"
+            )
         overrides[key.strip()] = (text or None) if key in _TEXT_KEYS else _value(text)
     return overrides
 
 
 def as_table(config: Config) -> dict[str, Any]:
     """Every key with its value, as TOML can hold it. Rows that were given in Python are only counted."""
-    table = config.model_dump(exclude_none=True, exclude={"accept_changes"})  # which is for one command
+    table = config.model_dump(
+        exclude_none=True, exclude={"accept_changes"}
+    )  # which is for one command
     for source in (*table["data"]["train"], *table["eval"]["data"]):
         if not isinstance(source["source"], str):
             source["source"] = f"<{len(source['source'])} rows from Python>"
@@ -133,7 +161,9 @@ def as_toml(config: Config) -> str:
 
 def flattened(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value under its dotted key."""
-    is_list_of_tables = isinstance(table, list) and table and all(isinstance(each, dict) for each in table)
+    is_list_of_tables = (
+        isinstance(table, list) and table and all(isinstance(each, dict) for each in table)
+    )
     if isinstance(table, dict) or is_list_of_tables:
         for key, value in enumerate(table) if is_list_of_tables else table.items():
             yield from flattened(value, f"{prefix}{key}.")
@@ -142,10 +172,14 @@ def flattened(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _value(text: str) -> Any:
-    if re.fullmatch(r"-?(\.\d+|\d+\.)([eE][-+]?\d+)?", text):  # TOML wants digits on both sides of the point
+    if re.fullmatch(
+        r"-?(\.\d+|\d+\.)([eE][-+]?\d+)?", text
+    ):  # TOML wants digits on both sides of the point
         return float(text)
     try:
-        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")["value"]
+        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
+            "value"
+        ]
     except tomllib.TOMLDecodeError:
         return text or None
 
@@ -171,11 +205,18 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, dict):
         if key.rpartition(".")[2] in _FREE_TABLES or (key in _SOURCES and is_row(value)):
             return value
-        return {name: _anchored(each, folder, f"{key}.{name}".removeprefix(".")) for name, each in value.items()}
+        return {
+            name: _anchored(each, folder, f"{key}.{name}".removeprefix("."))
+            for name, each in value.items()
+        }
     if isinstance(value, list):
         return [_anchored(each, folder, key) for each in value]
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(value, str) and value and (key in (*_PATH_KEYS, _COMMAND) or key.endswith("_path")):
+    if (
+        isinstance(value, str)
+        and value
+        and (key in (*_PATH_KEYS, _COMMAND) or key.endswith("_path"))
+    ):
         path = os.path.normpath(os.path.join(folder, os.path.expanduser(value)))
         if os.path.isfile(path) if key == _COMMAND else os.path.exists(split_off(path)[0]):
             return path
@@ -189,4 +230,6 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if callable(value):
         return stored_name(value)
-    return value if isinstance(value, str | int | float) else f"<{type(value).__name__} from Python>"
+    return (
+        value if isinstance(value, str | int | float) else f"<{type(value).__name__} from Python>"
+    )

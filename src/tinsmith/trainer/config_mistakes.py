@@ -25,13 +25,18 @@ _OTHER_NAMES = {
 }
 
 # Without one of these keys, a check of the data would be a check of some other run.
-_DECISIVE = frozenset({"model", "method", "data", "environment", "agent", "chat_template", "server"})
+_DECISIVE = frozenset(
+    {"model", "method", "data", "environment", "agent", "chat_template", "server"}
+)
 _TABLES = {
     name: type(field.default).model_fields
     for name, field in Config.model_fields.items()
     if isinstance(field.default, Settings)
 }
-_OUR_KEYS = [*Config.model_fields, *(f"{name}.{key}" for name, keys in _TABLES.items() for key in keys)]
+_OUR_KEYS = [
+    *Config.model_fields,
+    *(f"{name}.{key}" for name, keys in _TABLES.items() for key in keys),
+]
 
 
 def parse_config(table: dict[str, Any], problems: Problems | None = None) -> Config:
@@ -80,7 +85,11 @@ def _holder(table: dict[str, Any], mistake: Mistake) -> dict[Any, Any] | None:
             holder = holder[part] if isinstance(holder, list) else holder
         elif isinstance(holder, dict):
             holder = holder.get(part)
-    return holder if mistake.place and isinstance(holder, dict) and mistake.place[-1] in holder else None
+    return (
+        holder
+        if mistake.place and isinstance(holder, dict) and mistake.place[-1] in holder
+        else None
+    )
 
 
 def _pointers_to_our_names(table: dict[str, Any], mistake: Mistake) -> Iterator[str]:
@@ -92,16 +101,24 @@ def _pointers_to_our_names(table: dict[str, Any], mistake: Mistake) -> Iterator[
     if holder is None or not is_near_the_top or place in _OUR_KEYS:
         return
     value = holder[mistake.place[-1]]
-    if mistake.meant in _TABLES and isinstance(value, Mapping) and value.keys() <= _TABLES[mistake.meant].keys():
+    if (
+        mistake.meant in _TABLES
+        and isinstance(value, Mapping)
+        and value.keys() <= _TABLES[mistake.meant].keys()
+    ):
         return  # only the table's name is wrong
     for key in _dotted_keys(value, place):
         if key.startswith(("columns.", "data.columns.", "eval.columns.")):
             source = "eval.data" if top == "eval" else "data.train"
-            example = f'{source} = {{ source = "FILE", columns = {{ prompt = "...", answer = "..." }} }}'
+            example = (
+                f'{source} = {{ source = "FILE", columns = {{ prompt = "...", answer = "..." }} }}'
+            )
             yield f"unknown key {key!r}. Columns are named with their source, as in {example}"
             continue
         name = key.rpartition(".")[2]
-        namesakes = [each for each in _OUR_KEYS if each.rpartition(".")[2] == _OTHER_NAMES.get(name, name)]
+        namesakes = [
+            each for each in _OUR_KEYS if each.rpartition(".")[2] == _OTHER_NAMES.get(name, name)
+        ]
         meant = [each for each in namesakes if each.startswith(f"{top}.")] or namesakes
         if meant:
             yield f"unknown key {key!r}. Did you mean {' or '.join(meant)}?"

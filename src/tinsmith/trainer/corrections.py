@@ -47,10 +47,15 @@ class CorrectionSettings(Settings):
                 self.refuse_idle([f"{kind}_tis_ratio_clip_high"], f'tis_ratio_type is "{kind}"')
         for metric, mask in (("geometric", "geo_mask"), ("product", "product_mask")):
             if self.sequence_mask_metric != metric:
-                self.refuse_idle([f"{mask}_low", f"{mask}_high"], f'sequence_mask_metric is "{metric}"')
+                self.refuse_idle(
+                    [f"{mask}_low", f"{mask}_high"], f'sequence_mask_metric is "{metric}"'
+                )
         for mask in _MASKS:
             if not self._within(mask, np.zeros(1)).all():
-                raise ValueError(f"{mask}_low and {mask}_high are bounds on a ratio, and must have 1 between them")
+                raise ValueError(
+                    f"{mask}_low and {mask}_high are bounds on a ratio, "
+                    "and must have 1 between them"
+                )
         return self
 
     @property
@@ -63,7 +68,9 @@ class CorrectionSettings(Settings):
             log_weights = np.minimum(log_ratio, math.log(self.token_tis_ratio_clip_high))
         elif self.tis_ratio_type == "sequence":
             log_product = log_ratio[self._token_mask(log_ratio)].sum()
-            log_weights = np.full(len(log_ratio), min(log_product, math.log(self.sequence_tis_ratio_clip_high)))
+            log_weights = np.full(
+                len(log_ratio), min(log_product, math.log(self.sequence_tis_ratio_clip_high))
+            )
         else:
             log_weights = np.zeros(len(log_ratio))
         weights: Array = np.exp(log_weights)
@@ -85,4 +92,6 @@ class CorrectionSettings(Settings):
 
     def _within(self, mask: str, log_ratio: Array) -> Array:
         low, high = getattr(self, f"{mask}_low"), getattr(self, f"{mask}_high")
-        return (log_ratio >= (math.log(low) if low else -math.inf)) & (log_ratio <= math.log(high or math.inf))
+        return (log_ratio >= (math.log(low) if low else -math.inf)) & (
+            log_ratio <= math.log(high or math.inf)
+        )

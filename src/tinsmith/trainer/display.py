@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 
-from tinsmith.core.terminal import printable
+from tinsmith.system.terminal import printable
 from tinsmith.trainer.evaluation import OVERALL
 from tinsmith.trainer.loop import Report
 
@@ -26,8 +33,15 @@ _SHOWN = {
 
 class Display:
     def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, stderr=stderr)
-        columns = SpinnerColumn(), TextColumn("{task.description:10}"), BarColumn(), MofNCompleteColumn()
+        self.console = Console(
+            markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, stderr=stderr
+        )
+        columns = (
+            SpinnerColumn(),
+            TextColumn("{task.description:10}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+        )
         self._progress = Progress(
             *columns,
             TimeRemainingColumn(),
@@ -69,19 +83,33 @@ class Display:
 
     def stepped(self, step: int, report: Report) -> None:
         self._progress.update(self._task, completed=step)
-        self.console.print(f"step {step:{len(str(self.steps))}}/{self.steps}", *self.figures(report), sep="  ")
+        self.console.print(
+            f"step {step:{len(str(self.steps))}}/{self.steps}", *self.figures(report), sep="  "
+        )
 
     def evaluated(self, step: int, report: Report) -> None:
         self.console.print(evaluation_table(report.metrics, f"step {step}"), soft_wrap=False)
 
     def figures(self, report: Report) -> list[str]:
-        shown = [form.format(report.metrics[name]) for name, form in _SHOWN.items() if name in report.metrics]
-        return [*shown, f"{failed} failed"] if (failed := report.metrics.get("rollouts/failed")) else shown
+        shown = [
+            form.format(report.metrics[name])
+            for name, form in _SHOWN.items()
+            if name in report.metrics
+        ]
+        return (
+            [*shown, f"{failed} failed"]
+            if (failed := report.metrics.get("rollouts/failed"))
+            else shown
+        )
 
 
 def evaluation_table(metrics: Mapping[str, float], heading: str) -> Table:
     """A row for each measure, and a column for each data source if there are several."""
-    named = {printable(key).removeprefix("eval/"): value for key, value in metrics.items() if key.startswith("eval/")}
+    named = {
+        printable(key).removeprefix("eval/"): value
+        for key, value in metrics.items()
+        if key.startswith("eval/")
+    }
     # A source and a measure may both have slashes, so the overall measures show where a source's name ends.
     endings = [name.removeprefix(OVERALL) for name in named if name.startswith(f"{OVERALL}/")]
     by_source: dict[str, dict[str, float]] = {}
@@ -92,5 +120,8 @@ def evaluation_table(metrics: Mapping[str, float], heading: str) -> Table:
         del by_source[OVERALL]
     table = Table(heading, *by_source)
     for measure in dict.fromkeys(measure for each in by_source.values() for measure in each):
-        table.add_row(measure, *(f"{each[measure]:.4g}" if measure in each else "" for each in by_source.values()))
+        table.add_row(
+            measure,
+            *(f"{each[measure]:.4g}" if measure in each else "" for each in by_source.values()),
+        )
     return table

@@ -8,10 +8,10 @@ from statistics import fmean, pstdev
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Source
-from tinsmith.core.tasks import all_of
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.store.run_folder import RewardRecord
+from tinsmith.system.tasks import all_of
 from tinsmith.trainer.failures import count_failures, describe_failures
 from tinsmith.trainer.rewards import defines_passing, passed, record_rewards, score_ungraded
 
@@ -34,7 +34,9 @@ async def evaluate(
     The `dropped` rows are too long to be tried, and are no pass. `record` has the rewards that training has seen.
     A run goes on if the grader raises on every reply here, since it may learn better.
     """
-    groups = await all_of(rollouts.group(row, source, (*seed, index)) for index, row in enumerate(rows))
+    groups = await all_of(
+        rollouts.group(row, source, (*seed, index)) for index, row in enumerate(rows)
+    )
     if not _episodes(groups) or (not in_a_run and _seems_broken(groups)):
         raise UserError(f"every episode of the evaluation failed: {describe_failures(groups)}")
     record = record_rewards(record or RewardRecord(), groups)
@@ -66,7 +68,11 @@ def summarise(groups: Sequence[Group]) -> dict[str, float]:
     rewards = [episode.reward for episode in _episodes(groups)]
     if not rewards:
         return metrics
-    return {"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)} | _description(groups) | metrics
+    return (
+        {"reward/mean": fmean(rewards), "reward/std": pstdev(rewards)}
+        | _description(groups)
+        | metrics
+    )
 
 
 def pass_at_k(attempts: int, passes: int, k: int) -> float:
@@ -76,16 +82,24 @@ def pass_at_k(attempts: int, passes: int, k: int) -> float:
 
 def _seems_broken(groups: Sequence[Group]) -> bool:
     """Returns whether the user's grader has failed on every reply. A built-in is known to work."""
-    return all(group.all_failed for group in groups) and not any(each.built_in for each in _episodes(groups))
+    return all(group.all_failed for group in groups) and not any(
+        each.built_in for each in _episodes(groups)
+    )
 
 
 def _mean_reward(groups: Sequence[Group]) -> dict[str, float]:
     """Every row that has an episode counts the same."""
-    means = [fmean(episode.reward for episode in group.trajectories) for group in groups if group.trajectories]
+    means = [
+        fmean(episode.reward for episode in group.trajectories)
+        for group in groups
+        if group.trajectories
+    ]
     return {"reward": fmean(means)} if means else {}
 
 
-def _pass_rates(groups: Sequence[Group], attempts: int, threshold: float | None) -> dict[str, float]:
+def _pass_rates(
+    groups: Sequence[Group], attempts: int, threshold: float | None
+) -> dict[str, float]:
     """Every row counts the same, with all of its `attempts`. One that was left out or never made is no pass."""
     passes = [sum(passed(episode, threshold) for episode in group.trajectories) for group in groups]
     sizes = sorted({attempts, *(2**power for power in range(attempts.bit_length()))})

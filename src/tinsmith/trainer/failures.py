@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from tinsmith.core.terminal import printable
 from tinsmith.rollout.trajectory import Failure, Group
+from tinsmith.system.terminal import printable
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,8 @@ def count_failures(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def describe_failures(
-    groups: Sequence[Group], select: Callable[[Group], Sequence[Failure]] = lambda group: group.failures
+    groups: Sequence[Group],
+    select: Callable[[Group], Sequence[Failure]] = lambda group: group.failures,
 ) -> str:
     """Returns how many of all the attempts `select` picks, and their commonest cause. It must pick one."""
     causes: Counter[str] = Counter()
@@ -43,7 +44,9 @@ def log_failures(groups: Sequence[Group], subject: str) -> None:
     selections: dict[str, Callable[[Group], Sequence[Failure]]] = {
         "counts failed rollouts as wrong": lambda group: _trained_failures(group, graded=False),
         "leaves out failed rollouts": lambda group: group.left_out,
-        "keeps the rewards of rollouts that failed after grading": lambda group: _trained_failures(group, graded=True),
+        "keeps the rewards of rollouts that failed after grading": lambda group: _trained_failures(
+            group, graded=True
+        ),
     }
     for treatment, select in selections.items():
         if any(map(select, groups)):

@@ -12,15 +12,17 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.tasks import all_of
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord
+from tinsmith.system.tasks import all_of
 from tinsmith.trainer.failures import describe_failures
 from tinsmith.trainer.rewards import record_rewards, score_ungraded
 
 _FAILED_GROUPS = 4  # in a row before a run gives up, however small its batch
 _AILING_STEPS = 5
-_TRIAL_ATTEMPTS = 256  # a grader that can read 2% of replies raises on so many in a row with a chance of 0.6%
+_TRIAL_ATTEMPTS = (
+    256  # a grader that can read 2% of replies raises on so many in a row with a chance of 0.6%
+)
 
 
 class Drawn(NamedTuple):
@@ -76,11 +78,21 @@ class Feed:
         if all(group.all_failed for group in groups):
             await self._refuse_broken_grader(groups, version + 1, seen[-1].number + 1)
         left_out = sum(len(group.left_out) for group in groups)
-        self._ailing = self._ailing + 1 if left_out > 3 * sum(len(group.trajectories) for group in groups) else 0
+        self._ailing = (
+            self._ailing + 1
+            if left_out > 3 * sum(len(group.trajectories) for group in groups)
+            else 0
+        )
         if self._ailing == _AILING_STEPS:
             causes = describe_failures(groups, lambda group: group.left_out)
-            raise UserError(f"over three quarters of the rollouts failed for {_AILING_STEPS} steps: {causes}")
-        return Batch([each for each in seen if each.number in kept and each.group.trajectories], seen, self.rewards)
+            raise UserError(
+                f"over three quarters of the rollouts failed for {_AILING_STEPS} steps: {causes}"
+            )
+        return Batch(
+            [each for each in seen if each.number in kept and each.group.trajectories],
+            seen,
+            self.rewards,
+        )
 
     async def _refuse_broken_grader(self, failed: Sequence[Group], step: int, number: int) -> None:
         """Raises unless the grader can grade a reply to the rows from `number` on.
@@ -91,12 +103,16 @@ class Feed:
         trial: list[Group] = []
         while _merits_another_trial(failed, trial):
             first = number + len(trial)
-            trial += await all_of(self.sample(each) for each in range(first, first + self.batch_size))
+            trial += await all_of(
+                self.sample(each) for each in range(first, first + self.batch_size)
+            )
             if not all(group.all_failed for group in trial):
                 return
         message = f"every rollout of step {step} failed: {describe_failures(failed)}"
         if trial:
-            message += f". So did {sum(group.attempts for group in trial)} more, at the rows that follow"
+            message += (
+                f". So did {sum(group.attempts for group in trial)} more, at the rows that follow"
+            )
         raise UserError(message)
 
     async def close(self) -> None:
@@ -107,7 +123,9 @@ class Feed:
 
     async def _next(self, version: int, room: int) -> Drawn:
         while len(self._running) < room:
-            self._running.append((self.started, version, asyncio.create_task(self.sample(self.started))))
+            self._running.append(
+                (self.started, version, asyncio.create_task(self.sample(self.started)))
+            )
             self.started += 1
         number, begun_at, task = self._running.popleft()
         return Drawn(number, begun_at, await task)

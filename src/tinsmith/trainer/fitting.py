@@ -42,16 +42,31 @@ class Fit:
 
 
 async def measure_prompt(
-    row: Row, agent: Agent | None, prompter: Prompter, *, context_length: int | None = None, keep_text: bool = False
+    row: Row,
+    agent: Agent | None,
+    prompter: Prompter,
+    *,
+    context_length: int | None = None,
+    keep_text: bool = False,
 ) -> Measured:
-    if context_length and agent and agent.uses_environment and _is_far_too_long(row, prompter, context_length):
+    if (
+        context_length
+        and agent
+        and agent.uses_environment
+        and _is_far_too_long(row, prompter, context_length)
+    ):
         return Measured(row, context_length + 1, row.origin)
     sent = await agent.as_sent(row) if agent else row
     with prefixed(row.origin or "a row"):
         if has_templated_prompt(row.prompt) and sent.prompt != row.prompt:
-            raise UserError("its prompt is templated, so the environment cannot add an instruction or examples to it")
+            raise UserError(
+                "its prompt is templated, so the environment cannot add an instruction or "
+                "examples to it"
+            )
         try:
-            prompt = prompter.prompt(sent.prompt, sent.tools, max_tokens=context_length, is_row=True)
+            prompt = prompter.prompt(
+                sent.prompt, sent.tools, max_tokens=context_length, is_row=True
+            )
         except TooLongError as error:
             return Measured(row, error.max_tokens + 1, row.origin)
     return Measured(row, len(prompt.tokens), row.origin, prompt.text if keep_text else "")
@@ -72,14 +87,19 @@ def _is_far_too_long(row: Row, prompter: Prompter, context_length: int) -> bool:
 async def measure_example(example: Example, config: Config, model: Model) -> Measured:
     if isinstance(example, Tokenised) and max(example.input_ids) >= model.info.vocab_size:
         raise UserError(
-            f"{example.origin}: input_ids has the token {max(example.input_ids)}, but the model's end at "
+            f"{example.origin}: input_ids has the token {max(example.input_ids)}, "
+            "but the model's end at "
             f"{model.info.vocab_size - 1}. Tokenise the data with this model's tokenizer"
         )
     variables = config.rollout.chat_template_kwargs
     context_length = model.info.context_length
     try:
         segments = masks.tokenise(
-            example, model.tokenizer, train_on=config.data.train_on, variables=variables, max_tokens=context_length
+            example,
+            model.tokenizer,
+            train_on=config.data.train_on,
+            variables=variables,
+            max_tokens=context_length,
         )
     except TooLongError:
         return Measured([], context_length + 1, example.origin)
@@ -116,7 +136,8 @@ def fit(config: Config, key: DataKey, rows: Sequence[Measured], context_length: 
             reason = too_long if row.length else "have no token to train on"
             origins.setdefault(reason, []).append(row.origin)
     dropped = [
-        f"{len(where)} of {len(rows)} rows that {reason} (first: {where[0]})" for reason, where in origins.items()
+        f"{len(where)} of {len(rows)} rows that {reason} (first: {where[0]})"
+        for reason, where in origins.items()
     ]
     if not kept:
         raise UserError(f"{key}: no row is left after dropping {', and '.join(dropped)}")

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.chat_format import ChatFormat
+from tinsmith.core.diagnostics import Watch
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import Learner, Service
-from tinsmith.core.symptoms import Watch
 from tinsmith.store.run_folder import RewardRecord, RunFolder, Saved, find_policy
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.tracking import Trackers
@@ -77,18 +77,30 @@ class Loop:
 
     async def run(self, *, evaluate_anew: bool) -> None:
         """However it is stopped, it saves the steps that it has made, unless it had begun to change the weights."""
-        self._done, self._settled, self._watch = self.folder.saved.step, self._updates(), Watch(self.method.steps)
+        self._done, self._settled, self._watch = (
+            self.folder.saved.step,
+            self._updates(),
+            Watch(self.method.steps),
+        )
         self.observer.began(self._done, self.method.steps)
         if self._done == self.method.steps:
-            logger.warning("The run in %s had already finished. Give a new run_dir for a new run.", self.folder.path)
+            logger.warning(
+                "The run in %s had already finished. Give a new run_dir for a new run.",
+                self.folder.path,
+            )
         try:
-            if evaluate_anew or not any(row["step"] == self._done for row in self.folder.rows("eval")):
+            if evaluate_anew or not any(
+                row["step"] == self._done for row in self.folder.rows("eval")
+            ):
                 await self._evaluate()
             while self._done < self.method.steps:
                 begun = time.perf_counter()
                 self.observer.entered("sampling")
                 await _uninterrupted(self._step(await self.method.take(self._done), begun))
-                if self._done % self.config.checkpoints.interval == 0 or self._done == self.method.steps:
+                if (
+                    self._done % self.config.checkpoints.interval == 0
+                    or self._done == self.method.steps
+                ):
                     await _uninterrupted(self._save())
                 await self._evaluate()
         except (Exception, asyncio.CancelledError):
@@ -102,7 +114,11 @@ class Loop:
     async def _step(self, update: Update, begun: float) -> None:
         self.observer.entered("training")
         report, step = await update(), self._done + 1
-        metrics = {**report.metrics, **self.method.service.device_metrics(), "time/step": time.perf_counter() - begun}
+        metrics = {
+            **report.metrics,
+            **self.method.service.device_metrics(),
+            "time/step": time.perf_counter() - begun,
+        }
         report = Report(metrics, report.trajectories)
         self.folder.log("metrics", {"step": step, **report.metrics}, self._to_keep(report))
         self._done, self._settled = step, self._updates()
@@ -130,15 +146,22 @@ class Loop:
                 try:
                     await self.method.service.release(checkpoint / name)
                 except UserError as error:  # which is no reason to stop training
-                    logger.warning("An old checkpoint could not be deleted from the server: %s", error)
+                    logger.warning(
+                        "An old checkpoint could not be deleted from the server: %s", error
+                    )
         elif self.config.server:
-            logger.info("%s stays on the server, as another copy of this run may have saved it.", checkpoint.name)
+            logger.info(
+                "%s stays on the server, as another copy of this run may have saved it.",
+                checkpoint.name,
+            )
 
     async def _evaluate(self) -> None:
         if self.config.eval.is_due(self._done, self.method.steps):
             self.observer.entered("evaluating")
             begun, report = time.perf_counter(), await self.method.evaluate(self._done)
-            report = Report({**report.metrics, "time/eval": time.perf_counter() - begun}, report.trajectories)
+            report = Report(
+                {**report.metrics, "time/eval": time.perf_counter() - begun}, report.trajectories
+            )
             self.folder.log("eval", {"step": self._done, **report.metrics}, self._to_keep(report))
             self.trackers.log(self._done, report.metrics)
             self.observer.evaluated(self._done, report)
@@ -153,8 +176,12 @@ async def open_learner(
     """The "policy" or the "critic", as the run left it. A new critic starts from the base model."""
     spec = config.lora.spec(config.seed, value_head=name == "critic")
     if saved.folder:
-        return await service.learner(spec, str(saved.folder / name), optimizer=True, to_learn=to_learn)
-    return await service.learner(spec, find_policy(config.checkpoint) if name == "policy" else None, to_learn=to_learn)
+        return await service.learner(
+            spec, str(saved.folder / name), optimizer=True, to_learn=to_learn
+        )
+    return await service.learner(
+        spec, find_policy(config.checkpoint) if name == "policy" else None, to_learn=to_learn
+    )
 
 
 async def _uninterrupted(work: Awaitable[None]) -> None:

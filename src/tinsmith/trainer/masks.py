@@ -26,7 +26,9 @@ from tinsmith.rollout.trajectory import Segment, join_turns
 
 _QUESTION = Message.model_validate(probes.QUESTION)
 _MARKED_REPLY = Message.model_validate(probes.MARKED_ANSWER)
-_MANY_REPLIES = 16  # each is rendered with all that comes before it, so a longer row is first measured whole
+_MANY_REPLIES = (
+    16  # each is rendered with all that comes before it, so a longer row is first measured whole
+)
 _REASONING_ENDS = (END_THINK, "<channel|>")  # at which templates cut a reply's text
 
 
@@ -66,29 +68,44 @@ def _as_given(example: Tokenised, train_on: str) -> list[Segment]:
 
 
 def _of_conversation(
-    example: Conversation, tokenizer: Tokenizer, train_on: str, variables: Mapping[str, Any], max_tokens: int | None
+    example: Conversation,
+    tokenizer: Tokenizer,
+    train_on: str,
+    variables: Mapping[str, Any],
+    max_tokens: int | None,
 ) -> list[Segment]:
     messages, tools = read_conversation(example.messages, example.tools)
-    replies = [index for index, message in enumerate(messages) if index and message.role == "assistant"]
+    replies = [
+        index for index, message in enumerate(messages) if index and message.role == "assistant"
+    ]
     weights = {index: example.messages[index].get("weight") for index in replies}
     for index, weight in weights.items():
         if weight not in (None, 0, 1):
             raise UserError(f"messages.{index}: weight should be 0 or 1, not {weight!r:.80}")
     template_of(tokenizer).openers.refuse_templated(messages)
     cutter = _Cutter(tokenizer, tools, variables, max_tokens)
-    trained = [index for index in (replies[-1:] if train_on == "last" else replies) if weights[index] != 0]
+    trained = [
+        index for index in (replies[-1:] if train_on == "last" else replies) if weights[index] != 0
+    ]
     if trained and any(map(is_templated, messages)):
         return join_turns([cutter.templated_turn(messages)])
     if len(trained) > _MANY_REPLIES:
         cutter.check_size(messages[: trained[-1] + 1])
-    return join_turns(cutter.last_turn(messages[: index + 1], messages[index + 1 : index + 2]) for index in trained)
+    return join_turns(
+        cutter.last_turn(messages[: index + 1], messages[index + 1 : index + 2])
+        for index in trained
+    )
 
 
 class _Cutter:
     """Renders a reply as the conversation's last message, since only there do all templates show it whole."""
 
     def __init__(
-        self, tokenizer: Tokenizer, tools: Sequence[Tool], variables: Mapping[str, Any], max_tokens: int | None
+        self,
+        tokenizer: Tokenizer,
+        tools: Sequence[Tool],
+        variables: Mapping[str, Any],
+        max_tokens: int | None,
     ) -> None:
         self._tokenizer = tokenizer
         self._template = template_of(tokenizer)
@@ -96,19 +113,26 @@ class _Cutter:
         self._tools = tools
         self._variables = variables
         self._max_tokens = max_tokens
-        self._trained: set[int] = set()  # the places of the replies so far, which history may shorten
+        self._trained: set[int] = (
+            set()
+        )  # the places of the replies so far, which history may shorten
 
     def check_size(self, messages: Sequence[Message]) -> None:
         self._render(messages)
 
-    def last_turn(self, messages: Sequence[Message], later: Sequence[Message]) -> tuple[Array, Array]:
+    def last_turn(
+        self, messages: Sequence[Message], later: Sequence[Message]
+    ) -> tuple[Array, Array]:
         """Returns the ids of the last message's prompt, and those that the model is to write after it."""
         prompt, written = self._prompt_and_reply(messages)
         context = self._escaper.encode(prompt)
         reply = self._through_end_of_turn(self._escaper.encode(written, continuation=True))
         reply += self._handover(later[0] if later else _QUESTION)
         if not context or not reply:
-            raise UserError(f"messages.{len(messages) - 1}: the chat template shows nothing of it, or of its prompt")
+            raise UserError(
+                f"messages.{len(messages) - 1}: the chat template shows nothing of it, "
+                "or of its prompt"
+            )
         self._trained.add(len(messages) - 1)
         return np.array(context, np.int64), np.array(reply, np.int64)
 
@@ -122,7 +146,9 @@ class _Cutter:
         for text in (prompt, completion):
             check_size(self._tokenizer, text, self._max_tokens)
         reply = self._escaper.encode(Rendered(completion), continuation=True)
-        visible = [index for index, token in enumerate(reply) if self._tokenizer.token_bytes(token).strip()]
+        visible = [
+            index for index, token in enumerate(reply) if self._tokenizer.token_bytes(token).strip()
+        ]
         if visible and reply[visible[-1]] in self._template.dialect.delimiters:
             reply = reply[: visible[-1] + 1]
         else:
@@ -145,14 +171,18 @@ class _Cutter:
             needs_block = not is_aligned
         else:
             needs_block = (
-                form is not None and form.place in (IN_TEXT, NOT_SHOWN) and not _shows(reply, reasoning, answer)
+                form is not None
+                and form.place in (IN_TEXT, NOT_SHOWN)
+                and not _shows(reply, reasoning, answer)
             )
         if form and needs_block:
             # The template gives the reply as history has it, but the model writes its reasoning first.
             bare = message.model_copy(
                 update={"content": [TextPart(type="text", text=answer)], "reasoning_content": None}
             )
-            _, reply = self._align(history, prompt, self._render([*history, bare], already_shown=range(len(history))))
+            _, reply = self._align(
+                history, prompt, self._render([*history, bare], already_shown=range(len(history)))
+            )
             opening = Rendered("" if form.is_open(prompt.text) else form.before)
             block = opening + self._escaper.as_text(reasoning) + Rendered(form.after)
             context = prompt
@@ -163,12 +193,17 @@ class _Cutter:
         if not _shows(reply, reasoning, answer):
             raise UserError(
                 f"messages.{len(history)}: the chat template drops its reasoning. "
-                "Take the reasoning out of the data, or set chat_template to a Jinja file that shows it"
+                "Take the reasoning out of the data, "
+                "or set chat_template to a Jinja file that shows it"
             )
         return context, reply
 
     def _render(
-        self, messages: Sequence[Message], *, open_turn: bool = False, already_shown: Collection[int] | None = None
+        self,
+        messages: Sequence[Message],
+        *,
+        open_turn: bool = False,
+        already_shown: Collection[int] | None = None,
     ) -> Rendered:
         """Without `already_shown` the messages are a probe, of which the template may leave out any."""
         return self._template.render(
@@ -183,7 +218,9 @@ class _Cutter:
     def _before_a_reply(self, history: Sequence[Message]) -> str:
         return self._render([*history, _MARKED_REPLY]).text.rpartition(probes.MARK)[0]
 
-    def _align(self, history: Sequence[Message], prompt: Rendered, whole: Rendered) -> tuple[Rendered, Rendered]:
+    def _align(
+        self, history: Sequence[Message], prompt: Rendered, whole: Rendered
+    ) -> tuple[Rendered, Rendered]:
         """Returns the prompt and the reply's part of `whole`, even if a template writes the two differently.
 
         It may open a turn with more than a finished one has, or move the system prompt to the last user message.
@@ -192,12 +229,18 @@ class _Cutter:
             return prompt, whole.after(len(prompt.text))
         opened = self._tokenizer.encode(self._render([_QUESTION], open_turn=True).text)
         finished = self._tokenizer.encode(self._before_a_reply([_QUESTION]))
-        shared = sum(itertools.takewhile(bool, (a == b for a, b in zip(opened, finished, strict=False))))
-        before = self._before_a_reply(history).removesuffix(spell(self._tokenizer, finished[shared:]))
+        shared = sum(
+            itertools.takewhile(bool, (a == b for a, b in zip(opened, finished, strict=False)))
+        )
+        before = self._before_a_reply(history).removesuffix(
+            spell(self._tokenizer, finished[shared:])
+        )
         if not before or not whole.text.startswith(before):
             raise _unwritable(history, prompt)
         if finished[shared:]:  # the reply begins with another form of the prompt's ending
-            prompt = prompt.before(len(prompt.text.removesuffix(spell(self._tokenizer, opened[shared:]))))
+            prompt = prompt.before(
+                len(prompt.text.removesuffix(spell(self._tokenizer, opened[shared:])))
+            )
         return prompt, whole.after(len(before))
 
     def _through_end_of_turn(self, tokens: list[int]) -> list[int]:
@@ -205,7 +248,9 @@ class _Cutter:
         tokenizer = self._tokenizer
         ends = [index for index, token in enumerate(tokens) if token in self._template.stop_tokens]
         if not ends:
-            visible = [index for index, token in enumerate(tokens) if tokenizer.token_bytes(token).strip()]
+            visible = [
+                index for index, token in enumerate(tokens) if tokenizer.token_bytes(token).strip()
+            ]
             ends = [index for index in visible[-1:] if tokenizer.is_marker(tokens[index])]
         return tokens[: ends[-1] + 1] if ends else tokens
 
@@ -214,7 +259,9 @@ class _Cutter:
         exchange = [_QUESTION, _MARKED_REPLY]
         if self._template.stop_tokens or not self._render(exchange).text.endswith(probes.MARK):
             return []
-        stand_in = following.model_copy(update={"content": _QUESTION.content, "reasoning_content": None})
+        stand_in = following.model_copy(
+            update={"content": _QUESTION.content, "reasoning_content": None}
+        )
         after = self._render([*exchange, stand_in]).text.partition(probes.MARK)[2]
         first = self._escaper.encode(Rendered(after), continuation=True)[:1]
         return [token for token in first if self._tokenizer.is_marker(token)]
@@ -222,7 +269,8 @@ class _Cutter:
 
 def _unwritable(history: Sequence[Message], prompt: Rendered) -> UserError:
     return UserError(
-        f"messages.{len(history)}: the model could not write this reply, since the chat template starts it "
+        f"messages.{len(history)}: the model could not write this reply, "
+        "since the chat template starts it "
         f"with {prompt.text[-40:]!r}. Check chat_template_kwargs, such as enable_thinking"
     )
 

@@ -12,14 +12,22 @@ def look_in(folder: str | None) -> None:
     earlier = [each for each in _added if each in sys.path]
     for each in earlier:
         sys.path.remove(each)
-    _added[:] = [each for each in dict.fromkeys([folder, os.getcwd(), *earlier]) if each and each not in sys.path]
+    _added[:] = [
+        each
+        for each in dict.fromkeys([folder, os.getcwd(), *earlier])
+        if each and each not in sys.path
+    ]
     sys.path += _added
     others = tuple(each for each in earlier if each != folder)
     for name, module in list(sys.modules.items()) if folder else ():
         top = name.partition(".")[0]
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        is_anothers = file and file.startswith(others) and any(_is_in(file, each, top) for each in others)
-        if is_anothers and any(Path(str(folder), each).exists() for each in (f"{top}.py", f"{top}/__init__.py")):
+        is_anothers = (
+            file and file.startswith(others) and any(_is_in(file, each, top) for each in others)
+        )
+        if is_anothers and any(
+            Path(str(folder), each).exists() for each in (f"{top}.py", f"{top}/__init__.py")
+        ):
             del sys.modules[name]
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tinsmith.core import plugins
 from tinsmith.core.training import Array, LossSpec
 from tinsmith.losses import resolve_loss
 from tinsmith.losses.formulas import KL_ESTIMATORS, NUMPY_OPS
 from tinsmith.rollout.trajectory import Trajectory
+from tinsmith.system import plugins
 from tinsmith.trainer.advantages import Groups
 from tinsmith.trainer.algorithm import AlgorithmSettings
 from tinsmith.trainer.passes import Outputs
@@ -34,7 +34,9 @@ class Lesson:
     reference: Array | None
 
 
-def reduction_weights(settings: AlgorithmSettings, groups: Groups, max_tokens: int) -> dict[Trajectory, float]:
+def reduction_weights(
+    settings: AlgorithmSettings, groups: Groups, max_tokens: int
+) -> dict[Trajectory, float]:
     """The weight of each of a trajectory's tokens in this minibatch's loss."""
     count, weights = sum(map(len, groups)), {}
     kept = [[each for each in group if settings.trains_on(each)] for group in groups]
@@ -57,7 +59,10 @@ class Objective:
         self._surrogate = _surrogate(settings)
         self._terms: dict[str, float | str] = {}
         if settings.use_kl_loss:
-            self._terms |= {"kl_loss_coef": settings.kl_loss_coef, "kl_estimator_type": settings.kl_estimator_type}
+            self._terms |= {
+                "kl_loss_coef": settings.kl_loss_coef,
+                "kl_estimator_type": settings.kl_estimator_type,
+            }
         if settings.use_entropy_loss:
             self._terms["entropy_loss_coef"] = settings.entropy_loss_coef
 
@@ -69,14 +74,21 @@ class Objective:
     def spec(self, *, with_ratio: bool) -> LossSpec:
         """The plainest that has the right gradient. At a ratio of 1, every built-in loss has that of -A log p."""
         if with_ratio or self._settings.own_loss:
-            return LossSpec(self._surrogate.name, {**self._surrogate.config, **self._terms}, self._surrogate.formula)
+            return LossSpec(
+                self._surrogate.name,
+                {**self._surrogate.config, **self._terms},
+                self._surrogate.formula,
+            )
         return LossSpec("reinforce", self._terms) if self._terms else LossSpec("cross_entropy")
 
     def inputs(self, lesson: Lesson) -> dict[str, Array]:
         if not self.is_linear:
             inputs = {"advantages": lesson.advantages, "weights": lesson.weights}
         else:
-            inputs = {"weights" if lesson.old is None else "advantages": lesson.advantages * lesson.weights}
+            inputs = {
+                "weights" if lesson.old is None else "advantages": lesson.advantages
+                * lesson.weights
+            }
         if lesson.old is not None:
             inputs["logprobs"] = lesson.old
             if self._surrogate.name == "gspo":
@@ -85,7 +97,9 @@ class Objective:
             inputs["reference_logprobs"] = lesson.reference
         return inputs
 
-    def metrics(self, lessons: Mapping[Trajectory, Lesson], found: Outputs, tokens: int) -> dict[str, float]:
+    def metrics(
+        self, lessons: Mapping[Trajectory, Lesson], found: Outputs, tokens: int
+    ) -> dict[str, float]:
         """`loss/policy` leaves out the KL and entropy terms. `tokens` counts those that were not run, too."""
         settings, metrics = self._settings, {}
         entropy = found.metrics["entropy:sum"] if settings.use_entropy_loss else 0.0
@@ -99,17 +113,25 @@ class Objective:
             )
             terms = settings.kl_loss_coef * divergence - settings.entropy_loss_coef * entropy
             return metrics | {"loss/policy": found.metrics["loss:sum"] - terms}
-        loss, clipped = np.sum([self._measure(lesson, found.logprobs[each]) for each, lesson in lessons.items()], 0)
+        loss, clipped = np.sum(
+            [self._measure(lesson, found.logprobs[each]) for each, lesson in lessons.items()], 0
+        )
         return metrics | {"loss/policy": loss, "clip_fraction": clipped / tokens}
 
     def divergence(self, logprobs: Array, reference: Array) -> Array:
-        estimate: Array = KL_ESTIMATORS[self._settings.kl_estimator_type](NUMPY_OPS, logprobs - reference)
+        estimate: Array = KL_ESTIMATORS[self._settings.kl_estimator_type](
+            NUMPY_OPS, logprobs - reference
+        )
         return estimate
 
     def _measure(self, lesson: Lesson, logprobs: Array) -> tuple[float, int]:
         """A built-in loss's value, whichever spec stood for it, and the number of tokens that it clipped."""
         loss, old = resolve_loss(self._surrogate), logprobs if lesson.old is None else lesson.old
-        inputs = {"logprobs": old, "advantages": lesson.advantages, "sequence_ratio_mask": np.ones(len(old))}
+        inputs = {
+            "logprobs": old,
+            "advantages": lesson.advantages,
+            "sequence_ratio_mask": np.ones(len(old)),
+        }
         parts = loss.formula(NUMPY_OPS, logprobs, inputs, loss.config)
         with np.errstate(over="ignore"):
             unclipped = loss.formula(NUMPY_OPS, logprobs, inputs, {**loss.config, **_UNCLIPPED})
@@ -123,13 +145,17 @@ def _surrogate(settings: AlgorithmSettings) -> LossSpec:
 
     chosen, bounds = settings.policy_loss_type, clip(settings.eps_clip_low, settings.eps_clip_high)
     if settings.own_loss:
-        formula = plugins.load_function(chosen, "algorithm.policy_loss_type", "ops", "p", "inputs", "config")
+        formula = plugins.load_function(
+            chosen, "algorithm.policy_loss_type", "ops", "p", "inputs", "config"
+        )
         return LossSpec(plugins.name_of(chosen), bounds, formula)
     return {
         "regular": LossSpec("ppo", bounds),
         "dual_clip": LossSpec("dual_clip", {**bounds, "clip_ratio_c": settings.clip_ratio_c}),
         "gspo": LossSpec("gspo", bounds),
-        "cispo": LossSpec("cispo", clip(settings.cispo.cispo_eps_clip_low, settings.cispo.cispo_eps_clip_high)),
+        "cispo": LossSpec(
+            "cispo", clip(settings.cispo.cispo_eps_clip_low, settings.cispo.cispo_eps_clip_high)
+        ),
         "sapo": LossSpec("sapo", settings.sapo.model_dump()),
         "dppo": LossSpec("dppo", settings.dppo.model_dump()),
         "importance_sampling": LossSpec("importance_sampling"),

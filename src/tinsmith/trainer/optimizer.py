@@ -12,7 +12,9 @@ from tinsmith.core.training import AdamParams
 class OptimizerSettings(Settings):
     learning_rate: NonNegativeFloat = 1e-4
     """The peak. The default is for LoRA; lower it for full fine-tuning."""
-    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field([0.9, 0.95], min_length=2, max_length=2)
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
+        [0.9, 0.95], min_length=2, max_length=2
+    )
     """The decay of the first moment and of the second."""
     eps: float = Field(1e-8, ge=1e-20)
     """Added to the root of the second moment."""
@@ -43,7 +45,9 @@ class OptimizerSettings(Settings):
     def adam(self, step: int, steps: int) -> AdamParams:
         """`step` counts from 0."""
         beta1, beta2 = self.betas
-        return AdamParams(self._rate(step, steps), beta1, beta2, self.eps, self.weight_decay, self.max_grad_norm)
+        return AdamParams(
+            self._rate(step, steps), beta1, beta2, self.eps, self.weight_decay, self.max_grad_norm
+        )
 
     def _rate(self, step: int, steps: int) -> float:
         # No step is wasted on a rate of zero: warm-up starts above it, and decay reaches the floor after the last step.

@@ -5,11 +5,13 @@ import numpy as np
 from tinsmith.core.rows import Row
 
 _CITIES = (
-    "Lisbon Oslo Cairo Lima Tokyo Dublin Nairobi Vienna Sydney Toronto Madrid Seoul Boston Athens Delhi Rome "
+    "Lisbon Oslo Cairo Lima Tokyo Dublin Nairobi Vienna Sydney Toronto Madrid Seoul Boston Athens "
+    "Delhi Rome "
     "Prague Denver Lagos Berlin Manila Geneva Houston Warsaw"
 )
 _GOODS = (
-    "lamps chairs books shoes plates clocks towels candles pencils mirrors blankets bottles hats spoons maps drums "
+    "lamps chairs books shoes plates clocks towels candles pencils mirrors blankets bottles hats "
+    "spoons maps drums "
     "kettles pillows brushes gloves radios baskets helmets ropes"
 )
 _DAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday"
@@ -20,7 +22,11 @@ _NOTES = (
     "On {day} we send a box of {goods} to {city}.",
     "The shop in {city} expects its {goods} on {day}.",
 )
-_QUESTIONS = {"city": "Which city is named?", "goods": "What is being sent?", "day": "Which day is named?"}
+_QUESTIONS = {
+    "city": "Which city is named?",
+    "goods": "What is being sent?",
+    "day": "Which day is named?",
+}
 
 
 def make_rows(count: int, rng: np.random.Generator, *, held_out: bool) -> list[dict[str, str]]:
@@ -31,7 +37,9 @@ def make_rows(count: int, rng: np.random.Generator, *, held_out: bool) -> list[d
         facts = {field: str(rng.choice(words)) for field, words in choices.items()}
         asked = str(rng.choice(list(_QUESTIONS)))
         note = str(rng.choice(_NOTES)).format(**facts)
-        rows.append({"question": f"{note} {_QUESTIONS[asked]} Answer in one word.", "answer": facts[asked]})
+        rows.append(
+            {"question": f"{note} {_QUESTIONS[asked]} Answer in one word.", "answer": facts[asked]}
+        )
     return rows
 
 

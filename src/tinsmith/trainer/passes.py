@@ -8,9 +8,9 @@ import numpy as np
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import Learner, Source
-from tinsmith.core.tasks import all_of
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec
 from tinsmith.rollout.trajectory import Segment, Trajectory
+from tinsmith.system.tasks import all_of
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,11 @@ class Outputs:
 
 
 async def run_pass(
-    learner: Learner, inputs: Mapping[Trajectory, Mapping[str, Array]], loss: LossSpec, *, backward: bool
+    learner: Learner,
+    inputs: Mapping[Trajectory, Mapping[str, Array]],
+    loss: LossSpec,
+    *,
+    backward: bool,
 ) -> Outputs:
     if not inputs:
         return Outputs({}, {}, {})
@@ -32,7 +36,9 @@ async def run_pass(
         rest = iter(outputs)
         return {each: of_sampled(each, rest) for each in inputs}
 
-    return Outputs(sampled(result.logprobs), sampled(result.values) if result.values else {}, result.metrics)
+    return Outputs(
+        sampled(result.logprobs), sampled(result.values) if result.values else {}, result.metrics
+    )
 
 
 async def forward(learner: Learner, trajectories: Sequence[Trajectory]) -> Outputs:
@@ -42,7 +48,9 @@ async def forward(learner: Learner, trajectories: Sequence[Trajectory]) -> Outpu
 
 async def score(source: Source, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Array]:
     """The log-probabilities that frozen weights give to what was sampled."""
-    rest = iter(await score_segments(source, [part for each in trajectories for part in each.segments]))
+    rest = iter(
+        await score_segments(source, [part for each in trajectories for part in each.segments])
+    )
     return {each: _joined(each, [next(rest) for _ in each.segments]) for each in trajectories}
 
 
@@ -86,5 +94,6 @@ def _joined(trajectory: Trajectory, parts: Sequence[Array]) -> Array:
 
 def _diverged(what: str) -> UserError:
     return UserError(
-        f"{what} is not finite: training has diverged. Lower the learning rate, or check the rewards' scale"
+        f"{what} is not finite: training has diverged. Lower the learning rate, "
+        "or check the rewards' scale"
     )

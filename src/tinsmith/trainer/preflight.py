@@ -11,7 +11,6 @@ from typing import Any, Literal, TypeAlias
 
 from tinsmith.agents.base import Agent
 from tinsmith.agents.catalog import open_agent
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.service import Model, OpenModel
@@ -19,6 +18,7 @@ from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.store.run_folder import RunFolder, is_run_folder
+from tinsmith.system import plugins
 from tinsmith.trainer.changes import Digests, refuse_changes, take_digests
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import Data, count_steps
@@ -29,7 +29,9 @@ from tinsmith.trainer.update import check_algorithm
 logger = logging.getLogger(__name__)
 
 Command: TypeAlias = Literal["train", "eval", "check"]
-Progress: TypeAlias = Callable[[str, int, int], None]  # takes the phase, the rows done and the rows in all
+Progress: TypeAlias = Callable[
+    [str, int, int], None
+]  # takes the phase, the rows done and the rows in all
 _Measure: TypeAlias = Callable[[Any], Awaitable[Measured]]
 
 _ROWS_BETWEEN_PAUSES = 64
@@ -80,13 +82,17 @@ async def preflight(
     async with contextlib.AsyncExitStack() as stack:
         rows, unread_columns = await plugins.call(_read_data, config, command, problems)
         run = None
-        if command != "eval" and config.run_dir and not problems:  # with a row missing, the data would seem changed
+        if (
+            command != "eval" and config.run_dir and not problems
+        ):  # with a row missing, the data would seem changed
             with problems.caught():
                 run = await _open_run(config, rows, stack, read_only=command == "check")
         points: list[StartingPoint] = []
         if run or command == "eval" or not (config.run_dir and is_run_folder(Path(config.run_dir))):
             folder = run.folder if run else None
-            points = await plugins.call(find_starting_points, config, folder, problems, evaluating=command == "eval")
+            points = await plugins.call(
+                find_starting_points, config, folder, problems, evaluating=command == "eval"
+            )
         if command != "eval":
             _check_settings(config, problems)
         agent = None
@@ -106,14 +112,20 @@ async def preflight(
             with problems.caught():
                 _check_vocabularies(model, teacher)
         for point in points:
-            base = teacher if point.role == "teacher" and config.teacher.model not in (None, config.model) else model
+            base = (
+                teacher
+                if point.role == "teacher" and config.teacher.model not in (None, config.model)
+                else model
+            )
             if base:
                 with problems.caught():
                     await base.check_checkpoint(point.weights, point.spec)
         checked = None
         if model:
             with problems.caught():
-                data = await _measure_data(rows, _measurer(config, command, model, agent), progress, problems)
+                data = await _measure_data(
+                    rows, _measurer(config, command, model, agent), progress, problems
+                )
                 checked = Checked(data, unread_columns, model, teacher, agent, run)
                 _check_lengths(config, checked, problems)
         problems.raise_any()
@@ -123,7 +135,9 @@ async def preflight(
 
 def refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
     if steps < folder.saved.step:
-        raise UserError(f"the run in {folder.path} is already at step {folder.saved.step}, past {steps}")
+        raise UserError(
+            f"the run in {folder.path} is already at step {folder.saved.step}, past {steps}"
+        )
 
 
 def _read_data(config: Config, command: Command, problems: Problems) -> tuple[Data[Any], Data[str]]:
@@ -132,19 +146,29 @@ def _read_data(config: Config, command: Command, problems: Problems) -> tuple[Da
     def runs_own_code(env_class: str | None) -> bool:
         return bool(config.agent) or config.environment.is_users_own(env_class)
 
-    read = functools.partial(read_source, sft=config.method == "sft", problems=problems, runs_own_code=runs_own_code)
+    read = functools.partial(
+        read_source, sft=config.method == "sft", problems=problems, runs_own_code=runs_own_code
+    )
     training = [read(source) for source in config.data.train if command != "eval"]
     held_out = [read(source) for source in config.eval.data]
     rows = Data([each.rows for each in training], [each.rows for each in held_out])
-    return rows, Data([each.unread_columns for each in training], [each.unread_columns for each in held_out])
+    return rows, Data(
+        [each.unread_columns for each in training], [each.unread_columns for each in held_out]
+    )
 
 
-async def _open_run(config: Config, rows: Data[Any], stack: contextlib.AsyncExitStack, *, read_only: bool) -> RunState:
+async def _open_run(
+    config: Config, rows: Data[Any], stack: contextlib.AsyncExitStack, *, read_only: bool
+) -> RunState:
     assert config.run_dir
     digests = await plugins.call(take_digests, config, rows)
-    folder = stack.enter_context(contextlib.closing(RunFolder(Path(config.run_dir), read_only=read_only)))
+    folder = stack.enter_context(
+        contextlib.closing(RunFolder(Path(config.run_dir), read_only=read_only))
+    )
     changed = await plugins.call(refuse_changes, folder, config, digests)
-    await plugins.call(folder.fall_back_to_whole, learner_roles(config), accept_lost_rows=config.accept_changes)
+    await plugins.call(
+        folder.fall_back_to_whole, learner_roles(config), accept_lost_rows=config.accept_changes
+    )
     return RunState(folder, digests, changed)
 
 
@@ -162,25 +186,47 @@ def _check_settings(config: Config, problems: Problems) -> None:
 def _warn_of_idle_bounds(config: Config) -> None:
     algorithm = config.algorithm
     minibatches = (algorithm.policy_mini_batch_size or config.batch_size) < config.batch_size
-    if config.max_staleness or minibatches or algorithm.update_epochs_per_batch > 1 or algorithm.own_loss:
+    if (
+        config.max_staleness
+        or minibatches
+        or algorithm.update_epochs_per_batch > 1
+        or algorithm.own_loss
+    ):
         return
-    bounds = {"policy_loss_type", "eps_clip_low", "eps_clip_high", "clip_ratio_c", "cispo", "sapo", "dppo"}
+    bounds = {
+        "policy_loss_type",
+        "eps_clip_low",
+        "eps_clip_high",
+        "clip_ratio_c",
+        "cispo",
+        "sapo",
+        "dppo",
+    }
     given = algorithm.model_dump(include=bounds, exclude_defaults=True)
     if given:
         logger.warning(
-            "algorithm.%s changes nothing: with one update on each fresh batch, the ratio is 1. It acts with "
+            "algorithm.%s changes nothing: with one update on each fresh batch, the ratio is 1. "
+            "It acts with "
             "max_staleness, update_epochs_per_batch, or a policy_mini_batch_size below batch_size.",
             " and ".join(given),
         )
 
 
 async def _open_agent(
-    config: Config, rows: Data[Any], command: Command, stack: contextlib.AsyncExitStack, problems: Problems
+    config: Config,
+    rows: Data[Any],
+    command: Command,
+    stack: contextlib.AsyncExitStack,
+    problems: Problems,
 ) -> Agent:
     every_row = [row for source in (*rows.train, *rows.eval) for row in source]
     has_every_row = not problems and (command != "eval" or not config.data.train)
     opening = open_agent(
-        config.agent, config.environment, every_row, whole=has_every_row, needs_reward=config.needs_reward
+        config.agent,
+        config.environment,
+        every_row,
+        whole=has_every_row,
+        needs_reward=config.needs_reward,
     )
     return await stack.enter_async_context(opening)
 
@@ -191,7 +237,8 @@ def _check_vocabularies(student: Model, teacher: Model) -> None:
         spelling = student.tokenizer.token_bytes(token)
         if spelling and spelling != teacher.tokenizer.token_bytes(token):
             raise UserError(
-                f"teacher.model: {teacher.info.name} has another tokenizer than {student.info.name} (see token "
+                f"teacher.model: {teacher.info.name} has another tokenizer than "
+                f"{student.info.name} (see token "
                 f"{token}), so it cannot score its tokens. Choose a teacher of the same family"
             )
 
@@ -212,7 +259,9 @@ def _measurer(config: Config, command: Command, model: Model, agent: Agent | Non
     )
 
 
-async def _measure_data(rows: Data[Any], measure: _Measure, progress: Progress, problems: Problems) -> Data[Measured]:
+async def _measure_data(
+    rows: Data[Any], measure: _Measure, progress: Progress, problems: Problems
+) -> Data[Measured]:
     total = sum(map(len, (*rows.train, *rows.eval)))
     done = 0
 
@@ -228,7 +277,10 @@ async def _measure_data(rows: Data[Any], measure: _Measure, progress: Progress, 
             done += 1
         return measured
 
-    return Data([await measure_source(each) for each in rows.train], [await measure_source(each) for each in rows.eval])
+    return Data(
+        [await measure_source(each) for each in rows.train],
+        [await measure_source(each) for each in rows.eval],
+    )
 
 
 def _check_lengths(config: Config, checked: Checked, problems: Problems) -> None:
@@ -238,7 +290,9 @@ def _check_lengths(config: Config, checked: Checked, problems: Problems) -> None
     }
     training_rows = 0
     for key, its_sources in sources.items():
-        for rows in filter(None, its_sources):  # a source is empty only if its rows' problems are recorded
+        for rows in filter(
+            None, its_sources
+        ):  # a source is empty only if its rows' problems are recorded
             with problems.caught():
                 kept = fit(config, key, rows, checked.context_length(key)).kept
                 training_rows += len(kept) if key == "data.train" else 0

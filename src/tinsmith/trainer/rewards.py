@@ -36,7 +36,9 @@ def stored_rewards(config: Config) -> RewardRecord:
     """
     grader = _grader_in(as_table(config))
     for named in filter(None, (config.checkpoint, config.run_dir)):
-        with contextlib.suppress(UserError):  # a run may have no checkpoint yet, or be damaged where it is not needed
+        with contextlib.suppress(
+            UserError
+        ):  # a run may have no checkpoint yet, or be damaged where it is not needed
             saved = checkpoints_beside(Path(find_policy(named) or named))
             if saved and _grader_in(read_toml(saved[-1].parents[2] / CONFIG)) == grader:
                 return read_state(saved[-1].parent).rewards
@@ -56,17 +58,23 @@ def score_ungraded(group: Group, record: RewardRecord) -> Group:
 
 def defines_passing(group: Group, record: RewardRecord) -> bool:
     """Returns whether a built-in or a 0/1 reward grades the group."""
-    return _environment_of(group) not in record.non_binary and all(each.can_pass for each in group.trajectories)
+    return _environment_of(group) not in record.non_binary and all(
+        each.can_pass for each in group.trajectories
+    )
 
 
 def passed(trajectory: Trajectory, threshold: float | None) -> bool:
     """A built-in's right answer passes whatever the threshold, which may be meant for another source's scale."""
     if not trajectory.graded:
         return False
-    is_right = trajectory.turns[-1].reward >= 1 - _ROUNDING  # the last turn decides, so partial credit cannot add up
+    is_right = (
+        trajectory.turns[-1].reward >= 1 - _ROUNDING
+    )  # the last turn decides, so partial credit cannot add up
     if threshold is None:
         return is_right
-    return (trajectory.built_in and is_right) or trajectory.reward >= threshold - _ROUNDING * abs(threshold)
+    return (trajectory.built_in and is_right) or trajectory.reward >= threshold - _ROUNDING * abs(
+        threshold
+    )
 
 
 def _is_binary(trajectory: Trajectory) -> bool:

@@ -56,10 +56,16 @@ class _HeldOut:
         )
         log_failures(groups, "The evaluation")
         if f"eval/{evaluation.OVERALL}/pass@1" not in metrics and not self.explained:
-            logger.info("pass@k needs a built-in environment, a reward of 0 or 1, or eval.pass_threshold.")
+            logger.info(
+                "pass@k needs a built-in environment, a reward of 0 or 1, or eval.pass_threshold."
+            )
             self.explained = True
         tokenizer = self.rollouts.prompter.tokenizer
-        lines = [line for number, group in enumerate(groups) for line in lines_of(group, tokenizer, None, row=number)]
+        lines = [
+            line
+            for number, group in enumerate(groups)
+            for line in lines_of(group, tokenizer, None, row=number)
+        ]
         return Report(metrics, lines)
 
 
@@ -103,11 +109,15 @@ class _Rl:
 
     async def _publish(self, done: int) -> None:
         if self._published != done:
-            self._source = await self.learners["policy"].publish(in_flight=self.config.max_staleness > 0)
+            self._source = await self.learners["policy"].publish(
+                in_flight=self.config.max_staleness > 0
+            )
             self._published = done
 
     async def _sample(self, number: int) -> Group:
-        return await self.rollouts.group(self.stream[number], self._source, (self.config.seed, _SAMPLING, number))
+        return await self.rollouts.group(
+            self.stream[number], self._source, (self.config.seed, _SAMPLING, number)
+        )
 
     async def _update(self, done: int, batch: Batch, times: dict[str, float]) -> Report:
         config = self.config
@@ -115,11 +125,16 @@ class _Rl:
         log_failures(sampled, f"Step {done + 1}")
         if config.algorithm.dynamic_sampling.type and len(batch.kept) < config.batch_size:
             counts = done + 1, len(batch.kept), len(batch.seen)
-            logger.warning("Step %d reached max_sample_batches: only %d of %d groups had rewards that differ.", *counts)
+            logger.warning(
+                "Step %d reached max_sample_batches: only %d of %d groups had rewards that differ.",
+                *counts,
+            )
         adam = config.optimizer.adam(done, self.steps)
         critic_adam = config.critic.adam(done, self.steps) if "critic" in self.learners else None
         rng = np.random.default_rng([config.seed, _MINIBATCHES, done])
-        learned, lessons = await self.updater.update([each.group for each in batch.kept], adam, critic_adam, rng)
+        learned, lessons = await self.updater.update(
+            [each.group for each in batch.kept], adam, critic_adam, rng
+        )
         self.drawn += len(batch.seen)
         self.rewards = batch.rewards
         ages = [done - each.version for each in batch.kept or batch.seen]
@@ -127,7 +142,9 @@ class _Rl:
             **evaluation.summarise(sampled),
             "groups/sampled": len(batch.seen),
             "groups/trained": len(batch.kept),
-            "groups/constant": sum(len({each.reward for each in group.trajectories}) == 1 for group in sampled),
+            "groups/constant": sum(
+                len({each.reward for each in group.trajectories}) == 1 for group in sampled
+            ),
             "staleness/mean": statistics.fmean(ages),
             "staleness/max": max(ages),
             "epoch": self.drawn / self.stream.rows,
@@ -135,7 +152,11 @@ class _Rl:
         }
         lines: list[dict[str, Any]] = []
         for each in batch.seen if config.save_trajectories else ():
-            labels = {"row": each.number, "staleness": done - each.version, "trained": each in batch.kept}
+            labels = {
+                "row": each.number,
+                "staleness": done - each.version,
+                "trained": each in batch.kept,
+            }
             lines += lines_of(each.group, self.service.tokenizer, lessons, **labels)
         return Report(metrics | learned | times, lines)
 
@@ -161,13 +182,19 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
         algorithm,
         learners["policy"],
         critic=learners.get("critic"),
-        reference=await frozen(service, "reference", config.checkpoint) if algorithm.needs_reference else None,
-        teacher=await frozen(teaching, "teacher", config.teacher.checkpoint) if config.has_teacher else None,
+        reference=await frozen(service, "reference", config.checkpoint)
+        if algorithm.needs_reference
+        else None,
+        teacher=await frozen(teaching, "teacher", config.teacher.checkpoint)
+        if config.has_teacher
+        else None,
         on_policy=config.max_staleness == 0,
         max_tokens=config.rollout.max_tokens,
     )
     await updater.prepare()
-    method = _Rl(config, service, learners, updater, rollouts, stream, held_out, saved.drawn, saved.rewards)
+    method = _Rl(
+        config, service, learners, updater, rollouts, stream, held_out, saved.drawn, saved.rewards
+    )
     try:
         yield method
     finally:
@@ -184,8 +211,12 @@ async def evaluate(config: Config, checked: Checked) -> Report:
 def _held_out(config: Config, checked: Checked, service: Service, base: Source) -> _HeldOut:
     assert checked.agent
     context = service.info.context_length
-    rollouts = Rollouts(config.eval.sampling(config.rollout), checked.agent, service.tokenizer, context, base)
-    kept = [row for rows in kept_rows(config, "eval.data", checked.data.eval, context) for row in rows]
+    rollouts = Rollouts(
+        config.eval.sampling(config.rollout), checked.agent, service.tokenizer, context, base
+    )
+    kept = [
+        row for rows in kept_rows(config, "eval.data", checked.data.eval, context) for row in rows
+    ]
     limit, _ = length_limit(config, "eval.data", context)
     dropped = [row.item for rows in checked.data.eval for row in rows if row.length > limit]
     return _HeldOut(rollouts, kept, dropped, (config.seed, _EVALUATION), config.eval.pass_threshold)

@@ -49,10 +49,19 @@ async def train(config: Config, open_model: OpenModel, observer: Observer) -> Ru
             for role, checkpoint in folder.pins.items():
                 await method.service.keep(checkpoint, folder.frozen(role))
             first_step = folder.saved.step + 1
-            with Trackers(config.tracking, folder.path, folder.manifest.id, as_table(config), first_step) as sinks:
-                evaluate_anew = any(key.startswith(_BEAR_ON_EVALUATION) for key in checked.run.changed)
+            with Trackers(
+                config.tracking, folder.path, folder.manifest.id, as_table(config), first_step
+            ) as sinks:
+                evaluate_anew = any(
+                    key.startswith(_BEAR_ON_EVALUATION) for key in checked.run.changed
+                )
                 await Loop(config, method, folder, sinks, observer).run(evaluate_anew=evaluate_anew)
-        return Run(folder.path, folder.checkpoints()[-1] / "policy", folder.rows("metrics"), folder.rows("eval"))
+        return Run(
+            folder.path,
+            folder.checkpoints()[-1] / "policy",
+            folder.rows("metrics"),
+            folder.rows("eval"),
+        )
 
 
 async def evaluate(config: Config, open_model: OpenModel) -> Report:

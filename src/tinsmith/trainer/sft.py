@@ -27,10 +27,14 @@ _Examples: TypeAlias = list[Sequence[Segment]]  # each example's segments
 class _Sft:
     rewards = RewardRecord()
 
-    def __init__(self, config: Config, checked: Checked, service: Service, policy: Learner, drawn: int) -> None:
+    def __init__(
+        self, config: Config, checked: Checked, service: Service, policy: Learner, drawn: int
+    ) -> None:
         self.service, self.learners, self.drawn = service, {"policy": policy}, drawn
         self._config = config
-        self._stream = Stream(kept_rows(config, "data.train", checked.data.train, service.info.context_length), config)
+        self._stream = Stream(
+            kept_rows(config, "data.train", checked.data.train, service.info.context_length), config
+        )
         self._held_out = _held_out(config, checked, service)
         self.steps = self._stream.steps
 
@@ -52,7 +56,9 @@ class _Sft:
 @contextlib.asynccontextmanager
 async def open_method(config: Config, checked: Checked, folder: RunFolder) -> AsyncIterator[Method]:
     service = await checked.model.load()
-    policy = await open_learner("policy", config, service, folder.saved, _taught_format(config, checked, service))
+    policy = await open_learner(
+        "policy", config, service, folder.saved, _taught_format(config, checked, service)
+    )
     await policy.prepare(LossSpec("cross_entropy"))
     yield _Sft(config, checked, service, policy, folder.saved.drawn)
 
@@ -75,7 +81,9 @@ def _taught_format(config: Config, checked: Checked, service: Service) -> ChatFo
         return any(segment.sampled[segment.tokens == token].any() for segment in segments)
 
     if is_trained(end_of_turn):
-        return dataclasses.replace(chat, end_of_turn=end_of_turn, plain_text=is_trained(tokenizer.eos_token))
+        return dataclasses.replace(
+            chat, end_of_turn=end_of_turn, plain_text=is_trained(tokenizer.eos_token)
+        )
     if config.checkpoint:  # which may have learned it
         return chat
     return dataclasses.replace(chat, end_of_turn=None, plain_text=True)
@@ -91,6 +99,9 @@ def _held_out(config: Config, checked: Checked, service: Service) -> dict[str, _
 
 async def _report(source: Source, held_out: dict[str, _Examples]) -> Report:
     losses = {name: await supervised.held_out_loss(source, rows) for name, rows in held_out.items()}
-    tokens = {name: sum(int(each.sampled.sum()) for row in rows for each in row) for name, rows in held_out.items()}
+    tokens = {
+        name: sum(int(each.sampled.sum()) for row in rows for each in row)
+        for name, rows in held_out.items()
+    }
     losses[OVERALL] = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
     return Report({f"eval/{name}/loss": loss for name, loss in losses.items()})

@@ -19,7 +19,11 @@ class StartingPoint:
 
 
 def learner_roles(config: Config) -> tuple[str, ...]:
-    return ("policy", "critic") if config.method == "rl" and config.algorithm.needs_critic else ("policy",)
+    return (
+        ("policy", "critic")
+        if config.method == "rl" and config.algorithm.needs_critic
+        else ("policy",)
+    )
 
 
 def find_starting_points(

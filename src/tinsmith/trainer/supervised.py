@@ -11,24 +11,35 @@ from tinsmith.rollout.trajectory import Segment
 from tinsmith.trainer import passes
 
 
-async def train_step(learner: Learner, batch: Sequence[Sequence[Segment]], adam: AdamParams) -> dict[str, float]:
+async def train_step(
+    learner: Learner, batch: Sequence[Sequence[Segment]], adam: AdamParams
+) -> dict[str, float]:
     """`loss` is from before the step."""
     segments = [segment for example in batch for segment in example]
     if not (count := sum(int(segment.sampled[1:].sum()) for segment in segments)):
         raise UserError("these rows have no token to train on")
     data = [
-        Datum(each.tokens[:-1], {"target_tokens": each.tokens[1:], "weights": each.sampled[1:] / count})
+        Datum(
+            each.tokens[:-1],
+            {"target_tokens": each.tokens[1:], "weights": each.sampled[1:] / count},
+        )
         for each in segments
     ]
     result = await learner.run_pass(data, LossSpec("cross_entropy"), backward=True)
-    marked = [logprobs[each.sampled[1:]] for logprobs, each in zip(result.logprobs, segments, strict=True)]
+    marked = [
+        logprobs[each.sampled[1:]] for logprobs, each in zip(result.logprobs, segments, strict=True)
+    ]
     loss = _mean_loss(marked)
     norm = await passes.step(learner, adam)
     return {"loss": loss, **({} if norm is None else {"grad_norm": norm}), "tokens": count}
 
 
 async def held_out_loss(source: Source, examples: Sequence[Sequence[Segment]]) -> float:
-    return _mean_loss(await passes.score_segments(source, [segment for example in examples for segment in example]))
+    return _mean_loss(
+        await passes.score_segments(
+            source, [segment for example in examples for segment in example]
+        )
+    )
 
 
 def _mean_loss(logprobs: Sequence[Array]) -> float:

@@ -13,12 +13,15 @@ from typing import Any, Self
 from pydantic import field_validator
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.redaction import redact_config
 from tinsmith.core.settings import Settings
+from tinsmith.system.redaction import redact_config
 
 logger = logging.getLogger(__name__)
 
-_MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}  # by key, which is also the extra's name
+_MODULES = {
+    "tensorboard": "tensorboardX",
+    "wandb": "wandb",
+}  # by key, which is also the extra's name
 
 
 class TrackingSettings(Settings):
@@ -32,7 +35,9 @@ class TrackingSettings(Settings):
     @classmethod
     def _check_project(cls, project: str | None) -> str | None:
         if project is not None and (not project.strip() or set(project) & set("/\\#?%:")):
-            raise ValueError(f"should be a project's name, not {project!r}. WANDB_ENTITY names the team")
+            raise ValueError(
+                f"should be a project's name, not {project!r}. WANDB_ENTITY names the team"
+            )
         return project
 
     def check(self) -> None:
@@ -57,7 +62,9 @@ class _TensorBoard:
         self._write(first_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        values = [self._summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
+        values = [
+            self._summary.Value(tag=name, simple_value=value) for name, value in metrics.items()
+        ]
         self._write(step, summary=self._summary(value=values))
 
     def close(self, *, failed: bool) -> None:
@@ -103,7 +110,12 @@ class Trackers:
     """One that cannot start raises `UserError`. After that, a failure is a warning, and the next step tries again."""
 
     def __init__(
-        self, settings: TrackingSettings, run_dir: Path, run_id: str, config: Mapping[str, Any], first_step: int
+        self,
+        settings: TrackingSettings,
+        run_dir: Path,
+        run_id: str,
+        config: Mapping[str, Any],
+        first_step: int,
     ) -> None:
         self._settings = settings
         self._run_dir = run_dir
@@ -120,14 +132,19 @@ class Trackers:
                 self._open[key] = _TensorBoard(self._run_dir / key, self._first_step)
             if project := self._settings.wandb:
                 key = "wandb"
-                self._open[key] = _WeightsAndBiases(project, self._run_dir, self._run_id, self._config)
+                self._open[key] = _WeightsAndBiases(
+                    project, self._run_dir, self._run_id, self._config
+                )
         except Exception as error:
             self._close(failed=True)
             raise UserError(f"tracking.{key} cannot start: {error}") from error
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> None:
         self._close(failed=error is not None)
 
@@ -148,7 +165,11 @@ class Trackers:
             yield
         except Exception as error:
             if key not in self._failing:
-                logger.warning("tracking.%s failed (%s). The run goes on, and metrics.jsonl is whole.", key, error)
+                logger.warning(
+                    "tracking.%s failed (%s). The run goes on, and metrics.jsonl is whole.",
+                    key,
+                    error,
+                )
             self._failing.add(key)
         else:
             self._failing.discard(key)

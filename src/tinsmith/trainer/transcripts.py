@@ -17,10 +17,19 @@ def lines_of(
     group: Group, tokenizer: Tokenizer, lessons: Mapping[Trajectory, Lesson] | None, **labels: Any
 ) -> Iterator[dict[str, Any]]:
     """`lessons` has the trajectories that had a loss, and is None for an evaluation."""
-    labels |= {"origin": group.row.origin, "data_source": group.row.data_source, "answer": group.row.answer}
+    labels |= {
+        "origin": group.row.origin,
+        "data_source": group.row.data_source,
+        "answer": group.row.answer,
+    }
     for each in group.trajectories:
         turns = [_turn(turn, tokenizer) for turn in each.turns]
-        line = labels | {"reward": each.reward, "messages": each.messages, "turns": turns, "metrics": each.metrics}
+        line = labels | {
+            "reward": each.reward,
+            "messages": each.messages,
+            "turns": turns,
+            "metrics": each.metrics,
+        }
         if each.failure:
             line["failure"] = each.failure.cause
         if lessons is not None:
@@ -31,7 +40,11 @@ def lines_of(
                     turn["masked"] = np.flatnonzero(weights == 0).tolist()
         yield line
     for failure in group.left_out:
-        yield labels | ({"trained": False} if "trained" in labels else {}) | {"failure": failure.cause}
+        yield (
+            labels
+            | ({"trained": False} if "trained" in labels else {})
+            | {"failure": failure.cause}
+        )
 
 
 def _turn(turn: Turn, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.service import Learner, Source
-from tinsmith.core.tasks import all_of
 from tinsmith.core.training import AdamParams, Array, LossSpec
 from tinsmith.rollout.trajectory import Group, Trajectory
+from tinsmith.system import plugins
+from tinsmith.system.tasks import all_of
 from tinsmith.trainer import advantages, passes
 from tinsmith.trainer.advantages import Groups, PerToken
 from tinsmith.trainer.algorithm import AlgorithmSettings
@@ -28,12 +28,18 @@ class _Batch:
     """All that is known during one step."""
 
     groups: Groups
-    lessons: dict[Trajectory, Lesson] = field(default_factory=dict)  # only those with a loss; not yet reduced
+    lessons: dict[Trajectory, Lesson] = field(
+        default_factory=dict
+    )  # only those with a loss; not yet reduced
     values: PerToken = field(default_factory=dict)
     returns: PerToken = field(default_factory=dict)
-    before: PerToken = field(default_factory=dict)  # the trainer's log-probabilities, where seen before any update
+    before: PerToken = field(
+        default_factory=dict
+    )  # the trainer's log-probabilities, where seen before any update
     moved: bool = False  # whether the policy has been updated
-    readings: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # each to be averaged
+    readings: defaultdict[str, list[float]] = field(
+        default_factory=lambda: defaultdict(list)
+    )  # each to be averaged
 
     @property
     def trajectories(self) -> list[Trajectory]:
@@ -45,11 +51,16 @@ def check_algorithm(settings: AlgorithmSettings, max_tokens: int) -> None:
     problems = Problems()
     buffer = settings.overlong_buffer_len
     if buffer > max_tokens:
-        message = f"algorithm: overlong_buffer_len ({buffer}) is more than a turn's max_tokens ({max_tokens})"
+        message = (
+            f"algorithm: overlong_buffer_len ({buffer}) is more than a turn's max_tokens "
+            f"({max_tokens})"
+        )
         problems.add(UserError(message))
     if settings.own_estimator:
         with problems.caught():
-            plugins.load_function(settings.advantage_estimator, "algorithm.advantage_estimator", "group")
+            plugins.load_function(
+                settings.advantage_estimator, "algorithm.advantage_estimator", "group"
+            )
     with problems.caught():
         Objective(settings)  # loads the user's own loss
     problems.raise_any()
@@ -73,15 +84,27 @@ class Updater:
         assert (reference is not None) == settings.needs_reference
         assert teacher is not None or not settings.needs_teacher
         check_algorithm(settings, max_tokens)
-        self._settings, self._objective, self._max_tokens = settings, Objective(settings), max_tokens
-        self._policy, self._critic, self._reference, self._teacher = policy, critic, reference, teacher
+        self._settings, self._objective, self._max_tokens = (
+            settings,
+            Objective(settings),
+            max_tokens,
+        )
+        self._policy, self._critic, self._reference, self._teacher = (
+            policy,
+            critic,
+            reference,
+            teacher,
+        )
         self._value_loss = LossSpec("ppo_critic", {"value_clip": settings.value_clip})
         # Otherwise the ratio is against the sampler, and is itself the correction for stale samples.
         self._anchored_on_trainer = on_policy or settings.off_policy_correction.is_on
 
     async def prepare(self) -> None:
         """Raises `UserError` if a loss that the run will need cannot be had."""
-        may_repeat = self._settings.update_epochs_per_batch > 1 or self._settings.policy_mini_batch_size is not None
+        may_repeat = (
+            self._settings.update_epochs_per_batch > 1
+            or self._settings.policy_mini_batch_size is not None
+        )
         if self._anchored_on_trainer:
             await self._policy.prepare(self._objective.spec(with_ratio=False))
         if may_repeat or not self._anchored_on_trainer:
@@ -90,12 +113,18 @@ class Updater:
             await self._critic.prepare(self._value_loss)
 
     async def update(
-        self, groups: Sequence[Group], adam: AdamParams, critic_adam: AdamParams | None, rng: np.random.Generator
+        self,
+        groups: Sequence[Group],
+        adam: AdamParams,
+        critic_adam: AdamParams | None,
+        rng: np.random.Generator,
     ) -> tuple[dict[str, float], dict[Trajectory, Lesson]]:
         """The metrics, and the lesson of each trajectory that had a loss."""
         started = time.perf_counter()
         # Trajectories are keys, by identity. The copies keep apart one that is given twice.
-        batch = _Batch([list(map(copy.copy, group.trajectories)) for group in groups if group.trajectories])
+        batch = _Batch(
+            [list(map(copy.copy, group.trajectories)) for group in groups if group.trajectories]
+        )
         minibatches = list(self._minibatches(batch.groups, rng))
         if batch.groups:
             await self._find_lessons(batch)
@@ -115,14 +144,24 @@ class Updater:
             **({} if "grad_norm" in batch.readings else {"grad_norm": 0.0}),
             "entropy": _mean(-each.logprobs for each in batch.trajectories),
             **({} if self._settings.own_loss else {"clip_fraction": 0.0}),
-            **{name: float(np.mean(readings)) for name, readings in batch.readings.items() if readings},
+            **{
+                name: float(np.mean(readings))
+                for name, readings in batch.readings.items()
+                if readings
+            },
             "gap/mean": _mean([gaps]),
             "gap/max": float(gaps.max(initial=0)),
             "time/score": scored - started,
             "time/train": time.perf_counter() - scored,
         }
-        copies = zip((each for group in groups for each in group.trajectories), batch.trajectories, strict=True)
-        return metrics, {given: batch.lessons[each] for given, each in copies if each in batch.lessons}
+        copies = zip(
+            (each for group in groups for each in group.trajectories),
+            batch.trajectories,
+            strict=True,
+        )
+        return metrics, {
+            given: batch.lessons[each] for given, each in copies if each in batch.lessons
+        }
 
     def _minibatches(self, groups: Groups, rng: np.random.Generator) -> Iterator[Groups]:
         """Whole groups, shuffled for each epoch and dealt as evenly as they go."""
@@ -141,12 +180,24 @@ class Updater:
         async def values() -> PerToken:
             return (await passes.forward(self._critic, trajectories)).values if self._critic else {}
 
-        reference, teacher, batch.values = await all_of([score(self._reference), score(self._teacher), values()])
-        divergences = {each: self._objective.divergence(each.logprobs, reference[each]) for each in reference}
-        rewards = {each: advantages.token_rewards(settings, each, self._max_tokens) for each in trajectories}
+        reference, teacher, batch.values = await all_of(
+            [score(self._reference), score(self._teacher), values()]
+        )
+        divergences = {
+            each: self._objective.divergence(each.logprobs, reference[each]) for each in reference
+        }
+        rewards = {
+            each: advantages.token_rewards(settings, each, self._max_tokens)
+            for each in trajectories
+        }
         if settings.use_kl_in_reward:
-            rewards = {each: rewards[each] - settings.kl_loss_coef * divergences[each] for each in trajectories}
-        found, batch.returns = await advantages.estimate(settings, batch.groups, rewards, batch.values)
+            rewards = {
+                each: rewards[each] - settings.kl_loss_coef * divergences[each]
+                for each in trajectories
+            }
+        found, batch.returns = await advantages.estimate(
+            settings, batch.groups, rewards, batch.values
+        )
         sizes = []
         for each in trajectories:
             advantage = found[each]
@@ -160,12 +211,17 @@ class Updater:
         if reference:
             batch.readings["kl/reference"].append(_mean(divergences.values()))
         if teacher:
-            batch.readings["kl/teacher"].append(_mean(each.logprobs - teacher[each] for each in trajectories))
+            batch.readings["kl/teacher"].append(
+                _mean(each.logprobs - teacher[each] for each in trajectories)
+            )
         if batch.values:
             predicted, returns = (
-                _flat(arrays[each] for each in trajectories) for arrays in (batch.values, batch.returns)
+                _flat(arrays[each] for each in trajectories)
+                for arrays in (batch.values, batch.returns)
             )
-            explained = 1 - (returns - predicted).var() / returns.var() if returns.var() > 1e-12 else 0.0
+            explained = (
+                1 - (returns - predicted).var() / returns.var() if returns.var() > 1e-12 else 0.0
+            )
             batch.readings["critic/value"].append(predicted.mean())
             batch.readings["critic/explained_variance"].append(explained)
 
@@ -184,12 +240,18 @@ class Updater:
             batch.lessons[each] = Lesson(lesson.advantages * scale, mask, old, lesson.reference)
         if correction.is_on and batch.lessons:
             batch.readings["correction/weight"].append(_mean(scales))
-            batch.readings["correction/masked"].append(1 - _mean(each.weights for each in batch.lessons.values()))
+            batch.readings["correction/masked"].append(
+                1 - _mean(each.weights for each in batch.lessons.values())
+            )
 
-    async def _update_policy(self, batch: _Batch, weights: Mapping[Trajectory, float], adam: AdamParams) -> None:
+    async def _update_policy(
+        self, batch: _Batch, weights: Mapping[Trajectory, float], adam: AdamParams
+    ) -> None:
         with_ratio = batch.moved or not self._anchored_on_trainer
         lessons = {
-            each: dataclasses.replace(lesson, weights=lesson.weights * weight, old=lesson.old if with_ratio else None)
+            each: dataclasses.replace(
+                lesson, weights=lesson.weights * weight, old=lesson.old if with_ratio else None
+            )
             for each, weight in weights.items()
             if (lesson := batch.lessons.get(each)) and lesson.weights.any()
         }
@@ -197,26 +259,42 @@ class Updater:
             return
         sent = await self._across_segments(lessons) if with_ratio else lessons
         inputs = {each: self._objective.inputs(lesson) for each, lesson in sent.items()}
-        found = await passes.run_pass(self._policy, inputs, self._objective.spec(with_ratio=with_ratio), backward=True)
+        found = await passes.run_pass(
+            self._policy, inputs, self._objective.spec(with_ratio=with_ratio), backward=True
+        )
         norm = await passes.step(self._policy, adam)
         batch.readings["grad_norm"] += [] if norm is None else [norm]
         batch.before, batch.moved = batch.before or found.logprobs, True
-        for name, value in self._objective.metrics(lessons, found, tokens=sum(map(len, weights))).items():
+        for name, value in self._objective.metrics(
+            lessons, found, tokens=sum(map(len, weights))
+        ).items():
             batch.readings[name].append(value)
 
-    async def _across_segments(self, lessons: Mapping[Trajectory, Lesson]) -> Mapping[Trajectory, Lesson]:
+    async def _across_segments(
+        self, lessons: Mapping[Trajectory, Lesson]
+    ) -> Mapping[Trajectory, Lesson]:
         """gspo averages the log-ratio over a datum. With these old log-probabilities, each has its trajectory's."""
-        split = [each for each in lessons if len(each.segments) > 1 and self._settings.policy_loss_type == "gspo"]
+        split = [
+            each
+            for each in lessons
+            if len(each.segments) > 1 and self._settings.policy_loss_type == "gspo"
+        ]
         shifted = dict(lessons)
         for each, now in (await passes.forward(self._policy, split)).logprobs.items():
-            shifted[each] = dataclasses.replace(lessons[each], old=now - np.mean(now - lessons[each].old))
+            shifted[each] = dataclasses.replace(
+                lessons[each], old=now - np.mean(now - lessons[each].old)
+            )
         return shifted
 
     async def _update_critic(
         self, critic: Learner, batch: _Batch, weights: Mapping[Trajectory, float], adam: AdamParams
     ) -> None:
         inputs = {
-            each: {"values": batch.values[each], "returns": batch.returns[each], "weights": np.full(len(each), weight)}
+            each: {
+                "values": batch.values[each],
+                "returns": batch.returns[each],
+                "weights": np.full(len(each), weight),
+            }
             for each, weight in weights.items()
         }
         found = await passes.run_pass(critic, inputs, self._value_loss, backward=True)

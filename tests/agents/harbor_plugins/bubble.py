@@ -1,4 +1,7 @@
-"""A Harbor environment in bubblewrap, with no network, whose root is a folder. Only Harbor's Python imports this."""
+"""A Harbor environment in bubblewrap, with no network, whose root is a folder.
+
+Only Harbor's Python imports this.
+"""
 
 import asyncio
 import itertools
@@ -16,7 +19,9 @@ LOOP = 'while read -r n; do (bash /io/$n >/io/$n.out 2>/io/$n.err </dev/null; ec
 
 
 class Bubble(BaseEnvironment):
-    """`home` gets a folder for each sandbox that exists, which is also an argument of its processes."""
+    """`home` gets a folder for each sandbox that exists, which is also an argument of its
+    processes.
+    """
 
     def __init__(self, *args, home, bwrap, tmux, stubborn=False, stop_error=None, **kwargs):
         super().__init__(*args, **kwargs)
@@ -40,7 +45,16 @@ class Bubble(BaseEnvironment):
         shown = [*SYSTEM, "/etc/alternatives", "/etc/ld.so.cache", self.tmux.parent]
         shown += [self.tmux.parent.with_name(name) for name in ("lib", "share")]
         self.process = await asyncio.create_subprocess_exec(
-            *(self.bwrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--bind", self.root, "/"),
+            *(
+                self.bwrap,
+                "--unshare-all",
+                "--die-with-parent",
+                "--cap-drop",
+                "ALL",
+                "--bind",
+                self.root,
+                "/",
+            ),
             *(word for path in shown for word in ("--ro-bind-try", path, path)),
             *("--proc", "/proc", "--dev", "/dev", "--chdir", "/app", "bash", "-c", LOOP, self.home),
             env={"PATH": f"/usr/bin:/bin:{self.tmux.parent}", "HOME": "/tmp", "LANG": "C.UTF-8"},
@@ -75,7 +89,9 @@ class Bubble(BaseEnvironment):
         ended = self.waiting[number] = asyncio.Queue()
         self.process.stdin.write(b"%d\n" % number)
         status = await asyncio.wait_for(ended.get(), timeout_sec)
-        out, err = (script.with_suffix(suffix).read_text(errors="replace") for suffix in (".out", ".err"))
+        out, err = (
+            script.with_suffix(suffix).read_text(errors="replace") for suffix in (".out", ".err")
+        )
         return ExecResult(stdout=out, stderr=err, return_code=status)
 
     def _inside(self, path):

@@ -29,7 +29,9 @@ def return_freed_memory() -> None:
 
 def peak_host_memory() -> int:
     """Returns the most bytes that this process has had resident."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def free_host_memory() -> int:

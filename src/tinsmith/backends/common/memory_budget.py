@@ -29,9 +29,14 @@ class MemoryBudget(abc.ABC):
 
 def check_spare(spec: ModelSpec, needed: float, spare: float, holder: str) -> None:
     if needed > spare:
-        what, remedy = (f"rank {spec.rank}", "Lower the rank") if spec.is_lora else ("full fine-tuning", "Use LoRA")
+        what, remedy = (
+            (f"rank {spec.rank}", "Lower the rank")
+            if spec.is_lora
+            else ("full fine-tuning", "Use LoRA")
+        )
         raise MemoryBudgetError(
-            f"{what} needs {needed / 1e9:.1f} GB to train, but {holder} has {max(spare, 0) / 1e9:.1f} GB to spare. "
+            f"{what} needs {needed / 1e9:.1f} GB to train, "
+            f"but {holder} has {max(spare, 0) / 1e9:.1f} GB to spare. "
             f"{remedy}, or close clients that are done.",
             shortfall=needed - spare,
         )

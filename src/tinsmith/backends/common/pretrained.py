@@ -25,11 +25,25 @@ def reading(name: str) -> Iterator[None]:
         raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
     try:
         yield
-    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, StrictDataclassError) as error:
+    except (
+        OSError,
+        ValueError,
+        RuntimeError,
+        ImportError,
+        SafetensorError,
+        StrictDataclassError,
+    ) as error:
         raise UserError(f"cannot load base model {name!r}: {error}") from error
-    except (TypeError, LookupError, AttributeError, ArithmeticError) as error:  # from a value that nothing checks
+    except (
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+    ) as error:  # from a value that nothing checks
         cause = f"{type(error).__name__}: {error}"
-        raise UserError(f"cannot load base model {name!r}: check the values in its JSON files ({cause})") from error
+        raise UserError(
+            f"cannot load base model {name!r}: check the values in its JSON files ({cause})"
+        ) from error
 
 
 def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
@@ -55,7 +69,9 @@ def context_length(config: Any) -> int:
     # Past its original length LongRoPE rescales a whole batch, so one sequence would change its neighbours.
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
-    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    stated = getattr(config, "max_position_embeddings", None) or getattr(
+        config, "max_seq_len", None
+    )
     return int(stated) if stated and stated > 0 else _UNBOUNDED_CONTEXT
 
 
@@ -65,7 +81,9 @@ def eos_tokens(*configs: Any) -> frozenset[int]:
         found = getattr(config, "eos_token_id", None)
         ids = [] if found is None else found if isinstance(found, list | tuple) else [found]
         if not all(isinstance(each, int) for each in ids):  # no sample would ever end at it
-            raise UserError(f"the model's eos_token_id must be a whole number or a list of them, not {found!r}")
+            raise UserError(
+                f"the model's eos_token_id must be a whole number or a list of them, not {found!r}"
+            )
         tokens.update(ids)
     return frozenset(tokens)
 
@@ -83,7 +101,9 @@ def weight_files(name: str) -> list[str]:
     try:
         parts = sorted(set(map(str, json.loads(Path(index).read_bytes())["weight_map"].values())))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"its file {SAFE_WEIGHTS_INDEX_NAME} is not JSON with a weight_map ({error!r})") from None
+        raise ValueError(
+            f"its file {SAFE_WEIGHTS_INDEX_NAME} is not JSON with a weight_map ({error!r})"
+        ) from None
     paths = []
     for part in parts:
         if not (path := optional_file(name, part)):

@@ -7,7 +7,11 @@ import numpy as np
 from tinsmith.core.training import Array
 
 _ROWS = 1024  # at a time, because a head can take gigabytes
-_STEPS = {"float32": (2**-23, 2**-149), "bfloat16": (2**-7, 2**-133), "float16": (2**-10, 2**-24)}  # near 1, and 0
+_STEPS = {
+    "float32": (2**-23, 2**-149),
+    "bfloat16": (2**-7, 2**-133),
+    "float16": (2**-10, 2**-24),
+}  # near 1, and 0
 
 
 def same_rows(own: Callable[[slice], Array], dtype: str, saved: Array) -> bool:
@@ -19,6 +23,11 @@ def same_rows(own: Callable[[slice], Array], dtype: str, saved: Array) -> bool:
 def _same(own: Array, dtype: str, saved: Array) -> bool:
     """`saved` is fp32 by now, but its values show what it has been."""
     with np.errstate(over="ignore"):
-        fits = {"bfloat16": not (saved.view(np.uint32) << 16).any(), "float16": (saved.astype("e") == saved).all()}
-    relative, near_zero = np.max([steps for name, steps in _STEPS.items() if name == dtype or fits.get(name)], 0)
+        fits = {
+            "bfloat16": not (saved.view(np.uint32) << 16).any(),
+            "float16": (saved.astype("e") == saved).all(),
+        }
+    relative, near_zero = np.max(
+        [steps for name, steps in _STEPS.items() if name == dtype or fits.get(name)], 0
+    )
     return bool(np.allclose(saved, own, rtol=relative, atol=near_zero))

@@ -31,8 +31,14 @@ class Settings:
         for name, value in dataclasses.asdict(self).items():
             if name == "gradient_checkpointing":
                 if not isinstance(value, bool) and value != "auto":
-                    raise UserError(f'gradient_checkpointing must be true, false or "auto", not {value!r}')
-            elif value is not None and name not in self._NOT_COUNTS and (type(value) is not int or value < 1):
+                    raise UserError(
+                        f'gradient_checkpointing must be true, false or "auto", not {value!r}'
+                    )
+            elif (
+                value is not None
+                and name not in self._NOT_COUNTS
+                and (type(value) is not int or value < 1)
+            ):
                 raise UserError(f"{name} must be a positive integer, not {value!r}")
 
     @classmethod
@@ -41,7 +47,8 @@ class Settings:
         for name in config:
             if "." in name:
                 raise UserError(
-                    f"--backend-config: {name[:80]!r} is a dotted key of SkyRL's trainer, which has no meaning here. "
+                    f"--backend-config: {name[:80]!r} is a dotted key of SkyRL's trainer, "
+                    "which has no meaning here. "
                     f"This server's settings are {', '.join(known)}; see docs/settings.md"
                 )
         refuse_unknown("backend setting", config, known)

@@ -28,7 +28,9 @@ class _HuggingFaceTokenizer:
         self._id_limit = max(tokenizer.get_vocab().values()) + 1
         framing = (tokenizer.bos_token_id, tokenizer.eos_token_id)
         self.added_tokens = {
-            token: AddedToken(each.content, each.special, token in framing, each.lstrip or each.rstrip)
+            token: AddedToken(
+                each.content, each.special, token in framing, each.lstrip or each.rstrip
+            )
             for token, each in tokenizer.added_tokens_decoder.items()
         }
         # Variables of these names would be taken as arguments, and one of them replaces the template.
@@ -69,16 +71,23 @@ class _HuggingFaceTokenizer:
             raise UserError(f"the chat template's variable {min(reserved)!r} cannot be set")
         try:
             text = apply(
-                list(messages), tools=list(tools) or None, add_generation_prompt=open_turn, tokenize=False, **variables
+                list(messages),
+                tools=list(tools) or None,
+                add_generation_prompt=open_turn,
+                tokenize=False,
+                **variables,
             )
-        except Exception as error:  # a template is a program, and can fail in any way on what it does not expect
+        except (
+            Exception
+        ) as error:  # a template is a program, and can fail in any way on what it does not expect
             raise UserError(f"the chat template failed on these messages: {error}") from error
         return str(text)
 
     def renamed(self, names: Mapping[int, str]) -> Encoder:
         if not self._tokenizer.is_fast:
             raise UserError(
-                "a text spells a special token, which a tokenizer without tokenizer.json cannot keep as text"
+                "a text spells a special token, "
+                "which a tokenizer without tokenizer.json cannot keep as text"
             )
         return _RenamedEncoder(self._tokenizer, names)
 
@@ -86,7 +95,9 @@ class _HuggingFaceTokenizer:
         return list(self._tokenizer.encode(text, add_special_tokens=framed, verbose=False))
 
     def decode(self, tokens: Sequence[int], *, special: bool) -> str:
-        text = self._tokenizer.decode(list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+        text = self._tokenizer.decode(
+            list(tokens), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
         return str(text)
 
     def token_bytes(self, token: int) -> bytes:
@@ -97,7 +108,9 @@ class _HuggingFaceTokenizer:
 
     def _spell(self, token: int) -> bytes:
         # Decoded after another token, because some tokenizers drop the space at the start of a text.
-        text = self.decode([*self._anchor, token], special=True).removeprefix(self.decode(self._anchor, special=True))
+        text = self.decode([*self._anchor, token], special=True).removeprefix(
+            self.decode(self._anchor, special=True)
+        )
         if "\N{REPLACEMENT CHARACTER}" in text:
             piece = self._tokenizer.convert_ids_to_tokens(token)
             if match := _BYTE_PIECE.fullmatch(piece):
@@ -121,7 +134,9 @@ class _RenamedEncoder:
         added = original.get_added_tokens_decoder()
         for token, name in names.items():
             old = added[token]
-            added[token] = tokenizers.AddedToken(name, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False)
+            added[token] = tokenizers.AddedToken(
+                name, lstrip=old.lstrip, rstrip=old.rstrip, normalized=False
+            )
         self._core.add_tokens(list(added.values()))
 
         # Where the vocabulary itself has a renamed token, plain text could still make it. Its characters stand in.
@@ -129,8 +144,12 @@ class _RenamedEncoder:
         for token in names.keys() - {tokenizer.unk_token_id}:
             piece = original.model.id_to_token(token)
             if piece is not None:
-                self._originals[token] = [each.id for letter in piece for each in original.model.tokenize(letter)]
-        new_ids = {each.content: token for token, each in self._core.get_added_tokens_decoder().items()}
+                self._originals[token] = [
+                    each.id for letter in piece for each in original.model.tokenize(letter)
+                ]
+        new_ids = {
+            each.content: token for token, each in self._core.get_added_tokens_decoder().items()
+        }
         self._originals |= {new_ids[each.content]: [token] for token, each in added.items()}
 
     def encode(self, text: str) -> list[int]:
@@ -142,7 +161,9 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | N
     """None if the model comes without one. Tinker clients send token ids, so they need it only for stop strings."""
     try:
         # Where mistral_common is installed, its wrapper would be chosen, which has no Jinja template.
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, mistral_format=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, trust_remote_code=False, mistral_format=False
+        )
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         # Given no files, some tokenizer classes make a vocabulary of their special tokens alone.
         if len(tokenizer) > len(tokenizer.all_special_ids):
@@ -150,5 +171,9 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | N
         reason = "it has no vocabulary"
     except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
         reason = str(error).partition("\n")[0]
-    logger.warning("%s has no usable tokenizer (%s), so stop strings and the OpenAI API are refused.", name, reason)
+    logger.warning(
+        "%s has no usable tokenizer (%s), so stop strings and the OpenAI API are refused.",
+        name,
+        reason,
+    )
     return None

@@ -3,9 +3,9 @@
 import functools
 from contextlib import AbstractContextManager
 
-from tinsmith.backends.cluster.factory import describe_for_workers, open_cluster
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
+from tinsmith.backends.ray.factory import describe_for_workers, open_cluster
 from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 
@@ -18,5 +18,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
 
 def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
     settings = FsdpSettings.from_mapping(options.backend_config)
-    make_rank = functools.partial(FsdpRank, canonical_name(options.base_model), options.dtype, settings)
+    make_rank = functools.partial(
+        FsdpRank, canonical_name(options.base_model), options.dtype, settings
+    )
     return open_cluster(options, make_rank, settings.world, settings)

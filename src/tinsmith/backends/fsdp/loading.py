@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tinsmith.backends.cluster.empty import empty_model
-from tinsmith.backends.cluster.files import Files
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.shards import Shards
+from tinsmith.backends.ray.empty import empty_model
+from tinsmith.backends.ray.files import Files
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.lora.linear import LoRALinear
@@ -43,17 +43,24 @@ class _Gathered(BaseModel):
 
     def _adapt(self, name: str) -> None:
         super()._adapt(name)
-        self.modules[name].register_forward_pre_hook(functools.partial(_take_up, self.linears[name]))
+        self.modules[name].register_forward_pre_hook(
+            functools.partial(_take_up, self.linears[name])
+        )
 
 
 def _take_up(layer: LoRALinear, module: Any, _: object) -> None:
-    layer.weight, layer.bias = linear_matrix(module), None if module.bias is None else module.bias.data
+    layer.weight, layer.bias = (
+        linear_matrix(module),
+        None if module.bias is None else module.bias.data,
+    )
 
 
 def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
     """Every worker must call it. `name` is a Hub name or an absolute folder."""
     precision = choose_dtype(dtype, mesh.device)
-    logger.info("Loading %s on %d workers in %s", name, mesh.workers, str(precision).removeprefix("torch."))
+    logger.info(
+        "Loading %s on %d workers in %s", name, mesh.workers, str(precision).removeprefix("torch.")
+    )
     with reading(name):
         model = empty_model(name, precision)
         files, buffers = Files(name, model), _computed_buffers(model)
@@ -61,7 +68,9 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
         targets = find_targets(*language_modules(model))
         shards = Shards(model, {target.name for target in targets}, mesh)
     except (UserError, ValueError) as error:
-        raise UserError(f"base model {name!r} ({model.config.model_type}) cannot run under fsdp: {error}") from error
+        raise UserError(
+            f"base model {name!r} ({model.config.model_type}) cannot run under fsdp: {error}"
+        ) from error
     with reading(name):
         _fill(model, shards, files, buffers)
     with torch.no_grad(), shards.gathering() as gathered:

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tinsmith.backends.cluster.peers import Peers
-from tinsmith.backends.cluster.rank import Place
+from tinsmith.backends.ray.peers import Peers
+from tinsmith.backends.ray.rank import Place
 
 
 class Mesh(Peers):
@@ -21,8 +21,12 @@ class Mesh(Peers):
         self.everyone = self._mesh_of(dist.group.WORLD)
         if ways > 1:
             grid = torch.arange(place.workers).view(-1, ways)
-            self.parts = dist.new_subgroups_by_enumeration(grid.tolist())[0]  # the workers of our replica
-            self.replicas = self._mesh_of(dist.new_subgroups_by_enumeration(grid.T.tolist())[0])  # those with our part
+            self.parts = dist.new_subgroups_by_enumeration(grid.tolist())[
+                0
+            ]  # the workers of our replica
+            self.replicas = self._mesh_of(
+                dist.new_subgroups_by_enumeration(grid.T.tolist())[0]
+            )  # those with our part
 
     def _mesh_of(self, group: Any) -> DeviceMesh:
         return DeviceMesh.from_group(group, self.device.type)

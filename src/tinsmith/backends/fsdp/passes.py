@@ -29,7 +29,11 @@ _FILLER = Datum(np.zeros(1, np.int64), {"target_tokens": np.zeros(1, np.int64)})
 
 def added_tensors(layout: Layout, metadata: ModelMetadata) -> Layout:
     """The whole of a tenant's LoRA factors and value head, which each worker has for the length of a pass."""
-    return Layout(layout.spec, metadata, {name: Piece() for name in layout.shapes if name not in metadata.parameters})
+    return Layout(
+        layout.spec,
+        metadata,
+        {name: Piece() for name in layout.shapes if name not in metadata.parameters},
+    )
 
 
 class ShardedForwardBackward(ForwardBackward):
@@ -43,7 +47,9 @@ class ShardedForwardBackward(ForwardBackward):
         backward: bool,
         attention_kernel: bool,
     ) -> None:
-        super().__init__(model.base, state, data, loss, backward=backward, attention_kernel=attention_kernel)
+        super().__init__(
+            model.base, state, data, loss, backward=backward, attention_kernel=attention_kernel
+        )
         self._shards, self._mesh = model.shards, model.mesh
         self._added = added_tensors(state.layout, model.metadata)
         self._weights = split(state.layout, state.weights)
@@ -65,10 +71,18 @@ class ShardedForwardBackward(ForwardBackward):
         _sum_over_workers(weights)
         total = None if gradient is None else torch.zeros_like(weights, dtype=torch.float32)
         self._gradients = None if gradient is None else split(layout, gradient)
-        adapter, splits = self._model.adapter_builder(added).for_training(weights, total), self._shards.splits
+        adapter, splits = (
+            self._model.adapter_builder(added).for_training(weights, total),
+            self._shards.splits,
+        )
         yield Adapter(
-            {name: splits[name].of_lora(lora) if name in splits else lora for name, lora in adapter.lora.items()},
-            {} if layout.spec.is_lora else self._model.parameters.originals,  # which will hold the tenant's values
+            {
+                name: splits[name].of_lora(lora) if name in splits else lora
+                for name, lora in adapter.lora.items()
+            },
+            {}
+            if layout.spec.is_lora
+            else self._model.parameters.originals,  # which will hold the tenant's values
             adapter.value_head,
         )
         if total is not None and self._gradients is not None:
@@ -77,12 +91,20 @@ class ShardedForwardBackward(ForwardBackward):
                 self._gradients[name].copy_(whole[layout.pieces[name].index])
 
     def _run(self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter) -> PackLoss:
-        lent = self._shards.lent(self._weights, self._gradients) if adapter.parameters else contextlib.nullcontext()
+        lent = (
+            self._shards.lent(self._weights, self._gradients)
+            if adapter.parameters
+            else contextlib.nullcontext()
+        )
         with lent, self._shards.gathering() as gathered:
-            flats = gathered(functools.partial(self._outputs, micro_batch, data or [_FILLER], adapter))
+            flats = gathered(
+                functools.partial(self._outputs, micro_batch, data or [_FILLER], adapter)
+            )
             found = pack_loss(flats, data, self._loss) if data else no_loss(flats, self._loss)
             if self.backward and self._mesh.any(any(grad.any() for grad in found.grads)):
-                found._replace(grads=[own_share(grad, self._mesh) for grad in found.grads]).backward()
+                found._replace(
+                    grads=[own_share(grad, self._mesh) for grad in found.grads]
+                ).backward()
         return found
 
 

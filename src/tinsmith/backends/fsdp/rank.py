@@ -5,13 +5,13 @@ from collections.abc import Generator, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
-from tinsmith.backends.cluster.files import Box
-from tinsmith.backends.cluster.rank import Place, Role
-from tinsmith.backends.cluster.sizing import GroupSizing
 from tinsmith.backends.fsdp.loading import load_sharded
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.passes import ShardedForwardBackward, added_tensors
 from tinsmith.backends.fsdp.settings import FsdpSettings
+from tinsmith.backends.ray.files import Box
+from tinsmith.backends.ray.rank import Place, Role
+from tinsmith.backends.ray.sizing import GroupSizing
 from tinsmith.backends.torch.device import zeros_like
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import DeviceMemory
@@ -26,7 +26,10 @@ class FsdpRank(TrainStates):
     def __init__(self, name: str, dtype: str, settings: FsdpSettings, place: Place) -> None:
         self._mesh = mesh = Mesh(place, settings.tensor_parallel_size)
         self._model = model = load_sharded(name, dtype, mesh)
-        super().__init__(DeviceMemory(model.base.memory_pool, model.base.activation_sizes, mesh.sharers()), mesh.total)
+        super().__init__(
+            DeviceMemory(model.base.memory_pool, model.base.activation_sizes, mesh.sharers()),
+            mesh.total,
+        )
         self.info, self.metadata = model.base.info, model.metadata
         self.role = Role(mesh.replica, reports=mesh.part == 0)
         self._settings = settings
@@ -38,16 +41,29 @@ class FsdpRank(TrainStates):
         for name, shape in Layout(spec, self.metadata).shapes.items():
             if (box := self._model.shards.boxes.get(name)) is None:
                 axis = int(np.argmax(shape))
-                box = Box.around(shape).within(axis, span(shape[axis], self._mesh.rank, self._mesh.workers))
+                box = Box.around(shape).within(
+                    axis, span(shape[axis], self._mesh.rank, self._mesh.workers)
+                )
             pieces[name] = Piece(box.index)
         return pieces
 
     def run_pass(
-        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, shrink: int = 0
+        self,
+        model_id: str,
+        data: Sequence[Datum],
+        loss: LossSpec,
+        *,
+        backward: bool,
+        shrink: int = 0,
     ) -> Generator[None, None, PassResult]:
         state = self._states[model_id]
         request = ShardedForwardBackward(
-            self._model, state, data, resolve_loss(loss), backward=backward, attention_kernel=self._attention_kernel
+            self._model,
+            state,
+            data,
+            resolve_loss(loss),
+            backward=backward,
+            attention_kernel=self._attention_kernel,
         )
         sizing = GroupSizing(self._memory, self._mesh, self._settings, self._promised(), shrink)
         gradient = zeros_like(state.weights) if backward else None
@@ -55,7 +71,9 @@ class FsdpRank(TrainStates):
             for index, micro_batch in enumerate(request.plan(range(len(data)), sizing.pack_sizes)):
                 if index:
                     yield
-                checkpointing = sizing.checkpointing(micro_batch.tokens.size) if backward else NO_CHECKPOINTING
+                checkpointing = (
+                    sizing.checkpointing(micro_batch.tokens.size) if backward else NO_CHECKPOINTING
+                )
                 request.run(micro_batch, adapter, checkpointing)
         result = request.result()
         if gradient is not None:
@@ -79,5 +97,11 @@ class FsdpRank(TrainStates):
         """A pass also holds what it gathers, with its gradient; or the base's shards and FSDP's own gradient."""
         width = self._model.base.dtype.itemsize
         lent = 0 if layout.spec.is_lora else 2 * width * layout.size
-        gathered = width + 4 + (4 if layout.spec.value_head and width < 4 else 0)  # a critic is gathered in fp32
-        return super()._most_bytes(layout) + gathered * added_tensors(layout, self.metadata).size + lent
+        gathered = (
+            width + 4 + (4 if layout.spec.value_head and width < 4 else 0)
+        )  # a critic is gathered in fp32
+        return (
+            super()._most_bytes(layout)
+            + gathered * added_tensors(layout, self.metadata).size
+            + lent
+        )

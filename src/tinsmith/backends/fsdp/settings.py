@@ -18,7 +18,10 @@ class FsdpSettings(TorchSettings):
         if (ways := self.tensor_parallel_size) is None:
             raise UserError("tensor_parallel_size must be a positive integer, not null")
         if self.world % ways:
-            raise UserError(f"workers is {self.workers}, but it must be a multiple of tensor_parallel_size, {ways}")
+            raise UserError(
+                f"workers is {self.workers}, but it must be a multiple of tensor_parallel_size, "
+                f"{ways}"
+            )
 
     @property
     def world(self) -> int:

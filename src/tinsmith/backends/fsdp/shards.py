@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tinsmith.backends.cluster.files import Box
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.tensor_parallel import split_model
+from tinsmith.backends.ray.files import Box
 from tinsmith.core.errors import UserError
 from tinsmith.formats.parameter_layout import span
 
@@ -41,13 +41,18 @@ class Shards:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             among = mesh.rank, mesh.workers
             if split := self.splits.get(name.rpartition(".")[0]):
-                boxes[name], among = boxes[name].within(*split), (mesh.replica, mesh.workers // mesh.ways)
+                boxes[name], among = (
+                    boxes[name].within(*split),
+                    (mesh.replica, mesh.workers // mesh.ways),
+                )
             boxes[name] = boxes[name].within(0, span(len(parameter), *among))
         self.boxes = boxes  # of buffers too, which every worker has whole
 
         self._root: Any = _Root(model)
         meshes = _units(model, self.splits, adapted, mesh)
-        self._units = [_shard(each, meshes[each]) for each in reversed(list(model.modules())) if each in meshes]
+        self._units = [
+            _shard(each, meshes[each]) for each in reversed(list(model.modules())) if each in meshes
+        ]
         # The head runs after the layers, and its backward pass before theirs.
         self._units.append(_shard(self._root, mesh.everyone, reshard_after_forward=False))
         self._root.to_empty(device=mesh.device)
@@ -62,7 +67,9 @@ class Shards:
     def gathering(self) -> Iterator[Callable[[Callable[[], T]], T]]:
         """Gives a way to call a function that runs the model. The backward pass, if any, belongs inside too."""
         yield self._root
-        for unit in self._units:  # what stayed gathered would serve the next pass, whichever tenant's it is
+        for unit in (
+            self._units
+        ):  # what stayed gathered would serve the next pass, whichever tenant's it is
             unit.reshard()
 
     def freeze(self) -> None:
@@ -71,7 +78,9 @@ class Shards:
             parameter.requires_grad_(False)
 
     @contextlib.contextmanager
-    def lent(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor] | None) -> Iterator[None]:
+    def lent(
+        self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor] | None
+    ) -> Iterator[None]:
         """Inside, the model is a fully fine-tuned tenant. Its gradient, summed over the workers, joins `gradients`."""
         held = self.held
         base = {name: shard.clone() for name, shard in held.items()}
@@ -90,12 +99,18 @@ class Shards:
                 parameter.grad = None
 
 
-def _shard(module: nn.Module, among: DeviceMesh, *, reshard_after_forward: bool = True) -> FSDPModule:
+def _shard(
+    module: nn.Module, among: DeviceMesh, *, reshard_after_forward: bool = True
+) -> FSDPModule:
     """Takes the parameters that no module inside it has taken."""
     if len({each.dtype for each in module.parameters() if not isinstance(each, DTensor)}) > 1:
-        raise UserError(f"its {type(module).__name__} has parameters of two dtypes. Use --dtype float32")
+        raise UserError(
+            f"its {type(module).__name__} has parameters of two dtypes. Use --dtype float32"
+        )
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-    unit = fully_shard(module, mesh=among, mp_policy=policy, reshard_after_forward=reshard_after_forward)
+    unit = fully_shard(
+        module, mesh=among, mp_policy=policy, reshard_after_forward=reshard_after_forward
+    )
     unit.set_gradient_divide_factor(1.0)
     unit.set_force_sum_reduction_for_comms(True)  # or it asks for a scaled sum, which gloo lacks
     return unit
@@ -123,7 +138,9 @@ def _units(
 
 def _layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
     """Those that are gathered one at a time. Raises `UserError` if the workers could not keep step through them."""
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = [
+        module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
+    ]
     if not layers:
         raise UserError("it has no layers that can be gathered one at a time")
     inside = [parameter for layer in layers for parameter in layer.parameters()]
@@ -131,6 +148,8 @@ def _layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
         raise UserError("its layers share parameters")
     for name, module in model.named_modules():
         # Workers whose tokens chose different experts would have gradients for different parameters.
-        if "experts" in name.rpartition(".")[2] and isinstance(module, nn.ModuleList | nn.ModuleDict):
+        if "experts" in name.rpartition(".")[2] and isinstance(
+            module, nn.ModuleList | nn.ModuleDict
+        ):
             raise UserError("each of its experts is a module of its own")
     return layers

@@ -46,14 +46,17 @@ def split_model(model: PreTrainedModel, mesh: Mesh) -> dict[str, Split]:
     blocks, names = dict(_blocks(model)), {module: name for name, module in model.named_modules()}
     attention = [block for block in blocks if hasattr(block, "head_dim")]
     if not attention:
-        raise UserError("tensor parallelism cannot split its kind of attention. Leave tensor_parallel_size at 1")
+        raise UserError(
+            "tensor parallelism cannot split its kind of attention. Leave tensor_parallel_size at 1"
+        )
     splits = {}
     for block, axes in blocks.items():
         for linear, axis in axes.items():
             size = linear.weight.shape[axis]
             if block in attention and (heads := size // block.head_dim) % mesh.ways:
                 raise UserError(
-                    f"tensor_parallel_size ({mesh.ways}) does not divide the {heads} heads of {names[linear]}"
+                    f"tensor_parallel_size ({mesh.ways}) does not divide the {heads} heads of "
+                    f"{names[linear]}"
                 )
             splits[names[linear]] = split = Split(axis, span(size, mesh.part, mesh.ways))
             _narrow(linear, split, mesh)
@@ -69,13 +72,29 @@ def _blocks(model: PreTrainedModel) -> Iterator[tuple[Any, dict[nn.Linear, int]]
     """The modules that the family's own plan splits throughout, each with the axes of its linear layers."""
     plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
     for path, block in language_model(model).named_modules():
-        weighty = {name: child for name, child in block.named_children() if any(True for _ in child.parameters())}
-        styles = {child: plan.get(re.sub(r"\d+(?=\.)", "*", f"{path}.{name}")) for name, child in weighty.items()}
-        axes = {child: _AXES[style] for child, style in styles.items() if style in _AXES and type(child) is nn.Linear}
+        weighty = {
+            name: child
+            for name, child in block.named_children()
+            if any(True for _ in child.parameters())
+        }
+        styles = {
+            child: plan.get(re.sub(r"\d+(?=\.)", "*", f"{path}.{name}"))
+            for name, child in weighty.items()
+        }
+        axes = {
+            child: _AXES[style]
+            for child, style in styles.items()
+            if style in _AXES and type(child) is nn.Linear
+        }
         last = [linear for linear, axis in axes.items() if axis == 1]
         is_planned = all(child in axes or style == _WHOLE for child, style in styles.items())
         # Each worker would add the last layer's bias, and a block's own parameters may be one for each head.
-        if is_planned and len(last) == 1 and last[0].bias is None and not list(block.parameters(recurse=False)):
+        if (
+            is_planned
+            and len(last) == 1
+            and last[0].bias is None
+            and not list(block.parameters(recurse=False))
+        ):
             yield block, axes
 
 

@@ -66,7 +66,9 @@ def read_config(name: str) -> tuple[BaseModelInfo, Architecture]:
         generation = transformers.GenerationConfig.from_pretrained(name) if has_generation else None
         if not (reason := _unsupported(config)):
             quantisation(config)
-            info = BaseModelInfo(name, config.model_type, config.vocab_size, config.max_position_embeddings)
+            info = BaseModelInfo(
+                name, config.model_type, config.vocab_size, config.max_position_embeddings
+            )
             return info, _architecture(config, eos_tokens(config, generation))
     raise UserError(f"the jax backend cannot run {name}, because {reason}. Use --backend torch")
 
@@ -91,10 +93,15 @@ def _unsupported(config: Any) -> str | None:
 
 def _architecture(config: Any, eos: frozenset[int]) -> Architecture:
     layers, heads = range(config.num_hidden_layers), config.num_attention_heads
-    rotary_size = key_size = value_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    rotary_size = key_size = value_size = (
+        getattr(config, "head_dim", None) or config.hidden_size // heads
+    )
     sparse, latent, mixture, gain = [False for _ in layers], None, None, 1.0
     if config.model_type == "qwen3_moe" and config.num_experts:
-        sparse = [i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0 for i in layers]
+        sparse = [
+            i not in config.mlp_only_layers and (i + 1) % config.decoder_sparse_step == 0
+            for i in layers
+        ]
         mixture = _mixture(config)
     elif config.model_type == "deepseek_v3":
         sparse = [i >= config.first_k_dense_replace for i in layers]
@@ -121,13 +128,17 @@ def _architecture(config: Any, eos: frozenset[int]) -> Architecture:
         key_size=key_size,
         value_size=value_size,
         score_scale=gain * key_size**-0.5,
-        rope=Rope.of(config.rope_parameters, rotary_size, config.max_position_embeddings, paired=paired),
+        rope=Rope.of(
+            config.rope_parameters, rotary_size, config.max_position_embeddings, paired=paired
+        ),
         norm_eps=config.rms_norm_eps,
         head_norms=config.model_type.startswith("qwen3"),
         attention_bias=config.attention_bias,
         mlp_bias=config.model_type == "llama" and config.mlp_bias,
         tied=config.tie_word_embeddings,
-        padding_token=None if config.pad_token_id is None else config.pad_token_id % config.vocab_size,
+        padding_token=None
+        if config.pad_token_id is None
+        else config.pad_token_id % config.vocab_size,
         eos_tokens=eos,
         latent=latent,
         mixture=mixture if any(sparse) else None,
@@ -137,13 +148,17 @@ def _architecture(config: Any, eos: frozenset[int]) -> Architecture:
 def _check_groups(experts: int, groups: int | None, kept: int | None) -> None:
     if not (groups and kept and 0 < kept <= groups <= experts // 2 and experts % groups == 0):
         raise ValueError(
-            f"n_group is {groups} and topk_group is {kept}, but the first must part its {experts} experts into equal "
+            f"n_group is {groups} and topk_group is {kept}, "
+            f"but the first must part its {experts} experts into equal "
             "groups of two or more, and the second must be a number of those"
         )
 
 
 def _mixture(config: Any, **routing: Any) -> Mixture:
     if not 0 < config.num_experts_per_tok <= config.num_local_experts:
-        raise ValueError(f"num_experts_per_tok is {config.num_experts_per_tok}, of {config.num_local_experts} experts")
+        raise ValueError(
+            f"num_experts_per_tok is {config.num_experts_per_tok}, "
+            f"of {config.num_local_experts} experts"
+        )
     sizes = config.num_local_experts, config.num_experts_per_tok, config.moe_intermediate_size
     return Mixture(*sizes, normalised=bool(config.norm_topk_prob), **routing)

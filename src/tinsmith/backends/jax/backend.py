@@ -50,10 +50,26 @@ class JaxBackend:
             tenant.close()
 
     def run_pass(
-        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
+        self,
+        model_id: str,
+        data: Sequence[Datum],
+        loss: LossSpec,
+        *,
+        backward: bool,
+        pause: Pause | None = None,
     ) -> Generator[None, None, PassResult]:
-        attempt = Pass(self._machine, self._settings, self._tenants[model_id], resolve_loss(loss), backward=backward)
-        return (yield from run_within(self._memory, self._settings, attempt, data, pause, backward=backward))
+        attempt = Pass(
+            self._machine,
+            self._settings,
+            self._tenants[model_id],
+            resolve_loss(loss),
+            backward=backward,
+        )
+        return (
+            yield from run_within(
+                self._memory, self._settings, attempt, data, pause, backward=backward
+            )
+        )
 
     def step(self, model_id: str, params: AdamParams) -> StepResult:
         return self._tenants[model_id].step(params)
@@ -79,14 +95,24 @@ class JaxBackend:
     def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
         most_rank, most_adapters = self._settings.max_lora_rank, self._settings.max_lora_adapters
         if most_rank and spec.rank > most_rank:
-            raise UserError(f"rank {spec.rank} is more than this server's max_lora_rank, which is {most_rank}")
+            raise UserError(
+                f"rank {spec.rank} is more than this server's max_lora_rank, which is {most_rank}"
+            )
         needed = self.footprint(spec)
-        adapters = sum(tenant.layout.spec.is_lora for name, tenant in self._tenants.items() if name != model_id)
+        adapters = sum(
+            tenant.layout.spec.is_lora for name, tenant in self._tenants.items() if name != model_id
+        )
         if most_adapters and spec.is_lora and adapters >= most_adapters:
             raise MemoryBudgetError(
-                f"the server holds its max_lora_adapters of {most_adapters}. Close clients that are done."
+                f"the server holds its max_lora_adapters of {most_adapters}. "
+                "Close clients that are done."
             )
-        check_spare(spec, needed, self._spare(), "the server" if self._machine.plan.grid.mesh.size == 1 else "a device")
+        check_spare(
+            spec,
+            needed,
+            self._spare(),
+            "the server" if self._machine.plan.grid.mesh.size == 1 else "a device",
+        )
         try:
             tenant = Tenant(self._machine, Layout(spec, self.metadata), state)
         except Exception as error:
@@ -119,6 +145,10 @@ class _Layers:
             return False
         with reading(self._name):
             read = functools.partial(
-                Files(self._name, tied=model.tied).read, EMBEDDING if model.tied else HEAD, values.shape
+                Files(self._name, tied=model.tied).read,
+                EMBEDDING if model.tied else HEAD,
+                values.shape,
             )
-            return same_rows(lambda rows: read((rows, slice(None))).astype(np.float32), self._plan.dtype, values)
+            return same_rows(
+                lambda rows: read((rows, slice(None))).astype(np.float32), self._plan.dtype, values
+            )

@@ -23,21 +23,31 @@ def configure() -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         import platformdirs
 
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("tinsmith") / "jax"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:  # most of our programs take under a second
+        jax.config.update(
+            "jax_compilation_cache_dir", str(platformdirs.user_cache_path("tinsmith") / "jax")
+        )
+    if (
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ
+    ):  # most of our programs take under a second
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def choose_devices(name: str) -> list[Device]:
     """All that the mesh may draw on, in order. `cuda:N` starts from that one."""
     kind, colon, index = name.partition(":")
-    if kind not in ("auto", "cpu", *_EXTRAS) or (colon and not (kind == "cuda" and index.isdecimal())):
+    if kind not in ("auto", "cpu", *_EXTRAS) or (
+        colon and not (kind == "cuda" and index.isdecimal())
+    ):
         raise UserError(f"device must be auto, cpu, cuda, cuda:N or tpu, not {name!r}")
     try:
         devices = jax.devices(None if kind == "auto" else kind)
     except RuntimeError as error:
-        remedy = f". Its support comes with pip install '.[{_EXTRAS[kind]}]'" if kind in _EXTRAS else ""
-        raise UserError(f"device {name!r} is not available to JAX ({str(error).rstrip('.')}){remedy}") from error
+        remedy = (
+            f". Its support comes with pip install '.[{_EXTRAS[kind]}]'" if kind in _EXTRAS else ""
+        )
+        raise UserError(
+            f"device {name!r} is not available to JAX ({str(error).rstrip('.')}){remedy}"
+        ) from error
     if int(index or 0) >= len(devices):
         raise UserError(f"device {name!r} is not available: JAX sees {len(devices)} CUDA devices")
     return devices[int(index or 0) :]
@@ -56,17 +66,23 @@ def free_memory(devices: Sequence[Device]) -> int:
     if devices[0].platform == "cpu":
         return free_host_memory() // len(devices)
     if not all(figures := [device.memory_stats() for device in devices]):
-        raise UserError("JAX's allocator reports no figures for memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR")
+        raise UserError(
+            "JAX's allocator reports no figures for memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR"
+        )
     return int(min(each["bytes_limit"] - each["bytes_in_use"] for each in figures))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """A program that reads the result of one that failed reports the same message, under another status."""
     said = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
-    return isinstance(error, MemoryError) or (said and isinstance(error, jax.errors.JaxRuntimeError | ValueError))
+    return isinstance(error, MemoryError) or (
+        said and isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    )
 
 
 def is_fault(error: BaseException) -> bool:
     """Whether a device or their network has failed. The runtime also raises `ValueError`, with its status in front."""
-    from_runtime = isinstance(error, jax.errors.JaxRuntimeError) or bool(re.match("[A-Z_]+: ", str(error)))
+    from_runtime = isinstance(error, jax.errors.JaxRuntimeError) or bool(
+        re.match("[A-Z_]+: ", str(error))
+    )
     return from_runtime and not is_out_of_memory(error)

@@ -68,7 +68,9 @@ class Experts(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         rows = self.grid.spec(self.grid.rows(len(x)))
-        run = self.grid.locally(self._own_experts, (rows, rows, rows, self.up.specs, self.down.specs), rows)
+        run = self.grid.locally(
+            self._own_experts, (rows, rows, rows, self.up.specs, self.down.specs), rows
+        )
         y: jax.Array = run(x, *self.router(x), self.up.arrays(), self.down.arrays())
         return y + self.shared(x) if self.shared else y
 
@@ -82,7 +84,9 @@ class Experts(nnx.Module):
     ) -> jax.Array:
         count, alone = len(down[0]), self.grid.mesh.size == 1
         own = choices.ravel() - (0 if alone else count * jax.lax.axis_index(EXPERT))
-        own = jnp.where((own >= 0) & (own < count), own, count)  # other devices' choices sort to the end
+        own = jnp.where(
+            (own >= 0) & (own < count), own, count
+        )  # other devices' choices sort to the end
         order, sizes = kept(jnp.argsort(own)), kept(jnp.bincount(own, length=count + 1)[:count])
 
         def times(rows: jax.Array, matrices: jax.Array) -> jax.Array:
@@ -97,6 +101,8 @@ class Experts(nnx.Module):
             return kept(y)
 
         gate, inner = jnp.split(through(x[order // choices.shape[1]], *up), 2, -1)
-        by_row = through(jax.nn.silu(gate) * inner, *down)[kept(jnp.argsort(order))].reshape(*choices.shape, -1)
+        by_row = through(jax.nn.silu(gate) * inner, *down)[kept(jnp.argsort(order))].reshape(
+            *choices.shape, -1
+        )
         y = (by_row * shares[:, :, None]).sum(1).astype(x.dtype)
         return y if alone else jax.lax.psum(y, (EXPERT, TENSOR))

@@ -38,8 +38,15 @@ def open_backend(options: ModelOptions) -> Iterator[Opened]:
             machine = Machine(options.base_model, options.device, options.dtype, settings)
         grid = machine.plan.grid
         if grid.platform == "gpu" and options.inference_config.get("colocate"):
-            raise UserError("colocate is not offered with --backend jax, which cannot give a GPU's memory back to vLLM")
-        gpus = [device.local_hardware_id for device in grid.mesh.local_devices] if grid.platform == "gpu" else [None]
+            raise UserError(
+                "colocate is not offered with --backend jax, "
+                "which cannot give a GPU's memory back to vLLM"
+            )
+        gpus = (
+            [device.local_hardware_id for device in grid.mesh.local_devices]
+            if grid.platform == "gpu"
+            else [None]
+        )
         sampler = functools.partial(JaxSampler, machine, settings)
         yield Opened(JaxBackend(machine, settings), sampler, list(map(Seat.here, gpus)))
 
@@ -48,7 +55,9 @@ def work(address: str, count: int, index: int) -> None:
     """Runs `tinsmith worker`, until process 0 stops."""
     JaxSettings(coordinator_address=address, num_processes=count)  # checks them
     if index >= count:
-        raise UserError(f"--process-id must be from 1 to {count - 1} with --num-processes {count}, not {index}")
+        raise UserError(
+            f"--process-id must be from 1 to {count - 1} with --num-processes {count}, not {index}"
+        )
     _check_installed()
     from tinsmith.backends.jax.hosts import roles
 
@@ -57,4 +66,6 @@ def work(address: str, count: int, index: int) -> None:
 
 def _check_installed() -> None:
     if not all(map(importlib.util.find_spec, ("jax", "flax", "optax"))):
-        raise UserError("--backend jax needs pip install '.[jax]', or '.[gpu]' or '.[tpu]' for those devices")
+        raise UserError(
+            "--backend jax needs pip install '.[jax]', or '.[gpu]' or '.[tpu]' for those devices"
+        )

@@ -26,18 +26,30 @@ Axes: TypeAlias = tuple[Axis, ...]
 @dataclass(frozen=True)
 class Grid:
     mesh: Mesh
-    cuts: tuple[tuple[Axis, str], ...]  # each kind of axis that is cut, with the mesh's axis that cuts it
+    cuts: tuple[
+        tuple[Axis, str], ...
+    ]  # each kind of axis that is cut, with the mesh's axis that cuts it
 
     @classmethod
     def of(cls, devices: Sequence[Device], settings: JaxSettings, model: Architecture) -> "Grid":
         _check_sizes(settings, model)
         sizes = [getattr(settings, key) for key in MESH_KEYS]
         if (count := math.prod(sizes)) > len(devices):
-            hint = f". JAX_NUM_CPU_DEVICES={count} makes virtual ones" if devices[0].platform == "cpu" else ""
-            raise UserError(f"{' x '.join(MESH_KEYS)} is {count}, but JAX has {len(devices)} such devices{hint}")
+            hint = (
+                f". JAX_NUM_CPU_DEVICES={count} makes virtual ones"
+                if devices[0].platform == "cpu"
+                else ""
+            )
+            raise UserError(
+                f"{' x '.join(MESH_KEYS)} is {count}, but JAX has {len(devices)} such devices{hint}"
+            )
         # Only a whole slice of TPUs has a topology to follow.
         whole = count == len(devices) and devices[0].platform == "tpu"
-        placed = mesh_utils.create_device_mesh(sizes, devices) if whole else np.reshape(devices[:count], sizes)
+        placed = (
+            mesh_utils.create_device_mesh(sizes, devices)
+            if whole
+            else np.reshape(devices[:count], sizes)
+        )
         mesh = Mesh(placed, (FSDP, EXPERT, TENSOR))
         cuts: dict[Axis, str] = {"tokens": FSDP, "experts": EXPERT, "units": TENSOR}
         if settings.shard_attention_heads:
@@ -64,7 +76,11 @@ class Grid:
     def resting(self, shape: tuple[int, ...], axes: Axes) -> NamedSharding:
         """Between uses, a matrix is also cut over the replicas, on the last of its axes that allows it."""
         names = [dict(self.cuts).get(axis) for axis in axes]
-        free = [index for index, name in enumerate(names) if name is None and shape[index] % self.replicas == 0]
+        free = [
+            index
+            for index, name in enumerate(names)
+            if name is None and shape[index] % self.replicas == 0
+        ]
         if free and len(shape) > 1 and self.replicas > 1:
             names[free[-1]] = FSDP
         return NamedSharding(self.mesh, _spec(names))
@@ -75,13 +91,19 @@ class Grid:
 
     def cut(self, x: jax.Array, *axes: Axis) -> jax.Array:
         """Within a program, fixes how `x` is cut."""
-        return x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(*axes))
+        return (
+            x if self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(*axes))
+        )
 
-    def locally(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    def locally(
+        self, function: Callable[..., Any], inputs: Any, outputs: Any
+    ) -> Callable[..., Any]:
         """Makes each device run `function` on its own shards. `inputs` and `outputs` are trees of specs."""
         if self.mesh.size == 1:
             return function
-        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+        )
 
     def put(self, array: Array, *axes: Axis) -> jax.Array:
         """From a value that every process has."""
@@ -109,7 +131,9 @@ def _spec(names: list[str | None]) -> PartitionSpec:
 def _check_sizes(settings: JaxSettings, model: Architecture) -> None:
     mixture = model.mixture
     if settings.expert_parallel_size > 1 and not mixture:
-        raise UserError(f"expert_parallel_size is {settings.expert_parallel_size}, but the model has no experts")
+        raise UserError(
+            f"expert_parallel_size is {settings.expert_parallel_size}, but the model has no experts"
+        )
     heads = "key-value heads, unless shard_attention_heads is false"
     for key, count, what in (
         ("fully_sharded_data_parallel_size", model.width, "entries of a hidden state"),

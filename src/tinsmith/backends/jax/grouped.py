@@ -15,7 +15,9 @@ from tinsmith.backends.jax.parts import precision_of, product
 _LARGEST_TILE = {"cpu": 128, "gpu": 4096}
 
 
-def grouped_product(x: jax.Array, matrices: jax.Array, sizes: jax.Array, platform: str) -> jax.Array:
+def grouped_product(
+    x: jax.Array, matrices: jax.Array, sizes: jax.Array, platform: str
+) -> jax.Array:
     """From [rows, inputs] and [experts, outputs, inputs]. `sizes` has each run's rows. Any after them give zero."""
     if platform == "tpu":
         used = (jnp.arange(len(x)) < sizes.sum())[:, None]
@@ -27,20 +29,26 @@ def grouped_product(x: jax.Array, matrices: jax.Array, sizes: jax.Array, platfor
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _tiled(tile: int, x: jax.Array, matrices: jax.Array, sizes: jax.Array) -> jax.Array:
-    def visit(y: jax.Array, expert: jax.Array, start: jax.Array, part: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    def visit(
+        y: jax.Array, expert: jax.Array, start: jax.Array, part: Callable[[jax.Array], jax.Array]
+    ) -> jax.Array:
         # What it writes past the end of its run is zero, and the next run's tile replaces that.
         rows = product("ti,oi->to", part(padded), matrices[expert])
         return jax.lax.dynamic_update_slice_in_dim(y, rows, start, 0)
 
     padded = _padded(x, tile)
-    return _over_tiles(tile, sizes, visit, jnp.zeros((len(padded), matrices.shape[1]), x.dtype))[: len(x)]
+    return _over_tiles(tile, sizes, visit, jnp.zeros((len(padded), matrices.shape[1]), x.dtype))[
+        : len(x)
+    ]
 
 
 def _forward(tile: int, *arguments: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     return _tiled(tile, *arguments), arguments
 
 
-def _backward(tile: int, saved: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+def _backward(
+    tile: int, saved: tuple[jax.Array, ...], dy: jax.Array
+) -> tuple[jax.Array, jax.Array, None]:
     x, matrices, sizes = saved
     padded_x, padded_dy = _padded(x, tile), _padded(dy, tile)
 
@@ -69,17 +77,24 @@ def _padded(x: jax.Array, tile: int) -> jax.Array:
     return jnp.pad(x, ((0, tile), (0, 0)))
 
 
-def _over_tiles(tile: int, sizes: jax.Array, visit: Callable[..., jax.Array], result: jax.Array) -> jax.Array:
+def _over_tiles(
+    tile: int, sizes: jax.Array, visit: Callable[..., jax.Array], result: jax.Array
+) -> jax.Array:
     """`visit` takes the result so far, the expert, the tile's first row, and a way to cut the tile out of an array."""
     counts = -(-sizes // tile)
     run_ends, tile_ends = jnp.cumsum(sizes), jnp.cumsum(counts)
 
     def step(index: jax.Array, result: jax.Array) -> jax.Array:
         expert = (tile_ends <= index).sum()
-        start = run_ends[expert] - sizes[expert] + (index - tile_ends[expert] + counts[expert]) * tile
+        start = (
+            run_ends[expert] - sizes[expert] + (index - tile_ends[expert] + counts[expert]) * tile
+        )
         inside = (start + jnp.arange(tile) < run_ends[expert])[:, None]
         return visit(
-            result, expert, start, lambda x: jnp.where(inside, jax.lax.dynamic_slice_in_dim(x, start, tile), 0)
+            result,
+            expert,
+            start,
+            lambda x: jnp.where(inside, jax.lax.dynamic_slice_in_dim(x, start, tile), 0),
         )
 
     result = jax.lax.fori_loop(0, tile_ends[-1], step, result)

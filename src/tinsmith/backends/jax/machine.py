@@ -41,7 +41,14 @@ class Machine:
         dtype = devices.choose_dtype(dtype, found[0])
         self.info, architecture = read_config(canonical_name(name))
         grid = Grid.of(found, settings, architecture)
-        logger.info("Loading %s on %d of %d %s devices in %s", name, grid.mesh.size, len(found), grid.platform, dtype)
+        logger.info(
+            "Loading %s on %d of %d %s devices in %s",
+            name,
+            grid.mesh.size,
+            len(found),
+            grid.platform,
+            dtype,
+        )
         self.plan = Blueprint(architecture, grid, dtype)
         self._model = Model(self.info.name, self.plan)
         self._held: dict[str, Any] = {}
@@ -95,7 +102,10 @@ class Machine:
 
     def fetch(self, key: str, *, copy: bool) -> dict[str, Array]:
         """As the devices hold them. Unless they are copies, they last until the tree next changes."""
-        arrays = ((name, self.plan.grid.fetch_lasting(each)) for name, each in self._model.named(self._held[key]))
+        arrays = (
+            (name, self.plan.grid.fetch_lasting(each))
+            for name, each in self._model.named(self._held[key])
+        )
         return {name: array.copy() if copy else array for name, array in arrays}
 
     def copy_base(self, key: str) -> None:
@@ -112,7 +122,9 @@ class Machine:
     def norm(self, key: str) -> float:
         return optimizer.norm_of(self.plan.grid, self._held[key])
 
-    def adamw(self, keys: Sequence[str], gradient: str, params: AdamParams, steps: int, scale: float) -> None:
+    def adamw(
+        self, keys: Sequence[str], gradient: str, params: AdamParams, steps: int, scale: float
+    ) -> None:
         trees = [self._held[key] for key in keys]
         optimizer.adamw(self.plan.grid, trees, self._held[gradient], params, steps, scale)
         jax.block_until_ready(trees)
@@ -129,10 +141,14 @@ class Machine:
     def forward(self, sweep: str, layer: int, *, returns: bool, recompute: bool) -> None:
         self._sweep(sweep).forward(layer, returns=returns, recompute=recompute)
 
-    def score(self, sweep: str, names: tuple[str, ...], chunks: Sequence[Chunk]) -> list[dict[str, Array]]:
+    def score(
+        self, sweep: str, names: tuple[str, ...], chunks: Sequence[Chunk]
+    ) -> list[dict[str, Array]]:
         return self._sweep(sweep).score(names, chunks)
 
-    def turn(self, sweep: str, gradient: str, chunks: Sequence[tuple[Chunk, Mapping[str, Array]]]) -> None:
+    def turn(
+        self, sweep: str, gradient: str, chunks: Sequence[tuple[Chunk, Mapping[str, Array]]]
+    ) -> None:
         self._sweep(sweep).turn(self._held[gradient], chunks)
 
     def backward(self, sweep: str, gradient: str, layer: int) -> None:

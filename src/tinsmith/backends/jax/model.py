@@ -40,14 +40,20 @@ class Model:
         Ends(survey)
         self.slots = survey.slots | survey.tenant_slots | value_slots(plan.model.width)
         shapes = {name: slot.saved_shape for name, slot in survey.slots.items() if slot.trained}
-        self.metadata = ModelMetadata(survey.targets, shapes, plan.model.width, plan.model.eos_tokens)
+        self.metadata = ModelMetadata(
+            survey.targets, shapes, plan.model.width, plan.model.eos_tokens
+        )
         self.base = self.empty()
         self._check_room(name, survey.slots)
         with reading(name):
             files = Files(name, tied=plan.model.tied)
             for key, slot in survey.slots.items():
                 self._fill(
-                    self.base, key, slot.shape, functools.partial(files.read, key, slot.shape), self._dtype(slot)
+                    self.base,
+                    key,
+                    slot.shape,
+                    functools.partial(files.read, key, slot.shape),
+                    self._dtype(slot),
                 )
 
     def empty(self) -> Tree:
@@ -66,7 +72,13 @@ class Model:
         for name, array in arrays.items():
             slot = self.slots[name]
             held = array.reshape(held_shape(slot, array.shape))
-            self._fill(tree, name, held.shape, held.__getitem__, "float32" if trained else self._dtype(slot))
+            self._fill(
+                tree,
+                name,
+                held.shape,
+                held.__getitem__,
+                "float32" if trained else self._dtype(slot),
+            )
 
     def named(self, tree: Tree) -> Iterator[tuple[str, jax.Array]]:
         for index, tensors in enumerate(tree):
@@ -75,21 +87,34 @@ class Model:
 
     def entries_on_a_device(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
         """Of a tenant's tensors, which are saved with these shapes."""
-        held = ((held_shape(self.slots[name], saved), self.slots[name].axes) for name, saved in shapes.items())
-        return sum(math.prod(self.plan.grid.resting(shape, axes).shard_shape(shape)) for shape, axes in held)
+        held = (
+            (held_shape(self.slots[name], saved), self.slots[name].axes)
+            for name, saved in shapes.items()
+        )
+        return sum(
+            math.prod(self.plan.grid.resting(shape, axes).shard_shape(shape))
+            for shape, axes in held
+        )
 
     def tensors(self, own: Tree, index: int) -> Tensors:
         """What a layer or the `ENDS` run on for this tenant. A program builds the part from a `Scope` of them."""
         return self.base[index] | own[index]
 
     def hidden(
-        self, own: Tree, tokens: jax.Array, positions: jax.Array, attend: Attend, states: Sequence[Any]
+        self,
+        own: Tree,
+        tokens: jax.Array,
+        positions: jax.Array,
+        attend: Attend,
+        states: Sequence[Any],
     ) -> tuple[jax.Array, list[Any]]:
         """The last layer's output [tokens, width], and each layer's next state. The `states` given are used up."""
         x, turns = embed(self.plan, self.tensors(own, ENDS), tokens, positions)
         after = []
         for index, (sparse, state) in enumerate(zip(self.plan.model.sparse, states, strict=True)):
-            x, state = run_layer(self.plan, sparse, self.tensors(own, index), x, turns, attend, state)
+            x, state = run_layer(
+                self.plan, sparse, self.tensors(own, index), x, turns, attend, state
+            )
             after.append(state)
         return x, after
 
@@ -101,14 +126,23 @@ class Model:
         )
         if needed > (free := devices.free_memory(self.plan.grid.mesh.local_devices)):
             raise UserError(
-                f"{name} takes {needed / 1e9:.1f} GB of each device in {self.plan.dtype}, but {free / 1e9:.1f} GB are "
-                f"free. Cut it over more devices with {', '.join(MESH_KEYS)} in --backend-config; see docs/jax.md"
+                f"{name} takes {needed / 1e9:.1f} GB of each device in {self.plan.dtype}, "
+                f"but {free / 1e9:.1f} GB are "
+                f"free. Cut it over more devices with {', '.join(MESH_KEYS)} in --backend-config; "
+                "see docs/jax.md"
             )
 
     def _dtype(self, slot: Slot) -> str:
         return "float32" if slot.precise else self.plan.dtype
 
-    def _fill(self, tree: Tree, name: str, shape: tuple[int, ...], read: Callable[[Any], Array], dtype: str) -> None:
+    def _fill(
+        self,
+        tree: Tree,
+        name: str,
+        shape: tuple[int, ...],
+        read: Callable[[Any], Array],
+        dtype: str,
+    ) -> None:
         sharding = self.plan.grid.resting(shape, self.slots[name].axes)
         index, short = locate(name)
         # A copy, since a CPU device would otherwise share the memory of an array that its owner may change.
@@ -124,12 +158,20 @@ def locate(name: str) -> tuple[int, str]:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def embed(plan: Blueprint, tensors: Tensors, tokens: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+def embed(
+    plan: Blueprint, tensors: Tensors, tokens: jax.Array, positions: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     return Ends(Scope(plan, tensors)).embed(tokens, positions)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
 def run_layer(
-    plan: Blueprint, sparse: bool, tensors: Tensors, x: jax.Array, turns: jax.Array, attend: Attend, state: Any
+    plan: Blueprint,
+    sparse: bool,
+    tensors: Tensors,
+    x: jax.Array,
+    turns: jax.Array,
+    attend: Attend,
+    state: Any,
 ) -> tuple[jax.Array, Any]:
     return Layer(Scope(plan, tensors), sparse=sparse)(x, turns, attend, state)

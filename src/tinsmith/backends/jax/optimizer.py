@@ -25,14 +25,24 @@ def added(tree: Tree, other: Tree) -> Tree:
     return [update(_add, None, *pair) for pair in zip(tree, other, strict=True)]
 
 
-def adamw(grid: Grid, trees: list[Tree], gradient: Tree, params: AdamParams, steps: int, scale: float) -> None:
+def adamw(
+    grid: Grid, trees: list[Tree], gradient: Tree, params: AdamParams, steps: int, scale: float
+) -> None:
     """Changes `trees`, the weights and the two moments, by the gradient times `scale`. `steps` have gone before."""
     # As floats of 64 bits where there are any, since 1 - beta in fp32 keeps few digits.
     settings = {name: float(value) for name, value in dataclasses.asdict(params).items()}
     with jax.enable_x64(grid.platform != "tpu"):
         for index, slopes in enumerate(gradient):
             if slopes:
-                state = update(_step, None, [tree[index] for tree in trees], slopes, settings, np.int32(steps), scale)
+                state = update(
+                    _step,
+                    None,
+                    [tree[index] for tree in trees],
+                    slopes,
+                    settings,
+                    np.int32(steps),
+                    scale,
+                )
                 for tree, tensors in zip(trees, state, strict=True):
                     tree[index] = tensors
 
@@ -47,9 +57,18 @@ def _add(_: None, tensors: Tensors, others: Tensors) -> Any:
     return optax.tree.add(tensors, others)
 
 
-def _step(_: None, state: list[Tensors], gradient: Tensors, settings: dict[str, Any], steps: Any, scale: Any) -> Any:
+def _step(
+    _: None,
+    state: list[Tensors],
+    gradient: Tensors,
+    settings: dict[str, Any],
+    steps: Any,
+    scale: Any,
+) -> Any:
     weights, *moments = state
-    rate, beta1, beta2, eps = (settings[name] for name in ("learning_rate", "beta1", "beta2", "eps"))
+    rate, beta1, beta2, eps = (
+        settings[name] for name in ("learning_rate", "beta1", "beta2", "eps")
+    )
     optimizer = optax.adamw(rate, beta1, beta2, eps, weight_decay=settings["weight_decay"])
     before = optax.ScaleByAdamState(steps, *moments), *optimizer.init(weights)[1:]
     changes, (after, *_) = optimizer.update(optax.tree.scale(scale, gradient), before, weights)

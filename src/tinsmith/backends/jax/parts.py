@@ -69,7 +69,9 @@ class Linear(nnx.Module):
         if self.own_ranks is None:
             return low * (LORA_ALPHA / low.shape[1])
         ranks, (start, stop) = jnp.arange(low.shape[1]), jnp.split(self.own_ranks, 2, 1)
-        return jnp.where((start <= ranks) & (ranks < stop), low * (LORA_ALPHA / (stop - start)), 0).astype(low.dtype)
+        return jnp.where(
+            (start <= ranks) & (ranks < stop), low * (LORA_ALPHA / (stop - start)), 0
+        ).astype(low.dtype)
 
 
 class Norm(nnx.Module):
@@ -86,9 +88,13 @@ class Norm(nnx.Module):
 class Mlp(nnx.Module):
     def __init__(self, scope: Scope, units: int) -> None:
         width, bias = scope.plan.model.width, scope.plan.model.mlp_bias
-        self.gate = Linear(scope["gate_proj"], "train_mlp", (units, width), ("units", None), bias=bias)
+        self.gate = Linear(
+            scope["gate_proj"], "train_mlp", (units, width), ("units", None), bias=bias
+        )
         self.up = Linear(scope["up_proj"], "train_mlp", (units, width), ("units", None), bias=bias)
-        self.down = Linear(scope["down_proj"], "train_mlp", (width, units), (None, "units"), bias=bias)
+        self.down = Linear(
+            scope["down_proj"], "train_mlp", (width, units), (None, "units"), bias=bias
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down(jax.nn.silu(self.gate(x)) * self.up(x))

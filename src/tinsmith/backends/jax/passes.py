@@ -28,7 +28,10 @@ class _Targets:
 
     def __init__(self, pack: Pack | None, data: Sequence[Datum], names: Sequence[str]) -> None:
         self.members = pack.members if pack else []
-        self.pairs, self.places = np.zeros((2, 0), np.int64), list[Array]()  # for each member, its targets' pairs
+        self.pairs, self.places = (
+            np.zeros((2, 0), np.int64),
+            list[Array](),
+        )  # for each member, its targets' pairs
         if pack:
             own = [data[member] for member in pack.members]
             nodes, targets = targets_of(pack.paths, own)
@@ -51,22 +54,34 @@ class _Targets:
                 for name, slope in slopes.items():
                     np.add.at(self.slopes[name], at[name], slope)
                 if loss.reads_entropy:
-                    sums["entropy:sum"] = float(outputs.pop("entropy").astype(np.float64) @ inputs["weights"])
+                    sums["entropy:sum"] = float(
+                        outputs.pop("entropy").astype(np.float64) @ inputs["weights"]
+                    )
             accumulator.add([member], [outputs], sums)
 
 
 class Pass:
-    def __init__(self, machine: Machine, settings: JaxSettings, tenant: Tenant, loss: Loss, *, backward: bool) -> None:
+    def __init__(
+        self, machine: Machine, settings: JaxSettings, tenant: Tenant, loss: Loss, *, backward: bool
+    ) -> None:
         self.pack: Pack | None = None  # the largest of the last that it began
         self._machine, self._settings, self._tenant, self._loss = machine, settings, tenant, loss
         self._backward, self._on_cpu = backward, machine.plan.grid.platform == "cpu"
         self._sweep, self._gradient = tenant.new_key("sweep"), tenant.new_key("gradient")
         entropy = ("entropy",) if loss.reads_entropy else ()
-        self._names = ("logprobs", *entropy, *(("values",) if tenant.layout.spec.value_head else ()))
+        self._names = (
+            "logprobs",
+            *entropy,
+            *(("values",) if tenant.layout.spec.value_head else ()),
+        )
         self._read = (loss.reads, *entropy)
 
     def run(
-        self, data: Sequence[Datum], budget: int, recompute: Callable[[int], bool], pause: Pause | None = None
+        self,
+        data: Sequence[Datum],
+        budget: int,
+        recompute: Callable[[int], bool],
+        pause: Pause | None = None,
     ) -> Generator[None, None, PassResult]:
         """Yields between packs of about `budget` tokens. `recompute` says whether a pack of that size should."""
         accumulator = OutputAccumulator()
@@ -115,7 +130,9 @@ class Pass:
             pause()
             machine.forward(self._sweep, layer, returns=layer in way_back, recompute=again)
         targets = [_Targets(pack, data, self._names) for pack in packs]
-        shape = self._chunk_shape(size, [data[member] for each in targets for member in each.members])
+        shape = self._chunk_shape(
+            size, [data[member] for each in targets for member in each.members]
+        )
         chunks = list(plan_chunks([each.pairs for each in targets], *shape))
         scored = machine.score(self._sweep, self._names, [chunk for chunk, _ in chunks])
         for (_, taken), outputs in zip(chunks, scored, strict=True):
@@ -136,16 +153,26 @@ class Pass:
     def _chunk_shape(self, size: int, data: Sequence[Datum]) -> tuple[int, int]:
         """Rows, and targets. Those are more, since a node where sequences part has a target for each."""
         rows = self._settings.loss_chunk_size
-        rows = min(size, (_CPU_CHUNK if self._on_cpu else _ACCELERATOR_CHUNK) if rows is None else rows or size)
-        per_position = max(datum.inputs["target_tokens"].size // len(datum.tokens) for datum in data)
+        rows = min(
+            size,
+            (_CPU_CHUNK if self._on_cpu else _ACCELERATOR_CHUNK) if rows is None else rows or size,
+        )
+        per_position = max(
+            datum.inputs["target_tokens"].size // len(datum.tokens) for datum in data
+        )
         return rows, max(min(rows << (per_position - 1).bit_length(), _CHUNK_TARGETS), 8 * rows)
 
     def _sloped_chunks(
         self, targets: list[_Targets], shape: tuple[int, int]
     ) -> Iterator[tuple[Chunk, dict[str, Array]]]:
         """Only the targets that have a slope, so a prompt's logits are not computed again."""
-        kept = [np.flatnonzero(np.any([each.slopes[name] != 0 for name in self._read], 0)) for each in targets]
-        for chunk, taken in plan_chunks([each.pairs[:, own] for each, own in zip(targets, kept, strict=True)], *shape):
+        kept = [
+            np.flatnonzero(np.any([each.slopes[name] != 0 for name in self._read], 0))
+            for each in targets
+        ]
+        for chunk, taken in plan_chunks(
+            [each.pairs[:, own] for each, own in zip(targets, kept, strict=True)], *shape
+        ):
             slopes = {name: np.zeros(chunk.targets.shape, np.float32) for name in self._read}
             for replica, (each, own, part) in enumerate(zip(targets, kept, taken, strict=True)):
                 for name, slope in slopes.items():

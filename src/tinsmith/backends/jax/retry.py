@@ -22,7 +22,10 @@ class ActivationBudget(MemoryBudget):
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        model, layers = machine.plan.model, (each for each in machine.metadata.targets if each.group != "train_unembed")
+        model, layers = (
+            machine.plan.model,
+            (each for each in machine.metadata.targets if each.group != "train_unembed"),
+        )
         choices = model.mixture.choices if model.mixture else 0
         # A tape has each product's result. The half more is for attention's, and for the layer that is running.
         entries = sum(each.outputs * (choices if each.stack else 1) for each in layers)
@@ -46,7 +49,10 @@ def run_within(
     backward: bool,
 ) -> Generator[None, None, PassResult]:
     """Runs a pass, and makes it smaller each time that it runs out of memory."""
-    budget, setting = settings.micro_batch_tokens or _micro_batch_tokens(memory), settings.gradient_checkpointing
+    budget, setting = (
+        settings.micro_batch_tokens or _micro_batch_tokens(memory),
+        settings.gradient_checkpointing,
+    )
 
     def recompute(tokens: int) -> bool:
         return not _fits(memory, tokens) if setting == "auto" else setting
@@ -66,7 +72,9 @@ def run_within(
         else:
             raise UserError(f"datum {longest}: the server ran out of memory on its {length} tokens")
         attempt.pack = None
-        logger.warning("A pass ran out of memory, and starts again with micro-batches of %d tokens.", budget)
+        logger.warning(
+            "A pass ran out of memory, and starts again with micro-batches of %d tokens.", budget
+        )
 
 
 def _fits(memory: ActivationBudget, tokens: int) -> bool:

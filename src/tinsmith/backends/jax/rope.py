@@ -24,12 +24,16 @@ class Rope:
     def of(cls, settings: Mapping[str, Any], size: int, context: int, *, paired: bool) -> "Rope":
         # Rounded to fp32 where `transformers` rounds, since a position multiplies any difference.
         exponents = np.arange(0, size, 2, dtype=np.float32) / size
-        frequencies = 1 / (settings["rope_theta"] ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies = 1 / (settings["rope_theta"] ** exponents.astype(np.float64)).astype(
+            np.float32
+        )
         kind, gain = settings["rope_type"], 1.0
         if kind != "default":
             original = settings.get("original_max_position_embeddings", context)
             factor = settings.get("factor") or context / original
-            kept = np.zeros_like(frequencies)  # how far each frequency escapes being slowed by the factor
+            kept = np.zeros_like(
+                frequencies
+            )  # how far each frequency escapes being slowed by the factor
             if kind == "llama3":
                 low, high = settings["low_freq_factor"], settings["high_freq_factor"]
                 kept = np.clip((original * frequencies / (2 * math.pi) - low) / (high - low), 0, 1)
@@ -46,8 +50,14 @@ class Rope:
     def rotate(self, x: jax.Array, turns: jax.Array) -> jax.Array:
         """`x` is [tokens, heads, size]."""
         cos, sin = turns[:, :1], turns[:, 1:]
-        first, second = jnp.unstack(x.reshape(*x.shape[:2], -1, 2), axis=-1) if self.paired else jnp.split(x, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+        first, second = (
+            jnp.unstack(x.reshape(*x.shape[:2], -1, 2), axis=-1)
+            if self.paired
+            else jnp.split(x, 2, -1)
+        )
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
+            x.dtype
+        )
 
 
 def latent_gain(settings: Mapping[str, Any]) -> float:
@@ -59,7 +69,11 @@ def latent_gain(settings: Mapping[str, Any]) -> float:
 
 def _yarn_kept(settings: Mapping[str, Any], size: int, original: int) -> Array:
     def index_of(rotations: float) -> float:
-        return size * math.log(original / (2 * math.pi * rotations)) / (2 * math.log(settings["rope_theta"]))
+        return (
+            size
+            * math.log(original / (2 * math.pi * rotations))
+            / (2 * math.log(settings["rope_theta"]))
+        )
 
     low, high = index_of(settings.get("beta_fast") or 32), index_of(settings.get("beta_slow") or 1)
     if settings.get("truncate", True):
@@ -74,7 +88,9 @@ def _yarn_gain(settings: Mapping[str, Any], factor: float) -> float:
     if (stated := settings.get("attention_factor")) is not None:
         return float(stated)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        return _magnitude(factor, settings["mscale"]) / _magnitude(factor, settings["mscale_all_dim"])
+        return _magnitude(factor, settings["mscale"]) / _magnitude(
+            factor, settings["mscale_all_dim"]
+        )
     return _magnitude(factor, 1)
 
 

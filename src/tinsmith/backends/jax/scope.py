@@ -41,7 +41,11 @@ class Slot(NamedTuple):
 
     @property
     def saved_shape(self) -> tuple[int, ...]:
-        return (self.shape[0], 2 * self.shape[2], self.shape[3]) if len(self.shape) == 4 else self.shape
+        return (
+            (self.shape[0], 2 * self.shape[2], self.shape[3])
+            if len(self.shape) == 4
+            else self.shape
+        )
 
 
 class Scope:
@@ -61,12 +65,16 @@ class Scope:
 
     def take(self, name: str, slot: Slot) -> nnx.Param[jax.Array]:
         """In the dtype that it is used in, and gathered from the replicas."""
-        tensor = self._tensors[self._path + name].astype("float32" if slot.precise else self.plan.dtype)
+        tensor = self._tensors[self._path + name].astype(
+            "float32" if slot.precise else self.plan.dtype
+        )
         return nnx.Param(self.plan.grid.cut(tensor, *slot.axes))
 
     def factors(self, group: Group, matrix: Slot) -> list[nnx.Param[jax.Array]]:
         """LoRA's A and B for the matrix that has this scope's name, if the tenant adapts it."""
-        return [self.take(name, slot) for name, slot in factor_slots(matrix).items() if self.has(name)]
+        return [
+            self.take(name, slot) for name, slot in factor_slots(matrix).items() if self.has(name)
+        ]
 
 
 class Survey(Scope):
@@ -83,20 +91,25 @@ class Survey(Scope):
     def factors(self, group: Group, matrix: Slot) -> list[nnx.Param[jax.Array]]:
         *stack, outputs, inputs = matrix.saved_shape
         self.targets.append(Target(self._path[:-1], group, inputs, outputs, tuple(stack)))
-        self.tenant_slots.update({self._path + name: slot for name, slot in factor_slots(matrix).items()})
+        self.tenant_slots.update(
+            {self._path + name: slot for name, slot in factor_slots(matrix).items()}
+        )
         return []
 
 
 def held_shape(slot: Slot, saved: tuple[int, ...]) -> tuple[int, ...]:
     """Of a tensor that is saved with this shape."""
-    return tuple(size or math.prod(saved) // math.prod(filter(None, slot.shape)) for size in slot.shape)
+    return tuple(
+        size or math.prod(saved) // math.prod(filter(None, slot.shape)) for size in slot.shape
+    )
 
 
 def factor_slots(matrix: Slot) -> dict[str, Slot]:
     stack = 1 if len(matrix.shape) > 2 else 0
     return {
         "lora_A.weight": Slot(
-            (*matrix.shape[:stack], 0, matrix.shape[-1]), (*matrix.axes[:stack], None, matrix.axes[-1])
+            (*matrix.shape[:stack], 0, matrix.shape[-1]),
+            (*matrix.axes[:stack], None, matrix.axes[-1]),
         ),
         "lora_B.weight": Slot((*matrix.shape[:-1], 0), (*matrix.axes[:-1], None)),
     }

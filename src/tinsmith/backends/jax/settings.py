@@ -12,8 +12,14 @@ MESH_KEYS = ("fully_sharded_data_parallel_size", "expert_parallel_size", "tensor
 _NO_RAY = "Use coordinator_address and num_processes for several hosts, or --backend fsdp for Ray"
 # SkyRL's keys for what is not done here: the value that asks for nothing, and what to do in the place of any other.
 _NOT_OFFERED: Mapping[str, tuple[object, str]] = {
-    "enforce_eager": (False, "To debug without compilation, set JAX_DISABLE_JIT=1 in the environment"),
-    "mhc_expansion_rate": (1, "No other backend or PEFT could load such a model. Raise the rank, or use rank 0"),
+    "enforce_eager": (
+        False,
+        "To debug without compilation, set JAX_DISABLE_JIT=1 in the environment",
+    ),
+    "mhc_expansion_rate": (
+        1,
+        "No other backend or PEFT could load such a model. Raise the rank, or use rank 0",
+    ),
     "use_ray": (False, _NO_RAY),
     "ray_actor_options": ({}, _NO_RAY),
     "ray_pg_bundles": ([], _NO_RAY),
@@ -58,18 +64,29 @@ class JaxSettings(Settings):
                 raise UserError(f"{name} must be a positive integer, not null")
         for name in _ZERO_IS_NO_LIMIT:
             if (value := getattr(self, name)) is not None and (type(value) is not int or value < 0):
-                raise UserError(f"{name} must be a positive integer, or 0 for no limit, not {value!r}")
+                raise UserError(
+                    f"{name} must be a positive integer, or 0 for no limit, not {value!r}"
+                )
         if not isinstance(self.shard_attention_heads, bool):
-            raise UserError(f"shard_attention_heads must be true or false, not {self.shard_attention_heads!r}")
+            raise UserError(
+                f"shard_attention_heads must be true or false, not {self.shard_attention_heads!r}"
+            )
         if sequences := self.sample_max_num_sequences:
             if self.max_batch_sequences not in (None, sequences):
-                raise UserError("sample_max_num_sequences is another name for max_batch_sequences, so give only one")
+                raise UserError(
+                    "sample_max_num_sequences is another name for max_batch_sequences, "
+                    "so give only one"
+                )
             object.__setattr__(self, "max_batch_sequences", sequences)
         if (self.coordinator_address is None) != (self.num_processes is None):
-            raise UserError("coordinator_address and num_processes go together, so give both or neither")
+            raise UserError(
+                "coordinator_address and num_processes go together, so give both or neither"
+            )
         if (address := self.coordinator_address) is not None:
             host, _, port = str(address).rpartition(":")
-            if not (isinstance(address, str) and host and port.isdecimal() and 0 < int(port) < 2**16):
+            if not (
+                isinstance(address, str) and host and port.isdecimal() and 0 < int(port) < 2**16
+            ):
                 raise UserError(f"coordinator_address must be host:port, not {address!r}")
 
     @classmethod
@@ -77,4 +94,6 @@ class JaxSettings(Settings):
         for name, (idle, remedy) in _NOT_OFFERED.items():
             if config.get(name) not in (None, idle):
                 raise UserError(f"--backend-config: SkyRL's {name} is not offered here. {remedy}")
-        return super().from_mapping({name: value for name, value in config.items() if name not in _NOT_OFFERED})
+        return super().from_mapping(
+            {name: value for name, value in config.items() if name not in _NOT_OFFERED}
+        )

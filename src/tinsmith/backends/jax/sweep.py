@@ -25,14 +25,18 @@ class Tape:
     """A layer's way back. It leaves out the layer's arguments, since a program that returned those would copy them."""
 
     made: list[jax.Array]
-    sources: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # among the arguments and then `made`
+    sources: tuple[int, ...] = dataclasses.field(
+        metadata={"static": True}
+    )  # among the arguments and then `made`
     structure: Any = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, pull: Callable[..., Any], arguments: Any) -> "Tape":
         needed, structure = jax.tree.flatten(pull)
         given = jax.tree.leaves(arguments)
-        made = list({id(leaf): leaf for leaf in needed if not any(leaf is each for each in given)}.values())
+        made = list(
+            {id(leaf): leaf for leaf in needed if not any(leaf is each for each in given)}.values()
+        )
         places = {id(leaf): index for index, leaf in enumerate(given + made)}
         return cls(made, tuple(places[id(leaf)] for leaf in needed), structure)
 
@@ -46,7 +50,9 @@ class Sweep:
         self._model, self._own, self._plan = model, own, model.plan
         self._tokens, self._positions, *tiles = self._put(feed)
         self._tiles = Tiles(*tiles)
-        self._x, self._turns = embed(model.plan, model.tensors(own, ENDS), self._tokens, self._positions)
+        self._x, self._turns = embed(
+            model.plan, model.tensors(own, ENDS), self._tokens, self._positions
+        )
         self._passed: dict[int, tuple[jax.Array, Tape | None]] = {}  # each layer's input
 
     def forward(self, layer: int, *, returns: bool, recompute: bool) -> None:
@@ -59,14 +65,25 @@ class Sweep:
 
     def score(self, names: tuple[str, ...], chunks: Sequence[Chunk]) -> list[dict[str, Array]]:
         tensors = self._model.tensors(self._own, ENDS)
-        found = [head.score(self._plan, names, tensors, self._x, self._put(chunk)) for chunk in chunks]
-        return [{name: self._plan.grid.fetch(each) for name, each in outputs.items()} for outputs in found]
+        found = [
+            head.score(self._plan, names, tensors, self._x, self._put(chunk)) for chunk in chunks
+        ]
+        return [
+            {name: self._plan.grid.fetch(each) for name, each in outputs.items()}
+            for outputs in found
+        ]
 
     def turn(self, gradient: Tree, chunks: Sequence[tuple[Chunk, Mapping[str, Array]]]) -> None:
         """Back through the head. From here on, it holds the slope at a layer's output in the place of that output."""
         sums = gradient[ENDS], zeros_like(self._x)
         for chunk, slopes in chunks:
-            arguments = self._model.base[ENDS], self._own[ENDS], self._x, self._put(chunk), self._put(slopes)
+            arguments = (
+                self._model.base[ENDS],
+                self._own[ENDS],
+                self._x,
+                self._put(chunk),
+                self._put(slopes),
+            )
             sums = update(head.pull_back, self._plan, sums, *arguments)
         gradient[ENDS], self._x = sums
 
@@ -74,7 +91,9 @@ class Sweep:
         """`ENDS` is the embedding."""
         own = self._own[layer]
         if layer == ENDS:
-            gradient[ENDS] = update(_unembed, self._plan, gradient[ENDS], own, self._tokens, self._positions, self._x)
+            gradient[ENDS] = update(
+                _unembed, self._plan, gradient[ENDS], own, self._tokens, self._positions, self._x
+            )
             return
         x, tape = self._passed.pop(layer)
         tape = tape or self._run(layer, x)[1]
@@ -88,7 +107,9 @@ class Sweep:
 
     def _run(self, layer: int, x: jax.Array) -> tuple[jax.Array, Tape]:
         """A pass with no way back runs the same program, so it compiles nothing more and gives the same bits."""
-        result: tuple[jax.Array, Tape] = _forward(self._plan, self._plan.model.sparse[layer], self._arguments(layer, x))
+        result: tuple[jax.Array, Tape] = _forward(
+            self._plan, self._plan.model.sparse[layer], self._arguments(layer, x)
+        )
         return result
 
     def _put(self, arrays: Any) -> Any:
@@ -98,7 +119,11 @@ class Sweep:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _forward(plan: Blueprint, sparse: bool, arguments: tuple[Any, ...]) -> tuple[jax.Array, Tape]:
     # What is not marked is made again, so a tape never holds weights that were cast or gathered.
-    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(KEPT), prevent_cse=False)
+    @functools.partial(
+        jax.checkpoint,
+        policy=jax.checkpoint_policies.save_only_these_names(KEPT),
+        prevent_cse=False,
+    )
     def run(base: Tensors, own: Tensors, x: jax.Array, turns: jax.Array, tiles: Tiles) -> jax.Array:
         attend = functools.partial(attend_in_tree, plan.grid, tiles)
         return Layer(Scope(plan, base | own), sparse=sparse)(x, turns, attend, None)[0]
@@ -108,16 +133,25 @@ def _forward(plan: Blueprint, sparse: bool, arguments: tuple[Any, ...]) -> tuple
     return y, Tape.of(pull, arguments)
 
 
-def _backward(_: Blueprint, state: tuple[Tensors, jax.Array], arguments: tuple[Any, ...], tape: Tape) -> Any:
+def _backward(
+    _: Blueprint, state: tuple[Tensors, jax.Array], arguments: tuple[Any, ...], tape: Tape
+) -> Any:
     gradient, slope = state
     own_slopes, slope = tape.pull(arguments, slope)
     return jax.tree.map(jnp.add, gradient, own_slopes), slope
 
 
 def _unembed(
-    plan: Blueprint, sums: Tensors, own: Tensors, tokens: jax.Array, positions: jax.Array, slope: jax.Array
+    plan: Blueprint,
+    sums: Tensors,
+    own: Tensors,
+    tokens: jax.Array,
+    positions: jax.Array,
+    slope: jax.Array,
 ) -> Any:
     """In fp32, because a common token's row sums thousands of slopes, and a sum in bf16 stops growing after 256."""
     exact = dataclasses.replace(plan, dtype="float32")
-    (slopes,) = jax.vjp(lambda own: embed(exact, own, tokens, positions)[0], own)[1](slope.astype(jnp.float32))
+    (slopes,) = jax.vjp(lambda own: embed(exact, own, tokens, positions)[0], own)[1](
+        slope.astype(jnp.float32)
+    )
     return jax.tree.map(jnp.add, sums, slopes)

@@ -22,7 +22,10 @@ class Tenant:
     def __init__(self, machine: Machine, layout: Layout, state: ModelState | None) -> None:
         self.layout, self._machine = layout, machine
         self.weights, self._gradient = self.new_key("weights"), self.new_key("pending")
-        self._moments = self.new_key("exp_avg"), self.new_key("exp_avg_sq")  # from the first step on
+        self._moments = (
+            self.new_key("exp_avg"),
+            self.new_key("exp_avg_sq"),
+        )  # from the first step on
         self._steps, self._has_gradient = 0, False
         self.tree_bytes = tree_bytes(machine, layout)
         try:
@@ -58,10 +61,14 @@ class Tenant:
         if not self._has_gradient:
             return StepResult(grad_norm=0.0, had_gradient=False)
         if math.isfinite(norm := self._machine.norm(self._gradient)):
-            for key in () if self._steps else self._moments:  # first, so that a lack of memory changes nothing
+            for key in (
+                () if self._steps else self._moments
+            ):  # first, so that a lack of memory changes nothing
                 self._machine.zeros(key, like=self.weights)
             scale = params.grad_clip_norm / norm if 0 < params.grad_clip_norm < norm else 1.0
-            self._machine.adamw((self.weights, *self._moments), self._gradient, params, self._steps, scale)
+            self._machine.adamw(
+                (self.weights, *self._moments), self._gradient, params, self._steps, scale
+            )
             self._steps += 1
         self._machine.drop(self._gradient)
         self._has_gradient = False
@@ -77,8 +84,13 @@ class Tenant:
         pending = arrays(self._gradient) if gradient and self._has_gradient else None
         saved = None
         if optimizer or pending is not None or (gradient and self._steps):
-            zeros = {name: np.broadcast_to(np.float32(0), shape) for name, shape in self.layout.shapes.items()}
-            saved = OptimizerState(self._steps, *(map(arrays, self._moments) if self._steps else (zeros, zeros)))
+            zeros = {
+                name: np.broadcast_to(np.float32(0), shape)
+                for name, shape in self.layout.shapes.items()
+            }
+            saved = OptimizerState(
+                self._steps, *(map(arrays, self._moments) if self._steps else (zeros, zeros))
+            )
         return ModelState(Weights(self.layout.spec, arrays(self.weights)), saved, pending)
 
     def _create(self) -> None:
@@ -86,7 +98,9 @@ class Tenant:
         if not fresh.spec.is_lora:
             self._machine.copy_base(self.weights)
             fresh = Layout(fresh.spec, self._machine.metadata, dict.fromkeys(VALUE_NAMES, Piece()))
-        self._machine.place(self.weights, fresh.arrays(fresh.initial(dict[str, Array]().__getitem__)), trained=True)
+        self._machine.place(
+            self.weights, fresh.arrays(fresh.initial(dict[str, Array]().__getitem__)), trained=True
+        )
 
     def _restore(self, state: ModelState) -> None:
         parts = {self.weights: state.weights.tensors}

@@ -30,15 +30,25 @@ def attend_in_tree(
     def own_heads(tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         def tiled(x: jax.Array) -> jax.Array:
             """[tiles, kv_heads, rows, size]. The query heads that share a key are further rows."""
-            return x.reshape(*leading, -1, x.shape[-1]).swapaxes(1, 2).reshape(count, k.shape[1], -1, x.shape[-1])
+            return (
+                x.reshape(*leading, -1, x.shape[-1])
+                .swapaxes(1, 2)
+                .reshape(count, k.shape[1], -1, x.shape[-1])
+            )
 
         count = len(tiles.counts)
         leading = count, len(q) // count, k.shape[1]
         mixed = _attend(scale, tiles, tiled(q), tiled(k), tiled(v))
-        return mixed.reshape(count, k.shape[1], leading[1], -1).swapaxes(1, 2).reshape(*q.shape[:2], -1)
+        return (
+            mixed.reshape(count, k.shape[1], leading[1], -1)
+            .swapaxes(1, 2)
+            .reshape(*q.shape[:2], -1)
+        )
 
     heads = grid.spec("tokens", "heads")
-    return grid.locally(own_heads, (grid.spec("tokens"), heads, heads, heads), heads)(tiles, q, k, v), state
+    return grid.locally(own_heads, (grid.spec("tokens"), heads, heads, heads), heads)(
+        tiles, q, k, v
+    ), state
 
 
 def _scores(
@@ -46,12 +56,19 @@ def _scores(
 ) -> jax.Array:
     """Of tile `own` of the queries against tile `other` of the keys."""
     size, rows = k.shape[2], queries.shape[1]
-    nodes, keys = (own * size + jnp.arange(rows) // (rows // size))[:, None], other * size + jnp.arange(size)
+    nodes, keys = (
+        (own * size + jnp.arange(rows) // (rows // size))[:, None],
+        other * size + jnp.arange(size),
+    )
     visible = (keys <= nodes) & (nodes < tiles.subtree_end.reshape(-1, size)[other])
-    return jnp.where(visible, scale * product("hqd,hkd->hqk", queries, k[other], jnp.float32), -jnp.inf)
+    return jnp.where(
+        visible, scale * product("hqd,hkd->hqk", queries, k[other], jnp.float32), -jnp.inf
+    )
 
 
-def _forward(scale: float, tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
+def _forward(
+    scale: float, tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Array
+) -> tuple[jax.Array, Any]:
     def one_tile(own: jax.Array) -> tuple[jax.Array, jax.Array]:
         def visit(index: jax.Array, carry: _Carry) -> _Carry:
             top, mass, mixed = carry
@@ -64,7 +81,11 @@ def _forward(scale: float, tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Arra
 
         queries, zeros = q[own], jnp.zeros((*q.shape[1:3], 1), jnp.float32)
         # A finite start, since a query may see nothing in the first tiles.
-        start = zeros + jnp.finfo(jnp.float32).min, zeros, jnp.zeros((*q.shape[1:3], v.shape[-1]), jnp.float32)
+        start = (
+            zeros + jnp.finfo(jnp.float32).min,
+            zeros,
+            jnp.zeros((*q.shape[1:3], v.shape[-1]), jnp.float32),
+        )
         top, mass, mixed = jax.lax.fori_loop(0, tiles.counts[own], visit, start)
         return (mixed / mass).astype(v.dtype), top + jnp.log(mass)
 
@@ -72,7 +93,9 @@ def _forward(scale: float, tiles: Tiles, q: jax.Array, k: jax.Array, v: jax.Arra
     return mixed, (tiles, q, k, v, mixed, normalisers)
 
 
-def _backward(scale: float, saved: Any, slope: jax.Array) -> tuple[None, jax.Array, jax.Array, jax.Array]:
+def _backward(
+    scale: float, saved: Any, slope: jax.Array
+) -> tuple[None, jax.Array, jax.Array, jax.Array]:
     tiles, q, k, v, mixed, normalisers = saved
     expected = (slope.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
 
@@ -80,7 +103,9 @@ def _backward(scale: float, saved: Any, slope: jax.Array) -> tuple[None, jax.Arr
         total = sums[index] + product("hqk,hqd->hkd", a, b, sums.dtype)
         return jax.lax.dynamic_update_slice_in_dim(sums, total[None], index, 0)
 
-    def one_tile(sums: tuple[jax.Array, jax.Array], own: jax.Array) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    def one_tile(
+        sums: tuple[jax.Array, jax.Array], own: jax.Array
+    ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         def visit(index: jax.Array, carry: _Carry) -> _Carry:
             dq, dk, dv = carry
             other = tiles.visits[own, index]
@@ -88,10 +113,16 @@ def _backward(scale: float, saved: Any, slope: jax.Array) -> tuple[None, jax.Arr
             dshares = product("hqd,hkd->hqk", own_slope, v[other], jnp.float32)
             dscores = (scale * shares * (dshares - expected[own])).astype(q.dtype)
             dq += product("hqk,hkd->hqd", dscores, k[other], jnp.float32)
-            return dq, add(dk, other, dscores, queries), add(dv, other, shares.astype(q.dtype), own_slope)
+            return (
+                dq,
+                add(dk, other, dscores, queries),
+                add(dv, other, shares.astype(q.dtype), own_slope),
+            )
 
         queries, own_slope = q[own], slope[own]
-        dq, dk, dv = jax.lax.fori_loop(0, tiles.counts[own], visit, (jnp.zeros(queries.shape, jnp.float32), *sums))
+        dq, dk, dv = jax.lax.fori_loop(
+            0, tiles.counts[own], visit, (jnp.zeros(queries.shape, jnp.float32), *sums)
+        )
         return (dk, dv), dq.astype(q.dtype)
 
     zeros = jnp.zeros(k.shape, jnp.float32), jnp.zeros(v.shape, jnp.float32)

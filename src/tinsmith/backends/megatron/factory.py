@@ -4,11 +4,11 @@ import functools
 import importlib.util
 from contextlib import AbstractContextManager
 
-from tinsmith.backends.cluster.empty import read_config
-from tinsmith.backends.cluster.factory import describe_for_workers, open_cluster
-from tinsmith.backends.cluster.rank import Place, Rank
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.megatron.settings import MegatronSettings
+from tinsmith.backends.ray.empty import read_config
+from tinsmith.backends.ray.factory import describe_for_workers, open_cluster
+from tinsmith.backends.ray.rank import Place, Rank
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.weights import BaseModelInfo, canonical_name
@@ -23,7 +23,9 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
 def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
     """It refuses what it cannot run before any worker starts."""
     settings = _checked_settings(options)
-    make_rank = functools.partial(_make_rank, canonical_name(options.base_model), options.dtype, settings)
+    make_rank = functools.partial(
+        _make_rank, canonical_name(options.base_model), options.dtype, settings
+    )
     return open_cluster(options, make_rank, settings.world, settings)
 
 
@@ -47,5 +49,6 @@ def _make_rank(name: str, dtype: str, settings: MegatronSettings, place: Place) 
 def _check_installed() -> None:
     if importlib.util.find_spec("megatron") is None:
         raise UserError(
-            "--backend megatron needs megatron-core on every node. In Tinsmith's folder, run pip install '.[megatron]'"
+            "--backend megatron needs megatron-core on every node. In Tinsmith's folder, "
+            "run pip install '.[megatron]'"
         )

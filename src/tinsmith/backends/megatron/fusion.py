@@ -20,7 +20,10 @@ _IN_LAYER = {
     "mlp.router": ("mlp.gate",),
     "mlp.experts.stack": ("mlp.experts",),
 }
-_OUTSIDE = {"embedding.word_embeddings": "model.embed_tokens", "decoder.final_layernorm": "model.norm"}
+_OUTSIDE = {
+    "embedding.word_embeddings": "model.embed_tokens",
+    "decoder.final_layernorm": "model.norm",
+}
 
 
 class Fusion(NamedTuple):
@@ -38,7 +41,9 @@ class Fusion(NamedTuple):
 
     def views(self, weight: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         """Each module's part of a fused weight, as [groups, its rows in each, ...]."""
-        return torch.split(weight.unflatten(0, (self.groups, -1)), [width // self.groups for width in widths], 1)
+        return torch.split(
+            weight.unflatten(0, (self.groups, -1)), [width // self.groups for width in widths], 1
+        )
 
 
 class Unfused(UserDict[str, Tensor]):

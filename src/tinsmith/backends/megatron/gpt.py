@@ -56,8 +56,14 @@ def build_gpt(
     with_engine = suits_engine and importlib.util.find_spec("transformer_engine") is not None
     if not with_engine:
         moe_utils.te_general_gemm = None  # the router would use it wherever it is installed
-    norm = _engine().TENorm if with_engine else ModuleSpec(_Norm, params={"use_kernel": kernels.elementwise})
-    layers = [_layer_spec(model, index, norm, with_engine, current, kernels) for index in grid.layers]
+    norm = (
+        _engine().TENorm
+        if with_engine
+        else ModuleSpec(_Norm, params={"use_kernel": kernels.elementwise})
+    )
+    layers = [
+        _layer_spec(model, index, norm, with_engine, current, kernels) for index in grid.layers
+    ]
     gpt = PackedGPT(
         _transformer_config(config, model.model.layers[0].self_attn.head_dim, grid, device, dtype),
         TransformerBlockSubmodules(layers, norm),
@@ -68,12 +74,16 @@ def build_gpt(
         position_embedding_type="none",
     )
     gpt.output_layer = None
-    for parameter in gpt.requires_grad_(False).parameters():  # or the device would hold the stage twice as it loads
+    for parameter in gpt.requires_grad_(
+        False
+    ).parameters():  # or the device would hold the stage twice as it loads
         parameter.data = parameter.new_empty(0)
     return gpt
 
 
-def _transformer_config(config: Any, head_width: int, grid: Grid, device: torch.device, dtype: torch.dtype) -> Any:
+def _transformer_config(
+    config: Any, head_width: int, grid: Grid, device: torch.device, dtype: torch.dtype
+) -> Any:
     experts = {}
     if getattr(config, "num_experts", 0):
         experts = {
@@ -116,7 +126,12 @@ def _transformer_config(config: Any, head_width: int, grid: Grid, device: torch.
 
 
 def _layer_spec(
-    model: Any, index: int, norm: Any, with_engine: bool, current: Callable[[], Routing], kernels: KernelChecks
+    model: Any,
+    index: int,
+    norm: Any,
+    with_engine: bool,
+    current: Callable[[], Routing],
+    kernels: KernelChecks,
 ) -> Any:
     """No norm is fused into a linear layer, because LoRA needs what passes between them."""
     own = model.model.layers[index]
@@ -129,7 +144,12 @@ def _layer_spec(
     attention.core_attention = _PlannedAttention
     if routed:
         name = f"model.layers.{index}.mlp.experts"
-        arguments = {"own_config": model.config, "name": name, "current": current, "kernels": kernels}
+        arguments = {
+            "own_config": model.config,
+            "name": name,
+            "current": current,
+            "kernels": kernels,
+        }
         mlp.experts = ModuleSpec(_LocalExperts, params=arguments)
     if with_engine:
         by_output, by_input = _engine().TEColumnParallelLinear, _engine().TERowParallelLinear
@@ -188,5 +208,9 @@ class _LocalExperts(nn.Module):
     def forward(self, x: Tensor, counts: Tensor, shares: Tensor) -> tuple[Tensor, None]:
         """The rows come sorted by expert. One more is added, since a worker that gets none must still run backward."""
         choices = functional.pad(torch.repeat_interleave(counts), (0, 1)).to(x.device)
-        y = self._experts(functional.pad(x, (0, 0, 0, 1)), choices[:, None], functional.pad(shares, (0, 1))[:, None])
+        y = self._experts(
+            functional.pad(x, (0, 0, 0, 1)),
+            choices[:, None],
+            functional.pad(shares, (0, 1))[:, None],
+        )
         return y[:-1], None

@@ -47,15 +47,27 @@ class Grid:
         self.data: ProcessGroup = parallel_state.get_data_parallel_group()
         self._stage: ProcessGroup = parallel_state.get_tensor_and_data_parallel_group()
         self._same_experts: ProcessGroup = parallel_state.get_expert_data_parallel_group()
-        self.is_first, self.is_last = self.pipeline.rank() == 0, self.pipeline.rank() == self.pipeline.size() - 1
-        self.layers = range(config.num_hidden_layers)[_part_of(config.num_hidden_layers, self.pipeline)]
+        self.is_first, self.is_last = (
+            self.pipeline.rank() == 0,
+            self.pipeline.rank() == self.pipeline.size() - 1,
+        )
+        self.layers = range(config.num_hidden_layers)[
+            _part_of(config.num_hidden_layers, self.pipeline)
+        ]
         self.vocabulary = _part_of(config.vocab_size, self.tensor)
         tied = config.tie_word_embeddings and (self.is_first or self.is_last)
-        self._ends: tuple[ProcessGroup, ...] = (parallel_state.get_embedding_group(),) if tied else ()
+        self._ends: tuple[ProcessGroup, ...] = (
+            (parallel_state.get_embedding_group(),) if tied else ()
+        )
 
     def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Piece]:
-        held = {name: self._holding(name, shape) for name, shape in shapes.items() if self._holds(name)}
-        return {name: Piece(each.cut, not any(group.rank() for group in each.copies)) for name, each in held.items()}
+        held = {
+            name: self._holding(name, shape) for name, shape in shapes.items() if self._holds(name)
+        }
+        return {
+            name: Piece(each.cut, not any(group.rank() for group in each.copies))
+            for name, each in held.items()
+        }
 
     def sum_copies(self, gradients: Mapping[str, Tensor]) -> None:
         """In place, over the workers that hold each piece."""
@@ -63,7 +75,9 @@ class Grid:
         # Each is a group of its own, even where their members are the same. Every worker takes them in this order.
         for group in (self.data, self._stage, self._same_experts, *self._ends):
             if group.size() > 1:
-                for bucket in _buckets(each.view(-1) for name, each in gradients.items() if group in copies[name]):
+                for bucket in _buckets(
+                    each.view(-1) for name, each in gradients.items() if group in copies[name]
+                ):
                     _sum_bucket(bucket, group)
 
     def _holds(self, name: str) -> bool:
@@ -75,7 +89,10 @@ class Grid:
         if ".experts." in name:
             return _Holding((_part_of(shape[0], self.expert),), (self._same_experts,))
         if _BY_OUTPUT.search(name):
-            return _Holding((_part_of(shape[0], self.tensor),), (self.data, *(self._ends if name == EMBEDDING else ())))
+            return _Holding(
+                (_part_of(shape[0], self.tensor),),
+                (self.data, *(self._ends if name == EMBEDDING else ())),
+            )
         if _BY_INPUT.search(name):
             return _Holding((slice(0, shape[0]), _part_of(shape[1], self.tensor)), (self.data,))
         return _Holding((), (self._stage,))

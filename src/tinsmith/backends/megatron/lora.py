@@ -24,17 +24,30 @@ class LoraHook:
     """
 
     def __init__(
-        self, fusion: Fusion, widths: list[int], by_input: bool, group: ProcessGroup, current: Callable[[], Adapter]
+        self,
+        fusion: Fusion,
+        widths: list[int],
+        by_input: bool,
+        group: ProcessGroup,
+        current: Callable[[], Adapter],
     ) -> None:
         """`widths` are this worker's outputs of each module."""
         self._fusion, self._widths, self._group, self._current = fusion, widths, group, current
-        self._cross = reduce_scatter_to_sequence_parallel_region if by_input else gather_from_sequence_parallel_region
+        self._cross = (
+            reduce_scatter_to_sequence_parallel_region
+            if by_input
+            else gather_from_sequence_parallel_region
+        )
 
-    def __call__(self, _layer: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
+    def __call__(
+        self, _layer: nn.Module, inputs: tuple[Tensor], outputs: tuple[Tensor, Any]
+    ) -> tuple[Tensor, Any]:
         loras = [self._current().lora.get(name) for name in self._fusion.modules]
         if not any(loras):
             return outputs
-        all_lows = torch.cat([lora_factor(inputs[0], lora.a, lora.a_gradient) for lora in loras if lora], 2)
+        all_lows = torch.cat(
+            [lora_factor(inputs[0], lora.a, lora.a_gradient) for lora in loras if lora], 2
+        )
         middle = self._cross(all_lows, group=self._group)
         lows = iter(middle.chunk(sum(map(bool, loras)), 2))
         parts = [

@@ -6,10 +6,6 @@ from collections.abc import Generator, Mapping, Sequence
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
-from tinsmith.backends.cluster.empty import empty_model
-from tinsmith.backends.cluster.peers import Peers
-from tinsmith.backends.cluster.rank import Place, Role
-from tinsmith.backends.cluster.sizing import GroupSizing
 from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.megatron.cpu import neutralise_cuda
@@ -17,6 +13,10 @@ from tinsmith.backends.megatron.grid import Grid
 from tinsmith.backends.megatron.schedule import FILLER, Schedule
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.megatron.stage import Stage
+from tinsmith.backends.ray.empty import empty_model
+from tinsmith.backends.ray.peers import Peers
+from tinsmith.backends.ray.rank import Place, Role
+from tinsmith.backends.ray.sizing import GroupSizing
 from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.device import choose_dtype, zeros_like
 from tinsmith.backends.torch.kernel_checks import KernelChecks, ModelShapes
@@ -44,11 +44,18 @@ class MegatronRank(TrainStates):
         self._settings = settings
         self._peers = peers = Peers(place)
         precision = choose_dtype(dtype, peers.device)
-        logger.info("Loading %s on %d workers in %s", name, place.workers, str(precision).removeprefix("torch."))
+        logger.info(
+            "Loading %s on %d workers in %s",
+            name,
+            place.workers,
+            str(precision).removeprefix("torch."),
+        )
         with reading(name):
             model = empty_model(name, precision)
         config = model.config
-        self.info = BaseModelInfo(name, config.model_type, config.vocab_size, config.max_position_embeddings)
+        self.info = BaseModelInfo(
+            name, config.model_type, config.vocab_size, config.max_position_embeddings
+        )
         self._outline = BaseModel(model, self.info)  # on the meta device
         self.metadata = self._outline.metadata
         self._grid = grid = Grid(settings, config)
@@ -58,30 +65,49 @@ class MegatronRank(TrainStates):
         else:
             model_parallel_cuda_manual_seed(0)  # it draws nothing, but forks these states
         heads, kv_heads = (
-            count // grid.tensor.size() for count in (config.num_attention_heads, config.num_key_value_heads)
+            count // grid.tensor.size()
+            for count in (config.num_attention_heads, config.num_key_value_heads)
         )
         head_dim = model.model.layers[0].self_attn.head_dim
         kernels = KernelChecks(name)
         attention = [AttentionShape(heads, kv_heads, head_dim, head_dim)]
-        kernels.enable(ModelShapes(peers.device, precision, config.hidden_size, config.vocab_size, attention))
+        kernels.enable(
+            ModelShapes(peers.device, precision, config.hidden_size, config.vocab_size, attention)
+        )
         attention_kernel = settings.uses_attention_kernel(name, kernels)
-        self._stage = Stage(name, model, grid, peers.device, kernels, attention_kernel=attention_kernel)
+        self._stage = Stage(
+            name, model, grid, peers.device, kernels, attention_kernel=attention_kernel
+        )
         self.role = Role(grid.data.rank(), reports=grid.is_last and grid.tensor.rank() == 0)
         # The first stage has a part of the layers, but as many packs in flight as there are stages.
         layers, layer_bytes, input_bytes = self._outline.activation_sizes
-        sizes = ActivationSizes(layers, layer_bytes / grid.tensor.size(), input_bytes / grid.tensor.size())
-        super().__init__(DeviceMemory(memory_pool(peers.device), sizes, peers.sharers()), peers.total)
+        sizes = ActivationSizes(
+            layers, layer_bytes / grid.tensor.size(), input_bytes / grid.tensor.size()
+        )
+        super().__init__(
+            DeviceMemory(memory_pool(peers.device), sizes, peers.sharers()), peers.total
+        )
 
     def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
         return self._grid.pieces(Layout(spec, self.metadata).shapes)
 
     def run_pass(
-        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, shrink: int = 0
+        self,
+        model_id: str,
+        data: Sequence[Datum],
+        loss: LossSpec,
+        *,
+        backward: bool,
+        shrink: int = 0,
     ) -> Generator[None, None, PassResult]:
         tenant, formula = self._states[model_id], resolve_loss(loss)
         gradient = zeros_like(tenant.weights) if backward else None
-        views = AdapterBuilder(tenant.layout, self._outline.parameters.originals, self._stage.device, self._stage.dtype)
-        schedule = Schedule(self._stage, views.for_training(tenant.weights, gradient), data, formula, backward)
+        views = AdapterBuilder(
+            tenant.layout, self._outline.parameters.originals, self._stage.device, self._stage.dtype
+        )
+        schedule = Schedule(
+            self._stage, views.for_training(tenant.weights, gradient), data, formula, backward
+        )
         sizing = GroupSizing(self._memory, self._peers, self._settings, self._promised(), shrink)
         for index, packs in enumerate(self._rounds(data, sizing.pack_sizes)):
             if index:
@@ -93,7 +119,9 @@ class MegatronRank(TrainStates):
         if gradient is not None:
             self._grid.sum_copies(split(tenant.layout, gradient))
             tenant.add_gradient(gradient)
-        return schedule.accumulator.result(formula.metrics, with_values=tenant.layout.spec.value_head)
+        return schedule.accumulator.result(
+            formula.metrics, with_values=tenant.layout.spec.value_head
+        )
 
     def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
         if parameter != "weight" or self._stage.head is None:

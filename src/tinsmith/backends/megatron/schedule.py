@@ -25,14 +25,25 @@ FILLER = next(plan_packs([np.zeros(1, np.int64)], 1))
 class Schedule:
     """One request's, on one worker. Only the last stage's `tally` fills."""
 
-    def __init__(self, stage: Stage, adapter: Adapter, data: Sequence[Datum], loss: Loss, backward: bool) -> None:
+    def __init__(
+        self, stage: Stage, adapter: Adapter, data: Sequence[Datum], loss: Loss, backward: bool
+    ) -> None:
         self.accumulator = OutputAccumulator()
-        self._stage, self._adapter, self._data, self._loss, self._backward = stage, adapter, data, loss, backward
+        self._stage, self._adapter, self._data, self._loss, self._backward = (
+            stage,
+            adapter,
+            data,
+            loss,
+            backward,
+        )
         self._fused = stage.fused(adapter)
 
     def run(self, packs: Sequence[Pack], checkpointing: Checkpointing) -> None:
         """All of them are in flight together: once the pipeline is full, a stage goes forward and backward in turn."""
-        with torch.set_grad_enabled(self._backward), self._stage.using(self._adapter, self._fused, checkpointing):
+        with (
+            torch.set_grad_enabled(self._backward),
+            self._stage.using(self._adapter, self._fused, checkpointing),
+        ):
             get_forward_backward_func()(
                 forward_step_func=self._forward,
                 data_iterator=iter(packs),
@@ -61,8 +72,14 @@ class Schedule:
         head, data = self._stage.head, [self._data[member] for member in pack.members]
         assert head is not None
         rows, targets = targets_of(pack.paths, data)
-        logprobs, entropy = head.logprobs(hidden, self._adapter, rows, targets, self._loss.reads_entropy)
-        outputs = {"logprobs": logprobs} if entropy is None else {"logprobs": logprobs, "entropy": entropy}
+        logprobs, entropy = head.logprobs(
+            hidden, self._adapter, rows, targets, self._loss.reads_entropy
+        )
+        outputs = (
+            {"logprobs": logprobs}
+            if entropy is None
+            else {"logprobs": logprobs, "entropy": entropy}
+        )
         # Every tensor-parallel worker has the whole value head and all the tokens, so only one may add its gradient.
         with torch.set_grad_enabled(self._backward and self._stage.grid.tensor.rank() == 0):
             outputs |= values_at(hidden, pack.paths, self._adapter)

@@ -31,7 +31,8 @@ class MegatronSettings(TorchSettings):
                 raise UserError(f"{name} must be a positive integer, not null")
         if self.world % self._fewest:
             raise UserError(
-                f"workers is {self.workers}, but these sizes need a multiple of {self._fewest}: pipeline_parallel_size "
+                f"workers is {self.workers}, but these sizes need a multiple of {self._fewest}: "
+                "pipeline_parallel_size "
                 "times the least common multiple of tensor_parallel_size and expert_parallel_size"
             )
 
@@ -42,15 +43,21 @@ class MegatronSettings(TorchSettings):
     @property
     def _fewest(self) -> int:
         """The same workers of a stage split its attention one way and its experts another."""
-        return self.pipeline_parallel_size * math.lcm(self.tensor_parallel_size, self.expert_parallel_size)
+        return self.pipeline_parallel_size * math.lcm(
+            self.tensor_parallel_size, self.expert_parallel_size
+        )
 
     def check_runs(self, name: str, config: Any) -> None:
         """Raises `UserError` unless a model with this `transformers` config can be run exactly, at these sizes."""
         if reason := _unsupported(config):
-            raise UserError(f"the megatron backend cannot run {name}, because {reason}. Use --backend fsdp")
+            raise UserError(
+                f"the megatron backend cannot run {name}, because {reason}. Use --backend fsdp"
+            )
         experts = getattr(config, "num_experts", 0)
         if self.expert_parallel_size > 1 and not experts:
-            raise UserError(f"expert_parallel_size is {self.expert_parallel_size}, but {name} has no experts")
+            raise UserError(
+                f"expert_parallel_size is {self.expert_parallel_size}, but {name} has no experts"
+            )
         for key, count, what in (
             ("tensor_parallel_size", config.num_key_value_heads, "key-value heads"),
             ("tensor_parallel_size", config.intermediate_size, "units in an MLP"),

@@ -10,12 +10,12 @@ import torch
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
-from tinsmith.backends.cluster.files import Box, Files
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.megatron.fusion import Fusion, Unfused, fusion_of
 from tinsmith.backends.megatron.gpt import Plan, build_gpt
 from tinsmith.backends.megatron.grid import EMBEDDING, Grid
 from tinsmith.backends.megatron.lora import LoraHook
+from tinsmith.backends.ray.files import Box, Files
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.head import Head, Shard
@@ -49,14 +49,21 @@ class Stage:
         self._adapter = Adapter()
         self._checkpointing = NO_CHECKPOINTING
         self.gpt = build_gpt(
-            model, grid, self.device, self.dtype, lambda: Routing([(ALL_ROWS, self._adapter)]), kernels
+            model,
+            grid,
+            self.device,
+            self.dtype,
+            lambda: Routing([(ALL_ROWS, self._adapter)]),
+            kernels,
         )
         with reading(base_model):
             base = _read_pieces(base_model, model, grid, device)  # they leave it as they are fused
         self.head = _head(model.config, grid, base) if grid.is_last else None
         rope = type(model.model.rotary_emb)(model.config)
         self._frequencies: Tensor = rope.inv_freq.to(self.device).repeat(2)
-        self._options = AttentionOptions(model.model.layers[0].self_attn.scaling * rope.attention_scaling**2)
+        self._options = AttentionOptions(
+            model.model.layers[0].self_attn.scaling * rope.attention_scaling**2
+        )
 
         self.base = Unfused()  # under Hugging Face names
         self._sources: dict[str, tuple[Fusion, list[str]]] = {}  # for each of Megatron's parameters
@@ -69,20 +76,29 @@ class Stage:
             parameter.data = fusion.join([base.pop(each) for each in sources], 0)
             self.base.update(zip(sources, fusion.views(parameter.data, widths), strict=True))
             if path.endswith(_LINEARS):
-                hook = LoraHook(fusion, widths, path.endswith(_BY_INPUT), grid.tensor, lambda: self._adapter)
+                hook = LoraHook(
+                    fusion, widths, path.endswith(_BY_INPUT), grid.tensor, lambda: self._adapter
+                )
                 self.gpt.get_submodule(path).register_forward_hook(hook)
         self.base.update({name: each[None] for name, each in base.items()})  # the head's
         self._parameters = Parameters(dict(self.gpt.named_modules()))
         for index, layer in enumerate(self.gpt.decoder.layers):
-            layer.forward = functools.partial(self._run_layer, index / len(self.gpt.decoder.layers), layer.forward)
+            layer.forward = functools.partial(
+                self._run_layer, index / len(self.gpt.decoder.layers), layer.forward
+            )
 
     def fused(self, adapter: Adapter) -> dict[str, Tensor]:
         """A fully fine-tuned tenant's parameters as Megatron's. Their gradients flow back to its own."""
         sources = self._sources.items() if adapter.parameters else ()
-        return {name: fusion.join([adapter.parameters[each] for each in own], 0) for name, (fusion, own) in sources}
+        return {
+            name: fusion.join([adapter.parameters[each] for each in own], 0)
+            for name, (fusion, own) in sources
+        }
 
     @contextlib.contextmanager
-    def using(self, adapter: Adapter, fused: Mapping[str, Tensor], checkpointing: Checkpointing) -> Iterator[None]:
+    def using(
+        self, adapter: Adapter, fused: Mapping[str, Tensor], checkpointing: Checkpointing
+    ) -> Iterator[None]:
         self._adapter = adapter
         self._checkpointing = checkpointing
         self._parameters.use(fused)
@@ -100,17 +116,25 @@ class Stage:
     def forward(self, pack: Pack) -> Tensor:
         """What the next stage reads, or on the last stage what the head does: [tokens, width]."""
         size = len(pack.tokens)
-        padding = (0, -size % self.grid.tensor.size())  # each worker takes an equal part of the tokens
+        padding = (
+            0,
+            -size % self.grid.tensor.size(),
+        )  # each worker takes an equal part of the tokens
         tokens, positions = (
-            torch.tensor(np.pad(each, padding), device=self.device) for each in (pack.tokens, pack.positions)
+            torch.tensor(np.pad(each, padding), device=self.device)
+            for each in (pack.tokens, pack.positions)
         )
-        plan = Plan(TreeAttention(pack, self.device, use_kernel=self._attention_kernel), self._options, size)
+        plan = Plan(
+            TreeAttention(pack, self.device, use_kernel=self._attention_kernel), self._options, size
+        )
         hidden: Tensor = self.gpt(tokens, torch.outer(positions.float(), self._frequencies), plan)
         if self.grid.is_last:
             hidden = gather_from_sequence_parallel_region(hidden, group=self.grid.tensor)[:size, 0]
         return hidden
 
-    def _run_layer(self, depth: float, forward: Callable[..., Any], hidden_states: Tensor, **others: Any) -> Any:
+    def _run_layer(
+        self, depth: float, forward: Callable[..., Any], hidden_states: Tensor, **others: Any
+    ) -> Any:
         return self._checkpointing.run(depth, forward, hidden_states, **others)
 
 
@@ -121,8 +145,12 @@ def _read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dic
     for key, shape in shapes.items():
         index = pieces[key].index if key in pieces else (slice(0, 0),)
         boxes[key] = Box(shape, (*index, *Box.around(shape).index[len(index) :]))
-    places = {key: torch.empty(box.shape, dtype=model.dtype, device=device) for key, box in boxes.items()}
-    Files(name, model).fill(places, {_HEAD: boxes[EMBEDDING]} | boxes)  # a tied head may be in the files too
+    places = {
+        key: torch.empty(box.shape, dtype=model.dtype, device=device) for key, box in boxes.items()
+    }
+    Files(name, model).fill(
+        places, {_HEAD: boxes[EMBEDDING]} | boxes
+    )  # a tied head may be in the files too
     return {key: places[key] for key in pieces}
 
 

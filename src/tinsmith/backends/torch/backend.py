@@ -42,11 +42,19 @@ class TorchBackend(TrainStates):
 
     def image_tokens(self, image: bytes) -> Array:
         if self._model.vision is None:
-            raise UserError(f"{self.info.name} takes no images, because {self._model.why_no_images}")
+            raise UserError(
+                f"{self.info.name} takes no images, because {self._model.why_no_images}"
+            )
         return self._model.vision.tokens(image)
 
     def run_pass(
-        self, model_id: str, data: Sequence[Datum], loss: LossSpec, *, backward: bool, pause: Pause | None = None
+        self,
+        model_id: str,
+        data: Sequence[Datum],
+        loss: LossSpec,
+        *,
+        backward: bool,
+        pause: Pause | None = None,
     ) -> Generator[None, None, PassResult]:
         request = ForwardBackward(
             self._model,
@@ -58,7 +66,11 @@ class TorchBackend(TrainStates):
             run_ahead=self._settings.runs_ahead_on(self._model.device),
         )
         try:
-            return (yield from MicroBatchRunner(request, self._memory, self._settings, self._promised()).run(pause))
+            return (
+                yield from MicroBatchRunner(
+                    request, self._memory, self._settings, self._promised()
+                ).run(pause)
+            )
         finally:
             self._claim()
 

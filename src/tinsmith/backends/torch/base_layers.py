@@ -19,4 +19,6 @@ class TorchLayers:
 
 
 def same_but_for_rounding(own: Tensor, saved: Array) -> bool:
-    return same_rows(lambda rows: own[rows].cpu().float().numpy(), str(own.dtype).removeprefix("torch."), saved)
+    return same_rows(
+        lambda rows: own[rows].cpu().float().numpy(), str(own.dtype).removeprefix("torch."), saved
+    )

@@ -41,7 +41,10 @@ def choose_device(name: str) -> torch.device:
     if kind != "cuda" or (colon and not index.isdecimal()):
         raise UserError(f"device must be auto, cpu, cuda or cuda:N, not {name!r}")
     if int(index or 0) >= torch.cuda.device_count():
-        raise UserError(f"device {name!r} is not available: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+        raise UserError(
+            f"device {name!r} is not available: "
+            f"PyTorch sees {torch.cuda.device_count()} CUDA devices"
+        )
     return torch.device("cuda", int(index or 0))
 
 
@@ -112,14 +115,20 @@ class Bundle:
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._arrays = arrays
         # Each starts on 16 bytes, or Triton would compile a kernel for each way that its arguments are aligned.
-        self._starts = list(itertools.accumulate((array.size + array.size % 2 for array in arrays), initial=0))
+        self._starts = list(
+            itertools.accumulate((array.size + array.size % 2 for array in arrays), initial=0)
+        )
 
     def upload(self, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
         staged = torch.zeros(self._starts[-1], dtype=torch.int64, pin_memory=device.type == "cuda")
         flat = staged.numpy()
         for array, start in zip(self._arrays, self._starts, strict=False):
             flat[start : start + array.size] = array.ravel().view(np.int64)
-        return staged.to(device, non_blocking=True) if into is None else into.copy_(staged, non_blocking=True)
+        return (
+            staged.to(device, non_blocking=True)
+            if into is None
+            else into.copy_(staged, non_blocking=True)
+        )
 
     def split(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """Returns views of what `upload` returned, in the shapes and dtypes of the arrays."""
@@ -162,7 +171,9 @@ def synchronize(device: torch.device) -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and any(message in str(error) for message in _OUT_OF_MEMORY_MESSAGES)
+    return isinstance(error, RuntimeError) and any(
+        message in str(error) for message in _OUT_OF_MEMORY_MESSAGES
+    )
 
 
 def free_memory(device: torch.device) -> int:
@@ -171,7 +182,8 @@ def free_memory(device: torch.device) -> int:
         return free_host_memory()
     stats = torch.cuda.memory_stats(device)
     reserved, active, fragments = (
-        stats.get(f"{kind}_bytes.all.current", 0) for kind in ("reserved", "active", "inactive_split")
+        stats.get(f"{kind}_bytes.all.current", 0)
+        for kind in ("reserved", "active", "inactive_split")
     )
     return int(torch.cuda.mem_get_info(device)[0] + reserved - active - fragments)
 

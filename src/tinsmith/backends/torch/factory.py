@@ -30,7 +30,12 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
 def open_backend(options: ModelOptions) -> Iterator[Opened]:
     settings = TorchSettings.from_mapping(options.backend_config)
     model = load_model(
-        options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
+        options.base_model,
+        options.device,
+        options.dtype,
+        language_model_only=options.language_model_only,
     )
     seat = Seat.here(model.device.index if model.device.type == "cuda" else None)
-    yield Opened(TorchBackend(model, settings), functools.partial(TorchSampler, model, settings), [seat])
+    yield Opened(
+        TorchBackend(model, settings), functools.partial(TorchSampler, model, settings), [seat]
+    )

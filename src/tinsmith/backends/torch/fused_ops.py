@@ -36,7 +36,9 @@ def _by_heads(x: Tensor) -> Tensor:
     return x if x.ndim == 3 and len(x) > 1 else x.reshape(-1, 1, x.shape[-1])
 
 
-def _rms_norm(x: Tensor, weight: Tensor, offset: float, eps: float, use_kernel: bool) -> tuple[Tensor, Tensor | None]:
+def _rms_norm(
+    x: Tensor, weight: Tensor, offset: float, eps: float, use_kernel: bool
+) -> tuple[Tensor, Tensor | None]:
     """Also returns the inverse of each row's root mean square, unless the kernel is used."""
     if use_kernel:
         from tinsmith.backends.torch.kernels import elementwise
@@ -81,7 +83,9 @@ def _swiglu(gate: Tensor, up: Tensor, use_kernel: bool) -> Tensor:
 
 class _RMSNormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, offset: float, eps: float, use_kernel: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, offset: float, eps: float, use_kernel: bool
+    ) -> Tensor:
         output, inverse_rms = _rms_norm(x, weight, offset, eps, use_kernel)
         ctx.offset = offset
         ctx.eps = eps
@@ -99,15 +103,28 @@ class _RMSNormFunction(torch.autograd.Function):
         if inverse_rms is None:
             from tinsmith.backends.torch.kernels import elementwise
 
-            grad_x = elementwise.rms_norm(_by_heads(x), weight, ctx.offset, ctx.eps, grad).view(x.shape)
+            grad_x = elementwise.rms_norm(_by_heads(x), weight, ctx.offset, ctx.eps, grad).view(
+                x.shape
+            )
             return grad_x, grad_weight, None, None, None
         # A layer norm's fused kernel, told that the mean is zero. The term that it takes off for the mean is put back.
         wide_weight = _wide_weight(weight, ctx.offset)
         grad_x, _, _ = torch.ops.aten.native_layer_norm_backward.default(
-            grad, x, weight.shape, torch.zeros_like(inverse_rms), inverse_rms, *_layer_norm_weight(x, wide_weight)
+            grad,
+            x,
+            weight.shape,
+            torch.zeros_like(inverse_rms),
+            inverse_rms,
+            *_layer_norm_weight(x, wide_weight),
         )
         mean_term = (grad @ wide_weight.to(grad.dtype))[..., None] * inverse_rms
-        return grad_x.add_(mean_term.to(x.dtype), alpha=1 / len(weight)), grad_weight, None, None, None
+        return (
+            grad_x.add_(mean_term.to(x.dtype), alpha=1 / len(weight)),
+            grad_weight,
+            None,
+            None,
+            None,
+        )
 
 
 def _layer_norm_weight(x: Tensor, weight: Tensor) -> tuple[Tensor, None, list[bool]]:

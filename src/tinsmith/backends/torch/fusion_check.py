@@ -9,7 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention.interface import AttentionOptions
-from tinsmith.backends.torch.fusion import FusedAttention, FusedModule, fused_modules, why_not_fusible
+from tinsmith.backends.torch.fusion import (
+    FusedAttention,
+    FusedModule,
+    fused_modules,
+    why_not_fusible,
+)
 from tinsmith.backends.torch.kernel_checks import check_rows, first_line
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.model import BaseModel
@@ -24,14 +29,22 @@ def fuse(model: BaseModel, options: dict[nn.Module, AttentionOptions]) -> None:
     """Puts the fused modules in place if all of them pass. `options` has what each attention module asks for."""
     model.why_not_fused = why_not_fusible(model)
     if model.why_not_fused:
-        logger.info("%s runs its own modules and not fused ones, because %s.", model.info.name, model.why_not_fused)
+        logger.info(
+            "%s runs its own modules and not fused ones, because %s.",
+            model.info.name,
+            model.why_not_fused,
+        )
         return
     try:
         candidates = list(fused_modules(model, options))
         _check(model, candidates)
-    except Exception as error:  # a model that is built in a way we did not expect can fail in any way
+    except (
+        Exception
+    ) as error:  # a model that is built in a way we did not expect can fail in any way
         model.why_not_fused = f"its fused modules failed their start-up check ({first_line(error)})"
-        logger.warning("%s runs its own SLOWER modules, because %s.", model.info.name, model.why_not_fused)
+        logger.warning(
+            "%s runs its own SLOWER modules, because %s.", model.info.name, model.why_not_fused
+        )
         return
     model.fused = candidates
     for fused in candidates:
@@ -80,6 +93,8 @@ def _run_both(fused: FusedModule, errors: list[Exception], *args: Any, **kwargs:
 class _Recorder:
     """An `Attention` in which each token sees only itself. A softmax would magnify the rounding of q and k."""
 
-    def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+    def __call__(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
         self.seen = q, k, v
         return v[:, :, None].expand(-1, -1, q.shape[1] // v.shape[1], -1).flatten(1, 2)

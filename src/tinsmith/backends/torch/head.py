@@ -11,7 +11,14 @@ from tinsmith.backends.torch.device import upload
 from tinsmith.backends.torch.lora.adapter import Adapter, Lora, Routing, WeightCopy
 from tinsmith.backends.torch.lora.linear import ANCHOR, LoRALinear, merged
 from tinsmith.backends.torch.lora.parameters import Parameters
-from tinsmith.backends.torch.matmul import add_linear, add_outer, linear, linear_fp32, onednn_linear, pack
+from tinsmith.backends.torch.matmul import (
+    add_linear,
+    add_outer,
+    linear,
+    linear_fp32,
+    onednn_linear,
+    pack,
+)
 from tinsmith.core.training import Array
 
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
@@ -28,9 +35,16 @@ class Head(LoRALinear):
     """Logits are in fp32, whatever the dtype of the model."""
 
     def __init__(
-        self, name: str, module: nn.Linear, parameters: Parameters, config: Any, shard: Shard | None = None
+        self,
+        name: str,
+        module: nn.Linear,
+        parameters: Parameters,
+        config: Any,
+        shard: Shard | None = None,
     ) -> None:
-        super().__init__([name], module.weight.data, None if module.bias is None else module.bias.data)
+        super().__init__(
+            [name], module.weight.data, None if module.bias is None else module.bias.data
+        )
         self._shard = shard
         self.weight_name = parameters.name_of(module.weight)
         self.bias_name = "" if module.bias is None else parameters.name_of(module.bias)
@@ -42,11 +56,15 @@ class Head(LoRALinear):
     def logits(self, hidden: Tensor, routing: Routing) -> Tensor:
         """Returns the whole vocabulary's, for a few rows and with no gradient."""
         if routing.parameters:
-            logits = linear_fp32(hidden, routing.parameters[self.weight_name], routing.parameters.get(self.bias_name))
+            logits = linear_fp32(
+                hidden, routing.parameters[self.weight_name], routing.parameters.get(self.bias_name)
+            )
         elif self._packed is None or routing.copy is WeightCopy.ORIGINAL:
             logits = linear_fp32(hidden, self.weight, self.bias)
         else:
-            logits = onednn_linear(hidden.float(), self._packed, None if self.bias is None else self.bias.float())
+            logits = onednn_linear(
+                hidden.float(), self._packed, None if self.bias is None else self.bias.float()
+            )
         if self._packed is None or routing.copy is not WeightCopy.PACKED_WITH_ADAPTER:
             self.add_adapters(hidden, [logits], routing)
         return _shaped(logits, self._scale, self._cap)
@@ -54,7 +72,9 @@ class Head(LoRALinear):
     def pack(self, adapter: Adapter | None) -> None:
         """The copy is in fp32, since a CPU has no product of bf16 that gives fp32."""
         self._packed = None
-        self._packed = pack(merged(self.weight.to(torch.float32, copy=True), self.widths, self.loras(adapter)))
+        self._packed = pack(
+            merged(self.weight.to(torch.float32, copy=True), self.widths, self.loras(adapter))
+        )
 
     def logprobs(
         self,
@@ -73,9 +93,15 @@ class Head(LoRALinear):
         """
         weight = adapter.parameters.get(self.weight_name, self.weight)
         bias = adapter.parameters.get(self.bias_name, self.bias)
-        layer = _Layer(weight, bias, adapter.lora.get(self.names[0]), self._scale, self._cap, self._shard)
+        layer = _Layer(
+            weight, bias, adapter.lora.get(self.names[0]), self._scale, self._cap, self._shard
+        )
         request = _Request(
-            rows, targets - self._shard.first if self._shard else targets, with_entropy, reach, kept_bytes
+            rows,
+            targets - self._shard.first if self._shard else targets,
+            with_entropy,
+            reach,
+            kept_bytes,
         )
         anchor = ANCHOR if layer.lora else None
         logprobs, entropy = _Logprobs.apply(hidden, weight, bias, anchor, layer, request)
@@ -114,7 +140,9 @@ def _tiles(
     """Each tile's columns; and of the targets that fall in it, their indices and their places in the flattened tile."""
     starts = range(0, vocabulary, width)
     order = np.argsort(targets, kind="stable")
-    edges = np.searchsorted(targets[order], [*starts, vocabulary]).tolist()  # the rest are another shard's
+    edges = np.searchsorted(
+        targets[order], [*starts, vocabulary]
+    ).tolist()  # the rest are another shard's
     places = rows * np.minimum(width, vocabulary - targets // width * width) + targets % width
     parts = upload(np.stack([order, places[order]]), device).tensor_split(edges, 1)[1:-1]
     for start, part in zip(starts, parts, strict=True):
@@ -123,7 +151,9 @@ def _tiles(
 
 def _tile_logits(layer: _Layer, hidden: Tensor, low: Tensor | None, columns: slice) -> Tensor:
     """Returns them in fp32. `low` is the output of LoRA's A."""
-    logits = linear_fp32(hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns])
+    logits = linear_fp32(
+        hidden, layer.weight[columns], None if layer.bias is None else layer.bias[columns]
+    )
     if layer.lora and low is not None:
         add_linear(logits, low, layer.lora.b[columns], layer.lora.scale)
     return _shaped(logits, layer.scale, layer.cap)
@@ -146,9 +176,13 @@ class _Logprobs(torch.autograd.Function):
         low = hidden @ layer.lora.a.T if layer.lora else None
         parts, entropies = [], []
         kept: list[Tensor] = []
-        needs_logits = request.with_entropy or layer.cap  # for the gradient, which a kept tile cannot then give
+        needs_logits = (
+            request.with_entropy or layer.cap
+        )  # for the gradient, which a kept tile cannot then give
         budget = 0 if needs_logits else request.kept_bytes
-        for columns, inside, places in _tiles(len(layer.weight), width, request.rows, request.targets, hidden.device):
+        for columns, inside, places in _tiles(
+            len(layer.weight), width, request.rows, request.targets, hidden.device
+        ):
             logits = _tile_logits(layer, hidden, low, columns)
             chosen.index_copy_(0, inside, logits.view(-1).index_select(0, places))
             top = logits.amax(1, keepdim=True)
@@ -160,10 +194,14 @@ class _Logprobs(torch.autograd.Function):
             parts.append(mass.log().add_(top))
             if request.with_entropy:
                 entropies.append(torch.special.entr(shares.div_(mass), out=shares).sum(1))
-        normaliser, entropy = _joined(torch.cat(parts, 1), torch.stack(entropies, 1) if entropies else None)
+        normaliser, entropy = _joined(
+            torch.cat(parts, 1), torch.stack(entropies, 1) if entropies else None
+        )
         if shard := layer.shard:
             chosen = shard.gather(chosen).sum(1)
-            normaliser, entropy = _joined(shard.gather(normaliser), None if entropy is None else shard.gather(entropy))
+            normaliser, entropy = _joined(
+                shard.gather(normaliser), None if entropy is None else shard.gather(entropy)
+            )
         ctx.layer, ctx.request, ctx.width = layer, request, width
         ctx.save_for_backward(hidden, low, normaliser, entropy, *kept)
         rows = upload(request.rows, hidden.device)
@@ -176,14 +214,22 @@ class _Logprobs(torch.autograd.Function):
         # Prompt positions have no gradient, so they are left out.
         if (reach := request.reach) is None:
             reach = (grad if entropy_grad is None else grad.logical_or(entropy_grad)).cpu().numpy()
-        picks = np.flatnonzero(reach if reach.any() else [True])  # a worker with no gradient must still give its zeros
+        picks = np.flatnonzero(
+            reach if reach.any() else [True]
+        )  # a worker with no gradient must still give its zeros
         used, own_rows = np.unique(request.rows[picks], return_inverse=True)
         picked, active, rows = (upload(each, grad.device) for each in (picks, used, own_rows))
-        hidden, normaliser, low = all_hidden[active], normaliser[active, None], None if low is None else low[active]
+        hidden, normaliser, low = (
+            all_hidden[active],
+            normaliser[active, None],
+            None if low is None else low[active],
+        )
         grad = grad[picked] * layer.scale
         softmax_weight = grad.new_zeros(len(active)).index_add_(0, rows, -grad)[:, None]
         entropy_weight = None
-        if entropy_grad is not None:  # the entropy H has the gradient -softmax * (log_softmax + H) in the logits
+        if (
+            entropy_grad is not None
+        ):  # the entropy H has the gradient -softmax * (log_softmax + H) in the logits
             entropy_terms = -entropy_grad[picked] * layer.scale
             entropy_weight = grad.new_zeros(len(active)).index_add_(0, rows, entropy_terms)[:, None]
             softmax_weight += entropy_weight * entropy[active, None]
@@ -198,18 +244,24 @@ class _Logprobs(torch.autograd.Function):
             if kept:
                 shares, top, *kept = kept
                 row_weights = top[active].sub_(normaliser).exp_().mul_(softmax_weight)
-                active_shares = shares if len(active) == len(shares) else shares.index_select(0, active)
+                active_shares = (
+                    shares if len(active) == len(shares) else shares.index_select(0, active)
+                )
                 grad_logits = active_shares.mul_(row_weights)  # a kept tile serves only once
             else:
                 logits = _tile_logits(layer, hidden, low, columns)
                 cap_gradient = 1 - (logits / layer.cap) ** 2 if layer.cap else None
                 logits.sub_(normaliser)
                 factor = (
-                    softmax_weight if entropy_weight is None else torch.addcmul(softmax_weight, entropy_weight, logits)
+                    softmax_weight
+                    if entropy_weight is None
+                    else torch.addcmul(softmax_weight, entropy_weight, logits)
                 )
                 grad_logits = logits.exp_().mul_(factor)
             grad_logits.view(-1).index_add_(0, places, grad[inside])
-            grad_logits = (grad_logits if cap_gradient is None else grad_logits.mul_(cap_gradient)).to(hidden.dtype)
+            grad_logits = (
+                grad_logits if cap_gradient is None else grad_logits.mul_(cap_gradient)
+            ).to(hidden.dtype)
             if ctx.needs_input_grad[0]:
                 grad_hidden += linear(grad_logits, layer.weight[columns].T)
             if grad_weight is not None:

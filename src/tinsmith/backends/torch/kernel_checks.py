@@ -29,7 +29,9 @@ from tinsmith.packing.prefix_tree import plan_packs
 
 logger = logging.getLogger(__name__)
 
-KernelName: TypeAlias = Literal["elementwise", "grouped_matmul", "tree_attention", "paged_attention", "sampling"]
+KernelName: TypeAlias = Literal[
+    "elementwise", "grouped_matmul", "tree_attention", "paged_attention", "sampling"
+]
 
 # The most error in any one row, as a share of its norm. bf16 rounds each number by up to 0.4%.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.025}
@@ -50,7 +52,9 @@ class KernelChecks:
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
         self._reasons: dict[KernelName, str | None] = {}
-        self.elementwise = self.grouped_matmul = False  # the model's modules read these two as they run
+        self.elementwise = self.grouped_matmul = (
+            False  # the model's modules read these two as they run
+        )
 
     def enable(self, shapes: ModelShapes) -> None:
         """Call it before `why_not`. Until then the model runs no kernel."""
@@ -71,11 +75,17 @@ class KernelChecks:
         if shapes.device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
             return "its kernel needs a CUDA device"
         try:
-            with selecting(shapes.device), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            with (
+                selecting(shapes.device),
+                torch.enable_grad(),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
                 _CHECKS[kernel](_Inputs(shapes))
         except Exception as error:  # Triton may be missing, or fail to compile in any way
             reason = f"the {kernel} kernel failed its start-up check ({first_line(error)})"
-            logger.warning("%s runs a SLOWER plain implementation, because %s.", self._model_name, reason)
+            logger.warning(
+                "%s runs a SLOWER plain implementation, because %s.", self._model_name, reason
+            )
             return reason
         return None
 
@@ -85,10 +95,14 @@ def first_line(error: Exception) -> str:
     return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}"
 
 
-def check_rows(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None) -> None:
+def check_rows(
+    what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None
+) -> None:
     """Raises `UserError` unless every row is close, for the dtype of `actual`. A small row counts as an average one."""
     norms = expected.float().norm(dim=-1)
-    errors = (actual.float() - expected.float()).norm(dim=-1) / norms.clamp(min=1e-30).maximum(norms.mean())
+    errors = (actual.float() - expected.float()).norm(dim=-1) / norms.clamp(min=1e-30).maximum(
+        norms.mean()
+    )
     worst = float(errors.max())
     if not worst <= _TOLERANCES[dtype or actual.dtype]:
         raise UserError(f"its {what} differ by {worst:.1%}")
@@ -105,15 +119,23 @@ class _Inputs:
         values = std * self.rng.standard_normal(shape, np.float32)
         return upload(values, self.shapes.device).to(self.shapes.dtype)
 
-    def attention_cases(self, rows: int) -> Iterator[tuple[AttentionShape, list[Tensor], AttentionOptions]]:
+    def attention_cases(
+        self, rows: int
+    ) -> Iterator[tuple[AttentionShape, list[Tensor], AttentionOptions]]:
         """Yields q, k and v for each shape. Their scores are so unequal that one wrong key shows."""
-        for shape in dict.fromkeys(each._replace(window=each.window and _WINDOW) for each in self.shapes.attention):
+        for shape in dict.fromkeys(
+            each._replace(window=each.window and _WINDOW) for each in self.shapes.attention
+        ):
             q = self.normal(rows, shape.heads, shape.key_dim, std=2)
-            k, v = (self.normal(rows, shape.kv_heads, size) for size in (shape.key_dim, shape.value_dim))
+            k, v = (
+                self.normal(rows, shape.kv_heads, size) for size in (shape.key_dim, shape.value_dim)
+            )
             sinks = self.normal(shape.heads) + 4 if shape.has_sinks else None
             yield shape, [q, k, v], AttentionOptions(shape.key_dim**-0.5, shape.window, sinks)
 
-    def compare_with_gradients(self, what: str, run: Callable[..., Tensor], *inputs: Tensor) -> None:
+    def compare_with_gradients(
+        self, what: str, run: Callable[..., Tensor], *inputs: Tensor
+    ) -> None:
         """`run` takes the inputs, and `use_kernel`."""
         ours = [each.detach().requires_grad_() for each in inputs]
         wide = [each.detach().float().requires_grad_() for each in inputs]
@@ -121,7 +143,9 @@ class _Inputs:
         check_rows(f"{what} outputs", _by_token(actual.detach()), _by_token(expected.detach()))
         grad = self.normal(*actual.shape)
         for own, plain in zip(
-            torch.autograd.grad(actual, ours, grad), torch.autograd.grad(expected, wide, grad.float()), strict=True
+            torch.autograd.grad(actual, ours, grad),
+            torch.autograd.grad(expected, wide, grad.float()),
+            strict=True,
         ):
             check_rows(f"{what} gradients", _by_token(own), _by_token(plain))
 
@@ -154,29 +178,53 @@ def _check_grouped_matmul(inputs: _Inputs) -> None:
     device, dtype, size = inputs.shapes[:3]
     for rows in (21, 600):  # decoding, and a prompt
         group_ids = upload(inputs.rng.choice([0, 2, 3], 2 * rows, p=[0.7, 0.25, 0.05]), device)
-        x, a, b = inputs.normal(rows, size), inputs.normal(4, 16, size, std=size**-0.5), inputs.normal(4, 80, 16)
-        bias, low, scales = inputs.normal(4, 80), inputs.normal(2 * rows, 16), inputs.normal(4).float() + 3
+        x, a, b = (
+            inputs.normal(rows, size),
+            inputs.normal(4, 16, size, std=size**-0.5),
+            inputs.normal(4, 80, 16),
+        )
+        bias, low, scales = (
+            inputs.normal(4, 80),
+            inputs.normal(2 * rows, 16),
+            inputs.normal(4).float() + 3,
+        )
         results = []
         for use_kernel in (True, False):
             groups = Groups(group_ids, 4, use_kernel=use_kernel)
-            own_x, own_a, own_b, own_bias, own_low = (t if use_kernel else t.float() for t in (x, a, b, bias, low))
+            own_x, own_a, own_b, own_bias, own_low = (
+                t if use_kernel else t.float() for t in (x, a, b, bias, low)
+            )
             output = groups.matmul(own_low, own_b, own_bias)
             groups.matmul(own_low, own_b, total=output, scale=scales)
             gradient = torch.ones_like(a, dtype=torch.float32)
             groups.add_outer(gradient, own_low, own_x, repeats=2, scale=0.5)
-            results.append([groups.matmul(own_x, own_a, repeats=2), output, groups.matmul(own_low, own_a.mT), gradient])
+            results.append(
+                [
+                    groups.matmul(own_x, own_a, repeats=2),
+                    output,
+                    groups.matmul(own_low, own_a.mT),
+                    gradient,
+                ]
+            )
         for actual, expected in zip(*results, strict=True):
             check_rows("products", actual, expected, dtype)
 
 
 def _check_tree_attention(inputs: _Inputs) -> None:
     trunk = np.arange(270)
-    branches = [np.r_[trunk[:shared], 1000 + np.arange(length)] for shared, length in ((200, 45), (3, 30), (0, 9))]
+    branches = [
+        np.r_[trunk[:shared], 1000 + np.arange(length)]
+        for shared, length in ((200, 45), (3, 30), (0, 9))
+    ]
     (pack,) = plan_packs([trunk, *branches], budget=1000)
     for _, tensors, options in inputs.attention_cases(len(pack.tokens)):
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, use_kernel: bool, options: AttentionOptions = options) -> Tensor:
-            return TreeAttention(pack, inputs.shapes.device, use_kernel=use_kernel)(nn.Module(), q, k, v, options)
+        def attend(
+            q: Tensor, k: Tensor, v: Tensor, use_kernel: bool, options: AttentionOptions = options
+        ) -> Tensor:
+            return TreeAttention(pack, inputs.shapes.device, use_kernel=use_kernel)(
+                nn.Module(), q, k, v, options
+            )
 
         inputs.compare_with_gradients("attention's", attend, *tensors)
 
@@ -190,32 +238,51 @@ def _check_paged_attention(inputs: _Inputs) -> None:
     prompt = [next(slots) for _ in range(70)]
     table = np.zeros((5, 256), np.int32)
     chunks: list[Chunk[Any]] = []
-    for row, (shared, own, count) in enumerate([(70, 1, 1), (70, 20, 1), (70, 150, 1), (0, 200, 1), (0, 110, 21)]):
-        sequence = Sequence(None, 0, np.zeros(shared or own, np.int64), 1, generated=[0], table_row=row)
+    for row, (shared, own, count) in enumerate(
+        [(70, 1, 1), (70, 20, 1), (70, 150, 1), (0, 200, 1), (0, 110, 21)]
+    ):
+        sequence = Sequence(
+            None, 0, np.zeros(shared or own, np.int64), 1, generated=[0], table_row=row
+        )
         sequence.set_slots(np.array(prompt[:shared] + [next(slots) for _ in range(own)]))
         start = sequence.num_slots - count
         table[row, :start] = sequence.slots[:start]
         chunks.append(Chunk(sequence, start, [0] * count, [], sequence.slots[start:].tolist()))
     layer = nn.Module()
-    for shape, tensors, options in inputs.attention_cases(sum(len(chunk.tokens) for chunk in chunks)):
+    for shape, tensors, options in inputs.attention_cases(
+        sum(len(chunk.tokens) for chunk in chunks)
+    ):
         batch = plan_batch(chunks, tile_sizes(shape.heads // shape.kv_heads, inputs.shapes.dtype))
-        keys, values = (inputs.normal(capacity, shape.kv_heads, size) for size in (shape.key_dim, shape.value_dim))
+        keys, values = (
+            inputs.normal(capacity, shape.kv_heads, size)
+            for size in (shape.key_dim, shape.value_dim)
+        )
         results = []
         for dtype, plain in ((inputs.shapes.dtype, None), (torch.float32, batch)):
             caches = {layer: (keys.to(dtype, copy=True), values.to(dtype, copy=True))}
-            attention = PagedAttention(caches, upload(table, device), DeviceBatch(*upload_all(batch, device)), plain)
+            attention = PagedAttention(
+                caches, upload(table, device), DeviceBatch(*upload_all(batch, device)), plain
+            )
             q, k, v = (each.to(dtype) for each in tensors)
             results.append(attention(layer, q, k, v, options))
         check_rows("outputs", results[0], results[1])
 
 
 def _check_sampling(inputs: _Inputs) -> None:
-    kinds: list[dict[str, Any]] = [{}, {"temperature": 0}, {"temperature": 0.6}, {"temperature": 3, "top_k": 3}]
+    kinds: list[dict[str, Any]] = [
+        {},
+        {"temperature": 0},
+        {"temperature": 0.6},
+        {"temperature": 3, "top_k": 3},
+    ]
     kinds += [{"top_p": 0.3}, {"temperature": 2, "top_k": 20, "top_p": 0.4}]
     params = [SamplingParams(**kind) for kind in kinds for _ in range(3)]
-    batch = SamplingBatch.of(params, range(len(params)), range(len(params)), inputs.shapes.vocab_size)
+    batch = SamplingBatch.of(
+        params, range(len(params)), range(len(params)), inputs.shapes.vocab_size
+    )
     logits = upload(
-        2 * inputs.rng.standard_normal((len(params), inputs.shapes.vocab_size), np.float32), inputs.shapes.device
+        2 * inputs.rng.standard_normal((len(params), inputs.shapes.vocab_size), np.float32),
+        inputs.shapes.device,
     )
     tokens, logprobs = sample_with_kernel(logits, upload_all(batch, logits.device))
     expected_tokens, expected_logprobs = sample(logits, batch)

@@ -16,13 +16,19 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tinsmith.core.errors import UserError
 
 _TOLERANCE = 0.03  # as a share of what the layer adds
-_MOST_STRAYS = 0.15  # of the tokens. Rounding can flip a router's choice, which moves a few of them far.
+_MOST_STRAYS = (
+    0.15  # of the tokens. Rounding can flip a router's choice, which moves a few of them far.
+)
 
 
 class LayerCheck:
     def __init__(self, model: nn.Module) -> None:
-        self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        self._inputs: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)  # [tokens, hidden_size] for each call
+        self._layers = [
+            module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
+        ]
+        self._inputs: defaultdict[nn.Module, list[Tensor]] = defaultdict(
+            list
+        )  # [tokens, hidden_size] for each call
         self._outputs: defaultdict[nn.Module, list[Tensor]] = defaultdict(list)
 
     @contextlib.contextmanager

@@ -30,7 +30,9 @@ UNPACKED_AT_LOAD = {"mxfp4": "Mxfp4Config"}
 construction_lock = threading.RLock()
 
 
-def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False) -> BaseModel:
+def load_model(
+    name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False
+) -> BaseModel:
     """`name` is a Hub name or a folder."""
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
@@ -49,29 +51,44 @@ def load_model(name: str, device: str = "auto", dtype: str = "auto", *, language
 
 def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
     """The `transformers` model, whole and on the CPU. Neither a pickle nor a model's own code is ever run."""
-    options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
+    options: dict[str, Any] = {
+        "use_safetensors": True,
+        "trust_remote_code": False,
+        "output_loading_info": True,
+    }
     with construction_lock, reading(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if method := quantisation(config, known=UNPACKED_AT_LOAD):
-            options["quantization_config"] = getattr(transformers, UNPACKED_AT_LOAD[method])(dequantize=True)
+            options["quantization_config"] = getattr(transformers, UNPACKED_AT_LOAD[method])(
+                dequantize=True
+            )
         model, report = auto_class(config).from_pretrained(name, dtype=dtype, **options)
         if report["missing_keys"]:
             raise ValueError(f"its files lack the tensor {min(report['missing_keys'])!r}")
     for parameter in model.parameters() if method else ():
-        parameter.data = parameter.data.to(model.get_input_embeddings().weight.dtype)  # unpacking gives bfloat16
+        parameter.data = parameter.data.to(
+            model.get_input_embeddings().weight.dtype
+        )  # unpacking gives bfloat16
     return model  # type: ignore[no-any-return]
 
 
 def auto_class(config: Any) -> Any:
-    sees = is_vision_model(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    sees = (
+        is_vision_model(config)
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
-def adopt(model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[BaseModel] = BaseModel) -> BaseModel:
+def adopt(
+    model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[BaseModel] = BaseModel
+) -> BaseModel:
     """Takes over a loaded model, with its image processor if it `sees`. Raises `UserError` if we cannot run it."""
     config = model.config.get_text_config()
     if model.device.type == "cuda":
-        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours come in thousands
+        torch.backends.cuda.enable_cudnn_sdp(
+            False
+        )  # it plans anew for each shape, and ours come in thousands
     try:
         if getattr(config, "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # the default leaves the cap out
@@ -81,8 +98,12 @@ def adopt(model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[B
         vision = _open_vision(model, name) if sees else None
         base = kind(model, info)
         _choose_path(base, probe)
-    except Exception as error:  # a model that is built in a way we did not expect can fail in any way
-        raise UserError(f"base model {name!r} ({config.model_type}) is not supported: {error}") from error
+    except (
+        Exception
+    ) as error:  # a model that is built in a way we did not expect can fail in any way
+        raise UserError(
+            f"base model {name!r} ({config.model_type}) is not supported: {error}"
+        ) from error
     if isinstance(vision, str):
         logger.warning("%s is served as a text model, because %s.", name, vision)
         base.why_no_images = vision
@@ -108,21 +129,43 @@ def _choose_path(base: BaseModel, probe: TextProbe) -> None:
             base.decoder.set_attn_implementation(own_attention)
         probe.check_general_path(base)
         base.kernels.enable(base.shapes())
-        logger.warning("%s takes the general path, which is slower and shares no prefixes, because %s.", name, reason)
+        logger.warning(
+            "%s takes the general path, which is slower and shares no prefixes, because %s.",
+            name,
+            reason,
+        )
         try:
             probe.check_joining(base)
         except Exception as error:
-            logger.warning("%s samples one prompt at a time, because its caches cannot be joined: %s.", name, error)
-        if "linear_attention" in kinds and base.device.type == "cuda" and not importlib.util.find_spec("fla"):
-            logger.warning("Install flash-linear-attention and causal-conv1d to make its linear attention faster.")
+            logger.warning(
+                "%s samples one prompt at a time, because its caches cannot be joined: %s.",
+                name,
+                error,
+            )
+        if (
+            "linear_attention" in kinds
+            and base.device.type == "cuda"
+            and not importlib.util.find_spec("fla")
+        ):
+            logger.warning(
+                "Install flash-linear-attention and causal-conv1d to make its linear attention "
+                "faster."
+            )
         return
     base.kernels.enable(base.shapes())
     fuse(base, options)
     # Some models apply their window only in a mask, which we never build. Within the window, that changes nothing.
     window = getattr(config, "sliding_window", None)
     windowed = any(each.window for each in options.values())
-    if window and "sliding_attention" in kinds and not windowed and window < base.info.context_length:
-        logger.warning("The context of %s is limited to its sliding window of %d tokens.", name, window)
+    if (
+        window
+        and "sliding_attention" in kinds
+        and not windowed
+        and window < base.info.context_length
+    ):
+        logger.warning(
+            "The context of %s is limited to its sliding window of %d tokens.", name, window
+        )
         base.info = dataclasses.replace(base.info, context_length=window)
 
 

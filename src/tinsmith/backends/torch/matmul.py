@@ -10,12 +10,16 @@ from torch.nn import functional
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "192")
 
-_INSTRUCTIONS = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+_INSTRUCTIONS = (
+    torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
+)
 _HAS_ONEDNN = _INSTRUCTIONS in ("AVX2", "AVX512")
 _ONEDNN_DTYPES = {torch.float32} if _HAS_ONEDNN else set()
 if _HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported():
     _ONEDNN_DTYPES.add(torch.bfloat16)
-_IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+_IS_INTEL = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get(
+    "cpu_name", ""
+)
 _MIN_WEIGHTS = 2**16  # a smaller product takes less time than building its kernel,
 _MIN_MULTIPLIES = 2**21  # unless it has many rows
 _CONVERTED = 2**19  # weights at a time
@@ -27,8 +31,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Returns `x @ weight.T + bias`."""
     if _prefers_onednn(x, weight):
         return onednn_linear(x, weight, bias)
-    if x.shape[0] <= _FEWEST_ROWS and weight.dtype == torch.float32 and can_pack(weight) and weight.is_contiguous():
-        y = weight.mm(x.T).T.contiguous()  # this way round, MKL reads the weight as it lies, and does not copy it first
+    if (
+        x.shape[0] <= _FEWEST_ROWS
+        and weight.dtype == torch.float32
+        and can_pack(weight)
+        and weight.is_contiguous()
+    ):
+        y = (
+            weight.mm(x.T).T.contiguous()
+        )  # this way round, MKL reads the weight as it lies, and does not copy it first
         return y if bias is None else y.add_(bias)
     return functional.linear(x, weight, bias)
 
@@ -37,7 +48,9 @@ def add_linear(total: Tensor, x: Tensor, weight: Tensor, scale: float = 1.0) -> 
     """Does `total += scale * x @ weight.T`, in the dtype of `total`."""
     if total.dtype != x.dtype:
         x, weight = x.to(total.dtype), weight.to(total.dtype)
-    if x.shape[1] > FEW_ROWS and _prefers_onednn(x, weight):  # with a short sum, the separate addition costs too much
+    if x.shape[1] > FEW_ROWS and _prefers_onednn(
+        x, weight
+    ):  # with a short sum, the separate addition costs too much
         return total.add_(onednn_linear(x, weight, None), alpha=scale)
     return total.addmm_(x, weight.T, alpha=scale)
 
@@ -51,7 +64,9 @@ def linear_fp32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     else:  # a CPU has no such product, so the weight is converted, in parts that stay in its cache
         wide_x = x.float()
         least_rows = max(_CONVERTED // weight.shape[1], 2 * len(x))
-        parts = [linear(wide_x, part.float()) for part in weight.chunk(max(len(weight) // least_rows, 1))]
+        parts = [
+            linear(wide_x, part.float()) for part in weight.chunk(max(len(weight) // least_rows, 1))
+        ]
         y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     return y if bias is None else y.add_(bias)
 
@@ -66,8 +81,12 @@ def add_outer(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) ->
     """Does `total += scale * left.T @ right` in fp32, which is how a weight's gradient is summed over tokens."""
     if not total.is_cuda:
         left, right = left.float(), right.float()
-    narrow, wide, target = (left, right, total) if left.shape[1] <= right.shape[1] else (right, left, total.T)
-    if left.dtype != torch.float32 or (len(left) > _FEWEST_ROWS and _prefers_onednn(narrow.T, wide.T)):
+    narrow, wide, target = (
+        (left, right, total) if left.shape[1] <= right.shape[1] else (right, left, total.T)
+    )
+    if left.dtype != torch.float32 or (
+        len(left) > _FEWEST_ROWS and _prefers_onednn(narrow.T, wide.T)
+    ):
         target.add_(linear_fp32(narrow.T, wide.T), alpha=scale)
     else:
         total.addmm_(left.T, right, alpha=scale)

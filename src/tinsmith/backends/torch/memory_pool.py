@@ -81,7 +81,9 @@ class MemoryPool:
 
     def share(self) -> float:
         """Returns the bytes that each cache may have now."""
-        claimed = sum(self._live_claims(is_loan=False)) + max(self._live_claims(is_loan=True), default=0)
+        claimed = sum(self._live_claims(is_loan=False)) + max(
+            self._live_claims(is_loan=True), default=0
+        )
         return max(self.total() - claimed, 0) / max(len(self._live_caches()), 1)
 
     def rebalance(self) -> None:

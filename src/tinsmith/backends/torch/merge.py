@@ -53,11 +53,17 @@ class Merger:
     def warn_of_rounding(self) -> None:
         if self._rounding and self._update:
             share = 100 * math.sqrt(self._rounding / self._update)
-            logger.warning("Rounding to %s leaves an error of %.2g%% of what training changed.", self._dtype, share)
+            logger.warning(
+                "Rounding to %s leaves an error of %.2g%% of what training changed.",
+                self._dtype,
+                share,
+            )
 
     def save_weights(self, folder: Path) -> None:
         """With the config, but none of the tokenizer's files."""
-        self._model.generation_config = GenerationConfig()  # many a model's own fails the check made on saving
+        self._model.generation_config = (
+            GenerationConfig()
+        )  # many a model's own fails the check made on saving
         try:
             self._model.save_pretrained(folder)
         except SafetensorError as error:
@@ -80,10 +86,18 @@ class Merger:
         saved = _files_by_tensor(weight_files(str(folder)))
         stored = _files_by_tensor(weight_files(self._name))
         # The head may be in either alone: a tied one that the base stores twice, or one that has been untied.
-        head = next(name.rpartition(".")[2] for name, module in self._modules.items() if module is self._head)
-        differing = {name for name in saved.keys() ^ stored.keys() if not name.endswith(f"{head}.weight")}
+        head = next(
+            name.rpartition(".")[2]
+            for name, module in self._modules.items()
+            if module is self._head
+        )
+        differing = {
+            name for name in saved.keys() ^ stored.keys() if not name.endswith(f"{head}.weight")
+        }
         unused = sorted(differing - self._model.state_dict().keys())
-        if not unused or not differing.isdisjoint(saved):  # names tell nothing if saving has changed them
+        if not unused or not differing.isdisjoint(
+            saved
+        ):  # names tell nothing if saving has changed them
             return
         tensors = {}
         for name in unused:
@@ -119,7 +133,9 @@ class Merger:
     def _set(self, name: str, weight: Tensor, exact: Tensor, *, add: bool = False) -> None:
         """The sum is made in fp32, and rounded once."""
         if exact.shape != weight.shape:
-            raise self._misfit(f"its {name!r} has shape {tuple(weight.shape)}, not {tuple(exact.shape)}")
+            raise self._misfit(
+                f"its {name!r} has shape {tuple(weight.shape)}, not {tuple(exact.shape)}"
+            )
         if add:
             exact += weight
         if weight.dtype != exact.dtype:
@@ -144,7 +160,9 @@ def _add_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
     """Adds a last file to a saved model's weights, and numbers and indexes them all anew."""
     earlier = weight_files(str(folder))
     count = len(earlier) + 1
-    shards = [folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+    shards = [
+        folder / f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)
+    ]
     for file, shard in zip(earlier, shards, strict=False):
         Path(file).rename(shard)
     try:
@@ -152,6 +170,11 @@ def _add_shard(folder: Path, tensors: dict[str, Tensor]) -> None:
     except SafetensorError as error:
         raise OSError(str(error)) from error
     shutil.copymode(shards[0], shards[-1])
-    weight_map = {name: Path(file).name for name, file in _files_by_tensor(map(str, shards)).items()}
-    index = {"metadata": {"total_size": sum(shard.stat().st_size for shard in shards)}, "weight_map": weight_map}
+    weight_map = {
+        name: Path(file).name for name, file in _files_by_tensor(map(str, shards)).items()
+    }
+    index = {
+        "metadata": {"total_size": sum(shard.stat().st_size for shard in shards)},
+        "weight_map": weight_map,
+    }
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")

@@ -37,7 +37,11 @@ from tinsmith.core.training import Array
 from tinsmith.core.weights import LANGUAGE_MODEL, BaseModelInfo
 from tinsmith.formats.parameter_layout import Layout
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # it varies with the model, and the library's version
+_CACHE_NAMES = (
+    "cache",
+    "past_key_values",
+    "cache_params",
+)  # it varies with the model, and the library's version
 _MOST_KEPT_LOGIT_BYTES = 2**28
 
 
@@ -61,7 +65,9 @@ class BaseModel:
         self.mixes_tenants = False  # whether one batch can hold rows of several adapters
         self.splits_prompts = True  # whether its cache can take a prompt in parts
         self.joins_caches = False  # whether sequences of different lengths can decode in one batch
-        self.token_bytes = self.sequence_bytes = 0  # of its own cache: for each token, and for each sequence besides
+        self.token_bytes = self.sequence_bytes = (
+            0  # of its own cache: for each token, and for each sequence besides
+        )
         self.vision: Vision | None = None
         self.why_no_images = "it is a text model"
         # `routed` sets these.
@@ -83,12 +89,20 @@ class BaseModel:
             elif not target.stack:
                 self._adapt(target.name)
         self.kernels = KernelChecks(info.name)
-        self.layers = [module for module in self.modules.values() if isinstance(module, GradientCheckpointingLayer)]
+        self.layers = [
+            module
+            for module in self.modules.values()
+            if isinstance(module, GradientCheckpointingLayer)
+        ]
         for name, module in model.named_modules():
             if is_expert_stack(module):
-                module.forward = Experts(name, module, lambda: self.routing, lambda: self.kernels.grouped_matmul)
+                module.forward = Experts(
+                    name, module, lambda: self.routing, lambda: self.kernels.grouped_matmul
+                )
             elif isinstance(module, GradientCheckpointingLayer):
-                depth = self.layers.index(module) / len(self.layers) if module in self.layers else 1.0
+                depth = (
+                    self.layers.index(module) / len(self.layers) if module in self.layers else 1.0
+                )
                 module.forward = functools.partial(self._run_layer, depth, module.forward)
 
     @property
@@ -100,11 +114,19 @@ class BaseModel:
     def metadata(self) -> ModelMetadata:
         """Ask only after the start-up checks, which may drop targets."""
         shapes = {name: tuple(each.shape) for name, each in self.parameters.originals.items()}
-        return ModelMetadata(self.targets, shapes, self.head.weight.shape[1], self.eos_tokens, self.text_names)
+        return ModelMetadata(
+            self.targets, shapes, self.head.weight.shape[1], self.eos_tokens, self.text_names
+        )
 
     def shapes(self) -> ModelShapes:
         hidden_size = self.head.weight.shape[1]
-        return ModelShapes(self.device, self.dtype, hidden_size, self.info.vocab_size, self.attention_shapes.values())
+        return ModelShapes(
+            self.device,
+            self.dtype,
+            hidden_size,
+            self.info.vocab_size,
+            self.attention_shapes.values(),
+        )
 
     def adapter_builder(self, layout: Layout) -> AdapterBuilder:
         return AdapterBuilder(layout, self.parameters.originals, self.device, self.dtype)
@@ -121,7 +143,9 @@ class BaseModel:
         """What a token keeps for backward is close to the inputs and outputs of the matrices that it crosses."""
         top_k = getattr(self.config, "num_experts_per_tok", None)
         matrices = [target for target in self.targets if target.group != "train_unembed"]
-        entries = sum((each.inputs + each.outputs) * ((top_k or 8) if each.stack else 1) for each in matrices)
+        entries = sum(
+            (each.inputs + each.outputs) * ((top_k or 8) if each.stack else 1) for each in matrices
+        )
         if not self.is_packed:
             copies = 4.0
         elif top_k:
@@ -129,7 +153,9 @@ class BaseModel:
         else:
             copies = 1.0 if self.fused and self.device.type == "cuda" else 1.5
         layers, itemsize = max(len(self.layers), 1), self.dtype.itemsize
-        return ActivationSizes(layers, entries * copies * itemsize / layers, self.head.weight.shape[1] * itemsize)
+        return ActivationSizes(
+            layers, entries * copies * itemsize / layers, self.head.weight.shape[1] * itemsize
+        )
 
     def logit_budget(self, tokens: int) -> float:
         """Returns the bytes of logits that the head may keep for the backward pass: little beside what layers keep.
@@ -137,11 +163,18 @@ class BaseModel:
         A kept tile rounds differently, so this must not follow checkpointing, which a replay may choose anew.
         """
         layers, layer_bytes, _ = self.activation_sizes
-        return min(tokens * layers * layer_bytes / 4, _MOST_KEPT_LOGIT_BYTES) if torch.is_grad_enabled() else 0
+        return (
+            min(tokens * layers * layer_bytes / 4, _MOST_KEPT_LOGIT_BYTES)
+            if torch.is_grad_enabled()
+            else 0
+        )
 
     @contextlib.contextmanager
     def routed(
-        self, routing: Routing, checkpointing: Checkpointing = NO_CHECKPOINTING, pause: Pause | None = None
+        self,
+        routing: Routing,
+        checkpointing: Checkpointing = NO_CHECKPOINTING,
+        pause: Pause | None = None,
     ) -> Iterator[None]:
         """Sets the adapters for the passes inside.
 
@@ -166,9 +199,13 @@ class BaseModel:
             return self.vision.grid_positions(images, length)
         return np.broadcast_to(self._text_positions, (3, len(self._text_positions)))[:, :length]
 
-    def packed_hidden(self, tokens: Array, positions: Array, attention: Attention, images: Sequence[Image]) -> Tensor:
+    def packed_hidden(
+        self, tokens: Array, positions: Array, attention: Attention, images: Sequence[Image]
+    ) -> Tensor:
         """Returns what the output head reads, [tokens, hidden_size], on the fast path."""
-        return self._packed_hidden(self._inputs(tokens[None], positions[:, None], images), attention)
+        return self._packed_hidden(
+            self._inputs(tokens[None], positions[:, None], images), attention
+        )
 
     def packed_text_hidden(self, tokens: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """As `packed_hidden`, for text that is on the device already. A graph can record it."""
@@ -178,11 +215,18 @@ class BaseModel:
 
     def batch_hidden(self, tokens: Array, positions: Array, images: Sequence[Image]) -> Tensor:
         """Returns the hidden states on the general path, for [sequences, length] tokens, row after row."""
-        hidden: Tensor = self.decoder(**self._inputs(tokens, positions, images), use_cache=False).last_hidden_state
+        hidden: Tensor = self.decoder(
+            **self._inputs(tokens, positions, images), use_cache=False
+        ).last_hidden_state
         return hidden.flatten(0, 1)
 
     def cached_hidden(
-        self, tokens: Array, positions: Array, images: Sequence[Image], cache: Any, lengths: Sequence[int] = ()
+        self,
+        tokens: Array,
+        positions: Array,
+        images: Sequence[Image],
+        cache: Any,
+        lengths: Sequence[int] = (),
     ) -> tuple[Tensor, Any]:
         """Returns the hidden states of tokens that follow those in the model's own cache, and the cache with them.
 
@@ -216,16 +260,24 @@ class BaseModel:
     def _packed_hidden(self, inputs: dict[str, Any], attention: Attention) -> Tensor:
         if "position_ids" not in self._arguments:
             inputs.pop("position_ids", None)
-        hidden: Tensor = self.decoder(**inputs, use_cache=False, planned_attention=attention).last_hidden_state
+        hidden: Tensor = self.decoder(
+            **inputs, use_cache=False, planned_attention=attention
+        ).last_hidden_state
         return hidden.squeeze(0)
 
     def _adapt(self, name: str) -> None:
         module: Any = self.modules[name]
-        linear = LoRALinear([name], linear_matrix(module), None if module.bias is None else module.bias.data)
-        module.forward = functools.partial(routed_linear, linear, module.forward, lambda: self.routing)
+        linear = LoRALinear(
+            [name], linear_matrix(module), None if module.bias is None else module.bias.data
+        )
+        module.forward = functools.partial(
+            routed_linear, linear, module.forward, lambda: self.routing
+        )
         self.linears[name] = linear
 
-    def _run_layer(self, depth: float, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(
+        self, depth: float, forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         """Runs a layer with the pauses and the checkpointing that `routed` has set."""
         pause = self._pause
         if pause:
@@ -258,4 +310,6 @@ def language_modules(model: PreTrainedModel) -> tuple[dict[str, nn.Module], nn.L
 def _is_saved_under(path: str, model: PreTrainedModel) -> bool:
     """Whether the model's files use this module's name. `transformers` renames some families' as it loads them."""
     name, parameter = next(model.get_submodule(path).named_parameters(path))
-    return all(saved.startswith(path) for saved in revert_weight_conversion(model, {name: parameter}))
+    return all(
+        saved.startswith(path) for saved in revert_weight_conversion(model, {name: parameter})
+    )

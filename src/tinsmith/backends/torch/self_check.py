@@ -47,7 +47,9 @@ class TextProbe:
         self._twigs = np.c_[stem, rng.integers(vocabulary, size=_TWIGS)]
 
         def own_logits(tokens: Array) -> Tensor:
-            logits: Tensor = model.eval()(torch.tensor(tokens, device=model.device), use_cache=False).logits
+            logits: Tensor = model.eval()(
+                torch.tensor(tokens, device=model.device), use_cache=False
+            ).logits
             return logits
 
         self._layers = LayerCheck(model)
@@ -62,11 +64,18 @@ class TextProbe:
         (pack,) = plan_packs([*self._tokens, *self._twigs], budget=1024)
         tree, shapes, asked = TreeAttention(pack, base.device), {}, {}
 
-        def attention(layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        def attention(
+            layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+        ) -> Tensor:
             if layer in shapes:
                 raise UserError("it runs an attention layer more than once")
             shapes[layer] = AttentionShape(
-                q.shape[1], k.shape[1], k.shape[2], v.shape[2], options.window, options.sinks is not None
+                q.shape[1],
+                k.shape[1],
+                k.shape[2],
+                v.shape[2],
+                options.window,
+                options.sinks is not None,
             )
             asked[layer] = options
             return tree(layer, q, k, v, options)
@@ -76,8 +85,18 @@ class TextProbe:
         if len(shapes) != base.config.num_hidden_layers:
             raise UserError("not all of its layers are plain attention")
         paths = [pack.paths[index] for index in np.argsort(pack.members)]
-        self._compare(base, hidden[base.tensor(np.concatenate(paths[:-_TWIGS]))], self._expected, "on packed sequences")
-        self._compare(base, hidden[[path[-1] for path in paths[-_TWIGS:]]], self._at_twigs, "on packed sequences")
+        self._compare(
+            base,
+            hidden[base.tensor(np.concatenate(paths[:-_TWIGS]))],
+            self._expected,
+            "on packed sequences",
+        )
+        self._compare(
+            base,
+            hidden[[path[-1] for path in paths[-_TWIGS:]]],
+            self._at_twigs,
+            "on packed sequences",
+        )
         if base.dtype != torch.float32:
             nodes = np.concatenate(paths)
             with self._layers.replaying(base.tensor(np.unique(nodes, return_index=True)[1])):
@@ -92,7 +111,9 @@ class TextProbe:
         positions = np.arange(self._tokens.shape[1])[None, None]
 
         def run(rows: int, start: int, stop: int, cache: Any) -> tuple[Tensor, Any]:
-            return base.cached_hidden(self._tokens[:rows, start:stop], positions[..., start:stop], (), cache)
+            return base.cached_hidden(
+                self._tokens[:rows, start:stop], positions[..., start:stop], (), cache
+            )
 
         with _counting_rows(base) as in_training:
             hidden = base.batch_hidden(self._tokens, positions, ())
@@ -113,31 +134,49 @@ class TextProbe:
             for position in range(_SHARED, self._tokens.shape[1]):
                 hidden, cache = run(2, position, position + 1, cache)
                 steps.append(hidden)
-        self._compare(base, torch.stack(steps, 1).flatten(0, 1), self._expected[:2, _SHARED:], "through its cache")
+        self._compare(
+            base,
+            torch.stack(steps, 1).flatten(0, 1),
+            self._expected[:2, _SHARED:],
+            "through its cache",
+        )
         # Where a model reads a layer's weight and does not call the layer, an adapter would be passed over.
         skipped = base.linears.keys() - (in_training.keys() & in_decoding.keys())
-        base.targets = [each for each in base.targets if each.name not in skipped or ".experts." in each.name]
+        base.targets = [
+            each for each in base.targets if each.name not in skipped or ".experts." in each.name
+        ]
 
     @torch.no_grad()
     def check_joining(self, base: BaseModel) -> None:
         """After `check_general_path`: a long and a short sequence decode together, and then the short one alone."""
         if "chunked_attention" in (getattr(base.config, "layer_types", None) or ()):
-            raise UserError("it has chunked attention")  # whose use of the cache's length shows only in long sequences
+            raise UserError(
+                "it has chunked attention"
+            )  # whose use of the cache's length shows only in long sequences
         tokens, expected = self._tokens[[0, 2]], self._expected[[0, 2]]
-        positions, starts, steps = np.arange(tokens.shape[1])[None, None], np.array([tokens.shape[1] - 5, 1]), 5
+        positions, starts, steps = (
+            np.arange(tokens.shape[1])[None, None],
+            np.array([tokens.shape[1] - 5, 1]),
+            5,
+        )
 
         def decode(rows: list[int], start: int, cache: Any) -> Any:
             found = []
             for step in range(start, start + steps):
                 at = starts[rows] + step
-                hidden, cache = base.cached_hidden(tokens[rows, at][:, None], at[None, :, None], (), cache, at.tolist())
+                hidden, cache = base.cached_hidden(
+                    tokens[rows, at][:, None], at[None, :, None], (), cache, at.tolist()
+                )
                 found.append(hidden)
             for row, hidden in zip(rows, torch.stack(found, 1), strict=True):
-                self._compare(base, hidden, expected[row, starts[row] + start :][:steps], "in a padded batch")
+                self._compare(
+                    base, hidden, expected[row, starts[row] + start :][:steps], "in a padded batch"
+                )
             return cache
 
         caches = [
-            base.cached_hidden(tokens[[row], :n], positions[..., :n], (), None)[1] for row, n in enumerate(starts)
+            base.cached_hidden(tokens[[row], :n], positions[..., :n], (), None)[1]
+            for row, n in enumerate(starts)
         ]
         first, second = base.tensor(np.array([[0], [1]]))
         cache = decode([0, 1], 0, join(caches, [first, first], int(starts[0])))
@@ -145,7 +184,9 @@ class TextProbe:
         base.joins_caches = True
 
     def _compare(self, base: BaseModel, hidden: Tensor, expected: Tensor, how: str) -> None:
-        _check_close(base.head.logits(hidden, Routing()), expected.flatten(0, -2), how, self._noisy_bound)
+        _check_close(
+            base.head.logits(hidden, Routing()), expected.flatten(0, -2), how, self._noisy_bound
+        )
 
 
 @torch.no_grad()
@@ -153,7 +194,10 @@ def check_vision(model: Any, processor: ImageProcessor) -> None:
     """Checks an image between two pieces of text. Call it before the model is changed."""
     import PIL.Image
 
-    pixels, file = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8), io.BytesIO()
+    pixels, file = (
+        np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8),
+        io.BytesIO(),
+    )
     PIL.Image.fromarray(pixels).resize((128, 96), PIL.Image.Resampling.NEAREST).save(file, "PNG")
     vision, image = Vision(model, processor, tiles=False), Image(1, file.getvalue())
     tokens = np.concatenate([[1], vision.tokens(image.data), [2, 3]])[None]
@@ -162,13 +206,19 @@ def check_vision(model: Any, processor: ImageProcessor) -> None:
     inputs["input_ids"] = torch.tensor(vision.vocabulary_ids(tokens))
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
     inputs.pop("attention_mask", None)
-    for name in {"token_type_ids", "mm_token_type_ids"} & inspect.signature(model.base_model.forward).parameters.keys():
+    for name in {"token_type_ids", "mm_token_type_ids"} & inspect.signature(
+        model.base_model.forward
+    ).parameters.keys():
         inputs[name] = (inputs["input_ids"] == processor.placeholder).int()
-    expected = model.base_model(**{name: each.to(model.device) for name, each in inputs.items()}, use_cache=False)
+    expected = model.base_model(
+        **{name: each.to(model.device) for name, each in inputs.items()}, use_cache=False
+    )
 
     ours = vision.decoder_inputs(tokens, [image])
     if vision.on_grid:
-        ours["position_ids"] = torch.tensor(vision.grid_positions([image], tokens.size)[:, None], device=model.device)
+        ours["position_ids"] = torch.tensor(
+            vision.grid_positions([image], tokens.size)[:, None], device=model.device
+        )
     actual = model.get_decoder()(**ours, use_cache=False)
     _check_close(actual.last_hidden_state, expected.last_hidden_state, "on an image")
 
@@ -176,12 +226,16 @@ def check_vision(model: Any, processor: ImageProcessor) -> None:
 def _noisy_bound(model: Any, run: Callable[[], Tensor], expected: Tensor) -> float | None:
     if model.dtype == torch.float32:
         return None
-    with model.get_input_embeddings().register_forward_hook(lambda _, __, output: _jittered(output)):
+    with model.get_input_embeddings().register_forward_hook(
+        lambda _, __, output: _jittered(output)
+    ):
         errors = _token_errors(run(), expected)
     return float((_NOISE_MARGIN * errors.median()).clamp(*_NOISY_BOUNDS))
 
 
-def _check_close(actual: Tensor, expected: Tensor, how: str, noisy_bound: float | None = None) -> None:
+def _check_close(
+    actual: Tensor, expected: Tensor, how: str, noisy_bound: float | None = None
+) -> None:
     """Rounding can flip a router's choice, which moves a few tokens far, and leaves the median where it was."""
     if noisy_bound is None:
         close = (actual - expected.float()).norm() <= _EXACT * _spreads(expected).norm()
@@ -217,5 +271,7 @@ def _counting_rows(base: BaseModel) -> Iterator[dict[str, int]]:
 
     with contextlib.ExitStack() as hooks:
         for name in base.linears:
-            hooks.enter_context(base.modules[name].register_forward_pre_hook(functools.partial(count, name)))
+            hooks.enter_context(
+                base.modules[name].register_forward_pre_hook(functools.partial(count, name))
+            )
         yield rows

@@ -60,7 +60,9 @@ class Vision:
     def decoder_inputs(self, tokens: Array, images: Sequence[Image]) -> dict[str, Any]:
         """The language model's arguments for [sequences, length] tokens, some of them patches of these images."""
         device, flat = self._model.device, tokens.ravel()
-        embeddings = self._model.get_input_embeddings()(torch.tensor(self.vocabulary_ids(flat), device=device))
+        embeddings = self._model.get_input_embeddings()(
+            torch.tensor(self.vocabulary_ids(flat), device=device)
+        )
         patches = flat[flat >= FIRST_PATCH_ID].tolist()
         wanted, row_of, tables = set(patches), dict[int, int](), list[Tensor]()
         for image in {image.data for image in images}:
@@ -68,10 +70,14 @@ class Vision:
             if not wanted.isdisjoint(own := ids[ids >= FIRST_PATCH_ID].tolist()):
                 row_of.update((patch, row) for row, patch in enumerate(own, len(row_of)))
                 tables.append(self._kept_features(image))
-        first, *deeper = torch.cat(tables)[[row_of[patch] for patch in patches]].to(embeddings.dtype).unbind(1)
+        first, *deeper = (
+            torch.cat(tables)[[row_of[patch] for patch in patches]].to(embeddings.dtype).unbind(1)
+        )
         mask = torch.tensor(tokens >= FIRST_PATCH_ID, device=device)
         inputs = {"inputs_embeds": embeddings.view(*tokens.shape, -1).index_put((mask,), first)}
-        return inputs | ({"visual_pos_masks": mask, "deepstack_visual_embeds": deeper} if deeper else {})
+        return inputs | (
+            {"visual_pos_masks": mask, "deepstack_visual_embeds": deeper} if deeper else {}
+        )
 
     def _layout(self, image: bytes) -> _Layout:
         digest = hashlib.sha256(image).digest()
@@ -81,7 +87,10 @@ class Vision:
             inputs, grid = self._processor(image, tiles=self._tiles), None
             ids = inputs["input_ids"]
             if self.on_grid:
-                shape = {"mm_token_type_ids": torch.ones_like(ids), "image_grid_thw": inputs["image_grid_thw"]}
+                shape = {
+                    "mm_token_type_ids": torch.ones_like(ids),
+                    "image_grid_thw": inputs["image_grid_thw"],
+                }
                 grid = self._model.base_model.get_rope_index(ids, **shape)[0][:, 0].numpy()
             layout = _Layout(ids[0].numpy(), grid)
             patches = layout.ids == self._processor.placeholder
@@ -99,17 +108,33 @@ class Vision:
         if digest not in self._features:
             self._features[digest] = self._encode(image)
         self._features.move_to_end(digest)
-        while len(self._features) > 1 and sum(each.nbytes for each in self._features.values()) > _KEPT_FEATURE_BYTES:
+        while (
+            len(self._features) > 1
+            and sum(each.nbytes for each in self._features.values()) > _KEPT_FEATURE_BYTES
+        ):
             self._features.popitem(last=False)
         return self._features[digest]
 
     def _encode(self, image: bytes) -> Tensor:
         """[patches, depths, width]: what replaces each patch's embedding, and what some models add in later layers."""
-        tower, processed = self._model.base_model.get_image_features, self._processor(image, tiles=self._tiles)
+        tower, processed = (
+            self._model.base_model.get_image_features,
+            self._processor(image, tiles=self._tiles),
+        )
         wanted = inspect.signature(tower).parameters
-        inputs = {name: tensor.to(self._model.device) for name, tensor in processed.items() if name in wanted}
+        inputs = {
+            name: tensor.to(self._model.device)
+            for name, tensor in processed.items()
+            if name in wanted
+        }
         inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
-        with torch.inference_mode(False), torch.no_grad():  # so that training can use what sampling has made
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):  # so that training can use what sampling has made
             output = tower(**inputs, return_dict=True)
             depths = [output.pooler_output, *output.get("deepstack_features", ())]
-            return torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in depths], 1)
+            return torch.stack(
+                [torch.cat([part.reshape(-1, part.shape[-1]) for part in each]) for each in depths],
+                1,
+            )

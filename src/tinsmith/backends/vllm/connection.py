@@ -32,7 +32,10 @@ class Rejected(UserError):
 
 class Connection:
     def __init__(
-        self, address: Callable[[], str], api_key: str | None, is_running: Callable[[], bool] = lambda: True
+        self,
+        address: Callable[[], str],
+        api_key: str | None,
+        is_running: Callable[[], bool] = lambda: True,
     ) -> None:
         """A server that is started again may have a new address.
 
@@ -42,8 +45,12 @@ class Connection:
         self._is_running = is_running
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),  # a request may wait long in vLLM's queue
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=_IDLE_SECONDS),
+            timeout=httpx.Timeout(
+                None, connect=_CONNECT_SECONDS
+            ),  # a request may wait long in vLLM's queue
+            limits=httpx.Limits(
+                max_connections=None, max_keepalive_connections=64, keepalive_expiry=_IDLE_SECONDS
+            ),
             verify=httpx.create_ssl_context(),  # unlike the environment's proxies, its certificates do count
             trust_env=False,
         )
@@ -81,7 +88,9 @@ class Connection:
         return reply.json() if "json" in reply.headers.get("content-type", "") else None
 
     @contextlib.asynccontextmanager
-    async def _open(self, method: str, path: str, body: Mapping[str, Any] | None) -> AsyncIterator[httpx.Response]:
+    async def _open(
+        self, method: str, path: str, body: Mapping[str, Any] | None
+    ) -> AsyncIterator[httpx.Response]:
         if not self._is_running():
             raise Unreachable(f"{self.url}: the server is being started again")
         try:

@@ -11,11 +11,22 @@ from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease, Token
 from tinsmith.backends.vllm.parcels import Parcels
 from tinsmith.core.errors import UserError
-from tinsmith.core.sampling import SAMPLE_STREAMS, DrawnToken, Sample, SampleRequest, ScoredTokens, StopReason
+from tinsmith.core.sampling import (
+    SAMPLE_STREAMS,
+    DrawnToken,
+    Sample,
+    SampleRequest,
+    ScoredTokens,
+    StopReason,
+)
 from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
 from tinsmith.inference.stop_rules import StopRule
 
-_GREEDY, _COLDEST, _HOTTEST = 1e-5, 0.01, 2  # vLLM would quietly raise a temperature between the first two
+_GREEDY, _COLDEST, _HOTTEST = (
+    1e-5,
+    0.01,
+    2,
+)  # vLLM would quietly raise a temperature between the first two
 _TOKENS_BETWEEN_STOP_CHECKS = 8
 
 
@@ -23,7 +34,9 @@ def vllm_temperature(temperature: float) -> float:
     if temperature <= _GREEDY:
         return 0
     if not _COLDEST <= temperature <= _HOTTEST:
-        raise UserError(f"temperature: vLLM takes 0, or from {_COLDEST} to {_HOTTEST}, but not {temperature}")
+        raise UserError(
+            f"temperature: vLLM takes 0, or from {_COLDEST} to {_HOTTEST}, but not {temperature}"
+        )
     return temperature
 
 
@@ -33,7 +46,9 @@ def vllm_seed(request: SampleRequest, *key: int) -> int:
 
 def likeliest(scored: Mapping[int, float], count: int) -> ScoredTokens:
     tokens = sorted(scored, key=scored.__getitem__, reverse=True)[:count]
-    return ScoredTokens(np.array(tokens, np.int64), np.array([scored[token] for token in tokens], np.float32))
+    return ScoredTokens(
+        np.array(tokens, np.int64), np.array([scored[token] for token in tokens], np.float32)
+    )
 
 
 def current(policy: Policy) -> Weights | None:
@@ -54,7 +69,13 @@ class Drawing:
     ) -> None:
         assert request.params.max_tokens is not None, "validation fills in max_tokens"
         self.cached_tokens: int | None = None
-        self._request, self._index, self._policy, self._stop, self._watch = request, index, policy, stop, watch
+        self._request, self._index, self._policy, self._stop, self._watch = (
+            request,
+            index,
+            policy,
+            stop,
+            watch,
+        )
         self._vocab_size, self._max_tokens = vocab_size, request.params.max_tokens
         self._weights = current(policy)
         self._ids: list[int] = []
@@ -69,31 +90,47 @@ class Drawing:
             self._weights = current(self._policy)
         top = None
         if rows := self._top:
-            top = ScoredTokens(np.stack([row.tokens for row in rows]), np.stack([row.logprobs for row in rows]))
+            top = ScoredTokens(
+                np.stack([row.tokens for row in rows]), np.stack([row.logprobs for row in rows])
+            )
         tokens, logprobs = np.array(self._ids, np.int64), np.array(self._logprobs, np.float32)
         return Sample(tokens, logprobs, self._reason, np.array(self._versions), top)
 
     async def _continue(self, lease: Lease) -> None:
         """Draws until the sample ends or its weights move on."""
         start = len(self._ids)
-        if self._reason is not None:  # its server died between its last token and the end of the reply
+        if (
+            self._reason is not None
+        ):  # its server died between its last token and the end of the reply
             return
         try:
             await self._draw(lease)
-        except (Interrupted, asyncio.CancelledError):  # the second is how a replica interrupts its work
+        except (
+            Interrupted,
+            asyncio.CancelledError,
+        ):  # the second is how a replica interrupts its work
             if not self._watch:
                 # Nobody has seen these, and the same seed will give the same ones.
-                del self._ids[start:], self._logprobs[start:], self._versions[start:], self._top[start:]
+                del (
+                    self._ids[start:],
+                    self._logprobs[start:],
+                    self._versions[start:],
+                    self._top[start:],
+                )
                 self._reason = None
             elif lease.is_mixed and len(self._ids) > start:
-                raise UserError("another client changed vLLM's weights in the middle of this sample") from None
+                raise UserError(
+                    "another client changed vLLM's weights in the middle of this sample"
+                ) from None
             raise
         if self.cached_tokens is None:
             self.cached_tokens = lease.cached_tokens
 
     async def _draw(self, lease: Lease) -> None:
         start = len(self._ids)
-        async with lease.stream([*self._request.prompt.tolist(), *self._ids], self._params()) as tokens:
+        async with lease.stream(
+            [*self._request.prompt.tolist(), *self._ids], self._params()
+        ) as tokens:
             async for token in tokens:
                 if self._watch:
                     await lease.confirm()
@@ -103,7 +140,11 @@ class Drawing:
                 drawn = self._add(token)
                 if self._watch:
                     await self._watch(drawn)
-                if self._reason and token.id not in self._stop.tokens and len(self._ids) < self._max_tokens:
+                if (
+                    self._reason
+                    and token.id not in self._stop.tokens
+                    and len(self._ids) < self._max_tokens
+                ):
                     break  # at a stop string, which vLLM knows nothing of
             else:
                 if self._reason is None:
@@ -121,7 +162,11 @@ class Drawing:
         return DrawnToken(self._index, token.id, token.logprob, top, self._reason)
 
     def _params(self) -> dict[str, Any]:
-        request, params, left = self._request, self._request.params, self._max_tokens - len(self._ids)
+        request, params, left = (
+            self._request,
+            self._request.params,
+            self._max_tokens - len(self._ids),
+        )
         if self._watch or isinstance(self._policy, InFlight):
             interval = 1
         else:
@@ -132,7 +177,9 @@ class Drawing:
             "top_k": params.top_k if params.top_k < self._vocab_size else -1,
             "top_p": params.top_p,
             "seed": vllm_seed(request, SAMPLE_STREAMS, self._index, len(self._ids)),
-            "stop_token_ids": sorted(token for token in self._stop.tokens if token < self._vocab_size),
+            "stop_token_ids": sorted(
+                token for token in self._stop.tokens if token < self._vocab_size
+            ),
             "logprobs": top_to_ask(request.top_logprobs, self._vocab_size),
             "stream_interval": interval,
         }

@@ -23,7 +23,9 @@ class _Sleeper:
     pool: Pool
 
     async def sleep(self) -> None:
-        await self.sampler.settle()  # weights that were loaded into a sleeping server would crash it
+        await (
+            self.sampler.settle()
+        )  # weights that were loaded into a sleeping server would crash it
         await self.pool.set_asleep(True)
 
     async def wake(self) -> None:
@@ -45,7 +47,11 @@ def open_sampler(
         return
     with (
         start_pool(
-            settings.managed, options, opened.seats, settings.lora_base, experts=backend.metadata.has_experts
+            settings.managed,
+            options,
+            opened.seats,
+            settings.lora_base,
+            experts=backend.metadata.has_experts,
         ) as pool,
         contextlib.closing(client(our_servers=pool.connect())) as sampler,
     ):

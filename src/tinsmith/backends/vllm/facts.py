@@ -32,7 +32,8 @@ class Facts:
         for name in (each.name for each in dataclasses.fields(self) if each.compare):
             if (ours := getattr(self, name)) != (theirs := getattr(other, name)):
                 raise UserError(
-                    f"vLLM at {url} has --{name.replace('_', '-')} {theirs}, but sampling began with {ours}. "
+                    f"vLLM at {url} has --{name.replace('_', '-')} {theirs}, "
+                    f"but sampling began with {ours}. "
                     "Start every server with the same flags"
                 )
 
@@ -48,8 +49,14 @@ async def inspect(server: Connection, info: BaseModelInfo) -> Facts:
     except (Rejected, LookupError, TypeError) as error:
         if isinstance(error, Rejected) and error.status != 404:
             raise
-        raise UserError(f"{server.url} is not a vLLM server: /v1/models does not list its models") from None
-    ours = [card for card in bases if info.name in (canonical_name(card["id"]), canonical_name(card["root"]))]
+        raise UserError(
+            f"{server.url} is not a vLLM server: /v1/models does not list its models"
+        ) from None
+    ours = [
+        card
+        for card in bases
+        if info.name in (canonical_name(card["id"]), canonical_name(card["root"]))
+    ]
     if not ours:
         raise UserError(
             f"vLLM at {server.url} serves {served}, but the base model is {info.name}. "
@@ -59,24 +66,37 @@ async def inspect(server: Connection, info: BaseModelInfo) -> Facts:
         details = await server.get("/server_info?config_format=json")
     except Rejected:
         raise lacks(
-            "VLLM_SERVER_DEV_MODE=1 in its environment, which lets Tinsmith check and set its weights"
+            "VLLM_SERVER_DEV_MODE=1 in its environment, "
+            "which lets Tinsmith check and set its weights"
         ) from None
-    too_old = UserError(f"vLLM at {server.url} does not say how it was started and which weights it has. Use vLLM 0.32")
+    too_old = UserError(
+        f"vLLM at {server.url} does not say how it was started and which weights it has. "
+        "Use vLLM 0.32"
+    )
     if not isinstance(config := details["vllm_config"], dict):
         raise too_old
     model, lora = config["model_config"], config["lora_config"] or {}
     if lora and not details["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]:
         raise lacks("VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment")
     if model["logprobs_mode"] != "raw_logprobs":
-        raise lacks(f"--logprobs-mode raw_logprobs, not {model['logprobs_mode']}: training needs the model's own")
-    most_top = info.vocab_size if model["max_logprobs"] == -1 else min(model["max_logprobs"], info.vocab_size)
+        raise lacks(
+            f"--logprobs-mode raw_logprobs, not {model['logprobs_mode']}: "
+            "training needs the model's own"
+        )
+    most_top = (
+        info.vocab_size
+        if model["max_logprobs"] == -1
+        else min(model["max_logprobs"], info.vocab_size)
+    )
     if most_top < 2:
         raise lacks("a --max-logprobs of 2 or more")
 
     # Under top-k 1, processed log-probabilities give the first token everything and the second nothing.
     params = {"max_tokens": 1, "top_k": 1, "logprobs": 2, "detokenize": False}
     try:
-        reply = await server.post(GENERATE, {"model": ours[0]["id"], "token_ids": [1], "sampling_params": params})
+        reply = await server.post(
+            GENERATE, {"model": ours[0]["id"], "token_ids": [1], "sampling_params": params}
+        )
     except Rejected as error:
         if error.status not in (403, 404):
             raise
@@ -92,7 +112,9 @@ async def inspect(server: Connection, info: BaseModelInfo) -> Facts:
         max_logprobs=most_top,
         enable_lora=bool(lora),
         max_lora_rank=lora.get("max_lora_rank", 0),
-        lora_target_modules=tuple(sorted(lora["target_modules"])) if lora.get("target_modules") else None,
+        lora_target_modules=tuple(sorted(lora["target_modules"]))
+        if lora.get("target_modules")
+        else None,
         enable_mixed_moe_lora_format=lora.get("enable_mixed_moe_lora_format", False),
         quantization=model["quantization"],
         device=config["device_config"]["device"],

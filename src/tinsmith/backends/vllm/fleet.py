@@ -16,10 +16,10 @@ from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.replica import Patience, Replica, label_of
 from tinsmith.backends.vllm.routing import Router
 from tinsmith.backends.vllm.storage import Parcel
-from tinsmith.core.errors import Refusal, UserError
-from tinsmith.core.tasks import all_of
+from tinsmith.core.errors import HttpError, UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo
+from tinsmith.system.tasks import all_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +39,17 @@ class Route:
 
 class Fleet:
     def __init__(
-        self, servers: Sequence[Connection], info: BaseModelInfo, places: int, patience: Patience, blank: Parcel | None
+        self,
+        servers: Sequence[Connection],
+        info: BaseModelInfo,
+        places: int,
+        patience: Patience,
+        blank: Parcel | None,
     ) -> None:
         """`blank` is an adapter that changes nothing."""
-        self.replicas = [Replica(server, places, patience, blank, self._new_salt) for server in servers]
+        self.replicas = [
+            Replica(server, places, patience, blank, self._new_salt) for server in servers
+        ]
         self._info, self._patience = info, patience
         self._facts: Facts | None = None
         self._router = Router(self.replicas, info.context_length)
@@ -64,7 +71,9 @@ class Fleet:
             await self._wait(deadline)
         for replica in self.replicas:
             if not replica.is_up:
-                logger.warning("Sampling begins without a vLLM server that is down: %s", replica.trouble)
+                logger.warning(
+                    "Sampling begins without a vLLM server that is down: %s", replica.trouble
+                )
 
     async def watch(self, replica: Replica) -> None:
         while True:
@@ -81,7 +90,12 @@ class Fleet:
                 logger.info("vLLM at %s is up.", replica.server.url)
 
     async def run(
-        self, route: Route, parcel: Parcel | None, work: Callable[[Lease], Awaitable[T]], *, scores_prompt: bool = False
+        self,
+        route: Route,
+        parcel: Parcel | None,
+        work: Callable[[Lease], Awaitable[T]],
+        *,
+        scores_prompt: bool = False,
     ) -> T:
         """`work` is called again if it is interrupted. A parcel of None is the base model."""
         attempts = len(self.replicas) + _SPARE_ATTEMPTS
@@ -93,29 +107,45 @@ class Fleet:
                 route.replica = self._router.choose(route.user, route.prompt, label_of(parcel))
             replica = route.replica
             try:
-                async with replica.interruptible(), self._lease(replica, route.user, parcel, scores_prompt) as lease:
+                async with (
+                    replica.interruptible(),
+                    self._lease(replica, route.user, parcel, scores_prompt) as lease,
+                ):
                     return await work(lease)
             except Interrupted as error:
                 trouble = str(error)
                 if isinstance(error, Unreachable):
                     self._lose(replica, trouble)
-        raise _unavailable(f"vLLM failed {attempts} times at this request. The last time: {trouble}")
+        raise _unavailable(
+            f"vLLM failed {attempts} times at this request. The last time: {trouble}"
+        )
 
     @contextlib.asynccontextmanager
-    async def _lease(self, replica: Replica, user: str, parcel: Parcel | None, scores: bool) -> AsyncIterator[Lease]:
-        label, adapter = label_of(parcel), replica.plain if parcel is None or parcel.whole else parcel
+    async def _lease(
+        self, replica: Replica, user: str, parcel: Parcel | None, scores: bool
+    ) -> AsyncIterator[Lease]:
+        label, adapter = (
+            label_of(parcel),
+            replica.plain if parcel is None or parcel.whole else parcel,
+        )
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(replica.turns.take(label, user))
             # vLLM applies the heads of a batch's adapters to the wrong rows of a prompt that it scores.
             if scores or (adapter and adapter.adapts_head):
-                await stack.enter_async_context(replica.head_turns.take("scores" if scores else "heads"))
+                await stack.enter_async_context(
+                    replica.head_turns.take("scores" if scores else "heads")
+                )
             if scores and self.facts.enable_lora:
-                await replica.label()  # the engine answers after it has aborted the samples that we have just left
+                await (
+                    replica.label()
+                )  # the engine answers after it has aborted the samples that we have just left
             await replica.hold(parcel)
             if adapter:
                 await replica.load(adapter)
             # With the weights in the salt, even a cache that outlives a reload, as a KV connector's does, is not stale.
-            salt = hashlib.sha256(f"{self._salt}/{label}/{user}".encode(errors="surrogatepass")).hexdigest()
+            salt = hashlib.sha256(
+                f"{self._salt}/{label}/{user}".encode(errors="surrogatepass")
+            ).hexdigest()
             yield Lease(replica, label, adapter, salt)
 
     async def _check(self, replica: Replica) -> None:
@@ -146,10 +176,14 @@ class Fleet:
         """One round of an outage."""
         now, troubles = time.monotonic(), "; ".join(replica.trouble for replica in self.replicas)
         if now >= deadline:
-            raise _unavailable(f"no vLLM server has been usable for {self._patience.outage:g} s: {troubles}")
+            raise _unavailable(
+                f"no vLLM server has been usable for {self._patience.outage:g} s: {troubles}"
+            )
         if now >= self._next_notice:
             self._next_notice = now + self._patience.notice
-            logger.warning("Waiting up to %.0f s more for a vLLM server: %s", deadline - now, troubles)
+            logger.warning(
+                "Waiting up to %.0f s more for a vLLM server: %s", deadline - now, troubles
+            )
         await asyncio.sleep(self._patience.poll)
 
     def _new_salt(self) -> None:
@@ -158,4 +192,4 @@ class Fleet:
 
 
 def _unavailable(message: str) -> UserError:
-    return Refusal(message, 503, "service_unavailable")
+    return HttpError(message, 503, "service_unavailable")

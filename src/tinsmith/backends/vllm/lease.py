@@ -29,16 +29,23 @@ class Lease:
         self._era = replica.era
         self._confirmed = False
 
-    async def ask(self, prompt: Sequence[int], params: Mapping[str, Any]) -> tuple[list[Token], Any]:
+    async def ask(
+        self, prompt: Sequence[int], params: Mapping[str, Any]
+    ) -> tuple[list[Token], Any]:
         """The tokens, and the log-probabilities of the prompt if those were asked for."""
         with self._sorting_failures():
             reply = await self._replica.server.post(GENERATE, self._body(prompt, params))
         return self._read(reply), reply["prompt_logprobs"]
 
     @contextlib.asynccontextmanager
-    async def stream(self, prompt: Sequence[int], params: Mapping[str, Any]) -> AsyncIterator[AsyncIterator[Token]]:
+    async def stream(
+        self, prompt: Sequence[int], params: Mapping[str, Any]
+    ) -> AsyncIterator[AsyncIterator[Token]]:
         """Only the end of a stream says which weights made it, so `confirm` before any token is used."""
-        body = self._body(prompt, params) | {"stream": True, "stream_options": {"include_usage": True}}
+        body = self._body(prompt, params) | {
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
         with self._sorting_failures():
             async with self._replica.server.events(GENERATE, body) as events:
                 yield (token async for event in events for token in self._read(event))
@@ -70,9 +77,16 @@ class Lease:
             if reason == "abort":
                 raise Interrupted(f"{url} aborted the request")
             if reason not in ("stop", "length"):
-                raise UserError(f"vLLM at {url} ended a sample for the reason {reason!r}, which nothing asked for")
+                raise UserError(
+                    f"vLLM at {url} ended a sample for the reason {reason!r}, "
+                    "which nothing asked for"
+                )
             self._confirmed = True
-        return [_token(entry) for entry in choice["logprobs"]["content"]] if choice["token_ids"] else []
+        return (
+            [_token(entry) for entry in choice["logprobs"]["content"]]
+            if choice["token_ids"]
+            else []
+        )
 
     @contextlib.contextmanager
     def _sorting_failures(self) -> Iterator[None]:

@@ -30,7 +30,9 @@ class Obstacle:
 class ObstacleFinder:
     """`probe_adapter` stores an adapter on the given targets, which changes only the layers of the given kind."""
 
-    def __init__(self, fleet: Fleet, metadata: ModelMetadata, probe_adapter: ProbeAdapter, *, managed: bool) -> None:
+    def __init__(
+        self, fleet: Fleet, metadata: ModelMetadata, probe_adapter: ProbeAdapter, *, managed: bool
+    ) -> None:
         self._fleet = fleet
         self._metadata = metadata
         self._probe_adapter = probe_adapter
@@ -41,7 +43,9 @@ class ObstacleFinder:
     async def find(self, targets: Sequence[Target]) -> list[Obstacle]:
         """Returns the first obstacle in each group of these layers, so that one refusal gives every remedy."""
         if not self._fleet.facts.enable_lora:
-            return [Obstacle("it was started without --enable-lora", "start vLLM with --enable-lora")]
+            return [
+                Obstacle("it was started without --enable-lora", "start vLLM with --enable-lora")
+            ]
         groups = {kind_of(target): target.group for target in targets}
         by_group: dict[str, Obstacle] = {}
         async with self._probing:
@@ -88,7 +92,8 @@ class ObstacleFinder:
         return [
             target
             for target in self._metadata.targets
-            if kind_of(target) == kind or (target.stack and kind_of(target).rpartition(".")[0] == owner)
+            if kind_of(target) == kind
+            or (target.stack and kind_of(target).rpartition(".")[0] == owner)
         ]
 
     async def _largest_change(self, targets: Sequence[Target], kind: str) -> float:

@@ -26,10 +26,18 @@ _LARGEST = float(np.finfo(np.float16).max)
 
 class Parcels:
     def __init__(
-        self, fleet: Fleet, storage: WeightStorage, info: BaseModelInfo, metadata: ModelMetadata, *, managed: bool
+        self,
+        fleet: Fleet,
+        storage: WeightStorage,
+        info: BaseModelInfo,
+        metadata: ModelMetadata,
+        *,
+        managed: bool,
     ) -> None:
         self._fleet, self._storage, self._info, self._metadata = fleet, storage, info, metadata
-        self._made: weakref.WeakKeyDictionary[Weights, asyncio.Task[Parcel]] = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakKeyDictionary[Weights, asyncio.Task[Parcel]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._live: set[Parcel] = set()
         self._dead: deque[Parcel] = deque()  # filled by whichever thread drops the last reference
         self._unloaded: list[Parcel] = []
@@ -70,7 +78,11 @@ class Parcels:
     async def _write(self, weights: Weights) -> Parcel:
         spec, facts, what = weights.spec, self._fleet.facts, f"v{weights.version}"
         layout = Layout(spec, self._metadata)
-        tensors = {name: array for name, array in layout.checked(weights.tensors) if name not in VALUE_NAMES}
+        tensors = {
+            name: array
+            for name, array in layout.checked(weights.tensors)
+            if name not in VALUE_NAMES
+        }
         await asyncio.to_thread(_refuse_diverged, tensors)
         if spec.is_lora:
             if facts.enable_lora and spec.rank > facts.max_lora_rank:
@@ -81,7 +93,9 @@ class Parcels:
             heads = [target for target in layout.targets if target.group == "train_unembed"]
             obstacles = await self._obstacles.find(layout.targets)
             if not obstacles:
-                return await asyncio.to_thread(self._storage.adapter, what, spec.rank, tensors, adapts_head=bool(heads))
+                return await asyncio.to_thread(
+                    self._storage.adapter, what, spec.rank, tensors, adapts_head=bool(heads)
+                )
             self._check_merges(obstacles, heads)
         else:
             self._check_reloads("vLLM cannot take whole weights")
@@ -97,34 +111,45 @@ class Parcels:
         if facts.dtype != "float32" or facts.quantization:
             remedies = " and ".join(obstacle.remedy for obstacle in obstacles)
             raise UserError(
-                f"{refusal}. Nor can it be merged, because weights in {facts.quantization or facts.dtype} would "
+                f"{refusal}. Nor can it be merged, "
+                f"because weights in {facts.quantization or facts.dtype} would "
                 f"round away a small update. Either {remedies}, or use the built-in sampler"
             )
         if any(f"{head.name}.weight" not in self._metadata.parameters for head in heads):
             raise UserError(
-                f"{refusal}. Nor can it be merged, because it trains an output head that this model ties to its "
+                f"{refusal}. Nor can it be merged, "
+                "because it trains an output head that this model ties to its "
                 "embeddings. Train with train_unembed set to false"
             )
         self._check_reloads(f"{refusal}. Nor can it take merged weights")
         if reasons not in self._warned:
             self._warned.add(reasons)
-            logger.warning("Adapters are merged into whole weights for vLLM, which is slow, because %s.", reasons)
+            logger.warning(
+                "Adapters are merged into whole weights for vLLM, which is slow, because %s.",
+                reasons,
+            )
 
     def _check_reloads(self, refusal: str) -> None:
         facts = self._fleet.facts
         if facts.quantization and canonical_name(facts.root) != self._info.name:
             raise UserError(
-                f"{refusal}, as its own files are quantised with {facts.quantization}. Serve the base model"
+                f"{refusal}, as its own files are quantised with {facts.quantization}. "
+                "Serve the base model"
             )
         # It packs them for its kernel only the first time, and would give wrong answers until it was restarted.
         if facts.device == "cpu" and self._metadata.has_experts:
-            raise UserError(f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, or a GPU")
+            raise UserError(
+                f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, "
+                "or a GPU"
+            )
 
     @contextlib.asynccontextmanager
     async def _probe_adapter(self, targets: Sequence[Target], kind: str) -> AsyncIterator[Parcel]:
         adapts_head = targets[0].group == "train_unembed"
         probe = await asyncio.to_thread(
-            lambda: self._storage.adapter("probe", 1, probe_tensors(targets, kind), adapts_head=adapts_head)
+            lambda: self._storage.adapter(
+                "probe", 1, probe_tensors(targets, kind), adapts_head=adapts_head
+            )
         )
         self._live.add(probe)
         try:
@@ -137,4 +162,6 @@ def _refuse_diverged(tensors: Mapping[str, Array]) -> None:
     """They must not reach a server: NaNs stay in the blocks of its cache, and spoil the next request to use those."""
     for name, array in tensors.items():
         if not -_LARGEST <= array.min() <= array.max() <= _LARGEST:
-            raise UserError(f"{name} holds a NaN, or a value beyond {_LARGEST:g}: training has diverged")
+            raise UserError(
+                f"{name} holds a NaN, or a value beyond {_LARGEST:g}: training has diverged"
+            )

@@ -29,6 +29,8 @@ def probe_tensors(targets: Sequence[Target], moved: str = "") -> dict[str, Array
     rng, tensors = np.random.default_rng(0), {}
     for target in targets:
         scale = _SCALE * (kind_of(target) == moved)
-        tensors[target.name + A] = rng.normal(0, target.inputs**-0.5, (*target.stack, 1, target.inputs))
+        tensors[target.name + A] = rng.normal(
+            0, target.inputs**-0.5, (*target.stack, 1, target.inputs)
+        )
         tensors[target.name + B] = rng.normal(0, scale, (*target.stack, target.outputs, 1))
     return tensors

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tinsmith.backends.vllm.connection import GENERATE, Connection, Interrupted, Rejected, Unreachable
+from tinsmith.backends.vllm.connection import (
+    GENERATE,
+    Connection,
+    Interrupted,
+    Rejected,
+    Unreachable,
+)
 from tinsmith.backends.vllm.facts import Facts
 from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, noise
 from tinsmith.backends.vllm.storage import Parcel
@@ -21,8 +27,10 @@ logger = logging.getLogger(__name__)
 # A server keeps a label for its weights, and puts it on each reply. It starts with the first of these.
 BASE_LABEL, _CHANGING_LABEL, _DAMAGED_LABEL = "default", "tinsmith-changing", "tinsmith-damaged"
 _SHARING_REMEDY = (
-    "Set lora_base (--external-inference-lora-base) to a folder that both can read, at the same path. "
-    "If vLLM runs under another account, give that folder a group of that account's, and run chmod g+rxs on it"
+    "Set lora_base (--external-inference-lora-base) to a folder that both can read, "
+    "at the same path. "
+    "If vLLM runs under another account, give that folder a group of that account's, "
+    "and run chmod g+rxs on it"
 )
 
 
@@ -46,7 +54,12 @@ class Replica:
     facts: Facts  # once it has been up
 
     def __init__(
-        self, server: Connection, places: int, patience: Patience, blank: Parcel | None, on_doubt: Callable[[], None]
+        self,
+        server: Connection,
+        places: int,
+        patience: Patience,
+        blank: Parcel | None,
+        on_doubt: Callable[[], None],
     ) -> None:
         self.server = server
         self.is_up = False
@@ -61,7 +74,9 @@ class Replica:
         self._first_answer: Array | None = None  # to the probe, before we reloaded anything
         self._reloads_rightly: bool | None = None
         self._adapters: set[str] = set()  # those that it surely has
-        self._offered: set[str] = set()  # and those that it may have, as a load goes on after it is cancelled
+        self._offered: set[str] = (
+            set()
+        )  # and those that it may have, as a load goes on after it is cancelled
         self._holding, self._loading = asyncio.Lock(), asyncio.Lock()
         self._scopes: set[asyncio.Timeout] = set()
 
@@ -96,7 +111,9 @@ class Replica:
     def expect(self, label: str, era: int, found: set[str]) -> None:
         """Raises unless the server had those weights, and has had no others since that era."""
         if era == self.era and found != {label}:
-            logger.warning("vLLM at %s has restarted, or another client changed its weights.", self.server.url)
+            logger.warning(
+                "vLLM at %s has restarted, or another client changed its weights.", self.server.url
+            )
             self.era, self._held = era + 1, None
             self._on_doubt()
             self.interrupt(f"{self.server.url} did not keep the weights that it was given")
@@ -124,12 +141,14 @@ class Replica:
             body = {"lora_name": adapter.name, "lora_path": str(adapter.folder)}
             try:
                 await self.server.post(
-                    "/v1/load_lora_adapter", body | {"is_3d_lora_weight": self.facts.enable_mixed_moe_lora_format}
+                    "/v1/load_lora_adapter",
+                    body | {"is_3d_lora_weight": self.facts.enable_mixed_moe_lora_format},
                 )
             except Rejected as error:
                 if error.status == 404 or "Permission denied" in error.reason:
                     raise UserError(
-                        f"vLLM at {self.server.url} cannot read the adapters that Tinsmith writes. {_SHARING_REMEDY}"
+                        f"vLLM at {self.server.url} cannot read the adapters that Tinsmith "
+                        f"writes. {_SHARING_REMEDY}"
                     ) from None
                 if "already been loaded" not in error.reason:
                     await self.server.get("/health")  # an engine that has died refuses everything
@@ -173,7 +192,9 @@ class Replica:
                 await self._empty_cache()
                 if self._reloads_rightly is None:
                     await self._check_reloading(found)
-                await self._reload(str(parcel.folder) if parcel and parcel.whole else self.facts.root)
+                await self._reload(
+                    str(parcel.folder) if parcel and parcel.whole else self.facts.root
+                )
                 await self._set_label(wanted)
             self._held = wanted
 
@@ -196,15 +217,19 @@ class Replica:
             await self.load(self.plain)
         params = PROBE_PARAMS | {"logprobs": 0, "detokenize": False, "ignore_eos": True}
         body = {"token_ids": PROBE_PROMPT.tolist(), "sampling_params": params}
-        reply = await self.server.post(GENERATE, body | {"model": self.plain.name if self.plain else self.facts.name})
+        reply = await self.server.post(
+            GENERATE, body | {"model": self.plain.name if self.plain else self.facts.name}
+        )
         if (choice := reply["choices"][0])["finish_reason"] == "abort":
             raise Interrupted(f"{self.server.url} aborted the request")
         return np.array([token["logprob"] for token in choice["logprobs"]["content"]])
 
     def _damage(self) -> UserError:
         return UserError(
-            f"vLLM at {self.server.url} gave other answers after it reloaded the base model's own weights, so it "
-            "cannot take whole weights. Restart it, and then train an adapter that it can apply, or start it with "
+            f"vLLM at {self.server.url} gave other answers after it reloaded the base model's own "
+            "weights, so it "
+            "cannot take whole weights. Restart it, and then train an adapter that it can apply, "
+            "or start it with "
             "other kernels or quantisation"
         )
 
@@ -213,11 +238,14 @@ class Replica:
         # If either side dies during the reload, this label tells the next to trust none of the weights.
         await self._set_label(_CHANGING_LABEL)
         try:
-            await self.server.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}})
+            await self.server.post(
+                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
+            )
         except Rejected as error:
             await self.server.get("/health")
             raise UserError(
-                f"vLLM at {self.server.url} could not load whole weights: {error.reason}. See its log, and check that "
+                f"vLLM at {self.server.url} could not load whole weights: {error.reason}. "
+                "See its log, and check that "
                 f"it can read {path}. {_SHARING_REMEDY}"
             ) from None
         await self._empty_cache()
@@ -234,7 +262,8 @@ class Replica:
         while not (await self.server.post("/reset_prefix_cache"))["success"]:
             if loop.time() > deadline:
                 raise UserError(
-                    f"the weights of vLLM at {self.server.url} must change, but another client has kept it busy for "
+                    f"the weights of vLLM at {self.server.url} must change, "
+                    "but another client has kept it busy for "
                     f"{self._patience.drain:g} s. Whole weights need servers of their own"
                 )
             await asyncio.sleep(self._patience.poll / 20)

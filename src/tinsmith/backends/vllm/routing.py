@@ -19,7 +19,9 @@ class Router:
 
     def __init__(self, replicas: Sequence[Replica], longest_prompt: int) -> None:
         self._replicas = list(replicas)  # the one that was given new work longest ago is first
-        self._factors = np.random.default_rng(0).integers(2**64, size=longest_prompt, dtype=np.uint64) | np.uint64(1)
+        self._factors = np.random.default_rng(0).integers(
+            2**64, size=longest_prompt, dtype=np.uint64
+        ) | np.uint64(1)
         self._homes: OrderedDict[tuple[str, int], Replica] = OrderedDict()
 
     def choose(self, user: str, prompt: Array, label: str) -> Replica:
@@ -27,8 +29,12 @@ class Router:
         up = [replica for replica in self._replicas if replica.is_up]
         if len(self._replicas) == 1:
             return up[0]
-        digests = np.cumsum((prompt.astype(np.uint64) + np.uint64(1)) * self._factors[: len(prompt)]).tolist()
-        home = next(filter(None, (self._homes.get((user, digest)) for digest in reversed(digests))), None)
+        digests = np.cumsum(
+            (prompt.astype(np.uint64) + np.uint64(1)) * self._factors[: len(prompt)]
+        ).tolist()
+        home = next(
+            filter(None, (self._homes.get((user, digest)) for digest in reversed(digests))), None
+        )
         best = min(up, key=lambda replica: (replica.turns.would_delay(label), replica.turns.load))
         # A cached prefix is not worth a wait in a queue while another server has room.
         if home is None or not home.is_up or (home.turns.is_full and not best.turns.is_full):

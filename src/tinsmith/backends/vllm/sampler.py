@@ -21,9 +21,9 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import DrawnToken, SampleRequest, SampleResult, Watcher
-from tinsmith.core.tasks import all_of
 from tinsmith.core.weights import BaseModelInfo, Policy
 from tinsmith.inference.stop_rules import StopRule
+from tinsmith.system.tasks import all_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,12 +44,19 @@ class VllmSampler:
 
         `our_servers` take the place of the settings' urls, and end when we do.
         """
-        self._info, self._metadata, self._tokenizer, self._patience = info, metadata, tokenizer, patience
+        self._info, self._metadata, self._tokenizer, self._patience = (
+            info,
+            metadata,
+            tokenizer,
+            patience,
+        )
         self._outlive_us = not our_servers
         self._started: Future[None] = Future()
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        servers = our_servers or [Connection(functools.partial(str, url), api_key) for url in settings.urls]
+        servers = our_servers or [
+            Connection(functools.partial(str, url), api_key) for url in settings.urls
+        ]
         self._life = self._loop.create_task(self._live(settings, servers))
         self._thread = threading.Thread(target=self._run, name="tinsmith-vllm-client", daemon=True)
         self._thread.start()
@@ -63,7 +70,9 @@ class VllmSampler:
     def capacity(self) -> int:
         return min(self._fleet.facts.max_model_len, self._info.context_length)
 
-    async def sample(self, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
+    async def sample(
+        self, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+    ) -> SampleResult:
         self._refuse_what_vllm_lacks(request)
         if not self._thread.is_alive():
             raise UserError("the server is stopping")
@@ -84,7 +93,11 @@ class VllmSampler:
         """Waits for what cancelled samples have left running, such as a change of weights."""
 
         async def settle() -> None:
-            while others := asyncio.all_tasks() - {self._life, asyncio.current_task(), *self._chores}:
+            while others := asyncio.all_tasks() - {
+                self._life,
+                asyncio.current_task(),
+                *self._chores,
+            }:
                 await asyncio.wait(others)
 
         await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(settle(), self._loop))
@@ -92,11 +105,16 @@ class VllmSampler:
     def close(self) -> None:
         """Cancels the samples in progress, and leaves the servers as they were found."""
         with contextlib.suppress(RuntimeError):  # it has closed already
-            self._loop.call_soon_threadsafe(self._closing.set if self._started.done() else self._life.cancel)
+            self._loop.call_soon_threadsafe(
+                self._closing.set if self._started.done() else self._life.cancel
+            )
         self._thread.join()
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner, contextlib.suppress(asyncio.CancelledError):
+        with (
+            asyncio.Runner(loop_factory=lambda: self._loop) as runner,
+            contextlib.suppress(asyncio.CancelledError),
+        ):
             runner.get_loop().run_until_complete(self._life)
 
     async def _live(self, settings: InferenceSettings, servers: Sequence[Connection]) -> None:
@@ -110,15 +128,26 @@ class VllmSampler:
             await self._closing.wait()
 
     async def _start(
-        self, stack: contextlib.AsyncExitStack, settings: InferenceSettings, servers: Sequence[Connection]
+        self,
+        stack: contextlib.AsyncExitStack,
+        settings: InferenceSettings,
+        servers: Sequence[Connection],
     ) -> None:
         for server in servers:
             stack.push_async_callback(server.close)
-        storage = stack.enter_context(contextlib.closing(WeightStorage(settings.lora_base, self._info.name)))
-        plain = [target for target in self._metadata.targets if target.group != "train_unembed" and not target.stack]
+        storage = stack.enter_context(
+            contextlib.closing(WeightStorage(settings.lora_base, self._info.name))
+        )
+        plain = [
+            target
+            for target in self._metadata.targets
+            if target.group != "train_unembed" and not target.stack
+        ]
         blank = storage.adapter("blank", 1, probe_tensors(plain[:1])) if plain else None
         self._fleet = Fleet(servers, self._info, settings.max_connections, self._patience, blank)
-        self._parcels = Parcels(self._fleet, storage, self._info, self._metadata, managed=not self._outlive_us)
+        self._parcels = Parcels(
+            self._fleet, storage, self._info, self._metadata, managed=not self._outlive_us
+        )
         await self._fleet.start()
         stack.push_async_callback(self._leave, [blank.name] if blank else [])
         for replica in (replica for replica in self._fleet.replicas if replica.is_up):
@@ -128,7 +157,9 @@ class VllmSampler:
             if blank and replica.facts.enable_lora:
                 with contextlib.suppress(Interrupted):
                     await replica.load(blank)  # which shows that it can read the stored weights
-        self._chores = [asyncio.create_task(self._fleet.watch(replica)) for replica in self._fleet.replicas]
+        self._chores = [
+            asyncio.create_task(self._fleet.watch(replica)) for replica in self._fleet.replicas
+        ]
         self._chores.append(asyncio.create_task(self._sweep()))
 
     async def _sweep(self) -> None:
@@ -137,7 +168,9 @@ class VllmSampler:
             await self._parcels.sweep()
 
     async def _leave(self, adapters: Sequence[str]) -> None:
-        while others := asyncio.all_tasks() - {self._life}:  # httpx can swallow a cancellation while it connects
+        while others := asyncio.all_tasks() - {
+            self._life
+        }:  # httpx can swallow a cancellation while it connects
             for task in others:
                 task.cancel()
             await asyncio.wait(others, timeout=self._patience.poll)
@@ -151,7 +184,10 @@ class VllmSampler:
                         await replica.unload(name)
                 await all_of(replica.restore() for replica in self._fleet.replicas)
         except (TimeoutError, Interrupted, UserError) as error:
-            logger.warning("A vLLM server may still hold trained weights: %s", str(error) or "it did not answer")
+            logger.warning(
+                "A vLLM server may still hold trained weights: %s",
+                str(error) or "it did not answer",
+            )
 
     def _refuse_what_vllm_lacks(self, request: SampleRequest) -> None:
         facts = self._fleet.facts
@@ -159,22 +195,41 @@ class VllmSampler:
             raise UserError("images are not offered when sampling with vLLM")
         if len(request.prompt) >= facts.max_model_len:
             raise UserError(
-                f"prompt: vLLM needs room for one more token within its max_model_len, {facts.max_model_len}"
+                "prompt: vLLM needs room for one more token within its max_model_len, "
+                f"{facts.max_model_len}"
             )
         vllm_temperature(request.params.temperature)
-        counts = {"topk_sample_logprobs": request.top_logprobs, "topk_prompt_logprobs": request.scoring.top_k}
+        counts = {
+            "topk_sample_logprobs": request.top_logprobs,
+            "topk_prompt_logprobs": request.scoring.top_k,
+        }
         for name, count in counts.items():
             if (needed := top_to_ask(count, self._info.vocab_size)) > facts.max_logprobs:
-                raise UserError(f"{name} of {count} needs vLLM to be started with a --max-logprobs of {needed} or more")
+                raise UserError(
+                    f"{name} of {count} needs vLLM to be started with a --max-logprobs of "
+                    f"{needed} or more"
+                )
 
     async def _sample(
-        self, policy: Policy, request: SampleRequest, watch: Callable[[DrawnToken], Awaitable[None]] | None
+        self,
+        policy: Policy,
+        request: SampleRequest,
+        watch: Callable[[DrawnToken], Awaitable[None]] | None,
     ) -> SampleResult:
-        fleet, vocab, route = self._fleet, self._info.vocab_size, Route(request.user, request.prompt)
+        fleet, vocab, route = (
+            self._fleet,
+            self._info.vocab_size,
+            Route(request.user, request.prompt),
+        )
         stop = StopRule(request, self._metadata.eos_tokens, self._tokenizer)
         first = current(policy)  # held, so that its parcel lasts until the prompt is scored
-        drawings = [Drawing(request, index, policy, stop, vocab, watch) for index in range(request.num_samples)]
+        drawings = [
+            Drawing(request, index, policy, stop, vocab, watch)
+            for index in range(request.num_samples)
+        ]
         parcel = await self._parcels.of(first)
         samples = await all_of(drawing.run(fleet, self._parcels, route) for drawing in drawings)
         scores = await Scoring(request, parcel, fleet, route, vocab).run()
-        return SampleResult(samples, scores, min(drawing.cached_tokens or 0 for drawing in drawings))
+        return SampleResult(
+            samples, scores, min(drawing.cached_tokens or 0 for drawing in drawings)
+        )

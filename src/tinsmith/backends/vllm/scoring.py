@@ -11,7 +11,7 @@ from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease, Token
 from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.sampling import DRAW_STREAMS, PromptScores, SampleRequest
-from tinsmith.core.tasks import all_of
+from tinsmith.system.tasks import all_of
 
 _AT_ONCE = 16  # positions
 _TOP_FOR_TARGETS = 128  # targets are mostly likely tokens, and each one in the list saves a request
@@ -20,17 +20,35 @@ _TOP_FOR_TARGETS = 128  # targets are mostly likely tokens, and each one in the 
 class Scoring:
     """Position i is the model's output after the prompt's first i + 1 tokens."""
 
-    def __init__(self, request: SampleRequest, parcel: Parcel | None, fleet: Fleet, route: Route, vocab: int) -> None:
-        self._request, self._parcel, self._fleet, self._route, self._vocab = request, parcel, fleet, route, vocab
+    def __init__(
+        self, request: SampleRequest, parcel: Parcel | None, fleet: Fleet, route: Route, vocab: int
+    ) -> None:
+        self._request, self._parcel, self._fleet, self._route, self._vocab = (
+            request,
+            parcel,
+            fleet,
+            route,
+            vocab,
+        )
         self._prompt: list[int] = request.prompt.tolist()
         self._scores = PromptScores.blank(request)
-        self._top = wanted.top_k if (wanted := request.scoring).targets is None else self._top_with_targets()
-        self._known: dict[int, dict[int, float]] = {}  # for each position, the log-probabilities that we have
+        self._top = (
+            wanted.top_k
+            if (wanted := request.scoring).targets is None
+            else self._top_with_targets()
+        )
+        self._known: dict[
+            int, dict[int, float]
+        ] = {}  # for each position, the log-probabilities that we have
 
     async def run(self) -> PromptScores:
         wanted, last = self._request.scoring, len(self._prompt) - 1
-        reported = range(last - (wanted.last_n or last) if wanted.logprobs or wanted.top_k else last, last)
-        targeted = [] if wanted.targets is None else np.flatnonzero((wanted.targets >= 0).any(1)).tolist()
+        reported = range(
+            last - (wanted.last_n or last) if wanted.logprobs or wanted.top_k else last, last
+        )
+        targeted = (
+            [] if wanted.targets is None else np.flatnonzero((wanted.targets >= 0).any(1)).tolist()
+        )
         if (reported or targeted) and self._one_pass_is_right():
             await self._fleet.run(self._route, self._parcel, self._read_whole, scores_prompt=True)
         jobs = self._jobs(reported, set(targeted))
@@ -43,7 +61,9 @@ class Scoring:
         return self._scores
 
     def _top_with_targets(self) -> int:
-        return max(self._request.scoring.top_k, min(_TOP_FOR_TARGETS, self._fleet.facts.max_logprobs - 1))
+        return max(
+            self._request.scoring.top_k, min(_TOP_FOR_TARGETS, self._fleet.facts.max_logprobs - 1)
+        )
 
     def _one_pass_is_right(self) -> bool:
         """vLLM applies adapters' heads by the rows of the batch's samples, even when the rows are a prompt's.
@@ -51,10 +71,14 @@ class Scoring:
         On a GPU that gives wrong numbers, and on a CPU it ends the engine unless the request is alone.
         """
         facts = self._fleet.facts
-        return not facts.enable_lora or (facts.device != "cpu" and not (self._parcel and self._parcel.adapts_head))
+        return not facts.enable_lora or (
+            facts.device != "cpu" and not (self._parcel and self._parcel.adapts_head)
+        )
 
     async def _read_whole(self, lease: Lease) -> None:
-        _, rows = await lease.ask(self._prompt, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": self._top})
+        _, rows = await lease.ask(
+            self._prompt, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": self._top}
+        )
         for position, row in enumerate(rows[1:]):
             self._known[position] = {int(token): entry["logprob"] for token, entry in row.items()}
 
@@ -92,7 +116,9 @@ class Scoring:
         known = self._known.setdefault(position, {})
         if token not in known:
             top = 0 if known else top_to_ask(self._top, self._vocab)
-            known |= (await self._step(position, {"allowed_token_ids": [token], "logprobs": top})).scored
+            known |= (
+                await self._step(position, {"allowed_token_ids": [token], "logprobs": top})
+            ).scored
         return known[token]
 
     async def _draw(self, position: int, column: int) -> None:
@@ -105,7 +131,9 @@ class Scoring:
 
     async def _step(self, position: int, params: Mapping[str, Any]) -> Token:
         async def ask(lease: Lease) -> Token:
-            [token], _ = await lease.ask(self._prompt[: position + 1], {"max_tokens": 1, "temperature": 0, **params})
+            [token], _ = await lease.ask(
+                self._prompt[: position + 1], {"max_tokens": 1, "temperature": 0, **params}
+            )
             return token
 
         return await self._fleet.run(self._route, self._parcel, ask)

@@ -49,13 +49,17 @@ class WeightStorage:
         self._folder = base / f"{prefix}{secrets.token_hex(8)}"
         with self._writing():
             base.mkdir(parents=True, exist_ok=True)
-            self.abandoned = tuple(folder.name for folder in base.glob(f"{prefix}{'?' * 16}") if _reclaim(folder))
+            self.abandoned = tuple(
+                folder.name for folder in base.glob(f"{prefix}{'?' * 16}") if _reclaim(folder)
+            )
             self._lock = _lock_of(self._folder)
             self._lock.acquire()
             is_shared = lora_base is not None and base.stat().st_mode & stat.S_ISGID
             self._folder.mkdir(0o750 if is_shared else 0o700)
 
-    def adapter(self, what: str, rank: int, tensors: Mapping[str, Array], *, adapts_head: bool = False) -> Parcel:
+    def adapter(
+        self, what: str, rank: int, tensors: Mapping[str, Array], *, adapts_head: bool = False
+    ) -> Parcel:
         with self._new(what) as folder:
             lazy = {name: LazyTensor.of(array) for name, array in tensors.items()}
             peft_layout.write_adapter(folder, self._base_model, rank, lazy)
@@ -95,7 +99,9 @@ class WeightStorage:
         try:
             yield
         except OSError as error:
-            raise UserError(f"cannot write weights for vLLM under lora_base: {error.strerror or error}") from error
+            raise UserError(
+                f"cannot write weights for vLLM under lora_base: {error.strerror or error}"
+            ) from error
 
 
 def _lock_of(folder: Path) -> filelock.BaseFileLock:

@@ -15,7 +15,9 @@ from tinsmith.core.sampling import DrawnToken, SamplingParams
 
 
 class ChatChoice:
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer, prompt: ChatPrompt, params: SamplingParams) -> None:
+    def __init__(
+        self, body: ChatBody, tokenizer: Tokenizer, prompt: ChatPrompt, params: SamplingParams
+    ) -> None:
         self._body, self._tokenizer, self._prompt = body, tokenizer, prompt
         self._text = TextStream(tokenizer, params)
         self._parser = ReplyParser(prompt.reply)
@@ -27,7 +29,9 @@ class ChatChoice:
 
     def add(self, drawn: DrawnToken) -> None:
         self._tokens.append(drawn)
-        self._parts += self._parser.push(self._text.push(drawn.token, drawn.stop_reason), drawn.stop_reason)
+        self._parts += self._parser.push(
+            self._text.push(drawn.token, drawn.stop_reason), drawn.stop_reason
+        )
 
     def take(self, *, streaming: bool) -> Json | None:
         finish: str | None = self._tokens[-1].stop_reason if self._tokens else None
@@ -37,7 +41,9 @@ class ChatChoice:
         choice: Json = {
             "delta" if streaming else "message": self.taken,
             "finish_reason": "tool_calls" if finish == "stop" and self._calls_sent else finish,
-            "logprobs": chat_logprobs(self._tokenizer, self._tokens) if self._body.logprobs else None,
+            "logprobs": chat_logprobs(self._tokenizer, self._tokens)
+            if self._body.logprobs
+            else None,
         }
         if self._body.return_token_ids:
             choice["token_ids"] = [each.token for each in self._tokens]
@@ -50,15 +56,27 @@ class ChatChoice:
         message: Json = {"role": "assistant"} if self._first else {}
         calls: list[Json] = []
         for call in (part for part in self._parts if isinstance(part, ToolCall)):
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            function = {
+                "name": call.name,
+                "arguments": json.dumps(call.arguments, ensure_ascii=False),
+            }
             place = {"index": self._calls_sent} if streaming else {}
-            calls.append({**place, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
+            calls.append(
+                {
+                    **place,
+                    "id": f"call_{uuid.uuid4().hex[:24]}",
+                    "type": "function",
+                    "function": function,
+                }
+            )
             self._calls_sent += 1
         if calls:
             message["tool_calls"] = calls
         if reasoning := "".join(part.text for part in self._parts if isinstance(part, Reasoning)):
             message["reasoning_content"] = reasoning
-        content = "".join(part.text for part in self._parts if isinstance(part, Content | BrokenCall))
+        content = "".join(
+            part.text for part in self._parts if isinstance(part, Content | BrokenCall)
+        )
         if content or self._first:
             message["content"] = None if calls and not content else content
         return message

@@ -27,7 +27,11 @@ class Encoder:
     def __init__(self, body: Body, choices: Sequence[Choice]) -> None:
         self._choices = choices
         self._with_usage = body.stream and body.stream_options.include_usage
-        self._head: Json = {"id": f"cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": body.model}
+        self._head: Json = {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": body.model,
+        }
         self._head["object"] = body.chunk_kind if body.stream else body.kind
         if self._with_usage:
             self._head["usage"] = None
@@ -50,11 +54,17 @@ class Encoder:
         return self._take(sorted({index for index, _ in batch}))
 
     def ending(self, usage: Json) -> str:
-        return (self._event({"choices": [], "usage": usage}) if self._with_usage else "") + "data: [DONE]\n\n"
+        return (
+            self._event({"choices": [], "usage": usage}) if self._with_usage else ""
+        ) + "data: [DONE]\n\n"
 
     def _take(self, indices: Iterable[int]) -> str:
         taken = ((index, self._choices[index].take(streaming=True)) for index in indices)
-        return "".join(self._event({"choices": [{"index": index, **choice}]}) for index, choice in taken if choice)
+        return "".join(
+            self._event({"choices": [{"index": index, **choice}]})
+            for index, choice in taken
+            if choice
+        )
 
     def _event(self, event: Json) -> str:
         return f"data: {json.dumps(self._head | event)}\n\n"
@@ -62,18 +72,36 @@ class Encoder:
 
 def replay(samples: Sequence[Sample]) -> Iterator[tuple[int, DrawnToken]]:
     for index, sample in enumerate(samples):
-        for at, (token, logprob) in enumerate(zip(sample.tokens.tolist(), sample.logprobs.tolist(), strict=True)):
+        for at, (token, logprob) in enumerate(
+            zip(sample.tokens.tolist(), sample.logprobs.tolist(), strict=True)
+        ):
             top = sample.top and ScoredTokens(sample.top.tokens[at], sample.top.logprobs[at])
             yield (
                 index,
-                DrawnToken(0, token, logprob, top, sample.stop_reason if at == len(sample.tokens) - 1 else None),
+                DrawnToken(
+                    0,
+                    token,
+                    logprob,
+                    top,
+                    sample.stop_reason if at == len(sample.tokens) - 1 else None,
+                ),
             )
 
 
 def usage_of(prompt_tokens: int, samples: Sequence[Sample]) -> Json:
     drawn = sum(len(sample.tokens) for sample in samples)
-    return {"prompt_tokens": prompt_tokens, "completion_tokens": drawn, "total_tokens": prompt_tokens + drawn}
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": drawn,
+        "total_tokens": prompt_tokens + drawn,
+    }
 
 
 def model_card(name: str, created: int, context_length: int) -> Json:
-    return {"id": name, "object": "model", "created": created, "owned_by": "tinsmith", "max_model_len": context_length}
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "tinsmith",
+        "max_model_len": context_length,
+    }

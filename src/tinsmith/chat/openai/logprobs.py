@@ -11,13 +11,26 @@ _UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[DrawnToken]) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
-        return {"token": _name(tokenizer, token), "logprob": logprob, "bytes": list(tokenizer.token_bytes(token))}
+        return {
+            "token": _name(tokenizer, token),
+            "logprob": logprob,
+            "bytes": list(tokenizer.token_bytes(token)),
+        }
 
-    return {"content": [entry(*_own(each)) | {"top_logprobs": [entry(*top) for top in _top(each)]} for each in tokens]}
+    return {
+        "content": [
+            entry(*_own(each)) | {"top_logprobs": [entry(*top) for top in _top(each)]}
+            for each in tokens
+        ]
+    }
 
 
 def completion_logprobs(
-    tokenizer: Tokenizer, tokens: Sequence[DrawnToken], offsets: Sequence[int], *, starts_prompt: bool
+    tokenizer: Tokenizer,
+    tokens: Sequence[DrawnToken],
+    offsets: Sequence[int],
+    *,
+    starts_prompt: bool,
 ) -> dict[str, Any]:
     """Nothing predicts the first token of a prompt, so it has nulls."""
 
@@ -41,7 +54,11 @@ def _own(drawn: DrawnToken) -> tuple[int, float]:
 
 
 def _top(drawn: DrawnToken) -> list[tuple[int, float]]:
-    pairs = zip(drawn.top.tokens.tolist(), drawn.top.logprobs.tolist(), strict=True) if drawn.top else ()
+    pairs = (
+        zip(drawn.top.tokens.tolist(), drawn.top.logprobs.tolist(), strict=True)
+        if drawn.top
+        else ()
+    )
     return [(token, max(_UNLIKELY, logprob)) for token, logprob in pairs]
 
 

@@ -11,8 +11,12 @@ from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 
-_MAX_TOP_LOGPROBS = 20  # OpenAI's own limit. Each is an object in the reply, where the Tinker API has an array.
-_MAX_ITEMS = 2**16  # a chat's messages, parts, calls and tools, each of which takes about 1 KB to hold
+_MAX_TOP_LOGPROBS = (
+    20  # OpenAI's own limit. Each is an object in the reply, where the Tinker API has an array.
+)
+_MAX_ITEMS = (
+    2**16
+)  # a chat's messages, parts, calls and tools, each of which takes about 1 KB to hold
 
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_BYTES)]
 
@@ -29,7 +33,14 @@ def _as_list(stop: Any) -> Any:
 
 class Body(Fields):
     labels = frozenset(
-        {"user", "safety_identifier", "metadata", "prompt_cache_key", "prompt_cache_retention", "service_tier"}
+        {
+            "user",
+            "safety_identifier",
+            "metadata",
+            "prompt_cache_key",
+            "prompt_cache_retention",
+            "service_tier",
+        }
     )
     neutral: ClassVar = {
         "presence_penalty": 0,
@@ -52,7 +63,9 @@ class Body(Fields):
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = -1
     seed: int | None = None
-    stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field(default_factory=list, max_length=limits.MAX_STOPS)
+    stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field(
+        default_factory=list, max_length=limits.MAX_STOPS
+    )
     stop_token_ids: list[int] = Field(default_factory=list)
     ignore_eos: bool = False
     stream: bool = False
@@ -63,7 +76,9 @@ class Body(Fields):
         return SamplingParams(
             max_tokens=max_tokens,
             temperature=self.temperature,
-            top_k=(self.top_k or -1) if self.top_p else 1,  # the smallest nucleus is the likeliest token
+            top_k=(self.top_k or -1)
+            if self.top_p
+            else 1,  # the smallest nucleus is the likeliest token
             top_p=self.top_p or 1,
             seed=self.seed,
             stop_strings=tuple(self.stop),
@@ -122,9 +137,13 @@ class ChatBody(Body):
     @classmethod
     def _refuse_too_many_items(cls, given: Any) -> Any:
         messages = _list_in(given, "messages")
-        within = sum(len(_list_in(each, "content")) + len(_list_in(each, "tool_calls")) for each in messages)
+        within = sum(
+            len(_list_in(each, "content")) + len(_list_in(each, "tool_calls")) for each in messages
+        )
         if len(messages) + within + len(_list_in(given, "tools")) > _MAX_ITEMS:
-            raise ValueError(f"the request has over {_MAX_ITEMS} messages, parts, tool calls and tools")
+            raise ValueError(
+                f"the request has over {_MAX_ITEMS} messages, parts, tool calls and tools"
+            )
         return given
 
     @field_validator("tool_choice", mode="before")
@@ -146,12 +165,20 @@ class ChatBody(Body):
 
     @property
     def must_call(self) -> bool | str:
-        return self.tool_choice.function.name if self.tool_choice.function else self.tool_choice.type == "required"
+        return (
+            self.tool_choice.function.name
+            if self.tool_choice.function
+            else self.tool_choice.type == "required"
+        )
 
     @property
     def call_stops(self) -> tuple[str, ...]:
         """What ends the reply after its first call, where only one is wanted."""
-        return (CLOSE,) if self.offered_tools and (self.tool_choice.function or not self.parallel_tool_calls) else ()
+        return (
+            (CLOSE,)
+            if self.offered_tools and (self.tool_choice.function or not self.parallel_tool_calls)
+            else ()
+        )
 
     def variables(self, dialect: Dialect) -> dict[str, Any]:
         """For the chat template."""
@@ -161,7 +188,9 @@ class ChatBody(Body):
             return {"reasoning_effort": self.reasoning_effort} | self.chat_template_kwargs
         if self.reasoning_effort == "none":
             return {"enable_thinking": False} | self.chat_template_kwargs
-        raise UserError('reasoning_effort: this model\'s chat template has no levels, so only "none" is offered')
+        raise UserError(
+            'reasoning_effort: this model\'s chat template has no levels, so only "none" is offered'
+        )
 
 
 class CompletionBody(Body):
@@ -177,7 +206,9 @@ class CompletionBody(Body):
     @classmethod
     def _as_batch(cls, given: Any) -> Any:
         def is_prompt(value: Any) -> bool:
-            ids = isinstance(value, list) and all(type(token) is int and abs(token) < 2**63 for token in value)
+            ids = isinstance(value, list) and all(
+                type(token) is int and abs(token) < 2**63 for token in value
+            )
             return ids or isinstance(value, str)
 
         if is_prompt(given):

@@ -4,7 +4,7 @@ from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 
 from tinsmith.chat.openai.errors import Errors
-from tinsmith.core.errors import Refusal
+from tinsmith.core.errors import HttpError
 from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.futures import report_fault
@@ -19,7 +19,9 @@ def mount_openai(parent: FastAPI, sessions: Sessions, limits: Limits) -> None:
 
     @app.exception_handler(HTTPException)
     async def not_offered(request: Request, error: HTTPException) -> None:
-        raise Refusal(f"{request.method} {request.url.path} is not offered by this server", 404, "unknown_url")
+        raise HttpError(
+            f"{request.method} {request.url.path} is not offered by this server", 404, "unknown_url"
+        )
 
     for prefix in OPENAI_PREFIXES:
         parent.mount(prefix, app)

@@ -11,10 +11,13 @@ from starlette.types import Receive, Scope, Send
 from tinsmith.chat.openai.encoder import Choice, Encoder, Json, usage_of
 from tinsmith.chat.openai.schemas import Body
 from tinsmith.core.sampling import Sample, SampleRequest, SampleResult
-from tinsmith.core.tasks import running
 from tinsmith.server.openai.draws import Draws, Sampling, sample_all
+from tinsmith.system.tasks import running
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,9 @@ class Plan:
     requests: Sequence[SampleRequest]
     choices: Sequence[Choice]
     prompt_tokens: int
-    scorings: Sequence[SampleResult]  # of the prompts, if planning has already run them and so filled the cache
+    scorings: Sequence[
+        SampleResult
+    ]  # of the prompts, if planning has already run them and so filled the cache
 
 
 class Answer(Response):
@@ -46,7 +51,9 @@ class Answer(Response):
                 await self._stream(plan, encoder, send)
             else:
                 results = await sample_all(self._sample, plan.requests)
-                whole = await asyncio.to_thread(encoder.whole, _samples(results), _usage(plan, results))
+                whole = await asyncio.to_thread(
+                    encoder.whole, _samples(results), _usage(plan, results)
+                )
                 await Response(whole, media_type="application/json")(scope, receive, send)
 
         with running([reply(), disconnected()]) as tasks:
@@ -73,4 +80,6 @@ def _samples(results: Sequence[SampleResult]) -> list[Sample]:
 
 def _usage(plan: Plan, results: Sequence[SampleResult]) -> Json:
     cached = sum(result.cached_tokens for result in plan.scorings or results)
-    return usage_of(plan.prompt_tokens, _samples(results)) | {"prompt_tokens_details": {"cached_tokens": cached}}
+    return usage_of(plan.prompt_tokens, _samples(results)) | {
+        "prompt_tokens_details": {"cached_tokens": cached}
+    }

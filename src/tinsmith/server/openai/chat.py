@@ -21,12 +21,18 @@ async def plan_chat(body: ChatBody, model: Served) -> Plan:
     if not body.ignore_eos:
         params = dataclasses.replace(params, stop_tokens=params.stop_tokens + prompt.stop_tokens)
     params = dataclasses.replace(params, stop_strings=(*params.stop_strings, *body.call_stops))
-    request = SampleRequest(np.array(prompt.tokens, np.int64), params, body.n, body.top_logprobs, images=prompt.images)
+    request = SampleRequest(
+        np.array(prompt.tokens, np.int64), params, body.n, body.top_logprobs, images=prompt.images
+    )
     length, scorings = len(prompt.tokens), []
     if prompt.images:
         # Only the backend knows how many tokens an image takes, and its scores have a row for each.
         scoring = PromptScoring(logprobs=True, last_n=1)
-        scorings = [await model.sample(SampleRequest(request.prompt, SamplingParams(1), 1, 0, scoring, prompt.images))]
+        scorings = [
+            await model.sample(
+                SampleRequest(request.prompt, SamplingParams(1), 1, 0, scoring, prompt.images)
+            )
+        ]
         assert scorings[0].prompt.logprobs is not None
         length = len(scorings[0].prompt.logprobs)
     model.check_context_length(length, params.max_tokens or 1)
@@ -45,4 +51,6 @@ def _prompt(body: ChatBody, model: Served) -> ChatPrompt:
             max_tokens=model.context_length,
         )
     except TooLongError:
-        raise context_exceeded(model.context_length, None, body.max_completion_tokens or body.max_tokens or 1) from None
+        raise context_exceeded(
+            model.context_length, None, body.max_completion_tokens or body.max_tokens or 1
+        ) from None

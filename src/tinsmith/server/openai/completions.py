@@ -15,7 +15,14 @@ from tinsmith.chat.size import overflow_length
 from tinsmith.chat.text import TextStream
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import DrawnToken, PromptScores, PromptScoring, SampleRequest, SamplingParams, ScoredTokens
+from tinsmith.core.sampling import (
+    DrawnToken,
+    PromptScores,
+    PromptScoring,
+    SampleRequest,
+    SamplingParams,
+    ScoredTokens,
+)
 from tinsmith.server.openai.answer import Plan
 from tinsmith.server.openai.draws import sample_all
 from tinsmith.server.openai.served import Served
@@ -35,7 +42,9 @@ class _Prompt:
 
 async def plan_completion(body: CompletionBody, model: Served) -> Plan:
     tokenizer, params, top = model.tokenizer, body.params(body.max_tokens), body.logprobs or 0
-    tokens = await asyncio.to_thread(lambda: [_encode(each, model, body.max_tokens) for each in body.prompt])
+    tokens = await asyncio.to_thread(
+        lambda: [_encode(each, model, body.max_tokens) for each in body.prompt]
+    )
     if body.echo and sum(map(len, tokens)) * body.n * (top + 1) > _MAX_ECHOED:
         raise UserError(f"echo: the prompts' tokens * n * (logprobs + 1) exceeds {_MAX_ECHOED}")
     arrays = [np.array(each, np.int64) for each in tokens]
@@ -47,10 +56,16 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
         scorings = await sample_all(model.sample, requests)
     scores = [result.prompt for result in scorings] or [PromptScores()] * len(tokens)
     prompts = await asyncio.to_thread(
-        lambda: [_prompt(tokenizer, *each) for each in zip(body.prompt, tokens, scores, strict=True)]
+        lambda: [
+            _prompt(tokenizer, *each) for each in zip(body.prompt, tokens, scores, strict=True)
+        ]
     )
-    requests = [SampleRequest(array, params, body.n, top) for array in arrays] if body.max_tokens else []
-    choices = [_TextChoice(body, tokenizer, prompt, params) for prompt in prompts for _ in range(body.n)]
+    requests = (
+        [SampleRequest(array, params, body.n, top) for array in arrays] if body.max_tokens else []
+    )
+    choices = [
+        _TextChoice(body, tokenizer, prompt, params) for prompt in prompts for _ in range(body.n)
+    ]
     return Plan(requests, choices, sum(map(len, tokens)), scorings)
 
 
@@ -64,24 +79,39 @@ def _encode(given: str | list[int], model: Served, reply_tokens: int) -> list[in
     return given
 
 
-def _prompt(tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores) -> _Prompt:
+def _prompt(
+    tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores
+) -> _Prompt:
     stream = TextStream(tokenizer, SamplingParams())
-    pieces = [stream.push(token, "length" if count == len(tokens) else None) for count, token in enumerate(tokens, 1)]
+    pieces = [
+        stream.push(token, "length" if count == len(tokens) else None)
+        for count, token in enumerate(tokens, 1)
+    ]
     text = given if isinstance(given, str) else "".join(pieces)
     if scores.logprobs is None:
         return _Prompt(tokens, text, [], [])
     *starts, end = itertools.accumulate(map(len, pieces), initial=0)
     added = end - len(text)  # by the tokenizer, before the text: BOS, or a space
-    tops = [scores.top and ScoredTokens(scores.top.tokens[row], scores.top.logprobs[row]) for row in range(len(tokens))]
-    scored = [DrawnToken(0, *each, None) for each in zip(tokens, scores.logprobs.tolist(), tops, strict=True)]
+    tops = [
+        scores.top and ScoredTokens(scores.top.tokens[row], scores.top.logprobs[row])
+        for row in range(len(tokens))
+    ]
+    scored = [
+        DrawnToken(0, *each, None)
+        for each in zip(tokens, scores.logprobs.tolist(), tops, strict=True)
+    ]
     return _Prompt(tokens, text, scored, [max(start - added, 0) for start in starts])
 
 
 class _TextChoice:
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer, prompt: _Prompt, params: SamplingParams) -> None:
+    def __init__(
+        self, body: CompletionBody, tokenizer: Tokenizer, prompt: _Prompt, params: SamplingParams
+    ) -> None:
         self._body, self._tokenizer, self._prompt = body, tokenizer, prompt
         self._text = TextStream(tokenizer, params)
-        self._uncut = TextStream(tokenizer, SamplingParams())  # holds nothing back for a stop, so it gives the offsets
+        self._uncut = TextStream(
+            tokenizer, SamplingParams()
+        )  # holds nothing back for a stop, so it gives the offsets
         self._offset = len(prompt.text)
         self._tokens: list[DrawnToken] = []
         self._offsets: list[int] = []
@@ -96,14 +126,25 @@ class _TextChoice:
             self._pieces.append(text)
 
     def take(self, *, streaming: bool) -> Json | None:
-        finish = self._tokens[-1].stop_reason if self._tokens else None if self._body.max_tokens else "length"
+        finish = (
+            self._tokens[-1].stop_reason
+            if self._tokens
+            else None
+            if self._body.max_tokens
+            else "length"
+        )
         if not (self._pieces or finish):
             return None
         choice: Json = {"text": "".join(self._pieces), "finish_reason": finish, "logprobs": None}
         if self._body.logprobs is not None:
-            scored, offsets = (self._prompt.scored, self._prompt.offsets) if self._first else ([], [])
+            scored, offsets = (
+                (self._prompt.scored, self._prompt.offsets) if self._first else ([], [])
+            )
             choice["logprobs"] = completion_logprobs(
-                self._tokenizer, [*scored, *self._tokens], [*offsets, *self._offsets], starts_prompt=bool(scored)
+                self._tokenizer,
+                [*scored, *self._tokens],
+                [*offsets, *self._offsets],
+                starts_prompt=bool(scored),
             )
         if self._body.return_token_ids:
             choice["token_ids"] = [each.token for each in self._tokens]

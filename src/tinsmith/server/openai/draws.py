@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeAlias
 
 from tinsmith.core.sampling import DrawnToken, SampleRequest, SampleResult, Watcher
-from tinsmith.core.tasks import all_of
+from tinsmith.system.tasks import all_of
 
 Sampling: TypeAlias = Callable[[SampleRequest, Watcher | None], Coroutine[Any, Any, SampleResult]]
 
@@ -53,8 +53,13 @@ class Draws:
 
 
 async def sample_all(
-    sample: Sampling, requests: Sequence[SampleRequest], watch: Callable[[int, DrawnToken], None] | None = None
+    sample: Sampling,
+    requests: Sequence[SampleRequest],
+    watch: Callable[[int, DrawnToken], None] | None = None,
 ) -> list[SampleResult]:
     """`watch` is also given the number of the request."""
-    work = [sample(each, functools.partial(watch, number) if watch else None) for number, each in enumerate(requests)]
+    work = [
+        sample(each, functools.partial(watch, number) if watch else None)
+        for number, each in enumerate(requests)
+    ]
     return await all_of(work)

@@ -24,12 +24,17 @@ def openai_routes(sessions: Sessions, limits: Limits) -> APIRouter:
 
     @router.get("/models")
     async def list_models() -> Any:
-        cards = [model_card(engine.info.name, started, engine.info.context_length) for engine in sessions.engines]
+        cards = [
+            model_card(engine.info.name, started, engine.info.context_length)
+            for engine in sessions.engines
+        ]
         return {"object": "list", "data": cards}
 
     @router.get("/models/{name:path}")
     async def get_model(name: str, caller: Calling) -> Any:
-        return model_card(name, started, (await Served.named(sessions, name, caller.user, limits)).context_length)
+        return model_card(
+            name, started, (await Served.named(sessions, name, caller.user, limits)).context_length
+        )
 
     @router.post("/chat/completions")
     async def chat(request: Request, caller: Calling, place: Queued) -> Answer:

@@ -6,7 +6,7 @@ import functools
 from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.template import ChatTemplate, template_of
 from tinsmith.core.checkpoints import CheckpointPath
-from tinsmith.core.errors import NotFoundError, Refusal, UserError
+from tinsmith.core.errors import HttpError, NotFoundError, UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
@@ -31,11 +31,13 @@ class Served:
         try:
             if path:
                 await check_readable(sessions.store, user, path)
-            return cls(sessions, await sessions.sampler_for(None if path else name, path), user, limits)
+            return cls(
+                sessions, await sessions.sampler_for(None if path else name, path), user, limits
+            )
         except UserError as error:
             if path and not isinstance(error, NotFoundError):
                 raise
-            raise Refusal(str(error), 404, "model_not_found") from None
+            raise HttpError(str(error), 404, "model_not_found") from None
 
     @property
     def context_length(self) -> int:
@@ -44,7 +46,10 @@ class Served:
     @property
     def tokenizer(self) -> Tokenizer:
         if self.sampler.engine.tokenizer is None:
-            raise UserError(f"{self.sampler.engine.info.name} has no tokenizer, so only the Tinker API can sample it")
+            raise UserError(
+                f"{self.sampler.engine.info.name} has no tokenizer, "
+                "so only the Tinker API can sample it"
+            )
         return self.sampler.engine.tokenizer
 
     @property
@@ -53,16 +58,21 @@ class Served:
         chat = self.sampler.chat
         if chat.template in (None, self.tokenizer.chat_template):
             return template_of(self.tokenizer)
-        if chat.from_client and self.user != LOCAL_USER:  # a template is a program, which could use up the server
+        if (
+            chat.from_client and self.user != LOCAL_USER
+        ):  # a template is a program, which could use up the server
             raise UserError(
-                "this checkpoint was trained with a client's chat template, which a server with keys does not run. "
+                "this checkpoint was trained with a client's chat template, "
+                "which a server with keys does not run. "
                 "Use /v1/completions, or start the server with that template as its --chat-template"
             )
         return _checkpoint_template(self.sampler.engine, chat.template)
 
     async def sample(self, request: SampleRequest, watch: Watcher | None = None) -> SampleResult:
         check_sample(self.limits, request, self.context_length)
-        return await self.sessions.sample(self.sampler, dataclasses.replace(request, user=self.user), watch)
+        return await self.sessions.sample(
+            self.sampler, dataclasses.replace(request, user=self.user), watch
+        )
 
     def check_context_length(self, prompt_tokens: int, reply_tokens: int) -> None:
         if prompt_tokens + reply_tokens > self.context_length:

@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from tinsmith.core.terminal import printable, shortened
+from tinsmith.system.terminal import printable, shortened
 from tinsmith.trainer.check.replies import Grade
 from tinsmith.trainer.check.report import CheckReport, ShownRow, SourceSummary, Span
 from tinsmith.trainer.config import Config
@@ -43,12 +43,22 @@ def print_report(report: CheckReport, config: Config, console: Console) -> None:
     for row in report.rows:
         _print_row(row, console)
     if config.agent.get("name") in ("harness", "harbor"):
-        console.print("These are the rows' own prompts. The agent's program decides what it sends to the model.\n")
+        console.print(
+            "These are the rows' own prompts. "
+            "The agent's program decides what it sends to the model.\n"
+        )
     lines = [line for source in report.sources for line in _source_lines(source, config)]
     if len(report.grades) > len(report.rows):
         lines += _reward_lines(report.grades)
-    resumed = f" It has saved step {report.saved_step}, and would go on from there." if report.saved_step else ""
-    lines.append(f"No problem found. The run has {_count(report.steps, 'step')} of {config.batch_size} rows.{resumed}")
+    resumed = (
+        f" It has saved step {report.saved_step}, and would go on from there."
+        if report.saved_step
+        else ""
+    )
+    lines.append(
+        f"No problem found. The run has {_count(report.steps, 'step')} of {config.batch_size} "
+        f"rows.{resumed}"
+    )
     console.print(printable("\n".join(lines)))
 
 
@@ -63,12 +73,17 @@ def _print_row(row: ShownRow, console: Console) -> None:
     if row.grade:
         reward = "left out" if row.grade.reward is None else f"reward {row.grade.reward:g}"
         cause = printable(f" ({row.grade.cause})") if row.grade.cause else ""
-        console.print(f"--- {reward}{cause} for the reply {_quoted(row.grade.reply, _REPLY_CHARACTERS)}", style="cyan")
+        console.print(
+            f"--- {reward}{cause} for the reply {_quoted(row.grade.reply, _REPLY_CHARACTERS)}",
+            style="cyan",
+        )
     console.print()
 
 
 def _styled(span: Span) -> Text:
-    return Text(printable(shortened(span.text, _PROMPT_CHARACTERS)), style="green" if span.trained else "")
+    return Text(
+        printable(shortened(span.text, _PROMPT_CHARACTERS)), style="green" if span.trained else ""
+    )
 
 
 def _trained(row: ShownRow) -> list[str]:
@@ -78,7 +93,9 @@ def _trained(row: ShownRow) -> list[str]:
 def _source_lines(source: SourceSummary, config: Config) -> Iterator[str]:
     yield f"{source.key}: {source.name}: {_count(len(source.lengths), 'row')}"
     lengths = np.percentile(source.lengths, list(_PERCENTILES.values()), method="inverted_cdf")
-    figures = ", ".join(f"{name} {length:,.0f}" for name, length in zip(_PERCENTILES, lengths, strict=True))
+    figures = ", ".join(
+        f"{name} {length:,.0f}" for name, length in zip(_PERCENTILES, lengths, strict=True)
+    )
     yield f"  {'tokens' if config.method == 'sft' else 'prompt tokens'}: {figures}"
     if source.trained_tokens is not None:
         yield f"  trained tokens: {source.trained_tokens:,} in all"
@@ -87,7 +104,10 @@ def _source_lines(source: SourceSummary, config: Config) -> Iterator[str]:
     if source.unread_columns:
         yield f"  columns that nothing reads: {', '.join(source.unread_columns)}"
     if source.columns_for_own_code:
-        yield f"  columns that nothing reads, unless your own code does: {', '.join(source.columns_for_own_code)}"
+        yield (
+            "  columns that nothing reads, unless your own code does: "
+            f"{', '.join(source.columns_for_own_code)}"
+        )
     yield ""
 
 
@@ -101,9 +121,14 @@ def _reward_lines(grades: Sequence[tuple[str, Grade]]) -> Iterator[str]:
     yield f"rewards of {len(rewards):,} of {_count(len(grades), 'row')}{mean}"
     listed = sorted(origins) if len(origins) <= _LISTED_REWARDS else [min(origins), max(origins)]
     for reward in listed:
-        yield f"  {reward:g} for {_count(len(origins[reward]), 'row')} (first: {origins[reward][0]})"
+        yield (
+            f"  {reward:g} for {_count(len(origins[reward]), 'row')} (first: {origins[reward][0]})"
+        )
     if len(listed) < len(origins):
-        yield f"  and {len(origins) - len(listed):,} values between those, with a median of {np.median(rewards):.4g}"
+        yield (
+            f"  and {len(origins) - len(listed):,} values between those, "
+            f"with a median of {np.median(rewards):.4g}"
+        )
     yield from (f"  {sentence}" for sentence in _causes(grades))
     yield ""
 
@@ -116,7 +141,10 @@ def _causes(grades: Sequence[tuple[str, Grade]]) -> Iterator[str]:
     for found, outcome in ((counted, "count as wrong"), (left_out, "would be left out")):
         if found:
             origin, grade = found[0]
-            yield f"grading failed for {len(found):,} of the replies, which {outcome} (first: {origin}: {grade.cause})"
+            yield (
+                f"grading failed for {len(found):,} of the replies, which {outcome} (first: "
+                f"{origin}: {grade.cause})"
+            )
 
 
 def _count(number: int, noun: str) -> str:

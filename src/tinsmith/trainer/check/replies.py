@@ -14,7 +14,6 @@ from tinsmith.core.problems import Problems, check_each
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Model
-from tinsmith.core.tasks import all_of
 from tinsmith.core.training import Array
 from tinsmith.data.content import text_of
 from tinsmith.data.messages import MessageReader, is_message
@@ -25,6 +24,7 @@ from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord
+from tinsmith.system.tasks import all_of
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.preflight import Progress
 from tinsmith.trainer.rewards import record_rewards, score_ungraded
@@ -49,8 +49,13 @@ class _GivenReply:
         self._prompter = prompter
 
     async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
-        end_of_turn = params.stop_tokens[-1] if params.stop_tokens else 0  # the recorder drops it, whichever it is
-        tokens = [*encode_continuation(self._prompter.tokenizer, self._continuation(prompt)), end_of_turn]
+        end_of_turn = (
+            params.stop_tokens[-1] if params.stop_tokens else 0
+        )  # the recorder drops it, whichever it is
+        tokens = [
+            *encode_continuation(self._prompter.tokenizer, self._continuation(prompt)),
+            end_of_turn,
+        ]
         zeros = np.zeros(len(tokens), np.float32)
         return Sample(np.array(tokens, np.int64), zeros, "stop", zeros.astype(np.int64))
 
@@ -68,22 +73,35 @@ class _GivenReply:
 
 
 async def grade_replies(
-    config: Config, model: Model, agent: Agent, replies: Sequence[tuple[Row, str]], progress: Progress
+    config: Config,
+    model: Model,
+    agent: Agent,
+    replies: Sequence[tuple[Row, str]],
+    progress: Progress,
 ) -> list[Grade]:
     """Each reply is an episode's first turn, and the episode ends after it."""
     settings = config.rollout.model_copy(update={"n_samples_per_prompt": 1})
     first_turn = functools.partial(play, agent.environments, max_turns=1)
     prompter = Prompter(model.tokenizer, settings.chat_template_kwargs)
-    rollouts = Rollouts(settings, first_turn, model.tokenizer, model.info.context_length, _GivenReply("", prompter))
+    rollouts = Rollouts(
+        settings, first_turn, model.tokenizer, model.info.context_length, _GivenReply("", prompter)
+    )
     groups: dict[int, Group] = {}
 
     async def grade(number: int) -> None:
         row, reply = replies[number]
-        groups[number] = await rollouts.group(row, _GivenReply(reply, prompter), (config.seed, number))
+        groups[number] = await rollouts.group(
+            row, _GivenReply(reply, prompter), (config.seed, number)
+        )
 
-    await for_each(range(len(replies)), grade, settings.concurrency, functools.partial(progress, "grading"))
+    await for_each(
+        range(len(replies)), grade, settings.concurrency, functools.partial(progress, "grading")
+    )
     record = record_rewards(RewardRecord(), groups.values())
-    return [_grade_of(reply, score_ungraded(groups[number], record)) for number, (_, reply) in enumerate(replies)]
+    return [
+        _grade_of(reply, score_ungraded(groups[number], record))
+        for number, (_, reply) in enumerate(replies)
+    ]
 
 
 def _grade_of(reply: str, group: Group) -> Grade:
@@ -92,7 +110,10 @@ def _grade_of(reply: str, group: Group) -> Grade:
 
 
 async def for_each(
-    numbers: Sequence[int], work: Callable[[int], Awaitable[None]], concurrency: int, count: Callable[[int, int], None]
+    numbers: Sequence[int],
+    work: Callable[[int], Awaitable[None]],
+    concurrency: int,
+    count: Callable[[int, int], None],
 ) -> None:
     """Does the work for each number, with a bound on how many run at once. `count` takes those done and the total."""
     waiting = iter(numbers)
@@ -114,7 +135,10 @@ def refuse_ungraded(config: Config, agent: Agent | None, rows: Sequence[Row]) ->
     if agent is None:
         raise UserError('a reply cannot be graded when method is "sft", which has no reward')
     if not agent.uses_environment:
-        raise UserError(f"a reply cannot be graded, since the {config.agent['name']} agent grades a whole episode")
+        raise UserError(
+            "a reply cannot be graded, "
+            f"since the {config.agent['name']} agent grades a whole episode"
+        )
     if config.environment.reward == "none" and not any(row.env_class for row in rows):
         raise UserError('a reply cannot be graded, since environment.reward is "none"')
 
@@ -122,7 +146,8 @@ def refuse_ungraded(config: Config, agent: Agent | None, rows: Sequence[Row]) ->
 def column_replies(source: DataSource, rows: Sequence[Row], column: str) -> list[str]:
     """Returns each row's cell. The source is read again, because a row does not keep its columns as they were."""
     records = {
-        each.origin: replace(each, fields={**each.fields, **each.ignored}) for each in source.records(Problems())
+        each.origin: replace(each, fields={**each.fields, **each.ignored})
+        for each in source.records(Problems())
     }
     if not any(record.columns(column) for record in records.values()):
         records[rows[0].origin].require(column)
@@ -137,7 +162,9 @@ def _reply_of(record: Record, column: str, reader: MessageReader) -> str:
         return ""
     value = record.fields[key]
     if isinstance(value, list | tuple) and not any(map(is_message, value)):
-        raise record.error(f"{key!r} should be one reply, as text or as messages, not {value!r:.80}")
+        raise record.error(
+            f"{key!r} should be one reply, as text or as messages, not {value!r:.80}"
+        )
     last = reader.turn(record, key, "assistant")[-1]
     if last["role"] != "assistant":
         raise record.error(f"the messages of {key!r} do not end in a reply of the assistant's")

@@ -10,8 +10,6 @@ import numpy as np
 
 from tinsmith.agents.base import Agent
 from tinsmith.chat.text import spell
-from tinsmith.core import plugins
-from tinsmith.core.causes import cause_of
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.problems import Problems
 from tinsmith.core.protocols import Tokenizer
@@ -21,7 +19,15 @@ from tinsmith.data.record import column_name
 from tinsmith.data.sources import DataSource
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.trainer.check.replies import Grade, column_replies, for_each, grade_replies, refuse_ungraded
+from tinsmith.system import plugins
+from tinsmith.system.tracebacks import cause_of
+from tinsmith.trainer.check.replies import (
+    Grade,
+    column_replies,
+    for_each,
+    grade_replies,
+    refuse_ungraded,
+)
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.datasets import count_steps
 from tinsmith.trainer.fitting import DataKey, Fit, Measured, fit
@@ -61,7 +67,9 @@ class SourceSummary:
     trained_tokens: int | None  # for SFT
     dropped: Sequence[str]
     unread_columns: Sequence[str]
-    columns_for_own_code: Sequence[str]  # which the user's reward, environment or tools are given, and may read
+    columns_for_own_code: Sequence[
+        str
+    ]  # which the user's reward, environment or tools are given, and may read
 
 
 @dataclass(frozen=True)
@@ -79,11 +87,17 @@ async def check(
     """Raises `UserError` with the caller's `problems` and all that `train` would find before its weights load."""
     if not config.data.train:
         problems.add(UserError("the config lacks data.train"))
-    async with preflight(config, open_model, "check", progress=progress, problems=problems) as checked:
+    async with preflight(
+        config, open_model, "check", progress=progress, problems=problems
+    ) as checked:
         training = [
-            fit(config, "data.train", rows, checked.context_length("data.train")) for rows in checked.data.train
+            fit(config, "data.train", rows, checked.context_length("data.train"))
+            for rows in checked.data.train
         ]
-        held_out = [fit(config, "eval.data", rows, checked.context_length("eval.data")) for rows in checked.data.eval]
+        held_out = [
+            fit(config, "eval.data", rows, checked.context_length("eval.data"))
+            for rows in checked.data.eval
+        ]
         kept = [row for each in training for row in each.kept]
         shown = await _show(config, checked, kept[: request.rows], progress)
         grades = await _grade(config, checked, training, request, progress)
@@ -91,9 +105,15 @@ async def check(
             shown[number] = replace(shown[number], grade=grade)
 
         sources = []
-        for source, fitted, columns in zip(config.data.train, training, checked.unread_columns.train, strict=True):
-            sources.append(_summarise("data.train", source, fitted, columns, checked.agent, request))
-        for source, fitted, columns in zip(config.eval.data, held_out, checked.unread_columns.eval, strict=True):
+        for source, fitted, columns in zip(
+            config.data.train, training, checked.unread_columns.train, strict=True
+        ):
+            sources.append(
+                _summarise("data.train", source, fitted, columns, checked.agent, request)
+            )
+        for source, fitted, columns in zip(
+            config.eval.data, held_out, checked.unread_columns.eval, strict=True
+        ):
             sources.append(_summarise("eval.data", source, fitted, columns, checked.agent, request))
         return CheckReport(
             rows=shown,
@@ -104,10 +124,15 @@ async def check(
         )
 
 
-async def _show(config: Config, checked: Checked, rows: Sequence[Measured], progress: Progress) -> list[ShownRow]:
+async def _show(
+    config: Config, checked: Checked, rows: Sequence[Measured], progress: Progress
+) -> list[ShownRow]:
     tokenizer = checked.model.tokenizer
     if checked.agent is None:
-        return [ShownRow(row.origin, row.length, [_spans(each, tokenizer) for each in row.item]) for row in rows]
+        return [
+            ShownRow(row.origin, row.length, [_spans(each, tokenizer) for each in row.item])
+            for row in rows
+        ]
     prompter = Prompter(tokenizer, config.rollout.chat_template_kwargs)
     agent = checked.agent
     shown = [ShownRow(row.origin, row.length, [[Span(row.prompt, trained=False)]]) for row in rows]
@@ -119,9 +144,13 @@ async def _show(config: Config, checked: Checked, rows: Sequence[Measured], prog
         with problems.caught(), prefixed(row.origin):
             opened = await _opened(row.item, agent, config.rollout.timeout)
             prompt = prompter.prompt(opened.prompt, opened.tools)
-            shown[number] = ShownRow(row.origin, len(prompt.tokens), [[Span(prompt.text, trained=False)]])
+            shown[number] = ShownRow(
+                row.origin, len(prompt.tokens), [[Span(prompt.text, trained=False)]]
+            )
 
-    await for_each(own, open_episode, config.rollout.concurrency, functools.partial(progress, "opening"))
+    await for_each(
+        own, open_episode, config.rollout.concurrency, functools.partial(progress, "opening")
+    )
     problems.raise_any()
     return shown
 
@@ -168,18 +197,27 @@ async def _grade(
         for source, fitted in zip(config.data.train, training, strict=True):
             its_rows = [row.item for row in fitted.kept]
             replies += await plugins.call(column_replies, source, its_rows, request.reply_column)
-    return await grade_replies(config, checked.model, checked.agent, list(zip(rows, replies, strict=False)), progress)
+    return await grade_replies(
+        config, checked.model, checked.agent, list(zip(rows, replies, strict=False)), progress
+    )
 
 
 def _summarise(
-    key: DataKey, source: DataSource, fitted: Fit, columns: Sequence[str], agent: Agent | None, request: Request
+    key: DataKey,
+    source: DataSource,
+    fitted: Fit,
+    columns: Sequence[str],
+    agent: Agent | None,
+    request: Request,
 ) -> SourceSummary:
     """`columns` are those that the source's reader did not use."""
     read = {column_name(request.reply_column)} if request.reply_column else set()
     runs_own_code = False
     trained_tokens = None
     if agent is None:
-        trained_tokens = sum(int(segment.sampled.sum()) for row in fitted.kept for segment in row.item)
+        trained_tokens = sum(
+            int(segment.sampled.sum()) for row in fitted.kept for segment in row.item
+        )
     else:
         for its_columns in {agent.columns(row.item) for row in fitted.kept}:
             runs_own_code = runs_own_code or its_columns is None

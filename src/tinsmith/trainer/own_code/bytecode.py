@@ -11,7 +11,18 @@ from typing import Any, NamedTuple, TypeAlias
 Dotted: TypeAlias = tuple[str, ...]  # a name and the attributes after it
 
 MUTATING_METHODS = frozenset(
-    {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft"}
+    {
+        "add",
+        "append",
+        "appendleft",
+        "clear",
+        "discard",
+        "extend",
+        "insert",
+        "pop",
+        "popitem",
+        "popleft",
+    }
     | {"register", "remove", "setdefault", "sort", "update"}
 )
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
@@ -43,7 +54,9 @@ def globals_used(code: CodeType) -> Iterator[Dotted]:
     for place, instruction in enumerate(instructions):
         if instruction.opname in _LOADS_GLOBAL:
             following = (instructions[later] for later in range(place + 1, len(instructions)))
-            attributes = itertools.takewhile(lambda each: each.opname in _LOADS_ATTRIBUTE, following)
+            attributes = itertools.takewhile(
+                lambda each: each.opname in _LOADS_ATTRIBUTE, following
+            )
             yield instruction.argval, *(each.argval for each in attributes)
 
 
@@ -63,13 +76,19 @@ def effects_of(codes: Iterable[CodeType]) -> Effects:
         rebound.update(each.argval for each in instructions if each.opname in _REBINDS)
         # In `self.seen[key].append(x)`, the loads of `self` and `seen` begin where the mutation does.
         starts = {_start_of(each) for each in instructions if _mutates(each)}
-        loads = [each for each in instructions if each.opname.startswith("LOAD_") and _start_of(each) in starts]
+        loads = [
+            each
+            for each in instructions
+            if each.opname.startswith("LOAD_") and _start_of(each) in starts
+        ]
         mutated.update(each.argval for each in loads if isinstance(each.argval, str))
     return Effects(frozenset(rebound), frozenset(mutated))
 
 
 def _mutates(instruction: dis.Instruction) -> bool:
-    calls_mutator = instruction.opname in _LOADS_ATTRIBUTE and instruction.argval in MUTATING_METHODS
+    calls_mutator = (
+        instruction.opname in _LOADS_ATTRIBUTE and instruction.argval in MUTATING_METHODS
+    )
     return calls_mutator or instruction.opname in _STORES_ITEM
 
 
@@ -100,4 +119,6 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 def _all_instructions(code: CodeType) -> list[dis.Instruction]:
     """Returns those of the code, and of the functions and classes within it."""
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return _instructions(code) + [instruction for each in inner for instruction in _all_instructions(each)]
+    return _instructions(code) + [
+        instruction for each in inner for instruction in _all_instructions(each)
+    ]

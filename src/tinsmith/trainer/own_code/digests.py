@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tinsmith.core import plugins
 from tinsmith.core.errors import UserError
 from tinsmith.envs import gym
+from tinsmith.system import plugins
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.own_code.bytecode import Effects
 from tinsmith.trainer.own_code.sources import Sources
@@ -109,7 +109,9 @@ def _of_plugins(listed: Sequence[Any], key: str) -> str:
     for given in listed:
         value = plugins.load(given, key) if _names_code(given) else given
         package = re.split("[.:]", plugins.name_of(given))[0]
-        first_pass = Describer(Sources(package), Effects())  # finds the state that a helper changes for its caller
+        first_pass = Describer(
+            Sources(package), Effects()
+        )  # finds the state that a helper changes for its caller
         first_pass.describe(value)
         sources = Sources(package)
         describer = Describer(sources, first_pass.effects)
@@ -164,7 +166,13 @@ def _has_shebang(file: Path) -> bool:
 
 def _without_comment_lines(file: Path) -> str:
     with contextlib.suppress(OSError):
-        return ascii([line.rstrip() for line in file.read_bytes().splitlines() if not _COMMENT_LINE.match(line)])
+        return ascii(
+            [
+                line.rstrip()
+                for line in file.read_bytes().splitlines()
+                if not _COMMENT_LINE.match(line)
+            ]
+        )
     return ""
 
 

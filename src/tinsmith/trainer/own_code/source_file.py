@@ -33,7 +33,11 @@ class SourceFile:
 
     def defines_once(self, name: str) -> bool:
         """Says whether exactly one `def` or `class` has this name."""
-        found = [each for each in self.statements.get(name, ()) if isinstance(each, _DEFINITIONS) and each.name == name]
+        found = [
+            each
+            for each in self.statements.get(name, ())
+            if isinstance(each, _DEFINITIONS) and each.name == name
+        ]
         return len(found) == 1
 
     def _add_import(self, statement: ast.Import | ast.ImportFrom) -> None:
@@ -43,7 +47,9 @@ class SourceFile:
                 self.imports[alias.asname or alias.name].append(source)
             else:
                 top = alias.name.partition(".")[0]
-                self.imports[alias.asname or top].append(Import(0, alias.name if alias.asname else top, ()))
+                self.imports[alias.asname or top].append(
+                    Import(0, alias.name if alias.asname else top, ())
+                )
 
     def _names_set_by(self, statement: ast.stmt) -> set[str]:
         if not isinstance(statement, _DEFINITIONS):
@@ -96,19 +102,25 @@ def _simple_statements(
             assert isinstance(statement, ast.If)
             yield from _simple_statements(statement.body + statement.orelse, conditions)
         elif isinstance(statement, ast.If | ast.While):
-            yield from _simple_statements(statement.body + statement.orelse, (*conditions, ast.Expr(statement.test)))
+            yield from _simple_statements(
+                statement.body + statement.orelse, (*conditions, ast.Expr(statement.test))
+            )
         elif isinstance(statement, ast.For):
             head = ast.Assign([statement.target], statement.iter)
             yield head, conditions
             yield from _simple_statements(statement.body + statement.orelse, (*conditions, head))
         elif isinstance(statement, ast.With):
             heads = [
-                ast.Assign([each.optional_vars], each.context_expr) for each in statement.items if each.optional_vars
+                ast.Assign([each.optional_vars], each.context_expr)
+                for each in statement.items
+                if each.optional_vars
             ]
             yield from _simple_statements([*heads, *statement.body], conditions)
         elif isinstance(statement, ast.Try):
             handled = [each for handler in statement.handlers for each in handler.body]
-            yield from _simple_statements(statement.body + handled + statement.orelse + statement.finalbody, conditions)
+            yield from _simple_statements(
+                statement.body + handled + statement.orelse + statement.finalbody, conditions
+            )
         else:
             yield statement, conditions
 
@@ -116,10 +128,18 @@ def _simple_statements(
 def _names_changed(statement: ast.stmt) -> set[str]:
     """Returns the names that the statement assigns to, or whose contents it changes."""
     nodes = list(ast.walk(statement))
-    loop_variables = {part for node in nodes if isinstance(node, ast.comprehension) for part in ast.walk(node.target)}
+    loop_variables = {
+        part
+        for node in nodes
+        if isinstance(node, ast.comprehension)
+        for part in ast.walk(node.target)
+    }
     names = set()
     for node in nodes:
-        is_stored = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del) and node not in loop_variables
+        is_stored = (
+            isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+            and node not in loop_variables
+        )
         if is_stored or (isinstance(node, ast.Attribute) and node.attr in MUTATING_METHODS):
             names.add(_root_name(node))
     return names - {""}

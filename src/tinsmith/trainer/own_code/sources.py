@@ -14,7 +14,9 @@ from tinsmith.trainer.own_code import bytecode
 from tinsmith.trainer.own_code.bytecode import Dotted, Import
 from tinsmith.trainer.own_code.source_file import SourceFile, compiled, dump, is_main_guard
 
-_ENTRY_POINT = re.compile(r"([A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")  # as `skyrl_gym.register` takes one
+_ENTRY_POINT = re.compile(
+    r"([A-Za-z_][\w.]*):([A-Za-z_][\w.]*)"
+)  # as `skyrl_gym.register` takes one
 _OUR_FOLDER = Path(tinsmith.__file__).parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
@@ -39,7 +41,10 @@ class Sources:
         path = Path(file)
         if path.is_relative_to(_OUR_FOLDER) or str(file).startswith("<frozen"):
             return False
-        is_installed = path.is_relative_to(_STANDARD_LIBRARY) or {"site-packages", "dist-packages"} & set(path.parts)
+        is_installed = path.is_relative_to(_STANDARD_LIBRARY) or {
+            "site-packages",
+            "dist-packages",
+        } & set(path.parts)
         return not is_installed or module.partition(".")[0] == self._package
 
     def open(self, file: Path, package: str) -> SourceFile:
@@ -84,7 +89,9 @@ class Sources:
                 self._follow(file, name)
             else:
                 body = self._files[file].body
-                self._add_statements(file, [each for each in body if self._folder or not is_main_guard(each)])
+                self._add_statements(
+                    file, [each for each in body if self._folder or not is_main_guard(each)]
+                )
 
     def _follow(self, file: Path, name: Dotted) -> None:
         source = self._files[file]
@@ -95,7 +102,9 @@ class Sources:
             if not self.add_module(module, (*made.names, *attributes)):
                 self.pieces.add(f"{first} is {'.'.join([module, *made.names])}")
                 is_library |= not made.names
-        if not is_library:  # or each `os.environ[...] = ...` would count for all code that uses `os`
+        if (
+            not is_library
+        ):  # or each `os.environ[...] = ...` would count for all code that uses `os`
             self._add_statements(file, source.statements.get(first, ()))
         for made in source.imports.get("*", ()):
             self.add_module(_absolute(made, source.package), name)
@@ -103,14 +112,18 @@ class Sources:
     def _add_statements(self, file: Path, statements: Sequence[ast.stmt]) -> None:
         if not statements:
             return
-        self.pieces.add(dump([each for each in statements if not isinstance(each, ast.Import | ast.ImportFrom)]))
+        self.pieces.add(
+            dump([each for each in statements if not isinstance(each, ast.Import | ast.ImportFrom)])
+        )
         for statement in statements:
             code = compiled(statement)
             self.add_imports(code, self._files[file].package)
             for used in bytecode.globals_used(code):
                 self.add_name(file, used)
             for node in ast.walk(statement):
-                entry_point = isinstance(node, ast.Constant) and _ENTRY_POINT.fullmatch(str(node.value))
+                entry_point = isinstance(node, ast.Constant) and _ENTRY_POINT.fullmatch(
+                    str(node.value)
+                )
                 if entry_point:
                     self.add_module(entry_point[1], tuple(entry_point[2].split(".")))
 

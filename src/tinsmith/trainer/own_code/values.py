@@ -18,7 +18,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -27,9 +34,24 @@ from tinsmith.trainer.own_code import bytecode
 from tinsmith.trainer.own_code.bytecode import Dotted, Effects
 from tinsmith.trainer.own_code.sources import Sources
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, decimal.Decimal, fractions.Fraction)
+_PLAIN = (
+    type(None),
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    bytes,
+    range,
+    enum.Enum,
+    decimal.Decimal,
+    fractions.Fraction,
+)
 _CONTAINERS = (tuple, frozenset, list, set, dict)
-_RECORDS = (SimpleNamespace, string.Template)  # the standard library's classes whose attributes are all settings
+_RECORDS = (
+    SimpleNamespace,
+    string.Template,
+)  # the standard library's classes whose attributes are all settings
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _MAX_DEPTH = 40
 
@@ -41,7 +63,9 @@ class Describer:
         self.has_bytecode = False
         self.effects = effects  # grows by those of each function that is described
         self._sources = sources
-        self._described: dict[tuple[int, bool], tuple[object, str]] = {}  # it holds each value, so no id is used again
+        self._described: dict[
+            tuple[int, bool], tuple[object, str]
+        ] = {}  # it holds each value, so no id is used again
         self._depth = 0
 
     def describe(self, value: Any, *, is_state: bool = False) -> str:
@@ -50,7 +74,10 @@ class Describer:
             return ascii(value)
         key = id(value), is_state
         if key not in self._described:
-            self._described[key] = value, type(value).__name__  # for a value that leads back to itself
+            self._described[key] = (
+                value,
+                type(value).__name__,
+            )  # for a value that leads back to itself
             if self._depth < _MAX_DEPTH:
                 self._depth += 1
                 text = self._spell_out(value, is_state)
@@ -60,14 +87,22 @@ class Describer:
 
     def _spell_out(self, value: Any, is_state: bool) -> str:
         if isinstance(value, _CONTAINERS):
-            return self._container(value, is_state or isinstance(value, defaultdict))  # which grows when it is read
+            return self._container(
+                value, is_state or isinstance(value, defaultdict)
+            )  # which grows when it is read
         if isinstance(value, np.ndarray | np.generic):
-            return "" if is_state or value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()
+            return (
+                ""
+                if is_state or value.dtype.hasobject
+                else hashlib.sha256(value.tobytes()).hexdigest()
+            )
         if isinstance(value, re.Pattern):
             return ascii((value.pattern, value.flags))
         if isinstance(value, functools.partial):
             codes = _codes([value.func])
-            names = itertools.chain(codes[0].co_varnames[: codes[0].co_argcount] if codes else (), itertools.count())
+            names = itertools.chain(
+                codes[0].co_varnames[: codes[0].co_argcount] if codes else (), itertools.count()
+            )
             arguments = {str(name): each for name, each in zip(names, value.args, strict=False)}
             return self.describe(value.func) + self._variables(arguments | value.keywords, codes)
         if isinstance(value, MethodType):
@@ -112,7 +147,9 @@ class Describer:
     def _function(self, function: FunctionType) -> str:
         code = function.__code__
         defaults = zip(
-            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+            reversed(code.co_varnames[: code.co_argcount]),
+            reversed(function.__defaults__ or ()),
+            strict=False,
         )
         variables: dict[str, Any] = dict(defaults) | (function.__kwdefaults__ or {})
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -142,7 +179,11 @@ class Describer:
     def _class(self, kind: type) -> str:
         if not self._is_own_class(kind):
             return kind.__name__
-        members = {name: each for name, each in vars(kind).items() if inspect.isfunction(each) or name[:2] != "__"}
+        members = {
+            name: each
+            for name, each in vars(kind).items()
+            if inspect.isfunction(each) or name[:2] != "__"
+        }
         return self.describe(kind.__bases__) + self._variables(members, _methods_of(kind))
 
     def _instance(self, value: object) -> str:
@@ -153,10 +194,15 @@ class Describer:
 
     def _variables(self, variables: Mapping[str, Any], codes: Iterable[CodeType]) -> str:
         """Describes the variables that some code uses, but for its state."""
-        self.effects |= bytecode.effects_of(code for code in codes if code.co_name not in _CONSTRUCTORS)
+        self.effects |= bytecode.effects_of(
+            code for code in codes if code.co_name not in _CONSTRUCTORS
+        )
         effects = self.effects
         names = sorted(variables.keys() - effects.rebound)
-        return ",".join(f"{name}={self.describe(variables[name], is_state=name in effects.mutated)}" for name in names)
+        return ",".join(
+            f"{name}={self.describe(variables[name], is_state=name in effects.mutated)}"
+            for name in names
+        )
 
     def _own_file(self, namespace: Mapping[str, Any]) -> Path | None:
         file = namespace.get("__file__")
@@ -185,8 +231,14 @@ def _namespace_of(value: Any) -> Mapping[str, Any]:
 def _attributes_of(value: object) -> dict[str, Any]:
     """Returns those in an object's dict or slots, but for what its cached properties have stored."""
     members = {name: each for kind in type(value).__mro__ for name, each in vars(kind).items()}
-    slots = [name for name, each in members.items() if isinstance(each, MemberDescriptorType) and name[:2] != "__"]
-    attributes = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    slots = [
+        name
+        for name, each in members.items()
+        if isinstance(each, MemberDescriptorType) and name[:2] != "__"
+    ]
+    attributes = {name: getattr(value, name, None) for name in slots} | getattr(
+        value, "__dict__", {}
+    )
     cached = {name for name, each in members.items() if isinstance(each, functools.cached_property)}
     return {name: each for name, each in attributes.items() if name not in cached}
 

@@ -12,18 +12,23 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jax
-from jax._src import distributed, xla_bridge  # the store's client and gloo's address have no public names
+from jax._src import (
+    distributed,
+    xla_bridge,
+)  # the store's client and gloo's address have no public names
 from jaxlib import _jax
 
-from tinsmith.core.addresses import is_loopback
 from tinsmith.core.errors import UserError
+from tinsmith.system.addresses import is_loopback
 
 logger = logging.getLogger(__name__)
 
 JOIN_SECONDS = 300
 _PULSE_SECONDS = 1
 _SILENT_PULSES = 15
-_JAX_SILENT_SECONDS = 60  # then JAX aborts every process. It is the only watch while the model loads.
+_JAX_SILENT_SECONDS = (
+    60  # then JAX aborts every process. It is the only watch while the model loads.
+)
 _HOUR = 3600
 _ENDING = "pulse/ending"
 
@@ -55,7 +60,11 @@ class Link:
         with self.vital():
             while True:
                 try:
-                    return bytes(self._client.blocking_key_value_get_bytes(f"tinsmith/{key}", _ms(seconds or _HOUR)))
+                    return bytes(
+                        self._client.blocking_key_value_get_bytes(
+                            f"tinsmith/{key}", _ms(seconds or _HOUR)
+                        )
+                    )
                 except jax.errors.JaxRuntimeError as error:
                     if not str(error).startswith("DEADLINE_EXCEEDED"):
                         raise
@@ -82,7 +91,10 @@ class Link:
         if any(sign in said.lower() for sign in ("unavailable", "gloo", "nccl")):
             self.end(f"process {self.index} has lost another process ({said})")
         logger.error("Process %d failed", self.index, exc_info=error)
-        self.end(f"process {self.index} on {socket.gethostname()} failed ({type(error).__name__}: {said})")
+        self.end(
+            f"process {self.index} on {socket.gethostname()} failed ({type(error).__name__}: "
+            f"{said})"
+        )
 
     def end(self, reason: str) -> NoReturn:
         """Like a crash, so no request is told, and the journal has them all for the next start."""
@@ -126,9 +138,12 @@ class Link:
             joined.wait(JOIN_SECONDS)
         if not joined.is_set():
             self.end(
-                f"the {self.count} processes did not all meet at {address} within {JOIN_SECONDS} s. One must be the "
-                f"server or the run, and each other `tinsmith worker --coordinator-address {address} "
-                f"--num-processes {self.count}` with its own --process-id, from 1 to {self.count - 1}"
+                f"the {self.count} processes did not all meet at {address} within {JOIN_SECONDS} "
+                "s. One must be the "
+                "server or the run, and each other `tinsmith worker --coordinator-address "
+                f"{address} "
+                f"--num-processes {self.count}` with its own --process-id, "
+                f"from 1 to {self.count - 1}"
             )
         self._client = distributed.global_state.client
 
@@ -138,7 +153,9 @@ class Link:
         silent: Counter[int] = Counter()
         with self.vital():
             while not self._closing.wait(_PULSE_SECONDS):
-                self._client.key_value_set(f"pulse/{self.index}", str(time.monotonic()), allow_overwrite=True)
+                self._client.key_value_set(
+                    f"pulse/{self.index}", str(time.monotonic()), allow_overwrite=True
+                )
                 before, pulses = pulses, dict(self._client.key_value_dir_get("pulse/"))
                 if _ENDING in pulses:
                     self.end(pulses[_ENDING])
@@ -146,7 +163,10 @@ class Link:
                     key = f"pulse/{other}"
                     silent[other] = silent[other] + 1 if pulses.get(key) == before.get(key) else 0
                     if silent[other] >= _SILENT_PULSES:
-                        self.end(f"process 0 has lost process {other}, silent for {_SILENT_PULSES * _PULSE_SECONDS} s")
+                        self.end(
+                            f"process 0 has lost process {other}, "
+                            f"silent for {_SILENT_PULSES * _PULSE_SECONDS} s"
+                        )
 
 
 def _ms(seconds: float) -> int:
@@ -161,15 +181,21 @@ def _own_address(host: str, port: int) -> str:
             probe.connect(target)
             return str(probe.getsockname()[0])
     except OSError as error:
-        raise UserError(f"there is no way to the coordinator's host {host!r}: {error.strerror}") from error
+        raise UserError(
+            f"there is no way to the coordinator's host {host!r}: {error.strerror}"
+        ) from error
 
 
 def _check_port(host: str, port: int) -> None:
     """gRPC would share it with another coordinator, and each would get some of the workers."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ).close()
     except OSError as error:
-        raise UserError(f"coordinator_address: cannot listen on port {port}: {error.strerror}") from error
+        raise UserError(
+            f"coordinator_address: cannot listen on port {port}: {error.strerror}"
+        ) from error
 
 
 def _configure(host: str, own: str) -> None:
@@ -181,7 +207,9 @@ def _configure(host: str, own: str) -> None:
     elif "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         # Only process 0 writes to it, and GPUs that tune a program together would wait for one that had it already.
         jax.config.update("jax_enable_compilation_cache", False)
-    xla_bridge.register_backend_factory("cpu", functools.partial(_cpu_client, own), priority=0, fail_quietly=False)
+    xla_bridge.register_backend_factory(
+        "cpu", functools.partial(_cpu_client, own), priority=0, fail_quietly=False
+    )
 
 
 def _cpu_client(own: str) -> Any:

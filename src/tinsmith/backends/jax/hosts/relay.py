@@ -35,7 +35,9 @@ class _Calls:
         """From process 0 to all."""
         pieces = []
         for start in range(0, size, _PIECE_BYTES):
-            piece = np.frombuffer(body[start : start + _PIECE_BYTES].ljust(_PIECE_BYTES, b"\0"), np.uint32)
+            piece = np.frombuffer(
+                body[start : start + _PIECE_BYTES].ljust(_PIECE_BYTES, b"\0"), np.uint32
+            )
             arrived = multihost_utils.broadcast_one_to_all(piece)
             pieces += [arrived.tobytes()] if self._link.index else []
         return b"".join(pieces)
@@ -48,7 +50,10 @@ class _Calls:
             link, said = self._link, f"{type(error).__name__}: {error}".partition("\n")[0].encode()
             if not is_fault(error):
                 link.put(self._key(f"failed/{link.index}"), said)
-                if all(link.get(self._key(f"failed/{each}"), _AGREE_SECONDS) == said for each in range(link.count)):
+                if all(
+                    link.get(self._key(f"failed/{each}"), _AGREE_SECONDS) == said
+                    for each in range(link.count)
+                ):
                     raise
             link.fail(error)
         finally:
@@ -114,7 +119,9 @@ class Leader(_Calls):
     def _send(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         head, body = self._wire.write((name, arguments, keywords))
         is_small = len(body) <= _STORE_BYTES
-        self._link.put(self._key("call"), b"%d\n%b\n%b" % (len(body), head, body if is_small else b""))
+        self._link.put(
+            self._key("call"), b"%d\n%b\n%b" % (len(body), head, body if is_small else b"")
+        )
         if not is_small:
             with self._link.vital():
                 self._carry(body, len(body))

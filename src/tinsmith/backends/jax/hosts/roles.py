@@ -31,9 +31,17 @@ _SPOTS, _SPOT_BYTES = 256, 4096  # of each file, for its fingerprint
 @contextlib.contextmanager
 def lead(options: ModelOptions, settings: JaxSettings) -> Iterator[Machine]:
     if xla_bridge.backends_are_initialized():
-        raise UserError("JAX has already run in this process, so it cannot join other hosts. Start a new process")
+        raise UserError(
+            "JAX has already run in this process, so it cannot join other hosts. "
+            "Start a new process"
+        )
     link = Link(str(settings.coordinator_address), settings.num_processes or 1, 0)
-    model = [canonical_name(options.base_model), options.device, options.dtype, dict(options.backend_config)]
+    model = [
+        canonical_name(options.base_model),
+        options.device,
+        options.dtype,
+        dict(options.backend_config),
+    ]
     link.put("versions", _versions().encode())
     link.put("model", json.dumps(model).encode())
     with link.vital():
@@ -57,7 +65,9 @@ def work(address: str, count: int, index: int) -> None:
     link = Link(address, count, index)
     with link.vital():
         if (theirs := link.get("versions").decode()) != _versions():
-            raise UserError(f"it has {_versions()}, but process 0 has {theirs}. Install the same on every host")
+            raise UserError(
+                f"it has {_versions()}, but process 0 has {theirs}. Install the same on every host"
+            )
         machine = _load(link, *json.loads(link.get("model")))
         if link.get("fingerprint") != _fingerprint(machine):
             raise UserError(f"its files of {machine.info.name} differ from those of process 0")
@@ -78,11 +88,16 @@ def _load(link: Link, *model: Any) -> Machine:
     name, device, dtype, config = model
     settings = JaxSettings.from_mapping(config)
     if settings.num_processes != link.count:
-        raise UserError(f"--num-processes is {link.count}, but process 0 has {settings.num_processes}")
+        raise UserError(
+            f"--num-processes is {link.count}, but process 0 has {settings.num_processes}"
+        )
     devices.configure()
     found = jax.device_count(devices.choose_devices(device)[0].platform)
     if (size := math.prod(getattr(settings, key) for key in MESH_KEYS)) != found:
-        raise UserError(f"{' x '.join(MESH_KEYS)} is {size}, but it must be the {found} devices of all the hosts")
+        raise UserError(
+            f"{' x '.join(MESH_KEYS)} is {size}, "
+            f"but it must be the {found} devices of all the hosts"
+        )
     return Machine(name, device, dtype, settings)
 
 
@@ -92,7 +107,9 @@ def _fingerprint(machine: Machine) -> bytes:
     for path in weight_files(machine.info.name):
         with open(path, "rb") as file:
             size = os.path.getsize(path)
-            for start in range(0, size, max(size // _SPOTS, _SPOT_BYTES)):  # a fine-tune may change only some layers
+            for start in range(
+                0, size, max(size // _SPOTS, _SPOT_BYTES)
+            ):  # a fine-tune may change only some layers
                 file.seek(start)
                 digest.update(file.read(_SPOT_BYTES))
     return digest.digest()

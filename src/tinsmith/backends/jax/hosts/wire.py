@@ -11,8 +11,17 @@ import numpy as np
 
 class Wire:
     def __init__(self, receiver: type) -> None:
-        methods = {name: each for name, each in inspect.getmembers(receiver, inspect.isfunction) if name[0] != "_"}
-        hints = (hint for each in methods.values() for name, hint in get_type_hints(each).items() if name != "return")
+        methods = {
+            name: each
+            for name, each in inspect.getmembers(receiver, inspect.isfunction)
+            if name[0] != "_"
+        }
+        hints = (
+            hint
+            for each in methods.values()
+            for name, hint in get_type_hints(each).items()
+            if name != "return"
+        )
         self.methods = frozenset(methods)
         self._records = {_name(record): record for record in _records(hints)}
 
@@ -23,11 +32,20 @@ class Wire:
             if isinstance(value, np.ndarray | np.generic):
                 start = len(body)
                 body.extend(value.tobytes())
-                return ["array" if isinstance(value, np.ndarray) else "scalar", value.dtype.name, value.shape, start]
+                return [
+                    "array" if isinstance(value, np.ndarray) else "scalar",
+                    value.dtype.name,
+                    value.shape,
+                    start,
+                ]
             if value is None or isinstance(value, str | int | float):
                 return value
             if (name := _name(type(value))) in self._records:
-                return ["record", name, *(plain(getattr(value, field)) for field in _fields(type(value)))]
+                return [
+                    "record",
+                    name,
+                    *(plain(getattr(value, field)) for field in _fields(type(value))),
+                ]
             if isinstance(value, Mapping):
                 return ["dict", *map(plain, value.items())]
             if type(value) in (tuple, list):
@@ -40,7 +58,9 @@ class Wire:
         def built(value: Any) -> Any:
             match value:
                 case ["array" | "scalar" as kind, dtype, shape, start]:
-                    array = np.frombuffer(body, dtype, int(np.prod(shape)), start).reshape(shape).copy()
+                    array = (
+                        np.frombuffer(body, dtype, int(np.prod(shape)), start).reshape(shape).copy()
+                    )
                     return array if kind == "array" else array[()]
                 case ["record", name, *fields]:
                     return self._records[name](*map(built, fields))

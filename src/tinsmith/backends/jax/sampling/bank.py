@@ -14,7 +14,10 @@ def bank_shapes(metadata: ModelMetadata, rank: int) -> dict[str, tuple[int, ...]
     shapes: dict[str, tuple[int, ...]] = {}
     for name, _, inputs, outputs, stack in metadata.targets:
         if not stack:
-            shapes |= {f"{name}.lora_A.weight": (rank, inputs), f"{name}.lora_B.weight": (outputs, rank)}
+            shapes |= {
+                f"{name}.lora_A.weight": (rank, inputs),
+                f"{name}.lora_B.weight": (outputs, rank),
+            }
     return shapes
 
 
@@ -38,12 +41,18 @@ def seat(bank: Tree, own: Tree, start: int, rank: int) -> None:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="bank")
 def _seat(
-    shardings: tuple[tuple[str, jax.sharding.Sharding], ...], rank: int, bank: Tensors, own: Tensors, start: int
+    shardings: tuple[tuple[str, jax.sharding.Sharding], ...],
+    rank: int,
+    bank: Tensors,
+    own: Tensors,
+    start: int,
 ) -> Tensors:
     seated = {}
     for name, sharding in shardings:
         axis = int(name.endswith("lora_B.weight"))
         unadapted = jnp.zeros_like(jax.lax.slice_in_dim(bank[name], 0, rank, axis=axis))
-        factor = jax.lax.dynamic_update_slice_in_dim(bank[name], own.get(name, unadapted), start, axis)
+        factor = jax.lax.dynamic_update_slice_in_dim(
+            bank[name], own.get(name, unadapted), start, axis
+        )
         seated[name] = jax.lax.with_sharding_constraint(factor, sharding)
     return seated

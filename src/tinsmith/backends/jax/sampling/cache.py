@@ -38,7 +38,12 @@ def token_bytes(plan: Blueprint) -> int:
     """What a slot takes on each device."""
     model = plan.model
     (heads,) = plan.grid.sharding("heads").shard_shape((model.kv_heads,))
-    return int(len(model.sparse) * heads * (model.key_size + model.value_size) * jnp.dtype(plan.dtype).itemsize)
+    return int(
+        len(model.sparse)
+        * heads
+        * (model.key_size + model.value_size)
+        * jnp.dtype(plan.dtype).itemsize
+    )
 
 
 class Cache:
@@ -49,10 +54,16 @@ class Cache:
         sizes = model.plan.model
 
         def zeros(size: int) -> jax.Array:
-            return jnp.zeros((sizes.kv_heads, capacity, size), model.plan.dtype, device=self._grid.sharding("heads"))
+            return jnp.zeros(
+                (sizes.kv_heads, capacity, size),
+                model.plan.dtype,
+                device=self._grid.sharding("heads"),
+            )
 
         self._pools = [(zeros(sizes.key_size), zeros(sizes.value_size)) for _ in sizes.sparse]
-        self._outputs = jnp.zeros((step_rows, sizes.width), model.plan.dtype, device=self._grid.sharding())
+        self._outputs = jnp.zeros(
+            (step_rows, sizes.width), model.plan.dtype, device=self._grid.sharding()
+        )
 
     def run(self, own: Tree, rows: Rows, tokens: Array, call: Call) -> None:
         size, tiles = rows.size, call.shape.most_tiles(self._capacity)
@@ -64,27 +75,49 @@ class Cache:
             self._put(call.seen_by, tiles),
         )
         inputs = self._put(tokens.astype(np.int32), size), self._put(call.positions, size)
-        hidden, self._pools = self._model.hidden(self._for_rows(own, rows), *inputs, attend, self._pools)
+        hidden, self._pools = self._model.hidden(
+            self._for_rows(own, rows), *inputs, attend, self._pools
+        )
         places = self._put(rows.places, size, len(self._outputs))
         # Waiting makes a failure this call's, before anyone counts on the slots.
         self._outputs = _keep(self._model.plan, self._outputs, places, hidden).block_until_ready()
 
-    def draw(self, own: Tree, rows: Rows, dice: Dice, top_k: int) -> tuple[Array, Array, ScoredTokens | None]:
+    def draw(
+        self, own: Tree, rows: Rows, dice: Dice, top_k: int
+    ) -> tuple[Array, Array, ScoredTokens | None]:
         """A token for each row, its log-probability, and the likeliest tokens."""
         logprobs = self._logprobs(own, rows)
         tokens, chosen = _draw(
-            logprobs, Dice(*(self._put(each, rows.size, idle) for each, idle in zip(dice, (1, 0, 1, 1), strict=True)))
+            logprobs,
+            Dice(
+                *(
+                    self._put(each, rows.size, idle)
+                    for each, idle in zip(dice, (1, 0, 1, 1), strict=True)
+                )
+            ),
         )
-        return self._fetch(tokens, rows), self._fetch(chosen, rows), self._top(logprobs, rows, top_k)
+        return (
+            self._fetch(tokens, rows),
+            self._fetch(chosen, rows),
+            self._top(logprobs, rows, top_k),
+        )
 
     def answer(self, own: Tree, rows: Rows, query: LogprobQuery) -> LogprobResult:
         logprobs, draws = self._logprobs(own, rows), None
         if count := query.points.shape[1]:
             temperature = self._grid.put(np.full(rows.size, query.temperature, np.float32))
             parts = self._by_columns(query.points.astype(np.float32), rows)
-            tokens, chosen = zip(*(_draw_many(logprobs, points, temperature) for points in parts), strict=True)
-            draws = ScoredTokens(self._joined(tokens, rows, count), self._joined(chosen, rows, count))
-        return LogprobResult(self._scores(logprobs, rows, query.tokens), self._top(logprobs, rows, query.top_k), draws)
+            tokens, chosen = zip(
+                *(_draw_many(logprobs, points, temperature) for points in parts), strict=True
+            )
+            draws = ScoredTokens(
+                self._joined(tokens, rows, count), self._joined(chosen, rows, count)
+            )
+        return LogprobResult(
+            self._scores(logprobs, rows, query.tokens),
+            self._top(logprobs, rows, query.top_k),
+            draws,
+        )
 
     def _for_rows(self, own: Tree, rows: Rows) -> Tree:
         if rows.own_ranks is None:
@@ -94,7 +127,9 @@ class Cache:
 
     def _logprobs(self, own: Tree, rows: Rows) -> jax.Array:
         tensors = self._model.tensors(self._for_rows(own, rows), ENDS)
-        logprobs: jax.Array = _head(self._model.plan, tensors, self._outputs, self._put(rows.places, rows.size))
+        logprobs: jax.Array = _head(
+            self._model.plan, tensors, self._outputs, self._put(rows.places, rows.size)
+        )
         return logprobs
 
     def _scores(self, logprobs: jax.Array, rows: Rows, tokens: Array) -> Array:
@@ -106,8 +141,13 @@ class Cache:
     def _top(self, logprobs: jax.Array, rows: Rows, count: int) -> ScoredTokens | None:
         if not count:
             return None
-        values, tokens = _top_k(logprobs, min(_COLUMNS if count <= _COLUMNS else MAX_TOP_LOGPROBS, logprobs.shape[1]))
-        return ScoredTokens(self._fetch(tokens, rows)[:, :count].astype(np.int64), self._fetch(values, rows)[:, :count])
+        values, tokens = _top_k(
+            logprobs, min(_COLUMNS if count <= _COLUMNS else MAX_TOP_LOGPROBS, logprobs.shape[1])
+        )
+        return ScoredTokens(
+            self._fetch(tokens, rows)[:, :count].astype(np.int64),
+            self._fetch(values, rows)[:, :count],
+        )
 
     def _put(self, array: Array, size: int, padding: int = 0) -> jax.Array:
         padded = np.full((size, *array.shape[1:]), padding, array.dtype)
@@ -119,7 +159,9 @@ class Cache:
 
     def _by_columns(self, array: Array, rows: Rows) -> list[jax.Array]:
         padded = np.pad(array, ((0, 0), (0, -array.shape[1] % _COLUMNS)))
-        return [self._put(part, rows.size) for part in np.split(padded, padded.shape[1] // _COLUMNS, 1)]
+        return [
+            self._put(part, rows.size) for part in np.split(padded, padded.shape[1] // _COLUMNS, 1)
+        ]
 
     def _joined(self, parts: Sequence[jax.Array], rows: Rows, columns: int) -> Array:
         return np.concatenate([self._fetch(part, rows) for part in parts], 1)[:, :columns]

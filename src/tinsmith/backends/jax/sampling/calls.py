@@ -71,7 +71,9 @@ def narrow_shapes(shapes: Sequence[Shape]) -> list[Shape]:
 def plan_calls(spans: Sequence[Span], shapes: Sequence[Shape], capacity: int) -> list[Call]:
     """In the order to run them."""
     narrow = narrow_shapes(shapes)
-    lone = sorted((span for span in spans if span.count == 1), key=lambda span: span.slots.tobytes())
+    lone = sorted(
+        (span for span in spans if span.count == 1), key=lambda span: span.slots.tobytes()
+    )
     decoding, prompts = _rows(lone), _rows([span for span in spans if span.count > 1])
     if shape_for(shapes, max(len(prompts), 1)) in narrow:
         return list(_calls(decoding + prompts, narrow, capacity))
@@ -79,7 +81,11 @@ def plan_calls(spans: Sequence[Span], shapes: Sequence[Shape], capacity: int) ->
 
 
 def _rows(spans: Sequence[Span]) -> list[_Row]:
-    return [_Row(span, at) for span in spans for at in range(len(span.slots) - span.count, len(span.slots))]
+    return [
+        _Row(span, at)
+        for span in spans
+        for at in range(len(span.slots) - span.count, len(span.slots))
+    ]
 
 
 def _calls(rows: list[_Row], shapes: Sequence[Shape], capacity: int) -> Iterator[Call]:
@@ -95,7 +101,9 @@ def _calls(rows: list[_Row], shapes: Sequence[Shape], capacity: int) -> Iterator
         counts = [len(slots) for slots, _ in reads] + [0] * (shape.rows // shape.block - len(reads))
         yield Call(
             shape,
-            rows=np.array([span.row + span.count - len(span.slots) + at for span, at in taken], np.int32),
+            rows=np.array(
+                [span.row + span.count - len(span.slots) + at for span, at in taken], np.int32
+            ),
             positions=np.array([at for _, at in taken], np.int32),
             written=np.array([span.slots[at] for span, at in taken], np.int32),
             bounds=np.cumsum([0, *counts], dtype=np.int32),
@@ -116,7 +124,9 @@ def _read(block: Sequence[_Row], tile: int) -> tuple[Array, Array]:
         seen.append(span.slots[: len(last_seen_by)])
         bits.append(last_seen_by[::-1].cumsum()[::-1])
     slots, places = np.unique(np.concatenate(seen), return_inverse=True)
-    seen_by = np.bincount(places, np.concatenate(bits))  # no two spans have a bit in common, so sums are unions
+    seen_by = np.bincount(
+        places, np.concatenate(bits)
+    )  # no two spans have a bit in common, so sums are unions
     padding = np.zeros(-len(slots) % tile)
     return (
         np.concatenate([slots, padding]).astype(np.int32).reshape(-1, tile),

@@ -26,7 +26,9 @@ def draw(logprobs: Array, dice: Dice) -> tuple[Array, Array]:
 
     def cut(turn: Array, weights: Array) -> Array:
         by_count = (turn == 0) & cuts_count
-        needed = jnp.where(by_count, dice.top_k, jnp.where(dice.top_p < 1, dice.top_p * weights.sum(1), 0))
+        needed = jnp.where(
+            by_count, dice.top_k, jnp.where(dice.top_p < 1, dice.top_p * weights.sum(1), 0)
+        )
         return _keep_best(weights, needed, by_count)
 
     cuts_count, cuts_mass = jnp.any(dice.top_k > 0), jnp.any(dice.top_p < 1)
@@ -44,7 +46,9 @@ def draw_many(logprobs: Array, points: Array, temperature: Array) -> tuple[Array
     levels = points * masses.sum(1, keepdims=True)
     block, rest = _reach(masses[:, None], levels)
     within, _ = _reach(jnp.take_along_axis(blocks, block[..., None], 1), rest)
-    tokens = jnp.where(temperature[:, None] == 0, logprobs.argmax(1, keepdims=True), block * BLOCK + within)
+    tokens = jnp.where(
+        temperature[:, None] == 0, logprobs.argmax(1, keepdims=True), block * BLOCK + within
+    )
     return tokens, look_up(logprobs, tokens)
 
 
@@ -54,7 +58,10 @@ def look_up(logprobs: Array, tokens: Array) -> Array:
 
 def _heat(logprobs: Array, temperature: Array) -> Array:
     """In proportion to the probabilities, with the likeliest at 1."""
-    return jnp.exp((logprobs - logprobs.max(1, keepdims=True)) / jnp.maximum(temperature, LOWEST_TEMPERATURE)[:, None])
+    return jnp.exp(
+        (logprobs - logprobs.max(1, keepdims=True))
+        / jnp.maximum(temperature, LOWEST_TEMPERATURE)[:, None]
+    )
 
 
 def _keep_best(weights: Array, needed: Array, by_count: Array) -> Array:
@@ -69,12 +76,16 @@ def _keep_best(weights: Array, needed: Array, by_count: Array) -> Array:
         return jnp.where((reached >= needed) & (needed > 0), higher, floor)
 
     bits = jax.lax.bitcast_convert_type(weights, jnp.int32)
-    floor = jax.lax.fori_loop(1, _ABOVE_ONE.bit_length(), try_bit, jnp.zeros(len(weights), jnp.int32))
+    floor = jax.lax.fori_loop(
+        1, _ABOVE_ONE.bit_length(), try_bit, jnp.zeros(len(weights), jnp.int32)
+    )
     return jnp.where(bits >= floor[:, None], weights, 0)
 
 
 def _blocks(weights: Array) -> Array:
-    return jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % BLOCK))).reshape(len(weights), -1, BLOCK)
+    return jnp.pad(weights, ((0, 0), (0, -weights.shape[1] % BLOCK))).reshape(
+        len(weights), -1, BLOCK
+    )
 
 
 def _race(weights: Array, times: Array) -> Array:

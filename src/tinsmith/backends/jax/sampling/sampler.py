@@ -13,7 +13,14 @@ from tinsmith.backends.common.settings import Settings
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.sampling.cache import Rows, token_bytes
-from tinsmith.backends.jax.sampling.calls import Call, Shape, Span, narrow_shapes, plan_calls, shape_for
+from tinsmith.backends.jax.sampling.calls import (
+    Call,
+    Shape,
+    Span,
+    narrow_shapes,
+    plan_calls,
+    shape_for,
+)
 from tinsmith.backends.jax.sampling.draw import Dice
 from tinsmith.backends.jax.sampling.tenants import Bank, DeviceWeights, Placed, new_key
 from tinsmith.core.protocols import Tokenizer
@@ -42,14 +49,20 @@ class _Route(NamedTuple):
 class JaxSampler(BuiltInSampler[Placed]):
     def __init__(self, machine: Machine, settings: Settings, tokenizer: Tokenizer | None) -> None:
         on_cpu, context = machine.plan.grid.platform == "cpu", machine.info.context_length
-        capacity = cache_capacity(settings, machine.free_memory() // token_bytes(machine.plan), context, on_cpu=on_cpu)
+        capacity = cache_capacity(
+            settings, machine.free_memory() // token_bytes(machine.plan), context, on_cpu=on_cpu
+        )
         sequences, prefill = step_limits(settings, on_cpu=on_cpu)
         self._machine, self._step_rows = machine, sequences + prefill
         self._shapes = [
-            each for each in (_CPU_SHAPES if on_cpu else _ACCELERATOR_SHAPES) if each.least <= self._step_rows
+            each
+            for each in (_CPU_SHAPES if on_cpu else _ACCELERATOR_SHAPES)
+            if each.least <= self._step_rows
         ]
         self._slots = RadixCache(capacity)
-        self._planner: Scheduler[SequenceOutput[Placed]] = Scheduler(self._slots, sequences, prefill)
+        self._planner: Scheduler[SequenceOutput[Placed]] = Scheduler(
+            self._slots, sequences, prefill
+        )
         self._placed, self._bank = DeviceWeights(machine), Bank(machine)
         self._base, self._cache, self._cache_is_open = Placed(new_key(), 0), new_key(), False
         self._compiled: set[tuple[int, frozenset[str] | None]] = set()
@@ -102,7 +115,8 @@ class JaxSampler(BuiltInSampler[Placed]):
         tokens = np.array([token for chunk in chunks for token in chunk.tokens])
         by_row = [route for route, count in zip(routes, counts, strict=True) for _ in range(count)]
         spans = [
-            Span(start, len(chunk.tokens), chunk.sequence.slots) for chunk, start in zip(chunks, starts, strict=False)
+            Span(start, len(chunk.tokens), chunk.sequence.slots)
+            for chunk, start in zip(chunks, starts, strict=False)
         ]
         for key in dict.fromkeys(route.key for route in routes):
             for call in plan_calls(
@@ -112,7 +126,9 @@ class JaxSampler(BuiltInSampler[Placed]):
         self._planner.commit(chunks)
         for chunk, start in zip(chunks, starts, strict=False):
             self._score(chunk, functools.partial(self._answer, by_row, start))
-        last_rows = [stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) for _ in chunk.sampling]
+        last_rows = [
+            stop - 1 for chunk, stop in zip(chunks, starts[1:], strict=True) for _ in chunk.sampling
+        ]
         output = self._sample(chunks, np.array(last_rows, np.int32), by_row)
         return lambda: output
 
@@ -123,7 +139,11 @@ class JaxSampler(BuiltInSampler[Placed]):
         for adapter, chunk in zip(adapters, chunks, strict=True):
             counts[adapter] += len(chunk.tokens)
         full = narrow_shapes(self._shapes)[-1].rows
-        few = [each for each, count in counts.items() if count < full and (each.mixes or each is self._base)]
+        few = [
+            each
+            for each, count in counts.items()
+            if count < full and (each.mixes or each is self._base)
+        ]
         seats = dict(self._bank.seat([each for each in few if each.mixes])) if len(few) > 1 else {}
         if self._base in few:
             seats[self._base.key] = range(0)
@@ -134,19 +154,26 @@ class JaxSampler(BuiltInSampler[Placed]):
         for adapter in counts:
             if adapter.key not in seats:
                 self._compile(adapter.key, adapter.rank, adapter.kind)
-        return [_Route(self._bank.key, seats[each.key]) if each.key in seats else _Route(each.key) for each in adapters]
+        return [
+            _Route(self._bank.key, seats[each.key]) if each.key in seats else _Route(each.key)
+            for each in adapters
+        ]
 
     def _compile(self, key: str, rank: int, kind: frozenset[str] | None) -> None:
         """Runs every shape once, on no rows, so that no later request waits for a program. The bank has no `kind`."""
         if (rank, kind) in self._compiled:
             return
-        self._compiled.add((rank, kind))  # even if a shape does not fit in memory, since smaller steps may
+        self._compiled.add(
+            (rank, kind)
+        )  # even if a shape does not fit in memory, since smaller steps may
         none = np.zeros(0, np.int32)
         for shape in self._shapes:
             rows = Rows(none, shape.rows, none.reshape(0, 2) if kind is None else None)
             self._forward(key, rows, none, Call.empty(shape))
             if shape in narrow_shapes(self._shapes):
-                self._machine.draw(self._cache, key, rows, self._dice(SamplingBatch.of([], [], [], 1), none), 0)
+                self._machine.draw(
+                    self._cache, key, rows, self._dice(SamplingBatch.of([], [], [], 1), none), 0
+                )
 
     def _open_cache(self) -> None:
         if not self._cache_is_open:
@@ -163,15 +190,21 @@ class JaxSampler(BuiltInSampler[Placed]):
             self._bank.close()
             raise
 
-    def _sample(self, chunks: Chunks[Placed], places: Array, by_row: Sequence[_Route]) -> SamplerOutput:
+    def _sample(
+        self, chunks: Chunks[Placed], places: Array, by_row: Sequence[_Route]
+    ) -> SamplerOutput:
         sequences = [sequence for chunk in chunks for sequence in chunk.sampling]
         settings = SamplingBatch.of_chunks(chunks, self._machine.info.vocab_size)
         most = max((sequence.owner.state.request.top_logprobs for sequence in sequences), default=0)
         tokens, logprobs = np.empty(len(sequences), np.int64), np.empty(len(sequences), np.float32)
-        top = ScoredTokens(np.empty((len(sequences), most), np.int64), np.empty((len(sequences), most), np.float32))
+        top = ScoredTokens(
+            np.empty((len(sequences), most), np.int64), np.empty((len(sequences), most), np.float32)
+        )
         for key, part, rows in self._head_calls(places, by_row):
             dice = self._dice(settings, part)
-            tokens[part], logprobs[part], best = self._machine.draw(self._cache, key, rows, dice, most)
+            tokens[part], logprobs[part], best = self._machine.draw(
+                self._cache, key, rows, dice, most
+            )
             if best:
                 top.tokens[part], top.logprobs[part] = best.tokens, best.logprobs
         return SamplerOutput(tokens.tolist(), logprobs.tolist(), top)
@@ -179,9 +212,13 @@ class JaxSampler(BuiltInSampler[Placed]):
     def _dice(self, settings: SamplingBatch, rows: Array) -> Dice:
         noise_keys, positions, temperature, top_k, top_p = (each[rows] for each in settings)
         noise = exponential_noise(noise_keys, positions, self._machine.info.vocab_size)
-        return Dice(temperature.astype(np.float32), top_k.astype(np.int32), top_p.astype(np.float32), noise)
+        return Dice(
+            temperature.astype(np.float32), top_k.astype(np.int32), top_p.astype(np.float32), noise
+        )
 
-    def _answer(self, by_row: Sequence[_Route], start: int, asked: slice, query: LogprobQuery) -> LogprobResult:
+    def _answer(
+        self, by_row: Sequence[_Route], start: int, asked: slice, query: LogprobQuery
+    ) -> LogprobResult:
         places = np.arange(start + asked.start, start + asked.stop, dtype=np.int32)
         return LogprobResult.joined(
             [
@@ -190,7 +227,9 @@ class JaxSampler(BuiltInSampler[Placed]):
             ]
         )
 
-    def _head_calls(self, places: Array, by_row: Sequence[_Route]) -> Iterator[tuple[str, Array, Rows]]:
+    def _head_calls(
+        self, places: Array, by_row: Sequence[_Route]
+    ) -> Iterator[tuple[str, Array, Rows]]:
         """For each call that the output head needs: its weights, and which of the `places` it takes."""
         keys = np.array([by_row[place].key for place in places])
         for key in dict.fromkeys(keys.tolist()):

@@ -33,7 +33,9 @@ class Placed:
 
     key: str
     rank: int
-    kind: frozenset[str] = frozenset()  # its LoRA factors. Weights of one kind and rank run the same programs.
+    kind: frozenset[str] = (
+        frozenset()
+    )  # its LoRA factors. Weights of one kind and rank run the same programs.
     mixes: bool = False  # whether it can sit in a bank
 
 
@@ -41,7 +43,9 @@ class DeviceWeights(AdapterCache[Placed]):
     def __init__(self, machine: Machine) -> None:
         super().__init__(machine.free_memory())
         self._machine = machine
-        self._dead: deque[str] = deque()  # filled by any thread, but only the sampler's may call the machine
+        self._dead: deque[str] = (
+            deque()
+        )  # filled by any thread, but only the sampler's may call the machine
 
     def sweep(self) -> None:
         while self._dead:
@@ -76,8 +80,13 @@ class Bank:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        room, most = _BANK_SHARE * machine.free_memory(), 256 if machine.plan.grid.platform == "cpu" else 1024
-        sizes = {rank: _bytes_of(machine, bank_shapes(machine.metadata, rank)) for rank in _BANK_RANKS}
+        room, most = (
+            _BANK_SHARE * machine.free_memory(),
+            256 if machine.plan.grid.platform == "cpu" else 1024,
+        )
+        sizes = {
+            rank: _bytes_of(machine, bank_shapes(machine.metadata, rank)) for rank in _BANK_RANKS
+        }
         self._ranks = [rank for rank, size in sizes.items() if rank <= most and size <= room]
         self.key = new_key()
         self.rank = 0
@@ -85,7 +94,9 @@ class Bank:
 
     def seat(self, adapters: Sequence[Placed]) -> dict[str, range]:
         """By key, the ranks of as many of the adapters as fit."""
-        if not (adapters := [each for each in adapters if each.rank <= max(self._ranks, default=0)]):
+        if not (
+            adapters := [each for each in adapters if each.rank <= max(self._ranks, default=0)]
+        ):
             return {}
         needed = sum(adapter.rank for adapter in adapters)
         rank = next((rank for rank in self._ranks if rank >= needed), self._ranks[-1])
@@ -94,7 +105,9 @@ class Bank:
                 self.close()
                 self._machine.open_bank(self.key, rank)
                 self.rank = rank
-            self._seats = {each.key: self._seats[each.key] for each in adapters if each.key in self._seats}
+            self._seats = {
+                each.key: self._seats[each.key] for each in adapters if each.key in self._seats
+            }
             for adapter in adapters:
                 if adapter.key not in self._seats and (ranks := self._gap(adapter.rank)):
                     self._machine.seat(self.key, adapter.key, ranks.start, adapter.rank)
@@ -113,8 +126,14 @@ class Bank:
 
     def _gap(self, rank: int) -> range | None:
         taken = sorted(self._seats.values(), key=lambda seat: seat.start)
-        gaps = zip([0, *(seat.stop for seat in taken)], [*(seat.start for seat in taken), self.rank], strict=True)
-        return next((range(start, start + rank) for start, stop in gaps if stop - start >= rank), None)
+        gaps = zip(
+            [0, *(seat.stop for seat in taken)],
+            [*(seat.start for seat in taken), self.rank],
+            strict=True,
+        )
+        return next(
+            (range(start, start + rank) for start, stop in gaps if stop - start >= rank), None
+        )
 
 
 def _bytes_of(machine: Machine, shapes: dict[str, tuple[int, ...]]) -> int:

@@ -13,7 +13,9 @@ IMPLEMENTATION = "tinsmith"
 class AttentionOptions(NamedTuple):
     scale: float
     window: int | None = None  # a key is out of sight once it is this many positions back
-    sinks: Tensor | None = None  # [heads]: the score of one more key that every query sees, whose value is zero
+    sinks: Tensor | None = (
+        None  # [heads]: the score of one more key that every query sees, whose value is zero
+    )
 
 
 class AttentionShape(NamedTuple):
@@ -26,7 +28,9 @@ class AttentionShape(NamedTuple):
 
 
 class Attention(Protocol):
-    def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+    def __call__(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
         """All tensors are [tokens, heads, head_dim]."""
 
 
@@ -49,7 +53,9 @@ def _enter(
     if others.get("softcap") is not None:
         raise UserError("it soft-caps its attention")
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    options = AttentionOptions(q.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, s_aux)
+    options = AttentionOptions(
+        q.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, s_aux
+    )
     return others["planned_attention"](layer, q, k, v, options).unsqueeze(0), None
 
 

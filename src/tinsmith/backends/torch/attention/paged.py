@@ -11,7 +11,14 @@ from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.partial import additive_mask, attend
 from tinsmith.backends.torch.device import upload
 from tinsmith.core.training import Array
-from tinsmith.inference.paged_batch import FIRST_ROW, KEY_START, KEY_STOP, NUM_ROWS, PagedBatch, TileSizes
+from tinsmith.inference.paged_batch import (
+    FIRST_ROW,
+    KEY_START,
+    KEY_STOP,
+    NUM_ROWS,
+    PagedBatch,
+    TileSizes,
+)
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.kernels.paged_attention import PagedKernel
@@ -20,7 +27,9 @@ if TYPE_CHECKING:
 LayerCaches: TypeAlias = Mapping[nn.Module, Sequence[Tensor]]
 
 PLAIN_TILES = TileSizes(most_rows=128, least_saved=768)
-_MOST_GATHERED = 16384  # keys in one call of the plain implementation, which bounds the copy that it makes
+_MOST_GATHERED = (
+    16384  # keys in one call of the plain implementation, which bounds the copy that it makes
+)
 _MOST_SCORES = 2**21  # for each head, likewise
 
 
@@ -38,7 +47,9 @@ class DeviceBatch(NamedTuple):
 class PagedAttention:
     """The `Attention` of one sampling step. Making it appends the step's slots to the table."""
 
-    def __init__(self, caches: LayerCaches, table: Tensor, batch: DeviceBatch, plain: PagedBatch | None) -> None:
+    def __init__(
+        self, caches: LayerCaches, table: Tensor, batch: DeviceBatch, plain: PagedBatch | None
+    ) -> None:
         """The plain implementation needs the batch on the host too. Without that, the kernel is used."""
         table.index_put_((batch.table_rows, batch.positions), batch.slots.to(table.dtype))
         self._caches = caches
@@ -47,7 +58,9 @@ class PagedAttention:
         self._plain = plain
         self._implementations: dict[Hashable, PagedKernel | _Gathering] = {}
 
-    def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+    def __call__(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
         keys, values = self._caches[layer]
         keys.index_copy_(0, self._batch.slots, k)
         values.index_copy_(0, self._batch.slots, v)
@@ -56,7 +69,9 @@ class PagedAttention:
             self._implementations[kind] = self._implementation(q, v, options.window)
         return self._implementations[kind](q, keys, values, *options)
 
-    def _implementation(self, q: Tensor, v: Tensor, window: int | None) -> "PagedKernel | _Gathering":
+    def _implementation(
+        self, q: Tensor, v: Tensor, window: int | None
+    ) -> "PagedKernel | _Gathering":
         if self._plain:
             return _Gathering(q, v, self._table, self._plain, window)
         from tinsmith.backends.torch.kernels.paged_attention import PagedKernel
@@ -77,7 +92,9 @@ class _Read(NamedTuple):
 class _Gathering:
     """The plain implementation, which copies the keys and values that it reads."""
 
-    def __init__(self, q: Tensor, v: Tensor, table: Tensor, batch: PagedBatch, window: int | None) -> None:
+    def __init__(
+        self, q: Tensor, v: Tensor, table: Tensor, batch: PagedBatch, window: int | None
+    ) -> None:
         (rows, heads, _), (_, kv_heads, value_dim) = q.shape, v.shape
         self._merges = batch.wide_tiles[:, NUM_ROWS].sum() + len(batch.narrow_tiles) > rows
         self._reads = []
@@ -89,7 +106,13 @@ class _Gathering:
         self._log_sums = q.new_full((2, rows * heads), -torch.inf, dtype=torch.float32)
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Tensor | None
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         rows, heads, key_dim = q.shape
         _, kv_heads, value_dim = values.shape
@@ -103,7 +126,9 @@ class _Gathering:
                 mask,
                 scale,
             )
-            self._outputs[part].index_copy_(0, queries, output.transpose(1, 2).reshape(-1, value_dim))
+            self._outputs[part].index_copy_(
+                0, queries, output.transpose(1, 2).reshape(-1, value_dim)
+            )
             if self._merges or sinks is not None:
                 self._log_sums[part].index_copy_(0, queries, log_sums.transpose(1, 2).flatten())
         if self._merges:
@@ -114,7 +139,10 @@ class _Gathering:
         else:
             output = self._outputs.view(rows, heads, value_dim).clone()
         if sinks is not None:
-            output = output * torch.sigmoid(self._log_sums.logsumexp(0).view(rows, heads) - sinks)[..., None]
+            output = (
+                output
+                * torch.sigmoid(self._log_sums.logsumexp(0).view(rows, heads) - sinks)[..., None]
+            )
         return output.to(q.dtype)
 
 
@@ -143,18 +171,26 @@ def _batches(tiles: Array) -> Iterator[Array]:
             alike = alike[count:]
 
 
-def _plan_read(tiles: Array, table: Tensor, positions: Array, window: int | None, group_size: int, q: Tensor) -> _Read:
+def _plan_read(
+    tiles: Array, table: Tensor, positions: Array, window: int | None, group_size: int, q: Tensor
+) -> _Read:
     """Only the tiles and their rows' positions are uploaded. All that is as long as the keys is made on the device."""
     heads, device = q.shape[1], q.device
     rows = tiles[:, FIRST_ROW, None] + np.arange(tiles[0, NUM_ROWS])
     queries = rows[:, :, None, None] * heads + np.arange(heads).reshape(-1, group_size).T
     _, _, table_rows, key_starts, key_stops = upload(tiles, device)[:, :, None].unbind(1)
-    key_positions = key_starts + torch.arange(int(tiles[0, KEY_STOP] - tiles[0, KEY_START]), device=device)
+    key_positions = key_starts + torch.arange(
+        int(tiles[0, KEY_STOP] - tiles[0, KEY_START]), device=device
+    )
     # Padding repeats a tile's own last key, so that no tile touches another's memory, which may hold NaN.
     slots = table[table_rows, torch.minimum(key_positions, key_stops - 1)]
     distances = upload(positions[rows], device)[:, :, None] - key_positions[:, None]
     visible = (distances >= 0) & (key_positions < key_stops)[:, None]
     if window is not None:
         visible &= distances < window
-    mask = additive_mask(visible, q.dtype)[:, :, None].expand(-1, -1, group_size, -1).flatten(1, 2)[:, None]
+    mask = (
+        additive_mask(visible, q.dtype)[:, :, None]
+        .expand(-1, -1, group_size, -1)
+        .flatten(1, 2)[:, None]
+    )
     return _Read(0, upload(queries.ravel(), device), slots.flatten().long(), mask)

@@ -9,11 +9,15 @@ from torch import Tensor
 
 from tinsmith.backends.torch.matmul import bmm_fp32
 
-_HIDDEN = -1e30  # finite, so that a query which sees no key of a part gives that part no weight, and not NaN
+_HIDDEN = (
+    -1e30
+)  # finite, so that a query which sees no key of a part gives that part no weight, and not NaN
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.full(visible.shape, _HIDDEN, dtype=dtype, device=visible.device).masked_fill_(visible, 0)
+    return torch.full(visible.shape, _HIDDEN, dtype=dtype, device=visible.device).masked_fill_(
+        visible, 0
+    )
 
 
 def is_fused(k: Tensor, v: Tensor) -> bool:
@@ -53,7 +57,9 @@ def attend_backward(
     probabilities = _scores(q, k, mask, scale).sub_(log_sums[..., None]).exp_()
     deltas = (grad.float() * output).sum(3, keepdim=True)
     grad_probabilities = bmm_fp32(_folded(grad, k), v.flatten(0, 1).mT).view_as(probabilities)
-    grad_scores = _folded(grad_probabilities.sub_(deltas).mul_(probabilities).mul_(scale).to(q.dtype), k)
+    grad_scores = _folded(
+        grad_probabilities.sub_(deltas).mul_(probabilities).mul_(scale).to(q.dtype), k
+    )
     grad_q = grad_scores @ k.flatten(0, 1)
     grad_k = grad_scores.mT @ _folded(q, k)
     grad_v = _folded(probabilities.to(v.dtype), k).mT @ _folded(grad, k)

@@ -32,12 +32,18 @@ class Strips:
 
     def __init__(self, pack: Pack, window: int | None, group_size: int) -> None:
         shares_keys = any(len(block.context) for block in pack.blocks)
-        self._keys = torch.from_numpy(np.concatenate(list(map(pack.keys, pack.blocks)))) if shares_keys else None
+        self._keys = (
+            torch.from_numpy(np.concatenate(list(map(pack.keys, pack.blocks))))
+            if shares_keys
+            else None
+        )
         self._strips = []
         first = 0
         for block in pack.blocks:
             visible, context = pack.visible(block, window), len(block.context)
-            edges = np.linspace(0, len(visible), -(-len(visible) // _STRIP) + 1).astype(int).tolist()
+            edges = (
+                np.linspace(0, len(visible), -(-len(visible) // _STRIP) + 1).astype(int).tolist()
+            )
             for start, stop in itertools.pairwise(edges):
                 own = visible[start:stop, : context + stop]
                 partly_seen = own[:, own.all(0).argmin() :].repeat(group_size, 0)
@@ -47,7 +53,9 @@ class Strips:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Tensors are [tokens, heads, head_dim]."""
-        if self._keys is not None:  # one gather for all blocks, as each slice's gradient would be as large as the pack
+        if (
+            self._keys is not None
+        ):  # one gather for all blocks, as each slice's gradient would be as large as the pack
             k, v = k.index_select(0, self._keys), v.index_select(0, self._keys)
         output: Tensor = _StripsFunction.apply(q, k, v, self._strips, scale)
         return output
@@ -59,14 +67,18 @@ def _folded(x: Tensor, kv_heads: int) -> Tensor:
 
 
 def _unfolded(parts: list[Tensor], group_size: int) -> Tensor:
-    return torch.cat([each.unflatten(1, (-1, group_size)).transpose(0, 1) for each in parts]).flatten(1, 2)
+    return torch.cat(
+        [each.unflatten(1, (-1, group_size)).transpose(0, 1) for each in parts]
+    ).flatten(1, 2)
 
 
 class _StripsFunction(torch.autograd.Function):
     """Scores and the softmax are in fp32, and the other products in the dtype of the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, strips: list[_Strip], scale: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, strips: list[_Strip], scale: float
+    ) -> Tensor:
         ctx.strips = strips
         ctx.scale = scale
         ctx.group_size = q.shape[1] // k.shape[1]
@@ -86,7 +98,11 @@ class _StripsFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         q, k, v, *probabilities = ctx.saved_tensors
         rows = [strip.rows for strip in ctx.strips]
-        by_strip = _folded(grad, len(k)).split_with_sizes(rows, 1), q.split_with_sizes(rows, 1), probabilities
+        by_strip = (
+            _folded(grad, len(k)).split_with_sizes(rows, 1),
+            q.split_with_sizes(rows, 1),
+            probabilities,
+        )
         grad_q, grad_k, grad_v = [], torch.zeros_like(k), torch.zeros_like(v)
         for (_, keys, _), own_grad, own_q, own in zip(ctx.strips, *by_strip, strict=True):
             grad_scores = own_grad.bmm(v[:, keys].mT)

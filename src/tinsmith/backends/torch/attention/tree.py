@@ -8,7 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention.interface import AttentionOptions
-from tinsmith.backends.torch.attention.partial import additive_mask, attend, attend_backward, is_fused
+from tinsmith.backends.torch.attention.partial import (
+    additive_mask,
+    attend,
+    attend_backward,
+    is_fused,
+)
 from tinsmith.backends.torch.attention.strips import Strips, suits_strips
 from tinsmith.backends.torch.device import upload_all
 from tinsmith.packing.prefix_tree import Block, Pack
@@ -17,11 +22,20 @@ _MASKED_QUERIES, _MASKED_KEYS = 512, 4096  # the most in one call that has a mas
 
 
 class _Implementation(Protocol):
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Returns the output, and the log of each softmax's sum: [tokens, heads] in fp32."""
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sums: Tensor, scale: float
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        log_sums: Tensor,
+        scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
 
@@ -36,7 +50,9 @@ class TreeAttention:
         self._strips: dict[Hashable, Strips] = {}
         self._implementations: dict[Hashable, _Implementation] = {}
 
-    def __call__(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+    def __call__(
+        self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions
+    ) -> Tensor:
         scale, window, sinks = options
         kind = window, q.shape[1] // k.shape[1], is_fused(k, v)
         if self._suits_strips and sinks is None:
@@ -59,7 +75,13 @@ class TreeAttention:
 class _TreeFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, scale: float, implementation: _Implementation
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None,
+        scale: float,
+        implementation: _Implementation,
     ) -> Tensor:
         output, log_sums = implementation.forward(q, k, v, scale, sinks)
         ctx.scale = scale
@@ -74,7 +96,12 @@ class _TreeFunction(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             deltas = (grad.float() * output).sum(2)
             grad_sinks = -((sinks - log_sums).exp() * deltas).sum(0).to(sinks.dtype)
-        return *ctx.implementation.backward(grad, q, k, v, output, log_sums, ctx.scale), grad_sinks, None, None
+        return (
+            *ctx.implementation.backward(grad, q, k, v, output, log_sums, ctx.scale),
+            grad_sinks,
+            None,
+            None,
+        )
 
 
 class _Part(NamedTuple):
@@ -89,14 +116,18 @@ class _Part(NamedTuple):
 class _Blockwise:
     """The plain implementation. It gathers a part's keys only while that part runs, so a trunk is never kept twice."""
 
-    def __init__(self, pack: Pack, window: int | None, device: torch.device, *, fused: bool) -> None:
+    def __init__(
+        self, pack: Pack, window: int | None, device: torch.device, *, fused: bool
+    ) -> None:
         self._window = window
         parts = [part for block in pack.blocks for part in _parts(pack, block, window, fused=fused)]
         arrays = [pack.subtree_end, pack.positions, *(part.keys for part in parts)]
         self._subtree_end, self._positions, *keys = upload_all(arrays, device)
         self._parts = [part._replace(keys=nodes) for part, nodes in zip(parts, keys, strict=True)]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         output = q.new_zeros(*q.shape[:2], v.shape[2], dtype=torch.float32)
         log_sums = q.new_full(q.shape[:2], -torch.inf, dtype=torch.float32)
         if sinks is not None:
@@ -104,7 +135,9 @@ class _Blockwise:
         for part in self._parts:
             own_k, own_v = (_batched(each.index_select(0, part.keys)) for each in (k, v))
             mask = self._mask(part, q.dtype)
-            results = attend(_batched(q[part.queries]), own_k, own_v, mask, scale, causal=part.causal)
+            results = attend(
+                _batched(q[part.queries]), own_k, own_v, mask, scale, causal=part.causal
+            )
             own_output, own_log_sums = map(_unbatched, results)
             share = torch.sigmoid(own_log_sums - log_sums[part.queries])
             output[part.queries].lerp_(own_output.float(), share[..., None])
@@ -112,16 +145,27 @@ class _Blockwise:
         return output.to(q.dtype), log_sums
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sums: Tensor, scale: float
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        log_sums: Tensor,
+        scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        grad_q, grad_k, grad_v = (each.new_zeros(each.shape, dtype=torch.float32) for each in (q, k, v))
+        grad_q, grad_k, grad_v = (
+            each.new_zeros(each.shape, dtype=torch.float32) for each in (q, k, v)
+        )
         for part in self._parts:
             own_grad, own_q, own_output, own_log_sums = (
                 _batched(each[part.queries]) for each in (grad, q, output, log_sums)
             )
             own_k, own_v = (_batched(each.index_select(0, part.keys)) for each in (k, v))
             merged, mask = (own_output, own_log_sums), self._mask(part, q.dtype)
-            terms = attend_backward(own_grad, own_q, own_k, own_v, merged, mask, scale, causal=part.causal)
+            terms = attend_backward(
+                own_grad, own_q, own_k, own_v, merged, mask, scale, causal=part.causal
+            )
             q_term, k_term, v_term = (_unbatched(term).float() for term in terms)
             grad_q[part.queries] += q_term
             grad_k.index_add_(0, part.keys, k_term)
@@ -131,7 +175,9 @@ class _Blockwise:
     def _mask(self, part: _Part, dtype: torch.dtype) -> Tensor | None:
         if not part.masked:
             return None
-        queries = torch.arange(part.queries.start, part.queries.stop, device=part.keys.device)[:, None]
+        queries = torch.arange(part.queries.start, part.queries.stop, device=part.keys.device)[
+            :, None
+        ]
         visible = (part.keys <= queries) & (queries < self._subtree_end[part.keys])
         if self._window is not None:
             visible &= self._positions[queries] - self._window < self._positions[part.keys]

@@ -24,7 +24,9 @@ from tinsmith.inference.sampler import Chunks
 logger = logging.getLogger(__name__)
 
 _SLOTS_SHARE = 0.8  # of the memory that is free, which the slots may take
-_WORTH_PADDING = 32  # rows for each adapter, which cost a CPU about as much as applying it by itself
+_WORTH_PADDING = (
+    32  # rows for each adapter, which cost a CPU about as much as applying it by itself
+)
 
 
 @dataclass(frozen=True)
@@ -53,13 +55,20 @@ class StepAdapters:
         if not (self.slots and routes):
             return Routing(routes, None, self.copy, self.fused)
         row_slots = self.row_slots(versions)
-        batch = SlotBatch(self.slots, upload(row_slots, self.slots.scales.device) if self.use_kernel else row_slots)
+        batch = SlotBatch(
+            self.slots,
+            upload(row_slots, self.slots.scales.device) if self.use_kernel else row_slots,
+        )
         return Routing(routes, batch, self.copy, self.fused)
 
     @property
     def can_be_recorded(self) -> bool:
         """Whether a graph can serve it, which reads the rows' adapters as data."""
-        return self.use_kernel if self.slots else not any(adapter.lora for adapter in self.adapters.values())
+        return (
+            self.use_kernel
+            if self.slots
+            else not any(adapter.lora for adapter in self.adapters.values())
+        )
 
     @property
     def owner(self) -> object | None:
@@ -69,7 +78,9 @@ class StepAdapters:
     def recorded_routing(self, row_slots: Tensor) -> Routing:
         if self.slots:
             return Routing((), SlotBatch(self.slots, row_slots), self.copy, self.fused)
-        return Routing([(ALL_ROWS, adapter) for adapter in self.adapters.values()], None, self.copy, self.fused)
+        return Routing(
+            [(ALL_ROWS, adapter) for adapter in self.adapters.values()], None, self.copy, self.fused
+        )
 
 
 class AdapterRouter:
@@ -80,7 +91,11 @@ class AdapterRouter:
         self._packed = PackedWeights(model, self._linears)
         self._slots: LoRASlots | None = None
         self._slot_versions: set[int] = set()  # that were last found to suit the slots
-        self._targets = {each.name: each for each in model.targets if model.kernels.grouped_matmul or not each.stack}
+        self._targets = {
+            each.name: each
+            for each in model.targets
+            if model.kernels.grouped_matmul or not each.stack
+        }
         self._has_warned = False
 
     def slot_bytes_needed(self, specs: Sequence[ModelSpec]) -> int:
@@ -95,13 +110,17 @@ class AdapterRouter:
         return max(LoRASlots.entries(*shape) * model.dtype.itemsize - held, 0)
 
     def prepare(self, chunks: Chunks[Adapter]) -> StepAdapters:
-        by_version = {chunk.sequence.version: chunk.sequence.owner.state.adapter for chunk in chunks}
+        by_version = {
+            chunk.sequence.version: chunk.sequence.owner.state.adapter for chunk in chunks
+        }
         adapters = {version: adapter for version, adapter in by_version.items() if adapter}
         copy, use_kernel = self._packed.prepare(chunks), self._model.kernels.grouped_matmul
         slots = None
         if copy is not WeightCopy.PACKED_WITH_ADAPTER and self._wants_slots(adapters, chunks):
             slots = self._slots_for(adapters)
-        return StepAdapters(adapters, copy, self._fused, slots, slots.load(adapters) if slots else {}, use_kernel)
+        return StepAdapters(
+            adapters, copy, self._fused, slots, slots.load(adapters) if slots else {}, use_kernel
+        )
 
     def _wants_slots(self, adapters: dict[int, Adapter], chunks: Chunks[Adapter]) -> bool:
         if not (self._model.mixes_tenants and any(adapter.lora for adapter in adapters.values())):
@@ -112,35 +131,52 @@ class AdapterRouter:
         for chunk in chunks:
             rows[chunk.sequence.version] += len(chunk.tokens)
         # Without the kernel, every adapter's rows are padded to the most that any has.
-        return len(adapters) > 1 and len(rows) * (max(rows.values()) - _WORTH_PADDING) <= rows.total()
+        return (
+            len(adapters) > 1 and len(rows) * (max(rows.values()) - _WORTH_PADDING) <= rows.total()
+        )
 
     def _slots_for(self, adapters: dict[int, Adapter]) -> LoRASlots | None:
         """Returns None if there is no memory for them."""
         if self._slots and adapters.keys() == self._slot_versions:
             return self._slots
         model = self._model
-        names = {name for adapter in adapters.values() for name in adapter.lora if name in self._targets}
+        names = {
+            name for adapter in adapters.values() for name in adapter.lora if name in self._targets
+        }
         rank = max(next(iter(adapter.lora.values())).b.shape[-1] for adapter in adapters.values())
         if not (self._slots and self._slots.suits(len(adapters), rank, names)):
             shape = self._slots_shape(len(adapters), rank, names)
             self._slots = None  # first, so that there are never two
-            if LoRASlots.entries(*shape) * model.dtype.itemsize > _SLOTS_SHARE * free_memory(model.device):
+            if LoRASlots.entries(*shape) * model.dtype.itemsize > _SLOTS_SHARE * free_memory(
+                model.device
+            ):
                 self._warn_of_no_slots(len(adapters), rank)
                 return None
             self._slots = LoRASlots(*shape, like=model.head.weight)
         self._slot_versions = set(adapters)
         return self._slots
 
-    def _slots_shape(self, count: int, rank: int, names: set[str]) -> tuple[list[list[Target]], int, int]:
+    def _slots_shape(
+        self, count: int, rank: int, names: set[str]
+    ) -> tuple[list[list[Target]], int, int]:
         """Returns the layers, size and rank of slots for `count` adapters."""
         groups = [linear.names for linear in [*self._linears, self._model.head]]
         groups += [(name,) for name, target in self._targets.items() if target.stack]
-        layers = [[self._targets[name] for name in group] for group in groups if not names.isdisjoint(group)]
-        aligned_rank = -(-rank // 16) * 16 if self._model.kernels.grouped_matmul else rank  # which it reads faster
+        layers = [
+            [self._targets[name] for name in group]
+            for group in groups
+            if not names.isdisjoint(group)
+        ]
+        aligned_rank = (
+            -(-rank // 16) * 16 if self._model.kernels.grouped_matmul else rank
+        )  # which it reads faster
         return layers, 1 << (count - 1).bit_length(), aligned_rank
 
     def _warn_of_no_slots(self, count: int, rank: int) -> None:
         if self._model.kernels.grouped_matmul and not self._has_warned:
             self._has_warned = True
-            message = "There is no memory to stack %d adapters of rank %d, so they sample one by one, which is SLOWER."
+            message = (
+                "There is no memory to stack %d adapters of rank %d, so they sample one by one, "
+                "which is SLOWER."
+            )
             logger.warning(message, count, rank)

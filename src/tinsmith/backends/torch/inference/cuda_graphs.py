@@ -55,7 +55,11 @@ class DecodeGraphs:
             self._families.clear()
 
     def run(
-        self, weights: object, arrays: Sequence[Array], forward: Forward, amend: Callable[[Sequence[Tensor]], None]
+        self,
+        weights: object,
+        arrays: Sequence[Array],
+        forward: Forward,
+        amend: Callable[[Sequence[Tensor]], None],
     ) -> tuple[Tensor, ...]:
         """Returns `forward` of the arrays, once `amend` has had them on the device. The next call overwrites that.
 
@@ -72,7 +76,9 @@ class DecodeGraphs:
         tensors = bundle.split(inputs)
         amend(tensors)
         if recorded is None:
-            recorded = family.by_size[size] = _Graph(inputs, *self._record(forward, tensors, family.pool))
+            recorded = family.by_size[size] = _Graph(
+                inputs, *self._record(forward, tensors, family.pool)
+            )
         recorded.graph.replay()
         return recorded.outputs
 
@@ -80,9 +86,14 @@ class DecodeGraphs:
         self, forward: Forward, inputs: Sequence[Tensor], pool: Any
     ) -> tuple[torch.cuda.CUDAGraph, tuple[Tensor, ...]]:
         self._stream.wait_stream(torch.cuda.current_stream())
-        with CAPTURE_LOCK, torch.cuda.stream(self._stream):  # a capture that fails does not leave its stream by itself
+        with (
+            CAPTURE_LOCK,
+            torch.cuda.stream(self._stream),
+        ):  # a capture that fails does not leave its stream by itself
             try:
-                forward(inputs)  # libraries set themselves up and kernels compile at their first call
+                forward(
+                    inputs
+                )  # libraries set themselves up and kernels compile at their first call
             finally:
                 self._stream.synchronize()
             graph = torch.cuda.CUDAGraph()

@@ -18,11 +18,17 @@ class DeviceAdapters(AdapterCache[Adapter]):
     def size(self, weights: Weights) -> int:
         model = self._model
         in_place = model.device.type == "cpu" and model.dtype == torch.float32
-        return 0 if in_place else sum(array.size for array in weights.tensors.values()) * model.dtype.itemsize
+        return (
+            0
+            if in_place
+            else sum(array.size for array in weights.tensors.values()) * model.dtype.itemsize
+        )
 
     def _copy(self, weights: Weights) -> Adapter | None:
         try:
-            return self._model.adapter_builder(Layout(weights.spec, self._model.metadata)).for_sampling(weights)
+            return self._model.adapter_builder(
+                Layout(weights.spec, self._model.metadata)
+            ).for_sampling(weights)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -30,7 +30,10 @@ def why_no_graphs(model: BaseModel) -> str | None:
         return f"it is on {model.device}, and not on a CUDA device"
     rope = getattr(model.config, "rope_parameters", None) or {}
     if rope.get("rope_type") in ("dynamic", "longrope"):
-        return f"its rope_type is {rope['rope_type']}, which reads each step's positions back from the device"
+        return (
+            f"its rope_type is {rope['rope_type']}, "
+            "which reads each step's positions back from the device"
+        )
     why_not = model.kernels.why_not
     return why_not("paged_attention") or why_not("grouped_matmul") or why_not("sampling")
 
@@ -58,7 +61,11 @@ def check_graphs(sampler: "TorchSampler", model: BaseModel) -> str | None:
 
 class _CheckedGraphs(DecodeGraphs):
     def run(
-        self, weights: object, arrays: Sequence[Array], forward: Forward, amend: Callable[[Sequence[Tensor]], None]
+        self,
+        weights: object,
+        arrays: Sequence[Array],
+        forward: Forward,
+        amend: Callable[[Sequence[Tensor]], None],
     ) -> tuple[Tensor, ...]:
         try:
             replayed = [output.clone() for output in super().run(weights, arrays, forward, amend)]
@@ -75,10 +82,18 @@ class _CheckedGraphs(DecodeGraphs):
 
 
 def _sample(
-    sampler: "TorchSampler", runner: PagedRunner, model: BaseModel, requests: list[tuple[Weights | None, int]]
+    sampler: "TorchSampler",
+    runner: PagedRunner,
+    model: BaseModel,
+    requests: list[tuple[Weights | None, int]],
 ) -> None:
     """Decodes with and without an adapter, and lends memory half way."""
-    length = max(min(_PROMPT_TOKENS, min(model.info.context_length, sampler.capacity // 4) - _SAMPLED_TOKENS), 1)
+    length = max(
+        min(
+            _PROMPT_TOKENS, min(model.info.context_length, sampler.capacity // 4) - _SAMPLED_TOKENS
+        ),
+        1,
+    )
     prompt = np.random.default_rng(0).integers(model.info.vocab_size, size=length)
     params = SamplingParams(_SAMPLED_TOKENS, seed=0, stop_at_eos=False)
     for request_id, (weights, count) in enumerate(requests):

@@ -21,7 +21,10 @@ from tinsmith.inference.static_batch import StaticBatchScheduler
 class HFCacheRunner:
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
         if settings.prefill_tokens and not model.splits_prompts:
-            raise UserError(f"prefill_tokens does not apply to {model.info.name}, whose prompts must be run whole")
+            raise UserError(
+                f"prefill_tokens does not apply to {model.info.name}, "
+                "whose prompts must be run whole"
+            )
         self._model = model
         self._positions = Positions(model)
         on_cpu = model.device.type == "cpu"
@@ -31,7 +34,9 @@ class HFCacheRunner:
         sequence_tokens = -(-model.sequence_bytes // token_bytes)
         fitting = free_memory(model.device) // token_bytes - sequence_tokens
         context = model.info.context_length
-        self.capacity = cache_capacity(settings, fitting, context, on_cpu=on_cpu, sequence_tokens=sequence_tokens)
+        self.capacity = cache_capacity(
+            settings, fitting, context, on_cpu=on_cpu, sequence_tokens=sequence_tokens
+        )
         self.scheduler: StaticBatchScheduler[SequenceOutput[Adapter]] = StaticBatchScheduler(
             self.capacity + sequence_tokens,
             max_sequences,
@@ -47,7 +52,9 @@ class HFCacheRunner:
         positions = np.stack(self._positions.of(chunks), 1)
         lengths = [chunk.start for chunk in chunks]
         with self._model.routed(routing):
-            hidden, cache = self._model.cached_hidden(tokens, positions, images, self._gathered(chunks), lengths)
+            hidden, cache = self._model.cached_hidden(
+                tokens, positions, images, self._gathered(chunks), lengths
+            )
         self.scheduler.record(cache, chunks)
         return hidden
 
@@ -61,6 +68,8 @@ class HFCacheRunner:
             return first.state
         rows = [self._model.tensor(np.array(own)) for _, own in sources]
         if self._model.joins_caches:
-            return join([cache.state for cache, _ in sources], rows, max(chunk.start for chunk in chunks))
+            return join(
+                [cache.state for cache, _ in sources], rows, max(chunk.start for chunk in chunks)
+            )
         first.state.reorder_cache(rows[0])
         return first.state

@@ -43,7 +43,11 @@ def join(caches: Sequence[Any], rows: Sequence[Tensor], width: int) -> Any:
         for name in ("keys", "values", "conv_states", "recurrent_states"):
             if getattr(joined, name, None) is not None:
                 parts = [vars(layer).pop(name) for layer in layers]
-                setattr(joined, name, _gather(_aligned(parts, width) if name in ("keys", "values") else parts, rows))
+                setattr(
+                    joined,
+                    name,
+                    _gather(_aligned(parts, width) if name in ("keys", "values") else parts, rows),
+                )
         if hasattr(joined, "cumulative_length"):
             joined.cumulative_length = width
         if hasattr(joined, "cumulative_length_linear"):
@@ -55,7 +59,8 @@ def _aligned(parts: list[Tensor], width: int) -> list[Tensor]:
     """Each is [rows, heads, tokens, width of a head]. A sliding window holds fewer than `width` tokens."""
     kept = min(width, max(part.shape[-2] for part in parts))
     return [
-        part if part.shape[-2] == kept else functional.pad(part, (0, 0, kept - part.shape[-2], 0)) for part in parts
+        part if part.shape[-2] == kept else functional.pad(part, (0, 0, kept - part.shape[-2], 0))
+        for part in parts
     ]
 
 

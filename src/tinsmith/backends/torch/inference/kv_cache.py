@@ -7,7 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tinsmith.backends.torch.device import is_out_of_memory, return_cached_memory, upload, upload_all
+from tinsmith.backends.torch.device import (
+    is_out_of_memory,
+    return_cached_memory,
+    upload,
+    upload_all,
+)
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.training import Array
 from tinsmith.inference.paged_batch import TableRows
@@ -22,7 +27,9 @@ _FIRST_TABLE_WIDTH = 2**15
 class PagedKVCache:
     """Each layer's tensors have a spare last slot, and the table a spare last row, for a graph's rows of padding."""
 
-    def __init__(self, model: BaseModel, limit: int, max_sequences: int, on_move: Callable[[], None]) -> None:
+    def __init__(
+        self, model: BaseModel, limit: int, max_sequences: int, on_move: Callable[[], None]
+    ) -> None:
         """`on_move` is called whenever a tensor gets a new address."""
         self._device = model.device
         self._on_move = on_move
@@ -32,7 +39,13 @@ class PagedKVCache:
         self.layers: dict[nn.Module, list[Tensor]] = {}
         for layer, shape in model.attention_shapes.items():
             keys, values = (
-                torch.empty(self.slots.capacity + 1, shape.kv_heads, size, dtype=model.dtype, device=model.device)
+                torch.empty(
+                    self.slots.capacity + 1,
+                    shape.kv_heads,
+                    size,
+                    dtype=model.dtype,
+                    device=model.device,
+                )
                 for size in (shape.key_dim, shape.value_dim)
             )
             self.layers[layer] = [keys, values]
@@ -50,7 +63,9 @@ class PagedKVCache:
         backfills = self._table_rows.assign(chunks)
         if backfills:
             width = self.table.shape[1]
-            places = [row * width + start + np.arange(len(slots)) for row, start, slots in backfills]
+            places = [
+                row * width + start + np.arange(len(slots)) for row, start, slots in backfills
+            ]
             slots = np.concatenate([each.slots for each in backfills], dtype=np.int32)
             self.table.view(-1).index_copy_(
                 0, upload(np.concatenate(places), self._device), upload(slots, self._device)

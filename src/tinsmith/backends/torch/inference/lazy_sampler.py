@@ -27,21 +27,35 @@ class LazySampler:
     ) -> None:
         """It `shares_device` if a worker trains there, in another process, which cannot borrow from its cache."""
         self._shares_device = shares_device
-        self._options, self._settings, self._info, self._tokenizer = options, settings, info, tokenizer
+        self._options, self._settings, self._info, self._tokenizer = (
+            options,
+            settings,
+            info,
+            tokenizer,
+        )
         self._loaded: TorchSampler | None = None
 
     @property
     def capacity(self) -> int:
-        return self._loaded.capacity if self._loaded else self._settings.kv_cache_tokens or self._info.context_length
+        return (
+            self._loaded.capacity
+            if self._loaded
+            else self._settings.kv_cache_tokens or self._info.context_length
+        )
 
     @property
     def stats(self) -> SamplerStats:
         return self._loaded.stats if self._loaded else SamplerStats()
 
-    def add(self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+    def add(
+        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+    ) -> None:
         self._loaded = self._loaded or self._load()
         if (length := len(request.prompt) + (request.params.max_tokens or 0)) > self.capacity:
-            raise UserError(f"the prompt and max_tokens come to {length} tokens, but the cache holds {self.capacity}")
+            raise UserError(
+                f"the prompt and max_tokens come to {length} tokens, "
+                f"but the cache holds {self.capacity}"
+            )
         self._loaded.add(request_id, policy, request, watch)
 
     def cancel(self, request_id: int) -> None:
@@ -58,14 +72,20 @@ class LazySampler:
         options = self._options
         try:
             model = load_model(
-                options.base_model, options.device, options.dtype, language_model_only=options.language_model_only
+                options.base_model,
+                options.device,
+                options.dtype,
+                language_model_only=options.language_model_only,
             )
-            return TorchSampler(model, self._settings, self._tokenizer, elastic=not self._shares_device)
+            return TorchSampler(
+                model, self._settings, self._tokenizer, elastic=not self._shares_device
+            )
         except Exception as error:
             if not (isinstance(error, UserError) or is_out_of_memory(error)):
                 raise
             reason = error if isinstance(error, UserError) else "it ran out of memory"
             raise UserError(
-                f"the built-in sampler needs the whole model in the server's process, but {reason}. "
+                "the built-in sampler needs the whole model in the server's process, "
+                f"but {reason}. "
                 "Sample with vLLM instead: see docs/scaling.md"
             ) from None

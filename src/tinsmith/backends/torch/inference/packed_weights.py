@@ -32,7 +32,9 @@ class PackedWeights:
         wanted = self._best_version(chunks)
         self._age += 1
         # Only a copy with an adapter is kept until it has paid, which still bounds how often the two can alternate.
-        if wanted != self._version and (self._age >= _PAYBACK_STEPS or self._version == BASE_VERSION):
+        if wanted != self._version and (
+            self._age >= _PAYBACK_STEPS or self._version == BASE_VERSION
+        ):
             self._remake(wanted, None if wanted == BASE_VERSION else first)
         if self._version == BASE_VERSION:
             is_small = sum(len(chunk.tokens) for chunk in chunks) <= FEW_ROWS
@@ -41,10 +43,16 @@ class PackedWeights:
 
     def _best_version(self, chunks: Chunks[Adapter]) -> int:
         """Returns the version of all the chunks if it is likely to last, and otherwise the base model's."""
-        version = chunks[0].sequence.version if chunks[0].sequence.version == chunks[-1].sequence.version else None
+        version = (
+            chunks[0].sequence.version
+            if chunks[0].sequence.version == chunks[-1].sequence.version
+            else None
+        )
         self._lone_steps = self._lone_steps + 1 if version == self._lone else 1
         self._lone = version or BASE_VERSION
-        steps_left = max(chunk.sequence.max_tokens - len(chunk.sequence.generated) for chunk in chunks)
+        steps_left = max(
+            chunk.sequence.max_tokens - len(chunk.sequence.generated) for chunk in chunks
+        )
         lasts = version == self._version or max(steps_left, self._lone_steps) >= _PAYBACK_STEPS
         return self._lone if lasts else BASE_VERSION
 

@@ -44,25 +44,36 @@ class PagedRunner:
         self._use_kernel = not model.kernels.why_not("paged_attention")
         self._tile_sizes = _kernel_tile_sizes(model) if self._use_kernel else PLAIN_TILES
         self.graphs: DecodeGraphs | None = None
-        self.last_tokens = torch.empty(0)  # that the step before sampled, for one that was planned ahead
+        self.last_tokens = torch.empty(
+            0
+        )  # that the step before sampled, for one that was planned ahead
 
         on_cpu = model.device.type == "cpu"
         max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
         shapes = model.attention_shapes.values()
         self.token_bytes = (
-            sum(each.kv_heads * (each.key_dim + each.value_dim) for each in shapes) * model.dtype.itemsize
+            sum(each.kv_heads * (each.key_dim + each.value_dim) for each in shapes)
+            * model.dtype.itemsize
         )
         available = model.memory_pool.total()
-        self.working_bytes = 0 if on_cpu else _working_bytes(model, max_sequences, prefill_tokens, available)
+        self.working_bytes = (
+            0 if on_cpu else _working_bytes(model, max_sequences, prefill_tokens, available)
+        )
         fitting = (available - self.working_bytes) // self.token_bytes
         if fitting < 1:
-            raise UserError(f"there is no memory left for a KV cache, beside the weights of {model.info.name}")
+            raise UserError(
+                f"there is no memory left for a KV cache, beside the weights of {model.info.name}"
+            )
         if on_cpu or settings.kv_cache_tokens or not elastic:
-            self.capacity = cache_capacity(settings, fitting, model.info.context_length, on_cpu=on_cpu)
+            self.capacity = cache_capacity(
+                settings, fitting, model.info.context_length, on_cpu=on_cpu
+            )
         else:
             self.capacity = fitting
         self.cache = PagedKVCache(model, self.capacity, max_sequences, self._drop_graphs)
-        self.scheduler: Scheduler[SequenceOutput[Adapter]] = Scheduler(self.cache.slots, max_sequences, prefill_tokens)
+        self.scheduler: Scheduler[SequenceOutput[Adapter]] = Scheduler(
+            self.cache.slots, max_sequences, prefill_tokens
+        )
 
     def forward(self, chunks: Chunks[Adapter], routing: Routing) -> Tensor:
         """Returns the hidden states of the chunks' tokens, one after another."""
@@ -71,12 +82,16 @@ class PagedRunner:
         *tensors, device_positions = upload_all([*batch, rope_positions], model.device)
         on_device = DeviceBatch(*tensors)
         self._fill_pending(batch, tensors)
-        attention = PagedAttention(self.cache.layers, self.cache.table, on_device, None if self._use_kernel else batch)
+        attention = PagedAttention(
+            self.cache.layers, self.cache.table, on_device, None if self._use_kernel else batch
+        )
         with model.routed(routing):
             if batch.tokens.max() < FIRST_PATCH_ID:
                 hidden = model.packed_text_hidden(on_device.tokens, device_positions, attention)
             else:
-                images = [image for chunk in chunks for image in chunk.sequence.owner.state.request.images]
+                images = [
+                    image for chunk in chunks for image in chunk.sequence.owner.state.request.images
+                ]
                 hidden = model.packed_hidden(batch.tokens, rope_positions, attention, images)
         self.scheduler.commit(chunks)
         return hidden
@@ -88,17 +103,24 @@ class PagedRunner:
 
         It returns None for a step that no graph can run.
         """
-        if not (self.graphs and adapters.can_be_recorded and all(chunk.decodes for chunk in chunks)):
+        if not (
+            self.graphs and adapters.can_be_recorded and all(chunk.decodes for chunk in chunks)
+        ):
             return None
         batch, rope_positions = self._plan(chunks)
         size = graph_size(len(chunks))
         arrays = [
             *batch.padded(size, self.cache.slots.capacity, len(self.cache.table) - 1),
             pad_rows(rope_positions.T, size).T,
-            pad_rows(adapters.row_slots([chunk.sequence.version for chunk in chunks]), size, NO_SLOT),
+            pad_rows(
+                adapters.row_slots([chunk.sequence.version for chunk in chunks]), size, NO_SLOT
+            ),
             *(pad_rows(setting, size) for setting in settings),
         ]
-        decode, amend = functools.partial(self._decode, adapters), functools.partial(self._fill_pending, batch)
+        decode, amend = (
+            functools.partial(self._decode, adapters),
+            functools.partial(self._fill_pending, batch),
+        )
         try:
             outputs = self.graphs.run(adapters.owner or self, arrays, decode, amend)
         except RecordingError as error:
@@ -109,7 +131,11 @@ class PagedRunner:
 
     def drop_graphs_for_good(self, reason: str) -> None:
         self.graphs = None
-        logger.warning("%s decodes WITHOUT CUDA GRAPHS, which is slower, because %s.", self._model.info.name, reason)
+        logger.warning(
+            "%s decodes WITHOUT CUDA GRAPHS, which is slower, because %s.",
+            self._model.info.name,
+            reason,
+        )
 
     def _decode(self, adapters: StepAdapters, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """The function that a graph records. It reads nothing of the host's, and nothing back from the device."""
@@ -142,10 +168,15 @@ class PagedRunner:
 def _kernel_tile_sizes(model: BaseModel) -> TileSizes:
     from tinsmith.backends.torch.kernels.paged_attention import tile_sizes
 
-    return min(tile_sizes(shape.heads // shape.kv_heads, model.dtype) for shape in model.attention_shapes.values())
+    return min(
+        tile_sizes(shape.heads // shape.kv_heads, model.dtype)
+        for shape in model.attention_shapes.values()
+    )
 
 
-def _working_bytes(model: BaseModel, max_sequences: int, prefill_tokens: int, available: int) -> int:
+def _working_bytes(
+    model: BaseModel, max_sequences: int, prefill_tokens: int, available: int
+) -> int:
     """Returns the memory that the cache must leave free on a GPU, for the largest step."""
     activations = (max_sequences + prefill_tokens) * model.activation_sizes.layer_bytes
     logits = _LOGIT_COPIES * max_sequences * model.info.vocab_size * torch.float32.itemsize

@@ -14,7 +14,9 @@ class Positions:
 
     def __init__(self, model: BaseModel) -> None:
         self._model = model
-        self._known: weakref.WeakKeyDictionary[RequestState[Adapter], Array] = weakref.WeakKeyDictionary()
+        self._known: weakref.WeakKeyDictionary[RequestState[Adapter], Array] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def of(self, chunks: Chunks[Adapter]) -> list[Array]:
         """Returns [axes, tokens] for each chunk."""

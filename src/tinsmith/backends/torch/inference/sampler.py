@@ -34,16 +34,25 @@ from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
 from tinsmith.inference.sampling_batch import SamplingBatch
 
-_LEAST_CACHE_SHARE = 0.05  # of its capacity, which training leaves if it can, for requests that arrive meanwhile
+_LEAST_CACHE_SHARE = (
+    0.05  # of its capacity, which training leaves if it can, for requests that arrive meanwhile
+)
 _RESIZE_TOLERANCE = 0.03
-_MOST_ADAPTER_SHARE = 0.25  # of the pool, which is cleared at once for the weights of queued requests
+_MOST_ADAPTER_SHARE = (
+    0.25  # of the pool, which is cleared at once for the weights of queued requests
+)
 
 
 class TorchSampler(BuiltInSampler[Adapter]):
     """On the fast path it is also the memory pool's `ElasticCache`, which another model's thread may call."""
 
     def __init__(
-        self, model: BaseModel, settings: TorchSettings, tokenizer: Tokenizer | None, *, elastic: bool = True
+        self,
+        model: BaseModel,
+        settings: TorchSettings,
+        tokenizer: Tokenizer | None,
+        *,
+        elastic: bool = True,
     ) -> None:
         """Unless it is `elastic`, its cache keeps to a fixed share of a GPU's memory."""
         name = model.info.name
@@ -51,7 +60,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
         self._pool = model.memory_pool
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()
-        self._router = AdapterRouter(model, fused=settings.uses("fused_decoding", name, model.why_not_fused))
+        self._router = AdapterRouter(
+            model, fused=settings.uses("fused_decoding", name, model.why_not_fused)
+        )
         self._sampling_kernel = not model.kernels.why_not("sampling")
         wants_graphs = settings.uses("cuda_graphs", name, why_no_graphs(model))
         self.paged = PagedRunner(model, settings, elastic=elastic) if model.is_packed else None
@@ -73,7 +84,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
             settings.uses("cuda_graphs", name, check_graphs(self, model))
             self.scheduler.stats = SamplerStats()
 
-    def add(self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None) -> None:
+    def add(
+        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+    ) -> None:
         with self._exclusive():
             super().add(request_id, policy, request, watch)
 
@@ -84,7 +97,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
     def step(self) -> Mapping[int, SampleResult | Exception]:
         with self._exclusive():
             outcomes = super().step()
-            self.stats.cache_tokens = self.paged.cache.slots.capacity if self.paged else self.capacity
+            self.stats.cache_tokens = (
+                self.paged.cache.slots.capacity if self.paged else self.capacity
+            )
             return outcomes
 
     def wait_for_device(self) -> None:
@@ -98,7 +113,10 @@ class TorchSampler(BuiltInSampler[Adapter]):
     @property
     def least_bytes(self) -> int:
         assert self.paged is not None
-        return self.paged.working_bytes + int(_LEAST_CACHE_SHARE * self.capacity) * self.paged.token_bytes
+        return (
+            self.paged.working_bytes
+            + int(_LEAST_CACHE_SHARE * self.capacity) * self.paged.token_bytes
+        )
 
     def demanded_bytes(self) -> int:
         assert self.paged is not None
@@ -117,7 +135,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         """It must not be entered twice."""
-        with self._turnstile:  # so that a thread which steps all the time cannot keep the lock from one that waits
+        with (
+            self._turnstile
+        ):  # so that a thread which steps all the time cannot keep the lock from one that waits
             self._lock.acquire()
         try:
             with torch.inference_mode(), selecting(self._model.device):
@@ -129,8 +149,12 @@ class TorchSampler(BuiltInSampler[Adapter]):
         """A resize copies the cache and ends its graphs, so small changes are left to the working memory's slack."""
         assert self.paged is not None
         token_bytes, present = self.paged.token_bytes, self.paged.cache.slots.capacity
-        limit = min(max(int(most_bytes - self.paged.working_bytes) // token_bytes, 0), self.capacity)
-        tolerance = min(self.paged.working_bytes // 4 // token_bytes, int(_RESIZE_TOLERANCE * limit))
+        limit = min(
+            max(int(most_bytes - self.paged.working_bytes) // token_bytes, 0), self.capacity
+        )
+        tolerance = min(
+            self.paged.working_bytes // 4 // token_bytes, int(_RESIZE_TOLERANCE * limit)
+        )
         if abs(limit - present) <= tolerance and limit < self.capacity:
             return present
         return limit - tolerance // 2 if limit < present else limit
@@ -146,7 +170,11 @@ class TorchSampler(BuiltInSampler[Adapter]):
         if not self.paged:
             return
         most = _MOST_ADAPTER_SHARE * self._pool.total()
-        copies = [self._device_adapters.size(each) for each in wanted if not self._device_adapters.holds(each)]
+        copies = [
+            self._device_adapters.size(each)
+            for each in wanted
+            if not self._device_adapters.holds(each)
+        ]
         slots = self._router.slot_bytes_needed([each.spec for each in wanted])
         self._pool.claim(self, min(sum(copies), max([most, *copies])) + min(slots, most))
         self._limit_slots(self._slots_within(self._pool.share()))
@@ -166,7 +194,9 @@ class TorchSampler(BuiltInSampler[Adapter]):
 
     def _retreat(self, chunks: Chunks[Adapter]) -> None:
         super()._retreat(chunks)
-        return_cached_memory(self._model.device)  # cuBLAS and Triton cannot use the blocks that PyTorch keeps
+        return_cached_memory(
+            self._model.device
+        )  # cuBLAS and Triton cannot use the blocks that PyTorch keeps
 
     def _launch(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
         adapters = self._router.prepare(chunks)
@@ -191,7 +221,11 @@ class TorchSampler(BuiltInSampler[Adapter]):
         results = [tokens, logprobs]
         top_count = max(sequence.owner.state.request.top_logprobs for sequence in sampling)
         if top_count:
-            logits = self._model.head.logits(hidden, adapters.routing(versions)) if logits is None else logits
+            logits = (
+                self._model.head.logits(hidden, adapters.routing(versions))
+                if logits is None
+                else logits
+            )
             results += logits.log_softmax(1).topk(top_count)
         read = functools.partial(_output, download(results))
         if self.paged:
@@ -206,7 +240,12 @@ class TorchSampler(BuiltInSampler[Adapter]):
         for chunk in chunks:
             start, stop = stop, stop + len(chunk.tokens)
             if chunk.sequence.score_from is not None:
-                self._score(chunk, functools.partial(self._prompt_logprobs, hidden[start:], adapters, versions[start]))
+                self._score(
+                    chunk,
+                    functools.partial(
+                        self._prompt_logprobs, hidden[start:], adapters, versions[start]
+                    ),
+                )
             rows += [stop - 1] * len(chunk.sampling)
         if rows == list(range(stop)):
             return hidden
@@ -221,9 +260,15 @@ class TorchSampler(BuiltInSampler[Adapter]):
         self, hidden: Tensor, adapters: StepAdapters, version: int, rows: slice, query: LogprobQuery
     ) -> LogprobResult:
         model, hidden = self._model, hidden[rows]
-        logprobs = model.head.logits(hidden, adapters.routing([version] * len(hidden))).log_softmax(1)
+        logprobs = model.head.logits(hidden, adapters.routing([version] * len(hidden))).log_softmax(
+            1
+        )
         ids = model.vision.vocabulary_ids(query.tokens) if model.vision else query.tokens
-        drawn = sample_many(logprobs, query.points, query.temperature) if query.points.size else ids[:, :0]
+        drawn = (
+            sample_many(logprobs, query.points, query.temperature)
+            if query.points.size
+            else ids[:, :0]
+        )
         drawn = torch.as_tensor(drawn, dtype=torch.int64, device=model.device)
         asked = logprobs.gather(1, upload(ids.astype(np.int64), model.device))
         read = download([asked, drawn, logprobs.gather(1, drawn), *logprobs.topk(query.top_k)])
@@ -235,4 +280,6 @@ class TorchSampler(BuiltInSampler[Adapter]):
 
 def _output(read: Callable[[], list[np.ndarray]]) -> SamplerOutput:
     tokens, logprobs, *top = read()
-    return SamplerOutput(tokens.tolist(), logprobs.tolist(), ScoredTokens(top[1], top[0]) if top else None)
+    return SamplerOutput(
+        tokens.tolist(), logprobs.tolist(), ScoredTokens(top[1], top[0]) if top else None
+    )

@@ -30,11 +30,17 @@ def sample(logits: Tensor, batch: SamplingBatch) -> tuple[Tensor, Tensor]:
     kinds, kind_of_row = np.unique(np.stack(batch[2:], 1), axis=0, return_inverse=True)
     tokens = torch.empty(len(logits), dtype=torch.int64, device=logits.device)
     for kind, (temperature, top_k, top_p) in enumerate(kinds.tolist()):
-        rows = upload(np.flatnonzero(kind_of_row == kind), logits.device) if len(kinds) > 1 else slice(None)
+        rows = (
+            upload(np.flatnonzero(kind_of_row == kind), logits.device)
+            if len(kinds) > 1
+            else slice(None)
+        )
         if temperature == 0:
             tokens[rows] = logprobs[rows].argmax(1)
         else:
-            probabilities = _truncate(apply_temperature(logprobs[rows], temperature), int(top_k), top_p)
+            probabilities = _truncate(
+                apply_temperature(logprobs[rows], temperature), int(top_k), top_p
+            )
             tokens[rows] = _gumbel_max(probabilities, noise[rows])
     tokens.clamp_(max=logits.shape[1] - 1)  # a row of NaN may have picked padding
     return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
@@ -51,7 +57,11 @@ def sample_many(logprobs: Tensor, points: Array, temperature: float) -> Tensor:
 
 def apply_temperature(logprobs: Tensor, temperature: float) -> Tensor:
     """Returns probabilities."""
-    return logprobs.exp() if temperature == 1 else (logprobs / max(temperature, LOWEST_TEMPERATURE)).softmax(1)
+    return (
+        logprobs.exp()
+        if temperature == 1
+        else (logprobs / max(temperature, LOWEST_TEMPERATURE)).softmax(1)
+    )
 
 
 def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -71,14 +81,20 @@ def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
         return probabilities
     floor = best[:, -1:]
     if top_p < 1:
-        last_kept = (best.cumsum(1) < top_p * mass).sum(1, keepdim=True).clamp_(max=best.shape[1] - 1)
+        last_kept = (
+            (best.cumsum(1) < top_p * mass).sum(1, keepdim=True).clamp_(max=best.shape[1] - 1)
+        )
         floor = best.gather(1, last_kept)
     return probabilities.masked_fill_(probabilities < floor, 0)
 
 
 def _gumbel_max(weights: Tensor, noise: Tensor) -> Tensor:
     padding = -weights.shape[1] % BLOCK
-    blocks = (functional.pad(weights, (0, padding)) if padding else weights).unflatten(1, (-1, BLOCK))
+    blocks = (functional.pad(weights, (0, padding)) if padding else weights).unflatten(
+        1, (-1, BLOCK)
+    )
     block: Tensor = (blocks.sum(2) / noise[:, BLOCK:]).argmax(1)
-    within: Tensor = (blocks[torch.arange(len(block), device=block.device), block] / noise[:, :BLOCK]).argmax(1)
+    within: Tensor = (
+        blocks[torch.arange(len(block), device=block.device), block] / noise[:, :BLOCK]
+    ).argmax(1)
     return block * BLOCK + within

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-ALL_REGISTERS = 255  # as `maxnreg`, without which the assembler may spill a few to fit more programs at once
+ALL_REGISTERS = (
+    255  # as `maxnreg`, without which the assembler may spill a few to fit more programs at once
+)
 LOG2_E = tl.constexpr(1.4426950408889634)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -48,7 +50,9 @@ def store_rows(base, offsets, valid, rows, DIM: tl.constexpr, BLOCK: tl.constexp
     mask = valid[:, None]
     if DIM < BLOCK:
         mask &= columns[None, :] < DIM
-    tl.store(base + offsets[:, None] + columns[None, :], cast(rows, base.dtype.element_ty), mask=mask)
+    tl.store(
+        base + offsets[:, None] + columns[None, :], cast(rows, base.dtype.element_ty), mask=mask
+    )
 
 
 @triton.jit

@@ -12,7 +12,9 @@ _ROPE_HEADS = 16
 _SWIGLU_TILE = 1024
 
 
-def rms_norm(x: Tensor, weight: Tensor, offset: float, eps: float, grad: Tensor | None = None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, offset: float, eps: float, grad: Tensor | None = None
+) -> Tensor:
     """Normalises the last axis of [tokens, heads, size]. Given the output's `grad`, it returns that of `x` instead."""
     x = _dense_within_tokens(x)
     tokens, heads, size = x.shape
@@ -73,10 +75,14 @@ def swiglu_backward(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
     return grad_gate, grad_up
 
 
-def _launch_swiglu(gate: Tensor, up: Tensor, grad: Tensor | None, first: Tensor, second: Tensor | None) -> None:
+def _launch_swiglu(
+    gate: Tensor, up: Tensor, grad: Tensor | None, first: Tensor, second: Tensor | None
+) -> None:
     tokens, size = gate.shape
     grid = tokens, triton.cdiv(size, _SWIGLU_TILE)
-    _swiglu[grid](gate, up, grad, first, second, gate.stride(0), up.stride(0), SIZE=size, BLOCK=_SWIGLU_TILE)
+    _swiglu[grid](
+        gate, up, grad, first, second, gate.stride(0), up.stride(0), SIZE=size, BLOCK=_SWIGLU_TILE
+    )
 
 
 def _dense_within_tokens(x: Tensor) -> Tensor:
@@ -101,9 +107,14 @@ def _rms_norm(
 ):
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     is_row = rows < num_rows
-    x = load_rows(x_ptr, rows // HEADS * token_stride + rows % HEADS * SIZE, is_row, SIZE, BLOCK).to(tl.float32)
+    x = load_rows(
+        x_ptr, rows // HEADS * token_stride + rows % HEADS * SIZE, is_row, SIZE, BLOCK
+    ).to(tl.float32)
     columns = tl.arange(0, BLOCK)
-    weight = tl.load(weight_ptr + columns, mask=columns < SIZE, other=0.0).to(tl.float32)[None, :] + offset
+    weight = (
+        tl.load(weight_ptr + columns, mask=columns < SIZE, other=0.0).to(tl.float32)[None, :]
+        + offset
+    )
     inverse_rms = tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
     normed = x * inverse_rms
     if grad_ptr is None:
@@ -133,8 +144,13 @@ def _rotate(
     heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     is_head = heads < HEADS
     columns = tl.arange(0, BLOCK)
-    cos = tl.load(cos_ptr + token * cos_stride + columns, mask=columns < HALF).to(tl.float32)[None, :]
-    sin = tl.load(sin_ptr + token * sin_stride + columns, mask=columns < HALF).to(tl.float32)[None, :] * direction
+    cos = tl.load(cos_ptr + token * cos_stride + columns, mask=columns < HALF).to(tl.float32)[
+        None, :
+    ]
+    sin = (
+        tl.load(sin_ptr + token * sin_stride + columns, mask=columns < HALF).to(tl.float32)[None, :]
+        * direction
+    )
     inputs = token * token_stride + heads * 2 * HALF
     low = load_rows(x_ptr, inputs, is_head, HALF, BLOCK).to(tl.float32)
     high = load_rows(x_ptr, inputs + HALF, is_head, HALF, BLOCK).to(tl.float32)
@@ -145,7 +161,15 @@ def _rotate(
 
 @triton.jit
 def _swiglu(
-    gate_ptr, up_ptr, grad_ptr, first_ptr, second_ptr, gate_stride, up_stride, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    gate_ptr,
+    up_ptr,
+    grad_ptr,
+    first_ptr,
+    second_ptr,
+    gate_stride,
+    up_stride,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Writes the output to `first`. Given a `grad`, it writes the gate's gradient there, and the other to `second`."""
     token = tl.program_id(0).to(tl.int64)
@@ -160,5 +184,9 @@ def _swiglu(
         tl.store(first_ptr + places, cast(gate * sigmoid * up, dtype), mask=is_column)
     else:
         grad = tl.load(grad_ptr + places, mask=is_column).to(tl.float32)
-        tl.store(first_ptr + places, cast(grad * up * sigmoid * (1 + gate * (1 - sigmoid)), dtype), mask=is_column)
+        tl.store(
+            first_ptr + places,
+            cast(grad * up * sigmoid * (1 + gate * (1 - sigmoid)), dtype),
+            mask=is_column,
+        )
         tl.store(second_ptr + places, cast(grad * gate * sigmoid, dtype), mask=is_column)

@@ -22,7 +22,9 @@ class GroupedKernel:
         self._order = order
         self._bounds = bounds
         rows, groups = len(order), len(bounds) - 1
-        self._tile_rows = 16 if rows <= max(1024, 16 * groups) else 64 if rows <= 128 * groups else 128
+        self._tile_rows = (
+            16 if rows <= max(1024, 16 * groups) else 64 if rows <= 128 * groups else 128
+        )
         tile_counts = (bounds.diff() + (self._tile_rows - 1)) // self._tile_rows
         self._tile_stops = tile_counts.cumsum(0)
         tiles = torch.arange(rows // self._tile_rows + min(rows, groups), device=order.device)
@@ -79,7 +81,9 @@ class GroupedKernel:
         )
         return output.view(splits, -1, outputs).sum(0).to(x.dtype) if splits > 1 else output
 
-    def add_outer(self, total: Tensor, left: Tensor, right: Tensor, repeats: int, scale: float) -> None:
+    def add_outer(
+        self, total: Tensor, left: Tensor, right: Tensor, repeats: int, scale: float
+    ) -> None:
         """As `Groups.add_outer`."""
         groups, height, width = total.shape
         tile_height, tile_width = min(padded(height), 64), min(padded(width), 64)
@@ -148,14 +152,18 @@ def _matmul(
         inputs = split * SPLIT_INPUTS + start + tl.arange(0, TILE_INPUTS)
         x = tl.load(x_ptr + inputs[None, :], mask=is_row & (inputs[None, :] < INPUTS), other=0.0)
         weight_mask = is_output & (inputs[:, None] < INPUTS)
-        weight = tl.load(weight_ptr + inputs[:, None] * weight_input_stride, mask=weight_mask, other=0.0)
+        weight = tl.load(
+            weight_ptr + inputs[:, None] * weight_input_stride, mask=weight_mask, other=0.0
+        )
         total = dot(x, weight, total)
 
     total *= scale
     if scales_ptr is not None:
         total *= tl.load(scales_ptr + group)
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + group * OUTPUTS + outputs, mask=is_output, other=0.0).to(tl.float32)
+        total += tl.load(bias_ptr + group * OUTPUTS + outputs, mask=is_output, other=0.0).to(
+            tl.float32
+        )
     output_ptr += (split * num_rows + rows) * output_stride + outputs
     if ADDS:
         total += tl.load(output_ptr, mask=is_row & is_output, other=0.0).to(tl.float32)
@@ -192,9 +200,15 @@ def _add_outer(
         places = start + tl.arange(0, TILE_ROWS)
         is_row = places < stop
         rows = tl.load(order_ptr + places, mask=is_row, other=0)
-        left = tl.load(left_ptr + rows[None, :] * HEIGHT + down, mask=is_row[None, :] & (down < HEIGHT), other=0.0)
+        left = tl.load(
+            left_ptr + rows[None, :] * HEIGHT + down,
+            mask=is_row[None, :] & (down < HEIGHT),
+            other=0.0,
+        )
         right_mask = is_row[:, None] & (across < WIDTH)
-        right = tl.load(right_ptr + (rows // REPEATS)[:, None] * WIDTH + across, mask=right_mask, other=0.0)
+        right = tl.load(
+            right_ptr + (rows // REPEATS)[:, None] * WIDTH + across, mask=right_mask, other=0.0
+        )
         total = dot(left, right, total)
     total_ptr += group * group_stride + down * height_stride + across * width_stride
     is_entry = (down < HEIGHT) & (across < WIDTH)

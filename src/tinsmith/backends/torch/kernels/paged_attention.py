@@ -20,28 +20,40 @@ from tinsmith.backends.torch.kernels.common import (
 )
 from tinsmith.inference.paged_batch import TileSizes
 
-_WIDE_QUERIES = {torch.bfloat16: 64, torch.float32: 16}  # in a wide tile: its rows times the query heads of a key head
-_WANTED_PROGRAMS = 2048  # several for each multiprocessor, so that sequences of unequal length even out
+_WIDE_QUERIES = {
+    torch.bfloat16: 64,
+    torch.float32: 16,
+}  # in a wide tile: its rows times the query heads of a key head
+_WANTED_PROGRAMS = (
+    2048  # several for each multiprocessor, so that sequences of unequal length even out
+)
 _MOST_SPLITS = 32
 _MOST_PARTIAL_ROWS = 8192  # rows times splits
 
 
 def tile_sizes(group_size: int, dtype: torch.dtype) -> TileSizes:
     """Returns them for layers in which `group_size` query heads share a key head."""
-    return TileSizes(most_rows=max(_WIDE_QUERIES[dtype] // triton.next_power_of_2(group_size), 1), least_saved=64)
+    return TileSizes(
+        most_rows=max(_WIDE_QUERIES[dtype] // triton.next_power_of_2(group_size), 1), least_saved=64
+    )
 
 
 class PagedKernel:
     """One step's launches, for layers of one shape. Their grids depend only on the sizes of the arguments."""
 
-    def __init__(self, q: Tensor, v: Tensor, table: Tensor, positions: Tensor, wide: Tensor, narrow: Tensor) -> None:
+    def __init__(
+        self, q: Tensor, v: Tensor, table: Tensor, positions: Tensor, wide: Tensor, narrow: Tensor
+    ) -> None:
         """`q` and `v` are any such layer's, [rows, heads, head_dim]. The rest is as in `PagedBatch`."""
         (rows, heads, _), (_, kv_heads, value_dim) = q.shape, v.shape
         self._table = table
         self._positions = positions
         self._launches = []  # the tiles, the most rows in one, the first part that they write, and the splits
         parts = 0
-        for tiles, most_rows in ((wide, tile_sizes(heads // kv_heads, q.dtype).most_rows), (narrow, 1)):
+        for tiles, most_rows in (
+            (wide, tile_sizes(heads // kv_heads, q.dtype).most_rows),
+            (narrow, 1),
+        ):
             if len(tiles):
                 wanted = triton.cdiv(_WANTED_PROGRAMS, len(tiles) * kv_heads)
                 splits = max(min(wanted, _MOST_SPLITS, _MOST_PARTIAL_ROWS // rows), 1)
@@ -52,7 +64,13 @@ class PagedKernel:
         self._log_masses = q.new_full((rows, heads, parts), -torch.inf, dtype=torch.float32)
 
     def __call__(
-        self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, sinks: Tensor | None
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         """`keys` and `values` are the layer's cache, [slots, key heads, head_dim]."""
         q = q.contiguous()
@@ -172,7 +190,9 @@ def _attend(
 
     places = heads * parts + first_part + split
     mass = tl.where(mass == 0, 1.0, mass)  # where no key was seen, and `top` is minus infinity
-    store_rows(partials_ptr, places * VALUE_DIM, is_query, total / mass[:, None], VALUE_DIM, VALUE_BLOCK)
+    store_rows(
+        partials_ptr, places * VALUE_DIM, is_query, total / mass[:, None], VALUE_DIM, VALUE_BLOCK
+    )
     tl.store(log_masses_ptr + places, top + tl.log2(mass), mask=is_query)
 
 
@@ -190,8 +210,12 @@ def _merge(
 ):
     head = tl.program_id(0).to(tl.int64)  # among those of all rows
     places = head * parts + tl.arange(0, PARTS)
-    log_masses = tl.load(log_masses_ptr + places, mask=tl.arange(0, PARTS) < parts, other=float("-inf"))
-    partials = load_rows(partials_ptr, places * VALUE_DIM, log_masses != float("-inf"), VALUE_DIM, VALUE_BLOCK)
+    log_masses = tl.load(
+        log_masses_ptr + places, mask=tl.arange(0, PARTS) < parts, other=float("-inf")
+    )
+    partials = load_rows(
+        partials_ptr, places * VALUE_DIM, log_masses != float("-inf"), VALUE_DIM, VALUE_BLOCK
+    )
     sink = -1e30  # so that a row of padding, which has seen no key, comes out as zeros
     if sinks_ptr is not None:
         sink = tl.load(sinks_ptr + head % HEADS).to(tl.float32) * LOG2_E
@@ -199,4 +223,6 @@ def _merge(
     masses = tl.exp2(log_masses - top)
     output = tl.sum(partials * masses[:, None], 0) / (tl.sum(masses) + tl.exp2(sink - top))
     one = tl.arange(0, 1)
-    store_rows(output_ptr, (head + one) * VALUE_DIM, one == 0, output[None, :], VALUE_DIM, VALUE_BLOCK)
+    store_rows(
+        output_ptr, (head + one) * VALUE_DIM, one == 0, output[None, :], VALUE_DIM, VALUE_BLOCK
+    )

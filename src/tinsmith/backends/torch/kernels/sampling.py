@@ -11,7 +11,9 @@ from tinsmith.inference import gumbel
 _BLOCKS_PER_TILE = 16
 
 
-def sample(logits: Tensor, noise: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, noise: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor
+) -> tuple[Tensor, Tensor]:
     """Returns each row's token and its log-probability. The settings are as in `SamplingBatch`."""
     rows, vocab_size = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int64)
@@ -43,7 +45,15 @@ def _weights(logits_ptr, ids, top, temperature, floor, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _amount(logits_ptr, top, temperature, floor, VOCAB: tl.constexpr, TILE: tl.constexpr, COUNTS: tl.constexpr):
+def _amount(
+    logits_ptr,
+    top,
+    temperature,
+    floor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+    COUNTS: tl.constexpr,
+):
     """Returns the sum of the weights that reach `floor`, or with `COUNTS` their number."""
     totals = tl.zeros([TILE], tl.float32)
     for start in range(0, VOCAB, TILE):
@@ -53,12 +63,22 @@ def _amount(logits_ptr, top, temperature, floor, VOCAB: tl.constexpr, TILE: tl.c
 
 
 @triton.jit
-def _highest_floor(logits_ptr, top, temperature, needed, VOCAB: tl.constexpr, TILE: tl.constexpr, COUNTS: tl.constexpr):
+def _highest_floor(
+    logits_ptr,
+    top,
+    temperature,
+    needed,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+    COUNTS: tl.constexpr,
+):
     """Returns the highest floor that keeps the amount `needed`, a bit at a time: floats are ordered like their bits."""
     bits = tl.full([], 0, tl.int32)
     for bit in range(30):
         higher = bits | (2**29 >> bit)
-        amount = _amount(logits_ptr, top, temperature, higher.to(tl.float32, bitcast=True), VOCAB, TILE, COUNTS)
+        amount = _amount(
+            logits_ptr, top, temperature, higher.to(tl.float32, bitcast=True), VOCAB, TILE, COUNTS
+        )
         bits = tl.where(amount >= needed, higher, bits)
     return bits.to(tl.float32, bitcast=True)
 
@@ -90,7 +110,9 @@ def _sample(
         tile_top, place = tl.max(logits, 0, return_indices=True)
         token = tl.where(tile_top > top, start + place, token)
         top = tl.maximum(top, tile_top)
-    terms = tl.zeros([TILE], tl.float32)  # any NaN among the logits comes through to the log-probability
+    terms = tl.zeros(
+        [TILE], tl.float32
+    )  # any NaN among the logits comes through to the log-probability
     for start in range(0, VOCAB, TILE):
         ids = start + tl.arange(0, TILE)
         terms += tl.exp(tl.load(logits_ptr + ids, mask=ids < VOCAB, other=float("-inf")) - top)
@@ -105,14 +127,18 @@ def _sample(
         top_p = tl.load(top_p_ptr + row).to(tl.float32)
         if top_p < 1:
             needed = top_p * _amount(logits_ptr, top, temperature, floor, VOCAB, TILE, False)
-            floor = tl.maximum(floor, _highest_floor(logits_ptr, top, temperature, needed, VOCAB, TILE, False))
+            floor = tl.maximum(
+                floor, _highest_floor(logits_ptr, top, temperature, needed, VOCAB, TILE, False)
+            )
 
         within = tl.arange(0, BLOCK)
         best = tl.full([], -1.0, tl.float32)
         winner = tl.full([], 0, tl.int32)
         for first in range(0, NOISE - BLOCK, BLOCKS):
             blocks = first + tl.arange(0, BLOCKS)
-            block_weights = _weights(logits_ptr, blocks[:, None] * BLOCK + within, top, temperature, floor, VOCAB)
+            block_weights = _weights(
+                logits_ptr, blocks[:, None] * BLOCK + within, top, temperature, floor, VOCAB
+            )
             noise = tl.load(noise_ptr + BLOCK + blocks, mask=blocks < NOISE - BLOCK, other=1.0)
             ratio, block = tl.max(tl.sum(block_weights, 1) / noise, 0, return_indices=True)
             winner = tl.where(ratio > best, first + block, winner)

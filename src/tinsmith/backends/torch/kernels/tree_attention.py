@@ -52,7 +52,9 @@ class TreeKernel:
         self._tree = upload_all([pack.subtree_end, pack.positions], device)
         self._lists: dict[tuple[_Tiling, bool], list[Tensor]] = {}
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """Returns the output, and the log of each softmax's sum: [tokens, heads] in fp32."""
         output = q.new_empty(*q.shape[:2], v.shape[2])
         log_sums = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
@@ -60,17 +62,31 @@ class TreeKernel:
         return output, log_sums.T
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, log_sums: Tensor, scale: float
+        self,
+        grad: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        output: Tensor,
+        log_sums: Tensor,
+        scale: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad, log_sums = grad.contiguous(), log_sums.T
         grad_q, grad_k, grad_v = (each.new_empty(each.shape) for each in (q, k, v))
-        deltas = torch.empty_like(log_sums)  # the first kernel writes each row's `grad . output` for the second
+        deltas = torch.empty_like(
+            log_sums
+        )  # the first kernel writes each row's `grad . output` for the second
         self._launch(_backward_q, 1, q, k, v, scale, output, grad, log_sums, deltas, grad_q)
         self._launch(_backward_kv, 2, q, k, v, scale, grad, log_sums, deltas, grad_k, grad_v)
         return grad_q, grad_k, grad_v
 
-    def _launch(self, kernel: Any, stage: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *others: Any) -> None:
-        q, k, v = (each if each.stride()[1:] == (each.shape[2], 1) else each.contiguous() for each in (q, k, v))
+    def _launch(
+        self, kernel: Any, stage: int, q: Tensor, k: Tensor, v: Tensor, scale: float, *others: Any
+    ) -> None:
+        q, k, v = (
+            each if each.stride()[1:] == (each.shape[2], 1) else each.contiguous()
+            for each in (q, k, v)
+        )
         (tokens, heads, key_dim), (_, kv_heads, value_dim) = q.shape, v.shape
         head_bytes = padded(max(key_dim, value_dim)) * q.itemsize
         tiling = _TILINGS[max(head_bytes, 128 if q.itemsize == 2 else 512)][stage]
@@ -111,7 +127,9 @@ def _is_visible(queries, keys, ends_ptr, positions_ptr, tokens, window):
     ends = tl.load(ends_ptr + keys, mask=keys < tokens, other=0).to(tl.int32)
     visible = (keys <= queries) & (queries < ends)
     if window is not None:
-        query_positions = tl.load(positions_ptr + queries, mask=queries < tokens, other=0).to(tl.int32)
+        query_positions = tl.load(positions_ptr + queries, mask=queries < tokens, other=0).to(
+            tl.int32
+        )
         key_positions = tl.load(positions_ptr + keys, mask=keys < tokens, other=0).to(tl.int32)
         visible &= query_positions - key_positions < window
     return visible
@@ -161,7 +179,9 @@ def _forward(
     OWN: tl.constexpr,
     VISITED: tl.constexpr,
 ):
-    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # the last tiles have the most work, so they start first
+    tile = (
+        tl.num_programs(0) - 1 - tl.program_id(0)
+    )  # the last tiles have the most work, so they start first
     head = tl.program_id(1)
     queries = tile * OWN + tl.arange(0, OWN)
     q = _load_head(q_ptr, queries, q_stride, head, tokens, KEY_DIM, KEY_BLOCK)
@@ -179,12 +199,20 @@ def _forward(
             v = _load_head(v_ptr, keys, v_stride, head // GROUP, tokens, VALUE_DIM, VALUE_BLOCK)
             scores = scaled_scores(q, k, scale)
             if masked:
-                visible = _is_visible(queries[:, None], keys[None, :], ends_ptr, positions_ptr, tokens, window)
+                visible = _is_visible(
+                    queries[:, None], keys[None, :], ends_ptr, positions_ptr, tokens, window
+                )
                 scores = tl.where(visible, scores, float("-inf"))
             top, mass, total = online_softmax(scores, v, top, mass, total)
     mass = tl.where(queries < tokens, mass, 1.0)
-    _store_head(output_ptr, queries, HEADS, head, tokens, total / mass[:, None], VALUE_DIM, VALUE_BLOCK)
-    tl.store(log_sums_ptr + head * tokens + queries, (top + tl.log2(mass)) / LOG2_E, mask=queries < tokens)
+    _store_head(
+        output_ptr, queries, HEADS, head, tokens, total / mass[:, None], VALUE_DIM, VALUE_BLOCK
+    )
+    tl.store(
+        log_sums_ptr + head * tokens + queries,
+        (top + tl.log2(mass)) / LOG2_E,
+        mask=queries < tokens,
+    )
 
 
 @triton.jit(do_not_specialize=["tokens", "window"])
@@ -221,10 +249,14 @@ def _backward_q(
     queries = tile * OWN + tl.arange(0, OWN)
     q = _load_head(q_ptr, queries, q_stride, head, tokens, KEY_DIM, KEY_BLOCK)
     grad = _load_head(grad_ptr, queries, HEADS * VALUE_DIM, head, tokens, VALUE_DIM, VALUE_BLOCK)
-    output = _load_head(output_ptr, queries, HEADS * VALUE_DIM, head, tokens, VALUE_DIM, VALUE_BLOCK)
+    output = _load_head(
+        output_ptr, queries, HEADS * VALUE_DIM, head, tokens, VALUE_DIM, VALUE_BLOCK
+    )
     deltas = tl.sum(grad.to(tl.float32) * output.to(tl.float32), 1)
     tl.store(deltas_ptr + head * tokens + queries, deltas, mask=queries < tokens)
-    log_sums = tl.load(log_sums_ptr + head * tokens + queries, mask=queries < tokens, other=0.0) * LOG2_E
+    log_sums = (
+        tl.load(log_sums_ptr + head * tokens + queries, mask=queries < tokens, other=0.0) * LOG2_E
+    )
     grad_q = tl.zeros([OWN, KEY_BLOCK], tl.float32)
     for masked in tl.static_range(2):
         first, stop = _visits(bounds_ptr, tile, masked)
@@ -234,7 +266,9 @@ def _backward_q(
             v = _load_head(v_ptr, keys, v_stride, head // GROUP, tokens, VALUE_DIM, VALUE_BLOCK)
             scores = scaled_scores(q, k, scale)
             if masked:
-                visible = _is_visible(queries[:, None], keys[None, :], ends_ptr, positions_ptr, tokens, window)
+                visible = _is_visible(
+                    queries[:, None], keys[None, :], ends_ptr, positions_ptr, tokens, window
+                )
                 scores = tl.where(visible, scores, float("-inf"))
             probabilities = tl.exp2(scores - log_sums[:, None])
             grad_probabilities = dot(grad, tl.trans(v), tl.zeros([OWN, VISITED], tl.float32))
@@ -281,20 +315,33 @@ def _backward_kv(
     grad_v = tl.zeros([OWN, VALUE_BLOCK], tl.float32)
     for masked in tl.static_range(2):
         first, stop = _visits(bounds_ptr, tile, masked)
-        for visit in range(first * GROUP, stop * GROUP):  # each tile of queries, for each query head
+        for visit in range(
+            first * GROUP, stop * GROUP
+        ):  # each tile of queries, for each query head
             head = kv_head * GROUP + visit % GROUP
-            queries = tl.load(tiles_ptr + visit // GROUP).to(tl.int32) * VISITED + tl.arange(0, VISITED)
+            queries = tl.load(tiles_ptr + visit // GROUP).to(tl.int32) * VISITED + tl.arange(
+                0, VISITED
+            )
             q = _load_head(q_ptr, queries, q_stride, head, tokens, KEY_DIM, KEY_BLOCK)
-            grad = _load_head(grad_ptr, queries, HEADS * VALUE_DIM, head, tokens, VALUE_DIM, VALUE_BLOCK)
-            log_sums = tl.load(log_sums_ptr + head * tokens + queries, mask=queries < tokens, other=0.0) * LOG2_E
+            grad = _load_head(
+                grad_ptr, queries, HEADS * VALUE_DIM, head, tokens, VALUE_DIM, VALUE_BLOCK
+            )
+            log_sums = (
+                tl.load(log_sums_ptr + head * tokens + queries, mask=queries < tokens, other=0.0)
+                * LOG2_E
+            )
             deltas = tl.load(deltas_ptr + head * tokens + queries, mask=queries < tokens, other=0.0)
             scores = scaled_scores(k, q, scale)
             if masked:
-                visible = _is_visible(queries[None, :], keys[:, None], ends_ptr, positions_ptr, tokens, window)
+                visible = _is_visible(
+                    queries[None, :], keys[:, None], ends_ptr, positions_ptr, tokens, window
+                )
                 scores = tl.where(visible, scores, float("-inf"))
             probabilities = tl.exp2(scores - log_sums[None, :])
             grad_v = dot(probabilities, grad, grad_v)
             grad_probabilities = dot(v, tl.trans(grad), tl.zeros([OWN, VISITED], tl.float32))
             grad_k = dot(probabilities * (grad_probabilities - deltas[None, :]), q, grad_k)
-    _store_head(grad_k_ptr, keys, HEADS // GROUP, kv_head, tokens, grad_k * scale, KEY_DIM, KEY_BLOCK)
+    _store_head(
+        grad_k_ptr, keys, HEADS // GROUP, kv_head, tokens, grad_k * scale, KEY_DIM, KEY_BLOCK
+    )
     _store_head(grad_v_ptr, keys, HEADS // GROUP, kv_head, tokens, grad_v, VALUE_DIM, VALUE_BLOCK)

@@ -13,7 +13,9 @@ from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
 class AdapterBuilder:
     """`base` has the base model's parameters, whose dtypes a fully fine-tuned tenant's take."""
 
-    def __init__(self, layout: Layout, base: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, layout: Layout, base: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
         self._layout, self._device, self._dtype = layout, device, dtype
         self._dtypes = {name: base[name].dtype for name in layout.shapes if name in base}
 
@@ -21,7 +23,9 @@ class AdapterBuilder:
         """A backward pass adds to `gradient`."""
         if self._layout.spec.is_lora and not self._layout.spec.value_head:
             weights = weights.to(self._dtype)  # at once, and not a layer at a time
-        return self._adapter(split(self._layout, weights), {} if gradient is None else split(self._layout, gradient))
+        return self._adapter(
+            split(self._layout, weights), {} if gradient is None else split(self._layout, gradient)
+        )
 
     def for_sampling(self, weights: Weights) -> Adapter:
         """On the CPU in fp32, this copies nothing."""
@@ -31,14 +35,23 @@ class AdapterBuilder:
     def _adapter(self, tensors: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> Adapter:
         def lora(module: str) -> Lora:
             a, b = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
-            factors = tensors[a].to(self._device, self._dtype), tensors[b].to(self._device, self._dtype)
-            return Lora(*factors, LORA_ALPHA / self._layout.spec.rank, gradients.get(a), gradients.get(b))
+            factors = (
+                tensors[a].to(self._device, self._dtype),
+                tensors[b].to(self._device, self._dtype),
+            )
+            return Lora(
+                *factors, LORA_ALPHA / self._layout.spec.rank, gradients.get(a), gradients.get(b)
+            )
 
         def leaf(name: str, dtype: torch.dtype) -> Tensor:
             return _accumulating_into(gradients.get(name), tensors[name].to(self._device, dtype))
 
         weight, bias = VALUE_NAMES
-        modules = [target.name for target in self._layout.targets if f"{target.name}.lora_A.weight" in tensors]
+        modules = [
+            target.name
+            for target in self._layout.targets
+            if f"{target.name}.lora_A.weight" in tensors
+        ]
         return Adapter(
             {module: lora(module) for module in modules},
             {name: leaf(name, dtype) for name, dtype in self._dtypes.items()},
@@ -48,7 +61,10 @@ class AdapterBuilder:
 
 def split(layout: Layout, flat: Tensor) -> dict[str, Tensor]:
     parts = flat.split(layout.sizes) if layout.sizes else ()
-    return {name: part.view(shape) for (name, shape), part in zip(layout.shapes.items(), parts, strict=True)}
+    return {
+        name: part.view(shape)
+        for (name, shape), part in zip(layout.shapes.items(), parts, strict=True)
+    }
 
 
 def _accumulating_into(total: Tensor | None, tensor: Tensor) -> Tensor:

@@ -23,7 +23,9 @@ class GroupedLora(NamedTuple):
 class Experts:
     """Stands for the `forward` of a module that follows the experts interface of `transformers`."""
 
-    def __init__(self, name: str, module: Any, current: Callable[[], Routing], use_kernel: Callable[[], bool]) -> None:
+    def __init__(
+        self, name: str, module: Any, current: Callable[[], Routing], use_kernel: Callable[[], bool]
+    ) -> None:
         self._module = module
         self._own_forward = module.forward
         self._current = current
@@ -36,7 +38,9 @@ class Experts:
         choices, shares = *args, *kwargs.values()
         routing = self._current()
         if routing.parameters and torch.is_grad_enabled():
-            output: Tensor = self._own_forward(x, choices, shares)  # which gives the experts' own weights a gradient
+            output: Tensor = self._own_forward(
+                x, choices, shares
+            )  # which gives the experts' own weights a gradient
             return output
         if routing.slots and routing.slots.use_kernel:
             return self._run(x, choices, shares, routing.slots.for_experts(self._names, choices))
@@ -46,18 +50,28 @@ class Experts:
             first, stop, _ = rows.indices(len(x))
             if any(loras):
                 if start < first:
-                    parts.append(self._run(x[start:first], choices[start:first], shares[start:first], [None, None]))
+                    parts.append(
+                        self._run(
+                            x[start:first], choices[start:first], shares[start:first], [None, None]
+                        )
+                    )
                 parts.append(self._run(x[rows], choices[rows], shares[rows], loras))
                 start = stop
         if start < len(x):
             parts.append(self._run(x[start:], choices[start:], shares[start:], [None, None]))
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-    def _run(self, x: Tensor, choices: Tensor, shares: Tensor, loras: Sequence[Lora | GroupedLora | None]) -> Tensor:
+    def _run(
+        self, x: Tensor, choices: Tensor, shares: Tensor, loras: Sequence[Lora | GroupedLora | None]
+    ) -> Tensor:
         module = self._module
-        matrices = expert_matrices(module)  # each time, because FSDP puts them there only while their layer runs
+        matrices = expert_matrices(
+            module
+        )  # each time, because FSDP puts them there only while their layer runs
         biases = [getattr(module, f"{part}_bias") if module.has_bias else None for part in matrices]
-        groups = Groups(choices.flatten(), len(matrices["down_proj"]), use_kernel=self._use_kernel())
+        groups = Groups(
+            choices.flatten(), len(matrices["down_proj"]), use_kernel=self._use_kernel()
+        )
         grouped = [GroupedLora(groups, lora) if isinstance(lora, Lora) else lora for lora in loras]
         up, down = zip(matrices.values(), biases, grouped, strict=True)
         intermediate = self._activation(grouped_linear(x, groups, *up, repeats=choices.shape[1]))
@@ -66,10 +80,17 @@ class Experts:
 
 
 def grouped_linear(
-    x: Tensor, groups: Groups, weight: Tensor, bias: Tensor | None, lora: GroupedLora | None, repeats: int = 1
+    x: Tensor,
+    groups: Groups,
+    weight: Tensor,
+    bias: Tensor | None,
+    lora: GroupedLora | None,
+    repeats: int = 1,
 ) -> Tensor:
     """As `Groups.matmul`, under autograd and with LoRA."""
-    y: Tensor = _GroupedFunction.apply(x, ANCHOR if lora else None, groups, weight, bias, lora, repeats)
+    y: Tensor = _GroupedFunction.apply(
+        x, ANCHOR if lora else None, groups, weight, bias, lora, repeats
+    )
     return y
 
 

@@ -15,7 +15,9 @@ class Groups:
     def __init__(self, group_ids: Tensor, num_groups: int, *, use_kernel: bool) -> None:
         """`group_ids` is [rows]. A row whose id is `num_groups` or more is in no group, and its output is not set."""
         sorted_ids, self._order = group_ids.sort(stable=True)
-        self._bounds = torch.searchsorted(sorted_ids, torch.arange(num_groups + 1, device=group_ids.device))
+        self._bounds = torch.searchsorted(
+            sorted_ids, torch.arange(num_groups + 1, device=group_ids.device)
+        )
         self._kernel = None
         if use_kernel:
             from tinsmith.backends.torch.kernels.grouped_matmul import GroupedKernel
@@ -50,13 +52,20 @@ class Groups:
             output.index_copy_(0, rows, y)
         return output
 
-    def add_outer(self, total: Tensor, left: Tensor, right: Tensor, *, repeats: int = 1, scale: float = 1.0) -> None:
+    def add_outer(
+        self, total: Tensor, left: Tensor, right: Tensor, *, repeats: int = 1, scale: float = 1.0
+    ) -> None:
         """Adds `scale * outer(left[i], right[i // repeats])` to `total[g]` in fp32, for each row i of group g."""
         if self._kernel:
             self._kernel.add_outer(total, left, right, repeats, scale)
             return
         for group, rows in self._members:
-            add_outer(total[group], left.index_select(0, rows), right.index_select(0, rows // repeats), scale)
+            add_outer(
+                total[group],
+                left.index_select(0, rows),
+                right.index_select(0, rows // repeats),
+                scale,
+            )
 
     @functools.cached_property
     def _members(self) -> list[tuple[int, Tensor]]:

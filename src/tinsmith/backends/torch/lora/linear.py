@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Lora, Routing, WeightCopy
-from tinsmith.backends.torch.matmul import add_linear, add_outer, can_pack, linear, onednn_linear, pack
+from tinsmith.backends.torch.matmul import (
+    add_linear,
+    add_outer,
+    can_pack,
+    linear,
+    onednn_linear,
+    pack,
+)
 
 # LoRA's gradients go straight into the request's buffer, so autograd needs some other leaf to make it visit a layer.
 ANCHOR = torch.zeros((), requires_grad=True)
@@ -20,7 +27,11 @@ class LoRALinear:
     """
 
     def __init__(
-        self, names: Sequence[str], weight: Tensor, bias: Tensor | None, widths: Sequence[int] | None = None
+        self,
+        names: Sequence[str],
+        weight: Tensor,
+        bias: Tensor | None,
+        widths: Sequence[int] | None = None,
     ) -> None:
         self.names = tuple(names)
         self.weight = weight
@@ -36,12 +47,16 @@ class LoRALinear:
         if torch.is_grad_enabled():
             ((_, adapter),) = routing.routes
             loras = self.loras(adapter)
-            outputs: Sequence[Tensor] = _LoRAFunction.apply(x, ANCHOR if any(loras) else None, self, loras)
+            outputs: Sequence[Tensor] = _LoRAFunction.apply(
+                x, ANCHOR if any(loras) else None, self, loras
+            )
             return outputs
         if self._packed is None or routing.copy is WeightCopy.ORIGINAL:
             return self.add_adapters(x, self.split(linear(x, self.weight, self.bias)), routing)
         if routing.copy is WeightCopy.PACKED:
-            return self.add_adapters(x, self.split(onednn_linear(x, self._packed, self.bias)), routing)
+            return self.add_adapters(
+                x, self.split(onednn_linear(x, self._packed, self.bias)), routing
+            )
         if self._packed_a is not None:
             low = onednn_linear(x, self._packed_a, None)
             x = torch.cat([x, low if self._packed_scale == 1 else low.mul_(self._packed_scale)], 1)
@@ -53,7 +68,9 @@ class LoRALinear:
     def split(self, y: Tensor) -> Sequence[Tensor]:
         return y.split_with_sizes(self.widths, 1) if len(self.widths) > 1 else (y,)
 
-    def add_adapters(self, x: Tensor, outputs: Sequence[Tensor], routing: Routing) -> Sequence[Tensor]:
+    def add_adapters(
+        self, x: Tensor, outputs: Sequence[Tensor], routing: Routing
+    ) -> Sequence[Tensor]:
         """Adds each row's adapter to the base model's outputs, in place."""
         if routing.slots:
             routing.slots.add_linear(self.names, x, outputs)
@@ -78,7 +95,10 @@ class LoRALinear:
         if present and weight.dtype == torch.float32:
             weight = merged(weight.clone(), self.widths, loras)
         elif present:
-            blocks = [lora.b if lora else weight.new_empty(n, 0) for lora, n in zip(loras, self.widths, strict=True)]
+            blocks = [
+                lora.b if lora else weight.new_empty(n, 0)
+                for lora, n in zip(loras, self.widths, strict=True)
+            ]
             weight = torch.cat([weight, torch.block_diag(*blocks)], 1)
             self._packed_a = pack(torch.cat([lora.a for lora in present]))
             self._packed_scale = present[0].scale
@@ -86,7 +106,10 @@ class LoRALinear:
 
 
 def routed_linear(
-    layer: LoRALinear, own_forward: Callable[[Tensor], Tensor], current: Callable[[], Routing], x: Tensor
+    layer: LoRALinear,
+    own_forward: Callable[[Tensor], Tensor],
+    current: Callable[[], Routing],
+    x: Tensor,
 ) -> Tensor:
     """Stands for a module's `forward`. It asks for the routing, since `transformers` passes only the input."""
     routing = current()
@@ -118,7 +141,11 @@ def add_lora(x: Tensor, outputs: Sequence[Tensor], loras: Sequence[Lora | None])
 
 
 def lora_backward(
-    grads: Sequence[Tensor], x: Tensor, low: Tensor, loras: Sequence[Lora | None], grad_x: Tensor | None
+    grads: Sequence[Tensor],
+    x: Tensor,
+    low: Tensor,
+    loras: Sequence[Lora | None],
+    grad_x: Tensor | None,
 ) -> None:
     """The backward pass of `add_lora`. It adds to the factors' gradients, and to `grad_x` if there is one."""
     adapted = [(grad, lora) for grad, lora in zip(grads, loras, strict=True) if lora]
@@ -131,7 +158,12 @@ def lora_backward(
         add_outer(lora.a_gradient, grad_lows[-1], wide_x, lora.scale)
         add_outer(lora.b_gradient, grad, own_low, lora.scale)
     if grad_x is not None:
-        add_linear(grad_x, _joined(grad_lows, 1), _joined([lora.a for _, lora in adapted], 0).T, adapted[0][1].scale)
+        add_linear(
+            grad_x,
+            _joined(grad_lows, 1),
+            _joined([lora.a for _, lora in adapted], 0).T,
+            adapted[0][1].scale,
+        )
 
 
 def lora_factor(x: Tensor, factor: Tensor, gradient: Tensor | None) -> Tensor:
@@ -150,7 +182,9 @@ def _parts(low: Tensor, count: int) -> Sequence[Tensor]:
 
 class _LoRAFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, _: Tensor | None, layer: LoRALinear, loras: list[Lora | None]) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, _: Tensor | None, layer: LoRALinear, loras: list[Lora | None]
+    ) -> Any:
         outputs = layer.split(linear(x, layer.weight, layer.bias))
         low = add_lora(x, outputs, loras)
         ctx.layer = layer
@@ -163,8 +197,12 @@ class _LoRAFunction(torch.autograd.Function):
         x, low = ctx.saved_tensors
         grad_x = None
         if ctx.needs_input_grad[0]:
-            for grad, weight in zip(grads, ctx.layer.weight.T.split_with_sizes(ctx.layer.widths, 1), strict=True):
-                grad_x = linear(grad, weight) if grad_x is None else add_linear(grad_x, grad, weight)
+            for grad, weight in zip(
+                grads, ctx.layer.weight.T.split_with_sizes(ctx.layer.widths, 1), strict=True
+            ):
+                grad_x = (
+                    linear(grad, weight) if grad_x is None else add_linear(grad_x, grad, weight)
+                )
         if low is not None:
             lora_backward(grads, x, low, ctx.loras, grad_x)
         return grad_x, None, None, None

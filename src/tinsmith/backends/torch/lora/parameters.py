@@ -9,7 +9,9 @@ from torch import Tensor, nn
 class Parameters:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.originals: dict[str, Tensor] = {}
-        self._first_names: dict[Tensor, str] = {}  # tied parameters are one tensor with several names
+        self._first_names: dict[
+            Tensor, str
+        ] = {}  # tied parameters are one tensor with several names
         self._places: list[tuple[dict[str, Any], str, str]] = []
         for path, module in modules.items():
             for attribute, parameter in module.named_parameters(recurse=False):

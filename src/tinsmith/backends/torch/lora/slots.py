@@ -22,13 +22,17 @@ _MOST_PADDING = 4  # times the rank that is needed
 class LoRASlots:
     """Each slot holds an adapter, padded with zeros to the slots' rank. The tensors stay put, as graphs need."""
 
-    def __init__(self, layers: Sequence[Sequence[Target]], size: int, rank: int, like: Tensor) -> None:
+    def __init__(
+        self, layers: Sequence[Sequence[Target]], size: int, rank: int, like: Tensor
+    ) -> None:
         """Each of `layers` has the targets that read one input. Their A factors are kept as one matrix."""
         self.size = size
         self.rank = rank
         self.nbytes = self.entries(layers, size, rank) * like.itemsize
         self.scales = like.new_zeros(size, dtype=torch.float32)
-        self.a: dict[tuple[str, ...], Tensor] = {}  # [slots, experts if any, targets * rank, inputs]
+        self.a: dict[
+            tuple[str, ...], Tensor
+        ] = {}  # [slots, experts if any, targets * rank, inputs]
         self.b: dict[str, Tensor] = {}  # [slots, experts if any, outputs, rank]
         self._versions: list[int | None] = [None] * size
         for targets in layers:
@@ -41,17 +45,29 @@ class LoRASlots:
     @staticmethod
     def entries(layers: Sequence[Sequence[Target]], size: int, rank: int) -> int:
         targets = [target for targets in layers for target in targets]
-        return size * rank * sum(math.prod(target.stack) * (target.inputs + target.outputs) for target in targets)
+        return (
+            size
+            * rank
+            * sum(math.prod(target.stack) * (target.inputs + target.outputs) for target in targets)
+        )
 
     def suits(self, count: int, rank: int, names: Collection[str]) -> bool:
-        return count <= self.size and rank <= self.rank <= _MOST_PADDING * max(rank, 4) and self.b.keys() >= {*names}
+        return (
+            count <= self.size
+            and rank <= self.rank <= _MOST_PADDING * max(rank, 4)
+            and self.b.keys() >= {*names}
+        )
 
     def load(self, adapters: Mapping[int, Adapter]) -> dict[int, int]:
         """Puts these versions in the first slots, and returns the slot of each. One that is there already stays."""
         held = enumerate(self._versions[: len(adapters)])
-        slots = {version: slot for slot, version in held if version is not None and version in adapters}
+        slots = {
+            version: slot for slot, version in held if version is not None and version in adapters
+        }
         spare = sorted({*range(len(adapters))} - {*slots.values()})
-        for version, slot in zip([each for each in adapters if each not in slots], spare, strict=True):
+        for version, slot in zip(
+            [each for each in adapters if each not in slots], spare, strict=True
+        ):
             self._versions = [None if each == version else each for each in self._versions]
             self._versions[slot] = None  # in case the copy fails half way
             self._copy(adapters[version], slot)
@@ -94,9 +110,16 @@ class SlotBatch:
         grid, rows, cells = self._grid
         used = len(grid)
         by_slot = x.index_select(0, grid.flatten()).unflatten(0, grid.shape)
-        all_lows = torch.bmm(by_slot, slots.a[names][:used].mT).mul_(slots.scales[:used, None, None])
+        all_lows = torch.bmm(by_slot, slots.a[names][:used].mT).mul_(
+            slots.scales[:used, None, None]
+        )
         for name, low, output in zip(names, all_lows.split(slots.rank, 2), outputs, strict=True):
-            updates = torch.bmm(low, slots.b[name][:used].mT).flatten(0, 1).index_select(0, cells).to(output.dtype)
+            updates = (
+                torch.bmm(low, slots.b[name][:used].mT)
+                .flatten(0, 1)
+                .index_select(0, cells)
+                .to(output.dtype)
+            )
             if len(rows) == len(output):
                 output.add_(updates)
             else:
@@ -113,8 +136,13 @@ class SlotBatch:
         group_ids = choices + self._row_slots[:, None] * experts
         groups = Groups(group_ids.flatten(), slots.size * experts, use_kernel=True)
         scales = slots.scales[:, None].expand(-1, experts).contiguous().flatten()
-        loras = {name: Lora(slots.a[(name,)].flatten(0, 1), slots.b[name].flatten(0, 1), 1.0) for name in present}
-        return [GroupedLora(groups, loras[name], scales) if name in loras else None for name in names]
+        loras = {
+            name: Lora(slots.a[(name,)].flatten(0, 1), slots.b[name].flatten(0, 1), 1.0)
+            for name in present
+        }
+        return [
+            GroupedLora(groups, loras[name], scales) if name in loras else None for name in names
+        ]
 
     @functools.cached_property
     def _groups(self) -> Groups:

@@ -19,7 +19,11 @@ class Checkpointing(NamedTuple):
         """Runs a layer that has the share `depth` of the layers before it."""
         if depth >= self.share or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        with torch.autograd.graph.save_on_cpu(pin_memory=True) if self.offload else contextlib.nullcontext():
+        with (
+            torch.autograd.graph.save_on_cpu(pin_memory=True)
+            if self.offload
+            else contextlib.nullcontext()
+        ):
             # Nothing that runs here is random, so the generators' states need no saving.
             layer = functools.partial(forward, **kwargs)
             return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False)

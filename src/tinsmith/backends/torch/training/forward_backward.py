@@ -60,14 +60,23 @@ class ForwardBackward:
     @contextlib.contextmanager
     def adapter(self, gradient: Tensor | None) -> Iterator[Adapter]:
         """Gives the weights for `run`. When it ends, `gradient` has gained that of what was run inside it."""
-        yield self._model.adapter_builder(self.state.layout).for_training(self.state.weights, gradient)
+        yield self._model.adapter_builder(self.state.layout).for_training(
+            self.state.weights, gradient
+        )
 
     def run(
-        self, micro_batch: MicroBatch, adapter: Adapter, checkpointing: Checkpointing, pause: Pause | None = None
+        self,
+        micro_batch: MicroBatch,
+        adapter: Adapter,
+        checkpointing: Checkpointing,
+        pause: Pause | None = None,
     ) -> None:
         data = [self.data[member] for member in micro_batch.members]
         routing = Routing([(ALL_ROWS, adapter)])
-        with torch.set_grad_enabled(self.backward), self._model.routed(routing, checkpointing, pause):
+        with (
+            torch.set_grad_enabled(self.backward),
+            self._model.routed(routing, checkpointing, pause),
+        ):
             report = self._run(micro_batch, data, adapter).report
         self._reports.append((micro_batch.members, report))
         self._computed += micro_batch.tokens.size
@@ -94,7 +103,11 @@ class ForwardBackward:
         return loss
 
     def _outputs(
-        self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter, reach: Array | None = None
+        self,
+        micro_batch: MicroBatch,
+        data: list[Datum],
+        adapter: Adapter,
+        reach: Array | None = None,
     ) -> dict[str, Tensor]:
         """Returns all that a loss can read, with the data end to end."""
         model = self._model
@@ -102,15 +115,23 @@ class ForwardBackward:
         rows, targets = targets_of(micro_batch.paths, data)
         kept_bytes = model.logit_budget(len(hidden)) if self._loss.reads == "logprobs" else 0
         with_entropy = self._loss.reads_entropy
-        logprobs, entropy = model.head.logprobs(hidden, adapter, rows, targets, with_entropy, reach, kept_bytes)
-        outputs = {"logprobs": logprobs} if entropy is None else {"logprobs": logprobs, "entropy": entropy}
+        logprobs, entropy = model.head.logprobs(
+            hidden, adapter, rows, targets, with_entropy, reach, kept_bytes
+        )
+        outputs = (
+            {"logprobs": logprobs}
+            if entropy is None
+            else {"logprobs": logprobs, "entropy": entropy}
+        )
         return outputs | values_at(hidden, micro_batch.paths, adapter)
 
     def _hidden(self, micro_batch: MicroBatch, data: list[Datum]) -> Tensor:
         model, tokens = self._model, micro_batch.tokens
         images = [image for datum in data for image in datum.images]
         if isinstance(micro_batch, Batch):
-            positions = np.stack([model.positions(datum.images, tokens.shape[1]) for datum in data], 1)
+            positions = np.stack(
+                [model.positions(datum.images, tokens.shape[1]) for datum in data], 1
+            )
             return model.batch_hidden(tokens, positions, images)
         by_datum = [model.positions(datum.images, len(datum.tokens)) for datum in data]
         positions = np.empty((len(by_datum[0]), len(tokens)), np.int64)

@@ -28,7 +28,10 @@ class Report(NamedTuple):
     def read(self) -> tuple[list[dict[str, Array]], dict[str, float]]:
         """Each datum's outputs, and the metrics that add up over packs."""
         parts = [_cut(flat.cpu(), self.shapes[name]) for name, flat in self.flats.items()]
-        outputs = [dict(zip(self.flats, map(Tensor.numpy, own), strict=True)) for own in zip(*parts, strict=True)]
+        outputs = [
+            dict(zip(self.flats, map(Tensor.numpy, own), strict=True))
+            for own in zip(*parts, strict=True)
+        ]
         return outputs, {name: total.item() for name, total in self.sums.items()}
 
 
@@ -50,7 +53,9 @@ def values_at(hidden: Tensor, paths: Sequence[Array], adapter: Adapter) -> dict[
     return {"values": values[:, 0].index_select(0, upload(np.concatenate(paths), hidden.device))}
 
 
-def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *, on_cpu: bool = True) -> PackLoss:
+def pack_loss(
+    flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *, on_cpu: bool = True
+) -> PackLoss:
     """`flats` has `logprobs`, and perhaps `entropy` and `values`, each with the data end to end."""
     device = torch.device("cpu") if on_cpu else flats["logprobs"].device
     leaves = {name: flat.detach().to(device) for name, flat in flats.items()}
@@ -63,7 +68,9 @@ def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *,
         "entropy": [datum.tokens.shape for datum in data],
     }
     parts = {name: _cut(each, shapes[name]) for name, each in leaves.items()}
-    inputs = [{name: upload(array, device) for name, array in datum.inputs.items()} for datum in data]
+    inputs = [
+        {name: upload(array, device) for name, array in datum.inputs.items()} for datum in data
+    ]
     entropies = parts.pop("entropy", [None] * len(data))
     losses = [loss(_OPS, *each) for each in zip(parts[loss.reads], inputs, entropies, strict=True)]
     total = torch.stack(losses).double().sum()
@@ -83,7 +90,9 @@ def pack_loss(flats: Mapping[str, Tensor], data: Sequence[Datum], loss: Loss, *,
 def no_loss(flats: Mapping[str, Tensor], loss: Loss) -> PackLoss:
     """For a pack that is run only to keep step with other workers: the same roots as theirs, with no slope."""
     roots = [flats[name] for name in _read(flats, loss)]
-    return PackLoss(Report({}, {}, {}), roots, [torch.zeros_like(root, device="cpu") for root in roots])
+    return PackLoss(
+        Report({}, {}, {}), roots, [torch.zeros_like(root, device="cpu") for root in roots]
+    )
 
 
 def _read(flats: Mapping[str, Tensor], loss: Loss) -> list[str]:
@@ -91,4 +100,7 @@ def _read(flats: Mapping[str, Tensor], loss: Loss) -> list[str]:
 
 
 def _cut(flat: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-    return [part.view(shape) for part, shape in zip(flat.split(list(map(math.prod, shapes))), shapes, strict=True)]
+    return [
+        part.view(shape)
+        for part, shape in zip(flat.split(list(map(math.prod, shapes))), shapes, strict=True)
+    ]

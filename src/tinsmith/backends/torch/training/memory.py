@@ -9,7 +9,10 @@ from tinsmith.backends.common.memory_budget import MemoryBudget
 from tinsmith.backends.torch.memory_pool import MemoryPool
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 
-_PASS_SHARE = {"cpu": 0.7, "cuda": 0.9}  # of the memory that a pass could have. A CPU's is shared with other programs.
+_PASS_SHARE = {
+    "cpu": 0.7,
+    "cuda": 0.9,
+}  # of the memory that a pass could have. A CPU's is shared with other programs.
 _HEAD_BYTES = {"cpu": 0, "cuda": 2**31}  # for the output head's tiles
 _HEAD_COPIES = 8  # of the hidden states, in the model's dtype and as gradients in fp32
 _BUDGET_STEP = 2048  # tokens. Budgets come in steps, so that a little more or less free memory changes no pack.
@@ -49,7 +52,9 @@ class DeviceMemory(MemoryBudget):
         """Returns the most bytes that a micro-batch holds at once."""
         layers, layer_bytes, input_bytes = self.sizes
         recomputed = math.ceil(checkpointing.share * layers)
-        kept = (layers - recomputed) * layer_bytes + (0 if checkpointing.offload else recomputed * input_bytes)
+        kept = (layers - recomputed) * layer_bytes + (
+            0 if checkpointing.offload else recomputed * input_bytes
+        )
         head_bytes = _HEAD_BYTES[self.pool.device.type] + tokens * _HEAD_COPIES * input_bytes
         return tokens * kept + max(tokens * _WORKING_LAYERS * layer_bytes, head_bytes)
 
@@ -58,7 +63,11 @@ class DeviceMemory(MemoryBudget):
         layers = self.sizes.layers
         counts = range(layers + 1) if setting == "auto" else [layers * setting]
         choices = [Checkpointing(count / layers) for count in counts]
-        return choices if self.on_cpu or setting is False else [*choices, Checkpointing(1.0, offload=True)]
+        return (
+            choices
+            if self.on_cpu or setting is False
+            else [*choices, Checkpointing(1.0, offload=True)]
+        )
 
     def spare(self, reserved: float) -> float:
         """Returns the bytes that a micro-batch can count on, beside `reserved` ones and the running samples."""
@@ -70,7 +79,9 @@ class DeviceMemory(MemoryBudget):
 
     def fastest_within(self, tokens: int, choices: list[Checkpointing], spare: float) -> int:
         """Returns the index of the first choice that needs no more than `spare` bytes, or of the last."""
-        fitting = (index for index, choice in enumerate(choices) if self.needed(tokens, choice) <= spare)
+        fitting = (
+            index for index, choice in enumerate(choices) if self.needed(tokens, choice) <= spare
+        )
         return next(fitting, len(choices) - 1)
 
     def pack_sizes(self, choices: list[Checkpointing], reserved: float) -> PackSizes:
@@ -81,7 +92,9 @@ class DeviceMemory(MemoryBudget):
         spare = self._spare(self.pool.total() - self.pool.sampler_floor(), reserved)
 
         def most_tokens(choice: Checkpointing) -> int:
-            return bisect.bisect(range(1, _LONGEST_PACK + 1), spare, key=lambda tokens: self.needed(tokens, choice))
+            return bisect.bisect(
+                range(1, _LONGEST_PACK + 1), spare, key=lambda tokens: self.needed(tokens, choice)
+            )
 
         usual, fitting = self.usual_tokens, most_tokens(choices[0])
         step = min(_BUDGET_STEP, usual // 8)

@@ -25,24 +25,32 @@ _MARGIN = 1.25
 class MicroBatchRunner:
     """Each micro-batch writes its gradient to a buffer that is added to the request's only if it succeeds."""
 
-    def __init__(self, request: ForwardBackward, memory: DeviceMemory, settings: Settings, promised: int) -> None:
+    def __init__(
+        self, request: ForwardBackward, memory: DeviceMemory, settings: Settings, promised: int
+    ) -> None:
         """`promised` is what the train states have yet to allocate, the request's own gradient included."""
         self._request = request
         self._memory = memory
         # With no backward pass nothing is kept, just as if every layer were recomputed and its input moved away.
-        self._choices = memory.choices(settings.gradient_checkpointing if request.backward else True)
+        self._choices = memory.choices(
+            settings.gradient_checkpointing if request.backward else True
+        )
         self._least_choice = 0 if request.backward else len(self._choices) - 1
         # The weights in the model's dtype, and the micro-batch's own gradient.
         self._fixed_bytes = request.state.weights.nbytes * (1.5 if request.backward else 0.5)
         self._reserved = promised + self._fixed_bytes
-        self._margin = 1.0  # on the estimates of memory, which grows each time that they prove too low
+        self._margin = (
+            1.0  # on the estimates of memory, which grows each time that they prove too low
+        )
         self._loan = 0.0
         self._has_all_memory = False
         self._sizes = PackSizes(settings.micro_batch_tokens or 0, 0)
         if not settings.micro_batch_tokens:
             # The same with or without a backward pass, so that both give the same log-probabilities to the last bit.
             reserved = promised + 1.5 * request.state.weights.nbytes
-            self._sizes = memory.pack_sizes(memory.choices(settings.gradient_checkpointing), reserved)
+            self._sizes = memory.pack_sizes(
+                memory.choices(settings.gradient_checkpointing), reserved
+            )
 
     def run(self, pause: Pause | None) -> Generator[None, None, PassResult]:
         """Yields between micro-batches. The gradient joins the model's only at the end."""
@@ -56,7 +64,9 @@ class MicroBatchRunner:
                 while waiting:
                     self._run_first(waiting, adapter, gradient, pause)
                     if waiting and gradient is not None:
-                        earlier = (zeros_like(gradient) if earlier is None else earlier).add_(gradient)
+                        earlier = (zeros_like(gradient) if earlier is None else earlier).add_(
+                            gradient
+                        )
                         gradient.zero_()
                     if waiting:
                         yield
@@ -69,7 +79,11 @@ class MicroBatchRunner:
             pool.claim(self, 0)
 
     def _run_first(
-        self, waiting: deque[MicroBatch], adapter: Adapter, gradient: Tensor | None, pause: Pause | None
+        self,
+        waiting: deque[MicroBatch],
+        adapter: Adapter,
+        gradient: Tensor | None,
+        pause: Pause | None,
     ) -> None:
         """Runs the first micro-batch, or as much of it as fits. The rest of it goes back to wait.
 
@@ -78,14 +92,19 @@ class MicroBatchRunner:
         choice = self._choice(waiting[0])
         while not self._try(waiting[0], adapter, choice, pause):
             failed = waiting[0]
-            logger.warning("A micro-batch of %d tokens ran out of memory, and is tried again.", failed.tokens.size)
+            logger.warning(
+                "A micro-batch of %d tokens ran out of memory, and is tried again.",
+                failed.tokens.size,
+            )
             release_memory()
             if gradient is not None:
                 gradient.zero_()
             self._margin *= _MARGIN
             if choice < len(self._choices) - 1:
                 choice = next(
-                    index for index in range(choice + 1, len(self._choices)) if self._choices[index].share == 1
+                    index
+                    for index in range(choice + 1, len(self._choices))
+                    if self._choices[index].share == 1
                 )
             else:
                 parts = self._halves(failed)
@@ -94,7 +113,9 @@ class MicroBatchRunner:
             self._borrow(waiting)
         waiting.popleft()
 
-    def _try(self, micro_batch: MicroBatch, adapter: Adapter, choice: int, pause: Pause | None) -> bool:
+    def _try(
+        self, micro_batch: MicroBatch, adapter: Adapter, choice: int, pause: Pause | None
+    ) -> bool:
         """Returns False if it runs out of memory."""
         checkpointing = self._choices[choice] if self._request.backward else NO_CHECKPOINTING
         try:
@@ -109,8 +130,14 @@ class MicroBatchRunner:
     def _choice(self, micro_batch: MicroBatch) -> int:
         """Returns the index of the fastest checkpointing that the loan covers, or of the last."""
         tokens = int(micro_batch.tokens.size * self._margin)
-        available = min(self._loan, self._memory.spare(self._reserved)) if self._has_all_memory else self._loan
-        return max(self._memory.fastest_within(tokens, self._choices, available), self._least_choice)
+        available = (
+            min(self._loan, self._memory.spare(self._reserved))
+            if self._has_all_memory
+            else self._loan
+        )
+        return max(
+            self._memory.fastest_within(tokens, self._choices, available), self._least_choice
+        )
 
     def _borrow(self, micro_batches: deque[MicroBatch], least_growth: float = 1.0) -> None:
         """Takes from the KV cache what the largest of them needs, so that the cache is seldom resized.

@@ -35,16 +35,23 @@ class TrainState:
         self.layout = layout
         self._total = total
         self._gradient: Tensor | None = None
-        self._moments: list[Tensor] = []  # made at the first step, so that a model which only scores needs none
+        self._moments: list[
+            Tensor
+        ] = []  # made at the first step, so that a model which only scores needs none
         self._steps = 0
         if not isinstance(start, ModelState):
-            self.weights = torch.from_numpy(layout.initial(lambda name: start[name].cpu().float().numpy())).to(device)
+            self.weights = torch.from_numpy(
+                layout.initial(lambda name: start[name].cpu().float().numpy())
+            ).to(device)
             return
         self.weights = placed(start.weights.tensors)
         if start.gradient is not None:
             self._gradient = placed(start.gradient)
         if (saved := start.optimizer) and saved.steps:
-            self._moments, self._steps = [placed(saved.exp_avg), placed(saved.exp_avg_sq)], saved.steps
+            self._moments, self._steps = (
+                [placed(saved.exp_avg), placed(saved.exp_avg_sq)],
+                saved.steps,
+            )
 
     @property
     def bytes_held(self) -> int:
@@ -94,17 +101,25 @@ class TrainState:
         saved = None
         if optimizer or pending is not None or (gradient and self._moments):
             zeros = self.layout.arrays(np.broadcast_to(np.float32(0), self.layout.size))
-            saved = OptimizerState(self._steps, *(map(arrays, self._moments) if self._moments else (zeros, zeros)))
+            saved = OptimizerState(
+                self._steps, *(map(arrays, self._moments) if self._moments else (zeros, zeros))
+            )
         weights = Weights(self.layout.spec, arrays(self.weights), text_names=self.layout.text_names)
         return ModelState(weights, saved, pending)
 
     def _norm(self, gradient: Tensor) -> float:
         if self._total is None:
             return _norm_of([gradient])
-        owned = [part for name, part in split(self.layout, gradient).items() if self.layout.pieces[name].owned]
+        owned = [
+            part
+            for name, part in split(self.layout, gradient).items()
+            if self.layout.pieces[name].owned
+        ]
         return math.sqrt(self._total(_norm_of(owned) ** 2))
 
 
 def _norm_of(tensors: list[Tensor]) -> float:
     """In parts, because one fp32 sum over millions of squares loses digits."""
-    return torch.nn.utils.get_total_norm([part for each in tensors for part in each.flatten().split(2**16)]).item()
+    return torch.nn.utils.get_total_norm(
+        [part for each in tensors for part in each.flatten().split(2**16)]
+    ).item()

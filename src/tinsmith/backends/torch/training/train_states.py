@@ -67,7 +67,9 @@ class TrainStates(abc.ABC):
     def _add(self, model_id: str, layout: Layout, start: ModelState | Mapping[str, Tensor]) -> None:
         try:
             self._claim(self._most_bytes(layout))
-            self._states[model_id] = TrainState(layout, self._memory.pool.device, start, self._total)
+            self._states[model_id] = TrainState(
+                layout, self._memory.pool.device, start, self._total
+            )
         finally:
             self._claim()
 
@@ -78,11 +80,18 @@ class TrainStates(abc.ABC):
 
     def _admitted(self, spec: ModelSpec) -> Layout:
         layout = self._layout(spec)
-        check_spare(spec, self._most_bytes(layout), self._spare(), "a worker" if self._total else "the server")
+        check_spare(
+            spec,
+            self._most_bytes(layout),
+            self._spare(),
+            "a worker" if self._total else "the server",
+        )
         return layout
 
     def _promised(self) -> int:
-        return sum(self._most_bytes(state.layout) - state.bytes_held for state in self._states.values())
+        return sum(
+            self._most_bytes(state.layout) - state.bytes_held for state in self._states.values()
+        )
 
     def _spare(self) -> float:
         return self._memory.usable() - self._promised()

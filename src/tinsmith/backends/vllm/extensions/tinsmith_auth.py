@@ -14,7 +14,9 @@ class RequireKey:
     def __init__(self, app: ASGIApp) -> None:
         key = os.environ.get("VLLM_API_KEY")
         if not key:
-            raise ValueError("tinsmith_auth.RequireKey needs a key in the environment variable VLLM_API_KEY")
+            raise ValueError(
+                "tinsmith_auth.RequireKey needs a key in the environment variable VLLM_API_KEY"
+            )
         self._app = app
         self._authorization = f"Bearer {key}".encode()
 

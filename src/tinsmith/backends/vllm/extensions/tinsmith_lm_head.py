@@ -12,7 +12,9 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
-_MAX_VOCAB_SIZE = 258048  # vLLM's LoRA layer for the head refuses more, and the server would not start
+_MAX_VOCAB_SIZE = (
+    258048  # vLLM's LoRA layer for the head refuses more, and the server would not start
+)
 
 _original_load_lora_model = LoRAModelRunnerMixin.load_lora_model
 
@@ -31,7 +33,9 @@ def _load_lora_model(runner: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _has_adaptable_head(owner: nn.Module) -> bool:
     head = owner.lm_head
-    if isinstance(head, PPMissingLayer):  # every pipeline stage reads the whole adapter, and must accept its names
+    if isinstance(
+        head, PPMissingLayer
+    ):  # every pipeline stage reads the whole adapter, and must accept its names
         return True
     processor: Any = getattr(owner, "logits_processor", None)
     # A subclass may read attributes that vLLM's LoRA wrapper does not pass on.
@@ -39,7 +43,9 @@ def _has_adaptable_head(owner: nn.Module) -> bool:
     if not isinstance(head, ParallelLMHead) or not is_plain:
         return False
     is_packed = not hasattr(head, "weight")  # as some quantised heads are
-    return not is_packed and not processor.logits_as_input and processor.vocab_size <= _MAX_VOCAB_SIZE
+    return (
+        not is_packed and not processor.logits_as_input and processor.vocab_size <= _MAX_VOCAB_SIZE
+    )
 
 
 LoRAModelRunnerMixin.load_lora_model = _load_lora_model

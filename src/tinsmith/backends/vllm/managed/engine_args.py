@@ -29,7 +29,8 @@ _FIXED = {
 _REFUSED = {
     r"host|port|uds|api_key|root_path|ssl_\w+|grpc\w*|headless": "Tinsmith chooses how it reaches the server",
     r"model|served_model_name|revision": "vLLM must serve the trainer's base model",
-    r"logprobs_mode": "log-probabilities must be the model's own, before temperature, top-k and top-p",
+    r"logprobs_mode": "log-probabilities must be the model's own, before temperature, "
+    "top-k and top-p",
     r"(override_)?generation_config": "only a request's own settings may shape its samples",
     r"enable_scale_out": "it is how tokens go in and out",
     r"enable_sleep_mode": "`colocate` sets it",
@@ -51,7 +52,8 @@ def checked(given: object) -> dict[str, Any]:
         name = str(key).replace("-", "_")
         if not _NAME.fullmatch(name):
             raise UserError(
-                f"engine_args: {key!r:.80} is not the name of an argument. Write it as in max_model_len, "
+                f"engine_args: {key!r:.80} is not the name of an argument. "
+                "Write it as in max_model_len, "
                 "and nested values as tables"
             )
         if name in found:
@@ -74,7 +76,13 @@ def devices(engine_args: Mapping[str, Any]) -> int:
 
 
 def arguments(
-    model: str, engine_args: Mapping[str, Any], *, dtype: str, gpu: bool, colocate: bool, experts: bool
+    model: str,
+    engine_args: Mapping[str, Any],
+    *,
+    dtype: str,
+    gpu: bool,
+    colocate: bool,
+    experts: bool,
 ) -> list[str]:
     """All but the address. `dtype` is the trainer's, and a value of None leaves an argument to vLLM."""
     defaults, fixed = dict(_DEFAULTS), dict(_FIXED)
@@ -82,22 +90,38 @@ def arguments(
         defaults["dtype"] = "bfloat16"  # its LoRA kernels take nothing wider
         if colocate:
             defaults["gpu_memory_utilization"] = 0.5  # the trainer's weights stay on the device
-            fixed["enable_sleep_mode"] = True  # the CPU build refuses this, though it has the routes
+            fixed["enable_sleep_mode"] = (
+                True  # the CPU build refuses this, though it has the routes
+            )
     else:
         defaults["dtype"] = "float32" if dtype == "auto" else dtype
         if "gpu_memory_utilization" not in engine_args:
-            defaults["kv_cache_memory_bytes"] = 2**30  # it would take nine tenths of the machine's memory
-        if "max_num_batched_tokens" not in engine_args:  # which, with no chunks, would have to hold the whole context
-            defaults["enable_chunked_prefill"] = False  # a seeded prompt in two chunks kills the CPU engine
+            defaults["kv_cache_memory_bytes"] = (
+                2**30
+            )  # it would take nine tenths of the machine's memory
+        if (
+            "max_num_batched_tokens" not in engine_args
+        ):  # which, with no chunks, would have to hold the whole context
+            defaults["enable_chunked_prefill"] = (
+                False  # a seeded prompt in two chunks kills the CPU engine
+            )
     if experts and gpu:
-        defaults["enable_mixed_moe_lora_format"] = True  # or each adapter on experts would have to be merged
+        defaults["enable_mixed_moe_lora_format"] = (
+            True  # or each adapter on experts would have to be merged
+        )
     elif experts:
-        defaults["enable_lora"] = False  # it would choose a GPU's kernel for them, and die at its first sample
+        defaults["enable_lora"] = (
+            False  # it would choose a GPU's kernel for them, and die at its first sample
+        )
     if {**defaults, **engine_args}.get("kv_cache_memory_bytes"):
         # As much of the context as the cache holds. A cache that is sized by what is free could differ at a restart.
         defaults["max_model_len"] = "auto"
     chosen = {**defaults, **engine_args, **fixed}
-    return ["serve", model, *(word for name, value in chosen.items() for word in _words(name, value))]
+    return [
+        "serve",
+        model,
+        *(word for name, value in chosen.items() for word in _words(name, value)),
+    ]
 
 
 def _words(name: str, value: object) -> list[str]:

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tinsmith.backends.cluster.connection import connect
+from tinsmith.backends.ray.connection import connect
 from tinsmith.backends.vllm.connection import Connection
 from tinsmith.backends.vllm.managed import engine_args
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
@@ -27,7 +27,9 @@ logger = logging.getLogger(__name__)
 
 
 class Pool:
-    def __init__(self, supervisors: Sequence["Supervisor"], api_key: str, threads: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, supervisors: Sequence["Supervisor"], api_key: str, threads: ThreadPoolExecutor
+    ) -> None:
         self.urls = [supervisor.url for supervisor in supervisors]
         self.api_key = api_key
         self._supervisors = supervisors
@@ -41,7 +43,10 @@ class Pool:
     async def set_asleep(self, asleep: bool) -> None:
         loop = asyncio.get_running_loop()
         await asyncio.gather(
-            *(loop.run_in_executor(self._threads, each.set_asleep, asleep) for each in self._supervisors)
+            *(
+                loop.run_in_executor(self._threads, each.set_asleep, asleep)
+                for each in self._supervisors
+            )
         )
 
 
@@ -72,7 +77,9 @@ def start_pool(
         api_key, marker = secrets.token_urlsafe(32), _marker(lora_base)
         stack.enter_context(marker)
         launch = Launch(
-            os.path.abspath(os.path.expanduser(name)) if os.sep in (name := settings.executable) else name,
+            os.path.abspath(os.path.expanduser(name))
+            if os.sep in (name := settings.executable)
+            else name,
             engine_args.arguments(
                 canonical_name(options.base_model),
                 settings.engine_args,
@@ -91,7 +98,9 @@ def start_pool(
         )
         logger.info("Starting %d vLLM replica(s), which takes a minute or more.", settings.replicas)
         threads = stack.enter_context(ThreadPoolExecutor(len(sites), "tinsmith-vllm-sleep"))
-        supervisors = [Supervisor(f"vLLM replica {index}", launch, site) for index, site in enumerate(sites)]
+        supervisors = [
+            Supervisor(f"vLLM replica {index}", launch, site) for index, site in enumerate(sites)
+        ]
         try:
             for started in as_completed(supervisor.started for supervisor in supervisors):
                 started.result()

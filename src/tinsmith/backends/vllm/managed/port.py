@@ -39,4 +39,7 @@ class ReservedPort:
             connections = process.net_connections("tcp")
         except psutil.Error:
             return False
-        return any(each.status == psutil.CONN_LISTEN and each.laddr.port == self.number for each in connections)
+        return any(
+            each.status == psutil.CONN_LISTEN and each.laddr.port == self.number
+            for each in connections
+        )

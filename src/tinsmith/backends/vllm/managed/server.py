@@ -24,7 +24,7 @@ from tinsmith.backends.vllm.connection import GENERATE
 from tinsmith.backends.vllm.managed.launch import Launch, Patience
 from tinsmith.backends.vllm.managed.port import ReservedPort
 from tinsmith.core.errors import UserError
-from tinsmith.core.process_group import process_group
+from tinsmith.system.process_group import process_group
 
 _LAST_LINES, _CAUSES, _LINE_LENGTH = 12, 4, 600
 _CAUSE = re.compile(r"\b\w*(Error|Exception): .*")
@@ -49,41 +49,70 @@ class Server:
         program, self._patience = _find(launch.executable), launch.patience
         if launch.marker and not os.path.isdir(launch.marker):
             raise UserError(
-                f"a vLLM replica on {socket.gethostname()} cannot see what is written to {Path(launch.marker).parent}. "
-                "Set lora_base in the inference config to a folder that every node has at the same path"
+                f"a vLLM replica on {socket.gethostname()} cannot see what is written to "
+                f"{Path(launch.marker).parent}. "
+                "Set lora_base in the inference config to a folder that every node has at the "
+                "same path"
             )
         host = "127.0.0.1" if launch.local else ray.util.get_node_ip_address()
         spare_port = self._stack.enter_context(contextlib.closing(ReservedPort(host))).number
         environment = {**launch.environment(os.environ, program, host, spare_port), **variables}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [extensions.FOLDER, environment.get("PYTHONPATH")]))
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [extensions.FOLDER, environment.get("PYTHONPATH")])
+        )
         port = self._stack.enter_context(contextlib.closing(ReservedPort(host)))
-        self._url = f"http://[{host}]:{port.number}" if ":" in host else f"http://{host}:{port.number}"
+        self._url = (
+            f"http://[{host}]:{port.number}" if ":" in host else f"http://{host}:{port.number}"
+        )
         # The last middleware is the outermost, so none of the user's answers a request that lacks the key.
-        access = [f"--middleware={extensions.MIDDLEWARE}", f"--host={host}", f"--port={port.number}"]
+        access = [
+            f"--middleware={extensions.MIDDLEWARE}",
+            f"--host={host}",
+            f"--port={port.number}",
+        ]
         command = [program, *launch.arguments, *access]
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        pipes = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.STDOUT,
+        }
         try:
             # The umask keeps other accounts from the Unix sockets and files through which its processes talk.
-            self._process = self._stack.enter_context(process_group(command, env=environment, umask=0o077, **pipes))
+            self._process = self._stack.enter_context(
+                process_group(command, env=environment, umask=0o077, **pipes)
+            )
         except OSError as error:
-            raise UserError(f"{program} cannot be run on {socket.gethostname()}: {error.strerror}") from None
+            raise UserError(
+                f"{program} cannot be run on {socket.gethostname()}: {error.strerror}"
+            ) from None
         self._heard_at = time.monotonic()
         _make_log_private()
         self._reader.start()
         self._http.headers["Authorization"] = f"Bearer {launch.api_key}"
         # Until vLLM listens, another account could, and must not be sent the key.
         while not (port.is_served_by(self._process.pid) and self._health()):
-            if self._process.poll() is not None or time.monotonic() - self._heard_at > self._patience.silence:
-                raise self._failure(f"wrote nothing for {self._patience.silence:g} s, and is not ready")
+            if (
+                self._process.poll() is not None
+                or time.monotonic() - self._heard_at > self._patience.silence
+            ):
+                raise self._failure(
+                    f"wrote nothing for {self._patience.silence:g} s, and is not ready"
+                )
             time.sleep(self._patience.poll / 4)
         port.stop_sharing()
         # Some kernels are first compiled or run for a sample, and only the log can say why one failed.
         self._http.timeout = httpx.Timeout(self._patience.answer)
-        self._ask("POST", GENERATE, {"token_ids": [1], "sampling_params": {"max_tokens": 2, "top_k": 1, "logprobs": 1}})
+        self._ask(
+            "POST",
+            GENERATE,
+            {"token_ids": [1], "sampling_params": {"max_tokens": 2, "top_k": 1, "logprobs": 1}},
+        )
         return self._url
 
     def check(self) -> None:
-        self._ask("GET", "/is_sleeping")  # unlike /health, it reaches the engine's process, and so shows a hang there
+        self._ask(
+            "GET", "/is_sleeping"
+        )  # unlike /health, it reaches the engine's process, and so shows a hang there
 
     def sleep(self) -> None:
         # Level 1 keeps the weights, those that we loaded and the adapters too, in the host's memory.
@@ -98,7 +127,11 @@ class Server:
             return
         family = []
         with contextlib.suppress(psutil.Error):
-            family = psutil.Process(self._process.pid).children(recursive=True) if self._process.poll() is None else []
+            family = (
+                psutil.Process(self._process.pid).children(recursive=True)
+                if self._process.poll() is None
+                else []
+            )
         self._process.terminate()  # lets it delete its shared memory
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(self._patience.exit)
@@ -108,7 +141,9 @@ class Server:
                 process.kill()
         self._process.wait()
         self._reader.join(self._patience.exit)
-        deadline = time.monotonic() + self._patience.exit  # a process closes its log before it has given all back
+        deadline = (
+            time.monotonic() + self._patience.exit
+        )  # a process closes its log before it has given all back
         while any(map(_is_running, family)) and time.monotonic() < deadline:
             time.sleep(0.01)
 
@@ -139,7 +174,9 @@ class Server:
             for raw in log:
                 self._heard_at = time.monotonic()
                 self._lines.append(line := raw.decode(errors="replace").rstrip())
-                with contextlib.suppress(OSError, ValueError):  # a full disk must not block the server
+                with contextlib.suppress(
+                    OSError, ValueError
+                ):  # a full disk must not block the server
                     print(line, file=sys.stderr, flush=True)  # into the actor's log
 
     def _failure(self, symptom: str) -> UserError:
@@ -147,7 +184,9 @@ class Server:
         self._reader.join(self._patience.poll)
         if (code := self._process.poll()) is not None:
             symptom = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return UserError(f"vLLM on {socket.gethostname()} {symptom}. Its log ends:\n{_ending(list(self._lines))}")
+        return UserError(
+            f"vLLM on {socket.gethostname()} {symptom}. Its log ends:\n{_ending(list(self._lines))}"
+        )
 
 
 def _make_log_private() -> None:
@@ -170,13 +209,18 @@ def _find(executable: str) -> str:
         return found
     raise UserError(
         f"there is no program {executable!r} on {socket.gethostname()}. In Tinsmith's folder, run "
-        "pip install '.[vllm]', or set `executable` in the inference config to the vllm of another environment"
+        "pip install '.[vllm]', or set `executable` in the inference config to the vllm of "
+        "another environment"
     )
 
 
 def _ending(lines: list[str]) -> str:
     """When the engine fails, its cause lies far above the last lines, which are the API process's own traceback."""
     last = [line for line in lines if line][-_LAST_LINES:]
-    errors = dict.fromkeys(found.group() for line in lines if "WARNING" not in line and (found := _CAUSE.search(line)))
+    errors = dict.fromkeys(
+        found.group() for line in lines if "WARNING" not in line and (found := _CAUSE.search(line))
+    )
     causes = [error for error in errors if not any(error in line for line in last)][-_CAUSES:]
-    return "\n".join(f"  {line[:_LINE_LENGTH]}" for line in [*causes, *(["..."] if causes else []), *last])
+    return "\n".join(
+        f"  {line[:_LINE_LENGTH]}" for line in [*causes, *(["..."] if causes else []), *last]
+    )

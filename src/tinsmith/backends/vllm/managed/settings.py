@@ -26,5 +26,8 @@ class ManagedSettings:
         if not isinstance(self.colocate, bool):
             raise UserError(f"colocate must be true or false, not {self.colocate!r:.80}")
         if not (isinstance(self.executable, str) and self.executable):
-            raise UserError(f"executable must be the name or path of the vllm program, not {self.executable!r:.80}")
+            raise UserError(
+                "executable must be the name or path of the vllm program, "
+                f"not {self.executable!r:.80}"
+            )
         object.__setattr__(self, "engine_args", engine_args.checked(self.engine_args))

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
-from tinsmith.backends.cluster.connection import Cluster
-from tinsmith.backends.cluster.placement import reserve
+from tinsmith.backends.ray.connection import Cluster
+from tinsmith.backends.ray.placement import reserve
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import Seat
 
@@ -26,10 +29,15 @@ class Site:
 def shared_sites(seats: Sequence[Seat], replicas: int, gpus_each: int) -> list[Site]:
     """Ray's books have the trainer's GPUs as taken, so these ask it for none, and name theirs."""
     groups = share_out(seats, replicas, gpus_each)
-    return [Site(_on_node(node), {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}) for node, gpus in groups]
+    return [
+        Site(_on_node(node), {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
+        for node, gpus in groups
+    ]
 
 
-def share_out(seats: Sequence[Seat], replicas: int, gpus_each: int) -> list[tuple[str | None, list[str]]]:
+def share_out(
+    seats: Sequence[Seat], replicas: int, gpus_each: int
+) -> list[tuple[str | None, list[str]]]:
     """Each replica's node and GPUs. No two share a GPU, and none spans nodes."""
     if not gpus_each:
         return [(seats[index * len(seats) // replicas].node, []) for index in range(replicas)]
@@ -44,21 +52,30 @@ def share_out(seats: Sequence[Seat], replicas: int, gpus_each: int) -> list[tupl
     if len(groups) < replicas:
         has = " + ".join(str(len(gpus)) for gpus in nodes.values())
         raise UserError(
-            f"{_named(replicas)} need {gpus_each} GPU(s) each, on one node, but with colocate they have only the "
+            f"{_named(replicas)} need {gpus_each} GPU(s) each, on one node, "
+            "but with colocate they have only the "
             f"trainer's {has}. Ask for fewer or smaller replicas, or give the trainer more workers"
         )
     return groups[:replicas]
 
 
 @contextlib.contextmanager
-def own_sites(cluster: Cluster, seats: Sequence[Seat], replicas: int, gpus_each: int) -> Iterator[list[Site]]:
+def own_sites(
+    cluster: Cluster, seats: Sequence[Seat], replicas: int, gpus_each: int
+) -> Iterator[list[Site]]:
     with contextlib.ExitStack() as stack:
         if gpus_each:
-            taken = sum(seat.node is not None or stack.enter_context(_booked(seat.gpu)) for seat in seats if seat.gpu)
+            taken = sum(
+                seat.node is not None or stack.enter_context(_booked(seat.gpu))
+                for seat in seats
+                if seat.gpu
+            )
             if taken and cluster.gpus - taken < replicas * gpus_each:
                 raise UserError(
-                    f"{_named(replicas)} need {replicas * gpus_each} GPU(s), but the trainer has {taken} of the "
-                    f'{cluster.gpus} that there are. Ask for fewer, or share the trainer\'s with "colocate": true'
+                    f"{_named(replicas)} need {replicas * gpus_each} GPU(s), "
+                    f"but the trainer has {taken} of the "
+                    f"{cluster.gpus} that there are. Ask for fewer, "
+                    'or share the trainer\'s with "colocate": true'
                 )
         group = stack.enter_context(reserve(cluster, [gpus_each] * replicas, _named(replicas)))
         strategies = (PlacementGroupSchedulingStrategy(group, index) for index in range(replicas))
@@ -82,7 +99,9 @@ def _booked(gpu: str) -> Iterator[bool]:
         found = False
         with contextlib.ExitStack() as others, contextlib.suppress(ray.exceptions.GetTimeoutError):
             for _ in range(int(count)):
-                booking: Any = ray.remote(_Booking).options(num_cpus=0, num_gpus=1, **_on_node(None)).remote()
+                booking: Any = (
+                    ray.remote(_Booking).options(num_cpus=0, num_gpus=1, **_on_node(None)).remote()
+                )
                 try:
                     found = ray.get(booking.gpu.remote(), timeout=_ACTOR_SECONDS) == gpu
                 finally:

@@ -26,7 +26,9 @@ class Supervisor:
         self.started: Future[None] = Future()
         self._name, self._launch, self._site, self._patience = name, launch, site, launch.patience
         self._stopping = threading.Event()
-        self._changing = threading.Condition()  # held while the server starts, stops, falls asleep or wakes
+        self._changing = (
+            threading.Condition()
+        )  # held while the server starts, stops, falls asleep or wakes
         self._actor: Any = None
         self._url = ""
         self._is_running = False
@@ -48,7 +50,9 @@ class Supervisor:
             self._asleep = asleep
             if actor := self._actor:
                 try:
-                    self._result((actor.sleep if asleep else actor.wake).remote(), self._patience.answer)
+                    self._result(
+                        (actor.sleep if asleep else actor.wake).remote(), self._patience.answer
+                    )
                 except UserError as error:
                     self._give_up_on(actor, error)
             self._changing.notify()
@@ -74,7 +78,9 @@ class Supervisor:
             began = time.monotonic()
             self._watch()
             steady = time.monotonic() - began > self._patience.longest_backoff
-            delay = min(max(0 if steady else 2 * delay, self._patience.poll), self._patience.longest_backoff)
+            delay = min(
+                max(0 if steady else 2 * delay, self._patience.poll), self._patience.longest_backoff
+            )
             if not self._stopping.wait(delay):
                 self._restart()
         with self._changing:
@@ -82,9 +88,13 @@ class Supervisor:
 
     def _start(self) -> None:
         # `stop` must get in beside a `start` or a `check` that is stuck, and `sleep` beside a `check`.
-        self._actor = ray.remote(Server).options(num_cpus=0, max_concurrency=4, **self._site.options).remote()
+        self._actor = (
+            ray.remote(Server).options(num_cpus=0, max_concurrency=4, **self._site.options).remote()
+        )
         try:
-            self._url = self._result(self._actor.start.remote(self._launch, self._site.variables), math.inf)
+            self._url = self._result(
+                self._actor.start.remote(self._launch, self._site.variables), math.inf
+            )
         except Exception:
             self._discard()
             raise
@@ -107,7 +117,9 @@ class Supervisor:
                 self._start()
             except Exception as error:
                 if not self._stopping.is_set():
-                    logger.warning("%s could not start again, and will try later: %s", self._name, error)
+                    logger.warning(
+                        "%s could not start again, and will try later: %s", self._name, error
+                    )
             else:
                 logger.warning("%s is back.", self._name)
 
@@ -137,4 +149,6 @@ class Supervisor:
             return ray.get(call)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
-            raise UserError(str(cause) if isinstance(cause, UserError) else f"its Ray actor failed: {error}") from None
+            raise UserError(
+                str(cause) if isinstance(cause, UserError) else f"its Ray actor failed: {error}"
+            ) from None

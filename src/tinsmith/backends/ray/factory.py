@@ -1,0 +1,72 @@
+"""Opens a backend whose `Rank`s run in worker processes."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from tinsmith.backends.common.pretrained import describe, reading
+from tinsmith.backends.ray.backend import ClusterBackend
+from tinsmith.backends.ray.files import check_files
+from tinsmith.backends.ray.group import Launcher
+from tinsmith.backends.ray.rank import Place, Rank
+from tinsmith.backends.ray.ray_group import launch
+from tinsmith.backends.ray.supervisor import Supervisor
+from tinsmith.backends.ray.worker import Recipe
+from tinsmith.backends.torch.device import choose_dtype
+from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
+from tinsmith.backends.torch.settings import TorchSettings
+from tinsmith.core.options import ModelOptions, Opened, Seat
+from tinsmith.core.weights import BaseModelInfo, canonical_name
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def open_cluster(
+    options: ModelOptions,
+    make_rank: Callable[[Place], Rank],
+    workers: int,
+    sampler_settings: TorchSettings,
+    *,
+    launcher: Launcher | None = None,
+) -> Iterator[Opened]:
+    """Each worker calls `make_rank`, which must be picklable. They run on Ray, unless there is a `launcher`."""
+    name = describe_for_workers(options).name
+    if os.path.isdir(name):
+        with reading(name):
+            check_files(name)
+    logger.info(
+        "Starting %d worker(s) for %s", workers, name
+    )  # their own lines come only when they have loaded it
+    recipe = Recipe(make_rank, name, os.getcwd())
+    with (
+        (launcher or launch)(options, workers) as start,
+        contextlib.closing(Supervisor(start, recipe)) as supervisor,
+    ):
+        seats = supervisor.workers.seats
+        spare = spare_gpu(seats)
+        shares_device = not (spare or options.inference_config)
+        backend = ClusterBackend(supervisor, shares_device=shares_device)
+        sampling = dataclasses.replace(options, device=spare or options.device)
+        sampler = functools.partial(
+            LazySampler, sampling, sampler_settings, backend.info, shares_device=shares_device
+        )
+        yield Opened(backend, sampler, seats)
+
+
+def spare_gpu(seats: Sequence[Seat]) -> str | None:
+    """A GPU of this machine that no worker has, if the workers are on GPUs."""
+    taken = {seat.gpu for seat in seats}
+    gpus = range(0) if None in taken else range(torch.cuda.device_count())
+    return next((f"cuda:{gpu}" for gpu in gpus if Seat.here(gpu).gpu not in taken), None)
+
+
+def describe_for_workers(options: ModelOptions) -> BaseModelInfo:
+    """Reads the model's config, and refuses what can be refused before Ray and the workers start."""
+    choose_dtype(options.dtype, torch.device("cpu"))
+    return describe(canonical_name(options.base_model))

@@ -1,0 +1,185 @@
+"""Workers read only their own pieces of a model, from every kind of file, and refuse what they
+cannot run.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import needs, tiny
+from tests.backends.fsdp.driving import assert_as_one_process, saved, sharded, watched
+from tests.backends.ray import memory
+from tests.backends.torch.driving import CROSS_ENTROPY, finish
+from tests.conformance.backend import STEP, batch
+from tinsmith.backends.fsdp import shards
+from tinsmith.backends.fsdp.rank import FsdpRank
+from tinsmith.backends.fsdp.settings import FsdpSettings
+from tinsmith.backends.ray import files
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import ModelSpec
+
+
+def rewrite(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        {name: each.clone() for name, each in change(tensors).items()}, folder / "model.safetensors"
+    )
+
+
+def measured(name, dtype, settings, place):
+    """The first worker writes down the bytes that it reads, and the most that it holds as it loads
+    and trains.
+    """
+    found, read = {"read": 0}, files._Stored.read
+
+    def counted(*arguments):
+        found["read"] += (tensor := read(*arguments)).nbytes
+        return tensor
+
+    files._Stored.read = counted
+    with memory.profile(place) as loading:
+        rank = FsdpRank(name, dtype, settings, place)
+    rank.create("full", ModelSpec(rank=0))
+    with memory.profile(place) as training:
+        finish(rank.run_pass("full", batch(0, 1), CROSS_ENTROPY, backward=True))
+    rank.step("full", STEP)
+    if place.rank == 0:
+        found |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}
+        found["state"] = rank._states["full"].bytes_held
+        Path(name, "found.json").write_text(json.dumps(found))
+    return rank
+
+
+def test_no_worker_reads_or_holds_the_whole_model(tmp_path):
+    model = tiny.model("qwen3_moe", num_hidden_layers=16, num_experts=8, moe_intermediate_size=128)
+    model.save_pretrained(tmp_path)
+    size = sum(parameter.nbytes for parameter in model.parameters())
+    with watched(measured, tmp_path, workers=4, gradient_checkpointing=True):
+        found = json.loads((tmp_path / "found.json").read_text())
+    assert found["read"] == size / 4
+    assert size / 4 < found["loading"] < size / 2
+    assert found["state"] == 3 * size / 4  # the weights and two moments
+    # of which half is the base's shards, set aside, and FSDP's gradient
+    assert found["training"] < size
+
+
+@pytest.mark.parametrize(
+    ("family", "ways"),
+    [("deepseek_v3", 1), ("gpt_oss", 1), ("gpt2", 1), ("gemma3", 2), ("qwen3_5", 2), ("gemma2", 1)],
+)
+def test_other_families_on_both_paths(family, ways, tmp_path, caplog):
+    with sharded(saved(tmp_path, family), workers=2, tensor_parallel_size=ways) as backend:
+        assert ("takes the general path" in caplog.text) == (family in tiny.GENERAL_FAMILIES)
+        assert_as_one_process(backend, tmp_path)
+
+
+def test_many_files_in_bfloat16_with_their_own_end_tokens(tmp_path):
+    # past ten, the experts' names sort out of order
+    model = tiny.model("qwen3_moe", num_experts=12).bfloat16()
+    model.generation_config.eos_token_id = [0, 7]
+    model.save_pretrained(tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 3
+    with sharded(tmp_path, workers=2) as backend:
+        assert backend.metadata.eos_tokens == {0, 7}
+        assert_as_one_process(backend, tmp_path)
+
+
+def test_one_worker_and_files_that_have_tied_embeddings_under_the_heads_name(tmp_path):
+    head = {"model.embed_tokens.weight": "lm_head.weight"}
+    rewrite(
+        saved(tmp_path), lambda found: {head.get(name, name): each for name, each in found.items()}
+    )
+    with sharded(tmp_path) as backend:
+        assert_as_one_process(backend, tmp_path)
+
+
+def test_a_vision_model_whose_names_change_as_it_loads_is_served_as_its_language_model(tmp_path):
+    needs.modules("PIL")
+    tiny.save_grid_vision_model("qwen2_5_vl", tmp_path)
+    with sharded(tmp_path, workers=2) as backend:
+        assert_as_one_process(backend, tmp_path)
+        with pytest.raises(UserError, match="takes no images"):
+            backend.image_tokens(tiny.picture(0))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda found: {name: found[name] for name in found if "model.norm" not in name},
+            "lack the tensor 'model.norm",
+        ),
+        (lambda found: found | {"model.norm.weight": torch.ones(65)}, r"the shape \(65,\)"),
+        (
+            lambda found: found | {"lm_head.weight": torch.zeros(300, 64)},
+            "give them different values",
+        ),
+    ],
+)
+def test_files_that_do_not_fit_their_config_are_refused(change, message, tmp_path):
+    rewrite(saved(tmp_path), change)
+    with pytest.raises(UserError, match=f"cannot load base model .*{message}"), sharded(tmp_path):
+        pass
+
+
+def test_a_quantised_model_is_refused(tmp_path):
+    tiny.model(quantization_config={"quant_method": "mxfp4"}).config.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="it is quantised with mxfp4"), sharded(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda first, second: setattr(first, "mlp", second.mlp), "its layers share parameters"),
+        (
+            lambda first, _: setattr(first, "experts", torch.nn.ModuleList()),
+            "each of its experts is a module",
+        ),
+    ],
+)
+def test_layers_through_which_workers_could_not_keep_step_are_refused(change, message):
+    change(*(model := tiny.model()).model.layers)
+    with pytest.raises(UserError, match=message):
+        shards._layers(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "message"),
+    [
+        (
+            "llama",
+            {"num_key_value_heads": 1},
+            r"\(2\) does not divide the 1 heads of model.layers.0.self_attn.k_proj",
+        ),
+        (
+            "llama",
+            {"attention_bias": True},
+            r"\(llama\) cannot run under fsdp: tensor parallelism cannot split",
+        ),
+        ("gpt2", {}, r"\(gpt2\) cannot run under fsdp: tensor parallelism cannot split"),
+    ],
+)
+def test_attention_that_cannot_be_split_is_refused(family, overrides, message, tmp_path):
+    with (
+        pytest.raises(UserError, match=message),
+        sharded(saved(tmp_path, family, **overrides), tensor_parallel_size=2),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"workers": 0}, "workers must be a positive integer, not 0"),
+        ({"tensor_parallel_size": None}, "tensor_parallel_size must be a positive integer"),
+        ({"workers": 3, "tensor_parallel_size": 2}, "must be a multiple of tensor_parallel_size"),
+        ({"pipeline_parallel_size": 2}, "unknown backend setting 'pipeline_parallel_size'"),
+    ],
+)
+def test_bad_settings_are_refused(config, message):
+    with pytest.raises(UserError, match=message):
+        FsdpSettings.from_mapping(config)

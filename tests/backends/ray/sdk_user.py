@@ -1,0 +1,26 @@
+"""A client that trains, waits for a line while a worker is killed, trains on, and leaves its
+session open.
+"""
+
+import json
+import os
+import sys
+
+import tinker
+
+from tests.server import sdk
+
+if __name__ == "__main__":
+    trainer = (
+        tinker.ServiceClient().create_lora_training_client(sys.argv[1], rank=4, seed=1).result()
+    )
+    sdk.train(trainer)
+    print("trained", flush=True)
+    input()
+    sdk.train(trainer)
+    found = (
+        sdk.probe(trainer),
+        sdk.probe_sampler(trainer.save_weights_and_get_sampling_client().result()),
+    )
+    print(json.dumps([each.tolist() for each in found]), flush=True)
+    os._exit(0)

@@ -1,0 +1,114 @@
+"""What is settled before any worker starts, and what a worker makes of damaged files."""
+
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import tiny
+from tinsmith.backends.ray.empty import empty_model
+from tinsmith.backends.ray.factory import open_cluster, spare_gpu
+from tinsmith.backends.ray.files import Box, Files
+from tinsmith.backends.torch.loading import load_pretrained
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions, Seat
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tiny.model("qwen3_moe").save_pretrained(tmp_path, max_shard_size="100KB")
+    return tmp_path
+
+
+def shards(folder):
+    return sorted(folder.glob("*.safetensors"))
+
+
+def rewrite(file, change):
+    save_file({name: each.clone() for name, each in change(load_file(file)).items()}, file)
+
+
+def quantise(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "awq"}})
+    )
+
+
+def read(folder):
+    model = empty_model(str(folder), torch.float32)
+    places = {name: torch.empty(each.shape) for name, each in model.named_parameters()}
+    Files(str(folder), model).fill(
+        places, {name: Box.around(each.shape) for name, each in model.state_dict().items()}
+    )
+    return places
+
+
+@pytest.mark.parametrize(
+    ("damage", "dtype", "message"),
+    [
+        (lambda folder: None, "float16", "unknown dtype 'float16'"),
+        (shutil.rmtree, "auto", "not a folder with a config.json"),
+        (quantise, "auto", "quantised with awq"),
+        (lambda folder: shards(folder)[1].unlink(), "auto", "lacks the file model-00002-"),
+        (
+            lambda folder: os.truncate(shards(folder)[1], 999),
+            "auto",
+            "its file model-00002-.* is damaged",
+        ),
+        (
+            lambda folder: (folder / INDEX).write_text(""),
+            "auto",
+            f"{INDEX} is not JSON with a weight_map",
+        ),
+        (
+            lambda folder: (folder / INDEX).write_text("[]"),
+            "auto",
+            f"{INDEX} is not JSON with a weight_map",
+        ),
+    ],
+)
+def test_a_model_that_cannot_load_is_refused_before_any_worker_starts(
+    folder, damage, dtype, message
+):
+    damage(folder)
+    options = ModelOptions(str(folder), dtype=dtype, backend="fsdp")
+    with (
+        pytest.raises(UserError, match=message),
+        open_cluster(
+            options, None, 2, None, launcher=lambda *_: pytest.fail("workers were started")
+        ),
+    ):
+        pass
+
+
+def test_a_tensor_that_two_files_have_is_read_as_in_one_process(folder):
+    rewrite(shards(folder)[0], lambda found: found | {"model.norm.weight": torch.full([64], 7.0)})
+    expected = dict(load_pretrained(str(folder), torch.float32).named_parameters())
+    torch.testing.assert_close(read(folder), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("lost", "left"), [("experts.2.up_proj", 5), ("up_proj", 0)])
+def test_experts_that_the_files_lack_are_named(folder, lost, left):
+    for file in shards(folder):
+        rewrite(
+            file, lambda found: {name: each for name, each in found.items() if lost not in name}
+        )
+    with pytest.raises(
+        ValueError, match=f"have {left} tensors like .*up_proj.*layers.0.*has 6 experts"
+    ):
+        read(folder)
+
+
+@pytest.mark.parametrize(
+    ("taken", "expected"), [(["4", "6"], "cuda:1"), (["4", "5", "6"], None), ([None, None], None)]
+)
+def test_the_built_in_sampler_takes_a_gpu_that_no_worker_has(monkeypatch, taken, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    assert spare_gpu([Seat("node", gpu) for gpu in taken]) == expected

@@ -1,0 +1,411 @@
+"""The driver over real workers that die, raise and run out of memory."""
+
+import dataclasses
+import functools
+import itertools
+import pickle
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from tests import tiny
+from tests.backends.ray import forked, trapped
+from tests.backends.torch import driving
+from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
+from tinsmith.backends.fsdp.factory import open_backend
+from tinsmith.backends.ray import factory, history, states, worker_group
+from tinsmith.backends.ray.group import WorkerLostError
+from tinsmith.backends.ray.worker import Recipe
+from tinsmith.core.errors import MemoryBudgetError, UserError
+from tinsmith.core.options import ModelOptions
+from tinsmith.core.training import AdamParams, Datum, LossSpec
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
+
+RNG = np.random.default_rng(0)
+DATA = tiny.supervised(
+    RNG, [RNG.integers(1, trapped.LETHAL, length) for length in (20, 18, 16, 14, 5)]
+)
+ADAM = AdamParams(learning_rate=1e-2, eps=1e-3)
+LORA, FULL = ModelSpec(rank=4), ModelSpec(rank=0, value_head=True)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = tmp_path_factory.mktemp("cluster") / "model"
+    tiny.model().save_pretrained(made)
+    return made
+
+
+@pytest.fixture(scope="module")
+def shared(folder, device):
+    def recipe(make_rank, *rest):
+        return Recipe(functools.partial(trapped.Trapped, make_rank), *rest)
+
+    workers = min(torch.cuda.device_count(), 2) if device == "cuda" else 2
+    config = {"workers": workers, "micro_batch_tokens": 24}
+    options = ModelOptions(str(folder), device, "float32", config, backend="fsdp")
+    with (
+        forked.instead_of_ray(),
+        mock.patch.object(factory, "Recipe", recipe),
+        open_backend(options) as opened,
+    ):
+        yield opened.backend
+
+
+@pytest.fixture
+def backend(shared):
+    yield shared
+    for model_id in "ab":
+        shared.remove(model_id)
+
+
+@pytest.fixture
+def wire(monkeypatch):
+    """Lists the calls to the last worker.
+
+    It is killed as it gets each of those in `kills`, in turn.
+    """
+
+    class Wire:
+        def __init__(self):
+            self.calls, self.kills = [], []
+
+    found, send = Wire(), forked.ForkedGroup.send
+
+    def watched(group, rank, message):
+        if rank == len(group.processes) - 1:
+            found.calls.append(pickle.loads(message)[0])
+            if found.kills[:1] == found.calls[-1:]:
+                del found.kills[0]
+                group.processes[rank].kill()
+        return send(group, rank, message)
+
+    monkeypatch.setattr(forked.ForkedGroup, "send", watched)
+    return found
+
+
+def kill():
+    forked.groups[-1].processes[-1].kill()
+
+
+def train(backend, model_id="a", data=DATA, loss=CROSS_ENTROPY):
+    return finish(backend.run_pass(model_id, data, loss, backward=True))
+
+
+def starting_with(token):
+    return [*DATA, *tiny.supervised(RNG, [np.array([token] + [7] * 29)])]
+
+
+def numbers(state):
+    return {
+        (part, name): array
+        for part, each in states.parts_of(state).items()
+        for name, array in each.items()
+    }
+
+
+def lifetime(backend, spec):
+    """Every kind of call, and all that they return."""
+    backend.create("a", spec)
+    results = [train(backend), backend.step("a", ADAM), train(backend, data=DATA[:1])]
+    backend.restore("b", backend.export("a", optimizer=True))
+    backend.restore("a", backend.capture("a", copy=False))
+    results += [train(backend, "b"), backend.step("b", ADAM), backend.step("a", ADAM)]
+    exports = [backend.export(model_id, optimizer=True) for model_id in "ab"]
+    return list(map(dataclasses.asdict, results)), list(map(numbers, exports))
+
+
+@pytest.mark.parametrize(
+    ("spec", "kills"),
+    [
+        (LORA, ["create", "advance", "step", "offer", "expect", "remove"]),
+        (FULL, ["begin", "give", "take", "restore"]),
+        (LORA, ["offer", "join", "step"]),  # as the workers start again, and then in the replay
+    ],
+)
+def test_kills_change_no_result(backend, wire, monkeypatch, device, spec, kills):
+    monkeypatch.setattr(states, "_PARCEL_BYTES", 2**16)
+    monkeypatch.setattr(states, "_MEMORY_SHARE", 0)
+    undisturbed = lifetime(backend, spec)
+    wire.kills += kills
+    disturbed = lifetime(backend, spec)
+    assert not wire.kills
+    if device == "cpu":
+        np.testing.assert_equal(disturbed, undisturbed)
+    assert_same_tensors(disturbed[1][0], undisturbed[1][0], 1e-4)  # a GPU adds in no fixed order
+    assert_same_tensors(
+        disturbed[1][1], lifetime(driving.backend(driving.base()), spec)[1][1], 1e-3
+    )
+
+
+def test_passes_that_take_turns_both_outlive_a_kill(backend):
+    for model_id in "ab":
+        backend.create(model_id, LORA)
+    train(backend)
+    expected = backend.step("a", AdamParams(learning_rate=0)).grad_norm
+    jobs = [backend.run_pass(model_id, DATA, CROSS_ENTROPY, backward=True) for model_id in "ab"]
+    for job in jobs:
+        next(job)
+    kill()
+    for _ in itertools.zip_longest(*jobs):
+        pass
+    assert [backend.step(model_id, ADAM).grad_norm for model_id in "ab"] == pytest.approx(
+        [expected] * 2, rel=1e-5
+    )
+
+
+def raising(ops, p, inputs, config):
+    if len(p) == 5:
+        raise ValueError("too short")
+    return -p * inputs["advantages"]
+
+
+def with_advantages(data):
+    return [
+        Datum(each.tokens, {**each.inputs, "advantages": np.ones(len(each.tokens), np.float32)})
+        for each in data
+    ]
+
+
+@pytest.mark.parametrize(
+    ("data", "loss", "error", "message"),
+    [
+        (starting_with(trapped.LETHAL), CROSS_ENTROPY, UserError, "failed 4 times on this request"),
+        (
+            starting_with(trapped.FAULTY),
+            CROSS_ENTROPY,
+            RuntimeError,
+            "ZeroDivisionError: a fault of ours",
+        ),
+        (
+            starting_with(trapped.TOO_LARGE),
+            CROSS_ENTROPY,
+            UserError,
+            "datum 5: .* out of memory on its 30 tokens",
+        ),
+        (
+            with_advantages(DATA),
+            LossSpec("mine", formula=raising),
+            UserError,
+            "mine raised ValueError: too short",
+        ),
+    ],
+    ids=["lethal", "faulty", "too large", "a user's loss"],
+)
+def test_a_request_that_cannot_succeed_fails_alone(
+    backend, monkeypatch, data, loss, error, message
+):
+    monkeypatch.setattr(worker_group, "_NOTICE_SECONDS", 60 if "failed 4 times" in message else 0)
+    for model_id in "ab":
+        backend.create(model_id, LORA)
+        train(backend, model_id, DATA[:1])
+    before = backend.step("b", AdamParams(learning_rate=0)).grad_norm
+    train(backend, "b", DATA[:1])
+    with pytest.raises(error, match=message):
+        train(backend, "a", data, loss)
+    assert [backend.step(model_id, ADAM).grad_norm for model_id in "ab"] == pytest.approx(
+        [before] * 2, rel=1e-5
+    )
+
+
+def test_a_pass_that_runs_out_of_memory_shrinks_and_the_next_starts_small(backend, wire):
+    data, alone = starting_with(trapped.NEEDS_SHRINKING), driving.backend(driving.base())
+    for each in (backend, alone):
+        each.create("a", LORA)
+        train(each, data=data)
+        train(each, data=data)
+    assert backend.step("a", ADAM).grad_norm == pytest.approx(
+        alone.step("a", ADAM).grad_norm, rel=1e-5
+    )
+    assert wire.calls.count("advance") > 2
+    assert wire.calls[wire.calls.index("begin") :].count("join") == 1
+
+
+def test_a_model_that_one_worker_cannot_take_is_on_none(backend, wire):
+    backend.create("a", LORA)
+    train(backend)
+    before = backend.capture("a", copy=True)
+    wire.calls.clear()
+
+    class Unread(dict):
+        def __iter__(self):
+            pytest.fail("the state was read before the room was checked")
+
+    with pytest.raises(MemoryBudgetError) as refusal:
+        backend.restore("a", ModelState(Weights(ModelSpec(4, trapped.NO_ROOM), Unread())))
+    assert refusal.value.shortfall == trapped.SHORTFALL
+    with pytest.raises(MemoryBudgetError):
+        backend.restore(
+            "a", ModelState(Weights(ModelSpec(4, trapped.FAILS_LATE), before.weights.tensors))
+        )
+    assert wire.calls[-2:] == ["restore", "remove"]
+    expected = np.sqrt(
+        sum(np.square(array, dtype=float).sum() for array in before.gradient.values())
+    )
+    assert backend.step("a", ADAM).grad_norm == pytest.approx(expected, rel=1e-5)
+    assert "join" not in wire.calls
+
+
+def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend, folder):
+    backend.create("a", LORA)
+    train(backend, data=DATA[:1])
+    backend.restore("b", backend.export("a", optimizer=True))
+    train(backend, "b", DATA[:1])
+    (folder / trapped.CROWDED).touch()
+    try:
+        kill()
+        assert backend.step("a", ADAM).grad_norm == pytest.approx(
+            backend.step("b", ADAM).grad_norm, rel=1e-5
+        )
+        with pytest.raises(MemoryBudgetError):
+            backend.create("c", LORA)
+    finally:
+        (folder / trapped.CROWDED).unlink()
+        backend._supervisor.workers.close()
+
+
+@pytest.mark.parametrize("limit", ["_REPLAY_BYTES", "_REPLAY_SECONDS"])
+def test_a_replay_is_short_however_long_the_model_has_trained(backend, wire, monkeypatch, limit):
+    monkeypatch.setattr(history, limit, 0)
+    monkeypatch.setattr(history, "_WORK_PER_CAPTURE", 0)
+    for model_id in "ab":
+        backend.create(model_id, LORA)
+        for _ in range(3):
+            train(backend, model_id, DATA[:1])
+            backend.step(model_id, ADAM)
+    expected = backend.export("b", optimizer=True)
+    kill()
+    wire.calls.clear()
+    assert_same_tensors(numbers(backend.export("a", optimizer=True)), numbers(expected), 1e-4)
+    assert (wire.calls.count("begin"), wire.calls.count("step")) == (1, 1)
+
+
+def test_a_copy_that_fails_is_not_tried_again_at_the_next_pass(backend, wire, monkeypatch):
+    backend.create("a", LORA)
+    train(backend)
+    monkeypatch.setattr(history, "_REPLAY_BYTES", backend._histories["a"].since[0].size - 1)
+    monkeypatch.setattr(states, "_allocate", mock.Mock(side_effect=UserError("the disk is full")))
+    for _ in range(2):
+        train(backend, data=DATA[:1])
+    assert wire.calls.count("offer") == 1
+
+
+def test_a_pass_that_is_closed_or_stopped_leaves_no_gradient(backend, wire):
+    backend.create("a", LORA)
+    job = backend.run_pass("a", DATA, CROSS_ENTROPY, backward=True)
+    next(job)
+    job.close()
+    assert not backend.step("a", ADAM).had_gradient
+    assert wire.calls[-2:] == ["abandon", "step"]
+
+    def stopping():
+        raise UserError("the server is stopping")
+
+    with pytest.raises(UserError, match="stopping"):
+        finish(backend.run_pass("a", DATA[:1], CROSS_ENTROPY, backward=True, pause=stopping))
+    assert not backend.step("a", ADAM).had_gradient
+
+
+def test_other_threads_get_answers_while_a_pass_holds_the_workers(backend, folder):
+    head = transformers.AutoModelForCausalLM.from_pretrained(folder).lm_head.weight.detach().numpy()
+    other = head.copy()
+    other[-1, -1] += 1
+    answers, unseen = [], ModelSpec(rank=3)
+
+    def ask():
+        with pytest.raises(UserError, match="takes no images"):
+            backend.image_tokens(b"")
+        layers = backend.layers
+        checks = [("weight", head), ("weight", other), ("weight", head[1:]), ("bias", head[:, 0])]
+        return [layers.head_has(*each) for each in checks], backend.footprint(unseen)
+
+    def pause():
+        if not answers:
+            answers.append(thread.submit(ask).result())
+
+    backend.create("a", LORA)
+    with ThreadPoolExecutor(1) as thread:
+        finish(backend.run_pass("a", DATA, CROSS_ENTROPY, backward=False, pause=pause))
+    assert answers == [
+        ([True, False, False, False], driving.backend(driving.base()).footprint(unseen))
+    ]
+    kill()
+    assert backend.layers.head_has("weight", head)
+
+
+def test_a_loss_that_cannot_be_sent_is_refused(backend):
+    lock = threading.Lock()
+    backend.create("a", LORA)
+    with pytest.raises(UserError, match="the loss mine cannot be sent to the workers"):
+        train(backend, loss=LossSpec("mine", formula=lambda *_: lock))
+
+
+def test_new_workers_that_cannot_see_the_model_say_so_and_nothing_is_lost(backend, folder):
+    backend.create("a", LORA)
+    train(backend, data=DATA[:1])
+    kill()
+    moved = folder.rename(folder.with_name("moved"))
+    try:
+        with pytest.raises(
+            UserError, match=f"on 127.0.0.1, cannot see the model folder {folder.resolve()}"
+        ):
+            backend.step("a", ADAM)
+    finally:
+        moved.rename(folder)
+    assert backend.step("a", ADAM).had_gradient
+
+
+def test_a_death_is_the_cause_even_if_a_survivor_complains_first(backend, monkeypatch):
+    """Ray is slower to report a death than gloo is.
+
+    Here it strikes as the new workers check the model.
+    """
+    if len(backend._supervisor.workers.roles) == 1:
+        pytest.skip("needs two workers")
+    backend.create("a", LORA)
+    train(backend, data=DATA[:1])
+    send, replies = forked.ForkedGroup.send, []
+
+    def slow_to_report(group, rank, message):
+        if pickle.loads(message)[0] != "join" or len(replies) == len(group.processes):
+            return send(group, rank, message)
+        replies.append(reply := Future())
+        if rank == 0:
+            reply.set_result(
+                pickle.dumps(
+                    (UserError("the model is not supported: connection closed by peer"), [])
+                )
+            )
+        else:
+            threading.Timer(
+                0.05, reply.set_exception, [WorkerLostError(f"worker {rank} died")]
+            ).start()
+        return reply
+
+    monkeypatch.setattr(worker_group, "_NOTICE_SECONDS", 60)
+    monkeypatch.setattr(forked.ForkedGroup, "send", slow_to_report)
+    kill()
+    assert backend.step("a", ADAM).had_gradient
+    assert len(replies) == 2
+
+
+def test_workers_give_back_their_cached_memory_before_the_sampler_on_their_device_gets_new_weights(
+    backend, wire
+):
+    backend.create("a", LORA)
+    backend.export("a", optimizer=True)
+    assert "release_memory" not in wire.calls
+    backend.export("a", optimizer=False)
+    assert (wire.calls[-1] == "release_memory") == (
+        factory.spare_gpu(backend._supervisor.workers.seats) is None
+    )

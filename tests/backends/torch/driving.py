@@ -1,0 +1,73 @@
+"""Drives a backend and a sampler without the engine."""
+
+import numpy as np
+
+from tests import tiny
+from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.core.training import AdamParams, LossSpec
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
+
+CROSS_ENTROPY = LossSpec("cross_entropy")
+
+
+def base(family="llama", device="cpu"):
+    return adopt(tiny.model(family).to(device), family)
+
+
+def backend(model, **settings):
+    return TorchBackend(model, TorchSettings(**settings))
+
+
+def sampler(model, **settings):
+    return TorchSampler(model, TorchSettings(**{"kv_cache_tokens": 4096} | settings), None)
+
+
+def random_weights(model, seed=0, rank=4, **targets):
+    """An adapter whose B is not zero, so that it changes the model and A gets a gradient."""
+    scratch, rng = backend(model), np.random.default_rng(seed)
+    scratch.create("", ModelSpec(rank, seed, **targets))
+    fresh = scratch.export("", optimizer=False).weights
+    noise = {
+        name: rng.normal(0, 0.01, array.shape).astype(np.float32)
+        for name, array in fresh.tensors.items()
+    }
+    return Weights(fresh.spec, {name: array + noise[name] for name, array in fresh.tensors.items()})
+
+
+def finish(job):
+    try:
+        while True:
+            next(job)
+    except StopIteration as stop:
+        return stop.value
+
+
+def pass_and_gradient(model, weights, *batches, loss=CROSS_ENTROPY, **settings):
+    """The last batch's result, and the gradient of all: with beta1 at zero, Adam's first moment is
+    the gradient.
+    """
+    trainer = backend(model, **settings)
+    trainer.restore("", ModelState(weights))
+    results = [finish(trainer.run_pass("", data, loss, backward=True)) for data in batches]
+    trainer.step("", AdamParams(learning_rate=0, beta1=0))
+    return results[-1], trainer.export("", optimizer=True).optimizer.exp_avg
+
+
+def assert_same_tensors(actual, expected, tolerance=1e-5):
+    """`tolerance` is relative to each tensor's largest entry."""
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(
+            actual[name], array, rtol=0, atol=tolerance * np.abs(array).max(), err_msg=name
+        )
+
+
+def sample_all(running, *requests):
+    """Takes (weights, request) pairs, and returns their outcomes in order."""
+    for request_id, (weights, request) in enumerate(requests):
+        running.add(request_id, weights, request)
+    outcomes = {}
+    while len(outcomes) < len(requests):
+        outcomes |= running.step()
+    return [outcomes[request_id] for request_id in range(len(requests))]

@@ -1,0 +1,198 @@
+"""The default GPU path as a whole, against `transformers` and PEFT on the CPU."""
+
+import contextlib
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from tests import reference, tiny
+from tests.backends.torch import driving
+from tests.backends.torch.driving import (
+    CROSS_ENTROPY,
+    assert_same_tensors,
+    finish,
+    pass_and_gradient,
+    random_weights,
+)
+from tests.backends.torch.test_parity import peft_gradient
+from tests.backends.torch.test_sampler import PROMPT, assert_own_logprobs, request
+from tests.conftest import SIMULATES_CUDA
+from tinsmith.backends.torch.inference import paged_runner
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.training.checkpointing import Checkpointing
+from tinsmith.backends.torch.training.memory import DeviceMemory
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("unchecked_kernels")]
+FAMILIES = ["qwen3", "qwen3_moe", "gpt_oss", "deepseek_v3", "gemma3", "gpt2"]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Fills up with the number of rows of each step that a graph runs."""
+    rows, replay = [], paged_runner.PagedRunner.replay
+
+    def counting(runner, chunks, *others):
+        outputs = replay(runner, chunks, *others)
+        rows.extend([len(chunks)] * bool(outputs))
+        return outputs
+
+    monkeypatch.setattr(paged_runner.PagedRunner, "replay", counting)
+    return rows
+
+
+@pytest.fixture(autouse=True)
+def _graphs_are_not_checked(monkeypatch):
+    monkeypatch.setattr("tinsmith.backends.torch.inference.graph_check._sample", lambda *_: None)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_training_matches_peft(family):
+    model, rng = driving.base(family, "cuda"), np.random.default_rng(0)
+    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
+    assert bool(model.fused) == (family != "gpt2")
+    result, gradient = pass_and_gradient(model, weights, data, flex_attention=True)
+    loss, expected = peft_gradient(reference.with_adapter(tiny.model(family), weights), data)
+    assert result.metrics["loss:sum"] == pytest.approx(loss, abs=1e-3)
+    assert_same_tensors(
+        {name: reference.as_peft(name, each) for name, each in gradient.items()}, expected, 1e-4
+    )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_graphs_sample_from_the_base_model_and_adapters_in_one_batch(family, replays):
+    model = driving.base(family, "cuda")
+    versions = [None, random_weights(model, 1), random_weights(model, 2, rank=7, train_mlp=False)]
+    asked = [
+        (each, request(PROMPT[: 3 + index], 1, 4, top_p=0.9)) for index, each in enumerate(versions)
+    ]
+    results = driving.sample_all(driving.sampler(model, cuda_graphs=True), *asked)
+    assert replays == [3, 3, 3]
+    for (weights, each), result in zip(asked, results, strict=True):
+        plain = (
+            reference.with_adapter(tiny.model(family), weights) if weights else tiny.model(family)
+        )
+        assert_own_logprobs(plain, [each], [result])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
+def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, replays):
+    model, rng = driving.base(family, "cuda"), np.random.default_rng(0)
+    running, data = driving.sampler(model), tiny.supervised(rng, tiny.forest(rng, 2, longest=12))
+    for _ in range(2):
+        plain = tiny.model(family)
+        for parameter in plain.parameters():
+            parameter.data += torch.tensor(
+                rng.normal(0, 0.01, parameter.shape), dtype=torch.float32
+            )
+        weights = Weights(
+            ModelSpec(0), {name: each.detach().numpy() for name, each in plain.named_parameters()}
+        )
+        asked = request(PROMPT[:3], 1, 3)
+        assert_own_logprobs(plain, [asked], driving.sample_all(running, (weights, asked)))
+    assert replays == [1] * 4
+    reference.cross_entropy(plain, data).backward()
+    expected = {name: each.grad.numpy() for name, each in plain.named_parameters()}
+    assert_same_tensors(pass_and_gradient(model, weights, data)[1], expected, 1e-4)
+
+
+def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkeypatch):
+    model, rng = adopt(tiny.model(num_hidden_layers=1).to("cuda"), ""), np.random.default_rng(0)
+    weights, running, trainer = (
+        random_weights(model),
+        driving.sampler(model),
+        driving.backend(model),
+    )
+    trainer.restore("", ModelState(weights))
+    # so that the next slots are not the first
+    driving.sample_all(running, (weights, request(PROMPT[10:], 1, 1)))
+    running.add(0, weights, asked := request(PROMPT[:4], 2, 8))
+    for _ in range(3):
+        running.step()
+    share = running.paged.working_bytes + 24 * running.paged.token_bytes
+    monkeypatch.setattr(
+        model.memory_pool, "share", lambda: share if model.memory_pool.is_lending else 1e12
+    )
+    data = tiny.supervised(rng, [tiny.tokens(rng, 9)])
+    finish(trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=running.step))
+    assert (running.paged.cache.slots.capacity, running.paged.cache.slots.limit) == (24, 4096)
+    while not (outcomes := running.step()):
+        pass
+    assert (len(replays), running.stats.preemptions) == (7, 0)
+    assert_own_logprobs(
+        reference.with_adapter(tiny.model(num_hidden_layers=1), weights), [asked], [outcomes[0]]
+    )
+
+
+def test_a_step_that_cannot_be_recorded_runs_without_a_graph(replays, caplog):
+    model, asked = adopt(tiny.model(num_hidden_layers=1).to("cuda"), ""), request(PROMPT[:3], 1, 4)
+    running = driving.sampler(model)
+    model.decoder.norm.register_forward_hook(
+        lambda _, __, output: output * output.sum().cpu().isfinite()
+    )
+    assert_own_logprobs(
+        tiny.model(num_hidden_layers=1), [asked], driving.sample_all(running, (None, asked))
+    )
+    assert (replays, caplog.text.count("WITHOUT CUDA GRAPHS")) == ([], 1)
+
+
+def test_moving_activations_to_the_host_changes_no_bit(monkeypatch):
+    model, rng = adopt(tiny.model().to("cuda", torch.bfloat16), ""), np.random.default_rng(0)
+    weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
+    gradients = []
+    for choice in (Checkpointing(), Checkpointing(0.5), Checkpointing(1, offload=True)):
+        monkeypatch.setattr(DeviceMemory, "choices", lambda *_, choice=choice: [choice])
+        gradients.append(pass_and_gradient(model, weights, data)[1])
+        assert_same_tensors(gradients[-1], gradients[0], 0)
+
+
+@contextlib.contextmanager
+def counting_waits():
+    """Gives a function that says, afterwards, how often the host waited for the device other than
+    for an event.
+    """
+    if SIMULATES_CUDA:
+        from benchmarks.simulated.device import SimulatedDevice
+
+        counts = SimulatedDevice.current.reset()
+        yield lambda: counts.waits
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield lambda: sum("called a synchronizing" in str(each.message) for each in caught)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_host_waits_only_for_a_decoding_steps_tokens_and_for_a_passs_results(
+    family, monkeypatch
+):
+    model, rng = (
+        adopt(tiny.model(family, num_hidden_layers=1).to("cuda", torch.bfloat16), ""),
+        np.random.default_rng(0),
+    )
+    weights, running, trainer = (
+        random_weights(model),
+        driving.sampler(model),
+        driving.backend(model, micro_batch_tokens=9),
+    )
+    running.add(0, weights, request(PROMPT[:3], top_p=0.9))
+    running.add(1, None, request(PROMPT[:3], temperature=0))
+    trainer.restore("", ModelState(weights))
+    passing = trainer.run_pass(
+        "", tiny.supervised(rng, tiny.tokens(rng, (3, 9))), CROSS_ENTROPY, backward=True
+    )
+    next(passing)
+    for _ in range(4):
+        running.step()
+    events = []
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: events.append(event))
+    with counting_waits() as waits:
+        next(passing)
+        running.step()
+    assert (waits(), len(events)) == (0, 1)

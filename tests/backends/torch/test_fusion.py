@@ -1,0 +1,278 @@
+"""The fused modules, the LoRA slots, and steps that are planned ahead."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests import reference, tiny, work
+from tests.backends.torch import driving
+from tests.backends.torch.driving import random_weights, sample_all
+from tests.backends.torch.test_sampler import PROMPT, assert_own_logprobs, request, tokens_of
+from tinsmith.backends.torch import TorchSettings, fusion
+from tinsmith.backends.torch.inference import adapter_routing
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Routing
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions
+from tinsmith.core.weights import InFlight
+from tinsmith.formats.parameter_layout import Layout
+
+
+def assert_exact(plain, asked, results):
+    for (weights, each), result in zip(asked, results, strict=True):
+        assert_own_logprobs(
+            reference.with_adapter(plain(), weights) if weights else plain(), [each], [result]
+        )
+
+
+def assert_exact_merged_or_not(plain, running, weights):
+    merged, mixed = (
+        [(weights, request(max_tokens=33))],
+        [(each, request(PROMPT[:9], 2, 3)) for each in (None, weights)],
+    )
+    assert_exact(plain, merged + mixed, sample_all(running, *merged) + sample_all(running, *mixed))
+
+
+@pytest.mark.parametrize("family", ["llama3", "mistral", "qwen2", "qwen3"])
+def test_fused_modules_give_the_models_own_results_merged_or_not(family, device, monkeypatch):
+    def plain():
+        made = tiny.model(family, hidden_size=256, intermediate_size=256)
+        for name, parameter in made.named_parameters():
+            if "norm" in name:
+                torch.nn.init.uniform_(parameter, 0.5, 1)
+        return made.to(device)
+
+    model = adopt(plain(), family)
+    running, weights = driving.sampler(model, fused_decoding=True), random_weights(model)
+    for fused in model.fused:
+        monkeypatch.setattr(fused, "own_forward", None)
+    assert_exact_merged_or_not(plain, running, weights)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", tiny.FAST_FAMILIES)
+def test_every_known_family_is_fused_and_holds_no_weight_twice(family, dtype, device):
+    model = adopt(tiny.model(family).to(device, dtype), family)
+    assert bool(model.fused) == (family != "gpt2")
+    for linear in model.linear_groups(fused=True):
+        assert linear.weight.data_ptr() == model.modules[linear.names[0]].weight.data_ptr()
+
+
+def altered(device, dtype):
+    made = tiny.model().to(device, dtype)
+    own = made.model.layers[0].mlp.forward
+    made.model.layers[0].mlp.forward = lambda x: 1.05 * own(x)
+    return made
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_differs_from_its_family_keeps_its_own_modules(dtype, caplog):
+    running = driving.sampler(adopt(altered("cpu", dtype), ""))
+    assert "its results at model.layers.0.mlp differ by" in caplog.text
+    if dtype == torch.float32:
+        asked = [(None, request(max_tokens=3))]
+        assert_exact(lambda: altered("cpu", dtype), asked, sample_all(running, *asked))
+
+
+@pytest.mark.parametrize(
+    ("operation", "fault"),
+    [
+        (
+            "rms_norm",
+            lambda real: lambda x, weight, offset, *rest: real(x, weight, offset + 0.05, *rest),
+        ),
+        ("rotate", lambda real: lambda x, cos, sin, *rest: real(x, cos, sin.roll(1, 0), *rest)),
+        ("swiglu", lambda real: lambda gate, up, *rest: real(up, gate, *rest)),
+    ],
+)
+def test_a_fault_in_a_fused_module_is_caught_in_bfloat16(
+    operation, fault, device, monkeypatch, caplog
+):
+    monkeypatch.setattr(fusion, operation, fault(getattr(fusion, operation)))
+    model = adopt(tiny.model("qwen3", num_hidden_layers=12).to(device, torch.bfloat16), "")
+    assert (model.is_packed, model.fused) == (True, [])
+    (line,) = caplog.messages
+    assert "runs its own SLOWER modules" in line
+
+
+def test_hooks_on_a_models_modules_still_run(device):
+    def plain():
+        made = tiny.model().to(device)
+        for module in (made.model.layers[0].mlp, made.model.layers[1].self_attn.k_proj):
+            module.register_forward_hook(lambda _, __, y: -y)
+        return made
+
+    model, asked = adopt(plain(), ""), [(None, request(max_tokens=3))]
+    assert model.fused
+    assert_exact(plain, asked, sample_all(driving.sampler(model), *asked))
+
+
+def test_a_packed_copy_in_bfloat16_keeps_an_update_that_merging_would_round_away():
+    model = adopt(tiny.model("llama-wide").bfloat16(), "")
+    layer, weights = model.linear_groups(fused=True)[0], random_weights(model)
+    if not layer.can_pack:
+        pytest.skip("this CPU has no instructions for bfloat16")
+    for name, array in weights.tensors.items():
+        array *= 0.01 if "lora_B" in name else 1
+    adapter = model.adapter_builder(Layout(weights.spec, model.metadata)).for_sampling(weights)
+    layer.weight[:, 1::2], x = (
+        -layer.weight[:, ::2],
+        torch.ones(2, 256, dtype=torch.bfloat16),
+    )  # so the base gives 0
+    layer.pack(adapter)
+    with torch.no_grad():
+        packed = layer(x, Routing(copy=adapter_routing.WeightCopy.PACKED_WITH_ADAPTER))
+        torch.testing.assert_close(
+            packed, layer(x, Routing([(ALL_ROWS, adapter)])), rtol=0.02, atol=1e-5
+        )
+    assert packed[0].abs().max() > 1e-4
+
+
+def test_the_models_own_layers_give_its_results_merged_or_not():
+    def plain():
+        return tiny.model(hidden_size=256, intermediate_size=256)
+
+    model = adopt(plain(), "")
+    running, weights = driving.sampler(model, fused_decoding=False), random_weights(model)
+    for fused in model.fused:
+        fused.forward = None
+    assert_exact_merged_or_not(plain, running, weights)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("gpt2", "it is a gpt2 model"), ("gemma2", "general path")]
+)
+def test_fused_decoding_is_refused_for_a_model_with_no_fused_layers(family, reason):
+    with pytest.raises(UserError, match=f"fused_decoding does not apply.*{reason}"):
+        driving.sampler(driving.base(family), fused_decoding=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_fused_decoding_is_refused_for_a_model_that_differs_from_its_family(dtype, device):
+    with pytest.raises(UserError, match="failed their start-up check"):
+        driving.sampler(adopt(altered(device, dtype), ""), fused_decoding=True)
+
+
+def test_fused_decoding_is_refused_where_it_cannot_be_obeyed():
+    with pytest.raises(UserError, match=r"fused_decoding .* has no effect on vLLM"):
+        ModelOptions("", backend_config={"fused_decoding": True}, inference_config={"replicas": 1})
+    with pytest.raises(UserError, match="fused_decoding must be true or false, not 'auto'"):
+        TorchSettings(fused_decoding="auto")
+
+
+@pytest.mark.parametrize("free", [2**30, 0], ids=["in slots", "no memory for slots"])
+def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
+    model, outcomes = driving.base("llama", device), {}
+    monkeypatch.setattr(adapter_routing, "free_memory", lambda _: free)
+    shapes = [
+        {"rank": 8},
+        {"rank": 2, "train_attn": False},
+        {"rank": 3},
+        {"rank": 40, "train_mlp": False},
+        {"rank": 1},
+    ]
+    versions = [random_weights(model, seed, **shape) for seed, shape in enumerate(shapes)]
+    lengths = zip([*versions, None, versions[1]], [3, 9, 4, 2, 9, 2, 3], strict=True)
+    asked = [(each, request(PROMPT[:5], 1 + length % 3, length)) for each, length in lengths]
+    running = driving.sampler(model, fused_decoding=True)
+    for request_id, pair in enumerate(asked):
+        running.add(request_id, *pair)
+        outcomes |= running.step()
+    while len(outcomes) < len(asked):
+        outcomes |= running.step()
+    assert (running._router._slots is not None) == bool(free)
+    assert_exact(
+        lambda: tiny.model().to(device),
+        asked,
+        [outcomes[request_id] for request_id in range(len(asked))],
+    )
+
+
+def calls_of_a_step(model, policies, **settings):
+    running = driving.sampler(model, **settings)
+    for request_id, policy in enumerate(policies):
+        running.add(request_id, policy, request(PROMPT[:2]))
+    running.step()
+    return work.calls(running.step)
+
+
+def test_a_step_takes_no_more_work_for_more_queued_requests():
+    model = driving.base()
+    flight = InFlight(random_weights(model))
+    few, many = (
+        calls_of_a_step(model, [flight] * count, max_batch_sequences=4) for count in (50, 500)
+    )
+    assert many < 1.05 * few
+
+
+def test_a_step_takes_little_more_work_for_a_tenant_in_each_row():
+    model = adopt(tiny.model(num_hidden_layers=8), "")
+    versions = [random_weights(model, seed, train_unembed=False) for seed in range(20)]
+    assert calls_of_a_step(model, versions) < 1.2 * calls_of_a_step(model, versions[:2] * 10)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled(seed, device):
+    model, rng, found = driving.base("llama", device), np.random.default_rng(seed), []
+    versions = [None, random_weights(model)]
+    asked = [
+        (
+            versions[index % 2],
+            request(prompt[:30], 3, 25, seed=index, temperature=3, stop_tokens=tuple(range(12))),
+        )
+        for index, prompt in enumerate(tiny.forest(rng, 6))
+    ]
+    for run_ahead in (False, True):
+        running, outcomes, planned_ahead = (
+            driving.sampler(model, run_ahead=run_ahead, kv_cache_tokens=150),
+            {},
+            0,
+        )
+        running.add(-1, None, request(PROMPT[:2], max_tokens=99))
+        for request_id, pair in enumerate(asked):
+            running.add(request_id, *pair)
+            for _ in range(5):
+                outcomes |= running.step()
+                planned_ahead += bool(
+                    running._launched and running._launched.chunks[0].tokens[0] < 0
+                )
+        running.cancel(-1)
+        while len(outcomes) < len(asked):
+            outcomes |= running.step()
+        assert (bool(planned_ahead), running.paged.cache.slots.num_held) == (run_ahead, 0)
+        results = [outcomes[index] for index in range(len(asked))]
+        found.append(list(map(tokens_of, results)))
+        assert_exact(lambda: tiny.model().to(device), asked, results)
+    assert found[0] == found[1]
+
+
+def test_cuda_graphs_are_refused_without_cuda_or_the_built_in_sampler(monkeypatch):
+    with pytest.raises(UserError, match="has no effect on vLLM"):
+        ModelOptions("", backend_config={"cuda_graphs": True}, inference_config={"replicas": 1})
+    with pytest.raises(UserError, match="cuda_graphs must be true or false, not 1"):
+        TorchSettings(cuda_graphs=1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="cuda_graphs needs a CUDA device, and PyTorch sees none"):
+        TorchSettings.from_mapping({"cuda_graphs": True})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    settings = TorchSettings(cuda_graphs=True)
+    monkeypatch.undo()
+    with pytest.raises(UserError, match="because it is on cpu"):
+        driving.TorchSampler(driving.base(), settings, None)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_in_bfloat16_stay_close_to_float32():
+    model = adopt(tiny.model("qwen3").to("cuda", torch.bfloat16), "")
+    weights = random_weights(model)
+    (result,) = sample_all(
+        driving.sampler(model, cuda_graphs=True), (weights, request(count=5, max_tokens=30))
+    )
+    plain = reference.with_adapter(tiny.model("qwen3").to("cuda"), weights)
+    for sample in result.samples:
+        assert (
+            np.abs(
+                sample.logprobs - reference.continuation_logprobs(plain, PROMPT, sample.tokens)
+            ).mean()
+            < 0.05
+        )

@@ -1,0 +1,225 @@
+"""The KV cache takes the memory that is free, and gives back what training needs."""
+
+import concurrent.futures
+import itertools
+import threading
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from tests import tiny
+from tests.backends.torch import driving
+from tests.backends.torch.driving import CROSS_ENTROPY, finish, sample_all
+from tests.backends.torch.test_sampler import request, tokens_of
+from tinsmith.backends.torch.inference import kv_cache
+from tinsmith.backends.torch.inference.device_adapters import DeviceAdapters
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.core.errors import UserError
+from tinsmith.core.weights import ModelSpec
+
+
+class Card:
+    """A model whose pool holds `slots` of KV cache, which starts with 64. One trained token takes
+    about 30 slots.
+    """
+
+    def __init__(self, monkeypatch, slots, **settings):
+        monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
+        self.model = adopt(tiny.model(), "")
+        self.sampler = driving.sampler(self.model, kv_cache_tokens=slots, **settings)
+        self.slots, self.size = (
+            self.sampler.paged.cache.slots,
+            slots * self.sampler.paged.token_bytes,
+        )
+        self.trainer = driving.backend(self.model)
+        self.trainer.create("", ModelSpec(1, train_mlp=False, train_unembed=False))
+        monkeypatch.setattr(self.model.memory_pool, "total", lambda: self.size)
+
+    def training(self, length, count=1):
+        rng = np.random.default_rng(0)
+        data = tiny.supervised(rng, tiny.tokens(rng, (count, length)))
+        return self.trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=self._step)
+
+    def _step(self):
+        assert not self.sampler.step()
+
+
+def prompts(count, length):
+    return [request(np.arange(length) % 250 + index, 1, 20, seed=index) for index in range(count)]
+
+
+def test_the_cache_grows_as_it_is_needed_and_idle_prefixes_go_first_when_a_pass_borrows(
+    monkeypatch,
+):
+    card = Card(monkeypatch, 3000)
+    sample_all(card.sampler, *((None, each) for each in prompts(2, 40)))
+    assert card.slots.capacity == 128
+    sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
+    assert card.slots.capacity > 2500
+    card.sampler.add(0, None, running := request(np.arange(200, 100, -1), 2, 20))
+    card.sampler.step()
+    finish(card.training(100))
+    assert (
+        card.slots.capacity < 1000,
+        card.slots.limit > 2500,
+        card.sampler.stats.preemptions,
+    ) == (True, True, 0)
+    while not (outcomes := card.sampler.step()):
+        pass
+    assert tokens_of(outcomes[0]) == tokens_of(
+        sample_all(driving.sampler(driving.base()), (None, running))[0]
+    )
+
+
+@pytest.mark.parametrize("run_ahead", [False, True])
+def test_a_pass_that_needs_nearly_everything_preempts_samples_which_then_carry_on(
+    run_ahead, monkeypatch
+):
+    card, asked, outcomes = Card(monkeypatch, 3000, run_ahead=run_ahead), prompts(6, 400), {}
+    for request_id, each in enumerate(asked):
+        card.sampler.add(request_id, None, each)
+    for _ in range(8):
+        card.sampler.step()
+    finish(card.training(300))
+    assert card.sampler.stats.preemptions
+    while len(outcomes) < len(asked):
+        outcomes |= card.sampler.step()
+    alone = sample_all(driving.sampler(driving.base()), *((None, each) for each in asked))
+    assert [tokens_of(outcomes[index]) for index in range(6)] == list(map(tokens_of, alone))
+
+
+def test_a_sample_waits_for_memory_that_is_lent_and_is_refused_if_there_is_none_to_come_back(
+    monkeypatch,
+):
+    card = Card(monkeypatch, 1000)
+    next(passing := card.training(500, count=3))
+    card.sampler.add(0, None, prompts(1, 400)[0])
+    assert (card.sampler.step(), card.sampler.stats.steps) == ({}, 0)
+    passing.close()
+    while not (outcomes := card.sampler.step()):
+        pass
+    assert len(outcomes[0].samples[0].tokens) == 20
+    card.size //= 3
+    (refused,) = sample_all(card.sampler, (None, prompts(1, 400)[0]))
+    assert isinstance(refused, UserError)
+    assert "tokens of KV cache, and a sample has reached 400" in str(refused)
+
+
+def test_two_models_on_one_device_have_equal_shares(monkeypatch):
+    card, teacher = Card(monkeypatch, 3000), adopt(tiny.model(), "")
+    sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
+    teacher.memory_pool = card.model.memory_pool
+    other = driving.sampler(teacher, kv_cache_tokens=2000)
+    assert 1400 < card.slots.capacity == other.paged.cache.slots.limit <= 1500
+
+
+def test_one_model_trains_while_another_thread_samples_from_another_on_the_same_pool(monkeypatch):
+    card, teacher = Card(monkeypatch, 3000), adopt(tiny.model(), "")
+    teacher.memory_pool = card.model.memory_pool
+    other, asked, sampled = (
+        driving.sampler(teacher, kv_cache_tokens=2000),
+        request(max_tokens=2),
+        [],
+    )
+    versions = [driving.random_weights(driving.base(), seed) for seed in range(2)]
+
+    def sample():
+        sampled.extend(
+            tokens_of(*sample_all(other, (versions[turn % 2], asked))) for turn in range(150)
+        )
+
+    def train():
+        while sampling.is_alive():
+            finish(card.training(60))
+
+    sampling, training = (threading.Thread(target=each, daemon=True) for each in (sample, train))
+    for thread in (sampling, training):
+        thread.start()
+    for thread in (sampling, training):
+        thread.join(60)
+    assert (training.is_alive(), sampled) == (False, sampled[:2] * 75)
+    assert len(sampled) == 150
+
+
+def test_a_sample_that_waited_for_a_loan_is_not_refused_when_the_loan_ends_beside_another(
+    monkeypatch,
+):
+    card, outcomes = Card(monkeypatch, 1000), {}
+    card.model.memory_pool.claim(card, 0.8 * card.size, is_loan=True)
+    for request_id, each in enumerate([*prompts(1, 10), *prompts(1, 400)]):
+        card.sampler.add(request_id, None, each)
+    for _ in range(4):
+        card.sampler.step()
+    card.model.memory_pool.claim(card, 0)
+    card.model.memory_pool.rebalance()
+    while len(outcomes) < 2:
+        outcomes |= card.sampler.step()
+    assert [len(each.samples[0].tokens) for each in outcomes.values()] == [20, 20]
+
+
+def test_samples_are_computed_again_if_memory_runs_out_while_the_cache_moves_them(monkeypatch):
+    card, asked, outcomes, failed = Card(monkeypatch, 3000), prompts(3, 100), {}, []
+    sample_all(card.sampler, *((None, request(np.full(300, token), 1, 2)) for token in range(5)))
+    for request_id, each in enumerate(asked):
+        card.sampler.add(request_id, None, each)
+    for _ in range(4):
+        card.sampler.step()
+
+    def fail(arrays, device):
+        failed.append(len(arrays[0]))
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(kv_cache, "upload_all", fail)
+    card.sampler.limit_slots(500)
+    assert (failed[0] > 0, card.slots.capacity) == (True, 500)
+    while len(outcomes) < len(asked):
+        outcomes |= card.sampler.step()
+    alone = sample_all(driving.sampler(driving.base()), *((None, each) for each in asked))
+    assert [tokens_of(outcomes[index]) for index in range(3)] == list(map(tokens_of, alone))
+
+
+def test_the_cache_makes_space_again_for_weights_whose_copy_has_left_the_device(monkeypatch):
+    card, weights = Card(monkeypatch, 3000), driving.random_weights(driving.base(), 0)
+    monkeypatch.setattr(DeviceAdapters, "size", lambda *_: card.size // 2)
+    card.sampler.add(0, None, request(max_tokens=50))
+    for request_id in (1, 2):
+        card.sampler.add(request_id, weights, request(max_tokens=4))
+        card.sampler.step()
+        assert card.slots.limit <= 1500
+        while request_id not in card.sampler.step():
+            pass
+        card.sampler._adapters.release()
+        card.model.memory_pool.rebalance()
+        assert card.slots.limit > 2500
+
+
+def test_a_pass_lets_its_sampler_run_while_it_waits_for_another_models_micro_batch(monkeypatch):
+    card, rng, paused = Card(monkeypatch, 3000), np.random.default_rng(0), threading.Event()
+    data = tiny.supervised(rng, tiny.tokens(rng, (1, 10)))
+    passing = card.trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=paused.set)
+    with concurrent.futures.ThreadPoolExecutor(1) as thread, card.model.memory_pool.spending_loan():
+        result = thread.submit(finish, passing)
+        assert (paused.wait(10), result.done()) == (True, False)
+    assert len(result.result().logprobs) == 1
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_a_step_is_tried_again_when_a_library_outside_the_allocator_runs_out_of_memory(
+    message, expected, monkeypatch
+):
+    card = Card(monkeypatch, 3000)
+    forward = mock.Mock(wraps=card.sampler.paged.forward)
+    forward.side_effect = itertools.chain([RuntimeError(message)], itertools.repeat(mock.DEFAULT))
+    monkeypatch.setattr(card.sampler.paged, "forward", forward)
+    outcomes = sample_all(card.sampler, *((None, each) for each in prompts(2, 40)))
+    assert [not isinstance(each, Exception) for each in outcomes] == [expected] * 2

@@ -1,0 +1,382 @@
+"""What must not change a tenant's results, and what must not change its state."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests import tiny
+from tests.backends.torch import driving
+from tests.backends.torch.driving import (
+    CROSS_ENTROPY,
+    assert_same_tensors,
+    finish,
+    pass_and_gradient,
+    random_weights,
+)
+from tinsmith.backends.torch import memory_pool
+from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.lora.adapter import Adapter, Routing
+from tinsmith.core.errors import UserError
+from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.core.training import AdamParams, Datum, LossSpec
+from tinsmith.core.weights import ModelSpec, ModelState, Weights
+
+LOSSES = ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo", "stable_reinforce"]
+
+
+@pytest.fixture
+def model(device):
+    return driving.base("llama", device)
+
+
+def batch(seed, count=6):
+    rng = np.random.default_rng(seed)
+    return tiny.supervised(rng, tiny.forest(rng, count))
+
+
+def tensors(trainer, name):
+    return trainer.export(name, optimizer=False).weights.tensors
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_results_do_not_depend_on_neighbours_order_budget_sharing_or_recomputation(model, seed):
+    rng, loss = np.random.default_rng(seed), LossSpec(LOSSES[seed % len(LOSSES)])
+    weights, data = (
+        random_weights(model, seed),
+        tiny.supervised(rng, tiny.forest(rng, 8, longest=80)),
+    )
+    if loss.name != "cross_entropy":
+        for datum in data:
+            datum.inputs["advantages"] = datum.inputs.pop("weights")
+            datum.inputs["logprobs"] = rng.normal(-6, 0.5, len(datum.tokens)).astype(np.float32)
+    alone = [pass_and_gradient(model, weights, [datum], loss=loss)[0] for datum in data]
+    summed = pass_and_gradient(model, weights, *([datum] for datum in data), loss=loss)[1]
+
+    for budget, recompute in [(1, False), (int(rng.integers(40, 200)), True), (10_000, False)]:
+        order = rng.permutation(len(data))
+        settings = {"micro_batch_tokens": budget, "gradient_checkpointing": recompute}
+        result, gradient = pass_and_gradient(
+            model, weights, [data[i] for i in order], loss=loss, **settings
+        )
+        for index, logprobs in zip(order, result.logprobs, strict=True):
+            np.testing.assert_allclose(logprobs, alone[index].logprobs[0], rtol=0, atol=1e-5)
+        assert result.metrics["loss:sum"] == pytest.approx(
+            sum(each.metrics["loss:sum"] for each in alone), abs=1e-3
+        )
+        assert_same_tensors(gradient, summed)
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.parametrize("loss", ["cross_entropy", "ppo"])
+def test_training_ignores_the_default_dtype_which_a_model_loading_on_another_thread_sets(
+    model, rank, loss
+):
+    def train(default):
+        trainer, data = driving.backend(model), batch(0)
+        for datum in data if loss == "ppo" else ():
+            datum.inputs["advantages"] = datum.inputs.pop("weights")
+            datum.inputs["logprobs"] = np.full(len(datum.tokens), -6, np.float32)
+        torch.set_default_dtype(default)
+        try:
+            trainer.create("", ModelSpec(rank))
+            for _ in range(2):
+                finish(trainer.run_pass("", data, LossSpec(loss), backward=True))
+                trainer.step("", AdamParams(1e-3))
+            return tensors(trainer, "")
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    assert_same_tensors(train(torch.bfloat16), train(torch.float32))
+
+
+def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(model):
+    def train(with_neighbour):
+        trainer = driving.backend(model, micro_batch_tokens=16)
+        trainer.create("a", ModelSpec(rank=4))
+        broken = random_weights(model, rank=9, train_attn=False)
+        next(iter(broken.tensors.values()))[:] = np.nan
+        trainer.restore("b", ModelState(broken))
+        trainer.create("c", ModelSpec(rank=2))
+        for step in range(2):
+            for _ in trainer.run_pass("a", batch(step), CROSS_ENTROPY, backward=True):
+                for other in "bc" if with_neighbour else "":
+                    finish(trainer.run_pass(other, batch(9, 1), CROSS_ENTROPY, backward=True))
+                    trainer.step(other, AdamParams(0.1, weight_decay=5.0))
+            trainer.step("a", AdamParams(1e-2, eps=1e-3))
+        return tensors(trainer, "a")
+
+    assert_same_tensors(train(with_neighbour=True), train(with_neighbour=False))
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_sampler_can_run_between_layers_and_neither_notices(model, recompute):
+    weights, trainer = (
+        random_weights(model),
+        driving.backend(model, gradient_checkpointing=recompute),
+    )
+    asked = random_weights(model, 1), SampleRequest(np.arange(9), SamplingParams(3, seed=0))
+    running, results = driving.sampler(model), []
+    trainer.restore("a", ModelState(weights))
+
+    def pause():
+        results.extend(driving.sample_all(running, asked))
+
+    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True, pause=pause))
+    gradient = trainer.capture("a", copy=True).gradient
+    assert_same_tensors(gradient, pass_and_gradient(model, weights, batch(0))[1])
+    (alone,) = driving.sample_all(driving.sampler(model), asked)
+    assert len(results) == 3  # before each of the two layers, and between them on the way back
+    for result in results:
+        np.testing.assert_allclose(result.samples[0].logprobs, alone.samples[0].logprobs, atol=1e-5)
+
+
+def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
+    trainer = driving.backend(driving.base())
+    trainer.create("a", ModelSpec())
+    size = sum(array.nbytes for array in tensors(trainer, "a").values())
+    monkeypatch.setattr(memory_pool, "free_memory", lambda device: 10 * size)
+    with pytest.raises(UserError, match="to spare"):
+        trainer.create("b", ModelSpec())
+    trainer.remove("a")
+    trainer.create("b", ModelSpec())
+
+
+def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(model):
+    trainer = driving.backend(model, micro_batch_tokens=16)
+    trainer.create("a", ModelSpec())
+    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True))
+    trainer.remove("a")
+    trainer.create("a", ModelSpec())
+    next(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True))
+    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=False))
+    before = tensors(trainer, "a")
+
+    assert not trainer.step("a", AdamParams(0.1, weight_decay=1.0)).had_gradient
+    assert_same_tensors(tensors(trainer, "a"), before, 0)
+
+
+def test_a_gradient_that_is_not_finite_is_dropped(model):
+    trainer = driving.backend(model)
+    trainer.create("a", ModelSpec())
+    before = tensors(trainer, "a")
+    inputs = {
+        "target_tokens": np.array([2]),
+        "logprobs": np.float32([-500]),
+        "advantages": np.float32([1]),
+    }
+    finish(
+        trainer.run_pass(
+            "a", [Datum(np.array([1]), inputs)], LossSpec("importance_sampling"), backward=True
+        )
+    )
+
+    assert not math.isfinite(trainer.step("a", AdamParams(0.1)).grad_norm)
+    assert_same_tensors(tensors(trainer, "a"), before, 0)
+    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True))
+    assert math.isfinite(trainer.step("a", AdamParams(0.1)).grad_norm)
+
+
+def test_the_initial_adapter_depends_on_the_seed_and_the_module_alone(model):
+    trainer, name = driving.backend(model), "model.layers.1.mlp.up_proj.lora_A.weight"
+    trainer.create("all", ModelSpec(seed=0))
+    trainer.create("mlp", ModelSpec(seed=0, train_attn=False, train_unembed=False))
+    trainer.create("other", ModelSpec(seed=1))
+    every, mlp = tensors(trainer, "all"), tensors(trainer, "mlp")
+
+    assert set(mlp) == {key for key in every if ".mlp." in key}
+    assert (every[name] == mlp[name]).all()
+    assert (every[name] != tensors(trainer, "other")[name]).all()
+    assert (every[name] != every[name.replace("up_proj", "gate_proj")]).all()
+    assert 0.12 < np.abs(every[name]).max() <= 1 / 8
+    assert not any(array.any() for key, array in every.items() if "lora_B" in key)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda found: found.pop("lm_head.lora_B.weight"),
+            "lacks the tensor 'lm_head.lora_B.weight'",
+        ),
+        (lambda found: found.update(extra=np.zeros(1)), "'extra' that this model has no place for"),
+        (
+            lambda found: found.update({"lm_head.lora_A.weight": np.zeros((64, 4))}),
+            r"shape \(64, 4\)",
+        ),
+    ],
+)
+def test_state_that_does_not_fit_is_refused(damage, message):
+    model = driving.base()
+    weights = random_weights(model)
+    damage(found := dict(weights.tensors))
+    with pytest.raises(UserError, match=message):
+        driving.backend(model).restore("a", ModelState(Weights(weights.spec, found)))
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most bytes that the tensors made inside it held at once, and that any one of them held."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak, self.largest = {}, 0, 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        output = operation(*args, **kwargs or {})
+        if (
+            isinstance(output, torch.Tensor)
+            and not operation.is_view
+            and not operation._schema.is_mutable
+        ):
+            storage = output.untyped_storage()
+            self.live = {ref: size for ref, size in self.live.items() if not ref.expired()}
+            self.live[torch.multiprocessing.reductions.StorageWeakRef(storage)] = storage.nbytes()
+            self.peak = max(self.peak, sum(self.live.values()))
+            self.largest = max(self.largest, storage.nbytes())
+        return output
+
+
+def memory_of_pass(model, count, length, **settings):
+    trainer, rng = driving.backend(model, **settings), np.random.default_rng(0)
+    trainer.create("a", ModelSpec(rank=2))
+    data = tiny.supervised(rng, [tiny.tokens(rng, length) for _ in range(count)])
+    with LiveBytes() as memory:
+        finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+    return memory
+
+
+def peak_bytes(*args, **settings):
+    return memory_of_pass(*args, **settings).peak
+
+
+def test_peak_memory_does_not_grow_with_the_number_of_sequences():
+    model = driving.base()
+    assert peak_bytes(model, 40, 50, micro_batch_tokens=200) < 1.1 * peak_bytes(
+        model, 4, 50, micro_batch_tokens=200
+    )
+
+
+def test_a_pack_never_holds_all_its_logits():
+    model = adopt(tiny.model(vocab_size=50_000), "wide vocabulary")
+    assert peak_bytes(model, 2, 500) < 1000 * 50_000 * 4 / 5
+
+
+def test_a_long_sequence_makes_neither_all_its_logits_nor_a_square_mask():
+    """One layer has a window, and one has none."""
+    shape = {
+        "num_attention_heads": 1,
+        "num_key_value_heads": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+    }
+    model = adopt(
+        tiny.model("gemma3", vocab_size=8192, max_position_embeddings=8192, **shape), "long"
+    )
+    memory = memory_of_pass(model, 1, 8192)
+    assert memory.largest <= 8192**2 * 4 / 32
+    assert memory.peak < 8192**2 * 4 / 4
+
+
+def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
+    model = adopt(tiny.model(num_hidden_layers=8), "deep")
+    plenty = peak_bytes(model, 1, 500)
+    monkeypatch.setattr(memory_pool, "free_memory", lambda device: plenty // 2)
+    assert peak_bytes(model, 1, 500) < plenty // 2
+    assert peak_bytes(model, 1, 500, gradient_checkpointing=False) == plenty
+
+
+def test_recomputing_changes_no_bit_so_a_replay_does_not_depend_on_free_memory():
+    model = adopt(tiny.model(num_hidden_layers=4), "deep")
+    assert model.logit_budget(1) >= 4 * model.info.vocab_size  # so that the head keeps its tiles
+    weights = random_weights(model)
+    kept, again = (
+        pass_and_gradient(model, weights, batch(0), gradient_checkpointing=on)[1]
+        for on in (False, True)
+    )
+    assert_same_tensors(again, kept, 0)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
+    family, device, monkeypatch
+):
+    model, rng = driving.base(family, device), np.random.default_rng(9)
+    weights, data = (
+        random_weights(model),
+        tiny.supervised(rng, [tiny.tokens(rng, 30) for _ in range(10)]),
+    )
+    expected, logprobs, refused = (
+        pass_and_gradient(model, weights, data)[1],
+        model.head.logprobs,
+        [],
+    )
+
+    def cramped(hidden, *others):
+        """The backward pass fails after the head's gradient has been added."""
+        if len(hidden) > 90:
+            refused.append(len(hidden))
+            hidden.register_hook(lambda _: torch.empty(2**50, device=device))
+        return logprobs(hidden, *others)
+
+    monkeypatch.setattr(model.head, "logprobs", cramped)
+    trainer = driving.backend(model)
+    trainer.restore("a", ModelState(weights))
+    finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+    assert refused
+    with pytest.raises(UserError, match="datum 10: the server ran out of memory on its 91 tokens"):
+        finish(
+            trainer.run_pass(
+                "a",
+                data + tiny.supervised(rng, [tiny.tokens(rng, 91)]),
+                CROSS_ENTROPY,
+                backward=True,
+            )
+        )
+    assert_same_tensors(trainer.capture("a", copy=False).gradient, expected, 1e-4)
+
+
+def test_only_the_micro_batch_that_ran_out_of_memory_runs_again(model, monkeypatch):
+    rng, logprobs, calls = np.random.default_rng(9), model.head.logprobs, []
+    weights, data = random_weights(model), tiny.supervised(rng, tiny.tokens(rng, (4, 30)))
+    expected = pass_and_gradient(model, weights, data, micro_batch_tokens=30)[1]
+
+    def failing_once(hidden, *others):
+        calls.append(len(hidden))
+        if len(calls) == 3:
+            hidden.register_hook(lambda _: torch.empty(2**50, device=hidden.device))
+        return logprobs(hidden, *others)
+
+    monkeypatch.setattr(model.head, "logprobs", failing_once)
+    result, gradient = pass_and_gradient(model, weights, data, micro_batch_tokens=30)
+    assert (len(calls), result.computed) == (5, 120)
+    assert_same_tensors(gradient, expected, 0)
+
+
+def test_turns_that_branch_off_a_history_longer_than_a_micro_batch_share_it():
+    model, rng = adopt(tiny.model(max_position_embeddings=4096), ""), np.random.default_rng(0)
+    history, weights = tiny.tokens(rng, 2400), random_weights(model)
+    data = tiny.supervised(
+        rng, [np.r_[history[:end], tiny.tokens(rng, 200)] for end in range(400, 2401, 400)]
+    )
+    result, gradient = pass_and_gradient(model, weights, data)
+    assert result.computed <= 1.1 * (2400 + 6 * 200)
+    assert_same_tensors(
+        gradient, pass_and_gradient(model, weights, data, micro_batch_tokens=1)[1], 1e-4
+    )
+
+
+def test_logits_and_gradient_sums_are_not_rounded_to_bfloat16(device):
+    model = adopt(tiny.model().to(device, torch.bfloat16), "")
+    hidden = torch.randn(5, 64).to(device, torch.bfloat16)
+    exact = hidden.double() @ model.head.weight.double().T
+    torch.testing.assert_close(
+        model.head.logits(hidden, Routing()).double(), exact, rtol=0, atol=1e-5
+    )
+    logprobs, _ = model.head.logprobs(hidden, Adapter(), np.arange(5), np.arange(5))
+    torch.testing.assert_close(
+        logprobs.double(), exact.log_softmax(1).diagonal(), rtol=0, atol=1e-5
+    )
+    for name, array in pass_and_gradient(model, random_weights(model), batch(0))[1].items():
+        assert (array.view(np.uint32) << 16).any(), name

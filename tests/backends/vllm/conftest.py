@@ -1,0 +1,51 @@
+"""Servers that stand in for vLLM, and samplers on them."""
+
+import contextlib
+
+import pytest
+
+from tests.backends.vllm.fake import Fake
+from tests.conformance.models import Models
+from tinsmith.backends.common.tokenizer import load_tokenizer
+
+
+@pytest.fixture(scope="module")
+def models(model_folder):
+    return Models(model_folder)
+
+
+@pytest.fixture
+def stack():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def servers(model_folder, stack):
+    return [stack.enter_context(contextlib.closing(Fake(model_folder))) for _ in range(2)]
+
+
+@pytest.fixture
+def server(servers):
+    return servers[0]
+
+
+@pytest.fixture
+def connect(models, stack, tmp_path):
+    """Its imports wait until it is used, as the tests that need it skip without httpx."""
+    from tinsmith.backends.vllm.replica import Patience
+    from tinsmith.backends.vllm.sampler import VllmSampler
+    from tinsmith.backends.vllm.settings import InferenceSettings
+
+    tokenizer, quick = load_tokenizer(models.folder, None), Patience(poll=0.02)
+
+    def connect(*servers, patience=quick, **settings):
+        settings = InferenceSettings(
+            [each.url for each in servers], lora_base=str(tmp_path), **settings
+        )
+        sampler = VllmSampler(
+            settings, models.single.info, models.single.metadata, tokenizer, patience=patience
+        )
+        return stack.enter_context(contextlib.closing(sampler))
+
+    return connect

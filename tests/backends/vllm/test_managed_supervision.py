@@ -1,0 +1,244 @@
+"""Supervision on a real local Ray cluster, which is told that it has three GPUs, of a stand-in for
+vLLM.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import psutil
+import pytest
+
+from tests import needs
+from tests.backends.ray.hosts import until
+from tinsmith.backends.ray.connection import connect
+from tinsmith.backends.vllm.connection import Unreachable
+from tinsmith.backends.vllm.managed.launch import Launch, Patience
+from tinsmith.backends.vllm.managed.pool import start_pool
+from tinsmith.backends.vllm.managed.settings import ManagedSettings
+from tinsmith.core.errors import UserError
+from tinsmith.core.options import ModelOptions, Seat
+
+QUICK = Patience(exit=1, poll=0.05)
+CPU = [Seat(None, None)]
+
+
+def ended(*pids):
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    needs.modules("ray")
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RAY_OVERRIDE_RESOURCES", '{"GPU": 3}')
+            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+            stack.enter_context(connect(None))
+        yield
+
+
+class Bench:
+    def __init__(self, folder):
+        self.folder, self.program = folder, folder / "vllm"
+        self.program.write_text(
+            f'#!/bin/sh\nexec "{sys.executable}" -I "{Path(__file__).parent}/stand_in.py" "$@"\n'
+        )
+        self.program.chmod(0o755)
+        (folder / "events").touch()
+
+    @contextlib.contextmanager
+    def pool(self, replicas=1, seats=CPU, patience=QUICK, lora_base=None, **settings):
+        settings = ManagedSettings(replicas, **{"executable": str(self.program), **settings})
+        options = ModelOptions(str(self.folder), "cuda" if seats[0].gpu else "cpu")
+        try:
+            with start_pool(settings, options, seats, lora_base, patience) as pool:
+                self.url = pool.urls[0]
+                yield pool
+        finally:
+            assert ended(*(pid for start in self.starts for pid in (start.pid, start.child)))
+
+    @property
+    def events(self):
+        return [
+            SimpleNamespace(**json.loads(line))
+            for line in (self.folder / "events").read_text().splitlines()
+        ]
+
+    @property
+    def starts(self):
+        return [each for each in self.events if each.event == "start"]
+
+    def replaced(self, harm):
+        """Harms the one replica, and waits until another has its place."""
+        before, url = self.starts[-1], self.url()
+        harm(before)
+        until(lambda: self.url() != url)
+        assert httpx.get(f"{self.url()}/health", trust_env=False).is_success
+        assert ended(before.pid, before.child)
+
+
+@pytest.fixture
+def bench(cluster, tmp_path):
+    return Bench(tmp_path)
+
+
+def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
+    with bench.pool(patience=Patience(answer=3, exit=1, poll=0.05)) as pool:
+        (start,) = bench.starts
+        assert bench.url() == f"http://127.0.0.1:{start.port}"
+        assert start.flags["host"] == start.environment["VLLM_HOST_IP"] == "127.0.0.1"
+        assert start.environment["VLLM_API_KEY"] == pool.api_key
+        assert pool.api_key not in " ".join(psutil.Process(start.pid).cmdline())
+        ours, _, users = start.environment["PYTHONPATH"].partition(os.pathsep)
+        assert users == os.environ.get("PYTHONPATH", "")
+        for flag in ("middleware", "worker-extension-cls"):
+            assert Path(ours, start.flags[flag].partition(".")[0] + ".py").is_file()
+        assert start.umask == 0o077
+        (log,) = {each.path for each in psutil.Process(start.actor).open_files() if each.fd == 2}
+        assert os.stat(log).st_mode & 0o077 == 0
+        assert "CUDA_VISIBLE_DEVICES" not in start.environment
+        for harm, cause in [
+            (lambda start: os.kill(start.pid, signal.SIGKILL), "was killed by signal 9"),
+            (lambda start: os.kill(start.actor, signal.SIGKILL), "its Ray actor failed"),
+            (lambda start: os.kill(start.pid, signal.SIGSTOP), "did not answer"),
+            (
+                lambda start: (bench.folder / f"fail is_sleeping {start.port}").touch(),
+                "with status 500",
+            ),
+            (lambda start: (bench.folder / f"die {start.port}").touch(), "has lost its engine"),
+        ]:
+            bench.replaced(harm)
+            assert cause in caplog.text
+
+
+def test_failed_restarts_are_tried_again_and_a_stop_does_not_wait_for_one(bench, caplog):
+    def crash_twice(start):
+        (bench.folder / "crash").touch()
+        os.kill(start.pid, signal.SIGKILL)
+        until(lambda: caplog.text.count("could not start again") >= 2)
+        with pytest.raises(Unreachable, match="being started again"):
+            asyncio.run(pool.connect()[0].get("/health"))
+        (bench.folder / "crash").unlink()
+
+    with bench.pool() as pool:
+        bench.replaced(crash_twice)
+        (bench.folder / "stall").touch()
+        starts = bench.starts
+        os.kill(starts[-1].pid, signal.SIGKILL)
+        until(lambda: len(bench.starts) > len(starts))
+
+
+def test_nothing_starts_while_the_trainer_has_the_memory(bench, caplog):
+    def refuse_to_sleep(start):
+        (bench.folder / f"fail sleep?level=1 {start.port}").touch()
+        asyncio.run(pool.set_asleep(True))
+        assert ended(start.pid, start.child)
+        time.sleep(3)  # in which a restart would show
+        assert bench.starts[-1] == start
+        asyncio.run(pool.set_asleep(False))
+
+    async def sleep_during_a_restart():
+        (bench.folder / "stall").touch()
+        os.kill(bench.starts[-1].pid, signal.SIGKILL)
+        until(lambda: len(bench.starts) == 3)
+        sleeping = asyncio.create_task(pool.set_asleep(True))
+        assert (await asyncio.wait([sleeping], timeout=0.3))[1]
+        (bench.folder / "stall").unlink()
+        await sleeping
+        await pool.set_asleep(False)
+
+    with bench.pool(colocate=True) as pool:
+        bench.replaced(refuse_to_sleep)
+        asyncio.run(sleep_during_a_restart())
+    sleep = "/sleep?level=1"
+    assert [each.event for each in bench.events] == [
+        "start",
+        sleep,
+        "start",
+        "start",
+        sleep,
+        "/wake_up",
+    ]
+
+
+def test_a_failed_start_gives_the_cause_and_the_end_of_the_log(bench):
+    (bench.folder / "crash").touch()
+    with pytest.raises(UserError) as failure, bench.pool():
+        pass
+    assert re.search(
+        r"status 1.*ValueError: the first cause.*line 99.*the last word",
+        str(failure.value),
+        re.DOTALL,
+    )
+    assert "line 50" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"executable": "no-such-vllm"}, r"no program 'no-such-vllm'.*pip install '\.\[vllm\]'"),
+        ({"lora_base": __file__}, "cannot write to lora_base"),
+        ({"patience": Patience(silence=1, exit=1, poll=0.05)}, "wrote nothing for 1 s"),
+        (
+            {"seats": [Seat(None, "0")], "replicas": 3},
+            "need 3 GPU.*the trainer has 1 of the 3.*colocate",
+        ),
+        (
+            {"seats": [Seat(None, "0")], "replicas": 2, "colocate": True},
+            "need 1 GPU.* each.*only the trainer's 1",
+        ),
+    ],
+)
+def test_what_cannot_start_is_explained(bench, given, message):
+    (bench.folder / "stall").touch()
+    with pytest.raises(UserError, match=message), bench.pool(**given):
+        pass
+
+
+def test_replicas_keep_off_the_trainers_gpu_unless_they_are_colocated(bench):
+    def gpus(**given):
+        before = len(bench.starts)
+        with bench.pool(**given):
+            return sorted(
+                start.environment["CUDA_VISIBLE_DEVICES"] for start in bench.starts[before:]
+            )
+
+    assert gpus(replicas=2, seats=[Seat(None, "1")]) == ["0", "2"]
+    seats = [Seat(None, "2"), Seat(None, "0")]
+    assert gpus(seats=seats, colocate=True, engine_args={"tensor_parallel_size": 2}) == ["2,0"]
+    assert "enable-sleep-mode" in bench.starts[-1].flags
+
+
+def test_a_node_that_does_not_share_lora_base_is_refused():
+    needs.modules("ray")
+    from tinsmith.backends.vllm.managed.server import Server
+
+    launch = Launch("true", [], "", "/the/drivers/marker", False, False, 1, "", QUICK)
+    with pytest.raises(
+        UserError, match=r"cannot see what is written to /the/drivers\. Set lora_base"
+    ):
+        Server().start(launch, {})
+
+
+def test_colocated_replicas_never_span_nodes():
+    needs.modules("ray")
+    from tinsmith.backends.vllm.managed.sites import share_out
+
+    seats = [Seat(node, gpu) for node in "ab" for gpu in "012"]
+    assert share_out(seats, 2, 2) == [("a", ["0", "1"]), ("b", ["0", "1"])]
+    assert share_out([seat._replace(gpu=None) for seat in seats], 2, 0) == [("a", []), ("b", [])]
+    with pytest.raises(UserError, match=r"trainer's 3 \+ 3"):
+        share_out(seats, 3, 2)

@@ -1,0 +1,528 @@
+"""What a restart keeps, one case at a time."""
+
+import contextlib
+import errno
+import functools
+import os
+import shutil
+import signal
+import threading
+import time
+
+import httpx
+import numpy as np
+import pytest
+import tinker
+from tinker.proto import tinker_public_pb2 as pb
+
+from tests import tiny
+from tests.engine.journal.restarting import Restartable, until
+from tests.server import sdk
+from tinsmith.engine.snapshots import KEPT_SAMPLERS
+from tinsmith.store.ledger import Ledger
+
+ADAM = {"learning_rate": 1e-2}
+FAILS, KILLS, STALLS = 297, 298, 299  # tokens
+
+
+def sabotage(switches):
+    """A model that fails, dies or stalls on a token, and a disk that fills, all while a file of
+    that name exists.
+
+    The disk is full for the writes whose name or arguments hold the text in that file.
+    """
+    from tinsmith.backends.torch.model import BaseModel
+    from tinsmith.store import files, record_file
+
+    def sabotaged(self, forward, tokens, *others):
+        if FAILS in tokens and (switches / "fail").exists():
+            raise RuntimeError("a passing fault")
+        while STALLS in tokens and (switches / "stall").exists():
+            (switches / "stalled").touch()
+            time.sleep(0.02)
+        if KILLS in tokens and (switches / "kill").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return forward(self, tokens, *others)
+
+    def filling(write):
+        def unless_full(*arguments, **options):
+            if (switches / "full").exists() and (
+                switches / "full"
+            ).read_text() in f"{write.__name__}{arguments}":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return write(*arguments, **options)
+
+        return unless_full
+
+    def writing(folder, base_model, state, path=None):
+        if path and path.endswith("/fatal"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if path and path.endswith("/latest") and (switches / "fill").exists():
+            (switches / "fill").rename(switches / "full")
+        write_checkpoint(folder, base_model, state, path)
+
+    write_checkpoint, files.write_checkpoint = files.write_checkpoint, writing
+    record_file.append, files.whole_folder = (
+        filling(record_file.append),
+        filling(files.whole_folder),
+    )
+    BaseModel.packed_hidden = functools.partialmethod(sabotaged, BaseModel.packed_hidden)
+    BaseModel.packed_text_hidden = functools.partialmethod(sabotaged, BaseModel.packed_text_hidden)
+
+
+@pytest.fixture
+def server(model_folder, tmp_path):
+    with Restartable(model_folder, tmp_path, sabotage=sabotage) as running:
+        yield running
+
+
+def pass_body(model_id, number, tokens):
+    request = pb.ForwardBackwardRequest(model_id=model_id, seq_id=number, loss_fn="cross_entropy")
+    inputs = {
+        "target_tokens": pb.Tensor(dtype=pb.DTYPE_INT32, dense=np.int32(tokens[1:]).tobytes()),
+        "weights": pb.Tensor(
+            dtype=pb.DTYPE_FLOAT32, dense=np.ones(len(tokens) - 1, np.float32).tobytes()
+        ),
+    }
+    request.data.add(loss_fn_inputs=inputs).model_input.add().encoded_text.tokens = np.int32(
+        tokens[:-1]
+    ).tobytes()
+    return request.SerializeToString()
+
+
+class Client:
+    """Raw requests, because the SDK would hide a repeat, and take seconds to notice a restart."""
+
+    def __init__(self, server):
+        self.server, self.number = server, 0
+        self.session = self.post("create_session").json()["session_id"]
+        lora = {"lora_config": {"rank": 4}}  # with no seed, so the server's choice must last
+        made = self.post(
+            "create_model", session_id=self.session, model_seq_id=0, base_model=server.model, **lora
+        )
+        self.model = self.result(made.json()["request_id"]).json()["model_id"]
+
+    def post(self, route, content=None, **body):
+        with self.server.http() as http:
+            return http.post(route, content=content) if content else http.post(route, json=body)
+
+    def send(self, route, number=None, tokens=sdk.PROBE, **body):
+        number = number or (self.number + 1)
+        self.number = max(number, self.number)
+        if route == "forward_backward":
+            return self.post(route, pass_body(self.model, number, tokens)).json()["request_id"]
+        return self.post(route, model_id=self.model, seq_id=number, **body).json()["request_id"]
+
+    def result(self, request_id):
+        return self.post("retrieve_future", request_id=request_id)
+
+    def call(self, route, **body):
+        return self.result(self.send(route, **body))
+
+    def step(self):
+        return self.call("optim_step", adam_params=ADAM).json()["metrics"]
+
+    def publish(self, **body):
+        saved = self.call("save_weights_for_sampler", sampling_session_seq_id=self.number, **body)
+        return saved.json()["sampling_session_id"]
+
+    def sample(self, sampler, prompt=sdk.PROBE):
+        body = {
+            "prompt": {"chunks": [{"tokens": prompt}]},
+            "sampling_params": {"max_tokens": 1, "seed": 0},
+        }
+        return self.post(
+            "asample", sampling_session_id=sampler, prompt_logprobs=True, **body
+        ).json()["request_id"]
+
+    def scores(self, sampler):
+        reply = self.result(self.sample(sampler))
+        assert reply.headers["content-type"] == "application/x-protobuf", reply.text
+        return reply.content
+
+
+def stop(server):
+    server.process.terminate()
+    server.process.join(60)
+    assert server.process.exitcode == 0
+
+
+def journalled_commands(server):
+    return sum(
+        file.read_bytes().count(b'"type":"command"') for file in server.data.glob("journal/*/*/log")
+    )
+
+
+@pytest.mark.parametrize("trimmed", [False, True], ids=["replayed", "from a snapshot"])
+def test_weights_optimizer_gradient_replies_and_samplers_all_come_back(server, trimmed):
+    client = Client(server)
+    client.call("forward_backward")
+    client.step()
+    samplers = [client.publish(), client.publish(kind="inflight")]
+    unread = client.send("forward_backward")
+    stepped = client.send("optim_step", adam_params=ADAM)
+    path = client.call("save_weights", path="one").json()["path"]
+    samplers += [client.publish(), client.publish(kind="inflight")]
+    opened = client.post(
+        "create_sampling_session",
+        session_id=client.session,
+        sampling_session_seq_id=99,
+        model_path=path,
+    )
+    samplers.append(opened.json()["sampling_session_id"])
+    pending = client.call("forward_backward").content
+    before = [client.scores(each) for each in samplers], client.result(unread).content
+    copy = client.post("join_sampling_session", sampling_session_id=samplers[0]).json()[
+        "client_counter"
+    ]
+
+    stop(server) if trimmed else server.kill()
+    assert journalled_commands(server) == (0 if trimmed else 11)
+    server.start()
+    assert client.post("session_heartbeat", session_id=client.session).is_success
+    assert ([client.scores(each) for each in samplers], client.result(unread).content) == before
+    assert len(set(before[0][:3])) == 2
+    assert (
+        client.post("join_sampling_session", sampling_session_id=samplers[0]).json()[
+            "client_counter"
+        ]
+        > copy
+    )
+    # a repeat, which must not run
+    assert client.send("optim_step", number=6, adam_params=ADAM) == stepped
+    client.step()
+
+    with server.connect() as service:
+        resumed = service.create_training_client_from_state_with_optimizer(path).result()
+        sdk.train(resumed)
+        ours = service.create_training_client_from_state(
+            client.call("save_weights", path="two").json()["path"]
+        )
+        sdk.assert_same(sdk.probe(ours.result()), sdk.probe(resumed))
+    assert client.call("forward_backward").content != pending
+
+
+def test_unfinished_training_resolves_and_an_unfinished_sample_is_to_be_sent_again(
+    server, tmp_path
+):
+    client = Client(server)
+    sampler = client.publish()
+    (tmp_path / "stall").touch()
+    waiting = [
+        client.send("forward_backward", tokens=[1, STALLS, 2]),
+        client.send("optim_step", adam_params=ADAM),
+    ]
+    waiting += [client.send("save_weights", path="late"), client.sample(sampler)]
+    until((tmp_path / "stalled").exists)
+    server.kill()
+    (tmp_path / "stall").unlink()
+    server.start()
+    replies = [client.result(each) for each in waiting]
+    assert [reply.status_code for reply in replies] == [200, 200, 200, 410]
+    assert replies[1].json()["metrics"]["unclipped_grad_l2:mean"] > 0
+    assert replies[2].json()["path"].endswith("/weights/late")
+
+
+def test_a_replay_neither_redeems_a_failed_pass_nor_brings_back_a_deleted_checkpoint(
+    server, tmp_path
+):
+    client, rest = Client(server), tinker.RestClient(base_url=server.url)
+    rest.delete_checkpoint_from_tinker_path(
+        client.call("save_weights", path="gone").json()["path"]
+    ).result()
+    (tmp_path / "fail").touch()
+    assert client.call("forward_backward", tokens=[1, FAILS, 2]).json()["category"] == "server"
+    (tmp_path / "fail").unlink()
+    server.restart()
+    metrics = client.step()
+    assert (metrics["skipped_no_gradient:sum"], metrics["failed_passes:sum"]) == (1, 1)
+    assert not list(server.data.glob("checkpoints/*"))
+
+
+def test_a_damaged_log_is_kept_when_its_session_ends(server):
+    client = Client(server)
+    client.call("forward_backward")
+    server.kill()
+    (log,) = server.data.glob("journal/**/0/log")
+    log.write_bytes(damaged := log.read_bytes().replace(b"base", b"bass", 1))
+    server.start()
+    assert client.post(f"sessions/{client.session}/finish", reason={"type": "success"}).is_success
+    until(
+        lambda: (
+            [each.read_bytes() for each in server.data.glob("journal/kept/**/0/log")] == [damaged]
+        )
+    )
+
+
+def test_a_model_that_cannot_be_rebuilt_says_so_and_its_journal_is_kept_for_the_next_start(
+    server, tmp_path
+):
+    client = Client(server)
+    client.call("forward_backward", tokens=[1, FAILS, 2])
+    client.step()
+    before = client.scores(client.publish())
+    (tmp_path / "fail").touch()
+    server.restart()
+    assert "could not be rebuilt" in client.call("save_weights", path="wrong").json()["error"]
+    stop(server)
+
+    tiny.model().save_pretrained(tmp_path / "other")
+    server.model, own = str(tmp_path / "other"), server.model
+    server.start()
+    assert "is not served here" in client.call("save_weights", path="wrong").json()["error"]
+    stop(server)
+
+    (tmp_path / "fail").unlink()
+    server.model = own
+    server.start()
+    assert client.scores(client.publish()) == before
+
+
+def test_a_base_model_may_move_between_starts_but_not_be_swapped(model_folder, tmp_path):
+    base = shutil.copytree(model_folder, tmp_path / "base")
+    with Restartable(base, tmp_path) as server:
+        snapshotted = Client(server)
+        snapshotted.call("forward_backward")
+        snapshotted.step()
+        path = snapshotted.call("save_weights_for_sampler", path="kept").json()["path"]
+        before = snapshotted.scores(snapshotted.publish())
+        stop(server)
+        server.start()
+        replayed = Client(server)
+
+        def open_sampler():
+            session = replayed.post("create_session").json()["session_id"]
+            body = {"session_id": session, "sampling_session_seq_id": 0, "model_path": path}
+            return replayed.post("create_sampling_session", **body)
+
+        server.kill()
+        tiny.model(initializer_range=0.2).save_pretrained(base)
+        server.start()
+        for client in (snapshotted, replayed):
+            assert "has had its weights replaced" in client.call("forward_backward").json()["error"]
+        assert "has had its weights replaced" in open_sampler().text
+
+        server.model = str(shutil.copytree(model_folder, tmp_path / "moved"))
+        server.restart()
+        assert snapshotted.scores(snapshotted.publish()) == before
+        assert replayed.scores(open_sampler().json()["sampling_session_id"]) == before
+
+
+def supervise(server):
+    """Starts the server again whenever it dies, until the function that this returns is called."""
+
+    def watch():
+        while not over.wait(0.02):
+            if not server.process.is_alive():
+                server.start(wait=False)
+
+    over, thread = threading.Event(), threading.Thread(target=watch, daemon=True)
+    thread.start()
+    return lambda: (over.set(), thread.join())
+
+
+@pytest.mark.parametrize("killer", ["pass", "sample"])
+def test_a_request_that_keeps_killing_the_server_fails_and_those_beside_it_do_not(
+    server, tmp_path, killer
+):
+    with server.connect() as service:
+        guilty, innocent = (
+            service.create_lora_training_client(server.model, rank=4).result() for _ in range(2)
+        )
+        sampler = service.create_sampling_client(base_model=server.model).result()
+        for switch in ("kill", "stall"):
+            (tmp_path / switch).touch()
+        # Its first micro-batch holds the device until all have arrived, and it has many more.
+        long = [sdk.datum([1, STALLS, 2])] + [sdk.datum([index + 2] * 400) for index in range(8)]
+        beside = [
+            innocent.forward_backward(long, "cross_entropy"),
+            innocent.optim_step(tinker.AdamParams()),
+        ]
+        until((tmp_path / "stalled").exists)
+        if killer == "pass":
+            fatal = guilty.forward_backward([sdk.datum([1, KILLS, 2])], "cross_entropy")
+        else:
+            fatal = sdk.sample(sampler, [1, KILLS, 2])
+        until(lambda: (server.data / "journal" / "running").read_text().count(" 1\n") >= 5)
+        end_supervision = supervise(server)
+        (tmp_path / "stall").unlink()
+        try:
+            with pytest.raises(
+                tinker.RequestFailedError, match="the server died each of the 4 times"
+            ):
+                fatal.result()
+            assert beside[1].result().metrics["unclipped_grad_l2:mean"] > 0
+            assert sdk.train(guilty)["failed_passes:sum"] == (killer == "pass")
+        finally:
+            end_supervision()
+    assert server.starts == 5
+
+
+def test_a_full_disk_refuses_a_request_and_loses_nothing_that_was_accepted(server, tmp_path):
+    client = Client(server)
+    client.call("forward_backward")
+    (tmp_path / "full").write_text("'command'")  # there is room for a short reply
+    refused = client.call("optim_step", adam_params=ADAM).json()["error"]
+    assert refused == "the server could not record this request: No space left on device"
+    (tmp_path / "full").unlink()
+    server.restart()
+    assert client.step()["skipped_no_gradient:sum"] == 0
+    server.restart()
+    assert client.step()["skipped_no_gradient:sum"] == 1
+
+
+def test_a_save_that_failed_on_a_full_disk_does_not_come_back_over_a_later_one(server, tmp_path):
+    client = Client(server)
+    (tmp_path / "fill").touch()
+    assert (
+        "No space left"
+        in client.call("save_weights", path="latest", overwrite=True).json()["error"]
+    )
+    (tmp_path / "full").unlink()
+    client.call("forward_backward")
+    client.step()
+    client.call("save_weights", path="latest", overwrite=True)
+    saved = list(server.data.glob("checkpoints/*"))
+    server.restart()
+    client.call("save_weights_for_sampler", path="after")
+    assert saved[0].exists()
+
+
+def test_a_load_counts_only_once_it_is_written_down_and_then_outlives_its_checkpoint(
+    server, tmp_path
+):
+    client, rest = Client(server), tinker.RestClient(base_url=server.url)
+    path = client.call("save_weights", path="start").json()["path"]
+    fresh = client.scores(client.publish())
+    client.call("forward_backward")
+    client.step()
+    trained = client.scores(client.publish())
+    (tmp_path / "full").write_text("whole_folder")
+    assert (
+        "could not write down"
+        in client.call("load_weights", path=path, optimizer=True).json()["error"]
+    )
+    (tmp_path / "full").unlink()
+    server.restart()
+    assert client.scores(client.publish()) == trained
+
+    assert client.call("load_weights", path=path, optimizer=True).json()["path"] == path
+    rest.delete_checkpoint_from_tinker_path(path).result()
+    server.restart()
+    assert client.scores(client.publish()) == fresh != trained
+
+
+def test_a_start_on_a_full_disk_waits_for_room(server, tmp_path):
+    client = Client(server)
+    client.call("forward_backward")
+    stop(server)
+    (tmp_path / "full").write_text("scratch.partial")
+    server.start()
+    stepped = client.send("optim_step", adam_params=ADAM)
+    until(lambda: "waits for room" in server.log.read_text())
+    (tmp_path / "full").unlink()
+    assert client.result(stepped).json()["metrics"]["unclipped_grad_l2:mean"] > 0
+
+
+def test_a_save_that_keeps_killing_the_server_fails(server):
+    client, end_supervision = Client(server), supervise(server)
+    try:
+        with contextlib.suppress(httpx.TransportError):
+            client.send("save_weights", path="fatal")
+        until(lambda: "Refused work" in server.log.read_text())
+    finally:
+        end_supervision()
+    assert "the server died" in client.result(f"{client.model}:1").json()["error"]
+
+
+def test_a_hasty_stop_counts_against_nothing(server, tmp_path):
+    client = Client(server)
+    (tmp_path / "stall").touch()
+    client.send("forward_backward", tokens=[1, STALLS, 2])
+    client.send("optim_step", adam_params=ADAM)
+    os.kill(server.process.pid, signal.SIGINT)
+    until(lambda: "Finishing the work" in server.log.read_text())
+    os.kill(server.process.pid, signal.SIGINT)
+    until(lambda: not Ledger(server.data / "journal" / "running").counts)
+    (tmp_path / "stall").unlink()
+    server.process.join(60)
+    server.start()
+    assert client.result(f"{client.model}:2").json()["metrics"]["unclipped_grad_l2:mean"] > 0
+
+
+def test_a_pass_past_a_limit_counts_as_failed_through_a_restart(model_folder, tmp_path):
+    with Restartable(model_folder, tmp_path, "--limit", "request_tokens=3") as server:
+        client = Client(server)
+        refused = client.send("forward_backward")
+        server.restart()
+        assert "request_tokens" in client.result(refused).json()["error"]
+        assert client.step()["failed_passes:sum"] == 1
+        assert server.data.stat().st_mode & 0o077 == 0
+
+
+def test_sigterm_finishes_what_was_accepted_and_puts_off_what_is_new(server, tmp_path):
+    client = Client(server)
+    (tmp_path / "stall").touch()
+    client.send("forward_backward", tokens=[1, STALLS, 2])
+    client.send("optim_step", adam_params=ADAM)
+    saved = client.send("save_weights", path="last")
+    server.process.terminate()
+    until(lambda: "Finishing the work" in server.log.read_text())
+    assert (
+        client.post("optim_step", model_id=client.model, seq_id=4, adam_params=ADAM).status_code
+        == 503
+    )
+    (tmp_path / "stall").unlink()
+    server.process.join(60)
+    assert (server.process.exitcode, journalled_commands(server)) == (0, 0)
+    assert len(list(server.data.glob("checkpoints/*/optimizer.safetensors"))) == 1
+    server.start()
+    assert client.result(saved).json()["path"].endswith("/weights/last")
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_the_journal_is_trimmed_keeps_only_live_samplers_and_goes_with_its_session(
+    model_folder, tmp_path
+):
+    flags = ["--snapshot-interval-sec", "0.1", "--session-cleanup-interval-sec", "0.1"]
+    with Restartable(model_folder, tmp_path, *flags) as server:
+        with server.connect() as service:
+            trainer = service.create_lora_training_client(server.model, rank=1).result()
+            used, unused = (
+                trainer.save_weights_and_get_sampling_client().result() for _ in range(2)
+            )
+            for index in range(KEPT_SAMPLERS + 10):
+                trainer.save_weights_and_get_sampling_client().result()
+                if index % 100 == 0:
+                    sdk.probe_sampler(used)
+            until(lambda: not journalled_commands(server))
+            until(lambda: len(list(server.data.glob("journal/*/0/*/"))) == KEPT_SAMPLERS + 1)
+            sdk.assert_same(sdk.probe_sampler(used), sdk.probe(trainer))
+            with pytest.raises(tinker.RequestFailedError, match="this sampling client has expired"):
+                sdk.probe_sampler(unused)
+        until(lambda: not list(server.data.glob("journal/*/")))
+
+        abandoned = Client(server)
+        server.flags = [*flags, "--session-timeout-sec", "0.1", "--session-retention-sec", "0.3"]
+        server.restart()
+        until(lambda: not list(server.data.glob("journal/*/")))
+        assert abandoned.post("session_heartbeat", session_id=abandoned.session).status_code == 410
+
+
+def slow_snapshots(_):
+    from tinsmith.engine import model_journal
+
+    model_journal._COST_FACTOR = 10**9  # as if each took hours
+
+
+def test_a_model_whose_snapshots_are_costly_takes_them_less_often(model_folder, tmp_path):
+    with Restartable(
+        model_folder, tmp_path, "--snapshot-interval-sec", "0.01", sabotage=slow_snapshots
+    ) as server:
+        costly = Client(server)
+        until(lambda: not journalled_commands(server))  # its first, which shows the cost
+        costly.call("forward_backward")
+        Client(server)
+        until(lambda: len(list(server.data.glob("journal/*/0/*/tinsmith.json"))) == 2)
+        until(lambda: journalled_commands(server) < 2)
+        assert journalled_commands(server) == 1

@@ -1,0 +1,93 @@
+"""One server with keys and low limits. Each test has users of its own."""
+
+import contextlib
+import itertools
+import sys
+from dataclasses import dataclass
+
+import httpx
+import pytest
+import tinker
+
+from tests import serving
+from tinsmith.store.keys import Keys
+
+LIMITS = {
+    "pass_bytes": 200_000,
+    "prompt_bytes": 100_000,
+    "upload_bytes": 1_000_000,
+    "request_tokens": 4000,
+    "samples": 32,
+    "rank": 16,
+    "image_pixels": 10_000,
+    "queued_requests": 4,
+    "queued_samples": 64,
+    "queued_bytes": 300_000,
+}
+
+# The real command, with a device that stalls in an optimizer step while a file exists.
+STALLING = """
+import pathlib, sys, time
+from tinsmith.backends.torch import TorchBackend
+from tinsmith.cli import main
+
+gate, step = pathlib.Path(sys.argv.pop(1)), TorchBackend.step
+
+def stalling_step(*arguments):
+    while gate.exists():
+        gate.with_suffix(".reached").touch()
+        time.sleep(0.02)
+    return step(*arguments)
+
+TorchBackend.step = stalling_step
+main()
+"""
+
+
+@dataclass
+class User:
+    name: str
+    key_id: int
+    key: str
+    service: tinker.ServiceClient
+    rest: tinker.RestClient
+    http: httpx.Client
+    model: str
+
+    def trainer(self, rank=4):
+        return self.service.create_lora_training_client(self.model, rank=rank, seed=0).result()
+
+
+@pytest.fixture(scope="package")
+def server(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keyed")
+    Keys(folder).create("operator")
+    flags = [part for name, value in LIMITS.items() for part in ("--limit", f"{name}={value}")]
+    command = (sys.executable, "-c", STALLING, folder / "gate")
+    with serving.serve(model_folder, folder, *flags, command=command) as running:
+        yield running
+        assert [
+            word for word in ("Traceback", "tml-", "eyJ") if word in running.log.read_text()
+        ] == []
+
+
+@pytest.fixture
+def new_user(server, numbers=itertools.count()):  # noqa: B008
+    def new(name=None):
+        key, text = Keys(server.data).create(name or f"team-{next(numbers)}")
+        service = stack.enter_context(tinker.ServiceClient(base_url=server.url, api_key=text))
+        http = stack.enter_context(
+            httpx.Client(base_url=server.url, headers={"X-API-Key": text}, timeout=60)
+        )
+        return User(
+            key.user,
+            key.id,
+            text,
+            service,
+            tinker.RestClient(base_url=server.url, api_key=text),
+            http,
+            server.model,
+        )
+
+    with contextlib.ExitStack() as stack:
+        yield new

@@ -1,0 +1,124 @@
+"""What one user leaves on the server is bounded, and costs other users nothing."""
+
+import asyncio
+
+import psutil
+import pytest
+import tinker
+
+from tests.engine.journal.restarting import Restartable, until
+from tests.engine.journal.test_recovery import Client
+from tests.server import sdk
+from tinsmith.core.commands import Ticket
+from tinsmith.core.errors import HttpError, NotFoundError
+from tinsmith.engine.model_queue import ready
+from tinsmith.server import futures as futures_module
+from tinsmith.server.backlog import Backlog
+from tinsmith.server.futures import Futures
+from tinsmith.store.keys import Keys
+from tinsmith.store.scratch import Scratch
+
+QUEUED_BYTES = 4_000_000
+
+
+def little_space_for_snapshots(_):
+    from tinsmith import launch
+
+    launch._SNAPSHOT_MEMORY_BYTES = launch._SNAPSHOT_DISK_BYTES = 100_000
+
+
+@pytest.fixture(scope="module")
+def small(model_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("memory")
+    Keys(folder / "data").create("operator")
+    flags = ["--limit", f"queued_bytes={QUEUED_BYTES}", "--limit", "queued_requests=8"]
+    with Restartable(model_folder, folder, *flags, sabotage=little_space_for_snapshots) as server:
+        yield server
+
+
+def log_in(server, user):
+    _, server.key = Keys(server.data).create(user)
+
+
+def test_one_users_snapshots_never_expire_anothers(small):
+    log_in(small, "quiet")
+    with small.connect() as quiet:
+        trainer = quiet.create_lora_training_client(small.model, rank=4).result()
+        older = trainer.save_weights_and_get_sampling_client().result()
+        expected = sdk.probe_sampler(older)
+        sdk.train(trainer)
+        trainer.save_weights_and_get_sampling_client().result()
+
+        log_in(small, "busy")
+        with small.connect() as busy:
+            trainer = busy.create_lora_training_client(small.model, rank=4).result()
+            first, *_ = (trainer.save_weights_and_get_sampling_client().result() for _ in range(12))
+            with pytest.raises(tinker.RequestFailedError, match="has expired"):
+                sdk.probe_sampler(first)
+        sdk.assert_same(sdk.probe_sampler(older), expected)
+
+
+def test_samples_that_are_not_fetched_count_until_they_are_and_memory_stays_flat(small):
+    log_in(small, "hoarder")
+    client = Client(small)
+    process = psutil.Process(small.process.pid)
+    body = {
+        "base_model": small.model,
+        "prompt": {"chunks": [{"tokens": [5] * 400}]},
+        "sampling_params": {"max_tokens": 1},
+        "prompt_logprobs": True,
+        "topk_prompt_logprobs": 250,
+    }
+    reply_bytes = len(client.result(client.post("asample", **body).json()["request_id"]).content)
+    before = process.memory_info().rss
+    with small.http() as http:
+        replies = [http.post("asample", json=body) for _ in range(100)]
+        until(lambda: 'tinsmith_queued{kind="sampling"} 0' in http.get(f"{small.url}/metrics").text)
+        accepted = [each.json()["request_id"] for each in replies if each.is_success]
+        assert len(accepted) == QUEUED_BYTES // reply_bytes == 4
+        refused = http.post("asample", json=body)
+        assert (refused.status_code, "replies that have not been fetched" in refused.text) == (
+            429,
+            True,
+        )
+    assert process.memory_info().rss - before < 40 * reply_bytes
+
+    assert len(client.result(accepted[0]).content) == reply_bytes
+    assert client.post("asample", **body).is_success
+
+
+def test_training_replies_that_are_not_fetched_count_until_they_are(small):
+    log_in(small, "forgetful")
+    client = Client(small)
+    unread = [client.send("forward_backward") for _ in range(8)]
+    step = {"model_id": client.model, "seq_id": 9, "adam_params": {}}
+    assert client.post("optim_step", **step).status_code == 429
+    assert client.result(unread[0]).is_success
+    assert client.post("optim_step", **step).is_success
+
+
+def test_abandoned_and_fetched_replies_make_way_for_new_ones_but_an_unread_training_reply_is_kept(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(futures_module, "_ABANDONED_SECONDS", 0)
+    reply = bytes(range(256)) * 400
+
+    async def run():
+        futures = Futures(scratch=Scratch(tmp_path / "scratch"))
+        backlog = Backlog("requests", most=100, most_bytes=250_000, patience=0, retry_after=1)
+        for kind in ("update", "sample"):
+            for number in range(20):
+                while True:
+                    try:
+                        place = await backlog.enter("user", len(reply))
+                        break
+                    except HttpError:
+                        await asyncio.sleep(0.001)
+                futures.add(Ticket(kind, number), ready(reply), kind, place)
+        await asyncio.sleep(0.05)
+        assert sum(len(entry.task.result()) for entry in futures._entries.values()) <= 250_000
+        with pytest.raises(NotFoundError):  # on which the SDK sends a sample again
+            await futures.wait("sample:0", 1)
+        assert [await futures.wait(f"update:{number}", 1) for number in range(20)] == [reply] * 20
+
+    asyncio.run(asyncio.wait_for(run(), 60))
