@@ -13,7 +13,7 @@ from tinsmith.core.options import ModelOptions
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Service
 from tinsmith.core.weights import ModelSpec
-from tinsmith.engine.local import LocalService
+from tinsmith.engine.local_service import LocalService
 from tinsmith.launch import open_engine
 from tinsmith.rollout.groups import Rollouts
 from tinsmith.rollout.recorder import Recorder

@@ -26,7 +26,7 @@ from benchmarks.workloads import LEARNING_RATE, RANK, STANDARD, Train
 _TIMED_SERVER = """
 import sys, time
 from tinsmith.cli import main
-from tinsmith.engine.model_journal import ModelJournal
+from tinsmith.engine.journal.model_journal import ModelJournal
 
 def timed(name, log):
     method = getattr(ModelJournal, name)

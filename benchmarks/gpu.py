@@ -74,7 +74,7 @@ class _Engine:
         from benchmarks.sides.direct import datum
         from tinsmith.core.training import AdamParams, LossSpec
 
-        for _ in self.backend.run_pass(
+        for _ in self.backend.forward_backward(
             "", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True
         ):
             pass

@@ -3,7 +3,7 @@
 import contextlib
 
 from tinsmith.core.options import ModelOptions
-from tinsmith.engine.local import LocalService
+from tinsmith.engine.local_service import LocalService
 from tinsmith.launch import open_engine
 
 

@@ -16,8 +16,8 @@ from tinsmith.backends.torch import TorchSettings
 from tinsmith.cli.app import app
 from tinsmith.core.limits import Limits
 from tinsmith.dashboard.runs import Runs
-from tinsmith.server.access import Access
 from tinsmith.server.app import create_app
+from tinsmith.server.auth.access import Access
 
 MODEL_FLAGS = {"--base-model", "--device", "--dtype", "--backend-config"}
 SKYRL_FLAGS = {

@@ -12,7 +12,7 @@ from tinsmith.backends.torch.loading import adopt
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
-from tinsmith.engine.service import Engine
+from tinsmith.engine.engine import Engine
 
 
 def datum(example: Example) -> Datum:
@@ -33,7 +33,9 @@ class Direct:
     async def train(self, tenant: int, examples: list[Example]) -> float:
         model_id = await self._model(tenant)
         data = list(map(datum, examples))
-        passed = self._engine.run_pass(model_id, data, LossSpec("cross_entropy"), backward=True)
+        passed = self._engine.forward_backward(
+            model_id, data, LossSpec("cross_entropy"), backward=True
+        )
         result, _ = await asyncio.gather(
             passed, self._engine.optim_step(model_id, AdamParams(LEARNING_RATE))
         )

@@ -97,8 +97,8 @@ def _train(label: str, engine: SimulatedEngine, examples: list[Example]) -> None
     distinct = counts.distinct_tokens(examples)
     launches = moved.launches["tree_attention.forward"], moved.launches["tree_attention.backward_q"]
     print(
-        f"{label}: {result.computed:,} tokens computed for {distinct:,} distinct "
-        f"({result.computed / distinct:.3f}x), "
+        f"{label}: {result.computed_tokens:,} tokens computed for {distinct:,} distinct "
+        f"({result.computed_tokens / distinct:.3f}x), "
         f"with {launches[0] / launches[1] - 1:.0%} of the layers recomputed. {_peak(engine)}",
         flush=True,
     )

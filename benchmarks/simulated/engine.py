@@ -19,7 +19,7 @@ from tinsmith.backends.torch.inference import graph_check
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.sampling import SampleRequest, SamplingParams
-from tinsmith.core.training import AdamParams, LossSpec, PassResult
+from tinsmith.core.training import AdamParams, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec, Weights
 from tinsmith.formats.parameter_layout import Layout
 
@@ -48,10 +48,10 @@ class SimulatedEngine(NamedTuple):
         params = SamplingParams(max_tokens, stop_at_eos=False)
         self.sampler.add(request_id, weights, SampleRequest(np.array(prompt), params, samples))
 
-    def train(self, examples: Sequence[Example]) -> tuple[PassResult, Counts]:
+    def train(self, examples: Sequence[Example]) -> tuple[ForwardBackwardResult, Counts]:
         """Runs a pass and a step, and counts the pass."""
         counts = self.device.reset()
-        running = self.backend.run_pass(
+        running = self.backend.forward_backward(
             "", list(map(datum, examples)), LossSpec("cross_entropy"), backward=True
         )
         try:

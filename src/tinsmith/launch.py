@@ -23,12 +23,12 @@ from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.protocols import RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.service import Model, OpenModel, Service
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, canonical_name
+from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
-from tinsmith.engine.local import LocalService, check_checkpoint
+from tinsmith.engine.local_service import LocalService, check_checkpoint
 from tinsmith.engine.model_queue import Parking
-from tinsmith.engine.service import Engine
+from tinsmith.engine.sampler_weights import Snapshots
 from tinsmith.engine.sessions import Sessions
-from tinsmith.engine.snapshots import Snapshots
 from tinsmith.store import Store
 from tinsmith.store.files import check_destination
 from tinsmith.store.folders import duplicate
@@ -118,9 +118,9 @@ def serve(
     ready: Callable[[str, list[str], bool], None],
 ) -> None:
     """Calls `ready` with the base URL, the models' names and whether there are keys. Runs until SIGINT or SIGTERM."""
-    from tinsmith.server import listener
-    from tinsmith.server.access import Access
-    from tinsmith.server.signing import Signer
+    from tinsmith.server import serve
+    from tinsmith.server.auth.access import Access
+    from tinsmith.server.auth.signing import Signer
 
     names = [canonical_name(model.base_model) for model in models]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -132,11 +132,11 @@ def serve(
             "several hosts hold one base model, so start a server for each --base-model"
         )
     keys = Keys(options.data_dir)
-    address = listener.address_of(options.host, keyed=keys.required)
+    address = serve.address_of(options.host, keyed=keys.required)
     public_url = (
         None
         if options.public_url is None
-        else listener.public_url(options.public_url, keyed=keys.required)
+        else serve.public_url(options.public_url, keyed=keys.required)
     )
 
     async def listen(sessions: Sessions) -> None:
@@ -152,7 +152,7 @@ def serve(
                 public_url or url, [engine.info.name for engine in sessions.engines], keys.required
             )
 
-        await listener.serve(sessions, access, socket, begin)
+        await serve.serve(sessions, access, socket, begin)
 
     with contextlib.ExitStack() as stack:
         socket = stack.enter_context(bind(address, options.port))

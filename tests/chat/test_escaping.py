@@ -38,7 +38,9 @@ def test_a_delimiter_that_swallows_white_space_does_so_only_where_the_template_w
     tokenizer = loaded(made, tmp_path)
     tokens = tokens_of(tokenizer, "<|stop|> a")
     assert tokenizer.decode(tokens, special=True) == "<|stop|> a<|stop|>"
-    assert [token for token in tokens if tokenizer.is_marker(token)] == tokenizer.encode("<|stop|>")
+    assert [token for token in tokens if tokenizer.is_added_token(token)] == tokenizer.encode(
+        "<|stop|>"
+    )
 
 
 def test_a_variable_of_a_request_is_text_too(tmp_path):

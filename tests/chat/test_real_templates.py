@@ -57,7 +57,7 @@ def trained_text(name, messages, **variables):
 
 
 def added_ids(tokenizer, tokens):
-    return [token for token in tokens if tokenizer.is_marker(token)]
+    return [token for token in tokens if tokenizer.is_added_token(token)]
 
 
 @every_template

@@ -26,7 +26,7 @@ def batch(seed, count=6):
 
 
 def train(backend, data, name="a", loss=CROSS_ENTROPY):
-    return finish(backend.run_pass(name, data, loss, backward=True))
+    return finish(backend.forward_backward(name, data, loss, backward=True))
 
 
 def tensors(backend, name="a"):
@@ -43,7 +43,7 @@ def assert_same_pass(backend, single, weights, data, loss=CROSS_ENTROPY):
     for actual, same in zip(*outputs, strict=True):
         np.testing.assert_allclose(actual, same, rtol=0, atol=1e-5, strict=True)
     assert_same_tensors(
-        backend.capture("a", copy=True).gradient, single.capture("a", copy=True).gradient
+        backend.snapshot("a", copy=True).gradient, single.snapshot("a", copy=True).gradient
     )
 
 
@@ -94,7 +94,7 @@ class BackendSuite:
         weights, data = models.weights(), batch(0)
         backend.restore("a", ModelState(weights))
         result, plain = (
-            finish(backend.run_pass("a", data, CROSS_ENTROPY, backward=False)),
+            finish(backend.forward_backward("a", data, CROSS_ENTROPY, backward=False)),
             models.plain(weights),
         )
         for datum, logprobs in zip(data, result.logprobs, strict=True):
@@ -181,7 +181,7 @@ class BackendSuite:
             train(giver, batch(0, 3))
             giver.step("a", STEP)
             train(giver, batch(1, 3))
-            taker.restore("a", giver.capture("a", copy=True))
+            taker.restore("a", giver.snapshot("a", copy=True))
             assert_same_state(backend, single, 0)
             assert giver.step("a", STEP).had_gradient
             assert taker.step("a", STEP).had_gradient
@@ -207,14 +207,17 @@ class BackendSuite:
             each.restore("a", ModelState(weights))
         rng, turns = np.random.default_rng(8), 0
         data = tiny.supervised(rng, [tiny.tokens(rng, 50) for _ in range(24)])
-        for turns, _ in enumerate(backend.run_pass("a", data, CROSS_ENTROPY, backward=True), 1):
+        for turns, _ in enumerate(
+            backend.forward_backward("a", data, CROSS_ENTROPY, backward=True), 1
+        ):
             for other in "bc" if turns < 3 else "":
                 train(backend, batch(9, 1), other)
                 backend.step(other, AdamParams(0.1, weight_decay=5.0))
         train(models.single, data)
         assert turns
         assert_same_tensors(
-            backend.capture("a", copy=True).gradient, models.single.capture("a", copy=True).gradient
+            backend.snapshot("a", copy=True).gradient,
+            models.single.snapshot("a", copy=True).gradient,
         )
 
     def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(self, backend):
@@ -224,9 +227,9 @@ class BackendSuite:
         backend.create("a", ModelSpec(rank=2))
         rng = np.random.default_rng(8)
         data = tiny.supervised(rng, [tiny.tokens(rng, 50) for _ in range(24)])
-        next(abandoned := backend.run_pass("a", data, CROSS_ENTROPY, backward=True))
+        next(abandoned := backend.forward_backward("a", data, CROSS_ENTROPY, backward=True))
         abandoned.close()
-        finish(backend.run_pass("a", batch(0, 2), CROSS_ENTROPY, backward=False))
+        finish(backend.forward_backward("a", batch(0, 2), CROSS_ENTROPY, backward=False))
         before = tensors(backend)
         assert not backend.step("a", STEP).had_gradient
         assert_same_tensors(tensors(backend), before, 0)

@@ -198,7 +198,11 @@ class SamplerSuite:
     @pytest.mark.parametrize("feature", ["targets", "draws"])
     def test_chosen_and_drawn_tokens_are_scored_at_each_position(self, sample, models, feature):
         targets = np.random.default_rng(0).integers(-1, 4, (len(PROMPT) - 1, 2))
-        scoring = PromptScoring(targets=targets) if feature == "targets" else PromptScoring(draws=5)
+        scoring = (
+            PromptScoring(targets=targets)
+            if feature == "targets"
+            else PromptScoring(num_alternatives=5)
+        )
         with torch.no_grad():
             exact = reference.distribution(models.plain(), PROMPT)[:-1].numpy()
         with self.offering(feature):
@@ -206,8 +210,8 @@ class SamplerSuite:
                 (None, SampleRequest(PROMPT, SamplingParams(1, seed=0), scoring=scoring))
             )[0].prompt
             ids, found = (
-                (scores.draws.tokens, scores.draws.logprobs)
-                if scores.draws
+                (scores.alternatives.tokens, scores.alternatives.logprobs)
+                if scores.alternatives
                 else (targets, scores.targets)
             )
             expected = np.where(ids < 0, 0, np.take_along_axis(exact, ids, 1))
@@ -217,10 +221,12 @@ class SamplerSuite:
         seen = []
         (result,) = sample((None, request(count=2), seen.append))
         for index, each in enumerate(result.samples):
-            watched = [(drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample == index]
+            watched = [
+                (drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample_index == index
+            ]
             assert watched == list(zip(each.tokens, [None] * 7 + ["length"], strict=True))
             np.testing.assert_allclose(
-                [drawn.logprob for drawn in seen if drawn.sample == index], each.logprobs
+                [drawn.logprob for drawn in seen if drawn.sample_index == index], each.logprobs
             )
 
     def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token(

@@ -5,11 +5,17 @@ import math
 import numpy as np
 import pytest
 
-from tinsmith.core.training import AdamParams, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.training import (
+    AdamParams,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 from tinsmith.engine.activity import MODELS, POINTS, Activity, Curve
 
 
-def run_pass(activity, weights, *, backward=True):
+def forward_backward(activity, weights, *, backward=True):
     """Of a token for each weight, with a loss that sums to 12."""
     data = [Datum(np.arange(len(weights)), {"weights": np.array(weights, np.float32)})]
     activity.passed(
@@ -17,13 +23,13 @@ def run_pass(activity, weights, *, backward=True):
         "model",
         data,
         LossSpec("cross_entropy"),
-        PassResult([], {"loss:sum": 12.0}),
+        ForwardBackwardResult([], {"loss:sum": 12.0}),
         backward,
     )
 
 
 def step(activity, user="ada", model="model"):
-    activity.stepped(user, model, AdamParams(), StepResult(1.0, had_gradient=True))
+    activity.stepped(user, model, AdamParams(), OptimStepResult(1.0, had_gradient=True))
 
 
 def test_a_long_curve_keeps_its_whole_span_in_means():
@@ -50,9 +56,9 @@ def test_a_user_with_many_models_loses_only_their_own_idlest():
 def test_a_steps_loss_is_of_its_backward_passes_and_a_mean_unless_weights_are_negative():
     activity = Activity()
     for passes in ([[1, 0], [2, 3]], [[3, -1]], []):
-        run_pass(activity, [5], backward=False)
+        forward_backward(activity, [5], backward=False)
         for weights in passes:
-            run_pass(activity, weights)
+            forward_backward(activity, weights)
         step(activity)
     columns = activity.curves["ada"]["model"].columns()
     assert (columns["loss"], columns["tokens"]) == (
@@ -67,7 +73,7 @@ def test_steady_work_reads_as_its_rate_at_any_moment_and_is_then_forgotten():
     for now in range(1000):
         if now > 30:
             assert activity.rates("trained")[-1] == pytest.approx(3)
-        run_pass(activity, [1, 1, 1])
+        forward_backward(activity, [1, 1, 1])
     assert not activity.rates("sampled").any()
     now += 15 * 60 + 5
     assert not activity.rates("trained").any()

@@ -3,12 +3,12 @@ import contextlib
 import threading
 
 from tests.backends.torch import driving
-from tests.engine.test_service import ADAM, in_loop
+from tests.engine.test_engine import ADAM, in_loop
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.checkpoints import Checkpoints
-from tinsmith.engine.engines import Engines
-from tinsmith.engine.service import Engine
+from tinsmith.engine.engine import Engine
+from tinsmith.engine.registry import Engines
 from tinsmith.store import Store, files
 
 

@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 
 from tests.backends.torch import driving
-from tests.engine.test_service import ADAM, data
+from tests.engine.test_engine import ADAM, data
 from tinsmith.core.sampling import PromptScores, SampleRequest, SampleResult, SamplingParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.colocation import Colocation
+from tinsmith.engine.engine import Engine
 from tinsmith.engine.model_queue import Parking, ready
-from tinsmith.engine.service import Engine
 from tinsmith.store.scratch import Scratch
 
 HANDOVER = 0.5  # so a turn is 10 s, and may be idle for 1 s
@@ -182,11 +182,11 @@ class Diary:
         self.backend, self.calls = driving.backend(driving.base()), []
 
     def __getattr__(self, name):
-        if name in ("create", "restore", "run_pass", "step", "export", "release_memory"):
+        if name in ("create", "restore", "forward_backward", "step", "export", "release_memory"):
             self.calls.append(name)
         return getattr(self.backend, name)
 
-    async def sample(self, policy, request, watch=None):
+    async def sample(self, policy, request, on_token=None):
         self.calls.append("sample")
         return SampleResult([], PromptScores(), 0)
 
@@ -220,8 +220,8 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
         assert calls == "export sample"
         for call, expected in [
             (
-                lambda: engine.run_pass("a", data(2), driving.CROSS_ENTROPY, backward=True),
-                "run_pass",
+                lambda: engine.forward_backward("a", data(2), driving.CROSS_ENTROPY, backward=True),
+                "forward_backward",
             ),
             (lambda: engine.optim_step("a", ADAM), "step"),
             (lambda: engine.restore_model("b", state), "restore"),

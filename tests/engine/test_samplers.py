@@ -9,14 +9,14 @@ import pytest
 
 from tests.backends.torch import driving
 from tests.backends.torch.driving import assert_same_tensors
-from tests.engine.test_service import in_loop
+from tests.engine.test_engine import in_loop
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.weights import ModelState
-from tinsmith.engine.engines import Engines
+from tinsmith.engine.engine import Engine
+from tinsmith.engine.registry import Engines
+from tinsmith.engine.sampler_weights import Snapshots
 from tinsmith.engine.samplers import Samplers
-from tinsmith.engine.service import Engine
-from tinsmith.engine.snapshots import Snapshots
 from tinsmith.store import Store, files
 
 

@@ -49,7 +49,7 @@ def data_for(spec):
 
 
 async def train(learner, loss=CROSS_ENTROPY, adam=PLAIN_STEP, data=None):
-    result = await learner.run_pass(data or data_for(loss), loss, backward=True)
+    result = await learner.forward_backward(data or data_for(loss), loss, backward=True)
     return result, await learner.optim_step(adam)
 
 

@@ -30,9 +30,9 @@ def passes(folder):
 def take_features_away(folder):
     from tinsmith.core.errors import UserError, refuse_unknown
     from tinsmith.core.training import Datum, LossSpec
-    from tinsmith.engine.service import Engine
+    from tinsmith.engine.engine import Engine
     from tinsmith.engine.sessions import Sessions
-    from tinsmith.server import training_codec
+    from tinsmith.server.codecs import training
 
     def has(quirk):
         return quirk in (folder / "quirks").read_text().split()
@@ -48,7 +48,7 @@ def take_features_away(folder):
         return {name: value for name, value in mapping.items() if name not in names}
 
     @replaces(Engine)
-    def run_pass(old, engine, model_id, data, loss, *, backward):
+    def forward_backward(old, engine, model_id, data, loss, *, backward):
         data = list(data)
         if has("tinker_losses"):
             refuse_unknown(
@@ -98,7 +98,7 @@ def take_features_away(folder):
             raise UserError("model_path must name sampler weights")
         return old(sessions, session_id, number, base_model, path)
 
-    @replaces(training_codec)
+    @replaces(training)
     def encode_step(old, result):
         metrics = (
             {}
@@ -109,9 +109,9 @@ def take_features_away(folder):
         )
         return old(result) if metrics is None else {"metrics": metrics}
 
-    @replaces(training_codec)
+    @replaces(training)
     def encode_pass(old, result):
-        reply = training_codec.pb.ForwardBackwardOutput.FromString(old(result))
+        reply = training.pb.ForwardBackwardOutput.FromString(old(result))
         if has("no_loss"):
             reply.metrics.clear()
         if has("loss_by_token"):

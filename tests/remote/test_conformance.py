@@ -159,7 +159,9 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
         assert first.metrics["loss:sum"] == pytest.approx(expected)
         await critic.save(tmp_path / "critic")
         again = await service.learner(CRITIC, str(tmp_path / "critic"), optimizer=True)
-        one, other = [await each.run_pass(data, loss, backward=False) for each in (critic, again)]
+        one, other = [
+            await each.forward_backward(data, loss, backward=False) for each in (critic, again)
+        ]
         assert one.metrics["loss:sum"] < expected
         close(np.concatenate(one.values), np.concatenate(other.values))
         with pytest.raises(UserError, match="no value head"):
@@ -200,9 +202,9 @@ def test_preparing_leaves_no_gradient_and_bad_input_changes_nothing(run):
             TOKENS, {"target_tokens": TOKENS + tiny.VOCABULARY, "weights": np.ones(len(TOKENS))}
         )
         with pytest.raises(UserError, match=r"datum 0: target_tokens\[0\] .* of 300 tokens$"):
-            await learner.run_pass([outside], CROSS_ENTROPY, backward=True)
+            await learner.forward_backward([outside], CROSS_ENTROPY, backward=True)
         with pytest.raises(UserError, match="datum 0: loss_fn_inputs lacks logprobs"):
-            await learner.run_pass([outside], LossSpec("ppo"), backward=False)
+            await learner.forward_backward([outside], LossSpec("ppo"), backward=False)
         with pytest.raises(UserError, match="at least one of"):
             await service.learner(ModelSpec(train_attn=False, train_mlp=False, train_unembed=False))
         close(await scores_now(learner), logprobs_of(TOKENS))

@@ -52,7 +52,7 @@ def check_against_local(local, server, loss, data=None, *, has_norm=True):
         learner = await service.learner(SPEC)
         before = await scores_now(learner)
         await learner.prepare(loss)
-        read = await learner.run_pass(data, loss, backward=False)
+        read = await learner.forward_backward(data, loss, backward=False)
         result, step = await train(learner, loss, data=data)
         after = await scores_now(learner)
         assert differ(after, before)

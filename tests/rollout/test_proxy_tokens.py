@@ -22,7 +22,7 @@ from tests.rollout.scripted import (
     user,
 )
 from tinsmith.core.sampling import Sample
-from tinsmith.core.training import LossSpec, PassResult
+from tinsmith.core.training import ForwardBackwardResult, LossSpec
 from tinsmith.trainer import passes
 
 KEEPS = CHATML + "{# <think> #}"  # so that replies are searched for reasoning
@@ -176,14 +176,14 @@ class Model(Says):
     async def score(self, tokens, last_n):
         return score_of(tokens)[-last_n:]
 
-    async def run_pass(self, data, loss, *, backward):
+    async def forward_backward(self, data, loss, *, backward):
         scores = [
             score_of(np.append(each.tokens[0], each.inputs["target_tokens"]))[1:] for each in data
         ]
         for each, its_scores in zip(data, scores, strict=True):
             weights = each.inputs["weights"]
             self.weighted += zip(weights[weights != 0], its_scores[weights != 0], strict=True)
-        return PassResult(scores, {})
+        return ForwardBackwardResult(scores, {})
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,9 @@ def test_branches_sub_agents_retries_and_compaction_train_each_token_once(templa
     # The trainer's arrays for each token line up with the sampler's, on the way in and on the way
     # out.
     inputs = {trajectory: {"weights": trajectory.logprobs}}
-    outputs = asyncio.run(passes.run_pass(model, inputs, LossSpec("cross_entropy"), backward=False))
+    outputs = asyncio.run(
+        passes.forward_backward(model, inputs, LossSpec("cross_entropy"), backward=False)
+    )
     assert outputs.logprobs[trajectory].tolist() == trajectory.logprobs.tolist()
     assert (
         asyncio.run(passes.score(model, [trajectory]))[trajectory].tolist()

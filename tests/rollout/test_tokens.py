@@ -24,7 +24,7 @@ from tests.rollout.scripted import (
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
-from tinsmith.engine.local import LocalService
+from tinsmith.engine.local_service import LocalService
 from tinsmith.inference.scheduler import Scheduler
 from tinsmith.launch import open_engine
 from tinsmith.rollout.trajectory import Trajectory
@@ -238,7 +238,7 @@ def test_the_trainer_gives_the_samplers_log_probabilities_and_a_group_repeats(
 
     async def run():
         learner, rng = await service.learner(ModelSpec(rank=4)), np.random.default_rng(0)
-        await learner.run_pass(
+        await learner.forward_backward(
             tiny.supervised(rng, tiny.forest(rng, 4)), LossSpec("cross_entropy"), backward=True
         )
         await learner.optim_step(AdamParams(0.01))
@@ -254,7 +254,7 @@ def test_the_trainer_gives_the_samplers_log_probabilities_and_a_group_repeats(
             data = [
                 Datum(each.tokens[:-1], given) for each, given in zip(segments, inputs, strict=True)
             ]
-            result = await learner.run_pass(data, LossSpec("cross_entropy"), backward=False)
+            result = await learner.forward_backward(data, LossSpec("cross_entropy"), backward=False)
             trained = [
                 logprobs[each.sampled[1:]]
                 for logprobs, each in zip(result.logprobs, segments, strict=True)

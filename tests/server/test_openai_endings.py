@@ -9,12 +9,12 @@ import uvicorn
 
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.errors import UserError
-from tinsmith.core.sampling import DrawnToken
+from tinsmith.core.sampling import SampledToken
 from tinsmith.core.weights import BaseModelInfo
-from tinsmith.server import listener
-from tinsmith.server.access import Access
+from tinsmith.server import serve
 from tinsmith.server.app import create_app
-from tinsmith.server.signing import Signer
+from tinsmith.server.auth.access import Access
+from tinsmith.server.auth.signing import Signer
 from tinsmith.store.keys import Keys
 from tinsmith.system.addresses import bind
 
@@ -32,9 +32,9 @@ class Stalling:
     async def sampler_for(self, base_model, path):
         return SimpleNamespace(engine=self)
 
-    async def sample(self, sampler, request, watch=None):
-        if watch:
-            watch(DrawnToken(0, self.tokenizer.encode("x")[0], -1.0, None, None))
+    async def sample(self, sampler, request, on_token=None):
+        if on_token:
+            on_token(SampledToken(0, self.tokenizer.encode("x")[0], -1.0, None, None))
         self.outcomes.put_nowait(outcome := asyncio.Future())
         return await outcome
 
@@ -47,7 +47,7 @@ def run(model_folder, tmp_path):
         server = uvicorn.Server(
             uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0)
         )
-        with bind(listener.address_of("localhost", keyed=False), 0) as socket:
+        with bind(serve.address_of("localhost", keyed=False), 0) as socket:
             socket.listen()
             url, served = (
                 f"http://127.0.0.1:{socket.getsockname()[1]}/v1",

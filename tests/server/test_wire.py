@@ -9,9 +9,9 @@ import pytest
 from tinker.proto import tinker_public_pb2 as pb
 
 from tests.server.sdk import PROBE, assert_same, probe, train
-from tinsmith.core.commands import Command, Ticket
+from tinsmith.core.commands import Command, RequestKey
 from tinsmith.core.errors import NotFoundError
-from tinsmith.core.training import PassResult
+from tinsmith.core.training import ForwardBackwardResult
 from tinsmith.engine.model_queue import ready
 from tinsmith.server import commands
 from tinsmith.server.futures import Futures
@@ -43,18 +43,23 @@ def sparse(shape, starts, columns):
 def test_a_pass_that_was_parsed_on_arrival_is_not_parsed_again_or_kept():
     seen = []
 
-    async def run_pass(model_id, data, loss, *, backward):
+    async def forward_backward(model_id, data, loss, *, backward):
         seen.extend(datum.tokens.tolist() for datum in data)
-        return PassResult([], {})
+        return ForwardBackwardResult([], {})
 
     async def start(command):
         await commands.start(
-            SimpleNamespace(engine_of=lambda _: SimpleNamespace(run_pass=run_pass)), command
+            SimpleNamespace(engine_of=lambda _: SimpleNamespace(forward_backward=forward_backward)),
+            command,
         )
 
     parsed = [pb.ForwardBackwardRequest.FromString(pass_body("a", 1))]
     asyncio.run(
-        start(Command(Ticket("a", 1), "a", "forward_backward", "gradient", b"not protobuf", parsed))
+        start(
+            Command(
+                RequestKey("a", 1), "a", "forward_backward", "gradient", b"not protobuf", parsed
+            )
+        )
     )
     assert seen == [list(PROBE[:-1])]
     assert not parsed
@@ -84,11 +89,11 @@ def test_a_repeated_request_gets_the_first_reply_and_is_applied_once(http, new_t
 
 def test_a_repeat_is_not_applied_even_after_its_reply_is_forgotten():
     async def run():
-        futures, ticket = Futures(keep_read_seconds=0), Ticket("model", 1)
+        futures, ticket = Futures(keep_read_seconds=0), RequestKey("model", 1)
         futures.add(ticket, ready({"done": True}), "update")
         assert await futures.wait(ticket.request_id, 60) == {"done": True}
         await asyncio.sleep(0.01)
-        assert [futures.is_new(Ticket("model", number)) for number in (1, 2)] == [False, True]
+        assert [futures.is_new(RequestKey("model", number)) for number in (1, 2)] == [False, True]
         with pytest.raises(NotFoundError):
             await futures.wait(ticket.request_id, 60)
 
@@ -194,7 +199,7 @@ def test_a_silent_session_loses_only_the_samples_that_nobody_waits_for():
             ("s:train:0", "update"),
         ]
         for (scope, kind), work in zip(scopes, works, strict=True):
-            futures.add(Ticket(scope, 1), work, kind)
+            futures.add(RequestKey(scope, 1), work, kind)
         poll = asyncio.create_task(futures.wait("s:sample:1:1", 60))
         await asyncio.sleep(0.01)
         futures.drop_samples("s", even_if_polled=False)

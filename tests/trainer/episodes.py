@@ -12,8 +12,8 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.rows import Row
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelState
-from tinsmith.engine.local import LocalLearner, LocalSource
-from tinsmith.engine.service import Engine
+from tinsmith.engine.engine import Engine
+from tinsmith.engine.local_service import LocalLearner, LocalSource
 from tinsmith.rollout.trajectory import Group, Trajectory, Turn
 from tinsmith.trainer.algorithm import AlgorithmSettings
 from tinsmith.trainer.update import Updater
@@ -54,9 +54,9 @@ class Watched(LocalLearner):
         self.prepared.append(loss)
         await super().prepare(loss)
 
-    async def run_pass(self, data, loss, *, backward):
+    async def forward_backward(self, data, loss, *, backward):
         self.passes.append((data, loss, backward))
-        return await super().run_pass(data, loss, backward=backward)
+        return await super().forward_backward(data, loss, backward=backward)
 
     async def optim_step(self, params):
         result = await super().optim_step(dataclasses.replace(params, beta1=0))

@@ -18,7 +18,7 @@ from tinsmith import UserError
 from tinsmith.data.examples import load_examples
 from tinsmith.data.rows import load_rows
 from tinsmith.data.sources import DataSource
-from tinsmith.engine.local import LocalLearner, LocalSource
+from tinsmith.engine.local_service import LocalLearner, LocalSource
 from tinsmith.store.run_folder import RunFolder, Saved, find_policy
 from tinsmith.trainer.datasets import digest
 

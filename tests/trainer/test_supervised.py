@@ -21,7 +21,7 @@ from tinsmith.core.options import ModelOptions
 from tinsmith.core.rows import Conversation, Tokenised
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec
-from tinsmith.engine.local import LocalService
+from tinsmith.engine.local_service import LocalService
 from tinsmith.launch import open_engine
 from tinsmith.rollout.trajectory import Segment
 from tinsmith.trainer.masks import tokenise

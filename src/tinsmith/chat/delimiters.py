@@ -42,10 +42,12 @@ def _around_messages(prober: probes.Prober) -> set[int]:
     """Returns the added tokens that the template writes before or after a message of each role."""
     chat = [probes.QUESTION, probes.ANSWER, probes.QUESTION]
     texts = [
-        prober.render(*chat, open_turn=True),
+        prober.render(*chat, add_generation_prompt=True),
         prober.render(*chat, probes.ANSWER),
-        prober.render(probes.SYSTEM, probes.QUESTION, open_turn=True),
-        prober.render({**probes.SYSTEM, "role": "developer"}, probes.QUESTION, open_turn=True),
+        prober.render(probes.SYSTEM, probes.QUESTION, add_generation_prompt=True),
+        prober.render(
+            {**probes.SYSTEM, "role": "developer"}, probes.QUESTION, add_generation_prompt=True
+        ),
     ]
     found = {token for text in texts for token in prober.added_tokens(text)}
 

@@ -48,7 +48,7 @@ def find_dialect(prober: probes.Prober) -> Dialect:
     )
     reasoning = find_reasoning_format(prober, delimiters.keys())
     footer, end_of_turn = _find_ending(prober, after_reply, reasoning)
-    prompt = prober.render(probes.QUESTION, open_turn=True)
+    prompt = prober.render(probes.QUESTION, add_generation_prompt=True)
     header = before_reply.removeprefix(prompt) if before_reply.startswith(prompt) else ""
 
     # Where a template puts tokens on both sides of an image, the middle one stands for the image itself.
@@ -88,7 +88,7 @@ def _find_ending(
     tokens = [
         token for token in tokenizer.encode(after_reply) if tokenizer.token_bytes(token).strip()
     ]
-    markers = list(itertools.takewhile(tokenizer.is_marker, tokens))
+    markers = list(itertools.takewhile(tokenizer.is_added_token, tokens))
     if len(markers) > 1 and reasoning and markers[0] in prober.added_tokens(reasoning.after):
         return tokenizer.added_tokens[markers[0]].text, markers[1]
     return "", markers[0] if markers else None

@@ -108,7 +108,7 @@ class Escaper:
     @functools.cached_property
     def _alias_encoder(self) -> Encoder:
         """To this encoder a delimiter is ordinary text, and only its alias is its token."""
-        return self._tokenizer.renamed(
+        return self._tokenizer.with_renamed_tokens(
             {token: self._aliases[text] for token, text in self._delimiters.items()}
         )
 

@@ -38,14 +38,14 @@ class OmissionFinder:
         messages: Sequence[Mapping[str, Any]],
         tools: int,
         variables: Mapping[str, Any],
-        open_turn: bool,
+        add_generation_prompt: bool,
     ) -> list[Omission]:
         """Returns what is left out of these messages, as the template gets them, and of so many tools."""
         shapes = _shapes_of(messages)
-        key = hash((shapes, tools, repr(variables), open_turn))
+        key = hash((shapes, tools, repr(variables), add_generation_prompt))
         found = self._found.get(key)
         if found is None:
-            found = _render_shape(self._prober, shapes, tools, variables, open_turn)
+            found = _render_shape(self._prober, shapes, tools, variables, add_generation_prompt)
             if len(self._found) >= _MAX_SHAPES:
                 self._found.clear()
             self._found[key] = found
@@ -76,7 +76,7 @@ def _render_shape(
     shapes: Sequence[MessageShape],
     tools: int,
     variables: Mapping[str, Any],
-    open_turn: bool,
+    add_generation_prompt: bool,
 ) -> list[Omission]:
     expected: dict[str, Omission] = {}
 
@@ -109,7 +109,7 @@ def _render_shape(
     schemas = [{"type": "function", "function": function} for function in functions]
 
     text = prober.render_if_accepted(
-        *messages, tools=schemas, variables=variables, open_turn=open_turn
+        *messages, tools=schemas, variables=variables, add_generation_prompt=add_generation_prompt
     )
     if text is None:
         return []  # the template accepts only real texts, so nothing can be learned

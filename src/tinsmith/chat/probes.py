@@ -54,19 +54,21 @@ class Prober:
         *messages: Mapping[str, Any],
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
-        open_turn: bool = False,
+        add_generation_prompt: bool = False,
     ) -> str | None:
         given = [_as_parts(message) for message in messages] if self.needs_parts else messages
         try:
             return self.tokenizer.render_chat(
-                given, tools=tools, variables=variables, open_turn=open_turn
+                given, tools=tools, variables=variables, add_generation_prompt=add_generation_prompt
             )
         except UserError:
             return None
 
     def added_tokens(self, text: str) -> list[int]:
         """Returns the ids of the added tokens in the text, in order."""
-        return [token for token in self.tokenizer.encode(text) if self.tokenizer.is_marker(token)]
+        return [
+            token for token in self.tokenizer.encode(text) if self.tokenizer.is_added_token(token)
+        ]
 
 
 def _as_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:

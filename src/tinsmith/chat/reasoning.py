@@ -107,7 +107,7 @@ def find_reasoning_format(
 def _format_before_a_call(prober: probes.Prober, place: str, text: str) -> ReasoningFormat:
     """Reads the markup off `text`, from a template that shows reasoning only where a tool call follows it."""
     head, _, tail = text.partition(_THOUGHT)
-    prompt = prober.render(probes.QUESTION, variables=_THINKING_ON, open_turn=True)
+    prompt = prober.render(probes.QUESTION, variables=_THINKING_ON, add_generation_prompt=True)
     call = prober.render(probes.QUESTION, probes.CALLING, variables=_THINKING_ON).removeprefix(
         prompt
     )
@@ -125,7 +125,7 @@ def _format_of(
 ) -> ReasoningFormat:
     """Reads the markup off `text`, in which the template has rendered a reply with reasoning."""
     head, _, tail = text.partition(_THOUGHT)
-    prompt = prober.render(probes.QUESTION, variables=variables, open_turn=True)
+    prompt = prober.render(probes.QUESTION, variables=variables, add_generation_prompt=True)
     if head.rstrip().endswith(THINK):
         before = head[head.rindex(THINK) :]
     else:

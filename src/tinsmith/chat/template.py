@@ -97,7 +97,7 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         *,
         variables: Mapping[str, Any] | None = None,
-        open_turn: bool = True,
+        add_generation_prompt: bool = True,
         max_tokens: int | None = None,
         already_shown: Collection[int] = (),
     ) -> Rendered:
@@ -115,10 +115,12 @@ class ChatTemplate:
         given = [as_template_input(message, self.dialect) for message in messages]
         schemas = [tool.model_dump(exclude_none=True) for tool in tools]
         if max_tokens is not None:
-            self._refuse_if_far_too_long(given, schemas, variables, open_turn, max_tokens)
-        rendered = self._render_escaped(given, schemas, variables, open_turn)
+            self._refuse_if_far_too_long(
+                given, schemas, variables, add_generation_prompt, max_tokens
+            )
+        rendered = self._render_escaped(given, schemas, variables, add_generation_prompt)
         check_size(self._tokenizer, rendered.text, max_tokens)
-        for omission in self._omissions.find(given, len(tools), variables, open_turn):
+        for omission in self._omissions.find(given, len(tools), variables, add_generation_prompt):
             if omission.message not in already_shown:
                 place = "tools" if omission.message is None else f"messages.{omission.message}"
                 raise UserError(
@@ -171,7 +173,11 @@ class ChatTemplate:
                 raise UserError(f"this model's chat template has no variable {name[:80]!r}")
 
     def _render_escaped(
-        self, messages: list[Any], tools: list[Any], variables: Mapping[str, Any], open_turn: bool
+        self,
+        messages: list[Any],
+        tools: list[Any],
+        variables: Mapping[str, Any],
+        add_generation_prompt: bool,
     ) -> Rendered:
         messages = map_strings(messages, self.escaper.escape)
         tools = map_strings(tools, self.escaper.escape)
@@ -181,7 +187,10 @@ class ChatTemplate:
                 part["text"] = self.escaper.escape_ending(part["text"])
         try:
             text = self._tokenizer.render_chat(
-                messages, tools=tools, variables=variables, open_turn=open_turn
+                messages,
+                tools=tools,
+                variables=variables,
+                add_generation_prompt=add_generation_prompt,
             )
         except UserError as error:
             raise UserError(self.escaper.unescape(str(error)).text) from error
@@ -192,7 +201,7 @@ class ChatTemplate:
         messages: list[Any],
         tools: list[Any],
         variables: Mapping[str, Any],
-        open_turn: bool,
+        add_generation_prompt: bool,
         max_tokens: int,
     ) -> None:
         """Tries a large conversation unescaped and with its longest texts cut, since rendering makes several copies.
@@ -218,7 +227,10 @@ class ChatTemplate:
         messages, tools = map_strings([messages, tools], shortened)
         if size > small_size(max_tokens):
             text = self._tokenizer.render_chat(
-                messages, tools=tools, variables=variables, open_turn=open_turn
+                messages,
+                tools=tools,
+                variables=variables,
+                add_generation_prompt=add_generation_prompt,
             )
             check_size(self._tokenizer, text, max_tokens)
 

@@ -61,9 +61,9 @@ class Openers:
         self._of_roles = tuple(sorted((leading - framing).union(of_user))) or self._all
         self._start = re.compile(rf"\s*({any_of(self._all)})")
 
-        before, _, after = prober.render(probes.MARKED_QUESTION, open_turn=True).partition(
-            probes.MARK
-        )
+        before, _, after = prober.render(
+            probes.MARKED_QUESTION, add_generation_prompt=True
+        ).partition(probes.MARK)
         self._before_question = before.strip()
         self._after_question = after.strip()
 

@@ -30,7 +30,7 @@ class TextStream:
             end = min(
                 (data.find(stop) for stop in self._stops if stop in data), default=len(self._held)
             )
-            if token in self._stop_tokens or self._tokenizer.is_marker(token):
+            if token in self._stop_tokens or self._tokenizer.is_added_token(token):
                 end = min(
                     end, len(self._held)
                 )  # a stop string within such a token must not leave half of it

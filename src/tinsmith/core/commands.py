@@ -4,14 +4,14 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-Reply: TypeAlias = bytes | dict[str, Any]  # protobuf or JSON
+EncodedReply: TypeAlias = bytes | dict[str, Any]  # protobuf or JSON
 
 # What a command does to its model, which decides how it is replayed. "load" depends on files that may not last.
 Effect: TypeAlias = Literal["create", "load", "gradient", "update", "read", "save"]
 
 
 @dataclass(frozen=True)
-class Ticket:
+class RequestKey:
     """Names a request. A client that repeats one repeats its scope and number."""
 
     scope: str
@@ -29,7 +29,7 @@ class Ticket:
 class Command:
     """`body` is as it arrived, and only the server knows how to read it."""
 
-    ticket: Ticket
+    key: RequestKey
     model_id: str
     kind: str
     effect: Effect
@@ -38,9 +38,9 @@ class Command:
     parsed: list[Any] = field(default_factory=list, compare=False, repr=False)
 
 
-def failure(message: str, category: Literal["user", "server"]) -> Reply:
+def failure(message: str, category: Literal["user", "server"]) -> EncodedReply:
     return {"error": message, "category": category}
 
 
-def has_failed(reply: Reply) -> bool:
+def has_failed(reply: EncodedReply) -> bool:
     return isinstance(reply, dict) and "error" in reply

@@ -5,8 +5,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from tinsmith.core.model_metadata import ModelMetadata
-from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, Watcher
-from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, TokenCallback
+from tinsmith.core.training import (
+    AdamParams,
+    Array,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 from tinsmith.core.weights import BaseLayers, BaseModelInfo, ModelSpec, ModelState, Policy
 
 Pause: TypeAlias = Callable[[], None]
@@ -37,7 +44,7 @@ class Backend(Protocol):
 
     def remove(self, model_id: str) -> None: ...
 
-    def run_pass(
+    def forward_backward(
         self,
         model_id: str,
         data: Sequence[Datum],
@@ -45,19 +52,19 @@ class Backend(Protocol):
         *,
         backward: bool,
         pause: Pause | None = None,
-    ) -> Generator[None, None, PassResult]:
+    ) -> Generator[None, None, ForwardBackwardResult]:
         """Yields between micro-batches. The gradient joins the tenant's only when the generator returns.
 
         Within a micro-batch it calls `pause` wherever the sampler may take a step.
         """
 
-    def step(self, model_id: str, params: AdamParams) -> StepResult:
+    def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         """Applies the pending gradient if it is finite, and clears it either way."""
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
         """A copy that later training leaves alone."""
 
-    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+    def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         """All that `restore` needs, the pending gradient too.
 
         Unless it is a copy, it lasts until the tenant's next call. A copy that does not fit raises `MemoryBudgetError`.
@@ -85,9 +92,13 @@ class Sampler(Protocol):
         """Its `steps` stand still while its requests only wait: for memory, or for other episodes to end."""
 
     def add(
-        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+        self,
+        request_id: int,
+        policy: Policy,
+        request: SampleRequest,
+        on_token: TokenCallback | None = None,
     ) -> None:
-        """Queues a request. `step` calls `watch` with each token as it is drawn."""
+        """Queues a request. `step` calls `on_token` with each token as it is drawn."""
 
     def cancel(self, request_id: int) -> None: ...
 
@@ -107,12 +118,12 @@ class RemoteSampler(Protocol):
         """As for a `Sampler`."""
 
     async def sample(
-        self, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+        self, policy: Policy, request: SampleRequest, on_token: TokenCallback | None = None
     ) -> SampleResult:
-        """Cancelling it stops the work. It never blocks the caller's event loop, and calls `watch` there."""
+        """Cancelling it stops the work. It never blocks the caller's event loop, and calls `on_token` there."""
 
 
-class Colocated(Protocol):
+class ColocatedSampler(Protocol):
     """The processes behind a `RemoteSampler`, if they share the trainer's devices. They begin awake."""
 
     async def sleep(self) -> None:
@@ -149,7 +160,7 @@ class Tokenizer(Protocol):
     @property
     def added_tokens(self) -> Mapping[int, AddedToken]: ...
 
-    def renamed(self, names: Mapping[int, str]) -> Encoder:
+    def with_renamed_tokens(self, names: Mapping[int, str]) -> Encoder:
         """Returns an encoder that knows these added tokens only by new names. Their own are ordinary text to it."""
 
     def with_template(self, chat_template: str) -> "Tokenizer":
@@ -161,12 +172,12 @@ class Tokenizer(Protocol):
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
-        open_turn: bool = True,
+        add_generation_prompt: bool = True,
     ) -> str:
-        """The conversation under the chat template. `open_turn` adds the start of the assistant's turn."""
+        """The conversation under the chat template. `add_generation_prompt` adds the start of the assistant's turn."""
 
-    def encode(self, text: str, *, framed: bool = False) -> list[int]:
-        """`framed` adds what the model expects around a text, such as BOS. A chat template has done that itself."""
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """`add_special_tokens` adds what the model expects around a text, such as BOS. A chat template has done that itself."""
 
     def decode(self, tokens: Sequence[int], *, special: bool) -> str:
         """The text of the tokens, with or without the special ones."""
@@ -174,5 +185,5 @@ class Tokenizer(Protocol):
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text: maybe part of a character, and nothing for an unknown id."""
 
-    def is_marker(self, token: int) -> bool:
+    def is_added_token(self, token: int) -> bool:
         """Whether it was added to the vocabulary, as the tokens are that mark turns, calls and images."""

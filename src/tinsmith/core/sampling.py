@@ -11,11 +11,11 @@ from tinsmith.core.training import Array
 
 StopReason: TypeAlias = Literal["stop", "length"]
 
-SAMPLE_STREAMS, DRAW_STREAMS = (
+SAMPLE_RNG_KEY, ALTERNATIVES_RNG_KEY = (
     0,
     1,
 )  # the first part of a stream's key, which keeps the two uses apart
-DIVERGED = "these weights give NaN logits: training has diverged"
+DIVERGED_MESSAGE = "these weights give NaN logits: training has diverged"
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class PromptScoring:
     top_k: int = 0
     last_n: int | None = None  # limits `logprobs` and `top_k` to the end of the prompt
     targets: Array | None = None  # [length - 1, K] ids to score; -1 asks for nothing
-    draws: int = 0  # alternative tokens to draw at each position
+    num_alternatives: int = 0  # alternative tokens to draw at each position
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class SampleRequest:
     images: Sequence[Image] = ()
     user: str = ""  # users get equal shares of the sampler, and never each other's cached prefixes
 
-    def stream(self, *key: int) -> np.random.Generator:
+    def rng(self, *key: int) -> np.random.Generator:
         """A random stream that depends on the seed and the key alone."""
         seed = self.params.seed
         return np.random.default_rng(
@@ -81,17 +81,17 @@ class Sample:
 
 
 @dataclass(frozen=True, eq=False)
-class DrawnToken:
+class SampledToken:
     """One token of a sample in progress. `top` holds [k] arrays, and only a sample's last token has a `stop_reason`."""
 
-    sample: int
+    sample_index: int
     token: int
     logprob: float
     top: ScoredTokens | None
     stop_reason: StopReason | None
 
 
-Watcher: TypeAlias = Callable[[DrawnToken], object]
+TokenCallback: TypeAlias = Callable[[SampledToken], object]
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,10 +101,10 @@ class PromptScores:
     logprobs: Array | None = None
     top: ScoredTokens | None = None
     targets: Array | None = None
-    draws: ScoredTokens | None = None
+    alternatives: ScoredTokens | None = None
 
     @classmethod
-    def blank(cls, request: SampleRequest) -> "PromptScores":
+    def unscored(cls, request: SampleRequest) -> "PromptScores":
         """With room for what the request asks, and nothing scored yet."""
 
         def unscored(positions: int, count: int) -> ScoredTokens:
@@ -118,7 +118,9 @@ class PromptScores:
             logprobs=np.full(length, np.nan, np.float32) if wanted.logprobs else None,
             top=unscored(length, wanted.top_k) if wanted.top_k else None,
             targets=None if wanted.targets is None else np.zeros(wanted.targets.shape, np.float32),
-            draws=unscored(length - 1, wanted.draws) if wanted.draws else None,
+            alternatives=unscored(length - 1, wanted.num_alternatives)
+            if wanted.num_alternatives
+            else None,
         )
 
 

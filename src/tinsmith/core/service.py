@@ -9,7 +9,14 @@ from typing import Protocol, TypeAlias
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import Sample, SamplingParams
-from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.training import (
+    AdamParams,
+    Array,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 
 
@@ -32,11 +39,11 @@ class Learner(Protocol):
     async def prepare(self, loss: LossSpec) -> None:
         """Raises `UserError` unless this loss can run here. It changes neither weights nor gradient."""
 
-    async def run_pass(
+    async def forward_backward(
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
-    ) -> PassResult: ...
+    ) -> ForwardBackwardResult: ...
 
-    async def optim_step(self, params: AdamParams) -> StepResult: ...
+    async def optim_step(self, params: AdamParams) -> OptimStepResult: ...
 
     async def publish(self, *, in_flight: bool) -> Source:
         """The weights as they are now. Those that were published `in_flight` before move on to these, if these are."""

@@ -30,13 +30,13 @@ class LossSpec:
 
 
 @dataclass(frozen=True, eq=False)
-class PassResult:
+class ForwardBackwardResult:
     """`logprobs[i]` has the shape of datum i's `target_tokens`. Metric names end in `:` and a reduction."""
 
     logprobs: Sequence[Array]
     metrics: Mapping[str, float]
     values: Sequence[Array] | None = None  # a value head's output at each position
-    computed: int = (
+    computed_tokens: int = (
         0  # the tokens that the model ran, with each shared prefix once; 0 if that is not known
     )
 
@@ -54,7 +54,7 @@ class AdamParams:
 
 
 @dataclass(frozen=True)
-class StepResult:
+class OptimStepResult:
     """`grad_norm` is taken before clipping. Only a finite gradient is applied."""
 
     grad_norm: float

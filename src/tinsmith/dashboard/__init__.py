@@ -1,1 +1,1 @@
-"""The web page, and what it reads from run folders. A server's own data is in `server/dashboard_routes.py`."""
+"""The web page, and what it reads from run folders. A server's own data is in `server/routes/dashboard.py`."""

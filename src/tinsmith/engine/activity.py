@@ -12,7 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.core.sampling import SampleResult
-from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.training import (
+    AdamParams,
+    Array,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 
 POINTS = 4096  # of a curve
 MODELS = 64  # of a user
@@ -79,12 +86,14 @@ class Activity:
         model_id: str,
         data: Sequence[Datum],
         loss: LossSpec,
-        result: PassResult,
+        result: ForwardBackwardResult,
         backward: bool,
     ) -> None:
         tokens = sum(len(datum.tokens) for datum in data)
         self.asked["passes"] += tokens
-        self.computed["passes"] += min(result.computed or tokens, tokens)  # padding saves nothing
+        self.computed["passes"] += min(
+            result.computed_tokens or tokens, tokens
+        )  # padding saves nothing
         if backward:
             self._count("trained", tokens)
             pending = self._curve(user, model_id).pending
@@ -94,7 +103,9 @@ class Activity:
             pending.loss += result.metrics["loss:sum"]
             pending.tokens += tokens
 
-    def stepped(self, user: str, model_id: str, params: AdamParams, result: StepResult) -> None:
+    def stepped(
+        self, user: str, model_id: str, params: AdamParams, result: OptimStepResult
+    ) -> None:
         now, curve = self._clock(), self._curve(user, model_id)
         done, seconds = curve.pending, now - curve.stepped_at
         loss = (

@@ -12,12 +12,12 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import GROUPS, ModelSpec, ModelState, Weights
-from tinsmith.engine.engines import Engines
+from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.model_queue import spawn
-from tinsmith.engine.service import Engine
-from tinsmith.engine.turns import Turns
+from tinsmith.engine.registry import Engines
 from tinsmith.store import Checkpoint, Store, folders
+from tinsmith.system.futures import Turns
 
 
 class Checkpoints:

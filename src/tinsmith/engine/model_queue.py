@@ -14,7 +14,7 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.errors import MemoryBudgetError, NotFoundError
 from tinsmith.core.protocols import Backend
 from tinsmith.core.weights import ModelSpec, ModelState
-from tinsmith.engine.device import Share
+from tinsmith.engine.device_loop import Share
 
 if TYPE_CHECKING:  # the engine also runs where the store's libraries are not installed
     from tinsmith.store.scratch import Scratch
@@ -164,7 +164,7 @@ class ModelQueue:
 
     async def _capture(self, *, copy: bool) -> ModelState:
         return self._with_origin(
-            await self._device.call(lambda: self._backend.capture(self._id, copy=copy))
+            await self._device.call(lambda: self._backend.snapshot(self._id, copy=copy))
         )
 
     def _with_origin(self, state: ModelState) -> ModelState:

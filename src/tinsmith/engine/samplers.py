@@ -11,15 +11,15 @@ from typing import NamedTuple
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
+from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
 from tinsmith.core.weights import InFlight, Policy, Weights
-from tinsmith.engine.engines import Engines
+from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
-from tinsmith.engine.service import Engine
-from tinsmith.engine.snapshots import KEPT_SAMPLERS, Snapshots
-from tinsmith.engine.turns import Turns
+from tinsmith.engine.registry import Engines
+from tinsmith.engine.sampler_weights import KEPT_SAMPLERS, Snapshots
 from tinsmith.store import Checkpoint, Store
 from tinsmith.store.journal import Base, Published
+from tinsmith.system.futures import Turns
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,9 @@ class Samplers:
             self._newest[model_id] = base.newest
 
     async def sample(
-        self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None
+        self, sampler: SamplerInfo, request: SampleRequest, on_token: TokenCallback | None
     ) -> SampleResult:
-        return await sampler.engine.sample(await self._policy(sampler), request, watch)
+        return await sampler.engine.sample(await self._policy(sampler), request, on_token)
 
     def park(self, keys: Collection[str | None]) -> None:
         for key in keys:

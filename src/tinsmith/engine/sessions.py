@@ -10,21 +10,21 @@ from typing import Any
 
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
-from tinsmith.core.commands import Command, Reply
+from tinsmith.core.commands import Command, EncodedReply
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.sampling import SampleRequest, SampleResult, Watcher
+from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
 from tinsmith.core.weights import ModelSpec, Weights
-from tinsmith.engine.autosaves import Autosaves
 from tinsmith.engine.checkpoints import Checkpoints
-from tinsmith.engine.engines import Engines
+from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, sampler_id_of, session_of
-from tinsmith.engine.journal import Journal, Recovered
-from tinsmith.engine.model_journal import Context
+from tinsmith.engine.journal.autosave import Autosaves
+from tinsmith.engine.journal.journal import Journal, Recovered
+from tinsmith.engine.journal.model_journal import Context
+from tinsmith.engine.journal.poison_requests import Suspects, sample_fingerprint
 from tinsmith.engine.model_queue import spawn
+from tinsmith.engine.registry import Engines
+from tinsmith.engine.sampler_weights import Snapshots
 from tinsmith.engine.samplers import SamplerInfo, Samplers
-from tinsmith.engine.service import Engine
-from tinsmith.engine.snapshots import Snapshots
-from tinsmith.engine.suspects import Suspects, sample_fingerprint
 from tinsmith.engine.uploads import Uploads
 from tinsmith.formats.fingerprint import are_different_models
 from tinsmith.store import Store
@@ -80,7 +80,7 @@ class Sessions:
         self._parking: set[asyncio.Task[None]] = set()
 
     async def recover(
-        self, start: Callable[[Command], Awaitable[Reply]], is_wanted: Callable[[str], bool]
+        self, start: Callable[[Command], Awaitable[EncodedReply]], is_wanted: Callable[[str], bool]
     ) -> Recovered:
         """Brings back the sessions that were open when the last process ended. Their replay goes on afterwards."""
         autosaves = Autosaves(self.engines, self.checkpoints, self.store, self.suspects)
@@ -291,11 +291,11 @@ class Sessions:
         return number
 
     async def sample(
-        self, sampler: SamplerInfo, request: SampleRequest, watch: Watcher | None = None
+        self, sampler: SamplerInfo, request: SampleRequest, on_token: TokenCallback | None = None
     ) -> SampleResult:
         release = await self.suspects.admit(sample_fingerprint(request))
         try:
-            return await self._samplers.sample(sampler, request, watch)
+            return await self._samplers.sample(sampler, request, on_token)
         finally:
             release()
 

@@ -15,10 +15,9 @@ from tinsmith.core.errors import NotFoundError, UserError, prefixed
 from tinsmith.core.weights import GROUPS, ModelSpec
 from tinsmith.engine import validation
 from tinsmith.engine.checkpoints import Checkpoints
-from tinsmith.engine.engines import Engines
+from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of
-from tinsmith.engine.service import Engine
-from tinsmith.engine.turns import Turns
+from tinsmith.engine.registry import Engines
 from tinsmith.formats import peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.store import Store, files, folders
@@ -27,6 +26,7 @@ from tinsmith.store.flushing import flush_path, replace_file
 from tinsmith.store.json_files import read_json
 from tinsmith.store.outside_adapter import stated_base, stated_rank
 from tinsmith.store.privacy import PRIVATE_FOLDER
+from tinsmith.system.futures import Turns
 
 FILES = (peft_layout.CONFIG, peft_layout.ADAPTER)
 LIFETIME_SECONDS = 6 * 3600

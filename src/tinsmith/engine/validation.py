@@ -150,7 +150,7 @@ def _check_params(params: SamplingParams, info: BaseModelInfo) -> None:
 
 def _check_scoring(scoring: PromptScoring, length: int, most_top: int, info: BaseModelInfo) -> None:
     _check_range("topk_prompt_logprobs", scoring.top_k, 0, most_top)
-    _check_range("prompt_alt_tokens_k", scoring.draws, 0, limits.MAX_TOP_LOGPROBS)
+    _check_range("prompt_alt_tokens_k", scoring.num_alternatives, 0, limits.MAX_TOP_LOGPROBS)
     if scoring.last_n is not None:
         if not scoring.logprobs:
             raise UserError("prompt_logprobs_last_n needs prompt_logprobs")

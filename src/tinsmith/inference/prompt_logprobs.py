@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tinsmith.core.sampling import DRAW_STREAMS, PromptScores, SampleRequest, ScoredTokens
+from tinsmith.core.sampling import ALTERNATIVES_RNG_KEY, PromptScores, SampleRequest, ScoredTokens
 from tinsmith.core.training import Array
 
 SCORED_ROWS = 64  # positions whose logits exist at once
@@ -47,10 +47,10 @@ class PromptScorer:
     def __init__(self, request: SampleRequest) -> None:
         self._request = request
         wanted, length = request.scoring, len(request.prompt)
-        self.scores = PromptScores.blank(request)
+        self.scores = PromptScores.unscored(request)
         self._first_reported = 0 if wanted.last_n is None else length - 1 - wanted.last_n
         needed = [self._first_reported] if wanted.logprobs or wanted.top_k else []
-        needed += [0] if wanted.draws else []
+        needed += [0] if wanted.num_alternatives else []
         if wanted.targets is not None:
             needed += np.flatnonzero((wanted.targets >= 0).any(1))[:1].tolist()
         self._next = min(needed, default=length)
@@ -77,13 +77,13 @@ class PromptScorer:
         request, wanted = self._request, self._request.scoring
         tokens, points = (
             request.prompt[start + 1 : stop + 1, None],
-            np.empty((stop - start, wanted.draws)),
+            np.empty((stop - start, wanted.num_alternatives)),
         )
         if wanted.targets is not None:
             tokens = np.concatenate([tokens, np.maximum(wanted.targets[start:stop], 0)], 1)
-        for position in range(start, stop) if wanted.draws else ():
-            points[position - start] = 1 - request.stream(DRAW_STREAMS, position).random(
-                wanted.draws
+        for position in range(start, stop) if wanted.num_alternatives else ():
+            points[position - start] = 1 - request.rng(ALTERNATIVES_RNG_KEY, position).random(
+                wanted.num_alternatives
             )
         return LogprobQuery(tokens, wanted.top_k, points, request.params.temperature)
 
@@ -100,6 +100,6 @@ class PromptScorer:
             scores.targets[start:stop] = np.where(
                 targets[start:stop] >= 0, result.logprobs[:, 1:], 0
             )
-        if scores.draws and result.draws:
-            scores.draws.tokens[start:stop] = result.draws.tokens
-            scores.draws.logprobs[start:stop] = result.draws.logprobs
+        if scores.alternatives and result.draws:
+            scores.alternatives.tokens[start:stop] = result.draws.tokens
+            scores.alternatives.logprobs[start:stop] = result.draws.logprobs

@@ -6,14 +6,14 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from tinsmith.core.sampling import (
-    SAMPLE_STREAMS,
-    DrawnToken,
+    SAMPLE_RNG_KEY,
     Sample,
+    SampledToken,
     SampleRequest,
     SampleResult,
     ScoredTokens,
     StopReason,
-    Watcher,
+    TokenCallback,
 )
 from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
 from tinsmith.inference.prompt_logprobs import PromptScorer
@@ -43,7 +43,7 @@ class RequestState(Generic[Adapter]):
         request: SampleRequest,
         policy: Policy,
         stop: StopRule,
-        watch: Watcher | None,
+        on_token: TokenCallback | None,
     ) -> None:
         max_tokens = request.params.max_tokens
         assert max_tokens is not None, "validation fills in max_tokens"
@@ -56,12 +56,12 @@ class RequestState(Generic[Adapter]):
         self.scorer = PromptScorer(request)
         self.unfinished = request.num_samples
         self._stop = stop
-        self._watch = watch
+        self._watch = on_token
         version = self.weights.version if self.weights else BASE_VERSION
         self.sequences: list[Sequence[SequenceOutput[Adapter]]] = []
         for index in range(request.num_samples):
             output = SequenceOutput(
-                self, index, int(request.stream(SAMPLE_STREAMS, index).integers(2**63))
+                self, index, int(request.rng(SAMPLE_RNG_KEY, index).integers(2**63))
             )
             self.sequences.append(
                 Sequence(output, version, request.prompt, max_tokens, request.user)
@@ -84,7 +84,7 @@ class RequestState(Generic[Adapter]):
             output.top.append(top)
         output.stop_reason = self._stop.reason(sequence.generated)
         if self._watch:
-            self._watch(DrawnToken(output.index, token, logprob, top, output.stop_reason))
+            self._watch(SampledToken(output.index, token, logprob, top, output.stop_reason))
         self.unfinished -= output.stop_reason is not None
         return output.stop_reason is not None
 

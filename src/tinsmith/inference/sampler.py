@@ -13,12 +13,12 @@ from typing import Generic, NamedTuple, TypeAlias
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import (
-    DIVERGED,
+    DIVERGED_MESSAGE,
     SampleRequest,
     SampleResult,
     SamplerStats,
     ScoredTokens,
-    Watcher,
+    TokenCallback,
 )
 from tinsmith.core.weights import InFlight, Policy, Weights
 from tinsmith.inference.adapter_cache import AdapterCache
@@ -124,11 +124,15 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         return self.scheduler.stats
 
     def add(
-        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+        self,
+        request_id: int,
+        policy: Policy,
+        request: SampleRequest,
+        on_token: TokenCallback | None = None,
     ) -> None:
         self._forget_dead_versions()
         stop = StopRule(request, self._eos_tokens, self._tokenizer)
-        state: RequestState[Adapter] = RequestState(request_id, request, policy, stop, watch)
+        state: RequestState[Adapter] = RequestState(request_id, request, policy, stop, on_token)
         if not self._requests:
             self._backoff.reset()
         self._weights_have_changed |= not self._requests or self._needs_space(state.weights)
@@ -274,7 +278,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             if sequence.owner.stop_reason or not state.sequences:  # it ended while this step ran
                 continue
             if math.isnan(logprob):
-                self._fail([sequence], UserError(DIVERGED))
+                self._fail([sequence], UserError(DIVERGED_MESSAGE))
                 continue
             top, count = None, state.request.top_logprobs
             if output.top and count:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tinsmith.core.training import Array, Datum, PassResult
+from tinsmith.core.training import Array, Datum, ForwardBackwardResult
 
 
 def targets_of(paths: Sequence[Array], data: Sequence[Datum]) -> tuple[Array, Array]:
@@ -33,11 +33,11 @@ class OutputAccumulator:
         for name, value in sums.items():
             self._sums[name] += value
 
-    def result(self, constants: Mapping[str, float], *, with_values: bool) -> PassResult:
+    def result(self, constants: Mapping[str, float], *, with_values: bool) -> ForwardBackwardResult:
         """`constants` are the metrics that do not add up."""
         ordered = [self._outputs[index] for index in range(len(self._outputs))]
         values = [each["values"] for each in ordered] if with_values else None
-        return PassResult(
+        return ForwardBackwardResult(
             [each["logprobs"] for each in ordered],
             {**self._sums, **constants},
             values,

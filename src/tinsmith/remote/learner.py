@@ -15,7 +15,14 @@ import tinker
 from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.training import (
+    AdamParams,
+    Array,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 from tinsmith.core.weights import ModelSpec
 from tinsmith.losses import Loss, resolve_loss
 from tinsmith.remote import passes, probe
@@ -81,9 +88,9 @@ class RemoteLearner:
     async def prepare(self, loss: LossSpec) -> None:
         await self._form(loss)
 
-    async def run_pass(
+    async def forward_backward(
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
-    ) -> PassResult:
+    ) -> ForwardBackwardResult:
         resolved, form = resolve_loss(loss), await self._form(loss)
         passes.check_inputs(data, resolved)
         if not (form and form.fits(data)):
@@ -94,14 +101,14 @@ class RemoteLearner:
         total = sum(passes.values_of(resolved, result.logprobs, data))
         return dataclasses.replace(result, metrics={**result.metrics, "loss:sum": total})
 
-    async def optim_step(self, params: AdamParams) -> StepResult:
+    async def optim_step(self, params: AdamParams) -> OptimStepResult:
         self.updates += 1
         reply = await self._wait(
             self._client.optim_step(tinker.AdamParams(**dataclasses.asdict(params)))
         )
         metrics = reply.metrics or {}
         norms = [float(value) for name, value in metrics.items() if _NORM.fullmatch(name)]
-        return StepResult(
+        return OptimStepResult(
             grad_norm=norms[0] if norms else 0.0,
             has_norm=bool(norms),
             had_gradient=not metrics.get("skipped_no_gradient:sum"),
@@ -175,7 +182,9 @@ class RemoteLearner:
         )
         return None
 
-    async def _send(self, data: Sequence[Datum], loss: LossSpec, *, backward: bool) -> PassResult:
+    async def _send(
+        self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
+    ) -> ForwardBackwardResult:
         def for_sdk(datum: Datum) -> tinker.Datum:
             inputs = {name: passes.tensor_data(array, name) for name, array in datum.inputs.items()}
             return tinker.Datum(tinker.ModelInput.from_ints(datum.tokens.tolist()), inputs)
@@ -201,7 +210,7 @@ class RemoteLearner:
             terms := outputs("elementwise_loss")
         ):  # as SkyRL's servers report it
             metrics["loss:sum"] = float(np.concatenate(terms, axis=None).sum(dtype=np.float64))
-        return PassResult(logprobs, metrics, outputs("values"))
+        return ForwardBackwardResult(logprobs, metrics, outputs("values"))
 
     async def _try_in_flight(self) -> RemoteSource:
         """A server may refuse the kind, or ignore it. That shows only once the weights have changed."""

@@ -10,7 +10,7 @@ import numpy as np
 import tinker
 
 from tinsmith.core.errors import UserError, refuse_unknown
-from tinsmith.core.training import Array, Datum, LossSpec, PassResult
+from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.losses import Loss
 from tinsmith.losses.formulas import NUMPY_OPS, Ops, Tensor
 
@@ -27,7 +27,7 @@ class Send(Protocol):
 
     def __call__(
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
-    ) -> Awaitable[PassResult]: ...
+    ) -> Awaitable[ForwardBackwardResult]: ...
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class NativeForm:
             (_weights(datum.inputs) < 0).any() for datum in data
         )
 
-    async def run(self, send: Send, data: Sequence[Datum], *, backward: bool) -> PassResult:
+    async def run(
+        self, send: Send, data: Sequence[Datum], *, backward: bool
+    ) -> ForwardBackwardResult:
         return await send(
             [Datum(each.tokens, self.inputs(each.inputs)) for each in data],
             self.spec,
@@ -71,7 +73,7 @@ def native_forms(spec: LossSpec, loss: Loss) -> list[NativeForm]:
 
 async def run_in_client(
     send: Send, data: Sequence[Datum], loss: Loss, *, backward: bool
-) -> PassResult:
+) -> ForwardBackwardResult:
     """A forward pass, and then `cross_entropy` with minus the loss's slope as its weights, which has the same gradient.
 
     The SDK's `forward_backward_custom` sends the same. But it fails on a server that reports no `loss:sum`, and after
@@ -87,7 +89,7 @@ async def run_in_client(
     return dataclasses.replace(read, metrics={"loss:sum": total, **loss.metrics})
 
 
-async def read_outputs(send: Send, data: Sequence[Datum]) -> PassResult:
+async def read_outputs(send: Send, data: Sequence[Datum]) -> ForwardBackwardResult:
     """Its weights are ones, as a server may skip a position whose weight is zero."""
     ones = [_weighted(datum, np.ones(datum.inputs["target_tokens"].shape)) for datum in data]
     return await send(ones, CROSS_ENTROPY, backward=False)

@@ -82,7 +82,7 @@ class RemoteSource:
             return []
         if not params.stop_strings:
             return list(params.stop_tokens) or None
-        markers = filter(self._tokenizer.is_marker, params.stop_tokens)
+        markers = filter(self._tokenizer.is_added_token, params.stop_tokens)
         return [
             *params.stop_strings,
             *(self._tokenizer.decode([marker], special=True) for marker in markers),

@@ -12,24 +12,24 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tinsmith.core.errors import HttpError, NotFoundError, UserError
 from tinsmith.dashboard.pages import DATA, page_routes
 from tinsmith.engine.sessions import Sessions
-from tinsmith.server.access import Access
-from tinsmith.server.checkpoint_routes import checkpoint_routes
-from tinsmith.server.dashboard_routes import dashboard_routes
-from tinsmith.server.finishing import Finishing
+from tinsmith.server.auth.access import Access
+from tinsmith.server.auth.ownership import Ownership
+from tinsmith.server.errors import TINKER_PREFIX, refusal_response
 from tinsmith.server.futures import Futures, report_fault
-from tinsmith.server.gate import Gate
-from tinsmith.server.identity import identity_routes
-from tinsmith.server.intake import Backlogs, Intake
-from tinsmith.server.listing_routes import listing_routes
 from tinsmith.server.metrics import Measuring, Metrics, route_of
+from tinsmith.server.middleware.admission import Pacing
+from tinsmith.server.middleware.auth import Gate
+from tinsmith.server.middleware.body_limit import Backlogs, Intake
 from tinsmith.server.openai import mount_openai
-from tinsmith.server.ownership import Ownership
-from tinsmith.server.pacing import Pacing
-from tinsmith.server.refusals import TINKER_PREFIX, refusal_response
-from tinsmith.server.sampling_routes import sampling_routes
-from tinsmith.server.session_routes import session_routes
-from tinsmith.server.training_routes import training_routes
-from tinsmith.server.transfer_routes import transfer_routes
+from tinsmith.server.routes.checkpoints import checkpoint_routes
+from tinsmith.server.routes.dashboard import dashboard_routes
+from tinsmith.server.routes.identity import identity_routes
+from tinsmith.server.routes.listing import listing_routes
+from tinsmith.server.routes.sampling import sampling_routes
+from tinsmith.server.routes.sessions import session_routes
+from tinsmith.server.routes.training import training_routes
+from tinsmith.server.routes.transfer import transfer_routes
+from tinsmith.server.session_finisher import Finishing
 
 
 def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:

@@ -9,25 +9,25 @@ from pydantic import BaseModel, TypeAdapter
 
 from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
 from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions
-from tinsmith.core.commands import Command, Reply
+from tinsmith.core.commands import Command, EncodedReply
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.sessions import Sessions
-from tinsmith.server import schemas
-from tinsmith.server import training_codec as codec
+from tinsmith.server.codecs import schemas
+from tinsmith.server.codecs import training as codec
 from tinsmith.server.futures import attempt
 from tinsmith.store.chat_files import parse_chat_format
 
 # The work, and how its result becomes a reply.
-_Started: TypeAlias = tuple[Awaitable[Any], Callable[[Any], Reply]]
+_Started: TypeAlias = tuple[Awaitable[Any], Callable[[Any], EncodedReply]]
 
 _LOAD = TypeAdapter[schemas.LoadNew | schemas.LoadInto](schemas.LoadWeights)
 
 
-def start(sessions: Sessions, command: Command) -> Awaitable[Reply]:
+def start(sessions: Sessions, command: Command) -> Awaitable[EncodedReply]:
     """The command takes its place in its model's queue now. Any error becomes the reply."""
-    return attempt(command.ticket.request_id, lambda: _KINDS[command.kind](sessions, command))
+    return attempt(command.key.request_id, lambda: _KINDS[command.kind](sessions, command))
 
 
 def as_body(request: BaseModel) -> bytes:
@@ -41,7 +41,7 @@ def _create_model(sessions: Sessions, command: Command) -> _Started:
     body = schemas.CreateModel.model_validate(json.loads(command.body))
     codec.check_optimizer(body.optimizer_config)
     lora = body.lora_config or schemas.LoraConfig(rank=0)
-    seed = int(command.ticket.nonce, 16) % 2**62 if lora.seed is None else lora.seed
+    seed = int(command.key.nonce, 16) % 2**62 if lora.seed is None else lora.seed
     spec = ModelSpec(**lora.model_dump(exclude={"seed"}), seed=seed, value_head=body.critic)
     metadata, to_learn = _split_metadata(body.user_metadata)
     work = sessions.create_model(
@@ -73,7 +73,7 @@ def _forward_backward(sessions: Sessions, command: Command) -> _Started:
         command.model_id,
     )
     data, loss, backward = codec.decode_data(body), codec.decode_loss(body), not body.forward_only
-    return sessions.engine_of(model_id).run_pass(
+    return sessions.engine_of(model_id).forward_backward(
         model_id, data, loss, backward=backward
     ), codec.encode_pass
 
@@ -117,7 +117,7 @@ def _save_weights_for_sampler(sessions: Sessions, command: Command) -> _Started:
 def _save(
     sessions: Sessions, command: Command, body: schemas.Save, kind: CheckpointKind, **more: Any
 ) -> _Started:
-    nonce = command.ticket.nonce
+    nonce = command.key.nonce
     path = CheckpointPath(body.model_id, kind, nonce if body.path is None else body.path)
     metadata, chat = _split_metadata(body.user_metadata)
     if chat is not None and kind == "external_weights":
@@ -148,7 +148,7 @@ def _refusal(sessions: Sessions, command: Command) -> _Started:
     if command.effect != "gradient":
         raise UserError(command.body.decode())
     engine = sessions.engine_of(command.model_id)
-    return engine.run_pass(
+    return engine.forward_backward(
         command.model_id, data(), LossSpec("cross_entropy"), backward=True
     ), codec.encode_pass
 

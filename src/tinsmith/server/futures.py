@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from fastapi import HTTPException
 
-from tinsmith.core.commands import Reply, Ticket, failure
+from tinsmith.core.commands import EncodedReply, RequestKey, failure
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.ids import session_of
-from tinsmith.engine.journal import Recovered
+from tinsmith.engine.journal.journal import Recovered
 from tinsmith.engine.model_queue import ready, spawn
 from tinsmith.server.backlog import Place
 from tinsmith.store.scratch import Scratch
@@ -33,8 +33,8 @@ _ENTRY_BYTES = 2048  # about what an entry takes besides its reply
 
 @dataclass
 class _Entry:
-    task: asyncio.Future[Reply]
-    ticket: Ticket
+    task: asyncio.Future[EncodedReply]
+    ticket: RequestKey
     kind: Kind
     place: Place | None = None
     polls: int = 0
@@ -67,7 +67,7 @@ class Futures:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._entries
 
-    def is_new(self, ticket: Ticket) -> bool:
+    def is_new(self, ticket: RequestKey) -> bool:
         """A server that is stopping takes nothing new."""
         last = self._forgotten.get(ticket.scope)
         if ticket.request_id in self or (
@@ -81,7 +81,11 @@ class Futures:
         return True
 
     def add(
-        self, ticket: Ticket, reply: Awaitable[Reply], kind: Kind, place: Place | None = None
+        self,
+        ticket: RequestKey,
+        reply: Awaitable[EncodedReply],
+        kind: Kind,
+        place: Place | None = None,
     ) -> None:
         entry = self._entries[ticket.request_id] = _Entry(
             asyncio.ensure_future(reply), ticket, kind, place
@@ -99,7 +103,7 @@ class Futures:
             entry = self._entries[ticket.request_id] = _Entry(ready(given), ticket, "update")
             self._schedule(entry, _KEEP_RECOVERED_SECONDS, self._expire_unread)
 
-    async def wait(self, request_id: str, seconds: float) -> Reply | None:
+    async def wait(self, request_id: str, seconds: float) -> EncodedReply | None:
         """The reply, or None if it is not ready in time."""
         if request_id not in self._entries:
             raise NotFoundError(
@@ -115,7 +119,7 @@ class Futures:
         if not entry.task.done():
             return None
         if entry.file and self._scratch:
-            reply: Reply = await self._scratch.run(entry.file.read_bytes)
+            reply: EncodedReply = await self._scratch.run(entry.file.read_bytes)
         else:
             reply = _reply_of(entry)
         self._mark_read(entry)
@@ -231,7 +235,7 @@ class Futures:
             self._forgotten[scope] = max(number, self._forgotten.get(scope, number))
 
 
-def _reply_of(entry: _Entry) -> Reply:
+def _reply_of(entry: _Entry) -> EncodedReply:
     return (
         failure("the request was cancelled", "user")
         if entry.task.cancelled()
@@ -239,7 +243,7 @@ def _reply_of(entry: _Entry) -> Reply:
     )
 
 
-def _size_of(reply: Reply) -> int:
+def _size_of(reply: EncodedReply) -> int:
     return _ENTRY_BYTES + (len(reply) if isinstance(reply, bytes) else 0)
 
 
@@ -251,16 +255,16 @@ def report_fault(what: str, error: BaseException) -> str:
 
 
 def attempt(
-    request_id: str, start: Callable[[], tuple[Awaitable[T], Callable[[T], Reply]]]
-) -> asyncio.Future[Reply]:
+    request_id: str, start: Callable[[], tuple[Awaitable[T], Callable[[T], EncodedReply]]]
+) -> asyncio.Future[EncodedReply]:
     """Calls `start` now, for the work and the encoder of its result. Any error becomes the reply."""
 
-    def reply_to(error: Exception) -> Reply:
+    def reply_to(error: Exception) -> EncodedReply:
         if isinstance(error, UserError):
             return failure(str(error), "user")
         return failure(report_fault(request_id, error), "server")
 
-    async def reply() -> Reply:
+    async def reply() -> EncodedReply:
         try:
             return encode(await work)
         except Exception as error:

@@ -18,8 +18,8 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tinsmith.engine.sessions import Sessions
-from tinsmith.server.intake import Backlogs
-from tinsmith.server.refusals import OPENAI_PREFIXES, TINKER_PREFIX
+from tinsmith.server.errors import OPENAI_PREFIXES, TINKER_PREFIX
+from tinsmith.server.middleware.body_limit import Backlogs
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 5, 30, 120)
 _SAMPLER_COUNTS = {

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tinsmith.core.commands import Command, Reply, Ticket
+from tinsmith.core.commands import Command, EncodedReply, RequestKey
 from tinsmith.core.errors import UserError, refuse_newer
 from tinsmith.store import record_file
 from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
@@ -62,7 +62,7 @@ class Base:
 class Contents:
     base: Base
     commands: dict[int, Command] = field(default_factory=dict)
-    outcomes: dict[int, tuple[Ticket, Reply]] = field(default_factory=dict)
+    outcomes: dict[int, tuple[RequestKey, EncodedReply]] = field(default_factory=dict)
 
 
 class ModelLog:
@@ -80,11 +80,13 @@ class ModelLog:
         head = {"model_id": command.model_id, "kind": command.kind, "effect": command.effect}
         record_file.append(
             self._file,
-            Record(_head("command", index, command.ticket) | head, command.body),
+            Record(_head("command", index, command.key) | head, command.body),
             flush=True,
         )
 
-    def add_outcome(self, index: int, ticket: Ticket, reply: Reply, *, flush: bool) -> None:
+    def add_outcome(
+        self, index: int, ticket: RequestKey, reply: EncodedReply, *, flush: bool
+    ) -> None:
         """If this fails, the outcome is still owed, and no later record is written before it."""
         head = _head("outcome", index, ticket) | {"json": not isinstance(reply, bytes)}
         body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
@@ -105,7 +107,7 @@ class ModelLog:
         published = tuple(Published(**each) for each in fields.pop("published", ()))
         contents = Contents(Base(**fields, published=published))
         for head, body in records:
-            ticket = Ticket(**head["ticket"])
+            ticket = RequestKey(**head["ticket"])
             if head["type"] == "command":
                 contents.commands[head["index"]] = Command(
                     ticket, head["model_id"], head["kind"], head["effect"], body
@@ -124,7 +126,7 @@ class ModelLog:
             head = record.head
             if head["index"] > base.index:
                 return True
-            return head["type"] == "outcome" and is_wanted(Ticket(**head["ticket"]).request_id)
+            return head["type"] == "outcome" and is_wanted(RequestKey(**head["ticket"]).request_id)
 
         first = Record({"type": "base", **dataclasses.asdict(base)})
         after_base = itertools.islice(record_file.read(self._file), 1, None)
@@ -229,7 +231,7 @@ class JournalFolder:
         return [SessionLog(file.parent) for file in sorted(self._folder.glob(f"*/{_LOG}"))]
 
 
-def _head(kind: str, index: int, ticket: Ticket) -> dict[str, Any]:
+def _head(kind: str, index: int, ticket: RequestKey) -> dict[str, Any]:
     return {"type": kind, "index": index, "ticket": dataclasses.asdict(ticket)}
 
 

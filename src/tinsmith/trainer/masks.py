@@ -160,7 +160,7 @@ class _Cutter:
         form = self._template.dialect.reasoning
         reasoning, answer = reasoning_and_answer(message, self._template.dialect)
         reasoning = reasoning or ""
-        prompt = self._render(history, open_turn=True, already_shown=self._trained)
+        prompt = self._render(history, add_generation_prompt=True, already_shown=self._trained)
         whole = self._render(messages, already_shown=range(len(history)))
         if form and reasoning.strip() and form.is_closed(prompt.text):
             raise _unwritable(history, prompt)
@@ -202,7 +202,7 @@ class _Cutter:
         self,
         messages: Sequence[Message],
         *,
-        open_turn: bool = False,
+        add_generation_prompt: bool = False,
         already_shown: Collection[int] | None = None,
     ) -> Rendered:
         """Without `already_shown` the messages are a probe, of which the template may leave out any."""
@@ -210,7 +210,7 @@ class _Cutter:
             messages,
             self._tools,
             variables=self._variables,
-            open_turn=open_turn,
+            add_generation_prompt=add_generation_prompt,
             max_tokens=self._max_tokens,
             already_shown=range(len(messages)) if already_shown is None else already_shown,
         )
@@ -227,7 +227,7 @@ class _Cutter:
         """
         if whole.text.startswith(prompt.text):
             return prompt, whole.after(len(prompt.text))
-        opened = self._tokenizer.encode(self._render([_QUESTION], open_turn=True).text)
+        opened = self._tokenizer.encode(self._render([_QUESTION], add_generation_prompt=True).text)
         finished = self._tokenizer.encode(self._before_a_reply([_QUESTION]))
         shared = sum(
             itertools.takewhile(bool, (a == b for a, b in zip(opened, finished, strict=False)))
@@ -251,7 +251,7 @@ class _Cutter:
             visible = [
                 index for index, token in enumerate(tokens) if tokenizer.token_bytes(token).strip()
             ]
-            ends = [index for index in visible[-1:] if tokenizer.is_marker(tokens[index])]
+            ends = [index for index in visible[-1:] if tokenizer.is_added_token(tokens[index])]
         return tokens[: ends[-1] + 1] if ends else tokens
 
     def _handover(self, following: Message) -> list[int]:
@@ -264,7 +264,7 @@ class _Cutter:
         )
         after = self._render([*exchange, stand_in]).text.partition(probes.MARK)[2]
         first = self._escaper.encode(Rendered(after), continuation=True)[:1]
-        return [token for token in first if self._tokenizer.is_marker(token)]
+        return [token for token in first if self._tokenizer.is_added_token(token)]
 
 
 def _unwritable(history: Sequence[Message], prompt: Rendered) -> UserError:

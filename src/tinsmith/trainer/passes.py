@@ -20,7 +20,7 @@ class Outputs:
     metrics: Mapping[str, float]
 
 
-async def run_pass(
+async def forward_backward(
     learner: Learner,
     inputs: Mapping[Trajectory, Mapping[str, Array]],
     loss: LossSpec,
@@ -30,7 +30,7 @@ async def run_pass(
     if not inputs:
         return Outputs({}, {}, {})
     data = [datum for trajectory, arrays in inputs.items() for datum in _data(trajectory, arrays)]
-    result = await learner.run_pass(data, loss, backward=backward)
+    result = await learner.forward_backward(data, loss, backward=backward)
 
     def sampled(outputs: Sequence[Array]) -> dict[Trajectory, Array]:
         rest = iter(outputs)
@@ -43,7 +43,7 @@ async def run_pass(
 
 async def forward(learner: Learner, trajectories: Sequence[Trajectory]) -> Outputs:
     inputs = {each: {"weights": np.ones(len(each))} for each in trajectories}
-    return await run_pass(learner, inputs, LossSpec("cross_entropy"), backward=False)
+    return await forward_backward(learner, inputs, LossSpec("cross_entropy"), backward=False)
 
 
 async def score(source: Source, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Array]:

@@ -25,7 +25,7 @@ async def train_step(
         )
         for each in segments
     ]
-    result = await learner.run_pass(data, LossSpec("cross_entropy"), backward=True)
+    result = await learner.forward_backward(data, LossSpec("cross_entropy"), backward=True)
     marked = [
         logprobs[each.sampled[1:]] for logprobs, each in zip(result.logprobs, segments, strict=True)
     ]

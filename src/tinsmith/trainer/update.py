@@ -259,7 +259,7 @@ class Updater:
             return
         sent = await self._across_segments(lessons) if with_ratio else lessons
         inputs = {each: self._objective.inputs(lesson) for each, lesson in sent.items()}
-        found = await passes.run_pass(
+        found = await passes.forward_backward(
             self._policy, inputs, self._objective.spec(with_ratio=with_ratio), backward=True
         )
         norm = await passes.step(self._policy, adam)
@@ -297,7 +297,7 @@ class Updater:
             }
             for each, weight in weights.items()
         }
-        found = await passes.run_pass(critic, inputs, self._value_loss, backward=True)
+        found = await passes.forward_backward(critic, inputs, self._value_loss, backward=True)
         norm = await passes.step(critic, adam)
         batch.readings["critic/grad_norm"] += [] if norm is None else [norm]
         batch.readings["critic/loss"].append(found.metrics["loss:sum"])

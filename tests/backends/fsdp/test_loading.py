@@ -44,7 +44,7 @@ def measured(name, dtype, settings, place):
         rank = FsdpRank(name, dtype, settings, place)
     rank.create("full", ModelSpec(rank=0))
     with memory.profile(place) as training:
-        finish(rank.run_pass("full", batch(0, 1), CROSS_ENTROPY, backward=True))
+        finish(rank.forward_backward("full", batch(0, 1), CROSS_ENTROPY, backward=True))
     rank.step("full", STEP)
     if place.rank == 0:
         found |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}

@@ -72,11 +72,12 @@ def test_tenants_of_every_kind_take_turns_and_leave_the_base_as_it_was(four, mod
         for each in (four, models.single):
             each.restore(name, ModelState(weights))
         train(models.single, data, name)
-        passes.append(four.run_pass(name, data, CROSS_ENTROPY, backward=True))
+        passes.append(four.forward_backward(name, data, CROSS_ENTROPY, backward=True))
     assert len(list(itertools.zip_longest(*passes))) > 1
     for name in kinds:
         assert_same_tensors(
-            four.capture(name, copy=True).gradient, models.single.capture(name, copy=True).gradient
+            four.snapshot(name, copy=True).gradient,
+            models.single.snapshot(name, copy=True).gradient,
         )
         four.step(name, STEP)
     for each in (four, models.single):
@@ -97,13 +98,13 @@ def test_a_state_moves_between_layouts_with_its_optimizer_and_gradient(
                 train(each, batch(seed, 3))
                 each.step("a", STEP)
                 train(each, batch(seed + 2, 3))
-            taker.restore("a", giver.capture("a", copy=True))
+            taker.restore("a", giver.snapshot("a", copy=True))
             assert_same_state(taker, giver, 0)
             assert taker.step("a", STEP).grad_norm == pytest.approx(
                 single.step("a", STEP).grad_norm, rel=1e-5
             )
             assert_same_state(taker, single, 1e-5)
-            single.restore("a", taker.capture("a", copy=True))
+            single.restore("a", taker.snapshot("a", copy=True))
 
 
 def with_one_worker_short_of_memory(name, dtype, settings, place):
@@ -117,7 +118,7 @@ def test_a_worker_that_is_short_of_memory_decides_for_all(models, model_folder):
     with watched(with_one_worker_short_of_memory, model_folder, tensor_parallel_size=2) as backend:
         assert_same_pass(backend, models.single, models.weights(rank=0), data)
         # packs of 128 tokens
-        assert len(list(backend.run_pass("a", data, CROSS_ENTROPY, backward=False))) == 2
+        assert len(list(backend.forward_backward("a", data, CROSS_ENTROPY, backward=False))) == 2
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])  # the second keeps its routers in fp32
@@ -129,9 +130,11 @@ def test_bfloat16_is_as_close_to_float32_as_in_one_process(family, device, tmp_p
             weights, gradients = driving.random_weights(exact, rank=rank), []
             for each in (backend, driving.backend(rounded), driving.backend(exact)):
                 each.restore("a", ModelState(weights))
-                finish(each.run_pass("a", data, CROSS_ENTROPY, backward=True))
+                finish(each.forward_backward("a", data, CROSS_ENTROPY, backward=True))
                 gradients.append(
-                    np.concatenate([*map(np.ravel, each.capture("a", copy=True).gradient.values())])
+                    np.concatenate(
+                        [*map(np.ravel, each.snapshot("a", copy=True).gradient.values())]
+                    )
                 )
             ours, single, expected = gradients
             assert 0 < np.linalg.norm(ours - expected) < 1.5 * np.linalg.norm(single - expected)

@@ -27,7 +27,7 @@ from tinsmith.core.weights import ModelSpec, ModelState
 
 
 def logprobs(backend, data):
-    return finish(backend.run_pass("a", data, CROSS_ENTROPY, backward=False)).logprobs
+    return finish(backend.forward_backward("a", data, CROSS_ENTROPY, backward=False)).logprobs
 
 
 def assert_as_transformers(backend, plain, data, tolerance):
@@ -76,7 +76,7 @@ def test_bfloat16_computes_near_fp32_and_keeps_its_state_in_fp32(tmp_path, devic
         each.restore("a", ModelState(models.weights()))
     error = np.abs(train(backend, data).logprobs[0] - train(models.single, data).logprobs[0]).max()
     assert 1e-4 < error < 0.1
-    found, expected = (each.capture("a", copy=True) for each in (backend, models.single))
+    found, expected = (each.snapshot("a", copy=True) for each in (backend, models.single))
     assert_same_tensors(found.weights.tensors, expected.weights.tensors, 0)
     assert_same_tensors(found.gradient, expected.gradient, 0.1)
 
@@ -90,7 +90,7 @@ def test_bfloat16_loses_none_of_a_common_tokens_gradient(tmp_path, device):
         each.create("a", ModelSpec(0))
         train(each, data)
     found, expected = (
-        each.capture("a", copy=True).gradient["model.embed_tokens.weight"][5] for each in backends
+        each.snapshot("a", copy=True).gradient["model.embed_tokens.weight"][5] for each in backends
     )
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
 

@@ -117,7 +117,7 @@ def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_pytorch(machine, mo
     ]
     asked = [(None, request(count=7, seed=seed, **each)) for seed, each in enumerate(cuts)]
     scoring = PromptScoring(
-        top_k=40, targets=np.random.default_rng(0).integers(-1, 300, (39, 35)), draws=35
+        top_k=40, targets=np.random.default_rng(0).integers(-1, 300, (39, 35)), num_alternatives=35
     )
     asked.append((None, SampleRequest(PROMPT, SamplingParams(1, 0.7, seed=0), scoring=scoring)))
     ours, theirs = (
@@ -126,7 +126,7 @@ def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_pytorch(machine, mo
     assert list(map(tokens_of, ours)) == list(map(tokens_of, theirs))
     found, expected = ours[-1].prompt, theirs[-1].prompt
     # a point may lie on a boundary
-    assert (found.draws.tokens == expected.draws.tokens).mean() > 0.995
+    assert (found.alternatives.tokens == expected.alternatives.tokens).mean() > 0.995
     np.testing.assert_allclose(found.top.logprobs, expected.top.logprobs, rtol=0, atol=1e-4)
     np.testing.assert_allclose(found.targets, expected.targets, rtol=0, atol=1e-4)
 

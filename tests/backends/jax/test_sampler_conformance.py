@@ -11,7 +11,7 @@ from tests import needs, serving
 from tests.conformance.sampler import SamplerSuite
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.options import ModelOptions
-from tinsmith.engine.service import Engine
+from tinsmith.engine.engine import Engine
 
 needs.modules("jax", "flax", "optax")
 

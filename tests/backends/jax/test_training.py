@@ -83,7 +83,7 @@ def test_adamw_keeps_its_digits_with_a_beta_near_one(open_with, models):
     backend.restore("a", ModelState(models.weights()))
     for seed in range(3):
         train(backend, sequences(seed, 40))
-        models.single.restore("a", backend.capture("a", copy=True))
+        models.single.restore("a", backend.snapshot("a", copy=True))
         for each in (backend, models.single):
             each.step("a", params)
         assert_same_state(backend, models.single, 1e-6)
@@ -139,9 +139,13 @@ def test_recomputing_holds_less_and_changes_nothing(open_with, models):
         def pause(peaks=peaks, before=before):
             peaks.append(sum(each.nbytes for each in jax.live_arrays()) - before)
 
-        list(backend.run_pass("a", sequences(0, 64), CROSS_ENTROPY, backward=True, pause=pause))
+        list(
+            backend.forward_backward(
+                "a", sequences(0, 64), CROSS_ENTROPY, backward=True, pause=pause
+            )
+        )
         held.append(peaks[2] - peaks[0])
-        gradients.append(backend.capture("a", copy=True).gradient)
+        gradients.append(backend.snapshot("a", copy=True).gradient)
     assert len(peaks) == 4
     # At most each product's result and attention's, for two layers: so no weights and no scores.
     assert 0 < 5 * held[1] < held[0] < 2 * 64 * 4 * (448 + 7 * 4 + 3 * 64)
@@ -187,7 +191,7 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
     with pytest.raises(UserError, match="datum 3: the server ran out of memory on its 40 tokens"):
         train(backend, data + sequences(1, 40))
     assert_same_tensors(
-        backend.capture("a", copy=False).gradient, models.single.capture("a", copy=False).gradient
+        backend.snapshot("a", copy=False).gradient, models.single.snapshot("a", copy=False).gradient
     )
     backend.remove("a")
     assert not backend._machine._held
@@ -213,7 +217,12 @@ def test_skyrls_limits_on_adapters_and_sequences(open_with):
     with pytest.raises(MemoryBudgetError, match="max_lora_adapters"):
         backend.create("b", ModelSpec(4))
     assert (
-        len(list(backend.run_pass("a", sequences(0, *[9] * 6), CROSS_ENTROPY, backward=False))) == 2
+        len(
+            list(
+                backend.forward_backward("a", sequences(0, *[9] * 6), CROSS_ENTROPY, backward=False)
+            )
+        )
+        == 2
     )
 
 
@@ -244,7 +253,7 @@ jax.monitoring.register_event_listener(lambda name, **_: events.update([name.rpa
 with open_backend(ModelOptions(sys.argv[1], "cpu")) as opened:
     opened.backend.create("a", ModelSpec(2, train_attn=False))
     datum = Datum(np.arange(9), {"target_tokens": np.arange(9), "weights": np.ones(9, "f")})
-    list(opened.backend.run_pass("a", [datum], LossSpec("cross_entropy"), backward=True))
+    list(opened.backend.forward_backward("a", [datum], LossSpec("cross_entropy"), backward=True))
     opened.backend.step("a", AdamParams())
 print(events["compile_requests_use_cache"], events["cache_hits"])
 """

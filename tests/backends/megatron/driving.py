@@ -67,7 +67,7 @@ def batch(count=12, seed=0):
 
 def train(backend, state, data, loss=driving.CROSS_ENTROPY):
     backend.restore("", state)
-    result = driving.finish(backend.run_pass("", data, loss, backward=True))
+    result = driving.finish(backend.forward_backward("", data, loss, backward=True))
     return result, backend.step("", STEP), backend.export("", optimizer=True)
 
 

@@ -183,9 +183,12 @@ def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(
         ]
         with pytest.raises(UserError, match="the loss mine raised ZeroDivisionError"):
             driving.finish(
-                backend.run_pass("", bad, LossSpec("mine", formula=broken), backward=True)
+                backend.forward_backward("", bad, LossSpec("mine", formula=broken), backward=True)
             )
         assert not backend.step("", STEP).had_gradient
         # A pack for each sequence: a round of twelve, and then one with fewer packs than stages.
-        assert len(list(backend.run_pass("", data, driving.CROSS_ENTROPY, backward=False))) == 1
+        assert (
+            len(list(backend.forward_backward("", data, driving.CROSS_ENTROPY, backward=False)))
+            == 1
+        )
         assert_trains_alike(backend, single, state, data)

@@ -53,10 +53,10 @@ def in_one_process(tokens):
     ]
     backend.create("", ModelSpec(rank=4, seed=1))
     for _ in range(2):
-        driving.finish(backend.run_pass("", data, driving.CROSS_ENTROPY, backward=True))
+        driving.finish(backend.forward_backward("", data, driving.CROSS_ENTROPY, backward=True))
         backend.step("", AdamParams(learning_rate=1e-2))
     return driving.finish(
-        backend.run_pass("", data, driving.CROSS_ENTROPY, backward=False)
+        backend.forward_backward("", data, driving.CROSS_ENTROPY, backward=False)
     ).logprobs[0]
 
 

@@ -99,7 +99,7 @@ def kill():
 
 
 def train(backend, model_id="a", data=DATA, loss=CROSS_ENTROPY):
-    return finish(backend.run_pass(model_id, data, loss, backward=True))
+    return finish(backend.forward_backward(model_id, data, loss, backward=True))
 
 
 def starting_with(token):
@@ -119,7 +119,7 @@ def lifetime(backend, spec):
     backend.create("a", spec)
     results = [train(backend), backend.step("a", ADAM), train(backend, data=DATA[:1])]
     backend.restore("b", backend.export("a", optimizer=True))
-    backend.restore("a", backend.capture("a", copy=False))
+    backend.restore("a", backend.snapshot("a", copy=False))
     results += [train(backend, "b"), backend.step("b", ADAM), backend.step("a", ADAM)]
     exports = [backend.export(model_id, optimizer=True) for model_id in "ab"]
     return list(map(dataclasses.asdict, results)), list(map(numbers, exports))
@@ -153,7 +153,9 @@ def test_passes_that_take_turns_both_outlive_a_kill(backend):
         backend.create(model_id, LORA)
     train(backend)
     expected = backend.step("a", AdamParams(learning_rate=0)).grad_norm
-    jobs = [backend.run_pass(model_id, DATA, CROSS_ENTROPY, backward=True) for model_id in "ab"]
+    jobs = [
+        backend.forward_backward(model_id, DATA, CROSS_ENTROPY, backward=True) for model_id in "ab"
+    ]
     for job in jobs:
         next(job)
     kill()
@@ -234,7 +236,7 @@ def test_a_pass_that_runs_out_of_memory_shrinks_and_the_next_starts_small(backen
 def test_a_model_that_one_worker_cannot_take_is_on_none(backend, wire):
     backend.create("a", LORA)
     train(backend)
-    before = backend.capture("a", copy=True)
+    before = backend.snapshot("a", copy=True)
     wire.calls.clear()
 
     class Unread(dict):
@@ -302,7 +304,7 @@ def test_a_copy_that_fails_is_not_tried_again_at_the_next_pass(backend, wire, mo
 
 def test_a_pass_that_is_closed_or_stopped_leaves_no_gradient(backend, wire):
     backend.create("a", LORA)
-    job = backend.run_pass("a", DATA, CROSS_ENTROPY, backward=True)
+    job = backend.forward_backward("a", DATA, CROSS_ENTROPY, backward=True)
     next(job)
     job.close()
     assert not backend.step("a", ADAM).had_gradient
@@ -312,7 +314,9 @@ def test_a_pass_that_is_closed_or_stopped_leaves_no_gradient(backend, wire):
         raise UserError("the server is stopping")
 
     with pytest.raises(UserError, match="stopping"):
-        finish(backend.run_pass("a", DATA[:1], CROSS_ENTROPY, backward=True, pause=stopping))
+        finish(
+            backend.forward_backward("a", DATA[:1], CROSS_ENTROPY, backward=True, pause=stopping)
+        )
     assert not backend.step("a", ADAM).had_gradient
 
 
@@ -335,7 +339,7 @@ def test_other_threads_get_answers_while_a_pass_holds_the_workers(backend, folde
 
     backend.create("a", LORA)
     with ThreadPoolExecutor(1) as thread:
-        finish(backend.run_pass("a", DATA, CROSS_ENTROPY, backward=False, pause=pause))
+        finish(backend.forward_backward("a", DATA, CROSS_ENTROPY, backward=False, pause=pause))
     assert answers == [
         ([True, False, False, False], driving.backend(driving.base()).footprint(unseen))
     ]

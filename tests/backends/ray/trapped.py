@@ -38,7 +38,7 @@ class Trapped:
             raise torch.OutOfMemoryError
         self._rank.restore(model_id, state, **options)
 
-    def run_pass(self, model_id, data, loss, *, backward, shrink=0):
+    def forward_backward(self, model_id, data, loss, *, backward, shrink=0):
         """The other workers go on, into a collective."""
         firsts = {datum.tokens[0] for datum in data}
         if LETHAL in firsts:
@@ -48,5 +48,7 @@ class Trapped:
         if TOO_LARGE in firsts or (NEEDS_SHRINKING in firsts and not shrink):
             raise torch.OutOfMemoryError
         return (
-            yield from self._rank.run_pass(model_id, data, loss, backward=backward, shrink=shrink)
+            yield from self._rank.forward_backward(
+                model_id, data, loss, backward=backward, shrink=shrink
+            )
         )

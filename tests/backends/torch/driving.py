@@ -49,7 +49,7 @@ def pass_and_gradient(model, weights, *batches, loss=CROSS_ENTROPY, **settings):
     """
     trainer = backend(model, **settings)
     trainer.restore("", ModelState(weights))
-    results = [finish(trainer.run_pass("", data, loss, backward=True)) for data in batches]
+    results = [finish(trainer.forward_backward("", data, loss, backward=True)) for data in batches]
     trainer.step("", AdamParams(learning_rate=0, beta1=0))
     return results[-1], trainer.export("", optimizer=True).optimizer.exp_avg
 

@@ -185,10 +185,12 @@ def test_a_pass_waits_for_the_device_only_at_its_end(device, flex, rank):
         datum.inputs.update(
             advantages=datum.inputs["weights"], logprobs=np.full(len(datum.tokens), -6, np.float32)
         )
-    pauses = len(list(trainer.run_pass("a", data, loss, backward=True)))  # which also compiles
+    pauses = len(
+        list(trainer.forward_backward("a", data, loss, backward=True))
+    )  # which also compiles
     assert pauses > 1
 
-    running = trainer.run_pass("a", data, loss, backward=True)
+    running = trainer.forward_backward("a", data, loss, backward=True)
     with never_waiting(device):
         for _ in range(pauses):
             next(running)

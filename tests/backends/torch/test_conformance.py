@@ -11,7 +11,7 @@ from tinsmith.backends.torch import TorchSettings
 from tinsmith.backends.torch.factory import open_backend
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
 from tinsmith.core.options import ModelOptions
-from tinsmith.engine.service import Engine
+from tinsmith.engine.engine import Engine
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

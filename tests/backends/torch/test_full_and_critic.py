@@ -67,7 +67,7 @@ def test_steps_equal_adamw_and_leave_the_base_model_as_it_was(device):
     trainer.create("a", ModelSpec(rank=0))
     for _ in range(3):
         data = tiny.supervised(rng, tiny.forest(rng, 5))
-        finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+        finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))
         trainer.step("a", AdamParams(1e-3, eps=1e-3, weight_decay=0.1))
         optimizer.zero_grad()
         reference.cross_entropy(plain, data).backward()
@@ -97,14 +97,14 @@ def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family,
     trainer = driving.backend(model, micro_batch_tokens=40, gradient_checkpointing=True)
     trainer.restore("", ModelState(trained))
     finish(
-        trainer.run_pass(
+        trainer.forward_backward(
             "", data, CROSS_ENTROPY, backward=True, pause=lambda: outcomes.update(running.step())
         )
     )
     while len(outcomes) < 4:
         outcomes |= running.step()
 
-    gradient = trainer.capture("", copy=False).gradient
+    gradient = trainer.snapshot("", copy=False).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, trained, data)[1], 1e-4)
     for request_id, weights in enumerate([trained, *others, None]):
         for sample in outcomes[request_id].samples:
@@ -118,7 +118,7 @@ def test_full_fine_tuning_of_a_bfloat16_model_keeps_updates_too_small_for_it(dev
     trainer = driving.backend(adopt(tiny.model().to(device, torch.bfloat16), "llama"))
     trainer.create("a", ModelSpec(rank=0))
     data = tiny.supervised(np.random.default_rng(3), [np.arange(1, 20)])
-    finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+    finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))
     trainer.step("a", AdamParams(1e-5))
     norm = trainer.export("a", optimizer=False).weights.tensors["model.norm.weight"]
     np.testing.assert_allclose(np.abs(norm - 1), 1e-5, rtol=0.02)

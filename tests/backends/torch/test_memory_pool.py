@@ -40,7 +40,9 @@ class Card:
     def training(self, length, count=1):
         rng = np.random.default_rng(0)
         data = tiny.supervised(rng, tiny.tokens(rng, (count, length)))
-        return self.trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=self._step)
+        return self.trainer.forward_backward(
+            "", data, CROSS_ENTROPY, backward=True, pause=self._step
+        )
 
     def _step(self):
         assert not self.sampler.step()
@@ -198,7 +200,9 @@ def test_the_cache_makes_space_again_for_weights_whose_copy_has_left_the_device(
 def test_a_pass_lets_its_sampler_run_while_it_waits_for_another_models_micro_batch(monkeypatch):
     card, rng, paused = Card(monkeypatch, 3000), np.random.default_rng(0), threading.Event()
     data = tiny.supervised(rng, tiny.tokens(rng, (1, 10)))
-    passing = card.trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=paused.set)
+    passing = card.trainer.forward_backward(
+        "", data, CROSS_ENTROPY, backward=True, pause=paused.set
+    )
     with concurrent.futures.ThreadPoolExecutor(1) as thread, card.model.memory_pool.spending_loan():
         result = thread.submit(finish, passing)
         assert (paused.wait(10), result.done()) == (True, False)

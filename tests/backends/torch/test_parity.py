@@ -165,7 +165,7 @@ def test_three_steps_from_a_fresh_adapter(params, device):
 
     for _ in range(3):
         data = tiny.supervised(rng, tiny.forest(rng, 5))
-        finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+        finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))
         optimizer.zero_grad()
         reference.cross_entropy(plain, data).backward()
         norm = torch.nn.utils.clip_grad_norm_(

@@ -238,7 +238,7 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
     prompt, targets = tiny.tokens(rng, 150), rng.integers(-1, 4, (149, 2))
     running = driving.sampler(model, prefill_tokens=100)
     sample_all(running, (weights, request(prompt)))
-    scorings = PromptScoring(True, 3, last_n), PromptScoring(targets=targets, draws=5)
+    scorings = PromptScoring(True, 3, last_n), PromptScoring(targets=targets, num_alternatives=5)
     asked = [
         SampleRequest(prompt, SamplingParams(2, seed=0), 2, 4, scoring) for scoring in scorings
     ]
@@ -264,7 +264,7 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
     np.testing.assert_allclose(
         second.prompt.targets, np.where(targets < 0, 0, at_targets), atol=1e-4
     )
-    draws = second.prompt.draws
+    draws = second.prompt.alternatives
     np.testing.assert_allclose(
         draws.logprobs, np.take_along_axis(exact[:-1].numpy(), draws.tokens, 1), atol=1e-4
     )
@@ -474,7 +474,9 @@ def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token
         )
         assert sample.versions.tolist() == [old.version] * 5 + [new.version] * 7
         np.testing.assert_allclose(sample.logprobs, [*before[:5], *after[5:]], rtol=0, atol=1e-4)
-        watched = [(drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample == index]
+        watched = [
+            (drawn.token, drawn.stop_reason) for drawn in seen if drawn.sample_index == index
+        ]
         assert watched == list(zip(sample.tokens, [None] * 11 + ["length"], strict=True))
 
 

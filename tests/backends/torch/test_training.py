@@ -83,7 +83,7 @@ def test_training_ignores_the_default_dtype_which_a_model_loading_on_another_thr
         try:
             trainer.create("", ModelSpec(rank))
             for _ in range(2):
-                finish(trainer.run_pass("", data, LossSpec(loss), backward=True))
+                finish(trainer.forward_backward("", data, LossSpec(loss), backward=True))
                 trainer.step("", AdamParams(1e-3))
             return tensors(trainer, "")
         finally:
@@ -101,9 +101,11 @@ def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(mo
         trainer.restore("b", ModelState(broken))
         trainer.create("c", ModelSpec(rank=2))
         for step in range(2):
-            for _ in trainer.run_pass("a", batch(step), CROSS_ENTROPY, backward=True):
+            for _ in trainer.forward_backward("a", batch(step), CROSS_ENTROPY, backward=True):
                 for other in "bc" if with_neighbour else "":
-                    finish(trainer.run_pass(other, batch(9, 1), CROSS_ENTROPY, backward=True))
+                    finish(
+                        trainer.forward_backward(other, batch(9, 1), CROSS_ENTROPY, backward=True)
+                    )
                     trainer.step(other, AdamParams(0.1, weight_decay=5.0))
             trainer.step("a", AdamParams(1e-2, eps=1e-3))
         return tensors(trainer, "a")
@@ -124,8 +126,8 @@ def test_the_sampler_can_run_between_layers_and_neither_notices(model, recompute
     def pause():
         results.extend(driving.sample_all(running, asked))
 
-    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True, pause=pause))
-    gradient = trainer.capture("a", copy=True).gradient
+    finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True, pause=pause))
+    gradient = trainer.snapshot("a", copy=True).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, weights, batch(0))[1])
     (alone,) = driving.sample_all(driving.sampler(model), asked)
     assert len(results) == 3  # before each of the two layers, and between them on the way back
@@ -147,11 +149,11 @@ def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
 def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(model):
     trainer = driving.backend(model, micro_batch_tokens=16)
     trainer.create("a", ModelSpec())
-    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True))
+    finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True))
     trainer.remove("a")
     trainer.create("a", ModelSpec())
-    next(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True))
-    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=False))
+    next(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True))
+    finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=False))
     before = tensors(trainer, "a")
 
     assert not trainer.step("a", AdamParams(0.1, weight_decay=1.0)).had_gradient
@@ -168,14 +170,14 @@ def test_a_gradient_that_is_not_finite_is_dropped(model):
         "advantages": np.float32([1]),
     }
     finish(
-        trainer.run_pass(
+        trainer.forward_backward(
             "a", [Datum(np.array([1]), inputs)], LossSpec("importance_sampling"), backward=True
         )
     )
 
     assert not math.isfinite(trainer.step("a", AdamParams(0.1)).grad_norm)
     assert_same_tensors(tensors(trainer, "a"), before, 0)
-    finish(trainer.run_pass("a", batch(0), CROSS_ENTROPY, backward=True))
+    finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True))
     assert math.isfinite(trainer.step("a", AdamParams(0.1)).grad_norm)
 
 
@@ -243,7 +245,7 @@ def memory_of_pass(model, count, length, **settings):
     trainer.create("a", ModelSpec(rank=2))
     data = tiny.supervised(rng, [tiny.tokens(rng, length) for _ in range(count)])
     with LiveBytes() as memory:
-        finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+        finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))
     return memory
 
 
@@ -323,18 +325,18 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
     monkeypatch.setattr(model.head, "logprobs", cramped)
     trainer = driving.backend(model)
     trainer.restore("a", ModelState(weights))
-    finish(trainer.run_pass("a", data, CROSS_ENTROPY, backward=True))
+    finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))
     assert refused
     with pytest.raises(UserError, match="datum 10: the server ran out of memory on its 91 tokens"):
         finish(
-            trainer.run_pass(
+            trainer.forward_backward(
                 "a",
                 data + tiny.supervised(rng, [tiny.tokens(rng, 91)]),
                 CROSS_ENTROPY,
                 backward=True,
             )
         )
-    assert_same_tensors(trainer.capture("a", copy=False).gradient, expected, 1e-4)
+    assert_same_tensors(trainer.snapshot("a", copy=False).gradient, expected, 1e-4)
 
 
 def test_only_the_micro_batch_that_ran_out_of_memory_runs_again(model, monkeypatch):
@@ -350,7 +352,7 @@ def test_only_the_micro_batch_that_ran_out_of_memory_runs_again(model, monkeypat
 
     monkeypatch.setattr(model.head, "logprobs", failing_once)
     result, gradient = pass_and_gradient(model, weights, data, micro_batch_tokens=30)
-    assert (len(calls), result.computed) == (5, 120)
+    assert (len(calls), result.computed_tokens) == (5, 120)
     assert_same_tensors(gradient, expected, 0)
 
 
@@ -361,7 +363,7 @@ def test_turns_that_branch_off_a_history_longer_than_a_micro_batch_share_it():
         rng, [np.r_[history[:end], tiny.tokens(rng, 200)] for end in range(400, 2401, 400)]
     )
     result, gradient = pass_and_gradient(model, weights, data)
-    assert result.computed <= 1.1 * (2400 + 6 * 200)
+    assert result.computed_tokens <= 1.1 * (2400 + 6 * 200)
     assert_same_tensors(
         gradient, pass_and_gradient(model, weights, data, micro_batch_tokens=1)[1], 1e-4
     )

@@ -9,9 +9,9 @@ def in_loop(work):
     asyncio.run(work())
 
 
-async def assert_from(sampler, weights, asked=None, watch=None):
+async def assert_from(sampler, weights, asked=None, on_token=None):
     asked = asked or request()
-    result = await sampler.sample(weights, asked, watch)
+    result = await sampler.sample(weights, asked, on_token)
     for sample in result.samples:
         assert sample.tokens.tolist() == [
             len(asked.prompt) + index for index in range(asked.params.max_tokens)
@@ -19,5 +19,5 @@ async def assert_from(sampler, weights, asked=None, watch=None):
         assert set(sample.logprobs) == {-weights.version if weights else 0}
 
 
-def begin(sampler, weights=None, asked=None, watch=None):
-    return asyncio.create_task(assert_from(sampler, weights, asked, watch))
+def begin(sampler, weights=None, asked=None, on_token=None):
+    return asyncio.create_task(assert_from(sampler, weights, asked, on_token))

@@ -165,7 +165,7 @@ def test_work_moves_off_a_replica_that_dies_which_is_used_again_later(
         await assert_from(sampler, lora)
         home, other = servers if first.samples else (second, first)
         home.flowing.clear()
-        work = [begin(sampler, lora), begin(sampler, lora, watch=seen.append)]
+        work = [begin(sampler, lora), begin(sampler, lora, on_token=seen.append)]
         await eventually(lambda: len(seen) == 3 and len(home.running) == 2)
         home.close() if death == "closes" else home.healthy.clear()
         await asyncio.gather(*work)

@@ -279,7 +279,7 @@ def test_colocated_sampling_and_training_take_turns_and_stay_exact(model, config
         return result
 
     async def train(name):
-        await engine.run_pass(name, data, CROSS_ENTROPY, backward=True)
+        await engine.forward_backward(name, data, CROSS_ENTROPY, backward=True)
         await engine.optim_step(name, AdamParams(learning_rate=3e-3))
         return await engine.publish(name)
 

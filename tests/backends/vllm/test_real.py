@@ -48,10 +48,10 @@ def engine_on(*servers, key=real.KEY):
         yield engine
 
 
-async def assert_right(engine, models, weights, asked=None, watch=None):
+async def assert_right(engine, models, weights, asked=None, on_token=None):
     """The prompt's log-probabilities too, if they are asked for."""
     asked = asked or request(count=2)
-    result, plain = await engine.sample(weights, asked, watch), models.plain(weights)
+    result, plain = await engine.sample(weights, asked, on_token), models.plain(weights)
     SamplerSuite().assert_own_logprobs(plain, asked, result)
     if asked.scoring.logprobs:
         expected = reference.continuation_logprobs(plain, asked.prompt[:1], asked.prompt[1:])

@@ -92,8 +92,8 @@ class Recording(fake.Listener):
 
 
 async def converse(sampler, models):
-    async def sample(weights, asked, watch=None):
-        result = await sampler.sample(weights, asked, watch)
+    async def sample(weights, asked, on_token=None):
+        result = await sampler.sample(weights, asked, on_token)
         SamplerSuite().assert_own_logprobs(models.plain(weights), asked, result)
         return result
 

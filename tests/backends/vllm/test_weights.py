@@ -180,7 +180,7 @@ def test_no_token_comes_from_the_wrong_weights(server, connect, models, watched)
         await assert_from(sampler, None)
         await assert_from(sampler, full)
         server.forget()
-        await assert_from(sampler, full, watch=seen.append if watched else None)
+        await assert_from(sampler, full, on_token=seen.append if watched else None)
         server.forget()
         stop = load_tokenizer(models.folder, None).token_bytes(42).decode()
         (stopped,) = (await sampler.sample(full, request(stop_strings=(stop,)))).samples
@@ -196,11 +196,11 @@ def test_an_in_flight_sample_moves_on_at_its_next_token(server, connect, models,
     old, new = models.weights(1, rank), models.weights(2, rank)
     policy = InFlight(old)
 
-    def watch(drawn):
+    def on_token(drawn):
         if drawn.token == 41:
             policy.latest = new
 
-    (sample,) = asyncio.run(connect(server).sample(policy, request(), watch)).samples
+    (sample,) = asyncio.run(connect(server).sample(policy, request(), on_token)).samples
     assert (
         sample.versions.tolist()
         == (-sample.logprobs).tolist()

@@ -17,7 +17,7 @@ _FORKS.set_forkserver_preload(
     [
         "tinsmith.launch",
         "tinsmith.backends.torch",
-        "tinsmith.server.listener",
+        "tinsmith.server.serve",
         "transformers.models.llama.modeling_llama",
     ]
 )

@@ -18,7 +18,7 @@ from tinker.proto import tinker_public_pb2 as pb
 from tests import tiny
 from tests.engine.journal.restarting import Restartable, until
 from tests.server import sdk
-from tinsmith.engine.snapshots import KEPT_SAMPLERS
+from tinsmith.engine.sampler_weights import KEPT_SAMPLERS
 from tinsmith.store.ledger import Ledger
 
 ADAM = {"learning_rate": 1e-2}
@@ -510,7 +510,7 @@ def test_the_journal_is_trimmed_keeps_only_live_samplers_and_goes_with_its_sessi
 
 
 def slow_snapshots(_):
-    from tinsmith.engine import model_journal
+    from tinsmith.engine.journal import model_journal
 
     model_journal._COST_FACTOR = 10**9  # as if each took hours
 

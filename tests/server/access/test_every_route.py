@@ -11,8 +11,8 @@ from fastapi.routing import iter_route_contexts
 from starlette.routing import Mount
 
 from tests.server.test_wire import pass_body
-from tinsmith.server.access import Access
 from tinsmith.server.app import create_app
+from tinsmith.server.auth.access import Access
 from tinsmith.store.keys import Keys
 
 API = "/api/v1"

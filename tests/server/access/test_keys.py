@@ -13,9 +13,9 @@ from tests import serving
 from tests.server.sdk import assert_same, probe, sample, train
 from tinsmith import cli
 from tinsmith.core.errors import UserError
-from tinsmith.server import listener
-from tinsmith.server.access import Access
-from tinsmith.server.signing import Signer
+from tinsmith.server import serve
+from tinsmith.server.auth.access import Access
+from tinsmith.server.auth.signing import Signer
 from tinsmith.store.keys import Keys
 
 PUBLIC_URL = "https://tinsmith.example/lab"
@@ -86,8 +86,8 @@ def test_a_signature_holds_only_for_its_claims_purpose_secret_and_lifetime():
 
 def test_only_a_server_with_keys_may_listen_beyond_loopback():
     with pytest.raises(UserError, match="tinsmith keys create"):
-        listener.address_of("0.0.0.0", keyed=False)
-    assert str(listener.address_of("0.0.0.0", keyed=True)) == "0.0.0.0"
+        serve.address_of("0.0.0.0", keyed=False)
+    assert str(serve.address_of("0.0.0.0", keyed=True)) == "0.0.0.0"
 
 
 def test_keys_take_over_from_a_keyless_server_and_outlive_a_crash(

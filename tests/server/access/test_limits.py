@@ -18,7 +18,7 @@ from tests.server.sdk import PROBE, assert_same, datum, probe, sample, train
 from tests.server.test_wire import pass_body
 from tinsmith.core.errors import HttpError
 from tinsmith.server.backlog import Backlog
-from tinsmith.server.pacing import Pacing
+from tinsmith.server.middleware.admission import Pacing
 
 ZSTD = {"Content-Encoding": "zstd"}
 

@@ -9,7 +9,7 @@ import tinker
 from tests.engine.journal.restarting import Restartable, until
 from tests.engine.journal.test_recovery import Client
 from tests.server import sdk
-from tinsmith.core.commands import Ticket
+from tinsmith.core.commands import RequestKey
 from tinsmith.core.errors import HttpError, NotFoundError
 from tinsmith.engine.model_queue import ready
 from tinsmith.server import futures as futures_module
@@ -114,7 +114,7 @@ def test_abandoned_and_fetched_replies_make_way_for_new_ones_but_an_unread_train
                         break
                     except HttpError:
                         await asyncio.sleep(0.001)
-                futures.add(Ticket(kind, number), ready(reply), kind, place)
+                futures.add(RequestKey(kind, number), ready(reply), kind, place)
         await asyncio.sleep(0.05)
         assert sum(len(entry.task.result()) for entry in futures._entries.values()) <= 250_000
         with pytest.raises(NotFoundError):  # on which the SDK sends a sample again

@@ -61,7 +61,7 @@ class _HuggingFaceTokenizer:
         *,
         tools: Sequence[Mapping[str, Any]] = (),
         variables: Mapping[str, Any] | None = None,
-        open_turn: bool = True,
+        add_generation_prompt: bool = True,
     ) -> str:
         if not self.chat_template:
             raise UserError(f"{self._tokenizer.name_or_path} has no chat template")
@@ -73,7 +73,7 @@ class _HuggingFaceTokenizer:
             text = apply(
                 list(messages),
                 tools=list(tools) or None,
-                add_generation_prompt=open_turn,
+                add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **variables,
             )
@@ -83,7 +83,7 @@ class _HuggingFaceTokenizer:
             raise UserError(f"the chat template failed on these messages: {error}") from error
         return str(text)
 
-    def renamed(self, names: Mapping[int, str]) -> Encoder:
+    def with_renamed_tokens(self, names: Mapping[int, str]) -> Encoder:
         if not self._tokenizer.is_fast:
             raise UserError(
                 "a text spells a special token, "
@@ -91,8 +91,10 @@ class _HuggingFaceTokenizer:
             )
         return _RenamedEncoder(self._tokenizer, names)
 
-    def encode(self, text: str, *, framed: bool = False) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=framed, verbose=False))
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return list(
+            self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        )
 
     def decode(self, tokens: Sequence[int], *, special: bool) -> str:
         text = self._tokenizer.decode(
@@ -103,7 +105,7 @@ class _HuggingFaceTokenizer:
     def token_bytes(self, token: int) -> bytes:
         return self._spelling(token) if 0 <= token < self._id_limit else b""
 
-    def is_marker(self, token: int) -> bool:
+    def is_added_token(self, token: int) -> bool:
         return token in self.added_tokens
 
     def _spell(self, token: int) -> bytes:

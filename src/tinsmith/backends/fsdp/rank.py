@@ -16,7 +16,7 @@ from tinsmith.backends.torch.device import zeros_like
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.backends.torch.training.train_states import TrainStates
-from tinsmith.core.training import Array, Datum, LossSpec, PassResult
+from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import Layout, Piece, span
 from tinsmith.losses import resolve_loss
@@ -47,7 +47,7 @@ class FsdpRank(TrainStates):
             pieces[name] = Piece(box.index)
         return pieces
 
-    def run_pass(
+    def forward_backward(
         self,
         model_id: str,
         data: Sequence[Datum],
@@ -55,7 +55,7 @@ class FsdpRank(TrainStates):
         *,
         backward: bool,
         shrink: int = 0,
-    ) -> Generator[None, None, PassResult]:
+    ) -> Generator[None, None, ForwardBackwardResult]:
         state = self._states[model_id]
         request = ShardedForwardBackward(
             self._model,

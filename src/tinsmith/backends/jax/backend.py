@@ -20,7 +20,14 @@ from tinsmith.backends.jax.tenant import Tenant, tree_bytes
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.training import (
+    AdamParams,
+    Array,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
@@ -49,7 +56,7 @@ class JaxBackend:
         if tenant := self._tenants.pop(model_id, None):
             tenant.close()
 
-    def run_pass(
+    def forward_backward(
         self,
         model_id: str,
         data: Sequence[Datum],
@@ -57,7 +64,7 @@ class JaxBackend:
         *,
         backward: bool,
         pause: Pause | None = None,
-    ) -> Generator[None, None, PassResult]:
+    ) -> Generator[None, None, ForwardBackwardResult]:
         attempt = Pass(
             self._machine,
             self._settings,
@@ -71,13 +78,13 @@ class JaxBackend:
             )
         )
 
-    def step(self, model_id: str, params: AdamParams) -> StepResult:
+    def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         return self._tenants[model_id].step(params)
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
         return self._tenants[model_id].export(optimizer=optimizer)
 
-    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+    def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         tenant = self._tenants[model_id]
         if copy and self._memory.on_cpu and tenant.bytes_held > self._spare():
             raise MemoryBudgetError("there is no room for a copy of the model")

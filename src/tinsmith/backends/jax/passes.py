@@ -10,7 +10,7 @@ from tinsmith.backends.jax.model import ENDS
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.backends.jax.tenant import Tenant
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import Array, Datum, PassResult
+from tinsmith.core.training import Array, Datum, ForwardBackwardResult
 from tinsmith.losses import Loss
 from tinsmith.losses.slopes import loss_and_slopes
 from tinsmith.packing.outputs import OutputAccumulator, targets_of
@@ -82,7 +82,7 @@ class Pass:
         budget: int,
         recompute: Callable[[int], bool],
         pause: Pause | None = None,
-    ) -> Generator[None, None, PassResult]:
+    ) -> Generator[None, None, ForwardBackwardResult]:
         """Yields between packs of about `budget` tokens. `recompute` says whether a pack of that size should."""
         accumulator = OutputAccumulator()
         try:

@@ -12,7 +12,7 @@ from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.passes import Pass
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import Datum, PassResult
+from tinsmith.core.training import Datum, ForwardBackwardResult
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def run_within(
     pause: Pause | None,
     *,
     backward: bool,
-) -> Generator[None, None, PassResult]:
+) -> Generator[None, None, ForwardBackwardResult]:
     """Runs a pass, and makes it smaller each time that it runs out of memory."""
     budget, setting = (
         settings.micro_batch_tokens or _micro_batch_tokens(memory),

@@ -8,7 +8,7 @@ import numpy as np
 
 from tinsmith.backends.jax.machine import Machine
 from tinsmith.backends.jax.model import ENDS, locate
-from tinsmith.core.training import AdamParams, Array, StepResult
+from tinsmith.core.training import AdamParams, Array, OptimStepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
 from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout, Piece
 
@@ -57,9 +57,9 @@ class Tenant:
         self._machine.merge(key, into=self._gradient)
         self._has_gradient = True
 
-    def step(self, params: AdamParams) -> StepResult:
+    def step(self, params: AdamParams) -> OptimStepResult:
         if not self._has_gradient:
-            return StepResult(grad_norm=0.0, had_gradient=False)
+            return OptimStepResult(grad_norm=0.0, had_gradient=False)
         if math.isfinite(norm := self._machine.norm(self._gradient)):
             for key in (
                 () if self._steps else self._moments
@@ -72,7 +72,7 @@ class Tenant:
             self._steps += 1
         self._machine.drop(self._gradient)
         self._has_gradient = False
-        return StepResult(norm, had_gradient=True)
+        return OptimStepResult(norm, had_gradient=True)
 
     def export(self, *, optimizer: bool, gradient: bool = False, copy: bool = True) -> ModelState:
         """With `gradient`, the optimizer's state comes too if there is any."""

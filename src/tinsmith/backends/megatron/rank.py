@@ -26,7 +26,7 @@ from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import ActivationSizes, DeviceMemory, PackSizes
 from tinsmith.backends.torch.training.train_states import TrainStates
-from tinsmith.core.training import Array, Datum, LossSpec, PassResult
+from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.formats.parameter_layout import Layout, Piece
 from tinsmith.losses import resolve_loss
@@ -91,7 +91,7 @@ class MegatronRank(TrainStates):
     def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
         return self._grid.pieces(Layout(spec, self.metadata).shapes)
 
-    def run_pass(
+    def forward_backward(
         self,
         model_id: str,
         data: Sequence[Datum],
@@ -99,7 +99,7 @@ class MegatronRank(TrainStates):
         *,
         backward: bool,
         shrink: int = 0,
-    ) -> Generator[None, None, PassResult]:
+    ) -> Generator[None, None, ForwardBackwardResult]:
         tenant, formula = self._states[model_id], resolve_loss(loss)
         gradient = zeros_like(tenant.weights) if backward else None
         views = AdapterBuilder(

@@ -16,7 +16,14 @@ from tinsmith.backends.ray.supervisor import Faults, Supervisor
 from tinsmith.backends.ray.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.training import (
+    AdamParams,
+    Array,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 from tinsmith.formats.parameter_layout import Layout, bytes_in_training
 from tinsmith.losses import resolve_loss
@@ -53,7 +60,7 @@ class ClusterBackend:
         if history := self._histories.pop(model_id, None):
             self._supervisor.tidy(lambda workers: workers.remove(history.key))
 
-    def run_pass(
+    def forward_backward(
         self,
         model_id: str,
         data: Sequence[Datum],
@@ -61,7 +68,7 @@ class ClusterBackend:
         *,
         backward: bool,
         pause: Pause | None = None,
-    ) -> Generator[None, None, PassResult]:
+    ) -> Generator[None, None, ForwardBackwardResult]:
         history, constants = self._histories[model_id], resolve_loss(loss).metrics
         if backward and history.is_long:
             self._shorten(history, pause)
@@ -89,12 +96,14 @@ class ClusterBackend:
                 ):  # a lack of memory may also show as a kill, or as an error of NCCL or cuBLAS
                     request = request.smaller() or request
 
-    def step(self, model_id: str, params: AdamParams) -> StepResult:
+    def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         history = self._histories[model_id]
 
-        def step(workers: WorkerGroup) -> StepResult:
+        def step(workers: WorkerGroup) -> OptimStepResult:
             began = time.monotonic()
-            result: StepResult = workers.together("step", workers.alike(history.key, params))[0]
+            result: OptimStepResult = workers.together("step", workers.alike(history.key, params))[
+                0
+            ]
             if result.had_gradient:
                 history.add(params, time.monotonic() - began)
             return result
@@ -112,7 +121,7 @@ class ClusterBackend:
             self.release_memory()
         return state
 
-    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+    def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         """It is always a copy, and a replay starts from it too."""
         history = self._histories[model_id]
         state = (

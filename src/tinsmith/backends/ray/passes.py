@@ -13,7 +13,7 @@ from tinsmith.backends.ray.worker import Progress
 from tinsmith.backends.ray.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import Datum, LossSpec, PassResult
+from tinsmith.core.training import Datum, ForwardBackwardResult, LossSpec
 from tinsmith.packing.outputs import OutputAccumulator
 from tinsmith.packing.replicas import split_by_tokens
 from tinsmith.system.tracebacks import is_users_file
@@ -94,11 +94,11 @@ class Run:
                     name: value for name, value in result.metrics.items() if name.endswith(":sum")
                 }
                 accumulator.add(members, _outputs(result), sums)
-                accumulator.computed += result.computed
+                accumulator.computed += result.computed_tokens
         return accumulator
 
 
-def _outputs(result: PassResult) -> list[dict[str, Any]]:
+def _outputs(result: ForwardBackwardResult) -> list[dict[str, Any]]:
     values: Sequence[Any] = result.values or [None] * len(result.logprobs)
     return [
         {"logprobs": logprobs, "values": value}

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tinsmith.core.model_metadata import ModelMetadata
-from tinsmith.core.training import AdamParams, Array, Datum, LossSpec, PassResult, StepResult
+from tinsmith.core.training import (
+    AdamParams,
+    Array,
+    Datum,
+    ForwardBackwardResult,
+    LossSpec,
+    OptimStepResult,
+)
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.formats.parameter_layout import Piece
 
@@ -30,7 +37,7 @@ class Role:
 class Rank(Protocol):
     """A `Backend` whose states hold only its own pieces. It is made once `torch.distributed` is initialised.
 
-    Every worker gets every call, in the same order. Only `run_pass` and `step` may use collectives, and if either
+    Every worker gets every call, in the same order. Only `forward_backward` and `step` may use collectives, and if either
     raises on any worker, the whole group is started again. The other calls may raise on some workers alone.
     """
 
@@ -60,7 +67,7 @@ class Rank(Protocol):
 
     def remove(self, model_id: str) -> None: ...
 
-    def run_pass(
+    def forward_backward(
         self,
         model_id: str,
         data: Sequence[Datum],
@@ -68,7 +75,7 @@ class Rank(Protocol):
         *,
         backward: bool,
         shrink: int = 0,
-    ) -> Generator[None, None, PassResult | None]:
+    ) -> Generator[None, None, ForwardBackwardResult | None]:
         """`data` is its replica's share, which may be empty. Every worker yields as many times as the others.
 
         The gradient, summed over the replicas, joins the tenant's when the generator returns. Only a worker that
@@ -76,12 +83,12 @@ class Rank(Protocol):
         layers are recomputed if the settings allow it.
         """
 
-    def step(self, model_id: str, params: AdamParams) -> StepResult:
+    def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         """The same result on every worker."""
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState: ...
 
-    def capture(self, model_id: str, *, copy: bool) -> ModelState: ...
+    def snapshot(self, model_id: str, *, copy: bool) -> ModelState: ...
 
     def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
         """Its piece of the base output head's `weight` or `bias`, in fp32, if it has one. For `BaseLayers`."""

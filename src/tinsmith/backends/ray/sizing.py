@@ -12,7 +12,7 @@ class GroupSizing:
     def __init__(
         self, memory: DeviceMemory, peers: Peers, settings: Settings, promised: int, shrink: int
     ) -> None:
-        """`promised` is what the train states have yet to allocate. `shrink` is as in `Rank.run_pass`."""
+        """`promised` is what the train states have yet to allocate. `shrink` is as in `Rank.forward_backward`."""
         self._memory = memory
         self._peers = peers
         self._promised = promised

@@ -27,7 +27,7 @@ from tinsmith.backends.ray.states import Cut, Outline, blank, parts_of
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
 from tinsmith.core.errors import MemoryBudgetError, UserError, prefixed
 from tinsmith.core.model_metadata import ModelMetadata
-from tinsmith.core.training import AdamParams, Array, PassResult, StepResult
+from tinsmith.core.training import AdamParams, Array, ForwardBackwardResult, OptimStepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.parameter_layout import Layout, Piece
@@ -48,7 +48,7 @@ class Introduction(NamedTuple):
 
 class Progress(NamedTuple):
     done: bool
-    result: PassResult | None = None
+    result: ForwardBackwardResult | None = None
 
 
 class Worker:
@@ -59,7 +59,7 @@ class Worker:
     def __init__(self) -> None:
         self._records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         self._listener: socket.socket | None = None
-        self._passes: dict[int, Generator[None, None, PassResult | None]] = {}
+        self._passes: dict[int, Generator[None, None, ForwardBackwardResult | None]] = {}
         self._moving: ModelState | None = None
 
     def answer(self, message: bytes) -> bytes:
@@ -156,7 +156,7 @@ class Worker:
             raise UserError(
                 f"a worker cannot load the loss: {error!r}. Install what it needs on every node"
             ) from None
-        self._passes[number] = self._rank.run_pass(
+        self._passes[number] = self._rank.forward_backward(
             key, pickle.loads(share), spec, backward=backward, shrink=shrink
         )
         return self.advance(number)
@@ -173,14 +173,14 @@ class Worker:
         if running := self._passes.pop(number, None):
             running.close()
 
-    def step(self, key: str, params: AdamParams) -> StepResult:
+    def step(self, key: str, params: AdamParams) -> OptimStepResult:
         return self._rank.step(key, params)
 
     def offer(self, key: str, optimizer: bool | None) -> Outline:
         """Readies a state for `give`: an export, or with None a capture."""
         rank = self._rank
         self._moving = (
-            rank.capture(key, copy=False)
+            rank.snapshot(key, copy=False)
             if optimizer is None
             else rank.export(key, optimizer=optimizer)
         )

@@ -15,7 +15,7 @@ from tinsmith.backends.torch.training.train_states import TrainStates
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import Array, Datum, LossSpec, PassResult
+from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
@@ -47,7 +47,7 @@ class TorchBackend(TrainStates):
             )
         return self._model.vision.tokens(image)
 
-    def run_pass(
+    def forward_backward(
         self,
         model_id: str,
         data: Sequence[Datum],
@@ -55,7 +55,7 @@ class TorchBackend(TrainStates):
         *,
         backward: bool,
         pause: Pause | None = None,
-    ) -> Generator[None, None, PassResult]:
+    ) -> Generator[None, None, ForwardBackwardResult]:
         request = ForwardBackward(
             self._model,
             self._states[model_id],

@@ -12,9 +12,9 @@ from tinsmith.backends.vllm.lease import Lease, Token
 from tinsmith.backends.vllm.parcels import Parcels
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import (
-    SAMPLE_STREAMS,
-    DrawnToken,
+    SAMPLE_RNG_KEY,
     Sample,
+    SampledToken,
     SampleRequest,
     ScoredTokens,
     StopReason,
@@ -41,7 +41,7 @@ def vllm_temperature(temperature: float) -> float:
 
 
 def vllm_seed(request: SampleRequest, *key: int) -> int:
-    return int(request.stream(*key).integers(2**63))
+    return int(request.rng(*key).integers(2**63))
 
 
 def likeliest(scored: Mapping[int, float], count: int) -> ScoredTokens:
@@ -65,7 +65,7 @@ class Drawing:
         policy: Policy,
         stop: StopRule,
         vocab_size: int,
-        watch: Callable[[DrawnToken], Awaitable[None]] | None,
+        on_token: Callable[[SampledToken], Awaitable[None]] | None,
     ) -> None:
         assert request.params.max_tokens is not None, "validation fills in max_tokens"
         self.cached_tokens: int | None = None
@@ -74,7 +74,7 @@ class Drawing:
             index,
             policy,
             stop,
-            watch,
+            on_token,
         )
         self._vocab_size, self._max_tokens = vocab_size, request.params.max_tokens
         self._weights = current(policy)
@@ -151,7 +151,7 @@ class Drawing:
                     raise Unreachable("a reply ended before its sample did")
         await lease.confirm()
 
-    def _add(self, token: Token) -> DrawnToken:
+    def _add(self, token: Token) -> SampledToken:
         self._ids.append(token.id)
         self._logprobs.append(token.logprob)
         self._versions.append(self._weights.version if self._weights else BASE_VERSION)
@@ -159,7 +159,7 @@ class Drawing:
         if top:
             self._top.append(top)
         self._reason = self._stop.reason(self._ids)
-        return DrawnToken(self._index, token.id, token.logprob, top, self._reason)
+        return SampledToken(self._index, token.id, token.logprob, top, self._reason)
 
     def _params(self) -> dict[str, Any]:
         request, params, left = (
@@ -176,7 +176,7 @@ class Drawing:
             "temperature": vllm_temperature(params.temperature),
             "top_k": params.top_k if params.top_k < self._vocab_size else -1,
             "top_p": params.top_p,
-            "seed": vllm_seed(request, SAMPLE_STREAMS, self._index, len(self._ids)),
+            "seed": vllm_seed(request, SAMPLE_RNG_KEY, self._index, len(self._ids)),
             "stop_token_ids": sorted(
                 token for token in self._stop.tokens if token < self._vocab_size
             ),

@@ -10,7 +10,7 @@ from tinsmith.backends.vllm.managed.pool import Pool, start_pool
 from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.options import ModelOptions, Opened
-from tinsmith.core.protocols import Backend, Colocated, RemoteSampler, Tokenizer
+from tinsmith.core.protocols import Backend, ColocatedSampler, RemoteSampler, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class _Sleeper:
 @contextlib.contextmanager
 def open_sampler(
     options: ModelOptions, opened: Opened, tokenizer: Tokenizer | None
-) -> Iterator[tuple[Backend, RemoteSampler, Colocated | None]]:
+) -> Iterator[tuple[Backend, RemoteSampler, ColocatedSampler | None]]:
     settings, backend = InferenceSettings.from_mapping(options.inference_config), opened.backend
     for key in _BUILT_IN_SIZES:  # not refused, because a run's teacher may use the built-in sampler
         if options.backend_config.get(key) is not None:

@@ -9,7 +9,7 @@ from tinsmith.backends.vllm.facts import FLOOR
 from tinsmith.backends.vllm.replica import Replica
 from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.errors import UserError
-from tinsmith.core.sampling import DIVERGED
+from tinsmith.core.sampling import DIVERGED_MESSAGE
 
 # This route takes nothing from the model's generation_config but its EOS ids, and we give our own.
 _ALWAYS = {"detokenize": False, "ignore_eos": True, "watermarking": False}
@@ -97,7 +97,7 @@ class Lease:
                 self._replica.forget(self._adapter)
                 raise Interrupted(f"{self._replica.server.url} no longer had the adapter") from None
             if "Out of range float" in error.reason:  # a NaN among the prompt's log-probabilities
-                raise UserError(DIVERGED) from None
+                raise UserError(DIVERGED_MESSAGE) from None
             if error.status == 404 or error.status >= 500:
                 raise Unreachable(str(error)) from None
             raise
@@ -105,6 +105,6 @@ class Lease:
 
 def _token(entry: Mapping[str, Any]) -> Token:
     if entry["logprob"] <= FLOOR and entry.get("rank") is None:
-        raise UserError(DIVERGED)
+        raise UserError(DIVERGED_MESSAGE)
     scored = {each["token_id"]: each["logprob"] for each in entry["top_logprobs"]}
     return Token(entry["token_id"], entry["logprob"], scored)

@@ -20,7 +20,7 @@ from tinsmith.backends.vllm.storage import WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import DrawnToken, SampleRequest, SampleResult, Watcher
+from tinsmith.core.sampling import SampledToken, SampleRequest, SampleResult, TokenCallback
 from tinsmith.core.weights import BaseModelInfo, Policy
 from tinsmith.inference.stop_rules import StopRule
 from tinsmith.system.tasks import all_of
@@ -71,21 +71,21 @@ class VllmSampler:
         return min(self._fleet.facts.max_model_len, self._info.context_length)
 
     async def sample(
-        self, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+        self, policy: Policy, request: SampleRequest, on_token: TokenCallback | None = None
     ) -> SampleResult:
         self._refuse_what_vllm_lacks(request)
         if not self._thread.is_alive():
             raise UserError("the server is stopping")
         caller = asyncio.get_running_loop()
 
-        async def deliver(drawn: DrawnToken) -> None:
-            if watch and not outcome.done():
-                watch(drawn)
+        async def deliver(drawn: SampledToken) -> None:
+            if on_token and not outcome.done():
+                on_token(drawn)
 
-        async def relay(drawn: DrawnToken) -> None:
+        async def relay(drawn: SampledToken) -> None:
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(deliver(drawn), caller))
 
-        work = self._sample(policy, request, relay if watch else None)
+        work = self._sample(policy, request, relay if on_token else None)
         outcome = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
         return await outcome
 
@@ -214,7 +214,7 @@ class VllmSampler:
         self,
         policy: Policy,
         request: SampleRequest,
-        watch: Callable[[DrawnToken], Awaitable[None]] | None,
+        on_token: Callable[[SampledToken], Awaitable[None]] | None,
     ) -> SampleResult:
         fleet, vocab, route = (
             self._fleet,
@@ -224,7 +224,7 @@ class VllmSampler:
         stop = StopRule(request, self._metadata.eos_tokens, self._tokenizer)
         first = current(policy)  # held, so that its parcel lasts until the prompt is scored
         drawings = [
-            Drawing(request, index, policy, stop, vocab, watch)
+            Drawing(request, index, policy, stop, vocab, on_token)
             for index in range(request.num_samples)
         ]
         parcel = await self._parcels.of(first)

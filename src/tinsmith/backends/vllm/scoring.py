@@ -10,7 +10,7 @@ from tinsmith.backends.vllm.drawing import likeliest, top_to_ask, vllm_seed, vll
 from tinsmith.backends.vllm.fleet import Fleet, Route
 from tinsmith.backends.vllm.lease import Lease, Token
 from tinsmith.backends.vllm.storage import Parcel
-from tinsmith.core.sampling import DRAW_STREAMS, PromptScores, SampleRequest
+from tinsmith.core.sampling import ALTERNATIVES_RNG_KEY, PromptScores, SampleRequest
 from tinsmith.system.tasks import all_of
 
 _AT_ONCE = 16  # positions
@@ -31,7 +31,7 @@ class Scoring:
             vocab,
         )
         self._prompt: list[int] = request.prompt.tolist()
-        self._scores = PromptScores.blank(request)
+        self._scores = PromptScores.unscored(request)
         self._top = (
             wanted.top_k
             if (wanted := request.scoring).targets is None
@@ -89,7 +89,7 @@ class Scoring:
                 yield functools.partial(self._report, position, position in targeted)
             elif position in targeted:
                 yield functools.partial(self._score_targets, position)
-            for column in range(self._request.scoring.draws):
+            for column in range(self._request.scoring.num_alternatives):
                 yield functools.partial(self._draw, position, column)
 
     async def _report(self, position: int, has_targets: bool) -> None:
@@ -122,10 +122,10 @@ class Scoring:
         return known[token]
 
     async def _draw(self, position: int, column: int) -> None:
-        request, draws = self._request, self._scores.draws
+        request, draws = self._request, self._scores.alternatives
         assert draws is not None
         temperature = vllm_temperature(request.params.temperature)
-        seed = vllm_seed(request, DRAW_STREAMS, position, column)
+        seed = vllm_seed(request, ALTERNATIVES_RNG_KEY, position, column)
         token = await self._step(position, {"temperature": temperature, "seed": seed})
         draws.tokens[position, column], draws.logprobs[position, column] = token.id, token.logprob
 

@@ -11,7 +11,7 @@ from tinsmith.chat.template import ChatPrompt
 from tinsmith.chat.text import TextStream
 from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import DrawnToken, SamplingParams
+from tinsmith.core.sampling import SampledToken, SamplingParams
 
 
 class ChatChoice:
@@ -21,13 +21,13 @@ class ChatChoice:
         self._body, self._tokenizer, self._prompt = body, tokenizer, prompt
         self._text = TextStream(tokenizer, params)
         self._parser = ReplyParser(prompt.reply)
-        self._tokens: list[DrawnToken] = []
+        self._tokens: list[SampledToken] = []
         self._parts: list[Part] = []
         self._calls_sent = 0
         self._first = True
         self.taken: Json = {}  # the latest message or delta
 
-    def add(self, drawn: DrawnToken) -> None:
+    def add(self, drawn: SampledToken) -> None:
         self._tokens.append(drawn)
         self._parts += self._parser.push(
             self._text.push(drawn.token, drawn.stop_reason), drawn.stop_reason

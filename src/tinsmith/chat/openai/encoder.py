@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from tinsmith.chat.openai.schemas import Body
-from tinsmith.core.sampling import DrawnToken, Sample, ScoredTokens
+from tinsmith.core.sampling import Sample, SampledToken, ScoredTokens
 
 Json: TypeAlias = dict[str, Any]
 
@@ -15,7 +15,7 @@ Json: TypeAlias = dict[str, Any]
 class Choice(Protocol):
     """One sample on its way to the client. Streamed or not, it is given the same tokens, so it says the same."""
 
-    def add(self, drawn: DrawnToken) -> None: ...
+    def add(self, drawn: SampledToken) -> None: ...
 
     def take(self, *, streaming: bool) -> Json | None:
         """What has been added since it was last taken, or None if that shows nothing yet."""
@@ -47,7 +47,7 @@ class Encoder:
         """It has no tokens, since the official client counts twice any log-probabilities in a chat's first chunk."""
         return self._take(range(len(self._choices)))
 
-    def events(self, batch: Sequence[tuple[int, DrawnToken]]) -> str:
+    def events(self, batch: Sequence[tuple[int, SampledToken]]) -> str:
         """Each token comes with the index of its choice."""
         for index, drawn in batch:
             self._choices[index].add(drawn)
@@ -70,7 +70,7 @@ class Encoder:
         return f"data: {json.dumps(self._head | event)}\n\n"
 
 
-def replay(samples: Sequence[Sample]) -> Iterator[tuple[int, DrawnToken]]:
+def replay(samples: Sequence[Sample]) -> Iterator[tuple[int, SampledToken]]:
     for index, sample in enumerate(samples):
         for at, (token, logprob) in enumerate(
             zip(sample.tokens.tolist(), sample.logprobs.tolist(), strict=True)
@@ -78,7 +78,7 @@ def replay(samples: Sequence[Sample]) -> Iterator[tuple[int, DrawnToken]]:
             top = sample.top and ScoredTokens(sample.top.tokens[at], sample.top.logprobs[at])
             yield (
                 index,
-                DrawnToken(
+                SampledToken(
                     0,
                     token,
                     logprob,

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import DrawnToken
+from tinsmith.core.sampling import SampledToken
 
 _UNLIKELY = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[DrawnToken]) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[SampledToken]) -> dict[str, Any]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         return {
             "token": _name(tokenizer, token),
@@ -27,14 +27,14 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[DrawnToken]) -> dict[st
 
 def completion_logprobs(
     tokenizer: Tokenizer,
-    tokens: Sequence[DrawnToken],
+    tokens: Sequence[SampledToken],
     offsets: Sequence[int],
     *,
     starts_prompt: bool,
 ) -> dict[str, Any]:
     """Nothing predicts the first token of a prompt, so it has nulls."""
 
-    def alternatives(drawn: DrawnToken) -> dict[str, float]:
+    def alternatives(drawn: SampledToken) -> dict[str, float]:
         named: dict[str, float] = {}
         for token, logprob in [*_top(drawn), _own(drawn)]:
             named.setdefault(_name(tokenizer, token), logprob)
@@ -49,11 +49,11 @@ def completion_logprobs(
     }
 
 
-def _own(drawn: DrawnToken) -> tuple[int, float]:
+def _own(drawn: SampledToken) -> tuple[int, float]:
     return drawn.token, max(_UNLIKELY, drawn.logprob)
 
 
-def _top(drawn: DrawnToken) -> list[tuple[int, float]]:
+def _top(drawn: SampledToken) -> list[tuple[int, float]]:
     pairs = (
         zip(drawn.top.tokens.tolist(), drawn.top.logprobs.tolist(), strict=True)
         if drawn.top

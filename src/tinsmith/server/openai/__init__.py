@@ -7,9 +7,9 @@ from tinsmith.chat.openai.errors import Errors
 from tinsmith.core.errors import HttpError
 from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
+from tinsmith.server.errors import OPENAI_PREFIXES
 from tinsmith.server.futures import report_fault
 from tinsmith.server.openai.routes import openai_routes
-from tinsmith.server.refusals import OPENAI_PREFIXES
 
 
 def mount_openai(parent: FastAPI, sessions: Sessions, limits: Limits) -> None:

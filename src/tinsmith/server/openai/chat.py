@@ -11,8 +11,8 @@ from tinsmith.chat.openai.schemas import ChatBody
 from tinsmith.chat.size import TooLongError
 from tinsmith.chat.template import ChatPrompt
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
-from tinsmith.server.openai.answer import Plan
-from tinsmith.server.openai.served import Served
+from tinsmith.server.openai.response import Plan
+from tinsmith.server.openai.served_model import Served
 
 
 async def plan_chat(body: ChatBody, model: Served) -> Plan:

@@ -16,16 +16,16 @@ from tinsmith.chat.text import TextStream
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import (
-    DrawnToken,
     PromptScores,
     PromptScoring,
+    SampledToken,
     SampleRequest,
     SamplingParams,
     ScoredTokens,
 )
-from tinsmith.server.openai.answer import Plan
-from tinsmith.server.openai.draws import sample_all
-from tinsmith.server.openai.served import Served
+from tinsmith.server.openai.response import Plan
+from tinsmith.server.openai.served_model import Served
+from tinsmith.server.openai.token_stream import sample_all
 
 _MAX_ECHOED = 2**23  # an echo costs no sampling, so nothing else slows a request for an absurd one
 
@@ -36,7 +36,7 @@ class _Prompt:
 
     tokens: list[int]
     text: str
-    scored: Sequence[DrawnToken]
+    scored: Sequence[SampledToken]
     offsets: Sequence[int]
 
 
@@ -74,7 +74,7 @@ def _encode(given: str | list[int], model: Served, reply_tokens: int) -> list[in
     if isinstance(given, str):
         if overflow_length(model.tokenizer, given, model.context_length) is not None:
             raise context_exceeded(model.context_length, None, reply_tokens)
-        given = model.tokenizer.encode(given, framed=True)
+        given = model.tokenizer.encode(given, add_special_tokens=True)
     model.check_context_length(len(given), reply_tokens)
     return given
 
@@ -97,7 +97,7 @@ def _prompt(
         for row in range(len(tokens))
     ]
     scored = [
-        DrawnToken(0, *each, None)
+        SampledToken(0, *each, None)
         for each in zip(tokens, scores.logprobs.tolist(), tops, strict=True)
     ]
     return _Prompt(tokens, text, scored, [max(start - added, 0) for start in starts])
@@ -113,12 +113,12 @@ class _TextChoice:
             tokenizer, SamplingParams()
         )  # holds nothing back for a stop, so it gives the offsets
         self._offset = len(prompt.text)
-        self._tokens: list[DrawnToken] = []
+        self._tokens: list[SampledToken] = []
         self._offsets: list[int] = []
         self._pieces = [prompt.text] if body.echo else []
         self._first = True
 
-    def add(self, drawn: DrawnToken) -> None:
+    def add(self, drawn: SampledToken) -> None:
         self._tokens.append(drawn)
         self._offsets.append(self._offset)
         self._offset += len(self._uncut.push(drawn.token))

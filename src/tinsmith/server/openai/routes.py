@@ -10,12 +10,12 @@ from tinsmith.chat.openai.encoder import model_card
 from tinsmith.chat.openai.schemas import ChatBody, CompletionBody
 from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
-from tinsmith.server.identity import Calling
-from tinsmith.server.intake import Queued
-from tinsmith.server.openai.answer import Answer
+from tinsmith.server.middleware.body_limit import Queued
 from tinsmith.server.openai.chat import plan_chat
 from tinsmith.server.openai.completions import plan_completion
-from tinsmith.server.openai.served import Served
+from tinsmith.server.openai.response import Answer
+from tinsmith.server.openai.served_model import Served
+from tinsmith.server.routes.identity import Calling
 
 
 def openai_routes(sessions: Sessions, limits: Limits) -> APIRouter:

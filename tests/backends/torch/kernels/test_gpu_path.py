@@ -116,7 +116,7 @@ def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkey
         model.memory_pool, "share", lambda: share if model.memory_pool.is_lending else 1e12
     )
     data = tiny.supervised(rng, [tiny.tokens(rng, 9)])
-    finish(trainer.run_pass("", data, CROSS_ENTROPY, backward=True, pause=running.step))
+    finish(trainer.forward_backward("", data, CROSS_ENTROPY, backward=True, pause=running.step))
     assert (running.paged.cache.slots.capacity, running.paged.cache.slots.limit) == (24, 4096)
     while not (outcomes := running.step()):
         pass
@@ -184,7 +184,7 @@ def test_the_host_waits_only_for_a_decoding_steps_tokens_and_for_a_passs_results
     running.add(0, weights, request(PROMPT[:3], top_p=0.9))
     running.add(1, None, request(PROMPT[:3], temperature=0))
     trainer.restore("", ModelState(weights))
-    passing = trainer.run_pass(
+    passing = trainer.forward_backward(
         "", tiny.supervised(rng, tiny.tokens(rng, (3, 9))), CROSS_ENTROPY, backward=True
     )
     next(passing)

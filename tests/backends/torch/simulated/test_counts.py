@@ -94,7 +94,7 @@ def test_grpo_8b_fills_the_card_with_cache_and_then_trains_on_few_tokens_twice()
         )
         assert sum(len(pack.tokens) for pack in packs) <= 1.1 * counts.distinct_tokens(examples)
         result, _ = engine.train(examples[:8])
-        assert result.computed <= 1.1 * counts.distinct_tokens(examples[:8])
+        assert result.computed_tokens <= 1.1 * counts.distinct_tokens(examples[:8])
         assert slots.capacity < 100_000 < slots.limit
 
 
@@ -122,7 +122,9 @@ def test_a_long_episode_shares_its_history_and_little_traffic_is_outside_product
 ):
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
         result, moved = engine.train(EPISODE.examples)
-        assert result.computed <= 1.1 * counts.distinct_tokens(EPISODE.examples) == 1.1 * 55_400
+        assert (
+            result.computed_tokens <= 1.1 * counts.distinct_tokens(EPISODE.examples) == 1.1 * 55_400
+        )
         assert moved.launches["tree_attention.backward_q"] <= 4 * 36
         # of the model's own modules, with a call of attention for each branch
         unfused_bytes = 285e9

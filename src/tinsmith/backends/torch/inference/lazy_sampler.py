@@ -9,7 +9,7 @@ from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, Watcher
+from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, TokenCallback
 from tinsmith.core.weights import BaseModelInfo, Policy
 
 
@@ -48,7 +48,11 @@ class LazySampler:
         return self._loaded.stats if self._loaded else SamplerStats()
 
     def add(
-        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+        self,
+        request_id: int,
+        policy: Policy,
+        request: SampleRequest,
+        on_token: TokenCallback | None = None,
     ) -> None:
         self._loaded = self._loaded or self._load()
         if (length := len(request.prompt) + (request.params.max_tokens or 0)) > self.capacity:
@@ -56,7 +60,7 @@ class LazySampler:
                 f"the prompt and max_tokens come to {length} tokens, "
                 f"but the cache holds {self.capacity}"
             )
-        self._loaded.add(request_id, policy, request, watch)
+        self._loaded.add(request_id, policy, request, on_token)
 
     def cancel(self, request_id: int) -> None:
         if self._loaded:

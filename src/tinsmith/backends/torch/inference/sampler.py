@@ -28,7 +28,13 @@ from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.sampling import SampleRequest, SampleResult, SamplerStats, ScoredTokens, Watcher
+from tinsmith.core.sampling import (
+    SampleRequest,
+    SampleResult,
+    SamplerStats,
+    ScoredTokens,
+    TokenCallback,
+)
 from tinsmith.core.weights import Policy, Weights
 from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 from tinsmith.inference.sampler import BuiltInSampler, Chunks, SamplerOutput
@@ -85,10 +91,14 @@ class TorchSampler(BuiltInSampler[Adapter]):
             self.scheduler.stats = SamplerStats()
 
     def add(
-        self, request_id: int, policy: Policy, request: SampleRequest, watch: Watcher | None = None
+        self,
+        request_id: int,
+        policy: Policy,
+        request: SampleRequest,
+        on_token: TokenCallback | None = None,
     ) -> None:
         with self._exclusive():
-            super().add(request_id, policy, request, watch)
+            super().add(request_id, policy, request, on_token)
 
     def cancel(self, request_id: int) -> None:
         with self._exclusive():

@@ -16,7 +16,7 @@ from tinsmith.backends.torch.training.loss import PackLoss, Report, pack_loss, v
 from tinsmith.backends.torch.training.memory import PackSizes
 from tinsmith.backends.torch.training.train_state import TrainState
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import Array, Datum, PassResult
+from tinsmith.core.training import Array, Datum, ForwardBackwardResult
 from tinsmith.losses import Loss
 from tinsmith.packing.outputs import OutputAccumulator, targets_of
 from tinsmith.packing.padding import Batch, plan_batches
@@ -81,7 +81,7 @@ class ForwardBackward:
         self._reports.append((micro_batch.members, report))
         self._computed += micro_batch.tokens.size
 
-    def result(self) -> PassResult:
+    def result(self) -> ForwardBackwardResult:
         """Waits for the device."""
         outputs = OutputAccumulator()
         outputs.computed = self._computed

@@ -15,7 +15,7 @@ from tinsmith.backends.torch.training.forward_backward import ForwardBackward, M
 from tinsmith.backends.torch.training.memory import DeviceMemory, PackSizes
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
-from tinsmith.core.training import PassResult
+from tinsmith.core.training import ForwardBackwardResult
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class MicroBatchRunner:
                 memory.choices(settings.gradient_checkpointing), reserved
             )
 
-    def run(self, pause: Pause | None) -> Generator[None, None, PassResult]:
+    def run(self, pause: Pause | None) -> Generator[None, None, ForwardBackwardResult]:
         """Yields between micro-batches. The gradient joins the model's only at the end."""
         request, pool = self._request, self._memory.pool
         waiting = deque(request.plan(range(len(request.data)), self._sizes))

@@ -10,7 +10,7 @@ from torch.optim.adamw import adamw
 
 from tinsmith.backends.torch.device import recycle, zeros_like
 from tinsmith.backends.torch.lora.adapter_builder import split
-from tinsmith.core.training import AdamParams, Array, StepResult
+from tinsmith.core.training import AdamParams, Array, OptimStepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
 from tinsmith.formats.parameter_layout import Layout
 
@@ -60,15 +60,15 @@ class TrainState:
     def add_gradient(self, gradient: Tensor) -> None:
         self._gradient = gradient if self._gradient is None else self._gradient.add_(gradient)
 
-    def step(self, params: AdamParams) -> StepResult:
+    def step(self, params: AdamParams) -> OptimStepResult:
         if self._gradient is None:
-            return StepResult(grad_norm=0.0, had_gradient=False)
+            return OptimStepResult(grad_norm=0.0, had_gradient=False)
         # First, so that a lack of memory changes nothing.
         self._moments = self._moments or [zeros_like(self.weights), zeros_like(self.weights)]
         gradient, self._gradient = self._gradient, None
         norm = self._norm(gradient)
         if not math.isfinite(norm):
-            return StepResult(norm, had_gradient=True)
+            return OptimStepResult(norm, had_gradient=True)
         if 0 < params.grad_clip_norm < norm:
             gradient *= params.grad_clip_norm / norm
         adamw(
@@ -89,7 +89,7 @@ class TrainState:
         )
         self._steps += 1
         recycle(gradient)
-        return StepResult(norm, had_gradient=True)
+        return OptimStepResult(norm, had_gradient=True)
 
     def export(self, *, optimizer: bool, gradient: bool = False, copy: bool = True) -> ModelState:
         """With `gradient`, the optimizer's state comes too if there is any."""

@@ -9,7 +9,7 @@ from tinsmith.backends.common.memory_budget import check_spare
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.backends.torch.training.train_state import TrainState
 from tinsmith.core.errors import MemoryBudgetError
-from tinsmith.core.training import AdamParams, StepResult
+from tinsmith.core.training import AdamParams, OptimStepResult
 from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.formats.parameter_layout import Layout, bytes_in_training
 
@@ -36,7 +36,7 @@ class TrainStates(abc.ABC):
         self._states.pop(model_id, None)
         self._claim()
 
-    def step(self, model_id: str, params: AdamParams) -> StepResult:
+    def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         result = self._states[model_id].step(params)
         self._claim()
         return result
@@ -44,7 +44,7 @@ class TrainStates(abc.ABC):
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
         return self._states[model_id].export(optimizer=optimizer)
 
-    def capture(self, model_id: str, *, copy: bool) -> ModelState:
+    def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         state = self._states[model_id]
         if copy and self._memory.on_cpu and state.bytes_held > self._spare():
             raise MemoryBudgetError("there is no room for a copy of the model")

@@ -1,0 +1,84 @@
+"""Stored records, in the shapes that the SDK expects."""
+
+import json
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from tinsmith.core.checkpoints import CheckpointKind
+from tinsmith.core.weights import ModelSpec
+from tinsmith.server.routes.identity import urn
+from tinsmith.store import Checkpoint
+from tinsmith.store.records import Run, SessionRecord
+
+CHECKPOINT_TYPES: dict[CheckpointKind, str] = {
+    "weights": "training",
+    "sampler_weights": "sampler",
+    "external_weights": "external",
+}
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def texts(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The SDK sends any JSON value, but takes back only text."""
+    return {
+        key: value if isinstance(value, str) else json.dumps(value)
+        for key, value in metadata.items()
+    }
+
+
+def describe_rank(spec: ModelSpec) -> dict[str, Any]:
+    return {"is_lora": spec.is_lora, "lora_rank": spec.rank if spec.is_lora else None}
+
+
+def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    path, expiry = checkpoint.path, checkpoint.expires_at
+    return {
+        "checkpoint_id": f"{path.kind}/{path.name}",
+        "checkpoint_type": CHECKPOINT_TYPES[path.kind],
+        "tinker_path": str(path),
+        "base_model": checkpoint.base_model,
+        "size_bytes": checkpoint.size_bytes,
+        "public": checkpoint.public,
+        "user_metadata": checkpoint.metadata or None,
+        "time": moment(checkpoint.created_at),
+        "expires_at": None if expiry is None else moment(expiry),
+    }
+
+
+def describe_run(
+    run: Run, last_state: Checkpoint | None, last_for_sampler: Checkpoint | None
+) -> dict[str, Any]:
+    return {
+        "training_run_id": run.id,
+        "base_model": run.base_model,
+        "model_owner": urn(run.owner),
+        **describe_rank(run.spec),
+        "last_request_time": moment(run.last_request_at),
+        "last_checkpoint": last_state and describe_checkpoint(last_state),
+        "last_sampler_checkpoint": last_for_sampler and describe_checkpoint(last_for_sampler),
+        "user_metadata": texts(run.metadata) or None,
+    }
+
+
+def describe_session(
+    session: SessionRecord, checkpoints: list[Checkpoint], *, active: bool
+) -> dict[str, Any]:
+    status: dict[str, Any] | None = {"type": "active"} if active else None
+    if session.finished:
+        reason = {"type": session.finish_reason or "unknown"}
+        status = {"type": "client_finished", "reason": reason, "detail": session.finish_detail}
+    return {
+        "session_id": session.id,
+        "created_at": moment(session.created_at),
+        "owner": urn(session.owner),
+        "project_id": session.project,
+        "status": status,
+        "checkpoints_count": len(checkpoints),
+        "checkpoint_storage_bytes": sum(checkpoint.size_bytes for checkpoint in checkpoints),
+        "display_name": session.display_name,
+        "user_metadata": texts(session.metadata) or None,
+    }

@@ -1,0 +1,190 @@
+"""Order and fairness, judged by what finishes before what and never by a clock."""
+
+import asyncio
+import contextlib
+import functools
+import threading
+
+import numpy as np
+import pytest
+
+from tests import tiny
+from tests.backends.torch import driving
+from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors
+from tinsmith.core.errors import NotFoundError, UserError
+from tinsmith.core.sampling import SampleRequest, SamplingParams
+from tinsmith.core.training import AdamParams, Datum
+from tinsmith.core.weights import ModelSpec
+from tinsmith.engine.engine import Engine
+from tinsmith.engine.model_queue import Parking
+from tinsmith.store.scratch import Scratch
+
+ADAM = AdamParams(1e-2, eps=1e-3)
+
+
+@pytest.fixture
+def engine():
+    model = driving.base()
+    with contextlib.closing(
+        Engine(driving.backend(model, micro_batch_tokens=16), driving.sampler(model))
+    ) as engine:
+        yield engine
+
+
+def in_loop(test):
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
+
+
+def data(count):
+    rng = np.random.default_rng(count)
+    return tiny.supervised(rng, [tiny.tokens(rng, 16) for _ in range(count)])
+
+
+def sample(engine, max_tokens, count=1):
+    return engine.sample(
+        None, SampleRequest(np.arange(5), SamplingParams(max_tokens, stop_at_eos=False), count)
+    )
+
+
+@in_loop
+async def test_calls_run_in_the_order_they_were_made_though_none_is_awaited(engine):
+    def calls(name):
+        yield engine.create_model(name, ModelSpec())
+        for count in (20, 1, 5):
+            yield engine.forward_backward(name, data(count), CROSS_ENTROPY, backward=True)
+            yield engine.optim_step(name, ADAM)
+
+    for call in calls("awaited"):
+        await call
+    list(calls("queued"))
+    assert_same_tensors(
+        (await engine.publish("queued")).tensors, (await engine.publish("awaited")).tensors, 0
+    )
+
+
+@in_loop
+async def test_short_work_of_any_kind_finishes_during_long_work_of_every_kind(engine):
+    await asyncio.gather(
+        engine.create_model("long", ModelSpec()), engine.create_model("short", ModelSpec())
+    )
+    long = [
+        engine.forward_backward("long", data(1000), CROSS_ENTROPY, backward=True),
+        sample(engine, 500, count=200),
+    ]
+    for _ in range(3):
+        await sample(engine, 3)
+        await engine.forward_backward("short", data(2), CROSS_ENTROPY, backward=True)
+    assert not any(future.done() for future in long)
+
+
+@in_loop
+async def test_a_sample_gets_through_a_unit_of_training_that_lasts_until_it_has(engine):
+    begun, sampled = threading.Event(), threading.Event()
+
+    def endless():
+        begun.set()
+        while not sampled.wait(0.001):
+            engine._device.pause()
+
+    unit = engine._device.call(endless)
+    await asyncio.to_thread(begun.wait)
+    await asyncio.wait_for(sample(engine, 20), 60)
+    sampled.set()
+    await unit
+
+
+@in_loop
+async def test_bad_input_is_reported_ahead_of_the_queue_and_counted_in_its_place(engine):
+    await engine.create_model("a", ModelSpec())
+    long = engine.forward_backward("a", data(100), CROSS_ENTROPY, backward=True)
+    first = engine.optim_step("a", ADAM)
+    with pytest.raises(UserError, match="datum 2: model_input is empty"):
+        await engine.forward_backward(
+            "a", [*data(2), Datum(np.array([]), {})], CROSS_ENTROPY, backward=True
+        )
+    assert not long.done()
+
+    second = await engine.optim_step("a", ADAM)
+    assert ((await first).failed_passes, second.failed_passes, second.had_gradient) == (0, 1, False)
+
+
+@in_loop
+async def test_a_caller_that_stops_waiting_does_not_disturb_the_queue(engine):
+    await engine.create_model("a", ModelSpec())
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(
+            engine.forward_backward("a", data(50), CROSS_ENTROPY, backward=True), 0.01
+        )
+    assert (await engine.optim_step("a", ADAM)).had_gradient
+
+
+@in_loop
+async def test_a_cancelled_sample_stops(engine):
+    long = sample(engine, 500, count=200)
+    await sample(engine, 2)
+    long.cancel()
+    await asyncio.sleep(0)
+    await sample(engine, 1)
+    assert not engine._sampler.scheduler
+
+
+@in_loop
+async def test_a_removed_model_finishes_what_it_had_accepted(engine):
+    engine.create_model("a", ModelSpec())
+    accepted = engine.forward_backward("a", data(10), CROSS_ENTROPY, backward=False)
+    await engine.remove_model("a")
+    assert len((await accepted).logprobs) == 10
+    with pytest.raises(NotFoundError):
+        engine.optim_step("a", ADAM)
+
+
+@in_loop
+async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engine, tmp_path):
+    model = driving.base()
+    backend = driving.backend(model, micro_batch_tokens=16)
+
+    async def train(service, pause):
+        await service.create_model("a", ModelSpec())
+        for count in (1, 2, 3):
+            await pause()
+            await service.forward_backward("a", data(count), CROSS_ENTROPY, backward=True)
+            await pause()
+            await service.optim_step("a", ADAM)
+        return (await service.publish("a")).tensors
+
+    async def until_parked():
+        while backend._states:
+            await asyncio.sleep(0.01)
+
+    with contextlib.closing(
+        Engine(backend, driving.sampler(model), Parking(Scratch(tmp_path / "s"), 0))
+    ) as parking:
+        assert_same_tensors(
+            await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0
+        )
+        await until_parked()
+        await parking.remove_model("a")
+        parking._parking.scratch._threads.shutdown()
+    assert list((tmp_path / "s").iterdir()) == []
+
+
+@in_loop
+async def test_a_user_with_one_model_finishes_before_any_of_the_many_models_that_another_started_first(
+    engine,
+):
+    engine.user_of, names, finished = (
+        lambda model_id: model_id[0],
+        [*(f"a{each}" for each in range(8)), "b"],
+        [],
+    )
+    for name in names:
+        await engine.create_model(name, ModelSpec())
+
+    async def train(name):
+        await engine.forward_backward(
+            name, data(20 if name == "b" else 10), CROSS_ENTROPY, backward=True
+        )
+        finished.append(name)
+
+    await asyncio.gather(*map(train, names))
+    assert finished[0] == "b"
