@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests import needs
-from tests.backends.fsdp.driving import saved, sharded
+from tests.backends.fsdp.helpers import saved, sharded
 from tests.conformance.backend import BackendSuite
 from tinsmith.backends.fsdp.factory import open_backend
 from tinsmith.core.options import ModelOptions

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.backends.fsdp.driving import saved, sharded, watched, whole
+from tests.backends.fsdp.helpers import saved, sharded, watched, whole
 from tests.backends.torch import driving
 from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.conformance.backend import STEP, assert_same_pass, assert_same_state, batch, train

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.backends.megatron.driving import EXPERT, ODD, PIPELINE, TENSOR, opened, save
+from tests.backends.megatron.helpers import EXPERT, ODD, PIPELINE, TENSOR, opened, save
 from tests.conformance.backend import BackendSuite
 
 

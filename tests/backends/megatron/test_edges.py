@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 from tests import needs, tiny
-from tests.backends.megatron.driving import (
+from tests.backends.megatron.helpers import (
     EXPERT,
     PIPELINE,
     STEP,

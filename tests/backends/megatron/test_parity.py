@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.backends.megatron.driving import (
+from tests.backends.megatron.helpers import (
     EXPERT,
     ODD,
     PIPELINE,

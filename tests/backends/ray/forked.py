@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from tinsmith.backends.ray import factory
-from tinsmith.backends.ray.group import Wiring, WorkerLostError, collectives_for
+from tinsmith.backends.ray.launcher import Wiring, WorkerLostError, collectives_for
 from tinsmith.backends.ray.worker import Worker
 from tinsmith.core.options import Seat
 

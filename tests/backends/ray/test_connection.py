@@ -10,8 +10,8 @@ import pytest
 
 from tests import needs
 from tests.backends.ray import hosts
+from tinsmith.backends.ray.actors import launch
 from tinsmith.backends.ray.connection import connect
-from tinsmith.backends.ray.ray_group import launch
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 
@@ -22,7 +22,7 @@ def test_a_local_cluster_is_shared_takes_no_signal_and_ends_with_a_program_that_
     with hosts.host(tmp_path / "home") as host, open(tmp_path / "log", "w") as log:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
         user = host.start(
-            *hosts.program("local_user"), cwd=tmp_path, start_new_session=True, **pipes
+            *hosts.program("local_cluster_program"), cwd=tmp_path, start_new_session=True, **pipes
         )
         line = user.stdout.readline()
         assert (tmp_path / "log").read_text() == ""

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tinsmith.backends.ray.empty import empty_model
 from tinsmith.backends.ray.factory import open_cluster, spare_gpu
 from tinsmith.backends.ray.files import Box, Files
+from tinsmith.backends.ray.meta_model import empty_model
 from tinsmith.backends.torch.loading import load_pretrained
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Seat

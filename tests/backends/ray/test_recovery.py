@@ -14,12 +14,12 @@ import torch
 import transformers
 
 from tests import tiny
-from tests.backends.ray import forked, trapped
+from tests.backends.ray import faulty_rank, forked
 from tests.backends.torch import driving
 from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
 from tinsmith.backends.fsdp.factory import open_backend
-from tinsmith.backends.ray import factory, history, states, worker_group
-from tinsmith.backends.ray.group import WorkerLostError
+from tinsmith.backends.ray import factory, history, state_transfer, worker_group
+from tinsmith.backends.ray.launcher import WorkerLostError
 from tinsmith.backends.ray.worker import Recipe
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.options import ModelOptions
@@ -28,7 +28,7 @@ from tinsmith.core.weights import ModelSpec, ModelState, Weights
 
 RNG = np.random.default_rng(0)
 DATA = tiny.supervised(
-    RNG, [RNG.integers(1, trapped.LETHAL, length) for length in (20, 18, 16, 14, 5)]
+    RNG, [RNG.integers(1, faulty_rank.LETHAL, length) for length in (20, 18, 16, 14, 5)]
 )
 ADAM = AdamParams(learning_rate=1e-2, eps=1e-3)
 LORA, FULL = ModelSpec(rank=4), ModelSpec(rank=0, value_head=True)
@@ -49,7 +49,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(folder, device):
     def recipe(make_rank, *rest):
-        return Recipe(functools.partial(trapped.Trapped, make_rank), *rest)
+        return Recipe(functools.partial(faulty_rank.Trapped, make_rank), *rest)
 
     workers = min(torch.cuda.device_count(), 2) if device == "cuda" else 2
     config = {"workers": workers, "micro_batch_tokens": 24}
@@ -109,7 +109,7 @@ def starting_with(token):
 def numbers(state):
     return {
         (part, name): array
-        for part, each in states.parts_of(state).items()
+        for part, each in state_transfer.parts_of(state).items()
         for name, array in each.items()
     }
 
@@ -134,8 +134,8 @@ def lifetime(backend, spec):
     ],
 )
 def test_kills_change_no_result(backend, wire, monkeypatch, device, spec, kills):
-    monkeypatch.setattr(states, "_PARCEL_BYTES", 2**16)
-    monkeypatch.setattr(states, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(state_transfer, "_PARCEL_BYTES", 2**16)
+    monkeypatch.setattr(state_transfer, "_MEMORY_SHARE", 0)
     undisturbed = lifetime(backend, spec)
     wire.kills += kills
     disturbed = lifetime(backend, spec)
@@ -182,15 +182,20 @@ def with_advantages(data):
 @pytest.mark.parametrize(
     ("data", "loss", "error", "message"),
     [
-        (starting_with(trapped.LETHAL), CROSS_ENTROPY, UserError, "failed 4 times on this request"),
         (
-            starting_with(trapped.FAULTY),
+            starting_with(faulty_rank.LETHAL),
+            CROSS_ENTROPY,
+            UserError,
+            "failed 4 times on this request",
+        ),
+        (
+            starting_with(faulty_rank.FAULTY),
             CROSS_ENTROPY,
             RuntimeError,
             "ZeroDivisionError: a fault of ours",
         ),
         (
-            starting_with(trapped.TOO_LARGE),
+            starting_with(faulty_rank.TOO_LARGE),
             CROSS_ENTROPY,
             UserError,
             "datum 5: .* out of memory on its 30 tokens",
@@ -221,7 +226,7 @@ def test_a_request_that_cannot_succeed_fails_alone(
 
 
 def test_a_pass_that_runs_out_of_memory_shrinks_and_the_next_starts_small(backend, wire):
-    data, alone = starting_with(trapped.NEEDS_SHRINKING), driving.backend(driving.base())
+    data, alone = starting_with(faulty_rank.NEEDS_SHRINKING), driving.backend(driving.base())
     for each in (backend, alone):
         each.create("a", LORA)
         train(each, data=data)
@@ -244,11 +249,11 @@ def test_a_model_that_one_worker_cannot_take_is_on_none(backend, wire):
             pytest.fail("the state was read before the room was checked")
 
     with pytest.raises(MemoryBudgetError) as refusal:
-        backend.restore("a", ModelState(Weights(ModelSpec(4, trapped.NO_ROOM), Unread())))
-    assert refusal.value.shortfall == trapped.SHORTFALL
+        backend.restore("a", ModelState(Weights(ModelSpec(4, faulty_rank.NO_ROOM), Unread())))
+    assert refusal.value.shortfall == faulty_rank.SHORTFALL
     with pytest.raises(MemoryBudgetError):
         backend.restore(
-            "a", ModelState(Weights(ModelSpec(4, trapped.FAILS_LATE), before.weights.tensors))
+            "a", ModelState(Weights(ModelSpec(4, faulty_rank.FAILS_LATE), before.weights.tensors))
         )
     assert wire.calls[-2:] == ["restore", "remove"]
     expected = np.sqrt(
@@ -263,7 +268,7 @@ def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend,
     train(backend, data=DATA[:1])
     backend.restore("b", backend.export("a", optimizer=True))
     train(backend, "b", DATA[:1])
-    (folder / trapped.CROWDED).touch()
+    (folder / faulty_rank.CROWDED).touch()
     try:
         kill()
         assert backend.step("a", ADAM).grad_norm == pytest.approx(
@@ -272,7 +277,7 @@ def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend,
         with pytest.raises(MemoryBudgetError):
             backend.create("c", LORA)
     finally:
-        (folder / trapped.CROWDED).unlink()
+        (folder / faulty_rank.CROWDED).unlink()
         backend._supervisor.workers.close()
 
 
@@ -296,7 +301,9 @@ def test_a_copy_that_fails_is_not_tried_again_at_the_next_pass(backend, wire, mo
     backend.create("a", LORA)
     train(backend)
     monkeypatch.setattr(history, "_REPLAY_BYTES", backend._histories["a"].since[0].size - 1)
-    monkeypatch.setattr(states, "_allocate", mock.Mock(side_effect=UserError("the disk is full")))
+    monkeypatch.setattr(
+        state_transfer, "_allocate", mock.Mock(side_effect=UserError("the disk is full"))
+    )
     for _ in range(2):
         train(backend, data=DATA[:1])
     assert wire.calls.count("offer") == 1

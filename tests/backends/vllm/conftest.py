@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.backends.vllm.fake import Fake
+from tests.backends.vllm.fake_server import Fake
 from tests.conformance.models import Models
 from tinsmith.backends.common.tokenizer import load_tokenizer
 

@@ -16,7 +16,7 @@ needs.modules("httpx", "ml_dtypes", "starlette", "psutil")
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from tinsmith.backends.vllm.connection import Connection, Unreachable
+from tinsmith.backends.vllm.client import Connection, Unreachable
 from tinsmith.backends.vllm.extensions.tinsmith_auth import RequireKey
 from tinsmith.backends.vllm.managed.port import ReservedPort
 from tinsmith.backends.vllm.storage import WeightStorage

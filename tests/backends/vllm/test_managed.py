@@ -16,7 +16,7 @@ import torch
 from tests import needs, reference, serving, tiny
 from tests.backends.ray import hosts, network
 from tests.backends.torch.driving import CROSS_ENTROPY
-from tests.backends.vllm import real
+from tests.backends.vllm import real_server
 from tests.conformance.models import Models
 from tests.conformance.sampler import SamplerSuite, request
 from tinsmith.core.options import ModelOptions
@@ -44,13 +44,13 @@ print(json.dumps(tinsmith.train(json.loads(sys.argv[1]), progress=False, environ
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return str(real.save_model(tmp_path_factory.mktemp("model")))
+    return str(real_server.save_model(tmp_path_factory.mktemp("model")))
 
 
 @pytest.fixture
 def config():
     needs.modules("ray", "tinker")
-    program = real.program()
+    program = real_server.program()
 
     def make(engine_args=(), **keys):
         small = {"enforce_eager": True, "max_num_seqs": 16, "max_num_batched_tokens": 512}
@@ -98,7 +98,7 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
 ):
     from tinsmith.launch import open_engine
 
-    folder = real.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
+    folder = real_server.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
     models = Models(folder)
     asked = request(count=2)
     adapter = models.weights(rank=32)
@@ -146,7 +146,7 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
 def test_a_prompt_longer_than_vllms_default_step_is_sampled_on_a_cpu(config, tmp_path):
     from tinsmith.launch import open_engine
 
-    folder = real.save_model(tmp_path, max_position_embeddings=8192)
+    folder = real_server.save_model(tmp_path, max_position_embeddings=8192)
     asked = request(tiny.tokens(np.random.default_rng(0), 5000))
     inference = config() | {"engine_args": {"enforce_eager": True}}
 
@@ -188,7 +188,7 @@ def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_w
             stderr=errors,
         )
         host.environment |= serving.exported(traced.stdout, log)
-        client = host.start(sys.executable, "-m", "tests.backends.vllm.sdk_user", model, **PIPES)
+        client = host.start(sys.executable, "-m", "tests.backends.vllm.sdk_program", model, **PIPES)
 
         def step():
             print(file=client.stdin, flush=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from tinsmith.backends.vllm.managed.engine_args import arguments, devices
-from tinsmith.backends.vllm.managed.launch import Launch, Patience
+from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.errors import UserError

@@ -20,9 +20,9 @@ import pytest
 from tests import needs
 from tests.backends.ray.hosts import until
 from tinsmith.backends.ray.connection import connect
-from tinsmith.backends.vllm.connection import Unreachable
-from tinsmith.backends.vllm.managed.launch import Launch, Patience
-from tinsmith.backends.vllm.managed.pool import start_pool
+from tinsmith.backends.vllm.client import Unreachable
+from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
+from tinsmith.backends.vllm.managed.servers import start_pool
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Seat
@@ -54,7 +54,7 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.program = folder, folder / "vllm"
         self.program.write_text(
-            f'#!/bin/sh\nexec "{sys.executable}" -I "{Path(__file__).parent}/stand_in.py" "$@"\n'
+            f'#!/bin/sh\nexec "{sys.executable}" -I "{Path(__file__).parent}/fake_program.py" "$@"\n'
         )
         self.program.chmod(0o755)
         (folder / "events").touch()
@@ -224,7 +224,7 @@ def test_replicas_keep_off_the_trainers_gpu_unless_they_are_colocated(bench):
 
 def test_a_node_that_does_not_share_lora_base_is_refused():
     needs.modules("ray")
-    from tinsmith.backends.vllm.managed.server import Server
+    from tinsmith.backends.vllm.managed.server_process import Server
 
     launch = Launch("true", [], "", "/the/drivers/marker", False, False, 1, "", QUICK)
     with pytest.raises(
@@ -235,7 +235,7 @@ def test_a_node_that_does_not_share_lora_base_is_refused():
 
 def test_colocated_replicas_never_span_nodes():
     needs.modules("ray")
-    from tinsmith.backends.vllm.managed.sites import share_out
+    from tinsmith.backends.vllm.managed.placement import share_out
 
     seats = [Seat(node, gpu) for node in "ab" for gpu in "012"]
     assert share_out(seats, 2, 2) == [("a", ["0", "1"]), ("b", ["0", "1"])]

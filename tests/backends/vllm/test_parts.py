@@ -10,9 +10,9 @@ from tests import needs
 
 needs.modules("httpx", "ml_dtypes")
 
+from tinsmith.backends.vllm.group_lock import Turns
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.backends.vllm.storage import WeightStorage
-from tinsmith.backends.vllm.turns import Turns
 from tinsmith.core.errors import UserError
 
 URL = "http://127.0.0.1:1"

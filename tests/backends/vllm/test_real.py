@@ -12,13 +12,13 @@ from tests import needs, reference, serving, tiny
 needs.modules("tinker", "httpx", "psutil")
 
 import tinsmith
-from tests.backends.vllm import real
-from tests.backends.vllm.fake import eventually
+from tests.backends.vllm import real_server
+from tests.backends.vllm.fake_server import eventually
 from tests.conformance.models import Models
 from tests.conformance.sampler import PROMPT, SamplerSuite, request, tokens_of
 from tests.server import sdk
 from tinsmith import launch
-from tinsmith.backends.vllm.parcels import Parcels
+from tinsmith.backends.vllm.weight_sync import Parcels
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.sampling import PromptScoring
@@ -29,7 +29,9 @@ pytestmark = pytest.mark.vllm
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
     """A Llama whose head is tied to its embeddings."""
-    with real.running(real.save_model(tmp_path_factory.mktemp("llama")), *real.LORA) as server:
+    with real_server.running(
+        real_server.save_model(tmp_path_factory.mktemp("llama")), *real_server.LORA
+    ) as server:
         yield server
 
 
@@ -39,7 +41,7 @@ def models(vllm):
 
 
 @contextlib.contextmanager
-def engine_on(*servers, key=real.KEY):
+def engine_on(*servers, key=real_server.KEY):
     config = {"urls": [server.url for server in servers]}
     options = ModelOptions(
         str(servers[0].model), "cpu", inference_config=config, inference_api_key=key
@@ -131,7 +133,12 @@ def test_cancelling_stops_the_work_and_a_users_own_prefix_is_cached(vllm):
 def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
     vllm, models, tmp_path
 ):
-    flags = "--external-inference-url", f"{vllm.url}/v1", "--external-inference-api-key", real.KEY
+    flags = (
+        "--external-inference-url",
+        f"{vllm.url}/v1",
+        "--external-inference-api-key",
+        real_server.KEY,
+    )
     storage = tmp_path / "storage"
     with (
         serving.serve(
@@ -153,10 +160,12 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
             expected = sdk.probe(trainer, sdk.PROBE + drawn.tokens)[len(sdk.PROBE) - 1 :]
             np.testing.assert_allclose(drawn.logprobs, expected, rtol=0, atol=1e-3)
             print(f"rank {rank}: largest difference {np.abs(drawn.logprobs - expected).max():.1e}")
-        assert real.KEY not in server.log.read_text()
+        assert real_server.KEY not in server.log.read_text()
         assert "Traceback" not in server.log.read_text()
     assert not any(
-        real.KEY.encode() in file.read_bytes() for file in server.data.rglob("*") if file.is_file()
+        real_server.KEY.encode() in file.read_bytes()
+        for file in server.data.rglob("*")
+        if file.is_file()
     )
     assert vllm.ask("GET", "/weight_info").json()["weight_version"] != "default"
     assert vllm.adapters()
@@ -166,7 +175,7 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
 
     config = {"urls": [vllm.url], "lora_base": str(storage)}
     options = ModelOptions(
-        str(vllm.model), "cpu", inference_config=config, inference_api_key=real.KEY
+        str(vllm.model), "cpu", inference_config=config, inference_api_key=real_server.KEY
     )
     with launch.open_engine(options) as (engine, _):
         asyncio.run(check(engine))
@@ -176,7 +185,7 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
 def test_a_run_learns(vllm, tmp_path, monkeypatch):
     from tests.trainer import tasks
 
-    monkeypatch.setenv("THE_KEY", real.KEY)
+    monkeypatch.setenv("THE_KEY", real_server.KEY)
     config = {
         "model": str(vllm.model),
         "device": "cpu",
@@ -219,7 +228,10 @@ def test_work_moves_off_a_killed_replica_which_is_used_again_when_it_is_back(vll
         for weights in (full, lora, None):
             await assert_right(engine, models, weights)
 
-    with real.running(vllm.model, *real.LORA) as other, engine_on(vllm, other) as engine:
+    with (
+        real_server.running(vllm.model, *real_server.LORA) as other,
+        engine_on(vllm, other) as engine,
+    ):
         asyncio.run(check(engine, other))
 
 
@@ -228,7 +240,7 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_merged_or_refused(tmp_path,
     """vLLM takes no adapter on Qwen2's head, and with this flag it loads those on the MLP but skips
     them.
     """
-    folder = real.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
+    folder = real_server.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
     models = Models(folder)
 
     async def check(engine):
@@ -243,12 +255,15 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_merged_or_refused(tmp_path,
         await assert_right(engine, models, None)
 
     flags = () if tied else ("--lora-target-modules", "qkv_proj", "o_proj")
-    with real.running(folder, *real.LORA, *flags) as server, engine_on(server) as engine:
+    with (
+        real_server.running(folder, *real_server.LORA, *flags) as server,
+        engine_on(server) as engine,
+    ):
         asyncio.run(check(engine))
 
 
 def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path, monkeypatch):
-    folder = real.save_model(tmp_path, "qwen3_moe", moe_intermediate_size=32)
+    folder = real_server.save_model(tmp_path, "qwen3_moe", moe_intermediate_size=32)
     models = Models(folder)
 
     async def check(engine):
@@ -266,7 +281,9 @@ def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path, mo
                 await engine.sample(weights, request())
 
     with (
-        real.running(folder, "--no-enable-lora", "--max-lora-rank=32", "--max-loras=4") as server,
+        real_server.running(
+            folder, "--no-enable-lora", "--max-lora-rank=32", "--max-loras=4"
+        ) as server,
         engine_on(server) as engine,
     ):
         asyncio.run(check(engine))
@@ -280,7 +297,7 @@ def test_on_a_gpu_each_kind_of_weights_is_sampled_and_scored_beside_the_others(
     tmp_path, caplog, family, shape
 ):
     """In bf16, so an answer need only be much nearer to its own weights than to any others."""
-    folder = real.save_model(tmp_path, family, hidden_size=128, **shape)
+    folder = real_server.save_model(tmp_path, family, hidden_size=128, **shape)
     models, asked = Models(folder), scoring()
     versions = [
         None,
@@ -293,8 +310,8 @@ def test_on_a_gpu_each_kind_of_weights_is_sampled_and_scored_beside_the_others(
     async def check(engine):
         return await asyncio.gather(*(engine.sample(weights, asked) for weights in versions))
 
-    flags = *real.LORA, "--enable-mixed-moe-lora-format"
-    with real.running(folder, *flags, gpu=True) as server, engine_on(server) as engine:
+    flags = *real_server.LORA, "--enable-mixed-moe-lora-format"
+    with real_server.running(folder, *flags, gpu=True) as server, engine_on(server) as engine:
         results = asyncio.run(check(engine))
     assert "merged" not in caplog.text
     for own, result in enumerate(results):

@@ -20,7 +20,7 @@ needs.modules("httpx", "ml_dtypes", "psutil")
 
 import httpx
 
-from tests.backends.vllm import fake, real
+from tests.backends.vllm import fake_server, real_server
 from tests.conformance.models import Models
 from tests.conformance.sampler import SamplerSuite, request
 from tinsmith.backends.common.tokenizer import load_tokenizer
@@ -33,11 +33,11 @@ PROMPT = np.array([5, 17, 99])
 _OF_THE_MODEL = ("dtype", "max_model_len", "max_logprobs", "logprobs_mode", "quantization")
 
 
-class Recording(fake.Listener):
+class Recording(fake_server.Listener):
     """Between the sampler and a `real.Vllm` it records, and with none it replays."""
 
     def __init__(self, model, vllm=None):
-        self.exchanges = [] if vllm else json.loads(fake.REPLIES.read_text())
+        self.exchanges = [] if vllm else json.loads(fake_server.REPLIES.read_text())
         self._model, self._vllm, self._label = str(model), vllm, "default"
         super().__init__()
 
@@ -132,19 +132,21 @@ def hold_conversation(folder, server):
 
 
 def test_recorded_replies_give_the_models_own_logprobs(tmp_path):
-    server = Recording(folder := real.save_model(tmp_path))
+    server = Recording(folder := real_server.save_model(tmp_path))
     hold_conversation(folder, server)
     assert server.exchanges == []
 
 
 @pytest.mark.vllm
 def test_the_real_server_is_asked_what_was_recorded(tmp_path):
-    with real.running(folder := real.save_model(tmp_path), *real.LORA) as vllm:
+    with real_server.running(folder := real_server.save_model(tmp_path), *real_server.LORA) as vllm:
         hold_conversation(folder, server := Recording(folder, vllm))
     if os.environ.get("TINSMITH_RECORD"):
-        fake.REPLIES.write_text("[\n" + ",\n".join(map(json.dumps, server.exchanges)) + "\n]\n")
+        fake_server.REPLIES.write_text(
+            "[\n" + ",\n".join(map(json.dumps, server.exchanges)) + "\n]\n"
+        )
     now, then = (
         sorted(json.dumps([each["path"], each["body"], each["status"]]) for each in exchanges)
-        for exchanges in (server.exchanges, json.loads(fake.REPLIES.read_text()))
+        for exchanges in (server.exchanges, json.loads(fake_server.REPLIES.read_text()))
     )
     assert now == then

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.shards import Shards
-from tinsmith.backends.ray.empty import empty_model
 from tinsmith.backends.ray.files import Files
+from tinsmith.backends.ray.meta_model import empty_model
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.lora.linear import LoRALinear

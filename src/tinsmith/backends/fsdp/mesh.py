@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tinsmith.backends.ray.peers import Peers
+from tinsmith.backends.ray.collectives import Peers
 from tinsmith.backends.ray.rank import Place
 
 

@@ -5,13 +5,13 @@ from collections.abc import Generator, Mapping, Sequence
 import numpy as np
 from torch import Tensor
 
+from tinsmith.backends.fsdp.forward_backward import ShardedForwardBackward, added_tensors
 from tinsmith.backends.fsdp.loading import load_sharded
 from tinsmith.backends.fsdp.mesh import Mesh
-from tinsmith.backends.fsdp.passes import ShardedForwardBackward, added_tensors
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.ray.files import Box
+from tinsmith.backends.ray.micro_batch_sizing import GroupSizing
 from tinsmith.backends.ray.rank import Place, Role
-from tinsmith.backends.ray.sizing import GroupSizing
 from tinsmith.backends.torch.device import zeros_like
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import DeviceMemory

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.backends.ray.empty import read_config
 from tinsmith.backends.ray.factory import describe_for_workers, open_cluster
+from tinsmith.backends.ray.meta_model import read_config
 from tinsmith.backends.ray.rank import Place, Rank
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Opened

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
-from tinsmith.backends.megatron.grid import Grid
+from tinsmith.backends.megatron.process_groups import Grid
 from tinsmith.backends.torch.attention.interface import Attention, AttentionOptions
 from tinsmith.backends.torch.fused_ops import rms_norm
 from tinsmith.backends.torch.kernel_checks import KernelChecks

@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from tinsmith.backends.megatron.fusion import Fusion
+from tinsmith.backends.megatron.fused_layers import Fusion
 from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.lora.linear import lora_factor
 

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.common.pretrained import reading
-from tinsmith.backends.megatron.cpu import neutralise_cuda
-from tinsmith.backends.megatron.grid import Grid
+from tinsmith.backends.megatron.internals import neutralise_cuda
+from tinsmith.backends.megatron.process_groups import Grid
 from tinsmith.backends.megatron.schedule import FILLER, Schedule
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.megatron.stage import Stage
-from tinsmith.backends.ray.empty import empty_model
-from tinsmith.backends.ray.peers import Peers
+from tinsmith.backends.ray.collectives import Peers
+from tinsmith.backends.ray.meta_model import empty_model
+from tinsmith.backends.ray.micro_batch_sizing import GroupSizing
 from tinsmith.backends.ray.rank import Place, Role
-from tinsmith.backends.ray.sizing import GroupSizing
 from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.device import choose_dtype, zeros_like
 from tinsmith.backends.torch.kernel_checks import KernelChecks, ModelShapes

@@ -11,10 +11,10 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
 from tinsmith.backends.common.pretrained import reading
-from tinsmith.backends.megatron.fusion import Fusion, Unfused, fusion_of
+from tinsmith.backends.megatron.fused_layers import Fusion, Unfused, fusion_of
 from tinsmith.backends.megatron.gpt import Plan, build_gpt
-from tinsmith.backends.megatron.grid import EMBEDDING, Grid
 from tinsmith.backends.megatron.lora import LoraHook
+from tinsmith.backends.megatron.process_groups import EMBEDDING, Grid
 from tinsmith.backends.ray.files import Box, Files
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.tree import TreeAttention

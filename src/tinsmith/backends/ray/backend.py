@@ -7,12 +7,12 @@ import logging
 import time
 from collections.abc import Generator, Sequence
 
-from tinsmith.backends.ray.group import GroupError, WorkerMemoryError
+from tinsmith.backends.ray.forward_backward import SHRINKS, Request, Run
 from tinsmith.backends.ray.history import History
+from tinsmith.backends.ray.launcher import GroupError, WorkerMemoryError
 from tinsmith.backends.ray.layers import ClusterLayers
-from tinsmith.backends.ray.passes import SHRINKS, Request, Run
-from tinsmith.backends.ray.states import checked_copy
-from tinsmith.backends.ray.supervisor import Faults, Supervisor
+from tinsmith.backends.ray.recovery import Faults, Supervisor
+from tinsmith.backends.ray.state_transfer import checked_copy
 from tinsmith.backends.ray.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause

@@ -179,7 +179,7 @@ def _local_cluster() -> Iterator[tuple[str, str]]:
         _variables({"RAY_AUTH_TOKEN": None, **token}),
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.head", str(folder)],
+            [sys.executable, "-P", "-m", f"{__package__}.local_head", str(folder)],
             env={**os.environ, **_LOCAL_VARIABLES, **paths},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

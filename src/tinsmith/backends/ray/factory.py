@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from tinsmith.backends.common.pretrained import describe, reading
+from tinsmith.backends.ray.actors import launch
 from tinsmith.backends.ray.backend import ClusterBackend
 from tinsmith.backends.ray.files import check_files
-from tinsmith.backends.ray.group import Launcher
+from tinsmith.backends.ray.launcher import Launcher
 from tinsmith.backends.ray.rank import Place, Rank
-from tinsmith.backends.ray.ray_group import launch
-from tinsmith.backends.ray.supervisor import Supervisor
+from tinsmith.backends.ray.recovery import Supervisor
 from tinsmith.backends.ray.worker import Recipe
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler

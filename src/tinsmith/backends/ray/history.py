@@ -1,6 +1,6 @@
 """What the driver keeps of a tenant, from which new workers can make it again: a state, and what came since."""
 
-from tinsmith.backends.ray.passes import Request
+from tinsmith.backends.ray.forward_backward import Request
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec, ModelState
 

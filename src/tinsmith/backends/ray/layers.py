@@ -2,8 +2,8 @@
 
 import torch
 
-from tinsmith.backends.ray.group import GroupError
-from tinsmith.backends.ray.supervisor import Supervisor
+from tinsmith.backends.ray.launcher import GroupError
+from tinsmith.backends.ray.recovery import Supervisor
 from tinsmith.backends.ray.worker_group import WorkerGroup
 from tinsmith.backends.torch.base_layers import same_but_for_rounding
 from tinsmith.core.training import Array

@@ -21,9 +21,9 @@ from torch.distributed.constants import default_pg_timeout
 
 from tinsmith.backends.common.pretrained import reading
 from tinsmith.backends.ray.files import check_files
-from tinsmith.backends.ray.group import GroupError, Wiring, WorkerMemoryError
+from tinsmith.backends.ray.launcher import GroupError, Wiring, WorkerMemoryError
 from tinsmith.backends.ray.rank import Place, Rank, Role
-from tinsmith.backends.ray.states import Cut, Outline, blank, parts_of
+from tinsmith.backends.ray.state_transfer import Cut, Outline, blank, parts_of
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
 from tinsmith.core.errors import MemoryBudgetError, UserError, prefixed
 from tinsmith.core.model_metadata import ModelMetadata

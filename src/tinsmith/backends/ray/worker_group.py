@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, Future, wait
 from typing import Any
 
-from tinsmith.backends.ray.group import Group, GroupError, WorkerMemoryError
+from tinsmith.backends.ray.launcher import Group, GroupError, WorkerMemoryError
 from tinsmith.backends.ray.rank import Place
-from tinsmith.backends.ray.states import Cut, Outline, blank, index_of, parcels, parts_of
+from tinsmith.backends.ray.state_transfer import Cut, Outline, blank, index_of, parcels, parts_of
 from tinsmith.backends.ray.worker import Introduction, Recipe
 from tinsmith.core.errors import MemoryBudgetError
 from tinsmith.core.protocols import Pause

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tinsmith.backends.vllm.managed.pool import Pool, start_pool
+from tinsmith.backends.vllm.managed.servers import Pool, start_pool
 from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.options import ModelOptions, Opened

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tinsmith.backends.vllm.connection import GENERATE, Interrupted, Rejected, Unreachable
-from tinsmith.backends.vllm.facts import FLOOR
+from tinsmith.backends.vllm.client import GENERATE, Interrupted, Rejected, Unreachable
 from tinsmith.backends.vllm.replica import Replica
+from tinsmith.backends.vllm.server_info import FLOOR
 from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import DIVERGED_MESSAGE

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tinsmith.backends.vllm.connection import (
+from tinsmith.backends.vllm.client import (
     GENERATE,
     Connection,
     Interrupted,
     Rejected,
     Unreachable,
 )
-from tinsmith.backends.vllm.facts import Facts
+from tinsmith.backends.vllm.group_lock import Turns
 from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, noise
+from tinsmith.backends.vllm.server_info import Facts
 from tinsmith.backends.vllm.storage import Parcel
-from tinsmith.backends.vllm.turns import Turns
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 
-from tinsmith.backends.vllm.connection import Connection, Interrupted
-from tinsmith.backends.vllm.drawing import Drawing, current, top_to_ask, vllm_temperature
-from tinsmith.backends.vllm.fleet import Fleet, Route
-from tinsmith.backends.vllm.parcels import Parcels
+from tinsmith.backends.vllm.client import Connection, Interrupted
+from tinsmith.backends.vllm.generation import Drawing, current, top_to_ask, vllm_temperature
 from tinsmith.backends.vllm.probes import probe_tensors
+from tinsmith.backends.vllm.prompt_logprobs import Scoring
 from tinsmith.backends.vllm.replica import Patience
-from tinsmith.backends.vllm.scoring import Scoring
+from tinsmith.backends.vllm.replica_pool import Fleet, Route
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.backends.vllm.storage import WeightStorage
+from tinsmith.backends.vllm.weight_sync import Parcels
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer

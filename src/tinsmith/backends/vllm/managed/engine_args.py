@@ -43,7 +43,7 @@ _REFUSED = {
 }
 
 
-def checked(given: object) -> dict[str, Any]:
+def validate(given: object) -> dict[str, Any]:
     """With dashes in names as underscores. vLLM itself judges the names and values that do not concern us."""
     if not isinstance(given, Mapping):
         raise UserError(f"engine_args must be a table of vLLM's arguments, not {given!r:.80}")

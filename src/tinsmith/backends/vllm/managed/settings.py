@@ -30,4 +30,4 @@ class ManagedSettings:
                 "executable must be the name or path of the vllm program, "
                 f"not {self.executable!r:.80}"
             )
-        object.__setattr__(self, "engine_args", engine_args.checked(self.engine_args))
+        object.__setattr__(self, "engine_args", engine_args.validate(self.engine_args))

@@ -11,9 +11,9 @@ from typing import Any
 
 import ray
 
-from tinsmith.backends.vllm.managed.launch import Launch
-from tinsmith.backends.vllm.managed.server import Server
-from tinsmith.backends.vllm.managed.sites import Site
+from tinsmith.backends.vllm.managed.launch_config import Launch
+from tinsmith.backends.vllm.managed.placement import Site
+from tinsmith.backends.vllm.managed.server_process import Server
 from tinsmith.core.errors import UserError
 
 logger = logging.getLogger(__name__)

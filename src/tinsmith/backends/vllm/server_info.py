@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 
-from tinsmith.backends.vllm.connection import GENERATE, Connection, Rejected
+from tinsmith.backends.vllm.client import GENERATE, Connection, Rejected
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from tests import needs, tiny
-from tinsmith.backends.vllm.managed.launch import Launch, Patience
+from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
 from tinsmith.system.process_group import process_group
 
 KEY = "a-key-for-vllm"

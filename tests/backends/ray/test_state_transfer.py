@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tinsmith.backends.ray import states
+from tinsmith.backends.ray import state_transfer
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
@@ -32,11 +32,11 @@ STATE = ModelState(Weights(FULL, LAYOUT.arrays(np.arange(LAYOUT.size, dtype=np.f
     ],
 )
 def test_parcels_are_small_and_add_up_to_the_piece(monkeypatch, name, index):
-    monkeypatch.setattr(states, "_PARCEL_BYTES", 50)
+    monkeypatch.setattr(state_transfer, "_PARCEL_BYTES", 50)
     whole, piece = STATE.weights.tensors[name], Piece(index)
     received = np.full(whole[index].shape, -1.0)
-    for parcel in states.parcels(STATE, {name: piece}):
-        arrays = [whole[states.index_of(cut, piece, whole)] for cut in parcel]
+    for parcel in state_transfer.parcels(STATE, {name: piece}):
+        arrays = [whole[state_transfer.index_of(cut, piece, whole)] for cut in parcel]
         assert sum(array.nbytes for array in arrays) <= 50
         for cut, array in zip(parcel, arrays, strict=True):
             received[cut.rows] = array
@@ -44,9 +44,9 @@ def test_parcels_are_small_and_add_up_to_the_piece(monkeypatch, name, index):
 
 
 def test_a_large_state_lies_in_a_file_that_has_no_name(monkeypatch, tmp_path):
-    monkeypatch.setattr(states, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(state_transfer, "_MEMORY_SHARE", 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    copy = states.checked_copy(STATE, LAYOUT).weights.tensors
+    copy = state_transfer.checked_copy(STATE, LAYOUT).weights.tensors
     for name, array in STATE.weights.tensors.items():
         np.testing.assert_array_equal(copy[name], array)
     owner = copy["matrix"]
@@ -59,7 +59,7 @@ def test_a_full_disk_is_an_error_with_a_remedy(monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(states, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(state_transfer, "_MEMORY_SHARE", 0)
     monkeypatch.setattr(os, "posix_fallocate", full, raising=False)
     with pytest.raises(UserError, match=r"No space left.*TMPDIR"):
-        states.checked_copy(STATE, LAYOUT)
+        state_transfer.checked_copy(STATE, LAYOUT)

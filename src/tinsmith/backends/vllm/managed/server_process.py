@@ -20,8 +20,8 @@ import psutil
 import ray
 
 from tinsmith.backends.vllm import extensions
-from tinsmith.backends.vllm.connection import GENERATE
-from tinsmith.backends.vllm.managed.launch import Launch, Patience
+from tinsmith.backends.vllm.client import GENERATE
+from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
 from tinsmith.backends.vllm.managed.port import ReservedPort
 from tinsmith.core.errors import UserError
 from tinsmith.system.process_group import process_group

@@ -9,8 +9,8 @@ import threading
 
 import ray
 
+from tinsmith.backends.ray.actors import launch
 from tinsmith.backends.ray.connection import connect
-from tinsmith.backends.ray.ray_group import launch
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tinsmith.backends.vllm.connection import Interrupted, Unreachable
-from tinsmith.backends.vllm.fleet import Fleet, Route
+from tinsmith.backends.vllm.client import Interrupted, Unreachable
 from tinsmith.backends.vllm.lease import Lease, Token
-from tinsmith.backends.vllm.parcels import Parcels
+from tinsmith.backends.vllm.replica_pool import Fleet, Route
+from tinsmith.backends.vllm.weight_sync import Parcels
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import (
     SAMPLE_RNG_KEY,

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tinsmith.backends.ray.connection import connect
-from tinsmith.backends.vllm.connection import Connection
+from tinsmith.backends.vllm.client import Connection
 from tinsmith.backends.vllm.managed import engine_args
-from tinsmith.backends.vllm.managed.launch import Launch, Patience
+from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Seat
@@ -63,7 +63,7 @@ def start_pool(
     """Returns once every replica answers."""
     with connect(options.ray_address) as cluster, contextlib.ExitStack() as stack:
         # These import Ray, whose absence `connect` explains.
-        from tinsmith.backends.vllm.managed.sites import own_sites, shared_sites
+        from tinsmith.backends.vllm.managed.placement import own_sites, shared_sites
         from tinsmith.backends.vllm.managed.supervisor import Supervisor
 
         gpu = any(seat.gpu for seat in seats)

@@ -10,11 +10,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tinsmith.backends.vllm.connection import Connection, Interrupted, Unreachable
-from tinsmith.backends.vllm.facts import Facts, inspect
+from tinsmith.backends.vllm.client import Connection, Interrupted, Unreachable
 from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.replica import Patience, Replica, label_of
 from tinsmith.backends.vllm.routing import Router
+from tinsmith.backends.vllm.server_info import Facts, inspect
 from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.errors import HttpError, UserError
 from tinsmith.core.training import Array

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.backends.vllm import extensions
-from tinsmith.backends.vllm.connection import Rejected
-from tinsmith.backends.vllm.fleet import Fleet, Route
+from tinsmith.backends.vllm.client import Rejected
 from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise
+from tinsmith.backends.vllm.replica_pool import Fleet, Route
 from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.model_metadata import ModelMetadata, Target
 from tinsmith.core.training import Array

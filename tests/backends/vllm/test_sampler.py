@@ -12,8 +12,8 @@ from tests import needs
 
 needs.modules("httpx", "ml_dtypes")
 
-from tests.backends.vllm.asking import assert_from, begin, in_loop
-from tests.backends.vllm.fake import eventually
+from tests.backends.vllm.fake_server import eventually
+from tests.backends.vllm.helpers import assert_from, begin, in_loop
 from tests.conformance.sampler import request
 from tinsmith.backends.vllm.factory import open_sampler
 from tinsmith.backends.vllm.replica import Patience

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import numpy as np
 
-from tinsmith.backends.vllm.fleet import Fleet
-from tinsmith.backends.vllm.obstacles import Obstacle, ObstacleFinder
+from tinsmith.backends.vllm.lora_support import Obstacle, ObstacleFinder
 from tinsmith.backends.vllm.probes import probe_tensors
+from tinsmith.backends.vllm.replica_pool import Fleet
 from tinsmith.backends.vllm.storage import Parcel, WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata, Target

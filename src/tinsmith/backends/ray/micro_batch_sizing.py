@@ -1,7 +1,7 @@
 """Sizes a pass on a group of workers. They see different amounts of free memory, so they agree on what follows."""
 
 from tinsmith.backends.common.settings import Settings
-from tinsmith.backends.ray.peers import Peers
+from tinsmith.backends.ray.collectives import Peers
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 from tinsmith.backends.torch.training.memory import DeviceMemory, PackSizes
 

@@ -10,8 +10,8 @@ from tests import needs
 
 needs.modules("httpx", "ml_dtypes")
 
-from tests.backends.vllm.asking import assert_from, begin, in_loop
-from tests.backends.vllm.fake import eventually
+from tests.backends.vllm.fake_server import eventually
+from tests.backends.vllm.helpers import assert_from, begin, in_loop
 from tests.conformance.sampler import request
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.errors import UserError

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.backends.ray.group import GroupError
+from tinsmith.backends.ray.launcher import GroupError
 from tinsmith.backends.ray.worker import Progress
 from tinsmith.backends.ray.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError

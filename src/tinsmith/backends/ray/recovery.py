@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tinsmith.backends.ray.group import (
+from tinsmith.backends.ray.forward_backward import Request, Run
+from tinsmith.backends.ray.history import History
+from tinsmith.backends.ray.launcher import (
     GroupError,
     StartGroup,
     WorkerLostError,
     WorkerMemoryError,
 )
-from tinsmith.backends.ray.history import History
-from tinsmith.backends.ray.passes import Request, Run
 from tinsmith.backends.ray.worker import Recipe
 from tinsmith.backends.ray.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tinsmith.backends.vllm.drawing import likeliest, top_to_ask, vllm_seed, vllm_temperature
-from tinsmith.backends.vllm.fleet import Fleet, Route
+from tinsmith.backends.vllm.generation import likeliest, top_to_ask, vllm_seed, vllm_temperature
 from tinsmith.backends.vllm.lease import Lease, Token
+from tinsmith.backends.vllm.replica_pool import Fleet, Route
 from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.sampling import ALTERNATIVES_RNG_KEY, PromptScores, SampleRequest
 from tinsmith.system.tasks import all_of

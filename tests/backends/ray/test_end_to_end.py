@@ -80,7 +80,7 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(
         ]
         traced = host.start(*command, stdout=subprocess.PIPE, stderr=errors)
         host.environment |= serving.exported(traced.stdout, log)
-        client = host.start(*hosts.program("sdk_user"), model_folder, **PIPES)
+        client = host.start(*hosts.program("sdk_program"), model_folder, **PIPES)
         assert client.stdout.readline() == "trained\n", log.read_text()
 
         workers = host.workers()

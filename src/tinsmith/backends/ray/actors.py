@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tinsmith
 from tinsmith.backends.ray.connection import connect
-from tinsmith.backends.ray.group import StartGroup, Wiring, WorkerLostError, collectives_for
+from tinsmith.backends.ray.launcher import StartGroup, Wiring, WorkerLostError, collectives_for
 from tinsmith.backends.ray.placement import reserve
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Seat
