@@ -5,12 +5,12 @@ environment and backend.
 from typing import NamedTuple
 
 from manual.fields import listed
-from tinsmith.agents.advisor import AdvisorSettings
-from tinsmith.agents.advisor_solver import SolverSettings
-from tinsmith.agents.harbor_settings import HarborSettings
+from tinsmith.agents.advisor.agent import AdvisorSettings
+from tinsmith.agents.advisor.solver import SolverSettings
+from tinsmith.agents.harbor.settings import HarborSettings
 from tinsmith.agents.harness import HarnessSettings
-from tinsmith.agents.miniswe import MiniSweSettings
-from tinsmith.agents.tool_agent import ToolSettings
+from tinsmith.agents.miniswe.agent import MiniSweSettings
+from tinsmith.agents.tools.agent import ToolSettings
 from tinsmith.backends.common.settings import Settings as BackendSettings
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.jax.settings import JaxSettings
@@ -20,17 +20,17 @@ from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.limits import Limits
 from tinsmith.data.sources import DataSource
-from tinsmith.envs.base import Instructions
-from tinsmith.envs.catalog import EnvironmentSettings
-from tinsmith.envs.code import CodeSettings
+from tinsmith.envs.base import InstructionSettings
+from tinsmith.envs.builtin.code.environment import CodeSettings
+from tinsmith.envs.builtin.judge import JudgeSettings
+from tinsmith.envs.builtin.math.environment import MathSettings
+from tinsmith.envs.builtin.search.environment import SearchSettings
+from tinsmith.envs.builtin.search.retriever import RetrieverSettings
+from tinsmith.envs.builtin.text2sql.environment import Text2SqlSettings
 from tinsmith.envs.endpoint import EndpointSettings
-from tinsmith.envs.judge import JudgeSettings
-from tinsmith.envs.mathematics import MathSettings
-from tinsmith.envs.retrieval import RetrieverSettings
-from tinsmith.envs.sandbox_choice import SandboxSettings
-from tinsmith.envs.search import SearchSettings
-from tinsmith.envs.text2sql import Text2SqlSettings
+from tinsmith.envs.registry import EnvironmentSettings
 from tinsmith.rollout.settings import RolloutSettings
+from tinsmith.sandbox.factory import SandboxSettings
 from tinsmith.trainer import config
 from tinsmith.trainer.algorithm import AlgorithmSettings
 from tinsmith.trainer.corrections import CorrectionSettings
@@ -52,7 +52,7 @@ AGENTS = {
     "advisor": AdvisorSettings,
 }
 ENVIRONMENTS = {
-    **dict.fromkeys(["answer", "gsm8k", "gsm8k_multi_turn", "reasoning_gym"], Instructions),
+    **dict.fromkeys(["answer", "gsm8k", "gsm8k_multi_turn", "reasoning_gym"], InstructionSettings),
     **dict.fromkeys(["math", "aime"], MathSettings),
     **dict.fromkeys(["code", "lcb"], CodeSettings),
     "search": SearchSettings,
@@ -85,7 +85,9 @@ def _backend(name: str, page: str) -> Section:
     return Section(f"### `{name}`", BACKENDS[name], f"See [the backend]({page}).")
 
 
-_PLAIN = listed((f"`{name}`" for name, each in ENVIRONMENTS.items() if each is Instructions), "and")
+_PLAIN = listed(
+    (f"`{name}`" for name, each in ENVIRONMENTS.items() if each is InstructionSettings), "and"
+)
 
 OF_A_RUN = [
     Section(
@@ -129,7 +131,7 @@ OF_A_RUN = [
     Section(
         "## Environments", None, "The keys of `[environment.config.ID]`, for each built-in id."
     ),
-    Section("### Instructions", Instructions, f"This is the only key of {_PLAIN}."),
+    Section("### Instructions", InstructionSettings, f"This is the only key of {_PLAIN}."),
     _environment(MathSettings, "environments.md#math-and-aime"),
     _environment(SearchSettings, "environments.md#search"),
     _environment(JudgeSettings, "environments.md#llm_judge"),

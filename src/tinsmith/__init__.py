@@ -7,14 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tinsmith.agents.advisor_task import AdvisorTask, Score
-    from tinsmith.agents.tool import ToolContext
+    from tinsmith.agents.advisor.task import AdvisorTask, Score
+    from tinsmith.agents.tools.tool import ToolContext
     from tinsmith.api import evaluate, evaluate_async, train, train_async
     from tinsmith.core.errors import UserError
+    from tinsmith.core.grader_errors import GraderError
     from tinsmith.core.rows import Row
-    from tinsmith.envs.base import GraderError
-    from tinsmith.envs.sandbox import Ran, Sandbox
     from tinsmith.rollout.trajectory import Trajectory, Turn
+    from tinsmith.sandbox.base import Ran, Sandbox
     from tinsmith.trainer.run import Run
 
 __version__ = "0.1.0"
@@ -42,11 +42,11 @@ __all__ = [
 _HOMES = (
     "core.errors",
     "core.rows",
-    "envs.sandbox",
-    "envs.base",
+    "core.grader_errors",
+    "sandbox.base",
     "rollout.trajectory",
-    "agents.tool",
-    "agents.advisor_task",
+    "agents.tools.tool",
+    "agents.advisor.task",
     "api",
 )
 

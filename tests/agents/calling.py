@@ -4,8 +4,8 @@ import asyncio
 import json
 
 from tests.rollout.scripted import CHATML, Says, row, running, tokenizer_with
-from tinsmith.agents.catalog import open_agent
-from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.agents.registry import open_agent
+from tinsmith.envs.registry import EnvironmentSettings
 
 OVER = "<|over|>"
 BARE = {"config": {"answer": {"instruction": ""}}}

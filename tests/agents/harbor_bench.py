@@ -14,8 +14,8 @@ from tests.envs.sandboxes import running as processes
 from tests.paths import ROOT
 from tests.rollout.scripted import CHATML, Says, row, running, tokenizer_with
 from tests.store.services import find_program
-from tinsmith.agents.harbor import Harbor
-from tinsmith.agents.harbor_process import HarborProcess
+from tinsmith.agents.harbor.agent import Harbor
+from tinsmith.agents.harbor.process import HarborProcess
 
 PYTHON = Path(os.environ.get("TINSMITH_HARBOR", ROOT / ".venv/harbor"), "bin/python").absolute()
 TOKENIZER = tokenizer_with(CHATML)

@@ -8,12 +8,12 @@ from tests.chat.vocabularies import HERMES, XML
 from tests.envs.playing import service
 from tests.envs.test_judge import says
 from tests.rollout.scripted import PLAIN, Says, row, running, shown, tokenizer_with
-from tinsmith.agents.advisor_task import AdvisorTask, Score
-from tinsmith.agents.catalog import open_agent
+from tinsmith.agents.advisor.task import AdvisorTask, Score
+from tinsmith.agents.registry import open_agent
 from tinsmith.core.errors import UserError
 from tinsmith.envs import endpoint
-from tinsmith.envs.catalog import EnvironmentSettings
-from tinsmith.envs.sandbox import Ran
+from tinsmith.envs.registry import EnvironmentSettings
+from tinsmith.sandbox.base import Ran
 
 CALLS = {
     HERMES: '<tool_call>\n{"name": "get_call_code", "arguments": {"attempt": NUMBER}}\n'

@@ -154,7 +154,7 @@ def test_a_tinsmith_server_is_the_same_solver_as_the_base_model(config, tmp_path
     one.
     """
     replies = []
-    monkeypatch.setattr("tinsmith.agents.advisor.last_program", replies.append)
+    monkeypatch.setattr("tinsmith.agents.advisor.agent.last_program", replies.append)
     config["rollout"]["n_samples_per_prompt"] = 2
     tinsmith.train(config, **{"agent.solver.max_tokens": 8})
     with serving.serve(config["model"], tmp_path / "data", "--chat-template", TEMPLATE) as server:

@@ -6,9 +6,9 @@ import pytest
 
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tests.rollout.scripted import row
-from tinsmith.agents.advisor_search import BinarySearch
-from tinsmith.envs.sandbox import Ran, SandboxError
-from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
+from tinsmith.agents.advisor.binary_search import BinarySearch
+from tinsmith.sandbox.base import Ran, SandboxError
+from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 
@@ -25,7 +25,7 @@ REPORTS = (
 
 
 def scored(program, n=7, timeout=10):
-    task = BinarySearch(ChosenSandbox(SandboxSettings(), "agent"), timeout)
+    task = BinarySearch(ConfiguredSandbox(SandboxSettings(), "agent"), timeout)
     return asyncio.run(task.score(program, row(n=n)))
 
 

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from tests.envs.playing import row
-from tinsmith.agents.catalog import BUILT_INS
-from tinsmith.envs.catalog import Environments, EnvironmentSettings
+from tinsmith.agents.registry import BUILT_INS
+from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.system import plugins
 
 
@@ -27,7 +27,7 @@ def lookup(word: str) -> str:
 )
 def test_an_agent_names_its_columns_unless_the_users_code_has_the_row(name, config, columns):
     with contextlib.closing(
-        Environments(EnvironmentSettings(env_class="gsm8k_multi_turn"))
+        EnvironmentRegistry(EnvironmentSettings(env_class="gsm8k_multi_turn"))
     ) as environments:
         agent = plugins.load(BUILT_INS[name], name)(config, environments)
         assert agent.columns(row()) == columns

@@ -18,7 +18,7 @@ from tests.agents.harbor_bench import bench as bench
 from tests.agents.harbor_tasks import types, write_task
 from tests.envs.sandboxes import running as processes
 from tests.rollout.scripted import Says, row, shown
-from tinsmith.agents.harbor import Harbor
+from tinsmith.agents.harbor.agent import Harbor
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.attempt import Attempt
 from tinsmith.trainer.config_file import load_config

@@ -17,8 +17,8 @@ from tests.rollout.proxied import ask, client_of, says, skip_ahead
 from tests.rollout.scripted import row, running, user
 from tests.trainer.tasks import ROWS, letters
 from tinsmith import UserError
-from tinsmith.agents.catalog import open_agent
-from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.agents.registry import open_agent
+from tinsmith.envs.registry import EnvironmentSettings
 from tinsmith.trainer.config_file import load_config
 
 PROGRAM = """

@@ -19,12 +19,12 @@ from tests.agents.repositories import FILES, FIX, contents, task
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tests.envs.sandboxes import running as processes_with
 from tests.rollout.scripted import CHATML, PLAIN, Says, running, shown, tokenizer_with
-from tinsmith.agents import miniswe
-from tinsmith.agents.catalog import open_agent
-from tinsmith.agents.miniswe_package import import_package, read_config
+from tinsmith.agents.miniswe import agent
+from tinsmith.agents.miniswe.package import import_package, read_config
+from tinsmith.agents.registry import open_agent
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
-from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.envs.registry import EnvironmentSettings
 from tinsmith.trainer.fitting import measure_prompt
 
 pytestmark = pytest.mark.usefixtures("bwrap")
@@ -240,7 +240,7 @@ def test_a_cancelled_attempt_leaves_no_process_thread_or_folder(given, scratch, 
 
 
 def test_a_row_that_was_not_tried_at_the_start_fails_with_its_cause(tmp_path, monkeypatch):
-    monkeypatch.setattr(miniswe, "_TRIED_AT_THE_START", 0)
+    monkeypatch.setattr(agent, "_TRIED_AT_THE_START", 0)
     solved = task(tmp_path, {"tests/test_it.py": "def test_it(): pass"})
     (failure,) = played(solved, text_mode(), source := saying("")).failures
     assert ("none of its tests fails" in failure.cause, source.calls) == (True, [])
@@ -301,7 +301,7 @@ def test_the_import_reaches_no_network_reads_no_env_file_and_prints_nothing(tmp_
         "    if event in ('socket.connect', 'socket.getaddrinfo'): print(event, arguments, "
         "flush=True); os._exit(1)\n"
         "sys.addaudithook(refuse)\n"
-        "from tinsmith.agents.miniswe_package import import_package\n"
+        "from tinsmith.agents.miniswe.package import import_package\n"
         "import_package()\n"
         "print(os.getenv('FROM_A_FILE'), os.environ['MSWEA_GLOBAL_CONFIG_DIR'], flush=True); "
         "os._exit(0)"

@@ -11,15 +11,15 @@ import pytest
 from tests.agents.repositories import FILES, contents, task, write
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tests.rollout.scripted import row
-from tinsmith.agents.miniswe_grading import Grader
-from tinsmith.agents.miniswe_repository import Repository
+from tinsmith.agents.miniswe.grading import Grader
+from tinsmith.agents.miniswe.repository import Repository
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.core.errors import UserError
 from tinsmith.data.rows import load_rows
 from tinsmith.data.sources import DataSource
-from tinsmith.envs.sandbox import Limits
-from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
-from tinsmith.envs.sandbox_process import Unisolated
+from tinsmith.sandbox.base import SandboxLimits
+from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
+from tinsmith.sandbox.local import LocalSandbox
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 
@@ -37,7 +37,7 @@ def put(name, text):
 
 
 def grader(timeout=60, **settings):
-    sandbox = ChosenSandbox(SandboxSettings(**settings), "agent")
+    sandbox = ConfiguredSandbox(SandboxSettings(**settings), "agent")
     return Grader(sandbox, timeout, settings.get("disk_mb", 256), {})
 
 
@@ -50,7 +50,7 @@ def share_after(given, command, required=BOTH, **settings):
         repository = Repository.of(given, None)
         async with scratch_folder() as work:
             repository.copy(work)
-            sandbox = ChosenSandbox(SandboxSettings(), "agent")
+            sandbox = ConfiguredSandbox(SandboxSettings(), "agent")
             ran = await sandbox.run(["bash", "-ec", command], folder=work, timeout=60)
             assert ran.exit_code == 0, ran
             return await grader(**settings).share_passed(repository, work, required)
@@ -248,12 +248,12 @@ def test_a_repository_must_fit_on_the_sandboxs_disk(tmp_path):
 
 
 def test_a_sandbox_without_pytest_names_the_extra(tmp_path):
-    class Bare(Unisolated):
+    class Bare(LocalSandbox):
         async def run(self, command, **options):
             return await super().run([command[0], "-S", *command[1:]], **options)
 
     with pytest.raises(UserError, match=r"needs pytest .* 'tinsmith\[miniswe\]'"):
-        required_of(task(tmp_path), sandbox=lambda _: Bare(Limits()))
+        required_of(task(tmp_path), sandbox=lambda _: Bare(SandboxLimits()))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ import pydantic
 import pytest
 
 from tests.rollout.scripted import row
-from tinsmith.agents.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics
+from tinsmith.agents.tools.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics
 from tinsmith.chat.reply import Content
 from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import UserError
-from tinsmith.envs.base import GraderError
-from tinsmith.envs.sandbox import SandboxError
+from tinsmith.core.grader_errors import GraderError
+from tinsmith.sandbox.base import SandboxError
 
 
 def answers(function, *arguments, context=None, **settings):

@@ -23,7 +23,7 @@ from tests.rollout.scripted import (
     shown,
     tokenizer_with,
 )
-from tinsmith.agents.tool import Tool
+from tinsmith.agents.tools.tool import Tool
 from tinsmith.core.errors import UserError
 
 

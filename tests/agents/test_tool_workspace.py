@@ -11,10 +11,10 @@ import pytest
 from tests.agents.calling import call, observed, played
 from tests.engine.journal.restarting import until
 from tests.envs.sandboxes import bwrap, running  # noqa: F401
-from tinsmith.agents import tool_workspace
-from tinsmith.agents.tool import Tool, ToolContext
+from tinsmith.agents.tools import workspace
+from tinsmith.agents.tools.tool import Tool, ToolContext
 from tinsmith.core.errors import UserError
-from tinsmith.envs.sandbox_process import Unisolated
+from tinsmith.sandbox.local import LocalSandbox
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 both = pytest.mark.parametrize("sandbox", ["bubblewrap", "unsafe"])
@@ -125,7 +125,7 @@ def test_the_editor_removes_text_only_when_told_to_and_takes_null_for_nothing():
         "1\ttin",
     ]
     assert (
-        Tool(tool_workspace.editor).schema["function"]["parameters"]["properties"]["text"]["type"]
+        Tool(workspace.editor).schema["function"]["parameters"]["properties"]["text"]["type"]
         == "string"
     )
 
@@ -197,7 +197,7 @@ def test_a_locked_and_deep_folder_is_removed():
 
 class OnlyRuns:
     def __init__(self, limits):
-        self._inner = Unisolated(limits)
+        self._inner = LocalSandbox(limits)
 
     async def run(self, command, *, folder=None, stdin="", timeout):
         if stdin == "break":

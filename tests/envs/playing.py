@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tinsmith.core.rows import Row
-from tinsmith.envs.catalog import Environments, EnvironmentSettings
+from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 
 
 def row(truth="42", question="What is it?", env_class=None, **extras):
@@ -30,7 +30,9 @@ class Played:
 
 
 def environments(**settings):
-    return contextlib.closing(Environments(EnvironmentSettings.parse(settings, "environment")))
+    return contextlib.closing(
+        EnvironmentRegistry(EnvironmentSettings.parse(settings, "environment"))
+    )
 
 
 async def play_in(envs, one, *replies):

@@ -12,9 +12,9 @@ import pytest
 from tests.envs.playing import environments, play, play_all, play_in, row
 from tests.manual import pages
 from tinsmith.core.errors import UserError
+from tinsmith.core.grader_errors import GraderError
 from tinsmith.data.rows import load_rows
 from tinsmith.data.sources import DataSource
-from tinsmith.envs.base import GraderError
 
 
 def length(reply, row):

@@ -10,7 +10,7 @@ from tests import needs
 from tests.envs.playing import environments, play, play_all, play_in, row, scores
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tinsmith.core.errors import UserError
-from tinsmith.envs.sandbox import Ran, SandboxError
+from tinsmith.sandbox.base import Ran, SandboxError
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 

@@ -11,7 +11,7 @@ from skyrl_gym.tools.core import ToolGroup, tool
 
 from tests.envs.playing import environments, play, play_all, row
 from tinsmith.core.errors import UserError
-from tinsmith.envs.base import GraderError
+from tinsmith.core.grader_errors import GraderError
 
 
 class Arithmetic(ToolGroup):

@@ -7,8 +7,8 @@ import pytest
 
 from tests.envs.playing import play, row, service
 from tinsmith.core.errors import UserError
+from tinsmith.core.grader_errors import GraderError
 from tinsmith.envs import endpoint
-from tinsmith.envs.base import GraderError
 
 KEY = "sk-test-0123456789"
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests import needs
 from tests.envs.playing import play_all, row, scores
-from tinsmith.envs.final_answer import final_answer
-from tinsmith.envs.math_equality import equals_any
+from tinsmith.envs.builtin.math.equality import equals_any
+from tinsmith.envs.parsing.final_answer import final_answer
 
 # A truth, the answers that equal it, and those that do not.
 KINDS = {

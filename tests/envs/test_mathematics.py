@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tests.envs.playing import environments, play_all, play_in, row, scores
-from tinsmith.envs.base import GraderError
-from tinsmith.envs.workers import Workers
+from tinsmith.core.grader_errors import GraderError
+from tinsmith.envs.worker_pool import WorkerPool
 
 CASES = [
     ("1/3", r"\boxed{\frac{1}{3}}", 1),
@@ -56,7 +56,9 @@ CASES = [
 
 def graders():
     return [
-        child for child in psutil.Process().children() if "tinsmith.envs.workers" in child.cmdline()
+        child
+        for child in psutil.Process().children()
+        if "tinsmith.envs.worker_pool" in child.cmdline()
     ]
 
 
@@ -118,7 +120,7 @@ def test_an_exploding_answer_times_out_and_is_not_scored():
 )
 def test_a_worker_that_fails_is_replaced(how, error, message):
     async def run():
-        workers = Workers("tests.envs.misbehaving:misbehave", 1, ("pid",))
+        workers = WorkerPool("tests.envs.misbehaving:misbehave", 1, ("pid",))
         first = await workers.call("pid")
         assert await workers.call("pid") == first
         with pytest.raises(error, match=message):
@@ -133,7 +135,7 @@ def test_a_worker_that_fails_is_replaced(how, error, message):
 
 def test_a_cancelled_call_ends_its_worker(tmp_path):
     async def run():
-        workers = Workers("tests.envs.misbehaving:misbehave", 1000, ("pid",))
+        workers = WorkerPool("tests.envs.misbehaving:misbehave", 1000, ("pid",))
         task = asyncio.create_task(workers.call(str(tmp_path / "pid")))
         await asyncio.to_thread(until, (tmp_path / "pid").exists)
         task.cancel()
@@ -147,7 +149,7 @@ def test_a_worker_dies_with_a_killed_script_that_has_no_main_guard(tmp_path):
     marker, script = tmp_path / "pid", tmp_path / "script.py"
     script.write_text(
         f"import asyncio, sys; sys.path[:] = {sys.path!r}; print('ran', flush=True)\n"
-        "from tinsmith.envs.workers import Workers\n"
+        "from tinsmith.envs.worker_pool import Workers\n"
         "asyncio.run(Workers('tests.envs.misbehaving:misbehave', 20, "
         f"('pid',)).call({str(marker)!r}))\n"
     )

@@ -16,8 +16,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.data.examples import load_examples
 from tinsmith.data.rows import load_rows, row_fields
 from tinsmith.data.sources import DataSource
-from tinsmith.envs.catalog import Environments, EnvironmentSettings
-from tinsmith.envs.reasoning_gym import EVALUATE_FORMULAS, EVALUATE_LISTS, FORMAT
+from tinsmith.envs.integrations.reasoning_gym import EVALUATE_FORMULAS, EVALUATE_LISTS, FORMAT
+from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 
 
 def source(task, **options):
@@ -26,7 +26,7 @@ def source(task, **options):
 
 def attempt(row, reply):
     async def play():
-        environments = Environments(EnvironmentSettings())
+        environments = EnvironmentRegistry(EnvironmentSettings())
         await environments.check([row])
         episode = await environments.open(row)
         return episode, await episode.step(reply)

@@ -22,11 +22,11 @@ from tests.engine.journal.restarting import until
 from tests.envs.sandboxes import bwrap, running  # noqa: F401
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.core.errors import UserError
-from tinsmith.envs import bubblewrap, sandbox_process, sandbox_supervisor
-from tinsmith.envs.bubblewrap import NOBODY, Bubblewrap
-from tinsmith.envs.sandbox import Limits, Ran, SandboxError
-from tinsmith.envs.sandbox_choice import ChosenSandbox, SandboxSettings
-from tinsmith.envs.sandbox_process import Unisolated
+from tinsmith.sandbox import bubblewrap, local, supervisor_script
+from tinsmith.sandbox.base import Ran, SandboxError, SandboxLimits
+from tinsmith.sandbox.bubblewrap import NOBODY, BubblewrapSandbox
+from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
+from tinsmith.sandbox.local import LocalSandbox
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 
@@ -64,14 +64,14 @@ def anyone(request, monkeypatch, public, bwrap):  # noqa: F811
     for path in shown:
         view += ["--dir", os.path.dirname(path), "--bind", path, path]
     drop = ["setpriv", "--reuid", NOBODY, "--regid", NOBODY, "--clear-groups"]
-    start, outer = sandbox_process._start, [str(part) for part in (bwrap, *view, *drop)]
+    start, outer = local._start, [str(part) for part in (bwrap, *view, *drop)]
     monkeypatch.setattr(bubblewrap, "_is_root", lambda: False)
-    monkeypatch.setattr(sandbox_process, "_start", lambda launcher: start([*outer, *launcher]))
+    monkeypatch.setattr(local, "_start", lambda launcher: start([*outer, *launcher]))
 
 
-def run(*command, kind=Bubblewrap, folder=None, stdin="", timeout=60, **limits):
+def run(*command, kind=BubblewrapSandbox, folder=None, stdin="", timeout=60, **limits):
     return asyncio.run(
-        kind(Limits(**limits)).run(command, folder=folder, stdin=stdin, timeout=timeout)
+        kind(SandboxLimits(**limits)).run(command, folder=folder, stdin=stdin, timeout=timeout)
     )
 
 
@@ -89,7 +89,7 @@ def sleepers():
     return mark, f"setsid sleep {mark} & sleep {mark} &"
 
 
-@pytest.mark.parametrize("kind", [Bubblewrap, Unisolated])
+@pytest.mark.parametrize("kind", [BubblewrapSandbox, LocalSandbox])
 def test_a_command_has_its_streams_and_exit_code(kind):
     text = "é" * 300_000  # more than a pipe holds
     assert shell("cat; echo no > /dev/stderr; exit 3", kind=kind, stdin=text) == Ran(
@@ -109,7 +109,7 @@ print(os.path.exists({str(secret)!r}), os.path.exists({__file__!r}), "TEST_SECRE
 print(socket.socket().connect_ex({listener.getsockname()!r}) == 0, len(glob.glob("/proc/[0-9]*")) > 2)
 """
         assert python(script).stdout.split() == ["False"] * 5
-        unsafe = python(script, kind=Unisolated, folder=public).stdout.split()
+        unsafe = python(script, kind=LocalSandbox, folder=public).stdout.split()
         assert [unsafe[0], *unsafe[2:]] == [
             "True",
             "False",
@@ -156,7 +156,7 @@ def test_a_command_cannot_lock_the_next_one_out_of_the_folder(anyone, public):
 def test_deeply_nested_folders_do_not_break_the_next_command():
     async def nested():
         async with scratch_folder() as folder:
-            sandbox = Bubblewrap(Limits())
+            sandbox = BubblewrapSandbox(SandboxLimits())
             script = "import os\nfor _ in range(1100): os.mkdir('a'); os.chdir('a')"
             await sandbox.run(["python", "-c", script], folder=folder, timeout=60)
             return await sandbox.run(["ls"], folder=folder, timeout=60)
@@ -188,7 +188,7 @@ for made in range(12):
 print(made)
 time.sleep(0.2)
 """
-    sandbox = Bubblewrap(Limits(processes=5, concurrency=2))
+    sandbox = BubblewrapSandbox(SandboxLimits(processes=5, concurrency=2))
 
     async def both():
         return await asyncio.gather(
@@ -205,7 +205,7 @@ def test_memory_is_limited_in_one_process_and_over_several(anyone):
 
 
 def test_an_interpreter_keeps_its_state_until_it_passes_a_limit(anyone, public):
-    interpreter = Bubblewrap(Limits(disk_mb=1)).interpreter(public)
+    interpreter = BubblewrapSandbox(SandboxLimits(disk_mb=1)).interpreter(public)
     fill = "open('{}', 'w').write('x' * size)"
 
     async def calls(*codes):
@@ -260,7 +260,7 @@ def test_nothing_outlives_a_cancellation(anyone):
 
     async def cancel():
         task = asyncio.create_task(
-            Bubblewrap(Limits()).run(["sh", "-c", f"{script} wait"], timeout=60)
+            BubblewrapSandbox(SandboxLimits()).run(["sh", "-c", f"{script} wait"], timeout=60)
         )
         await asyncio.to_thread(until, lambda: len(running(mark)) == 2)
         task.cancel()
@@ -275,7 +275,7 @@ def test_nothing_outlives_a_cancellation(anyone):
 def test_nothing_outlives_a_killed_trainer(kind, tmp_path):
     mark, script = sleepers()
     script = script if kind == "Bubblewrap" else script.replace("setsid", "")
-    program = "import asyncio; from tinsmith.envs.bubblewrap import *\n"
+    program = "import asyncio; from tinsmith.sandbox.bubblewrap import *\n"
     program += (
         f"asyncio.run({kind}(Limits()).run(['sh', '-c', '{script} wait'], "
         f"folder={str(tmp_path)!r}, timeout=60))"
@@ -291,7 +291,7 @@ def test_nothing_outlives_a_killed_trainer(kind, tmp_path):
 
 
 def test_commands_take_turns_in_any_event_loop(public):
-    sandbox = Bubblewrap(Limits(concurrency=1))
+    sandbox = BubblewrapSandbox(SandboxLimits(concurrency=1))
     alone = ["sh", "-c", "mkdir turn && sleep 0.05 && rmdir turn"]
 
     async def several():
@@ -307,24 +307,24 @@ def test_waiting_for_a_core_is_not_counted(queued, ending, monkeypatch, tmp_path
     """The clock is ours: the command has run for 2 s of its 1 s at every look."""
     clock = itertools.chain([0], itertools.repeat(2))
     exits = iter([(0, 0), (7, 0)])
-    monkeypatch.setattr(sandbox_supervisor, "time", SimpleNamespace(monotonic=lambda: next(clock)))
-    monkeypatch.setattr(sandbox_supervisor, "seconds_queued", lambda pid: queued)
+    monkeypatch.setattr(supervisor_script, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(supervisor_script, "seconds_queued", lambda pid: queued)
     monkeypatch.setattr(os, "waitpid", lambda *_: next(exits))
     job = SimpleNamespace(
         timeout=1, output_mb=1, isolated=False, lasting=False, queued=0, folder=tmp_path
     )
     silent = SimpleNamespace(pump=lambda patience: False, size=lambda: 0)
-    assert sandbox_supervisor.watch(job, 7, silent, disk_allowed=1) == ending
+    assert supervisor_script.watch(job, 7, silent, disk_allowed=1) == ending
 
 
-@pytest.mark.parametrize("kind", [Bubblewrap, Unisolated])
+@pytest.mark.parametrize("kind", [BubblewrapSandbox, LocalSandbox])
 def test_a_fault_of_the_sandbox_raises(kind, tmp_path):
     with pytest.raises(SandboxError, match="No such file"):
         shell("true", kind=kind, folder=tmp_path / "missing")
 
 
 def chosen(**settings):
-    sandbox = ChosenSandbox(SandboxSettings.parse(settings, "table"), "table")
+    sandbox = ConfiguredSandbox(SandboxSettings.parse(settings, "table"), "table")
     asyncio.run(sandbox.check())
     return sandbox
 

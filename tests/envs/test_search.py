@@ -6,7 +6,7 @@ import pytest
 
 from tests.envs.playing import play, play_all, row, service
 from tinsmith.core.errors import UserError
-from tinsmith.envs.base import GraderError
+from tinsmith.core.grader_errors import GraderError
 
 PASSAGES = [
     "tin is a soft metal",

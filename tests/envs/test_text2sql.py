@@ -9,8 +9,8 @@ import pytest
 from tests.envs.playing import play, play_all, row
 from tests.paths import ROOT
 from tinsmith.core.errors import UserError
-from tinsmith.envs import text2sql_query
-from tinsmith.envs.base import GraderError
+from tinsmith.core.grader_errors import GraderError
+from tinsmith.envs.builtin.text2sql import query
 
 DATA = ROOT / "examples" / "data"
 SHOP = DATA / "shop.sql"
@@ -185,10 +185,10 @@ def test_a_solution_without_a_query_does_not_match_an_empty_result():
 
 
 def test_rows_are_limited_even_if_all_are_alike(monkeypatch):
-    monkeypatch.setattr(text2sql_query, "MAX_ROWS", 3)
-    assert text2sql_query._digest([(1,)] * 3) == text2sql_query._digest([(1,)])
+    monkeypatch.setattr(query, "MAX_ROWS", 3)
+    assert query._digest([(1,)] * 3) == query._digest([(1,)])
     with pytest.raises(ValueError, match="more than 3 rows"):
-        text2sql_query._digest([(1,)] * 4)
+        query._digest([(1,)] * 4)
 
 
 def test_a_gold_query_that_fails_is_a_failure_of_the_row():

@@ -7,11 +7,11 @@ from pydantic import Field
 
 from manual import reference, sections
 from manual.fields import default_of, fields_of, table_in, type_of
-from tinsmith.agents.catalog import BUILT_INS as AGENTS
+from tinsmith.agents.registry import BUILT_INS as AGENTS
 from tinsmith.cli.data_flags import FlagSource
 from tinsmith.core.options import BACKENDS
 from tinsmith.core.settings import Settings
-from tinsmith.envs.catalog import BUILT_INS as ENVIRONMENTS
+from tinsmith.envs.registry import BUILT_INS as ENVIRONMENTS
 from tinsmith.system import plugins
 
 

@@ -11,14 +11,14 @@ import pytest
 from tests.rollout.scripted import Opens, Script, rollouts, row, user
 from tests.rollout.test_groups import pass_time, says
 from tinsmith import GraderError
-from tinsmith.agents.tool_time import ToolTime
-from tinsmith.envs import clock
+from tinsmith.agents.time_budget import ToolTimeBudget
 from tinsmith.envs.base import Step
-from tinsmith.envs.catalog import Environments, EnvironmentSettings
-from tinsmith.envs.sandbox import Limits, SandboxError
-from tinsmith.envs.sandbox_process import Unisolated
+from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.attempt import Attempt, Slots
+from tinsmith.sandbox.base import SandboxError, SandboxLimits
+from tinsmith.sandbox.local import LocalSandbox
 from tinsmith.store.run_folder import RewardRecord
+from tinsmith.system import attempt_clock
 from tinsmith.trainer.rewards import score_ungraded
 
 
@@ -27,7 +27,7 @@ def attempt(environments, **settings):
 
 
 def treatment(reward, **settings):
-    group = attempt(Environments(EnvironmentSettings(reward=reward)), **settings)
+    group = attempt(EnvironmentRegistry(EnvironmentSettings(reward=reward)), **settings)
     (failure,) = group.failures
     assert [(each.reward, each.failure) for each in group.trajectories] == (
         [] if failure.left_out else [(0, failure)]
@@ -83,7 +83,9 @@ def test_a_service_that_does_not_answer_is_not_the_replys_fault_though_its_error
     assert treatment(reward) == "left out"
 
 
-@pytest.mark.parametrize(("waiting", "expected"), [(clock.external, "left out"), (None, "wrong")])
+@pytest.mark.parametrize(
+    ("waiting", "expected"), [(attempt_clock.external, "left out"), (None, "wrong")]
+)
 def test_a_time_out_is_the_replys_fault_unless_a_service_took_the_time(waiting, expected):
     async def hang():
         await pass_time(101)
@@ -108,7 +110,7 @@ def test_a_sandbox_that_a_command_breaks_is_not_one_that_will_not_start(
 ):
     async def reward(reply, row):
         folder = tmp_path if expected == "wrong" else tmp_path / "absent"
-        await Unisolated(Limits()).run(command, folder=folder, timeout=10)
+        await LocalSandbox(SandboxLimits()).run(command, folder=folder, timeout=10)
         return 1
 
     assert treatment(reward) == expected
@@ -155,8 +157,8 @@ def test_waiting_behind_other_replies_spends_neither_the_attempts_time_nor_the_t
     busy = asyncio.Semaphore(0)
 
     async def rollout():
-        budget = ToolTime(own, None)
-        async with budget.spending(), clock.slot(busy):
+        budget = ToolTimeBudget(own, None)
+        async with budget.spending(), attempt_clock.slot(busy):
             await pass_time(10)
         return budget.spent
 

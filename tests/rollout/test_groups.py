@@ -19,7 +19,7 @@ from tests.rollout.scripted import (
 )
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
-from tinsmith.envs.catalog import Environments, EnvironmentSettings
+from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.attempt import Attempt, Slots
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Trajectory
@@ -60,7 +60,9 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
             if self.number < 2:
                 release.wait()
 
-    runner = rollouts(Environments(EnvironmentSettings(env_class=Env)), concurrency=1, timeout=100)
+    runner = rollouts(
+        EnvironmentRegistry(EnvironmentSettings(env_class=Env)), concurrency=1, timeout=100
+    )
 
     async def run():
         groups = asyncio.gather(

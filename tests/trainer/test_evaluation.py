@@ -7,8 +7,9 @@ import pytest
 import tinsmith
 from tests.rollout.scripted import CHATML, Opens, Says, rollouts, row, tokenizer_with
 from tinsmith.core.errors import UserError
-from tinsmith.envs.base import Episode, GraderError, Step
-from tinsmith.envs.catalog import Environments, EnvironmentSettings
+from tinsmith.core.grader_errors import GraderError
+from tinsmith.envs.base import Episode, Step
+from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
 from tinsmith.store.run_folder import RewardRecord
 from tinsmith.trainer.display import evaluation_table
@@ -46,7 +47,7 @@ def evaluated(*rows, **options):
 
 def graded_by(environment, answer, *replies, **options):
     """The overall metrics of one row with these replies."""
-    environments = Environments(EnvironmentSettings.parse(environment))
+    environments = EnvironmentRegistry(EnvironmentSettings.parse(environment))
     source = Says(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies))
     runner = rollouts(environments, context=4096, n_samples_per_prompt=len(replies))
     try:

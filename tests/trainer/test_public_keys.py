@@ -5,28 +5,37 @@ A line of public_keys.txt may be added, but never changed or removed.
 
 from pathlib import Path
 
-from tinsmith.agents import advisor, harbor_settings, harness, miniswe, tool_agent
-from tinsmith.agents.catalog import BUILT_INS as AGENTS
+from tinsmith.agents.advisor.agent import AdvisorSettings
+from tinsmith.agents.harbor.settings import HarborSettings
+from tinsmith.agents.harness import HarnessSettings
+from tinsmith.agents.miniswe.agent import MiniSweSettings
+from tinsmith.agents.registry import BUILT_INS as AGENTS
+from tinsmith.agents.tools.agent import ToolSettings
 from tinsmith.core.settings import Settings
 from tinsmith.data.sources import DataSource
-from tinsmith.envs import base, code, judge, mathematics, search, text2sql
-from tinsmith.envs.catalog import BUILT_INS as ENVIRONMENTS
+from tinsmith.envs.base import InstructionSettings
+from tinsmith.envs.builtin.code.environment import CodeSettings
+from tinsmith.envs.builtin.judge import JudgeSettings
+from tinsmith.envs.builtin.math.environment import MathSettings
+from tinsmith.envs.builtin.search.environment import SearchSettings
+from tinsmith.envs.builtin.text2sql.environment import Text2SqlSettings
+from tinsmith.envs.registry import BUILT_INS as ENVIRONMENTS
 from tinsmith.trainer.config import Config
 
 TABLES = {
     "": Config,
     "source.": DataSource,
-    "answer.": base.Instructions,
-    "code.": code.CodeSettings,
-    "llm_judge.": judge.JudgeSettings,
-    "math.": mathematics.MathSettings,
-    "search.": search.SearchSettings,
-    "text2sql.": text2sql.Text2SqlSettings,
-    "advisor.": advisor.AdvisorSettings,
-    "harbor.": harbor_settings.HarborSettings,
-    "harness.": harness.HarnessSettings,
-    "miniswe.": miniswe.MiniSweSettings,
-    "tools.": tool_agent.ToolSettings,
+    "answer.": InstructionSettings,
+    "code.": CodeSettings,
+    "llm_judge.": JudgeSettings,
+    "math.": MathSettings,
+    "search.": SearchSettings,
+    "text2sql.": Text2SqlSettings,
+    "advisor.": AdvisorSettings,
+    "harbor.": HarborSettings,
+    "harness.": HarnessSettings,
+    "miniswe.": MiniSweSettings,
+    "tools.": ToolSettings,
 }
 
 

@@ -1,1 +1,1 @@
-"""Rollouts in which the model uses tools, drives an outside harness or advises another model."""
+"""Agents: rollouts in which the model uses tools, drives a harness or advises another model."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.catalog import Environments
+from tinsmith.envs.registry import EnvironmentRegistry
 from tinsmith.rollout.episode import play
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.rollout.recorder import Recorder
@@ -21,7 +21,7 @@ class Agent:
 
     uses_environment = True  # if not, the `[environment]` table is refused
 
-    def __init__(self, config: Mapping[str, Any], environments: Environments) -> None:
+    def __init__(self, config: Mapping[str, Any], environments: EnvironmentRegistry) -> None:
         """`config` is the `[agent]` table without its `name`."""
         self.environments = environments
         self._playing: set[asyncio.Task[Any]] = set()
@@ -36,7 +36,7 @@ class Agent:
     def check_template(self, prompter: Prompter) -> None:
         """Raises `UserError` if the model's chat template cannot show what the rollouts will send."""
 
-    async def as_sent(self, row: Row) -> Row:
+    async def with_first_prompt(self, row: Row) -> Row:
         """With the prompt and the tools of its first model call, by which its length is measured. No side effects."""
         return (
             dataclasses.replace(row, prompt=await self.environments.prompt(row))

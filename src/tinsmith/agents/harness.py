@@ -21,8 +21,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
-from tinsmith.envs.base import Episode, refusal
-from tinsmith.envs.catalog import Environments
+from tinsmith.envs.base import Episode, row_error
+from tinsmith.envs.registry import EnvironmentRegistry
 from tinsmith.rollout.attempt import FatalError
 from tinsmith.rollout.episode import closed_on_failure, trajectory_of
 from tinsmith.rollout.proxy import Proxy
@@ -53,7 +53,7 @@ class HarnessSettings(Settings):
 
 
 class Harness(Agent):
-    def __init__(self, config: Mapping[str, Any], environments: Environments) -> None:
+    def __init__(self, config: Mapping[str, Any], environments: EnvironmentRegistry) -> None:
         super().__init__(config, environments)
         settings = HarnessSettings.parse(config, "agent")
         if settings.command:
@@ -73,12 +73,12 @@ class Harness(Agent):
         check_each(rows, self._check_row)
 
     def _check_row(self, row: Row) -> None:
-        if self.environments.may_take_turns(row):
+        if self.environments.is_multi_turn(row):
             cause = (
                 "its environment may take several turns, "
                 "but a harness gives one answer and sees no observation"
             )
-            raise refusal(row, f"{cause}. Set environment.max_turns = 1")
+            raise row_error(row, f"{cause}. Set environment.max_turns = 1")
 
     def columns(self, row: Row) -> None:
         """The harness is given the whole row."""

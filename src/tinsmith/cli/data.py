@@ -73,7 +73,7 @@ def show(
     from tinsmith.data.examples import example_fields, has_target, is_example
     from tinsmith.data.loading import from_records
     from tinsmith.data.rows import row_fields
-    from tinsmith.envs.catalog import EnvironmentSettings
+    from tinsmith.envs.registry import EnvironmentSettings
 
     columns = {"prompt": prompt_column, "answer": answer_column, "choices": choices_column}
     table: dict[str, Any] = {
@@ -97,7 +97,7 @@ def show(
         chosen,
         sft=sft,
         problems=problems,
-        runs_own_code=EnvironmentSettings().is_users_own,
+        runs_own_code=EnvironmentSettings().is_user_defined,
     )
     problems.raise_any()
 

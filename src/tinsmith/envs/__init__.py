@@ -1,1 +1,1 @@
-"""Environments, their graders, and the sandbox."""
+"""Environments, which grade a model's replies and may answer them over several turns."""

@@ -1,27 +1,14 @@
 """What every environment offers a rollout: episodes that take the model's text and give observations and rewards."""
 
 import math
-import re
-import textwrap
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.grader_errors import BadResultError
 from tinsmith.core.rows import Messages, Row, has_templated_prompt
 from tinsmith.core.settings import Settings
-
-
-class GraderError(Exception):
-    """A grader or a tool has a fault that the reply cannot have caused, so the attempt is left out of training."""
-
-
-class BadResultError(GraderError):
-    """A grader gave no usable result, and the reply may be why. The attempt counts as wrong."""
-
-
-class GraderTimeoutError(TimeoutError):
-    """A grader passed its own time limit on a reply."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +63,7 @@ class Episode:
         }
 
 
-class Graded(Episode):
+class SingleTurnEpisode(Episode):
     """An episode of one reply."""
 
     def __init__(self, prompt: Messages, grade: Callable[[str], Awaitable[float]]) -> None:
@@ -116,7 +103,7 @@ class Environment:
         pass
 
 
-class Instructions(Settings):
+class InstructionSettings(Settings):
     instruction: str | None = None
     """Added to every prompt, and `""` adds nothing. Unset, a prompt that does not state the answer's format is told
     it."""
@@ -124,7 +111,7 @@ class Instructions(Settings):
 
 def ground_truth(row: Row) -> Any:
     if (truth := row.answer) is None:
-        raise refusal(
+        raise row_error(
             row,
             "it has no answer to grade against. "
             "Give it an `answer` or a `reward_spec.ground_truth`, or name "
@@ -134,16 +121,18 @@ def ground_truth(row: Row) -> Any:
     return truth
 
 
-def refusal(row: Row, cause: str) -> UserError:
+def row_error(row: Row, cause: str) -> UserError:
     return UserError(f"{row.origin or 'a row'}: {cause}")
 
 
-def instructed(prompt: Messages, instruction: str | None, default: str, *signs: str) -> Messages:
+def add_instruction(
+    prompt: Messages, instruction: str | None, default: str, *signs: str
+) -> Messages:
     """Ends the last user message with `instruction`, or else with `default` if the prompt has none of the `signs`."""
     if instruction is None and has_templated_prompt(prompt):
         return prompt
     if instruction is None:
-        text = "\n".join(text_of(message) for message in prompt).casefold()
+        text = "\n".join(message_text(message) for message in prompt).casefold()
         instruction = "" if any(sign.casefold() in text for sign in signs) else default
     if not instruction:
         return prompt
@@ -159,26 +148,7 @@ def instructed(prompt: Messages, instruction: str | None, default: str, *signs: 
     return [*prompt, {"role": "user", "content": instruction}]
 
 
-def tagged(text: str, tag: str) -> str | None:
-    """What the last `<tag>...</tag>` holds. A mention of the tag that comes before it opens nothing."""
-    _, opened, inside = text.rpartition(f"</{tag}>")[0].rpartition(f"<{tag}>")
-    return inside.partition(f"</{tag}>")[0].strip() if opened else None
-
-
-def fenced(text: str, *languages: str) -> str | None:
-    """The last code block in one of the `languages`, or else the last of any."""
-    blocks = fenced_blocks(text, *languages)
-    return blocks[-1] if blocks else None
-
-
-def fenced_blocks(text: str, *languages: str) -> list[str]:
-    """Returns the code blocks in the `languages`, or else all of them."""
-    blocks = re.findall(r"```([\w+]*)[ \t\r]*\n(.*?)```", text, re.DOTALL)
-    blocks = [block for block in blocks if block[0].lower() in languages] or blocks
-    return [textwrap.dedent(code) for _, code in blocks]
-
-
-def text_of(message: Mapping[str, Any]) -> str:
+def message_text(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     return (
         content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)

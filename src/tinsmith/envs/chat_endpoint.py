@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages
-from tinsmith.envs.base import text_of
+from tinsmith.envs.base import message_text
 from tinsmith.envs.endpoint import Endpoint, EndpointSettings
 
 REMEDY = "Check base_url, model and the key (api_key_env)"
@@ -65,7 +65,7 @@ class ChatEndpoint(Endpoint):
         try:
             choice = response["choices"][0]
             message, ending = choice["message"], choice.get("finish_reason")
-            text = text_of(message)
+            text = message_text(message)
         except (LookupError, TypeError, AttributeError):
             raise self.failure(f"did not answer with a chat completion: {response}") from None
         if ending in (

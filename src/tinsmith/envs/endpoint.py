@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import httpx
 from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
+from tinsmith.core.grader_errors import BadResultError, GraderError
 from tinsmith.core.settings import Settings
-from tinsmith.envs import clock
-from tinsmith.envs.base import BadResultError, GraderError
+from tinsmith.system import attempt_clock
 
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|too long", re.IGNORECASE
@@ -60,7 +60,7 @@ class Endpoint:
         self._tls = httpx.create_ssl_context()  # slow to make
 
     async def post(self, body: dict[str, Any]) -> Any:
-        with clock.external():
+        with attempt_clock.external():
             return await self._post_with_retries(body)
 
     async def _post_with_retries(self, body: dict[str, Any]) -> Any:

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from tinsmith.core.errors import UserError
-from tinsmith.envs import clock
-from tinsmith.envs.base import GraderTimeoutError
+from tinsmith.core.grader_errors import GraderTimeoutError
 from tinsmith.rollout.faults import is_external_fault
 from tinsmith.rollout.trajectory import Failure, Trajectory
+from tinsmith.system import attempt_clock
 from tinsmith.system.tracebacks import cause_of
 
 
@@ -64,7 +64,7 @@ class Attempt:
         return task.result()
 
     async def _guarded(self, rollout: Callable[[], Awaitable[Trajectory]]) -> Trajectory | Failure:
-        clock.current.set(self)
+        attempt_clock.current.set(self)
         try:
             return await rollout()
         except (FatalError, KeyboardInterrupt, GeneratorExit):

@@ -9,8 +9,8 @@ from typing import Any
 
 from tinsmith.chat.size import small_size
 from tinsmith.core.rows import Messages, Row
-from tinsmith.envs.base import Episode, text_of
-from tinsmith.envs.catalog import Environments
+from tinsmith.envs.base import Episode, message_text
+from tinsmith.envs.registry import EnvironmentRegistry
 from tinsmith.rollout.recorder import OutOfContextError, Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system.terminal import shortened
@@ -21,7 +21,7 @@ _closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakl
 
 
 async def play(
-    environments: Environments, row: Row, policy: Recorder, max_turns: int | None = None
+    environments: EnvironmentRegistry, row: Row, policy: Recorder, max_turns: int | None = None
 ) -> Trajectory:
     """`max_turns` cuts the episode short, and the environment is not told of it."""
     episode = await environments.open(row)
@@ -61,7 +61,7 @@ async def play(
 
 def _shortened(observation: Mapping[str, Any], most: int) -> Mapping[str, Any]:
     """Keeps both ends of an observation that did not fit, since a run holds and saves a batch of transcripts."""
-    text = text_of(observation)
+    text = message_text(observation)
     return observation if len(text) <= most else {**observation, "content": shortened(text, most)}
 
 

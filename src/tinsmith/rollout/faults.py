@@ -4,8 +4,8 @@ import errno
 import traceback
 from collections.abc import Iterator
 
-from tinsmith.envs.base import BadResultError, GraderError
-from tinsmith.envs.sandbox import SandboxError
+from tinsmith.core.grader_errors import BadResultError, GraderError
+from tinsmith.sandbox.base import SandboxError
 
 # The base classes of network clients' errors, by package and name, so that none of the packages need be imported.
 _NETWORK_ERRORS = {

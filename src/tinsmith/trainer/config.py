@@ -10,7 +10,7 @@ from tinsmith.core.settings import Settings, refuse_conflicts
 from tinsmith.core.weights import AutoHeadSpec, ModelSpec
 from tinsmith.data.held_out import HeldOutSources
 from tinsmith.data.sources import Sources
-from tinsmith.envs.catalog import EnvironmentSettings
+from tinsmith.envs.registry import EnvironmentSettings
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.trainer.algorithm import AlgorithmSettings
 from tinsmith.trainer.optimizer import OptimizerSettings

@@ -10,7 +10,7 @@ from tinsmith.chat.size import TooLongError, small_size
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.rows import Example, Row, Tokenised, has_templated_prompt
 from tinsmith.core.service import Model
-from tinsmith.envs.base import text_of
+from tinsmith.envs.base import message_text
 from tinsmith.rollout.prompts import Prompter
 from tinsmith.trainer import masks
 from tinsmith.trainer.config import Config
@@ -56,7 +56,7 @@ async def measure_prompt(
         and _is_far_too_long(row, prompter, context_length)
     ):
         return Measured(row, context_length + 1, row.origin)
-    sent = await agent.as_sent(row) if agent else row
+    sent = await agent.with_first_prompt(row) if agent else row
     with prefixed(row.origin or "a row"):
         if has_templated_prompt(row.prompt) and sent.prompt != row.prompt:
             raise UserError(
@@ -76,7 +76,7 @@ def _is_far_too_long(row: Row, prompter: Prompter, context_length: int) -> bool:
     """Judges a huge prompt before its environment searches it for a format. An environment only adds to it."""
     if len(row.prompt) > context_length:  # each message takes a token
         return True
-    if sum(len(text_of(message)) for message in row.prompt) > small_size(context_length):
+    if sum(len(message_text(message)) for message in row.prompt) > small_size(context_length):
         try:
             prompter.prompt(row.prompt, max_tokens=context_length)
         except UserError as error:  # any other is raised again for the prompt as it is sent

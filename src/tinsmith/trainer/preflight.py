@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from tinsmith.agents.base import Agent
-from tinsmith.agents.catalog import open_agent
+from tinsmith.agents.registry import open_agent
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.service import Model, OpenModel
@@ -144,7 +144,7 @@ def _read_data(config: Config, command: Command, problems: Problems) -> tuple[Da
     """Returns the good rows of each source, and the columns that its reader did not use."""
 
     def runs_own_code(env_class: str | None) -> bool:
-        return bool(config.agent) or config.environment.is_users_own(env_class)
+        return bool(config.agent) or config.environment.is_user_defined(env_class)
 
     read = functools.partial(
         read_source, sft=config.method == "sft", problems=problems, runs_own_code=runs_own_code

@@ -168,7 +168,7 @@ async def _opened(row: Row, agent: Agent, timeout: float) -> Row:
             await episode.close()
     except Exception as error:  # this runs the user's code
         raise UserError(f"its environment could not open an episode: {cause_of(error)}") from error
-    return replace(await agent.as_sent(row), prompt=episode.prompt)
+    return replace(await agent.with_first_prompt(row), prompt=episode.prompt)
 
 
 def _spans(segment: Segment, tokenizer: Tokenizer) -> list[Span]:

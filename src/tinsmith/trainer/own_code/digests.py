@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import UserError
-from tinsmith.envs import gym
+from tinsmith.envs.integrations import skyrl_gym
 from tinsmith.system import plugins
 from tinsmith.trainer.config import Config
 from tinsmith.trainer.own_code.bytecode import Effects
@@ -94,8 +94,8 @@ def _registered(config: Config, row_environments: Iterable[str]) -> Iterator[tup
         with contextlib.suppress(Exception):
             importlib.import_module(module)
     for name in {config.environment.env_class, *row_environments}:
-        if isinstance(name, str) and gym.registered_by_user(name):
-            spec = gym.registry()[name]
+        if isinstance(name, str) and skyrl_gym.registered_by_user(name):
+            spec = skyrl_gym.registry()[name]
             yield f"the environment {name}", [spec.entry_point, spec.kwargs]
 
 

@@ -1,0 +1,97 @@
+"""The frozen model that an advisor steers, and the budget of calls to it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Self, TypeAlias
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from tinsmith.core import limits
+from tinsmith.core.errors import UserError
+from tinsmith.core.grader_errors import GraderError
+from tinsmith.core.sampling import SamplingParams
+from tinsmith.envs.chat_endpoint import REMEDY, ChatEndpoint, ChatSettings, Completion
+from tinsmith.envs.endpoint import Url
+from tinsmith.rollout.attempt import FatalError
+from tinsmith.rollout.recorder import Recorder
+
+Ask: TypeAlias = Callable[[str], Awaitable[Completion]]
+
+_TABLE = "agent.solver"
+
+
+class SolverSettings(ChatSettings):
+    base_url: Url | None = None
+    """An OpenAI-compatible endpoint. Unset, the base model answers with the run's chat template, in this process or on
+    the run's `server`."""
+    model: str | None = None
+    """The endpoint's name for the solver."""
+    temperature: float = Field(0.0, ge=0, le=limits.FLOAT32_MAX)
+    """Set 1 for a hosted model that takes no other."""
+    max_tokens: PositiveInt | None = None
+    """Of one reply. Unset, the endpoint's own limit, or the rest of the context."""
+    max_calls: PositiveInt | None = None
+    """The most calls from one start of the run. Unset, there is no limit."""
+    timeout: PositiveFloat = 300.0
+    """Seconds for one request to the endpoint."""
+
+    @model_validator(mode="after")
+    def _one_solver(self) -> Self:
+        if self.base_url is None:
+            self.refuse_idle(["model", *ChatSettings.model_fields], "base_url is set")
+        elif not self.model:
+            raise ValueError("base_url needs a model, the name that the endpoint knows it by")
+        if taken := sorted(self.extra_body.keys() & {"temperature", "max_tokens"}):
+            raise ValueError(f"extra_body cannot set {taken[0]}, which has a key of its own")
+        return self
+
+
+class Solver:
+    def __init__(self, settings: SolverSettings) -> None:
+        self._settings = settings
+        self._calls = 0
+        self._endpoint = None
+        if settings.base_url and settings.model:
+            self._endpoint = ChatEndpoint(
+                "the solver", settings.base_url, settings.model, settings, _TABLE
+            )
+
+    async def check(self) -> None:
+        if self._endpoint:
+            self._spend()
+            try:
+                await self._post(self._endpoint, "Reply with OK.")
+            except GraderError as error:
+                raise UserError(f"{_TABLE}: {error}. {REMEDY}") from None
+
+    def asker(self, policy: Recorder) -> Ask:
+        """For one episode, whose clock stops while the solver works. The base model may raise `OutOfContextError`."""
+        base = policy.untrained(
+            SamplingParams(self._settings.max_tokens, self._settings.temperature)
+        )
+
+        async def ask(request: str) -> Completion:
+            self._spend()
+            if self._endpoint:
+                with policy.attempt.paused():
+                    return await self._post(self._endpoint, request)
+            reply = await base([{"role": "user", "content": request}])
+            return Completion(reply.text, reply.turn.stop_reason == "length")
+
+        return ask
+
+    def _spend(self) -> None:
+        """A step or an evaluation of only the episodes that were paid for would mislead, so none is finished."""
+        if self._calls == self._settings.max_calls:
+            raise FatalError(
+                f"the budget of {self._calls} calls of the solver is spent ({_TABLE}.max_calls). "
+                "Start the run again "
+                "to go on with a new one, which must be enough for a whole step or a whole "
+                "evaluation"
+            )
+        self._calls += 1
+
+    async def _post(self, endpoint: ChatEndpoint, request: str) -> Completion:
+        options = self._settings.model_dump(
+            include={"temperature", "max_tokens"}, exclude_none=True
+        )
+        return await endpoint.complete([{"role": "user", "content": request}], **options)

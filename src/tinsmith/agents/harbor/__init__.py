@@ -1,0 +1,1 @@
+"""The `harbor` agent, which runs each rollout as a trial of the `harbor` package."""

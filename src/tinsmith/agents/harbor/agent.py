@@ -1,0 +1,86 @@
+"""Runs each rollout as a trial of the `harbor` package, whose agent talks to the recording proxy."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tinsmith.agents.base import Agent
+from tinsmith.agents.harbor.process import HarborProcess
+from tinsmith.agents.harbor.settings import HarborSettings
+from tinsmith.core.grader_errors import BadResultError
+from tinsmith.core.problems import check_each
+from tinsmith.core.rows import Row
+from tinsmith.data.task_folders import TASK_COLUMN
+from tinsmith.envs.base import row_error
+from tinsmith.envs.registry import EnvironmentRegistry
+from tinsmith.rollout.proxy import Proxy
+from tinsmith.rollout.recorder import Recorder
+from tinsmith.rollout.trajectory import Trajectory
+
+_UNUSED_URL = "http://127.0.0.1:1/v1"  # for the trial that is checked and never run
+
+
+class Harbor(Agent):
+    uses_environment = False
+
+    def __init__(self, config: Mapping[str, Any], environments: EnvironmentRegistry) -> None:
+        super().__init__(config, environments)
+        self._settings = HarborSettings.parse(config, "agent")
+        self.process = HarborProcess(self._settings.python_path or sys.executable)
+        self._proxy = Proxy()
+
+    async def check(self, rows: Sequence[Row]) -> None:
+        tasks = list(dict.fromkeys(check_each(rows, _task_path)))
+        if tasks:
+            config = self._settings.trial_config(tasks[0], _UNUSED_URL, "policy")
+            await self.process.ask({"do": "check", "config": config, "tasks": tasks})
+
+    def columns(self, row: Row) -> tuple[str, ...]:
+        return (TASK_COLUMN,)
+
+    async def play(self, row: Row, policy: Recorder) -> Trajectory:
+        async def enter(stage: str, seconds: float) -> None:
+            await (policy.attempt.generate() if stage == "generate" else policy.attempt.grade())
+            policy.attempt.extend(seconds)  # so that a trial within its task's limits is graded
+
+        with policy.attempt.paused():
+            await self.process.start()
+        async with self._proxy.episode(policy) as link:
+            policy.so_far = lambda: Trajectory(
+                policy.turns, link.messages, out_of_context=link.out_of_context
+            )
+            config = self._settings.trial_config(row.extras[TASK_COLUMN], link.base_url, link.model)
+            limits = {
+                "max_input_tokens": policy.max_context,
+                "max_output_tokens": policy.params.max_tokens,
+            }
+            outcome = await self.process.ask(
+                {"do": "run", "config": config, "limits": limits}, enter
+            )
+            if "failure" in outcome:
+                raise BadResultError(outcome["failure"])
+        rewards, key = outcome["rewards"], self._settings.reward_key
+        if key not in rewards or not all(map(math.isfinite, rewards.values())):
+            raise BadResultError(
+                f"the verifier gave {rewards}, but agent.reward_key asks for a finite {key!r}"
+            )
+        policy.reward(float(rewards[key]))
+        metrics = {name: float(value) for name, value in rewards.items() if name != key}
+        metrics["agent_timed_out"] = float(outcome["timed_out"])
+        return Trajectory(policy.turns, link.messages, metrics, link.out_of_context)
+
+    async def close(self) -> None:
+        try:
+            await self.process.close()
+        finally:
+            await self._proxy.close()
+
+
+def _task_path(row: Row) -> str:
+    path = row.extras.get(TASK_COLUMN)
+    if not isinstance(path, str):
+        raise row_error(
+            row, f"the harbor agent needs a folder of Harbor tasks, or rows with a {TASK_COLUMN}"
+        )
+    return path

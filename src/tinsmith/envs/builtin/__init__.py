@@ -1,0 +1,1 @@
+"""The environments that come with Tinsmith. `envs.registry` maps their ids to them."""

@@ -1,0 +1,1 @@
+"""The `math` and `aime` environments, which compare answers by their value."""

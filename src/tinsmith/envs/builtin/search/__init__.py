@@ -1,0 +1,1 @@
+"""The `search` environment, and the retriever that it shares with the `search` tool."""

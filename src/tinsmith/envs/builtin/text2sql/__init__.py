@@ -1,0 +1,1 @@
+"""The `text2sql` environment, which compares the results of SQLite queries."""

@@ -1,0 +1,1 @@
+"""Adapters that run the environments and scorers of other packages."""

@@ -1,0 +1,1 @@
+"""Text parsers that the graders share: reasoning markup, answer formats, numbers and choices."""
