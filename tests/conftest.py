@@ -115,14 +115,14 @@ def encoded(monkeypatch):
     """Collects the length of each text that is tokenized, since Python cannot see the tokenizer's
     memory.
     """
-    from tinsmith.backends.common.tokenizer import _HuggingFaceTokenizer
+    from tinsmith.backends.common.tokenizer import HuggingFaceTokenizer
 
     lengths = []
-    encode = _HuggingFaceTokenizer.encode
+    encode = HuggingFaceTokenizer.encode
 
     def counting(self, text, **options):
         lengths.append(len(text))
         return encode(self, text, **options)
 
-    monkeypatch.setattr(_HuggingFaceTokenizer, "encode", counting)
+    monkeypatch.setattr(HuggingFaceTokenizer, "encode", counting)
     return lengths

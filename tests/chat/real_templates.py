@@ -12,7 +12,7 @@ import tokenizers
 import transformers
 
 from tests import needs
-from tinsmith.backends.common.tokenizer import _HuggingFaceTokenizer
+from tinsmith.backends.common.tokenizer import HuggingFaceTokenizer
 from tinsmith.core.rows import Conversation
 from tinsmith.trainer.masks import tokenise
 
@@ -75,7 +75,7 @@ def tokenizer_of(name):
         pair for family, pair in _BOS_AND_EOS.items() if family in name
     )
     made.chat_template = SOURCES[name]
-    return _HuggingFaceTokenizer(made)
+    return HuggingFaceTokenizer(made)
 
 
 def user(text):

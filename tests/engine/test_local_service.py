@@ -21,7 +21,7 @@ from tinsmith.backends.torch.inference.sampler import TorchSampler
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import ModelSpec
-from tinsmith.inference.scheduler import Scheduler
+from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.store.named_folder import check_folder_base
 
 
@@ -187,7 +187,7 @@ def test_a_model_is_no_checkpoint(service, model_folder):
 
 def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
     rng, computed, gate = np.random.default_rng(5), [], []
-    prompt, commit, step = tiny.tokens(rng, 100), Scheduler.commit, TorchSampler.step
+    prompt, commit, step = tiny.tokens(rng, 100), PagedScheduler.commit, TorchSampler.step
     group = [np.concatenate([prompt, tiny.tokens(rng, 5)]) for _ in range(8)]
 
     def counting(scheduler, chunks):
@@ -205,7 +205,7 @@ def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
         for tokens, each in zip(group, found, strict=True):
             close(each, (await source.score(tokens, 104))[-5:])
 
-    monkeypatch.setattr(Scheduler, "commit", counting)
+    monkeypatch.setattr(PagedScheduler, "commit", counting)
     monkeypatch.setattr(TorchSampler, "step", together)
     asyncio.run(run())
 

@@ -5,8 +5,8 @@ them.
 import numpy as np
 
 from tinsmith.inference.paged_batch import TableRows, TileSizes, plan_batch
+from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.radix_cache import RadixCache
-from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import Sequence
 
 
@@ -18,7 +18,7 @@ class Simulation:
 
     def __init__(self, capacity=4096, max_sequences=64, prefill_tokens=256, *, checked=True):
         self.cache = RadixCache(capacity, self._grow, clock=lambda: 0.02 * self.steps)
-        self.scheduler = Scheduler(self.cache, max_sequences, prefill_tokens)
+        self.scheduler = PagedScheduler(self.cache, max_sequences, prefill_tokens)
         self.rng = np.random.default_rng(0)
         self.steps = self.computed = 0
         self.finished = {}
@@ -44,7 +44,7 @@ class Simulation:
             sampling, self.rng.integers(3, size=len(sampling)).tolist(), strict=True
         ):
             sequence.generated.append(token)
-            if len(sequence.generated) in (sequence.max_tokens, sequence.owner):
+            if len(sequence.generated) in (sequence.max_tokens, sequence.output):
                 self.scheduler.remove(sequence, reusable=True)
                 self.finished[sequence] = self.steps
 
@@ -78,7 +78,7 @@ class Simulation:
             self._table.update(
                 {(row, start + index): slot for index, slot in enumerate(slots.tolist())}
             )
-        batch, prefixes = plan_batch(chunks, TileSizes(most_rows=3, least_saved=8)), []
+        batch, prefixes = plan_batch(chunks, TileSizes(max_rows=3, min_saved_keys=8)), []
         for chunk in chunks:
             tokens = chunk.sequence.tokens().tolist()
             assert list(chunk.tokens) == tokens[chunk.start : chunk.stop]

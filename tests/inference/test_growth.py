@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tests import work
+from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.radix_cache import RadixCache
-from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import Sequence
 from tinsmith.inference.static_batch import StaticBatchScheduler
 
@@ -15,7 +15,7 @@ def drain(scheduler, count, users):
         scheduler.add([Sequence(None, index % 5, np.full(6, index), 2, users[index % len(users)])])
     while scheduler:
         chunks = scheduler.plan()
-        scheduler.commit(chunks) if isinstance(scheduler, Scheduler) else scheduler.record(
+        scheduler.commit(chunks) if isinstance(scheduler, PagedScheduler) else scheduler.record(
             None, chunks
         )
         for sequence in [sequence for chunk in chunks for sequence in chunk.sampling]:
@@ -27,9 +27,9 @@ def drain(scheduler, count, users):
 @pytest.mark.parametrize(
     ("make", "users"),
     [
-        (lambda: Scheduler(RadixCache(4096), 8, 64), "a"),
-        (lambda: Scheduler(RadixCache(40), 16, 64), "ab"),
-        (lambda: Scheduler(RadixCache(4096), 64, 12), "a"),
+        (lambda: PagedScheduler(RadixCache(4096), 8, 64), "a"),
+        (lambda: PagedScheduler(RadixCache(40), 16, 64), "ab"),
+        (lambda: PagedScheduler(RadixCache(4096), 64, 12), "a"),
         (lambda: StaticBatchScheduler(4096, 4, 64, joins=True), "a"),
     ],
     ids=["batch is full", "cache is full", "prompt tokens run out", "general path"],

@@ -43,7 +43,7 @@ def step(scheduler, rng):
             sequence.generated.append(int(rng.integers(40)))
             if (
                 len(sequence.generated) == sequence.max_tokens
-                or sequence.generated[-1] == sequence.owner
+                or sequence.generated[-1] == sequence.output
             ):
                 scheduler.remove(sequence, reusable=True)
     return chunks

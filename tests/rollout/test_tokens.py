@@ -25,7 +25,7 @@ from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local_service import LocalService
-from tinsmith.inference.scheduler import Scheduler
+from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.launch import open_engine
 from tinsmith.rollout.trajectory import Trajectory
 
@@ -272,13 +272,13 @@ def test_the_trainer_gives_the_samplers_log_probabilities_and_a_group_repeats(
 
 
 def test_a_groups_prompt_is_computed_once(engine, monkeypatch):
-    computed, commit = [], Scheduler.commit
+    computed, commit = [], PagedScheduler.commit
 
     def counting(self, chunks):
         computed.extend(len(chunk.tokens) for chunk in chunks)
         commit(self, chunks)
 
-    monkeypatch.setattr(Scheduler, "commit", counting)
+    monkeypatch.setattr(PagedScheduler, "commit", counting)
     runner = rollouts(Opens(lambda row: Script(row.prompt)), n_samples_per_prompt=8, max_tokens=1)
     long = row("x" * 300)
 

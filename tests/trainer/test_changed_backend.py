@@ -12,11 +12,11 @@ def test_a_run_that_changes_backend_both_ways_equals_one_that_does_not(
     model_folder, tmp_path, monkeypatch
 ):
     needs.modules("jax", "flax", "optax")
-    from tinsmith.backends.jax.machine import Machine
+    from tinsmith.backends.jax.model_runner import ModelRunner
 
-    steps_before, adamw = [], Machine.adamw
+    steps_before, adamw = [], ModelRunner.adamw
     monkeypatch.setattr(
-        Machine, "adamw", lambda *each: (steps_before.append(each[-2]), adamw(*each))
+        ModelRunner, "adamw", lambda *each: (steps_before.append(each[-2]), adamw(*each))
     )
     rows = [
         {"prompt": f"Count {index}", "completion": f"It is {index * index}"} for index in range(6)

@@ -8,14 +8,14 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.weights import Weights
 from tinsmith.inference.request import Adapter
 
-_KEPT_SHARE = 0.15  # of the memory that is free at start-up
+_MEMORY_SHARE = 0.15  # of the memory that is free at start-up
 
 
 class AdapterCache(abc.ABC, Generic[Adapter]):
     """An adapter lives while a request holds it. The latest are kept too, but never for longer than their `Weights`."""
 
     def __init__(self, free_bytes: int) -> None:
-        self._limit = _KEPT_SHARE * free_bytes
+        self._limit = _MEMORY_SHARE * free_bytes
         self._alive: weakref.WeakValueDictionary[int, Adapter] = weakref.WeakValueDictionary()
         # With their bytes, the oldest first.
         self._kept: weakref.WeakKeyDictionary[Weights, tuple[Adapter, int]] = (
@@ -24,13 +24,13 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
 
     def adapter(self, weights: Weights) -> Adapter:
         adapter = self._alive.get(weights.version)
-        size = self._kept.pop(weights)[1] if weights in self._kept else self.size(weights)
+        size = self._kept.pop(weights)[1] if weights in self._kept else self.device_bytes(weights)
         if keeps := size <= self._limit:
             self._trim(self._limit - size)
-        adapter = adapter or self._copy(weights)
+        adapter = adapter or self._copy_to_device(weights)
         if adapter is None:
             self.release()
-            adapter = self._copy(weights)
+            adapter = self._copy_to_device(weights)
         if adapter is None:
             raise UserError(
                 f"the server has no memory for these weights, which take {size / 1e9:.2f} GB. "
@@ -41,7 +41,7 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
             self._kept[weights] = adapter, size
         return adapter
 
-    def holds(self, weights: Weights) -> bool:
+    def is_loaded(self, weights: Weights) -> bool:
         return weights.version in self._alive
 
     def release(self) -> None:
@@ -57,9 +57,9 @@ class AdapterCache(abc.ABC, Generic[Adapter]):
                 excess -= size
 
     @abc.abstractmethod
-    def size(self, weights: Weights) -> int:
+    def device_bytes(self, weights: Weights) -> int:
         """Returns the bytes that a copy takes on the device."""
 
     @abc.abstractmethod
-    def _copy(self, weights: Weights) -> Adapter | None:
+    def _copy_to_device(self, weights: Weights) -> Adapter | None:
         """None if it does not fit."""

@@ -18,8 +18,8 @@ FIRST_ROW, NUM_ROWS, TABLE_ROW, KEY_START, KEY_STOP = range(5)
 class TileSizes(NamedTuple):
     """What suits an implementation of paged attention."""
 
-    most_rows: int  # in a wide tile
-    least_saved: (
+    max_rows: int  # in a wide tile
+    min_saved_keys: (
         int  # keys that reading a prompt once must save its group, to be worth merging two results
     )
 
@@ -101,8 +101,8 @@ def plan_batch(chunks: abc.Sequence[Chunk[Any]], sizes: TileSizes) -> PagedBatch
 
     wide = []
     for index in np.flatnonzero(counts > 1).tolist():
-        for offset in range(0, counts[index], sizes.most_rows):
-            size = min(sizes.most_rows, counts[index] - offset)
+        for offset in range(0, counts[index], sizes.max_rows):
+            size = min(sizes.max_rows, counts[index] - offset)
             wide.append(
                 (
                     first_rows[index] + offset,
@@ -139,8 +139,8 @@ def _sharing_runs(
     start = 0
     for slot, run in itertools.groupby(prompt_slots):
         stop = start + len(list(run))
-        for first in range(start, stop if slot >= 0 else start, sizes.most_rows):
-            size = min(sizes.most_rows, stop - first)
-            if (size - 1) * len(chunks[first].sequence.prompt) >= sizes.least_saved:
+        for first in range(start, stop if slot >= 0 else start, sizes.max_rows):
+            size = min(sizes.max_rows, stop - first)
+            if (size - 1) * len(chunks[first].sequence.prompt) >= sizes.min_saved_keys:
                 yield first, size
         start = stop

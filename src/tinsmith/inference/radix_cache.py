@@ -39,7 +39,7 @@ class RadixCache:
     ) -> None:
         """`grow` is told how many slots are wanted in all. It calls `resize` with as many as it can provide."""
         self.capacity = self.limit = self.num_free = capacity
-        self.num_held = 0
+        self.num_referenced = 0
         self.clock = clock
         self._grow = grow
         self._holders = np.zeros(capacity, np.int32)
@@ -56,7 +56,7 @@ class RadixCache:
         """Grows or evicts until `count` slots are free, and returns whether they are."""
         if self.num_free < count and self._grow and self.capacity < self.limit:
             self._grow(self.capacity + count - self.num_free)
-        if self.num_free < count <= self.capacity - self.num_held:
+        if self.num_free < count <= self.capacity - self.num_referenced:
             self.evict(count + self.capacity // 64)  # a little extra saves a scan at every token
         return self.num_free >= count
 
@@ -76,20 +76,20 @@ class RadixCache:
     def allocate(self, count: int) -> Array:
         """Returns free slots, which the caller now holds."""
         self.num_free -= count
-        self.num_held += count
+        self.num_referenced += count
         slots = self._free_slots[self.num_free : self.num_free + count][::-1].copy()
         self._holders[slots] = 1
         return slots
 
     def share(self, slots: Array) -> Array:
-        self.num_held += int(np.count_nonzero(self._holders[slots] == 0))
+        self.num_referenced += int(np.count_nonzero(self._holders[slots] == 0))
         self._holders[slots] += 1
         return slots
 
     def release(self, slots: Array) -> None:
         self._holders[slots] -= 1
         unheld = slots[self._holders[slots] == 0]
-        self.num_held -= len(unheld)
+        self.num_referenced -= len(unheld)
         self._free(unheld[~self._in_tree[unheld]])
 
     def match_prefix(self, version: int, user: str, tokens: Array) -> Array:
@@ -143,7 +143,7 @@ class RadixCache:
                 count += len(node.slots)
         return count
 
-    def forget(self, version: int) -> None:
+    def drop_version(self, version: int) -> None:
         nodes = [
             child
             for root in self._roots.pop(version, {}).values()
@@ -155,7 +155,7 @@ class RadixCache:
             self._drop(node)
 
     def resize(self, capacity: int) -> Array:
-        """Changes the number of slots to one that is at least `num_held`, and returns each old slot's new number.
+        """Changes the number of slots to one that is at least `num_referenced`, and returns each old slot's new number.
 
         Slots in use past the new end move to free ones before it. The caller moves their contents and their holders.
         """

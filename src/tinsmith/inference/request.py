@@ -76,7 +76,7 @@ class RequestState(Generic[Adapter]):
         top: ScoredTokens | None,
     ) -> bool:
         """Adds a sampled token to one of its sequences, and returns whether that ends the sequence."""
-        output = sequence.owner
+        output = sequence.output
         sequence.generated.append(token)
         output.logprobs.append(logprob)
         output.versions.append(sequence.version)
@@ -94,7 +94,7 @@ class RequestState(Generic[Adapter]):
 
 
 def _sample(sequence: Sequence[SequenceOutput[Adapter]]) -> Sample:
-    output = sequence.owner
+    output = sequence.output
     assert output.stop_reason is not None
     top = None
     if output.top:

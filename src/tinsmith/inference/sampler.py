@@ -23,9 +23,9 @@ from tinsmith.core.sampling import (
 from tinsmith.core.weights import InFlight, Policy, Weights
 from tinsmith.inference.adapter_cache import AdapterCache
 from tinsmith.inference.backoff import Backoff
+from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.prompt_logprobs import LogprobQuery, LogprobResult
 from tinsmith.inference.request import Adapter, RequestState, SequenceOutput
-from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import Chunk, Sequence
 from tinsmith.inference.static_batch import StaticBatchScheduler
 from tinsmith.inference.stop_rules import StopRule
@@ -56,7 +56,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
 
     def __init__(
         self,
-        scheduler: Scheduler[SequenceOutput[Adapter]]
+        scheduler: PagedScheduler[SequenceOutput[Adapter]]
         | StaticBatchScheduler[SequenceOutput[Adapter]],
         adapters: AdapterCache[Adapter],
         tokenizer: Tokenizer | None,
@@ -88,7 +88,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         )
         self._backoff = Backoff(scheduler, splits_prompts=splits_prompts)
         self._live_versions: set[int] = set()
-        self._expected_versions: set[int] = set()  # that `_make_space` was last told of
+        self._expected_versions: set[int] = set()  # that `_reserve_adapter_memory` was last told of
         self._weights_have_changed = False
         self._dead_versions: deque[int] = (
             deque()
@@ -102,17 +102,17 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         """
 
     @abc.abstractmethod
-    def _mixes(self, adapter: Adapter | None) -> bool:
+    def _can_share_batch(self, adapter: Adapter | None) -> bool:
         """Returns whether an adapter can share a batch with other versions. None is the base model."""
 
     @abc.abstractmethod
-    def _forget(self, version: int) -> None:
+    def _drop_version(self, version: int) -> None:
         """Drops what is cached for a version that has died."""
 
     @abc.abstractmethod
     def _is_out_of_memory(self, error: Exception) -> bool: ...
 
-    def _make_space(self, wanted: set[Weights]) -> None:
+    def _reserve_adapter_memory(self, wanted: set[Weights]) -> None:
         """Is told the weights of all requests before a step is planned, if they or their copies have changed."""
 
     def _cache_will_grow(self) -> bool:
@@ -130,7 +130,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         request: SampleRequest,
         on_token: TokenCallback | None = None,
     ) -> None:
-        self._forget_dead_versions()
+        self._drop_dead_versions()
         stop = StopRule(request, self._eos_tokens, self._tokenizer)
         state: RequestState[Adapter] = RequestState(request_id, request, policy, stop, on_token)
         if not self._requests:
@@ -164,7 +164,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
     def _needs_space(self, weights: Weights | None) -> bool:
         if weights is None:
             return False
-        return weights.version not in self._expected_versions or not self._adapters.holds(weights)
+        return weights.version not in self._expected_versions or not self._adapters.is_loaded(
+            weights
+        )
 
     def _begin(self) -> None:
         """Plans a step and runs it. With `run_ahead`, a step that is one batch is left running."""
@@ -174,7 +176,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             self._weights_have_changed = False
             wanted = {state.weights for state in self._requests.values() if state.weights}
             self._expected_versions = {weights.version for weights in wanted}
-            self._make_space(wanted)
+            self._reserve_adapter_memory(wanted)
         batches = self._batches(self.scheduler.plan())
         for chunks in batches:
             self._launched = self._try_launch(chunks)
@@ -182,7 +184,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
                 self._drain()
         self.stats.steps += bool(batches)
         if (
-            isinstance(self.scheduler, Scheduler)
+            isinstance(self.scheduler, PagedScheduler)
             and self.scheduler.oversized
             and not self._cache_will_grow()
         ):
@@ -199,7 +201,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         """Launches the next step if it can have the same rows, and then reads the one that is running."""
         assert self._launched is not None
         ahead = []
-        if isinstance(self.scheduler, Scheduler) and not self._outdated():
+        if isinstance(self.scheduler, PagedScheduler) and not self._outdated():
             ahead = self.scheduler.plan_ahead(self._launched.chunks)
         following = self._try_launch(ahead) if ahead else None
         self._drain()
@@ -226,12 +228,12 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             except Exception as error:
                 self._fail(_sequences_in(chunks), error)
             else:
-                batches[None if self._mixes(adapter) else version] += chunks
+                batches[None if self._can_share_batch(adapter) else version] += chunks
         return list(batches.values())
 
     def _load(self, chunks: Chunks[Adapter]) -> Adapter | None:
         """Gives the requests of one version their adapter, the first time that they run."""
-        first = chunks[0].sequence.owner.state
+        first = chunks[0].sequence.output.state
         weights = first.weights
         if weights is None:
             return None
@@ -239,9 +241,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             self._live_versions.add(weights.version)
             weakref.finalize(weights, self._dead_versions.append, weights.version)
         for sequence in _sequences_in(chunks):
-            if sequence.owner.state.adapter is None:
-                self._weights_have_changed |= not self._adapters.holds(weights)
-                sequence.owner.state.adapter = self._adapters.adapter(weights)
+            if sequence.output.state.adapter is None:
+                self._weights_have_changed |= not self._adapters.is_loaded(weights)
+                sequence.output.state.adapter = self._adapters.adapter(weights)
         return first.adapter
 
     def _try_launch(self, chunks: Chunks[Adapter]) -> _Launched[Adapter] | None:
@@ -249,7 +251,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
             read = self._launch(chunks)
         except Exception as error:
             if self._is_out_of_memory(error):
-                self._retreat(chunks)
+                self._recover_from_out_of_memory(chunks)
             else:
                 self._fail(_sequences_in(chunks), error)
             return None
@@ -258,14 +260,14 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         )
         return _Launched(chunks, read)
 
-    def _score(
+    def _score_prompt(
         self,
         chunk: Chunk[SequenceOutput[Adapter]],
         compute: Callable[[slice, LogprobQuery], LogprobResult],
     ) -> None:
         """Gathers the prompt's log-probabilities from a chunk that has run. `compute` gives those of some rows."""
         if chunk.sequence.score_from is not None:
-            scorer = chunk.sequence.owner.state.scorer
+            scorer = chunk.sequence.output.state.scorer
             scorer.read(chunk.start, len(chunk.tokens), compute)
             chunk.sequence.score_from = scorer.next_position
 
@@ -274,8 +276,8 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         for row, (sequence, token, logprob) in enumerate(
             zip(sequences, output.tokens, output.logprobs, strict=True)
         ):
-            state = sequence.owner.state
-            if sequence.owner.stop_reason or not state.sequences:  # it ended while this step ran
+            state = sequence.output.state
+            if sequence.output.stop_reason or not state.sequences:  # it ended while this step ran
                 continue
             if math.isnan(logprob):
                 self._fail([sequence], UserError(DIVERGED_MESSAGE))
@@ -294,7 +296,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
                     self._outcomes[state.request_id] = state.result()
                     self._close(state, reusable=True)
 
-    def _retreat(self, chunks: Chunks[Adapter]) -> None:
+    def _recover_from_out_of_memory(self, chunks: Chunks[Adapter]) -> None:
         """After running out of memory, has the same sequences planned again in smaller steps."""
         self.scheduler.undo(chunks)
         self._adapters.release()
@@ -316,7 +318,7 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
     def _fail(
         self, sequences: Iterable[Sequence[SequenceOutput[Adapter]]], error: Exception
     ) -> None:
-        for state in {sequence.owner.state for sequence in sequences}:
+        for state in {sequence.output.state for sequence in sequences}:
             if state.sequences:
                 self._outcomes[state.request_id] = error
                 self._close(state, reusable=False)
@@ -330,11 +332,11 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         if not self._requests:
             self._launched = None
 
-    def _forget_dead_versions(self) -> None:
+    def _drop_dead_versions(self) -> None:
         while self._dead_versions:
             version = self._dead_versions.popleft()
             self._live_versions.remove(version)
-            self._forget(version)
+            self._drop_version(version)
 
     def _outdated(self) -> list[RequestState[Adapter]]:
         """Returns the in-flight requests for which newer weights have been published."""

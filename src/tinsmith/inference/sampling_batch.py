@@ -24,11 +24,11 @@ class SamplingBatch(NamedTuple):
     top_p: Array
 
     @classmethod
-    def of_chunks(
+    def from_chunks(
         cls, chunks: abc.Sequence[Chunk[SequenceOutput[Any]]], vocab_size: int
     ) -> "SamplingBatch":
         """Returns a row for each sequence that samples, in the order of the chunks."""
-        outputs = [sequence.owner for chunk in chunks for sequence in chunk.sampling]
+        outputs = [sequence.output for chunk in chunks for sequence in chunk.sampling]
         positions = [chunk.stop for chunk in chunks for _ in chunk.sampling]
         params = [output.state.request.params for output in outputs]
         return cls.of(params, [output.noise_key for output in outputs], positions, vocab_size)

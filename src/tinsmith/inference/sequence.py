@@ -26,7 +26,7 @@ PENDING_TOKEN = (
 class Sequence(Generic[Owner]):
     """A prompt, the tokens that have been generated after it, and the KV cache's slots for them."""
 
-    owner: Owner
+    output: Owner
     version: int
     prompt: Array
     max_tokens: int

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from tinsmith.core.sampling import SamplerStats
+from tinsmith.inference.fair_queue import WaitQueue, interleave
 from tinsmith.inference.sequence import FIRST_QUANTUM, QUANTUM_GROWTH, Chunk, Owner, Sequence
-from tinsmith.inference.wait_queue import WaitQueue, interleave
 
 _MAX_SEQUENCES = 32
 _FREE_PADDING = 128  # tokens for each row. Beyond that, padding may take up to half of a cache.

@@ -8,7 +8,7 @@ import numpy as np
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult
 
 
-def targets_of(paths: Sequence[Array], data: Sequence[Datum]) -> tuple[Array, Array]:
+def flatten_targets(paths: Sequence[Array], data: Sequence[Datum]) -> tuple[Array, Array]:
     """For each target, the node that predicts it and its id."""
     targets = [datum.inputs["target_tokens"] for datum in data]
     rows = np.concatenate(

@@ -9,7 +9,7 @@ from tinsmith.core.training import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Batch:
+class PaddedBatch:
     """Padding comes after each sequence, where a causal model needs no mask to ignore it."""
 
     members: list[int]  # which of the request's sequences it holds
@@ -17,7 +17,7 @@ class Batch:
     tokens: Array  # [members, length]
 
 
-def plan_batches(sequences: Sequence[Array], budget: int) -> Iterator[Batch]:
+def plan_batches(sequences: Sequence[Array], budget: int) -> Iterator[PaddedBatch]:
     """Batches of at most `budget` tokens, a third of them padding at most. A longer sequence goes alone."""
     order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
     start = 0
@@ -36,4 +36,4 @@ def plan_batches(sequences: Sequence[Array], budget: int) -> Iterator[Batch]:
         tokens.ravel()[np.concatenate(paths)] = np.concatenate(
             [sequences[member] for member in members]
         )
-        yield Batch(members, paths, tokens)
+        yield PaddedBatch(members, paths, tokens)

@@ -17,7 +17,7 @@ from tests.conformance.backend import STEP, batch
 from tinsmith.backends.fsdp import shards
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.ray import files
+from tinsmith.backends.ray import shard_reader
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
 
@@ -33,13 +33,13 @@ def measured(name, dtype, settings, place):
     """The first worker writes down the bytes that it reads, and the most that it holds as it loads
     and trains.
     """
-    found, read = {"read": 0}, files._Stored.read
+    found, read = {"read": 0}, shard_reader._Stored.read
 
     def counted(*arguments):
         found["read"] += (tensor := read(*arguments)).nbytes
         return tensor
 
-    files._Stored.read = counted
+    shard_reader._Stored.read = counted
     with memory.profile(place) as loading:
         rank = FsdpRank(name, dtype, settings, place)
     rank.create("full", ModelSpec(rank=0))
@@ -48,7 +48,7 @@ def measured(name, dtype, settings, place):
     rank.step("full", STEP)
     if place.rank == 0:
         found |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}
-        found["state"] = rank._states["full"].bytes_held
+        found["state"] = rank._states["full"].allocated_bytes
         Path(name, "found.json").write_text(json.dumps(found))
     return rank
 

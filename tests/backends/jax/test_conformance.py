@@ -6,7 +6,7 @@ from tests import needs
 
 needs.modules("jax", "flax", "optax")
 
-from tests.backends.jax.driving import opened
+from tests.backends.jax.helpers import opened
 from tests.conformance.backend import BackendSuite
 
 

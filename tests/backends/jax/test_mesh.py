@@ -8,10 +8,10 @@ from tests import needs
 
 needs.modules("jax", "flax", "optax")
 
-from tests.backends.jax.driving import FAMILIES, compilations, opened, saved, sequences
+from tests.backends.jax.helpers import FAMILIES, compilations, opened, saved, sequences
 from tests.conformance.backend import KINDS, STEP, assert_same_pass, assert_same_state, train
 from tests.conformance.models import Models
-from tinsmith.backends.jax.files import Files
+from tinsmith.backends.jax.model.loading import Files
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import LossSpec

@@ -18,11 +18,11 @@ needs.modules("jax", "flax")
 
 import jax
 
-from tests.backends.jax.driving import compilations
-from tinsmith.backends.jax import model as jax_model
-from tinsmith.backends.jax.machine import Machine
-from tinsmith.backends.jax.sampling import cache
-from tinsmith.backends.jax.sampling.sampler import JaxSampler
+from tests.backends.jax.helpers import compilations
+from tinsmith.backends.jax.inference import kv_cache
+from tinsmith.backends.jax.inference.sampler import JaxSampler
+from tinsmith.backends.jax.model import base_model as jax_model
+from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.backends.jax.settings import JaxSettings
 
 SMALL_STEPS = {
@@ -36,7 +36,7 @@ def opened(tmp_path_factory):
     @functools.cache
     def open_model(family, device, dtype="float32", **mesh):
         tiny.model(family).save_pretrained(folder := tmp_path_factory.mktemp(family))
-        return Machine(str(folder), device, dtype, JaxSettings(**mesh)), Models(folder)
+        return ModelRunner(str(folder), device, dtype, JaxSettings(**mesh)), Models(folder)
 
     return open_model
 
@@ -139,7 +139,7 @@ def test_thousands_of_targets_a_position_take_no_call_for_each_few(machine, monk
         return sample_all(sampler(machine), (None, asked))[0].prompt.targets
 
     few = scores(targets := np.random.default_rng(0).integers(-1, 300, (3, 20)))
-    calls = record(monkeypatch, cache, "_look_up")
+    calls = record(monkeypatch, kv_cache, "_look_up")
     np.testing.assert_array_equal(scores(np.tile(targets, 100)), np.tile(few, 100))
     assert not calls
 

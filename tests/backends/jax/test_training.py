@@ -15,13 +15,13 @@ needs.modules("jax", "flax", "optax")
 
 import jax
 
-from tests.backends.jax.driving import compilations, opened, sequences
+from tests.backends.jax.helpers import compilations, opened, sequences
 from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors
 from tests.conformance.backend import STEP, assert_same_pass, assert_same_state, train
 from tests.conformance.models import Models
-from tinsmith.backends.jax import passes, sweep
-from tinsmith.backends.jax.machine import Machine
-from tinsmith.backends.jax.tree_attention import Tiles
+from tinsmith.backends.jax.model_runner import ModelRunner
+from tinsmith.backends.jax.training import forward_backward, micro_batch
+from tinsmith.backends.jax.training.tree_attention import Tiles
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState
@@ -92,9 +92,9 @@ def test_adamw_keeps_its_digits_with_a_beta_near_one(open_with, models):
 def test_an_adapter_on_chosen_layers_goes_back_no_further_than_those(
     open_with, models, monkeypatch
 ):
-    layers, backward = [], Machine.backward
+    layers, backward = [], ModelRunner.backward
     monkeypatch.setattr(
-        Machine, "backward", lambda *each: (layers.append(each[-1]), backward(*each))
+        ModelRunner, "backward", lambda *each: (layers.append(each[-1]), backward(*each))
     )
     weights = models.weights(modules=("model.layers.1.mlp.down_proj",))
     assert_same_pass(open_with(), models.single, weights, sequences(0, 40))
@@ -104,8 +104,10 @@ def test_an_adapter_on_chosen_layers_goes_back_no_further_than_those(
 def test_the_head_goes_back_over_only_the_positions_that_have_a_gradient(
     open_with, models, monkeypatch
 ):
-    counts, turn = [], Machine.turn
-    monkeypatch.setattr(Machine, "turn", lambda *each: (counts.append(len(each[-1])), turn(*each)))
+    counts, turn = [], ModelRunner.turn
+    monkeypatch.setattr(
+        ModelRunner, "turn", lambda *each: (counts.append(len(each[-1])), turn(*each))
+    )
     data = sequences(0, 64, 64)
     data[0].inputs["weights"][:48] = data[1].inputs["weights"][:] = 0
     assert_same_pass(open_with(), models.single, models.weights(), data)
@@ -113,9 +115,9 @@ def test_the_head_goes_back_over_only_the_positions_that_have_a_gradient(
 
 
 def test_one_wide_datum_does_not_widen_every_row_of_the_head(open_with, models, monkeypatch):
-    chunks, score = [], Machine.score
-    monkeypatch.setattr(Machine, "score", lambda *each: chunks.extend(each[-1]) or score(*each))
-    monkeypatch.setattr(passes, "_CHUNK_TARGETS", 128)  # less than one position of it has
+    chunks, score = [], ModelRunner.score
+    monkeypatch.setattr(ModelRunner, "score", lambda *each: chunks.extend(each[-1]) or score(*each))
+    monkeypatch.setattr(forward_backward, "_CHUNK_TARGETS", 128)  # less than one position of it has
     inputs = {
         "target_tokens": np.arange(600).reshape(2, 300) % 300,
         "weights": np.full((2, 300), 0.01, "f"),
@@ -160,7 +162,7 @@ def test_a_layers_memory_grows_only_in_step_with_a_long_pack(open_with):
             return jax.ShapeDtypeStruct(shape, dtype)
 
         def both_ways(arguments):
-            y, tape = sweep._forward(model.plan, False, arguments)
+            y, tape = micro_batch._forward(model.plan, False, arguments)
             return tape.pull(arguments, y)
 
         tiles = Tiles(
@@ -176,7 +178,7 @@ def test_a_layers_memory_grows_only_in_step_with_a_long_pack(open_with):
 def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
     open_with, models, monkeypatch
 ):
-    backend, refused, backward = open_with(), [], sweep.Sweep.backward
+    backend, refused, backward = open_with(), [], micro_batch.Sweep.backward
 
     def cramped(self, *arguments):
         """It fails after the head's gradient has been added."""
@@ -185,7 +187,7 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
             jax.numpy.zeros(2**50, "int8").block_until_ready()
         backward(self, *arguments)
 
-    monkeypatch.setattr(sweep.Sweep, "backward", cramped)
+    monkeypatch.setattr(micro_batch.Sweep, "backward", cramped)
     assert_same_pass(backend, models.single, models.weights(), data := sequences(0, 30, 30, 30))
     assert refused
     with pytest.raises(UserError, match="datum 3: the server ran out of memory on its 40 tokens"):
@@ -199,7 +201,7 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
 
 def test_memory_that_tenants_will_need_is_not_promised_twice(open_with, monkeypatch):
     backend = open_with()
-    monkeypatch.setattr(Machine, "free_memory", lambda _: 2 * backend.footprint(ModelSpec()))
+    monkeypatch.setattr(ModelRunner, "free_memory", lambda _: 2 * backend.footprint(ModelSpec()))
     backend.create("a", ModelSpec())
     with pytest.raises(MemoryBudgetError, match="to spare") as raised:
         backend.create("b", ModelSpec())

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tinsmith.backends.ray.factory import open_cluster, spare_gpu
-from tinsmith.backends.ray.files import Box, Files
 from tinsmith.backends.ray.meta_model import empty_model
+from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.loading import load_pretrained
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions, Seat
@@ -43,8 +43,8 @@ def quantise(folder):
 def read(folder):
     model = empty_model(str(folder), torch.float32)
     places = {name: torch.empty(each.shape) for name, each in model.named_parameters()}
-    Files(str(folder), model).fill(
-        places, {name: Box.around(each.shape) for name, each in model.state_dict().items()}
+    ShardReader(str(folder), model).fill(
+        places, {name: TensorSlice.full(each.shape) for name, each in model.state_dict().items()}
     )
     return places
 

@@ -239,7 +239,7 @@ def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled
         running.cancel(-1)
         while len(outcomes) < len(asked):
             outcomes |= running.step()
-        assert (bool(planned_ahead), running.paged.cache.slots.num_held) == (run_ahead, 0)
+        assert (bool(planned_ahead), running.paged.cache.slots.num_referenced) == (run_ahead, 0)
         results = [outcomes[index] for index in range(len(asked))]
         found.append(list(map(tokens_of, results)))
         assert_exact(lambda: tiny.model().to(device), asked, results)

@@ -345,7 +345,7 @@ def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(
         results[-1].prompt.logprobs, expected[-1].prompt.logprobs, rtol=0, atol=1e-5
     )
     if either_path.is_packed:
-        assert running.paged.cache.slots.num_held == 0
+        assert running.paged.cache.slots.num_referenced == 0
 
 
 def test_only_the_request_that_does_not_fit_alone_fails(either_path, monkeypatch):
@@ -405,7 +405,7 @@ def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_th
 ):
     a, b, c = (random_weights(copying, seed) for seed in range(3))
     size = 2 * sum(array.size for array in a.tensors.values())
-    monkeypatch.setattr(adapter_cache, "_KEPT_SHARE", 2.5 * size / copying.memory_pool.total())
+    monkeypatch.setattr(adapter_cache, "_MEMORY_SHARE", 2.5 * size / copying.memory_pool.total())
     running, copies = driving.sampler(copying, max_batch_sequences=1), record_copies(monkeypatch)
     running.add(0, a, request(max_tokens=1))
     running.add(1, b, request(max_tokens=1))

@@ -20,7 +20,9 @@ def logprobs(device, rows=DRAWS):
 def draw(logits, params):
     """Each row is at another position of one sample."""
     rows, vocab_size = logits.shape
-    return sample(logits, SamplingBatch.of([params] * rows, [7] * rows, range(rows), vocab_size))[0]
+    return sample(
+        logits, SamplingBatch.from_params([params] * rows, [7] * rows, range(rows), vocab_size)
+    )[0]
 
 
 def assert_frequencies(tokens, weights):

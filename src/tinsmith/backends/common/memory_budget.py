@@ -19,7 +19,7 @@ class MemoryBudget(abc.ABC):
         """Returns the bytes that could be allocated now, or taken back from a cache."""
 
     @property
-    def usual_tokens(self) -> int:
+    def default_micro_batch_tokens(self) -> int:
         """The size of a micro-batch when memory is plentiful."""
         return _CPU_TOKENS if self.on_cpu else _ACCELERATOR_TOKENS
 

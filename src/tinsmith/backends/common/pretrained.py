@@ -19,7 +19,7 @@ _UNBOUNDED_CONTEXT = 2**15  # for a model that has no positions, and so states n
 
 
 @contextlib.contextmanager
-def reading(name: str) -> Iterator[None]:
+def translate_load_errors(name: str) -> Iterator[None]:
     """Turns whatever is wrong with a model's files into a `UserError`."""
     if name.startswith(("/", ".", "~")) and not Path(name, "config.json").is_file():
         raise UserError(f"cannot load base model {name!r}: it is not a folder with a config.json")
@@ -46,7 +46,7 @@ def reading(name: str) -> Iterator[None]:
         ) from error
 
 
-def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
+def check_quantisation(config: Any, known: Collection[str] = ()) -> str | None:
     """The method, if there is one. Raises `ValueError` unless it is `known`."""
     method: str | None = (getattr(config, "quantization_config", None) or {}).get("quant_method")
     if method and method not in known:
@@ -54,11 +54,11 @@ def quantisation(config: Any, known: Collection[str] = ()) -> str | None:
     return method
 
 
-def describe(name: str, known_quantisations: Collection[str] = ()) -> BaseModelInfo:
+def read_model_info(name: str, known_quantisations: Collection[str] = ()) -> BaseModelInfo:
     """Returns what a model's config says of it. No weights are read or downloaded."""
-    with reading(name):
+    with translate_load_errors(name):
         whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        quantisation(whole, known_quantisations)
+        check_quantisation(whole, known_quantisations)
         config = whole.get_text_config()
         return BaseModelInfo(name, config.model_type, config.vocab_size, context_length(config))
 

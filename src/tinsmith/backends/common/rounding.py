@@ -14,7 +14,7 @@ _STEPS = {
 }  # near 1, and 0
 
 
-def same_rows(own: Callable[[slice], Array], dtype: str, saved: Array) -> bool:
+def equal_up_to_rounding(own: Callable[[slice], Array], dtype: str, saved: Array) -> bool:
     """`own` gives rows in fp32, from a matrix of this `dtype`."""
     parts = (slice(start, start + _ROWS) for start in range(0, len(saved), _ROWS))
     return all(_same(own(rows), dtype, saved[rows]) for rows in parts)

@@ -22,7 +22,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
 
 
-class _HuggingFaceTokenizer:
+class HuggingFaceTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._id_limit = max(tokenizer.get_vocab().values()) + 1
@@ -169,7 +169,7 @@ def load_tokenizer(name: str, chat_template: str | None = None) -> Tokenizer | N
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         # Given no files, some tokenizer classes make a vocabulary of their special tokens alone.
         if len(tokenizer) > len(tokenizer.all_special_ids):
-            return _HuggingFaceTokenizer(tokenizer)
+            return HuggingFaceTokenizer(tokenizer)
         reason = "it has no vocabulary"
     except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
         reason = str(error).partition("\n")[0]

@@ -17,7 +17,7 @@ from tinsmith.backends.torch.lora.adapter_builder import split
 from tinsmith.backends.torch.training.forward_backward import ForwardBackward, MicroBatch
 from tinsmith.backends.torch.training.loss import PackLoss, no_loss, pack_loss
 from tinsmith.backends.torch.training.memory import PackSizes
-from tinsmith.backends.torch.training.train_state import TrainState
+from tinsmith.backends.torch.training.train_state import TorchTrainState
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import Datum
 from tinsmith.formats.parameter_layout import Layout, Piece
@@ -40,7 +40,7 @@ class ShardedForwardBackward(ForwardBackward):
     def __init__(
         self,
         model: ShardedModel,
-        state: TrainState,
+        state: TorchTrainState,
         data: Sequence[Datum],
         loss: Loss,
         *,

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.shards import Shards
-from tinsmith.backends.ray.files import Files
 from tinsmith.backends.ray.meta_model import empty_model
+from tinsmith.backends.ray.shard_reader import ShardReader
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.loading import adopt
 from tinsmith.backends.torch.lora.linear import LoRALinear
@@ -61,9 +61,9 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
     logger.info(
         "Loading %s on %d workers in %s", name, mesh.workers, str(precision).removeprefix("torch.")
     )
-    with reading(name):
+    with translate_load_errors(name):
         model = empty_model(name, precision)
-        files, buffers = Files(name, model), _computed_buffers(model)
+        files, buffers = ShardReader(name, model), _computed_buffers(model)
     try:
         targets = find_targets(*language_modules(model))
         shards = Shards(model, {target.name for target in targets}, mesh)
@@ -71,7 +71,7 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
         raise UserError(
             f"base model {name!r} ({model.config.model_type}) cannot run under fsdp: {error}"
         ) from error
-    with reading(name):
+    with translate_load_errors(name):
         _fill(model, shards, files, buffers)
     with torch.no_grad(), shards.gathering() as gathered:
         base = gathered(lambda: adopt(model, name, kind=_Gathered))
@@ -80,7 +80,7 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
     metadata = dataclasses.replace(
         base.metadata,
         targets=[target for target in targets if target.name in reached],
-        parameters={name: shards.boxes[name].whole for name in base.metadata.parameters},
+        parameters={name: shards.boxes[name].full_shape for name in base.metadata.parameters},
     )
     return ShardedModel(base, shards, mesh, metadata)
 
@@ -97,7 +97,7 @@ def _computed_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def _fill(model: nn.Module, shards: Shards, files: Files, buffers: dict[str, Tensor]) -> None:
+def _fill(model: nn.Module, shards: Shards, files: ShardReader, buffers: dict[str, Tensor]) -> None:
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
     files.fill(model.state_dict(keep_vars=True) | shards.held, shards.boxes)

@@ -9,20 +9,20 @@ from tinsmith.backends.fsdp.forward_backward import ShardedForwardBackward, adde
 from tinsmith.backends.fsdp.loading import load_sharded
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.ray.files import Box
 from tinsmith.backends.ray.micro_batch_sizing import GroupSizing
 from tinsmith.backends.ray.rank import Place, Role
+from tinsmith.backends.ray.shard_reader import TensorSlice
 from tinsmith.backends.torch.device import zeros_like
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import DeviceMemory
-from tinsmith.backends.torch.training.train_states import TrainStates
+from tinsmith.backends.torch.training.train_states import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import Layout, Piece, span
 from tinsmith.losses import resolve_loss
 
 
-class FsdpRank(TrainStates):
+class FsdpRank(TorchTrainStates):
     def __init__(self, name: str, dtype: str, settings: FsdpSettings, place: Place) -> None:
         self._mesh = mesh = Mesh(place, settings.tensor_parallel_size)
         self._model = model = load_sharded(name, dtype, mesh)
@@ -41,7 +41,7 @@ class FsdpRank(TrainStates):
         for name, shape in Layout(spec, self.metadata).shapes.items():
             if (box := self._model.shards.boxes.get(name)) is None:
                 axis = int(np.argmax(shape))
-                box = Box.around(shape).within(
+                box = TensorSlice.full(shape).narrow(
                     axis, span(shape[axis], self._mesh.rank, self._mesh.workers)
                 )
             pieces[name] = Piece(box.index)
@@ -65,7 +65,9 @@ class FsdpRank(TrainStates):
             backward=backward,
             attention_kernel=self._attention_kernel,
         )
-        sizing = GroupSizing(self._memory, self._mesh, self._settings, self._promised(), shrink)
+        sizing = GroupSizing(
+            self._memory, self._mesh, self._settings, self._reserved_bytes(), shrink
+        )
         gradient = zeros_like(state.weights) if backward else None
         with request.adapter(gradient) as adapter:
             for index, micro_batch in enumerate(request.plan(range(len(data)), sizing.pack_sizes)):
@@ -85,15 +87,17 @@ class FsdpRank(TrainStates):
         name = head.bias_name if parameter == "bias" else head.weight_name
         if not name:
             return None
-        return Piece(self._model.shards.boxes[name].index), self._base()[name].cpu().float().numpy()
+        return Piece(self._model.shards.boxes[name].index), self._base_parameters()[
+            name
+        ].cpu().float().numpy()
 
     def _layout(self, spec: ModelSpec) -> Layout:
         return Layout(spec, self.metadata, self.pieces(spec))
 
-    def _base(self) -> Mapping[str, Tensor]:
+    def _base_parameters(self) -> Mapping[str, Tensor]:
         return self._model.shards.held
 
-    def _most_bytes(self, layout: Layout) -> int:
+    def _peak_bytes(self, layout: Layout) -> int:
         """A pass also holds what it gathers, with its gradient; or the base's shards and FSDP's own gradient."""
         width = self._model.base.dtype.itemsize
         lent = 0 if layout.spec.is_lora else 2 * width * layout.size
@@ -101,7 +105,7 @@ class FsdpRank(TrainStates):
             width + 4 + (4 if layout.spec.value_head and width < 4 else 0)
         )  # a critic is gathered in fp32
         return (
-            super()._most_bytes(layout)
+            super()._peak_bytes(layout)
             + gathered * added_tensors(layout, self.metadata).size
             + lent
         )

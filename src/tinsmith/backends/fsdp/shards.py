@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.tensor_parallel import split_model
-from tinsmith.backends.ray.files import Box
+from tinsmith.backends.ray.shard_reader import TensorSlice
 from tinsmith.core.errors import UserError
 from tinsmith.formats.parameter_layout import span
 
@@ -36,16 +36,18 @@ class Shards:
     """Takes a model on the meta device, and leaves it with empty shards on ours. No entry is on two workers."""
 
     def __init__(self, model: PreTrainedModel, adapted: Collection[str], mesh: Mesh) -> None:
-        boxes = {name: Box.around(tuple(each.shape)) for name, each in model.state_dict().items()}
+        boxes = {
+            name: TensorSlice.full(tuple(each.shape)) for name, each in model.state_dict().items()
+        }
         self.splits = split_model(model, mesh)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             among = mesh.rank, mesh.workers
             if split := self.splits.get(name.rpartition(".")[0]):
                 boxes[name], among = (
-                    boxes[name].within(*split),
+                    boxes[name].narrow(*split),
                     (mesh.replica, mesh.workers // mesh.ways),
                 )
-            boxes[name] = boxes[name].within(0, span(len(parameter), *among))
+            boxes[name] = boxes[name].narrow(0, span(len(parameter), *among))
         self.boxes = boxes  # of buffers too, which every worker has whole
 
         self._root: Any = _Root(model)

@@ -1,4 +1,4 @@
-"""The JAX `Backend`: admits the tenants that fit, and trains them through the `Machine`."""
+"""The JAX `Backend`: admits the tenants that fit, and trains them through the `ModelRunner`."""
 
 import functools
 from collections.abc import Generator, Sequence
@@ -7,16 +7,16 @@ import numpy as np
 
 from tinsmith.backends.common.host_memory import peak_host_memory
 from tinsmith.backends.common.memory_budget import check_spare
-from tinsmith.backends.common.pretrained import reading
-from tinsmith.backends.common.rounding import same_rows
-from tinsmith.backends.jax.decoder import EMBEDDING, HEAD
+from tinsmith.backends.common.pretrained import translate_load_errors
+from tinsmith.backends.common.rounding import equal_up_to_rounding
 from tinsmith.backends.jax.devices import is_out_of_memory
-from tinsmith.backends.jax.files import Files
-from tinsmith.backends.jax.machine import Machine
-from tinsmith.backends.jax.passes import Pass
-from tinsmith.backends.jax.retry import ActivationBudget, run_within
+from tinsmith.backends.jax.model.decoder import EMBEDDING, HEAD
+from tinsmith.backends.jax.model.loading import Files
+from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.backends.jax.settings import JaxSettings
-from tinsmith.backends.jax.tenant import Tenant, tree_bytes
+from tinsmith.backends.jax.training.forward_backward import Pass
+from tinsmith.backends.jax.training.memory import ActivationBudget, run_within
+from tinsmith.backends.jax.training.train_state import Tenant, tree_bytes
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
@@ -36,7 +36,7 @@ _TREES = 5  # the weights, two moments, the pending gradient and the running req
 
 
 class JaxBackend:
-    def __init__(self, machine: Machine, settings: JaxSettings) -> None:
+    def __init__(self, machine: ModelRunner, settings: JaxSettings) -> None:
         self.info: BaseModelInfo = machine.info
         self.metadata: ModelMetadata = machine.metadata
         self.layers = _Layers(machine)
@@ -86,7 +86,7 @@ class JaxBackend:
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         tenant = self._tenants[model_id]
-        if copy and self._memory.on_cpu and tenant.bytes_held > self._spare():
+        if copy and self._memory.on_cpu and tenant.allocated_bytes > self._spare():
             raise MemoryBudgetError("there is no room for a copy of the model")
         return tenant.export(optimizer=False, gradient=True, copy=copy)
 
@@ -133,16 +133,16 @@ class JaxBackend:
 
     def _spare(self) -> float:
         return self._memory.usable() - sum(
-            _TREES * each.tree_bytes - each.bytes_held for each in self._tenants.values()
+            _TREES * each.tree_bytes - each.allocated_bytes for each in self._tenants.values()
         )
 
 
 class _Layers:
-    """It reads the head from the model's files, since only one thread may call the `Machine`."""
+    """It reads the head from the model's files, since only one thread may call the `ModelRunner`."""
 
     text_names = False
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: ModelRunner) -> None:
         self.groups = {target.name: target.group for target in machine.metadata.targets}
         self._name, self._plan = machine.info.name, machine.plan
 
@@ -150,12 +150,12 @@ class _Layers:
         model = self._plan.model
         if parameter != "weight" or values.shape != (model.vocabulary, model.width):
             return False
-        with reading(self._name):
+        with translate_load_errors(self._name):
             read = functools.partial(
                 Files(self._name, tied=model.tied).read,
                 EMBEDDING if model.tied else HEAD,
                 values.shape,
             )
-            return same_rows(
+            return equal_up_to_rounding(
                 lambda rows: read((rows, slice(None))).astype(np.float32), self._plan.dtype, values
             )

@@ -15,7 +15,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
     """Reads the model's config and no weights, and refuses what the backend could not run."""
     JaxSettings.from_mapping(options.backend_config)
     _check_installed()
-    from tinsmith.backends.jax.architecture import read_config
+    from tinsmith.backends.jax.model.config import read_config
 
     info, _ = read_config(canonical_name(options.base_model))
     return info
@@ -26,16 +26,16 @@ def open_backend(options: ModelOptions) -> Iterator[Opened]:
     settings = JaxSettings.from_mapping(options.backend_config)
     _check_installed()
     from tinsmith.backends.jax.backend import JaxBackend
-    from tinsmith.backends.jax.machine import Machine
-    from tinsmith.backends.jax.sampling.sampler import JaxSampler
+    from tinsmith.backends.jax.inference.sampler import JaxSampler
+    from tinsmith.backends.jax.model_runner import ModelRunner
 
     with contextlib.ExitStack() as stack:
         if options.spans_hosts:
-            from tinsmith.backends.jax.hosts import roles
+            from tinsmith.backends.jax.multihost import startup
 
-            machine = stack.enter_context(roles.lead(options, settings))
+            machine = stack.enter_context(startup.lead(options, settings))
         else:
-            machine = Machine(options.base_model, options.device, options.dtype, settings)
+            machine = ModelRunner(options.base_model, options.device, options.dtype, settings)
         grid = machine.plan.grid
         if grid.platform == "gpu" and options.inference_config.get("colocate"):
             raise UserError(
@@ -59,9 +59,9 @@ def work(address: str, count: int, index: int) -> None:
             f"--process-id must be from 1 to {count - 1} with --num-processes {count}, not {index}"
         )
     _check_installed()
-    from tinsmith.backends.jax.hosts import roles
+    from tinsmith.backends.jax.multihost import startup
 
-    roles.work(address, count, index)
+    startup.work(address, count, index)
 
 
 def _check_installed() -> None:

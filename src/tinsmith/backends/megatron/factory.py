@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from contextlib import AbstractContextManager
 
-from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.ray.factory import describe_for_workers, open_cluster
 from tinsmith.backends.ray.meta_model import read_config
@@ -33,7 +33,7 @@ def _checked_settings(options: ModelOptions) -> MegatronSettings:
     settings = MegatronSettings.from_mapping(options.backend_config)
     name = canonical_name(options.base_model)
     _check_installed()
-    with reading(name):
+    with translate_load_errors(name):
         config = read_config(name)
     settings.check_runs(name, config)
     return settings

@@ -7,7 +7,7 @@ from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
 from tinsmith.backends.common.host_memory import keep_freed_memory
-from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.megatron.internals import neutralise_cuda
 from tinsmith.backends.megatron.process_groups import Grid
 from tinsmith.backends.megatron.schedule import FILLER, Schedule
@@ -25,7 +25,7 @@ from tinsmith.backends.torch.memory_pool import memory_pool
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import ActivationSizes, DeviceMemory, PackSizes
-from tinsmith.backends.torch.training.train_states import TrainStates
+from tinsmith.backends.torch.training.train_states import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.formats.parameter_layout import Layout, Piece
@@ -39,7 +39,7 @@ _PACKS_PER_STAGE = 4
 _MOST_CUTS = 8  # of a micro-batch, to keep the stages busy
 
 
-class MegatronRank(TrainStates):
+class MegatronRank(TorchTrainStates):
     def __init__(self, name: str, dtype: str, settings: MegatronSettings, place: Place) -> None:
         self._settings = settings
         self._peers = peers = Peers(place)
@@ -50,7 +50,7 @@ class MegatronRank(TrainStates):
             place.workers,
             str(precision).removeprefix("torch."),
         )
-        with reading(name):
+        with translate_load_errors(name):
             model = empty_model(name, precision)
         config = model.config
         self.info = BaseModelInfo(
@@ -108,7 +108,9 @@ class MegatronRank(TrainStates):
         schedule = Schedule(
             self._stage, views.for_training(tenant.weights, gradient), data, formula, backward
         )
-        sizing = GroupSizing(self._memory, self._peers, self._settings, self._promised(), shrink)
+        sizing = GroupSizing(
+            self._memory, self._peers, self._settings, self._reserved_bytes(), shrink
+        )
         for index, packs in enumerate(self._rounds(data, sizing.pack_sizes)):
             if index:
                 yield
@@ -146,9 +148,9 @@ class MegatronRank(TrainStates):
     def _layout(self, spec: ModelSpec) -> Layout:
         return Layout(spec, self.metadata, self.pieces(spec))
 
-    def _base(self) -> Mapping[str, Tensor]:
+    def _base_parameters(self) -> Mapping[str, Tensor]:
         return self._stage.base
 
-    def _most_bytes(self, layout: Layout) -> int:
+    def _peak_bytes(self, layout: Layout) -> int:
         """A pass also holds the weights in the model's dtype, and at most as much again in fused layers."""
-        return super()._most_bytes(layout) + 2 * self._stage.dtype.itemsize * layout.size
+        return super()._peak_bytes(layout) + 2 * self._stage.dtype.itemsize * layout.size

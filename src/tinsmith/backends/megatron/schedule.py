@@ -15,7 +15,7 @@ from tinsmith.backends.torch.training.checkpointing import Checkpointing
 from tinsmith.backends.torch.training.loss import pack_loss, values_at
 from tinsmith.core.training import Datum
 from tinsmith.losses import Loss
-from tinsmith.packing.outputs import OutputAccumulator, targets_of
+from tinsmith.packing.outputs import OutputAccumulator, flatten_targets
 from tinsmith.packing.prefix_tree import Pack, plan_packs
 
 # For a worker whose share has run out, while others still need its experts. It has no loss.
@@ -71,7 +71,7 @@ class Schedule:
     def _score(self, pack: Pack, hidden: Tensor) -> None:
         head, data = self._stage.head, [self._data[member] for member in pack.members]
         assert head is not None
-        rows, targets = targets_of(pack.paths, data)
+        rows, targets = flatten_targets(pack.paths, data)
         logprobs, entropy = head.logprobs(
             hidden, self._adapter, rows, targets, self._loss.reads_entropy
         )

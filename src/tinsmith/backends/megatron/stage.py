@@ -10,12 +10,12 @@ import torch
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
-from tinsmith.backends.common.pretrained import reading
+from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.megatron.fused_layers import Fusion, Unfused, fusion_of
 from tinsmith.backends.megatron.gpt import Plan, build_gpt
 from tinsmith.backends.megatron.lora import LoraHook
 from tinsmith.backends.megatron.process_groups import EMBEDDING, Grid
-from tinsmith.backends.ray.files import Box, Files
+from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.head import Head, Shard
@@ -56,7 +56,7 @@ class Stage:
             lambda: Routing([(ALL_ROWS, self._adapter)]),
             kernels,
         )
-        with reading(base_model):
+        with translate_load_errors(base_model):
             base = _read_pieces(base_model, model, grid, device)  # they leave it as they are fused
         self.head = _head(model.config, grid, base) if grid.is_last else None
         rope = type(model.model.rotary_emb)(model.config)
@@ -144,11 +144,11 @@ def _read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dic
     pieces, boxes = grid.pieces(shapes), {}
     for key, shape in shapes.items():
         index = pieces[key].index if key in pieces else (slice(0, 0),)
-        boxes[key] = Box(shape, (*index, *Box.around(shape).index[len(index) :]))
+        boxes[key] = TensorSlice(shape, (*index, *TensorSlice.full(shape).index[len(index) :]))
     places = {
         key: torch.empty(box.shape, dtype=model.dtype, device=device) for key, box in boxes.items()
     }
-    Files(name, model).fill(
+    ShardReader(name, model).fill(
         places, {_HEAD: boxes[EMBEDDING]} | boxes
     )  # a tied head may be in the files too
     return {key: places[key] for key in pieces}

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from tinsmith.backends.common.pretrained import describe, reading
+from tinsmith.backends.common.pretrained import read_model_info, translate_load_errors
 from tinsmith.backends.ray.actors import launch
 from tinsmith.backends.ray.backend import ClusterBackend
-from tinsmith.backends.ray.files import check_files
 from tinsmith.backends.ray.launcher import Launcher
 from tinsmith.backends.ray.rank import Place, Rank
 from tinsmith.backends.ray.recovery import Supervisor
+from tinsmith.backends.ray.shard_reader import check_files
 from tinsmith.backends.ray.worker import Recipe
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
@@ -38,7 +38,7 @@ def open_cluster(
     """Each worker calls `make_rank`, which must be picklable. They run on Ray, unless there is a `launcher`."""
     name = describe_for_workers(options).name
     if os.path.isdir(name):
-        with reading(name):
+        with translate_load_errors(name):
             check_files(name)
     logger.info(
         "Starting %d worker(s) for %s", workers, name
@@ -69,4 +69,4 @@ def spare_gpu(seats: Sequence[Seat]) -> str | None:
 def describe_for_workers(options: ModelOptions) -> BaseModelInfo:
     """Reads the model's config, and refuses what can be refused before Ray and the workers start."""
     choose_dtype(options.dtype, torch.device("cpu"))
-    return describe(canonical_name(options.base_model))
+    return read_model_info(canonical_name(options.base_model))

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from tinsmith.backends.common.pretrained import quantisation
+from tinsmith.backends.common.pretrained import check_quantisation
 from tinsmith.backends.torch.loading import auto_class, drop_towers
 from tinsmith.backends.torch.model import is_vision_model
 
@@ -16,7 +16,7 @@ from tinsmith.backends.torch.model import is_vision_model
 def read_config(name: str) -> Any:
     """Raises `ValueError` or `OSError` unless it is that of a model which workers can load."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    quantisation(config)
+    check_quantisation(config)
     return config
 
 

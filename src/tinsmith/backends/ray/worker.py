@@ -19,10 +19,10 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.constants import default_pg_timeout
 
-from tinsmith.backends.common.pretrained import reading
-from tinsmith.backends.ray.files import check_files
+from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.ray.launcher import GroupError, Wiring, WorkerMemoryError
 from tinsmith.backends.ray.rank import Place, Rank, Role
+from tinsmith.backends.ray.shard_reader import check_files
 from tinsmith.backends.ray.state_transfer import Cut, Outline, blank, parts_of
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
 from tinsmith.core.errors import MemoryBudgetError, UserError, prefixed
@@ -94,7 +94,7 @@ class Worker:
             )
         with contextlib.suppress(OSError):
             os.chdir(recipe.directory)
-        with prefixed(who), reading(recipe.model):
+        with prefixed(who), translate_load_errors(recipe.model):
             check_files(recipe.model)
 
     def join(

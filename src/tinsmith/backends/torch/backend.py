@@ -11,7 +11,7 @@ from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.torch.training.forward_backward import ForwardBackward
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.backends.torch.training.micro_batches import MicroBatchRunner
-from tinsmith.backends.torch.training.train_states import TrainStates
+from tinsmith.backends.torch.training.train_states import TorchTrainStates
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
@@ -21,7 +21,7 @@ from tinsmith.formats.parameter_layout import Layout
 from tinsmith.losses import resolve_loss
 
 
-class TorchBackend(TrainStates):
+class TorchBackend(TorchTrainStates):
     def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
         super().__init__(DeviceMemory(model.memory_pool, model.activation_sizes))
         self._model = model
@@ -68,11 +68,11 @@ class TorchBackend(TrainStates):
         try:
             return (
                 yield from MicroBatchRunner(
-                    request, self._memory, self._settings, self._promised()
+                    request, self._memory, self._settings, self._reserved_bytes()
                 ).run(pause)
             )
         finally:
-            self._claim()
+            self._update_reservation()
 
     def peak_memory(self) -> int | None:
         return peak_memory(self._model.device)
@@ -83,5 +83,5 @@ class TorchBackend(TrainStates):
     def _layout(self, spec: ModelSpec) -> Layout:
         return Layout(spec, self.metadata)
 
-    def _base(self) -> Mapping[str, Tensor]:
+    def _base_parameters(self) -> Mapping[str, Tensor]:
         return self._model.parameters.originals

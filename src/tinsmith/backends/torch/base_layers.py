@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tinsmith.backends.common.rounding import same_rows
+from tinsmith.backends.common.rounding import equal_up_to_rounding
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.training import Array
 
@@ -19,6 +19,6 @@ class TorchLayers:
 
 
 def same_but_for_rounding(own: Tensor, saved: Array) -> bool:
-    return same_rows(
+    return equal_up_to_rounding(
         lambda rows: own[rows].cpu().float().numpy(), str(own.dtype).removeprefix("torch."), saved
     )

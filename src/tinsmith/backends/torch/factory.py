@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from tinsmith.backends.common.pretrained import describe
+from tinsmith.backends.common.pretrained import read_model_info
 from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.device import choose_device, choose_dtype
 from tinsmith.backends.torch.inference.sampler import TorchSampler
@@ -23,7 +23,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
     with problems.caught():
         choose_dtype(options.dtype, choose_device(options.device))
     problems.raise_any()
-    return describe(canonical_name(options.base_model), UNPACKED_AT_LOAD)
+    return read_model_info(canonical_name(options.base_model), UNPACKED_AT_LOAD)
 
 
 @contextlib.contextmanager

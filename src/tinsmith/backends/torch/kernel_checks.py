@@ -277,7 +277,7 @@ def _check_sampling(inputs: _Inputs) -> None:
     ]
     kinds += [{"top_p": 0.3}, {"temperature": 2, "top_k": 20, "top_p": 0.4}]
     params = [SamplingParams(**kind) for kind in kinds for _ in range(3)]
-    batch = SamplingBatch.of(
+    batch = SamplingBatch.from_params(
         params, range(len(params)), range(len(params)), inputs.shapes.vocab_size
     )
     logits = upload(

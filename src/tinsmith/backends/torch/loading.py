@@ -11,7 +11,11 @@ import transformers
 from transformers import PreTrainedModel
 
 from tinsmith.backends.common.host_memory import keep_freed_memory
-from tinsmith.backends.common.pretrained import context_length, quantisation, reading
+from tinsmith.backends.common.pretrained import (
+    check_quantisation,
+    context_length,
+    translate_load_errors,
+)
 from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype, release_threads
 from tinsmith.backends.torch.fusion_check import fuse
@@ -56,9 +60,9 @@ def load_pretrained(name: str, dtype: Any) -> PreTrainedModel:
         "trust_remote_code": False,
         "output_loading_info": True,
     }
-    with construction_lock, reading(name):
+    with construction_lock, translate_load_errors(name):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if method := quantisation(config, known=UNPACKED_AT_LOAD):
+        if method := check_quantisation(config, known=UNPACKED_AT_LOAD):
             options["quantization_config"] = getattr(transformers, UNPACKED_AT_LOAD[method])(
                 dequantize=True
             )

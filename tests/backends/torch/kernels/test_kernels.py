@@ -188,7 +188,9 @@ def test_sampling(vocab_size):
         )
         for _ in range(24)
     ]
-    batch = SamplingBatch.of(params, case.rng.integers(2**63, size=24), range(24), vocab_size)
+    batch = SamplingBatch.from_params(
+        params, case.rng.integers(2**63, size=24), range(24), vocab_size
+    )
     logits = case.normal(24, vocab_size, std=3)
     logits[0, 2], logits[1, :3] = torch.nan, -torch.inf
     tokens, logprobs = (

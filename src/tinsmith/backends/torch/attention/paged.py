@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 # For each attention layer, its keys and its values: [slots, key heads, head_dim].
 LayerCaches: TypeAlias = Mapping[nn.Module, Sequence[Tensor]]
 
-PLAIN_TILES = TileSizes(most_rows=128, least_saved=768)
+PLAIN_TILES = TileSizes(max_rows=128, min_saved_keys=768)
 _MOST_GATHERED = (
     16384  # keys in one call of the plain implementation, which bounds the copy that it makes
 )

@@ -111,7 +111,7 @@ class AdapterRouter:
 
     def prepare(self, chunks: Chunks[Adapter]) -> StepAdapters:
         by_version = {
-            chunk.sequence.version: chunk.sequence.owner.state.adapter for chunk in chunks
+            chunk.sequence.version: chunk.sequence.output.state.adapter for chunk in chunks
         }
         adapters = {version: adapter for version, adapter in by_version.items() if adapter}
         copy, use_kernel = self._packed.prepare(chunks), self._model.kernels.grouped_matmul

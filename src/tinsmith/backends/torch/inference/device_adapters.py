@@ -15,7 +15,7 @@ class DeviceAdapters(AdapterCache[Adapter]):
         super().__init__(model.memory_pool.total())
         self._model = model
 
-    def size(self, weights: Weights) -> int:
+    def device_bytes(self, weights: Weights) -> int:
         model = self._model
         in_place = model.device.type == "cpu" and model.dtype == torch.float32
         return (
@@ -24,7 +24,7 @@ class DeviceAdapters(AdapterCache[Adapter]):
             else sum(array.size for array in weights.tensors.values()) * model.dtype.itemsize
         )
 
-    def _copy(self, weights: Weights) -> Adapter | None:
+    def _copy_to_device(self, weights: Weights) -> Adapter | None:
         try:
             return self._model.adapter_builder(
                 Layout(weights.spec, self._model.metadata)

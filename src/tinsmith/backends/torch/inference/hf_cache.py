@@ -48,7 +48,7 @@ class HFCacheRunner:
     def forward(self, chunks: Chunks[Adapter], routing: Routing) -> Tensor:
         """Returns the hidden states of the chunks' tokens, one after another."""
         tokens = np.array([chunk.tokens for chunk in chunks])
-        images = chunks[0].sequence.owner.state.request.images
+        images = chunks[0].sequence.output.state.request.images
         positions = np.stack(self._positions.of(chunks), 1)
         lengths = [chunk.start for chunk in chunks]
         with self._model.routed(routing):

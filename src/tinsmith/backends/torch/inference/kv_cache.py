@@ -16,8 +16,8 @@ from tinsmith.backends.torch.device import (
 from tinsmith.backends.torch.model import BaseModel
 from tinsmith.core.training import Array
 from tinsmith.inference.paged_batch import TableRows
+from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.radix_cache import RadixCache
-from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import Chunk
 
 _FIRST_SLOTS = 2**15
@@ -75,7 +75,7 @@ class PagedKVCache:
         """Call it after a step that failed, which may not have written what it was to write."""
         self._table_rows.clear()
 
-    def set_limit(self, limit: int, scheduler: Scheduler[Any]) -> None:
+    def set_limit(self, limit: int, scheduler: PagedScheduler[Any]) -> None:
         """Shrinks if it has more than `limit` slots. No step may be planned or running then."""
         self.slots.limit = limit
         if self.slots.capacity <= limit:

@@ -26,7 +26,7 @@ class PackedWeights:
 
     def prepare(self, chunks: Chunks[Adapter]) -> WeightCopy:
         """Remakes the copy if that looks like paying, and returns the copy that this step should use."""
-        first = chunks[0].sequence.owner.state.adapter
+        first = chunks[0].sequence.output.state.adapter
         if not self._layers or (first and first.parameters):
             return WeightCopy.ORIGINAL
         wanted = self._best_version(chunks)

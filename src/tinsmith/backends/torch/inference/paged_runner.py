@@ -25,10 +25,10 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID
 from tinsmith.core.training import Array
 from tinsmith.inference.paged_batch import PagedBatch, TileSizes, pad_rows, plan_batch
+from tinsmith.inference.paged_scheduler import PagedScheduler
 from tinsmith.inference.request import SequenceOutput
 from tinsmith.inference.sampler import Chunks
 from tinsmith.inference.sampling_batch import SamplingBatch
-from tinsmith.inference.scheduler import Scheduler
 from tinsmith.inference.sequence import PENDING_TOKEN
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class PagedRunner:
         else:
             self.capacity = fitting
         self.cache = PagedKVCache(model, self.capacity, max_sequences, self._drop_graphs)
-        self.scheduler: Scheduler[SequenceOutput[Adapter]] = Scheduler(
+        self.scheduler: PagedScheduler[SequenceOutput[Adapter]] = PagedScheduler(
             self.cache.slots, max_sequences, prefill_tokens
         )
 
@@ -90,7 +90,9 @@ class PagedRunner:
                 hidden = model.packed_text_hidden(on_device.tokens, device_positions, attention)
             else:
                 images = [
-                    image for chunk in chunks for image in chunk.sequence.owner.state.request.images
+                    image
+                    for chunk in chunks
+                    for image in chunk.sequence.output.state.request.images
                 ]
                 hidden = model.packed_hidden(batch.tokens, rope_positions, attention, images)
         self.scheduler.commit(chunks)

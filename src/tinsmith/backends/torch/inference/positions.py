@@ -22,7 +22,7 @@ class Positions:
         """Returns [axes, tokens] for each chunk."""
         positions = []
         for chunk in chunks:
-            sequence, state = chunk.sequence, chunk.sequence.owner.state
+            sequence, state = chunk.sequence, chunk.sequence.output.state
             if state not in self._known:
                 length = len(sequence.prompt) + sequence.max_tokens
                 self._known[state] = self._model.positions(state.request.images, length)

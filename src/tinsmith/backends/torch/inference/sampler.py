@@ -173,17 +173,17 @@ class TorchSampler(BuiltInSampler[Adapter]):
         assert self.paged is not None
         if limit < self.paged.cache.slots.capacity:
             self._drain()
-            self._forget_dead_versions()
+            self._drop_dead_versions()
         self.paged.cache.set_limit(limit, self.paged.scheduler)
 
-    def _make_space(self, wanted: set[Weights]) -> None:
+    def _reserve_adapter_memory(self, wanted: set[Weights]) -> None:
         if not self.paged:
             return
         most = _MOST_ADAPTER_SHARE * self._pool.total()
         copies = [
-            self._device_adapters.size(each)
+            self._device_adapters.device_bytes(each)
             for each in wanted
-            if not self._device_adapters.holds(each)
+            if not self._device_adapters.is_loaded(each)
         ]
         slots = self._router.slot_bytes_needed([each.spec for each in wanted])
         self._pool.claim(self, min(sum(copies), max([most, *copies])) + min(slots, most))
@@ -192,25 +192,25 @@ class TorchSampler(BuiltInSampler[Adapter]):
     def _cache_will_grow(self) -> bool:
         return self._pool.is_lending
 
-    def _mixes(self, adapter: Adapter | None) -> bool:
+    def _can_share_batch(self, adapter: Adapter | None) -> bool:
         return self._model.mixes_tenants and not (adapter and adapter.parameters)
 
-    def _forget(self, version: int) -> None:
+    def _drop_version(self, version: int) -> None:
         if self.paged:
-            self.paged.cache.slots.forget(version)
+            self.paged.cache.slots.drop_version(version)
 
     def _is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)
 
-    def _retreat(self, chunks: Chunks[Adapter]) -> None:
-        super()._retreat(chunks)
+    def _recover_from_out_of_memory(self, chunks: Chunks[Adapter]) -> None:
+        super()._recover_from_out_of_memory(chunks)
         return_cached_memory(
             self._model.device
         )  # cuBLAS and Triton cannot use the blocks that PyTorch keeps
 
     def _launch(self, chunks: Chunks[Adapter]) -> Callable[[], SamplerOutput]:
         adapters = self._router.prepare(chunks)
-        settings = SamplingBatch.of_chunks(chunks, self._model.info.vocab_size)
+        settings = SamplingBatch.from_chunks(chunks, self._model.info.vocab_size)
         sampling = [sequence for chunk in chunks for sequence in chunk.sampling]
         versions = [sequence.version for sequence in sampling]
         try:
@@ -229,7 +229,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
                 self.paged.cache.forget_table()
             raise
         results = [tokens, logprobs]
-        top_count = max(sequence.owner.state.request.top_logprobs for sequence in sampling)
+        top_count = max(sequence.output.state.request.top_logprobs for sequence in sampling)
         if top_count:
             logits = (
                 self._model.head.logits(hidden, adapters.routing(versions))
@@ -250,7 +250,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         for chunk in chunks:
             start, stop = stop, stop + len(chunk.tokens)
             if chunk.sequence.score_from is not None:
-                self._score(
+                self._score_prompt(
                     chunk,
                     functools.partial(
                         self._prompt_logprobs, hidden[start:], adapters, versions[start]

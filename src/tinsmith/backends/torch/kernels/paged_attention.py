@@ -34,7 +34,8 @@ _MOST_PARTIAL_ROWS = 8192  # rows times splits
 def tile_sizes(group_size: int, dtype: torch.dtype) -> TileSizes:
     """Returns them for layers in which `group_size` query heads share a key head."""
     return TileSizes(
-        most_rows=max(_WIDE_QUERIES[dtype] // triton.next_power_of_2(group_size), 1), least_saved=64
+        max_rows=max(_WIDE_QUERIES[dtype] // triton.next_power_of_2(group_size), 1),
+        min_saved_keys=64,
     )
 
 
@@ -50,14 +51,14 @@ class PagedKernel:
         self._positions = positions
         self._launches = []  # the tiles, the most rows in one, the first part that they write, and the splits
         parts = 0
-        for tiles, most_rows in (
-            (wide, tile_sizes(heads // kv_heads, q.dtype).most_rows),
+        for tiles, max_rows in (
+            (wide, tile_sizes(heads // kv_heads, q.dtype).max_rows),
             (narrow, 1),
         ):
             if len(tiles):
                 wanted = triton.cdiv(_WANTED_PROGRAMS, len(tiles) * kv_heads)
                 splits = max(min(wanted, _MOST_SPLITS, _MOST_PARTIAL_ROWS // rows), 1)
-                self._launches.append((tiles, most_rows, parts, splits))
+                self._launches.append((tiles, max_rows, parts, splits))
                 parts += splits
         self._partials = q.new_empty(rows, heads, parts, value_dim, dtype=torch.float32)
         # Every layer writes the same entries, so those of no tile stay as they are.
@@ -78,7 +79,7 @@ class PagedKernel:
         _, kv_heads, key_dim = keys.shape
         group_block = triton.next_power_of_2(heads // kv_heads)
         key_bytes = padded(max(key_dim, value_dim)) * keys.itemsize
-        for tiles, most_rows, first_part, splits in self._launches:
+        for tiles, max_rows, first_part, splits in self._launches:
             _attend[len(tiles) * splits, kv_heads](
                 q,
                 keys,
@@ -101,9 +102,9 @@ class PagedKernel:
                 KEY_BLOCK=padded(key_dim),
                 VALUE_DIM=value_dim,
                 VALUE_BLOCK=padded(value_dim),
-                QUERIES=padded(most_rows * group_block),
+                QUERIES=padded(max_rows * group_block),
                 KEYS=64 if key_bytes <= 256 and keys.itemsize == 2 else 16,
-                num_warps=8 if most_rows > 1 or keys.itemsize == 4 else 4,
+                num_warps=8 if max_rows > 1 or keys.itemsize == 4 else 4,
                 maxnreg=ALL_REGISTERS,
                 num_stages=3,
             )

@@ -14,15 +14,15 @@ from tinsmith.backends.torch.model import BaseModel
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 from tinsmith.backends.torch.training.loss import PackLoss, Report, pack_loss, values_at
 from tinsmith.backends.torch.training.memory import PackSizes
-from tinsmith.backends.torch.training.train_state import TrainState
+from tinsmith.backends.torch.training.train_state import TorchTrainState
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult
 from tinsmith.losses import Loss
-from tinsmith.packing.outputs import OutputAccumulator, targets_of
-from tinsmith.packing.padding import Batch, plan_batches
+from tinsmith.packing.outputs import OutputAccumulator, flatten_targets
+from tinsmith.packing.padding import PaddedBatch, plan_batches
 from tinsmith.packing.prefix_tree import Pack, plan_packs
 
-MicroBatch: TypeAlias = Pack | Batch
+MicroBatch: TypeAlias = Pack | PaddedBatch
 
 
 class ForwardBackward:
@@ -31,7 +31,7 @@ class ForwardBackward:
     def __init__(
         self,
         model: BaseModel,
-        state: TrainState,
+        state: TorchTrainState,
         data: Sequence[Datum],
         loss: Loss,
         *,
@@ -112,7 +112,7 @@ class ForwardBackward:
         """Returns all that a loss can read, with the data end to end."""
         model = self._model
         hidden = self._hidden(micro_batch, data)
-        rows, targets = targets_of(micro_batch.paths, data)
+        rows, targets = flatten_targets(micro_batch.paths, data)
         kept_bytes = model.logit_budget(len(hidden)) if self._loss.reads == "logprobs" else 0
         with_entropy = self._loss.reads_entropy
         logprobs, entropy = model.head.logprobs(
@@ -128,7 +128,7 @@ class ForwardBackward:
     def _hidden(self, micro_batch: MicroBatch, data: list[Datum]) -> Tensor:
         model, tokens = self._model, micro_batch.tokens
         images = [image for datum in data for image in datum.images]
-        if isinstance(micro_batch, Batch):
+        if isinstance(micro_batch, PaddedBatch):
             positions = np.stack(
                 [model.positions(datum.images, tokens.shape[1]) for datum in data], 1
             )

@@ -96,7 +96,7 @@ class DeviceMemory(MemoryBudget):
                 range(1, _LONGEST_PACK + 1), spare, key=lambda tokens: self.needed(tokens, choice)
             )
 
-        usual, fitting = self.usual_tokens, most_tokens(choices[0])
+        usual, fitting = self.default_micro_batch_tokens, most_tokens(choices[0])
         step = min(_BUDGET_STEP, usual // 8)
         budget = min(max(fitting // step * step, step), usual)
         return PackSizes(budget, most_tokens(choices[-1]) // _BUDGET_STEP * _BUDGET_STEP)

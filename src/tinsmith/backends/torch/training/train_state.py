@@ -15,7 +15,7 @@ from tinsmith.core.weights import ModelState, OptimizerState, Weights
 from tinsmith.formats.parameter_layout import Layout
 
 
-class TrainState:
+class TorchTrainState:
     """Everything is one flat fp32 tensor in the order of `layout`, whatever the base model's dtype.
 
     It starts from a state, or else from the base model's parameters. Where workers each hold pieces of it, `total`
@@ -54,7 +54,7 @@ class TrainState:
             )
 
     @property
-    def bytes_held(self) -> int:
+    def allocated_bytes(self) -> int:
         return (1 + len(self._moments) + (self._gradient is not None)) * self.weights.nbytes
 
     def add_gradient(self, gradient: Tensor) -> None:

@@ -7,26 +7,30 @@ from torch import Tensor
 
 from tinsmith.backends.common.memory_budget import check_spare
 from tinsmith.backends.torch.training.memory import DeviceMemory
-from tinsmith.backends.torch.training.train_state import TrainState
+from tinsmith.backends.torch.training.train_state import TorchTrainState
 from tinsmith.core.errors import MemoryBudgetError
 from tinsmith.core.training import AdamParams, OptimStepResult
 from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.formats.parameter_layout import Layout, bytes_in_training
 
 
-class TrainStates(abc.ABC):
-    """All of a `Backend` or a `Rank` but its passes. `total` is as in `TrainState`."""
+class TorchTrainStates(abc.ABC):
+    """All of a `Backend` or a `Rank` but its passes. `total` is as in `TorchTrainState`."""
 
     def __init__(self, memory: DeviceMemory, total: Callable[[float], float] | None = None) -> None:
         self._memory = memory
         self._total = total
-        self._states: dict[str, TrainState] = {}
+        self._states: dict[str, TorchTrainState] = {}
 
     def check_memory(self, spec: ModelSpec) -> None:
         self._admitted(spec)
 
     def create(self, model_id: str, spec: ModelSpec, *, admitted: bool = False) -> None:
-        self._add(model_id, self._layout(spec) if admitted else self._admitted(spec), self._base())
+        self._add(
+            model_id,
+            self._layout(spec) if admitted else self._admitted(spec),
+            self._base_parameters(),
+        )
 
     def restore(self, model_id: str, state: ModelState, *, admitted: bool = False) -> None:
         spec = state.weights.spec
@@ -34,11 +38,11 @@ class TrainStates(abc.ABC):
 
     def remove(self, model_id: str) -> None:
         self._states.pop(model_id, None)
-        self._claim()
+        self._update_reservation()
 
     def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
         result = self._states[model_id].step(params)
-        self._claim()
+        self._update_reservation()
         return result
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
@@ -46,52 +50,53 @@ class TrainStates(abc.ABC):
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
         state = self._states[model_id]
-        if copy and self._memory.on_cpu and state.bytes_held > self._spare():
+        if copy and self._memory.on_cpu and state.allocated_bytes > self._spare():
             raise MemoryBudgetError("there is no room for a copy of the model")
         return state.export(optimizer=False, gradient=True, copy=copy)
 
     def footprint(self, spec: ModelSpec) -> int:
-        return self._most_bytes(self._layout(spec))
+        return self._peak_bytes(self._layout(spec))
 
     @abc.abstractmethod
     def _layout(self, spec: ModelSpec) -> Layout:
         """Returns what this process holds of such a model."""
 
     @abc.abstractmethod
-    def _base(self) -> Mapping[str, Tensor]:
+    def _base_parameters(self) -> Mapping[str, Tensor]:
         """Returns what it holds of the base model's parameters."""
 
-    def _most_bytes(self, layout: Layout) -> int:
+    def _peak_bytes(self, layout: Layout) -> int:
         return bytes_in_training(layout)
 
     def _add(self, model_id: str, layout: Layout, start: ModelState | Mapping[str, Tensor]) -> None:
         try:
-            self._claim(self._most_bytes(layout))
-            self._states[model_id] = TrainState(
+            self._update_reservation(self._peak_bytes(layout))
+            self._states[model_id] = TorchTrainState(
                 layout, self._memory.pool.device, start, self._total
             )
         finally:
-            self._claim()
+            self._update_reservation()
 
-    def _claim(self, extra: int = 0) -> None:
+    def _update_reservation(self, extra: int = 0) -> None:
         """Keeps the KV cache out of the memory that the states have been promised and have yet to allocate."""
-        self._memory.pool.claim(self, self._promised() + extra)
+        self._memory.pool.claim(self, self._reserved_bytes() + extra)
         self._memory.pool.rebalance()
 
     def _admitted(self, spec: ModelSpec) -> Layout:
         layout = self._layout(spec)
         check_spare(
             spec,
-            self._most_bytes(layout),
+            self._peak_bytes(layout),
             self._spare(),
             "a worker" if self._total else "the server",
         )
         return layout
 
-    def _promised(self) -> int:
+    def _reserved_bytes(self) -> int:
         return sum(
-            self._most_bytes(state.layout) - state.bytes_held for state in self._states.values()
+            self._peak_bytes(state.layout) - state.allocated_bytes
+            for state in self._states.values()
         )
 
     def _spare(self) -> float:
-        return self._memory.usable() - self._promised()
+        return self._memory.usable() - self._reserved_bytes()

@@ -1,0 +1,281 @@
+"""Several hosts, as real processes on loopback."""
+
+import contextlib
+import json
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests import needs
+
+needs.modules("jax", "flax", "optax", "tinker", "psutil")
+
+import psutil
+from jax.errors import JaxRuntimeError
+
+from tests.engine.journal.restarting import until
+from tests.server import sdk
+from tests.serving import TINSMITH, serve
+from tinsmith.backends.jax.model_runner import ModelRunner
+from tinsmith.backends.jax.multihost import broadcast, startup
+from tinsmith.backends.jax.multihost.serialization import Wire
+from tinsmith.core.training import AdamParams
+from tinsmith.packing.static_shapes import Chunk
+
+SMALL = {
+    "max_batch_sequences": 4,
+    "prefill_tokens": 4,
+    "kv_cache_tokens": 256,
+}  # so the sampler has one shape
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def config_of(port, **mesh):
+    return json.dumps(
+        {"coordinator_address": f"127.0.0.1:{port}", "num_processes": 2, **SMALL, **mesh}
+    )
+
+
+@contextlib.contextmanager
+def worker(port, command=TINSMITH):
+    flags = [
+        "--coordinator-address",
+        f"127.0.0.1:{port}",
+        "--num-processes",
+        "2",
+        "--process-id",
+        "1",
+    ]
+    with subprocess.Popen(
+        [*command, "worker", *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def after(change):
+    return sys.executable, "-c", f"{change}\nfrom tinsmith.cli import main\nmain()"
+
+
+def listening(*processes):
+    sockets = [
+        each for process in processes for each in psutil.Process(process.pid).net_connections()
+    ]
+    return {
+        each.laddr.ip.removeprefix("::ffff:")
+        for each in sockets
+        if each.status == psutil.CONN_LISTEN
+    }
+
+
+def start(service, model):
+    # too large for JAX's store
+    trainer = service.create_lora_training_client(model, rank=128, seed=1).result()
+    sdk.train(trainer)
+    return trainer
+
+
+def finish(trainer, passed):
+    sampler = trainer.save_weights_and_get_sampling_client().result()
+    drawn = sdk.sample(sampler, count=2, seed=3, stop=[])
+    sdk.train(trainer)  # while it samples
+    sequences = drawn.result().sequences
+    numbers = (
+        passed.result().loss_fn_outputs[0]["logprobs"].to_numpy(),
+        *(each.logprobs for each in sequences),
+    )
+    return [list(each.tokens) for each in sequences], np.concatenate([*numbers, sdk.probe(trainer)])
+
+
+def on_one_host(model, data):
+    """On PyTorch, which has nothing to compile."""
+    with serve(model, data) as server, server.connect() as service:
+        trainer = start(service, server.model)
+        return finish(trainer, trainer.forward_backward([sdk.datum()], "cross_entropy"))
+
+
+@pytest.fixture(autouse=True)
+def one_device_each(monkeypatch):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+
+
+def test_two_hosts_do_as_one_does_and_lose_nothing_with_a_worker(model_folder, tmp_path):
+    port = free_port()
+    config = config_of(port, fully_sharded_data_parallel_size=2)
+    same = (
+        model_folder,
+        tmp_path / "two",
+        "--backend",
+        "jax",
+        "--backend-config",
+        config,
+        "--port",
+        str(free_port()),
+    )
+    with ThreadPoolExecutor() as pool:
+        expected = pool.submit(on_one_host, model_folder, tmp_path / "one")
+        with worker(port) as other, serve(*same) as server:
+            trainer = start(service := server.connect(), server.model)
+            assert listening(server.process, other) == {"127.0.0.1"}
+            other.kill()
+            passed = trainer.forward_backward([sdk.datum()], "cross_entropy")
+            assert server.process.wait(60) == 1
+            assert re.search("started again: process 0 has lost", log := server.log.read_text()), (
+                log
+            )
+        with worker(port) as other, serve(*same) as server:
+            tokens, numbers = finish(trainer, passed)
+            service.close("success").result()
+            server.process.terminate()
+            assert (server.process.wait(60), other.wait(60)) == (0, 0), server.log.read_text()
+    assert tokens == expected.result()[0]
+    np.testing.assert_allclose(numbers, expected.result()[1], atol=1e-4)
+
+
+def test_a_worker_that_cannot_read_the_model_stops_both(model_folder, tmp_path):
+    port, folder = free_port(), shutil.copytree(model_folder, tmp_path / "model")
+    elsewhere = after(
+        "from tinsmith.backends.jax.multihost import roles\nload = roles._load\n"
+        "roles._load = lambda link, name, *others: load(link, name + '-absent', *others)"
+    )
+    flags = "--backend", "jax", "--backend-config", config_of(port, tensor_parallel_size=2)
+    with worker(port, elsewhere) as other:
+        with pytest.raises(AssertionError, match=r"process 1 on .*: cannot load base model"):
+            serve(folder, tmp_path / "data", *flags).__enter__()
+        assert (other.wait(60), "cannot load base model" in other.stderr.read()) == (1, True)
+
+
+def test_files_that_differ_only_far_from_their_ends_are_told_apart(tmp_path):
+    machine = SimpleNamespace(
+        info=SimpleNamespace(name=str(tmp_path)), plan=SimpleNamespace(model=None, dtype=None)
+    )
+
+    def fingerprint(middle):
+        (tmp_path / "model.safetensors").write_bytes(bytes(2**21) + middle * 2**16 + bytes(2**21))
+        return startup._fingerprint(machine)
+
+    assert fingerprint(b"a") == fingerprint(b"a") != fingerprint(b"b")
+
+
+def test_arguments_cross_the_wire_unchanged():
+    wire, array = Wire(ModelRunner), np.arange(6, dtype=np.int32).reshape(2, 3).T
+    sent = (
+        "turn",
+        [(Chunk(array, array[:0], array[0]), {"a": np.float32(0.1)})],
+        AdamParams(eps=float("inf")),
+        None,
+    )
+    assert repr(wire.read(*wire.write(sent))) == repr(sent)
+
+
+def test_the_wire_builds_no_type_that_the_machine_does_not_take():
+    wire = Wire(ModelRunner)
+    with pytest.raises(TypeError, match="cannot be sent"):
+        wire.write({1})
+    with pytest.raises(KeyError):
+        wire.read(b'["record", "pathlib.Path", "a"]', b"")
+    with pytest.raises(ValueError, match="OBJECT"):
+        wire.read(b'["array", "object", [1], 0]', bytes(8))
+
+
+class Ended(BaseException):
+    pass
+
+
+class LinkOfThreads:
+    count = 2
+
+    def __init__(self, index, store):
+        self.index, self.put, self._store = index, store.__setitem__, store
+
+    def get(self, key, seconds=None):
+        until(lambda: key in self._store)
+        return self._store[key]
+
+    def forget(self, folder):
+        for key in [key for key in list(self._store) if key.startswith(f"{folder}/")]:
+            del self._store[key]
+
+    def vital(self):
+        return contextlib.nullcontext()
+
+    def fail(self, error):
+        raise Ended
+
+
+class Recorder:
+    def __init__(self, free, error=None):
+        self.calls, self.free_memory, self._error = [], lambda: free, error
+
+    def wait(self, key):
+        self.calls.append(key)
+        if key == "large":
+            raise self._error
+
+    def drop(self, *keys):
+        self.calls += keys
+
+
+@contextlib.contextmanager
+def relayed(first, second):
+    store = {}
+
+    def follow():
+        with contextlib.suppress(Ended):
+            broadcast.Follower(LinkOfThreads(1, store), second).follow()
+
+    (thread := threading.Thread(target=follow, daemon=True)).start()
+    yield (leader := broadcast.Leader(LinkOfThreads(0, store), first)), store
+    leader.stop(failed=False)
+    thread.join()
+
+
+def test_calls_from_any_thread_are_repeated_in_one_order_and_then_forgotten():
+    first, second = Recorder(9), Recorder(7)
+    with relayed(first, second) as (leader, store), ThreadPoolExecutor(4) as pool:
+        list(
+            pool.map(
+                lambda number: (leader.wait if number % 3 else leader.drop)(str(number)),
+                range(1000),
+            )
+        )
+        assert len(store) <= broadcast._ROUND_CALLS + 1
+        assert leader.free_memory() == 7
+    assert (first.calls, len(set(first.calls))) == (second.calls, 1000)
+
+
+@pytest.mark.parametrize(
+    ("errors", "outcome"),
+    [
+        ((MemoryError("8 GB"), MemoryError("8 GB")), MemoryError),
+        ((MemoryError("8 GB"), MemoryError("2 GB")), Ended),
+        ((KeyError("a fault of ours"), KeyError("a fault of ours")), KeyError),
+        ((KeyError("the same words"), IndexError("'the same words'")), Ended),
+        ((ValueError("UNKNOWN: Gloo was reset"), ValueError("UNKNOWN: Gloo was reset")), Ended),
+        ((JaxRuntimeError("halted"), JaxRuntimeError("halted")), Ended),
+    ],
+)
+def test_only_an_error_that_all_share_and_that_leaves_the_devices_sound_reaches_the_caller(
+    errors, outcome
+):
+    first, second = (Recorder(0, error) for error in errors)
+    with relayed(first, second) as (leader, _):
+        with pytest.raises(outcome):
+            leader.wait("large")
+        leader.wait("small")
+    assert second.calls == (["large"] if outcome is Ended else ["large", "small"])
