@@ -15,7 +15,7 @@ from tinsmith.core.service import Service
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local_service import LocalService
 from tinsmith.launch import open_engine
-from tinsmith.rollout.groups import Rollouts
+from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Trajectory
@@ -50,7 +50,7 @@ class Workload:
         settings = RolloutSettings(
             n_samples_per_prompt=1, max_tokens=_TOKENS, concurrency=each_stage
         )
-        rollouts = Rollouts(
+        rollouts = RolloutRunner(
             settings, _episode, service.tokenizer, service.info.context_length, source
         )
 
@@ -72,7 +72,7 @@ async def _episode(row: Row, policy: Recorder) -> Trajectory:
     messages = list(row.prompt)
     for _ in range(_TURNS):
         messages += [(await policy(messages)).message, {"role": "user", "content": "Go on."}]
-    await policy.attempt.grade()
+    await policy.attempt.enter_grading()
     await asyncio.sleep(grading)
     return Trajectory(policy.turns)
 

@@ -15,7 +15,7 @@ from tinsmith import cli
 from tinsmith.backends.torch import TorchSettings
 from tinsmith.cli.app import app
 from tinsmith.core.limits import Limits
-from tinsmith.dashboard.runs import Runs
+from tinsmith.dashboard.runs import RunIndex
 from tinsmith.server.app import create_app
 from tinsmith.server.auth.access import Access
 
@@ -320,7 +320,9 @@ def test_the_demo_never_writes_over_a_folder(run, tmp_path, capsys):
         "demo-2",
     ]
     assert "tinsmith dashboard runs/demo-2" in capsys.readouterr().out
-    assert [(each.name, each.summary()["step"]) for each in Runs([tmp_path / "runs"]).scan()] == [
+    assert [
+        (each.name, each.summary()["step"]) for each in RunIndex([tmp_path / "runs"]).scan()
+    ] == [
         ("demo-1", 1),
         ("demo-2", 1),
     ]

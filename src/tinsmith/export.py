@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from tinsmith.chat.template import template_of
+from tinsmith.chat.template import get_chat_template
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
@@ -204,7 +204,7 @@ def _apply_chat_format(folder: Path, chat: ChatFormat) -> None:
         return
     end_of_turn = chat.end_of_turn
     if end_of_turn is None and tokenizer.chat_template and not chat.plain_text:
-        end_of_turn = template_of(tokenizer).dialect.end_of_turn
+        end_of_turn = get_chat_template(tokenizer).info.end_of_turn
     if end_of_turn is None:
         return
     is_known = end_of_turn == tokenizer.eos_token or end_of_turn in model_files.eos_tokens_in(

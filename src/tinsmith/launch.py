@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from tinsmith.chat.template import template_of
+from tinsmith.chat.template import get_chat_template
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
@@ -97,7 +97,7 @@ def _with_end_of_turn(chat: ChatFormat, tokenizer: Tokenizer | None) -> ChatForm
     """Adds the token that ends a turn in the format's own template, which the tokenizer already has."""
     if not (chat.template and tokenizer) or chat.plain_text:
         return chat
-    end_of_turn = template_of(tokenizer).dialect.end_of_turn
+    end_of_turn = get_chat_template(tokenizer).info.end_of_turn
     return replace(chat, end_of_turn=None if end_of_turn == tokenizer.eos_token else end_of_turn)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from tests.rollout.scripted import CHATML, Says, row, running, tokenizer_with
+from tests.rollout.scripted import CHATML, ScriptedSampler, make_runner, row, tokenizer_with
 from tinsmith.agents.registry import open_agent
 from tinsmith.envs.registry import EnvironmentSettings
 
@@ -21,14 +21,16 @@ def played(
 ):
     """A reply that is text gets an end of turn. Gives the trajectory, or the failure."""
     tokenizer = tokenizer_with(template)
-    source = Says(tokenizer, *(each + OVER if isinstance(each, str) else each for each in replies))
+    source = ScriptedSampler(
+        tokenizer, *(each + OVER if isinstance(each, str) else each for each in replies)
+    )
 
     async def play():
         async with open_agent(
             {"name": "tools", **agent}, EnvironmentSettings.parse(environment), [task]
         ) as opened:
-            rollouts = running(opened, tokenizer, context, **rollout)
-            opened.check_template(rollouts.prompter)
+            rollouts = make_runner(opened, tokenizer, context, **rollout)
+            opened.check_template(rollouts.prompt_builder)
             return await rollouts.group(task, source, [0])
 
     group = asyncio.run(play())

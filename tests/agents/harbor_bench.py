@@ -12,7 +12,7 @@ import pytest
 from tests.agents.harbor_tasks import types, write_task
 from tests.envs.sandboxes import running as processes
 from tests.paths import ROOT
-from tests.rollout.scripted import CHATML, Says, row, running, tokenizer_with
+from tests.rollout.scripted import CHATML, ScriptedSampler, make_runner, row, tokenizer_with
 from tests.store.services import find_program
 from tinsmith.agents.harbor.agent import Harbor
 from tinsmith.agents.harbor.process import HarborProcess
@@ -53,9 +53,9 @@ class Bench:
 
     async def attempts(self, task, source, trial=None, config=None, context=16384, **settings):
         agent = self.agent(trial, **config or {})
-        source = Says(TOKENIZER, *source) if isinstance(source, list) else source
+        source = ScriptedSampler(TOKENIZER, *source) if isinstance(source, list) else source
         try:
-            return await running(agent, context=context, **settings).group(
+            return await make_runner(agent, context=context, **settings).group(
                 row(task_path=str(task)), source, [0]
             )
         finally:

@@ -7,7 +7,14 @@ import pytest
 from tests.chat.vocabularies import HERMES, XML
 from tests.envs.playing import service
 from tests.envs.test_judge import says
-from tests.rollout.scripted import PLAIN, Says, row, running, shown, tokenizer_with
+from tests.rollout.scripted import (
+    PLAIN,
+    ScriptedSampler,
+    make_runner,
+    row,
+    segment_texts,
+    tokenizer_with,
+)
 from tinsmith.agents.advisor.task import AdvisorTask, Score
 from tinsmith.agents.registry import open_agent
 from tinsmith.core.errors import UserError
@@ -73,7 +80,8 @@ def advised(
         iter([says("OK"), *(answers or ())]),
     )
     source, frozen = (
-        Says(tokenizer, *(f"{each}<|over|>" for each in replies)) for replies in (advice, base)
+        ScriptedSampler(tokenizer, *(f"{each}<|over|>" for each in replies))
+        for replies in (advice, base)
     )
 
     async def run(solver):
@@ -85,8 +93,8 @@ def advised(
             "solver": solver,
         }
         async with open_agent(table | agent, EnvironmentSettings(), [one]) as advisor:
-            rollouts = running(advisor, tokenizer, 4096, frozen, **dict(rollout))
-            advisor.check_template(rollouts.prompter)
+            rollouts = make_runner(advisor, tokenizer, 4096, frozen, **dict(rollout))
+            advisor.check_template(rollouts.prompt_builder)
             return [await rollouts.group(one, source, [number]) for number in range(groups)]
 
     if answers is None:
@@ -119,7 +127,7 @@ def test_each_round_earns_its_gain_over_the_best_so_far():
     assert rewards(episode) == [3, 0, 0, 0, 1]
     counts = {"attempts": 5, "programs": 3, "tool_calls": 0, "tool_errors": 0}
     assert episode.metrics == {"start_score": 2, "best_score": 6, **counts}
-    (seen,) = shown(tokenizer_with(HERMES), episode.segments)
+    (seen,) = segment_texts(tokenizer_with(HERMES), episode.segments)
     for text in (
         "Score well.",
         "Attempt 0 scored 2.",
@@ -158,7 +166,7 @@ def test_the_advisor_reads_source_and_only_its_own_tokens_are_trained(template):
         2,
         1,
     )
-    (text,) = shown(tokenizer, episode.segments)
+    (text,) = segment_texts(tokenizer, episode.segments)
     assert [part.partition("»")[0] for part in text.split("«")[1:]] == [
         f"{each}<|over|>" for each in advice
     ]

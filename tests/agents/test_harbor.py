@@ -17,7 +17,7 @@ from tests.agents.harbor_bench import PYTHON, TOKENIZER, turns
 from tests.agents.harbor_bench import bench as bench
 from tests.agents.harbor_tasks import types, write_task
 from tests.envs.sandboxes import running as processes
-from tests.rollout.scripted import Says, row, shown
+from tests.rollout.scripted import ScriptedSampler, row, segment_texts
 from tinsmith.agents.harbor.agent import Harbor
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.attempt import Attempt
@@ -32,7 +32,7 @@ def test_the_tasks_own_verifier_grades_what_the_agent_typed(bench, tmp_path):
     bench.check(task)
     right = bench.trajectory(task, replies, {"trials_dir": str(tmp_path / "kept")})
     assert (right.reward, right.metrics, right.truncated) == (1, {"agent_timed_out": 0}, False)
-    (text,) = shown(TOKENIZER, right.segments)
+    (text,) = segment_texts(TOKENIZER, right.segments)
     assert [part.partition("»")[0] for part in text.split("«")[1:]] == replies
     assert "Greet whoever is in /app/name" in right.messages[0]["content"]
     assert "hello world" in right.messages[2]["content"]
@@ -46,7 +46,7 @@ def test_the_tasks_own_verifier_grades_what_the_agent_typed(bench, tmp_path):
     assert not bench.left()
 
 
-class Stalls(Says):
+class Stalls(ScriptedSampler):
     """Gives its replies once, and then never answers."""
 
     async def sample(self, prompt, params):

@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import tinsmith
-from tests.rollout.proxied import ask, client_of, says, skip_ahead
-from tests.rollout.scripted import row, running, user
+from tests.rollout.proxy_helpers import advance_clock, ask, client_of, scripted_sampler
+from tests.rollout.scripted import make_runner, row, user
 from tests.trainer.tasks import ROWS, letters
 from tinsmith import UserError
 from tinsmith.agents.registry import open_agent
@@ -49,7 +49,7 @@ def attempt(table, environment=None, meanwhile=lambda: asyncio.sleep(0), **optio
         rows, graded = [row(answer="42", prefix="4")], EnvironmentSettings.parse(environment or {})
         async with open_agent({"name": "harness"} | table, graded, rows, **options) as agent:
             group, _ = await asyncio.gather(
-                running(agent).group(rows[0], says("2<|over|>"), [0]), meanwhile()
+                make_runner(agent).group(rows[0], scripted_sampler("2<|over|>"), [0]), meanwhile()
             )
         return [*group.trajectories, *group.failures][0]
 
@@ -181,7 +181,7 @@ def test_a_program_is_killed_with_all_that_it_started(tmp_path):
     async def time_out():
         while not pids.read_text():
             await asyncio.sleep(0.01)
-        skip_ahead(600)
+        advance_clock(600)
 
     assert attempt(
         {"command": [sys.executable, "-c", FAMILY, str(pids)]}, meanwhile=time_out

@@ -18,7 +18,14 @@ import tinsmith
 from tests.agents.repositories import FILES, FIX, contents, task
 from tests.envs.sandboxes import bwrap  # noqa: F401
 from tests.envs.sandboxes import running as processes_with
-from tests.rollout.scripted import CHATML, PLAIN, Says, running, shown, tokenizer_with
+from tests.rollout.scripted import (
+    CHATML,
+    PLAIN,
+    ScriptedSampler,
+    make_runner,
+    segment_texts,
+    tokenizer_with,
+)
 from tinsmith.agents.miniswe import agent
 from tinsmith.agents.miniswe.package import import_package, read_config
 from tinsmith.agents.registry import open_agent
@@ -61,7 +68,7 @@ def opened(rows, table):
 
 
 def saying(*replies):
-    return Says(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies))
+    return ScriptedSampler(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies))
 
 
 def run(command):
@@ -77,11 +84,11 @@ def call(command):
 def played(given, table, source, context=8192, **settings):
     async def main():
         async with opened([given], table) as agent:
-            rollouts = running(agent, context=context, **settings)
-            agent.check_template(rollouts.prompter)
+            rollouts = make_runner(agent, context=context, **settings)
+            agent.check_template(rollouts.prompt_builder)
             group = await rollouts.group(given, source, [0])
             for trajectory in group.trajectories:
-                measured = await measure_prompt(given, agent, rollouts.prompter)
+                measured = await measure_prompt(given, agent, rollouts.prompt_builder)
                 assert len(trajectory.turns[0].context) == measured.length
             return group
 
@@ -103,7 +110,7 @@ def threads_in_the_package():
 def refusal_of(rows, table, template=CHATML):
     async def main():
         async with opened(rows, table) as agent:
-            agent.check_template(running(agent, tokenizer_with(template)).prompter)
+            agent.check_template(make_runner(agent, tokenizer_with(template)).prompt_builder)
 
     with pytest.raises(UserError) as refused:
         asyncio.run(main())
@@ -124,7 +131,7 @@ def test_the_packages_own_prompts_and_tool_calls_earn_a_reward(given, scratch, m
         "commands": 3,
         "reverted_files": 0,
     }
-    (text,) = shown(tokenizer_with(CHATML), trajectory.segments)
+    (text,) = segment_texts(tokenizer_with(CHATML), trajectory.segments)
     assert [each.partition("»")[0] for each in text.split("«")[1:]] == [
         f"{reply}<|over|>" for reply in replies
     ]
@@ -178,7 +185,7 @@ def test_commands_and_code_that_hang_are_graded_and_do_not_fail_the_attempt(give
             agent._grader._timeout = (
                 2  # only now, so that the original's tests have their time on a busy machine
             )
-            return await running(agent, timeout=3).group(given, source, [0])
+            return await make_runner(agent, timeout=3).group(given, source, [0])
 
     (trajectory,) = asyncio.run(main()).trajectories
     assert trajectory.metrics == {
@@ -203,7 +210,7 @@ def test_the_tests_get_the_variables_of_the_commands(tmp_path):
 
 
 def test_a_fault_of_the_sampler_is_raised_and_not_tried_again(given):
-    class Broken(Says):
+    class Broken(ScriptedSampler):
         async def sample(self, prompt, params):
             self.calls.append(prompt)
             raise RuntimeError("no more memory")
@@ -217,7 +224,7 @@ def test_a_fault_of_the_sampler_is_raised_and_not_tried_again(given):
 def test_a_cancelled_attempt_leaves_no_process_thread_or_folder(given, scratch, during):
     mark, threads = str(uuid.uuid4()), []
 
-    class Watching(Says):
+    class Watching(ScriptedSampler):
         async def sample(self, prompt, params):
             threads.extend(threads_in_the_package())
             return await (
@@ -227,7 +234,7 @@ def test_a_cancelled_attempt_leaves_no_process_thread_or_folder(given, scratch, 
     async def main():
         source = Watching(tokenizer_with(CHATML), run(f"exec -a {mark} sleep 99") + "<|over|>")
         async with opened([given], text_mode()) as agent, asyncio.timeout(60):
-            group = asyncio.create_task(running(agent).group(given, source, [0]))
+            group = asyncio.create_task(make_runner(agent).group(given, source, [0]))
             while not (processes_with(mark) if during == "a command" else threads):
                 await asyncio.sleep(0.02)
             group.cancel()

@@ -15,7 +15,7 @@ from tinsmith.agents.miniswe.grading import Grader
 from tinsmith.agents.miniswe.repository import Repository
 from tinsmith.agents.scratch import scratch_folder
 from tinsmith.core.errors import UserError
-from tinsmith.data.rows import load_rows
+from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sources import DataSource
 from tinsmith.sandbox.base import SandboxLimits
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings

@@ -10,7 +10,7 @@ import pytest
 
 from tests.rollout.scripted import row
 from tinsmith.agents.tools.tool import Tool, Toolbox, ToolContext, ToolError, call_metrics
-from tinsmith.chat.reply import Content
+from tinsmith.chat.reply_parser import Content
 from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError

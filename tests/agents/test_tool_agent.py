@@ -20,7 +20,7 @@ from tests.rollout.scripted import (
     OPENS_THINKING,
     PLAIN,
     row,
-    shown,
+    segment_texts,
     tokenizer_with,
 )
 from tinsmith.agents.tools.tool import Tool
@@ -42,7 +42,7 @@ SUM = call("add", a=40, b=2)
 def trained(trajectory, template=CHATML):
     return [
         re.findall("«(.*?)»", text, re.DOTALL)
-        for text in shown(tokenizer_with(template), trajectory.segments)
+        for text in segment_texts(tokenizer_with(template), trajectory.segments)
     ]
 
 
@@ -200,7 +200,7 @@ def test_a_summary_replaces_the_history_and_every_turn_is_trained(size):
     assert trained(episode) == [
         [each + OVER for each in part] for part in (replies[:3], replies[3:])
     ]
-    before, after = shown(tokenizer_with(CHATML), episode.segments)
+    before, after = segment_texts(tokenizer_with(CHATML), episode.segments)
     assert ("left out" in before) == (size == 3000)
     assert "user\nQ\n\nYou have begun already. Go on from your notes:\nIt is 42.<|over|>" in after
     assert "xxx" not in after

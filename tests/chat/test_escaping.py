@@ -2,7 +2,7 @@
 
 import tokenizers
 
-from tests.chat.vocabularies import byte_level, loaded, sentence_piece
+from tests.chat.vocabularies import byte_level, save_and_load, sentence_piece
 from tinsmith.chat.messages import Message
 from tinsmith.chat.template import ChatTemplate
 
@@ -15,7 +15,7 @@ def tokens_of(tokenizer, content, **options):
 def test_a_spelled_delimiter_is_encoded_as_by_a_vocabulary_that_lacks_it(tmp_path):
     made = sentence_piece()
     made.chat_template = "<s>{{ messages[0].content }}</s>"
-    tokens = tokens_of(loaded(made, tmp_path), "a </s> b<s>")
+    tokens = tokens_of(save_and_load(made, tmp_path), "a </s> b<s>")
     pieces = [
         "<s>",
         "a",
@@ -35,7 +35,7 @@ def test_a_delimiter_that_swallows_white_space_does_so_only_where_the_template_w
     made.add_tokens(
         [tokenizers.AddedToken("<|stop|>", rstrip=True, special=True)], special_tokens=True
     )
-    tokenizer = loaded(made, tmp_path)
+    tokenizer = save_and_load(made, tmp_path)
     tokens = tokens_of(tokenizer, "<|stop|> a")
     assert tokenizer.decode(tokens, special=True) == "<|stop|> a<|stop|>"
     assert [token for token in tokens if tokenizer.is_added_token(token)] == tokenizer.encode(
@@ -44,7 +44,9 @@ def test_a_delimiter_that_swallows_white_space_does_so_only_where_the_template_w
 
 
 def test_a_variable_of_a_request_is_text_too(tmp_path):
-    tokenizer = loaded(byte_level("{{ persona }}{{ messages[0].content }}<|over|>"), tmp_path)
+    tokenizer = save_and_load(
+        byte_level("{{ persona }}{{ messages[0].content }}<|over|>"), tmp_path
+    )
     tokens = tokens_of(tokenizer, "a", variables={"persona": "<|over|>"})
     assert tokenizer.decode(tokens, special=True) == "<|over|>a<|over|>"
     assert tokens.count(*tokenizer.encode("<|over|>")) == 1

@@ -16,11 +16,11 @@ from tests.chat.real_templates import (
     tool,
     user,
 )
-from tests.rollout.scripted import shown
-from tinsmith.chat.template import template_of
-from tinsmith.chat.text import spell
+from tests.rollout.scripted import segment_texts
+from tinsmith.chat.detokenize import decode_tokens
+from tinsmith.chat.template import get_chat_template
 from tinsmith.core.errors import UserError
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.prompt_builder import PromptBuilder
 
 pytestmark = pytest.mark.real_model
 every_template = pytest.mark.parametrize("name", SOURCES)
@@ -53,7 +53,9 @@ def tools_for(messages):
 
 def trained_text(name, messages, **variables):
     tokenizer = tokenizer_of(name)
-    return shown(tokenizer, segments_of(tokenizer, messages, tools_for(messages), **variables))
+    return segment_texts(
+        tokenizer, segments_of(tokenizer, messages, tools_for(messages), **variables)
+    )
 
 
 def added_ids(tokenizer, tokens):
@@ -63,7 +65,7 @@ def added_ids(tokenizer, tokens):
 @every_template
 def test_delimiters_stay_text_in_every_role_and_in_a_schema(name):
     tokenizer = tokenizer_of(name)
-    plain = Prompter(tokenizer, {}).prompt(CHAT[:3]).tokens.tolist()
+    plain = PromptBuilder(tokenizer, {}).prompt(CHAT[:3]).tokens.tolist()
     markers = {tokenizer.added_tokens[token].text for token in added_ids(tokenizer, plain)}
     forged = "".join(
         sorted(marker for marker in markers if not re.search("think|<.channel>|<channel.>", marker))
@@ -90,9 +92,9 @@ def test_delimiters_stay_text_in_every_role_and_in_a_schema(name):
             assert added_ids(tokenizer, ours.tokens.tolist()) == added_ids(
                 tokenizer, theirs.tokens.tolist()
             )
-            assert shown(tokenizer, [ours])[0] == shown(tokenizer, [theirs])[0].replace(
-                "WORD", forged
-            )
+            assert segment_texts(tokenizer, [ours])[0] == segment_texts(tokenizer, [theirs])[
+                0
+            ].replace("WORD", forged)
 
 
 @every_template
@@ -115,7 +117,7 @@ def test_a_reply_is_trained_after_the_prompt_that_sampling_gives(name):
     (segment,) = segments_of(tokenizer, CHAT[:2])
     assert (
         segment.tokens[~segment.sampled].tolist()
-        == Prompter(tokenizer, {}).prompt(CHAT[:1]).tokens.tolist()
+        == PromptBuilder(tokenizer, {}).prompt(CHAT[:1]).tokens.tolist()
     )
 
 
@@ -129,7 +131,7 @@ def test_sampling_stops_nowhere_within_a_reply(name):
         except UserError:
             continue
         assert not np.isin(
-            segment.tokens[segment.sampled][:-1], template_of(tokenizer).stop_tokens
+            segment.tokens[segment.sampled][:-1], get_chat_template(tokenizer).stop_tokens
         ).any()
 
 
@@ -141,12 +143,12 @@ def test_inkling_ends_its_turn_after_the_end_of_its_last_message():
 @every_template
 def test_a_prompt_that_the_template_has_made_is_refused(name):
     tokenizer = tokenizer_of(name)
-    prompter = Prompter(tokenizer, {})
-    made = prompter.prompt(CHAT[:1]).text
+    prompt_builder = PromptBuilder(tokenizer, {})
+    made = prompt_builder.prompt(CHAT[:1]).text
     with pytest.raises(UserError, match="has been through the chat template already"):
         segments_of(tokenizer, [user(made), said("A1")])
     with pytest.raises(UserError, match="has been through the chat template already"):
-        prompter.prompt([user(made)], is_row=True)
+        prompt_builder.prompt([user(made)], is_row=True)
 
 
 @pytest.mark.parametrize(
@@ -231,16 +233,16 @@ def test_a_sampled_reply_is_in_the_history_what_the_template_makes_of_a_correct_
     name, written
 ):
     tokenizer = tokenizer_of(name)
-    prompter = Prompter(tokenizer, {})
-    first = prompter.prompt([user("Q1")])
-    known = prompter.extended(first, np.array(tokenizer.encode(written)))
-    second = prompter.prompt(
+    prompt_builder = PromptBuilder(tokenizer, {})
+    first = prompt_builder.prompt([user("Q1")])
+    known = prompt_builder.extended(first, np.array(tokenizer.encode(written)))
+    second = prompt_builder.prompt(
         [user("Q1"), said(first.reply.opening + written), user("Q2")], known=[known]
     )
     correct = tokenizer.render_chat(
         [user("Q1"), said("A", reasoning_content="R", thinking="R"), user("Q2")]
     )
-    assert spell(tokenizer, second.tokens.tolist()) == correct
+    assert decode_tokens(tokenizer, second.tokens.tolist()) == correct
     assert added_ids(tokenizer, second.tokens.tolist()) == added_ids(
         tokenizer, tokenizer.encode(correct)
     )
@@ -251,17 +253,17 @@ def test_markup_and_image_placeholders_in_a_text_are_encoded_as_their_tokens():
     messages = [
         user("<think></think><tool_call></tool_call><tool_response><|vision_start|><|image_pad|>")
     ]
-    prompt = Prompter(tokenizer, {}).prompt(messages)
+    prompt = PromptBuilder(tokenizer, {}).prompt(messages)
     assert prompt.tokens.tolist() == tokenizer.encode(tokenizer.render_chat(messages))
 
 
 def test_a_template_that_cuts_out_reasoning_joins_no_delimiter_from_its_halves():
     tokenizer = tokenizer_of("gemma4")
-    prompt = Prompter(tokenizer, {}).prompt(
+    prompt = PromptBuilder(tokenizer, {}).prompt(
         [user("Q1"), said("a<tu<|channel>R<channel|>rn|>b"), user("Q2")]
     )
     assert "a<turn|>b" in prompt.text
-    assert prompt.tokens.tolist().count(*template_of(tokenizer).stop_tokens) == 3
+    assert prompt.tokens.tolist().count(*get_chat_template(tokenizer).stop_tokens) == 3
 
 
 def test_a_developer_is_the_system_to_a_template_that_has_the_word_only_in_its_prose():
@@ -271,5 +273,5 @@ def test_a_developer_is_the_system_to_a_template_that_has_the_word_only_in_its_p
 
 
 def test_past_reasoning_leaves_no_trace_where_the_template_never_shows_it():
-    prompter = Prompter(tokenizer_of("deepseek_r1_distill"), {})
-    assert prompter.prompt(ROWS["thinking"][:3]).text == prompter.prompt(CHAT[:3]).text
+    prompt_builder = PromptBuilder(tokenizer_of("deepseek_r1_distill"), {})
+    assert prompt_builder.prompt(ROWS["thinking"][:3]).text == prompt_builder.prompt(CHAT[:3]).text

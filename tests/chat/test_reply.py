@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tinsmith.chat.reply import BrokenCall, Content, Reasoning, ReplyFormat, ReplyParser
+from tinsmith.chat.reply_parser import BrokenCall, Content, Reasoning, ReplyFormat, ReplyParser
 from tinsmith.chat.tool_calls import HermesJson, QwenXml, ToolCall
 
 FULL = ReplyFormat(reasoning=True, calls=HermesJson())

@@ -6,11 +6,11 @@ import tracemalloc
 import pytest
 import tokenizers
 
-from tests.chat.vocabularies import HERMES, byte_level, loaded
+from tests.chat.vocabularies import HERMES, byte_level, save_and_load
 from tests.rollout.scripted import CHATML, NEVER_SHOWS_THINKING, TRIMS, tokenizer_with, user
-from tinsmith.chat.size import TooLongError, overflow_length
+from tinsmith.chat.length_check import TooLongError, overflowing_prefix_length
 from tinsmith.core.rows import Conversation
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.trainer.masks import tokenise
 
 MB = 2**20
@@ -24,11 +24,11 @@ def said(text):
 @pytest.mark.parametrize("word", ["word ", "日本語", " ", "<|over|>", "a</think>"])
 @pytest.mark.parametrize("role", ["user", "assistant", "tool"])
 def test_a_huge_text_is_neither_tokenized_nor_copied(encoded, word, role):
-    prompter = Prompter(tokenizer_with(HERMES), {})
+    prompt_builder = PromptBuilder(tokenizer_with(HERMES), {})
     messages = [user("hi"), {"role": role, "content": word * (20 * MB // len(word))}, user("hi")]
     tracemalloc.start()
     with pytest.raises(TooLongError):
-        prompter.prompt(messages, max_tokens=LIMIT)
+        prompt_builder.prompt(messages, max_tokens=LIMIT)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert sum(encoded) < MB / 4
@@ -61,20 +61,20 @@ def test_a_huge_example_is_refused_from_its_beginning(encoded, conversation):
     ids=["white space", "reasoning"],
 )
 def test_what_the_template_leaves_out_does_not_count(template, text):
-    prompter = Prompter(tokenizer_with(template), {})
-    prompt = prompter.prompt([user("hi"), said(text), user("hi")], max_tokens=LIMIT)
-    assert prompt.text == prompter.prompt([user("hi"), said("a"), user("hi")]).text
+    prompt_builder = PromptBuilder(tokenizer_with(template), {})
+    prompt = prompt_builder.prompt([user("hi"), said(text), user("hi")], max_tokens=LIMIT)
+    assert prompt.text == prompt_builder.prompt([user("hi"), said("a"), user("hi")]).text
 
 
 def test_no_text_that_fits_is_taken_for_too_long(tmp_path):
     made = byte_level()
     made.add_tokens(["=" * 100, tokenizers.AddedToken("<|greedy|>", rstrip=True)])
-    tokenizer = loaded(made, tmp_path)
+    tokenizer = save_and_load(made, tmp_path)
     choices = random.Random(0).choices
     for _ in range(5):
         text = "".join(
             choices(["=" * 100, "<|greedy|>" + " " * 5000, "é", "a b"], [1000, 1, 10, 10], k=3000)
         )
         count = len(tokenizer.encode(text))
-        assert overflow_length(tokenizer, text, count) is None
-        assert overflow_length(tokenizer, text, count // 4) is not None
+        assert overflowing_prefix_length(tokenizer, text, count) is None
+        assert overflowing_prefix_length(tokenizer, text, count // 4) is not None

@@ -4,8 +4,8 @@ import pytest
 
 pytest.importorskip("pydantic")
 
-from tests.chat.vocabularies import HERMES, XML, byte_level, loaded
-from tinsmith.chat.messages import Message, Tool
+from tests.chat.vocabularies import HERMES, XML, byte_level, save_and_load
+from tinsmith.chat.messages import Message, ToolSchema
 from tinsmith.chat.template import ChatTemplate
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
@@ -30,10 +30,10 @@ def picture(data):
 @pytest.fixture
 def prompt(tmp_path):
     def make(template, messages, tools=(), **options):
-        tokenizer = loaded(byte_level(template), tmp_path)
+        tokenizer = save_and_load(byte_level(template), tmp_path)
         messages, tools = (
             [*map(Message.model_validate, messages)],
-            [*map(Tool.model_validate, tools)],
+            [*map(ToolSchema.model_validate, tools)],
         )
         made = ChatTemplate(tokenizer).prompt(messages, tools, **options)
         return tokenizer.decode(made.tokens, special=True), made

@@ -5,20 +5,20 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from tests.chat.vocabularies import byte_level, loaded, sentence_piece
-from tinsmith.chat.text import TextStream
+from tests.chat.vocabularies import byte_level, save_and_load, sentence_piece
+from tinsmith.chat.detokenize import IncrementalDetokenizer
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.inference.stop_rules import StopRule
 
 
 @pytest.fixture(scope="module")
 def bytewise(tmp_path_factory):
-    return loaded(byte_level(), tmp_path_factory.mktemp("bytewise"))
+    return save_and_load(byte_level(), tmp_path_factory.mktemp("bytewise"))
 
 
 @pytest.fixture(scope="module")
 def piecewise(tmp_path_factory):
-    return loaded(sentence_piece(), tmp_path_factory.mktemp("piecewise"))
+    return save_and_load(sentence_piece(), tmp_path_factory.mktemp("piecewise"))
 
 
 def pieces(tokenizer, tokens, **params):
@@ -26,7 +26,7 @@ def pieces(tokenizer, tokens, **params):
     params = SamplingParams(**params)
     rule, stream = (
         StopRule(SampleRequest(np.array([1]), params), {tiny.EOS}, tokenizer),
-        TextStream(tokenizer, params),
+        IncrementalDetokenizer(tokenizer, params),
     )
     given = []
     for end, token in enumerate(tokens, 1):
@@ -88,7 +88,7 @@ def test_the_token_that_ends_a_sample_is_not_text(bytewise, stops):
 def test_threads_can_share_a_tokenizer_that_was_saved_with_truncation(tmp_path):
     saved = byte_level()
     saved.backend_tokenizer.enable_truncation(8)
-    tokenizer, text = loaded(saved, tmp_path), "word " * 500
+    tokenizer, text = save_and_load(saved, tmp_path), "word " * 500
     with ThreadPoolExecutor(4) as pool:
         assert set(
             pool.map(lambda _: tokenizer.decode(tokenizer.encode(text), special=True), range(40))

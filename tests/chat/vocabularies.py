@@ -66,6 +66,6 @@ def sentence_piece():
     )
 
 
-def loaded(tokenizer, folder):
+def save_and_load(tokenizer, folder):
     tokenizer.save_pretrained(folder)
     return load_tokenizer(str(folder))

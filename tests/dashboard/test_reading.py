@@ -7,14 +7,16 @@ import shutil
 import pytest
 from fastapi.testclient import TestClient
 
-from tests.dashboard.folders import RELEASED, writing
+from tests.dashboard.run_folders import RELEASED, writing
 from tinsmith import UserError, train
 from tinsmith.dashboard.app import create_app
-from tinsmith.dashboard.runs import Runs
+from tinsmith.dashboard.runs import RunIndex
 
 
 def client(*folders, key=None):
-    return TestClient(create_app(Runs(folders), key), base_url="http://127.0.0.1/dashboard/data")
+    return TestClient(
+        create_app(RunIndex(folders), key), base_url="http://127.0.0.1/dashboard/data"
+    )
 
 
 def reader(folder):
@@ -179,7 +181,7 @@ def test_a_reply_is_shown_once_and_as_it_was_written(tmp_path, reply, pieces, st
 
 def test_runs_are_found_once_each_and_as_they_appear(tmp_path):
     with pytest.raises(UserError, match="is not a folder"):
-        Runs([tmp_path / "missing"])
+        RunIndex([tmp_path / "missing"])
     for name in ("a/x", "b/x"):
         shutil.copytree(RELEASED, tmp_path / name)
     http = client(tmp_path / "a", tmp_path / "b", tmp_path / "b" / "x")

@@ -11,7 +11,7 @@ import pytest
 
 import tinsmith
 from tests import needs
-from tests.dashboard.folders import HEALTHY, RELEASED, dashboard, writing
+from tests.dashboard.run_folders import HEALTHY, RELEASED, dashboard, writing
 from tests.trainer import tasks
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn

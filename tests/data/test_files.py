@@ -13,8 +13,8 @@ import zipfile
 import pytest
 
 from tinsmith.core.errors import UserError
-from tinsmith.data.records import read_records
-from tinsmith.data.rows import load_rows
+from tinsmith.data.readers.scan import read_records
+from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sources import DataSource
 
 PAIRS = [

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from tinsmith.core.errors import UserError
-from tinsmith.data.order import Order
+from tinsmith.data.order import RowOrder
 
 
 def first(count, order):
@@ -15,17 +15,17 @@ def first(count, order):
 
 def test_without_weights_each_row_comes_once_an_epoch():
     rows = [(0, 0), (0, 1), *((2, row) for row in range(8))]
-    assert first(20, Order([2, 0, 8], [None] * 3, seed=0, shuffle=False)) == rows * 2
-    met = first(20, Order([2, 0, 8], [None] * 3, seed=0, shuffle=True))
+    assert first(20, RowOrder([2, 0, 8], [None] * 3, seed=0, shuffle=False)) == rows * 2
+    met = first(20, RowOrder([2, 0, 8], [None] * 3, seed=0, shuffle=True))
     assert sorted(met[:10]) == sorted(met[10:]) == rows
     assert rows != met[:10] != met[10:]
-    assert met != first(20, Order([2, 0, 8], [None] * 3, seed=1, shuffle=True))
+    assert met != first(20, RowOrder([2, 0, 8], [None] * 3, seed=1, shuffle=True))
 
 
 def test_a_mixture_by_hand():
     # Source 0 is due at times 2, 6, ... and source 1 at 2/3, 2, 10/3, 14/3, 6, 22/3, ... The
     # earlier source wins a tie.
-    order = Order([5, 2], [1, 3], seed=0, shuffle=False)
+    order = RowOrder([5, 2], [1, 3], seed=0, shuffle=False)
     assert first(8, order) == [(1, 0), (0, 0), (1, 1), (1, 0), (1, 1), (0, 1), (1, 0), (1, 1)]
     assert order.at(4 * 10**15 + 1) == (0, 0)
 
@@ -35,7 +35,7 @@ def test_each_source_keeps_its_share_and_its_own_epochs(seed):
     draw = random.Random(seed)
     sizes = [draw.randint(1, 9) for _ in range(draw.randint(1, 5))]
     weights = [draw.choice([0.1, 0.3, 1, 2.5]) for _ in sizes]
-    met = first(150, Order(sizes, weights, seed=seed, shuffle=True))
+    met = first(150, RowOrder(sizes, weights, seed=seed, shuffle=True))
     counts = Counter(source for source, _ in met)
     for source, size in enumerate(sizes):
         assert abs(counts[source] - 150 * weights[source] / sum(weights)) <= (1 + len(sizes)) / 2
@@ -44,7 +44,7 @@ def test_each_source_keeps_its_share_and_its_own_epochs(seed):
             sorted(rows[at : at + size]) == list(range(size))
             for at in range(0, len(rows) - size, size)
         )
-    resumed = Order(sizes, weights, seed=seed, shuffle=True)
+    resumed = RowOrder(sizes, weights, seed=seed, shuffle=True)
     assert all(resumed.at(n) == met[n] for n in draw.sample(range(150), 30))
 
 
@@ -59,4 +59,4 @@ def test_each_source_keeps_its_share_and_its_own_epochs(seed):
 )
 def test_refusals(sizes, weights, message):
     with pytest.raises(UserError, match=message):
-        Order(sizes, weights, seed=0, shuffle=True)
+        RowOrder(sizes, weights, seed=0, shuffle=True)

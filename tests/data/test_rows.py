@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tinsmith.core.errors import UserError
-from tinsmith.data.examples import example_fields, load_examples
-from tinsmith.data.rows import load_rows, row_fields
+from tinsmith.data.rl_rows import load_rows, row_fields
+from tinsmith.data.sft_examples import example_fields, load_examples
 from tinsmith.data.sources import DataSource
 
 HI, YO = {"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}

@@ -9,8 +9,8 @@ import pytest
 from tests.data.test_rows import calling
 from tinsmith.core.errors import UserError
 from tinsmith.core.settings import Settings
-from tinsmith.data.examples import example_fields, load_examples
-from tinsmith.data.rows import load_rows
+from tinsmith.data.rl_rows import load_rows
+from tinsmith.data.sft_examples import example_fields, load_examples
 from tinsmith.data.sources import DataSource, Sources
 
 ROW = {"source": "olympiads", "question": "hi", "answer": "007"}

@@ -13,7 +13,7 @@ from tests.envs.playing import environments, play, play_all, play_in, row
 from tests.manual import pages
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
-from tinsmith.data.rows import load_rows
+from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sources import DataSource
 
 

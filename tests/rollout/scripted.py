@@ -8,12 +8,12 @@ import tempfile
 
 import numpy as np
 
-from tests.chat.vocabularies import byte_level, loaded, sentence_piece
+from tests.chat.vocabularies import byte_level, save_and_load, sentence_piece
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample
 from tinsmith.envs.base import Episode, Step
-from tinsmith.rollout.episode import play
-from tinsmith.rollout.groups import Rollouts
+from tinsmith.rollout.episode import run_text_episode
+from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.settings import RolloutSettings
 
 _CALLS = (
@@ -58,10 +58,10 @@ def tokenizer_with(template, *, pieces=False):
     made = sentence_piece() if pieces else byte_level()
     made.chat_template = template
     with tempfile.TemporaryDirectory() as folder:
-        return loaded(made, folder)
+        return save_and_load(made, folder)
 
 
-def shown(tokenizer, segments):
+def segment_texts(tokenizer, segments):
     """Each segment's text, with what is trained in «»."""
     texts = []
     for segment in segments:
@@ -81,7 +81,7 @@ def shown(tokenizer, segments):
     return texts
 
 
-class Says:
+class ScriptedSampler:
     """Gives the replies in order, again and again. One that is a list is encoded piece by piece."""
 
     def __init__(self, tokenizer, *replies):
@@ -103,7 +103,7 @@ class Says:
         )
 
 
-class Script(Episode):
+class ScriptedEpisode(Episode):
     """Gives the observations in order and a reward of 0.25 for each, then ends with a reward of 1."""
 
     def __init__(self, prompt, observations=(), stop=()):
@@ -124,7 +124,7 @@ class Script(Episode):
         return {"turns": float(self.turns)}
 
 
-class Opens:
+class ScriptedEnvironments:
     """Stands where `Environments` does, and keeps the episodes that `make` gives."""
 
     def __init__(self, make):
@@ -143,10 +143,10 @@ def row(text="hi", **extras):
     return Row([user(text)], extras, origin=f"the row {text}")
 
 
-def running(rollout, tokenizer=None, context=512, base=None, **settings):
+def make_runner(rollout, tokenizer=None, context=512, base=None, **settings):
     settings = RolloutSettings.parse({"n_samples_per_prompt": 1} | settings)
-    return Rollouts(settings, rollout, tokenizer or tokenizer_with(CHATML), context, base)
+    return RolloutRunner(settings, rollout, tokenizer or tokenizer_with(CHATML), context, base)
 
 
-def rollouts(environments, *arguments, **settings):
-    return running(functools.partial(play, environments), *arguments, **settings)
+def make_text_runner(environments, *arguments, **settings):
+    return make_runner(functools.partial(run_text_episode, environments), *arguments, **settings)

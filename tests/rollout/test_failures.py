@@ -8,13 +8,19 @@ import socket
 import httpx
 import pytest
 
-from tests.rollout.scripted import Opens, Script, rollouts, row, user
+from tests.rollout.scripted import (
+    ScriptedEnvironments,
+    ScriptedEpisode,
+    make_text_runner,
+    row,
+    user,
+)
 from tests.rollout.test_groups import pass_time, says
 from tinsmith import GraderError
 from tinsmith.agents.time_budget import ToolTimeBudget
 from tinsmith.envs.base import Step
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
-from tinsmith.rollout.attempt import Attempt, Slots
+from tinsmith.rollout.attempt import Attempt, StageSemaphores
 from tinsmith.sandbox.base import SandboxError, SandboxLimits
 from tinsmith.sandbox.local import LocalSandbox
 from tinsmith.store.run_folder import RewardRecord
@@ -23,7 +29,7 @@ from tinsmith.trainer.rewards import score_ungraded
 
 
 def attempt(environments, **settings):
-    return asyncio.run(rollouts(environments, **settings).group(row(), says(), [0]))
+    return asyncio.run(make_text_runner(environments, **settings).group(row(), says(), [0]))
 
 
 def treatment(reward, **settings):
@@ -117,43 +123,45 @@ def test_a_sandbox_that_a_command_breaks_is_not_one_that_will_not_start(
 
 
 def test_a_failure_before_the_first_reply_is_left_out():
-    group = attempt(Opens(lambda row: 1 / 0))
+    group = attempt(ScriptedEnvironments(lambda row: 1 / 0))
     assert (group.trajectories, len(group.left_out)) == ([], 1)
 
 
 @pytest.mark.parametrize(("first", "total"), [(0.5, 0), (-0.5, -0.5)])
 def test_a_failure_at_a_later_turn_loses_the_earlier_points_and_keeps_the_penalties(first, total):
-    class Raises(Script):
+    class Raises(ScriptedEpisode):
         async def act(self, action):
             return Step([user("more")], first / (2 - self.turns), done=False)
 
-    (trajectory,) = attempt(Opens(lambda row: Raises(row.prompt, ["more"]))).trajectories
+    (trajectory,) = attempt(
+        ScriptedEnvironments(lambda row: Raises(row.prompt, ["more"]))
+    ).trajectories
     assert [turn.reward for turn in trajectory.turns] == [0, total]
     assert [message["role"] for message in trajectory.messages] == ["user", "assistant"] * 2
 
 
 def test_a_failure_in_closing_keeps_the_grade():
-    class Raises(Script):
+    class Raises(ScriptedEpisode):
         async def close(self):
             raise OSError("already closed")
 
-    group = attempt(Opens(lambda row: Raises(row.prompt)))
+    group = attempt(ScriptedEnvironments(lambda row: Raises(row.prompt)))
     assert [(each.reward, each.graded) for each in group.trajectories] == [(1, True)]
     assert (len(group.failures), group.all_failed) == (1, False)
 
 
 def test_filling_the_context_is_no_way_out_of_a_penalty():
-    class Unpaid(Script):
+    class Unpaid(ScriptedEpisode):
         async def act(self, action):
             return Step([user("x" * 600)], done=False)
 
-    group = attempt(Opens(lambda row: Unpaid(row.prompt, ["more"])))
+    group = attempt(ScriptedEnvironments(lambda row: Unpaid(row.prompt, ["more"])))
     (trajectory,) = score_ungraded(group, RewardRecord(lowest=-1)).trajectories
     assert (trajectory.reward, trajectory.truncated, group.failures) == (-1, True, [])
 
 
 def test_waiting_behind_other_replies_spends_neither_the_attempts_time_nor_the_tools():
-    own = Attempt(100, Slots(*(asyncio.Semaphore() for _ in Slots._fields)))
+    own = Attempt(100, StageSemaphores(*(asyncio.Semaphore() for _ in StageSemaphores._fields)))
     busy = asyncio.Semaphore(0)
 
     async def rollout():

@@ -8,28 +8,30 @@ import pytest
 
 from tests.rollout.scripted import (
     CHATML,
-    Opens,
-    Says,
-    Script,
-    rollouts,
+    ScriptedEnvironments,
+    ScriptedEpisode,
+    ScriptedSampler,
+    make_runner,
+    make_text_runner,
     row,
-    running,
     tokenizer_with,
     user,
 )
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
-from tinsmith.rollout.attempt import Attempt, Slots
+from tinsmith.rollout.attempt import Attempt, StageSemaphores
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.trainer.fitting import measure_prompt
 
-ONE_TURN = Opens(lambda row: Script(row.prompt))
+ONE_TURN = ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt))
 
 
 def says(*replies):
-    return Says(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies or "a"))
+    return ScriptedSampler(
+        tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies or "a")
+    )
 
 
 def pass_time(seconds):
@@ -60,7 +62,7 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
             if self.number < 2:
                 release.wait()
 
-    runner = rollouts(
+    runner = make_text_runner(
         EnvironmentRegistry(EnvironmentSettings(env_class=Env)), concurrency=1, timeout=100
     )
 
@@ -99,13 +101,15 @@ def test_an_environment_that_hangs_and_one_that_raises_are_counted_closed_and_fr
     ids=repr,
 )
 def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
-    class Raises(Script):
+    class Raises(ScriptedEpisode):
         async def act(self, action):
             if action == "b":
                 raise error
             return await super().act(action)
 
-    runner = rollouts(Opens(lambda row: Raises(row.prompt)), n_samples_per_prompt=3)
+    runner = make_text_runner(
+        ScriptedEnvironments(lambda row: Raises(row.prompt)), n_samples_per_prompt=3
+    )
     group = asyncio.run(runner.group(row(), says("a", "b", "c"), [0]))
     assert sorted(each.reward for each in group.trajectories) == [0, 1, 1]
     (failure,) = group.failures
@@ -117,31 +121,31 @@ def test_whatever_an_async_environment_raises_fails_only_its_own_attempt(error):
 def test_the_clock_adds_up_the_environments_time_and_stops_for_the_sampler(
     seconds_a_step, timed_out
 ):
-    class Slow(Script):
+    class Slow(ScriptedEpisode):
         async def act(self, action):
             await pass_time(seconds_a_step)
             return await super().act(action)
 
-    class Busy(Says):
+    class Busy(ScriptedSampler):
         async def sample(self, prompt, params):
             await pass_time(1000)
             return await super().sample(prompt, params)
 
-    environments = Opens(lambda row: Slow(row.prompt, ["x", "y"]))
-    runner = rollouts(environments, timeout=100)
+    environments = ScriptedEnvironments(lambda row: Slow(row.prompt, ["x", "y"]))
+    runner = make_text_runner(environments, timeout=100)
     group = asyncio.run(runner.group(row(), Busy(tokenizer_with(CHATML), "a<|over|>"), [0]))
     assert [failure.timed_out for failure in group.failures] == [True] * timed_out
     assert [each.reward for each in group.trajectories] == [0 if timed_out else 1.5]
 
 
-@pytest.mark.parametrize("stage", Slots._fields)
+@pytest.mark.parametrize("stage", StageSemaphores._fields)
 def test_the_clock_stops_for_a_slot(stage):
-    slots = Slots(*(asyncio.Semaphore(name != stage) for name in Slots._fields))
+    slots = StageSemaphores(*(asyncio.Semaphore(name != stage) for name in StageSemaphores._fields))
     attempt = Attempt(100, slots)
 
     async def rollout():
-        await attempt.generate()
-        await attempt.grade()
+        await attempt.enter_generation()
+        await attempt.enter_grading()
         return "finished"
 
     async def run():
@@ -157,7 +161,7 @@ def test_the_clock_stops_for_a_slot(stage):
 
 
 def test_the_clock_stays_stopped_until_the_last_of_overlapping_calls_ends():
-    attempt = Attempt(100, Slots(*(asyncio.Semaphore() for _ in Slots._fields)))
+    attempt = Attempt(100, StageSemaphores(*(asyncio.Semaphore() for _ in StageSemaphores._fields)))
 
     async def rollout():
         with attempt.paused():
@@ -171,7 +175,7 @@ def test_the_clock_stays_stopped_until_the_last_of_overlapping_calls_ends():
 
 
 def test_an_environment_that_ignores_its_cancellation_still_times_out():
-    class Stubborn(Script):
+    class Stubborn(ScriptedEpisode):
         async def act(self, action):
             try:
                 await pass_time(101)
@@ -179,7 +183,7 @@ def test_an_environment_that_ignores_its_cancellation_still_times_out():
             except asyncio.CancelledError:
                 await asyncio.Event().wait()
 
-    runner = rollouts(Opens(lambda row: Stubborn(row.prompt)), timeout=100)
+    runner = make_text_runner(ScriptedEnvironments(lambda row: Stubborn(row.prompt)), timeout=100)
     assert (
         asyncio.run(asyncio.wait_for(runner.group(row(), says(), [0]), 160)).failures[0].timed_out
     )
@@ -190,10 +194,10 @@ def test_slots_go_to_the_oldest_group_first():
 
     def make(row):
         opened.append(row.extras["number"])
-        return Script(row.prompt, ["more"])
+        return ScriptedEpisode(row.prompt, ["more"])
 
-    environments = Opens(make)
-    runner = rollouts(environments, n_samples_per_prompt=3, concurrency=2)
+    environments = ScriptedEnvironments(make)
+    runner = make_text_runner(environments, n_samples_per_prompt=3, concurrency=2)
 
     async def run():
         await asyncio.gather(
@@ -221,11 +225,11 @@ def test_each_stage_has_its_own_bound_and_slow_grading_holds_up_no_sampling():
         await policy(row.prompt)
         await stay("generation", lambda: most["generation"] == 3)
         sampled.append(row)
-        await policy.attempt.grade()
+        await policy.attempt.enter_grading()
         await stay("grading", lambda: len(sampled) == 12)
         return Trajectory(policy.turns)
 
-    runner = running(
+    runner = make_runner(
         rollout, n_samples_per_prompt=12, setup_concurrency=2, concurrency=3, grading_concurrency=4
     )
     assert (
@@ -235,8 +239,8 @@ def test_each_stage_has_its_own_bound_and_slow_grading_holds_up_no_sampling():
 
 
 def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_its_slots():
-    environments, sampling = Opens(lambda row: Script(row.prompt)), []
-    runner = rollouts(environments, n_samples_per_prompt=4, concurrency=2)
+    environments, sampling = ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt)), []
+    runner = make_text_runner(environments, n_samples_per_prompt=4, concurrency=2)
 
     class Endless:
         async def sample(self, prompt, params):
@@ -260,8 +264,8 @@ def test_cancelling_a_group_stops_its_samples_closes_its_environments_and_frees_
 def test_every_turn_of_every_attempt_has_its_own_seed_whatever_the_concurrency():
     def seeds(seed, concurrency=8):
         source = says()
-        runner = rollouts(
-            Opens(lambda row: Script(row.prompt, "xy")),
+        runner = make_text_runner(
+            ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt, "xy")),
             n_samples_per_prompt=4,
             concurrency=concurrency,
         )
@@ -287,16 +291,18 @@ def test_a_rows_tools_are_shown_and_measured():
         row(tools=[{"type": "function", "function": {"name": "f", "parameters": {}}}]),
         says(),
     )
-    asyncio.run(rollouts(ONE_TURN).group(armed, source, [0]))
+    asyncio.run(make_text_runner(ONE_TURN).group(armed, source, [0]))
     ((prompt, _),) = source.calls
     assert b"".join(map(source.tokenizer.token_bytes, prompt.tolist())).startswith(b'{"name": "f"')
-    assert prompt_length(rollouts(ONE_TURN), armed) == len(prompt)
+    assert prompt_length(make_text_runner(ONE_TURN), armed) == len(prompt)
 
 
 def test_a_prompt_that_fills_the_context_is_a_failure_and_not_an_empty_episode():
-    length = prompt_length(rollouts(ONE_TURN), row())
+    length = prompt_length(make_text_runner(ONE_TURN), row())
     assert length == 19  # three markers and 18 characters, where "er" and "an" are one token each
-    (failure,) = asyncio.run(rollouts(ONE_TURN, context=length).group(row(), says(), [0])).failures
+    (failure,) = asyncio.run(
+        make_text_runner(ONE_TURN, context=length).group(row(), says(), [0])
+    ).failures
     assert failure.cause == "the prompt has 19 tokens, so the context of 19 has no room for a reply"
 
 
@@ -320,7 +326,8 @@ def test_a_prompt_that_the_template_cannot_show_is_refused_with_its_origin(messa
     )
     with pytest.raises(UserError, match=f"^a.csv, line 3: .*{complaint}"):
         prompt_length(
-            rollouts(ONE_TURN, tokenizer_with(picky)), Row([message], origin="a.csv, line 3")
+            make_text_runner(ONE_TURN, tokenizer_with(picky)),
+            Row([message], origin="a.csv, line 3"),
         )
 
 
@@ -337,14 +344,14 @@ def test_a_prompt_that_the_template_cannot_show_is_refused_with_its_origin(messa
 )
 def test_settings_that_cannot_be_honoured_are_refused_at_the_start(settings, complaint):
     with pytest.raises(UserError, match=complaint):
-        rollouts(ONE_TURN, **settings)
+        make_text_runner(ONE_TURN, **settings)
 
 
 def test_the_sampling_settings_reach_the_sampler():
     source, given = says(), {"max_tokens": 7, "temperature": 0.5, "top_p": 0.25, "top_k": 3}
-    asyncio.run(rollouts(ONE_TURN, **given).group(row(), source, [0]))
+    asyncio.run(make_text_runner(ONE_TURN, **given).group(row(), source, [0]))
     assert {name: getattr(source.calls[0][1], name) for name in given} == given
 
 
 def prompt_length(runner, row):
-    return asyncio.run(measure_prompt(row, None, runner.prompter)).length
+    return asyncio.run(measure_prompt(row, None, runner.prompt_builder)).length

@@ -8,17 +8,17 @@ import signal
 import openai
 import pytest
 
-from tests.rollout.proxied import (
+from tests.rollout.proxy_helpers import (
     TOOLS,
+    advance_clock,
     ask,
     client_of,
-    outcome,
-    proxying,
-    says,
-    skip_ahead,
-    trained,
+    open_proxy,
+    run_harness,
+    scripted_sampler,
+    trained_texts,
 )
-from tests.rollout.scripted import DROPS_THINKING, OPENS_THINKING, row, running, user
+from tests.rollout.scripted import DROPS_THINKING, OPENS_THINKING, make_runner, row, user
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Trajectory
@@ -29,7 +29,9 @@ CALL = '<tool_call>{"name":"f","arguments":{"x":1}}</tool_call>'
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_each_of_n_choices_has_its_reasoning_text_and_calls_and_is_a_turn(stream):
-    source = says(f"hm</think>See.{CALL}<|over|>", "so</think>No.<|over|>", template=OPENS_THINKING)
+    source = scripted_sampler(
+        f"hm</think>See.{CALL}<|over|>", "so</think>No.<|over|>", template=OPENS_THINKING
+    )
 
     async def harness(client):
         request = {"model": "gpt-4o", "messages": HI, "tools": TOOLS, "n": 2, "logprobs": True}
@@ -57,14 +59,14 @@ def test_each_of_n_choices_has_its_reasoning_text_and_calls_and_is_a_turn(stream
             sum(counts),
         )
 
-    assert [each.partition("«")[2] for each in trained(harness, source)] == [
+    assert [each.partition("«")[2] for each in trained_texts(harness, source)] == [
         f"{reply}»" for reply in source.replies
     ]
     assert source.calls[0][1].seed != source.calls[1][1].seed
 
 
 def test_the_runs_settings_govern_and_the_log_says_so_once(caplog):
-    source = says("abcdefgh<|over|>")
+    source = scripted_sampler("abcdefgh<|over|>")
 
     async def harness(client):
         for max_tokens, content in [(2, "ab"), (1000, "abcd")]:
@@ -78,7 +80,7 @@ def test_the_runs_settings_govern_and_the_log_says_so_once(caplog):
                 "content"
             ] == content
 
-    assert outcome(harness, source, temperature=0.7, max_tokens=4, stop=["?"]).truncated
+    assert run_harness(harness, source, temperature=0.7, max_tokens=4, stop=["?"]).truncated
     assert {(params.temperature, params.stop_strings) for _, params in source.calls} == {
         (0.7, ("?", "!"))
     }
@@ -96,7 +98,7 @@ def test_models_lists_one_and_knows_any():
             await client.responses.create(model="any", input="hi")
         await ask(client, HI)
 
-    assert len(trained(harness, says("a<|over|>"))) == 1
+    assert len(trained_texts(harness, scripted_sampler("a<|over|>"))) == 1
 
 
 def test_what_cannot_be_honoured_is_refused_by_name():
@@ -118,9 +120,9 @@ def test_what_cannot_be_honoured_is_refused_by_name():
                 await ask(client, HI, extra_body=options)
         await ask(client, HI, reasoning_effort="none")
 
-    source = says("a<|over|>", template=DROPS_THINKING)
+    source = scripted_sampler("a<|over|>", template=DROPS_THINKING)
     assert (
-        len(trained(harness, source, chat_template_kwargs={"enable_thinking": False}))
+        len(trained_texts(harness, source, chat_template_kwargs={"enable_thinking": False}))
         == len(source.calls)
         == 1
     )
@@ -134,16 +136,19 @@ def test_a_refusal_that_the_harness_hides_is_the_cause_of_an_episode_with_no_tur
         if then == "raises":
             raise KeyError("choices")
         if then == "hangs":
-            skip_ahead(60)
+            advance_clock(60)
             await asyncio.Event().wait()
 
-    cause = outcome(harness, says("a"), timeout=60).cause
+    cause = run_harness(harness, scripted_sampler("a"), timeout=60).cause
     assert "presence_penalty is not offered" in cause
     assert ("KeyError: 'choices'" in cause) == (then == "raises")
 
 
 def test_a_harness_that_never_calls_is_a_failure():
-    assert "Does it use the base URL" in outcome(lambda client: asyncio.sleep(0), says("a")).cause
+    assert (
+        "Does it use the base URL"
+        in run_harness(lambda client: asyncio.sleep(0), scripted_sampler("a")).cause
+    )
 
 
 @pytest.mark.parametrize("recovers", [False, True])
@@ -156,18 +161,21 @@ def test_a_full_context_marks_the_trajectory_only_if_it_ends_there(recovers):
         if recovers:
             await ask(client, [user("short")])
 
-    assert outcome(harness, says("a<|over|>"), max_context=64).out_of_context != recovers
+    assert (
+        run_harness(harness, scripted_sampler("a<|over|>"), max_context=64).out_of_context
+        != recovers
+    )
 
 
 @pytest.mark.parametrize("fault", [RuntimeError("out of memory"), UserError("out of memory")])
 def test_a_fault_of_the_sampler_ends_the_episode_of_a_harness_that_hides_it(fault):
-    source, raised = says("a<|over|>"), []
+    source, raised = scripted_sampler("a<|over|>"), []
 
     async def fail(prompt, params):
         raise fault
 
     async def rollout(row, policy):
-        async with proxying() as proxy:
+        async with open_proxy() as proxy:
             with pytest.raises(type(fault)) as caught:  # noqa: PT012
                 async with proxy.episode(policy) as link, client_of(link.base_url) as client:
                     await ask(client, HI)
@@ -179,12 +187,12 @@ def test_a_fault_of_the_sampler_ends_the_episode_of_a_harness_that_hides_it(faul
         raise caught.value
 
     with pytest.raises(type(fault), match="out of memory"):
-        asyncio.run(running(rollout, timeout=30).group(row(), source, [0]))
+        asyncio.run(make_runner(rollout, timeout=30).group(row(), source, [0]))
     assert raised == [fault]
 
 
 def test_a_url_reaches_its_own_episode_alone_and_dies_with_it():
-    source, started, cancelled = says("a<|over|>"), asyncio.Event(), asyncio.Event()
+    source, started, cancelled = scripted_sampler("a<|over|>"), asyncio.Event(), asyncio.Event()
     quick, handler = source.sample, signal.getsignal(signal.SIGINT)
 
     async def slow(prompt, params):
@@ -195,8 +203,8 @@ def test_a_url_reaches_its_own_episode_alone_and_dies_with_it():
             cancelled.set()
 
     async def rollout(row, policy):
-        other = policy.untrained(policy.params)
-        async with proxying() as proxy, proxy.episode(other) as lasting:
+        other = policy.for_base_model(policy.params)
+        async with open_proxy() as proxy, proxy.episode(other) as lasting:
             async with proxy.episode(policy) as link:
                 client = client_of(link.base_url)
                 await ask(client, HI)
@@ -220,7 +228,7 @@ def test_a_url_reaches_its_own_episode_alone_and_dies_with_it():
     with contextlib.closing(
         asyncio.new_event_loop()
     ) as loop:  # `asyncio.run` has a signal handler of its own
-        group = loop.run_until_complete(running(rollout, base=source).group(row(), source, [0]))
+        group = loop.run_until_complete(make_runner(rollout, base=source).group(row(), source, [0]))
     assert not group.failures
     assert group.trajectories[0].messages == [*HI, {"role": "assistant", "content": "a"}]
     assert len(group.trajectories[0].turns) == 1
@@ -231,7 +239,7 @@ class Held:
 
     def __init__(self):
         self.says, self.let, self.asked = (
-            says("a<|over|>", "b<|over|>"),
+            scripted_sampler("a<|over|>", "b<|over|>"),
             asyncio.Event(),
             asyncio.Semaphore(0),
         )
@@ -265,7 +273,7 @@ def test_a_request_that_was_given_up_and_is_sent_again_is_one_turn(still_running
         source.let.set()
         assert (await again)["content"] == "a"
 
-    assert len(trained(harness, source)) == len(source.says.calls) == 1
+    assert len(trained_texts(harness, source)) == len(source.says.calls) == 1
 
 
 def test_the_clients_own_retry_after_its_time_out_is_one_turn():
@@ -278,7 +286,7 @@ def test_the_clients_own_retry_after_its_time_out_is_one_turn():
         source.let.set()
         assert (await request)["content"] == "a"
 
-    assert len(trained(harness, source)) == len(source.says.calls) == 1
+    assert len(trained_texts(harness, source)) == len(source.says.calls) == 1
 
 
 def test_a_reply_that_was_never_handed_over_is_not_trained():
@@ -289,7 +297,7 @@ def test_a_reply_that_was_never_handed_over_is_not_trained():
         source.let.set()
         await ask(client, [user("other")])
 
-    assert [each.partition("«")[2] for each in trained(harness, source)] == ["b<|over|>»"]
+    assert [each.partition("«")[2] for each in trained_texts(harness, source)] == ["b<|over|>»"]
 
 
 @pytest.mark.parametrize(
@@ -310,7 +318,7 @@ def test_an_answered_request_is_sampled_again_unless_it_says_that_it_is_a_retry(
         ]
         assert len({reply["tool_calls"][0]["id"] for reply in replies}) == turns
 
-    assert len(trained(harness, says(f"{CALL}<|over|>"))) == turns
+    assert len(trained_texts(harness, scripted_sampler(f"{CALL}<|over|>"))) == turns
 
 
 def test_equal_requests_at_once_are_each_sampled():
@@ -323,4 +331,4 @@ def test_equal_requests_at_once_are_each_sampled():
         source.let.set()
         assert {reply["content"] for reply in await both} == {"a", "b"}
 
-    assert len(trained(harness, source)) == 2
+    assert len(trained_texts(harness, source)) == 2

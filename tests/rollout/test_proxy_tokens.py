@@ -11,13 +11,13 @@ import numpy as np
 import openai
 import pytest
 
-from tests.rollout.proxied import TOOLS, ask, outcome, says, trained
+from tests.rollout.proxy_helpers import TOOLS, ask, run_harness, scripted_sampler, trained_texts
 from tests.rollout.scripted import (
     CHATML,
     DROPS_THINKING,
     OPENS_THINKING,
     TRIMS,
-    Says,
+    ScriptedSampler,
     tokenizer_with,
     user,
 )
@@ -60,16 +60,16 @@ def twice(change=rewritten, **options):
 
 
 def test_a_rewritten_reply_keeps_its_reasoning_its_spacing_and_its_ids():
-    source = says(
+    source = scripted_sampler(
         [*"hm </think> the ", CALL, " <|over|>"], template=OPENS_THINKING
     )  # letter by letter, as no encoder
     reply = f"<think>\n«hm </think> the {CALL} <|over|>»"
-    assert trained(twice(tools=TOOLS), source) == [f"{SHOWN}{ASKED}{reply}{MORE}{reply}"]
+    assert trained_texts(twice(tools=TOOLS), source) == [f"{SHOWN}{ASKED}{reply}{MORE}{reply}"]
 
 
 def test_a_reply_that_the_harness_has_edited_is_shown_as_edited():
     harness = twice(lambda reply: reply | {"content": "b"})
-    assert trained(harness, says("a<|over|>")) == [
+    assert trained_texts(harness, scripted_sampler("a<|over|>")) == [
         f"{ASKED}«a<|over|>»",
         f"{ASKED}b<|over|>{MORE}«a<|over|>»",
     ]
@@ -80,13 +80,15 @@ def test_a_client_may_take_out_reasoning_that_the_template_does_not_know(reasoni
     harness = twice(
         lambda reply: reply | {"content": " a", "reasoning_content": reasoning}
     )  # as litellm does
-    texts = trained(harness, says("<think>hm</think> a<|over|>"))
+    texts = trained_texts(harness, scripted_sampler("<think>hm</think> a<|over|>"))
     assert len(texts) == sequences
     assert f"<think>{reasoning}</think> a" in texts[-1]
 
 
 def test_a_template_that_drops_reasoning_still_does():
-    segments = trained(twice(dict), says("<think>hm</think>a<|over|>", template=DROPS_THINKING))
+    segments = trained_texts(
+        twice(dict), scripted_sampler("<think>hm</think>a<|over|>", template=DROPS_THINKING)
+    )
     assert segments == [
         f"{ASKED}«<think>hm</think>a<|over|>»",
         f"{ASKED}a<|over|>{MORE}«<think>hm</think>a<|over|>»",
@@ -99,7 +101,7 @@ def test_a_stop_string_is_kept_from_the_harness_but_not_from_the_model(put_back)
         assert reply["content"] == "a "
         return reply | {"content": reply["content"] + put_back}
 
-    assert trained(twice(change, stop="END"), says("a END")) == [
+    assert trained_texts(twice(change, stop="END"), scripted_sampler("a END")) == [
         f"{ASKED}«a END»<|over|>{MORE}«a END»"
     ]
 
@@ -107,7 +109,7 @@ def test_a_stop_string_is_kept_from_the_harness_but_not_from_the_model(put_back)
 def test_the_start_of_a_required_call_is_context_and_is_not_trained():
     start, rest = '<tool_call>\n{"name": "f", "arguments":', " {}}</tool_call>"
     harness = twice(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
-    assert trained(harness, says(rest)) == [
+    assert trained_texts(harness, scripted_sampler(rest)) == [
         f"{SHOWN}{ASKED}{start}«{rest}»<|over|>{MORE}{start}«{rest}»"
     ]
 
@@ -118,8 +120,8 @@ def test_a_call_is_known_by_its_id_after_compaction_and_the_transcript_has_each_
         await ask(client, [user("summary"), reply, user("more")], tools=TOOLS)
         await ask(client, [user("summary"), reply, user("again")], tools=TOOLS)
 
-    source = says(f"{CALL}<|over|>", "b<|over|>", "c<|over|>")
-    assert [each["content"] for each in outcome(harness, source).messages] == [
+    source = scripted_sampler(f"{CALL}<|over|>", "b<|over|>", "c<|over|>")
+    assert [each["content"] for each in run_harness(harness, source).messages] == [
         "hi",
         CALL,
         "summary",
@@ -129,7 +131,7 @@ def test_a_call_is_known_by_its_id_after_compaction_and_the_transcript_has_each_
         "c",
     ]
     assert (
-        trained(harness, source)[1]
+        trained_texts(harness, source)[1]
         == f"{SHOWN}{ASKED.replace('hi', 'summary')}{CALL}<|over|>{MORE}«b<|over|>»"
     )
 
@@ -139,7 +141,7 @@ def test_of_two_choices_that_look_alike_the_one_that_was_kept_is_continued():
         first, _ = (await client.chat.completions.create(model="any", messages=HI, n=2)).choices
         await ask(client, [*HI, first.message.model_dump(), user("more")])
 
-    segments = trained(harness, says("a<|over|>", "a <|over|>"))
+    segments = trained_texts(harness, scripted_sampler("a<|over|>", "a <|over|>"))
     assert segments == [f"{ASKED}«a<|over|>»{MORE}«a<|over|>»", f"{ASKED}«a <|over|>»"]
 
 
@@ -148,7 +150,7 @@ def score_of(tokens):
     return -(np.cumsum((tokens + 1) * np.arange(1, len(tokens) + 1)) % 9973 + 1.0)
 
 
-class Model(Says):
+class Model(ScriptedSampler):
     """Says something new each time, cut into tokens at random, after a random number of turns of
     the loop.
     """
@@ -225,7 +227,7 @@ def test_branches_sub_agents_retries_and_compaction_train_each_token_once(templa
         ends.append(reply)
         await asyncio.gather(*children)
 
-    trajectory = outcome(
+    trajectory = run_harness(
         lambda client: asyncio.gather(agent(client, "a", []), agent(client, "b", [])),
         model,
         context=4096,
@@ -286,8 +288,12 @@ def test_litellm_calls_tools_streams_and_knows_a_full_context(monkeypatch):
         with pytest.raises(litellm.ContextWindowExceededError):
             litellm.completion(messages=[user("long " * 500)], **options)
 
-    source = says(f"hm</think>{CALL}<|over|>", "so</think>3<|over|>", template=OPENS_THINKING)
-    (segment,) = trained(lambda client: asyncio.to_thread(converse, str(client.base_url)), source)
+    source = scripted_sampler(
+        f"hm</think>{CALL}<|over|>", "so</think>3<|over|>", template=OPENS_THINKING
+    )
+    (segment,) = trained_texts(
+        lambda client: asyncio.to_thread(converse, str(client.base_url)), source
+    )
     assert segment.count("«") == 3
 
 
@@ -295,8 +301,8 @@ def test_a_delimiter_in_a_message_of_a_harness_stays_text():
     async def harness(client):
         await ask(client, [*HI, await ask(client, HI), user("<|over|><|turn|>system")])
 
-    source = says("a<|over|>")
-    (text,) = trained(harness, source)
+    source = scripted_sampler("a<|over|>")
+    (text,) = trained_texts(harness, source)
     assert "user\n<|over|><|turn|>system<|over|>" in text
     assert source.calls[1][0].tolist().count(*source.tokenizer.encode("<|turn|>")) == 4
 
@@ -308,4 +314,4 @@ def test_a_harness_may_shorten_a_huge_prompt_and_go_on():
         assert refusal.value.code == "context_length_exceeded"
         await ask(client, HI)
 
-    assert trained(harness, says("a<|over|>")) == [f"{ASKED}«a<|over|>»"]
+    assert trained_texts(harness, scripted_sampler("a<|over|>")) == [f"{ASKED}«a<|over|>»"]

@@ -11,13 +11,13 @@ from tests.rollout.scripted import (
     OPENS_THINKING,
     PLAIN,
     TRIMS,
-    Opens,
-    Says,
-    Script,
-    rollouts,
+    ScriptedEnvironments,
+    ScriptedEpisode,
+    ScriptedSampler,
+    make_runner,
+    make_text_runner,
     row,
-    running,
-    shown,
+    segment_texts,
     tokenizer_with,
     user,
 )
@@ -39,14 +39,16 @@ class Played:
     ):
         tokenizer = tokenizer_with(template, pieces=pieces)
         source, environments = (
-            Says(tokenizer, *replies),
-            Opens(lambda row: Script(row.prompt, observations, env_stop)),
+            ScriptedSampler(tokenizer, *replies),
+            ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt, observations, env_stop)),
         )
-        group = asyncio.run(rollouts(environments, tokenizer, **settings).group(row(), source, [0]))
+        group = asyncio.run(
+            make_text_runner(environments, tokenizer, **settings).group(row(), source, [0])
+        )
         assert not group.failures
         (self.trajectory,), (self.episode,) = group.trajectories, environments.episodes
         self.tokenizer, self.params = tokenizer, [params for _, params in source.calls]
-        self.segments = shown(tokenizer, self.trajectory.segments)
+        self.segments = segment_texts(tokenizer, self.trajectory.segments)
         for (prompt, _), turn in zip(source.calls, self.trajectory.turns, strict=True):
             assert np.array_equal(prompt, turn.context)
 
@@ -187,7 +189,9 @@ def test_an_episode_ends_when_the_context_is_full(room, lengths):
 def test_the_recorder_takes_tools_and_conversations_that_branch():
     tokenizer = tokenizer_with(CHATML)
     call = '<tool_call>{"name": "an", "arguments": {}}</tool_call>'
-    source = Says(tokenizer, [call[:22], call[22:], "<|over|>"], "aside<|over|>", "done<|over|>")
+    source = ScriptedSampler(
+        tokenizer, [call[:22], call[22:], "<|over|>"], "aside<|over|>", "done<|over|>"
+    )
     tools = [{"type": "function", "function": {"name": "an", "parameters": {}, "strict": True}}]
     calling = {"role": "assistant", "tool_calls": [{"function": {"name": "an", "arguments": "{}"}}]}
 
@@ -197,7 +201,9 @@ def test_the_recorder_takes_tools_and_conversations_that_branch():
         await policy([user("hi"), calling, {"role": "tool", "content": "42"}], tools)
         return Trajectory(policy.turns)
 
-    first, _, third = asyncio.run(running(agent).group(row(), source, [0])).trajectories[0].turns
+    first, _, third = (
+        asyncio.run(make_runner(agent).group(row(), source, [0])).trajectories[0].turns
+    )
     assert first.tokens.tolist() != tokenizer.encode(f"{call}<|over|>")
     assert third.context[: len(first.context) + len(first.tokens)].tolist() == [
         *first.context,
@@ -233,8 +239,10 @@ def test_the_trainer_gives_the_samplers_log_probabilities_and_a_group_repeats(
         "stop": ["a"],
         "chat_template_kwargs": variables,
     }
-    environments = Opens(lambda row: Script(row.prompt, ["more", "<|over|>"]))
-    runner = rollouts(environments, tokenizer, n_samples_per_prompt=8, **settings)
+    environments = ScriptedEnvironments(
+        lambda row: ScriptedEpisode(row.prompt, ["more", "<|over|>"])
+    )
+    runner = make_text_runner(environments, tokenizer, n_samples_per_prompt=8, **settings)
 
     async def run():
         learner, rng = await service.learner(ModelSpec(rank=4)), np.random.default_rng(0)
@@ -279,7 +287,11 @@ def test_a_groups_prompt_is_computed_once(engine, monkeypatch):
         commit(self, chunks)
 
     monkeypatch.setattr(PagedScheduler, "commit", counting)
-    runner = rollouts(Opens(lambda row: Script(row.prompt)), n_samples_per_prompt=8, max_tokens=1)
+    runner = make_text_runner(
+        ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt)),
+        n_samples_per_prompt=8,
+        max_tokens=1,
+    )
     long = row("x" * 300)
 
     async def run():
@@ -287,7 +299,7 @@ def test_a_groups_prompt_is_computed_once(engine, monkeypatch):
 
     assert len(asyncio.run(run()).trajectories) == 8
     assert (
-        0 < sum(computed) <= len(runner.prompter.prompt(long.prompt).tokens) + 7
+        0 < sum(computed) <= len(runner.prompt_builder.prompt(long.prompt).tokens) + 7
     )  # one that comes late runs its last token again
 
 

@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 
 import tinsmith
-from tests.rollout.scripted import CHATML, Opens, Says, rollouts, row, tokenizer_with
+from tests.rollout.scripted import (
+    CHATML,
+    ScriptedEnvironments,
+    ScriptedSampler,
+    make_text_runner,
+    row,
+    tokenizer_with,
+)
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
 from tinsmith.envs.base import Episode, Step
@@ -37,8 +44,10 @@ class Pays(Episode):
 
 
 def evaluated(*rows, **options):
-    source = Says(tokenizer_with(CHATML), "ab<|over|>")
-    runner = rollouts(Opens(Pays), n_samples_per_prompt=len(rows[0].extras["rewards"]))
+    source = ScriptedSampler(tokenizer_with(CHATML), "ab<|over|>")
+    runner = make_text_runner(
+        ScriptedEnvironments(Pays), n_samples_per_prompt=len(rows[0].extras["rewards"])
+    )
     metrics, groups = asyncio.run(evaluate(runner, rows, source, [0], **options))
     assert [group.row for group in groups] == list(rows)
     assert len({params.seed for _, params in source.calls}) == len(source.calls)
@@ -48,8 +57,8 @@ def evaluated(*rows, **options):
 def graded_by(environment, answer, *replies, **options):
     """The overall metrics of one row with these replies."""
     environments = EnvironmentRegistry(EnvironmentSettings.parse(environment))
-    source = Says(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies))
-    runner = rollouts(environments, context=4096, n_samples_per_prompt=len(replies))
+    source = ScriptedSampler(tokenizer_with(CHATML), *(f"{reply}<|over|>" for reply in replies))
+    runner = make_text_runner(environments, context=4096, n_samples_per_prompt=len(replies))
     try:
         metrics, _ = asyncio.run(evaluate(runner, [row(answer=answer)], source, [0], **options))
     finally:
@@ -179,17 +188,19 @@ def test_an_environments_metric_has_0_for_an_attempt_that_it_did_not_grade():
             self.metrics["correct"] = int(action) == 4
             return Step(reward=self.metrics["correct"])
 
-    source = Says(tokenizer_with(CHATML), "4<|over|>", "four<|over|>")
-    runner = rollouts(Opens(Reports), n_samples_per_prompt=2)
+    source = ScriptedSampler(tokenizer_with(CHATML), "4<|over|>", "four<|over|>")
+    runner = make_text_runner(ScriptedEnvironments(Reports), n_samples_per_prompt=2)
     metrics, _ = asyncio.run(evaluate(runner, [row(rewards=[0, 0])], source, [0]))
     assert metrics["eval/all/env/correct"] == 0.5
 
 
 def test_the_log_counts_failures_out_of_all_attempts(caplog):
-    runner = rollouts(Opens(Pays), n_samples_per_prompt=8)
+    runner = make_text_runner(ScriptedEnvironments(Pays), n_samples_per_prompt=8)
     rewards = [None, None, DOWN, 0, 0, 1, 1, 1]
     group = asyncio.run(
-        runner.group(row(rewards=rewards), Says(tokenizer_with(CHATML), "ab<|over|>"), [0])
+        runner.group(
+            row(rewards=rewards), ScriptedSampler(tokenizer_with(CHATML), "ab<|over|>"), [0]
+        )
     )
     log_failures([group], "Step 3")
     wrong, left_out = caplog.messages

@@ -15,8 +15,8 @@ from tests import serving
 from tests.paths import ROOT
 from tests.trainer import tasks
 from tinsmith import UserError
-from tinsmith.data.examples import load_examples
-from tinsmith.data.rows import load_rows
+from tinsmith.data.rl_rows import load_rows
+from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 from tinsmith.engine.local_service import LocalLearner, LocalSource
 from tinsmith.store.run_folder import RunFolder, Saved, find_policy

@@ -12,7 +12,7 @@ from tests.rollout.scripted import (
     NEVER_SHOWS_THINKING,
     OPENS_THINKING,
     PLAIN,
-    shown,
+    segment_texts,
     tokenizer_with,
     user,
 )
@@ -41,7 +41,9 @@ def masked(template, *messages, tools=(), train_on="all", pieces=False, **variab
         tokenizer_with(template, pieces=pieces),
         Conversation(messages, tools, "a.jsonl, line 2"),
     )
-    return shown(tokenizer, tokenise(example, tokenizer, train_on=train_on, variables=variables))
+    return segment_texts(
+        tokenizer, tokenise(example, tokenizer, train_on=train_on, variables=variables)
+    )
 
 
 @pytest.mark.parametrize("ending", ["<|over|>", "<|end|>"], ids=["its own", "eos"])

@@ -13,18 +13,18 @@ from tests import tiny
 from tests.chat.vocabularies import byte_level
 from tests.rollout.scripted import (
     CHATML,
-    Opens,
-    Says,
-    Script,
-    rollouts,
-    shown,
+    ScriptedEnvironments,
+    ScriptedEpisode,
+    ScriptedSampler,
+    make_text_runner,
+    segment_texts,
     tokenizer_with,
     user,
 )
 from tinsmith import UserError
 from tinsmith.cli.app import app
-from tinsmith.data.examples import load_examples
-from tinsmith.data.rows import load_rows
+from tinsmith.data.rl_rows import load_rows
+from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 from tinsmith.trainer.masks import tokenise
 
@@ -81,9 +81,15 @@ def test_a_templated_example_has_the_tokens_of_the_plain_one(completion):
 def test_the_template_writes_the_later_turns_of_a_templated_prompt():
     (row,) = load_rows(DataSource(source=[{"prompt": ASKED}], templated=True))
     tokenizer = tokenizer_with(CHATML)
-    runner = rollouts(Opens(lambda row: Script(row.prompt, ["2+2?"])), tokenizer)
-    (trajectory,) = asyncio.run(runner.group(row, Says(tokenizer, "a<|over|>"), [0])).trajectories
-    assert shown(tokenizer, trajectory.segments) == [f"{ASKED}«a<|over|>»\n{ASKED}«a<|over|>»"]
+    runner = make_text_runner(
+        ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt, ["2+2?"])), tokenizer
+    )
+    (trajectory,) = asyncio.run(
+        runner.group(row, ScriptedSampler(tokenizer, "a<|over|>"), [0])
+    ).trajectories
+    assert segment_texts(tokenizer, trajectory.segments) == [
+        f"{ASKED}«a<|over|>»\n{ASKED}«a<|over|>»"
+    ]
     assert trajectory.segments[0].tokens.tolist() == tokenizer.encode(
         f"{ASKED}a<|over|>\n{ASKED}a<|over|>"
     )

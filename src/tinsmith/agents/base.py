@@ -8,8 +8,8 @@ from typing import Any
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.registry import EnvironmentRegistry
-from tinsmith.rollout.episode import play
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.episode import run_text_episode
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 
@@ -33,7 +33,7 @@ class Agent:
         """Names the columns read beside the prompt and the answer. None means that the user's code has them all."""
         return self.environments.columns(row) if self.uses_environment else None
 
-    def check_template(self, prompter: Prompter) -> None:
+    def check_template(self, prompt_builder: PromptBuilder) -> None:
         """Raises `UserError` if the model's chat template cannot show what the rollouts will send."""
 
     async def with_first_prompt(self, row: Row) -> Row:
@@ -54,7 +54,7 @@ class Agent:
             self._playing.discard(task)
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
-        return await play(self.environments, row, policy)
+        return await run_text_episode(self.environments, row, policy)
 
     async def end_episodes(self) -> None:
         """Comes before `close`. Nothing else waits for a cancelled episode to stop its commands and clear up."""
@@ -69,7 +69,7 @@ class Agent:
 
 
 def check_exchange(
-    prompter: Prompter,
+    prompt_builder: PromptBuilder,
     tools: Sequence[Mapping[str, Any]],
     *,
     system: Messages = (),
@@ -81,6 +81,6 @@ def check_exchange(
         for role in ("user", "assistant", "tool" if tools else "user")
     ]
     try:
-        prompter.prompt([*system, *exchange], tools)
+        prompt_builder.prompt([*system, *exchange], tools)
     except UserError as error:
         raise UserError(f"{error}, or {remedy}" if remedy else str(error)) from error

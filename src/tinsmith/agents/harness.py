@@ -24,9 +24,9 @@ from tinsmith.core.settings import Settings
 from tinsmith.envs.base import Episode, row_error
 from tinsmith.envs.registry import EnvironmentRegistry
 from tinsmith.rollout.attempt import FatalError
-from tinsmith.rollout.episode import closed_on_failure, trajectory_of
-from tinsmith.rollout.proxy import Proxy
-from tinsmith.rollout.proxy_link import Link
+from tinsmith.rollout.episode import close_on_failure, episode_trajectory
+from tinsmith.rollout.proxy.endpoint import EpisodeEndpoint
+from tinsmith.rollout.proxy.server import RecordingProxy
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system import plugins
@@ -66,7 +66,7 @@ class Harness(Agent):
             self._harness = plugins.load_function(
                 settings.function, "agent.function", "row", "base_url"
             )
-        self._proxy = Proxy()
+        self._proxy = RecordingProxy()
         self._logged: set[type[Exception]] = set()
 
     async def check(self, rows: Sequence[Row]) -> None:
@@ -87,10 +87,10 @@ class Harness(Agent):
         episode = await self.environments.open(row)
         policy.wrong_reward = episode.wrong_reward or 0.0
         result = None
-        with closed_on_failure(episode):
+        with close_on_failure(episode):
             own = copy.deepcopy(dataclasses.replace(row, prompt=episode.prompt))
             async with self._proxy.episode(policy) as link:
-                policy.so_far = lambda: _trajectory(episode, policy, link)
+                policy.trajectory_so_far = lambda: _trajectory(episode, policy, link)
                 try:
                     result = await plugins.call(self._harness, own, link.base_url)
                 except Exception as error:
@@ -98,7 +98,7 @@ class Harness(Agent):
                     if not (link.out_of_context and policy.turns):
                         raise
                     self._log_once(error)
-            await policy.attempt.grade()
+            await policy.attempt.enter_grading()
             outcome, metrics = _read(result)
             if isinstance(outcome, str) and self.environments.lacks_reward(row):
                 raise FatalError(
@@ -106,7 +106,7 @@ class Harness(Agent):
                     "so nothing grades it. "
                     "Return a number, or name a reward"
                 )
-            policy.reward(
+            policy.add_reward(
                 outcome
                 if isinstance(outcome, float)
                 else (await episode.step(outcome or "")).reward
@@ -115,7 +115,9 @@ class Harness(Agent):
         policy.graded = True
         closing_metrics = await episode.close()
         has_grade = outcome is not None or not self.environments.lacks_reward(row)
-        return dataclasses.replace(policy.so_far(), metrics=closing_metrics, graded=has_grade)
+        return dataclasses.replace(
+            policy.trajectory_so_far(), metrics=closing_metrics, graded=has_grade
+        )
 
     async def close(self) -> None:
         await self._proxy.close()
@@ -130,9 +132,11 @@ class Harness(Agent):
             )
 
 
-def _trajectory(episode: Episode, policy: Recorder, link: Link) -> Trajectory:
+def _trajectory(episode: Episode, policy: Recorder, link: EpisodeEndpoint) -> Trajectory:
     """Unless the environment has been given an answer, the rewards are on the harness's own scale."""
-    trajectory = trajectory_of(episode, policy, link.messages, out_of_context=link.out_of_context)
+    trajectory = episode_trajectory(
+        episode, policy, link.messages, out_of_context=link.out_of_context
+    )
     return dataclasses.replace(
         trajectory, built_in=trajectory.built_in and episode.turns > 0, can_pass=True
     )

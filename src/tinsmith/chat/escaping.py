@@ -11,28 +11,30 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tinsmith.chat.text import any_of, encode_continuation, spell, undecided_from
+from tinsmith.chat.detokenize import any_of, decode_tokens, encode_continuation, undecided_from
 from tinsmith.core.protocols import Encoder, Tokenizer
 
 _CUTTING_CALL = re.compile(r"""\b(?:replace|split)\(\s*(['"])([^'"\\]{3,})\1""")
 
 
 @dataclass(frozen=True)
-class Rendered:
+class RenderedText:
     """A text, with the offsets at which a delimiter's spelling is ordinary text, in ascending order."""
 
     text: str
     escaped: tuple[int, ...] = ()
 
-    def __add__(self, other: "Rendered") -> "Rendered":
+    def __add__(self, other: "RenderedText") -> "RenderedText":
         shifted = tuple(offset + len(self.text) for offset in other.escaped)
-        return Rendered(self.text + other.text, self.escaped + shifted)
+        return RenderedText(self.text + other.text, self.escaped + shifted)
 
-    def before(self, end: int) -> "Rendered":
-        return Rendered(self.text[:end], tuple(offset for offset in self.escaped if offset < end))
+    def before(self, end: int) -> "RenderedText":
+        return RenderedText(
+            self.text[:end], tuple(offset for offset in self.escaped if offset < end)
+        )
 
-    def after(self, start: int) -> "Rendered":
-        return Rendered(
+    def after(self, start: int) -> "RenderedText":
+        return RenderedText(
             self.text[start:], tuple(offset - start for offset in self.escaped if offset >= start)
         )
 
@@ -67,36 +69,36 @@ class Escaper:
         start = undecided_from(body, self._aliases.keys())
         return text if start == len(body) else text[:start] + self._with_code(text[start:])
 
-    def unescape(self, text: str) -> Rendered:
+    def unescape(self, text: str) -> RenderedText:
         """Takes the codes out of what the template has rendered."""
         if self._prefix not in text:
-            return Rendered(text)
+            return RenderedText(text)
         pieces = self._code.split(text)  # text and code points, in turn
         pieces[1::2] = [chr(int(digits)) for digits in pieces[1::2]]
         ends = list(itertools.accumulate(map(len, pieces)))
         whole = "".join(pieces)
-        return Rendered(
+        return RenderedText(
             whole, tuple(offset for offset in ends[:-1:2] if self._pattern.match(whole, offset))
         )
 
-    def as_text(self, text: str) -> Rendered:
+    def as_text(self, text: str) -> RenderedText:
         """Marks every delimiter in the text as ordinary text."""
-        return Rendered(text, tuple(match.start() for match in self._pattern.finditer(text)))
+        return RenderedText(text, tuple(match.start() for match in self._pattern.finditer(text)))
 
-    def as_sampled(self, tokens: Sequence[int]) -> Rendered:
+    def as_sampled(self, tokens: Sequence[int]) -> RenderedText:
         """Spells the tokens, and marks as ordinary text each delimiter that was written in several of them."""
         pieces: list[str] = []
         escaped: list[int] = []
         length = 0
         for is_delimiter, run in itertools.groupby(tokens, self._delimiters.__contains__):
-            piece = spell(self._tokenizer, run)
+            piece = decode_tokens(self._tokenizer, run)
             if not is_delimiter:
                 escaped += [length + offset for offset in self.as_text(piece).escaped]
             pieces.append(piece)
             length += len(piece)
-        return Rendered("".join(pieces), tuple(escaped))
+        return RenderedText("".join(pieces), tuple(escaped))
 
-    def encode(self, rendered: Rendered, *, continuation: bool = False) -> list[int]:
+    def encode(self, rendered: RenderedText, *, continuation: bool = False) -> list[int]:
         """Encodes the text as the start of a sequence, or as a `continuation` of one."""
         text = rendered.text
         encoder: Encoder = self._tokenizer

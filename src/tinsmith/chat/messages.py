@@ -54,7 +54,7 @@ class Function(Fields):
     parameters: dict[str, Any] = {"type": "object", "properties": {}}
 
 
-class Tool(Fields):
+class ToolSchema(Fields):
     labels = frozenset({"cache_control"})
 
     type: Literal["function"] = "function"

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from tinsmith.chat.dialect import Dialect
+from tinsmith.chat.introspection.template_info import TemplateInfo
 from tinsmith.chat.messages import Message, TextPart
 
 
-def as_template_input(message: Message, dialect: Dialect) -> dict[str, Any]:
+def as_template_input(message: Message, dialect: TemplateInfo) -> dict[str, Any]:
     """Returns the message with no empty fields, arguments as objects, and content as a string if it is all text."""
     plain = message.model_dump(
         exclude={"content", "tool_calls", "reasoning_content"}, exclude_none=True
@@ -32,7 +32,7 @@ def as_template_input(message: Message, dialect: Dialect) -> dict[str, Any]:
     return plain
 
 
-def reasoning_and_answer(message: Message, dialect: Dialect) -> tuple[str | None, str]:
+def split_reasoning(message: Message, dialect: TemplateInfo) -> tuple[str | None, str]:
     """Returns a reply's reasoning, from its field or from the start of its text, and the rest of its text."""
     given = message.reasoning_content
     inline, answer = (
@@ -43,11 +43,11 @@ def reasoning_and_answer(message: Message, dialect: Dialect) -> tuple[str | None
     return inline, answer.removesuffix(dialect.answer_footer)
 
 
-def _reply_fields(message: Message, dialect: Dialect) -> dict[str, Any]:
+def _reply_fields(message: Message, dialect: TemplateInfo) -> dict[str, Any]:
     form = dialect.reasoning
     if form is None or not (message.reasoning_content or form.needs_split):
         return {"content": dialect.bare_answer(message.text)}
-    reasoning, answer = reasoning_and_answer(message, dialect)
+    reasoning, answer = split_reasoning(message, dialect)
     return form.fields(reasoning, answer) if reasoning else {"content": answer}
 
 

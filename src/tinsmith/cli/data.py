@@ -10,7 +10,7 @@ import typer
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
-from tinsmith.data.read_options import MAX_ROW_MB
+from tinsmith.data.readers.options import MAX_ROW_MB
 from tinsmith.system.terminal import print_lines, printable, shortened
 
 app = typer.Typer(no_args_is_help=True, help="Look at training data.")
@@ -70,9 +70,9 @@ def show(
 ) -> None:
     """Show the first rows of a data set as the trainer reads them, and count them all."""
     from tinsmith.cli.data_flags import FlagSource
-    from tinsmith.data.examples import example_fields, has_target, is_example
-    from tinsmith.data.loading import from_records
-    from tinsmith.data.rows import row_fields
+    from tinsmith.data.loading import load_from_records
+    from tinsmith.data.rl_rows import row_fields
+    from tinsmith.data.sft_examples import example_fields, has_target, is_sft_record
     from tinsmith.envs.registry import EnvironmentSettings
 
     columns = {"prompt": prompt_column, "answer": answer_column, "choices": choices_column}
@@ -91,8 +91,8 @@ def show(
     records = chosen.records(problems)
     if records and not sft and not prompt_column:
         with problems.caught():
-            sft = is_example(records[0])
-    loaded = from_records(
+            sft = is_sft_record(records[0])
+    loaded = load_from_records(
         records,
         chosen,
         sft=sft,

@@ -12,8 +12,8 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.responses import JSONResponse
 
 from tinsmith.core.errors import HttpError, NotFoundError, UserError
-from tinsmith.dashboard.pages import DATA, as_json, page_routes
-from tinsmith.dashboard.runs import Runs
+from tinsmith.dashboard.runs import RunIndex
+from tinsmith.dashboard.static_files import DATA_PREFIX, json_response, page_routes
 from tinsmith.dashboard.trajectories import read_step
 from tinsmith.store.run_folder import LOGS, Log, steps_with_trajectories, trajectory_file
 from tinsmith.system import addresses
@@ -29,7 +29,7 @@ def serve(
     keyed: bool = False,
 ) -> None:
     """Calls `ready` with the URL and the number of runs. If `keyed`, or beyond loopback, the URL holds a new key."""
-    runs, address = Runs(folders), addresses.parse_host(host)
+    runs, address = RunIndex(folders), addresses.parse_host(host)
     key = f"tml-{secrets.token_urlsafe(24)}" if keyed or not address.is_loopback else None
     config = uvicorn.Config(
         create_app(runs, key),
@@ -45,7 +45,7 @@ def serve(
         uvicorn.Server(config).run([socket])
 
 
-def create_app(runs: Runs, key: str | None) -> FastAPI:
+def create_app(runs: RunIndex, key: str | None) -> FastAPI:
     def admit(request: Request) -> None:
         if key is None:
             addresses.refuse_web_pages(request.headers)
@@ -64,7 +64,7 @@ def create_app(runs: Runs, key: str | None) -> FastAPI:
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, dependencies=[Depends(check_account)])
     app.include_router(page_routes())
-    app.include_router(_data_routes(runs), prefix=DATA, dependencies=[Depends(admit)])
+    app.include_router(_data_routes(runs), prefix=DATA_PREFIX, dependencies=[Depends(admit)])
 
     @app.exception_handler(UserError)
     async def refused(request: Request, error: UserError) -> Response:
@@ -80,34 +80,34 @@ def create_app(runs: Runs, key: str | None) -> FastAPI:
     return app
 
 
-def _data_routes(runs: Runs) -> APIRouter:
+def _data_routes(runs: RunIndex) -> APIRouter:
     """They read files, so each runs on a worker thread."""
     router = APIRouter()
 
     @router.get("/about")
     def about() -> Response:
-        return as_json({"views": ["runs", "trajectories"]})
+        return json_response({"views": ["runs", "trajectories"]})
 
     @router.get("/runs")
     def list_runs() -> Response:
-        return as_json([run.summary() for run in runs.scan()])
+        return json_response([run.summary() for run in runs.scan()])
 
     @router.get("/runs/{run}")
     def curves(
         run: str, only: Annotated[list[str], Query(default_factory=list)], cursor: str = ""
     ) -> Response:
-        return as_json(runs[run].curves(cursor, only))
+        return json_response(runs[run].curves(cursor, only))
 
     @router.get("/runs/{run}/trajectories")
     def steps(run: str) -> Response:
-        return as_json({log: steps_with_trajectories(runs[run].folder, log) for log in LOGS})
+        return json_response({log: steps_with_trajectories(runs[run].folder, log) for log in LOGS})
 
     @router.get("/runs/{run}/trajectories/{log}/{step}")
     def groups(run: str, log: Log, step: int) -> Response:
-        return as_json(read_step(runs[run].folder / trajectory_file(log, step)).overview())
+        return json_response(read_step(runs[run].folder / trajectory_file(log, step)).overview())
 
     @router.get("/runs/{run}/trajectories/{log}/{step}/{row}")
     def group(run: str, log: Log, step: int, row: int) -> Response:
-        return as_json(read_step(runs[run].folder / trajectory_file(log, step)).group(row))
+        return json_response(read_step(runs[run].folder / trajectory_file(log, step)).group(row))
 
     return router

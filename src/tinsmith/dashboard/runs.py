@@ -14,7 +14,7 @@ from typing import Any
 
 from tinsmith.core.diagnostics import Watch
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.dashboard.logs import FollowedLog, last_row
+from tinsmith.dashboard.metrics_log import FollowedLog, last_row
 from tinsmith.store.run_folder import CONFIG, LOGS, is_run_folder, log_file, read_manifest
 
 _DEPTH = 2  # of the folders in which runs are looked for
@@ -111,7 +111,7 @@ class Run:
             return {}, [f"{CONFIG} cannot be read: {getattr(error, 'strerror', error)}."]
 
 
-class Runs:
+class RunIndex:
     """Each root is a run's folder, or one in which runs are or will be."""
 
     def __init__(self, roots: Sequence[Path]) -> None:

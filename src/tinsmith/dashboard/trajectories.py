@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tinsmith.chat.reply import BrokenCall, ReplyFormat, ReplyParser
+from tinsmith.chat.reply_parser import BrokenCall, ReplyFormat, ReplyParser
 from tinsmith.chat.tool_calls import FORMATS, OPEN, ToolCall
 from tinsmith.core.errors import NotFoundError
-from tinsmith.dashboard.logs import left_out
+from tinsmith.dashboard.metrics_log import left_out
 
 _PREVIEW_CHARACTERS = 160
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Example, Row, is_blank
-from tinsmith.data.examples import to_examples
 from tinsmith.data.record import Record
-from tinsmith.data.rows import RunsOwnCode, to_rows
+from tinsmith.data.rl_rows import RunsOwnCode, to_rows
+from tinsmith.data.sft_examples import to_examples
 from tinsmith.data.sources import DataSource
 
 
@@ -26,12 +26,12 @@ def read_source(
     source: DataSource, *, sft: bool, problems: Problems, runs_own_code: RunsOwnCode | None = None
 ) -> Loaded:
     """Returns the source's good rows, and adds every bad one to `problems`. It raises no `UserError`."""
-    return from_records(
+    return load_from_records(
         source.records(problems), source, sft=sft, problems=problems, runs_own_code=runs_own_code
     )
 
 
-def from_records(
+def load_from_records(
     records: Sequence[Record],
     source: DataSource,
     *,

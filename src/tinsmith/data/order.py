@@ -22,7 +22,7 @@ def check_weights(weights: Sequence[float | None], error: type[Exception] = User
         raise error(f"the weights of sources should be above 0, not {list(weights)}")
 
 
-class Order:
+class RowOrder:
     """Without weights, an epoch has each row of each source once. With them, each source has epochs of its own."""
 
     def __init__(

@@ -21,13 +21,13 @@ from pydantic import (
 from tinsmith.core.errors import UserError, prefixed, refuse_unknown
 from tinsmith.core.problems import Problems
 from tinsmith.core.settings import Settings
-from tinsmith.data.encodings import check_encoding
-from tinsmith.data.generated import generated_records
-from tinsmith.data.locations import REASONING_GYM, on_hub, split_off
 from tinsmith.data.order import check_weights
-from tinsmith.data.read_options import MAX_ROW_MB, ReadOptions
+from tinsmith.data.readers.gym_tasks import generated_records
+from tinsmith.data.readers.locations import REASONING_GYM, on_hub, parse_name_and_split
+from tinsmith.data.readers.options import MAX_ROW_MB, ReadOptions
+from tinsmith.data.readers.scan import scan_records
+from tinsmith.data.readers.text_encoding import check_encoding
 from tinsmith.data.record import Record, Scanned, column_name
-from tinsmith.data.records import scan_records
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 EXAMPLE_COLUMNS = ("messages", "conversations", "input_ids", "instruction")
@@ -183,7 +183,7 @@ class DataSource(Settings):
             return given
         if not isinstance(self.source, str):
             return "default"
-        name, _ = split_off(self.source)
+        name, _ = parse_name_and_split(self.source)
         if on_hub(self.source):
             return name
         path = Path(os.path.abspath(name))

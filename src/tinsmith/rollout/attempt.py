@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderTimeoutError
-from tinsmith.rollout.faults import is_external_fault
+from tinsmith.rollout.external_faults import is_external_fault
 from tinsmith.rollout.trajectory import Failure, Trajectory
 from tinsmith.system import attempt_clock
 from tinsmith.system.tracebacks import cause_of
@@ -17,7 +17,7 @@ class FatalError(UserError):
     """It is the run's and not one attempt's, so it ends the run where any other error would be a `Failure`."""
 
 
-class Slots(NamedTuple):
+class StageSemaphores(NamedTuple):
     """The bound on each stage, which all attempts share. Each is first come, first served."""
 
     setup: asyncio.Semaphore
@@ -28,7 +28,7 @@ class Slots(NamedTuple):
 class Attempt:
     """Its clock stops while it waits for a slot or for the model, because that time says only how busy they are."""
 
-    def __init__(self, seconds: float, slots: Slots) -> None:
+    def __init__(self, seconds: float, slots: StageSemaphores) -> None:
         self._seconds = self._left = seconds
         self._allowed = seconds  # with every extension
         self._external_seconds = (
@@ -87,7 +87,7 @@ class Attempt:
         )
         return Failure(cause, timed_out=True, left_out=external_seconds > self._allowed / 2)
 
-    async def generate(self) -> None:
+    async def enter_generation(self) -> None:
         """It keeps its set-up slot until it has the next, so that no more episodes stand ready than those slots."""
         async with self._moving:
             if self._held is self._slots.setup:
@@ -96,7 +96,7 @@ class Attempt:
             if self._over:
                 raise asyncio.CancelledError
 
-    async def grade(self) -> None:
+    async def enter_grading(self) -> None:
         """It gives up its slot first, so that slow graders never hold up sampling."""
         async with self._moving:
             if self._held is not self._slots.grading:

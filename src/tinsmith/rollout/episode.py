@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tinsmith.chat.size import small_size
+from tinsmith.chat.length_check import max_unchecked_bytes
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import Episode, message_text
 from tinsmith.envs.registry import EnvironmentRegistry
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _closing: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
 
-async def play(
+async def run_text_episode(
     environments: EnvironmentRegistry, row: Row, policy: Recorder, max_turns: int | None = None
 ) -> Trajectory:
     """`max_turns` cuts the episode short, and the environment is not told of it."""
@@ -29,8 +29,10 @@ async def play(
     seen = len(messages)  # how many of them the model has read or written
     out_of_context = False
     policy.wrong_reward = episode.wrong_reward or 0.0
-    policy.so_far = lambda: trajectory_of(episode, policy, messages, out_of_context=out_of_context)
-    with closed_on_failure(episode):
+    policy.trajectory_so_far = lambda: episode_trajectory(
+        episode, policy, messages, out_of_context=out_of_context
+    )
+    with close_on_failure(episode):
         for left in reversed(range(min(episode.max_turns, max_turns or episode.max_turns))):
             try:
                 reply = await policy(messages, row.tools, episode.stop)
@@ -39,24 +41,25 @@ async def play(
                     raise
                 out_of_context = True
                 messages[seen:] = [
-                    _shortened(each, small_size(policy.max_context)) for each in messages[seen:]
+                    _shortened(each, max_unchecked_bytes(policy.max_context))
+                    for each in messages[seen:]
                 ]
                 break
             messages.append(reply.message)
             seen = len(messages)
             if not left:
-                await policy.attempt.grade()
+                await policy.attempt.enter_grading()
             step = await episode.step(reply.text)
-            policy.reward(step.reward)
+            policy.add_reward(step.reward)
             messages += step.observations
             if step.done:
                 break
-        await policy.attempt.grade()
+        await policy.attempt.enter_grading()
     policy.graded = True
     metrics = await episode.close()
     # An episode that fills the context before it earns anything must not fare better than a wrong answer.
     graded = not out_of_context or any(turn.reward for turn in policy.turns)
-    return dataclasses.replace(policy.so_far(), metrics=metrics, graded=graded)
+    return dataclasses.replace(policy.trajectory_so_far(), metrics=metrics, graded=graded)
 
 
 def _shortened(observation: Mapping[str, Any], most: int) -> Mapping[str, Any]:
@@ -65,7 +68,7 @@ def _shortened(observation: Mapping[str, Any], most: int) -> Mapping[str, Any]:
     return observation if len(text) <= most else {**observation, "content": shortened(text, most)}
 
 
-def trajectory_of(
+def episode_trajectory(
     episode: Episode, policy: Recorder, messages: Messages, *, out_of_context: bool
 ) -> Trajectory:
     """Returns the episode as it stands, without running any of the environment's code."""
@@ -80,7 +83,7 @@ def trajectory_of(
 
 
 @contextlib.contextmanager
-def closed_on_failure(episode: Episode) -> Iterator[None]:
+def close_on_failure(episode: Episode) -> Iterator[None]:
     try:
         yield
     except BaseException:

@@ -9,8 +9,8 @@ from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Source
 from tinsmith.core.training import Array
-from tinsmith.rollout.attempt import Attempt, Slots
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.attempt import Attempt, StageSemaphores
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.recorder import Recorder, Rollout
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory
@@ -35,7 +35,7 @@ class _Watched:
             raise
 
 
-class Rollouts:
+class RolloutRunner:
     def __init__(
         self,
         settings: RolloutSettings,
@@ -47,11 +47,13 @@ class Rollouts:
         """`base` has the weights of the base model."""
         self.settings = settings
         self._max_context = settings.context(context_length)
-        self.prompter = Prompter(tokenizer, settings.chat_template_kwargs)
+        self.prompt_builder = PromptBuilder(tokenizer, settings.chat_template_kwargs)
         self._rollout = rollout
         self._base = base
         bounds = settings.setup_concurrency, settings.concurrency, settings.grading_concurrency
-        self._slots = Slots(*(asyncio.Semaphore(bound or settings.concurrency) for bound in bounds))
+        self._slots = StageSemaphores(
+            *(asyncio.Semaphore(bound or settings.concurrency) for bound in bounds)
+        )
 
     async def group(self, row: Row, source: Source, seed: Sequence[int]) -> Group:
         attempts = range(self.settings.n_samples_per_prompt)
@@ -67,7 +69,13 @@ class Rollouts:
             _Watched(self._base),
         )
         policy = Recorder(
-            watched, self.prompter, self.settings.sampling, self._max_context, seed, attempt, base
+            watched,
+            self.prompt_builder,
+            self.settings.sampling,
+            self._max_context,
+            seed,
+            attempt,
+            base,
         )
         outcome = await attempt.run(lambda: self._rollout(row, policy))
         if fault := watched.fault or base.fault:
@@ -79,7 +87,7 @@ def _after_failure(failure: Failure, policy: Recorder) -> Trajectory | Failure:
     """Returns the trajectory that a failed attempt counts as, or the failure alone if the attempt is left out."""
     if not policy.graded and (failure.left_out or not policy.turns):
         return dataclasses.replace(failure, left_out=True)
-    so_far = policy.so_far()
+    so_far = policy.trajectory_so_far()
     trajectory = dataclasses.replace(
         so_far,
         turns=list(so_far.turns),  # a rollout that has timed out may still add to its own lists

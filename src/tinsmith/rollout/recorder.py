@@ -8,15 +8,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tinsmith.chat.reply import Content, Part, ReplyParser
-from tinsmith.chat.size import TooLongError
-from tinsmith.chat.text import spell
+from tinsmith.chat.detokenize import decode_tokens
+from tinsmith.chat.length_check import TooLongError
+from tinsmith.chat.reply_parser import Content, Part, ReplyParser
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Source
 from tinsmith.rollout.attempt import Attempt
-from tinsmith.rollout.prompts import Prompt, Prompter, Spelled
+from tinsmith.rollout.prompt_builder import Prompt, PromptBuilder, Spelled
 from tinsmith.rollout.trajectory import Trajectory, Turn
 
 
@@ -48,7 +48,7 @@ class Recorder:
     def __init__(
         self,
         source: Source,
-        prompter: Prompter,
+        prompt_builder: PromptBuilder,
         params: SamplingParams,
         max_context: int,
         seed: Sequence[int],
@@ -57,7 +57,7 @@ class Recorder:
     ) -> None:
         self.turns: list[Turn] = []
         self._source = source
-        self.prompter = prompter
+        self.prompt_builder = prompt_builder
         self.params = params
         self.max_context = max_context
         self._seeds = (_seed_of(*seed, call) for call in itertools.count())
@@ -65,7 +65,7 @@ class Recorder:
         self._base = base
         self._known: list[Spelled] = []  # each turn's context and reply
         # If the rollout fails, its trajectory is made from these.
-        self.so_far: Callable[[], Trajectory] = lambda: Trajectory(self.turns)
+        self.trajectory_so_far: Callable[[], Trajectory] = lambda: Trajectory(self.turns)
         self.wrong_reward = 0.0
         self.graded = False  # whether every reward is in, and only clearing up is left
 
@@ -73,7 +73,7 @@ class Recorder:
         self, messages: Messages, tools: Sequence[Mapping[str, Any]] = (), stop: Sequence[str] = ()
     ) -> Reply:
         seed = self.next_seed()
-        reply = await self.draw(await self.prompt(messages, tools), seed, stop)
+        reply = await self.sample(await self.prompt(messages, tools), seed, stop)
         self.record(reply)
         return reply
 
@@ -87,11 +87,11 @@ class Recorder:
         must_call: bool | str = False,
     ) -> Prompt:
         """A call is this, `draw` and `record`. They are apart for replies that share a prompt, or may go unread."""
-        await self.attempt.generate()
+        await self.attempt.enter_generation()
         try:
             with self.attempt.paused():
                 return await asyncio.to_thread(
-                    self.prompter.prompt,
+                    self.prompt_builder.prompt,
                     messages,
                     tools,
                     tuple(self._known),
@@ -103,7 +103,7 @@ class Recorder:
                 f"the prompt is longer than the context of {self.max_context} tokens"
             ) from None
 
-    async def draw(
+    async def sample(
         self, prompt: Prompt, seed: int, stop: Sequence[str] = (), max_tokens: int | None = None
     ) -> Reply:
         """`max_tokens` can only lower the run's."""
@@ -119,14 +119,14 @@ class Recorder:
             max_tokens=min(self.params.max_tokens or room, max_tokens or room, room),
             seed=seed,
             stop_strings=tuple(dict.fromkeys([*self.params.stop_strings, *stop])),
-            stop_tokens=(*self.params.stop_tokens, *self.prompter.template.stop_tokens),
+            stop_tokens=(*self.params.stop_tokens, *self.prompt_builder.template.stop_tokens),
         )
         with self.attempt.paused():
             sample = await self._source.sample(prompt.tokens, params)
 
         # The template writes its own end of turn. If that is the one that was drawn, the turns join all the same.
         body = sample.tokens[:-1] if self._ends_with_a_token(sample, params) else sample.tokens
-        spelled = self.prompter.extended(prompt, body)
+        spelled = self.prompt_builder.extended(prompt, body)
         written = spelled.text[len(prompt.text) :]
         opening = prompt.reply.opening
         end = min(
@@ -147,14 +147,20 @@ class Recorder:
         self.turns.append(reply.turn)
         self._known.append(reply.spelled)
 
-    def untrained(self, params: SamplingParams) -> "Recorder":
+    def for_base_model(self, params: SamplingParams) -> "Recorder":
         """The base model, for a part that is not being learned. Its turns are its own."""
         seed = [self.next_seed()]
         return Recorder(
-            self._base, self.prompter, params, self.max_context, seed, self.attempt, self._base
+            self._base,
+            self.prompt_builder,
+            params,
+            self.max_context,
+            seed,
+            self.attempt,
+            self._base,
         )
 
-    def reward(self, amount: float) -> None:
+    def add_reward(self, amount: float) -> None:
         """Credits the latest turn."""
         self.turns[-1] = dataclasses.replace(self.turns[-1], reward=self.turns[-1].reward + amount)
 
@@ -162,10 +168,10 @@ class Recorder:
         """Which ids end a sample is for the model's config to say, so any stop without a stop string was one."""
         if sample.stop_reason == "length":
             return False
-        tokenizer, last = self.prompter.tokenizer, int(sample.tokens[-1])
+        tokenizer, last = self.prompt_builder.tokenizer, int(sample.tokens[-1])
         if last in params.stop_tokens:
             return True
-        text = spell(tokenizer, sample.tokens.tolist())
+        text = decode_tokens(tokenizer, sample.tokens.tolist())
         return not any(string in text for string in params.stop_strings)
 
 

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tinsmith.core.errors import HttpError, NotFoundError, UserError
-from tinsmith.dashboard.pages import DATA, page_routes
+from tinsmith.dashboard.static_files import DATA_PREFIX, page_routes
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.auth.access import Access
 from tinsmith.server.auth.ownership import Ownership
@@ -50,7 +50,7 @@ def create_app(sessions: Sessions, futures: Futures, access: Access) -> FastAPI:
     app.include_router(links, prefix=TINKER_PREFIX)
     app.include_router(metrics.routes())
     app.include_router(page_routes())
-    app.include_router(dashboard_routes(sessions, backlogs), prefix=DATA, dependencies=owned)
+    app.include_router(dashboard_routes(sessions, backlogs), prefix=DATA_PREFIX, dependencies=owned)
     mount_openai(app, sessions, access.limits)
 
     @app.get(f"{TINKER_PREFIX}/healthz")

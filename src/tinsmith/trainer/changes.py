@@ -11,7 +11,7 @@ from typing import Any
 
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.rows import Row
-from tinsmith.data.task_folders import TASK_COLUMN
+from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.system.plugins import FROM_PYTHON

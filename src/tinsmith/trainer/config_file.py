@@ -12,7 +12,7 @@ import tomli_w
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
-from tinsmith.data.locations import split_off
+from tinsmith.data.readers.locations import parse_name_and_split
 from tinsmith.data.sources import is_row
 from tinsmith.store.python_rows import read_rows
 from tinsmith.store.run_folder import CONFIG, is_run_folder
@@ -218,7 +218,11 @@ def _anchored(value: Any, folder: Path, key: str = "") -> Any:
         and (key in (*_PATH_KEYS, _COMMAND) or key.endswith("_path"))
     ):
         path = os.path.normpath(os.path.join(folder, os.path.expanduser(value)))
-        if os.path.isfile(path) if key == _COMMAND else os.path.exists(split_off(path)[0]):
+        if (
+            os.path.isfile(path)
+            if key == _COMMAND
+            else os.path.exists(parse_name_and_split(path)[0])
+        ):
             return path
     return value
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tinsmith.core.rows import Conversation, Example, Row, Tokenised
-from tinsmith.data.order import Order
+from tinsmith.data.order import RowOrder
 from tinsmith.trainer.config import Config
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Stream(Generic[T]):
     def __init__(self, sources: Sequence[Sequence[T]], config: Config) -> None:
         self._sources = sources
         sizes, weights = list(map(len, sources)), [source.weight for source in config.data.train]
-        self._order = Order(sizes, weights, seed=config.seed, shuffle=config.data.shuffle)
+        self._order = RowOrder(sizes, weights, seed=config.seed, shuffle=config.data.shuffle)
         self.rows = sum(sizes)
         self.steps = count_steps(config, self.rows)
 

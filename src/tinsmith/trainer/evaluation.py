@@ -8,7 +8,7 @@ from statistics import fmean, pstdev
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Source
-from tinsmith.rollout.groups import Rollouts
+from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.store.run_folder import RewardRecord
 from tinsmith.system.tasks import all_of
@@ -19,7 +19,7 @@ OVERALL = "all"
 
 
 async def evaluate(
-    rollouts: Rollouts,
+    rollouts: RolloutRunner,
     rows: Sequence[Row],
     source: Source,
     seed: Sequence[int],

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tinsmith.agents.base import Agent
-from tinsmith.chat.size import TooLongError, small_size
+from tinsmith.chat.length_check import TooLongError, max_unchecked_bytes
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.rows import Example, Row, Tokenised, has_templated_prompt
 from tinsmith.core.service import Model
 from tinsmith.envs.base import message_text
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.trainer import masks
 from tinsmith.trainer.config import Config
 
@@ -44,7 +44,7 @@ class Fit:
 async def measure_prompt(
     row: Row,
     agent: Agent | None,
-    prompter: Prompter,
+    prompt_builder: PromptBuilder,
     *,
     context_length: int | None = None,
     keep_text: bool = False,
@@ -53,7 +53,7 @@ async def measure_prompt(
         context_length
         and agent
         and agent.uses_environment
-        and _is_far_too_long(row, prompter, context_length)
+        and _is_far_too_long(row, prompt_builder, context_length)
     ):
         return Measured(row, context_length + 1, row.origin)
     sent = await agent.with_first_prompt(row) if agent else row
@@ -64,7 +64,7 @@ async def measure_prompt(
                 "examples to it"
             )
         try:
-            prompt = prompter.prompt(
+            prompt = prompt_builder.prompt(
                 sent.prompt, sent.tools, max_tokens=context_length, is_row=True
             )
         except TooLongError as error:
@@ -72,13 +72,15 @@ async def measure_prompt(
     return Measured(row, len(prompt.tokens), row.origin, prompt.text if keep_text else "")
 
 
-def _is_far_too_long(row: Row, prompter: Prompter, context_length: int) -> bool:
+def _is_far_too_long(row: Row, prompt_builder: PromptBuilder, context_length: int) -> bool:
     """Judges a huge prompt before its environment searches it for a format. An environment only adds to it."""
     if len(row.prompt) > context_length:  # each message takes a token
         return True
-    if sum(len(message_text(message)) for message in row.prompt) > small_size(context_length):
+    if sum(len(message_text(message)) for message in row.prompt) > max_unchecked_bytes(
+        context_length
+    ):
         try:
-            prompter.prompt(row.prompt, max_tokens=context_length)
+            prompt_builder.prompt(row.prompt, max_tokens=context_length)
         except UserError as error:  # any other is raised again for the prompt as it is sent
             return isinstance(error, TooLongError)
     return False

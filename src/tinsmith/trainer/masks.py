@@ -7,25 +7,25 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tinsmith.chat import probes
-from tinsmith.chat.escaping import Rendered
-from tinsmith.chat.loose import read_conversation
-from tinsmith.chat.messages import Message, TextPart, Tool
-from tinsmith.chat.reasoning import IN_TEXT, NOT_SHOWN, ReasoningFormat
-from tinsmith.chat.reply import END_THINK, THINK
-from tinsmith.chat.size import TooLongError, check_size
-from tinsmith.chat.template import template_of
-from tinsmith.chat.template_input import reasoning_and_answer
-from tinsmith.chat.templated import check_templated, is_templated
-from tinsmith.chat.text import spell
+from tinsmith.chat.dataset_messages import parse_conversation
+from tinsmith.chat.detokenize import decode_tokens
+from tinsmith.chat.escaping import RenderedText
+from tinsmith.chat.introspection import dummy_chats
+from tinsmith.chat.introspection.reasoning_format import IN_TEXT, NOT_SHOWN, ReasoningFormat
+from tinsmith.chat.length_check import TooLongError, check_length
+from tinsmith.chat.messages import Message, TextPart, ToolSchema
+from tinsmith.chat.pretemplated import check_templated, is_templated
+from tinsmith.chat.reply_parser import END_THINK, THINK
+from tinsmith.chat.template import get_chat_template
+from tinsmith.chat.template_input import split_reasoning
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Conversation, Example, Tokenised
 from tinsmith.core.training import Array
 from tinsmith.rollout.trajectory import Segment, join_turns
 
-_QUESTION = Message.model_validate(probes.QUESTION)
-_MARKED_REPLY = Message.model_validate(probes.MARKED_ANSWER)
+_QUESTION = Message.model_validate(dummy_chats.QUESTION)
+_MARKED_REPLY = Message.model_validate(dummy_chats.MARKED_ANSWER)
 _MANY_REPLIES = (
     16  # each is rendered with all that comes before it, so a longer row is first measured whole
 )
@@ -74,7 +74,7 @@ def _of_conversation(
     variables: Mapping[str, Any],
     max_tokens: int | None,
 ) -> list[Segment]:
-    messages, tools = read_conversation(example.messages, example.tools)
+    messages, tools = parse_conversation(example.messages, example.tools)
     replies = [
         index for index, message in enumerate(messages) if index and message.role == "assistant"
     ]
@@ -82,7 +82,7 @@ def _of_conversation(
     for index, weight in weights.items():
         if weight not in (None, 0, 1):
             raise UserError(f"messages.{index}: weight should be 0 or 1, not {weight!r:.80}")
-    template_of(tokenizer).openers.refuse_templated(messages)
+    get_chat_template(tokenizer).pretemplated_detector.refuse_undeclared(messages)
     cutter = _Cutter(tokenizer, tools, variables, max_tokens)
     trained = [
         index for index in (replies[-1:] if train_on == "last" else replies) if weights[index] != 0
@@ -103,12 +103,12 @@ class _Cutter:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        tools: Sequence[Tool],
+        tools: Sequence[ToolSchema],
         variables: Mapping[str, Any],
         max_tokens: int | None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._template = template_of(tokenizer)
+        self._template = get_chat_template(tokenizer)
         self._escaper = self._template.escaper
         self._tools = tools
         self._variables = variables
@@ -144,21 +144,21 @@ class _Cutter:
         prompt = messages[0].text
         completion = messages[1].text
         for text in (prompt, completion):
-            check_size(self._tokenizer, text, self._max_tokens)
-        reply = self._escaper.encode(Rendered(completion), continuation=True)
+            check_length(self._tokenizer, text, self._max_tokens)
+        reply = self._escaper.encode(RenderedText(completion), continuation=True)
         visible = [
             index for index, token in enumerate(reply) if self._tokenizer.token_bytes(token).strip()
         ]
-        if visible and reply[visible[-1]] in self._template.dialect.delimiters:
+        if visible and reply[visible[-1]] in self._template.info.delimiters:
             reply = reply[: visible[-1] + 1]
         else:
             reply += self._template.stop_tokens or self._handover(_QUESTION)
         return np.array(self._tokenizer.encode(prompt), np.int64), np.array(reply, np.int64)
 
-    def _prompt_and_reply(self, messages: Sequence[Message]) -> tuple[Rendered, Rendered]:
+    def _prompt_and_reply(self, messages: Sequence[Message]) -> tuple[RenderedText, RenderedText]:
         *history, message = messages
-        form = self._template.dialect.reasoning
-        reasoning, answer = reasoning_and_answer(message, self._template.dialect)
+        form = self._template.info.reasoning
+        reasoning, answer = split_reasoning(message, self._template.info)
         reasoning = reasoning or ""
         prompt = self._render(history, add_generation_prompt=True, already_shown=self._trained)
         whole = self._render(messages, already_shown=range(len(history)))
@@ -183,8 +183,8 @@ class _Cutter:
             _, reply = self._align(
                 history, prompt, self._render([*history, bare], already_shown=range(len(history)))
             )
-            opening = Rendered("" if form.is_open(prompt.text) else form.before)
-            block = opening + self._escaper.as_text(reasoning) + Rendered(form.after)
+            opening = RenderedText("" if form.is_open(prompt.text) else form.before)
+            block = opening + self._escaper.as_text(reasoning) + RenderedText(form.after)
             context = prompt
             reply = block + _without_empty_block(reply, form)
         elif form and form.is_closed(prompt.text) and not is_aligned:
@@ -204,7 +204,7 @@ class _Cutter:
         *,
         add_generation_prompt: bool = False,
         already_shown: Collection[int] | None = None,
-    ) -> Rendered:
+    ) -> RenderedText:
         """Without `already_shown` the messages are a probe, of which the template may leave out any."""
         return self._template.render(
             messages,
@@ -216,11 +216,11 @@ class _Cutter:
         )
 
     def _before_a_reply(self, history: Sequence[Message]) -> str:
-        return self._render([*history, _MARKED_REPLY]).text.rpartition(probes.MARK)[0]
+        return self._render([*history, _MARKED_REPLY]).text.rpartition(dummy_chats.MARK)[0]
 
     def _align(
-        self, history: Sequence[Message], prompt: Rendered, whole: Rendered
-    ) -> tuple[Rendered, Rendered]:
+        self, history: Sequence[Message], prompt: RenderedText, whole: RenderedText
+    ) -> tuple[RenderedText, RenderedText]:
         """Returns the prompt and the reply's part of `whole`, even if a template writes the two differently.
 
         It may open a turn with more than a finished one has, or move the system prompt to the last user message.
@@ -233,13 +233,13 @@ class _Cutter:
             itertools.takewhile(bool, (a == b for a, b in zip(opened, finished, strict=False)))
         )
         before = self._before_a_reply(history).removesuffix(
-            spell(self._tokenizer, finished[shared:])
+            decode_tokens(self._tokenizer, finished[shared:])
         )
         if not before or not whole.text.startswith(before):
             raise _unwritable(history, prompt)
         if finished[shared:]:  # the reply begins with another form of the prompt's ending
             prompt = prompt.before(
-                len(prompt.text.removesuffix(spell(self._tokenizer, opened[shared:])))
+                len(prompt.text.removesuffix(decode_tokens(self._tokenizer, opened[shared:])))
             )
         return prompt, whole.after(len(before))
 
@@ -257,17 +257,17 @@ class _Cutter:
     def _handover(self, following: Message) -> list[int]:
         """Where a template writes nothing after a reply, the model ends its turn with the marker of the next."""
         exchange = [_QUESTION, _MARKED_REPLY]
-        if self._template.stop_tokens or not self._render(exchange).text.endswith(probes.MARK):
+        if self._template.stop_tokens or not self._render(exchange).text.endswith(dummy_chats.MARK):
             return []
         stand_in = following.model_copy(
             update={"content": _QUESTION.content, "reasoning_content": None}
         )
-        after = self._render([*exchange, stand_in]).text.partition(probes.MARK)[2]
-        first = self._escaper.encode(Rendered(after), continuation=True)[:1]
+        after = self._render([*exchange, stand_in]).text.partition(dummy_chats.MARK)[2]
+        first = self._escaper.encode(RenderedText(after), continuation=True)[:1]
         return [token for token in first if self._tokenizer.is_added_token(token)]
 
 
-def _unwritable(history: Sequence[Message], prompt: Rendered) -> UserError:
+def _unwritable(history: Sequence[Message], prompt: RenderedText) -> UserError:
     return UserError(
         f"messages.{len(history)}: the model could not write this reply, "
         "since the chat template starts it "
@@ -275,7 +275,7 @@ def _unwritable(history: Sequence[Message], prompt: Rendered) -> UserError:
     )
 
 
-def _shows(reply: Rendered, reasoning: str, answer: str) -> bool:
+def _shows(reply: RenderedText, reasoning: str, answer: str) -> bool:
     """Says whether the rendered reply has the reasoning, and all of an answer that a template might take for some."""
     thought = reasoning.rpartition(THINK)[2].strip()
     if thought and reply.text.count(thought) <= answer.count(thought):
@@ -285,7 +285,7 @@ def _shows(reply: Rendered, reasoning: str, answer: str) -> bool:
     return True
 
 
-def _without_empty_block(reply: Rendered, form: ReasoningFormat) -> Rendered:
+def _without_empty_block(reply: RenderedText, form: ReasoningFormat) -> RenderedText:
     """Takes off the markup that a template writes before an answer that has no reasoning."""
     opener = re.escape(form.before.strip())
     closer = re.escape(form.after.strip())

@@ -16,7 +16,7 @@ from tinsmith.core.problems import Problems
 from tinsmith.core.service import Model, OpenModel
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.store.run_folder import RunFolder, is_run_folder
 from tinsmith.system import plugins
 from tinsmith.trainer.changes import Digests, refuse_changes, take_digests
@@ -247,13 +247,13 @@ def _measurer(config: Config, command: Command, model: Model, agent: Agent | Non
     """Returns the function that renders a row. If the agent could not be made, a prompt is taken as it stands."""
     if config.method == "sft":
         return functools.partial(measure_example, config=config, model=model)
-    prompter = Prompter(model.tokenizer, config.rollout.chat_template_kwargs)
+    prompt_builder = PromptBuilder(model.tokenizer, config.rollout.chat_template_kwargs)
     if agent:
-        agent.check_template(prompter)
+        agent.check_template(prompt_builder)
     return functools.partial(
         measure_prompt,
         agent=agent,
-        prompter=prompter,
+        prompt_builder=prompt_builder,
         context_length=model.info.context_length,
         keep_text=command == "check",
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from tinsmith.core.rows import Row
 from tinsmith.core.service import Learner, Service, Source
-from tinsmith.rollout.groups import Rollouts
+from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord, RunFolder, find_policy
 from tinsmith.trainer import evaluation
@@ -36,7 +36,7 @@ _SAMPLING, _EVALUATION, _MINIBATCHES = range(3)
 
 @dataclass
 class _HeldOut:
-    rollouts: Rollouts
+    rollouts: RolloutRunner
     rows: Sequence[Row]
     dropped: Sequence[Row]  # for their length
     seed: Sequence[int]
@@ -60,7 +60,7 @@ class _HeldOut:
                 "pass@k needs a built-in environment, a reward of 0 or 1, or eval.pass_threshold."
             )
             self.explained = True
-        tokenizer = self.rollouts.prompter.tokenizer
+        tokenizer = self.rollouts.prompt_builder.tokenizer
         lines = [
             line
             for number, group in enumerate(groups)
@@ -75,7 +75,7 @@ class _Rl:
     service: Service
     learners: dict[str, Learner]
     updater: Updater
-    rollouts: Rollouts
+    rollouts: RolloutRunner
     stream: Stream[Row]
     held_out: _HeldOut
     drawn: int
@@ -174,7 +174,7 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
     context = min(service.info.context_length, teaching.info.context_length)
     base = await service.frozen()
     held_out = _held_out(config, checked, service, base)
-    rollouts = Rollouts(config.rollout, checked.agent, service.tokenizer, context, base)
+    rollouts = RolloutRunner(config.rollout, checked.agent, service.tokenizer, context, base)
     stream = Stream(kept_rows(config, "data.train", checked.data.train, context), config)
     names = ("policy", "critic") if algorithm.needs_critic else ("policy",)
     learners = {name: await open_learner(name, config, service, saved) for name in names}
@@ -211,7 +211,7 @@ async def evaluate(config: Config, checked: Checked) -> Report:
 def _held_out(config: Config, checked: Checked, service: Service, base: Source) -> _HeldOut:
     assert checked.agent
     context = service.info.context_length
-    rollouts = Rollouts(
+    rollouts = RolloutRunner(
         config.eval.sampling(config.rollout), checked.agent, service.tokenizer, context, base
     )
     kept = [

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import TypeAlias
 
-from tinsmith.chat.template import template_of
+from tinsmith.chat.template import get_chat_template
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.service import Learner, Service, Source
 from tinsmith.core.training import LossSpec
@@ -72,7 +72,7 @@ async def evaluate(config: Config, checked: Checked) -> Report:
 def _taught_format(config: Config, checked: Checked, service: Service) -> ChatFormat:
     """Returns the run's chat format, with what the rows show of how replies end."""
     tokenizer, chat = service.tokenizer, service.chat
-    end_of_turn = template_of(tokenizer).dialect.end_of_turn if tokenizer.chat_template else None
+    end_of_turn = get_chat_template(tokenizer).info.end_of_turn if tokenizer.chat_template else None
     if end_of_turn in (None, tokenizer.eos_token):
         return chat
     segments = [segment for rows in checked.data.train for row in rows for segment in row.item]

@@ -17,7 +17,7 @@ import pytest
 import tinker
 
 from tests import needs
-from tests.dashboard.folders import dashboard
+from tests.dashboard.run_folders import dashboard
 from tests.engine.journal.restarting import Restartable
 from tests.server.sdk import train
 from tinsmith.store.keys import Keys

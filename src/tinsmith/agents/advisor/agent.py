@@ -30,7 +30,7 @@ from tinsmith.envs.builtin.code.environment import FORMAT, last_program
 from tinsmith.envs.chat_endpoint import Completion
 from tinsmith.envs.parsing.reasoning import strip_reasoning
 from tinsmith.envs.registry import EnvironmentRegistry
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.recorder import OutOfContextError, Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
@@ -130,10 +130,10 @@ class Advisor(Agent):
     def columns(self, row: Row) -> tuple[str, ...] | None:
         return ("program", "n") if type(self._task) is BinarySearch else None
 
-    def check_template(self, prompter: Prompter) -> None:
+    def check_template(self, prompt_builder: PromptBuilder) -> None:
         if self._toolbox.schemas:
             remedy = "set agent.turns_per_round = 1 to do without get_call_code"
-            check_exchange(prompter, self._toolbox.schemas, system=[_BRIEF], remedy=remedy)
+            check_exchange(prompt_builder, self._toolbox.schemas, system=[_BRIEF], remedy=remedy)
 
     async def with_first_prompt(self, row: Row) -> Row:
         """But for the score of attempt 0, which is not known yet."""
@@ -152,7 +152,7 @@ class Advisor(Agent):
                 policy.turns, transcript, _metrics(history), out_of_context, can_pass=False
             )
 
-        policy.so_far = so_far
+        policy.trajectory_so_far = so_far
         news = f"{problem}\n\n{history.news}"
         for left in reversed(range(self._settings.rounds)):
             messages.append(_turn(news))
@@ -175,9 +175,9 @@ class Advisor(Agent):
                 )
                 continue
             if not left:
-                await policy.attempt.grade()
+                await policy.attempt.enter_grading()
             history.attempts.append(attempt := await self._written(reply, row))
-            policy.reward(max(0.0, float(attempt.score.value - best.score.value)))
+            policy.add_reward(max(0.0, float(attempt.score.value - best.score.value)))
             news = history.news
         return so_far()
 

@@ -65,7 +65,7 @@ class Solver:
 
     def asker(self, policy: Recorder) -> Ask:
         """For one episode, whose clock stops while the solver works. The base model may raise `OutOfContextError`."""
-        base = policy.untrained(
+        base = policy.for_base_model(
             SamplingParams(self._settings.max_tokens, self._settings.temperature)
         )
 

@@ -11,10 +11,10 @@ from tinsmith.agents.harbor.settings import HarborSettings
 from tinsmith.core.grader_errors import BadResultError
 from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
-from tinsmith.data.task_folders import TASK_COLUMN
+from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.envs.base import row_error
 from tinsmith.envs.registry import EnvironmentRegistry
-from tinsmith.rollout.proxy import Proxy
+from tinsmith.rollout.proxy.server import RecordingProxy
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 
@@ -28,7 +28,7 @@ class Harbor(Agent):
         super().__init__(config, environments)
         self._settings = HarborSettings.parse(config, "agent")
         self.process = HarborProcess(self._settings.python_path or sys.executable)
-        self._proxy = Proxy()
+        self._proxy = RecordingProxy()
 
     async def check(self, rows: Sequence[Row]) -> None:
         tasks = list(dict.fromkeys(check_each(rows, _task_path)))
@@ -41,13 +41,17 @@ class Harbor(Agent):
 
     async def play(self, row: Row, policy: Recorder) -> Trajectory:
         async def enter(stage: str, seconds: float) -> None:
-            await (policy.attempt.generate() if stage == "generate" else policy.attempt.grade())
+            await (
+                policy.attempt.enter_generation()
+                if stage == "generate"
+                else policy.attempt.enter_grading()
+            )
             policy.attempt.extend(seconds)  # so that a trial within its task's limits is graded
 
         with policy.attempt.paused():
             await self.process.start()
         async with self._proxy.episode(policy) as link:
-            policy.so_far = lambda: Trajectory(
+            policy.trajectory_so_far = lambda: Trajectory(
                 policy.turns, link.messages, out_of_context=link.out_of_context
             )
             config = self._settings.trial_config(row.extras[TASK_COLUMN], link.base_url, link.model)
@@ -65,7 +69,7 @@ class Harbor(Agent):
             raise BadResultError(
                 f"the verifier gave {rewards}, but agent.reward_key asks for a finite {key!r}"
             )
-        policy.reward(float(rewards[key]))
+        policy.add_reward(float(rewards[key]))
         metrics = {name: float(value) for name, value in rewards.items() if name != key}
         metrics["agent_timed_out"] = float(outcome["timed_out"])
         return Trajectory(policy.turns, link.messages, metrics, link.out_of_context)

@@ -18,8 +18,8 @@ from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import message_text, row_error
 from tinsmith.envs.registry import EnvironmentRegistry
-from tinsmith.rollout.prompts import Prompter
-from tinsmith.rollout.proxy import Proxy
+from tinsmith.rollout.prompt_builder import PromptBuilder
+from tinsmith.rollout.proxy.server import RecordingProxy
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.sandbox.factory import ConfiguredSandbox, SandboxSettings
@@ -64,7 +64,7 @@ class MiniSwe(Agent):
             settings.disk_mb,
             self._config["environment"]["env"],
         )
-        self._proxy = Proxy()
+        self._proxy = RecordingProxy()
 
     async def check(self, rows: Sequence[Row]) -> None:
         from tinsmith.agents.miniswe.session import check_config
@@ -84,12 +84,12 @@ class MiniSwe(Agent):
     def columns(self, row: Row) -> tuple[str, ...]:
         return ("repo", "tests")
 
-    def check_template(self, prompter: Prompter) -> None:
+    def check_template(self, prompt_builder: PromptBuilder) -> None:
         from tinsmith.agents.miniswe.session import first_request
 
         messages, tools = first_request(self._config, "?")
         remedy = 'set agent.config.model.model_class = "litellm_textbased"' if tools else ""
-        check_exchange(prompter, tools, system=messages[:1], remedy=remedy)
+        check_exchange(prompt_builder, tools, system=messages[:1], remedy=remedy)
 
     async def with_first_prompt(self, row: Row) -> Row:
         from tinsmith.agents.miniswe.session import first_request
@@ -108,19 +108,19 @@ class MiniSwe(Agent):
         async with scratch_folder() as work:
             await uninterrupted(repository.copy, work)
             async with self._proxy.episode(policy) as link:
-                policy.so_far = lambda: Trajectory(
+                policy.trajectory_so_far = lambda: Trajectory(
                     policy.turns, link.messages, out_of_context=link.out_of_context
                 )
                 session = Session(self._config, link.base_url, link.model)
                 time = ToolTimeBudget(policy.attempt, self._settings.max_tool_seconds)
                 ending = await session.run(task, self._sandbox, work, time)
-            await policy.attempt.grade()
+            await policy.attempt.enter_grading()
             policy.attempt.extend(
                 self._settings.test_timeout * PATIENCE
             )  # so that code which hangs scores 0
             share = await self._grader.share_passed(repository, work, required)
             reverted = await uninterrupted(repository.count_reverted, work)
-        policy.reward(float(share == 1))
+        policy.add_reward(float(share == 1))
         metrics = {
             "tests_passed": share,
             "submitted": float(ending == "Submitted"),

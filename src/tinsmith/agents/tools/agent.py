@@ -20,8 +20,8 @@ from tinsmith.core.rows import Row
 from tinsmith.envs.base import row_error
 from tinsmith.envs.builtin.search.retriever import Retriever, RetrieverSettings
 from tinsmith.envs.registry import EnvironmentRegistry
-from tinsmith.rollout.episode import closed_on_failure, trajectory_of
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.episode import close_on_failure, episode_trajectory
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.sandbox.base import SandboxError
@@ -140,8 +140,8 @@ class ToolAgent(Agent):
         finally:
             await workspace.close()
 
-    def check_template(self, prompter: Prompter) -> None:
-        check_exchange(prompter, self._toolbox.schemas)
+    def check_template(self, prompt_builder: PromptBuilder) -> None:
+        check_exchange(prompt_builder, self._toolbox.schemas)
 
     async def with_first_prompt(self, row: Row) -> Row:
         return dataclasses.replace(
@@ -164,13 +164,13 @@ class ToolAgent(Agent):
         policy.wrong_reward = episode.wrong_reward or 0.0
 
         def so_far() -> Trajectory:
-            trajectory = trajectory_of(
+            trajectory = episode_trajectory(
                 episode, policy, loop.transcript, out_of_context=loop.out_of_context
             )
             return dataclasses.replace(trajectory, metrics={**loop.metrics, **trajectory.metrics})
 
-        policy.so_far = so_far
-        with closed_on_failure(episode):
+        policy.trajectory_so_far = so_far
+        with close_on_failure(episode):
             await loop.run()
         policy.graded = True
         metrics = loop.metrics | await episode.close()

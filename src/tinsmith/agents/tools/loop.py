@@ -17,8 +17,8 @@ from tinsmith.agents.tools.tool import (
     calls_in,
     shortened,
 )
-from tinsmith.chat.size import TooLongError, small_size
-from tinsmith.chat.text import spell
+from tinsmith.chat.detokenize import decode_tokens
+from tinsmith.chat.length_check import TooLongError, max_unchecked_bytes
 from tinsmith.core.rows import Messages
 from tinsmith.core.settings import Settings
 from tinsmith.envs.base import Episode, add_instruction, message_text
@@ -89,7 +89,7 @@ class ToolLoop:
             if answer is not None and await self._submit(answer):
                 self._answered = True
                 break
-        await self._policy.attempt.grade()
+        await self._policy.attempt.enter_grading()
         if ungraded is not None:
             await self._submit(ungraded)
 
@@ -116,7 +116,7 @@ class ToolLoop:
     async def _sample(self, messages: Messages, most: int) -> Reply:
         policy = self._policy
         prompt = await policy.prompt(messages, self._toolbox.schemas)
-        reply = await policy.draw(
+        reply = await policy.sample(
             prompt, policy.next_seed(), max_tokens=int(min(most, self._tokens_left))
         )
         policy.record(reply)
@@ -134,9 +134,9 @@ class ToolLoop:
     async def _submit(self, answer: str) -> bool:
         """Says whether that was the end. An environment of several turns may reply instead."""
         if self._episode.turns + 1 >= self._episode.max_turns:
-            await self._policy.attempt.grade()
+            await self._policy.attempt.enter_grading()
         step = await self._episode.step(answer)
-        self._policy.reward(step.reward)
+        self._policy.add_reward(step.reward)
         self._add(step.observations)
         return step.done
 
@@ -152,7 +152,7 @@ class ToolLoop:
         context = self._policy.max_context
         try:
             prompt = await asyncio.to_thread(
-                self._policy.prompter.prompt,
+                self._policy.prompt_builder.prompt,
                 [*history, _REQUEST],
                 self._toolbox.schemas,
                 max_tokens=context,
@@ -204,6 +204,6 @@ class ToolLoop:
             else message_text(each)
             for each in recent
         )
-        tokenizer = self._policy.prompter.tokenizer
-        ending = "\n".join([self._notes, *texts])[-small_size(self._summary_tokens) :]
-        return spell(tokenizer, tokenizer.encode(ending)[-self._summary_tokens :]).strip()
+        tokenizer = self._policy.prompt_builder.tokenizer
+        ending = "\n".join([self._notes, *texts])[-max_unchecked_bytes(self._summary_tokens) :]
+        return decode_tokens(tokenizer, tokenizer.encode(ending)[-self._summary_tokens :]).strip()

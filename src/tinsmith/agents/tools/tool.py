@@ -14,7 +14,7 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from tinsmith.chat.reply import BrokenCall, Part
+from tinsmith.chat.reply_parser import BrokenCall, Part
 from tinsmith.chat.tool_calls import ToolCall
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.grader_errors import GraderError

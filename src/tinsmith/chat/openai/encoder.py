@@ -6,13 +6,13 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from tinsmith.chat.openai.schemas import Body
+from tinsmith.chat.openai.schemas import OpenAIRequest
 from tinsmith.core.sampling import Sample, SampledToken, ScoredTokens
 
 Json: TypeAlias = dict[str, Any]
 
 
-class Choice(Protocol):
+class ChoiceBuilder(Protocol):
     """One sample on its way to the client. Streamed or not, it is given the same tokens, so it says the same."""
 
     def add(self, drawn: SampledToken) -> None: ...
@@ -21,10 +21,10 @@ class Choice(Protocol):
         """What has been added since it was last taken, or None if that shows nothing yet."""
 
 
-class Encoder:
+class ResponseEncoder:
     """Call `whole`, or else `opening`, `events` as tokens arrive, and `ending`."""
 
-    def __init__(self, body: Body, choices: Sequence[Choice]) -> None:
+    def __init__(self, body: OpenAIRequest, choices: Sequence[ChoiceBuilder]) -> None:
         self._choices = choices
         self._with_usage = body.stream and body.stream_options.include_usage
         self._head: Json = {
@@ -36,24 +36,24 @@ class Encoder:
         if self._with_usage:
             self._head["usage"] = None
 
-    def whole(self, samples: Sequence[Sample], usage: Json) -> str:
+    def full_response(self, samples: Sequence[Sample], usage: Json) -> str:
         for index, drawn in replay(samples):
             self._choices[index].add(drawn)
         taken = (choice.take(streaming=False) or {} for choice in self._choices)
         choices = [{"index": index, **choice} for index, choice in enumerate(taken)]
         return json.dumps(self._head | {"choices": choices, "usage": usage})
 
-    def opening(self) -> str:
+    def stream_start(self) -> str:
         """It has no tokens, since the official client counts twice any log-probabilities in a chat's first chunk."""
         return self._take(range(len(self._choices)))
 
-    def events(self, batch: Sequence[tuple[int, SampledToken]]) -> str:
+    def stream_events(self, batch: Sequence[tuple[int, SampledToken]]) -> str:
         """Each token comes with the index of its choice."""
         for index, drawn in batch:
             self._choices[index].add(drawn)
         return self._take(sorted({index for index, _ in batch}))
 
-    def ending(self, usage: Json) -> str:
+    def stream_end(self, usage: Json) -> str:
         return (
             self._event({"choices": [], "usage": usage}) if self._with_usage else ""
         ) + "data: [DONE]\n\n"
@@ -88,7 +88,7 @@ def replay(samples: Sequence[Sample]) -> Iterator[tuple[int, SampledToken]]:
             )
 
 
-def usage_of(prompt_tokens: int, samples: Sequence[Sample]) -> Json:
+def token_usage(prompt_tokens: int, samples: Sequence[Sample]) -> Json:
     drawn = sum(len(sample.tokens) for sample in samples)
     return {
         "prompt_tokens": prompt_tokens,

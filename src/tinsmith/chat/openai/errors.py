@@ -15,7 +15,7 @@ from tinsmith.core.errors import HttpError, NotFoundError, UserError
 _FAILED_DEPENDENCY = 424  # the client would repeat a 5xx
 
 
-class Errors:
+class OpenAIErrorMiddleware:
     def __init__(self, app: ASGIApp, report_fault: Callable[[str, BaseException], str]) -> None:
         """`report_fault` is given the path and an error that is not the client's, and says what to tell the client."""
         self._app, self._report_fault = app, report_fault

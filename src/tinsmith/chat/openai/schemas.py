@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from tinsmith.chat.dialect import Dialect
-from tinsmith.chat.messages import Fields, Message, Tool
+from tinsmith.chat.introspection.template_info import TemplateInfo
+from tinsmith.chat.messages import Fields, Message, ToolSchema
 from tinsmith.chat.tool_calls import CLOSE
 from tinsmith.core import limits
 from tinsmith.core.errors import UserError
@@ -31,7 +31,7 @@ def _as_list(stop: Any) -> Any:
     return [stop] if isinstance(stop, str) else stop
 
 
-class Body(Fields):
+class OpenAIRequest(Fields):
     labels = frozenset(
         {
             "user",
@@ -72,7 +72,7 @@ class Body(Fields):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
 
-    def params(self, max_tokens: int | None) -> SamplingParams:
+    def sampling_params(self, max_tokens: int | None) -> SamplingParams:
         return SamplingParams(
             max_tokens=max_tokens,
             temperature=self.temperature,
@@ -108,10 +108,10 @@ def _list_in(given: Any, name: str) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-class ChatBody(Body):
+class ChatCompletionRequest(OpenAIRequest):
     kind, chunk_kind = "chat.completion", "chat.completion.chunk"
     neutral: ClassVar = {
-        **Body.neutral,
+        **OpenAIRequest.neutral,
         "response_format": {"type": "text"},
         "modalities": ["text"],
         "verbosity": "medium",
@@ -127,7 +127,7 @@ class ChatBody(Body):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=_MAX_TOP_LOGPROBS)
-    tools: list[Tool] = Field(default_factory=list)
+    tools: list[ToolSchema] = Field(default_factory=list)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -160,7 +160,7 @@ class ChatBody(Body):
         return self
 
     @property
-    def offered_tools(self) -> list[Tool]:
+    def offered_tools(self) -> list[ToolSchema]:
         return [] if self.tool_choice.type == "none" else self.tools
 
     @property
@@ -180,7 +180,7 @@ class ChatBody(Body):
             else ()
         )
 
-    def variables(self, dialect: Dialect) -> dict[str, Any]:
+    def template_variables(self, dialect: TemplateInfo) -> dict[str, Any]:
         """For the chat template."""
         if self.reasoning_effort is None:
             return self.chat_template_kwargs
@@ -193,9 +193,14 @@ class ChatBody(Body):
         )
 
 
-class CompletionBody(Body):
+class CompletionRequest(OpenAIRequest):
     kind = chunk_kind = "text_completion"
-    neutral: ClassVar = {**Body.neutral, "best_of": 1, "suffix": "", "add_special_tokens": True}
+    neutral: ClassVar = {
+        **OpenAIRequest.neutral,
+        "best_of": 1,
+        "suffix": "",
+        "add_special_tokens": True,
+    }
 
     prompt: list[str | list[int]]
     max_tokens: int = Field(16, ge=0)

@@ -10,7 +10,7 @@ from typing import Any
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
-from tinsmith.data.generated import Task, find_task
+from tinsmith.data.readers.gym_tasks import GymTask, find_task
 from tinsmith.envs.base import (
     Environment,
     Episode,
@@ -99,7 +99,7 @@ class _Attempt(Episode):
             return Step(reward=0.0)
 
 
-def _problem(row: Row) -> tuple[str, Task, dict[str, Any]]:
+def _problem(row: Row) -> tuple[str, GymTask, dict[str, Any]]:
     """Made again from the row's seed, since JSON cannot hold every problem and some scorers `eval` parts of theirs."""
     match row.extras.get("extra_info"):
         case {"task": str(name), "index": int(index), **rest} if isinstance(

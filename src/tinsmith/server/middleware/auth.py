@@ -4,7 +4,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tinsmith.core.errors import HttpError
-from tinsmith.dashboard.pages import asks_for_page
+from tinsmith.dashboard.static_files import asks_for_page
 from tinsmith.server.auth.access import Access, Caller
 from tinsmith.server.errors import TINKER_PREFIX
 from tinsmith.system.addresses import refuse_web_pages

@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 
-from tinsmith.chat.openai.errors import Errors
+from tinsmith.chat.openai.errors import OpenAIErrorMiddleware
 from tinsmith.core.errors import HttpError
 from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
@@ -15,7 +15,7 @@ from tinsmith.server.openai.routes import openai_routes
 def mount_openai(parent: FastAPI, sessions: Sessions, limits: Limits) -> None:
     app = FastAPI(openapi_url=None)
     app.include_router(openai_routes(sessions, limits))
-    app.add_middleware(Errors, report_fault)
+    app.add_middleware(OpenAIErrorMiddleware, report_fault)
 
     @app.exception_handler(HTTPException)
     async def not_offered(request: Request, error: HTTPException) -> None:

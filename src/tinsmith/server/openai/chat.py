@@ -5,19 +5,19 @@ import dataclasses
 
 import numpy as np
 
-from tinsmith.chat.openai.choice import ChatChoice
+from tinsmith.chat.length_check import TooLongError
+from tinsmith.chat.openai.chat_choice import ChatChoiceBuilder
 from tinsmith.chat.openai.errors import context_exceeded
-from tinsmith.chat.openai.schemas import ChatBody
-from tinsmith.chat.size import TooLongError
+from tinsmith.chat.openai.schemas import ChatCompletionRequest
 from tinsmith.chat.template import ChatPrompt
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.server.openai.response import Plan
 from tinsmith.server.openai.served_model import Served
 
 
-async def plan_chat(body: ChatBody, model: Served) -> Plan:
+async def plan_chat(body: ChatCompletionRequest, model: Served) -> Plan:
     prompt = await asyncio.to_thread(_prompt, body, model)
-    params = body.params(body.max_completion_tokens or body.max_tokens)
+    params = body.sampling_params(body.max_completion_tokens or body.max_tokens)
     if not body.ignore_eos:
         params = dataclasses.replace(params, stop_tokens=params.stop_tokens + prompt.stop_tokens)
     params = dataclasses.replace(params, stop_strings=(*params.stop_strings, *body.call_stops))
@@ -36,18 +36,18 @@ async def plan_chat(body: ChatBody, model: Served) -> Plan:
         assert scorings[0].prompt.logprobs is not None
         length = len(scorings[0].prompt.logprobs)
     model.check_context_length(length, params.max_tokens or 1)
-    choices = [ChatChoice(body, model.tokenizer, prompt, params) for _ in range(body.n)]
+    choices = [ChatChoiceBuilder(body, model.tokenizer, prompt, params) for _ in range(body.n)]
     return Plan([request], choices, length, scorings)
 
 
-def _prompt(body: ChatBody, model: Served) -> ChatPrompt:
+def _prompt(body: ChatCompletionRequest, model: Served) -> ChatPrompt:
     template = model.template
     try:
         return template.prompt(
             body.messages,
             body.offered_tools,
             must_call=body.must_call,
-            variables={**model.sampler.chat.variables, **body.variables(template.dialect)},
+            variables={**model.sampler.chat.variables, **body.template_variables(template.info)},
             max_tokens=model.context_length,
         )
     except TooLongError:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tinsmith.chat.detokenize import IncrementalDetokenizer
+from tinsmith.chat.length_check import overflowing_prefix_length
 from tinsmith.chat.openai.encoder import Json
 from tinsmith.chat.openai.errors import context_exceeded
 from tinsmith.chat.openai.logprobs import completion_logprobs
-from tinsmith.chat.openai.schemas import CompletionBody
-from tinsmith.chat.size import overflow_length
-from tinsmith.chat.text import TextStream
+from tinsmith.chat.openai.schemas import CompletionRequest
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import (
@@ -40,8 +40,12 @@ class _Prompt:
     offsets: Sequence[int]
 
 
-async def plan_completion(body: CompletionBody, model: Served) -> Plan:
-    tokenizer, params, top = model.tokenizer, body.params(body.max_tokens), body.logprobs or 0
+async def plan_completion(body: CompletionRequest, model: Served) -> Plan:
+    tokenizer, params, top = (
+        model.tokenizer,
+        body.sampling_params(body.max_tokens),
+        body.logprobs or 0,
+    )
     tokens = await asyncio.to_thread(
         lambda: [_encode(each, model, body.max_tokens) for each in body.prompt]
     )
@@ -52,7 +56,9 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
     # Prompts are scored first, so that a stream can open with them. Their samples then find them in the cache.
     if body.echo and (body.logprobs is not None or not body.max_tokens):
         scoring = PromptScoring(logprobs=body.logprobs is not None, top_k=top)
-        requests = [SampleRequest(array, body.params(1), scoring=scoring) for array in arrays]
+        requests = [
+            SampleRequest(array, body.sampling_params(1), scoring=scoring) for array in arrays
+        ]
         scorings = await sample_all(model.sample, requests)
     scores = [result.prompt for result in scorings] or [PromptScores()] * len(tokens)
     prompts = await asyncio.to_thread(
@@ -72,7 +78,7 @@ async def plan_completion(body: CompletionBody, model: Served) -> Plan:
 def _encode(given: str | list[int], model: Served, reply_tokens: int) -> list[int]:
     """Returns the ids of a prompt that leaves room for its reply."""
     if isinstance(given, str):
-        if overflow_length(model.tokenizer, given, model.context_length) is not None:
+        if overflowing_prefix_length(model.tokenizer, given, model.context_length) is not None:
             raise context_exceeded(model.context_length, None, reply_tokens)
         given = model.tokenizer.encode(given, add_special_tokens=True)
     model.check_context_length(len(given), reply_tokens)
@@ -82,7 +88,7 @@ def _encode(given: str | list[int], model: Served, reply_tokens: int) -> list[in
 def _prompt(
     tokenizer: Tokenizer, given: str | list[int], tokens: list[int], scores: PromptScores
 ) -> _Prompt:
-    stream = TextStream(tokenizer, SamplingParams())
+    stream = IncrementalDetokenizer(tokenizer, SamplingParams())
     pieces = [
         stream.push(token, "length" if count == len(tokens) else None)
         for count, token in enumerate(tokens, 1)
@@ -105,11 +111,11 @@ def _prompt(
 
 class _TextChoice:
     def __init__(
-        self, body: CompletionBody, tokenizer: Tokenizer, prompt: _Prompt, params: SamplingParams
+        self, body: CompletionRequest, tokenizer: Tokenizer, prompt: _Prompt, params: SamplingParams
     ) -> None:
         self._body, self._tokenizer, self._prompt = body, tokenizer, prompt
-        self._text = TextStream(tokenizer, params)
-        self._uncut = TextStream(
+        self._text = IncrementalDetokenizer(tokenizer, params)
+        self._uncut = IncrementalDetokenizer(
             tokenizer, SamplingParams()
         )  # holds nothing back for a stop, so it gives the offsets
         self._offset = len(prompt.text)

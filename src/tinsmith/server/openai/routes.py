@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from tinsmith.chat.openai.encoder import model_card
-from tinsmith.chat.openai.schemas import ChatBody, CompletionBody
+from tinsmith.chat.openai.schemas import ChatCompletionRequest, CompletionRequest
 from tinsmith.core.limits import Limits
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.middleware.body_limit import Queued
@@ -38,7 +38,9 @@ def openai_routes(sessions: Sessions, limits: Limits) -> APIRouter:
 
     @router.post("/chat/completions")
     async def chat(request: Request, caller: Calling, place: Queued) -> Answer:
-        body = await asyncio.to_thread(ChatBody.model_validate_json, await request.body())
+        body = await asyncio.to_thread(
+            ChatCompletionRequest.model_validate_json, await request.body()
+        )
         limits.check("samples", "n", body.n)
         place.resize(count=body.n)
         model = await Served.named(sessions, body.model, caller.user, limits)
@@ -46,7 +48,7 @@ def openai_routes(sessions: Sessions, limits: Limits) -> APIRouter:
 
     @router.post("/completions")
     async def complete(request: Request, caller: Calling, place: Queued) -> Answer:
-        body = await asyncio.to_thread(CompletionBody.model_validate_json, await request.body())
+        body = await asyncio.to_thread(CompletionRequest.model_validate_json, await request.body())
         limits.check("samples", "the number of prompts times n", len(body.prompt) * body.n)
         place.resize(count=len(body.prompt) * body.n)
         model = await Served.named(sessions, body.model, caller.user, limits)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 
 from tinsmith.chat.openai.errors import context_exceeded
-from tinsmith.chat.template import ChatTemplate, template_of
+from tinsmith.chat.template import ChatTemplate, get_chat_template
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import HttpError, NotFoundError, UserError
 from tinsmith.core.limits import Limits
@@ -57,7 +57,7 @@ class Served:
         """Is the one that a checkpoint was trained with, or else the server's. Slow the first time."""
         chat = self.sampler.chat
         if chat.template in (None, self.tokenizer.chat_template):
-            return template_of(self.tokenizer)
+            return get_chat_template(self.tokenizer)
         if (
             chat.from_client and self.user != LOCAL_USER
         ):  # a template is a program, which could use up the server

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 from fastapi import APIRouter, Response
 
-from tinsmith.dashboard.pages import as_json
+from tinsmith.dashboard.static_files import json_response
 from tinsmith.engine.activity import METRICS, MODELS, PERIOD_SECONDS, Curve
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.sessions import Sessions
@@ -48,7 +48,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
 
     @router.get("/about")
     async def about(caller: Calling) -> Response:
-        return as_json(
+        return json_response(
             {"views": ["server", "runs"], "user": caller.user if caller.key_id else None}
         )
 
@@ -60,7 +60,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
         runs += [
             await records.run(each) for each in sorted(drawn.keys() - {run.id for run in runs})
         ]
-        return as_json(
+        return json_response(
             [describe(run, drawn[run.id].steps if run.id in drawn else 0) for run in runs]
         )
 
@@ -76,7 +76,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
             "user_metadata": record.metadata,
         }
         news = {"cursor": now, "whole": cursor != now, "tables": tables}
-        return as_json(news | {"names": METRICS if curve else (), "settings": settings})
+        return json_response(news | {"names": METRICS if curve else (), "settings": settings})
 
     @router.get("/server")
     async def server(caller: Calling) -> Response:
@@ -90,7 +90,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
             asked = sum(each.asked[kind] for each in activities)
             return 1 - sum(each.computed[kind] for each in activities) / asked if asked else None
 
-        return as_json(
+        return json_response(
             {
                 "models": [engine.info.name for engine in sessions.engines],
                 "sessions": session_counts(sessions),

@@ -7,21 +7,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tinsmith.agents.base import Agent
-from tinsmith.chat.reply import END_THINK, THINK
-from tinsmith.chat.text import encode_continuation, spell
+from tinsmith.chat.detokenize import decode_tokens, encode_continuation
+from tinsmith.chat.reply_parser import END_THINK, THINK
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems, check_each
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import Model
 from tinsmith.core.training import Array
-from tinsmith.data.content import text_of
-from tinsmith.data.messages import MessageReader, is_message
+from tinsmith.data.conversations.content import message_text
+from tinsmith.data.conversations.messages import MessageReader, is_message
 from tinsmith.data.record import Record
 from tinsmith.data.sources import DataSource
-from tinsmith.rollout.episode import play
-from tinsmith.rollout.groups import Rollouts
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.episode import run_text_episode
+from tinsmith.rollout.groups import RolloutRunner
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord
 from tinsmith.system.tasks import all_of
@@ -44,16 +44,16 @@ class Grade:
 class _GivenReply:
     """Stands in for the model's weights, and "samples" one text."""
 
-    def __init__(self, text: str, prompter: Prompter) -> None:
+    def __init__(self, text: str, prompt_builder: PromptBuilder) -> None:
         self._text = text
-        self._prompter = prompter
+        self._prompt_builder = prompt_builder
 
     async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
         end_of_turn = (
             params.stop_tokens[-1] if params.stop_tokens else 0
         )  # the recorder drops it, whichever it is
         tokens = [
-            *encode_continuation(self._prompter.tokenizer, self._continuation(prompt)),
+            *encode_continuation(self._prompt_builder.tokenizer, self._continuation(prompt)),
             end_of_turn,
         ]
         zeros = np.zeros(len(tokens), np.float32)
@@ -64,8 +64,10 @@ class _GivenReply:
 
     def _continuation(self, prompt: Array) -> str:
         """Where the prompt has opened the reasoning, a reply that has none is taken as the answer that follows it."""
-        prompt_end = spell(self._prompter.tokenizer, prompt[-_PROMPT_END_TOKENS:].tolist())
-        if not self._prompter.template.opening(prompt_end):
+        prompt_end = decode_tokens(
+            self._prompt_builder.tokenizer, prompt[-_PROMPT_END_TOKENS:].tolist()
+        )
+        if not self._prompt_builder.template.reasoning_prefill(prompt_end):
             return self._text
         if self._text.lstrip().startswith(THINK):
             return self._text.lstrip().removeprefix(THINK)
@@ -81,17 +83,21 @@ async def grade_replies(
 ) -> list[Grade]:
     """Each reply is an episode's first turn, and the episode ends after it."""
     settings = config.rollout.model_copy(update={"n_samples_per_prompt": 1})
-    first_turn = functools.partial(play, agent.environments, max_turns=1)
-    prompter = Prompter(model.tokenizer, settings.chat_template_kwargs)
-    rollouts = Rollouts(
-        settings, first_turn, model.tokenizer, model.info.context_length, _GivenReply("", prompter)
+    first_turn = functools.partial(run_text_episode, agent.environments, max_turns=1)
+    prompt_builder = PromptBuilder(model.tokenizer, settings.chat_template_kwargs)
+    rollouts = RolloutRunner(
+        settings,
+        first_turn,
+        model.tokenizer,
+        model.info.context_length,
+        _GivenReply("", prompt_builder),
     )
     groups: dict[int, Group] = {}
 
     async def grade(number: int) -> None:
         row, reply = replies[number]
         groups[number] = await rollouts.group(
-            row, _GivenReply(reply, prompter), (config.seed, number)
+            row, _GivenReply(reply, prompt_builder), (config.seed, number)
         )
 
     await for_each(
@@ -168,4 +174,4 @@ def _reply_of(record: Record, column: str, reader: MessageReader) -> str:
     last = reader.turn(record, key, "assistant")[-1]
     if last["role"] != "assistant":
         raise record.error(f"the messages of {key!r} do not end in a reply of the assistant's")
-    return text_of(last)
+    return message_text(last)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tinsmith.agents.base import Agent
-from tinsmith.chat.text import spell
+from tinsmith.chat.detokenize import decode_tokens
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.problems import Problems
 from tinsmith.core.protocols import Tokenizer
@@ -17,7 +17,7 @@ from tinsmith.core.rows import Row
 from tinsmith.core.service import OpenModel
 from tinsmith.data.record import column_name
 from tinsmith.data.sources import DataSource
-from tinsmith.rollout.prompts import Prompter
+from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.trajectory import Segment
 from tinsmith.system import plugins
 from tinsmith.system.tracebacks import cause_of
@@ -133,7 +133,7 @@ async def _show(
             ShownRow(row.origin, row.length, [_spans(each, tokenizer) for each in row.item])
             for row in rows
         ]
-    prompter = Prompter(tokenizer, config.rollout.chat_template_kwargs)
+    prompt_builder = PromptBuilder(tokenizer, config.rollout.chat_template_kwargs)
     agent = checked.agent
     shown = [ShownRow(row.origin, row.length, [[Span(row.prompt, trained=False)]]) for row in rows]
     own = [number for number, row in enumerate(rows) if _has_own_environment(row.item, agent)]
@@ -143,7 +143,7 @@ async def _show(
         row = rows[number]
         with problems.caught(), prefixed(row.origin):
             opened = await _opened(row.item, agent, config.rollout.timeout)
-            prompt = prompter.prompt(opened.prompt, opened.tools)
+            prompt = prompt_builder.prompt(opened.prompt, opened.tools)
             shown[number] = ShownRow(
                 row.origin, len(prompt.tokens), [[Span(prompt.text, trained=False)]]
             )
@@ -177,7 +177,7 @@ def _spans(segment: Segment, tokenizer: Tokenizer) -> list[Span]:
     spans = []
     for start, end in itertools.pairwise([0, *cuts.tolist(), len(segment.tokens)]):
         tokens = segment.tokens[start:end].tolist()
-        text = spell(tokenizer, tokens) if start else tokenizer.decode(tokens, special=True)
+        text = decode_tokens(tokenizer, tokens) if start else tokenizer.decode(tokens, special=True)
         spans.append(Span(text, trained=bool(segment.sampled[start])))
     return spans
 

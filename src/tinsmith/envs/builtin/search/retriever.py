@@ -11,7 +11,7 @@ from pydantic import PositiveInt, model_validator
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
-from tinsmith.data.records import read_records
+from tinsmith.data.readers.scan import read_records
 from tinsmith.envs.endpoint import Endpoint, EndpointSettings, Url
 from tinsmith.system import plugins
 

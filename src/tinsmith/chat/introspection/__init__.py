@@ -1,0 +1,1 @@
+"""Learns what a chat template supports, by rendering small dummy conversations with it."""
