@@ -36,12 +36,14 @@ class _Engine:
     """The backend and the sampler with default settings, driven directly."""
 
     def __init__(self, setup: Setup) -> None:
-        from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings
-        from tinsmith.backends.torch.loading import adopt
+        from tinsmith.backends.torch.backend import TorchBackend
+        from tinsmith.backends.torch.inference.sampler import TorchSampler
+        from tinsmith.backends.torch.loading import wrap_model
+        from tinsmith.backends.torch.settings import TorchSettings
         from tinsmith.core.weights import ModelSpec
 
         settings = TorchSettings.from_mapping(setup.settings)
-        self.model = adopt(setup.load(), setup.model)
+        self.model = wrap_model(setup.load(), setup.model)
         self.backend = TorchBackend(self.model, settings)
         self.sampler = TorchSampler(self.model, settings, None)
         self.backend.create("", ModelSpec(RANK, train_unembed=False))

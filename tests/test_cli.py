@@ -12,7 +12,7 @@ import typer.main
 
 import tinsmith
 from tinsmith import cli
-from tinsmith.backends.torch import TorchSettings
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.cli.app import app
 from tinsmith.core.limits import Limits
 from tinsmith.dashboard.runs import RunIndex

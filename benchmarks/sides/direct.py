@@ -7,8 +7,10 @@ import numpy as np
 from benchmarks.measure.memory import own_peak
 from benchmarks.models import Setup
 from benchmarks.workloads import LEARNING_RATE, RANK, Example, Rollout, SampleCall
-from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.backend import TorchBackend
+from tinsmith.backends.torch.inference.sampler import TorchSampler
+from tinsmith.backends.torch.loading import wrap_model
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
@@ -26,7 +28,7 @@ def datum(example: Example) -> Datum:
 class Direct:
     def __init__(self, setup: Setup) -> None:
         settings = TorchSettings.from_mapping(setup.settings)
-        model = adopt(setup.load(), setup.model)
+        model = wrap_model(setup.load(), setup.model)
         self._engine = Engine(TorchBackend(model, settings), TorchSampler(model, settings, None))
         self._tenants: set[int] = set()
 

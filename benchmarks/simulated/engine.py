@@ -14,10 +14,12 @@ from benchmarks.sides.direct import datum
 from benchmarks.simulated.device import Counts, SimulatedDevice
 from benchmarks.simulated.runtime import LaunchListener, simulating
 from benchmarks.workloads import RANK, Example
-from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings, kernel_checks
-from tinsmith.backends.torch.inference import graph_check
-from tinsmith.backends.torch.loading import adopt
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.backend import TorchBackend
+from tinsmith.backends.torch.inference.sampler import TorchSampler
+from tinsmith.backends.torch.loading import wrap_model
+from tinsmith.backends.torch.model import TorchModel
+from tinsmith.backends.torch.self_check import cuda_graphs, kernels
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec, Weights
@@ -28,7 +30,7 @@ CARD_80_GB, CARD_24_GB = 84.4e9, 24.7e9  # the bytes that they have free
 
 class SimulatedEngine(NamedTuple):
     device: SimulatedDevice
-    model: BaseModel
+    model: TorchModel
     backend: TorchBackend
     sampler: TorchSampler
 
@@ -78,13 +80,13 @@ def simulated_engine(
         model = transformers.AutoModelForCausalLM.from_config(model_config, dtype=dtype)
     # There are no values to check, and drawing an adapter's would only take time.
     with (
-        mock.patch.object(kernel_checks.KernelChecks, "_check", return_value=None),
-        mock.patch("tinsmith.backends.torch.self_check._check_close"),
-        mock.patch.object(graph_check, "_sample"),
+        mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
+        mock.patch("tinsmith.backends.torch.self_check.model._check_close"),
+        mock.patch.object(cuda_graphs, "_sample"),
         mock.patch.object(Layout, "initial", lambda layout, _: np.zeros(layout.size, np.float32)),
         simulating(card_bytes, has_values=False, on_launch=on_launch) as device,
     ):
-        base = adopt(model.to("cuda"), name)
+        base = wrap_model(model.to("cuda"), name)
         settings = TorchSettings()
         engine = SimulatedEngine(
             device, base, TorchBackend(base, settings), TorchSampler(base, settings, None)

@@ -301,9 +301,9 @@ async def _local_model(config: "Config", name: str, chat: ChatFormat) -> AsyncIt
 
 
 def _outline(name: str) -> ModelMetadata:
-    from tinsmith.backends.torch.outline import outline
+    from tinsmith.backends.torch.loading import read_metadata
 
-    return outline(name)
+    return read_metadata(name)
 
 
 def _describe(options: ModelOptions) -> BaseModelInfo:

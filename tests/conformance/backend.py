@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests import reference, tiny
-from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.conformance.models import Models
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec

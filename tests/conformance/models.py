@@ -7,7 +7,9 @@ import torch
 import transformers
 
 from tests import reference
-from tinsmith.backends.torch import TorchBackend, TorchSettings, load_model
+from tinsmith.backends.torch.backend import TorchBackend
+from tinsmith.backends.torch.loading import load_model
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.weights import VALUE_HEAD, ModelSpec, Weights
 
 

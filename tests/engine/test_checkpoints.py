@@ -2,7 +2,7 @@ import asyncio
 import contextlib
 import threading
 
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tests.engine.test_engine import ADAM, in_loop
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.weights import ModelSpec
@@ -16,11 +16,13 @@ from tinsmith.store import Store, files
 async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_itself(
     tmp_path, monkeypatch
 ):
-    released, model = threading.Event(), driving.base()
+    released, model = threading.Event(), torch_helpers.base()
     monkeypatch.setattr(files, "flush_path", lambda path: released.wait(60))
     with (
         contextlib.closing(Store(tmp_path)) as store,
-        contextlib.closing(Engine(driving.backend(model), driving.sampler(model))) as engine,
+        contextlib.closing(
+            Engine(torch_helpers.backend(model), torch_helpers.sampler(model))
+        ) as engine,
     ):
         await store.records.open_session("session", {})
         await store.records.add_run("run", "session", engine.info.name, ModelSpec(), {})

@@ -11,7 +11,7 @@ import selectors
 import numpy as np
 import pytest
 
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tests.engine.test_engine import ADAM, data
 from tinsmith.core.sampling import PromptScores, SampleRequest, SampleResult, SamplingParams
 from tinsmith.core.weights import ModelSpec
@@ -179,7 +179,7 @@ class Diary:
     capacity = 100
 
     def __init__(self):
-        self.backend, self.calls = driving.backend(driving.base()), []
+        self.backend, self.calls = torch_helpers.backend(torch_helpers.base()), []
 
     def __getattr__(self, name):
         if name in ("create", "restore", "forward_backward", "step", "export", "release_memory"):
@@ -220,7 +220,9 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
         assert calls == "export sample"
         for call, expected in [
             (
-                lambda: engine.forward_backward("a", data(2), driving.CROSS_ENTROPY, backward=True),
+                lambda: engine.forward_backward(
+                    "a", data(2), torch_helpers.CROSS_ENTROPY, backward=True
+                ),
                 "forward_backward",
             ),
             (lambda: engine.optim_step("a", ADAM), "step"),

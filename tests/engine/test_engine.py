@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from tests import tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum
@@ -24,9 +24,9 @@ ADAM = AdamParams(1e-2, eps=1e-3)
 
 @pytest.fixture
 def engine():
-    model = driving.base()
+    model = torch_helpers.base()
     with contextlib.closing(
-        Engine(driving.backend(model, micro_batch_tokens=16), driving.sampler(model))
+        Engine(torch_helpers.backend(model, micro_batch_tokens=16), torch_helpers.sampler(model))
     ) as engine:
         yield engine
 
@@ -140,8 +140,8 @@ async def test_a_removed_model_finishes_what_it_had_accepted(engine):
 
 @in_loop
 async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engine, tmp_path):
-    model = driving.base()
-    backend = driving.backend(model, micro_batch_tokens=16)
+    model = torch_helpers.base()
+    backend = torch_helpers.backend(model, micro_batch_tokens=16)
 
     async def train(service, pause):
         await service.create_model("a", ModelSpec())
@@ -157,7 +157,7 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
             await asyncio.sleep(0.01)
 
     with contextlib.closing(
-        Engine(backend, driving.sampler(model), Parking(Scratch(tmp_path / "s"), 0))
+        Engine(backend, torch_helpers.sampler(model), Parking(Scratch(tmp_path / "s"), 0))
     ) as parking:
         assert_same_tensors(
             await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0

@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from tests.backends.torch import driving
-from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors
 from tests.engine.test_engine import ADAM, data, in_loop
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
@@ -59,9 +59,13 @@ def engines(tmp_path, present):
         )
         made = []
         for shared in (True, True, False):
-            model = driving.base()
-            backend = Cramped(driving.backend(model), present) if shared else driving.backend(model)
-            engine = Engine(backend, driving.sampler(model), parking if shared else None)
+            model = torch_helpers.base()
+            backend = (
+                Cramped(torch_helpers.backend(model), present)
+                if shared
+                else torch_helpers.backend(model)
+            )
+            engine = Engine(backend, torch_helpers.sampler(model), parking if shared else None)
             made.append(stack.enter_context(contextlib.closing(engine)))
         yield made
 

@@ -1,17 +1,17 @@
 import logging
 
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tests.backends.torch.test_sampler import request
 from tinsmith.engine.sampler_log import SamplerLog
 
 
 def test_a_line_now_and_then_says_what_the_sampler_has_done_since_the_last(caplog):
-    model, now = driving.base(), 0
-    sampler = driving.sampler(model)
-    log = SamplerLog(driving.backend(model), sampler, clock=lambda: now)
+    model, now = torch_helpers.base(), 0
+    sampler = torch_helpers.sampler(model)
+    log = SamplerLog(torch_helpers.backend(model), sampler, clock=lambda: now)
     caplog.set_level(logging.INFO, "tinsmith.engine")
     for count in (4, 1):
-        driving.sample_all(sampler, (None, request(count=count)))
+        torch_helpers.sample_all(sampler, (None, request(count=count)))
         log.stepped()
         now += 31
         log.stepped()

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from tests.backends.torch import driving
-from tests.backends.torch.driving import assert_same_tensors
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import assert_same_tensors
 from tests.engine.test_engine import in_loop
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.sampling import SampleRequest, SamplingParams
@@ -22,13 +22,20 @@ from tinsmith.store import Store, files
 
 @pytest.fixture
 def parts(tmp_path):
-    model = driving.base()
+    model = torch_helpers.base()
     with (
         contextlib.closing(Store(tmp_path)) as store,
-        contextlib.closing(Engine(driving.backend(model), driving.sampler(model))) as engine,
+        contextlib.closing(
+            Engine(torch_helpers.backend(model), torch_helpers.sampler(model))
+        ) as engine,
     ):
         samplers = Samplers(Engines([engine]), store, Snapshots(store.scratch, 10**9, 10**9))
-        yield samplers, engine, store, [driving.random_weights(model, seed) for seed in range(2)]
+        yield (
+            samplers,
+            engine,
+            store,
+            [torch_helpers.random_weights(model, seed) for seed in range(2)],
+        )
 
 
 @in_loop

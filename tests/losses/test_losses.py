@@ -7,8 +7,8 @@ import torch
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import LossSpec
-from tinsmith.losses import resolve_loss
 from tinsmith.losses.formulas import Ops
+from tinsmith.losses.registry import resolve_loss
 
 OPS = Ops(torch.exp, torch.where, torch.clamp, torch.detach)
 LN2 = math.log(2)

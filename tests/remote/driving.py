@@ -9,7 +9,7 @@ from tests import tiny
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 from tinsmith.remote.service import connect
 
 SPEC = ModelSpec(rank=4, seed=3, train_unembed=False)

@@ -11,7 +11,9 @@ import transformers
 
 from tests import reference, serving, tiny
 from tests.server import sdk
-from tinsmith.backends.torch import TorchBackend, TorchSettings, load_model
+from tinsmith.backends.torch.backend import TorchBackend
+from tinsmith.backends.torch.loading import load_model
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.store.files import read_checkpoint
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.store import folding
 from tinsmith.backends.torch.base_layers import TorchLayers
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.core.errors import UserError
 from tinsmith.store.files import import_adapter, read_checkpoint
 
@@ -54,7 +54,7 @@ def edit_config(source, **changes):
 
 
 def layers_of(model):
-    return TorchLayers(adopt(model, "base"))
+    return TorchLayers(wrap_model(model, "base"))
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from tests import tiny
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.rows import Row
 from tinsmith.core.training import AdamParams
@@ -113,6 +113,6 @@ def take_step(
         return Step(metrics, policy, valuer)
 
     with contextlib.closing(
-        Engine(driving.backend(model, **backend), driving.sampler(model))
+        Engine(torch_helpers.backend(model, **backend), torch_helpers.sampler(model))
     ) as engine:
         return asyncio.run(run(engine))

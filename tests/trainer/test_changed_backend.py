@@ -5,7 +5,7 @@ from safetensors.numpy import load_file
 
 import tinsmith
 from tests import needs
-from tests.backends.torch.driving import assert_same_tensors
+from tests.backends.torch.torch_helpers import assert_same_tensors
 
 
 def test_a_run_that_changes_backend_both_ways_equals_one_that_does_not(

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tests.trainer.episodes import episode, group, take_step
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, LossSpec
@@ -30,12 +30,12 @@ SAMPLER = torch.tensor(np.concatenate([each.logprobs for each in ALL]))
 
 @pytest.fixture(scope="module")
 def model():
-    return driving.base()
+    return torch_helpers.base()
 
 
 @pytest.fixture(scope="module")
 def weights(model):
-    return driving.random_weights(model)
+    return torch_helpers.random_weights(model)
 
 
 def plain(weights):
@@ -59,7 +59,7 @@ def outputs(plain_model, trajectories=ALL):
 def assert_gradient(gradient, plain_model, loss):
     parameters = reference.lora_parameters(plain_model)
     expected = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-    driving.assert_same_tensors(
+    torch_helpers.assert_same_tensors(
         gradient, {n: each.numpy() for n, each in zip(parameters, expected, strict=True)}, 1e-4
     )
 
@@ -143,7 +143,9 @@ def test_on_policy_the_samplers_rounding_changes_no_bit(model, weights, table):
         take_step(model, weights, [group(*each)], table) for each in (FIRST, map(rounded, FIRST))
     ]
     assert steps[0].metrics["grad_norm"] > 0
-    driving.assert_same_tensors(steps[0].policy.gradients[-1], steps[1].policy.gradients[-1], 0)
+    torch_helpers.assert_same_tensors(
+        steps[0].policy.gradients[-1], steps[1].policy.gradients[-1], 0
+    )
 
 
 def gspo(p, r):
@@ -286,7 +288,7 @@ def test_kl_in_the_reward_is_charged_before_the_group_is_compared(model, weights
 
 @pytest.mark.parametrize(("estimator", "share"), [("none", 0), ("grpo", 1)])
 def test_a_teacher_adds_its_lead_over_the_student_to_each_token(model, weights, estimator, share):
-    teacher = driving.random_weights(model, seed=1)
+    teacher = torch_helpers.random_weights(model, seed=1)
     table = {"advantage_estimator": estimator, "distillation_coef": 0.5}
     step = take_step(model, weights, GROUPS, table, teacher=teacher)
     lead, p = outputs(plain(teacher))[0].detach() - SAMPLER, outputs(expected := plain(weights))[0]
@@ -297,7 +299,7 @@ def test_a_teacher_adds_its_lead_over_the_student_to_each_token(model, weights, 
 
 
 def test_gae_reads_each_value_before_its_token_and_trains_the_critic_on_the_returns(model, weights):
-    critic, trajectories = driving.random_weights(model, seed=2, value_head=True), FIRST[:2]
+    critic, trajectories = torch_helpers.random_weights(model, seed=2, value_head=True), FIRST[:2]
     step = take_step(
         model, weights, [group(*trajectories)], {"advantage_estimator": "gae"}, critic=critic
     )

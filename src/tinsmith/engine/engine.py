@@ -38,7 +38,7 @@ from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
 from tinsmith.engine.sampler_log import SamplerLog
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.formats.parameter_layout import Layout
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 
 logger = logging.getLogger(__name__)
 

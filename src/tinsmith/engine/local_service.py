@@ -34,7 +34,7 @@ from tinsmith.core.weights import (
 from tinsmith.engine.engine import Engine
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.parameter_layout import Layout
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 from tinsmith.store.files import write_checkpoint
 from tinsmith.store.named_folder import (
     check_folder_base,

@@ -13,7 +13,7 @@ from tinsmith.core.protocols import Backend
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum
 from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec
-from tinsmith.losses import Loss
+from tinsmith.losses.registry import Loss
 
 _MIN_EPS = (
     1e-20  # any smaller, and a gradient whose square underflows in fp32 would take an enormous step

@@ -24,7 +24,7 @@ from tinsmith.core.training import (
     OptimStepResult,
 )
 from tinsmith.core.weights import ModelSpec
-from tinsmith.losses import Loss, resolve_loss
+from tinsmith.losses.registry import Loss, resolve_loss
 from tinsmith.remote import passes, probe
 from tinsmith.remote.passes import CROSS_ENTROPY, NativeForm
 from tinsmith.remote.session import RefusedError, Session, user_errors

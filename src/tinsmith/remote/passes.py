@@ -11,8 +11,8 @@ import tinker
 
 from tinsmith.core.errors import UserError, refuse_unknown
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
-from tinsmith.losses import Loss
 from tinsmith.losses.formulas import NUMPY_OPS, Ops, Tensor
+from tinsmith.losses.registry import Loss
 
 CROSS_ENTROPY = LossSpec("cross_entropy")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinsmith.core.training import Array, Datum
-from tinsmith.losses import Loss
+from tinsmith.losses.registry import Loss
 from tinsmith.remote.passes import NativeForm, Send, read_outputs, values_of
 from tinsmith.remote.session import RefusedError
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.core.training import Array, LossSpec
-from tinsmith.losses import resolve_loss
 from tinsmith.losses.formulas import KL_ESTIMATORS, NUMPY_OPS
+from tinsmith.losses.registry import resolve_loss
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system import plugins
 from tinsmith.trainer.advantages import Groups

@@ -5,12 +5,12 @@ import functools
 
 from tests import tiny
 from tests.backends.ray import forked
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tests.conformance.backend import assert_same_pass, batch
 from tinsmith.backends.fsdp.factory import open_backend
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.ray.factory import open_cluster
-from tinsmith.backends.torch import load_model
+from tinsmith.backends.torch.loading import load_model
 from tinsmith.core.options import ModelOptions
 
 
@@ -47,5 +47,8 @@ def assert_as_one_process(backend, folder):
     data = batch(0, 3) + batch(1, 2)  # two trees, for two replicas
     for rank in (4, 0):
         assert_same_pass(
-            backend, driving.backend(model), driving.random_weights(model, rank=rank), data
+            backend,
+            torch_helpers.backend(model),
+            torch_helpers.random_weights(model, rank=rank),
+            data,
         )

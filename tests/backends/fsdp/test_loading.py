@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests import needs, tiny
 from tests.backends.fsdp.helpers import assert_as_one_process, saved, sharded, watched
 from tests.backends.ray import memory
-from tests.backends.torch.driving import CROSS_ENTROPY, finish
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, finish
 from tests.conformance.backend import STEP, batch
 from tinsmith.backends.fsdp import shards
 from tinsmith.backends.fsdp.rank import FsdpRank

@@ -8,8 +8,8 @@ import torch
 
 from tests import tiny
 from tests.backends.fsdp.helpers import saved, sharded, watched, whole
-from tests.backends.torch import driving
-from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.conformance.backend import STEP, assert_same_pass, assert_same_state, batch, train
 from tests.conformance.models import Models
 from tinsmith.backends.fsdp.rank import FsdpRank
@@ -127,8 +127,8 @@ def test_bfloat16_is_as_close_to_float32_as_in_one_process(family, device, tmp_p
     exact, rounded = whole(folder, device), whole(folder, device, "bfloat16")
     with sharded(folder, device, "bfloat16", workers=max(torch.cuda.device_count(), 2)) as backend:
         for rank in (4, 0):
-            weights, gradients = driving.random_weights(exact, rank=rank), []
-            for each in (backend, driving.backend(rounded), driving.backend(exact)):
+            weights, gradients = torch_helpers.random_weights(exact, rank=rank), []
+            for each in (backend, torch_helpers.backend(rounded), torch_helpers.backend(exact)):
                 each.restore("a", ModelState(weights))
                 finish(each.forward_backward("a", data, CROSS_ENTROPY, backward=True))
                 gradients.append(

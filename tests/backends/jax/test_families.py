@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from tests import reference, tiny
 from tests.backends.jax.helpers import FAMILIES, opened, saved, sequences
-from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors, finish
 from tests.conformance.backend import KINDS, assert_same_pass, batch, train
 from tests.conformance.models import Models
 from tinsmith.backends.jax.model.grouped_matmul import grouped_product

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests import needs, reference, tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import sample_all
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import sample_all
 from tests.conformance.models import Models
 from tests.conformance.sampler import PROMPT, request, tokens_of
 from tinsmith.core.errors import UserError
@@ -121,7 +121,8 @@ def test_a_seed_gives_the_tokens_and_scores_that_it_gives_on_pytorch(machine, mo
     )
     asked.append((None, SampleRequest(PROMPT, SamplingParams(1, 0.7, seed=0), scoring=scoring)))
     ours, theirs = (
-        sample_all(each, *asked) for each in (sampler(machine), driving.sampler(driving.base()))
+        sample_all(each, *asked)
+        for each in (sampler(machine), torch_helpers.sampler(torch_helpers.base()))
     )
     assert list(map(tokens_of, ours)) == list(map(tokens_of, theirs))
     found, expected = ours[-1].prompt, theirs[-1].prompt

@@ -16,7 +16,7 @@ needs.modules("jax", "flax", "optax")
 import jax
 
 from tests.backends.jax.helpers import compilations, opened, sequences
-from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors
 from tests.conformance.backend import STEP, assert_same_pass, assert_same_state, train
 from tests.conformance.models import Models
 from tinsmith.backends.jax.model_runner import ModelRunner

@@ -10,7 +10,7 @@ import torch
 
 from tests import needs, tiny
 from tests.backends.ray import forked
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tinsmith.backends.megatron.factory import open_backend
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.core.options import ModelOptions
@@ -65,9 +65,9 @@ def batch(count=12, seed=0):
     return tiny.supervised(rng, tiny.forest(rng, count))
 
 
-def train(backend, state, data, loss=driving.CROSS_ENTROPY):
+def train(backend, state, data, loss=torch_helpers.CROSS_ENTROPY):
     backend.restore("", state)
-    result = driving.finish(backend.forward_backward("", data, loss, backward=True))
+    result = torch_helpers.finish(backend.forward_backward("", data, loss, backward=True))
     return result, backend.step("", STEP), backend.export("", optimizer=True)
 
 
@@ -79,11 +79,11 @@ def assert_same_results(actual, expected, tolerance=1e-5):
             flat = (
                 {"": np.concatenate([array.ravel() for array in each])} for each in (ours, theirs)
             )
-            driving.assert_same_tensors(*flat, tolerance)
+            torch_helpers.assert_same_tensors(*flat, tolerance)
     assert actual.metrics == pytest.approx(expected.metrics, rel=tolerance, abs=100 * tolerance)
 
 
-def assert_trains_alike(backend, single, state, data, loss=driving.CROSS_ENTROPY):
+def assert_trains_alike(backend, single, state, data, loss=torch_helpers.CROSS_ENTROPY):
     """Returns the state after the step, from each."""
     (result, step, after), (expected, own_step, own) = (
         train(each, state, data, loss) for each in (backend, single)
@@ -91,8 +91,8 @@ def assert_trains_alike(backend, single, state, data, loss=driving.CROSS_ENTROPY
     assert_same_results(result, expected)
     assert step.grad_norm == pytest.approx(own_step.grad_norm, rel=1e-5)
     assert after.optimizer.steps == own.optimizer.steps
-    driving.assert_same_tensors(after.optimizer.exp_avg, own.optimizer.exp_avg)
+    torch_helpers.assert_same_tensors(after.optimizer.exp_avg, own.optimizer.exp_avg)
     # of squares
-    driving.assert_same_tensors(after.optimizer.exp_avg_sq, own.optimizer.exp_avg_sq, 2e-5)
-    driving.assert_same_tensors(after.weights.tensors, own.weights.tensors)
+    torch_helpers.assert_same_tensors(after.optimizer.exp_avg_sq, own.optimizer.exp_avg_sq, 2e-5)
+    torch_helpers.assert_same_tensors(after.weights.tensors, own.weights.tensors)
     return after, own

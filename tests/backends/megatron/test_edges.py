@@ -22,11 +22,11 @@ from tests.backends.megatron.helpers import (
     train,
 )
 from tests.backends.ray import forked, memory
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tinsmith.backends.megatron.factory import open_backend
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.backends.ray.factory import open_cluster
-from tinsmith.backends.torch import load_model
+from tinsmith.backends.torch.loading import load_model
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import Datum, LossSpec
@@ -141,7 +141,7 @@ def test_a_worker_holds_its_stage_once_as_it_loads(tmp_path):
 def test_in_bfloat16_it_is_as_near_to_fp32_as_one_process_is(tmp_path, group_device):
     folder = save(tmp_path, "qwen3")
     exact, single = (
-        driving.backend(load_model(str(folder), group_device, each))
+        torch_helpers.backend(load_model(str(folder), group_device, each))
         for each in ("float32", "bfloat16")
     )
 
@@ -172,7 +172,7 @@ def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(
         save(tmp_path, "llama", num_hidden_layers=3, rope_parameters=rope),
         np.random.default_rng(0),
     )
-    single = driving.backend(load_model(str(folder), "cpu"))
+    single = torch_helpers.backend(load_model(str(folder), "cpu"))
     data = tiny.supervised(rng, [tiny.tokens(rng, 5 + index) for index in range(14)])
     state = random_state(single, rank=0)
     with opened(folder, pipeline_parallel_size=3, micro_batch_tokens=1) as backend:
@@ -182,13 +182,17 @@ def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(
             for datum in data
         ]
         with pytest.raises(UserError, match="the loss mine raised ZeroDivisionError"):
-            driving.finish(
+            torch_helpers.finish(
                 backend.forward_backward("", bad, LossSpec("mine", formula=broken), backward=True)
             )
         assert not backend.step("", STEP).had_gradient
         # A pack for each sequence: a round of twelve, and then one with fewer packs than stages.
         assert (
-            len(list(backend.forward_backward("", data, driving.CROSS_ENTROPY, backward=False)))
+            len(
+                list(
+                    backend.forward_backward("", data, torch_helpers.CROSS_ENTROPY, backward=False)
+                )
+            )
             == 1
         )
         assert_trains_alike(backend, single, state, data)

@@ -15,8 +15,8 @@ from tests.backends.megatron.helpers import (
     save,
     train,
 )
-from tests.backends.torch import driving
-from tinsmith.backends.torch import load_model
+from tests.backends.torch import torch_helpers
+from tinsmith.backends.torch.loading import load_model
 from tinsmith.core.training import Datum
 
 RECOMPUTE = {"gradient_checkpointing": True}
@@ -50,7 +50,7 @@ def pair(request, group_device, tmp_path_factory):
     family, overrides, config = GRIDS[request.param]
     folder = save(tmp_path_factory.mktemp(family), family, **overrides)
     with opened(folder, group_device, **{"micro_batch_tokens": 48} | config) as backend:
-        yield backend, driving.backend(load_model(str(folder), group_device, "float32"))
+        yield backend, torch_helpers.backend(load_model(str(folder), group_device, "float32"))
 
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
@@ -62,8 +62,8 @@ def test_two_steps_with_the_checkpoints_swapped_between_them(pair, rank):
         train(single, ours, batch(5, 1)),
     )
     assert from_theirs.optimizer.steps == from_ours.optimizer.steps == 2
-    driving.assert_same_tensors(from_theirs.weights.tensors, from_ours.weights.tensors)
-    driving.assert_same_tensors(
+    torch_helpers.assert_same_tensors(from_theirs.weights.tensors, from_ours.weights.tensors)
+    torch_helpers.assert_same_tensors(
         from_theirs.optimizer.exp_avg_sq, from_ours.optimizer.exp_avg_sq, 2e-5
     )
 

@@ -13,7 +13,7 @@ import pytest
 import tinsmith
 from tests import needs, serving
 from tests.backends.ray import hosts, network
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tinsmith.core.training import AdamParams, Datum
 from tinsmith.core.weights import ModelSpec
 
@@ -44,7 +44,7 @@ print(json.dumps(run.metrics))
 
 def in_one_process(tokens):
     """The log-probabilities after the two steps of `sdk_user`."""
-    backend, tokens = driving.backend(driving.base()), np.array(tokens)
+    backend, tokens = torch_helpers.backend(torch_helpers.base()), np.array(tokens)
     data = [
         Datum(
             tokens[:-1],
@@ -53,10 +53,12 @@ def in_one_process(tokens):
     ]
     backend.create("", ModelSpec(rank=4, seed=1))
     for _ in range(2):
-        driving.finish(backend.forward_backward("", data, driving.CROSS_ENTROPY, backward=True))
+        torch_helpers.finish(
+            backend.forward_backward("", data, torch_helpers.CROSS_ENTROPY, backward=True)
+        )
         backend.step("", AdamParams(learning_rate=1e-2))
-    return driving.finish(
-        backend.forward_backward("", data, driving.CROSS_ENTROPY, backward=False)
+    return torch_helpers.finish(
+        backend.forward_backward("", data, torch_helpers.CROSS_ENTROPY, backward=False)
     ).logprobs[0]
 
 

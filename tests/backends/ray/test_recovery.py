@@ -15,8 +15,8 @@ import transformers
 
 from tests import tiny
 from tests.backends.ray import faulty_rank, forked
-from tests.backends.torch import driving
-from tests.backends.torch.driving import CROSS_ENTROPY, assert_same_tensors, finish
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors, finish
 from tinsmith.backends.fsdp.factory import open_backend
 from tinsmith.backends.ray import factory, history, state_transfer, worker_group
 from tinsmith.backends.ray.launcher import WorkerLostError
@@ -144,7 +144,7 @@ def test_kills_change_no_result(backend, wire, monkeypatch, device, spec, kills)
         np.testing.assert_equal(disturbed, undisturbed)
     assert_same_tensors(disturbed[1][0], undisturbed[1][0], 1e-4)  # a GPU adds in no fixed order
     assert_same_tensors(
-        disturbed[1][1], lifetime(driving.backend(driving.base()), spec)[1][1], 1e-3
+        disturbed[1][1], lifetime(torch_helpers.backend(torch_helpers.base()), spec)[1][1], 1e-3
     )
 
 
@@ -226,7 +226,10 @@ def test_a_request_that_cannot_succeed_fails_alone(
 
 
 def test_a_pass_that_runs_out_of_memory_shrinks_and_the_next_starts_small(backend, wire):
-    data, alone = starting_with(faulty_rank.NEEDS_SHRINKING), driving.backend(driving.base())
+    data, alone = (
+        starting_with(faulty_rank.NEEDS_SHRINKING),
+        torch_helpers.backend(torch_helpers.base()),
+    )
     for each in (backend, alone):
         each.create("a", LORA)
         train(each, data=data)
@@ -348,7 +351,7 @@ def test_other_threads_get_answers_while_a_pass_holds_the_workers(backend, folde
     with ThreadPoolExecutor(1) as thread:
         finish(backend.forward_backward("a", DATA, CROSS_ENTROPY, backward=False, pause=pause))
     assert answers == [
-        ([True, False, False, False], driving.backend(driving.base()).footprint(unseen))
+        ([True, False, False, False], torch_helpers.backend(torch_helpers.base()).footprint(unseen))
     ]
     kill()
     assert backend.layers.head_has("weight", head)

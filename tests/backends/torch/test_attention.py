@@ -11,13 +11,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import assert_same_tensors, pass_and_gradient, random_weights
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import (
+    assert_same_tensors,
+    pass_and_gradient,
+    random_weights,
+)
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.torch import TorchSettings
 from tinsmith.backends.torch.attention import strips, tree
 from tinsmith.backends.torch.attention.interface import AttentionOptions
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import LossSpec
 from tinsmith.core.weights import ModelSpec
@@ -102,9 +106,9 @@ def test_the_kernel_skips_and_unmasks_only_the_tiles_that_it_may(pack, window, b
 
 def test_flex_attention_is_refused_where_it_cannot_run():
     with pytest.raises(UserError, match="needs a CUDA device"):
-        driving.backend(driving.base(), flex_attention=True)
+        torch_helpers.backend(torch_helpers.base(), flex_attention=True)
     with pytest.raises(UserError, match="keeps its own attention"):
-        driving.backend(driving.base("gemma2"), flex_attention=True)
+        torch_helpers.backend(torch_helpers.base("gemma2"), flex_attention=True)
     with pytest.raises(UserError, match="only by --backend torch"):
         FsdpSettings(run_ahead=True)
     with pytest.raises(UserError, match="true or false"):
@@ -115,7 +119,7 @@ def test_flex_attention_is_refused_where_it_cannot_run():
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_flex_attention_trains_as_blocks_do(family, dtype, tolerance):
-    model, rng = adopt(tiny.model(family).to("cuda", dtype), family), np.random.default_rng(0)
+    model, rng = wrap_model(tiny.model(family).to("cuda", dtype), family), np.random.default_rng(0)
     weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 16, longest=200))
     blocks, expected = pass_and_gradient(model, weights, data, flex_attention=False)
     for recompute in (False, True):
@@ -174,8 +178,13 @@ def never_waiting(device):
     ],
 )
 def test_a_pass_waits_for_the_device_only_at_its_end(device, flex, rank):
-    model, rng = adopt(tiny.model().to(device, torch.bfloat16), "llama"), np.random.default_rng(0)
-    trainer = driving.backend(model, micro_batch_tokens=100, flex_attention=flex, run_ahead=True)
+    model, rng = (
+        wrap_model(tiny.model().to(device, torch.bfloat16), "llama"),
+        np.random.default_rng(0),
+    )
+    trainer = torch_helpers.backend(
+        model, micro_batch_tokens=100, flex_attention=flex, run_ahead=True
+    )
     trainer.create("a", ModelSpec(rank))
     data, loss = (
         tiny.supervised(rng, tiny.forest(rng, 10, longest=80)),
@@ -194,11 +203,11 @@ def test_a_pass_waits_for_the_device_only_at_its_end(device, flex, rank):
     with never_waiting(device):
         for _ in range(pauses):
             next(running)
-    assert np.isfinite(driving.finish(running).metrics["loss:sum"])
+    assert np.isfinite(torch_helpers.finish(running).metrics["loss:sum"])
 
 
 def test_running_ahead_changes_no_result(device):
-    model, rng = driving.base(device=device), np.random.default_rng(0)
+    model, rng = torch_helpers.base(device=device), np.random.default_rng(0)
     weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 10, longest=80))
     for datum in data:
         datum.inputs["weights"][:50] = 0

@@ -7,9 +7,9 @@ import pytest
 from tests.conformance.backend import BackendSuite
 from tests.conformance.sampler import SamplerSuite
 from tinsmith.backends.common.tokenizer import load_tokenizer
-from tinsmith.backends.torch import TorchSettings
 from tinsmith.backends.torch.factory import open_backend
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.options import ModelOptions
 from tinsmith.engine.engine import Engine
 

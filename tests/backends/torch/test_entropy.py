@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tinsmith.backends.torch import head
 from tinsmith.core.training import LossSpec
 from tinsmith.core.weights import ModelSpec
@@ -51,9 +51,9 @@ def _narrow_tiles(device, monkeypatch):
     ("family", "strength"), [("llama", 0), ("llama", 1), ("granite", 1), ("gemma2", 1)]
 )
 def test_with_lora(family, strength, device):
-    model, data = driving.base(family, device), batch(strength)
-    weights = driving.random_weights(model)
-    result, gradient = driving.pass_and_gradient(
+    model, data = torch_helpers.base(family, device), batch(strength)
+    weights = torch_helpers.random_weights(model)
+    result, gradient = torch_helpers.pass_and_gradient(
         model, weights, data, loss=BONUS, micro_batch_tokens=50
     )
     plain = reference.with_adapter(tiny.model(family).to(device), weights)
@@ -61,26 +61,26 @@ def test_with_lora(family, strength, device):
     expected = {
         name: each.grad.cpu().numpy() for name, each in reference.lora_parameters(plain).items()
     }
-    driving.assert_same_tensors(gradient, expected, 1e-4)
+    torch_helpers.assert_same_tensors(gradient, expected, 1e-4)
 
 
 def test_with_every_weight_trained(device):
-    model, data, plain = driving.base("llama", device), batch(1), tiny.model().to(device)
-    trainer = driving.backend(model)
+    model, data, plain = torch_helpers.base("llama", device), batch(1), tiny.model().to(device)
+    trainer = torch_helpers.backend(model)
     trainer.create("", ModelSpec(rank=0))
-    result, gradient = driving.pass_and_gradient(
+    result, gradient = torch_helpers.pass_and_gradient(
         model, trainer.export("", optimizer=False).weights, data, loss=BONUS
     )
     assert result.metrics == pytest.approx(backward(plain, data), abs=1e-3)
-    driving.assert_same_tensors(
+    torch_helpers.assert_same_tensors(
         gradient, {n: each.grad.cpu().numpy() for n, each in plain.named_parameters()}, 1e-4
     )
 
 
 def test_a_loss_that_does_not_read_it_does_not_compute_it(device, monkeypatch):
     monkeypatch.delattr(torch.special, "entr")
-    model = driving.base("llama", device)
-    result, _ = driving.pass_and_gradient(
-        model, driving.random_weights(model), batch(1), loss=LossSpec("reinforce")
+    model = torch_helpers.base("llama", device)
+    result, _ = torch_helpers.pass_and_gradient(
+        model, torch_helpers.random_weights(model), batch(1), loss=LossSpec("reinforce")
     )
     assert result.metrics.keys() == {"loss:sum"}

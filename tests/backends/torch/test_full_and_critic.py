@@ -5,15 +5,15 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import (
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import (
     CROSS_ENTROPY,
     assert_same_tensors,
     finish,
     pass_and_gradient,
     random_weights,
 )
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum, LossSpec
@@ -43,7 +43,7 @@ def gradients(parameters):
     "family", ["llama", "gpt2", "gpt_oss", "deepseek_v3", "qwen3_5", "gemma2", "granite", "phi"]
 )
 def test_every_parameter_gets_the_plain_gradient(family, device):
-    model, rng = driving.base(family, device), np.random.default_rng(0)
+    model, rng = torch_helpers.base(family, device), np.random.default_rng(0)
     weights, data = random_weights(model, rank=0), tiny.supervised(rng, tiny.forest(rng, 6))
     _, gradient = pass_and_gradient(
         model, weights, data, micro_batch_tokens=50, gradient_checkpointing=True
@@ -56,12 +56,12 @@ def test_every_parameter_gets_the_plain_gradient(family, device):
 
 def test_steps_equal_adamw_and_leave_the_base_model_as_it_was(device):
     model, rng, plain = (
-        driving.base("llama", device),
+        torch_helpers.base("llama", device),
         np.random.default_rng(1),
         tiny.model().to(device),
     )
     trainer, optimizer = (
-        driving.backend(model),
+        torch_helpers.backend(model),
         torch.optim.AdamW(plain.parameters(), 1e-3, (0.9, 0.95), 1e-3, 0.1),
     )
     trainer.create("a", ModelSpec(rank=0))
@@ -86,15 +86,19 @@ def test_steps_equal_adamw_and_leave_the_base_model_as_it_was(device):
 
 @pytest.mark.parametrize("family", ["llama-wide", "qwen3_moe", "qwen3_5"])
 def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family, device):
-    model, rng = driving.base(family, device), np.random.default_rng(2)
+    model, rng = torch_helpers.base(family, device), np.random.default_rng(2)
     trained, *others = versions = [
         random_weights(model, seed, rank) for seed, rank in enumerate([0, 0, 4])
     ]
-    running, outcomes, data = driving.sampler(model), {}, tiny.supervised(rng, tiny.forest(rng, 6))
+    running, outcomes, data = (
+        torch_helpers.sampler(model),
+        {},
+        tiny.supervised(rng, tiny.forest(rng, 6)),
+    )
     for request_id, weights in enumerate([*versions, None]):
         running.add(request_id, weights, REQUEST)
 
-    trainer = driving.backend(model, micro_batch_tokens=40, gradient_checkpointing=True)
+    trainer = torch_helpers.backend(model, micro_batch_tokens=40, gradient_checkpointing=True)
     trainer.restore("", ModelState(trained))
     finish(
         trainer.forward_backward(
@@ -115,7 +119,7 @@ def test_all_kinds_of_tenant_sample_together_in_the_midst_of_a_full_pass(family,
 
 
 def test_full_fine_tuning_of_a_bfloat16_model_keeps_updates_too_small_for_it(device):
-    trainer = driving.backend(adopt(tiny.model().to(device, torch.bfloat16), "llama"))
+    trainer = torch_helpers.backend(wrap_model(tiny.model().to(device, torch.bfloat16), "llama"))
     trainer.create("a", ModelSpec(rank=0))
     data = tiny.supervised(np.random.default_rng(3), [np.arange(1, 20)])
     finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))
@@ -128,7 +132,7 @@ def test_full_fine_tuning_of_a_bfloat16_model_keeps_updates_too_small_for_it(dev
 def test_a_critic_has_the_values_and_gradients_of_a_linear_layer_on_the_last_hidden_state(
     rank, device
 ):
-    model, rng = driving.base("llama", device), np.random.default_rng(4)
+    model, rng = torch_helpers.base("llama", device), np.random.default_rng(4)
     weights, data = random_weights(model, rank=rank, value_head=True, train_unembed=not rank), []
     for tokens in tiny.forest(rng, 5):
         old, returns = rng.normal(size=(2, len(tokens))).astype(np.float32)
@@ -154,7 +158,7 @@ def test_a_critic_has_the_values_and_gradients_of_a_linear_layer_on_the_last_hid
 
 
 def test_an_adapter_made_elsewhere_may_have_only_some_layers_and_idle_ones_besides():
-    model = driving.base()
+    model = torch_helpers.base()
     whole, only = random_weights(model), ("model.layers.1.self_attn.v_proj",)
     tensors = {name: array for name, array in whole.tensors.items() if name.startswith(only)}
     partial, data = (
@@ -176,4 +180,4 @@ def test_an_adapter_made_elsewhere_may_have_only_some_layers_and_idle_ones_besid
     with pytest.raises(UserError, match="no place for"):
         pass_and_gradient(model, Weights(partial.spec, tensors | tower), data)
     with pytest.raises(UserError, match=r"'model\.embed_tokens' that LoRA does not reach"):
-        driving.backend(model).create("", ModelSpec(modules=("model.embed_tokens",)))
+        torch_helpers.backend(model).create("", ModelSpec(modules=("model.embed_tokens",)))

@@ -5,13 +5,14 @@ import pytest
 import torch
 
 from tests import reference, tiny, work
-from tests.backends.torch import driving
-from tests.backends.torch.driving import random_weights, sample_all
+from tests.backends.torch import torch_helpers
 from tests.backends.torch.test_sampler import PROMPT, assert_own_logprobs, request, tokens_of
-from tinsmith.backends.torch import TorchSettings, fusion
+from tests.backends.torch.torch_helpers import random_weights, sample_all
+from tinsmith.backends.torch.fused import modules
 from tinsmith.backends.torch.inference import adapter_routing
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Routing
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.weights import InFlight
@@ -42,8 +43,8 @@ def test_fused_modules_give_the_models_own_results_merged_or_not(family, device,
                 torch.nn.init.uniform_(parameter, 0.5, 1)
         return made.to(device)
 
-    model = adopt(plain(), family)
-    running, weights = driving.sampler(model, fused_decoding=True), random_weights(model)
+    model = wrap_model(plain(), family)
+    running, weights = torch_helpers.sampler(model, fused_decoding=True), random_weights(model)
     for fused in model.fused:
         monkeypatch.setattr(fused, "own_forward", None)
     assert_exact_merged_or_not(plain, running, weights)
@@ -52,7 +53,7 @@ def test_fused_modules_give_the_models_own_results_merged_or_not(family, device,
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", tiny.FAST_FAMILIES)
 def test_every_known_family_is_fused_and_holds_no_weight_twice(family, dtype, device):
-    model = adopt(tiny.model(family).to(device, dtype), family)
+    model = wrap_model(tiny.model(family).to(device, dtype), family)
     assert bool(model.fused) == (family != "gpt2")
     for linear in model.linear_groups(fused=True):
         assert linear.weight.data_ptr() == model.modules[linear.names[0]].weight.data_ptr()
@@ -67,7 +68,7 @@ def altered(device, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_model_that_differs_from_its_family_keeps_its_own_modules(dtype, caplog):
-    running = driving.sampler(adopt(altered("cpu", dtype), ""))
+    running = torch_helpers.sampler(wrap_model(altered("cpu", dtype), ""))
     assert "its results at model.layers.0.mlp differ by" in caplog.text
     if dtype == torch.float32:
         asked = [(None, request(max_tokens=3))]
@@ -88,8 +89,8 @@ def test_a_model_that_differs_from_its_family_keeps_its_own_modules(dtype, caplo
 def test_a_fault_in_a_fused_module_is_caught_in_bfloat16(
     operation, fault, device, monkeypatch, caplog
 ):
-    monkeypatch.setattr(fusion, operation, fault(getattr(fusion, operation)))
-    model = adopt(tiny.model("qwen3", num_hidden_layers=12).to(device, torch.bfloat16), "")
+    monkeypatch.setattr(modules, operation, fault(getattr(modules, operation)))
+    model = wrap_model(tiny.model("qwen3", num_hidden_layers=12).to(device, torch.bfloat16), "")
     assert (model.is_packed, model.fused) == (True, [])
     (line,) = caplog.messages
     assert "runs its own SLOWER modules" in line
@@ -102,13 +103,13 @@ def test_hooks_on_a_models_modules_still_run(device):
             module.register_forward_hook(lambda _, __, y: -y)
         return made
 
-    model, asked = adopt(plain(), ""), [(None, request(max_tokens=3))]
+    model, asked = wrap_model(plain(), ""), [(None, request(max_tokens=3))]
     assert model.fused
-    assert_exact(plain, asked, sample_all(driving.sampler(model), *asked))
+    assert_exact(plain, asked, sample_all(torch_helpers.sampler(model), *asked))
 
 
 def test_a_packed_copy_in_bfloat16_keeps_an_update_that_merging_would_round_away():
-    model = adopt(tiny.model("llama-wide").bfloat16(), "")
+    model = wrap_model(tiny.model("llama-wide").bfloat16(), "")
     layer, weights = model.linear_groups(fused=True)[0], random_weights(model)
     if not layer.can_pack:
         pytest.skip("this CPU has no instructions for bfloat16")
@@ -132,8 +133,8 @@ def test_the_models_own_layers_give_its_results_merged_or_not():
     def plain():
         return tiny.model(hidden_size=256, intermediate_size=256)
 
-    model = adopt(plain(), "")
-    running, weights = driving.sampler(model, fused_decoding=False), random_weights(model)
+    model = wrap_model(plain(), "")
+    running, weights = torch_helpers.sampler(model, fused_decoding=False), random_weights(model)
     for fused in model.fused:
         fused.forward = None
     assert_exact_merged_or_not(plain, running, weights)
@@ -144,13 +145,13 @@ def test_the_models_own_layers_give_its_results_merged_or_not():
 )
 def test_fused_decoding_is_refused_for_a_model_with_no_fused_layers(family, reason):
     with pytest.raises(UserError, match=f"fused_decoding does not apply.*{reason}"):
-        driving.sampler(driving.base(family), fused_decoding=True)
+        torch_helpers.sampler(torch_helpers.base(family), fused_decoding=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_fused_decoding_is_refused_for_a_model_that_differs_from_its_family(dtype, device):
     with pytest.raises(UserError, match="failed their start-up check"):
-        driving.sampler(adopt(altered(device, dtype), ""), fused_decoding=True)
+        torch_helpers.sampler(wrap_model(altered(device, dtype), ""), fused_decoding=True)
 
 
 def test_fused_decoding_is_refused_where_it_cannot_be_obeyed():
@@ -162,7 +163,7 @@ def test_fused_decoding_is_refused_where_it_cannot_be_obeyed():
 
 @pytest.mark.parametrize("free", [2**30, 0], ids=["in slots", "no memory for slots"])
 def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
-    model, outcomes = driving.base("llama", device), {}
+    model, outcomes = torch_helpers.base("llama", device), {}
     monkeypatch.setattr(adapter_routing, "free_memory", lambda _: free)
     shapes = [
         {"rank": 8},
@@ -174,7 +175,7 @@ def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
     versions = [random_weights(model, seed, **shape) for seed, shape in enumerate(shapes)]
     lengths = zip([*versions, None, versions[1]], [3, 9, 4, 2, 9, 2, 3], strict=True)
     asked = [(each, request(PROMPT[:5], 1 + length % 3, length)) for each, length in lengths]
-    running = driving.sampler(model, fused_decoding=True)
+    running = torch_helpers.sampler(model, fused_decoding=True)
     for request_id, pair in enumerate(asked):
         running.add(request_id, *pair)
         outcomes |= running.step()
@@ -189,7 +190,7 @@ def test_adapters_of_any_rank_and_layers_come_and_go(free, device, monkeypatch):
 
 
 def calls_of_a_step(model, policies, **settings):
-    running = driving.sampler(model, **settings)
+    running = torch_helpers.sampler(model, **settings)
     for request_id, policy in enumerate(policies):
         running.add(request_id, policy, request(PROMPT[:2]))
     running.step()
@@ -197,7 +198,7 @@ def calls_of_a_step(model, policies, **settings):
 
 
 def test_a_step_takes_no_more_work_for_more_queued_requests():
-    model = driving.base()
+    model = torch_helpers.base()
     flight = InFlight(random_weights(model))
     few, many = (
         calls_of_a_step(model, [flight] * count, max_batch_sequences=4) for count in (50, 500)
@@ -206,14 +207,14 @@ def test_a_step_takes_no_more_work_for_more_queued_requests():
 
 
 def test_a_step_takes_little_more_work_for_a_tenant_in_each_row():
-    model = adopt(tiny.model(num_hidden_layers=8), "")
+    model = wrap_model(tiny.model(num_hidden_layers=8), "")
     versions = [random_weights(model, seed, train_unembed=False) for seed in range(20)]
     assert calls_of_a_step(model, versions) < 1.2 * calls_of_a_step(model, versions[:2] * 10)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled(seed, device):
-    model, rng, found = driving.base("llama", device), np.random.default_rng(seed), []
+    model, rng, found = torch_helpers.base("llama", device), np.random.default_rng(seed), []
     versions = [None, random_weights(model)]
     asked = [
         (
@@ -224,7 +225,7 @@ def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled
     ]
     for run_ahead in (False, True):
         running, outcomes, planned_ahead = (
-            driving.sampler(model, run_ahead=run_ahead, kv_cache_tokens=150),
+            torch_helpers.sampler(model, run_ahead=run_ahead, kv_cache_tokens=150),
             {},
             0,
         )
@@ -258,15 +259,15 @@ def test_cuda_graphs_are_refused_without_cuda_or_the_built_in_sampler(monkeypatc
     settings = TorchSettings(cuda_graphs=True)
     monkeypatch.undo()
     with pytest.raises(UserError, match="because it is on cpu"):
-        driving.TorchSampler(driving.base(), settings, None)
+        torch_helpers.TorchSampler(torch_helpers.base(), settings, None)
 
 
 @pytest.mark.gpu
 def test_cuda_graphs_in_bfloat16_stay_close_to_float32():
-    model = adopt(tiny.model("qwen3").to("cuda", torch.bfloat16), "")
+    model = wrap_model(tiny.model("qwen3").to("cuda", torch.bfloat16), "")
     weights = random_weights(model)
     (result,) = sample_all(
-        driving.sampler(model, cuda_graphs=True), (weights, request(count=5, max_tokens=30))
+        torch_helpers.sampler(model, cuda_graphs=True), (weights, request(count=5, max_tokens=30))
     )
     plain = reference.with_adapter(tiny.model("qwen3").to("cuda"), weights)
     for sample in result.samples:

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from tests import reference, tiny
-from tests.backends.torch import driving
-from tinsmith.backends.torch import load_model
+from tests.backends.torch import torch_helpers
+from tinsmith.backends.torch.loading import load_model
 from tinsmith.core.images import Image
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import Datum
@@ -38,7 +38,7 @@ def test_training_and_sampling_give_the_models_own_results(family, tmp_path, dev
     processor, rng = tiny.save_grid_vision_model(family, tmp_path), np.random.default_rng(0)
     model = load_model(str(tmp_path), device, "float32")
     weights, wide, tall = (
-        driving.random_weights(model),
+        torch_helpers.random_weights(model),
         tiny.picture(0, (96, 32)),
         tiny.picture(1, (48, 64)),
     )
@@ -48,7 +48,7 @@ def test_training_and_sampling_give_the_models_own_results(family, tmp_path, dev
     asked = SampleRequest(np.arange(1, 20), SamplingParams(4, top_k=1), num_samples=2)
     layouts = [[Image(3, wide)], [Image(3, wide), Image(9, tall)], [Image(0, tall)], []]
     requests = [
-        checked_sample(dataclasses.replace(asked, images=each), driving.backend(model), 512)
+        checked_sample(dataclasses.replace(asked, images=each), torch_helpers.backend(model), 512)
         for each in layouts
     ]
 
@@ -57,7 +57,9 @@ def test_training_and_sampling_give_the_models_own_results(family, tmp_path, dev
         Datum(datum.tokens, datum.inputs, images)
         for datum, images in zip(data, layouts, strict=True)
     ]
-    result, gradient = driving.pass_and_gradient(model, weights, data, gradient_checkpointing=True)
+    result, gradient = torch_helpers.pass_and_gradient(
+        model, weights, data, gradient_checkpointing=True
+    )
     for datum, logprobs in zip(data, result.logprobs, strict=True):
         expected = own_logprobs(plain, processor, datum.tokens, datum.images)
         expected = expected[range(len(expected)), datum.inputs["target_tokens"]]
@@ -66,10 +68,10 @@ def test_training_and_sampling_give_the_models_own_results(family, tmp_path, dev
     expected = {
         name: each.grad.cpu().numpy() for name, each in reference.lora_parameters(plain).items()
     }
-    driving.assert_same_tensors(gradient, expected, 1e-4)
+    torch_helpers.assert_same_tensors(gradient, expected, 1e-4)
 
-    results = driving.sample_all(
-        driving.sampler(model, prefill_tokens=7), *((weights, each) for each in requests)
+    results = torch_helpers.sample_all(
+        torch_helpers.sampler(model, prefill_tokens=7), *((weights, each) for each in requests)
     )
     for request, result in zip(requests, results, strict=True):
         tokens, logprobs = result.samples[1].tokens, result.samples[1].logprobs

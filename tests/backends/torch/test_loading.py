@@ -7,11 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tinsmith.backends.common.tokenizer import load_tokenizer
-from tinsmith.backends.torch import TorchBackend, TorchSettings, load_model
 from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
-from tinsmith.backends.torch.loading import adopt
-from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.self_check import TextProbe
+from tinsmith.backends.torch.backend import TorchBackend
+from tinsmith.backends.torch.loading import load_model, wrap_model
+from tinsmith.backends.torch.model import TorchModel
+from tinsmith.backends.torch.self_check.model import TextProbe
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 
@@ -77,13 +78,13 @@ def test_a_folder_that_cannot_be_loaded_whole_and_safely_is_refused(
 )
 def test_a_model_that_we_would_run_wrongly_is_refused(family, reason):
     with pytest.raises(UserError, match=f"is not supported: .*{reason}"):
-        adopt(tiny.model(family), family)
+        wrap_model(tiny.model(family), family)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_general_path_is_taken_only_where_it_is_needed_and_is_named_in_the_log(family, caplog):
     fast = family in tiny.FAST_FAMILIES
-    assert adopt(tiny.model(family), family).is_packed == fast
+    assert wrap_model(tiny.model(family), family).is_packed == fast
     assert ("takes the general path" not in caplog.text) == fast
 
 
@@ -104,7 +105,7 @@ def test_the_general_path_is_taken_only_where_it_is_needed_and_is_named_in_the_l
     ],
 )
 def test_rounding_in_a_deep_bfloat16_model_is_not_taken_for_a_fault(family, shape, device):
-    model = adopt(tiny.model(family, **shape).to(device, torch.bfloat16), family)
+    model = wrap_model(tiny.model(family, **shape).to(device, torch.bfloat16), family)
     assert model.is_packed == (family in tiny.FAST_FAMILIES)
     assert model.splits_prompts
 
@@ -116,7 +117,7 @@ def test_a_pretrained_model_with_huge_activations_takes_the_fast_path_in_bfloat1
 
 def check_packed(model):
     probe = TextProbe(model, tiny.VOCABULARY, tiny.CONTEXT)
-    base = BaseModel(model, BaseModelInfo("", "", tiny.VOCABULARY, tiny.CONTEXT))
+    base = TorchModel(model, BaseModelInfo("", "", tiny.VOCABULARY, tiny.CONTEXT))
     model.set_attn_implementation(IMPLEMENTATION)
     probe.check_fast_path(base)
 
@@ -187,15 +188,19 @@ def test_experts_in_mxfp4_are_unpacked_and_other_quantised_models_are_refused(tm
 
 def test_a_window_that_the_attention_is_not_told_of_limits_the_context():
     assert (
-        adopt(tiny.model("phimoe", sliding_window=20, num_local_experts=2), "").info.context_length
+        wrap_model(
+            tiny.model("phimoe", sliding_window=20, num_local_experts=2), ""
+        ).info.context_length
         == 20
     )
-    assert adopt(tiny.model("mistral", sliding_window=20), "").info.context_length == tiny.CONTEXT
+    assert (
+        wrap_model(tiny.model("mistral", sliding_window=20), "").info.context_length == tiny.CONTEXT
+    )
 
 
 def test_experts_are_never_silently_left_out_of_an_adapter():
     experts = tiny.model("llama4_text", num_local_experts=2, head_dim=16, intermediate_size_mlp=32)
-    trainer = TorchBackend(adopt(experts, "experts"), TorchSettings())
+    trainer = TorchBackend(wrap_model(experts, "experts"), TorchSettings())
     with pytest.raises(UserError, match="train_mlp is not offered"):
         trainer.create("a", ModelSpec())
 

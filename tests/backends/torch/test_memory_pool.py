@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import CROSS_ENTROPY, finish, sample_all
+from tests.backends.torch import torch_helpers
 from tests.backends.torch.test_sampler import request, tokens_of
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY, finish, sample_all
 from tinsmith.backends.torch.inference import kv_cache
 from tinsmith.backends.torch.inference.device_adapters import DeviceAdapters
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
 
@@ -27,13 +27,13 @@ class Card:
 
     def __init__(self, monkeypatch, slots, **settings):
         monkeypatch.setattr(kv_cache, "_FIRST_SLOTS", 64)
-        self.model = adopt(tiny.model(), "")
-        self.sampler = driving.sampler(self.model, kv_cache_tokens=slots, **settings)
+        self.model = wrap_model(tiny.model(), "")
+        self.sampler = torch_helpers.sampler(self.model, kv_cache_tokens=slots, **settings)
         self.slots, self.size = (
             self.sampler.paged.cache.slots,
             slots * self.sampler.paged.token_bytes,
         )
-        self.trainer = driving.backend(self.model)
+        self.trainer = torch_helpers.backend(self.model)
         self.trainer.create("", ModelSpec(1, train_mlp=False, train_unembed=False))
         monkeypatch.setattr(self.model.memory_pool, "total", lambda: self.size)
 
@@ -71,7 +71,7 @@ def test_the_cache_grows_as_it_is_needed_and_idle_prefixes_go_first_when_a_pass_
     while not (outcomes := card.sampler.step()):
         pass
     assert tokens_of(outcomes[0]) == tokens_of(
-        sample_all(driving.sampler(driving.base()), (None, running))[0]
+        sample_all(torch_helpers.sampler(torch_helpers.base()), (None, running))[0]
     )
 
 
@@ -88,7 +88,9 @@ def test_a_pass_that_needs_nearly_everything_preempts_samples_which_then_carry_o
     assert card.sampler.stats.preemptions
     while len(outcomes) < len(asked):
         outcomes |= card.sampler.step()
-    alone = sample_all(driving.sampler(driving.base()), *((None, each) for each in asked))
+    alone = sample_all(
+        torch_helpers.sampler(torch_helpers.base()), *((None, each) for each in asked)
+    )
     assert [tokens_of(outcomes[index]) for index in range(6)] == list(map(tokens_of, alone))
 
 
@@ -110,22 +112,22 @@ def test_a_sample_waits_for_memory_that_is_lent_and_is_refused_if_there_is_none_
 
 
 def test_two_models_on_one_device_have_equal_shares(monkeypatch):
-    card, teacher = Card(monkeypatch, 3000), adopt(tiny.model(), "")
+    card, teacher = Card(monkeypatch, 3000), wrap_model(tiny.model(), "")
     sample_all(card.sampler, *((None, each) for each in prompts(9, 300)))
     teacher.memory_pool = card.model.memory_pool
-    other = driving.sampler(teacher, kv_cache_tokens=2000)
+    other = torch_helpers.sampler(teacher, kv_cache_tokens=2000)
     assert 1400 < card.slots.capacity == other.paged.cache.slots.limit <= 1500
 
 
 def test_one_model_trains_while_another_thread_samples_from_another_on_the_same_pool(monkeypatch):
-    card, teacher = Card(monkeypatch, 3000), adopt(tiny.model(), "")
+    card, teacher = Card(monkeypatch, 3000), wrap_model(tiny.model(), "")
     teacher.memory_pool = card.model.memory_pool
     other, asked, sampled = (
-        driving.sampler(teacher, kv_cache_tokens=2000),
+        torch_helpers.sampler(teacher, kv_cache_tokens=2000),
         request(max_tokens=2),
         [],
     )
-    versions = [driving.random_weights(driving.base(), seed) for seed in range(2)]
+    versions = [torch_helpers.random_weights(torch_helpers.base(), seed) for seed in range(2)]
 
     def sample():
         sampled.extend(
@@ -178,12 +180,14 @@ def test_samples_are_computed_again_if_memory_runs_out_while_the_cache_moves_the
     assert (failed[0] > 0, card.slots.capacity) == (True, 500)
     while len(outcomes) < len(asked):
         outcomes |= card.sampler.step()
-    alone = sample_all(driving.sampler(driving.base()), *((None, each) for each in asked))
+    alone = sample_all(
+        torch_helpers.sampler(torch_helpers.base()), *((None, each) for each in asked)
+    )
     assert [tokens_of(outcomes[index]) for index in range(3)] == list(map(tokens_of, alone))
 
 
 def test_the_cache_makes_space_again_for_weights_whose_copy_has_left_the_device(monkeypatch):
-    card, weights = Card(monkeypatch, 3000), driving.random_weights(driving.base(), 0)
+    card, weights = Card(monkeypatch, 3000), torch_helpers.random_weights(torch_helpers.base(), 0)
     monkeypatch.setattr(DeviceAdapters, "size", lambda *_: card.size // 2)
     card.sampler.add(0, None, request(max_tokens=50))
     for request_id in (1, 2):

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import (
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import (
     CROSS_ENTROPY,
     assert_same_tensors,
     finish,
@@ -15,11 +15,11 @@ from tests.backends.torch.driving import (
 )
 from tinsmith.backends.torch import head, matmul
 from tinsmith.backends.torch.attention import strips
-from tinsmith.backends.torch.loading import adopt
-from tinsmith.backends.torch.lora.adapter import Lora
-from tinsmith.backends.torch.lora.experts import GroupedLora, grouped_linear
+from tinsmith.backends.torch.loading import wrap_model
+from tinsmith.backends.torch.lora.adapter import LoRAFactors
+from tinsmith.backends.torch.lora.experts import GroupedLoRAFactors, grouped_linear
 from tinsmith.backends.torch.lora.grouped import Groups
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Datum
 from tinsmith.core.weights import ModelSpec
@@ -34,7 +34,7 @@ def peft_gradient(plain, data):
 
 
 def assert_matches_peft(family, device, data, **targets):
-    model = driving.base(family, device)
+    model = torch_helpers.base(family, device)
     weights = random_weights(model, **targets)
     plain = reference.with_adapter(tiny.model(family).to(device), weights)
     result, gradient = pass_and_gradient(model, weights, data)
@@ -115,9 +115,11 @@ def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(
         sparse(6, outputs),
     )
     a, b, dy = sparse(6, 3, inputs), sparse(6, outputs, 3), sparse(rows, 2, outputs)
-    lora = Lora(a, b, 2.0, torch.zeros_like(a).float(), torch.zeros_like(b).float())
+    lora = LoRAFactors(a, b, 2.0, torch.zeros_like(a).float(), torch.zeros_like(b).float())
     groups = Groups(choices.flatten(), 6, use_kernel=device == "cuda")
-    y = grouped_linear(x, groups, weight, bias, GroupedLora(groups, lora), repeats=2).view_as(dy)
+    y = grouped_linear(
+        x, groups, weight, bias, GroupedLoRAFactors(groups, lora), repeats=2
+    ).view_as(dy)
     y.backward(dy)
 
     plain_x, a, b = (each.detach().float().requires_grad_() for each in (x, a, b))
@@ -131,7 +133,7 @@ def test_experts_of_any_size_and_load_get_their_own_products_and_gradients(
 def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(
     kept_columns, device, monkeypatch
 ):
-    monkeypatch.setattr(BaseModel, "logit_budget", lambda _, tokens: tokens * kept_columns * 4)
+    monkeypatch.setattr(TorchModel, "logit_budget", lambda _, tokens: tokens * kept_columns * 4)
     monkeypatch.setitem(head._TILE_LOGITS, device, 1)
     rng, data = np.random.default_rng(2), []
     for count, sequence in zip([3, 1, 40], tiny.forest(rng, 3), strict=True):
@@ -152,7 +154,10 @@ def test_many_targets_for_each_position_across_tiles_of_the_vocabulary(
     ],
 )
 def test_three_steps_from_a_fresh_adapter(params, device):
-    trainer, rng = driving.backend(driving.base("llama", device)), np.random.default_rng(3)
+    trainer, rng = (
+        torch_helpers.backend(torch_helpers.base("llama", device)),
+        np.random.default_rng(3),
+    )
     trainer.create("a", ModelSpec(rank=8))
     plain = reference.with_adapter(
         tiny.model().to(device), trainer.export("a", optimizer=False).weights
@@ -182,7 +187,10 @@ def test_three_steps_from_a_fresh_adapter(params, device):
 
 def test_bfloat16_stays_near_float32(device):
     """bfloat16 has 8 bits of precision, so this looks for gross errors only."""
-    model, rng = adopt(tiny.model().to(device, torch.bfloat16), "llama"), np.random.default_rng(4)
+    model, rng = (
+        wrap_model(tiny.model().to(device, torch.bfloat16), "llama"),
+        np.random.default_rng(4),
+    )
     weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 8))
     plain = reference.with_adapter(tiny.model().to(device), weights)
 
@@ -192,6 +200,8 @@ def test_bfloat16_stays_near_float32(device):
         for name, each in expected.items()
     )
     request = SampleRequest(data[0].tokens, SamplingParams(20, seed=0), num_samples=3)
-    for sample in driving.sample_all(driving.sampler(model), (weights, request))[0].samples:
+    for sample in torch_helpers.sample_all(torch_helpers.sampler(model), (weights, request))[
+        0
+    ].samples:
         exact = reference.continuation_logprobs(plain, request.prompt, sample.tokens)
         np.testing.assert_allclose(sample.logprobs, exact, atol=0.1)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import random_weights, sample_all
-from tinsmith.backends.torch.inference import device_adapters, hf_cache, sampling
-from tinsmith.backends.torch.loading import adopt
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import random_weights, sample_all
+from tinsmith.backends.torch.inference import device_adapters, hf_cache_runner, sampling
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
@@ -21,12 +21,12 @@ PROMPT = np.arange(1, 41)
 
 @pytest.fixture
 def model(device):
-    return driving.base("llama", device)
+    return torch_helpers.base("llama", device)
 
 
 @pytest.fixture(params=["llama", "qwen3_5"])
 def either_path(request, device):
-    return driving.base(request.param, device)
+    return torch_helpers.base(request.param, device)
 
 
 def request(prompt=PROMPT, count=1, max_tokens=12, **params):
@@ -41,13 +41,13 @@ def tokens_of(result):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logprobs_are_the_models_own_for_tenants_in_one_batch(family, device):
-    model, rng = driving.base(family, device), np.random.default_rng(0)
+    model, rng = torch_helpers.base(family, device), np.random.default_rng(0)
     versions = [None, random_weights(model, 1), random_weights(model, 2, rank=7, train_mlp=False)]
     asked = [
         (versions[index % 3], request(prompt, 3, 20, temperature=0.6, top_p=0.9))
         for index, prompt in enumerate(tiny.forest(rng, 6))
     ]
-    results = sample_all(driving.sampler(model, prefill_tokens=32), *asked)
+    results = sample_all(torch_helpers.sampler(model, prefill_tokens=32), *asked)
 
     for (weights, each), result in zip(asked, results, strict=True):
         plain = tiny.model(family).to(device)
@@ -58,9 +58,9 @@ def test_logprobs_are_the_models_own_for_tenants_in_one_batch(family, device):
 
 
 def test_results_are_the_same_whichever_weights_the_decoding_copy_holds():
-    model = driving.base("llama-wide")
+    model = torch_helpers.base("llama-wide")
     running, versions = (
-        driving.sampler(model),
+        torch_helpers.sampler(model),
         [None, random_weights(model, 1), random_weights(model, 2)],
     )
     plain = [
@@ -100,7 +100,9 @@ def test_zero_temperature_is_greedy_generation(model, device):
         .to(device)
         .generate(model.tensor(PROMPT)[None], max_new_tokens=30, eos_token_id=None)
     )
-    (result,) = sample_all(driving.sampler(model), (None, request(max_tokens=30, temperature=0)))
+    (result,) = sample_all(
+        torch_helpers.sampler(model), (None, request(max_tokens=30, temperature=0))
+    )
     assert tokens_of(result) == expected[:, len(PROMPT) :].tolist()
 
 
@@ -108,7 +110,7 @@ def test_zero_temperature_is_greedy_generation(model, device):
     ("family", "seed"), [*(("llama", seed) for seed in range(5)), ("qwen3_5", 0)]
 )
 def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, seed, device):
-    model = driving.base(family, device)
+    model = torch_helpers.base(family, device)
     rng, versions = np.random.default_rng(seed), [None, random_weights(model)]
     asked = [
         (
@@ -117,10 +119,12 @@ def test_samples_do_not_depend_on_neighbours_chunks_reuse_or_preemption(family, 
         )
         for index, prompt in enumerate(tiny.forest(rng, 6))
     ]
-    alone = [sample_all(driving.sampler(model), pair)[0] for pair in asked]
-    cramped = driving.sampler(model, kv_cache_tokens=90, prefill_tokens=int(rng.integers(3, 30)))
+    alone = [sample_all(torch_helpers.sampler(model), pair)[0] for pair in asked]
+    cramped = torch_helpers.sampler(
+        model, kv_cache_tokens=90, prefill_tokens=int(rng.integers(3, 30))
+    )
 
-    for running in (driving.sampler(model), cramped):
+    for running in (torch_helpers.sampler(model), cramped):
         for result, expected in zip(sample_all(running, *asked), alone, strict=True):
             assert tokens_of(result) == tokens_of(expected)
             for sample, same in zip(result.samples, expected.samples, strict=True):
@@ -158,8 +162,11 @@ def assert_own_logprobs(plain, asked, results):
 def test_requests_that_come_and_go_decode_together_on_the_general_path(
     family, shape, device, monkeypatch
 ):
-    model, rng = adopt(tiny.model(family, **shape).to(device), family), np.random.default_rng(0)
-    running, sizes, outcomes = driving.sampler(model), batch_sizes(model, monkeypatch), {}
+    model, rng = (
+        wrap_model(tiny.model(family, **shape).to(device), family),
+        np.random.default_rng(0),
+    )
+    running, sizes, outcomes = torch_helpers.sampler(model), batch_sizes(model, monkeypatch), {}
     shapes = [(1, 1, 30), (40, 2, 8), (3, 1, 25), (20, 1, 12), (2, 2, 20)]
     asked = [
         request(tiny.tokens(rng, length), count, max_tokens) for length, count, max_tokens in shapes
@@ -183,9 +190,9 @@ def test_a_model_that_attends_to_padding_is_sampled_a_prompt_at_a_time(
     plain.model.register_forward_pre_hook(
         lambda _, args, kw: (args, kw | {"attention_mask": None}), with_kwargs=True
     )
-    model = adopt(plain, "")
+    model = wrap_model(plain, "")
     sizes, asked = batch_sizes(model, monkeypatch), [request(PROMPT, 2), request(PROMPT[:5], 3)]
-    results = sample_all(driving.sampler(model), *((None, each) for each in asked))
+    results = sample_all(torch_helpers.sampler(model), *((None, each) for each in asked))
     assert max(sizes) == 3
     assert "in a padded batch differ" in caplog.text
     if dtype == torch.float32:
@@ -193,22 +200,22 @@ def test_a_model_that_attends_to_padding_is_sampled_a_prompt_at_a_time(
 
 
 def test_a_hybrid_models_memory_is_counted_for_each_token_and_each_sequence(device, monkeypatch):
-    model = driving.base("qwen3_5", device)
+    model = torch_helpers.base("qwen3_5", device)
     token, sequence = (
         4 * (2 * 2 * 16),
         4 * (4 * 8 * 8 + 64 * 4),
     )  # one layer's key and value; the other's two states
     assert model.token_bytes == token
     assert sequence <= model.sequence_bytes <= sequence + 64  # a few counters
-    monkeypatch.setattr(hf_cache, "free_memory", lambda _: 1000 * token)
-    assert 290 < driving.sampler(model, kv_cache_tokens=None).capacity < 300
+    monkeypatch.setattr(hf_cache_runner, "free_memory", lambda _: 1000 * token)
+    assert 290 < torch_helpers.sampler(model, kv_cache_tokens=None).capacity < 300
     sizes = batch_sizes(model, monkeypatch)
-    sample_all(driving.sampler(model, kv_cache_tokens=40), (None, request(PROMPT[:1], 16, 3)))
+    sample_all(torch_helpers.sampler(model, kv_cache_tokens=40), (None, request(PROMPT[:1], 16, 3)))
     assert max(sizes) == 4
 
 
 def test_the_token_that_stops_a_sample_is_kept(either_path):
-    running = driving.sampler(either_path)
+    running = torch_helpers.sampler(either_path)
     (free,) = sample_all(running, (None, request(count=8, max_tokens=200, temperature=5)))
     stopped, at_eos = sample_all(
         running,
@@ -236,7 +243,7 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
     model = either_path
     rng, weights = np.random.default_rng(0), random_weights(model)
     prompt, targets = tiny.tokens(rng, 150), rng.integers(-1, 4, (149, 2))
-    running = driving.sampler(model, prefill_tokens=100)
+    running = torch_helpers.sampler(model, prefill_tokens=100)
     sample_all(running, (weights, request(prompt)))
     scorings = PromptScoring(True, 3, last_n), PromptScoring(targets=targets, num_alternatives=5)
     asked = [
@@ -273,27 +280,27 @@ def test_prompt_scores_are_whole_though_the_prompt_is_cached_and_chunked(
 def test_diverged_weights_fail_their_own_request_only(model):
     broken = random_weights(model)
     next(iter(broken.tensors.values()))[:] = np.nan
-    (expected,) = sample_all(driving.sampler(model), (None, request(count=2)))
+    (expected,) = sample_all(torch_helpers.sampler(model), (None, request(count=2)))
     asked = [
         (broken, request(count=2, top_p=0.5)),
         (None, request(count=2)),
         (broken, request(PROMPT[:3])),
     ]
-    failed, result, also_failed = sample_all(driving.sampler(model), *asked)
+    failed, result, also_failed = sample_all(torch_helpers.sampler(model), *asked)
     assert isinstance(failed, UserError)
     assert isinstance(also_failed, UserError)
     assert tokens_of(result) == tokens_of(expected)
 
 
 def test_a_failed_step_leaves_nothing_uncomputed_in_the_cache(model, monkeypatch):
-    running = driving.sampler(model)
+    running = torch_helpers.sampler(model)
     with monkeypatch.context() as patch:
         patch.setattr(model.decoder.embed_tokens, "forward", lambda *args: 1 / 0)
         assert isinstance(sample_all(running, (None, request(count=3)))[0], ZeroDivisionError)
     (result,) = sample_all(running, (None, request(count=3)))
     assert result.cached_tokens == 0
     assert tokens_of(result) == tokens_of(
-        sample_all(driving.sampler(model), (None, request(count=3)))[0]
+        sample_all(torch_helpers.sampler(model), (None, request(count=3)))[0]
     )
 
 
@@ -329,8 +336,8 @@ def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(
         (versions[index % 2], request(each, 4, 6))
         for index, each in enumerate(tiny.forest(rng, 4, 12))
     ]
-    expected = sample_all(driving.sampler(either_path), *asked, (None, scored))
-    running = driving.sampler(either_path)
+    expected = sample_all(torch_helpers.sampler(either_path), *asked, (None, scored))
+    running = torch_helpers.sampler(either_path)
     failures = run_out_of_memory(
         either_path, monkeypatch, lambda tokens: tokens.numel() > most, error
     )
@@ -350,7 +357,7 @@ def test_steps_that_run_out_of_memory_get_smaller_and_give_the_same_results(
 
 def test_only_the_request_that_does_not_fit_alone_fails(either_path, monkeypatch):
     small = [(None, request(PROMPT[:length], 2, top_k=1)) for length in (3, 9)]
-    expected = sample_all(running := driving.sampler(either_path), *small)
+    expected = sample_all(running := torch_helpers.sampler(either_path), *small)
     unused = next(
         token
         for token in range(100, 200)
@@ -361,13 +368,16 @@ def test_only_the_request_that_does_not_fit_alone_fails(either_path, monkeypatch
     assert isinstance(failed, UserError)
     assert "ran out of memory on a sample of 4 tokens" in str(failed)
     assert list(map(tokens_of, results)) == list(map(tokens_of, expected))
-    assert running.scheduler.max_sequences == driving.sampler(either_path).scheduler.max_sequences
+    assert (
+        running.scheduler.max_sequences
+        == torch_helpers.sampler(either_path).scheduler.max_sequences
+    )
 
 
 def test_a_draw_that_runs_out_of_memory_is_made_again_with_the_same_random_numbers(
     either_path, monkeypatch
 ):
-    (expected,) = sample_all(driving.sampler(either_path), (None, request(count=6)))
+    (expected,) = sample_all(torch_helpers.sampler(either_path), (None, request(count=6)))
     noise = sampling.exponential_noise
 
     def failing(keys, *others):
@@ -375,7 +385,7 @@ def test_a_draw_that_runs_out_of_memory_is_made_again_with_the_same_random_numbe
             raise torch.OutOfMemoryError
         return noise(keys, *others)
 
-    running = driving.sampler(either_path)
+    running = torch_helpers.sampler(either_path)
     monkeypatch.setattr(sampling, "exponential_noise", failing)
     assert tokens_of(sample_all(running, (None, request(count=6)))[0]) == tokens_of(expected)
 
@@ -383,7 +393,7 @@ def test_a_draw_that_runs_out_of_memory_is_made_again_with_the_same_random_numbe
 @pytest.fixture
 def copying(device):
     """A model for which the sampler must copy an adapter."""
-    return adopt(tiny.model().to(device, torch.bfloat16), "llama")
+    return wrap_model(tiny.model().to(device, torch.bfloat16), "llama")
 
 
 def record_copies(monkeypatch, fits=lambda weights, alive: True):
@@ -406,7 +416,10 @@ def test_weights_are_copied_when_they_first_run_and_the_latest_are_kept_while_th
     a, b, c = (random_weights(copying, seed) for seed in range(3))
     size = 2 * sum(array.size for array in a.tensors.values())
     monkeypatch.setattr(adapter_cache, "_MEMORY_SHARE", 2.5 * size / copying.memory_pool.total())
-    running, copies = driving.sampler(copying, max_batch_sequences=1), record_copies(monkeypatch)
+    running, copies = (
+        torch_helpers.sampler(copying, max_batch_sequences=1),
+        record_copies(monkeypatch),
+    )
     running.add(0, a, request(max_tokens=1))
     running.add(1, b, request(max_tokens=1))
     assert (list(running.step()), len(copies)) == ([0], 1)
@@ -426,7 +439,7 @@ def test_weights_that_do_not_fit_displace_idle_copies_and_then_fail_their_own_re
 ):
     idle, small, huge = (random_weights(copying, seed) for seed in range(3))
     record_copies(monkeypatch, lambda weights, alive: weights is not huge and not alive)
-    sample_all(running := driving.sampler(copying), (idle, request()))
+    sample_all(running := torch_helpers.sampler(copying), (idle, request()))
     failed, *results = sample_all(
         running, (huge, request(count=2)), (small, request()), (None, request())
     )
@@ -436,13 +449,13 @@ def test_weights_that_do_not_fit_displace_idle_copies_and_then_fail_their_own_re
 
 
 def test_on_the_cpu_in_float32_weights_are_not_copied():
-    weights = random_weights(model := driving.base())
+    weights = random_weights(model := torch_helpers.base())
     lora = device_adapters.DeviceAdapters(model).adapter(weights).lora["lm_head"]
     assert np.shares_memory(lora.a.numpy(), weights.tensors["lm_head.lora_A.weight"])
 
 
 def test_the_cache_of_a_version_goes_when_the_version_does(model):
-    running = driving.sampler(model)
+    running = torch_helpers.sampler(model)
     gc.disable()
     try:
         for seed in range(5):
@@ -456,7 +469,7 @@ def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token
     either_path, device
 ):
     old, new = random_weights(either_path, 1), random_weights(either_path, 2)
-    running, policy, seen = driving.sampler(either_path), InFlight(old), []
+    running, policy, seen = torch_helpers.sampler(either_path), InFlight(old), []
     running.add(0, policy, request(count=2), seen.append)
     while len(seen) < 10:
         running.step()
@@ -481,9 +494,9 @@ def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token
 
 
 def test_a_state_space_model_that_cannot_take_a_prompt_in_parts_gets_it_whole():
-    model = adopt(tiny.model("mamba", max_position_embeddings=None), "")
+    model = wrap_model(tiny.model("mamba", max_position_embeddings=None), "")
     weights, prompt = random_weights(model, train_mlp=False), np.arange(600) % 200
-    (result,) = sample_all(driving.sampler(model), (weights, request(prompt, 2, 3)))
+    (result,) = sample_all(torch_helpers.sampler(model), (weights, request(prompt, 2, 3)))
     plain = reference.with_adapter(tiny.model("mamba"), weights)
     for sample in result.samples:
         expected = reference.continuation_logprobs(plain, prompt, sample.tokens)

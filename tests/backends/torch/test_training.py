@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import (
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.torch_helpers import (
     CROSS_ENTROPY,
     assert_same_tensors,
     finish,
@@ -17,7 +17,7 @@ from tests.backends.torch.driving import (
     random_weights,
 )
 from tinsmith.backends.torch import memory_pool
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.lora.adapter import Adapter, Routing
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
@@ -29,7 +29,7 @@ LOSSES = ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo",
 
 @pytest.fixture
 def model(device):
-    return driving.base("llama", device)
+    return torch_helpers.base("llama", device)
 
 
 def batch(seed, count=6):
@@ -75,7 +75,7 @@ def test_training_ignores_the_default_dtype_which_a_model_loading_on_another_thr
     model, rank, loss
 ):
     def train(default):
-        trainer, data = driving.backend(model), batch(0)
+        trainer, data = torch_helpers.backend(model), batch(0)
         for datum in data if loss == "ppo" else ():
             datum.inputs["advantages"] = datum.inputs.pop("weights")
             datum.inputs["logprobs"] = np.full(len(datum.tokens), -6, np.float32)
@@ -94,7 +94,7 @@ def test_training_ignores_the_default_dtype_which_a_model_loading_on_another_thr
 
 def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(model):
     def train(with_neighbour):
-        trainer = driving.backend(model, micro_batch_tokens=16)
+        trainer = torch_helpers.backend(model, micro_batch_tokens=16)
         trainer.create("a", ModelSpec(rank=4))
         broken = random_weights(model, rank=9, train_attn=False)
         next(iter(broken.tensors.values()))[:] = np.nan
@@ -117,26 +117,26 @@ def test_a_tenant_is_untouched_by_an_interleaved_one_that_diverges_and_decays(mo
 def test_the_sampler_can_run_between_layers_and_neither_notices(model, recompute):
     weights, trainer = (
         random_weights(model),
-        driving.backend(model, gradient_checkpointing=recompute),
+        torch_helpers.backend(model, gradient_checkpointing=recompute),
     )
     asked = random_weights(model, 1), SampleRequest(np.arange(9), SamplingParams(3, seed=0))
-    running, results = driving.sampler(model), []
+    running, results = torch_helpers.sampler(model), []
     trainer.restore("a", ModelState(weights))
 
     def pause():
-        results.extend(driving.sample_all(running, asked))
+        results.extend(torch_helpers.sample_all(running, asked))
 
     finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True, pause=pause))
     gradient = trainer.snapshot("a", copy=True).gradient
     assert_same_tensors(gradient, pass_and_gradient(model, weights, batch(0))[1])
-    (alone,) = driving.sample_all(driving.sampler(model), asked)
+    (alone,) = torch_helpers.sample_all(torch_helpers.sampler(model), asked)
     assert len(results) == 3  # before each of the two layers, and between them on the way back
     for result in results:
         np.testing.assert_allclose(result.samples[0].logprobs, alone.samples[0].logprobs, atol=1e-5)
 
 
 def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
-    trainer = driving.backend(driving.base())
+    trainer = torch_helpers.backend(torch_helpers.base())
     trainer.create("a", ModelSpec())
     size = sum(array.nbytes for array in tensors(trainer, "a").values())
     monkeypatch.setattr(memory_pool, "free_memory", lambda device: 10 * size)
@@ -147,7 +147,7 @@ def test_memory_that_tenants_will_need_is_not_promised_twice(monkeypatch):
 
 
 def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(model):
-    trainer = driving.backend(model, micro_batch_tokens=16)
+    trainer = torch_helpers.backend(model, micro_batch_tokens=16)
     trainer.create("a", ModelSpec())
     finish(trainer.forward_backward("a", batch(0), CROSS_ENTROPY, backward=True))
     trainer.remove("a")
@@ -161,7 +161,7 @@ def test_an_abandoned_pass_a_forward_pass_and_a_predecessor_leave_no_gradient(mo
 
 
 def test_a_gradient_that_is_not_finite_is_dropped(model):
-    trainer = driving.backend(model)
+    trainer = torch_helpers.backend(model)
     trainer.create("a", ModelSpec())
     before = tensors(trainer, "a")
     inputs = {
@@ -182,7 +182,7 @@ def test_a_gradient_that_is_not_finite_is_dropped(model):
 
 
 def test_the_initial_adapter_depends_on_the_seed_and_the_module_alone(model):
-    trainer, name = driving.backend(model), "model.layers.1.mlp.up_proj.lora_A.weight"
+    trainer, name = torch_helpers.backend(model), "model.layers.1.mlp.up_proj.lora_A.weight"
     trainer.create("all", ModelSpec(seed=0))
     trainer.create("mlp", ModelSpec(seed=0, train_attn=False, train_unembed=False))
     trainer.create("other", ModelSpec(seed=1))
@@ -211,11 +211,11 @@ def test_the_initial_adapter_depends_on_the_seed_and_the_module_alone(model):
     ],
 )
 def test_state_that_does_not_fit_is_refused(damage, message):
-    model = driving.base()
+    model = torch_helpers.base()
     weights = random_weights(model)
     damage(found := dict(weights.tensors))
     with pytest.raises(UserError, match=message):
-        driving.backend(model).restore("a", ModelState(Weights(weights.spec, found)))
+        torch_helpers.backend(model).restore("a", ModelState(Weights(weights.spec, found)))
 
 
 class LiveBytes(TorchDispatchMode):
@@ -241,7 +241,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 def memory_of_pass(model, count, length, **settings):
-    trainer, rng = driving.backend(model, **settings), np.random.default_rng(0)
+    trainer, rng = torch_helpers.backend(model, **settings), np.random.default_rng(0)
     trainer.create("a", ModelSpec(rank=2))
     data = tiny.supervised(rng, [tiny.tokens(rng, length) for _ in range(count)])
     with LiveBytes() as memory:
@@ -254,14 +254,14 @@ def peak_bytes(*args, **settings):
 
 
 def test_peak_memory_does_not_grow_with_the_number_of_sequences():
-    model = driving.base()
+    model = torch_helpers.base()
     assert peak_bytes(model, 40, 50, micro_batch_tokens=200) < 1.1 * peak_bytes(
         model, 4, 50, micro_batch_tokens=200
     )
 
 
 def test_a_pack_never_holds_all_its_logits():
-    model = adopt(tiny.model(vocab_size=50_000), "wide vocabulary")
+    model = wrap_model(tiny.model(vocab_size=50_000), "wide vocabulary")
     assert peak_bytes(model, 2, 500) < 1000 * 50_000 * 4 / 5
 
 
@@ -273,7 +273,7 @@ def test_a_long_sequence_makes_neither_all_its_logits_nor_a_square_mask():
         "hidden_size": 16,
         "intermediate_size": 16,
     }
-    model = adopt(
+    model = wrap_model(
         tiny.model("gemma3", vocab_size=8192, max_position_embeddings=8192, **shape), "long"
     )
     memory = memory_of_pass(model, 1, 8192)
@@ -282,7 +282,7 @@ def test_a_long_sequence_makes_neither_all_its_logits_nor_a_square_mask():
 
 
 def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
-    model = adopt(tiny.model(num_hidden_layers=8), "deep")
+    model = wrap_model(tiny.model(num_hidden_layers=8), "deep")
     plenty = peak_bytes(model, 1, 500)
     monkeypatch.setattr(memory_pool, "free_memory", lambda device: plenty // 2)
     assert peak_bytes(model, 1, 500) < plenty // 2
@@ -290,7 +290,7 @@ def test_layers_are_recomputed_when_memory_is_short(monkeypatch):
 
 
 def test_recomputing_changes_no_bit_so_a_replay_does_not_depend_on_free_memory():
-    model = adopt(tiny.model(num_hidden_layers=4), "deep")
+    model = wrap_model(tiny.model(num_hidden_layers=4), "deep")
     assert model.logit_budget(1) >= 4 * model.info.vocab_size  # so that the head keeps its tiles
     weights = random_weights(model)
     kept, again = (
@@ -304,7 +304,7 @@ def test_recomputing_changes_no_bit_so_a_replay_does_not_depend_on_free_memory()
 def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
     family, device, monkeypatch
 ):
-    model, rng = driving.base(family, device), np.random.default_rng(9)
+    model, rng = torch_helpers.base(family, device), np.random.default_rng(9)
     weights, data = (
         random_weights(model),
         tiny.supervised(rng, [tiny.tokens(rng, 30) for _ in range(10)]),
@@ -323,7 +323,7 @@ def test_a_pass_that_runs_out_of_memory_is_split_until_it_fits_or_fails_alone(
         return logprobs(hidden, *others)
 
     monkeypatch.setattr(model.head, "logprobs", cramped)
-    trainer = driving.backend(model)
+    trainer = torch_helpers.backend(model)
     trainer.restore("a", ModelState(weights))
     finish(trainer.forward_backward("a", data, CROSS_ENTROPY, backward=True))
     assert refused
@@ -357,7 +357,7 @@ def test_only_the_micro_batch_that_ran_out_of_memory_runs_again(model, monkeypat
 
 
 def test_turns_that_branch_off_a_history_longer_than_a_micro_batch_share_it():
-    model, rng = adopt(tiny.model(max_position_embeddings=4096), ""), np.random.default_rng(0)
+    model, rng = wrap_model(tiny.model(max_position_embeddings=4096), ""), np.random.default_rng(0)
     history, weights = tiny.tokens(rng, 2400), random_weights(model)
     data = tiny.supervised(
         rng, [np.r_[history[:end], tiny.tokens(rng, 200)] for end in range(400, 2401, 400)]
@@ -370,7 +370,7 @@ def test_turns_that_branch_off_a_history_longer_than_a_micro_batch_share_it():
 
 
 def test_logits_and_gradient_sums_are_not_rounded_to_bfloat16(device):
-    model = adopt(tiny.model().to(device, torch.bfloat16), "")
+    model = wrap_model(tiny.model().to(device, torch.bfloat16), "")
     hidden = torch.randn(5, 64).to(device, torch.bfloat16)
     exact = hidden.double() @ model.head.weight.double().T
     torch.testing.assert_close(

@@ -15,7 +15,7 @@ import torch
 
 from tests import needs, reference, serving, tiny
 from tests.backends.ray import hosts, network
-from tests.backends.torch.driving import CROSS_ENTROPY
+from tests.backends.torch.torch_helpers import CROSS_ENTROPY
 from tests.backends.vllm import real_server
 from tests.conformance.models import Models
 from tests.conformance.sampler import SamplerSuite, request

@@ -16,7 +16,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "tinsmith.launch",
-        "tinsmith.backends.torch",
+        "tinsmith.backends.torch.factory",
         "tinsmith.server.serve",
         "transformers.models.llama.modeling_llama",
     ]

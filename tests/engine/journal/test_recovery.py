@@ -31,7 +31,7 @@ def sabotage(switches):
 
     The disk is full for the writes whose name or arguments hold the text in that file.
     """
-    from tinsmith.backends.torch.model import BaseModel
+    from tinsmith.backends.torch.model import TorchModel
     from tinsmith.store import files, record_file
 
     def sabotaged(self, forward, tokens, *others):
@@ -66,8 +66,10 @@ def sabotage(switches):
         filling(record_file.append),
         filling(files.whole_folder),
     )
-    BaseModel.packed_hidden = functools.partialmethod(sabotaged, BaseModel.packed_hidden)
-    BaseModel.packed_text_hidden = functools.partialmethod(sabotaged, BaseModel.packed_text_hidden)
+    TorchModel.packed_hidden = functools.partialmethod(sabotaged, TorchModel.packed_hidden)
+    TorchModel.packed_text_hidden = functools.partialmethod(
+        sabotaged, TorchModel.packed_text_hidden
+    )
 
 
 @pytest.fixture

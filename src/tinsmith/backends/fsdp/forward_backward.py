@@ -13,15 +13,15 @@ from torch import Tensor
 from tinsmith.backends.fsdp.loading import ShardedModel
 from tinsmith.backends.fsdp.tensor_parallel import own_share
 from tinsmith.backends.torch.lora.adapter import Adapter
-from tinsmith.backends.torch.lora.adapter_builder import split
+from tinsmith.backends.torch.lora.adapter_builder import split_flat
 from tinsmith.backends.torch.training.forward_backward import ForwardBackward, MicroBatch
-from tinsmith.backends.torch.training.loss import PackLoss, no_loss, pack_loss
+from tinsmith.backends.torch.training.loss import PackLoss, pack_loss, zero_loss
 from tinsmith.backends.torch.training.memory import PackSizes
 from tinsmith.backends.torch.training.train_state import TorchTrainState
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import Datum
 from tinsmith.formats.parameter_layout import Layout, Piece
-from tinsmith.losses import Loss
+from tinsmith.losses.registry import Loss
 
 # What a worker runs when it has no pack left, because the others need its shards.
 _FILLER = Datum(np.zeros(1, np.int64), {"target_tokens": np.zeros(1, np.int64)})
@@ -52,13 +52,13 @@ class ShardedForwardBackward(ForwardBackward):
         )
         self._shards, self._mesh = model.shards, model.mesh
         self._added = added_tensors(state.layout, model.metadata)
-        self._weights = split(state.layout, state.weights)
+        self._weights = split_flat(state.layout, state.weights)
         self._gradients: dict[str, Tensor] | None = None
 
     def plan(self, members: Sequence[int], sizes: PackSizes) -> list[MicroBatch]:
         """Every worker gets as many."""
         micro_batches = super().plan(members, sizes)
-        filler = dataclasses.replace(self._cut([_FILLER.tokens], sizes)[0], members=[])
+        filler = dataclasses.replace(self._plan_sequences([_FILLER.tokens], sizes)[0], members=[])
         return micro_batches + [filler] * (self._mesh.most(len(micro_batches)) - len(micro_batches))
 
     @contextlib.contextmanager
@@ -66,11 +66,11 @@ class ShardedForwardBackward(ForwardBackward):
         added, layout = self._added, self.state.layout
         dtype = torch.float32 if layout.spec.value_head else self._model.dtype
         weights = torch.zeros(added.size, dtype=dtype, device=self._mesh.device)
-        for name, whole in split(added, weights).items():
+        for name, whole in split_flat(added, weights).items():
             whole[layout.pieces[name].index] = self._weights[name]
         _sum_over_workers(weights)
         total = None if gradient is None else torch.zeros_like(weights, dtype=torch.float32)
-        self._gradients = None if gradient is None else split(layout, gradient)
+        self._gradients = None if gradient is None else split_flat(layout, gradient)
         adapter, splits = (
             self._model.adapter_builder(added).for_training(weights, total),
             self._shards.splits,
@@ -87,7 +87,7 @@ class ShardedForwardBackward(ForwardBackward):
         )
         if total is not None and self._gradients is not None:
             _sum_over_workers(total)
-            for name, whole in split(added, total).items():
+            for name, whole in split_flat(added, total).items():
                 self._gradients[name].copy_(whole[layout.pieces[name].index])
 
     def _run(self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter) -> PackLoss:
@@ -100,7 +100,7 @@ class ShardedForwardBackward(ForwardBackward):
             flats = gathered(
                 functools.partial(self._outputs, micro_batch, data or [_FILLER], adapter)
             )
-            found = pack_loss(flats, data, self._loss) if data else no_loss(flats, self._loss)
+            found = pack_loss(flats, data, self._loss) if data else zero_loss(flats, self._loss)
             if self.backward and self._mesh.any(any(grad.any() for grad in found.grads)):
                 found._replace(
                     grads=[own_share(grad, self._mesh) for grad in found.grads]

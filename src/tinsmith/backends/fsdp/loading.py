@@ -16,10 +16,10 @@ from tinsmith.backends.fsdp.shards import Shards
 from tinsmith.backends.ray.meta_model import empty_model
 from tinsmith.backends.ray.shard_reader import ShardReader
 from tinsmith.backends.torch.device import choose_dtype
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.lora.linear import LoRALinear
 from tinsmith.backends.torch.lora.targets import find_targets, linear_matrix
-from tinsmith.backends.torch.model import BaseModel, language_modules
+from tinsmith.backends.torch.model import TorchModel, language_modules
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 
@@ -30,19 +30,19 @@ logger = logging.getLogger(__name__)
 class ShardedModel:
     """`base` sees only this worker's part of a split layer, and runs only inside `shards.gathering`."""
 
-    base: BaseModel
+    base: TorchModel
     shards: Shards
     mesh: Mesh
     metadata: ModelMetadata  # of the whole model
 
 
-class _Gathered(BaseModel):
+class _Gathered(TorchModel):
     """A layer has its weights only while it runs, so each `LoRALinear` takes them up anew."""
 
     owns_weights = False
 
-    def _adapt(self, name: str) -> None:
-        super()._adapt(name)
+    def _wrap_linear(self, name: str) -> None:
+        super()._wrap_linear(name)
         self.modules[name].register_forward_pre_hook(
             functools.partial(_take_up, self.linears[name])
         )
@@ -74,7 +74,7 @@ def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
     with translate_load_errors(name):
         _fill(model, shards, files, buffers)
     with torch.no_grad(), shards.gathering() as gathered:
-        base = gathered(lambda: adopt(model, name, kind=_Gathered))
+        base = gathered(lambda: wrap_model(model, name, model_class=_Gathered))
     shards.freeze()
     reached = {target.name for target in base.targets}
     metadata = dataclasses.replace(

@@ -19,7 +19,7 @@ from tinsmith.backends.torch.training.train_states import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import Layout, Piece, span
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 
 
 class FsdpRank(TorchTrainStates):

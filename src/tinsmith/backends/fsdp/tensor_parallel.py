@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tinsmith.backends.fsdp.mesh import Mesh
-from tinsmith.backends.torch.lora.adapter import Lora
+from tinsmith.backends.torch.lora.adapter import LoRAFactors
 from tinsmith.backends.torch.model import language_model
 from tinsmith.core.errors import UserError
 from tinsmith.formats.parameter_layout import span
@@ -30,7 +30,7 @@ class Split(NamedTuple):
     axis: int
     part: slice
 
-    def of_lora(self, lora: Lora) -> Lora:
+    def of_lora(self, lora: LoRAFactors) -> LoRAFactors:
         """Views, so that the gradients land in those of the whole factors."""
         if self.axis == 0:
             gradient = None if lora.b_gradient is None else lora.b_gradient[self.part]

@@ -30,7 +30,7 @@ from tinsmith.core.training import (
 )
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.formats.parameter_layout import Layout
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 
 _TREES = 5  # the weights, two moments, the pending gradient and the running request's
 

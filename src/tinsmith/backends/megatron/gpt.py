@@ -17,10 +17,10 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 from tinsmith.backends.megatron.process_groups import Grid
 from tinsmith.backends.torch.attention.interface import Attention, AttentionOptions
-from tinsmith.backends.torch.fused_ops import rms_norm
-from tinsmith.backends.torch.kernel_checks import KernelChecks
+from tinsmith.backends.torch.fused.ops import rms_norm
 from tinsmith.backends.torch.lora.adapter import Routing
-from tinsmith.backends.torch.lora.experts import Experts
+from tinsmith.backends.torch.lora.experts import LoRAExperts
+from tinsmith.backends.torch.self_check.kernels import KernelChecks
 
 
 class Plan(NamedTuple):
@@ -203,7 +203,7 @@ class _LocalExperts(nn.Module):
         config = copy.copy(own_config)
         config.num_experts = count
         self.stack = Qwen3MoeExperts(config)
-        self._experts = Experts(name, self.stack, current, lambda: kernels.grouped_matmul)
+        self._experts = LoRAExperts(name, self.stack, current, lambda: kernels.grouped_matmul)
 
     def forward(self, x: Tensor, counts: Tensor, shares: Tensor) -> tuple[Tensor, None]:
         """The rows come sorted by expert. One more is added, since a worker that gets none must still run backward."""

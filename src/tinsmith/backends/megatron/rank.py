@@ -19,17 +19,17 @@ from tinsmith.backends.ray.micro_batch_sizing import GroupSizing
 from tinsmith.backends.ray.rank import Place, Role
 from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.device import choose_dtype, zeros_like
-from tinsmith.backends.torch.kernel_checks import KernelChecks, ModelShapes
-from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder, split
+from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder, split_flat
 from tinsmith.backends.torch.memory_pool import memory_pool
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
+from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
 from tinsmith.backends.torch.training.memory import ActivationSizes, DeviceMemory, PackSizes
 from tinsmith.backends.torch.training.train_states import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.formats.parameter_layout import Layout, Piece
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 from tinsmith.packing.prefix_tree import Pack, plan_packs
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class MegatronRank(TorchTrainStates):
         self.info = BaseModelInfo(
             name, config.model_type, config.vocab_size, config.max_position_embeddings
         )
-        self._outline = BaseModel(model, self.info)  # on the meta device
+        self._outline = TorchModel(model, self.info)  # on the meta device
         self.metadata = self._outline.metadata
         self._grid = grid = Grid(settings, config)
         if peers.device.type == "cpu":
@@ -119,7 +119,7 @@ class MegatronRank(TorchTrainStates):
             if packs:
                 schedule.run(packs, checkpointing)
         if gradient is not None:
-            self._grid.sum_copies(split(tenant.layout, gradient))
+            self._grid.sum_copies(split_flat(tenant.layout, gradient))
             tenant.add_gradient(gradient)
         return schedule.accumulator.result(
             formula.metrics, with_values=tenant.layout.spec.value_head

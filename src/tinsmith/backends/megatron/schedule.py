@@ -12,9 +12,9 @@ from torch import Tensor
 from tinsmith.backends.megatron.stage import Stage
 from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
-from tinsmith.backends.torch.training.loss import pack_loss, values_at
+from tinsmith.backends.torch.training.loss import pack_loss, value_head_outputs
 from tinsmith.core.training import Datum
-from tinsmith.losses import Loss
+from tinsmith.losses.registry import Loss
 from tinsmith.packing.outputs import OutputAccumulator, flatten_targets
 from tinsmith.packing.prefix_tree import Pack, plan_packs
 
@@ -82,7 +82,7 @@ class Schedule:
         )
         # Every tensor-parallel worker has the whole value head and all the tokens, so only one may add its gradient.
         with torch.set_grad_enabled(self._backward and self._stage.grid.tensor.rank() == 0):
-            outputs |= values_at(hidden, pack.paths, self._adapter)
+            outputs |= value_head_outputs(hidden, pack.paths, self._adapter)
         found = pack_loss(outputs, data, self._loss)
         if any(grad.any() for grad in found.grads):
             found.backward()

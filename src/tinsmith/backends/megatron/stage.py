@@ -18,10 +18,10 @@ from tinsmith.backends.megatron.process_groups import EMBEDDING, Grid
 from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.tree import TreeAttention
-from tinsmith.backends.torch.head import Head, Shard
-from tinsmith.backends.torch.kernel_checks import KernelChecks
+from tinsmith.backends.torch.head import LMHead, VocabShard
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing
-from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.lora.parameters import ParameterSwapper
+from tinsmith.backends.torch.self_check.kernels import KernelChecks
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
 from tinsmith.packing.prefix_tree import Pack
 
@@ -81,7 +81,7 @@ class Stage:
                 )
                 self.gpt.get_submodule(path).register_forward_hook(hook)
         self.base.update({name: each[None] for name, each in base.items()})  # the head's
-        self._parameters = Parameters(dict(self.gpt.named_modules()))
+        self._parameters = ParameterSwapper(dict(self.gpt.named_modules()))
         for index, layer in enumerate(self.gpt.decoder.layers):
             layer.forward = functools.partial(
                 self._run_layer, index / len(self.gpt.decoder.layers), layer.forward
@@ -154,7 +154,7 @@ def _read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dic
     return {key: places[key] for key in pieces}
 
 
-def _head(config: Any, grid: Grid, base: Mapping[str, Tensor]) -> Head:
+def _head(config: Any, grid: Grid, base: Mapping[str, Tensor]) -> LMHead:
     def gather(own: Tensor) -> Tensor:
         gathered: Tensor = gather_from_sequence_parallel_region(own[None], group=grid.tensor)
         return gathered.T
@@ -162,5 +162,7 @@ def _head(config: Any, grid: Grid, base: Mapping[str, Tensor]) -> Head:
     name = EMBEDDING if config.tie_word_embeddings else _HEAD
     layer = nn.Linear(1, 1, bias=False)
     layer.weight = nn.Parameter(base[name], requires_grad=False)
-    shard = Shard(grid.vocabulary.start, gather) if grid.tensor.size() > 1 else None
-    return Head("lm_head", layer, Parameters({name.removesuffix(".weight"): layer}), config, shard)
+    shard = VocabShard(grid.vocabulary.start, gather) if grid.tensor.size() > 1 else None
+    return LMHead(
+        "lm_head", layer, ParameterSwapper({name.removesuffix(".weight"): layer}), config, shard
+    )

@@ -26,7 +26,7 @@ from tinsmith.core.training import (
 )
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 from tinsmith.formats.parameter_layout import Layout, bytes_in_training
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from tinsmith.backends.common.pretrained import check_quantisation
-from tinsmith.backends.torch.loading import auto_class, drop_towers
+from tinsmith.backends.torch.loading import auto_class, drop_vision_towers
 from tinsmith.backends.torch.model import is_vision_model
 
 
@@ -28,7 +28,7 @@ def empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
             config, dtype=dtype, trust_remote_code=False
         )
     if is_vision_model(config):
-        drop_towers(model)
+        drop_vision_towers(model)
     for pattern, kept in model._get_dtype_plan(
         dtype
     ).items():  # such as a router's bias, which stays in fp32

@@ -1,8 +1,11 @@
-"""Training and sampling on one copy of a `transformers` model."""
+"""The PyTorch backend, which trains and samples on one copy of a `transformers` model.
 
-from tinsmith.backends.torch.backend import TorchBackend
-from tinsmith.backends.torch.inference.sampler import TorchSampler
-from tinsmith.backends.torch.loading import load_model
-from tinsmith.backends.torch.settings import TorchSettings
+`factory.py` opens the backend. `loading.py` loads the model, wraps it as the `TorchModel` of
+`model.py`, and runs the checks in `self_check/` to choose one of two ways to run it:
 
-__all__ = ["TorchBackend", "TorchSampler", "TorchSettings", "load_model"]
+- On the *fast path*, a batch is one flat sequence with no padding, and attention is ours.
+- On the *general path*, the model keeps its own attention and KV cache, and batches are padded.
+
+`backend.py` trains with `training/`, and `inference/` samples. Both use `attention/`, `lora/`,
+`fused/` and, on a GPU, the Triton kernels in `kernels/`.
+"""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.device import peak_memory, release_memory
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.backends.torch.training.forward_backward import ForwardBackward
 from tinsmith.backends.torch.training.memory import DeviceMemory
@@ -18,11 +18,11 @@ from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 from tinsmith.formats.parameter_layout import Layout
-from tinsmith.losses import resolve_loss
+from tinsmith.losses.registry import resolve_loss
 
 
 class TorchBackend(TorchTrainStates):
-    def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
+    def __init__(self, model: TorchModel, settings: TorchSettings) -> None:
         super().__init__(DeviceMemory(model.memory_pool, model.activation_sizes))
         self._model = model
         self._settings = settings

@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from tinsmith.backends.common.rounding import equal_up_to_rounding
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.training import Array
 
 
 class TorchLayers:
-    def __init__(self, model: BaseModel) -> None:
+    def __init__(self, model: TorchModel) -> None:
         self.groups = {target.name: target.group for target in model.targets}
         self.text_names = model.text_names
         self._head = {"weight": model.head.weight, "bias": model.head.bias}

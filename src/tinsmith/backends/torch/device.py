@@ -56,7 +56,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-def selecting(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def device_guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Makes a GPU the thread's current one, which is where Triton launches and graphs are recorded."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
@@ -109,7 +109,7 @@ def upload(array: Array, device: torch.device) -> torch.Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
-class Bundle:
+class ArrayBundle:
     """Arrays of 64-bit numbers, end to end, so that they take one upload."""
 
     def __init__(self, arrays: Sequence[Array]) -> None:
@@ -140,7 +140,7 @@ class Bundle:
 
 
 def upload_all(arrays: Sequence[Array], device: torch.device) -> list[torch.Tensor]:
-    bundle = Bundle(arrays)
+    bundle = ArrayBundle(arrays)
     return bundle.split(bundle.upload(device))
 
 
@@ -162,7 +162,7 @@ def download(tensors: Sequence[torch.Tensor]) -> Callable[[], list[Array]]:
 def synchronize(device: torch.device) -> None:
     """Waits for the work that is queued on a GPU's current stream. Another thread may be recording a graph."""
     if device.type == "cuda":
-        with selecting(device):
+        with device_guard(device):
             done = torch.cuda.Event()
             done.record()
             done.synchronize()

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.device import upload
-from tinsmith.backends.torch.lora.adapter import Adapter, Lora, Routing, WeightCopy
+from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors, Routing, WeightCopy
 from tinsmith.backends.torch.lora.linear import ANCHOR, LoRALinear, merged
-from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.matmul import (
     add_linear,
     add_outer,
@@ -24,23 +24,23 @@ from tinsmith.core.training import Array
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**27}
 
 
-class Shard(NamedTuple):
+class VocabShard(NamedTuple):
     """For a head that has only some rows of the vocabulary. The gradients that it gives are then its rows' terms."""
 
     first: int  # the token of its first row
     gather: Callable[[Tensor], Tensor]  # from [n] on each worker that has rows, to [n, workers]
 
 
-class Head(LoRALinear):
+class LMHead(LoRALinear):
     """Logits are in fp32, whatever the dtype of the model."""
 
     def __init__(
         self,
         name: str,
         module: nn.Linear,
-        parameters: Parameters,
+        parameters: ParameterSwapper,
         config: Any,
-        shard: Shard | None = None,
+        shard: VocabShard | None = None,
     ) -> None:
         super().__init__(
             [name], module.weight.data, None if module.bias is None else module.bias.data
@@ -113,10 +113,10 @@ class _Layer(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None
-    lora: Lora | None
+    lora: LoRAFactors | None
     scale: float
     cap: float | None
-    shard: Shard | None
+    shard: VocabShard | None
 
 
 def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -125,7 +125,7 @@ def _shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
 
 
 class _Request(NamedTuple):
-    """The arguments of `Head.logprobs` that stay on the host, where reading them does not wait for the device."""
+    """The arguments of `LMHead.logprobs` that stay on the host, where reading them does not wait for the device."""
 
     rows: Array
     targets: Array

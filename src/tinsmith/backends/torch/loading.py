@@ -18,12 +18,19 @@ from tinsmith.backends.common.pretrained import (
 )
 from tinsmith.backends.torch.attention.interface import IMPLEMENTATION
 from tinsmith.backends.torch.device import choose_device, choose_dtype, release_threads
-from tinsmith.backends.torch.fusion_check import fuse
 from tinsmith.backends.torch.image_processing import ImageProcessor
-from tinsmith.backends.torch.model import BaseModel, is_vision_model, language_model
-from tinsmith.backends.torch.self_check import TextProbe, check_vision
+from tinsmith.backends.torch.lora.targets import find_targets
+from tinsmith.backends.torch.model import (
+    TorchModel,
+    is_vision_model,
+    language_model,
+    language_modules,
+)
+from tinsmith.backends.torch.self_check.fused_modules import fuse
+from tinsmith.backends.torch.self_check.model import TextProbe, check_vision
 from tinsmith.backends.torch.vision import Vision
 from tinsmith.core.errors import UserError
+from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 logger = logging.getLogger(__name__)
@@ -36,7 +43,7 @@ construction_lock = threading.RLock()
 
 def load_model(
     name: str, device: str = "auto", dtype: str = "auto", *, language_model_only: bool = False
-) -> BaseModel:
+) -> TorchModel:
     """`name` is a Hub name or a folder."""
     place = choose_device(device)
     precision = choose_dtype(dtype, place)
@@ -46,9 +53,9 @@ def load_model(
         model: Any = load_pretrained(name, precision)
         sees = is_vision_model(model.config)
         if not (sees and language_model_only):
-            return adopt(model.to(place), name, sees=sees)
-        drop_towers(model)
-        base = adopt(model.to(place), name)
+            return wrap_model(model.to(place), name, with_vision=sees)
+        drop_vision_towers(model)
+        base = wrap_model(model.to(place), name)
     base.why_no_images = "the server was started with --language-model-only"
     return base
 
@@ -84,9 +91,13 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
-def adopt(
-    model: PreTrainedModel, name: str, *, sees: bool = False, kind: type[BaseModel] = BaseModel
-) -> BaseModel:
+def wrap_model(
+    model: PreTrainedModel,
+    name: str,
+    *,
+    with_vision: bool = False,
+    model_class: type[TorchModel] = TorchModel,
+) -> TorchModel:
     """Takes over a loaded model, with its image processor if it `sees`. Raises `UserError` if we cannot run it."""
     config = model.config.get_text_config()
     if model.device.type == "cuda":
@@ -99,8 +110,8 @@ def adopt(
         vocabulary = model.get_output_embeddings().out_features
         info = BaseModelInfo(name, config.model_type, vocabulary, context_length(config))
         probe = TextProbe(model, vocabulary, info.context_length)
-        vision = _open_vision(model, name) if sees else None
-        base = kind(model, info)
+        vision = _open_vision(model, name) if with_vision else None
+        base = model_class(model, info)
         _choose_path(base, probe)
     except (
         Exception
@@ -119,7 +130,7 @@ def adopt(
     return base
 
 
-def _choose_path(base: BaseModel, probe: TextProbe) -> None:
+def _choose_path(base: TorchModel, probe: TextProbe) -> None:
     config, name = base.config, base.info.name
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
     own_attention = config._attn_implementation
@@ -186,9 +197,19 @@ def _open_vision(model: PreTrainedModel, name: str) -> Vision | str:
     return Vision(model, processor)
 
 
-def drop_towers(model: PreTrainedModel) -> None:
+def drop_vision_towers(model: PreTrainedModel) -> None:
     """Frees all but the language model, whose layers keep their names, so that checkpoints fit either way."""
     kept = set(language_model(model).parameters())
     for name, child in list(model.base_model.named_children()):
         if kept.isdisjoint(child.parameters()) and child is not model.get_output_embeddings():
             setattr(model.base_model, name, None)
+
+
+def read_metadata(name: str) -> ModelMetadata:
+    """Returns what is needed to lay out an adapter. No weights are read or downloaded."""
+    with construction_lock, translate_load_errors(name):
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        with torch.device("meta"):
+            model = auto_class(config).from_config(config, trust_remote_code=False)
+    modules, head = language_modules(model)
+    return ModelMetadata(find_targets(modules, head), {}, head.in_features, frozenset())

@@ -17,7 +17,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from tinsmith.backends.common.pretrained import weight_files
 from tinsmith.backends.torch.loading import load_pretrained
-from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.lora.targets import expert_matrices, find_targets, linear_matrix
 from tinsmith.backends.torch.model import language_modules
 from tinsmith.core.errors import UserError
@@ -44,7 +44,7 @@ class Merger:
         if spec.is_lora:
             self._add_adapter(LORA_ALPHA / spec.rank, tensors)
         else:
-            parameters = Parameters(self._modules).originals
+            parameters = ParameterSwapper(self._modules).originals
             for name in sorted(parameters.keys() ^ tensors.keys()):
                 raise self._misfit(f"only one of them has {name!r}")
             for name, parameter in parameters.items():

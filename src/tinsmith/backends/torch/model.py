@@ -15,17 +15,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tinsmith.backends.common.pretrained import eos_tokens
 from tinsmith.backends.torch.attention.interface import Attention, AttentionShape
-from tinsmith.backends.torch.device import selecting, upload
-from tinsmith.backends.torch.fusion import FusedModule
-from tinsmith.backends.torch.head import Head
-from tinsmith.backends.torch.kernel_checks import KernelChecks, ModelShapes
+from tinsmith.backends.torch.device import device_guard, upload
+from tinsmith.backends.torch.fused.modules import FusedModule
+from tinsmith.backends.torch.head import LMHead
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder
-from tinsmith.backends.torch.lora.experts import Experts
+from tinsmith.backends.torch.lora.experts import LoRAExperts
 from tinsmith.backends.torch.lora.linear import LoRALinear, routed_linear
-from tinsmith.backends.torch.lora.parameters import Parameters
+from tinsmith.backends.torch.lora.parameters import ParameterSwapper
 from tinsmith.backends.torch.lora.targets import find_targets, is_expert_stack, linear_matrix
 from tinsmith.backends.torch.memory_pool import memory_pool
+from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
 from tinsmith.backends.torch.training.memory import ActivationSizes
 from tinsmith.backends.torch.vision import Vision
@@ -45,7 +45,7 @@ _CACHE_NAMES = (
 _MOST_KEPT_LOGIT_BYTES = 2**28
 
 
-class BaseModel:
+class TorchModel:
     """A `transformers` model, changed in place so that its linear layers and experts apply each row's adapter."""
 
     owns_weights = True  # whether they stay where they are, so that those of several layers can be made one matrix
@@ -62,7 +62,7 @@ class BaseModel:
         self.attention_shapes: dict[nn.Module, AttentionShape] = {}
         self.fused: list[FusedModule] = []
         self.why_not_fused: str | None = "it takes the general path"
-        self.mixes_tenants = False  # whether one batch can hold rows of several adapters
+        self.mixes_adapters = False  # whether one batch can hold rows of several adapters
         self.splits_prompts = True  # whether its cache can take a prompt in parts
         self.joins_caches = False  # whether sequences of different lengths can decode in one batch
         self.token_bytes = self.sequence_bytes = (
@@ -80,14 +80,14 @@ class BaseModel:
         model.eval().requires_grad_(False)
         self.modules, head = language_modules(model)
         self.text_names = LANGUAGE_MODEL in self.modules and _is_saved_under(LANGUAGE_MODEL, model)
-        self.parameters = Parameters(self.modules)
+        self.parameters = ParameterSwapper(self.modules)
         self.targets = find_targets(self.modules, head)
         self.linears: dict[str, LoRALinear] = {}
         for target in self.targets:
             if target.group == "train_unembed":
-                self.head = Head(target.name, head, self.parameters, self.config)
+                self.head = LMHead(target.name, head, self.parameters, self.config)
             elif not target.stack:
-                self._adapt(target.name)
+                self._wrap_linear(target.name)
         self.kernels = KernelChecks(info.name)
         self.layers = [
             module
@@ -96,7 +96,7 @@ class BaseModel:
         ]
         for name, module in model.named_modules():
             if is_expert_stack(module):
-                module.forward = Experts(
+                module.forward = LoRAExperts(
                     name, module, lambda: self.routing, lambda: self.kernels.grouped_matmul
                 )
             elif isinstance(module, GradientCheckpointingLayer):
@@ -185,7 +185,7 @@ class BaseModel:
         self.routing, self._checkpointing, self._pause = routing, checkpointing, pause
         self.parameters.use(routing.parameters)
         try:
-            with selecting(self.device), torch.autograd.set_multithreading_enabled(False):
+            with device_guard(self.device), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             self.routing, self._checkpointing, self._pause = outer
@@ -265,7 +265,7 @@ class BaseModel:
         ).last_hidden_state
         return hidden.squeeze(0)
 
-    def _adapt(self, name: str) -> None:
+    def _wrap_linear(self, name: str) -> None:
         module: Any = self.modules[name]
         linear = LoRALinear(
             [name], linear_matrix(module), None if module.bias is None else module.bias.data

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from tinsmith.backends.common.settings import Settings
-from tinsmith.backends.torch.kernel_checks import KernelChecks
+from tinsmith.backends.torch.self_check.kernels import KernelChecks
 from tinsmith.core.errors import UserError
 
 

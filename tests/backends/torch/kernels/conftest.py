@@ -6,7 +6,7 @@
 import pytest
 
 from tests.conftest import SIMULATES_CUDA
-from tinsmith.backends.torch import kernel_checks
+from tinsmith.backends.torch.self_check import kernels
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +26,6 @@ def unchecked_kernels(monkeypatch):
 
     It also saves the checks' time.
     """
-    monkeypatch.setattr(
-        kernel_checks, "_CHECKS", dict.fromkeys(kernel_checks._CHECKS, lambda _: None)
-    )
+    monkeypatch.setattr(kernels, "_CHECKS", dict.fromkeys(kernels._CHECKS, lambda _: None))
     if SIMULATES_CUDA:  # whose interpreter takes long over each split of the keys
         monkeypatch.setattr("tinsmith.backends.torch.kernels.paged_attention._MOST_SPLITS", 1)

@@ -8,19 +8,19 @@ import pytest
 import torch
 
 from tests import reference, tiny
-from tests.backends.torch import driving
-from tests.backends.torch.driving import (
+from tests.backends.torch import torch_helpers
+from tests.backends.torch.test_parity import peft_gradient
+from tests.backends.torch.test_sampler import PROMPT, assert_own_logprobs, request
+from tests.backends.torch.torch_helpers import (
     CROSS_ENTROPY,
     assert_same_tensors,
     finish,
     pass_and_gradient,
     random_weights,
 )
-from tests.backends.torch.test_parity import peft_gradient
-from tests.backends.torch.test_sampler import PROMPT, assert_own_logprobs, request
 from tests.conftest import SIMULATES_CUDA
 from tinsmith.backends.torch.inference import paged_runner
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
@@ -45,12 +45,12 @@ def replays(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _graphs_are_not_checked(monkeypatch):
-    monkeypatch.setattr("tinsmith.backends.torch.inference.graph_check._sample", lambda *_: None)
+    monkeypatch.setattr("tinsmith.backends.torch.self_check.cuda_graphs._sample", lambda *_: None)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_training_matches_peft(family):
-    model, rng = driving.base(family, "cuda"), np.random.default_rng(0)
+    model, rng = torch_helpers.base(family, "cuda"), np.random.default_rng(0)
     weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
     assert bool(model.fused) == (family != "gpt2")
     result, gradient = pass_and_gradient(model, weights, data, flex_attention=True)
@@ -63,12 +63,12 @@ def test_training_matches_peft(family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_graphs_sample_from_the_base_model_and_adapters_in_one_batch(family, replays):
-    model = driving.base(family, "cuda")
+    model = torch_helpers.base(family, "cuda")
     versions = [None, random_weights(model, 1), random_weights(model, 2, rank=7, train_mlp=False)]
     asked = [
         (each, request(PROMPT[: 3 + index], 1, 4, top_p=0.9)) for index, each in enumerate(versions)
     ]
-    results = driving.sample_all(driving.sampler(model, cuda_graphs=True), *asked)
+    results = torch_helpers.sample_all(torch_helpers.sampler(model, cuda_graphs=True), *asked)
     assert replays == [3, 3, 3]
     for (weights, each), result in zip(asked, results, strict=True):
         plain = (
@@ -79,8 +79,11 @@ def test_graphs_sample_from_the_base_model_and_adapters_in_one_batch(family, rep
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt_oss"])
 def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, replays):
-    model, rng = driving.base(family, "cuda"), np.random.default_rng(0)
-    running, data = driving.sampler(model), tiny.supervised(rng, tiny.forest(rng, 2, longest=12))
+    model, rng = torch_helpers.base(family, "cuda"), np.random.default_rng(0)
+    running, data = (
+        torch_helpers.sampler(model),
+        tiny.supervised(rng, tiny.forest(rng, 2, longest=12)),
+    )
     for _ in range(2):
         plain = tiny.model(family)
         for parameter in plain.parameters():
@@ -91,7 +94,7 @@ def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, re
             ModelSpec(0), {name: each.detach().numpy() for name, each in plain.named_parameters()}
         )
         asked = request(PROMPT[:3], 1, 3)
-        assert_own_logprobs(plain, [asked], driving.sample_all(running, (weights, asked)))
+        assert_own_logprobs(plain, [asked], torch_helpers.sample_all(running, (weights, asked)))
     assert replays == [1] * 4
     reference.cross_entropy(plain, data).backward()
     expected = {name: each.grad.numpy() for name, each in plain.named_parameters()}
@@ -99,15 +102,18 @@ def test_full_fine_tunes_train_and_each_version_has_graphs_of_its_own(family, re
 
 
 def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkeypatch):
-    model, rng = adopt(tiny.model(num_hidden_layers=1).to("cuda"), ""), np.random.default_rng(0)
+    model, rng = (
+        wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), ""),
+        np.random.default_rng(0),
+    )
     weights, running, trainer = (
         random_weights(model),
-        driving.sampler(model),
-        driving.backend(model),
+        torch_helpers.sampler(model),
+        torch_helpers.backend(model),
     )
     trainer.restore("", ModelState(weights))
     # so that the next slots are not the first
-    driving.sample_all(running, (weights, request(PROMPT[10:], 1, 1)))
+    torch_helpers.sample_all(running, (weights, request(PROMPT[10:], 1, 1)))
     running.add(0, weights, asked := request(PROMPT[:4], 2, 8))
     for _ in range(3):
         running.step()
@@ -127,19 +133,22 @@ def test_a_pass_borrows_the_caches_memory_while_samples_carry_on(replays, monkey
 
 
 def test_a_step_that_cannot_be_recorded_runs_without_a_graph(replays, caplog):
-    model, asked = adopt(tiny.model(num_hidden_layers=1).to("cuda"), ""), request(PROMPT[:3], 1, 4)
-    running = driving.sampler(model)
+    model, asked = (
+        wrap_model(tiny.model(num_hidden_layers=1).to("cuda"), ""),
+        request(PROMPT[:3], 1, 4),
+    )
+    running = torch_helpers.sampler(model)
     model.decoder.norm.register_forward_hook(
         lambda _, __, output: output * output.sum().cpu().isfinite()
     )
     assert_own_logprobs(
-        tiny.model(num_hidden_layers=1), [asked], driving.sample_all(running, (None, asked))
+        tiny.model(num_hidden_layers=1), [asked], torch_helpers.sample_all(running, (None, asked))
     )
     assert (replays, caplog.text.count("WITHOUT CUDA GRAPHS")) == ([], 1)
 
 
 def test_moving_activations_to_the_host_changes_no_bit(monkeypatch):
-    model, rng = adopt(tiny.model().to("cuda", torch.bfloat16), ""), np.random.default_rng(0)
+    model, rng = wrap_model(tiny.model().to("cuda", torch.bfloat16), ""), np.random.default_rng(0)
     weights, data = random_weights(model), tiny.supervised(rng, tiny.forest(rng, 3, longest=20))
     gradients = []
     for choice in (Checkpointing(), Checkpointing(0.5), Checkpointing(1, offload=True)):
@@ -173,13 +182,13 @@ def test_the_host_waits_only_for_a_decoding_steps_tokens_and_for_a_passs_results
     family, monkeypatch
 ):
     model, rng = (
-        adopt(tiny.model(family, num_hidden_layers=1).to("cuda", torch.bfloat16), ""),
+        wrap_model(tiny.model(family, num_hidden_layers=1).to("cuda", torch.bfloat16), ""),
         np.random.default_rng(0),
     )
     weights, running, trainer = (
         random_weights(model),
-        driving.sampler(model),
-        driving.backend(model, micro_batch_tokens=9),
+        torch_helpers.sampler(model),
+        torch_helpers.backend(model, micro_batch_tokens=9),
     )
     running.add(0, weights, request(PROMPT[:3], top_p=0.9))
     running.add(1, None, request(PROMPT[:3], temperature=0))

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from tests import tiny
-from tinsmith.backends.torch import fused_ops
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.paged import DeviceBatch, PagedAttention
 from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.device import upload_all
+from tinsmith.backends.torch.fused import ops
 from tinsmith.backends.torch.inference.sampling import sample, sample_with_kernel
-from tinsmith.backends.torch.lora.adapter import Lora
-from tinsmith.backends.torch.lora.experts import GroupedLora, grouped_linear
+from tinsmith.backends.torch.lora.adapter import LoRAFactors
+from tinsmith.backends.torch.lora.experts import GroupedLoRAFactors, grouped_linear
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.inference.paged_batch import plan_batch
@@ -136,12 +136,10 @@ def test_norm_rope_and_swiglu_on_views_of_a_wider_matrix(seed):
     def run(use_kernel, wide, weight):
         gate, up = wide.chunk(2, 1)
         angles = (case.on_device(each) if use_kernel else each for each in (cos, sin))
-        normed = fused_ops.rms_norm(
-            gate.unflatten(1, (heads, size)), weight, offset, 1e-2, use_kernel
-        )
-        rotated = fused_ops.rotate(up.unflatten(1, (heads, size)), *angles, use_kernel)
+        normed = ops.rms_norm(gate.unflatten(1, (heads, size)), weight, offset, 1e-2, use_kernel)
+        rotated = ops.rotate(up.unflatten(1, (heads, size)), *angles, use_kernel)
         return torch.stack(
-            [normed.flatten(1), rotated.flatten(1), fused_ops.swiglu(gate, up, use_kernel)]
+            [normed.flatten(1), rotated.flatten(1), ops.swiglu(gate, up, use_kernel)]
         )
 
     case.assert_same_with_gradients(run, [wide, weight])
@@ -168,7 +166,12 @@ def test_grouped_products_with_lora(seed):
         gradients.append([torch.ones_like(each, dtype=torch.float32) for each in (a, b)])
         groups = Groups(group_ids.to(x.device), 6, use_kernel=use_kernel)
         return grouped_linear(
-            x, groups, weight, bias, GroupedLora(groups, Lora(a, b, 0.5, *gradients[-1])), repeats
+            x,
+            groups,
+            weight,
+            bias,
+            GroupedLoRAFactors(groups, LoRAFactors(a, b, 0.5, *gradients[-1])),
+            repeats,
         )
 
     case.assert_same_with_gradients(run, [case.normal(rows, inputs)])

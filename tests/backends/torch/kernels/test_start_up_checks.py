@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.backends.torch import driving
+from tests.backends.torch import torch_helpers
 from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.inference import cuda_graphs, kv_cache
-from tinsmith.backends.torch.kernel_checks import KernelChecks, ModelShapes
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.loading import wrap_model
+from tinsmith.backends.torch.self_check.kernels import KernelChecks, ModelShapes
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 
@@ -89,7 +89,7 @@ def test_a_sound_kernel_passes(kernel):
 
 
 def bfloat16_model():
-    return adopt(tiny.model(num_hidden_layers=1).to("cuda", torch.bfloat16), "llama")
+    return wrap_model(tiny.model(num_hidden_layers=1).to("cuda", torch.bfloat16), "llama")
 
 
 def never_recorded_again(monkeypatch):
@@ -110,12 +110,12 @@ def inputs_never_renewed(monkeypatch):
 def test_faulty_graphs_are_left_out_or_refused_if_they_are_insisted_on(plant, monkeypatch, caplog):
     plant(monkeypatch)
     model = bfloat16_model()
-    assert driving.sampler(model).paged.graphs is None
+    assert torch_helpers.sampler(model).paged.graphs is None
     assert "WITHOUT CUDA GRAPHS" in caplog.text
     with pytest.raises(
         UserError, match="cuda_graphs does not apply to llama, because its graphs failed"
     ):
-        driving.sampler(model, cuda_graphs=True)
+        torch_helpers.sampler(model, cuda_graphs=True)
 
 
 def test_with_no_triton_everything_runs_on_the_plain_implementations(monkeypatch, caplog):
@@ -135,16 +135,16 @@ def test_with_no_triton_everything_runs_on_the_plain_implementations(monkeypatch
     request = SampleRequest(np.arange(30), SamplingParams(4, seed=0), 2)
     for device in ("cuda", "cpu"):
         monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-        model = driving.base("gpt_oss", device)
-        weights = driving.random_weights(model)
-        (result,) = driving.sample_all(driving.sampler(model), (weights, request))
+        model = torch_helpers.base("gpt_oss", device)
+        weights = torch_helpers.random_weights(model)
+        (result,) = torch_helpers.sample_all(torch_helpers.sampler(model), (weights, request))
         found.append(
-            driving.pass_and_gradient(model, weights, data)[1]
+            torch_helpers.pass_and_gradient(model, weights, data)[1]
             | {"sampled": result.samples[0].logprobs}
         )
-    driving.assert_same_tensors(*found, 1e-4)
+    torch_helpers.assert_same_tensors(*found, 1e-4)
     assert caplog.text.count("SLOWER") == 5
     with pytest.raises(
         UserError, match=r"flex_attention does not apply.*tree_attention kernel failed"
     ):
-        driving.backend(driving.base("gpt_oss", "cuda"), flex_attention=True)
+        torch_helpers.backend(torch_helpers.base("gpt_oss", "cuda"), flex_attention=True)

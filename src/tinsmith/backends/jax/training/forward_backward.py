@@ -11,8 +11,8 @@ from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.backends.jax.training.train_state import Tenant
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult
-from tinsmith.losses import Loss
-from tinsmith.losses.slopes import loss_and_slopes
+from tinsmith.losses.numpy_autograd import loss_and_grads
+from tinsmith.losses.registry import Loss
 from tinsmith.packing.outputs import OutputAccumulator, flatten_targets
 from tinsmith.packing.prefix_tree import Pack, plan_packs
 from tinsmith.packing.replicas import split_by_tokens
@@ -48,7 +48,7 @@ class _Targets:
             inputs, firsts = data[member].inputs, places.reshape(len(places), -1)[:, 0]
             at = {"logprobs": places, "entropy": firsts, "values": firsts}
             outputs = {name: each[at[name]] for name, each in self.outputs.items()}
-            total, slopes = loss_and_slopes(loss, outputs, inputs)
+            total, slopes = loss_and_grads(loss, outputs, inputs)
             sums = {"loss:sum": total}
             with np.errstate(all="ignore"):
                 for name, slope in slopes.items():

@@ -14,7 +14,7 @@ from tinsmith.backends.torch.device import free_memory, upload
 from tinsmith.backends.torch.inference.packed_weights import PackedWeights
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing, WeightCopy
 from tinsmith.backends.torch.lora.slots import NO_SLOT, LoRASlots, SlotBatch
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.model_metadata import Target
 from tinsmith.core.training import Array
 from tinsmith.core.weights import ModelSpec
@@ -84,7 +84,7 @@ class StepAdapters:
 
 
 class AdapterRouter:
-    def __init__(self, model: BaseModel, *, fused: bool) -> None:
+    def __init__(self, model: TorchModel, *, fused: bool) -> None:
         self._model = model
         self._fused = fused
         self._linears = model.linear_groups(fused=fused)
@@ -101,7 +101,7 @@ class AdapterRouter:
     def slot_bytes_needed(self, specs: Sequence[ModelSpec]) -> int:
         """Returns the further memory that slots would take, if versions with these specs all ran in one step."""
         model, loras = self._model, [spec for spec in specs if spec.is_lora]
-        if not (loras and model.mixes_tenants and model.kernels.grouped_matmul):
+        if not (loras and model.mixes_adapters and model.kernels.grouped_matmul):
             return 0
         kinds = {dataclasses.replace(spec, seed=0) for spec in loras}
         names = {target.name for spec in kinds for target in Layout(spec, model.metadata).targets}
@@ -123,7 +123,7 @@ class AdapterRouter:
         )
 
     def _wants_slots(self, adapters: dict[int, Adapter], chunks: Chunks[Adapter]) -> bool:
-        if not (self._model.mixes_tenants and any(adapter.lora for adapter in adapters.values())):
+        if not (self._model.mixes_adapters and any(adapter.lora for adapter in adapters.values())):
             return False
         if self._model.kernels.grouped_matmul:
             return True

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.device import CAPTURE_LOCK, Bundle, is_out_of_memory
-from tinsmith.backends.torch.kernel_checks import first_line
+from tinsmith.backends.torch.device import CAPTURE_LOCK, ArrayBundle, is_out_of_memory
+from tinsmith.backends.torch.self_check.kernels import first_line
 from tinsmith.core.training import Array
 
 Forward: TypeAlias = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
@@ -70,7 +70,7 @@ class DecodeGraphs:
             self.clear()
         if id(weights) not in self._families:
             self._families[id(weights)] = _Family(weakref.ref(weights))
-        family, bundle, size = self._families[id(weights)], Bundle(arrays), len(arrays[0])
+        family, bundle, size = self._families[id(weights)], ArrayBundle(arrays), len(arrays[0])
         recorded = family.by_size.get(size)
         inputs = bundle.upload(self._device, into=recorded.inputs if recorded else None)
         tensors = bundle.split(inputs)

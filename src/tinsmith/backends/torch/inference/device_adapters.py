@@ -4,14 +4,14 @@ import torch
 
 from tinsmith.backends.torch.device import is_out_of_memory
 from tinsmith.backends.torch.lora.adapter import Adapter
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.weights import Weights
 from tinsmith.formats.parameter_layout import Layout
 from tinsmith.inference.adapter_cache import AdapterCache
 
 
 class DeviceAdapters(AdapterCache[Adapter]):
-    def __init__(self, model: BaseModel) -> None:
+    def __init__(self, model: TorchModel) -> None:
         super().__init__(model.memory_pool.total())
         self._model = model
 

@@ -1,75 +1,72 @@
-"""Runs sampling steps on the model's own cache, for a model whose layers cannot use the paged one."""
+"""Measures a model's own cache, and gathers rows of several such caches into one."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
-from tinsmith.backends.torch.device import free_memory
-from tinsmith.backends.torch.inference.hf_cache_rows import join
-from tinsmith.backends.torch.inference.positions import Positions
-from tinsmith.backends.torch.lora.adapter import Adapter, Routing
-from tinsmith.backends.torch.model import BaseModel
-from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
-from tinsmith.inference.request import SequenceOutput
-from tinsmith.inference.sampler import Chunks
-from tinsmith.inference.static_batch import StaticBatchScheduler
+
+# Layers whose whole state is what `join` gathers. A subclass may hold more, so these are matched exactly.
+_KNOWN_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+    "DummyLayer",
+}
 
 
-class HFCacheRunner:
-    def __init__(self, model: BaseModel, settings: TorchSettings) -> None:
-        if settings.prefill_tokens and not model.splits_prompts:
-            raise UserError(
-                f"prefill_tokens does not apply to {model.info.name}, "
-                "whose prompts must be run whole"
-            )
-        self._model = model
-        self._positions = Positions(model)
-        on_cpu = model.device.type == "cpu"
-        max_sequences, prefill_tokens = step_limits(settings, on_cpu=on_cpu)
-        # Where nothing grows, a token of a prompt still needs its hidden state.
-        token_bytes = model.token_bytes or model.head.weight[0].nbytes
-        sequence_tokens = -(-model.sequence_bytes // token_bytes)
-        fitting = free_memory(model.device) // token_bytes - sequence_tokens
-        context = model.info.context_length
-        self.capacity = cache_capacity(
-            settings, fitting, context, on_cpu=on_cpu, sequence_tokens=sequence_tokens
-        )
-        self.scheduler: StaticBatchScheduler[SequenceOutput[Adapter]] = StaticBatchScheduler(
-            self.capacity + sequence_tokens,
-            max_sequences,
-            prefill_tokens if model.splits_prompts else self.capacity,
-            sequence_tokens=sequence_tokens,
-            joins=model.joins_caches,
-        )
+def cache_bytes(held: object) -> int:
+    """Of all the tensors in it, whatever its make."""
+    if isinstance(held, Tensor):
+        return held.nbytes
+    if isinstance(held, dict):
+        return cache_bytes(list(held.values()))
+    if isinstance(held, list | tuple):
+        return sum(map(cache_bytes, held))
+    return cache_bytes(getattr(held, "__dict__", ()))
 
-    def forward(self, chunks: Chunks[Adapter], routing: Routing) -> Tensor:
-        """Returns the hidden states of the chunks' tokens, one after another."""
-        tokens = np.array([chunk.tokens for chunk in chunks])
-        images = chunks[0].sequence.output.state.request.images
-        positions = np.stack(self._positions.of(chunks), 1)
-        lengths = [chunk.start for chunk in chunks]
-        with self._model.routed(routing):
-            hidden, cache = self._model.cached_hidden(
-                tokens, positions, images, self._gathered(chunks), lengths
-            )
-        self.scheduler.record(cache, chunks)
-        return hidden
 
-    def _gathered(self, chunks: Chunks[Adapter]) -> Any:
-        """Returns the model's cache with a row for each chunk, or None at the start of a prompt."""
-        sources = self.scheduler.sources(chunks)
-        if not sources:
-            return None
-        first, taken = sources[0]
-        if len(sources) == 1 and taken == list(range(first.rows)):
-            return first.state
-        rows = [self._model.tensor(np.array(own)) for _, own in sources]
-        if self._model.joins_caches:
-            return join(
-                [cache.state for cache, _ in sources], rows, max(chunk.start for chunk in chunks)
-            )
-        first.state.reorder_cache(rows[0])
-        return first.state
+def join(caches: Sequence[Any], rows: Sequence[Tensor], width: int) -> Any:
+    """The given rows of each cache, with keys padded on the left to end at `width`.
+
+    The caches are used up a layer at a time, so that there is never a second copy of them all.
+    """
+    for layers in zip(*(cache.layers for cache in caches), strict=True):
+        joined = layers[0]
+        if type(joined).__name__ not in _KNOWN_LAYERS:
+            raise UserError(f"its cache has a {type(joined).__name__}")
+        for name in ("keys", "values", "conv_states", "recurrent_states"):
+            if getattr(joined, name, None) is not None:
+                parts = [vars(layer).pop(name) for layer in layers]
+                setattr(
+                    joined,
+                    name,
+                    _gather(_aligned(parts, width) if name in ("keys", "values") else parts, rows),
+                )
+        if hasattr(joined, "cumulative_length"):
+            joined.cumulative_length = width
+        if hasattr(joined, "cumulative_length_linear"):
+            joined.cumulative_length_linear.fill_(width)
+    return caches[0]
+
+
+def _aligned(parts: list[Tensor], width: int) -> list[Tensor]:
+    """Each is [rows, heads, tokens, width of a head]. A sliding window holds fewer than `width` tokens."""
+    kept = min(width, max(part.shape[-2] for part in parts))
+    return [
+        part if part.shape[-2] == kept else functional.pad(part, (0, 0, kept - part.shape[-2], 0))
+        for part in parts
+    ]
+
+
+def _gather(parts: list[Any], rows: Sequence[Tensor]) -> Any:
+    if isinstance(parts[0], dict):
+        return {key: _gather([part[key] for part in parts], rows) for key in parts[0]}
+    if parts[0] is None:
+        return None
+    return torch.cat([part.index_select(0, own) for part, own in zip(parts, rows, strict=True)])

@@ -13,7 +13,7 @@ from tinsmith.backends.torch.device import (
     upload,
     upload_all,
 )
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.training import Array
 from tinsmith.inference.paged_batch import TableRows
 from tinsmith.inference.paged_scheduler import PagedScheduler
@@ -28,7 +28,7 @@ class PagedKVCache:
     """Each layer's tensors have a spare last slot, and the table a spare last row, for a graph's rows of padding."""
 
     def __init__(
-        self, model: BaseModel, limit: int, max_sequences: int, on_move: Callable[[], None]
+        self, model: TorchModel, limit: int, max_sequences: int, on_move: Callable[[], None]
     ) -> None:
         """`on_move` is called whenever a tensor gets a new address."""
         self._device = model.device

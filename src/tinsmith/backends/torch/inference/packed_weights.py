@@ -6,7 +6,7 @@ from tinsmith.backends.torch.device import free_memory
 from tinsmith.backends.torch.lora.adapter import Adapter, WeightCopy
 from tinsmith.backends.torch.lora.linear import LoRALinear
 from tinsmith.backends.torch.matmul import FEW_ROWS
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.weights import BASE_VERSION
 from tinsmith.inference.sampler import Chunks
 
@@ -15,7 +15,7 @@ _PAYBACK_STEPS = 32  # making the copy costs about as much as this many steps sa
 
 
 class PackedWeights:
-    def __init__(self, model: BaseModel, linears: Sequence[LoRALinear]) -> None:
+    def __init__(self, model: TorchModel, linears: Sequence[LoRALinear]) -> None:
         self._device = model.device
         self._layers = [layer for layer in [*linears, model.head] if layer.can_pack]
         self._bytes = sum(layer.weight.nbytes for layer in self._layers)

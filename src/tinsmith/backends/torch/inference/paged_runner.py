@@ -19,7 +19,7 @@ from tinsmith.backends.torch.inference.positions import Positions
 from tinsmith.backends.torch.inference.sampling import sample_with_kernel
 from tinsmith.backends.torch.lora.adapter import Adapter, Routing
 from tinsmith.backends.torch.lora.slots import NO_SLOT
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import FIRST_PATCH_ID
@@ -38,7 +38,7 @@ _LOGIT_COPIES = 4  # of a full batch's logits: a step's own, and those that grap
 
 
 class PagedRunner:
-    def __init__(self, model: BaseModel, settings: TorchSettings, *, elastic: bool) -> None:
+    def __init__(self, model: TorchModel, settings: TorchSettings, *, elastic: bool) -> None:
         self._model = model
         self._positions = Positions(model)
         self._use_kernel = not model.kernels.why_not("paged_attention")
@@ -167,7 +167,7 @@ class PagedRunner:
             self.graphs.clear()
 
 
-def _kernel_tile_sizes(model: BaseModel) -> TileSizes:
+def _kernel_tile_sizes(model: TorchModel) -> TileSizes:
     from tinsmith.backends.torch.kernels.paged_attention import tile_sizes
 
     return min(
@@ -177,7 +177,7 @@ def _kernel_tile_sizes(model: BaseModel) -> TileSizes:
 
 
 def _working_bytes(
-    model: BaseModel, max_sequences: int, prefill_tokens: int, available: int
+    model: TorchModel, max_sequences: int, prefill_tokens: int, available: int
 ) -> int:
     """Returns the memory that the cache must leave free on a GPU, for the largest step."""
     activations = (max_sequences + prefill_tokens) * model.activation_sizes.layer_bytes

@@ -3,7 +3,7 @@
 import weakref
 
 from tinsmith.backends.torch.lora.adapter import Adapter
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.training import Array
 from tinsmith.inference.request import RequestState
 from tinsmith.inference.sampler import Chunks
@@ -12,7 +12,7 @@ from tinsmith.inference.sampler import Chunks
 class Positions:
     """Those of a request's tokens are worked out once, as images make that slow."""
 
-    def __init__(self, model: BaseModel) -> None:
+    def __init__(self, model: TorchModel) -> None:
         self._model = model
         self._known: weakref.WeakKeyDictionary[RequestState[Adapter], Array] = (
             weakref.WeakKeyDictionary()

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.device import (
+    device_guard,
     download,
     is_out_of_memory,
     return_cached_memory,
-    selecting,
     synchronize,
     upload,
     upload_all,
 )
 from tinsmith.backends.torch.inference.adapter_routing import AdapterRouter, StepAdapters
 from tinsmith.backends.torch.inference.device_adapters import DeviceAdapters
-from tinsmith.backends.torch.inference.graph_check import check_graphs, why_no_graphs
-from tinsmith.backends.torch.inference.hf_cache import HFCacheRunner
+from tinsmith.backends.torch.inference.hf_cache_runner import HFCacheRunner
 from tinsmith.backends.torch.inference.paged_runner import PagedRunner
 from tinsmith.backends.torch.inference.sampling import sample, sample_many, sample_with_kernel
 from tinsmith.backends.torch.lora.adapter import Adapter
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
+from tinsmith.backends.torch.self_check.cuda_graphs import check_graphs, why_no_graphs
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import (
@@ -54,7 +54,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
 
     def __init__(
         self,
-        model: BaseModel,
+        model: TorchModel,
         settings: TorchSettings,
         tokenizer: Tokenizer | None,
         *,
@@ -150,7 +150,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         ):  # so that a thread which steps all the time cannot keep the lock from one that waits
             self._lock.acquire()
         try:
-            with torch.inference_mode(), selecting(self._model.device):
+            with torch.inference_mode(), device_guard(self._model.device):
                 yield
         finally:
             self._lock.release()
@@ -193,7 +193,7 @@ class TorchSampler(BuiltInSampler[Adapter]):
         return self._pool.is_lending
 
     def _can_share_batch(self, adapter: Adapter | None) -> bool:
-        return self._model.mixes_tenants and not (adapter and adapter.parameters)
+        return self._model.mixes_adapters and not (adapter and adapter.parameters)
 
     def _drop_version(self, version: int) -> None:
         if self.paged:

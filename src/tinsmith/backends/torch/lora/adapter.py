@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 ALL_ROWS = slice(None)
 
 
-class Lora(NamedTuple):
+class LoRAFactors(NamedTuple):
     """One layer's factors. Given gradients, the backward pass adds to them. Experts are a further, first axis."""
 
     a: Tensor  # [rank, inputs]
@@ -28,7 +28,7 @@ class Lora(NamedTuple):
 class Adapter:
     """A trained model has either LoRA factors for some layers, or its own value of every parameter."""
 
-    lora: Mapping[str, Lora] = field(default_factory=dict)
+    lora: Mapping[str, LoRAFactors] = field(default_factory=dict)
     parameters: Mapping[str, Tensor] = field(default_factory=dict)
     value_head: tuple[Tensor, Tensor] | None = None  # weight and bias, in fp32
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.lora.adapter import Adapter, Lora
+from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors
 from tinsmith.core.weights import LORA_ALPHA, Weights
 from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
 
@@ -24,7 +24,8 @@ class AdapterBuilder:
         if self._layout.spec.is_lora and not self._layout.spec.value_head:
             weights = weights.to(self._dtype)  # at once, and not a layer at a time
         return self._adapter(
-            split(self._layout, weights), {} if gradient is None else split(self._layout, gradient)
+            split_flat(self._layout, weights),
+            {} if gradient is None else split_flat(self._layout, gradient),
         )
 
     def for_sampling(self, weights: Weights) -> Adapter:
@@ -33,13 +34,13 @@ class AdapterBuilder:
         return self._adapter({name: torch.from_numpy(array) for name, array in arrays}, {})
 
     def _adapter(self, tensors: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> Adapter:
-        def lora(module: str) -> Lora:
+        def lora(module: str) -> LoRAFactors:
             a, b = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
             factors = (
                 tensors[a].to(self._device, self._dtype),
                 tensors[b].to(self._device, self._dtype),
             )
-            return Lora(
+            return LoRAFactors(
                 *factors, LORA_ALPHA / self._layout.spec.rank, gradients.get(a), gradients.get(b)
             )
 
@@ -59,7 +60,7 @@ class AdapterBuilder:
         )
 
 
-def split(layout: Layout, flat: Tensor) -> dict[str, Tensor]:
+def split_flat(layout: Layout, flat: Tensor) -> dict[str, Tensor]:
     parts = flat.split(layout.sizes) if layout.sizes else ()
     return {
         name: part.view(shape)

@@ -6,21 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.lora.adapter import Lora, Routing
+from tinsmith.backends.torch.lora.adapter import LoRAFactors, Routing
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.backends.torch.lora.linear import ANCHOR
 from tinsmith.backends.torch.lora.targets import expert_matrices
 
 
-class GroupedLora(NamedTuple):
+class GroupedLoRAFactors(NamedTuple):
     """LoRA factors with a first axis of groups, which may be other groups than the base weight's."""
 
     groups: Groups
-    lora: Lora
+    lora: LoRAFactors
     scales: Tensor | None = None  # one for each group, in the place of `lora.scale`
 
 
-class Experts:
+class LoRAExperts:
     """Stands for the `forward` of a module that follows the experts interface of `transformers`."""
 
     def __init__(
@@ -62,7 +62,11 @@ class Experts:
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def _run(
-        self, x: Tensor, choices: Tensor, shares: Tensor, loras: Sequence[Lora | GroupedLora | None]
+        self,
+        x: Tensor,
+        choices: Tensor,
+        shares: Tensor,
+        loras: Sequence[LoRAFactors | GroupedLoRAFactors | None],
     ) -> Tensor:
         module = self._module
         matrices = expert_matrices(
@@ -72,7 +76,10 @@ class Experts:
         groups = Groups(
             choices.flatten(), len(matrices["down_proj"]), use_kernel=self._use_kernel()
         )
-        grouped = [GroupedLora(groups, lora) if isinstance(lora, Lora) else lora for lora in loras]
+        grouped = [
+            GroupedLoRAFactors(groups, lora) if isinstance(lora, LoRAFactors) else lora
+            for lora in loras
+        ]
         up, down = zip(matrices.values(), biases, grouped, strict=True)
         intermediate = self._activation(grouped_linear(x, groups, *up, repeats=choices.shape[1]))
         by_choice = grouped_linear(intermediate, groups, *down).unflatten(0, choices.shape)
@@ -84,7 +91,7 @@ def grouped_linear(
     groups: Groups,
     weight: Tensor,
     bias: Tensor | None,
-    lora: GroupedLora | None,
+    lora: GroupedLoRAFactors | None,
     repeats: int = 1,
 ) -> Tensor:
     """As `Groups.matmul`, under autograd and with LoRA."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Lora, Routing, WeightCopy
+from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, LoRAFactors, Routing, WeightCopy
 from tinsmith.backends.torch.matmul import (
     add_linear,
     add_outer,
@@ -62,7 +62,7 @@ class LoRALinear:
             x = torch.cat([x, low if self._packed_scale == 1 else low.mul_(self._packed_scale)], 1)
         return self.split(onednn_linear(x, self._packed, self.bias))
 
-    def loras(self, adapter: Adapter | None) -> list[Lora | None]:
+    def loras(self, adapter: Adapter | None) -> list[LoRAFactors | None]:
         return [adapter.lora.get(name) if adapter else None for name in self.names]
 
     def split(self, y: Tensor) -> Sequence[Tensor]:
@@ -121,7 +121,7 @@ def routed_linear(
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-def merged(weight: Tensor, widths: list[int], loras: Sequence[Lora | None]) -> Tensor:
+def merged(weight: Tensor, widths: list[int], loras: Sequence[LoRAFactors | None]) -> Tensor:
     """Adds the layers' updates to an fp32 weight, in place."""
     for part, lora in zip(weight.split(widths), loras, strict=True):
         if lora:
@@ -129,7 +129,9 @@ def merged(weight: Tensor, widths: list[int], loras: Sequence[Lora | None]) -> T
     return weight
 
 
-def add_lora(x: Tensor, outputs: Sequence[Tensor], loras: Sequence[Lora | None]) -> Tensor | None:
+def add_lora(
+    x: Tensor, outputs: Sequence[Tensor], loras: Sequence[LoRAFactors | None]
+) -> Tensor | None:
     """Adds `scale * x @ A.T @ B.T` to each layer's output. Returns all the `x @ A.T`, side by side."""
     adapted = [(output, lora) for output, lora in zip(outputs, loras, strict=True) if lora]
     if not adapted:
@@ -144,7 +146,7 @@ def lora_backward(
     grads: Sequence[Tensor],
     x: Tensor,
     low: Tensor,
-    loras: Sequence[Lora | None],
+    loras: Sequence[LoRAFactors | None],
     grad_x: Tensor | None,
 ) -> None:
     """The backward pass of `add_lora`. It adds to the factors' gradients, and to `grad_x` if there is one."""
@@ -183,7 +185,7 @@ def _parts(low: Tensor, count: int) -> Sequence[Tensor]:
 class _LoRAFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, _: Tensor | None, layer: LoRALinear, loras: list[Lora | None]
+        ctx: Any, x: Tensor, _: Tensor | None, layer: LoRALinear, loras: list[LoRAFactors | None]
     ) -> Any:
         outputs = layer.split(linear(x, layer.weight, layer.bias))
         low = add_lora(x, outputs, loras)

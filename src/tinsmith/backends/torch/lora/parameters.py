@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 
-class Parameters:
+class ParameterSwapper:
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.originals: dict[str, Tensor] = {}
         self._first_names: dict[

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from tinsmith.backends.torch.device import upload_all
-from tinsmith.backends.torch.lora.adapter import Adapter, Lora
-from tinsmith.backends.torch.lora.experts import GroupedLora
+from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors
+from tinsmith.backends.torch.lora.experts import GroupedLoRAFactors
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.core.model_metadata import Target
 from tinsmith.core.training import Array
@@ -125,7 +125,7 @@ class SlotBatch:
             else:
                 output.index_add_(0, rows, updates)
 
-    def for_experts(self, names: Sequence[str], choices: Tensor) -> list[GroupedLora | None]:
+    def for_experts(self, names: Sequence[str], choices: Tensor) -> list[GroupedLoRAFactors | None]:
         """Returns the factors of each of a stack's matrices, with a group for each expert in each slot."""
         slots = self._slots
         present = [name for name in names if name in slots.b]
@@ -137,11 +137,12 @@ class SlotBatch:
         groups = Groups(group_ids.flatten(), slots.size * experts, use_kernel=True)
         scales = slots.scales[:, None].expand(-1, experts).contiguous().flatten()
         loras = {
-            name: Lora(slots.a[(name,)].flatten(0, 1), slots.b[name].flatten(0, 1), 1.0)
+            name: LoRAFactors(slots.a[(name,)].flatten(0, 1), slots.b[name].flatten(0, 1), 1.0)
             for name in present
         }
         return [
-            GroupedLora(groups, loras[name], scales) if name in loras else None for name in names
+            GroupedLoRAFactors(groups, loras[name], scales) if name in loras else None
+            for name in names
         ]
 
     @functools.cached_property

@@ -10,14 +10,19 @@ from torch import Tensor
 
 from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
-from tinsmith.backends.torch.training.loss import PackLoss, Report, pack_loss, values_at
+from tinsmith.backends.torch.training.loss import (
+    PackLoss,
+    PackReport,
+    pack_loss,
+    value_head_outputs,
+)
 from tinsmith.backends.torch.training.memory import PackSizes
 from tinsmith.backends.torch.training.train_state import TorchTrainState
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult
-from tinsmith.losses import Loss
+from tinsmith.losses.registry import Loss
 from tinsmith.packing.outputs import OutputAccumulator, flatten_targets
 from tinsmith.packing.padding import PaddedBatch, plan_batches
 from tinsmith.packing.prefix_tree import Pack, plan_packs
@@ -30,7 +35,7 @@ class ForwardBackward:
 
     def __init__(
         self,
-        model: BaseModel,
+        model: TorchModel,
         state: TorchTrainState,
         data: Sequence[Datum],
         loss: Loss,
@@ -47,12 +52,14 @@ class ForwardBackward:
         self._loss = loss
         self._attention_kernel = attention_kernel
         self._run_ahead = run_ahead
-        self._reports: list[tuple[list[int], Report]] = []
+        self._reports: list[tuple[list[int], PackReport]] = []
         self._computed = 0
 
     def plan(self, members: Sequence[int], sizes: PackSizes) -> list[MicroBatch]:
         """Cuts some of the request's data into micro-batches."""
-        micro_batches = self._cut([self.data[member].tokens for member in members], sizes)
+        micro_batches = self._plan_sequences(
+            [self.data[member].tokens for member in members], sizes
+        )
         for micro_batch in micro_batches:
             micro_batch.members[:] = [members[index] for index in micro_batch.members]
         return micro_batches
@@ -89,13 +96,13 @@ class ForwardBackward:
             outputs.add(members, *report.read())
         return outputs.result(self._loss.metrics, with_values=self.state.layout.spec.value_head)
 
-    def _cut(self, sequences: list[Array], sizes: PackSizes) -> list[MicroBatch]:
+    def _plan_sequences(self, sequences: list[Array], sizes: PackSizes) -> list[MicroBatch]:
         if self._model.is_packed:
             return list(plan_packs(sequences, sizes.budget, stretch=sizes.stretch))
         return list(plan_batches(sequences, sizes.budget))
 
     def _run(self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter) -> PackLoss:
-        reach = self._loss.reach(data) if self._run_ahead else None
+        reach = self._loss.gradient_mask(data) if self._run_ahead else None
         outputs = self._outputs(micro_batch, data, adapter, reach)
         loss = pack_loss(outputs, data, self._loss, on_cpu=reach is None)
         if loss.roots and any(each.any() for each in (loss.grads if reach is None else [reach])):
@@ -123,7 +130,7 @@ class ForwardBackward:
             if entropy is None
             else {"logprobs": logprobs, "entropy": entropy}
         )
-        return outputs | values_at(hidden, micro_batch.paths, adapter)
+        return outputs | value_head_outputs(hidden, micro_batch.paths, adapter)
 
     def _hidden(self, micro_batch: MicroBatch, data: list[Datum]) -> Tensor:
         model, tokens = self._model, micro_batch.tokens

@@ -12,13 +12,13 @@ from torch.nn import functional
 from tinsmith.backends.torch.device import upload
 from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.core.training import Array, Datum
-from tinsmith.losses import Loss
 from tinsmith.losses.formulas import Ops
+from tinsmith.losses.registry import Loss
 
 _OPS = Ops(exp=torch.exp, where=torch.where, clip=torch.clamp, stop_gradient=torch.detach)
 
 
-class Report(NamedTuple):
+class PackReport(NamedTuple):
     """What a pack gives back. Reading it waits for the device."""
 
     flats: dict[str, Tensor]  # with the data end to end
@@ -36,7 +36,7 @@ class Report(NamedTuple):
 
 
 class PackLoss(NamedTuple):
-    report: Report
+    report: PackReport
     roots: list[Tensor]  # where the backward pass starts
     grads: list[Tensor]  # the loss's gradient at each root, where the loss was computed
 
@@ -45,7 +45,9 @@ class PackLoss(NamedTuple):
         torch.autograd.backward(self.roots, grads)
 
 
-def values_at(hidden: Tensor, paths: Sequence[Array], adapter: Adapter) -> dict[str, Tensor]:
+def value_head_outputs(
+    hidden: Tensor, paths: Sequence[Array], adapter: Adapter
+) -> dict[str, Tensor]:
     """The value head's output, if there is one, with the data end to end."""
     if not adapter.value_head:
         return {}
@@ -83,15 +85,15 @@ def pack_loss(
     if loss.reads_entropy:
         weights = torch.cat([arrays["weights"] for arrays in inputs])
         sums["entropy:sum"] = (leaves["entropy"].detach().double() * weights).sum()
-    report = Report({name: leaves[name].detach() for name in parts}, shapes, sums)
+    report = PackReport({name: leaves[name].detach() for name in parts}, shapes, sums)
     return PackLoss(report, [flats[name] for name in read], grads)
 
 
-def no_loss(flats: Mapping[str, Tensor], loss: Loss) -> PackLoss:
+def zero_loss(flats: Mapping[str, Tensor], loss: Loss) -> PackLoss:
     """For a pack that is run only to keep step with other workers: the same roots as theirs, with no slope."""
     roots = [flats[name] for name in _read(flats, loss)]
     return PackLoss(
-        Report({}, {}, {}), roots, [torch.zeros_like(root, device="cpu") for root in roots]
+        PackReport({}, {}, {}), roots, [torch.zeros_like(root, device="cpu") for root in roots]
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from tinsmith.backends.torch.device import recycle, zeros_like
-from tinsmith.backends.torch.lora.adapter_builder import split
+from tinsmith.backends.torch.lora.adapter_builder import split_flat
 from tinsmith.core.training import AdamParams, Array, OptimStepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
 from tinsmith.formats.parameter_layout import Layout
@@ -112,7 +112,7 @@ class TorchTrainState:
             return _norm_of([gradient])
         owned = [
             part
-            for name, part in split(self.layout, gradient).items()
+            for name, part in split_flat(self.layout, gradient).items()
             if self.layout.pieces[name].owned
         ]
         return math.sqrt(self._total(_norm_of(owned) ** 2))

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from tinsmith.backends.torch.attention.interface import AttentionOptions, AttentionShape
 from tinsmith.backends.torch.attention.tree import TreeAttention
 from tinsmith.backends.torch.image_processing import ImageProcessor
-from tinsmith.backends.torch.inference.hf_cache_rows import cache_bytes, join
-from tinsmith.backends.torch.layer_check import LayerCheck
+from tinsmith.backends.torch.inference.hf_cache import cache_bytes, join
 from tinsmith.backends.torch.lora.adapter import Routing
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
+from tinsmith.backends.torch.self_check.layers import LayerCheck
 from tinsmith.backends.torch.vision import Vision
 from tinsmith.core.errors import UserError
 from tinsmith.core.images import Image
@@ -59,7 +59,7 @@ class TextProbe:
         self._noisy_bound = _noisy_bound(model, lambda: own_logits(self._tokens), self._expected)
 
     @torch.no_grad()
-    def check_fast_path(self, base: BaseModel) -> dict[nn.Module, AttentionOptions]:
+    def check_fast_path(self, base: TorchModel) -> dict[nn.Module, AttentionOptions]:
         """Fills in what the fast path needs to know of `base`, and returns what each attention module asks for."""
         (pack,) = plan_packs([*self._tokens, *self._twigs], budget=1024)
         tree, shapes, asked = TreeAttention(pack, base.device), {}, {}
@@ -102,11 +102,11 @@ class TextProbe:
             with self._layers.replaying(base.tensor(np.unique(nodes, return_index=True)[1])):
                 base.packed_hidden(pack.tokens, pack.positions[None], tree, ())
         base.attention_shapes = shapes
-        base.mixes_tenants = all(rows.get(name) == len(pack.tokens) for name in base.linears)
+        base.mixes_adapters = all(rows.get(name) == len(pack.tokens) for name in base.linears)
         return asked
 
     @torch.no_grad()
-    def check_general_path(self, base: BaseModel) -> None:
+    def check_general_path(self, base: TorchModel) -> None:
         """As a request goes: a prompt in parts, a copy of its cache for each sample, then a token at a time."""
         positions = np.arange(self._tokens.shape[1])[None, None]
 
@@ -147,7 +147,7 @@ class TextProbe:
         ]
 
     @torch.no_grad()
-    def check_joining(self, base: BaseModel) -> None:
+    def check_joining(self, base: TorchModel) -> None:
         """After `check_general_path`: a long and a short sequence decode together, and then the short one alone."""
         if "chunked_attention" in (getattr(base.config, "layer_types", None) or ()):
             raise UserError(
@@ -183,7 +183,7 @@ class TextProbe:
         decode([1], steps, join([cache], [second], 1 + steps))
         base.joins_caches = True
 
-    def _compare(self, base: BaseModel, hidden: Tensor, expected: Tensor, how: str) -> None:
+    def _compare(self, base: TorchModel, hidden: Tensor, expected: Tensor, how: str) -> None:
         _check_close(
             base.head.logits(hidden, Routing()), expected.flatten(0, -2), how, self._noisy_bound
         )
@@ -262,7 +262,7 @@ def _jittered(x: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _counting_rows(base: BaseModel) -> Iterator[dict[str, int]]:
+def _counting_rows(base: TorchModel) -> Iterator[dict[str, int]]:
     """How many rows each linear layer that is called gets."""
     rows: dict[str, int] = {}
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention.interface import AttentionOptions
-from tinsmith.backends.torch.fusion import (
+from tinsmith.backends.torch.fused.modules import (
     FusedAttention,
     FusedModule,
     fused_modules,
     why_not_fusible,
 )
-from tinsmith.backends.torch.kernel_checks import check_rows, first_line
 from tinsmith.backends.torch.lora.adapter import Routing
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
+from tinsmith.backends.torch.self_check.kernels import check_rows_close, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _TOKENS = 12
 
 
 @torch.no_grad()
-def fuse(model: BaseModel, options: dict[nn.Module, AttentionOptions]) -> None:
+def fuse(model: TorchModel, options: dict[nn.Module, AttentionOptions]) -> None:
     """Puts the fused modules in place if all of them pass. `options` has what each attention module asks for."""
     model.why_not_fused = why_not_fusible(model)
     if model.why_not_fused:
@@ -51,7 +51,7 @@ def fuse(model: BaseModel, options: dict[nn.Module, AttentionOptions]) -> None:
         fused.module.forward = fused
 
 
-def _check(model: BaseModel, candidates: list[FusedModule]) -> None:
+def _check(model: TorchModel, candidates: list[FusedModule]) -> None:
     """Runs the model once, at positions near and far. It fails only at the end, since FSDP's workers must keep step."""
     tokens = np.random.default_rng(0).integers(model.info.vocab_size, size=_TOKENS)
     positions = np.geomspace(1, model.info.context_length, _TOKENS).astype(np.int64) - 1
@@ -84,7 +84,7 @@ def _run_both(fused: FusedModule, errors: list[Exception], *args: Any, **kwargs:
             seen = (each["planned_attention"].seen for each in (our_kwargs, own_kwargs))
             pairs = [(actual[0], expected[0]), *zip(*seen, strict=True)]
         for ours, own in pairs:
-            check_rows(f"results at {fused.name}", ours, own)
+            check_rows_close(f"results at {fused.name}", ours, own)
     except Exception as error:
         errors.append(error)
     return expected

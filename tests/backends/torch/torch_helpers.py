@@ -3,8 +3,10 @@
 import numpy as np
 
 from tests import tiny
-from tinsmith.backends.torch import TorchBackend, TorchSampler, TorchSettings
-from tinsmith.backends.torch.loading import adopt
+from tinsmith.backends.torch.backend import TorchBackend
+from tinsmith.backends.torch.inference.sampler import TorchSampler
+from tinsmith.backends.torch.loading import wrap_model
+from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.training import AdamParams, LossSpec
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 
@@ -12,7 +14,7 @@ CROSS_ENTROPY = LossSpec("cross_entropy")
 
 
 def base(family="llama", device="cpu"):
-    return adopt(tiny.model(family).to(device), family)
+    return wrap_model(tiny.model(family).to(device), family)
 
 
 def backend(model, **settings):

@@ -7,9 +7,9 @@ import torch
 from tests.losses.test_losses import OPS, POLICY_LOSSES
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Datum, LossSpec
-from tinsmith.losses import resolve_loss
 from tinsmith.losses.formulas import KL_ESTIMATORS
-from tinsmith.losses.slopes import loss_and_slopes
+from tinsmith.losses.numpy_autograd import loss_and_grads
+from tinsmith.losses.registry import resolve_loss
 
 
 def winding(ops, p, inputs, config):
@@ -49,7 +49,7 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
     inputs["logprobs"][-9:] = -500
     inputs["advantages"][30:40] = inputs["weights"][35:45] = 0
 
-    total, slopes = loss_and_slopes(loss, outputs, inputs)
+    total, slopes = loss_and_grads(loss, outputs, inputs)
     leaves = [torch.tensor(each, requires_grad=True) for each in outputs.values()]
     expected = loss(
         OPS, leaves[0], {name: torch.tensor(each) for name, each in inputs.items()}, leaves[1]
@@ -62,7 +62,7 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
         )
 
     given = {name: inputs.get(name, np.zeros(200)) for name in (*loss.required, "weights")}
-    reach = loss.reach([Datum(np.zeros(200), given)])
+    reach = loss.gradient_mask([Datum(np.zeros(200), given)])
     assert (reach is None) == (spec.formula is not None)
     if reach is not None:
         assert not reach.all()
@@ -72,4 +72,4 @@ def test_a_loss_and_its_slopes_are_autograds(spec):
 def test_an_operation_that_has_no_rule_is_named():
     loss = resolve_loss(LossSpec("mine", formula=lambda ops, p, inputs, config: np.sin(p)))
     with pytest.raises(UserError, match=r"the loss mine raised.*sin is not among the operations"):
-        loss_and_slopes(loss, {"logprobs": np.zeros(2, "f")}, {"advantages": np.ones(2, "f")})
+        loss_and_grads(loss, {"logprobs": np.zeros(2, "f")}, {"advantages": np.ones(2, "f")})

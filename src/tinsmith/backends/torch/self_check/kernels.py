@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tinsmith.backends.torch import fused_ops
 from tinsmith.backends.torch.attention.interface import AttentionOptions, AttentionShape
 from tinsmith.backends.torch.attention.paged import DeviceBatch, PagedAttention
 from tinsmith.backends.torch.attention.tree import TreeAttention
-from tinsmith.backends.torch.device import selecting, upload, upload_all
+from tinsmith.backends.torch.device import device_guard, upload, upload_all
+from tinsmith.backends.torch.fused import ops
 from tinsmith.backends.torch.inference.sampling import sample, sample_with_kernel
 from tinsmith.backends.torch.lora.grouped import Groups
 from tinsmith.core.errors import UserError
@@ -76,7 +76,7 @@ class KernelChecks:
             return "its kernel needs a CUDA device"
         try:
             with (
-                selecting(shapes.device),
+                device_guard(shapes.device),
                 torch.enable_grad(),
                 torch.autograd.set_multithreading_enabled(False),
             ):
@@ -95,7 +95,7 @@ def first_line(error: Exception) -> str:
     return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}"
 
 
-def check_rows(
+def check_rows_close(
     what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype | None = None
 ) -> None:
     """Raises `UserError` unless every row is close, for the dtype of `actual`. A small row counts as an average one."""
@@ -140,14 +140,16 @@ class _Inputs:
         ours = [each.detach().requires_grad_() for each in inputs]
         wide = [each.detach().float().requires_grad_() for each in inputs]
         actual, expected = run(*ours, use_kernel=True), run(*wide, use_kernel=False)
-        check_rows(f"{what} outputs", _by_token(actual.detach()), _by_token(expected.detach()))
+        check_rows_close(
+            f"{what} outputs", _by_token(actual.detach()), _by_token(expected.detach())
+        )
         grad = self.normal(*actual.shape)
         for own, plain in zip(
             torch.autograd.grad(actual, ours, grad),
             torch.autograd.grad(expected, wide, grad.float()),
             strict=True,
         ):
-            check_rows(f"{what} gradients", _by_token(own), _by_token(plain))
+            check_rows_close(f"{what} gradients", _by_token(own), _by_token(plain))
 
 
 def _by_token(x: Tensor) -> Tensor:
@@ -162,16 +164,16 @@ def _check_elementwise(inputs: _Inputs) -> None:
     for x in (inputs.normal(5, size, std=3), heads):
 
         def norm(x: Tensor, weight: Tensor, use_kernel: bool) -> Tensor:
-            return fused_ops.rms_norm(x + 1, weight, 0.5, 0.1, use_kernel)
+            return ops.rms_norm(x + 1, weight, 0.5, 0.1, use_kernel)
 
         inputs.compare_with_gradients("norm's", norm, x, inputs.normal(x.shape[-1]))
     cos, sin = inputs.normal(2, 5, 1, shape.key_dim // 2)
 
     def rotate(x: Tensor, use_kernel: bool) -> Tensor:
-        return fused_ops.rotate(x, cos.to(x.dtype), sin.to(x.dtype), use_kernel)
+        return ops.rotate(x, cos.to(x.dtype), sin.to(x.dtype), use_kernel)
 
     inputs.compare_with_gradients("RoPE's", rotate, heads)
-    inputs.compare_with_gradients("SwiGLU's", fused_ops.swiglu, *inputs.normal(2, 5, 1100))
+    inputs.compare_with_gradients("SwiGLU's", ops.swiglu, *inputs.normal(2, 5, 1100))
 
 
 def _check_grouped_matmul(inputs: _Inputs) -> None:
@@ -207,7 +209,7 @@ def _check_grouped_matmul(inputs: _Inputs) -> None:
                 ]
             )
         for actual, expected in zip(*results, strict=True):
-            check_rows("products", actual, expected, dtype)
+            check_rows_close("products", actual, expected, dtype)
 
 
 def _check_tree_attention(inputs: _Inputs) -> None:
@@ -265,7 +267,7 @@ def _check_paged_attention(inputs: _Inputs) -> None:
             )
             q, k, v = (each.to(dtype) for each in tensors)
             results.append(attention(layer, q, k, v, options))
-        check_rows("outputs", results[0], results[1])
+        check_rows_close("outputs", results[0], results[1])
 
 
 def _check_sampling(inputs: _Inputs) -> None:
@@ -288,7 +290,7 @@ def _check_sampling(inputs: _Inputs) -> None:
     expected_tokens, expected_logprobs = sample(logits, batch)
     if not torch.equal(tokens, expected_tokens):
         raise UserError("its tokens differ")
-    check_rows("log-probabilities", logprobs[:, None], expected_logprobs[:, None])
+    check_rows_close("log-probabilities", logprobs[:, None], expected_logprobs[:, None])
 
 
 _CHECKS: dict[KernelName, Callable[[_Inputs], None]] = {

@@ -49,7 +49,7 @@ class Loss:
         """Whether a client could compute it from what a forward pass returns on any Tinker server."""
         return self.reads == "logprobs" and not self.reads_entropy
 
-    def reach(self, data: Sequence[Datum]) -> Array | None:
+    def gradient_mask(self, data: Sequence[Datum]) -> Array | None:
         """Which targets may have a slope, with the data end to end, if their inputs alone can tell."""
         if self.gates is None:
             return None

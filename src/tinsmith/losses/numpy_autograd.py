@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tinsmith.core.training import Array
-from tinsmith.losses.catalog import Loss
 from tinsmith.losses.formulas import Ops
+from tinsmith.losses.registry import Loss
 
 _Pull: TypeAlias = Callable[
     [Array], Array
@@ -91,7 +91,7 @@ class Traced(NDArrayOperatorsMixin):
         return self.sum() / self.value.size
 
 
-def loss_and_slopes(
+def loss_and_grads(
     loss: Loss, outputs: Mapping[str, Array], inputs: Mapping[str, Array]
 ) -> tuple[float, dict[str, Array]]:
     """One sequence's loss, and its gradient at each of the model's `outputs` that it reads."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from tinsmith.backends.torch.inference.cuda_graphs import DecodeGraphs, Forward, RecordingError
 from tinsmith.backends.torch.inference.paged_runner import PagedRunner
-from tinsmith.backends.torch.kernel_checks import check_rows, first_line
-from tinsmith.backends.torch.model import BaseModel
+from tinsmith.backends.torch.model import TorchModel
+from tinsmith.backends.torch.self_check.kernels import check_rows_close, first_line
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import Array
@@ -24,7 +24,7 @@ _PROMPT_TOKENS, _SAMPLED_TOKENS = 70, 7
 _STEPS_BEFORE_LENDING = 4
 
 
-def why_no_graphs(model: BaseModel) -> str | None:
+def why_no_graphs(model: TorchModel) -> str | None:
     """Returns what rules graphs out, before any is tried."""
     if model.device.type != "cuda":
         return f"it is on {model.device}, and not on a CUDA device"
@@ -38,7 +38,7 @@ def why_no_graphs(model: BaseModel) -> str | None:
     return why_not("paged_attention") or why_not("grouped_matmul") or why_not("sampling")
 
 
-def check_graphs(sampler: "TorchSampler", model: BaseModel) -> str | None:
+def check_graphs(sampler: "TorchSampler", model: TorchModel) -> str | None:
     """Turns the sampler's graphs on if they pass, and otherwise returns why not. It leaves nothing in the cache."""
     runner = sampler.paged
     assert runner is not None
@@ -74,17 +74,19 @@ class _CheckedGraphs(DecodeGraphs):
         inputs = [torch.tensor(array, device=self._device) for array in arrays]
         amend(inputs)
         hidden, tokens, logprobs = forward(inputs)
-        check_rows("hidden states", replayed[0], hidden)
+        check_rows_close("hidden states", replayed[0], hidden)
         if not torch.equal(replayed[1], tokens):
             raise UserError("its tokens differ")
-        check_rows("log-probabilities", replayed[2][:, None], logprobs[:, None], torch.bfloat16)
+        check_rows_close(
+            "log-probabilities", replayed[2][:, None], logprobs[:, None], torch.bfloat16
+        )
         return tuple(replayed)
 
 
 def _sample(
     sampler: "TorchSampler",
     runner: PagedRunner,
-    model: BaseModel,
+    model: TorchModel,
     requests: list[tuple[Weights | None, int]],
 ) -> None:
     """Decodes with and without an adapter, and lends memory half way."""
@@ -116,7 +118,7 @@ def _sample(
         steps += 1
 
 
-def _random_adapter(model: BaseModel) -> Weights:
+def _random_adapter(model: TorchModel) -> Weights:
     """Returns a small one, on a few layers and the head."""
     names = [target.name for target in model.targets if not target.stack]
     layout = Layout(ModelSpec(4, modules=(*names[:4], names[-1])), model.metadata)

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from tinsmith.backends.torch.attention.interface import Attention, AttentionOptions
-from tinsmith.backends.torch.fused_ops import rms_norm, rotate, swiglu
+from tinsmith.backends.torch.fused.ops import rms_norm, rotate, swiglu
 from tinsmith.backends.torch.lora.adapter import Routing
 from tinsmith.backends.torch.lora.linear import LoRALinear
 
 if TYPE_CHECKING:
-    from tinsmith.backends.torch.model import BaseModel
+    from tinsmith.backends.torch.model import TorchModel
 
 # Each family, with what its norms add to their weight. Others may pass the check and yet differ, as one does that clips
 # only large activations.
@@ -34,7 +34,7 @@ _NORM_OFFSETS = {
 class Projections:
     """Linear modules that read one input. Once `merge` has made their weights one matrix, they take one product."""
 
-    def __init__(self, model: "BaseModel", parent: str, children: Sequence[str]) -> None:
+    def __init__(self, model: "TorchModel", parent: str, children: Sequence[str]) -> None:
         self._model = model
         self._names = [f"{parent}.{child}" for child in children]
         self._modules: list[Any] = [model.modules[name] for name in self._names]
@@ -74,7 +74,7 @@ class Projections:
 class FusedModule(abc.ABC):
     projections: Projections | None = None
 
-    def __init__(self, model: "BaseModel", name: str) -> None:
+    def __init__(self, model: "TorchModel", name: str) -> None:
         self.name = name
         self.module: Any = model.modules[name]
         self.own_forward = self.module.forward
@@ -92,7 +92,7 @@ class FusedModule(abc.ABC):
 
 
 class FusedNorm(FusedModule):
-    def __init__(self, model: "BaseModel", name: str, offset: float) -> None:
+    def __init__(self, model: "TorchModel", name: str, offset: float) -> None:
         super().__init__(model, name)
         self._offset = offset
         self._eps = getattr(self.module, "variance_epsilon", None) or self.module.eps
@@ -106,7 +106,7 @@ class FusedNorm(FusedModule):
 class FusedMLP(FusedModule):
     projections: Projections
 
-    def __init__(self, model: "BaseModel", name: str) -> None:
+    def __init__(self, model: "TorchModel", name: str) -> None:
         super().__init__(model, name)
         self.projections = Projections(model, name, ["gate_proj", "up_proj"])
         self._down_proj = self.module.down_proj
@@ -120,7 +120,7 @@ class FusedMLP(FusedModule):
 class FusedAttention(FusedModule):
     projections: Projections
 
-    def __init__(self, model: "BaseModel", name: str, options: AttentionOptions) -> None:
+    def __init__(self, model: "TorchModel", name: str, options: AttentionOptions) -> None:
         """`options` are those that the module's own `forward` passes on."""
         super().__init__(model, name)
         self.projections = Projections(model, name, ["q_proj", "k_proj", "v_proj"])
@@ -159,7 +159,7 @@ class FusedAttention(FusedModule):
         return self._o_proj(attended.flatten(1)).unsqueeze(0), None
 
 
-def why_not_fusible(model: "BaseModel") -> str | None:
+def why_not_fusible(model: "TorchModel") -> str | None:
     family = model.config.model_type
     return (
         None
@@ -169,7 +169,7 @@ def why_not_fusible(model: "BaseModel") -> str | None:
 
 
 def fused_modules(
-    model: "BaseModel", options: Mapping[nn.Module, AttentionOptions]
+    model: "TorchModel", options: Mapping[nn.Module, AttentionOptions]
 ) -> Iterator[FusedModule]:
     """Yields a replacement for each module that has one."""
     for name, module in model.modules.items():

@@ -1,0 +1,1 @@
+"""Faster replacements for the norms, MLPs and attention modules of Llama-like models."""
