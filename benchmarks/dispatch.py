@@ -44,9 +44,9 @@ class Workload:
         ]
         # A new version of the same weights, so that no side finds another's prefixes in the KV
         # cache.
-        source = await (await service.learner(ModelSpec(rank=1, train_unembed=False))).publish(
-            in_flight=False
-        )
+        source = await (
+            await service.create_training_client(ModelSpec(rank=1, train_unembed=False))
+        ).publish(in_flight=False)
         settings = RolloutSettings(
             n_samples_per_prompt=1, max_tokens=_TOKENS, concurrency=each_stage
         )

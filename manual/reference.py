@@ -14,7 +14,7 @@ from manual.fields import REQUIRED, bounds, default_of, fields_of, listed, table
 from manual.sections import FREE_TABLES, OF_A_RUN, OF_A_SERVER, Section
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.cli.app import app
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 

@@ -31,11 +31,11 @@ from tinsmith.envs.endpoint import EndpointSettings
 from tinsmith.envs.registry import EnvironmentSettings
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.sandbox.factory import SandboxSettings
-from tinsmith.trainer import config
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.corrections import CorrectionSettings
-from tinsmith.trainer.optimizer import OptimizerSettings
-from tinsmith.trainer.tracking import TrackingSettings
+from tinsmith.trainer.algorithms.corrections import CorrectionSettings
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
+from tinsmith.trainer.config import schema
+from tinsmith.trainer.config.optimizer import OptimizerSettings
+from tinsmith.trainer.tracking.trackers import TrackingSettings
 
 
 class Section(NamedTuple):
@@ -91,12 +91,12 @@ _PLAIN = listed(
 
 OF_A_RUN = [
     Section(
-        "## The config", config.Config, "The top of a run's TOML file. See [Training](training.md)."
+        "## The config", schema.Config, "The top of a run's TOML file. See [Training](training.md)."
     ),
     Section(
-        "### `[lora]`", config.LoraSettings, "See [what LoRA reaches](models.md#what-lora-reaches)."
+        "### `[lora]`", schema.LoraSettings, "See [what LoRA reaches](models.md#what-lora-reaches)."
     ),
-    Section("### `[data]`", config.DataSettings),
+    Section("### `[data]`", schema.DataSettings),
     Section(
         "### A source",
         DataSource,
@@ -118,13 +118,13 @@ OF_A_RUN = [
     ),
     Section(
         "### `[teacher]`",
-        config.TeacherSettings,
+        schema.TeacherSettings,
         "Either key turns on [distillation](algorithms.md#distillation).",
     ),
-    Section("### `[eval]`", config.EvalSettings, "See [Evaluation](training.md#evaluation)."),
+    Section("### `[eval]`", schema.EvalSettings, "See [Evaluation](training.md#evaluation)."),
     Section(
         "### `[checkpoints]`",
-        config.CheckpointSettings,
+        schema.CheckpointSettings,
         "See [Resuming](training.md#stopping-and-resuming).",
     ),
     Section("### `[tracking]`", TrackingSettings),

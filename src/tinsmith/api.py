@@ -14,12 +14,12 @@ from tinsmith.core.problems import Problems
 from tinsmith.system.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
 from tinsmith.trainer.check.report import CheckReport, Request, check
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_file import Given, load_config
-from tinsmith.trainer.display import Display
-from tinsmith.trainer.loop import Report
-from tinsmith.trainer.modules import look_in
+from tinsmith.trainer.config.loading import Given, load_config
+from tinsmith.trainer.config.module_path import look_in
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.loop import MetricsReport
 from tinsmith.trainer.run import Run
+from tinsmith.trainer.tracking.display import Display
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ async def checked(config: Config, request: Request, problems: Problems) -> Check
         return await check(config, launch.models(config), request, problems, display.counted)
 
 
-async def evaluated(config: Config, *, quiet: bool = False) -> Report:
+async def evaluated(config: Config, *, quiet: bool = False) -> MetricsReport:
     with Display(quiet=quiet, stderr=True) as display:
         display.console.print(
             f"Evaluating {config.checkpoint or f'the base model, {config.model}'}"

@@ -21,7 +21,7 @@ from tinsmith.core.limits import Limits
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.options import ModelOptions, Opened
 from tinsmith.core.protocols import RemoteSampler, Sampler, Tokenizer
-from tinsmith.core.service import Model, OpenModel, Service
+from tinsmith.core.service import ModelOpener, Service, UnloadedModel
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, canonical_name
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
@@ -40,7 +40,7 @@ from tinsmith.store.run_folder import checkpoints_beside, copy_logs, find_policy
 from tinsmith.system.addresses import bind
 
 if TYPE_CHECKING:  # a server needs none of the trainer
-    from tinsmith.trainer.config import Config
+    from tinsmith.trainer.config.schema import Config
     from tinsmith.trainer.loop import Observer
 
 _PARK_AFTER_SECONDS = 600
@@ -175,11 +175,11 @@ def serve(
         asyncio.run(listen(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
 
 
-def models(config: "Config", *, evaluating: bool = False) -> OpenModel:
+def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:
     """Opens the models of a run, in this process or on its server. Opening one loads none of its weights."""
 
     @contextlib.asynccontextmanager
-    async def open_model(name: str) -> AsyncIterator[Model]:
+    async def open_model(name: str) -> AsyncIterator[UnloadedModel]:
         chat = await asyncio.to_thread(run_chat_format, config, evaluating=evaluating)
         opening = (
             _remote_model(config.server, name, chat)
@@ -248,7 +248,7 @@ def _chat_format_on(server: str, path: str) -> ChatFormat:
 
 
 @contextlib.asynccontextmanager
-async def _remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[Model]:
+async def _remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[UnloadedModel]:
     from tinsmith.remote.service import connect
 
     async with connect(
@@ -259,11 +259,13 @@ async def _remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[
         async def load() -> Service:
             return service
 
-        yield Model(service.info, service.tokenizer, load, service.check_checkpoint)
+        yield UnloadedModel(service.info, service.tokenizer, load, service.check_checkpoint)
 
 
 @contextlib.asynccontextmanager
-async def _local_model(config: "Config", name: str, chat: ChatFormat) -> AsyncIterator[Model]:
+async def _local_model(
+    config: "Config", name: str, chat: ChatFormat
+) -> AsyncIterator[UnloadedModel]:
     options = ModelOptions(
         name,
         config.device,
@@ -297,7 +299,7 @@ async def _local_model(config: "Config", name: str, chat: ChatFormat) -> AsyncIt
             outline = None if options.backend == "jax" else functools.partial(_outline, info.name)
             await asyncio.to_thread(check_checkpoint, checkpoint, spec, info.name, outline)
 
-        yield Model(info, tokenizer, load, check)
+        yield UnloadedModel(info, tokenizer, load, check)
 
 
 def _outline(name: str) -> ModelMetadata:

@@ -21,7 +21,7 @@ from tests.rollout.scripted import ScriptedSampler, row, segment_texts
 from tinsmith.agents.harbor.agent import Harbor
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.attempt import Attempt
-from tinsmith.trainer.config_file import load_config
+from tinsmith.trainer.config.loading import load_config
 
 DONE = types(done=True)
 

@@ -19,7 +19,7 @@ from tests.trainer.tasks import ROWS, letters
 from tinsmith import UserError
 from tinsmith.agents.registry import open_agent
 from tinsmith.envs.registry import EnvironmentSettings
-from tinsmith.trainer.config_file import load_config
+from tinsmith.trainer.config.loading import load_config
 
 PROGRAM = """
 import json, os, sys, urllib.request

@@ -32,7 +32,7 @@ from tinsmith.agents.registry import open_agent
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
 from tinsmith.envs.registry import EnvironmentSettings
-from tinsmith.trainer.fitting import measure_prompt
+from tinsmith.trainer.data.lengths import measure_prompt
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 

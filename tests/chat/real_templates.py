@@ -14,7 +14,7 @@ import transformers
 from tests import needs
 from tinsmith.backends.common.tokenizer import HuggingFaceTokenizer
 from tinsmith.core.rows import Conversation
-from tinsmith.trainer.masks import tokenise
+from tinsmith.trainer.data.loss_masks import tokenise
 
 needs.modules("trl")
 

@@ -11,7 +11,7 @@ from tests.rollout.scripted import CHATML, NEVER_SHOWS_THINKING, TRIMS, tokenize
 from tinsmith.chat.length_check import TooLongError, overflowing_prefix_length
 from tinsmith.core.rows import Conversation
 from tinsmith.rollout.prompt_builder import PromptBuilder
-from tinsmith.trainer.masks import tokenise
+from tinsmith.trainer.data.loss_masks import tokenise
 
 MB = 2**20
 LIMIT = 512

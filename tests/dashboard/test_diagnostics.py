@@ -6,8 +6,8 @@ import pytest
 
 from tests.dashboard.run_folders import HEALTHY
 from tinsmith.cli import log
-from tinsmith.core.diagnostics import Watch
-from tinsmith.trainer.display import evaluation_table
+from tinsmith.core.diagnostics import DiagnosticsMonitor
+from tinsmith.trainer.tracking.display import evaluation_table
 
 EQUAL = {"groups/constant": 4, "grad_norm": 0}
 
@@ -31,15 +31,17 @@ EQUAL = {"groups/constant": 4, "grad_norm": 0}
     ],
 )
 def test_each_failure_has_its_own_warning(metrics, words):
-    assert [words in str(each) for each in Watch(1).see(1, HEALTHY | metrics)] == (
+    assert [words in str(each) for each in DiagnosticsMonitor(1).observe(1, HEALTHY | metrics)] == (
         [True] if words else []
     )
 
 
 def test_a_warning_needs_three_steps_in_five_and_comes_once_for_each_spell():
-    watch, shows = Watch(), "x....x.x.xxxx.....xxx"
+    watch, shows = DiagnosticsMonitor(), "x....x.x.xxxx.....xxx"
     begun = [
-        step for step, mark in enumerate(shows, 1) if watch.see(step, {"truncated": mark == "x"})
+        step
+        for step, mark in enumerate(shows, 1)
+        if watch.observe(step, {"truncated": mark == "x"})
     ]
     (finding,) = watch.findings.values()
     assert (begun, finding.first, finding.last, finding.count) == ([10, 21], 6, 21, 9)

@@ -15,8 +15,8 @@ from tests.dashboard.run_folders import HEALTHY, RELEASED, dashboard, writing
 from tests.trainer import tasks
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
-from tinsmith.trainer.objective import Lesson
-from tinsmith.trainer.transcripts import lines_of
+from tinsmith.trainer.algorithms.objective import LossInputs
+from tinsmith.trainer.tracking.trajectory_log import trajectory_records
 
 needs.modules("playwright")
 from playwright.sync_api import expect  # noqa: E402
@@ -260,10 +260,12 @@ def test_turns_and_tool_calls_are_laid_out_and_stay_text(page, url, root, model_
         [Turn(np.zeros(1), each, np.full(len(each), math.log(0.5)), "stop", 1) for each in drawn],
         messages,
     )
-    lesson = Lesson(np.ones(len(episode)), np.arange(len(episode)) != len(drawn[0]), None, None)
+    lesson = LossInputs(np.ones(len(episode)), np.arange(len(episode)) != len(drawn[0]), None, None)
     group = Group(tinsmith.Row(messages[:1], {"answer": MARKUP}), [episode], [Failure(MARKUP)])
     with writing(root / "agent") as folder:
-        folder.log("metrics", {"step": 1}, lines_of(group, tokenizer, {episode: lesson}, row=0))
+        folder.log(
+            "metrics", {"step": 1}, trajectory_records(group, tokenizer, {episode: lesson}, row=0)
+        )
 
     policy = page.goto(f"{url}/#trajectories").headers["content-security-policy"]
     attempt = page.get_by_role("article", name="Attempt 1")
@@ -294,7 +296,7 @@ def test_a_failed_attempt_that_was_trained_shows_its_reward_its_reply_and_its_ca
     )
     group = Group(tinsmith.Row(messages[:1]), [episode], [failure])
     with writing(root / "failed") as folder:
-        folder.log("metrics", {"step": 1}, lines_of(group, tokenizer, {}, row=0))
+        folder.log("metrics", {"step": 1}, trajectory_records(group, tokenizer, {}, row=0))
 
     page.goto(f"{url}/#trajectories")
     attempt = page.get_by_role("article", name="Attempt 1")

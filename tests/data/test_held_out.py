@@ -6,8 +6,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.rl_rows import load_rows
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_file import as_table
+from tinsmith.trainer.config.loading import as_table
+from tinsmith.trainer.config.schema import Config
 
 
 def config(trained, evaluated):

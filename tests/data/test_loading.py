@@ -10,7 +10,7 @@ from tinsmith.core.errors import SeveralErrors, UserError
 from tinsmith.core.problems import Problems
 from tinsmith.data.loading import read_source
 from tinsmith.data.sources import DataSource
-from tinsmith.trainer.datasets import digest
+from tinsmith.trainer.data.stream import digest_rows
 
 
 @pytest.mark.parametrize("sft", [False, True])
@@ -85,4 +85,4 @@ def test_rows_that_were_always_read_rightly_keep_the_digest_that_run_folders_sto
         DataSource(source=[{"messages": messages}, padded]), sft=True, problems=Problems()
     )
     stored = json.dumps([messages, []]) + json.dumps([[5, 6, 0], [0, 1, 0]]) + "\n"
-    assert digest([loaded.rows]) == hashlib.sha256(stored.encode()).hexdigest()
+    assert digest_rows([loaded.rows]) == hashlib.sha256(stored.encode()).hexdigest()

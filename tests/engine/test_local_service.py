@@ -36,17 +36,17 @@ def saved(service, tmp_path):
     """The folder of an adapter that does something, and its scores."""
 
     async def run():
-        learner = await service.learner(SPEC)
-        await train(learner)
-        await learner.save(tmp_path / "saved")
-        return tmp_path / "saved", await scores_now(learner)
+        training_client = await service.create_training_client(SPEC)
+        await train(training_client)
+        await training_client.save(tmp_path / "saved")
+        return tmp_path / "saved", await scores_now(training_client)
 
     return asyncio.run(run())
 
 
 def frozen_scores(service, folder):
     async def run():
-        return await scores(await service.frozen(str(folder)))
+        return await scores(await service.create_sampling_client(str(folder)))
 
     return asyncio.run(run())
 
@@ -75,15 +75,17 @@ def test_an_adapter_made_by_peft_is_sampled_and_trained(service, tmp_path):
     spec = ModelSpec(rank=2, train_mlp=False, train_unembed=False)
 
     async def run():
-        learner = await service.learner(spec, str(tmp_path / "peft"))
-        close(await scores_now(learner), peft_scores(model))
-        await train(learner)
-        await learner.save(tmp_path / "later")
-        resumed = await service.learner(spec, str(tmp_path / "later"), optimizer=True)
-        close(await scores_now(resumed), await scores_now(learner))
+        training_client = await service.create_training_client(spec, str(tmp_path / "peft"))
+        close(await scores_now(training_client), peft_scores(model))
+        await train(training_client)
+        await training_client.save(tmp_path / "later")
+        resumed = await service.create_training_client(
+            spec, str(tmp_path / "later"), optimizer=True
+        )
+        close(await scores_now(resumed), await scores_now(training_client))
         assert differ(await scores_now(resumed), peft_scores(model))
         with pytest.raises(UserError, match="holds no optimizer state"):
-            await service.learner(spec, str(tmp_path / "peft"), optimizer=True)
+            await service.create_training_client(spec, str(tmp_path / "peft"), optimizer=True)
 
     close(frozen_scores(service, tmp_path / "peft"), peft_scores(model))
     asyncio.run(run())
@@ -155,8 +157,8 @@ def test_tensors_of_another_shape_are_refused(service, tmp_path):
     config = peft.LoraConfig(r=4, target_modules="all-linear")
     peft.get_peft_model(tiny.model(hidden_size=32), config).save_pretrained(tmp_path)
     for start in (
-        lambda: service.frozen(str(tmp_path)),
-        lambda: service.learner(SPEC, str(tmp_path)),
+        lambda: service.create_sampling_client(str(tmp_path)),
+        lambda: service.create_training_client(SPEC, str(tmp_path)),
     ):
         with pytest.raises(UserError, match=f"checkpoint {tmp_path}: .* has shape"):
             asyncio.run(start())
@@ -169,7 +171,7 @@ def test_a_damaged_file_is_named(service, saved, name):
     folder, _ = saved
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
     with pytest.raises(UserError, match=f"checkpoint {folder}: {name} (is damaged|cannot be read)"):
-        asyncio.run(service.learner(SPEC, str(folder), optimizer=True))
+        asyncio.run(service.create_training_client(SPEC, str(folder), optimizer=True))
 
 
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.safetensors"])
@@ -177,7 +179,7 @@ def test_a_file_whose_end_is_zeroed_is_refused(service, saved, name):
     folder, _ = saved
     (folder / name).write_bytes((folder / name).read_bytes()[:-400] + bytes(400))
     with pytest.raises(UserError, match=f"checkpoint {folder}: {name} is damaged"):
-        asyncio.run(service.learner(SPEC, str(folder), optimizer=True))
+        asyncio.run(service.create_training_client(SPEC, str(folder), optimizer=True))
 
 
 def test_a_model_is_no_checkpoint(service, model_folder):
@@ -199,7 +201,7 @@ def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
         return step(sampler) if any(gate) else {}
 
     async def run():
-        source = await service.frozen()
+        source = await service.create_sampling_client()
         found = await asyncio.gather(*(source.score(tokens, 5) for tokens in group))
         assert sum(computed) <= 100 + 8 * 6
         for tokens, each in zip(group, found, strict=True):
@@ -213,12 +215,12 @@ def test_a_group_is_scored_with_one_pass_over_its_prompt(service, monkeypatch):
 @pytest.mark.parametrize("in_flight", [False, True])
 def test_old_weights_are_freed(service, in_flight):
     async def run():
-        learner, versions = await service.learner(SPEC), []
+        training_client, versions = await service.create_training_client(SPEC), []
         for _ in range(4):
-            source = await learner.publish(in_flight=in_flight)
+            source = await training_client.publish(in_flight=in_flight)
             versions.append(weakref.ref(source.policy.latest if in_flight else source.policy))
             await source.sample(TOKENS, SamplingParams(3))
-            await train(learner)
+            await train(training_client)
         gc.collect()
         assert [each() is not None for each in versions] == [False, False, False, True]
 

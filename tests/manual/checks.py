@@ -15,7 +15,7 @@ from tinsmith import api, launch
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.cli.app import app
 from tinsmith.core.options import ModelOptions
-from tinsmith.trainer.config_file import load_config
+from tinsmith.trainer.config.loading import load_config
 
 OPERATOR = re.compile(r"[();<>|&]+")
 ASSIGNMENT = re.compile(r"\w+=.*", re.DOTALL)

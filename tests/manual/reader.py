@@ -21,7 +21,7 @@ import httpx
 from tests.manual import checks
 from tests.manual.pages import RUNNABLE, commands, words
 from tinsmith import api, cli
-from tinsmith.trainer.config_file import load_config
+from tinsmith.trainer.config.loading import load_config
 
 _READY = {
     "serve": "/api/v1/healthz",

@@ -11,7 +11,7 @@ from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.cli.app import app
 from tinsmith.core.settings import Settings
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 
 FREE_TABLES = {
     "backend_config": [MegatronSettings],

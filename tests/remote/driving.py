@@ -48,17 +48,17 @@ def data_for(spec):
     return data
 
 
-async def train(learner, loss=CROSS_ENTROPY, adam=PLAIN_STEP, data=None):
-    result = await learner.forward_backward(data or data_for(loss), loss, backward=True)
-    return result, await learner.optim_step(adam)
+async def train(training_client, loss=CROSS_ENTROPY, adam=PLAIN_STEP, data=None):
+    result = await training_client.forward_backward(data or data_for(loss), loss, backward=True)
+    return result, await training_client.optim_step(adam)
 
 
 async def scores(source):
     return await source.score(TOKENS, len(TOKENS) - 1)
 
 
-async def scores_now(learner):
-    return await scores(await learner.publish(in_flight=False))
+async def scores_now(training_client):
+    return await scores(await training_client.publish(in_flight=False))
 
 
 def close(found, expected):

@@ -50,7 +50,7 @@ def test_the_base_model_samples_and_scores_as_transformers_does(run, model_folde
             str(model_folder), "llama", tiny.VOCABULARY, tiny.CONTEXT
         )
         source, params = (
-            await service.frozen(),
+            await service.create_sampling_client(),
             SamplingParams(6, 0.8, 50, 0.9, seed=2**62, stop_at_eos=False),
         )
         sample, again = await asyncio.gather(*(source.sample(TOKENS, params) for _ in range(2)))
@@ -70,7 +70,7 @@ def test_the_base_model_samples_and_scores_as_transformers_does(run, model_folde
 @ours_only
 def test_a_sample_ends_at_the_first_of_its_stops(run):
     async def work(service):
-        source, free = await service.frozen(), SamplingParams(30, seed=0)
+        source, free = await service.create_sampling_client(), SamplingParams(30, seed=0)
         tokens = (await source.sample(TOKENS, free)).tokens.tolist()
         texts = [service.tokenizer.decode([token], special=False) for token in tokens]
         first, second = [index for index, text in enumerate(texts) if text.isalnum()][:2]
@@ -93,18 +93,18 @@ def test_a_sample_ends_at_the_first_of_its_stops(run):
 
 def test_only_what_was_published_in_flight_moves_on(run):
     async def work(service):
-        learner = await service.learner(SPEC)
+        training_client = await service.create_training_client(SPEC)
         fixed, flying = (
-            await learner.publish(in_flight=False),
-            await learner.publish(in_flight=True),
+            await training_client.publish(in_flight=False),
+            await training_client.publish(in_flight=True),
         )
         for _ in range(2):
             before = await scores(flying)
-            await train(learner)
-            now = await scores_now(learner)
+            await train(training_client)
+            now = await scores_now(training_client)
             assert differ(now, before)
             close(await scores(flying), before)
-            await learner.publish(in_flight=True)
+            await training_client.publish(in_flight=True)
             close(await scores(flying), now)
         close(await scores(fixed), logprobs_of(TOKENS))
 
@@ -115,29 +115,33 @@ def test_a_checkpoint_brings_back_the_weights_and_the_optimizer(run, tmp_path):
     folder, adam = tmp_path / "step 1#?", AdamParams(0.01)
 
     async def first(service):
-        learner = await service.learner(SPEC)
-        await train(learner, adam=adam)
-        await learner.save(folder)
-        saved = await scores_now(learner)
-        await train(learner, adam=adam)
-        return saved, await scores_now(learner)
+        training_client = await service.create_training_client(SPEC)
+        await train(training_client, adam=adam)
+        await training_client.save(folder)
+        saved = await scores_now(training_client)
+        await train(training_client, adam=adam)
+        return saved, await scores_now(training_client)
 
     async def second(service):
-        close(await scores(await service.frozen(str(folder))), saved)
+        close(await scores(await service.create_sampling_client(str(folder))), saved)
         for optimizer in (True, False):
-            learner = await service.learner(SPEC, str(folder), optimizer=optimizer)
-            await train(learner, adam=adam)
-            assert differ(await scores_now(learner), later) != optimizer
+            training_client = await service.create_training_client(
+                SPEC, str(folder), optimizer=optimizer
+            )
+            await train(training_client, adam=adam)
+            assert differ(await scores_now(training_client), later) != optimizer
         for change, words in [
             ({"rank": 8}, "rank = 4, but rank = 8"),
             ({"train_mlp": False}, "train_mlp = true"),
         ]:
             with pytest.raises(UserError, match=f"checkpoint .*step 1.*: it has {words}"):
-                await service.learner(dataclasses.replace(SPEC, **change), str(folder))
+                await service.create_training_client(
+                    dataclasses.replace(SPEC, **change), str(folder)
+                )
         with pytest.raises(UserError, match="absent: there is no such folder"):
-            await service.frozen(str(tmp_path / "absent"))
-        await service.release(folder)
-        await service.release(folder)
+            await service.create_sampling_client(str(tmp_path / "absent"))
+        await service.delete_external_state(folder)
+        await service.delete_external_state(folder)
 
     saved, later = run(first)
     run(second)
@@ -149,7 +153,10 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
     data = data_for(loss)
 
     async def work(service):
-        critic, policy = await service.learner(CRITIC), await service.learner(SPEC)
+        critic, policy = (
+            await service.create_training_client(CRITIC),
+            await service.create_training_client(SPEC),
+        )
         await critic.prepare(loss)
         first, _ = await train(critic, loss)
         # A new head gives zeros.
@@ -158,7 +165,9 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
         )
         assert first.metrics["loss:sum"] == pytest.approx(expected)
         await critic.save(tmp_path / "critic")
-        again = await service.learner(CRITIC, str(tmp_path / "critic"), optimizer=True)
+        again = await service.create_training_client(
+            CRITIC, str(tmp_path / "critic"), optimizer=True
+        )
         one, other = [
             await each.forward_backward(data, loss, backward=False) for each in (critic, again)
         ]
@@ -167,7 +176,7 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
         with pytest.raises(UserError, match="no value head"):
             await policy.prepare(loss)
         with pytest.raises(UserError, match="it is a critic's"):
-            await service.learner(SPEC, str(tmp_path / "critic"))
+            await service.create_training_client(SPEC, str(tmp_path / "critic"))
 
     run(work)
 
@@ -175,11 +184,13 @@ def test_a_critic_learns_values_and_comes_back(run, tmp_path):
 @ours_only
 def test_rank_0_trains_the_whole_model(run, tmp_path):
     async def work(service):
-        learner = await service.learner(ModelSpec(rank=0))
-        await train(learner)
-        await learner.save(tmp_path / "full")
-        again = await service.learner(ModelSpec(rank=0), str(tmp_path / "full"), optimizer=True)
-        close(await scores_now(again), await scores_now(learner))
+        training_client = await service.create_training_client(ModelSpec(rank=0))
+        await train(training_client)
+        await training_client.save(tmp_path / "full")
+        again = await service.create_training_client(
+            ModelSpec(rank=0), str(tmp_path / "full"), optimizer=True
+        )
+        close(await scores_now(again), await scores_now(training_client))
         assert differ(await scores_now(again), logprobs_of(TOKENS))
 
     run(work)
@@ -188,26 +199,28 @@ def test_rank_0_trains_the_whole_model(run, tmp_path):
 @ours_only
 def test_preparing_leaves_no_gradient_and_bad_input_changes_nothing(run):
     async def work(service):
-        learner = await service.learner(SPEC)
+        training_client = await service.create_training_client(SPEC)
         for loss in (
             CROSS_ENTROPY,
             LossSpec("ppo"),
             LossSpec("mine", formula=lambda ops, p, inputs, config: -p),
         ):
-            await learner.prepare(loss)
-        assert not (await learner.optim_step(AdamParams())).had_gradient
+            await training_client.prepare(loss)
+        assert not (await training_client.optim_step(AdamParams())).had_gradient
         with pytest.raises(UserError, match="unknown loss_fn 'ppi'"):
-            await learner.prepare(LossSpec("ppi"))
+            await training_client.prepare(LossSpec("ppi"))
         outside = Datum(
             TOKENS, {"target_tokens": TOKENS + tiny.VOCABULARY, "weights": np.ones(len(TOKENS))}
         )
         with pytest.raises(UserError, match=r"datum 0: target_tokens\[0\] .* of 300 tokens$"):
-            await learner.forward_backward([outside], CROSS_ENTROPY, backward=True)
+            await training_client.forward_backward([outside], CROSS_ENTROPY, backward=True)
         with pytest.raises(UserError, match="datum 0: loss_fn_inputs lacks logprobs"):
-            await learner.forward_backward([outside], LossSpec("ppo"), backward=False)
+            await training_client.forward_backward([outside], LossSpec("ppo"), backward=False)
         with pytest.raises(UserError, match="at least one of"):
-            await service.learner(ModelSpec(train_attn=False, train_mlp=False, train_unembed=False))
-        close(await scores_now(learner), logprobs_of(TOKENS))
+            await service.create_training_client(
+                ModelSpec(train_attn=False, train_mlp=False, train_unembed=False)
+            )
+        close(await scores_now(training_client), logprobs_of(TOKENS))
 
     run(work)
 
@@ -216,7 +229,7 @@ def test_preparing_leaves_no_gradient_and_bad_input_changes_nothing(run):
 def test_a_gradient_that_is_not_finite_is_reported(run):
     async def work(service):
         huge = Datum(TOKENS, {"target_tokens": TOKENS, "weights": np.full(len(TOKENS), 3e38)})
-        _, step = await train(await service.learner(SPEC), data=[huge])
+        _, step = await train(await service.create_training_client(SPEC), data=[huge])
         assert not np.isfinite(step.grad_norm)
 
     run(work)

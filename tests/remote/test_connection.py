@@ -99,12 +99,12 @@ def test_a_keyed_server_that_restarts_is_waited_for(
     model_folder, tmp_path, local, monkeypatch, caplog
 ):
     async def work(service, interrupt=lambda: None):
-        learner = await service.learner(SPEC)
-        source = await learner.publish(in_flight=True)
-        await train(learner)
+        training_client = await service.create_training_client(SPEC)
+        source = await training_client.publish(in_flight=True)
+        await train(training_client)
         interrupt()
-        await asyncio.gather(train(learner), scores(source))
-        return await scores_now(learner)
+        await asyncio.gather(train(training_client), scores(source))
+        return await scores_now(training_client)
 
     def restart():
         server.kill()
@@ -155,12 +155,12 @@ def test_a_session_needs_no_key_on_loopback_sends_no_telemetry_and_says_how_it_e
 )
 def test_a_lack_of_in_flight_samplers_is_said_once(server, caplog, quirks, warnings):
     async def work(service):
-        learner = await service.learner(SPEC)
-        source = await learner.publish(in_flight=True)
+        training_client = await service.create_training_client(SPEC)
+        source = await training_client.publish(in_flight=True)
         for _ in range(2):
-            await train(learner)
-            await learner.publish(in_flight=True)
-        close(await scores(source), await scores_now(learner))
+            await train(training_client)
+            await training_client.publish(in_flight=True)
+        close(await scores(source), await scores_now(training_client))
 
     foreign.set_quirks(server.folder, *quirks)
     on(server, work)
@@ -169,15 +169,18 @@ def test_a_lack_of_in_flight_samplers_is_said_once(server, caplog, quirks, warni
 
 def test_a_cancelled_call_holds_up_no_other(server):
     async def work(service):
-        learner, source = await service.learner(SPEC), await service.frozen()
+        training_client, source = (
+            await service.create_training_client(SPEC),
+            await service.create_sampling_client(),
+        )
         for call in (
-            learner.publish(in_flight=False),
+            training_client.publish(in_flight=False),
             source.sample(TOKENS, SamplingParams(stop_at_eos=False)),
         ):
             task = asyncio.create_task(call)
             await asyncio.sleep(0)
             task.cancel()
-        close(await scores_now(learner), await scores(source))
+        close(await scores_now(training_client), await scores(source))
 
     on(server, work)
 
@@ -186,9 +189,9 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, lo
     folder = tmp_path / "step"
 
     async def work(service):
-        learner = await service.learner(SPEC)
-        await train(learner)
-        await learner.save(folder)
+        training_client = await service.create_training_client(SPEC)
+        await train(training_client)
+        await training_client.save(folder)
         pointer = json.loads((folder / "tinker.json").read_text())
         path = pointer["path"]
         assert (pointer["format_version"], pointer["server"]) == (1, server.url)
@@ -197,33 +200,36 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, lo
                 "checkpoints"
             ]
         assert (listed["tinker_path"], listed["expires_at"]) == (path, None)
-        close(await scores(await service.frozen(path)), await scores_now(learner))
         close(
-            await scores_now(await service.learner(SPEC, path, optimizer=True)),
-            await scores_now(learner),
+            await scores(await service.create_sampling_client(path)),
+            await scores_now(training_client),
+        )
+        close(
+            await scores_now(await service.create_training_client(SPEC, path, optimizer=True)),
+            await scores_now(training_client),
         )
         with pytest.raises(UserError, match="it has train_unembed = false"):
-            await service.learner(ModelSpec(rank=4), path)
+            await service.create_training_client(ModelSpec(rank=4), path)
         for name in (path, str(folder)):
             with pytest.raises(
                 UserError, match=r'on a Tinker server\. Name that server with server="URL"'
             ):
-                await local.frozen(name)
+                await local.create_sampling_client(name)
 
-        await service.release(folder)
+        await service.delete_external_state(folder)
         with pytest.raises(UserError, match=f"checkpoint {folder}: .*{path}"):
-            await service.frozen(str(folder))
+            await service.create_sampling_client(str(folder))
         for change, words in [
             ({"server": "http://old"}, "saved on http://old"),
             ({"format_version": 2}, "version 2"),
         ]:
             (folder / "tinker.json").write_text(json.dumps(pointer | change))
             with pytest.raises(UserError, match=words):
-                await service.frozen(str(folder))
+                await service.create_sampling_client(str(folder))
 
-        await (await local.learner(SPEC)).save(tmp_path / "here")
+        await (await local.create_training_client(SPEC)).save(tmp_path / "here")
         with pytest.raises(UserError, match=r"it is on this machine.* Leave server out, or upload"):
-            await service.learner(SPEC, str(tmp_path / "here"))
+            await service.create_training_client(SPEC, str(tmp_path / "here"))
 
     on(server, work)
 

@@ -49,12 +49,12 @@ def check_against_local(local, server, loss, data=None, *, has_norm=True):
     data = data or data_for(loss)
 
     async def work(service):
-        learner = await service.learner(SPEC)
-        before = await scores_now(learner)
-        await learner.prepare(loss)
-        read = await learner.forward_backward(data, loss, backward=False)
-        result, step = await train(learner, loss, data=data)
-        after = await scores_now(learner)
+        training_client = await service.create_training_client(SPEC)
+        before = await scores_now(training_client)
+        await training_client.prepare(loss)
+        read = await training_client.forward_backward(data, loss, backward=False)
+        result, step = await train(training_client, loss, data=data)
+        after = await scores_now(training_client)
         assert differ(after, before)
         return (read, result), step, after
 
@@ -148,7 +148,7 @@ def test_the_loss_and_the_norm_are_found_under_skyrls_names(local, server):
 )
 def test_what_a_server_cannot_do_is_refused_at_the_start(server, quirk, spec, loss, words):
     async def work(service):
-        await (await service.learner(spec)).prepare(loss)
+        await (await service.create_training_client(spec)).prepare(loss)
 
     foreign.set_quirks(server.folder, quirk)
     with pytest.raises(UserError, match=words):
@@ -157,12 +157,12 @@ def test_what_a_server_cannot_do_is_refused_at_the_start(server, quirk, spec, lo
 
 def test_a_users_broken_loss_fails_at_the_start_and_leaves_the_model_usable(server):
     async def work(service):
-        learner = await service.learner(SPEC)
+        training_client = await service.create_training_client(SPEC)
         with pytest.raises(UserError, match="the loss mine raised KeyError"):
-            await learner.prepare(
+            await training_client.prepare(
                 LossSpec("mine", formula=lambda ops, p, inputs, config: inputs["rewards"])
             )
-        assert (await train(learner))[1].grad_norm > 0
+        assert (await train(training_client))[1].grad_norm > 0
 
     on(server, work)
 
@@ -170,7 +170,9 @@ def test_a_users_broken_loss_fails_at_the_start_and_leaves_the_model_usable(serv
 def test_a_norm_that_the_server_does_not_report_is_left_out_of_the_metrics(server):
     async def work(service):
         example = [Segment(np.array([5, 6, 7]), np.array([False, True, True]))]
-        return await supervised.train_step(await service.learner(SPEC), [example], AdamParams(1e-3))
+        return await supervised.train_step(
+            await service.create_training_client(SPEC), [example], AdamParams(1e-3)
+        )
 
     foreign.set_quirks(server.folder, "no_norm")
     assert on(server, work).keys() == {"loss", "tokens"}

@@ -23,7 +23,7 @@ from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.attempt import Attempt, StageSemaphores
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Trajectory
-from tinsmith.trainer.fitting import measure_prompt
+from tinsmith.trainer.data.lengths import measure_prompt
 
 ONE_TURN = ScriptedEnvironments(lambda row: ScriptedEpisode(row.prompt))
 

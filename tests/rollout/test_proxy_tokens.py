@@ -23,7 +23,7 @@ from tests.rollout.scripted import (
 )
 from tinsmith.core.sampling import Sample
 from tinsmith.core.training import ForwardBackwardResult, LossSpec
-from tinsmith.trainer import passes
+from tinsmith.trainer.algorithms import model_calls
 
 KEEPS = CHATML + "{# <think> #}"  # so that replies are searched for reasoning
 HI = [user("hi")]
@@ -251,11 +251,11 @@ def test_branches_sub_agents_retries_and_compaction_train_each_token_once(templa
     # out.
     inputs = {trajectory: {"weights": trajectory.logprobs}}
     outputs = asyncio.run(
-        passes.forward_backward(model, inputs, LossSpec("cross_entropy"), backward=False)
+        model_calls.forward_backward(model, inputs, LossSpec("cross_entropy"), backward=False)
     )
     assert outputs.logprobs[trajectory].tolist() == trajectory.logprobs.tolist()
     assert (
-        asyncio.run(passes.score(model, [trajectory]))[trajectory].tolist()
+        asyncio.run(model_calls.score(model, [trajectory]))[trajectory].tolist()
         == trajectory.logprobs.tolist()
     )
     assert len(model.weighted) == len(trajectory)

@@ -245,12 +245,15 @@ def test_the_trainer_gives_the_samplers_log_probabilities_and_a_group_repeats(
     runner = make_text_runner(environments, tokenizer, n_samples_per_prompt=8, **settings)
 
     async def run():
-        learner, rng = await service.learner(ModelSpec(rank=4)), np.random.default_rng(0)
-        await learner.forward_backward(
+        training_client, rng = (
+            await service.create_training_client(ModelSpec(rank=4)),
+            np.random.default_rng(0),
+        )
+        await training_client.forward_backward(
             tiny.supervised(rng, tiny.forest(rng, 4)), LossSpec("cross_entropy"), backward=True
         )
-        await learner.optim_step(AdamParams(0.01))
-        source = await learner.publish(in_flight=False)
+        await training_client.optim_step(AdamParams(0.01))
+        source = await training_client.publish(in_flight=False)
         groups = [await runner.group(row(), source, [1, 2]) for _ in range(2)]
         for trajectory in groups[0].trajectories:
             segments = trajectory.segments
@@ -262,7 +265,9 @@ def test_the_trainer_gives_the_samplers_log_probabilities_and_a_group_repeats(
             data = [
                 Datum(each.tokens[:-1], given) for each, given in zip(segments, inputs, strict=True)
             ]
-            result = await learner.forward_backward(data, LossSpec("cross_entropy"), backward=False)
+            result = await training_client.forward_backward(
+                data, LossSpec("cross_entropy"), backward=False
+            )
             trained = [
                 logprobs[each.sampled[1:]]
                 for logprobs, each in zip(result.logprobs, segments, strict=True)
@@ -295,7 +300,7 @@ def test_a_groups_prompt_is_computed_once(engine, monkeypatch):
     long = row("x" * 300)
 
     async def run():
-        return await runner.group(long, await LocalService(engine).frozen(), [0])
+        return await runner.group(long, await LocalService(engine).create_sampling_client(), [0])
 
     assert len(asyncio.run(run()).trajectories) == 8
     assert (

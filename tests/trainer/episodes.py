@@ -13,10 +13,10 @@ from tinsmith.core.rows import Row
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelState
 from tinsmith.engine.engine import Engine
-from tinsmith.engine.local_service import LocalLearner, LocalSource
+from tinsmith.engine.local_service import LocalSamplingClient, LocalTrainingClient
 from tinsmith.rollout.trajectory import Group, Trajectory, Turn
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.update import Updater
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
+from tinsmith.trainer.algorithms.update import Updater
 
 # with beta1 at zero, Adam's first moment is the gradient
 STILL = AdamParams(learning_rate=0, beta1=0)
@@ -43,8 +43,8 @@ def group(*trajectories):
     return Group(Row([]), trajectories)
 
 
-class Watched(LocalLearner):
-    """A real learner that notes each call, and the gradient of each step."""
+class Watched(LocalTrainingClient):
+    """A real training_client that notes each call, and the gradient of each step."""
 
     def __init__(self, engine, name):
         super().__init__(engine, name, ChatFormat())
@@ -89,17 +89,17 @@ def take_step(
     settings = AlgorithmSettings.parse(table or {})
 
     async def run(engine):
-        async def learner(name, start):
+        async def create_training_client(name, start):
             await engine.restore_model(name, ModelState(start))
             return Watched(engine, name)
 
         policy, valuer = (
-            await learner("policy", weights),
-            critic and await learner("critic", critic),
+            await create_training_client("policy", weights),
+            critic and await create_training_client("critic", critic),
         )
         sources = {
-            "reference": LocalSource(engine, None) if settings.needs_reference else None,
-            "teacher": teacher and LocalSource(engine, teacher),
+            "reference": LocalSamplingClient(engine, None) if settings.needs_reference else None,
+            "teacher": teacher and LocalSamplingClient(engine, teacher),
         }
         updater = Updater(
             settings, policy, critic=valuer, **sources, on_policy=on_policy, max_tokens=10

@@ -8,10 +8,10 @@ import pytest
 
 from tests.trainer.episodes import episode
 from tinsmith.core.errors import UserError
-from tinsmith.trainer import advantages, estimators, passes
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.corrections import CorrectionSettings
-from tinsmith.trainer.objective import reduction_weights
+from tinsmith.trainer.algorithms import advantages, estimators, model_calls
+from tinsmith.trainer.algorithms.corrections import CorrectionSettings
+from tinsmith.trainer.algorithms.objective import reduction_weights
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
 OF_A_GROUP = [
     {},
@@ -106,7 +106,7 @@ def test_gae_bootstraps_from_the_next_sampled_token():
 )
 def test_gae_never_sees_the_value_of_a_token_that_was_not_sampled(trajectory):
     """The critic says 100 wherever the next token is a prompt's or an observation's."""
-    values = passes.of_sampled(
+    values = model_calls.select_sampled(
         trajectory, (100.0 * ~each.sampled[1:] for each in trajectory.segments)
     )
     rewards = advantages.token_rewards(AlgorithmSettings(), trajectory, 10)

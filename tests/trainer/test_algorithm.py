@@ -9,8 +9,8 @@ import pytest
 from tests.trainer.episodes import episode, group
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.optimizer import OptimizerSettings
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
+from tinsmith.trainer.config.optimizer import OptimizerSettings
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from tinsmith import UserError
-from tinsmith.trainer.config_file import as_toml, load_config, parse_overrides
+from tinsmith.trainer.config.loading import as_toml, load_config, parse_overrides
 
 TEXT = (
     'model = "m"\r\nsteps = 3\r\n[data]\r\ntrain = ["rows.csv", {source = "other.csv"}, '

@@ -5,8 +5,8 @@ import pytest
 
 from tinsmith import Row, Trajectory, Turn, UserError
 from tinsmith.rollout.trajectory import Failure, Group
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.feed import Feed
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
+from tinsmith.trainer.methods.rollout_buffer import RolloutBuffer
 
 ONE = np.ones(1)
 GOOD = Group(Row([]), [Trajectory([Turn(ONE, ONE, ONE, "stop")])])
@@ -38,7 +38,7 @@ def drive(outcome, *, batch_size, staleness, steps, first=0, started=0, batches=
 
     async def run():
         nonlocal version
-        feed = Feed(
+        feed = RolloutBuffer(
             sample,
             lambda group: batches == 1 or group is GOOD,
             batch_size,
@@ -149,7 +149,7 @@ def test_dynamic_sampling_judges_a_group_by_the_rewards_that_its_failures_end_wi
         return groups[number]
 
     keeps = AlgorithmSettings.parse({"dynamic_sampling": {"type": "filter"}}).keeps
-    batch = asyncio.run(Feed(sample, keeps, 2, 0, 5, 1).take(0))
+    batch = asyncio.run(RolloutBuffer(sample, keeps, 2, 0, 5, 1).take(0))
     assert [[each.reward for each in drawn.group.trajectories] for drawn in batch.kept] == [
         [0, -3],
         [-3, 1],

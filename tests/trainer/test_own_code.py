@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from tinsmith.core.rows import Row
-from tinsmith.trainer.changes import take_digests
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.datasets import Data
-from tinsmith.trainer.own_code.digests import code_digests, is_edited
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.data.stream import Data
+from tinsmith.trainer.resume.changes import take_digests
+from tinsmith.trainer.resume.code_digests import code_digests, is_edited
 
 MAIN = '''
 """Rewards."""

@@ -20,7 +20,7 @@ from tinsmith.envs.builtin.math.environment import MathSettings
 from tinsmith.envs.builtin.search.environment import SearchSettings
 from tinsmith.envs.builtin.text2sql.environment import Text2SqlSettings
 from tinsmith.envs.registry import BUILT_INS as ENVIRONMENTS
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 
 TABLES = {
     "": Config,

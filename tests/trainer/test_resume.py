@@ -18,9 +18,9 @@ from tinsmith import UserError
 from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
-from tinsmith.engine.local_service import LocalLearner, LocalSource
+from tinsmith.engine.local_service import LocalSamplingClient, LocalTrainingClient
 from tinsmith.store.run_folder import RunFolder, Saved, find_policy
-from tinsmith.trainer.datasets import digest
+from tinsmith.trainer.data.stream import digest_rows
 
 
 def outcome(run):
@@ -118,7 +118,7 @@ def test_an_asynchronous_run_that_is_stopped_with_work_in_flight_trains_each_pro
 
 def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, monkeypatch):
     config |= {"checkpoints": {"interval": 2, "keep": 1}}
-    save = LocalLearner.save
+    save = LocalTrainingClient.save
 
     async def failing(self, folder):
         await save(self, folder)
@@ -126,7 +126,7 @@ def test_a_save_that_fails_halfway_leaves_the_one_before_it(config, tmp_path, mo
             raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="No space left"):  # noqa: PT012
-        patch.setattr(LocalLearner, "save", failing)
+        patch.setattr(LocalTrainingClient, "save", failing)
         tinsmith.train(config)
     folder = Path(config["run_dir"])
     shutil.copytree(
@@ -160,7 +160,7 @@ def test_an_error_before_the_weights_change_loses_no_step(config):
 
 
 def test_a_fault_of_the_sampler_stops_the_run_and_uses_up_no_row(config, monkeypatch):
-    sample, calls = LocalSource.sample, []
+    sample, calls = LocalSamplingClient.sample, []
 
     async def failing(self, prompt, params):
         calls.append(prompt)
@@ -168,7 +168,7 @@ def test_a_fault_of_the_sampler_stops_the_run_and_uses_up_no_row(config, monkeyp
             raise UserError("the sampler is gone")
         return await sample(self, prompt, params)
 
-    monkeypatch.setattr(LocalSource, "sample", failing)
+    monkeypatch.setattr(LocalSamplingClient, "sample", failing)
     with pytest.raises(UserError, match="the sampler is gone"):
         tinsmith.train(config)
     assert [row["rollouts/failed"] for row in tinsmith.train(config).metrics] == [0] * 4
@@ -241,7 +241,7 @@ def test_the_digest_that_run_folders_store_stays_the_same():
         DataSource(source=[{"messages": [asked]}, {"input_ids": [1, 2], "loss_mask": [0, 1]}])
     )
     assert (
-        digest([rows, examples])
+        digest_rows([rows, examples])
         == "8d72ea3b738ca73822bb6e5102dde147dca49ad8b1080b9770ec55d1a26d54a1"
     )
 

@@ -24,7 +24,7 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local_service import LocalService
 from tinsmith.launch import open_engine
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.trainer.masks import tokenise
+from tinsmith.trainer.data.loss_masks import tokenise
 from tinsmith.trainer.supervised import held_out_loss, train_step
 
 ASKED = "<|turn|>user\nhi<|over|>\n<|turn|>assistant\n"
@@ -213,10 +213,14 @@ def test_a_step_has_the_loss_and_the_gradient_that_transformers_gives_a_padded_b
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
 
     async def run():
-        learner = await service.learner(ModelSpec(rank=0))
-        before = await held_out_loss(await learner.publish(in_flight=False), batch())
-        metrics = await train_step(learner, batch(), AdamParams(1e-3))
-        return before, metrics, await held_out_loss(await learner.publish(in_flight=False), batch())
+        training_client = await service.create_training_client(ModelSpec(rank=0))
+        before = await held_out_loss(await training_client.publish(in_flight=False), batch())
+        metrics = await train_step(training_client, batch(), AdamParams(1e-3))
+        return (
+            before,
+            metrics,
+            await held_out_loss(await training_client.publish(in_flight=False), batch()),
+        )
 
     before, metrics, after = asyncio.run(run())
     assert metrics == pytest.approx(
@@ -227,11 +231,11 @@ def test_a_step_has_the_loss_and_the_gradient_that_transformers_gives_a_padded_b
 
 def test_divergence_and_an_empty_batch_stop_with_a_reason(service):
     async def run():
-        learner = await service.learner(ModelSpec(rank=4))
+        training_client = await service.create_training_client(ModelSpec(rank=4))
         with pytest.raises(UserError, match="no token to train on"):
-            await train_step(learner, [[]], AdamParams())
-        await train_step(learner, batch(), AdamParams(1e37))
+            await train_step(training_client, [[]], AdamParams())
+        await train_step(training_client, batch(), AdamParams(1e37))
         with pytest.raises(UserError, match="gradient is not finite"):
-            await train_step(learner, batch(), AdamParams())
+            await train_step(training_client, batch(), AdamParams())
 
     asyncio.run(run())

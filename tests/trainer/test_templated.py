@@ -26,7 +26,7 @@ from tinsmith.cli.app import app
 from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
-from tinsmith.trainer.masks import tokenise
+from tinsmith.trainer.data.loss_masks import tokenise
 
 ASKED = "<|turn|>user\n2+2?<|over|>\n<|turn|>assistant\n"
 AS_IT_IS = 'data.train={source = "rows.jsonl", templated = true}'

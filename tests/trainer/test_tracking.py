@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tinsmith.core.errors import UserError
-from tinsmith.trainer.tracking import Trackers, TrackingSettings
+from tinsmith.trainer.tracking.trackers import Trackers, TrackingSettings
 
 TENSORBOARD = TrackingSettings(tensorboard=True)
 

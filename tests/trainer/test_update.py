@@ -72,8 +72,8 @@ def clipped(ratio, advantages=ADVANTAGES, low=0.8, high=1.2):
     return -torch.minimum(ratio * advantages, ratio.clamp(low, high) * advantages)
 
 
-def ran(learner):
-    return [(len(data), loss.name, backward) for data, loss, backward in learner.passes]
+def ran(training_client):
+    return [(len(data), loss.name, backward) for data, loss, backward in training_client.passes]
 
 
 # one sequence at a time, about two, and all

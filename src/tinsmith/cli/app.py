@@ -7,9 +7,9 @@ import typer
 
 from tinsmith import __version__
 from tinsmith.cli import data, keys, log, train
-from tinsmith.cli.commands import demo, serve
 from tinsmith.cli.dashboard import dashboard
 from tinsmith.cli.export import export
+from tinsmith.cli.serve import demo, serve
 from tinsmith.cli.worker import worker
 from tinsmith.core.errors import UserError
 from tinsmith.system.terminal import printable

@@ -5,8 +5,8 @@ import time
 
 from rich.table import Table
 
-from tinsmith.trainer.display import Display
-from tinsmith.trainer.loop import Report
+from tinsmith.trainer.loop import MetricsReport
+from tinsmith.trainer.tracking.display import Display
 
 _EXAMPLES = 5
 
@@ -19,11 +19,11 @@ class DemoDisplay(Display):
             "The task: read a note about a parcel, and answer a question on it in one word."
         )
 
-    def figures(self, report: Report) -> list[str]:
+    def figures(self, report: MetricsReport) -> list[str]:
         reward, seconds = report.metrics["reward/mean"], time.monotonic() - self._start
         return [f"reward {reward:.2f}", f"correct {_accuracy(report):4.0%}", f"{seconds:4.0f} s"]
 
-    def evaluated(self, step: int, report: Report) -> None:
+    def evaluated(self, step: int, report: MetricsReport) -> None:
         if not step:
             self._before = report
             self.console.print(
@@ -46,5 +46,5 @@ class DemoDisplay(Display):
         )
 
 
-def _accuracy(report: Report) -> float:
+def _accuracy(report: MetricsReport) -> float:
     return statistics.fmean(each.get("reward") == 1 for each in report.trajectories)

@@ -65,7 +65,7 @@ def check(
     from tinsmith.core.problems import Problems
     from tinsmith.trainer.check.output import json_lines, print_report
     from tinsmith.trainer.check.report import Request
-    from tinsmith.trainer.display import Display
+    from tinsmith.trainer.tracking.display import Display
 
     if reply is not None and reply_column is not None:
         raise UserError("give --reply or --reply-column, not both")
@@ -96,7 +96,7 @@ def evaluate(
     """Evaluate the base model on eval.data, or with checkpoint=PATH a run or one of its checkpoints."""
     from tinsmith import api
     from tinsmith.store.run_folder import json_lines
-    from tinsmith.trainer.display import Display, evaluation_table
+    from tinsmith.trainer.tracking.display import Display, evaluation_table
 
     resolved = api.resolve(*_parse(config, overrides), evaluating=True)
     if trajectories and resolved.method == "sft":
@@ -116,7 +116,7 @@ def evaluate(
 
 
 def _parse(config: str, overrides: list[str] | None) -> tuple[str | dict[str, Any], dict[str, Any]]:
-    from tinsmith.trainer.config_file import parse_overrides
+    from tinsmith.trainer.config.loading import parse_overrides
 
     if flags := [word for word in (config, *(overrides or ())) if word.startswith("--")]:
         flag = flags[0].partition("=")[0]

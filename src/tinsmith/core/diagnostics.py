@@ -1,127 +1,171 @@
-"""The usual silent failures of a run, as its metrics show them. The terminal and the dashboard both read them here."""
+"""Diagnoses the usual silent failures of a run from its metrics.
+
+The terminal and the dashboard both use these diagnostics.
+"""
 
 import collections
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 Metrics: TypeAlias = Mapping[str, float]
 
-_NEEDED, _WINDOW = 3, 5  # a symptom counts once it has shown in so many of the last so many steps
-_GAP, _STALE_GAP = (
-    0.05,
-    0.5,
-)  # nats a token. Stale samples differ by what has been learned since, too.
+# A diagnostic is reported once it has triggered in `_MIN_TRIGGERS` of `_WINDOW_STEPS` steps.
+_MIN_TRIGGERS = 3
+_WINDOW_STEPS = 5
+
+# The largest healthy mean gap between the sampler's and the trainer's log-probabilities, in nats a
+# token. Stale samples also differ by what has been learned since, so they are allowed more.
+_MAX_GAP = 0.05
+_MAX_STALE_GAP = 0.5
 
 
 @dataclass(frozen=True)
-class Symptom:
+class Diagnostic:
+    """One way in which a run goes wrong, and a test for it on a single step's metrics."""
+
     title: str
     advice: str
-    shows: Callable[[Metrics], bool]
+    is_triggered: Callable[[Metrics], bool]
 
 
-def _equal_rewards(step: Metrics) -> bool:
-    """A critic or a teacher can still give advantages. Runs that lack `advantage/abs` show those in the gradient."""
-    is_constant = step.get("groups/constant", 0) == step.get("groups/sampled")
-    return is_constant and not step.get("advantage/abs", step.get("grad_norm"))
+def _has_equal_rewards(metrics: Metrics) -> bool:
+    """Returns whether every group's rewards were constant, and nothing else gave an advantage.
+
+    A critic or a teacher can give advantages all the same. In runs that did not log
+    `advantage/abs`, those show in the gradient's norm.
+    """
+    all_constant = metrics.get("groups/constant", 0) == metrics.get("groups/sampled")
+    return all_constant and not metrics.get("advantage/abs", metrics.get("grad_norm"))
 
 
-def _no_update(step: Metrics) -> bool:
-    return "groups/sampled" in step and step.get("grad_norm") == 0 and not _equal_rewards(step)
+def _is_mostly_truncated(metrics: Metrics) -> bool:
+    return metrics.get("truncated", 0) > 0.5
 
 
-SYMPTOMS = (
-    Symptom(
+def _has_logprob_gap(metrics: Metrics) -> bool:
+    max_gap = _MAX_STALE_GAP if metrics.get("staleness/max") else _MAX_GAP
+    return metrics.get("gap/mean", 0) > max_gap
+
+
+def _has_raising_rollouts(metrics: Metrics) -> bool:
+    return metrics.get("rollouts/failed", 0) > metrics.get("rollouts/timed_out", 0)
+
+
+def _has_no_update(metrics: Metrics) -> bool:
+    is_rl = "groups/sampled" in metrics
+    return is_rl and metrics.get("grad_norm") == 0 and not _has_equal_rewards(metrics)
+
+
+DIAGNOSTICS = (
+    Diagnostic(
         "Every group has equal rewards",
-        "No reply is better than another, so the rewards teach nothing. If they are low, "
-        "check the grader against a "
-        "trajectory, give partial credit, or start with SFT. If they are high, "
-        "use harder rows. More "
-        "rollout.n_samples_per_prompt or a higher rollout.temperature makes replies differ.",
-        _equal_rewards,
+        "No reply is better than another, so the rewards teach nothing. If they are low, check the "
+        "grader against a trajectory, give partial credit, or start with SFT. If they are high, "
+        "use harder rows. More rollout.n_samples_per_prompt or a higher rollout.temperature makes "
+        "replies differ.",
+        _has_equal_rewards,
     ),
-    Symptom(
+    Diagnostic(
         "Most samples are cut off",
-        "They reach a limit before they end, so the grader may see no answer. "
-        "Raise rollout.max_tokens or "
-        "rollout.max_context, or ask for shorter replies. If they run on past their answer, "
-        "check the chat template.",
-        lambda step: step.get("truncated", 0) > 0.5,
+        "They reach a limit before they end, so the grader may see no answer. Raise "
+        "rollout.max_tokens or rollout.max_context, or ask for shorter replies. If they run on "
+        "past their answer, check the chat template.",
+        _is_mostly_truncated,
     ),
-    Symptom(
+    Diagnostic(
         "The sampler and the trainer disagree",
-        "They give the same tokens different probabilities, which biases the gradient. "
-        "Check that the sampler has the "
-        "trainer's model and dtype, unquantised. Lower max_staleness, "
-        "or set algorithm.off_policy_correction.",
-        lambda step: step.get("gap/mean", 0) > (_STALE_GAP if step.get("staleness/max") else _GAP),
+        "They give the same tokens different probabilities, which biases the gradient. Check that "
+        "the sampler has the trainer's model and dtype, unquantised. Lower max_staleness, or set "
+        "algorithm.off_policy_correction.",
+        _has_logprob_gap,
     ),
-    Symptom(
+    Diagnostic(
         "The grader or the environment keeps raising",
-        "Those rollouts count as wrong, or are left out after a fault of a service. "
-        "The trajectories have each cause "
-        "with its line. If the replies are malformed, return a low reward for them. If not, "
-        "mend the code.",
-        lambda step: step.get("rollouts/failed", 0) > step.get("rollouts/timed_out", 0),
+        "Those rollouts count as wrong, or are left out after a fault of a service. The "
+        "trajectories have each cause with its line. If the replies are malformed, return a low "
+        "reward for them. If not, mend the code.",
+        _has_raising_rollouts,
     ),
-    Symptom(
+    Diagnostic(
         "Steps change nothing",
-        "Every reply whose reward differed was left out of the loss. "
-        "See algorithm.apply_overlong_filtering, "
-        "zero_reward_on_non_stop and off_policy_correction, and whether rollouts fail.",
-        _no_update,
+        "Every reply whose reward differed was left out of the loss. See "
+        "algorithm.apply_overlong_filtering, zero_reward_on_non_stop and off_policy_correction, "
+        "and whether rollouts fail.",
+        _has_no_update,
     ),
 )
 
 
 @dataclass
 class Finding:
-    """`first` and `last` are steps. It is `ongoing` until a whole window has passed without it."""
+    """A diagnostic that has triggered in `count` of the steps from `first` to `last`."""
 
-    symptom: Symptom
+    diagnostic: Diagnostic
     first: int
     last: int
     count: int
-    ongoing: bool = True
+    ongoing: bool = True  # until a whole window of steps has passed without a trigger
 
     def __str__(self) -> str:
-        when = (
-            f"step {self.last}"
-            if self.count == 1
-            else (f"{self.count} of steps {self.first} to {self.last}")
-        )
-        return f"{self.symptom.title}, in {when}. {self.symptom.advice}"
+        if self.count == 1:
+            when = f"step {self.last}"
+        else:
+            when = f"{self.count} of steps {self.first} to {self.last}"
+        return f"{self.diagnostic.title}, in {when}. {self.diagnostic.advice}"
+
+    def as_json(self) -> dict[str, Any]:
+        """Returns the finding as the dashboard's API sends it."""
+        return {
+            "symptom": self.diagnostic.title,
+            "first": self.first,
+            "last": self.last,
+            "count": self.count,
+            "ongoing": self.ongoing,
+            "advice": self.diagnostic.advice,
+        }
 
 
-@dataclass
-class Watch:
-    """Give it a run's steps in order. A run that will have very few needs a symptom in all of them."""
+class DiagnosticsMonitor:
+    """Follows a run's steps in order, and keeps a finding for each diagnostic that persists.
 
-    steps: int | None = None
-    findings: dict[str, Finding] = field(default_factory=dict)
+    `steps` is the run's length. In a very short run, a diagnostic must trigger in every step.
+    """
 
-    def __post_init__(self) -> None:
-        self._needed = min(_NEEDED, self.steps or _NEEDED)
-        self._recent = [
-            collections.deque[int](maxlen=_NEEDED) for _ in SYMPTOMS
-        ]  # the last steps that showed each
+    def __init__(self, steps: int | None = None) -> None:
+        self.findings: dict[str, Finding] = {}  # by the diagnostic's title
+        self._min_triggers = min(_MIN_TRIGGERS, steps or _MIN_TRIGGERS)
+        # For each diagnostic, the latest steps at which it triggered that no finding counts yet.
+        self._recent_steps = {
+            diagnostic: collections.deque[int](maxlen=_MIN_TRIGGERS) for diagnostic in DIAGNOSTICS
+        }
 
-    def see(self, step: int, metrics: Metrics) -> list[Finding]:
-        """Returns those that begin here, or begin again."""
-        begun = []
-        for symptom, recent in zip(SYMPTOMS, self._recent, strict=True):
-            found = self.findings.get(symptom.title)
-            if not symptom.shows(metrics):
-                if found and step - found.last >= _WINDOW:
-                    found.ongoing = False
-            elif found and found.ongoing:
-                found.last, found.count = step, found.count + 1
+    def observe(self, step: int, metrics: Metrics) -> list[Finding]:
+        """Takes in one step's metrics. Returns the findings that begin, or begin again, here."""
+        new_findings = []
+        for diagnostic, recent_steps in self._recent_steps.items():
+            finding = self.findings.get(diagnostic.title)
+            if not diagnostic.is_triggered(metrics):
+                if finding and step - finding.last >= _WINDOW_STEPS:
+                    finding.ongoing = False
+            elif finding and finding.ongoing:
+                finding.last = step
+                finding.count += 1
             else:
-                recent.append(step)
-                if len(recent) >= self._needed and step - recent[0] < _WINDOW:
-                    first, before = (found.first, found.count) if found else (recent[0], 0)
-                    begun.append(found := Finding(symptom, first, step, before + len(recent)))
-                    self.findings[symptom.title] = found
-                    recent.clear()
-        return begun
+                recent_steps.append(step)
+                is_within_window = step - recent_steps[0] < _WINDOW_STEPS
+                if len(recent_steps) >= self._min_triggers and is_within_window:
+                    new_findings.append(self._begin_finding(diagnostic))
+        return new_findings
+
+    def _begin_finding(self, diagnostic: Diagnostic) -> Finding:
+        """Makes a finding of the recent triggers, which continues any earlier one's count."""
+        recent_steps = self._recent_steps[diagnostic]
+        finding = Finding(diagnostic, recent_steps[0], recent_steps[-1], len(recent_steps))
+        earlier = self.findings.get(diagnostic.title)
+        if earlier:
+            finding.first = earlier.first
+            finding.count += earlier.count
+        self.findings[diagnostic.title] = finding
+        recent_steps.clear()
+        return finding

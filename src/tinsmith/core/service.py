@@ -20,7 +20,7 @@ from tinsmith.core.training import (
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
 
 
-class Source(Protocol):
+class SamplingClient(Protocol):
     """Weights to sample from. Cancelling a call stops its work."""
 
     async def sample(self, prompt: Array, params: SamplingParams) -> Sample: ...
@@ -29,7 +29,7 @@ class Source(Protocol):
         """The log-probabilities of the last `last_n` tokens, each after all that come before it."""
 
 
-class Learner(Protocol):
+class TrainingClient(Protocol):
     """A model in training. Await each call before making the next."""
 
     @property
@@ -45,7 +45,7 @@ class Learner(Protocol):
 
     async def optim_step(self, params: AdamParams) -> OptimStepResult: ...
 
-    async def publish(self, *, in_flight: bool) -> Source:
+    async def publish(self, *, in_flight: bool) -> SamplingClient:
         """The weights as they are now. Those that were published `in_flight` before move on to these, if these are."""
 
     async def save(self, folder: Path) -> None:
@@ -53,7 +53,7 @@ class Learner(Protocol):
 
 
 class Service(Protocol):
-    """One base model. A `checkpoint` is a folder from `Learner.save`, a PEFT adapter's, or a `tinker://` path."""
+    """One base model. A `checkpoint` is a folder from `TrainingClient.save`, a PEFT adapter's, or a `tinker://` path."""
 
     @property
     def info(self) -> BaseModelInfo:
@@ -66,34 +66,34 @@ class Service(Protocol):
     def chat(self) -> ChatFormat:
         """The run's chat format, which its learners record in their checkpoints."""
 
-    async def learner(
+    async def create_training_client(
         self,
         spec: ModelSpec,
         checkpoint: str | None = None,
         *,
         optimizer: bool = False,
         to_learn: ChatFormat | None = None,
-    ) -> Learner:
+    ) -> TrainingClient:
         """Raises `UserError` if the spec is not offered, or the checkpoint has another rank or other layers.
 
         SFT gives the format that its rows teach as `to_learn`, which is then recorded in the place of `chat`.
         """
 
-    async def frozen(self, checkpoint: str | None = None) -> Source:
+    async def create_sampling_client(self, checkpoint: str | None = None) -> SamplingClient:
         """The base model, or a checkpoint of it."""
 
     def device_metrics(self) -> dict[str, float]:
         """Returns what is known here of the sampler since the last call, and of memory, under a run's metric names."""
 
-    async def release(self, folder: Path) -> None:
-        """Deletes whatever `Learner.save` keeps outside this folder, which the caller is about to delete."""
+    async def delete_external_state(self, folder: Path) -> None:
+        """Deletes whatever `TrainingClient.save` keeps outside this folder, which the caller is about to delete."""
 
-    async def keep(self, checkpoint: str, folder: Path) -> None:
+    async def copy_external_state(self, checkpoint: str, folder: Path) -> None:
         """Makes `folder` outlast the checkpoint. It already has a copy of the checkpoint's files, if those are here."""
 
 
 @dataclass(frozen=True)
-class Model:
+class UnloadedModel:
     """A base model whose config and tokenizer have been read, and whose weights have not."""
 
     info: BaseModelInfo  # the service's context is shorter if the device has too little memory
@@ -104,4 +104,4 @@ class Model:
     check_checkpoint: Callable[[str, ModelSpec | None], Awaitable[None]]
 
 
-OpenModel: TypeAlias = Callable[[str], AbstractAsyncContextManager[Model]]  # by its name
+ModelOpener: TypeAlias = Callable[[str], AbstractAsyncContextManager[UnloadedModel]]  # by its name

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from tinsmith.core.diagnostics import Watch
+from tinsmith.core.diagnostics import DiagnosticsMonitor
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.dashboard.metrics_log import FollowedLog, last_row
 from tinsmith.store.run_folder import CONFIG, LOGS, is_run_folder, log_file, read_manifest
@@ -71,7 +71,7 @@ class Run:
                 "names": [name for log in self._logs.values() for name in log.names],
                 "settings": config,
                 "warnings": [
-                    {**vars(each), "symptom": each.symptom.title, "advice": each.symptom.advice}
+                    each.as_json()
                     for each in (self._watch.findings.values() if self._watch else ())
                 ],
                 "problems": problems
@@ -86,14 +86,14 @@ class Run:
     def _forget(self) -> None:
         self._version = uuid.uuid4().hex
         self._logs = {log: FollowedLog(self.folder / log_file(log)) for log in LOGS}
-        self._watch: Watch | None = None
+        self._watch: DiagnosticsMonitor | None = None
 
     def _read(self, config: dict[str, Any]) -> bool:
         """False if what was read before no longer holds."""
         rows = self._logs["metrics"].read()
         for row in rows or ():
-            self._watch = self._watch or Watch(self._steps(config))
-            self._watch.see(int(row["step"]), row)
+            self._watch = self._watch or DiagnosticsMonitor(self._steps(config))
+            self._watch.observe(int(row["step"]), row)
         return rows is not None and self._logs["eval"].read() is not None
 
     def _steps(self, config: dict[str, Any]) -> int | None:

@@ -46,7 +46,7 @@ from tinsmith.store.pointer import server_path
 
 
 @dataclass(frozen=True, eq=False)
-class LocalSource:
+class LocalSamplingClient:
     """Its weights, and their place in the KV cache, last for as long as something refers to it."""
 
     engine: Engine
@@ -66,7 +66,7 @@ class LocalSource:
         return result.prompt.logprobs[-last_n:]
 
 
-class LocalLearner:
+class LocalTrainingClient:
     def __init__(self, engine: Engine, model_id: str, chat: ChatFormat) -> None:
         self._engine = engine
         self._chat = chat
@@ -87,13 +87,13 @@ class LocalLearner:
         self.updates += 1
         return await self._engine.optim_step(self._id, params)
 
-    async def publish(self, *, in_flight: bool) -> LocalSource:
+    async def publish(self, *, in_flight: bool) -> LocalSamplingClient:
         weights = await self._engine.publish(self._id)
         if not in_flight:
-            return LocalSource(self._engine, weights)
+            return LocalSamplingClient(self._engine, weights)
         self._flight = self._flight or InFlight(weights)
         self._flight.latest = weights
-        return LocalSource(self._engine, self._flight)
+        return LocalSamplingClient(self._engine, self._flight)
 
     async def save(self, folder: Path) -> None:
         state = await self._engine.export(self._id, optimizer=True)
@@ -115,21 +115,21 @@ class LocalService:
         self._engine = engine
         self._stats = engine.sampler_stats()
 
-    async def learner(
+    async def create_training_client(
         self,
         spec: ModelSpec,
         checkpoint: str | None = None,
         *,
         optimizer: bool = False,
         to_learn: ChatFormat | None = None,
-    ) -> LocalLearner:
+    ) -> LocalTrainingClient:
         model_id = uuid.uuid4().hex
         chat = self.chat if to_learn is None else to_learn
         if checkpoint is None:
             await self._engine.create_model(
                 model_id, plain_spec(spec), to_learn if may_adapt_head(spec) else None
             )
-            return LocalLearner(self._engine, model_id, chat)
+            return LocalTrainingClient(self._engine, model_id, chat)
         with contextlib.ExitStack() as stack:
             # The tensors go from the disk to the model one at a time.
             state = await asyncio.to_thread(
@@ -141,16 +141,16 @@ class LocalService:
                 dataclasses.replace(saved, value_head=spec.value_head), state.weights.tensors
             )
             await self._engine.restore_model(model_id, ModelState(weights, state.optimizer))
-        return LocalLearner(self._engine, model_id, chat)
+        return LocalTrainingClient(self._engine, model_id, chat)
 
-    async def frozen(self, checkpoint: str | None = None) -> LocalSource:
+    async def create_sampling_client(self, checkpoint: str | None = None) -> LocalSamplingClient:
         def read(checkpoint: str) -> Weights:
             with self._open(checkpoint, optimizer=False) as state:
                 weights = dataclasses.replace(state.weights, tensors=dict(state.weights.tensors))
                 self._engine.check_weights(weights)
                 return weights
 
-        return LocalSource(
+        return LocalSamplingClient(
             self._engine, None if checkpoint is None else await asyncio.to_thread(read, checkpoint)
         )
 
@@ -166,10 +166,10 @@ class LocalService:
                 metrics["sampler/prefix_hit_rate"] = stats.prefix_hit_rate
         return metrics
 
-    async def release(self, folder: Path) -> None:
+    async def delete_external_state(self, folder: Path) -> None:
         """The folder holds everything."""
 
-    async def keep(self, checkpoint: str, folder: Path) -> None:
+    async def copy_external_state(self, checkpoint: str, folder: Path) -> None:
         """The folder holds everything."""
 
     @contextlib.contextmanager
@@ -194,7 +194,7 @@ def check_checkpoint(
     base_model: str,
     outline: Callable[[], ModelMetadata] | None,
 ) -> None:
-    """Is a `Model.check_checkpoint`. `outline` gives the base model's layers, where that needs no weights."""
+    """Is a `UnloadedModel.check_checkpoint`. `outline` gives the base model's layers, where that needs no weights."""
     with prefixed(f"checkpoint {checkpoint}"):
         _refuse_remote(checkpoint)
         folder = Path(checkpoint)

@@ -15,11 +15,11 @@ from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec, may_adapt_head, plain_spec
-from tinsmith.remote import probe
+from tinsmith.remote import loss_check
 from tinsmith.remote.base_model import describe, find_served, source_of
-from tinsmith.remote.learner import RemoteLearner
+from tinsmith.remote.sampling_client import RemoteSamplingClient
 from tinsmith.remote.session import RefusedError, Session, open_session, user_errors
-from tinsmith.remote.source import RemoteSource
+from tinsmith.remote.training_client import RemoteTrainingClient
 from tinsmith.store.chat_files import chat_format_json
 from tinsmith.store.pointer import SCHEME, Pointer, read_pointer, replace_pointer
 
@@ -48,14 +48,14 @@ class RemoteService:
         self.chat = ChatFormat()
         self._session = session
 
-    async def learner(
+    async def create_training_client(
         self,
         spec: ModelSpec,
         checkpoint: str | None = None,
         *,
         optimizer: bool = False,
         to_learn: ChatFormat | None = None,
-    ) -> RemoteLearner:
+    ) -> RemoteTrainingClient:
         service, name = self._session.client, self.info.name
         metadata = {"role": "critic"} if spec.value_head else None
         if checkpoint is None:
@@ -89,11 +89,13 @@ class RemoteService:
                 else:
                     client = await service.create_training_client_from_state(path, name, metadata)
         chat = self.chat if to_learn is None else to_learn
-        learner = RemoteLearner(self._session, client, name, plain_spec(spec), self.tokenizer, chat)
+        learner = RemoteTrainingClient(
+            self._session, client, name, plain_spec(spec), self.tokenizer, chat
+        )
         await learner.check_spec()
         return learner
 
-    async def frozen(self, checkpoint: str | None = None) -> RemoteSource:
+    async def create_sampling_client(self, checkpoint: str | None = None) -> RemoteSamplingClient:
         if checkpoint is None:
             return await self._sampler(None)
         with prefixed(f"checkpoint {checkpoint}"), user_errors(self._session.url):
@@ -105,10 +107,10 @@ class RemoteService:
                 path, self.info.name
             )
             client = await model.save_weights_and_get_sampling_client()
-            return RemoteSource(self._session.url, client, self.tokenizer)
+            return RemoteSamplingClient(self._session.url, client, self.tokenizer)
 
     async def check_checkpoint(self, checkpoint: str, spec: ModelSpec | None) -> None:
-        """Is a `Model.check_checkpoint`. It changes nothing on the server."""
+        """Is a `UnloadedModel.check_checkpoint`. It changes nothing on the server."""
         with prefixed(f"checkpoint {checkpoint}"):
             _, saved = await self._find(checkpoint, spec or ModelSpec())
             if spec:
@@ -118,7 +120,7 @@ class RemoteService:
         """The server has them, for all of its clients together."""
         return {}
 
-    async def release(self, folder: Path) -> None:
+    async def delete_external_state(self, folder: Path) -> None:
         with prefixed(f"checkpoint {folder}"):
             if (pointer := read_pointer(folder)) is None:
                 return
@@ -133,7 +135,7 @@ class RemoteService:
                         "%s may still be on %s, where it was saved.", pointer.path, pointer.server
                     )
 
-    async def keep(self, checkpoint: str, folder: Path) -> None:
+    async def copy_external_state(self, checkpoint: str, folder: Path) -> None:
         """Saves the weights again under a path of our own, and points the folder there."""
         source = await self._describe(
             checkpoint, ModelSpec()
@@ -154,12 +156,12 @@ class RemoteService:
         folder.mkdir(parents=True, exist_ok=True)
         replace_pointer(folder, source.model_copy(update={"path": saved.path}))
 
-    async def _sampler(self, path: str | None) -> RemoteSource:
+    async def _sampler(self, path: str | None) -> RemoteSamplingClient:
         """One that has been seen to work."""
         with user_errors(self._session.url):
             client = await self._session.client.create_sampling_client(path, self.info.name)
-        source = RemoteSource(self._session.url, client, self.tokenizer)
-        await source.sample(probe.TOKENS, SamplingParams(1, seed=0))
+        source = RemoteSamplingClient(self._session.url, client, self.tokenizer)
+        await source.sample(loss_check.TOKENS, SamplingParams(1, seed=0))
         return source
 
     async def _find(self, checkpoint: str, wanted: ModelSpec) -> tuple[str, ModelSpec]:

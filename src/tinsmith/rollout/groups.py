@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
-from tinsmith.core.service import Source
+from tinsmith.core.service import SamplingClient
 from tinsmith.core.training import Array
 from tinsmith.rollout.attempt import Attempt, StageSemaphores
 from tinsmith.rollout.prompt_builder import PromptBuilder
@@ -20,7 +20,7 @@ from tinsmith.system.tasks import all_of
 class _Watched:
     """Remembers a fault of the sampler, which is the run's and not the rollout's, even if the rollout hides it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: SamplingClient) -> None:
         self.fault: Exception | None = None
         self._source = source
 
@@ -42,7 +42,7 @@ class RolloutRunner:
         rollout: Rollout,
         tokenizer: Tokenizer,
         context_length: int,
-        base: Source,
+        base: SamplingClient,
     ) -> None:
         """`base` has the weights of the base model."""
         self.settings = settings
@@ -55,14 +55,16 @@ class RolloutRunner:
             *(asyncio.Semaphore(bound or settings.concurrency) for bound in bounds)
         )
 
-    async def group(self, row: Row, source: Source, seed: Sequence[int]) -> Group:
+    async def group(self, row: Row, source: SamplingClient, seed: Sequence[int]) -> Group:
         attempts = range(self.settings.n_samples_per_prompt)
         outcomes = await all_of(self._attempt(row, source, (*seed, index)) for index in attempts)
         trajectories = [each for each in outcomes if isinstance(each, Trajectory)]
         failures = [each if isinstance(each, Failure) else each.failure for each in outcomes]
         return Group(row, trajectories, [failure for failure in failures if failure])
 
-    async def _attempt(self, row: Row, source: Source, seed: Sequence[int]) -> Trajectory | Failure:
+    async def _attempt(
+        self, row: Row, source: SamplingClient, seed: Sequence[int]
+    ) -> Trajectory | Failure:
         attempt, watched, base = (
             Attempt(self.settings.timeout, self._slots),
             _Watched(source),

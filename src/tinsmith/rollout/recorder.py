@@ -14,7 +14,7 @@ from tinsmith.chat.reply_parser import Content, Part, ReplyParser
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.sampling import Sample, SamplingParams
-from tinsmith.core.service import Source
+from tinsmith.core.service import SamplingClient
 from tinsmith.rollout.attempt import Attempt
 from tinsmith.rollout.prompt_builder import Prompt, PromptBuilder, Spelled
 from tinsmith.rollout.trajectory import Trajectory, Turn
@@ -47,13 +47,13 @@ class Recorder:
 
     def __init__(
         self,
-        source: Source,
+        source: SamplingClient,
         prompt_builder: PromptBuilder,
         params: SamplingParams,
         max_context: int,
         seed: Sequence[int],
         attempt: Attempt,
-        base: Source,
+        base: SamplingClient,
     ) -> None:
         self.turns: list[Turn] = []
         self._source = source

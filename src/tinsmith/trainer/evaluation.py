@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.rows import Row
-from tinsmith.core.service import Source
+from tinsmith.core.service import SamplingClient
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.store.run_folder import RewardRecord
@@ -21,7 +21,7 @@ OVERALL = "all"
 async def evaluate(
     rollouts: RolloutRunner,
     rows: Sequence[Row],
-    source: Source,
+    source: SamplingClient,
     seed: Sequence[int],
     *,
     dropped: Sequence[Row] = (),

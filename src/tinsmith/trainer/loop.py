@@ -9,23 +9,23 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.diagnostics import Watch
+from tinsmith.core.diagnostics import DiagnosticsMonitor
 from tinsmith.core.errors import UserError
-from tinsmith.core.service import Learner, Service
+from tinsmith.core.service import Service, TrainingClient
 from tinsmith.store.run_folder import RewardRecord, RunFolder, Saved, find_policy
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.tracking import Trackers
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.tracking.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Report:
+class MetricsReport:
     metrics: Mapping[str, float]
     trajectories: Sequence[Mapping[str, Any]] = ()
 
 
-Update: TypeAlias = Callable[[], Awaitable[Report]]
+Update: TypeAlias = Callable[[], Awaitable[MetricsReport]]
 
 
 class Method(Protocol):
@@ -35,7 +35,7 @@ class Method(Protocol):
     def service(self) -> Service: ...
 
     @property
-    def learners(self) -> Mapping[str, Learner]: ...
+    def learners(self) -> Mapping[str, TrainingClient]: ...
 
     @property
     def steps(self) -> int: ...
@@ -51,7 +51,7 @@ class Method(Protocol):
     async def take(self, done: int) -> Update:
         """Gathers the batch that follows `done` updates. Only the update that it returns changes anything."""
 
-    async def evaluate(self, done: int) -> Report: ...
+    async def evaluate(self, done: int) -> MetricsReport: ...
 
 
 class Observer(Protocol):
@@ -62,9 +62,9 @@ class Observer(Protocol):
     def counted(self, phase: str, done: int, total: int) -> None:
         """Reports on work before the first step, such as tokenising the rows."""
 
-    def stepped(self, step: int, report: Report) -> None: ...
+    def stepped(self, step: int, report: MetricsReport) -> None: ...
 
-    def evaluated(self, step: int, report: Report) -> None: ...
+    def evaluated(self, step: int, report: MetricsReport) -> None: ...
 
 
 @dataclass
@@ -80,7 +80,7 @@ class Loop:
         self._done, self._settled, self._watch = (
             self.folder.saved.step,
             self._updates(),
-            Watch(self.method.steps),
+            DiagnosticsMonitor(self.method.steps),
         )
         self.observer.began(self._done, self.method.steps)
         if self._done == self.method.steps:
@@ -119,12 +119,12 @@ class Loop:
             **self.method.service.device_metrics(),
             "time/step": time.perf_counter() - begun,
         }
-        report = Report(metrics, report.trajectories)
+        report = MetricsReport(metrics, report.trajectories)
         self.folder.log("metrics", {"step": step, **report.metrics}, self._to_keep(report))
         self._done, self._settled = step, self._updates()
         self.trackers.log(step, report.metrics)
         self.observer.stepped(step, report)
-        for finding in self._watch.see(step, report.metrics):
+        for finding in self._watch.observe(step, report.metrics):
             logger.warning("%s", finding)
 
     def _updates(self) -> int:
@@ -144,7 +144,7 @@ class Loop:
         if self.folder.has_saved(checkpoint):
             for name in self.method.learners:
                 try:
-                    await self.method.service.release(checkpoint / name)
+                    await self.method.service.delete_external_state(checkpoint / name)
                 except UserError as error:  # which is no reason to stop training
                     logger.warning(
                         "An old checkpoint could not be deleted from the server: %s", error
@@ -159,27 +159,27 @@ class Loop:
         if self.config.eval.is_due(self._done, self.method.steps):
             self.observer.entered("evaluating")
             begun, report = time.perf_counter(), await self.method.evaluate(self._done)
-            report = Report(
+            report = MetricsReport(
                 {**report.metrics, "time/eval": time.perf_counter() - begun}, report.trajectories
             )
             self.folder.log("eval", {"step": self._done, **report.metrics}, self._to_keep(report))
             self.trackers.log(self._done, report.metrics)
             self.observer.evaluated(self._done, report)
 
-    def _to_keep(self, report: Report) -> Sequence[Mapping[str, Any]]:
+    def _to_keep(self, report: MetricsReport) -> Sequence[Mapping[str, Any]]:
         return report.trajectories if self.config.save_trajectories else ()
 
 
 async def open_learner(
     name: str, config: Config, service: Service, saved: Saved, to_learn: ChatFormat | None = None
-) -> Learner:
+) -> TrainingClient:
     """The "policy" or the "critic", as the run left it. A new critic starts from the base model."""
     spec = config.lora.spec(config.seed, value_head=name == "critic")
     if saved.folder:
-        return await service.learner(
+        return await service.create_training_client(
             spec, str(saved.folder / name), optimizer=True, to_learn=to_learn
         )
-    return await service.learner(
+    return await service.create_training_client(
         spec, find_policy(config.checkpoint) if name == "policy" else None, to_learn=to_learn
     )
 

@@ -13,18 +13,22 @@ from tinsmith.agents.base import Agent
 from tinsmith.agents.registry import open_agent
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
-from tinsmith.core.service import Model, OpenModel
+from tinsmith.core.service import ModelOpener, UnloadedModel
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.store.run_folder import RunFolder, is_run_folder
 from tinsmith.system import plugins
-from tinsmith.trainer.changes import Digests, refuse_changes, take_digests
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.datasets import Data, count_steps
-from tinsmith.trainer.fitting import DataKey, Measured, fit, measure_example, measure_prompt
-from tinsmith.trainer.starting_points import StartingPoint, find_starting_points, learner_roles
-from tinsmith.trainer.update import check_algorithm
+from tinsmith.trainer.algorithms.update import check_algorithm
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.data.lengths import DataKey, Measured, fit, measure_example, measure_prompt
+from tinsmith.trainer.data.stream import Data, count_steps
+from tinsmith.trainer.resume.changes import Digests, refuse_changes, take_digests
+from tinsmith.trainer.resume.starting_points import (
+    StartingPoint,
+    find_starting_points,
+    learner_roles,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +56,8 @@ class Checked:
 
     data: Data[Measured]
     unread_columns: Data[str]
-    model: Model
-    teacher: Model | None  # if it is another base model
+    model: UnloadedModel
+    teacher: UnloadedModel | None  # if it is another base model
     agent: Agent | None  # SFT has none
     run: RunState | None  # an evaluation has none, nor has a check without a `run_dir`
 
@@ -67,7 +71,7 @@ class Checked:
 @contextlib.asynccontextmanager
 async def preflight(
     config: Config,
-    open_model: OpenModel,
+    open_model: ModelOpener,
     command: Command,
     *,
     progress: Progress = lambda phase, done, total: None,
@@ -231,7 +235,7 @@ async def _open_agent(
     return await stack.enter_async_context(opening)
 
 
-def _check_vocabularies(student: Model, teacher: Model) -> None:
+def _check_vocabularies(student: UnloadedModel, teacher: UnloadedModel) -> None:
     """The teacher may know more tokens, as it only scores the student's. Their ids must mean the same."""
     for token in range(0, student.info.vocab_size, 7):
         spelling = student.tokenizer.token_bytes(token)
@@ -243,7 +247,9 @@ def _check_vocabularies(student: Model, teacher: Model) -> None:
             )
 
 
-def _measurer(config: Config, command: Command, model: Model, agent: Agent | None) -> _Measure:
+def _measurer(
+    config: Config, command: Command, model: UnloadedModel, agent: Agent | None
+) -> _Measure:
     """Returns the function that renders a row. If the agent could not be made, a prompt is taken as it stands."""
     if config.method == "sft":
         return functools.partial(measure_example, config=config, model=model)

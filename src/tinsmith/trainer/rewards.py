@@ -11,8 +11,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.store.run_folder import CONFIG, RewardRecord, checkpoints_beside, find_policy
 from tinsmith.store.run_state import read_state
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_file import as_table, read_toml
+from tinsmith.trainer.config.loading import as_table, read_toml
+from tinsmith.trainer.config.schema import Config
 
 _ROUNDING = 1e-6  # a reward that is a sum of shares may fall just short of its mark
 

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.service import OpenModel
-from tinsmith.trainer import rl, sft
-from tinsmith.trainer.changes import model_fingerprints
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_file import as_table, as_toml, python_rows
-from tinsmith.trainer.loop import Loop, Observer, Report
+from tinsmith.core.service import ModelOpener
+from tinsmith.trainer.config.loading import as_table, as_toml, python_rows
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.loop import Loop, MetricsReport, Observer
+from tinsmith.trainer.methods import rl, sft
 from tinsmith.trainer.preflight import preflight, refuse_fewer_steps
-from tinsmith.trainer.tracking import Trackers
+from tinsmith.trainer.resume.changes import model_fingerprints
+from tinsmith.trainer.tracking.trackers import Trackers
 
 _BEAR_ON_EVALUATION = ("eval.", "environment.", "the environment ")
 
@@ -26,7 +26,7 @@ class Run:
     evaluations: list[dict[str, float]] = field(repr=False)
 
 
-async def train(config: Config, open_model: OpenModel, observer: Observer) -> Run:
+async def train(config: Config, open_model: ModelOpener, observer: Observer) -> Run:
     if config.run_dir is None or not config.data.train:
         raise UserError(f"the config lacks {'data.train' if config.run_dir else 'run_dir'}")
     open_method = sft.open_method if config.method == "sft" else rl.open_method
@@ -47,7 +47,7 @@ async def train(config: Config, open_model: OpenModel, observer: Observer) -> Ru
                 rows=python_rows(config),
             )
             for role, checkpoint in folder.pins.items():
-                await method.service.keep(checkpoint, folder.frozen(role))
+                await method.service.copy_external_state(checkpoint, folder.frozen(role))
             first_step = folder.saved.step + 1
             with Trackers(
                 config.tracking, folder.path, folder.manifest.id, as_table(config), first_step
@@ -64,7 +64,7 @@ async def train(config: Config, open_model: OpenModel, observer: Observer) -> Ru
         )
 
 
-async def evaluate(config: Config, open_model: OpenModel) -> Report:
+async def evaluate(config: Config, open_model: ModelOpener) -> MetricsReport:
     if not config.eval.data:
         raise UserError("the config lacks eval.data, so there is nothing to evaluate on")
     async with preflight(config, open_model, "eval") as checked:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.service import Learner, Source
+from tinsmith.core.service import SamplingClient, TrainingClient
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.trainer import passes
+from tinsmith.trainer.algorithms import model_calls
 
 
 async def train_step(
-    learner: Learner, batch: Sequence[Sequence[Segment]], adam: AdamParams
+    learner: TrainingClient, batch: Sequence[Sequence[Segment]], adam: AdamParams
 ) -> dict[str, float]:
     """`loss` is from before the step."""
     segments = [segment for example in batch for segment in example]
@@ -30,13 +30,13 @@ async def train_step(
         logprobs[each.sampled[1:]] for logprobs, each in zip(result.logprobs, segments, strict=True)
     ]
     loss = _mean_loss(marked)
-    norm = await passes.step(learner, adam)
+    norm = await model_calls.step(learner, adam)
     return {"loss": loss, **({} if norm is None else {"grad_norm": norm}), "tokens": count}
 
 
-async def held_out_loss(source: Source, examples: Sequence[Sequence[Segment]]) -> float:
+async def held_out_loss(source: SamplingClient, examples: Sequence[Sequence[Segment]]) -> float:
     return _mean_loss(
-        await passes.score_segments(
+        await model_calls.score_segments(
             source, [segment for example in examples for segment in example]
         )
     )

@@ -171,7 +171,7 @@ class EpisodeEndpoint:
             self._interrupt()
 
     def _encode(self, body: HarnessBody, prompt: Prompt, replies: list[Reply]) -> _Answer:
-        """A stream too is sent all at once, since a `Source` gives only whole samples."""
+        """A stream too is sent all at once, since a `SamplingClient` gives only whole samples."""
         shown = ChatPrompt(prompt.tokens.tolist(), (), (), prompt.reply)
         choices = [
             ChatChoiceBuilder(body, self._policy.prompt_builder.tokenizer, shown, reply.params)

@@ -13,7 +13,7 @@ from rich.text import Text
 from tinsmith.system.terminal import printable, shortened
 from tinsmith.trainer.check.replies import Grade
 from tinsmith.trainer.check.report import CheckReport, ShownRow, SourceSummary, Span
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems, check_each
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
-from tinsmith.core.service import Model
+from tinsmith.core.service import UnloadedModel
 from tinsmith.core.training import Array
 from tinsmith.data.conversations.content import message_text
 from tinsmith.data.conversations.messages import MessageReader, is_message
@@ -25,7 +25,7 @@ from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord
 from tinsmith.system.tasks import all_of
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.preflight import Progress
 from tinsmith.trainer.rewards import record_rewards, score_ungraded
 
@@ -76,7 +76,7 @@ class _GivenReply:
 
 async def grade_replies(
     config: Config,
-    model: Model,
+    model: UnloadedModel,
     agent: Agent,
     replies: Sequence[tuple[Row, str]],
     progress: Progress,

@@ -14,7 +14,7 @@ from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.problems import Problems
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
-from tinsmith.core.service import OpenModel
+from tinsmith.core.service import ModelOpener
 from tinsmith.data.record import column_name
 from tinsmith.data.sources import DataSource
 from tinsmith.rollout.prompt_builder import PromptBuilder
@@ -28,9 +28,9 @@ from tinsmith.trainer.check.replies import (
     grade_replies,
     refuse_ungraded,
 )
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.datasets import count_steps
-from tinsmith.trainer.fitting import DataKey, Fit, Measured, fit
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.data.lengths import DataKey, Fit, Measured, fit
+from tinsmith.trainer.data.stream import count_steps
 from tinsmith.trainer.preflight import Checked, Progress, preflight
 
 
@@ -82,7 +82,11 @@ class CheckReport:
 
 
 async def check(
-    config: Config, open_model: OpenModel, request: Request, problems: Problems, progress: Progress
+    config: Config,
+    open_model: ModelOpener,
+    request: Request,
+    problems: Problems,
+    progress: Progress,
 ) -> CheckReport:
     """Raises `UserError` with the caller's `problems` and all that `train` would find before its weights load."""
     if not config.data.train:

@@ -9,16 +9,16 @@ from typing import TypeAlias
 
 from tinsmith.chat.template import get_chat_template
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.service import Learner, Service, Source
+from tinsmith.core.service import SamplingClient, Service, TrainingClient
 from tinsmith.core.training import LossSpec
 from tinsmith.rollout.trajectory import Segment
 from tinsmith.store.run_folder import RewardRecord, RunFolder, find_policy
 from tinsmith.trainer import supervised
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.datasets import Stream
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.data.lengths import kept_rows
+from tinsmith.trainer.data.stream import Stream
 from tinsmith.trainer.evaluation import OVERALL, label_of
-from tinsmith.trainer.fitting import kept_rows
-from tinsmith.trainer.loop import Method, Report, Update, open_learner
+from tinsmith.trainer.loop import Method, MetricsReport, Update, open_learner
 from tinsmith.trainer.preflight import Checked
 
 _Examples: TypeAlias = list[Sequence[Segment]]  # each example's segments
@@ -28,7 +28,7 @@ class _Sft:
     rewards = RewardRecord()
 
     def __init__(
-        self, config: Config, checked: Checked, service: Service, policy: Learner, drawn: int
+        self, config: Config, checked: Checked, service: Service, policy: TrainingClient, drawn: int
     ) -> None:
         self.service, self.learners, self.drawn = service, {"policy": policy}, drawn
         self._config = config
@@ -41,16 +41,16 @@ class _Sft:
     async def take(self, done: int) -> Update:
         return functools.partial(self._update, done)
 
-    async def evaluate(self, done: int) -> Report:
+    async def evaluate(self, done: int) -> MetricsReport:
         return await _report(await self.learners["policy"].publish(in_flight=False), self._held_out)
 
-    async def _update(self, done: int) -> Report:
+    async def _update(self, done: int) -> MetricsReport:
         begun, adam = time.perf_counter(), self._config.optimizer.adam(done, self.steps)
         batch = [self._stream[self.drawn + offset] for offset in range(self._config.batch_size)]
         learned = await supervised.train_step(self.learners["policy"], batch, adam)
         self.drawn += len(batch)
         metrics = {"epoch": self.drawn / self._stream.rows, "learning_rate": adam.learning_rate}
-        return Report(learned | metrics | {"time/train": time.perf_counter() - begun})
+        return MetricsReport(learned | metrics | {"time/train": time.perf_counter() - begun})
 
 
 @contextlib.asynccontextmanager
@@ -63,10 +63,12 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
     yield _Sft(config, checked, service, policy, folder.saved.drawn)
 
 
-async def evaluate(config: Config, checked: Checked) -> Report:
+async def evaluate(config: Config, checked: Checked) -> MetricsReport:
     service = await checked.model.load()
     held_out = _held_out(config, checked, service)
-    return await _report(await service.frozen(find_policy(config.checkpoint)), held_out)
+    return await _report(
+        await service.create_sampling_client(find_policy(config.checkpoint)), held_out
+    )
 
 
 def _taught_format(config: Config, checked: Checked, service: Service) -> ChatFormat:
@@ -97,11 +99,11 @@ def _held_out(config: Config, checked: Checked, service: Service) -> dict[str, _
     return by_name
 
 
-async def _report(source: Source, held_out: dict[str, _Examples]) -> Report:
+async def _report(source: SamplingClient, held_out: dict[str, _Examples]) -> MetricsReport:
     losses = {name: await supervised.held_out_loss(source, rows) for name, rows in held_out.items()}
     tokens = {
         name: sum(int(each.sampled.sum()) for row in rows for each in row)
         for name, rows in held_out.items()
     }
     losses[OVERALL] = sum(losses[name] * tokens[name] for name in losses) / sum(tokens.values())
-    return Report({f"eval/{name}/loss": loss for name, loss in losses.items()})
+    return MetricsReport({f"eval/{name}/loss": loss for name, loss in losses.items()})

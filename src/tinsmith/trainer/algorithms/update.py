@@ -12,15 +12,15 @@ import numpy as np
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
-from tinsmith.core.service import Learner, Source
+from tinsmith.core.service import SamplingClient, TrainingClient
 from tinsmith.core.training import AdamParams, Array, LossSpec
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.system import plugins
 from tinsmith.system.tasks import all_of
-from tinsmith.trainer import advantages, passes
-from tinsmith.trainer.advantages import Groups, PerToken
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.objective import Lesson, Objective, reduction_weights
+from tinsmith.trainer.algorithms import advantages, model_calls
+from tinsmith.trainer.algorithms.advantages import Groups, PerToken
+from tinsmith.trainer.algorithms.objective import LossInputs, Objective, reduction_weights
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Batch:
     """All that is known during one step."""
 
     groups: Groups
-    lessons: dict[Trajectory, Lesson] = field(
+    lessons: dict[Trajectory, LossInputs] = field(
         default_factory=dict
     )  # only those with a loss; not yet reduced
     values: PerToken = field(default_factory=dict)
@@ -72,11 +72,11 @@ class Updater:
     def __init__(
         self,
         settings: AlgorithmSettings,
-        policy: Learner,
+        policy: TrainingClient,
         *,
-        critic: Learner | None,
-        reference: Source | None,
-        teacher: Source | None,
+        critic: TrainingClient | None,
+        reference: SamplingClient | None,
+        teacher: SamplingClient | None,
         on_policy: bool,
         max_tokens: int,
     ) -> None:
@@ -118,7 +118,7 @@ class Updater:
         adam: AdamParams,
         critic_adam: AdamParams | None,
         rng: np.random.Generator,
-    ) -> tuple[dict[str, float], dict[Trajectory, Lesson]]:
+    ) -> tuple[dict[str, float], dict[Trajectory, LossInputs]]:
         """The metrics, and the lesson of each trajectory that had a loss."""
         started = time.perf_counter()
         # Trajectories are keys, by identity. The copies keep apart one that is given twice.
@@ -137,7 +137,9 @@ class Updater:
                 assert critic_adam is not None
                 await self._update_critic(self._critic, batch, weights, critic_adam)
         if not batch.before:  # nothing was run, so one trajectory is, to keep watch on the gap
-            batch.before = (await passes.forward(self._policy, batch.trajectories[:1])).logprobs
+            batch.before = (
+                await model_calls.forward(self._policy, batch.trajectories[:1])
+            ).logprobs
         gaps = _flat(np.abs(logprobs - each.logprobs) for each, logprobs in batch.before.items())
         metrics = {
             "loss/policy": 0.0,
@@ -174,11 +176,15 @@ class Updater:
     async def _find_lessons(self, batch: _Batch) -> None:
         settings, trajectories = self._settings, batch.trajectories
 
-        async def score(source: Source | None) -> PerToken:
-            return await passes.score(source, trajectories) if source else {}
+        async def score(source: SamplingClient | None) -> PerToken:
+            return await model_calls.score(source, trajectories) if source else {}
 
         async def values() -> PerToken:
-            return (await passes.forward(self._critic, trajectories)).values if self._critic else {}
+            return (
+                (await model_calls.forward(self._critic, trajectories)).values
+                if self._critic
+                else {}
+            )
 
         reference, teacher, batch.values = await all_of(
             [score(self._reference), score(self._teacher), values()]
@@ -206,7 +212,7 @@ class Updater:
             sizes.append(np.abs(advantage))
             if settings.trains_on(each) and (advantage.any() or not self._objective.is_linear):
                 pull = reference[each] if settings.use_kl_loss else None
-                batch.lessons[each] = Lesson(advantage, np.ones(len(each)), each.logprobs, pull)
+                batch.lessons[each] = LossInputs(advantage, np.ones(len(each)), each.logprobs, pull)
         batch.readings["advantage/abs"].append(_mean(sizes))
         if reference:
             batch.readings["kl/reference"].append(_mean(divergences.values()))
@@ -230,14 +236,14 @@ class Updater:
         correction = self._settings.off_policy_correction
         if not (correction.is_on or (self._anchored_on_trainer and several_updates)):
             return
-        batch.before = (await passes.forward(self._policy, list(batch.lessons))).logprobs
+        batch.before = (await model_calls.forward(self._policy, list(batch.lessons))).logprobs
         scales = []
         for each, old in batch.before.items():
             lesson, log_ratio = batch.lessons[each], old - each.logprobs
             scale = correction.weights(log_ratio)
             mask = correction.mask(log_ratio)
             scales.append(scale[mask])
-            batch.lessons[each] = Lesson(lesson.advantages * scale, mask, old, lesson.reference)
+            batch.lessons[each] = LossInputs(lesson.advantages * scale, mask, old, lesson.reference)
         if correction.is_on and batch.lessons:
             batch.readings["correction/weight"].append(_mean(scales))
             batch.readings["correction/masked"].append(
@@ -259,10 +265,10 @@ class Updater:
             return
         sent = await self._across_segments(lessons) if with_ratio else lessons
         inputs = {each: self._objective.inputs(lesson) for each, lesson in sent.items()}
-        found = await passes.forward_backward(
+        found = await model_calls.forward_backward(
             self._policy, inputs, self._objective.spec(with_ratio=with_ratio), backward=True
         )
-        norm = await passes.step(self._policy, adam)
+        norm = await model_calls.step(self._policy, adam)
         batch.readings["grad_norm"] += [] if norm is None else [norm]
         batch.before, batch.moved = batch.before or found.logprobs, True
         for name, value in self._objective.metrics(
@@ -271,8 +277,8 @@ class Updater:
             batch.readings[name].append(value)
 
     async def _across_segments(
-        self, lessons: Mapping[Trajectory, Lesson]
-    ) -> Mapping[Trajectory, Lesson]:
+        self, lessons: Mapping[Trajectory, LossInputs]
+    ) -> Mapping[Trajectory, LossInputs]:
         """gspo averages the log-ratio over a datum. With these old log-probabilities, each has its trajectory's."""
         split = [
             each
@@ -280,14 +286,18 @@ class Updater:
             if len(each.segments) > 1 and self._settings.policy_loss_type == "gspo"
         ]
         shifted = dict(lessons)
-        for each, now in (await passes.forward(self._policy, split)).logprobs.items():
+        for each, now in (await model_calls.forward(self._policy, split)).logprobs.items():
             shifted[each] = dataclasses.replace(
                 lessons[each], old=now - np.mean(now - lessons[each].old)
             )
         return shifted
 
     async def _update_critic(
-        self, critic: Learner, batch: _Batch, weights: Mapping[Trajectory, float], adam: AdamParams
+        self,
+        critic: TrainingClient,
+        batch: _Batch,
+        weights: Mapping[Trajectory, float],
+        adam: AdamParams,
     ) -> None:
         inputs = {
             each: {
@@ -297,8 +307,8 @@ class Updater:
             }
             for each, weight in weights.items()
         }
-        found = await passes.forward_backward(critic, inputs, self._value_loss, backward=True)
-        norm = await passes.step(critic, adam)
+        found = await model_calls.forward_backward(critic, inputs, self._value_loss, backward=True)
+        norm = await model_calls.step(critic, adam)
         batch.readings["critic/grad_norm"] += [] if norm is None else [norm]
         batch.readings["critic/loss"].append(found.metrics["loss:sum"])
 

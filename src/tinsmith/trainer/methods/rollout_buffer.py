@@ -41,7 +41,7 @@ class Batch:
 
 
 @dataclass
-class Feed:
+class RolloutBuffer:
     sample: Callable[[int], Coroutine[Any, Any, Group]]
     keeps: Callable[[Group], bool]
     batch_size: int

@@ -10,7 +10,7 @@ from tinsmith.core.training import Array
 from tinsmith.remote.session import RefusedError, user_errors
 
 
-class RemoteSource:
+class RemoteSamplingClient:
     """A sample's `versions` all have the one at which it was asked for, as a server does not tell of later ones."""
 
     def __init__(

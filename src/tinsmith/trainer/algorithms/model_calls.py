@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.service import Learner, Source
+from tinsmith.core.service import SamplingClient, TrainingClient
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec
 from tinsmith.rollout.trajectory import Segment, Trajectory
 from tinsmith.system.tasks import all_of
@@ -21,7 +21,7 @@ class Outputs:
 
 
 async def forward_backward(
-    learner: Learner,
+    learner: TrainingClient,
     inputs: Mapping[Trajectory, Mapping[str, Array]],
     loss: LossSpec,
     *,
@@ -34,19 +34,21 @@ async def forward_backward(
 
     def sampled(outputs: Sequence[Array]) -> dict[Trajectory, Array]:
         rest = iter(outputs)
-        return {each: of_sampled(each, rest) for each in inputs}
+        return {each: select_sampled(each, rest) for each in inputs}
 
     return Outputs(
         sampled(result.logprobs), sampled(result.values) if result.values else {}, result.metrics
     )
 
 
-async def forward(learner: Learner, trajectories: Sequence[Trajectory]) -> Outputs:
+async def forward(learner: TrainingClient, trajectories: Sequence[Trajectory]) -> Outputs:
     inputs = {each: {"weights": np.ones(len(each))} for each in trajectories}
     return await forward_backward(learner, inputs, LossSpec("cross_entropy"), backward=False)
 
 
-async def score(source: Source, trajectories: Sequence[Trajectory]) -> dict[Trajectory, Array]:
+async def score(
+    source: SamplingClient, trajectories: Sequence[Trajectory]
+) -> dict[Trajectory, Array]:
     """The log-probabilities that frozen weights give to what was sampled."""
     rest = iter(
         await score_segments(source, [part for each in trajectories for part in each.segments])
@@ -54,7 +56,7 @@ async def score(source: Source, trajectories: Sequence[Trajectory]) -> dict[Traj
     return {each: _joined(each, [next(rest) for _ in each.segments]) for each in trajectories}
 
 
-async def score_segments(source: Source, segments: Sequence[Segment]) -> list[Array]:
+async def score_segments(source: SamplingClient, segments: Sequence[Segment]) -> list[Array]:
     async def one(segment: Segment) -> Array:
         tail = segment.sampled[segment.sampled[1:].argmax() + 1 :]
         scores: Array = (await source.score(segment.tokens, len(tail)))[tail]
@@ -63,7 +65,7 @@ async def score_segments(source: Source, segments: Sequence[Segment]) -> list[Ar
     return await all_of(map(one, segments))
 
 
-async def step(learner: Learner, adam: AdamParams) -> float | None:
+async def step(learner: TrainingClient, adam: AdamParams) -> float | None:
     """Returns the gradient's norm, unless the server reports none."""
     result = await learner.optim_step(adam)
     if not math.isfinite(result.grad_norm):
@@ -71,7 +73,7 @@ async def step(learner: Learner, adam: AdamParams) -> float | None:
     return result.grad_norm if result.has_norm else None
 
 
-def of_sampled(trajectory: Trajectory, outputs: Iterator[Array]) -> Array:
+def select_sampled(trajectory: Trajectory, outputs: Iterator[Array]) -> Array:
     """Takes an array for each segment, and keeps the positions from which a sampled token was drawn."""
     return _joined(trajectory, [next(outputs)[part.sampled[1:]] for part in trajectory.segments])
 

@@ -8,7 +8,7 @@ from tinsmith.core.problems import Problems
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.store.whole_policy import find_whole_policy
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 
 
 @dataclass(frozen=True)

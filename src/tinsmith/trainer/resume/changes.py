@@ -15,10 +15,10 @@ from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.system.plugins import FROM_PYTHON
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_file import as_table, flattened, read_toml
-from tinsmith.trainer.datasets import Data, digest
-from tinsmith.trainer.own_code.digests import code_digests, is_edited, tasks_digest
+from tinsmith.trainer.config.loading import as_table, flattened, read_toml
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.data.stream import Data, digest_rows
+from tinsmith.trainer.resume.code_digests import code_digests, is_edited, tasks_digest
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Digests:
 
 
 def take_digests(config: Config, rows: Data[Any]) -> Digests:
-    inputs = {"data.train": digest(rows.train)}
+    inputs = {"data.train": digest_rows(rows.train)}
     if config.chat_template and os.path.isfile(
         config.chat_template
     ):  # opening the model refuses any other

@@ -17,7 +17,7 @@ from rich.table import Table
 
 from tinsmith.system.terminal import printable
 from tinsmith.trainer.evaluation import OVERALL
-from tinsmith.trainer.loop import Report
+from tinsmith.trainer.loop import MetricsReport
 
 _SECONDS_BETWEEN_LINES = 5
 _SHOWN = {
@@ -81,16 +81,16 @@ class Display:
             self._last_line = time.monotonic()
             self.console.print(f"{phase} {done:,} of {total:,} rows")
 
-    def stepped(self, step: int, report: Report) -> None:
+    def stepped(self, step: int, report: MetricsReport) -> None:
         self._progress.update(self._task, completed=step)
         self.console.print(
             f"step {step:{len(str(self.steps))}}/{self.steps}", *self.figures(report), sep="  "
         )
 
-    def evaluated(self, step: int, report: Report) -> None:
+    def evaluated(self, step: int, report: MetricsReport) -> None:
         self.console.print(evaluation_table(report.metrics, f"step {step}"), soft_wrap=False)
 
-    def figures(self, report: Report) -> list[str]:
+    def figures(self, report: MetricsReport) -> list[str]:
         shown = [
             form.format(report.metrics[name])
             for name, form in _SHOWN.items()

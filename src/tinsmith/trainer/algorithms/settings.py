@@ -19,8 +19,8 @@ from tinsmith.core.errors import describe_unknown
 from tinsmith.core.settings import Settings, refuse_conflicts
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.system.plugins import Plugin
-from tinsmith.trainer.corrections import CorrectionSettings
-from tinsmith.trainer.estimators import are_equal
+from tinsmith.trainer.algorithms.corrections import CorrectionSettings
+from tinsmith.trainer.algorithms.estimators import are_equal
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _OWN = "module:name"

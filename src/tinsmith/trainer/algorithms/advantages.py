@@ -13,8 +13,8 @@ from tinsmith.core.training import Array
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system import plugins
 from tinsmith.system.tracebacks import cause_of
-from tinsmith.trainer import estimators
-from tinsmith.trainer.algorithm import AlgorithmSettings
+from tinsmith.trainer.algorithms import estimators
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
 Groups: TypeAlias = Sequence[Sequence[Trajectory]]  # none of them empty
 PerToken: TypeAlias = Mapping[Trajectory, Array]

@@ -10,9 +10,9 @@ from pathlib import Path
 from types import CodeType
 
 import tinsmith
-from tinsmith.trainer.own_code import bytecode
-from tinsmith.trainer.own_code.bytecode import Dotted, Import
-from tinsmith.trainer.own_code.source_file import SourceFile, compiled, dump, is_main_guard
+from tinsmith.trainer.resume import bytecode
+from tinsmith.trainer.resume.bytecode import Dotted, Import
+from tinsmith.trainer.resume.source_file import SourceFile, compiled, dump, is_main_guard
 
 _ENTRY_POINT = re.compile(
     r"([A-Za-z_][\w.]*):([A-Za-z_][\w.]*)"

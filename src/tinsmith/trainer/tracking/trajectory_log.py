@@ -8,13 +8,16 @@ import numpy as np
 
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.rollout.trajectory import Group, Trajectory, Turn
-from tinsmith.trainer.objective import Lesson
+from tinsmith.trainer.algorithms.objective import LossInputs
 
 _DIGITS = 3
 
 
-def lines_of(
-    group: Group, tokenizer: Tokenizer, lessons: Mapping[Trajectory, Lesson] | None, **labels: Any
+def trajectory_records(
+    group: Group,
+    tokenizer: Tokenizer,
+    lessons: Mapping[Trajectory, LossInputs] | None,
+    **labels: Any,
 ) -> Iterator[dict[str, Any]]:
     """`lessons` has the trajectories that had a loss, and is None for an evaluation."""
     labels |= {

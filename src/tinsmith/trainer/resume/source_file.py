@@ -8,7 +8,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from tinsmith.trainer.own_code.bytecode import MUTATING_METHODS, Import
+from tinsmith.trainer.resume.bytecode import MUTATING_METHODS, Import
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 

@@ -14,10 +14,10 @@ from typing import Any
 from tinsmith.core.errors import UserError
 from tinsmith.envs.integrations import skyrl_gym
 from tinsmith.system import plugins
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.own_code.bytecode import Effects
-from tinsmith.trainer.own_code.sources import Sources
-from tinsmith.trainer.own_code.values import Describer
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.resume.bytecode import Effects
+from tinsmith.trainer.resume.dependencies import Sources
+from tinsmith.trainer.resume.object_digests import Describer
 
 _TOOLS = "agent.tools"
 _SCRIPT = re.compile(r".*\.(py|js|mjs|cjs|ts|sh|bash|rb|pl|lua|jl|R)")

@@ -9,11 +9,11 @@ from tinsmith.agents.base import Agent
 from tinsmith.chat.length_check import TooLongError, max_unchecked_bytes
 from tinsmith.core.errors import UserError, prefixed
 from tinsmith.core.rows import Example, Row, Tokenised, has_templated_prompt
-from tinsmith.core.service import Model
+from tinsmith.core.service import UnloadedModel
 from tinsmith.envs.base import message_text
 from tinsmith.rollout.prompt_builder import PromptBuilder
-from tinsmith.trainer import masks
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.data import loss_masks
 
 logger = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def _is_far_too_long(row: Row, prompt_builder: PromptBuilder, context_length: in
     return False
 
 
-async def measure_example(example: Example, config: Config, model: Model) -> Measured:
+async def measure_example(example: Example, config: Config, model: UnloadedModel) -> Measured:
     if isinstance(example, Tokenised) and max(example.input_ids) >= model.info.vocab_size:
         raise UserError(
             f"{example.origin}: input_ids has the token {max(example.input_ids)}, "
@@ -96,7 +96,7 @@ async def measure_example(example: Example, config: Config, model: Model) -> Mea
     variables = config.rollout.chat_template_kwargs
     context_length = model.info.context_length
     try:
-        segments = masks.tokenise(
+        segments = loss_masks.tokenise(
             example,
             model.tokenizer,
             train_on=config.data.train_on,

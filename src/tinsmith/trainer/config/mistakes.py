@@ -6,7 +6,7 @@ from typing import Any
 from tinsmith.core.errors import UserError
 from tinsmith.core.problems import Problems
 from tinsmith.core.settings import Mistake, Settings, SettingsError
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 
 # What SkyRL and TRL call some of our keys.
 _OTHER_NAMES = {

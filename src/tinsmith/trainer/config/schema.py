@@ -12,9 +12,9 @@ from tinsmith.data.held_out import HeldOutSources
 from tinsmith.data.sources import Sources
 from tinsmith.envs.registry import EnvironmentSettings
 from tinsmith.rollout.settings import RolloutSettings
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.optimizer import OptimizerSettings
-from tinsmith.trainer.tracking import TrackingSettings
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
+from tinsmith.trainer.config.optimizer import OptimizerSettings
+from tinsmith.trainer.tracking.trackers import TrackingSettings
 
 _NEED_A_GROUP = ("grpo", "rloo", "maxrl")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tinsmith.core.training import Array, Datum
 from tinsmith.losses.registry import Loss
-from tinsmith.remote.passes import NativeForm, Send, read_outputs, values_of
+from tinsmith.remote.losses import NativeForm, Send, read_outputs, values_of
 from tinsmith.remote.session import RefusedError
 
 TOKENS = np.arange(10, 19)  # in any vocabulary

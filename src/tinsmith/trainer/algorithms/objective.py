@@ -11,9 +11,9 @@ from tinsmith.losses.formulas import KL_ESTIMATORS, NUMPY_OPS
 from tinsmith.losses.registry import resolve_loss
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system import plugins
-from tinsmith.trainer.advantages import Groups
-from tinsmith.trainer.algorithm import AlgorithmSettings
-from tinsmith.trainer.passes import Outputs
+from tinsmith.trainer.algorithms.advantages import Groups
+from tinsmith.trainer.algorithms.model_calls import Outputs
+from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
 _UNCLIPPED = {
     "clip_low_threshold": 0.0,
@@ -25,7 +25,7 @@ _UNCLIPPED = {
 
 
 @dataclass(frozen=True, eq=False)
-class Lesson:
+class LossInputs:
     """What one trajectory brings to an update, for each of its sampled tokens."""
 
     advantages: Array
@@ -81,7 +81,7 @@ class Objective:
             )
         return LossSpec("reinforce", self._terms) if self._terms else LossSpec("cross_entropy")
 
-    def inputs(self, lesson: Lesson) -> dict[str, Array]:
+    def inputs(self, lesson: LossInputs) -> dict[str, Array]:
         if not self.is_linear:
             inputs = {"advantages": lesson.advantages, "weights": lesson.weights}
         else:
@@ -98,7 +98,7 @@ class Objective:
         return inputs
 
     def metrics(
-        self, lessons: Mapping[Trajectory, Lesson], found: Outputs, tokens: int
+        self, lessons: Mapping[Trajectory, LossInputs], found: Outputs, tokens: int
     ) -> dict[str, float]:
         """`loss/policy` leaves out the KL and entropy terms. `tokens` counts those that were not run, too."""
         settings, metrics = self._settings, {}
@@ -124,7 +124,7 @@ class Objective:
         )
         return estimate
 
-    def _measure(self, lesson: Lesson, logprobs: Array) -> tuple[float, int]:
+    def _measure(self, lesson: LossInputs, logprobs: Array) -> tuple[float, int]:
         """A built-in loss's value, whichever spec stood for it, and the number of tokens that it clipped."""
         loss, old = resolve_loss(self._surrogate), logprobs if lesson.old is None else lesson.old
         inputs = {

@@ -30,9 +30,9 @@ from typing import Any
 
 import numpy as np
 
-from tinsmith.trainer.own_code import bytecode
-from tinsmith.trainer.own_code.bytecode import Dotted, Effects
-from tinsmith.trainer.own_code.sources import Sources
+from tinsmith.trainer.resume import bytecode
+from tinsmith.trainer.resume.bytecode import Dotted, Effects
+from tinsmith.trainer.resume.dependencies import Sources
 
 _PLAIN = (
     type(None),

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from tinsmith.core.rows import Conversation, Example, Row, Tokenised
 from tinsmith.data.order import RowOrder
-from tinsmith.trainer.config import Config
+from tinsmith.trainer.config.schema import Config
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def count_steps(config: Config, rows: int) -> int:
     return config.steps or math.ceil((config.epochs or 1) * rows / config.batch_size)
 
 
-def digest(sources: Iterable[Sequence[Row] | Sequence[Example]]) -> str:
+def digest_rows(sources: Iterable[Sequence[Row] | Sequence[Example]]) -> str:
     """Of the rows' contents, so that a file may move, or be saved another way."""
     hashed = hashlib.sha256()
     for rows in sources:

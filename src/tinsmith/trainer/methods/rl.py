@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 
 from tinsmith.core.rows import Row
-from tinsmith.core.service import Learner, Service, Source
+from tinsmith.core.service import SamplingClient, Service, TrainingClient
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord, RunFolder, find_policy
 from tinsmith.trainer import evaluation
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.datasets import Stream
+from tinsmith.trainer.algorithms.update import Updater
+from tinsmith.trainer.config.schema import Config
+from tinsmith.trainer.data.lengths import kept_rows, length_limit
+from tinsmith.trainer.data.stream import Stream
 from tinsmith.trainer.failures import log_failures
-from tinsmith.trainer.feed import Batch, Feed
-from tinsmith.trainer.fitting import kept_rows, length_limit
-from tinsmith.trainer.loop import Method, Report, Update, open_learner
+from tinsmith.trainer.loop import Method, MetricsReport, Update, open_learner
+from tinsmith.trainer.methods.rollout_buffer import Batch, RolloutBuffer
 from tinsmith.trainer.preflight import Checked
 from tinsmith.trainer.rewards import stored_rewards
-from tinsmith.trainer.transcripts import lines_of
-from tinsmith.trainer.update import Updater
+from tinsmith.trainer.tracking.trajectory_log import trajectory_records
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,9 @@ class _HeldOut:
     pass_threshold: float | None
     explained: bool = False  # whether the log has said why there is no pass@k
 
-    async def report(self, source: Source, record: RewardRecord, *, in_a_run: bool) -> Report:
+    async def report(
+        self, source: SamplingClient, record: RewardRecord, *, in_a_run: bool
+    ) -> MetricsReport:
         metrics, groups = await evaluation.evaluate(
             self.rollouts,
             self.rows,
@@ -64,16 +66,16 @@ class _HeldOut:
         lines = [
             line
             for number, group in enumerate(groups)
-            for line in lines_of(group, tokenizer, None, row=number)
+            for line in trajectory_records(group, tokenizer, None, row=number)
         ]
-        return Report(metrics, lines)
+        return MetricsReport(metrics, lines)
 
 
 @dataclass
 class _Rl:
     config: Config
     service: Service
-    learners: dict[str, Learner]
+    learners: dict[str, TrainingClient]
     updater: Updater
     rollouts: RolloutRunner
     stream: Stream[Row]
@@ -84,7 +86,7 @@ class _Rl:
     def __post_init__(self) -> None:
         config, algorithm = self.config, self.config.algorithm
         self.steps = self.stream.steps
-        self.feed = Feed(
+        self.feed = RolloutBuffer(
             self._sample,
             algorithm.keeps,
             config.batch_size,
@@ -103,7 +105,7 @@ class _Rl:
         times = {"time/publish": published - begun, "time/sample": time.perf_counter() - published}
         return functools.partial(self._update, done, batch, times)
 
-    async def evaluate(self, done: int) -> Report:
+    async def evaluate(self, done: int) -> MetricsReport:
         await self._publish(done)
         return await self.held_out.report(self._source, self.rewards, in_a_run=True)
 
@@ -119,7 +121,7 @@ class _Rl:
             self.stream[number], self._source, (self.config.seed, _SAMPLING, number)
         )
 
-    async def _update(self, done: int, batch: Batch, times: dict[str, float]) -> Report:
+    async def _update(self, done: int, batch: Batch, times: dict[str, float]) -> MetricsReport:
         config = self.config
         sampled = [each.group for each in batch.seen]
         log_failures(sampled, f"Step {done + 1}")
@@ -157,22 +159,22 @@ class _Rl:
                 "staleness": done - each.version,
                 "trained": each in batch.kept,
             }
-            lines += lines_of(each.group, self.service.tokenizer, lessons, **labels)
-        return Report(metrics | learned | times, lines)
+            lines += trajectory_records(each.group, self.service.tokenizer, lessons, **labels)
+        return MetricsReport(metrics | learned | times, lines)
 
 
 @contextlib.asynccontextmanager
 async def open_method(config: Config, checked: Checked, folder: RunFolder) -> AsyncIterator[Method]:
     algorithm, saved = config.algorithm, folder.saved
 
-    async def frozen(service: Service, role: str, checkpoint: str | None) -> Source:
-        return await service.frozen(folder.pinned(role, checkpoint))
+    async def frozen(service: Service, role: str, checkpoint: str | None) -> SamplingClient:
+        return await service.create_sampling_client(folder.pinned(role, checkpoint))
 
     assert checked.agent
     service = await checked.model.load()
     teaching = await checked.teacher.load() if checked.teacher else service
     context = min(service.info.context_length, teaching.info.context_length)
-    base = await service.frozen()
+    base = await service.create_sampling_client()
     held_out = _held_out(config, checked, service, base)
     rollouts = RolloutRunner(config.rollout, checked.agent, service.tokenizer, context, base)
     stream = Stream(kept_rows(config, "data.train", checked.data.train, context), config)
@@ -201,14 +203,14 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
         await method.feed.close()
 
 
-async def evaluate(config: Config, checked: Checked) -> Report:
+async def evaluate(config: Config, checked: Checked) -> MetricsReport:
     service = await checked.model.load()
-    held_out = _held_out(config, checked, service, await service.frozen())
-    source = await service.frozen(find_policy(config.checkpoint))
+    held_out = _held_out(config, checked, service, await service.create_sampling_client())
+    source = await service.create_sampling_client(find_policy(config.checkpoint))
     return await held_out.report(source, stored_rewards(config), in_a_run=False)
 
 
-def _held_out(config: Config, checked: Checked, service: Service, base: Source) -> _HeldOut:
+def _held_out(config: Config, checked: Checked, service: Service, base: SamplingClient) -> _HeldOut:
     assert checked.agent
     context = service.info.context_length
     rollouts = RolloutRunner(

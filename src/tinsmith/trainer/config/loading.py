@@ -17,8 +17,8 @@ from tinsmith.data.sources import is_row
 from tinsmith.store.python_rows import read_rows
 from tinsmith.store.run_folder import CONFIG, is_run_folder
 from tinsmith.system.plugins import stored_name
-from tinsmith.trainer.config import Config
-from tinsmith.trainer.config_mistakes import parse_config
+from tinsmith.trainer.config.mistakes import parse_config
+from tinsmith.trainer.config.schema import Config
 
 Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 

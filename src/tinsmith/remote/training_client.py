@@ -25,10 +25,10 @@ from tinsmith.core.training import (
 )
 from tinsmith.core.weights import ModelSpec
 from tinsmith.losses.registry import Loss, resolve_loss
-from tinsmith.remote import passes, probe
-from tinsmith.remote.passes import CROSS_ENTROPY, NativeForm
+from tinsmith.remote import loss_check, losses
+from tinsmith.remote.losses import CROSS_ENTROPY, NativeForm
+from tinsmith.remote.sampling_client import RemoteSamplingClient
 from tinsmith.remote.session import RefusedError, Session, user_errors
-from tinsmith.remote.source import RemoteSource
 from tinsmith.store.chat_files import chat_format_json
 from tinsmith.store.pointer import Pointer, write_pointer
 
@@ -39,7 +39,7 @@ T = TypeVar("T")
 _NORM = re.compile(r"(unclipped_grad_l2|(.*/)?grad_norm)(:\w+)?")
 
 
-class RemoteLearner:
+class RemoteTrainingClient:
     def __init__(
         self,
         session: Session,
@@ -59,7 +59,7 @@ class RemoteLearner:
             Hashable, NativeForm | None
         ] = {}  # by loss; None if it runs in the client
         self._version = self.updates = 0
-        self._flight: RemoteSource | None = None
+        self._flight: RemoteSamplingClient | None = None
         self._follows: bool | None = (
             None  # whether a sample in progress takes up new weights here, once that is known
         )
@@ -78,7 +78,7 @@ class RemoteLearner:
             )
         if (
             spec.value_head
-            and (await passes.read_outputs(self._send, [probe.SEQUENCE])).values is None
+            and (await losses.read_outputs(self._send, [loss_check.SEQUENCE])).values is None
         ):
             raise UserError(
                 f"{url} does not offer a critic's value head. "
@@ -92,13 +92,13 @@ class RemoteLearner:
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
     ) -> ForwardBackwardResult:
         resolved, form = resolve_loss(loss), await self._form(loss)
-        passes.check_inputs(data, resolved)
+        losses.check_inputs(data, resolved)
         if not (form and form.fits(data)):
-            return await passes.run_in_client(self._send, data, resolved, backward=backward)
+            return await losses.run_in_client(self._send, data, resolved, backward=backward)
         result = await form.run(self._send, data, backward=backward)
         if "loss:sum" in result.metrics:
             return result
-        total = sum(passes.values_of(resolved, result.logprobs, data))
+        total = sum(losses.values_of(resolved, result.logprobs, data))
         return dataclasses.replace(result, metrics={**result.metrics, "loss:sum": total})
 
     async def optim_step(self, params: AdamParams) -> OptimStepResult:
@@ -115,7 +115,7 @@ class RemoteLearner:
             failed_passes=int(metrics.get("failed_passes:sum", 0)),
         )
 
-    async def publish(self, *, in_flight: bool) -> RemoteSource:
+    async def publish(self, *, in_flight: bool) -> RemoteSamplingClient:
         self._version += 1
         if not in_flight:
             return await self._sampler("snapshot")
@@ -160,9 +160,9 @@ class RemoteLearner:
         url, why = self._session.url, None
         if loss.reads == "values" and not self._spec.value_head:
             raise UserError(f"the loss {spec.name} is a critic's, and this model has no value head")
-        batches = await probe.probe_batches(self._send, loss)
-        for form in passes.native_forms(spec, loss):
-            if (objection := await probe.objection(self._send, form, loss, batches)) is None:
+        batches = await loss_check.probe_batches(self._send, loss)
+        for form in losses.native_forms(spec, loss):
+            if (objection := await loss_check.objection(self._send, form, loss, batches)) is None:
                 return form
             why = why or objection
         why = why or "it is the user's own"
@@ -172,7 +172,7 @@ class RemoteLearner:
                 f"the loss {what} needs a server that computes it, and {url} does not ({why})"
             )
         await self._form(CROSS_ENTROPY)
-        await passes.run_in_client(
+        await losses.run_in_client(
             self._send, batches[0], loss, backward=False
         )  # a user's loss may fail
         logger.info(
@@ -186,7 +186,7 @@ class RemoteLearner:
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
     ) -> ForwardBackwardResult:
         def for_sdk(datum: Datum) -> tinker.Datum:
-            inputs = {name: passes.tensor_data(array, name) for name, array in datum.inputs.items()}
+            inputs = {name: losses.tensor_data(array, name) for name, array in datum.inputs.items()}
             return tinker.Datum(tinker.ModelInput.from_ints(datum.tokens.tolist()), inputs)
 
         method = self._client.forward_backward if backward else self._client.forward
@@ -212,13 +212,13 @@ class RemoteLearner:
             metrics["loss:sum"] = float(np.concatenate(terms, axis=None).sum(dtype=np.float64))
         return ForwardBackwardResult(logprobs, metrics, outputs("values"))
 
-    async def _try_in_flight(self) -> RemoteSource:
+    async def _try_in_flight(self) -> RemoteSamplingClient:
         """A server may refuse the kind, or ignore it. That shows only once the weights have changed."""
 
-        async def scores(source: RemoteSource | None) -> Array:
+        async def scores(source: RemoteSamplingClient | None) -> Array:
             try:
                 return (
-                    await source.score(probe.TOKENS, len(probe.TOKENS) - 1)
+                    await source.score(loss_check.TOKENS, len(loss_check.TOKENS) - 1)
                     if source
                     else np.array(np.nan)
                 )
@@ -244,9 +244,9 @@ class RemoteLearner:
             )
         return newest
 
-    async def _sampler(self, kind: Literal["snapshot", "inflight"]) -> RemoteSource:
+    async def _sampler(self, kind: Literal["snapshot", "inflight"]) -> RemoteSamplingClient:
         client = await self._wait(self._client.save_weights_and_get_sampling_client(kind=kind))
-        return RemoteSource(self._session.url, client, self._tokenizer, self._version)
+        return RemoteSamplingClient(self._session.url, client, self._tokenizer, self._version)
 
     async def _wait(self, reply: Awaitable[T]) -> T:
         """A call that was cancelled before its turn would hold up all later ones."""

@@ -1,0 +1,1 @@
+"""The RL algorithms: from rewards to advantages, and from advantages to a weight update."""

@@ -1,0 +1,1 @@
+"""Rows as the trainer uses them: tokenised, filtered by length, and put in training order."""

@@ -1,0 +1,1 @@
+"""The training methods that the loop runs: reinforcement learning and supervised fine-tuning."""
