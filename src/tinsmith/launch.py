@@ -26,8 +26,8 @@ from tinsmith.core.weights import BaseModelInfo, ModelSpec, canonical_name
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.local_service import LocalService, check_checkpoint
-from tinsmith.engine.model_queue import Parking
-from tinsmith.engine.sampler_weights import Snapshots
+from tinsmith.engine.model_queue import OffloadPool
+from tinsmith.engine.sampler_weights import SamplerWeightsCache
 from tinsmith.engine.sessions import Sessions
 from tinsmith.store import Store
 from tinsmith.store.files import check_destination
@@ -43,7 +43,7 @@ if TYPE_CHECKING:  # a server needs none of the trainer
     from tinsmith.trainer.config.schema import Config
     from tinsmith.trainer.loop import Observer
 
-_PARK_AFTER_SECONDS = 600
+_OFFLOAD_AFTER_SECONDS = 600
 _SWEEP_SECONDS = 60
 _SNAPSHOT_MEMORY_BYTES = 10**9
 _SNAPSHOT_DISK_BYTES = 20 * 10**9
@@ -68,7 +68,11 @@ class ServerOptions:
 
 @contextlib.contextmanager
 def open_engine(
-    options: ModelOptions, parking: Parking | None = None, *, tokenizer: Tokenizer | None = None
+    options: ModelOptions,
+    offload_pool: OffloadPool | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    user_of: Callable[[str], str] | None = None,
 ) -> Iterator[tuple[Engine, Tokenizer | None]]:
     """Give the `tokenizer` if it has been loaded already."""
     with contextlib.ExitStack() as stack:
@@ -88,7 +92,9 @@ def open_engine(
             sampler = opened.own_sampler(tokenizer)
         chat = _with_end_of_turn(ChatFormat(options.chat_template), tokenizer)
         engine = stack.enter_context(
-            contextlib.closing(Engine(backend, sampler, parking, tokenizer, colocated, chat))
+            contextlib.closing(
+                Engine(backend, sampler, offload_pool, tokenizer, colocated, chat, user_of)
+            )
         )
         yield engine, tokenizer
 
@@ -165,13 +171,18 @@ def serve(
         access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
         stack.callback(journal.ledger.close)
-        parking = Parking(store.scratch, _PARK_AFTER_SECONDS)
-        engines = [stack.enter_context(open_engine(model, parking))[0] for model in models]
-        for engine in engines:
-            engine.user_of = lambda model_id: store.records.unfinished.get(session_of(model_id), "")
+        offload_pool = OffloadPool(store.scratch, _OFFLOAD_AFTER_SECONDS)
+
+        def user_of(model_id: str) -> str:
+            return store.records.unfinished.get(session_of(model_id), "")
+
+        engines = [
+            stack.enter_context(open_engine(model, offload_pool, user_of=user_of))[0]
+            for model in models
+        ]
         spare_disk = shutil.disk_usage(options.data_dir).free // 2
         disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, spare_disk), _SNAPSHOT_MEMORY_BYTES)
-        snapshots = Snapshots(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes)
+        snapshots = SamplerWeightsCache(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes)
         asyncio.run(listen(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
 
 

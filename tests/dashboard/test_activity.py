@@ -12,13 +12,13 @@ from tinsmith.core.training import (
     LossSpec,
     OptimStepResult,
 )
-from tinsmith.engine.activity import MODELS, POINTS, Activity, Curve
+from tinsmith.engine.activity import MAX_CURVE_POINTS, MAX_MODELS_PER_USER, Activity, Curve
 
 
 def forward_backward(activity, weights, *, backward=True):
     """Of a token for each weight, with a loss that sums to 12."""
     data = [Datum(np.arange(len(weights)), {"weights": np.array(weights, np.float32)})]
-    activity.passed(
+    activity.record_forward_backward(
         "ada",
         "model",
         data,
@@ -29,11 +29,11 @@ def forward_backward(activity, weights, *, backward=True):
 
 
 def step(activity, user="ada", model="model"):
-    activity.stepped(user, model, AdamParams(), OptimStepResult(1.0, had_gradient=True))
+    activity.record_optim_step(user, model, AdamParams(), OptimStepResult(1.0, had_gradient=True))
 
 
 def test_a_long_curve_keeps_its_whole_span_in_means():
-    curve, steps = Curve(), 2 * POINTS + 2
+    curve, steps = Curve(), 2 * MAX_CURVE_POINTS + 2
     for step in range(1, steps + 1):
         curve.add([step, math.inf if step == 1 else 1, math.nan, 0, 0, 0])
     columns = curve.columns()
@@ -45,10 +45,10 @@ def test_a_long_curve_keeps_its_whole_span_in_means():
 def test_a_user_with_many_models_loses_only_their_own_idlest():
     activity = Activity()
     step(activity, "other", "theirs")
-    for model in [*range(MODELS), 0, MODELS]:
+    for model in [*range(MAX_MODELS_PER_USER), 0, MAX_MODELS_PER_USER]:
         step(activity, "busy", model)
     assert (set(activity.curves["busy"]), set(activity.curves["other"])) == (
-        {0, *range(2, MODELS + 1)},
+        {0, *range(2, MAX_MODELS_PER_USER + 1)},
         {"theirs"},
     )
 

@@ -6,9 +6,9 @@ from tests.backends.torch import torch_helpers
 from tests.engine.test_engine import ADAM, in_loop
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.weights import ModelSpec
-from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.engine import Engine
-from tinsmith.engine.registry import Engines
+from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store import Store, files
 
 
@@ -26,7 +26,7 @@ async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_
     ):
         await store.records.open_session("session", {})
         await store.records.add_run("run", "session", engine.info.name, ModelSpec(), {})
-        checkpoints, saves, steps = Checkpoints(Engines([engine]), store), [], []
+        checkpoints, saves, steps = CheckpointManager(EngineRegistry([engine]), store), [], []
         for model_id in ("run", "other"):
             engine.create_model(model_id, ModelSpec())
         for name in "ab":

@@ -17,7 +17,7 @@ from tinsmith.core.sampling import PromptScores, SampleRequest, SampleResult, Sa
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.colocation import Colocation
 from tinsmith.engine.engine import Engine
-from tinsmith.engine.model_queue import Parking, ready
+from tinsmith.engine.model_queue import OffloadPool, ready
 from tinsmith.store.scratch import Scratch
 
 HANDOVER = 0.5  # so a turn is 10 s, and may be idle for 1 s
@@ -209,7 +209,7 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
             return result, " ".join(diary.calls)
 
         async def unpark():
-            await engine.park_model("a")
+            await engine.offload_model("a")
             await engine.export("a", optimizer=False)
 
         turn = "sleep {} release_memory wake sample".format
@@ -234,6 +234,8 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
 
     with (
         contextlib.closing(Scratch(tmp_path / "scratch")) as scratch,
-        contextlib.closing(Engine(diary, diary, Parking(scratch, 600), colocated=diary)) as engine,
+        contextlib.closing(
+            Engine(diary, diary, OffloadPool(scratch, 600), colocated=diary)
+        ) as engine,
     ):
         asyncio.run(main(engine))

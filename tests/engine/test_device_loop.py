@@ -7,7 +7,7 @@ import types
 
 from tinsmith.core.sampling import SamplerStats
 from tinsmith.engine import device_loop as device_module
-from tinsmith.engine.device_loop import Device
+from tinsmith.engine.device_loop import DeviceLoop
 
 
 def test_a_user_with_many_models_gets_no_more_turns_than_a_user_with_one():
@@ -19,7 +19,7 @@ def test_a_user_with_many_models_gets_no_more_turns_than_a_user_with_one():
             yield
 
     async def run():
-        with contextlib.closing(Device(sampler=None)) as device:
+        with contextlib.closing(DeviceLoop(sampler=None)) as device:
             jobs = [
                 device.call(queued.wait),
                 *(device.run(job(number), "many") for number in range(10)),
@@ -72,7 +72,7 @@ def test_the_sampler_has_half_of_a_device_on_which_a_pass_only_queues_its_layers
         return sampler.stats.steps - before
 
     async def run():
-        with contextlib.closing(Device(sampler)) as device:
+        with contextlib.closing(DeviceLoop(sampler)) as device:
             device.sample(None, None, None)
             return await device.call(lambda: train(device))
 

@@ -12,7 +12,7 @@ from tests.engine.test_engine import ADAM, data, in_loop
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 from tinsmith.engine.engine import Engine
-from tinsmith.engine.model_queue import Parking
+from tinsmith.engine.model_queue import OffloadPool
 from tinsmith.store import files
 from tinsmith.store.scratch import Scratch
 
@@ -54,7 +54,7 @@ def present():
 def engines(tmp_path, present):
     """Two that share a cramped device, and one with room."""
     with contextlib.ExitStack() as stack:
-        parking = Parking(
+        parking = OffloadPool(
             stack.enter_context(contextlib.closing(Scratch(tmp_path / "scratch"))), 600
         )
         made = []
@@ -143,7 +143,7 @@ async def test_a_state_goes_to_disk_and_comes_back_without_a_second_copy(engines
     state_bytes = 3 * engine._backend._states["a"].weights.nbytes
     tracemalloc.start()  # which sees numpy's memory
     try:
-        await engine.park_model("a")
+        await engine.offload_model("a")
         parking = tracemalloc.get_traced_memory()[1]
         await engine.optim_step("a", ADAM)
         returning = tracemalloc.get_traced_memory()[1]

@@ -6,7 +6,7 @@ import pytest
 
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.weights import ModelSpec, Weights
-from tinsmith.engine.sampler_weights import Snapshots
+from tinsmith.engine.sampler_weights import SamplerWeightsCache
 from tinsmith.store.scratch import Scratch
 
 
@@ -21,7 +21,7 @@ async def until_freed(references, but):
 def test_snapshots_move_to_disk_and_then_expire_in_order_of_last_use(tmp_path):
     async def run():
         snapshots, held = (
-            Snapshots(Scratch(tmp_path / "scratch"), memory_bytes=800, disk_bytes=2000),
+            SamplerWeightsCache(Scratch(tmp_path / "scratch"), memory_bytes=800, disk_bytes=2000),
             [],
         )
         for key in range(8):
@@ -47,7 +47,9 @@ def test_a_lasting_snapshot_outlives_newer_ones_and_a_parked_one_leaves_memory_u
     tmp_path,
 ):
     async def run():
-        snapshots = Snapshots(Scratch(tmp_path / "scratch"), memory_bytes=10**6, disk_bytes=800)
+        snapshots = SamplerWeightsCache(
+            Scratch(tmp_path / "scratch"), memory_bytes=10**6, disk_bytes=800
+        )
         for key in range(5):
             snapshots.put(
                 key, Weights(ModelSpec(), {"a": np.full(100, key, np.float32)}), lasting=key == 0
@@ -75,7 +77,9 @@ def test_a_users_snapshots_expire_only_for_that_users_own(tmp_path):
         return Weights(ModelSpec(), {"a": np.zeros(100, np.float32)})
 
     async def run():
-        snapshots = Snapshots(Scratch(tmp_path / "scratch"), memory_bytes=800, disk_bytes=800)
+        snapshots = SamplerWeightsCache(
+            Scratch(tmp_path / "scratch"), memory_bytes=800, disk_bytes=800
+        )
         snapshots.put("quiet", weights(), user="quiet")
         snapshots.put("shared", weights(), user="busy")
         snapshots.share("shared", "quiet")

@@ -14,9 +14,9 @@ from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.weights import ModelState
 from tinsmith.engine.engine import Engine
-from tinsmith.engine.registry import Engines
-from tinsmith.engine.sampler_weights import Snapshots
-from tinsmith.engine.samplers import Samplers
+from tinsmith.engine.registry import EngineRegistry
+from tinsmith.engine.sampler_weights import SamplerWeightsCache
+from tinsmith.engine.samplers import SamplerRegistry
 from tinsmith.store import Store, files
 
 
@@ -29,7 +29,9 @@ def parts(tmp_path):
             Engine(torch_helpers.backend(model), torch_helpers.sampler(model))
         ) as engine,
     ):
-        samplers = Samplers(Engines([engine]), store, Snapshots(store.scratch, 10**9, 10**9))
+        samplers = SamplerRegistry(
+            EngineRegistry([engine]), store, SamplerWeightsCache(store.scratch, 10**9, 10**9)
+        )
         yield (
             samplers,
             engine,

@@ -99,7 +99,7 @@ def take_features_away(folder):
         return old(sessions, session_id, number, base_model, path)
 
     @replaces(training)
-    def encode_step(old, result):
+    def encode_optim_step(old, result):
         metrics = (
             {}
             if has("no_norm")
@@ -110,7 +110,7 @@ def take_features_away(folder):
         return old(result) if metrics is None else {"metrics": metrics}
 
     @replaces(training)
-    def encode_pass(old, result):
+    def encode_forward_backward(old, result):
         reply = training.pb.ForwardBackwardOutput.FromString(old(result))
         if has("no_loss"):
             reply.metrics.clear()

@@ -10,7 +10,7 @@ import pytest
 from tests.store.saving import PATH, loaded_value, save, store_with_run
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.checkpoints import CheckpointManager
 
 OTHER = CheckpointPath("run", "external_weights", "other")
 
@@ -55,7 +55,7 @@ def test_an_encrypted_save_that_does_not_fit_says_so(store, tmp_path):
 
 def test_a_copy_that_does_not_fit_leaves_no_run_or_session(store):
     with files_up_to(100), pytest.raises(UserError, match="File too large"):
-        asyncio.run(Checkpoints(None, store).copy(PATH, None, None, "key", "local"))
+        asyncio.run(CheckpointManager(None, store).copy(PATH, None, None, "key", "local"))
     assert [session.id for session in asyncio.run(store.records.sessions("local", 10, 0))] == [
         "session"
     ]

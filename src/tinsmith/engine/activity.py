@@ -21,8 +21,8 @@ from tinsmith.core.training import (
     OptimStepResult,
 )
 
-POINTS = 4096  # of a curve
-MODELS = 64  # of a user
+MAX_CURVE_POINTS = 4096  # of a curve
+MAX_MODELS_PER_USER = 64  # of a user
 PERIOD_SECONDS, _PERIODS = 5, 180
 _RATE_PERIODS = 6  # a request counts when it ends, so a rate is a mean over several
 METRICS = ("loss", "grad_norm", "tokens_per_second", "tokens", "learning_rate", "time/step")
@@ -52,7 +52,7 @@ class Curve:
     def add(self, values: Sequence[float]) -> None:
         if self.steps == len(self._sums) * self._stride:
             self._sums = np.concatenate([self._sums, np.zeros_like(self._sums)])
-            if len(self._sums) > POINTS:
+            if len(self._sums) > MAX_CURVE_POINTS:
                 self._sums, self._stride = self._sums[::2] + self._sums[1::2], 2 * self._stride
         finite = np.isfinite(values)
         self._sums[self.steps // self._stride] += np.where(finite, values, 0), finite
@@ -80,7 +80,7 @@ class Activity:
             Counter
         )  # the tokens of each use in each
 
-    def passed(
+    def record_forward_backward(
         self,
         user: str,
         model_id: str,
@@ -103,7 +103,7 @@ class Activity:
             pending.loss += result.metrics["loss:sum"]
             pending.tokens += tokens
 
-    def stepped(
+    def record_optim_step(
         self, user: str, model_id: str, params: AdamParams, result: OptimStepResult
     ) -> None:
         now, curve = self._clock(), self._curve(user, model_id)
@@ -135,7 +135,7 @@ class Activity:
         if model_id not in own:
             own[model_id] = Curve()
         own.move_to_end(model_id)
-        if len(own) > MODELS:
+        if len(own) > MAX_MODELS_PER_USER:
             own.popitem(last=False)
         return own[model_id]
 

@@ -15,15 +15,15 @@ from tinsmith.core.weights import GROUPS, ModelSpec, ModelState, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.model_queue import spawn
-from tinsmith.engine.registry import Engines
+from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store import Checkpoint, Store, folders
 from tinsmith.system.futures import Turns
 
 
-class Checkpoints:
+class CheckpointManager:
     """A call on a model takes its place in the model's queue, and among the calls on its path, at once."""
 
-    def __init__(self, engines: Engines, store: Store) -> None:
+    def __init__(self, engines: EngineRegistry, store: Store) -> None:
         self._engines = engines
         self._store = store
         self._turn = Turns()

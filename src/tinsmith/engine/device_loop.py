@@ -22,7 +22,7 @@ T = TypeVar("T")
 _STALLED_SECONDS = 0.02  # between looks at a sampler whose requests only wait
 
 
-class Device:
+class DeviceLoop:
     """Users take turns a unit at a time, and each user's jobs take turns at those units.
 
     While the sampler has work too, it gets as much time as all of them.
@@ -171,7 +171,7 @@ class Device:
 class Share:
     """The device, as one user has it."""
 
-    device: Device
+    device: DeviceLoop
     user: str
     memory: Callable[
         [], contextlib.AbstractAsyncContextManager[None]

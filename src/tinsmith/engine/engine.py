@@ -32,9 +32,9 @@ from tinsmith.core.weights import (
 from tinsmith.engine import validation
 from tinsmith.engine.activity import Activity
 from tinsmith.engine.colocation import Colocation, Side
-from tinsmith.engine.device_loop import Device, Share
+from tinsmith.engine.device_loop import DeviceLoop, Share
 from tinsmith.engine.end_of_turn import initial_adapter
-from tinsmith.engine.model_queue import ModelQueue, Parking, ended, spawn
+from tinsmith.engine.model_queue import ModelQueue, OffloadPool, ended, spawn
 from tinsmith.engine.sampler_log import SamplerLog
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.formats.parameter_layout import Layout
@@ -53,18 +53,17 @@ class Engine:
         self,
         backend: Backend,
         sampler: Sampler | RemoteSampler,
-        parking: Parking | None = None,
+        parking: OffloadPool | None = None,
         tokenizer: Tokenizer | None = None,
         colocated: ColocatedSampler | None = None,
         chat: ChatFormat | None = None,
+        user_of: Callable[[str], str] | None = None,
     ) -> None:
         """`chat` is the format of the models that bring none of their own."""
         self.tokenizer = tokenizer
         self._chat = chat or ChatFormat()
         self.fingerprint = backend.info.fingerprint or fingerprint_of(backend.info.name)
-        self.user_of: Callable[[str], str] = lambda model_id: (
-            ""
-        )  # users have equal shares of the device
+        self.user_of = user_of or (lambda model_id: "")
         self.tokens = dict.fromkeys(
             ("trained", "scored", "prompt", "sampled"), 0
         )  # of requests that have succeeded
@@ -72,9 +71,9 @@ class Engine:
         self._backend = backend
         self._sampler = sampler
         if isinstance(sampler, RemoteSampler):
-            self._device = Device(None)
+            self._device = DeviceLoop(None)
         else:
-            self._device = Device(sampler, SamplerLog(backend, sampler).stepped)
+            self._device = DeviceLoop(sampler, SamplerLog(backend, sampler).stepped)
         self._colocation = (
             Colocation(functools.partial(self._hand_to, colocated)) if colocated else None
         )
@@ -178,7 +177,7 @@ class Engine:
         model = self._model(model_id)
         return model.enqueue(lambda: work(model))
 
-    def park_model(self, model_id: str) -> Awaitable[bool]:
+    def offload_model(self, model_id: str) -> Awaitable[bool]:
         """Its next call brings it back."""
         model = self._model(model_id)
         return model.enqueue(model.park)
@@ -209,7 +208,7 @@ class Engine:
             self.tokens["trained" if backward else "scored"] += sum(
                 len(datum.tokens) for datum in valid
             )
-            self.activity.passed(user, model_id, valid, loss, result, backward)
+            self.activity.record_forward_backward(user, model_id, valid, loss, result, backward)
             return result
 
         async def reply(queued: Awaitable[ForwardBackwardResult]) -> ForwardBackwardResult:
@@ -225,7 +224,7 @@ class Engine:
         async def work() -> OptimStepResult:
             async with model.resident(), self._turn("trainer"):
                 result = await self._device.call(lambda: self._backend.step(model_id, params), user)
-            self.activity.stepped(user, model_id, params, result)
+            self.activity.record_optim_step(user, model_id, params, result)
             failed, model.failed_passes = model.failed_passes, 0
             return dataclasses.replace(result, failed_passes=failed)
 

@@ -26,7 +26,7 @@ F = TypeVar("F", bound=asyncio.Future[Any])
 
 
 @dataclass(frozen=True)
-class Parking:
+class OffloadPool:
     """Engines that share a device's memory share one of these, so that any of their models can make room."""
 
     scratch: "Scratch"
@@ -43,7 +43,7 @@ class ModelQueue:
         fingerprint: str | None,
         chat: ChatFormat,
         device: Share,
-        parking: Parking | None,
+        parking: OffloadPool | None,
     ) -> None:
         self.spec = spec
         self.failed_passes = 0

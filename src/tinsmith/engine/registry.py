@@ -9,7 +9,7 @@ from tinsmith.formats.fingerprint import is_same_model
 from tinsmith.store import Checkpoint
 
 
-class Engines(tuple[Engine, ...]):
+class EngineRegistry(tuple[Engine, ...]):
     def named(self, base_model: str) -> Engine:
         for engine in self:
             if engine.info.name in (base_model, canonical_name(base_model)):

@@ -15,7 +15,7 @@ from tinsmith.store.scratch import Scratch
 
 logger = logging.getLogger(__name__)
 
-KEPT_SAMPLERS = 200  # for each model
+MAX_SAMPLERS_PER_MODEL = 200  # for each model
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class _Entry:
     loading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Snapshots:
+class SamplerWeightsCache:
     """Clients never say that they are done with a snapshot, and an RL loop makes one at every step.
 
     Memory is shared, since a snapshot that leaves it is still on disk. Each user has `disk_bytes` of their own.
@@ -131,7 +131,7 @@ class Snapshots:
         return NotFoundError(
             "this sampling client has expired: "
             "the server keeps each training client's newest weights, and of the "
-            f"others the {KEPT_SAMPLERS} that were used last, "
+            f"others the {MAX_SAMPLERS_PER_MODEL} that were used last, "
             f"up to {self._disk_bytes / 1e9:.3g} GB for each user. "
             "To keep weights for good, name them with save_weights_for_sampler."
         )

@@ -15,8 +15,8 @@ from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
 from tinsmith.core.weights import InFlight, Policy, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
-from tinsmith.engine.registry import Engines
-from tinsmith.engine.sampler_weights import KEPT_SAMPLERS, Snapshots
+from tinsmith.engine.registry import EngineRegistry
+from tinsmith.engine.sampler_weights import MAX_SAMPLERS_PER_MODEL, SamplerWeightsCache
 from tinsmith.store import Checkpoint, Store
 from tinsmith.store.journal import Base, Published
 from tinsmith.system.futures import Turns
@@ -27,7 +27,7 @@ class SamplerInfo:
     engine: Engine
     path: CheckpointPath | None = None
     snapshot: str | None = (
-        None  # its key in `Snapshots`, which for a checkpoint is its id; None for the base model
+        None  # its key in `SamplerWeightsCache`, which for a checkpoint is its id; None for the base model
     )
     in_flight: bool = False
     chat: ChatFormat = dataclasses.field(
@@ -43,8 +43,10 @@ class Made(NamedTuple):
     newest: str | None
 
 
-class Samplers:
-    def __init__(self, engines: Engines, store: Store, snapshots: Snapshots) -> None:
+class SamplerRegistry:
+    def __init__(
+        self, engines: EngineRegistry, store: Store, snapshots: SamplerWeightsCache
+    ) -> None:
         self._engines = engines
         self._store = store
         self._snapshots = snapshots
@@ -54,7 +56,7 @@ class Samplers:
         self._flights: weakref.WeakValueDictionary[str, InFlight] = (
             weakref.WeakValueDictionary()
         )  # while sampled
-        store.on_removal = snapshots.discard
+        store.add_removal_listener(snapshots.discard)
 
     async def find(
         self, base_model: str | None, path: CheckpointPath | None, user: str = ""
@@ -83,7 +85,7 @@ class Samplers:
         self._snapshots.put(key, weights, lasting=True, user=engine.user_of(model_id))
         made = self._made.setdefault(model_id, {})
         made[sampler_id] = SamplerInfo(engine, snapshot=key, in_flight=in_flight)
-        if len(made) > KEPT_SAMPLERS:
+        if len(made) > MAX_SAMPLERS_PER_MODEL:
             oldest = next(each for each in made if each != self._newest.get(model_id))
             del made[oldest]
             self._snapshots.discard(oldest)

@@ -14,7 +14,7 @@ from tinsmith.core.commands import Command, EncodedReply
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
 from tinsmith.core.weights import ModelSpec, Weights
-from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, sampler_id_of, session_of
 from tinsmith.engine.journal.autosave import Autosaves
@@ -22,9 +22,9 @@ from tinsmith.engine.journal.journal import Journal, Recovered
 from tinsmith.engine.journal.model_journal import Context
 from tinsmith.engine.journal.poison_requests import Suspects, sample_fingerprint
 from tinsmith.engine.model_queue import spawn
-from tinsmith.engine.registry import Engines
-from tinsmith.engine.sampler_weights import Snapshots
-from tinsmith.engine.samplers import SamplerInfo, Samplers
+from tinsmith.engine.registry import EngineRegistry
+from tinsmith.engine.sampler_weights import SamplerWeightsCache
+from tinsmith.engine.samplers import SamplerInfo, SamplerRegistry
 from tinsmith.engine.uploads import Uploads
 from tinsmith.formats.fingerprint import are_different_models
 from tinsmith.store import Store
@@ -63,18 +63,18 @@ class Sessions:
         self,
         engines: Iterable[Engine],
         store: Store,
-        snapshots: Snapshots,
+        snapshots: SamplerWeightsCache,
         folder: JournalFolder,
         interval: float,
     ) -> None:
         """`interval` is the shortest time between two snapshots of a model."""
-        self.engines = Engines(engines)
+        self.engines = EngineRegistry(engines)
         self.store = store
-        self.checkpoints = Checkpoints(self.engines, store)
+        self.checkpoints = CheckpointManager(self.engines, store)
         self.uploads = Uploads(self.engines, self.checkpoints, store)
         self.suspects = Suspects(folder.ledger)
         self._snapshots = snapshots
-        self._samplers = Samplers(self.engines, store, snapshots)
+        self._samplers = SamplerRegistry(self.engines, store, snapshots)
         self._folder, self._interval = folder, interval
         self._sessions: dict[str, _Session] = {}
         self._parking: set[asyncio.Task[None]] = set()
@@ -348,7 +348,7 @@ class Sessions:
         if self.is_parked(session_id):
             for model_id in self._sessions[session_id].models:
                 with contextlib.suppress(NotFoundError):
-                    self.engines.holding(model_id).park_model(model_id)
+                    self.engines.holding(model_id).offload_model(model_id)
 
     def _owner(self, session_id: str) -> str:
         return self.store.records.unfinished.get(session_id, "")

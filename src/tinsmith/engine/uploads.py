@@ -14,10 +14,10 @@ from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError, prefixed
 from tinsmith.core.weights import GROUPS, ModelSpec
 from tinsmith.engine import validation
-from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of
-from tinsmith.engine.registry import Engines
+from tinsmith.engine.registry import EngineRegistry
 from tinsmith.formats import peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.store import Store, files, folders
@@ -44,7 +44,9 @@ class _Details(BaseModel, frozen=True):
 class Uploads:
     """An upload is a folder, so it outlasts a restart. Whoever calls this has checked that it is the client's own."""
 
-    def __init__(self, engines: Engines, checkpoints: Checkpoints, store: Store) -> None:
+    def __init__(
+        self, engines: EngineRegistry, checkpoints: CheckpointManager, store: Store
+    ) -> None:
         self._engines = engines
         self._checkpoints = checkpoints
         self._store = store

@@ -75,14 +75,14 @@ def _forward_backward(sessions: Sessions, command: Command) -> _Started:
     data, loss, backward = codec.decode_data(body), codec.decode_loss(body), not body.forward_only
     return sessions.engine_of(model_id).forward_backward(
         model_id, data, loss, backward=backward
-    ), codec.encode_pass
+    ), codec.encode_forward_backward
 
 
 def _optim_step(sessions: Sessions, command: Command) -> _Started:
     params = codec.decode_adam(json.loads(command.body)["params"])
     return sessions.engine_of(command.model_id).optim_step(
         command.model_id, params
-    ), codec.encode_step
+    ), codec.encode_optim_step
 
 
 def _save_weights(sessions: Sessions, command: Command) -> _Started:
@@ -150,7 +150,7 @@ def _refusal(sessions: Sessions, command: Command) -> _Started:
     engine = sessions.engine_of(command.model_id)
     return engine.forward_backward(
         command.model_id, data(), LossSpec("cross_entropy"), backward=True
-    ), codec.encode_pass
+    ), codec.encode_forward_backward
 
 
 # These names are in journals, and so must stay.

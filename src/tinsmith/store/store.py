@@ -53,8 +53,7 @@ _IN_DATA_FOLDER = (
 class Store:
     """A checkpoint's files are complete before its row exists, and its row is gone before its files are.
 
-    A method that takes a `Checkpoint` needs it to be held. `on_removal` is called with the id of each checkpoint that
-    is deleted or swept away.
+    A method that takes a `Checkpoint` needs it to be held.
     """
 
     def __init__(
@@ -65,7 +64,7 @@ class Store:
         checkpoints_base: str | None = None,
         database_url: str | None = None,
     ) -> None:
-        self.on_removal: Callable[[str], None] = lambda checkpoint_id: None
+        self._removal_listeners: list[Callable[[str], None]] = []
         self.uploads_folder = folder / "uploads"
         self._readers: Counter[str] = Counter()
         self._doomed: set[str] = set()
@@ -240,9 +239,14 @@ class Store:
         else:
             await self._remove_files(replaced)
 
+    def add_removal_listener(self, listener: Callable[[str], None]) -> None:
+        """Has `listener` called with the id of each checkpoint that is deleted or expires."""
+        self._removal_listeners.append(listener)
+
     async def _forget(self, ids: list[str]) -> None:
         for checkpoint_id in ids:
-            self.on_removal(checkpoint_id)
+            for listener in self._removal_listeners:
+                listener(checkpoint_id)
         await self._remove_files(ids)
 
     async def _remove_files(self, ids: list[str]) -> None:

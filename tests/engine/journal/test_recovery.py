@@ -18,7 +18,7 @@ from tinker.proto import tinker_public_pb2 as pb
 from tests import tiny
 from tests.engine.journal.restarting import Restartable, until
 from tests.server import sdk
-from tinsmith.engine.sampler_weights import KEPT_SAMPLERS
+from tinsmith.engine.sampler_weights import MAX_SAMPLERS_PER_MODEL
 from tinsmith.store.ledger import Ledger
 
 ADAM = {"learning_rate": 1e-2}
@@ -493,12 +493,14 @@ def test_the_journal_is_trimmed_keeps_only_live_samplers_and_goes_with_its_sessi
             used, unused = (
                 trainer.save_weights_and_get_sampling_client().result() for _ in range(2)
             )
-            for index in range(KEPT_SAMPLERS + 10):
+            for index in range(MAX_SAMPLERS_PER_MODEL + 10):
                 trainer.save_weights_and_get_sampling_client().result()
                 if index % 100 == 0:
                     sdk.probe_sampler(used)
             until(lambda: not journalled_commands(server))
-            until(lambda: len(list(server.data.glob("journal/*/0/*/"))) == KEPT_SAMPLERS + 1)
+            until(
+                lambda: len(list(server.data.glob("journal/*/0/*/"))) == MAX_SAMPLERS_PER_MODEL + 1
+            )
             sdk.assert_same(sdk.probe_sampler(used), sdk.probe(trainer))
             with pytest.raises(tinker.RequestFailedError, match="this sampling client has expired"):
                 sdk.probe_sampler(unused)

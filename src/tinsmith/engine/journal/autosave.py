@@ -12,9 +12,9 @@ from pathlib import Path
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.engine.checkpoints import Checkpoints
+from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.journal.poison_requests import Suspects, fingerprint
-from tinsmith.engine.registry import Engines
+from tinsmith.engine.registry import EngineRegistry
 from tinsmith.store import Store, files
 from tinsmith.store.catalog import AUTOSAVE_PREFIX
 from tinsmith.store.journal import ModelLog
@@ -29,7 +29,11 @@ class Autosaves:
     """One state always gets the same path, so a repeat after a crash makes no second checkpoint."""
 
     def __init__(
-        self, engines: Engines, checkpoints: Checkpoints, store: Store, suspects: Suspects
+        self,
+        engines: EngineRegistry,
+        checkpoints: CheckpointManager,
+        store: Store,
+        suspects: Suspects,
     ) -> None:
         self._engines = engines
         self._checkpoints = checkpoints

@@ -17,8 +17,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.engine.journal.autosave import Autosaves
 from tinsmith.engine.journal.poison_requests import Release, Suspects, fingerprint
 from tinsmith.engine.model_queue import ModelQueue, ended, ready, spawn
-from tinsmith.engine.registry import Engines
-from tinsmith.engine.samplers import Samplers
+from tinsmith.engine.registry import EngineRegistry
+from tinsmith.engine.samplers import SamplerRegistry
 from tinsmith.store import files
 from tinsmith.store.journal import Base, Contents, ModelLog
 from tinsmith.store.scratch import Scratch
@@ -39,8 +39,8 @@ class Context:
         [Command], Awaitable[EncodedReply]
     ]  # gives the command its place in the model's queue at once
     is_wanted: Callable[[str], bool]  # whether a client may still ask for this request's reply
-    engines: Engines
-    samplers: Samplers
+    engines: EngineRegistry
+    samplers: SamplerRegistry
     scratch: Scratch
     suspects: Suspects
     autosaves: Autosaves

@@ -84,7 +84,7 @@ def _decode_datum(datum: pb.Datum) -> Datum:
     return Datum(np.concatenate(parts), inputs, images)
 
 
-def encode_pass(result: ForwardBackwardResult) -> bytes:
+def encode_forward_backward(result: ForwardBackwardResult) -> bytes:
     output = pb.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics=result.metrics)
     fields = {"logprobs": result.logprobs} | ({"values": result.values} if result.values else {})
     for _, run in itertools.groupby(
@@ -128,7 +128,7 @@ def decode_adam(params: Mapping[str, float | str]) -> AdamParams:
     return AdamParams(**numbers)
 
 
-def encode_step(result: OptimStepResult) -> dict[str, Any]:
+def encode_optim_step(result: OptimStepResult) -> dict[str, Any]:
     finite = math.isfinite(result.grad_norm)
     metrics = {
         "unclipped_grad_l2:mean": result.grad_norm

@@ -8,7 +8,7 @@ import psutil
 from fastapi import APIRouter, Response
 
 from tinsmith.dashboard.static_files import json_response
-from tinsmith.engine.activity import METRICS, MODELS, PERIOD_SECONDS, Curve
+from tinsmith.engine.activity import MAX_MODELS_PER_USER, METRICS, PERIOD_SECONDS, Curve
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.backlog import Load
@@ -56,7 +56,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
     async def list_runs(caller: Calling) -> Response:
         """The newest, and any older one that has curves."""
         drawn, records = curves_of(caller.user), sessions.store.records
-        runs, _ = await records.runs(caller.user, MODELS, 0, None)
+        runs, _ = await records.runs(caller.user, MAX_MODELS_PER_USER, 0, None)
         runs += [
             await records.run(each) for each in sorted(drawn.keys() - {run.id for run in runs})
         ]
