@@ -22,7 +22,7 @@ from benchmarks.models import Setup
 from benchmarks.sides.served import COMPILED
 from benchmarks.workloads import RANK, Example, Rollout
 from tinsmith.system.addresses import direct_to_loopback
-from tinsmith.system.process_group import process_group
+from tinsmith.system.processes import process_group
 
 _SETTINGS = {
     "max_lora_adapters": 2,  # one is the base model

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from tinsmith import launch
 from tinsmith.backends.common.host_memory import return_freed_memory
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.system.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
 from tinsmith.trainer.check.report import CheckReport, Request, check
@@ -65,7 +65,7 @@ def resolve(
     overrides: Mapping[str, Any],
     *,
     evaluating: bool = False,
-    problems: Problems | None = None,
+    problems: ErrorCollector | None = None,
 ) -> Config:
     """Also readies this process for it."""
     config = load_config(given, overrides, evaluating=evaluating, problems=problems)
@@ -83,7 +83,7 @@ async def trained(config: Config, *, quiet: bool = False) -> Run:
         return await run.train(config, launch.models(config), display)
 
 
-async def checked(config: Config, request: Request, problems: Problems) -> CheckReport:
+async def checked(config: Config, request: Request, problems: ErrorCollector) -> CheckReport:
     with Display(stderr=True) as display:
         display.entered("reading")
         return await check(config, launch.models(config), request, problems, display.counted)

@@ -12,7 +12,7 @@ from tinsmith.chat.template import get_chat_template
 from tinsmith.chat.template_file import read_template
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.weights import canonical_name
 from tinsmith.formats import model_files, peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
@@ -160,7 +160,7 @@ def _write_model(
         ) from error
     with files.open_weights(scratch, manifest) as tensors:
         merger.apply(spec, {name: tensor.load for name, tensor in tensors.items()})
-    with prefixed("the checkpoint"):
+    with error_prefix("the checkpoint"):
         recorded = manifest.base_fingerprint or fingerprint_of(manifest.base_model)
         check_fingerprint(manifest.base_model, recorded, base_model, fingerprint_of(base_model))
     merger.warn_of_rounding()

@@ -19,7 +19,7 @@ from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import Limits
 from tinsmith.core.model_metadata import ModelMetadata
-from tinsmith.core.options import ModelOptions, Opened
+from tinsmith.core.options import LoadedBackend, ModelOptions
 from tinsmith.core.protocols import RemoteSampler, Sampler, Tokenizer
 from tinsmith.core.service import ModelOpener, Service, UnloadedModel
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, canonical_name
@@ -76,7 +76,7 @@ def open_engine(
 ) -> Iterator[tuple[Engine, Tokenizer | None]]:
     """Give the `tokenizer` if it has been loaded already."""
     with contextlib.ExitStack() as stack:
-        opened: Opened = stack.enter_context(_factory(options.backend).open_backend(options))
+        opened: LoadedBackend = stack.enter_context(_factory(options.backend).open_backend(options))
         tokenizer = tokenizer or _load_tokenizer(opened.backend.info.name, options.chat_template)
         if options.chat_template and tokenizer is None:
             raise UserError(
@@ -89,7 +89,7 @@ def open_engine(
                 _factory("vllm").open_sampler(options, opened, tokenizer)
             )
         else:
-            sampler = opened.own_sampler(tokenizer)
+            sampler = opened.create_sampler(tokenizer)
         chat = _with_end_of_turn(ChatFormat(options.chat_template), tokenizer)
         engine = stack.enter_context(
             contextlib.closing(

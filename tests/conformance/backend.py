@@ -75,11 +75,11 @@ class BackendSuite:
         ours, expected = backend.metadata, models.single.metadata
         assert backend.info == models.single.info
         assert (set(ours.targets), ours.parameters) == (set(expected.targets), expected.parameters)
-        assert (ours.width, ours.eos_tokens) == (expected.width, expected.eos_tokens)
+        assert (ours.hidden_size, ours.eos_tokens) == (expected.hidden_size, expected.eos_tokens)
         assert backend.layers.groups == models.single.layers.groups
         head = models.plain().get_output_embeddings().weight.detach().numpy()
-        assert backend.layers.head_has("weight", head)
-        assert not backend.layers.head_has("weight", np.concatenate([head[:-1], head[-1:] + 1]))
+        assert backend.layers.head_matches("weight", head)
+        assert not backend.layers.head_matches("weight", np.concatenate([head[:-1], head[-1:] + 1]))
         assert 0 < backend.footprint(ModelSpec(rank=1)) < backend.footprint(ModelSpec(rank=0))
 
     @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from tests import reference, tiny
 from tests.conformance.models import Models
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
-from tinsmith.core.weights import BASE_VERSION, InFlight
+from tinsmith.core.weights import BASE_VERSION, InFlightWeights
 
 PROMPT = np.arange(1, 41)
 
@@ -233,7 +233,7 @@ class SamplerSuite:
         self, sample, models
     ):
         old, new = models.weights(1), models.weights(2)
-        policy = InFlight(old)
+        policy = InFlightWeights(old)
         (result,) = sample(
             (policy, request(max_tokens=400), lambda drawn: setattr(policy, "latest", new))
         )

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.rl_rows import load_rows
 from tinsmith.trainer.config.loading import as_table
@@ -19,9 +19,9 @@ def config(trained, evaluated):
 
 def check(trained, evaluated):
     given = config(trained, evaluated)
-    problems = Problems()
+    problems = ErrorCollector()
     check_held_out(given.data.train, given.eval.data, problems)
-    problems.raise_any()
+    problems.raise_if_any()
     return given
 
 

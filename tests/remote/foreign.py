@@ -28,7 +28,7 @@ def passes(folder):
 
 
 def take_features_away(folder):
-    from tinsmith.core.errors import UserError, refuse_unknown
+    from tinsmith.core.errors import UserError, reject_unknown
     from tinsmith.core.training import Datum, LossSpec
     from tinsmith.engine.engine import Engine
     from tinsmith.engine.sessions import Sessions
@@ -51,12 +51,12 @@ def take_features_away(folder):
     def forward_backward(old, engine, model_id, data, loss, *, backward):
         data = list(data)
         if has("tinker_losses"):
-            refuse_unknown(
+            reject_unknown(
                 "loss",
                 [loss.name],
                 ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"],
             )
-            refuse_unknown(
+            reject_unknown(
                 "setting", loss.config, ["clip_low_threshold", "clip_high_threshold", "beta"]
             )
             if loss.name != "cross_entropy" and "weights" in data[0].inputs:

@@ -18,7 +18,7 @@ from tests.rollout.scripted import (
 )
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
-from tinsmith.core.rows import Conversation, Tokenised
+from tinsmith.core.rows import Conversation, TokenizedExample
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.local_service import LocalService
@@ -177,7 +177,7 @@ def test_a_reply_that_cannot_be_trained_as_it_is_written_is_refused(
 )
 def test_tokenised_rows(mask, train_on, expected):
     segments = tokenise(
-        Tokenised(range(10, 10 + len(mask)), mask), None, train_on=train_on, variables={}
+        TokenizedExample(range(10, 10 + len(mask)), mask), None, train_on=train_on, variables={}
     )
     assert [(each.tokens.tolist(), each.sampled.tolist()) for each in segments] == expected
 

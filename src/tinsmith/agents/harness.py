@@ -17,8 +17,8 @@ from typing import Any, Self, SupportsFloat
 from pydantic import Field, model_validator
 
 from tinsmith.agents.base import Agent
+from tinsmith.core.error_collector import check_each
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs.base import Episode, row_error
@@ -31,7 +31,7 @@ from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system import plugins
 from tinsmith.system.addresses import direct_to_loopback
-from tinsmith.system.process_group import process_group
+from tinsmith.system.processes import process_group
 from tinsmith.system.tracebacks import cause_of
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from tinsmith.agents.base import Agent
-from tinsmith.core.errors import UserError, refuse_unknown
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.rows import Row, has_templated_prompt
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.system import plugins
@@ -36,7 +36,7 @@ async def open_agent(
     if table and not isinstance(name, str):
         raise UserError(f"agent.name should be one of {', '.join(BUILT_INS)}")
     if name is not None:
-        refuse_unknown("agent.name", [name], BUILT_INS)
+        reject_unknown("agent.name", [name], BUILT_INS)
     with contextlib.closing(
         EnvironmentRegistry(environment, needs_reward=needs_reward)
     ) as environments:
@@ -46,15 +46,15 @@ async def open_agent(
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(agent.close)
             stack.push_async_callback(agent.end_episodes)
-            problems = Problems()
-            with problems.caught():
+            problems = ErrorCollector()
+            with problems.collect():
                 if agent.uses_environment:
                     await environments.check(rows, whole=whole)
                 elif environment != EnvironmentSettings():
                     raise UserError(
                         f"environment has no effect, since the {name} agent does its own grading"
                     )
-            with problems.caught():
+            with problems.collect():
                 await agent.check(rows)
             if name is not None and any(has_templated_prompt(row.prompt) for row in rows):
                 problems.add(
@@ -62,5 +62,5 @@ async def open_agent(
                         f"the {name} agent writes its own prompts, so no source can be templated"
                     )
                 )
-            problems.raise_any()
+            problems.raise_if_any()
             yield agent

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
 from tinsmith.data.readers.options import MAX_ROW_MB
 from tinsmith.system.terminal import print_lines, printable, shortened
@@ -87,10 +87,10 @@ def show(
     table["message_fields"] = {"to_template": template_field or [], "ignore": ignore_field or []}
     chosen = FlagSource.from_flags(table)
 
-    problems = Problems()
+    problems = ErrorCollector()
     records = chosen.records(problems)
     if records and not sft and not prompt_column:
-        with problems.caught():
+        with problems.collect():
             sft = is_sft_record(records[0])
     loaded = load_from_records(
         records,
@@ -99,7 +99,7 @@ def show(
         problems=problems,
         runs_own_code=EnvironmentSettings().is_user_defined,
     )
-    problems.raise_any()
+    problems.raise_if_any()
 
     rows = [
         (row.origin, row_fields(row) if isinstance(row, Row) else example_fields(row))

@@ -62,7 +62,7 @@ def check(
 ) -> None:
     """Find a run's problems, and show its rows as the model will see them. No weights are loaded."""
     from tinsmith import api
-    from tinsmith.core.problems import Problems
+    from tinsmith.core.error_collector import ErrorCollector
     from tinsmith.trainer.check.output import json_lines, print_report
     from tinsmith.trainer.check.report import Request
     from tinsmith.trainer.tracking.display import Display
@@ -73,7 +73,7 @@ def check(
         raise UserError("--reply is graded for the rows that are shown, and --rows 0 shows none")
     if rows is None and not as_json:
         rows = _SHOWN_ROWS
-    problems = Problems()
+    problems = ErrorCollector()
     with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
         resolved = api.resolve(*_parse(config, overrides), problems=problems)
         report = api.wait_for(api.checked(resolved, Request(rows, reply, reply_column), problems))

@@ -1,27 +1,30 @@
-"""How conversations were written for some weights, which travels with those weights."""
+"""The chat format that some weights were trained with, which is saved along with those weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-METADATA_KEY = (
-    "tinsmith_chat_format"  # the key of `user_metadata` under which a run tells a server, as JSON
-)
+# The key of `user_metadata` under which a run sends its chat format to a server, as JSON.
+METADATA_KEY = "tinsmith_chat_format"
 
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """What differs from the base model's own way of writing a conversation. It is false if nothing does."""
+    """How a trained model's chat format differs from its base model's. It is false if it does not.
 
-    template: str | None = None  # the Jinja source that replaces the model's
-    variables: Mapping[str, Any] = field(default_factory=dict)  # `chat_template_kwargs`
-    end_of_turn: int | None = (
-        None  # the token that ends the trained replies, where that is not the tokenizer's EOS
-    )
-    plain_text: bool = (
-        False  # some or all of the trained rows end as documents do, and not with an end of turn
-    )
-    from_client: bool = False  # a server's client sent the template, and its operator did not
+    The field names are stored in checkpoints.
+    """
+
+    # The Jinja source that replaces the base model's chat template.
+    template: str | None = None
+    # The template's variables, from `chat_template_kwargs`.
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    # The token that ends the trained replies, where that is not the tokenizer's EOS.
+    end_of_turn: int | None = None
+    # Whether any of the trained rows ended as documents do, and not with an end of turn.
+    plain_text: bool = False
+    # Whether the template came from a server's client, and not from its operator.
+    from_client: bool = False
 
     def __bool__(self) -> bool:
         return bool(

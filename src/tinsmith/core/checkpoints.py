@@ -1,4 +1,4 @@
-"""How checkpoints are named and asked for."""
+"""The `tinker://` path that names a checkpoint, and the options with which one is saved."""
 
 import re
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ _PATH = re.compile(r"tinker://([^/]+)/(weights|sampler_weights|external_weights)
 
 @dataclass(frozen=True)
 class CheckpointPath:
+    """The parts of `tinker://RUN/KIND/NAME`. A bad name raises `UserError`."""
+
     run: str
     kind: CheckpointKind
     name: str
@@ -37,25 +39,28 @@ class CheckpointPath:
 
     @classmethod
     def parse(cls, text: str) -> "CheckpointPath":
+        """Splits a `tinker://` path into its parts, or raises `UserError`."""
         match = _PATH.fullmatch(text)
         if not match or not text.isprintable():
             raise UserError(
-                f"path {text!r} is not tinker://RUN/KIND/NAME, where KIND is weights, "
-                "sampler_weights or "
-                "external_weights"
+                f"path {text!r} is not tinker://RUN/KIND/NAME, "
+                "where KIND is weights, sampler_weights or external_weights"
             )
-        return cls(match[1], cast(CheckpointKind, match[2]), match[3])
+        run, kind, name = match.groups()
+        return cls(run, cast(CheckpointKind, kind), name)
 
 
 @dataclass(frozen=True)
 class SaveOptions:
+    """The options of a request to save a checkpoint."""
+
     overwrite: bool = False
     ttl_seconds: int | None = None
     metadata: Mapping[str, str] | None = None
-    recipients: tuple[str, ...] | None = None  # public keys, to encrypt the files to with age
-    id: str | None = (
-        None  # becomes the checkpoint's id, so a save that is repeated with it is made only once
-    )
+    # The public keys to encrypt the files to, with age.
+    recipients: tuple[str, ...] | None = None
+    # The id to give the checkpoint. A save that is repeated with the same id happens only once.
+    id: str | None = None
 
     def __post_init__(self) -> None:
         check_ttl(self.ttl_seconds)
@@ -64,5 +69,6 @@ class SaveOptions:
 
 
 def check_ttl(seconds: int | None) -> None:
+    """Raises `UserError` if a checkpoint's time to live is out of range. None means for ever."""
     if seconds is not None and not limits.MIN_TTL_SECONDS <= seconds <= limits.MAX_TTL_SECONDS:
         raise UserError(f"ttl_seconds must be between one hour and ten years, not {seconds}")

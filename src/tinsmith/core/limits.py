@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -62,7 +62,7 @@ class Limits:
         values = {}
         for setting in settings:
             name, _, text = setting.partition("=")
-            refuse_unknown("--limit", [name], [field.name for field in dataclasses.fields(cls)])
+            reject_unknown("--limit", [name], [field.name for field in dataclasses.fields(cls)])
             ceiling = _CEILINGS.get(name, 2**63 - 1)
             if not (re.fullmatch(r"[0-9]{1,19}", text) and 0 < int(text) <= ceiling):
                 most = f" of at most {ceiling}" if name in _CEILINGS else ""

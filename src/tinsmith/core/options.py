@@ -1,20 +1,23 @@
-"""How a base model is to be run, and what a backend gives once it has opened one."""
+"""The options with which a base model is loaded, and what a backend's factory returns for them."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.protocols import Backend, Sampler, Tokenizer
 
 BACKENDS = ("torch", "jax", "fsdp", "megatron")
-_ON_RAY = ("fsdp", "megatron")
+_RAY_BACKENDS = ("fsdp", "megatron")
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """With an empty `inference_config`, the backend's own sampler is used."""
+    """How to run one base model. Options that conflict raise `UserError`.
+
+    An `inference_config` moves sampling to vLLM. Without one, the built-in sampler is used.
+    """
 
     base_model: str
     device: str = "auto"
@@ -28,7 +31,7 @@ class ModelOptions:
     ray_address: str | None = None
 
     def __post_init__(self) -> None:
-        refuse_unknown("backend", [self.backend], BACKENDS)
+        reject_unknown("backend", [self.backend], BACKENDS)
         if self.inference_api_key is not None and "urls" not in self.inference_config:
             raise UserError(
                 "--external-inference-api-key has no effect without --external-inference-url"
@@ -38,43 +41,45 @@ class ModelOptions:
                 raise UserError(
                     f"{key} is a setting of the built-in sampler, and has no effect on vLLM"
                 )
-        if (
-            self.ray_address is not None
-            and self.backend not in _ON_RAY
-            and "replicas" not in self.inference_config
-        ):
+        uses_ray = self.backend in _RAY_BACKENDS or "replicas" in self.inference_config
+        if self.ray_address is not None and not uses_ray:
             raise UserError(
-                f"a Ray address has no effect unless the backend is {' or '.join(_ON_RAY)}, "
+                f"a Ray address has no effect unless the backend is {' or '.join(_RAY_BACKENDS)}, "
                 "or the inference config has replicas"
             )
 
     @property
     def spans_hosts(self) -> bool:
-        """As one JAX mesh, which has room for one base model."""
+        """Whether the model runs on a JAX mesh of several hosts, which holds only one base model."""
         return self.backend == "jax" and self.backend_config.get("num_processes") not in (None, 1)
 
     def without_inference(self) -> "ModelOptions":
-        address = self.ray_address if self.backend in _ON_RAY else None
-        return replace(self, inference_config={}, inference_api_key=None, ray_address=address)
+        """Returns the same options for the built-in sampler in place of vLLM."""
+        ray_address = self.ray_address if self.backend in _RAY_BACKENDS else None
+        return replace(self, inference_config={}, inference_api_key=None, ray_address=ray_address)
 
 
-class Seat(NamedTuple):
-    """Where a part of the trainer runs."""
+class DevicePlacement(NamedTuple):
+    """The node and the device on which one rank of a training backend runs."""
 
-    node: str | None  # Ray's id, or None for this machine
-    gpu: str | None  # as CUDA_VISIBLE_DEVICES would name it there, or None for the CPU
+    node: str | None  # Ray's id for the node, or None for this machine.
+    gpu: str | None  # The GPU's entry in that node's CUDA_VISIBLE_DEVICES, or None for the CPU.
 
     @classmethod
-    def here(cls, gpu: int | None) -> "Seat":
-        """`gpu` counts among those that this process sees."""
+    def local(cls, gpu: int | None) -> "DevicePlacement":
+        """Returns a placement on this machine. `gpu` indexes the GPUs that this process sees."""
         if gpu is None:
             return cls(None, None)
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        return cls(None, visible.split(",")[gpu].strip() if visible else str(gpu))
+        visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if not visible_devices:
+            return cls(None, str(gpu))
+        return cls(None, visible_devices.split(",")[gpu].strip())
 
 
 @dataclass(frozen=True)
-class Opened:
+class LoadedBackend:
+    """A training backend that has loaded its base model."""
+
     backend: Backend
-    own_sampler: Callable[[Tokenizer | None], Sampler]
-    seats: Sequence[Seat]
+    create_sampler: Callable[[Tokenizer | None], Sampler]  # Creates its built-in sampler.
+    placements: Sequence[DevicePlacement]  # The devices that it occupies.

@@ -1,4 +1,4 @@
-"""The base of every table of a run's config, which refuses what it cannot honour and says where."""
+"""The base class of all settings, which rejects what it cannot honour and names the key."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -6,53 +6,70 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from tinsmith.core.errors import SeveralErrors, describe_unknown, nearest_name
+from tinsmith.core.errors import (
+    InvalidField,
+    MultipleErrors,
+    describe_unknown,
+    invalid_fields,
+    nearest_name,
+)
 
 
 @dataclass(frozen=True)
-class Mistake:
-    """What is wrong at one place in a table. For an unknown key, `meant` is a known one that is spelled like it."""
+class InvalidSetting:
+    """One error in a table of settings."""
 
-    place: tuple[str | int, ...]
+    location: tuple[str | int, ...]  # The keys and list indices that lead to the value.
     message: str
-    meant: str | None = None
+    suggestion: str | None = None  # For an unknown key, a known key that is spelled like it.
 
 
-class SettingsError(SeveralErrors):
-    def __init__(self, mistakes: Sequence[Mistake]) -> None:
-        super().__init__([mistake.message for mistake in mistakes])
-        self.mistakes = mistakes
+class SettingsError(MultipleErrors):
+    """All the errors that were found in a table of settings."""
+
+    def __init__(self, invalid_settings: Sequence[InvalidSetting]) -> None:
+        super().__init__([setting.message for setting in invalid_settings])
+        self.invalid_settings = invalid_settings
 
 
 class _UnknownKeyError(ValueError):
     def __init__(self, key: str, known: Collection[str]) -> None:
         super().__init__(describe_unknown("key", key, known))
-        self.meant = nearest_name(key, known)
+        self.suggestion = nearest_name(key, known)
 
 
 class _ConflictsError(ValueError):
-    """Each of its arguments is a message."""
+    """Carries several messages out of one validator, as its arguments."""
 
 
 class Settings(BaseModel):
-    """A validator raises `ValueError`, and `parse` puts the key in front of its message."""
+    """A frozen table of settings that converts no types and accepts no unknown keys.
+
+    A subclass's validator raises `ValueError`, and `parse` puts the key before its message.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
     @classmethod
-    def parse(cls, given: Any, table: str = "") -> Self:
-        """Raises `SettingsError` with every mistake. `table` is where the config has `given`."""
+    def parse(cls, values: Any, table: str = "") -> Self:
+        """Validates the values, or raises a `SettingsError` that lists every error in them.
+
+        `table` is the dotted key under which the config has the values, for use in messages.
+        """
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(values)
         except ValidationError as failure:
-            raise SettingsError(_mistakes(failure, table)) from None
+            raise SettingsError(_invalid_settings(failure, table)) from None
 
     @model_validator(mode="wrap")
     @classmethod
-    def _explain_unknown_keys(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
-        """Only the table's own class knows which keys it has, so it rewrites pydantic's errors for the others."""
+    def _explain_unknown_keys(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        """Replaces pydantic's error for an unknown key with one that lists the known keys.
+
+        This cannot wait for `parse`, because only a nested table's own class knows its keys.
+        """
         try:
-            return validate(given)
+            return validate(values)
         except ValidationError as failure:
             errors: list[Any] = failure.errors()
         for error in errors:
@@ -61,61 +78,65 @@ class Settings(BaseModel):
                 error["ctx"] = {"error": _UnknownKeyError(str(error["loc"][-1]), cls.model_fields)}
         raise ValidationError.from_exception_data(cls.__name__, errors)
 
-    def idle_keys(self, keys: Iterable[str], unless: str) -> Iterator[str]:
-        """Yields a message for each that is set. A key at its default passes, so a resolved config reads again."""
+    def ineffective_keys(self, keys: Iterable[str], unless: str) -> Iterator[str]:
+        """Yields "<key> has no effect unless <unless>" for each of the keys that is set.
+
+        A key at its default counts as unset, so that a config with every key filled in is valid.
+        """
         for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].get_default(
-                call_default_factory=True
-            ):
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
+            if getattr(self, key) != default:
                 yield f"{key} has no effect unless {unless}"
 
-    def refuse_idle(self, keys: Iterable[str], unless: str) -> None:
-        """Refuses, from within a validator, each of the keys that is set."""
-        refuse_conflicts(self.idle_keys(keys, unless))
+    def reject_ineffective(self, keys: Iterable[str], unless: str) -> None:
+        """Makes the calling validator fail with the messages of `ineffective_keys`, if any."""
+        reject_conflicts(self.ineffective_keys(keys, unless))
 
 
-def refuse_conflicts(messages: Iterable[str]) -> None:
-    """Raises, from within a validator, all of the messages if there are any."""
-    found = list(messages)
-    if found:
-        raise _ConflictsError(*found)
+def reject_conflicts(messages: Iterable[str]) -> None:
+    """Makes the calling validator fail with all of the messages, if there are any."""
+    conflicts = list(messages)
+    if conflicts:
+        raise _ConflictsError(*conflicts)
 
 
-def _mistakes(failure: ValidationError, table: str) -> list[Mistake]:
-    mistakes = []
-    for error in failure.errors():
-        place = error["loc"]
-        cause = error["ctx"]["error"] if error["type"] == "value_error" else None
-        if isinstance(cause, _UnknownKeyError):
-            mistakes.append(Mistake(place, _at(table, place[:-1], str(cause)), cause.meant))
-        elif error["type"] == "missing":
-            mistakes.append(Mistake(place, f"the config lacks {_dotted(table, place)}"))
+def _invalid_settings(failure: ValidationError, table: str) -> list[InvalidSetting]:
+    settings = []
+    missing = set()
+    misspelled = set()
+    for field in invalid_fields(failure):
+        location = field.location
+        if isinstance(field.cause, _UnknownKeyError):
+            message = _with_key(table, location[:-1], str(field.cause))
+            settings.append(InvalidSetting(location, message, field.cause.suggestion))
+            misspelled.add((*location[:-1], field.cause.suggestion))
+        elif field.kind == "missing":
+            message = f"the config lacks {_dotted_key(table, location)}"
+            settings.append(InvalidSetting(location, message))
+            missing.add(location)
         else:
-            mistakes += [
-                Mistake(place, _at(table, place, message)) for message in _messages(error, cause)
-            ]
-    misspelt = {(*mistake.place[:-1], mistake.meant) for mistake in mistakes if mistake.meant}
-    lacking = {error["loc"] for error in failure.errors() if error["type"] == "missing"}
-    return [mistake for mistake in mistakes if mistake.place not in misspelt & lacking]
+            for message in _messages_of(field):
+                settings.append(InvalidSetting(location, _with_key(table, location, message)))
+    # A required key that is only misspelled is not reported a second time as missing.
+    return [setting for setting in settings if setting.location not in missing & misspelled]
 
 
-def _messages(error: Any, cause: Exception | None) -> Sequence[str]:
-    if isinstance(cause, _ConflictsError):
-        return cause.args
-    if cause:
-        return [str(cause)]
-    wanted = (
-        "should be a table"
-        if error["type"] == "model_type"
-        else error["msg"].removeprefix("Input ")
-    )
-    return [f"{wanted}, not {error['input']!r:.80}"]
+def _messages_of(field: InvalidField) -> Sequence[str]:
+    if isinstance(field.cause, _ConflictsError):
+        return field.cause.args
+    if field.cause:
+        return [str(field.cause)]
+    if field.kind == "model_type":
+        requirement = "should be a table"
+    else:
+        requirement = field.message.removeprefix("Input ")
+    return [f"{requirement}, not {field.value!r:.80}"]
 
 
-def _dotted(table: str, place: Sequence[str | int]) -> str:
-    return ".".join(str(part) for part in (table, *place) if part != "")
+def _dotted_key(table: str, location: Sequence[str | int]) -> str:
+    return ".".join(str(part) for part in (table, *location) if part != "")
 
 
-def _at(table: str, place: Sequence[str | int], message: str) -> str:
-    key = _dotted(table, place)
+def _with_key(table: str, location: Sequence[str | int], message: str) -> str:
+    key = _dotted_key(table, location)
     return f"{key}: {message}" if key else message

@@ -1,8 +1,8 @@
-"""Models and their weights, in a form that belongs to no framework."""
+"""Trained models and their weights, as NumPy arrays that belong to no framework."""
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, Protocol, TypeAlias, get_args
 
@@ -11,54 +11,56 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
 LORA_ALPHA = 32
-BASE_VERSION = 0
+BASE_VERSION = 0  # The version of the base model's weights. Those of `Weights` start at 1.
 VALUE_HEAD = "value_head"
-LANGUAGE_MODEL = "model.language_model"  # in most vision models
+LANGUAGE_MODEL = "model.language_model"  # The module under which most vision models have theirs.
 
-# The settings of a `ModelSpec` that each choose a kind of layer.
-Group: TypeAlias = Literal["train_attn", "train_mlp", "train_unembed"]
-GROUPS: tuple[Group, ...] = get_args(Group)
+# The fields of a `ModelSpec` that each turn LoRA on for one kind of layer.
+LayerGroup: TypeAlias = Literal["train_attn", "train_mlp", "train_unembed"]
+LAYER_GROUPS: tuple[LayerGroup, ...] = get_args(LayerGroup)
 
 _versions = itertools.count(1)
 
 
 def canonical_name(base_model: str) -> str:
-    """A folder's real path, so that every way of writing it names the same model. A Hub name stays as it is."""
+    """Returns a folder's real path, so that each model has one name. A Hub name is unchanged."""
     folder = os.path.expanduser(base_model)
     return os.path.realpath(folder) if os.path.isdir(folder) else base_model
 
 
 @dataclass(frozen=True)
 class BaseModelInfo:
-    """`name` is a Hub name or an absolute folder, so a client can load the tokenizer from it."""
+    """What clients and request validation need to know about a base model."""
 
-    name: str
+    name: str  # A Hub name or an absolute folder, so that a client can load the tokenizer from it.
     architecture: str
     vocab_size: int
     context_length: int
-    fingerprint: str | None = field(
-        default=None, compare=False
-    )  # set by a backend whose files are on other machines
+    # A backend whose model files are on other machines reports their fingerprint here.
+    fingerprint: str | None = field(default=None, compare=False)
 
 
 class BaseLayers(Protocol):
-    """What an adapter made elsewhere must fit. Any thread may use it."""
+    """The layers of a base model, which an imported adapter must fit. It is thread-safe."""
 
     @property
-    def groups(self) -> Mapping[str, Group]:
-        """Each layer that LoRA reaches, by its name."""
+    def groups(self) -> Mapping[str, LayerGroup]:
+        """The group of each layer that LoRA can adapt, by the layer's name."""
 
     @property
     def text_names(self) -> bool:
-        """As in `Weights`."""
+        """Whether adapters are stored under a text model's names. See `Weights`."""
 
-    def head_has(self, parameter: str, values: Array) -> bool:
-        """Whether these are the output head's `weight` or `bias`, but for rounding."""
+    def head_matches(self, parameter: str, values: Array) -> bool:
+        """Returns whether the values are the output head's `weight` or `bias`, up to rounding."""
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A tenant of the base model: a LoRA adapter or, with rank 0, a whole copy of its weights."""
+    """What a model trains: a LoRA adapter or, with rank 0, a full copy of the base weights.
+
+    The field names are stored in checkpoints and in the database.
+    """
 
     rank: int = 32
     seed: int = 0
@@ -66,25 +68,26 @@ class ModelSpec:
     train_mlp: bool = True
     train_unembed: bool = True
     value_head: bool = False
-    modules: tuple[str, ...] | None = (
-        None  # narrows the three groups to these layers, for an adapter made elsewhere
-    )
+    # For an imported adapter, the layers within the three groups that it adapts.
+    modules: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.modules is not None:
-            object.__setattr__(self, "modules", tuple(self.modules))
+            object.__setattr__(self, "modules", tuple(self.modules))  # JSON gives a list.
 
     @property
     def is_lora(self) -> bool:
         return self.rank != 0
 
-    def check_takes(self, saved: "ModelSpec", *, optimizer: bool) -> None:
-        """Raises `UserError` unless a model of this spec can go on from a checkpoint of that one."""
-        for name in ("rank", *(GROUPS if self.is_lora else ())):
-            if (found := getattr(saved, name)) != (asked := getattr(self, name)):
-                raise UserError(
-                    f"it has {name} = {found}, but {name} = {asked} was asked for".lower()
-                )
+    def check_can_load(self, saved: "ModelSpec", *, optimizer: bool) -> None:
+        """Raises `UserError` unless a model of this spec can load a checkpoint of spec `saved`."""
+        must_match = ("rank", *LAYER_GROUPS) if self.is_lora else ("rank",)
+        for name in must_match:
+            actual = getattr(saved, name)
+            expected = getattr(self, name)
+            if actual != expected:
+                message = f"it has {name} = {actual}, but {name} = {expected} was asked for"
+                raise UserError(message.lower())  # A config spells booleans in lower case.
         if saved.value_head and not self.value_head:
             raise UserError("it is a critic's, with a value head")
         if optimizer and self.value_head and not saved.value_head:
@@ -94,38 +97,45 @@ class ModelSpec:
 
 
 class AutoHeadSpec(ModelSpec):
-    """Leaves `train_unembed` to the checkpoint that a model starts from, or else to what its end of turn needs."""
+    """A spec in which `train_unembed` is not decided yet.
 
-    def check_takes(self, saved: ModelSpec, *, optimizer: bool) -> None:
-        replace(plain_spec(self), train_unembed=saved.train_unembed).check_takes(
-            saved, optimizer=optimizer
-        )
+    A model that starts from a checkpoint takes that checkpoint's choice. Any other model adapts
+    its output head if it needs to in order to learn its end-of-turn token.
+    """
+
+    def check_can_load(self, saved: ModelSpec, *, optimizer: bool) -> None:
+        decided = replace(plain_spec(self), train_unembed=saved.train_unembed)
+        decided.check_can_load(saved, optimizer=optimizer)
 
 
 def may_adapt_head(spec: ModelSpec) -> bool:
+    """Returns whether a model of this spec adapts the output head, or may yet decide to."""
     return spec.train_unembed or isinstance(spec, AutoHeadSpec)
 
 
 def plain_spec(spec: ModelSpec) -> ModelSpec:
-    """Returns the spec with every choice made, as a model or a checkpoint has it."""
+    """Returns the spec as a plain `ModelSpec`, in which `train_unembed` is taken as it stands."""
     return ModelSpec(**asdict(spec))
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """An immutable version of a tenant's weights, which lives for as long as something refers to it.
+    """An immutable version of a model's weights, which lives as long as something refers to it.
 
     `tensors` holds fp32 arrays under Hugging Face names:
 
-    - For LoRA, `<module>.lora_A.weight` [rank, in] and `<module>.lora_B.weight` [out, rank]. A stack of experts counts
-      as one module, such as `mlp.experts.down_proj`, and its factors have the expert as a first axis.
-    - For full fine-tuning, each parameter of the language model, with tied ones under their first name.
-    - For a critic, also `value_head.weight` [1, width] and `value_head.bias` [1].
+    - For LoRA, `<module>.lora_A.weight` [rank, in] and `<module>.lora_B.weight` [out, rank]. A
+      stack of experts counts as one module, such as `mlp.experts.down_proj`, and its factors have
+      the expert as a first axis.
+    - For full fine-tuning, each parameter of the language model. Tied ones are under their first
+      name.
+    - For a critic, also `value_head.weight` [1, hidden_size] and `value_head.bias` [1].
 
-    `text_names` says that the base model's own files have its layers under `LANGUAGE_MODEL`. The cookbook then adds
-    that part to an adapter's names, so the adapter is stored without it, under the names that a text model would have.
+    `text_names` says that the base model's own files have its layers under `LANGUAGE_MODEL`. For
+    such a model, tinker-cookbook adds that prefix to an adapter's names. The adapter is therefore
+    stored without it, under the names that a text-only model would have.
 
-    `base_fingerprint` identifies the base model that they were trained on, where that is known.
+    `base_fingerprint` identifies the base model that the weights were trained on, if it is known.
     """
 
     spec: ModelSpec
@@ -137,23 +147,29 @@ class Weights:
 
     @property
     def modules(self) -> set[str]:
-        return {name.rpartition(".lora_")[0] for name in self.tensors if ".lora_" in name}
+        """The names of the modules that have LoRA factors."""
+        return lora_modules(self.tensors)
+
+
+def lora_modules(tensor_names: Iterable[str]) -> set[str]:
+    """Returns the names of the modules that have a LoRA factor among these tensors."""
+    return {name.rpartition(".lora_")[0] for name in tensor_names if ".lora_" in name}
 
 
 @dataclass(eq=False)
-class InFlight:
-    """Weights that move on. A sample in progress takes up a new `latest` at its next token."""
+class InFlightWeights:
+    """Weights that are updated during sampling. A sample uses a new `latest` from its next token."""
 
     latest: Weights
 
 
-# What a sample is drawn from. None is the base model.
-Policy: TypeAlias = Weights | InFlight | None
+# The weights to sample from. None stands for the base model.
+Policy: TypeAlias = Weights | InFlightWeights | None
 
 
 @dataclass(frozen=True, eq=False)
 class OptimizerState:
-    """AdamW's moments, under the names of the weights."""
+    """AdamW's step count and moments. The moments are under the names of the weights."""
 
     steps: int
     exp_avg: Mapping[str, Array]
@@ -162,9 +178,13 @@ class OptimizerState:
 
 @dataclass(frozen=True, eq=False)
 class ModelState:
+    """A model's weights and training state on the host, as they are saved, loaded and offloaded."""
+
     weights: Weights
     optimizer: OptimizerState | None = None
-    gradient: Mapping[str, Array] | None = None  # pending; a checkpoint never has one
+    # The gradient accumulated since the last optimizer step. A user's checkpoint never has one.
+    gradient: Mapping[str, Array] | None = None
 
     def with_chat(self, chat: ChatFormat) -> "ModelState":
+        """Returns the same state with another chat format."""
         return replace(self, weights=replace(self.weights, chat=chat))

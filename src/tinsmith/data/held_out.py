@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.data.sources import DataSource, Sources
 
 EVALUATION_SEED = 1_000_000_000
@@ -27,7 +27,7 @@ HeldOutSources = Annotated[Sources, AfterValidator(_with_evaluation_seeds)]
 
 
 def check_held_out(
-    training: Sequence[DataSource], held_out: Sequence[DataSource], problems: Problems
+    training: Sequence[DataSource], held_out: Sequence[DataSource], problems: ErrorCollector
 ) -> None:
     """Refuses seeds that differ but share problems, as 0 and 1 do. The same seed twice plainly asks for the same."""
     for evaluated in held_out:

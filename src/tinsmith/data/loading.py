@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.rows import Example, Row, is_blank
 from tinsmith.data.record import Record
 from tinsmith.data.rl_rows import RunsOwnCode, to_rows
@@ -23,7 +23,11 @@ class Loaded:
 
 
 def read_source(
-    source: DataSource, *, sft: bool, problems: Problems, runs_own_code: RunsOwnCode | None = None
+    source: DataSource,
+    *,
+    sft: bool,
+    problems: ErrorCollector,
+    runs_own_code: RunsOwnCode | None = None,
 ) -> Loaded:
     """Returns the source's good rows, and adds every bad one to `problems`. It raises no `UserError`."""
     return load_from_records(
@@ -36,7 +40,7 @@ def load_from_records(
     source: DataSource,
     *,
     sft: bool,
-    problems: Problems,
+    problems: ErrorCollector,
     runs_own_code: RunsOwnCode | None = None,
 ) -> Loaded:
     """Does the work of `read_source` for records that have been read already."""

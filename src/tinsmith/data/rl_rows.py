@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.rows import REWARD_COLUMNS, Row, is_blank
 from tinsmith.data.columns.multiple_choice import ANSWER_COLUMNS
 from tinsmith.data.columns.prompts import Prompt, PromptReader
@@ -23,25 +23,25 @@ RunsOwnCode: TypeAlias = Callable[[str | None], bool]
 
 def load_rows(source: DataSource) -> list[Row]:
     """Returns the source's rows, or raises all of its problems together."""
-    problems = Problems()
+    problems = ErrorCollector()
     rows = to_rows(source.records(problems), source, problems)
-    problems.raise_any()
+    problems.raise_if_any()
     return rows
 
 
 def to_rows(
     records: Sequence[Record],
     source: DataSource,
-    problems: Problems,
+    problems: ErrorCollector,
     runs_own_code: RunsOwnCode | None = None,
 ) -> list[Row]:
     answered = any(
-        problems.each(
+        problems.map(
             records, lambda each: each.columns("answer") and not each.find(*REWARD_COLUMNS)
         )
     )
     reader = PromptReader(records, source, sft=False)
-    return problems.each(records, lambda record: _row(record, reader, answered, runs_own_code))
+    return problems.map(records, lambda record: _row(record, reader, answered, runs_own_code))
 
 
 def row_fields(row: Row) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
-from tinsmith.core.rows import REWARD_COLUMNS, Conversation, Example, Tokenised
+from tinsmith.core.rows import REWARD_COLUMNS, Conversation, Example, TokenizedExample
 from tinsmith.data.columns import feedback
 from tinsmith.data.columns.multiple_choice import ANSWER_COLUMNS
 from tinsmith.data.columns.prompts import Prompt, PromptReader
@@ -25,30 +25,32 @@ _OUTPUTS = ("output", "response")
 
 def load_examples(source: DataSource) -> list[Example]:
     """Returns the source's examples, or raises all of its problems together."""
-    problems = Problems()
+    problems = ErrorCollector()
     examples = to_examples(source.records(problems), source, problems)
-    problems.raise_any()
+    problems.raise_if_any()
     return examples
 
 
-def to_examples(records: Sequence[Record], source: DataSource, problems: Problems) -> list[Example]:
+def to_examples(
+    records: Sequence[Record], source: DataSource, problems: ErrorCollector
+) -> list[Example]:
     if source.env_class:
         problems.add(
             UserError(f"{source.name}: env_class has no effect on supervised training. Remove it")
         )
-    return problems.each(records, _ExampleReader(records, source).example)
+    return problems.map(records, _ExampleReader(records, source).example)
 
 
 def example_fields(example: Example) -> dict[str, Any]:
     """What `load_examples` reads as the same example."""
-    if isinstance(example, Tokenised):
+    if isinstance(example, TokenizedExample):
         return {"input_ids": example.input_ids, "loss_mask": example.loss_mask}
     return {"messages": example.messages, **({"tools": example.tools} if example.tools else {})}
 
 
 def has_target(example: Example) -> bool:
     """Says whether anything in the example is to be trained. Nothing comes before the first token to predict it."""
-    if isinstance(example, Tokenised):
+    if isinstance(example, TokenizedExample):
         return any(example.loss_mask[1:])
     return any(
         each["role"] == "assistant" and each.get("weight") != 0 for each in example.messages[1:]
@@ -100,7 +102,7 @@ class _ExampleReader:
             messages, tools, record.origin, None if messages == as_written else as_written
         )
 
-    def _tokenised(self, record: Record) -> Tokenised:
+    def _tokenised(self, record: Record) -> TokenizedExample:
         example = read_tokenised(record, self._source)
         refuse_media_columns(record, self._source)
         if feedback.is_marked_bad(record, "", self._source, self._classes):

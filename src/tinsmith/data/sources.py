@@ -18,8 +18,8 @@ from pydantic import (
     model_validator,
 )
 
-from tinsmith.core.errors import UserError, prefixed, refuse_unknown
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
+from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.settings import Settings
 from tinsmith.data.order import check_weights
 from tinsmith.data.readers.gym_tasks import generated_records
@@ -158,15 +158,19 @@ class DataSource(Settings):
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> Self:
         if self.task is None:
-            self.refuse_idle(["options"], f"the source is {REASONING_GYM}TASK")
+            self.reject_ineffective(["options"], f"the source is {REASONING_GYM}TASK")
         else:
-            self.refuse_idle(
+            self.reject_ineffective(
                 ["columns", "message_fields", "templated"],
                 "the source is a file, a data set or a list of rows",
             )
         if self.task is not None or not isinstance(self.source, str):
-            self.refuse_idle(["subset"], "the source is a data set on the Hub or in a folder")
-            self.refuse_idle(["encoding", "max_row_mb"], "the source is a file or a data set")
+            self.reject_ineffective(
+                ["subset"], "the source is a data set on the Hub or in a folder"
+            )
+            self.reject_ineffective(
+                ["encoding", "max_row_mb"], "the source is a file or a data set"
+            )
         return self
 
     @property
@@ -200,10 +204,10 @@ class DataSource(Settings):
     def how_to_ignore(self, *columns: str) -> str:
         return self.setting("columns.ignore", [*self.columns.ignore, *columns])
 
-    def records(self, problems: Problems) -> list[Record]:
+    def records(self, problems: ErrorCollector) -> list[Record]:
         """Returns the records that can be read, and adds what cannot to `problems`."""
         records = []
-        with problems.caught():
+        with problems.collect():
             for scanned in islice(self._scan(), self.limit):
                 if isinstance(scanned, UserError):
                     problems.add(scanned)
@@ -212,7 +216,7 @@ class DataSource(Settings):
         if not (self.columns.ignore and records):
             return records
         if self.limit is None:
-            with problems.caught(), prefixed(self.name):
+            with problems.collect(), error_prefix(self.name):
                 _refuse_absent(self.columns.ignore, records)
         return [record.ignoring(self.columns.ignore) for record in records]
 
@@ -232,7 +236,7 @@ class DataSource(Settings):
 def _refuse_absent(ignored: Sequence[str], records: Sequence[Record]) -> None:
     absent = [name for name in ignored if not any(record.columns(name) for record in records)]
     if absent:
-        refuse_unknown(
+        reject_unknown(
             "column to ignore", absent, {key for record in records for key in record.fields}
         )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.weights import GROUPS, ModelSpec, ModelState, Weights
+from tinsmith.core.weights import LAYER_GROUPS, ModelSpec, ModelState, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.model_queue import spawn
@@ -116,7 +116,7 @@ class CheckpointManager:
                 fingerprint = await self._store.base_fingerprint(checkpoint)
                 self._engines.for_checkpoint(checkpoint, engine.info.name, fingerprint)
                 engine.check_base(fingerprint)
-                for name in ("rank", *(GROUPS if spec.is_lora else ())):
+                for name in ("rank", *(LAYER_GROUPS if spec.is_lora else ())):
                     if (saved := getattr(checkpoint.spec, name)) != getattr(spec, name):
                         raise UserError(
                             f"checkpoint {path} has {name}={saved}, "

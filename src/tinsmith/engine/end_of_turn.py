@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.model_metadata import ModelMetadata, Target
+from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LORA_ALPHA, ModelSpec, Weights
 from tinsmith.formats.output_head import open_head
@@ -39,9 +39,9 @@ def initial_adapter(
     """Returns a new adapter that includes the head, or None unless `chat.end_of_turn` is an untrained token."""
     token = chat.end_of_turn
     head = next((target for target in metadata.targets if target.group == "train_unembed"), None)
-    if token is None or head is None or not 0 <= token < head.outputs:
+    if token is None or head is None or not 0 <= token < head.out_features:
         return None
-    eos = _first_other(token, [tokenizer_eos, *sorted(metadata.eos_tokens)], head.outputs)
+    eos = _first_other(token, [tokenizer_eos, *sorted(metadata.eos_tokens)], head.out_features)
     difference = None if eos is None else _difference_if_untrained(base_model, head, token, eos)
     if difference is None:
         return None
@@ -71,12 +71,14 @@ def _first_other(token: int, candidates: Iterable[int | None], vocab_size: int) 
     )
 
 
-def _difference_if_untrained(base_model: str, head: Target, token: int, eos: int) -> Array | None:
+def _difference_if_untrained(
+    base_model: str, head: LoRATarget, token: int, eos: int
+) -> Array | None:
     """Returns the row of EOS less the token's, if only EOS has been trained."""
     try:
         with open_head(base_model, head) as rows:
-            if not _is_untrained(rows, head.outputs, token) or _is_untrained(
-                rows, head.outputs, eos
+            if not _is_untrained(rows, head.out_features, token) or _is_untrained(
+                rows, head.out_features, eos
             ):
                 return None
             difference: Array = rows(eos, eos + 1)[0] - rows(token, token + 1)[0]

@@ -23,7 +23,7 @@ from tinsmith.core.training import (
 from tinsmith.core.weights import (
     BaseLayers,
     BaseModelInfo,
-    InFlight,
+    InFlightWeights,
     ModelSpec,
     ModelState,
     Policy,
@@ -337,7 +337,7 @@ class Engine:
 
 def _stopping_at_end_of_turn(request: SampleRequest, policy: Policy) -> SampleRequest:
     """Makes the end of turn that the weights were trained with count as EOS."""
-    weights = policy.latest if isinstance(policy, InFlight) else policy
+    weights = policy.latest if isinstance(policy, InFlightWeights) else policy
     params = request.params
     if weights is None or weights.chat.end_of_turn is None or not params.stop_at_eos:
         return request

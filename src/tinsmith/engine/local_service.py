@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import PromptScoring, Sample, SampleRequest, SamplingParams
@@ -23,7 +23,7 @@ from tinsmith.core.training import (
 )
 from tinsmith.core.weights import (
     BaseModelInfo,
-    InFlight,
+    InFlightWeights,
     ModelSpec,
     ModelState,
     Policy,
@@ -72,7 +72,7 @@ class LocalTrainingClient:
         self._chat = chat
         self._id = model_id
         self.updates = 0
-        self._flight: InFlight | None = None
+        self._flight: InFlightWeights | None = None
 
     async def prepare(self, loss: LossSpec) -> None:
         if resolve_loss(loss).reads == "values" and not self._engine.spec(self._id).value_head:
@@ -91,7 +91,7 @@ class LocalTrainingClient:
         weights = await self._engine.publish(self._id)
         if not in_flight:
             return LocalSamplingClient(self._engine, weights)
-        self._flight = self._flight or InFlight(weights)
+        self._flight = self._flight or InFlightWeights(weights)
         self._flight.latest = weights
         return LocalSamplingClient(self._engine, self._flight)
 
@@ -136,7 +136,7 @@ class LocalService:
                 stack.enter_context, self._open(checkpoint, optimizer=optimizer)
             )
             saved = state.weights.spec
-            spec.check_takes(saved, optimizer=optimizer)
+            spec.check_can_load(saved, optimizer=optimizer)
             weights = Weights(
                 dataclasses.replace(saved, value_head=spec.value_head), state.weights.tensors
             )
@@ -175,7 +175,7 @@ class LocalService:
     @contextlib.contextmanager
     def _open(self, checkpoint: str, *, optimizer: bool) -> Iterator[ModelState]:
         """Any `UserError` within the context comes to name the checkpoint."""
-        with prefixed(f"checkpoint {checkpoint}"):
+        with error_prefix(f"checkpoint {checkpoint}"):
             _refuse_remote(checkpoint)
             engine = self._engine
             with open_folder(
@@ -195,7 +195,7 @@ def check_checkpoint(
     outline: Callable[[], ModelMetadata] | None,
 ) -> None:
     """Is a `UnloadedModel.check_checkpoint`. `outline` gives the base model's layers, where that needs no weights."""
-    with prefixed(f"checkpoint {checkpoint}"):
+    with error_prefix(f"checkpoint {checkpoint}"):
         _refuse_remote(checkpoint)
         folder = Path(checkpoint)
         fingerprint = fingerprint_of(base_model)
@@ -209,7 +209,7 @@ def check_checkpoint(
             ) as state:
                 Layout(state.weights.spec, metadata).check(state.weights.tensors)
                 if spec:
-                    spec.check_takes(state.weights.spec, optimizer=False)
+                    spec.check_can_load(state.weights.spec, optimizer=False)
 
 
 class _UnloadedLayers:
@@ -217,7 +217,7 @@ class _UnloadedLayers:
         self.groups = {target.name: target.group for target in metadata.targets}
         self.text_names = metadata.text_names
 
-    def head_has(self, parameter: str, values: Array) -> bool:
+    def head_matches(self, parameter: str, values: Array) -> bool:
         """The values are compared once the model has loaded."""
         return True
 

@@ -12,7 +12,7 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.sampling import SampleRequest, SampleResult, TokenCallback
-from tinsmith.core.weights import InFlight, Policy, Weights
+from tinsmith.core.weights import InFlightWeights, Policy, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.registry import EngineRegistry
@@ -53,7 +53,7 @@ class SamplerRegistry:
         self._reading = Turns()
         self._made: dict[str, dict[str, SamplerInfo]] = {}
         self._newest: dict[str, str] = {}  # for each model, the key of its last frozen snapshot
-        self._flights: weakref.WeakValueDictionary[str, InFlight] = (
+        self._flights: weakref.WeakValueDictionary[str, InFlightWeights] = (
             weakref.WeakValueDictionary()
         )  # while sampled
         store.add_removal_listener(snapshots.discard)
@@ -172,7 +172,11 @@ class SamplerRegistry:
                     f"checkpoint {sampler.path} has been replaced. Create a new sampling client."
                 )
         weights = await self._snapshots.get(key)
-        return self._flights.setdefault(key, InFlight(weights)) if sampler.in_flight else weights
+        return (
+            self._flights.setdefault(key, InFlightWeights(weights))
+            if sampler.in_flight
+            else weights
+        )
 
     async def _weights_of(self, checkpoint: Checkpoint, engine: Engine, user: str) -> Weights:
         async with self._reading(checkpoint.id):

@@ -11,8 +11,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
-from tinsmith.core.errors import NotFoundError, UserError, prefixed
-from tinsmith.core.weights import GROUPS, ModelSpec
+from tinsmith.core.errors import NotFoundError, UserError, error_prefix
+from tinsmith.core.weights import LAYER_GROUPS, ModelSpec
 from tinsmith.engine import validation
 from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.engine import Engine
@@ -171,7 +171,7 @@ def _check_base(folder: Path, engine: Engine) -> None:
     recorded = peft_layout.base_fingerprint(folder)
     if recorded is None and trained_on != base_model:
         recorded = fingerprint_of(trained_on)
-    with prefixed("the adapter"):
+    with error_prefix("the adapter"):
         check_fingerprint(trained_on, recorded, base_model, engine.fingerprint)
 
 
@@ -182,6 +182,6 @@ def _check_declared(declared: ModelSpec, found: ModelSpec, stated: int) -> None:
         raise UserError(
             f"lora_config has rank {declared.rank}, but the adapter has rank {stated}{largest}"
         )
-    for group in GROUPS:
+    for group in LAYER_GROUPS:
         if getattr(found, group) and not getattr(declared, group):
             raise UserError(f"lora_config has {group}=False, but the adapter has such layers")

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tinsmith.core import limits
-from tinsmith.core.errors import UserError, prefixed, refuse_unknown
+from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.images import Image
 from tinsmith.core.protocols import Backend
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, Array, Datum
-from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec
+from tinsmith.core.weights import LAYER_GROUPS, BaseModelInfo, ModelSpec
 from tinsmith.losses.registry import Loss
 
 _MIN_EPS = (
@@ -22,7 +22,7 @@ _MIN_EPS = (
 
 def check_spec(spec: ModelSpec) -> None:
     _check_range("rank", spec.rank, 0, limits.MAX_RANK)
-    groups = [getattr(spec, group) for group in GROUPS]
+    groups = [getattr(spec, group) for group in LAYER_GROUPS]
     if not spec.is_lora and not all(groups):
         raise UserError(
             "rank 0 trains every weight, so train_attn, "
@@ -52,7 +52,7 @@ def checked_data(
         )
     checked = []
     for index, datum in enumerate(data):
-        with prefixed(f"datum {index}"):
+        with error_prefix(f"datum {index}"):
             checked.append(_checked_datum(datum, loss, backend))
     if not checked:
         raise UserError("data is empty")
@@ -66,7 +66,7 @@ def _checked_datum(datum: Datum, loss: Loss, backend: Backend) -> Datum:
             raise UserError(
                 f"loss_fn_inputs lacks {name}; this loss needs {', '.join(loss.required)}"
             )
-    refuse_unknown("loss_fn_inputs key", datum.inputs, loss.required + loss.optional)
+    reject_unknown("loss_fn_inputs key", datum.inputs, loss.required + loss.optional)
     targets = datum.inputs["target_tokens"]
     if targets.ndim != 1 and not (loss.many_targets and targets.ndim == 2 and targets.shape[1]):
         allowed = "[tokens] or [tokens, K]" if loss.many_targets else "[tokens]"
@@ -171,7 +171,7 @@ def _checked_sequence(name: str, text: Array, images: Sequence[Image], backend: 
     first, *others = np.split(_checked_ids(name, text, info), [image.offset for image in images])
     parts = [first]
     for index, (image, after) in enumerate(zip(images, others, strict=True)):
-        with prefixed(f"{name}: image {index}"):
+        with error_prefix(f"{name}: image {index}"):
             ids = backend.image_tokens(image.data)
             if image.expected_tokens not in (None, len(ids)):
                 raise UserError(

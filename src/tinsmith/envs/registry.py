@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from tinsmith.core.errors import UserError, refuse_unknown
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs.base import Environment, Episode, SingleTurnEpisode, row_error
@@ -95,23 +95,23 @@ class EnvironmentRegistry:
         by_name: dict[str, list[Row]] = {}
         for row in rows:
             by_name.setdefault(self._name(row), []).append(row)
-        problems = Problems()
-        problems.each(
+        problems = ErrorCollector()
+        problems.map(
             by_name.values(),
             lambda each: self._environment(max(each, key=lambda row: row.env_from_config)),
         )
         if whole and rows and not problems:
-            with problems.caught():
+            with problems.collect():
                 self._refuse_idle(list(by_name))
         for name, its_rows in by_name.items():
             environment = self._made.get(name)
             if environment is None:
                 continue
             if environment.multi_turn:
-                problems.each(its_rows, self._max_turns)
-            with problems.caught():
+                problems.map(its_rows, self._max_turns)
+            with problems.collect():
                 await environment.check(its_rows)
-        problems.raise_any()
+        problems.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
         """Names the columns read beside the prompt and the answer. None means that the user's code has them all."""
@@ -253,7 +253,7 @@ def _find(name: str, *, in_config: bool) -> Any:
     if not registered and name != bare:
         raise UserError(f"{name} needs skyrl_gym: pip install skyrl-gym")
     known = {*registered, *(BUILT_INS if name == bare else ())}
-    refuse_unknown(
+    reject_unknown(
         "environment",
         [bare],
         known,

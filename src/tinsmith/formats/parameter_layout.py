@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tinsmith.core.errors import UserError
-from tinsmith.core.model_metadata import ModelMetadata, Target
+from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
-from tinsmith.core.weights import GROUPS, VALUE_HEAD, ModelSpec
+from tinsmith.core.weights import LAYER_GROUPS, VALUE_HEAD, ModelSpec
 
 VALUE_NAMES = (f"{VALUE_HEAD}.weight", f"{VALUE_HEAD}.bias")
 
@@ -51,15 +51,17 @@ class Layout:
             self.whole_shapes[f"{target.name}.lora_A.weight"] = (
                 *target.stack,
                 spec.rank,
-                target.inputs,
+                target.in_features,
             )
             self.whole_shapes[f"{target.name}.lora_B.weight"] = (
                 *target.stack,
-                target.outputs,
+                target.out_features,
                 spec.rank,
             )
         if spec.value_head:
-            self.whole_shapes.update(zip(VALUE_NAMES, [(1, metadata.width), (1,)], strict=True))
+            self.whole_shapes.update(
+                zip(VALUE_NAMES, [(1, metadata.hidden_size), (1,)], strict=True)
+            )
         self.pieces = dict.fromkeys(self.whole_shapes, Piece()) if pieces is None else pieces
         self.shapes = {
             name: self.pieces[name].shape(whole)
@@ -134,7 +136,7 @@ def bytes_in_training(layout: Layout) -> int:
     return 5 * 4 * layout.size
 
 
-def _chosen_targets(spec: ModelSpec, targets: Sequence[Target]) -> list[Target]:
+def _chosen_targets(spec: ModelSpec, targets: Sequence[LoRATarget]) -> list[LoRATarget]:
     if spec.modules is not None:
         wanted = set(spec.modules)
         for name in sorted(wanted - {target.name for target in targets}):
@@ -142,7 +144,7 @@ def _chosen_targets(spec: ModelSpec, targets: Sequence[Target]) -> list[Target]:
                 f"the adapter has a layer {name!r} that LoRA does not reach in this model"
             )
         return [target for target in targets if target.name in wanted]
-    for group in GROUPS:
+    for group in LAYER_GROUPS:
         if getattr(spec, group) and not any(target.group == group for target in targets):
             raise UserError(
                 f"{group} is not offered for this model, where LoRA reaches no layer of that kind"

@@ -15,7 +15,7 @@ from tinsmith.core.sampling import (
     StopReason,
     TokenCallback,
 )
-from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
+from tinsmith.core.weights import BASE_VERSION, InFlightWeights, Policy, Weights
 from tinsmith.inference.prompt_logprobs import PromptScorer
 from tinsmith.inference.sequence import Sequence
 from tinsmith.inference.stop_rules import StopRule
@@ -49,9 +49,11 @@ class RequestState(Generic[Adapter]):
         assert max_tokens is not None, "validation fills in max_tokens"
         self.request_id = request_id
         self.request = request
-        self.following = policy if isinstance(policy, InFlight) else None
+        self.following = policy if isinstance(policy, InFlightWeights) else None
         # Held so that the version, and with it its cache entries, outlives the request.
-        self.weights: Weights | None = policy.latest if isinstance(policy, InFlight) else policy
+        self.weights: Weights | None = (
+            policy.latest if isinstance(policy, InFlightWeights) else policy
+        )
         self.adapter: Adapter | None = None
         self.scorer = PromptScorer(request)
         self.unfinished = request.num_samples

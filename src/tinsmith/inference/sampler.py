@@ -20,7 +20,7 @@ from tinsmith.core.sampling import (
     ScoredTokens,
     TokenCallback,
 )
-from tinsmith.core.weights import InFlight, Policy, Weights
+from tinsmith.core.weights import InFlightWeights, Policy, Weights
 from tinsmith.inference.adapter_cache import AdapterCache
 from tinsmith.inference.backoff import Backoff
 from tinsmith.inference.paged_scheduler import PagedScheduler
@@ -83,9 +83,9 @@ class BuiltInSampler(abc.ABC, Generic[Adapter]):
         ] = {}  # by request id, until `step` returns them
         self._launched: _Launched[Adapter] | None = None  # a step whose tokens have not been read
         # The in-flight requests, by what they follow and the version that they are on.
-        self._followers: defaultdict[tuple[InFlight, int], dict[RequestState[Adapter], None]] = (
-            defaultdict(dict)
-        )
+        self._followers: defaultdict[
+            tuple[InFlightWeights, int], dict[RequestState[Adapter], None]
+        ] = defaultdict(dict)
         self._backoff = Backoff(scheduler, splits_prompts=splits_prompts)
         self._live_versions: set[int] = set()
         self._expected_versions: set[int] = set()  # that `_reserve_adapter_memory` was last told of

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from tinsmith.core import limits
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.training import Array, Datum, LossSpec
 from tinsmith.losses import formulas
 from tinsmith.losses.formulas import KL_ESTIMATORS, Config, Formula, Inputs, Ops, Tensor
@@ -123,13 +123,13 @@ _LOSSES = {
 def resolve_loss(spec: LossSpec) -> Loss:
     """The named loss with its settings filled in. Raises `UserError` for a name or a value that it cannot honour."""
     if spec.formula is None:
-        refuse_unknown("loss_fn", [spec.name], _LOSSES)
+        reject_unknown("loss_fn", [spec.name], _LOSSES)
     loss = _LOSSES[spec.name] if spec.formula is None else _users_loss(spec.name, spec.formula)
     term_keys = _TERM_KEYS if "advantages" in loss.required else ()
-    refuse_unknown(f"{spec.name} loss_fn_config key", spec.config, [*loss.config, *term_keys])
+    reject_unknown(f"{spec.name} loss_fn_config key", spec.config, [*loss.config, *term_keys])
     config, given = dict(loss.config), dict(spec.config)
     estimator = str(given.pop("kl_estimator_type", loss.kl_estimator_type))
-    refuse_unknown("kl_estimator_type", [estimator], KL_ESTIMATORS)
+    reject_unknown("kl_estimator_type", [estimator], KL_ESTIMATORS)
     for key, value in given.items():
         if isinstance(value, str) or not value >= 0:
             raise UserError(

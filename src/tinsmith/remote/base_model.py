@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
-from tinsmith.core.errors import UserError, prefixed, refuse_unknown
+from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 from tinsmith.remote.session import RefusedError, Session, user_errors
 from tinsmith.store.json_files import read_json
@@ -47,8 +47,8 @@ async def find_served(session: Session, model: str) -> tuple[str, int | None]:
     ):
         return model, None  # it keeps no list, so its first refusal will have to say
     name = model if model in served else canonical_name(model)
-    with prefixed(session.url):
-        refuse_unknown("model", [name], served)
+    with error_prefix(session.url):
+        reject_unknown("model", [name], served)
     return name, served[name]
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import tinker
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.losses.formulas import NUMPY_OPS, Ops, Tensor
 from tinsmith.losses.registry import Loss
@@ -138,7 +138,7 @@ def check_inputs(data: Sequence[Datum], loss: Loss) -> None:
             raise UserError(f"datum {index}: the trainer sends no images to a server")
         if lacking := [name for name in loss.required if name not in datum.inputs]:
             raise UserError(f"datum {index}: loss_fn_inputs lacks {lacking[0]}")
-        refuse_unknown("loss_fn_inputs key", datum.inputs, loss.required + loss.optional)
+        reject_unknown("loss_fn_inputs key", datum.inputs, loss.required + loss.optional)
 
 
 def _weighted(datum: Datum, weights: Array) -> Datum:

@@ -11,10 +11,10 @@ from pathlib import Path
 import tinker
 
 from tinsmith.core.chat_format import METADATA_KEY, ChatFormat
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SamplingParams
-from tinsmith.core.weights import GROUPS, BaseModelInfo, ModelSpec, may_adapt_head, plain_spec
+from tinsmith.core.weights import LAYER_GROUPS, BaseModelInfo, ModelSpec, may_adapt_head, plain_spec
 from tinsmith.remote import loss_check
 from tinsmith.remote.base_model import describe, find_served, source_of
 from tinsmith.remote.sampling_client import RemoteSamplingClient
@@ -59,7 +59,7 @@ class RemoteService:
         service, name = self._session.client, self.info.name
         metadata = {"role": "critic"} if spec.value_head else None
         if checkpoint is None:
-            if not any(getattr(spec, group) for group in GROUPS):
+            if not any(getattr(spec, group) for group in LAYER_GROUPS):
                 raise UserError(
                     "at least one of train_attn, train_mlp and train_unembed must be true"
                 )
@@ -79,9 +79,9 @@ class RemoteService:
                     metadata,
                 )
         else:
-            with prefixed(f"checkpoint {checkpoint}"), user_errors(self._session.url):
+            with error_prefix(f"checkpoint {checkpoint}"), user_errors(self._session.url):
                 path, saved = await self._find(checkpoint, spec)
-                spec.check_takes(saved, optimizer=optimizer)
+                spec.check_can_load(saved, optimizer=optimizer)
                 if optimizer:
                     client = await service.create_training_client_from_state_with_optimizer(
                         path, name, metadata
@@ -98,7 +98,7 @@ class RemoteService:
     async def create_sampling_client(self, checkpoint: str | None = None) -> RemoteSamplingClient:
         if checkpoint is None:
             return await self._sampler(None)
-        with prefixed(f"checkpoint {checkpoint}"), user_errors(self._session.url):
+        with error_prefix(f"checkpoint {checkpoint}"), user_errors(self._session.url):
             path, _ = await self._find(checkpoint, ModelSpec())
             with contextlib.suppress(RefusedError):
                 return await self._sampler(path)
@@ -111,17 +111,17 @@ class RemoteService:
 
     async def check_checkpoint(self, checkpoint: str, spec: ModelSpec | None) -> None:
         """Is a `UnloadedModel.check_checkpoint`. It changes nothing on the server."""
-        with prefixed(f"checkpoint {checkpoint}"):
+        with error_prefix(f"checkpoint {checkpoint}"):
             _, saved = await self._find(checkpoint, spec or ModelSpec())
             if spec:
-                spec.check_takes(saved, optimizer=False)
+                spec.check_can_load(saved, optimizer=False)
 
     def device_metrics(self) -> dict[str, float]:
         """The server has them, for all of its clients together."""
         return {}
 
     async def delete_external_state(self, folder: Path) -> None:
-        with prefixed(f"checkpoint {folder}"):
+        with error_prefix(f"checkpoint {folder}"):
             if (pointer := read_pointer(folder)) is None:
                 return
             try:
@@ -198,7 +198,9 @@ class RemoteService:
                 ) from error
             raise
         told = {
-            group: getattr(found, group) for group in GROUPS if getattr(found, group) is not None
+            group: getattr(found, group)
+            for group in LAYER_GROUPS
+            if getattr(found, group) is not None
         }
         spec = dataclasses.replace(
             plain_spec(wanted),

@@ -17,7 +17,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.remote.download import reason_of
 from tinsmith.system import plugins
 from tinsmith.system.addresses import is_loopback
-from tinsmith.system.tasks import running
+from tinsmith.system.tasks import background_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ async def open_session(url: str) -> AsyncIterator[Session]:
                 )  # which blocks
         except TimeoutError:
             raise UserError(f"{url} opened no session in {_OPEN_SECONDS} s") from None
-        with running([_watch(url)]):
+        with background_tasks([_watch(url)]):
             yield Session(url, client, tinker.RestClient(holder))
         status = "success"
     except Exception:

@@ -14,7 +14,7 @@ from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.recorder import Recorder, Rollout
 from tinsmith.rollout.settings import RolloutSettings
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 
 
 class _Watched:
@@ -57,7 +57,9 @@ class RolloutRunner:
 
     async def group(self, row: Row, source: SamplingClient, seed: Sequence[int]) -> Group:
         attempts = range(self.settings.n_samples_per_prompt)
-        outcomes = await all_of(self._attempt(row, source, (*seed, index)) for index in attempts)
+        outcomes = await gather_or_cancel(
+            self._attempt(row, source, (*seed, index)) for index in attempts
+        )
         trajectories = [each for each in outcomes if isinstance(each, Trajectory)]
         failures = [each if isinstance(each, Failure) else each.failure for each in outcomes]
         return Group(row, trajectories, [failure for failure in failures if failure])

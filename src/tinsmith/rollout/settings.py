@@ -57,7 +57,7 @@ class RolloutSettings(Settings):
     @model_validator(mode="after")
     def _greedy_has_no_cut(self) -> Self:
         if self.temperature == 0:
-            self.refuse_idle(["top_p", "top_k"], "temperature is above 0")
+            self.reject_ineffective(["top_p", "top_k"], "temperature is above 0")
         return self
 
     def context(self, context_length: int) -> int:

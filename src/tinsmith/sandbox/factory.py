@@ -34,7 +34,7 @@ class SandboxSettings(SandboxLimits):
                 f'sandbox should be "bubblewrap", "unsafe" or "module:name", not {self.sandbox!r}'
             )
         if self.sandbox == "unsafe":
-            self.refuse_idle(["processes"], 'sandbox is other than "unsafe"')
+            self.reject_ineffective(["processes"], 'sandbox is other than "unsafe"')
         return self
 
 

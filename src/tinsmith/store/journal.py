@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.commands import Command, EncodedReply, RequestKey
-from tinsmith.core.errors import UserError, refuse_newer
+from tinsmith.core.errors import UserError, check_format_version
 from tinsmith.store import record_file
 from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
 from tinsmith.store.ledger import Ledger
@@ -216,7 +216,7 @@ class JournalFolder:
             raise UserError(
                 f"{marker} is damaged. If the journal is from this release, delete that file"
             )
-        refuse_newer(folder, version, FORMAT_VERSION)
+        check_format_version(folder, version, FORMAT_VERSION)
         if version < FORMAT_VERSION:
             with contextlib.suppress(OSError):  # on a full disk, the next start does it
                 record_file.replace(marker, [Record({"format_version": FORMAT_VERSION})])

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tinsmith.core.errors import refuse_newer
+from tinsmith.core.errors import check_format_version
 from tinsmith.formats.checksums import DamagedError
 
 T = TypeVar("T", bound=BaseModel)
@@ -32,7 +32,7 @@ def read_json(file: Path, kind: type[T]) -> T:
 
 def read_versioned(file: Path, kind: type[T], newest: int) -> T:
     """The version is read first, because a later release's file may have other fields and yet not be damaged."""
-    refuse_newer(file.name, read_json(file, Versioned).format_version, newest)
+    check_format_version(file.name, read_json(file, Versioned).format_version, newest)
     return read_json(file, kind)
 
 

@@ -53,7 +53,7 @@ def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) ->
 def check_folder_spec(folder: Path, spec: ModelSpec) -> None:
     """Raises `UserError` if the folder's JSON files show that a model of this spec cannot start from it."""
     if not is_outside_adapter(folder):
-        spec.check_takes(files.read_manifest(folder).spec, optimizer=False)
+        spec.check_can_load(files.read_manifest(folder).spec, optimizer=False)
         return
     ranks = stated_ranks(folder)
     if spec.rank not in ranks:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
-from tinsmith.core.weights import GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
+from tinsmith.core.weights import LAYER_GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
 from tinsmith.formats import checksums
 from tinsmith.formats.peft_layout import (
     ADAPTER,
@@ -118,7 +118,9 @@ def open_adapter(
             tensors[name + B] = _converted(module + B, factors[module + B], -1, rank, scale)
         groups = {base.groups[name] for name in modules}
         yield (
-            ModelSpec(rank, modules=tuple(modules), **{group: group in groups for group in GROUPS}),
+            ModelSpec(
+                rank, modules=tuple(modules), **{group: group in groups for group in LAYER_GROUPS}
+            ),
             tensors,
         )
 
@@ -216,7 +218,7 @@ def _factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, La
         module, _, parameter = name.rpartition(".base_layer.")
         if parameter in ("weight", "bias") and base.groups.get(module) == "train_unembed":
             # PEFT saves a copy of the base model's head whenever it is adapted.
-            if not base.head_has(parameter, tensor.load()):
+            if not base.head_matches(parameter, tensor.load()):
                 raise UserError(
                     f"{ADAPTER}: {key!r} differs from this base model's. "
                     "The output head was changed, or the adapter was made for another model"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.chat_format import ChatFormat
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.formats import model_files
 from tinsmith.store import chat_files, files, run_folder
 from tinsmith.store.pointer import read_pointer
@@ -19,7 +19,7 @@ def recorded_chat(folder: Path, remedy: str, named: str | None = None) -> ChatFo
 
     A template that the user has `named` stands in for one that was not kept, and `remedy` says how to name it.
     """
-    with prefixed(f"checkpoint {folder}"):
+    with error_prefix(f"checkpoint {folder}"):
         chat = stored_chat(folder)
     run = _run_of(folder)
     if chat or run is None:

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.formats.checksums import DamagedError
 from tinsmith.store import python_rows
 from tinsmith.store.files import whole_folder
@@ -296,7 +296,7 @@ class RunFolder:
     def _read_manifest(self) -> Manifest:
         if not is_run_folder(self.path):
             return Manifest(format_version=FORMAT_VERSION, id=uuid.uuid4().hex)
-        with prefixed(f"cannot resume from {self.path}"):
+        with error_prefix(f"cannot resume from {self.path}"):
             return read_manifest(self.path)
 
     def _newest(self, verify: Callable[[Path, State], None]) -> Saved:

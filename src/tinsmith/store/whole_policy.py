@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from tinsmith.core.errors import prefixed
+from tinsmith.core.errors import error_prefix
 from tinsmith.formats.checksums import DamagedError
 from tinsmith.store.named_folder import verify_saved, verify_weights
 from tinsmith.store.run_folder import checkpoints_beside, find_policy
@@ -16,7 +16,7 @@ def find_whole_policy(checkpoint: str) -> str:
         return checkpoint
     weights = Path(find_policy(checkpoint) or checkpoint)
     saved_by_run = checkpoints_beside(weights)
-    with prefixed(f"checkpoint {weights}"):
+    with error_prefix(f"checkpoint {weights}"):
         if not saved_by_run:
             verify_weights(weights)
             return str(weights)

@@ -1,4 +1,4 @@
-"""Runs coroutines together, and leaves none behind."""
+"""Runs coroutines concurrently, and leaves none of them running afterwards."""
 
 import asyncio
 import contextlib
@@ -8,16 +8,32 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """As `asyncio.gather`, but the first error cancels the rest."""
-    with running(work) as tasks:
-        return await asyncio.gather(*tasks)
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Runs the coroutines in an `asyncio.TaskGroup`, and returns their results in order.
+
+    The first error cancels the other coroutines, and is raised by itself once they have ended.
+    Callers catch errors by type, which an `ExceptionGroup` would prevent.
+    """
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+            # Waiting inside the block passes on a task's cancellation, which the group ignores.
+            # Before Python 3.13, it also keeps a failure from leaving the caller `cancelling()`.
+            return await asyncio.gather(*tasks)
+    except BaseExceptionGroup as errors:
+        first_error = errors.exceptions[0]
+    raise first_error
 
 
 @contextlib.contextmanager
-def running(work: Iterable[Coroutine[Any, Any, T]]) -> Iterator[list[asyncio.Task[T]]]:
-    """Tasks that do not outlive the block."""
-    tasks = [asyncio.create_task(each) for each in work]
+def background_tasks(
+    coroutines: Iterable[Coroutine[Any, Any, T]],
+) -> Iterator[list[asyncio.Task[T]]]:
+    """Runs the coroutines as tasks, and cancels those that are unfinished when the block ends.
+
+    Unlike a task group, it does not wait for the tasks, and their errors do not cancel the block.
+    """
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         yield tasks
     finally:

@@ -11,7 +11,7 @@ from tinsmith.core.service import SamplingClient
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.store.run_folder import RewardRecord
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.failures import count_failures, describe_failures
 from tinsmith.trainer.rewards import defines_passing, passed, record_rewards, score_ungraded
 
@@ -34,7 +34,7 @@ async def evaluate(
     The `dropped` rows are too long to be tried, and are no pass. `record` has the rewards that training has seen.
     A run goes on if the grader raises on every reply here, since it may learn better.
     """
-    groups = await all_of(
+    groups = await gather_or_cancel(
         rollouts.group(row, source, (*seed, index)) for index, row in enumerate(rows)
     )
     if not _episodes(groups) or (not in_a_run and _seems_broken(groups)):

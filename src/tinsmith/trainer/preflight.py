@@ -11,8 +11,8 @@ from typing import Any, Literal, TypeAlias
 
 from tinsmith.agents.base import Agent
 from tinsmith.agents.registry import open_agent
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.core.service import ModelOpener, UnloadedModel
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
@@ -75,21 +75,21 @@ async def preflight(
     command: Command,
     *,
     progress: Progress = lambda phase, done, total: None,
-    problems: Problems | None = None,
+    problems: ErrorCollector | None = None,
 ) -> AsyncIterator[Checked]:
     """Raises all the problems that it finds together, after any `problems` that the caller has found.
 
     Only `train` locks the run's folder. Reading a tokenizer takes seconds, so only `check` goes on to that once it
     has found a problem.
     """
-    problems = Problems() if problems is None else problems
+    problems = ErrorCollector() if problems is None else problems
     async with contextlib.AsyncExitStack() as stack:
         rows, unread_columns = await plugins.call(_read_data, config, command, problems)
         run = None
         if (
             command != "eval" and config.run_dir and not problems
         ):  # with a row missing, the data would seem changed
-            with problems.caught():
+            with problems.collect():
                 run = await _open_run(config, rows, stack, read_only=command == "check")
         points: list[StartingPoint] = []
         if run or command == "eval" or not (config.run_dir and is_run_folder(Path(config.run_dir))):
@@ -101,19 +101,19 @@ async def preflight(
             _check_settings(config, problems)
         agent = None
         if config.method == "rl":
-            with problems.caught():
+            with problems.collect():
                 agent = await _open_agent(config, rows, command, stack, problems)
         if command != "check":
-            problems.raise_any()
+            problems.raise_if_any()
 
         model = teacher = None
-        with problems.caught():
+        with problems.collect():
             model = await stack.enter_async_context(open_model(config.model))
         if command != "eval" and config.teacher.model not in (None, config.model):
-            with problems.caught():
+            with problems.collect():
                 teacher = await stack.enter_async_context(open_model(config.teacher.model))
         if model and teacher:
-            with problems.caught():
+            with problems.collect():
                 _check_vocabularies(model, teacher)
         for point in points:
             base = (
@@ -122,17 +122,17 @@ async def preflight(
                 else model
             )
             if base:
-                with problems.caught():
+                with problems.collect():
                     await base.check_checkpoint(point.weights, point.spec)
         checked = None
         if model:
-            with problems.caught():
+            with problems.collect():
                 data = await _measure_data(
                     rows, _measurer(config, command, model, agent), progress, problems
                 )
                 checked = Checked(data, unread_columns, model, teacher, agent, run)
                 _check_lengths(config, checked, problems)
-        problems.raise_any()
+        problems.raise_if_any()
         assert checked
         yield checked
 
@@ -144,7 +144,9 @@ def refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
         )
 
 
-def _read_data(config: Config, command: Command, problems: Problems) -> tuple[Data[Any], Data[str]]:
+def _read_data(
+    config: Config, command: Command, problems: ErrorCollector
+) -> tuple[Data[Any], Data[str]]:
     """Returns the good rows of each source, and the columns that its reader did not use."""
 
     def runs_own_code(env_class: str | None) -> bool:
@@ -176,13 +178,13 @@ async def _open_run(
     return RunState(folder, digests, changed)
 
 
-def _check_settings(config: Config, problems: Problems) -> None:
+def _check_settings(config: Config, problems: ErrorCollector) -> None:
     """Checks what the config names, apart from the data, the environment, the models and the checkpoints."""
-    with problems.caught():
+    with problems.collect():
         config.tracking.check()
     check_held_out(config.data.train, config.eval.data, problems)
     if config.method == "rl":
-        with problems.caught():
+        with problems.collect():
             check_algorithm(config.algorithm, config.rollout.max_tokens)
         _warn_of_idle_bounds(config)
 
@@ -221,7 +223,7 @@ async def _open_agent(
     rows: Data[Any],
     command: Command,
     stack: contextlib.AsyncExitStack,
-    problems: Problems,
+    problems: ErrorCollector,
 ) -> Agent:
     every_row = [row for source in (*rows.train, *rows.eval) for row in source]
     has_every_row = not problems and (command != "eval" or not config.data.train)
@@ -266,7 +268,7 @@ def _measurer(
 
 
 async def _measure_data(
-    rows: Data[Any], measure: _Measure, progress: Progress, problems: Problems
+    rows: Data[Any], measure: _Measure, progress: Progress, problems: ErrorCollector
 ) -> Data[Measured]:
     total = sum(map(len, (*rows.train, *rows.eval)))
     done = 0
@@ -278,7 +280,7 @@ async def _measure_data(
             if done % _ROWS_BETWEEN_PAUSES == 0:
                 progress("tokenising", done, total)
                 await asyncio.sleep(0)  # lets Ctrl-C in
-            with problems.caught():
+            with problems.collect():
                 measured.append(await measure(row))
             done += 1
         return measured
@@ -289,7 +291,7 @@ async def _measure_data(
     )
 
 
-def _check_lengths(config: Config, checked: Checked, problems: Problems) -> None:
+def _check_lengths(config: Config, checked: Checked, problems: ErrorCollector) -> None:
     sources: dict[DataKey, Sequence[Sequence[Measured]]] = {
         "data.train": checked.data.train,
         "eval.data": checked.data.eval,
@@ -299,7 +301,7 @@ def _check_lengths(config: Config, checked: Checked, problems: Problems) -> None
         for rows in filter(
             None, its_sources
         ):  # a source is empty only if its rows' problems are recorded
-            with problems.caught():
+            with problems.collect():
                 kept = fit(config, key, rows, checked.context_length(key)).kept
                 training_rows += len(kept) if key == "data.train" else 0
     if checked.run and not problems:

@@ -26,7 +26,7 @@ def engine(request, model_folder):
     with (
         open_backend(options) as opened,
         contextlib.closing(
-            Engine(opened.backend, opened.own_sampler(tokenizer), tokenizer=tokenizer)
+            Engine(opened.backend, opened.create_sampler(tokenizer), tokenizer=tokenizer)
         ) as engine,
     ):
         yield engine

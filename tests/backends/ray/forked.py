@@ -19,7 +19,7 @@ import torch
 from tinsmith.backends.ray import factory
 from tinsmith.backends.ray.launcher import Wiring, WorkerLostError, collectives_for
 from tinsmith.backends.ray.worker import Worker
-from tinsmith.core.options import Seat
+from tinsmith.core.options import DevicePlacement
 
 # Imported once, before the first group starts. Add only what leaves CUDA untouched.
 PRELOAD = [
@@ -42,7 +42,7 @@ class ForkedGroup:
         )
         with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
             multiprocessing.forkserver.ensure_running()
-        self.seats = [Seat(None, device.partition(":")[2] or None) for device in devices]
+        self.seats = [DevicePlacement(None, device.partition(":")[2] or None) for device in devices]
         self.wirings = [Wiring(device, collectives, 1, "127.0.0.1", meeting) for device in devices]
         self.processes, self._pipes = [], []
         self._threads = [ThreadPoolExecutor(1) for _ in devices]

@@ -14,7 +14,7 @@ from tinsmith.backends.ray.meta_model import empty_model
 from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.loading import load_pretrained
 from tinsmith.core.errors import UserError
-from tinsmith.core.options import ModelOptions, Seat
+from tinsmith.core.options import DevicePlacement, ModelOptions
 
 INDEX = "model.safetensors.index.json"
 
@@ -111,4 +111,4 @@ def test_experts_that_the_files_lack_are_named(folder, lost, left):
 def test_the_built_in_sampler_takes_a_gpu_that_no_worker_has(monkeypatch, taken, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert spare_gpu([Seat("node", gpu) for gpu in taken]) == expected
+    assert spare_gpu([DevicePlacement("node", gpu) for gpu in taken]) == expected

@@ -341,7 +341,7 @@ def test_other_threads_get_answers_while_a_pass_holds_the_workers(backend, folde
             backend.image_tokens(b"")
         layers = backend.layers
         checks = [("weight", head), ("weight", other), ("weight", head[1:]), ("bias", head[:, 0])]
-        return [layers.head_has(*each) for each in checks], backend.footprint(unseen)
+        return [layers.head_matches(*each) for each in checks], backend.footprint(unseen)
 
     def pause():
         if not answers:
@@ -354,7 +354,7 @@ def test_other_threads_get_answers_while_a_pass_holds_the_workers(backend, folde
         ([True, False, False, False], torch_helpers.backend(torch_helpers.base()).footprint(unseen))
     ]
     kill()
-    assert backend.layers.head_has("weight", head)
+    assert backend.layers.head_matches("weight", head)
 
 
 def test_a_loss_that_cannot_be_sent_is_refused(backend):

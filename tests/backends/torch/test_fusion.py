@@ -15,7 +15,7 @@ from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Routing
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
-from tinsmith.core.weights import InFlight
+from tinsmith.core.weights import InFlightWeights
 from tinsmith.formats.parameter_layout import Layout
 
 
@@ -199,7 +199,7 @@ def calls_of_a_step(model, policies, **settings):
 
 def test_a_step_takes_no_more_work_for_more_queued_requests():
     model = torch_helpers.base()
-    flight = InFlight(random_weights(model))
+    flight = InFlightWeights(random_weights(model))
     few, many = (
         calls_of_a_step(model, [flight] * count, max_batch_sequences=4) for count in (50, 500)
     )

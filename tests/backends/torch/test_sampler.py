@@ -13,7 +13,7 @@ from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring, SampleRequest, SamplingParams
-from tinsmith.core.weights import InFlight
+from tinsmith.core.weights import InFlightWeights
 from tinsmith.inference import adapter_cache
 
 PROMPT = np.arange(1, 41)
@@ -469,7 +469,7 @@ def test_an_in_flight_sample_takes_up_new_weights_and_says_which_made_each_token
     either_path, device
 ):
     old, new = random_weights(either_path, 1), random_weights(either_path, 2)
-    running, policy, seen = torch_helpers.sampler(either_path), InFlight(old), []
+    running, policy, seen = torch_helpers.sampler(either_path), InFlightWeights(old), []
     running.add(0, policy, request(count=2), seen.append)
     while len(seen) < 10:
         running.step()

@@ -13,7 +13,7 @@ import httpx
 
 from tests import needs, tiny
 from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
-from tinsmith.system.process_group import process_group
+from tinsmith.system.processes import process_group
 
 KEY = "a-key-for-vllm"
 LORA = ("--enable-lora", "--max-loras=2", "--max-lora-rank=32")

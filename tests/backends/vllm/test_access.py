@@ -20,7 +20,7 @@ from tinsmith.backends.vllm.client import Connection, Unreachable
 from tinsmith.backends.vllm.extensions.tinsmith_auth import RequireKey
 from tinsmith.backends.vllm.managed.port import ReservedPort
 from tinsmith.backends.vllm.storage import WeightStorage
-from tinsmith.system.process_group import process_group
+from tinsmith.system.processes import process_group
 
 
 @pytest.mark.parametrize(

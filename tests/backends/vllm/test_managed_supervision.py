@@ -25,10 +25,10 @@ from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
 from tinsmith.backends.vllm.managed.servers import start_pool
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.core.errors import UserError
-from tinsmith.core.options import ModelOptions, Seat
+from tinsmith.core.options import DevicePlacement, ModelOptions
 
 QUICK = Patience(exit=1, poll=0.05)
-CPU = [Seat(None, None)]
+CPU = [DevicePlacement(None, None)]
 
 
 def ended(*pids):
@@ -193,11 +193,11 @@ def test_a_failed_start_gives_the_cause_and_the_end_of_the_log(bench):
         ({"lora_base": __file__}, "cannot write to lora_base"),
         ({"patience": Patience(silence=1, exit=1, poll=0.05)}, "wrote nothing for 1 s"),
         (
-            {"seats": [Seat(None, "0")], "replicas": 3},
+            {"seats": [DevicePlacement(None, "0")], "replicas": 3},
             "need 3 GPU.*the trainer has 1 of the 3.*colocate",
         ),
         (
-            {"seats": [Seat(None, "0")], "replicas": 2, "colocate": True},
+            {"seats": [DevicePlacement(None, "0")], "replicas": 2, "colocate": True},
             "need 1 GPU.* each.*only the trainer's 1",
         ),
     ],
@@ -216,8 +216,8 @@ def test_replicas_keep_off_the_trainers_gpu_unless_they_are_colocated(bench):
                 start.environment["CUDA_VISIBLE_DEVICES"] for start in bench.starts[before:]
             )
 
-    assert gpus(replicas=2, seats=[Seat(None, "1")]) == ["0", "2"]
-    seats = [Seat(None, "2"), Seat(None, "0")]
+    assert gpus(replicas=2, seats=[DevicePlacement(None, "1")]) == ["0", "2"]
+    seats = [DevicePlacement(None, "2"), DevicePlacement(None, "0")]
     assert gpus(seats=seats, colocate=True, engine_args={"tensor_parallel_size": 2}) == ["2,0"]
     assert "enable-sleep-mode" in bench.starts[-1].flags
 
@@ -237,7 +237,7 @@ def test_colocated_replicas_never_span_nodes():
     needs.modules("ray")
     from tinsmith.backends.vllm.managed.placement import share_out
 
-    seats = [Seat(node, gpu) for node in "ab" for gpu in "012"]
+    seats = [DevicePlacement(node, gpu) for node in "ab" for gpu in "012"]
     assert share_out(seats, 2, 2) == [("a", ["0", "1"]), ("b", ["0", "1"])]
     assert share_out([seat._replace(gpu=None) for seat in seats], 2, 0) == [("a", []), ("b", [])]
     with pytest.raises(UserError, match=r"trainer's 3 \+ 3"):

@@ -16,7 +16,7 @@ from tests.conformance.sampler import request
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import PromptScoring
-from tinsmith.core.weights import InFlight
+from tinsmith.core.weights import InFlightWeights
 
 
 def test_an_adapter_that_vllm_cannot_apply_whole_is_merged_or_refused(
@@ -194,7 +194,7 @@ def test_no_token_comes_from_the_wrong_weights(server, connect, models, watched)
 @pytest.mark.parametrize("rank", [4, 0])
 def test_an_in_flight_sample_moves_on_at_its_next_token(server, connect, models, rank):
     old, new = models.weights(1, rank), models.weights(2, rank)
-    policy = InFlight(old)
+    policy = InFlightWeights(old)
 
     def on_token(drawn):
         if drawn.token == 41:

@@ -21,9 +21,9 @@ from tinsmith.agents.tools.tool import (
     calls_in,
     shortened,
 )
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.error_collector import ErrorCollector
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.grader_errors import BadResultError, GraderError
-from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs.base import row_error
 from tinsmith.envs.builtin.code.environment import FORMAT, last_program
@@ -112,13 +112,13 @@ class Advisor(Agent):
         self._starting: defaultdict[Row, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = Problems()
-        problems.each(rows, self._check_row)
-        with problems.caught():
+        problems = ErrorCollector()
+        problems.map(rows, self._check_row)
+        with problems.collect():
             await self._sandbox.check()
-        with problems.caught():
+        with problems.collect():
             await self._solver.check()
-        problems.raise_any()
+        problems.raise_if_any()
 
     def _check_row(self, row: Row) -> None:
         try:
@@ -228,7 +228,7 @@ class Advisor(Agent):
 
 def _task_class(named: plugins.Plugin) -> type[AdvisorTask]:
     if isinstance(named, str) and ":" not in named:
-        refuse_unknown("agent.task", [named], _TASKS, 'Name your own as "module:name"')
+        reject_unknown("agent.task", [named], _TASKS, 'Name your own as "module:name"')
         return _TASKS[named]
     found = plugins.load(named, "agent.task")
     if not (

@@ -37,7 +37,7 @@ class SolverSettings(ChatSettings):
     @model_validator(mode="after")
     def _one_solver(self) -> Self:
         if self.base_url is None:
-            self.refuse_idle(["model", *ChatSettings.model_fields], "base_url is set")
+            self.reject_ineffective(["model", *ChatSettings.model_fields], "base_url is set")
         elif not self.model:
             raise ValueError("base_url needs a model, the name that the endpoint knows it by")
         if taken := sorted(self.extra_body.keys() & {"temperature", "max_tokens"}):

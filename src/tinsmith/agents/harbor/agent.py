@@ -8,8 +8,8 @@ from typing import Any
 from tinsmith.agents.base import Agent
 from tinsmith.agents.harbor.process import HarborProcess
 from tinsmith.agents.harbor.settings import HarborSettings
+from tinsmith.core.error_collector import check_each
 from tinsmith.core.grader_errors import BadResultError
-from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.envs.base import row_error

@@ -13,8 +13,8 @@ from tinsmith.agents.miniswe.grading import Grader
 from tinsmith.agents.miniswe.repository import Repository
 from tinsmith.agents.scratch import scratch_folder, uninterrupted
 from tinsmith.agents.time_budget import ToolTimeBudget
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import message_text, row_error
 from tinsmith.envs.registry import EnvironmentRegistry
@@ -69,14 +69,12 @@ class MiniSwe(Agent):
     async def check(self, rows: Sequence[Row]) -> None:
         from tinsmith.agents.miniswe.session import check_config
 
-        problems = Problems()
-        with problems.caught():
+        problems = ErrorCollector()
+        with problems.collect():
             check_config(self._config)
-        problems.each(rows, _task)
-        repositories = problems.each(
-            rows, lambda row: Repository.of(row, self._settings.repos_path)
-        )
-        problems.raise_any()
+        problems.map(rows, _task)
+        repositories = problems.map(rows, lambda row: Repository.of(row, self._settings.repos_path))
+        problems.raise_if_any()
         await self._sandbox.check()
         for row, repository in zip(rows[:_TRIED_AT_THE_START], repositories, strict=False):
             await self._grader.required(row, repository)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 
 # Each `model_class` that talks to an OpenAI-compatible URL, and the package's config that goes with it.
 _MODES = {"litellm": "mini.yaml", "litellm_textbased": "mini_textbased.yaml"}
@@ -63,10 +63,10 @@ def read_config(file: str | None, table: Mapping[str, Any]) -> dict[str, Any]:
             and all(isinstance(section, Mapping) for section in layer.values())
         ):
             raise UserError(f"{where} should hold only the tables {', '.join(_PASSED_THROUGH)}")
-        refuse_unknown(f"table in {where}:", map(str, layer), _PASSED_THROUGH)
+        reject_unknown(f"table in {where}:", map(str, layer), _PASSED_THROUGH)
     given = recursive_merge(*map(dict, layers.values()))
     mode = str(given.get("model", {}).get("model_class", "litellm"))
-    refuse_unknown("model.model_class in mini-swe-agent's config:", [mode], _MODES)
+    reject_unknown("model.model_class in mini-swe-agent's config:", [mode], _MODES)
     if mode == "litellm" and "action_regex" in given.get("model", {}):
         raise UserError(
             "mini-swe-agent's model.action_regex has no effect unless model_class is "

@@ -14,8 +14,8 @@ from tinsmith.agents.tools import workspace
 from tinsmith.agents.tools.loop import LoopSettings, ToolLoop
 from tinsmith.agents.tools.tool import Tool, Toolbox, ToolContext
 from tinsmith.agents.tools.workspace import Workspace
-from tinsmith.core.errors import UserError, prefixed, refuse_unknown
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
+from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import row_error
 from tinsmith.envs.builtin.search.retriever import Retriever, RetrieverSettings
@@ -54,12 +54,12 @@ class ToolSettings(LoopSettings, SandboxSettings):
     @model_validator(mode="after")
     def _fits_the_tools(self) -> Self:
         if not self.sandboxed:
-            self.refuse_idle(
+            self.reject_ineffective(
                 [*SandboxSettings.model_fields, "command_timeout"],
                 "tools has python, shell or editor",
             )
         if "search" not in self.tools:
-            self.refuse_idle(["search"], "tools has search")
+            self.reject_ineffective(["search"], "tools has search")
         elif self.search is None:
             raise ValueError(
                 "the search tool needs agent.search.corpus_path or agent.search.search_url"
@@ -82,8 +82,8 @@ class ToolAgent(Agent):
             "finish": finish,
         }
         if isinstance(given, str) and ":" not in given:
-            with prefixed(_KEY):
-                refuse_unknown("tool", [given], built_ins, 'Name your own as "module:name"')
+            with error_prefix(_KEY):
+                reject_unknown("tool", [given], built_ins, 'Name your own as "module:name"')
             return Tool(built_ins[given], _KEY)
         return Tool(plugins.load(given, _KEY), _KEY)
 
@@ -93,7 +93,7 @@ class ToolAgent(Agent):
         return await self._retriever.find(query)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = Problems()
+        problems = ErrorCollector()
         for row in rows:
             if row.tools:
                 problems.add(
@@ -104,13 +104,13 @@ class ToolAgent(Agent):
                     )
                 )
         if self._retriever:
-            with problems.caught():
+            with problems.collect():
                 await self._retriever.check()
         if self._sandbox:
-            with problems.caught():
+            with problems.collect():
                 await self._sandbox.check()
                 await self._try(self._sandbox)
-        problems.raise_any()
+        problems.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...] | None:
         has_own_tool = any(":" in plugins.name_of(tool) for tool in self._settings.tools)

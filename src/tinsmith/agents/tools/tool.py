@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from tinsmith.chat.reply_parser import BrokenCall, Part
 from tinsmith.chat.tool_calls import ToolCall
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.grader_errors import GraderError
 from tinsmith.core.rows import Row
 from tinsmith.sandbox.base import SandboxError
@@ -201,7 +201,7 @@ class Toolbox:
         if isinstance(call, BrokenCall):
             raise ToolError(f"the call is malformed, so nothing was run: {call.problem}")
         try:
-            refuse_unknown("tool", [call.name], self._tools)
+            reject_unknown("tool", [call.name], self._tools)
         except UserError as error:
             raise ToolError(str(error)) from None
         return await self._tools[call.name](call.arguments, context)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 
 
 @dataclass(frozen=True)
@@ -51,5 +51,5 @@ class Settings:
                     "which has no meaning here. "
                     f"This server's settings are {', '.join(known)}; see docs/settings.md"
                 )
-        refuse_unknown("backend setting", config, known)
+        reject_unknown("backend setting", config, known)
         return cls(**config)

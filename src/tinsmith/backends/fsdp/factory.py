@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from tinsmith.backends.fsdp.rank import FsdpRank
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.ray.factory import describe_for_workers, open_cluster
-from tinsmith.core.options import ModelOptions, Opened
+from tinsmith.core.options import LoadedBackend, ModelOptions
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 
@@ -16,7 +16,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
     return describe_for_workers(options)
 
 
-def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
+def open_backend(options: ModelOptions) -> AbstractContextManager[LoadedBackend]:
     settings = FsdpSettings.from_mapping(options.backend_config)
     make_rank = functools.partial(
         FsdpRank, canonical_name(options.base_model), options.dtype, settings

@@ -146,7 +146,7 @@ class _Layers:
         self.groups = {target.name: target.group for target in machine.metadata.targets}
         self._name, self._plan = machine.info.name, machine.plan
 
-    def head_has(self, parameter: str, values: Array) -> bool:
+    def head_matches(self, parameter: str, values: Array) -> bool:
         model = self._plan.model
         if parameter != "weight" or values.shape != (model.vocabulary, model.width):
             return False

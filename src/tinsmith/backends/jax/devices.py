@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 
 from tinsmith.backends.common.host_memory import free_host_memory
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 
 Device: TypeAlias = Any
 _EXTRAS = {"cuda": "gpu", "tpu": "tpu"}
@@ -54,7 +54,7 @@ def choose_devices(name: str) -> list[Device]:
 
 
 def choose_dtype(name: str, device: Device) -> str:
-    refuse_unknown("dtype", [name], ["auto", "float32", "bfloat16"])
+    reject_unknown("dtype", [name], ["auto", "float32", "bfloat16"])
     if name != "auto":
         return name
     old_gpu = device.platform == "gpu" and float(getattr(device, "compute_capability", 8)) < 8

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.core.errors import UserError
-from tinsmith.core.options import ModelOptions, Opened, Seat
+from tinsmith.core.options import DevicePlacement, LoadedBackend, ModelOptions
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 
@@ -22,7 +22,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
 
 
 @contextlib.contextmanager
-def open_backend(options: ModelOptions) -> Iterator[Opened]:
+def open_backend(options: ModelOptions) -> Iterator[LoadedBackend]:
     settings = JaxSettings.from_mapping(options.backend_config)
     _check_installed()
     from tinsmith.backends.jax.backend import JaxBackend
@@ -48,7 +48,9 @@ def open_backend(options: ModelOptions) -> Iterator[Opened]:
             else [None]
         )
         sampler = functools.partial(JaxSampler, machine, settings)
-        yield Opened(JaxBackend(machine, settings), sampler, list(map(Seat.here, gpus)))
+        yield LoadedBackend(
+            JaxBackend(machine, settings), sampler, list(map(DevicePlacement.local, gpus))
+        )
 
 
 def work(address: str, count: int, index: int) -> None:

@@ -10,7 +10,7 @@ from tinsmith.backends.ray.factory import describe_for_workers, open_cluster
 from tinsmith.backends.ray.meta_model import read_config
 from tinsmith.backends.ray.rank import Place, Rank
 from tinsmith.core.errors import UserError
-from tinsmith.core.options import ModelOptions, Opened
+from tinsmith.core.options import LoadedBackend, ModelOptions
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 
@@ -20,7 +20,7 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
     return describe_for_workers(options)
 
 
-def open_backend(options: ModelOptions) -> AbstractContextManager[Opened]:
+def open_backend(options: ModelOptions) -> AbstractContextManager[LoadedBackend]:
     """It refuses what it cannot run before any worker starts."""
     settings = _checked_settings(options)
     make_rank = functools.partial(

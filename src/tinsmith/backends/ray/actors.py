@@ -15,7 +15,7 @@ from tinsmith.backends.ray.connection import connect
 from tinsmith.backends.ray.launcher import StartGroup, Wiring, WorkerLostError, collectives_for
 from tinsmith.backends.ray.placement import reserve
 from tinsmith.core.errors import UserError
-from tinsmith.core.options import ModelOptions, Seat
+from tinsmith.core.options import DevicePlacement, ModelOptions
 from tinsmith.core.protocols import Pause
 
 logger = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class RayGroup:
 
             cores = dict.fromkeys(cores, torch.get_num_threads())
         sharing, device = Counter(site.node for site in sites), "cuda:0" if on_gpus else "cpu"
-        self.seats = [Seat(site.node, site.gpu) for site in sites]
+        self.seats = [DevicePlacement(site.node, site.gpu) for site in sites]
         self.wirings = [
             Wiring(
                 device,

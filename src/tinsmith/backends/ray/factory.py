@@ -20,7 +20,7 @@ from tinsmith.backends.ray.worker import Recipe
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
 from tinsmith.backends.torch.settings import TorchSettings
-from tinsmith.core.options import ModelOptions, Opened, Seat
+from tinsmith.core.options import DevicePlacement, LoadedBackend, ModelOptions
 from tinsmith.core.weights import BaseModelInfo, canonical_name
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def open_cluster(
     sampler_settings: TorchSettings,
     *,
     launcher: Launcher | None = None,
-) -> Iterator[Opened]:
+) -> Iterator[LoadedBackend]:
     """Each worker calls `make_rank`, which must be picklable. They run on Ray, unless there is a `launcher`."""
     name = describe_for_workers(options).name
     if os.path.isdir(name):
@@ -56,14 +56,16 @@ def open_cluster(
         sampler = functools.partial(
             LazySampler, sampling, sampler_settings, backend.info, shares_device=shares_device
         )
-        yield Opened(backend, sampler, seats)
+        yield LoadedBackend(backend, sampler, seats)
 
 
-def spare_gpu(seats: Sequence[Seat]) -> str | None:
+def spare_gpu(seats: Sequence[DevicePlacement]) -> str | None:
     """A GPU of this machine that no worker has, if the workers are on GPUs."""
     taken = {seat.gpu for seat in seats}
     gpus = range(0) if None in taken else range(torch.cuda.device_count())
-    return next((f"cuda:{gpu}" for gpu in gpus if Seat.here(gpu).gpu not in taken), None)
+    return next(
+        (f"cuda:{gpu}" for gpu in gpus if DevicePlacement.local(gpu).gpu not in taken), None
+    )
 
 
 def describe_for_workers(options: ModelOptions) -> BaseModelInfo:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from tinsmith.core.options import ModelOptions, Seat
+from tinsmith.core.options import DevicePlacement, ModelOptions
 from tinsmith.core.protocols import Pause
 
 
@@ -39,7 +39,7 @@ class Group(Protocol):
     """Processes that each hold a `Worker`. Any thread may use it."""
 
     @property
-    def seats(self) -> Sequence[Seat]: ...
+    def seats(self) -> Sequence[DevicePlacement]: ...
 
     @property
     def wirings(self) -> Sequence[Wiring]: ...

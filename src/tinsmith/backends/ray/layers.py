@@ -16,11 +16,11 @@ class ClusterLayers:
         self.text_names = workers.metadata.text_names
         self._supervisor = supervisor
         self._shapes = {
-            "weight": (workers.info.vocab_size, workers.metadata.width),
+            "weight": (workers.info.vocab_size, workers.metadata.hidden_size),
             "bias": (workers.info.vocab_size,),
         }
 
-    def head_has(self, parameter: str, values: Array) -> bool:
+    def head_matches(self, parameter: str, values: Array) -> bool:
         def compare(workers: WorkerGroup) -> bool:
             found = False
             for rank in range(workers.size):  # one piece at a time

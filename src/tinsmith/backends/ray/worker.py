@@ -25,7 +25,7 @@ from tinsmith.backends.ray.rank import Place, Rank, Role
 from tinsmith.backends.ray.shard_reader import check_files
 from tinsmith.backends.ray.state_transfer import Cut, Outline, blank, parts_of
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory
-from tinsmith.core.errors import MemoryBudgetError, UserError, prefixed
+from tinsmith.core.errors import MemoryBudgetError, UserError, error_prefix
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import AdamParams, Array, ForwardBackwardResult, OptimStepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
@@ -94,7 +94,7 @@ class Worker:
             )
         with contextlib.suppress(OSError):
             os.chdir(recipe.directory)
-        with prefixed(who), translate_load_errors(recipe.model):
+        with error_prefix(who), translate_load_errors(recipe.model):
             check_files(recipe.model)
 
     def join(

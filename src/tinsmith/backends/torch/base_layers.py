@@ -13,7 +13,7 @@ class TorchLayers:
         self.text_names = model.text_names
         self._head = {"weight": model.head.weight, "bias": model.head.bias}
 
-    def head_has(self, parameter: str, values: Array) -> bool:
+    def head_matches(self, parameter: str, values: Array) -> bool:
         own = self._head[parameter]
         return own is not None and own.shape == values.shape and same_but_for_rounding(own, values)
 

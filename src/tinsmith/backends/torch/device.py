@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from tinsmith.backends.common.host_memory import free_host_memory, peak_host_memory
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.training import Array
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -49,7 +49,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    refuse_unknown("dtype", [name], ["auto", *_DTYPES])
+    reject_unknown("dtype", [name], ["auto", *_DTYPES])
     if name != "auto":
         return _DTYPES[name]
     has_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -144,7 +144,8 @@ class TorchModel:
         top_k = getattr(self.config, "num_experts_per_tok", None)
         matrices = [target for target in self.targets if target.group != "train_unembed"]
         entries = sum(
-            (each.inputs + each.outputs) * ((top_k or 8) if each.stack else 1) for each in matrices
+            (each.in_features + each.out_features) * ((top_k or 8) if each.stack else 1)
+            for each in matrices
         )
         if not self.is_packed:
             copies = 4.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tinsmith.backends.vllm.managed.servers import Pool, start_pool
 from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
-from tinsmith.core.options import ModelOptions, Opened
+from tinsmith.core.options import LoadedBackend, ModelOptions
 from tinsmith.core.protocols import Backend, ColocatedSampler, RemoteSampler, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class _Sleeper:
 
 @contextlib.contextmanager
 def open_sampler(
-    options: ModelOptions, opened: Opened, tokenizer: Tokenizer | None
+    options: ModelOptions, opened: LoadedBackend, tokenizer: Tokenizer | None
 ) -> Iterator[tuple[Backend, RemoteSampler, ColocatedSampler | None]]:
     settings, backend = InferenceSettings.from_mapping(options.inference_config), opened.backend
     for key in _BUILT_IN_SIZES:  # not refused, because a run's teacher may use the built-in sampler
@@ -49,7 +49,7 @@ def open_sampler(
         start_pool(
             settings.managed,
             options,
-            opened.seats,
+            opened.placements,
             settings.lora_base,
             experts=backend.metadata.has_experts,
         ) as pool,

@@ -19,7 +19,7 @@ from tinsmith.core.sampling import (
     ScoredTokens,
     StopReason,
 )
-from tinsmith.core.weights import BASE_VERSION, InFlight, Policy, Weights
+from tinsmith.core.weights import BASE_VERSION, InFlightWeights, Policy, Weights
 from tinsmith.inference.stop_rules import StopRule
 
 _GREEDY, _COLDEST, _HOTTEST = (
@@ -52,7 +52,7 @@ def likeliest(scored: Mapping[int, float], count: int) -> ScoredTokens:
 
 
 def current(policy: Policy) -> Weights | None:
-    return policy.latest if isinstance(policy, InFlight) else policy
+    return policy.latest if isinstance(policy, InFlightWeights) else policy
 
 
 class Drawing:
@@ -167,7 +167,7 @@ class Drawing:
             self._request.params,
             self._max_tokens - len(self._ids),
         )
-        if self._watch or isinstance(self._policy, InFlight):
+        if self._watch or isinstance(self._policy, InFlightWeights):
             interval = 1
         else:
             interval = _TOKENS_BETWEEN_STOP_CHECKS if params.stop_strings else left

@@ -13,12 +13,12 @@ from tinsmith.backends.vllm.lease import Lease
 from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise
 from tinsmith.backends.vllm.replica_pool import Fleet, Route
 from tinsmith.backends.vllm.storage import Parcel
-from tinsmith.core.model_metadata import ModelMetadata, Target
+from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 
 _ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's base weights
 
-ProbeAdapter = Callable[[Sequence[Target], str], AbstractAsyncContextManager[Parcel]]
+ProbeAdapter = Callable[[Sequence[LoRATarget], str], AbstractAsyncContextManager[Parcel]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class ObstacleFinder:
         self._by_kind: dict[str, Obstacle | None] = {}
         self._probing = asyncio.Lock()
 
-    async def find(self, targets: Sequence[Target]) -> list[Obstacle]:
+    async def find(self, targets: Sequence[LoRATarget]) -> list[Obstacle]:
         """Returns the first obstacle in each group of these layers, so that one refusal gives every remedy."""
         if not self._fleet.facts.enable_lora:
             return [
@@ -86,7 +86,7 @@ class ObstacleFinder:
             remedy += " (or start vLLM without --lora-target-modules)"
         return Obstacle(f"it ignores adapters on {kind}", remedy)
 
-    def _targets_with(self, kind: str) -> list[Target]:
+    def _targets_with(self, kind: str) -> list[LoRATarget]:
         """vLLM takes the stacks of a layer's experts only together."""
         owner = kind.rpartition(".")[0]
         return [
@@ -96,7 +96,7 @@ class ObstacleFinder:
             or (target.stack and kind_of(target).rpartition(".")[0] == owner)
         ]
 
-    async def _largest_change(self, targets: Sequence[Target], kind: str) -> float:
+    async def _largest_change(self, targets: Sequence[LoRATarget], kind: str) -> float:
         """Returns how far an adapter on this kind of layer moves a log-probability."""
         route = Route("", PROBE_PROMPT)
         async with self._probe_adapter(targets, kind) as probe:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tinsmith.core.model_metadata import Target
+from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.training import Array
 from tinsmith.formats.peft_layout import A, B
 
@@ -20,17 +20,17 @@ def noise(dtype: str) -> float:
     return 1e-3 if dtype == "float32" else 0.1
 
 
-def kind_of(target: Target) -> str:
+def kind_of(target: LoRATarget) -> str:
     return re.sub(r"\.\d+\b", ".*", target.name)
 
 
-def probe_tensors(targets: Sequence[Target], moved: str = "") -> dict[str, Array]:
+def probe_tensors(targets: Sequence[LoRATarget], moved: str = "") -> dict[str, Array]:
     """An adapter of rank 1, which changes only the layers of the kind `moved`."""
     rng, tensors = np.random.default_rng(0), {}
     for target in targets:
         scale = _SCALE * (kind_of(target) == moved)
         tensors[target.name + A] = rng.normal(
-            0, target.inputs**-0.5, (*target.stack, 1, target.inputs)
+            0, target.in_features**-0.5, (*target.stack, 1, target.in_features)
         )
-        tensors[target.name + B] = rng.normal(0, scale, (*target.stack, target.outputs, 1))
+        tensors[target.name + B] = rng.normal(0, scale, (*target.stack, target.out_features, 1))
     return tensors

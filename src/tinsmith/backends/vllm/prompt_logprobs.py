@@ -11,7 +11,7 @@ from tinsmith.backends.vllm.lease import Lease, Token
 from tinsmith.backends.vllm.replica_pool import Fleet, Route
 from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.sampling import ALTERNATIVES_RNG_KEY, PromptScores, SampleRequest
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 
 _AT_ONCE = 16  # positions
 _TOP_FOR_TARGETS = 128  # targets are mostly likely tokens, and each one in the list saves a request
@@ -57,7 +57,7 @@ class Scoring:
             for job in jobs:
                 await job()
 
-        await all_of(work() for _ in range(_AT_ONCE))
+        await gather_or_cancel(work() for _ in range(_AT_ONCE))
         return self._scores
 
     def _top_with_targets(self) -> int:

@@ -19,7 +19,7 @@ from tinsmith.backends.vllm.storage import Parcel
 from tinsmith.core.errors import HttpError, UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Fleet:
         """Raises if any server is unfit. One that is down is used once it is up."""
         deadline = time.monotonic() + self._patience.outage
         while True:
-            await all_of(self._check(replica) for replica in self.replicas)
+            await gather_or_cancel(self._check(replica) for replica in self.replicas)
             if self._facts:
                 break
             await self._wait(deadline)

@@ -23,7 +23,7 @@ from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SampledToken, SampleRequest, SampleResult, TokenCallback
 from tinsmith.core.weights import BaseModelInfo, Policy
 from tinsmith.inference.stop_rules import StopRule
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 
 logger = logging.getLogger(__name__)
 
@@ -182,7 +182,7 @@ class VllmSampler:
                 for replica in self._fleet.replicas:
                     for name in adapters if replica.is_up and replica.facts.enable_lora else ():
                         await replica.unload(name)
-                await all_of(replica.restore() for replica in self._fleet.replicas)
+                await gather_or_cancel(replica.restore() for replica in self._fleet.replicas)
         except (TimeoutError, Interrupted, UserError) as error:
             logger.warning(
                 "A vLLM server may still hold trained weights: %s",
@@ -228,7 +228,9 @@ class VllmSampler:
             for index in range(request.num_samples)
         ]
         parcel = await self._parcels.of(first)
-        samples = await all_of(drawing.run(fleet, self._parcels, route) for drawing in drawings)
+        samples = await gather_or_cancel(
+            drawing.run(fleet, self._parcels, route) for drawing in drawings
+        )
         scores = await Scoring(request, parcel, fleet, route, vocab).run()
         return SampleResult(
             samples, scores, min(drawing.cached_tokens or 0 for drawing in drawings)

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.system.addresses import is_loopback
 
 
@@ -54,7 +54,7 @@ class InferenceSettings:
     @classmethod
     def from_mapping(cls, config: Mapping[str, Any]) -> "InferenceSettings":
         keys = [field.name for field in dataclasses.fields(cls) if field.name != "managed"]
-        refuse_unknown(
+        reject_unknown(
             "inference setting",
             config,
             keys + [each.name for each in dataclasses.fields(ManagedSettings)],

@@ -14,7 +14,7 @@ from tinsmith.backends.vllm.probes import probe_tensors
 from tinsmith.backends.vllm.replica_pool import Fleet
 from tinsmith.backends.vllm.storage import Parcel, WeightStorage
 from tinsmith.core.errors import UserError
-from tinsmith.core.model_metadata import ModelMetadata, Target
+from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
 from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
@@ -101,7 +101,7 @@ class Parcels:
             self._check_reloads("vLLM cannot take whole weights")
         return await asyncio.to_thread(self._storage.whole, what, spec, tensors, facts.dtype)
 
-    def _check_merges(self, obstacles: Sequence[Obstacle], heads: Sequence[Target]) -> None:
+    def _check_merges(self, obstacles: Sequence[Obstacle], heads: Sequence[LoRATarget]) -> None:
         """Refuses an adapter unless merging it into whole weights keeps all of it."""
         facts = self._fleet.facts
         reasons = "; ".join(obstacle.reason for obstacle in obstacles)
@@ -144,7 +144,9 @@ class Parcels:
             )
 
     @contextlib.asynccontextmanager
-    async def _probe_adapter(self, targets: Sequence[Target], kind: str) -> AsyncIterator[Parcel]:
+    async def _probe_adapter(
+        self, targets: Sequence[LoRATarget], kind: str
+    ) -> AsyncIterator[Parcel]:
         adapts_head = targets[0].group == "train_unembed"
         probe = await asyncio.to_thread(
             lambda: self._storage.adapter(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.rows import TEMPLATED, is_blank
 from tinsmith.data.columns.multiple_choice import (
     ANSWER_COLUMNS,
@@ -131,7 +131,7 @@ class PromptReader:
         if choices is None:
             return record.text(key)
         is_number = None if record.format == "delimited" else not isinstance(value, str)
-        with prefixed(record.origin):
+        with error_prefix(record.origin):
             return resolve_answer(
                 choices, record.text(key), is_number=is_number, numbering=self._numbering
             )
@@ -142,7 +142,7 @@ class PromptReader:
             return truth
         if isinstance(truth, list):
             return [self.resolve(record, each, choices) for each in truth]
-        with prefixed(record.origin):
+        with error_prefix(record.origin):
             return resolve_answer(
                 choices, str(truth), is_number=isinstance(truth, int), numbering=self._numbering
             )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tinsmith.core.rows import Tokenised
+from tinsmith.core.rows import TokenizedExample
 from tinsmith.data.record import Record
 from tinsmith.data.sources import DataSource
 
@@ -12,7 +12,7 @@ _MASKS = ("loss_mask", "completion_mask", "assistant_masks", "assistant_mask", "
 _WEIGHTS = ("weights", "loss_weights")
 
 
-def read_tokenised(record: Record, source: DataSource) -> Tokenised:
+def read_tokenised(record: Record, source: DataSource) -> TokenizedExample:
     ids = record.nested(record.require("input_ids"))
     remedy = "loss_mask has 1 for each token to train on, and 0 for the rest"
     if not record.find(*_MASKS, *_WEIGHTS):
@@ -41,7 +41,7 @@ def read_tokenised(record: Record, source: DataSource) -> Tokenised:
         )
     _refuse_packing(record, source, start, end)
     # The model must not attend to padding at the start. That at the end comes after every target, and is never run.
-    return Tokenised(list(ids[start:]), trained[start:], record.origin)
+    return TokenizedExample(list(ids[start:]), trained[start:], record.origin)
 
 
 def _mask(record: Record, key: str, length: int) -> list[int]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tinsmith.core.errors import SeveralErrors
+from tinsmith.core.errors import MultipleErrors
 from tinsmith.core.rows import is_blank
 from tinsmith.data.conversations.content import message_text
 from tinsmith.data.conversations.media import (
@@ -127,7 +127,7 @@ def refuse_unseen_columns(
         )
         causes.append(_unseen(all_choices, "the question's choices", use, source))
     if len(causes) > 1:
-        raise SeveralErrors([f"{record.origin}: {cause}" for cause in causes])
+        raise MultipleErrors([f"{record.origin}: {cause}" for cause in causes])
     if causes:
         raise record.error(causes[0])
 

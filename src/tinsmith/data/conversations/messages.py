@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tinsmith.chat.dataset_messages import parse_conversation
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.data.conversations.content import Content, read_content
 from tinsmith.data.conversations.message_fields import check_fields
 from tinsmith.data.conversations.tools import read_calls
@@ -56,7 +56,7 @@ def check_conversation(
     record: Record, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]
 ) -> None:
     """Makes the checks that the trainer makes before it gives a conversation to any chat template."""
-    with prefixed(record.origin):
+    with error_prefix(record.origin):
         parse_conversation(messages, tools)
         _refuse_half_characters([messages, tools])
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.data.readers import gym_worker
 from tinsmith.data.readers.locations import REASONING_GYM
 from tinsmith.data.record import Record
@@ -27,10 +27,10 @@ class GymTask:
                 f"{REASONING_GYM}{name} is not offered. To mix tasks, "
                 "list each as a source with a weight"
             )
-        refuse_unknown("reasoning-gym task", [name], factory.DATASETS)
+        reject_unknown("reasoning-gym task", [name], factory.DATASETS)
         self.label = f"{REASONING_GYM}{name}"
         known = [each.name for each in dataclasses.fields(factory.DATASETS[name][1])]
-        refuse_unknown(f"option of {self.label}", options, known)
+        reject_unknown(f"option of {self.label}", options, known)
         if (
             any(type(options.get(key, 1)) is not int for key in ("size", "seed"))
             or options.get("size", 1) < 1

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from tinsmith.core.errors import UserError, refuse_unknown
+from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.data.readers.arrow import BATCH_ROWS, batch_records
 from tinsmith.data.readers.options import ReadOptions
 from tinsmith.data.record import Record, Scanned
@@ -130,7 +130,7 @@ def _load_saved(datasets: Any, folder: str, subset: str | None, split: str | Non
 
 def _choose(splits: Mapping[Any, Any], split: str | None) -> Any:
     by_name = {str(name): each for name, each in splits.items()}
-    refuse_unknown("split", [split or "train"], by_name)
+    reject_unknown("split", [split or "train"], by_name)
     return by_name[split or "train"]
 
 

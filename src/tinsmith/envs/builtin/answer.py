@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinsmith.core.problems import Problems, check_each
+from tinsmith.core.error_collector import ErrorCollector, check_each
 from tinsmith.core.rows import Row, is_blank
 from tinsmith.envs.base import (
     Environment,
@@ -132,12 +132,12 @@ class Answer(Environment):
         self._worked = gsm8k.Gsm8k(config, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = Problems()
-        with problems.caught():
+        problems = ErrorCollector()
+        with problems.collect():
             check_answers(rows)
-        with problems.caught():
+        with problems.collect():
             await self._worked.check([row for row in rows if _is_worked(row)])
-        problems.raise_any()
+        problems.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return ()

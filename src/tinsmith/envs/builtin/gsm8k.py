@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from tinsmith.core.problems import check_each
+from tinsmith.core.error_collector import check_each
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import (
     Environment,

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.core.error_collector import check_each
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
-from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.envs.base import Environment, Episode, SingleTurnEpisode, ground_truth, message_text
 from tinsmith.envs.chat_endpoint import REMEDY, ChatEndpoint, ChatSettings, Completion

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tinsmith.core.error_collector import check_each
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import check_each
 from tinsmith.core.rows import Row
 from tinsmith.data.readers.gym_tasks import GymTask, find_task
 from tinsmith.envs.base import (

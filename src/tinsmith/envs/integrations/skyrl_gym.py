@@ -13,9 +13,9 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import BadResultError
-from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import Environment, Episode, Step, row_error
 from tinsmith.system import plugins
@@ -84,7 +84,7 @@ class Gym(Environment):
 
     async def check(self, rows: Sequence[Row]) -> None:
         """Only the constructor knows what it needs, so it is tried on one row for each set of filled columns."""
-        problems = Problems()
+        problems = ErrorCollector()
         for row in {_columns(row.extras): row for row in reversed(rows)}.values():
             try:
                 async with asyncio.timeout(_TRIAL_SECONDS):
@@ -105,7 +105,7 @@ class Gym(Environment):
                 Exception
             ) as error:  # this may pass, and the rollouts will count it if it does not
                 self._warn(f"a trial of its constructor gave {error!r}")
-        problems.raise_any()
+        problems.raise_if_any()
 
     async def open(self, row: Row, max_turns: int | None) -> Episode:
         env = await plugins.call(self._construct, row, max_turns)

@@ -20,7 +20,7 @@ from tinsmith.rollout.prompt_builder import Prompt
 from tinsmith.rollout.proxy.history import History, Said
 from tinsmith.rollout.proxy.request import HarnessBody
 from tinsmith.rollout.recorder import OutOfContextError, Recorder, Reply
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,9 @@ class EpisodeEndpoint:
             body.max_completion_tokens or body.max_tokens,
         )
         try:
-            replies = await all_of(policy.sample(prompt, seed, stop, max_tokens) for seed in seeds)
+            replies = await gather_or_cancel(
+                policy.sample(prompt, seed, stop, max_tokens) for seed in seeds
+            )
             return await asyncio.to_thread(self._encode, body, prompt, replies)
         except Exception as error:
             self._fail(

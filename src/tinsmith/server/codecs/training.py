@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from tinker.proto import tinker_public_pb2 as pb
 
 from tinsmith.core import limits
-from tinsmith.core.errors import UserError, prefixed, refuse_unknown
+from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.images import Image
 from tinsmith.core.training import (
     AdamParams,
@@ -46,7 +46,7 @@ def decode_data(request: pb.ForwardBackwardRequest) -> Iterator[Datum]:
         raise UserError("head_losses is not offered")
     entries = 0
     for index, message in enumerate(request.data):
-        with prefixed(f"datum {index}"):
+        with error_prefix(f"datum {index}"):
             datum = _decode_datum(message)
         entries += sum(array.size for array in datum.inputs.values())
         if entries > limits.MAX_REQUEST_ENTRIES:
@@ -111,7 +111,7 @@ def _batched(arrays: list[Array]) -> pb.BatchedTensor:
 def check_optimizer(config: Mapping[str, Any] | None) -> None:
     if config and config.get("type", "adamw") != "adamw":
         raise UserError(f"the optimizer {config['type']!r} is not offered; use AdamW")
-    refuse_unknown("optimizer_config key", config or {}, ["type"])
+    reject_unknown("optimizer_config key", config or {}, ["type"])
 
 
 def decode_adam(params: Mapping[str, float | str]) -> AdamParams:
@@ -119,7 +119,7 @@ def decode_adam(params: Mapping[str, float | str]) -> AdamParams:
     numbers = {}
     for name, value in params.items():
         if name != "type":
-            refuse_unknown(
+            reject_unknown(
                 "AdamParams field", [name], [field.name for field in dataclasses.fields(AdamParams)]
             )
             if isinstance(value, str):

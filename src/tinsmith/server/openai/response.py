@@ -12,7 +12,7 @@ from tinsmith.chat.openai.encoder import ChoiceBuilder, Json, ResponseEncoder, t
 from tinsmith.chat.openai.schemas import OpenAIRequest
 from tinsmith.core.sampling import Sample, SampleRequest, SampleResult
 from tinsmith.server.openai.token_stream import Draws, Sampling, sample_all
-from tinsmith.system.tasks import running
+from tinsmith.system.tasks import background_tasks
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -58,7 +58,7 @@ class Answer(Response):
                 )
                 await Response(whole, media_type="application/json")(scope, receive, send)
 
-        with running([reply(), disconnected()]) as tasks:
+        with background_tasks([reply(), disconnected()]) as tasks:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
                 task.result()

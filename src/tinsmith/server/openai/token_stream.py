@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeAlias
 
 from tinsmith.core.sampling import SampledToken, SampleRequest, SampleResult, TokenCallback
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 
 Sampling: TypeAlias = Callable[
     [SampleRequest, TokenCallback | None], Coroutine[Any, Any, SampleResult]
@@ -66,4 +66,4 @@ async def sample_all(
         sample(each, functools.partial(on_token, number) if on_token else None)
         for number, each in enumerate(requests)
     ]
-    return await all_of(work)
+    return await gather_or_cancel(work)

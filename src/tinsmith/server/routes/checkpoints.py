@@ -9,7 +9,7 @@ from fastapi import APIRouter, Depends, Header, Request
 
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.core.weights import GROUPS
+from tinsmith.core.weights import LAYER_GROUPS
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.auth.signing import Signer
 from tinsmith.server.codecs import schemas
@@ -54,7 +54,7 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
     async def weights_info(body: schemas.WeightsInfo) -> Any:
         checkpoint = await sessions.store.find(CheckpointPath.parse(body.tinker_path))
         spec = checkpoint.spec
-        targets = {group: getattr(spec, group) for group in GROUPS}
+        targets = {group: getattr(spec, group) for group in LAYER_GROUPS}
         base_model = checkpoint.base_model
         fingerprint = await sessions.store.base_fingerprint(checkpoint)
         with contextlib.suppress(

@@ -44,10 +44,12 @@ class CorrectionSettings(Settings):
     def _check(self) -> Self:
         for kind in ("token", "sequence"):
             if self.tis_ratio_type != kind:
-                self.refuse_idle([f"{kind}_tis_ratio_clip_high"], f'tis_ratio_type is "{kind}"')
+                self.reject_ineffective(
+                    [f"{kind}_tis_ratio_clip_high"], f'tis_ratio_type is "{kind}"'
+                )
         for metric, mask in (("geometric", "geo_mask"), ("product", "product_mask")):
             if self.sequence_mask_metric != metric:
-                self.refuse_idle(
+                self.reject_ineffective(
                     [f"{mask}_low", f"{mask}_high"], f'sequence_mask_metric is "{metric}"'
                 )
         for mask in _MASKS:

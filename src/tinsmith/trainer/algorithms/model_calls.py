@@ -10,7 +10,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.service import SamplingClient, TrainingClient
 from tinsmith.core.training import AdamParams, Array, Datum, LossSpec
 from tinsmith.rollout.trajectory import Segment, Trajectory
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ async def score_segments(source: SamplingClient, segments: Sequence[Segment]) ->
         scores: Array = (await source.score(segment.tokens, len(tail)))[tail]
         return scores
 
-    return await all_of(map(one, segments))
+    return await gather_or_cancel(map(one, segments))
 
 
 async def step(learner: TrainingClient, adam: AdamParams) -> float | None:

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from tinsmith.core.errors import describe_unknown
-from tinsmith.core.settings import Settings, refuse_conflicts
+from tinsmith.core.settings import Settings, reject_conflicts
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.system.plugins import Plugin
 from tinsmith.trainer.algorithms.corrections import CorrectionSettings
@@ -134,7 +134,7 @@ class DynamicSamplingSettings(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.type is None:
-            self.refuse_idle(["max_sample_batches"], 'type is "filter"')
+            self.reject_ineffective(["max_sample_batches"], 'type is "filter"')
         return self
 
 
@@ -209,7 +209,7 @@ class AlgorithmSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        refuse_conflicts(self._conflicts())
+        reject_conflicts(self._conflicts())
         return self
 
     def _conflicts(self) -> Iterator[str]:
@@ -220,21 +220,21 @@ class AlgorithmSettings(Settings):
                 continue
             for idle in (each for each in type(self).model_fields if each not in choices[chosen]):
                 if readers := [f'"{name}"' for name, keys in choices.items() if idle in keys]:
-                    yield from self.idle_keys([idle], f"{key} is {' or '.join(readers)}")
+                    yield from self.ineffective_keys([idle], f"{key} is {' or '.join(readers)}")
         if self.use_kl_loss and self.use_kl_in_reward:
             yield "use_kl_loss and use_kl_in_reward would count the KL twice: choose one"
         if not self.needs_reference:
-            yield from self.idle_keys(
+            yield from self.ineffective_keys(
                 ["kl_loss_coef", "kl_estimator_type"], "use_kl_loss or use_kl_in_reward is true"
             )
         if not self.use_entropy_loss:
-            yield from self.idle_keys(["entropy_loss_coef"], "use_entropy_loss is true")
+            yield from self.ineffective_keys(["entropy_loss_coef"], "use_entropy_loss is true")
         if self.loss_reduction != "seq_mean_token_sum_norm":
-            yield from self.idle_keys(
+            yield from self.ineffective_keys(
                 ["max_seq_len"], 'loss_reduction is "seq_mean_token_sum_norm"'
             )
         if not self.overlong_buffer_len:
-            yield from self.idle_keys(
+            yield from self.ineffective_keys(
                 ["overlong_buffer_penalty_factor"], "overlong_buffer_len is set"
             )
 

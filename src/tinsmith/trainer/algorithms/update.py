@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.core.service import SamplingClient, TrainingClient
 from tinsmith.core.training import AdamParams, Array, LossSpec
 from tinsmith.rollout.trajectory import Group, Trajectory
 from tinsmith.system import plugins
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.algorithms import advantages, model_calls
 from tinsmith.trainer.algorithms.advantages import Groups, PerToken
 from tinsmith.trainer.algorithms.objective import LossInputs, Objective, reduction_weights
@@ -48,7 +48,7 @@ class _Batch:
 
 def check_algorithm(settings: AlgorithmSettings, max_tokens: int) -> None:
     """Raises `UserError` for settings that no model could be updated with. `max_tokens` limits one turn."""
-    problems = Problems()
+    problems = ErrorCollector()
     buffer = settings.overlong_buffer_len
     if buffer > max_tokens:
         message = (
@@ -57,13 +57,13 @@ def check_algorithm(settings: AlgorithmSettings, max_tokens: int) -> None:
         )
         problems.add(UserError(message))
     if settings.own_estimator:
-        with problems.caught():
+        with problems.collect():
             plugins.load_function(
                 settings.advantage_estimator, "algorithm.advantage_estimator", "group"
             )
-    with problems.caught():
+    with problems.collect():
         Objective(settings)  # loads the user's own loss
-    problems.raise_any()
+    problems.raise_if_any()
 
 
 class Updater:
@@ -186,7 +186,7 @@ class Updater:
                 else {}
             )
 
-        reference, teacher, batch.values = await all_of(
+        reference, teacher, batch.values = await gather_or_cancel(
             [score(self._reference), score(self._teacher), values()]
         )
         divergences = {

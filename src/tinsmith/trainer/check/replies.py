@@ -9,8 +9,8 @@ import numpy as np
 from tinsmith.agents.base import Agent
 from tinsmith.chat.detokenize import decode_tokens, encode_continuation
 from tinsmith.chat.reply_parser import END_THINK, THINK
+from tinsmith.core.error_collector import ErrorCollector, check_each
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems, check_each
 from tinsmith.core.rows import Row
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.service import UnloadedModel
@@ -24,7 +24,7 @@ from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.preflight import Progress
 from tinsmith.trainer.rewards import record_rewards, score_ungraded
@@ -133,7 +133,7 @@ async def for_each(
             count(done, len(numbers))
 
     count(0, len(numbers))
-    await all_of(worker() for _ in range(min(concurrency, len(numbers))))
+    await gather_or_cancel(worker() for _ in range(min(concurrency, len(numbers))))
 
 
 def refuse_ungraded(config: Config, agent: Agent | None, rows: Sequence[Row]) -> None:
@@ -153,7 +153,7 @@ def column_replies(source: DataSource, rows: Sequence[Row], column: str) -> list
     """Returns each row's cell. The source is read again, because a row does not keep its columns as they were."""
     records = {
         each.origin: replace(each, fields={**each.fields, **each.ignored})
-        for each in source.records(Problems())
+        for each in source.records(ErrorCollector())
     }
     if not any(record.columns(column) for record in records.values()):
         records[rows[0].origin].require(column)

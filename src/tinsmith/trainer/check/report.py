@@ -10,8 +10,8 @@ import numpy as np
 
 from tinsmith.agents.base import Agent
 from tinsmith.chat.detokenize import decode_tokens
-from tinsmith.core.errors import UserError, prefixed
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.rows import Row
 from tinsmith.core.service import ModelOpener
@@ -85,7 +85,7 @@ async def check(
     config: Config,
     open_model: ModelOpener,
     request: Request,
-    problems: Problems,
+    problems: ErrorCollector,
     progress: Progress,
 ) -> CheckReport:
     """Raises `UserError` with the caller's `problems` and all that `train` would find before its weights load."""
@@ -141,11 +141,11 @@ async def _show(
     agent = checked.agent
     shown = [ShownRow(row.origin, row.length, [[Span(row.prompt, trained=False)]]) for row in rows]
     own = [number for number, row in enumerate(rows) if _has_own_environment(row.item, agent)]
-    problems = Problems()
+    problems = ErrorCollector()
 
     async def open_episode(number: int) -> None:
         row = rows[number]
-        with problems.caught(), prefixed(row.origin):
+        with problems.collect(), error_prefix(row.origin):
             opened = await _opened(row.item, agent, config.rollout.timeout)
             prompt = prompt_builder.prompt(opened.prompt, opened.tools)
             shown[number] = ShownRow(
@@ -155,7 +155,7 @@ async def _show(
     await for_each(
         own, open_episode, config.rollout.concurrency, functools.partial(progress, "opening")
     )
-    problems.raise_any()
+    problems.raise_if_any()
     return shown
 
 

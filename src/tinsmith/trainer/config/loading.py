@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import tomli_w
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.data.readers.locations import parse_name_and_split
 from tinsmith.data.sources import is_row
 from tinsmith.store.python_rows import read_rows
@@ -46,7 +46,7 @@ def load_config(
     overrides: Mapping[str, Any],
     *,
     evaluating: bool = False,
-    problems: Problems | None = None,
+    problems: ErrorCollector | None = None,
 ) -> Config:
     """A path in a file is looked for beside the file first. Any other is relative to the current folder.
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
-from tinsmith.core.settings import Mistake, Settings, SettingsError
+from tinsmith.core.settings import InvalidSetting, Settings, SettingsError
 from tinsmith.trainer.config.schema import Config
 
 # What SkyRL and TRL call some of our keys.
@@ -39,72 +39,72 @@ _OUR_KEYS = [
 ]
 
 
-def parse_config(table: dict[str, Any], problems: Problems | None = None) -> Config:
+def parse_config(table: dict[str, Any], problems: ErrorCollector | None = None) -> Config:
     """Raises `UserError` with every mistake. It changes `table`.
 
     Given `problems`, it records the mistakes there instead, so that further checks can run. It then returns the config
     with each misspelt key corrected and each other bad key left out, and raises only if no such config would be of use.
     """
-    found = Problems() if problems is None else problems
+    found = ErrorCollector() if problems is None else problems
     while True:
         try:
             config = Config.parse(table)
         except SettingsError as error:
             corrected = []
-            for mistake in error.mistakes:
+            for mistake in error.invalid_settings:
                 for message in list(_pointers_to_our_names(table, mistake)) or [mistake.message]:
                     found.add(UserError(message))
-            for mistake in {each.place: each for each in error.mistakes}.values():
+            for mistake in {each.location: each for each in error.invalid_settings}.values():
                 corrected.append(_correct(table, mistake))
             if not all(corrected):
-                found.raise_any()
+                found.raise_if_any()
         else:
             if problems is None:
-                found.raise_any()
+                found.raise_if_any()
             return config
 
 
-def _correct(table: dict[str, Any], mistake: Mistake) -> bool:
+def _correct(table: dict[str, Any], mistake: InvalidSetting) -> bool:
     """Renames or removes the mistake's key. Returns whether the checks can go on."""
     holder = _holder(table, mistake)
     if holder is None:
         return False
     is_elsewhere = any(_pointers_to_our_names(table, mistake))
-    value = holder.pop(mistake.place[-1])
-    if mistake.meant and mistake.meant not in holder and not is_elsewhere:
-        holder[mistake.meant] = value
+    value = holder.pop(mistake.location[-1])
+    if mistake.suggestion and mistake.suggestion not in holder and not is_elsewhere:
+        holder[mistake.suggestion] = value
         return True
-    return mistake.place[0] not in _DECISIVE
+    return mistake.location[0] not in _DECISIVE
 
 
-def _holder(table: dict[str, Any], mistake: Mistake) -> dict[Any, Any] | None:
+def _holder(table: dict[str, Any], mistake: InvalidSetting) -> dict[Any, Any] | None:
     """Returns the table that has the mistake's key, unless the mistake is in no one key."""
     holder: Any = table
-    for part in mistake.place[:-1]:
+    for part in mistake.location[:-1]:
         if isinstance(part, int):  # a lone source counts as a list of one
             holder = holder[part] if isinstance(holder, list) else holder
         elif isinstance(holder, dict):
             holder = holder.get(part)
     return (
         holder
-        if mistake.place and isinstance(holder, dict) and mistake.place[-1] in holder
+        if mistake.location and isinstance(holder, dict) and mistake.location[-1] in holder
         else None
     )
 
 
-def _pointers_to_our_names(table: dict[str, Any], mistake: Mistake) -> Iterator[str]:
+def _pointers_to_our_names(table: dict[str, Any], mistake: InvalidSetting) -> Iterator[str]:
     """Yields a message for each key within an unknown one that is in the wrong table, or has another trainer's name."""
     holder = _holder(table, mistake)
-    place = ".".join(map(str, mistake.place))
-    top = mistake.place[0] if mistake.place else ""
-    is_near_the_top = len(mistake.place) == 1 or (len(mistake.place) == 2 and top in _TABLES)
+    place = ".".join(map(str, mistake.location))
+    top = mistake.location[0] if mistake.location else ""
+    is_near_the_top = len(mistake.location) == 1 or (len(mistake.location) == 2 and top in _TABLES)
     if holder is None or not is_near_the_top or place in _OUR_KEYS:
         return
-    value = holder[mistake.place[-1]]
+    value = holder[mistake.location[-1]]
     if (
-        mistake.meant in _TABLES
+        mistake.suggestion in _TABLES
         and isinstance(value, Mapping)
-        and value.keys() <= _TABLES[mistake.meant].keys()
+        and value.keys() <= _TABLES[mistake.suggestion].keys()
     ):
         return  # only the table's name is wrong
     for key in _dotted_keys(value, place):

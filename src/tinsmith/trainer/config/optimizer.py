@@ -32,7 +32,7 @@ class OptimizerSettings(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.depends_on_steps:
-            self.refuse_idle(["min_learning_rate"], 'schedule is "linear" or "cosine"')
+            self.reject_ineffective(["min_learning_rate"], 'schedule is "linear" or "cosine"')
         if self.min_learning_rate > self.learning_rate:
             raise ValueError(f"min_learning_rate ({self.min_learning_rate}) is above learning_rate")
         return self

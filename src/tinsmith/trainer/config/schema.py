@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from tinsmith.core import limits
-from tinsmith.core.settings import Settings, refuse_conflicts
+from tinsmith.core.settings import Settings, reject_conflicts
 from tinsmith.core.weights import AutoHeadSpec, ModelSpec
 from tinsmith.data.held_out import HeldOutSources
 from tinsmith.data.sources import Sources
@@ -33,7 +33,7 @@ class LoraSettings(Settings):
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
         if not self.rank:
-            self.refuse_idle(
+            self.reject_ineffective(
                 ["train_attn", "train_mlp"], "rank is above 0: full fine-tuning trains every weight"
             )
         elif not (self.train_attn or self.train_mlp or self.train_unembed):
@@ -84,7 +84,7 @@ class EvalSettings(Settings):
     @model_validator(mode="after")
     def _has_data(self) -> Self:
         if not self.data:
-            self.refuse_idle(type(self).model_fields, "eval.data is set")
+            self.reject_ineffective(type(self).model_fields, "eval.data is set")
         if any(source.weight is not None for source in self.data):
             raise ValueError("a weight has no effect here, because every row is evaluated")
         return self
@@ -193,7 +193,7 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _every_key_acts(self) -> Self:
-        refuse_conflicts(self._conflicts())
+        reject_conflicts(self._conflicts())
         return self
 
     def _conflicts(self) -> Iterator[str]:
@@ -208,7 +208,7 @@ class Config(Settings):
                 "inference_config",
                 "ray_address",
             ]
-            yield from self.idle_keys(own, "the run is in process. Set it on the server")
+            yield from self.ineffective_keys(own, "the run is in process. Set it on the server")
         yield from self._sft_conflicts() if self.method == "sft" else self._rl_conflicts()
 
     def _sft_conflicts(self) -> Iterator[str]:
@@ -222,19 +222,22 @@ class Config(Settings):
             "teacher",
             "inference_config",
         ]
-        yield from self.idle_keys(own, unless)
+        yield from self.ineffective_keys(own, unless)
         sampling = [key for key in RolloutSettings.model_fields if key != "chat_template_kwargs"]
-        yield from (f"rollout.{message}" for message in self.rollout.idle_keys(sampling, unless))
+        yield from (
+            f"rollout.{message}" for message in self.rollout.ineffective_keys(sampling, unless)
+        )
         sampling = ["n_samples_per_prompt", "temperature", "max_tokens", "pass_threshold"]
-        yield from (f"eval.{message}" for message in self.eval.idle_keys(sampling, unless))
+        yield from (f"eval.{message}" for message in self.eval.ineffective_keys(sampling, unless))
 
     def _rl_conflicts(self) -> Iterator[str]:
         algorithm = self.algorithm
         yield from (
-            f"data.{message}" for message in self.data.idle_keys(["train_on"], 'method is "sft"')
+            f"data.{message}"
+            for message in self.data.ineffective_keys(["train_on"], 'method is "sft"')
         )
         if not algorithm.needs_critic:
-            yield from self.idle_keys(["critic"], 'algorithm.advantage_estimator is "gae"')
+            yield from self.ineffective_keys(["critic"], 'algorithm.advantage_estimator is "gae"')
         if algorithm.needs_teacher and not self.has_teacher:
             yield (
                 "the algorithm's settings ask for distillation, "

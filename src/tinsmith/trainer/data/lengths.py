@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 from tinsmith.agents.base import Agent
 from tinsmith.chat.length_check import TooLongError, max_unchecked_bytes
-from tinsmith.core.errors import UserError, prefixed
-from tinsmith.core.rows import Example, Row, Tokenised, has_templated_prompt
+from tinsmith.core.errors import UserError, error_prefix
+from tinsmith.core.rows import Example, Row, TokenizedExample, has_templated_prompt
 from tinsmith.core.service import UnloadedModel
 from tinsmith.envs.base import message_text
 from tinsmith.rollout.prompt_builder import PromptBuilder
@@ -57,7 +57,7 @@ async def measure_prompt(
     ):
         return Measured(row, context_length + 1, row.origin)
     sent = await agent.with_first_prompt(row) if agent else row
-    with prefixed(row.origin or "a row"):
+    with error_prefix(row.origin or "a row"):
         if has_templated_prompt(row.prompt) and sent.prompt != row.prompt:
             raise UserError(
                 "its prompt is templated, so the environment cannot add an instruction or "
@@ -87,7 +87,7 @@ def _is_far_too_long(row: Row, prompt_builder: PromptBuilder, context_length: in
 
 
 async def measure_example(example: Example, config: Config, model: UnloadedModel) -> Measured:
-    if isinstance(example, Tokenised) and max(example.input_ids) >= model.info.vocab_size:
+    if isinstance(example, TokenizedExample) and max(example.input_ids) >= model.info.vocab_size:
         raise UserError(
             f"{example.origin}: input_ids has the token {max(example.input_ids)}, "
             "but the model's end at "

@@ -20,7 +20,7 @@ from tinsmith.chat.template import get_chat_template
 from tinsmith.chat.template_input import split_reasoning
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
-from tinsmith.core.rows import Conversation, Example, Tokenised
+from tinsmith.core.rows import Conversation, Example, TokenizedExample
 from tinsmith.core.training import Array
 from tinsmith.rollout.trajectory import Segment, join_turns
 
@@ -45,7 +45,7 @@ def tokenise(
     A conversation far over `max_tokens` raises `TooLongError`.
     """
     try:
-        if isinstance(example, Tokenised):
+        if isinstance(example, TokenizedExample):
             return _as_given(example, train_on)
         return _of_conversation(example, tokenizer, train_on, variables, max_tokens)
     except TooLongError:
@@ -54,7 +54,7 @@ def tokenise(
         raise UserError(f"{example.origin or 'a row'}: {error}") from error
 
 
-def _as_given(example: Tokenised, train_on: str) -> list[Segment]:
+def _as_given(example: TokenizedExample, train_on: str) -> list[Segment]:
     tokens, targets = np.array(example.input_ids, np.int64), np.array(example.loss_mask, bool)
     if len(tokens) != len(targets):
         raise UserError(f"input_ids has {len(tokens)} entries but loss_mask has {len(targets)}")

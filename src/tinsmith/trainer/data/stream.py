@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tinsmith.core.rows import Conversation, Example, Row, Tokenised
+from tinsmith.core.rows import Conversation, Example, Row, TokenizedExample
 from tinsmith.data.order import RowOrder
 from tinsmith.trainer.config.schema import Config
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 _DIGESTED = {
     Row: ("prompt", "extras", "env_class"),
     Conversation: ("messages", "tools"),
-    Tokenised: ("input_ids", "loss_mask"),
+    TokenizedExample: ("input_ids", "loss_mask"),
 }
 
 
@@ -55,7 +55,7 @@ def digest_rows(sources: Iterable[Sequence[Row] | Sequence[Example]]) -> str:
     for rows in sources:
         for row in rows:
             content = [getattr(row, name) for name in _DIGESTED[type(row)]]
-            if not isinstance(row, Tokenised) and row.as_written is not None:
+            if not isinstance(row, TokenizedExample) and row.as_written is not None:
                 content[0] = row.as_written
             hashed.update(json.dumps(content, default=str).encode())
         hashed.update(b"\n")

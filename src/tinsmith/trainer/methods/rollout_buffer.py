@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder import RewardRecord
-from tinsmith.system.tasks import all_of
+from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.failures import describe_failures
 from tinsmith.trainer.rewards import record_rewards, score_ungraded
 
@@ -103,7 +103,7 @@ class RolloutBuffer:
         trial: list[Group] = []
         while _merits_another_trial(failed, trial):
             first = number + len(trial)
-            trial += await all_of(
+            trial += await gather_or_cancel(
                 self.sample(each) for each in range(first, first + self.batch_size)
             )
             if not all(group.all_failed for group in trial):

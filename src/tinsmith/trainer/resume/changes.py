@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tinsmith.core.errors import UserError, prefixed
+from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.rows import Row
 from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
@@ -78,7 +78,7 @@ def refuse_changes(folder: RunFolder, config: Config, digests: Digests) -> list[
     if not (folder.saved.step or folder.rows("metrics")):
         return []
     stored = read_toml(folder.config_file)
-    with prefixed(
+    with error_prefix(
         folder.config_file
     ):  # parsed again, so that a key which is newer than the run has its default
         before, now = (_settings_of(each) for each in (Config.parse(stored), config))

@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.problems import Problems
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.store.whole_policy import find_whole_policy
@@ -27,7 +27,7 @@ def learner_roles(config: Config) -> tuple[str, ...]:
 
 
 def find_starting_points(
-    config: Config, folder: RunFolder | None, problems: Problems, *, evaluating: bool
+    config: Config, folder: RunFolder | None, problems: ErrorCollector, *, evaluating: bool
 ) -> list[StartingPoint]:
     """A run that has saved a step reads its own folder, so what the config names may be gone by then."""
     points = []
@@ -37,7 +37,7 @@ def find_starting_points(
             checkpoint = str(folder.frozen(role))
         if checkpoint is None:
             return
-        with problems.caught():
+        with problems.collect():
             if "://" not in checkpoint and not os.path.isdir(checkpoint):
                 raise UserError(f"{key}: {checkpoint} is not a folder")
             points.append(StartingPoint(role, find_whole_policy(checkpoint), spec))

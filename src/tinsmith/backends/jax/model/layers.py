@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from tinsmith.backends.jax.mesh import Axes
 from tinsmith.backends.jax.model.scope import Scope, Slot
-from tinsmith.core.weights import LORA_ALPHA, Group
+from tinsmith.core.weights import LORA_ALPHA, LayerGroup
 
 KEPT = "kept"
 _FEW_ROWS = 32
@@ -37,7 +37,7 @@ class Linear(nnx.Module):
     def __init__(
         self,
         scope: Scope,
-        group: Group,
+        group: LayerGroup,
         shape: tuple[int, int],
         axes: Axes,
         *,

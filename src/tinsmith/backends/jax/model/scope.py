@@ -15,8 +15,8 @@ from flax import nnx
 
 from tinsmith.backends.jax.mesh import Axes, Grid
 from tinsmith.backends.jax.model.config import Architecture
-from tinsmith.core.model_metadata import Target
-from tinsmith.core.weights import Group
+from tinsmith.core.model_metadata import LoRATarget
+from tinsmith.core.weights import LayerGroup
 
 # Beside the tensors of a bank of adapters, [rows, 2]: where the ranks of each row's own adapter start and stop.
 OWN_RANKS = "own_ranks"
@@ -70,7 +70,7 @@ class Scope:
         )
         return nnx.Param(self.plan.grid.cut(tensor, *slot.axes))
 
-    def factors(self, group: Group, matrix: Slot) -> list[nnx.Param[jax.Array]]:
+    def factors(self, group: LayerGroup, matrix: Slot) -> list[nnx.Param[jax.Array]]:
         """LoRA's A and B for the matrix that has this scope's name, if the tenant adapts it."""
         return [
             self.take(name, slot) for name, slot in factor_slots(matrix).items() if self.has(name)
@@ -82,15 +82,15 @@ class Survey(Scope):
         super().__init__(plan, {})
         self.slots: dict[str, Slot] = {}  # of the base model
         self.tenant_slots: dict[str, Slot] = {}  # that only a tenant has
-        self.targets: list[Target] = []
+        self.targets: list[LoRATarget] = []
 
     def take(self, name: str, slot: Slot) -> nnx.Param[jax.Array]:
         self.slots[self._path + name] = slot
         return nnx.Param(jax.ShapeDtypeStruct(slot.shape, self.plan.dtype))  # type: ignore[arg-type]
 
-    def factors(self, group: Group, matrix: Slot) -> list[nnx.Param[jax.Array]]:
+    def factors(self, group: LayerGroup, matrix: Slot) -> list[nnx.Param[jax.Array]]:
         *stack, outputs, inputs = matrix.saved_shape
-        self.targets.append(Target(self._path[:-1], group, inputs, outputs, tuple(stack)))
+        self.targets.append(LoRATarget(self._path[:-1], group, inputs, outputs, tuple(stack)))
         self.tenant_slots.update(
             {self._path + name: slot for name, slot in factor_slots(matrix).items()}
         )

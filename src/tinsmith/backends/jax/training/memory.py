@@ -28,7 +28,7 @@ class ActivationBudget(MemoryBudget):
         )
         choices = model.mixture.choices if model.mixture else 0
         # A tape has each product's result. The half more is for attention's, and for the layer that is running.
-        entries = sum(each.outputs * (choices if each.stack else 1) for each in layers)
+        entries = sum(each.out_features * (choices if each.stack else 1) for each in layers)
         self.token_bytes = 3 / 2 * entries * np.dtype(machine.plan.dtype).itemsize
 
     @property

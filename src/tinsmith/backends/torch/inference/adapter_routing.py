@@ -15,7 +15,7 @@ from tinsmith.backends.torch.inference.packed_weights import PackedWeights
 from tinsmith.backends.torch.lora.adapter import ALL_ROWS, Adapter, Routing, WeightCopy
 from tinsmith.backends.torch.lora.slots import NO_SLOT, LoRASlots, SlotBatch
 from tinsmith.backends.torch.model import TorchModel
-from tinsmith.core.model_metadata import Target
+from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.training import Array
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import Layout
@@ -158,7 +158,7 @@ class AdapterRouter:
 
     def _slots_shape(
         self, count: int, rank: int, names: set[str]
-    ) -> tuple[list[list[Target]], int, int]:
+    ) -> tuple[list[list[LoRATarget]], int, int]:
         """Returns the layers, size and rank of slots for `count` adapters."""
         groups = [linear.names for linear in [*self._linears, self._model.head]]
         groups += [(name,) for name, target in self._targets.items() if target.stack]

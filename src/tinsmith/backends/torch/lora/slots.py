@@ -12,7 +12,7 @@ from tinsmith.backends.torch.device import upload_all
 from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors
 from tinsmith.backends.torch.lora.experts import GroupedLoRAFactors
 from tinsmith.backends.torch.lora.grouped import Groups
-from tinsmith.core.model_metadata import Target
+from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.training import Array
 
 NO_SLOT = 2**20  # for a row of the base model
@@ -23,7 +23,7 @@ class LoRASlots:
     """Each slot holds an adapter, padded with zeros to the slots' rank. The tensors stay put, as graphs need."""
 
     def __init__(
-        self, layers: Sequence[Sequence[Target]], size: int, rank: int, like: Tensor
+        self, layers: Sequence[Sequence[LoRATarget]], size: int, rank: int, like: Tensor
     ) -> None:
         """Each of `layers` has the targets that read one input. Their A factors are kept as one matrix."""
         self.size = size
@@ -36,19 +36,24 @@ class LoRASlots:
         self.b: dict[str, Tensor] = {}  # [slots, experts if any, outputs, rank]
         self._versions: list[int | None] = [None] * size
         for targets in layers:
-            joined = like.new_empty(size, *targets[0].stack, len(targets) * rank, targets[0].inputs)
+            joined = like.new_empty(
+                size, *targets[0].stack, len(targets) * rank, targets[0].in_features
+            )
             self.a[tuple(target.name for target in targets)] = joined
             for target, own in zip(targets, joined.split(rank, -2), strict=True):
                 self.a[(target.name,)] = own
-                self.b[target.name] = like.new_empty(size, *target.stack, target.outputs, rank)
+                self.b[target.name] = like.new_empty(size, *target.stack, target.out_features, rank)
 
     @staticmethod
-    def entries(layers: Sequence[Sequence[Target]], size: int, rank: int) -> int:
+    def entries(layers: Sequence[Sequence[LoRATarget]], size: int, rank: int) -> int:
         targets = [target for targets in layers for target in targets]
         return (
             size
             * rank
-            * sum(math.prod(target.stack) * (target.inputs + target.outputs) for target in targets)
+            * sum(
+                math.prod(target.stack) * (target.in_features + target.out_features)
+                for target in targets
+            )
         )
 
     def suits(self, count: int, rank: int, names: Collection[str]) -> bool:

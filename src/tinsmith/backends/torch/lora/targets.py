@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from tinsmith.core.model_metadata import Target
-from tinsmith.core.weights import Group
+from tinsmith.core.model_metadata import LoRATarget
+from tinsmith.core.weights import LayerGroup
 
 _ATTENTION_NAMES = {
     *("self_attn", "attn", "attention", "self_attention", "multi_head_attention"),
@@ -49,7 +49,7 @@ def linear_matrix(module: Any) -> Tensor:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
-def find_targets(modules: dict[str, nn.Module], head: nn.Module) -> list[Target]:
+def find_targets(modules: dict[str, nn.Module], head: nn.Module) -> list[LoRATarget]:
     targets = list(_find(modules, head))
     # Experts of a make that we do not know would be left out of an adapter, and nobody would notice.
     for name, module in modules.items():
@@ -63,21 +63,21 @@ def find_targets(modules: dict[str, nn.Module], head: nn.Module) -> list[Target]
     return targets
 
 
-def _find(modules: dict[str, nn.Module], head: nn.Module) -> Iterator[Target]:
+def _find(modules: dict[str, nn.Module], head: nn.Module) -> Iterator[LoRATarget]:
     for name, module in modules.items():
         if is_expert_stack(module):
             for part, weight in expert_matrices(module).items():
-                yield Target(
+                yield LoRATarget(
                     f"{name}.{part}", "train_mlp", weight.shape[2], weight.shape[1], (len(weight),)
                 )
         elif type(module) in (nn.Linear, Conv1D) or module is head:
             outputs, inputs = linear_matrix(module).shape
             group = "train_unembed" if module is head else _group_of(name, modules)
             if group is not None:
-                yield Target(name, group, inputs, outputs)
+                yield LoRATarget(name, group, inputs, outputs)
 
 
-def _group_of(name: str, modules: dict[str, nn.Module]) -> Group | None:
+def _group_of(name: str, modules: dict[str, nn.Module]) -> LayerGroup | None:
     """Returns the group of a linear layer in the decoder, or None for a router or a layer outside the blocks."""
     path = name.split(".")
     ancestors = [modules.get(".".join(path[:depth])) for depth in range(1, len(path))]

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import (
 from tinsmith.backends.ray.connection import Cluster
 from tinsmith.backends.ray.placement import reserve
 from tinsmith.core.errors import UserError
-from tinsmith.core.options import Seat
+from tinsmith.core.options import DevicePlacement
 
 _ACTOR_SECONDS = 30
 
@@ -26,7 +26,7 @@ class Site:
     variables: Mapping[str, str] = field(default_factory=dict)
 
 
-def shared_sites(seats: Sequence[Seat], replicas: int, gpus_each: int) -> list[Site]:
+def shared_sites(seats: Sequence[DevicePlacement], replicas: int, gpus_each: int) -> list[Site]:
     """Ray's books have the trainer's GPUs as taken, so these ask it for none, and name theirs."""
     groups = share_out(seats, replicas, gpus_each)
     return [
@@ -36,7 +36,7 @@ def shared_sites(seats: Sequence[Seat], replicas: int, gpus_each: int) -> list[S
 
 
 def share_out(
-    seats: Sequence[Seat], replicas: int, gpus_each: int
+    seats: Sequence[DevicePlacement], replicas: int, gpus_each: int
 ) -> list[tuple[str | None, list[str]]]:
     """Each replica's node and GPUs. No two share a GPU, and none spans nodes."""
     if not gpus_each:
@@ -61,7 +61,7 @@ def share_out(
 
 @contextlib.contextmanager
 def own_sites(
-    cluster: Cluster, seats: Sequence[Seat], replicas: int, gpus_each: int
+    cluster: Cluster, seats: Sequence[DevicePlacement], replicas: int, gpus_each: int
 ) -> Iterator[list[Site]]:
     with contextlib.ExitStack() as stack:
         if gpus_each:

@@ -24,7 +24,7 @@ from tinsmith.backends.vllm.client import GENERATE
 from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
 from tinsmith.backends.vllm.managed.port import ReservedPort
 from tinsmith.core.errors import UserError
-from tinsmith.system.process_group import process_group
+from tinsmith.system.processes import process_group
 
 _LAST_LINES, _CAUSES, _LINE_LENGTH = 12, 4, 600
 _CAUSE = re.compile(r"\b\w*(Error|Exception): .*")

@@ -17,7 +17,7 @@ from tinsmith.backends.vllm.managed import engine_args
 from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.core.errors import UserError
-from tinsmith.core.options import ModelOptions, Seat
+from tinsmith.core.options import DevicePlacement, ModelOptions
 from tinsmith.core.weights import canonical_name
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Pool:
 def start_pool(
     settings: ManagedSettings,
     options: ModelOptions,
-    seats: Sequence[Seat],
+    seats: Sequence[DevicePlacement],
     lora_base: str | None,
     patience: Patience | None = None,
     *,

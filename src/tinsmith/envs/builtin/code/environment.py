@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import (
     Environment,
@@ -41,13 +41,13 @@ class Code(Environment):
         self._sandbox = ConfiguredSandbox(self._settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = Problems()
-        with problems.caught():
+        problems = ErrorCollector()
+        with problems.collect():
             await self._sandbox.check()
         for row in rows:
-            with problems.caught():
+            with problems.collect():
                 await plugins.call(tests_of, row)  # one row's tests can be many megabytes
-        problems.raise_any()
+        problems.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return columns_read(row)

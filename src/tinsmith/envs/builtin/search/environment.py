@@ -5,7 +5,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tinsmith.core.problems import Problems
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.rows import Messages, Row
 from tinsmith.envs.base import Environment, Episode, InstructionSettings, Step, add_instruction
 from tinsmith.envs.builtin.answer import STRAIGHT, answers, check_answers
@@ -35,12 +35,12 @@ class Search(Environment):
         self._retriever = Retriever(self._settings, table)
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = Problems()
-        with problems.caught():
+        problems = ErrorCollector()
+        with problems.collect():
             check_answers(rows)
-        with problems.caught():
+        with problems.collect():
             await self._retriever.check()
-        problems.raise_any()
+        problems.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return ()

@@ -37,7 +37,7 @@ class RetrieverSettings(EndpointSettings):
                 "set either corpus_path, for a local file of passages, or search_url, for a server"
             )
         if self.search_url is None:
-            self.refuse_idle(EndpointSettings.model_fields, "search_url is set")
+            self.reject_ineffective(EndpointSettings.model_fields, "search_url is set")
         return self
 
 

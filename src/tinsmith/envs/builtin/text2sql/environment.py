@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat
 
+from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
-from tinsmith.core.problems import Problems
 from tinsmith.core.rows import Messages, Row
 from tinsmith.core.settings import Settings
 from tinsmith.envs.base import (
@@ -84,9 +84,9 @@ class Text2Sql(Environment):
         )
 
     async def check(self, rows: Sequence[Row]) -> None:
-        problems = Problems()
-        problems.each(rows, _gold)
-        databases = problems.each(rows, lambda row: (self._database(row), self._is_skyrls(row)))
+        problems = ErrorCollector()
+        problems.map(rows, _gold)
+        databases = problems.map(rows, lambda row: (self._database(row), self._is_skyrls(row)))
         first = [database for database, _ in databases[:1]]
         shown = [database for database, is_skyrls in databases if not is_skyrls]
         for database in dict.fromkeys([*first, *shown]):
@@ -99,7 +99,7 @@ class Text2Sql(Environment):
                         f"{self._key}: {database} is no usable SQLite database or script: {error}"
                     )
                 )
-        problems.raise_any()
+        problems.raise_if_any()
 
     def columns(self, row: Row) -> tuple[str, ...]:
         return ("db_id", "data") if self._is_folder else ()
