@@ -13,9 +13,9 @@ from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.system.descriptors import raise_descriptor_limit
 from tinsmith.trainer import run
-from tinsmith.trainer.check.report import CheckReport, Request, check
-from tinsmith.trainer.config.loading import Given, load_config
-from tinsmith.trainer.config.module_path import look_in
+from tinsmith.trainer.check.report import CheckReport, CheckRequest, check
+from tinsmith.trainer.config.loading import ConfigSource, load_config
+from tinsmith.trainer.config.module_path import use_module_path
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.loop import MetricsReport
 from tinsmith.trainer.run import Run
@@ -24,30 +24,34 @@ from tinsmith.trainer.tracking.display import Display
 T = TypeVar("T")
 
 
-def train(config: Given, /, *, progress: bool = True, **overrides: Any) -> Run:
+def train(config: ConfigSource, /, *, progress: bool = True, **overrides: Any) -> Run:
     """Trains, or resumes the run that is in `run_dir`. It may be called inside a running event loop.
 
     `config` is a TOML file or a mapping of the same shape. An override replaces a key, or is merged into a table.
     """
-    return wait_for(train_async(config, progress=progress, **overrides))
+    return run_blocking(train_async(config, progress=progress, **overrides))
 
 
-async def train_async(config: Given, /, *, progress: bool = True, **overrides: Any) -> Run:
+async def train_async(config: ConfigSource, /, *, progress: bool = True, **overrides: Any) -> Run:
     """As `train`. When it is cancelled, it saves the steps that it has made."""
-    return await _leaving_nothing(trained(resolve(config, overrides), quiet=not progress))
+    return await _leaving_nothing(
+        run_training(resolve_config(config, overrides), quiet=not progress)
+    )
 
 
-def evaluate(config: Given, /, *, progress: bool = True, **overrides: Any) -> dict[str, float]:
+def evaluate(
+    config: ConfigSource, /, *, progress: bool = True, **overrides: Any
+) -> dict[str, float]:
     """The metrics on `eval.data` of `checkpoint`, of the run if `config` is a run's folder, or of the base model."""
-    return wait_for(evaluate_async(config, progress=progress, **overrides))
+    return run_blocking(evaluate_async(config, progress=progress, **overrides))
 
 
 async def evaluate_async(
-    config: Given, /, *, progress: bool = True, **overrides: Any
+    config: ConfigSource, /, *, progress: bool = True, **overrides: Any
 ) -> dict[str, float]:
     """As `evaluate`."""
     report = await _leaving_nothing(
-        evaluated(resolve(config, overrides, evaluating=True), quiet=not progress)
+        run_evaluation(resolve_config(config, overrides, evaluating=True), quiet=not progress)
     )
     return dict(report.metrics)
 
@@ -60,8 +64,8 @@ async def _leaving_nothing(work: Coroutine[Any, Any, T]) -> T:
         return_freed_memory()
 
 
-def resolve(
-    given: Given,
+def resolve_config(
+    given: ConfigSource,
     overrides: Mapping[str, Any],
     *,
     evaluating: bool = False,
@@ -73,23 +77,23 @@ def resolve(
         variables = launch.run_chat_format(config, evaluating=evaluating).variables
         rollout = config.rollout.model_copy(update={"chat_template_kwargs": variables})
         config = config.model_copy(update={"rollout": rollout}) if variables else config
-    look_in(config.module_path)
+    use_module_path(config.module_path)
     raise_descriptor_limit()  # a rollout may hold sockets and pipes
     return config
 
 
-async def trained(config: Config, *, quiet: bool = False) -> Run:
+async def run_training(config: Config, *, quiet: bool = False) -> Run:
     with Display(quiet=quiet) as display:
         return await run.train(config, launch.models(config), display)
 
 
-async def checked(config: Config, request: Request, problems: ErrorCollector) -> CheckReport:
+async def run_check(config: Config, request: CheckRequest, problems: ErrorCollector) -> CheckReport:
     with Display(stderr=True) as display:
         display.entered("reading")
         return await check(config, launch.models(config), request, problems, display.counted)
 
 
-async def evaluated(config: Config, *, quiet: bool = False) -> MetricsReport:
+async def run_evaluation(config: Config, *, quiet: bool = False) -> MetricsReport:
     with Display(quiet=quiet, stderr=True) as display:
         display.console.print(
             f"Evaluating {config.checkpoint or f'the base model, {config.model}'}"
@@ -98,7 +102,7 @@ async def evaluated(config: Config, *, quiet: bool = False) -> MetricsReport:
         return await run.evaluate(config, launch.models(config, evaluating=True))
 
 
-def wait_for(work: Coroutine[Any, Any, T]) -> T:
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Runs it on a loop of its own, in a thread. Ctrl-C cancels it, and waits for it to wind up."""
     stop: concurrent.futures.Future[None] = concurrent.futures.Future()
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()

@@ -248,11 +248,11 @@ def _newest_with_chat_format(run_dir: str) -> str:
 
 def _chat_format_on(server: str, path: str) -> ChatFormat:
     from tinsmith.remote.download import RemoteCheckpoint
-    from tinsmith.remote.session import key_for
+    from tinsmith.remote.session import api_key_for
 
     url = server.strip()
     try:
-        checkpoint = RemoteCheckpoint(url, key_for(url), CheckpointPath.parse(path))
+        checkpoint = RemoteCheckpoint(url, api_key_for(url), CheckpointPath.parse(path))
     except UserError:  # other Tinker servers keep no chat format, and list no such files
         return ChatFormat()
     return checkpoint.chat_format()

@@ -99,7 +99,7 @@ def _tinsmith(arguments):
         with (
             contextlib.suppress(_Checked),
             mock.patch.object(launch, "serve", serve),
-            mock.patch.object(api, "resolve", resolve),
+            mock.patch.object(api, "resolve_config", resolve),
         ):
             found.main(arguments, standalone_mode=False)
         return

@@ -18,7 +18,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.remote import session
-from tinsmith.remote.base_model import describe, source_of
+from tinsmith.remote.base_model import describe_base_model, hub_name_or_folder
 from tinsmith.remote.service import connect
 from tinsmith.store.keys import Keys
 
@@ -61,7 +61,7 @@ def test_what_is_no_address_is_refused_before_any_request(url):
 def test_another_machine_needs_a_key(monkeypatch):
     monkeypatch.delenv("TINKER_API_KEY")
     with pytest.raises(UserError, match=r"set TINKER_API_KEY to your key for gpu\.invalid"):
-        session.key_for("http://gpu.invalid")
+        session.api_key_for("http://gpu.invalid")
 
 
 def test_a_wrong_address_or_model_fails_with_its_cause(server, monkeypatch):
@@ -237,8 +237,12 @@ def test_a_folder_points_to_a_lasting_checkpoint_until_it_is_released(server, lo
 def test_a_context_that_the_server_does_not_tell_comes_from_the_config(
     model_folder, tmp_path, caplog
 ):
-    assert describe(str(model_folder), None).context_length == tiny.CONTEXT
-    assert describe(str(model_folder), 100).context_length == 100
-    assert describe(str(tmp_path), None).context_length == 32768
+    assert describe_base_model(str(model_folder), None).context_length == tiny.CONTEXT
+    assert describe_base_model(str(model_folder), 100).context_length == 100
+    assert describe_base_model(str(tmp_path), None).context_length == 32768
     assert "taken to be 32768" in caplog.text
-    assert source_of("org/model:peft:131072") == source_of("org/model/variant") == "org/model"
+    assert (
+        hub_name_or_folder("org/model:peft:131072")
+        == hub_name_or_folder("org/model/variant")
+        == "org/model"
+    )

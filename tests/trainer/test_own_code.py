@@ -8,7 +8,7 @@ import pytest
 
 from tinsmith.core.rows import Row
 from tinsmith.trainer.config.schema import Config
-from tinsmith.trainer.data.stream import Data
+from tinsmith.trainer.data.stream import Splits
 from tinsmith.trainer.resume.changes import take_digests
 from tinsmith.trainer.resume.code_digests import code_digests, is_edited
 
@@ -297,7 +297,7 @@ def test_a_harbor_task_is_known_by_its_files_but_for_its_solution(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
         config = Config.parse({"model": "m", "agent": {"name": "harbor"}})
-        return take_digests(config, Data([[Row([], {"task_path": str(tmp_path)})]], [])).code
+        return take_digests(config, Splits([[Row([], {"task_path": str(tmp_path)})]], [])).code
 
     (tmp_path / "task.toml").touch()
     first = digest_with("tests/test.sh", "echo 1")

@@ -49,11 +49,11 @@ def check(given, **overrides):
     """Makes the checks that need no weights, and returns the step that training would go on from."""
 
     async def work():
-        config = api.resolve(given, overrides)
+        config = api.resolve_config(given, overrides)
         async with preflight(config, launch.models(config), "check") as checked:
             return checked.run.folder.saved.step
 
-    return api.wait_for(work())
+    return api.run_blocking(work())
 
 
 def zero_the_end(file):

@@ -41,6 +41,6 @@ def configure() -> None:
     logging.getLogger("tinsmith").setLevel(logging.INFO)
 
 
-def label(path: str, flag: str) -> None:
+def hide_path(path: str, flag: str) -> None:
     """The log then has the flag in the place of the folder that it names."""
     _formatter.labels[os.path.abspath(os.path.expanduser(path))] = f"<{flag}>"

@@ -152,9 +152,9 @@ def serve(
     from tinsmith.core.options import ModelOptions
 
     folder = data_folder(data_dir)
-    log.label(str(folder), "data-dir")
+    log.hide_path(str(folder), "data-dir")
     if checkpoints_base:
-        log.label(checkpoints_base.removeprefix("file://"), "checkpoints-base")
+        log.hide_path(checkpoints_base.removeprefix("file://"), "checkpoints-base")
 
     def ready(url: str, models: list[str], keyed: bool) -> None:
         key = "YOUR_KEY" if keyed else "tml-local"
@@ -229,6 +229,8 @@ def demo(
         "backend_config": config,
     }
     with DemoDisplay() as display:
-        api.wait_for(launch.demo(api.resolve(demo_config(steps, seed), model), folder, display))
+        api.run_blocking(
+            launch.demo(api.resolve_config(demo_config(steps, seed), model), folder, display)
+        )
     print(f"The PEFT adapter is in {folder}")
     print(f"To see the curves and every reply: tinsmith dashboard {shlex.quote(str(folder))}")

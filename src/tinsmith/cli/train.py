@@ -32,11 +32,11 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train by RL or SFT. The same command resumes a run that was stopped."""
     from tinsmith import api
 
-    resolved = api.resolve(*_parse(config, overrides))
+    resolved = api.resolve_config(*_parse(config, overrides))
     for each in _STOPS:
         if signal.getsignal(each) != signal.SIG_IGN:  # as under nohup
             signal.signal(each, _stop)
-    print(f"The trained weights are in {api.wait_for(api.trained(resolved)).checkpoint}")
+    print(f"The trained weights are in {api.run_blocking(api.run_training(resolved)).checkpoint}")
 
 
 def check(
@@ -64,7 +64,7 @@ def check(
     from tinsmith import api
     from tinsmith.core.error_collector import ErrorCollector
     from tinsmith.trainer.check.output import json_lines, print_report
-    from tinsmith.trainer.check.report import Request
+    from tinsmith.trainer.check.report import CheckRequest
     from tinsmith.trainer.tracking.display import Display
 
     if reply is not None and reply_column is not None:
@@ -75,8 +75,10 @@ def check(
         rows = _SHOWN_ROWS
     problems = ErrorCollector()
     with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
-        resolved = api.resolve(*_parse(config, overrides), problems=problems)
-        report = api.wait_for(api.checked(resolved, Request(rows, reply, reply_column), problems))
+        resolved = api.resolve_config(*_parse(config, overrides), problems=problems)
+        report = api.run_blocking(
+            api.run_check(resolved, CheckRequest(rows, reply, reply_column), problems)
+        )
     if as_json:
         print_lines(json_lines(report, resolved))
     else:
@@ -98,7 +100,7 @@ def evaluate(
     from tinsmith.store.run_folder import json_lines
     from tinsmith.trainer.tracking.display import Display, evaluation_table
 
-    resolved = api.resolve(*_parse(config, overrides), evaluating=True)
+    resolved = api.resolve_config(*_parse(config, overrides), evaluating=True)
     if trajectories and resolved.method == "sft":
         raise UserError('--trajectories has no effect when method is "sft", which samples nothing')
     if trajectories and (trajectories.exists() or not os.access(trajectories.parent, os.W_OK)):
@@ -106,7 +108,7 @@ def evaluate(
             f"--trajectories {trajectories} must be a new file in a folder that you can write to"
         )
     with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
-        report = api.wait_for(api.evaluated(resolved))
+        report = api.run_blocking(api.run_evaluation(resolved))
     if as_json:
         print(json.dumps(report.metrics))
     else:

@@ -182,6 +182,9 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int], *, special: bool) -> str:
         """The text of the tokens, with or without the special ones."""
 
+    def vocabulary(self) -> Mapping[str, int]:
+        """Returns the id of every token, by its piece as the tokenizer files spell it."""
+
     def token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text: maybe part of a character, and nothing for an unknown id."""
 

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.weights import BaseModelInfo, canonical_name
-from tinsmith.remote.session import RefusedError, Session, user_errors
+from tinsmith.remote.session import RefusedError, ServerSession, translate_sdk_errors
 from tinsmith.store.json_files import read_json
 
 logger = logging.getLogger(__name__)
@@ -33,10 +33,10 @@ class _Config(BaseModel):
     )
 
 
-async def find_served(session: Session, model: str) -> tuple[str, int | None]:
+async def find_served(session: ServerSession, model: str) -> tuple[str, int | None]:
     """The server's name for the model, and its context if the server tells."""
     try:
-        with user_errors(session.url):
+        with translate_sdk_errors(session.url):
             listed = (
                 await session.rest.get_server_capabilities().result_async(_LIST_SECONDS)
             ).supported_models
@@ -52,16 +52,16 @@ async def find_served(session: Session, model: str) -> tuple[str, int | None]:
     return name, served[name]
 
 
-def source_of(name: str) -> str:
+def hub_name_or_folder(name: str) -> str:
     """The folder or Hub repository. The hosted service has names such as `org/model:peft:131072`."""
     if os.path.isabs(name) or os.path.isdir(name):
         return name
     return "/".join(name.partition(":")[0].split("/")[:2])
 
 
-def describe(name: str, context_length: int | None) -> BaseModelInfo:
+def describe_base_model(name: str, context_length: int | None) -> BaseModelInfo:
     """It downloads nothing: the config came with the tokenizer."""
-    source = source_of(name)
+    source = hub_name_or_folder(name)
     try:
         file = Path(source, "config.json")
         cached = (

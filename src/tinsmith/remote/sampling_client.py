@@ -7,7 +7,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import Sample, SamplingParams
 from tinsmith.core.training import Array
-from tinsmith.remote.session import RefusedError, user_errors
+from tinsmith.remote.session import RefusedError, translate_sdk_errors
 
 
 class RemoteSamplingClient:
@@ -32,7 +32,7 @@ class RemoteSamplingClient:
             seed=params.seed,
             stop=self._stops(params),
         )
-        with user_errors(self._url):
+        with translate_sdk_errors(self._url):
             (drawn,) = (
                 await self.client.sample(tinker.ModelInput.from_ints(prompt.tolist()), 1, asked)
             ).sequences
@@ -52,7 +52,7 @@ class RemoteSamplingClient:
         prompt = tinker.ModelInput.from_ints(tokens.tolist())
 
         async def ask(only: int | None) -> Array:
-            with user_errors(self._url):
+            with translate_sdk_errors(self._url):
                 logprobs = await self.client.compute_logprobs(prompt, only)
             if len(logprobs or ()) != len(tokens) or None in logprobs[-last_n:]:
                 raise RefusedError(

@@ -16,9 +16,9 @@ from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import LAYER_GROUPS, BaseModelInfo, ModelSpec, may_adapt_head, plain_spec
 from tinsmith.remote import loss_check
-from tinsmith.remote.base_model import describe, find_served, source_of
+from tinsmith.remote.base_model import describe_base_model, find_served, hub_name_or_folder
 from tinsmith.remote.sampling_client import RemoteSamplingClient
-from tinsmith.remote.session import RefusedError, Session, open_session, user_errors
+from tinsmith.remote.session import RefusedError, ServerSession, open_session, translate_sdk_errors
 from tinsmith.remote.training_client import RemoteTrainingClient
 from tinsmith.store.chat_files import chat_format_json
 from tinsmith.store.pointer import SCHEME, Pointer, read_pointer, replace_pointer
@@ -33,16 +33,16 @@ async def connect(
     """`load_tokenizer` is given a folder or a Hub name. The session ends with the context."""
     async with open_session(url) as session:
         name, context_length = await find_served(session, model)
-        if (tokenizer := await asyncio.to_thread(load_tokenizer, source_of(name))) is None:
+        if (tokenizer := await asyncio.to_thread(load_tokenizer, hub_name_or_folder(name))) is None:
             raise UserError(
                 f"training needs the tokenizer of {name}, "
                 "which this machine cannot load under that name"
             )
-        yield RemoteService(session, describe(name, context_length), tokenizer)
+        yield RemoteService(session, describe_base_model(name, context_length), tokenizer)
 
 
 class RemoteService:
-    def __init__(self, session: Session, info: BaseModelInfo, tokenizer: Tokenizer) -> None:
+    def __init__(self, session: ServerSession, info: BaseModelInfo, tokenizer: Tokenizer) -> None:
         self.info = info
         self.tokenizer = tokenizer
         self.chat = ChatFormat()
@@ -68,7 +68,7 @@ class RemoteService:
                     end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text
                 )
                 metadata = {**(metadata or {}), METADATA_KEY: chat_format_json(endings)}
-            with user_errors(self._session.url):
+            with translate_sdk_errors(self._session.url):
                 client = await service.create_lora_training_client(
                     name,
                     spec.rank,
@@ -79,7 +79,7 @@ class RemoteService:
                     metadata,
                 )
         else:
-            with error_prefix(f"checkpoint {checkpoint}"), user_errors(self._session.url):
+            with error_prefix(f"checkpoint {checkpoint}"), translate_sdk_errors(self._session.url):
                 path, saved = await self._find(checkpoint, spec)
                 spec.check_can_load(saved, optimizer=optimizer)
                 if optimizer:
@@ -98,7 +98,7 @@ class RemoteService:
     async def create_sampling_client(self, checkpoint: str | None = None) -> RemoteSamplingClient:
         if checkpoint is None:
             return await self._sampler(None)
-        with error_prefix(f"checkpoint {checkpoint}"), user_errors(self._session.url):
+        with error_prefix(f"checkpoint {checkpoint}"), translate_sdk_errors(self._session.url):
             path, _ = await self._find(checkpoint, ModelSpec())
             with contextlib.suppress(RefusedError):
                 return await self._sampler(path)
@@ -125,7 +125,7 @@ class RemoteService:
             if (pointer := read_pointer(folder)) is None:
                 return
             try:
-                with user_errors(self._session.url):
+                with translate_sdk_errors(self._session.url):
                     await self._session.rest.delete_checkpoint_from_tinker_path(pointer.path)
             except RefusedError as error:
                 if not error.missing:
@@ -141,7 +141,7 @@ class RemoteService:
             checkpoint, ModelSpec()
         )  # which may be a teacher's, on another base model
         try:
-            with user_errors(self._session.url):
+            with translate_sdk_errors(self._session.url):
                 model = await self._session.client.create_training_client_from_state(
                     source.path, source.base_model
                 )
@@ -158,7 +158,7 @@ class RemoteService:
 
     async def _sampler(self, path: str | None) -> RemoteSamplingClient:
         """One that has been seen to work."""
-        with user_errors(self._session.url):
+        with translate_sdk_errors(self._session.url):
             client = await self._session.client.create_sampling_client(path, self.info.name)
         source = RemoteSamplingClient(self._session.url, client, self.tokenizer)
         await source.sample(loss_check.TOKENS, SamplingParams(1, seed=0))
@@ -167,7 +167,7 @@ class RemoteService:
     async def _find(self, checkpoint: str, wanted: ModelSpec) -> tuple[str, ModelSpec]:
         """Returns the path and the spec of a checkpoint of our base model."""
         found = await self._describe(checkpoint, wanted)
-        if source_of(found.base_model) != source_of(self.info.name):
+        if hub_name_or_folder(found.base_model) != hub_name_or_folder(self.info.name):
             raise UserError(f"it was trained on {found.base_model}, not on {self.info.name}")
         return found.path, found.spec
 
@@ -187,7 +187,7 @@ class RemoteService:
             )
         path = pointer.path if pointer else checkpoint
         try:
-            with user_errors(url):
+            with translate_sdk_errors(url):
                 found: tinker.types.WeightsInfoResponse = (
                     await self._session.rest.get_weights_info_by_tinker_path(path)
                 )

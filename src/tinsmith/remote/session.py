@@ -41,30 +41,30 @@ class RefusedError(UserError):
 
 
 @dataclass(frozen=True)
-class Session:
+class ServerSession:
     url: str
     client: tinker.ServiceClient
     rest: tinker.RestClient
 
 
 @contextlib.asynccontextmanager
-async def open_session(url: str) -> AsyncIterator[Session]:
+async def open_session(url: str) -> AsyncIterator[ServerSession]:
     url = url.strip().rstrip("/")
-    key = key_for(url)
+    key = api_key_for(url)
     await _knock(url, key)
     os.environ["TINKER_TELEMETRY"] = "0"  # the SDK has no other switch
     client = tinker.ServiceClient(base_url=url, api_key=key)
     status: Literal["success", "errored", "interrupted"] = "interrupted"
     try:
         try:
-            with user_errors(url):
+            with translate_sdk_errors(url):
                 holder = await asyncio.wait_for(
                     plugins.call(lambda: client.holder), _OPEN_SECONDS
                 )  # which blocks
         except TimeoutError:
             raise UserError(f"{url} opened no session in {_OPEN_SECONDS} s") from None
         with background_tasks([_watch(url)]):
-            yield Session(url, client, tinker.RestClient(holder))
+            yield ServerSession(url, client, tinker.RestClient(holder))
         status = "success"
     except Exception:
         status = "errored"
@@ -77,7 +77,7 @@ async def open_session(url: str) -> AsyncIterator[Session]:
 
 
 @contextlib.contextmanager
-def user_errors(url: str) -> Iterator[None]:
+def translate_sdk_errors(url: str) -> Iterator[None]:
     """For the SDK's calls. It has waited for a server that was away by the time that they fail."""
     try:
         yield
@@ -130,7 +130,7 @@ def _host_of(url: str) -> str:
     return parsed.host
 
 
-def key_for(url: str) -> str:
+def api_key_for(url: str) -> str:
     """Always one, or the SDK would send the key that `tinker auth login` has stored for another server."""
     host = _host_of(url)
     key = os.environ.get("TINKER_API_KEY", "").strip()

@@ -28,7 +28,7 @@ from tinsmith.losses.registry import Loss, resolve_loss
 from tinsmith.remote import loss_check, losses
 from tinsmith.remote.losses import CROSS_ENTROPY, NativeForm
 from tinsmith.remote.sampling_client import RemoteSamplingClient
-from tinsmith.remote.session import RefusedError, Session, user_errors
+from tinsmith.remote.session import RefusedError, ServerSession, translate_sdk_errors
 from tinsmith.store.chat_files import chat_format_json
 from tinsmith.store.pointer import Pointer, write_pointer
 
@@ -42,7 +42,7 @@ _NORM = re.compile(r"(unclipped_grad_l2|(.*/)?grad_norm)(:\w+)?")
 class RemoteTrainingClient:
     def __init__(
         self,
-        session: Session,
+        session: ServerSession,
         client: tinker.TrainingClient,
         base_model: str,
         spec: ModelSpec,
@@ -250,5 +250,5 @@ class RemoteTrainingClient:
 
     async def _wait(self, reply: Awaitable[T]) -> T:
         """A call that was cancelled before its turn would hold up all later ones."""
-        with user_errors(self._session.url):
+        with translate_sdk_errors(self._session.url):
             return await asyncio.shield(reply)

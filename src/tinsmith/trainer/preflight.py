@@ -21,8 +21,14 @@ from tinsmith.store.run_folder import RunFolder, is_run_folder
 from tinsmith.system import plugins
 from tinsmith.trainer.algorithms.update import check_algorithm
 from tinsmith.trainer.config.schema import Config
-from tinsmith.trainer.data.lengths import DataKey, Measured, fit, measure_example, measure_prompt
-from tinsmith.trainer.data.stream import Data, count_steps
+from tinsmith.trainer.data.lengths import (
+    DataKey,
+    MeasuredRow,
+    filter_by_length,
+    measure_example,
+    measure_prompt,
+)
+from tinsmith.trainer.data.stream import Splits, count_steps
 from tinsmith.trainer.resume.changes import Digests, refuse_changes, take_digests
 from tinsmith.trainer.resume.starting_points import (
     StartingPoint,
@@ -36,7 +42,7 @@ Command: TypeAlias = Literal["train", "eval", "check"]
 Progress: TypeAlias = Callable[
     [str, int, int], None
 ]  # takes the phase, the rows done and the rows in all
-_Measure: TypeAlias = Callable[[Any], Awaitable[Measured]]
+_Measure: TypeAlias = Callable[[Any], Awaitable[MeasuredRow]]
 
 _ROWS_BETWEEN_PAUSES = 64
 
@@ -51,11 +57,11 @@ class RunState:
 
 
 @dataclass(frozen=True)
-class Checked:
+class PreflightResult:
     """What has passed the checks. The rows that are too long are still in `data`."""
 
-    data: Data[Measured]
-    unread_columns: Data[str]
+    data: Splits[MeasuredRow]
+    unread_columns: Splits[str]
     model: UnloadedModel
     teacher: UnloadedModel | None  # if it is another base model
     agent: Agent | None  # SFT has none
@@ -76,7 +82,7 @@ async def preflight(
     *,
     progress: Progress = lambda phase, done, total: None,
     problems: ErrorCollector | None = None,
-) -> AsyncIterator[Checked]:
+) -> AsyncIterator[PreflightResult]:
     """Raises all the problems that it finds together, after any `problems` that the caller has found.
 
     Only `train` locks the run's folder. Reading a tokenizer takes seconds, so only `check` goes on to that once it
@@ -130,7 +136,7 @@ async def preflight(
                 data = await _measure_data(
                     rows, _measurer(config, command, model, agent), progress, problems
                 )
-                checked = Checked(data, unread_columns, model, teacher, agent, run)
+                checked = PreflightResult(data, unread_columns, model, teacher, agent, run)
                 _check_lengths(config, checked, problems)
         problems.raise_if_any()
         assert checked
@@ -146,7 +152,7 @@ def refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
 
 def _read_data(
     config: Config, command: Command, problems: ErrorCollector
-) -> tuple[Data[Any], Data[str]]:
+) -> tuple[Splits[Any], Splits[str]]:
     """Returns the good rows of each source, and the columns that its reader did not use."""
 
     def runs_own_code(env_class: str | None) -> bool:
@@ -157,14 +163,14 @@ def _read_data(
     )
     training = [read(source) for source in config.data.train if command != "eval"]
     held_out = [read(source) for source in config.eval.data]
-    rows = Data([each.rows for each in training], [each.rows for each in held_out])
-    return rows, Data(
+    rows = Splits([each.rows for each in training], [each.rows for each in held_out])
+    return rows, Splits(
         [each.unread_columns for each in training], [each.unread_columns for each in held_out]
     )
 
 
 async def _open_run(
-    config: Config, rows: Data[Any], stack: contextlib.AsyncExitStack, *, read_only: bool
+    config: Config, rows: Splits[Any], stack: contextlib.AsyncExitStack, *, read_only: bool
 ) -> RunState:
     assert config.run_dir
     digests = await plugins.call(take_digests, config, rows)
@@ -220,7 +226,7 @@ def _warn_of_idle_bounds(config: Config) -> None:
 
 async def _open_agent(
     config: Config,
-    rows: Data[Any],
+    rows: Splits[Any],
     command: Command,
     stack: contextlib.AsyncExitStack,
     problems: ErrorCollector,
@@ -268,12 +274,12 @@ def _measurer(
 
 
 async def _measure_data(
-    rows: Data[Any], measure: _Measure, progress: Progress, problems: ErrorCollector
-) -> Data[Measured]:
+    rows: Splits[Any], measure: _Measure, progress: Progress, problems: ErrorCollector
+) -> Splits[MeasuredRow]:
     total = sum(map(len, (*rows.train, *rows.eval)))
     done = 0
 
-    async def measure_source(source: Sequence[Any]) -> list[Measured]:
+    async def measure_source(source: Sequence[Any]) -> list[MeasuredRow]:
         nonlocal done
         measured = []
         for row in source:
@@ -285,14 +291,14 @@ async def _measure_data(
             done += 1
         return measured
 
-    return Data(
+    return Splits(
         [await measure_source(each) for each in rows.train],
         [await measure_source(each) for each in rows.eval],
     )
 
 
-def _check_lengths(config: Config, checked: Checked, problems: ErrorCollector) -> None:
-    sources: dict[DataKey, Sequence[Sequence[Measured]]] = {
+def _check_lengths(config: Config, checked: PreflightResult, problems: ErrorCollector) -> None:
+    sources: dict[DataKey, Sequence[Sequence[MeasuredRow]]] = {
         "data.train": checked.data.train,
         "eval.data": checked.data.eval,
     }
@@ -302,7 +308,7 @@ def _check_lengths(config: Config, checked: Checked, problems: ErrorCollector) -
             None, its_sources
         ):  # a source is empty only if its rows' problems are recorded
             with problems.collect():
-                kept = fit(config, key, rows, checked.context_length(key)).kept
+                kept = filter_by_length(config, key, rows, checked.context_length(key)).kept
                 training_rows += len(kept) if key == "data.train" else 0
     if checked.run and not problems:
         refuse_fewer_steps(checked.run.folder, count_steps(config, training_rows))

@@ -30,7 +30,7 @@ async def train_step(
         logprobs[each.sampled[1:]] for logprobs, each in zip(result.logprobs, segments, strict=True)
     ]
     loss = _mean_loss(marked)
-    norm = await model_calls.step(learner, adam)
+    norm = await model_calls.optim_step(learner, adam)
     return {"loss": loss, **({} if norm is None else {"grad_norm": norm}), "tokens": count}
 
 

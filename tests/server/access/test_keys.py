@@ -165,7 +165,7 @@ from tinsmith.store.keys import Keys
 import pathlib
 
 log.configure()
-log.label({str(tmp_path)!r}, "data-dir")
+log.hide_path({str(tmp_path)!r}, "data-dir")
 try:
     Keys(pathlib.Path({str(tmp_path)!r})).revoke(1)
 except Exception:

@@ -102,6 +102,9 @@ class HuggingFaceTokenizer:
         )
         return str(text)
 
+    def vocabulary(self) -> Mapping[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
     def token_bytes(self, token: int) -> bytes:
         return self._spelling(token) if 0 <= token < self._id_limit else b""
 

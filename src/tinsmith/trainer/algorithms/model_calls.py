@@ -14,7 +14,7 @@ from tinsmith.system.tasks import gather_or_cancel
 
 
 @dataclass(frozen=True)
-class Outputs:
+class TrajectoryOutputs:
     logprobs: Mapping[Trajectory, Array]
     values: Mapping[Trajectory, Array]  # empty unless the model is a critic
     metrics: Mapping[str, float]
@@ -26,9 +26,9 @@ async def forward_backward(
     loss: LossSpec,
     *,
     backward: bool,
-) -> Outputs:
+) -> TrajectoryOutputs:
     if not inputs:
-        return Outputs({}, {}, {})
+        return TrajectoryOutputs({}, {}, {})
     data = [datum for trajectory, arrays in inputs.items() for datum in _data(trajectory, arrays)]
     result = await learner.forward_backward(data, loss, backward=backward)
 
@@ -36,12 +36,12 @@ async def forward_backward(
         rest = iter(outputs)
         return {each: select_sampled(each, rest) for each in inputs}
 
-    return Outputs(
+    return TrajectoryOutputs(
         sampled(result.logprobs), sampled(result.values) if result.values else {}, result.metrics
     )
 
 
-async def forward(learner: TrainingClient, trajectories: Sequence[Trajectory]) -> Outputs:
+async def forward(learner: TrainingClient, trajectories: Sequence[Trajectory]) -> TrajectoryOutputs:
     inputs = {each: {"weights": np.ones(len(each))} for each in trajectories}
     return await forward_backward(learner, inputs, LossSpec("cross_entropy"), backward=False)
 
@@ -65,7 +65,7 @@ async def score_segments(source: SamplingClient, segments: Sequence[Segment]) ->
     return await gather_or_cancel(map(one, segments))
 
 
-async def step(learner: TrainingClient, adam: AdamParams) -> float | None:
+async def optim_step(learner: TrainingClient, adam: AdamParams) -> float | None:
     """Returns the gradient's norm, unless the server reports none."""
     result = await learner.optim_step(adam)
     if not math.isfinite(result.grad_norm):

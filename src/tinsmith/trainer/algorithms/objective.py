@@ -12,7 +12,7 @@ from tinsmith.losses.registry import resolve_loss
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system import plugins
 from tinsmith.trainer.algorithms.advantages import Groups
-from tinsmith.trainer.algorithms.model_calls import Outputs
+from tinsmith.trainer.algorithms.model_calls import TrajectoryOutputs
 from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
 _UNCLIPPED = {
@@ -98,7 +98,7 @@ class Objective:
         return inputs
 
     def metrics(
-        self, lessons: Mapping[Trajectory, LossInputs], found: Outputs, tokens: int
+        self, lessons: Mapping[Trajectory, LossInputs], found: TrajectoryOutputs, tokens: int
     ) -> dict[str, float]:
         """`loss/policy` leaves out the KL and entropy terms. `tokens` counts those that were not run, too."""
         settings, metrics = self._settings, {}

@@ -268,7 +268,7 @@ class Updater:
         found = await model_calls.forward_backward(
             self._policy, inputs, self._objective.spec(with_ratio=with_ratio), backward=True
         )
-        norm = await model_calls.step(self._policy, adam)
+        norm = await model_calls.optim_step(self._policy, adam)
         batch.readings["grad_norm"] += [] if norm is None else [norm]
         batch.before, batch.moved = batch.before or found.logprobs, True
         for name, value in self._objective.metrics(
@@ -308,7 +308,7 @@ class Updater:
             for each, weight in weights.items()
         }
         found = await model_calls.forward_backward(critic, inputs, self._value_loss, backward=True)
-        norm = await model_calls.step(critic, adam)
+        norm = await model_calls.optim_step(critic, adam)
         batch.readings["critic/grad_norm"] += [] if norm is None else [norm]
         batch.readings["critic/loss"].append(found.metrics["loss:sum"])
 

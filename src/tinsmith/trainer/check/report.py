@@ -29,13 +29,13 @@ from tinsmith.trainer.check.replies import (
     refuse_ungraded,
 )
 from tinsmith.trainer.config.schema import Config
-from tinsmith.trainer.data.lengths import DataKey, Fit, Measured, fit
+from tinsmith.trainer.data.lengths import DataKey, FilteredRows, MeasuredRow, filter_by_length
 from tinsmith.trainer.data.stream import count_steps
-from tinsmith.trainer.preflight import Checked, Progress, preflight
+from tinsmith.trainer.preflight import PreflightResult, Progress, preflight
 
 
 @dataclass(frozen=True)
-class Request:
+class CheckRequest:
     """How many training rows to show, with None for all, and the replies to grade."""
 
     rows: int | None
@@ -84,7 +84,7 @@ class CheckReport:
 async def check(
     config: Config,
     open_model: ModelOpener,
-    request: Request,
+    request: CheckRequest,
     problems: ErrorCollector,
     progress: Progress,
 ) -> CheckReport:
@@ -95,11 +95,11 @@ async def check(
         config, open_model, "check", progress=progress, problems=problems
     ) as checked:
         training = [
-            fit(config, "data.train", rows, checked.context_length("data.train"))
+            filter_by_length(config, "data.train", rows, checked.context_length("data.train"))
             for rows in checked.data.train
         ]
         held_out = [
-            fit(config, "eval.data", rows, checked.context_length("eval.data"))
+            filter_by_length(config, "eval.data", rows, checked.context_length("eval.data"))
             for rows in checked.data.eval
         ]
         kept = [row for each in training for row in each.kept]
@@ -129,7 +129,7 @@ async def check(
 
 
 async def _show(
-    config: Config, checked: Checked, rows: Sequence[Measured], progress: Progress
+    config: Config, checked: PreflightResult, rows: Sequence[MeasuredRow], progress: Progress
 ) -> list[ShownRow]:
     tokenizer = checked.model.tokenizer
     if checked.agent is None:
@@ -187,7 +187,11 @@ def _spans(segment: Segment, tokenizer: Tokenizer) -> list[Span]:
 
 
 async def _grade(
-    config: Config, checked: Checked, training: Sequence[Fit], request: Request, progress: Progress
+    config: Config,
+    checked: PreflightResult,
+    training: Sequence[FilteredRows],
+    request: CheckRequest,
+    progress: Progress,
 ) -> list[Grade]:
     if request.reply is None and request.reply_column is None:
         return []
@@ -209,10 +213,10 @@ async def _grade(
 def _summarise(
     key: DataKey,
     source: DataSource,
-    fitted: Fit,
+    fitted: FilteredRows,
     columns: Sequence[str],
     agent: Agent | None,
-    request: Request,
+    request: CheckRequest,
 ) -> SourceSummary:
     """`columns` are those that the source's reader did not use."""
     read = {column_name(request.reply_column)} if request.reply_column else set()

@@ -20,7 +20,7 @@ from tinsmith.system.plugins import stored_name
 from tinsmith.trainer.config.mistakes import parse_config
 from tinsmith.trainer.config.schema import Config
 
-Given: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
 _SOURCES = ("data.train", "data.train.source", "eval.data", "eval.data.source")
 _PATH_KEYS = (
@@ -42,7 +42,7 @@ _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
 
 
 def load_config(
-    given: Given,
+    given: ConfigSource,
     overrides: Mapping[str, Any],
     *,
     evaluating: bool = False,
@@ -159,14 +159,14 @@ def as_toml(config: Config) -> str:
     return tomli_w.dumps(as_table(config))
 
 
-def flattened(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value under its dotted key."""
     is_list_of_tables = (
         isinstance(table, list) and table and all(isinstance(each, dict) for each in table)
     )
     if isinstance(table, dict) or is_list_of_tables:
         for key, value in enumerate(table) if is_list_of_tables else table.items():
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
     else:
         yield prefix.removesuffix("."), table
 

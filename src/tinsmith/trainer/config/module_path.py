@@ -7,7 +7,7 @@ from pathlib import Path
 _added: list[str] = []
 
 
-def look_in(folder: str | None) -> None:
+def use_module_path(folder: str | None) -> None:
     """Then in the current folder. Both come after the installed packages, so that they hide none."""
     earlier = [each for each in _added if each in sys.path]
     for each in earlier:

@@ -21,7 +21,7 @@ DataKey: TypeAlias = Literal["data.train", "eval.data"]
 
 
 @dataclass(frozen=True)
-class Measured:
+class MeasuredRow:
     """A row as the method takes it: for RL the `Row`, and for SFT its segments.
 
     A row that is far longer than the model's context is not counted, and its length is given as one more than that.
@@ -34,10 +34,10 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Fit:
+class FilteredRows:
     """The rows of one source that a run keeps, and a sentence on each reason for which it drops others."""
 
-    kept: list[Measured]
+    kept: list[MeasuredRow]
     dropped: list[str]
 
 
@@ -48,14 +48,14 @@ async def measure_prompt(
     *,
     context_length: int | None = None,
     keep_text: bool = False,
-) -> Measured:
+) -> MeasuredRow:
     if (
         context_length
         and agent
         and agent.uses_environment
         and _is_far_too_long(row, prompt_builder, context_length)
     ):
-        return Measured(row, context_length + 1, row.origin)
+        return MeasuredRow(row, context_length + 1, row.origin)
     sent = await agent.with_first_prompt(row) if agent else row
     with error_prefix(row.origin or "a row"):
         if has_templated_prompt(row.prompt) and sent.prompt != row.prompt:
@@ -68,8 +68,8 @@ async def measure_prompt(
                 sent.prompt, sent.tools, max_tokens=context_length, is_row=True
             )
         except TooLongError as error:
-            return Measured(row, error.max_tokens + 1, row.origin)
-    return Measured(row, len(prompt.tokens), row.origin, prompt.text if keep_text else "")
+            return MeasuredRow(row, error.max_tokens + 1, row.origin)
+    return MeasuredRow(row, len(prompt.tokens), row.origin, prompt.text if keep_text else "")
 
 
 def _is_far_too_long(row: Row, prompt_builder: PromptBuilder, context_length: int) -> bool:
@@ -86,7 +86,7 @@ def _is_far_too_long(row: Row, prompt_builder: PromptBuilder, context_length: in
     return False
 
 
-async def measure_example(example: Example, config: Config, model: UnloadedModel) -> Measured:
+async def measure_example(example: Example, config: Config, model: UnloadedModel) -> MeasuredRow:
     if isinstance(example, TokenizedExample) and max(example.input_ids) >= model.info.vocab_size:
         raise UserError(
             f"{example.origin}: input_ids has the token {max(example.input_ids)}, "
@@ -104,9 +104,9 @@ async def measure_example(example: Example, config: Config, model: UnloadedModel
             max_tokens=context_length,
         )
     except TooLongError:
-        return Measured([], context_length + 1, example.origin)
+        return MeasuredRow([], context_length + 1, example.origin)
     length = max((len(segment.tokens) for segment in segments), default=0)
-    return Measured(segments, length, example.origin)
+    return MeasuredRow(segments, length, example.origin)
 
 
 def length_limit(config: Config, key: DataKey, context_length: int) -> tuple[int, str]:
@@ -126,7 +126,9 @@ def length_limit(config: Config, key: DataKey, context_length: int) -> tuple[int
     return limit, f"have {what} {limit} tokens, which is {why}"
 
 
-def fit(config: Config, key: DataKey, rows: Sequence[Measured], context_length: int) -> Fit:
+def filter_by_length(
+    config: Config, key: DataKey, rows: Sequence[MeasuredRow], context_length: int
+) -> FilteredRows:
     """Raises `UserError` if no row of this source is left."""
     limit, too_long = length_limit(config, key, context_length)
     kept = []
@@ -143,16 +145,16 @@ def fit(config: Config, key: DataKey, rows: Sequence[Measured], context_length: 
     ]
     if not kept:
         raise UserError(f"{key}: no row is left after dropping {', and '.join(dropped)}")
-    return Fit(kept, dropped)
+    return FilteredRows(kept, dropped)
 
 
 def kept_rows(
-    config: Config, key: DataKey, sources: Sequence[Sequence[Measured]], context_length: int
+    config: Config, key: DataKey, sources: Sequence[Sequence[MeasuredRow]], context_length: int
 ) -> list[list[Any]]:
     """Returns the items of each source that fit, and logs how many do not."""
     kept = []
     for rows in sources:
-        fitted = fit(config, key, rows, context_length)
+        fitted = filter_by_length(config, key, rows, context_length)
         for sentence in fitted.dropped:
             logger.warning("%s: dropped %s", key, sentence)
         kept.append([row.item for row in fitted.kept])

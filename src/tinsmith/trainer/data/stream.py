@@ -22,14 +22,14 @@ _DIGESTED = {
 
 
 @dataclass(frozen=True)
-class Data(Generic[T]):
+class Splits(Generic[T]):
     """The rows of each source."""
 
     train: Sequence[Sequence[T]]
     eval: Sequence[Sequence[T]]
 
 
-class Stream(Generic[T]):
+class RowStream(Generic[T]):
     """The training rows, epoch after epoch."""
 
     def __init__(self, sources: Sequence[Sequence[T]], config: Config) -> None:

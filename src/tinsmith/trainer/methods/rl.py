@@ -20,11 +20,11 @@ from tinsmith.trainer import evaluation
 from tinsmith.trainer.algorithms.update import Updater
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.data.lengths import kept_rows, length_limit
-from tinsmith.trainer.data.stream import Stream
+from tinsmith.trainer.data.stream import RowStream
 from tinsmith.trainer.failures import log_failures
 from tinsmith.trainer.loop import Method, MetricsReport, Update, open_learner
 from tinsmith.trainer.methods.rollout_buffer import Batch, RolloutBuffer
-from tinsmith.trainer.preflight import Checked
+from tinsmith.trainer.preflight import PreflightResult
 from tinsmith.trainer.rewards import stored_rewards
 from tinsmith.trainer.tracking.trajectory_log import trajectory_records
 
@@ -78,7 +78,7 @@ class _Rl:
     learners: dict[str, TrainingClient]
     updater: Updater
     rollouts: RolloutRunner
-    stream: Stream[Row]
+    stream: RowStream[Row]
     held_out: _HeldOut
     drawn: int
     rewards: RewardRecord
@@ -164,7 +164,9 @@ class _Rl:
 
 
 @contextlib.asynccontextmanager
-async def open_method(config: Config, checked: Checked, folder: RunFolder) -> AsyncIterator[Method]:
+async def open_method(
+    config: Config, checked: PreflightResult, folder: RunFolder
+) -> AsyncIterator[Method]:
     algorithm, saved = config.algorithm, folder.saved
 
     async def frozen(service: Service, role: str, checkpoint: str | None) -> SamplingClient:
@@ -177,7 +179,7 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
     base = await service.create_sampling_client()
     held_out = _held_out(config, checked, service, base)
     rollouts = RolloutRunner(config.rollout, checked.agent, service.tokenizer, context, base)
-    stream = Stream(kept_rows(config, "data.train", checked.data.train, context), config)
+    stream = RowStream(kept_rows(config, "data.train", checked.data.train, context), config)
     names = ("policy", "critic") if algorithm.needs_critic else ("policy",)
     learners = {name: await open_learner(name, config, service, saved) for name in names}
     updater = Updater(
@@ -203,14 +205,16 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
         await method.feed.close()
 
 
-async def evaluate(config: Config, checked: Checked) -> MetricsReport:
+async def evaluate(config: Config, checked: PreflightResult) -> MetricsReport:
     service = await checked.model.load()
     held_out = _held_out(config, checked, service, await service.create_sampling_client())
     source = await service.create_sampling_client(find_policy(config.checkpoint))
     return await held_out.report(source, stored_rewards(config), in_a_run=False)
 
 
-def _held_out(config: Config, checked: Checked, service: Service, base: SamplingClient) -> _HeldOut:
+def _held_out(
+    config: Config, checked: PreflightResult, service: Service, base: SamplingClient
+) -> _HeldOut:
     assert checked.agent
     context = service.info.context_length
     rollouts = RolloutRunner(

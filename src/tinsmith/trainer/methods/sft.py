@@ -16,10 +16,10 @@ from tinsmith.store.run_folder import RewardRecord, RunFolder, find_policy
 from tinsmith.trainer import supervised
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.data.lengths import kept_rows
-from tinsmith.trainer.data.stream import Stream
+from tinsmith.trainer.data.stream import RowStream
 from tinsmith.trainer.evaluation import OVERALL, label_of
 from tinsmith.trainer.loop import Method, MetricsReport, Update, open_learner
-from tinsmith.trainer.preflight import Checked
+from tinsmith.trainer.preflight import PreflightResult
 
 _Examples: TypeAlias = list[Sequence[Segment]]  # each example's segments
 
@@ -28,11 +28,16 @@ class _Sft:
     rewards = RewardRecord()
 
     def __init__(
-        self, config: Config, checked: Checked, service: Service, policy: TrainingClient, drawn: int
+        self,
+        config: Config,
+        checked: PreflightResult,
+        service: Service,
+        policy: TrainingClient,
+        drawn: int,
     ) -> None:
         self.service, self.learners, self.drawn = service, {"policy": policy}, drawn
         self._config = config
-        self._stream = Stream(
+        self._stream = RowStream(
             kept_rows(config, "data.train", checked.data.train, service.info.context_length), config
         )
         self._held_out = _held_out(config, checked, service)
@@ -54,7 +59,9 @@ class _Sft:
 
 
 @contextlib.asynccontextmanager
-async def open_method(config: Config, checked: Checked, folder: RunFolder) -> AsyncIterator[Method]:
+async def open_method(
+    config: Config, checked: PreflightResult, folder: RunFolder
+) -> AsyncIterator[Method]:
     service = await checked.model.load()
     policy = await open_learner(
         "policy", config, service, folder.saved, _taught_format(config, checked, service)
@@ -63,7 +70,7 @@ async def open_method(config: Config, checked: Checked, folder: RunFolder) -> As
     yield _Sft(config, checked, service, policy, folder.saved.drawn)
 
 
-async def evaluate(config: Config, checked: Checked) -> MetricsReport:
+async def evaluate(config: Config, checked: PreflightResult) -> MetricsReport:
     service = await checked.model.load()
     held_out = _held_out(config, checked, service)
     return await _report(
@@ -71,7 +78,7 @@ async def evaluate(config: Config, checked: Checked) -> MetricsReport:
     )
 
 
-def _taught_format(config: Config, checked: Checked, service: Service) -> ChatFormat:
+def _taught_format(config: Config, checked: PreflightResult, service: Service) -> ChatFormat:
     """Returns the run's chat format, with what the rows show of how replies end."""
     tokenizer, chat = service.tokenizer, service.chat
     end_of_turn = get_chat_template(tokenizer).info.end_of_turn if tokenizer.chat_template else None
@@ -91,7 +98,7 @@ def _taught_format(config: Config, checked: Checked, service: Service) -> ChatFo
     return dataclasses.replace(chat, end_of_turn=None, plain_text=True)
 
 
-def _held_out(config: Config, checked: Checked, service: Service) -> dict[str, _Examples]:
+def _held_out(config: Config, checked: PreflightResult, service: Service) -> dict[str, _Examples]:
     by_name: dict[str, _Examples] = {}
     kept = kept_rows(config, "eval.data", checked.data.eval, service.info.context_length)
     for source, rows in zip(config.eval.data, kept, strict=True):

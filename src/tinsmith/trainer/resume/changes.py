@@ -15,9 +15,9 @@ from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 from tinsmith.store.run_folder import RunFolder
 from tinsmith.system.plugins import FROM_PYTHON
-from tinsmith.trainer.config.loading import as_table, flattened, read_toml
+from tinsmith.trainer.config.loading import as_table, flatten, read_toml
 from tinsmith.trainer.config.schema import Config
-from tinsmith.trainer.data.stream import Data, digest_rows
+from tinsmith.trainer.data.stream import Splits, digest_rows
 from tinsmith.trainer.resume.code_digests import code_digests, is_edited, tasks_digest
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Digests:
     code: Mapping[str, str]
 
 
-def take_digests(config: Config, rows: Data[Any]) -> Digests:
+def take_digests(config: Config, rows: Splits[Any]) -> Digests:
     inputs = {"data.train": digest_rows(rows.train)}
     if config.chat_template and os.path.isfile(
         config.chat_template
@@ -135,7 +135,7 @@ def _settings_of(config: Config) -> dict[str, Any]:
             return list(map(unmarked, value))
         return value.removesuffix(FROM_PYTHON) if isinstance(value, str) else value
 
-    return {key: unmarked(value) for key, value in flattened(as_table(config))}
+    return {key: unmarked(value) for key, value in flatten(as_table(config))}
 
 
 def _changed_contents(folder: RunFolder, digests: Digests) -> dict[str, str]:
