@@ -1,18 +1,21 @@
 """A real `tinsmith serve` process."""
 
 import contextlib
+import functools
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import forking
+
 TINSMITH = (sys.executable, "-m", "tinsmith")
 
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: forking.Process | subprocess.Popen
     model: str
     data: Path
     environment: dict[str, str]
@@ -39,27 +42,17 @@ def exported(output, log):
 
 
 @contextlib.contextmanager
-def serve(model, data, *flags, command=TINSMITH):
-    arguments = [
-        *command,
-        "serve",
-        "--base-model",
-        model,
-        "--data-dir",
-        data,
-        "--device",
-        "cpu",
-        "--port",
-        "0",
-        *flags,
-    ]
+def serve(model, data, *flags, command=TINSMITH, forked=True):
+    """Yields a running server. Without `forked` it starts as a user's does, which is slower."""
+    places = ["--base-model", model, "--data-dir", data, "--port", "0"]
+    arguments = [*command, "serve", *places, "--device", "cpu", *flags]
+    start = forking.Process if forked else functools.partial(subprocess.Popen, text=True)
     with (
-        tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        tempfile.NamedTemporaryFile() as log_file,
+        start(arguments, stdout=subprocess.PIPE, stderr=log_file) as process,
     ):
+        log = Path(log_file.name)
         try:
-            yield Server(
-                process, str(model), data, exported(process.stdout, Path(log.name)), Path(log.name)
-            )
+            yield Server(process, str(model), data, exported(process.stdout, log), log)
         finally:
             process.kill()

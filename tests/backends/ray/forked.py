@@ -5,10 +5,7 @@ open_backend(options)`.
 """
 
 import contextlib
-import multiprocessing
-import multiprocessing.forkserver
 import os
-import sys
 import tempfile
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,32 +13,18 @@ from unittest import mock
 
 import torch
 
+from tests import forking
 from tinsmith.backends.ray import factory
 from tinsmith.backends.ray.launcher import Wiring, WorkerLostError, collectives_for
 from tinsmith.backends.ray.worker import Worker
 from tinsmith.core.options import DevicePlacement
 
-# Imported once, before the first group starts. Add only what leaves CUDA untouched.
-PRELOAD = [
-    __name__,
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor",
-    "transformers.models.auto.modeling_auto",
-    "transformers.models.llama.modeling_llama",
-    "tinsmith.backends.fsdp.factory",
-]
 groups = []  # those that are running, the newest last
 
 
 class ForkedGroup:
     def __init__(self, devices, collectives, meeting):
-        context = multiprocessing.get_context("forkserver")
-        # A process has one fork server, which other tests use too.
-        context.set_forkserver_preload(
-            [*{*multiprocessing.forkserver._forkserver._preload_modules, *PRELOAD}]
-        )
-        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-            multiprocessing.forkserver.ensure_running()
+        context = forking.context()
         self.seats = [DevicePlacement(None, device.partition(":")[2] or None) for device in devices]
         self.wirings = [Wiring(device, collectives, 1, "127.0.0.1", meeting) for device in devices]
         self.processes, self._pipes = [], []

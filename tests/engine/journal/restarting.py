@@ -11,16 +11,7 @@ import time
 import httpx
 import tinker
 
-# Each server is forked from a process that has made the slow imports, and has done nothing else.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        "tinsmith.launch",
-        "tinsmith.backends.torch.factory",
-        "tinsmith.server.serve",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+from tests import forking
 
 
 def _serve(arguments, log, sabotage):
@@ -62,7 +53,9 @@ class Restartable:
             str(self.port),
         ]
         arguments = ["serve", *places, "--device", "cpu", *self.flags]
-        self.process = _FORKS.Process(target=_serve, args=(arguments, self.log, self.sabotage))
+        self.process = forking.context().Process(
+            target=_serve, args=(arguments, self.log, self.sabotage)
+        )
         self.process.start()
         self.starts += 1
         while wait:

@@ -68,7 +68,7 @@ def test_through_the_trainer(model, tmp_path, monkeypatch, caplog):
 def test_through_the_sdk(model, tmp_path):
     command = sys.executable, "-c", SERVER
     with (
-        serving.serve(model, tmp_path, "--device", "auto", command=command) as server,
+        serving.serve(model, tmp_path, "--device", "auto", command=command, forked=False) as server,
         server.connect() as service,
     ):
         trainer, prompt = service.create_lora_training_client(model).result(), [5, 6, 7]
