@@ -2,7 +2,11 @@
 PYTHON ?= python3
 # The variable lets pyenv find a 3.12 that is not its current version.
 HARBOR_PYTHON ?= env PYENV_VERSION=3.12 python3.12
+# `make test` runs in this many processes, a file at a time. With 0 it runs in pytest's own.
+WORKERS ?= 3
 BIN := .venv/bin
+# Compiling every module of every library takes longer than installing them, and few are ever imported.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 WITH_TRITON := PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/python
 
 .PHONY: demo test test-kernels test-vllm services harbor bench simulate lint docs
@@ -10,8 +14,9 @@ WITH_TRITON := PYTHONPATH=$(CURDIR)/.venv/triton $(BIN)/python
 demo: .venv/package-installed
 	$(BIN)/tinsmith demo $(ARGS)
 
+# Each process has one thread, because PyTorch slows several times over with more threads than cores.
 test: .venv/installed .venv/cookbook-installed .venv/trl-installed .venv/mistral/installed .venv/sdk-0.25/installed
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The GPU path on a simulated device, with its kernels under Triton's interpreter. It needs Linux and a CPU build of torch.
 test-kernels: .venv/installed .venv/triton/installed
@@ -50,32 +55,32 @@ docs: .venv/installed
 .venv/installed .venv/package-installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tinsmith needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	$(INSTALL) --constraint constraints.txt --editable '.$(EXTRAS)'
 	touch .venv/package-installed $@
 
 # Without its requirements, because tml-renderers is not to be had everywhere, and only models that we do not test use it.
 .venv/cookbook-installed: .venv/installed tests/cookbook/requirements.txt
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement tests/cookbook/requirements.txt
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps tinker-cookbook
+	$(INSTALL) --constraint constraints.txt --requirement tests/cookbook/requirements.txt
+	$(INSTALL) --constraint constraints.txt --no-deps tinker-cookbook
 	touch $@
 
 # The tests read the real chat templates that it holds, and import nothing of it.
 .venv/trl-installed: .venv/installed benchmarks/requirements.txt
-	$(BIN)/python -m pip install --quiet --no-deps --requirement benchmarks/requirements.txt
+	$(INSTALL) --no-deps --requirement benchmarks/requirements.txt
 	touch $@
 
 .venv/bench-installed: .venv/installed benchmarks/requirements.txt
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --requirement benchmarks/requirements.txt
+	$(INSTALL) --constraint constraints.txt --requirement benchmarks/requirements.txt
 	touch $@
 
 # The oldest Triton that we support, apart from the rest, since its interpreter fails with numpy 2.4.
 .venv/triton/installed: | .venv/installed
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(@D) triton==3.6.0 numpy==2.3.5
+	$(INSTALL) --upgrade --no-deps --target $(@D) triton==3.6.0 numpy==2.3.5
 	touch $@
 
 # Apart from the rest, since transformers chooses other tokenizers wherever it finds mistral_common.
 .venv/mistral/installed: | .venv/installed
-	$(BIN)/python -m pip install --quiet --upgrade --no-deps --no-compile --target $(@D) \
+	$(INSTALL) --upgrade --no-deps --target $(@D) \
 		mistral_common==1.13.1 pydantic-extra-types==2.11.1 pycountry==26.2.16
 	touch $@
 
@@ -100,5 +105,5 @@ docs: .venv/installed
 # The oldest SDK that the server supports cannot share an environment with the newest.
 .venv/sdk-0.25/installed: | .venv/installed
 	$(BIN)/python -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet tinker==0.25.0
+	$(@D)/bin/python -m pip install --quiet --no-compile tinker==0.25.0
 	touch $@

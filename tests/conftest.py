@@ -18,6 +18,8 @@ import torch
 
 from tests import tiny
 
+pytest_plugins = ["tests.durations"]
+
 os.environ.update(
     TINKER_BASE_URL="http://127.0.0.1:1", TINKER_API_KEY="tml-test", TINKER_TELEMETRY="0"
 )

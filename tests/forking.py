@@ -22,6 +22,8 @@ import tempfile
 import threading
 from unittest import mock
 
+import torch
+
 from tests.paths import ROOT
 
 # Add only modules that leave CUDA untouched and start no thread. One that is missing is passed
@@ -49,7 +51,9 @@ _INITIAL_ENVIRONMENT = dict(os.environ)
 def context():
     """Returns the `multiprocessing` context whose processes have the slow imports made."""
     forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload(_PRELOADED_MODULES)
+    # Importing Megatron may touch CUDA, which a fork cannot inherit.
+    megatron = [] if torch.cuda.is_available() else ["tinsmith.backends.megatron.rank"]
+    forks.set_forkserver_preload(_PRELOADED_MODULES + megatron)
     python_path = os.pathsep.join([str(ROOT / "src"), str(ROOT)])
     environment = _INITIAL_ENVIRONMENT | {"PYTHONPATH": python_path}
     with mock.patch.dict(os.environ, environment, clear=True):
@@ -157,8 +161,9 @@ def _run_program(arguments, folder, environment, streams):
         os.dup2(descriptor, number)
         os.close(descriptor)
     os.chdir(folder)
+    set_by_imports = dict(os.environ.items() - _INITIAL_ENVIRONMENT.items())
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(set_by_imports | environment)
     # The Hub's client reads its variables when it is imported.
     importlib.reload(importlib.import_module("huggingface_hub.constants"))
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 
 import numpy as np
@@ -10,7 +9,7 @@ import peft
 import pytest
 import transformers
 
-from tests import reference, serving
+from tests import forking, reference, serving
 from tests.manual import pages
 from tests.paths import ROOT
 from tests.server import sdk
@@ -67,9 +66,7 @@ def test_sampler_trainer_and_peft_agree(name, tmp_path):
 def test_the_example_and_the_readmes_script_run(tmp_path):
     with serving.serve(MODEL, tmp_path) as server:
         outputs = [
-            subprocess.check_output(
-                [sys.executable, *arguments], env=os.environ | server.environment, text=True
-            )
+            forking.check_output([sys.executable, *arguments], env=os.environ | server.environment)
             for arguments in (["-c", pages.script("README")], [ROOT / "examples" / "rl_loop.py"])
         ]
     assert "metal is tin" in outputs[0]
@@ -79,7 +76,7 @@ def test_the_example_and_the_readmes_script_run(tmp_path):
 
 
 def test_the_demo_learns_and_leaves_an_adapter_that_peft_can_use(plain, tmp_path):
-    output = subprocess.check_output([*serving.TINSMITH, "demo"], cwd=tmp_path, text=True)
+    output = forking.check_output([*serving.TINSMITH, "demo"], cwd=tmp_path)
     before, after = map(int, re.search(r"accuracy: (\d+)% before, (\d+)% after", output).groups())
     assert after - before >= 50
 

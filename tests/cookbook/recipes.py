@@ -2,11 +2,11 @@
 
 import contextlib
 import json
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests import forking
 from tests.paths import ROOT
 
 
@@ -32,11 +32,10 @@ class Recipe:
         ]
         with (
             (self.folder / "output").open("w") as output,
-            subprocess.Popen(
+            forking.Process(
                 command,
                 cwd=ROOT,
                 env=self.environment,
-                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
             ) as process,

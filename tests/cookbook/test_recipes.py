@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import subprocess
 import sys
 import time
 
@@ -12,7 +11,7 @@ import peft
 import pytest
 import transformers
 
-from tests import reference
+from tests import forking, reference
 from tests.server import sdk
 
 CHAT_SL = "tinker_cookbook.recipes.chat_sl.train"
@@ -76,7 +75,7 @@ def test_weights_download_gives_an_adapter_with_the_servers_logprobs(chat_sl, se
         f"from tinker_cookbook import weights; weights.download(tinker_path={path!r}, "
         f"output_dir={str(tmp_path)!r})"
     )
-    subprocess.run([sys.executable, "-c", script], env=chat_sl.environment, check=True)
+    forking.check_output([sys.executable, "-c", script], env=chat_sl.environment)
     adapted = peft.PeftModel.from_pretrained(
         transformers.AutoModelForCausalLM.from_pretrained(server.model), tmp_path
     )

@@ -17,9 +17,6 @@ from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 
-if not torch.cuda.is_available():  # or importing it may touch CUDA, which a fork cannot inherit
-    forked.PRELOAD.append("tinsmith.backends.megatron.rank")
-
 TENSOR, PIPELINE, EXPERT = (
     {f"{kind}_parallel_size": 2} for kind in ("tensor", "pipeline", "expert")
 )
