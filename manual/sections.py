@@ -11,7 +11,7 @@ from tinsmith.agents.harbor.settings import HarborSettings
 from tinsmith.agents.harness import HarnessSettings
 from tinsmith.agents.miniswe.agent import MiniSweSettings
 from tinsmith.agents.tools.agent import ToolSettings
-from tinsmith.backends.common.settings import Settings as BackendSettings
+from tinsmith.backends.common.settings import BackendSettings as BackendSettings
 from tinsmith.backends.fsdp.settings import FsdpSettings
 from tinsmith.backends.jax.settings import JaxSettings
 from tinsmith.backends.megatron.settings import MegatronSettings

@@ -12,7 +12,7 @@ from typing import IO
 import psutil
 
 from benchmarks.models import RANDOM_SHAPES, Setup
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def running(setup: Setup, users: int, log: IO[bytes] | None = None) -> Iterator[
         model, data = setup.model, Path(folder, "data")
         if model in RANDOM_SHAPES:
             setup.load(on_host=True).save_pretrained(model := str(Path(folder, "model").resolve()))
-        keys = [Keys(data).create(f"team-{number}")[1] for number in range(users)]
+        keys = [KeyStore(data).create(f"team-{number}")[1] for number in range(users)]
         flags = [
             "--base-model",
             model,

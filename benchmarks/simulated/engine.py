@@ -23,7 +23,7 @@ from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import AdamParams, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec, Weights
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 
 CARD_80_GB, CARD_24_GB = 84.4e9, 24.7e9  # the bytes that they have free
 
@@ -36,7 +36,7 @@ class SimulatedEngine(NamedTuple):
 
     def weights(self, rank: int = RANK) -> Weights:
         """Returns a new version of an adapter, or with rank 0 of all the weights."""
-        layout = Layout(ModelSpec(rank), self.model.metadata)
+        layout = ParameterLayout(ModelSpec(rank), self.model.metadata)
         return Weights(layout.spec, layout.arrays(np.zeros(layout.size, np.float32)))
 
     def add(
@@ -83,7 +83,9 @@ def simulated_engine(
         mock.patch.object(kernels.KernelChecks, "_check", return_value=None),
         mock.patch("tinsmith.backends.torch.self_check.model._check_close"),
         mock.patch.object(cuda_graphs, "_sample"),
-        mock.patch.object(Layout, "initial", lambda layout, _: np.zeros(layout.size, np.float32)),
+        mock.patch.object(
+            ParameterLayout, "initial", lambda layout, _: np.zeros(layout.size, np.float32)
+        ),
         simulating(card_bytes, has_values=False, on_launch=on_launch) as device,
     ):
         base = wrap_model(model.to("cuda"), name)

@@ -29,15 +29,16 @@ from tinsmith.engine.local_service import LocalService, check_checkpoint
 from tinsmith.engine.model_queue import OffloadPool
 from tinsmith.engine.sampler_weights import SamplerWeightsCache
 from tinsmith.engine.sessions import Sessions
-from tinsmith.store import Store
-from tinsmith.store.files import check_destination
-from tinsmith.store.folders import duplicate
-from tinsmith.store.journal import JournalFolder
-from tinsmith.store.keys import Keys, signing_secret
-from tinsmith.store.pointer import SCHEME
-from tinsmith.store.recorded_chat import recorded_chat, stored_chat
-from tinsmith.store.run_folder import checkpoints_beside, copy_logs, find_policy, is_run_folder
+from tinsmith.store.checkpoints.copying import duplicate
+from tinsmith.store.checkpoints.pointer import SCHEME
+from tinsmith.store.journal.logs import JournalFolder
+from tinsmith.store.keys import KeyStore, signing_secret
+from tinsmith.store.runs.folder import copy_logs, is_run_folder, sibling_checkpoints
+from tinsmith.store.runs.lookup import find_policy
+from tinsmith.store.runs.recorded_chat import recorded_chat, stored_chat
+from tinsmith.store.store import Store
 from tinsmith.system.addresses import bind
+from tinsmith.system.files import check_destination
 
 if TYPE_CHECKING:  # a server needs none of the trainer
     from tinsmith.trainer.config.schema import Config
@@ -137,7 +138,7 @@ def serve(
         raise UserError(
             "several hosts hold one base model, so start a server for each --base-model"
         )
-    keys = Keys(options.data_dir)
+    keys = KeyStore(options.data_dir)
     address = serve.address_of(options.host, keyed=keys.required)
     public_url = (
         None
@@ -170,7 +171,7 @@ def serve(
         stack.callback(store.close)
         access = Access(keys, Signer(signing_secret(options.data_dir)), options.limits, public_url)
         journal = JournalFolder(options.data_dir / "journal")
-        stack.callback(journal.ledger.close)
+        stack.callback(journal.in_flight_log.close)
         offload_pool = OffloadPool(store.scratch, _OFFLOAD_AFTER_SECONDS)
 
         def user_of(model_id: str) -> str:
@@ -238,7 +239,7 @@ def _newest_with_chat_format(run_dir: str) -> str:
     """Every checkpoint of a run has the same chat format, and the newest may be damaged."""
     newest = Path(find_policy(run_dir) or run_dir)
     readable = newest
-    for weights in reversed(checkpoints_beside(newest)):
+    for weights in reversed(sibling_checkpoints(newest)):
         with contextlib.suppress(UserError):
             if stored_chat(weights):  # a folder that has lost its files reads as having none
                 return str(weights)

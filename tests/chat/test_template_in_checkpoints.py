@@ -17,9 +17,9 @@ import transformers
 from tests import serving, tiny
 from tinsmith import evaluate, train
 from tinsmith.core.errors import UserError
-from tinsmith.export import ExportOptions, export_checkpoint
-from tinsmith.store import files
-from tinsmith.store.keys import Keys
+from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
+from tinsmith.store.checkpoints import files
+from tinsmith.store.keys import KeyStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
 
@@ -312,5 +312,5 @@ def test_a_servers_checkpoints_keep_their_own_templates(taught, run, base, templ
             base_url=server.url, api_key="tml-test"
         ).publish_checkpoint_from_tinker_path(path).result()
         service.close("success").result()
-        _, key = Keys(tmp_path / "data").create("ada")
+        _, key = KeyStore(tmp_path / "data").create("ada")
         assert "a client's chat template" in chat(server, path, key)["error"]["message"]

@@ -10,7 +10,7 @@ import pytest
 import tinker
 
 from tests import needs, serving
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 needs.modules("playwright")
 from playwright.sync_api import expect  # noqa: E402
@@ -42,7 +42,7 @@ def script(server, key):
 @pytest.fixture(scope="module")
 def served(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    keys = {user: Keys(folder).create(user)[1] for user in ("ada", "bob")}
+    keys = {user: KeyStore(folder).create(user)[1] for user in ("ada", "bob")}
     with (
         serving.serve(model_folder, folder) as server,
         concurrent.futures.ThreadPoolExecutor() as threads,

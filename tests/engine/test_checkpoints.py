@@ -9,7 +9,8 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.registry import EngineRegistry
-from tinsmith.store import Store, files
+from tinsmith.store.checkpoints import files
+from tinsmith.store.store import Store
 
 
 @in_loop

@@ -18,7 +18,7 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.colocation import Colocation
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.model_queue import OffloadPool, ready
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.scratch import ScratchSpace
 
 HANDOVER = 0.5  # so a turn is 10 s, and may be idle for 1 s
 
@@ -233,7 +233,7 @@ def test_the_engine_has_the_sampler_sleep_for_just_the_calls_that_take_memory(tm
             assert (await between_samples(call))[1] == turn(expected)
 
     with (
-        contextlib.closing(Scratch(tmp_path / "scratch")) as scratch,
+        contextlib.closing(ScratchSpace(tmp_path / "scratch")) as scratch,
         contextlib.closing(
             Engine(diary, diary, OffloadPool(scratch, 600), colocated=diary)
         ) as engine,

@@ -17,7 +17,7 @@ from tinsmith.core.training import AdamParams, Datum
 from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.model_queue import OffloadPool
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.scratch import ScratchSpace
 
 ADAM = AdamParams(1e-2, eps=1e-3)
 
@@ -157,7 +157,7 @@ async def test_an_idle_model_waits_on_disk_and_carries_on_as_if_it_had_not(engin
             await asyncio.sleep(0.01)
 
     with contextlib.closing(
-        Engine(backend, torch_helpers.sampler(model), OffloadPool(Scratch(tmp_path / "s"), 0))
+        Engine(backend, torch_helpers.sampler(model), OffloadPool(ScratchSpace(tmp_path / "s"), 0))
     ) as parking:
         assert_same_tensors(
             await train(parking, until_parked), await train(engine, lambda: asyncio.sleep(0)), 0

@@ -22,7 +22,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import ModelSpec
 from tinsmith.inference.paged_scheduler import PagedScheduler
-from tinsmith.store.named_folder import check_folder_base
+from tinsmith.store.checkpoints.user_folder import check_folder_base
 
 
 @pytest.fixture(scope="module")

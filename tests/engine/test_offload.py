@@ -13,8 +13,8 @@ from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.model_queue import OffloadPool
-from tinsmith.store import files
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.checkpoints import files
+from tinsmith.store.scratch import ScratchSpace
 
 
 class Cramped:
@@ -55,7 +55,7 @@ def engines(tmp_path, present):
     """Two that share a cramped device, and one with room."""
     with contextlib.ExitStack() as stack:
         parking = OffloadPool(
-            stack.enter_context(contextlib.closing(Scratch(tmp_path / "scratch"))), 600
+            stack.enter_context(contextlib.closing(ScratchSpace(tmp_path / "scratch"))), 600
         )
         made = []
         for shared in (True, True, False):

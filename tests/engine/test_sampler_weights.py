@@ -7,7 +7,7 @@ import pytest
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.weights import ModelSpec, Weights
 from tinsmith.engine.sampler_weights import SamplerWeightsCache
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.scratch import ScratchSpace
 
 
 async def until_freed(references, but):
@@ -21,7 +21,9 @@ async def until_freed(references, but):
 def test_snapshots_move_to_disk_and_then_expire_in_order_of_last_use(tmp_path):
     async def run():
         snapshots, held = (
-            SamplerWeightsCache(Scratch(tmp_path / "scratch"), memory_bytes=800, disk_bytes=2000),
+            SamplerWeightsCache(
+                ScratchSpace(tmp_path / "scratch"), memory_bytes=800, disk_bytes=2000
+            ),
             [],
         )
         for key in range(8):
@@ -48,7 +50,7 @@ def test_a_lasting_snapshot_outlives_newer_ones_and_a_parked_one_leaves_memory_u
 ):
     async def run():
         snapshots = SamplerWeightsCache(
-            Scratch(tmp_path / "scratch"), memory_bytes=10**6, disk_bytes=800
+            ScratchSpace(tmp_path / "scratch"), memory_bytes=10**6, disk_bytes=800
         )
         for key in range(5):
             snapshots.put(
@@ -78,7 +80,7 @@ def test_a_users_snapshots_expire_only_for_that_users_own(tmp_path):
 
     async def run():
         snapshots = SamplerWeightsCache(
-            Scratch(tmp_path / "scratch"), memory_bytes=800, disk_bytes=800
+            ScratchSpace(tmp_path / "scratch"), memory_bytes=800, disk_bytes=800
         )
         snapshots.put("quiet", weights(), user="quiet")
         snapshots.put("shared", weights(), user="busy")

@@ -17,7 +17,8 @@ from tinsmith.engine.engine import Engine
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.engine.sampler_weights import SamplerWeightsCache
 from tinsmith.engine.samplers import SamplerRegistry
-from tinsmith.store import Store, files
+from tinsmith.store.checkpoints import files
+from tinsmith.store.store import Store
 
 
 @pytest.fixture

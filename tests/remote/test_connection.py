@@ -20,7 +20,7 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.remote import session
 from tinsmith.remote.base_model import describe_base_model, hub_name_or_folder
 from tinsmith.remote.service import connect
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 
 def refusal(url, model="m", load_tokenizer=tokenizer_of):
@@ -119,7 +119,7 @@ def test_a_keyed_server_that_restarts_is_waited_for(
 
     monkeypatch.setattr(session, "_WATCH_SECONDS", 0.05)
     (tmp_path / "data").mkdir()
-    _, key = Keys(tmp_path / "data").create("ada")
+    _, key = KeyStore(tmp_path / "data").create("ada")
     caplog.set_level(logging.DEBUG)
     with Restartable(model_folder, tmp_path) as server:
         assert "does not take the key in TINKER_API_KEY" in refusal(server.url)

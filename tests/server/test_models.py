@@ -15,7 +15,7 @@ from tinsmith.backends.torch.backend import TorchBackend
 from tinsmith.backends.torch.loading import load_model
 from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
-from tinsmith.store.files import read_checkpoint
+from tinsmith.store.checkpoints.files import read_checkpoint
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

@@ -15,7 +15,7 @@ from tinsmith.server import serve
 from tinsmith.server.app import create_app
 from tinsmith.server.auth.access import Access
 from tinsmith.server.auth.signing import Signer
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 from tinsmith.system.addresses import bind
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls `completions`
@@ -43,7 +43,7 @@ class Stalling:
 def run(model_folder, tmp_path):
     async def serving(test):
         sessions = Stalling(model_folder)
-        app = create_app(sessions, None, Access(Keys(tmp_path), Signer(b"secret")))
+        app = create_app(sessions, None, Access(KeyStore(tmp_path), Signer(b"secret")))
         server = uvicorn.Server(
             uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=0)
         )

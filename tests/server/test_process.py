@@ -20,7 +20,7 @@ from tinsmith.backends.torch.head import Head
 from tinsmith.cli import main
 from tinsmith.store import files
 
-gate, flush, logprobs = pathlib.Path(sys.argv.pop(1)), files.flush_path, Head.logprobs
+gate, flush, logprobs = pathlib.Path(sys.argv.pop(1)), files.fsync_path, Head.logprobs
 
 def stalling_flush(path):
     while gate.exists() and "checkpoints" in path.parts:
@@ -32,7 +32,7 @@ def failing_logprobs(self, hidden, adapter, rows, targets, *others):
         raise RuntimeError("private detail")
     return logprobs(self, hidden, adapter, rows, targets, *others)
 
-files.flush_path, Head.logprobs = stalling_flush, failing_logprobs
+files.fsync_path, Head.logprobs = stalling_flush, failing_logprobs
 main()
 """
 

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.store import Store
+from tinsmith.store.store import Store
 
 PATH = CheckpointPath("run", "weights", "best")
 SPEC = ModelSpec(rank=2, seed=2**70, train_mlp=False)

@@ -16,7 +16,7 @@ from tests.store.services import PASSWORD
 from tinsmith.core.checkpoints import SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.core.weights import ModelState, Weights
-from tinsmith.store import Store
+from tinsmith.store.store import Store
 
 FILES = [
     "adapter_config.json",

@@ -17,8 +17,9 @@ from tests.manual import pages
 from tests.store.saving import PATH, SPEC, connect, loaded_value, save, store_with_run
 from tests.store.services import PASSWORD
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.store import Store, database, tables
-from tinsmith.store.database import Database
+from tinsmith.store.db import database, tables
+from tinsmith.store.db.database import Database
+from tinsmith.store.store import Store
 
 ODD = ["nul\0", "\ud800 lone", "\uffff0041", "\\u0000 \\\0", "é 😀 %s :a '\""]
 
@@ -96,7 +97,7 @@ def test_any_text_and_any_integer_come_back_as_they_were(tmp_path, database_url)
     with store_with_run(tmp_path, database_url=database_url) as store:
         asyncio.run(run(store.records))
         save(store, 10, metadata={"note": ODD[0]})
-        (found,) = asyncio.run(store.catalog.search("local", lambda checkpoint: True, 5))
+        (found,) = asyncio.run(store.registry.search("local", lambda checkpoint: True, 5))
         assert (found.path, found.metadata, found.project) == (PATH, {"note": ODD[0]}, "default")
 
 

@@ -10,7 +10,7 @@ import pytest
 from tests import tiny
 from tests.store import folding
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.store.files import read_checkpoint, write_checkpoint
+from tinsmith.store.checkpoints.files import read_checkpoint, write_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|embedding layers)")
 

@@ -68,5 +68,5 @@ def test_a_database_that_cannot_grow_says_so_keeps_no_files_and_recovers(store, 
         ):
             save(store, 20, OTHER)
         assert loaded_value(store) == 10
-    asyncio.run(store.catalog.set_ttl(PATH, 3600))
+    asyncio.run(store.registry.set_ttl(PATH, 3600))
     assert asyncio.run(store.find(PATH)).expires_at is not None

@@ -15,8 +15,8 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.formats import checksums
 from tinsmith.formats.checksums import DamagedError
 from tinsmith.formats.fingerprint import fingerprint_of, is_same_model
-from tinsmith.store import folders
-from tinsmith.store.files import read_checkpoint, write_checkpoint
+from tinsmith.store.checkpoints import copying
+from tinsmith.store.checkpoints.files import read_checkpoint, write_checkpoint
 
 
 def fingerprint(model, folder, **options):
@@ -112,6 +112,6 @@ def test_a_whole_file_of_another_checkpoint_is_noticed_and_spoils_only_what_read
     shutil.copy(tmp_path / "other" / "optimizer.safetensors", tmp_path / "saved")
     with pytest.raises(DamagedError, match=r"optimizer\.safetensors is damaged"):
         read_checkpoint(tmp_path / "saved", optimizer=True)
-    folders.duplicate(tmp_path / "saved", tmp_path / "weights", None, optimizer=False)
+    copying.duplicate(tmp_path / "saved", tmp_path / "weights", None, optimizer=False)
     for name in ("saved", "weights"):
         assert read_checkpoint(tmp_path / name, optimizer=False).weights.modules == {"layer"}

@@ -16,7 +16,7 @@ from tests.store import folding
 from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.core.errors import UserError
-from tinsmith.store.files import import_adapter, read_checkpoint
+from tinsmith.store.checkpoints.files import import_adapter, read_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -13,9 +13,10 @@ from safetensors.numpy import save_file
 from tests.store.saving import connect
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.weights import ModelSpec
-from tinsmith.store import Store, migrations
-from tinsmith.store.files import read_checkpoint
-from tinsmith.store.keys import Keys
+from tinsmith.store.checkpoints.files import read_checkpoint
+from tinsmith.store.db import migrations
+from tinsmith.store.keys import KeyStore
+from tinsmith.store.store import Store
 
 RELEASED = Path(__file__).with_name("released")
 SPEC_1 = '{"rank": 2, "seed": 5, "train_attn": true, "train_mlp": false, "train_unembed": true}'
@@ -64,7 +65,7 @@ def test_each_revision_opens_whole_with_a_checkpoint_of_format_1(tmp_path, datab
             asyncio.run(store.records.session("s")),
         )
         (run,), _ = asyncio.run(store.records.runs(owner, 10, 0, "p"))
-        _, samplers = asyncio.run(store.records.made_by("s"))
+        _, samplers = asyncio.run(store.records.run_and_sampler_ids("s"))
     assert (session.display_name, session.finished, session.owner, run.metadata) == (
         "café",
         True,
@@ -174,4 +175,4 @@ def test_keys_of_format_1_still_work(tmp_path):
         '"revoked_at": null, "sha256": '
         '"badacc43cf9ff8676d56417a62fbc77e114f13d79bf4f885fd27417387605a15"}]}'
     )
-    assert Keys(tmp_path).find("tml-example").user == "team-a"
+    assert KeyStore(tmp_path).find("tml-example").user == "team-a"

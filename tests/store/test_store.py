@@ -9,7 +9,8 @@ import pytest
 from tests.store.saving import NAME, PATH, SPEC, load, save, state, store_with_run
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
-from tinsmith.store import Store, files
+from tinsmith.store.checkpoints import files
+from tinsmith.store.store import Store
 
 
 @pytest.fixture
@@ -70,11 +71,11 @@ def test_a_save_that_is_repeated_with_its_id_is_made_once(store, tmp_path):
 
 def test_a_sampler_is_recorded_once_until_it_is_forgotten(store):
     for sampler_id in ("kept", "kept", "gone", "gone"):
-        store.records.note_sampler(sampler_id, "session", "base", None)
+        store.records.buffer_sampler(sampler_id, "session", "base", None)
         asyncio.run(store.records.flush())
-    store.records.note_sampler("brief", "session", "base", None)
-    store.records.forget_samplers(["gone", "brief", "unknown"])
-    assert asyncio.run(store.records.made_by("session")) == (["run"], ["kept"])
+    store.records.buffer_sampler("brief", "session", "base", None)
+    store.records.buffer_sampler_deletions(["gone", "brief", "unknown"])
+    assert asyncio.run(store.records.run_and_sampler_ids("session")) == (["run"], ["kept"])
 
 
 def test_a_checkpoint_expires_and_the_next_save_frees_its_space(store, tmp_path, clock):
@@ -130,12 +131,12 @@ def test_a_checkpoints_base_has_one_owner_who_removes_only_its_own_leftovers(tmp
 
 def test_what_was_only_noted_is_written_when_the_store_closes(store, tmp_path, clock, database_url):
     clock[0] = 2000.0
-    store.records.note_request("run")
-    store.records.note_sampler("sampler", "session", "base", None)
+    store.records.buffer_request_time("run")
+    store.records.buffer_sampler("sampler", "session", "base", None)
     store.close()
     with contextlib.closing(Store(tmp_path, database_url=database_url)) as again:
         assert asyncio.run(again.records.run("run")).last_request_at == 2000
-        assert asyncio.run(again.records.made_by("session")) == (["run"], ["sampler"])
+        assert asyncio.run(again.records.run_and_sampler_ids("session")) == (["run"], ["sampler"])
 
 
 def test_a_deleted_checkpoints_files_stay_until_their_last_reader_is_done(store, tmp_path):

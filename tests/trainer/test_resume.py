@@ -19,7 +19,8 @@ from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 from tinsmith.engine.local_service import LocalSamplingClient, LocalTrainingClient
-from tinsmith.store.run_folder import RunFolder, Saved, find_policy
+from tinsmith.store.runs.folder import ResumePoint, RunFolder
+from tinsmith.store.runs.lookup import find_policy
 from tinsmith.trainer.data.stream import digest_rows
 
 
@@ -256,7 +257,7 @@ def test_a_run_folder_of_the_first_format_opens(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "reward/mean": 0.5}\n')
     folder = RunFolder(tmp_path)
     assert (folder.saved, folder.rows("metrics")) == (
-        Saved(2, 5, checkpoint),
+        ResumePoint(2, 5, checkpoint),
         [{"step": 1, "reward/mean": 0.5}],
     )
     assert find_policy(str(tmp_path)) == str(checkpoint / "policy")

@@ -41,7 +41,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a checkpoint as a PEFT adapter or a Hugging Face model."""
-    from tinsmith.export import ExportOptions, export_checkpoint
+    from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
 
     server, key = (
         os.environ.get("TINKER_BASE_URL", "").strip(),

@@ -9,7 +9,7 @@ import platformdirs
 import typer
 
 if TYPE_CHECKING:
-    from tinsmith.store.keys import Keys
+    from tinsmith.store.keys import KeyStore
 
 app = typer.Typer(no_args_is_help=True, help="Give users keys to the server, and take them away.")
 
@@ -23,10 +23,10 @@ def data_folder(data_dir: Path | None) -> Path:
     return (data_dir or platformdirs.user_data_path("tinsmith")).expanduser().absolute()
 
 
-def _keys(data_dir: Path | None) -> "Keys":
-    from tinsmith.store.keys import Keys
+def _keys(data_dir: Path | None) -> "KeyStore":
+    from tinsmith.store.keys import KeyStore
 
-    return Keys(data_folder(data_dir))
+    return KeyStore(data_folder(data_dir))
 
 
 @app.command()

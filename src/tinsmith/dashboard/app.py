@@ -15,7 +15,7 @@ from tinsmith.core.errors import HttpError, NotFoundError, UserError
 from tinsmith.dashboard.runs import RunIndex
 from tinsmith.dashboard.static_files import DATA_PREFIX, json_response, page_routes
 from tinsmith.dashboard.trajectories import read_step
-from tinsmith.store.run_folder import LOGS, Log, steps_with_trajectories, trajectory_file
+from tinsmith.store.runs.folder import LOGS, LogName, steps_with_trajectories, trajectory_file
 from tinsmith.system import addresses
 from tinsmith.system.peer_accounts import identifying_protocol, refuse_other_accounts
 
@@ -103,11 +103,11 @@ def _data_routes(runs: RunIndex) -> APIRouter:
         return json_response({log: steps_with_trajectories(runs[run].folder, log) for log in LOGS})
 
     @router.get("/runs/{run}/trajectories/{log}/{step}")
-    def groups(run: str, log: Log, step: int) -> Response:
+    def groups(run: str, log: LogName, step: int) -> Response:
         return json_response(read_step(runs[run].folder / trajectory_file(log, step)).overview())
 
     @router.get("/runs/{run}/trajectories/{log}/{step}/{row}")
-    def group(run: str, log: Log, step: int, row: int) -> Response:
+    def group(run: str, log: LogName, step: int, row: int) -> Response:
         return json_response(read_step(runs[run].folder / trajectory_file(log, step)).group(row))
 
     return router

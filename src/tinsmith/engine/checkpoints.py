@@ -16,7 +16,9 @@ from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.model_queue import spawn
 from tinsmith.engine.registry import EngineRegistry
-from tinsmith.store import Checkpoint, Store, folders
+from tinsmith.store.checkpoints import copying
+from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.store import Store
 from tinsmith.system.futures import Turns
 
 
@@ -74,7 +76,7 @@ class CheckpointManager:
             saving = self._last_saves[path.run] = spawn(write(exported))
             return saving
         if options.recipients is not None:
-            folders.parse_recipients(options.recipients)
+            copying.parse_recipients(options.recipients)
         return spawn(link(engine.write_weights(path.run)))
 
     async def load_new(
@@ -170,7 +172,7 @@ class CheckpointManager:
         await self._store.save_folder(path, folder, options, add_run)
 
 
-def _check_optimizer(checkpoint: Checkpoint, spec: ModelSpec, *, optimizer: bool) -> None:
+def _check_optimizer(checkpoint: CheckpointRecord, spec: ModelSpec, *, optimizer: bool) -> None:
     if optimizer and spec.value_head and not checkpoint.spec.value_head:
         raise UserError(
             f"{checkpoint.path} has no value head, "

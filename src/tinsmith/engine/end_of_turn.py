@@ -17,7 +17,7 @@ from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LORA_ALPHA, ModelSpec, Weights
 from tinsmith.formats.output_head import open_head
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.formats.peft_layout import A, B
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def initial_adapter(
         token,
     )
     spec = dataclasses.replace(spec, train_unembed=True)
-    layout = Layout(spec, metadata)
+    layout = ParameterLayout(spec, metadata)
     tensors = layout.arrays(
         layout.initial(lambda name: np.empty(0))
     )  # an adapter copies no base parameter

@@ -37,7 +37,7 @@ from tinsmith.engine.end_of_turn import initial_adapter
 from tinsmith.engine.model_queue import ModelQueue, OffloadPool, ended, spawn
 from tinsmith.engine.sampler_log import SamplerLog
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.losses.registry import resolve_loss
 
 logger = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class Engine:
     def check_weights(self, weights: Weights) -> None:
         """Raises `UserError` unless they are of this base model, and fit it exactly. Any thread may call this."""
         self.check_base(weights.base_fingerprint)
-        Layout(weights.spec, self._backend.metadata).check(weights.tensors)
+        ParameterLayout(weights.spec, self._backend.metadata).check(weights.tensors)
 
     def spec(self, model_id: str) -> ModelSpec:
         return self._model(model_id).spec

@@ -33,16 +33,16 @@ from tinsmith.core.weights import (
 )
 from tinsmith.engine.engine import Engine
 from tinsmith.formats.fingerprint import fingerprint_of
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.losses.registry import resolve_loss
-from tinsmith.store.files import write_checkpoint
-from tinsmith.store.named_folder import (
+from tinsmith.store.checkpoints.files import write_checkpoint
+from tinsmith.store.checkpoints.pointer import server_path
+from tinsmith.store.checkpoints.user_folder import (
     check_folder_base,
     check_folder_spec,
-    is_outside_adapter,
+    is_peft_adapter,
     open_folder,
 )
-from tinsmith.store.pointer import server_path
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,12 +202,12 @@ def check_checkpoint(
         check_folder_base(folder, base_model, fingerprint)
         if spec:
             check_folder_spec(folder, spec)
-        if outline and is_outside_adapter(folder):  # only its tensors tell which layers it adapts
+        if outline and is_peft_adapter(folder):  # only its tensors tell which layers it adapts
             metadata = outline()
             with open_folder(
                 folder, base_model, fingerprint, _UnloadedLayers(metadata), optimizer=False
             ) as state:
-                Layout(state.weights.spec, metadata).check(state.weights.tensors)
+                ParameterLayout(state.weights.spec, metadata).check(state.weights.tensors)
                 if spec:
                     spec.check_can_load(state.weights.spec, optimizer=False)
 

@@ -17,7 +17,7 @@ from tinsmith.core.weights import ModelSpec, ModelState
 from tinsmith.engine.device_loop import Share
 
 if TYPE_CHECKING:  # the engine also runs where the store's libraries are not installed
-    from tinsmith.store.scratch import Scratch
+    from tinsmith.store.scratch import ScratchSpace
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ F = TypeVar("F", bound=asyncio.Future[Any])
 class OffloadPool:
     """Engines that share a device's memory share one of these, so that any of their models can make room."""
 
-    scratch: "Scratch"
+    scratch: "ScratchSpace"
     idle_seconds: float
     residents: "set[ModelQueue]" = field(default_factory=set)
 

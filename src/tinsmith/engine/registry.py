@@ -6,7 +6,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.weights import canonical_name
 from tinsmith.engine.engine import Engine
 from tinsmith.formats.fingerprint import is_same_model
-from tinsmith.store import Checkpoint
+from tinsmith.store.db.checkpoints import CheckpointRecord
 
 
 class EngineRegistry(tuple[Engine, ...]):
@@ -37,7 +37,7 @@ class EngineRegistry(tuple[Engine, ...]):
         return self.named(trained_on)
 
     def for_checkpoint(
-        self, checkpoint: Checkpoint, base_model: str | None, fingerprint: str | None = None
+        self, checkpoint: CheckpointRecord, base_model: str | None, fingerprint: str | None = None
     ) -> Engine:
         engine = self.of_weights(checkpoint.base_model, fingerprint)
         if (

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.weights import ModelState, Weights
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.scratch import ScratchSpace
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class SamplerWeightsCache:
     Memory is shared, since a snapshot that leaves it is still on disk. Each user has `disk_bytes` of their own.
     """
 
-    def __init__(self, scratch: Scratch, memory_bytes: int, disk_bytes: int) -> None:
+    def __init__(self, scratch: ScratchSpace, memory_bytes: int, disk_bytes: int) -> None:
         self._scratch = scratch
         self._memory_bytes = memory_bytes
         self._disk_bytes = disk_bytes

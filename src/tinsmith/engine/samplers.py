@@ -17,8 +17,9 @@ from tinsmith.engine.engine import Engine
 from tinsmith.engine.ids import session_of
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.engine.sampler_weights import MAX_SAMPLERS_PER_MODEL, SamplerWeightsCache
-from tinsmith.store import Checkpoint, Store
-from tinsmith.store.journal import Base, Published
+from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.journal.logs import LogBase, PublishedSampler
+from tinsmith.store.store import Store
 from tinsmith.system.futures import Turns
 
 
@@ -89,7 +90,7 @@ class SamplerRegistry:
             oldest = next(each for each in made if each != self._newest.get(model_id))
             del made[oldest]
             self._snapshots.discard(oldest)
-            self._store.records.forget_samplers([oldest])
+            self._store.records.buffer_sampler_deletions([oldest])
 
     def published(self, sampler_id: str, model_ids: Iterable[str]) -> SamplerInfo | None:
         """The sampler, if one of these models made it. This counts as using it."""
@@ -102,19 +103,19 @@ class SamplerRegistry:
     def made_by(self, model_id: str) -> Made:
         return Made(dict(self._made.get(model_id, {})), self._newest.get(model_id))
 
-    async def keep(self, made: Made, base: Base, folder: Path) -> Base:
+    async def keep(self, made: Made, base: LogBase, folder: Path) -> LogBase:
         """Puts their weights in the model's journal. In-flight ones may be newer than `base`, as a replay ends so."""
         places = {}
         for key in {sampler.snapshot for sampler in made.samplers.values()}:
             place = await self._snapshots.keep(key, folder)
             places[key] = place.name if place else None
         published = (
-            Published(name, each.in_flight, places[each.snapshot])
+            PublishedSampler(name, each.in_flight, places[each.snapshot])
             for name, each in made.samplers.items()
         )
         return dataclasses.replace(base, published=tuple(published), newest=made.newest)
 
-    async def restore(self, engine: Engine, model_id: str, base: Base, folder: Path) -> None:
+    async def restore(self, engine: Engine, model_id: str, base: LogBase, folder: Path) -> None:
         def sizes() -> dict[str | None, int]:
             names = {each.folder for each in base.published if each.folder}
             return {
@@ -126,7 +127,7 @@ class SamplerRegistry:
         for each in base.published:
             key = model_id if each.in_flight else each.sampler_id
             made[each.sampler_id] = SamplerInfo(engine, snapshot=key, in_flight=each.in_flight)
-            self._store.records.note_sampler(
+            self._store.records.buffer_sampler(
                 each.sampler_id, session_of(model_id), engine.info.name, None
             )
             if each.folder:
@@ -178,7 +179,7 @@ class SamplerRegistry:
             else weights
         )
 
-    async def _weights_of(self, checkpoint: Checkpoint, engine: Engine, user: str) -> Weights:
+    async def _weights_of(self, checkpoint: CheckpointRecord, engine: Engine, user: str) -> Weights:
         async with self._reading(checkpoint.id):
             with contextlib.suppress(NotFoundError):
                 self._snapshots.share(checkpoint.id, user)

@@ -27,8 +27,8 @@ from tinsmith.engine.sampler_weights import SamplerWeightsCache
 from tinsmith.engine.samplers import SamplerInfo, SamplerRegistry
 from tinsmith.engine.uploads import Uploads
 from tinsmith.formats.fingerprint import are_different_models
-from tinsmith.store import Store
-from tinsmith.store.journal import JournalFolder
+from tinsmith.store.journal.logs import JournalFolder
+from tinsmith.store.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class Sessions:
         self.store = store
         self.checkpoints = CheckpointManager(self.engines, store)
         self.uploads = Uploads(self.engines, self.checkpoints, store)
-        self.suspects = Suspects(folder.ledger)
+        self.suspects = Suspects(folder.in_flight_log)
         self._snapshots = snapshots
         self._samplers = SamplerRegistry(self.engines, store, snapshots)
         self._folder, self._interval = folder, interval
@@ -107,7 +107,7 @@ class Sessions:
                         session.samplers[event["id"]] = SamplerInfo(
                             engine, path, event["checkpoint"], user=self._owner(saved.id)
                         )
-                        self.store.records.note_sampler(
+                        self.store.records.buffer_sampler(
                             event["id"], saved.id, engine.info.name, event["path"]
                         )
             session.models |= await self.journal.revive(saved.id, recovered)
@@ -227,7 +227,7 @@ class Sessions:
         engine = self.engines.holding(model_id)
         if model_id in engine:
             self.heard_from(session_of(model_id))
-            self.store.records.note_request(model_id)
+            self.store.records.buffer_request_time(model_id)
         return engine
 
     def publish(self, model_id: str, number: int, *, in_flight: bool) -> Awaitable[str]:
@@ -242,7 +242,7 @@ class Sessions:
                     f"sampling_session_seq_id {number} is already in use in this session"
                 )
             self._samplers.publish(engine, model_id, sampler_id, weights, in_flight=in_flight)
-            self.store.records.note_sampler(sampler_id, session_id, engine.info.name, None)
+            self.store.records.buffer_sampler(sampler_id, session_id, engine.info.name, None)
             return sampler_id
 
         return spawn(register(engine.publish(model_id)))
@@ -265,7 +265,7 @@ class Sessions:
             }
             await self.journal.note(session_id, {"type": "sampler", **event})
             session.samplers[sampler_id] = sampler
-            self.store.records.note_sampler(sampler_id, session_id, name, text)
+            self.store.records.buffer_sampler(sampler_id, session_id, name, text)
         return sampler_id
 
     async def sampler_for(self, base_model: str | None, path: CheckpointPath | None) -> SamplerInfo:

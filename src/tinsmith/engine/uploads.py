@@ -20,13 +20,14 @@ from tinsmith.engine.ids import model_id_of
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.formats import peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
-from tinsmith.store import Store, files, folders
-from tinsmith.store.base_check import check_fingerprint
-from tinsmith.store.flushing import flush_path, replace_file
-from tinsmith.store.json_files import read_json
-from tinsmith.store.outside_adapter import stated_base, stated_rank
-from tinsmith.store.privacy import PRIVATE_FOLDER
+from tinsmith.formats.json_files import read_json
+from tinsmith.store.checkpoints import copying, files
+from tinsmith.store.checkpoints.base_model_check import check_fingerprint
+from tinsmith.store.checkpoints.peft_import import stated_base, stated_rank
+from tinsmith.store.store import Store
+from tinsmith.system.files import fsync_path, replace_file
 from tinsmith.system.futures import Turns
+from tinsmith.system.permissions import PRIVATE_FOLDER
 
 FILES = (peft_layout.CONFIG, peft_layout.ADAPTER)
 LIFETIME_SECONDS = 6 * 3600
@@ -68,7 +69,7 @@ class Uploads:
             folder.parent.mkdir(PRIVATE_FOLDER, exist_ok=True)
             folder.mkdir()
             replace_file(folder / _DETAILS, [details.model_dump_json().encode()])
-            flush_path(folder.parent)
+            fsync_path(folder.parent)
 
         try:
             await self._run(write)
@@ -90,9 +91,9 @@ class Uploads:
             with partial.open("wb") as file:
                 async for chunk in chunks:
                     await self._run(functools.partial(file.write, chunk))
-            await self._run(lambda: flush_path(partial))
+            await self._run(lambda: fsync_path(partial))
             await self._run(lambda: partial.replace(folder / name))
-            await self._run(lambda: flush_path(folder))
+            await self._run(lambda: fsync_path(folder))
         except OSError as error:
             raise UserError(
                 f"the server could not write {name}: {error.strerror or error}"
@@ -136,7 +137,7 @@ class Uploads:
                 )
             )
             _check_declared(details.declared, spec, await self._run(lambda: stated_rank(source)))
-            engine.check_weights(await self._run(lambda: folders.outline(folder)))
+            engine.check_weights(await self._run(lambda: copying.outline(folder)))
             await self._checkpoints.add_alone(
                 path, folder, base_model, spec, details.project, SaveOptions(), details.owner
             )
@@ -148,7 +149,7 @@ class Uploads:
             self._store.scratch.delete(folder)
 
     async def _is_finished(self, upload_id: str) -> bool:
-        return await self._store.catalog.is_taken(_path_of(upload_id))
+        return await self._store.registry.is_taken(_path_of(upload_id))
 
     def _folder(self, upload_id: str) -> Path:
         folder = self._store.uploads_folder / upload_id

@@ -1,10 +1,12 @@
-"""Checksums that show whether a file still holds what was written to it.
+"""CRC-32 checksums that show whether a file still holds what was written to it.
 
-A safetensors file has its checksum in its own header, so that it keeps it when it is exported or uploaded alone. That
-checksum is of the whole file with a blank in its own place. A JSON file has its own as a key, which is of its
-other values, whatever their layout.
+A safetensors file has its checksum in its own header, so that the checksum stays with it when it
+is exported or uploaded alone. The checksum covers the whole file, with `PLACEHOLDER` in its own
+place. A JSON object has its checksum under `KEY`. That one covers the other values, and does not
+depend on their order or on white space.
 """
 
+import contextlib
 import json
 import re
 import zlib
@@ -12,21 +14,26 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, translate_os_errors
 
-KEY = "tinsmith_crc32"  # in a safetensors file's metadata, or in a JSON object
-BLANK = "00000000"
+KEY = "tinsmith_crc32"  # The checksum's key in a safetensors file's metadata, or in a JSON object.
+PLACEHOLDER = "00000000"
 
-_OWN_CHECKSUM = re.compile(rb'(?<="%s":")[0-9a-f]{8}(?=")' % KEY.encode())
+_EMBEDDED_CHECKSUM = re.compile(rb'(?<="%s":")[0-9a-f]{8}(?=")' % KEY.encode())
 _CHUNK_BYTES = 2**18
-_MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
+_MAX_HEADER_BYTES = 100_000_000  # This is the limit of the safetensors format.
 
 
 class DamagedError(UserError):
-    """A file that we wrote is missing, cannot be read, or has changed since."""
+    """A file that Tinsmith wrote is missing, cannot be read, or has changed since."""
 
 
-def as_text(crc: int) -> str:
+def reading(file: Path) -> contextlib.AbstractContextManager[None]:
+    """Turns an `OSError` in the block into a `DamagedError` that names the file but no folder."""
+    return translate_os_errors(f"{file.name} cannot be read", DamagedError, hide_paths=True)
+
+
+def format_crc(crc: int) -> str:
     return f"{crc:08x}"
 
 
@@ -37,70 +44,75 @@ def read_header(stream: BinaryIO) -> bytes:
 
 
 def checksum_of(file: Path) -> str:
-    """Returns the checksum of a file that has just been written. One that states it is not read again."""
+    """Returns the checksum of a file that was just written. An embedded one is taken on trust."""
     with file.open("rb") as stream:
-        stated, crc = _read_start(file, stream)
-        return stated or _read_rest(stream, crc)
+        embedded, crc = _read_embedded_checksum(file, stream)
+        return embedded or _finish_crc(stream, crc)
 
 
 def verify(file: Path, expected: str | None = None) -> None:
-    """Raises `DamagedError` unless the file has the `expected` checksum, or else the one that it states, if any."""
-    try:
-        with file.open("rb") as stream:
-            stated, crc = _read_start(file, stream)
-            expected = expected or stated
-            is_whole = expected is None or _read_rest(stream, crc) == expected
-    except OSError as error:
-        raise DamagedError(f"{file.name} cannot be read: {error.strerror}") from error
-    if not is_whole:
-        raise _changed(file)
+    """Raises `DamagedError` unless the file has the `expected` checksum.
+
+    Without `expected`, the file's embedded checksum is used. A file that has none passes.
+    """
+    with reading(file), file.open("rb") as stream:
+        embedded, crc = _read_embedded_checksum(file, stream)
+        expected = expected or embedded
+        is_intact = expected is None or _finish_crc(stream, crc) == expected
+    if not is_intact:
+        raise _mismatch_error(file)
 
 
 def json_checksum(values: Mapping[str, Any], editable: Collection[str] = ()) -> str:
-    """Returns the checksum of a JSON object, without the keys that a user may edit."""
+    """Returns the checksum of a JSON object, leaving out the keys that a user may edit."""
     covered = {key: value for key, value in values.items() if key != KEY and key not in editable}
-    return as_text(zlib.crc32(json.dumps(covered, sort_keys=True).encode()))
+    return format_crc(zlib.crc32(json.dumps(covered, sort_keys=True).encode()))
 
 
-def sealed_json(values: Mapping[str, Any], editable: Collection[str] = ()) -> bytes:
-    """Returns the text of a JSON file that states its own checksum."""
-    return json.dumps({**values, KEY: json_checksum(values, editable)}, indent=2).encode() + b"\n"
+def json_with_checksum(values: Mapping[str, Any], editable: Collection[str] = ()) -> bytes:
+    """Returns the text of a JSON file that has the values, and their checksum under `KEY`."""
+    content = {**values, KEY: json_checksum(values, editable)}
+    return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def verify_json(file: Path, editable: Collection[str] = (), expected: str | None = None) -> None:
-    """Does for a JSON object what `verify` does."""
+    """Raises `DamagedError` unless the file's JSON object has the `expected` checksum.
+
+    Without `expected`, the checksum under `KEY` is used. An object that has none passes.
+    """
     try:
-        values = json.loads(file.read_bytes())
-    except OSError as error:
-        raise DamagedError(f"{file.name} cannot be read: {error.strerror}") from error
+        with reading(file):
+            values = json.loads(file.read_bytes())
     except ValueError as error:
-        raise _changed(file) from error
+        raise _mismatch_error(file) from error
     if not isinstance(values, dict):
-        raise _changed(file)
-    if (expected or values.get(KEY)) not in (None, json_checksum(values, editable)):
-        raise _changed(file)
+        raise _mismatch_error(file)
+    expected = expected or values.get(KEY)
+    if expected is not None and expected != json_checksum(values, editable):
+        raise _mismatch_error(file)
 
 
-def _changed(file: Path) -> DamagedError:
+def _mismatch_error(file: Path) -> DamagedError:
     return DamagedError(
         f"{file.name} is damaged: it does not have the checksum that it was saved with"
     )
 
 
-def _read_start(file: Path, stream: BinaryIO) -> tuple[str | None, int]:
-    """Returns the checksum that the file states, and the CRC of the bytes that were read to find it."""
+def _read_embedded_checksum(file: Path, stream: BinaryIO) -> tuple[str | None, int]:
+    """Returns the checksum in a safetensors header, and the CRC of the bytes read to find it."""
     if file.suffix != ".safetensors":
         return None, 0
     header = read_header(stream)
     stream.seek(0)
-    start = stream.read(8 + len(header))
-    stated = _OWN_CHECKSUM.search(start)
-    return stated[0].decode() if stated else None, zlib.crc32(
-        _OWN_CHECKSUM.sub(BLANK.encode(), start)
-    )
+    length_and_header = stream.read(8 + len(header))
+    match = _EMBEDDED_CHECKSUM.search(length_and_header)
+    embedded = match[0].decode() if match else None
+    crc = zlib.crc32(_EMBEDDED_CHECKSUM.sub(PLACEHOLDER.encode(), length_and_header))
+    return embedded, crc
 
 
-def _read_rest(stream: BinaryIO, crc: int) -> str:
-    for chunk in iter(lambda: stream.read(_CHUNK_BYTES), b""):
+def _finish_crc(stream: BinaryIO, crc: int) -> str:
+    """Continues a CRC over the rest of the stream, and returns it as text."""
+    while chunk := stream.read(_CHUNK_BYTES):
         crc = zlib.crc32(chunk, crc)
-    return as_text(crc)
+    return format_crc(crc)

@@ -1,7 +1,6 @@
-"""One tenant's trained tensors: which exist, how they start, and how they lie in one flat array."""
+"""A model's trainable tensors: their names and shapes, initial values, and order in a flat array."""
 
 import hashlib
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,135 +14,165 @@ from tinsmith.core.weights import LAYER_GROUPS, VALUE_HEAD, ModelSpec
 
 VALUE_NAMES = (f"{VALUE_HEAD}.weight", f"{VALUE_HEAD}.bias")
 
+_FLOAT32_BYTES = 4
+# The weights, Adam's two moments, the accumulated gradient and the running request's gradient.
+_COPIES_IN_TRAINING = 5
+
 
 @dataclass(frozen=True, eq=False)
-class Piece:
-    """The part of a tensor that one worker holds. Of the workers that hold an entry, exactly one owns it."""
+class Shard:
+    """The part of a tensor that one rank holds. The default is the full tensor."""
 
-    index: tuple[slice | Array, ...] = ()  # for the leading axes; at most one is an array
+    # The index into the full tensor's leading axes. At most one of its parts is an array.
+    index: tuple[slice | Array, ...] = ()
+    # Several ranks may hold the same values, but exactly one of them owns them.
     owned: bool = True
 
-    def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        cut = [len(np.arange(size)[part]) for size, part in zip(whole, self.index, strict=False)]
-        return (*cut, *whole[len(cut) :])
+    def shape(self, full_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of this shard of a tensor of `full_shape`."""
+        leading = [
+            len(np.arange(size)[part]) for size, part in zip(full_shape, self.index, strict=False)
+        ]
+        return (*leading, *full_shape[len(leading) :])
 
 
-def span(size: int, index: int, count: int) -> slice:
-    """Part `index` of `count`, as FSDP and Megatron cut an axis: the last parts may be short or empty."""
-    step = -(-size // count)
-    return slice(min(index * step, size), min((index + 1) * step, size))
+def shard_slice(size: int, index: int, count: int) -> slice:
+    """Returns shard `index` of `count` along an axis, cut as FSDP and Megatron cut it.
+
+    The last shards may be short or empty.
+    """
+    shard_size = -(-size // count)  # This division rounds up.
+    return slice(min(index * shard_size, size), min((index + 1) * shard_size, size))
 
 
-class Layout:
-    """The tensors of a spec, end to end, so that an optimizer step or a copy is a single operation.
+class ParameterLayout:
+    """Lays a model's trainable tensors end to end in one flat fp32 array.
 
-    Given `pieces`, it is one worker's: it has only the tensors that are named there, and only those parts of them.
+    An optimizer step or a copy is then a single operation. With `shards`, the layout is that of
+    one rank: it has only the tensors that are named there, and only those shards of them.
+    `full_shapes` has the shapes before sharding, and `shapes` those after it.
     """
 
     def __init__(
-        self, spec: ModelSpec, metadata: ModelMetadata, pieces: Mapping[str, Piece] | None = None
+        self, spec: ModelSpec, metadata: ModelMetadata, shards: Mapping[str, Shard] | None = None
     ) -> None:
         self.spec = spec
         self.text_names = metadata.text_names
-        self.targets = _chosen_targets(spec, metadata.targets) if spec.is_lora else []
-        self.whole_shapes = {} if spec.is_lora else dict(metadata.parameters)
-        for target in self.targets:
-            self.whole_shapes[f"{target.name}.lora_A.weight"] = (
-                *target.stack,
-                spec.rank,
-                target.in_features,
-            )
-            self.whole_shapes[f"{target.name}.lora_B.weight"] = (
-                *target.stack,
-                target.out_features,
-                spec.rank,
-            )
-        if spec.value_head:
-            self.whole_shapes.update(
-                zip(VALUE_NAMES, [(1, metadata.hidden_size), (1,)], strict=True)
-            )
-        self.pieces = dict.fromkeys(self.whole_shapes, Piece()) if pieces is None else pieces
+        self.targets = _select_targets(spec, metadata.targets) if spec.is_lora else []
+        self.full_shapes = _full_shapes(spec, metadata, self.targets)
+        self.shards = dict.fromkeys(self.full_shapes, Shard()) if shards is None else shards
         self.shapes = {
-            name: self.pieces[name].shape(whole)
-            for name, whole in self.whole_shapes.items()
-            if name in self.pieces
+            name: self.shards[name].shape(full_shape)
+            for name, full_shape in self.full_shapes.items()
+            if name in self.shards
         }
-        self.sizes = list(map(math.prod, self.shapes.values()))
+        self.sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self.sizes)
 
-    def initial(self, base: Callable[[str], Array]) -> Array:
-        """LoRA starts as PEFT's does: A uniform within 1/sqrt(inputs), and B zero. A value head starts at zero.
+    def initial(self, base_parameter: Callable[[str], Array]) -> Array:
+        """Returns the flat array with which training starts.
 
-        `base` gives our piece of one of the base model's parameters.
+        LoRA starts as in PEFT, with A uniform within ±1/sqrt(in_features) and B zero. A value head
+        starts at zero. Full fine-tuning starts from `base_parameter(name)`, which returns this
+        rank's shard of one of the base model's parameters.
         """
         flat = np.zeros(self.size, np.float32)
         for name, array in self.arrays(flat).items():
             if name.endswith("lora_A.weight"):
-                whole, entropy = (
-                    self.whole_shapes[name],
-                    hashlib.sha256(f"{self.spec.seed}/{name}".encode()).digest(),
-                )
-                bound = 1 / math.sqrt(whole[-1])
-                drawn = np.random.default_rng(int.from_bytes(entropy)).uniform(-bound, bound, whole)
-                array[...] = drawn[self.pieces[name].index]
+                array[...] = self._initial_lora_a(name)[self.shards[name].index]
             elif not self.spec.is_lora and name not in VALUE_NAMES:
-                array[...] = base(name)
+                array[...] = base_parameter(name)
         return flat
 
+    def _initial_lora_a(self, name: str) -> Array:
+        """Returns a full A factor. It depends only on the seed and the name, not on sharding."""
+        full_shape = self.full_shapes[name]
+        entropy = hashlib.sha256(f"{self.spec.seed}/{name}".encode()).digest()
+        bound = 1 / math.sqrt(full_shape[-1])
+        return np.random.default_rng(int.from_bytes(entropy)).uniform(-bound, bound, full_shape)
+
     def arrays(self, flat: Array) -> dict[str, Array]:
-        spans = itertools.pairwise(itertools.accumulate(self.sizes, initial=0))
-        return {
-            name: flat[a:b].reshape(shape)
-            for (name, shape), (a, b) in zip(self.shapes.items(), spans, strict=True)
-        }
+        """Returns a view of each tensor in a flat array, by name."""
+        views = {}
+        start = 0
+        for (name, shape), size in zip(self.shapes.items(), self.sizes, strict=True):
+            views[name] = flat[start : start + size].reshape(shape)
+            start += size
+        return views
 
     def flatten(self, arrays: Mapping[str, Array]) -> Array:
+        """Copies the tensors into a new flat array, or raises `UserError` if they do not fit."""
         flat = np.empty(self.size, np.float32)
-        for place, (_, array) in zip(self.arrays(flat).values(), self.checked(arrays), strict=True):
-            place[...] = array
+        views = self.arrays(flat)
+        for name, array in self.validated(arrays):
+            views[name][...] = array
         return flat
 
     def check(self, arrays: Mapping[str, Array]) -> None:
-        for _ in self.checked(arrays):
+        """Raises `UserError` unless the tensors have this layout's names and shapes."""
+        for _ in self.validated(arrays):
             pass
 
-    def checked(self, arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
-        """In our order, each read once. Weights that have no value head get a new one."""
-        given = set(arrays)
-        for name in sorted(given - self.shapes.keys()):
-            # An adapter on a layer that text never reaches, such as a vision tower's, keeps B at zero and does nothing.
-            b = arrays.get(f"{name.rpartition('.lora_')[0]}.lora_B.weight")
-            if b is None or b.any():
+    def validated(self, arrays: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """Yields each name and tensor in the layout's order, or raises `UserError` for a misfit.
+
+        Each tensor is read from `arrays` only once, since that may load it from disk. If the
+        layout has a value head and `arrays` has none, a new one of zeros is yielded.
+        """
+        names = set(arrays)
+        for name in sorted(names - self.shapes.keys()):
+            # An adapter on a layer that text never reaches, such as a vision tower's, keeps its B
+            # at zero. It has no effect, so it can be left out.
+            module = name.rpartition(".lora_")[0]
+            lora_b = arrays.get(f"{module}.lora_B.weight")
+            if lora_b is None or lora_b.any():
                 raise UserError(
                     f"the checkpoint has a tensor {name!r} that this model has no place for"
                 )
         for name, shape in self.shapes.items():
-            if name in VALUE_NAMES and given.isdisjoint(VALUE_NAMES):
+            if name in VALUE_NAMES and names.isdisjoint(VALUE_NAMES):
                 yield name, np.zeros(shape, np.float32)
-            elif name not in given:
+                continue
+            if name not in names:
                 raise UserError(f"the checkpoint lacks the tensor {name!r}")
-            elif (array := arrays[name]).shape != shape:
+            array = arrays[name]
+            if array.shape != shape:
                 raise UserError(
                     f"the checkpoint's {name!r} has shape {array.shape}, "
                     f"but this model's is {shape}"
                 )
-            else:
-                yield name, array
+            yield name, array
 
 
-def bytes_in_training(layout: Layout) -> int:
-    """The weights, two moments, the pending gradient and the running request's."""
-    return 5 * 4 * layout.size
+def bytes_in_training(layout: ParameterLayout) -> int:
+    """Returns the device memory that a model's train state needs during a request."""
+    return _COPIES_IN_TRAINING * _FLOAT32_BYTES * layout.size
 
 
-def _chosen_targets(spec: ModelSpec, targets: Sequence[LoRATarget]) -> list[LoRATarget]:
+def _full_shapes(
+    spec: ModelSpec, metadata: ModelMetadata, targets: Sequence[LoRATarget]
+) -> dict[str, tuple[int, ...]]:
+    shapes = {} if spec.is_lora else dict(metadata.parameters)
+    for target in targets:
+        shapes[f"{target.name}.lora_A.weight"] = (*target.stack, spec.rank, target.in_features)
+        shapes[f"{target.name}.lora_B.weight"] = (*target.stack, target.out_features, spec.rank)
+    if spec.value_head:
+        weight_name, bias_name = VALUE_NAMES
+        shapes[weight_name] = (1, metadata.hidden_size)
+        shapes[bias_name] = (1,)
+    return shapes
+
+
+def _select_targets(spec: ModelSpec, targets: Sequence[LoRATarget]) -> list[LoRATarget]:
+    """Returns the targets that the spec adapts, or raises `UserError` if the model lacks some."""
     if spec.modules is not None:
-        wanted = set(spec.modules)
-        for name in sorted(wanted - {target.name for target in targets}):
+        modules = set(spec.modules)
+        unknown = modules - {target.name for target in targets}
+        if unknown:
             raise UserError(
-                f"the adapter has a layer {name!r} that LoRA does not reach in this model"
+                f"the adapter has a layer {min(unknown)!r} that LoRA does not reach in this model"
             )
-        return [target for target in targets if target.name in wanted]
+        return [target for target in targets if target.name in modules]
     for group in LAYER_GROUPS:
         if getattr(spec, group) and not any(target.group == group for target in targets):
             raise UserError(

@@ -34,7 +34,7 @@ def write_tensors(
 ) -> None:
     """Writes fp32, with a checksum. The library's own writer needs every tensor in memory at once."""
     entries: dict[str, object] = {
-        "__metadata__": {checksums.KEY: checksums.BLANK, "format": "pt", **(metadata or {})}
+        "__metadata__": {checksums.KEY: checksums.PLACEHOLDER, "format": "pt", **(metadata or {})}
     }
     end = 0
     for name, tensor in tensors.items():
@@ -50,8 +50,8 @@ def write_tensors(
             data = np.ascontiguousarray(tensor.load(), "<f4").reshape(tensor.shape).data
             out.write(data)
             crc = zlib.crc32(data, crc)
-        out.seek(header.index(checksums.BLANK.encode(), 8))
-        out.write(checksums.as_text(crc).encode())
+        out.seek(header.index(checksums.PLACEHOLDER.encode(), 8))
+        out.write(checksums.format_crc(crc).encode())
 
 
 def read_metadata(file: Path) -> dict[str, str]:

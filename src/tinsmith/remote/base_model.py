@@ -9,8 +9,8 @@ from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from tinsmith.core.errors import UserError, error_prefix, reject_unknown
 from tinsmith.core.weights import BaseModelInfo, canonical_name
+from tinsmith.formats.json_files import read_json
 from tinsmith.remote.session import RefusedError, ServerSession, translate_sdk_errors
-from tinsmith.store.json_files import read_json
 
 logger = logging.getLogger(__name__)
 

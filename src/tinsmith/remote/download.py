@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
-from tinsmith.store import chat_files, files
-from tinsmith.store.recorded_chat import stored_chat
+from tinsmith.store.checkpoints import chat_files, files
+from tinsmith.store.runs.recorded_chat import stored_chat
 
 _TIMEOUT = httpx.Timeout(120, connect=10)
 

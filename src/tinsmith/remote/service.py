@@ -20,8 +20,13 @@ from tinsmith.remote.base_model import describe_base_model, find_served, hub_nam
 from tinsmith.remote.sampling_client import RemoteSamplingClient
 from tinsmith.remote.session import RefusedError, ServerSession, open_session, translate_sdk_errors
 from tinsmith.remote.training_client import RemoteTrainingClient
-from tinsmith.store.chat_files import chat_format_json
-from tinsmith.store.pointer import SCHEME, Pointer, read_pointer, replace_pointer
+from tinsmith.store.checkpoints.chat_files import chat_format_json
+from tinsmith.store.checkpoints.pointer import (
+    SCHEME,
+    CheckpointPointer,
+    read_pointer,
+    replace_pointer,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -171,7 +176,7 @@ class RemoteService:
             raise UserError(f"it was trained on {found.base_model}, not on {self.info.name}")
         return found.path, found.spec
 
-    async def _describe(self, checkpoint: str, wanted: ModelSpec) -> Pointer:
+    async def _describe(self, checkpoint: str, wanted: ModelSpec) -> CheckpointPointer:
         """Whatever the server does not tell is taken to be as wanted."""
         url, pointer = self._session.url, None
         if (
@@ -209,4 +214,4 @@ class RemoteService:
         )
         if pointer:  # whose `train_unembed` is only what was asked for
             spec = dataclasses.replace(pointer.spec, **told)
-        return Pointer(path=path, server=url, base_model=found.base_model, spec=spec)
+        return CheckpointPointer(path=path, server=url, base_model=found.base_model, spec=spec)

@@ -29,8 +29,8 @@ from tinsmith.remote import loss_check, losses
 from tinsmith.remote.losses import CROSS_ENTROPY, NativeForm
 from tinsmith.remote.sampling_client import RemoteSamplingClient
 from tinsmith.remote.session import RefusedError, ServerSession, translate_sdk_errors
-from tinsmith.store.chat_files import chat_format_json
-from tinsmith.store.pointer import Pointer, write_pointer
+from tinsmith.store.checkpoints.chat_files import chat_format_json
+from tinsmith.store.checkpoints.pointer import CheckpointPointer, write_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class RemoteTrainingClient:
                 self._client.save_state(f"tinsmith-{uuid.uuid4().hex}", user_metadata=metadata)
             )
         ).path
-        pointer = Pointer(
+        pointer = CheckpointPointer(
             path=path,
             server=self._session.url,
             base_model=self._base_model,

@@ -17,7 +17,7 @@ from tinsmith.engine.sessions import Sessions
 from tinsmith.server.codecs import schemas
 from tinsmith.server.codecs import training as codec
 from tinsmith.server.futures import attempt
-from tinsmith.store.chat_files import parse_chat_format
+from tinsmith.store.checkpoints.chat_files import parse_chat_format
 
 # The work, and how its result becomes a reply.
 _Started: TypeAlias = tuple[Awaitable[Any], Callable[[Any], EncodedReply]]

@@ -16,7 +16,7 @@ from tinsmith.engine.ids import session_of
 from tinsmith.engine.journal.journal import Recovered
 from tinsmith.engine.model_queue import ready, spawn
 from tinsmith.server.backlog import Place
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.scratch import ScratchSpace
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Futures:
         self,
         keep_read_seconds: float = _KEEP_READ_SECONDS,
         *,
-        scratch: Scratch | None = None,
+        scratch: ScratchSpace | None = None,
         is_parked: Callable[[str], bool] = lambda session_id: False,
     ) -> None:
         self._keep_read_seconds = keep_read_seconds

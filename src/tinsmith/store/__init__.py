@@ -1,6 +1,1 @@
-"""What outlives the process: a database of sessions, runs and checkpoints, and the checkpoints' files."""
-
-from tinsmith.store.catalog import Checkpoint
-from tinsmith.store.store import Store
-
-__all__ = ["Checkpoint", "Store"]
+"""Everything that outlives the process: the database, checkpoints, the journal and run folders."""

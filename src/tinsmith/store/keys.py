@@ -16,9 +16,9 @@ import filelock
 from pydantic import BaseModel
 
 from tinsmith.core.errors import UserError
-from tinsmith.store.flushing import replace_file
-from tinsmith.store.json_files import read_json
-from tinsmith.store.privacy import PRIVATE_FILE, PRIVATE_FOLDER
+from tinsmith.formats.json_files import read_json
+from tinsmith.system.files import replace_file
+from tinsmith.system.permissions import PRIVATE_FILE, PRIVATE_FOLDER
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _USER = re.compile(r"[a-z0-9][a-z0-9._-]{0,63}")
 _SECRET_BYTES = 32
 
 
-class Key(BaseModel, frozen=True):
+class ApiKey(BaseModel, frozen=True):
     id: int
     user: str
     sha256: str  # a key is 256 random bits, so a slow hash would add nothing
@@ -40,10 +40,10 @@ class _Version(BaseModel):
 
 
 class _Contents(_Version):
-    keys: list[Key]
+    keys: list[ApiKey]
 
 
-class Keys:
+class KeyStore:
     """Each question is answered from the file as it is now. If it is lost or damaged meanwhile, no key works."""
 
     def __init__(self, folder: Path) -> None:
@@ -59,15 +59,15 @@ class Keys:
             self._refresh()
         return self._required
 
-    def find(self, text: str) -> Key | None:
+    def find(self, text: str) -> ApiKey | None:
         """The key that has this text, unless it is revoked."""
-        return self.with_digest(_digest(text))
+        return self.find_by_digest(_digest(text))
 
-    def with_digest(self, sha256: str) -> Key | None:
+    def find_by_digest(self, sha256: str) -> ApiKey | None:
         self._refresh()
         return self._live.get(sha256)
 
-    def all(self) -> list[Key]:
+    def all(self) -> list[ApiKey]:
         if self._current_stamp() is None:
             return []
         if (version := read_json(self._file, _Version).format_version) > _FORMAT:
@@ -76,7 +76,7 @@ class Keys:
             )
         return read_json(self._file, _Contents).keys
 
-    def create(self, user: str) -> tuple[Key, str]:
+    def create(self, user: str) -> tuple[ApiKey, str]:
         """The new key, and its text, which is kept nowhere."""
         if not _USER.fullmatch(user):
             raise UserError(
@@ -86,10 +86,10 @@ class Keys:
         text = f"tml-{secrets.token_urlsafe(_SECRET_BYTES)}"
         with self._editing() as keys:
             number = max((key.id for key in keys), default=0) + 1
-            keys.append(Key(id=number, user=user, sha256=_digest(text), created_at=time.time()))
+            keys.append(ApiKey(id=number, user=user, sha256=_digest(text), created_at=time.time()))
         return keys[-1], text
 
-    def revoke(self, key_id: int) -> Key:
+    def revoke(self, key_id: int) -> ApiKey:
         with self._editing() as keys:
             for index, key in enumerate(keys):
                 if key.id == key_id:
@@ -103,7 +103,7 @@ class Keys:
             )
 
     @contextlib.contextmanager
-    def _editing(self) -> Iterator[list[Key]]:
+    def _editing(self) -> Iterator[list[ApiKey]]:
         try:
             self._file.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
             with filelock.FileLock(self._file.with_suffix(".lock")):
@@ -152,7 +152,7 @@ def signing_secret(folder: Path) -> bytes:
     return secret
 
 
-def _live(keys: list[Key]) -> dict[str, Key]:
+def _live(keys: list[ApiKey]) -> dict[str, ApiKey]:
     return {key.sha256: key for key in keys if key.revoked_at is None}
 
 

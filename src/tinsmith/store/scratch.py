@@ -11,16 +11,16 @@ from typing import TypeVar
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelState
-from tinsmith.store import folders
-from tinsmith.store.files import open_checkpoint, read_checkpoint, write_checkpoint
-from tinsmith.store.privacy import PRIVATE_FOLDER
+from tinsmith.store.checkpoints import copying
+from tinsmith.store.checkpoints.files import open_checkpoint, read_checkpoint, write_checkpoint
+from tinsmith.system.permissions import PRIVATE_FOLDER
 
 T = TypeVar("T")
 
 _THREADS = 64  # they wait for the disk, and a small file should not queue behind big ones
 
 
-class Scratch:
+class ScratchSpace:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._threads = ThreadPoolExecutor(_THREADS, "tinsmith-files")
@@ -47,13 +47,13 @@ class Scratch:
     async def link(self, source: Path, folder: Path | None = None) -> Path:
         """A whole copy of the checkpoint in `source`, which shares its files."""
         folder = folder or self.new_path()
-        await self.run(lambda: folders.duplicate(source, folder, None, optimizer=True))
+        await self.run(lambda: copying.duplicate(source, folder, None, optimizer=True))
         return folder
 
     async def link_weights(self, source: Path) -> Path:
         """A checkpoint of the weights in `source`, which outlasts it."""
         folder = self.new_path()
-        await self.run(lambda: folders.duplicate(source, folder, None, optimizer=False))
+        await self.run(lambda: copying.duplicate(source, folder, None, optimizer=False))
         return folder
 
     async def read(self, folder: Path) -> ModelState:

@@ -15,16 +15,16 @@ from typing import Any, TypeVar
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelState
-from tinsmith.store import files, folders
-from tinsmith.store.bucket import Bucket
-from tinsmith.store.catalog import Catalog, Checkpoint
-from tinsmith.store.database import Database
-from tinsmith.store.locks import owning
-from tinsmith.store.opened import Opened
-from tinsmith.store.privacy import make_own_entries_private
-from tinsmith.store.records import Records
-from tinsmith.store.scratch import Scratch
-from tinsmith.store.shelf import ID_PATTERN, LocalShelf, Shelf
+from tinsmith.store.checkpoints import copying, files
+from tinsmith.store.checkpoints.bucket import BucketStorage
+from tinsmith.store.checkpoints.reader import CheckpointReader
+from tinsmith.store.checkpoints.storage import ID_PATTERN, CheckpointStorage, LocalStorage
+from tinsmith.store.db.checkpoints import CheckpointRecord, CheckpointRegistry
+from tinsmith.store.db.database import Database
+from tinsmith.store.db.records import Records
+from tinsmith.store.scratch import ScratchSpace
+from tinsmith.system.files import lock_exclusively
+from tinsmith.system.permissions import make_own_entries_private
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ _IN_DATA_FOLDER = (
 class Store:
     """A checkpoint's files are complete before its row exists, and its row is gone before its files are.
 
-    A method that takes a `Checkpoint` needs it to be held.
+    A method that takes a `CheckpointRecord` needs it to be held.
     """
 
     def __init__(
@@ -69,16 +69,20 @@ class Store:
         self._readers: Counter[str] = Counter()
         self._doomed: set[str] = set()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(owning(folder / "lock", folder, "the data folder", "--data-dir"))
+            stack.enter_context(
+                lock_exclusively(
+                    folder / "lock", folder, role="the data folder", option="--data-dir"
+                )
+            )
             make_own_entries_private(folder, _IN_DATA_FOLDER)
             self.scratch = stack.enter_context(
-                contextlib.closing(Scratch(folder / "scratch.partial"))
+                contextlib.closing(ScratchSpace(folder / "scratch.partial"))
             )
             self._shelf = self._open_shelf(stack, folder, checkpoints_base)
             self.database = stack.enter_context(
                 contextlib.closing(Database(folder, database_url, exclusive=True))
             )
-            self.catalog = Catalog(self.database, clock)
+            self.registry = CheckpointRegistry(self.database, clock)
             self.records = stack.enter_context(contextlib.closing(Records(self.database, clock)))
             self._threads = stack.enter_context(
                 ThreadPoolExecutor(_THREADS, "tinsmith-checkpoints")
@@ -86,11 +90,11 @@ class Store:
             self._tidy()
             self.close = stack.pop_all().close
 
-    async def find(self, path: CheckpointPath) -> Checkpoint:
-        return await self.catalog.find(path)
+    async def find(self, path: CheckpointPath) -> CheckpointRecord:
+        return await self.registry.find(path)
 
     @contextlib.asynccontextmanager
-    async def hold(self, path: CheckpointPath) -> AsyncIterator[Checkpoint]:
+    async def hold(self, path: CheckpointPath) -> AsyncIterator[CheckpointRecord]:
         """Finds a checkpoint, and keeps its files while they are read, even if it is deleted or overwritten."""
         checkpoint = await self.find(
             path
@@ -105,16 +109,18 @@ class Store:
                 self._threads.submit(self._shelf.remove, checkpoint.id)
 
     async def delete(self, path: CheckpointPath) -> None:
-        await self._forget(await self.catalog.remove(path))
+        await self._forget(await self.registry.remove(path))
 
     async def sweep(self) -> None:
         """Frees the space of expired checkpoints. They stop being found the moment they expire."""
-        await self._forget(await self.catalog.remove_expired())
+        await self._forget(await self.registry.remove_expired())
         await self.records.flush()
         await self._run(self._shelf.sweep)
 
     @contextlib.asynccontextmanager
-    async def open(self, checkpoint: Checkpoint, *, optimizer: bool) -> AsyncIterator[Opened]:
+    async def open(
+        self, checkpoint: CheckpointRecord, *, optimizer: bool
+    ) -> AsyncIterator[CheckpointReader]:
         """Brings the files to the local disk, if they are elsewhere."""
         spare = self.scratch.new_path()
         fetching = self._threads.submit(
@@ -123,7 +129,7 @@ class Store:
         try:
             with _explaining(f"cannot load checkpoint {checkpoint.path}"):
                 folder = await asyncio.wrap_future(fetching)
-            yield Opened(
+            yield CheckpointReader(
                 checkpoint,
                 folder,
                 optimizer,
@@ -135,26 +141,26 @@ class Store:
                 lambda _: self.scratch.delete(spare)
             )  # a cancelled fetch may still be writing
 
-    async def read(self, checkpoint: Checkpoint, *, optimizer: bool) -> ModelState:
+    async def read(self, checkpoint: CheckpointRecord, *, optimizer: bool) -> ModelState:
         async with self.open(checkpoint, optimizer=optimizer) as opened:
             return await opened.state()
 
-    async def base_fingerprint(self, checkpoint: Checkpoint) -> str | None:
+    async def base_fingerprint(self, checkpoint: CheckpointRecord) -> str | None:
         """Returns the fingerprint of the checkpoint's base model, if its manifest can be read and has one."""
         try:
             size = (await self.sizes(checkpoint))[files.MANIFEST]
             text = await self._run(self._shelf.read, checkpoint.id, files.MANIFEST, 0, size)
-            return files.Manifest.model_validate_json(text).base_fingerprint
+            return files.CheckpointManifest.model_validate_json(text).base_fingerprint
         except (OSError, UserError, KeyError, ValueError):
             return None
 
-    async def sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
+    async def sizes(self, checkpoint: CheckpointRecord) -> dict[str, int]:
         """Of each file, by name."""
         with _explaining(f"the files of {checkpoint.path} cannot be read"):
             return await self._run(self._shelf.sizes, checkpoint.id)
 
     async def stream(
-        self, checkpoint: Checkpoint, name: str, start: int, end: int
+        self, checkpoint: CheckpointRecord, name: str, start: int, end: int
     ) -> AsyncIterator[bytes]:
         for at in range(start, end, _CHUNK_BYTES):
             with _explaining(f"{name} of {checkpoint.path} cannot be read"):
@@ -179,17 +185,19 @@ class Store:
 
         def write(folder: Path) -> None:
             if options.recipients:
-                folders.encrypt(source, folder, options.recipients)
+                copying.encrypt(source, folder, options.recipients)
             else:
-                folders.duplicate(source, folder, str(path), optimizer=True)
+                copying.duplicate(source, folder, str(path), optimizer=True)
 
         await self._add(path, options, write, add_run)
 
-    async def _older_whole(self, damaged: Checkpoint, *, optimizer: bool) -> Checkpoint | None:
+    async def _older_whole(
+        self, damaged: CheckpointRecord, *, optimizer: bool
+    ) -> CheckpointRecord | None:
         """Finds the newest whole checkpoint that the same run saved before this one, and that its reader may see."""
         candidates = [
             each
-            for each in await self.catalog.of_run(damaged.path.run)
+            for each in await self.registry.of_run(damaged.path.run)
             if each.created_at < damaged.created_at
             and each.path.kind == damaged.path.kind
             and (each.public or not damaged.public)
@@ -216,24 +224,24 @@ class Store:
         add_run: _Step | None = None,
     ) -> None:
         """Two calls for one path must not overlap."""
-        if options.id and await self.catalog.has(options.id):
+        if options.id and await self.registry.has(options.id):
             return
-        await self._forget(await self.catalog.remove_expired())
-        if not options.overwrite and await self.catalog.is_taken(path):
+        await self._forget(await self.registry.remove_expired())
+        if not options.overwrite and await self.registry.is_taken(path):
             remedy = ", or pass overwrite=True" if path.kind == "weights" else ""
             raise UserError(f"checkpoint {path} already exists. Choose another name{remedy}")
         new_id = options.id or uuid.uuid4().hex
         with _explaining(f"the server could not write {path}"):
             sizes = await self._run(self._shelf.put, new_id, write)
-        size, encrypted = sum(sizes.values()), folders.is_encrypted(sizes)
+        size, encrypted = sum(sizes.values()), copying.is_encrypted(sizes)
         try:
             if add_run:
                 await add_run()
-            replaced = await self.catalog.add(
+            replaced = await self.registry.add(
                 new_id, path, options, size_bytes=size, encrypted=encrypted
             )
         except Exception:
-            if not await self.catalog.has(new_id):  # a commit can succeed and its answer be lost
+            if not await self.registry.has(new_id):  # a commit can succeed and its answer be lost
                 await self._remove_files([new_id])
                 raise
         else:
@@ -258,20 +266,24 @@ class Store:
     async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
 
-    def _open_shelf(self, stack: contextlib.ExitStack, folder: Path, base: str | None) -> Shelf:
+    def _open_shelf(
+        self, stack: contextlib.ExitStack, folder: Path, base: str | None
+    ) -> CheckpointStorage:
         if base is None:
-            return LocalShelf(folder / "checkpoints", shared=False)
+            return LocalStorage(folder / "checkpoints", shared=False)
         if "://" in (name := base.removeprefix("file://")) or not name:
-            return Bucket(base, folder / "unfinished", self.scratch.new_path)
+            return BucketStorage(base, folder / "unfinished", self.scratch.new_path)
         named = Path(name).expanduser().absolute()
         stack.enter_context(
-            owning(named / ".lock", named, "a checkpoint folder", "--checkpoints-base")
+            lock_exclusively(
+                named / ".lock", named, role="a checkpoint folder", option="--checkpoints-base"
+            )
         )
         make_own_entries_private(named, [".lock", f"{ID_PATTERN}*"])
-        return LocalShelf(named, shared=True)
+        return LocalStorage(named, shared=True)
 
     def _tidy(self) -> None:
-        name, known = self._shelf.name, self.catalog.ids_now()
+        name, known = self._shelf.name, self.registry.ids_now()
         with _explaining(f"cannot keep checkpoints in {name}"):
             present = self._shelf.tidy(known)
         # A crash in mid-save can leave one, but so can a lost database, and then it is somebody's only copy.

@@ -12,7 +12,9 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.diagnostics import DiagnosticsMonitor
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import Service, TrainingClient
-from tinsmith.store.run_folder import RewardRecord, RunFolder, Saved, find_policy
+from tinsmith.store.runs.folder import ResumePoint, RunFolder
+from tinsmith.store.runs.lookup import find_policy
+from tinsmith.store.runs.state import RewardRecord
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.tracking.trackers import Trackers
 
@@ -171,7 +173,11 @@ class Loop:
 
 
 async def open_learner(
-    name: str, config: Config, service: Service, saved: Saved, to_learn: ChatFormat | None = None
+    name: str,
+    config: Config,
+    service: Service,
+    saved: ResumePoint,
+    to_learn: ChatFormat | None = None,
 ) -> TrainingClient:
     """The "policy" or the "critic", as the run left it. A new critic starts from the base model."""
     spec = config.lora.spec(config.seed, value_head=name == "critic")

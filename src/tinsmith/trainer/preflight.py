@@ -17,7 +17,7 @@ from tinsmith.core.service import ModelOpener, UnloadedModel
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompt_builder import PromptBuilder
-from tinsmith.store.run_folder import RunFolder, is_run_folder
+from tinsmith.store.runs.folder import RunFolder, is_run_folder
 from tinsmith.system import plugins
 from tinsmith.trainer.algorithms.update import check_algorithm
 from tinsmith.trainer.config.schema import Config
@@ -179,7 +179,7 @@ async def _open_run(
     )
     changed = await plugins.call(refuse_changes, folder, config, digests)
     await plugins.call(
-        folder.fall_back_to_whole, learner_roles(config), accept_lost_rows=config.accept_changes
+        folder.fall_back_to_intact, learner_roles(config), accept_lost_rows=config.accept_changes
     )
     return RunState(folder, digests, changed)
 

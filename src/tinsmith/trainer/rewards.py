@@ -9,8 +9,9 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Group, Trajectory
-from tinsmith.store.run_folder import CONFIG, RewardRecord, checkpoints_beside, find_policy
-from tinsmith.store.run_state import read_state
+from tinsmith.store.runs.folder import CONFIG, sibling_checkpoints
+from tinsmith.store.runs.lookup import find_policy
+from tinsmith.store.runs.state import RewardRecord, read_state
 from tinsmith.trainer.config.loading import as_table, read_toml
 from tinsmith.trainer.config.schema import Config
 
@@ -39,7 +40,7 @@ def stored_rewards(config: Config) -> RewardRecord:
         with contextlib.suppress(
             UserError
         ):  # a run may have no checkpoint yet, or be damaged where it is not needed
-            saved = checkpoints_beside(Path(find_policy(named) or named))
+            saved = sibling_checkpoints(Path(find_policy(named) or named))
             if saved and _grader_in(read_toml(saved[-1].parents[2] / CONFIG)) == grader:
                 return read_state(saved[-1].parent).rewards
     return RewardRecord()

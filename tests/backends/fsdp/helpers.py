@@ -26,7 +26,9 @@ def watched(make_rank, folder, **config):
     """Each worker calls `make_rank` with the arguments of an `FsdpRank`."""
     settings, options = FsdpSettings(**config), ModelOptions(str(folder), "cpu", backend="fsdp")
     make = functools.partial(make_rank, str(folder), "float32", settings)
-    with open_cluster(options, make, settings.world, settings, launcher=forked.launch) as opened:
+    with open_cluster(
+        options, make, settings.world_size, settings, launcher=forked.launch
+    ) as opened:
         yield opened.backend
 
 

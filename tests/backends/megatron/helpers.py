@@ -35,7 +35,7 @@ def save(folder, family, **overrides):
 def opened(folder, device="cpu", dtype="float32", *, on_ray=False, **config):
     needs.modules("megatron", *["ray"] * on_ray)
     if device == "cuda" and torch.cuda.device_count() < (
-        workers := MegatronSettings.from_mapping(config).world
+        workers := MegatronSettings.from_mapping(config).world_size
     ):
         pytest.skip(f"needs {workers} CUDA devices")
     options = ModelOptions(str(folder), device, dtype, config, backend="megatron")

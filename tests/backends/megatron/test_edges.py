@@ -43,7 +43,7 @@ from tinsmith.core.training import Datum, LossSpec
     ],
 )
 def test_workers_default_to_the_fewest_that_the_sizes_need(config, workers):
-    assert MegatronSettings.from_mapping(config).world == workers
+    assert MegatronSettings.from_mapping(config).world_size == workers
 
 
 @pytest.mark.parametrize(

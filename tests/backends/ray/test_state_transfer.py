@@ -10,11 +10,11 @@ from tinsmith.backends.ray import state_transfer
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
-from tinsmith.formats.parameter_layout import Layout, Piece
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard
 
 FULL = ModelSpec(rank=0)
 SHAPES = {"matrix": (11, 6), "stack": (4, 3, 2), "vector": (50,), "scalar": ()}
-LAYOUT = Layout(FULL, ModelMetadata([], SHAPES, 6, frozenset()))
+LAYOUT = ParameterLayout(FULL, ModelMetadata([], SHAPES, 6, frozenset()))
 STATE = ModelState(Weights(FULL, LAYOUT.arrays(np.arange(LAYOUT.size, dtype=np.float32))))
 
 
@@ -33,7 +33,7 @@ STATE = ModelState(Weights(FULL, LAYOUT.arrays(np.arange(LAYOUT.size, dtype=np.f
 )
 def test_parcels_are_small_and_add_up_to_the_piece(monkeypatch, name, index):
     monkeypatch.setattr(state_transfer, "_PARCEL_BYTES", 50)
-    whole, piece = STATE.weights.tensors[name], Piece(index)
+    whole, piece = STATE.weights.tensors[name], Shard(index)
     received = np.full(whole[index].shape, -1.0)
     for parcel in state_transfer.parcels(STATE, {name: piece}):
         arrays = [whole[state_transfer.index_of(cut, piece, whole)] for cut in parcel]

@@ -16,7 +16,7 @@ from tinsmith.backends.torch.settings import TorchSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.weights import InFlightWeights
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 
 
 def assert_exact(plain, asked, results):
@@ -115,7 +115,9 @@ def test_a_packed_copy_in_bfloat16_keeps_an_update_that_merging_would_round_away
         pytest.skip("this CPU has no instructions for bfloat16")
     for name, array in weights.tensors.items():
         array *= 0.01 if "lora_B" in name else 1
-    adapter = model.adapter_builder(Layout(weights.spec, model.metadata)).for_sampling(weights)
+    adapter = model.adapter_builder(ParameterLayout(weights.spec, model.metadata)).for_sampling(
+        weights
+    )
     layer.weight[:, 1::2], x = (
         -layer.weight[:, ::2],
         torch.ones(2, 256, dtype=torch.bfloat16),

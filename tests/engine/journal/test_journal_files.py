@@ -16,12 +16,17 @@ import tinker
 from tests.engine.journal.restarting import Restartable
 from tests.server import sdk
 from tinsmith.core.errors import UserError
-from tinsmith.store import Store, record_file
-from tinsmith.store.journal import Base, JournalFolder, Published
-from tinsmith.store.ledger import Ledger
-from tinsmith.store.record_file import Record
+from tinsmith.store.journal import record_file
+from tinsmith.store.journal.in_flight_log import InFlightLog
+from tinsmith.store.journal.logs import JournalFolder, LogBase, PublishedSampler
+from tinsmith.store.journal.record_file import JournalRecord
+from tinsmith.store.store import Store
 
-RECORDS = [Record({"n": 0}, b"first"), Record({"n": 1}), Record({"n": 2}, b"\0last\0")]
+RECORDS = [
+    JournalRecord({"n": 0}, b"first"),
+    JournalRecord({"n": 1}),
+    JournalRecord({"n": 2}, b"\0last\0"),
+]
 SESSION = "5e551011-0000-4000-8000-000000000001"
 
 
@@ -36,7 +41,7 @@ def test_an_unfinished_last_record_is_dropped_wherever_it_ends_and_the_next_foll
     file, padding
 ):
     whole = file.read_bytes()
-    record_file.append(file, Record({"n": 3}, b"torn"), flush=False)
+    record_file.append(file, JournalRecord({"n": 3}, b"torn"), flush=False)
     for length in range(len(whole), len(longer := file.read_bytes())):
         file.write_bytes(longer[:length] + padding)
         assert (list(record_file.read(file)), file.read_bytes()) == (RECORDS, whole)
@@ -65,17 +70,17 @@ def test_an_append_that_fails_leaves_the_file_as_it_was(file, monkeypatch):
 
 
 def test_the_ledger_stays_small_and_keeps_what_is_running(tmp_path):
-    with contextlib.closing(Ledger(tmp_path / "running")) as ledger:
+    with contextlib.closing(InFlightLog(tmp_path / "running")) as ledger:
         ledger.set("long", 2)
         for index in range(30_000):
             ledger.set(f"{index}", 1)
             ledger.set(f"{index}", 0)
         assert len((tmp_path / "running").read_text().splitlines()) < 21_000
-        assert Ledger(tmp_path / "running").counts == {"long": 2}
+        assert InFlightLog(tmp_path / "running").counts == {"long": 2}
 
 
 def test_a_newer_journal_is_refused_by_name(tmp_path):
-    record_file.replace(tmp_path / "format", [Record({"format_version": 99})])
+    record_file.replace(tmp_path / "format", [JournalRecord({"format_version": 99})])
     with pytest.raises(UserError, match="has format version 99, and this release reads up to"):
         JournalFolder(tmp_path)
 
@@ -86,10 +91,10 @@ def test_format_1_opens_and_replays(model_folder, tmp_path):
         (journal / name).parent.mkdir(parents=True, exist_ok=True)
         (journal / name).write_bytes(base64.b64decode("".join(lines)))
     published = (
-        Published(f"{SESSION}:sample:1", False, "b" * 32),
-        Published(f"{SESSION}:sample:2", True, None),
+        PublishedSampler(f"{SESSION}:sample:1", False, "b" * 32),
+        PublishedSampler(f"{SESSION}:sample:2", True, None),
     )
-    trimmed = Base(
+    trimmed = LogBase(
         5,
         "a" * 32,
         failed_passes=1,

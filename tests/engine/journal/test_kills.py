@@ -13,7 +13,7 @@ import tinker
 from tests import tiny
 from tests.engine.journal.restarting import Restartable, until
 from tests.server import sdk
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 KILLS = int(os.environ.get("TINSMITH_KILLS", "6"))
 TENANTS = [{"rank": 8, "seed": 1}, {"rank": 4, "seed": 2, "train_mlp": False}, {"rank": 0}]
@@ -68,7 +68,7 @@ def test_scripts_end_with_the_weights_of_an_undisturbed_run(model_folder, tmp_pa
         Restartable(model_folder, tmp_path, "--snapshot-interval-sec", "0.2") as server,
         ThreadPoolExecutor() as pool,
     ):
-        server.key = Keys(server.data).create("team-a")[1]
+        server.key = KeyStore(server.data).create("team-a")[1]
         runs = [
             pool.submit(script, server, *each, lambda _: over)
             for each in zip(TENANTS, progress, strict=True)

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.engine.journal.restarting import Restartable, until
 from tests.server import sdk
 from tinsmith.engine.sampler_weights import MAX_SAMPLERS_PER_MODEL
-from tinsmith.store.ledger import Ledger
+from tinsmith.store.journal.in_flight_log import InFlightLog
 
 ADAM = {"learning_rate": 1e-2}
 FAILS, KILLS, STALLS = 297, 298, 299  # tokens
@@ -32,7 +32,8 @@ def sabotage(switches):
     The disk is full for the writes whose name or arguments hold the text in that file.
     """
     from tinsmith.backends.torch.model import TorchModel
-    from tinsmith.store import files, record_file
+    from tinsmith.store.checkpoints import files
+    from tinsmith.store.journal import record_file
 
     def sabotaged(self, forward, tokens, *others):
         if FAILS in tokens and (switches / "fail").exists():
@@ -445,7 +446,7 @@ def test_a_hasty_stop_counts_against_nothing(server, tmp_path):
     os.kill(server.process.pid, signal.SIGINT)
     until(lambda: "Finishing the work" in server.log.read_text())
     os.kill(server.process.pid, signal.SIGINT)
-    until(lambda: not Ledger(server.data / "journal" / "running").counts)
+    until(lambda: not InFlightLog(server.data / "journal" / "running").counts)
     (tmp_path / "stall").unlink()
     server.process.join(60)
     server.start()

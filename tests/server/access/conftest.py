@@ -10,7 +10,7 @@ import pytest
 import tinker
 
 from tests import serving
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 LIMITS = {
     "pass_bytes": 200_000,
@@ -61,7 +61,7 @@ class User:
 @pytest.fixture(scope="package")
 def server(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keyed")
-    Keys(folder).create("operator")
+    KeyStore(folder).create("operator")
     flags = [part for name, value in LIMITS.items() for part in ("--limit", f"{name}={value}")]
     command = (sys.executable, "-c", STALLING, folder / "gate")
     with serving.serve(model_folder, folder, *flags, command=command) as running:
@@ -74,7 +74,7 @@ def server(model_folder, tmp_path_factory):
 @pytest.fixture
 def new_user(server, numbers=itertools.count()):  # noqa: B008
     def new(name=None):
-        key, text = Keys(server.data).create(name or f"team-{next(numbers)}")
+        key, text = KeyStore(server.data).create(name or f"team-{next(numbers)}")
         service = stack.enter_context(tinker.ServiceClient(base_url=server.url, api_key=text))
         http = stack.enter_context(
             httpx.Client(base_url=server.url, headers={"X-API-Key": text}, timeout=60)

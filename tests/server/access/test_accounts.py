@@ -20,7 +20,7 @@ from tests import needs
 from tests.dashboard.run_folders import dashboard
 from tests.engine.journal.restarting import Restartable
 from tests.server.sdk import train
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 from tinsmith.system import peer_accounts
 from tinsmith.system.peer_accounts import Connection
 
@@ -144,7 +144,9 @@ def test_a_server_without_keys_serves_only_its_own_account(model_folder, tmp_pat
         assert as_nobody(f"{server.url}/api/v1/healthz")[0] == 200
         assert [http.get(server.url + route).status_code for route in routes] == [200] * len(routes)
 
-        status, body = as_nobody(server.url + routes[0], key=Keys(server.data).create("local")[1])
+        status, body = as_nobody(
+            server.url + routes[0], key=KeyStore(server.data).create("local")[1]
+        )
         assert (status, len(json.loads(body)["checkpoints"])) == (200, 1)
 
 
@@ -159,7 +161,7 @@ def test_a_client_that_cannot_be_traced_is_told_to_make_a_key(model_folder, tmp_
             tinker.PermissionDeniedError, match=r"could not be traced.*tinsmith keys create"
         ):
             server.connect().create_lora_training_client(server.model).result()
-        server.key = Keys(server.data).create("me")[1]
+        server.key = KeyStore(server.data).create("me")[1]
         with server.http() as http:
             assert http.get("checkpoints").status_code == 200
 

@@ -13,7 +13,7 @@ from starlette.routing import Mount
 from tests.server.test_wire import pass_body
 from tinsmith.server.app import create_app
 from tinsmith.server.auth.access import Access
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 API = "/api/v1"
 ONE = f"{API}/training_runs/{{run}}/checkpoints/{{kind}}/{{name}}"
@@ -153,7 +153,9 @@ def routes(tmp_path):
             else:
                 yield from (f"{method} {prefix}{each.path}" for method in each.methods)
 
-    return set(walk(create_app(SimpleNamespace(store=None), None, Access(Keys(tmp_path), None))))
+    return set(
+        walk(create_app(SimpleNamespace(store=None), None, Access(KeyStore(tmp_path), None)))
+    )
 
 
 def test_every_route_has_its_case_here(routes):
@@ -162,12 +164,12 @@ def test_every_route_has_its_case_here(routes):
 
 
 def test_without_a_good_key_only_health_and_the_pages_files_answer(server, routes, new_user):
-    owner, leaver = new_user(), Keys(server.data).create("leaver")
+    owner, leaver = new_user(), KeyStore(server.data).create("leaver")
     ids = furnish(owner)
     token = httpx.post(f"{server.url}{API}/auth/token", headers={"X-API-Key": leaver[1]}).json()[
         "jwt"
     ]
-    Keys(server.data).revoke(leaver[0].id)
+    KeyStore(server.data).revoke(leaver[0].id)
     good_token = owner.http.post(f"{API}/auth/token").json()["jwt"]
     wrong = [
         "tml-local",

@@ -16,7 +16,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.server import serve
 from tinsmith.server.auth.access import Access
 from tinsmith.server.auth.signing import Signer
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 PUBLIC_URL = "https://tinsmith.example/lab"
 
@@ -43,7 +43,10 @@ def test_a_key_is_shown_once_and_stored_hashed(keys_command, tmp_path):
         ("1", "team-a", False),
         ("2", "team-b", True),
     ]
-    assert (Keys(tmp_path).find(first), Keys(tmp_path).find(second).user) == (None, "team-b")
+    assert (KeyStore(tmp_path).find(first), KeyStore(tmp_path).find(second).user) == (
+        None,
+        "team-b",
+    )
     assert (
         second.removeprefix("tml-")
         not in keys_command("list") + (tmp_path / "keys.json").read_text()
@@ -58,14 +61,14 @@ def test_a_key_is_shown_once_and_stored_hashed(keys_command, tmp_path):
     [(None, None), ("{", "is damaged"), (json.dumps({"format_version": 2}), "newer release")],
 )
 def test_a_running_server_that_loses_its_keys_lets_nobody_in(tmp_path, content, message):
-    _, text = Keys(tmp_path).create("team-a")
-    access, file = Access(Keys(tmp_path), Signer(b"secret")), tmp_path / "keys.json"
+    _, text = KeyStore(tmp_path).create("team-a")
+    access, file = Access(KeyStore(tmp_path), Signer(b"secret")), tmp_path / "keys.json"
     assert access.caller(text).user == "team-a"
     file.write_text(content) if content else file.unlink()
     assert access.caller(text) is None
     if content:
         with pytest.raises(UserError, match=message):
-            Keys(tmp_path)
+            KeyStore(tmp_path)
 
 
 def test_a_signature_holds_only_for_its_claims_purpose_secret_and_lifetime():
@@ -154,7 +157,7 @@ def test_keys_take_over_from_a_keyless_server_and_outlive_a_crash(
         for number in "12":
             keys_command("revoke", number)
         assert [status(each) for each in (key, held, local, "tml-a", keyless)] == [401] * 5
-        assert Keys(tmp_path).required
+        assert KeyStore(tmp_path).required
 
 
 def test_the_log_holds_no_key_password_or_path(tmp_path):
@@ -169,7 +172,7 @@ log.hide_path({str(tmp_path)!r}, "data-dir")
 try:
     Keys(pathlib.Path({str(tmp_path)!r})).revoke(1)
 except Exception:
-    logging.exception("{Keys(tmp_path / "other").create("a")[1]} {Signer(b"").sign("token", {}, 1)}")
+    logging.exception("{KeyStore(tmp_path / "other").create("a")[1]} {Signer(b"").sign("token", {}, 1)}")
     logging.error("postgresql://team:hunter@2@127.0.0.1/db?password=hunter2")
 """
     text = subprocess.run(

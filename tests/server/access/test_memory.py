@@ -15,8 +15,8 @@ from tinsmith.engine.model_queue import ready
 from tinsmith.server import futures as futures_module
 from tinsmith.server.backlog import Backlog
 from tinsmith.server.futures import Futures
-from tinsmith.store.keys import Keys
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.keys import KeyStore
+from tinsmith.store.scratch import ScratchSpace
 
 QUEUED_BYTES = 4_000_000
 
@@ -30,14 +30,14 @@ def little_space_for_snapshots(_):
 @pytest.fixture(scope="module")
 def small(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
-    Keys(folder / "data").create("operator")
+    KeyStore(folder / "data").create("operator")
     flags = ["--limit", f"queued_bytes={QUEUED_BYTES}", "--limit", "queued_requests=8"]
     with Restartable(model_folder, folder, *flags, sabotage=little_space_for_snapshots) as server:
         yield server
 
 
 def log_in(server, user):
-    _, server.key = Keys(server.data).create(user)
+    _, server.key = KeyStore(server.data).create(user)
 
 
 def test_one_users_snapshots_never_expire_anothers(small):
@@ -104,7 +104,7 @@ def test_abandoned_and_fetched_replies_make_way_for_new_ones_but_an_unread_train
     reply = bytes(range(256)) * 400
 
     async def run():
-        futures = Futures(scratch=Scratch(tmp_path / "scratch"))
+        futures = Futures(scratch=ScratchSpace(tmp_path / "scratch"))
         backlog = Backlog("requests", most=100, most_bytes=250_000, patience=0, retry_after=1)
         for kind in ("update", "sample"):
             for number in range(20):

@@ -7,7 +7,7 @@ import tinker
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.sdk import assert_same, probe, probe_sampler, sample, train
-from tinsmith.store.keys import Keys
+from tinsmith.store.keys import KeyStore
 
 
 def found(user, **owner):
@@ -58,7 +58,7 @@ def test_a_key_belongs_to_its_user_and_its_links_end_with_it(server, new_user):
     user = new_user()
     trainer = user.trainer()
     trainer.save_state("kept").result()
-    second, text = Keys(server.data).create(user.name)
+    second, text = KeyStore(server.data).create(user.name)
     with httpx.Client(
         base_url=f"{server.url}/api/v1", headers={"Authorization": f"Bearer {text}"}
     ) as http:
@@ -67,7 +67,7 @@ def test_a_key_belongs_to_its_user_and_its_links_end_with_it(server, new_user):
         ).json()["url"]
         assert http.get("auth/apikey/me").json()["key_id"] == second.id
     assert httpx.get(link).status_code == 200
-    Keys(server.data).revoke(second.id)
+    KeyStore(server.data).revoke(second.id)
     assert httpx.get(link).status_code == 404
     owner = user.rest.get_training_run(trainer.model_id).result().model_owner
     assert owner == user.rest.whoami().result().user_urn == f"tml:user:{user.name}"

@@ -1,19 +1,24 @@
 """How large the KV cache and a sampling step are."""
 
-from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.core.errors import UserError
 
 _CACHE_SHARE = 0.3  # of the memory that is free at start-up
 
 
-def step_limits(settings: Settings, *, on_cpu: bool) -> tuple[int, int]:
+def step_limits(settings: BackendSettings, *, on_cpu: bool) -> tuple[int, int]:
     """The most sequences in a step, and the most prompt tokens."""
     sequences, tokens = (128, 512) if on_cpu else (512, 4096)
     return settings.max_batch_sequences or sequences, settings.prefill_tokens or tokens
 
 
 def cache_capacity(
-    settings: Settings, fitting: int, context_length: int, *, on_cpu: bool, sequence_tokens: int = 0
+    settings: BackendSettings,
+    fitting: int,
+    context_length: int,
+    *,
+    on_cpu: bool,
+    sequence_tokens: int = 0,
 ) -> int:
     """Returns tokens, of which memory holds `fitting`. Each sequence after the first takes `sequence_tokens` too."""
     if (setting := settings.kv_cache_tokens) is None:

@@ -9,7 +9,7 @@ from tinsmith.core.errors import UserError, reject_unknown
 
 
 @dataclass(frozen=True)
-class Settings:
+class BackendSettings:
     micro_batch_tokens: int | None = None
     """Distinct tokens in one micro-batch, on each replica. A longer sequence runs whole. Unset, 1,024 on a CPU and
     16,384 elsewhere, or less when memory is short; and except on JAX, more where that keeps a long prefix shared."""

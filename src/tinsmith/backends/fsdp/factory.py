@@ -21,4 +21,4 @@ def open_backend(options: ModelOptions) -> AbstractContextManager[LoadedBackend]
     make_rank = functools.partial(
         FsdpRank, canonical_name(options.base_model), options.dtype, settings
     )
-    return open_cluster(options, make_rank, settings.world, settings)
+    return open_cluster(options, make_rank, settings.world_size, settings)

@@ -20,19 +20,19 @@ from tinsmith.backends.torch.training.memory import PackSizes
 from tinsmith.backends.torch.training.train_state import TorchTrainState
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import Datum
-from tinsmith.formats.parameter_layout import Layout, Piece
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard
 from tinsmith.losses.registry import Loss
 
 # What a worker runs when it has no pack left, because the others need its shards.
 _FILLER = Datum(np.zeros(1, np.int64), {"target_tokens": np.zeros(1, np.int64)})
 
 
-def added_tensors(layout: Layout, metadata: ModelMetadata) -> Layout:
+def added_tensors(layout: ParameterLayout, metadata: ModelMetadata) -> ParameterLayout:
     """The whole of a tenant's LoRA factors and value head, which each worker has for the length of a pass."""
-    return Layout(
+    return ParameterLayout(
         layout.spec,
         metadata,
-        {name: Piece() for name in layout.shapes if name not in metadata.parameters},
+        {name: Shard() for name in layout.shapes if name not in metadata.parameters},
     )
 
 
@@ -67,7 +67,7 @@ class ShardedForwardBackward(ForwardBackward):
         dtype = torch.float32 if layout.spec.value_head else self._model.dtype
         weights = torch.zeros(added.size, dtype=dtype, device=self._mesh.device)
         for name, whole in split_flat(added, weights).items():
-            whole[layout.pieces[name].index] = self._weights[name]
+            whole[layout.shards[name].index] = self._weights[name]
         _sum_over_workers(weights)
         total = None if gradient is None else torch.zeros_like(weights, dtype=torch.float32)
         self._gradients = None if gradient is None else split_flat(layout, gradient)
@@ -88,7 +88,7 @@ class ShardedForwardBackward(ForwardBackward):
         if total is not None and self._gradients is not None:
             _sum_over_workers(total)
             for name, whole in split_flat(added, total).items():
-                self._gradients[name].copy_(whole[layout.pieces[name].index])
+                self._gradients[name].copy_(whole[layout.shards[name].index])
 
     def _run(self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter) -> PackLoss:
         lent = (

@@ -18,7 +18,7 @@ from tinsmith.backends.torch.training.memory import DeviceMemory
 from tinsmith.backends.torch.training.train_states import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import ModelSpec
-from tinsmith.formats.parameter_layout import Layout, Piece, span
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard, shard_slice
 from tinsmith.losses.registry import resolve_loss
 
 
@@ -35,16 +35,16 @@ class FsdpRank(TorchTrainStates):
         self._settings = settings
         self._attention_kernel = settings.uses_attention_kernel(name, model.base.kernels)
 
-    def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
+    def pieces(self, spec: ModelSpec) -> Mapping[str, Shard]:
         """A parameter is cut as the base model's is, and any other tensor along its longest axis."""
         pieces = {}
-        for name, shape in Layout(spec, self.metadata).shapes.items():
+        for name, shape in ParameterLayout(spec, self.metadata).shapes.items():
             if (box := self._model.shards.boxes.get(name)) is None:
                 axis = int(np.argmax(shape))
                 box = TensorSlice.full(shape).narrow(
-                    axis, span(shape[axis], self._mesh.rank, self._mesh.workers)
+                    axis, shard_slice(shape[axis], self._mesh.rank, self._mesh.workers)
                 )
-            pieces[name] = Piece(box.index)
+            pieces[name] = Shard(box.index)
         return pieces
 
     def forward_backward(
@@ -82,22 +82,22 @@ class FsdpRank(TorchTrainStates):
             state.add_gradient(gradient)
         return result
 
-    def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
+    def head_piece(self, parameter: str) -> tuple[Shard, Array] | None:
         head = self._model.base.head
         name = head.bias_name if parameter == "bias" else head.weight_name
         if not name:
             return None
-        return Piece(self._model.shards.boxes[name].index), self._base_parameters()[
+        return Shard(self._model.shards.boxes[name].index), self._base_parameters()[
             name
         ].cpu().float().numpy()
 
-    def _layout(self, spec: ModelSpec) -> Layout:
-        return Layout(spec, self.metadata, self.pieces(spec))
+    def _layout(self, spec: ModelSpec) -> ParameterLayout:
+        return ParameterLayout(spec, self.metadata, self.pieces(spec))
 
     def _base_parameters(self) -> Mapping[str, Tensor]:
         return self._model.shards.held
 
-    def _peak_bytes(self, layout: Layout) -> int:
+    def _peak_bytes(self, layout: ParameterLayout) -> int:
         """A pass also holds what it gathers, with its gradient; or the base's shards and FSDP's own gradient."""
         width = self._model.base.dtype.itemsize
         lent = 0 if layout.spec.is_lora else 2 * width * layout.size

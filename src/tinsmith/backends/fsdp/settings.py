@@ -17,12 +17,12 @@ class FsdpSettings(TorchSettings):
         super().__post_init__()
         if (ways := self.tensor_parallel_size) is None:
             raise UserError("tensor_parallel_size must be a positive integer, not null")
-        if self.world % ways:
+        if self.world_size % ways:
             raise UserError(
                 f"workers is {self.workers}, but it must be a multiple of tensor_parallel_size, "
                 f"{ways}"
             )
 
     @property
-    def world(self) -> int:
+    def world_size(self) -> int:
         return self.workers or self.tensor_parallel_size

@@ -16,7 +16,7 @@ from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.fsdp.tensor_parallel import split_model
 from tinsmith.backends.ray.shard_reader import TensorSlice
 from tinsmith.core.errors import UserError
-from tinsmith.formats.parameter_layout import span
+from tinsmith.formats.parameter_layout import shard_slice
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Shards:
                     boxes[name].narrow(*split),
                     (mesh.replica, mesh.workers // mesh.ways),
                 )
-            boxes[name] = boxes[name].narrow(0, span(len(parameter), *among))
+            boxes[name] = boxes[name].narrow(0, shard_slice(len(parameter), *among))
         self.boxes = boxes  # of buffers too, which every worker has whole
 
         self._root: Any = _Root(model)

@@ -17,7 +17,7 @@ from tinsmith.backends.fsdp.mesh import Mesh
 from tinsmith.backends.torch.lora.adapter import LoRAFactors
 from tinsmith.backends.torch.model import language_model
 from tinsmith.core.errors import UserError
-from tinsmith.formats.parameter_layout import span
+from tinsmith.formats.parameter_layout import shard_slice
 
 # In the plans of `transformers`: the axis of a weight that each style cuts, and the style that cuts nothing.
 _AXES = {"colwise": 0, "rowwise": 1}
@@ -58,7 +58,7 @@ def split_model(model: PreTrainedModel, mesh: Mesh) -> dict[str, Split]:
                     f"tensor_parallel_size ({mesh.ways}) does not divide the {heads} heads of "
                     f"{names[linear]}"
                 )
-            splits[names[linear]] = split = Split(axis, span(size, mesh.part, mesh.ways))
+            splits[names[linear]] = split = Split(axis, shard_slice(size, mesh.part, mesh.ways))
             _narrow(linear, split, mesh)
     return splits
 

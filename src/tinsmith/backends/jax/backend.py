@@ -29,7 +29,7 @@ from tinsmith.core.training import (
     OptimStepResult,
 )
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.losses.registry import resolve_loss
 
 _TREES = 5  # the weights, two moments, the pending gradient and the running request's
@@ -91,7 +91,7 @@ class JaxBackend:
         return tenant.export(optimizer=False, gradient=True, copy=copy)
 
     def footprint(self, spec: ModelSpec) -> int:
-        return _TREES * tree_bytes(self._machine, Layout(spec, self.metadata))
+        return _TREES * tree_bytes(self._machine, ParameterLayout(spec, self.metadata))
 
     def peak_memory(self) -> int | None:
         return peak_host_memory() if self._memory.on_cpu else None
@@ -121,7 +121,7 @@ class JaxBackend:
             "the server" if self._machine.plan.grid.mesh.size == 1 else "a device",
         )
         try:
-            tenant = Tenant(self._machine, Layout(spec, self.metadata), state)
+            tenant = Tenant(self._machine, ParameterLayout(spec, self.metadata), state)
         except Exception as error:
             if is_out_of_memory(error):
                 raise MemoryBudgetError(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.core.errors import UserError
 
 MESH_KEYS = ("fully_sharded_data_parallel_size", "expert_parallel_size", "tensor_parallel_size")
@@ -28,7 +28,7 @@ _ZERO_IS_NO_LIMIT = ("train_micro_batch_size", "sample_max_num_sequences", "loss
 
 
 @dataclass(frozen=True)
-class JaxSettings(Settings):
+class JaxSettings(BackendSettings):
     fully_sharded_data_parallel_size: int = 1
     """Cuts a request's sequences, and each matrix, which is gathered while its layer runs. It must divide the hidden
     size."""

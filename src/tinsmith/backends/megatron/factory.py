@@ -26,7 +26,7 @@ def open_backend(options: ModelOptions) -> AbstractContextManager[LoadedBackend]
     make_rank = functools.partial(
         _make_rank, canonical_name(options.base_model), options.dtype, settings
     )
-    return open_cluster(options, make_rank, settings.world, settings)
+    return open_cluster(options, make_rank, settings.world_size, settings)
 
 
 def _checked_settings(options: ModelOptions) -> MegatronSettings:

@@ -10,7 +10,7 @@ from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.formats.parameter_layout import Piece, span
+from tinsmith.formats.parameter_layout import Shard, shard_slice
 
 EMBEDDING = "model.embed_tokens.weight"
 
@@ -60,12 +60,12 @@ class Grid:
             (parallel_state.get_embedding_group(),) if tied else ()
         )
 
-    def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Piece]:
+    def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Shard]:
         held = {
             name: self._holding(name, shape) for name, shape in shapes.items() if self._holds(name)
         }
         return {
-            name: Piece(each.cut, not any(group.rank() for group in each.copies))
+            name: Shard(each.cut, not any(group.rank() for group in each.copies))
             for name, each in held.items()
         }
 
@@ -100,7 +100,7 @@ class Grid:
 
 def _part_of(size: int, group: ProcessGroup) -> slice:
     """Only a vocabulary may fail to divide. Its last part is then short, as if the rest were padding."""
-    return span(size, group.rank(), group.size())
+    return shard_slice(size, group.rank(), group.size())
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:

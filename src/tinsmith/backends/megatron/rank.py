@@ -28,7 +28,7 @@ from tinsmith.backends.torch.training.memory import ActivationSizes, DeviceMemor
 from tinsmith.backends.torch.training.train_states import TorchTrainStates
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
-from tinsmith.formats.parameter_layout import Layout, Piece
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard
 from tinsmith.losses.registry import resolve_loss
 from tinsmith.packing.prefix_tree import Pack, plan_packs
 
@@ -88,8 +88,8 @@ class MegatronRank(TorchTrainStates):
             DeviceMemory(memory_pool(peers.device), sizes, peers.sharers()), peers.total
         )
 
-    def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
-        return self._grid.pieces(Layout(spec, self.metadata).shapes)
+    def pieces(self, spec: ModelSpec) -> Mapping[str, Shard]:
+        return self._grid.pieces(ParameterLayout(spec, self.metadata).shapes)
 
     def forward_backward(
         self,
@@ -125,10 +125,10 @@ class MegatronRank(TorchTrainStates):
             formula.metrics, with_values=tenant.layout.spec.value_head
         )
 
-    def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
+    def head_piece(self, parameter: str) -> tuple[Shard, Array] | None:
         if parameter != "weight" or self._stage.head is None:
             return None
-        piece = Piece((self._grid.vocabulary,), owned=self._grid.data.rank() == 0)
+        piece = Shard((self._grid.vocabulary,), owned=self._grid.data.rank() == 0)
         return piece, self._stage.head.weight.cpu().float().numpy()
 
     def _rounds(self, data: Sequence[Datum], sizes: PackSizes) -> list[list[Pack]]:
@@ -145,12 +145,12 @@ class MegatronRank(TorchTrainStates):
             packs += [FILLER] * (most - len(packs))
         return [packs[start : start + size] for start in range(0, most, size)]
 
-    def _layout(self, spec: ModelSpec) -> Layout:
-        return Layout(spec, self.metadata, self.pieces(spec))
+    def _layout(self, spec: ModelSpec) -> ParameterLayout:
+        return ParameterLayout(spec, self.metadata, self.pieces(spec))
 
     def _base_parameters(self) -> Mapping[str, Tensor]:
         return self._stage.base
 
-    def _peak_bytes(self, layout: Layout) -> int:
+    def _peak_bytes(self, layout: ParameterLayout) -> int:
         """A pass also holds the weights in the model's dtype, and at most as much again in fused layers."""
         return super()._peak_bytes(layout) + 2 * self._stage.dtype.itemsize * layout.size

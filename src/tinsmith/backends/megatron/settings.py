@@ -29,7 +29,7 @@ class MegatronSettings(TorchSettings):
         for name, value in dataclasses.asdict(self).items():
             if name.endswith("_size") and value is None:
                 raise UserError(f"{name} must be a positive integer, not null")
-        if self.world % self._fewest:
+        if self.world_size % self._fewest:
             raise UserError(
                 f"workers is {self.workers}, but these sizes need a multiple of {self._fewest}: "
                 "pipeline_parallel_size "
@@ -37,7 +37,7 @@ class MegatronSettings(TorchSettings):
             )
 
     @property
-    def world(self) -> int:
+    def world_size(self) -> int:
         return self.workers or self._fewest
 
     @property

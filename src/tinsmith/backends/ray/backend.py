@@ -25,7 +25,7 @@ from tinsmith.core.training import (
     OptimStepResult,
 )
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
-from tinsmith.formats.parameter_layout import Layout, bytes_in_training
+from tinsmith.formats.parameter_layout import ParameterLayout, bytes_in_training
 from tinsmith.losses.registry import resolve_loss
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class ClusterBackend:
     def footprint(self, spec: ModelSpec) -> int:
         """On one worker, as a shortfall is. Until the workers have held such a tenant, it is that of the whole."""
         return self._footprints.get(dataclasses.replace(spec, seed=0)) or bytes_in_training(
-            Layout(spec, self.metadata)
+            ParameterLayout(spec, self.metadata)
         )
 
     def peak_memory(self) -> int | None:
@@ -145,7 +145,7 @@ class ClusterBackend:
 
     def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
         """Under a new key, so that a model which it replaces lasts until every worker has this one."""
-        layout, supervisor = Layout(spec, self.metadata), self._supervisor
+        layout, supervisor = ParameterLayout(spec, self.metadata), self._supervisor
         for other_id, other in list(
             self._histories.items()
         ):  # after a restart they come first, and keep their room

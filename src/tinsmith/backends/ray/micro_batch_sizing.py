@@ -1,6 +1,6 @@
 """Sizes a pass on a group of workers. They see different amounts of free memory, so they agree on what follows."""
 
-from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.backends.ray.collectives import Peers
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 from tinsmith.backends.torch.training.memory import DeviceMemory, PackSizes
@@ -10,7 +10,12 @@ class GroupSizing:
     """Making one, and each call of `checkpointing`, may be a collective."""
 
     def __init__(
-        self, memory: DeviceMemory, peers: Peers, settings: Settings, promised: int, shrink: int
+        self,
+        memory: DeviceMemory,
+        peers: Peers,
+        settings: BackendSettings,
+        promised: int,
+        shrink: int,
     ) -> None:
         """`promised` is what the train states have yet to allocate. `shrink` is as in `Rank.forward_backward`."""
         self._memory = memory

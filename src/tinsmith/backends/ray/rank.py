@@ -14,7 +14,7 @@ from tinsmith.core.training import (
     OptimStepResult,
 )
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
-from tinsmith.formats.parameter_layout import Piece
+from tinsmith.formats.parameter_layout import Shard
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Rank(Protocol):
     @property
     def role(self) -> Role: ...
 
-    def pieces(self, spec: ModelSpec) -> Mapping[str, Piece]:
+    def pieces(self, spec: ModelSpec) -> Mapping[str, Shard]:
         """What it holds of such a tenant. Between calls, workers that hold the same entry have the same value."""
 
     def check_memory(self, spec: ModelSpec) -> None:
@@ -90,5 +90,5 @@ class Rank(Protocol):
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState: ...
 
-    def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
+    def head_piece(self, parameter: str) -> tuple[Shard, Array] | None:
         """Its piece of the base output head's `weight` or `bias`, in fp32, if it has one. For `BaseLayers`."""

@@ -14,7 +14,7 @@ from tinsmith.backends.torch.device import free_memory
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
-from tinsmith.formats.parameter_layout import Layout, Piece
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard
 
 _PARCEL_BYTES = 2**26
 _MEMORY_SHARE = 1 / 16  # of what is free; a larger array lies in a file
@@ -53,7 +53,7 @@ def parts_of(state: ModelState) -> dict[str, Mapping[str, Array]]:
     return parts if state.gradient is None else parts | {"gradient": state.gradient}
 
 
-def blank(outline: Outline, layout: Layout) -> ModelState:
+def blank(outline: Outline, layout: ParameterLayout) -> ModelState:
     """For the caller to fill."""
 
     def part() -> dict[str, Array]:
@@ -69,16 +69,16 @@ def blank(outline: Outline, layout: Layout) -> ModelState:
     return ModelState(weights, optimizer, part() if outline.pending else None)
 
 
-def checked_copy(state: ModelState, layout: Layout) -> ModelState:
+def checked_copy(state: ModelState, layout: ParameterLayout) -> ModelState:
     """Reads each tensor once. Raises `UserError` unless the state fits the layout."""
     copy = blank(Outline.of(state), layout)
     for source, target in zip(parts_of(state).values(), parts_of(copy).values(), strict=True):
-        for name, array in layout.checked(source):
+        for name, array in layout.validated(source):
             target[name][...] = array
     return copy
 
 
-def parcels(state: ModelState, pieces: Mapping[str, Piece]) -> Iterator[list[Cut]]:
+def parcels(state: ModelState, pieces: Mapping[str, Shard]) -> Iterator[list[Cut]]:
     """These pieces of a whole state, in lists of bounded size, unless one row alone is larger."""
     parcel: list[Cut] = []
     room = _PARCEL_BYTES
@@ -98,7 +98,7 @@ def parcels(state: ModelState, pieces: Mapping[str, Piece]) -> Iterator[list[Cut
         yield parcel
 
 
-def index_of(cut: Cut, piece: Piece, whole: Array) -> tuple[slice | Array | EllipsisType, ...]:
+def index_of(cut: Cut, piece: Shard, whole: Array) -> tuple[slice | Array | EllipsisType, ...]:
     """Where the cut lies in the whole tensor."""
     if not piece.index or cut.rows is ...:
         return (cut.rows,)

@@ -30,7 +30,7 @@ from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.training import AdamParams, Array, ForwardBackwardResult, OptimStepResult
 from tinsmith.core.weights import BaseModelInfo, ModelSpec, ModelState
 from tinsmith.formats.fingerprint import fingerprint_of
-from tinsmith.formats.parameter_layout import Layout, Piece
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Worker:
     def check_memory(self, spec: ModelSpec) -> None:
         self._rank.check_memory(spec)
 
-    def pieces(self, spec: ModelSpec) -> dict[str, Piece]:
+    def pieces(self, spec: ModelSpec) -> dict[str, Shard]:
         return dict(self._rank.pieces(spec))
 
     def footprint(self, spec: ModelSpec) -> int:
@@ -194,8 +194,8 @@ class Worker:
     def withdraw(self) -> None:
         self._moving = None
 
-    def expect(self, outline: Outline, pieces: Mapping[str, Piece]) -> None:
-        self._moving = blank(outline, Layout(outline.spec, self._rank.metadata, pieces))
+    def expect(self, outline: Outline, pieces: Mapping[str, Shard]) -> None:
+        self._moving = blank(outline, ParameterLayout(outline.spec, self._rank.metadata, pieces))
 
     def take(self, cuts: Sequence[Cut], arrays: Sequence[Array]) -> None:
         assert self._moving is not None
@@ -211,7 +211,7 @@ class Worker:
     def release_memory(self) -> None:
         release_memory()
 
-    def head_piece(self, parameter: str) -> tuple[Piece, Array] | None:
+    def head_piece(self, parameter: str) -> tuple[Shard, Array] | None:
         found = self._rank.head_piece(parameter)
         return found if found and found[0].owned else None
 

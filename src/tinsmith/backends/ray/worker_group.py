@@ -14,7 +14,7 @@ from tinsmith.backends.ray.worker import Introduction, Recipe
 from tinsmith.core.errors import MemoryBudgetError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.weights import ModelSpec, ModelState
-from tinsmith.formats.parameter_layout import Layout, Piece
+from tinsmith.formats.parameter_layout import ParameterLayout, Shard
 
 _PAUSE_SECONDS = 0.005
 _NOTICE_SECONDS = 3  # for the news of a death
@@ -28,7 +28,7 @@ class WorkerGroup:
         self.closed = False
         self._group = group
         self._pieces: dict[
-            str, list[Mapping[str, Piece]]
+            str, list[Mapping[str, Shard]]
         ] = {}  # of each tenant that the workers hold, by rank
         wirings = group.wirings
         self.size = len(wirings)
@@ -129,7 +129,7 @@ class WorkerGroup:
         ]
         try:
             outlines: list[Outline] = self.apart("offer", self.alike(key, optimizer), pause)
-            state = blank(outlines[0], Layout(outlines[0].spec, self.metadata))
+            state = blank(outlines[0], ParameterLayout(outlines[0].spec, self.metadata))
             parts = parts_of(state)
             for cuts in _rounds(state, owned):
                 given = self.apart("give", [(each,) for each in cuts], pause)
@@ -143,11 +143,11 @@ class WorkerGroup:
         return state
 
     def _scatter(
-        self, state: ModelState, held: Sequence[Mapping[str, Piece]], pause: Pause | None
+        self, state: ModelState, held: Sequence[Mapping[str, Shard]], pause: Pause | None
     ) -> None:
         parts = parts_of(state)
 
-        def filled(parcel: list[Cut], pieces: Mapping[str, Piece]) -> tuple[object, ...]:
+        def filled(parcel: list[Cut], pieces: Mapping[str, Shard]) -> tuple[object, ...]:
             wholes = [(cut, parts[cut.part][cut.name]) for cut in parcel]
             return parcel, [whole[index_of(cut, pieces[cut.name], whole)] for cut, whole in wholes]
 
@@ -203,7 +203,7 @@ def _outcome(future: Future[bytes]) -> Any:
 
 
 def _rounds(
-    state: ModelState, pieces: Sequence[Mapping[str, Piece]]
+    state: ModelState, pieces: Sequence[Mapping[str, Shard]]
 ) -> Iterator[tuple[list[Cut], ...]]:
     """A parcel for each worker, until all have had theirs."""
     return itertools.zip_longest(*(parcels(state, each) for each in pieces), fillvalue=[])

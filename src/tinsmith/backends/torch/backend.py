@@ -17,7 +17,7 @@ from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
 from tinsmith.core.weights import BaseModelInfo, ModelSpec
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.losses.registry import resolve_loss
 
 
@@ -80,8 +80,8 @@ class TorchBackend(TorchTrainStates):
     def release_memory(self) -> None:
         release_memory()
 
-    def _layout(self, spec: ModelSpec) -> Layout:
-        return Layout(spec, self.metadata)
+    def _layout(self, spec: ModelSpec) -> ParameterLayout:
+        return ParameterLayout(spec, self.metadata)
 
     def _base_parameters(self) -> Mapping[str, Tensor]:
         return self._model.parameters.originals

@@ -35,7 +35,7 @@ from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LANGUAGE_MODEL, BaseModelInfo
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 
 _CACHE_NAMES = (
     "cache",
@@ -128,7 +128,7 @@ class TorchModel:
             self.attention_shapes.values(),
         )
 
-    def adapter_builder(self, layout: Layout) -> AdapterBuilder:
+    def adapter_builder(self, layout: ParameterLayout) -> AdapterBuilder:
         return AdapterBuilder(layout, self.parameters.originals, self.device, self.dtype)
 
     def linear_groups(self, *, fused: bool) -> list[LoRALinear]:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.backends.torch.self_check.kernels import KernelChecks
 from tinsmith.core.errors import UserError
 
 
 @dataclass(frozen=True)
-class TorchSettings(Settings):
+class TorchSettings(BackendSettings):
     fused_decoding: bool | None = None
     """The built-in sampler runs fused norms, MLPs and attention projections. Unset, it does if the model has them.
     True refuses a model that does not, and false runs the model's own modules."""

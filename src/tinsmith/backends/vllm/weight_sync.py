@@ -17,7 +17,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BaseModelInfo, Weights, canonical_name
-from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
+from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
 
 logger = logging.getLogger(__name__)
 
@@ -77,10 +77,10 @@ class Parcels:
 
     async def _write(self, weights: Weights) -> Parcel:
         spec, facts, what = weights.spec, self._fleet.facts, f"v{weights.version}"
-        layout = Layout(spec, self._metadata)
+        layout = ParameterLayout(spec, self._metadata)
         tensors = {
             name: array
-            for name, array in layout.checked(weights.tensors)
+            for name, array in layout.validated(weights.tensors)
             if name not in VALUE_NAMES
         }
         await asyncio.to_thread(_refuse_diverged, tensors)

@@ -15,9 +15,10 @@ from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.journal.poison_requests import Suspects, fingerprint
 from tinsmith.engine.registry import EngineRegistry
-from tinsmith.store import Store, files
-from tinsmith.store.catalog import AUTOSAVE_PREFIX
-from tinsmith.store.journal import ModelLog
+from tinsmith.store.checkpoints import files
+from tinsmith.store.db.checkpoints import AUTOSAVE_PREFIX
+from tinsmith.store.journal.logs import ModelLog
+from tinsmith.store.store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class Autosaves:
         except NotFoundError:
             return False
         if checkpoint.expires_at is not None and checkpoint.expires_at < time.time() + _TTL_SECONDS:
-            await self._store.catalog.set_ttl(path, _TTL_SECONDS)
+            await self._store.registry.set_ttl(path, _TTL_SECONDS)
         return True
 
 

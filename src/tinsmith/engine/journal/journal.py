@@ -12,7 +12,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.engine.ids import model_id_of, session_of
 from tinsmith.engine.journal.model_journal import Context, ModelJournal
 from tinsmith.engine.model_queue import ended, ready, spawn
-from tinsmith.store.journal import JournalFolder, ModelLog, SessionLog
+from tinsmith.store.journal.logs import JournalFolder, ModelLog, SessionLog
 from tinsmith.system.futures import Turns
 
 logger = logging.getLogger(__name__)
@@ -178,7 +178,7 @@ class Journal:
 
     async def _revive_model(self, model_id: str, log: ModelLog, recovered: Recovered) -> None:
         contents, session_id = await self._run(log.read), session_of(model_id)
-        await self._run(functools.partial(log.tidy, contents.base))
+        await self._run(functools.partial(log.delete_unused_folders, contents.base))
         model = self._open[session_id][model_id] = ModelJournal(model_id, log, self._context)
         unanswered, caught_up = model.restore(contents)
         self._replays[session_id].append(caught_up)

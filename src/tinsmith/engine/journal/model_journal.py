@@ -19,9 +19,9 @@ from tinsmith.engine.journal.poison_requests import Release, Suspects, fingerpri
 from tinsmith.engine.model_queue import ModelQueue, ended, ready, spawn
 from tinsmith.engine.registry import EngineRegistry
 from tinsmith.engine.samplers import SamplerRegistry
-from tinsmith.store import files
-from tinsmith.store.journal import Base, Contents, ModelLog
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.checkpoints import files
+from tinsmith.store.journal.logs import LogBase, ModelLog, ModelLogContents
+from tinsmith.store.scratch import ScratchSpace
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Context:
     is_wanted: Callable[[str], bool]  # whether a client may still ask for this request's reply
     engines: EngineRegistry
     samplers: SamplerRegistry
-    scratch: Scratch
+    scratch: ScratchSpace
     suspects: Suspects
     autosaves: Autosaves
     interval: float
@@ -58,12 +58,12 @@ class ModelJournal:
         self._writing = asyncio.Lock()
         self.accepted = 0  # the index of the last command
         self.last_effect: Effect | None = None
-        # The model has unsaved steps if the first is above the second. They are as in `Base`.
+        # The model has unsaved steps if the first is above the second. They are as in `LogBase`.
         self._last_step = 0
         self._last_save = 0
         self._last_export = 0  # the index of the last save of the weights without the optimizer
         self._autosaving = asyncio.Lock()
-        self._reached = Base()  # as far as commands have had their turn
+        self._reached = LogBase()  # as far as commands have had their turn
         self._trimmed = 0
         self._broken: EncodedReply | None = None
         # Each is the last of a chain.
@@ -111,7 +111,7 @@ class ModelJournal:
             return await self._context.autosaves.save(self._id, self._last_step)
 
     def restore(
-        self, contents: Contents
+        self, contents: ModelLogContents
     ) -> tuple[list[tuple[RequestKey, Awaitable[EncodedReply]]], asyncio.Future[Any]]:
         """Starts from the base, and runs the commands since.
 
@@ -141,7 +141,7 @@ class ModelJournal:
             await engine.in_turn(self._id, lambda model: self._take_snapshot(model, now=True))
         await ended(self._snapshot)
         with contextlib.suppress(OSError):
-            await self._write(self._log.catch_up)
+            await self._write(self._log.write_pending)
 
     async def close(self, *, completed: bool) -> bool:
         """Removes the model, when all that was accepted has run. Says whether its journal can be deleted."""
@@ -156,7 +156,7 @@ class ModelJournal:
             self._timer.cancel()
         return saved
 
-    async def _adopt(self, base: Base) -> None:
+    async def _adopt(self, base: LogBase) -> None:
         """The model stays on disk until it is used."""
         if base.state is None:
             return
@@ -399,7 +399,7 @@ class ModelJournal:
             base = dataclasses.replace(base, last_step=self._last_step, last_save=self._last_save)
             await self._write(lambda: self._log.trim(base, context.is_wanted))
             self._trimmed = base.index
-            await context.scratch.run(lambda: self._log.tidy(base))
+            await context.scratch.run(lambda: self._log.delete_unused_folders(base))
         except Exception as error:
             expected = isinstance(error, OSError | UserError)
             logger.warning(

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest
-from tinsmith.store.ledger import Ledger
+from tinsmith.store.journal.in_flight_log import InFlightLog
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def sample_fingerprint(request: SampleRequest) -> str:
 
 
 class Suspects:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: InFlightLog) -> None:
         self._ledger = ledger
         self._strikes = dict(ledger.counts)
         if (

@@ -5,8 +5,8 @@ from typing import Any
 
 from tinsmith.core.limits import Limits
 from tinsmith.server.auth.signing import Purpose, Signer
-from tinsmith.store.keys import Keys
-from tinsmith.store.records import LOCAL_USER
+from tinsmith.store.db.records import LOCAL_USER
+from tinsmith.store.keys import KeyStore
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Caller:
 
 @dataclass(frozen=True)
 class Access:
-    keys: Keys
+    keys: KeyStore
     signer: Signer
     limits: Limits = field(default_factory=Limits)
     public_url: str | None = None
@@ -39,6 +39,6 @@ class Access:
         """Whom it was granted to, and its claims."""
         if (claims := self.signer.verify(purpose, text)) is None:
             return None
-        if key := self.keys.with_digest(claims["key"]):
+        if key := self.keys.find_by_digest(claims["key"]):
             return Caller(key.user, key.id, key.sha256), claims
         return None if self.keys.required or claims["key"] else (Caller(LOCAL_USER), claims)

@@ -12,8 +12,8 @@ from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.ids import session_of
 from tinsmith.server.auth.access import Access
-from tinsmith.store import Store
-from tinsmith.store.catalog import missing
+from tinsmith.store.db.checkpoints import checkpoint_not_found
+from tinsmith.store.store import Store
 
 _IDS = {
     "session_id": "session",
@@ -49,7 +49,7 @@ async def check_owned(store: Store, user: str, what: str, any_id: str) -> None:
 async def check_readable(store: Store, user: str, path: CheckpointPath) -> None:
     """Whether the user's own checkpoint exists is left for later, since its save may still be in the queue."""
     if not await owns(store, user, path.run) and not (await store.find(path)).public:
-        raise missing(path)
+        raise checkpoint_not_found(path)
 
 
 class Ownership:
@@ -65,7 +65,7 @@ class Ownership:
             if request.method == "GET":
                 await check_readable(store, user, path)
             elif not await owns(store, user, path.run):
-                raise missing(path)
+                raise checkpoint_not_found(path)
             del in_url["run"]
         for name, value in [*in_url.items(), *in_body.items()]:
             if name in _IDS:

@@ -8,8 +8,8 @@ from typing import Any
 from tinsmith.core.checkpoints import CheckpointKind
 from tinsmith.core.weights import ModelSpec
 from tinsmith.server.routes.identity import urn
-from tinsmith.store import Checkpoint
-from tinsmith.store.records import Run, SessionRecord
+from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.db.records import RunRecord, SessionRecord
 
 CHECKPOINT_TYPES: dict[CheckpointKind, str] = {
     "weights": "training",
@@ -34,7 +34,7 @@ def describe_rank(spec: ModelSpec) -> dict[str, Any]:
     return {"is_lora": spec.is_lora, "lora_rank": spec.rank if spec.is_lora else None}
 
 
-def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+def describe_checkpoint(checkpoint: CheckpointRecord) -> dict[str, Any]:
     path, expiry = checkpoint.path, checkpoint.expires_at
     return {
         "checkpoint_id": f"{path.kind}/{path.name}",
@@ -50,7 +50,7 @@ def describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def describe_run(
-    run: Run, last_state: Checkpoint | None, last_for_sampler: Checkpoint | None
+    run: RunRecord, last_state: CheckpointRecord | None, last_for_sampler: CheckpointRecord | None
 ) -> dict[str, Any]:
     return {
         "training_run_id": run.id,
@@ -65,7 +65,7 @@ def describe_run(
 
 
 def describe_session(
-    session: SessionRecord, checkpoints: list[Checkpoint], *, active: bool
+    session: SessionRecord, checkpoints: list[CheckpointRecord], *, active: bool
 ) -> dict[str, Any]:
     status: dict[str, Any] | None = {"type": "active"} if active else None
     if session.finished:

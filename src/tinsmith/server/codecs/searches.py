@@ -8,8 +8,8 @@ from tinsmith.core.weights import canonical_name
 from tinsmith.server.codecs.records import CHECKPOINT_TYPES, moment, texts
 from tinsmith.server.codecs.schemas import Strict
 from tinsmith.server.routes.identity import urn
-from tinsmith.store import Checkpoint
-from tinsmith.store.records import SessionRecord
+from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.db.records import SessionRecord
 
 
 class _Owner(Strict):
@@ -56,7 +56,7 @@ class _Search(Strict):
 
     def _admits(
         self,
-        found: SessionRecord | Checkpoint,
+        found: SessionRecord | CheckpointRecord,
         user: str,
         cursor: _SessionCursor | _CheckpointCursor | None,
     ) -> bool:
@@ -97,7 +97,7 @@ class CheckpointSearch(_Search):
     base_models: list[str] | None = None
     cursor: _CheckpointCursor | None = None
 
-    def matches(self, checkpoint: Checkpoint, user: str) -> bool:
+    def matches(self, checkpoint: CheckpointRecord, user: str) -> bool:
         return (
             self._admits(checkpoint, user, self.cursor)
             and self.checkpoint_type in (None, CHECKPOINT_TYPES[checkpoint.path.kind])

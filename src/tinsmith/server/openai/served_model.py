@@ -15,7 +15,7 @@ from tinsmith.engine.samplers import SamplerInfo
 from tinsmith.engine.sessions import Sessions
 from tinsmith.server.auth.ownership import check_readable
 from tinsmith.server.request_limits import check_sample
-from tinsmith.store.records import LOCAL_USER
+from tinsmith.store.db.records import LOCAL_USER
 
 
 @dataclasses.dataclass(frozen=True)

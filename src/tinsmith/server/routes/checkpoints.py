@@ -15,7 +15,7 @@ from tinsmith.server.auth.signing import Signer
 from tinsmith.server.codecs import schemas
 from tinsmith.server.codecs.records import describe_rank
 from tinsmith.server.routes.identity import Calling
-from tinsmith.store import Checkpoint
+from tinsmith.store.db.checkpoints import CheckpointRecord
 
 ONE = "/training_runs/{run}/checkpoints/{kind}/{name}"
 
@@ -29,7 +29,7 @@ async def _path(run: str, kind: str, name: str, request: Request) -> CheckpointP
 PathInUrl = Annotated[CheckpointPath, Depends(_path)]
 
 
-def _refuse_ambiguous(path: CheckpointPath, others: Iterable[Checkpoint]) -> None:
+def _refuse_ambiguous(path: CheckpointPath, others: Iterable[CheckpointRecord]) -> None:
     """Unquoted, "a#b" arrives as "a". So a request to delete it, or even to unpublish it, would delete "a"."""
     for other in others:
         name = other.path.name
@@ -82,7 +82,7 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
     ) -> Any:
         is_quoted = request.scope["raw_path"].rpartition(b"/")[2].startswith(b"%")
         if not is_quoted:
-            _refuse_ambiguous(path, await sessions.store.catalog.of_run(path.run))
+            _refuse_ambiguous(path, await sessions.store.registry.of_run(path.run))
         try:
             await sessions.store.delete(path)
         except NotFoundError:
@@ -94,17 +94,17 @@ def checkpoint_routes(sessions: Sessions, signer: Signer) -> APIRouter:
 
     @router.put(f"{ONE}/ttl")
     async def set_ttl(path: PathInUrl, body: schemas.Ttl) -> Any:
-        await sessions.store.catalog.set_ttl(path, body.ttl_seconds)
+        await sessions.store.registry.set_ttl(path, body.ttl_seconds)
         return {}
 
     @router.post(f"{ONE}/publish")
     async def publish(path: PathInUrl) -> Any:
-        await sessions.store.catalog.set_public(path, True)
+        await sessions.store.registry.set_public(path, True)
         return {}
 
     @router.delete(f"{ONE}/publish")
     async def unpublish(path: PathInUrl) -> Any:
-        await sessions.store.catalog.set_public(path, False)
+        await sessions.store.registry.set_public(path, False)
         return {}
 
     return router

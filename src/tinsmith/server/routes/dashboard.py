@@ -15,7 +15,7 @@ from tinsmith.server.backlog import Load
 from tinsmith.server.metrics import session_counts
 from tinsmith.server.middleware.body_limit import Backlogs
 from tinsmith.server.routes.identity import Calling
-from tinsmith.store.records import Run
+from tinsmith.store.db.records import RunRecord
 
 _LIVE_SECONDS = 60
 
@@ -27,7 +27,7 @@ def dashboard_routes(sessions: Sessions, backlogs: Backlogs) -> APIRouter:
         owned = (engine.activity.curves[user] for engine in sessions.engines)
         return {model_id: curve for own in owned for model_id, curve in own.items() if curve.steps}
 
-    def describe(run: Run, step: int) -> dict[str, Any]:
+    def describe(run: RunRecord, step: int) -> dict[str, Any]:
         session, age = session_of(run.id), time.time() - run.last_request_at
         state = (
             "active"

@@ -12,8 +12,9 @@ from starlette.types import Receive, Scope, Send
 
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import NotFoundError
-from tinsmith.store import Checkpoint, Store
-from tinsmith.store.files import OPTIMIZER
+from tinsmith.store.checkpoints.files import OPTIMIZER
+from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.store import Store
 
 ARCHIVE = "checkpoint.tar"
 
@@ -23,7 +24,7 @@ class _Part(NamedTuple):
     size: int
 
 
-async def offered_files(store: Store, checkpoint: Checkpoint) -> dict[str, int]:
+async def offered_files(store: Store, checkpoint: CheckpointRecord) -> dict[str, int]:
     """The size of each, by name."""
     return {
         name: size
@@ -55,7 +56,7 @@ class Download(Response):
             await self._respond(current, parts, kind, Headers(scope=scope))(scope, receive, send)
 
     def _respond(
-        self, checkpoint: Checkpoint, parts: list[_Part], kind: str, asked: Headers
+        self, checkpoint: CheckpointRecord, parts: list[_Part], kind: str, asked: Headers
     ) -> Response:
         size, tag = sum(part.size for part in parts), f'"{checkpoint.id}"'
         headers = {"Accept-Ranges": "bytes", "ETag": tag}
@@ -71,7 +72,7 @@ class Download(Response):
         )
 
     async def _chunks(
-        self, checkpoint: Checkpoint, parts: list[_Part], start: int, end: int
+        self, checkpoint: CheckpointRecord, parts: list[_Part], start: int, end: int
     ) -> AsyncIterator[bytes]:
         for content, size in parts:
             first, last = max(start, 0), max(min(end, size), 0)

@@ -13,8 +13,8 @@ from tinsmith.server.codecs import records
 from tinsmith.server.codecs.records import describe_checkpoint
 from tinsmith.server.codecs.searches import CheckpointSearch, SessionSearch
 from tinsmith.server.routes.identity import Calling
-from tinsmith.store import Checkpoint
-from tinsmith.store.records import Run, SessionRecord
+from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.db.records import RunRecord, SessionRecord
 
 _KNOWS_EXTERNAL = (0, 43)
 
@@ -34,14 +34,14 @@ Scope = Literal["owned", "accessible"]  # the same, since only checkpoints can b
 def listing_routes(sessions: Sessions) -> APIRouter:
     router = APIRouter()
 
-    async def describe_run(run: Run) -> dict[str, Any]:
-        newest = sessions.store.catalog.newest
+    async def describe_run(run: RunRecord) -> dict[str, Any]:
+        newest = sessions.store.registry.newest
         return records.describe_run(
             run, await newest(run.id, "weights"), await newest(run.id, "sampler_weights")
         )
 
     async def describe_session(session: SessionRecord) -> dict[str, Any]:
-        checkpoints = await sessions.store.catalog.of_session(session.id)
+        checkpoints = await sessions.store.registry.of_session(session.id)
         return records.describe_session(session, checkpoints, active=sessions.is_active(session.id))
 
     @router.get("/sessions")
@@ -58,7 +58,7 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     @router.get("/sessions/{session_id}")
     async def get_session(session_id: str, access_scope: Scope = "owned") -> Any:
         session = await sessions.store.records.session(session_id)
-        runs, samplers = await sessions.store.records.made_by(session_id)
+        runs, samplers = await sessions.store.records.run_and_sampler_ids(session_id)
         labels = {
             "display_name": session.display_name,
             "user_metadata": records.texts(session.metadata) or None,
@@ -111,7 +111,7 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     @router.get("/training_runs/{run}/checkpoints")
     async def list_checkpoints_of_run(run: str, kinds: Kinds) -> Any:
         await sessions.store.records.run(run)
-        found = await sessions.store.catalog.of_run(run)
+        found = await sessions.store.registry.of_run(run)
         return {
             "checkpoints": [describe_checkpoint(each) for each in found if each.path.kind in kinds]
         }
@@ -120,13 +120,13 @@ def listing_routes(sessions: Sessions) -> APIRouter:
     async def list_checkpoints(
         caller: Calling, kinds: Kinds, limit: Count = 100, offset: Count = 0
     ) -> Any:
-        page, total = await sessions.store.catalog.page(caller.user, kinds, limit, offset)
+        page, total = await sessions.store.registry.page(caller.user, kinds, limit, offset)
         cursor = {"offset": offset, "limit": limit, "total_count": total}
         return {"checkpoints": list(map(describe_checkpoint, page)), "cursor": cursor}
 
     @router.post("/checkpoints/search")
     async def search_checkpoints(search: CheckpointSearch, caller: Calling) -> Any:
-        found = await sessions.store.catalog.search(
+        found = await sessions.store.registry.search(
             caller.user, lambda each: search.matches(each, caller.user), search.limit + 1
         )
         page = list(map(describe_checkpoint, found[: search.limit]))
@@ -139,7 +139,7 @@ def listing_routes(sessions: Sessions) -> APIRouter:
 
 
 def _next_cursor(
-    found: Sequence[SessionRecord | Checkpoint], limit: int, id_field: str
+    found: Sequence[SessionRecord | CheckpointRecord], limit: int, id_field: str
 ) -> dict[str, Any] | None:
     if len(found) <= limit:
         return None

@@ -19,7 +19,7 @@ from tinsmith.server.middleware.body_limit import bounded_stream, check_length
 from tinsmith.server.routes.checkpoints import ONE, PathInUrl
 from tinsmith.server.routes.downloads import ARCHIVE, Download, offered_files
 from tinsmith.server.routes.identity import Calling
-from tinsmith.store import Checkpoint
+from tinsmith.store.db.checkpoints import CheckpointRecord
 
 _DOWNLOAD_SECONDS = 3600
 
@@ -32,7 +32,7 @@ def transfer_routes(sessions: Sessions, access: Access) -> tuple[APIRouter, APIR
         link = request.url_for(route, **parts)
         return access.public_url + link.path if access.public_url else str(link)
 
-    def download_token(caller: Caller, checkpoint: Checkpoint) -> str:
+    def download_token(caller: Caller, checkpoint: CheckpointRecord) -> str:
         """It stands for one version of the checkpoint."""
         return access.grant(
             "download", caller, _DOWNLOAD_SECONDS, path=str(checkpoint.path), id=checkpoint.id

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
-from tinsmith.store.run_folder import RunFolder
-from tinsmith.store.whole_policy import find_whole_policy
+from tinsmith.store.runs.folder import RunFolder
+from tinsmith.store.runs.lookup import find_intact_policy
 from tinsmith.trainer.config.schema import Config
 
 
@@ -40,7 +40,7 @@ def find_starting_points(
         with problems.collect():
             if "://" not in checkpoint and not os.path.isdir(checkpoint):
                 raise UserError(f"{key}: {checkpoint} is not a folder")
-            points.append(StartingPoint(role, find_whole_policy(checkpoint), spec))
+            points.append(StartingPoint(role, find_intact_policy(checkpoint), spec))
 
     if evaluating:
         add("policy", "checkpoint", config.checkpoint)

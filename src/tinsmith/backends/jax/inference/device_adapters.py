@@ -13,7 +13,7 @@ from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.inference.lora_slots import bank_shapes
 from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.core.weights import Weights
-from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
+from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
 from tinsmith.inference.adapter_cache import AdapterCache
 
 _BANK_RANKS = 64, 256, 1024
@@ -52,16 +52,18 @@ class DeviceWeights(AdapterCache[Placed]):
             self._machine.drop(self._dead.popleft())
 
     def device_bytes(self, weights: Weights) -> int:
-        return _bytes_of(self._machine, Layout(weights.spec, self._machine.metadata).shapes)
+        return _bytes_of(
+            self._machine, ParameterLayout(weights.spec, self._machine.metadata).shapes
+        )
 
     def _copy_to_device(self, weights: Weights) -> Placed | None:
         self.sweep()
-        layout, key = Layout(weights.spec, self._machine.metadata), new_key()
+        layout, key = ParameterLayout(weights.spec, self._machine.metadata), new_key()
         factors = frozenset(layout.shapes.keys() - VALUE_NAMES if weights.spec.is_lora else ())
         # In a bank, one adapter's NaN would reach the rows of the others.
         mixes = bool(factors) and not any(target.stack for target in layout.targets)
         try:
-            for name, array in layout.checked(weights.tensors):
+            for name, array in layout.validated(weights.tensors):
                 if name not in VALUE_NAMES:
                     mixes = mixes and bool(np.abs(array).max() < _FINITE)
                     self._machine.place(key, {name: array}, trained=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tinsmith.backends.common.sampler_limits import cache_capacity, step_limits
-from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.inference.batching import (
     Call,
@@ -48,7 +48,7 @@ class _Route(NamedTuple):
 
 class JaxSampler(BuiltInSampler[Placed]):
     def __init__(
-        self, machine: ModelRunner, settings: Settings, tokenizer: Tokenizer | None
+        self, machine: ModelRunner, settings: BackendSettings, tokenizer: Tokenizer | None
     ) -> None:
         on_cpu, context = machine.plan.grid.platform == "cpu", machine.info.context_length
         capacity = cache_capacity(

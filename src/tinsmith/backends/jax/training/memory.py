@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 import numpy as np
 
 from tinsmith.backends.common.memory_budget import MemoryBudget
-from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.backends.jax.devices import is_out_of_memory
 from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.backends.jax.training.forward_backward import Pass
@@ -41,7 +41,7 @@ class ActivationBudget(MemoryBudget):
 
 def run_within(
     memory: ActivationBudget,
-    settings: Settings,
+    settings: BackendSettings,
     attempt: Pass,
     data: Sequence[Datum],
     pause: Pause | None,

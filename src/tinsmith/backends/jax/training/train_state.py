@@ -10,7 +10,7 @@ from tinsmith.backends.jax.model.base_model import ENDS, locate
 from tinsmith.backends.jax.model_runner import ModelRunner
 from tinsmith.core.training import AdamParams, Array, OptimStepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
-from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout, Piece
+from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout, Shard
 
 _BATCH_BYTES = 2**26  # of a state that are read before they go to the devices
 _serials = itertools.count()
@@ -19,7 +19,9 @@ _serials = itertools.count()
 class Tenant:
     """Everything is fp32, whatever the base model's dtype. `close` frees it."""
 
-    def __init__(self, machine: ModelRunner, layout: Layout, state: ModelState | None) -> None:
+    def __init__(
+        self, machine: ModelRunner, layout: ParameterLayout, state: ModelState | None
+    ) -> None:
         self.layout, self._machine = layout, machine
         self.weights, self._gradient = self.new_key("weights"), self.new_key("pending")
         self._moments = (
@@ -97,7 +99,9 @@ class Tenant:
         fresh = self.layout
         if not fresh.spec.is_lora:
             self._machine.copy_base(self.weights)
-            fresh = Layout(fresh.spec, self._machine.metadata, dict.fromkeys(VALUE_NAMES, Piece()))
+            fresh = ParameterLayout(
+                fresh.spec, self._machine.metadata, dict.fromkeys(VALUE_NAMES, Shard())
+            )
         self._machine.place(
             self.weights, fresh.arrays(fresh.initial(dict[str, Array]().__getitem__)), trained=True
         )
@@ -115,7 +119,7 @@ class Tenant:
 
     def _batches(self, arrays: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
         batch, size = {}, 0
-        for name, array in self.layout.checked(arrays):
+        for name, array in self.layout.validated(arrays):
             batch[name], size = array, size + array.nbytes
             if size >= _BATCH_BYTES:
                 yield batch
@@ -123,6 +127,6 @@ class Tenant:
         yield batch
 
 
-def tree_bytes(machine: ModelRunner, layout: Layout) -> int:
+def tree_bytes(machine: ModelRunner, layout: ParameterLayout) -> int:
     """What each device holds of the weights, or of anything else that has their shapes."""
     return 4 * machine.entries_on_a_device(layout.shapes)

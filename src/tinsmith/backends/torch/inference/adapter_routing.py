@@ -18,7 +18,7 @@ from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.training import Array
 from tinsmith.core.weights import ModelSpec
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.inference.sampler import Chunks
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,11 @@ class AdapterRouter:
         if not (loras and model.mixes_adapters and model.kernels.grouped_matmul):
             return 0
         kinds = {dataclasses.replace(spec, seed=0) for spec in loras}
-        names = {target.name for spec in kinds for target in Layout(spec, model.metadata).targets}
+        names = {
+            target.name
+            for spec in kinds
+            for target in ParameterLayout(spec, model.metadata).targets
+        }
         shape = self._slots_shape(len(loras), max(spec.rank for spec in loras), names)
         held = self._slots.nbytes if self._slots else 0
         return max(LoRASlots.entries(*shape) * model.dtype.itemsize - held, 0)

@@ -6,7 +6,7 @@ from tinsmith.backends.torch.device import is_out_of_memory
 from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.model import TorchModel
 from tinsmith.core.weights import Weights
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 from tinsmith.inference.adapter_cache import AdapterCache
 
 
@@ -27,7 +27,7 @@ class DeviceAdapters(AdapterCache[Adapter]):
     def _copy_to_device(self, weights: Weights) -> Adapter | None:
         try:
             return self._model.adapter_builder(
-                Layout(weights.spec, self._model.metadata)
+                ParameterLayout(weights.spec, self._model.metadata)
             ).for_sampling(weights)
         except Exception as error:
             if not is_out_of_memory(error):

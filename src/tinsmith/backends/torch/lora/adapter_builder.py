@@ -7,14 +7,18 @@ from torch import Tensor
 
 from tinsmith.backends.torch.lora.adapter import Adapter, LoRAFactors
 from tinsmith.core.weights import LORA_ALPHA, Weights
-from tinsmith.formats.parameter_layout import VALUE_NAMES, Layout
+from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
 
 
 class AdapterBuilder:
     """`base` has the base model's parameters, whose dtypes a fully fine-tuned tenant's take."""
 
     def __init__(
-        self, layout: Layout, base: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+        self,
+        layout: ParameterLayout,
+        base: Mapping[str, Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
         self._layout, self._device, self._dtype = layout, device, dtype
         self._dtypes = {name: base[name].dtype for name in layout.shapes if name in base}
@@ -30,7 +34,7 @@ class AdapterBuilder:
 
     def for_sampling(self, weights: Weights) -> Adapter:
         """On the CPU in fp32, this copies nothing."""
-        arrays = self._layout.checked(weights.tensors)
+        arrays = self._layout.validated(weights.tensors)
         return self._adapter({name: torch.from_numpy(array) for name, array in arrays}, {})
 
     def _adapter(self, tensors: Mapping[str, Tensor], gradients: Mapping[str, Tensor]) -> Adapter:
@@ -60,7 +64,7 @@ class AdapterBuilder:
         )
 
 
-def split_flat(layout: Layout, flat: Tensor) -> dict[str, Tensor]:
+def split_flat(layout: ParameterLayout, flat: Tensor) -> dict[str, Tensor]:
     parts = flat.split(layout.sizes) if layout.sizes else ()
     return {
         name: part.view(shape)

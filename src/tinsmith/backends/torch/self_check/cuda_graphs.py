@@ -15,7 +15,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SampleRequest, SamplingParams
 from tinsmith.core.training import Array
 from tinsmith.core.weights import BASE_VERSION, ModelSpec, Weights
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 
 if TYPE_CHECKING:
     from tinsmith.backends.torch.inference.sampler import TorchSampler
@@ -121,6 +121,6 @@ def _sample(
 def _random_adapter(model: TorchModel) -> Weights:
     """Returns a small one, on a few layers and the head."""
     names = [target.name for target in model.targets if not target.stack]
-    layout = Layout(ModelSpec(4, modules=(*names[:4], names[-1])), model.metadata)
+    layout = ParameterLayout(ModelSpec(4, modules=(*names[:4], names[-1])), model.metadata)
     values = np.random.default_rng(0).normal(0, 0.02, layout.size).astype(np.float32)
     return Weights(layout.spec, layout.arrays(values))

@@ -7,7 +7,7 @@ from collections.abc import Generator
 
 from torch import Tensor
 
-from tinsmith.backends.common.settings import Settings
+from tinsmith.backends.common.settings import BackendSettings
 from tinsmith.backends.torch.device import is_out_of_memory, release_memory, zeros_like
 from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
@@ -26,7 +26,11 @@ class MicroBatchRunner:
     """Each micro-batch writes its gradient to a buffer that is added to the request's only if it succeeds."""
 
     def __init__(
-        self, request: ForwardBackward, memory: DeviceMemory, settings: Settings, promised: int
+        self,
+        request: ForwardBackward,
+        memory: DeviceMemory,
+        settings: BackendSettings,
+        promised: int,
     ) -> None:
         """`promised` is what the train states have yet to allocate, the request's own gradient included."""
         self._request = request

@@ -12,7 +12,7 @@ from tinsmith.backends.torch.device import recycle, zeros_like
 from tinsmith.backends.torch.lora.adapter_builder import split_flat
 from tinsmith.core.training import AdamParams, Array, OptimStepResult
 from tinsmith.core.weights import ModelState, OptimizerState, Weights
-from tinsmith.formats.parameter_layout import Layout
+from tinsmith.formats.parameter_layout import ParameterLayout
 
 
 class TorchTrainState:
@@ -24,7 +24,7 @@ class TorchTrainState:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: ParameterLayout,
         device: torch.device,
         start: ModelState | Mapping[str, Tensor],
         total: Callable[[float], float] | None = None,
@@ -113,7 +113,7 @@ class TorchTrainState:
         owned = [
             part
             for name, part in split_flat(self.layout, gradient).items()
-            if self.layout.pieces[name].owned
+            if self.layout.shards[name].owned
         ]
         return math.sqrt(self._total(_norm_of(owned) ** 2))
 

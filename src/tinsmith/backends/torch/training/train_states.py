@@ -11,7 +11,7 @@ from tinsmith.backends.torch.training.train_state import TorchTrainState
 from tinsmith.core.errors import MemoryBudgetError
 from tinsmith.core.training import AdamParams, OptimStepResult
 from tinsmith.core.weights import ModelSpec, ModelState
-from tinsmith.formats.parameter_layout import Layout, bytes_in_training
+from tinsmith.formats.parameter_layout import ParameterLayout, bytes_in_training
 
 
 class TorchTrainStates(abc.ABC):
@@ -58,17 +58,19 @@ class TorchTrainStates(abc.ABC):
         return self._peak_bytes(self._layout(spec))
 
     @abc.abstractmethod
-    def _layout(self, spec: ModelSpec) -> Layout:
+    def _layout(self, spec: ModelSpec) -> ParameterLayout:
         """Returns what this process holds of such a model."""
 
     @abc.abstractmethod
     def _base_parameters(self) -> Mapping[str, Tensor]:
         """Returns what it holds of the base model's parameters."""
 
-    def _peak_bytes(self, layout: Layout) -> int:
+    def _peak_bytes(self, layout: ParameterLayout) -> int:
         return bytes_in_training(layout)
 
-    def _add(self, model_id: str, layout: Layout, start: ModelState | Mapping[str, Tensor]) -> None:
+    def _add(
+        self, model_id: str, layout: ParameterLayout, start: ModelState | Mapping[str, Tensor]
+    ) -> None:
         try:
             self._update_reservation(self._peak_bytes(layout))
             self._states[model_id] = TorchTrainState(
@@ -82,7 +84,7 @@ class TorchTrainStates(abc.ABC):
         self._memory.pool.claim(self, self._reserved_bytes() + extra)
         self._memory.pool.rebalance()
 
-    def _admitted(self, spec: ModelSpec) -> Layout:
+    def _admitted(self, spec: ModelSpec) -> ParameterLayout:
         layout = self._layout(spec)
         check_spare(
             spec,

@@ -8,9 +8,8 @@ from pydantic import BaseModel
 from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats import checksums
-from tinsmith.store.files import whole_folder
-from tinsmith.store.flushing import replace_file
-from tinsmith.store.json_files import read_versioned
+from tinsmith.formats.json_files import read_versioned
+from tinsmith.system.files import atomic_folder, replace_file
 
 POINTER = "tinker.json"
 SCHEME = "tinker://"
@@ -18,7 +17,7 @@ SCHEME = "tinker://"
 _EDITABLE = ("server", "base_model")  # the server checks the model, and may have moved
 
 
-class Pointer(BaseModel):
+class CheckpointPointer(BaseModel):
     format_version: Literal[1] = 1
     path: str
     server: str
@@ -27,22 +26,22 @@ class Pointer(BaseModel):
     chat: ChatFormat = ChatFormat()
 
 
-def write_pointer(folder: Path, pointer: Pointer) -> None:
-    with whole_folder(folder) as partial:
+def write_pointer(folder: Path, pointer: CheckpointPointer) -> None:
+    with atomic_folder(folder) as partial:
         replace_pointer(partial, pointer)
 
 
-def replace_pointer(folder: Path, pointer: Pointer) -> None:
+def replace_pointer(folder: Path, pointer: CheckpointPointer) -> None:
     replace_file(
         folder / POINTER, [checksums.sealed_json(pointer.model_dump(mode="json"), _EDITABLE)]
     )
 
 
-def read_pointer(folder: Path) -> Pointer | None:
+def read_pointer(folder: Path) -> CheckpointPointer | None:
     """None if the folder has none."""
     if not (folder / POINTER).is_file():
         return None
-    pointer = read_versioned(folder / POINTER, Pointer, newest=1)
+    pointer = read_versioned(folder / POINTER, CheckpointPointer, newest=1)
     checksums.verify_json(folder / POINTER, _EDITABLE)
     return pointer
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import errno
-import os
-import shutil
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +14,13 @@ from tinsmith.core.training import Array
 from tinsmith.core.weights import Weights
 from tinsmith.formats import peft_layout
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors
-from tinsmith.store import files
+from tinsmith.store.checkpoints import files
+from tinsmith.system.files import atomic_folder, link_or_copy
 
 _MAX_RECIPIENTS = 10
 
 
-def contents(folder: Path, *, optimizer: bool) -> list[Path]:
+def checkpoint_files(folder: Path, *, optimizer: bool) -> list[Path]:
     return sorted(
         file
         for file in folder.iterdir()
@@ -35,21 +34,14 @@ def is_encrypted(names: Container[str]) -> bool:
 
 def duplicate(source: Path, folder: Path, path: str | None, *, optimizer: bool) -> None:
     """Files never change, so the two folders share them where the file system allows."""
-    with files.whole_folder(folder) as partial:
-        for file in contents(source, optimizer=optimizer):
+    with atomic_folder(folder) as partial:
+        for file in checkpoint_files(source, optimizer=optimizer):
             if file.name == files.MANIFEST:
                 changes = {"path": path} | ({} if optimizer else {"optimizer_steps": None})
                 manifest = files.read_manifest(source).model_copy(update=changes)
                 files.write_manifest(partial, manifest)
             else:
-                share(file, partial / file.name)
-
-
-def share(file: Path, copy: Path) -> None:
-    try:
-        os.link(file.resolve(), copy)
-    except OSError:
-        shutil.copyfile(file, copy)
+                link_or_copy(file, partial / file.name)
 
 
 def parse_recipients(keys: Sequence[str]) -> list[Any]:
@@ -71,8 +63,8 @@ def parse_recipients(keys: Sequence[str]) -> list[Any]:
 
 
 def encrypt(source: Path, folder: Path, keys: Sequence[str]) -> None:
-    with files.whole_folder(folder) as partial:
-        for file in contents(source, optimizer=True):
+    with atomic_folder(folder) as partial:
+        for file in checkpoint_files(source, optimizer=True):
             with file.open("rb") as plain, (partial / f"{file.name}.age").open("wb") as sealed:
                 try:
                     pyrage.encrypt_io(

@@ -15,6 +15,7 @@ from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
 from tinsmith.core.weights import LAYER_GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
 from tinsmith.formats import checksums
+from tinsmith.formats.json_files import read_json
 from tinsmith.formats.peft_layout import (
     ADAPTER,
     CONFIG,
@@ -26,7 +27,6 @@ from tinsmith.formats.peft_layout import (
     vision_name,
 )
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors
-from tinsmith.store.json_files import read_json
 
 T = TypeVar("T")
 

@@ -1,7 +1,7 @@
 """The journal on disk. Its methods block, so call them off the event loop.
 
 format                      the format's version
-running                     see `Ledger`
+running                     see `InFlightLog`
 SESSION/log                 the session's events
 SESSION/N/log               model N's base, then its commands and their outcomes
 SESSION/N/ID/               a checkpoint folder that the base names: the model's state, or published weights
@@ -22,11 +22,11 @@ from typing import Any
 
 from tinsmith.core.commands import Command, EncodedReply, RequestKey
 from tinsmith.core.errors import UserError, check_format_version
-from tinsmith.store import record_file
-from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
-from tinsmith.store.ledger import Ledger
-from tinsmith.store.privacy import PRIVATE_FOLDER
-from tinsmith.store.record_file import Record
+from tinsmith.store.journal import record_file
+from tinsmith.store.journal.in_flight_log import InFlightLog
+from tinsmith.store.journal.record_file import JournalRecord
+from tinsmith.system.files import PARTIAL_SUFFIX, fsync_path
+from tinsmith.system.permissions import PRIVATE_FOLDER
 
 FORMAT_VERSION = 2
 
@@ -34,7 +34,7 @@ _LOG = "log"
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedSampler:
     """A sampling client that a model made. `folder` is None once its weights have expired."""
 
     sampler_id: str
@@ -43,14 +43,14 @@ class Published:
 
 
 @dataclass(frozen=True)
-class Base:
+class LogBase:
     """A model as it was after command `index`. Without a `state`, nothing has been trimmed yet."""
 
     index: int = 0
     state: str | None = None
     failed_passes: int = 0
     last_number: int | None = None  # the highest of the client's numbers that has been trimmed
-    published: tuple[Published, ...] = ()  # the least recently used first
+    published: tuple[PublishedSampler, ...] = ()  # the least recently used first
     newest: str | None = None  # the frozen sampler that was made last
     last_step: int | None = (
         None  # the index of the last optimizer step, or 0. Format 1 does not say.
@@ -59,8 +59,8 @@ class Base:
 
 
 @dataclass
-class Contents:
-    base: Base
+class ModelLogContents:
+    base: LogBase
     commands: dict[int, Command] = field(default_factory=dict)
     outcomes: dict[int, tuple[RequestKey, EncodedReply]] = field(default_factory=dict)
 
@@ -71,16 +71,16 @@ class ModelLog:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file = folder / _LOG
-        self._owed: list[tuple[Record, bool]] = []
+        self._owed: list[tuple[JournalRecord, bool]] = []
 
     def add_command(self, index: int, command: Command) -> None:
-        self.catch_up()
+        self.write_pending()
         if not self._file.exists():
-            _make_log(self.folder, [Record({"type": "base"})])
+            _make_log(self.folder, [JournalRecord({"type": "base"})])
         head = {"model_id": command.model_id, "kind": command.kind, "effect": command.effect}
         record_file.append(
             self._file,
-            Record(_head("command", index, command.key) | head, command.body),
+            JournalRecord(_head("command", index, command.key) | head, command.body),
             flush=True,
         )
 
@@ -90,22 +90,22 @@ class ModelLog:
         """If this fails, the outcome is still owed, and no later record is written before it."""
         head = _head("outcome", index, ticket) | {"json": not isinstance(reply, bytes)}
         body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
-        self._owed.append((Record(head, body), flush))
-        self.catch_up()
+        self._owed.append((JournalRecord(head, body), flush))
+        self.write_pending()
 
-    def catch_up(self) -> None:
+    def write_pending(self) -> None:
         while self._owed:
             record, flush = self._owed[0]
             record_file.append(self._file, record, flush=flush)
             del self._owed[0]
 
-    def read(self) -> Contents:
+    def read(self) -> ModelLogContents:
         records = record_file.read(self._file)
         if (first := next(records, None)) is None:
             raise UserError(f"{_LOG} is empty")
         fields = {name: value for name, value in first.head.items() if name != "type"}
-        published = tuple(Published(**each) for each in fields.pop("published", ()))
-        contents = Contents(Base(**fields, published=published))
+        published = tuple(PublishedSampler(**each) for each in fields.pop("published", ()))
+        contents = ModelLogContents(LogBase(**fields, published=published))
         for head, body in records:
             ticket = RequestKey(**head["ticket"])
             if head["type"] == "command":
@@ -119,20 +119,20 @@ class ModelLog:
                 )
         return contents
 
-    def trim(self, base: Base, is_wanted: Callable[[str], bool]) -> None:
+    def trim(self, base: LogBase, is_wanted: Callable[[str], bool]) -> None:
         """Drops the commands that `base` includes, and their outcomes unless a client may still ask for them."""
 
-        def keep(record: Record) -> bool:
+        def keep(record: JournalRecord) -> bool:
             head = record.head
             if head["index"] > base.index:
                 return True
             return head["type"] == "outcome" and is_wanted(RequestKey(**head["ticket"]).request_id)
 
-        first = Record({"type": "base", **dataclasses.asdict(base)})
+        first = JournalRecord({"type": "base", **dataclasses.asdict(base)})
         after_base = itertools.islice(record_file.read(self._file), 1, None)
         record_file.replace(self._file, itertools.chain([first], filter(keep, after_base)))
 
-    def tidy(self, base: Base) -> None:
+    def delete_unused_folders(self, base: LogBase) -> None:
         """Deletes the folders that `base` does not name."""
         named = {_LOG, base.state, *(each.folder for each in base.published)}
         for entry in self.folder.iterdir():
@@ -161,7 +161,7 @@ class SessionLog:
             _make_log(self._folder, [])
 
     def add(self, event: Mapping[str, Any]) -> None:
-        record_file.append(self._file, Record(dict(event)), flush=True)
+        record_file.append(self._file, JournalRecord(dict(event)), flush=True)
 
     def events(self) -> list[dict[str, Any]]:
         return [record.head for record in record_file.read(self._file)]
@@ -170,7 +170,7 @@ class SessionLog:
         """Rewrites a damaged log with the events that can still be read."""
         records, lost_bytes = record_file.salvage(self._file)
         # Any of the lost events may have been a join, whose number must not be given out again.
-        joins = [Record({"type": "join"})] * (lost_bytes // record_file.FRAME_BYTES)
+        joins = [JournalRecord({"type": "join"})] * (lost_bytes // record_file.FRAME_BYTES)
         record_file.replace(self._file, [*records, *joins])
 
     def touch(self) -> None:
@@ -205,9 +205,9 @@ class JournalFolder:
         try:
             if not marker.exists():
                 folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
-                record_file.replace(marker, [Record({"format_version": FORMAT_VERSION})])
-                flush_path(folder.parent)
-            version = next(record_file.read(marker), Record({})).head.get("format_version")
+                record_file.replace(marker, [JournalRecord({"format_version": FORMAT_VERSION})])
+                fsync_path(folder.parent)
+            version = next(record_file.read(marker), JournalRecord({})).head.get("format_version")
         except OSError as error:
             raise UserError(f"cannot use the journal in {folder}: {error.strerror}") from error
         except UserError:
@@ -219,10 +219,10 @@ class JournalFolder:
         check_format_version(folder, version, FORMAT_VERSION)
         if version < FORMAT_VERSION:
             with contextlib.suppress(OSError):  # on a full disk, the next start does it
-                record_file.replace(marker, [Record({"format_version": FORMAT_VERSION})])
+                record_file.replace(marker, [JournalRecord({"format_version": FORMAT_VERSION})])
         for leftover in folder.glob(f"*{PARTIAL_SUFFIX}/"):
             shutil.rmtree(leftover)
-        self.ledger = Ledger(folder / "running")
+        self.in_flight_log = InFlightLog(folder / "running")
 
     def session(self, session_id: str) -> SessionLog:
         return SessionLog(self._folder / session_id)
@@ -235,7 +235,7 @@ def _head(kind: str, index: int, ticket: RequestKey) -> dict[str, Any]:
     return {"type": kind, "index": index, "ticket": dataclasses.asdict(ticket)}
 
 
-def _make_log(folder: Path, records: list[Record]) -> None:
+def _make_log(folder: Path, records: list[JournalRecord]) -> None:
     folder.mkdir(exist_ok=True)
     record_file.replace(folder / _LOG, records)
-    flush_path(folder.parent)
+    fsync_path(folder.parent)

@@ -8,10 +8,10 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.weights import BaseLayers, ModelSpec, ModelState, Weights
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.checksums import DamagedError
-from tinsmith.store import files
-from tinsmith.store.base_check import check_base
-from tinsmith.store.outside_adapter import open_adapter, stated_base, stated_ranks
-from tinsmith.store.pointer import read_pointer
+from tinsmith.store.checkpoints import files
+from tinsmith.store.checkpoints.base_model_check import check_base
+from tinsmith.store.checkpoints.peft_import import open_adapter, stated_base, stated_ranks
+from tinsmith.store.checkpoints.pointer import read_pointer
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def check_folder_base(folder: Path, base_model: str, fingerprint: str | None) ->
 
 def check_folder_spec(folder: Path, spec: ModelSpec) -> None:
     """Raises `UserError` if the folder's JSON files show that a model of this spec cannot start from it."""
-    if not is_outside_adapter(folder):
+    if not is_peft_adapter(folder):
         spec.check_can_load(files.read_manifest(folder).spec, optimizer=False)
         return
     ranks = stated_ranks(folder)
@@ -60,7 +60,7 @@ def check_folder_spec(folder: Path, spec: ModelSpec) -> None:
         raise UserError(f"it has rank = {max(ranks)}, but rank = {spec.rank} was asked for")
 
 
-def is_outside_adapter(folder: Path) -> bool:
+def is_peft_adapter(folder: Path) -> bool:
     return not (folder / files.MANIFEST).exists() and (folder / peft_layout.CONFIG).exists()
 
 

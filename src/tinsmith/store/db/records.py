@@ -9,8 +9,8 @@ import sqlalchemy as sa
 
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.weights import ModelSpec
-from tinsmith.store.database import Database
-from tinsmith.store.tables import runs, samplers, sessions
+from tinsmith.store.db.database import Database
+from tinsmith.store.db.tables import runs, samplers, sessions
 
 LOCAL_USER = "local"  # the one user of a server that has no keys
 DEFAULT_PROJECT = "default"
@@ -38,7 +38,7 @@ class SessionRecord:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRecord:
     id: str
     owner: str
     base_model: str
@@ -118,10 +118,10 @@ class Records:
         }
         await self._insert_once(runs, run_id, session_id=session_id, **fields)
 
-    def note_request(self, run_id: str) -> None:
+    def buffer_request_time(self, run_id: str) -> None:
         self._requests[run_id] = self._clock()
 
-    def note_sampler(
+    def buffer_sampler(
         self, sampler_id: str, session_id: str, base_model: str, path: str | None
     ) -> None:
         """Does nothing for an id that is already recorded."""
@@ -130,7 +130,7 @@ class Records:
                 sampler_id, session_id, base_model, path, self._clock()
             )
 
-    def forget_samplers(self, ids: Iterable[str]) -> None:
+    def buffer_sampler_deletions(self, ids: Iterable[str]) -> None:
         self._samplers.update(dict.fromkeys(ids))
 
     async def flush(self) -> None:
@@ -159,7 +159,7 @@ class Records:
             _SESSIONS.where(sessions.c.owner == owner), _session, keep, limit
         )
 
-    async def made_by(self, session_id: str) -> tuple[list[str], list[str]]:
+    async def run_and_sampler_ids(self, session_id: str) -> tuple[list[str], list[str]]:
         """The ids of a session's runs and of its samplers, the oldest first."""
 
         def ids(connection: sa.Connection, table: sa.Table) -> list[str]:
@@ -175,7 +175,7 @@ class Records:
             lambda connection: (ids(connection, runs), ids(connection, samplers))
         )
 
-    async def run(self, run_id: str) -> Run:
+    async def run(self, run_id: str) -> RunRecord:
         await self.flush()
         for found in await self._database.search(_RUNS.where(runs.c.id == run_id), _run):
             return found
@@ -183,7 +183,7 @@ class Records:
 
     async def runs(
         self, owner: str, limit: int, offset: int, project: str | None
-    ) -> tuple[list[Run], int]:
+    ) -> tuple[list[RunRecord], int]:
         """Some of them, and how many there are."""
         await self.flush()
         query = _RUNS.where(sessions.c.owner == owner)
@@ -246,8 +246,8 @@ def _session(row: sa.Row[Any]) -> SessionRecord:
     )
 
 
-def _run(row: sa.Row[Any]) -> Run:
+def _run(row: sa.Row[Any]) -> RunRecord:
     last_request_at = row.last_request_at or row.created_at
-    return Run(
+    return RunRecord(
         row.id, row.owner, row.base_model, ModelSpec(**row.spec), row.user_metadata, last_request_at
     )

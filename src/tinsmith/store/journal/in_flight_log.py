@@ -7,7 +7,7 @@ from pathlib import Path
 _MAX_LINES = 20_000
 
 
-class Ledger:
+class InFlightLog:
     """A count for each name, where the last line wins. It is never flushed: a power cut is no request's fault."""
 
     def __init__(self, file: Path) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Protocol
 
-from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
-from tinsmith.store.privacy import PRIVATE_FOLDER, make_private
+from tinsmith.system.files import PARTIAL_SUFFIX, fsync_path
+from tinsmith.system.permissions import PRIVATE_FOLDER, make_private
 
 ID_PATTERN = "[0-9a-f]" * 32  # for a glob or a regular expression
 
 
-class Shelf(Protocol):
+class CheckpointStorage(Protocol):
     """Every call blocks, and fails with an `OSError` whose `strerror` a client may see. Files never change."""
 
     name: str
@@ -39,7 +39,7 @@ class Shelf(Protocol):
         """Tries again the removals that did not work."""
 
 
-class LocalShelf:
+class LocalStorage:
     def __init__(self, folder: Path, *, shared: bool) -> None:
         """A `shared` folder may hold other things too."""
         self.name = str(folder)
@@ -58,7 +58,7 @@ class LocalShelf:
             write(staging / checkpoint_id)
             make_private(staging / checkpoint_id)
             (staging / checkpoint_id).rename(self._folder / checkpoint_id)
-            flush_path(self._folder)
+            fsync_path(self._folder)
             undo.pop_all()
         return self.sizes(checkpoint_id)
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tinsmith.store import clouds, files
-from tinsmith.store.shelf import ID_PATTERN
+from tinsmith.store.checkpoints import cloud_client, files
+from tinsmith.store.checkpoints.storage import ID_PATTERN
 
 logger = logging.getLogger(__name__)
 
@@ -20,14 +20,14 @@ _MAX_PARTS = 10_000  # S3's limit for one file
 _PARTS_AT_ONCE = 4
 
 
-class Bucket:
+class BucketStorage:
     """A bucket cannot rename, so an empty file in `marks` stands for each id whose files are not whole.
 
     The marks are local, so a server never takes another's upload for a leftover, and they can be made in an outage.
     """
 
     def __init__(self, url: str, marks: Path, new_path: Callable[[], Path]) -> None:
-        self._objects = clouds.connect(url)
+        self._objects = cloud_client.connect(url)
         self.name = url.rstrip("/")
         self._marks = marks
         self._new_path = new_path
@@ -142,5 +142,5 @@ class Bucket:
         try:
             yield
         except Exception as error:  # the library's errors share no narrower class
-            logger.warning("%s failed: %s", self.name, clouds.details(error))
-            raise OSError(errno.EIO, clouds.reason(error)) from None
+            logger.warning("%s failed: %s", self.name, cloud_client.details(error))
+            raise OSError(errno.EIO, cloud_client.reason(error)) from None

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from tinsmith.core.errors import UserError
-from tinsmith.store.flushing import replace_file
-from tinsmith.store.privacy import PRIVATE_FILE
+from tinsmith.system.files import replace_file
+from tinsmith.system.permissions import PRIVATE_FILE
 
 _FRAME = struct.Struct(
     "<IQII"
@@ -19,12 +19,12 @@ _FRAME = struct.Struct(
 FRAME_BYTES = _FRAME.size
 
 
-class Record(NamedTuple):
+class JournalRecord(NamedTuple):
     head: dict[str, Any]
     body: bytes = b""
 
 
-def append(file: Path, record: Record, *, flush: bool) -> None:
+def append(file: Path, record: JournalRecord, *, flush: bool) -> None:
     """If this fails, the file is as it was. Unflushed, a record outlasts the process but perhaps not the power."""
     with file.open("ab", buffering=0) as out:
         end = out.tell()
@@ -40,12 +40,12 @@ def append(file: Path, record: Record, *, flush: bool) -> None:
             raise
 
 
-def replace(file: Path, records: Iterable[Record]) -> None:
+def replace(file: Path, records: Iterable[JournalRecord]) -> None:
     """`records` may be read from the file itself."""
     replace_file(file, (part for record in records for part in _parts(record)), PRIVATE_FILE)
 
 
-def read(file: Path) -> Iterator[Record]:
+def read(file: Path) -> Iterator[JournalRecord]:
     """Cuts off a last record that a crash left unfinished. Raises `UserError` for damage anywhere else."""
     with file.open("r+b") as source:
         size = os.fstat(source.fileno()).st_size
@@ -59,7 +59,7 @@ def read(file: Path) -> Iterator[Record]:
                 return
 
 
-def salvage(file: Path) -> tuple[list[Record], int]:
+def salvage(file: Path) -> tuple[list[JournalRecord], int]:
     """Returns the whole records of a damaged file, and the number of bytes that belong to none."""
     content = file.read_bytes()
     source = io.BytesIO(content)
@@ -76,13 +76,13 @@ def salvage(file: Path) -> tuple[list[Record], int]:
     return records, lost_bytes
 
 
-def _parts(record: Record) -> tuple[bytes, bytes]:
+def _parts(record: JournalRecord) -> tuple[bytes, bytes]:
     head = json.dumps(record.head, separators=(",", ":")).encode()
     fields = len(head), len(record.body), zlib.crc32(record.body, zlib.crc32(head))
     return _FRAME.pack(*fields, _own_checksum(_FRAME.pack(*fields, 0))) + head, record.body
 
 
-def _next(source: BinaryIO) -> Record | None:
+def _next(source: BinaryIO) -> JournalRecord | None:
     frame = source.read(_FRAME.size)
     if len(frame) < _FRAME.size:
         return None
@@ -91,7 +91,9 @@ def _next(source: BinaryIO) -> Record | None:
         return None
     head, body = source.read(head_size), source.read(body_size)
     return (
-        Record(json.loads(head), body) if zlib.crc32(body, zlib.crc32(head)) == checksum else None
+        JournalRecord(json.loads(head), body)
+        if zlib.crc32(body, zlib.crc32(head)) == checksum
+        else None
     )
 
 

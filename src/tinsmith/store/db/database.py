@@ -17,7 +17,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from tinsmith.core.errors import UserError
-from tinsmith.store import dialects
+from tinsmith.store.db import dialects
 
 logger = logging.getLogger(__name__)
 
@@ -134,7 +134,7 @@ def _migrate(connection: sa.Connection, name: str) -> None:
             f"the database {name} belongs to another program. Name a new or an empty one"
         )
     config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", "tinsmith.store:migrations")
+    config.set_main_option("script_location", "tinsmith.store.db:migrations")
     known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
     if (found := MigrationContext.configure(connection).get_current_revision()) not in (
         None,

@@ -8,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from tinsmith.core.errors import UserError
-from tinsmith.store import escapes
-from tinsmith.store.locks import owning
-from tinsmith.store.privacy import PRIVATE_FILE, make_private
+from tinsmith.store.db import escaping
+from tinsmith.system.files import lock_exclusively
+from tinsmith.system.permissions import PRIVATE_FILE, make_private
 
 _FLAG = "--database-url (or SKYRL_DATABASE_URL)"
 _SERVER_LOCK, _MIGRATION_LOCK = (int.from_bytes(name) for name in (b"tinsmith", b"tinsmigr"))
@@ -47,7 +47,12 @@ class Sqlite:
     def open(self, stack: contextlib.ExitStack, *, exclusive: bool) -> sa.Engine:
         if exclusive:
             stack.enter_context(
-                owning(Path(f"{self._file}.lock"), self._file, "the database", "--database-url")
+                lock_exclusively(
+                    Path(f"{self._file}.lock"),
+                    self._file,
+                    role="the database",
+                    option="--database-url",
+                )
             )
         with contextlib.suppress(OSError):  # SQLite reports it
             self._file.parent.mkdir(parents=True, exist_ok=True)
@@ -57,7 +62,7 @@ class Sqlite:
         for suffix in ("", "-wal", "-shm"):
             if Path(f"{self._file}{suffix}").is_file():
                 make_private(Path(f"{self._file}{suffix}"))
-        engine = escapes.create_engine(
+        engine = escaping.create_engine(
             sa.URL.create("sqlite", database=self.name), connect_args={"timeout": 30}
         )
 
@@ -116,7 +121,7 @@ class Postgres:
                 "PostgreSQL needs the postgres extra: pip install 'tinsmith[postgres]'"
             ) from None
         try:
-            engine = escapes.create_engine(self._url, pool_size=1, max_overflow=0)
+            engine = escaping.create_engine(self._url, pool_size=1, max_overflow=0)
         except sa.exc.ArgumentError:
             raise UserError(f"{_FLAG} has hosts or ports that cannot be understood") from None
 

@@ -4,8 +4,6 @@ import contextlib
 import dataclasses
 import json
 import re
-import shutil
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -22,11 +20,11 @@ from tinsmith.core.weights import (
     Weights,
 )
 from tinsmith.formats import checksums, peft_layout
+from tinsmith.formats.json_files import Versioned, read_versioned
 from tinsmith.formats.tensor_files import LazyTensor, open_tensors, read_metadata, write_tensors
-from tinsmith.store.chat_files import read_chat_format, write_chat_format
-from tinsmith.store.flushing import PARTIAL_SUFFIX, flush_path
-from tinsmith.store.json_files import Versioned, read_versioned
-from tinsmith.store.outside_adapter import open_adapter
+from tinsmith.store.checkpoints.chat_files import read_chat_format, write_chat_format
+from tinsmith.store.checkpoints.peft_import import open_adapter
+from tinsmith.system.files import atomic_folder
 
 FORMAT_VERSION = 3
 
@@ -43,7 +41,7 @@ _EDITABLE_IN_PEFT_CONFIG = ("base_model_name_or_path", "revision", "inference_mo
 _REGROUPED = re.compile(r"\.(mixer|self_attn\.0)\.")
 
 
-class Manifest(Versioned):
+class CheckpointManifest(Versioned):
     base_model: str
     spec: ModelSpec
     optimizer_steps: int | None = Field(ge=0)
@@ -57,43 +55,12 @@ class Manifest(Versioned):
     checksums: dict[str, str] = Field(default={})  # by the file's name
 
 
-def check_destination(folder: Path) -> None:
-    """Raises now, before there is work to lose, if a checkpoint could not be written to `folder`."""
-    try:
-        if folder.is_symlink() or (
-            folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
-        ):
-            raise UserError(f"{folder} already exists. Choose a new folder, or an empty one")
-        if folder.exists() and (folder.is_mount() or folder.samefile(".")):
-            raise UserError(
-                f"{folder} cannot be replaced, as it is in use. Name a new folder inside it"
-            )
-        _make_partial(folder).rmdir()
-    except OSError as error:
-        raise UserError(f"cannot write to {folder}: {error.strerror}") from error
-
-
-@contextlib.contextmanager
-def whole_folder(folder: Path) -> Iterator[Path]:
-    """Gives a folder to fill, which then appears as `folder` whole and flushed to disk, or not at all."""
-    partial = _make_partial(folder)
-    try:
-        yield partial
-        for entry in [*partial.rglob("*"), partial]:
-            flush_path(entry)
-        partial.rename(folder)
-    except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise
-    flush_path(folder.parent)
-
-
 def write_checkpoint(
     folder: Path, base_model: str, state: ModelState, path: str | None = None
 ) -> None:
     """The folder appears whole and flushed to disk, or not at all."""
     weights, optimizer = state.weights, state.optimizer
-    with whole_folder(folder) as partial:
+    with atomic_folder(folder) as partial:
         tensors = _lazy(weights.tensors)
         manifest = _write_weights(
             partial, base_model, weights.base_fingerprint, weights.spec, tensors, weights.text_names
@@ -116,7 +83,7 @@ def import_adapter(
     fingerprint: str | None = None,
 ) -> ModelSpec:
     """Writes a checkpoint that computes what the PEFT LoRA folder `source` does, or raises `UserError`."""
-    with open_adapter(source, layers) as (spec, tensors), whole_folder(folder) as partial:
+    with open_adapter(source, layers) as (spec, tensors), atomic_folder(folder) as partial:
         manifest = _write_weights(
             partial, base_model, fingerprint, spec, tensors, layers.text_names
         )
@@ -124,19 +91,19 @@ def import_adapter(
     return spec
 
 
-def read_manifest(folder: Path) -> Manifest:
-    manifest = read_versioned(folder / MANIFEST, Manifest, FORMAT_VERSION)
+def read_manifest(folder: Path) -> CheckpointManifest:
+    manifest = read_versioned(folder / MANIFEST, CheckpointManifest, FORMAT_VERSION)
     checksums.verify_json(folder / MANIFEST, _EDITABLE_IN_MANIFEST)
     return manifest
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: CheckpointManifest) -> None:
     (folder / MANIFEST).write_bytes(
         checksums.sealed_json(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST)
     )
 
 
-def stored_spec(manifest: Manifest, tensor_names: Iterable[str]) -> ModelSpec:
+def stored_spec(manifest: CheckpointManifest, tensor_names: Iterable[str]) -> ModelSpec:
     """Returns the manifest's spec, which lists the adapted layers if its groups no longer stand for those."""
     modules = sorted({name.rpartition(".lora_")[0] for name in tensor_names if ".lora_" in name})
     if manifest.checksums or manifest.spec.modules or not any(map(_REGROUPED.search, modules)):
@@ -160,7 +127,7 @@ def verify_checkpoint(folder: Path, *, optimizer: bool) -> None:
         verify_file(folder, manifest, name)
 
 
-def verify_file(folder: Path, manifest: Manifest, name: str) -> None:
+def verify_file(folder: Path, manifest: CheckpointManifest, name: str) -> None:
     if name == peft_layout.CONFIG:
         checksums.verify_json(folder / name, _EDITABLE_IN_PEFT_CONFIG, manifest.checksums.get(name))
     else:
@@ -169,7 +136,7 @@ def verify_file(folder: Path, manifest: Manifest, name: str) -> None:
 
 @contextlib.contextmanager
 def open_weights(
-    folder: Path, manifest: Manifest, *, verify: bool = True
+    folder: Path, manifest: CheckpointManifest, *, verify: bool = True
 ) -> Iterator[dict[str, LazyTensor]]:
     """What `Weights` would hold but for a value head, to be loaded a tensor at a time."""
     spec = manifest.spec
@@ -255,7 +222,7 @@ def _write_weights(
     spec: ModelSpec,
     tensors: dict[str, LazyTensor],
     text_names: bool,
-) -> Manifest:
+) -> CheckpointManifest:
     """Writes the weights' files, and returns the part of the manifest that describes them."""
     value = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{VALUE_HEAD}.")}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in value}
@@ -271,7 +238,7 @@ def _write_weights(
         write_tensors(folder / VALUE, value)
     # The oldest version that describes it, so that an older release opens all that it can read rightly.
     plain = spec.is_lora and not spec.value_head and spec.modules is None and not stacks
-    return Manifest(
+    return CheckpointManifest(
         format_version=3 if text_names else 1 if plain else 2,
         base_model=base_model,
         spec=spec,
@@ -284,7 +251,7 @@ def _write_weights(
 
 
 def _complete_manifest(
-    folder: Path, manifest: Manifest, path: str | None, optimizer_steps: int | None
+    folder: Path, manifest: CheckpointManifest, path: str | None, optimizer_steps: int | None
 ) -> None:
     """Completes the manifest with the checksums of the files in the folder, so it is written after them."""
     sums = {file.name: _checksum_of(file) for file in sorted(folder.iterdir())}
@@ -302,12 +269,6 @@ def _checksum_of(file: Path) -> str:
 
 def _weights_file(spec: ModelSpec) -> str:
     return peft_layout.ADAPTER if spec.is_lora else MODEL
-
-
-def _make_partial(folder: Path) -> Path:
-    partial = folder.absolute().parent / f"{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
-    partial.mkdir(parents=True)
-    return partial
 
 
 def _lazy(tensors: Mapping[str, Array], prefix: str = "") -> dict[str, LazyTensor]:

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from tinsmith.core.checkpoints import CheckpointKind, CheckpointPath, SaveOptions, check_ttl
 from tinsmith.core.errors import NotFoundError
 from tinsmith.core.weights import ModelSpec
-from tinsmith.store.database import Database
-from tinsmith.store.records import PROJECT
-from tinsmith.store.tables import checkpoints, runs, sessions
+from tinsmith.store.db.database import Database
+from tinsmith.store.db.records import PROJECT
+from tinsmith.store.db.tables import checkpoints, runs, sessions
 
 AUTOSAVE_PREFIX = "autosave-"  # and then the first 8 characters of the id
 _IS_AUTOSAVE = checkpoints.c.name == AUTOSAVE_PREFIX + sa.func.substr(
@@ -21,7 +21,7 @@ _NEWEST_FIRST = (checkpoints.c.created_at.desc(), checkpoints.c.id.desc())
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CheckpointRecord:
     id: str
     path: CheckpointPath
     base_model: str
@@ -36,41 +36,41 @@ class Checkpoint:
     owner: str
 
 
-class Catalog:
+class CheckpointRegistry:
     """Lists have the newest first. Rows are added and removed only by the store, which keeps the files in step."""
 
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database = database
         self._clock = clock
 
-    async def find(self, path: CheckpointPath) -> Checkpoint:
+    async def find(self, path: CheckpointPath) -> CheckpointRecord:
         for found in await self._database.search(self._alive().where(_at(path)), _checkpoint):
             return found
-        raise missing(path)
+        raise checkpoint_not_found(path)
 
-    async def of_run(self, run_id: str) -> list[Checkpoint]:
+    async def of_run(self, run_id: str) -> list[CheckpointRecord]:
         return await self._database.search(self._of_run(run_id), _checkpoint)
 
-    async def of_session(self, session_id: str) -> list[Checkpoint]:
+    async def of_session(self, session_id: str) -> list[CheckpointRecord]:
         return await self._database.search(
             self._alive().where(sessions.c.id == session_id), _checkpoint
         )
 
-    async def newest(self, run_id: str, kind: CheckpointKind) -> Checkpoint | None:
+    async def newest(self, run_id: str, kind: CheckpointKind) -> CheckpointRecord | None:
         """Returns an autosave only if there is no other."""
         query = self._of_run(run_id).where(checkpoints.c.kind == kind).limit(1)
         return next(iter(await self._database.search(query, _checkpoint)), None)
 
     async def page(
         self, owner: str, kinds: Collection[CheckpointKind], limit: int, offset: int
-    ) -> tuple[list[Checkpoint], int]:
+    ) -> tuple[list[CheckpointRecord], int]:
         """Some of a user's checkpoints, and how many there are."""
         query = self._alive().where(sessions.c.owner == owner, checkpoints.c.kind.in_(kinds))
         return await self._database.page(query, _checkpoint, limit, offset)
 
     async def search(
-        self, user: str, keep: Callable[[Checkpoint], bool], limit: int
-    ) -> list[Checkpoint]:
+        self, user: str, keep: Callable[[CheckpointRecord], bool], limit: int
+    ) -> list[CheckpointRecord]:
         """Among the user's own checkpoints, and those that anyone has published."""
         query = self._alive().where((sessions.c.owner == user) | checkpoints.c.public)
         return await self._database.search(query, _checkpoint, keep, limit)
@@ -129,7 +129,7 @@ class Catalog:
             lambda connection: _delete_rows(connection, _at(path) & ~self._expired())
         )
         if not ids:
-            raise missing(path)
+            raise checkpoint_not_found(path)
         return ids
 
     async def remove_expired(self) -> list[str]:
@@ -149,7 +149,7 @@ class Catalog:
         if not await self._database.transact(
             lambda connection: connection.execute(update).rowcount
         ):
-            raise missing(path)
+            raise checkpoint_not_found(path)
 
     def _expired(self) -> sa.ColumnElement[bool]:
         return checkpoints.c.expires_at.is_not(None) & (checkpoints.c.expires_at <= self._clock())
@@ -171,8 +171,8 @@ class Catalog:
         )
 
 
-def _checkpoint(row: sa.Row[Any]) -> Checkpoint:
-    return Checkpoint(
+def _checkpoint(row: sa.Row[Any]) -> CheckpointRecord:
+    return CheckpointRecord(
         row.id,
         CheckpointPath(row.run_id, row.kind, row.name),
         row.base_model,
@@ -188,7 +188,7 @@ def _checkpoint(row: sa.Row[Any]) -> Checkpoint:
     )
 
 
-def missing(path: CheckpointPath) -> NotFoundError:
+def checkpoint_not_found(path: CheckpointPath) -> NotFoundError:
     return NotFoundError(f"checkpoint {path} does not exist on this server, or has expired")
 
 

@@ -17,12 +17,13 @@ from tinsmith.core.weights import canonical_name
 from tinsmith.formats import model_files, peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.remote.download import RemoteCheckpoint
-from tinsmith.store import chat_files, files, folders
-from tinsmith.store.base_check import check_fingerprint
-from tinsmith.store.pointer import SCHEME, server_path
-from tinsmith.store.recorded_chat import recorded_chat
-from tinsmith.store.run_folder import is_run_folder
-from tinsmith.store.whole_policy import find_whole_policy
+from tinsmith.store.checkpoints import chat_files, copying, files
+from tinsmith.store.checkpoints.base_model_check import check_fingerprint
+from tinsmith.store.checkpoints.pointer import SCHEME, server_path
+from tinsmith.store.runs.folder import is_run_folder
+from tinsmith.store.runs.lookup import find_intact_policy
+from tinsmith.store.runs.recorded_chat import recorded_chat
+from tinsmith.system.files import atomic_folder, check_destination, link_or_copy
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class _LocalCheckpoint:
             raise UserError(
                 f"{self.folder} has no {name}. Give a run's folder, or one of its checkpoints"
             )
-        folders.share(self.folder / name, folder / name)
+        link_or_copy(self.folder / name, folder / name)
 
 
 _Source = _LocalCheckpoint | RemoteCheckpoint
@@ -57,7 +58,7 @@ def export_checkpoint(
     checkpoint: str, server: str, key: str, folder: Path, options: ExportOptions
 ) -> Literal["PEFT adapter", "Hugging Face model"]:
     """`folder` appears whole or not at all. Returns what it holds."""
-    files.check_destination(folder)
+    check_destination(folder)
     template = (
         read_template(options.chat_template, "--chat-template") if options.chat_template else None
     )
@@ -65,7 +66,7 @@ def export_checkpoint(
     source = _find(checkpoint, server, key)
     try:
         with (
-            files.whole_folder(folder) as partial,
+            atomic_folder(folder) as partial,
             tempfile.TemporaryDirectory(dir=partial) as scratch,
         ):
             source.fetch(files.MANIFEST, Path(scratch))
@@ -103,7 +104,7 @@ def _weights_of(checkpoint: str) -> str:
                 "Give a run's folder, which "
                 "by default is runs/ and its config's name"
             )
-        checkpoint = find_whole_policy(local)
+        checkpoint = find_intact_policy(local)
         if is_run_folder(Path(local)):  # which may have stopped early, or still be going
             logger.info("Exporting the run's newest checkpoint, %s", Path(checkpoint).parent.name)
     return checkpoint
@@ -120,12 +121,14 @@ def _find(checkpoint: str, server: str, key: str) -> _Source:
             "Set it to what `tinsmith serve` printed"
         )
     remote = RemoteCheckpoint(server, key, CheckpointPath.parse(path))
-    if folders.is_encrypted(remote):
+    if copying.is_encrypted(remote):
         raise UserError(f"{path} is encrypted. Export the checkpoint that it was made from")
     return remote
 
 
-def _write_adapter(source: _Source, manifest: files.Manifest, scratch: Path, folder: Path) -> None:
+def _write_adapter(
+    source: _Source, manifest: files.CheckpointManifest, scratch: Path, folder: Path
+) -> None:
     """Under the names of the whole model that was trained, which for a vision model are not the stored ones."""
     source.fetch(peft_layout.ADAPTER, scratch)
     with files.open_weights(scratch, manifest) as tensors:
@@ -140,7 +143,7 @@ def _write_adapter(source: _Source, manifest: files.Manifest, scratch: Path, fol
 
 def _write_model(
     source: _Source,
-    manifest: files.Manifest,
+    manifest: files.CheckpointManifest,
     base_model: str,
     dtype: str,
     scratch: Path,

@@ -9,21 +9,21 @@ from typing import TypeVar
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelState, Weights
 from tinsmith.formats.checksums import DamagedError
-from tinsmith.store import files, folders
-from tinsmith.store.catalog import Checkpoint
-from tinsmith.store.scratch import Scratch
+from tinsmith.store.checkpoints import copying, files
+from tinsmith.store.db.checkpoints import CheckpointRecord
+from tinsmith.store.scratch import ScratchSpace
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Opened:
-    checkpoint: Checkpoint
+class CheckpointReader:
+    checkpoint: CheckpointRecord
     folder: Path
     optimizer: bool
-    scratch: Scratch
+    scratch: ScratchSpace
     find_older: Callable[
-        [], Awaitable[Checkpoint | None]
+        [], Awaitable[CheckpointRecord | None]
     ]  # a whole one, for when this one is damaged
 
     async def state(self) -> ModelState:
@@ -39,7 +39,7 @@ class Opened:
             yield await self._read(lambda: stack.enter_context(opening))
 
     async def outline(self) -> Weights:
-        return await self._read(lambda: folders.outline(self.folder))
+        return await self._read(lambda: copying.outline(self.folder))
 
     async def link_weights(self) -> Path:
         """A folder in the scratch space, which outlasts this one."""

@@ -1,0 +1,1 @@
+"""The database of sessions, training runs, samplers and checkpoints, on SQLite or PostgreSQL."""
