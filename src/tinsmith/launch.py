@@ -33,9 +33,13 @@ from tinsmith.store.checkpoints.copying import duplicate
 from tinsmith.store.checkpoints.pointer import SCHEME
 from tinsmith.store.journal.logs import JournalFolder
 from tinsmith.store.keys import KeyStore, signing_secret
-from tinsmith.store.runs.folder import copy_logs, is_run_folder, sibling_checkpoints
-from tinsmith.store.runs.lookup import find_policy
-from tinsmith.store.runs.recorded_chat import recorded_chat, stored_chat
+from tinsmith.store.run_folder.layout import (
+    copy_logs,
+    find_policy,
+    is_run_folder,
+    sibling_checkpoints,
+)
+from tinsmith.store.run_folder.recorded_chat import recorded_chat, stored_chat
 from tinsmith.store.store import Store
 from tinsmith.system.addresses import bind
 from tinsmith.system.files import check_destination

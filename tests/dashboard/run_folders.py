@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tinsmith.store.runs.folder import RunFolder
+from tinsmith.store.run_folder.folder import RunFolder
 
 RELEASED = Path(__file__).with_name("released")  # as version 0.1.0 wrote it, less its weights
 HEALTHY = {

@@ -9,7 +9,7 @@ from tests.trainer import tasks
 from tests.trainer.test_resume_integrity import check, zero_the_end
 from tinsmith import UserError
 from tinsmith.store.checkpoints.pointer import server_path
-from tinsmith.store.runs.lookup import find_policy
+from tinsmith.store.run_folder.layout import find_policy
 
 
 @pytest.fixture

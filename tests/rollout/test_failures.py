@@ -23,7 +23,7 @@ from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.attempt import Attempt, StageSemaphores
 from tinsmith.sandbox.base import SandboxError, SandboxLimits
 from tinsmith.sandbox.local import LocalSandbox
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.system import attempt_clock
 from tinsmith.trainer.rewards import score_ungraded
 

@@ -18,7 +18,7 @@ from tinsmith.core.grader_errors import GraderError
 from tinsmith.envs.base import Episode, Step
 from tinsmith.envs.registry import EnvironmentRegistry, EnvironmentSettings
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.trainer.evaluation import evaluate, pass_at_k, summarise
 from tinsmith.trainer.failures import log_failures
 from tinsmith.trainer.tracking.display import evaluation_table

@@ -19,8 +19,8 @@ from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sft_examples import load_examples
 from tinsmith.data.sources import DataSource
 from tinsmith.engine.local_service import LocalSamplingClient, LocalTrainingClient
-from tinsmith.store.runs.folder import ResumePoint, RunFolder
-from tinsmith.store.runs.lookup import find_policy
+from tinsmith.store.run_folder.folder import ResumePoint, RunFolder
+from tinsmith.store.run_folder.layout import find_policy
 from tinsmith.trainer.data.stream import digest_rows
 
 

@@ -18,7 +18,7 @@ from tests.trainer import tasks
 from tests.trainer.test_resume import outcome
 from tinsmith import UserError, api, launch
 from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
-from tinsmith.store.runs import python_rows
+from tinsmith.store.run_folder import python_rows
 from tinsmith.trainer.preflight import preflight
 
 EXAMPLES = [{"prompt": f"Say {number}", "completion": f"It is {number}"} for number in range(8)]

@@ -97,7 +97,7 @@ def evaluate(
 ) -> None:
     """Evaluate the base model on eval.data, or with checkpoint=PATH a run or one of its checkpoints."""
     from tinsmith import api
-    from tinsmith.store.runs.folder import json_lines
+    from tinsmith.formats.json_files import json_lines
     from tinsmith.trainer.tracking.display import Display, evaluation_table
 
     resolved = api.resolve_config(*_parse(config, overrides), evaluating=True)

@@ -15,7 +15,7 @@ from tinsmith.core.errors import HttpError, NotFoundError, UserError
 from tinsmith.dashboard.runs import RunIndex
 from tinsmith.dashboard.static_files import DATA_PREFIX, json_response, page_routes
 from tinsmith.dashboard.trajectories import read_step
-from tinsmith.store.runs.folder import LOGS, LogName, steps_with_trajectories, trajectory_file
+from tinsmith.store.run_folder.layout import LOGS, LogName, steps_with_trajectories, trajectory_file
 from tinsmith.system import addresses
 from tinsmith.system.peer_accounts import identifying_protocol, refuse_other_accounts
 

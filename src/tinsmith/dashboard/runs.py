@@ -15,7 +15,7 @@ from typing import Any
 from tinsmith.core.diagnostics import DiagnosticsMonitor
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.dashboard.metrics_log import FollowedLog, last_row
-from tinsmith.store.runs.folder import CONFIG, LOGS, is_run_folder, log_file, read_manifest
+from tinsmith.store.run_folder.layout import CONFIG, LOGS, is_run_folder, log_file, read_manifest
 
 _DEPTH = 2  # of the folders in which runs are looked for
 _FIRST_SHOWN = 3  # as in the page's runs.js

@@ -20,9 +20,8 @@ from tinsmith.remote.download import RemoteCheckpoint
 from tinsmith.store.checkpoints import chat_files, copying, files
 from tinsmith.store.checkpoints.base_model_check import check_fingerprint
 from tinsmith.store.checkpoints.pointer import SCHEME, server_path
-from tinsmith.store.runs.folder import is_run_folder
-from tinsmith.store.runs.lookup import find_intact_policy
-from tinsmith.store.runs.recorded_chat import recorded_chat
+from tinsmith.store.run_folder.layout import find_intact_policy, is_run_folder
+from tinsmith.store.run_folder.recorded_chat import recorded_chat
 from tinsmith.system.files import atomic_folder, check_destination, link_or_copy
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.errors import UserError
 from tinsmith.store.checkpoints import chat_files, files
-from tinsmith.store.runs.recorded_chat import stored_chat
+from tinsmith.store.run_folder.recorded_chat import stored_chat
 
 _TIMEOUT = httpx.Timeout(120, connect=10)
 

@@ -10,7 +10,7 @@ from tinsmith.core.rows import Row
 from tinsmith.core.service import SamplingClient
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.trajectory import Group, Trajectory
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.failures import count_failures, describe_failures
 from tinsmith.trainer.rewards import defines_passing, passed, record_rewards, score_ungraded

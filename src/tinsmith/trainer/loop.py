@@ -12,9 +12,9 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.diagnostics import DiagnosticsMonitor
 from tinsmith.core.errors import UserError
 from tinsmith.core.service import Service, TrainingClient
-from tinsmith.store.runs.folder import ResumePoint, RunFolder
-from tinsmith.store.runs.lookup import find_policy
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.folder import ResumePoint, RunFolder
+from tinsmith.store.run_folder.layout import find_policy
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.tracking.trackers import Trackers
 

@@ -17,7 +17,8 @@ from tinsmith.core.service import ModelOpener, UnloadedModel
 from tinsmith.data.held_out import check_held_out
 from tinsmith.data.loading import read_source
 from tinsmith.rollout.prompt_builder import PromptBuilder
-from tinsmith.store.runs.folder import RunFolder, is_run_folder
+from tinsmith.store.run_folder.folder import RunFolder
+from tinsmith.store.run_folder.layout import is_run_folder
 from tinsmith.system import plugins
 from tinsmith.trainer.algorithms.update import check_algorithm
 from tinsmith.trainer.config.schema import Config

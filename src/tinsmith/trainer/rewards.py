@@ -9,9 +9,8 @@ from typing import Any
 
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Group, Trajectory
-from tinsmith.store.runs.folder import CONFIG, sibling_checkpoints
-from tinsmith.store.runs.lookup import find_policy
-from tinsmith.store.runs.state import RewardRecord, read_state
+from tinsmith.store.run_folder.layout import CONFIG, find_policy, sibling_checkpoints
+from tinsmith.store.run_folder.state import RewardRecord, read_state
 from tinsmith.trainer.config.loading import as_table, read_toml
 from tinsmith.trainer.config.schema import Config
 

@@ -99,7 +99,7 @@ def read_manifest(folder: Path) -> CheckpointManifest:
 
 def write_manifest(folder: Path, manifest: CheckpointManifest) -> None:
     (folder / MANIFEST).write_bytes(
-        checksums.sealed_json(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST)
+        checksums.json_with_checksum(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST)
     )
 
 

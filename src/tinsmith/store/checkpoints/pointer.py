@@ -33,7 +33,7 @@ def write_pointer(folder: Path, pointer: CheckpointPointer) -> None:
 
 def replace_pointer(folder: Path, pointer: CheckpointPointer) -> None:
     replace_file(
-        folder / POINTER, [checksums.sealed_json(pointer.model_dump(mode="json"), _EDITABLE)]
+        folder / POINTER, [checksums.json_with_checksum(pointer.model_dump(mode="json"), _EDITABLE)]
     )
 
 

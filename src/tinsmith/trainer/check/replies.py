@@ -23,7 +23,7 @@ from tinsmith.rollout.episode import run_text_episode
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.prompt_builder import PromptBuilder
 from tinsmith.rollout.trajectory import Group
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.preflight import Progress

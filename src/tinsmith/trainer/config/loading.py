@@ -14,8 +14,8 @@ from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.data.readers.locations import parse_name_and_split
 from tinsmith.data.sources import is_row
-from tinsmith.store.runs.folder import CONFIG, is_run_folder
-from tinsmith.store.runs.python_rows import read_rows
+from tinsmith.store.run_folder.layout import CONFIG, is_run_folder
+from tinsmith.store.run_folder.python_rows import read_rows
 from tinsmith.system.plugins import stored_name
 from tinsmith.trainer.config.mistakes import parse_config
 from tinsmith.trainer.config.schema import Config

@@ -15,9 +15,9 @@ from tinsmith.core.rows import Row
 from tinsmith.core.service import SamplingClient, Service, TrainingClient
 from tinsmith.rollout.groups import RolloutRunner
 from tinsmith.rollout.trajectory import Group
-from tinsmith.store.runs.folder import RunFolder
-from tinsmith.store.runs.lookup import find_policy
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.folder import RunFolder
+from tinsmith.store.run_folder.layout import find_policy
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.trainer import evaluation
 from tinsmith.trainer.algorithms.update import Updater
 from tinsmith.trainer.config.schema import Config

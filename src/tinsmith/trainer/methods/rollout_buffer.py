@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tinsmith.core.errors import UserError
 from tinsmith.rollout.trajectory import Group
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.failures import describe_failures
 from tinsmith.trainer.rewards import record_rewards, score_ungraded

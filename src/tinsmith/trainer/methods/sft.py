@@ -12,9 +12,9 @@ from tinsmith.core.chat_format import ChatFormat
 from tinsmith.core.service import SamplingClient, Service, TrainingClient
 from tinsmith.core.training import LossSpec
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.store.runs.folder import RunFolder
-from tinsmith.store.runs.lookup import find_policy
-from tinsmith.store.runs.state import RewardRecord
+from tinsmith.store.run_folder.folder import RunFolder
+from tinsmith.store.run_folder.layout import find_policy
+from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.trainer import supervised
 from tinsmith.trainer.config.schema import Config
 from tinsmith.trainer.data.lengths import kept_rows

@@ -13,7 +13,7 @@ from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.core.rows import Row
 from tinsmith.data.readers.harbor_tasks import TASK_COLUMN
 from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
-from tinsmith.store.runs.folder import RunFolder
+from tinsmith.store.run_folder.folder import RunFolder
 from tinsmith.system.plugins import FROM_PYTHON
 from tinsmith.trainer.config.loading import as_table, flatten, read_toml
 from tinsmith.trainer.config.schema import Config

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
 from tinsmith.core.weights import ModelSpec
-from tinsmith.store.runs.folder import RunFolder
-from tinsmith.store.runs.lookup import find_intact_policy
+from tinsmith.store.run_folder.folder import RunFolder
+from tinsmith.store.run_folder.layout import find_intact_policy
 from tinsmith.trainer.config.schema import Config
 
 
