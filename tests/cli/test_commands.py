@@ -216,7 +216,10 @@ def run(monkeypatch, model_folder, tmp_path):
         (["--backend-config", "{"], "not JSON"),
         (["--backend-config", "[]"], "must be a JSON object"),
         (["--backend-config", '{"micro_batch_token": 8}'], "Did you mean 'micro_batch_tokens'"),
-        (["--backend-config", '{"kv_cache_tokens": 0}'], "positive integer"),
+        (
+            ["--backend-config", '{"kv_cache_tokens": 0}'],
+            "kv_cache_tokens: should be greater than 0",
+        ),
         (["--backend-config", '{"kv_cache_tokens": 1000000000000}'], "free memory holds only"),
         (["--base-model", "./missing"], "not a folder"),
         (["--data-dir", __file__], "as the data folder"),

@@ -174,10 +174,10 @@ def test_attention_that_cannot_be_split_is_refused(family, overrides, message, t
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"workers": 0}, "workers must be a positive integer, not 0"),
-        ({"tensor_parallel_size": None}, "tensor_parallel_size must be a positive integer"),
+        ({"workers": 0}, "workers: should be .*, not"),
+        ({"tensor_parallel_size": None}, "tensor_parallel_size: should be a valid integer"),
         ({"workers": 3, "tensor_parallel_size": 2}, "must be a multiple of tensor_parallel_size"),
-        ({"pipeline_parallel_size": 2}, "unknown backend setting 'pipeline_parallel_size'"),
+        ({"pipeline_parallel_size": 2}, "backend_config: unknown key 'pipeline_parallel_size'"),
     ],
 )
 def test_bad_settings_are_refused(config, message):

@@ -81,8 +81,8 @@ def test_workers_default_to_the_fewest_that_the_sizes_need(config, workers):
             TENSOR | PIPELINE | {"workers": 6},
             "workers is 6, but these sizes need a multiple of 4",
         ),
-        ("llama", {}, {"tensor_parallel_size": None}, "must be a positive integer"),
-        ("llama", {}, {"pipeline_parallel_size": 0}, "must be a positive integer"),
+        ("llama", {}, {"tensor_parallel_size": None}, "should be a valid integer, not None"),
+        ("llama", {}, {"pipeline_parallel_size": 0}, "should be greater than 0, not 0"),
         ("llama", {}, {"context_parallel_size": 2}, "context_parallel_size"),
     ],
 )

@@ -110,9 +110,9 @@ def test_flex_attention_is_refused_where_it_cannot_run():
     with pytest.raises(UserError, match="keeps its own attention"):
         torch_helpers.backend(torch_helpers.base("gemma2"), flex_attention=True)
     with pytest.raises(UserError, match="only by --backend torch"):
-        FsdpSettings(run_ahead=True)
-    with pytest.raises(UserError, match="true or false"):
-        TorchSettings(flex_attention=1)
+        FsdpSettings.from_mapping({"run_ahead": True})
+    with pytest.raises(UserError, match="should be a valid boolean"):
+        TorchSettings.from_mapping({"flex_attention": 1})
 
 
 @pytest.mark.gpu

@@ -159,8 +159,8 @@ def test_fused_decoding_is_refused_for_a_model_that_differs_from_its_family(dtyp
 def test_fused_decoding_is_refused_where_it_cannot_be_obeyed():
     with pytest.raises(UserError, match=r"fused_decoding .* has no effect on vLLM"):
         ModelOptions("", backend_config={"fused_decoding": True}, inference_config={"replicas": 1})
-    with pytest.raises(UserError, match="fused_decoding must be true or false, not 'auto'"):
-        TorchSettings(fused_decoding="auto")
+    with pytest.raises(UserError, match="fused_decoding: should be a valid boolean, not 'auto'"):
+        TorchSettings.from_mapping({"fused_decoding": "auto"})
 
 
 @pytest.mark.parametrize("free", [2**30, 0], ids=["in slots", "no memory for slots"])
@@ -252,13 +252,13 @@ def test_planning_ahead_changes_no_sample_whatever_stops_arrives_or_is_cancelled
 def test_cuda_graphs_are_refused_without_cuda_or_the_built_in_sampler(monkeypatch):
     with pytest.raises(UserError, match="has no effect on vLLM"):
         ModelOptions("", backend_config={"cuda_graphs": True}, inference_config={"replicas": 1})
-    with pytest.raises(UserError, match="cuda_graphs must be true or false, not 1"):
-        TorchSettings(cuda_graphs=1)
+    with pytest.raises(UserError, match="cuda_graphs: should be a valid boolean, not 1"):
+        TorchSettings.from_mapping({"cuda_graphs": 1})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError, match="cuda_graphs needs a CUDA device, and PyTorch sees none"):
         TorchSettings.from_mapping({"cuda_graphs": True})
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    settings = TorchSettings(cuda_graphs=True)
+    settings = TorchSettings.from_mapping({"cuda_graphs": True})
     monkeypatch.undo()
     with pytest.raises(UserError, match="because it is on cpu"):
         torch_helpers.TorchSampler(torch_helpers.base(), settings, None)

@@ -41,7 +41,7 @@ def connect(models, stack, tmp_path):
 
     def connect(*servers, patience=quick, **settings):
         settings = InferenceSettings(
-            [each.url for each in servers], lora_base=str(tmp_path), **settings
+            urls=[each.url for each in servers], lora_base=str(tmp_path), **settings
         )
         sampler = VllmSampler(
             settings, models.single.info, models.single.metadata, tokenizer, patience=patience

@@ -10,7 +10,7 @@ from tinsmith.core.errors import UserError
 
 
 def command(gpu=False, colocate=False, dtype="auto", experts=False, **given):
-    checked = ManagedSettings(1, engine_args=given).engine_args
+    checked = ManagedSettings(replicas=1, engine_args=given).engine_args
     return arguments("m", checked, dtype=dtype, gpu=gpu, colocate=colocate, experts=experts)
 
 
@@ -90,10 +90,10 @@ def test_a_replica_needs_the_product_of_its_parallel_sizes():
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"replicas": 0}, "replicas must be a positive integer"),
-        ({"replicas": True}, "replicas must be a positive integer"),
-        ({"colocate": "yes"}, "colocate must be true or false"),
-        ({"executable": ["vllm"]}, "executable must be"),
+        ({"replicas": 0}, "replicas: should be .*, not"),
+        ({"replicas": True}, "replicas: should be .*, not"),
+        ({"colocate": "yes"}, "colocate: should be a valid boolean"),
+        ({"executable": ["vllm"]}, "executable: should be a valid string"),
         ({"engine_args": "--enforce-eager"}, "must be a table"),
         ({"engine_args": {"--enforce-eager": True}}, "is not the name of an argument"),
         ({"engine_args": {"speculative_config.method": "ngram"}}, "nested values as tables"),
@@ -116,7 +116,7 @@ def test_a_replica_needs_the_product_of_its_parallel_sizes():
 )
 def test_bad_settings_are_refused_by_name(given, message):
     with pytest.raises(UserError, match=message):
-        ManagedSettings(**{"replicas": 1, **given})
+        ManagedSettings.parse({"replicas": 1, **given})
 
 
 def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():

@@ -61,7 +61,9 @@ class Bench:
 
     @contextlib.contextmanager
     def pool(self, replicas=1, seats=CPU, patience=QUICK, lora_base=None, **settings):
-        settings = ManagedSettings(replicas, **{"executable": str(self.program), **settings})
+        settings = ManagedSettings(
+            replicas=replicas, **{"executable": str(self.program), **settings}
+        )
         options = ModelOptions(str(self.folder), "cuda" if seats[0].gpu else "cpu")
         try:
             with start_pool(settings, options, seats, lora_base, patience) as pool:

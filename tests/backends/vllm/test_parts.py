@@ -35,7 +35,7 @@ def test_urls_may_be_listed_or_joined_and_may_be_openais():
         ({"urls": "http://me:secret@127.0.0.1"}, "^urls: an address may hold no password"),
         ({"urls": "http://gpu.invalid:8000"}, "set lora_base"),
         ({"urls": URL, "lora_base": "s3://bucket"}, "must be a folder"),
-        ({"urls": URL, "max_connections": True}, "positive integer"),
+        ({"urls": URL, "max_connections": True}, "max_connections: should be a valid integer"),
     ],
 )
 def test_bad_settings_are_refused(config, message):

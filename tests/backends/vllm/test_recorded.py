@@ -126,7 +126,9 @@ def hold_conversation(folder, server):
     models = Models(folder)
     parts = models.single.info, models.single.metadata, load_tokenizer(str(folder), None)
     with contextlib.closing(server):
-        sampler = VllmSampler(InferenceSettings([server.url]), *parts, patience=Patience(outage=5))
+        sampler = VllmSampler(
+            InferenceSettings(urls=[server.url]), *parts, patience=Patience(outage=5)
+        )
         with contextlib.closing(sampler):
             asyncio.run(converse(sampler, models))
 

@@ -1,27 +1,29 @@
 """The keys of `--backend-config` for `--backend fsdp`: the PyTorch backend's, and two more."""
 
-from dataclasses import dataclass
+from typing import Self
+
+from pydantic import PositiveInt, model_validator
 
 from tinsmith.backends.torch.settings import TorchSettings
-from tinsmith.core.errors import UserError
 
 
-@dataclass(frozen=True)
 class FsdpSettings(TorchSettings):
-    workers: int | None = None
-    """Processes, each with a GPU on CUDA. A multiple of `tensor_parallel_size`, and unset, just that many."""
-    tensor_parallel_size: int = 1
-    """The workers of one replica, which run the same tokens and split each layer."""
+    """The number of FSDP workers, and how they are divided into replicas."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if (ways := self.tensor_parallel_size) is None:
-            raise UserError("tensor_parallel_size must be a positive integer, not null")
-        if self.world_size % ways:
-            raise UserError(
+    workers: PositiveInt | None = None
+    """The number of processes, each with a GPU on CUDA. It must be a multiple of
+    `tensor_parallel_size`, and unset, it is equal to that."""
+    tensor_parallel_size: PositiveInt = 1
+    """The number of workers in one replica, which run the same tokens and split each layer."""
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        if self.world_size % self.tensor_parallel_size:
+            raise ValueError(
                 f"workers is {self.workers}, but it must be a multiple of tensor_parallel_size, "
-                f"{ways}"
+                f"{self.tensor_parallel_size}"
             )
+        return self
 
     @property
     def world_size(self) -> int:

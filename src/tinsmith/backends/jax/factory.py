@@ -55,7 +55,9 @@ def open_backend(options: ModelOptions) -> Iterator[LoadedBackend]:
 
 def work(address: str, count: int, index: int) -> None:
     """Runs `tinsmith worker`, until process 0 stops."""
-    JaxSettings(coordinator_address=address, num_processes=count)  # checks them
+    JaxSettings.from_mapping(
+        {"coordinator_address": address, "num_processes": count}
+    )  # checks them
     if index >= count:
         raise UserError(
             f"--process-id must be from 1 to {count - 1} with --num-processes {count}, not {index}"

@@ -1,118 +1,121 @@
 """The keys of `--inference-config`."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import httpx
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.core.errors import UserError, reject_unknown
+from tinsmith.core.settings import Settings
 from tinsmith.system.addresses import is_loopback
 
+_EXAMPLE_URL = "http://127.0.0.1:8001"
 
-@dataclass(frozen=True)
-class InferenceSettings:
+
+class InferenceSettings(Settings):
+    """The vLLM servers to sample on: either running ones, or ones that Tinsmith starts."""
+
     urls: Sequence[str] = ()
-    """Running vLLM servers."""
-    api_key_env: str | None = None
+    """The addresses of running vLLM servers."""
+    api_key_env: str | None = Field(default=None, min_length=1)
     """The environment variable that holds those servers' `--api-key`."""
-    lora_base: str | None = None
-    """Where adapters and whole weights are written. The servers must read it at the same path, so it is required unless
-    all are on loopback. Unset, the temporary folder."""
-    max_connections: int = 256
-    """The most samples in flight on each server. The rest wait in Tinsmith, where users get equal shares."""
-    managed: ManagedSettings | None = None  # its keys lie beside the others
+    lora_base: str | None = Field(default=None, min_length=1)
+    """The folder to which adapters and full weights are written. The servers must read it at the
+    same path, so it is required unless all are on loopback. Unset, it is the temporary folder."""
+    max_connections: PositiveInt = 256
+    """The most samples in flight on each server. The rest wait in Tinsmith, where users get equal
+    shares."""
+    # In a user's config, the keys of this table stand beside the others. See `from_mapping`.
+    managed: ManagedSettings | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "urls", _checked_urls(self.urls))
-        for name in ("api_key_env", "lora_base"):
-            if (value := getattr(self, name)) is not None and not (
-                isinstance(value, str) and value
-            ):
-                raise UserError(f"{name} must be a string that is not empty, not {value!r:.80}")
-        if type(self.max_connections) is not int or self.max_connections < 1:
-            raise UserError(
-                f"max_connections must be a positive integer, not {self.max_connections!r:.80}"
-            )
+    @field_validator("urls", mode="before")
+    @classmethod
+    def _parse_urls(cls, value: object) -> tuple[str, ...]:
+        """Accepts a string or a list of strings, each of which may join addresses with commas."""
+        texts = [value] if isinstance(value, str) else value
+        if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+            raise ValueError(f"must be a list of addresses, such as {_EXAMPLE_URL}")
+        urls = []
+        for text in texts:
+            urls += [_root_url(address.strip()) for address in text.split(",")]
+        for url in urls:
+            if urls.count(url) > 1:
+                raise ValueError(f"{url} is given more than once")
+        return tuple(urls)
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
         if self.lora_base and "://" in self.lora_base:
-            raise UserError(
+            raise ValueError(
                 "lora_base must be a folder, because vLLM cannot load an adapter from a bucket"
             )
         if self.managed and self.api_key_env:
-            raise UserError("api_key_env has no effect with replicas, which get a random key")
+            raise ValueError("api_key_env has no effect with replicas, which get a random key")
         for url in self.urls:
             if self.lora_base is None and not is_loopback(httpx.URL(url).host):
-                raise UserError(
+                raise ValueError(
                     f"{url} may be another machine, "
                     "so set lora_base (--external-inference-lora-base) to a folder "
                     "that it and this one have at the same path"
                 )
+        return self
 
     @classmethod
-    def from_mapping(cls, config: Mapping[str, Any]) -> "InferenceSettings":
-        keys = [field.name for field in dataclasses.fields(cls) if field.name != "managed"]
-        reject_unknown(
-            "inference setting",
-            config,
-            keys + [each.name for each in dataclasses.fields(ManagedSettings)],
-        )
-        rest = dict(config)
-        ours = {key: rest.pop(key) for key in keys if key in rest}
-        if rest and "replicas" not in rest:
+    def from_mapping(cls, config: Mapping[str, Any]) -> Self:
+        """Validates a user's inference config, or raises `UserError`.
+
+        The config is one flat table, with the keys of this class and of `ManagedSettings`.
+        """
+        own_keys = [key for key in cls.model_fields if key != "managed"]
+        reject_unknown("inference setting", config, [*own_keys, *ManagedSettings.model_fields])
+        own = {key: value for key, value in config.items() if key in own_keys}
+        managed = {key: value for key, value in config.items() if key not in own_keys}
+        if managed and "replicas" not in managed:
             raise UserError(
-                f"{next(iter(rest))} has no effect unless the inference config has replicas"
+                f"{next(iter(managed))} has no effect unless the inference config has replicas"
             )
-        if bool(ours.get("urls")) == bool(rest):
+        if bool(own.get("urls")) == bool(managed):
             raise UserError(
                 "the inference config needs urls, the addresses of running vLLM servers, "
                 "or replicas, the number of them to start, but not both"
             )
-        return cls(**ours, managed=ManagedSettings(**rest) if rest else None)
+        if managed:
+            own["managed"] = ManagedSettings.parse(managed)
+        return cls.parse(own)
 
-    def api_key(self, given: str | None) -> str | None:
-        """`given` is the flag's. Neither is a setting, because a run saves its settings."""
+    def api_key(self, from_flag: str | None) -> str | None:
+        """Returns vLLM's API key, from `--external-inference-api-key` or from `api_key_env`.
+
+        The key itself is not a setting, because a run saves its settings.
+        """
+        key = from_flag
         if self.api_key_env is not None:
-            if given is not None:
+            if from_flag is not None:
                 raise UserError("give --external-inference-api-key, or api_key_env, but not both")
-            if not (given := os.environ.get(self.api_key_env)):
+            key = os.environ.get(self.api_key_env)
+            if not key:
                 raise UserError(
                     "api_key_env must be the name of an environment variable that holds vLLM's key"
                 )
-        if given is not None and not (
-            given.isascii() and given.isprintable() and given == given.strip() != ""
-        ):
+        if key is None:
+            return None
+        if not (key and key.isascii() and key.isprintable() and key == key.strip()):
             raise UserError("vLLM's API key must be printable ASCII, with no space around it")
-        return given
+        return key
 
 
-def _checked_urls(given: object) -> tuple[str, ...]:
-    texts = given.split(",") if isinstance(given, str) else given
-    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
-        raise UserError("urls must be a list of addresses, such as http://127.0.0.1:8001")
-    urls = [_checked_url(part.strip()) for text in texts for part in text.split(",")]
-    if repeated := [url for url in urls if urls.count(url) > 1]:
-        raise UserError(f"urls has {repeated[0]} more than once")
-    return tuple(urls)
-
-
-def _checked_url(text: str) -> str:
-    """The server's root. OpenAI's clients are given the same address with /v1 on its end."""
-    if "@" in text or "?" in text:
-        raise UserError(
-            "urls: an address may hold no password or query. Give vLLM's key by api_key_env"
-        )
+def _root_url(address: str) -> str:
+    """Returns a server's root URL. The address may end in /v1, as it does for OpenAI's clients."""
+    if "@" in address or "?" in address:
+        raise ValueError("an address may hold no password or query. Give vLLM's key by api_key_env")
     try:
-        url = httpx.URL(text)
+        url = httpx.URL(address)
     except httpx.InvalidURL:
         url = httpx.URL()
-    if (
-        url.scheme not in ("http", "https")
-        or not url.host
-        or url.fragment
-        or not 0 <= (url.port or 0) < 2**16
-    ):
-        raise UserError(f"urls: {text[:80]!r} is not an address such as http://127.0.0.1:8001")
+    has_valid_port = 0 <= (url.port or 0) < 2**16
+    if url.scheme not in ("http", "https") or not url.host or url.fragment or not has_valid_port:
+        raise ValueError(f"{address[:80]!r} is not an address such as {_EXAMPLE_URL}")
     return str(url).rstrip("/").removesuffix("/v1")
