@@ -9,7 +9,7 @@ from tests.backends.torch import torch_helpers
 from tests.conformance.backend import assert_same_pass, batch
 from tinsmith.backends.fsdp.factory import open_backend
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.ray.factory import open_cluster
+from tinsmith.backends.ray.factory import open_workers
 from tinsmith.backends.torch.loading import load_model
 from tinsmith.core.options import ModelOptions
 
@@ -26,7 +26,7 @@ def watched(make_rank, folder, **config):
     """Each worker calls `make_rank` with the arguments of an `FsdpRank`."""
     settings, options = FsdpSettings(**config), ModelOptions(str(folder), "cpu", backend="fsdp")
     make = functools.partial(make_rank, str(folder), "float32", settings)
-    with open_cluster(
+    with open_workers(
         options, make, settings.world_size, settings, launcher=forked.launch
     ) as opened:
         yield opened.backend

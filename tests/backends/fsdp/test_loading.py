@@ -29,7 +29,7 @@ def rewrite(folder, change):
     )
 
 
-def measured(name, dtype, settings, place):
+def measured(name, dtype, settings, rank_info):
     """The first worker writes down the bytes that it reads, and the most that it holds as it loads
     and trains.
     """
@@ -40,13 +40,13 @@ def measured(name, dtype, settings, place):
         return tensor
 
     shard_reader._Stored.read = counted
-    with memory.profile(place) as loading:
-        rank = FsdpRank(name, dtype, settings, place)
+    with memory.profile(rank_info) as loading:
+        rank = FsdpRank(name, dtype, settings, rank_info)
     rank.create("full", ModelSpec(rank=0))
-    with memory.profile(place) as training:
+    with memory.profile(rank_info) as training:
         finish(rank.forward_backward("full", batch(0, 1), CROSS_ENTROPY, backward=True))
     rank.step("full", STEP)
-    if place.rank == 0:
+    if rank_info.rank == 0:
         found |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}
         found["state"] = rank._states["full"].allocated_bytes
         Path(name, "found.json").write_text(json.dumps(found))
@@ -144,7 +144,7 @@ def test_a_quantised_model_is_refused(tmp_path):
 def test_layers_through_which_workers_could_not_keep_step_are_refused(change, message):
     change(*(model := tiny.model()).model.layers)
     with pytest.raises(UserError, match=message):
-        shards._layers(model)
+        shards._decoder_layers(model)
 
 
 @pytest.mark.parametrize(

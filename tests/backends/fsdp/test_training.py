@@ -107,10 +107,10 @@ def test_a_state_moves_between_layouts_with_its_optimizer_and_gradient(
             single.restore("a", taker.snapshot("a", copy=True))
 
 
-def with_one_worker_short_of_memory(name, dtype, settings, place):
-    if place.rank == 1:
+def with_one_worker_short_of_memory(name, dtype, settings, rank_info):
+    if rank_info.rank == 1:
         DeviceMemory._spare = lambda *_: 0
-    return FsdpRank(name, dtype, settings, place)
+    return FsdpRank(name, dtype, settings, rank_info)
 
 
 def test_a_worker_that_is_short_of_memory_decides_for_all(models, model_folder):

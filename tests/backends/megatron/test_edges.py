@@ -25,7 +25,7 @@ from tests.backends.ray import forked, memory
 from tests.backends.torch import torch_helpers
 from tinsmith.backends.megatron.factory import open_backend
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.backends.ray.factory import open_cluster
+from tinsmith.backends.ray.factory import open_workers
 from tinsmith.backends.torch.loading import load_model
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
@@ -113,11 +113,11 @@ def test_a_tensor_that_the_files_lack_is_named(tmp_path):
         pass
 
 
-def measured(name, place):
+def measured(name, rank_info):
     from tinsmith.backends.megatron.rank import MegatronRank
 
-    with memory.profile(place) as loading:
-        rank = MegatronRank(name, "float32", MegatronSettings(), place)
+    with memory.profile(rank_info) as loading:
+        rank = MegatronRank(name, "float32", MegatronSettings(), rank_info)
     Path(name, "peak").write_text(str(memory.peak(loading, name)))
     return rank
 
@@ -129,7 +129,7 @@ def test_a_worker_holds_its_stage_once_as_it_loads(tmp_path):
         ModelOptions(str(tmp_path), "cpu"),
         functools.partial(measured, str(tmp_path)),
     )
-    with open_cluster(options, make_rank, 1, MegatronSettings(), launcher=forked.launch):
+    with open_workers(options, make_rank, 1, MegatronSettings(), launcher=forked.launch):
         assert (
             1
             <= int((tmp_path / "peak").read_text())
@@ -166,7 +166,7 @@ def broken(ops, logprobs, inputs, config):
 def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("tinsmith.backends.ray.worker_group._NOTICE_SECONDS", 0)
+    monkeypatch.setattr("tinsmith.backends.ray.worker_group._DEATH_REPORT_SECONDS", 0)
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
     folder, rng = (
         save(tmp_path, "llama", num_hidden_layers=3, rope_parameters=rope),

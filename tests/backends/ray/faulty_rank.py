@@ -19,9 +19,9 @@ CROWDED = "crowded"
 
 
 class Trapped:
-    def __init__(self, make_rank, place):
-        self._rank = make_rank(place)
-        self._is_last = place.rank == place.workers - 1
+    def __init__(self, make_rank, rank_info):
+        self._rank = make_rank(rank_info)
+        self._is_last = rank_info.rank == rank_info.world_size - 1
         if Path(self._rank.info.name, CROWDED).exists():
             DeviceMemory.usable = lambda _: 0
 

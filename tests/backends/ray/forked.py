@@ -1,6 +1,6 @@
 """A `Group` of plain local processes, which starts in a second or two and needs no Ray.
 
-Either `open_cluster(..., launcher=forked.launch)`, or `with forked.instead_of_ray():
+Either `open_workers(..., launcher=forked.launch)`, or `with forked.instead_of_ray():
 open_backend(options)`.
 """
 
@@ -15,7 +15,11 @@ import torch
 
 from tests import forking
 from tinsmith.backends.ray import factory
-from tinsmith.backends.ray.launcher import Wiring, WorkerLostError, collectives_for
+from tinsmith.backends.ray.launcher import (
+    DistributedConfig,
+    WorkerLostError,
+    distributed_backend_for,
+)
 from tinsmith.backends.ray.worker import Worker
 from tinsmith.core.options import DevicePlacement
 
@@ -23,10 +27,15 @@ groups = []  # those that are running, the newest last
 
 
 class ForkedGroup:
-    def __init__(self, devices, collectives, meeting):
+    def __init__(self, devices, collectives, rendezvous_file):
         context = forking.context()
-        self.seats = [DevicePlacement(None, device.partition(":")[2] or None) for device in devices]
-        self.wirings = [Wiring(device, collectives, 1, "127.0.0.1", meeting) for device in devices]
+        self.placements = [
+            DevicePlacement(None, device.partition(":")[2] or None) for device in devices
+        ]
+        self.distributed_configs = [
+            DistributedConfig(device, collectives, 1, "127.0.0.1", rendezvous_file)
+            for device in devices
+        ]
         self.processes, self._pipes = [], []
         self._threads = [ThreadPoolExecutor(1) for _ in devices]
         for _ in devices:
@@ -67,7 +76,7 @@ def launch(options, workers):
     """With more workers than GPUs they share them, over gloo, because NCCL wants one each."""
     gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
     devices = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in range(workers)]
-    collectives = collectives_for(devices[0]) if workers <= gpus else "gloo"
+    collectives = distributed_backend_for(devices[0]) if workers <= gpus else "gloo"
     with tempfile.TemporaryDirectory() as folder:
         yield lambda pause: ForkedGroup(
             devices, collectives, os.path.join(folder, uuid.uuid4().hex)
@@ -75,11 +84,11 @@ def launch(options, workers):
 
 
 def instead_of_ray():
-    return mock.patch.object(factory, "launch", launch)
+    return mock.patch.object(factory, "launch_on_ray", launch)
 
 
 def _serve(pipe):
     worker = Worker()
     with contextlib.suppress(EOFError, OSError):
         while True:
-            pipe.send_bytes(worker.answer(pipe.recv_bytes()))
+            pipe.send_bytes(worker.handle(pipe.recv_bytes()))

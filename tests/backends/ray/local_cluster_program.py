@@ -9,7 +9,7 @@ import threading
 
 import ray
 
-from tinsmith.backends.ray.actors import launch
+from tinsmith.backends.ray.actors import launch_on_ray
 from tinsmith.backends.ray.connection import connect
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
@@ -17,7 +17,9 @@ from tinsmith.core.options import ModelOptions
 
 def refusal(device="cpu", address=None):
     try:
-        with launch(ModelOptions("", device, backend="fsdp", ray_address=address), 1) as start:
+        with launch_on_ray(
+            ModelOptions("", device, backend="fsdp", ray_address=address), 1
+        ) as start:
             start(lambda: None)
     except UserError as error:
         return str(error)

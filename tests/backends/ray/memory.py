@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 
-def profile(place):
+def profile(rank_info):
     """Only the first worker's records anything."""
-    return torch.autograd.profiler.profile(place.rank == 0, profile_memory=True, use_kineto=True)
+    return torch.autograd.profiler.profile(
+        rank_info.rank == 0, profile_memory=True, use_kineto=True
+    )
 
 
 def peak(profiled, folder):

@@ -10,7 +10,7 @@ import pytest
 
 from tests import needs
 from tests.backends.ray import hosts
-from tinsmith.backends.ray.actors import launch
+from tinsmith.backends.ray.actors import launch_on_ray
 from tinsmith.backends.ray.connection import connect
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
@@ -69,6 +69,6 @@ def test_a_missing_ray_names_its_extra(monkeypatch):
 def test_one_gpu_cannot_be_named():
     with (
         pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES"),
-        launch(ModelOptions("", "cuda:1"), 1),
+        launch_on_ray(ModelOptions("", "cuda:1"), 1),
     ):
         pass

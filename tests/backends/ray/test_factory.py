@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tinsmith.backends.ray.factory import open_cluster, spare_gpu
-from tinsmith.backends.ray.meta_model import empty_model
+from tinsmith.backends.ray.factory import open_workers, spare_gpu
+from tinsmith.backends.ray.meta_model import build_meta_model
 from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.loading import load_pretrained
 from tinsmith.core.errors import UserError
@@ -41,7 +41,7 @@ def quantise(folder):
 
 
 def read(folder):
-    model = empty_model(str(folder), torch.float32)
+    model = build_meta_model(str(folder), torch.float32)
     places = {name: torch.empty(each.shape) for name, each in model.named_parameters()}
     ShardReader(str(folder), model).fill(
         places, {name: TensorSlice.full(each.shape) for name, each in model.state_dict().items()}
@@ -80,7 +80,7 @@ def test_a_model_that_cannot_load_is_refused_before_any_worker_starts(
     options = ModelOptions(str(folder), dtype=dtype, backend="fsdp")
     with (
         pytest.raises(UserError, match=message),
-        open_cluster(
+        open_workers(
             options, None, 2, None, launcher=lambda *_: pytest.fail("workers were started")
         ),
     ):

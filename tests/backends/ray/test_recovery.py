@@ -18,9 +18,9 @@ from tests.backends.ray import faulty_rank, forked
 from tests.backends.torch import torch_helpers
 from tests.backends.torch.torch_helpers import CROSS_ENTROPY, assert_same_tensors, finish
 from tinsmith.backends.fsdp.factory import open_backend
-from tinsmith.backends.ray import factory, history, state_transfer, worker_group
+from tinsmith.backends.ray import factory, recovery, state_transfer, worker_group
 from tinsmith.backends.ray.launcher import WorkerLostError
-from tinsmith.backends.ray.worker import Recipe
+from tinsmith.backends.ray.worker import WorkerConfig
 from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.training import AdamParams, Datum, LossSpec
@@ -49,14 +49,14 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(folder, device):
     def recipe(make_rank, *rest):
-        return Recipe(functools.partial(faulty_rank.Trapped, make_rank), *rest)
+        return WorkerConfig(functools.partial(faulty_rank.Trapped, make_rank), *rest)
 
     workers = min(torch.cuda.device_count(), 2) if device == "cuda" else 2
     config = {"workers": workers, "micro_batch_tokens": 24}
     options = ModelOptions(str(folder), device, "float32", config, backend="fsdp")
     with (
         forked.instead_of_ray(),
-        mock.patch.object(factory, "Recipe", recipe),
+        mock.patch.object(factory, "WorkerConfig", recipe),
         open_backend(options) as opened,
     ):
         yield opened.backend
@@ -109,7 +109,7 @@ def starting_with(token):
 def numbers(state):
     return {
         (part, name): array
-        for part, each in state_transfer.parts_of(state).items()
+        for part, each in state_transfer.state_sections(state).items()
         for name, array in each.items()
     }
 
@@ -128,14 +128,17 @@ def lifetime(backend, spec):
 @pytest.mark.parametrize(
     ("spec", "kills"),
     [
-        (LORA, ["create", "advance", "step", "offer", "expect", "remove"]),
-        (FULL, ["begin", "give", "take", "restore"]),
-        (LORA, ["offer", "join", "step"]),  # as the workers start again, and then in the replay
+        (LORA, ["create", "run_micro_batch", "step", "begin_send", "begin_receive", "remove"]),
+        (FULL, ["start_forward_backward", "send_bucket", "receive_bucket", "restore"]),
+        (
+            LORA,
+            ["begin_send", "init_rank", "step"],
+        ),  # as the workers start again, and then in the replay
     ],
 )
 def test_kills_change_no_result(backend, wire, monkeypatch, device, spec, kills):
-    monkeypatch.setattr(state_transfer, "_PARCEL_BYTES", 2**16)
-    monkeypatch.setattr(state_transfer, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(state_transfer, "_BUCKET_BYTES", 2**16)
+    monkeypatch.setattr(state_transfer, "_MAX_MEMORY_FRACTION", 0)
     undisturbed = lifetime(backend, spec)
     wire.kills += kills
     disturbed = lifetime(backend, spec)
@@ -212,7 +215,9 @@ def with_advantages(data):
 def test_a_request_that_cannot_succeed_fails_alone(
     backend, monkeypatch, data, loss, error, message
 ):
-    monkeypatch.setattr(worker_group, "_NOTICE_SECONDS", 60 if "failed 4 times" in message else 0)
+    monkeypatch.setattr(
+        worker_group, "_DEATH_REPORT_SECONDS", 60 if "failed 4 times" in message else 0
+    )
     for model_id in "ab":
         backend.create(model_id, LORA)
         train(backend, model_id, DATA[:1])
@@ -237,8 +242,8 @@ def test_a_pass_that_runs_out_of_memory_shrinks_and_the_next_starts_small(backen
     assert backend.step("a", ADAM).grad_norm == pytest.approx(
         alone.step("a", ADAM).grad_norm, rel=1e-5
     )
-    assert wire.calls.count("advance") > 2
-    assert wire.calls[wire.calls.index("begin") :].count("join") == 1
+    assert wire.calls.count("run_micro_batch") > 2
+    assert wire.calls[wire.calls.index("start_forward_backward") :].count("init_rank") == 1
 
 
 def test_a_model_that_one_worker_cannot_take_is_on_none(backend, wire):
@@ -263,7 +268,7 @@ def test_a_model_that_one_worker_cannot_take_is_on_none(backend, wire):
         sum(np.square(array, dtype=float).sum() for array in before.gradient.values())
     )
     assert backend.step("a", ADAM).grad_norm == pytest.approx(expected, rel=1e-5)
-    assert "join" not in wire.calls
+    assert "init_rank" not in wire.calls
 
 
 def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend, folder):
@@ -284,10 +289,10 @@ def test_models_that_were_admitted_come_back_though_less_memory_is_free(backend,
         backend._supervisor.workers.close()
 
 
-@pytest.mark.parametrize("limit", ["_REPLAY_BYTES", "_REPLAY_SECONDS"])
+@pytest.mark.parametrize("limit", ["_MAX_REPLAY_BYTES", "_MAX_REPLAY_SECONDS"])
 def test_a_replay_is_short_however_long_the_model_has_trained(backend, wire, monkeypatch, limit):
-    monkeypatch.setattr(history, limit, 0)
-    monkeypatch.setattr(history, "_WORK_PER_CAPTURE", 0)
+    monkeypatch.setattr(recovery, limit, 0)
+    monkeypatch.setattr(recovery, "_MIN_WORK_PER_SNAPSHOT", 0)
     for model_id in "ab":
         backend.create(model_id, LORA)
         for _ in range(3):
@@ -297,19 +302,21 @@ def test_a_replay_is_short_however_long_the_model_has_trained(backend, wire, mon
     kill()
     wire.calls.clear()
     assert_same_tensors(numbers(backend.export("a", optimizer=True)), numbers(expected), 1e-4)
-    assert (wire.calls.count("begin"), wire.calls.count("step")) == (1, 1)
+    assert (wire.calls.count("start_forward_backward"), wire.calls.count("step")) == (1, 1)
 
 
 def test_a_copy_that_fails_is_not_tried_again_at_the_next_pass(backend, wire, monkeypatch):
     backend.create("a", LORA)
     train(backend)
-    monkeypatch.setattr(history, "_REPLAY_BYTES", backend._histories["a"].since[0].size - 1)
+    monkeypatch.setattr(
+        recovery, "_MAX_REPLAY_BYTES", backend._replay_logs["a"].calls[0].nbytes - 1
+    )
     monkeypatch.setattr(
         state_transfer, "_allocate", mock.Mock(side_effect=UserError("the disk is full"))
     )
     for _ in range(2):
         train(backend, data=DATA[:1])
-    assert wire.calls.count("offer") == 1
+    assert wire.calls.count("begin_send") == 1
 
 
 def test_a_pass_that_is_closed_or_stopped_leaves_no_gradient(backend, wire):
@@ -318,7 +325,7 @@ def test_a_pass_that_is_closed_or_stopped_leaves_no_gradient(backend, wire):
     next(job)
     job.close()
     assert not backend.step("a", ADAM).had_gradient
-    assert wire.calls[-2:] == ["abandon", "step"]
+    assert wire.calls[-2:] == ["cancel_forward_backward", "step"]
 
     def stopping():
         raise UserError("the server is stopping")
@@ -391,7 +398,7 @@ def test_a_death_is_the_cause_even_if_a_survivor_complains_first(backend, monkey
     send, replies = forked.ForkedGroup.send, []
 
     def slow_to_report(group, rank, message):
-        if pickle.loads(message)[0] != "join" or len(replies) == len(group.processes):
+        if pickle.loads(message)[0] != "init_rank" or len(replies) == len(group.processes):
             return send(group, rank, message)
         replies.append(reply := Future())
         if rank == 0:
@@ -406,7 +413,7 @@ def test_a_death_is_the_cause_even_if_a_survivor_complains_first(backend, monkey
             ).start()
         return reply
 
-    monkeypatch.setattr(worker_group, "_NOTICE_SECONDS", 60)
+    monkeypatch.setattr(worker_group, "_DEATH_REPORT_SECONDS", 60)
     monkeypatch.setattr(forked.ForkedGroup, "send", slow_to_report)
     kill()
     assert backend.step("a", ADAM).had_gradient
@@ -421,5 +428,5 @@ def test_workers_give_back_their_cached_memory_before_the_sampler_on_their_devic
     assert "release_memory" not in wire.calls
     backend.export("a", optimizer=False)
     assert (wire.calls[-1] == "release_memory") == (
-        factory.spare_gpu(backend._supervisor.workers.seats) is None
+        factory.spare_gpu(backend._supervisor.workers.placements) is None
     )

@@ -32,11 +32,11 @@ STATE = ModelState(Weights(FULL, LAYOUT.arrays(np.arange(LAYOUT.size, dtype=np.f
     ],
 )
 def test_parcels_are_small_and_add_up_to_the_piece(monkeypatch, name, index):
-    monkeypatch.setattr(state_transfer, "_PARCEL_BYTES", 50)
+    monkeypatch.setattr(state_transfer, "_BUCKET_BYTES", 50)
     whole, piece = STATE.weights.tensors[name], Shard(index)
     received = np.full(whole[index].shape, -1.0)
-    for parcel in state_transfer.parcels(STATE, {name: piece}):
-        arrays = [whole[state_transfer.index_of(cut, piece, whole)] for cut in parcel]
+    for parcel in state_transfer.plan_buckets(STATE, {name: piece}):
+        arrays = [whole[state_transfer.index_in_full_tensor(cut, piece, whole)] for cut in parcel]
         assert sum(array.nbytes for array in arrays) <= 50
         for cut, array in zip(parcel, arrays, strict=True):
             received[cut.rows] = array
@@ -44,7 +44,7 @@ def test_parcels_are_small_and_add_up_to_the_piece(monkeypatch, name, index):
 
 
 def test_a_large_state_lies_in_a_file_that_has_no_name(monkeypatch, tmp_path):
-    monkeypatch.setattr(state_transfer, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(state_transfer, "_MAX_MEMORY_FRACTION", 0)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     copy = state_transfer.checked_copy(STATE, LAYOUT).weights.tensors
     for name, array in STATE.weights.tensors.items():
@@ -59,7 +59,7 @@ def test_a_full_disk_is_an_error_with_a_remedy(monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(state_transfer, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(state_transfer, "_MAX_MEMORY_FRACTION", 0)
     monkeypatch.setattr(os, "posix_fallocate", full, raising=False)
     with pytest.raises(UserError, match=r"No space left.*TMPDIR"):
         state_transfer.checked_copy(STATE, LAYOUT)

@@ -1,1 +1,1 @@
-"""The PyTorch backend on a group of workers, sharded by FSDP2 and perhaps split by tensor parallelism."""
+"""`--backend fsdp`: the PyTorch backend on a worker group, with FSDP2 and tensor parallelism."""

@@ -1,4 +1,4 @@
-"""The PyTorch backend's pass, on workers that must all make the same collective calls whatever their share."""
+"""The PyTorch backend's `ForwardBackward`, for workers that must all make the same collectives."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tinsmith.backends.fsdp.loading import ShardedModel
-from tinsmith.backends.fsdp.tensor_parallel import own_share
+from tinsmith.backends.fsdp.tensor_parallel import local_loss_grad
 from tinsmith.backends.torch.lora.adapter import Adapter
 from tinsmith.backends.torch.lora.adapter_builder import split_flat
 from tinsmith.backends.torch.training.forward_backward import ForwardBackward, MicroBatch
@@ -23,20 +23,23 @@ from tinsmith.core.training import Datum
 from tinsmith.formats.parameter_layout import ParameterLayout, Shard
 from tinsmith.losses.registry import Loss
 
-# What a worker runs when it has no pack left, because the others need its shards.
-_FILLER = Datum(np.zeros(1, np.int64), {"target_tokens": np.zeros(1, np.int64)})
+# A worker that has no micro-batch left runs this, because the others need its shards.
+_DUMMY_DATUM = Datum(np.zeros(1, np.int64), {"target_tokens": np.zeros(1, np.int64)})
 
 
-def added_tensors(layout: ParameterLayout, metadata: ModelMetadata) -> ParameterLayout:
-    """The whole of a tenant's LoRA factors and value head, which each worker has for the length of a pass."""
-    return ParameterLayout(
-        layout.spec,
-        metadata,
-        {name: Shard() for name in layout.shapes if name not in metadata.parameters},
-    )
+def adapter_layout(layout: ParameterLayout, metadata: ModelMetadata) -> ParameterLayout:
+    """Returns the unsharded layout of a model's LoRA factors and value head.
+
+    These are the trained tensors that the base model lacks. FSDP does not manage them, and each
+    worker has them whole for the length of a request.
+    """
+    unsharded = {name: Shard() for name in layout.shapes if name not in metadata.parameters}
+    return ParameterLayout(layout.spec, metadata, unsharded)
 
 
 class ShardedForwardBackward(ForwardBackward):
+    """Runs one replica's data in lockstep with the other workers, however much each has."""
+
     def __init__(
         self,
         model: ShardedModel,
@@ -50,64 +53,76 @@ class ShardedForwardBackward(ForwardBackward):
         super().__init__(
             model.base, state, data, loss, backward=backward, attention_kernel=attention_kernel
         )
-        self._shards, self._mesh = model.shards, model.mesh
-        self._added = added_tensors(state.layout, model.metadata)
-        self._weights = split_flat(state.layout, state.weights)
-        self._gradients: dict[str, Tensor] | None = None
+        self._sharded = model.sharded
+        self._mesh = model.mesh
+        self._adapter_layout = adapter_layout(state.layout, model.metadata)
+        self._weight_shards = split_flat(state.layout, state.weights)
+        self._gradient_shards: dict[str, Tensor] | None = None
 
     def plan(self, members: Sequence[int], sizes: PackSizes) -> list[MicroBatch]:
-        """Every worker gets as many."""
+        """Plans the micro-batches, and pads them with dummies until every worker has as many."""
         micro_batches = super().plan(members, sizes)
-        filler = dataclasses.replace(self._plan_sequences([_FILLER.tokens], sizes)[0], members=[])
-        return micro_batches + [filler] * (self._mesh.most(len(micro_batches)) - len(micro_batches))
+        dummy = dataclasses.replace(
+            self._plan_sequences([_DUMMY_DATUM.tokens], sizes)[0], members=[]
+        )
+        num_dummies = self._mesh.all_reduce_max(len(micro_batches)) - len(micro_batches)
+        return micro_batches + [dummy] * num_dummies
 
     @contextlib.contextmanager
     def adapter(self, gradient: Tensor | None) -> Iterator[Adapter]:
-        added, layout = self._added, self.state.layout
+        """Gathers the adapter on entry. On exit, sums its gradient and keeps this worker's part."""
+        layout = self.state.layout
+        full_weights = self._gather_adapter_weights()
+        full_gradient = None
+        self._gradient_shards = None
+        if gradient is not None:
+            full_gradient = torch.zeros_like(full_weights, dtype=torch.float32)
+            self._gradient_shards = split_flat(layout, gradient)
+        builder = self._model.adapter_builder(self._adapter_layout)
+        yield self._local_adapter(builder.for_training(full_weights, full_gradient))
+        if full_gradient is not None and self._gradient_shards is not None:
+            _all_reduce(full_gradient)
+            for name, tensor in split_flat(self._adapter_layout, full_gradient).items():
+                self._gradient_shards[name].copy_(tensor[layout.shards[name].index])
+
+    def _gather_adapter_weights(self) -> Tensor:
+        """Returns the whole adapter, flat. Each worker writes its shards into zeros, and all sum."""
+        layout = self.state.layout
         dtype = torch.float32 if layout.spec.value_head else self._model.dtype
-        weights = torch.zeros(added.size, dtype=dtype, device=self._mesh.device)
-        for name, whole in split_flat(added, weights).items():
-            whole[layout.shards[name].index] = self._weights[name]
-        _sum_over_workers(weights)
-        total = None if gradient is None else torch.zeros_like(weights, dtype=torch.float32)
-        self._gradients = None if gradient is None else split_flat(layout, gradient)
-        adapter, splits = (
-            self._model.adapter_builder(added).for_training(weights, total),
-            self._shards.splits,
-        )
-        yield Adapter(
-            {
-                name: splits[name].of_lora(lora) if name in splits else lora
-                for name, lora in adapter.lora.items()
-            },
-            {}
-            if layout.spec.is_lora
-            else self._model.parameters.originals,  # which will hold the tenant's values
-            adapter.value_head,
-        )
-        if total is not None and self._gradients is not None:
-            _sum_over_workers(total)
-            for name, whole in split_flat(added, total).items():
-                self._gradients[name].copy_(whole[layout.shards[name].index])
+        flat = torch.zeros(self._adapter_layout.size, dtype=dtype, device=self._mesh.device)
+        for name, tensor in split_flat(self._adapter_layout, flat).items():
+            tensor[layout.shards[name].index] = self._weight_shards[name]
+        _all_reduce(flat)
+        return flat
+
+    def _local_adapter(self, full_adapter: Adapter) -> Adapter:
+        """Narrows the LoRA factors of tensor-parallel layers to this worker's part."""
+        tp_splits = self._sharded.tp_splits
+        loras = {
+            name: tp_splits[name].narrow_lora(lora) if name in tp_splits else lora
+            for name, lora in full_adapter.lora.items()
+        }
+        # In full fine-tuning, `swapped_in` puts the trained values in the model's own parameters.
+        parameters = {} if self.state.layout.spec.is_lora else self._model.parameters.originals
+        return Adapter(loras, parameters, full_adapter.value_head)
 
     def _run(self, micro_batch: MicroBatch, data: list[Datum], adapter: Adapter) -> PackLoss:
-        lent = (
-            self._shards.lent(self._weights, self._gradients)
-            if adapter.parameters
-            else contextlib.nullcontext()
-        )
-        with lent, self._shards.gathering() as gathered:
-            flats = gathered(
-                functools.partial(self._outputs, micro_batch, data or [_FILLER], adapter)
-            )
-            found = pack_loss(flats, data, self._loss) if data else zero_loss(flats, self._loss)
-            if self.backward and self._mesh.any(any(grad.any() for grad in found.grads)):
-                found._replace(
-                    grads=[own_share(grad, self._mesh) for grad in found.grads]
-                ).backward()
-        return found
+        trained_weights: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if adapter.parameters:
+            trained_weights = self._sharded.swapped_in(self._weight_shards, self._gradient_shards)
+        forward = functools.partial(self._outputs, micro_batch, data or [_DUMMY_DATUM], adapter)
+        with trained_weights, self._sharded.unsharding() as run_as_forward:
+            outputs = run_as_forward(forward)
+            loss = pack_loss(outputs, data, self._loss) if data else zero_loss(outputs, self._loss)
+            if self.backward:
+                has_gradient = any(grad.any() for grad in loss.grads)
+                # The backward pass has collectives, so either every worker runs it or none does.
+                if self._mesh.all_reduce_any(has_gradient):
+                    local_grads = [local_loss_grad(grad, self._mesh) for grad in loss.grads]
+                    loss._replace(grads=local_grads).backward()
+        return loss
 
 
-def _sum_over_workers(flat: Tensor) -> None:
+def _all_reduce(flat: Tensor) -> None:
     if len(flat):
         dist.all_reduce(flat)

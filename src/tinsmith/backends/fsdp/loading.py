@@ -1,4 +1,4 @@
-"""Builds the base model on the meta device, and fills a worker's shards of it from the files."""
+"""Builds the base model on the meta device, and reads one worker's shards of it from the files."""
 
 import dataclasses
 import functools
@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from tinsmith.backends.common.pretrained import translate_load_errors
-from tinsmith.backends.fsdp.mesh import Mesh
-from tinsmith.backends.fsdp.shards import Shards
-from tinsmith.backends.ray.meta_model import empty_model
+from tinsmith.backends.fsdp.mesh import FsdpMesh
+from tinsmith.backends.fsdp.shards import ShardedParameters
+from tinsmith.backends.ray.meta_model import build_meta_model, initialize_buffers
 from tinsmith.backends.ray.shard_reader import ShardReader
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.loading import wrap_model
@@ -28,76 +27,69 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class ShardedModel:
-    """`base` sees only this worker's part of a split layer, and runs only inside `shards.gathering`."""
+    """One worker's view of the base model."""
 
+    # It runs only inside `sharded.unsharding`, and has only this worker's part of a layer that
+    # tensor parallelism splits.
     base: TorchModel
-    shards: Shards
-    mesh: Mesh
+    sharded: ShardedParameters
+    mesh: FsdpMesh
     metadata: ModelMetadata  # of the whole model
 
 
-class _Gathered(TorchModel):
-    """A layer has its weights only while it runs, so each `LoRALinear` takes them up anew."""
+class _FsdpBaseModel(TorchModel):
+    """A `TorchModel` whose layers have their weights only while FSDP has them all-gathered."""
 
     owns_weights = False
 
     def _wrap_linear(self, name: str) -> None:
         super()._wrap_linear(name)
-        self.modules[name].register_forward_pre_hook(
-            functools.partial(_take_up, self.linears[name])
-        )
+        hook = functools.partial(_rebind_weights, self.linears[name])
+        self.modules[name].register_forward_pre_hook(hook)
 
 
-def _take_up(layer: LoRALinear, module: Any, _: object) -> None:
-    layer.weight, layer.bias = (
-        linear_matrix(module),
-        None if module.bias is None else module.bias.data,
-    )
+def _rebind_weights(layer: LoRALinear, module: Any, _inputs: object) -> None:
+    """Points the LoRA wrapper at the module's weights, which each all-gather makes anew."""
+    layer.weight = linear_matrix(module)
+    layer.bias = None if module.bias is None else module.bias.data
 
 
-def load_sharded(name: str, dtype: str, mesh: Mesh) -> ShardedModel:
-    """Every worker must call it. `name` is a Hub name or an absolute folder."""
-    precision = choose_dtype(dtype, mesh.device)
-    logger.info(
-        "Loading %s on %d workers in %s", name, mesh.workers, str(precision).removeprefix("torch.")
-    )
+def load_sharded(name: str, dtype: str, mesh: FsdpMesh) -> ShardedModel:
+    """Loads the model with this Hub name or absolute folder. Every worker must call this."""
+    torch_dtype = choose_dtype(dtype, mesh.device)
+    dtype_name = str(torch_dtype).removeprefix("torch.")
+    logger.info("Loading %s on %d workers in %s", name, mesh.world_size, dtype_name)
     with translate_load_errors(name):
-        model = empty_model(name, precision)
-        files, buffers = ShardReader(name, model), _computed_buffers(model)
+        model = build_meta_model(name, torch_dtype)
+        files = ShardReader(name, model)
+        buffers = initialize_buffers(model)
     try:
-        targets = find_targets(*language_modules(model))
-        shards = Shards(model, {target.name for target in targets}, mesh)
+        full_targets = find_targets(*language_modules(model))  # before any layer is split
+        sharded = ShardedParameters(model, {target.name for target in full_targets}, mesh)
     except (UserError, ValueError) as error:
         raise UserError(
             f"base model {name!r} ({model.config.model_type}) cannot run under fsdp: {error}"
         ) from error
     with translate_load_errors(name):
-        _fill(model, shards, files, buffers)
-    with torch.no_grad(), shards.gathering() as gathered:
-        base = gathered(lambda: wrap_model(model, name, model_class=_Gathered))
-    shards.freeze()
-    reached = {target.name for target in base.targets}
+        _read_weights(model, sharded, files, buffers)
+    with torch.no_grad(), sharded.unsharding() as run_as_forward:
+        base = run_as_forward(lambda: wrap_model(model, name, model_class=_FsdpBaseModel))
+    sharded.freeze()
+
+    # `base` has the shapes of this worker's tensor-parallel parts, but the driver needs the whole.
+    target_names = {target.name for target in base.targets}
     metadata = dataclasses.replace(
         base.metadata,
-        targets=[target for target in targets if target.name in reached],
-        parameters={name: shards.boxes[name].full_shape for name in base.metadata.parameters},
+        targets=[target for target in full_targets if target.name in target_names],
+        parameters={key: sharded.boxes[key].whole for key in base.metadata.parameters},
     )
-    return ShardedModel(base, shards, mesh, metadata)
-
-
-def _computed_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
-    """The values that buffers start with. Some, such as the rotary frequencies, are in no file."""
-    for name, buffer in list(model.named_buffers()):
-        path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, torch.zeros_like(buffer, device="cpu"))
-    for module in model.modules():
-        module._is_hf_initialized = False  # type: ignore[assignment]
-    model.initialize_weights()
-    return dict(model.named_buffers())
+    return ShardedModel(base, sharded, mesh, metadata)
 
 
 @torch.no_grad()
-def _fill(model: nn.Module, shards: Shards, files: ShardReader, buffers: dict[str, Tensor]) -> None:
+def _read_weights(
+    model: nn.Module, sharded: ShardedParameters, files: ShardReader, buffers: dict[str, Tensor]
+) -> None:
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
-    files.fill(model.state_dict(keep_vars=True) | shards.held, shards.boxes)
+    files.fill(model.state_dict(keep_vars=True) | sharded.local_shards, sharded.boxes)

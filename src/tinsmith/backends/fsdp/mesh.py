@@ -1,4 +1,4 @@
-"""The workers as a grid of replicas by tensor-parallel parts."""
+"""The device mesh of the FSDP backend: data-parallel replicas by tensor-parallel ranks."""
 
 from typing import Any
 
@@ -6,27 +6,28 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from tinsmith.backends.ray.collectives import Peers
-from tinsmith.backends.ray.rank import Place
+from tinsmith.backends.ray.collectives import Collectives
+from tinsmith.backends.ray.rank import RankInfo
 
 
-class Mesh(Peers):
-    """The `ways` parts of a replica are neighbours, so they are on one node if they fit."""
+class FsdpMesh(Collectives):
+    """One worker's coordinates and process groups. Building it is a collective.
 
-    def __init__(self, place: Place, ways: int) -> None:
-        super().__init__(place)
-        self.ways = ways
-        self.replica, self.part = divmod(place.rank, ways)
-        # From groups of our own making: `init_device_mesh` would put NCCL in the place of gloo wherever CUDA is.
-        self.everyone = self._mesh_of(dist.group.WORLD)
-        if ways > 1:
-            grid = torch.arange(place.workers).view(-1, ways)
-            self.parts = dist.new_subgroups_by_enumeration(grid.tolist())[
-                0
-            ]  # the workers of our replica
-            self.replicas = self._mesh_of(
-                dist.new_subgroups_by_enumeration(grid.T.tolist())[0]
-            )  # those with our part
+    The workers of a replica have adjacent ranks, so they are on one node if they fit.
+    """
 
-    def _mesh_of(self, group: Any) -> DeviceMesh:
+    def __init__(self, rank_info: RankInfo, tp_size: int) -> None:
+        super().__init__(rank_info)
+        self.tp_size = tp_size
+        self.dp_size = rank_info.world_size // tp_size
+        self.dp_rank, self.tp_rank = divmod(rank_info.rank, tp_size)
+        self.world_mesh = self._mesh_from(dist.group.WORLD)
+        if tp_size > 1:
+            ranks = torch.arange(rank_info.world_size).view(self.dp_size, tp_size)
+            self.tp_group, _ = dist.new_subgroups_by_enumeration(ranks.tolist())
+            dp_group, _ = dist.new_subgroups_by_enumeration(ranks.T.tolist())
+            self.dp_mesh = self._mesh_from(dp_group)
+
+    def _mesh_from(self, group: Any) -> DeviceMesh:
+        # `init_device_mesh` would make its own groups, with NCCL in place of gloo wherever CUDA is.
         return DeviceMesh.from_group(group, self.device.type)

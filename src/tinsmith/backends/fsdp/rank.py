@@ -1,16 +1,16 @@
-"""The `Rank` of `--backend fsdp`: one worker's share of the base model and of every tenant."""
+"""The `Rank` of `--backend fsdp`: one worker's shards of the base model and each trained model."""
 
 from collections.abc import Generator, Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
 
-from tinsmith.backends.fsdp.forward_backward import ShardedForwardBackward, added_tensors
+from tinsmith.backends.fsdp.forward_backward import ShardedForwardBackward, adapter_layout
 from tinsmith.backends.fsdp.loading import load_sharded
-from tinsmith.backends.fsdp.mesh import Mesh
+from tinsmith.backends.fsdp.mesh import FsdpMesh
 from tinsmith.backends.fsdp.settings import FsdpSettings
-from tinsmith.backends.ray.micro_batch_sizing import GroupSizing
-from tinsmith.backends.ray.rank import Place, Role
+from tinsmith.backends.ray.micro_batch_sizing import MicroBatchSizing
+from tinsmith.backends.ray.rank import RankInfo, ReplicaRole
 from tinsmith.backends.ray.shard_reader import TensorSlice
 from tinsmith.backends.torch.device import zeros_like
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING
@@ -21,31 +21,38 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.formats.parameter_layout import ParameterLayout, Shard, shard_slice
 from tinsmith.losses.registry import resolve_loss
 
+_FLOAT32_BYTES = 4
+
 
 class FsdpRank(TorchTrainStates):
-    def __init__(self, name: str, dtype: str, settings: FsdpSettings, place: Place) -> None:
-        self._mesh = mesh = Mesh(place, settings.tensor_parallel_size)
-        self._model = model = load_sharded(name, dtype, mesh)
-        super().__init__(
-            DeviceMemory(model.base.memory_pool, model.base.activation_sizes, mesh.sharers()),
-            mesh.total,
+    """Trains on one worker. No entry of a trained tensor is on two workers."""
+
+    def __init__(self, name: str, dtype: str, settings: FsdpSettings, rank_info: RankInfo) -> None:
+        mesh = FsdpMesh(rank_info, settings.tensor_parallel_size)
+        model = load_sharded(name, dtype, mesh)
+        memory = DeviceMemory(
+            model.base.memory_pool, model.base.activation_sizes, mesh.count_workers_on_device()
         )
-        self.info, self.metadata = model.base.info, model.metadata
-        self.role = Role(mesh.replica, reports=mesh.part == 0)
+        super().__init__(memory, mesh.all_reduce_sum)
+        self.info = model.base.info
+        self.metadata = model.metadata
+        self.role = ReplicaRole(mesh.dp_rank, returns_results=mesh.tp_rank == 0)
+        self._mesh = mesh
+        self._model = model
         self._settings = settings
         self._attention_kernel = settings.uses_attention_kernel(name, model.base.kernels)
 
-    def pieces(self, spec: ModelSpec) -> Mapping[str, Shard]:
-        """A parameter is cut as the base model's is, and any other tensor along its longest axis."""
-        pieces = {}
+    def shards(self, spec: ModelSpec) -> Mapping[str, Shard]:
+        """Shards a parameter as the base model's is, and any other tensor on its longest axis."""
+        shards = {}
         for name, shape in ParameterLayout(spec, self.metadata).shapes.items():
-            if (box := self._model.shards.boxes.get(name)) is None:
+            box = self._model.sharded.boxes.get(name)
+            if box is None:
                 axis = int(np.argmax(shape))
-                box = TensorSlice.full(shape).narrow(
-                    axis, shard_slice(shape[axis], self._mesh.rank, self._mesh.workers)
-                )
-            pieces[name] = Shard(box.index)
-        return pieces
+                local_range = shard_slice(shape[axis], self._mesh.rank, self._mesh.world_size)
+                box = TensorSlice.full(shape).narrow(axis, local_range)
+            shards[name] = Shard(box.index)
+        return shards
 
     def forward_backward(
         self,
@@ -56,6 +63,7 @@ class FsdpRank(TorchTrainStates):
         backward: bool,
         shrink: int = 0,
     ) -> Generator[None, None, ForwardBackwardResult]:
+        """Runs this replica's data, and yields between micro-batches. `Rank` has the contract."""
         state = self._states[model_id]
         request = ShardedForwardBackward(
             self._model,
@@ -65,47 +73,46 @@ class FsdpRank(TorchTrainStates):
             backward=backward,
             attention_kernel=self._attention_kernel,
         )
-        sizing = GroupSizing(
+        sizing = MicroBatchSizing(
             self._memory, self._mesh, self._settings, self._reserved_bytes(), shrink
         )
         gradient = zeros_like(state.weights) if backward else None
         with request.adapter(gradient) as adapter:
-            for index, micro_batch in enumerate(request.plan(range(len(data)), sizing.pack_sizes)):
+            micro_batches = request.plan(range(len(data)), sizing.pack_sizes)
+            for index, micro_batch in enumerate(micro_batches):
                 if index:
                     yield
-                checkpointing = (
-                    sizing.checkpointing(micro_batch.tokens.size) if backward else NO_CHECKPOINTING
-                )
+                checkpointing = NO_CHECKPOINTING
+                if backward:
+                    checkpointing = sizing.checkpointing(micro_batch.tokens.size)
                 request.run(micro_batch, adapter, checkpointing)
         result = request.result()
         if gradient is not None:
             state.add_gradient(gradient)
         return result
 
-    def head_piece(self, parameter: str) -> tuple[Shard, Array] | None:
+    def head_shard(self, parameter: str) -> tuple[Shard, Array] | None:
         head = self._model.base.head
         name = head.bias_name if parameter == "bias" else head.weight_name
         if not name:
             return None
-        return Shard(self._model.shards.boxes[name].index), self._base_parameters()[
-            name
-        ].cpu().float().numpy()
+        shard = Shard(self._model.sharded.boxes[name].index)
+        return shard, self._base_parameters()[name].cpu().float().numpy()
 
     def _layout(self, spec: ModelSpec) -> ParameterLayout:
-        return ParameterLayout(spec, self.metadata, self.pieces(spec))
+        return ParameterLayout(spec, self.metadata, self.shards(spec))
 
     def _base_parameters(self) -> Mapping[str, Tensor]:
-        return self._model.shards.held
+        return self._model.sharded.local_shards
 
     def _peak_bytes(self, layout: ParameterLayout) -> int:
-        """A pass also holds what it gathers, with its gradient; or the base's shards and FSDP's own gradient."""
-        width = self._model.base.dtype.itemsize
-        lent = 0 if layout.spec.is_lora else 2 * width * layout.size
-        gathered = (
-            width + 4 + (4 if layout.spec.value_head and width < 4 else 0)
-        )  # a critic is gathered in fp32
-        return (
-            super()._peak_bytes(layout)
-            + gathered * added_tensors(layout, self.metadata).size
-            + lent
-        )
+        """Adds what a `forward_backward` holds to the size of the train state."""
+        dtype_bytes = self._model.base.dtype.itemsize
+        # The whole adapter is gathered in the model's dtype, and its gradient is in fp32.
+        bytes_per_adapter_entry = dtype_bytes + _FLOAT32_BYTES
+        if layout.spec.value_head and dtype_bytes < _FLOAT32_BYTES:
+            bytes_per_adapter_entry += _FLOAT32_BYTES  # A critic is gathered in fp32, then cast.
+        adapter_bytes = bytes_per_adapter_entry * adapter_layout(layout, self.metadata).size
+        # Full fine-tuning sets the base model's shards aside, and FSDP has a gradient of its own.
+        swap_bytes = 0 if layout.spec.is_lora else 2 * dtype_bytes * layout.size
+        return super()._peak_bytes(layout) + adapter_bytes + swap_bytes

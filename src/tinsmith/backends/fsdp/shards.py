@@ -1,4 +1,4 @@
-"""A model's parameters under FSDP2: which part of each a worker holds, and how they are gathered, lent and reduced."""
+"""Shards a model's parameters with FSDP2, and records which part of each this worker holds."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tinsmith.backends.fsdp.mesh import Mesh
-from tinsmith.backends.fsdp.tensor_parallel import split_model
+from tinsmith.backends.fsdp.mesh import FsdpMesh
+from tinsmith.backends.fsdp.tensor_parallel import apply_tensor_parallel
 from tinsmith.backends.ray.shard_reader import TensorSlice
 from tinsmith.core.errors import UserError
 from tinsmith.formats.parameter_layout import shard_slice
@@ -21,73 +21,91 @@ from tinsmith.formats.parameter_layout import shard_slice
 T = TypeVar("T")
 
 
-class _Root(nn.Module):
-    """We call the decoder and the head apart, but FSDP must see one forward pass around all that it shards."""
+class _RootModule(nn.Module):
+    """A module whose forward pass is any function.
+
+    The decoder and the head are called separately, but FSDP must see one forward pass around
+    everything that it shards.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, work: Callable[[], T]) -> T:
-        return work()
+    def forward(self, function: Callable[[], T]) -> T:
+        return function()
 
 
-class Shards:
-    """Takes a model on the meta device, and leaves it with empty shards on ours. No entry is on two workers."""
+class ShardedParameters:
+    """A model's parameters under FSDP2. No entry of a parameter is on two workers."""
 
-    def __init__(self, model: PreTrainedModel, adapted: Collection[str], mesh: Mesh) -> None:
-        boxes = {
-            name: TensorSlice.full(tuple(each.shape)) for name, each in model.state_dict().items()
+    def __init__(
+        self, model: PreTrainedModel, lora_targets: Collection[str], mesh: FsdpMesh
+    ) -> None:
+        """Shards a model on the meta device, and leaves it with empty shards on the mesh's."""
+        # Where this worker's part lies in each whole tensor. It has the whole of each buffer.
+        self.boxes = {
+            name: TensorSlice.full(tuple(tensor.shape))
+            for name, tensor in model.state_dict().items()
         }
-        self.splits = split_model(model, mesh)
+        self.tp_splits = apply_tensor_parallel(model, mesh)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            among = mesh.rank, mesh.workers
-            if split := self.splits.get(name.rpartition(".")[0]):
-                boxes[name], among = (
-                    boxes[name].narrow(*split),
-                    (mesh.replica, mesh.workers // mesh.ways),
-                )
-            boxes[name] = boxes[name].narrow(0, shard_slice(len(parameter), *among))
-        self.boxes = boxes  # of buffers too, which every worker has whole
+            box = self.boxes[name]
+            tp_split = self.tp_splits.get(_parent_name(name))
+            if tp_split:
+                box = box.within(tp_split.axis, tp_split.local_range)
+                fsdp_rows = shard_slice(len(parameter), mesh.dp_rank, mesh.dp_size)
+            else:
+                fsdp_rows = shard_slice(len(parameter), mesh.rank, mesh.world_size)
+            self.boxes[name] = box.within(0, fsdp_rows)
 
-        self._root: Any = _Root(model)
-        meshes = _units(model, self.splits, adapted, mesh)
+        self._root: Any = _RootModule(model)
+        meshes = _choose_fsdp_units(model, self.tp_splits, lora_targets, mesh)
+        innermost_first = reversed(list(model.modules()))
         self._units = [
-            _shard(each, meshes[each]) for each in reversed(list(model.modules())) if each in meshes
+            _fully_shard(module, meshes[module]) for module in innermost_first if module in meshes
         ]
-        # The head runs after the layers, and its backward pass before theirs.
-        self._units.append(_shard(self._root, mesh.everyone, reshard_after_forward=False))
+        # The root has the head, whose backward pass comes straight after its forward pass.
+        self._units.append(_fully_shard(self._root, mesh.world_mesh, reshard_after_forward=False))
         self._root.to_empty(device=mesh.device)
         self._parameters: dict[str, Any] = dict(model.named_parameters())
 
     @property
-    def held(self) -> dict[str, Tensor]:
-        """Our part of each parameter, with tied ones under their first name."""
+    def local_shards(self) -> dict[str, Tensor]:
+        """This worker's shard of each parameter. Tied parameters are under their first name."""
         return {name: parameter.detach().to_local() for name, parameter in self._parameters.items()}
 
     @contextlib.contextmanager
-    def gathering(self) -> Iterator[Callable[[Callable[[], T]], T]]:
-        """Gives a way to call a function that runs the model. The backward pass, if any, belongs inside too."""
+    def unsharding(self) -> Iterator[Callable[[Callable[[], T]], T]]:
+        """Yields a function that runs its argument as FSDP's forward pass.
+
+        The backward pass, if there is one, belongs inside the block too.
+        """
         yield self._root
-        for unit in (
-            self._units
-        ):  # what stayed gathered would serve the next pass, whichever tenant's it is
+        # Weights that stayed gathered would be used by the next request, for whichever model.
+        for unit in self._units:
             unit.reshard()
 
     def freeze(self) -> None:
-        """Call it after the first pass, at which FSDP settles how it would reduce each gradient."""
+        """Turns off gradients. Call this only after the first forward pass.
+
+        That is when FSDP decides how to reduce each gradient, and it skips frozen parameters.
+        """
         for parameter in self._parameters.values():
             parameter.requires_grad_(False)
 
     @contextlib.contextmanager
-    def lent(
+    def swapped_in(
         self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor] | None
     ) -> Iterator[None]:
-        """Inside, the model is a fully fine-tuned tenant. Its gradient, summed over the workers, joins `gradients`."""
-        held = self.held
-        base = {name: shard.clone() for name, shard in held.items()}
+        """Replaces the base model's shards with a fully fine-tuned model's, inside the block.
+
+        The gradient from the block, summed over the workers, is added to `gradients`.
+        """
+        local_shards = self.local_shards
+        base_shards = {name: shard.clone() for name, shard in local_shards.items()}
         for name, parameter in self._parameters.items():
-            held[name].copy_(weights[name])
+            local_shards[name].copy_(weights[name])
             parameter.requires_grad_(gradients is not None)
         try:
             yield
@@ -97,61 +115,72 @@ class Shards:
         finally:
             self.freeze()
             for name, parameter in self._parameters.items():
-                held[name].copy_(base[name])
+                local_shards[name].copy_(base_shards[name])
                 parameter.grad = None
 
 
-def _shard(
-    module: nn.Module, among: DeviceMesh, *, reshard_after_forward: bool = True
+def _fully_shard(
+    module: nn.Module, mesh: DeviceMesh, *, reshard_after_forward: bool = True
 ) -> FSDPModule:
-    """Takes the parameters that no module inside it has taken."""
-    if len({each.dtype for each in module.parameters() if not isinstance(each, DTensor)}) > 1:
+    """Makes an FSDP unit of the module's parameters that are in no unit yet. It sums gradients."""
+    unsharded = [tensor for tensor in module.parameters() if not isinstance(tensor, DTensor)]
+    if len({parameter.dtype for parameter in unsharded}) > 1:
         raise UserError(
             f"its {type(module).__name__} has parameters of two dtypes. Use --dtype float32"
         )
     policy = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     unit = fully_shard(
-        module, mesh=among, mp_policy=policy, reshard_after_forward=reshard_after_forward
+        module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward
     )
     unit.set_gradient_divide_factor(1.0)
-    unit.set_force_sum_reduction_for_comms(True)  # or it asks for a scaled sum, which gloo lacks
+    unit.set_force_sum_reduction_for_comms(True)  # FSDP would use a scaled sum, which gloo lacks.
     return unit
 
 
-def _units(
-    model: PreTrainedModel, splits: Collection[str], adapted: Collection[str], mesh: Mesh
+def _choose_fsdp_units(
+    model: PreTrainedModel,
+    tp_linears: Collection[str],
+    lora_targets: Collection[str],
+    mesh: FsdpMesh,
 ) -> dict[nn.Module, DeviceMesh]:
-    """The modules that are gathered one at a time, each with the workers that it is sharded among.
+    """Returns the modules that are all-gathered one at a time, each with the mesh that shards it.
 
-    None is one that LoRA reaches, because those are known by their class, which FSDP changes.
+    No LoRA target is a unit, because targets are recognised by their class, which FSDP changes.
     """
-    units: dict[nn.Module, DeviceMesh] = dict.fromkeys(_layers(model), mesh.everyone)
-    blocks = {name.rpartition(".")[0] for name in splits}
+    units: dict[nn.Module, DeviceMesh] = dict.fromkeys(_decoder_layers(model), mesh.world_mesh)
+    tp_blocks = {_parent_name(name) for name in tp_linears}
     for name, module in model.named_modules():
-        dtypes = {each.dtype for each in module.parameters()}
-        # Such as the norm of the queries, whole among split layers; or a router that stays in fp32.
-        stands_apart = name.rpartition(".")[0] in blocks or model.dtype not in dtypes
-        if name in blocks:
-            units[module] = mesh.replicas
-        elif dtypes and stands_apart and name not in splits and name not in adapted:
-            units[module] = mesh.everyone
+        if name in tp_blocks:
+            units[module] = mesh.dp_mesh
+            continue
+        dtypes = {parameter.dtype for parameter in module.parameters()}
+        if not dtypes or name in tp_linears or name in lora_targets:
+            continue
+        is_whole_in_tp_block = _parent_name(name) in tp_blocks  # such as the norm of the queries
+        has_own_dtype = model.dtype not in dtypes  # such as a router that stays in fp32
+        if is_whole_in_tp_block or has_own_dtype:
+            units[module] = mesh.world_mesh
     return units
 
 
-def _layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
-    """Those that are gathered one at a time. Raises `UserError` if the workers could not keep step through them."""
+def _decoder_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    """Returns the decoder layers. Raises `UserError` if workers could not run them in lockstep."""
     layers = [
         module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)
     ]
     if not layers:
         raise UserError("it has no layers that can be gathered one at a time")
-    inside = [parameter for layer in layers for parameter in layer.parameters()]
-    if len(set(inside)) < len(inside):
+    parameters = [parameter for layer in layers for parameter in layer.parameters()]
+    if len(set(parameters)) < len(parameters):
         raise UserError("its layers share parameters")
     for name, module in model.named_modules():
-        # Workers whose tokens chose different experts would have gradients for different parameters.
-        if "experts" in name.rpartition(".")[2] and isinstance(
-            module, nn.ModuleList | nn.ModuleDict
-        ):
+        # Workers whose tokens chose different experts would have gradients for different
+        # parameters.
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        if is_container and "experts" in name.rpartition(".")[2]:
             raise UserError("each of its experts is a module of its own")
     return layers
+
+
+def _parent_name(name: str) -> str:
+    return name.rpartition(".")[0]

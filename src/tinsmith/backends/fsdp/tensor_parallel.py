@@ -1,11 +1,12 @@
-"""Splits the heads of attention and the units of dense MLPs among the workers of a replica.
+"""Splits attention heads and dense MLPs among the workers of a replica.
 
-Each worker's backward pass starts from a share of the loss's slopes, and carries only its own term of every gradient
-from there. So a block needs one sum in each direction, and any gradient is the sum over the workers that made one.
+Each worker starts its backward pass from its own part of the loss's gradient, and from there
+carries only its own term of every gradient. So a block needs one all-reduce in each direction, and
+any parameter's gradient is the plain sum over the workers that computed one.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,115 +14,137 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from tinsmith.backends.fsdp.mesh import Mesh
+from tinsmith.backends.fsdp.mesh import FsdpMesh
 from tinsmith.backends.torch.lora.adapter import LoRAFactors
 from tinsmith.backends.torch.model import language_model
 from tinsmith.core.errors import UserError
 from tinsmith.formats.parameter_layout import shard_slice
 
-# In the plans of `transformers`: the axis of a weight that each style cuts, and the style that cuts nothing.
-_AXES = {"colwise": 0, "rowwise": 1}
-_WHOLE = "replicated_with_grad_allreduce"
+# The axes of a linear layer's weight, [out_features, in_features].
+_OUTPUT_AXIS = 0
+_INPUT_AXIS = 1
+# The styles in a `transformers` tensor-parallel plan that split a weight, and the one that doesn't.
+_AXIS_BY_STYLE = {"colwise": _OUTPUT_AXIS, "rowwise": _INPUT_AXIS}
+_REPLICATED_STYLE = "replicated_with_grad_allreduce"
 
 
-class Split(NamedTuple):
-    """A worker's part of a linear layer: some of its outputs (axis 0), or some of its inputs (axis 1)."""
+class LinearSplit(NamedTuple):
+    """One worker's part of a linear layer: a range of its outputs, or a range of its inputs."""
 
     axis: int
-    part: slice
+    local_range: slice
 
-    def of_lora(self, lora: LoRAFactors) -> LoRAFactors:
-        """Views, so that the gradients land in those of the whole factors."""
-        if self.axis == 0:
-            gradient = None if lora.b_gradient is None else lora.b_gradient[self.part]
-            return lora._replace(b=lora.b[self.part], b_gradient=gradient)
-        gradient = None if lora.a_gradient is None else lora.a_gradient[:, self.part]
-        return lora._replace(a=lora.a[:, self.part], a_gradient=gradient)
+    def narrow_lora(self, lora: LoRAFactors) -> LoRAFactors:
+        """Returns views of the matching part, so that gradients land in the whole factors'."""
+        part = self.local_range
+        if self.axis == _OUTPUT_AXIS:
+            gradient = None if lora.b_gradient is None else lora.b_gradient[part]
+            return lora._replace(b=lora.b[part], b_gradient=gradient)
+        gradient = None if lora.a_gradient is None else lora.a_gradient[:, part]
+        return lora._replace(a=lora.a[:, part], a_gradient=gradient)
 
 
-def split_model(model: PreTrainedModel, mesh: Mesh) -> dict[str, Split]:
-    """Narrows the linear layers of a model on the meta device, and says which, by their names."""
-    if mesh.ways == 1:
+def apply_tensor_parallel(model: PreTrainedModel, mesh: FsdpMesh) -> dict[str, LinearSplit]:
+    """Narrows the linear layers of a model on the meta device, and returns the splits by name."""
+    if mesh.tp_size == 1:
         return {}
-    blocks, names = dict(_blocks(model)), {module: name for name, module in model.named_modules()}
-    attention = [block for block in blocks if hasattr(block, "head_dim")]
-    if not attention:
+    blocks = _splittable_blocks(model)
+    attention_blocks = [block for block in blocks if hasattr(block, "head_dim")]
+    if not attention_blocks:
         raise UserError(
             "tensor parallelism cannot split its kind of attention. Leave tensor_parallel_size at 1"
         )
+    names = {module: name for name, module in model.named_modules()}
     splits = {}
     for block, axes in blocks.items():
         for linear, axis in axes.items():
             size = linear.weight.shape[axis]
-            if block in attention and (heads := size // block.head_dim) % mesh.ways:
-                raise UserError(
-                    f"tensor_parallel_size ({mesh.ways}) does not divide the {heads} heads of "
-                    f"{names[linear]}"
-                )
-            splits[names[linear]] = split = Split(axis, shard_slice(size, mesh.part, mesh.ways))
-            _narrow(linear, split, mesh)
+            if block in attention_blocks:
+                _check_heads_divide(size // block.head_dim, mesh.tp_size, names[linear])
+            linear_split = LinearSplit(axis, shard_slice(size, mesh.tp_rank, mesh.tp_size))
+            _narrow_linear(linear, linear_split, mesh)
+            splits[names[linear]] = linear_split
     return splits
 
 
-def own_share(grad: Tensor, mesh: Mesh) -> Tensor:
-    """The head goes back over only the positions that have a slope, so this divides its work too."""
-    return grad.where(torch.arange(len(grad)) % mesh.ways == mesh.part, 0)
+def local_loss_grad(grad: Tensor, mesh: FsdpMesh) -> Tensor:
+    """Keeps this worker's positions of the loss's gradient, and zeroes the others.
+
+    The head's backward pass skips positions whose gradient is zero, so this divides its work too.
+    """
+    is_local = torch.arange(len(grad)) % mesh.tp_size == mesh.tp_rank
+    return grad.where(is_local, 0)
 
 
-def _blocks(model: PreTrainedModel) -> Iterator[tuple[Any, dict[nn.Linear, int]]]:
-    """The modules that the family's own plan splits throughout, each with the axes of its linear layers."""
+def _check_heads_divide(num_heads: int, tp_size: int, layer_name: str) -> None:
+    if num_heads % tp_size:
+        raise UserError(
+            f"tensor_parallel_size ({tp_size}) does not divide the {num_heads} heads of "
+            f"{layer_name}"
+        )
+
+
+def _splittable_blocks(model: PreTrainedModel) -> dict[Any, dict[nn.Linear, int]]:
+    """Returns the attention and MLP modules that can be split, with each linear layer's axis."""
     plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
-    for path, block in language_model(model).named_modules():
-        weighty = {
-            name: child
-            for name, child in block.named_children()
-            if any(True for _ in child.parameters())
-        }
-        styles = {
-            child: plan.get(re.sub(r"\d+(?=\.)", "*", f"{path}.{name}"))
-            for name, child in weighty.items()
-        }
-        axes = {
-            child: _AXES[style]
-            for child, style in styles.items()
-            if style in _AXES and type(child) is nn.Linear
-        }
-        last = [linear for linear, axis in axes.items() if axis == 1]
-        is_planned = all(child in axes or style == _WHOLE for child, style in styles.items())
-        # Each worker would add the last layer's bias, and a block's own parameters may be one for each head.
-        if (
-            is_planned
-            and len(last) == 1
-            and last[0].bias is None
-            and not list(block.parameters(recurse=False))
-        ):
-            yield block, axes
+    blocks = {}
+    for name, module in language_model(model).named_modules():
+        axes = _split_axes(name, module, plan)
+        if axes:
+            blocks[module] = axes
+    return blocks
 
 
-def _narrow(linear: nn.Linear, split: Split, mesh: Mesh) -> None:
-    if split.axis == 0:
+def _split_axes(
+    block_name: str, block: nn.Module, plan: Mapping[str, str]
+) -> dict[nn.Linear, int] | None:
+    """Returns the axis to split in each linear layer, or None unless the plan covers the block."""
+    if list(block.parameters(recurse=False)):
+        return None  # The block's own parameters may have an entry for each head.
+    axes = {}
+    for name, child in block.named_children():
+        if not list(child.parameters()):
+            continue
+        pattern = re.sub(r"\d+(?=\.)", "*", f"{block_name}.{name}")
+        style = plan.get(pattern)
+        if style in _AXIS_BY_STYLE and type(child) is nn.Linear:
+            axes[child] = _AXIS_BY_STYLE[style]
+        elif style != _REPLICATED_STYLE:
+            return None
+    output_layers = [linear for linear, axis in axes.items() if axis == _INPUT_AXIS]
+    # Each worker would add the output layer's bias, so the sum would have it several times.
+    if len(output_layers) != 1 or output_layers[0].bias is not None:
+        return None
+    return axes
+
+
+def _narrow_linear(linear: nn.Linear, linear_split: LinearSplit, mesh: FsdpMesh) -> None:
+    part = linear_split.local_range
+    if linear_split.axis == _OUTPUT_AXIS:
         for name, parameter in list(linear.named_parameters()):
-            setattr(linear, name, nn.Parameter(parameter[split.part].clone()))
+            setattr(linear, name, nn.Parameter(parameter[part].clone()))
     else:
-        linear.weight = nn.Parameter(linear.weight[:, split.part].contiguous())
-        linear.register_forward_hook(lambda _, __, output: _Sum.apply(output, mesh.parts))
+        linear.weight = nn.Parameter(linear.weight[:, part].contiguous())
+        linear.register_forward_hook(
+            lambda _module, _inputs, output: _AllReduce.apply(output, mesh.tp_group)
+        )
     linear.out_features, linear.in_features = linear.weight.shape
 
 
-class _Sum(torch.autograd.Function):
-    """Over a group. It is its own adjoint."""
+class _AllReduce(torch.autograd.Function):
+    """Sums a tensor over a process group. The backward pass is the same sum."""
 
     @staticmethod
-    def forward(ctx: Any, term: Tensor, group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
-        return _summed(term, group)
+        return _all_reduce_copy(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, term: Tensor) -> tuple[Tensor, None]:
-        return _summed(term, ctx.group), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _all_reduce_copy(grad, ctx.group), None
 
 
-def _summed(term: Tensor, group: dist.ProcessGroup) -> Tensor:
-    total = term.clone(memory_format=torch.contiguous_format)
+def _all_reduce_copy(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total

@@ -1,12 +1,12 @@
-"""Training on megatron-core, with tensor, pipeline and expert parallelism."""
+"""`--backend megatron`: training on megatron-core, with tensor, pipeline and expert parallelism."""
 
 import warnings
 
-# It says so many times as it is imported, and we need neither.
+# megatron-core warns of this many times as it is imported, and this backend needs neither.
 warnings.filterwarnings(
     "ignore", ".*(Apex|Transformer Engine).* not installed", module=r"megatron\."
 )
-# It calls two collectives by names that newer versions of torch have replaced.
+# megatron-core calls two collectives by names that newer versions of torch have deprecated.
 warnings.filterwarnings(
     "ignore", ".*(all_gather_into|reduce_scatter)_tensor` is deprecated", FutureWarning
 )

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 
 from tinsmith.backends.common.pretrained import translate_load_errors
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.backends.ray.factory import describe_for_workers, open_cluster
+from tinsmith.backends.ray.factory import describe_for_workers, open_workers
 from tinsmith.backends.ray.meta_model import read_config
-from tinsmith.backends.ray.rank import Place, Rank
+from tinsmith.backends.ray.rank import Rank, RankInfo
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import LoadedBackend, ModelOptions
 from tinsmith.core.weights import BaseModelInfo, canonical_name
@@ -21,12 +21,11 @@ def describe_model(options: ModelOptions) -> BaseModelInfo:
 
 
 def open_backend(options: ModelOptions) -> AbstractContextManager[LoadedBackend]:
-    """It refuses what it cannot run before any worker starts."""
+    """Starts the workers, after refusing any model or sizes that the backend cannot run."""
     settings = _checked_settings(options)
-    make_rank = functools.partial(
-        _make_rank, canonical_name(options.base_model), options.dtype, settings
-    )
-    return open_cluster(options, make_rank, settings.world_size, settings)
+    name = canonical_name(options.base_model)
+    make_rank = functools.partial(_make_rank, name, options.dtype, settings)
+    return open_workers(options, make_rank, settings.world_size, settings)
 
 
 def _checked_settings(options: ModelOptions) -> MegatronSettings:
@@ -39,11 +38,11 @@ def _checked_settings(options: ModelOptions) -> MegatronSettings:
     return settings
 
 
-def _make_rank(name: str, dtype: str, settings: MegatronSettings, place: Place) -> Rank:
+def _make_rank(name: str, dtype: str, settings: MegatronSettings, rank_info: RankInfo) -> Rank:
     _check_installed()
     from tinsmith.backends.megatron.rank import MegatronRank  # only workers import megatron-core
 
-    return MegatronRank(name, dtype, settings, place)
+    return MegatronRank(name, dtype, settings, rank_info)
 
 
 def _check_installed() -> None:

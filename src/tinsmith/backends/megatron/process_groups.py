@@ -1,4 +1,4 @@
-"""Which piece of each Hugging Face tensor this worker holds, and which other workers hold the same one."""
+"""Megatron's process groups, and the shard of each Hugging Face tensor that they give a worker."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,24 +12,27 @@ from torch.distributed import ProcessGroup
 from tinsmith.backends.megatron.settings import MegatronSettings
 from tinsmith.formats.parameter_layout import Shard, shard_slice
 
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING_WEIGHT = "model.embed_tokens.weight"
 
-_BY_OUTPUT = re.compile(r"(\.(q|k|v|gate|up)_proj|lm_head|embed_tokens)(\.lora_B)?\.weight$")
-_BY_INPUT = re.compile(r"\.(o|down)_proj(\.lora_A)?\.weight$")
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
-_BUCKET = 2**22  # entries in one all-reduce of small tensors
-
-
-class _Holding(NamedTuple):
-    cut: tuple[slice, ...]
-    copies: tuple[ProcessGroup, ...]  # the groups along which the piece repeats
+_COLUMN_PARALLEL = re.compile(r"(\.(q|k|v|gate|up)_proj|lm_head|embed_tokens)(\.lora_B)?\.weight$")
+_ROW_PARALLEL = re.compile(r"\.(o|down)_proj(\.lora_A)?\.weight$")
+_LAYER_PREFIX = re.compile(r"model\.layers\.(\d+)\.")
+_BUCKET_SIZE = 2**22  # entries in one all-reduce of small tensors
 
 
-class Grid:
-    """Megatron's process groups. Making it is a collective.
+class _TensorSharding(NamedTuple):
+    """Which part of a tensor this worker holds, and which other workers hold the same part."""
 
-    Between layers a pack's tokens are spread over the tensor-parallel workers too. So no two workers ever compute the
-    same term of a gradient, and a piece's gradient is always the plain sum over the workers that hold it.
+    slices: tuple[slice, ...]
+    replicated_over: tuple[ProcessGroup, ...]
+
+
+class ProcessGroups:
+    """One worker's tensor, pipeline, expert and data-parallel groups. Building it is a collective.
+
+    With sequence parallelism, a pack's tokens are spread over the tensor-parallel workers between
+    layers. So no two workers ever compute the same term of a gradient, and a shard's gradient is
+    always the plain sum over the workers that hold it.
     """
 
     def __init__(self, settings: MegatronSettings, config: Any) -> None:
@@ -41,83 +44,98 @@ class Grid:
             expert_tensor_parallel_size=1,
             create_gloo_process_groups=False,
         )
-        self.tensor: ProcessGroup = parallel_state.get_tensor_model_parallel_group()
-        self.pipeline: ProcessGroup = parallel_state.get_pipeline_model_parallel_group()
-        self.expert: ProcessGroup = parallel_state.get_expert_model_parallel_group()
-        self.data: ProcessGroup = parallel_state.get_data_parallel_group()
-        self._stage: ProcessGroup = parallel_state.get_tensor_and_data_parallel_group()
-        self._same_experts: ProcessGroup = parallel_state.get_expert_data_parallel_group()
-        self.is_first, self.is_last = (
-            self.pipeline.rank() == 0,
-            self.pipeline.rank() == self.pipeline.size() - 1,
-        )
-        self.layers = range(config.num_hidden_layers)[
-            _part_of(config.num_hidden_layers, self.pipeline)
-        ]
-        self.vocabulary = _part_of(config.vocab_size, self.tensor)
-        tied = config.tie_word_embeddings and (self.is_first or self.is_last)
-        self._ends: tuple[ProcessGroup, ...] = (
-            (parallel_state.get_embedding_group(),) if tied else ()
-        )
+        self.tp: ProcessGroup = parallel_state.get_tensor_model_parallel_group()
+        self.pp: ProcessGroup = parallel_state.get_pipeline_model_parallel_group()
+        self.ep: ProcessGroup = parallel_state.get_expert_model_parallel_group()
+        self.dp: ProcessGroup = parallel_state.get_data_parallel_group()
+        self._tp_dp: ProcessGroup = parallel_state.get_tensor_and_data_parallel_group()
+        self._expert_dp: ProcessGroup = parallel_state.get_expert_data_parallel_group()
+        self.is_first_stage = self.pp.rank() == 0
+        self.is_last_stage = self.pp.rank() == self.pp.size() - 1
+        num_layers = config.num_hidden_layers
+        self.layer_indices = range(num_layers)[_local_range(num_layers, self.pp)]
+        self.vocab_range = _local_range(config.vocab_size, self.tp)
+        # Tied embeddings are on both the first stage and the last, which this group joins.
+        self._embedding_groups: tuple[ProcessGroup, ...] = ()
+        if config.tie_word_embeddings and (self.is_first_stage or self.is_last_stage):
+            self._embedding_groups = (parallel_state.get_embedding_group(),)
 
-    def pieces(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Shard]:
-        held = {
-            name: self._holding(name, shape) for name, shape in shapes.items() if self._holds(name)
+    def shards(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Shard]:
+        """Returns this worker's shard of each of these tensors that is in its pipeline stage."""
+        shards = {}
+        for name, shape in shapes.items():
+            if self._is_in_stage(name):
+                sharding = self._sharding(name, shape)
+                is_owner = all(group.rank() == 0 for group in sharding.replicated_over)
+                shards[name] = Shard(sharding.slices, is_owner)
+        return shards
+
+    def all_reduce_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """Sums each shard's gradient, in place, over the workers that hold that shard."""
+        replicated_over = {
+            name: self._sharding(name, gradient.shape).replicated_over
+            for name, gradient in gradients.items()
         }
-        return {
-            name: Shard(each.cut, not any(group.rank() for group in each.copies))
-            for name, each in held.items()
-        }
+        # These are distinct groups even where their members are the same. Every worker takes them
+        # in this order.
+        for group in (self.dp, self._tp_dp, self._expert_dp, *self._embedding_groups):
+            if group.size() == 1:
+                continue
+            flat_gradients = [
+                gradient.view(-1)
+                for name, gradient in gradients.items()
+                if group in replicated_over[name]
+            ]
+            for bucket in _buckets(flat_gradients):
+                _all_reduce_bucket(bucket, group)
 
-    def sum_copies(self, gradients: Mapping[str, Tensor]) -> None:
-        """In place, over the workers that hold each piece."""
-        copies = {name: self._holding(name, each.shape).copies for name, each in gradients.items()}
-        # Each is a group of its own, even where their members are the same. Every worker takes them in this order.
-        for group in (self.data, self._stage, self._same_experts, *self._ends):
-            if group.size() > 1:
-                for bucket in _buckets(
-                    each.view(-1) for name, each in gradients.items() if group in copies[name]
-                ):
-                    _sum_bucket(bucket, group)
+    def _is_in_stage(self, name: str) -> bool:
+        layer_match = _LAYER_PREFIX.match(name)
+        if layer_match:
+            return int(layer_match[1]) in self.layer_indices
+        if name == EMBEDDING_WEIGHT:
+            return self.is_first_stage or bool(self._embedding_groups)
+        return self.is_last_stage
 
-    def _holds(self, name: str) -> bool:
-        if layer := _LAYER.match(name):
-            return int(layer[1]) in self.layers
-        return self.is_first or bool(self._ends) if name == EMBEDDING else self.is_last
-
-    def _holding(self, name: str, shape: tuple[int, ...]) -> _Holding:
+    def _sharding(self, name: str, shape: tuple[int, ...]) -> _TensorSharding:
         if ".experts." in name:
-            return _Holding((_part_of(shape[0], self.expert),), (self._same_experts,))
-        if _BY_OUTPUT.search(name):
-            return _Holding(
-                (_part_of(shape[0], self.tensor),),
-                (self.data, *(self._ends if name == EMBEDDING else ())),
-            )
-        if _BY_INPUT.search(name):
-            return _Holding((slice(0, shape[0]), _part_of(shape[1], self.tensor)), (self.data,))
-        return _Holding((), (self._stage,))
+            return _TensorSharding((_local_range(shape[0], self.ep),), (self._expert_dp,))
+        if _COLUMN_PARALLEL.search(name):
+            tied_over = self._embedding_groups if name == EMBEDDING_WEIGHT else ()
+            return _TensorSharding((_local_range(shape[0], self.tp),), (self.dp, *tied_over))
+        if _ROW_PARALLEL.search(name):
+            slices = (slice(0, shape[0]), _local_range(shape[1], self.tp))
+            return _TensorSharding(slices, (self.dp,))
+        return _TensorSharding((), (self._tp_dp,))
 
 
-def _part_of(size: int, group: ProcessGroup) -> slice:
-    """Only a vocabulary may fail to divide. Its last part is then short, as if the rest were padding."""
+def _local_range(size: int, group: ProcessGroup) -> slice:
+    """Returns this worker's part of an axis that is split over the group.
+
+    Only a vocabulary may fail to divide. Its last part is then short, as if the rest were padding.
+    """
     return shard_slice(size, group.rank(), group.size())
 
 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Groups flat tensors into lists of at most `_BUCKET_SIZE` entries, unless one is larger."""
     bucket: list[Tensor] = []
     size = 0
     for tensor in tensors:
-        if bucket and size + len(tensor) > _BUCKET:
+        if bucket and size + len(tensor) > _BUCKET_SIZE:
             yield bucket
-            bucket, size = [], 0
+            bucket = []
+            size = 0
         bucket.append(tensor)
         size += len(tensor)
     if bucket:
         yield bucket
 
 
-def _sum_bucket(bucket: list[Tensor], group: ProcessGroup) -> None:
-    joined = torch.cat(bucket) if len(bucket) > 1 else bucket[0]
+def _all_reduce_bucket(bucket: list[Tensor], group: ProcessGroup) -> None:
+    if len(bucket) == 1:
+        distributed.all_reduce(bucket[0], group=group)
+        return
+    joined = torch.cat(bucket)
     distributed.all_reduce(joined, group=group)
-    if len(bucket) > 1:
-        torch.split_with_sizes_copy(joined, list(map(len, bucket)), out=bucket)
+    torch.split_with_sizes_copy(joined, [len(tensor) for tensor in bucket], out=bucket)

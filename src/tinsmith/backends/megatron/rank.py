@@ -1,22 +1,24 @@
-"""The `Rank` of `--backend megatron`: one worker's stage of the base model, and its pieces of every tenant."""
+"""The `Rank` of `--backend megatron`: one worker's pipeline stage, and its shards of each model."""
 
 import logging
 from collections.abc import Generator, Mapping, Sequence
+from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
 from tinsmith.backends.common.host_memory import keep_freed_memory
 from tinsmith.backends.common.pretrained import translate_load_errors
-from tinsmith.backends.megatron.internals import neutralise_cuda
-from tinsmith.backends.megatron.process_groups import Grid
-from tinsmith.backends.megatron.schedule import FILLER, Schedule
+from tinsmith.backends.megatron.internals import patch_for_cpu
+from tinsmith.backends.megatron.process_groups import ProcessGroups
+from tinsmith.backends.megatron.schedule import DUMMY_PACK, PipelineRunner
 from tinsmith.backends.megatron.settings import MegatronSettings
-from tinsmith.backends.megatron.stage import Stage
-from tinsmith.backends.ray.collectives import Peers
-from tinsmith.backends.ray.meta_model import empty_model
-from tinsmith.backends.ray.micro_batch_sizing import GroupSizing
-from tinsmith.backends.ray.rank import Place, Role
+from tinsmith.backends.megatron.stage import PipelineStage
+from tinsmith.backends.ray.collectives import Collectives
+from tinsmith.backends.ray.meta_model import build_meta_model
+from tinsmith.backends.ray.micro_batch_sizing import MicroBatchSizing
+from tinsmith.backends.ray.rank import RankInfo, ReplicaRole
 from tinsmith.backends.torch.attention.interface import AttentionShape
 from tinsmith.backends.torch.device import choose_dtype, zeros_like
 from tinsmith.backends.torch.lora.adapter_builder import AdapterBuilder, split_flat
@@ -34,62 +36,54 @@ from tinsmith.packing.prefix_tree import Pack, plan_packs
 
 logger = logging.getLogger(__name__)
 
-# The pipeline empties between rounds, so that other tenants get turns. A stage then idles under a fifth of the time.
+# The pipeline empties between rounds, so that other models' requests can run. With this many
+# packs for each stage in a round, a stage is idle for less than a fifth of the time.
 _PACKS_PER_STAGE = 4
-_MOST_CUTS = 8  # of a micro-batch, to keep the stages busy
+# To keep the stages busy, a small request may get micro-batches this many times smaller.
+_MAX_SUBDIVISION = 8
 
 
 class MegatronRank(TorchTrainStates):
-    def __init__(self, name: str, dtype: str, settings: MegatronSettings, place: Place) -> None:
+    """Trains on one worker. Its train states hold shards of the Hugging Face tensors."""
+
+    def __init__(
+        self, name: str, dtype: str, settings: MegatronSettings, rank_info: RankInfo
+    ) -> None:
         self._settings = settings
-        self._peers = peers = Peers(place)
-        precision = choose_dtype(dtype, peers.device)
-        logger.info(
-            "Loading %s on %d workers in %s",
-            name,
-            place.workers,
-            str(precision).removeprefix("torch."),
-        )
+        self._collectives = Collectives(rank_info)
+        device = self._collectives.device
+        torch_dtype = choose_dtype(dtype, device)
+        dtype_name = str(torch_dtype).removeprefix("torch.")
+        logger.info("Loading %s on %d workers in %s", name, rank_info.world_size, dtype_name)
         with translate_load_errors(name):
-            model = empty_model(name, precision)
-        config = model.config
+            hf_model = build_meta_model(name, torch_dtype)
+        config = hf_model.config
         self.info = BaseModelInfo(
             name, config.model_type, config.vocab_size, config.max_position_embeddings
         )
-        self._outline = TorchModel(model, self.info)  # on the meta device
-        self.metadata = self._outline.metadata
-        self._grid = grid = Grid(settings, config)
-        if peers.device.type == "cpu":
-            neutralise_cuda()
+        self._meta_model = TorchModel(hf_model, self.info)
+        self.metadata = self._meta_model.metadata
+
+        groups = ProcessGroups(settings, config)
+        self._groups = groups
+        returns_results = groups.is_last_stage and groups.tp.rank() == 0
+        self.role = ReplicaRole(groups.dp.rank(), returns_results)
+        if device.type == "cpu":
+            patch_for_cpu()
             keep_freed_memory()
         else:
-            model_parallel_cuda_manual_seed(0)  # it draws nothing, but forks these states
-        heads, kv_heads = (
-            count // grid.tensor.size()
-            for count in (config.num_attention_heads, config.num_key_value_heads)
-        )
-        head_dim = model.model.layers[0].self_attn.head_dim
-        kernels = KernelChecks(name)
-        attention = [AttentionShape(heads, kv_heads, head_dim, head_dim)]
-        kernels.enable(
-            ModelShapes(peers.device, precision, config.hidden_size, config.vocab_size, attention)
-        )
-        attention_kernel = settings.uses_attention_kernel(name, kernels)
-        self._stage = Stage(
-            name, model, grid, peers.device, kernels, attention_kernel=attention_kernel
-        )
-        self.role = Role(grid.data.rank(), reports=grid.is_last and grid.tensor.rank() == 0)
-        # The first stage has a part of the layers, but as many packs in flight as there are stages.
-        layers, layer_bytes, input_bytes = self._outline.activation_sizes
-        sizes = ActivationSizes(
-            layers, layer_bytes / grid.tensor.size(), input_bytes / grid.tensor.size()
-        )
-        super().__init__(
-            DeviceMemory(memory_pool(peers.device), sizes, peers.sharers()), peers.total
-        )
+            # Nothing here is random, but Megatron forks these generator states.
+            model_parallel_cuda_manual_seed(0)
 
-    def pieces(self, spec: ModelSpec) -> Mapping[str, Shard]:
-        return self._grid.pieces(ParameterLayout(spec, self.metadata).shapes)
+        kernels = self._check_kernels(hf_model, torch_dtype)
+        attention_kernel = settings.uses_attention_kernel(name, kernels)
+        self._stage = PipelineStage(
+            name, hf_model, groups, device, kernels, attention_kernel=attention_kernel
+        )
+        super().__init__(self._device_memory(), self._collectives.all_reduce_sum)
+
+    def shards(self, spec: ModelSpec) -> Mapping[str, Shard]:
+        return self._groups.shards(ParameterLayout(spec, self.metadata).shapes)
 
     def forward_backward(
         self,
@@ -100,57 +94,84 @@ class MegatronRank(TorchTrainStates):
         backward: bool,
         shrink: int = 0,
     ) -> Generator[None, None, ForwardBackwardResult]:
-        tenant, formula = self._states[model_id], resolve_loss(loss)
-        gradient = zeros_like(tenant.weights) if backward else None
-        views = AdapterBuilder(
-            tenant.layout, self._outline.parameters.originals, self._stage.device, self._stage.dtype
+        """Runs this replica's data, and yields between pipeline rounds. `Rank` has the contract."""
+        state = self._states[model_id]
+        stage = self._stage
+        resolved_loss = resolve_loss(loss)
+        gradient = zeros_like(state.weights) if backward else None
+        builder = AdapterBuilder(
+            state.layout, self._meta_model.parameters.originals, stage.device, stage.dtype
         )
-        schedule = Schedule(
-            self._stage, views.for_training(tenant.weights, gradient), data, formula, backward
+        adapter = builder.for_training(state.weights, gradient)
+        runner = PipelineRunner(stage, adapter, data, resolved_loss, backward)
+        sizing = MicroBatchSizing(
+            self._memory, self._collectives, self._settings, self._reserved_bytes(), shrink
         )
-        sizing = GroupSizing(
-            self._memory, self._peers, self._settings, self._reserved_bytes(), shrink
-        )
-        for index, packs in enumerate(self._rounds(data, sizing.pack_sizes)):
+        for index, packs in enumerate(self._plan_rounds(data, sizing.pack_sizes)):
             if index:
                 yield
-            largest = max((len(pack.tokens) for pack in packs), default=0)
-            checkpointing = sizing.checkpointing(largest) if backward else NO_CHECKPOINTING
+            max_tokens = max((len(pack.tokens) for pack in packs), default=0)
+            checkpointing = sizing.checkpointing(max_tokens) if backward else NO_CHECKPOINTING
             if packs:
-                schedule.run(packs, checkpointing)
+                runner.run(packs, checkpointing)
         if gradient is not None:
-            self._grid.sum_copies(split_flat(tenant.layout, gradient))
-            tenant.add_gradient(gradient)
-        return schedule.accumulator.result(
-            formula.metrics, with_values=tenant.layout.spec.value_head
+            self._groups.all_reduce_gradients(split_flat(state.layout, gradient))
+            state.add_gradient(gradient)
+        return runner.accumulator.result(
+            resolved_loss.metrics, with_values=state.layout.spec.value_head
         )
 
-    def head_piece(self, parameter: str) -> tuple[Shard, Array] | None:
+    def head_shard(self, parameter: str) -> tuple[Shard, Array] | None:
         if parameter != "weight" or self._stage.head is None:
             return None
-        piece = Shard((self._grid.vocabulary,), owned=self._grid.data.rank() == 0)
-        return piece, self._stage.head.weight.cpu().float().numpy()
+        shard = Shard((self._groups.vocab_range,), owned=self._groups.dp.rank() == 0)
+        return shard, self._stage.head.weight.cpu().float().numpy()
 
-    def _rounds(self, data: Sequence[Datum], sizes: PackSizes) -> list[list[Pack]]:
-        """Every worker gets as many, though some may be empty."""
-        stages, sequences = self._grid.pipeline.size(), [datum.tokens for datum in data]
-        size = _PACKS_PER_STAGE * stages if stages > 1 else 1
+    def _check_kernels(self, hf_model: Any, dtype: torch.dtype) -> KernelChecks:
+        """Enables the kernels that pass their start-up checks at this worker's shapes."""
+        config = hf_model.config
+        num_heads = config.num_attention_heads // self._groups.tp.size()
+        num_kv_heads = config.num_key_value_heads // self._groups.tp.size()
+        head_dim = hf_model.model.layers[0].self_attn.head_dim
+        attention = [AttentionShape(num_heads, num_kv_heads, head_dim, head_dim)]
+        device = self._collectives.device
+        kernels = KernelChecks(self.info.name)
+        kernels.enable(ModelShapes(device, dtype, config.hidden_size, config.vocab_size, attention))
+        return kernels
+
+    def _device_memory(self) -> DeviceMemory:
+        # All the layers count. The first stage has only its part of them, but it has as many
+        # packs in flight as there are stages.
+        num_layers, layer_bytes, input_bytes = self._meta_model.activation_sizes
+        tp_size = self._groups.tp.size()
+        sizes = ActivationSizes(num_layers, layer_bytes / tp_size, input_bytes / tp_size)
+        pool = memory_pool(self._collectives.device)
+        return DeviceMemory(pool, sizes, self._collectives.count_workers_on_device())
+
+    def _plan_rounds(self, data: Sequence[Datum], sizes: PackSizes) -> list[list[Pack]]:
+        """Returns the packs of each round. Every worker gets as many rounds, some perhaps empty."""
+        num_stages = self._groups.pp.size()
+        round_size = _PACKS_PER_STAGE * num_stages if num_stages > 1 else 1
+        sequences = [datum.tokens for datum in data]
         packs = list(plan_packs(sequences, sizes.budget, stretch=sizes.stretch))
-        if len(packs) < size and not self._settings.micro_batch_tokens:
-            tokens = sum(len(pack.tokens) for pack in packs)
-            budget = max(tokens // size, sizes.budget // _MOST_CUTS, 1)
+        if len(packs) < round_size and not self._settings.micro_batch_tokens:
+            num_tokens = sum(len(pack.tokens) for pack in packs)
+            budget = max(num_tokens // round_size, sizes.budget // _MAX_SUBDIVISION, 1)
             packs = list(plan_packs(sequences, budget, stretch=sizes.stretch))
-        most = self._peers.most(len(packs))
-        if self._grid.expert.size() > 1:
-            packs += [FILLER] * (most - len(packs))
-        return [packs[start : start + size] for start in range(0, most, size)]
+        max_packs = self._collectives.all_reduce_max(len(packs))
+        if self._groups.ep.size() > 1:
+            packs += [DUMMY_PACK] * (max_packs - len(packs))
+        return [packs[start : start + round_size] for start in range(0, max_packs, round_size)]
 
     def _layout(self, spec: ModelSpec) -> ParameterLayout:
-        return ParameterLayout(spec, self.metadata, self.pieces(spec))
+        return ParameterLayout(spec, self.metadata, self.shards(spec))
 
     def _base_parameters(self) -> Mapping[str, Tensor]:
-        return self._stage.base
+        return self._stage.base_weights
 
     def _peak_bytes(self, layout: ParameterLayout) -> int:
-        """A pass also holds the weights in the model's dtype, and at most as much again in fused layers."""
+        """Adds what a `forward_backward` holds to the size of the train state.
+
+        That is the weights in the model's dtype, and at most as much again in fused layers.
+        """
         return super()._peak_bytes(layout) + 2 * self._stage.dtype.itemsize * layout.size

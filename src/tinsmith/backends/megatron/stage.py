@@ -1,4 +1,4 @@
-"""This worker's part of the base model, loaded from Hugging Face's files, and a tenant's way through it."""
+"""One worker's pipeline stage of the base model, loaded from Hugging Face's files."""
 
 import contextlib
 import functools
@@ -11,10 +11,11 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
 from tinsmith.backends.common.pretrained import translate_load_errors
-from tinsmith.backends.megatron.fused_layers import Fusion, Unfused, fusion_of
-from tinsmith.backends.megatron.gpt import Plan, build_gpt
-from tinsmith.backends.megatron.lora import LoraHook
-from tinsmith.backends.megatron.process_groups import EMBEDDING, Grid
+from tinsmith.backends.megatron.fused_layers import FusedLayer, UnfusedWeights, fused_layer_at
+from tinsmith.backends.megatron.gpt import PackAttentionInputs, build_gpt
+from tinsmith.backends.megatron.internals import drop_cached_activations
+from tinsmith.backends.megatron.lora import ParallelLoraHook
+from tinsmith.backends.megatron.process_groups import EMBEDDING_WEIGHT, ProcessGroups
 from tinsmith.backends.ray.shard_reader import ShardReader, TensorSlice
 from tinsmith.backends.torch.attention.interface import AttentionOptions
 from tinsmith.backends.torch.attention.tree import TreeAttention
@@ -25,144 +26,162 @@ from tinsmith.backends.torch.self_check.kernels import KernelChecks
 from tinsmith.backends.torch.training.checkpointing import NO_CHECKPOINTING, Checkpointing
 from tinsmith.packing.prefix_tree import Pack
 
-_HEAD = "lm_head.weight"
-_LINEARS = ("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")
-_BY_INPUT = ("linear_proj", "linear_fc2")
+_HEAD_WEIGHT = "lm_head.weight"
+_ROW_PARALLEL_LINEARS = ("linear_proj", "linear_fc2")
+_LINEARS = ("linear_qkv", "linear_fc1", *_ROW_PARALLEL_LINEARS)
 
 
-class Stage:
+class PipelineStage:
+    """This worker's layers, with the embeddings on the first stage and the head on the last."""
+
     def __init__(
         self,
         base_model: str,
-        model: Any,
-        grid: Grid,
+        hf_model: Any,
+        groups: ProcessGroups,
         device: torch.device,
         kernels: KernelChecks,
         *,
         attention_kernel: bool,
     ) -> None:
-        """`model` is the `transformers` model on the meta device."""
+        """Loads the stage. `hf_model` is the `transformers` model on the meta device."""
+        config = hf_model.config
         self.device = device
-        self.dtype: torch.dtype = model.dtype
-        self.grid = grid
+        self.dtype: torch.dtype = hf_model.dtype
+        self.groups = groups
         self._attention_kernel = attention_kernel
         self._adapter = Adapter()
         self._checkpointing = NO_CHECKPOINTING
-        self.gpt = build_gpt(
-            model,
-            grid,
-            self.device,
-            self.dtype,
-            lambda: Routing([(ALL_ROWS, self._adapter)]),
-            kernels,
-        )
+        self.gpt = build_gpt(hf_model, groups, device, self.dtype, self._current_routing, kernels)
         with translate_load_errors(base_model):
-            base = _read_pieces(base_model, model, grid, device)  # they leave it as they are fused
-        self.head = _head(model.config, grid, base) if grid.is_last else None
-        rope = type(model.model.rotary_emb)(model.config)
-        self._frequencies: Tensor = rope.inv_freq.to(self.device).repeat(2)
-        self._options = AttentionOptions(
-            model.model.layers[0].self_attn.scaling * rope.attention_scaling**2
-        )
+            hf_weights = _read_shards(base_model, hf_model, groups, device)
+        self.head = _build_head(config, groups, hf_weights) if groups.is_last_stage else None
 
-        self.base = Unfused()  # under Hugging Face names
-        self._sources: dict[str, tuple[Fusion, list[str]]] = {}  # for each of Megatron's parameters
-        key_heads = model.config.num_key_value_heads // grid.tensor.size()
-        for name, parameter in self.gpt.named_parameters():
-            path, _, attribute = name.rpartition(".")
-            fusion = fusion_of(path, grid.layers, key_heads)
-            sources = [f"{module}.{attribute}" for module in fusion.modules]
-            self._sources[name], widths = (fusion, sources), [len(base[each]) for each in sources]
-            parameter.data = fusion.join([base.pop(each) for each in sources], 0)
-            self.base.update(zip(sources, fusion.views(parameter.data, widths), strict=True))
-            if path.endswith(_LINEARS):
-                hook = LoraHook(
-                    fusion, widths, path.endswith(_BY_INPUT), grid.tensor, lambda: self._adapter
-                )
-                self.gpt.get_submodule(path).register_forward_hook(hook)
-        self.base.update({name: each[None] for name, each in base.items()})  # the head's
+        rope = type(hf_model.model.rotary_emb)(config)
+        self._rope_frequencies: Tensor = rope.inv_freq.to(device).repeat(2)  # [head_dim]
+        scaling = hf_model.model.layers[0].self_attn.scaling
+        self._attention_options = AttentionOptions(scaling * rope.attention_scaling**2)
+
+        self.base_weights = UnfusedWeights()  # by Hugging Face name
+        # For each Megatron parameter, the Hugging Face tensors that it is fused from.
+        self._hf_sources: dict[str, tuple[FusedLayer, list[str]]] = {}
+        self._load_weights(hf_weights, config.num_key_value_heads // groups.tp.size())
         self._parameters = ParameterSwapper(dict(self.gpt.named_modules()))
-        for index, layer in enumerate(self.gpt.decoder.layers):
-            layer.forward = functools.partial(
-                self._run_layer, index / len(self.gpt.decoder.layers), layer.forward
-            )
+        layers = self.gpt.decoder.layers
+        for index, layer in enumerate(layers):
+            layer.forward = functools.partial(self._run_layer, index / len(layers), layer.forward)
 
-    def fused(self, adapter: Adapter) -> dict[str, Tensor]:
-        """A fully fine-tuned tenant's parameters as Megatron's. Their gradients flow back to its own."""
-        sources = self._sources.items() if adapter.parameters else ()
-        return {
-            name: fusion.join([adapter.parameters[each] for each in own], 0)
-            for name, (fusion, own) in sources
-        }
+    def fuse_parameters(self, adapter: Adapter) -> dict[str, Tensor]:
+        """Returns a fully fine-tuned model's parameters in Megatron's form, or none for LoRA.
+
+        Their gradients flow back to the adapter's own tensors.
+        """
+        if not adapter.parameters:
+            return {}
+        fused = {}
+        for name, (fused_layer, hf_names) in self._hf_sources.items():
+            fused[name] = fused_layer.fuse([adapter.parameters[key] for key in hf_names], 0)
+        return fused
 
     @contextlib.contextmanager
     def using(
-        self, adapter: Adapter, fused: Mapping[str, Tensor], checkpointing: Checkpointing
+        self, adapter: Adapter, fused_parameters: Mapping[str, Tensor], checkpointing: Checkpointing
     ) -> Iterator[None]:
+        """Makes `forward` run a trained model inside the block."""
         self._adapter = adapter
         self._checkpointing = checkpointing
-        self._parameters.use(fused)
+        self._parameters.use(fused_parameters)
         try:
             yield
         finally:
             self._adapter = Adapter()
             self._parameters.use({})
-            # Megatron keeps these, and their graph leads to the tenant's tensors.
-            self.gpt.set_input_tensor(None)
-            for layer in self.gpt.decoder.layers:
-                if layer.is_moe_layer:
-                    layer.mlp.token_dispatcher.probs = None
+            drop_cached_activations(self.gpt)  # Their graph leads to the trained model's tensors.
 
     def forward(self, pack: Pack) -> Tensor:
-        """What the next stage reads, or on the last stage what the head does: [tokens, width]."""
-        size = len(pack.tokens)
-        padding = (
-            0,
-            -size % self.grid.tensor.size(),
-        )  # each worker takes an equal part of the tokens
-        tokens, positions = (
-            torch.tensor(np.pad(each, padding), device=self.device)
-            for each in (pack.tokens, pack.positions)
-        )
-        plan = Plan(
-            TreeAttention(pack, self.device, use_kernel=self._attention_kernel), self._options, size
-        )
-        hidden: Tensor = self.gpt(tokens, torch.outer(positions.float(), self._frequencies), plan)
-        if self.grid.is_last:
-            hidden = gather_from_sequence_parallel_region(hidden, group=self.grid.tensor)[:size, 0]
-        return hidden
+        """Returns the next stage's input, or on the last stage the head's: [tokens, hidden_size]."""
+        num_tokens = len(pack.tokens)
+        # Sequence parallelism gives each tensor-parallel worker an equal part of the tokens.
+        padding = (0, -num_tokens % self.groups.tp.size())
+        tokens = torch.tensor(np.pad(pack.tokens, padding), device=self.device)
+        positions = torch.tensor(np.pad(pack.positions, padding), device=self.device)
+        attention = TreeAttention(pack, self.device, use_kernel=self._attention_kernel)
+        attention_inputs = PackAttentionInputs(attention, self._attention_options, num_tokens)
+        rope_angles = torch.outer(positions.float(), self._rope_frequencies)
+        hidden: Tensor = self.gpt(tokens, rope_angles, attention_inputs)
+        if not self.groups.is_last_stage:
+            return hidden
+        hidden = gather_from_sequence_parallel_region(hidden, group=self.groups.tp)
+        return hidden[:num_tokens, 0]
+
+    def _load_weights(self, hf_weights: dict[str, Tensor], num_kv_heads: int) -> None:
+        """Fuses the shards into Megatron's parameters, and hooks LoRA onto the linear layers.
+
+        Each shard is popped from `hf_weights` as it is fused, so the stage is never held twice.
+        """
+        for name, parameter in self.gpt.named_parameters():
+            module_name, _, attribute = name.rpartition(".")
+            fused_layer = fused_layer_at(module_name, self.groups.layer_indices, num_kv_heads)
+            hf_names = [f"{module}.{attribute}" for module in fused_layer.hf_modules]
+            self._hf_sources[name] = (fused_layer, hf_names)
+            output_sizes = [len(hf_weights[key]) for key in hf_names]
+            parameter.data = fused_layer.fuse([hf_weights.pop(key) for key in hf_names], 0)
+            views = fused_layer.grouped_views(parameter.data, output_sizes)
+            self.base_weights.update(zip(hf_names, views, strict=True))
+            if module_name.endswith(_LINEARS):
+                is_row_parallel = module_name.endswith(_ROW_PARALLEL_LINEARS)
+                hook = ParallelLoraHook(
+                    fused_layer,
+                    output_sizes,
+                    is_row_parallel,
+                    self.groups.tp,
+                    lambda: self._adapter,
+                )
+                self.gpt.get_submodule(module_name).register_forward_hook(hook)
+        # What remains is the head's weight, which is stored as a single group.
+        self.base_weights.update({name: weight[None] for name, weight in hf_weights.items()})
+
+    def _current_routing(self) -> Routing:
+        return Routing([(ALL_ROWS, self._adapter)])
 
     def _run_layer(
-        self, depth: float, forward: Callable[..., Any], hidden_states: Tensor, **others: Any
+        self, depth: float, forward: Callable[..., Any], hidden_states: Tensor, **kwargs: Any
     ) -> Any:
-        return self._checkpointing.run(depth, forward, hidden_states, **others)
+        return self._checkpointing.run(depth, forward, hidden_states, **kwargs)
 
 
-def _read_pieces(name: str, model: Any, grid: Grid, device: torch.device) -> dict[str, Tensor]:
-    """Our pieces of the base model's parameters. Nothing else is read from its files."""
-    shapes = {key: tuple(each.shape) for key, each in model.named_parameters()}
-    pieces, boxes = grid.pieces(shapes), {}
-    for key, shape in shapes.items():
-        index = pieces[key].index if key in pieces else (slice(0, 0),)
-        boxes[key] = TensorSlice(shape, (*index, *TensorSlice.full(shape).index[len(index) :]))
-    places = {
-        key: torch.empty(box.shape, dtype=model.dtype, device=device) for key, box in boxes.items()
+def _read_shards(
+    base_model: str, hf_model: Any, groups: ProcessGroups, device: torch.device
+) -> dict[str, Tensor]:
+    """Reads this worker's shards of the base model's parameters, and nothing else of its files."""
+    shapes = {name: tuple(parameter.shape) for name, parameter in hf_model.named_parameters()}
+    shards = groups.shards(shapes)
+    boxes = {}
+    for name, shape in shapes.items():
+        # A tensor of another stage gets no rows, so that it is checked but not read.
+        leading_axes = shards[name].index if name in shards else (slice(0, 0),)
+        trailing_axes = TensorSlice.full(shape).index[len(leading_axes) :]
+        boxes[name] = TensorSlice(shape, (*leading_axes, *trailing_axes))
+    tensors = {
+        name: torch.empty(box.shape, dtype=hf_model.dtype, device=device)
+        for name, box in boxes.items()
     }
-    ShardReader(name, model).fill(
-        places, {_HEAD: boxes[EMBEDDING]} | boxes
-    )  # a tied head may be in the files too
-    return {key: places[key] for key in pieces}
+    boxes = {_HEAD_WEIGHT: boxes[EMBEDDING_WEIGHT]} | boxes  # A tied head may be in the files too.
+    ShardReader(base_model, hf_model).fill(tensors, boxes)
+    return {name: tensors[name] for name in shards}
 
 
-def _head(config: Any, grid: Grid, base: Mapping[str, Tensor]) -> LMHead:
-    def gather(own: Tensor) -> Tensor:
-        gathered: Tensor = gather_from_sequence_parallel_region(own[None], group=grid.tensor)
+def _build_head(config: Any, groups: ProcessGroups, hf_weights: Mapping[str, Tensor]) -> LMHead:
+    """Wraps this worker's range of the vocabulary in the PyTorch backend's tiled head."""
+
+    def all_gather(local: Tensor) -> Tensor:
+        """Takes [rows] from each tensor-parallel worker, and returns [rows, tp_size]."""
+        gathered: Tensor = gather_from_sequence_parallel_region(local[None], group=groups.tp)
         return gathered.T
 
-    name = EMBEDDING if config.tie_word_embeddings else _HEAD
+    weight_name = EMBEDDING_WEIGHT if config.tie_word_embeddings else _HEAD_WEIGHT
     layer = nn.Linear(1, 1, bias=False)
-    layer.weight = nn.Parameter(base[name], requires_grad=False)
-    shard = VocabShard(grid.vocabulary.start, gather) if grid.tensor.size() > 1 else None
-    return LMHead(
-        "lm_head", layer, ParameterSwapper({name.removesuffix(".weight"): layer}), config, shard
-    )
+    layer.weight = nn.Parameter(hf_weights[weight_name], requires_grad=False)
+    parameters = ParameterSwapper({weight_name.removesuffix(".weight"): layer})
+    vocab_shard = VocabShard(groups.vocab_range.start, all_gather) if groups.tp.size() > 1 else None
+    return LMHead("lm_head", layer, parameters, config, vocab_shard)

@@ -1,4 +1,4 @@
-"""The `Backend` of a group of workers. It runs in the server's process, and holds no model."""
+"""The `Backend` of a worker group, which runs in the server's process and holds no model."""
 
 import contextlib
 import dataclasses
@@ -7,13 +7,14 @@ import logging
 import time
 from collections.abc import Generator, Sequence
 
-from tinsmith.backends.ray.forward_backward import SHRINKS, Request, Run
-from tinsmith.backends.ray.history import History
-from tinsmith.backends.ray.launcher import GroupError, WorkerMemoryError
-from tinsmith.backends.ray.layers import ClusterLayers
-from tinsmith.backends.ray.recovery import Faults, Supervisor
-from tinsmith.backends.ray.state_transfer import checked_copy
+import torch
+
+from tinsmith.backends.ray.forward_backward import SHRINK_LEVELS, RequestAttempt, SplitRequest
+from tinsmith.backends.ray.launcher import WorkerGroupError, WorkerMemoryError
+from tinsmith.backends.ray.recovery import FaultCounter, ReplayLog, WorkerSupervisor
+from tinsmith.backends.ray.state_transfer import StateKind, checked_copy
 from tinsmith.backends.ray.worker_group import WorkerGroup
+from tinsmith.backends.torch.base_layers import same_but_for_rounding
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
 from tinsmith.core.training import (
@@ -31,19 +32,21 @@ from tinsmith.losses.registry import resolve_loss
 logger = logging.getLogger(__name__)
 
 
-class ClusterBackend:
-    def __init__(self, supervisor: Supervisor, *, shares_device: bool) -> None:
-        """It `shares_device` if the built-in sampler runs on the device of one of the workers."""
-        self._shares_device = shares_device
+class RayBackend:
+    """Forwards each call of the `Backend` protocol to the workers, and retries it after a fault."""
+
+    def __init__(self, supervisor: WorkerSupervisor, *, shares_device: bool) -> None:
+        """`shares_device` says that the built-in sampler runs on one of the workers' devices."""
         workers = supervisor.workers
         self.info = workers.info
         self.metadata = workers.metadata
-        self.layers = ClusterLayers(supervisor)
+        self.layers = RayBaseLayers(supervisor)
         self._supervisor = supervisor
-        self._replicas = 1 + max(role.replica for role in workers.roles)
-        self._histories: dict[str, History] = {}
+        self._shares_device = shares_device
+        self._num_replicas = 1 + max(role.replica for role in workers.roles)
+        self._replay_logs: dict[str, ReplayLog] = {}
         self._footprints: dict[ModelSpec, int] = {}
-        self._keys = map(str, itertools.count())
+        self._model_keys = map(str, itertools.count())
 
     def image_tokens(self, image: bytes) -> Array:
         raise UserError(
@@ -57,8 +60,9 @@ class ClusterBackend:
         self._admit(model_id, state.weights.spec, state)
 
     def remove(self, model_id: str) -> None:
-        if history := self._histories.pop(model_id, None):
-            self._supervisor.tidy(lambda workers: workers.remove(history.key))
+        log = self._replay_logs.pop(model_id, None)
+        if log is not None:
+            self._supervisor.call_if_running(lambda workers: workers.remove(log.model_key))
 
     def forward_backward(
         self,
@@ -69,144 +73,225 @@ class ClusterBackend:
         backward: bool,
         pause: Pause | None = None,
     ) -> Generator[None, None, ForwardBackwardResult]:
-        history, constants = self._histories[model_id], resolve_loss(loss).metrics
-        if backward and history.is_long:
-            self._shorten(history, pause)
-        request = Request.of(data, loss, self._replicas, backward=backward, shrink=history.shrink)
-        faults = Faults()
+        """Runs the request on the workers, and yields between micro-batches.
+
+        After a fault the request starts again on new workers, with smaller micro-batches if a
+        lack of memory may have been the cause.
+        """
+        log = self._replay_logs[model_id]
+        constant_metrics = resolve_loss(loss).metrics
+        if backward and log.is_too_long:
+            self._compact(log, pause)
+        request = SplitRequest.split(
+            data, loss, self._num_replicas, backward=backward, shrink=log.shrink
+        )
+        faults = FaultCounter()
         while True:
             try:
-                if run := (yield from self._try_pass(history, request, pause)):
-                    history.shrink = min(
-                        request.shrink, SHRINKS[-2]
-                    )  # or each pass would cost a restart
-                    return run.accumulator().result(constants, with_values=history.spec.value_head)
+                attempt = yield from self._attempt(log, request, pause)
             except WorkerMemoryError:
-                if (smaller := request.smaller()) is None:
-                    raise _too_large(data) from None
+                smaller = request.with_smaller_micro_batches()
+                if smaller is None:
+                    raise _too_large_error(data) from None
                 request = smaller
                 logger.warning(
-                    "A pass ran out of memory, "
+                    "A forward_backward ran out of memory, "
                     "and starts again on new workers with smaller micro-batches."
                 )
-            except GroupError as error:
-                faults.bear(error)
-                if (
-                    faults.count > 1
-                ):  # a lack of memory may also show as a kill, or as an error of NCCL or cuBLAS
-                    request = request.smaller() or request
+                continue
+            except WorkerGroupError as error:
+                faults.record(error)
+                # A lack of memory may also show as a kill, or as an error of NCCL or cuBLAS.
+                if faults.count > 1:
+                    request = request.with_smaller_micro_batches() or request
+                continue
+            if attempt is not None:
+                # Later requests start at the size that worked, or each would cost a restart.
+                log.shrink = min(request.shrink, SHRINK_LEVELS[-2])
+                outputs = attempt.merged_outputs()
+                return outputs.result(constant_metrics, with_values=log.spec.value_head)
 
     def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
-        history = self._histories[model_id]
+        log = self._replay_logs[model_id]
 
         def step(workers: WorkerGroup) -> OptimStepResult:
-            began = time.monotonic()
-            result: OptimStepResult = workers.together("step", workers.alike(history.key, params))[
-                0
-            ]
+            started_at = time.monotonic()
+            result: OptimStepResult = workers.collective_rpc("step", log.model_key, params)[0]
             if result.had_gradient:
-                history.add(params, time.monotonic() - began)
+                log.append(params, time.monotonic() - started_at)
             return result
 
-        return self._supervisor.persist(history, step)
+        return self._supervisor.call_with_recovery(log, step)
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState:
-        history = self._histories[model_id]
-        state = self._supervisor.persist(
-            history, lambda workers: workers.gather(history.key, optimizer)
+        log = self._replay_logs[model_id]
+        kind: StateKind = "with_optimizer" if optimizer else "weights_only"
+        state = self._supervisor.call_with_recovery(
+            log, lambda workers: workers.gather_state(log.model_key, kind)
         )
-        if (
-            self._shares_device and not optimizer
-        ):  # sampling comes next, and cannot use the blocks that a worker keeps
+        if self._shares_device and not optimizer:
+            # Sampling comes next, and cannot use the blocks that a worker's allocator caches.
             self.release_memory()
         return state
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState:
-        """It is always a copy, and a replay starts from it too."""
-        history = self._histories[model_id]
-        state = (
-            history.state if history.state and not history.since else self._capture(history, None)
-        )
-        weights = Weights(history.spec, state.weights.tensors, text_names=state.weights.text_names)
+        """Returns a copy whatever `copy` says. Later replays start from that copy too."""
+        log = self._replay_logs[model_id]
+        state = log.state
+        if state is None or log.calls:
+            state = self._take_snapshot(log, None)
+        weights = Weights(log.spec, state.weights.tensors, text_names=state.weights.text_names)
         return dataclasses.replace(state, weights=weights)
 
     def footprint(self, spec: ModelSpec) -> int:
-        """On one worker, as a shortfall is. Until the workers have held such a tenant, it is that of the whole."""
-        return self._footprints.get(dataclasses.replace(spec, seed=0)) or bytes_in_training(
-            ParameterLayout(spec, self.metadata)
-        )
+        """Returns the most bytes that such a model takes on one worker.
+
+        Until the workers have held such a model, this is the size of the unsharded one.
+        """
+        measured = self._footprints.get(dataclasses.replace(spec, seed=0))
+        return measured or bytes_in_training(ParameterLayout(spec, self.metadata))
 
     def peak_memory(self) -> int | None:
-        """The devices are the workers'."""
+        """Returns None, because the devices belong to the workers' processes."""
         return None
 
     def release_memory(self) -> None:
-        self._supervisor.tidy(lambda workers: workers.apart("release_memory", workers.alike()))
+        self._supervisor.call_if_running(lambda workers: workers.rpc_all("release_memory"))
 
     def _admit(self, model_id: str, spec: ModelSpec, state: ModelState | None) -> None:
-        """Under a new key, so that a model which it replaces lasts until every worker has this one."""
-        layout, supervisor = ParameterLayout(spec, self.metadata), self._supervisor
-        for other_id, other in list(
-            self._histories.items()
-        ):  # after a restart they come first, and keep their room
-            if other_id != model_id:
-                with contextlib.suppress(UserError, RuntimeError):  # its own requests will hear why
-                    supervisor.persist(other, lambda workers: None)
-        supervisor.persist(None, lambda workers: workers.check_memory(spec))
-        history = History(next(self._keys), spec, checked_copy(state, layout) if state else None)
-        footprints = supervisor.persist(
-            history, lambda workers: workers.together("footprint", workers.alike(spec))
+        """Adds a model to the workers, or replaces the one that has this id.
+
+        The model gets a new key, so the old one lasts until every worker has the new one.
+        """
+        layout = ParameterLayout(spec, self.metadata)
+        supervisor = self._supervisor
+        self._replay_other_models(model_id)
+        supervisor.call_with_recovery(None, lambda workers: workers.check_memory(spec))
+        initial_state = checked_copy(state, layout) if state else None
+        log = ReplayLog(next(self._model_keys), spec, initial_state)
+        # The workers do not know the new key, so the supervisor sends them the model first.
+        footprints = supervisor.call_with_recovery(
+            log, lambda workers: workers.collective_rpc("footprint", spec)
         )
         self._footprints[dataclasses.replace(spec, seed=0)] = max(footprints)
         self.remove(model_id)
-        self._histories[model_id] = history
+        self._replay_logs[model_id] = log
 
-    def _try_pass(
-        self, history: History, request: Request, pause: Pause | None
-    ) -> Generator[None, None, Run | None]:
-        """None if the workers were replaced while it waited for its turn."""
-        run, seconds = None, 0.0
-        while not (run and run.workers.closed):
-            with self._supervisor.ready(history, pause) as workers:
-                run, began = run or self._supervisor.run(history, request), time.monotonic()
-                if run.workers is not workers:
+    def _replay_other_models(self, model_id: str) -> None:
+        """Puts admitted models back on restarted workers, before a new one takes their memory."""
+        for other_id, log in list(self._replay_logs.items()):
+            if other_id != model_id:
+                # A model that cannot be replayed reports that to its own next request.
+                with contextlib.suppress(UserError, RuntimeError):
+                    self._supervisor.call_with_recovery(log, lambda workers: None)
+
+    def _attempt(
+        self, log: ReplayLog, request: SplitRequest, pause: Pause | None
+    ) -> Generator[None, None, RequestAttempt | None]:
+        """Runs the request once on the current workers, and yields between micro-batches.
+
+        Returns the finished attempt, or None if another request's fault had the workers replaced
+        while this one was suspended.
+        """
+        attempt: RequestAttempt | None = None
+        busy_seconds = 0.0
+        while attempt is None or not attempt.workers.closed:
+            with self._supervisor.acquire(log, pause) as workers:
+                if attempt is None:
+                    attempt = self._supervisor.new_attempt(log, request)
+                if attempt.workers is not workers:
                     break
-                more = run.advance(pause)
-                seconds += time.monotonic() - began
-                if not more:
+                started_at = time.monotonic()
+                has_more = attempt.run_micro_batch(pause)
+                busy_seconds += time.monotonic() - started_at
+                if not has_more:
                     if request.backward:
-                        history.add(request, seconds)
-                    return run
+                        log.append(request, busy_seconds)
+                    return attempt
             try:
                 yield
             except BaseException:
-                self._supervisor.abandon(run)
+                self._supervisor.cancel_later(attempt)
                 raise
         return None
 
-    def _capture(self, history: History, pause: Pause | None) -> ModelState:
-        def capture(workers: WorkerGroup) -> ModelState:
-            began = time.monotonic()
-            state = workers.gather(history.key, None, pause)
-            history.begin_at(state, time.monotonic() - began)
+    def _take_snapshot(self, log: ReplayLog, pause: Pause | None) -> ModelState:
+        """Gathers the model's state from the workers, and restarts its replay log from that."""
+
+        def gather(workers: WorkerGroup) -> ModelState:
+            started_at = time.monotonic()
+            state = workers.gather_state(log.model_key, "snapshot", pause)
+            log.restart_from(state, time.monotonic() - started_at)
             return state
 
-        return self._supervisor.persist(history, capture, pause)
+        return self._supervisor.call_with_recovery(log, gather, pause)
 
-    def _shorten(self, history: History, pause: Pause | None) -> None:
+    def _compact(self, log: ReplayLog, pause: Pause | None) -> None:
+        """Replaces a long replay log with a snapshot, if there is space for one."""
         try:
-            self._capture(history, pause)
+            self._take_snapshot(log, pause)
         except UserError as error:
-            history.postpone()
+            log.reset_cost()
             logger.warning(
                 "Replacing a worker will take longer, because a model could not be copied: %s",
                 error,
             )
 
 
-def _too_large(data: Sequence[Datum]) -> UserError:
+class RayBaseLayers:
+    """The `BaseLayers` that an upload is checked against. Only the workers have their values."""
+
+    def __init__(self, supervisor: WorkerSupervisor) -> None:
+        workers = supervisor.workers
+        self.groups = {target.name: target.group for target in workers.metadata.targets}
+        self.text_names = workers.metadata.text_names
+        self._supervisor = supervisor
+        self._head_shapes = {
+            "weight": (workers.info.vocab_size, workers.metadata.hidden_size),
+            "bias": (workers.info.vocab_size,),
+        }
+
+    def head_matches(self, parameter: str, values: Array) -> bool:
+        """Says whether the base model's output head has these values as its `weight` or `bias`."""
+
+        def compare_or_close(workers: WorkerGroup) -> bool:
+            try:
+                return _head_matches(workers, parameter, values)
+            except WorkerGroupError:
+                workers.close()
+                raise
+
+        if values.shape != self._head_shapes[parameter]:
+            return False
+        try:
+            # This takes no lock, so it runs between the micro-batches of any request.
+            return _head_matches(self._supervisor.workers, parameter, values)
+        except WorkerGroupError:
+            return self._supervisor.call_with_recovery(None, compare_or_close)
+
+
+def _head_matches(workers: WorkerGroup, parameter: str, values: Array) -> bool:
+    """Compares `values` with the workers' shards of the head, fetching one shard at a time."""
+    has_parameter = False
+    for rank in range(workers.world_size):
+        reply = workers.rpc(rank, "head_shard", parameter)
+        if reply is None:
+            continue
+        has_parameter = True
+        shard, array = reply
+        base_values = torch.tensor(array)
+        # The shard travels in fp32. It was bfloat16 if converting it back loses nothing.
+        as_bfloat16 = base_values.bfloat16()
+        if as_bfloat16.float().equal(base_values):
+            base_values = as_bfloat16
+        if not same_but_for_rounding(base_values, values[shard.index]):
+            return False
+    return has_parameter
+
+
+def _too_large_error(data: Sequence[Datum]) -> UserError:
     lengths = [len(datum.tokens) for datum in data] or [0]
+    longest = max(lengths)
     return UserError(
-        f"datum {lengths.index(max(lengths))}: "
-        f"the server ran out of memory on its {max(lengths)} tokens"
+        f"datum {lengths.index(longest)}: the server ran out of memory on its {longest} tokens"
     )

@@ -1,43 +1,44 @@
-"""The ways in which all of a group's workers agree on a number. Each is a collective."""
+"""Collectives over all the workers of a group, by which they agree on a number."""
 
 import socket
 
 import torch
 import torch.distributed as dist
 
-from tinsmith.backends.ray.rank import Place
+from tinsmith.backends.ray.rank import RankInfo
 
 
-class Peers:
-    def __init__(self, place: Place) -> None:
-        self.device = torch.device(place.device)
-        self.rank, self.workers = place.rank, place.workers
+class Collectives:
+    """One worker's end of the world group. Every worker must call each method, in one order."""
 
-    def sharers(self) -> int:
-        """How many workers draw on our device's memory."""
-        on_gpu = self.device.type == "cuda"
-        ours = (
-            str(torch.cuda.get_device_properties(self.device).uuid)
-            if on_gpu
-            else socket.gethostname()
-        )
-        found = [None] * self.workers
-        dist.all_gather_object(found, ours)
-        return sum(each == ours for each in found)
+    def __init__(self, rank_info: RankInfo) -> None:
+        self.device = torch.device(rank_info.device)
+        self.rank = rank_info.rank
+        self.world_size = rank_info.world_size
 
-    def total(self, number: float) -> float:
-        return self._reduced(number, dist.ReduceOp.SUM)
+    def count_workers_on_device(self) -> int:
+        """Returns how many workers, this one included, use this worker's GPU or host memory."""
+        if self.device.type == "cuda":
+            device_id = str(torch.cuda.get_device_properties(self.device).uuid)
+        else:
+            device_id = socket.gethostname()
+        all_device_ids: list[str | None] = [None] * self.world_size
+        dist.all_gather_object(all_device_ids, device_id)
+        return all_device_ids.count(device_id)
 
-    def most(self, number: int) -> int:
-        return int(self._reduced(number, dist.ReduceOp.MAX))
+    def all_reduce_sum(self, number: float) -> float:
+        return self._all_reduce(number, dist.ReduceOp.SUM)
 
-    def least(self, number: int) -> int:
-        return -self.most(-number)
+    def all_reduce_max(self, number: int) -> int:
+        return int(self._all_reduce(number, dist.ReduceOp.MAX))
 
-    def any(self, flag: bool) -> bool:
-        return bool(self.most(flag))
+    def all_reduce_min(self, number: int) -> int:
+        return -self.all_reduce_max(-number)
 
-    def _reduced(self, number: float, operation: dist.ReduceOp.RedOpType) -> float:
+    def all_reduce_any(self, flag: bool) -> bool:
+        return bool(self.all_reduce_max(flag))
+
+    def _all_reduce(self, number: float, operation: dist.ReduceOp.RedOpType) -> float:
         tensor = torch.tensor([number], dtype=torch.float64, device=self.device)
         dist.all_reduce(tensor, operation)
         return tensor.item()

@@ -1,4 +1,4 @@
-"""This process's one connection to Ray: to a cluster that is given, or to a local one that stays on loopback."""
+"""This process's one connection to Ray: to the user's cluster, or to a local one on loopback."""
 
 import concurrent.futures
 import contextlib
@@ -10,130 +10,131 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
+from tinsmith.backends.ray import internals
 from tinsmith.core.errors import UserError
 
 _CONNECT_SECONDS = 10
-_LONGEST_TEMP = (
-    16  # characters; Ray's sockets lie far below it, and a socket's path has at most 107
-)
-_LOCAL_VARIABLES = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray listens on the address that leads to the internet
+# Ray's sockets lie far below the temporary folder, and a socket's path has at most 107 characters.
+_MAX_TEMP_DIR_LENGTH = 16
+_LOCAL_HEAD_ENVIRONMENT = {
+    # Without this, Ray listens on the address that leads to the internet.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_enable_worker_prestart": "0",  # each would be a Python process that nothing uses
+    # Each prestarted worker would be a Python process that nothing uses.
+    "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
 
 
 @dataclass(frozen=True)
-class Cluster:
-    """`address` is None for the local one, which is this machine alone."""
+class RayCluster:
+    """The cluster that this process is connected to."""
 
-    address: str | None
-    folder: str | None = None  # the local one's, which goes when it ends
+    address: str | None  # None for the local cluster, which is this machine alone
+    folder: str | None = None  # the local cluster's private folder, which is deleted when it ends
 
     @property
     def is_local(self) -> bool:
         return self.address is None
 
     @property
-    def gpus(self) -> int:
+    def num_gpus(self) -> int:
         import ray
 
         return int(ray.cluster_resources().get("GPU", 0))
 
 
-class _Shared:
+class _SharedConnection:
+    """Counts the users of the connection: the first opens it, and the last closes it."""
+
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.users = 0
-        self.cluster = Cluster(None)
-        self.stack = contextlib.ExitStack()
+        self._lock = threading.Lock()
+        self._num_users = 0
+        self._cluster = RayCluster(None)
+        self._cleanup = contextlib.ExitStack()
+
+    def acquire(self, address: str | None) -> RayCluster:
+        with self._lock:
+            if not self._num_users:
+                with contextlib.ExitStack() as stack:
+                    self._cluster = _open(address, stack)
+                    self._cleanup = stack.pop_all()
+            elif address not in (None, self._cluster.address):
+                raise _already_connected_error(self._cluster.address or "a local cluster", address)
+            self._num_users += 1
+            return self._cluster
+
+    def release(self) -> None:
+        with self._lock:
+            self._num_users -= 1
+            if not self._num_users:
+                self._cleanup.close()
 
 
-_shared = _Shared()
+_connection = _SharedConnection()
 
 
 @contextlib.contextmanager
-def connect(address: str | None) -> Iterator[Cluster]:
-    """Joins the cluster at `address`, or starts a local one. Any thread may, and the last to leave disconnects.
+def connect(address: str | None) -> Iterator[RayCluster]:
+    """Joins the cluster at `address`, or starts a local one if that is None.
 
-    If the program has called `ray.init` itself, that connection is used and left open.
+    Any thread may call this, and the last to leave disconnects. If the program has called
+    `ray.init` itself, that connection is used and left open.
     """
-    with _shared.lock:
-        if not _shared.users:
-            with contextlib.ExitStack() as stack:
-                _shared.cluster = _open(address, stack)
-                _shared.stack = stack.pop_all()
-        elif address not in (None, _shared.cluster.address):
-            joined = _shared.cluster.address or "a local cluster"
-            raise UserError(
-                f"this process is connected to Ray at {joined}, so it cannot also join {address}"
-            )
-        _shared.users += 1
+    cluster = _connection.acquire(address)
     try:
-        yield _shared.cluster
+        yield cluster
     finally:
-        with _shared.lock:
-            _shared.users -= 1
-            if not _shared.users:
-                _shared.stack.close()
+        _connection.release()
 
 
-def _open(address: str | None, stack: contextlib.ExitStack) -> Cluster:
+def _open(address: str | None, stack: contextlib.ExitStack) -> RayCluster:
+    """Connects to Ray, and pushes what undoes that onto `stack`."""
     try:
         import ray
-        from ray._private import ray_constants, worker
     except ImportError:
         raise UserError(
             "worker processes need Ray. In Tinsmith's folder, run pip install '.[ray]'"
         ) from None
     if ray.is_initialized():
-        joined = ray.get_runtime_context().gcs_address
-        if address not in (None, "auto", joined):
-            raise UserError(
-                f"this process is connected to Ray at {joined}, so it cannot also join {address}"
-            )
-        return Cluster(address or joined)
-    # Ray reads these settings from the environment as it is imported, which the user's program may have done already.
-    # Its handler of fatal signals takes SIGTERM for one, and under `uv run` it would upload the working folder.
-    constants: dict[str, Any] = {
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True,
-        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
-    }
-    # Even with its logs off, Ray reports each death on our standard output, which scripts read.
-    stack.enter_context(mock.patch.object(worker, "_worker_logs_enabled", False, create=True))
+        current_address = ray.get_runtime_context().gcs_address
+        if address not in (None, "auto", current_address):
+            raise _already_connected_error(current_address, address)
+        return RayCluster(address or current_address)
+    stack.enter_context(internals.silence_worker_logs())
     folder = None
     if address is None:
-        local, folder = stack.enter_context(_local_cluster())
-        with mock.patch.multiple(ray_constants, create=True, ENABLE_RAY_CLUSTER=False, **constants):
-            _join(local, runtime_env={"env_vars": {"HOME": str(Path.home())}})
+        folder = _make_private_folder()
+        local_address = stack.enter_context(_run_local_head(folder))
+        # The head has the private folder as its HOME, but the workers need the real one.
+        runtime_env = {"env_vars": {"HOME": str(Path.home())}}
+        with internals.driver_settings(loopback_only=True):
+            _init_ray(local_address, runtime_env=runtime_env)
     else:
         _check_reachable(address)
-        with mock.patch.multiple(ray_constants, create=True, **constants):
-            _join(address)
+        with internals.driver_settings(loopback_only=False):
+            _init_ray(address)
     stack.callback(ray.shutdown)
-    return Cluster(address, folder)
+    return RayCluster(address, str(folder) if folder else None)
 
 
-def _join(address: str, **options: Any) -> None:
+def _init_ray(address: str, **options: Any) -> None:
     import ray
 
-    native: Any = ray._raylet
-    native.AuthenticationTokenLoader.instance().reset_cache()  # it may hold an earlier cluster's
-    # On the main thread, `init` would put its own handler on SIGTERM.
+    internals.forget_auth_token()
+    # On the main thread, `ray.init` would put its own handler on SIGTERM.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        joined = thread.submit(
+        initialized = thread.submit(
             ray.init, address, log_to_driver=False, logging_level=logging.ERROR, **options
         )
     try:
-        joined.result()
+        initialized.result()
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         ray.shutdown()
         raise UserError(
@@ -144,7 +145,7 @@ def _join(address: str, **options: Any) -> None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself tries for many minutes."""
+    """Raises `UserError` at once for a wrong address, which Ray would try for many minutes."""
     if address == "auto":
         return
     try:
@@ -162,25 +163,41 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
-@contextlib.contextmanager
-def _local_cluster() -> Iterator[tuple[str, str]]:
-    """Its address and folder. It has a session of its own, so a Ctrl-C reaches only the server, which then saves."""
-    roomy = len(tempfile.gettempdir()) <= _LONGEST_TEMP
-    folder = Path(tempfile.mkdtemp(prefix="tinsmith-", dir=None if roomy else "/tmp"))
-    # Without this file in its HOME, Ray asks the clouds' metadata services where it runs. Workers get the real HOME.
+def _already_connected_error(current: str, wanted: str | None) -> UserError:
+    return UserError(
+        f"this process is connected to Ray at {current}, so it cannot also join {wanted}"
+    )
+
+
+def _make_private_folder() -> Path:
+    """Makes the local cluster's folder, which only this account can enter."""
+    is_temp_dir_short = len(tempfile.gettempdir()) <= _MAX_TEMP_DIR_LENGTH
+    parent = None if is_temp_dir_short else "/tmp"
+    folder = Path(tempfile.mkdtemp(prefix="tinsmith-", dir=parent))
+    # Without this file in its HOME, Ray asks the clouds' metadata services where it runs.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    (folder / "token").write_text(secrets.token_hex(32))  # keeps this machine's other accounts out
-    token = {"RAY_AUTH_TOKEN_PATH": str(folder / "token")}
+    # The token keeps this machine's other accounts out of the cluster.
+    (folder / "token").write_text(secrets.token_hex(32))
+    return folder
+
+
+@contextlib.contextmanager
+def _run_local_head(folder: Path) -> Iterator[str]:
+    """Runs `local_head.py`, and yields its cluster's address.
+
+    The head has a session of its own, so a Ctrl-C reaches only the server, which then saves.
+    """
+    auth = {"RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": str(folder / "token")}
     paths = {
         "HOME": str(folder),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
     }
     with (
-        _variables({"RAY_AUTH_TOKEN": None, **token}),
+        _changed_environment(auth),
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.local_head", str(folder)],
-            env={**os.environ, **_LOCAL_VARIABLES, **paths},
+            env={**os.environ, **_LOCAL_HEAD_ENVIRONMENT, **paths},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -189,23 +206,27 @@ def _local_cluster() -> Iterator[tuple[str, str]]:
         ) as head,
     ):
         assert head.stdout is not None
-        if not (address := head.stdout.readline().strip()):
+        address = head.stdout.readline().strip()
+        if not address:
             log.seek(0)
             raise UserError(f"a local Ray cluster could not be started: {log.read()[-2000:]}")
-        yield address, str(folder)
+        yield address
 
 
 @contextlib.contextmanager
-def _variables(values: dict[str, str | None]) -> Iterator[None]:
-    def put(chosen: dict[str, str | None]) -> None:
-        for name, value in chosen.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in values}
-    put(values)
+def _changed_environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Sets this process's environment variables inside the block. None unsets one."""
+    originals = {name: os.environ.get(name) for name in variables}
+    _update_environment(variables)
     try:
         yield
     finally:
-        put(before)
+        _update_environment(originals)
+
+
+def _update_environment(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

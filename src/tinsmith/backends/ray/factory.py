@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from tinsmith.backends.common.pretrained import read_model_info, translate_load_errors
-from tinsmith.backends.ray.actors import launch
-from tinsmith.backends.ray.backend import ClusterBackend
+from tinsmith.backends.ray.actors import launch_on_ray
+from tinsmith.backends.ray.backend import RayBackend
 from tinsmith.backends.ray.launcher import Launcher
-from tinsmith.backends.ray.rank import Place, Rank
-from tinsmith.backends.ray.recovery import Supervisor
+from tinsmith.backends.ray.rank import Rank, RankInfo
+from tinsmith.backends.ray.recovery import WorkerSupervisor
 from tinsmith.backends.ray.shard_reader import check_files
-from tinsmith.backends.ray.worker import Recipe
+from tinsmith.backends.ray.worker import WorkerConfig
 from tinsmith.backends.torch.device import choose_dtype
 from tinsmith.backends.torch.inference.lazy_sampler import LazySampler
 from tinsmith.backends.torch.settings import TorchSettings
@@ -27,48 +27,58 @@ logger = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
-def open_cluster(
+def open_workers(
     options: ModelOptions,
-    make_rank: Callable[[Place], Rank],
-    workers: int,
+    make_rank: Callable[[RankInfo], Rank],
+    world_size: int,
     sampler_settings: TorchSettings,
     *,
     launcher: Launcher | None = None,
 ) -> Iterator[LoadedBackend]:
-    """Each worker calls `make_rank`, which must be picklable. They run on Ray, unless there is a `launcher`."""
+    """Starts `world_size` workers, and yields the backend that drives them.
+
+    Each worker calls `make_rank`, which must be picklable. The workers run on Ray, unless another
+    `launcher` is given.
+    """
     name = describe_for_workers(options).name
     if os.path.isdir(name):
         with translate_load_errors(name):
             check_files(name)
-    logger.info(
-        "Starting %d worker(s) for %s", workers, name
-    )  # their own lines come only when they have loaded it
-    recipe = Recipe(make_rank, name, os.getcwd())
+    # The workers' own log lines arrive only when they have loaded the model.
+    logger.info("Starting %d worker(s) for %s", world_size, name)
+    config = WorkerConfig(make_rank, name, os.getcwd())
+    launcher = launcher or launch_on_ray
     with (
-        (launcher or launch)(options, workers) as start,
-        contextlib.closing(Supervisor(start, recipe)) as supervisor,
+        launcher(options, world_size) as start_processes,
+        contextlib.closing(WorkerSupervisor(start_processes, config)) as supervisor,
     ):
-        seats = supervisor.workers.seats
-        spare = spare_gpu(seats)
-        shares_device = not (spare or options.inference_config)
-        backend = ClusterBackend(supervisor, shares_device=shares_device)
-        sampling = dataclasses.replace(options, device=spare or options.device)
-        sampler = functools.partial(
-            LazySampler, sampling, sampler_settings, backend.info, shares_device=shares_device
+        placements = supervisor.workers.placements
+        sampler_gpu = spare_gpu(placements)
+        shares_device = not (sampler_gpu or options.inference_config)
+        backend = RayBackend(supervisor, shares_device=shares_device)
+        sampler_options = dataclasses.replace(options, device=sampler_gpu or options.device)
+        make_sampler = functools.partial(
+            LazySampler,
+            sampler_options,
+            sampler_settings,
+            backend.info,
+            shares_device=shares_device,
         )
-        yield LoadedBackend(backend, sampler, seats)
+        yield LoadedBackend(backend, make_sampler, placements)
 
 
-def spare_gpu(seats: Sequence[DevicePlacement]) -> str | None:
-    """A GPU of this machine that no worker has, if the workers are on GPUs."""
-    taken = {seat.gpu for seat in seats}
-    gpus = range(0) if None in taken else range(torch.cuda.device_count())
-    return next(
-        (f"cuda:{gpu}" for gpu in gpus if DevicePlacement.local(gpu).gpu not in taken), None
-    )
+def spare_gpu(placements: Sequence[DevicePlacement]) -> str | None:
+    """Returns a GPU of this machine that no worker has, or None. Workers on CPUs give None."""
+    used_gpus = {placement.gpu for placement in placements}
+    if None in used_gpus:
+        return None
+    for index in range(torch.cuda.device_count()):
+        if DevicePlacement.local(index).gpu not in used_gpus:
+            return f"cuda:{index}"
+    return None
 
 
 def describe_for_workers(options: ModelOptions) -> BaseModelInfo:
-    """Reads the model's config, and refuses what can be refused before Ray and the workers start."""
+    """Reads the model's config, and raises for the problems that show before Ray starts."""
     choose_dtype(options.dtype, torch.device("cpu"))
     return read_model_info(canonical_name(options.base_model))

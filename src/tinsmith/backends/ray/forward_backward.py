@@ -1,4 +1,4 @@
-"""A request's pass on a group of workers: cut into the replicas' shares, run, and put together again."""
+"""Splits a `forward_backward` request among the replicas, runs it, and merges their results."""
 
 import dataclasses
 import importlib.util
@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tinsmith.backends.ray.launcher import GroupError
-from tinsmith.backends.ray.worker import Progress
+from tinsmith.backends.ray.launcher import WorkerGroupError
+from tinsmith.backends.ray.worker import MicroBatchReply
 from tinsmith.backends.ray.worker_group import WorkerGroup
 from tinsmith.core.errors import UserError
 from tinsmith.core.protocols import Pause
@@ -18,87 +18,110 @@ from tinsmith.packing.outputs import OutputAccumulator
 from tinsmith.packing.replicas import split_by_tokens
 from tinsmith.system.tracebacks import is_users_file
 
-# Each try costs a restart, so the steps are long. At the last, every sequence runs alone.
-SHRINKS = (0, 1, 3, 24)
+# How many times the micro-batch size is halved, at each try after running out of memory. A try
+# costs a restart, so the steps are long. At the last level every sequence runs alone.
+SHRINK_LEVELS = (0, 1, 3, 24)
 
 
 @dataclass(frozen=True, eq=False)
-class Request:
-    """All that a pass needs, as bytes, so that a replay finds it as it was."""
+class SplitRequest:
+    """A request split among the replicas. It is pickled, so that a replay finds it unchanged."""
 
-    members: list[list[int]]  # by replica
-    shares: list[bytes]
+    indices_by_replica: list[list[int]]  # into the request's data
+    data_by_replica: list[bytes]
     loss: bytes
     backward: bool
-    shrink: int
+    shrink: int  # one of `SHRINK_LEVELS`
 
     @classmethod
-    def of(
-        cls, data: Sequence[Datum], loss: LossSpec, replicas: int, *, backward: bool, shrink: int
-    ) -> "Request":
-        members = split_by_tokens([datum.tokens for datum in data], replicas)
-        shares = [
-            pickle.dumps([data[index] for index in each], pickle.HIGHEST_PROTOCOL)
-            for each in members
-        ]
-        return cls(members, shares, _pickled(loss), backward, shrink)
+    def split(
+        cls,
+        data: Sequence[Datum],
+        loss: LossSpec,
+        num_replicas: int,
+        *,
+        backward: bool,
+        shrink: int,
+    ) -> "SplitRequest":
+        """Gives each replica about as many tokens as the others."""
+        indices_by_replica = split_by_tokens([datum.tokens for datum in data], num_replicas)
+        data_by_replica = []
+        for indices in indices_by_replica:
+            replica_data = [data[index] for index in indices]
+            data_by_replica.append(pickle.dumps(replica_data, pickle.HIGHEST_PROTOCOL))
+        return cls(indices_by_replica, data_by_replica, _pickle_loss(loss), backward, shrink)
 
     @property
-    def size(self) -> int:
-        return len(self.loss) + sum(map(len, self.shares))
+    def nbytes(self) -> int:
+        return len(self.loss) + sum(map(len, self.data_by_replica))
 
-    def smaller(self) -> "Request | None":
-        """The same with smaller micro-batches, unless they can be no smaller."""
-        if self.shrink == SHRINKS[-1] or (self.shrink and max(map(len, self.members)) <= 1):
+    def with_smaller_micro_batches(self) -> "SplitRequest | None":
+        """Returns the request at the next shrink level, or None if that could not help."""
+        has_single_sequences = max(map(len, self.indices_by_replica)) <= 1
+        # The first level is worth a try even then, because it also turns on recomputation.
+        if self.shrink == SHRINK_LEVELS[-1] or (self.shrink and has_single_sequences):
             return None
-        return dataclasses.replace(self, shrink=SHRINKS[SHRINKS.index(self.shrink) + 1])
+        next_level = SHRINK_LEVELS[SHRINK_LEVELS.index(self.shrink) + 1]
+        return dataclasses.replace(self, shrink=next_level)
 
 
-class Run:
-    """One attempt at a request. It lasts no longer than its workers."""
+class RequestAttempt:
+    """One attempt to run a request on one worker group. It ends if that group does."""
 
-    def __init__(self, number: int, workers: WorkerGroup, key: str, request: Request) -> None:
-        self.number = number
+    def __init__(
+        self, attempt_id: int, workers: WorkerGroup, model_key: str, request: SplitRequest
+    ) -> None:
+        self.id = attempt_id
         self.workers = workers
-        self._key = key
+        self._model_key = model_key
         self._request = request
-        self._progress: list[Progress] = []
+        self._replies: list[MicroBatchReply] = []  # the latest, by rank
 
-    def advance(self, pause: Pause | None) -> bool:
-        """Runs a micro-batch, and says whether there are more."""
-        workers, request = self.workers, self._request
-        if self._progress:
-            self._progress = workers.together("advance", workers.alike(self.number), pause)
+    def run_micro_batch(self, pause: Pause | None) -> bool:
+        """Runs one micro-batch on every worker, and says whether there are more."""
+        if self._replies:
+            self._replies = self.workers.collective_rpc("run_micro_batch", self.id, pause=pause)
         else:
-            rest = request.loss, request.backward, request.shrink
-            shares = [
-                (self.number, self._key, request.shares[role.replica], *rest)
-                for role in workers.roles
-            ]
-            self._progress = workers.together("begin", shares, pause)
-        if len({each.done for each in self._progress}) > 1:
-            workers.close()
-            raise GroupError("some workers ended a pass before the others")
-        return not self._progress[0].done
+            self._replies = self._start(pause)
+        if len({reply.done for reply in self._replies}) > 1:
+            self.workers.close()
+            raise WorkerGroupError("some workers ended a forward_backward before the others")
+        return not self._replies[0].done
 
-    def finish(self, pause: Pause | None) -> None:
-        while self.advance(pause):
+    def run_to_end(self, pause: Pause | None) -> None:
+        while self.run_micro_batch(pause):
             pass
 
-    def accumulator(self) -> OutputAccumulator:
+    def merged_outputs(self) -> OutputAccumulator:
+        """Puts the replicas' results back in the order of the request, and sums their metrics."""
         accumulator = OutputAccumulator()
-        for role, (_, result) in zip(self.workers.roles, self._progress, strict=True):
-            if role.reports and (members := self._request.members[role.replica]):
-                assert result is not None
-                sums = {
-                    name: value for name, value in result.metrics.items() if name.endswith(":sum")
-                }
-                accumulator.add(members, _outputs(result), sums)
-                accumulator.computed += result.computed_tokens
+        for role, reply in zip(self.workers.roles, self._replies, strict=True):
+            indices = self._request.indices_by_replica[role.replica]
+            if not role.returns_results or not indices:
+                continue
+            result = reply.result
+            assert result is not None
+            sums = {name: value for name, value in result.metrics.items() if name.endswith(":sum")}
+            accumulator.add(indices, _outputs_by_datum(result), sums)
+            accumulator.computed += result.computed_tokens
         return accumulator
 
+    def _start(self, pause: Pause | None) -> list[MicroBatchReply]:
+        request = self._request
+        data_by_rank = [(request.data_by_replica[role.replica],) for role in self.workers.roles]
+        return self.workers.collective_rpc(
+            "start_forward_backward",
+            self.id,
+            self._model_key,
+            request.loss,
+            request.backward,
+            request.shrink,
+            per_rank=data_by_rank,
+            pause=pause,
+        )
 
-def _outputs(result: ForwardBackwardResult) -> list[dict[str, Any]]:
+
+def _outputs_by_datum(result: ForwardBackwardResult) -> list[dict[str, Any]]:
     values: Sequence[Any] = result.values or [None] * len(result.logprobs)
     return [
         {"logprobs": logprobs, "values": value}
@@ -106,15 +129,16 @@ def _outputs(result: ForwardBackwardResult) -> list[dict[str, Any]]:
     ]
 
 
-def _pickled(loss: LossSpec) -> bytes:
-    """A user's own function goes as its code, because its file need not be on the workers' nodes."""
+def _pickle_loss(loss: LossSpec) -> bytes:
+    """Pickles a user's own function as its code, since its file need not be on other nodes."""
     loss = dataclasses.replace(loss, config=dict(loss.config))
     try:
         if loss.formula is None or not importlib.util.find_spec("ray"):
             return pickle.dumps(loss)
         from ray import cloudpickle
 
-        module = inspect.getmodule(getattr(loss.formula, "func", loss.formula))
+        function = getattr(loss.formula, "func", loss.formula)  # inside a `functools.partial`
+        module = inspect.getmodule(function)
         if not is_users_file(getattr(module, "__file__", None) or "<frozen"):
             return bytes(cloudpickle.dumps(loss))
         cloudpickle.register_pickle_by_value(module)

@@ -1,4 +1,4 @@
-"""What the driver needs of a set of worker processes, whoever starts them."""
+"""What the driver needs of a set of worker processes, whether Ray starts them or a test does."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,52 +10,54 @@ from tinsmith.core.options import DevicePlacement, ModelOptions
 from tinsmith.core.protocols import Pause
 
 
-class GroupError(Exception):
-    """The group cannot go on, and another must take its place."""
+class WorkerGroupError(Exception):
+    """A fault after which the worker group cannot go on, and a new one must take its place."""
 
 
-class WorkerLostError(GroupError):
-    """A process has died, or its node has."""
+class WorkerLostError(WorkerGroupError):
+    """A worker's process has died, or its node has."""
 
 
-class WorkerMemoryError(GroupError):
-    """A worker ran out of memory, and lives."""
+class WorkerMemoryError(WorkerGroupError):
+    """A worker ran out of memory, but its process is alive."""
 
 
 @dataclass(frozen=True)
-class Wiring:
-    """How one worker computes, and how it reaches the others."""
+class DistributedConfig:
+    """What one worker computes on, and how it reaches the others through `torch.distributed`."""
 
     device: str
-    collectives: str  # a backend of torch.distributed
-    threads: int
-    host: str  # its own address
-    meeting: (
-        str | None
-    )  # a file, if all are on one machine; otherwise they meet at a port of the first worker
+    backend: str  # of `torch.distributed`
+    num_threads: int
+    host: str  # the worker's own address
+    # The path of a `FileStore`, if all are on one machine. Otherwise rank 0 serves a `TCPStore`.
+    rendezvous_file: str | None
 
 
-class Group(Protocol):
-    """Processes that each hold a `Worker`. Any thread may use it."""
-
-    @property
-    def seats(self) -> Sequence[DevicePlacement]: ...
+class WorkerProcesses(Protocol):
+    """Processes that each hold a `Worker`, in the order of their ranks. Any thread may use them."""
 
     @property
-    def wirings(self) -> Sequence[Wiring]: ...
+    def placements(self) -> Sequence[DevicePlacement]: ...
+
+    @property
+    def distributed_configs(self) -> Sequence[DistributedConfig]: ...
 
     def send(self, rank: int, message: bytes) -> Future[bytes]:
-        """For `Worker.answer`, which gets messages in order. The future may raise `WorkerLostError`."""
+        """Passes a message to that rank's `Worker.handle`, which gets its messages in order.
+
+        The future may raise `WorkerLostError`.
+        """
 
     def close(self) -> None:
         """Kills the processes, whatever they are doing."""
 
 
-def collectives_for(device: str) -> str:
+def distributed_backend_for(device: str) -> str:
     return "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
 
 
-# Starts a group, and calls the pause for as long as it must wait for room.
-StartGroup: TypeAlias = Callable[[Pause], Group]
-# Holds room for so many workers, in which one group after another can be started.
-Launcher: TypeAlias = Callable[[ModelOptions, int], AbstractContextManager[StartGroup]]
+# Starts one set of processes. It keeps calling the `Pause` while it waits for resources.
+StartProcesses: TypeAlias = Callable[[Pause], WorkerProcesses]
+# Reserves resources for a number of workers, in which one set after another can be started.
+Launcher: TypeAlias = Callable[[ModelOptions, int], AbstractContextManager[StartProcesses]]

@@ -1,4 +1,4 @@
-"""The base model on the meta device, which tells a worker its names and shapes and takes no memory."""
+"""Builds the base model on the meta device, where it has names and shapes but takes no memory."""
 
 import contextlib
 import re
@@ -14,14 +14,14 @@ from tinsmith.backends.torch.model import is_vision_model
 
 
 def read_config(name: str) -> Any:
-    """Raises `ValueError` or `OSError` unless it is that of a model which workers can load."""
+    """Returns the model's config. Raises `ValueError` or `OSError` if workers cannot load it."""
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     check_quantisation(config)
     return config
 
 
-def empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """As `from_pretrained` would make it, but with only the language model."""
+def build_meta_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """Builds the model that `from_pretrained` would, with no weights and no vision tower."""
     config = read_config(name)
     with torch.device("meta"):
         model: PreTrainedModel = auto_class(config).from_config(
@@ -29,12 +29,31 @@ def empty_model(name: str, dtype: torch.dtype) -> PreTrainedModel:
         )
     if is_vision_model(config):
         drop_vision_towers(model)
-    for pattern, kept in model._get_dtype_plan(
-        dtype
-    ).items():  # such as a router's bias, which stays in fp32
-        for key, tensor in model.state_dict(keep_vars=True).items():
-            if re.search(pattern.replace("*", ".*"), key):
-                tensor.data = tensor.data.to(kept)
+    _apply_dtype_exceptions(model, dtype)
     with contextlib.suppress(OSError):
         model.generation_config = transformers.GenerationConfig.from_pretrained(name)
     return model
+
+
+def initialize_buffers(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Gives a meta model's buffers their initial values on the CPU, and returns them by name.
+
+    Some buffers, such as the rotary frequencies, are computed and are in no file.
+    """
+    for name, buffer in list(model.named_buffers()):
+        module_name, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module_name), attribute, torch.zeros_like(buffer, device="cpu"))
+    # `initialize_weights` skips the modules that have this private flag.
+    for module in model.modules():
+        module._is_hf_initialized = False  # type: ignore[assignment]
+    model.initialize_weights()
+    return dict(model.named_buffers())
+
+
+def _apply_dtype_exceptions(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Converts the tensors that `from_pretrained` keeps in fp32, such as a router's bias."""
+    # `transformers` has no public way to list them.
+    for pattern, own_dtype in model._get_dtype_plan(dtype).items():
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if re.search(pattern.replace("*", ".*"), name):
+                tensor.data = tensor.data.to(own_dtype)

@@ -1,38 +1,45 @@
-"""Sizes a pass on a group of workers. They see different amounts of free memory, so they agree on what follows."""
+"""Chooses one micro-batch size and recomputation plan for workers whose free memory differs."""
 
 from tinsmith.backends.common.settings import BackendSettings
-from tinsmith.backends.ray.collectives import Peers
+from tinsmith.backends.ray.collectives import Collectives
 from tinsmith.backends.torch.training.checkpointing import Checkpointing
 from tinsmith.backends.torch.training.memory import DeviceMemory, PackSizes
 
 
-class GroupSizing:
-    """Making one, and each call of `checkpointing`, may be a collective."""
+class MicroBatchSizing:
+    """The sizes for one request. Building this, and each `checkpointing`, may be a collective."""
 
     def __init__(
         self,
         memory: DeviceMemory,
-        peers: Peers,
+        collectives: Collectives,
         settings: BackendSettings,
-        promised: int,
+        reserved_bytes: int,
         shrink: int,
     ) -> None:
-        """`promised` is what the train states have yet to allocate. `shrink` is as in `Rank.forward_backward`."""
+        """Takes the micro-batch size from the settings, or from the worker with the least memory.
+
+        `reserved_bytes` is what the train states have yet to allocate. `shrink` is as in
+        `Rank.forward_backward`.
+        """
         self._memory = memory
-        self._peers = peers
-        self._promised = promised
-        choices = memory.choices(settings.gradient_checkpointing)
+        self._collectives = collectives
+        self._reserved_bytes = reserved_bytes
+        choices = memory.choices(settings.gradient_checkpointing)  # from fastest to smallest
         self._choices = choices[-1:] if shrink else choices
-        budget, stretch = settings.micro_batch_tokens, 0
-        if not budget:
-            budget, stretch = map(peers.least, memory.pack_sizes(choices, promised))
+        if settings.micro_batch_tokens:
+            budget = settings.micro_batch_tokens
+            stretch = 0
+        else:
+            local_sizes = memory.pack_sizes(choices, reserved_bytes)
+            budget = collectives.all_reduce_min(local_sizes.budget)
+            stretch = collectives.all_reduce_min(local_sizes.stretch)
         self.pack_sizes = PackSizes(max(budget >> shrink, 1), 0 if shrink else stretch)
 
-    def checkpointing(self, tokens: int) -> Checkpointing:
-        """Returns the fastest choice that fits on every worker, when this one has a micro-batch of `tokens`."""
+    def checkpointing(self, num_tokens: int) -> Checkpointing:
+        """Returns the fastest choice that fits on every worker. This one has `num_tokens`."""
         if len(self._choices) == 1:
             return self._choices[0]
-        own_choice = self._memory.fastest_within(
-            tokens, self._choices, self._memory.spare(self._promised)
-        )
-        return self._choices[self._peers.most(own_choice)]
+        spare_bytes = self._memory.spare(self._reserved_bytes)
+        local_choice = self._memory.fastest_within(num_tokens, self._choices, spare_bytes)
+        return self._choices[self._collectives.all_reduce_max(local_choice)]

@@ -1,4 +1,4 @@
-"""The contract between a group's driver and what each of its workers runs."""
+"""The contract between a worker group's driver and the code that each worker runs."""
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,27 +18,31 @@ from tinsmith.formats.parameter_layout import Shard
 
 
 @dataclass(frozen=True)
-class Place:
-    """A worker's place in its group. Workers on one node are next to each other."""
+class RankInfo:
+    """A worker's rank and device. The workers on one node have adjacent ranks."""
 
     rank: int
-    workers: int
+    world_size: int
     device: str  # cpu, or cuda:N
 
 
 @dataclass(frozen=True)
-class Role:
-    """The workers of one replica get the same share of a request, and one of them reports its results."""
+class ReplicaRole:
+    """A worker's part in data parallelism.
+
+    All the workers of one replica get the same data, and one of them returns the results.
+    """
 
     replica: int
-    reports: bool
+    returns_results: bool
 
 
 class Rank(Protocol):
-    """A `Backend` whose states hold only its own pieces. It is made once `torch.distributed` is initialised.
+    """One worker's part of a `Backend`, whose states hold only this worker's shards.
 
-    Every worker gets every call, in the same order. Only `forward_backward` and `step` may use collectives, and if either
-    raises on any worker, the whole group is started again. The other calls may raise on some workers alone.
+    A rank is built once `torch.distributed` is initialised. Every worker gets every call, in the
+    same order. Only `forward_backward` and `step` may use collectives, and if either raises on any
+    worker, the whole group is restarted. The other calls may raise on some workers alone.
     """
 
     @property
@@ -46,24 +50,28 @@ class Rank(Protocol):
 
     @property
     def metadata(self) -> ModelMetadata:
-        """Of the whole model."""
+        """The metadata of the whole, unsharded model."""
 
     @property
-    def role(self) -> Role: ...
+    def role(self) -> ReplicaRole: ...
 
-    def pieces(self, spec: ModelSpec) -> Mapping[str, Shard]:
-        """What it holds of such a tenant. Between calls, workers that hold the same entry have the same value."""
+    def shards(self, spec: ModelSpec) -> Mapping[str, Shard]:
+        """Returns this worker's shard of each trained tensor of such a model.
+
+        Between calls, workers that hold the same entry of a tensor have the same value for it.
+        """
 
     def check_memory(self, spec: ModelSpec) -> None:
-        """Raises `MemoryBudgetError` unless another such tenant fits."""
+        """Raises `MemoryBudgetError` unless another such model fits."""
 
     def footprint(self, spec: ModelSpec) -> int:
-        """The most bytes that it holds of such a tenant, as `check_memory` counts them."""
+        """Returns the most bytes that such a model takes here, as `check_memory` counts them."""
 
     def create(self, model_id: str, spec: ModelSpec, *, admitted: bool = False) -> None:
-        """It checks for room, unless the tenant has been `admitted`."""
+        """Adds a new model. It checks the memory budget first, unless the model is `admitted`."""
 
-    def restore(self, model_id: str, state: ModelState, *, admitted: bool = False) -> None: ...
+    def restore(self, model_id: str, state: ModelState, *, admitted: bool = False) -> None:
+        """Adds a model from this worker's shards of its state. `admitted` is as in `create`."""
 
     def remove(self, model_id: str) -> None: ...
 
@@ -76,19 +84,24 @@ class Rank(Protocol):
         backward: bool,
         shrink: int = 0,
     ) -> Generator[None, None, ForwardBackwardResult | None]:
-        """`data` is its replica's share, which may be empty. Every worker yields as many times as the others.
+        """Runs this replica's `data`, which may be empty. All workers yield equally often.
 
-        The gradient, summed over the replicas, joins the tenant's when the generator returns. Only a worker that
-        reports need return a result. After running out of memory, the micro-batches are halved `shrink` times, and
-        layers are recomputed if the settings allow it.
+        The gradient, summed over the replicas, is added to the model's when the generator
+        returns. Only a worker whose role `returns_results` need return one.
+
+        A `shrink` above zero follows running out of memory: the micro-batch size is halved that
+        many times, and layers are recomputed if the settings allow it.
         """
 
     def step(self, model_id: str, params: AdamParams) -> OptimStepResult:
-        """The same result on every worker."""
+        """Takes an optimizer step, and returns the same result on every worker."""
 
     def export(self, model_id: str, *, optimizer: bool) -> ModelState: ...
 
     def snapshot(self, model_id: str, *, copy: bool) -> ModelState: ...
 
-    def head_piece(self, parameter: str) -> tuple[Shard, Array] | None:
-        """Its piece of the base output head's `weight` or `bias`, in fp32, if it has one. For `BaseLayers`."""
+    def head_shard(self, parameter: str) -> tuple[Shard, Array] | None:
+        """Returns this worker's shard of the base output head's `weight` or `bias`, in fp32.
+
+        Returns None if the worker has no part of it.
+        """

@@ -12,8 +12,8 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from tinsmith.backends.ray.connection import Cluster
-from tinsmith.backends.ray.placement import reserve
+from tinsmith.backends.ray.connection import RayCluster
+from tinsmith.backends.ray.placement import reserve_placement_group
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import DevicePlacement
 
@@ -61,7 +61,7 @@ def share_out(
 
 @contextlib.contextmanager
 def own_sites(
-    cluster: Cluster, seats: Sequence[DevicePlacement], replicas: int, gpus_each: int
+    cluster: RayCluster, seats: Sequence[DevicePlacement], replicas: int, gpus_each: int
 ) -> Iterator[list[Site]]:
     with contextlib.ExitStack() as stack:
         if gpus_each:
@@ -70,14 +70,16 @@ def own_sites(
                 for seat in seats
                 if seat.gpu
             )
-            if taken and cluster.gpus - taken < replicas * gpus_each:
+            if taken and cluster.num_gpus - taken < replicas * gpus_each:
                 raise UserError(
                     f"{_named(replicas)} need {replicas * gpus_each} GPU(s), "
                     f"but the trainer has {taken} of the "
-                    f"{cluster.gpus} that there are. Ask for fewer, "
+                    f"{cluster.num_gpus} that there are. Ask for fewer, "
                     'or share the trainer\'s with "colocate": true'
                 )
-        group = stack.enter_context(reserve(cluster, [gpus_each] * replicas, _named(replicas)))
+        group = stack.enter_context(
+            reserve_placement_group(cluster, [gpus_each] * replicas, _named(replicas))
+        )
         strategies = (PlacementGroupSchedulingStrategy(group, index) for index in range(replicas))
         yield [Site({"scheduling_strategy": each, "num_gpus": gpus_each}) for each in strategies]
 

@@ -68,7 +68,7 @@ def start_pool(
 
         gpu = any(seat.gpu for seat in seats)
         if not settings.colocate and options.device == "auto":
-            gpu = gpu or cluster.gpus > 0
+            gpu = gpu or cluster.num_gpus > 0
         gpus_each = engine_args.devices(settings.engine_args) if gpu else 0
         if settings.colocate:
             sites = shared_sites(seats, settings.replicas, gpus_each)
