@@ -67,7 +67,8 @@ def _parse() -> argparse.Namespace:
     ]
     usual = [name for name in STANDARD if not (args.skyrl and name == "tenants")]
     args.workloads, args.backend = list(dict.fromkeys(asked or usual)), args.backend or ["torch"]
-    if unknown := set(args.workloads) - set(WORKLOADS):
+    unknown = set(args.workloads) - set(WORKLOADS)
+    if unknown:
         parser.error(f"unknown workload {min(unknown)}")
     if args.direct and (args.skyrl or "jax" in args.backend or "grpo" in args.workloads):
         parser.error(
@@ -131,15 +132,15 @@ def _pairs(work: Work, setup: Setup, args: argparse.Namespace) -> list[tuple[Sid
             for side, count in itertools.product(ours, args.concurrency or _CONCURRENCIES)
         ]
     if isinstance(work, Grpo):
-        name, program = "TRL", "trl:Trl"
+        name = "TRL"
+        program = "trl:Trl"
     elif args.skyrl:
-        name, program, setup = (
-            "SkyRL",
-            "skyrl:SkyRL",
-            dataclasses.replace(setup, backend="jax", skyrl=args.skyrl),
-        )
+        name = "SkyRL"
+        program = "skyrl:SkyRL"
+        setup = dataclasses.replace(setup, backend="jax", skyrl=args.skyrl)
     else:
-        name, program = "transformers", "plain:Plain"
+        name = "transformers"
+        program = "plain:Plain"
     peers = [
         Side(
             f"{name} in batches of {size}" if size else name,

@@ -36,7 +36,8 @@ def lengthen(source: Path, folder: Path, steps: int) -> None:
 
 
 def stretch(log: Path, folder: Path, steps: range) -> None:
-    rows, noise = [json.loads(line) for line in log.read_bytes().splitlines()], random.Random(0)
+    rows = [json.loads(line) for line in log.read_bytes().splitlines()]
+    noise = random.Random(0)
     with (folder / log.name).open("w") as file:
         for index, step in enumerate(steps):
             row = rows[index * len(rows) // len(steps)]
@@ -52,7 +53,8 @@ def seconds_to_open(browser: Browser, folder: Path, view: str, drawn: str) -> fl
         browser.new_context() as context,
     ):
         try:
-            url, page = server.stdout.readline().split()[-1], context.new_page()
+            url = server.stdout.readline().split()[-1]
+            page = context.new_page()
             begun = time.perf_counter()
             page.goto(f"{url}/#{view}")
             page.evaluate(

@@ -35,7 +35,8 @@ class Workload:
         self, service: Service, *, whole_episodes: int, each_stage: int
     ) -> tuple[float, int]:
         """Seconds, and the tokens that were sampled."""
-        rng, slots = np.random.default_rng(self.seed), asyncio.Semaphore(whole_episodes)
+        rng = np.random.default_rng(self.seed)
+        slots = asyncio.Semaphore(whole_episodes)
         waits = self.wait * rng.uniform(1 - _SPREAD, 1 + _SPREAD, (self.episodes, 2))
         asked = (f"Tell a long story about the number {rng.integers(10**6)}." for _ in waits)
         rows = [

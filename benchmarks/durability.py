@@ -72,7 +72,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--snapshots", type=int, default=3, help="how many intervals to run for")
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    options = parser.parse_args()
+    rng = np.random.default_rng(0)
     os.environ.update(TINKER_API_KEY="tml-benchmark", TINKER_TELEMETRY="0")
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -86,11 +87,13 @@ def main() -> None:
             trainer = service.create_lora_training_client(
                 options.model, rank=RANK, train_unembed=False
             ).result()
-            begun, steps = time.monotonic(), 0
+            begun = time.monotonic()
+            steps = 0
             while sum(name == "_write_snapshot" for name, _ in times()) < options.snapshots:
                 _step(trainer, rng)
                 steps += 1
-            elapsed, spent = time.monotonic() - begun, sum(float(seconds) for _, seconds in times())
+            elapsed = time.monotonic() - begun
+            spent = sum(float(seconds) for _, seconds in times())
             print(
                 f"{steps} steps in {elapsed:.0f} s, {spent:.2f} s in the journal: "
                 f"{spent / elapsed:.1%}"
@@ -105,7 +108,8 @@ def main() -> None:
         )
 
         with _server(options.model, folder) as url:
-            begun, headers = time.monotonic(), {"X-API-Key": "tml-benchmark"}
+            begun = time.monotonic()
+            headers = {"X-API-Key": "tml-benchmark"}
             asked = httpx.post(
                 f"{url}/api/v1/get_info",
                 json={"model_id": trainer.model_id},

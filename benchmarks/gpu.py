@@ -18,7 +18,8 @@ from benchmarks.measure.runner import elsewhere
 from benchmarks.models import Setup, vocabulary_of
 from benchmarks.workloads import GRPO_8B, LEARNING_RATE, RANK, Example, LongGrpo, Train, fresh
 
-_DECODED_SEQUENCES, _DECODED_STEPS = 64, 100
+_DECODED_SEQUENCES = 64
+_DECODED_STEPS = 100
 _TRIAL_TOKENS = 64  # of each reply, in which the peer's faster way of generating is found
 _PROFILE_ROWS = 15
 
@@ -84,7 +85,8 @@ class _Engine:
 
 
 def _ours(setup: Setup, work: LongGrpo) -> Ours:
-    engine, rng = _Engine(setup), np.random.default_rng(0)
+    engine = _Engine(setup)
+    rng = np.random.default_rng(0)
     length = work.max_tokens // 2
     prompts = rng.integers(engine.model.info.vocab_size, size=(_DECODED_SEQUENCES, length)).tolist()
     engine.add([(prompt, 4 * _DECODED_STEPS) for prompt in prompts])
@@ -193,7 +195,8 @@ def main() -> None:
     }
     work = fresh(functools.partial(GRPO_8B, **sizes), vocabulary_of(setup))
 
-    machine, ours = elsewhere(measure_machine, setup), elsewhere(_ours, setup, work)
+    machine = elsewhere(measure_machine, setup)
+    ours = elsewhere(_ours, setup, work)
     _print_ours(ours, setup, work, machine)
     if not args.no_peer:
         way, sampling, whole = elsewhere(_peer, setup, work)

@@ -47,7 +47,8 @@ def _measured(
         stack.callback((runner := Runner(side)).stop)
         for number, make in enumerate(makes):
             runner.time(warm_up(fresh(make, vocabulary)))
-            before, seeds = runner.peak(), range(1 + number * repeats, 1 + (number + 1) * repeats)
+            before = runner.peak()
+            seeds = range(1 + number * repeats, 1 + (number + 1) * repeats)
             yield (
                 min(runner.time(fresh(make, vocabulary, seed)).seconds for seed in seeds),
                 before,
@@ -63,7 +64,8 @@ def _planning(datums: int, repeats: int) -> float:
 
 
 def _row(name: str, count: int, times: list[float], memory: str = " | ") -> str:
-    counts, ratio = f"{count:,} to {count * _TIMES:,}", times[1] / times[0]
+    counts = f"{count:,} to {count * _TIMES:,}"
+    ratio = times[1] / times[0]
     return f"| `{name}`, {counts} | {times[0]:.2f} s | {times[1]:.2f} s | {ratio:.1f}x | {memory} |"
 
 
@@ -78,15 +80,15 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=2, help="of all but long, which runs once")
     args = parser.parse_args()
-    if unknown := set(args.cases) - set(cases):
+    unknown = set(args.cases) - set(cases)
+    if unknown:
         parser.error(f"unknown case {min(unknown)}")
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    cases, setup = args.cases or cases, Setup(args.model, args.device)
-    side, vocabulary = (
-        Side("", "direct:Direct" if args.direct else "served:Served", setup),
-        vocabulary_of(setup),
-    )
+    cases = args.cases or cases
+    setup = Setup(args.model, args.device)
+    side = Side("", "direct:Direct" if args.direct else "served:Served", setup)
+    vocabulary = vocabulary_of(setup)
 
     if cases != ["long"]:
         print(

@@ -60,7 +60,8 @@ async def apply(
     services = [tinker.ServiceClient(base_url=url, api_key=key) for key in keys]
     trainers = [await service.create_lora_training_client(model, rank=8) for service in services]
     samplers = [await trainer.save_weights_and_get_sampling_client() for trainer in trainers]
-    params, rng = tinker.SamplingParams(max_tokens=load.max_tokens, stop=[]), random.Random(0)
+    params = tinker.SamplingParams(max_tokens=load.max_tokens, stop=[])
+    rng = random.Random(0)
 
     def tokens() -> list[int]:
         return rng.choices(range(_VOCABULARY), k=_PROMPT_TOKENS)
@@ -192,7 +193,8 @@ def main() -> None:
         latencies = pipe.recv()
         memory = server.process.memory_info().rss
 
-    steps, sent = outcome.training_steps, load.in_flight * load.rounds
+    steps = outcome.training_steps
+    sent = load.in_flight * load.rounds
     print(f"{outcome.answered} of {sent} samples answered in {elapsed:.0f} s")
     print(f"The most that the server held at once: {outcome.most_queued}")
     print(f"Training steps for each of {len(steps)} users: {min(steps)} to {max(steps)}")

@@ -20,7 +20,10 @@ import tinker
 from benchmarks.models import Setup
 from benchmarks.sides.server import Server, running
 
-_PROMPTS, _GROUP, _PROMPT_TOKENS, _REPLY_TOKENS = 2, 4, 16, 8
+_PROMPTS = 2
+_GROUP = 4
+_PROMPT_TOKENS = 16
+_REPLY_TOKENS = 8
 _VOCABULARY = 256
 _STEPS_PER_SAVE = 50
 
@@ -33,7 +36,8 @@ async def step(trainer: tinker.TrainingClient, rng: random.Random) -> None:
     groups = await asyncio.gather(
         *(sampler.sample(tinker.ModelInput.from_ints(each), _GROUP, params) for each in prompts)
     )
-    data, unscored = [], [0.0] * (_PROMPT_TOKENS - 1)
+    data = []
+    unscored = [0.0] * (_PROMPT_TOKENS - 1)
     for prompt, group in zip(prompts, groups, strict=True):
         rewards = np.array([np.mean(np.array(each.tokens) % 2 == 0) for each in group.sequences])
         for sequence, advantage in zip(
@@ -74,10 +78,8 @@ def _database_size(file: Path) -> str:
 
 
 async def soak(server: Server, steps: int, every: int) -> None:
-    service, rng = (
-        tinker.ServiceClient(base_url=server.url, api_key=server.keys[0]),
-        random.Random(0),
-    )
+    service = tinker.ServiceClient(base_url=server.url, api_key=server.keys[0])
+    rng = random.Random(0)
     trainer = await service.create_lora_training_client(server.model, rank=8)
     print(
         "| Step | Each step | Memory | Open files | Database | Its log | Data folder |\n"
@@ -89,11 +91,10 @@ async def soak(server: Server, steps: int, every: int) -> None:
         if number % _STEPS_PER_SAVE == 0:
             await trainer.save_state("latest", overwrite=True)
         if number % every == 0:
-            pace, start = (time.perf_counter() - start) / every, time.perf_counter()
-            process, disk = (
-                server.process,
-                [server.data.glob(each) for each in ("*.db-wal", "**/*")],
-            )
+            pace = (time.perf_counter() - start) / every
+            start = time.perf_counter()
+            process = server.process
+            disk = [server.data.glob(each) for each in ("*.db-wal", "**/*")]
             usage = [f"{process.memory_info().rss / 1e6:.0f} MB", str(process.num_fds())]
             usage += [_database_size(server.data / "tinsmith.db"), *map(_megabytes, disk)]
             print(f"| {number} | {pace * 1000:.0f} ms | {' | '.join(usage)} |", flush=True)

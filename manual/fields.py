@@ -86,7 +86,8 @@ def table_in(hint: Any) -> type | None:
 
 def type_of(hint: Any, table: Callable[[type], str]) -> str:
     """In words. `table` names a class of settings."""
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    parts = typing.get_args(hint)
     if origin is Annotated:
         return " ".join(filter(None, [type_of(parts[0], table), bounds(*parts[1:])]))
     if origin in (typing.Union, types.UnionType):

@@ -51,11 +51,14 @@ def page() -> str:
 
 
 def _section(section: Section) -> str:
-    rows, intro = [], section.intro
-    if settings := section.settings:
+    rows = []
+    intro = section.intro
+    settings = section.settings
+    if settings:
         rows = sorted(_rows(settings), key=lambda row: row.default != "required" or "." in row.name)
         homes = dict.fromkeys(_home(settings, field.owner) for field in fields_of(settings))
-        if others := [_link(home) for home in homes if home is not settings]:
+        others = [_link(home) for home in homes if home is not settings]
+        if others:
             intro += f" It {'also ' if rows else ''}takes the keys under {listed(others, 'and')}."
     return _text(section.heading, intro, "Key", rows)
 
@@ -76,7 +79,8 @@ def _home(settings: type, owner: type) -> type:
 
 def _rows(settings: type, prefix: str = "") -> Iterator[Row]:
     for field in fields_of(settings):
-        table, name = table_in(field.hint), prefix + field.name
+        table = table_in(field.hint)
+        name = prefix + field.name
         if table is ManagedSettings or _home(settings, field.owner) is not settings:
             continue
         kind = type_of(field.hint, lambda each: _link(each) if each in _HEADINGS else "table")

@@ -85,7 +85,8 @@ def _rest_clients_start_afresh():
     found.
     """
     yield
-    if holders := sys.modules.get("tinker.lib.internal_client_holder"):
+    holders = sys.modules.get("tinker.lib.internal_client_holder")
+    if holders:
         holders.sessionless_holder_cache._holders.clear()
 
 

@@ -47,14 +47,16 @@ def test_the_limit_counts_the_weights_of_the_real_model():
             transformers.AutoModelForCausalLM.from_config(config), lora_config()
         )
     shape, (trained, total) = Shape.of(config), model.get_nb_trainable_parameters()
-    norms, embedding = (2 * 32 + 1) * 4096, 128256 * 4096
+    norms = (2 * 32 + 1) * 4096
+    embedding = 128256 * 4096
     assert total - trained == 8_030_261_248 == shape.weights + embedding + norms
     assert shape.layers * shape.adapter == trained
 
 
 def test_the_limit_counts_a_shared_prefix_once_and_the_head_only_where_there_is_a_loss():
     work = Train([Example([1, 2, 3, 4, 5], 3), Example([1, 2, 3, 6, 7], 3)])
-    layers, head = Shape(2, 1, 0, 0, 0), Shape(2, 0, 0, 0, 1)
+    layers = Shape(2, 1, 0, 0, 0)
+    head = Shape(2, 0, 0, 0, 1)
     # The inputs are 1, 2, 3, 4 and 6. Only the last three have a loss, and so need the last layer
     # and the head.
     assert phases(work, layers, 4)[0].flops == 4 * (5 + 3)
@@ -62,7 +64,8 @@ def test_the_limit_counts_a_shared_prefix_once_and_the_head_only_where_there_is_
 
 
 def test_each_step_of_sampling_takes_its_arithmetic_or_its_reading_whichever_is_longer():
-    work, shape = Rollout([[1, 2]], samples=10, max_tokens=3), Shape(1, 0, 0, 0, head=100)
+    work = Rollout([[1, 2]], samples=10, max_tokens=3)
+    shape = Shape(1, 0, 0, 0, head=100)
     machine = Machine("", False, "float32", weight_bytes=4, flops=1000, bandwidth=400)
     assert least_seconds(work, shape, machine) == max(0.2, 1) + 2 * max(2, 1)
 

@@ -29,7 +29,8 @@ class Shape:
         """None for a family whose arithmetic is not counted here."""
         if config.model_type not in _DENSE_FAMILIES:
             return None
-        hidden, heads = config.hidden_size, config.num_attention_heads
+        hidden = config.hidden_size
+        heads = config.num_attention_heads
         size = getattr(config, "head_dim", None) or hidden // heads
         widths = (
             2 * [heads * size]

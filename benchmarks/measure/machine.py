@@ -42,10 +42,8 @@ def measure_machine(setup: Setup) -> Machine:
     import torch
 
     device, dtype = setup.place()
-    normal, is_gpu = (
-        functools.partial(torch.randn, device=device, dtype=dtype),
-        device.type == "cuda",
-    )
+    normal = functools.partial(torch.randn, device=device, dtype=dtype)
+    is_gpu = device.type == "cuda"
     flops = max(
         2 * rows * inputs * outputs / _best_seconds(routine)
         for rows, inputs, outputs in _PRODUCTS[device.type]

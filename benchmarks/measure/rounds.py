@@ -43,7 +43,9 @@ def take_turns(
     results = {runner.side: Result() for runner in runners}
 
     def turn(runner: Runner, number: int = 0) -> None:
-        side, result, work = runner.side, results[runner.side], work_of(number)
+        side = runner.side
+        result = results[runner.side]
+        work = work_of(number)
         if result.failure or len(result.counted) == repeats:
             return
         knows_shapes = on_gpu or side.setup.backend == "jax"

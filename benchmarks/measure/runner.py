@@ -80,7 +80,9 @@ class Runner:
         """Its peak memory, if it was running."""
         if self._pipe is None:
             return None
-        pipe, self._pipe, peak = self._pipe, None, None
+        pipe = self._pipe
+        self._pipe = None
+        peak = None
         with pipe, contextlib.suppress(EOFError, OSError):
             pipe.send(None)
             peak = pipe.recv()

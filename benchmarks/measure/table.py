@@ -36,7 +36,8 @@ class Row:
 
 def table(rows: Sequence[Row], least_seconds: Callable[[Work], float | None]) -> str:
     """Our side is named only if there are several."""
-    named, lines = len({row.sides[1].label for row in rows}) > 1, [_HEADINGS]
+    named = len({row.sides[1].label for row in rows}) > 1
+    lines = [_HEADINGS]
     for row in rows:
         name = f"`{row.name}`" + (f" on {row.sides[1].label}" if named else "")
         speed_up = share = ""

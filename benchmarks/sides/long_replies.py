@@ -67,10 +67,8 @@ class LongReplies(Plain):
 
     def _batch_continuously(self, replies: list[tuple[list[int], int]]) -> list[list[int]]:
         model = self._model.get_base_model()
-        config, own_attention = (
-            copy.deepcopy(model.generation_config),
-            model.config._attn_implementation,
-        )
+        config = copy.deepcopy(model.generation_config)
+        own_attention = model.config._attn_implementation
         config.update(**_SAMPLING, eos_token_id=-1)
         # Its cache takes nearly all free memory, which on a CPU the system needs too.
         batching = ContinuousBatchingConfig(

@@ -28,7 +28,8 @@ class Server:
 def running(setup: Setup, users: int, log: IO[bytes] | None = None) -> Iterator[Server]:
     """With no users it has no keys, and takes any."""
     with tempfile.TemporaryDirectory() as folder:
-        model, data = setup.model, Path(folder, "data")
+        model = setup.model
+        data = Path(folder, "data")
         if model in RANDOM_SHAPES:
             setup.load(on_host=True).save_pretrained(model := str(Path(folder, "model").resolve()))
         keys = [KeyStore(data).create(f"team-{number}")[1] for number in range(users)]

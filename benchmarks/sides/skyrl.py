@@ -37,8 +37,10 @@ class SkyRL:
     def __init__(self, setup: Setup) -> None:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            self._log, self._database = folder / "log", folder / "tinker.db"
-            model, venv = str(folder / "model"), Path(setup.skyrl).resolve()
+            self._log = folder / "log"
+            self._database = folder / "tinker.db"
+            model = str(folder / "model")
+            venv = Path(setup.skyrl).resolve()
             _save_copy(setup, model)
             settings = _SETTINGS | (
                 {"train_micro_batch_size": setup.micro_batch} if setup.micro_batch else {}
@@ -117,7 +119,8 @@ class SkyRL:
 
     def _answer(self) -> Any:
         self._wait(lambda: select.select([self._client.stdout], [], [], 1)[0])
-        if not (line := self._client.stdout.readline()):
+        line = self._client.stdout.readline()
+        if not line:
             raise self._failure("client ended")
         return json.loads(line)
 

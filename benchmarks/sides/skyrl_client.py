@@ -23,7 +23,8 @@ class Client:
         examples = [Example(**each) for each in fields]
         passed = self._trainer.forward_backward(list(map(datum, examples)), "cross_entropy")
         stepped = self._trainer.optim_step(tinker.AdamParams(learning_rate=LEARNING_RATE))
-        outputs, _ = passed.result().loss_fn_outputs, stepped.result()
+        outputs = passed.result().loss_fn_outputs
+        _ = stepped.result()
         # It reports no sum of the losses.
         return -sum(
             np.dot(out["logprobs"].data, each.weights())
@@ -43,7 +44,8 @@ class Client:
 
 
 if __name__ == "__main__":
-    answers, sys.stdout = sys.stdout, sys.stderr
+    answers = sys.stdout
+    sys.stdout = sys.stderr
     client = Client(sys.argv[1])
     print("null", file=answers, flush=True)
     for line in sys.stdin:

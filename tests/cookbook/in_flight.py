@@ -8,10 +8,8 @@ import tinker
 
 from tests.server.sdk import PROBE
 
-publish, sample = (
-    tinker.TrainingClient.save_weights_and_get_sampling_client,
-    tinker.SamplingClient.sample,
-)
+publish = tinker.TrainingClient.save_weights_and_get_sampling_client
+sample = tinker.SamplingClient.sample
 published = []
 
 

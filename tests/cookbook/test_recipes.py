@@ -92,7 +92,8 @@ def test_a_killed_run_resumes_from_its_checkpoint(recipe, server):
             assert process.poll() is None, run.output
             time.sleep(0.05)
     last = list(run.checkpoints.values())[-1]
-    step, before = last["batch"], run.metric("time/total")
+    step = last["batch"]
+    before = run.metric("time/total")
 
     run.run(behavior_if_log_dir_exists="resume", max_steps=step + 2)
     assert f"Resumed training from {last['state_path']}" in run.output

@@ -11,7 +11,8 @@ from tests.server import sdk
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*is experimental")
 
-SEEING, READING = transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM
+SEEING = transformers.AutoModelForImageTextToText
+READING = transformers.AutoModelForCausalLM
 LOADERS = {
     **dict.fromkeys(["llama", "qwen3", "qwen3_moe"], READING),
     **dict.fromkeys(["smolvlm", *tiny.GRID_FAMILIES], SEEING),

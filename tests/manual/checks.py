@@ -70,7 +70,8 @@ def config(given, overrides=None, **options):
         for key in ("backend", "backend_config", "inference_config", "ray_address")
     }
     _model(ModelOptions(run.model, **placing))
-    if agent := dict(run.agent):
+    agent = dict(run.agent)
+    if agent:
         AGENTS[agent.pop("name")].parse(agent, "agent")
     for name in run.environment.config.keys() & ENVIRONMENTS.keys():
         ENVIRONMENTS[name].parse(run.environment.config[name], name)
@@ -104,5 +105,6 @@ def _tinsmith(arguments):
             found.main(arguments, standalone_mode=False)
         return
     while hasattr(found, "commands"):
-        found, arguments = found.commands[arguments[0]], arguments[1:]
+        found = found.commands[arguments[0]]
+        arguments = arguments[1:]
     found.make_context("tinsmith", arguments)

@@ -24,7 +24,8 @@ class Block(NamedTuple):
 
 
 def blocks(path):
-    found, tokens = [], MarkdownIt().parse(path.read_text(encoding="utf-8"))
+    found = []
+    tokens = MarkdownIt().parse(path.read_text(encoding="utf-8"))
     for before, token in zip([None, *tokens], tokens, strict=False):
         if token.type != "fence":
             continue
@@ -53,7 +54,8 @@ def commands(block):
         entries = re.findall(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block.text, re.MULTILINE)
         assert entries, f"{block.where} has no line that starts with $"
         return [(command.replace("\\\n", ""), output) for command, output in entries]
-    found, pending = [], ""
+    found = []
+    pending = ""
     for line in block.text.replace("\\\n", "").splitlines(keepends=True):
         pending += line
         try:

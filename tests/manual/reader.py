@@ -36,7 +36,8 @@ class Reader:
     """
 
     def __init__(self, localise, capture):
-        self.localise, self._capture = localise, capture
+        self.localise = localise
+        self._capture = capture
         self.names = {"__name__": "__main__"}
 
     def follow(self, blocks):
@@ -195,7 +196,8 @@ def _stopped_once_ready(route):
     """Gives the flags for a free port on loopback, and presses Ctrl-C when a server answers there."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    over, statuses = threading.Event(), []
+    over = threading.Event()
+    statuses = []
 
     def watch():
         with httpx.Client(trust_env=False, headers={"accept": "text/html"}) as client:

@@ -31,7 +31,8 @@ def site(tmp_path_factory):
 def test_all_that_a_page_loads_or_links_to_by_a_path_is_in_the_site(site):
     for page, html in site.items():
         for tag, address in re.findall(r'<(\w+) [^>]*?\b(?:href|src)="([^"]*)"', html):
-            if (parts := urlsplit(address)).netloc:
+            parts = urlsplit(address)
+            if parts.netloc:
                 assert tag == "a", f"{page.name} fetches {address}"
             else:
                 assert (page.parent / unquote(parts.path)).exists(), (

@@ -82,7 +82,8 @@ def reader(server, localise, tmp_path, monkeypatch, capfd):
     "page", [name for name in PAGES if any(b.language in RUNNABLE for b in blocks(PAGES[name]))]
 )
 def test_a_page_can_be_followed(page, reader, server, request):
-    if given := givens.GIVENS.get(page):
+    given = givens.GIVENS.get(page)
+    if given:
         reader.names |= given(request, server.model) or {}
     reader.follow(blocks(PAGES[page]))
 
