@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from tests.backends.vllm.fake_server import Fake
+from tests.backends.vllm.fake_server import FakeVllm
 from tests.conformance.models import Models
 from tinsmith.backends.common.tokenizer import load_tokenizer
 
@@ -22,7 +22,7 @@ def stack():
 
 @pytest.fixture
 def servers(model_folder, stack):
-    return [stack.enter_context(contextlib.closing(Fake(model_folder))) for _ in range(2)]
+    return [stack.enter_context(contextlib.closing(FakeVllm(model_folder))) for _ in range(2)]
 
 
 @pytest.fixture
@@ -33,18 +33,18 @@ def server(servers):
 @pytest.fixture
 def connect(models, stack, tmp_path):
     """Its imports wait until it is used, as the tests that need it skip without httpx."""
-    from tinsmith.backends.vllm.replica import Patience
+    from tinsmith.backends.vllm.replica import Timeouts
     from tinsmith.backends.vllm.sampler import VllmSampler
     from tinsmith.backends.vllm.settings import InferenceSettings
 
-    tokenizer, quick = load_tokenizer(models.folder, None), Patience(poll=0.02)
+    tokenizer, quick = load_tokenizer(models.folder, None), Timeouts(poll=0.02)
 
-    def connect(*servers, patience=quick, **settings):
+    def connect(*servers, timeouts=quick, **settings):
         settings = InferenceSettings(
             urls=[each.url for each in servers], lora_base=str(tmp_path), **settings
         )
         sampler = VllmSampler(
-            settings, models.single.info, models.single.metadata, tokenizer, patience=patience
+            settings, models.single.info, models.single.metadata, tokenizer, timeouts=timeouts
         )
         return stack.enter_context(contextlib.closing(sampler))
 

@@ -23,7 +23,7 @@ async def eventually(condition):
             await asyncio.sleep(0.01)
 
 
-class Listener:
+class LoopbackServer:
     """`answer` takes a path and a JSON body, and gives a status and either a JSON value or an
     iterator of events.
     """
@@ -83,7 +83,7 @@ class Listener:
                     each.shutdown(socket.SHUT_RDWR)
 
 
-class Fake(Listener):
+class FakeVllm(LoopbackServer):
     def __init__(self, model):
         recorded = next(
             each

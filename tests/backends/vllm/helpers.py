@@ -1,4 +1,4 @@
-"""Asks a sampler, and checks its answers against what `Fake` gives for those weights."""
+"""Asks a sampler, and checks its answers against what `FakeVllm` gives for those weights."""
 
 import asyncio
 

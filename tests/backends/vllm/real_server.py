@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from tests import needs, tiny
-from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
+from tinsmith.backends.vllm.managed.launch_config import LaunchConfig, SupervisionTimeouts
 from tinsmith.system.processes import process_group
 
 KEY = "a-key-for-vllm"
@@ -48,7 +48,7 @@ def save_model(folder, family="llama", **overrides):
     return folder.resolve()
 
 
-class Vllm:
+class RealVllm:
     def __init__(self, model, *flags, gpu=False):
         with socket.socket() as spare:
             spare.bind(("127.0.0.1", 0))
@@ -67,16 +67,16 @@ class Vllm:
         self._stack = contextlib.ExitStack()
 
     def start(self):
-        launch = Launch(
+        launch = LaunchConfig(
             "",
             (),
             KEY,
             "",
-            local=True,
-            gpu=self._gpu,
-            threads=1,
+            is_local=True,
+            use_gpus=self._gpu,
+            num_threads=1,
             python_path="",
-            patience=Patience(),
+            timeouts=SupervisionTimeouts(),
         )
         environment = launch.environment(os.environ, self._command[0], "127.0.0.1", 0)
         # or the first log-probability waits for a compiler
@@ -117,7 +117,7 @@ class Vllm:
 
 @contextlib.contextmanager
 def running(model, *flags, gpu=False):
-    server = Vllm(model, *flags, gpu=gpu)
+    server = RealVllm(model, *flags, gpu=gpu)
     try:
         server.start()
         yield server

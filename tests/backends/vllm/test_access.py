@@ -16,7 +16,7 @@ needs.modules("httpx", "ml_dtypes", "starlette", "psutil")
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from tinsmith.backends.vllm.client import Connection, Unreachable
+from tinsmith.backends.vllm.client import VllmClient, VllmUnreachableError
 from tinsmith.backends.vllm.extensions.tinsmith_auth import RequireKey
 from tinsmith.backends.vllm.managed.port import ReservedPort
 from tinsmith.backends.vllm.storage import WeightStorage
@@ -58,13 +58,13 @@ def test_a_port_is_told_from_anothers_and_stays_reserved_after_its_server_ends(s
 
 def test_nothing_is_sent_to_the_port_of_a_server_that_has_ended(server):
     async def relabel():
-        connection = Connection(lambda: server.url, "secret", is_running=lambda: False)
+        connection = VllmClient(lambda: server.url, "secret", is_running=lambda: False)
         try:
             await connection.post("/update_weight_version", {"new_version": "sent"})
         finally:
             await connection.close()
 
-    with pytest.raises(Unreachable, match="being started again"):
+    with pytest.raises(VllmUnreachableError, match="being started again"):
         asyncio.run(relabel())
     assert server.label == "default"
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tinsmith.backends.vllm.managed.engine_args import arguments, devices
-from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
+from tinsmith.backends.vllm.managed.engine_args import devices_per_replica, serve_arguments
+from tinsmith.backends.vllm.managed.launch_config import LaunchConfig, SupervisionTimeouts
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.errors import UserError
@@ -11,7 +11,9 @@ from tinsmith.core.errors import UserError
 
 def command(gpu=False, colocate=False, dtype="auto", experts=False, **given):
     checked = ManagedSettings(replicas=1, engine_args=given).engine_args
-    return arguments("m", checked, dtype=dtype, gpu=gpu, colocate=colocate, experts=experts)
+    return serve_arguments(
+        "m", checked, dtype=dtype, use_gpus=gpu, colocate=colocate, has_experts=experts
+    )
 
 
 def test_each_kind_of_value_is_written_as_vllm_reads_it():
@@ -83,8 +85,13 @@ def test_a_model_with_experts_takes_adapters_only_on_a_gpu():
 
 
 def test_a_replica_needs_the_product_of_its_parallel_sizes():
-    assert devices({}) == 1
-    assert devices({"tensor_parallel_size": 4, "pipeline_parallel_size": 2, "max_loras": 3}) == 8
+    assert devices_per_replica({}) == 1
+    assert (
+        devices_per_replica(
+            {"tensor_parallel_size": 4, "pipeline_parallel_size": 2, "max_loras": 3}
+        )
+        == 8
+    )
 
 
 @pytest.mark.parametrize(
@@ -128,16 +135,16 @@ def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
     }
 
     def environment(local):
-        launch = Launch(
+        launch = LaunchConfig(
             "vllm",
             [],
             "new",
             "",
             local,
-            gpu=True,
-            threads=1,
+            use_gpus=True,
+            num_threads=1,
             python_path="ours",
-            patience=Patience(),
+            timeouts=SupervisionTimeouts(),
         )
         assert "new" not in repr(launch)
         found = launch.environment(node, "/venv/bin/vllm", "127.0.0.1", 1)
@@ -149,8 +156,16 @@ def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
 
 
 def test_a_nodes_environment_cannot_choose_the_frontend_that_runs_no_middleware():
-    launch = Launch(
-        "vllm", [], "key", "", local=False, gpu=True, threads=1, python_path="", patience=Patience()
+    launch = LaunchConfig(
+        "vllm",
+        [],
+        "key",
+        "",
+        is_local=False,
+        use_gpus=True,
+        num_threads=1,
+        python_path="",
+        timeouts=SupervisionTimeouts(),
     )
     found = launch.environment({"VLLM_USE_RUST_FRONTEND": "1"}, "/venv/bin/vllm", "127.0.0.1", 1)
     assert found["VLLM_USE_RUST_FRONTEND"] == "0"

@@ -20,14 +20,14 @@ import pytest
 from tests import needs
 from tests.backends.ray.hosts import until
 from tinsmith.backends.ray.connection import connect
-from tinsmith.backends.vllm.client import Unreachable
-from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
-from tinsmith.backends.vllm.managed.servers import start_pool
+from tinsmith.backends.vllm.client import VllmUnreachableError
+from tinsmith.backends.vllm.managed.launch_config import LaunchConfig, SupervisionTimeouts
+from tinsmith.backends.vllm.managed.servers import start_servers
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import DevicePlacement, ModelOptions
 
-QUICK = Patience(exit=1, poll=0.05)
+QUICK = SupervisionTimeouts(exit=1, poll=0.05)
 CPU = [DevicePlacement(None, None)]
 
 
@@ -60,14 +60,14 @@ class Bench:
         (folder / "events").touch()
 
     @contextlib.contextmanager
-    def pool(self, replicas=1, seats=CPU, patience=QUICK, lora_base=None, **settings):
+    def pool(self, replicas=1, seats=CPU, timeouts=QUICK, lora_base=None, **settings):
         settings = ManagedSettings(
             replicas=replicas, **{"executable": str(self.program), **settings}
         )
         options = ModelOptions(str(self.folder), "cuda" if seats[0].gpu else "cpu")
         try:
-            with start_pool(settings, options, seats, lora_base, patience) as pool:
-                self.url = pool.urls[0]
+            with start_servers(settings, options, seats, lora_base, timeouts) as pool:
+                self.client = pool.create_clients()[0]
                 yield pool
         finally:
             assert ended(*(pid for start in self.starts for pid in (start.pid, start.child)))
@@ -85,10 +85,10 @@ class Bench:
 
     def replaced(self, harm):
         """Harms the one replica, and waits until another has its place."""
-        before, url = self.starts[-1], self.url()
+        before, url = self.starts[-1], self.client.url
         harm(before)
-        until(lambda: self.url() != url)
-        assert httpx.get(f"{self.url()}/health", trust_env=False).is_success
+        until(lambda: self.client.url != url)
+        assert httpx.get(f"{self.client.url}/health", trust_env=False).is_success
         assert ended(before.pid, before.child)
 
 
@@ -98,12 +98,12 @@ def bench(cluster, tmp_path):
 
 
 def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
-    with bench.pool(patience=Patience(answer=3, exit=1, poll=0.05)) as pool:
+    with bench.pool(timeouts=SupervisionTimeouts(response=3, exit=1, poll=0.05)) as pool:
         (start,) = bench.starts
-        assert bench.url() == f"http://127.0.0.1:{start.port}"
+        assert bench.client.url == f"http://127.0.0.1:{start.port}"
         assert start.flags["host"] == start.environment["VLLM_HOST_IP"] == "127.0.0.1"
-        assert start.environment["VLLM_API_KEY"] == pool.api_key
-        assert pool.api_key not in " ".join(psutil.Process(start.pid).cmdline())
+        assert start.environment["VLLM_API_KEY"] == pool._api_key
+        assert pool._api_key not in " ".join(psutil.Process(start.pid).cmdline())
         ours, _, users = start.environment["PYTHONPATH"].partition(os.pathsep)
         assert users == os.environ.get("PYTHONPATH", "")
         for flag in ("middleware", "worker-extension-cls"):
@@ -131,11 +131,11 @@ def test_failed_restarts_are_tried_again_and_a_stop_does_not_wait_for_one(bench,
         (bench.folder / "crash").touch()
         os.kill(start.pid, signal.SIGKILL)
         until(lambda: caplog.text.count("could not start again") >= 2)
-        with pytest.raises(Unreachable, match="being started again"):
-            asyncio.run(pool.connect()[0].get("/health"))
+        with pytest.raises(VllmUnreachableError, match="being started again"):
+            asyncio.run(bench.client.get("/health"))
         (bench.folder / "crash").unlink()
 
-    with bench.pool() as pool:
+    with bench.pool():
         bench.replaced(crash_twice)
         (bench.folder / "stall").touch()
         starts = bench.starts
@@ -193,7 +193,7 @@ def test_a_failed_start_gives_the_cause_and_the_end_of_the_log(bench):
     [
         ({"executable": "no-such-vllm"}, r"no program 'no-such-vllm'.*pip install '\.\[vllm\]'"),
         ({"lora_base": __file__}, "cannot write to lora_base"),
-        ({"patience": Patience(silence=1, exit=1, poll=0.05)}, "wrote nothing for 1 s"),
+        ({"timeouts": SupervisionTimeouts(silence=1, exit=1, poll=0.05)}, "wrote nothing for 1 s"),
         (
             {"seats": [DevicePlacement(None, "0")], "replicas": 3},
             "need 3 GPU.*the trainer has 1 of the 3.*colocate",
@@ -226,21 +226,24 @@ def test_replicas_keep_off_the_trainers_gpu_unless_they_are_colocated(bench):
 
 def test_a_node_that_does_not_share_lora_base_is_refused():
     needs.modules("ray")
-    from tinsmith.backends.vllm.managed.server_process import Server
+    from tinsmith.backends.vllm.managed.server_process import VllmProcess
 
-    launch = Launch("true", [], "", "/the/drivers/marker", False, False, 1, "", QUICK)
+    launch = LaunchConfig("true", [], "", "/the/drivers/marker", False, False, 1, "", QUICK)
     with pytest.raises(
         UserError, match=r"cannot see what is written to /the/drivers\. Set lora_base"
     ):
-        Server().start(launch, {})
+        VllmProcess().start(launch, {})
 
 
 def test_colocated_replicas_never_span_nodes():
     needs.modules("ray")
-    from tinsmith.backends.vllm.managed.placement import share_out
+    from tinsmith.backends.vllm.managed.placement import divide_trainer_gpus
 
     seats = [DevicePlacement(node, gpu) for node in "ab" for gpu in "012"]
-    assert share_out(seats, 2, 2) == [("a", ["0", "1"]), ("b", ["0", "1"])]
-    assert share_out([seat._replace(gpu=None) for seat in seats], 2, 0) == [("a", []), ("b", [])]
+    assert divide_trainer_gpus(seats, 2, 2) == [("a", ["0", "1"]), ("b", ["0", "1"])]
+    assert divide_trainer_gpus([seat._replace(gpu=None) for seat in seats], 2, 0) == [
+        ("a", []),
+        ("b", []),
+    ]
     with pytest.raises(UserError, match=r"trainer's 3 \+ 3"):
-        share_out(seats, 3, 2)
+        divide_trainer_gpus(seats, 3, 2)

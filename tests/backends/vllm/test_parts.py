@@ -10,7 +10,7 @@ from tests import needs
 
 needs.modules("httpx", "ml_dtypes")
 
-from tinsmith.backends.vllm.group_lock import Turns
+from tinsmith.backends.vllm.group_lock import GroupLock
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.backends.vllm.storage import WeightStorage
 from tinsmith.core.errors import UserError
@@ -62,7 +62,7 @@ def test_a_storage_takes_only_abandoned_folders(tmp_path):
     (left := folder.with_name(folder.name[:-16] + "0" * 16)).mkdir()
     (elsewhere := tmp_path / f"tinsmith-00000000-{'0' * 16}").mkdir()
     new = WeightStorage(str(tmp_path), "model")
-    assert (new.abandoned, folder.exists()) == ((left.name,), True)
+    assert (new.abandoned_prefixes, folder.exists()) == ((left.name,), True)
     live.close()
     new.close()
     assert list(tmp_path.iterdir()) == [elsewhere]
@@ -70,10 +70,10 @@ def test_a_storage_takes_only_abandoned_folders(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_kinds_never_overlap_and_all_work_ends_whatever_is_cancelled(seed):
-    rng, turns, running = random.Random(seed), Turns(3), collections.Counter()
+    rng, turns, running = random.Random(seed), GroupLock(3), collections.Counter()
 
     async def work(kind):
-        async with turns.take(kind, rng.choice("uv")):
+        async with turns.hold(kind, rng.choice("uv")):
             running[kind] += 1
             try:
                 assert (+running).keys() == {kind}
@@ -94,7 +94,7 @@ def test_kinds_never_overlap_and_all_work_ends_whatever_is_cancelled(seed):
         assert all(task.cancelled() or task.result() is None for task in tasks)
 
     asyncio.run(run())
-    assert (turns.load, turns.would_delay("d")) == (0, False)
+    assert (turns.load, turns.has_other_group("d")) == (0, False)
 
 
 def test_no_kind_starves_and_users_share_the_places():
@@ -102,18 +102,18 @@ def test_no_kind_starves_and_users_share_the_places():
         order = []
 
         async def work(kind, user):
-            async with turns.take(kind, user):
+            async with turns.hold(kind, user):
                 order.append(kind + user)
                 await asyncio.sleep(0)
 
         await asyncio.gather(*(work(*each) for each in arrivals))
         return order
 
-    assert asyncio.run(order_of(Turns(), "au", "bu", "av", "bv", "aw")) == [
+    assert asyncio.run(order_of(GroupLock(), "au", "bu", "av", "bv", "aw")) == [
         "au",
         "bu",
         "bv",
         "av",
         "aw",
     ]
-    assert asyncio.run(order_of(Turns(2), *["au"] * 6, "av", "av"))[2:6].count("av") == 2
+    assert asyncio.run(order_of(GroupLock(2), *["au"] * 6, "av", "av"))[2:6].count("av") == 2

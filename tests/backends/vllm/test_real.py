@@ -18,7 +18,7 @@ from tests.conformance.models import Models
 from tests.conformance.sampler import PROMPT, SamplerSuite, request, tokens_of
 from tests.server import sdk
 from tinsmith import launch
-from tinsmith.backends.vllm.weight_sync import Parcels
+from tinsmith.backends.vllm.weight_sync import WeightSync
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 from tinsmith.core.sampling import PromptScoring
@@ -275,7 +275,7 @@ def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path, mo
         )
 
         # as if nobody knew of this fault
-        monkeypatch.setattr(Parcels, "_check_reloads", lambda *_: None)
+        monkeypatch.setattr(WeightSync, "_check_can_reload", lambda *_: None)
         for weights in (models.weights(rank=0), None):
             with pytest.raises(UserError, match="other answers after it reloaded"):
                 await engine.sample(weights, request())

@@ -24,7 +24,7 @@ from tests.backends.vllm import fake_server, real_server
 from tests.conformance.models import Models
 from tests.conformance.sampler import SamplerSuite, request
 from tinsmith.backends.common.tokenizer import load_tokenizer
-from tinsmith.backends.vllm.replica import Patience
+from tinsmith.backends.vllm.replica import Timeouts
 from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.sampling import PromptScoring
@@ -33,8 +33,8 @@ PROMPT = np.array([5, 17, 99])
 _OF_THE_MODEL = ("dtype", "max_model_len", "max_logprobs", "logprobs_mode", "quantization")
 
 
-class Recording(fake_server.Listener):
-    """Between the sampler and a `real.Vllm` it records, and with none it replays."""
+class Recording(fake_server.LoopbackServer):
+    """Between the sampler and a `real.RealVllm` it records, and with none it replays."""
 
     def __init__(self, model, vllm=None):
         self.exchanges = [] if vllm else json.loads(fake_server.REPLIES.read_text())
@@ -127,7 +127,7 @@ def hold_conversation(folder, server):
     parts = models.single.info, models.single.metadata, load_tokenizer(str(folder), None)
     with contextlib.closing(server):
         sampler = VllmSampler(
-            InferenceSettings(urls=[server.url]), *parts, patience=Patience(outage=5)
+            InferenceSettings(urls=[server.url]), *parts, timeouts=Timeouts(outage=5)
         )
         with contextlib.closing(sampler):
             asyncio.run(converse(sampler, models))

@@ -16,7 +16,7 @@ from tests.backends.vllm.fake_server import eventually
 from tests.backends.vllm.helpers import assert_from, begin, in_loop
 from tests.conformance.sampler import request
 from tinsmith.backends.vllm.factory import open_sampler
-from tinsmith.backends.vllm.replica import Patience
+from tinsmith.backends.vllm.replica import Timeouts
 from tinsmith.core.errors import HttpError, UserError
 from tinsmith.core.images import Image
 from tinsmith.core.options import ModelOptions
@@ -155,7 +155,7 @@ def test_work_moves_off_a_replica_that_dies_which_is_used_again_later(
     caplog.set_level(logging.INFO, "tinsmith")
     first, second = servers
     sampler, lora, seen = (
-        connect(*servers, patience=Patience(poll=0.02, health=1)),
+        connect(*servers, timeouts=Timeouts(poll=0.02, health=1)),
         models.weights(),
         [],
     )
@@ -201,7 +201,7 @@ def test_each_way_of_ending_is_retried_or_refused(server, connect):
 
 
 def test_an_outage_is_waited_out_for_a_time(server, connect, caplog):
-    patient, hasty = connect(server), connect(server, patience=Patience(poll=0.02, outage=0.2))
+    patient, hasty = connect(server), connect(server, timeouts=Timeouts(poll=0.02, outage=0.2))
     server.close()
 
     @in_loop

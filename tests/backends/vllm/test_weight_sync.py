@@ -164,7 +164,7 @@ def test_an_adapter_is_unloaded_though_its_sample_was_cancelled_while_it_loaded(
         work.cancel()
         await asyncio.sleep(0.1)
         server.loading.set()
-        await sampler.settle()
+        await sampler.wait_until_idle()
 
     sampler.close()
     assert server.adapters == {}

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 
 from tinsmith.backends.ray import internals
 from tinsmith.core.errors import UserError
+from tinsmith.system.processes import python_path, start_process
 
 _CONNECT_SECONDS = 10
 # Ray's sockets lie far below the temporary folder, and a socket's path has at most 107 characters.
@@ -188,25 +189,21 @@ def _run_local_head(folder: Path) -> Iterator[str]:
     The head has a session of its own, so a Ctrl-C reaches only the server, which then saves.
     """
     auth = {"RAY_AUTH_TOKEN": None, "RAY_AUTH_TOKEN_PATH": str(folder / "token")}
-    paths = {
-        "HOME": str(folder),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
-    }
+    paths = {"HOME": str(folder), "PYTHONPATH": python_path()}
     with (
         _changed_environment(auth),
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(
+        start_process(
             [sys.executable, "-P", "-m", f"{__package__}.local_head", str(folder)],
             env={**os.environ, **_LOCAL_HEAD_ENVIRONMENT, **paths},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
-            start_new_session=True,
         ) as head,
     ):
         assert head.stdout is not None
-        address = head.stdout.readline().strip()
+        address: str = head.stdout.readline().strip()
         if not address:
             log.seek(0)
             raise UserError(f"a local Ray cluster could not be started: {log.read()[-2000:]}")

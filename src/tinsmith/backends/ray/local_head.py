@@ -1,21 +1,22 @@
-"""The program behind a local Ray cluster: it starts one, prints its address, and ends it when its own input closes.
+"""The program that runs a local Ray cluster. It prints the address, and waits for its input to end.
 
-The input closes however the server ends, so even a SIGKILL leaves no process and no file behind.
+The input ends however the server does, so even a SIGKILL leaves no process and no file behind.
 """
 
-import contextlib
 import os
 import shutil
 import sys
 
-import psutil
+from tinsmith.system.processes import descendants, kill_all, wait_for_exit
 
 
 def main(folder: str) -> None:
+    """Runs the cluster with its files in `folder`, and deletes that folder at the end."""
     import ray
 
     try:
-        # Ray opens its own folder to every account, so that lies inside the private one, which holds the token.
+        # Ray opens its own folder to every account, so that lies inside the private one, which
+        # holds the token. `_temp_dir` is documented, despite its underscore.
         ray.init(
             "local",
             include_dashboard=False,
@@ -25,20 +26,11 @@ def main(folder: str) -> None:
         print(ray.get_runtime_context().gcs_address, flush=True)
         sys.stdin.read()
     finally:
-        descendants = psutil.Process().children(recursive=True)
-        for process in descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs([each for each in descendants if _is_alive(each)], timeout=1)
+        ray_processes = descendants(os.getpid())
+        kill_all(ray_processes)
+        wait_for_exit(ray_processes, timeout_seconds=1)
         shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)  # Ray's own exit would wait for the processes that are gone
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+    os._exit(0)  # Ray's own exit handler would wait for the processes that are gone.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Opens the sampler that an inference config describes."""
+"""Opens the vLLM sampler that an inference config describes, and starts its servers if need be."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tinsmith.backends.vllm.managed.servers import Pool, start_pool
+from tinsmith.backends.vllm.managed.servers import ManagedServers, start_servers
 from tinsmith.backends.vllm.sampler import VllmSampler
 from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.options import LoadedBackend, ModelOptions
@@ -14,45 +14,53 @@ from tinsmith.core.protocols import Backend, ColocatedSampler, RemoteSampler, To
 
 logger = logging.getLogger(__name__)
 
-_BUILT_IN_SIZES = ("kv_cache_tokens", "max_batch_sequences", "prefill_tokens")
+_BUILT_IN_SAMPLER_KEYS = ("kv_cache_tokens", "max_batch_sequences", "prefill_tokens")
 
 
 @dataclass(frozen=True)
-class _Sleeper:
+class _ColocatedVllm:
+    """The `ColocatedSampler` for managed servers that share the trainer's devices."""
+
     sampler: VllmSampler
-    pool: Pool
+    servers: ManagedServers
 
     async def sleep(self) -> None:
-        await (
-            self.sampler.settle()
-        )  # weights that were loaded into a sleeping server would crash it
-        await self.pool.set_asleep(True)
+        # Weights that were loaded into a sleeping server would crash it.
+        await self.sampler.wait_until_idle()
+        await self.servers.set_asleep(True)
 
     async def wake(self) -> None:
-        await self.pool.set_asleep(False)
+        await self.servers.set_asleep(False)
 
 
 @contextlib.contextmanager
 def open_sampler(
-    options: ModelOptions, opened: LoadedBackend, tokenizer: Tokenizer | None
+    options: ModelOptions, loaded: LoadedBackend, tokenizer: Tokenizer | None
 ) -> Iterator[tuple[Backend, RemoteSampler, ColocatedSampler | None]]:
-    settings, backend = InferenceSettings.from_mapping(options.inference_config), opened.backend
-    for key in _BUILT_IN_SIZES:  # not refused, because a run's teacher may use the built-in sampler
+    """Yields the backend, the sampler and, with `colocate`, a way to put its servers to sleep."""
+    settings = InferenceSettings.from_mapping(options.inference_config)
+    backend = loaded.backend
+    # These keys are not refused, because a run's teacher may use the built-in sampler.
+    for key in _BUILT_IN_SAMPLER_KEYS:
         if options.backend_config.get(key) is not None:
             logger.warning("%s sizes the built-in sampler, and has no effect on vLLM.", key)
-    client = functools.partial(VllmSampler, settings, backend.info, backend.metadata, tokenizer)
+    make_sampler = functools.partial(
+        VllmSampler, settings, backend.info, backend.metadata, tokenizer
+    )
     if settings.managed is None:
-        with contextlib.closing(client(settings.api_key(options.inference_api_key))) as sampler:
+        api_key = settings.api_key(options.inference_api_key)
+        with contextlib.closing(make_sampler(api_key)) as sampler:
             yield backend, sampler, None
         return
     with (
-        start_pool(
+        start_servers(
             settings.managed,
             options,
-            opened.placements,
+            loaded.placements,
             settings.lora_base,
-            experts=backend.metadata.has_experts,
-        ) as pool,
-        contextlib.closing(client(our_servers=pool.connect())) as sampler,
+            has_experts=backend.metadata.has_experts,
+        ) as servers,
+        contextlib.closing(make_sampler(managed_clients=servers.create_clients())) as sampler,
     ):
-        yield backend, sampler, _Sleeper(sampler, pool) if settings.managed.colocate else None
+        colocated = _ColocatedVllm(sampler, servers) if settings.managed.colocate else None
+        yield backend, sampler, colocated

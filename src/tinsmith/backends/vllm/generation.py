@@ -1,15 +1,15 @@
-"""Draws one sample from vLLM, across changes of weights and of servers."""
+"""Generates one sample on vLLM, across changes of weights and of servers."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from tinsmith.backends.vllm.client import Interrupted, Unreachable
-from tinsmith.backends.vllm.lease import Lease, Token
-from tinsmith.backends.vllm.replica_pool import Fleet, Route
-from tinsmith.backends.vllm.weight_sync import Parcels
+from tinsmith.backends.vllm.client import VllmInterruptedError, VllmUnreachableError
+from tinsmith.backends.vllm.lease import ReplicaLease, VllmToken
+from tinsmith.backends.vllm.replica_pool import ReplicaPool, RequestAffinity
+from tinsmith.backends.vllm.weight_sync import WeightSync
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import (
     SAMPLE_RNG_KEY,
@@ -22,20 +22,22 @@ from tinsmith.core.sampling import (
 from tinsmith.core.weights import BASE_VERSION, InFlightWeights, Policy, Weights
 from tinsmith.inference.stop_rules import StopRule
 
-_GREEDY, _COLDEST, _HOTTEST = (
-    1e-5,
-    0.01,
-    2,
-)  # vLLM would quietly raise a temperature between the first two
+AsyncTokenCallback: TypeAlias = Callable[[SampledToken], Awaitable[None]]
+
+_GREEDY_TEMPERATURE = 1e-5
+_MIN_TEMPERATURE = 0.01  # vLLM would silently raise a lower temperature to this one.
+_MAX_TEMPERATURE = 2
 _TOKENS_BETWEEN_STOP_CHECKS = 8
 
 
 def vllm_temperature(temperature: float) -> float:
-    if temperature <= _GREEDY:
+    """Returns the temperature to send. Raises `UserError` for one that vLLM would not honour."""
+    if temperature <= _GREEDY_TEMPERATURE:
         return 0
-    if not _COLDEST <= temperature <= _HOTTEST:
+    if not _MIN_TEMPERATURE <= temperature <= _MAX_TEMPERATURE:
         raise UserError(
-            f"temperature: vLLM takes 0, or from {_COLDEST} to {_HOTTEST}, but not {temperature}"
+            f"temperature: vLLM takes 0, or from {_MIN_TEMPERATURE} to {_MAX_TEMPERATURE}, "
+            f"but not {temperature}"
         )
     return temperature
 
@@ -44,81 +46,87 @@ def vllm_seed(request: SampleRequest, *key: int) -> int:
     return int(request.rng(*key).integers(2**63))
 
 
-def likeliest(scored: Mapping[int, float], count: int) -> ScoredTokens:
-    tokens = sorted(scored, key=scored.__getitem__, reverse=True)[:count]
-    return ScoredTokens(
-        np.array(tokens, np.int64), np.array([scored[token] for token in tokens], np.float32)
-    )
+def vllm_num_logprobs(top_k: int, vocab_size: int) -> int:
+    """Returns the `logprobs` to ask for, so as to get the `top_k` likeliest tokens.
+
+    vLLM's list begins with the sampled token, which pushes out the last of the likeliest.
+    """
+    return min(top_k + 1, vocab_size) if top_k else 0
 
 
-def current(policy: Policy) -> Weights | None:
+def top_k_tokens(logprobs: Mapping[int, float], top_k: int) -> ScoredTokens:
+    """Returns the likeliest of these tokens, in descending order."""
+    tokens = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:top_k]
+    top_logprobs = [logprobs[token] for token in tokens]
+    return ScoredTokens(np.array(tokens, np.int64), np.array(top_logprobs, np.float32))
+
+
+def current_weights(policy: Policy) -> Weights | None:
     return policy.latest if isinstance(policy, InFlightWeights) else policy
 
 
-class Drawing:
-    """Each sample is a request of its own with its own seed, so that it can stop, move and be retried alone."""
+class SampleGeneration:
+    """One sample of a request, while it is generated.
+
+    Each sample is a vLLM request of its own with its own seed, so it can stop, move to another
+    server and be retried without the others.
+    """
 
     def __init__(
         self,
         request: SampleRequest,
-        index: int,
+        sample_index: int,
         policy: Policy,
-        stop: StopRule,
+        stop_rule: StopRule,
         vocab_size: int,
-        on_token: Callable[[SampledToken], Awaitable[None]] | None,
+        on_token: AsyncTokenCallback | None,
     ) -> None:
         assert request.params.max_tokens is not None, "validation fills in max_tokens"
-        self.cached_tokens: int | None = None
-        self._request, self._index, self._policy, self._stop, self._watch = (
-            request,
-            index,
-            policy,
-            stop,
-            on_token,
-        )
-        self._vocab_size, self._max_tokens = vocab_size, request.params.max_tokens
-        self._weights = current(policy)
-        self._ids: list[int] = []
+        self.cached_tokens: int | None = None  # of the prompt, in the first completed request
+        self._request = request
+        self._sample_index = sample_index
+        self._policy = policy
+        self._stop_rule = stop_rule
+        self._vocab_size = vocab_size
+        self._on_token = on_token
+        self._max_tokens = request.params.max_tokens
+        self._weights = current_weights(policy)
+        self._token_ids: list[int] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
-        self._top: list[ScoredTokens] = []
-        self._reason: StopReason | None = None
+        self._top_rows: list[ScoredTokens] = []
+        self._stop_reason: StopReason | None = None
 
-    async def run(self, fleet: Fleet, parcels: Parcels, route: Route) -> Sample:
-        while self._reason is None:
-            await fleet.run(route, await parcels.of(self._weights), self._continue)
-            self._weights = current(self._policy)
+    async def run(
+        self, pool: ReplicaPool, weight_sync: WeightSync, affinity: RequestAffinity
+    ) -> Sample:
+        """Generates to the end, with a new vLLM request each time the policy's weights change."""
+        while self._stop_reason is None:
+            stored = await weight_sync.publish(self._weights)
+            await pool.run(affinity, stored, self._generate_segment)
+            self._weights = current_weights(self._policy)
         top = None
-        if rows := self._top:
-            top = ScoredTokens(
-                np.stack([row.tokens for row in rows]), np.stack([row.logprobs for row in rows])
-            )
-        tokens, logprobs = np.array(self._ids, np.int64), np.array(self._logprobs, np.float32)
-        return Sample(tokens, logprobs, self._reason, np.array(self._versions), top)
+        if self._top_rows:
+            top_tokens = np.stack([row.tokens for row in self._top_rows])
+            top_logprobs = np.stack([row.logprobs for row in self._top_rows])
+            top = ScoredTokens(top_tokens, top_logprobs)
+        tokens = np.array(self._token_ids, np.int64)
+        logprobs = np.array(self._logprobs, np.float32)
+        return Sample(tokens, logprobs, self._stop_reason, np.array(self._versions), top)
 
-    async def _continue(self, lease: Lease) -> None:
-        """Draws until the sample ends or its weights move on."""
-        start = len(self._ids)
-        if (
-            self._reason is not None
-        ):  # its server died between its last token and the end of the reply
-            return
+    async def _generate_segment(self, lease: ReplicaLease) -> None:
+        """Generates until the sample ends or its weights change. An interruption can be retried."""
+        if self._stop_reason is not None:
+            return  # The server died between the last token and the end of its reply.
+        start = len(self._token_ids)
         try:
-            await self._draw(lease)
-        except (
-            Interrupted,
-            asyncio.CancelledError,
-        ):  # the second is how a replica interrupts its work
-            if not self._watch:
-                # Nobody has seen these, and the same seed will give the same ones.
-                del (
-                    self._ids[start:],
-                    self._logprobs[start:],
-                    self._versions[start:],
-                    self._top[start:],
-                )
-                self._reason = None
-            elif lease.is_mixed and len(self._ids) > start:
+            await self._stream_tokens(lease)
+        # A replica interrupts its work by cancelling it.
+        except (VllmInterruptedError, asyncio.CancelledError):
+            if not self._on_token:
+                # Nobody has seen these tokens, and the same seed will give them again.
+                self._truncate(start)
+            elif lease.saw_mixed_weights and len(self._token_ids) > start:
                 raise UserError(
                     "another client changed vLLM's weights in the middle of this sample"
                 ) from None
@@ -126,65 +134,70 @@ class Drawing:
         if self.cached_tokens is None:
             self.cached_tokens = lease.cached_tokens
 
-    async def _draw(self, lease: Lease) -> None:
-        start = len(self._ids)
-        async with lease.stream(
-            [*self._request.prompt.tolist(), *self._ids], self._params()
-        ) as tokens:
+    async def _stream_tokens(self, lease: ReplicaLease) -> None:
+        start = len(self._token_ids)
+        prompt = [*self._request.prompt.tolist(), *self._token_ids]
+        async with lease.stream(prompt, self._sampling_params()) as tokens:
             async for token in tokens:
-                if self._watch:
-                    await lease.confirm()
-                # One token is always kept, so a sample gets on however often its weights move.
-                if len(self._ids) > start and current(self._policy) is not self._weights:
+                if self._on_token:
+                    await lease.verify_weights()
+                # The first token is always kept, so a sample advances however often its weights
+                # change.
+                has_advanced = len(self._token_ids) > start
+                if has_advanced and current_weights(self._policy) is not self._weights:
                     break
-                drawn = self._add(token)
-                if self._watch:
-                    await self._watch(drawn)
-                if (
-                    self._reason
-                    and token.id not in self._stop.tokens
-                    and len(self._ids) < self._max_tokens
-                ):
+                sampled = self._append(token)
+                if self._on_token:
+                    await self._on_token(sampled)
+                if self._stop_reason and not self._vllm_stops_at(token):
                     break  # at a stop string, which vLLM knows nothing of
             else:
-                if self._reason is None:
-                    raise Unreachable("a reply ended before its sample did")
-        await lease.confirm()
+                if self._stop_reason is None:
+                    raise VllmUnreachableError("a reply ended before its sample did")
+        await lease.verify_weights()
 
-    def _add(self, token: Token) -> SampledToken:
-        self._ids.append(token.id)
+    def _vllm_stops_at(self, token: VllmToken) -> bool:
+        return token.id in self._stop_rule.tokens or len(self._token_ids) >= self._max_tokens
+
+    def _append(self, token: VllmToken) -> SampledToken:
+        self._token_ids.append(token.id)
         self._logprobs.append(token.logprob)
         self._versions.append(self._weights.version if self._weights else BASE_VERSION)
-        top = likeliest(token.scored, count) if (count := self._request.top_logprobs) else None
-        if top:
-            self._top.append(top)
-        self._reason = self._stop.reason(self._ids)
-        return SampledToken(self._index, token.id, token.logprob, top, self._reason)
+        top = None
+        if self._request.top_logprobs:
+            top = top_k_tokens(token.top_logprobs, self._request.top_logprobs)
+            self._top_rows.append(top)
+        self._stop_reason = self._stop_rule.reason(self._token_ids)
+        return SampledToken(self._sample_index, token.id, token.logprob, top, self._stop_reason)
 
-    def _params(self) -> dict[str, Any]:
-        request, params, left = (
-            self._request,
-            self._request.params,
-            self._max_tokens - len(self._ids),
-        )
-        if self._watch or isinstance(self._policy, InFlightWeights):
-            interval = 1
+    def _truncate(self, length: int) -> None:
+        del self._token_ids[length:]
+        del self._logprobs[length:]
+        del self._versions[length:]
+        del self._top_rows[length:]
+        self._stop_reason = None
+
+    def _sampling_params(self) -> dict[str, Any]:
+        """Returns vLLM's parameters for the rest of the sample."""
+        request = self._request
+        params = request.params
+        num_generated = len(self._token_ids)
+        num_remaining = self._max_tokens - num_generated
+        # Fewer, larger events cost less, where nothing needs to see each token as it comes.
+        if self._on_token or isinstance(self._policy, InFlightWeights):
+            stream_interval = 1
+        elif params.stop_strings:
+            stream_interval = _TOKENS_BETWEEN_STOP_CHECKS
         else:
-            interval = _TOKENS_BETWEEN_STOP_CHECKS if params.stop_strings else left
+            stream_interval = num_remaining
+        stop_token_ids = [token for token in self._stop_rule.tokens if token < self._vocab_size]
         return {
-            "max_tokens": left,
+            "max_tokens": num_remaining,
             "temperature": vllm_temperature(params.temperature),
             "top_k": params.top_k if params.top_k < self._vocab_size else -1,
             "top_p": params.top_p,
-            "seed": vllm_seed(request, SAMPLE_RNG_KEY, self._index, len(self._ids)),
-            "stop_token_ids": sorted(
-                token for token in self._stop.tokens if token < self._vocab_size
-            ),
-            "logprobs": top_to_ask(request.top_logprobs, self._vocab_size),
-            "stream_interval": interval,
+            "seed": vllm_seed(request, SAMPLE_RNG_KEY, self._sample_index, num_generated),
+            "stop_token_ids": sorted(stop_token_ids),
+            "logprobs": vllm_num_logprobs(request.top_logprobs, self._vocab_size),
+            "stream_interval": stream_interval,
         }
-
-
-def top_to_ask(count: int, vocab_size: int) -> int:
-    """vLLM's list begins with the drawn token, which pushes out the last of the likeliest."""
-    return min(count + 1, vocab_size) if count else 0

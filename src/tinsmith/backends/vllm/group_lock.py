@@ -1,4 +1,4 @@
-"""Lets work of one kind run together, and makes kinds take turns."""
+"""A lock that many holders can share, as long as they all belong to one group."""
 
 import asyncio
 import contextlib
@@ -9,61 +9,73 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class _Turn:
-    kind: str
-    waiting: dict[str, deque[asyncio.Future[None]]] = field(default_factory=dict)  # by user
+class _Phase:
+    """A period in which one group has the lock."""
+
+    group: str
+    waiters: dict[str, deque[asyncio.Future[None]]] = field(default_factory=dict)  # by user
 
 
-class Turns:
-    """A turn takes no newcomer once another is waiting, so no kind starves.
+class GroupLock:
+    """A readers-writer lock generalised to any number of groups, which take it one after another.
 
-    At most `places` run at once, and a free place goes to the user who has the fewest.
+    The current phase admits no newcomer once another group is waiting, so no group starves. At
+    most `capacity` holders run at once, and a free slot goes to the user who has the fewest.
     """
 
-    def __init__(self, places: float = math.inf) -> None:
-        self.load = 0  # running or waiting
-        self._places = places
-        self._turns: deque[_Turn] = deque()  # the first is running
-        self._running: Counter[str] = Counter()
+    def __init__(self, capacity: float = math.inf) -> None:
+        self.load = 0  # holders and waiters
+        self._capacity = capacity
+        self._phases: deque[_Phase] = deque()  # The first is the current one.
+        self._holders: Counter[str] = Counter()  # by user
 
     @property
     def is_full(self) -> bool:
-        return self.load >= self._places
+        return self.load >= self._capacity
 
-    def would_delay(self, kind: str) -> bool:
-        return any(turn.kind != kind for turn in self._turns)
+    def has_other_group(self, group: str) -> bool:
+        """Says whether any other group holds the lock or waits for it."""
+        return any(phase.group != group for phase in self._phases)
 
     @contextlib.asynccontextmanager
-    async def take(self, kind: str, user: str = "") -> AsyncIterator[None]:
-        open_turns = list(self._turns)[len(self._turns) > 1 :]
-        turn = next((each for each in open_turns if each.kind == kind), None)
-        if turn is None:
-            self._turns.append(turn := _Turn(kind))
+    async def hold(self, group: str, user: str = "") -> AsyncIterator[None]:
+        """Waits for the group's phase and a free slot, and holds the lock inside the block."""
         admitted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        turn.waiting.setdefault(user, deque()).append(admitted)
+        self._phase_to_join(group).waiters.setdefault(user, deque()).append(admitted)
         self.load += 1
-        self._admit()
+        self._admit_waiters()
         try:
             await admitted
             yield
         finally:
             self.load -= 1
             if not admitted.cancelled():
-                self._running -= Counter([user])
-            self._admit()
+                self._holders -= Counter([user])
+            self._admit_waiters()
 
-    def _admit(self) -> None:
-        while self._turns and self._running.total() < self._places:
-            waiting = self._turns[0].waiting
-            if waiting:
-                user = min(waiting, key=self._running.__getitem__)
-                queue = waiting.pop(user)
-                if not (admitted := queue.popleft()).cancelled():
+    def _phase_to_join(self, group: str) -> _Phase:
+        open_phases = list(self._phases)
+        if len(open_phases) > 1:
+            del open_phases[0]  # Another group is waiting for the current phase to end.
+        for phase in open_phases:
+            if phase.group == group:
+                return phase
+        self._phases.append(_Phase(group))
+        return self._phases[-1]
+
+    def _admit_waiters(self) -> None:
+        while self._phases and self._holders.total() < self._capacity:
+            waiters = self._phases[0].waiters
+            if waiters:
+                user = min(waiters, key=self._holders.__getitem__)
+                queue = waiters.pop(user)
+                admitted = queue.popleft()
+                if not admitted.cancelled():
                     admitted.set_result(None)
-                    self._running[user] += 1
+                    self._holders[user] += 1
                 if queue:
-                    waiting[user] = queue  # at the back, for when users tie
-            elif self._running:
+                    waiters[user] = queue  # This user goes last among those who tie.
+            elif self._holders:
                 return
             else:
-                self._turns.popleft()
+                self._phases.popleft()

@@ -1,110 +1,130 @@
-"""Finds the layers on which the servers would not apply an adapter, and says what the user can do about each."""
+"""Finds the layers on which the servers would not apply an adapter, and the remedy for each."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from tinsmith.backends.vllm import extensions
-from tinsmith.backends.vllm.client import Rejected
-from tinsmith.backends.vllm.lease import Lease
-from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, kind_of, noise
-from tinsmith.backends.vllm.replica_pool import Fleet, Route
-from tinsmith.backends.vllm.storage import Parcel
+from tinsmith.backends.vllm.client import VllmRejectedError
+from tinsmith.backends.vllm.lease import ReplicaLease
+from tinsmith.backends.vllm.replica_pool import ReplicaPool, RequestAffinity
+from tinsmith.backends.vllm.self_check import (
+    CHECK_PARAMS,
+    CHECK_PROMPT,
+    layer_pattern,
+    logprob_tolerance,
+)
+from tinsmith.backends.vllm.storage import StoredWeights
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
 
-_ABSORBED = "kv_b_proj"  # latent attention decodes from a copy of this layer's base weights
+# Latent attention decodes from a copy of this layer's base weights.
+_ABSORBED_LAYER = "kv_b_proj"
 
-ProbeAdapter = Callable[[Sequence[LoRATarget], str], AbstractAsyncContextManager[Parcel]]
+# Stores an adapter on the targets for the length of a block. It changes only the layers that match
+# the pattern.
+StoreCheckAdapter: TypeAlias = Callable[
+    [Sequence[LoRATarget], str], AbstractAsyncContextManager[StoredWeights]
+]
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class LoraLimitation:
+    """A reason why vLLM would not apply part of an adapter, and what the user can do about it."""
+
     reason: str
     remedy: str
 
 
-class ObstacleFinder:
-    """`probe_adapter` stores an adapter on the given targets, which changes only the layers of the given kind."""
+class LoraSupportChecker:
+    """Tries each kind of layer once with a small adapter, since vLLM skips some in silence."""
 
     def __init__(
-        self, fleet: Fleet, metadata: ModelMetadata, probe_adapter: ProbeAdapter, *, managed: bool
+        self,
+        pool: ReplicaPool,
+        metadata: ModelMetadata,
+        store_check_adapter: StoreCheckAdapter,
+        *,
+        managed: bool,
     ) -> None:
-        self._fleet = fleet
+        self._pool = pool
         self._metadata = metadata
-        self._probe_adapter = probe_adapter
+        self._store_check_adapter = store_check_adapter
         self._managed = managed
-        self._by_kind: dict[str, Obstacle | None] = {}
-        self._probing = asyncio.Lock()
+        self._results: dict[str, LoraLimitation | None] = {}  # by layer pattern
+        self._lock = asyncio.Lock()
 
-    async def find(self, targets: Sequence[LoRATarget]) -> list[Obstacle]:
-        """Returns the first obstacle in each group of these layers, so that one refusal gives every remedy."""
-        if not self._fleet.facts.enable_lora:
-            return [
-                Obstacle("it was started without --enable-lora", "start vLLM with --enable-lora")
-            ]
-        groups = {kind_of(target): target.group for target in targets}
-        by_group: dict[str, Obstacle] = {}
-        async with self._probing:
-            for kind, group in groups.items():
-                if group in by_group:
+    async def find_limitations(self, targets: Sequence[LoRATarget]) -> list[LoraLimitation]:
+        """Returns the first limitation in each layer group, so that one error gives all remedies."""
+        if not self._pool.server_info.enable_lora:
+            return [_missing_flag("--enable-lora")]
+        group_by_pattern = {layer_pattern(target): target.group for target in targets}
+        limitation_by_group: dict[str, LoraLimitation] = {}
+        async with self._lock:
+            for pattern, group in group_by_pattern.items():
+                if group in limitation_by_group:
                     continue
-                if kind not in self._by_kind:
-                    self._by_kind[kind] = await self._probe(kind, group)
-                obstacle = self._by_kind[kind]
-                if obstacle:
-                    by_group[group] = obstacle
-        return list(by_group.values())
+                if pattern not in self._results:
+                    self._results[pattern] = await self._check_layers(pattern, group)
+                limitation = self._results[pattern]
+                if limitation:
+                    limitation_by_group[group] = limitation
+        return list(limitation_by_group.values())
 
-    async def _probe(self, kind: str, group: str) -> Obstacle | None:
-        """vLLM skips some layers without a word, so each kind must be seen to change the output."""
-        facts = self._fleet.facts
+    async def _check_layers(self, pattern: str, group: str) -> LoraLimitation | None:
+        """Returns None if an adapter on these layers is seen to change the server's output."""
+        server_info = self._pool.server_info
         remedy = f"train with {group} set to false"
-        if kind.endswith(_ABSORBED):
-            return Obstacle(f"it skips adapters on {kind} when it decodes", remedy)
-        targets = self._targets_with(kind)
+        if pattern.endswith(_ABSORBED_LAYER):
+            return LoraLimitation(f"it skips adapters on {pattern} when it decodes", remedy)
+        targets = self._targets_to_load(pattern)
         try:
-            change = await self._largest_change(targets, kind)
-        except Rejected as error:
+            change = await self._max_logprob_change(targets, pattern)
+        except VllmRejectedError as error:
             if "target modules" not in error.reason and "MoE" not in error.reason:
                 raise
-            if targets[0].stack and not facts.enable_mixed_moe_lora_format:
-                flag = "--enable-mixed-moe-lora-format"
-                return Obstacle(f"it was started without {flag}", f"start vLLM with {flag}")
+            if targets[0].stack and not server_info.enable_mixed_moe_lora_format:
+                return _missing_flag("--enable-mixed-moe-lora-format")
             if group == "train_unembed" and not self._managed:
                 remedy += (
                     f" (or start vLLM with PYTHONPATH={extensions.FOLDER} "
                     f"and --worker-extension-cls {extensions.WORKER_EXTENSION})"
                 )
-            return Obstacle(f"it takes no adapter on {kind} in this kind of model", remedy)
-        if change > noise(facts.dtype):
+            return LoraLimitation(f"it takes no adapter on {pattern} in this kind of model", remedy)
+        if change > logprob_tolerance(server_info.dtype):
             return None
-        if facts.lora_target_modules:
+        if server_info.lora_target_modules:
             remedy += " (or start vLLM without --lora-target-modules)"
-        return Obstacle(f"it ignores adapters on {kind}", remedy)
+        return LoraLimitation(f"it ignores adapters on {pattern}", remedy)
 
-    def _targets_with(self, kind: str) -> list[LoRATarget]:
-        """vLLM takes the stacks of a layer's experts only together."""
-        owner = kind.rpartition(".")[0]
-        return [
-            target
-            for target in self._metadata.targets
-            if kind_of(target) == kind
-            or (target.stack and kind_of(target).rpartition(".")[0] == owner)
-        ]
+    def _targets_to_load(self, pattern: str) -> list[LoRATarget]:
+        """Returns the matching targets. vLLM takes a layer's stacks of experts only all together."""
+        parent = pattern.rpartition(".")[0]
+        targets = []
+        for target in self._metadata.targets:
+            own_pattern = layer_pattern(target)
+            is_sibling_stack = target.stack and own_pattern.rpartition(".")[0] == parent
+            if own_pattern == pattern or is_sibling_stack:
+                targets.append(target)
+        return targets
 
-    async def _largest_change(self, targets: Sequence[LoRATarget], kind: str) -> float:
-        """Returns how far an adapter on this kind of layer moves a log-probability."""
-        route = Route("", PROBE_PROMPT)
-        async with self._probe_adapter(targets, kind) as probe:
-            adapted = await self._fleet.run(route, probe, _probe_logprobs)
-        base = await self._fleet.run(route, None, _probe_logprobs)
+    async def _max_logprob_change(self, targets: Sequence[LoRATarget], pattern: str) -> float:
+        """Returns how far an adapter on these layers moves a log-probability."""
+        affinity = RequestAffinity("", CHECK_PROMPT)
+        async with self._store_check_adapter(targets, pattern) as adapter:
+            adapted = await self._pool.run(affinity, adapter, _check_logprobs)
+        base = await self._pool.run(affinity, None, _check_logprobs)
         return float(np.abs(adapted - base).max())
 
 
-async def _probe_logprobs(lease: Lease) -> Array:
-    tokens, _ = await lease.ask(PROBE_PROMPT.tolist(), PROBE_PARAMS)
+async def _check_logprobs(lease: ReplicaLease) -> Array:
+    tokens, _ = await lease.generate(CHECK_PROMPT.tolist(), CHECK_PARAMS)
     return np.array([token.logprob for token in tokens])
+
+
+def _missing_flag(flag: str) -> LoraLimitation:
+    return LoraLimitation(f"it was started without {flag}", f"start vLLM with {flag}")

@@ -1,269 +1,336 @@
-"""One server: whether it is up, which weights it holds, and the changing of them."""
+"""One vLLM server: whether it is up, which weights and adapters it has, and how they are changed.
+
+vLLM keeps a string for its model weights, `weight_version`, and puts it on each reply. Here that
+is the *label*. Tinsmith sets it after each reload, and so can tell which weights gave a reply even
+if the server has restarted or has other clients.
+"""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
+import tenacity
 
 from tinsmith.backends.vllm.client import (
-    GENERATE,
-    Connection,
-    Interrupted,
-    Rejected,
-    Unreachable,
+    GENERATE_PATH,
+    VllmClient,
+    VllmInterruptedError,
+    VllmRejectedError,
+    VllmUnreachableError,
 )
-from tinsmith.backends.vllm.group_lock import Turns
-from tinsmith.backends.vllm.probes import PROBE_PARAMS, PROBE_PROMPT, noise
-from tinsmith.backends.vllm.server_info import Facts
-from tinsmith.backends.vllm.storage import Parcel
+from tinsmith.backends.vllm.group_lock import GroupLock
+from tinsmith.backends.vllm.self_check import CHECK_PARAMS, CHECK_PROMPT, logprob_tolerance
+from tinsmith.backends.vllm.server_info import ServerInfo
+from tinsmith.backends.vllm.storage import StoredWeights
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 
 logger = logging.getLogger(__name__)
 
-# A server keeps a label for its weights, and puts it on each reply. It starts with the first of these.
-BASE_LABEL, _CHANGING_LABEL, _DAMAGED_LABEL = "default", "tinsmith-changing", "tinsmith-damaged"
-_SHARING_REMEDY = (
-    "Set lora_base (--external-inference-lora-base) to a folder that both can read, "
-    "at the same path. "
-    "If vLLM runs under another account, give that folder a group of that account's, "
+T = TypeVar("T")
+
+_BASE_LABEL = "default"  # what a server starts with
+_RELOADING_LABEL = "tinsmith-changing"
+_CORRUPTED_LABEL = "tinsmith-damaged"
+_SHARED_FOLDER_REMEDY = (
+    "Set lora_base (--external-inference-lora-base) to a folder that both can read, at the same "
+    "path. If vLLM runs under another account, give that folder a group of that account's, "
     "and run chmod g+rxs on it"
 )
 
 
 @dataclass(frozen=True)
-class Patience:
-    """In seconds."""
+class Timeouts:
+    """The sampler's time limits and intervals, in seconds."""
 
-    poll: float = 1
+    poll: float = 1  # between health checks
     health: float = 30  # for an answer to a health check
     outage: float = 600  # for any server to be up, which covers a restart with a large model
-    notice: float = 30  # between lines in the log during an outage
+    outage_warning: float = 30  # between lines in the log during an outage
     drain: float = 120  # for other clients to finish with a server whose weights must change
-    closing: float = 120
+    shutdown: float = 120  # for unloading adapters and putting the base model back
 
 
-def label_of(parcel: Parcel | None) -> str:
-    return parcel.name if parcel and parcel.whole else BASE_LABEL
+def weights_label(weights: StoredWeights | None) -> str:
+    """Returns the label that a server must have for these weights. An adapter needs the base's."""
+    return weights.name if weights and weights.is_full_model else _BASE_LABEL
+
+
+def start_detached(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Starts a task whose error is not logged as unretrieved if all its waiters are cancelled."""
+    task = asyncio.create_task(coroutine)
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
 
 
 class Replica:
-    facts: Facts  # once it has been up
+    """This process's view of one server, and the requests that change what the server holds."""
+
+    server_info: ServerInfo  # set by `mark_up`
 
     def __init__(
         self,
-        server: Connection,
-        places: int,
-        patience: Patience,
-        blank: Parcel | None,
-        on_doubt: Callable[[], None],
+        client: VllmClient,
+        max_connections: int,
+        timeouts: Timeouts,
+        zero_adapter: StoredWeights | None,
+        on_unexpected_weights: Callable[[], None],
     ) -> None:
-        self.server = server
+        self.client = client
         self.is_up = False
-        self.trouble = f"{server.url} has not answered yet"
-        self.turns = Turns(places)  # by the label of the weights
-        self.head_turns = Turns()
-        self.era = 0  # moves on when the server turns out to hold weights that we did not expect
-        self._patience, self._blank = patience, blank
-        self._on_doubt = on_doubt
-        self._held: str | None = None  # None if we cannot be sure
-        self._was_changed = False
-        self._first_answer: Array | None = None  # to the probe, before we reloaded anything
-        self._reloads_rightly: bool | None = None
-        self._adapters: set[str] = set()  # those that it surely has
-        self._offered: set[str] = (
-            set()
-        )  # and those that it may have, as a load goes on after it is cancelled
-        self._holding, self._loading = asyncio.Lock(), asyncio.Lock()
-        self._scopes: set[asyncio.Timeout] = set()
+        self.last_error = f"{client.url} has not answered yet"
+        self.weights_lock = GroupLock(max_connections)  # Its groups are labels.
+        self.head_lock = GroupLock()  # keeps prompt scoring apart from adapters on the head
+        self.epoch = 0  # goes up each time the server turns out to have unexpected weights
+        self._timeouts = timeouts
+        self._zero_adapter = zero_adapter
+        self._on_unexpected_weights = on_unexpected_weights
+        self._label: str | None = None  # None while it is uncertain
+        self._was_reloaded = False
+        self._reference_logprobs: Array | None = None  # the base model's, before any reload
+        self._reload_is_exact: bool | None = None  # None until it has been checked
+        self._loaded_adapters: set[str] = set()
+        # The server may have these too, since a load goes on after its request is cancelled.
+        self._requested_adapters: set[str] = set()
+        self._reload_lock = asyncio.Lock()
+        self._adapter_lock = asyncio.Lock()
+        self._interruptible_scopes: set[asyncio.Timeout] = set()
 
     @property
-    def plain(self) -> Parcel | None:
-        """The adapter for a request that needs none. On a CPU, vLLM would give that the head of another's."""
-        return self._blank if self.facts.enable_lora and self.facts.device == "cpu" else None
+    def placeholder_adapter(self) -> StoredWeights | None:
+        """The adapter to name in a request that needs none.
 
-    def join(self, facts: Facts) -> None:
-        """It may have restarted while it was down."""
-        self.facts, self._held, self.is_up = facts, None, True
-        self._adapters &= facts.adapters
+        On a CPU, vLLM would give a request with no adapter the output head of another's.
+        """
+        needs_one = self.server_info.enable_lora and self.server_info.device == "cpu"
+        return self._zero_adapter if needs_one else None
+
+    def model_name_for(self, adapter: StoredWeights | None) -> str:
+        return adapter.name if adapter else self.server_info.served_model_name
+
+    def mark_up(self, server_info: ServerInfo) -> None:
+        """Starts using the server. It may have restarted while it was down, and lost its weights."""
+        self.server_info = server_info
+        self.is_up = True
+        self._label = None
+        self._loaded_adapters &= server_info.adapters
 
     @contextlib.asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """A machine that vanishes closes no connection, so `interrupt` has to end the waits."""
+        """Lets `interrupt` end the block with `VllmInterruptedError`.
+
+        A machine that vanishes closes no connection, so nothing else would end a wait for it.
+        """
         try:
             async with asyncio.timeout(None) as scope:
-                self._scopes.add(scope)
+                self._interruptible_scopes.add(scope)
                 try:
                     yield
                 finally:
-                    self._scopes.discard(scope)
+                    self._interruptible_scopes.discard(scope)
         except TimeoutError:
-            raise Interrupted(self.trouble) from None
+            raise VllmInterruptedError(self.last_error) from None
 
-    def interrupt(self, trouble: str) -> None:
-        self.trouble = trouble
-        while self._scopes:
-            self._scopes.pop().reschedule(0)
+    def interrupt(self, reason: str) -> None:
+        self.last_error = reason
+        while self._interruptible_scopes:
+            self._interruptible_scopes.pop().reschedule(0)
 
-    def expect(self, label: str, era: int, found: set[str]) -> None:
-        """Raises unless the server had those weights, and has had no others since that era."""
-        if era == self.era and found != {label}:
-            logger.warning(
-                "vLLM at %s has restarted, or another client changed its weights.", self.server.url
-            )
-            self.era, self._held = era + 1, None
-            self._on_doubt()
-            self.interrupt(f"{self.server.url} did not keep the weights that it was given")
-        if era != self.era:
-            raise Interrupted(self.trouble)
+    # The model's weights
 
-    async def label(self) -> str:
-        return str((await self.server.get("/weight_info"))["weight_version"])
+    async def fetch_label(self) -> str:
+        reply = await self.client.get("/weight_info")
+        return str(reply["weight_version"])
 
-    async def hold(self, parcel: Parcel | None) -> None:
-        """Gives it the whole weights, or else the base model's. The caller has their turn."""
-        if self._held != label_of(parcel):
-            # A change goes on at the server even if its request is cancelled, so the next one must wait for it.
-            change = asyncio.create_task(self._change(parcel))
-            change.add_done_callback(lambda task: task.cancelled() or task.exception())
-            await asyncio.shield(change)
+    def check_label(self, expected_label: str, epoch: int, actual_labels: set[str]) -> None:
+        """Raises `VllmInterruptedError` unless a reply came from the expected weights alone.
 
-    async def load(self, adapter: Parcel) -> None:
-        if adapter.name in self._adapters:
+        `epoch` is the one in which the request began. A mismatch starts a new epoch, and so
+        interrupts all the replica's other work too.
+        """
+        if epoch == self.epoch and actual_labels != {expected_label}:
+            url = self.client.url
+            logger.warning("vLLM at %s has restarted, or another client changed its weights.", url)
+            self.epoch += 1
+            self._label = None
+            self._on_unexpected_weights()
+            self.interrupt(f"{url} did not keep the weights that it was given")
+        if epoch != self.epoch:
+            raise VllmInterruptedError(self.last_error)
+
+    async def ensure_model_weights(self, weights: StoredWeights | None) -> None:
+        """Loads the weights if they are a full model, and otherwise the base model's.
+
+        The caller must hold `weights_lock` for their label.
+        """
+        if self._label != weights_label(weights):
+            # A reload goes on at the server even if its request is cancelled, so the next one
+            # must wait for it.
+            await asyncio.shield(start_detached(self._switch_weights(weights)))
+
+    async def restore_base_weights(self) -> None:
+        """Leaves the server with the base model, if this process ever gave it another."""
+        if self.is_up and self._was_reloaded:
+            await self.ensure_model_weights(None)
+
+    # Adapters
+
+    async def load_adapter(self, adapter: StoredWeights) -> None:
+        """Has the server read the adapter's folder, unless it is known to have the adapter."""
+        if adapter.name in self._loaded_adapters:
             return
-        async with self._loading:
-            if adapter.name in self._adapters:
+        async with self._adapter_lock:
+            if adapter.name in self._loaded_adapters:
                 return
-            self._offered.add(adapter.name)
-            body = {"lora_name": adapter.name, "lora_path": str(adapter.folder)}
+            self._requested_adapters.add(adapter.name)
+            body = {
+                "lora_name": adapter.name,
+                "lora_path": str(adapter.folder),
+                "is_3d_lora_weight": self.server_info.enable_mixed_moe_lora_format,
+            }
             try:
-                await self.server.post(
-                    "/v1/load_lora_adapter",
-                    body | {"is_3d_lora_weight": self.facts.enable_mixed_moe_lora_format},
-                )
-            except Rejected as error:
+                await self.client.post("/v1/load_lora_adapter", body)
+            except VllmRejectedError as error:
                 if error.status == 404 or "Permission denied" in error.reason:
                     raise UserError(
-                        f"vLLM at {self.server.url} cannot read the adapters that Tinsmith "
-                        f"writes. {_SHARING_REMEDY}"
+                        f"vLLM at {self.client.url} cannot read the adapters that Tinsmith "
+                        f"writes. {_SHARED_FOLDER_REMEDY}"
                     ) from None
                 if "already been loaded" not in error.reason:
-                    await self.server.get("/health")  # an engine that has died refuses everything
+                    await self._raise_if_engine_died()
                     raise
-            self._adapters.add(adapter.name)
+            self._loaded_adapters.add(adapter.name)
 
-    def forget(self, adapter: Parcel) -> None:
-        self._adapters.discard(adapter.name)
+    def forget_adapter(self, adapter: StoredWeights) -> None:
+        """Notes that the server may have lost the adapter, so that its next use loads it again."""
+        self._loaded_adapters.discard(adapter.name)
 
-    async def unload(self, name: str) -> None:
-        """A server that is down, or that does not have it, has nothing to free."""
-        self._adapters.discard(name)
-        self._offered.discard(name)
-        with contextlib.suppress(Rejected, Interrupted):
+    async def unload_adapter(self, name: str) -> None:
+        """Unloads an adapter. A server that is down, or does not have it, has nothing to free."""
+        self._loaded_adapters.discard(name)
+        self._requested_adapters.discard(name)
+        with contextlib.suppress(VllmRejectedError, VllmInterruptedError):
             async with self.interruptible():
-                await self.server.post("/v1/unload_lora_adapter", {"lora_name": name})
+                await self.client.post("/v1/unload_lora_adapter", {"lora_name": name})
 
-    async def release(self, parcel: Parcel) -> None:
-        """After this, the server has no more need of the folder."""
-        if parcel.whole:
-            async with self._holding:  # it may be reading it still
+    async def release(self, weights: StoredWeights) -> None:
+        """Returns once the server has no more need of the weights' folder."""
+        if weights.is_full_model:
+            async with self._reload_lock:  # A reload may still be reading it.
                 pass
-        elif parcel.name in self._offered:
-            await self.unload(parcel.name)
+        elif weights.name in self._requested_adapters:
+            await self.unload_adapter(weights.name)
 
-    async def restore(self) -> None:
-        """Leaves it with the base model, if we gave it another."""
-        if self.is_up and self._was_changed:
-            await self.hold(None)
-
-    async def _change(self, parcel: Parcel | None) -> None:
-        wanted = label_of(parcel)
-        async with self.interruptible(), self._holding:
-            if self._held == wanted:
+    async def _switch_weights(self, weights: StoredWeights | None) -> None:
+        wanted_label = weights_label(weights)
+        async with self.interruptible(), self._reload_lock:
+            if self._label == wanted_label:
                 return
-            self._held = None
-            found = await self.label()
-            if found == _DAMAGED_LABEL or (found != wanted and self._reloads_rightly is False):
-                raise self._damage()
-            if found != wanted:
-                await self._empty_cache()
-                if self._reloads_rightly is None:
-                    await self._check_reloading(found)
-                await self._reload(
-                    str(parcel.folder) if parcel and parcel.whole else self.facts.root
-                )
-                await self._set_label(wanted)
-            self._held = wanted
+            self._label = None
+            actual_label = await self.fetch_label()
+            if actual_label == _CORRUPTED_LABEL:
+                raise self._corrupted_error()
+            if actual_label != wanted_label:
+                if self._reload_is_exact is False:
+                    raise self._corrupted_error()
+                await self._reset_prefix_cache()
+                if self._reload_is_exact is None:
+                    await self._check_reload_is_exact(actual_label)
+                if weights and weights.is_full_model:
+                    await self._reload(str(weights.folder))
+                else:
+                    await self._reload(self.server_info.model_path)
+                await self._set_label(wanted_label)
+            self._label = wanted_label
 
-    async def _check_reloading(self, found: str) -> None:
-        """A label cannot show that a reload corrupted the weights, but the base model's answers after one do."""
-        if found == BASE_LABEL:
-            self._first_answer = await self._answer()
-        if self._first_answer is None:  # whoever gave it that label made this check
-            return
-        await self._reload(self.facts.root)
-        if np.abs(await self._answer() - self._first_answer).mean() > noise(self.facts.dtype):
-            await self._set_label(_DAMAGED_LABEL)
-            self._reloads_rightly = False
-            raise self._damage()
-        self._reloads_rightly = True
+    async def _check_reload_is_exact(self, actual_label: str) -> None:
+        """Reloads the base model's own files, and raises `UserError` if its answers change.
 
-    async def _answer(self) -> Array:
-        if self.plain:
-            self.forget(self.plain)  # it may have restarted
-            await self.load(self.plain)
-        params = PROBE_PARAMS | {"logprobs": 0, "detokenize": False, "ignore_eos": True}
-        body = {"token_ids": PROBE_PROMPT.tolist(), "sampling_params": params}
-        reply = await self.server.post(
-            GENERATE, body | {"model": self.plain.name if self.plain else self.facts.name}
-        )
-        if (choice := reply["choices"][0])["finish_reason"] == "abort":
-            raise Interrupted(f"{self.server.url} aborted the request")
+        A label cannot show that a reload corrupted the weights, but this does.
+        """
+        if actual_label == _BASE_LABEL:
+            self._reference_logprobs = await self._check_logprobs()
+        if self._reference_logprobs is None:
+            return  # Whichever client gave the server its label has made this check.
+        await self._reload(self.server_info.model_path)
+        logprobs = await self._check_logprobs()
+        mean_error = np.abs(logprobs - self._reference_logprobs).mean()
+        if mean_error > logprob_tolerance(self.server_info.dtype):
+            await self._set_label(_CORRUPTED_LABEL)
+            self._reload_is_exact = False
+            raise self._corrupted_error()
+        self._reload_is_exact = True
+
+    async def _check_logprobs(self) -> Array:
+        """Returns the log-probabilities that the server's model gives after `CHECK_PROMPT`."""
+        adapter = self.placeholder_adapter
+        if adapter:
+            self.forget_adapter(adapter)  # The server may have restarted.
+            await self.load_adapter(adapter)
+        params = CHECK_PARAMS | {"logprobs": 0, "detokenize": False, "ignore_eos": True}
+        body = {
+            "token_ids": CHECK_PROMPT.tolist(),
+            "sampling_params": params,
+            "model": self.model_name_for(adapter),
+        }
+        reply = await self.client.post(GENERATE_PATH, body)
+        choice = reply["choices"][0]
+        if choice["finish_reason"] == "abort":
+            raise VllmInterruptedError(f"{self.client.url} aborted the request")
         return np.array([token["logprob"] for token in choice["logprobs"]["content"]])
 
-    def _damage(self) -> UserError:
-        return UserError(
-            f"vLLM at {self.server.url} gave other answers after it reloaded the base model's own "
-            "weights, so it "
-            "cannot take whole weights. Restart it, and then train an adapter that it can apply, "
-            "or start it with "
-            "other kernels or quantisation"
-        )
-
     async def _reload(self, path: str) -> None:
-        self._was_changed = True
-        # If either side dies during the reload, this label tells the next to trust none of the weights.
-        await self._set_label(_CHANGING_LABEL)
+        """Replaces the model's weights with those at `path`. The caller then sets the label."""
+        self._was_reloaded = True
+        # If either side dies during the reload, this label tells the next client to trust none of
+        # the weights.
+        await self._set_label(_RELOADING_LABEL)
+        body = {"method": "reload_weights", "kwargs": {"weights_path": path}}
         try:
-            await self.server.post(
-                "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
-            )
-        except Rejected as error:
-            await self.server.get("/health")
+            await self.client.post("/collective_rpc", body)
+        except VllmRejectedError as error:
+            await self._raise_if_engine_died()
             raise UserError(
-                f"vLLM at {self.server.url} could not load whole weights: {error.reason}. "
-                "See its log, and check that "
-                f"it can read {path}. {_SHARING_REMEDY}"
+                f"vLLM at {self.client.url} could not load whole weights: {error.reason}. "
+                f"See its log, and check that it can read {path}. {_SHARED_FOLDER_REMEDY}"
             ) from None
-        await self._empty_cache()
-        if await self.label() != _CHANGING_LABEL:
-            raise Unreachable(f"{self.server.url} restarted while it loaded weights")
+        await self._reset_prefix_cache()
+        if await self.fetch_label() != _RELOADING_LABEL:
+            raise VllmUnreachableError(f"{self.client.url} restarted while it loaded weights")
 
     async def _set_label(self, label: str) -> None:
-        await self.server.post("/update_weight_version", {"new_version": label})
+        await self.client.post("/update_weight_version", {"new_version": label})
 
-    async def _empty_cache(self) -> None:
-        """vLLM declines while any request runs, so this also waits for those that we cancelled, and for others'."""
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._patience.drain
-        while not (await self.server.post("/reset_prefix_cache"))["success"]:
-            if loop.time() > deadline:
-                raise UserError(
-                    f"the weights of vLLM at {self.server.url} must change, "
-                    "but another client has kept it busy for "
-                    f"{self._patience.drain:g} s. Whole weights need servers of their own"
-                )
-            await asyncio.sleep(self._patience.poll / 20)
+    async def _reset_prefix_cache(self) -> None:
+        """Empties the prefix cache, which vLLM declines to do while any request is running.
+
+        So this also waits for the requests that were cancelled, and for other clients'.
+        """
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_result(lambda reply: not reply["success"]),
+            wait=tenacity.wait_fixed(self._timeouts.poll / 20),
+            stop=tenacity.stop_after_delay(self._timeouts.drain),
+        )
+        try:
+            await retrying(self.client.post, "/reset_prefix_cache")
+        except tenacity.RetryError:
+            raise UserError(
+                f"the weights of vLLM at {self.client.url} must change, but another client has "
+                f"kept it busy for {self._timeouts.drain:g} s. "
+                "Whole weights need servers of their own"
+            ) from None
+
+    async def _raise_if_engine_died(self) -> None:
+        """Tells a bad request from a dead engine, which rejects every request."""
+        await self.client.get("/health")
+
+    def _corrupted_error(self) -> UserError:
+        return UserError(
+            f"vLLM at {self.client.url} gave other answers after it reloaded the base model's own "
+            "weights, so it cannot take whole weights. Restart it, and then train an adapter that "
+            "it can apply, or start it with other kernels or quantisation"
+        )

@@ -1,48 +1,66 @@
-"""Chooses a replica for a request: the one that has its prompt's prefix, or else the least loaded."""
+"""Chooses a replica for a request: the one that has its prompt's prefix, or the least loaded."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 
+import cachetools
 import numpy as np
 
 from tinsmith.backends.vllm.replica import Replica
 from tinsmith.core.training import Array
 
-_REMEMBERED_PROMPTS = 2**16
+_MAX_REMEMBERED_PROMPTS = 2**16
 
 
-class Router:
-    """A prompt follows the longest earlier prompt that it starts with.
+class PrefixRouter:
+    """Sends a prompt to the replica of the longest earlier prompt that it starts with.
 
-    So a group stays together and an episode's turns follow its first, but a shared system prompt binds nothing.
+    So a group stays together, and an episode's turns follow its first. A shared system prompt
+    binds nothing, because only whole prompts are remembered.
     """
 
-    def __init__(self, replicas: Sequence[Replica], longest_prompt: int) -> None:
-        self._replicas = list(replicas)  # the one that was given new work longest ago is first
-        self._factors = np.random.default_rng(0).integers(
-            2**64, size=longest_prompt, dtype=np.uint64
-        ) | np.uint64(1)
-        self._homes: OrderedDict[tuple[str, int], Replica] = OrderedDict()
+    def __init__(self, replicas: Sequence[Replica], max_prompt_length: int) -> None:
+        self._replicas = list(replicas)  # The one that got new work longest ago is first.
+        rng = np.random.default_rng(0)
+        random_words = rng.integers(2**64, size=max_prompt_length, dtype=np.uint64)
+        self._hash_multipliers = random_words | np.uint64(1)  # an odd one for each position
+        # By user and prompt hash. Writing an entry again makes it the newest.
+        self._replica_by_prompt: cachetools.FIFOCache[tuple[str, int], Replica] = (
+            cachetools.FIFOCache(_MAX_REMEMBERED_PROMPTS)
+        )
 
     def choose(self, user: str, prompt: Array, label: str) -> Replica:
-        """At least one must be up. `label` names the whole weights that the request needs."""
-        up = [replica for replica in self._replicas if replica.is_up]
+        """Returns a replica that is up, as one must be. `label` names the weights to be used."""
+        live_replicas = [replica for replica in self._replicas if replica.is_up]
         if len(self._replicas) == 1:
-            return up[0]
-        digests = np.cumsum(
-            (prompt.astype(np.uint64) + np.uint64(1)) * self._factors[: len(prompt)]
-        ).tolist()
-        home = next(
-            filter(None, (self._homes.get((user, digest)) for digest in reversed(digests))), None
-        )
-        best = min(up, key=lambda replica: (replica.turns.would_delay(label), replica.turns.load))
-        # A cached prefix is not worth a wait in a queue while another server has room.
-        if home is None or not home.is_up or (home.turns.is_full and not best.turns.is_full):
-            home = best
-            self._replicas.remove(best)
-            self._replicas.append(best)
-        self._homes[user, digests[-1]] = home
-        self._homes.move_to_end((user, digests[-1]))
-        if len(self._homes) > _REMEMBERED_PROMPTS:
-            self._homes.popitem(last=False)
-        return home
+            return live_replicas[0]
+        prefix_hashes = self._prefix_hashes(prompt)
+        chosen = self._replica_with_longest_prefix(user, prefix_hashes)
+        least_loaded = min(live_replicas, key=lambda replica: _cost(replica, label))
+        if chosen is None or not chosen.is_up or _would_queue_needlessly(chosen, least_loaded):
+            chosen = least_loaded
+            self._replicas.remove(chosen)
+            self._replicas.append(chosen)
+        self._replica_by_prompt[user, prefix_hashes[-1]] = chosen
+        return chosen
+
+    def _prefix_hashes(self, prompt: Array) -> list[int]:
+        """Returns a hash of each prefix of the prompt, the shortest first."""
+        terms = (prompt.astype(np.uint64) + np.uint64(1)) * self._hash_multipliers[: len(prompt)]
+        hashes: list[int] = np.cumsum(terms).tolist()
+        return hashes
+
+    def _replica_with_longest_prefix(self, user: str, prefix_hashes: list[int]) -> Replica | None:
+        for prefix_hash in reversed(prefix_hashes):
+            if (user, prefix_hash) in self._replica_by_prompt:
+                return self._replica_by_prompt[user, prefix_hash]
+        return None
+
+
+def _cost(replica: Replica, label: str) -> tuple[bool, int]:
+    """Orders replicas first by whether the work would wait for other weights, and then by load."""
+    return replica.weights_lock.has_other_group(label), replica.weights_lock.load
+
+
+def _would_queue_needlessly(cached: Replica, least_loaded: Replica) -> bool:
+    """A cached prefix is not worth a wait in a queue while another server has a free connection."""
+    return cached.weights_lock.is_full and not least_loaded.weights_lock.is_full

@@ -5,18 +5,25 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
+from typing import Any, TypeVar
 
-from tinsmith.backends.vllm.client import Connection, Interrupted
-from tinsmith.backends.vllm.generation import Drawing, current, top_to_ask, vllm_temperature
-from tinsmith.backends.vllm.probes import probe_tensors
-from tinsmith.backends.vllm.prompt_logprobs import Scoring
-from tinsmith.backends.vllm.replica import Patience
-from tinsmith.backends.vllm.replica_pool import Fleet, Route
+from tinsmith.backends.vllm.client import VllmClient, VllmInterruptedError
+from tinsmith.backends.vllm.generation import (
+    AsyncTokenCallback,
+    SampleGeneration,
+    current_weights,
+    vllm_num_logprobs,
+    vllm_temperature,
+)
+from tinsmith.backends.vllm.prompt_logprobs import VllmPromptScorer
+from tinsmith.backends.vllm.replica import Timeouts
+from tinsmith.backends.vllm.replica_pool import ReplicaPool, RequestAffinity
+from tinsmith.backends.vllm.self_check import check_adapter_tensors
 from tinsmith.backends.vllm.settings import InferenceSettings
-from tinsmith.backends.vllm.storage import WeightStorage
-from tinsmith.backends.vllm.weight_sync import Parcels
+from tinsmith.backends.vllm.storage import StoredWeights, WeightStorage
+from tinsmith.backends.vllm.weight_sync import WeightSync
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import ModelMetadata
 from tinsmith.core.protocols import Tokenizer
@@ -27,8 +34,12 @@ from tinsmith.system.tasks import gather_or_cancel
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class VllmSampler:
+    """Samples on vLLM servers. Its public methods may be called from any thread or event loop."""
+
     def __init__(
         self,
         settings: InferenceSettings,
@@ -37,28 +48,29 @@ class VllmSampler:
         tokenizer: Tokenizer | None,
         api_key: str | None = None,
         *,
-        our_servers: Sequence[Connection] = (),
-        patience: Patience = Patience(),  # noqa: B008  (it is frozen)
+        managed_clients: Sequence[VllmClient] = (),
+        timeouts: Timeouts = Timeouts(),  # noqa: B008  (it is frozen)
     ) -> None:
-        """Returns once a server is up and fit.
+        """Returns once a server is up and has passed its checks.
 
-        `our_servers` take the place of the settings' urls, and end when we do.
+        `managed_clients` take the place of the settings' URLs. Their servers end when this process
+        does, so nothing is unloaded from them at the end.
         """
-        self._info, self._metadata, self._tokenizer, self._patience = (
-            info,
-            metadata,
-            tokenizer,
-            patience,
-        )
-        self._outlive_us = not our_servers
+        self._info = info
+        self._metadata = metadata
+        self._tokenizer = tokenizer
+        self._timeouts = timeouts
+        self._is_managed = bool(managed_clients)
         self._started: Future[None] = Future()
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
-        servers = our_servers or [
-            Connection(functools.partial(str, url), api_key) for url in settings.urls
+        clients = managed_clients or [
+            VllmClient(functools.partial(str, url), api_key) for url in settings.urls
         ]
-        self._life = self._loop.create_task(self._live(settings, servers))
-        self._thread = threading.Thread(target=self._run, name="tinsmith-vllm-client", daemon=True)
+        self._main_task = self._loop.create_task(self._main(settings, clients))
+        self._thread = threading.Thread(
+            target=self._run_loop, name="tinsmith-vllm-client", daemon=True
+        )
         self._thread.start()
         try:
             self._started.result()
@@ -68,59 +80,56 @@ class VllmSampler:
 
     @property
     def capacity(self) -> int:
-        return min(self._fleet.facts.max_model_len, self._info.context_length)
+        return min(self._pool.server_info.max_model_len, self._info.context_length)
 
     async def sample(
         self, policy: Policy, request: SampleRequest, on_token: TokenCallback | None = None
     ) -> SampleResult:
-        self._refuse_what_vllm_lacks(request)
+        """Runs the request on the sampler's own loop, and calls `on_token` on the caller's."""
+        self._reject_unsupported(request)
         if not self._thread.is_alive():
             raise UserError("the server is stopping")
-        caller = asyncio.get_running_loop()
+        caller_loop = asyncio.get_running_loop()
 
-        async def deliver(drawn: SampledToken) -> None:
-            if on_token and not outcome.done():
-                on_token(drawn)
+        async def call_on_token(token: SampledToken) -> None:
+            if on_token and not result.done():
+                on_token(token)
 
-        async def relay(drawn: SampledToken) -> None:
-            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(deliver(drawn), caller))
+        async def relay_token(token: SampledToken) -> None:
+            await _run_on(caller_loop, call_on_token(token))
 
-        work = self._sample(policy, request, relay if on_token else None)
-        outcome = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
-        return await outcome
+        sampling = self._sample(policy, request, relay_token if on_token else None)
+        result = _run_on(self._loop, sampling)
+        return await result
 
-    async def settle(self) -> None:
-        """Waits for what cancelled samples have left running, such as a change of weights."""
+    async def wait_until_idle(self) -> None:
+        """Waits for whatever cancelled samples have left running, such as a reload of weights."""
 
-        async def settle() -> None:
-            while others := asyncio.all_tasks() - {
-                self._life,
-                asyncio.current_task(),
-                *self._chores,
-            }:
-                await asyncio.wait(others)
+        async def wait_for_other_tasks() -> None:
+            permanent_tasks = {self._main_task, asyncio.current_task(), *self._background_tasks}
+            while other_tasks := asyncio.all_tasks() - permanent_tasks:
+                await asyncio.wait(other_tasks)
 
-        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(settle(), self._loop))
+        await _run_on(self._loop, wait_for_other_tasks())
 
     def close(self) -> None:
         """Cancels the samples in progress, and leaves the servers as they were found."""
-        with contextlib.suppress(RuntimeError):  # it has closed already
-            self._loop.call_soon_threadsafe(
-                self._closing.set if self._started.done() else self._life.cancel
-            )
+        stop = self._closing.set if self._started.done() else self._main_task.cancel
+        with contextlib.suppress(RuntimeError):  # The loop has closed already.
+            self._loop.call_soon_threadsafe(stop)
         self._thread.join()
 
-    def _run(self) -> None:
+    def _run_loop(self) -> None:
         with (
             asyncio.Runner(loop_factory=lambda: self._loop) as runner,
             contextlib.suppress(asyncio.CancelledError),
         ):
-            runner.get_loop().run_until_complete(self._life)
+            runner.get_loop().run_until_complete(self._main_task)
 
-    async def _live(self, settings: InferenceSettings, servers: Sequence[Connection]) -> None:
+    async def _main(self, settings: InferenceSettings, clients: Sequence[VllmClient]) -> None:
         async with contextlib.AsyncExitStack() as stack:
             try:
-                await self._start(stack, settings, servers)
+                await self._start(stack, settings, clients)
             except Exception as error:
                 self._started.set_exception(error)
                 return
@@ -131,107 +140,121 @@ class VllmSampler:
         self,
         stack: contextlib.AsyncExitStack,
         settings: InferenceSettings,
-        servers: Sequence[Connection],
+        clients: Sequence[VllmClient],
     ) -> None:
-        for server in servers:
-            stack.push_async_callback(server.close)
-        storage = stack.enter_context(
-            contextlib.closing(WeightStorage(settings.lora_base, self._info.name))
+        """Connects to the servers, and pushes what undoes that onto `stack`."""
+        for client in clients:
+            stack.push_async_callback(client.close)
+        storage = WeightStorage(settings.lora_base, self._info.name)
+        stack.callback(storage.close)
+        zero_adapter = self._write_zero_adapter(storage)
+        self._pool = ReplicaPool(
+            clients, self._info, settings.max_connections, self._timeouts, zero_adapter
         )
-        plain = [
-            target
-            for target in self._metadata.targets
-            if target.group != "train_unembed" and not target.stack
-        ]
-        blank = storage.adapter("blank", 1, probe_tensors(plain[:1])) if plain else None
-        self._fleet = Fleet(servers, self._info, settings.max_connections, self._patience, blank)
-        self._parcels = Parcels(
-            self._fleet, storage, self._info, self._metadata, managed=not self._outlive_us
+        self._weight_sync = WeightSync(
+            self._pool, storage, self._info, self._metadata, managed=self._is_managed
         )
-        await self._fleet.start()
-        stack.push_async_callback(self._leave, [blank.name] if blank else [])
-        for replica in (replica for replica in self._fleet.replicas if replica.is_up):
-            for name in replica.facts.adapters:
-                if name.startswith(storage.abandoned):
-                    await replica.unload(name)
-            if blank and replica.facts.enable_lora:
-                with contextlib.suppress(Interrupted):
-                    await replica.load(blank)  # which shows that it can read the stored weights
-        self._chores = [
-            asyncio.create_task(self._fleet.watch(replica)) for replica in self._fleet.replicas
+        await self._pool.start()
+        stack.push_async_callback(self._shut_down, zero_adapter)
+        await self._prepare_replicas(storage, zero_adapter)
+        self._background_tasks = [
+            asyncio.create_task(self._pool.monitor(replica)) for replica in self._pool.replicas
         ]
-        self._chores.append(asyncio.create_task(self._sweep()))
+        self._background_tasks.append(asyncio.create_task(self._collect_garbage_forever()))
 
-    async def _sweep(self) -> None:
+    def _write_zero_adapter(self, storage: WeightStorage) -> StoredWeights | None:
+        """Writes an adapter that changes nothing, on the model's first ordinary linear layer."""
+        for target in self._metadata.targets:
+            if target.group != "train_unembed" and not target.stack:
+                return storage.write_adapter("blank", 1, check_adapter_tensors([target]))
+        return None
+
+    async def _prepare_replicas(
+        self, storage: WeightStorage, zero_adapter: StoredWeights | None
+    ) -> None:
+        """Unloads the adapters of processes that died, and checks that `storage` can be read."""
+        for replica in self._pool.replicas:
+            if not replica.is_up:
+                continue
+            for name in replica.server_info.adapters:
+                if name.startswith(storage.abandoned_prefixes):
+                    await replica.unload_adapter(name)
+            if zero_adapter and replica.server_info.enable_lora:
+                with contextlib.suppress(VllmInterruptedError):
+                    await replica.load_adapter(zero_adapter)
+
+    async def _collect_garbage_forever(self) -> None:
         while True:
-            await asyncio.sleep(self._patience.poll)
-            await self._parcels.sweep()
+            await asyncio.sleep(self._timeouts.poll)
+            await self._weight_sync.collect_garbage()
 
-    async def _leave(self, adapters: Sequence[str]) -> None:
-        while others := asyncio.all_tasks() - {
-            self._life
-        }:  # httpx can swallow a cancellation while it connects
-            for task in others:
+    async def _shut_down(self, zero_adapter: StoredWeights | None) -> None:
+        """Cancels all work, and takes this process's weights off servers that will outlive it."""
+        # The cancelling is repeated, because httpx can swallow a cancellation while it connects.
+        while other_tasks := asyncio.all_tasks() - {self._main_task}:
+            for task in other_tasks:
                 task.cancel()
-            await asyncio.wait(others, timeout=self._patience.poll)
-        if not self._outlive_us:
+            await asyncio.wait(other_tasks, timeout=self._timeouts.poll)
+        if self._is_managed:
             return
+        replicas = self._pool.replicas
         try:
-            async with asyncio.timeout(self._patience.closing):
-                await self._parcels.sweep(everything=True)
-                for replica in self._fleet.replicas:
-                    for name in adapters if replica.is_up and replica.facts.enable_lora else ():
-                        await replica.unload(name)
-                await gather_or_cancel(replica.restore() for replica in self._fleet.replicas)
-        except (TimeoutError, Interrupted, UserError) as error:
-            logger.warning(
-                "A vLLM server may still hold trained weights: %s",
-                str(error) or "it did not answer",
-            )
+            async with asyncio.timeout(self._timeouts.shutdown):
+                await self._weight_sync.collect_garbage(everything=True)
+                for replica in replicas:
+                    if zero_adapter and replica.is_up and replica.server_info.enable_lora:
+                        await replica.unload_adapter(zero_adapter.name)
+                await gather_or_cancel(replica.restore_base_weights() for replica in replicas)
+        except (TimeoutError, VllmInterruptedError, UserError) as error:
+            reason = str(error) or "it did not answer"
+            logger.warning("A vLLM server may still hold trained weights: %s", reason)
 
-    def _refuse_what_vllm_lacks(self, request: SampleRequest) -> None:
-        facts = self._fleet.facts
+    def _reject_unsupported(self, request: SampleRequest) -> None:
+        """Raises `UserError` for any part of the request that the servers cannot honour."""
+        server_info = self._pool.server_info
         if request.images:
             raise UserError("images are not offered when sampling with vLLM")
-        if len(request.prompt) >= facts.max_model_len:
+        if len(request.prompt) >= server_info.max_model_len:
             raise UserError(
-                "prompt: vLLM needs room for one more token within its max_model_len, "
-                f"{facts.max_model_len}"
+                "prompt: vLLM needs space for one more token within its max_model_len, "
+                f"{server_info.max_model_len}"
             )
         vllm_temperature(request.params.temperature)
-        counts = {
+        top_k_by_field = {
             "topk_sample_logprobs": request.top_logprobs,
             "topk_prompt_logprobs": request.scoring.top_k,
         }
-        for name, count in counts.items():
-            if (needed := top_to_ask(count, self._info.vocab_size)) > facts.max_logprobs:
+        for field_name, top_k in top_k_by_field.items():
+            needed = vllm_num_logprobs(top_k, self._info.vocab_size)
+            if needed > server_info.max_logprobs:
                 raise UserError(
-                    f"{name} of {count} needs vLLM to be started with a --max-logprobs of "
+                    f"{field_name} of {top_k} needs vLLM to be started with a --max-logprobs of "
                     f"{needed} or more"
                 )
 
     async def _sample(
-        self,
-        policy: Policy,
-        request: SampleRequest,
-        on_token: Callable[[SampledToken], Awaitable[None]] | None,
+        self, policy: Policy, request: SampleRequest, on_token: AsyncTokenCallback | None
     ) -> SampleResult:
-        fleet, vocab, route = (
-            self._fleet,
-            self._info.vocab_size,
-            Route(request.user, request.prompt),
-        )
-        stop = StopRule(request, self._metadata.eos_tokens, self._tokenizer)
-        first = current(policy)  # held, so that its parcel lasts until the prompt is scored
-        drawings = [
-            Drawing(request, index, policy, stop, vocab, on_token)
+        vocab_size = self._info.vocab_size
+        affinity = RequestAffinity(request.user, request.prompt)
+        stop_rule = StopRule(request, self._metadata.eos_tokens, self._tokenizer)
+        # This reference keeps the weights stored until the prompt has been scored with them.
+        initial_weights = current_weights(policy)
+        generations = [
+            SampleGeneration(request, index, policy, stop_rule, vocab_size, on_token)
             for index in range(request.num_samples)
         ]
-        parcel = await self._parcels.of(first)
+        stored = await self._weight_sync.publish(initial_weights)
         samples = await gather_or_cancel(
-            drawing.run(fleet, self._parcels, route) for drawing in drawings
+            generation.run(self._pool, self._weight_sync, affinity) for generation in generations
         )
-        scores = await Scoring(request, parcel, fleet, route, vocab).run()
-        return SampleResult(
-            samples, scores, min(drawing.cached_tokens or 0 for drawing in drawings)
-        )
+        scores = await VllmPromptScorer(request, stored, self._pool, affinity, vocab_size).run()
+        cached_tokens = min(generation.cached_tokens or 0 for generation in generations)
+        return SampleResult(samples, scores, cached_tokens)
+
+
+def _run_on(
+    loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, T]
+) -> asyncio.Future[T]:
+    """Runs a coroutine on another thread's loop. Cancelling the future cancels it there."""
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, loop))

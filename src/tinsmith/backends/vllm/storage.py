@@ -1,4 +1,4 @@
-"""Our folder under `lora_base`, where each version of weights is written once for all of the servers."""
+"""This process's folder under `lora_base`, where weights are written once for all the servers."""
 
 import contextlib
 import hashlib
@@ -15,103 +15,119 @@ from pathlib import Path
 
 import filelock
 
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import translate_os_errors
 from tinsmith.core.training import Array
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats import peft_layout
 from tinsmith.formats.tensor_files import LazyTensor
 
+_WRITE_FAILURE = "cannot write weights for vLLM under lora_base"
+_RANDOM_ID_BYTES = 8
+
 
 @dataclass(frozen=True)
-class Parcel:
-    """Stored weights. The folder's name is theirs on the servers too, and nothing else ever has it."""
+class StoredWeights:
+    """An adapter or a full model, in a folder that the servers can read."""
 
     folder: Path
-    whole: bool  # a whole model, and not an adapter
-    adapts_head: bool = False
+    is_full_model: bool
+    adapts_head: bool = False  # It is an adapter with factors for the output head.
 
     @property
     def name(self) -> str:
+        """The weights' name on the servers, which no other weights ever have."""
         return self.folder.name
 
 
+def resolve_lora_base(lora_base: str | None) -> Path:
+    return Path(lora_base or tempfile.gettempdir()).expanduser().resolve()
+
+
 class WeightStorage:
-    """Its methods block, and any thread may call them."""
+    """Writes and deletes `StoredWeights`. Its methods block, and any thread may call them."""
 
     def __init__(self, lora_base: str | None, base_model: str) -> None:
-        """Only this account can enter the folder, unless `lora_base` is set up for sharing with a group."""
+        """Makes the folder, and deletes those of this machine's processes that have died.
+
+        Only this account can enter the folder, unless `lora_base` has the set-group-ID bit.
+        """
         self._base_model = base_model
-        self._serials = itertools.count(1)
-        self._merging = threading.Lock()  # each merge holds a whole model
-        base = Path(lora_base or tempfile.gettempdir()).expanduser().resolve()
-        # Only this machine's folders are ever taken for abandoned, as a shared disk may not share its locks.
-        prefix = f"tinsmith-{hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]}-"
-        self._folder = base / f"{prefix}{secrets.token_hex(8)}"
-        with self._writing():
+        self._serial_numbers = itertools.count(1)
+        self._merge_lock = threading.Lock()  # Each merge holds a whole model in memory.
+        base = resolve_lora_base(lora_base)
+        # Other machines' folders are left alone, because a shared disk may not share its locks.
+        host_id = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+        prefix = f"tinsmith-{host_id}-"
+        self._folder = base / f"{prefix}{secrets.token_hex(_RANDOM_ID_BYTES)}"
+        with translate_os_errors(_WRITE_FAILURE):
             base.mkdir(parents=True, exist_ok=True)
-            self.abandoned = tuple(
-                folder.name for folder in base.glob(f"{prefix}{'?' * 16}") if _reclaim(folder)
+            other_folders = base.glob(prefix + "?" * (2 * _RANDOM_ID_BYTES))
+            # A server may still have adapters whose names begin with these.
+            self.abandoned_prefixes = tuple(
+                folder.name for folder in other_folders if _delete_if_unlocked(folder)
             )
-            self._lock = _lock_of(self._folder)
-            self._lock.acquire()
+            self._owner_lock = _lock_for(self._folder)
+            self._owner_lock.acquire()
             is_shared = lora_base is not None and base.stat().st_mode & stat.S_ISGID
             self._folder.mkdir(0o750 if is_shared else 0o700)
 
-    def adapter(
-        self, what: str, rank: int, tensors: Mapping[str, Array], *, adapts_head: bool = False
-    ) -> Parcel:
-        with self._new(what) as folder:
-            lazy = {name: LazyTensor.of(array) for name, array in tensors.items()}
-            peft_layout.write_adapter(folder, self._base_model, rank, lazy)
-        return Parcel(folder, whole=False, adapts_head=adapts_head)
+    def write_adapter(
+        self, suffix: str, rank: int, tensors: Mapping[str, Array], *, adapts_head: bool = False
+    ) -> StoredWeights:
+        """Writes an adapter in PEFT's format. `suffix` ends its name."""
+        with self._new_folder(suffix) as folder:
+            lazy_tensors = {name: LazyTensor.of(array) for name, array in tensors.items()}
+            peft_layout.write_adapter(folder, self._base_model, rank, lazy_tensors)
+        return StoredWeights(folder, is_full_model=False, adapts_head=adapts_head)
 
-    def whole(self, what: str, spec: ModelSpec, tensors: Mapping[str, Array], dtype: str) -> Parcel:
-        """`transformers` saves it, so it has the names and shapes of the base model's own files, which vLLM knows."""
-        import transformers  # slow, and an adapter needs no model framework
+    def write_full_model(
+        self, suffix: str, spec: ModelSpec, tensors: Mapping[str, Array], dtype: str
+    ) -> StoredWeights:
+        """Writes the base model with the trained tensors merged in. `suffix` ends its name.
+
+        `transformers` saves it, so it has the names and shapes of the base model's own files, which
+        vLLM knows.
+        """
+        # These imports are slow, and an adapter does not need them.
+        import transformers
 
         from tinsmith.backends.torch.merge import Merger
 
-        transformers.logging.disable_progress_bar()  # or every step would draw two
-        with self._merging, self._new(what) as folder:
+        transformers.logging.disable_progress_bar()  # Every training step would show two bars.
+        with self._merge_lock, self._new_folder(suffix) as folder:
             merger = Merger(self._base_model, dtype)
             merger.apply(spec, {name: LazyTensor.of(array).load for name, array in tensors.items()})
             merger.save_weights(folder)
-        return Parcel(folder, whole=True)
+        return StoredWeights(folder, is_full_model=True)
 
-    def delete(self, parcel: Parcel) -> None:
-        shutil.rmtree(parcel.folder, ignore_errors=True)
+    def delete(self, weights: StoredWeights) -> None:
+        shutil.rmtree(weights.folder, ignore_errors=True)
 
     def close(self) -> None:
-        self._lock.release()
-        _reclaim(self._folder)
+        self._owner_lock.release()
+        _delete_if_unlocked(self._folder)
 
     @contextlib.contextmanager
-    def _new(self, what: str) -> Iterator[Path]:
-        folder = self._folder / f"{self._folder.name}-{next(self._serials)}-{what}"
-        with self._writing(), contextlib.ExitStack() as undo:
+    def _new_folder(self, suffix: str) -> Iterator[Path]:
+        """Yields an empty folder with a unique name, and deletes it if the block raises."""
+        folder = self._folder / f"{self._folder.name}-{next(self._serial_numbers)}-{suffix}"
+        with translate_os_errors(_WRITE_FAILURE):
             folder.mkdir()
-            undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            yield folder
-            undo.pop_all()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(
-                f"cannot write weights for vLLM under lora_base: {error.strerror or error}"
-            ) from error
+            try:
+                yield folder
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
 
 
-def _lock_of(folder: Path) -> filelock.BaseFileLock:
+def _lock_for(folder: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(folder.with_suffix(".lock"), timeout=0, thread_local=False)
 
 
-def _reclaim(folder: Path) -> bool:
-    """Deletes it if its process has ended, which frees the lock."""
+def _delete_if_unlocked(folder: Path) -> bool:
+    """Deletes the folder, and says so, unless the process that owns it is still running."""
     try:
-        with _lock_of(folder):
+        with _lock_for(folder):
             shutil.rmtree(folder)
             folder.with_suffix(".lock").unlink(missing_ok=True)
     except OSError:

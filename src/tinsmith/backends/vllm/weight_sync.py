@@ -1,4 +1,4 @@
-"""Decides whether weights reach vLLM as an adapter or as a whole model, and keeps them there while they live."""
+"""Writes each version of the weights for vLLM, as an adapter or a full model, and frees it later."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import numpy as np
 
-from tinsmith.backends.vllm.lora_support import Obstacle, ObstacleFinder
-from tinsmith.backends.vllm.probes import probe_tensors
-from tinsmith.backends.vllm.replica_pool import Fleet
-from tinsmith.backends.vllm.storage import Parcel, WeightStorage
+from tinsmith.backends.vllm.lora_support import LoraLimitation, LoraSupportChecker
+from tinsmith.backends.vllm.replica import start_detached
+from tinsmith.backends.vllm.replica_pool import ReplicaPool
+from tinsmith.backends.vllm.self_check import check_adapter_tensors
+from tinsmith.backends.vllm.storage import StoredWeights, WeightStorage
 from tinsmith.core.errors import UserError
 from tinsmith.core.model_metadata import LoRATarget, ModelMetadata
 from tinsmith.core.training import Array
@@ -21,149 +22,177 @@ from tinsmith.formats.parameter_layout import VALUE_NAMES, ParameterLayout
 
 logger = logging.getLogger(__name__)
 
-_LARGEST = float(np.finfo(np.float16).max)
+_MAX_WEIGHT = float(np.finfo(np.float16).max)
 
 
-class Parcels:
+class WeightSync:
+    """Keeps a stored copy of each `Weights` for the servers, for as long as that object lives."""
+
     def __init__(
         self,
-        fleet: Fleet,
+        pool: ReplicaPool,
         storage: WeightStorage,
-        info: BaseModelInfo,
+        base_model: BaseModelInfo,
         metadata: ModelMetadata,
         *,
         managed: bool,
     ) -> None:
-        self._fleet, self._storage, self._info, self._metadata = fleet, storage, info, metadata
-        self._made: weakref.WeakKeyDictionary[Weights, asyncio.Task[Parcel]] = (
+        self._pool = pool
+        self._storage = storage
+        self._base_model = base_model
+        self._metadata = metadata
+        self._writes: weakref.WeakKeyDictionary[Weights, asyncio.Task[StoredWeights]] = (
             weakref.WeakKeyDictionary()
         )
-        self._live: set[Parcel] = set()
-        self._dead: deque[Parcel] = deque()  # filled by whichever thread drops the last reference
-        self._unloaded: list[Parcel] = []
-        self._obstacles = ObstacleFinder(fleet, metadata, self._probe_adapter, managed=managed)
-        self._warned: set[str] = set()
+        self._in_use: set[StoredWeights] = set()
+        # Whichever thread drops the last reference to a `Weights` appends to this.
+        self._to_unload: deque[StoredWeights] = deque()
+        self._to_delete: list[StoredWeights] = []
+        self._lora_support = LoraSupportChecker(
+            pool, metadata, self._store_check_adapter, managed=managed
+        )
+        self._logged_merge_reasons: set[str] = set()
 
-    async def of(self, weights: Weights | None) -> Parcel | None:
+    async def publish(self, weights: Weights | None) -> StoredWeights | None:
+        """Returns the stored copy, which the first caller writes. The base model needs none.
+
+        Raises `UserError` if the servers could not sample from these weights exactly.
+        """
         if weights is None:
             return None
-        if weights not in self._made:
-            self._made[weights] = asyncio.create_task(self._make(weights))
-            self._made[weights].add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._made[weights])
+        if weights not in self._writes:
+            self._writes[weights] = start_detached(self._write_and_track(weights))
+        return await asyncio.shield(self._writes[weights])
 
-    async def sweep(self, *, everything: bool = False) -> None:
-        """Files go one sweep after their name, because vLLM dies if a request that it has yet to abort needs them."""
-        while self._unloaded:
-            await asyncio.to_thread(self._storage.delete, self._unloaded.pop())
+    async def collect_garbage(self, *, everything: bool = False) -> None:
+        """Unloads the weights that nothing refers to, and deletes those that the last call did.
+
+        The files outlast the unloading, because vLLM dies if a request that it has yet to abort
+        needs them.
+        """
+        while self._to_delete:
+            await asyncio.to_thread(self._storage.delete, self._to_delete.pop())
         if everything:
-            self._dead.extend(self._live)
-        while self._dead:
-            if (parcel := self._dead.popleft()) in self._live:
-                for replica in self._fleet.replicas:
-                    await replica.release(parcel)
-                self._live.remove(parcel)
-                self._unloaded.append(parcel)
+            self._to_unload.extend(self._in_use)
+        while self._to_unload:
+            stored = self._to_unload.popleft()
+            if stored in self._in_use:
+                for replica in self._pool.replicas:
+                    await replica.release(stored)
+                self._in_use.remove(stored)
+                self._to_delete.append(stored)
 
-    async def _make(self, weights: Weights) -> Parcel:
+    async def _write_and_track(self, weights: Weights) -> StoredWeights:
         try:
-            parcel = await self._write(weights)
+            stored = await self._write(weights)
         except BaseException:
-            del self._made[weights]  # a full disk may have room next time
+            del self._writes[weights]  # A disk that is full now may have space next time.
             raise
-        self._live.add(parcel)
-        weakref.finalize(weights, self._dead.append, parcel)
-        return parcel
+        self._in_use.add(stored)
+        weakref.finalize(weights, self._to_unload.append, stored)
+        return stored
 
-    async def _write(self, weights: Weights) -> Parcel:
-        spec, facts, what = weights.spec, self._fleet.facts, f"v{weights.version}"
+    async def _write(self, weights: Weights) -> StoredWeights:
+        """Writes an adapter if vLLM would apply all of it, and otherwise a full model."""
+        spec = weights.spec
+        suffix = f"v{weights.version}"
         layout = ParameterLayout(spec, self._metadata)
         tensors = {
             name: array
             for name, array in layout.validated(weights.tensors)
             if name not in VALUE_NAMES
         }
-        await asyncio.to_thread(_refuse_diverged, tensors)
+        await asyncio.to_thread(_reject_diverged, tensors)
         if spec.is_lora:
-            if facts.enable_lora and spec.rank > facts.max_lora_rank:
-                raise UserError(
-                    f"the adapter's rank is {spec.rank}, but vLLM was started with --max-lora-rank "
-                    f"{facts.max_lora_rank}. Raise that, or lower the rank"
-                )
+            self._check_rank(spec.rank)
             heads = [target for target in layout.targets if target.group == "train_unembed"]
-            obstacles = await self._obstacles.find(layout.targets)
-            if not obstacles:
+            limitations = await self._lora_support.find_limitations(layout.targets)
+            if not limitations:
                 return await asyncio.to_thread(
-                    self._storage.adapter, what, spec.rank, tensors, adapts_head=bool(heads)
+                    self._storage.write_adapter, suffix, spec.rank, tensors, adapts_head=bool(heads)
                 )
-            self._check_merges(obstacles, heads)
+            self._check_can_merge(limitations, heads)
         else:
-            self._check_reloads("vLLM cannot take whole weights")
-        return await asyncio.to_thread(self._storage.whole, what, spec, tensors, facts.dtype)
+            self._check_can_reload("vLLM cannot take whole weights")
+        dtype = self._pool.server_info.dtype
+        return await asyncio.to_thread(self._storage.write_full_model, suffix, spec, tensors, dtype)
 
-    def _check_merges(self, obstacles: Sequence[Obstacle], heads: Sequence[LoRATarget]) -> None:
-        """Refuses an adapter unless merging it into whole weights keeps all of it."""
-        facts = self._fleet.facts
-        reasons = "; ".join(obstacle.reason for obstacle in obstacles)
-        refusal = f"vLLM cannot apply this adapter: {reasons}"
-        # The trainer adds an adapter's output to the base layer's. In a sum of their weights, any change below
-        # about 0.2% of a weight rounds away in bfloat16, and early in a run that is nearly all of them.
-        if facts.dtype != "float32" or facts.quantization:
-            remedies = " and ".join(obstacle.remedy for obstacle in obstacles)
+    def _check_rank(self, rank: int) -> None:
+        server_info = self._pool.server_info
+        if server_info.enable_lora and rank > server_info.max_lora_rank:
             raise UserError(
-                f"{refusal}. Nor can it be merged, "
-                f"because weights in {facts.quantization or facts.dtype} would "
+                f"the adapter's rank is {rank}, but vLLM was started with --max-lora-rank "
+                f"{server_info.max_lora_rank}. Raise that, or lower the rank"
+            )
+
+    def _check_can_merge(
+        self, limitations: Sequence[LoraLimitation], heads: Sequence[LoRATarget]
+    ) -> None:
+        """Raises `UserError` unless merging the adapter into a full model keeps all of it."""
+        server_info = self._pool.server_info
+        reasons = "; ".join(limitation.reason for limitation in limitations)
+        problem = f"vLLM cannot apply this adapter: {reasons}"
+        # The trainer adds an adapter's output to the base layer's. In a sum of their weights, any
+        # change below about 0.2% of a weight rounds away in bfloat16, and early in a run that is
+        # nearly every change.
+        if server_info.dtype != "float32" or server_info.quantization:
+            precision = server_info.quantization or server_info.dtype
+            remedies = " and ".join(limitation.remedy for limitation in limitations)
+            raise UserError(
+                f"{problem}. Nor can it be merged, because weights in {precision} would "
                 f"round away a small update. Either {remedies}, or use the built-in sampler"
             )
         if any(f"{head.name}.weight" not in self._metadata.parameters for head in heads):
             raise UserError(
-                f"{refusal}. Nor can it be merged, "
-                "because it trains an output head that this model ties to its "
-                "embeddings. Train with train_unembed set to false"
+                f"{problem}. Nor can it be merged, because it trains an output head that this "
+                "model ties to its embeddings. Train with train_unembed set to false"
             )
-        self._check_reloads(f"{refusal}. Nor can it take merged weights")
-        if reasons not in self._warned:
-            self._warned.add(reasons)
+        self._check_can_reload(f"{problem}. Nor can it take merged weights")
+        if reasons not in self._logged_merge_reasons:
+            self._logged_merge_reasons.add(reasons)
             logger.warning(
                 "Adapters are merged into whole weights for vLLM, which is slow, because %s.",
                 reasons,
             )
 
-    def _check_reloads(self, refusal: str) -> None:
-        facts = self._fleet.facts
-        if facts.quantization and canonical_name(facts.root) != self._info.name:
+    def _check_can_reload(self, problem: str) -> None:
+        """Raises a `UserError` that begins with `problem` if vLLM cannot reload a full model."""
+        server_info = self._pool.server_info
+        has_own_files = canonical_name(server_info.model_path) != self._base_model.name
+        if server_info.quantization and has_own_files:
             raise UserError(
-                f"{refusal}, as its own files are quantised with {facts.quantization}. "
+                f"{problem}, as its own files are quantised with {server_info.quantization}. "
                 "Serve the base model"
             )
-        # It packs them for its kernel only the first time, and would give wrong answers until it was restarted.
-        if facts.device == "cpu" and self._metadata.has_experts:
+        # vLLM packs the experts for its CPU kernel only the first time. After a reload it would
+        # give wrong answers until it was restarted.
+        if server_info.device == "cpu" and self._metadata.has_experts:
             raise UserError(
-                f"{refusal}, as it cannot reload experts on a CPU. Use the built-in sampler, "
-                "or a GPU"
+                f"{problem}, as it cannot reload experts on a CPU. "
+                "Use the built-in sampler, or a GPU"
             )
 
     @contextlib.asynccontextmanager
-    async def _probe_adapter(
-        self, targets: Sequence[LoRATarget], kind: str
-    ) -> AsyncIterator[Parcel]:
-        adapts_head = targets[0].group == "train_unembed"
-        probe = await asyncio.to_thread(
-            lambda: self._storage.adapter(
-                "probe", 1, probe_tensors(targets, kind), adapts_head=adapts_head
-            )
-        )
-        self._live.add(probe)
+    async def _store_check_adapter(
+        self, targets: Sequence[LoRATarget], pattern: str
+    ) -> AsyncIterator[StoredWeights]:
+        def write() -> StoredWeights:
+            tensors = check_adapter_tensors(targets, pattern)
+            adapts_head = targets[0].group == "train_unembed"
+            return self._storage.write_adapter("probe", 1, tensors, adapts_head=adapts_head)
+
+        adapter = await asyncio.to_thread(write)
+        self._in_use.add(adapter)
         try:
-            yield probe
+            yield adapter
         finally:
-            self._dead.append(probe)
+            self._to_unload.append(adapter)
 
 
-def _refuse_diverged(tensors: Mapping[str, Array]) -> None:
-    """They must not reach a server: NaNs stay in the blocks of its cache, and spoil the next request to use those."""
+def _reject_diverged(tensors: Mapping[str, Array]) -> None:
+    """Keeps NaNs from the servers, where they would stay in the KV cache and spoil others' work."""
     for name, array in tensors.items():
-        if not -_LARGEST <= array.min() <= array.max() <= _LARGEST:
+        if not -_MAX_WEIGHT <= array.min() <= array.max() <= _MAX_WEIGHT:
             raise UserError(
-                f"{name} holds a NaN, or a value beyond {_LARGEST:g}: training has diverged"
+                f"{name} holds a NaN, or a value beyond {_MAX_WEIGHT:g}: training has diverged"
             )

@@ -1,6 +1,7 @@
-"""Modules that run inside vLLM, which imports them by their bare names with this folder on its `PYTHONPATH`.
+"""Modules that run inside vLLM, which has this folder on its `PYTHONPATH`.
 
-vLLM may have an environment of its own, so they import nothing of Tinsmith's.
+vLLM imports them by their bare names. It may have an environment of its own, so they import
+nothing of Tinsmith's.
 """
 
 import os

@@ -1,6 +1,7 @@
-"""Middleware for `vllm serve --middleware`, which makes every route need the key in `VLLM_API_KEY`.
+"""Middleware for `vllm serve --middleware` that makes every route need the key in `VLLM_API_KEY`.
 
-vLLM's own check covers only a few prefixes, and leaves out `/collective_rpc`, which can replace the weights.
+vLLM's own check covers only a few path prefixes. It leaves out `/collective_rpc`, which can replace
+the weights.
 """
 
 import os
@@ -11,6 +12,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 
 class RequireKey:
+    """Answers 401 to any request that lacks the key as its bearer token."""
+
     def __init__(self, app: ASGIApp) -> None:
         key = os.environ.get("VLLM_API_KEY")
         if not key:
@@ -24,8 +27,9 @@ class RequireKey:
         if scope["type"] == "lifespan" or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
-            await JSONResponse({"error": "Unauthorized"}, status_code=401)(scope, receive, send)
+            response = JSONResponse({"error": "Unauthorized"}, status_code=401)
+            await response(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        given = dict(scope["headers"]).get(b"authorization", b"")
-        return secrets.compare_digest(given, self._authorization)
+        authorization = dict(scope["headers"]).get(b"authorization", b"")
+        return secrets.compare_digest(authorization, self._authorization)

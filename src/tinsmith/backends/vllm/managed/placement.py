@@ -1,10 +1,10 @@
-"""Chooses each replica's node and GPUs: its own, or those of the trainer."""
+"""Chooses each managed server's node and GPUs: dedicated ones, or the trainer's."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import (
@@ -17,106 +17,145 @@ from tinsmith.backends.ray.placement import reserve_placement_group
 from tinsmith.core.errors import UserError
 from tinsmith.core.options import DevicePlacement
 
-_ACTOR_SECONDS = 30
+_ACTOR_START_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Site:
-    options: Mapping[str, Any]  # of the Ray actor
-    variables: Mapping[str, str] = field(default_factory=dict)
+class ActorPlacement:
+    """Where one server runs, as options for its Ray actor and variables for its process."""
+
+    actor_options: Mapping[str, Any]
+    environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def shared_sites(seats: Sequence[DevicePlacement], replicas: int, gpus_each: int) -> list[Site]:
-    """Ray's books have the trainer's GPUs as taken, so these ask it for none, and name theirs."""
-    groups = share_out(seats, replicas, gpus_each)
-    return [
-        Site(_on_node(node), {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {})
-        for node, gpus in groups
-    ]
+class NodeGpus(NamedTuple):
+    """Some GPUs of one node, named as in `DevicePlacement`."""
+
+    node: str | None
+    gpus: list[str]
 
 
-def share_out(
-    seats: Sequence[DevicePlacement], replicas: int, gpus_each: int
-) -> list[tuple[str | None, list[str]]]:
-    """Each replica's node and GPUs. No two share a GPU, and none spans nodes."""
-    if not gpus_each:
-        return [(seats[index * len(seats) // replicas].node, []) for index in range(replicas)]
-    nodes: dict[str | None, list[str]] = {}
-    for seat in dict.fromkeys(seats):
-        nodes.setdefault(seat.node, []).extend([seat.gpu] if seat.gpu else [])
-    groups = [
-        (node, gpus[end - gpus_each : end])
-        for node, gpus in nodes.items()
-        for end in range(gpus_each, len(gpus) + 1, gpus_each)
-    ]
-    if len(groups) < replicas:
-        has = " + ".join(str(len(gpus)) for gpus in nodes.values())
+def colocate(
+    trainer_placements: Sequence[DevicePlacement], num_replicas: int, gpus_per_replica: int
+) -> list[ActorPlacement]:
+    """Places the servers on the trainer's devices.
+
+    Ray counts the trainer's GPUs as taken, so these actors ask it for none, and name their own.
+    """
+    placements = []
+    for node, gpus in divide_trainer_gpus(trainer_placements, num_replicas, gpus_per_replica):
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+        placements.append(ActorPlacement(_options_for_node(node), environment))
+    return placements
+
+
+def divide_trainer_gpus(
+    trainer_placements: Sequence[DevicePlacement], num_replicas: int, gpus_per_replica: int
+) -> list[NodeGpus]:
+    """Returns each replica's node and GPUs. No two share a GPU, and none spans nodes."""
+    if not gpus_per_replica:
+        # On CPUs, the replicas are spread evenly over the trainer's workers.
+        num_workers = len(trainer_placements)
+        ranks = [replica * num_workers // num_replicas for replica in range(num_replicas)]
+        return [NodeGpus(trainer_placements[rank].node, []) for rank in ranks]
+    gpus_by_node: dict[str | None, list[str]] = {}
+    for worker in trainer_placements:
+        gpus = gpus_by_node.setdefault(worker.node, [])
+        if worker.gpu and worker.gpu not in gpus:
+            gpus.append(worker.gpu)
+    groups = []
+    for node, gpus in gpus_by_node.items():
+        for end in range(gpus_per_replica, len(gpus) + 1, gpus_per_replica):
+            groups.append(NodeGpus(node, gpus[end - gpus_per_replica : end]))
+    if len(groups) < num_replicas:
+        gpu_counts = " + ".join(str(len(gpus)) for gpus in gpus_by_node.values())
         raise UserError(
-            f"{_named(replicas)} need {gpus_each} GPU(s) each, on one node, "
-            "but with colocate they have only the "
-            f"trainer's {has}. Ask for fewer or smaller replicas, or give the trainer more workers"
+            f"{_describe(num_replicas)} need {gpus_per_replica} GPU(s) each, on one node, "
+            f"but with colocate they have only the trainer's {gpu_counts}. "
+            "Ask for fewer or smaller replicas, or give the trainer more workers"
         )
-    return groups[:replicas]
+    return groups[:num_replicas]
 
 
 @contextlib.contextmanager
-def own_sites(
-    cluster: RayCluster, seats: Sequence[DevicePlacement], replicas: int, gpus_each: int
-) -> Iterator[list[Site]]:
+def reserve_dedicated(
+    cluster: RayCluster,
+    trainer_placements: Sequence[DevicePlacement],
+    num_replicas: int,
+    gpus_per_replica: int,
+) -> Iterator[list[ActorPlacement]]:
+    """Reserves devices that the trainer does not have, for the length of the block."""
     with contextlib.ExitStack() as stack:
-        if gpus_each:
-            taken = sum(
-                seat.node is not None or stack.enter_context(_booked(seat.gpu))
-                for seat in seats
-                if seat.gpu
-            )
-            if taken and cluster.num_gpus - taken < replicas * gpus_each:
+        if gpus_per_replica:
+            num_trainer_gpus = _reserve_trainer_gpus(trainer_placements, stack)
+            num_needed = num_replicas * gpus_per_replica
+            if num_trainer_gpus and cluster.num_gpus - num_trainer_gpus < num_needed:
                 raise UserError(
-                    f"{_named(replicas)} need {replicas * gpus_each} GPU(s), "
-                    f"but the trainer has {taken} of the "
-                    f"{cluster.num_gpus} that there are. Ask for fewer, "
+                    f"{_describe(num_replicas)} need {num_needed} GPU(s), but the trainer has "
+                    f"{num_trainer_gpus} of the {cluster.num_gpus} that there are. Ask for fewer, "
                     'or share the trainer\'s with "colocate": true'
                 )
+        gpus_per_bundle = [gpus_per_replica] * num_replicas
         group = stack.enter_context(
-            reserve_placement_group(cluster, [gpus_each] * replicas, _named(replicas))
+            reserve_placement_group(cluster, gpus_per_bundle, _describe(num_replicas))
         )
-        strategies = (PlacementGroupSchedulingStrategy(group, index) for index in range(replicas))
-        yield [Site({"scheduling_strategy": each, "num_gpus": gpus_each}) for each in strategies]
+        placements = []
+        for index in range(num_replicas):
+            strategy = PlacementGroupSchedulingStrategy(group, index)
+            options = {"scheduling_strategy": strategy, "num_gpus": gpus_per_replica}
+            placements.append(ActorPlacement(options))
+        yield placements
 
 
-class _Booking:
+def _reserve_trainer_gpus(
+    trainer_placements: Sequence[DevicePlacement], stack: contextlib.ExitStack
+) -> int:
+    """Makes Ray count the trainer's GPUs as taken, and returns how many of the cluster's they are."""
+    count = 0
+    for worker in trainer_placements:
+        if not worker.gpu:
+            continue
+        is_ray_actor = worker.node is not None
+        if is_ray_actor or _reserve_local_gpu(worker.gpu, stack):
+            count += 1
+    return count
+
+
+class _GpuHolder:
+    """An actor that only occupies a GPU."""
+
     def gpu(self) -> str:
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
 
-@contextlib.contextmanager
-def _booked(gpu: str) -> Iterator[bool]:
-    """Takes this process's GPU off Ray's offer, and says whether it was on it.
+def _reserve_local_gpu(gpu: str, stack: contextlib.ExitStack) -> bool:
+    """Occupies a GPU of this node until `stack` closes. Returns False if Ray does not offer it.
 
-    Ray cannot be asked for a certain GPU, so this takes one after another until it has that one.
+    Ray cannot be asked for a particular GPU, so this takes one after another until it has that one.
     """
-    here = ray.get_runtime_context().get_node_id()
-    count = next(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["NodeID"] == here)
-    with contextlib.ExitStack() as kept:
-        found = False
-        with contextlib.ExitStack() as others, contextlib.suppress(ray.exceptions.GetTimeoutError):
-            for _ in range(int(count)):
-                booking: Any = (
-                    ray.remote(_Booking).options(num_cpus=0, num_gpus=1, **_on_node(None)).remote()
-                )
-                try:
-                    found = ray.get(booking.gpu.remote(), timeout=_ACTOR_SECONDS) == gpu
-                finally:
-                    (kept if found else others).callback(ray.kill, booking)
-                if found:
-                    break
-        yield found
+    node_id = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
+    holder_class: Any = ray.remote(_GpuHolder)
+    options = {"num_cpus": 0, "num_gpus": 1, **_options_for_node(node_id)}
+    with contextlib.ExitStack() as wrong_gpus, contextlib.suppress(ray.exceptions.GetTimeoutError):
+        for _ in range(int(node["Resources"].get("GPU", 0))):
+            holder = holder_class.options(**options).remote()
+            is_wanted = False
+            try:
+                is_wanted = ray.get(holder.gpu.remote(), timeout=_ACTOR_START_SECONDS) == gpu
+            finally:
+                owner = stack if is_wanted else wrong_gpus
+                owner.callback(ray.kill, holder)
+            if is_wanted:
+                return True
+    return False
 
 
-def _on_node(node: str | None) -> dict[str, Any]:
-    node = node or ray.get_runtime_context().get_node_id()
-    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+def _options_for_node(node_id: str | None) -> dict[str, Any]:
+    """Returns the options that pin an actor to that node, or to this one if it is None."""
+    node_id = node_id or ray.get_runtime_context().get_node_id()
+    return {"scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
-def _named(replicas: int) -> str:
-    return f"{replicas} vLLM replica(s)"
+def _describe(num_replicas: int) -> str:
+    return f"{num_replicas} vLLM replica(s)"

@@ -1,4 +1,4 @@
-"""Starts all of the replicas, and puts them to sleep and wakes them together."""
+"""Starts all the managed vLLM servers, and puts them to sleep and wakes them together."""
 
 import asyncio
 import contextlib
@@ -8,122 +8,138 @@ import secrets
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tinsmith.backends.ray.connection import connect
-from tinsmith.backends.vllm.client import Connection
+from tinsmith.backends.vllm.client import VllmClient
 from tinsmith.backends.vllm.managed import engine_args
-from tinsmith.backends.vllm.managed.launch_config import Launch, Patience
+from tinsmith.backends.vllm.managed.launch_config import LaunchConfig, SupervisionTimeouts
 from tinsmith.backends.vllm.managed.settings import ManagedSettings
-from tinsmith.core.errors import UserError
+from tinsmith.backends.vllm.storage import resolve_lora_base
+from tinsmith.core.errors import translate_os_errors
 from tinsmith.core.options import DevicePlacement, ModelOptions
 from tinsmith.core.weights import canonical_name
 
 if TYPE_CHECKING:
-    from tinsmith.backends.vllm.managed.supervisor import Supervisor
+    from tinsmith.backends.vllm.managed.supervisor import ServerSupervisor
 
 logger = logging.getLogger(__name__)
 
 
-class Pool:
+class ManagedServers:
+    """The running servers, one for each replica. They share one random API key."""
+
     def __init__(
-        self, supervisors: Sequence["Supervisor"], api_key: str, threads: ThreadPoolExecutor
+        self, supervisors: Sequence["ServerSupervisor"], api_key: str, threads: ThreadPoolExecutor
     ) -> None:
-        self.urls = [supervisor.url for supervisor in supervisors]
-        self.api_key = api_key
         self._supervisors = supervisors
+        self._api_key = api_key
         self._threads = threads
 
-    def connect(self) -> list[Connection]:
-        """Returns a connection to each replica, which follows it through restarts."""
-        pairs = zip(self.urls, self._supervisors, strict=True)
-        return [Connection(url, self.api_key, supervisor.is_running) for url, supervisor in pairs]
+    def create_clients(self) -> list[VllmClient]:
+        """Returns a client for each replica, which follows it through restarts."""
+        return [
+            VllmClient(supervisor.url, self._api_key, supervisor.is_running)
+            for supervisor in self._supervisors
+        ]
 
     async def set_asleep(self, asleep: bool) -> None:
         loop = asyncio.get_running_loop()
-        await asyncio.gather(
-            *(
-                loop.run_in_executor(self._threads, each.set_asleep, asleep)
-                for each in self._supervisors
-            )
-        )
+        calls = [
+            loop.run_in_executor(self._threads, supervisor.set_asleep, asleep)
+            for supervisor in self._supervisors
+        ]
+        await asyncio.gather(*calls)
 
 
 @contextlib.contextmanager
-def start_pool(
+def start_servers(
     settings: ManagedSettings,
     options: ModelOptions,
-    seats: Sequence[DevicePlacement],
+    trainer_placements: Sequence[DevicePlacement],
     lora_base: str | None,
-    patience: Patience | None = None,
+    timeouts: SupervisionTimeouts | None = None,
     *,
-    experts: bool = False,
-) -> Iterator[Pool]:
-    """Returns once every replica answers."""
+    has_experts: bool = False,
+) -> Iterator[ManagedServers]:
+    """Yields the servers once every one has sampled a token, and stops them after the block."""
     with connect(options.ray_address) as cluster, contextlib.ExitStack() as stack:
-        # These import Ray, whose absence `connect` explains.
-        from tinsmith.backends.vllm.managed.placement import own_sites, shared_sites
-        from tinsmith.backends.vllm.managed.supervisor import Supervisor
+        # These modules import Ray, so they come after `connect`, which explains its absence.
+        from tinsmith.backends.vllm.managed import placement
+        from tinsmith.backends.vllm.managed.supervisor import ServerSupervisor
 
-        gpu = any(seat.gpu for seat in seats)
+        use_gpus = any(worker.gpu for worker in trainer_placements)
         if not settings.colocate and options.device == "auto":
-            gpu = gpu or cluster.num_gpus > 0
-        gpus_each = engine_args.devices(settings.engine_args) if gpu else 0
+            use_gpus = use_gpus or cluster.num_gpus > 0
+        num_devices = engine_args.devices_per_replica(settings.engine_args)
+        num_gpus = num_devices if use_gpus else 0
         if settings.colocate:
-            sites = shared_sites(seats, settings.replicas, gpus_each)
+            placements = placement.colocate(trainer_placements, settings.replicas, num_gpus)
         else:
-            sites = stack.enter_context(own_sites(cluster, seats, settings.replicas, gpus_each))
-        api_key, marker = secrets.token_urlsafe(32), _marker(lora_base)
+            placements = stack.enter_context(
+                placement.reserve_dedicated(
+                    cluster, trainer_placements, settings.replicas, num_gpus
+                )
+            )
+
+        marker = _make_marker_folder(lora_base)
         stack.enter_context(marker)
-        launch = Launch(
-            os.path.abspath(os.path.expanduser(name))
-            if os.sep in (name := settings.executable)
-            else name,
-            engine_args.arguments(
-                canonical_name(options.base_model),
-                settings.engine_args,
-                dtype=options.dtype,
-                gpu=gpu,
-                colocate=settings.colocate,
-                experts=experts,
-            ),
-            api_key,
-            marker.name,
-            local=cluster.is_local,
-            gpu=gpu,
-            threads=_threads(settings.replicas * engine_args.devices(settings.engine_args)),
-            python_path=os.environ.get("PYTHONPATH", ""),
-            patience=patience or Patience(),
+        arguments = engine_args.serve_arguments(
+            canonical_name(options.base_model),
+            settings.engine_args,
+            dtype=options.dtype,
+            use_gpus=use_gpus,
+            colocate=settings.colocate,
+            has_experts=has_experts,
         )
+        config = LaunchConfig(
+            executable=_absolute_if_path(settings.executable),
+            arguments=arguments,
+            api_key=secrets.token_urlsafe(32),
+            marker_folder=marker.name,
+            is_local=cluster.is_local,
+            use_gpus=use_gpus,
+            num_threads=_threads_per_process(settings.replicas * num_devices),
+            python_path=os.environ.get("PYTHONPATH", ""),
+            timeouts=timeouts or SupervisionTimeouts(),
+        )
+
         logger.info("Starting %d vLLM replica(s), which takes a minute or more.", settings.replicas)
-        threads = stack.enter_context(ThreadPoolExecutor(len(sites), "tinsmith-vllm-sleep"))
+        threads = stack.enter_context(ThreadPoolExecutor(len(placements), "tinsmith-vllm-sleep"))
         supervisors = [
-            Supervisor(f"vLLM replica {index}", launch, site) for index, site in enumerate(sites)
+            ServerSupervisor(f"vLLM replica {index}", config, actor_placement)
+            for index, actor_placement in enumerate(placements)
         ]
-        try:
-            for started in as_completed(supervisor.started for supervisor in supervisors):
-                started.result()
-            marker.cleanup()
-            yield Pool(supervisors, api_key, threads)
-        finally:
-            for supervisor in supervisors:
-                supervisor.stop()
-            for supervisor in supervisors:
-                supervisor.join()
+        stack.callback(_stop_all, supervisors)
+        for started in as_completed(supervisor.started for supervisor in supervisors):
+            started.result()
+        marker.cleanup()
+        yield ManagedServers(supervisors, config.api_key, threads)
 
 
-def _marker(lora_base: str | None) -> tempfile.TemporaryDirectory[str]:
-    base = Path(lora_base or tempfile.gettempdir()).expanduser().resolve()
-    try:
+def _stop_all(supervisors: Sequence["ServerSupervisor"]) -> None:
+    for supervisor in supervisors:
+        supervisor.request_stop()
+    for supervisor in supervisors:
+        supervisor.join()
+
+
+def _make_marker_folder(lora_base: str | None) -> tempfile.TemporaryDirectory[str]:
+    base = resolve_lora_base(lora_base)
+    with translate_os_errors(f"cannot write to lora_base, {base}"):
         base.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix="tinsmith-marker-", dir=base)
-    except OSError as error:
-        raise UserError(f"cannot write to lora_base, {base}: {error.strerror}") from None
 
 
-def _threads(processes: int) -> int:
-    """For each process of a replica on this machine's CPU."""
+def _absolute_if_path(executable: str) -> str:
+    """Makes a path absolute, but leaves a bare name for each node to look up."""
+    if os.sep not in executable:
+        return executable
+    return os.path.abspath(os.path.expanduser(executable))
+
+
+def _threads_per_process(num_processes: int) -> int:
+    """Divides this process's own number of threads among the servers' on the same machine."""
     import torch
 
-    return max(torch.get_num_threads() // processes, 1)
+    return max(torch.get_num_threads() // num_processes, 1)

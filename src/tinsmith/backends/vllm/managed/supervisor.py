@@ -1,4 +1,4 @@
-"""Keeps one replica's server running: a thread that starts it, watches it and starts it again."""
+"""Keeps one managed server running, with a thread that starts it, checks it and restarts it."""
 
 import contextlib
 import dataclasses
@@ -11,33 +11,40 @@ from typing import Any
 
 import ray
 
-from tinsmith.backends.vllm.managed.launch_config import Launch
-from tinsmith.backends.vllm.managed.placement import Site
-from tinsmith.backends.vllm.managed.server_process import Server
+from tinsmith.backends.vllm.managed.launch_config import LaunchConfig
+from tinsmith.backends.vllm.managed.placement import ActorPlacement
+from tinsmith.backends.vllm.managed.server_process import VllmProcess
 from tinsmith.core.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+_STOP_CHECK_SECONDS = 0.2
 
-class Supervisor:
-    """Only a failure of the first start is raised, by `started`."""
 
-    def __init__(self, name: str, launch: Launch, site: Site) -> None:
+class ServerSupervisor:
+    """Owns one replica's `VllmProcess` actor.
+
+    A failure of the first start is raised by `started`. Later ones are logged, and tried again.
+    """
+
+    def __init__(self, name: str, config: LaunchConfig, placement: ActorPlacement) -> None:
         self.started: Future[None] = Future()
-        self._name, self._launch, self._site, self._patience = name, launch, site, launch.patience
+        self._name = name
+        self._config = config
+        self._placement = placement
+        self._timeouts = config.timeouts
         self._stopping = threading.Event()
-        self._changing = (
-            threading.Condition()
-        )  # held while the server starts, stops, falls asleep or wakes
+        # This is held while the server starts, stops, falls asleep or wakes.
+        self._transition = threading.Condition()
         self._actor: Any = None
         self._url = ""
         self._is_running = False
-        self._asleep = False  # the trainer has the memory, so nothing may start
+        self._asleep = False  # The trainer has the memory, so nothing may start.
         self._thread = threading.Thread(target=self._run, name="tinsmith-vllm", daemon=True)
         self._thread.start()
 
     def url(self) -> str:
-        """The latest, which a restart changes."""
+        """Returns the server's latest URL, which a restart changes."""
         return self._url
 
     def is_running(self) -> bool:
@@ -45,20 +52,23 @@ class Supervisor:
         return self._is_running
 
     def set_asleep(self, asleep: bool) -> None:
-        """Waits for a start that is in progress. A server that fails here is stopped, which frees its memory too."""
-        with self._changing:
-            self._asleep = asleep
-            if actor := self._actor:
-                try:
-                    self._result(
-                        (actor.sleep if asleep else actor.wake).remote(), self._patience.answer
-                    )
-                except UserError as error:
-                    self._give_up_on(actor, error)
-            self._changing.notify()
+        """Puts the server to sleep or wakes it, after any start that is in progress.
 
-    def stop(self) -> None:
-        """Returns at once, so that many can stop together."""
+        A server that fails here is stopped, which frees its memory too.
+        """
+        with self._transition:
+            self._asleep = asleep
+            actor = self._actor
+            if actor:
+                method = actor.sleep if asleep else actor.wake
+                try:
+                    self._wait_for(method.remote(), self._timeouts.response)
+                except UserError as error:
+                    self._handle_failure(actor, error)
+            self._transition.notify()
+
+    def request_stop(self) -> None:
+        """Returns at once, so that many servers can stop together. `join` waits for the stop."""
         self._stopping.set()
 
     def join(self) -> None:
@@ -66,51 +76,57 @@ class Supervisor:
 
     def _run(self) -> None:
         try:
-            with self._changing:
+            with self._transition:
                 self._start()
         except Exception as error:
             self.started.set_exception(error)
             return
-        self._launch = dataclasses.replace(self._launch, marker=None)
+        # The marker folder is deleted once every replica has started.
+        self._config = dataclasses.replace(self._config, marker_folder=None)
         self.started.set_result(None)
         delay = 0.0
         while not self._stopping.is_set():
-            began = time.monotonic()
-            self._watch()
-            steady = time.monotonic() - began > self._patience.longest_backoff
-            delay = min(
-                max(0 if steady else 2 * delay, self._patience.poll), self._patience.longest_backoff
-            )
+            started_at = time.monotonic()
+            self._monitor()
+            delay = self._next_restart_delay(delay, uptime=time.monotonic() - started_at)
             if not self._stopping.wait(delay):
                 self._restart()
-        with self._changing:
-            self._discard()
+        with self._transition:
+            self._stop_actor()
+
+    def _next_restart_delay(self, last_delay: float, uptime: float) -> float:
+        """Doubles the delay after each early failure, and starts over after a long uptime."""
+        delay = 0 if uptime > self._timeouts.max_backoff else 2 * last_delay
+        return min(max(delay, self._timeouts.poll), self._timeouts.max_backoff)
 
     def _start(self) -> None:
-        # `stop` must get in beside a `start` or a `check` that is stuck, and `sleep` beside a `check`.
-        self._actor = (
-            ray.remote(Server).options(num_cpus=0, max_concurrency=4, **self._site.options).remote()
-        )
+        # `stop` must be able to run beside a `start` or a `check` that is stuck, and `sleep` beside
+        # a `check`.
+        options = {"num_cpus": 0, "max_concurrency": 4, **self._placement.actor_options}
+        self._actor = ray.remote(VllmProcess).options(**options).remote()
         try:
-            self._url = self._result(
-                self._actor.start.remote(self._launch, self._site.variables), math.inf
-            )
+            call = self._actor.start.remote(self._config, self._placement.environment)
+            self._url = self._wait_for(call, math.inf)
         except Exception:
-            self._discard()
+            self._stop_actor()
             raise
         self._is_running = True
 
-    def _watch(self) -> None:
-        while (actor := self._actor) and not self._stopping.wait(self._patience.poll):
+    def _monitor(self) -> None:
+        """Checks the server until it has failed, or until a stop is requested."""
+        while True:
+            actor = self._actor
+            if not actor or self._stopping.wait(self._timeouts.poll):
+                return
             try:
-                self._result(actor.check.remote(), 2 * self._patience.answer)
+                self._wait_for(actor.check.remote(), 2 * self._timeouts.response)
             except UserError as error:
-                self._give_up_on(actor, error)
+                self._handle_failure(actor, error)
 
     def _restart(self) -> None:
-        with self._changing:
+        with self._transition:
             while self._asleep and not self._stopping.is_set():
-                self._changing.wait(self._patience.poll)
+                self._transition.wait(self._timeouts.poll)
             if self._stopping.is_set():
                 return
             try:
@@ -123,24 +139,32 @@ class Supervisor:
             else:
                 logger.warning("%s is back.", self._name)
 
-    def _give_up_on(self, actor: Any, error: UserError) -> None:
-        with self._changing:
+    def _handle_failure(self, actor: Any, error: UserError) -> None:
+        """Stops the actor that failed, unless another thread has already replaced it."""
+        with self._transition:
             if actor is self._actor and not self._stopping.is_set():
                 logger.warning("%s will start again: %s", self._name, error)
-                self._discard()
+                self._stop_actor()
 
-    def _discard(self) -> None:
+    def _stop_actor(self) -> None:
         self._is_running = False
-        actor, self._actor = self._actor, None
+        actor = self._actor
+        self._actor = None
         if actor:
             with contextlib.suppress(ray.exceptions.RayError):
-                ray.get(actor.stop.remote(), timeout=3 * self._patience.exit)
-            ray.kill(actor)  # whatever is left of the server dies with it
+                ray.get(actor.stop.remote(), timeout=3 * self._timeouts.exit)
+            ray.kill(actor)  # Whatever is left of the server dies with its actor.
 
-    def _result(self, call: Any, seconds: float) -> Any:
-        """`seconds` is the actor's own limit, which it has a little longer to report."""
-        deadline = time.monotonic() + seconds + 3 * self._patience.exit
-        while not ray.wait([call], timeout=0.2)[0]:
+    def _wait_for(self, call: Any, actor_timeout: float) -> Any:
+        """Returns the result of a call to the actor, or raises `UserError`.
+
+        `actor_timeout` is the actor's own time limit, and it gets a little longer to report that.
+        """
+        deadline = time.monotonic() + actor_timeout + 3 * self._timeouts.exit
+        while True:
+            ready, _ = ray.wait([call], timeout=_STOP_CHECK_SECONDS)
+            if ready:
+                break
             if self._stopping.is_set():
                 raise UserError("the server is stopping")
             if time.monotonic() > deadline:
@@ -149,6 +173,6 @@ class Supervisor:
             return ray.get(call)
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)
-            raise UserError(
-                str(cause) if isinstance(cause, UserError) else f"its Ray actor failed: {error}"
-            ) from None
+            if isinstance(cause, UserError):
+                raise UserError(str(cause)) from None
+            raise UserError(f"its Ray actor failed: {error}") from None
