@@ -1,4 +1,4 @@
-"""Opens the fsdp backend on plain processes, and compares it with the single-process one."""
+"""Opens the fsdp backend on forked workers, and compares it with the single-process one."""
 
 import contextlib
 import functools
@@ -15,35 +15,36 @@ from tinsmith.core.options import ModelOptions
 
 
 @contextlib.contextmanager
-def sharded(folder, device="cpu", dtype="float32", **config):
+def open_fsdp(folder, device="cpu", dtype="float32", **config):
     options = ModelOptions(str(folder), device, dtype, config, backend="fsdp")
-    with forked.instead_of_ray(), open_backend(options) as opened:
-        yield opened.backend
+    with forked.instead_of_ray(), open_backend(options) as loaded:
+        yield loaded.backend
 
 
 @contextlib.contextmanager
-def watched(make_rank, folder, **config):
-    """Each worker calls `make_rank` with the arguments of an `FsdpRank`."""
-    settings, options = FsdpSettings(**config), ModelOptions(str(folder), "cpu", backend="fsdp")
+def open_fsdp_with_rank(make_rank, folder, **config):
+    """Has each worker call `make_rank` in place of `FsdpRank`, with the same arguments."""
+    settings = FsdpSettings(**config)
+    options = ModelOptions(str(folder), "cpu", backend="fsdp")
     make = functools.partial(make_rank, str(folder), "float32", settings)
     with open_workers(
         options, make, settings.world_size, settings, launcher=forked.launch
-    ) as opened:
-        yield opened.backend
+    ) as loaded:
+        yield loaded.backend
 
 
-def saved(folder, family="llama", **overrides):
+def save_tiny_model(folder, family="llama", **overrides):
     tiny.model(family, **overrides).save_pretrained(folder)
     return folder
 
 
-def whole(folder, device="cpu", dtype="float32"):
+def load_unsharded(folder, device="cpu", dtype="float32"):
     return load_model(str(folder), device, dtype, language_model_only=True)
 
 
 def assert_as_one_process(backend, folder):
-    """In what it says of the model, and in a pass of LoRA and of full fine-tuning."""
-    model = whole(folder)
+    """Compares the metadata, and a `forward_backward` of LoRA and of full fine-tuning."""
+    model = load_unsharded(folder)
     assert backend.info == model.info
     assert vars(backend.metadata) == vars(model.metadata)
     data = batch(0, 3) + batch(1, 2)  # two trees, for two replicas

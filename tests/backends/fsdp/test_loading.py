@@ -1,6 +1,4 @@
-"""Workers read only their own pieces of a model, from every kind of file, and refuse what they
-cannot run.
-"""
+"""Workers read only their own shards, from every kind of file, and refuse what they cannot run."""
 
 import json
 from pathlib import Path
@@ -10,7 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import needs, tiny
-from tests.backends.fsdp.helpers import assert_as_one_process, saved, sharded, watched
+from tests.backends.fsdp.helpers import (
+    assert_as_one_process,
+    open_fsdp,
+    open_fsdp_with_rank,
+    save_tiny_model,
+)
 from tests.backends.ray import memory
 from tests.backends.torch.torch_helpers import CROSS_ENTROPY, finish
 from tests.conformance.backend import STEP, batch
@@ -25,18 +28,18 @@ from tinsmith.core.weights import ModelSpec
 def rewrite(folder, change):
     tensors = load_file(folder / "model.safetensors")
     save_file(
-        {name: each.clone() for name, each in change(tensors).items()}, folder / "model.safetensors"
+        {name: tensor.clone() for name, tensor in change(tensors).items()},
+        folder / "model.safetensors",
     )
 
 
-def measured(name, dtype, settings, rank_info):
-    """The first worker writes down the bytes that it reads, and the most that it holds as it loads
-    and trains.
-    """
-    found, read = {"read": 0}, shard_reader._Stored.read
+def measured_rank(name, dtype, settings, rank_info):
+    """Builds a rank. Rank 0 records the bytes that it reads, and its peak memory."""
+    usage = {"read": 0}
+    read = shard_reader._Stored.read
 
     def counted(*arguments):
-        found["read"] += (tensor := read(*arguments)).nbytes
+        usage["read"] += (tensor := read(*arguments)).nbytes
         return tensor
 
     shard_reader._Stored.read = counted
@@ -47,9 +50,9 @@ def measured(name, dtype, settings, rank_info):
         finish(rank.forward_backward("full", batch(0, 1), CROSS_ENTROPY, backward=True))
     rank.step("full", STEP)
     if rank_info.rank == 0:
-        found |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}
-        found["state"] = rank._states["full"].allocated_bytes
-        Path(name, "found.json").write_text(json.dumps(found))
+        usage |= {"loading": memory.peak(loading, name), "training": memory.peak(training, name)}
+        usage["state"] = rank._states["full"].allocated_bytes
+        Path(name, "usage.json").write_text(json.dumps(usage))
     return rank
 
 
@@ -57,21 +60,23 @@ def test_no_worker_reads_or_holds_the_whole_model(tmp_path):
     model = tiny.model("qwen3_moe", num_hidden_layers=16, num_experts=8, moe_intermediate_size=128)
     model.save_pretrained(tmp_path)
     size = sum(parameter.nbytes for parameter in model.parameters())
-    with watched(measured, tmp_path, workers=4, gradient_checkpointing=True):
-        found = json.loads((tmp_path / "found.json").read_text())
-    assert found["read"] == size / 4
-    assert size / 4 < found["loading"] < size / 2
-    assert found["state"] == 3 * size / 4  # the weights and two moments
-    # of which half is the base's shards, set aside, and FSDP's gradient
-    assert found["training"] < size
+    with open_fsdp_with_rank(measured_rank, tmp_path, workers=4, gradient_checkpointing=True):
+        usage = json.loads((tmp_path / "usage.json").read_text())
+    assert usage["read"] == size / 4
+    assert size / 4 < usage["loading"] < size / 2
+    assert usage["state"] == 3 * size / 4  # the weights and two moments
+    # Half of this is the base model's shards, which are set aside, and FSDP's gradient.
+    assert usage["training"] < size
 
 
 @pytest.mark.parametrize(
-    ("family", "ways"),
+    ("family", "tp_size"),
     [("deepseek_v3", 1), ("gpt_oss", 1), ("gpt2", 1), ("gemma3", 2), ("qwen3_5", 2), ("gemma2", 1)],
 )
-def test_other_families_on_both_paths(family, ways, tmp_path, caplog):
-    with sharded(saved(tmp_path, family), workers=2, tensor_parallel_size=ways) as backend:
+def test_other_families_with_and_without_packing(family, tp_size, tmp_path, caplog):
+    with open_fsdp(
+        save_tiny_model(tmp_path, family), workers=2, tensor_parallel_size=tp_size
+    ) as backend:
         assert ("takes the general path" in caplog.text) == (family in tiny.GENERAL_FAMILIES)
         assert_as_one_process(backend, tmp_path)
 
@@ -82,7 +87,7 @@ def test_many_files_in_bfloat16_with_their_own_end_tokens(tmp_path):
     model.generation_config.eos_token_id = [0, 7]
     model.save_pretrained(tmp_path, max_shard_size="50KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 3
-    with sharded(tmp_path, workers=2) as backend:
+    with open_fsdp(tmp_path, workers=2) as backend:
         assert backend.metadata.eos_tokens == {0, 7}
         assert_as_one_process(backend, tmp_path)
 
@@ -90,16 +95,17 @@ def test_many_files_in_bfloat16_with_their_own_end_tokens(tmp_path):
 def test_one_worker_and_files_that_have_tied_embeddings_under_the_heads_name(tmp_path):
     head = {"model.embed_tokens.weight": "lm_head.weight"}
     rewrite(
-        saved(tmp_path), lambda found: {head.get(name, name): each for name, each in found.items()}
+        save_tiny_model(tmp_path),
+        lambda tensors: {head.get(name, name): tensor for name, tensor in tensors.items()},
     )
-    with sharded(tmp_path) as backend:
+    with open_fsdp(tmp_path) as backend:
         assert_as_one_process(backend, tmp_path)
 
 
 def test_a_vision_model_whose_names_change_as_it_loads_is_served_as_its_language_model(tmp_path):
     needs.modules("PIL")
     tiny.save_grid_vision_model("qwen2_5_vl", tmp_path)
-    with sharded(tmp_path, workers=2) as backend:
+    with open_fsdp(tmp_path, workers=2) as backend:
         assert_as_one_process(backend, tmp_path)
         with pytest.raises(UserError, match="takes no images"):
             backend.image_tokens(tiny.picture(0))
@@ -109,25 +115,25 @@ def test_a_vision_model_whose_names_change_as_it_loads_is_served_as_its_language
     ("change", "message"),
     [
         (
-            lambda found: {name: found[name] for name in found if "model.norm" not in name},
+            lambda tensors: {name: tensors[name] for name in tensors if "model.norm" not in name},
             "lack the tensor 'model.norm",
         ),
-        (lambda found: found | {"model.norm.weight": torch.ones(65)}, r"the shape \(65,\)"),
+        (lambda tensors: tensors | {"model.norm.weight": torch.ones(65)}, r"the shape \(65,\)"),
         (
-            lambda found: found | {"lm_head.weight": torch.zeros(300, 64)},
+            lambda tensors: tensors | {"lm_head.weight": torch.zeros(300, 64)},
             "give them different values",
         ),
     ],
 )
 def test_files_that_do_not_fit_their_config_are_refused(change, message, tmp_path):
-    rewrite(saved(tmp_path), change)
-    with pytest.raises(UserError, match=f"cannot load base model .*{message}"), sharded(tmp_path):
+    rewrite(save_tiny_model(tmp_path), change)
+    with pytest.raises(UserError, match=f"cannot load base model .*{message}"), open_fsdp(tmp_path):
         pass
 
 
 def test_a_quantised_model_is_refused(tmp_path):
     tiny.model(quantization_config={"quant_method": "mxfp4"}).config.save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="it is quantised with mxfp4"), sharded(tmp_path):
+    with pytest.raises(UserError, match="it is quantised with mxfp4"), open_fsdp(tmp_path):
         pass
 
 
@@ -141,8 +147,9 @@ def test_a_quantised_model_is_refused(tmp_path):
         ),
     ],
 )
-def test_layers_through_which_workers_could_not_keep_step_are_refused(change, message):
-    change(*(model := tiny.model()).model.layers)
+def test_layers_through_which_workers_could_not_stay_in_lockstep_are_refused(change, message):
+    model = tiny.model()
+    change(*model.model.layers)
     with pytest.raises(UserError, match=message):
         shards._decoder_layers(model)
 
@@ -166,7 +173,7 @@ def test_layers_through_which_workers_could_not_keep_step_are_refused(change, me
 def test_attention_that_cannot_be_split_is_refused(family, overrides, message, tmp_path):
     with (
         pytest.raises(UserError, match=message),
-        sharded(saved(tmp_path, family, **overrides), tensor_parallel_size=2),
+        open_fsdp(save_tiny_model(tmp_path, family, **overrides), tensor_parallel_size=2),
     ):
         pass
 

@@ -16,9 +16,9 @@ from tests.backends.megatron.helpers import (
     TENSOR,
     assert_trains_alike,
     batch,
-    opened,
+    open_megatron,
     random_state,
-    save,
+    save_tiny_model,
     train,
 )
 from tests.backends.ray import forked, memory
@@ -108,12 +108,12 @@ def test_a_tensor_that_the_files_lack_is_named(tmp_path):
     safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
     with (
         pytest.raises(UserError, match=r"lack the tensor 'model.layers.1.mlp.up_proj.weight'"),
-        opened(tmp_path),
+        open_megatron(tmp_path),
     ):
         pass
 
 
-def measured(name, rank_info):
+def measured_rank(name, rank_info):
     from tinsmith.backends.megatron.rank import MegatronRank
 
     with memory.profile(rank_info) as loading:
@@ -124,42 +124,38 @@ def measured(name, rank_info):
 
 def test_a_worker_holds_its_stage_once_as_it_loads(tmp_path):
     needs.modules("megatron")
-    (model := tiny.model(num_hidden_layers=8)).save_pretrained(tmp_path)
-    options, make_rank = (
-        ModelOptions(str(tmp_path), "cpu"),
-        functools.partial(measured, str(tmp_path)),
-    )
+    model = tiny.model(num_hidden_layers=8)
+    model.save_pretrained(tmp_path)
+    options = ModelOptions(str(tmp_path), "cpu")
+    make_rank = functools.partial(measured_rank, str(tmp_path))
     with open_workers(options, make_rank, 1, MegatronSettings(), launcher=forked.launch):
-        assert (
-            1
-            <= int((tmp_path / "peak").read_text())
-            / sum(each.nbytes for each in model.parameters())
-            < 1.5
-        )
+        peak_bytes = int((tmp_path / "peak").read_text())
+    model_bytes = sum(parameter.nbytes for parameter in model.parameters())
+    assert model_bytes <= peak_bytes < 1.5 * model_bytes
 
 
 def test_in_bfloat16_it_is_as_near_to_fp32_as_one_process_is(tmp_path, group_device):
-    folder = save(tmp_path, "qwen3")
+    folder = save_tiny_model(tmp_path, "qwen3")
     exact, single = (
         torch_helpers.backend(load_model(str(folder), group_device, each))
         for each in ("float32", "bfloat16")
     )
 
     def errors(backend, state):
-        found = []
+        outputs = []
         for each in (backend, exact):
             result, _, after = train(each, state, batch())
             gradient = [array.ravel() for array in after.optimizer.exp_avg.values()]
-            found.append([np.concatenate(result.logprobs), np.concatenate(gradient)])
-        return np.array([np.linalg.norm(ours - true) for ours, true in zip(*found, strict=True)])
+            outputs.append([np.concatenate(result.logprobs), np.concatenate(gradient)])
+        return np.array([np.linalg.norm(ours - true) for ours, true in zip(*outputs, strict=True)])
 
-    with opened(folder, group_device, "bfloat16", **TENSOR) as backend:
+    with open_megatron(folder, group_device, "bfloat16", **TENSOR) as backend:
         for rank in (4, 0):
             state = random_state(exact, rank=rank)
             assert (errors(backend, state) < 2 * errors(single, state)).all()
 
 
-def broken(ops, logprobs, inputs, config):
+def raising_loss(ops, logprobs, inputs, config):
     raise ZeroDivisionError
 
 
@@ -168,14 +164,12 @@ def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(
 ):
     monkeypatch.setattr("tinsmith.backends.ray.worker_group._DEATH_REPORT_SECONDS", 0)
     rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
-    folder, rng = (
-        save(tmp_path, "llama", num_hidden_layers=3, rope_parameters=rope),
-        np.random.default_rng(0),
-    )
+    folder = save_tiny_model(tmp_path, "llama", num_hidden_layers=3, rope_parameters=rope)
+    rng = np.random.default_rng(0)
     single = torch_helpers.backend(load_model(str(folder), "cpu"))
     data = tiny.supervised(rng, [tiny.tokens(rng, 5 + index) for index in range(14)])
     state = random_state(single, rank=0)
-    with opened(folder, pipeline_parallel_size=3, micro_batch_tokens=1) as backend:
+    with open_megatron(folder, pipeline_parallel_size=3, micro_batch_tokens=1) as backend:
         backend.restore("", state)
         bad = [
             Datum(datum.tokens, {**datum.inputs, "advantages": datum.inputs["weights"]})
@@ -183,7 +177,9 @@ def test_three_stages_run_in_rounds_and_outlive_a_loss_that_raises_at_the_last(
         ]
         with pytest.raises(UserError, match="the loss mine raised ZeroDivisionError"):
             torch_helpers.finish(
-                backend.forward_backward("", bad, LossSpec("mine", formula=broken), backward=True)
+                backend.forward_backward(
+                    "", bad, LossSpec("mine", formula=raising_loss), backward=True
+                )
             )
         assert not backend.step("", STEP).had_gradient
         # A pack for each sequence: a round of twelve, and then one with fewer packs than stages.

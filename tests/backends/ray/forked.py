@@ -1,7 +1,7 @@
-"""A `Group` of plain local processes, which starts in a second or two and needs no Ray.
+"""Runs a worker group as forked local processes, which start quickly and need no Ray.
 
-Either `open_workers(..., launcher=forked.launch)`, or `with forked.instead_of_ray():
-open_backend(options)`.
+Pass `launcher=forked.launch` to `open_workers`, or call `open_backend` inside
+`forked.instead_of_ray()`.
 """
 
 import contextlib
@@ -23,28 +23,31 @@ from tinsmith.backends.ray.launcher import (
 from tinsmith.backends.ray.worker import Worker
 from tinsmith.core.options import DevicePlacement
 
-groups = []  # those that are running, the newest last
+running_groups = []  # The newest is last.
 
 
-class ForkedGroup:
-    def __init__(self, devices, collectives, rendezvous_file):
+class ForkedProcesses:
+    """The `WorkerProcesses` protocol, over a pipe to each process."""
+
+    def __init__(self, devices, backend, rendezvous_file):
         context = forking.context()
         self.placements = [
             DevicePlacement(None, device.partition(":")[2] or None) for device in devices
         ]
         self.distributed_configs = [
-            DistributedConfig(device, collectives, 1, "127.0.0.1", rendezvous_file)
+            DistributedConfig(device, backend, 1, "127.0.0.1", rendezvous_file)
             for device in devices
         ]
-        self.processes, self._pipes = [], []
+        self.processes = []
+        self._pipes = []
         self._threads = [ThreadPoolExecutor(1) for _ in devices]
         for _ in devices:
-            ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(theirs,), daemon=True))
+            driver_end, worker_end = context.Pipe()
+            self.processes.append(context.Process(target=_serve, args=(worker_end,), daemon=True))
             self.processes[-1].start()
-            theirs.close()
-            self._pipes.append(ours)
-        groups.append(self)
+            worker_end.close()
+            self._pipes.append(driver_end)
+        running_groups.append(self)
 
     def send(self, rank, message):
         def exchange():
@@ -62,7 +65,7 @@ class ForkedGroup:
             return stopped
 
     def close(self):
-        groups.remove(self)
+        running_groups.remove(self)
         for process in self.processes:
             process.kill()
         for process, thread, pipe in zip(self.processes, self._threads, self._pipes, strict=True):
@@ -72,14 +75,14 @@ class ForkedGroup:
 
 
 @contextlib.contextmanager
-def launch(options, workers):
-    """With more workers than GPUs they share them, over gloo, because NCCL wants one each."""
-    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
-    devices = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in range(workers)]
-    collectives = distributed_backend_for(devices[0]) if workers <= gpus else "gloo"
+def launch(options, world_size):
+    """A `Launcher`. Workers that must share GPUs use gloo, because NCCL wants one each."""
+    num_gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    devices = [f"cuda:{rank % num_gpus}" if num_gpus else "cpu" for rank in range(world_size)]
+    backend = distributed_backend_for(devices[0]) if world_size <= num_gpus else "gloo"
     with tempfile.TemporaryDirectory() as folder:
-        yield lambda pause: ForkedGroup(
-            devices, collectives, os.path.join(folder, uuid.uuid4().hex)
+        yield lambda pause: ForkedProcesses(
+            devices, backend, os.path.join(folder, uuid.uuid4().hex)
         )
 
 

@@ -13,8 +13,8 @@ from tests import needs
 from tests.paths import ROOT
 
 
-class Host:
-    """It has only loopback, until it is linked to another."""
+class NetworkHost:
+    """A network namespace, which has only loopback until it is linked to another."""
 
     def __init__(self, stack, home):
         self._stack = stack
@@ -24,8 +24,9 @@ class Host:
         stack.enter_context(holder)
         holder.stdin.write(b"\n")
         holder.stdin.flush()
-        holder.stdout.readline()  # so the namespace exists
-        self.pid, self.home = holder.pid, home
+        holder.stdout.readline()  # The echo shows that the namespace exists.
+        self.pid = holder.pid
+        self.home = home
         self.prefix = ["nsenter", f"--net=/proc/{self.pid}/ns/net"]
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("RAY_")
@@ -33,8 +34,6 @@ class Host:
         self.environment |= {
             "HOME": str(home),
             "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]),
-        }
-        self.environment |= {
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
             "CUDA_VISIBLE_DEVICES": "",
@@ -44,15 +43,15 @@ class Host:
         self.run("ip", "link", "set", "lo", "up")
 
     def run(self, *command, **options):
-        done = subprocess.run(
+        completed = subprocess.run(
             [*self.prefix, *command],
             env=self.environment,
             capture_output=True,
             text=True,
             **options,
         )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+        assert completed.returncode == 0, completed.stdout + completed.stderr
+        return completed.stdout
 
     def start(self, *command, **options):
         process = subprocess.Popen(
@@ -63,39 +62,33 @@ class Host:
         return process
 
     def link(self, address, other, other_address):
-        self.run(
-            "ip",
-            "link",
-            "add",
-            "wire",
-            "type",
-            "veth",
-            "peer",
-            "name",
-            "wire",
-            "netns",
-            str(other.pid),
-        )
-        for host, own in ((self, address), (other, other_address)):
-            host.run("ip", "address", "add", f"{own}/24", "dev", "wire")
+        """Joins the two hosts with a virtual cable, and gives each end its address."""
+        self.run(*f"ip link add wire type veth peer name wire netns {other.pid}".split())
+        for host, host_address in ((self, address), (other, other_address)):
+            host.run("ip", "address", "add", f"{host_address}/24", "dev", "wire")
             host.run("ip", "link", "set", "wire", "up")
 
     def processes(self):
-        """All that run here. Only this test knows the namespace, so it started each of them."""
-        ours, found = os.readlink(f"/proc/{self.pid}/ns/net"), []
+        """Returns the namespace's processes. Only this test knows it, so it started them all."""
+        namespace = os.readlink(f"/proc/{self.pid}/ns/net")
+        matches = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
-                if process.pid != self.pid and os.readlink(f"/proc/{process.pid}/ns/net") == ours:
-                    found.append(process)
-        return found
+                if (
+                    process.pid != self.pid
+                    and os.readlink(f"/proc/{process.pid}/ns/net") == namespace
+                ):
+                    matches.append(process)
+        return matches
 
     def workers(self):
-        found = []
+        """Returns the processes of the Ray actors that train."""
+        matches = []
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
                 if " ".join(process.cmdline()).startswith("ray::TinsmithWorker"):
-                    found.append(process)
-        return found
+                    matches.append(process)
+        return matches
 
     def kill(self):
         for process in self.processes():
@@ -105,6 +98,7 @@ class Host:
 
 @contextlib.contextmanager
 def host(home, *programs):
+    """Yields a new host, or skips the test if namespaces or any of `programs` are missing."""
     needs.modules("ray")
     for program in ("unshare", "nsenter", "ip", *programs):
         if not shutil.which(program):
@@ -112,10 +106,11 @@ def host(home, *programs):
     if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
         needs.lacking("needs the right to make a network namespace")
     with contextlib.ExitStack() as stack:
-        yield Host(stack, home)
+        yield NetworkHost(stack, home)
 
 
 def program(name):
+    """Returns the command that runs a module of this folder."""
     return sys.executable, "-P", "-m", f"tests.backends.ray.{name}"
 
 

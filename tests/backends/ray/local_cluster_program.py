@@ -1,4 +1,4 @@
-"""A program that uses a local cluster, prints what it finds, and waits to be killed."""
+"""A program that uses a local cluster, prints what it observes, and waits to be killed."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.options import ModelOptions
 
 
-def refusal(device="cpu", address=None):
+def launch_error(device="cpu", address=None):
     try:
         with launch_on_ray(
             ModelOptions("", device, backend="fsdp", ray_address=address), 1
@@ -25,7 +25,7 @@ def refusal(device="cpu", address=None):
         return str(error)
 
 
-def asked_with_another_token():
+def stderr_with_another_token():
     address = ray.get_runtime_context().gcs_address
     script = f"import ray; ray._raylet.GcsClient(address={address!r}).get_all_node_info(timeout=5)"
     environment = {**os.environ, "RAY_AUTH_TOKEN": "another"}
@@ -39,16 +39,16 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     with connect(None) as cluster:
         with connect(None) as again:
-            found = {"shared": again is cluster, "folder": cluster.folder}
-        found["home"] = ray.get(ray.remote(lambda: os.path.expanduser("~")).remote())
-        found["another token"] = asked_with_another_token()
-        found["too small"] = refusal("cuda")
-        found["elsewhere"] = refusal(address="127.0.0.1:1")
-        found["not installed"] = refusal()
+            observations = {"shared": again is cluster, "folder": cluster.folder}
+        observations["home"] = ray.get(ray.remote(lambda: os.path.expanduser("~")).remote())
+        observations["another token"] = stderr_with_another_token()
+        observations["too small"] = launch_error("cuda")
+        observations["elsewhere"] = launch_error(address="127.0.0.1:1")
+        observations["not installed"] = launch_error()
         os.killpg(0, signal.SIGTERM)
         stopped.wait()
-        found["after a signal"] = len(ray.nodes())
-        print(json.dumps(found), flush=True)
+        observations["after a signal"] = len(ray.nodes())
+        print(json.dumps(observations), flush=True)
         sys.stdin.read()
 
 

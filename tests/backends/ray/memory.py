@@ -7,20 +7,15 @@ import torch
 
 
 def profile(rank_info):
-    """Only the first worker's records anything."""
-    return torch.autograd.profiler.profile(
-        rank_info.rank == 0, profile_memory=True, use_kineto=True
-    )
+    """Returns a memory profiler, which records only on rank 0."""
+    enabled = rank_info.rank == 0
+    return torch.autograd.profiler.profile(enabled, profile_memory=True, use_kineto=True)
 
 
-def peak(profiled, folder):
-    # the map is reported, but takes no memory unread
-    mapped = Path(folder, "model.safetensors").stat().st_size
-    events = [
-        each for each in profiled.kineto_results.events() if abs(each.nbytes()) not in (0, mapped)
-    ]
-    return int(
-        np.cumsum(
-            [each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())]
-        ).max()
-    )
+def peak(profiler, model_folder):
+    """Returns the most bytes that were allocated at once while the profiler ran."""
+    # The mapping of the weights' file is reported too, but takes no memory until it is read.
+    file_size = Path(model_folder, "model.safetensors").stat().st_size
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event.nbytes() for event in events if abs(event.nbytes()) not in (0, file_size)]
+    return int(np.cumsum(changes).max())

@@ -8,10 +8,9 @@ import tempfile
 
 from tests.backends.ray import hosts
 
-FIRST, SECOND = (
-    "192.0.2.1",
-    "192.0.2.2",
-)  # reserved for examples; only the wire between the two hosts has them
+# These addresses are reserved for examples. Only the link between the two hosts has them.
+FIRST = "192.0.2.1"
+SECOND = "192.0.2.2"
 RAY_ADDRESS = f"{FIRST}:6379"
 
 
@@ -39,9 +38,9 @@ def start_node(host, address, *flags):
 
 @contextlib.contextmanager
 def two_nodes(folder):
-    """Each has one CPU."""
+    """Yields two linked hosts that form a Ray cluster, with one CPU each."""
     with (
-        # short, for Ray's sockets
+        # The path must be short, because Ray's sockets lie below it.
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as temp,
         hosts.host(folder / "first") as first,
         hosts.host(folder / "second") as second,
@@ -53,28 +52,18 @@ def two_nodes(folder):
 
 
 def traced(trace):
-    """Goes before a command, whose calls to any address are then written to that file."""
-    return (
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-e",
-        "trace=connect,sendto",
-        "-s",
-        "0",
-        "-o",
-        trace,
-        "setsid",
-    )
+    """Returns a prefix for a command, which logs every address that it calls to that file."""
+    options = ["-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-s", "0"]
+    return "strace", *options, "-o", trace, "setsid"
 
 
 def assert_called_only_loopback(trace):
     called = re.findall(r'sin6?_port=htons\((\d+)\).*?"([^"]+)"', trace.read_text())
     assert len(called) > 10
-    assert {
+    outside = {
         (address, port) for port, address in called if port == "53" or not _is_loopback(address)
-    } == set()
+    }
+    assert outside == set()
 
 
 def assert_listens_only_on_loopback(host):

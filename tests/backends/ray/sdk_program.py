@@ -1,5 +1,6 @@
-"""A client that trains, waits for a line while a worker is killed, trains on, and leaves its
-session open.
+"""An SDK client that takes a step, waits for a line of input, and takes another.
+
+It prints the trainer's and the sampler's log-probabilities, and leaves its session open.
 """
 
 import json
@@ -18,9 +19,9 @@ if __name__ == "__main__":
     print("trained", flush=True)
     input()
     sdk.train(trainer)
-    found = (
+    logprobs = (
         sdk.probe(trainer),
         sdk.probe_sampler(trainer.save_weights_and_get_sampling_client().result()),
     )
-    print(json.dumps([each.tolist() for each in found]), flush=True)
+    print(json.dumps([array.tolist() for array in logprobs]), flush=True)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""The connection to Ray, and room on its cluster."""
+"""Connecting to Ray, and reserving resources on its cluster."""
 
 import json
 import os
@@ -17,28 +17,32 @@ from tinsmith.core.options import ModelOptions
 
 
 def test_a_local_cluster_is_shared_takes_no_signal_and_ends_with_a_program_that_is_killed(tmp_path):
-    # Ray's workers look in this folder first
+    # Ray's workers look in the working folder first, so this makes Tinsmith seem not installed.
     (tmp_path / "tinsmith.py").write_text("raise ImportError('not here')")
     with hosts.host(tmp_path / "home") as host, open(tmp_path / "log", "w") as log:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-        user = host.start(
+        program = host.start(
             *hosts.program("local_cluster_program"), cwd=tmp_path, start_new_session=True, **pipes
         )
-        line = user.stdout.readline()
+        line = program.stdout.readline()
         assert (tmp_path / "log").read_text() == ""
-        found = json.loads(line)
-        assert found["shared"]
-        assert found["home"] == str(host.home)
-        assert "AuthenticationError" in found["another token"]
-        assert os.stat(found["folder"]).st_mode & 0o077 == 0
-        assert "1 worker(s) need 1 GPU(s), but this machine has 0 GPU(s)" in found["too small"]
-        assert "cannot also join 127.0.0.1:1" in found["elsewhere"]
-        assert "the worker on 127.0.0.1 cannot import it (not here)" in found["not installed"]
-        assert found["after a signal"] == 1
+        observations = json.loads(line)
+        assert observations["shared"]
+        assert observations["home"] == str(host.home)
+        assert "AuthenticationError" in observations["another token"]
+        assert os.stat(observations["folder"]).st_mode & 0o077 == 0
+        assert (
+            "1 worker(s) need 1 GPU(s), but this machine has 0 GPU(s)" in observations["too small"]
+        )
+        assert "cannot also join 127.0.0.1:1" in observations["elsewhere"]
+        assert (
+            "the worker on 127.0.0.1 cannot import it (not here)" in observations["not installed"]
+        )
+        assert observations["after a signal"] == 1
         assert len(host.processes()) > 3
-        user.kill()
+        program.kill()
         hosts.until(lambda: not host.processes())
-        assert not os.path.exists(found["folder"])
+        assert not os.path.exists(observations["folder"])
         assert not list(host.home.iterdir())
 
 

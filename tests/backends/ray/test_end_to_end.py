@@ -1,4 +1,4 @@
-"""`tinsmith serve` and `tinsmith.train` on real Ray: on one machine, and on two."""
+"""`tinsmith serve` and `tinsmith.train` on real Ray: FSDP on one host, and Megatron on two."""
 
 import json
 import os
@@ -20,11 +20,11 @@ from tinsmith.core.weights import ModelSpec
 TWO_WORKERS = {"workers": 2}
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
-MINE = """
+CUSTOM_LOSS = """
 def loss(ops, p, inputs, config):
     return -2 * p * inputs["advantages"]
 """
-TRAINER = """
+TRAINING_SCRIPT = """
 import json, sys, threading, tinsmith
 from tests.trainer import tasks
 
@@ -43,8 +43,9 @@ print(json.dumps(run.metrics))
 
 
 def in_one_process(tokens):
-    """The log-probabilities after the two steps of `sdk_user`."""
-    backend, tokens = torch_helpers.backend(torch_helpers.base()), np.array(tokens)
+    """Returns the log-probabilities that the two steps of `sdk_program` should give."""
+    backend = torch_helpers.backend(torch_helpers.base())
+    tokens = np.array(tokens)
     data = [
         Datum(
             tokens[:-1],
@@ -68,9 +69,11 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(
     needs.modules("tinker")
     from tests.server.sdk import PROBE
 
-    trace, data, log = tmp_path / "trace", tmp_path / "data", tmp_path / "log"
+    trace = tmp_path / "trace"
+    data = tmp_path / "data"
+    log = tmp_path / "log"
     flags = ["--base-model", model_folder, "--data-dir", data, "--port", "0", "--backend", "fsdp"]
-    flags += ["--snapshot-interval-sec", "-1"]  # so that only the stop saves
+    flags += ["--snapshot-interval-sec", "-1"]  # Only the stop saves.
     with hosts.host(tmp_path / "home", "strace", "ss") as host, open(log, "w") as errors:
         command = [
             *network.traced(trace),
@@ -96,7 +99,7 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(
 
         assert not list(data.glob("journal/**/*.safetensors"))
         os.killpg(psutil.Process(traced.pid).children()[0].pid, signal.SIGTERM)
-        # strace lasts as long as any process that the server started
+        # strace lasts as long as any process that the server started.
         assert traced.wait() == 0, log.read_text()
         assert list(data.glob("journal/**/*.safetensors"))
         assert not list(host.home.glob("*ray*"))
@@ -109,11 +112,12 @@ def test_a_server_outlives_a_worker_stays_on_loopback_and_saves_when_it_stops(
 def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(
     model_folder, tmp_path, monkeypatch
 ):
-    needs.modules("pydantic")
+    needs.modules("pydantic", "megatron")
     from tests.trainer import tasks
 
-    (plugins := tmp_path / "plugins").mkdir()  # the workers do not look here
-    (plugins / "only_on_the_driver.py").write_text(MINE)
+    plugins = tmp_path / "plugins"  # The workers do not look here.
+    plugins.mkdir()
+    (plugins / "only_on_the_driver.py").write_text(CUSTOM_LOSS)
     config = {
         "model": str(model_folder),
         "steps": 3,
@@ -123,12 +127,23 @@ def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(
         "algorithm": {"policy_loss_type": "only_on_the_driver:loss"},
         "rollout": {"n_samples_per_prompt": 4, "max_tokens": 6},
     }
-    on_ray = {"backend": "fsdp", "backend_config": TWO_WORKERS, "ray_address": network.RAY_ADDRESS}
+    on_ray = {
+        "backend": "megatron",
+        "backend_config": TWO_WORKERS,
+        "ray_address": network.RAY_ADDRESS,
+    }
     log = tmp_path / "log"
     with network.two_nodes(tmp_path) as (first, second), open(log, "w") as errors:
-        given = json.dumps(config | on_ray | {"run_dir": str(tmp_path / "run")})
+        config_json = json.dumps(config | on_ray | {"run_dir": str(tmp_path / "run")})
         trainer = first.start(
-            sys.executable, "-c", TRAINER, plugins, given, cwd=first.home, stderr=errors, **PIPES
+            sys.executable,
+            "-c",
+            TRAINING_SCRIPT,
+            plugins,
+            config_json,
+            cwd=first.home,
+            stderr=errors,
+            **PIPES,
         )
         assert trainer.stdout.readline() == "in the second step\n", log.read_text()
         assert len(first.workers()) == len(second.workers()) == 1
@@ -143,10 +158,13 @@ def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(
         hosts.until(lambda: not first.workers() and not second.workers())
 
     monkeypatch.syspath_prepend(plugins)
-    alone = tinsmith.train(
-        config, device="cpu", run_dir=str(tmp_path / "alone"), environment={"reward": tasks.letters}
+    single_process = tinsmith.train(
+        config,
+        device="cpu",
+        run_dir=str(tmp_path / "single"),
+        environment={"reward": tasks.letters},
     )
     for name in ("reward/mean", "grad_norm"):
         assert [row[name] for row in json.loads(output)] == pytest.approx(
-            [row[name] for row in alone.metrics], rel=1e-4
+            [row[name] for row in single_process.metrics], rel=1e-4
         )

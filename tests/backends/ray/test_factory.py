@@ -25,12 +25,12 @@ def folder(tmp_path):
     return tmp_path
 
 
-def shards(folder):
+def weight_files(folder):
     return sorted(folder.glob("*.safetensors"))
 
 
 def rewrite(file, change):
-    save_file({name: each.clone() for name, each in change(load_file(file)).items()}, file)
+    save_file({name: tensor.clone() for name, tensor in change(load_file(file)).items()}, file)
 
 
 def quantise(folder):
@@ -40,13 +40,14 @@ def quantise(folder):
     )
 
 
-def read(folder):
+def read_all(folder):
     model = build_meta_model(str(folder), torch.float32)
-    places = {name: torch.empty(each.shape) for name, each in model.named_parameters()}
+    tensors = {name: torch.empty(tensor.shape) for name, tensor in model.named_parameters()}
     ShardReader(str(folder), model).fill(
-        places, {name: TensorSlice.full(each.shape) for name, each in model.state_dict().items()}
+        tensors,
+        {name: TensorSlice.full(tensor.shape) for name, tensor in model.state_dict().items()},
     )
-    return places
+    return tensors
 
 
 @pytest.mark.parametrize(
@@ -55,9 +56,9 @@ def read(folder):
         (lambda folder: None, "float16", "unknown dtype 'float16'"),
         (shutil.rmtree, "auto", "not a folder with a config.json"),
         (quantise, "auto", "quantised with awq"),
-        (lambda folder: shards(folder)[1].unlink(), "auto", "lacks the file model-00002-"),
+        (lambda folder: weight_files(folder)[1].unlink(), "auto", "lacks the file model-00002-"),
         (
-            lambda folder: os.truncate(shards(folder)[1], 999),
+            lambda folder: os.truncate(weight_files(folder)[1], 999),
             "auto",
             "its file model-00002-.* is damaged",
         ),
@@ -88,27 +89,32 @@ def test_a_model_that_cannot_load_is_refused_before_any_worker_starts(
 
 
 def test_a_tensor_that_two_files_have_is_read_as_in_one_process(folder):
-    rewrite(shards(folder)[0], lambda found: found | {"model.norm.weight": torch.full([64], 7.0)})
+    rewrite(
+        weight_files(folder)[0],
+        lambda tensors: tensors | {"model.norm.weight": torch.full([64], 7.0)},
+    )
     expected = dict(load_pretrained(str(folder), torch.float32).named_parameters())
-    torch.testing.assert_close(read(folder), expected, rtol=0, atol=0)
+    torch.testing.assert_close(read_all(folder), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("lost", "left"), [("experts.2.up_proj", 5), ("up_proj", 0)])
 def test_experts_that_the_files_lack_are_named(folder, lost, left):
-    for file in shards(folder):
+    for file in weight_files(folder):
         rewrite(
-            file, lambda found: {name: each for name, each in found.items() if lost not in name}
+            file,
+            lambda tensors: {name: tensor for name, tensor in tensors.items() if lost not in name},
         )
     with pytest.raises(
         ValueError, match=f"have {left} tensors like .*up_proj.*layers.0.*has 6 experts"
     ):
-        read(folder)
+        read_all(folder)
 
 
 @pytest.mark.parametrize(
-    ("taken", "expected"), [(["4", "6"], "cuda:1"), (["4", "5", "6"], None), ([None, None], None)]
+    ("used_gpus", "expected"),
+    [(["4", "6"], "cuda:1"), (["4", "5", "6"], None), ([None, None], None)],
 )
-def test_the_built_in_sampler_takes_a_gpu_that_no_worker_has(monkeypatch, taken, expected):
+def test_the_built_in_sampler_takes_a_gpu_that_no_worker_has(monkeypatch, used_gpus, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert spare_gpu([DevicePlacement("node", gpu) for gpu in taken]) == expected
+    assert spare_gpu([DevicePlacement("node", gpu) for gpu in used_gpus]) == expected

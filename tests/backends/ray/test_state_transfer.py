@@ -1,4 +1,4 @@
-"""States in parcels, and on disk."""
+"""A state moves in buckets of bounded size, and a large one is kept on disk."""
 
 import errno
 import os
@@ -31,16 +31,20 @@ STATE = ModelState(Weights(FULL, LAYOUT.arrays(np.arange(LAYOUT.size, dtype=np.f
         ("scalar", ()),
     ],
 )
-def test_parcels_are_small_and_add_up_to_the_piece(monkeypatch, name, index):
+def test_buckets_are_small_and_add_up_to_the_shard(monkeypatch, name, index):
     monkeypatch.setattr(state_transfer, "_BUCKET_BYTES", 50)
-    whole, piece = STATE.weights.tensors[name], Shard(index)
-    received = np.full(whole[index].shape, -1.0)
-    for parcel in state_transfer.plan_buckets(STATE, {name: piece}):
-        arrays = [whole[state_transfer.index_in_full_tensor(cut, piece, whole)] for cut in parcel]
+    full_tensor = STATE.weights.tensors[name]
+    shard = Shard(index)
+    received = np.full(full_tensor[index].shape, -1.0)
+    for bucket in state_transfer.plan_buckets(STATE, {name: shard}):
+        arrays = [
+            full_tensor[state_transfer.index_in_full_tensor(chunk, shard, full_tensor)]
+            for chunk in bucket
+        ]
         assert sum(array.nbytes for array in arrays) <= 50
-        for cut, array in zip(parcel, arrays, strict=True):
-            received[cut.rows] = array
-    np.testing.assert_array_equal(received, whole[index])
+        for chunk, array in zip(bucket, arrays, strict=True):
+            received[chunk.rows] = array
+    np.testing.assert_array_equal(received, full_tensor[index])
 
 
 def test_a_large_state_lies_in_a_file_that_has_no_name(monkeypatch, tmp_path):

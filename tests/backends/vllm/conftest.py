@@ -32,12 +32,14 @@ def server(servers):
 
 @pytest.fixture
 def connect(models, stack, tmp_path):
-    """Its imports wait until it is used, as the tests that need it skip without httpx."""
+    """Returns a function that opens a `VllmSampler` on some servers."""
+    # These imports wait until now, because the tests that need them skip without httpx.
     from tinsmith.backends.vllm.replica import Timeouts
     from tinsmith.backends.vllm.sampler import VllmSampler
     from tinsmith.backends.vllm.settings import InferenceSettings
 
-    tokenizer, quick = load_tokenizer(models.folder, None), Timeouts(poll=0.02)
+    tokenizer = load_tokenizer(models.folder, None)
+    quick = Timeouts(poll=0.02)
 
     def connect(*servers, timeouts=quick, **settings):
         settings = InferenceSettings(

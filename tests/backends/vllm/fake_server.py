@@ -1,7 +1,7 @@
-"""A server in vLLM's place, in this process, that a test can stop, restart and hold up.
+"""A fake vLLM server in this process, which a test can stop, restart and stall.
 
-It describes itself as the real one was recorded to. A token is its position, and its
-log-probability is minus the version of the weights that the server really has.
+It describes itself as the real one was recorded to. Each token that it samples is that token's
+position, and each log-probability is minus the version of the weights that the server really has.
 """
 
 import asyncio
@@ -24,12 +24,14 @@ async def eventually(condition):
 
 
 class LoopbackServer:
-    """`answer` takes a path and a JSON body, and gives a status and either a JSON value or an
-    iterator of events.
+    """An HTTP server whose subclass defines `answer(path, body)`.
+
+    That returns a status, and either a JSON value or an iterator of server-sent events.
     """
 
     def __init__(self):
-        self.port, self._server = 0, None
+        self.port = 0
+        self._server = None
         self.start()
 
     @property
@@ -37,29 +39,28 @@ class LoopbackServer:
         return f"http://127.0.0.1:{self.port}"
 
     def start(self):
-        owner, sockets = self, set()
+        owner = self
+        sockets = set()
 
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_POST(self):
                 sockets.add(self.connection)
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 status, reply = owner.answer(self.path, json.loads(body) if body else None)
-                streams = hasattr(reply, "__next__")
-                with (
-                    contextlib.suppress(OSError),
-                    contextlib.closing(reply) if streams else contextlib.nullcontext(),
-                ):
-                    self.send_response(status)
-                    self.send_header(
-                        "Content-Type", "text/event-stream" if streams else "application/json"
-                    )
-                    self.end_headers()
-                    for part in (
-                        (f"data: {json.dumps(each)}\n\n" for each in reply)
-                        if streams
-                        else [json.dumps(reply)]
-                    ):
-                        self.wfile.write(part.encode())
+                with contextlib.suppress(OSError):
+                    if hasattr(reply, "__next__"):
+                        with contextlib.closing(reply):
+                            events = (f"data: {json.dumps(event)}\n\n" for event in reply)
+                            self.respond(status, "text/event-stream", events)
+                    else:
+                        self.respond(status, "application/json", [json.dumps(reply)])
+
+            def respond(self, status, content_type, chunks):
+                self.send_response(status)
+                self.send_header("Content-Type", content_type)
+                self.end_headers()
+                for chunk in chunks:
+                    self.wfile.write(chunk.encode())
 
             do_GET = do_POST
 
@@ -69,12 +70,14 @@ class LoopbackServer:
         class Server(http.server.ThreadingHTTPServer):
             request_queue_size = 256
 
-        self._server, self._sockets = Server(("127.0.0.1", self.port), Handler), sockets
+        self._server = Server(("127.0.0.1", self.port), Handler)
+        self._sockets = sockets
         self.port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):
-        if server := self._server:
+        server = self._server
+        if server:
             self._server = None
             server.shutdown()
             server.server_close()
@@ -90,22 +93,32 @@ class FakeVllm(LoopbackServer):
             for each in json.loads(REPLIES.read_text())
             if each["path"].startswith("/server_info")
         )
-        self.model, self.details = str(model), copy.deepcopy(recorded["reply"])
+        self.model = str(model)
+        self.details = copy.deepcopy(recorded["reply"])
         self.config = self.details["vllm_config"]
         self.config["device_config"]["device"] = "cuda"
-        self.flowing = threading.Event()  # without it, samples stall at 3 tokens
-        self.healthy, self.loading = threading.Event(), threading.Event()
-        self.loading.set()
-        self.flowing.set()
-        self.healthy.set()
-        self.overrides, self.endings, self.ignored, self.second_logprob = {}, [], "no layer", -999
-        self.samples, self.scored, self.reloads, self.running = [], [], [], set()
-        self.reload_error = 0
-        self.forget()
+        # A test clears one of these events to stall the server.
+        self.streaming = threading.Event()  # Samples stall after 3 tokens.
+        self.healthy = threading.Event()  # /health hangs.
+        self.loading = threading.Event()  # The loading of an adapter hangs.
+        for event in (self.streaming, self.healthy, self.loading):
+            event.set()
+        # A test sets these to make the server misbehave.
+        self.overrides = {}  # a fixed status and reply, by path
+        self.finish_reasons = []  # for the next samples, or "error" or "nan"
+        self.ignored_layer = "no layer"  # An adapter on a layer with this name has no effect.
+        self.second_logprob = -999
+        self.reload_error = 0  # how far each log-probability is off after a reload
+        # These record what the server has done.
+        self.samples = []  # the body of each streamed request
+        self.scored = []  # for each prompt that it scored, the models that were sampling then
+        self.reloads = []  # the version of each full model that it loaded
+        self.running = set()
+        self.reset()
         super().__init__()
 
-    def forget(self):
-        """As a restart does."""
+    def reset(self):
+        """Loses its label, weights and adapters, as a restart does."""
         self.label, self.weights, self.adapters, self._error = "default", self.model, {}, 0
 
     def answer(self, path, body):
@@ -149,9 +162,10 @@ class FakeVllm(LoopbackServer):
         if body.get("stream"):
             self.samples.append(body)
             return 200, self._stream(body, adapter)
-        logprob, params = -_version(adapter or self.weights) - self._error, body["sampling_params"]
+        logprob = -_version(adapter or self.weights) - self._error
+        params = body["sampling_params"]
         if adapter and adapter.endswith("probe"):
-            logprob -= self.ignored not in Path(adapter, "adapter_config.json").read_text()
+            logprob -= self.ignored_layer not in Path(adapter, "adapter_config.json").read_text()
         rows = None
         if "prompt_logprobs" in params:
             self.scored.append({model for _, model in self.running})
@@ -161,44 +175,42 @@ class FakeVllm(LoopbackServer):
         }
 
     def _stream(self, body, adapter):
-        start, count, me = (
-            len(body["token_ids"]),
-            body["sampling_params"]["max_tokens"],
-            (object(), body["model"]),
-        )
-        self.running.add(me)
+        start = len(body["token_ids"])
+        count = body["sampling_params"]["max_tokens"]
+        running_entry = (object(), body["model"])
+        self.running.add(running_entry)
         try:
             for index in range(count):
-                while index == 3 and not self.flowing.wait(0.01):
-                    yield {"choices": []}  # which fails once the client has gone
-                ending = (
-                    (self.endings.pop(0) if self.endings else "length")
-                    if index == count - 1
-                    else None
-                )
-                if ending == "error":
+                while index == 3 and not self.streaming.wait(0.01):
+                    yield {"choices": []}  # Writing this fails once the client has gone.
+                finish_reason = None
+                if index == count - 1:
+                    finish_reason = self.finish_reasons.pop(0) if self.finish_reasons else "length"
+                if finish_reason == "error":
                     yield {"error": {"code": 500, "message": "the engine failed"}}
-                elif ending == "nan":
+                elif finish_reason == "nan":
                     yield self._event(0, -9999.0, "length", rank=None)
                 else:
-                    yield self._event(start + index, -_version(adapter or self.weights), ending)
+                    yield self._event(
+                        start + index, -_version(adapter or self.weights), finish_reason
+                    )
         finally:
-            self.running.discard(me)
+            self.running.discard(running_entry)
 
-    def _event(self, token, logprob, ending, rank=1):
+    def _event(self, token, logprob, finish_reason, rank=1):
         top = [
             {"token_id": token, "logprob": logprob},
             {"token_id": 0, "logprob": self.second_logprob},
         ]
         choice = {
-            "finish_reason": ending,
+            "finish_reason": finish_reason,
             "token_ids": [token],
-            "weight_versions": [{"version": self.label}] if ending else None,
+            "weight_versions": [{"version": self.label}] if finish_reason else None,
             "logprobs": {"content": [top[0] | {"rank": rank, "top_logprobs": top}]},
         }
         return {"choices": [choice]}
 
 
 def _version(folder):
-    found = re.search(r"-v(\d+)$", folder)
-    return int(found[1]) if found else 0
+    match = re.search(r"-v(\d+)$", folder)
+    return int(match[1]) if match else 0

@@ -1,23 +1,24 @@
-"""Asks a sampler, and checks its answers against what `FakeVllm` gives for those weights."""
+"""Samples from a `FakeVllm`, and checks that each token came from the right weights."""
 
 import asyncio
 
 from tests.conformance.sampler import request
 
 
-def in_loop(work):
-    asyncio.run(work())
+def run_now(coroutine_function):
+    """Runs the decorated coroutine function at once, so that a test can have an async part."""
+    asyncio.run(coroutine_function())
 
 
-async def assert_from(sampler, weights, asked=None, on_token=None):
-    asked = asked or request()
-    result = await sampler.sample(weights, asked, on_token)
+async def assert_sampled_from(sampler, weights, sample_request=None, on_token=None):
+    sample_request = sample_request or request()
+    result = await sampler.sample(weights, sample_request, on_token)
+    start = len(sample_request.prompt)
+    positions = list(range(start, start + sample_request.params.max_tokens))
     for sample in result.samples:
-        assert sample.tokens.tolist() == [
-            len(asked.prompt) + index for index in range(asked.params.max_tokens)
-        ]
+        assert sample.tokens.tolist() == positions
         assert set(sample.logprobs) == {-weights.version if weights else 0}
 
 
-def begin(sampler, weights=None, asked=None, on_token=None):
-    return asyncio.create_task(assert_from(sampler, weights, asked, on_token))
+def start_sampling(sampler, weights=None, sample_request=None, on_token=None):
+    return asyncio.create_task(assert_sampled_from(sampler, weights, sample_request, on_token))

@@ -1,6 +1,7 @@
 """The real vLLM, on loopback. TINSMITH_VLLM names its program, or the environment that has it."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -23,10 +24,8 @@ _FLAGS = (
     *(f"--kv-cache-memory-bytes={2**26}", "--enable-scale-out", "--enable-prompt-tokens-details"),
 )
 _GPU_FLAGS = ("--dtype=bfloat16", "--gpu-memory-utilization=0.3")
-_CPU_FLAGS = (
-    "--dtype=float32",
-    "--no-enable-chunked-prefill",
-)  # there, a seeded prompt in two chunks kills vLLM
+# On a CPU, a seeded prompt in two chunks kills vLLM.
+_CPU_FLAGS = ("--dtype=float32", "--no-enable-chunked-prefill")
 
 
 def program():
@@ -36,15 +35,16 @@ def program():
 
 
 def save_model(folder, family="llama", **overrides):
-    """Its heads are the narrowest that vLLM takes, and its generation_config would be seen if it
-    were used.
+    """Saves a tiny model with the narrowest attention heads that vLLM takes.
+
+    Its generation_config is extreme, so that a test would notice if vLLM used it.
     """
     model = tiny.model(family, head_dim=32, **overrides)
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    (folder / "generation_config.json").write_text(
-        f'{{"eos_token_id": {tiny.EOS}, "temperature": 0.1, "top_k": 2, "min_p": 0.9, "max_new_tokens": 2}}'
-    )
+    extreme = {"temperature": 0.1, "top_k": 2, "min_p": 0.9, "max_new_tokens": 2}
+    generation_config = {"eos_token_id": tiny.EOS, **extreme}
+    (folder / "generation_config.json").write_text(json.dumps(generation_config))
     return folder.resolve()
 
 
@@ -53,7 +53,9 @@ class RealVllm:
         with socket.socket() as spare:
             spare.bind(("127.0.0.1", 0))
             port = spare.getsockname()[1]
-        self.model, self.url, self._gpu = model, f"http://127.0.0.1:{port}", gpu
+        self.model = model
+        self.url = f"http://127.0.0.1:{port}"
+        self._gpu = gpu
         for_device = _GPU_FLAGS if gpu else _CPU_FLAGS
         self._command = [
             program(),
@@ -67,19 +69,19 @@ class RealVllm:
         self._stack = contextlib.ExitStack()
 
     def start(self):
-        launch = LaunchConfig(
-            "",
-            (),
-            KEY,
-            "",
+        config = LaunchConfig(
+            executable="",
+            arguments=(),
+            api_key=KEY,
+            marker_folder=None,
             is_local=True,
             use_gpus=self._gpu,
             num_threads=1,
             python_path="",
             timeouts=SupervisionTimeouts(),
         )
-        environment = launch.environment(os.environ, self._command[0], "127.0.0.1", 0)
-        # or the first log-probability waits for a compiler
+        environment = config.environment(os.environ, self._command[0], "127.0.0.1", 0)
+        # Without this, the first log-probability waits for a compiler.
         environment["TORCHDYNAMO_DISABLE"] = "1"
         log = self._stack.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
         options = {

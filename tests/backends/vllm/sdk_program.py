@@ -1,6 +1,6 @@
-"""A client with the SDK's default adapter.
+"""An SDK client with the default adapter, which takes a step for each line of its input.
 
-For each line that it reads, it takes a step and reports on the sampler.
+It prints the trainer's and the sampler's log-probabilities, and the length of a longest sample.
 """
 
 import json
@@ -17,10 +17,10 @@ if __name__ == "__main__":
         sdk.train(trainer, learning_rate=1e-3)
         sampler = trainer.save_weights_and_get_sampling_client().result()
         (longest,) = sdk.sample(sampler, max_tokens=None, stop=[], seed=0).result().sequences
-        found = (
+        report = (
             sdk.probe(trainer).tolist(),
             sdk.probe_sampler(sampler).tolist(),
             len(longest.tokens),
         )
-        print(json.dumps(found), flush=True)
+        print(json.dumps(report), flush=True)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Other accounts cannot call a server that we start, stand in for it, or read what we write for it."""
+"""Other accounts cannot call a managed server, impersonate it, or read its weights."""
 
 import asyncio
 import contextlib
@@ -44,7 +44,7 @@ def test_the_middleware_does_not_start_without_a_key(monkeypatch):
 @pytest.mark.skipif(
     sys.platform != "linux", reason="only Linux shares a port with a socket that never listens"
 )
-def test_a_port_is_told_from_anothers_and_stays_reserved_after_its_server_ends(stack):
+def test_a_port_knows_its_own_listener_and_stays_reserved_after_its_server_ends(stack):
     port = stack.enter_context(contextlib.closing(ReservedPort("127.0.0.1")))
     unrelated = stack.enter_context(process_group(["sleep", "100"]))
     assert not port.is_served_by(os.getpid())

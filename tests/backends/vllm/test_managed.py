@@ -26,7 +26,7 @@ from tinsmith.core.weights import ModelSpec, Weights
 pytestmark = pytest.mark.vllm
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-TRAINER = """
+TRAINING_SCRIPT = """
 import json, sys, threading, tinsmith
 from tests.trainer import tasks
 
@@ -38,7 +38,8 @@ def reward(reply, row):
         input()
     return tasks.letters(reply, row)
 
-print(json.dumps(tinsmith.train(json.loads(sys.argv[1]), progress=False, environment={"reward": reward}).metrics))
+run = tinsmith.train(json.loads(sys.argv[1]), progress=False, environment={"reward": reward})
+print(json.dumps(run.metrics))
 """
 
 
@@ -65,16 +66,16 @@ def config():
 
 
 def servers(processes):
-    """Each `vllm serve` among them, by its address."""
-    found = {}
+    """Returns the `vllm serve` processes among these, by URL."""
+    by_url = {}
     for process in processes:
         with contextlib.suppress(psutil.Error):
             words = process.cmdline()
             if "--enable-scale-out" in words and os.getpgid(process.pid) == process.pid:
-                found["http://{}:{}".format(*(word.partition("=")[2] for word in words[-2:]))] = (
-                    process
-                )
-    return found
+                host = words[-2].removeprefix("--host=")
+                port = words[-1].removeprefix("--port=")
+                by_url[f"http://{host}:{port}"] = process
+    return by_url
 
 
 def key_of(server):
@@ -100,7 +101,7 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
 
     folder = real_server.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
     models = Models(folder)
-    asked = request(count=2)
+    sample_request = request(count=2)
     adapter = models.weights(rank=32)
     for name in (name for name in adapter.tensors if "lm_head" in name):
         adapter.tensors[name] *= 4  # so that what the head adds stands clear of bfloat16's rounding
@@ -110,7 +111,7 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
     def gap(result, weights):
         plain = models.plain(weights)
         expected = [
-            reference.continuation_logprobs(plain, asked.prompt, each.tokens)
+            reference.continuation_logprobs(plain, sample_request.prompt, each.tokens)
             for each in result.samples
         ]
         return np.abs(
@@ -118,7 +119,7 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
         ).max()
 
     async def main():
-        result = await engine.sample(adapter, asked)
+        result = await engine.sample(adapter, sample_request)
         print(
             dtype,
             "gap",
@@ -135,7 +136,7 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
         assert label == "default"
         if dtype == "float32":
             for weights in (models.weights(rank=0), None, adapter):
-                assert gap(await engine.sample(weights, asked), weights) < 1e-4
+                assert gap(await engine.sample(weights, sample_request), weights) < 1e-4
 
     with open_engine(options) as (engine, _):
         ((url, server),) = servers(psutil.Process().children(recursive=True)).items()
@@ -147,15 +148,15 @@ def test_a_prompt_longer_than_vllms_default_step_is_sampled_on_a_cpu(config, tmp
     from tinsmith.launch import open_engine
 
     folder = real_server.save_model(tmp_path, max_position_embeddings=8192)
-    asked = request(tiny.tokens(np.random.default_rng(0), 5000))
+    sample_request = request(tiny.tokens(np.random.default_rng(0), 5000))
     inference = config() | {"engine_args": {"enforce_eager": True}}
 
     async def sample():
-        return await asyncio.wait_for(engine.sample(None, asked), 120)
+        return await asyncio.wait_for(engine.sample(None, sample_request), 120)
 
     with open_engine(ModelOptions(str(folder), "cpu", inference_config=inference)) as (engine, _):
         result = asyncio.run(sample())
-    SamplerSuite().assert_own_logprobs(Models(folder).plain(), asked, result)
+    SamplerSuite().assert_own_logprobs(Models(folder).plain(), sample_request, result)
 
 
 def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_when_killed(
@@ -163,7 +164,8 @@ def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_w
 ):
     from tests.server.sdk import PROBE
 
-    log, trace = tmp_path / "log", tmp_path / "trace"
+    log = tmp_path / "log"
+    trace = tmp_path / "trace"
     flags = [
         "--base-model",
         model,
@@ -202,10 +204,10 @@ def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_w
         before = step()
         network.assert_listens_only_on_loopback(host)
         (first,) = servers(host.processes()).values()
-        family = first.children(recursive=True)
-        next(each for each in family if "EngineCore" in each.name()).kill()
+        children = first.children(recursive=True)
+        next(each for each in children if "EngineCore" in each.name()).kill()
         assert np.abs(np.subtract(step(), before)).max() > 0.01
-        assert not {first, *family} & set(host.processes())
+        assert not {first, *children} & set(host.processes())
         assert "vLLM replica 0 is back" in log.read_text()
 
         client.communicate()
@@ -232,7 +234,7 @@ def test_a_run_learns_with_a_replica_on_each_of_two_hosts(model, config, tmp_pat
     log = tmp_path / "log"
     with network.two_nodes(tmp_path) as (first, second), open(log, "w") as errors:
         trainer = first.start(
-            sys.executable, "-c", TRAINER, json.dumps(run), stderr=errors, **PIPES
+            sys.executable, "-c", TRAINING_SCRIPT, json.dumps(run), stderr=errors, **PIPES
         )
         assert trainer.stdout.readline() == "sampled\n", log.read_text()
         urls = [url for host in (first, second) for url in servers(host.processes())]
@@ -254,12 +256,14 @@ def test_a_run_learns_with_a_replica_on_each_of_two_hosts(model, config, tmp_pat
 
 
 @pytest.mark.parametrize("backend", ["torch", "fsdp"])
-def test_colocated_sampling_and_training_take_turns_and_stay_exact(model, config, backend, device):
+def test_colocated_sampling_and_training_alternate_and_stay_exact(model, config, backend, device):
     from tinsmith.launch import open_engine
 
     tolerance = 1e-4 if device == "cpu" else 0.15  # on a GPU vLLM runs in bfloat16
-    models, rng = Models(model), np.random.default_rng(0)
-    data, asked = tiny.supervised(rng, tiny.forest(rng, 6)), request(np.arange(300) % 250 + 1)
+    models = Models(model)
+    rng = np.random.default_rng(0)
+    data = tiny.supervised(rng, tiny.forest(rng, 6))
+    sample_request = request(np.arange(300) % 250 + 1)
     workers = {"workers": 2 if device == "cpu" else 1} if backend == "fsdp" else {}
     options = ModelOptions(
         model, device, "float32", workers, backend=backend, inference_config=config(colocate=True)
@@ -271,9 +275,9 @@ def test_colocated_sampling_and_training_take_turns_and_stay_exact(model, config
         ]
 
     async def sample(weights):
-        result = await engine.sample(weights, asked)
+        result = await engine.sample(weights, sample_request)
         expected = reference.continuation_logprobs(
-            models.plain(weights), asked.prompt, result.samples[0].tokens
+            models.plain(weights), sample_request.prompt, result.samples[0].tokens
         )
         np.testing.assert_allclose(result.samples[0].logprobs, expected, rtol=0, atol=tolerance)
         return result

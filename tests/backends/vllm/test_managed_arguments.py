@@ -1,4 +1,4 @@
-"""The settings, command line and environment of the servers that we start."""
+"""The settings, command line and environment of managed servers."""
 
 import pytest
 
@@ -9,15 +9,15 @@ from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.errors import UserError
 
 
-def command(gpu=False, colocate=False, dtype="auto", experts=False, **given):
-    checked = ManagedSettings(replicas=1, engine_args=given).engine_args
+def command(gpu=False, colocate=False, dtype="auto", experts=False, **overrides):
+    checked = ManagedSettings(replicas=1, engine_args=overrides).engine_args
     return serve_arguments(
         "m", checked, dtype=dtype, use_gpus=gpu, colocate=colocate, has_experts=experts
     )
 
 
 def test_each_kind_of_value_is_written_as_vllm_reads_it():
-    given = {
+    overrides = {
         "quantization": "fp8",
         "max-num-seqs": 8,
         "enforce_eager": True,
@@ -33,7 +33,7 @@ def test_each_kind_of_value_is_written_as_vllm_reads_it():
         "--cudagraph-capture-sizes 1 2 "
         '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_connector_extra_config": '
         '{"on": true}} '
-    ) in " ".join(command(**given))
+    ) in " ".join(command(**overrides))
 
 
 def test_a_default_can_be_changed_or_left_to_vllm():
@@ -95,7 +95,7 @@ def test_a_replica_needs_the_product_of_its_parallel_sizes():
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("overrides", "message"),
     [
         ({"replicas": 0}, "replicas: should be .*, not"),
         ({"replicas": True}, "replicas: should be .*, not"),
@@ -121,9 +121,9 @@ def test_a_replica_needs_the_product_of_its_parallel_sizes():
         ({"engine_args": {"hf_token": "secret"}}, "Set HF_TOKEN"),
     ],
 )
-def test_bad_settings_are_refused_by_name(given, message):
+def test_bad_settings_are_refused_by_name(overrides, message):
     with pytest.raises(UserError, match=message):
-        ManagedSettings.parse({"replicas": 1, **given})
+        ManagedSettings.parse({"replicas": 1, **overrides})
 
 
 def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
@@ -135,7 +135,7 @@ def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
     }
 
     def environment(local):
-        launch = LaunchConfig(
+        config = LaunchConfig(
             "vllm",
             [],
             "new",
@@ -146,9 +146,9 @@ def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
             python_path="ours",
             timeouts=SupervisionTimeouts(),
         )
-        assert "new" not in repr(launch)
-        found = launch.environment(node, "/venv/bin/vllm", "127.0.0.1", 1)
-        return [found[name] for name in node]
+        assert "new" not in repr(config)
+        variables = config.environment(node, "/venv/bin/vllm", "127.0.0.1", 1)
+        return [variables[name] for name in node]
 
     assert environment(local=False) == ["ib0", "node", "theirs", "new"]
     assert environment(local=True)[1:] == ["127.0.0.1", "ours", "new"]
@@ -156,7 +156,7 @@ def test_only_a_joined_cluster_keeps_its_nodes_own_network_settings():
 
 
 def test_a_nodes_environment_cannot_choose_the_frontend_that_runs_no_middleware():
-    launch = LaunchConfig(
+    config = LaunchConfig(
         "vllm",
         [],
         "key",
@@ -167,8 +167,10 @@ def test_a_nodes_environment_cannot_choose_the_frontend_that_runs_no_middleware(
         python_path="",
         timeouts=SupervisionTimeouts(),
     )
-    found = launch.environment({"VLLM_USE_RUST_FRONTEND": "1"}, "/venv/bin/vllm", "127.0.0.1", 1)
-    assert found["VLLM_USE_RUST_FRONTEND"] == "0"
+    variables = config.environment(
+        {"VLLM_USE_RUST_FRONTEND": "1"}, "/venv/bin/vllm", "127.0.0.1", 1
+    )
+    assert variables["VLLM_USE_RUST_FRONTEND"] == "0"
 
 
 @pytest.mark.parametrize(
@@ -184,6 +186,6 @@ def test_a_nodes_environment_cannot_choose_the_frontend_that_runs_no_middleware(
         ({"managed": {}}, "unknown inference setting 'managed'"),
     ],
 )
-def test_keys_for_our_servers_and_for_running_ones_do_not_mix(config, message):
+def test_keys_for_managed_servers_and_for_running_ones_do_not_mix(config, message):
     with pytest.raises(UserError, match=message):
         InferenceSettings.from_mapping(config)

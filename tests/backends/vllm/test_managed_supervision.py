@@ -1,6 +1,4 @@
-"""Supervision on a real local Ray cluster, which is told that it has three GPUs, of a stand-in for
-vLLM.
-"""
+"""Supervises a fake vLLM on a real local Ray cluster, which is told that it has three GPUs."""
 
 import asyncio
 import contextlib
@@ -31,7 +29,7 @@ QUICK = SupervisionTimeouts(exit=1, poll=0.05)
 CPU = [DevicePlacement(None, None)]
 
 
-def ended(*pids):
+def have_exited(*pids):
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):
             if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
@@ -50,27 +48,33 @@ def cluster():
         yield
 
 
-class Bench:
+class Harness:
+    """Starts managed servers that run `fake_program.py`, and reads that program's log."""
+
     def __init__(self, folder):
-        self.folder, self.program = folder, folder / "vllm"
-        self.program.write_text(
-            f'#!/bin/sh\nexec "{sys.executable}" -I "{Path(__file__).parent}/fake_program.py" "$@"\n'
-        )
+        self.folder = folder
+        self.program = folder / "vllm"
+        script = Path(__file__).with_name("fake_program.py")
+        self.program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I "{script}" "$@"\n')
         self.program.chmod(0o755)
         (folder / "events").touch()
 
     @contextlib.contextmanager
-    def pool(self, replicas=1, seats=CPU, timeouts=QUICK, lora_base=None, **settings):
+    def servers(
+        self, replicas=1, trainer_placements=CPU, timeouts=QUICK, lora_base=None, **settings
+    ):
         settings = ManagedSettings(
             replicas=replicas, **{"executable": str(self.program), **settings}
         )
-        options = ModelOptions(str(self.folder), "cuda" if seats[0].gpu else "cpu")
+        options = ModelOptions(str(self.folder), "cuda" if trainer_placements[0].gpu else "cpu")
         try:
-            with start_servers(settings, options, seats, lora_base, timeouts) as pool:
-                self.client = pool.create_clients()[0]
-                yield pool
+            with start_servers(
+                settings, options, trainer_placements, lora_base, timeouts
+            ) as servers:
+                self.client = servers.create_clients()[0]
+                yield servers
         finally:
-            assert ended(*(pid for start in self.starts for pid in (start.pid, start.child)))
+            assert have_exited(*(pid for start in self.starts for pid in (start.pid, start.child)))
 
     @property
     def events(self):
@@ -83,31 +87,32 @@ class Bench:
     def starts(self):
         return [each for each in self.events if each.event == "start"]
 
-    def replaced(self, harm):
-        """Harms the one replica, and waits until another has its place."""
-        before, url = self.starts[-1], self.client.url
+    def assert_replaced_after(self, harm):
+        """Calls `harm` with the one replica's start event, and waits for a new server."""
+        before = self.starts[-1]
+        url = self.client.url
         harm(before)
         until(lambda: self.client.url != url)
         assert httpx.get(f"{self.client.url}/health", trust_env=False).is_success
-        assert ended(before.pid, before.child)
+        assert have_exited(before.pid, before.child)
 
 
 @pytest.fixture
-def bench(cluster, tmp_path):
-    return Bench(tmp_path)
+def harness(cluster, tmp_path):
+    return Harness(tmp_path)
 
 
-def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
-    with bench.pool(timeouts=SupervisionTimeouts(response=3, exit=1, poll=0.05)) as pool:
-        (start,) = bench.starts
-        assert bench.client.url == f"http://127.0.0.1:{start.port}"
+def test_a_server_is_replaced_whatever_happens_to_it(harness, caplog):
+    with harness.servers(timeouts=SupervisionTimeouts(response=3, exit=1, poll=0.05)) as servers:
+        (start,) = harness.starts
+        assert harness.client.url == f"http://127.0.0.1:{start.port}"
         assert start.flags["host"] == start.environment["VLLM_HOST_IP"] == "127.0.0.1"
-        assert start.environment["VLLM_API_KEY"] == pool._api_key
-        assert pool._api_key not in " ".join(psutil.Process(start.pid).cmdline())
-        ours, _, users = start.environment["PYTHONPATH"].partition(os.pathsep)
-        assert users == os.environ.get("PYTHONPATH", "")
+        assert start.environment["VLLM_API_KEY"] == servers._api_key
+        assert servers._api_key not in " ".join(psutil.Process(start.pid).cmdline())
+        extensions_folder, _, users_path = start.environment["PYTHONPATH"].partition(os.pathsep)
+        assert users_path == os.environ.get("PYTHONPATH", "")
         for flag in ("middleware", "worker-extension-cls"):
-            assert Path(ours, start.flags[flag].partition(".")[0] + ".py").is_file()
+            assert Path(extensions_folder, start.flags[flag].partition(".")[0] + ".py").is_file()
         assert start.umask == 0o077
         (log,) = {each.path for each in psutil.Process(start.actor).open_files() if each.fd == 2}
         assert os.stat(log).st_mode & 0o077 == 0
@@ -117,56 +122,56 @@ def test_a_server_is_replaced_whatever_happens_to_it(bench, caplog):
             (lambda start: os.kill(start.actor, signal.SIGKILL), "its Ray actor failed"),
             (lambda start: os.kill(start.pid, signal.SIGSTOP), "did not answer"),
             (
-                lambda start: (bench.folder / f"fail is_sleeping {start.port}").touch(),
+                lambda start: (harness.folder / f"fail is_sleeping {start.port}").touch(),
                 "with status 500",
             ),
-            (lambda start: (bench.folder / f"die {start.port}").touch(), "has lost its engine"),
+            (lambda start: (harness.folder / f"die {start.port}").touch(), "has lost its engine"),
         ]:
-            bench.replaced(harm)
+            harness.assert_replaced_after(harm)
             assert cause in caplog.text
 
 
-def test_failed_restarts_are_tried_again_and_a_stop_does_not_wait_for_one(bench, caplog):
+def test_failed_restarts_are_tried_again_and_a_stop_does_not_wait_for_one(harness, caplog):
     def crash_twice(start):
-        (bench.folder / "crash").touch()
+        (harness.folder / "crash").touch()
         os.kill(start.pid, signal.SIGKILL)
         until(lambda: caplog.text.count("could not start again") >= 2)
         with pytest.raises(VllmUnreachableError, match="being started again"):
-            asyncio.run(bench.client.get("/health"))
-        (bench.folder / "crash").unlink()
+            asyncio.run(harness.client.get("/health"))
+        (harness.folder / "crash").unlink()
 
-    with bench.pool():
-        bench.replaced(crash_twice)
-        (bench.folder / "stall").touch()
-        starts = bench.starts
+    with harness.servers():
+        harness.assert_replaced_after(crash_twice)
+        (harness.folder / "stall").touch()
+        starts = harness.starts
         os.kill(starts[-1].pid, signal.SIGKILL)
-        until(lambda: len(bench.starts) > len(starts))
+        until(lambda: len(harness.starts) > len(starts))
 
 
-def test_nothing_starts_while_the_trainer_has_the_memory(bench, caplog):
+def test_nothing_starts_while_the_trainer_has_the_memory(harness, caplog):
     def refuse_to_sleep(start):
-        (bench.folder / f"fail sleep?level=1 {start.port}").touch()
-        asyncio.run(pool.set_asleep(True))
-        assert ended(start.pid, start.child)
-        time.sleep(3)  # in which a restart would show
-        assert bench.starts[-1] == start
-        asyncio.run(pool.set_asleep(False))
+        (harness.folder / f"fail sleep?level=1 {start.port}").touch()
+        asyncio.run(servers.set_asleep(True))
+        assert have_exited(start.pid, start.child)
+        time.sleep(3)  # A restart would show in this time.
+        assert harness.starts[-1] == start
+        asyncio.run(servers.set_asleep(False))
 
     async def sleep_during_a_restart():
-        (bench.folder / "stall").touch()
-        os.kill(bench.starts[-1].pid, signal.SIGKILL)
-        until(lambda: len(bench.starts) == 3)
-        sleeping = asyncio.create_task(pool.set_asleep(True))
+        (harness.folder / "stall").touch()
+        os.kill(harness.starts[-1].pid, signal.SIGKILL)
+        until(lambda: len(harness.starts) == 3)
+        sleeping = asyncio.create_task(servers.set_asleep(True))
         assert (await asyncio.wait([sleeping], timeout=0.3))[1]
-        (bench.folder / "stall").unlink()
+        (harness.folder / "stall").unlink()
         await sleeping
-        await pool.set_asleep(False)
+        await servers.set_asleep(False)
 
-    with bench.pool(colocate=True) as pool:
-        bench.replaced(refuse_to_sleep)
+    with harness.servers(colocate=True) as servers:
+        harness.assert_replaced_after(refuse_to_sleep)
         asyncio.run(sleep_during_a_restart())
     sleep = "/sleep?level=1"
-    assert [each.event for each in bench.events] == [
+    assert [each.event for each in harness.events] == [
         "start",
         sleep,
         "start",
@@ -176,9 +181,9 @@ def test_nothing_starts_while_the_trainer_has_the_memory(bench, caplog):
     ]
 
 
-def test_a_failed_start_gives_the_cause_and_the_end_of_the_log(bench):
-    (bench.folder / "crash").touch()
-    with pytest.raises(UserError) as failure, bench.pool():
+def test_a_failed_start_gives_the_cause_and_the_end_of_the_log(harness):
+    (harness.folder / "crash").touch()
+    with pytest.raises(UserError) as failure, harness.servers():
         pass
     assert re.search(
         r"status 1.*ValueError: the first cause.*line 99.*the last word",
@@ -189,61 +194,67 @@ def test_a_failed_start_gives_the_cause_and_the_end_of_the_log(bench):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("options", "message"),
     [
         ({"executable": "no-such-vllm"}, r"no program 'no-such-vllm'.*pip install '\.\[vllm\]'"),
         ({"lora_base": __file__}, "cannot write to lora_base"),
         ({"timeouts": SupervisionTimeouts(silence=1, exit=1, poll=0.05)}, "wrote nothing for 1 s"),
         (
-            {"seats": [DevicePlacement(None, "0")], "replicas": 3},
+            {"trainer_placements": [DevicePlacement(None, "0")], "replicas": 3},
             "need 3 GPU.*the trainer has 1 of the 3.*colocate",
         ),
         (
-            {"seats": [DevicePlacement(None, "0")], "replicas": 2, "colocate": True},
+            {"trainer_placements": [DevicePlacement(None, "0")], "replicas": 2, "colocate": True},
             "need 1 GPU.* each.*only the trainer's 1",
         ),
     ],
 )
-def test_what_cannot_start_is_explained(bench, given, message):
-    (bench.folder / "stall").touch()
-    with pytest.raises(UserError, match=message), bench.pool(**given):
+def test_what_cannot_start_is_explained(harness, options, message):
+    (harness.folder / "stall").touch()
+    with pytest.raises(UserError, match=message), harness.servers(**options):
         pass
 
 
-def test_replicas_keep_off_the_trainers_gpu_unless_they_are_colocated(bench):
-    def gpus(**given):
-        before = len(bench.starts)
-        with bench.pool(**given):
+def test_replicas_keep_off_the_trainers_gpu_unless_they_are_colocated(harness):
+    def gpus(**options):
+        before = len(harness.starts)
+        with harness.servers(**options):
             return sorted(
-                start.environment["CUDA_VISIBLE_DEVICES"] for start in bench.starts[before:]
+                start.environment["CUDA_VISIBLE_DEVICES"] for start in harness.starts[before:]
             )
 
-    assert gpus(replicas=2, seats=[DevicePlacement(None, "1")]) == ["0", "2"]
-    seats = [DevicePlacement(None, "2"), DevicePlacement(None, "0")]
-    assert gpus(seats=seats, colocate=True, engine_args={"tensor_parallel_size": 2}) == ["2,0"]
-    assert "enable-sleep-mode" in bench.starts[-1].flags
+    assert gpus(replicas=2, trainer_placements=[DevicePlacement(None, "1")]) == ["0", "2"]
+    trainer_placements = [DevicePlacement(None, "2"), DevicePlacement(None, "0")]
+    assert gpus(
+        trainer_placements=trainer_placements,
+        colocate=True,
+        engine_args={"tensor_parallel_size": 2},
+    ) == ["2,0"]
+    assert "enable-sleep-mode" in harness.starts[-1].flags
 
 
 def test_a_node_that_does_not_share_lora_base_is_refused():
     needs.modules("ray")
     from tinsmith.backends.vllm.managed.server_process import VllmProcess
 
-    launch = LaunchConfig("true", [], "", "/the/drivers/marker", False, False, 1, "", QUICK)
+    config = LaunchConfig("true", [], "", "/the/drivers/marker", False, False, 1, "", QUICK)
     with pytest.raises(
         UserError, match=r"cannot see what is written to /the/drivers\. Set lora_base"
     ):
-        VllmProcess().start(launch, {})
+        VllmProcess().start(config, {})
 
 
 def test_colocated_replicas_never_span_nodes():
     needs.modules("ray")
     from tinsmith.backends.vllm.managed.placement import divide_trainer_gpus
 
-    seats = [DevicePlacement(node, gpu) for node in "ab" for gpu in "012"]
-    assert divide_trainer_gpus(seats, 2, 2) == [("a", ["0", "1"]), ("b", ["0", "1"])]
-    assert divide_trainer_gpus([seat._replace(gpu=None) for seat in seats], 2, 0) == [
+    trainer_placements = [DevicePlacement(node, gpu) for node in "ab" for gpu in "012"]
+    assert divide_trainer_gpus(trainer_placements, 2, 2) == [("a", ["0", "1"]), ("b", ["0", "1"])]
+    assert divide_trainer_gpus(
+        [placement._replace(gpu=None) for placement in trainer_placements], 2, 0
+    ) == [
         ("a", []),
         ("b", []),
     ]
     with pytest.raises(UserError, match=r"trainer's 3 \+ 3"):
-        divide_trainer_gpus(seats, 3, 2)
+        divide_trainer_gpus(trainer_placements, 3, 2)

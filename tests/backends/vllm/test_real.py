@@ -28,7 +28,7 @@ pytestmark = pytest.mark.vllm
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
-    """A Llama whose head is tied to its embeddings."""
+    """A server of a Llama whose head is tied to its embeddings."""
     with real_server.running(
         real_server.save_model(tmp_path_factory.mktemp("llama")), *real_server.LORA
     ) as server:
@@ -50,13 +50,16 @@ def engine_on(*servers, key=real_server.KEY):
         yield engine
 
 
-async def assert_right(engine, models, weights, asked=None, on_token=None):
-    """The prompt's log-probabilities too, if they are asked for."""
-    asked = asked or request(count=2)
-    result, plain = await engine.sample(weights, asked, on_token), models.plain(weights)
-    SamplerSuite().assert_own_logprobs(plain, asked, result)
-    if asked.scoring.logprobs:
-        expected = reference.continuation_logprobs(plain, asked.prompt[:1], asked.prompt[1:])
+async def assert_right(engine, models, weights, sample_request=None, on_token=None):
+    """Checks the sampled log-probabilities, and the prompt's if the request asks for those."""
+    sample_request = sample_request or request(count=2)
+    result = await engine.sample(weights, sample_request, on_token)
+    plain = models.plain(weights)
+    SamplerSuite().assert_own_logprobs(plain, sample_request, result)
+    if sample_request.scoring.logprobs:
+        expected = reference.continuation_logprobs(
+            plain, sample_request.prompt[:1], sample_request.prompt[1:]
+        )
         np.testing.assert_allclose(result.prompt.logprobs[1:], expected, rtol=0, atol=1e-4)
     return result
 
@@ -81,7 +84,7 @@ def test_a_wrong_key_is_refused_at_the_start(vllm):
         pass
 
 
-def test_the_base_model_is_itself_beside_more_adapters_than_vllm_has_room_for(vllm, models):
+def test_the_base_model_is_itself_beside_more_adapters_than_vllm_has_slots_for(vllm, models):
     async def check(engine):
         versions = [None, *(models.weights(seed) for seed in range(4))]
         await asyncio.gather(
@@ -114,7 +117,7 @@ def test_cancelling_stops_the_work_and_a_users_own_prefix_is_cached(vllm):
     async def check(engine):
         before = vllm.count("generation_tokens_total")
         sample = engine.sample(
-            None, request(count=4, max_tokens=450), lambda drawn: sample.cancel()
+            None, request(count=4, max_tokens=450), lambda sampled: sample.cancel()
         )
         with pytest.raises(asyncio.CancelledError):
             await sample
@@ -150,16 +153,16 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
             trainer = service.create_lora_training_client(server.model, rank=rank).result()
             before = sdk.probe(trainer)
             sdk.train(trainer, 2, learning_rate=3e-3)
-            sampler, trained = (
-                trainer.save_weights_and_get_sampling_client().result(),
-                sdk.probe(trainer),
-            )
+            sampler = trainer.save_weights_and_get_sampling_client().result()
+            trained = sdk.probe(trainer)
             assert np.abs(trained - before).max() > 0.5
             np.testing.assert_allclose(sdk.probe_sampler(sampler), trained, rtol=0, atol=1e-3)
-            (drawn,) = sdk.sample(sampler, max_tokens=32, seed=0, stop=[]).result().sequences
-            expected = sdk.probe(trainer, sdk.PROBE + drawn.tokens)[len(sdk.PROBE) - 1 :]
-            np.testing.assert_allclose(drawn.logprobs, expected, rtol=0, atol=1e-3)
-            print(f"rank {rank}: largest difference {np.abs(drawn.logprobs - expected).max():.1e}")
+            (sampled,) = sdk.sample(sampler, max_tokens=32, seed=0, stop=[]).result().sequences
+            expected = sdk.probe(trainer, sdk.PROBE + sampled.tokens)[len(sdk.PROBE) - 1 :]
+            np.testing.assert_allclose(sampled.logprobs, expected, rtol=0, atol=1e-3)
+            print(
+                f"rank {rank}: largest difference {np.abs(sampled.logprobs - expected).max():.1e}"
+            )
         assert real_server.KEY not in server.log.read_text()
         assert "Traceback" not in server.log.read_text()
     assert not any(
@@ -205,19 +208,20 @@ def test_a_run_learns(vllm, tmp_path, monkeypatch):
 
 
 def test_work_moves_off_a_killed_replica_which_is_used_again_when_it_is_back(vllm, models):
-    lora, full = models.weights(1), models.weights(2, rank=0)
+    lora = models.weights(1)
+    full = models.weights(2, rank=0)
 
     async def check(engine, other):
-        asked = [request(PROMPT + shift, 2, 100) for shift in range(2)]
+        sample_request = [request(PROMPT + shift, 2, 100) for shift in range(2)]
         expected = await asyncio.gather(
-            *(assert_right(engine, models, lora, each) for each in asked)
+            *(assert_right(engine, models, lora, each) for each in sample_request)
         )
-        await asyncio.gather(*(assert_right(engine, models, full, each) for each in asked))
+        await asyncio.gather(*(assert_right(engine, models, full, each) for each in sample_request))
         assert other.ask("GET", "/weight_info").json()["weight_version"] != "default"
 
         seen = []
-        watched = [assert_right(engine, models, lora, each, seen.append) for each in asked]
-        work = asyncio.gather(*(engine.sample(lora, each) for each in asked), *watched)
+        watched = [assert_right(engine, models, lora, each, seen.append) for each in sample_request]
+        work = asyncio.gather(*(engine.sample(lora, each) for each in sample_request), *watched)
         await eventually(lambda: len(seen) > 20 and other.count("num_requests_running") > 0)
         other.kill()
         assert list(map(tokens_of, (await work)[:2])) == list(map(tokens_of, expected))
@@ -237,9 +241,7 @@ def test_work_moves_off_a_killed_replica_which_is_used_again_when_it_is_back(vll
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_adapter_that_vllm_would_apply_in_part_is_merged_or_refused(tmp_path, caplog, tied):
-    """vLLM takes no adapter on Qwen2's head, and with this flag it loads those on the MLP but skips
-    them.
-    """
+    """vLLM takes no adapter on Qwen2's head. With this flag, it silently skips the MLP's."""
     folder = real_server.save_model(tmp_path, "qwen2", hidden_size=128, tie_word_embeddings=tied)
     models = Models(folder)
 
@@ -274,7 +276,7 @@ def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path, mo
             *(assert_right(engine, models, None, scoring(top_k=3)) for _ in range(3))
         )
 
-        # as if nobody knew of this fault
+        # Without the check for this known fault, the reload check must catch it.
         monkeypatch.setattr(WeightSync, "_check_can_reload", lambda *_: None)
         for weights in (models.weights(rank=0), None):
             with pytest.raises(UserError, match="other answers after it reloaded"):
@@ -296,9 +298,10 @@ def test_experts_are_sampled_and_scored_but_never_reloaded_on_a_cpu(tmp_path, mo
 def test_on_a_gpu_each_kind_of_weights_is_sampled_and_scored_beside_the_others(
     tmp_path, caplog, family, shape
 ):
-    """In bf16, so an answer need only be much nearer to its own weights than to any others."""
+    """In bf16, an answer need only be much nearer to its own weights than to any others."""
     folder = real_server.save_model(tmp_path, family, hidden_size=128, **shape)
-    models, asked = Models(folder), scoring()
+    models = Models(folder)
+    sample_request = scoring()
     versions = [
         None,
         models.weights(1),
@@ -308,17 +311,21 @@ def test_on_a_gpu_each_kind_of_weights_is_sampled_and_scored_beside_the_others(
     plain = list(map(models.plain, versions))
 
     async def check(engine):
-        return await asyncio.gather(*(engine.sample(weights, asked) for weights in versions))
+        return await asyncio.gather(
+            *(engine.sample(weights, sample_request) for weights in versions)
+        )
 
     flags = *real_server.LORA, "--enable-mixed-moe-lora-format"
     with real_server.running(folder, *flags, gpu=True) as server, engine_on(server) as engine:
         results = asyncio.run(check(engine))
     assert "merged" not in caplog.text
     for own, result in enumerate(results):
-        tokens = [*asked.prompt[1:], *result.samples[0].tokens]
+        tokens = [*sample_request.prompt[1:], *result.samples[0].tokens]
         found = np.concatenate([result.prompt.logprobs[1:], result.samples[0].logprobs])
         gaps = [
-            np.abs(found - reference.continuation_logprobs(each, asked.prompt[:1], tokens)).mean()
+            np.abs(
+                found - reference.continuation_logprobs(each, sample_request.prompt[:1], tokens)
+            ).mean()
             for each in plain
         ]
         assert 3 * gaps.pop(own) < min(gaps)

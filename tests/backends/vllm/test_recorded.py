@@ -30,40 +30,44 @@ from tinsmith.backends.vllm.settings import InferenceSettings
 from tinsmith.core.sampling import PromptScoring
 
 PROMPT = np.array([5, 17, 99])
-_OF_THE_MODEL = ("dtype", "max_model_len", "max_logprobs", "logprobs_mode", "quantization")
+_MODEL_CONFIG_KEYS = ("dtype", "max_model_len", "max_logprobs", "logprobs_mode", "quantization")
 
 
 class Recording(fake_server.LoopbackServer):
-    """Between the sampler and a `real.RealVllm` it records, and with none it replays."""
+    """A proxy that records the replies of a `RealVllm`, or replays them if it is given none."""
 
     def __init__(self, model, vllm=None):
         self.exchanges = [] if vllm else json.loads(fake_server.REPLIES.read_text())
-        self._model, self._vllm, self._label = str(model), vllm, "default"
+        self._model = str(model)
+        self._vllm = vllm
+        self._label = "default"
         super().__init__()
 
     def answer(self, path, body):
         if path == "/health":
             return 200, {}
-        asked = {"path": path, "body": self._timeless(body)}
+        call = {"path": path, "body": self._normalized(body)}
+        if "lora_adapter" in path:
+            # These calls are not recorded, because the time of an unload depends on the clock.
+            return self._forward(path, body) if self._vllm else (200, {})
         if self._vllm:
             status, reply = self._forward(path, body)
-            if "lora_adapter" in path:  # when an adapter is unloaded depends on the clock
-                return status, reply
-            self.exchanges.append(
-                found := asked | {"status": status, "reply": self._timeless(reply)}
-            )
-        elif "lora_adapter" in path:
-            return 200, {}
-        elif found := next((each for each in self.exchanges if each | asked == each), None):
-            self.exchanges.remove(found)
+            exchange = call | {"status": status, "reply": self._normalized(reply)}
+            self.exchanges.append(exchange)
         else:
-            return 400, {"error": {"message": f"this was never recorded: {asked}"}}
+            matches = [exchange for exchange in self.exchanges if call.items() <= exchange.items()]
+            if not matches:
+                return 400, {"error": {"message": f"this was never recorded: {call}"}}
+            exchange = matches[0]
+            self.exchanges.remove(exchange)
         reply = json.loads(
-            json.dumps(found["reply"]).replace("MODEL", self._model).replace("PARCEL", self._label)
+            json.dumps(exchange["reply"])
+            .replace("MODEL", self._model)
+            .replace("PARCEL", self._label)
         )
         if path == "/update_weight_version":
             self._label = body["new_version"]
-        return found["status"], (event for event in reply) if isinstance(reply, list) else reply
+        return exchange["status"], (event for event in reply) if isinstance(reply, list) else reply
 
     def _forward(self, path, body):
         try:
@@ -74,17 +78,18 @@ class Recording(fake_server.LoopbackServer):
             reply = error.response
         if reply.text.startswith("data: "):
             return 200, [json.loads(event) for event in re.findall(r"data: (\{.*)", reply.text)]
-        found = reply.json() if reply.text.startswith("{") else {}
-        if "vllm_config" in found:  # most of it describes the machine
-            config, variable = found["vllm_config"], "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+        content = reply.json() if reply.text.startswith("{") else {}
+        if "vllm_config" in content:  # most of it describes the machine
+            config = content["vllm_config"]
+            variable = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
             config = {name: config[name] for name in ("lora_config", "device_config")} | {
-                "model_config": {name: config["model_config"][name] for name in _OF_THE_MODEL}
+                "model_config": {name: config["model_config"][name] for name in _MODEL_CONFIG_KEYS}
             }
-            found = {"vllm_config": config, "vllm_env": {variable: found["vllm_env"][variable]}}
-        return reply.status_code, found
+            content = {"vllm_config": config, "vllm_env": {variable: content["vllm_env"][variable]}}
+        return reply.status_code, content
 
-    def _timeless(self, value):
-        """Without the names and paths that differ from one run to the next."""
+    def _normalized(self, value):
+        """Replaces the names and paths that differ from one run to the next with placeholders."""
         text = json.dumps(value).replace(self._model, "MODEL")
         text = re.sub(r'"[^"]*tinsmith-\w+-\w+-\d+-v\d+"', '"PARCEL"', text)
         text = re.sub(r'"[^"]*tinsmith-\w+-\w+-\d+-(\w+)"', r'"\1"', text)
@@ -92,24 +97,25 @@ class Recording(fake_server.LoopbackServer):
 
 
 async def converse(sampler, models):
-    async def sample(weights, asked, on_token=None):
-        result = await sampler.sample(weights, asked, on_token)
-        SamplerSuite().assert_own_logprobs(models.plain(weights), asked, result)
+    async def sample(weights, sample_request, on_token=None):
+        result = await sampler.sample(weights, sample_request, on_token)
+        SamplerSuite().assert_own_logprobs(models.plain(weights), sample_request, result)
         return result
 
-    lora, seen = models.weights(train_attn=False, train_mlp=False), []
-    asked = dataclasses.replace(
+    lora = models.weights(train_attn=False, train_mlp=False)
+    seen = []
+    sample_request = dataclasses.replace(
         request(PROMPT, max_tokens=3, temperature=0.7, top_p=0.9), top_logprobs=2
     )
     result = await sample(
-        lora, dataclasses.replace(asked, scoring=PromptScoring(True, 2)), seen.append
+        lora, dataclasses.replace(sample_request, scoring=PromptScoring(True, 2)), seen.append
     )
-    (drawn,) = result.samples
-    assert [each.token for each in seen] == drawn.tokens.tolist()
+    (sampled,) = result.samples
+    assert [each.token for each in seen] == sampled.tokens.tolist()
     with torch.no_grad():
-        exact = reference.distribution(models.plain(lora), [*PROMPT, *drawn.tokens[:-1]])
+        exact = reference.distribution(models.plain(lora), [*PROMPT, *sampled.tokens[:-1]])
     np.testing.assert_array_equal(
-        [*result.prompt.top.tokens[1:], *drawn.top.tokens], exact.topk(2).indices
+        [*result.prompt.top.tokens[1:], *sampled.top.tokens], exact.topk(2).indices
     )
     np.testing.assert_allclose(
         result.prompt.logprobs[1:], exact[[0, 1], PROMPT[1:]], rtol=0, atol=1e-4
@@ -134,15 +140,18 @@ def hold_conversation(folder, server):
 
 
 def test_recorded_replies_give_the_models_own_logprobs(tmp_path):
-    server = Recording(folder := real_server.save_model(tmp_path))
+    folder = real_server.save_model(tmp_path)
+    server = Recording(folder)
     hold_conversation(folder, server)
     assert server.exchanges == []
 
 
 @pytest.mark.vllm
 def test_the_real_server_is_asked_what_was_recorded(tmp_path):
-    with real_server.running(folder := real_server.save_model(tmp_path), *real_server.LORA) as vllm:
-        hold_conversation(folder, server := Recording(folder, vllm))
+    folder = real_server.save_model(tmp_path)
+    with real_server.running(folder, *real_server.LORA) as vllm:
+        server = Recording(folder, vllm)
+        hold_conversation(folder, server)
     if os.environ.get("TINSMITH_RECORD"):
         fake_server.REPLIES.write_text(
             "[\n" + ",\n".join(map(json.dumps, server.exchanges)) + "\n]\n"

@@ -1,4 +1,4 @@
-"""Refusals, routing and failures, on servers that stand in for vLLM."""
+"""What the sampler refuses, and how it routes and retries, on fake vLLM servers."""
 
 import asyncio
 import dataclasses
@@ -13,7 +13,7 @@ from tests import needs
 needs.modules("httpx", "ml_dtypes")
 
 from tests.backends.vllm.fake_server import eventually
-from tests.backends.vllm.helpers import assert_from, begin, in_loop
+from tests.backends.vllm.helpers import assert_sampled_from, run_now, start_sampling
 from tests.conformance.sampler import request
 from tinsmith.backends.vllm.factory import open_sampler
 from tinsmith.backends.vllm.replica import Timeouts
@@ -28,7 +28,7 @@ def other_prompt(token, **more):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "message"),
+    ("misconfigure", "message"),
     [
         (
             lambda s: setattr(s, "model", "another/model"),
@@ -60,15 +60,17 @@ def other_prompt(token, **more):
         ),
     ],
 )
-def test_an_unfit_server_is_refused_at_the_start(servers, connect, tmp_path, spoil, message):
-    spoil(servers[1])
+def test_an_unsuitable_server_is_refused_at_the_start(
+    servers, connect, tmp_path, misconfigure, message
+):
+    misconfigure(servers[1])
     with pytest.raises(UserError, match=message):
         connect(*servers)
     assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
-    ("asked", "message"),
+    ("sample_request", "message"),
     [
         (request(temperature=2.5), "temperature: vLLM takes 0, or from 0.01 to 2"),
         (request(temperature=0.005), "temperature"),
@@ -84,9 +86,9 @@ def test_an_unfit_server_is_refused_at_the_start(servers, connect, tmp_path, spo
         (dataclasses.replace(request(), images=[Image(0, b"")]), "images are not offered"),
     ],
 )
-def test_what_vllm_cannot_do_is_refused_by_name(server, connect, asked, message):
+def test_what_vllm_cannot_do_is_refused_by_name(server, connect, sample_request, message):
     with pytest.raises(UserError, match=message):
-        asyncio.run(connect(server).sample(None, asked))
+        asyncio.run(connect(server).sample(None, sample_request))
 
 
 def test_a_size_of_the_built_in_sampler_is_said_to_have_no_effect(server, models, tmp_path, caplog):
@@ -105,28 +107,28 @@ def test_a_group_and_an_episode_stay_together_and_new_work_goes_to_the_least_loa
 ):
     sampler = connect(*servers)
 
-    @in_loop
+    @run_now
     async def _():
-        for each in servers:
-            each.flowing.clear()
+        for server in servers:
+            server.streaming.clear()
         group = [
             other_prompt(10, count=2),
             other_prompt(10),
             request(np.array([1, 2, 3, 10, 50, 51])),
         ]
         work = []
-        for asked, total in zip(
+        for sample_request, total in zip(
             [*group, *map(other_prompt, (11, 12, 13))], range(2, 8), strict=True
         ):
-            work.append(begin(sampler, None, asked))
+            work.append(start_sampling(sampler, None, sample_request))
             await eventually(
-                lambda total=total: sum(len(each.running) for each in servers) == total
+                lambda total=total: sum(len(server.running) for server in servers) == total
             )
-        for each in servers:
-            each.flowing.set()
+        for server in servers:
+            server.streaming.set()
         await asyncio.gather(*work)
 
-    assert [[body["token_ids"][3] for body in each.samples] for each in servers] == [
+    assert [[body["token_ids"][3] for body in server.samples] for server in servers] == [
         [10] * 4,
         [11, 12, 13],
     ]
@@ -135,17 +137,17 @@ def test_a_group_and_an_episode_stay_together_and_new_work_goes_to_the_least_loa
 def test_connections_are_limited_and_cancelling_frees_them(server, connect):
     sampler = connect(server, max_connections=3)
 
-    @in_loop
+    @run_now
     async def _():
-        server.flowing.clear()
-        work = begin(sampler, None, request(count=10))
+        server.streaming.clear()
+        work = start_sampling(sampler, None, request(count=10))
         await eventually(lambda: len(server.running) == 3)
         await asyncio.sleep(0.1)
         work.cancel()
         await eventually(lambda: not server.running)
         assert len(server.samples) == 3
-        server.flowing.set()
-        await assert_from(sampler, None)
+        server.streaming.set()
+        await assert_sampled_from(sampler, None)
 
 
 @pytest.mark.parametrize("death", ["closes", "hangs"])
@@ -154,59 +156,64 @@ def test_work_moves_off_a_replica_that_dies_which_is_used_again_later(
 ):
     caplog.set_level(logging.INFO, "tinsmith")
     first, second = servers
-    sampler, lora, seen = (
-        connect(*servers, timeouts=Timeouts(poll=0.02, health=1)),
-        models.weights(),
-        [],
-    )
+    sampler = connect(*servers, timeouts=Timeouts(poll=0.02, health=1))
+    lora = models.weights()
+    seen = []
 
-    @in_loop
+    @run_now
     async def _():
-        await assert_from(sampler, lora)
+        await assert_sampled_from(sampler, lora)
         home, other = servers if first.samples else (second, first)
-        home.flowing.clear()
-        work = [begin(sampler, lora), begin(sampler, lora, on_token=seen.append)]
+        home.streaming.clear()
+        work = [start_sampling(sampler, lora), start_sampling(sampler, lora, on_token=seen.append)]
         await eventually(lambda: len(seen) == 3 and len(home.running) == 2)
-        home.close() if death == "closes" else home.healthy.clear()
+        if death == "closes":
+            home.close()
+        else:
+            home.healthy.clear()
         await asyncio.gather(*work)
-        assert [drawn.token for drawn in seen] == list(range(40, 48))
+        assert [sampled.token for sampled in seen] == list(range(40, 48))
         assert sorted(len(body["token_ids"]) for body in other.samples) == [40, 43]
 
-        home.forget()
-        home.flowing.set()
-        home.start() if death == "closes" else home.healthy.set()
+        home.reset()
+        home.streaming.set()
+        if death == "closes":
+            home.start()
+        else:
+            home.healthy.set()
         await eventually(lambda: f"{home.url} is up" in caplog.text)
         home.samples.clear()
         for token in range(2):
-            await assert_from(sampler, lora, other_prompt(token))
+            await assert_sampled_from(sampler, lora, other_prompt(token))
         assert len(home.samples) == 1
 
 
 def test_each_way_of_ending_is_retried_or_refused(server, connect):
     sampler = connect(server)
 
-    @in_loop
+    @run_now
     async def _():
-        server.endings = ["abort", "error"]
-        await assert_from(sampler, None)
-        server.endings = ["repetition"]
+        server.finish_reasons = ["abort", "error"]
+        await assert_sampled_from(sampler, None)
+        server.finish_reasons = ["repetition"]
         with pytest.raises(UserError, match="for the reason 'repetition'"):
             await sampler.sample(None, request())
-        server.endings = ["nan"]
+        server.finish_reasons = ["nan"]
         with pytest.raises(UserError, match="diverged"):
             await sampler.sample(None, request())
-        server.endings = ["error"] * 9
+        server.finish_reasons = ["error"] * 9
         with pytest.raises(HttpError, match=r"failed 4 times.*the engine failed"):
             await sampler.sample(None, request())
 
 
 def test_an_outage_is_waited_out_for_a_time(server, connect, caplog):
-    patient, hasty = connect(server), connect(server, timeouts=Timeouts(poll=0.02, outage=0.2))
+    patient = connect(server)
+    hasty = connect(server, timeouts=Timeouts(poll=0.02, outage=0.2))
     server.close()
 
-    @in_loop
+    @run_now
     async def _():
-        waiting = begin(patient)
+        waiting = start_sampling(patient)
         with pytest.raises(
             HttpError, match=f"no vLLM server has been usable for 0.2 s: {server.url}"
         ):

@@ -1,4 +1,4 @@
-"""How adapters and whole weights reach servers that stand in for vLLM."""
+"""How adapters and full models reach fake vLLM servers."""
 
 import asyncio
 import dataclasses
@@ -11,7 +11,7 @@ from tests import needs
 needs.modules("httpx", "ml_dtypes")
 
 from tests.backends.vllm.fake_server import eventually
-from tests.backends.vllm.helpers import assert_from, begin, in_loop
+from tests.backends.vllm.helpers import assert_sampled_from, run_now, start_sampling
 from tests.conformance.sampler import request
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.core.errors import UserError
@@ -22,14 +22,15 @@ from tinsmith.core.weights import InFlightWeights
 def test_an_adapter_that_vllm_cannot_apply_whole_is_merged_or_refused(
     server, connect, models, caplog
 ):
-    server.ignored = "up_proj"
+    server.ignored_layer = "up_proj"
     sampler = connect(server)
 
-    @in_loop
+    @run_now
     async def _():
-        await assert_from(sampler, models.weights(train_mlp=False))
+        await assert_sampled_from(sampler, models.weights(train_mlp=False))
         assert server.reloads == []
-        await assert_from(sampler, merged := models.weights(train_unembed=False))
+        merged = models.weights(train_unembed=False)
+        await assert_sampled_from(sampler, merged)
         assert server.reloads == [0, merged.version]
         assert "it ignores adapters on model.layers.*.mlp.up_proj" in caplog.text
         with pytest.raises(UserError, match=r"up_proj.*ties to its embeddings.*train_unembed"):
@@ -52,18 +53,18 @@ def test_an_adapter_is_never_merged_into_weights_that_would_round_it_away(
     server, connect, models, precision, named
 ):
     server.config["model_config"] |= precision
-    server.ignored = "up_proj"
+    server.ignored_layer = "up_proj"
     sampler = connect(server)
 
-    @in_loop
+    @run_now
     async def _():
         with pytest.raises(
             UserError, match=rf"up_proj.* in {named} would round .*train_mlp set to false.*built-in"
         ):
             await sampler.sample(models.weights(train_unembed=False), request())
-        await assert_from(sampler, models.weights(train_mlp=False))
+        await assert_sampled_from(sampler, models.weights(train_mlp=False))
         assert server.reloads == []
-        await assert_from(sampler, models.weights(rank=0))
+        await assert_sampled_from(sampler, models.weights(rank=0))
 
 
 def test_a_bfloat16_server_without_lora_is_told_its_flag(server, connect, models):
@@ -74,9 +75,9 @@ def test_a_bfloat16_server_without_lora_is_told_its_flag(server, connect, models
     assert server.reloads == []
 
 
-def test_one_refusal_gives_the_remedy_for_each_group_of_layers(server, connect, models):
+def test_one_error_gives_the_remedy_for_each_group_of_layers(server, connect, models):
     server.config["model_config"]["dtype"] = "torch.bfloat16"
-    server.ignored = "_proj"
+    server.ignored_layer = "_proj"
     with pytest.raises(
         UserError, match="train_attn set to false and train with train_mlp set to false, or"
     ):
@@ -86,40 +87,46 @@ def test_one_refusal_gives_the_remedy_for_each_group_of_layers(server, connect, 
 def test_an_adapter_lasts_as_long_as_its_weights_and_comes_back_if_it_is_evicted(
     server, connect, models, tmp_path
 ):
-    sampler, neighbour, kept = connect(server), connect(server), [models.weights()]
+    sampler = connect(server)
+    neighbour = connect(server)
+    live_weights = [models.weights()]
 
-    def ours():
+    def trained_adapters():
         return [name for name in list(server.adapters) if "-v" in name]
 
-    @in_loop
+    @run_now
     async def _():
-        await assert_from(sampler, kept[0])
+        await assert_sampled_from(sampler, live_weights[0])
         server.adapters.clear()
-        await assert_from(sampler, kept[0], request(count=8))
-        await assert_from(neighbour, kept[0])
-        assert len(ours()) == len(list(tmp_path.glob("*/*-v*"))) == 2
-        kept.clear()
+        await assert_sampled_from(sampler, live_weights[0], request(count=8))
+        await assert_sampled_from(neighbour, live_weights[0])
+        assert len(trained_adapters()) == len(list(tmp_path.glob("*/*-v*"))) == 2
+        live_weights.clear()
         gc.collect()
-        await eventually(lambda: not ours() and not list(tmp_path.glob("*/*-v*")))
+        await eventually(lambda: not trained_adapters() and not list(tmp_path.glob("*/*-v*")))
 
     sampler.close()
     neighbour.close()
     assert (server.adapters, list(tmp_path.iterdir())) == ({}, [])
 
 
-def test_whole_weights_take_turns_and_the_base_model_is_put_back(server, connect, models):
-    sampler, one, two = connect(server), models.weights(1, rank=0), models.weights(2, rank=0)
+def test_full_models_are_served_one_at_a_time_and_the_base_model_is_put_back(
+    server, connect, models
+):
+    sampler = connect(server)
+    one = models.weights(1, rank=0)
+    two = models.weights(2, rank=0)
 
-    @in_loop
+    @run_now
     async def _():
-        await assert_from(sampler, two)
-        server.flowing.clear()
-        work = [begin(sampler, one)]
+        await assert_sampled_from(sampler, two)
+        server.streaming.clear()
+        work = [start_sampling(sampler, one)]
         await eventually(lambda: server.running)
-        work += [begin(sampler, weights) for weights in (two, None, one, two, None, one)]
+        work += [start_sampling(sampler, weights) for weights in (two, None, one, two, None, one)]
         await asyncio.sleep(0.1)
         assert len(server.running) == 1
-        server.flowing.set()
+        server.streaming.set()
         await asyncio.gather(*work)
 
     sampler.close()
@@ -130,20 +137,22 @@ def test_whole_weights_take_turns_and_the_base_model_is_put_back(server, connect
 
 def test_a_server_that_a_reload_corrupts_answers_nobody_until_it_restarts(server, connect, models):
     server.reload_error = 0.5
-    sampler, neighbour, full = connect(server), connect(server), models.weights(rank=0)
+    sampler = connect(server)
+    neighbour = connect(server)
+    full = models.weights(rank=0)
 
     async def assert_refused(client, weights):
         with pytest.raises(UserError, match=r"other answers after it reloaded .* Restart it"):
             await client.sample(weights, request())
 
-    @in_loop
+    @run_now
     async def _():
-        await assert_from(neighbour, None)
+        await assert_sampled_from(neighbour, None)
         for client, weights in [(sampler, full), (sampler, None), (neighbour, None)]:
             await assert_refused(client, weights)
-        server.forget()
+        server.reset()
         await assert_refused(sampler, full)
-        await assert_from(sampler, None)
+        await assert_sampled_from(sampler, None)
 
     assert server.reloads == [0]
 
@@ -151,15 +160,18 @@ def test_a_server_that_a_reload_corrupts_answers_nobody_until_it_restarts(server
 def test_an_adapter_is_unloaded_though_its_sample_was_cancelled_while_it_loaded(
     server, connect, models
 ):
-    sampler, kept = connect(server), [models.weights(0), models.weights(1)]
+    sampler = connect(server)
+    live_weights = [models.weights(0), models.weights(1)]
 
-    @in_loop
+    @run_now
     async def _():
-        await assert_from(sampler, kept[0])
+        await assert_sampled_from(sampler, live_weights[0])
         server.loading.clear()
-        work = begin(sampler, kept[1])
+        work = start_sampling(sampler, live_weights[1])
         await eventually(
-            lambda: any(name.endswith(f"-v{kept[1].version}") for name in list(server.adapters))
+            lambda: any(
+                name.endswith(f"-v{live_weights[1].version}") for name in list(server.adapters)
+            )
         )
         work.cancel()
         await asyncio.sleep(0.1)
@@ -170,34 +182,38 @@ def test_an_adapter_is_unloaded_though_its_sample_was_cancelled_while_it_loaded(
     assert server.adapters == {}
 
 
-@pytest.mark.parametrize("watched", [False, True])
-def test_no_token_comes_from_the_wrong_weights(server, connect, models, watched):
-    server.label, server.weights = "left-by-a-crash", "left-v77"
-    sampler, full, seen = connect(server), models.weights(rank=0), []
+@pytest.mark.parametrize("with_callback", [False, True])
+def test_no_token_comes_from_the_wrong_weights(server, connect, models, with_callback):
+    server.label = "left-by-a-crash"
+    server.weights = "left-v77"
+    sampler = connect(server)
+    full = models.weights(rank=0)
+    seen = []
 
-    @in_loop
+    @run_now
     async def _():
-        await assert_from(sampler, None)
-        await assert_from(sampler, full)
-        server.forget()
-        await assert_from(sampler, full, on_token=seen.append if watched else None)
-        server.forget()
+        await assert_sampled_from(sampler, None)
+        await assert_sampled_from(sampler, full)
+        server.reset()
+        await assert_sampled_from(sampler, full, on_token=seen.append if with_callback else None)
+        server.reset()
         stop = load_tokenizer(models.folder, None).token_bytes(42).decode()
         (stopped,) = (await sampler.sample(full, request(stop_strings=(stop,)))).samples
         assert (stopped.stop_reason, stopped.logprobs.tolist()) == ("stop", [-full.version] * 3)
 
-    assert [drawn.logprob for drawn in seen] == [-full.version] * 8 * watched
+    assert [sampled.logprob for sampled in seen] == [-full.version] * 8 * with_callback
     salts = [body["cache_salt"] for body in server.samples]
     assert salts[0] != salts[1] == salts[2] != salts[3] == salts[4] != salts[5]
 
 
 @pytest.mark.parametrize("rank", [4, 0])
 def test_an_in_flight_sample_moves_on_at_its_next_token(server, connect, models, rank):
-    old, new = models.weights(1, rank), models.weights(2, rank)
+    old = models.weights(1, rank)
+    new = models.weights(2, rank)
     policy = InFlightWeights(old)
 
-    def on_token(drawn):
-        if drawn.token == 41:
+    def on_token(sampled):
+        if sampled.token == 41:
             policy.latest = new
 
     (sample,) = asyncio.run(connect(server).sample(policy, request(), on_token)).samples
@@ -209,20 +225,25 @@ def test_an_in_flight_sample_moves_on_at_its_next_token(server, connect, models,
     assert sample.tokens.tolist() == list(range(40, 48))
 
 
-def test_a_prompt_is_scored_in_one_pass_only_while_no_adapted_head_runs(server, connect, models):
-    sampler, lora = connect(server), models.weights()
-    asked = dataclasses.replace(request(max_tokens=1), scoring=PromptScoring(logprobs=True))
+def test_a_prompt_is_scored_in_one_request_only_while_no_adapted_head_runs(server, connect, models):
+    sampler = connect(server)
+    lora = models.weights()
+    sample_request = dataclasses.replace(
+        request(max_tokens=1), scoring=PromptScoring(logprobs=True)
+    )
 
-    @in_loop
+    @run_now
     async def _():
-        assert set((await sampler.sample(lora, asked)).prompt.logprobs[1:]) == {-lora.version}
+        assert set((await sampler.sample(lora, sample_request)).prompt.logprobs[1:]) == {
+            -lora.version
+        }
         assert server.scored == []
-        server.flowing.clear()
-        sampling = begin(sampler, lora)
+        server.streaming.clear()
+        sampling = start_sampling(sampler, lora)
         await eventually(lambda: server.running)
-        scoring = asyncio.create_task(sampler.sample(None, asked))
+        scoring = asyncio.create_task(sampler.sample(None, sample_request))
         await asyncio.sleep(0.1)
-        server.flowing.set()
+        server.streaming.set()
         await sampling
         assert set((await scoring).prompt.logprobs[1:]) == {0}
         assert server.scored == [set()]

@@ -86,7 +86,7 @@ class ShardedForwardBackward(ForwardBackward):
                 self._gradient_shards[name].copy_(tensor[layout.shards[name].index])
 
     def _gather_adapter_weights(self) -> Tensor:
-        """Returns the whole adapter, flat. Each worker writes its shards into zeros, and all sum."""
+        """Returns the whole flat adapter, as the sum of every worker's shards among zeros."""
         layout = self.state.layout
         dtype = torch.float32 if layout.spec.value_head else self._model.dtype
         flat = torch.zeros(self._adapter_layout.size, dtype=dtype, device=self._mesh.device)

@@ -32,7 +32,7 @@ def patch_for_cpu() -> None:
 
 
 def keep_router_off_transformer_engine() -> None:
-    """Stops the MoE router from using Transformer Engine, as it would wherever that is installed."""
+    """Stops the MoE router from using Transformer Engine wherever that is installed."""
     moe_utils.te_general_gemm = None
 
 

@@ -99,7 +99,7 @@ class PipelineStage:
             drop_cached_activations(self.gpt)  # Their graph leads to the trained model's tensors.
 
     def forward(self, pack: Pack) -> Tensor:
-        """Returns the next stage's input, or on the last stage the head's: [tokens, hidden_size]."""
+        """Returns the next stage's input, or at the last the head's, [tokens, hidden_size]."""
         num_tokens = len(pack.tokens)
         # Sequence parallelism gives each tensor-parallel worker an equal part of the tokens.
         padding = (0, -num_tokens % self.groups.tp.size())

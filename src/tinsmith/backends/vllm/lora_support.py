@@ -59,7 +59,7 @@ class LoraSupportChecker:
         self._lock = asyncio.Lock()
 
     async def find_limitations(self, targets: Sequence[LoRATarget]) -> list[LoraLimitation]:
-        """Returns the first limitation in each layer group, so that one error gives all remedies."""
+        """Returns each layer group's first limitation, so that one error has every remedy."""
         if not self._pool.server_info.enable_lora:
             return [_missing_flag("--enable-lora")]
         group_by_pattern = {layer_pattern(target): target.group for target in targets}
@@ -102,7 +102,7 @@ class LoraSupportChecker:
         return LoraLimitation(f"it ignores adapters on {pattern}", remedy)
 
     def _targets_to_load(self, pattern: str) -> list[LoRATarget]:
-        """Returns the matching targets. vLLM takes a layer's stacks of experts only all together."""
+        """Returns the matching targets. vLLM takes a layer's expert stacks only together."""
         parent = pattern.rpartition(".")[0]
         targets = []
         for target in self._metadata.targets:

@@ -113,7 +113,7 @@ class Replica:
         return adapter.name if adapter else self.server_info.served_model_name
 
     def mark_up(self, server_info: ServerInfo) -> None:
-        """Starts using the server. It may have restarted while it was down, and lost its weights."""
+        """Starts using the server, which may have restarted and lost its weights."""
         self.server_info = server_info
         self.is_up = True
         self._label = None

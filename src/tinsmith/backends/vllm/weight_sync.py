@@ -1,4 +1,4 @@
-"""Writes each version of the weights for vLLM, as an adapter or a full model, and frees it later."""
+"""Writes each version of the weights for vLLM, as an adapter or a full model, and frees it."""
 
 import asyncio
 import contextlib

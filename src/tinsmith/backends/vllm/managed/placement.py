@@ -110,7 +110,7 @@ def reserve_dedicated(
 def _reserve_trainer_gpus(
     trainer_placements: Sequence[DevicePlacement], stack: contextlib.ExitStack
 ) -> int:
-    """Makes Ray count the trainer's GPUs as taken, and returns how many of the cluster's they are."""
+    """Makes Ray count the trainer's GPUs as taken, and returns how many of Ray's they are."""
     count = 0
     for worker in trainer_placements:
         if not worker.gpu:
