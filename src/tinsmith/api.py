@@ -1,4 +1,4 @@
-"""The Python API, which the `train` and `eval` commands call too."""
+"""The Python API, and what the `train`, `eval` and `check` commands share with it."""
 
 import asyncio
 import concurrent.futures
@@ -25,39 +25,45 @@ T = TypeVar("T")
 
 
 def train(config: ConfigSource, /, *, progress: bool = True, **overrides: Any) -> Run:
-    """Trains, or resumes the run that is in `run_dir`. It may be called inside a running event loop.
+    """Trains, or resumes the run that is in `run_dir`. It works inside a running event loop too.
 
-    `config` is a TOML file or a mapping of the same shape. An override replaces a key, or is merged into a table.
+    `config` is a TOML file, a run's folder, or a mapping of the same shape as the file. An override
+    replaces a key, or is merged into a table. With `progress=False`, nothing is printed.
     """
     return run_blocking(train_async(config, progress=progress, **overrides))
 
 
 async def train_async(config: ConfigSource, /, *, progress: bool = True, **overrides: Any) -> Run:
-    """As `train`. When it is cancelled, it saves the steps that it has made."""
-    return await _leaving_nothing(
-        run_training(resolve_config(config, overrides), quiet=not progress)
-    )
+    """Does what `train` does, as a coroutine. If cancelled, it saves the steps that it has made."""
+    resolved = resolve_config(config, overrides)
+    return await _then_return_memory(run_training(resolved, quiet=not progress))
 
 
 def evaluate(
     config: ConfigSource, /, *, progress: bool = True, **overrides: Any
 ) -> dict[str, float]:
-    """The metrics on `eval.data` of `checkpoint`, of the run if `config` is a run's folder, or of the base model."""
+    """Returns a model's metrics on `eval.data`. The arguments are those of `train`.
+
+    The model is `checkpoint` if that is set, the run's own if `config` is a run's folder, and
+    otherwise the base model.
+    """
     return run_blocking(evaluate_async(config, progress=progress, **overrides))
 
 
 async def evaluate_async(
     config: ConfigSource, /, *, progress: bool = True, **overrides: Any
 ) -> dict[str, float]:
-    """As `evaluate`."""
-    report = await _leaving_nothing(
-        run_evaluation(resolve_config(config, overrides, evaluating=True), quiet=not progress)
-    )
+    """Does what `evaluate` does, as a coroutine."""
+    resolved = resolve_config(config, overrides, evaluating=True)
+    report = await _then_return_memory(run_evaluation(resolved, quiet=not progress))
     return dict(report.metrics)
 
 
-async def _leaving_nothing(work: Coroutine[Any, Any, T]) -> T:
-    """So that a sweep in one process needs no more memory than its largest run."""
+async def _then_return_memory(work: Coroutine[Any, Any, T]) -> T:
+    """Awaits the work, and then gives the memory that it freed back to the operating system.
+
+    A sweep in one process therefore needs no more memory than its largest run.
+    """
     try:
         return await work
     finally:
@@ -65,67 +71,76 @@ async def _leaving_nothing(work: Coroutine[Any, Any, T]) -> T:
 
 
 def resolve_config(
-    given: ConfigSource,
+    source: ConfigSource,
     overrides: Mapping[str, Any],
     *,
     evaluating: bool = False,
-    problems: ErrorCollector | None = None,
+    errors: ErrorCollector | None = None,
 ) -> Config:
-    """Also readies this process for it."""
-    config = load_config(given, overrides, evaluating=evaluating, problems=problems)
-    with contextlib.suppress(UserError):  # opening the model reports it, with any other problems
+    """Loads a config, and prepares this process to run it.
+
+    The result includes any chat template variables that it inherits from its checkpoint.
+    """
+    config = load_config(source, overrides, evaluating=evaluating, errors=errors)
+    with contextlib.suppress(UserError):  # Opening the model reports it, with any other errors.
         variables = launch.run_chat_format(config, evaluating=evaluating).variables
-        rollout = config.rollout.model_copy(update={"chat_template_kwargs": variables})
-        config = config.model_copy(update={"rollout": rollout}) if variables else config
+        if variables:
+            rollout = config.rollout.model_copy(update={"chat_template_kwargs": variables})
+            config = config.model_copy(update={"rollout": rollout})
     use_module_path(config.module_path)
-    raise_descriptor_limit()  # a rollout may hold sockets and pipes
+    raise_descriptor_limit()  # Each rollout may hold sockets and pipes.
     return config
 
 
 async def run_training(config: Config, *, quiet: bool = False) -> Run:
+    """Trains on a resolved config, and shows the progress on standard output."""
     with Display(quiet=quiet) as display:
         return await run.train(config, launch.models(config), display)
 
 
-async def run_check(config: Config, request: CheckRequest, problems: ErrorCollector) -> CheckReport:
+async def run_check(config: Config, request: CheckRequest, errors: ErrorCollector) -> CheckReport:
+    """Checks a resolved config, and shows the progress on standard error."""
     with Display(stderr=True) as display:
-        display.entered("reading")
-        return await check(config, launch.models(config), request, problems, display.counted)
+        display.on_phase("reading")
+        return await check(config, launch.models(config), request, errors, display.on_progress)
 
 
 async def run_evaluation(config: Config, *, quiet: bool = False) -> MetricsReport:
+    """Evaluates on a resolved config, and shows the progress on standard error."""
     with Display(quiet=quiet, stderr=True) as display:
-        display.console.print(
-            f"Evaluating {config.checkpoint or f'the base model, {config.model}'}"
-        )
-        display.entered("evaluating")
+        subject = config.checkpoint or f"the base model, {config.model}"
+        display.console.print(f"Evaluating {subject}")
+        display.on_phase("evaluating")
         return await run.evaluate(config, launch.models(config, evaluating=True))
 
 
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
-    """Runs it on a loop of its own, in a thread. Ctrl-C cancels it, and waits for it to wind up."""
-    stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+    """Runs the coroutine on an event loop in a thread of its own, and returns its result.
+
+    Unlike `asyncio.run`, this works where a loop is already running, as in a notebook. Ctrl-C
+    cancels the coroutine, and is raised once that has wound up.
+    """
+    cancel_request: concurrent.futures.Future[None] = concurrent.futures.Future()
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
 
-    async def until_stopped() -> T:
+    async def run_until_cancelled() -> T:
         task = asyncio.create_task(work)
-        asyncio.wrap_future(stop).add_done_callback(lambda _: task.cancel())
+        asyncio.wrap_future(cancel_request).add_done_callback(lambda _: task.cancel())
         return await task
 
-    def main() -> None:
+    def run_loop() -> None:
         try:
-            outcome.set_result(asyncio.run(until_stopped()))
+            outcome.set_result(asyncio.run(run_until_cancelled()))
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=main, name="tinsmith", daemon=True).start()
+    threading.Thread(target=run_loop, name="tinsmith", daemon=True).start()
     try:
-        while concurrent.futures.wait(
-            [outcome], 0.2
-        ).not_done:  # a signal that another thread took wakes no wait
-            pass
+        # The wait is short, because a signal that another thread receives does not interrupt it.
+        while not outcome.done():
+            concurrent.futures.wait([outcome], timeout=0.2)
     except KeyboardInterrupt:
-        stop.set_result(None)
+        cancel_request.set_result(None)
         with contextlib.suppress(asyncio.CancelledError):
             outcome.result()
         raise

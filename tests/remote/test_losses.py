@@ -11,7 +11,7 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
 from tinsmith.rollout.trajectory import Segment
-from tinsmith.trainer import supervised
+from tinsmith.trainer.methods import sft
 
 CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.28}
 CLIENT = "cross_entropy"  # which carries the gradient of a loss that runs in the client
@@ -170,7 +170,7 @@ def test_a_users_broken_loss_fails_at_the_start_and_leaves_the_model_usable(serv
 def test_a_norm_that_the_server_does_not_report_is_left_out_of_the_metrics(server):
     async def work(service):
         example = [Segment(np.array([5, 6, 7]), np.array([False, True, True]))]
-        return await supervised.train_step(
+        return await sft.train_step(
             await service.create_training_client(SPEC), [example], AdamParams(1e-3)
         )
 

@@ -106,8 +106,8 @@ def test_dynamic_sampling_keeps_a_group_whose_rewards_differ(trajectories, kept)
         "zero_reward_on_non_stop": True,
         "overlong_buffer_len": 4,
     }
-    assert AlgorithmSettings.parse(table).keeps(group(*trajectories)) == kept
-    assert AlgorithmSettings().keeps(group(*trajectories))
+    assert AlgorithmSettings.parse(table).keeps_group(group(*trajectories)) == kept
+    assert AlgorithmSettings().keeps_group(group(*trajectories))
 
 
 @pytest.mark.parametrize(

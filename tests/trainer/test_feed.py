@@ -38,7 +38,7 @@ def drive(outcome, *, batch_size, staleness, steps, first=0, started=0, batches=
 
     async def run():
         nonlocal version
-        feed = RolloutBuffer(
+        buffer = RolloutBuffer(
             sample,
             lambda group: batches == 1 or group is GOOD,
             batch_size,
@@ -47,11 +47,11 @@ def drive(outcome, *, batch_size, staleness, steps, first=0, started=0, batches=
             steps,
             started,
         )
-        taken = []
+        batches_taken = []
         for version in range(first, steps):
-            taken.append((await feed.take(version), len(began)))
-        await feed.close()
-        return taken
+            batches_taken.append((await buffer.next_batch(version), len(began)))
+        await buffer.close()
+        return batches_taken
 
     return asyncio.run(run()), began
 
@@ -68,51 +68,55 @@ def test_no_group_is_older_than_the_bound_and_each_is_seen_once(seed):
         FAILED if number % 3 == 0 and rng.random() < 0.5 else rng.choice([GOOD, FLAT])
         for number in range(999)
     ]
-    taken, began = drive(
+    batches_taken, began = drive(
         kinds.__getitem__, batch_size=size, staleness=staleness, steps=12, batches=batches, rng=rng
     )
     ages = [
-        step - began[each.number] for step, (batch, _) in enumerate(taken) for each in batch.seen
+        step - began[each.row_index]
+        for step, (batch, _) in enumerate(batches_taken)
+        for each in batch.sampled
     ]
     assert max(ages) <= staleness
-    assert [each.number for batch, _ in taken for each in batch.seen] == list(range(len(began)))
+    assert [each.row_index for batch, _ in batches_taken for each in batch.sampled] == list(
+        range(len(began))
+    )
     assert all(
-        all(each.group.trajectories for each in batch.kept) and len(batch.kept) <= size
-        for batch, _ in taken
+        all(each.group.trajectories for each in batch.trained) and len(batch.trained) <= size
+        for batch, _ in batches_taken
     )
 
 
 def test_sampling_runs_as_far_ahead_as_the_bound_allows():
-    taken, _ = drive(lambda number: GOOD, batch_size=2, staleness=2, steps=6)
-    assert [[each.version for each in batch.kept] for batch, _ in taken] == [
+    batches_taken, _ = drive(lambda number: GOOD, batch_size=2, staleness=2, steps=6)
+    assert [[each.version for each in batch.trained] for batch, _ in batches_taken] == [
         [each] * 2 for each in (0, 0, 0, 1, 2, 3)
     ]
 
 
 def test_a_resumed_run_admits_only_its_window():
-    taken, began = drive(
+    batches_taken, began = drive(
         lambda number: GOOD, batch_size=4, staleness=1, steps=20, first=10, started=40
     )
-    assert (taken[0][1], min(began)) == (8, 40)
+    assert (batches_taken[0][1], min(began)) == (8, 40)
 
 
 def test_dynamic_sampling_draws_until_the_batch_is_full():
     ((batch, _),), _ = drive(
         lambda n: FLAT if n % 2 else GOOD, batch_size=3, staleness=0, steps=1, batches=5
     )
-    assert ([each.number for each in batch.kept], len(batch.seen)) == ([0, 2, 4], 5)
+    assert ([each.row_index for each in batch.trained], len(batch.sampled)) == ([0, 2, 4], 5)
 
 
 def test_dynamic_sampling_gives_up_on_a_constant_reward():
     ((batch, _),), _ = drive(lambda number: FLAT, batch_size=3, staleness=0, steps=1, batches=5)
-    assert (len(batch.kept), len(batch.seen)) == (0, 15)
+    assert (len(batch.trained), len(batch.sampled)) == (0, 15)
 
 
 def test_one_bad_row_does_not_end_a_run_whose_batch_is_one_row():
-    taken, _ = drive(
+    batches_taken, _ = drive(
         lambda number: FAILED if number == 1 else GOOD, batch_size=1, staleness=0, steps=3
     )
-    assert [batch.kept[0].number for batch, _ in taken] == [0, 2, 3]
+    assert [batch.trained[0].row_index for batch, _ in batches_taken] == [0, 2, 3]
 
 
 def test_a_run_in_which_all_fail_stops_with_the_cause():
@@ -121,18 +125,20 @@ def test_a_run_in_which_all_fail_stops_with_the_cause():
 
 
 def test_a_run_in_which_most_fail_for_long_stops_too():
-    ailing = Group(GOOD.row, GOOD.trajectories, FAILED.failures * 4)
-    drive(lambda number: GOOD if number == 4 else ailing, batch_size=1, staleness=0, steps=9)
+    mostly_failed = Group(GOOD.row, GOOD.trajectories, FAILED.failures * 4)
+    drive(lambda number: GOOD if number == 4 else mostly_failed, batch_size=1, staleness=0, steps=9)
     with pytest.raises(UserError, match=r"failed for 5 steps.*no grader"):
-        drive(lambda number: ailing, batch_size=1, staleness=0, steps=9)
+        drive(lambda number: mostly_failed, batch_size=1, staleness=0, steps=9)
 
 
 def test_replies_that_make_the_grader_raise_do_not_stop_a_run_in_which_it_can_read_a_few():
     def outcome(number):
         return scored(1 if number % 20 == 19 else None, *[None] * 7)
 
-    taken, _ = drive(outcome, batch_size=2, staleness=0, steps=12)
-    assert [each.number for batch, _ in taken for each in batch.kept] == list(range(24))
+    batches_taken, _ = drive(outcome, batch_size=2, staleness=0, steps=12)
+    assert [each.row_index for batch, _ in batches_taken for each in batch.trained] == list(
+        range(24)
+    )
 
 
 def test_a_grader_that_raises_on_everything_stops_the_run():
@@ -148,9 +154,9 @@ def test_dynamic_sampling_judges_a_group_by_the_rewards_that_its_failures_end_wi
     async def sample(number):
         return groups[number]
 
-    keeps = AlgorithmSettings.parse({"dynamic_sampling": {"type": "filter"}}).keeps
-    batch = asyncio.run(RolloutBuffer(sample, keeps, 2, 0, 5, 1).take(0))
-    assert [[each.reward for each in drawn.group.trajectories] for drawn in batch.kept] == [
+    keeps = AlgorithmSettings.parse({"dynamic_sampling": {"type": "filter"}}).keeps_group
+    batch = asyncio.run(RolloutBuffer(sample, keeps, 2, 0, 5, 1).next_batch(0))
+    assert [[each.reward for each in sampled.group.trajectories] for sampled in batch.trained] == [
         [0, -3],
         [-3, 1],
     ]

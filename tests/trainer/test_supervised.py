@@ -25,7 +25,7 @@ from tinsmith.engine.local_service import LocalService
 from tinsmith.launch import open_engine
 from tinsmith.rollout.trajectory import Segment
 from tinsmith.trainer.data.loss_masks import tokenise
-from tinsmith.trainer.supervised import held_out_loss, train_step
+from tinsmith.trainer.methods.sft import held_out_loss, train_step
 
 ASKED = "<|turn|>user\nhi<|over|>\n<|turn|>assistant\n"
 AGAIN = f"\n{ASKED}"

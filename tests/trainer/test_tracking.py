@@ -155,9 +155,9 @@ def test_wandb_gets_no_secret_of_the_config_or_the_command_line(
 )
 def test_a_missing_extra_is_named(key, value, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    TrackingSettings().check()
+    TrackingSettings().check_installed()
     with pytest.raises(UserError, match=rf"pip install 'tinsmith\[{key}\]'"):
-        TrackingSettings.parse({key: value}).check()
+        TrackingSettings.parse({key: value}).check_installed()
 
 
 @pytest.mark.parametrize("project", ["", "team/project", True])

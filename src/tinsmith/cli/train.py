@@ -75,7 +75,7 @@ def check(
         rows = _SHOWN_ROWS
     problems = ErrorCollector()
     with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
-        resolved = api.resolve_config(*_parse(config, overrides), problems=problems)
+        resolved = api.resolve_config(*_parse(config, overrides), errors=problems)
         report = api.run_blocking(
             api.run_check(resolved, CheckRequest(rows, reply, reply_column), problems)
         )

@@ -1,4 +1,8 @@
-"""What a trainer needs of a model, whether it runs in this process or on a Tinker server."""
+"""What the trainer needs of a model, whether it runs in this process or on a Tinker server.
+
+`SamplingClient` and `TrainingClient` are Tinsmith's own protocols. The SDK's classes of the same
+names are always written with their module, as in `tinker.TrainingClient`.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
@@ -21,50 +25,67 @@ from tinsmith.core.weights import BaseModelInfo, ModelSpec
 
 
 class SamplingClient(Protocol):
-    """Weights to sample from. Cancelling a call stops its work."""
+    """Samples from, and scores tokens with, one set of weights.
 
-    async def sample(self, prompt: Array, params: SamplingParams) -> Sample: ...
+    Cancelling a call stops its work.
+    """
+
+    async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
+        """Returns one continuation of the prompt's token ids."""
 
     async def score(self, tokens: Array, last_n: int) -> Array:
-        """The log-probabilities of the last `last_n` tokens, each after all that come before it."""
+        """Returns the log-probabilities of the last `last_n` tokens, each given all before it."""
 
 
 class TrainingClient(Protocol):
-    """A model in training. Await each call before making the next."""
+    """A model in training, with its optimizer. Await each call before making the next."""
 
     @property
     def updates(self) -> int:
-        """The calls of `optim_step` that have begun. While it stays the same, so do the weights."""
+        """The number of `optim_step` calls that have begun. Only they change the weights."""
 
     async def prepare(self, loss: LossSpec) -> None:
-        """Raises `UserError` unless this loss can run here. It changes neither weights nor gradient."""
+        """Raises `UserError` unless the loss can run here.
+
+        Weights and gradient stay as they are.
+        """
 
     async def forward_backward(
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
-    ) -> ForwardBackwardResult: ...
+    ) -> ForwardBackwardResult:
+        """Computes the loss on the data, and with `backward` adds to the accumulated gradient."""
 
-    async def optim_step(self, params: AdamParams) -> OptimStepResult: ...
+    async def optim_step(self, params: AdamParams) -> OptimStepResult:
+        """Applies the accumulated gradient, and clears it."""
 
     async def publish(self, *, in_flight: bool) -> SamplingClient:
-        """The weights as they are now. Those that were published `in_flight` before move on to these, if these are."""
+        """Returns a client that samples from the current weights.
+
+        A client that is published `in_flight` moves on to the weights of each later `in_flight`
+        call. Any other keeps its weights for good.
+        """
 
     async def save(self, folder: Path) -> None:
-        """Makes the folder, from which `Service.learner` can bring back the weights and the optimizer."""
+        """Creates a folder from which `Service` can restore the weights and the optimizer."""
 
 
 class Service(Protocol):
-    """One base model. A `checkpoint` is a folder from `TrainingClient.save`, a PEFT adapter's, or a `tinker://` path."""
+    """Makes training and sampling clients on one base model.
+
+    A `checkpoint` is a folder from `TrainingClient.save`, a PEFT adapter's folder, or a
+    `tinker://` path.
+    """
 
     @property
     def info(self) -> BaseModelInfo:
-        """Its `context_length` is the most tokens that a prompt and its sample can have here."""
+        """The base model. Its `context_length` bounds a prompt and its sample on this service."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
 
     @property
     def chat(self) -> ChatFormat:
-        """The run's chat format, which its learners record in their checkpoints."""
+        """The run's chat format, which training clients record in their checkpoints."""
 
     async def create_training_client(
         self,
@@ -74,34 +95,45 @@ class Service(Protocol):
         optimizer: bool = False,
         to_learn: ChatFormat | None = None,
     ) -> TrainingClient:
-        """Raises `UserError` if the spec is not offered, or the checkpoint has another rank or other layers.
+        """Creates a model from the base model or a checkpoint, with its state if `optimizer`.
 
-        SFT gives the format that its rows teach as `to_learn`, which is then recorded in the place of `chat`.
+        SFT passes the chat format that its rows teach as `to_learn`, which checkpoints then record
+        in place of `chat`. Raises `UserError` if the service does not offer the spec, or if the
+        checkpoint has another rank or other layers.
         """
 
     async def create_sampling_client(self, checkpoint: str | None = None) -> SamplingClient:
-        """The base model, or a checkpoint of it."""
+        """Returns a client on fixed weights: the checkpoint's, or else the base model's."""
 
     def device_metrics(self) -> dict[str, float]:
-        """Returns what is known here of the sampler since the last call, and of memory, under a run's metric names."""
+        """Returns a run's metrics on memory, and on the sampler since the last call, if known."""
 
     async def delete_external_state(self, folder: Path) -> None:
-        """Deletes whatever `TrainingClient.save` keeps outside this folder, which the caller is about to delete."""
+        """Deletes what `TrainingClient.save` stored outside the folder, such as on a server.
+
+        The caller is about to delete the folder itself.
+        """
 
     async def copy_external_state(self, checkpoint: str, folder: Path) -> None:
-        """Makes `folder` outlast the checkpoint. It already has a copy of the checkpoint's files, if those are here."""
+        """Copies what the checkpoint stores on a server, so that `folder` can outlast it.
+
+        The folder already has a copy of any files that the checkpoint has on this machine.
+        """
 
 
 @dataclass(frozen=True)
 class UnloadedModel:
     """A base model whose config and tokenizer have been read, and whose weights have not."""
 
-    info: BaseModelInfo  # the service's context is shorter if the device has too little memory
+    # The loaded service has a shorter context than this if the device has too little memory.
+    info: BaseModelInfo
     tokenizer: Tokenizer
-    load: Callable[[], Awaitable[Service]]  # call it once; the service closes with the model
-    # Raises `UserError` if it can tell that the service would refuse the checkpoint: for a learner of the spec, or
-    # with None as frozen weights.
+    # Loads the weights. Call it once. The service closes when this model's context ends.
+    load: Callable[[], Awaitable[Service]]
+    # Raises `UserError` if it can tell that the service would refuse the checkpoint: for a
+    # training client of the given spec, or with None for a sampling client.
     check_checkpoint: Callable[[str, ModelSpec | None], Awaitable[None]]
 
 
-ModelOpener: TypeAlias = Callable[[str], AbstractAsyncContextManager[UnloadedModel]]  # by its name
+# Opens a base model by its name.
+ModelOpener: TypeAlias = Callable[[str], AbstractAsyncContextManager[UnloadedModel]]

@@ -1,1 +1,1 @@
-"""Training loops. They know only the `Service` protocol."""
+"""Runs RL and SFT from a config, on any `Service`. `run.py` is the way in."""

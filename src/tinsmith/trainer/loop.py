@@ -23,175 +23,212 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class MetricsReport:
+    """The metrics of a step or an evaluation, and the records for its trajectory file."""
+
     metrics: Mapping[str, float]
     trajectories: Sequence[Mapping[str, Any]] = ()
 
 
-Update: TypeAlias = Callable[[], Awaitable[MetricsReport]]
+# Trains on a batch that has already been gathered.
+PendingUpdate: TypeAlias = Callable[[], Awaitable[MetricsReport]]
 
 
 class Method(Protocol):
-    """RL or SFT."""
+    """A way to train, such as RL or SFT, as the loop sees it."""
 
     @property
     def service(self) -> Service: ...
 
     @property
-    def learners(self) -> Mapping[str, TrainingClient]: ...
+    def training_clients(self) -> Mapping[str, TrainingClient]:
+        """The models in training by role, which also names their folders in a checkpoint."""
 
     @property
-    def steps(self) -> int: ...
+    def steps(self) -> int:
+        """The length of the whole run."""
 
     @property
-    def drawn(self) -> int:
-        """The rows that the updates so far have used up."""
+    def rows_consumed(self) -> int:
+        """The number of training rows that the steps so far have used up."""
 
     @property
     def rewards(self) -> RewardRecord:
-        """What the updates so far have seen of the rewards."""
+        """What the steps so far have seen of the rewards."""
 
-    async def take(self, done: int) -> Update:
-        """Gathers the batch that follows `done` updates. Only the update that it returns changes anything."""
+    async def next_update(self, completed_steps: int) -> PendingUpdate:
+        """Gathers the next batch. Nothing that a checkpoint holds changes until the update runs."""
 
-    async def evaluate(self, done: int) -> MetricsReport: ...
+    async def evaluate(self, completed_steps: int) -> MetricsReport:
+        """Evaluates the current policy on the held-out rows."""
 
 
 class Observer(Protocol):
-    def began(self, done: int, steps: int) -> None: ...
+    """Receives a run's progress, in order to show it."""
 
-    def entered(self, phase: str) -> None: ...
+    def on_start(self, completed_steps: int, steps: int) -> None:
+        """Called once before the first step. A resumed run has already completed some."""
 
-    def counted(self, phase: str, done: int, total: int) -> None:
-        """Reports on work before the first step, such as tokenising the rows."""
+    def on_phase(self, phase: str) -> None:
+        """Called when the run turns to other work, such as "sampling" or "saving"."""
 
-    def stepped(self, step: int, report: MetricsReport) -> None: ...
+    def on_progress(self, phase: str, done: int, total: int) -> None:
+        """Called during long work before the first step, such as tokenising the rows."""
 
-    def evaluated(self, step: int, report: MetricsReport) -> None: ...
+    def on_step(self, step: int, report: MetricsReport) -> None: ...
+
+    def on_evaluation(self, step: int, report: MetricsReport) -> None: ...
 
 
-@dataclass
-class Loop:
-    config: Config
-    method: Method
-    folder: RunFolder
-    trackers: Trackers
-    observer: Observer
+class TrainingLoop:
+    """Runs a method's steps, from the last one that the run's folder has saved."""
+
+    def __init__(
+        self,
+        config: Config,
+        method: Method,
+        folder: RunFolder,
+        trackers: Trackers,
+        observer: Observer,
+    ) -> None:
+        self._config = config
+        self._method = method
+        self._folder = folder
+        self._trackers = trackers
+        self._observer = observer
+        self._completed_steps = folder.saved.step
+        self._updates_at_last_step = self._count_updates()
+        self._diagnostics = DiagnosticsMonitor(method.steps)
 
     async def run(self, *, evaluate_anew: bool) -> None:
-        """However it is stopped, it saves the steps that it has made, unless it had begun to change the weights."""
-        self._done, self._settled, self._watch = (
-            self.folder.saved.step,
-            self._updates(),
-            DiagnosticsMonitor(self.method.steps),
-        )
-        self.observer.began(self._done, self.method.steps)
-        if self._done == self.method.steps:
+        """Trains to the last step.
+
+        An error or a cancellation first saves the completed steps, unless the step in progress had
+        begun to change the weights. `evaluate_anew` repeats an evaluation of the starting step
+        that the log already has.
+        """
+        self._observer.on_start(self._completed_steps, self._method.steps)
+        if self._completed_steps == self._method.steps:
             logger.warning(
                 "The run in %s had already finished. Give a new run_dir for a new run.",
-                self.folder.path,
+                self._folder.path,
             )
         try:
-            if evaluate_anew or not any(
-                row["step"] == self._done for row in self.folder.rows("eval")
-            ):
-                await self._evaluate()
-            while self._done < self.method.steps:
-                begun = time.perf_counter()
-                self.observer.entered("sampling")
-                await _uninterrupted(self._step(await self.method.take(self._done), begun))
-                if (
-                    self._done % self.config.checkpoints.interval == 0
-                    or self._done == self.method.steps
-                ):
-                    await _uninterrupted(self._save())
-                await self._evaluate()
+            if evaluate_anew or not self._has_logged_evaluation():
+                await self._evaluate_if_due()
+            while self._completed_steps < self._method.steps:
+                start_time = time.perf_counter()
+                self._observer.on_phase("sampling")
+                update = await self._method.next_update(self._completed_steps)
+                await _finish_before_cancelling(self._train_step(update, start_time))
+                if self._is_checkpoint_due():
+                    await _finish_before_cancelling(self._save())
+                await self._evaluate_if_due()
         except (Exception, asyncio.CancelledError):
-            if self._updates() == self._settled and self._done > self.folder.saved.step:
-                try:
-                    await self._save()
-                except Exception as error:  # the first one is the one to report
-                    logger.warning("Step %d could not be saved: %s", self._done, error)
+            await self._save_after_interruption()
             raise
 
-    async def _step(self, update: Update, begun: float) -> None:
-        self.observer.entered("training")
-        report, step = await update(), self._done + 1
+    async def _train_step(self, update: PendingUpdate, start_time: float) -> None:
+        self._observer.on_phase("training")
+        report = await update()
+        step = self._completed_steps + 1
         metrics = {
             **report.metrics,
-            **self.method.service.device_metrics(),
-            "time/step": time.perf_counter() - begun,
+            **self._method.service.device_metrics(),
+            "time/step": time.perf_counter() - start_time,
         }
-        report = MetricsReport(metrics, report.trajectories)
-        self.folder.log("metrics", {"step": step, **report.metrics}, self._to_keep(report))
-        self._done, self._settled = step, self._updates()
-        self.trackers.log(step, report.metrics)
-        self.observer.stepped(step, report)
-        for finding in self._watch.observe(step, report.metrics):
+        self._folder.log("metrics", {"step": step, **metrics}, self._trajectories_to_save(report))
+        self._completed_steps = step
+        self._updates_at_last_step = self._count_updates()
+        self._trackers.log(step, metrics)
+        self._observer.on_step(step, MetricsReport(metrics, report.trajectories))
+        for finding in self._diagnostics.observe(step, metrics):
             logger.warning("%s", finding)
 
-    def _updates(self) -> int:
-        return sum(learner.updates for learner in self.method.learners.values())
+    def _count_updates(self) -> int:
+        return sum(client.updates for client in self._method.training_clients.values())
+
+    def _is_checkpoint_due(self) -> bool:
+        step = self._completed_steps
+        return step % self._config.checkpoints.interval == 0 or step == self._method.steps
 
     async def _save(self) -> None:
-        self.observer.entered("saving")
-        with self.folder.saving(self._done, self.method.drawn, self.method.rewards) as folder:
-            for name, learner in self.method.learners.items():
-                await learner.save(folder / name)
-        for old in self.folder.checkpoints()[: -self.config.checkpoints.keep]:
-            await self._release(old)
-            self.folder.delete(old)
+        """Saves a checkpoint, and deletes those that `checkpoints.keep` no longer covers."""
+        self._observer.on_phase("saving")
+        method = self._method
+        step = self._completed_steps
+        with self._folder.saving(step, method.rows_consumed, method.rewards) as checkpoint:
+            for role, client in method.training_clients.items():
+                await client.save(checkpoint / role)
+        for old_checkpoint in self._folder.checkpoints()[: -self._config.checkpoints.keep]:
+            await self._delete_from_server(old_checkpoint)
+            self._folder.delete(old_checkpoint)
 
-    async def _release(self, checkpoint: Path) -> None:
-        """Deletes what a server holds for the checkpoint, unless another copy of the run may need it."""
-        if self.folder.has_saved(checkpoint):
-            for name in self.method.learners:
-                try:
-                    await self.method.service.delete_external_state(checkpoint / name)
-                except UserError as error:  # which is no reason to stop training
-                    logger.warning(
-                        "An old checkpoint could not be deleted from the server: %s", error
-                    )
-        elif self.config.server:
-            logger.info(
-                "%s stays on the server, as another copy of this run may have saved it.",
-                checkpoint.name,
-            )
+    async def _save_after_interruption(self) -> None:
+        is_mid_step = self._count_updates() != self._updates_at_last_step
+        if is_mid_step or self._completed_steps <= self._folder.saved.step:
+            return
+        try:
+            await self._save()
+        except Exception as error:  # The error that stopped the run is the one to raise.
+            logger.warning("Step %d could not be saved: %s", self._completed_steps, error)
 
-    async def _evaluate(self) -> None:
-        if self.config.eval.is_due(self._done, self.method.steps):
-            self.observer.entered("evaluating")
-            begun, report = time.perf_counter(), await self.method.evaluate(self._done)
-            report = MetricsReport(
-                {**report.metrics, "time/eval": time.perf_counter() - begun}, report.trajectories
-            )
-            self.folder.log("eval", {"step": self._done, **report.metrics}, self._to_keep(report))
-            self.trackers.log(self._done, report.metrics)
-            self.observer.evaluated(self._done, report)
+    async def _delete_from_server(self, checkpoint: Path) -> None:
+        """Deletes what a server holds for the checkpoint, unless a copy of the run may need it."""
+        if not self._folder.has_saved(checkpoint):
+            if self._config.server:
+                logger.info(
+                    "%s stays on the server, as another copy of this run may have saved it.",
+                    checkpoint.name,
+                )
+            return
+        for role in self._method.training_clients:
+            try:
+                await self._method.service.delete_external_state(checkpoint / role)
+            except UserError as error:  # This is no reason to stop training.
+                logger.warning("An old checkpoint could not be deleted from the server: %s", error)
 
-    def _to_keep(self, report: MetricsReport) -> Sequence[Mapping[str, Any]]:
-        return report.trajectories if self.config.save_trajectories else ()
+    def _has_logged_evaluation(self) -> bool:
+        return any(row["step"] == self._completed_steps for row in self._folder.rows("eval"))
+
+    async def _evaluate_if_due(self) -> None:
+        step = self._completed_steps
+        if not self._config.eval.is_due(step, self._method.steps):
+            return
+        self._observer.on_phase("evaluating")
+        start_time = time.perf_counter()
+        report = await self._method.evaluate(step)
+        metrics = {**report.metrics, "time/eval": time.perf_counter() - start_time}
+        self._folder.log("eval", {"step": step, **metrics}, self._trajectories_to_save(report))
+        self._trackers.log(step, metrics)
+        self._observer.on_evaluation(step, MetricsReport(metrics, report.trajectories))
+
+    def _trajectories_to_save(self, report: MetricsReport) -> Sequence[Mapping[str, Any]]:
+        return report.trajectories if self._config.save_trajectories else ()
 
 
-async def open_learner(
-    name: str,
+async def open_training_client(
+    role: str,
     config: Config,
     service: Service,
     saved: ResumePoint,
     to_learn: ChatFormat | None = None,
 ) -> TrainingClient:
-    """The "policy" or the "critic", as the run left it. A new critic starts from the base model."""
-    spec = config.lora.spec(config.seed, value_head=name == "critic")
+    """Returns the "policy" or the "critic" as the run last saved it.
+
+    In a new run, the policy starts from the config's `checkpoint` and the critic from the base
+    model.
+    """
+    spec = config.lora.spec(config.seed, value_head=role == "critic")
     if saved.folder:
         return await service.create_training_client(
-            spec, str(saved.folder / name), optimizer=True, to_learn=to_learn
+            spec, str(saved.folder / role), optimizer=True, to_learn=to_learn
         )
-    return await service.create_training_client(
-        spec, find_policy(config.checkpoint) if name == "policy" else None, to_learn=to_learn
-    )
+    checkpoint = find_policy(config.checkpoint) if role == "policy" else None
+    return await service.create_training_client(spec, checkpoint, to_learn=to_learn)
 
 
-async def _uninterrupted(work: Awaitable[None]) -> None:
-    """A first cancellation waits for the work to end, and a second does not."""
+async def _finish_before_cancelling(work: Awaitable[None]) -> None:
+    """Awaits the work. A first cancellation waits for it to end, and a second one stops it."""
     task = asyncio.ensure_future(work)
     try:
         await asyncio.shield(task)

@@ -1,4 +1,4 @@
-"""Every check that comes before a model's weights load. `train`, `eval` and `check` all begin here."""
+"""Makes every check that needs no weights. `train`, `eval` and `check` all begin here."""
 
 import asyncio
 import contextlib
@@ -30,46 +30,55 @@ from tinsmith.trainer.data.lengths import (
     measure_prompt,
 )
 from tinsmith.trainer.data.stream import Splits, count_steps
-from tinsmith.trainer.resume.changes import Digests, refuse_changes, take_digests
+from tinsmith.trainer.resume.changes import Digests, reject_changes, take_digests
 from tinsmith.trainer.resume.starting_points import (
     StartingPoint,
     find_starting_points,
-    learner_roles,
+    trained_roles,
 )
 
 logger = logging.getLogger(__name__)
 
 Command: TypeAlias = Literal["train", "eval", "check"]
-Progress: TypeAlias = Callable[
-    [str, int, int], None
-]  # takes the phase, the rows done and the rows in all
-_Measure: TypeAlias = Callable[[Any], Awaitable[MeasuredRow]]
+# Takes the name of a phase, the number of rows that are done, and the number in all.
+ProgressCallback: TypeAlias = Callable[[str, int, int], None]
+_MeasureRow: TypeAlias = Callable[[Any], Awaitable[MeasuredRow]]
 
 _ROWS_BETWEEN_PAUSES = 64
+# These keys of `[algorithm]` act only on a ratio that is not 1.
+_RATIO_KEYS = {
+    "policy_loss_type",
+    "eps_clip_low",
+    "eps_clip_high",
+    "clip_ratio_c",
+    "cispo",
+    "sapo",
+    "dppo",
+}
 
 
 @dataclass(frozen=True)
-class RunState:
-    """A run's folder, the digests that it is to record, and the keys that differ from its config and may."""
+class OpenedRun:
+    """A run's folder that this config may write to or resume."""
 
     folder: RunFolder
-    digests: Digests
-    changed: Sequence[str]
+    digests: Digests  # Of this config's data and code, for the folder to record.
+    changed_keys: Sequence[str]  # The keys that differ from the stored config, as they may.
 
 
 @dataclass(frozen=True)
 class PreflightResult:
-    """What has passed the checks. The rows that are too long are still in `data`."""
+    """All that the checks have read and opened. The rows that are too long are still in `data`."""
 
     data: Splits[MeasuredRow]
     unread_columns: Splits[str]
     model: UnloadedModel
-    teacher: UnloadedModel | None  # if it is another base model
-    agent: Agent | None  # SFT has none
-    run: RunState | None  # an evaluation has none, nor has a check without a `run_dir`
+    teacher: UnloadedModel | None  # Only if the teacher has another base model.
+    agent: Agent | None  # SFT has none.
+    run: OpenedRun | None  # An evaluation has none, and nor has a check without a `run_dir`.
 
     def context_length(self, key: DataKey) -> int:
-        """Returns the context that these rows must fit. A teacher scores the training rows."""
+        """Returns the context that these rows must fit. A teacher also reads the training rows."""
         if key == "data.train" and self.teacher:
             return min(self.model.info.context_length, self.teacher.info.context_length)
         return self.model.info.context_length
@@ -81,235 +90,265 @@ async def preflight(
     open_model: ModelOpener,
     command: Command,
     *,
-    progress: Progress = lambda phase, done, total: None,
-    problems: ErrorCollector | None = None,
+    progress: ProgressCallback = lambda phase, done, total: None,
+    errors: ErrorCollector | None = None,
 ) -> AsyncIterator[PreflightResult]:
-    """Raises all the problems that it finds together, after any `problems` that the caller has found.
+    """Checks the config, and yields what it opened to do so, which closes with the context.
 
-    Only `train` locks the run's folder. Reading a tokenizer takes seconds, so only `check` goes on to that once it
-    has found a problem.
+    It raises all the errors that it finds together, after any `errors` that the caller has found.
+    Only `train` locks the run's folder.
     """
-    problems = ErrorCollector() if problems is None else problems
     async with contextlib.AsyncExitStack() as stack:
-        rows, unread_columns = await plugins.call(_read_data, config, command, problems)
-        run = None
-        if (
-            command != "eval" and config.run_dir and not problems
-        ):  # with a row missing, the data would seem changed
-            with problems.collect():
-                run = await _open_run(config, rows, stack, read_only=command == "check")
-        points: list[StartingPoint] = []
-        if run or command == "eval" or not (config.run_dir and is_run_folder(Path(config.run_dir))):
-            folder = run.folder if run else None
-            points = await plugins.call(
-                find_starting_points, config, folder, problems, evaluating=command == "eval"
-            )
-        if command != "eval":
-            _check_settings(config, problems)
-        agent = None
-        if config.method == "rl":
-            with problems.collect():
-                agent = await _open_agent(config, rows, command, stack, problems)
-        if command != "check":
-            problems.raise_if_any()
-
-        model = teacher = None
-        with problems.collect():
-            model = await stack.enter_async_context(open_model(config.model))
-        if command != "eval" and config.teacher.model not in (None, config.model):
-            with problems.collect():
-                teacher = await stack.enter_async_context(open_model(config.teacher.model))
-        if model and teacher:
-            with problems.collect():
-                _check_vocabularies(model, teacher)
-        for point in points:
-            base = (
-                teacher
-                if point.role == "teacher" and config.teacher.model not in (None, config.model)
-                else model
-            )
-            if base:
-                with problems.collect():
-                    await base.check_checkpoint(point.weights, point.spec)
-        checked = None
-        if model:
-            with problems.collect():
-                data = await _measure_data(
-                    rows, _measurer(config, command, model, agent), progress, problems
-                )
-                checked = PreflightResult(data, unread_columns, model, teacher, agent, run)
-                _check_lengths(config, checked, problems)
-        problems.raise_if_any()
-        assert checked
-        yield checked
+        errors = ErrorCollector() if errors is None else errors
+        yield await _Preflight(config, command, errors, stack).run(open_model, progress)
 
 
-def refuse_fewer_steps(folder: RunFolder, steps: int) -> None:
+def reject_fewer_steps(folder: RunFolder, steps: int) -> None:
+    """Raises `UserError` if the run has already gone past the length that it is now given."""
     if steps < folder.saved.step:
         raise UserError(
             f"the run in {folder.path} is already at step {folder.saved.step}, past {steps}"
         )
 
 
-def _read_data(
-    config: Config, command: Command, problems: ErrorCollector
-) -> tuple[Splits[Any], Splits[str]]:
-    """Returns the good rows of each source, and the columns that its reader did not use."""
+@dataclass
+class _Preflight:
+    """The checks of one command. Each adds to `errors`, so that the next can still run."""
 
-    def runs_own_code(env_class: str | None) -> bool:
-        return bool(config.agent) or config.environment.is_user_defined(env_class)
+    config: Config
+    command: Command
+    errors: ErrorCollector
+    stack: contextlib.AsyncExitStack
 
-    read = functools.partial(
-        read_source, sft=config.method == "sft", problems=problems, runs_own_code=runs_own_code
-    )
-    training = [read(source) for source in config.data.train if command != "eval"]
-    held_out = [read(source) for source in config.eval.data]
-    rows = Splits([each.rows for each in training], [each.rows for each in held_out])
-    return rows, Splits(
-        [each.unread_columns for each in training], [each.unread_columns for each in held_out]
-    )
+    async def run(self, open_model: ModelOpener, progress: ProgressCallback) -> PreflightResult:
+        rows, unread_columns = await plugins.call(self._read_data)
+        run = await self._open_run(rows)
+        starting_points = await self._find_starting_points(run)
+        if self.command != "eval":
+            self._check_training_settings()
+        agent = await self._open_agent(rows)
+        # Reading a tokenizer takes seconds, so only `check` goes on once there is an error.
+        if self.command != "check":
+            self.errors.raise_if_any()
+
+        model, teacher = await self._open_models(open_model)
+        await self._check_starting_points(starting_points, model, teacher)
+        result = None
+        if model:
+            with self.errors.collect():
+                data = await self._measure_rows(rows, self._row_measurer(model, agent), progress)
+                result = PreflightResult(data, unread_columns, model, teacher, agent, run)
+                self._check_lengths(result)
+        self.errors.raise_if_any()
+        assert result
+        return result
+
+    def _read_data(self) -> tuple[Splits[Any], Splits[str]]:
+        """Returns the good rows of each source, and the columns that its reader did not use."""
+        config = self.config
+
+        def runs_own_code(env_class: str | None) -> bool:
+            return bool(config.agent) or config.environment.is_user_defined(env_class)
+
+        read = functools.partial(
+            read_source,
+            sft=config.method == "sft",
+            problems=self.errors,
+            runs_own_code=runs_own_code,
+        )
+        training = [] if self.command == "eval" else list(map(read, config.data.train))
+        held_out = list(map(read, config.eval.data))
+        rows = Splits([source.rows for source in training], [source.rows for source in held_out])
+        unread_columns = Splits(
+            [source.unread_columns for source in training],
+            [source.unread_columns for source in held_out],
+        )
+        return rows, unread_columns
+
+    async def _open_run(self, rows: Splits[Any]) -> OpenedRun | None:
+        """Opens the run's folder, and checks that this config can go on from what it holds."""
+        config = self.config
+        # After an error, a row may be missing, which would make the data seem changed.
+        if self.command == "eval" or not config.run_dir or self.errors:
+            return None
+        run = None
+        with self.errors.collect():
+            digests = await plugins.call(take_digests, config, rows)
+            folder = RunFolder(Path(config.run_dir), read_only=self.command == "check")
+            self.stack.callback(folder.close)
+            changed_keys = await plugins.call(reject_changes, folder, config, digests)
+            await plugins.call(
+                folder.fall_back_to_intact,
+                trained_roles(config),
+                accept_lost_rows=config.accept_changes,
+            )
+            run = OpenedRun(folder, digests, changed_keys)
+        return run
+
+    async def _find_starting_points(self, run: OpenedRun | None) -> list[StartingPoint]:
+        config = self.config
+        evaluating = self.command == "eval"
+        if not (run or evaluating) and config.run_dir and is_run_folder(Path(config.run_dir)):
+            return []  # A run exists but could not be opened, so what it would load is not known.
+        folder = run.folder if run else None
+        points: list[StartingPoint] = await plugins.call(
+            find_starting_points, config, folder, self.errors, evaluating=evaluating
+        )
+        return points
+
+    def _check_training_settings(self) -> None:
+        """Checks the trackers, the held-out data against the training data, and the algorithm."""
+        config = self.config
+        with self.errors.collect():
+            config.tracking.check_installed()
+        check_held_out(config.data.train, config.eval.data, self.errors)
+        if config.method == "rl":
+            with self.errors.collect():
+                check_algorithm(config.algorithm, config.rollout.max_tokens)
+            _warn_if_ratio_is_always_one(config)
+
+    async def _open_agent(self, rows: Splits[Any]) -> Agent | None:
+        config = self.config
+        if config.method != "rl":
+            return None
+        all_rows = [row for source in (*rows.train, *rows.eval) for row in source]
+        skipped_training_rows = self.command == "eval" and bool(config.data.train)
+        agent = None
+        with self.errors.collect():
+            agent_context = open_agent(
+                config.agent,
+                config.environment,
+                all_rows,
+                whole=not (self.errors or skipped_training_rows),
+                needs_reward=config.needs_reward,
+            )
+            agent = await self.stack.enter_async_context(agent_context)
+        return agent
+
+    async def _open_models(
+        self, open_model: ModelOpener
+    ) -> tuple[UnloadedModel | None, UnloadedModel | None]:
+        """Returns the base model and any separate teacher, with None for one that cannot open."""
+        config = self.config
+        model = None
+        teacher = None
+        with self.errors.collect():
+            model = await self.stack.enter_async_context(open_model(config.model))
+        if self.command != "eval" and config.has_separate_teacher:
+            assert config.teacher.model is not None
+            with self.errors.collect():
+                teacher = await self.stack.enter_async_context(open_model(config.teacher.model))
+        if model and teacher:
+            with self.errors.collect():
+                check_same_vocabulary(model, teacher)
+        return model, teacher
+
+    async def _check_starting_points(
+        self,
+        points: Sequence[StartingPoint],
+        model: UnloadedModel | None,
+        teacher: UnloadedModel | None,
+    ) -> None:
+        for point in points:
+            is_on_teacher = point.role == "teacher" and self.config.has_separate_teacher
+            base_model = teacher if is_on_teacher else model
+            if base_model:
+                with self.errors.collect():
+                    await base_model.check_checkpoint(point.checkpoint, point.spec)
+
+    def _row_measurer(self, model: UnloadedModel, agent: Agent | None) -> _MeasureRow:
+        """Returns the function that renders and measures one row.
+
+        If the agent could not be opened, a prompt is measured as it stands.
+        """
+        if self.config.method == "sft":
+            return functools.partial(measure_example, config=self.config, model=model)
+        prompt_builder = PromptBuilder(model.tokenizer, self.config.rollout.chat_template_kwargs)
+        if agent:
+            agent.check_template(prompt_builder)
+        return functools.partial(
+            measure_prompt,
+            agent=agent,
+            prompt_builder=prompt_builder,
+            context_length=model.info.context_length,
+            keep_text=self.command == "check",
+        )
+
+    async def _measure_rows(
+        self, rows: Splits[Any], measure: _MeasureRow, progress: ProgressCallback
+    ) -> Splits[MeasuredRow]:
+        total = sum(map(len, (*rows.train, *rows.eval)))
+        done = 0
+
+        async def measure_source(source: Sequence[Any]) -> list[MeasuredRow]:
+            nonlocal done
+            measured = []
+            for row in source:
+                if done % _ROWS_BETWEEN_PAUSES == 0:
+                    progress("tokenising", done, total)
+                    await asyncio.sleep(0)  # This lets Ctrl-C cancel the task.
+                with self.errors.collect():
+                    measured.append(await measure(row))
+                done += 1
+            return measured
+
+        training = [await measure_source(source) for source in rows.train]
+        held_out = [await measure_source(source) for source in rows.eval]
+        return Splits(training, held_out)
+
+    def _check_lengths(self, result: PreflightResult) -> None:
+        """Checks that every source keeps a row, and that the run is not already past its end."""
+        training_row_count = self._count_kept_rows(result, "data.train", result.data.train)
+        self._count_kept_rows(result, "eval.data", result.data.eval)
+        if result.run and not self.errors:
+            reject_fewer_steps(result.run.folder, count_steps(self.config, training_row_count))
+
+    def _count_kept_rows(
+        self, result: PreflightResult, key: DataKey, sources: Sequence[Sequence[MeasuredRow]]
+    ) -> int:
+        """Returns how many rows fit, and records an error for each source of which none does."""
+        count = 0
+        for rows in sources:
+            if rows:  # A source is empty only if its rows' errors have been recorded.
+                with self.errors.collect():
+                    filtered = filter_by_length(self.config, key, rows, result.context_length(key))
+                    count += len(filtered.kept)
+        return count
 
 
-async def _open_run(
-    config: Config, rows: Splits[Any], stack: contextlib.AsyncExitStack, *, read_only: bool
-) -> RunState:
-    assert config.run_dir
-    digests = await plugins.call(take_digests, config, rows)
-    folder = stack.enter_context(
-        contextlib.closing(RunFolder(Path(config.run_dir), read_only=read_only))
-    )
-    changed = await plugins.call(refuse_changes, folder, config, digests)
-    await plugins.call(
-        folder.fall_back_to_intact, learner_roles(config), accept_lost_rows=config.accept_changes
-    )
-    return RunState(folder, digests, changed)
-
-
-def _check_settings(config: Config, problems: ErrorCollector) -> None:
-    """Checks what the config names, apart from the data, the environment, the models and the checkpoints."""
-    with problems.collect():
-        config.tracking.check()
-    check_held_out(config.data.train, config.eval.data, problems)
-    if config.method == "rl":
-        with problems.collect():
-            check_algorithm(config.algorithm, config.rollout.max_tokens)
-        _warn_of_idle_bounds(config)
-
-
-def _warn_of_idle_bounds(config: Config) -> None:
+def _warn_if_ratio_is_always_one(config: Config) -> None:
+    """Warns of clipping settings in a run that makes a single update on each fresh batch."""
     algorithm = config.algorithm
-    minibatches = (algorithm.policy_mini_batch_size or config.batch_size) < config.batch_size
-    if (
-        config.max_staleness
-        or minibatches
-        or algorithm.update_epochs_per_batch > 1
-        or algorithm.own_loss
-    ):
+    has_minibatches = (algorithm.policy_mini_batch_size or config.batch_size) < config.batch_size
+    has_several_updates = has_minibatches or algorithm.update_epochs_per_batch > 1
+    if config.max_staleness or has_several_updates or algorithm.has_custom_loss:
         return
-    bounds = {
-        "policy_loss_type",
-        "eps_clip_low",
-        "eps_clip_high",
-        "clip_ratio_c",
-        "cispo",
-        "sapo",
-        "dppo",
-    }
-    given = algorithm.model_dump(include=bounds, exclude_defaults=True)
-    if given:
+    changed_keys = algorithm.model_dump(include=_RATIO_KEYS, exclude_defaults=True)
+    if changed_keys:
         logger.warning(
             "algorithm.%s changes nothing: with one update on each fresh batch, the ratio is 1. "
-            "It acts with "
-            "max_staleness, update_epochs_per_batch, or a policy_mini_batch_size below batch_size.",
-            " and ".join(given),
+            "It acts with max_staleness, update_epochs_per_batch, "
+            "or a policy_mini_batch_size below batch_size.",
+            " and ".join(changed_keys),
         )
 
 
-async def _open_agent(
-    config: Config,
-    rows: Splits[Any],
-    command: Command,
-    stack: contextlib.AsyncExitStack,
-    problems: ErrorCollector,
-) -> Agent:
-    every_row = [row for source in (*rows.train, *rows.eval) for row in source]
-    has_every_row = not problems and (command != "eval" or not config.data.train)
-    opening = open_agent(
-        config.agent,
-        config.environment,
-        every_row,
-        whole=has_every_row,
-        needs_reward=config.needs_reward,
-    )
-    return await stack.enter_async_context(opening)
+def check_same_vocabulary(student: UnloadedModel, teacher: UnloadedModel) -> None:
+    """Raises `UserError` unless every token id of the student's means the same to the teacher.
 
-
-def _check_vocabularies(student: UnloadedModel, teacher: UnloadedModel) -> None:
-    """The teacher may know more tokens, as it only scores the student's. Their ids must mean the same."""
-    for token in range(0, student.info.vocab_size, 7):
-        spelling = student.tokenizer.token_bytes(token)
-        if spelling and spelling != teacher.tokenizer.token_bytes(token):
+    The teacher may know more tokens, since it only scores the student's.
+    """
+    # Decoding each id would take seconds. So only those whose pieces differ are decoded.
+    student_entries = student.tokenizer.vocabulary().items()
+    teacher_entries = teacher.tokenizer.vocabulary().items()
+    differing_ids = sorted(token for _, token in student_entries - teacher_entries)
+    for token in differing_ids:
+        if token >= student.info.vocab_size:
+            break
+        text = student.tokenizer.token_bytes(token)
+        if text and text != teacher.tokenizer.token_bytes(token):
             raise UserError(
                 f"teacher.model: {teacher.info.name} has another tokenizer than "
-                f"{student.info.name} (see token "
-                f"{token}), so it cannot score its tokens. Choose a teacher of the same family"
+                f"{student.info.name} (see token {token}), so it cannot score its tokens. "
+                "Choose a teacher of the same family"
             )
-
-
-def _measurer(
-    config: Config, command: Command, model: UnloadedModel, agent: Agent | None
-) -> _Measure:
-    """Returns the function that renders a row. If the agent could not be made, a prompt is taken as it stands."""
-    if config.method == "sft":
-        return functools.partial(measure_example, config=config, model=model)
-    prompt_builder = PromptBuilder(model.tokenizer, config.rollout.chat_template_kwargs)
-    if agent:
-        agent.check_template(prompt_builder)
-    return functools.partial(
-        measure_prompt,
-        agent=agent,
-        prompt_builder=prompt_builder,
-        context_length=model.info.context_length,
-        keep_text=command == "check",
-    )
-
-
-async def _measure_data(
-    rows: Splits[Any], measure: _Measure, progress: Progress, problems: ErrorCollector
-) -> Splits[MeasuredRow]:
-    total = sum(map(len, (*rows.train, *rows.eval)))
-    done = 0
-
-    async def measure_source(source: Sequence[Any]) -> list[MeasuredRow]:
-        nonlocal done
-        measured = []
-        for row in source:
-            if done % _ROWS_BETWEEN_PAUSES == 0:
-                progress("tokenising", done, total)
-                await asyncio.sleep(0)  # lets Ctrl-C in
-            with problems.collect():
-                measured.append(await measure(row))
-            done += 1
-        return measured
-
-    return Splits(
-        [await measure_source(each) for each in rows.train],
-        [await measure_source(each) for each in rows.eval],
-    )
-
-
-def _check_lengths(config: Config, checked: PreflightResult, problems: ErrorCollector) -> None:
-    sources: dict[DataKey, Sequence[Sequence[MeasuredRow]]] = {
-        "data.train": checked.data.train,
-        "eval.data": checked.data.eval,
-    }
-    training_rows = 0
-    for key, its_sources in sources.items():
-        for rows in filter(
-            None, its_sources
-        ):  # a source is empty only if its rows' problems are recorded
-            with problems.collect():
-                kept = filter_by_length(config, key, rows, checked.context_length(key)).kept
-                training_rows += len(kept) if key == "data.train" else 0
-    if checked.run and not problems:
-        refuse_fewer_steps(checked.run.folder, count_steps(config, training_rows))

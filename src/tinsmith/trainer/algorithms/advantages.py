@@ -1,4 +1,4 @@
-"""Turns what the environment paid into a reward, and then an advantage, for each sampled token."""
+"""Turns an environment's rewards into a reward, and then an advantage, for each sampled token."""
 
 import dataclasses
 import math
@@ -16,94 +16,111 @@ from tinsmith.system.tracebacks import cause_of
 from tinsmith.trainer.algorithms import estimators
 from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
-Groups: TypeAlias = Sequence[Sequence[Trajectory]]  # none of them empty
-PerToken: TypeAlias = Mapping[Trajectory, Array]
+Groups: TypeAlias = Sequence[Sequence[Trajectory]]  # No group is empty.
+PerToken: TypeAlias = Mapping[Trajectory, Array]  # Each array has shape [sampled tokens].
 
-_OF_A_GROUP = {"grpo": estimators.grpo, "rloo": estimators.rloo, "maxrl": estimators.maxrl}
+_GROUP_ESTIMATORS = {"grpo": estimators.grpo, "rloo": estimators.rloo, "maxrl": estimators.maxrl}
 
 
 def token_rewards(settings: AlgorithmSettings, trajectory: Trajectory, max_tokens: int) -> Array:
-    """Each turn's reward is on its last token. `max_tokens` limits a turn, so the longest is the one to be punished."""
-    lengths = np.array([len(turn.tokens) for turn in trajectory.turns])
-    rewards, ends = np.zeros(len(trajectory)), lengths.cumsum() - 1
-    if not settings.forfeits(trajectory):
-        np.add.at(rewards, ends, [turn.reward for turn in trajectory.turns])
-    if buffer := settings.overlong_buffer_len:
-        used = np.clip((lengths.max() - (max_tokens - buffer)) / buffer, 0, 1)
-        rewards[ends[lengths.argmax()]] -= settings.overlong_buffer_penalty_factor * used
+    """Returns a reward for each sampled token. A turn's reward is on its last token.
+
+    `max_tokens` limits one turn, so the overlong penalty falls on the longest turn.
+    """
+    turn_lengths = np.array([len(turn.tokens) for turn in trajectory.turns])
+    last_tokens = turn_lengths.cumsum() - 1
+    rewards = np.zeros(len(trajectory))
+    if not settings.forfeits_reward(trajectory):
+        np.add.at(rewards, last_tokens, [turn.reward for turn in trajectory.turns])
+    buffer_len = settings.overlong_buffer_len
+    if buffer_len:
+        excess = turn_lengths.max() - (max_tokens - buffer_len)
+        penalty = settings.overlong_buffer_penalty_factor * np.clip(excess / buffer_len, 0, 1)
+        rewards[last_tokens[turn_lengths.argmax()]] -= penalty
     return rewards
 
 
 async def estimate(
     settings: AlgorithmSettings, groups: Groups, rewards: PerToken, values: PerToken
 ) -> tuple[PerToken, PerToken]:
-    """The advantages, and the returns that a critic should learn. Only gae reads `values` or gives returns."""
-    name, returns = settings.advantage_estimator, {}
-    if name == "gae":
-        found = {
-            each: estimators.gae(rewards[each], values[each], settings.gamma, settings.lambd)
-            for each in rewards
-        }
-        returns = {each: found[each] + values[each] for each in found}
-    elif name == "reinforce++":
-        found = {each: estimators.discounted(rewards[each], settings.gamma) for each in rewards}
+    """Returns the advantages, and the returns that a critic should learn.
+
+    Only GAE reads the critic's `values`, and only GAE gives returns.
+    """
+    estimator = settings.advantage_estimator
+    advantages = {}
+    returns = {}
+    if estimator == "gae":
+        for trajectory in rewards:
+            advantages[trajectory] = estimators.gae(
+                rewards[trajectory], values[trajectory], settings.gamma, settings.lambd
+            )
+            returns[trajectory] = advantages[trajectory] + values[trajectory]
+    elif estimator == "reinforce++":
+        for trajectory, reward in rewards.items():
+            advantages[trajectory] = estimators.discounted_returns(reward, settings.gamma)
     else:
-        found = {}
         for group in groups:
-            for each, advantage in zip(
-                group, await _of_group(settings, group, rewards), strict=True
-            ):
-                found[each] = np.full(len(each), advantage, np.float64)
-    if name in ("gae", "reinforce++") or settings.advantage_batch_normalize:
-        found = dict(zip(found, estimators.whitened(list(found.values())), strict=True))
-    return found, returns
+            group_advantages = await _group_advantages(settings, group, rewards)
+            for trajectory, advantage in zip(group, group_advantages, strict=True):
+                advantages[trajectory] = np.full(len(trajectory), advantage, np.float64)
+    if estimator in ("gae", "reinforce++") or settings.advantage_batch_normalize:
+        whitened = estimators.whiten(list(advantages.values()))
+        advantages = dict(zip(advantages, whitened, strict=True))
+    return advantages, returns
 
 
-async def _of_group(
+async def _group_advantages(
     settings: AlgorithmSettings, group: Sequence[Trajectory], rewards: PerToken
 ) -> Sequence[Any]:
-    """A number, or an array for each token, for each trajectory."""
-    name = settings.advantage_estimator
-    if settings.own_estimator:
-        return await _users(name, [_paid(each, rewards[each]) for each in group])
-    if name == "none":
+    """Returns each trajectory's advantage: a number, or an array of shape [sampled tokens]."""
+    estimator = settings.advantage_estimator
+    if settings.has_custom_estimator:
+        penalised = [_with_turn_rewards(trajectory, rewards[trajectory]) for trajectory in group]
+        return await _call_custom_estimator(estimator, penalised)
+    if estimator == "none":
         return [0.0] * len(group)
-    estimator = _OF_A_GROUP[str(name)] if settings.grpo_norm_by_std else estimators.centred
-    return list(estimator(np.array([math.fsum(rewards[each]) for each in group])))
+    total_rewards = np.array([math.fsum(rewards[trajectory]) for trajectory in group])
+    if not settings.grpo_norm_by_std:
+        return list(estimators.subtract_mean(total_rewards))
+    return list(_GROUP_ESTIMATORS[str(estimator)](total_rewards))
 
 
-def _paid(trajectory: Trajectory, rewards: Array) -> Trajectory:
-    """With the penalties in each turn's reward."""
-    pairs = zip(trajectory.turns, trajectory.by_turn(rewards), strict=True)
-    turns = [dataclasses.replace(turn, reward=math.fsum(part)) for turn, part in pairs]
+def _with_turn_rewards(trajectory: Trajectory, rewards: Array) -> Trajectory:
+    """Returns a copy in which each turn earns the sum of its tokens' rewards, penalties included."""
+    turns = [
+        dataclasses.replace(turn, reward=math.fsum(turn_rewards))
+        for turn, turn_rewards in zip(trajectory.turns, trajectory.by_turn(rewards), strict=True)
+    ]
     return dataclasses.replace(trajectory, turns=turns)
 
 
-async def _users(plugin: plugins.Plugin, group: Sequence[Trajectory]) -> list[Array]:
-    function, who = (
-        plugins.load(plugin, "algorithm.advantage_estimator"),
-        f"the estimator {plugins.name_of(plugin)}",
-    )
+async def _call_custom_estimator(
+    plugin: plugins.Plugin, group: Sequence[Trajectory]
+) -> list[Array]:
+    """Calls the user's estimator on a group, and raises `UserError` if its result is unusable."""
+    function = plugins.load(plugin, "algorithm.advantage_estimator")
+    subject = f"the estimator {plugins.name_of(plugin)}"
     try:
-        given = await plugins.call(function, group)
+        result = await plugins.call(function, group)
     except Exception as error:
-        raise UserError(f"{who} raised {cause_of(error)}") from error
+        raise UserError(f"{subject} raised {cause_of(error)}") from error
     try:
-        advantages = [np.asarray(each, np.float64) for each in given]
+        advantages = [np.asarray(advantage, np.float64) for advantage in result]
     except (TypeError, ValueError):
         raise UserError(
-            f"{who} must return a number or an array for each trajectory, not {given!r:.80}"
+            f"{subject} must return a number or an array for each trajectory, not {result!r:.80}"
         ) from None
     if len(advantages) != len(group):
         raise UserError(
-            f"{who} returned {len(advantages)} advantages for {len(group)} trajectories"
+            f"{subject} returned {len(advantages)} advantages for {len(group)} trajectories"
         )
     for trajectory, advantage in zip(group, advantages, strict=True):
         if advantage.shape not in ((), (len(trajectory),)):
             raise UserError(
-                f"{who} returned the shape {list(advantage.shape)} for {len(trajectory)} sampled "
-                "tokens"
+                f"{subject} returned the shape {list(advantage.shape)} "
+                f"for {len(trajectory)} sampled tokens"
             )
         if not (np.abs(advantage) <= limits.FLOAT32_MAX).all():
-            raise UserError(f"{who} returned an advantage that is not a finite number")
+            raise UserError(f"{subject} returned an advantage that is not a finite number")
     return advantages

@@ -1,4 +1,8 @@
-"""Runs trajectories through a model. Callers see arrays for each sampled token, and never segments or prompts."""
+"""Runs trajectories through a model.
+
+A model sees each trajectory as one or more segments, with their prompts and observations. Callers
+here see only arrays of shape [sampled tokens], one for each trajectory.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,87 +19,112 @@ from tinsmith.system.tasks import gather_or_cancel
 
 @dataclass(frozen=True)
 class TrajectoryOutputs:
+    """A model's outputs at each trajectory's sampled tokens, and the metrics of the whole call."""
+
     logprobs: Mapping[Trajectory, Array]
-    values: Mapping[Trajectory, Array]  # empty unless the model is a critic
+    values: Mapping[Trajectory, Array]  # Empty unless the model is a critic.
     metrics: Mapping[str, float]
 
 
 async def forward_backward(
-    learner: TrainingClient,
+    training_client: TrainingClient,
     inputs: Mapping[Trajectory, Mapping[str, Array]],
     loss: LossSpec,
     *,
     backward: bool,
 ) -> TrajectoryOutputs:
+    """Computes a loss on the trajectories. `inputs` has each one's inputs to the loss, by name."""
     if not inputs:
         return TrajectoryOutputs({}, {}, {})
-    data = [datum for trajectory, arrays in inputs.items() for datum in _data(trajectory, arrays)]
-    result = await learner.forward_backward(data, loss, backward=backward)
+    data: list[Datum] = []
+    for trajectory, loss_inputs in inputs.items():
+        data += _segment_data(trajectory, loss_inputs)
+    result = await training_client.forward_backward(data, loss, backward=backward)
 
-    def sampled(outputs: Sequence[Array]) -> dict[Trajectory, Array]:
-        rest = iter(outputs)
-        return {each: select_sampled(each, rest) for each in inputs}
+    def by_trajectory(segment_outputs: Sequence[Array]) -> dict[Trajectory, Array]:
+        remaining = iter(segment_outputs)
+        return {trajectory: select_sampled(trajectory, remaining) for trajectory in inputs}
 
-    return TrajectoryOutputs(
-        sampled(result.logprobs), sampled(result.values) if result.values else {}, result.metrics
-    )
+    logprobs = by_trajectory(result.logprobs)
+    values = by_trajectory(result.values) if result.values else {}
+    return TrajectoryOutputs(logprobs, values, result.metrics)
 
 
-async def forward(learner: TrainingClient, trajectories: Sequence[Trajectory]) -> TrajectoryOutputs:
-    inputs = {each: {"weights": np.ones(len(each))} for each in trajectories}
-    return await forward_backward(learner, inputs, LossSpec("cross_entropy"), backward=False)
+async def forward(
+    training_client: TrainingClient, trajectories: Sequence[Trajectory]
+) -> TrajectoryOutputs:
+    """Returns the model's outputs on the trajectories, and leaves its gradient as it is."""
+    inputs = {trajectory: {"weights": np.ones(len(trajectory))} for trajectory in trajectories}
+    loss = LossSpec("cross_entropy")
+    return await forward_backward(training_client, inputs, loss, backward=False)
 
 
 async def score(
-    source: SamplingClient, trajectories: Sequence[Trajectory]
+    sampling_client: SamplingClient, trajectories: Sequence[Trajectory]
 ) -> dict[Trajectory, Array]:
-    """The log-probabilities that frozen weights give to what was sampled."""
-    rest = iter(
-        await score_segments(source, [part for each in trajectories for part in each.segments])
-    )
-    return {each: _joined(each, [next(rest) for _ in each.segments]) for each in trajectories}
+    """Returns the log-probabilities that fixed weights give to each trajectory's sampled tokens."""
+    segments = [segment for trajectory in trajectories for segment in trajectory.segments]
+    remaining = iter(await score_segments(sampling_client, segments))
+    logprobs = {}
+    for trajectory in trajectories:
+        segment_logprobs = [next(remaining) for _ in trajectory.segments]
+        logprobs[trajectory] = _join_segments(trajectory, segment_logprobs)
+    return logprobs
 
 
-async def score_segments(source: SamplingClient, segments: Sequence[Segment]) -> list[Array]:
-    async def one(segment: Segment) -> Array:
-        tail = segment.sampled[segment.sampled[1:].argmax() + 1 :]
-        scores: Array = (await source.score(segment.tokens, len(tail)))[tail]
-        return scores
+async def score_segments(
+    sampling_client: SamplingClient, segments: Sequence[Segment]
+) -> list[Array]:
+    """Returns the log-probabilities that fixed weights give to each segment's sampled tokens."""
 
-    return await gather_or_cancel(map(one, segments))
+    async def score_segment(segment: Segment) -> Array:
+        first_sampled = segment.sampled[1:].argmax() + 1
+        tail_mask = segment.sampled[first_sampled:]
+        tail_logprobs = await sampling_client.score(segment.tokens, len(tail_mask))
+        logprobs: Array = tail_logprobs[tail_mask]
+        return logprobs
+
+    return await gather_or_cancel(map(score_segment, segments))
 
 
-async def optim_step(learner: TrainingClient, adam: AdamParams) -> float | None:
-    """Returns the gradient's norm, unless the server reports none."""
-    result = await learner.optim_step(adam)
+async def optim_step(training_client: TrainingClient, adam: AdamParams) -> float | None:
+    """Applies the gradient, and returns its norm unless the server reports none.
+
+    Raises `UserError` if the gradient is not finite.
+    """
+    result = await training_client.optim_step(adam)
     if not math.isfinite(result.grad_norm):
-        raise _diverged("the gradient")
+        raise _divergence_error("the gradient")
     return result.grad_norm if result.has_norm else None
 
 
-def select_sampled(trajectory: Trajectory, outputs: Iterator[Array]) -> Array:
-    """Takes an array for each segment, and keeps the positions from which a sampled token was drawn."""
-    return _joined(trajectory, [next(outputs)[part.sampled[1:]] for part in trajectory.segments])
+def select_sampled(trajectory: Trajectory, segment_outputs: Iterator[Array]) -> Array:
+    """Takes the next array for each segment, and keeps the positions that predict sampled tokens."""
+    selected = [next(segment_outputs)[segment.sampled[1:]] for segment in trajectory.segments]
+    return _join_segments(trajectory, selected)
 
 
-def _data(trajectory: Trajectory, arrays: Mapping[str, Array]) -> Iterator[Datum]:
-    pieces = {name: trajectory.by_segment(array) for name, array in arrays.items()}
+def _segment_data(trajectory: Trajectory, loss_inputs: Mapping[str, Array]) -> Iterator[Datum]:
+    """Yields a datum for each segment. Its inputs are zero where the target was not sampled."""
+    by_segment = {name: trajectory.by_segment(array) for name, array in loss_inputs.items()}
     for index, segment in enumerate(trajectory.segments):
-        inputs = {name: np.zeros(len(segment.tokens) - 1, np.float32) for name in pieces}
-        for name, padded in inputs.items():
-            padded[segment.sampled[1:]] = pieces[name][index]
-        yield Datum(segment.tokens[:-1], {"target_tokens": segment.tokens[1:], **inputs})
+        inputs = {"target_tokens": segment.tokens[1:]}
+        for name, arrays in by_segment.items():
+            padded = np.zeros(len(segment.tokens) - 1, np.float32)
+            padded[segment.sampled[1:]] = arrays[index]
+            inputs[name] = padded
+        yield Datum(segment.tokens[:-1], inputs)
 
 
-def _joined(trajectory: Trajectory, parts: Sequence[Array]) -> Array:
-    joined = trajectory.from_segments(parts).astype(np.float64)
+def _join_segments(trajectory: Trajectory, segment_outputs: Sequence[Array]) -> Array:
+    joined = trajectory.from_segments(segment_outputs).astype(np.float64)
     if not np.isfinite(joined).all():
-        raise _diverged("the model's output")
+        raise _divergence_error("the model's output")
     return joined
 
 
-def _diverged(what: str) -> UserError:
+def _divergence_error(subject: str) -> UserError:
     return UserError(
-        f"{what} is not finite: training has diverged. Lower the learning rate, "
-        "or check the rewards' scale"
+        f"{subject} is not finite: training has diverged. "
+        "Lower the learning rate, or check the rewards' scale"
     )

@@ -1,4 +1,8 @@
-"""Writes the `[algorithm]` table's loss as a `LossSpec`, with weights whose plain sum is the chosen reduction."""
+"""Writes the `[algorithm]` table's loss as a `LossSpec` and its inputs.
+
+Backends only sum losses. So the reduction is written as a weight for each token, and the plain
+weighted sum is the chosen mean.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +19,8 @@ from tinsmith.trainer.algorithms.advantages import Groups
 from tinsmith.trainer.algorithms.model_calls import TrajectoryOutputs
 from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
-_UNCLIPPED = {
+# With these settings, no built-in loss clips any token.
+_NO_CLIPPING = {
     "clip_low_threshold": 0.0,
     "clip_high_threshold": math.inf,
     "clip_ratio_c": math.inf,
@@ -26,137 +31,179 @@ _UNCLIPPED = {
 
 @dataclass(frozen=True, eq=False)
 class LossInputs:
-    """What one trajectory brings to an update, for each of its sampled tokens."""
+    """What the policy loss needs of one trajectory. Each array has shape [sampled tokens]."""
 
     advantages: Array
     weights: Array
-    old: Array | None  # the ratio's denominator; None where that is the policy as it is now
-    reference: Array | None
+    old_logprobs: Array | None  # The ratio's denominator. None stands for the current policy.
+    reference_logprobs: Array | None  # None unless the loss has a KL term.
 
 
 def reduction_weights(
     settings: AlgorithmSettings, groups: Groups, max_tokens: int
 ) -> dict[Trajectory, float]:
-    """The weight of each of a trajectory's tokens in this minibatch's loss."""
-    count, weights = sum(map(len, groups)), {}
-    kept = [[each for each in group if settings.trains_on(each)] for group in groups]
-    tokens = [sum(map(len, group)) for group in kept]
-    for group, own_tokens in zip(kept, tokens, strict=True):
+    """Returns the weight that each token of a trajectory has in this minibatch's loss.
+
+    Trajectories that overlong filtering leaves out have no entry.
+    """
+    trajectory_count = sum(map(len, groups))
+    trained_groups = [list(filter(settings.trains_on, group)) for group in groups]
+    group_token_counts = [sum(map(len, group)) for group in trained_groups]
+    token_count = sum(group_token_counts)
+    weights = {}
+    for group, group_token_count in zip(trained_groups, group_token_counts, strict=True):
         for trajectory in group:
             divisors = {
-                "token_mean": sum(tokens),
-                "sequence_mean": count * len(trajectory),
-                "seq_mean_token_sum_norm": count * (settings.max_seq_len or max_tokens),
-                "prompt_mean": len(groups) * own_tokens,
+                "token_mean": token_count,
+                "sequence_mean": trajectory_count * len(trajectory),
+                "seq_mean_token_sum_norm": trajectory_count * (settings.max_seq_len or max_tokens),
+                "prompt_mean": len(groups) * group_token_count,
             }
             weights[trajectory] = 1 / divisors[settings.loss_reduction]
     return weights
 
 
 class Objective:
+    """The policy's loss: a surrogate such as PPO's, and optional terms for KL and entropy."""
+
     def __init__(self, settings: AlgorithmSettings) -> None:
         self._settings = settings
-        self._surrogate = _surrogate(settings)
-        self._terms: dict[str, float | str] = {}
+        self._surrogate = _surrogate_spec(settings)
+        self._regularisers: dict[str, float | str] = {}
         if settings.use_kl_loss:
-            self._terms |= {
-                "kl_loss_coef": settings.kl_loss_coef,
-                "kl_estimator_type": settings.kl_estimator_type,
-            }
+            self._regularisers["kl_loss_coef"] = settings.kl_loss_coef
+            self._regularisers["kl_estimator_type"] = settings.kl_estimator_type
         if settings.use_entropy_loss:
-            self._terms["entropy_loss_coef"] = settings.entropy_loss_coef
+            self._regularisers["entropy_loss_coef"] = settings.entropy_loss_coef
 
     @property
     def is_linear(self) -> bool:
-        """Whether a token's loss scales with its advantage: then weights fold into it, and a zero need not be run."""
-        return not (self._terms or self._settings.own_loss)
+        """Whether a token's loss scales with its advantage.
+
+        Weights can then be folded into the advantages, and a trajectory whose advantages are all
+        zero need not be run.
+        """
+        return not (self._regularisers or self._settings.has_custom_loss)
 
     def spec(self, *, with_ratio: bool) -> LossSpec:
-        """The plainest that has the right gradient. At a ratio of 1, every built-in loss has that of -A log p."""
-        if with_ratio or self._settings.own_loss:
-            return LossSpec(
-                self._surrogate.name,
-                {**self._surrogate.config, **self._terms},
-                self._surrogate.formula,
-            )
-        return LossSpec("reinforce", self._terms) if self._terms else LossSpec("cross_entropy")
+        """Returns the plainest loss that has the right gradient.
 
-    def inputs(self, lesson: LossInputs) -> dict[str, Array]:
+        Without a ratio, which is to say at a ratio of 1, every built-in surrogate has the gradient
+        of `-advantage * logprob`.
+        """
+        if with_ratio or self._settings.has_custom_loss:
+            config = {**self._surrogate.config, **self._regularisers}
+            return LossSpec(self._surrogate.name, config, self._surrogate.formula)
+        if self._regularisers:
+            return LossSpec("reinforce", self._regularisers)
+        return LossSpec("cross_entropy")
+
+    def named_inputs(self, inputs: LossInputs) -> dict[str, Array]:
+        """Returns a trajectory's inputs under the names that the loss from `spec` reads."""
         if not self.is_linear:
-            inputs = {"advantages": lesson.advantages, "weights": lesson.weights}
+            named = {"advantages": inputs.advantages, "weights": inputs.weights}
+        elif inputs.old_logprobs is None:
+            named = {"weights": inputs.advantages * inputs.weights}
         else:
-            inputs = {
-                "weights" if lesson.old is None else "advantages": lesson.advantages
-                * lesson.weights
-            }
-        if lesson.old is not None:
-            inputs["logprobs"] = lesson.old
+            named = {"advantages": inputs.advantages * inputs.weights}
+        if inputs.old_logprobs is not None:
+            named["logprobs"] = inputs.old_logprobs
             if self._surrogate.name == "gspo":
-                inputs["sequence_ratio_mask"] = np.ones(len(lesson.old))
-        if lesson.reference is not None:
-            inputs["reference_logprobs"] = lesson.reference
-        return inputs
+                named["sequence_ratio_mask"] = np.ones(len(inputs.old_logprobs))
+        if inputs.reference_logprobs is not None:
+            named["reference_logprobs"] = inputs.reference_logprobs
+        return named
 
     def metrics(
-        self, lessons: Mapping[Trajectory, LossInputs], found: TrajectoryOutputs, tokens: int
+        self,
+        loss_inputs: Mapping[Trajectory, LossInputs],
+        outputs: TrajectoryOutputs,
+        token_count: int,
     ) -> dict[str, float]:
-        """`loss/policy` leaves out the KL and entropy terms. `tokens` counts those that were not run, too."""
-        settings, metrics = self._settings, {}
-        entropy = found.metrics["entropy:sum"] if settings.use_entropy_loss else 0.0
-        if settings.use_entropy_loss:
-            metrics["entropy"] = entropy / sum(lesson.weights.sum() for lesson in lessons.values())
-        if settings.own_loss:
-            divergence = sum(
-                self.divergence(found.logprobs[each], lesson.reference) @ lesson.weights
-                for each, lesson in lessons.items()
-                if lesson.reference is not None
-            )
-            terms = settings.kl_loss_coef * divergence - settings.entropy_loss_coef * entropy
-            return metrics | {"loss/policy": found.metrics["loss:sum"] - terms}
-        loss, clipped = np.sum(
-            [self._measure(lesson, found.logprobs[each]) for each, lesson in lessons.items()], 0
-        )
-        return metrics | {"loss/policy": loss, "clip_fraction": clipped / tokens}
+        """Returns a minibatch's metrics. `loss/policy` leaves out the KL and entropy terms.
 
-    def divergence(self, logprobs: Array, reference: Array) -> Array:
-        estimate: Array = KL_ESTIMATORS[self._settings.kl_estimator_type](
-            NUMPY_OPS, logprobs - reference
-        )
+        `token_count` includes the tokens of trajectories that did not need to be run.
+        """
+        settings = self._settings
+        metrics = {}
+        entropy = 0.0
+        if settings.use_entropy_loss:
+            entropy = outputs.metrics["entropy:sum"]
+            total_weight = sum(inputs.weights.sum() for inputs in loss_inputs.values())
+            metrics["entropy"] = entropy / total_weight
+        if settings.has_custom_loss:
+            kl = self._weighted_kl(loss_inputs, outputs)
+            regularisation = settings.kl_loss_coef * kl - settings.entropy_loss_coef * entropy
+            metrics["loss/policy"] = outputs.metrics["loss:sum"] - regularisation
+            return metrics
+        measurements = [
+            self._measure_surrogate(inputs, outputs.logprobs[trajectory])
+            for trajectory, inputs in loss_inputs.items()
+        ]
+        loss, clipped_count = np.sum(measurements, axis=0)
+        metrics["loss/policy"] = loss
+        metrics["clip_fraction"] = clipped_count / token_count
+        return metrics
+
+    def kl(self, logprobs: Array, reference_logprobs: Array) -> Array:
+        """Returns each token's estimate of the KL divergence to the reference."""
+        estimator = KL_ESTIMATORS[self._settings.kl_estimator_type]
+        estimate: Array = estimator(NUMPY_OPS, logprobs - reference_logprobs)
         return estimate
 
-    def _measure(self, lesson: LossInputs, logprobs: Array) -> tuple[float, int]:
-        """A built-in loss's value, whichever spec stood for it, and the number of tokens that it clipped."""
-        loss, old = resolve_loss(self._surrogate), logprobs if lesson.old is None else lesson.old
-        inputs = {
-            "logprobs": old,
-            "advantages": lesson.advantages,
-            "sequence_ratio_mask": np.ones(len(old)),
+    def _weighted_kl(
+        self, loss_inputs: Mapping[Trajectory, LossInputs], outputs: TrajectoryOutputs
+    ) -> float:
+        total = 0.0
+        for trajectory, inputs in loss_inputs.items():
+            if inputs.reference_logprobs is not None:
+                kl = self.kl(outputs.logprobs[trajectory], inputs.reference_logprobs)
+                total += float(kl @ inputs.weights)
+        return total
+
+    def _measure_surrogate(self, inputs: LossInputs, logprobs: Array) -> tuple[float, int]:
+        """Returns a built-in surrogate's value, and the number of tokens that it clipped.
+
+        Both are computed here, since the model may have run a plainer loss in its place.
+        """
+        loss = resolve_loss(self._surrogate)
+        old_logprobs = logprobs if inputs.old_logprobs is None else inputs.old_logprobs
+        named = {
+            "logprobs": old_logprobs,
+            "advantages": inputs.advantages,
+            "sequence_ratio_mask": np.ones(len(old_logprobs)),
         }
-        parts = loss.formula(NUMPY_OPS, logprobs, inputs, loss.config)
+        token_losses = loss.formula(NUMPY_OPS, logprobs, named, loss.config)
         with np.errstate(over="ignore"):
-            unclipped = loss.formula(NUMPY_OPS, logprobs, inputs, {**loss.config, **_UNCLIPPED})
-        kept = lesson.weights != 0
-        return float(parts[kept] @ lesson.weights[kept]), int((parts != unclipped)[kept].sum())
+            unclipped = loss.formula(NUMPY_OPS, logprobs, named, {**loss.config, **_NO_CLIPPING})
+        is_weighted = inputs.weights != 0
+        value = token_losses[is_weighted] @ inputs.weights[is_weighted]
+        is_clipped = token_losses != unclipped
+        return float(value), int(is_clipped[is_weighted].sum())
 
 
-def _surrogate(settings: AlgorithmSettings) -> LossSpec:
-    def clip(low: float, high: float) -> Mapping[str, float]:
-        return {"clip_low_threshold": 1 - low, "clip_high_threshold": 1 + high}
-
-    chosen, bounds = settings.policy_loss_type, clip(settings.eps_clip_low, settings.eps_clip_high)
-    if settings.own_loss:
+def _surrogate_spec(settings: AlgorithmSettings) -> LossSpec:
+    """Returns the loss that `policy_loss_type` names. A user's own is loaded here."""
+    loss_type = settings.policy_loss_type
+    bounds = _clip_bounds(settings.eps_clip_low, settings.eps_clip_high)
+    if settings.has_custom_loss:
         formula = plugins.load_function(
-            chosen, "algorithm.policy_loss_type", "ops", "p", "inputs", "config"
+            loss_type, "algorithm.policy_loss_type", "ops", "p", "inputs", "config"
         )
-        return LossSpec(plugins.name_of(chosen), bounds, formula)
-    return {
+        return LossSpec(plugins.name_of(loss_type), bounds, formula)
+    cispo = settings.cispo
+    cispo_bounds = _clip_bounds(cispo.cispo_eps_clip_low, cispo.cispo_eps_clip_high)
+    built_ins = {
         "regular": LossSpec("ppo", bounds),
         "dual_clip": LossSpec("dual_clip", {**bounds, "clip_ratio_c": settings.clip_ratio_c}),
         "gspo": LossSpec("gspo", bounds),
-        "cispo": LossSpec(
-            "cispo", clip(settings.cispo.cispo_eps_clip_low, settings.cispo.cispo_eps_clip_high)
-        ),
+        "cispo": LossSpec("cispo", cispo_bounds),
         "sapo": LossSpec("sapo", settings.sapo.model_dump()),
         "dppo": LossSpec("dppo", settings.dppo.model_dump()),
         "importance_sampling": LossSpec("importance_sampling"),
-    }[str(chosen)]
+    }
+    return built_ins[str(loss_type)]
+
+
+def _clip_bounds(eps_low: float, eps_high: float) -> dict[str, float]:
+    return {"clip_low_threshold": 1 - eps_low, "clip_high_threshold": 1 + eps_high}

@@ -23,30 +23,31 @@ from tinsmith.trainer.algorithms.corrections import CorrectionSettings
 from tinsmith.trainer.algorithms.estimators import are_equal
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
-_OWN = "module:name"
-_CLIP = ("eps_clip_low", "eps_clip_high")
-_SHAPING = ("zero_reward_on_non_stop", "overlong_buffer_len", "use_kl_in_reward")
+_CUSTOM = "module:name"  # The choice that stands for any function of the user's own.
+_CLIP_KEYS = ("eps_clip_low", "eps_clip_high")
+_REWARD_SHAPING_KEYS = ("zero_reward_on_non_stop", "overlong_buffer_len", "use_kl_in_reward")
 
-# For each choice, the keys that it reads among those that some other choice does not.
-_READ_BY: Mapping[str, Mapping[str, Collection[str]]] = {
+# For each choice of these two settings, the keys that it reads. Keys that every choice reads are
+# not listed.
+_KEYS_BY_CHOICE: Mapping[str, Mapping[str, Collection[str]]] = {
     "advantage_estimator": {
-        "grpo": (*_SHAPING, "advantage_batch_normalize", "grpo_norm_by_std"),
-        "rloo": (*_SHAPING, "advantage_batch_normalize"),
-        "maxrl": (*_SHAPING, "advantage_batch_normalize"),
-        "reinforce++": (*_SHAPING, "gamma"),
-        "gae": (*_SHAPING, "gamma", "lambd", "value_clip"),
+        "grpo": (*_REWARD_SHAPING_KEYS, "advantage_batch_normalize", "grpo_norm_by_std"),
+        "rloo": (*_REWARD_SHAPING_KEYS, "advantage_batch_normalize"),
+        "maxrl": (*_REWARD_SHAPING_KEYS, "advantage_batch_normalize"),
+        "reinforce++": (*_REWARD_SHAPING_KEYS, "gamma"),
+        "gae": (*_REWARD_SHAPING_KEYS, "gamma", "lambd", "value_clip"),
         "none": (),
-        _OWN: (*_SHAPING, "advantage_batch_normalize"),
+        _CUSTOM: (*_REWARD_SHAPING_KEYS, "advantage_batch_normalize"),
     },
     "policy_loss_type": {
-        "regular": _CLIP,
-        "dual_clip": (*_CLIP, "clip_ratio_c"),
-        "gspo": _CLIP,
+        "regular": _CLIP_KEYS,
+        "dual_clip": (*_CLIP_KEYS, "clip_ratio_c"),
+        "gspo": _CLIP_KEYS,
         "cispo": ("cispo",),
         "sapo": ("sapo",),
         "dppo": ("dppo",),
         "importance_sampling": (),
-        _OWN: _CLIP,
+        _CUSTOM: _CLIP_KEYS,
     },
 }
 
@@ -58,8 +59,9 @@ _DR_GRPO = (
     'the defaults with grpo_norm_by_std = false and loss_reduction = "seq_mean_token_sum_norm"'
 )
 
-# For each key, names from SkyRL, verl, TRL and the wire that are not choices here, each with the nearest that is.
-_INSTEAD = {
+# For each key, the names from SkyRL, verl, TRL and the Tinker API that are not choices here, each
+# with the nearest settings that are.
+_NEAREST_CHOICES = {
     "policy_loss_type": {
         "ppo": '"regular", which is the same loss',
         "vanilla": '"dual_clip", which is the same loss',
@@ -71,8 +73,7 @@ _INSTEAD = {
         "which also keep the entropy up",
         "kl_cov": '"regular" with use_entropy_loss or use_kl_loss, which also keep the entropy up',
         "rollout_is": '"importance_sampling" with off_policy_correction\'s token '
-        "tis_ratio_type and "
-        "token mask",
+        "tis_ratio_type and token mask",
         "cross_entropy": 'method = "sft"',
     },
     "advantage_estimator": {
@@ -91,15 +92,18 @@ _INSTEAD = {
 }
 
 
-def _refuse_others_names(given: Any, info: ValidationInfo) -> Any:
-    instead = _INSTEAD[str(info.field_name)].get(given.lower()) if isinstance(given, str) else None
-    if instead:
-        raise ValueError(f"{given!r} is not offered. The nearest is {instead}")
-    return given
+def _reject_foreign_name(value: Any, info: ValidationInfo) -> Any:
+    """Validates a choice, and answers another library's name with the nearest settings here."""
+    if isinstance(value, str):
+        nearest = _NEAREST_CHOICES[str(info.field_name)].get(value.lower())
+        if nearest:
+            raise ValueError(f"{value!r} is not offered. The nearest is {nearest}")
+    return value
 
 
-def _choice(plugin: Plugin) -> str:
-    return plugin if isinstance(plugin, str) and ":" not in plugin else _OWN
+def _choice_name(plugin: Plugin) -> str:
+    """Returns a built-in's name, or `_CUSTOM` for the user's own function."""
+    return plugin if isinstance(plugin, str) and ":" not in plugin else _CUSTOM
 
 
 class CispoSettings(Settings):
@@ -118,21 +122,30 @@ class SapoSettings(Settings):
 
 class DppoSettings(Settings):
     delta_low: _Fraction = 0.2
-    """For `dppo`: a token with a negative advantage is dropped once its probability has fallen by more."""
+    """For `dppo`: a token with a negative advantage is dropped once its probability has fallen by
+    more.
+    """
     delta_high: _Fraction = 0.2
-    """For `dppo`: a token with a positive advantage is dropped once its probability has risen by more."""
+    """For `dppo`: a token with a positive advantage is dropped once its probability has risen by
+    more.
+    """
 
 
 class DynamicSamplingSettings(Settings):
     type: Literal["filter"] | None = None
-    """Drops groups whose rewards are all equal, before any penalty for length or KL, and samples others."""
+    """Drops groups whose rewards are all equal, before any penalty for length or KL, and samples
+    others.
+    """
     max_sample_batches: PositiveInt = 30
-    """The most batches that are sampled to fill one. The step then warns, and trains on what it has."""
+    """The most batches that are sampled to fill one.
 
-    _offered = field_validator("type", mode="before")(_refuse_others_names)
+    The step then warns, and trains on what it has.
+    """
+
+    _reject_foreign_names = field_validator("type", mode="before")(_reject_foreign_name)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_keys(self) -> Self:
         if self.type is None:
             self.reject_ineffective(["max_sample_batches"], 'type is "filter"')
         return self
@@ -155,7 +168,9 @@ class AlgorithmSettings(Settings):
     """With a teacher: the weight of `log teacher - log sampler` in each token's advantage."""
 
     policy_loss_type: Plugin = "regular"
-    """`regular`, `dual_clip`, `gspo`, `cispo`, `sapo`, `dppo`, `importance_sampling`, or your own as `module:name`."""
+    """`regular`, `dual_clip`, `gspo`, `cispo`, `sapo`, `dppo`, `importance_sampling`, or your own
+    as `module:name`.
+    """
     eps_clip_low: _Fraction = 0.2
     """The ratio is clipped at 1 less this."""
     eps_clip_high: NonNegativeFloat = 0.2
@@ -196,31 +211,29 @@ class AlgorithmSettings(Settings):
     zero_reward_on_non_stop: bool = False
     """A trajectory that is cut short earns 0."""
     apply_overlong_filtering: bool = False
-    """A trajectory that is cut short counts in its group's baseline, but its tokens are in neither the loss nor a count
-    of tokens."""
+    """A trajectory that is cut short counts in its group's baseline, but its tokens are in neither
+    the loss nor a count of tokens.
+    """
     overlong_buffer_len: NonNegativeInt = 0
-    """A penalty rises linearly over this many tokens before `max_tokens`, for a trajectory's longest turn."""
+    """A penalty rises linearly over this many tokens before `max_tokens`, for a trajectory's
+    longest turn.
+    """
     overlong_buffer_penalty_factor: PositiveFloat = 1.0
     """That penalty at `max_tokens`."""
 
-    _offered = field_validator(
+    _reject_foreign_names = field_validator(
         "advantage_estimator", "policy_loss_type", "loss_reduction", mode="before"
-    )(_refuse_others_names)
+    )(_reject_foreign_name)
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_keys(self) -> Self:
         reject_conflicts(self._conflicts())
         return self
 
     def _conflicts(self) -> Iterator[str]:
-        for key, choices in _READ_BY.items():
-            chosen = _choice(getattr(self, key))
-            if chosen not in choices:
-                yield describe_unknown(key, chosen, choices)
-                continue
-            for idle in (each for each in type(self).model_fields if each not in choices[chosen]):
-                if readers := [f'"{name}"' for name, keys in choices.items() if idle in keys]:
-                    yield from self.ineffective_keys([idle], f"{key} is {' or '.join(readers)}")
+        """Yields a message for each key that is unknown, has no effect, or contradicts another."""
+        for setting in _KEYS_BY_CHOICE:
+            yield from self._choice_conflicts(setting)
         if self.use_kl_loss and self.use_kl_in_reward:
             yield "use_kl_loss and use_kl_in_reward would count the KL twice: choose one"
         if not self.needs_reference:
@@ -238,6 +251,18 @@ class AlgorithmSettings(Settings):
                 ["overlong_buffer_penalty_factor"], "overlong_buffer_len is set"
             )
 
+    def _choice_conflicts(self, setting: str) -> Iterator[str]:
+        """Yields a message if the choice is unknown, or for each key that only others read."""
+        keys_by_choice = _KEYS_BY_CHOICE[setting]
+        choice = _choice_name(getattr(self, setting))
+        if choice not in keys_by_choice:
+            yield describe_unknown(setting, choice, keys_by_choice)
+            return
+        for key in type(self).model_fields:
+            readers = [f'"{name}"' for name, keys in keys_by_choice.items() if key in keys]
+            if readers and key not in keys_by_choice[choice]:
+                yield from self.ineffective_keys([key], f"{setting} is {' or '.join(readers)}")
+
     @property
     def needs_critic(self) -> bool:
         return self.advantage_estimator == "gae"
@@ -248,28 +273,34 @@ class AlgorithmSettings(Settings):
 
     @property
     def needs_teacher(self) -> bool:
-        """Whether these settings mean nothing without one. Any others may have one too."""
+        """Whether these settings mean nothing without a teacher. Any others may have one too."""
         return self.advantage_estimator == "none" or self.distillation_coef != 1
 
     @property
-    def own_estimator(self) -> bool:
-        return _choice(self.advantage_estimator) == _OWN
+    def has_custom_estimator(self) -> bool:
+        return _choice_name(self.advantage_estimator) == _CUSTOM
 
     @property
-    def own_loss(self) -> bool:
-        return _choice(self.policy_loss_type) == _OWN
+    def has_custom_loss(self) -> bool:
+        return _choice_name(self.policy_loss_type) == _CUSTOM
 
-    def keeps(self, group: Group) -> bool:
-        """Dynamic sampling keeps a group whose rewards differ. The penalties for length and KL do not count."""
+    def keeps_group(self, group: Group) -> bool:
+        """Returns whether dynamic sampling keeps the group, as it does if the rewards differ.
+
+        The penalties for length and KL do not count.
+        """
         if self.dynamic_sampling.type is None:
             return True
-        return not are_equal(
-            np.array([0.0 if self.forfeits(each) else each.reward for each in group.trajectories])
-        )
+        rewards = [
+            0.0 if self.forfeits_reward(trajectory) else trajectory.reward
+            for trajectory in group.trajectories
+        ]
+        return not are_equal(np.array(rewards))
 
     def trains_on(self, trajectory: Trajectory) -> bool:
+        """Returns whether the trajectory's tokens are in the loss, after overlong filtering."""
         return not (self.apply_overlong_filtering and trajectory.truncated)
 
-    def forfeits(self, trajectory: Trajectory) -> bool:
-        """Whether what the environment paid counts as zero."""
+    def forfeits_reward(self, trajectory: Trajectory) -> bool:
+        """Returns whether the environment's reward counts as zero, because it was cut short."""
         return self.zero_reward_on_non_stop and trajectory.truncated

@@ -1,4 +1,4 @@
-"""One step's learning: from a batch of groups to new weights for the policy, and for the critic if there is one."""
+"""One RL step's learning: from groups of rollouts to new weights for the policy and the critic."""
 
 import copy
 import dataclasses
@@ -24,50 +24,54 @@ from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 
 
 @dataclass
-class _Batch:
-    """All that is known during one step."""
+class _StepState:
+    """What has been computed so far during one step."""
 
     groups: Groups
-    lessons: dict[Trajectory, LossInputs] = field(
-        default_factory=dict
-    )  # only those with a loss; not yet reduced
+    # Only for trajectories that have a loss. The reduction is not yet in their weights.
+    loss_inputs: dict[Trajectory, LossInputs] = field(default_factory=dict)
     values: PerToken = field(default_factory=dict)
     returns: PerToken = field(default_factory=dict)
-    before: PerToken = field(
-        default_factory=dict
-    )  # the trainer's log-probabilities, where seen before any update
-    moved: bool = False  # whether the policy has been updated
-    readings: defaultdict[str, list[float]] = field(
-        default_factory=lambda: defaultdict(list)
-    )  # each to be averaged
+    # The trainer's log-probabilities before any update, for the trajectories that it ran by then.
+    initial_logprobs: PerToken = field(default_factory=dict)
+    policy_has_changed: bool = False
+    # Each metric's readings, of which the step reports the mean.
+    readings: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def trajectories(self) -> list[Trajectory]:
-        return [each for group in self.groups for each in group]
+        return [trajectory for group in self.groups for trajectory in group]
+
+    def record(self, metric: str, reading: float | None) -> None:
+        """Adds a reading. None says that the metric applies, but the server does not report it."""
+        self.readings[metric] += [] if reading is None else [reading]
 
 
 def check_algorithm(settings: AlgorithmSettings, max_tokens: int) -> None:
-    """Raises `UserError` for settings that no model could be updated with. `max_tokens` limits one turn."""
-    problems = ErrorCollector()
-    buffer = settings.overlong_buffer_len
-    if buffer > max_tokens:
+    """Raises `UserError` for settings that cannot work. `max_tokens` limits one turn."""
+    errors = ErrorCollector()
+    if settings.overlong_buffer_len > max_tokens:
         message = (
-            f"algorithm: overlong_buffer_len ({buffer}) is more than a turn's max_tokens "
-            f"({max_tokens})"
+            f"algorithm: overlong_buffer_len ({settings.overlong_buffer_len}) "
+            f"is more than a turn's max_tokens ({max_tokens})"
         )
-        problems.add(UserError(message))
-    if settings.own_estimator:
-        with problems.collect():
+        errors.add(UserError(message))
+    if settings.has_custom_estimator:
+        with errors.collect():
             plugins.load_function(
                 settings.advantage_estimator, "algorithm.advantage_estimator", "group"
             )
-    with problems.collect():
-        Objective(settings)  # loads the user's own loss
-    problems.raise_if_any()
+    with errors.collect():
+        Objective(settings)  # This loads the user's own loss.
+    errors.raise_if_any()
 
 
 class Updater:
-    """`on_policy` says that every batch was sampled from the weights that it updates. `max_tokens` limits one turn."""
+    """Trains the policy, and the critic if there is one, on each batch of groups.
+
+    `on_policy` says that every batch is sampled from the weights that it updates. `max_tokens`
+    limits one turn.
+    """
 
     def __init__(
         self,
@@ -84,30 +88,27 @@ class Updater:
         assert (reference is not None) == settings.needs_reference
         assert teacher is not None or not settings.needs_teacher
         check_algorithm(settings, max_tokens)
-        self._settings, self._objective, self._max_tokens = (
-            settings,
-            Objective(settings),
-            max_tokens,
-        )
-        self._policy, self._critic, self._reference, self._teacher = (
-            policy,
-            critic,
-            reference,
-            teacher,
-        )
+        self._settings = settings
+        self._objective = Objective(settings)
+        self._max_tokens = max_tokens
+        self._policy = policy
+        self._critic = critic
+        self._reference = reference
+        self._teacher = teacher
         self._value_loss = LossSpec("ppo_critic", {"value_clip": settings.value_clip})
-        # Otherwise the ratio is against the sampler, and is itself the correction for stale samples.
-        self._anchored_on_trainer = on_policy or settings.off_policy_correction.is_on
+        # Whether the ratio's denominator is the trainer's policy at the start of the step. If not,
+        # it is the sampler's, and the ratio is itself the correction for stale samples.
+        self._ratio_is_to_trainer = on_policy or settings.off_policy_correction.is_on
 
     async def prepare(self) -> None:
-        """Raises `UserError` if a loss that the run will need cannot be had."""
-        may_repeat = (
+        """Raises `UserError` if the models cannot run a loss that the run will need."""
+        may_update_again = (
             self._settings.update_epochs_per_batch > 1
             or self._settings.policy_mini_batch_size is not None
         )
-        if self._anchored_on_trainer:
+        if self._ratio_is_to_trainer:
             await self._policy.prepare(self._objective.spec(with_ratio=False))
-        if may_repeat or not self._anchored_on_trainer:
+        if may_update_again or not self._ratio_is_to_trainer:
             await self._policy.prepare(self._objective.spec(with_ratio=True))
         if self._critic:
             await self._critic.prepare(self._value_loss)
@@ -119,204 +120,258 @@ class Updater:
         critic_adam: AdamParams | None,
         rng: np.random.Generator,
     ) -> tuple[dict[str, float], dict[Trajectory, LossInputs]]:
-        """The metrics, and the lesson of each trajectory that had a loss."""
-        started = time.perf_counter()
-        # Trajectories are keys, by identity. The copies keep apart one that is given twice.
-        batch = _Batch(
+        """Makes one step.
+
+        Returns its metrics, and the inputs of each trajectory that had a loss.
+        """
+        start_time = time.perf_counter()
+        # Trajectories are keys by identity, so copies keep apart one that appears twice.
+        state = _StepState(
             [list(map(copy.copy, group.trajectories)) for group in groups if group.trajectories]
         )
-        minibatches = list(self._minibatches(batch.groups, rng))
-        if batch.groups:
-            await self._find_lessons(batch)
-            await self._anchor(batch, several_updates=len(minibatches) > 1)
-        scored = time.perf_counter()
+        minibatches = list(self._minibatches(state.groups, rng))
+        if state.groups:
+            await self._compute_loss_inputs(state)
+            await self._recompute_old_logprobs(state, several_updates=len(minibatches) > 1)
+        score_end_time = time.perf_counter()
+
         for minibatch in minibatches:
             weights = reduction_weights(self._settings, minibatch, self._max_tokens)
-            await self._update_policy(batch, weights, adam)
+            await self._update_policy(state, weights, adam)
             if self._critic and weights:
                 assert critic_adam is not None
-                await self._update_critic(self._critic, batch, weights, critic_adam)
-        if not batch.before:  # nothing was run, so one trajectory is, to keep watch on the gap
-            batch.before = (
-                await model_calls.forward(self._policy, batch.trajectories[:1])
-            ).logprobs
-        gaps = _flat(np.abs(logprobs - each.logprobs) for each, logprobs in batch.before.items())
-        metrics = {
-            "loss/policy": 0.0,
-            **({} if "grad_norm" in batch.readings else {"grad_norm": 0.0}),
-            "entropy": _mean(-each.logprobs for each in batch.trajectories),
-            **({} if self._settings.own_loss else {"clip_fraction": 0.0}),
-            **{
-                name: float(np.mean(readings))
-                for name, readings in batch.readings.items()
-                if readings
-            },
-            "gap/mean": _mean([gaps]),
-            "gap/max": float(gaps.max(initial=0)),
-            "time/score": scored - started,
-            "time/train": time.perf_counter() - scored,
+                await self._update_critic(self._critic, state, weights, critic_adam)
+        if not state.initial_logprobs:
+            # Nothing needed to run. One trajectory does, so that the gap is still measured.
+            outputs = await model_calls.forward(self._policy, state.trajectories[:1])
+            state.initial_logprobs = outputs.logprobs
+
+        metrics = self._step_metrics(state)
+        metrics["time/score"] = score_end_time - start_time
+        metrics["time/train"] = time.perf_counter() - score_end_time
+        originals = [trajectory for group in groups for trajectory in group.trajectories]
+        loss_inputs = {
+            original: state.loss_inputs[copied]
+            for original, copied in zip(originals, state.trajectories, strict=True)
+            if copied in state.loss_inputs
         }
-        copies = zip(
-            (each for group in groups for each in group.trajectories),
-            batch.trajectories,
-            strict=True,
-        )
-        return metrics, {
-            given: batch.lessons[each] for given, each in copies if each in batch.lessons
-        }
+        return metrics, loss_inputs
 
     def _minibatches(self, groups: Groups, rng: np.random.Generator) -> Iterator[Groups]:
-        """Whole groups, shuffled for each epoch and dealt as evenly as they go."""
-        count = math.ceil(len(groups) / (self._settings.policy_mini_batch_size or len(groups) or 1))
-        for _ in range(self._settings.update_epochs_per_batch if groups else 0):
+        """Yields each epoch's minibatches: whole groups, shuffled and split as evenly as they go."""
+        if not groups:
+            return
+        max_size = self._settings.policy_mini_batch_size or len(groups)
+        count = math.ceil(len(groups) / max_size)
+        for _ in range(self._settings.update_epochs_per_batch):
             order = rng.permutation(len(groups)) if count > 1 else np.arange(len(groups))
             for indices in np.array_split(order, count):
                 yield [groups[index] for index in indices]
 
-    async def _find_lessons(self, batch: _Batch) -> None:
-        settings, trajectories = self._settings, batch.trajectories
-
-        async def score(source: SamplingClient | None) -> PerToken:
-            return await model_calls.score(source, trajectories) if source else {}
-
-        async def values() -> PerToken:
-            return (
-                (await model_calls.forward(self._critic, trajectories)).values
-                if self._critic
-                else {}
-            )
-
-        reference, teacher, batch.values = await gather_or_cancel(
-            [score(self._reference), score(self._teacher), values()]
+    async def _compute_loss_inputs(self, state: _StepState) -> None:
+        """Runs the reference, the teacher and the critic, and turns rewards into advantages."""
+        settings = self._settings
+        trajectories = state.trajectories
+        reference_logprobs, teacher_logprobs, state.values = await gather_or_cancel(
+            [
+                _score(self._reference, trajectories),
+                _score(self._teacher, trajectories),
+                _predict_values(self._critic, trajectories),
+            ]
         )
-        divergences = {
-            each: self._objective.divergence(each.logprobs, reference[each]) for each in reference
+        kls = {
+            trajectory: self._objective.kl(trajectory.logprobs, logprobs)
+            for trajectory, logprobs in reference_logprobs.items()
         }
-        rewards = {
-            each: advantages.token_rewards(settings, each, self._max_tokens)
-            for each in trajectories
-        }
-        if settings.use_kl_in_reward:
-            rewards = {
-                each: rewards[each] - settings.kl_loss_coef * divergences[each]
-                for each in trajectories
-            }
-        found, batch.returns = await advantages.estimate(
-            settings, batch.groups, rewards, batch.values
+        rewards = {}
+        for trajectory in trajectories:
+            reward = advantages.token_rewards(settings, trajectory, self._max_tokens)
+            if settings.use_kl_in_reward:
+                reward = reward - settings.kl_loss_coef * kls[trajectory]
+            rewards[trajectory] = reward
+        estimates, state.returns = await advantages.estimate(
+            settings, state.groups, rewards, state.values
         )
-        sizes = []
-        for each in trajectories:
-            advantage = found[each]
-            if teacher:
-                advantage = advantage + settings.distillation_coef * (teacher[each] - each.logprobs)
-            sizes.append(np.abs(advantage))
-            if settings.trains_on(each) and (advantage.any() or not self._objective.is_linear):
-                pull = reference[each] if settings.use_kl_loss else None
-                batch.lessons[each] = LossInputs(advantage, np.ones(len(each)), each.logprobs, pull)
-        batch.readings["advantage/abs"].append(_mean(sizes))
-        if reference:
-            batch.readings["kl/reference"].append(_mean(divergences.values()))
-        if teacher:
-            batch.readings["kl/teacher"].append(
-                _mean(each.logprobs - teacher[each] for each in trajectories)
-            )
-        if batch.values:
-            predicted, returns = (
-                _flat(arrays[each] for each in trajectories)
-                for arrays in (batch.values, batch.returns)
-            )
-            explained = (
-                1 - (returns - predicted).var() / returns.var() if returns.var() > 1e-12 else 0.0
-            )
-            batch.readings["critic/value"].append(predicted.mean())
-            batch.readings["critic/explained_variance"].append(explained)
 
-    async def _anchor(self, batch: _Batch, *, several_updates: bool) -> None:
-        """Puts the trainer's own log-probabilities in place of the sampler's, and corrects for the difference."""
+        magnitudes = []
+        for trajectory in trajectories:
+            advantage = estimates[trajectory]
+            if teacher_logprobs:
+                teacher_lead = teacher_logprobs[trajectory] - trajectory.logprobs
+                advantage = advantage + settings.distillation_coef * teacher_lead
+            magnitudes.append(np.abs(advantage))
+            has_gradient = advantage.any() or not self._objective.is_linear
+            if settings.trains_on(trajectory) and has_gradient:
+                kl_target = reference_logprobs[trajectory] if settings.use_kl_loss else None
+                state.loss_inputs[trajectory] = LossInputs(
+                    advantages=advantage,
+                    weights=np.ones(len(trajectory)),
+                    old_logprobs=trajectory.logprobs,
+                    reference_logprobs=kl_target,
+                )
+
+        state.record("advantage/abs", _token_mean(magnitudes))
+        if reference_logprobs:
+            state.record("kl/reference", _token_mean(kls.values()))
+        if teacher_logprobs:
+            log_ratios = [each.logprobs - teacher_logprobs[each] for each in trajectories]
+            state.record("kl/teacher", _token_mean(log_ratios))
+        if state.values:
+            _record_critic_accuracy(state)
+
+    async def _recompute_old_logprobs(self, state: _StepState, *, several_updates: bool) -> None:
+        """Replaces the sampler's log-probabilities with the trainer's, where a loss needs those.
+
+        The off-policy correction, if there is one, then weights and masks each token by the ratio
+        of the two.
+        """
         correction = self._settings.off_policy_correction
-        if not (correction.is_on or (self._anchored_on_trainer and several_updates)):
+        if not (correction.is_on or (self._ratio_is_to_trainer and several_updates)):
             return
-        batch.before = (await model_calls.forward(self._policy, list(batch.lessons))).logprobs
-        scales = []
-        for each, old in batch.before.items():
-            lesson, log_ratio = batch.lessons[each], old - each.logprobs
-            scale = correction.weights(log_ratio)
+        outputs = await model_calls.forward(self._policy, list(state.loss_inputs))
+        state.initial_logprobs = outputs.logprobs
+        unmasked_weights = []
+        for trajectory, old_logprobs in state.initial_logprobs.items():
+            log_ratio = old_logprobs - trajectory.logprobs
+            importance_weights = correction.weights(log_ratio)
             mask = correction.mask(log_ratio)
-            scales.append(scale[mask])
-            batch.lessons[each] = LossInputs(lesson.advantages * scale, mask, old, lesson.reference)
-        if correction.is_on and batch.lessons:
-            batch.readings["correction/weight"].append(_mean(scales))
-            batch.readings["correction/masked"].append(
-                1 - _mean(each.weights for each in batch.lessons.values())
+            unmasked_weights.append(importance_weights[mask])
+            inputs = state.loss_inputs[trajectory]
+            state.loss_inputs[trajectory] = dataclasses.replace(
+                inputs,
+                advantages=inputs.advantages * importance_weights,
+                weights=mask,
+                old_logprobs=old_logprobs,
             )
+        if correction.is_on and state.loss_inputs:
+            masks = [inputs.weights for inputs in state.loss_inputs.values()]
+            state.record("correction/weight", _token_mean(unmasked_weights))
+            state.record("correction/masked", 1 - _token_mean(masks))
 
     async def _update_policy(
-        self, batch: _Batch, weights: Mapping[Trajectory, float], adam: AdamParams
+        self, state: _StepState, weights: Mapping[Trajectory, float], adam: AdamParams
     ) -> None:
-        with_ratio = batch.moved or not self._anchored_on_trainer
-        lessons = {
-            each: dataclasses.replace(
-                lesson, weights=lesson.weights * weight, old=lesson.old if with_ratio else None
-            )
-            for each, weight in weights.items()
-            if (lesson := batch.lessons.get(each)) and lesson.weights.any()
-        }
-        if not lessons:
+        """Makes one optimizer step on a minibatch, given as its trajectories' reduction weights."""
+        with_ratio = state.policy_has_changed or not self._ratio_is_to_trainer
+        minibatch = {}
+        for trajectory, weight in weights.items():
+            inputs = state.loss_inputs.get(trajectory)
+            if inputs and inputs.weights.any():
+                old_logprobs = inputs.old_logprobs if with_ratio else None
+                minibatch[trajectory] = dataclasses.replace(
+                    inputs, weights=inputs.weights * weight, old_logprobs=old_logprobs
+                )
+        if not minibatch:
             return
-        sent = await self._across_segments(lessons) if with_ratio else lessons
-        inputs = {each: self._objective.inputs(lesson) for each, lesson in sent.items()}
-        found = await model_calls.forward_backward(
-            self._policy, inputs, self._objective.spec(with_ratio=with_ratio), backward=True
-        )
-        norm = await model_calls.optim_step(self._policy, adam)
-        batch.readings["grad_norm"] += [] if norm is None else [norm]
-        batch.before, batch.moved = batch.before or found.logprobs, True
-        for name, value in self._objective.metrics(
-            lessons, found, tokens=sum(map(len, weights))
-        ).items():
-            batch.readings[name].append(value)
 
-    async def _across_segments(
-        self, lessons: Mapping[Trajectory, LossInputs]
+        to_send = await self._share_gspo_ratio(minibatch) if with_ratio else minibatch
+        named_inputs = {
+            trajectory: self._objective.named_inputs(inputs)
+            for trajectory, inputs in to_send.items()
+        }
+        loss = self._objective.spec(with_ratio=with_ratio)
+        outputs = await model_calls.forward_backward(
+            self._policy, named_inputs, loss, backward=True
+        )
+        state.record("grad_norm", await model_calls.optim_step(self._policy, adam))
+        state.initial_logprobs = state.initial_logprobs or outputs.logprobs
+        state.policy_has_changed = True
+        token_count = sum(map(len, weights))
+        for name, value in self._objective.metrics(minibatch, outputs, token_count).items():
+            state.record(name, value)
+
+    async def _share_gspo_ratio(
+        self, minibatch: Mapping[Trajectory, LossInputs]
     ) -> Mapping[Trajectory, LossInputs]:
-        """gspo averages the log-ratio over a datum. With these old log-probabilities, each has its trajectory's."""
-        split = [
-            each
-            for each in lessons
-            if len(each.segments) > 1 and self._settings.policy_loss_type == "gspo"
-        ]
-        shifted = dict(lessons)
-        for each, now in (await model_calls.forward(self._policy, split)).logprobs.items():
-            shifted[each] = dataclasses.replace(
-                lessons[each], old=now - np.mean(now - lessons[each].old)
+        """Returns inputs with which each segment has the GSPO ratio of its whole trajectory.
+
+        GSPO averages the log-ratio over a datum, which is one segment. So in a trajectory of
+        several, the old log-probabilities are shifted until each token has the trajectory's mean.
+        """
+        if self._settings.policy_loss_type != "gspo":
+            return minibatch
+        multi_segment = [trajectory for trajectory in minibatch if len(trajectory.segments) > 1]
+        outputs = await model_calls.forward(self._policy, multi_segment)
+        shifted = dict(minibatch)
+        for trajectory, logprobs in outputs.logprobs.items():
+            inputs = minibatch[trajectory]
+            mean_log_ratio = np.mean(logprobs - inputs.old_logprobs)
+            shifted[trajectory] = dataclasses.replace(
+                inputs, old_logprobs=logprobs - mean_log_ratio
             )
         return shifted
 
     async def _update_critic(
         self,
         critic: TrainingClient,
-        batch: _Batch,
+        state: _StepState,
         weights: Mapping[Trajectory, float],
         adam: AdamParams,
     ) -> None:
         inputs = {
-            each: {
-                "values": batch.values[each],
-                "returns": batch.returns[each],
-                "weights": np.full(len(each), weight),
+            trajectory: {
+                "values": state.values[trajectory],
+                "returns": state.returns[trajectory],
+                "weights": np.full(len(trajectory), weight),
             }
-            for each, weight in weights.items()
+            for trajectory, weight in weights.items()
         }
-        found = await model_calls.forward_backward(critic, inputs, self._value_loss, backward=True)
-        norm = await model_calls.optim_step(critic, adam)
-        batch.readings["critic/grad_norm"] += [] if norm is None else [norm]
-        batch.readings["critic/loss"].append(found.metrics["loss:sum"])
+        outputs = await model_calls.forward_backward(
+            critic, inputs, self._value_loss, backward=True
+        )
+        state.record("critic/grad_norm", await model_calls.optim_step(critic, adam))
+        state.record("critic/loss", outputs.metrics["loss:sum"])
+
+    def _step_metrics(self, state: _StepState) -> dict[str, float]:
+        """Returns the mean of each metric's readings, with zeros for a step with no update."""
+        metrics = {"loss/policy": 0.0}
+        if "grad_norm" not in state.readings:
+            metrics["grad_norm"] = 0.0
+        # This estimate from the sampled tokens stands unless the loss has computed the entropy.
+        metrics["entropy"] = _token_mean(-trajectory.logprobs for trajectory in state.trajectories)
+        if not self._settings.has_custom_loss:
+            metrics["clip_fraction"] = 0.0
+        for name, readings in state.readings.items():
+            if readings:
+                metrics[name] = float(np.mean(readings))
+        gaps = _concatenate(
+            np.abs(logprobs - trajectory.logprobs)
+            for trajectory, logprobs in state.initial_logprobs.items()
+        )
+        metrics["gap/mean"] = _token_mean([gaps])
+        metrics["gap/max"] = float(gaps.max(initial=0))
+        return metrics
 
 
-def _flat(arrays: Iterable[Array]) -> Array:
+async def _score(client: SamplingClient | None, trajectories: Sequence[Trajectory]) -> PerToken:
+    return await model_calls.score(client, trajectories) if client else {}
+
+
+async def _predict_values(
+    critic: TrainingClient | None, trajectories: Sequence[Trajectory]
+) -> PerToken:
+    if not critic:
+        return {}
+    outputs = await model_calls.forward(critic, trajectories)
+    return outputs.values
+
+
+def _record_critic_accuracy(state: _StepState) -> None:
+    values = _concatenate(state.values[trajectory] for trajectory in state.trajectories)
+    returns = _concatenate(state.returns[trajectory] for trajectory in state.trajectories)
+    explained_variance = 0.0
+    if returns.var() > 1e-12:
+        explained_variance = 1 - (returns - values).var() / returns.var()
+    state.record("critic/value", values.mean())
+    state.record("critic/explained_variance", explained_variance)
+
+
+def _concatenate(arrays: Iterable[Array]) -> Array:
+    """Joins any number of arrays, even none, into one of float64."""
     return np.concatenate([np.zeros(0), *arrays])
 
 
-def _mean(arrays: Iterable[Array]) -> float:
-    flat = _flat(arrays)
+def _token_mean(arrays: Iterable[Array]) -> float:
+    """Returns the mean over all the arrays' entries, or 0 if they have none."""
+    flat = _concatenate(arrays)
     return float(flat.mean()) if len(flat) else 0.0

@@ -1,1 +1,1 @@
-"""`tinsmith check`: what the trainer makes of a config and its data, found without loading any weights."""
+"""`tinsmith check`, which shows what a run would make of its config without loading weights."""

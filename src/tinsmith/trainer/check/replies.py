@@ -1,4 +1,4 @@
-"""Grades given replies as a run would grade the model's own."""
+"""Grades replies that the user supplies, as a run would grade the model's own."""
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
@@ -26,52 +26,54 @@ from tinsmith.rollout.trajectory import Group
 from tinsmith.store.run_folder.state import RewardRecord
 from tinsmith.system.tasks import gather_or_cancel
 from tinsmith.trainer.config.schema import Config
-from tinsmith.trainer.preflight import Progress
+from tinsmith.trainer.preflight import ProgressCallback
 from tinsmith.trainer.rewards import record_rewards, score_ungraded
 
-_PROMPT_END_TOKENS = 8  # enough to hold a thinking opener and the white space after it
+_PROMPT_END_TOKENS = 8  # Enough to hold an opening `<think>` and the white space after it.
 
 
 @dataclass(frozen=True)
 class Grade:
-    """A reply's reward, which is None if a run would leave the attempt out. `cause` says what failed, if anything."""
+    """What a run would make of one reply."""
 
+    origin: str  # Where the reply's row comes from.
     reply: str
-    reward: float | None
-    cause: str = ""
+    reward: float | None  # None if a run would leave the attempt out.
+    cause: str = ""  # What went wrong in grading, if anything.
 
 
-class _GivenReply:
-    """Stands in for the model's weights, and "samples" one text."""
+class _FixedReplySampler:
+    """A `SamplingClient` with no weights, whose every sample is the same text."""
 
-    def __init__(self, text: str, prompt_builder: PromptBuilder) -> None:
-        self._text = text
+    def __init__(self, reply: str, prompt_builder: PromptBuilder) -> None:
+        self._reply = reply
         self._prompt_builder = prompt_builder
 
     async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
-        end_of_turn = (
-            params.stop_tokens[-1] if params.stop_tokens else 0
-        )  # the recorder drops it, whichever it is
-        tokens = [
-            *encode_continuation(self._prompt_builder.tokenizer, self._continuation(prompt)),
-            end_of_turn,
-        ]
-        zeros = np.zeros(len(tokens), np.float32)
-        return Sample(np.array(tokens, np.int64), zeros, "stop", zeros.astype(np.int64))
+        tokens = encode_continuation(self._prompt_builder.tokenizer, self._continuation(prompt))
+        # The recorder drops the end of turn, whichever token it is.
+        end_of_turn = params.stop_tokens[-1] if params.stop_tokens else 0
+        ids = np.array([*tokens, end_of_turn], np.int64)
+        logprobs = np.zeros(len(ids), np.float32)
+        versions = np.zeros(len(ids), np.int64)
+        return Sample(ids, logprobs, "stop", versions)
 
     async def score(self, tokens: Array, last_n: int) -> Array:
         raise UserError("a check loads no weights, so it cannot score tokens")
 
     def _continuation(self, prompt: Array) -> str:
-        """Where the prompt has opened the reasoning, a reply that has none is taken as the answer that follows it."""
+        """Returns the reply as it follows this prompt, which may have opened the reasoning.
+
+        In that case, a reply with no reasoning of its own is taken as the answer that follows it.
+        """
         prompt_end = decode_tokens(
             self._prompt_builder.tokenizer, prompt[-_PROMPT_END_TOKENS:].tolist()
         )
         if not self._prompt_builder.template.reasoning_prefill(prompt_end):
-            return self._text
-        if self._text.lstrip().startswith(THINK):
-            return self._text.lstrip().removeprefix(THINK)
-        return self._text if END_THINK in self._text else f"{END_THINK}\n\n{self._text}"
+            return self._reply
+        if self._reply.lstrip().startswith(THINK):
+            return self._reply.lstrip().removeprefix(THINK)
+        return self._reply if END_THINK in self._reply else f"{END_THINK}\n\n{self._reply}"
 
 
 async def grade_replies(
@@ -79,65 +81,61 @@ async def grade_replies(
     model: UnloadedModel,
     agent: Agent,
     replies: Sequence[tuple[Row, str]],
-    progress: Progress,
+    progress: ProgressCallback,
 ) -> list[Grade]:
-    """Each reply is an episode's first turn, and the episode ends after it."""
+    """Grades each reply as the first turn of an episode on its row, which then ends."""
     settings = config.rollout.model_copy(update={"n_samples_per_prompt": 1})
-    first_turn = functools.partial(run_text_episode, agent.environments, max_turns=1)
+    first_turn_only = functools.partial(run_text_episode, agent.environments, max_turns=1)
     prompt_builder = PromptBuilder(model.tokenizer, settings.chat_template_kwargs)
-    rollouts = RolloutRunner(
-        settings,
-        first_turn,
-        model.tokenizer,
-        model.info.context_length,
-        _GivenReply("", prompt_builder),
+    base = _FixedReplySampler("", prompt_builder)
+    runner = RolloutRunner(
+        settings, first_turn_only, model.tokenizer, model.info.context_length, base
     )
     groups: dict[int, Group] = {}
 
-    async def grade(number: int) -> None:
-        row, reply = replies[number]
-        groups[number] = await rollouts.group(
-            row, _GivenReply(reply, prompt_builder), (config.seed, number)
-        )
+    async def roll_out(index: int) -> None:
+        row, reply = replies[index]
+        sampler = _FixedReplySampler(reply, prompt_builder)
+        groups[index] = await runner.group(row, sampler, (config.seed, index))
 
-    await for_each(
-        range(len(replies)), grade, settings.concurrency, functools.partial(progress, "grading")
-    )
+    report_progress = functools.partial(progress, "grading")
+    await run_concurrently(range(len(replies)), roll_out, settings.concurrency, report_progress)
     record = record_rewards(RewardRecord(), groups.values())
-    return [
-        _grade_of(reply, score_ungraded(groups[number], record))
-        for number, (_, reply) in enumerate(replies)
-    ]
+    grades = []
+    for index, (row, reply) in enumerate(replies):
+        group = score_ungraded(groups[index], record)
+        reward = group.trajectories[0].reward if group.trajectories else None
+        cause = group.failures[0].cause if group.failures else ""
+        grades.append(Grade(row.origin, reply, reward, cause))
+    return grades
 
 
-def _grade_of(reply: str, group: Group) -> Grade:
-    reward = group.trajectories[0].reward if group.trajectories else None
-    return Grade(reply, reward, group.failures[0].cause if group.failures else "")
-
-
-async def for_each(
-    numbers: Sequence[int],
+async def run_concurrently(
+    indices: Sequence[int],
     work: Callable[[int], Awaitable[None]],
     concurrency: int,
-    count: Callable[[int, int], None],
+    report_progress: Callable[[int, int], None],
 ) -> None:
-    """Does the work for each number, with a bound on how many run at once. `count` takes those done and the total."""
-    waiting = iter(numbers)
+    """Does the work for each index, at most `concurrency` at once.
+
+    `report_progress` takes the number that are done and the number in all.
+    """
+    remaining = iter(indices)
     done = 0
 
     async def worker() -> None:
         nonlocal done
-        for number in waiting:
-            await work(number)
+        for index in remaining:
+            await work(index)
             done += 1
-            count(done, len(numbers))
+            report_progress(done, len(indices))
 
-    count(0, len(numbers))
-    await gather_or_cancel(worker() for _ in range(min(concurrency, len(numbers))))
+    report_progress(0, len(indices))
+    await gather_or_cancel(worker() for _ in range(min(concurrency, len(indices))))
 
 
-def refuse_ungraded(config: Config, agent: Agent | None, rows: Sequence[Row]) -> None:
-    """Raises `UserError` if this run has nothing that could grade a text."""
+def require_grader(config: Config, agent: Agent | None, rows: Sequence[Row]) -> Agent:
+    """Returns the agent, or raises `UserError` if this run has nothing that could grade a text."""
     if agent is None:
         raise UserError('a reply cannot be graded when method is "sft", which has no reward')
     if not agent.uses_environment:
@@ -147,22 +145,29 @@ def refuse_ungraded(config: Config, agent: Agent | None, rows: Sequence[Row]) ->
         )
     if config.environment.reward == "none" and not any(row.env_class for row in rows):
         raise UserError('a reply cannot be graded, since environment.reward is "none"')
+    return agent
 
 
-def column_replies(source: DataSource, rows: Sequence[Row], column: str) -> list[str]:
-    """Returns each row's cell. The source is read again, because a row does not keep its columns as they were."""
+def read_reply_column(source: DataSource, rows: Sequence[Row], column: str) -> list[str]:
+    """Returns the reply that each row has in this column.
+
+    The source is read again, because a row does not keep its columns as they were written.
+    """
     records = {
-        each.origin: replace(each, fields={**each.fields, **each.ignored})
-        for each in source.records(ErrorCollector())
+        record.origin: replace(record, fields={**record.fields, **record.ignored})
+        for record in source.records(ErrorCollector())
     }
     if not any(record.columns(column) for record in records.values()):
-        records[rows[0].origin].require(column)
+        records[rows[0].origin].require(column)  # This raises, and lists the columns.
     reader = MessageReader(source, sft=False)
-    return check_each(rows, lambda row: _reply_of(records[row.origin], column, reader))
+    return check_each(rows, lambda row: _read_reply(records[row.origin], column, reader))
 
 
-def _reply_of(record: Record, column: str, reader: MessageReader) -> str:
-    """An empty cell is an empty reply. A list of messages stands for its last one, which must be the assistant's."""
+def _read_reply(record: Record, column: str, reader: MessageReader) -> str:
+    """Returns the text of one cell. An empty cell is an empty reply.
+
+    A list of messages stands for its last one, which must be the assistant's.
+    """
     key = record.find(column)
     if key is None:
         return ""
@@ -171,7 +176,7 @@ def _reply_of(record: Record, column: str, reader: MessageReader) -> str:
         raise record.error(
             f"{key!r} should be one reply, as text or as messages, not {value!r:.80}"
         )
-    last = reader.turn(record, key, "assistant")[-1]
-    if last["role"] != "assistant":
+    last_message = reader.turn(record, key, "assistant")[-1]
+    if last_message["role"] != "assistant":
         raise record.error(f"the messages of {key!r} do not end in a reply of the assistant's")
-    return message_text(last)
+    return message_text(last_message)

@@ -1,4 +1,4 @@
-"""Makes a `Config` of a TOML file and overrides, and writes one back."""
+"""Loads a `Config` from a TOML file or a mapping with overrides, and writes one back as TOML."""
 
 import codecs
 import os
@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import tomli_w
 
 from tinsmith.core.error_collector import ErrorCollector
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, translate_os_errors
 from tinsmith.data.readers.locations import parse_name_and_split
 from tinsmith.data.sources import is_row
 from tinsmith.store.run_folder.layout import CONFIG, is_run_folder
@@ -20,107 +20,132 @@ from tinsmith.system.plugins import stored_name
 from tinsmith.trainer.config.mistakes import parse_config
 from tinsmith.trainer.config.schema import Config
 
+# A TOML file, a run's folder, or a mapping of the same shape as the file.
 ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
-_SOURCES = ("data.train", "data.train.source", "eval.data", "eval.data.source")
+_DATA_SOURCE_KEYS = ("data.train", "data.train.source", "eval.data", "eval.data.source")
+# These keys may hold a path, and so may any key that ends in `_path`.
 _PATH_KEYS = (
     "model",
     "checkpoint",
     "chat_template",
     "teacher.model",
     "teacher.checkpoint",
-    *_SOURCES,
+    *_DATA_SOURCE_KEYS,
 )
-_COMMAND = (
-    "agent.command"  # only its files, since a word such as `build` may be a folder's name by chance
-)
-_FREE_TABLES = frozenset(
+_COMMAND_KEY = "agent.command"
+# The keys within these tables are not ours, so none of them is taken for a path.
+_FREE_FORM_TABLES = frozenset(
     {"backend_config", "inference_config", "chat_template_kwargs", "options", "columns", "trial"}
 )
-_PYTHON_ROWS = re.compile(r"<\d+ rows from Python>")
+# An override of one of these is always text, even if it looks like a number.
 _TEXT_KEYS = frozenset({"model", "checkpoint", "run_dir"})
+_RUN_LENGTH_KEYS = ("steps", "epochs")
+# What a stored config has in place of rows that were given in Python.
+_PYTHON_ROWS_PLACEHOLDER = re.compile(r"<\d+ rows from Python>")
+# A number such as `.5` or `5.`, for which TOML would want digits on both sides of the point.
+_SHORT_FLOAT = re.compile(r"-?(\.\d+|\d+\.)([eE][-+]?\d+)?")
+# Stored configs of the demo name its reward, which some of them have in another module.
+_MOVED_REWARDS = {"tinsmith.trainer.parcels:reward": "tinsmith.trainer.demo:reward"}
 
 
 def load_config(
-    given: ConfigSource,
+    source: ConfigSource,
     overrides: Mapping[str, Any],
     *,
     evaluating: bool = False,
-    problems: ErrorCollector | None = None,
+    errors: ErrorCollector | None = None,
 ) -> Config:
-    """A path in a file is looked for beside the file first. Any other is relative to the current folder.
+    """Returns the config with the overrides applied, and with its paths made absolute.
 
-    A run's folder, or the config in it, stands for that run wherever it has been moved to. `problems` is as for
-    `parse_config`.
+    A path in a file is looked for beside the file first. Any other path is relative to the current
+    folder. A run's folder, or the config in it, stands for that run wherever it has been moved to.
+    Given `errors`, mistakes in keys are recorded there, as `parse_config` describes.
     """
-    run = None
-    if isinstance(given, Mapping):
-        table = _merged({}, given)
+    run_dir = None
+    if isinstance(source, Mapping):
+        table = _merge({}, source)
     else:
-        file = Path(given).expanduser().absolute()
-        file = file / CONFIG if is_run_folder(file) else file
-        if os.path.isdir(file):
-            raise UserError(
-                f"{given} is not a config, nor a run's folder. If it holds an adapter, "
-                "give a config and "
-                f"checkpoint={given}"
-            )
+        file = _find_config_file(source)
         defaults = {"run_dir": f"runs/{file.stem}", "module_path": str(file.parent)}
-        table = defaults | _anchored(read_toml(file), file.parent)
+        table = defaults | _resolve_paths(read_toml(file), file.parent)
         if file.name == CONFIG and is_run_folder(file.parent):
-            run = file.parent
-            table |= dict.fromkeys(
-                ["run_dir", "checkpoint"] if evaluating else ["run_dir"], str(file.parent)
-            )
-    if run and evaluating and "checkpoint" not in overrides:
-        table.pop("chat_template", None)  # the run's checkpoint has it as it was trained
-    if overrides.keys() & {"steps", "epochs"}:  # either takes the other's place
-        table = {key: value for key, value in table.items() if key not in ("steps", "epochs")}
-    table = _anchored(_merged(table, overrides), Path.cwd())
-    if isinstance(folder := table.get("run_dir"), str) and folder:
-        table["run_dir"] = os.path.abspath(os.path.expanduser(folder))
-    _restore_rows(table, run, evaluating=evaluating)
-    return parse_config(table, problems)
+            run_dir = file.parent
+            table["run_dir"] = str(run_dir)
+            if evaluating:
+                table["checkpoint"] = str(run_dir)
+    if run_dir and evaluating and "checkpoint" not in overrides:
+        table.pop("chat_template", None)  # The run's checkpoint has the one it was trained with.
+    if any(key in overrides for key in _RUN_LENGTH_KEYS):  # Either takes the other's place.
+        table = {key: value for key, value in table.items() if key not in _RUN_LENGTH_KEYS}
+    table = _resolve_paths(_merge(table, overrides), Path.cwd())
+    if isinstance(table.get("run_dir"), str) and table["run_dir"]:
+        table["run_dir"] = os.path.abspath(os.path.expanduser(table["run_dir"]))
+    if not evaluating:
+        _restore_python_rows(table, "data.train", run_dir)
+    _restore_python_rows(table, "eval.data", run_dir)
+    _follow_moved_reward(table)
+    return parse_config(table, errors)
 
 
-def _restore_rows(table: dict[str, Any], run: Path | None, *, evaluating: bool) -> None:
-    """Puts the rows that a run was given in Python in the place of the words that `as_table` left for them."""
-    for outer, inner in [("eval", "data")] if evaluating else [("data", "train"), ("eval", "data")]:
-        sources = table[outer].get(inner) if isinstance(table.get(outer), dict) else None
-        for number, source in enumerate(sources if isinstance(sources, list) else ()):
-            name = source.get("source") if isinstance(source, dict) else None
-            if not (isinstance(name, str) and _PYTHON_ROWS.fullmatch(name)):
-                continue
-            try:
-                if run is None:
-                    raise UserError("only the run's own folder has them")
-                source["source"] = read_rows(run, f"{outer}.{inner}.{number}")
-            except UserError as error:
-                key = f"{outer}.{inner}"
-                raise UserError(
-                    f"{key}: the rows were given in Python, and {error}. Give {key} again"
-                ) from error
+def _find_config_file(source: str | os.PathLike[str]) -> Path:
+    file = Path(source).expanduser().absolute()
+    if is_run_folder(file):
+        file = file / CONFIG
+    if os.path.isdir(file):
+        raise UserError(
+            f"{source} is not a config, nor a run's folder. "
+            f"If it holds an adapter, give a config and checkpoint={source}"
+        )
+    return file
+
+
+def _restore_python_rows(table: dict[str, Any], key: str, run_dir: Path | None) -> None:
+    """Replaces each placeholder that `as_table` left under `key` with the rows that it stands for."""
+    section_name, _, name = key.partition(".")
+    section = table.get(section_name)
+    sources = section.get(name) if isinstance(section, dict) else None
+    if not isinstance(sources, list):
+        return
+    for index, source in enumerate(sources):
+        location = source.get("source") if isinstance(source, dict) else None
+        if not (isinstance(location, str) and _PYTHON_ROWS_PLACEHOLDER.fullmatch(location)):
+            continue
+        try:
+            if run_dir is None:
+                raise UserError("only the run's own folder has them")
+            source["source"] = read_rows(run_dir, f"{key}.{index}")
+        except UserError as error:
+            raise UserError(
+                f"{key}: the rows were given in Python, and {error}. Give {key} again"
+            ) from error
+
+
+def _follow_moved_reward(table: dict[str, Any]) -> None:
+    environment = table.get("environment")
+    reward = environment.get("reward") if isinstance(environment, dict) else None
+    if isinstance(reward, str) and reward in _MOVED_REWARDS:
+        table["environment"]["reward"] = _MOVED_REWARDS[reward]
 
 
 def python_rows(config: Config) -> dict[str, list[dict[str, Any]]]:
-    """Returns the sources that are lists of rows, by their keys."""
-    found = {}
+    """Returns the data sources that are lists of rows, by keys such as `data.train.0`."""
+    rows_by_key = {}
     for key, sources in (("data.train", config.data.train), ("eval.data", config.eval.data)):
-        for number, source in enumerate(sources):
+        for index, source in enumerate(sources):
             if not isinstance(source.source, str):
-                found[f"{key}.{number}"] = source.source
-    return found
+                rows_by_key[f"{key}.{index}"] = source.source
+    return rows_by_key
 
 
 def read_toml(file: Path) -> dict[str, Any]:
-    try:
+    """Parses a TOML file in UTF-8 or UTF-16, with any kind of line ending."""
+    with translate_os_errors(f"cannot read the config {file}"):
         raw = file.read_bytes()
-        text = raw.decode(
-            "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+    is_utf16 = raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise UserError(f"cannot read the config {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         line = raw[: error.start].count(b"\n") + 1
         raise UserError(
@@ -130,110 +155,123 @@ def read_toml(file: Path) -> dict[str, Any]:
         raise UserError(f"{file} is not valid TOML: {error}") from error
 
 
-def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
-    """Each is `key=value`, with dots in the key for tables. A value is TOML if it can be, and otherwise text."""
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """Parses the command line's `key=value` arguments, where a key has dots for tables.
+
+    A value is TOML if it can be, and otherwise text. An empty value becomes None.
+    """
     overrides: dict[str, Any] = {}
-    for setting in settings:
-        key, equals, text = setting.partition("=")
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
         if not (key and equals):
             raise UserError(
-                f"{setting!r} should be key=value, as in steps=10 or optimizer.learning_rate=1e-4"
+                f"{argument!r} should be key=value, as in steps=10 or optimizer.learning_rate=1e-4"
             )
-        overrides[key.strip()] = (text or None) if key in _TEXT_KEYS else _value(text)
+        overrides[key.strip()] = (text or None) if key in _TEXT_KEYS else _parse_value(text)
     return overrides
 
 
 def as_table(config: Config) -> dict[str, Any]:
-    """Every key with its value, as TOML can hold it. Rows that were given in Python are only counted."""
-    table = config.model_dump(
-        exclude_none=True, exclude={"accept_changes"}
-    )  # which is for one command
+    """Returns every key with its value, in types that TOML can hold.
+
+    Rows that were given in Python are only counted. `accept_changes` is left out, since it is meant
+    for a single command.
+    """
+    table = config.model_dump(exclude_none=True, exclude={"accept_changes"})
     for source in (*table["data"]["train"], *table["eval"]["data"]):
         if not isinstance(source["source"], str):
             source["source"] = f"<{len(source['source'])} rows from Python>"
-    plain: dict[str, Any] = _plain(table)
-    return plain
+    storable: dict[str, Any] = _to_toml_value(table)
+    return storable
 
 
 def as_toml(config: Config) -> str:
+    """Returns the text that a run's folder stores as its config."""
     return tomli_w.dumps(as_table(config))
 
 
-def flatten(table: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value under its dotted key."""
-    is_list_of_tables = (
-        isinstance(table, list) and table and all(isinstance(each, dict) for each in table)
-    )
-    if isinstance(table, dict) or is_list_of_tables:
-        for key, value in enumerate(table) if is_list_of_tables else table.items():
-            yield from flatten(value, f"{prefix}{key}.")
+def flatten(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value in nested tables with its dotted key.
+
+    A list of tables has numbered keys.
+    """
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from flatten(item, f"{prefix}{key}.")
     else:
-        yield prefix.removesuffix("."), table
+        yield prefix.removesuffix("."), value
 
 
-def _value(text: str) -> Any:
-    if re.fullmatch(
-        r"-?(\.\d+|\d+\.)([eE][-+]?\d+)?", text
-    ):  # TOML wants digits on both sides of the point
+def _parse_value(text: str) -> Any:
+    if _SHORT_FLOAT.fullmatch(text):
         return float(text)
+    if text in ("True", "False"):
+        return text == "True"
     try:
-        return tomllib.loads(f"value = {text.lower() if text in ('True', 'False') else text}")[
-            "value"
-        ]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text or None
 
 
-def _merged(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables are merged key by key. None puts a key back to its default."""
+def _merge(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the table with the overrides merged in, key by key.
+
+    An override's key may be dotted, and None puts a key back to its default.
+    """
     merged = dict(table)
-    for key, value in overrides.items():
-        key, dot, rest = str(key).partition(".")
-        value = {rest: value} if dot else value
+    for dotted_key, override in overrides.items():
+        key, dot, inner_key = str(dotted_key).partition(".")
+        value = {inner_key: override} if dot else override
         if value is None:
             merged.pop(key, None)
         elif isinstance(value, Mapping):
-            under = merged.get(key)
-            merged[key] = _merged(under if isinstance(under, Mapping) else {}, value)
+            existing = merged.get(key)
+            merged[key] = _merge(existing if isinstance(existing, Mapping) else {}, value)
         else:
             merged[key] = value
     return merged
 
 
-def _anchored(value: Any, folder: Path, key: str = "") -> Any:
-    """Makes absolute each path that names something in `folder`. What names nothing may be a Hub name."""
+def _resolve_paths(value: Any, folder: Path, key: str = "") -> Any:
+    """Returns the value of the dotted `key`, with each path within it made absolute."""
     if isinstance(value, dict):
-        if key.rpartition(".")[2] in _FREE_TABLES or (key in _SOURCES and is_row(value)):
+        is_free_form = key.rpartition(".")[2] in _FREE_FORM_TABLES
+        if is_free_form or (key in _DATA_SOURCE_KEYS and is_row(value)):
             return value
         return {
-            name: _anchored(each, folder, f"{key}.{name}".removeprefix("."))
-            for name, each in value.items()
+            name: _resolve_paths(item, folder, f"{key}.{name}".removeprefix("."))
+            for name, item in value.items()
         }
     if isinstance(value, list):
-        return [_anchored(each, folder, key) for each in value]
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if (
-        isinstance(value, str)
-        and value
-        and (key in (*_PATH_KEYS, _COMMAND) or key.endswith("_path"))
-    ):
-        path = os.path.normpath(os.path.join(folder, os.path.expanduser(value)))
-        if (
-            os.path.isfile(path)
-            if key == _COMMAND
-            else os.path.exists(parse_name_and_split(path)[0])
-        ):
-            return path
+        return [_resolve_paths(item, folder, key) for item in value]
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    may_be_path = key in _PATH_KEYS or key == _COMMAND_KEY or key.endswith("_path")
+    if may_be_path and isinstance(value, str) and value:
+        return _resolve_path(value, folder, key)
     return value
 
 
-def _plain(value: Any) -> Any:
+def _resolve_path(text: str, folder: Path, key: str) -> str:
+    """Makes the text absolute if it names something in `folder`. Otherwise it may be a Hub name."""
+    path = os.path.normpath(os.path.join(folder, os.path.expanduser(text)))
+    if key == _COMMAND_KEY:
+        # Only files count, since a word such as `build` may be a folder's name by chance.
+        return path if os.path.isfile(path) else text
+    path_without_split = parse_name_and_split(path)[0]
+    return path if os.path.exists(path_without_split) else text
+
+
+def _to_toml_value(value: Any) -> Any:
+    """Returns the value in TOML's types. A function becomes its name, and other objects a note."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items() if each is not None}
+        return {str(key): _to_toml_value(item) for key, item in value.items() if item is not None}
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return [_to_toml_value(item) for item in value]
     if callable(value):
         return stored_name(value)
-    return (
-        value if isinstance(value, str | int | float) else f"<{type(value).__name__} from Python>"
-    )
+    if isinstance(value, str | int | float):
+        return value
+    return f"<{type(value).__name__} from Python>"

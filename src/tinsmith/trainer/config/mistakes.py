@@ -1,6 +1,6 @@
 """Finds all the mistakes in a config's keys at once, and says which key was meant."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tinsmith.core.error_collector import ErrorCollector
@@ -8,8 +8,8 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.settings import InvalidSetting, Settings, SettingsError
 from tinsmith.trainer.config.schema import Config
 
-# What SkyRL and TRL call some of our keys.
-_OTHER_NAMES = {
+# The names that SkyRL and TRL use for some of our keys.
+_FOREIGN_KEY_NAMES = {
     "lr": "learning_rate",
     "max_steps": "steps",
     "num_train_epochs": "epochs",
@@ -24,109 +24,124 @@ _OTHER_NAMES = {
     "zero_variance_filter": "dynamic_sampling",
 }
 
-# Without one of these keys, a check of the data would be a check of some other run.
-_DECISIVE = frozenset(
+# If a bad key under one of these were left out, further checks would be of some other run.
+_ESSENTIAL_KEYS = frozenset(
     {"model", "method", "data", "environment", "agent", "chat_template", "server"}
 )
-_TABLES = {
+# The fields of each of the config's tables, by the table's name.
+_TABLE_FIELDS = {
     name: type(field.default).model_fields
     for name, field in Config.model_fields.items()
     if isinstance(field.default, Settings)
 }
-_OUR_KEYS = [
+# The top-level keys, and the dotted keys one level down.
+_KNOWN_KEYS = [
     *Config.model_fields,
-    *(f"{name}.{key}" for name, keys in _TABLES.items() for key in keys),
+    *(f"{name}.{key}" for name, keys in _TABLE_FIELDS.items() for key in keys),
 ]
 
 
-def parse_config(table: dict[str, Any], problems: ErrorCollector | None = None) -> Config:
-    """Raises `UserError` with every mistake. It changes `table`.
+def parse_config(table: dict[str, Any], errors: ErrorCollector | None = None) -> Config:
+    """Validates the table, and raises `UserError` with every mistake. It may change `table`.
 
-    Given `problems`, it records the mistakes there instead, so that further checks can run. It then returns the config
-    with each misspelt key corrected and each other bad key left out, and raises only if no such config would be of use.
+    Given `errors`, it records the mistakes there instead, so that further checks can run. It then
+    returns the config with each misspelt key corrected and each other bad key left out, and raises
+    only if no such config would be of use.
     """
-    found = ErrorCollector() if problems is None else problems
+    collector = ErrorCollector() if errors is None else errors
     while True:
         try:
             config = Config.parse(table)
         except SettingsError as error:
-            corrected = []
-            for mistake in error.invalid_settings:
-                for message in list(_pointers_to_our_names(table, mistake)) or [mistake.message]:
-                    found.add(UserError(message))
-            for mistake in {each.location: each for each in error.invalid_settings}.values():
-                corrected.append(_correct(table, mistake))
-            if not all(corrected):
-                found.raise_if_any()
+            _record_mistakes(table, error.invalid_settings, collector)
+            one_per_key = {mistake.location: mistake for mistake in error.invalid_settings}
+            can_go_on = [_correct(table, mistake) for mistake in one_per_key.values()]
+            if not all(can_go_on):
+                collector.raise_if_any()
         else:
-            if problems is None:
-                found.raise_if_any()
+            if errors is None:
+                collector.raise_if_any()
             return config
+
+
+def _record_mistakes(
+    table: dict[str, Any], mistakes: Sequence[InvalidSetting], errors: ErrorCollector
+) -> None:
+    for mistake in mistakes:
+        messages = list(_misplaced_key_messages(table, mistake)) or [mistake.message]
+        for message in messages:
+            errors.add(UserError(message))
 
 
 def _correct(table: dict[str, Any], mistake: InvalidSetting) -> bool:
     """Renames or removes the mistake's key. Returns whether the checks can go on."""
-    holder = _holder(table, mistake)
-    if holder is None:
+    parent = _parent_table(table, mistake)
+    if parent is None:
         return False
-    is_elsewhere = any(_pointers_to_our_names(table, mistake))
-    value = holder.pop(mistake.location[-1])
-    if mistake.suggestion and mistake.suggestion not in holder and not is_elsewhere:
-        holder[mistake.suggestion] = value
+    is_misplaced = any(_misplaced_key_messages(table, mistake))
+    value = parent.pop(mistake.location[-1])
+    if mistake.suggestion and mistake.suggestion not in parent and not is_misplaced:
+        parent[mistake.suggestion] = value
         return True
-    return mistake.location[0] not in _DECISIVE
+    return mistake.location[0] not in _ESSENTIAL_KEYS
 
 
-def _holder(table: dict[str, Any], mistake: InvalidSetting) -> dict[Any, Any] | None:
-    """Returns the table that has the mistake's key, unless the mistake is in no one key."""
-    holder: Any = table
+def _parent_table(table: dict[str, Any], mistake: InvalidSetting) -> dict[Any, Any] | None:
+    """Returns the table that holds the mistake's key, or None if no one key is at fault."""
+    parent: Any = table
     for part in mistake.location[:-1]:
-        if isinstance(part, int):  # a lone source counts as a list of one
-            holder = holder[part] if isinstance(holder, list) else holder
-        elif isinstance(holder, dict):
-            holder = holder.get(part)
-    return (
-        holder
-        if mistake.location and isinstance(holder, dict) and mistake.location[-1] in holder
-        else None
-    )
+        if isinstance(part, int):
+            if isinstance(parent, list):  # A lone data source counts as a list of one.
+                parent = parent[part]
+        elif isinstance(parent, dict):
+            parent = parent.get(part)
+    if mistake.location and isinstance(parent, dict) and mistake.location[-1] in parent:
+        return parent
+    return None
 
 
-def _pointers_to_our_names(table: dict[str, Any], mistake: InvalidSetting) -> Iterator[str]:
-    """Yields a message for each key within an unknown one that is in the wrong table, or has another trainer's name."""
-    holder = _holder(table, mistake)
-    place = ".".join(map(str, mistake.location))
-    top = mistake.location[0] if mistake.location else ""
-    is_near_the_top = len(mistake.location) == 1 or (len(mistake.location) == 2 and top in _TABLES)
-    if holder is None or not is_near_the_top or place in _OUR_KEYS:
+def _misplaced_key_messages(table: dict[str, Any], mistake: InvalidSetting) -> Iterator[str]:
+    """Yields a message for each key, at or under an unknown one, that we have in another place.
+
+    Such a key is in the wrong table, or has the name that another trainer gives it.
+    """
+    parent = _parent_table(table, mistake)
+    if parent is None:
         return
-    value = holder[mistake.location[-1]]
-    if (
-        mistake.suggestion in _TABLES
-        and isinstance(value, Mapping)
-        and value.keys() <= _TABLES[mistake.suggestion].keys()
-    ):
-        return  # only the table's name is wrong
-    for key in _dotted_keys(value, place):
-        if key.startswith(("columns.", "data.columns.", "eval.columns.")):
-            source = "eval.data" if top == "eval" else "data.train"
-            example = (
-                f'{source} = {{ source = "FILE", columns = {{ prompt = "...", answer = "..." }} }}'
-            )
-            yield f"unknown key {key!r}. Columns are named with their source, as in {example}"
-            continue
-        name = key.rpartition(".")[2]
-        namesakes = [
-            each for each in _OUR_KEYS if each.rpartition(".")[2] == _OTHER_NAMES.get(name, name)
-        ]
-        meant = [each for each in namesakes if each.startswith(f"{top}.")] or namesakes
-        if meant:
-            yield f"unknown key {key!r}. Did you mean {' or '.join(meant)}?"
+    location = mistake.location
+    top_key = str(location[0])
+    dotted_key = ".".join(map(str, location))
+    is_near_top = len(location) == 1 or (len(location) == 2 and top_key in _TABLE_FIELDS)
+    if not is_near_top or dotted_key in _KNOWN_KEYS:
+        return
+    value = parent[location[-1]]
+    suggested_fields = _TABLE_FIELDS.get(mistake.suggestion or "")
+    if suggested_fields and isinstance(value, Mapping) and value.keys() <= suggested_fields.keys():
+        return  # Only the table's name is wrong.
+    for key in _leaf_keys(value, dotted_key):
+        advice = _advice_on_key(key, top_key)
+        if advice:
+            yield f"unknown key {key!r}. {advice}"
 
 
-def _dotted_keys(value: Any, key: str) -> Iterator[str]:
+def _advice_on_key(key: str, top_key: str) -> str | None:
+    """Says where an unknown dotted key belongs, if a key of that name is known elsewhere."""
+    if key.startswith(("columns.", "data.columns.", "eval.columns.")):
+        source_key = "eval.data" if top_key == "eval" else "data.train"
+        source = '{ source = "FILE", columns = { prompt = "...", answer = "..." } }'
+        return f"Columns are named with their source, as in {source_key} = {source}"
+    name = key.rpartition(".")[2]
+    our_name = _FOREIGN_KEY_NAMES.get(name, name)
+    namesakes = [known for known in _KNOWN_KEYS if known.rpartition(".")[2] == our_name]
+    in_same_table = [known for known in namesakes if known.startswith(f"{top_key}.")]
+    candidates = in_same_table or namesakes
+    return f"Did you mean {' or '.join(candidates)}?" if candidates else None
+
+
+def _leaf_keys(value: Any, key: str) -> Iterator[str]:
+    """Yields the dotted key of each value under `key` that is not itself a table."""
     if isinstance(value, Mapping):
-        for name, each in value.items():
-            yield from _dotted_keys(each, f"{key}.{name}")
+        for name, item in value.items():
+            yield from _leaf_keys(item, f"{key}.{name}")
     else:
         yield key

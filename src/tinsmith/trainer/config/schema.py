@@ -16,7 +16,26 @@ from tinsmith.trainer.algorithms.settings import AlgorithmSettings
 from tinsmith.trainer.config.optimizer import OptimizerSettings
 from tinsmith.trainer.tracking.trackers import TrackingSettings
 
-_NEED_A_GROUP = ("grpo", "rloo", "maxrl")
+# These estimators compare the samples of one prompt with each other.
+_GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
+_IN_PROCESS_KEYS = (
+    "device",
+    "dtype",
+    "backend",
+    "backend_config",
+    "inference_config",
+    "ray_address",
+)
+_RL_KEYS = (
+    "max_staleness",
+    "environment",
+    "agent",
+    "algorithm",
+    "critic",
+    "teacher",
+    "inference_config",
+)
+_RL_EVAL_KEYS = ("n_samples_per_prompt", "temperature", "max_tokens", "pass_threshold")
 
 
 class LoraSettings(Settings):
@@ -27,11 +46,13 @@ class LoraSettings(Settings):
     train_mlp: bool = True
     """Adapts the MLPs and the experts."""
     train_unembed: bool | None = None
-    """Adapts the output head, which unties a merged model's embeddings. Unset, it is as the `checkpoint` has it, or on
-    only where SFT has to teach an end of turn that the base model has never seen."""
+    """Adapts the output head, which unties a merged model's embeddings. Unset, it is as the
+    `checkpoint` has it, or on only where SFT has to teach an end of turn that the base model has
+    never seen.
+    """
 
     @model_validator(mode="after")
-    def _trains_something(self) -> Self:
+    def _check_keys(self) -> Self:
         if not self.rank:
             self.reject_ineffective(
                 ["train_attn", "train_mlp"], "rank is above 0: full fine-tuning trains every weight"
@@ -41,9 +62,12 @@ class LoraSettings(Settings):
         return self
 
     def spec(self, seed: int, *, value_head: bool = False) -> ModelSpec:
-        kind = AutoHeadSpec if self.rank and self.train_unembed is None else ModelSpec
-        unembed = bool(self.train_unembed) or not self.rank
-        return kind(self.rank, seed, self.train_attn, self.train_mlp, unembed, value_head)
+        """Returns the model to ask a service for. A critic has a `value_head`."""
+        spec_type = AutoHeadSpec if self.rank and self.train_unembed is None else ModelSpec
+        train_unembed = bool(self.train_unembed) or not self.rank
+        return spec_type(
+            self.rank, seed, self.train_attn, self.train_mlp, train_unembed, value_head
+        )
 
 
 class DataSettings(Settings):
@@ -52,7 +76,10 @@ class DataSettings(Settings):
     shuffle: bool = True
     """Shuffles each epoch afresh, from `seed`."""
     max_length: int | None = Field(None, ge=1)
-    """Drops longer prompts, or in SFT longer examples, and logs how many. Unset, as many tokens as fit."""
+    """Drops longer prompts, or in SFT longer examples, and logs how many.
+
+    Unset, as many tokens as fit.
+    """
     train_on: Literal["all", "last"] = "all"
     """Which of a conversation's assistant turns SFT trains."""
 
@@ -66,7 +93,10 @@ class TeacherSettings(Settings):
 
 class EvalSettings(Settings):
     data: HeldOutSources = Field(default_factory=list)
-    """What to evaluate on. A reasoning-gym task's `seed` is 1,000,000,000 here unless it is given."""
+    """What to evaluate on.
+
+    A reasoning-gym task's `seed` is 1,000,000,000 here unless it is given.
+    """
     interval: int = Field(0, ge=0)
     """Steps between evaluations. The last step always has one, and with 0 no other has."""
     before_train: bool = True
@@ -78,11 +108,12 @@ class EvalSettings(Settings):
     max_tokens: int | None = Field(None, ge=1)
     """The most tokens in one turn. Unset, the rollout's."""
     pass_threshold: float | None = Field(None, allow_inf_nan=False)
-    """The total reward at which an attempt passes. Unset, `pass@k` is given only for a built-in environment or a
-    reward that is always 0 or 1."""
+    """The total reward at which an attempt passes. Unset, `pass@k` is given only for a built-in
+    environment or a reward that is always 0 or 1.
+    """
 
     @model_validator(mode="after")
-    def _has_data(self) -> Self:
+    def _check_keys(self) -> Self:
         if not self.data:
             self.reject_ineffective(type(self).model_fields, "eval.data is set")
         if any(source.weight is not None for source in self.data):
@@ -90,21 +121,27 @@ class EvalSettings(Settings):
         return self
 
     def is_due(self, step: int, steps: int) -> bool:
+        """Returns whether a run of `steps` steps evaluates after this one. Step 0 is the start."""
+        if not self.data:
+            return False
         if step == 0:
-            return bool(self.data) and self.before_train
-        return bool(self.data) and (
-            step == steps or (self.interval > 0 and step % self.interval == 0)
-        )
+            return self.before_train
+        return step == steps or (self.interval > 0 and step % self.interval == 0)
 
-    def sampling(self, training: RolloutSettings) -> RolloutSettings:
-        """One sample is greedy, and several are drawn as in training, unless a temperature is given."""
-        usual = 0.0 if self.n_samples_per_prompt == 1 else training.temperature
-        own = {
+    def rollout_settings(self, training: RolloutSettings) -> RolloutSettings:
+        """Returns the settings of an evaluation's rollouts, given those of training.
+
+        Unless a temperature is set, a single attempt is greedy and several sample as in training.
+        """
+        temperature = self.temperature
+        if temperature is None:
+            temperature = 0.0 if self.n_samples_per_prompt == 1 else training.temperature
+        overrides = {
             "n_samples_per_prompt": self.n_samples_per_prompt,
-            "temperature": usual if self.temperature is None else self.temperature,
+            "temperature": temperature,
             "max_tokens": self.max_tokens or training.max_tokens,
         }
-        return training.model_copy(update=own)
+        return training.model_copy(update=overrides)
 
 
 class CheckpointSettings(Settings):
@@ -115,6 +152,8 @@ class CheckpointSettings(Settings):
 
 
 class Config(Settings):
+    """The whole config of a run. The string below each key is its entry in the manual."""
+
     model: str = Field(min_length=1)
     """A Hugging Face name or a folder."""
     method: Literal["rl", "sft"] = "rl"
@@ -122,7 +161,10 @@ class Config(Settings):
     steps: int | None = Field(None, ge=1)
     """The run's length, in batches. With neither this nor `epochs`, it is one epoch."""
     epochs: int | None = Field(None, ge=1)
-    """The run's length, in passes over the data. The last batch of an epoch is filled from the next."""
+    """The run's length, in passes over the data.
+
+    The last batch of an epoch is filled from the next.
+    """
     batch_size: int = Field(8, ge=1)
     """Prompts or examples in a step."""
     max_staleness: int = Field(0, ge=0)
@@ -132,17 +174,23 @@ class Config(Settings):
     run_dir: str | None = Field(None, min_length=1)
     """The run's folder. Unset, `runs/` and the config file's name."""
     accept_changes: bool = False
-    """Resumes the run although its settings, rows or code have changed, or its logs have lost rows."""
+    """Resumes the run although its settings, rows or code have changed, or its logs have lost rows.
+    """
     save_trajectories: bool = True
     """Keeps every rollout in the run's folder, where the dashboard reads it."""
     checkpoint: str | None = Field(None, min_length=1)
-    """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT adapter, or with `server` a
-    `tinker://` path. They are also the reference for KL."""
+    """Weights to start from or to evaluate: a run's folder, one of its checkpoints, a PEFT adapter,
+    or with `server` a `tinker://` path. They are also the reference for KL.
+    """
     chat_template: str | None = Field(None, min_length=1)
-    """A Jinja file that replaces the model's chat template. Unset, the one that `checkpoint` was trained with."""
+    """A Jinja file that replaces the model's chat template.
+
+    Unset, the one that `checkpoint` was trained with.
+    """
     module_path: str | None = None
-    """Where `module:name` is looked for, after installed packages and before the current folder. Unset, the config
-    file's folder."""
+    """Where `module:name` is looked for, after installed packages and before the current folder.
+    Unset, the config file's folder.
+    """
     server: str | None = Field(None, min_length=1)
     """The URL of a Tinker server to train on. Unset, the model runs in this process."""
     device: str = "auto"
@@ -188,54 +236,47 @@ class Config(Settings):
         return bool(self.teacher.model or self.teacher.checkpoint)
 
     @property
+    def has_separate_teacher(self) -> bool:
+        """Whether the teacher has another base model than the one that is trained."""
+        return self.teacher.model not in (None, self.model)
+
+    @property
     def needs_reward(self) -> bool:
-        return not (self.has_teacher or self.algorithm.own_estimator)
+        """Whether the environment's reward is the only thing that the run could learn from."""
+        return not (self.has_teacher or self.algorithm.has_custom_estimator)
 
     @model_validator(mode="after")
-    def _every_key_acts(self) -> Self:
+    def _check_keys(self) -> Self:
         reject_conflicts(self._conflicts())
         return self
 
     def _conflicts(self) -> Iterator[str]:
+        """Yields a message for each key that has no effect, or that contradicts another."""
         if self.steps and self.epochs:
             yield "give steps or epochs, not both"
         if self.server:
-            own = [
-                "device",
-                "dtype",
-                "backend",
-                "backend_config",
-                "inference_config",
-                "ray_address",
-            ]
-            yield from self.ineffective_keys(own, "the run is in process. Set it on the server")
-        yield from self._sft_conflicts() if self.method == "sft" else self._rl_conflicts()
+            condition = "the run is in process. Set it on the server"
+            yield from self.ineffective_keys(_IN_PROCESS_KEYS, condition)
+        if self.method == "sft":
+            yield from self._sft_conflicts()
+        else:
+            yield from self._rl_conflicts()
 
     def _sft_conflicts(self) -> Iterator[str]:
-        unless = 'method is "rl"'
-        own = [
-            "max_staleness",
-            "environment",
-            "agent",
-            "algorithm",
-            "critic",
-            "teacher",
-            "inference_config",
+        condition = 'method is "rl"'
+        yield from self.ineffective_keys(_RL_KEYS, condition)
+        sampling_keys = [
+            key for key in RolloutSettings.model_fields if key != "chat_template_kwargs"
         ]
-        yield from self.ineffective_keys(own, unless)
-        sampling = [key for key in RolloutSettings.model_fields if key != "chat_template_kwargs"]
-        yield from (
-            f"rollout.{message}" for message in self.rollout.ineffective_keys(sampling, unless)
-        )
-        sampling = ["n_samples_per_prompt", "temperature", "max_tokens", "pass_threshold"]
-        yield from (f"eval.{message}" for message in self.eval.ineffective_keys(sampling, unless))
+        for message in self.rollout.ineffective_keys(sampling_keys, condition):
+            yield f"rollout.{message}"
+        for message in self.eval.ineffective_keys(_RL_EVAL_KEYS, condition):
+            yield f"eval.{message}"
 
     def _rl_conflicts(self) -> Iterator[str]:
         algorithm = self.algorithm
-        yield from (
-            f"data.{message}"
-            for message in self.data.ineffective_keys(["train_on"], 'method is "sft"')
-        )
+        for message in self.data.ineffective_keys(["train_on"], 'method is "sft"'):
+            yield f"data.{message}"
         if not algorithm.needs_critic:
             yield from self.ineffective_keys(["critic"], 'algorithm.advantage_estimator is "gae"')
         if algorithm.needs_teacher and not self.has_teacher:
@@ -243,23 +284,21 @@ class Config(Settings):
                 "the algorithm's settings ask for distillation, "
                 "so give teacher.model or teacher.checkpoint"
             )
-        pays_itself = self.agent.get("name") == "harness" and "function" in self.agent
-        if self.environment.reward == "none" and self.needs_reward and not pays_itself:
+        agent_gives_reward = self.agent.get("name") == "harness" and "function" in self.agent
+        if self.environment.reward == "none" and self.needs_reward and not agent_gives_reward:
             yield (
                 'environment.reward is "none", so there is nothing to learn from without a teacher'
             )
-        filters = algorithm.dynamic_sampling.type is not None
-        if filters and not self.steps:
+        filters_groups = algorithm.dynamic_sampling.type is not None
+        if filters_groups and not self.steps:
             yield "dynamic sampling uses up rows at its own pace, so give steps and not epochs"
         rollout = self.rollout
-        varies = rollout.n_samples_per_prompt > 1 and rollout.temperature > 0 and rollout.top_k != 1
-        if (
-            self.data.train
-            and not varies
-            and (filters or algorithm.advantage_estimator in _NEED_A_GROUP)
-        ):
+        is_greedy = rollout.temperature == 0 or rollout.top_k == 1
+        samples_differ = rollout.n_samples_per_prompt > 1 and not is_greedy
+        compares_samples = filters_groups or algorithm.advantage_estimator in _GROUP_ESTIMATORS
+        if self.data.train and compares_samples and not samples_differ:
+            subject = "dynamic sampling" if filters_groups else algorithm.advantage_estimator
             yield (
-                f"{'dynamic sampling' if filters else algorithm.advantage_estimator} compares the "
-                "samples of a prompt, "
+                f"{subject} compares the samples of a prompt, "
                 "so rollout needs an n_samples_per_prompt of at least 2, and must not be greedy"
             )

@@ -22,20 +22,19 @@ DataKey: TypeAlias = Literal["data.train", "eval.data"]
 
 @dataclass(frozen=True)
 class MeasuredRow:
-    """A row as the method takes it: for RL the `Row`, and for SFT its segments.
+    """A row in the form that its method trains on, with its length in tokens."""
 
-    A row that is far longer than the model's context is not counted, and its length is given as one more than that.
-    """
-
-    item: Any
-    length: int  # of the prompt, or of the longest segment; 0 if there is no token to train on
+    item: Any  # For RL, the `Row`. For SFT, its list of `Segment`s.
+    # The length of the prompt or of the longest segment, and 0 if there is no token to train on.
+    # A row far over the model's context is not tokenised, and counts as one token too long.
+    length: int
     origin: str
-    prompt: str = ""  # its text, which only a check keeps
+    prompt: str = ""  # The prompt's text, which only `tinsmith check` keeps.
 
 
 @dataclass(frozen=True)
 class FilteredRows:
-    """The rows of one source that a run keeps, and a sentence on each reason for which it drops others."""
+    """The rows of one source that a run keeps, and a sentence on each reason for dropping others."""
 
     kept: list[MeasuredRow]
     dropped: list[str]
@@ -49,23 +48,20 @@ async def measure_prompt(
     context_length: int | None = None,
     keep_text: bool = False,
 ) -> MeasuredRow:
-    if (
-        context_length
-        and agent
-        and agent.uses_environment
-        and _is_far_too_long(row, prompt_builder, context_length)
-    ):
+    """Measures an RL row's first prompt, with whatever its agent and environment add to it."""
+    has_environment = agent is not None and agent.uses_environment
+    if context_length and has_environment and _is_far_too_long(row, prompt_builder, context_length):
         return MeasuredRow(row, context_length + 1, row.origin)
-    sent = await agent.with_first_prompt(row) if agent else row
+    sent_row = await agent.with_first_prompt(row) if agent else row
     with error_prefix(row.origin or "a row"):
-        if has_templated_prompt(row.prompt) and sent.prompt != row.prompt:
+        if has_templated_prompt(row.prompt) and sent_row.prompt != row.prompt:
             raise UserError(
-                "its prompt is templated, so the environment cannot add an instruction or "
-                "examples to it"
+                "its prompt is templated, "
+                "so the environment cannot add an instruction or examples to it"
             )
         try:
             prompt = prompt_builder.prompt(
-                sent.prompt, sent.tools, max_tokens=context_length, is_row=True
+                sent_row.prompt, sent_row.tools, max_tokens=context_length, is_row=True
             )
         except TooLongError as error:
             return MeasuredRow(row, error.max_tokens + 1, row.origin)
@@ -73,34 +69,36 @@ async def measure_prompt(
 
 
 def _is_far_too_long(row: Row, prompt_builder: PromptBuilder, context_length: int) -> bool:
-    """Judges a huge prompt before its environment searches it for a format. An environment only adds to it."""
-    if len(row.prompt) > context_length:  # each message takes a token
+    """Returns whether a huge prompt is too long even before its environment adds to it.
+
+    This saves the environment from searching all of that text for an answer format.
+    """
+    if len(row.prompt) > context_length:  # Each message takes at least one token.
         return True
-    if sum(len(message_text(message)) for message in row.prompt) > max_unchecked_bytes(
-        context_length
-    ):
+    character_count = sum(len(message_text(message)) for message in row.prompt)
+    if character_count > max_unchecked_bytes(context_length):
         try:
             prompt_builder.prompt(row.prompt, max_tokens=context_length)
-        except UserError as error:  # any other is raised again for the prompt as it is sent
+        except UserError as error:  # Any other error comes again for the prompt as it is sent.
             return isinstance(error, TooLongError)
     return False
 
 
 async def measure_example(example: Example, config: Config, model: UnloadedModel) -> MeasuredRow:
-    if isinstance(example, TokenizedExample) and max(example.input_ids) >= model.info.vocab_size:
+    """Tokenises an SFT example into its segments, and measures the longest."""
+    vocab_size = model.info.vocab_size
+    if isinstance(example, TokenizedExample) and max(example.input_ids) >= vocab_size:
         raise UserError(
-            f"{example.origin}: input_ids has the token {max(example.input_ids)}, "
-            "but the model's end at "
-            f"{model.info.vocab_size - 1}. Tokenise the data with this model's tokenizer"
+            f"{example.origin}: input_ids has the token {max(example.input_ids)}, but the model's "
+            f"end at {vocab_size - 1}. Tokenise the data with this model's tokenizer"
         )
-    variables = config.rollout.chat_template_kwargs
     context_length = model.info.context_length
     try:
         segments = loss_masks.tokenise(
             example,
             model.tokenizer,
             train_on=config.data.train_on,
-            variables=variables,
+            variables=config.rollout.chat_template_kwargs,
             max_tokens=context_length,
         )
     except TooLongError:
@@ -110,52 +108,57 @@ async def measure_example(example: Example, config: Config, model: UnloadedModel
 
 
 def length_limit(config: Config, key: DataKey, context_length: int) -> tuple[int, str]:
-    """Returns the most tokens that a row may have, and words on a longer row that follow "rows that"."""
+    """Returns the most tokens that a row may have, and the reason for dropping a longer one.
+
+    The reason is worded to follow "rows that".
+    """
     if config.method == "sft":
         limit = context_length
-        what = "over"
-        why = "the model's context"
+        excess = "over"
+        explanation = "the model's context"
     else:
-        rollout = config.rollout if key == "data.train" else config.eval.sampling(config.rollout)
+        rollout = config.rollout
+        if key == "eval.data":
+            rollout = config.eval.rollout_settings(rollout)
         limit = rollout.longest_prompt(context_length)
-        what = "a prompt of over"
-        why = "the most that leave room to reply"
+        excess = "a prompt of over"
+        explanation = "the most that leave room to reply"
     if config.data.max_length and config.data.max_length <= limit:
         limit = config.data.max_length
-        why = "data.max_length"
-    return limit, f"have {what} {limit} tokens, which is {why}"
+        explanation = "data.max_length"
+    return limit, f"have {excess} {limit} tokens, which is {explanation}"
 
 
 def filter_by_length(
     config: Config, key: DataKey, rows: Sequence[MeasuredRow], context_length: int
 ) -> FilteredRows:
-    """Raises `UserError` if no row of this source is left."""
-    limit, too_long = length_limit(config, key, context_length)
+    """Leaves out a source's rows that are too long or empty. Raises `UserError` if none is left."""
+    limit, too_long_reason = length_limit(config, key, context_length)
     kept = []
-    origins: dict[str, list[str]] = {}
+    origins_by_reason: dict[str, list[str]] = {}
     for row in rows:
         if 0 < row.length <= limit:
             kept.append(row)
         else:
-            reason = too_long if row.length else "have no token to train on"
-            origins.setdefault(reason, []).append(row.origin)
+            reason = too_long_reason if row.length else "have no token to train on"
+            origins_by_reason.setdefault(reason, []).append(row.origin)
     dropped = [
-        f"{len(where)} of {len(rows)} rows that {reason} (first: {where[0]})"
-        for reason, where in origins.items()
+        f"{len(origins)} of {len(rows)} rows that {reason} (first: {origins[0]})"
+        for reason, origins in origins_by_reason.items()
     ]
     if not kept:
         raise UserError(f"{key}: no row is left after dropping {', and '.join(dropped)}")
     return FilteredRows(kept, dropped)
 
 
-def kept_rows(
+def drop_long_rows(
     config: Config, key: DataKey, sources: Sequence[Sequence[MeasuredRow]], context_length: int
 ) -> list[list[Any]]:
-    """Returns the items of each source that fit, and logs how many do not."""
-    kept = []
+    """Returns the items that `filter_by_length` keeps of each source, and logs what it drops."""
+    kept_items = []
     for rows in sources:
-        fitted = filter_by_length(config, key, rows, context_length)
-        for sentence in fitted.dropped:
+        filtered = filter_by_length(config, key, rows, context_length)
+        for sentence in filtered.dropped:
             logger.warning("%s: dropped %s", key, sentence)
-        kept.append([row.item for row in fitted.kept])
-    return kept
+        kept_items.append([row.item for row in filtered.kept])
+    return kept_items

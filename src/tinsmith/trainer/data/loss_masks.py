@@ -1,6 +1,5 @@
 """Tokenises a supervised example, and marks the tokens that the assistant wrote."""
 
-import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
@@ -24,12 +23,14 @@ from tinsmith.core.rows import Conversation, Example, TokenizedExample
 from tinsmith.core.training import Array
 from tinsmith.rollout.trajectory import Segment, join_turns
 
+# Stand-in messages, which show what a chat template writes around a reply.
 _QUESTION = Message.model_validate(dummy_chats.QUESTION)
 _MARKED_REPLY = Message.model_validate(dummy_chats.MARKED_ANSWER)
-_MANY_REPLIES = (
-    16  # each is rendered with all that comes before it, so a longer row is first measured whole
-)
-_REASONING_ENDS = (END_THINK, "<channel|>")  # at which templates cut a reply's text
+# Each reply is rendered with all that comes before it, which takes quadratic time. So a row with
+# more replies than this is first measured as a whole.
+_MANY_REPLIES = 16
+# Templates take any text before one of these for reasoning, and may cut it off.
+_REASONING_ENDS = (END_THINK, "<channel|>")
 
 
 def tokenise(
@@ -40,34 +41,38 @@ def tokenise(
     variables: Mapping[str, Any],
     max_tokens: int | None = None,
 ) -> list[Segment]:
-    """Each reply follows the prompt that the model would be given for it. Empty if there is nothing to train on.
+    """Returns the example's token sequences, whose `sampled` masks mark the targets.
 
-    A conversation far over `max_tokens` raises `TooLongError`.
+    Each reply follows the prompt that the model would be given for it, so a template that rewrites
+    earlier turns gives several segments. There is none if there is nothing to train on.
+    `variables` go to the chat template. A conversation far over `max_tokens` raises `TooLongError`.
     """
     try:
         if isinstance(example, TokenizedExample):
-            return _as_given(example, train_on)
-        return _of_conversation(example, tokenizer, train_on, variables, max_tokens)
+            return _pretokenised_segments(example, train_on)
+        return _conversation_segments(example, tokenizer, train_on, variables, max_tokens)
     except TooLongError:
         raise
     except UserError as error:
         raise UserError(f"{example.origin or 'a row'}: {error}") from error
 
 
-def _as_given(example: TokenizedExample, train_on: str) -> list[Segment]:
-    tokens, targets = np.array(example.input_ids, np.int64), np.array(example.loss_mask, bool)
-    if len(tokens) != len(targets):
-        raise UserError(f"input_ids has {len(tokens)} entries but loss_mask has {len(targets)}")
-    targets[:1] = False  # nothing comes before the first token to predict it from
-    if not targets.any():
+def _pretokenised_segments(example: TokenizedExample, train_on: str) -> list[Segment]:
+    tokens = np.array(example.input_ids, np.int64)
+    is_target = np.array(example.loss_mask, bool)
+    if len(tokens) != len(is_target):
+        raise UserError(f"input_ids has {len(tokens)} entries but loss_mask has {len(is_target)}")
+    is_target[:1] = False  # Nothing comes before the first token to predict it from.
+    if not is_target.any():
         return []
-    end = np.flatnonzero(targets)[-1] + 1
+    end = np.flatnonzero(is_target)[-1] + 1
     if train_on == "last":
-        targets[: np.flatnonzero(~targets[:end])[-1]] = False
-    return [Segment(tokens[:end], targets[:end])]
+        last_gap = np.flatnonzero(~is_target[:end])[-1]
+        is_target[:last_gap] = False
+    return [Segment(tokens[:end], is_target[:end])]
 
 
-def _of_conversation(
+def _conversation_segments(
     example: Conversation,
     tokenizer: Tokenizer,
     train_on: str,
@@ -75,30 +80,36 @@ def _of_conversation(
     max_tokens: int | None,
 ) -> list[Segment]:
     messages, tools = parse_conversation(example.messages, example.tools)
-    replies = [
-        index for index, message in enumerate(messages) if index and message.role == "assistant"
-    ]
-    weights = {index: example.messages[index].get("weight") for index in replies}
+    trained_indices = _trained_reply_indices(example, messages, train_on)
+    get_chat_template(tokenizer).pretemplated_detector.refuse_undeclared(messages)
+    encoder = _TurnEncoder(tokenizer, tools, variables, max_tokens)
+    if trained_indices and any(map(is_templated, messages)):
+        return join_turns([encoder.encode_templated_turn(messages)])
+    if len(trained_indices) > _MANY_REPLIES:
+        encoder.check_not_too_long(messages[: trained_indices[-1] + 1])
+    return join_turns(encoder.encode_turn(messages, index) for index in trained_indices)
+
+
+def _trained_reply_indices(
+    example: Conversation, messages: Sequence[Message], train_on: str
+) -> list[int]:
+    """Returns the indices of the assistant's messages that `train_on` and their weights select."""
+    indices = [index for index in range(1, len(messages)) if messages[index].role == "assistant"]
+    weights = {index: example.messages[index].get("weight") for index in indices}
     for index, weight in weights.items():
         if weight not in (None, 0, 1):
             raise UserError(f"messages.{index}: weight should be 0 or 1, not {weight!r:.80}")
-    get_chat_template(tokenizer).pretemplated_detector.refuse_undeclared(messages)
-    cutter = _Cutter(tokenizer, tools, variables, max_tokens)
-    trained = [
-        index for index in (replies[-1:] if train_on == "last" else replies) if weights[index] != 0
-    ]
-    if trained and any(map(is_templated, messages)):
-        return join_turns([cutter.templated_turn(messages)])
-    if len(trained) > _MANY_REPLIES:
-        cutter.check_size(messages[: trained[-1] + 1])
-    return join_turns(
-        cutter.last_turn(messages[: index + 1], messages[index + 1 : index + 2])
-        for index in trained
-    )
+    if train_on == "last":
+        indices = indices[-1:]
+    return [index for index in indices if weights[index] != 0]
 
 
-class _Cutter:
-    """Renders a reply as the conversation's last message, since only there do all templates show it whole."""
+class _TurnEncoder:
+    """Splits each reply of one conversation into a prompt's tokens and the tokens to be learned.
+
+    A reply is rendered as the conversation's last message, since only there do all templates show
+    it whole.
+    """
 
     def __init__(
         self,
@@ -113,31 +124,34 @@ class _Cutter:
         self._tools = tools
         self._variables = variables
         self._max_tokens = max_tokens
-        self._trained: set[int] = (
-            set()
-        )  # the places of the replies so far, which history may shorten
+        # The replies that have been encoded, which the template may shorten in later prompts.
+        self._encoded_indices: set[int] = set()
 
-    def check_size(self, messages: Sequence[Message]) -> None:
+    def check_not_too_long(self, messages: Sequence[Message]) -> None:
+        """Raises `TooLongError` if the conversation is far over `max_tokens`."""
         self._render(messages)
 
-    def last_turn(
-        self, messages: Sequence[Message], later: Sequence[Message]
-    ) -> tuple[Array, Array]:
-        """Returns the ids of the last message's prompt, and those that the model is to write after it."""
-        prompt, written = self._prompt_and_reply(messages)
-        context = self._escaper.encode(prompt)
-        reply = self._through_end_of_turn(self._escaper.encode(written, continuation=True))
-        reply += self._handover(later[0] if later else _QUESTION)
-        if not context or not reply:
+    def encode_turn(self, messages: Sequence[Message], index: int) -> tuple[Array, Array]:
+        """Returns the ids of the prompt for `messages[index]`, and those that the model is to
+        write.
+        """
+        prompt_text, reply_text = self._split_last_message(messages[: index + 1])
+        prompt = self._escaper.encode(prompt_text)
+        reply = self._cut_after_end_of_turn(self._escaper.encode(reply_text, continuation=True))
+        next_message = messages[index + 1] if index + 1 < len(messages) else _QUESTION
+        reply += self._next_turn_marker(next_message)
+        if not prompt or not reply:
             raise UserError(
-                f"messages.{len(messages) - 1}: the chat template shows nothing of it, "
-                "or of its prompt"
+                f"messages.{index}: the chat template shows nothing of it, or of its prompt"
             )
-        self._trained.add(len(messages) - 1)
-        return np.array(context, np.int64), np.array(reply, np.int64)
+        self._encoded_indices.add(index)
+        return np.array(prompt, np.int64), np.array(reply, np.int64)
 
-    def templated_turn(self, messages: Sequence[Message]) -> tuple[Array, Array]:
-        """Encodes a prompt and a completion as they are. A completion that lacks an end of turn is given one."""
+    def encode_templated_turn(self, messages: Sequence[Message]) -> tuple[Array, Array]:
+        """Returns the ids of a prompt and a completion that have been through a template already.
+
+        A completion that lacks an end of turn is given one.
+        """
         check_templated(messages, self._tools)
         if len(messages) > 2 or messages[1].reasoning_content:
             raise UserError("a templated prompt takes one completion, as text")
@@ -146,57 +160,69 @@ class _Cutter:
         for text in (prompt, completion):
             check_length(self._tokenizer, text, self._max_tokens)
         reply = self._escaper.encode(RenderedText(completion), continuation=True)
-        visible = [
-            index for index, token in enumerate(reply) if self._tokenizer.token_bytes(token).strip()
-        ]
-        if visible and reply[visible[-1]] in self._template.info.delimiters:
-            reply = reply[: visible[-1] + 1]
+        last = self._last_visible_index(reply)
+        if last is not None and reply[last] in self._template.info.delimiters:
+            reply = reply[: last + 1]
         else:
-            reply += self._template.stop_tokens or self._handover(_QUESTION)
+            reply += self._template.stop_tokens or self._next_turn_marker(_QUESTION)
         return np.array(self._tokenizer.encode(prompt), np.int64), np.array(reply, np.int64)
 
-    def _prompt_and_reply(self, messages: Sequence[Message]) -> tuple[RenderedText, RenderedText]:
+    def _split_last_message(self, messages: Sequence[Message]) -> tuple[RenderedText, RenderedText]:
+        """Returns the prompt for the last message, and the text that the model writes after it."""
         *history, message = messages
-        form = self._template.info.reasoning
+        reasoning_format = self._template.info.reasoning
         reasoning, answer = split_reasoning(message, self._template.info)
         reasoning = reasoning or ""
-        prompt = self._render(history, add_generation_prompt=True, already_shown=self._trained)
-        whole = self._render(messages, already_shown=range(len(history)))
-        if form and reasoning.strip() and form.is_closed(prompt.text):
-            raise _unwritable(history, prompt)
+        generation_prompt = self._render(
+            history, add_generation_prompt=True, already_shown=self._encoded_indices
+        )
+        conversation = self._render(messages, already_shown=range(len(history)))
+        is_closed = reasoning_format and reasoning_format.is_closed(generation_prompt.text)
+        if is_closed and reasoning.strip():
+            raise _unwritable_reply_error(history, generation_prompt)
 
-        is_aligned = whole.text.startswith(prompt.text)
-        context, reply = self._align(history, prompt, whole)
-        if form and form.is_open(prompt.text):
-            needs_block = not is_aligned
-        else:
-            needs_block = (
-                form is not None
-                and form.place in (IN_TEXT, NOT_SHOWN)
-                and not _shows(reply, reasoning, answer)
-            )
-        if form and needs_block:
-            # The template gives the reply as history has it, but the model writes its reasoning first.
-            bare = message.model_copy(
-                update={"content": [TextPart(type="text", text=answer)], "reasoning_content": None}
-            )
-            _, reply = self._align(
-                history, prompt, self._render([*history, bare], already_shown=range(len(history)))
-            )
-            opening = RenderedText("" if form.is_open(prompt.text) else form.before)
-            block = opening + self._escaper.as_text(reasoning) + RenderedText(form.after)
-            context = prompt
-            reply = block + _without_empty_block(reply, form)
-        elif form and form.is_closed(prompt.text) and not is_aligned:
-            context = prompt
-            reply = _without_empty_block(reply, form)
-        if not _shows(reply, reasoning, answer):
+        prompt, reply = self._align(history, generation_prompt, conversation)
+        if reasoning_format:
+            is_aligned = conversation.text.startswith(generation_prompt.text)
+            if reasoning_format.is_open(generation_prompt.text):
+                lacks_reasoning = not is_aligned
+            else:
+                may_be_dropped = reasoning_format.place in (IN_TEXT, NOT_SHOWN)
+                lacks_reasoning = may_be_dropped and not _shows_whole(reply, reasoning, answer)
+            if lacks_reasoning:
+                prompt = generation_prompt
+                reply = self._write_reasoning(messages, prompt, reasoning_format, reasoning, answer)
+            elif is_closed and not is_aligned:
+                prompt = generation_prompt
+                reply = _strip_empty_reasoning(reply, reasoning_format)
+        if not _shows_whole(reply, reasoning, answer):
             raise UserError(
-                f"messages.{len(history)}: the chat template drops its reasoning. "
-                "Take the reasoning out of the data, "
-                "or set chat_template to a Jinja file that shows it"
+                f"messages.{len(history)}: the chat template drops its reasoning. Take the "
+                "reasoning out of the data, or set chat_template to a Jinja file that shows it"
             )
-        return context, reply
+        return prompt, reply
+
+    def _write_reasoning(
+        self,
+        messages: Sequence[Message],
+        prompt: RenderedText,
+        reasoning_format: ReasoningFormat,
+        reasoning: str,
+        answer: str,
+    ) -> RenderedText:
+        """Returns the last message as the model would write it, with its reasoning first.
+
+        This is for templates that render even the last reply as history has it, without reasoning.
+        """
+        *history, message = messages
+        content = [TextPart(type="text", text=answer)]
+        answer_only = message.model_copy(update={"content": content, "reasoning_content": None})
+        conversation = self._render([*history, answer_only], already_shown=range(len(history)))
+        _, rendered_answer = self._align(history, prompt, conversation)
+        opening = "" if reasoning_format.is_open(prompt.text) else reasoning_format.before
+        closing = RenderedText(reasoning_format.after)
+        block = RenderedText(opening) + self._escaper.as_text(reasoning) + closing
+        return block + _strip_empty_reasoning(rendered_answer, reasoning_format)
 
     def _render(
         self,
@@ -205,7 +231,10 @@ class _Cutter:
         add_generation_prompt: bool = False,
         already_shown: Collection[int] | None = None,
     ) -> RenderedText:
-        """Without `already_shown` the messages are a probe, of which the template may leave out any."""
+        """Renders the messages. The template may drop parts of those at `already_shown` indices.
+
+        Without `already_shown`, the text is not for training, and the template may drop anything.
+        """
         return self._template.render(
             messages,
             self._tools,
@@ -215,68 +244,90 @@ class _Cutter:
             already_shown=range(len(messages)) if already_shown is None else already_shown,
         )
 
-    def _before_a_reply(self, history: Sequence[Message]) -> str:
+    def _text_before_reply(self, history: Sequence[Message]) -> str:
+        """Returns all that the template writes before a finished reply to this history."""
         return self._render([*history, _MARKED_REPLY]).text.rpartition(dummy_chats.MARK)[0]
 
     def _align(
-        self, history: Sequence[Message], prompt: RenderedText, whole: RenderedText
+        self, history: Sequence[Message], prompt: RenderedText, conversation: RenderedText
     ) -> tuple[RenderedText, RenderedText]:
-        """Returns the prompt and the reply's part of `whole`, even if a template writes the two differently.
+        """Returns the prompt, and the part of `conversation` that is its last reply.
 
-        It may open a turn with more than a finished one has, or move the system prompt to the last user message.
+        The prompt need not be a prefix of the conversation. A template may open a turn with more
+        than a finished turn has, or move the system prompt to the last user message.
         """
-        if whole.text.startswith(prompt.text):
-            return prompt, whole.after(len(prompt.text))
-        opened = self._tokenizer.encode(self._render([_QUESTION], add_generation_prompt=True).text)
-        finished = self._tokenizer.encode(self._before_a_reply([_QUESTION]))
-        shared = sum(
-            itertools.takewhile(bool, (a == b for a, b in zip(opened, finished, strict=False)))
-        )
-        before = self._before_a_reply(history).removesuffix(
-            decode_tokens(self._tokenizer, finished[shared:])
-        )
-        if not before or not whole.text.startswith(before):
-            raise _unwritable(history, prompt)
-        if finished[shared:]:  # the reply begins with another form of the prompt's ending
-            prompt = prompt.before(
-                len(prompt.text.removesuffix(decode_tokens(self._tokenizer, opened[shared:])))
-            )
-        return prompt, whole.after(len(before))
-
-    def _through_end_of_turn(self, tokens: list[int]) -> list[int]:
-        """A turn that calls a tool may end with another marker. With no marker, what follows a reply is its ending."""
+        if conversation.text.startswith(prompt.text):
+            return prompt, conversation.after(len(prompt.text))
+        # Stand-in messages show how the start of an open turn differs from that of a finished one.
         tokenizer = self._tokenizer
-        ends = [index for index, token in enumerate(tokens) if token in self._template.stop_tokens]
-        if not ends:
-            visible = [
-                index for index, token in enumerate(tokens) if tokenizer.token_bytes(token).strip()
-            ]
-            ends = [index for index in visible[-1:] if tokenizer.is_added_token(tokens[index])]
-        return tokens[: ends[-1] + 1] if ends else tokens
+        open_turn = tokenizer.encode(self._render([_QUESTION], add_generation_prompt=True).text)
+        finished_turn = tokenizer.encode(self._text_before_reply([_QUESTION]))
+        shared = _common_prefix_length(open_turn, finished_turn)
+        finished_ending = decode_tokens(tokenizer, finished_turn[shared:])
+        before_reply = self._text_before_reply(history).removesuffix(finished_ending)
+        if not before_reply or not conversation.text.startswith(before_reply):
+            raise _unwritable_reply_error(history, prompt)
+        if finished_turn[shared:]:  # The reply begins with another form of the prompt's ending.
+            open_ending = decode_tokens(tokenizer, open_turn[shared:])
+            prompt = prompt.before(len(prompt.text.removesuffix(open_ending)))
+        return prompt, conversation.after(len(before_reply))
 
-    def _handover(self, following: Message) -> list[int]:
-        """Where a template writes nothing after a reply, the model ends its turn with the marker of the next."""
+    def _cut_after_end_of_turn(self, tokens: list[int]) -> list[int]:
+        """Drops whatever the template writes after a reply's end-of-turn token.
+
+        A turn that calls a tool may end with another added token. With no such token at all,
+        whatever follows the reply is its ending, and stays.
+        """
+        stops = [index for index, token in enumerate(tokens) if token in self._template.stop_tokens]
+        if stops:
+            return tokens[: stops[-1] + 1]
+        last = self._last_visible_index(tokens)
+        if last is not None and self._tokenizer.is_added_token(tokens[last]):
+            return tokens[: last + 1]
+        return tokens
+
+    def _last_visible_index(self, tokens: Sequence[int]) -> int | None:
+        """Returns the index of the last token that is not white space, if there is one."""
+        for index in reversed(range(len(tokens))):
+            if self._tokenizer.token_bytes(tokens[index]).strip():
+                return index
+        return None
+
+    def _next_turn_marker(self, next_message: Message) -> list[int]:
+        """Returns the token that opens the next message, if the model has to end its turn with it.
+
+        That is so where a template writes nothing after a reply. Otherwise the list is empty.
+        """
         exchange = [_QUESTION, _MARKED_REPLY]
         if self._template.stop_tokens or not self._render(exchange).text.endswith(dummy_chats.MARK):
             return []
-        stand_in = following.model_copy(
+        stand_in = next_message.model_copy(
             update={"content": _QUESTION.content, "reasoning_content": None}
         )
-        after = self._render([*exchange, stand_in]).text.partition(dummy_chats.MARK)[2]
-        first = self._escaper.encode(RenderedText(after), continuation=True)[:1]
-        return [token for token in first if self._tokenizer.is_added_token(token)]
+        after_reply = self._render([*exchange, stand_in]).text.partition(dummy_chats.MARK)[2]
+        tokens = self._escaper.encode(RenderedText(after_reply), continuation=True)
+        return [token for token in tokens[:1] if self._tokenizer.is_added_token(token)]
 
 
-def _unwritable(history: Sequence[Message], prompt: RenderedText) -> UserError:
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    for index, (first_token, second_token) in enumerate(zip(first, second, strict=False)):
+        if first_token != second_token:
+            return index
+    return min(len(first), len(second))
+
+
+def _unwritable_reply_error(history: Sequence[Message], prompt: RenderedText) -> UserError:
     return UserError(
-        f"messages.{len(history)}: the model could not write this reply, "
-        "since the chat template starts it "
-        f"with {prompt.text[-40:]!r}. Check chat_template_kwargs, such as enable_thinking"
+        f"messages.{len(history)}: the model could not write this reply, since the chat template "
+        f"starts it with {prompt.text[-40:]!r}. Check chat_template_kwargs, such as enable_thinking"
     )
 
 
-def _shows(reply: RenderedText, reasoning: str, answer: str) -> bool:
-    """Says whether the rendered reply has the reasoning, and all of an answer that a template might take for some."""
+def _shows_whole(reply: RenderedText, reasoning: str, answer: str) -> bool:
+    """Returns whether the rendered reply has lost nothing that templates are apt to drop.
+
+    That is its reasoning, and any part of its answer that looks like reasoning.
+    """
     thought = reasoning.rpartition(THINK)[2].strip()
     if thought and reply.text.count(thought) <= answer.count(thought):
         return False
@@ -285,9 +336,9 @@ def _shows(reply: RenderedText, reasoning: str, answer: str) -> bool:
     return True
 
 
-def _without_empty_block(reply: RenderedText, form: ReasoningFormat) -> RenderedText:
+def _strip_empty_reasoning(reply: RenderedText, reasoning_format: ReasoningFormat) -> RenderedText:
     """Takes off the markup that a template writes before an answer that has no reasoning."""
-    opener = re.escape(form.before.strip())
-    closer = re.escape(form.after.strip())
+    opener = re.escape(reasoning_format.before.strip())
+    closer = re.escape(reasoning_format.after.strip())
     block = re.match(rf"\s*({opener})?\s*{closer}\s*", reply.text)
     return reply.after(block.end()) if block else reply

@@ -1,9 +1,13 @@
-"""Finds the user's own code in a config, and gives a digest of it for each key."""
+"""Digests the user's own code that a config names, so that a resumed run notices an edit.
+
+Comments, layout, the location of files and code that nothing uses leave a digest as it is.
+"""
 
 import contextlib
 import hashlib
 import importlib
 import inspect
+import itertools
 import os
 import re
 import sys
@@ -15,71 +19,79 @@ from tinsmith.core.errors import UserError
 from tinsmith.envs.integrations import skyrl_gym
 from tinsmith.system import plugins
 from tinsmith.trainer.config.schema import Config
-from tinsmith.trainer.resume.bytecode import Effects
-from tinsmith.trainer.resume.dependencies import Sources
-from tinsmith.trainer.resume.object_digests import Describer
+from tinsmith.trainer.resume.bytecode import SideEffects
+from tinsmith.trainer.resume.dependencies import DependencyCollector
+from tinsmith.trainer.resume.object_digests import ObjectDigester
 
-_TOOLS = "agent.tools"
-_SCRIPT = re.compile(r".*\.(py|js|mjs|cjs|ts|sh|bash|rb|pl|lua|jl|R)")
-_NOT_OF_A_TASK = re.compile(r"(^|/)(\.|__pycache__/|solution/|README)")
-_MAX_TASK_FILE_BYTES = 2**20  # a larger file is known by its size
-_COMMENT_LINE = re.compile(rb"\s*(#(?!!)|//|$)")
+_TOOLS_KEY = "agent.tools"
+_SCRIPT_NAME = re.compile(r".*\.(py|js|mjs|cjs|ts|sh|bash|rb|pl|lua|jl|R)")
+_IGNORED_TASK_FILE = re.compile(r"(^|/)(\.|__pycache__/|solution/|README)")
+_MAX_TASK_FILE_BYTES = 2**20  # A larger file is known by its size alone.
+_COMMENT_OR_BLANK_LINE = re.compile(rb"\s*(#(?!!)|//|$)")
 
 
 def code_digests(config: Config, row_environments: Iterable[str]) -> dict[str, str]:
-    """Returns a digest for each key that names code which bears on training. It writes nothing.
+    """Returns a digest for each key that names code which bears on training.
 
-    `row_environments` are the values of `env_class` in the training rows. Code that cannot be loaded is left out,
-    because the check that loads it for the run says why.
+    `row_environments` are the values of `env_class` in the training rows. Code that cannot be
+    loaded is left out, because the check that loads it for the run reports the error.
     """
     digests = {}
     if config.environment.imports:
-        digests["environment.imports"] = _of_modules(config.environment.imports)
-    for key, given in (*_plugins(config), *_registered(config, row_environments)):
-        listed = given if isinstance(given, list) else [given]
-        if any(map(_names_code, listed)):
+        digests["environment.imports"] = _digest_modules(config.environment.imports)
+    settings = [*_plugin_settings(config), *_registered_environments(config, row_environments)]
+    for key, setting in settings:
+        values = setting if isinstance(setting, list) else [setting]
+        if any(map(_names_code, values)):
             with contextlib.suppress(UserError):
-                digests[key] = _of_plugins(listed, key)
-    if isinstance(config.agent.get("command"), list):
-        digests["agent.command"] = _of_command(list(map(str, config.agent["command"])))
+                digests[key] = _digest_plugins(values, key)
+    command = config.agent.get("command")
+    if isinstance(command, list):
+        digests["agent.command"] = _digest_command([str(word) for word in command])
     agent_config = config.agent.get("config_path")
     if isinstance(agent_config, str) and os.path.isfile(agent_config):
-        digests["agent.config_path"] = _digest([_without_comment_lines(Path(agent_config))])
+        digests["agent.config_path"] = _hash([_read_without_comments(Path(agent_config))])
     return digests
 
 
-def tasks_digest(tasks: Iterable[Path]) -> str:
-    """Returns a digest of Harbor tasks, whose own files are their environments and their rewards."""
-    return _digest(_digest(_task_files(task)) for task in tasks)
+def harbor_tasks_digest(task_folders: Iterable[Path]) -> str:
+    """Returns a digest of Harbor tasks, whose own files are their environments and rewards."""
+    return _hash(_hash(_task_texts(folder)) for folder in task_folders)
 
 
-def _task_files(task: Path) -> Iterator[str]:
-    if not (task / "task.toml").is_file():  # the agent refuses it
+def _task_texts(folder: Path) -> Iterator[str]:
+    """Yields the name and then the contents of each file that defines a Harbor task."""
+    if not (folder / "task.toml").is_file():  # The agent rejects such a folder.
         return
-    for file in sorted(task.rglob("*")):
-        name = file.relative_to(task).as_posix()
-        if file.is_file() and not _NOT_OF_A_TASK.search(name):
+    for file in sorted(folder.rglob("*")):
+        name = file.relative_to(folder).as_posix()
+        if file.is_file() and not _IGNORED_TASK_FILE.search(name):
             size = file.stat().st_size
             yield name
-            yield _without_comment_lines(file) if size <= _MAX_TASK_FILE_BYTES else str(size)
+            yield _read_without_comments(file) if size <= _MAX_TASK_FILE_BYTES else str(size)
 
 
-def is_edited(before: str, now: str) -> bool:
-    """Compares two digests. Bytecode differs between versions of Python, so across those it shows nothing."""
-    python_before = before.partition(" ")[2]
-    python_now = now.partition(" ")[2]
-    if python_before and python_now and python_before != python_now:
+def is_edited(old_digest: str, new_digest: str) -> bool:
+    """Returns whether two digests show an edit.
+
+    A digest of bytecode ends in a space and the version of Python. Bytecode differs between
+    versions, so across them it shows nothing.
+    """
+    old_python = old_digest.partition(" ")[2]
+    new_python = new_digest.partition(" ")[2]
+    if old_python and new_python and old_python != new_python:
         return False
-    return before != now
+    return old_digest != new_digest
 
 
-def _plugins(config: Config) -> Iterator[tuple[str, Any]]:
+def _plugin_settings(config: Config) -> Iterator[tuple[str, Any]]:
+    """Yields each key that may name the user's code, with its value."""
     yield "environment.reward", config.environment.reward
     yield "environment.env_class", config.environment.env_class
     yield "algorithm.advantage_estimator", config.algorithm.advantage_estimator
     yield "algorithm.policy_loss_type", config.algorithm.policy_loss_type
-    for number, source in enumerate(config.data.train):
-        yield f"data.train.{number}.env_class", source.env_class
+    for index, source in enumerate(config.data.train):
+        yield f"data.train.{index}.env_class", source.env_class
     for key in ("function", "tools", "task", "sandbox"):
         yield f"agent.{key}", config.agent.get(key)
     for name, table in config.environment.config.items():
@@ -88,10 +100,16 @@ def _plugins(config: Config) -> Iterator[tuple[str, Any]]:
                 yield f"environment.config.{name}.{key}", value
 
 
-def _registered(config: Config, row_environments: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """Yields the environments in use that the user has registered, in a script or in `environment.imports`."""
+def _registered_environments(
+    config: Config, row_environments: Iterable[str]
+) -> Iterator[tuple[str, Any]]:
+    """Yields a key, with the entry point and arguments, of each user's SkyRL-Gym environment in
+    use.
+
+    The user registers those in a script, or in a module of `environment.imports`.
+    """
     for module in config.environment.imports:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # Opening the environment reports the error.
             importlib.import_module(module)
     for name in {config.environment.env_class, *row_environments}:
         if isinstance(name, str) and skyrl_gym.registered_by_user(name):
@@ -99,82 +117,84 @@ def _registered(config: Config, row_environments: Iterable[str]) -> Iterator[tup
             yield f"the environment {name}", [spec.entry_point, spec.kwargs]
 
 
-def _names_code(given: object) -> bool:
-    return callable(given) or (isinstance(given, str) and ":" in given)
+def _names_code(value: object) -> bool:
+    return callable(value) or (isinstance(value, str) and ":" in value)
 
 
-def _of_plugins(listed: Sequence[Any], key: str) -> str:
-    pieces = []
+def _digest_plugins(values: Sequence[Any], key: str) -> str:
+    """Returns one digest of a key's values: objects, `module:name` strings and plain settings."""
+    texts = []
     has_bytecode = False
-    for given in listed:
-        value = plugins.load(given, key) if _names_code(given) else given
-        package = re.split("[.:]", plugins.name_of(given))[0]
-        first_pass = Describer(
-            Sources(package), Effects()
-        )  # finds the state that a helper changes for its caller
-        first_pass.describe(value)
-        sources = Sources(package)
-        describer = Describer(sources, first_pass.effects)
-        pieces.append(describer.describe(value))
-        if key == _TOOLS and callable(value):  # the model reads a tool's docstring
-            pieces.append(inspect.getdoc(getattr(value, "func", value)) or "")
-        sources.finish()
-        pieces += sorted(sources.pieces)
-        has_bytecode |= describer.has_bytecode
-    return f"{_digest(pieces)} {sys.implementation.cache_tag}" if has_bytecode else _digest(pieces)
+    for value in values:
+        loaded = plugins.load(value, key) if _names_code(value) else value
+        package = re.split("[.:]", plugins.name_of(value))[0]
+        # A first pass finds all side effects, since a helper may change its caller's state.
+        first_pass = ObjectDigester(DependencyCollector(package), SideEffects())
+        first_pass.digest(loaded)
+        dependencies = DependencyCollector(package)
+        digester = ObjectDigester(dependencies, first_pass.side_effects)
+        texts.append(digester.digest(loaded))
+        if key == _TOOLS_KEY and callable(loaded):  # The model reads a tool's docstring.
+            texts.append(inspect.getdoc(getattr(loaded, "func", loaded)) or "")
+        texts += dependencies.collect()
+        has_bytecode |= digester.has_bytecode
+    digest = _hash(texts)
+    return f"{digest} {sys.implementation.cache_tag}" if has_bytecode else digest
 
 
-def _of_modules(modules: Sequence[str], folder: Path | None = None) -> str:
-    pieces: set[str] = set()
+def _digest_modules(modules: Sequence[str], program_folder: Path | None = None) -> str:
+    texts: set[str] = set()
     for module in modules:
-        sources = Sources(module.partition(".")[0], folder)
-        sources.add_module(module)
-        sources.finish()
-        pieces |= sources.pieces
-    return _digest(sorted(pieces))
+        dependencies = DependencyCollector(module.partition(".")[0], program_folder)
+        dependencies.add_module(module)
+        texts.update(dependencies.collect())
+    return _hash(sorted(texts))
 
 
-def _of_command(words: Sequence[str]) -> str:
-    """A script stands for its contents, and any other word for itself."""
-    pieces = []
-    for previous, word in zip(["", *words], words, strict=False):
+def _digest_command(words: Sequence[str]) -> str:
+    """Digests a command line, in which a script or a `-m` module stands for its contents."""
+    texts = []
+    for previous_word, word in itertools.pairwise(["", *words]):
         file = Path(word)
-        if previous == "-m":
-            pieces += [word, _of_modules([word, f"{word}.__main__"], Path.cwd())]
-        elif not (os.path.isfile(word) and (_SCRIPT.fullmatch(word) or _has_shebang(file))):
-            pieces.append(word)
+        if previous_word == "-m":
+            texts += [word, _digest_modules([word, f"{word}.__main__"], Path.cwd())]
+        elif not _is_script(word):
+            texts.append(word)
         elif file.suffix == ".py":
-            pieces.append(_of_python_script(file))
+            texts.append(_digest_python_script(file))
         else:
-            pieces.append(_without_comment_lines(file))
-    return _digest(pieces)
+            texts.append(_read_without_comments(file))
+    return _hash(texts)
 
 
-def _of_python_script(file: Path) -> str:
-    sources = Sources(folder=file.parent)
-    sources.open(file, "")
-    sources.add_name(file, ())
-    sources.finish()
-    return _digest(sorted(sources.pieces))
+def _digest_python_script(file: Path) -> str:
+    dependencies = DependencyCollector(program_folder=file.parent)
+    dependencies.open(file, "")
+    dependencies.add_name(file, ())
+    return _hash(dependencies.collect())
 
 
-def _has_shebang(file: Path) -> bool:
-    with contextlib.suppress(OSError), file.open("rb") as stream:
-        return stream.read(2) == b"#!"
-    return False
+def _is_script(word: str) -> bool:
+    """Returns whether the word names a file that has a script's extension or a shebang."""
+    if not os.path.isfile(word):
+        return False
+    if _SCRIPT_NAME.fullmatch(word):
+        return True
+    try:
+        with open(word, "rb") as file:
+            return file.read(2) == b"#!"
+    except OSError:
+        return False
 
 
-def _without_comment_lines(file: Path) -> str:
-    with contextlib.suppress(OSError):
-        return ascii(
-            [
-                line.rstrip()
-                for line in file.read_bytes().splitlines()
-                if not _COMMENT_LINE.match(line)
-            ]
-        )
-    return ""
+def _read_without_comments(file: Path) -> str:
+    """Returns the file's lines that are neither blank nor comments, or "" if it is unreadable."""
+    try:
+        lines = file.read_bytes().splitlines()
+    except OSError:
+        return ""
+    return ascii([line.rstrip() for line in lines if not _COMMENT_OR_BLANK_LINE.match(line)])
 
 
-def _digest(pieces: Iterable[str]) -> str:
-    return hashlib.sha256(ascii(list(pieces)).encode()).hexdigest()
+def _hash(texts: Iterable[str]) -> str:
+    return hashlib.sha256(ascii(list(texts)).encode()).hexdigest()

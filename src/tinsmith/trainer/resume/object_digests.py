@@ -1,7 +1,7 @@
-"""Describes a function, a class or a callable object by all that decides what it does.
+"""Digests a function, a class or a callable object by all that decides what it does.
 
-One that a file defines under its name is described by its source. Any other, such as a lambda, a closure or a
-notebook's function, is described by its bytecode and the values that it has captured.
+An object that a file defines under its own name is known by its source. Any other, such as a
+lambda, a closure or a notebook's function, is known by its bytecode and the values it has captured.
 """
 
 import contextlib
@@ -31,10 +31,10 @@ from typing import Any
 import numpy as np
 
 from tinsmith.trainer.resume import bytecode
-from tinsmith.trainer.resume.bytecode import Dotted, Effects
-from tinsmith.trainer.resume.dependencies import Sources
+from tinsmith.trainer.resume.bytecode import DottedName, SideEffects
+from tinsmith.trainer.resume.dependencies import DependencyCollector
 
-_PLAIN = (
+_SCALAR_TYPES = (
     type(None),
     bool,
     int,
@@ -47,205 +47,241 @@ _PLAIN = (
     decimal.Decimal,
     fractions.Fraction,
 )
-_CONTAINERS = (tuple, frozenset, list, set, dict)
-_RECORDS = (
-    SimpleNamespace,
-    string.Template,
-)  # the standard library's classes whose attributes are all settings
+_CONTAINER_TYPES = (tuple, frozenset, list, set, dict)
+# The standard library's classes whose attributes are all settings.
+_RECORD_TYPES = (SimpleNamespace, string.Template)
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _MAX_DEPTH = 40
 
 
-class Describer:
-    """Adds to `sources` whatever the values that it describes depend on."""
+class ObjectDigester:
+    """Digests live objects, and adds to `dependencies` the source code that they depend on.
 
-    def __init__(self, sources: Sources, effects: Effects) -> None:
-        self.has_bytecode = False
-        self.effects = effects  # grows by those of each function that is described
-        self._sources = sources
-        self._described: dict[
-            tuple[int, bool], tuple[object, str]
-        ] = {}  # it holds each value, so no id is used again
+    `side_effects` names the variables that are known to be state, and not settings. It grows by
+    those of each function that is digested.
+    """
+
+    def __init__(self, dependencies: DependencyCollector, side_effects: SideEffects) -> None:
+        self.has_bytecode = False  # Whether a digest depends on the version of Python.
+        self.side_effects = side_effects
+        self._dependencies = dependencies
+        self._digests: dict[tuple[int, bool], str] = {}  # By an object's id, and `is_state`.
+        self._objects: list[object] = []  # These are kept alive, so that no id is used again.
         self._depth = 0
 
-    def describe(self, value: Any, *, is_state: bool = False) -> str:
-        """`is_state` leaves out the plain contents of lists, sets and dicts, which the code changes as it runs."""
-        if isinstance(value, _PLAIN):
+    def digest(self, value: Any, *, is_state: bool = False) -> str:
+        """Returns a text that changes whenever the value's behaviour does.
+
+        `is_state` says that the code changes the value as it runs. The contents of its lists, sets
+        and dicts are then left out, other than functions.
+        """
+        if isinstance(value, _SCALAR_TYPES):
             return ascii(value)
-        key = id(value), is_state
-        if key not in self._described:
-            self._described[key] = (
-                value,
-                type(value).__name__,
-            )  # for a value that leads back to itself
+        key = (id(value), is_state)
+        if key not in self._digests:
+            self._objects.append(value)
+            # The type's name stands for a value that contains itself, or that lies too deep.
+            self._digests[key] = type(value).__name__
             if self._depth < _MAX_DEPTH:
                 self._depth += 1
-                text = self._spell_out(value, is_state)
+                text = self._describe(value, is_state)
                 self._depth -= 1
-                self._described[key] = value, hashlib.sha256(text.encode()).hexdigest()
-        return self._described[key][1]
+                self._digests[key] = hashlib.sha256(text.encode()).hexdigest()
+        return self._digests[key]
 
-    def _spell_out(self, value: Any, is_state: bool) -> str:
-        if isinstance(value, _CONTAINERS):
-            return self._container(
-                value, is_state or isinstance(value, defaultdict)
-            )  # which grows when it is read
+    def _describe(self, value: Any, is_state: bool) -> str:
+        """Returns the text that the value's digest is a hash of."""
+        if isinstance(value, _CONTAINER_TYPES):
+            # A defaultdict grows when it is merely read.
+            return self._describe_container(value, is_state or isinstance(value, defaultdict))
         if isinstance(value, np.ndarray | np.generic):
-            return (
-                ""
-                if is_state or value.dtype.hasobject
-                else hashlib.sha256(value.tobytes()).hexdigest()
-            )
+            if is_state or value.dtype.hasobject:
+                return ""
+            return hashlib.sha256(value.tobytes()).hexdigest()
         if isinstance(value, re.Pattern):
             return ascii((value.pattern, value.flags))
         if isinstance(value, functools.partial):
-            codes = _codes([value.func])
-            names = itertools.chain(
-                codes[0].co_varnames[: codes[0].co_argcount] if codes else (), itertools.count()
-            )
-            arguments = {str(name): each for name, each in zip(names, value.args, strict=False)}
-            return self.describe(value.func) + self._variables(arguments | value.keywords, codes)
+            return self._describe_partial(value)
         if isinstance(value, MethodType):
-            return self.describe(value.__self__) + self.describe(value.__func__)
+            return self.digest(value.__self__) + self.digest(value.__func__)
         if isinstance(value, staticmethod | classmethod):
-            return self.describe(value.__func__)
+            return self.digest(value.__func__)
         if isinstance(value, property):
-            return self.describe(value.fget)
+            return self.digest(value.fget)
         if isinstance(value, ModuleType):
-            return "" if self._sources.add_module(value.__name__) else value.__name__
-        if self._add_source(value):
+            return "" if self._dependencies.add_module(value.__name__) else value.__name__
+        if self._add_definition(value):
             return str(value.__qualname__)
         if isinstance(value, FunctionType):
-            return self._function(value)
+            return self._describe_function(value)
         if isinstance(value, type):
-            return self._class(value)
-        return self._instance(value)
+            return self._describe_class(value)
+        return self._describe_instance(value)
 
-    def _container(self, value: Any, is_state: bool) -> str:
+    def _describe_container(self, value: Any, is_state: bool) -> str:
         items = value.items() if isinstance(value, dict) else value
         if is_state and not isinstance(value, tuple | frozenset):
             items = filter(inspect.isfunction, value.values() if isinstance(value, dict) else value)
-        texts = [self.describe(item, is_state=is_state) for item in items]
-        return ",".join(sorted(texts) if isinstance(value, set | frozenset | dict) else texts)
+        digests = [self.digest(item, is_state=is_state) for item in items]
+        is_unordered = isinstance(value, set | frozenset | dict)
+        return ",".join(sorted(digests) if is_unordered else digests)
 
-    def _add_source(self, value: Any) -> bool:
-        """Adds the definition that has the value's name, and says whether that is all there is to the value."""
+    def _describe_partial(self, partial: "functools.partial[Any]") -> str:
+        codes = _code_objects([partial.func])
+        # A positional argument goes by its parameter's name where that is known, or by a number.
+        parameters = _positional_parameters(codes[0]) if codes else ()
+        names = map(str, itertools.chain(parameters, itertools.count()))
+        arguments = dict(zip(names, partial.args, strict=False)) | partial.keywords
+        return self.digest(partial.func) + self._describe_variables(arguments, codes)
+
+    def _add_definition(self, value: Any) -> bool:
+        """Adds the value's source and returns True, if one `def` or `class` is all there is to it."""
         is_wrapper = inspect.getattr_static(value, "__wrapped__", None) is not None
         if not (is_wrapper or isinstance(value, FunctionType | type)):
             return False
-        name = getattr(value, "__qualname__", "<")
-        namespace = _namespace_of(value)
-        file = self._own_file(namespace)
-        if file is None or "<" in name or (is_wrapper and namespace.get(name) is not value):
+        name = getattr(value, "__qualname__", "<unnamed>")
+        namespace = _module_globals(value)
+        file = self._user_file(namespace)
+        is_local = "<" in name  # As in `<lambda>` and `<locals>`.
+        if file is None or is_local or (is_wrapper and namespace.get(name) is not value):
             return False
-        top = name.partition(".")[0]
-        if not self._sources.open(file, namespace.get("__package__") or "").defines_once(top):
+        global_name = name.partition(".")[0]
+        source = self._dependencies.open(file, _package_of(namespace))
+        if not source.defines_once(global_name):
             return False
-        self._sources.add_name(file, (top,))
+        self._dependencies.add_name(file, (global_name,))
         return True
 
-    def _function(self, function: FunctionType) -> str:
+    def _describe_function(self, function: FunctionType) -> str:
         code = function.__code__
-        defaults = zip(
-            reversed(code.co_varnames[: code.co_argcount]),
-            reversed(function.__defaults__ or ()),
-            strict=False,
-        )
-        variables: dict[str, Any] = dict(defaults) | (function.__kwdefaults__ or {})
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # the variable has no value yet
-                variables[name] = cell.cell_contents
         namespace = function.__globals__
-        if not self._sources.is_own(namespace.get("__name__", ""), code.co_filename):
-            wrapped = [each for each in variables.values() if inspect.isfunction(each)]
-            return function.__name__ + self.describe(wrapped)
+        variables = _captured_variables(function)
+        if not self._dependencies.is_user_code(namespace.get("__name__", ""), code.co_filename):
+            # A library's function counts only by its name, and by any functions that it wraps.
+            wrapped = list(filter(inspect.isfunction, variables.values()))
+            return function.__name__ + self.digest(wrapped)
         self.has_bytecode = True
-        self._sources.add_imports(code, namespace.get("__package__") or "")
-        for used in bytecode.globals_used(code):
-            if not self._add_global(namespace, used) and used[0] in namespace:
-                variables[used[0]] = namespace[used[0]]
-        return self.describe(bytecode.listing(code)) + self._variables(variables, [code])
+        self._dependencies.add_imports(code, _package_of(namespace))
+        for name in bytecode.find_globals(code):
+            has_source = self._add_global(namespace, name)
+            if not has_source and name[0] in namespace:
+                variables[name[0]] = namespace[name[0]]
+        return self.digest(bytecode.disassemble(code)) + self._describe_variables(variables, [code])
 
-    def _add_global(self, namespace: Mapping[str, Any], used: Dotted) -> bool:
-        """Adds the source of a global name, and says whether it has one."""
-        file = self._own_file(namespace)
+    def _add_global(self, namespace: Mapping[str, Any], name: DottedName) -> bool:
+        """Adds the source of a global name, and returns whether it has any."""
+        file = self._user_file(namespace)
         if file:
-            self._sources.open(file, namespace.get("__package__") or "")
-            self._sources.add_name(file, used)
+            self._dependencies.open(file, _package_of(namespace))
+            self._dependencies.add_name(file, name)
             return True
-        value = namespace.get(used[0])
-        return isinstance(value, ModuleType) and self._sources.add_module(value.__name__, used[1:])
+        value = namespace.get(name[0])
+        if isinstance(value, ModuleType):
+            return self._dependencies.add_module(value.__name__, name[1:])
+        return False
 
-    def _class(self, kind: type) -> str:
-        if not self._is_own_class(kind):
-            return kind.__name__
+    def _describe_class(self, cls: type) -> str:
+        if not self._is_user_class(cls):
+            return cls.__name__
         members = {
-            name: each
-            for name, each in vars(kind).items()
-            if inspect.isfunction(each) or name[:2] != "__"
+            name: member
+            for name, member in vars(cls).items()
+            if inspect.isfunction(member) or not name.startswith("__")
         }
-        return self.describe(kind.__bases__) + self._variables(members, _methods_of(kind))
+        return self.digest(cls.__bases__) + self._describe_variables(members, _method_codes(cls))
 
-    def _instance(self, value: object) -> str:
-        kind = type(value)
-        if self._is_own_class(kind) or isinstance(value, _RECORDS):
-            return self.describe(kind) + self._variables(_attributes_of(value), _methods_of(kind))
-        return kind.__name__ + self.describe(getattr(value, "__dict__", {}).get("__wrapped__"))
+    def _describe_instance(self, value: object) -> str:
+        cls = type(value)
+        if self._is_user_class(cls) or isinstance(value, _RECORD_TYPES):
+            class_digest = self.digest(cls)
+            return class_digest + self._describe_variables(_attributes(value), _method_codes(cls))
+        wrapped = getattr(value, "__dict__", {}).get("__wrapped__")
+        return cls.__name__ + self.digest(wrapped)
 
-    def _variables(self, variables: Mapping[str, Any], codes: Iterable[CodeType]) -> str:
-        """Describes the variables that some code uses, but for its state."""
-        self.effects |= bytecode.effects_of(
-            code for code in codes if code.co_name not in _CONSTRUCTORS
-        )
-        effects = self.effects
-        names = sorted(variables.keys() - effects.rebound)
-        return ",".join(
-            f"{name}={self.describe(variables[name], is_state=name in effects.mutated)}"
-            for name in names
-        )
+    def _describe_variables(self, variables: Mapping[str, Any], codes: Iterable[CodeType]) -> str:
+        """Describes the variables that some code uses, apart from the state that it changes."""
+        after_construction = [code for code in codes if code.co_name not in _CONSTRUCTORS]
+        self.side_effects |= bytecode.find_side_effects(after_construction)
+        # Digesting one variable may find more side effects, which must not bear on the next.
+        side_effects = self.side_effects
+        entries = []
+        for name in sorted(variables.keys() - side_effects.rebound):
+            digest = self.digest(variables[name], is_state=name in side_effects.mutated)
+            entries.append(f"{name}={digest}")
+        return ",".join(entries)
 
-    def _own_file(self, namespace: Mapping[str, Any]) -> Path | None:
+    def _user_file(self, namespace: Mapping[str, Any]) -> Path | None:
+        """Returns the file of the module with these globals, if it exists and is the user's."""
         file = namespace.get("__file__")
-        is_own = file and self._sources.is_own(namespace.get("__name__", ""), file)
-        return Path(str(file)) if is_own and Path(str(file)).is_file() else None
+        if not file or not self._dependencies.is_user_code(namespace.get("__name__", ""), file):
+            return None
+        path = Path(str(file))
+        return path if path.is_file() else None
 
-    def _is_own_class(self, kind: type) -> bool:
-        if kind.__module__ == "__main__":
+    def _is_user_class(self, cls: type) -> bool:
+        if cls.__module__ == "__main__":
             return True
-        if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+        if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
             return False
-        namespace = _namespace_of(kind)
-        return not namespace or self._own_file(namespace) is not None
+        namespace = _module_globals(cls)
+        return not namespace or self._user_file(namespace) is not None
 
 
-def _namespace_of(value: Any) -> Mapping[str, Any]:
-    """Returns the globals of the module that a function or a class says it belongs to, which may not be imported."""
+def _captured_variables(function: FunctionType) -> dict[str, Any]:
+    """Returns the function's default arguments and the variables of its closure, by name."""
+    code = function.__code__
+    parameters = _positional_parameters(code)
+    defaults = function.__defaults__ or ()  # These belong to the last parameters.
+    variables: dict[str, Any] = dict(zip(reversed(parameters), reversed(defaults), strict=False))
+    variables |= function.__kwdefaults__ or {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            variables[name] = cell.cell_contents
+    return variables
+
+
+def _positional_parameters(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount]
+
+
+def _package_of(namespace: Mapping[str, Any]) -> str:
+    return namespace.get("__package__") or ""
+
+
+def _module_globals(value: Any) -> Mapping[str, Any]:
+    """Returns the globals of the module that a function or a class says it belongs to.
+
+    That module need not be in `sys.modules`, so the functions' own globals are tried first.
+    """
     module = getattr(value, "__module__", "")
-    functions = vars(value).values() if isinstance(value, type) else [value]
-    for function in filter(inspect.isfunction, functions):
+    members = vars(value).values() if isinstance(value, type) else [value]
+    for function in filter(inspect.isfunction, members):
         if function.__globals__.get("__name__") == module:
             return function.__globals__
     return vars(sys.modules[module]) if module in sys.modules else {}
 
 
-def _attributes_of(value: object) -> dict[str, Any]:
-    """Returns those in an object's dict or slots, but for what its cached properties have stored."""
-    members = {name: each for kind in type(value).__mro__ for name, each in vars(kind).items()}
-    slots = [
-        name
-        for name, each in members.items()
-        if isinstance(each, MemberDescriptorType) and name[:2] != "__"
-    ]
-    attributes = {name: getattr(value, name, None) for name in slots} | getattr(
-        value, "__dict__", {}
-    )
-    cached = {name for name, each in members.items() if isinstance(each, functools.cached_property)}
-    return {name: each for name, each in attributes.items() if name not in cached}
+def _attributes(value: object) -> dict[str, Any]:
+    """Returns what is in an object's slots and dict, apart from its cached properties' values."""
+    members: dict[str, Any] = {}
+    for cls in type(value).__mro__:
+        members.update(vars(cls))
+    attributes = {
+        name: getattr(value, name, None)
+        for name, member in members.items()
+        if isinstance(member, MemberDescriptorType) and not name.startswith("__")
+    }
+    attributes |= getattr(value, "__dict__", {})
+    return {
+        name: attribute
+        for name, attribute in attributes.items()
+        if not isinstance(members.get(name), functools.cached_property)
+    }
 
 
-def _methods_of(kind: type) -> list[CodeType]:
-    return _codes(member for each in kind.__mro__ for member in vars(each).values())
+def _method_codes(cls: type) -> list[CodeType]:
+    return _code_objects(member for base in cls.__mro__ for member in vars(base).values())
 
 
-def _codes(values: Iterable[object]) -> list[CodeType]:
-    return [each.__code__ for each in values if inspect.isfunction(each)]
+def _code_objects(values: Iterable[object]) -> list[CodeType]:
+    return [value.__code__ for value in values if inspect.isfunction(value)]

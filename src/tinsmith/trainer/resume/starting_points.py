@@ -1,4 +1,4 @@
-"""Finds the checkpoints that a run or an evaluation is going to load, and refuses any that is missing or damaged."""
+"""Finds the checkpoints that a run or an evaluation will load, and rejects any that is damaged."""
 
 import os
 from dataclasses import dataclass
@@ -13,23 +13,27 @@ from tinsmith.trainer.config.schema import Config
 
 @dataclass(frozen=True)
 class StartingPoint:
-    role: str
-    weights: str  # a folder or a `tinker://` path
-    spec: ModelSpec | None  # of the learner that starts from them, or None if they are only sampled
+    """The weights that one of a run's models is loaded from."""
+
+    role: str  # "policy", "critic", "reference" or "teacher".
+    checkpoint: str  # A folder or a `tinker://` path.
+    spec: ModelSpec | None  # Of the model that trains from them, or None if they stay fixed.
 
 
-def learner_roles(config: Config) -> tuple[str, ...]:
-    return (
-        ("policy", "critic")
-        if config.method == "rl" and config.algorithm.needs_critic
-        else ("policy",)
-    )
+def trained_roles(config: Config) -> tuple[str, ...]:
+    """Returns the roles of the models that the run trains, and saves in each checkpoint."""
+    if config.method == "rl" and config.algorithm.needs_critic:
+        return ("policy", "critic")
+    return ("policy",)
 
 
 def find_starting_points(
-    config: Config, folder: RunFolder | None, problems: ErrorCollector, *, evaluating: bool
+    config: Config, folder: RunFolder | None, errors: ErrorCollector, *, evaluating: bool
 ) -> list[StartingPoint]:
-    """A run that has saved a step reads its own folder, so what the config names may be gone by then."""
+    """Returns the checkpoints to be loaded, and records an error for each missing or damaged one.
+
+    A run that has saved a step reads its own folder, so what its config names may be gone by then.
+    """
     points = []
 
     def add(role: str, key: str, checkpoint: str | None, spec: ModelSpec | None = None) -> None:
@@ -37,7 +41,7 @@ def find_starting_points(
             checkpoint = str(folder.frozen(role))
         if checkpoint is None:
             return
-        with problems.collect():
+        with errors.collect():
             if "://" not in checkpoint and not os.path.isdir(checkpoint):
                 raise UserError(f"{key}: {checkpoint} is not a folder")
             points.append(StartingPoint(role, find_intact_policy(checkpoint), spec))
@@ -46,7 +50,7 @@ def find_starting_points(
         add("policy", "checkpoint", config.checkpoint)
         return points
     if folder and folder.saved.folder:
-        for role in learner_roles(config):
+        for role in trained_roles(config):
             spec = config.lora.spec(config.seed, value_head=role == "critic")
             points.append(StartingPoint(role, str(folder.saved.folder / role), spec))
         if config.method == "rl" and config.algorithm.needs_reference:

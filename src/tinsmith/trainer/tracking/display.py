@@ -20,7 +20,8 @@ from tinsmith.trainer.evaluation import OVERALL
 from tinsmith.trainer.loop import MetricsReport
 
 _SECONDS_BETWEEN_LINES = 5
-_SHOWN = {
+# The metrics on a step's line, each with its format.
+_STEP_FORMATS = {
     "reward/mean": "reward {:.3f}",
     "loss": "loss {:.4f}",
     "kl/teacher": "teacher KL {:.3f}",
@@ -32,18 +33,17 @@ _SHOWN = {
 
 
 class Display:
+    """An `Observer` that prints a line for each step, above a progress bar where one can be shown."""
+
     def __init__(self, *, quiet: bool = False, stderr: bool = False) -> None:
         self.console = Console(
             markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet, stderr=stderr
         )
-        columns = (
+        self._progress = Progress(
             SpinnerColumn(),
             TextColumn("{task.description:10}"),
             BarColumn(),
             MofNCompleteColumn(),
-        )
-        self._progress = Progress(
-            *columns,
             TimeRemainingColumn(),
             console=self.console,
             transient=True,
@@ -52,8 +52,8 @@ class Display:
             disable=quiet or not (self.console.is_terminal or self.console.is_jupyter),
         )
         self._task = self._progress.add_task("loading", total=None)
-        self._last_line = time.monotonic()
-        self.steps = 0
+        self._last_line_time = time.monotonic()
+        self._steps = 0
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -63,65 +63,78 @@ class Display:
         if not self._progress.disable:
             self._progress.stop()
 
-    def began(self, done: int, steps: int) -> None:
-        self.steps = steps
-        self._progress.reset(self._task, total=steps, completed=done)
-        if 0 < done < steps:
-            self.console.print(f"Resuming after step {done}.")
+    def on_start(self, completed_steps: int, steps: int) -> None:
+        self._steps = steps
+        self._progress.reset(self._task, total=steps, completed=completed_steps)
+        if 0 < completed_steps < steps:
+            self.console.print(f"Resuming after step {completed_steps}.")
 
-    def entered(self, phase: str) -> None:
+    def on_phase(self, phase: str) -> None:
         self._progress.update(self._task, description=phase)
 
-    def counted(self, phase: str, done: int, total: int) -> None:
-        """Where no bar can be drawn, as in a log file, work that takes long gets a line now and then."""
+    def on_progress(self, phase: str, done: int, total: int) -> None:
+        """Moves the bar. Where there is none, as in a log file, it prints a line now and then."""
         self._progress.update(self._task, description=phase, completed=done, total=total)
+        now = time.monotonic()
         if done == 0:
-            self._last_line = time.monotonic()
-        elif self._progress.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
+            self._last_line_time = now
+        elif self._progress.disable and now - self._last_line_time > _SECONDS_BETWEEN_LINES:
+            self._last_line_time = now
             self.console.print(f"{phase} {done:,} of {total:,} rows")
 
-    def stepped(self, step: int, report: MetricsReport) -> None:
+    def on_step(self, step: int, report: MetricsReport) -> None:
         self._progress.update(self._task, completed=step)
-        self.console.print(
-            f"step {step:{len(str(self.steps))}}/{self.steps}", *self.figures(report), sep="  "
-        )
+        width = len(str(self._steps))
+        counter = f"step {step:{width}}/{self._steps}"
+        self.console.print(counter, *self.format_metrics(report), sep="  ")
 
-    def evaluated(self, step: int, report: MetricsReport) -> None:
+    def on_evaluation(self, step: int, report: MetricsReport) -> None:
         self.console.print(evaluation_table(report.metrics, f"step {step}"), soft_wrap=False)
 
-    def figures(self, report: MetricsReport) -> list[str]:
-        shown = [
-            form.format(report.metrics[name])
-            for name, form in _SHOWN.items()
+    def format_metrics(self, report: MetricsReport) -> list[str]:
+        """Returns the entries of a step's line."""
+        entries = [
+            template.format(report.metrics[name])
+            for name, template in _STEP_FORMATS.items()
             if name in report.metrics
         ]
-        return (
-            [*shown, f"{failed} failed"]
-            if (failed := report.metrics.get("rollouts/failed"))
-            else shown
-        )
+        failed = report.metrics.get("rollouts/failed")
+        if failed:
+            entries.append(f"{failed} failed")
+        return entries
 
 
 def evaluation_table(metrics: Mapping[str, float], heading: str) -> Table:
-    """A row for each measure, and a column for each data source if there are several."""
-    named = {
-        printable(key).removeprefix("eval/"): value
-        for key, value in metrics.items()
-        if key.startswith("eval/")
-    }
-    # A source and a measure may both have slashes, so the overall measures show where a source's name ends.
-    endings = [name.removeprefix(OVERALL) for name in named if name.startswith(f"{OVERALL}/")]
-    by_source: dict[str, dict[str, float]] = {}
-    for name, value in named.items():
-        ending = max(filter(name.endswith, endings), key=len, default=name[name.rfind("/") :])
-        by_source.setdefault(name.removesuffix(ending), {})[ending[1:]] = value
+    """Returns a table with a row for each measure, and a column for each data source.
+
+    With several sources, there is also a column for all of them together.
+    """
+    by_source = _group_by_source(metrics)
     if len(by_source) == 2:
         del by_source[OVERALL]
     table = Table(heading, *by_source)
-    for measure in dict.fromkeys(measure for each in by_source.values() for measure in each):
-        table.add_row(
-            measure,
-            *(f"{each[measure]:.4g}" if measure in each else "" for each in by_source.values()),
-        )
+    measures = dict.fromkeys(measure for values in by_source.values() for measure in values)
+    for measure in measures:
+        cells = [
+            f"{values[measure]:.4g}" if measure in values else "" for values in by_source.values()
+        ]
+        table.add_row(measure, *cells)
     return table
+
+
+def _group_by_source(metrics: Mapping[str, float]) -> dict[str, dict[str, float]]:
+    """Returns the value of each `eval/SOURCE/MEASURE` metric, by source and then by measure."""
+    values = {
+        printable(name).removeprefix("eval/"): value
+        for name, value in metrics.items()
+        if name.startswith("eval/")
+    }
+    # A source and a measure may both have slashes. The overall metrics show which are measures.
+    suffixes = [name.removeprefix(OVERALL) for name in values if name.startswith(f"{OVERALL}/")]
+    by_source: dict[str, dict[str, float]] = {}
+    for name, value in values.items():
+        last_part = name[name.rfind("/") :]
+        suffix = max(filter(name.endswith, suffixes), key=len, default=last_part)
+        source = name.removesuffix(suffix)
+        by_source.setdefault(source, {})[suffix[1:]] = value
+    return by_source

@@ -18,18 +18,17 @@ from tinsmith.system.redaction import redact_config
 
 logger = logging.getLogger(__name__)
 
-_MODULES = {
-    "tensorboard": "tensorboardX",
-    "wandb": "wandb",
-}  # by key, which is also the extra's name
+# The module that each tracker needs, by its key, which is also the name of its extra.
+_REQUIRED_MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 
 
 class TrackingSettings(Settings):
     tensorboard: bool = False
     """Writes to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
     wandb: str | None = None
-    """A Weights & Biases project. Needs the `wandb` extra, and follows its `WANDB_*` variables. It gets the metrics,
-    and the config with keys and passwords hidden."""
+    """A Weights & Biases project. Needs the `wandb` extra, and follows its `WANDB_*` variables. It
+    gets the metrics, and the config with keys and passwords hidden.
+    """
 
     @field_validator("wandb")
     @classmethod
@@ -40,63 +39,77 @@ class TrackingSettings(Settings):
             )
         return project
 
-    def check(self) -> None:
-        """Names a missing extra, and imports nothing."""
-        for key, module in _MODULES.items():
-            # Without an origin it is a mere folder, such as the one that wandb leaves wherever it has run.
-            if getattr(self, key) and not getattr(importlib.util.find_spec(module), "origin", None):
+    def check_installed(self) -> None:
+        """Raises `UserError` if a chosen tracker's package is missing. It imports none of them."""
+        for key, module in _REQUIRED_MODULES.items():
+            if getattr(self, key) and not _is_installed(module):
                 raise UserError(f"tracking.{key} needs {module}: pip install 'tinsmith[{key}]'")
 
 
+def _is_installed(module: str) -> bool:
+    spec = importlib.util.find_spec(module)
+    # A spec with no origin is a mere folder, such as the one that wandb leaves wherever it has run.
+    return bool(spec and spec.origin)
+
+
 class _TensorBoard:
-    """Not `SummaryWriter`, whose thread dies at a full disk and leaves the next call waiting for ever."""
+    """Writes TensorBoard's event files directly.
+
+    `SummaryWriter` is not used, because its thread dies at a full disk and leaves the next call
+    waiting for ever.
+    """
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboardX.event_file_writer import EventsWriter  # type: ignore[import-untyped]
         from tensorboardX.proto import event_pb2, summary_pb2  # type: ignore[import-untyped]
 
-        self._event, self._summary = event_pb2.Event, summary_pb2.Summary
+        self._event_type = event_pb2.Event
+        self._summary_type = summary_pb2.Summary
         folder.mkdir(parents=True, exist_ok=True)
         self._writer = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
-        # At this mark, TensorBoard drops what earlier files hold from that step on.
+        # At the start of a session, TensorBoard drops what earlier files hold from that step on.
         self._write(first_step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         values = [
-            self._summary.Value(tag=name, simple_value=value) for name, value in metrics.items()
+            self._summary_type.Value(tag=name, simple_value=value)
+            for name, value in metrics.items()
         ]
-        self._write(step, summary=self._summary(value=values))
+        self._write(step, summary=self._summary_type(value=values))
 
     def close(self, *, failed: bool) -> None:
         self._writer.close()
 
     def _write(self, step: int, **content: Any) -> None:
-        self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
+        self._writer.write_event(self._event_type(wall_time=time.time(), step=step, **content))
         self._writer.flush()
 
 
 class _WeightsAndBiases:
+    """Logs to one W&B run, which a resumed training run continues."""
+
     def __init__(self, project: str, run_dir: Path, run_id: str, config: Mapping[str, Any]) -> None:
-        # Or it would report to its makers, even when the project is on the user's own server.
+        # Otherwise wandb reports errors to its makers, even from a project on a private server.
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         settings = wandb.Settings(
-            console="off",  # it would upload every frame of the progress display
-            x_disable_meta=True,  # it would upload the command line, whose overrides may hold secrets
+            console="off",  # It would upload every frame of the progress bar.
+            x_disable_meta=True,  # It would upload the command line, which may hold secrets.
         )
         self._run = wandb.init(
             project=project,
             name=run_dir.name,
             id=run_id,
             resume="allow",
-            reinit="create_new",  # a notebook may have a run of its own
+            reinit="create_new",  # A notebook may have a run of its own.
             dir=run_dir,
             config=redact_config(config),
             allow_val_change=True,
             settings=settings,
         )
-        # wandb drops a row whose own step has been seen, as it has after a resume. So ours is a metric.
+        # After a resume, wandb would drop rows for steps that it has seen. So the step is logged as
+        # an ordinary metric.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -107,7 +120,11 @@ class _WeightsAndBiases:
 
 
 class Trackers:
-    """One that cannot start raises `UserError`. After that, a failure is a warning, and the next step tries again."""
+    """A context manager that sends metrics to every tracker that the settings turn on.
+
+    A tracker that cannot start raises `UserError`. A later failure is only a warning, and the next
+    step tries again.
+    """
 
     def __init__(
         self,
@@ -122,18 +139,18 @@ class Trackers:
         self._run_id = run_id
         self._config = config
         self._first_step = first_step
-        self._open: dict[str, _TensorBoard | _WeightsAndBiases] = {}
-        self._failing: set[str] = set()
+        self._trackers: dict[str, _TensorBoard | _WeightsAndBiases] = {}
+        self._failing_keys: set[str] = set()
 
     def __enter__(self) -> Self:
         try:
             if self._settings.tensorboard:
                 key = "tensorboard"
-                self._open[key] = _TensorBoard(self._run_dir / key, self._first_step)
-            if project := self._settings.wandb:
+                self._trackers[key] = _TensorBoard(self._run_dir / key, self._first_step)
+            if self._settings.wandb:
                 key = "wandb"
-                self._open[key] = _WeightsAndBiases(
-                    project, self._run_dir, self._run_id, self._config
+                self._trackers[key] = _WeightsAndBiases(
+                    self._settings.wandb, self._run_dir, self._run_id, self._config
                 )
         except Exception as error:
             self._close(failed=True)
@@ -149,27 +166,28 @@ class Trackers:
         self._close(failed=error is not None)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        for key, tracker in self._open.items():
-            with self._tolerating(key):
+        for key, tracker in self._trackers.items():
+            with self._warn_on_failure(key):
                 tracker.log(step, metrics)
 
     def _close(self, *, failed: bool) -> None:
-        while self._open:
-            key, tracker = self._open.popitem()
-            with self._tolerating(key):
+        while self._trackers:
+            key, tracker = self._trackers.popitem()
+            with self._warn_on_failure(key):
                 tracker.close(failed=failed)
 
     @contextlib.contextmanager
-    def _tolerating(self, key: str) -> Iterator[None]:
+    def _warn_on_failure(self, key: str) -> Iterator[None]:
+        """Turns an error of this tracker into a warning, unless its last call failed too."""
         try:
             yield
         except Exception as error:
-            if key not in self._failing:
+            if key not in self._failing_keys:
                 logger.warning(
                     "tracking.%s failed (%s). The run goes on, and metrics.jsonl is whole.",
                     key,
                     error,
                 )
-            self._failing.add(key)
+            self._failing_keys.add(key)
         else:
-            self._failing.discard(key)
+            self._failing_keys.discard(key)

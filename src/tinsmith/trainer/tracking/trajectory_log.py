@@ -1,4 +1,4 @@
-"""Writes a group's attempts as the lines of a trajectory file."""
+"""Turns a group's attempts into the JSON records of a run's trajectory files."""
 
 import codecs
 from collections.abc import Iterator, Mapping
@@ -10,57 +10,66 @@ from tinsmith.core.protocols import Tokenizer
 from tinsmith.rollout.trajectory import Group, Trajectory, Turn
 from tinsmith.trainer.algorithms.objective import LossInputs
 
-_DIGITS = 3
+_LOGPROB_DECIMALS = 3
 
 
 def trajectory_records(
     group: Group,
     tokenizer: Tokenizer,
-    lessons: Mapping[Trajectory, LossInputs] | None,
+    loss_inputs: Mapping[Trajectory, LossInputs] | None,
     **labels: Any,
 ) -> Iterator[dict[str, Any]]:
-    """`lessons` has the trajectories that had a loss, and is None for an evaluation."""
-    labels |= {
-        "origin": group.row.origin,
-        "data_source": group.row.data_source,
-        "answer": group.row.answer,
-    }
-    for each in group.trajectories:
-        turns = [_turn(turn, tokenizer) for turn in each.turns]
-        line = labels | {
-            "reward": each.reward,
-            "messages": each.messages,
-            "turns": turns,
-            "metrics": each.metrics,
+    """Yields a record for each of the group's attempts, including those that were left out.
+
+    `loss_inputs` has the trajectories that had a loss, and is None for an evaluation. Every record
+    begins with the `labels`.
+    """
+    row = group.row
+    labels |= {"origin": row.origin, "data_source": row.data_source, "answer": row.answer}
+    for trajectory in group.trajectories:
+        record = {
+            **labels,
+            "reward": trajectory.reward,
+            "messages": trajectory.messages,
+            "turns": [_turn_record(turn, tokenizer) for turn in trajectory.turns],
+            "metrics": trajectory.metrics,
         }
-        if each.failure:
-            line["failure"] = each.failure.cause
-        if lessons is not None:
-            lesson = lessons.get(each)
-            line["advantage"] = float(lesson.advantages.mean()) if lesson else None
-            if lesson and not lesson.weights.all():
-                for turn, weights in zip(turns, each.by_turn(lesson.weights), strict=True):
-                    turn["masked"] = np.flatnonzero(weights == 0).tolist()
-        yield line
+        if trajectory.failure:
+            record["failure"] = trajectory.failure.cause
+        if loss_inputs is not None:
+            _add_training_fields(record, trajectory, loss_inputs.get(trajectory))
+        yield record
     for failure in group.left_out:
-        yield (
-            labels
-            | ({"trained": False} if "trained" in labels else {})
-            | {"failure": failure.cause}
-        )
+        record = {**labels, "failure": failure.cause}
+        if "trained" in record:
+            record["trained"] = False
+        yield record
 
 
-def _turn(turn: Turn, tokenizer: Tokenizer) -> dict[str, Any]:
-    """A character that takes several tokens is in the piece of the last."""
+def _add_training_fields(
+    record: dict[str, Any], trajectory: Trajectory, inputs: LossInputs | None
+) -> None:
+    """Adds the mean advantage, and to each turn the indices of any tokens that were masked."""
+    record["advantage"] = float(inputs.advantages.mean()) if inputs else None
+    if inputs and not inputs.weights.all():
+        weights_by_turn = trajectory.by_turn(inputs.weights)
+        for turn_record, weights in zip(record["turns"], weights_by_turn, strict=True):
+            turn_record["masked"] = np.flatnonzero(weights == 0).tolist()
+
+
+def _turn_record(turn: Turn, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Returns a turn with each token's text.
+
+    A character of several tokens is in the last of them.
+    """
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     pieces = [decoder.decode(tokenizer.token_bytes(token)) for token in turn.tokens.tolist()]
     if pieces:
         pieces[-1] += decoder.decode(b"", final=True)
-    logprobs = turn.logprobs.astype(np.float64).round(_DIGITS).tolist()
     return {
         "tokens": len(pieces),
         "stop": turn.stop_reason,
         "reward": turn.reward,
         "pieces": pieces,
-        "logprobs": logprobs,
+        "logprobs": turn.logprobs.astype(np.float64).round(_LOGPROB_DECIMALS).tolist(),
     }
