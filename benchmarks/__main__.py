@@ -1,4 +1,4 @@
-"""Times the workloads on Tinsmith and on its peers, by turns, and prints the table."""
+"""Times the workloads on Tinsmith and on its peers, alternately, and prints the table."""
 
 import argparse
 import contextlib
@@ -11,12 +11,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure.limit import least_seconds, survey
+from benchmarks.measure.limit import describe_model_and_machine, least_seconds
 from benchmarks.measure.machine import measure_machine
-from benchmarks.measure.rounds import Result, take_turns
-from benchmarks.measure.runner import Runner, Side, elsewhere
+from benchmarks.measure.rounds import Result, run_rounds
+from benchmarks.measure.runner import Runner, Side, call_in_subprocess
 from benchmarks.measure.table import Row, table
-from benchmarks.models import DEFAULT_MODEL, RANDOM_SHAPES, Setup, model_to_hand
+from benchmarks.models import DEFAULT_MODEL, RANDOM_SHAPES, Setup, available_model
 from benchmarks.workloads import (
     OTHER_SHAPES,
     SLOW,
@@ -27,7 +27,7 @@ from benchmarks.workloads import (
     Grpo,
     Tenants,
     Work,
-    fresh,
+    with_random_tokens,
 )
 
 _CONCURRENCIES = (4, 6, 8)  # around the 6.4 whole episodes that the cache of `crowd` holds
@@ -103,14 +103,13 @@ def _json_object(text: str) -> str:
 
 
 def _pairs(work: Work, setup: Setup, args: argparse.Namespace) -> list[tuple[Side, Side]]:
-    """Each peer with each of our sides."""
-    program = (
-        "trainer:Trainer"
-        if isinstance(work, Grpo)
-        else "direct:Direct"
-        if args.direct
-        else "served:Served"
-    )
+    """Returns the sides to compare on this work: each peer with each of ours."""
+    if isinstance(work, Grpo):
+        program = "trainer:Trainer"
+    elif args.direct:
+        program = "direct:Direct"
+    else:
+        program = "served:Served"
     ours = []
     for backend, config in itertools.product(args.backend, args.backend_config or ["{}"]):
         label = f"{backend} {config}".removesuffix(" {}")
@@ -157,20 +156,21 @@ def _rows(setup: Setup, vocabulary: int, on_gpu: bool, args: argparse.Namespace)
 
         @functools.cache
         def runner(side: Side) -> Runner:
-            stack.callback((made := Runner(side)).stop)
-            return made
+            started = Runner(side)
+            stack.callback(started.stop)
+            return started
 
         for name in args.workloads:
-            work_of = functools.partial(fresh, WORKLOADS[name], vocabulary)
+            work_of = functools.partial(with_random_tokens, WORKLOADS[name], vocabulary)
             pairs = _pairs(work_of(), setup, args)
             runners = list(map(runner, dict.fromkeys(itertools.chain(*pairs))))
             results: dict[Side, Result] = {}
             # A side keeps a GPU's memory between its rounds, so there each runs alone.
-            for company in (
-                [[each] for each in runners] if on_gpu and not args.keep_running else [runners]
-            ):
-                results |= take_turns(name, company, work_of, args.repeats, on_gpu=on_gpu)
-                for each in [] if args.keep_running else company:
+            run_alone = on_gpu and not args.keep_running
+            groups = [[each] for each in runners] if run_alone else [runners]
+            for group in groups:
+                results |= run_rounds(name, group, work_of, args.repeats, on_gpu=on_gpu)
+                for each in [] if args.keep_running else group:
                     results[each.side].peak = each.stop()
             yield from (
                 Row(name, work_of(), (peer, ours), results[peer], results[ours])
@@ -180,17 +180,19 @@ def _rows(setup: Setup, vocabulary: int, on_gpu: bool, args: argparse.Namespace)
 
 def main() -> None:
     args = _parse()
-    model = args.model or (elsewhere(model_to_hand, args.device) if args.direct else DEFAULT_MODEL)
+    model = args.model or (
+        call_in_subprocess(available_model, args.device) if args.direct else DEFAULT_MODEL
+    )
     setup = Setup(model, args.device, dtype=args.dtype)
     if not args.model and setup.model != DEFAULT_MODEL:
         print(f"{DEFAULT_MODEL} cannot be downloaded, so this run has random weights.")
     way = ", with no server" if args.direct else ""
     print(f"{setup.model} on {' and '.join(args.backend)}{way}, best of {args.repeats}", flush=True)
 
-    vocabulary, shape, first = elsewhere(survey, setup)
+    vocabulary, shape, first = call_in_subprocess(describe_model_and_machine, setup)
     print(f"Before the run: {first}", file=sys.stderr)
     rows = list(_rows(setup, vocabulary, first.is_gpu, args))
-    last = elsewhere(measure_machine, setup)
+    last = call_in_subprocess(measure_machine, setup)
     print(f"After the run: {last}", file=sys.stderr)
     best = dataclasses.replace(
         last, flops=max(first.flops, last.flops), bandwidth=max(first.bandwidth, last.bandwidth)

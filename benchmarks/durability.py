@@ -98,9 +98,8 @@ def main() -> None:
                 f"{steps} steps in {elapsed:.0f} s, {spent:.2f} s in the journal: "
                 f"{spent / elapsed:.1%}"
             )
-            for _ in range(
-                steps // options.snapshots - 2
-            ):  # and on, until just before the next snapshot
+            # And on, until just before the next snapshot.
+            for _ in range(steps // options.snapshots - 2):
                 _step(trainer, rng)
         waiting = sum(
             log.read_bytes().count(b'"forward_backward"')

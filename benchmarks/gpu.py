@@ -14,9 +14,17 @@ import numpy as np
 
 from benchmarks.measure.limit import Shape, phases
 from benchmarks.measure.machine import Machine, measure_machine, timed
-from benchmarks.measure.runner import elsewhere
+from benchmarks.measure.runner import call_in_subprocess
 from benchmarks.models import Setup, vocabulary_of
-from benchmarks.workloads import GRPO_8B, LEARNING_RATE, RANK, Example, LongGrpo, Train, fresh
+from benchmarks.workloads import (
+    GRPO_8B,
+    LEARNING_RATE,
+    RANK,
+    Example,
+    LongGrpo,
+    Train,
+    with_random_tokens,
+)
 
 _DECODED_SEQUENCES = 64
 _DECODED_STEPS = 100
@@ -24,7 +32,7 @@ _TRIAL_TOKENS = 64  # of each reply, in which the peer's faster way of generatin
 _PROFILE_ROWS = 15
 
 
-class Ours(NamedTuple):
+class Measurements(NamedTuple):
     decoding_seconds: float  # for one step
     decoding_bytes: int  # that such a step must read
     training_seconds: float  # for the first prompt's replies
@@ -84,7 +92,7 @@ class _Engine:
         self.backend.step("", AdamParams(LEARNING_RATE))
 
 
-def _ours(setup: Setup, work: LongGrpo) -> Ours:
+def _measure_tinsmith(setup: Setup, work: LongGrpo) -> Measurements:
     engine = _Engine(setup)
     rng = np.random.default_rng(0)
     length = work.max_tokens // 2
@@ -113,10 +121,10 @@ def _ours(setup: Setup, work: LongGrpo) -> Ours:
     sampling, examples = timed(functools.partial(engine.sample, work.replies()))
     whole = sampling + timed(functools.partial(engine.train, examples))[0]
     cache_bytes = cached * engine.sampler.paged.token_bytes
-    return Ours(decoding, weight_bytes + cache_bytes, training, sampling, whole, profiles)
+    return Measurements(decoding, weight_bytes + cache_bytes, training, sampling, whole, profiles)
 
 
-def _peer(setup: Setup, work: LongGrpo) -> tuple[str, float, float]:
+def _measure_peer(setup: Setup, work: LongGrpo) -> tuple[str, float, float]:
     """Returns its way of generating, that way's seconds, and those of the whole step."""
     from benchmarks.sides.long_replies import LongReplies
 
@@ -149,7 +157,7 @@ def _first_group(work: LongGrpo) -> list[Example]:
     return work.examples()[: len(work.lengths[0])]
 
 
-def _print_ours(ours: Ours, setup: Setup, work: LongGrpo, machine: Machine) -> None:
+def _print_measurements(ours: Measurements, setup: Setup, work: LongGrpo, machine: Machine) -> None:
     for title, profile in ours.profiles.items():
         print(f"{title}:\n{profile}")
     flops = phases(Train(_first_group(work)), Shape.of(setup.config()), machine.weight_bytes)[
@@ -193,13 +201,13 @@ def main() -> None:
         "low": args.longest // 4,
         "high": args.longest,
     }
-    work = fresh(functools.partial(GRPO_8B, **sizes), vocabulary_of(setup))
+    work = with_random_tokens(functools.partial(GRPO_8B, **sizes), vocabulary_of(setup))
 
-    machine = elsewhere(measure_machine, setup)
-    ours = elsewhere(_ours, setup, work)
-    _print_ours(ours, setup, work, machine)
+    machine = call_in_subprocess(measure_machine, setup)
+    ours = call_in_subprocess(_measure_tinsmith, setup, work)
+    _print_measurements(ours, setup, work, machine)
     if not args.no_peer:
-        way, sampling, whole = elsewhere(_peer, setup, work)
+        way, sampling, whole = call_in_subprocess(_measure_peer, setup, work)
         print(
             f"| The step of transformers and PEFT | {whole:.1f} s | {sampling:.1f} s in `{way}` | |"
         )

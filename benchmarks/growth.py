@@ -13,7 +13,17 @@ import numpy as np
 from benchmarks.measure.machine import timed
 from benchmarks.measure.runner import Runner, Side
 from benchmarks.models import Setup, vocabulary_of
-from benchmarks.workloads import Queued, Tenants, Tokens, Work, fresh, group, rollout, sft, warm_up
+from benchmarks.workloads import (
+    Queued,
+    Tenants,
+    Tokens,
+    Work,
+    group,
+    rollout,
+    sft,
+    warm_up,
+    with_random_tokens,
+)
 from tinsmith.packing.prefix_tree import plan_packs
 
 _TIMES = 10
@@ -42,23 +52,27 @@ _Measured = tuple[float, int, int]
 def _measured(
     side: Side, makes: list[Callable[[Tokens], Work]], vocabulary: int, repeats: int
 ) -> Iterator[_Measured]:
-    """For each in turn, on one new server: its best time, and the peak memory before and after it."""
+    """Yields each workload's best time on one server, and the peak memory before and after it."""
     with contextlib.ExitStack() as stack:
-        stack.callback((runner := Runner(side)).stop)
+        runner = Runner(side)
+        stack.callback(runner.stop)
         for number, make in enumerate(makes):
-            runner.time(warm_up(fresh(make, vocabulary)))
+            runner.time(warm_up(with_random_tokens(make, vocabulary)))
             before = runner.peak()
             seeds = range(1 + number * repeats, 1 + (number + 1) * repeats)
             yield (
-                min(runner.time(fresh(make, vocabulary, seed)).seconds for seed in seeds),
+                min(
+                    runner.time(with_random_tokens(make, vocabulary, seed)).seconds
+                    for seed in seeds
+                ),
                 before,
                 runner.peak(),
             )
 
 
 def _planning(datums: int, repeats: int) -> float:
-    """For groups of 8 replies to a prompt."""
-    work = fresh(lambda tokens: group(tokens, datums // 8, 192, 8, 16, 96), 32768)
+    """Returns the seconds that it takes to pack this many datums, in groups of 8 to a prompt."""
+    work = with_random_tokens(lambda tokens: group(tokens, datums // 8, 192, 8, 16, 96), 32768)
     sequences = [np.array(example.tokens) for example in work.examples]
     return min(timed(lambda: list(plan_packs(sequences, _PACK_TOKENS)))[0] for _ in range(repeats))
 

@@ -130,7 +130,7 @@ async def _metric(http: httpx.AsyncClient, name: str, label: str) -> Counter[str
 
 
 def _probe(url: str, key: str, pipe: Connection) -> None:
-    """Probes go out on a fixed schedule, so that a stall counts once for each probe that it delays."""
+    """Times requests on a fixed schedule, so that a stall counts once for each that it delays."""
 
     async def run() -> dict[str, list[float]]:
         seconds: dict[str, list[float]] = {"healthz": [], "session_heartbeat": []}

@@ -99,7 +99,7 @@ class Setup:
             return transformers.AutoModelForCausalLM.from_config(self.config(), dtype=dtype)
 
 
-def model_to_hand(device: str) -> str:
+def available_model(device: str) -> str:
     """The default model, or random weights of a size that suits the device if that cannot be
     downloaded.
     """

@@ -38,9 +38,8 @@ class Rollout:
     max_tokens: int
 
 
-SampleCall: TypeAlias = Callable[
-    [Rollout], Awaitable[list[list[int]]]
-]  # gives the replies, from fixed weights
+# Gives the replies, from fixed weights.
+SampleCall: TypeAlias = Callable[[Rollout], Awaitable[list[list[int]]]]
 
 
 @dataclass(frozen=True)
@@ -205,7 +204,7 @@ SLOW: dict[str, Callable[[Tokens], Work]] = {
 WORKLOADS = STANDARD | OTHER_SHAPES | SLOW
 
 
-def fresh(make: Callable[[Tokens], T], vocabulary: int, seed: int = 0) -> T:
+def with_random_tokens(make: Callable[[Tokens], T], vocabulary: int, seed: int = 0) -> T:
     rng = np.random.default_rng(seed)
     return make(lambda count: rng.integers(vocabulary, size=count).tolist())
 

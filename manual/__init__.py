@@ -1,1 +1,1 @@
-"""What makes the manual in docs/: the generator of its settings reference, and a hook for mkdocs."""
+"""Builds the manual in docs/: the generator of its settings reference, and a hook for mkdocs."""

@@ -34,7 +34,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
             return target.relative_to(docs).as_posix()
         # mkdocs would take README.md for its folder's index, and leave out a name that starts with
         # a dot.
-        uri = f"repository/{'_'.join(target.relative_to(root).parts).replace('.', '_').lstrip('_')}.md"
+        name = "_".join(target.relative_to(root).parts).replace(".", "_").lstrip("_")
+        uri = f"repository/{name}.md"
         if files.get_file_from_path(uri) is None:
             page = File.generated(
                 config, uri, content=_shown(target, root), inclusion=InclusionLevel.NOT_IN_NAV

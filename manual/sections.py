@@ -65,11 +65,12 @@ BACKENDS = {
     "megatron": MegatronSettings,
     "jax": JaxSettings,
 }
+# Of the config.
 FREE_TABLES = {
     "agent": "#agents",
     "backend_config": "#backends",
     "inference_config": "#vllm",
-}  # of the config
+}
 
 
 def _environment(settings: type, page: str) -> Section:

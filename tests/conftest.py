@@ -105,9 +105,9 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def roomy_model(tmp_path_factory):
+def long_context_model(tmp_path_factory):
     """Its tokens are bytes, so a schema takes many."""
-    folder = tmp_path_factory.mktemp("roomy")
+    folder = tmp_path_factory.mktemp("long-context")
     tiny.model(max_position_embeddings=2048).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder

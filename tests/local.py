@@ -11,7 +11,7 @@ from tinsmith.launch import open_engine
 def local_service(model_folder, *, chat_template=None, **backend_config):
     """Give it the `model_folder` fixture.
 
-    It may outlive an event loop, but a learner is used within one.
+    It may outlive an event loop, but a training client is used within one.
     """
     options = ModelOptions(
         str(model_folder), "cpu", backend_config=backend_config, chat_template=chat_template

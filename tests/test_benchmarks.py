@@ -17,13 +17,33 @@ from benchmarks.measure.machine import Machine
 from benchmarks.measure.rounds import OUT_OF_MEMORY, Result
 from benchmarks.measure.runner import Side, Timing
 from benchmarks.measure.table import Row, table
-from benchmarks.models import Setup, model_to_hand
+from benchmarks.models import Setup, available_model
 from benchmarks.sides.plain import lora_config
 from benchmarks.workloads import Example, Rollout, Train
 from tests import needs
 from tests.paths import ROOT
 
-ABSENT = ["tinker", "fastapi", "uvicorn", "sqlalchemy", "alembic", "pydantic", "platformdirs"]
+SERVER_LIBRARIES = ["tinker", "fastapi", "uvicorn", "sqlalchemy", "alembic", "platformdirs"]
+
+# A benchmark starts a process for each measurement, and measures the machine on large arrays. That
+# is for the sake of its figures, which no test reads.
+QUICK_MAIN = """
+import importlib, sys
+from benchmarks.measure import machine, runner
+machine._PRODUCTS = dict.fromkeys(machine._PRODUCTS, [(64, 64, 64)])
+machine._READ_BYTES = 2**20
+runner.call_in_subprocess = lambda function, *arguments: function(*arguments)
+importlib.import_module(sys.argv.pop(1)).main()
+"""
+
+
+def run_without_server_libraries(module, arguments, folder):
+    """Runs a benchmark in processes where importing one of the server's libraries fails."""
+    blocker = f"import sys\nsys.modules.update(dict.fromkeys({SERVER_LIBRARIES}))"
+    (folder / "sitecustomize.py").write_text(blocker)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), "src"])}
+    command = [sys.executable, "-c", QUICK_MAIN, module, "--model", "random-tiny", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 def test_workloads_have_the_stated_shapes():
@@ -93,36 +113,17 @@ def test_a_speed_up_is_shown_only_for_the_same_work(peer, cells, is_sound):
 def test_with_no_download_the_model_has_random_weights(tmp_path, monkeypatch, device):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    assert model_to_hand(device) == {"cpu": "random-135m", "cuda": "random-8b"}[device]
+    assert available_model(device) == {"cpu": "random-135m", "cuda": "random-8b"}[device]
 
 
 def test_direct_mode_needs_none_of_the_servers_libraries(tmp_path, device):
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))"
-    )
-    arguments = [
-        "group",
-        "--direct",
-        "--model",
-        "random-tiny",
-        "--repeats",
-        "1",
-        "--device",
-        device,
-    ]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), "src"])}
-    done = subprocess.run(
-        [sys.executable, "-m", "benchmarks", *arguments],
-        cwd=ROOT,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
+    arguments = ["group", "--direct", "--repeats", "1", "--device", device]
+    done = run_without_server_libraries("benchmarks.__main__", arguments, tmp_path)
     assert re.search(r"`group` .*\dx \| \d+% \|", done.stdout), done.stderr
 
 
 def test_our_side_of_a_grpo_step_trains_on_every_token():
-    needs.modules("pydantic")
+    needs.modules("tinker")
     from benchmarks.sides.trainer import Trainer
 
     with contextlib.closing(Trainer(Setup("random-tiny", "cpu"))) as side:
@@ -159,22 +160,8 @@ def test_the_dispatch_benchmark_runs(model_folder):
 def test_the_gpu_benchmark_prints_its_table_and_profiles_with_only_the_model_libraries(
     tmp_path, device
 ):
-    (tmp_path / "sitecustomize.py").write_text(
-        f"import sys\nsys.modules.update(dict.fromkeys({ABSENT}))"
-    )
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.gpu",
-        "--model",
-        "random-tiny",
-        "--longest",
-        "32",
-        "--device",
-        device,
-    ]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), "src"])}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    arguments = ["--longest", "32", "--device", device]
+    done = run_without_server_libraries("benchmarks.gpu", arguments, tmp_path)
     assert re.search(
         r"Ten decoding steps:.*% of the bandwidth.*% of the rate.*Speed-up.*\dx", done.stdout, re.S
     ), done.stderr

@@ -64,15 +64,17 @@ def test_sampler_trainer_and_peft_agree(name, tmp_path):
 
 @pytest.mark.usefixtures("plain")
 def test_the_example_and_the_readmes_script_run(tmp_path):
+    # Half of the example's steps are enough to show that it learns.
+    example = (ROOT / "examples" / "rl_loop.py").read_text().replace("range(8)", "range(4)")
     with serving.serve(MODEL, tmp_path) as server:
-        outputs = [
-            forking.check_output([sys.executable, *arguments], env=os.environ | server.environment)
-            for arguments in (["-c", pages.script("README")], [ROOT / "examples" / "rl_loop.py"])
-        ]
-    assert "metal is tin" in outputs[0]
-    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", outputs[1])]
+        readme_output, example_output = (
+            forking.check_output([sys.executable, "-c", code], env=os.environ | server.environment)
+            for code in (pages.script("README"), example)
+        )
+    assert "metal is tin" in readme_output
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", example_output)]
     assert rewards[-1] > rewards[0] + 0.3
-    assert "tinker://" in outputs[1]
+    assert "tinker://" in example_output
 
 
 def test_the_demo_learns_and_leaves_an_adapter_that_peft_can_use(plain, tmp_path):

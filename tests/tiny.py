@@ -53,10 +53,11 @@ _LLAMA_3_ROPE = {
 
 FAST_FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
+    # Large enough for oneDNN.
     "llama-wide": (
         "llama",
         {"hidden_size": 256, "intermediate_size": 320},
-    ),  # large enough for oneDNN
+    ),
     "llama3": ("llama", {"rope_parameters": _LLAMA_3_ROPE}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
@@ -68,19 +69,20 @@ FAST_FAMILIES = {
     "gpt2": ("gpt2", {}),
     "granite": ("granite", {"logits_scaling": 4.0}),
 }
-GENERAL_FAMILIES = {
+FALLBACK_FAMILIES = {
     "qwen3_5": ("qwen3_5_text", _LINEAR),
     "gemma2": (
         "gemma2",
         {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, **_SLIDING},
     ),
 }
-FAMILIES = FAST_FAMILIES | GENERAL_FAMILIES
+FAMILIES = FAST_FAMILIES | FALLBACK_FAMILIES
+# Each with its language model.
 GRID_FAMILIES = {
     "qwen2_5_vl": "qwen2",
     "qwen3_vl": "qwen3",
     "qwen3_5": "qwen3_5",
-}  # each with its language model
+}
 
 
 def model(family="llama", **overrides):

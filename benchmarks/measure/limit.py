@@ -11,9 +11,8 @@ from benchmarks.models import Setup
 from benchmarks.workloads import RANK, Crowd, Example, Grpo, Rollout, Tenants, Train, Work
 
 _DENSE_FAMILIES = ("llama", "qwen2", "qwen3")
-_ADAM_BYTES = (
-    7 * 4
-)  # it reads a weight, its gradient and two moments, and writes three of them, in fp32
+# It reads a weight, its gradient and two moments, and writes three of them, in fp32.
+_ADAM_BYTES = 7 * 4
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: Any) -> Self | None:
-        """None for a family whose arithmetic is not counted here."""
+        """Returns a config's shape, or None for a family whose arithmetic is not counted here."""
         if config.model_type not in _DENSE_FAMILIES:
             return None
         hidden = config.hidden_size
@@ -58,8 +57,8 @@ class Phase(NamedTuple):
     traffic: float  # bytes
 
 
-def survey(setup: Setup) -> tuple[int, Shape | None, Machine]:
-    """The size of the vocabulary, the model's shape and the machine's rates."""
+def describe_model_and_machine(setup: Setup) -> tuple[int, Shape | None, Machine]:
+    """Returns the size of the vocabulary, the model's shape and the machine's rates."""
     config = setup.config().get_text_config()
     return config.vocab_size, Shape.of(config), measure_machine(setup)
 
@@ -108,12 +107,14 @@ def _sampling(tenants: Sequence[Rollout], shape: Shape, weight_bytes: int) -> li
         rows, pairs, scored = _distinct(
             [Example([*prompt, 0], len(prompt)) for prompt in each.prompts], shape.layers
         )
-        lanes = len(each.prompts) * each.samples
+        batch_size = len(each.prompts) * each.samples
         flops[0] += 2 * (rows * shape.layer + scored * shape.head) + 4 * pairs * shape.attention
-        flops[0] += _applying_adapter(rows + lanes * (each.max_tokens - 1) * shape.layers, shape)
+        flops[0] += _applying_adapter(
+            rows + batch_size * (each.max_tokens - 1) * shape.layers, shape
+        )
         for step in range(1, each.max_tokens):
             pairs = shape.layers * each.samples * sum(len(prompt) + step for prompt in each.prompts)
-            flops[step] += 2 * lanes * shape.weights + 4 * pairs * shape.attention
+            flops[step] += 2 * batch_size * shape.weights + 4 * pairs * shape.attention
     return [Phase(each, shape.weights * weight_bytes) for each in flops]
 
 

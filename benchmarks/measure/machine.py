@@ -92,7 +92,7 @@ def _best_seconds(routine: Callable[[], object]) -> float:
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    """Seconds and the result.
+    """Returns the seconds that `work` takes, and its result.
 
     All that it leaves queued on a GPU counts, and nothing that was queued before.
     """

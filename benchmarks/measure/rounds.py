@@ -1,4 +1,4 @@
-"""Times a workload on several sides by turns, and checks that they did the same work."""
+"""Times a workload on several sides alternately, and checks that they did the same work."""
 
 import math
 import sys
@@ -28,7 +28,7 @@ class Result:
         return [each.seconds for each in self.timings if not each.compiled]
 
 
-def take_turns(
+def run_rounds(
     name: str,
     runners: Sequence[Runner],
     work_of: Callable[[int], Work],
@@ -42,7 +42,7 @@ def take_turns(
     """
     results = {runner.side: Result() for runner in runners}
 
-    def turn(runner: Runner, number: int = 0) -> None:
+    def run_round(runner: Runner, number: int = 0) -> None:
         side = runner.side
         result = results[runner.side]
         work = work_of(number)
@@ -55,9 +55,11 @@ def take_turns(
             result.failure = OUT_OF_MEMORY if error.is_out_of_memory else "failed"
             print(f"{name}, {side.label}: {error}", file=sys.stderr)
             return
-        note = (
-            " (warm-up)" if not number else " (compiled, so not counted)" if timing.compiled else ""
-        )
+        note = ""
+        if not number:
+            note = " (warm-up)"
+        elif timing.compiled:
+            note = " (compiled, so not counted)"
         print(
             f"{name}, {side.label}: {timing.seconds:.3f} s for {timing.done:g}{note}",
             file=sys.stderr,
@@ -65,13 +67,12 @@ def take_turns(
         if number:
             result.timings.append(timing)
 
-    with (
-        ThreadPoolExecutor() as threads
-    ):  # no time counts yet, so the sides start and warm up at once
-        list(threads.map(turn, runners))
+    # No time counts yet, so the sides start and warm up at once.
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(run_round, runners))
     for number in range(1, repeats + _MOST_WARM_UPS):
         for runner in runners:
-            turn(runner, number)
+            run_round(runner, number)
     for result in results.values():
         if len(result.counted) < repeats:
             result.failure = result.failure or "kept compiling"
@@ -79,7 +80,7 @@ def take_turns(
 
 
 def did_the_same(work: Work, peer: Result, ours: Result) -> bool:
-    """Losses must be close in every round that both ran, and counts of tokens equal."""
+    """Returns whether the sides had close losses, or equal token counts, in every round."""
     if isinstance(work, Episode):  # whose peer has other targets
         return all(math.isfinite(each.done) for each in (*peer.timings, *ours.timings))
     tolerance = _LOSS_TOLERANCE if isinstance(work, Train) else 0

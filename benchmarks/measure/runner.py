@@ -53,7 +53,7 @@ class Timing(NamedTuple):
 
 
 class SideError(Exception):
-    """Its process has ended."""
+    """A side failed, and its process has ended."""
 
     @property
     def is_out_of_memory(self) -> bool:
@@ -61,7 +61,7 @@ class SideError(Exception):
 
 
 class Runner:
-    """The process starts at the first call, and again at the first after it has stopped or failed."""
+    """Times work on one side, in a process that is started whenever none is running."""
 
     def __init__(self, side: Side) -> None:
         self.side = side
@@ -73,11 +73,11 @@ class Runner:
         return self._call(_time, work, self.side.concurrency)
 
     def peak(self) -> int:
-        """So far, for our own `served` and `direct`."""
+        """Returns the peak memory so far. Only the `served` and `direct` sides can tell."""
         return self._call(_peak)
 
     def stop(self) -> int | None:
-        """Its peak memory, if it was running."""
+        """Ends the process, and returns its peak memory if it was running."""
         if self._pipe is None:
             return None
         pipe = self._pipe
@@ -110,10 +110,10 @@ class Runner:
         return answer
 
 
-def elsewhere(function: Callable[..., T], *arguments: object) -> T:
-    """Calls it in a new process.
+def call_in_subprocess(function: Callable[..., T], *arguments: object) -> T:
+    """Calls a function in a new process.
 
-    This one must stay small, as its children's peak memory starts from its own.
+    The calling process must stay small, as its children's peak memory starts from its own.
     """
     with ProcessPoolExecutor(1, _SPAWN) as child:
         return child.submit(function, *arguments).result()
@@ -170,11 +170,11 @@ async def _do(program: Any, work: Work, concurrency: int | None) -> float:
         jobs = [_rl_step(program, tenant, rollout) for tenant, rollout in enumerate(work.rollouts)]
     places = asyncio.Semaphore(concurrency or len(jobs))
 
-    async def in_turn(job: Awaitable[int]) -> int:
+    async def when_admitted(job: Awaitable[int]) -> int:
         async with places:
             return await job
 
-    return sum(await asyncio.gather(*map(in_turn, jobs)))
+    return sum(await asyncio.gather(*map(when_admitted, jobs)))
 
 
 async def _episode(sample: SampleCall, observations: list[list[int]], max_tokens: int) -> int:

@@ -29,13 +29,13 @@ class Row:
 
     @property
     def is_sound(self) -> bool:
-        """That a peer ran out of memory is a result. Any other failure is a fault."""
+        """Whether both sides did the same work. A peer that ran out of memory is no fault."""
         ran = not self.ours.failure and self.peer.failure in (None, OUT_OF_MEMORY)
         return ran and did_the_same(self.work, self.peer, self.ours)
 
 
 def table(rows: Sequence[Row], least_seconds: Callable[[Work], float | None]) -> str:
-    """Our side is named only if there are several."""
+    """Returns the rows as Markdown. Our side is named only if there are several."""
     named = len({row.sides[1].label for row in rows}) > 1
     lines = [_HEADINGS]
     for row in rows:
@@ -47,7 +47,8 @@ def table(rows: Sequence[Row], least_seconds: Callable[[Work], float | None]) ->
                 if row.is_sound
                 else "different work"
             )
-        if not row.ours.failure and (least := least_seconds(row.work)):
+        least = least_seconds(row.work)
+        if least and not row.ours.failure:
             share = f"{least / min(row.ours.counted):.0%}"
         both = row.peer, row.ours
         lines.append(
@@ -58,7 +59,10 @@ def table(rows: Sequence[Row], least_seconds: Callable[[Work], float | None]) ->
 
 
 def _time(result: Result) -> str:
-    return result.failure or f"{(best := min(result.counted)):.{2 if best >= 1 else 3}f} s"
+    if result.failure:
+        return result.failure
+    best = min(result.counted)
+    return f"{best:.2f} s" if best >= 1 else f"{best:.3f} s"
 
 
 def _memory(result: Result) -> str:

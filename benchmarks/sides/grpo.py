@@ -56,7 +56,7 @@ def rows(work: Rollout) -> list[dict[str, object]]:
 
 
 def reward(reply: str) -> float:
-    """Arbitrary, and all but never tied, so that no sample can be left out for having no advantage."""
+    """An arbitrary reward that is hardly ever tied, so that every sample has an advantage."""
     return zlib.crc32(reply.encode()) / 2**32
 
 

@@ -8,7 +8,7 @@ import sys
 from benchmarks.simulated import IS_CPU_BUILD, counts
 from benchmarks.simulated.compile import ARCHITECTURES, MODELS, compile_kernels
 from benchmarks.simulated.engine import CARD_24_GB, CARD_80_GB, SimulatedEngine, simulated_engine
-from benchmarks.workloads import AGENT_EPISODE, GRPO_8B, Example, fresh
+from benchmarks.workloads import AGENT_EPISODE, GRPO_8B, Example, with_random_tokens
 
 _VOCABULARY = 150_000
 _ROOMY_CARD = 500e9  # 256 sequences of 8,000 tokens need 300 GB
@@ -30,7 +30,7 @@ def decoding() -> None:
 
 
 def grpo() -> None:
-    work = fresh(GRPO_8B, _VOCABULARY)
+    work = with_random_tokens(GRPO_8B, _VOCABULARY)
     with simulated_engine("random-qwen3-8b", CARD_80_GB) as engine:
         stats = counts.rollout(engine, work)
         print(
@@ -53,12 +53,14 @@ def training() -> None:
             "products and attention."
         )
         _train(
-            "A 40-turn episode of 32,000 tokens", engine, fresh(AGENT_EPISODE, _VOCABULARY).examples
+            "A 40-turn episode of 32,000 tokens",
+            engine,
+            with_random_tokens(AGENT_EPISODE, _VOCABULARY).examples,
         )
 
 
 def small_card() -> None:
-    episode = fresh(AGENT_EPISODE, _VOCABULARY)
+    episode = with_random_tokens(AGENT_EPISODE, _VOCABULARY)
     with simulated_engine("random-qwen3-4b", CARD_24_GB) as engine:
         weights, moved = engine.weights(), engine.device.reset()
         engine.add(0, weights, episode.examples[-1].tokens, 1, 8)

@@ -25,10 +25,10 @@ KEY = "sk-test/0123456789"
 
 
 @pytest.fixture
-def config(roomy_model, tmp_path, monkeypatch):
+def config(long_context_model, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     return {
-        "model": str(roomy_model),
+        "model": str(long_context_model),
         "device": "cpu",
         "chat_template": TEMPLATE,
         "run_dir": str(tmp_path / "run"),

@@ -57,7 +57,7 @@ def service(weights, bases, tmp_path_factory):
 
 @pytest.fixture
 def download(weights, service, bases, tmp_path):
-    """Gives the tools' arguments for a trained adapter, and the server's log-probabilities for it."""
+    """Gives the tools' arguments for a trained adapter, and its log-probabilities on the server."""
 
     def download(family, **options):
         trainer = service.create_lora_training_client(

@@ -1,4 +1,4 @@
-"""The fenced blocks of the README and of docs/. docs/contributing.md says what their markers mean."""
+"""The fenced blocks of the README and of docs/. docs/contributing.md explains their markers."""
 
 import re
 import shlex

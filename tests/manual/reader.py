@@ -23,10 +23,11 @@ from tests.manual.pages import RUNNABLE, commands, words
 from tinsmith import api, cli
 from tinsmith.trainer.config.loading import load_config
 
+# The commands that run until they are stopped.
 _READY = {
     "serve": "/api/v1/healthz",
     "dashboard": "/",
-}  # the commands that run until they are stopped
+}
 
 
 class Reader:
@@ -193,7 +194,7 @@ def _as_program(arguments, main):
 
 @contextlib.contextmanager
 def _stopped_once_ready(route):
-    """Gives the flags for a free port on loopback, and presses Ctrl-C when a server answers there."""
+    """Gives the flags for a free loopback port, and presses Ctrl-C when a server answers there."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     over = threading.Event()

@@ -156,9 +156,9 @@ def test_an_answer_may_have_both_the_letter_and_the_text_of_its_choice(check, tm
     ] == [1, 1, 0, 0]
 
 
-def test_the_schemas_of_an_agents_tools_are_shown(check, roomy_model):
+def test_the_schemas_of_an_agents_tools_are_shown(check, long_context_model):
     words = (
-        f"model={roomy_model}",
+        f"model={long_context_model}",
         "agent.name=tools",
         'agent.tools=["finish"]',
         "rollout.max_tokens=8",

@@ -33,10 +33,10 @@ def command(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.toml")), ids=lambda file: file.stem)
-def test_each_example_runs(command, roomy_model, file, caplog, request):
-    small = [f"model={roomy_model}", "steps=2", "batch_size=2", "lora.rank=2"]
+def test_each_example_runs(command, long_context_model, file, caplog, request):
+    small = [f"model={long_context_model}", "steps=2", "batch_size=2", "lora.rank=2"]
     if file.stem == "distill":
-        small += [f"teacher.model={roomy_model}"]
+        small += [f"teacher.model={long_context_model}"]
     if file.stem == "tool_agent":
         assert command("train", file.with_stem("tool_agent_warmup"), *small)[0] == 0
         small += ["eval.data=", "eval.interval="]
@@ -58,9 +58,9 @@ def test_each_example_runs(command, roomy_model, file, caplog, request):
     ) == (0, True)
 
 
-def test_eval_needs_no_file_and_keeps_its_replies(command, roomy_model):
+def test_eval_needs_no_file_and_keeps_its_replies(command, long_context_model):
     keys = [
-        f"model={roomy_model}",
+        f"model={long_context_model}",
         f"eval.data={ROOT}/examples/data/parcels_test.csv",
         "rollout.max_tokens=2",
     ]

@@ -11,13 +11,13 @@ import torch
 from benchmarks.simulated import counts
 from benchmarks.simulated.engine import CARD_24_GB, CARD_80_GB, simulated_engine
 from benchmarks.simulated.runtime import simulating
-from benchmarks.workloads import AGENT_EPISODE, GRPO_8B, Example, LongGrpo, fresh
+from benchmarks.workloads import AGENT_EPISODE, GRPO_8B, Example, LongGrpo, with_random_tokens
 from tests import work
 from tests.inference.simulation import Simulation
 from tests.paths import ROOT
 from tinsmith.packing.prefix_tree import plan_packs
 
-GRPO, EPISODE = fresh(GRPO_8B, 150_000), fresh(AGENT_EPISODE, 150_000)
+GRPO, EPISODE = with_random_tokens(GRPO_8B, 150_000), with_random_tokens(AGENT_EPISODE, 150_000)
 
 
 def test_the_device_counts_and_refuses_as_a_gpu_would():
