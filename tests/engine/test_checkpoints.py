@@ -9,7 +9,6 @@ from tinsmith.core.weights import ModelSpec
 from tinsmith.engine.checkpoints import CheckpointManager
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.registry import EngineRegistry
-from tinsmith.store.checkpoints import files
 from tinsmith.store.store import Store
 
 
@@ -18,7 +17,7 @@ async def test_behind_a_slow_disk_a_model_trains_on_but_makes_no_second_copy_of_
     tmp_path, monkeypatch
 ):
     released, model = threading.Event(), torch_helpers.base()
-    monkeypatch.setattr(files, "flush_path", lambda path: released.wait(60))
+    monkeypatch.setattr("tinsmith.system.files.fsync_path", lambda path: released.wait(60))
     with (
         contextlib.closing(Store(tmp_path)) as store,
         contextlib.closing(

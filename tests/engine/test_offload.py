@@ -13,7 +13,6 @@ from tinsmith.core.errors import MemoryBudgetError, UserError
 from tinsmith.core.weights import ModelSpec, ModelState, Weights
 from tinsmith.engine.engine import Engine
 from tinsmith.engine.model_queue import OffloadPool
-from tinsmith.store.checkpoints import files
 from tinsmith.store.scratch import ScratchSpace
 
 
@@ -110,7 +109,7 @@ async def test_a_model_that_can_never_fit_or_a_full_disk_is_an_error_that_costs_
     engine = engines[0]
     trained = {name: await train(engine, name, 0) for name in "ab"}
     with monkeypatch.context() as patch:
-        patch.setattr(files, "flush_path", full_disk)
+        patch.setattr("tinsmith.system.files.fsync_path", full_disk)
         with pytest.raises(MemoryBudgetError):
             await engine.create_model("third", ModelSpec())
     with pytest.raises(MemoryBudgetError):

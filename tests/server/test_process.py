@@ -18,7 +18,7 @@ FAULTY = """
 import pathlib, sys, time
 from tinsmith.backends.torch.head import Head
 from tinsmith.cli import main
-from tinsmith.store import files
+from tinsmith.system import files
 
 gate, flush, logprobs = pathlib.Path(sys.argv.pop(1)), files.fsync_path, Head.logprobs
 

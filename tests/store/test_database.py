@@ -144,7 +144,7 @@ def test_a_server_waits_out_a_restart_of_postgres_and_takes_its_lock_again(tmp_p
 def test_a_long_outage_fails_requests_clearly_and_then_passes(
     tmp_path, postgres, monkeypatch, caplog
 ):
-    monkeypatch.setattr(database, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(database, "_OUTAGE_WAIT_SECONDS", 0)
     url = postgres.new_database()
     with store_with_run(tmp_path / "first", database_url=url) as store:
         postgres.stop()

@@ -49,7 +49,7 @@ def test_a_checkpoint_is_replaced_only_on_request_and_only_by_a_whole_one(
     with pytest.raises(UserError, match="already exists"):
         save(store, 20)
     with monkeypatch.context() as patch:
-        patch.setattr(files, "flush_path", full_disk)
+        patch.setattr("tinsmith.system.files.fsync_path", full_disk)
         with pytest.raises(UserError, match="No space left"):
             save(store, 30, overwrite=True)
     assert (load(store).weights.tensors[NAME][0, 0], len(folders(tmp_path))) == (10, 1)

@@ -7,6 +7,7 @@ import typer
 
 from tinsmith import __version__
 from tinsmith.cli import data, keys, log, train
+from tinsmith.cli.copy_database import copy_database
 from tinsmith.cli.dashboard import dashboard
 from tinsmith.cli.export import export
 from tinsmith.cli.serve import demo, serve
@@ -25,6 +26,7 @@ app.command()(demo)
 app.command()(dashboard)
 app.command()(export)
 app.command()(worker)
+app.command()(copy_database)
 app.add_typer(data.app, name="data")
 app.add_typer(keys.app, name="keys")
 

@@ -94,7 +94,7 @@ class CheckpointManager:
                 checkpoint, base_model, await self._store.base_fingerprint(checkpoint)
             )
             async with self._store.open(checkpoint, optimizer=optimizer) as opened:
-                outline = await opened.outline()
+                outline = await opened.placeholder_weights()
                 engine.check_weights(outline)
                 spec = dataclasses.replace(
                     outline.spec, value_head=outline.spec.value_head or critic

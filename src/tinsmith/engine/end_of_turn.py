@@ -18,7 +18,7 @@ from tinsmith.core.training import Array
 from tinsmith.core.weights import LORA_ALPHA, ModelSpec, Weights
 from tinsmith.formats.output_head import open_head
 from tinsmith.formats.parameter_layout import ParameterLayout
-from tinsmith.formats.peft_layout import A, B
+from tinsmith.formats.peft_layout import LORA_A, LORA_B
 
 logger = logging.getLogger(__name__)
 
@@ -57,10 +57,10 @@ def initial_adapter(
     )  # an adapter copies no base parameter
     distance = float(np.linalg.norm(difference))
     gain = distance / _ROW_NORM_OF_A / (LORA_ALPHA / spec.rank)
-    tensors[head.name + A][0] = difference * (_ROW_NORM_OF_A / distance)
-    tensors[head.name + B][token, 0] = gain
+    tensors[head.name + LORA_A][0] = difference * (_ROW_NORM_OF_A / distance)
+    tensors[head.name + LORA_B][token, 0] = gain
     if not chat.plain_text:  # which needs EOS as it is
-        tensors[head.name + B][eos, 0] = -gain
+        tensors[head.name + LORA_B][eos, 0] = -gain
     return Weights(spec, tensors, chat=chat)
 
 

@@ -21,9 +21,9 @@ from tinsmith.engine.registry import EngineRegistry
 from tinsmith.formats import peft_layout
 from tinsmith.formats.fingerprint import fingerprint_of
 from tinsmith.formats.json_files import read_json
-from tinsmith.store.checkpoints import copying, files
+from tinsmith.store.checkpoints import files
 from tinsmith.store.checkpoints.base_model_check import check_fingerprint
-from tinsmith.store.checkpoints.peft_import import stated_base, stated_rank
+from tinsmith.store.checkpoints.peft_import import read_base_model, read_rank
 from tinsmith.store.store import Store
 from tinsmith.system.files import fsync_path, replace_file
 from tinsmith.system.futures import Turns
@@ -136,8 +136,8 @@ class Uploads:
                     source, folder, base_model, engine.layers, str(path), engine.fingerprint
                 )
             )
-            _check_declared(details.declared, spec, await self._run(lambda: stated_rank(source)))
-            engine.check_weights(await self._run(lambda: copying.outline(folder)))
+            _check_declared(details.declared, spec, await self._run(lambda: read_rank(source)))
+            engine.check_weights(await self._run(lambda: files.read_placeholder_weights(folder)))
             await self._checkpoints.add_alone(
                 path, folder, base_model, spec, details.project, SaveOptions(), details.owner
             )
@@ -168,7 +168,7 @@ def _path_of(upload_id: str) -> CheckpointPath:
 def _check_base(folder: Path, engine: Engine) -> None:
     """Refuses an adapter that is known to be of another base model, although the client has declared this one."""
     base_model = engine.info.name
-    trained_on = stated_base(folder) or base_model
+    trained_on = read_base_model(folder) or base_model
     recorded = peft_layout.base_fingerprint(folder)
     if recorded is None and trained_on != base_model:
         recorded = fingerprint_of(trained_on)

@@ -1,1 +1,1 @@
-"""The files that other programs read too: safetensors, and PEFT's adapters."""
+"""The file formats of models and adapters, and the layout of a model's trainable tensors."""

@@ -1,8 +1,9 @@
-"""Tells base models apart by a sample of the values in their safetensors files, without loading them.
+"""Tells base models apart by a sample of the values in their safetensors files.
 
-A fingerprint is three digests joined by hyphens: of the sample as it is, rounded to bfloat16, and rounded to float16.
-The first is left empty for a model that has only 16 bits of precision. So a copy in another dtype is still the same
-model, while two float32 models must agree in every bit. Neither names nor the split into files play a part.
+A fingerprint is three digests joined by hyphens: of the sample as it is, rounded to bfloat16, and
+rounded to float16. The first is left empty for a model that has only 16 bits of precision. A copy
+in another dtype is therefore still the same model, while two float32 models must agree in every
+bit. Neither the tensors' names nor their division into files plays a part.
 
 Checkpoints store fingerprints, so the sample and the digests must never change.
 """
@@ -12,7 +13,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,58 +27,37 @@ from tinsmith.formats.checksums import read_header
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 
-_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_FLOAT_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
 _PRECISIONS = (np.float32, ml_dtypes.bfloat16, np.float16)
-# What some releases of `transformers` save and others drop. None of it is loaded.
+# Some releases of `transformers` save these tensors and others drop them. None is ever loaded.
 _NOT_WEIGHTS = re.compile(
     r"(^mtp\.|\.(inv_freq|position_ids|masked_bias|attn\.bias|attention\.bias)$)"
 )
 
-_WHOLE_UP_TO = 2**15  # values in a tensor
-_WINDOW = 512  # values that are read in one place
-_VALUES_PER_WINDOW = 2**20
-_MAX_WINDOWS = 8  # in one tensor
-_SHARE_IN_16_BITS = 0.9  # and not all, because a bfloat16 model may keep a few tensors in float32
+# A tensor with up to this many values is read in full. A larger one is sampled in windows.
+_MAX_SIZE_READ_IN_FULL = 2**15
+_WINDOW_SIZE = 512
+_TENSOR_VALUES_PER_WINDOW = 2**20
+_MAX_WINDOWS_PER_TENSOR = 8
+# A model counts as 16-bit if this fraction of its sample is exact in 16 bits. It is less than 1,
+# because a bfloat16 model may keep a few tensors in float32.
+_MIN_16_BIT_FRACTION = 0.9
 
 
 def fingerprint_of(base_model: str) -> str | None:
-    """Returns the fingerprint of a folder or of a Hub model, or None if its weights cannot be read on this machine.
+    """Returns the fingerprint of a folder or a Hub model, or None if its weights cannot be read.
 
-    It downloads nothing, and reads a few kilobytes of each tensor.
+    It downloads nothing, and reads only a few kilobytes of each tensor.
     """
-    # Sets, so that it makes no difference whether a tied tensor is stored once or twice.
-    tensor_digests: list[set[bytes]] = [set() for _ in _PRECISIONS]
-    sampled = 0
-    in_16_bits = 0
     try:
-        for file in local_weight_files(base_model):
-            for sample in _samples(file):
-                with np.errstate(over="ignore", invalid="ignore"):
-                    exact, bfloat16, float16 = (
-                        sample.astype(kind).astype("<f4") for kind in _PRECISIONS
-                    )
-                for digests, values in zip(tensor_digests, (exact, bfloat16, float16), strict=True):
-                    digests.add(hashlib.sha256(values.data).digest())
-                sampled += len(exact)
-                in_16_bits += int(np.count_nonzero((exact == bfloat16) | (exact == float16)))
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-    ):  # loading the model will say what is wrong
-        return None
-    parts = [
-        hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16] for digests in tensor_digests
-    ]
-    if in_16_bits >= _SHARE_IN_16_BITS * sampled:
-        parts[0] = ""
-    return "-".join(parts)
+        files = local_weight_files(base_model)
+        return _digest_samples(sample for file in files for sample in _sample_file(file))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None  # Loading the model will say what is wrong.
 
 
 def is_same_model(one: str, other: str) -> bool:
-    """Says whether two fingerprints are of the same weights, but for rounding to a 16-bit type."""
+    """Returns whether two fingerprints are of the same weights, up to rounding to 16 bits."""
     exact, *rounded = one.split("-")
     other_exact, *other_rounded = other.split("-")
     if exact and other_exact:
@@ -88,12 +68,12 @@ def is_same_model(one: str, other: str) -> bool:
 
 
 def are_different_models(one: str | None, other: str | None) -> bool:
-    """Says whether both fingerprints are known, and are of different weights."""
+    """Returns whether both fingerprints are known, and are of different weights."""
     return one is not None and other is not None and not is_same_model(one, other)
 
 
 def local_weight_files(base_model: str) -> list[Path]:
-    """Returns the safetensors files of a folder, or of a Hub model in the cache."""
+    """Returns the safetensors files of a folder or a cached Hub model, or raises `OSError`."""
     folder = Path(base_model).expanduser()
     if not folder.is_dir():
         config = huggingface_hub.try_to_load_from_cache(base_model, "config.json")
@@ -106,8 +86,30 @@ def local_weight_files(base_model: str) -> list[Path]:
     return [folder / name for name in set(weight_map.values())]
 
 
-def _samples(file: Path) -> Iterator[Array]:
-    """Yields some values of each tensor. Those of a quantised tensor are its bytes."""
+def _digest_samples(samples: Iterable[Array]) -> str:
+    """Returns the fingerprint of a model, given a sample of each of its tensors."""
+    # These are sets, so that it makes no difference whether a tied tensor is stored once or twice.
+    digests_by_precision: list[set[bytes]] = [set() for _ in _PRECISIONS]
+    total_count = 0
+    count_in_16_bits = 0
+    for sample in samples:
+        with np.errstate(over="ignore", invalid="ignore"):
+            roundings = [sample.astype(precision).astype("<f4") for precision in _PRECISIONS]
+        for digests, values in zip(digests_by_precision, roundings, strict=True):
+            digests.add(hashlib.sha256(values.data).digest())
+        exact, bfloat16, float16 = roundings
+        total_count += len(exact)
+        count_in_16_bits += int(np.count_nonzero((exact == bfloat16) | (exact == float16)))
+    parts = []
+    for digests in digests_by_precision:
+        parts.append(hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16])
+    if count_in_16_bits >= _MIN_16_BIT_FRACTION * total_count:
+        parts[0] = ""
+    return "-".join(parts)
+
+
+def _sample_file(file: Path) -> Iterator[Array]:
+    """Yields a sample of each tensor in the file. A quantised tensor is sampled as bytes."""
     with file.open("rb", buffering=0) as stream:
         header = json.loads(read_header(stream))
         data_start = stream.tell()
@@ -115,17 +117,18 @@ def _samples(file: Path) -> Iterator[Array]:
         for name, entry in header.items():
             start, end = entry["data_offsets"]
             if end > start and not _NOT_WEIGHTS.search(name):
-                dtype = np.dtype(_FLOATS.get(entry["dtype"], np.uint8))
-                yield _sample(stream, data_start + start, (end - start) // dtype.itemsize, dtype)
+                dtype = np.dtype(_FLOAT_DTYPES.get(entry["dtype"], np.uint8))
+                size = (end - start) // dtype.itemsize
+                yield _sample_tensor(stream, data_start + start, size, dtype)
 
 
-def _sample(stream: BinaryIO, offset: int, size: int, dtype: np.dtype[np.generic]) -> Array:
-    """Reads evenly spaced windows of a tensor of `size` values. The last ends where the tensor does."""
-    window = size if size <= _WHOLE_UP_TO else _WINDOW
-    count = min(math.ceil(size / _VALUES_PER_WINDOW), _MAX_WINDOWS)
-    starts = [size * number // count - window for number in range(1, count + 1)]
-    windows = [
-        os.pread(stream.fileno(), window * dtype.itemsize, offset + at * dtype.itemsize)
-        for at in starts
-    ]
-    return np.frombuffer(b"".join(windows), dtype, window * count).astype(np.float32)
+def _sample_tensor(stream: BinaryIO, offset: int, size: int, dtype: np.dtype[np.generic]) -> Array:
+    """Reads evenly spaced windows of a tensor of `size` values. The last ends where it does."""
+    window_size = size if size <= _MAX_SIZE_READ_IN_FULL else _WINDOW_SIZE
+    window_count = min(math.ceil(size / _TENSOR_VALUES_PER_WINDOW), _MAX_WINDOWS_PER_TENSOR)
+    windows = []
+    for number in range(1, window_count + 1):
+        start = size * number // window_count - window_size
+        position = offset + start * dtype.itemsize
+        windows.append(os.pread(stream.fileno(), window_size * dtype.itemsize, position))
+    return np.frombuffer(b"".join(windows), dtype, window_size * window_count).astype(np.float32)

@@ -1,7 +1,8 @@
-"""The config and tokenizer files of an exported Hugging Face model.
+"""Copies and edits the config and tokenizer files of an exported Hugging Face model.
 
-They are copied from the base model and edited as JSON. `transformers` 5 would write them in its own form, in which
-llama.cpp, Ollama and `transformers` 4 find no `rope_theta`, and silently use their default.
+They are copied from the base model and edited as JSON. `transformers` 5 would write them in its
+own form, in which llama.cpp, Ollama and `transformers` 4 find no `rope_theta`, and then silently
+use their default.
 """
 
 import contextlib
@@ -23,180 +24,190 @@ TEMPLATE = "chat_template.jinja"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _NAMED_TEMPLATES = "additional_chat_templates"
-_HOLD_A_TEMPLATE = (_TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
-_VOCABULARIES = ("tokenizer.*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
-_COMPANIONS = (
-    *(
-        CONFIG,
-        GENERATION,
-        *_VOCABULARIES,
-        "tokenizer*",
-        "merges.txt",
-        "added_tokens.json",
-        _SPECIAL_TOKENS,
-    ),
-    *("chat_template.*", f"{_NAMED_TEMPLATES}/*", "*processor_config.json"),
+# The JSON files that may have a `chat_template` key.
+_JSON_WITH_TEMPLATE = (_TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
+_VOCABULARY_PATTERNS = ("tokenizer.*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_CONFIG_AND_TOKENIZER_PATTERNS = (
+    CONFIG,
+    GENERATION,
+    *_VOCABULARY_PATTERNS,
+    "tokenizer*",
+    "merges.txt",
+    "added_tokens.json",
+    _SPECIAL_TOKENS,
+    "chat_template.*",
+    f"{_NAMED_TEMPLATES}/*",
+    "*processor_config.json",
 )
-_CODE = "*.py"  # what `auto_map` names, for a reader that does not know the model's type; it is never run here
+# The code that `auto_map` names, for a program that does not know the model's type. Tinsmith only
+# copies it, and never runs it.
+_CODE_PATTERN = "*.py"
 
 
 def find_model(name: str) -> Path:
-    """Returns the folder with a model's config and tokenizer, which for a Hub name are downloaded."""
+    """Returns a folder with a model's config and tokenizer, downloading them for a Hub name."""
     if Path(name).is_dir():
         return Path(name)
+    patterns = [*_CONFIG_AND_TOKENIZER_PATTERNS, _CODE_PATTERN]
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=[*_COMPANIONS, _CODE]))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
     except (OSError, ValueError) as error:
         raise UserError(f"cannot get the config and tokenizer of {name!r}: {error}") from error
 
 
-def copy_companions(base: Path, folder: Path) -> None:
-    """Copies all that a model's folder has beside its weights."""
-    names_code = any("auto_map" in _read(base / name) for name in (CONFIG, _TOKENIZER_CONFIG))
-    patterns = (*_COMPANIONS, _CODE) if names_code else _COMPANIONS
-    for file in {file for pattern in patterns for file in base.glob(pattern) if file.is_file()}:
-        copy = folder / file.relative_to(base)
+def copy_config_and_tokenizer(source: Path, target: Path) -> None:
+    """Copies the files that a model's folder has beside its weights."""
+    patterns = list(_CONFIG_AND_TOKENIZER_PATTERNS)
+    if any("auto_map" in _read_json(source / name) for name in (CONFIG, _TOKENIZER_CONFIG)):
+        patterns.append(_CODE_PATTERN)
+    matches: set[Path] = set()
+    for pattern in patterns:
+        matches.update(source.glob(pattern))
+    for file in filter(Path.is_file, matches):
+        copy = target / file.relative_to(source)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_PATTERNS)
 
 
 def describe_weights(folder: Path, dtype: str, *, untied: bool) -> None:
-    """Makes the config say that the weights are plain tensors of `dtype`, and whether the head has been `untied`."""
-    with _editing(folder / CONFIG) as config:
-        for part in (config, *(value for value in config.values() if isinstance(value, dict))):
-            part.pop("quantization_config", None)
+    """Edits the config to say that the weights are unquantised tensors of `dtype`.
+
+    With `untied`, it also says that the output head no longer shares the input embeddings.
+    """
+    with _editing_json(folder / CONFIG) as config:
+        nested_configs = [value for value in config.values() if isinstance(value, dict)]
+        for section in (config, *nested_configs):
+            section.pop("quantization_config", None)
             for key in ("dtype", "torch_dtype"):
-                if part.get(key):
-                    part[key] = dtype
+                if section.get(key):
+                    section[key] = dtype
         if untied:
-            for part in _language_parts(config):
-                part["tie_word_embeddings"] = False
+            for section in _language_sections(config):
+                section["tie_word_embeddings"] = False
 
 
 def set_chat_format(folder: Path, chat: ChatFormat) -> None:
-    """Puts the template in every place where some reader looks for one, with the variables as its defaults."""
+    """Writes the template wherever some program looks for one, with the variables as defaults."""
     if chat.template:
         shutil.rmtree(folder / _NAMED_TEMPLATES, ignore_errors=True)
         (folder / TEMPLATE).write_bytes(chat.template.encode())
-        for name in _HOLD_A_TEMPLATE:
-            with _editing(folder / name) as content:
-                if "chat_template" in content or (
-                    name == _TOKENIZER_CONFIG and has_tokenizer(folder)
-                ):
+        for name in _JSON_WITH_TEMPLATE:
+            with _editing_json(folder / name) as content:
+                is_tokenizer_config = name == _TOKENIZER_CONFIG and has_tokenizer(folder)
+                if "chat_template" in content or is_tokenizer_config:
                     content["chat_template"] = chat.template
     if chat.variables:
-        _set_defaults(folder, chat.variables)
+        _set_template_defaults(folder, chat.variables)
 
 
-def stated_template(folder: Path) -> str | None:
-    """Returns the template in the folder's `tokenizer_config.json`, where `transformers` 4 used to save it."""
-    found = _read(folder / _TOKENIZER_CONFIG).get("chat_template")
-    return found if isinstance(found, str) else None
+def template_in_tokenizer_config(folder: Path) -> str | None:
+    """Returns the template in `tokenizer_config.json`, which is where `transformers` 4 saved it."""
+    template = _read_json(folder / _TOKENIZER_CONFIG).get("chat_template")
+    return template if isinstance(template, str) else None
 
 
 def has_named_templates(folder: Path) -> bool:
+    """Returns whether the folder has several chat templates, such as one for tool use."""
     return (folder / _NAMED_TEMPLATES).is_dir()
 
 
 def eos_tokens_in(folder: Path) -> set[int]:
     """Returns the ids that a model's config or generation config names as EOS."""
-    parts = [*_language_parts(_read(folder / CONFIG)), _read(folder / GENERATION)]
-    return {token for part in parts for token in _eos_of(part)}
+    tokens = set()
+    for section in _language_sections(_read_json(folder / CONFIG)):
+        tokens.update(_eos_tokens_of(section))
+    tokens.update(_eos_tokens_of(_read_json(folder / GENERATION)))
+    return tokens
 
 
 def stop_generation_at(folder: Path, tokens: Sequence[int | None]) -> None:
-    """Adds the tokens to the stops of `generate`, vLLM and Ollama, which all read the generation config."""
+    """Adds stop tokens to the generation config, which `generate`, vLLM and Ollama all read."""
     config: dict[str, Any] = {}
-    for part in reversed(_language_parts(_read(folder / CONFIG))):
-        config |= {key: value for key, value in part.items() if value is not None}
-    with _editing(folder / GENERATION) as generation:
-        stops = _eos_of(generation) or _eos_of(config)
-        new = [token for token in tokens if token is not None and token not in stops]
-        if not new:
+    for section in reversed(_language_sections(_read_json(folder / CONFIG))):
+        config |= {key: value for key, value in section.items() if value is not None}
+    with _editing_json(folder / GENERATION) as generation:
+        old_stops = _eos_tokens_of(generation) or _eos_tokens_of(config)
+        new_stops = [token for token in tokens if token is not None and token not in old_stops]
+        if not new_stops:
             return
-        if not generation:  # the new file takes the place of what the config says
-            generation |= {
-                key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config
-            }
-        generation["eos_token_id"] = [*new, *stops]
-        generation.pop(
-            "_from_model_config", None
-        )  # with this, `transformers` 4 may make it anew from the config
+        if not generation:  # A new generation config replaces what the model's config says.
+            for key in ("bos_token_id", "pad_token_id"):
+                if key in config:
+                    generation[key] = config[key]
+        generation["eos_token_id"] = [*new_stops, *old_stops]
+        # With this key, `transformers` 4 may derive the generation config from the model's again.
+        generation.pop("_from_model_config", None)
 
 
 def replace_eos(folder: Path, token: int, text: str) -> None:
-    """Makes the token the one EOS of the tokenizer and the config, which is all that llama.cpp reads."""
-    with _editing(folder / CONFIG) as config:
-        for part in _language_parts(config):
-            if part is config or "eos_token_id" in part:
-                part["eos_token_id"] = token
-    with _editing(folder / _TOKENIZER_CONFIG) as tokenizer:
-        tokenizer["eos_token"] = text
-    with _editing(folder / _SPECIAL_TOKENS) as special:
-        if "eos_token" in special:
-            special["eos_token"] = text
+    """Makes the token the only EOS of the tokenizer and the config, which llama.cpp reads."""
+    with _editing_json(folder / CONFIG) as config:
+        for section in _language_sections(config):
+            if section is config or "eos_token_id" in section:
+                section["eos_token_id"] = token
+    with _editing_json(folder / _TOKENIZER_CONFIG) as tokenizer_config:
+        tokenizer_config["eos_token"] = text
+    with _editing_json(folder / _SPECIAL_TOKENS) as special_tokens:
+        if "eos_token" in special_tokens:
+            special_tokens["eos_token"] = text
 
 
-def _set_defaults(folder: Path, variables: Mapping[str, Any]) -> None:
+def _set_template_defaults(folder: Path, variables: Mapping[str, Any]) -> None:
     for file in [*folder.glob(TEMPLATE), *folder.glob(f"{_NAMED_TEMPLATES}/*.jinja")]:
         file.write_bytes(_with_defaults(file.read_text(encoding="utf-8"), variables).encode())
-    for name in _HOLD_A_TEMPLATE:
-        with _editing(folder / name) as content:
-            found = content.get("chat_template")
-            if isinstance(found, str):
-                content["chat_template"] = _with_defaults(found, variables)
-            elif isinstance(found, list):
-                for named in found:
+    for name in _JSON_WITH_TEMPLATE:
+        with _editing_json(folder / name) as content:
+            template = content.get("chat_template")
+            if isinstance(template, str):
+                content["chat_template"] = _with_defaults(template, variables)
+            elif isinstance(template, list):
+                for named in template:
                     named["template"] = _with_defaults(named["template"], variables)
 
 
 def _with_defaults(template: str, variables: Mapping[str, Any]) -> str:
-    """Begins the template with a line for each variable that it reads. A caller can still set them."""
+    """Prepends a line that sets a default for each of the variables that the template mentions."""
     words = set(re.findall(r"\w+", template))
-    lines = [
-        f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
-        for name, value in variables.items()
-        if name in words and name.isidentifier()
-    ]
-    return (
-        "".join(lines) + template
-    )  # chat templates are rendered with `trim_blocks`, which drops those line ends
+    lines = []
+    for name, value in variables.items():
+        if name in words and name.isidentifier():
+            assignment = f"{{% set {name} = {_jinja_literal(value)} %}}"
+            # Chat templates are rendered with `trim_blocks`, which drops the line's end.
+            lines.append(f"{{% if {name} is not defined %}}{assignment}{{% endif %}}\n")
+    return "".join(lines) + template
 
 
-def _literal(value: Any) -> str:
-    """Writes a JSON value in Jinja, which differs only in its name for null."""
+def _jinja_literal(value: Any) -> str:
+    """Spells a JSON value in Jinja, which differs from JSON only in its name for null."""
     if value is None:
         return "none"
     if isinstance(value, Mapping):
-        return (
-            "{"
-            + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items())
-            + "}"
-        )
+        pairs = [f"{_jinja_literal(key)}: {_jinja_literal(item)}" for key, item in value.items()]
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_literal, value)) + "]"
+        return "[" + ", ".join(map(_jinja_literal, value)) + "]"
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _language_parts(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the config and, in a vision model's, the part that describes the language model."""
-    return (
-        [config, config["text_config"]] if isinstance(config.get("text_config"), dict) else [config]
-    )
+def _language_sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the config and, for a vision model, its section on the language model."""
+    if isinstance(config.get("text_config"), dict):
+        return [config, config["text_config"]]
+    return [config]
 
 
-def _eos_of(config: Mapping[str, Any]) -> list[int]:
-    found = config.get("eos_token_id")
-    if found is None:
+def _eos_tokens_of(config: Mapping[str, Any]) -> list[int]:
+    eos = config.get("eos_token_id")
+    if eos is None:
         return []
-    return list(found) if isinstance(found, list) else [found]
+    return list(eos) if isinstance(eos, list) else [eos]
 
 
-def _read(file: Path) -> dict[str, Any]:
+def _read_json(file: Path) -> dict[str, Any]:
     """Returns a JSON file's object, which is empty if there is no such file."""
     try:
         return dict(json.loads(file.read_bytes())) if file.is_file() else {}
@@ -205,9 +216,9 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _editing(file: Path) -> Iterator[dict[str, Any]]:
-    """Gives a JSON file's object, and writes the file only if that has been changed."""
-    content = _read(file)
+def _editing_json(file: Path) -> Iterator[dict[str, Any]]:
+    """Yields a JSON file's object, and writes the file back only if the block changed that."""
+    content = _read_json(file)
     before = json.dumps(content)
     yield content
     if json.dumps(content) != before:

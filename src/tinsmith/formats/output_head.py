@@ -14,23 +14,28 @@ from tinsmith.formats.fingerprint import local_weight_files
 
 @contextlib.contextmanager
 def open_head(base_model: str, head: LoRATarget) -> Iterator[Callable[[int, int], Array]]:
-    """Gives a function from a start and an end to those rows in fp32. Raises `OSError` if they are not stored here."""
-    leaf = head.name.rpartition(".")[2]
+    """Yields `read_rows(start, end)`, which returns those rows as fp32, [rows, hidden_size].
+
+    Raises `OSError` if the model's files are not on this machine, or do not have the head.
+    """
+    head_shape = [head.out_features, head.in_features]
     with contextlib.ExitStack() as stack:
-        of_its_shape: dict[str, Any] = {}
+        candidates: dict[str, Any] = {}
         for file in local_weight_files(base_model):
-            opened = stack.enter_context(safe_open(file, "numpy"))
-            slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
-            shape = [head.out_features, head.in_features]
-            of_its_shape |= {
-                name: each for name, each in slices.items() if each.get_shape() == shape
-            }
-        # A tied head is stored as the input embeddings.
-        names = [name for name in of_its_shape if name.endswith(f"{leaf}.weight")] or sorted(
-            of_its_shape
-        )
-        if not names:
+            reader = stack.enter_context(safe_open(file, "numpy"))
+            for name in reader.offset_keys():
+                tensor = reader.get_slice(name)
+                if tensor.get_shape() == head_shape:
+                    candidates[name] = tensor
+        if not candidates:
             raise FileNotFoundError(f"{base_model} stores no output head")
-        yield lambda start, end: of_its_shape[names[0]][start : min(end, head.out_features)].astype(
-            np.float32
-        )
+        suffix = f"{head.name.rpartition('.')[2]}.weight"
+        head_names = [name for name in candidates if name.endswith(suffix)]
+        # A tied head has no tensor of its own, and is stored as the input embeddings.
+        weight = candidates[head_names[0] if head_names else min(candidates)]
+
+        def read_rows(start: int, end: int) -> Array:
+            rows: Array = weight[start : min(end, head.out_features)].astype(np.float32)
+            return rows
+
+        yield read_rows

@@ -1,4 +1,4 @@
-"""How PEFT names and shapes LoRA factors on disk, and the config that makes it load ours."""
+"""Converts LoRA factors to and from the names and shapes that PEFT has on disk."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -6,32 +6,37 @@ from pathlib import Path
 from typing import Any
 
 from tinsmith.core.errors import UserError
+from tinsmith.core.training import Array
 from tinsmith.core.weights import LANGUAGE_MODEL, LORA_ALPHA
 from tinsmith.formats.tensor_files import LazyTensor, read_metadata, write_tensors
 
 CONFIG = "adapter_config.json"
 ADAPTER = "adapter_model.safetensors"
-PREFIX = "base_model.model."
-A, B = ".lora_A.weight", ".lora_B.weight"
+PREFIX = "base_model.model."  # PEFT puts this before the name of every tensor.
+# The name of a factor is its module's name, followed by one of these.
+LORA_A = ".lora_A.weight"
+LORA_B = ".lora_B.weight"
 
-_BASE_FINGERPRINT = (
-    "tinsmith_base_fingerprint"  # in the tensors' metadata, since PEFT warns of a key in its config
-)
-_IN_VISION_MODEL, _IN_TEXT_MODEL = f"{LANGUAGE_MODEL}.", "model."
+# This key is in the tensors' metadata, because PEFT warns of an unknown key in its config.
+_BASE_FINGERPRINT = "tinsmith_base_fingerprint"
+_VISION_PREFIX = f"{LANGUAGE_MODEL}."
+_TEXT_PREFIX = "model."
 
 
 def text_name(name: str) -> str:
-    return _moved(name, _IN_VISION_MODEL, _IN_TEXT_MODEL)
+    """Returns the name that a layer of a vision model has in the text-only model."""
+    return _replace_prefix(name, _VISION_PREFIX, _TEXT_PREFIX)
 
 
 def vision_name(name: str) -> str:
-    return _moved(name, _IN_TEXT_MODEL, _IN_VISION_MODEL)
+    """Returns the name that a layer of a text-only model has in the vision model."""
+    return _replace_prefix(name, _TEXT_PREFIX, _VISION_PREFIX)
 
 
 def has_vision_names(names: Collection[str]) -> bool:
-    """Whether `text_name` changes any of them, in a way that `vision_name` undoes."""
-    changed = any(text_name(name) != name for name in names)
-    return changed and all(vision_name(text_name(name)) == name for name in names)
+    """Returns whether `text_name` changes any of the names, in a way that `vision_name` undoes."""
+    changes_any = any(text_name(name) != name for name in names)
+    return changes_any and all(vision_name(text_name(name)) == name for name in names)
 
 
 def write_adapter(
@@ -43,90 +48,95 @@ def write_adapter(
     text_names: bool = False,
     fingerprint: str | None = None,
 ) -> None:
-    # Given the other kind of model, PEFT would adapt the head alone, and at most warn. So the targets include a module
-    # that only the other kind has, and that PEFT refuses to adapt.
-    guards = [LANGUAGE_MODEL if text_names else "model.layers"] if has_vision_names(tensors) else []
+    """Writes factors that are laid out as in `Weights` as an adapter that PEFT loads.
+
+    With `text_names`, the adapter of a vision model is written for its text-only model.
+    """
+    # If the adapter were loaded into the other of those two models, PEFT would adapt the head
+    # alone, and at most warn. So the targets include a module that only the other model has, and
+    # that PEFT refuses to adapt.
+    guard_modules = []
+    if has_vision_names(tensors):
+        guard_modules.append(LANGUAGE_MODEL if text_names else "model.layers")
     if text_names:
         tensors = {text_name(name): tensor for name, tensor in tensors.items()}
-    (folder / CONFIG).write_text(
-        json.dumps(_config(base_model, rank, tensors, guards), indent=2) + "\n"
-    )
-    write_tensors(
-        folder / ADAPTER, _to_peft(tensors), {_BASE_FINGERPRINT: fingerprint} if fingerprint else {}
-    )
+    config = _adapter_config(base_model, rank, tensors, guard_modules)
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    metadata = {_BASE_FINGERPRINT: fingerprint} if fingerprint else {}
+    write_tensors(folder / ADAPTER, _to_peft(tensors), metadata)
 
 
 def base_fingerprint(folder: Path) -> str | None:
-    """Returns the fingerprint of an adapter's base model, if we wrote the adapter."""
-    return (
-        read_metadata(folder / ADAPTER).get(_BASE_FINGERPRINT)
-        if (folder / ADAPTER).exists()
-        else None
-    )
+    """Returns the fingerprint of an adapter's base model, if Tinsmith wrote the adapter."""
+    if not (folder / ADAPTER).exists():
+        return None
+    return read_metadata(folder / ADAPTER).get(_BASE_FINGERPRINT)
 
 
-def stacks_of(tensors: Mapping[str, LazyTensor]) -> list[str]:
-    """The modules that are stacks of experts."""
+def expert_stacks(tensors: Mapping[str, LazyTensor]) -> list[str]:
+    """Returns the modules whose factors have a leading axis of experts."""
     return sorted(
-        name.removesuffix(A)
+        name.removesuffix(LORA_A)
         for name, tensor in tensors.items()
-        if name.endswith(A) and len(tensor.shape) == 3
+        if name.endswith(LORA_A) and len(tensor.shape) == 3
     )
 
 
-def wrapper_names(stacks: Collection[str]) -> dict[str, str]:
-    """PEFT wraps the experts' module once for each of its stacks, with `down_proj`, the last, outermost."""
-    names = {}
-    for stack in stacks:
-        experts, _, leaf = stack.rpartition(".")
-        inner = leaf != "down_proj" and f"{experts}.down_proj" in stacks
-        names[stack] = f"{experts}.base_layer" if inner else experts
-    return names
+def from_peft(
+    stored: Mapping[str, LazyTensor], stack_ranks: Mapping[str, int], *, text_names: bool = False
+) -> dict[str, LazyTensor]:
+    """Converts the tensors of PEFT's file to the names and shapes that `Weights` has.
+
+    `stack_ranks` has the rank of each stack of experts, which the stored shapes do not reveal.
+    """
+    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
+    if text_names:
+        tensors = {vision_name(name): tensor for name, tensor in tensors.items()}
+    for stack, wrapper in _wrapper_names(stack_ranks).items():
+        rank = stack_ranks[stack]
+        a = tensors.pop(wrapper + LORA_A, None)
+        b = tensors.pop(wrapper + LORA_B, None)
+        if a is None or b is None or not _are_flattened_experts(a, b, rank):
+            raise UserError(
+                f"{ADAPTER} has no pair of factors of rank {rank} for the experts {stack!r}"
+            )
+        tensors[stack + LORA_A], tensors[stack + LORA_B] = _unflatten_experts(a, b, rank)
+    return tensors
 
 
 def _to_peft(tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
     stored = dict(tensors)
-    for stack, wrapper in wrapper_names(stacks_of(tensors)).items():
-        stored[wrapper + A], stored[wrapper + B] = _flattened(
-            stored.pop(stack + A), stored.pop(stack + B)
-        )
+    for stack, wrapper in _wrapper_names(expert_stacks(tensors)).items():
+        a = stored.pop(stack + LORA_A)
+        b = stored.pop(stack + LORA_B)
+        stored[wrapper + LORA_A], stored[wrapper + LORA_B] = _flatten_experts(a, b)
     return {PREFIX + name: tensor for name, tensor in stored.items()}
 
 
-def from_peft(
-    stored: Mapping[str, LazyTensor], ranks: Mapping[str, int], *, text_names: bool = False
-) -> dict[str, LazyTensor]:
-    """`ranks` has the rank of each stack of experts, which its factors' shapes do not tell."""
-    tensors = {name.removeprefix(PREFIX): tensor for name, tensor in stored.items()}
-    if text_names:
-        tensors = {vision_name(name): tensor for name, tensor in tensors.items()}
-    for stack, wrapper in wrapper_names(ranks).items():
-        a, b, rank = tensors.pop(wrapper + A, None), tensors.pop(wrapper + B, None), ranks[stack]
-        if not (
-            a
-            and b
-            and len(a.shape) == len(b.shape) == 2
-            and a.shape[0] == b.shape[1]
-            and a.shape[0] % rank == 0
-        ):
-            raise UserError(
-                f"{ADAPTER} has no pair of factors of rank {rank} for the experts {stack!r}"
-            )
-        tensors[stack + A], tensors[stack + B] = _stacked(a, b, rank)
-    return tensors
+def _wrapper_names(stacks: Collection[str]) -> dict[str, str]:
+    """Returns the module under which PEFT stores the factors of each stack of experts.
+
+    PEFT wraps the experts' module once for each adapted stack. The wrapper for `down_proj` is the
+    outermost, and has the other one as its `base_layer`.
+    """
+    names = {}
+    for stack in stacks:
+        experts, _, parameter = stack.rpartition(".")
+        is_inner = parameter != "down_proj" and f"{experts}.down_proj" in stacks
+        names[stack] = f"{experts}.base_layer" if is_inner else experts
+    return names
 
 
-def _moved(name: str, old: str, new: str) -> str:
+def _replace_prefix(name: str, old: str, new: str) -> str:
     return new + name.removeprefix(old) if name.startswith(old) else name
 
 
-def _config(
-    base_model: str, rank: int, tensors: Mapping[str, LazyTensor], guards: list[str]
+def _adapter_config(
+    base_model: str, rank: int, tensors: Mapping[str, LazyTensor], guard_modules: list[str]
 ) -> dict[str, Any]:
-    # Full names: a short one can also match a vision tower or experts, and PEFT shortens a regex for MoE models.
-    stacks = stacks_of(tensors)
-    modules = {name.removesuffix(A) for name in tensors if name.endswith(A)}
-    return {
+    stacks = expert_stacks(tensors)
+    modules = {name.removesuffix(LORA_A) for name in tensors if name.endswith(LORA_A)}
+    config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base_model,
@@ -134,28 +144,47 @@ def _config(
         "lora_alpha": LORA_ALPHA,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted(modules.difference(stacks)) + guards,
-        **({"target_parameters": stacks} if stacks else {}),
+        # The names are in full. A short one could also match a vision tower or experts, and for
+        # MoE models PEFT shortens a regular expression.
+        "target_modules": sorted(modules.difference(stacks)) + guard_modules,
     }
+    if stacks:
+        config["target_parameters"] = stacks
+    return config
 
 
-def _flattened(a: LazyTensor, b: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
-    """A's rows run expert by expert, but B's columns run rank by rank."""
-    (experts, rank, inputs), outputs = a.shape, b.shape[1]
-    return (
-        LazyTensor((experts * rank, inputs), lambda: a.load().reshape(-1, inputs)),
-        LazyTensor(
-            (outputs, rank * experts), lambda: b.load().transpose(1, 2, 0).reshape(outputs, -1)
-        ),
-    )
+def _flatten_experts(a: LazyTensor, b: LazyTensor) -> tuple[LazyTensor, LazyTensor]:
+    """Converts a stack's factors to PEFT's matrices.
+
+    A goes from [experts, rank, in] to [experts * rank, in], with its rows grouped by expert.
+    B goes from [experts, out, rank] to [out, rank * experts], with its columns grouped by rank.
+    """
+    num_experts, rank, in_features = a.shape
+    out_features = b.shape[1]
+    a_shape = (num_experts * rank, in_features)
+    b_shape = (out_features, rank * num_experts)
+    flat_a = LazyTensor(a_shape, lambda: a.load().reshape(a_shape))
+    flat_b = LazyTensor(b_shape, lambda: b.load().transpose(1, 2, 0).reshape(b_shape))
+    return flat_a, flat_b
 
 
-def _stacked(a: LazyTensor, b: LazyTensor, rank: int) -> tuple[LazyTensor, LazyTensor]:
-    experts, inputs, outputs = a.shape[0] // rank, a.shape[1], b.shape[0]
-    return (
-        LazyTensor((experts, rank, inputs), lambda: a.load().reshape(experts, rank, inputs)),
-        LazyTensor(
-            (experts, outputs, rank),
-            lambda: b.load().reshape(outputs, rank, experts).transpose(2, 0, 1).copy(),
-        ),
-    )
+def _are_flattened_experts(a: LazyTensor, b: LazyTensor, rank: int) -> bool:
+    if len(a.shape) != 2 or len(b.shape) != 2:
+        return False
+    return a.shape[0] == b.shape[1] and a.shape[0] % rank == 0
+
+
+def _unflatten_experts(a: LazyTensor, b: LazyTensor, rank: int) -> tuple[LazyTensor, LazyTensor]:
+    """Does the reverse of `_flatten_experts`."""
+    num_experts = a.shape[0] // rank
+    in_features = a.shape[1]
+    out_features = b.shape[0]
+
+    def load_b() -> Array:
+        by_rank = b.load().reshape(out_features, rank, num_experts)
+        return by_rank.transpose(2, 0, 1).copy()
+
+    a_shape = (num_experts, rank, in_features)
+    stacked_a = LazyTensor(a_shape, lambda: a.load().reshape(a_shape))
+    stacked_b = LazyTensor((num_experts, out_features, rank), load_b)
+    return stacked_a, stacked_b

@@ -1,4 +1,4 @@
-"""Safetensors files, read and written one tensor at a time."""
+"""Reads and writes safetensors files one tensor at a time."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
+import ml_dtypes  # noqa: F401  (Importing it adds bfloat16 to NumPy.)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -17,10 +17,13 @@ from tinsmith.core.errors import UserError
 from tinsmith.core.training import Array
 from tinsmith.formats import checksums
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+_FLOAT32_BYTES = 4
 
 
 class LazyTensor(NamedTuple):
+    """A tensor whose shape is known, and whose values are read or computed by each `load`."""
+
     shape: tuple[int, ...]
     load: Callable[[], Array]
 
@@ -32,66 +35,74 @@ class LazyTensor(NamedTuple):
 def write_tensors(
     file: Path, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Writes fp32, with a checksum. The library's own writer needs every tensor in memory at once."""
-    entries: dict[str, object] = {
-        "__metadata__": {checksums.KEY: checksums.PLACEHOLDER, "format": "pt", **(metadata or {})}
-    }
-    end = 0
-    for name, tensor in tensors.items():
-        start, end = end, end + 4 * math.prod(tensor.shape)
-        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
-    header = json.dumps(entries, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    header = len(header).to_bytes(8, "little") + header
-    with file.open("wb") as out:
-        out.write(header)
+    """Writes the tensors as fp32, with the file's checksum in its metadata.
+
+    The library's own writer is not used, because it needs every tensor in memory at once.
+    """
+    header = _encode_header(tensors, metadata or {})
+    with file.open("wb") as stream:
+        stream.write(header)
         crc = zlib.crc32(header)
         for tensor in tensors.values():
             data = np.ascontiguousarray(tensor.load(), "<f4").reshape(tensor.shape).data
-            out.write(data)
+            stream.write(data)
             crc = zlib.crc32(data, crc)
-        out.seek(header.index(checksums.PLACEHOLDER.encode(), 8))
-        out.write(checksums.format_crc(crc).encode())
+        stream.seek(header.index(checksums.PLACEHOLDER.encode(), 8))
+        stream.write(checksums.format_crc(crc).encode())
+
+
+def _encode_header(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> bytes:
+    """Returns the 8 bytes of length and the JSON with which a safetensors file begins."""
+    entries: dict[str, object] = {
+        "__metadata__": {checksums.KEY: checksums.PLACEHOLDER, "format": "pt", **metadata}
+    }
+    start = 0
+    for name, tensor in tensors.items():
+        end = start + _FLOAT32_BYTES * math.prod(tensor.shape)
+        entries[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": [start, end]}
+        start = end
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)  # This aligns the tensors to 8 bytes.
+    return len(header).to_bytes(8, "little") + header
 
 
 def read_metadata(file: Path) -> dict[str, str]:
-    with _reading(file), safe_open(file, "numpy", backend="pread") as opened:
-        return opened.metadata() or {}
+    """Returns the metadata in a file's header, or raises `DamagedError` if the file is invalid."""
+    with _as_damaged_error(file), safe_open(file, "numpy", backend="pread") as reader:
+        return reader.metadata() or {}
 
 
 @contextlib.contextmanager
 def open_tensors(file: Path) -> Iterator[dict[str, LazyTensor]]:
-    """Each loads as fp32, until the context ends."""
+    """Yields the file's tensors by name. Each loads as fp32, and only within the block."""
+    with _as_damaged_error(file):
+        # The pages of a memory-mapped file would count as a second copy of the tensors.
+        reader = safe_open(file, "numpy", backend="pread")
 
     def load(name: str) -> Array:
-        if (dtype := opened.get_slice(name).get_dtype()) not in _FLOATS:
+        dtype = reader.get_slice(name).get_dtype()
+        if dtype not in _FLOAT_DTYPES:
             raise UserError(
-                f"{file.name}: {name!r} is of type {dtype}, not one of {', '.join(_FLOATS)}"
+                f"{file.name}: {name!r} is of type {dtype}, not one of {', '.join(_FLOAT_DTYPES)}"
             )
-        with _reading(file), np.errstate(over="ignore"):
-            array: Array = opened.get_tensor(name).astype(np.float32, copy=False)
+        with _as_damaged_error(file), np.errstate(over="ignore"):
+            array: Array = reader.get_tensor(name).astype(np.float32, copy=False)
         return array
 
-    with _reading(file):
-        opened = safe_open(
-            file, "numpy", backend="pread"
-        )  # a mapped file would count as a second copy
-    with opened:
-        names = opened.keys()
-        yield {
-            name: LazyTensor(
-                tuple(opened.get_slice(name).get_shape()), functools.partial(load, name)
-            )
-            for name in names
-        }
+    with reader:
+        tensors = {}
+        names = reader.keys()
+        for name in names:
+            shape = tuple(reader.get_slice(name).get_shape())
+            tensors[name] = LazyTensor(shape, functools.partial(load, name))
+        yield tensors
 
 
 @contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
+def _as_damaged_error(file: Path) -> Iterator[None]:
+    """Turns the library's errors into a `DamagedError`, without the path that they quote."""
     try:
         yield
     except (OSError, SafetensorError) as error:
-        reason = (
-            str(error).replace(f": {file}", "").replace(str(file), file.name)
-        )  # a client is shown no path
+        reason = str(error).replace(f": {file}", "").replace(str(file), file.name)
         raise checksums.DamagedError(f"{file.name} cannot be read: {reason}") from error

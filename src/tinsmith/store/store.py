@@ -1,4 +1,4 @@
-"""Keeps the database and the checkpoints' files in step, off the event loop."""
+"""Keeps the database and the checkpoints' files consistent with each other."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,13 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
-from tinsmith.core.errors import UserError
+from tinsmith.core.errors import UserError, translate_os_errors
 from tinsmith.core.weights import ModelState
 from tinsmith.store.checkpoints import copying, files
 from tinsmith.store.checkpoints.bucket import BucketStorage
@@ -29,14 +29,13 @@ from tinsmith.system.permissions import make_own_entries_private
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Step = Callable[[], Awaitable[None]]
 
-_THREADS = (
-    64  # they wait for a disk or a network, and a small checkpoint should not queue behind big ones
-)
+# The threads only wait for a disk or a network. There are many, so that a small checkpoint does
+# not queue behind big ones.
+_THREADS = 64
 _CHUNK_BYTES = 4 * 2**20
-_OLDER_TRIED = 3  # checkpoints that are read in the search for a whole one
-_IN_DATA_FOLDER = (
+_MAX_FALLBACK_CANDIDATES = 3  # The most checkpoints that are read in search of an intact one.
+_DATA_FOLDER_ENTRIES = (
     "checkpoints",
     "journal",
     "keys.json",
@@ -49,11 +48,16 @@ _IN_DATA_FOLDER = (
     "uploads",
 )
 
+# The store's errors go to clients, who must not learn the server's paths.
+_translate_os_errors = functools.partial(translate_os_errors, hide_paths=True)
+
 
 class Store:
-    """A checkpoint's files are complete before its row exists, and its row is gone before its files are.
+    """A server's data folder, database and checkpoint storage, which are locked until `close`.
 
-    A method that takes a `CheckpointRecord` needs it to be held.
+    A checkpoint's files are complete before its row exists, and its row is gone before its files
+    are. A method that takes a `CheckpointRecord` must be called within `hold`. All work on files
+    runs off the event loop.
     """
 
     def __init__(
@@ -64,124 +68,141 @@ class Store:
         checkpoints_base: str | None = None,
         database_url: str | None = None,
     ) -> None:
-        self._removal_listeners: list[Callable[[str], None]] = []
         self.uploads_folder = folder / "uploads"
-        self._readers: Counter[str] = Counter()
-        self._doomed: set[str] = set()
+        self._removal_listeners: list[Callable[[str], None]] = []
+        self._reader_counts: Counter[str] = Counter()
+        # The ids of deleted checkpoints whose files stay until their last reader is done.
+        self._pending_removals: set[str] = set()
         with contextlib.ExitStack() as stack:
             stack.enter_context(
                 lock_exclusively(
                     folder / "lock", folder, role="the data folder", option="--data-dir"
                 )
             )
-            make_own_entries_private(folder, _IN_DATA_FOLDER)
-            self.scratch = stack.enter_context(
-                contextlib.closing(ScratchSpace(folder / "scratch.partial"))
-            )
-            self._shelf = self._open_shelf(stack, folder, checkpoints_base)
-            self.database = stack.enter_context(
-                contextlib.closing(Database(folder, database_url, exclusive=True))
-            )
+            make_own_entries_private(folder, _DATA_FOLDER_ENTRIES)
+            self.scratch = ScratchSpace(folder / "scratch.partial")
+            stack.callback(self.scratch.close)
+            self._storage = self._open_storage(stack, folder, checkpoints_base)
+            self.database = Database(folder, database_url)
+            stack.callback(self.database.close)
             self.registry = CheckpointRegistry(self.database, clock)
-            self.records = stack.enter_context(contextlib.closing(Records(self.database, clock)))
-            self._threads = stack.enter_context(
-                ThreadPoolExecutor(_THREADS, "tinsmith-checkpoints")
-            )
-            self._tidy()
+            self.records = Records(self.database, clock)
+            stack.callback(self.records.close)
+            self._threads = ThreadPoolExecutor(_THREADS, "tinsmith-checkpoints")
+            stack.callback(self._threads.shutdown)
+            self._reconcile()
             self.close = stack.pop_all().close
 
+    def add_removal_listener(self, listener: Callable[[str], None]) -> None:
+        """Has `listener` called with the id of each checkpoint that is deleted or expires."""
+        self._removal_listeners.append(listener)
+
     async def find(self, path: CheckpointPath) -> CheckpointRecord:
+        """Returns the checkpoint at the path, or raises `NotFoundError`."""
         return await self.registry.find(path)
 
     @contextlib.asynccontextmanager
     async def hold(self, path: CheckpointPath) -> AsyncIterator[CheckpointRecord]:
-        """Finds a checkpoint, and keeps its files while they are read, even if it is deleted or overwritten."""
-        checkpoint = await self.find(
-            path
-        )  # queries answer in order, so a later removal sees this reader
-        self._readers += Counter([checkpoint.id])
+        """Finds a checkpoint, and keeps its files during the block even if it is deleted."""
+        # Queries are answered in order, so a removal that comes later will see this reader.
+        checkpoint = await self.find(path)
+        self._reader_counts[checkpoint.id] += 1
         try:
             yield checkpoint
         finally:
-            self._readers -= Counter([checkpoint.id])
-            if checkpoint.id in self._doomed and checkpoint.id not in self._readers:
-                self._doomed.remove(checkpoint.id)
-                self._threads.submit(self._shelf.remove, checkpoint.id)
+            self._release(checkpoint.id)
+
+    def _release(self, checkpoint_id: str) -> None:
+        self._reader_counts[checkpoint_id] -= 1
+        if self._reader_counts[checkpoint_id]:
+            return
+        del self._reader_counts[checkpoint_id]
+        if checkpoint_id in self._pending_removals:
+            self._pending_removals.remove(checkpoint_id)
+            self._threads.submit(self._storage.remove, checkpoint_id)
 
     async def delete(self, path: CheckpointPath) -> None:
-        await self._forget(await self.registry.remove(path))
+        await self._finish_removal(await self.registry.remove(path))
 
     async def sweep(self) -> None:
-        """Frees the space of expired checkpoints. They stop being found the moment they expire."""
-        await self._forget(await self.registry.remove_expired())
+        """Frees the space of expired checkpoints, which stop being found as soon as they expire."""
+        await self._finish_removal(await self.registry.remove_expired())
         await self.records.flush()
-        await self._run(self._shelf.sweep)
+        await self._run(self._storage.retry_removals)
 
     @contextlib.asynccontextmanager
     async def open(
         self, checkpoint: CheckpointRecord, *, optimizer: bool
     ) -> AsyncIterator[CheckpointReader]:
-        """Brings the files to the local disk, if they are elsewhere."""
-        spare = self.scratch.new_path()
-        fetching = self._threads.submit(
-            self._shelf.fetch, checkpoint.id, spare, optimizer=optimizer
+        """Yields a reader of the checkpoint, after fetching its files if they are in a bucket."""
+        download_folder = self.scratch.new_path()
+        fetch = self._threads.submit(
+            self._storage.fetch, checkpoint.id, download_folder, optimizer=optimizer
         )
         try:
-            with _explaining(f"cannot load checkpoint {checkpoint.path}"):
-                folder = await asyncio.wrap_future(fetching)
-            yield CheckpointReader(
-                checkpoint,
-                folder,
-                optimizer,
-                self.scratch,
-                functools.partial(self._older_whole, checkpoint, optimizer=optimizer),
-            )
+            with _translate_os_errors(f"cannot load checkpoint {checkpoint.path}"):
+                folder = await asyncio.wrap_future(fetch)
+            find_older = functools.partial(self._find_older_intact, checkpoint, optimizer=optimizer)
+            yield CheckpointReader(checkpoint, folder, optimizer, self.scratch, find_older)
         finally:
-            fetching.add_done_callback(
-                lambda _: self.scratch.delete(spare)
-            )  # a cancelled fetch may still be writing
+            # If the caller was cancelled, the fetch may still be writing.
+            fetch.add_done_callback(lambda _: self.scratch.delete(download_folder))
 
     async def read(self, checkpoint: CheckpointRecord, *, optimizer: bool) -> ModelState:
-        async with self.open(checkpoint, optimizer=optimizer) as opened:
-            return await opened.state()
+        """Reads a checkpoint into memory."""
+        async with self.open(checkpoint, optimizer=optimizer) as reader:
+            return await reader.state()
 
     async def base_fingerprint(self, checkpoint: CheckpointRecord) -> str | None:
-        """Returns the fingerprint of the checkpoint's base model, if its manifest can be read and has one."""
+        """Returns the fingerprint of the checkpoint's base model, or None if it cannot be read."""
         try:
-            size = (await self.sizes(checkpoint))[files.MANIFEST]
-            text = await self._run(self._shelf.read, checkpoint.id, files.MANIFEST, 0, size)
+            sizes = await self.sizes(checkpoint)
+            text = await self._run(
+                self._storage.read, checkpoint.id, files.MANIFEST, 0, sizes[files.MANIFEST]
+            )
             return files.CheckpointManifest.model_validate_json(text).base_fingerprint
         except (OSError, UserError, KeyError, ValueError):
             return None
 
     async def sizes(self, checkpoint: CheckpointRecord) -> dict[str, int]:
-        """Of each file, by name."""
-        with _explaining(f"the files of {checkpoint.path} cannot be read"):
-            return await self._run(self._shelf.sizes, checkpoint.id)
+        """Returns the size in bytes of each of the checkpoint's files, by name."""
+        with _translate_os_errors(f"the files of {checkpoint.path} cannot be read"):
+            return await self._run(self._storage.sizes, checkpoint.id)
 
     async def stream(
         self, checkpoint: CheckpointRecord, name: str, start: int, end: int
     ) -> AsyncIterator[bytes]:
-        for at in range(start, end, _CHUNK_BYTES):
-            with _explaining(f"{name} of {checkpoint.path} cannot be read"):
+        """Yields the bytes of one of the checkpoint's files from `start` up to `end`, in chunks."""
+        for chunk_start in range(start, end, _CHUNK_BYTES):
+            chunk_end = min(chunk_start + _CHUNK_BYTES, end)
+            with _translate_os_errors(f"{name} of {checkpoint.path} cannot be read"):
                 chunk = await self._run(
-                    self._shelf.read, checkpoint.id, name, at, min(at + _CHUNK_BYTES, end)
+                    self._storage.read, checkpoint.id, name, chunk_start, chunk_end
                 )
             yield chunk
 
     async def save(
         self, path: CheckpointPath, base_model: str, state: ModelState, options: SaveOptions
     ) -> None:
-        await self._add(
-            path,
-            options,
-            lambda folder: files.write_checkpoint(folder, base_model, state, str(path)),
-        )
+        """Saves a state as a checkpoint. Two saves to one path must not overlap."""
+
+        def write(folder: Path) -> None:
+            files.write_checkpoint(folder, base_model, state, str(path))
+
+        await self._add(path, options, write)
 
     async def save_folder(
-        self, path: CheckpointPath, source: Path, options: SaveOptions, add_run: _Step | None = None
+        self,
+        path: CheckpointPath,
+        source: Path,
+        options: SaveOptions,
+        add_run: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Makes a checkpoint from the files of another. `add_run` is called only once the files are stored."""
+        """Saves a copy of the checkpoint in the folder `source`, encrypted if the options say so.
+
+        `add_run` records the run that the new checkpoint belongs to. It is called only once the
+        files are stored, so that a failed copy leaves no run behind.
+        """
 
         def write(folder: Path) -> None:
             if options.recipients:
@@ -191,118 +212,117 @@ class Store:
 
         await self._add(path, options, write, add_run)
 
-    async def _older_whole(
-        self, damaged: CheckpointRecord, *, optimizer: bool
-    ) -> CheckpointRecord | None:
-        """Finds the newest whole checkpoint that the same run saved before this one, and that its reader may see."""
-        candidates = [
-            each
-            for each in await self.registry.of_run(damaged.path.run)
-            if each.created_at < damaged.created_at
-            and each.path.kind == damaged.path.kind
-            and (each.public or not damaged.public)
-        ]
-        for candidate in candidates[:_OLDER_TRIED]:
-            with contextlib.suppress(UserError):
-                async with (
-                    self.hold(candidate.path) as held,
-                    self.open(held, optimizer=optimizer) as opened,
-                ):
-                    await self._run(
-                        functools.partial(
-                            files.verify_checkpoint, opened.folder, optimizer=optimizer
-                        )
-                    )
-                return held
-        return None
-
     async def _add(
         self,
         path: CheckpointPath,
         options: SaveOptions,
         write: Callable[[Path], None],
-        add_run: _Step | None = None,
+        add_run: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """Two calls for one path must not overlap."""
+        """Stores the folder that `write` creates, and then adds the checkpoint's row."""
         if options.id and await self.registry.has(options.id):
             return
-        await self._forget(await self.registry.remove_expired())
+        await self._finish_removal(await self.registry.remove_expired())
         if not options.overwrite and await self.registry.is_taken(path):
             remedy = ", or pass overwrite=True" if path.kind == "weights" else ""
             raise UserError(f"checkpoint {path} already exists. Choose another name{remedy}")
-        new_id = options.id or uuid.uuid4().hex
-        with _explaining(f"the server could not write {path}"):
-            sizes = await self._run(self._shelf.put, new_id, write)
-        size, encrypted = sum(sizes.values()), copying.is_encrypted(sizes)
+        checkpoint_id = options.id or uuid.uuid4().hex
+        with _translate_os_errors(f"the server could not write {path}"):
+            sizes = await self._run(self._storage.put, checkpoint_id, write)
         try:
             if add_run:
                 await add_run()
-            replaced = await self.registry.add(
-                new_id, path, options, size_bytes=size, encrypted=encrypted
+            replaced_ids = await self.registry.add(
+                checkpoint_id,
+                path,
+                options,
+                size_bytes=sum(sizes.values()),
+                encrypted=copying.is_encrypted(sizes),
             )
         except Exception:
-            if not await self.registry.has(new_id):  # a commit can succeed and its answer be lost
-                await self._remove_files([new_id])
+            # The commit may have succeeded, and only its answer have been lost.
+            if not await self.registry.has(checkpoint_id):
+                await self._remove_files([checkpoint_id])
                 raise
         else:
-            await self._remove_files(replaced)
+            await self._remove_files(replaced_ids)
 
-    def add_removal_listener(self, listener: Callable[[str], None]) -> None:
-        """Has `listener` called with the id of each checkpoint that is deleted or expires."""
-        self._removal_listeners.append(listener)
+    async def _find_older_intact(
+        self, damaged: CheckpointRecord, *, optimizer: bool
+    ) -> CheckpointRecord | None:
+        """Returns the newest intact checkpoint that the same run saved before the damaged one.
 
-    async def _forget(self, ids: list[str]) -> None:
-        for checkpoint_id in ids:
+        If the damaged one is public, the reader may be another user, so the older one must be too.
+        """
+        candidates = [
+            candidate
+            for candidate in await self.registry.of_run(damaged.path.run)
+            if candidate.created_at < damaged.created_at
+            and candidate.path.kind == damaged.path.kind
+            and (candidate.public or not damaged.public)
+        ]
+        verify = functools.partial(files.verify_checkpoint, optimizer=optimizer)
+        for candidate in candidates[:_MAX_FALLBACK_CANDIDATES]:
+            with contextlib.suppress(UserError):
+                async with (
+                    self.hold(candidate.path) as checkpoint,
+                    self.open(checkpoint, optimizer=optimizer) as reader,
+                ):
+                    await self._run(verify, reader.folder)
+                return checkpoint
+        return None
+
+    async def _finish_removal(self, checkpoint_ids: list[str]) -> None:
+        """Tells the listeners of checkpoints whose rows are gone, and removes their files."""
+        for checkpoint_id in checkpoint_ids:
             for listener in self._removal_listeners:
                 listener(checkpoint_id)
-        await self._remove_files(ids)
+        await self._remove_files(checkpoint_ids)
 
-    async def _remove_files(self, ids: list[str]) -> None:
-        self._doomed.update(self._readers.keys() & ids)
-        await asyncio.gather(
-            *(self._run(self._shelf.remove, unread) for unread in set(ids) - self._doomed)
-        )
+    async def _remove_files(self, checkpoint_ids: list[str]) -> None:
+        """Removes the files of the checkpoints, or for a held one leaves that to `_release`."""
+        self._pending_removals.update(self._reader_counts.keys() & checkpoint_ids)
+        unheld_ids = set(checkpoint_ids) - self._pending_removals
+        await asyncio.gather(*(self._run(self._storage.remove, unheld) for unheld in unheld_ids))
 
-    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._threads.submit(work, *arguments))
+    async def _run(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
-    def _open_shelf(
-        self, stack: contextlib.ExitStack, folder: Path, base: str | None
+    def _open_storage(
+        self, stack: contextlib.ExitStack, data_folder: Path, checkpoints_base: str | None
     ) -> CheckpointStorage:
-        if base is None:
-            return LocalStorage(folder / "checkpoints", shared=False)
-        if "://" in (name := base.removeprefix("file://")) or not name:
-            return BucketStorage(base, folder / "unfinished", self.scratch.new_path)
-        named = Path(name).expanduser().absolute()
+        if checkpoints_base is None:
+            return LocalStorage(data_folder / "checkpoints", shared=False)
+        location = checkpoints_base.removeprefix("file://")
+        if "://" in location or not location:
+            return BucketStorage(
+                checkpoints_base, data_folder / "unfinished", self.scratch.new_path
+            )
+        folder = Path(location).expanduser().absolute()
         stack.enter_context(
             lock_exclusively(
-                named / ".lock", named, role="a checkpoint folder", option="--checkpoints-base"
+                folder / ".lock", folder, role="a checkpoint folder", option="--checkpoints-base"
             )
         )
-        make_own_entries_private(named, [".lock", f"{ID_PATTERN}*"])
-        return LocalStorage(named, shared=True)
+        make_own_entries_private(folder, [".lock", f"{ID_PATTERN}*"])
+        return LocalStorage(folder, shared=True)
 
-    def _tidy(self) -> None:
-        name, known = self._shelf.name, self.registry.ids_now()
-        with _explaining(f"cannot keep checkpoints in {name}"):
-            present = self._shelf.tidy(known)
-        # A crash in mid-save can leave one, but so can a lost database, and then it is somebody's only copy.
-        for orphan in sorted(present - known):
+    def _reconcile(self) -> None:
+        """Cleans up after a crash, and warns of differences between the files and the database."""
+        location = self._storage.name
+        registered_ids = self.registry.all_ids_blocking()
+        with _translate_os_errors(f"cannot keep checkpoints in {location}"):
+            stored_ids = self._storage.recover(registered_ids)
+        # A crash during a save can leave files without a row. So can the loss of the database, and
+        # then they are somebody's only copy, so they are never deleted.
+        for orphan in sorted(stored_ids - registered_ids):
             logger.warning(
-                "%s/%s is not in the database. Delete it if you do not need it.", name, orphan
+                "%s/%s is not in the database. Delete it if you do not need it.", location, orphan
             )
-        if absent := known - present:
+        missing_ids = registered_ids - stored_ids
+        if missing_ids:
             logger.warning(
                 "%s lacks the folders of %d checkpoints. Is --checkpoints-base right?",
-                name,
-                len(absent),
+                location,
+                len(missing_ids),
             )
-
-
-@contextlib.contextmanager
-def _explaining(what: str) -> Iterator[None]:
-    """The text of an `OSError` names a path of the server's, and its `strerror` does not."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"{what}: {error.strerror or type(error).__name__}") from error

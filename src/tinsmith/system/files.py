@@ -15,6 +15,10 @@ from tinsmith.system.permissions import PRIVATE_FOLDER
 PARTIAL_SUFFIX = ".partial"  # It marks a file or folder that is still being written or deleted.
 
 
+class LockedError(UserError):
+    """Another process holds the lock on a folder or a database."""
+
+
 def replace_file(file: Path, chunks: Iterable[bytes], mode: int = 0o666) -> None:
     """Writes the chunks as the file's new content, so that a crash leaves the old or the new.
 
@@ -103,6 +107,6 @@ def lock_exclusively(
         try:
             return filelock.FileLock(lock_file, timeout=0, thread_local=False).acquire()
         except filelock.Timeout:
-            raise UserError(
+            raise LockedError(
                 f"another {holder} is using {resource}. Give this one its own {option}"
             ) from None

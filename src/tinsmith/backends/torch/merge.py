@@ -76,7 +76,7 @@ class Merger:
         """Writes the weights, with the base model's own config and tokenizer files."""
         self.save_weights(folder)
         self._add_unused_tensors(folder)
-        model_files.copy_companions(self._source, folder)
+        model_files.copy_config_and_tokenizer(self._source, folder)
         model_files.describe_weights(folder, self._dtype, untied=self._untied)
         if not model_files.has_tokenizer(folder):
             logger.warning("%s has no tokenizer, so the exported model has none.", self._name)

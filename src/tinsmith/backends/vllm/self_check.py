@@ -7,7 +7,7 @@ import numpy as np
 
 from tinsmith.core.model_metadata import LoRATarget
 from tinsmith.core.training import Array
-from tinsmith.formats.peft_layout import A, B
+from tinsmith.formats.peft_layout import LORA_A, LORA_B
 
 CHECK_PROMPT = np.arange(1, 13)
 # Only one token is allowed, so replies from different weights can be compared token by token.
@@ -35,6 +35,8 @@ def check_adapter_tensors(
     for target in targets:
         a_std = target.in_features**-0.5
         b_std = _LORA_B_STD if layer_pattern(target) == active_pattern else 0.0
-        tensors[target.name + A] = rng.normal(0, a_std, (*target.stack, 1, target.in_features))
-        tensors[target.name + B] = rng.normal(0, b_std, (*target.stack, target.out_features, 1))
+        tensors[target.name + LORA_A] = rng.normal(0, a_std, (*target.stack, 1, target.in_features))
+        tensors[target.name + LORA_B] = rng.normal(
+            0, b_std, (*target.stack, target.out_features, 1)
+        )
     return tensors

@@ -1,4 +1,4 @@
-"""Refuses weights that were trained on another base model than the one that they are about to be used with."""
+"""Rejects weights that were trained on another base model than the one that is in use."""
 
 import functools
 import logging
@@ -12,17 +12,16 @@ from tinsmith.formats.fingerprint import are_different_models, fingerprint_of
 logger = logging.getLogger(__name__)
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-_STATES_A_SIZE = re.compile(
-    r"(?<![a-z\d])\d+(\.\d+)?[bm](?![a-z\d])", re.IGNORECASE
-)  # as published names do
-_IN_HUB_CACHE = re.compile(r".*/models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+")
+# A parameter count, such as "8B" or "135m", which the name of a published model usually has.
+_MODEL_SIZE = re.compile(r"(?<![a-z\d])\d+(\.\d+)?[bm](?![a-z\d])", re.IGNORECASE)
+_HUB_CACHE_PATH = re.compile(r".*/models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+")
 
 
 def check_fingerprint(
-    trained_on: str, recorded: str | None, base_model: str, fingerprint: str | None
+    trained_on: str, trained_on_fingerprint: str | None, base_model: str, fingerprint: str | None
 ) -> None:
-    """Raises `UserError` if the `recorded` fingerprint of the model `trained_on` is not that of `base_model`."""
-    if not are_different_models(recorded, fingerprint):
+    """Raises `UserError` if the two models' fingerprints are both known and differ."""
+    if not are_different_models(trained_on_fingerprint, fingerprint):
         return
     if canonical_name(trained_on) == base_model:
         raise UserError(
@@ -37,45 +36,49 @@ def check_fingerprint(
     )
 
 
-def check_base(
+def check_base_model(
     trained_on: str,
-    recorded: str | None,
+    trained_on_fingerprint: str | None,
     base_model: str,
     fingerprint: str | None,
     *,
     named_in: str,
-    is_ours: bool,
+    written_by_tinsmith: bool,
 ) -> None:
-    """Raises `UserError` unless the model `trained_on` is `base_model`, by the best evidence that there is.
+    """Raises `UserError` unless `trained_on` is `base_model`, by the best evidence that there is.
 
-    That is the `recorded` fingerprint, or else the files of the model `trained_on`, or else the two names. `named_in`
-    is the file that names the model, and `is_ours` says whether Tinsmith wrote it.
+    That is the recorded fingerprint, or else the files of the model `trained_on`, or else the two
+    names. `named_in` is the file that names `trained_on`.
     """
     trained_on = canonical_name(trained_on)
-    if recorded is None and trained_on == base_model:
+    has_same_name = trained_on == base_model
+    if trained_on_fingerprint is None and has_same_name:
         return
-    recorded = recorded or fingerprint_of(trained_on)
-    check_fingerprint(trained_on, recorded, base_model, fingerprint)
-    if (recorded and fingerprint) or trained_on == base_model:
+    trained_on_fingerprint = trained_on_fingerprint or fingerprint_of(trained_on)
+    check_fingerprint(trained_on, trained_on_fingerprint, base_model, fingerprint)
+    if (trained_on_fingerprint and fingerprint) or has_same_name:
         return
-    if _is_hub_name(trained_on) and _is_hub_name(base_model):
-        is_plausible = trained_on.lower() == base_model.lower()
-    elif not is_ours and (
-        _is_hub_name(trained_on) or _STATES_A_SIZE.search(_last_name(trained_on))
-    ):
-        is_plausible = _short_name(trained_on) == _short_name(base_model)
-    else:
-        is_plausible = True  # a folder may have been renamed, and what an earlier release saved must go on opening
-    if not is_plausible:
+    if not _may_name_same_model(trained_on, base_model, written_by_tinsmith):
         raise UserError(
             f"it was trained on {trained_on}, not on {base_model}. "
             f"If those are the same weights, change the name in {named_in}"
         )
-    _say_assumed(named_in, trained_on, base_model)
+    _warn_of_assumption(named_in, trained_on, base_model)
 
 
-@functools.lru_cache(maxsize=8)  # a run checks a folder before the model loads, and again after
-def _say_assumed(named_in: str, trained_on: str, base_model: str) -> None:
+def _may_name_same_model(trained_on: str, base_model: str, written_by_tinsmith: bool) -> bool:
+    if _is_hub_name(trained_on) and _is_hub_name(base_model):
+        return trained_on.lower() == base_model.lower()
+    looks_published = _is_hub_name(trained_on) or _MODEL_SIZE.search(_bare_name(trained_on))
+    if looks_published and not written_by_tinsmith:
+        return _normalised_name(trained_on) == _normalised_name(base_model)
+    # A folder may have been renamed, and what an earlier release saved must still open.
+    return True
+
+
+# The cache makes it warn only once, though a run checks both before and after the model loads.
+@functools.lru_cache(maxsize=8)
+def _warn_of_assumption(named_in: str, trained_on: str, base_model: str) -> None:
     logger.warning(
         "%s names %s, which is taken to be the same model as %s.", named_in, trained_on, base_model
     )
@@ -85,11 +88,13 @@ def _is_hub_name(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name)) and not os.path.isdir(name)
 
 
-def _short_name(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", _last_name(name).lower())
+def _normalised_name(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", _bare_name(name).lower())
 
 
-def _last_name(name: str) -> str:
-    """Returns the name without its owner or parent folders, as a download of the model would be called."""
-    cached = _IN_HUB_CACHE.fullmatch(name)
-    return cached[1] if cached else os.path.basename(name.rstrip("/")).rpartition("--")[2]
+def _bare_name(name: str) -> str:
+    """Returns the model's name without its owner or parent folders."""
+    in_hub_cache = _HUB_CACHE_PATH.fullmatch(name)
+    if in_hub_cache:
+        return in_hub_cache[1]
+    return os.path.basename(name.rstrip("/")).rpartition("--")[2]

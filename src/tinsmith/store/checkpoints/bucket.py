@@ -1,4 +1,7 @@
-"""Keeps checkpoints' files in a bucket, as ID/FILE. They pass through the local disk, and through memory in parts."""
+"""Keeps checkpoints' files in a cloud bucket, under the keys ID/FILE.
+
+Files pass through the local disk on their way up and down, and through memory only in parts.
+"""
 
 import contextlib
 import errno
@@ -16,26 +19,30 @@ from tinsmith.store.checkpoints.storage import ID_PATTERN
 logger = logging.getLogger(__name__)
 
 _PART_BYTES = 8 * 2**20
-_MAX_PARTS = 10_000  # S3's limit for one file
-_PARTS_AT_ONCE = 4
+_MAX_PARTS = 10_000  # This is S3's limit for one file.
+_CONCURRENT_PARTS = 4
 
 
 class BucketStorage:
-    """A bucket cannot rename, so an empty file in `marks` stands for each id whose files are not whole.
+    """A `CheckpointStorage` in a bucket.
 
-    The marks are local, so a server never takes another's upload for a leftover, and they can be made in an outage.
+    A bucket cannot rename a folder atomically. While an id's files are being uploaded or deleted,
+    an empty marker file of that name therefore exists in `markers_folder`. The markers are local,
+    so a server never mistakes another's upload for a leftover, and can write them in an outage.
     """
 
-    def __init__(self, url: str, marks: Path, new_path: Callable[[], Path]) -> None:
-        self._objects = cloud_client.connect(url)
+    def __init__(
+        self, url: str, markers_folder: Path, new_scratch_path: Callable[[], Path]
+    ) -> None:
+        self._client = cloud_client.connect(url)
         self.name = url.rstrip("/")
-        self._marks = marks
-        self._new_path = new_path
-        self._unremoved: set[str] = set()
-        self._sweeping = threading.Lock()
+        self._markers_folder = markers_folder
+        self._new_scratch_path = new_scratch_path
+        self._failed_removals: set[str] = set()
+        self._retry_lock = threading.Lock()
 
     def put(self, checkpoint_id: str, write: Callable[[Path], None]) -> dict[str, int]:
-        folder = self._new_path()
+        folder = self._new_scratch_path()
         try:
             write(folder)
             return self._upload(checkpoint_id, folder)
@@ -43,104 +50,107 @@ class BucketStorage:
             shutil.rmtree(folder, ignore_errors=True)
 
     def sizes(self, checkpoint_id: str) -> dict[str, int]:
-        if sizes := self._list(checkpoint_id):
-            return sizes
-        raise OSError(errno.ENOENT, "its files are missing from the bucket")
+        sizes = self._list_files(checkpoint_id)
+        if not sizes:
+            raise OSError(errno.ENOENT, "its files are missing from the bucket")
+        return sizes
 
     def read(self, checkpoint_id: str, name: str, start: int, end: int) -> bytes:
-        with self._reporting():
-            return bytes(self._objects.get_range(f"{checkpoint_id}/{name}", start=start, end=end))
+        with self._as_os_error():
+            return bytes(self._client.get_range(f"{checkpoint_id}/{name}", start=start, end=end))
 
-    def fetch(self, checkpoint_id: str, spare: Path, *, optimizer: bool) -> Path:
-        spare.mkdir(parents=True)
+    def fetch(self, checkpoint_id: str, download_folder: Path, *, optimizer: bool) -> Path:
+        download_folder.mkdir(parents=True)
         for name, size in self.sizes(checkpoint_id).items():
             if optimizer or name != files.OPTIMIZER:
-                self._download(checkpoint_id, spare / name, size)
-        return spare
+                self._download(checkpoint_id, download_folder / name, size)
+        return download_folder
 
     def remove(self, checkpoint_id: str) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not keep files in the bucket
-            self._mark(checkpoint_id)
+        with contextlib.suppress(OSError):  # A full disk must not keep files in the bucket.
+            self._mark_unfinished(checkpoint_id)
         try:
-            self._clear(checkpoint_id)
-            (self._marks / checkpoint_id).unlink(missing_ok=True)
+            self._delete_files(checkpoint_id)
+            (self._markers_folder / checkpoint_id).unlink(missing_ok=True)
         except OSError:
-            self._unremoved.add(checkpoint_id)
+            self._failed_removals.add(checkpoint_id)
 
-    def tidy(self, known: Collection[str]) -> set[str]:
-        for mark in list(self._marks.glob(ID_PATTERN)):
-            if mark.name in known:  # a power cut brought it back
-                mark.unlink()
+    def recover(self, registered_ids: Collection[str]) -> set[str]:
+        for marker in list(self._markers_folder.glob(ID_PATTERN)):
+            if marker.name in registered_ids:  # A power cut undid the marker's deletion.
+                marker.unlink()
             else:
-                self.remove(mark.name)
-        with self._reporting():
-            return {
-                name
-                for name in self._objects.list_with_delimiter()["common_prefixes"]
-                if re.fullmatch(ID_PATTERN, name)
-            }
+                self.remove(marker.name)
+        with self._as_os_error():
+            prefixes = self._client.list_with_delimiter()["common_prefixes"]
+        return {prefix for prefix in prefixes if re.fullmatch(ID_PATTERN, prefix)}
 
-    def sweep(self) -> None:
-        with self._sweeping:
-            while self._unremoved:
-                self.remove(checkpoint_id := self._unremoved.pop())
-                if checkpoint_id in self._unremoved:
+    def retry_removals(self) -> None:
+        with self._retry_lock:
+            while self._failed_removals:
+                checkpoint_id = self._failed_removals.pop()
+                self.remove(checkpoint_id)
+                if checkpoint_id in self._failed_removals:  # The outage is not over.
                     return
 
     def _upload(self, checkpoint_id: str, folder: Path) -> dict[str, int]:
         sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-        with (
-            self._sweeping
-        ):  # a save that is repeated must not be swept away with its first attempt
-            self._unremoved.discard(checkpoint_id)
-        self._mark(checkpoint_id)
+        # A repeated save has the id of its first attempt, whose removal must not now be retried.
+        with self._retry_lock:
+            self._failed_removals.discard(checkpoint_id)
+        self._mark_unfinished(checkpoint_id)
         try:
-            self._clear(checkpoint_id)
+            self._delete_files(checkpoint_id)
             for name, size in sizes.items():
-                part = max(_PART_BYTES, size // _MAX_PARTS + 1)
-                with self._reporting():
-                    key = f"{checkpoint_id}/{name}"
-                    self._objects.put(
-                        key, folder / name, chunk_size=part, max_concurrency=_PARTS_AT_ONCE
+                with self._as_os_error():
+                    self._client.put(
+                        f"{checkpoint_id}/{name}",
+                        folder / name,
+                        chunk_size=max(_PART_BYTES, size // _MAX_PARTS + 1),
+                        max_concurrency=_CONCURRENT_PARTS,
                     )
         except OSError:
             self.remove(checkpoint_id)
             raise
-        (self._marks / checkpoint_id).unlink()
+        (self._markers_folder / checkpoint_id).unlink()
         return sizes
 
     def _download(self, checkpoint_id: str, target: Path, size: int) -> None:
-        def copy(start: int) -> None:
+        def download_part(start: int) -> None:
             part = self.read(checkpoint_id, target.name, start, min(start + _PART_BYTES, size))
             with target.open("r+b") as file:
                 file.seek(start)
                 file.write(part)
 
         target.touch()
-        with ThreadPoolExecutor(_PARTS_AT_ONCE, "tinsmith-bucket") as threads:
-            list(threads.map(copy, range(0, size, _PART_BYTES)))
+        with ThreadPoolExecutor(_CONCURRENT_PARTS, "tinsmith-bucket") as threads:
+            list(threads.map(download_part, range(0, size, _PART_BYTES)))
 
-    def _mark(self, checkpoint_id: str) -> None:
-        self._marks.mkdir(exist_ok=True)
-        (self._marks / checkpoint_id).touch()
+    def _mark_unfinished(self, checkpoint_id: str) -> None:
+        self._markers_folder.mkdir(exist_ok=True)
+        (self._markers_folder / checkpoint_id).touch()
 
-    def _list(self, checkpoint_id: str) -> dict[str, int]:
-        with self._reporting():
-            found = self._objects.list_with_delimiter(checkpoint_id)["objects"]
-        # Some tools add an empty object for the folder itself.
-        return {
-            each["path"].partition("/")[2]: each["size"] for each in found if "/" in each["path"]
-        }
+    def _list_files(self, checkpoint_id: str) -> dict[str, int]:
+        """Returns the size of each of the id's files, by name."""
+        with self._as_os_error():
+            objects = self._client.list_with_delimiter(checkpoint_id)["objects"]
+        sizes = {}
+        for entry in objects:
+            _, slash, name = entry["path"].partition("/")
+            if slash:  # Some tools add an empty object for the folder itself.
+                sizes[name] = entry["size"]
+        return sizes
 
-    def _clear(self, checkpoint_id: str) -> None:
-        for name in self._list(checkpoint_id):
-            with self._reporting():
-                self._objects.delete(f"{checkpoint_id}/{name}")
+    def _delete_files(self, checkpoint_id: str) -> None:
+        for name in self._list_files(checkpoint_id):
+            with self._as_os_error():
+                self._client.delete(f"{checkpoint_id}/{name}")
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _as_os_error(self) -> Iterator[None]:
+        """Logs a failure of the bucket in detail, and raises an `OSError` that a client may see."""
         try:
             yield
-        except Exception as error:  # the library's errors share no narrower class
-            logger.warning("%s failed: %s", self.name, cloud_client.details(error))
-            raise OSError(errno.EIO, cloud_client.reason(error)) from None
+        except Exception as error:  # The library's errors share no narrower class.
+            logger.warning("%s failed: %s", self.name, cloud_client.operator_message(error))
+            raise OSError(errno.EIO, cloud_client.client_message(error)) from None

@@ -1,4 +1,4 @@
-"""The files in which a checkpoint or an adapter keeps its `ChatFormat`, and its form as JSON."""
+"""Reads and writes a `ChatFormat`, as JSON and as the files beside a checkpoint or an adapter."""
 
 import dataclasses
 from pathlib import Path
@@ -6,31 +6,32 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from tinsmith.core.chat_format import ChatFormat
+from tinsmith.core.errors import invalid_fields
 from tinsmith.formats import model_files
 from tinsmith.formats.checksums import DamagedError
+from tinsmith.formats.json_files import read_text
 
-SETTINGS = "chat_format.json"  # all but the template
+SETTINGS = "chat_format.json"  # It holds every field but the template, which has its own file.
 NAMES = (model_files.TEMPLATE, SETTINGS)
 
 _CODEC = TypeAdapter(ChatFormat)
 
 
 def chat_format_json(chat: ChatFormat) -> str:
+    """Returns the fields that are not at their defaults, as JSON."""
     return _CODEC.dump_json(chat, exclude_defaults=True, fallback=str).decode()
 
 
-def parse_chat_format(text: str | bytes, where: str) -> ChatFormat:
+def parse_chat_format(text: str | bytes, source: str) -> ChatFormat:
+    """Parses the JSON of `chat_format_json`, or raises a `DamagedError` that names its source."""
     try:
         return _CODEC.validate_json(text)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise DamagedError(
-            f"{where} is damaged: {': '.join([*map(str, first['loc']), first['msg']])}"
-        ) from error
+        raise DamagedError(f"{source} is damaged: {invalid_fields(error)[0]}") from error
 
 
 def write_chat_format(folder: Path, chat: ChatFormat) -> None:
-    """Writes only the files that have something to say."""
+    """Writes the template's file and the settings' file, each only if it would not be empty."""
     if chat.template:
         (folder / model_files.TEMPLATE).write_bytes(chat.template.encode())
     settings = dataclasses.replace(chat, template=None)
@@ -39,19 +40,11 @@ def write_chat_format(folder: Path, chat: ChatFormat) -> None:
 
 
 def read_chat_format(folder: Path) -> ChatFormat:
-    """Returns an empty format if the folder has neither file."""
+    """Reads the folder's chat format, which is empty if the folder has neither file."""
     settings = parse_chat_format(_read_if_present(folder / SETTINGS) or "{}", SETTINGS)
-    return dataclasses.replace(
-        settings, template=_read_if_present(folder / model_files.TEMPLATE) or None
-    )
+    template = _read_if_present(folder / model_files.TEMPLATE)
+    return dataclasses.replace(settings, template=template or None)
 
 
 def _read_if_present(file: Path) -> str:
-    if not file.is_file():
-        return ""
-    try:
-        return file.read_text(encoding="utf-8-sig")
-    except UnicodeError as error:
-        raise DamagedError(f"{file.name} cannot be read: it is not UTF-8") from error
-    except OSError as error:
-        raise DamagedError(f"{file.name} cannot be read: {error.strerror}") from error
+    return read_text(file) if file.is_file() else ""

@@ -1,6 +1,7 @@
-"""Connects to the bucket that an s3://, gs:// or az:// address names, and checks that it can be used."""
+"""Connects to the bucket at an s3://, gs:// or az:// URL through obstore, and explains its errors."""
 
 import datetime
+import functools
 import os
 import re
 import uuid
@@ -13,33 +14,39 @@ if TYPE_CHECKING:
     from obstore.store import ClientConfig, ObjectStore, S3Credential
 
 _EXTRAS = {"s3": "aws", "gs": "gcp", "az": "azure"}
-_ADDRESS = re.compile(r"(s3|gs|az)://([\w.-]+)(?:/([^?#]*))?", re.ASCII)
-_CLIENT: "ClientConfig" = {"timeout": "120s"}  # for one part of a file
+_BUCKET_URL = re.compile(r"(s3|gs|az)://([\w.-]+)(?:/([^?#]*))?", re.ASCII)
+_CLIENT_OPTIONS: "ClientConfig" = {"timeout": "120s"}  # The timeout is for one part of a file.
+# botocore renews credentials at least ten minutes before they expire.
+_AWS_CREDENTIAL_LIFETIME = datetime.timedelta(minutes=9)
 
 
 def connect(url: str) -> "ObjectStore":
-    if not (match := _ADDRESS.fullmatch(url)):  # it is not quoted, because it may hold a key
+    """Returns a client for the bucket and prefix, or raises `UserError` if they cannot be used."""
+    match = _BUCKET_URL.fullmatch(url)
+    if not match:
+        # The message does not quote the URL, which may hold a key.
         raise UserError(
-            "--checkpoints-base must be a folder, or s3://, "
-            "gs:// or az://BUCKET/PREFIX with no keys or options in it"
+            "--checkpoints-base must be a folder, or s3://, gs:// or az://BUCKET/PREFIX "
+            "with no keys or options in it"
         )
+    scheme, bucket, path = match.groups(default="")
     try:
-        make = _maker(match[1], match[2], (match[3] or "").strip("/") or None)
-        _probe(make(retry_config={"max_retries": 2}))
-        return make(retry_config={"retry_timeout": datetime.timedelta(minutes=1)})
+        create_client = _client_factory(scheme, bucket, prefix=path.strip("/") or None)
+        _check_access(create_client(retry_config={"max_retries": 2}))
+        return create_client(retry_config={"retry_timeout": datetime.timedelta(minutes=1)})
     except ImportError:
-        extra = _EXTRAS[match[1]]
+        extra = _EXTRAS[scheme]
         raise UserError(
-            f"{match[1]}:// needs the {extra} extra: pip install 'tinsmith[{extra}]'"
+            f"{scheme}:// needs the {extra} extra: pip install 'tinsmith[{extra}]'"
         ) from None
-    except Exception as error:  # the libraries' errors share no narrower class
+    except Exception as error:  # The libraries' errors share no narrower class.
         raise UserError(
-            f"cannot keep checkpoints in {url}: {reason(error)} ({details(error)})"
+            f"cannot keep checkpoints in {url}: {client_message(error)} ({operator_message(error)})"
         ) from None
 
 
-def reason(error: Exception) -> str:
-    """For a client: it names no address."""
+def client_message(error: Exception) -> str:
+    """Describes a bucket's error to the server's client, without naming any address."""
     text = str(error)
     if re.search("NoSuchBucket|ContainerNotFound|bucket does not exist", text):
         return "the bucket does not exist"
@@ -52,63 +59,68 @@ def reason(error: Exception) -> str:
     return "the bucket cannot be used"
 
 
-def details(error: Exception) -> str:
-    """For the operator. A query and a reply's body can both hold a token, so they are left out."""
-    first = re.sub(r"(?<=[^<])\?\S*", "", str(error).partition("\n")[0].partition("<")[0]).rstrip(
-        ": "
-    )
-    code = re.search(r"<Code>(\w+)</Code>", str(error))
-    return f"{first}: {code[1]}" if code else first
+def operator_message(error: Exception) -> str:
+    """Describes a bucket's error to the operator.
+
+    It leaves out a URL's query and a reply's XML body, since both can hold a token.
+    """
+    text = str(error)
+    first_line = text.partition("\n")[0]
+    before_body = first_line.partition("<")[0]
+    summary = re.sub(r"(?<=[^<])\?\S*", "", before_body).rstrip(": ")
+    code = re.search(r"<Code>(\w+)</Code>", text)
+    return f"{summary}: {code[1]}" if code else summary
 
 
-def _maker(scheme: str, bucket: str, prefix: str | None) -> "Callable[..., ObjectStore]":
+def _client_factory(scheme: str, bucket: str, prefix: str | None) -> "Callable[..., ObjectStore]":
     from obstore.store import AzureStore, GCSStore, S3Store
 
-    kind: Any = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}[scheme]
-    options = _aws_options() if scheme == "s3" else {"client_options": _CLIENT}
-    return lambda **more: kind(bucket, prefix=prefix, **options, **more)
+    store_class: Any = {"s3": S3Store, "gs": GCSStore, "az": AzureStore}[scheme]
+    options = _aws_options() if scheme == "s3" else {"client_options": _CLIENT_OPTIONS}
+    return functools.partial(store_class, bucket, prefix=prefix, **options)
 
 
 def _aws_options() -> dict[str, Any]:
-    """Found as the `aws` command finds them. obstore alone knows nothing of profiles or of single sign-on."""
+    """Finds the credentials, region and endpoint as the `aws` command does.
+
+    It uses botocore, because obstore knows nothing of profiles or of single sign-on.
+    """
     import botocore.session  # type: ignore[import-untyped]
 
     session = botocore.session.get_session()
-    if (found := session.get_credentials()) is None:
+    credentials = session.get_credentials()
+    if credentials is None:
         raise UserError(
             "no AWS credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
             "or AWS_PROFILE"
         )
 
-    def credentials() -> "S3Credential":
-        keys = (
-            found.get_frozen_credentials()
-        )  # which botocore renews ten minutes or more before they expire
-        expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=9)
+    def provide_credentials() -> "S3Credential":
+        keys = credentials.get_frozen_credentials()
         return {
             "access_key_id": keys.access_key,
             "secret_access_key": keys.secret_key,
             "token": keys.token,
-            "expires_at": expiry,
+            "expires_at": datetime.datetime.now(datetime.UTC) + _AWS_CREDENTIAL_LIFETIME,
         }
 
     region = os.environ.get("AWS_REGION") or session.get_config_variable("region") or "us-east-1"
     endpoint = session.create_client("s3", region).meta.endpoint_url
-    client = _CLIENT | {"allow_http": endpoint.startswith("http://")}
     return {
-        "credential_provider": credentials,
+        "credential_provider": provide_credentials,
         "region": region,
         "endpoint": endpoint,
-        "client_options": client,
+        "client_options": _CLIENT_OPTIONS | {"allow_http": endpoint.startswith("http://")},
     }
 
 
-def _probe(objects: "ObjectStore") -> None:
-    """Does all that a server will need to. It lists first, because some services make a bucket that is written to."""
+def _check_access(client: "ObjectStore") -> None:
+    """Lists, writes, reads and deletes, as a server will need to."""
     name = f".probe-{uuid.uuid4().hex}"
-    objects.list_with_delimiter(name)
-    objects.put(name, b"tinsmith")
+    # Listing comes first, because some services create a missing bucket when it is written to.
+    client.list_with_delimiter(name)
+    client.put(name, b"tinsmith")
     try:
-        objects.get_range(name, start=0, end=1)
+        client.get_range(name, start=0, end=1)
     finally:
-        objects.delete(name)
+        client.delete(name)

@@ -1,4 +1,14 @@
-"""A checkpoint on disk: a PEFT adapter or a whole model's weights, with our manifest and perhaps more beside it."""
+"""Reads and writes a checkpoint's folder, one tensor at a time.
+
+    tinsmith.json               the `CheckpointManifest`
+    adapter_config.json         for LoRA, PEFT's config
+    adapter_model.safetensors   for LoRA, the factors under PEFT's names
+    model.safetensors           for full fine-tuning, the parameters
+    value_head.safetensors      for a critic, the value head
+    optimizer.safetensors       Adam's moments and any accumulated gradient, if they were saved
+
+The files of `chat_files` are there too if the model has a chat format of its own.
+"""
 
 import contextlib
 import dataclasses
@@ -7,6 +17,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
 from pydantic import Field
 
 from tinsmith.core.errors import UserError
@@ -18,6 +29,7 @@ from tinsmith.core.weights import (
     ModelState,
     OptimizerState,
     Weights,
+    lora_modules,
 )
 from tinsmith.formats import checksums, peft_layout
 from tinsmith.formats.json_files import Versioned, read_versioned
@@ -26,6 +38,8 @@ from tinsmith.store.checkpoints.chat_files import read_chat_format, write_chat_f
 from tinsmith.store.checkpoints.peft_import import open_adapter
 from tinsmith.system.files import atomic_folder
 
+# Version 1 had only plain LoRA. Version 2 added full fine-tuning, value heads, experts and
+# `spec.modules`, and version 3 added `text_names`. The defaults of `CheckpointManifest` read them all.
 FORMAT_VERSION = 3
 
 MANIFEST = "tinsmith.json"
@@ -33,45 +47,57 @@ MODEL = "model.safetensors"
 VALUE = "value_head.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 
-# What the two files' own checksums leave out. A user may say where the base model is now, and a damaged fingerprint
-# or checksum shows when it is compared.
+# The prefixes of the tensors' names in the optimizer's file.
+_EXP_AVG = "exp_avg."
+_EXP_AVG_SQ = "exp_avg_sq."
+_GRADIENT = "gradient."
+
+# The keys that the checksums of the two JSON files leave out. A user may edit the base model's
+# location, and damage to a fingerprint or a checksum shows anyway when it is compared.
 _EDITABLE_IN_MANIFEST = ("base_model", "path", "base_fingerprint", "checksums")
 _EDITABLE_IN_PEFT_CONFIG = ("base_model_name_or_path", "revision", "inference_mode", "task_type")
-# Tensors of Nemotron-H and LongCat. Releases that wrote no checksums had other layers of theirs under `train_mlp`.
-_REGROUPED = re.compile(r"\.(mixer|self_attn\.0)\.")
+# This matches layers of Nemotron-H and LongCat. The releases that wrote no checksums sorted those
+# models' layers into `train_attn` and `train_mlp` differently.
+_REGROUPED_LAYER = re.compile(r"\.(mixer|self_attn\.0)\.")
 
 
 class CheckpointManifest(Versioned):
+    """The content of `tinsmith.json`."""
+
     base_model: str
     spec: ModelSpec
-    optimizer_steps: int | None = Field(ge=0)
-    path: str | None  # lets a folder be told from the others without the database
-    expert_stacks: list[str] = Field(
-        default=[]
-    )  # PEFT's names and shapes do not tell which modules these are
-    text_names: bool = False  # see `Weights`
-    # Checkpoints of earlier releases lack these two, and those releases ignore them.
+    optimizer_steps: int | None = Field(ge=0)  # None if the checkpoint has no optimizer.
+    path: str | None  # The `tinker://` path, which identifies the folder without the database.
+    # The modules that are stacks of experts, which PEFT's names and shapes do not reveal.
+    expert_stacks: list[str] = Field(default=[])
+    text_names: bool = False  # See `Weights`.
+    # The checkpoints of earlier releases lack the next two fields.
     base_fingerprint: str | None = None
-    checksums: dict[str, str] = Field(default={})  # by the file's name
+    checksums: dict[str, str] = Field(default={})  # The checksum of each other file, by name.
 
 
 def write_checkpoint(
     folder: Path, base_model: str, state: ModelState, path: str | None = None
 ) -> None:
-    """The folder appears whole and flushed to disk, or not at all."""
-    weights, optimizer = state.weights, state.optimizer
+    """Writes a state as a checkpoint. The folder appears complete and flushed, or not at all."""
+    weights = state.weights
+    optimizer = state.optimizer
     with atomic_folder(folder) as partial:
-        tensors = _lazy(weights.tensors)
         manifest = _write_weights(
-            partial, base_model, weights.base_fingerprint, weights.spec, tensors, weights.text_names
+            partial,
+            base_model,
+            weights.base_fingerprint,
+            weights.spec,
+            _as_lazy(weights.tensors),
+            weights.text_names,
         )
         write_chat_format(partial, weights.chat)
         if optimizer:
-            moments = _lazy(optimizer.exp_avg, "exp_avg.") | _lazy(
-                optimizer.exp_avg_sq, "exp_avg_sq."
-            )
-            write_tensors(partial / OPTIMIZER, moments | _lazy(state.gradient or {}, "gradient."))
-        _complete_manifest(partial, manifest, path, optimizer.steps if optimizer else None)
+            tensors = _as_lazy(optimizer.exp_avg, _EXP_AVG)
+            tensors |= _as_lazy(optimizer.exp_avg_sq, _EXP_AVG_SQ)
+            tensors |= _as_lazy(state.gradient or {}, _GRADIENT)
+            write_tensors(partial / OPTIMIZER, tensors)
+        _finish_manifest(partial, manifest, path, optimizer.steps if optimizer else None)
 
 
 def import_adapter(
@@ -82,77 +108,88 @@ def import_adapter(
     path: str | None,
     fingerprint: str | None = None,
 ) -> ModelSpec:
-    """Writes a checkpoint that computes what the PEFT LoRA folder `source` does, or raises `UserError`."""
+    """Converts the PEFT LoRA adapter in `source` into a checkpoint, and returns its spec.
+
+    Raises `UserError` if no checkpoint could compute exactly what the adapter does.
+    """
     with open_adapter(source, layers) as (spec, tensors), atomic_folder(folder) as partial:
         manifest = _write_weights(
             partial, base_model, fingerprint, spec, tensors, layers.text_names
         )
-        _complete_manifest(partial, manifest, path, None)
+        _finish_manifest(partial, manifest, path, optimizer_steps=None)
     return spec
 
 
 def read_manifest(folder: Path) -> CheckpointManifest:
+    """Reads a checkpoint's manifest, or raises `UserError` if it is damaged or too new."""
     manifest = read_versioned(folder / MANIFEST, CheckpointManifest, FORMAT_VERSION)
     checksums.verify_json(folder / MANIFEST, _EDITABLE_IN_MANIFEST)
     return manifest
 
 
 def write_manifest(folder: Path, manifest: CheckpointManifest) -> None:
-    (folder / MANIFEST).write_bytes(
-        checksums.json_with_checksum(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST)
-    )
-
-
-def stored_spec(manifest: CheckpointManifest, tensor_names: Iterable[str]) -> ModelSpec:
-    """Returns the manifest's spec, which lists the adapted layers if its groups no longer stand for those."""
-    modules = sorted({name.rpartition(".lora_")[0] for name in tensor_names if ".lora_" in name})
-    if manifest.checksums or manifest.spec.modules or not any(map(_REGROUPED.search, modules)):
-        return manifest.spec
-    return dataclasses.replace(manifest.spec, modules=tuple(modules))
+    content = checksums.json_with_checksum(manifest.model_dump(mode="json"), _EDITABLE_IN_MANIFEST)
+    (folder / MANIFEST).write_bytes(content)
 
 
 def verify_checkpoint(folder: Path, *, optimizer: bool) -> None:
-    """Raises `DamagedError` unless the files are as they were saved. `optimizer` includes the optimizer's."""
+    """Raises `DamagedError` unless the files are as they were saved.
+
+    The optimizer's file is verified only if `optimizer` is set.
+    """
     manifest = read_manifest(folder)
-    tensor_files = [_weights_file(manifest.spec)]
+    tensor_files = [weights_file(manifest.spec)]
     if manifest.spec.value_head:
         tensor_files.append(VALUE)
     if optimizer and manifest.optimizer_steps is not None:
         tensor_files.append(OPTIMIZER)
+    # Reading the header detects a file that was cut short, even one that has no checksum.
     for name in tensor_files:
-        read_metadata(
-            folder / name
-        )  # which notices a file that has been cut short, even one without a checksum
-    for name in dict.fromkeys([*tensor_files, *sorted(manifest.checksums.keys() - {OPTIMIZER})]):
+        read_metadata(folder / name)
+    other_files = sorted(manifest.checksums.keys() - {OPTIMIZER, *tensor_files})
+    for name in [*tensor_files, *other_files]:
         verify_file(folder, manifest, name)
 
 
 def verify_file(folder: Path, manifest: CheckpointManifest, name: str) -> None:
+    """Raises `DamagedError` unless one of the checkpoint's files is as it was saved."""
+    expected = manifest.checksums.get(name)
     if name == peft_layout.CONFIG:
-        checksums.verify_json(folder / name, _EDITABLE_IN_PEFT_CONFIG, manifest.checksums.get(name))
+        checksums.verify_json(folder / name, _EDITABLE_IN_PEFT_CONFIG, expected)
     else:
-        checksums.verify(folder / name, manifest.checksums.get(name))
+        checksums.verify(folder / name, expected)
+
+
+def weights_file(spec: ModelSpec) -> str:
+    """Returns the name of the file that holds a checkpoint's trained weights."""
+    return peft_layout.ADAPTER if spec.is_lora else MODEL
 
 
 @contextlib.contextmanager
 def open_weights(
     folder: Path, manifest: CheckpointManifest, *, verify: bool = True
 ) -> Iterator[dict[str, LazyTensor]]:
-    """What `Weights` would hold but for a value head, to be loaded a tensor at a time."""
+    """Yields the tensors of the weights file, named and shaped as in `Weights`.
+
+    They do not include a value head.
+    """
     spec = manifest.spec
-    with open_tensors(folder / _weights_file(spec)) as stored:
+    with open_tensors(folder / weights_file(spec)) as stored:
         if verify:
-            verify_file(folder, manifest, _weights_file(spec))
-        ranks = dict.fromkeys(manifest.expert_stacks, spec.rank)
-        yield (
-            peft_layout.from_peft(stored, ranks, text_names=manifest.text_names)
-            if spec.is_lora
-            else stored
-        )
+            verify_file(folder, manifest, weights_file(spec))
+        if spec.is_lora:
+            ranks = dict.fromkeys(manifest.expert_stacks, spec.rank)
+            yield peft_layout.from_peft(stored, ranks, text_names=manifest.text_names)
+        else:
+            yield stored
 
 
 def read_checkpoint(folder: Path, *, optimizer: bool | None) -> ModelState:
-    """`optimizer=None` reads it if it is there."""
+    """Verifies a checkpoint and reads it into memory.
+
+    `optimizer` is true to require the optimizer's state, false to skip it, and None to read it if
+    it is there.
+    """
     with open_checkpoint(folder, optimizer=optimizer, load=dict) as state:
         return state
 
@@ -163,9 +200,12 @@ def open_checkpoint(
     *,
     optimizer: bool | None,
     verify: bool = True,
-    load: Callable[[Mapping[str, Array]], Mapping[str, Array]] = lambda on: on,
+    load: Callable[[Mapping[str, Array]], Mapping[str, Array]] = lambda tensors: tensors,
 ) -> Iterator[ModelState]:
-    """The same, but a tensor is read each time that it is asked for, until the context ends."""
+    """Yields a checkpoint's state, whose tensors are read from disk at each access in the block.
+
+    `optimizer` is as in `read_checkpoint`. `load` is applied to each mapping of tensors.
+    """
     manifest = read_manifest(folder)
     if optimizer and manifest.optimizer_steps is None:
         raise UserError(
@@ -174,13 +214,10 @@ def open_checkpoint(
         )
     if verify:
         verify_checkpoint(folder, optimizer=optimizer is not False)
-    with contextlib.ExitStack() as stack:
-        stored = stack.enter_context(open_weights(folder, manifest, verify=False))
-        if manifest.spec.value_head:
-            stored |= stack.enter_context(open_tensors(folder / VALUE))
+    with _open_trained_tensors(folder, manifest) as tensors:
         weights = Weights(
-            stored_spec(manifest, stored),
-            load(_OnDisk(stored)),
+            _effective_spec(manifest, tensors),
+            load(_TensorsOnDisk(tensors)),
             text_names=manifest.text_names,
             base_fingerprint=manifest.base_fingerprint,
             chat=read_chat_format(folder),
@@ -188,20 +225,61 @@ def open_checkpoint(
         if optimizer is False or manifest.optimizer_steps is None:
             yield ModelState(weights)
             return
-        stored = stack.enter_context(open_tensors(folder / OPTIMIZER))
-        first, second, gradient = (
-            load(_OnDisk(stored, each)) for each in ("exp_avg.", "exp_avg_sq.", "gradient.")
-        )
-        yield ModelState(
-            weights, OptimizerState(manifest.optimizer_steps, first, second), gradient or None
-        )
+        with open_tensors(folder / OPTIMIZER) as optimizer_tensors:
+            exp_avg = load(_TensorsOnDisk(optimizer_tensors, _EXP_AVG))
+            exp_avg_sq = load(_TensorsOnDisk(optimizer_tensors, _EXP_AVG_SQ))
+            gradient = load(_TensorsOnDisk(optimizer_tensors, _GRADIENT))
+            optimizer_state = OptimizerState(manifest.optimizer_steps, exp_avg, exp_avg_sq)
+            yield ModelState(weights, optimizer_state, gradient or None)
 
 
-class _OnDisk(Mapping[str, Array]):
+def read_placeholder_weights(folder: Path) -> Weights:
+    """Returns weights that take no memory, and that fit a model exactly when the checkpoint's do.
+
+    Each tensor is a constant, broadcast to the real tensor's shape. No checksum is verified.
+    """
+
+    def placeholder(name: str, tensor: LazyTensor) -> Array:
+        # A LoRA factor B of zeros has no effect, so it fits even a model that lacks its layer.
+        has_effect = name.endswith(peft_layout.LORA_B) and tensor.load().any()
+        return np.broadcast_to(np.float32(has_effect), tensor.shape)
+
+    manifest = read_manifest(folder)
+    with _open_trained_tensors(folder, manifest) as tensors:
+        placeholders = {name: placeholder(name, tensor) for name, tensor in tensors.items()}
+        spec = _effective_spec(manifest, tensors)
+        return Weights(spec, placeholders, base_fingerprint=manifest.base_fingerprint)
+
+
+@contextlib.contextmanager
+def _open_trained_tensors(
+    folder: Path, manifest: CheckpointManifest
+) -> Iterator[dict[str, LazyTensor]]:
+    """Yields the weights together with the value head, if there is one. It verifies nothing."""
+    with contextlib.ExitStack() as stack:
+        tensors = stack.enter_context(open_weights(folder, manifest, verify=False))
+        if manifest.spec.value_head:
+            tensors |= stack.enter_context(open_tensors(folder / VALUE))
+        yield tensors
+
+
+def _effective_spec(manifest: CheckpointManifest, tensor_names: Iterable[str]) -> ModelSpec:
+    """Returns the manifest's spec, with the layers listed if its groups now mean other layers."""
+    if manifest.checksums or manifest.spec.modules:
+        return manifest.spec
+    modules = sorted(lora_modules(tensor_names))
+    if not any(_REGROUPED_LAYER.search(module) for module in modules):
+        return manifest.spec
+    return dataclasses.replace(manifest.spec, modules=tuple(modules))
+
+
+class _TensorsOnDisk(Mapping[str, Array]):
+    """The tensors whose names begin with `prefix`, without it. Each access reads from disk."""
+
     def __init__(self, tensors: Mapping[str, LazyTensor], prefix: str = "") -> None:
         self._tensors = {
-            name.removeprefix(prefix): each
-            for name, each in tensors.items()
+            name.removeprefix(prefix): tensor
+            for name, tensor in tensors.items()
             if name.startswith(prefix)
         }
 
@@ -224,9 +302,9 @@ def _write_weights(
     text_names: bool,
 ) -> CheckpointManifest:
     """Writes the weights' files, and returns the part of the manifest that describes them."""
-    value = {name: tensor for name, tensor in tensors.items() if name.startswith(f"{VALUE_HEAD}.")}
-    tensors = {name: tensor for name, tensor in tensors.items() if name not in value}
-    stacks = peft_layout.stacks_of(tensors)
+    prefix = f"{VALUE_HEAD}."
+    value_head = {name: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in value_head}
     text_names = text_names and spec.is_lora and peft_layout.has_vision_names(tensors)
     if spec.is_lora:
         peft_layout.write_adapter(
@@ -235,30 +313,26 @@ def _write_weights(
     else:
         write_tensors(folder / MODEL, tensors)
     if spec.value_head:
-        write_tensors(folder / VALUE, value)
-    # The oldest version that describes it, so that an older release opens all that it can read rightly.
-    plain = spec.is_lora and not spec.value_head and spec.modules is None and not stacks
+        write_tensors(folder / VALUE, value_head)
     return CheckpointManifest(
-        format_version=3 if text_names else 1 if plain else 2,
+        format_version=FORMAT_VERSION,
         base_model=base_model,
         spec=spec,
         optimizer_steps=None,
         path=None,
-        expert_stacks=stacks,
+        expert_stacks=peft_layout.expert_stacks(tensors),
         text_names=text_names,
         base_fingerprint=fingerprint,
     )
 
 
-def _complete_manifest(
+def _finish_manifest(
     folder: Path, manifest: CheckpointManifest, path: str | None, optimizer_steps: int | None
 ) -> None:
-    """Completes the manifest with the checksums of the files in the folder, so it is written after them."""
-    sums = {file.name: _checksum_of(file) for file in sorted(folder.iterdir())}
-    whole = manifest.model_copy(
-        update={"path": path, "optimizer_steps": optimizer_steps, "checksums": sums}
-    )
-    write_manifest(folder, whole)
+    """Writes the manifest with the checksums of all files in the folder, so it must come last."""
+    file_checksums = {file.name: _checksum_of(file) for file in sorted(folder.iterdir())}
+    fields = {"path": path, "optimizer_steps": optimizer_steps, "checksums": file_checksums}
+    write_manifest(folder, manifest.model_copy(update=fields))
 
 
 def _checksum_of(file: Path) -> str:
@@ -267,9 +341,5 @@ def _checksum_of(file: Path) -> str:
     return checksums.checksum_of(file)
 
 
-def _weights_file(spec: ModelSpec) -> str:
-    return peft_layout.ADAPTER if spec.is_lora else MODEL
-
-
-def _lazy(tensors: Mapping[str, Array], prefix: str = "") -> dict[str, LazyTensor]:
+def _as_lazy(tensors: Mapping[str, Array], prefix: str = "") -> dict[str, LazyTensor]:
     return {prefix + name: LazyTensor.of(array) for name, array in tensors.items()}

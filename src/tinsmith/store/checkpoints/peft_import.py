@@ -1,4 +1,8 @@
-"""Reads a PEFT LoRA folder that was made elsewhere, as an adapter of ours that computes the same."""
+"""Reads a PEFT LoRA adapter from another trainer, as a Tinsmith adapter that computes the same.
+
+Tinsmith's adapters have one rank and a fixed alpha. Factors of lower rank are therefore padded with
+zeros, and each layer's own scale is folded into its B. What cannot be converted exactly is rejected.
+"""
 
 import contextlib
 import math
@@ -13,15 +17,15 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 from tinsmith.core.errors import UserError
 from tinsmith.core.limits import MAX_RANK
 from tinsmith.core.training import Array
-from tinsmith.core.weights import LAYER_GROUPS, LORA_ALPHA, BaseLayers, ModelSpec
+from tinsmith.core.weights import LAYER_GROUPS, LORA_ALPHA, BaseLayers, ModelSpec, lora_modules
 from tinsmith.formats import checksums
 from tinsmith.formats.json_files import read_json
 from tinsmith.formats.peft_layout import (
     ADAPTER,
     CONFIG,
+    LORA_A,
+    LORA_B,
     PREFIX,
-    A,
-    B,
     from_peft,
     text_name,
     vision_name,
@@ -30,46 +34,46 @@ from tinsmith.formats.tensor_files import LazyTensor, open_tensors
 
 T = TypeVar("T")
 
-_STACKS = ("gate_up_proj", "up_proj", "down_proj")
-# The other ways to start change the base model's weights too.
-_PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
-# These only steer training, or choose layers, which the tensors show. Any other setting that is on is refused.
-_HARMLESS = {
-    *(
-        "auto_mapping",
-        "base_model_name_or_path",
-        "inference_mode",
-        "peft_version",
-        "revision",
-        "task_type",
-    ),
-    *(
-        "target_modules",
-        "exclude_modules",
-        "layers_to_transform",
-        "layers_pattern",
-        "ensure_weight_tying",
-    ),
-    *(
-        "eva_config",
-        "fan_in_fan_out",
-        "lora_dropout",
-        "megatron_core",
-        "qalora_group_size",
-        "runtime_config",
-    ),
+# The axis of the rank in A, [..., rank, in_features], and in B, [..., out_features, rank].
+_RANK_AXIS_A = -2
+_RANK_AXIS_B = -1
+_EXPERT_PARAMETERS = ("gate_up_proj", "up_proj", "down_proj")
+# The other values of `init_lora_weights` change the base model's weights too.
+_PLAIN_INITS = (True, False, None, "gaussian", "eva", "orthogonal")
+# These keys of the config are ignored. Any other key that is switched on is rejected.
+_IGNORED_KEYS = {
+    # These only describe the adapter.
+    "auto_mapping",
+    "base_model_name_or_path",
+    "inference_mode",
+    "peft_version",
+    "revision",
+    "task_type",
+    # These choose the layers, which the tensors show too.
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "ensure_weight_tying",
+    # These only affected training.
+    "eva_config",
+    "fan_in_fan_out",
+    "lora_dropout",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
 }
 
 
-class _Kind(BaseModel):
+class _PeftType(BaseModel):
     peft_type: str
 
 
-class _Base(BaseModel):
+class _BaseModelName(BaseModel):
     base_model_name_or_path: str | None = None
 
 
-class _Config(_Kind):
+class _PeftLoraConfig(_PeftType):
     model_config = ConfigDict(extra="allow")
 
     r: int = Field(ge=1)
@@ -85,17 +89,21 @@ class _Config(_Kind):
         return _first_match(self.rank_pattern, module, self.r)
 
     def scale(self, module: str) -> float:
+        """Returns the factor by which PEFT multiplies the module's B @ A."""
         rank = self.rank(module)
-        return _first_match(self.alpha_pattern, module, self.lora_alpha) / (
-            math.sqrt(rank) if self.use_rslora else rank
-        )
+        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
 @contextlib.contextmanager
 def open_adapter(
     folder: Path, base: BaseLayers
 ) -> Iterator[tuple[ModelSpec, dict[str, LazyTensor]]]:
-    """The tensors are laid out as in `Weights`. Their values are checked as they load, within the context."""
+    """Yields the adapter's spec and its converted tensors, named and shaped as in `Weights`.
+
+    The tensors can be loaded only within the block. Loading one that is not finite raises
+    `UserError`, as does opening an adapter that cannot be converted.
+    """
     config = _read_config(folder / CONFIG)
     if not (folder / ADAPTER).exists() and (folder / "adapter_model.bin").exists():
         raise UserError(
@@ -103,65 +111,49 @@ def open_adapter(
         )
     with open_tensors(folder / ADAPTER) as stored:
         checksums.verify(folder / ADAPTER)
-        factors = _factors(stored, base)
-        ranks = {stack: config.rank(stack) for stack in _stacks(config, factors)}
-        factors = from_peft(factors, ranks)
-        modules = _acting_modules(factors, base)
-        rank = max(map(config.rank, modules.values()))
-        if rank > MAX_RANK:
-            raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
-        tensors: dict[str, LazyTensor] = {}
-        for name, module in modules.items():
-            _check_pair(module, factors, config.rank(module), axes=3 if module in ranks else 2)
-            scale = config.scale(module) * rank / LORA_ALPHA
-            tensors[name + A] = _converted(module + A, factors[module + A], -2, rank, 1)
-            tensors[name + B] = _converted(module + B, factors[module + B], -1, rank, scale)
-        groups = {base.groups[name] for name in modules}
-        yield (
-            ModelSpec(
-                rank, modules=tuple(modules), **{group: group in groups for group in LAYER_GROUPS}
-            ),
-            tensors,
-        )
+        yield _convert_adapter(config, stored, base)
 
 
-def stated_rank(folder: Path) -> int:
-    """The config's `r`, which some layers may depart from."""
+def read_rank(folder: Path) -> int:
+    """Returns the config's `r`, which some layers may depart from."""
     return _read_config(folder / CONFIG).r
 
 
-def stated_ranks(folder: Path) -> set[int]:
+def read_ranks(folder: Path) -> set[int]:
     """Returns each rank that the config gives to any layer."""
     config = _read_config(folder / CONFIG)
-    return {config.r, *(config.rank_pattern or {}).values()}
+    rank_pattern = config.rank_pattern or {}
+    return {config.r, *rank_pattern.values()}
 
 
-def stated_base(folder: Path) -> str | None:
-    return read_json(folder / CONFIG, _Base).base_model_name_or_path
+def read_base_model(folder: Path) -> str | None:
+    """Returns the base model that the config names, if it names one."""
+    return read_json(folder / CONFIG, _BaseModelName).base_model_name_or_path
 
 
-def _read_config(file: Path) -> _Config:
-    if (kind := read_json(file, _Kind).peft_type) != "LORA":
-        raise UserError(f"{CONFIG}: peft_type is {kind!r}, and only 'LORA' is offered")
-    config = read_json(file, _Config)
-    refused = {
-        name: value
-        for name, value in (config.model_extra or {}).items()
-        if value and name not in _HARMLESS
-    }
+def _read_config(file: Path) -> _PeftLoraConfig:
+    """Reads the config, or raises `UserError` if it asks for more than plain LoRA."""
+    peft_type = read_json(file, _PeftType).peft_type
+    if peft_type != "LORA":
+        raise UserError(f"{CONFIG}: peft_type is {peft_type!r}, and only 'LORA' is offered")
+    config = read_json(file, _PeftLoraConfig)
+    extra = config.model_extra or {}
+    unsupported = {key: value for key, value in extra.items() if value and key not in _IGNORED_KEYS}
     if config.bias not in (None, "none"):
-        refused["bias"] = config.bias
-    if config.init_lora_weights not in _PLAIN_STARTS:
-        refused["init_lora_weights"] = config.init_lora_weights
-    for name, value in refused.items():
+        unsupported["bias"] = config.bias
+    if config.init_lora_weights not in _PLAIN_INITS:
+        unsupported["init_lora_weights"] = config.init_lora_weights
+    if unsupported:
+        key, value = next(iter(unsupported.items()))
         raise UserError(
-            f"{CONFIG}: {name[:80]}={value!r:.80} is not offered. "
+            f"{CONFIG}: {key[:80]}={value!r:.80} is not offered. "
             "Only plain LoRA on an unchanged base is"
         )
     return config
 
 
 def _first_match(patterns: Mapping[str, T] | None, module: str, default: T) -> T:
+    """Returns the value of the first pattern that matches the end of the name, as PEFT does."""
     for pattern, value in (patterns or {}).items():
         try:
             if re.fullmatch(rf"(.*\.)?({pattern})", module):
@@ -173,45 +165,33 @@ def _first_match(patterns: Mapping[str, T] | None, module: str, default: T) -> T
     return default
 
 
-def _own_name(module: str, base: BaseLayers) -> str | None:
-    """The base model's name for the layer, if LoRA reaches it."""
-    if module.rpartition(".")[2] == "unembed_tokens":  # hosted Tinker's name
-        return next(name for name, group in base.groups.items() if group == "train_unembed")
-    return next(
-        (name for name in (module, vision_name(module), text_name(module)) if name in base.groups),
-        None,
-    )
+def _convert_adapter(
+    config: _PeftLoraConfig, stored: Mapping[str, LazyTensor], base: BaseLayers
+) -> tuple[ModelSpec, dict[str, LazyTensor]]:
+    factors = _extract_factors(stored, base)
+    stack_ranks = {stack: config.rank(stack) for stack in _find_expert_stacks(config, factors)}
+    factors = from_peft(factors, stack_ranks)
+    modules_by_layer = _match_layers(factors, base)
+    rank = max(config.rank(module) for module in modules_by_layer.values())
+    if rank > MAX_RANK:
+        raise UserError(f"{CONFIG}: rank {rank} is above the limit of {MAX_RANK}")
+    tensors = {}
+    for layer, module in modules_by_layer.items():
+        ndim = 3 if module in stack_ranks else 2
+        _check_shapes(module, factors, config.rank(module), ndim)
+        # Tinsmith multiplies B @ A by LORA_ALPHA / rank, which this scale cancels.
+        scale = config.scale(module) * rank / LORA_ALPHA
+        tensors[layer + LORA_A] = _scale_and_pad(factors, module + LORA_A, _RANK_AXIS_A, rank, 1)
+        tensors[layer + LORA_B] = _scale_and_pad(
+            factors, module + LORA_B, _RANK_AXIS_B, rank, scale
+        )
+    adapted_groups = {base.groups[layer] for layer in modules_by_layer}
+    group_flags = {group: group in adapted_groups for group in LAYER_GROUPS}
+    return ModelSpec(rank, modules=tuple(modules_by_layer), **group_flags), tensors
 
 
-def _acting_modules(factors: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, str]:
-    """From the base model's name to the file's. A layer out of reach is left out if its B is zero: it does nothing."""
-    modules: dict[str, str] = {}
-    for module in sorted({name.rpartition(".lora_")[0] for name in factors}):
-        if module.endswith((".experts", ".base_layer")):
-            raise UserError(
-                f"{ADAPTER} adapts {module!r}, "
-                f"but target_parameters in {CONFIG} does not say which part"
-            )
-        for factor in (module + A, module + B):
-            if factor not in factors:
-                raise UserError(f"{ADAPTER} lacks {factor!r}")
-        name = _own_name(module, base)
-        if name is None:
-            if factors[module + B].load().any():
-                raise UserError(
-                    f"{ADAPTER} changes {module!r:.200}, "
-                    "which is no layer that LoRA reaches in this model"
-                )
-        elif modules.setdefault(name, module) != module:
-            raise UserError(
-                f"{ADAPTER} adapts {name!r} twice, as {modules[name]!r} and {module!r:.200}"
-            )
-    if not modules:
-        raise UserError(f"{ADAPTER} adapts no layer that LoRA reaches in this model")
-    return modules
-
-
-def _factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, LazyTensor]:
+def _extract_factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, LazyTensor]:
+    """Returns the LoRA factors without PEFT's prefix, and rejects any other trained tensor."""
     factors = {}
     for key, tensor in stored.items():
         name = key.removeprefix(PREFIX)
@@ -224,7 +204,7 @@ def _factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, La
                     "The output head was changed, or the adapter was made for another model"
                 )
             continue
-        if not name.endswith((A, B)) or name in factors:
+        if not name.endswith((LORA_A, LORA_B)) or name in factors:
             raise UserError(
                 f"{ADAPTER}: {key!r:.200} is not a LoRA factor of a linear layer, "
                 "which is all that is offered"
@@ -240,43 +220,95 @@ def _factors(stored: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, La
     return factors
 
 
-def _stacks(config: _Config, factors: Mapping[str, LazyTensor]) -> set[str]:
-    """The file names only the experts' module. Which of its parameters were adapted is in the config."""
-    targets = tuple(f".{target}" for target in config.target_parameters or [])
+def _find_expert_stacks(config: _PeftLoraConfig, factors: Mapping[str, LazyTensor]) -> set[str]:
+    """Returns the adapted stacks of experts, such as `...mlp.experts.down_proj`.
+
+    The tensors name only the experts' module. The config says which of its parameters they adapt.
+    """
+    targets = config.target_parameters or []
     for target in targets:
-        if target.rpartition(".")[2] not in (*_STACKS, "weight"):
+        if target.rpartition(".")[2] not in (*_EXPERT_PARAMETERS, "weight"):
+            offered = ", ".join(_EXPERT_PARAMETERS)
+            raise UserError(f"{CONFIG}: target_parameters has {target!r:.80}. Offered: {offered}")
+    suffixes = tuple(f".{target}" for target in targets)
+    stacks = set()
+    for module in lora_modules(factors):
+        if module.endswith(".experts"):
+            candidates = (f"{module}.{parameter}" for parameter in _EXPERT_PARAMETERS)
+            stacks.update(stack for stack in candidates if f".{stack}".endswith(suffixes))
+    return stacks
+
+
+def _match_layers(factors: Mapping[str, LazyTensor], base: BaseLayers) -> dict[str, str]:
+    """Returns the adapter's name for each layer that it adapts, keyed by the base model's name.
+
+    A module that LoRA does not reach in this model is left out if its B is zero, since it then has
+    no effect.
+    """
+    modules_by_layer: dict[str, str] = {}
+    for module in sorted(lora_modules(factors)):
+        if module.endswith((".experts", ".base_layer")):
             raise UserError(
-                f"{CONFIG}: target_parameters has {target[1:]!r:.80}. Offered: {', '.join(_STACKS)}"
+                f"{ADAPTER} adapts {module!r}, "
+                f"but target_parameters in {CONFIG} does not say which part"
             )
-    modules = {name.rpartition(".lora_")[0] for name in factors}
-    candidates = (
-        f"{module}.{leaf}" for module in modules if module.endswith(".experts") for leaf in _STACKS
-    )
-    return {stack for stack in candidates if f".{stack}".endswith(targets)}
+        for factor in (module + LORA_A, module + LORA_B):
+            if factor not in factors:
+                raise UserError(f"{ADAPTER} lacks {factor!r}")
+        layer = _find_layer(module, base)
+        if layer is None:
+            if factors[module + LORA_B].load().any():
+                raise UserError(
+                    f"{ADAPTER} changes {module!r:.200}, "
+                    "which is no layer that LoRA reaches in this model"
+                )
+        elif layer in modules_by_layer:
+            raise UserError(
+                f"{ADAPTER} adapts {layer!r} twice, "
+                f"as {modules_by_layer[layer]!r} and {module!r:.200}"
+            )
+        else:
+            modules_by_layer[layer] = module
+    if not modules_by_layer:
+        raise UserError(f"{ADAPTER} adapts no layer that LoRA reaches in this model")
+    return modules_by_layer
 
 
-def _check_pair(module: str, factors: Mapping[str, LazyTensor], rank: int, axes: int) -> None:
-    for name, axis in ((module + A, -2), (module + B, -1)):
+def _find_layer(module: str, base: BaseLayers) -> str | None:
+    """Returns the base model's name for an adapter's module, or None if LoRA does not reach it."""
+    if module.rpartition(".")[2] == "unembed_tokens":  # This is hosted Tinker's name for the head.
+        return next(name for name, group in base.groups.items() if group == "train_unembed")
+    for name in (module, vision_name(module), text_name(module)):
+        if name in base.groups:
+            return name
+    return None
+
+
+def _check_shapes(module: str, factors: Mapping[str, LazyTensor], rank: int, ndim: int) -> None:
+    for name, rank_axis in ((module + LORA_A, _RANK_AXIS_A), (module + LORA_B, _RANK_AXIS_B)):
         shape = factors[name].shape
-        if len(shape) != axes or shape[axis] != rank or 0 in shape:
+        if len(shape) != ndim or shape[rank_axis] != rank or 0 in shape:
             raise UserError(
                 f"{ADAPTER}: {name!r} has shape {shape}, "
                 f"but {CONFIG} makes it a factor of rank {rank}"
             )
 
 
-def _converted(name: str, factor: LazyTensor, axis: int, rank: int, scale: float) -> LazyTensor:
-    """Scaled, and padded with zeros along `axis` to `rank`."""
-    shape = list(factor.shape)
-    shape[axis] = rank
+def _scale_and_pad(
+    factors: Mapping[str, LazyTensor], name: str, rank_axis: int, rank: int, scale: float
+) -> LazyTensor:
+    """Returns the named factor times `scale`, padded with zeros along `rank_axis` to `rank`."""
+    factor = factors[name]
+    padded_shape = list(factor.shape)
+    padded_shape[rank_axis] = rank
 
     def load() -> Array:
         with np.errstate(over="ignore", invalid="ignore"):
             array = factor.load() * np.float32(scale)
         if not np.isfinite(array).all():
             raise UserError(f"{ADAPTER}: {name!r} holds a NaN or an infinity")
-        return np.pad(
-            array, [(0, wanted - size) for wanted, size in zip(shape, array.shape, strict=True)]
-        )
+        padding = [(0, 0)] * array.ndim
+        padding[rank_axis] = (0, rank - array.shape[rank_axis])
+        return np.pad(array, padding)
 
-    return LazyTensor(tuple(shape), load)
+    return LazyTensor(tuple(padded_shape), load)

@@ -1,4 +1,4 @@
-"""A checkpoint folder that holds no weights, only their path on a Tinker server."""
+"""A run's checkpoint folder that holds no weights, only their path on a Tinker server."""
 
 from pathlib import Path
 from typing import Literal
@@ -14,10 +14,13 @@ from tinsmith.system.files import atomic_folder, replace_file
 POINTER = "tinker.json"
 SCHEME = "tinker://"
 
-_EDITABLE = ("server", "base_model")  # the server checks the model, and may have moved
+# The checksum leaves these keys out. The server may have moved, and it checks the model itself.
+_EDITABLE = ("server", "base_model")
 
 
 class CheckpointPointer(BaseModel):
+    """The content of `tinker.json`."""
+
     format_version: Literal[1] = 1
     path: str
     server: str
@@ -27,27 +30,29 @@ class CheckpointPointer(BaseModel):
 
 
 def write_pointer(folder: Path, pointer: CheckpointPointer) -> None:
+    """Creates a checkpoint folder that holds the pointer."""
     with atomic_folder(folder) as partial:
         replace_pointer(partial, pointer)
 
 
 def replace_pointer(folder: Path, pointer: CheckpointPointer) -> None:
-    replace_file(
-        folder / POINTER, [checksums.json_with_checksum(pointer.model_dump(mode="json"), _EDITABLE)]
-    )
+    """Atomically replaces the pointer in an existing folder."""
+    content = checksums.json_with_checksum(pointer.model_dump(mode="json"), _EDITABLE)
+    replace_file(folder / POINTER, [content])
 
 
 def read_pointer(folder: Path) -> CheckpointPointer | None:
-    """None if the folder has none."""
-    if not (folder / POINTER).is_file():
+    """Returns the folder's pointer, or None if it has none."""
+    file = folder / POINTER
+    if not file.is_file():
         return None
-    pointer = read_versioned(folder / POINTER, CheckpointPointer, newest=1)
-    checksums.verify_json(folder / POINTER, _EDITABLE)
+    pointer = read_versioned(file, CheckpointPointer, newest=1)
+    checksums.verify_json(file, _EDITABLE)
     return pointer
 
 
 def server_path(checkpoint: str) -> str | None:
-    """The `tinker://` path that it is or stands for, or None if its weights are on this machine."""
+    """Returns the `tinker://` path that a checkpoint is or points to, or None if it is local."""
     if checkpoint.startswith(SCHEME):
         return checkpoint
     pointer = read_pointer(Path(checkpoint))

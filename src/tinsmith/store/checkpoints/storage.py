@@ -1,4 +1,4 @@
-"""Where checkpoints' files are kept: the contract, and a local folder that meets it."""
+"""The protocol for the place that keeps checkpoints' files, and its local implementation."""
 
 import contextlib
 import shutil
@@ -9,57 +9,67 @@ from typing import Protocol
 from tinsmith.system.files import PARTIAL_SUFFIX, fsync_path
 from tinsmith.system.permissions import PRIVATE_FOLDER, make_private
 
-ID_PATTERN = "[0-9a-f]" * 32  # for a glob or a regular expression
+ID_PATTERN = "[0-9a-f]" * 32  # It matches a checkpoint's id, as a glob or a regular expression.
 
 
 class CheckpointStorage(Protocol):
-    """Every call blocks, and fails with an `OSError` whose `strerror` a client may see. Files never change."""
+    """Keeps a folder of files for each checkpoint id. A stored file never changes.
 
-    name: str
+    Every method blocks, and fails with an `OSError` whose `strerror` a client may see.
+    """
+
+    name: str  # The location, for the operator's log.
 
     def put(self, checkpoint_id: str, write: Callable[[Path], None]) -> dict[str, int]:
-        """Keeps all of the folder that `write` makes, or nothing, in place of any under the id. Returns `sizes`."""
+        """Stores the folder that `write(path)` creates, and returns the sizes of its files.
+
+        It stores all of the files or none, in place of any that the id had.
+        """
 
     def sizes(self, checkpoint_id: str) -> dict[str, int]:
-        """Of each file, by name."""
+        """Returns the size in bytes of each file, by name."""
 
     def read(self, checkpoint_id: str, name: str, start: int, end: int) -> bytes:
-        """A part of one file."""
+        """Returns the bytes of one file from `start` up to `end`."""
 
-    def fetch(self, checkpoint_id: str, spare: Path, *, optimizer: bool) -> Path:
-        """A local folder with the files, which is made at `spare` if there is none."""
+    def fetch(self, checkpoint_id: str, download_folder: Path, *, optimizer: bool) -> Path:
+        """Returns a local folder with the files. If they are remote, it is `download_folder`."""
 
     def remove(self, checkpoint_id: str) -> None:
-        """Never fails."""
+        """Removes the files. It never raises, and leaves what fails to `retry_removals`."""
 
-    def tidy(self, known: Collection[str]) -> set[str]:
-        """At start-up, clears what a crash cut short. Returns the ids that have files."""
+    def recover(self, registered_ids: Collection[str]) -> set[str]:
+        """Clears what a crash left unfinished, and returns the ids that have files."""
 
-    def sweep(self) -> None:
-        """Tries again the removals that did not work."""
+    def retry_removals(self) -> None:
+        """Tries again to remove the files that `remove` could not."""
 
 
 class LocalStorage:
+    """A `CheckpointStorage` in a local folder, with a subfolder for each checkpoint."""
+
     def __init__(self, folder: Path, *, shared: bool) -> None:
-        """A `shared` folder may hold other things too."""
+        """A `shared` folder may hold other things too, so only names that are ids count in it."""
         self.name = str(folder)
         self._folder = folder
         self._pattern = ID_PATTERN if shared else "[!.]*"
 
     def put(self, checkpoint_id: str, write: Callable[[Path], None]) -> dict[str, int]:
         self.remove(checkpoint_id)
-        # The shelf's own folder may be open to other accounts, so the files are written inside a private one.
-        staging = self._folder / f"{checkpoint_id}{PARTIAL_SUFFIX}"
         self._folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
-        with contextlib.ExitStack() as always, contextlib.ExitStack() as undo:
+        # The storage's folder may be open to other accounts, so the files are written inside a
+        # private one.
+        staging = self._folder / f"{checkpoint_id}{PARTIAL_SUFFIX}"
+        staged = staging / checkpoint_id
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
             always.callback(shutil.rmtree, staging, ignore_errors=True)
-            undo.callback(self.remove, checkpoint_id)
+            on_failure.callback(self.remove, checkpoint_id)
             staging.mkdir(PRIVATE_FOLDER, exist_ok=True)
-            write(staging / checkpoint_id)
-            make_private(staging / checkpoint_id)
-            (staging / checkpoint_id).rename(self._folder / checkpoint_id)
+            write(staged)
+            make_private(staged)
+            staged.rename(self._folder / checkpoint_id)
             fsync_path(self._folder)
-            undo.pop_all()
+            on_failure.pop_all()
         return self.sizes(checkpoint_id)
 
     def sizes(self, checkpoint_id: str) -> dict[str, int]:
@@ -70,16 +80,16 @@ class LocalStorage:
             file.seek(start)
             return file.read(end - start)
 
-    def fetch(self, checkpoint_id: str, spare: Path, *, optimizer: bool) -> Path:
+    def fetch(self, checkpoint_id: str, download_folder: Path, *, optimizer: bool) -> Path:
         return self._folder / checkpoint_id
 
     def remove(self, checkpoint_id: str) -> None:
         shutil.rmtree(self._folder / checkpoint_id, ignore_errors=True)
 
-    def tidy(self, known: Collection[str]) -> set[str]:
+    def recover(self, registered_ids: Collection[str]) -> set[str]:
         for leftover in self._folder.glob(self._pattern + PARTIAL_SUFFIX):
             shutil.rmtree(leftover)
         return {entry.name for entry in self._folder.glob(self._pattern)}
 
-    def sweep(self) -> None:
-        pass
+    def retry_removals(self) -> None:
+        """Does nothing, since a local folder has no outages."""

@@ -1,4 +1,4 @@
-"""The database's list of checkpoints. It knows nothing of their files."""
+"""The database's registry of checkpoints. It knows nothing of their files."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -13,16 +13,19 @@ from tinsmith.store.db.database import Database
 from tinsmith.store.db.records import PROJECT
 from tinsmith.store.db.tables import checkpoints, runs, sessions
 
-AUTOSAVE_PREFIX = "autosave-"  # and then the first 8 characters of the id
-_IS_AUTOSAVE = checkpoints.c.name == AUTOSAVE_PREFIX + sa.func.substr(
-    checkpoints.c.id, 1, 8, type_=sa.Text
-)
+# The name of an autosave is this prefix, followed by the first 8 characters of its id.
+AUTOSAVE_PREFIX = "autosave-"
+
+_SHORT_ID = sa.func.substr(checkpoints.c.id, 1, 8, type_=sa.Text)
+_IS_AUTOSAVE = checkpoints.c.name == AUTOSAVE_PREFIX + _SHORT_ID
 _NEWEST_FIRST = (checkpoints.c.created_at.desc(), checkpoints.c.id.desc())
 
 
 @dataclass(frozen=True)
 class CheckpointRecord:
-    id: str
+    """What the database knows of a checkpoint. Times are seconds since the epoch."""
+
+    id: str  # It also names the checkpoint's folder in the storage.
     path: CheckpointPath
     base_model: str
     project: str
@@ -37,46 +40,55 @@ class CheckpointRecord:
 
 
 class CheckpointRegistry:
-    """Lists have the newest first. Rows are added and removed only by the store, which keeps the files in step."""
+    """Finds and lists the checkpoints that have not expired, newest first.
+
+    Only the `Store` adds and removes rows, since it keeps the files in step with them.
+    """
 
     def __init__(self, database: Database, clock: Callable[[], float]) -> None:
         self._database = database
         self._clock = clock
 
     async def find(self, path: CheckpointPath) -> CheckpointRecord:
-        for found in await self._database.search(self._alive().where(_at(path)), _checkpoint):
-            return found
-        raise checkpoint_not_found(path)
+        """Returns the checkpoint at the path, or raises `NotFoundError`."""
+        query = self._select_unexpired().where(_has_path(path))
+        records = await self._database.search(query, _to_record)
+        if not records:
+            raise checkpoint_not_found(path)
+        return records[0]
 
     async def of_run(self, run_id: str) -> list[CheckpointRecord]:
-        return await self._database.search(self._of_run(run_id), _checkpoint)
+        """Returns a training run's checkpoints, with its autosaves last."""
+        return await self._database.search(self._select_of_run(run_id), _to_record)
 
     async def of_session(self, session_id: str) -> list[CheckpointRecord]:
-        return await self._database.search(
-            self._alive().where(sessions.c.id == session_id), _checkpoint
-        )
+        query = self._select_unexpired().where(sessions.c.id == session_id)
+        return await self._database.search(query, _to_record)
 
     async def newest(self, run_id: str, kind: CheckpointKind) -> CheckpointRecord | None:
-        """Returns an autosave only if there is no other."""
-        query = self._of_run(run_id).where(checkpoints.c.kind == kind).limit(1)
-        return next(iter(await self._database.search(query, _checkpoint)), None)
+        """Returns a run's newest checkpoint of a kind. An autosave counts only if it has no other."""
+        query = self._select_of_run(run_id).where(checkpoints.c.kind == kind).limit(1)
+        records = await self._database.search(query, _to_record)
+        return records[0] if records else None
 
     async def page(
         self, owner: str, kinds: Collection[CheckpointKind], limit: int, offset: int
     ) -> tuple[list[CheckpointRecord], int]:
-        """Some of a user's checkpoints, and how many there are."""
-        query = self._alive().where(sessions.c.owner == owner, checkpoints.c.kind.in_(kinds))
-        return await self._database.page(query, _checkpoint, limit, offset)
+        """Returns one page of a user's checkpoints, and their total number."""
+        query = self._select_unexpired().where(
+            sessions.c.owner == owner, checkpoints.c.kind.in_(kinds)
+        )
+        return await self._database.page(query, _to_record, limit, offset)
 
     async def search(
-        self, user: str, keep: Callable[[CheckpointRecord], bool], limit: int
+        self, user: str, predicate: Callable[[CheckpointRecord], bool], limit: int
     ) -> list[CheckpointRecord]:
-        """Among the user's own checkpoints, and those that anyone has published."""
-        query = self._alive().where((sessions.c.owner == user) | checkpoints.c.public)
-        return await self._database.search(query, _checkpoint, keep, limit)
+        """Returns the matches among the user's own checkpoints and everyone's public ones."""
+        query = self._select_unexpired().where((sessions.c.owner == user) | checkpoints.c.public)
+        return await self._database.search(query, _to_record, predicate, limit)
 
     async def set_ttl(self, path: CheckpointPath, seconds: int | None) -> None:
-        """Counted from now. None keeps the checkpoint for good."""
+        """Makes the checkpoint expire that many seconds from now, or with None never."""
         check_ttl(seconds)
         await self._update(path, expires_at=None if seconds is None else self._clock() + seconds)
 
@@ -84,15 +96,17 @@ class CheckpointRegistry:
         await self._update(path, public=public)
 
     async def has(self, checkpoint_id: str) -> bool:
-        return await self._any(checkpoints.c.id == checkpoint_id)
+        """Returns whether there is a row with this id, even an expired one."""
+        return await self._exists(checkpoints.c.id == checkpoint_id)
 
     async def is_taken(self, path: CheckpointPath) -> bool:
-        return await self._any(_at(path))
+        """Returns whether there is a row with this path, even an expired one."""
+        return await self._exists(_has_path(path))
 
-    def ids_now(self) -> set[str]:
-        return self._database.transact_now(
-            lambda connection: set(connection.scalars(sa.select(checkpoints.c.id)))
-        )
+    def all_ids_blocking(self) -> set[str]:
+        """Returns the ids of all rows, without needing an event loop."""
+        query = sa.select(checkpoints.c.id)
+        return self._database.transact_blocking(lambda connection: set(connection.scalars(query)))
 
     async def add(
         self,
@@ -103,10 +117,11 @@ class CheckpointRegistry:
         size_bytes: int,
         encrypted: bool,
     ) -> list[str]:
-        """Returns the id of the checkpoint that this one replaces, if any."""
+        """Adds a checkpoint, and returns the id of the one that it replaces, if there is one."""
 
         def replace(connection: sa.Connection) -> list[str]:
-            replaced, now = _delete_rows(connection, _at(path)), self._clock()
+            replaced_ids = _delete_rows(connection, _has_path(path))
+            now = self._clock()
             insert = checkpoints.insert().values(
                 id=checkpoint_id,
                 run_id=path.run,
@@ -119,80 +134,76 @@ class CheckpointRegistry:
                 encrypted=encrypted,
             )
             connection.execute(insert)
-            return [old for old in replaced if old != checkpoint_id]
+            return [old_id for old_id in replaced_ids if old_id != checkpoint_id]
 
         return await self._database.transact(replace)
 
     async def remove(self, path: CheckpointPath) -> list[str]:
-        """Returns the id that it had."""
+        """Removes a checkpoint and returns its id, or raises `NotFoundError`."""
         ids = await self._database.transact(
-            lambda connection: _delete_rows(connection, _at(path) & ~self._expired())
+            lambda connection: _delete_rows(connection, _has_path(path) & ~self._is_expired())
         )
         if not ids:
             raise checkpoint_not_found(path)
         return ids
 
     async def remove_expired(self) -> list[str]:
+        """Removes the checkpoints that have expired, and returns their ids."""
         return await self._database.transact(
-            lambda connection: _delete_rows(connection, self._expired())
+            lambda connection: _delete_rows(connection, self._is_expired())
         )
 
-    async def _any(self, condition: sa.ColumnElement[bool]) -> bool:
-        return bool(
-            await self._database.transact(
-                lambda db: db.scalar(sa.select(checkpoints.c.id).where(condition))
-            )
-        )
+    async def _exists(self, condition: sa.ColumnElement[bool]) -> bool:
+        query = sa.select(checkpoints.c.id).where(condition)
+        return bool(await self._database.transact(lambda connection: connection.scalar(query)))
 
     async def _update(self, path: CheckpointPath, **values: object) -> None:
-        update = checkpoints.update().where(_at(path), ~self._expired()).values(**values)
-        if not await self._database.transact(
+        update = checkpoints.update().where(_has_path(path), ~self._is_expired()).values(**values)
+        count = await self._database.transact(
             lambda connection: connection.execute(update).rowcount
-        ):
+        )
+        if not count:
             raise checkpoint_not_found(path)
 
-    def _expired(self) -> sa.ColumnElement[bool]:
+    def _is_expired(self) -> sa.ColumnElement[bool]:
         return checkpoints.c.expires_at.is_not(None) & (checkpoints.c.expires_at <= self._clock())
 
-    def _alive(self) -> sa.Select[Any]:
-        query = sa.select(
+    def _select_unexpired(self) -> sa.Select[Any]:
+        columns = sa.select(
             checkpoints, runs.c.base_model, runs.c.spec, sessions.c.owner, PROJECT.label("project")
         )
-        query = query.select_from(checkpoints.join(runs).join(sessions)).where(~self._expired())
-        return query.order_by(*_NEWEST_FIRST)
+        joined = columns.select_from(checkpoints.join(runs).join(sessions))
+        return joined.where(~self._is_expired()).order_by(*_NEWEST_FIRST)
 
-    def _of_run(self, run_id: str) -> sa.Select[Any]:
-        """Autosaves come last. A script resumes from the first, and knows its place in the data only for its own."""
-        return (
-            self._alive()
-            .where(runs.c.id == run_id)
-            .order_by(None)
-            .order_by(_IS_AUTOSAVE, *_NEWEST_FIRST)
-        )
-
-
-def _checkpoint(row: sa.Row[Any]) -> CheckpointRecord:
-    return CheckpointRecord(
-        row.id,
-        CheckpointPath(row.run_id, row.kind, row.name),
-        row.base_model,
-        row.project,
-        ModelSpec(**row.spec),
-        row.size_bytes,
-        row.user_metadata,
-        row.created_at,
-        row.expires_at,
-        row.public,
-        row.encrypted,
-        row.owner,
-    )
+    def _select_of_run(self, run_id: str) -> sa.Select[Any]:
+        # Autosaves come last. A script resumes from the first checkpoint in the list, and it knows
+        # its position in the data only for those that it saved itself.
+        unordered = self._select_unexpired().where(runs.c.id == run_id).order_by(None)
+        return unordered.order_by(_IS_AUTOSAVE, *_NEWEST_FIRST)
 
 
 def checkpoint_not_found(path: CheckpointPath) -> NotFoundError:
     return NotFoundError(f"checkpoint {path} does not exist on this server, or has expired")
 
 
-def _at(path: CheckpointPath) -> sa.ColumnElement[bool]:
+def _to_record(row: sa.Row[Any]) -> CheckpointRecord:
+    return CheckpointRecord(
+        id=row.id,
+        path=CheckpointPath(row.run_id, row.kind, row.name),
+        base_model=row.base_model,
+        project=row.project,
+        spec=ModelSpec(**row.spec),
+        size_bytes=row.size_bytes,
+        metadata=row.user_metadata,
+        created_at=row.created_at,
+        expires_at=row.expires_at,
+        public=row.public,
+        encrypted=row.encrypted,
+        owner=row.owner,
+    )
+
+
+def _has_path(path: CheckpointPath) -> sa.ColumnElement[bool]:
     return sa.and_(
         checkpoints.c.run_id == path.run,
         checkpoints.c.kind == path.kind,
@@ -201,6 +212,7 @@ def _at(path: CheckpointPath) -> sa.ColumnElement[bool]:
 
 
 def _delete_rows(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[str]:
+    """Deletes the rows that meet the condition, and returns their ids."""
     ids = list(connection.scalars(sa.select(checkpoints.c.id).where(condition)))
     if ids:
         connection.execute(checkpoints.delete().where(condition))

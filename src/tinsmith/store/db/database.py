@@ -1,150 +1,163 @@
-"""The database, its migration at start-up, and the thread that queries it."""
+"""Opens and migrates the database, and runs all of its queries on one thread."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+import tenacity
 from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from tinsmith.core.errors import UserError
-from tinsmith.store.db import dialects
+from tinsmith.store.db.dialects import Dialect, UnreachableError, dialect_for
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = (
-    20.0  # for a database that restarts. Later queries of the same outage fail at once.
-)
+# Queries wait for this long from the start of an outage, in case the database is only restarting.
+# Later queries in the same outage fail at once.
+_OUTAGE_WAIT_SECONDS = 20.0
 _RETRY_SECONDS = 0.2
 
 
 class Database:
-    """One thread makes all queries, in the order they were asked for. A failure of the database is a `UserError`."""
+    """The server's database. One thread runs all queries, in the order in which they were made.
 
-    def __init__(self, folder: Path, url: str | None = None, *, exclusive: bool = False) -> None:
-        """Opens `url`, or else the data folder's database. A server is `exclusive`, and a command beside it is not."""
-        self._dialect = dialects.choose(folder, url)
-        self._deadline: float | None = None
+    A failure of the database is raised as a `UserError` that a client may see.
+    """
+
+    def __init__(self, folder: Path, url: str | None = None) -> None:
+        """Opens, locks and migrates the database at `url`, or else the one in the data folder."""
+        self._dialect = dialect_for(folder, url)
+        self._outage_deadline: float | None = None
+        self._retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(UnreachableError),
+            stop=lambda _: self._has_waited_out_outage(),
+            wait=tenacity.wait_fixed(_RETRY_SECONDS),
+            reraise=True,
+        )
         with contextlib.ExitStack() as stack:
-            self._engine = self._dialect.open(stack, exclusive=exclusive)
-            stack.callback(self._engine.dispose)
-            try:
-                with self._engine.begin() as connection:
-                    self._dialect.prepare_migration(connection)
-                    _migrate(connection, self._dialect.name)
-            except sa.exc.DBAPIError as error:
-                raise UserError(
-                    f"cannot open the database {self._dialect.name}: {_first_line(error)}"
-                ) from None
+            self._engine = stack.enter_context(self._dialect.open())
+            with (
+                translate_database_errors(f"cannot open the database {self._dialect.name}"),
+                self._engine.begin() as connection,
+            ):
+                migrate(connection, self._dialect)
             self._thread = stack.enter_context(ThreadPoolExecutor(1, "tinsmith-database"))
             self.close = stack.pop_all().close
 
     async def transact(self, work: Callable[[sa.Connection], T]) -> T:
-        """`work` runs again if the connection drops before it has committed."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._run, work)
+        """Runs `work` in a transaction, and again if the connection drops before the commit."""
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._retrying, self._attempt, work)
 
-    def transact_now(self, work: Callable[[sa.Connection], T]) -> T:
-        """For when there is no event loop."""
-        return self._thread.submit(self._run, work).result()
+    def transact_blocking(self, work: Callable[[sa.Connection], T]) -> T:
+        """Does what `transact` does, for a caller that has no event loop."""
+        return self._thread.submit(self._retrying, self._attempt, work).result()
 
     async def page(
-        self, query: sa.Select[Any], make: Callable[[sa.Row[Any]], T], limit: int, offset: int
+        self, query: sa.Select[Any], convert: Callable[[sa.Row[Any]], T], limit: int, offset: int
     ) -> tuple[list[T], int]:
-        """Some of the rows, and how many there are."""
+        """Returns one page of the query's converted rows, and the number of rows in all pages."""
+        count_query = sa.select(sa.func.count()).select_from(query.order_by(None).subquery())
 
         def work(connection: sa.Connection) -> tuple[list[T], int]:
-            total = connection.scalar(
-                sa.select(sa.func.count()).select_from(query.order_by(None).subquery())
-            )
-            return list(
-                map(make, connection.execute(query.limit(limit).offset(offset)))
-            ), total or 0
+            total = connection.scalar(count_query) or 0
+            rows = connection.execute(query.limit(limit).offset(offset))
+            return [convert(row) for row in rows], total
 
         return await self.transact(work)
 
     async def search(
         self,
         query: sa.Select[Any],
-        make: Callable[[sa.Row[Any]], T],
-        keep: Callable[[T], bool] | None = None,
+        convert: Callable[[sa.Row[Any]], T],
+        predicate: Callable[[T], bool] | None = None,
         limit: int | None = None,
     ) -> list[T]:
-        """`keep` runs on the database's thread. It is for conditions that SQL dialects disagree on."""
+        """Returns up to `limit` of the query's converted rows that satisfy `predicate`.
+
+        The predicate is for conditions on which the SQL dialects disagree. It runs on the
+        database's thread.
+        """
+        options = {"stream_results": predicate is not None}
 
         def work(connection: sa.Connection) -> list[T]:
-            with connection.execute(
-                query, execution_options={"stream_results": keep is not None}
-            ) as rows:
-                return list(itertools.islice(filter(keep, map(make, rows)), limit))
+            with connection.execute(query, execution_options=options) as rows:
+                matches = filter(predicate, map(convert, rows))
+                return list(itertools.islice(matches, limit))
 
         return await self.transact(work)
 
-    def _run(self, work: Callable[[sa.Connection], T]) -> T:
-        while True:
-            try:
-                return self._attempt(work)
-            except dialects.UnreachableError:
-                self._deadline = self._deadline or time.monotonic() + _PATIENCE_SECONDS
-                if time.monotonic() >= self._deadline:
-                    raise
-                time.sleep(_RETRY_SECONDS)
+    def _has_waited_out_outage(self) -> bool:
+        """Starts the outage's clock if it is not running, and returns whether its time is up."""
+        if self._outage_deadline is None:
+            self._outage_deadline = time.monotonic() + _OUTAGE_WAIT_SECONDS
+        return time.monotonic() >= self._outage_deadline
 
     def _attempt(self, work: Callable[[sa.Connection], T]) -> T:
-        committing = False
+        """Runs one transaction. It raises `UnreachableError` only if a retry is safe."""
+        is_committing = False
         try:
             with self._engine.begin() as connection:
                 result = work(connection)
-                committing = (
-                    True  # a commit that gets no answer may have happened, so it is not repeated
-                )
+                is_committing = True
         except sa.exc.StatementError as error:
             if isinstance(error.orig, UserError):
                 raise error.orig from None
             if not isinstance(error, sa.exc.OperationalError | sa.exc.InternalError):
                 raise
-            if self._deadline is None:
+            if self._outage_deadline is None:
                 logger.warning("The database %s failed: %s", self._dialect.name, _first_line(error))
-            kind = (
-                dialects.UnreachableError
-                if self._dialect.is_outage(error) and not committing
-                else UserError
-            )
-            raise kind(
-                f"the server could not use its database: {self._dialect.reason(error)}"
-            ) from None
-        self._deadline = None
+            message = f"the server could not use its database: {self._dialect.reason(error)}"
+            # A commit that gets no answer may have happened, so it must not be repeated.
+            if self._dialect.is_outage(error) and not is_committing:
+                raise UnreachableError(message) from None
+            raise UserError(message) from None
+        self._outage_deadline = None
         return result
 
 
-def _migrate(connection: sa.Connection, name: str) -> None:
+def migrate(connection: sa.Connection, dialect: Dialect) -> None:
+    """Brings the database to the newest revision, within the connection's transaction.
+
+    Raises `UserError` if the database is another program's, or a newer release's.
+    """
     tables = set(sa.inspect(connection).get_table_names())
     if tables and not tables >= {"alembic_version", "runs"}:
         raise UserError(
-            f"the database {name} belongs to another program. Name a new or an empty one"
+            f"the database {dialect.name} belongs to another program. Name a new or an empty one"
         )
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", "tinsmith.store.db:migrations")
-    known = [script.revision for script in ScriptDirectory.from_config(config).walk_revisions()]
-    if (found := MigrationContext.configure(connection).get_current_revision()) not in (
-        None,
-        *known,
-    ):
+    scripts = ScriptDirectory.from_config(config).walk_revisions()
+    known_revisions = [script.revision for script in scripts]  # The newest comes first.
+    revision = MigrationContext.configure(connection).get_current_revision()
+    if revision is not None and revision not in known_revisions:
         raise UserError(
-            f"the database {name} was written by a newer release of Tinsmith: "
-            f"it has revision {found}, and this release reads up to {known[0]}"
+            f"the database {dialect.name} was written by a newer release of Tinsmith: "
+            f"it has revision {revision}, and this release reads up to {known_revisions[0]}"
         )
     command.upgrade(config, "head")
+
+
+@contextlib.contextmanager
+def translate_database_errors(failure: str) -> Iterator[None]:
+    """Turns a driver's error into a `UserError` for the operator. It may name hosts and files."""
+    try:
+        yield
+    except sa.exc.DBAPIError as error:
+        raise UserError(f"{failure}: {_first_line(error)}") from None
 
 
 def _first_line(error: sa.exc.DBAPIError) -> str:

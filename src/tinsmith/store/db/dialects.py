@@ -1,19 +1,23 @@
-"""Reads `--database-url`, and connects to SQLite or to PostgreSQL. No message quotes the URL, for its password."""
+"""Parses a database URL, and connects to SQLite or to PostgreSQL.
+
+No message quotes the URL, because it may hold a password.
+"""
 
 import contextlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import sqlalchemy as sa
 
 from tinsmith.core.errors import UserError
 from tinsmith.store.db import escaping
-from tinsmith.system.files import lock_exclusively
+from tinsmith.system.files import LockedError, lock_exclusively
 from tinsmith.system.permissions import PRIVATE_FILE, make_private
 
-_FLAG = "--database-url (or SKYRL_DATABASE_URL)"
-_SERVER_LOCK, _MIGRATION_LOCK = (int.from_bytes(name) for name in (b"tinsmith", b"tinsmigr"))
+_SERVER_OPTION = "--database-url (or SKYRL_DATABASE_URL)"
+_SERVER_LOCK = int.from_bytes(b"tinsmith")  # The key of PostgreSQL's advisory lock.
 _KEEPALIVES = {"keepalives_idle": "15", "keepalives_interval": "5", "keepalives_count": "3"}
 _CONNECTION_DEFAULTS = {
     "connect_timeout": "10",
@@ -23,99 +27,96 @@ _CONNECTION_DEFAULTS = {
 
 
 class UnreachableError(UserError):
-    """The database cannot be used now, though it may in a moment."""
+    """The database cannot be used now, though it may be in a moment."""
 
 
-def choose(folder: Path, url: str | None) -> "Sqlite | Postgres":
-    if url is None:
-        return Sqlite(folder / "tinsmith.db")
-    if re.match(r"postgres(ql)?(\+\w+)?://", url):
-        return Postgres(url)
-    match = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]+)", url)
-    if not match or match[1] == ":memory:":
-        raise UserError(
-            f"{_FLAG} must be sqlite:///FILE, with no options, or postgresql://USER@HOST/DATABASE"
-        )
-    return Sqlite(Path(match[1]).expanduser().absolute())
+class _PostgresLockedError(UnreachableError, LockedError):
+    """Another server holds the advisory lock, which it may have taken during an outage."""
 
 
 class Sqlite:
+    """A SQLite database in a local file."""
+
     def __init__(self, file: Path) -> None:
         self.name = str(file)
-        self._file = file
+        self.file = file
 
-    def open(self, stack: contextlib.ExitStack, *, exclusive: bool) -> sa.Engine:
-        if exclusive:
-            stack.enter_context(
-                lock_exclusively(
-                    Path(f"{self._file}.lock"),
-                    self._file,
-                    role="the database",
-                    option="--database-url",
-                )
-            )
-        with contextlib.suppress(OSError):  # SQLite reports it
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.touch(
-                PRIVATE_FILE, exist_ok=False
-            )  # SQLite gives its other files the mode of this one
+    @contextlib.contextmanager
+    def open(self) -> Iterator[sa.Engine]:
+        """Locks the database, creates it if need be, and yields an engine for it."""
+        lock_file = Path(f"{self.file}.lock")
+        with lock_exclusively(lock_file, self.file, role="the database", option="--database-url"):
+            self._create_privately()
+            url = sa.URL.create("sqlite", database=self.name)
+            engine = escaping.create_engine(url, connect_args={"timeout": 30})
+            sa.event.listen(engine, "connect", _configure_sqlite)
+            sa.event.listen(engine, "begin", _begin_immediate)
+            try:
+                yield engine
+            finally:
+                engine.dispose()
+
+    def _create_privately(self) -> None:
+        with contextlib.suppress(OSError):  # SQLite will report what is wrong.
+            # SQLite gives its other files the mode of this one.
+            self.file.touch(PRIVATE_FILE, exist_ok=False)
         for suffix in ("", "-wal", "-shm"):
-            if Path(f"{self._file}{suffix}").is_file():
-                make_private(Path(f"{self._file}{suffix}"))
-        engine = escaping.create_engine(
-            sa.URL.create("sqlite", database=self.name), connect_args={"timeout": 30}
-        )
-
-        @sa.event.listens_for(engine, "connect")
-        def configure(connection: Any, _: object) -> None:
-            connection.isolation_level = (
-                None  # or the driver commits before DDL, and a migration could stop half done
-            )
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-                connection.execute(f"PRAGMA {pragma}")
-
-        @sa.event.listens_for(engine, "begin")
-        def begin(connection: sa.Connection) -> None:
-            # A plain BEGIN fails, and does not wait, if another process writes between its first read and write.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-
-        return engine
-
-    def prepare_migration(self, connection: sa.Connection) -> None:
-        """Every transaction is alone already."""
+            file = Path(f"{self.file}{suffix}")
+            if file.is_file():
+                make_private(file)
 
     def is_outage(self, error: sa.exc.DBAPIError) -> bool:
+        """Returns whether the error may pass by itself, which is never so for a local file."""
         return False
 
     def reason(self, error: sa.exc.DBAPIError) -> str:
-        """For a client. SQLite's messages name no file."""
+        """Describes the error to a client. SQLite's own messages name no file."""
         return str(error.orig)
 
 
+def _configure_sqlite(connection: Any, _: object) -> None:
+    # By default the driver commits before DDL, with which a migration could stop half done.
+    connection.isolation_level = None
+    for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+def _begin_immediate(connection: sa.Connection) -> None:
+    # A plain BEGIN fails without waiting if another process writes between its first read and its
+    # first write.
+    connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
 class Postgres:
-    def __init__(self, text: str) -> None:
+    """A database on a PostgreSQL server. Its `name` has no user and no password."""
+
+    def __init__(self, url_text: str, option: str) -> None:
+        self._option = option
         try:
-            url = sa.make_url(text)
+            url = sa.make_url(url_text)
         except (ValueError, sa.exc.ArgumentError):
             url = None
-        if (
-            url is None or text.count("@") > 1
-        ):  # or the end of a password would be taken for the host, and be shown
+        # With a second @, the end of a password would be taken for the host, and be shown.
+        if url is None or url_text.count("@") > 1:
             raise UserError(
-                f"{_FLAG} is not postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
+                f"{option} is not postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
                 "Write any other @ as %40"
             )
-        given = {
-            "sslmode" if key == "ssl" else key: value for key, value in url.query.items()
-        }  # asyncpg's name
-        query = _CONNECTION_DEFAULTS | _KEEPALIVES | given | {"client_encoding": "utf8"}
+        # `ssl` is asyncpg's name for `sslmode`.
+        options = {"sslmode" if key == "ssl" else key: value for key, value in url.query.items()}
+        query = _CONNECTION_DEFAULTS | _KEEPALIVES | options | {"client_encoding": "utf8"}
         self._url = url.set(drivername="postgresql+psycopg", query=query)
-        self.name = f"postgresql://{url.host or ''}{f':{url.port}' if url.port else ''}/{url.database or ''}"
+        port = f":{url.port}" if url.port else ""
+        self.name = f"postgresql://{url.host or ''}{port}/{url.database or ''}"
 
-    def open(self, stack: contextlib.ExitStack, *, exclusive: bool) -> sa.Engine:
-        """There is one connection, and it holds the lock. So nothing is written by a server that has lost the lock."""
+    @contextlib.contextmanager
+    def open(self) -> Iterator[sa.Engine]:
+        """Yields an engine that has one connection, which takes the lock whenever it connects.
+
+        A server that has lost the lock has therefore lost its connection too, and writes nothing.
+        """
         try:
-            import psycopg
+            import psycopg  # noqa: F401
         except ImportError:
             raise UserError(
                 "PostgreSQL needs the postgres extra: pip install 'tinsmith[postgres]'"
@@ -123,50 +124,65 @@ class Postgres:
         try:
             engine = escaping.create_engine(self._url, pool_size=1, max_overflow=0)
         except sa.exc.ArgumentError:
-            raise UserError(f"{_FLAG} has hosts or ports that cannot be understood") from None
-
-        @sa.event.listens_for(engine, "connect")
-        def configure(connection: psycopg.Connection[Any], _: object) -> None:
-            if (encoding := connection.info.parameter_status("server_encoding")) not in (
-                "UTF8",
-                "SQL_ASCII",
-            ):
-                raise UserError(
-                    f"the database has the encoding {encoding}. Create one with ENCODING 'UTF8'"
-                )
-            for (
-                name,
-                value,
-            ) in _KEEPALIVES.items():  # so the lock of a machine that vanishes is freed
-                connection.execute(f"SET tcp_{name} = {value}")
-            if exclusive:
-                try:
-                    connection.execute(
-                        "SET LOCAL lock_timeout = '1s'"
-                    )  # a killed server's connection takes a moment
-                    connection.execute("SELECT pg_advisory_lock(%s)", [_SERVER_LOCK])
-                except psycopg.errors.LockNotAvailable:
-                    raise UnreachableError(
-                        "another server is using the database. Give each its own --database-url"
-                    ) from None
-            connection.commit()
-
-        return engine
-
-    def prepare_migration(self, connection: sa.Connection) -> None:
-        connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            raise UserError(
+                f"{self._option} has hosts or ports that cannot be understood"
+            ) from None
+        sa.event.listen(engine, "connect", _configure_and_lock_postgres)
+        try:
+            yield engine
+        finally:
+            engine.dispose()
 
     def is_outage(self, error: sa.exc.DBAPIError) -> bool:
-        unanswered = (
-            isinstance(error, sa.exc.OperationalError)
-            and getattr(error.orig, "sqlstate", None) is None
-        )
-        return error.connection_invalidated or unanswered
+        """Returns whether the error says that the server could not be reached."""
+        has_answer = getattr(error.orig, "sqlstate", None) is not None
+        is_unanswered = isinstance(error, sa.exc.OperationalError) and not has_answer
+        return error.connection_invalidated or is_unanswered
 
     def reason(self, error: sa.exc.DBAPIError) -> str:
-        """For a client. PostgreSQL's messages name hosts and files, and its kinds of error, like DiskFull, do not."""
-        return (
-            "it cannot be reached"
-            if self.is_outage(error)
-            else f"PostgreSQL reports {type(error.orig).__name__}"
+        """Describes the error to a client by its type, since its message names hosts and files."""
+        if self.is_outage(error):
+            return "it cannot be reached"
+        return f"PostgreSQL reports {type(error.orig).__name__}"
+
+
+def _configure_and_lock_postgres(connection: Any, _: object) -> None:
+    import psycopg
+
+    encoding = connection.info.parameter_status("server_encoding")
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        raise UserError(
+            f"the database has the encoding {encoding}. Create one with ENCODING 'UTF8'"
         )
+    # With keepalives, PostgreSQL frees the lock of a machine that vanishes.
+    for name, value in _KEEPALIVES.items():
+        connection.execute(f"SET tcp_{name} = {value}")
+    try:
+        # The connection of a server that was just killed takes a moment to close.
+        connection.execute("SET LOCAL lock_timeout = '1s'")
+        connection.execute("SELECT pg_advisory_lock(%s)", [_SERVER_LOCK])
+    except psycopg.errors.LockNotAvailable:
+        raise _PostgresLockedError(
+            "another server is using the database. Give each its own --database-url"
+        ) from None
+    connection.commit()
+
+
+Dialect: TypeAlias = Sqlite | Postgres
+
+
+def dialect_for(data_folder: Path, url: str | None, option: str = _SERVER_OPTION) -> Dialect:
+    """Returns the database that `url` names, or without a URL the one in the data folder.
+
+    `option` is the flag or argument that gave the URL, for error messages.
+    """
+    if url is None:
+        return Sqlite(data_folder / "tinsmith.db")
+    if re.match(r"postgres(ql)?(\+\w+)?://", url):
+        return Postgres(url, option)
+    match = re.fullmatch(r"sqlite(?:\+\w+)?:///([^?]+)", url)
+    if not match or match[1] == ":memory:":
+        raise UserError(
+            f"{option} must be sqlite:///FILE, with no options, or postgresql://USER@HOST/DATABASE"
+        )
+    return Sqlite(Path(match[1]).expanduser().absolute())

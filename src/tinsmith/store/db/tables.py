@@ -41,7 +41,7 @@ samplers = sa.Table(
 checkpoints = sa.Table(
     "checkpoints",
     metadata,
-    sa.Column("id", sa.String, primary_key=True),  # also names the place of its files
+    sa.Column("id", sa.String, primary_key=True),  # It is also the name of its folder.
     sa.Column("run_id", sa.String, sa.ForeignKey("runs.id"), nullable=False),
     sa.Column("kind", sa.String, nullable=False),
     sa.Column("name", sa.String, nullable=False),

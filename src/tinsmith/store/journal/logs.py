@@ -1,11 +1,13 @@
-"""The journal on disk. Its methods block, so call them off the event loop.
+"""The journal's folder, with a log for each session and for each of its models.
 
-format                      the format's version
-running                     see `InFlightLog`
-SESSION/log                 the session's events
-SESSION/N/log               model N's base, then its commands and their outcomes
-SESSION/N/ID/               a checkpoint folder that the base names: the model's state, or published weights
-kept/SESSION/               a finished session with a model that could not be rebuilt
+    format            the version of the journal's format
+    running           the `InFlightLog`
+    SESSION/log       the session's events
+    SESSION/N/log     model N's `LogBase`, and then its commands and their outcomes
+    SESSION/N/ID/     a checkpoint that the base names: the model's state, or published weights
+    kept/SESSION/     a finished session that has a model which could not be rebuilt
+
+Every method here blocks, so call it off the event loop.
 """
 
 import contextlib
@@ -18,10 +20,10 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tinsmith.core.commands import Command, EncodedReply, RequestKey
-from tinsmith.core.errors import UserError, check_format_version
+from tinsmith.core.errors import UserError, check_format_version, translate_os_errors
 from tinsmith.store.journal import record_file
 from tinsmith.store.journal.in_flight_log import InFlightLog
 from tinsmith.store.journal.record_file import JournalRecord
@@ -35,111 +37,130 @@ _LOG = "log"
 
 @dataclass(frozen=True)
 class PublishedSampler:
-    """A sampling client that a model made. `folder` is None once its weights have expired."""
+    """A sampling client that a model created. The field names are stored in the journal."""
 
     sampler_id: str
     in_flight: bool
-    folder: str | None
+    folder: str | None  # The folder of its weights, or None once they have expired.
 
 
 @dataclass(frozen=True)
 class LogBase:
-    """A model as it was after command `index`. Without a `state`, nothing has been trimmed yet."""
+    """The first record of a model's log: the model as it was after command `index`.
+
+    A replay starts from here. The field names are stored in the journal.
+    """
 
     index: int = 0
+    # The folder of the model's snapshot. It is None if the log still has every command.
     state: str | None = None
+    # The number of `forward_backward` requests that have failed since the last optimizer step.
     failed_passes: int = 0
-    last_number: int | None = None  # the highest of the client's numbers that has been trimmed
-    published: tuple[PublishedSampler, ...] = ()  # the least recently used first
-    newest: str | None = None  # the frozen sampler that was made last
-    last_step: int | None = (
-        None  # the index of the last optimizer step, or 0. Format 1 does not say.
-    )
-    last_save: int = 0  # the index of the last command that left the state in a checkpoint
+    # The highest of the client's sequence numbers among the commands that have been trimmed.
+    last_number: int | None = None
+    # The model's sampling clients, least recently used first.
+    published: tuple[PublishedSampler, ...] = ()
+    # The id of the sampling client with fixed weights that was created last.
+    newest: str | None = None
+    # The index of the last optimizer step, or 0 if there was none. Format 1 does not record it.
+    last_step: int | None = None
+    # The index of the last command that left the model's state in a checkpoint.
+    last_save: int = 0
 
 
 @dataclass
 class ModelLogContents:
+    """All that a model's log holds. Commands and outcomes are keyed by the command's index."""
+
     base: LogBase
     commands: dict[int, Command] = field(default_factory=dict)
     outcomes: dict[int, tuple[RequestKey, EncodedReply]] = field(default_factory=dict)
 
 
+class _PendingRecord(NamedTuple):
+    record: JournalRecord
+    flush: bool
+
+
 class ModelLog:
-    """Calls must not overlap."""
+    """One model's log, and the checkpoint folders beside it. Calls must not overlap."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file = folder / _LOG
-        self._owed: list[tuple[JournalRecord, bool]] = []
+        self._pending: list[_PendingRecord] = []
 
     def add_command(self, index: int, command: Command) -> None:
+        """Appends a command, and flushes it to disk."""
         self.write_pending()
         if not self._file.exists():
-            _make_log(self.folder, [JournalRecord({"type": "base"})])
-        head = {"model_id": command.model_id, "kind": command.kind, "effect": command.effect}
-        record_file.append(
-            self._file,
-            JournalRecord(_head("command", index, command.key) | head, command.body),
-            flush=True,
-        )
+            _create_log(self.folder, [JournalRecord({"type": "base"})])
+        head = _record_head("command", index, command.key)
+        head |= {"model_id": command.model_id, "kind": command.kind, "effect": command.effect}
+        record_file.append(self._file, JournalRecord(head, command.body), flush=True)
 
-    def add_outcome(
-        self, index: int, ticket: RequestKey, reply: EncodedReply, *, flush: bool
-    ) -> None:
-        """If this fails, the outcome is still owed, and no later record is written before it."""
-        head = _head("outcome", index, ticket) | {"json": not isinstance(reply, bytes)}
+    def add_outcome(self, index: int, key: RequestKey, reply: EncodedReply, *, flush: bool) -> None:
+        """Appends a command's outcome.
+
+        If the write fails, the outcome stays pending, and no later record is written before it.
+        """
+        head = _record_head("outcome", index, key) | {"json": not isinstance(reply, bytes)}
         body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
-        self._owed.append((JournalRecord(head, body), flush))
+        self._pending.append(_PendingRecord(JournalRecord(head, body), flush))
         self.write_pending()
 
     def write_pending(self) -> None:
-        while self._owed:
-            record, flush = self._owed[0]
-            record_file.append(self._file, record, flush=flush)
-            del self._owed[0]
+        """Appends the outcomes that could not be written earlier."""
+        while self._pending:
+            pending = self._pending[0]
+            record_file.append(self._file, pending.record, flush=pending.flush)
+            del self._pending[0]
 
     def read(self) -> ModelLogContents:
+        """Reads the whole log, or raises `UserError` if it is damaged."""
         records = record_file.read(self._file)
-        if (first := next(records, None)) is None:
+        first = next(records, None)
+        if first is None:
             raise UserError(f"{_LOG} is empty")
-        fields = {name: value for name, value in first.head.items() if name != "type"}
-        published = tuple(PublishedSampler(**each) for each in fields.pop("published", ()))
-        contents = ModelLogContents(LogBase(**fields, published=published))
+        contents = ModelLogContents(_parse_base(first.head))
         for head, body in records:
-            ticket = RequestKey(**head["ticket"])
+            index = head["index"]
+            key = _request_key(head)
             if head["type"] == "command":
-                contents.commands[head["index"]] = Command(
-                    ticket, head["model_id"], head["kind"], head["effect"], body
-                )
+                command = Command(key, head["model_id"], head["kind"], head["effect"], body)
+                contents.commands[index] = command
             else:
-                contents.outcomes[head["index"]] = (
-                    ticket,
-                    json.loads(body) if head["json"] else body,
-                )
+                reply = json.loads(body) if head["json"] else body
+                contents.outcomes[index] = (key, reply)
         return contents
 
     def trim(self, base: LogBase, is_wanted: Callable[[str], bool]) -> None:
-        """Drops the commands that `base` includes, and their outcomes unless a client may still ask for them."""
+        """Rewrites the log to start from `base`, without the commands that it includes.
 
-        def keep(record: JournalRecord) -> bool:
+        The outcomes of those commands go too, unless `is_wanted(request_id)` says that a client
+        may still ask for one.
+        """
+
+        def should_keep(record: JournalRecord) -> bool:
             head = record.head
             if head["index"] > base.index:
                 return True
-            return head["type"] == "outcome" and is_wanted(RequestKey(**head["ticket"]).request_id)
+            return head["type"] == "outcome" and is_wanted(_request_key(head).request_id)
 
-        first = JournalRecord({"type": "base", **dataclasses.asdict(base)})
-        after_base = itertools.islice(record_file.read(self._file), 1, None)
-        record_file.replace(self._file, itertools.chain([first], filter(keep, after_base)))
+        base_record = JournalRecord({"type": "base", **dataclasses.asdict(base)})
+        after_old_base = itertools.islice(record_file.read(self._file), 1, None)
+        remaining = filter(should_keep, after_old_base)
+        record_file.replace(self._file, itertools.chain([base_record], remaining))
 
     def delete_unused_folders(self, base: LogBase) -> None:
-        """Deletes the folders that `base` does not name."""
-        named = {_LOG, base.state, *(each.folder for each in base.published)}
+        """Deletes the checkpoint folders that `base` does not name."""
+        in_use = {_LOG, base.state, *(sampler.folder for sampler in base.published)}
         for entry in self.folder.iterdir():
-            if entry.name not in named:
+            if entry.name not in in_use:
                 shutil.rmtree(entry, ignore_errors=True)
 
     def checkpoint_folders(self) -> list[Path]:
+        """Returns the complete checkpoint folders beside the log."""
         return [
             entry
             for entry in self.folder.iterdir()
@@ -147,42 +168,52 @@ class ModelLog:
         ]
 
     def new_folder(self) -> Path:
+        """Returns an unused path for a checkpoint beside the log."""
         return self.folder / uuid.uuid4().hex
 
 
 class SessionLog:
+    """One session's log of events, and the logs of its models."""
+
     def __init__(self, folder: Path) -> None:
         self.id = folder.name
         self._folder = folder
         self._file = folder / _LOG
 
     def create(self) -> None:
+        """Creates an empty log, unless there is one."""
         if not self._file.exists():
-            _make_log(self._folder, [])
+            _create_log(self._folder, [])
 
     def add(self, event: Mapping[str, Any]) -> None:
+        """Appends an event, and flushes it to disk."""
         record_file.append(self._file, JournalRecord(dict(event)), flush=True)
 
     def events(self) -> list[dict[str, Any]]:
+        """Reads all events, or raises `UserError` if the log is damaged."""
         return [record.head for record in record_file.read(self._file)]
 
     def repair(self) -> None:
         """Rewrites a damaged log with the events that can still be read."""
         records, lost_bytes = record_file.salvage(self._file)
         # Any of the lost events may have been a join, whose number must not be given out again.
-        joins = [JournalRecord({"type": "join"})] * (lost_bytes // record_file.FRAME_BYTES)
+        max_lost_events = lost_bytes // record_file.FRAME_BYTES
+        joins = [JournalRecord({"type": "join"})] * max_lost_events
         record_file.replace(self._file, [*records, *joins])
 
     def touch(self) -> None:
+        """Records that the session was active just now."""
         self._file.touch()
 
     def touched_at(self) -> float:
+        """Returns when the session was last active, in seconds since the epoch."""
         return self._file.stat().st_mtime
 
     def model(self, number: str) -> ModelLog:
         return ModelLog(self._folder / number)
 
     def models(self) -> dict[int, ModelLog]:
+        """Returns the logs of the session's models, by their numbers."""
         folders = [file.parent for file in self._folder.glob(f"*/{_LOG}")]
         return {
             int(folder.name): ModelLog(folder)
@@ -191,35 +222,33 @@ class SessionLog:
         }
 
     def set_aside(self) -> Path:
-        (kept := self._folder.parent / "kept").mkdir(exist_ok=True)
-        return self._folder.rename(kept / self.id)
+        """Moves the session's folder under `kept`, where it is not replayed, and returns where."""
+        kept_folder = self._folder.parent / "kept"
+        kept_folder.mkdir(exist_ok=True)
+        return self._folder.rename(kept_folder / self.id)
 
     def delete(self) -> None:
-        shutil.rmtree(self._folder.rename(self._folder.with_suffix(PARTIAL_SUFFIX)))
+        """Deletes the session's folder. It is renamed first, so a crash leaves no part in use."""
+        partial = self._folder.rename(self._folder.with_suffix(PARTIAL_SUFFIX))
+        shutil.rmtree(partial)
 
 
 class JournalFolder:
+    """The journal's folder. Opening it creates it, or checks its format and clears leftovers."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        marker = folder / "format"
-        try:
-            if not marker.exists():
+        self._format_file = folder / "format"
+        with translate_os_errors(f"cannot use the journal in {folder}"):
+            if not self._format_file.exists():
                 folder.mkdir(PRIVATE_FOLDER, exist_ok=True)
-                record_file.replace(marker, [JournalRecord({"format_version": FORMAT_VERSION})])
+                self._write_format_version()
                 fsync_path(folder.parent)
-            version = next(record_file.read(marker), JournalRecord({})).head.get("format_version")
-        except OSError as error:
-            raise UserError(f"cannot use the journal in {folder}: {error.strerror}") from error
-        except UserError:
-            version = None
-        if not isinstance(version, int):
-            raise UserError(
-                f"{marker} is damaged. If the journal is from this release, delete that file"
-            )
+            version = self._read_format_version()
         check_format_version(folder, version, FORMAT_VERSION)
         if version < FORMAT_VERSION:
-            with contextlib.suppress(OSError):  # on a full disk, the next start does it
-                record_file.replace(marker, [JournalRecord({"format_version": FORMAT_VERSION})])
+            with contextlib.suppress(OSError):  # On a full disk, the next start does it.
+                self._write_format_version()
         for leftover in folder.glob(f"*{PARTIAL_SUFFIX}/"):
             shutil.rmtree(leftover)
         self.in_flight_log = InFlightLog(folder / "running")
@@ -228,14 +257,42 @@ class JournalFolder:
         return SessionLog(self._folder / session_id)
 
     def sessions(self) -> list[SessionLog]:
+        """Returns the logs of all sessions that have not finished."""
         return [SessionLog(file.parent) for file in sorted(self._folder.glob(f"*/{_LOG}"))]
 
+    def _write_format_version(self) -> None:
+        record_file.replace(self._format_file, [JournalRecord({"format_version": FORMAT_VERSION})])
 
-def _head(kind: str, index: int, ticket: RequestKey) -> dict[str, Any]:
-    return {"type": kind, "index": index, "ticket": dataclasses.asdict(ticket)}
+    def _read_format_version(self) -> int:
+        try:
+            record = next(record_file.read(self._format_file), None)
+        except UserError:
+            record = None
+        version = record.head.get("format_version") if record else None
+        if not isinstance(version, int):
+            raise UserError(
+                f"{self._format_file} is damaged. "
+                "If the journal is from this release, delete that file"
+            )
+        return version
 
 
-def _make_log(folder: Path, records: list[JournalRecord]) -> None:
+def _record_head(record_type: str, index: int, key: RequestKey) -> dict[str, Any]:
+    # The format's name for a `RequestKey` is "ticket".
+    return {"type": record_type, "index": index, "ticket": dataclasses.asdict(key)}
+
+
+def _request_key(head: Mapping[str, Any]) -> RequestKey:
+    return RequestKey(**head["ticket"])
+
+
+def _parse_base(head: Mapping[str, Any]) -> LogBase:
+    fields = {name: value for name, value in head.items() if name != "type"}
+    published = tuple(PublishedSampler(**sampler) for sampler in fields.pop("published", ()))
+    return LogBase(**fields, published=published)
+
+
+def _create_log(folder: Path, records: list[JournalRecord]) -> None:
     folder.mkdir(exist_ok=True)
     record_file.replace(folder / _LOG, records)
     fsync_path(folder.parent)

@@ -1,4 +1,7 @@
-"""A file of checksummed records that is only appended to, or replaced whole."""
+"""A file of checksummed records, which is only ever appended to or replaced as a whole.
+
+A record is a frame of fixed size, then a head of JSON, then a body of any bytes.
+"""
 
 import io
 import json
@@ -13,89 +16,106 @@ from tinsmith.core.errors import UserError
 from tinsmith.system.files import replace_file
 from tinsmith.system.permissions import PRIVATE_FILE
 
-_FRAME = struct.Struct(
-    "<IQII"
-)  # the lengths of the head and the body, their CRC-32, and that of these three
+# The head's length, the body's length, the CRC-32 of both, and the CRC-32 of these three fields.
+_FRAME = struct.Struct("<IQII")
 FRAME_BYTES = _FRAME.size
 
 
 class JournalRecord(NamedTuple):
+    """One record: a JSON object that describes it, and an opaque body."""
+
     head: dict[str, Any]
     body: bytes = b""
 
 
 def append(file: Path, record: JournalRecord, *, flush: bool) -> None:
-    """If this fails, the file is as it was. Unflushed, a record outlasts the process but perhaps not the power."""
-    with file.open("ab", buffering=0) as out:
-        end = out.tell()
+    """Appends a record, or on failure leaves the file as it was.
+
+    Without `flush`, the record outlives the process but may not outlive a power cut.
+    """
+    with file.open("ab", buffering=0) as stream:
+        old_size = stream.tell()
         try:
-            for part in _parts(record):
-                rest = memoryview(part)
-                while rest:
-                    rest = rest[out.write(rest) :]
+            for chunk in _encode(record):
+                remaining = memoryview(chunk)
+                while remaining:
+                    written = stream.write(remaining)
+                    remaining = remaining[written:]
             if flush:
-                os.fsync(out.fileno())
+                os.fsync(stream.fileno())
         except OSError:
-            out.truncate(end)
+            stream.truncate(old_size)
             raise
 
 
 def replace(file: Path, records: Iterable[JournalRecord]) -> None:
-    """`records` may be read from the file itself."""
-    replace_file(file, (part for record in records for part in _parts(record)), PRIVATE_FILE)
+    """Atomically replaces the file's records. They may be read lazily from the file itself."""
+    chunks = (chunk for record in records for chunk in _encode(record))
+    replace_file(file, chunks, PRIVATE_FILE)
 
 
 def read(file: Path) -> Iterator[JournalRecord]:
-    """Cuts off a last record that a crash left unfinished. Raises `UserError` for damage anywhere else."""
-    with file.open("r+b") as source:
-        size = os.fstat(source.fileno()).st_size
-        while (start := source.tell()) < size:
-            if record := _next(source):
+    """Yields the file's records, and truncates a last record that a crash left unfinished.
+
+    Damage anywhere else raises `UserError`.
+    """
+    with file.open("r+b") as stream:
+        size = os.fstat(stream.fileno()).st_size
+        while stream.tell() < size:
+            start = stream.tell()
+            record = _read_record(stream)
+            if record:
                 yield record
-            elif source.read().strip(b"\0"):  # a power cut can leave zeros
+            elif stream.read().strip(b"\0"):  # A power cut can leave zeros at the end.
                 raise UserError(f"{file.name} is damaged at byte {start}")
             else:
-                source.truncate(start)
+                stream.truncate(start)
                 return
 
 
 def salvage(file: Path) -> tuple[list[JournalRecord], int]:
-    """Returns the whole records of a damaged file, and the number of bytes that belong to none."""
+    """Returns the intact records of a damaged file, and the number of bytes that belong to none."""
     content = file.read_bytes()
-    source = io.BytesIO(content)
+    stream = io.BytesIO(content)
     records = []
     lost_bytes = 0
-    while source.tell() < len(content):
-        start = source.tell()
-        record = _next(source)
+    while stream.tell() < len(content):
+        start = stream.tell()
+        record = _read_record(stream)
         if record:
             records.append(record)
         else:
             lost_bytes += 1
-            source.seek(start + 1)
+            stream.seek(start + 1)
     return records, lost_bytes
 
 
-def _parts(record: JournalRecord) -> tuple[bytes, bytes]:
+def _encode(record: JournalRecord) -> tuple[bytes, bytes]:
+    """Returns the frame with the head, and separately the body, which is too large to copy."""
     head = json.dumps(record.head, separators=(",", ":")).encode()
-    fields = len(head), len(record.body), zlib.crc32(record.body, zlib.crc32(head))
-    return _FRAME.pack(*fields, _own_checksum(_FRAME.pack(*fields, 0))) + head, record.body
+    fields = (len(head), len(record.body), _content_checksum(head, record.body))
+    frame_checksum = _frame_checksum(_FRAME.pack(*fields, 0))
+    return _FRAME.pack(*fields, frame_checksum) + head, record.body
 
 
-def _next(source: BinaryIO) -> JournalRecord | None:
-    frame = source.read(_FRAME.size)
+def _read_record(stream: BinaryIO) -> JournalRecord | None:
+    """Reads the next record, or returns None if it is cut short or fails a checksum."""
+    frame = stream.read(_FRAME.size)
     if len(frame) < _FRAME.size:
         return None
-    head_size, body_size, checksum, own_checksum = _FRAME.unpack(frame)
-    if own_checksum != _own_checksum(frame):
+    head_size, body_size, content_checksum, frame_checksum = _FRAME.unpack(frame)
+    if frame_checksum != _frame_checksum(frame):
         return None
-    head, body = source.read(head_size), source.read(body_size)
-    return (
-        JournalRecord(json.loads(head), body)
-        if zlib.crc32(body, zlib.crc32(head)) == checksum
-        else None
-    )
+    head = stream.read(head_size)
+    body = stream.read(body_size)
+    if content_checksum != _content_checksum(head, body):
+        return None
+    return JournalRecord(json.loads(head), body)
 
 
-def _own_checksum(frame: bytes) -> int:
+def _content_checksum(head: bytes, body: bytes) -> int:
+    return zlib.crc32(body, zlib.crc32(head))
+
+
+def _frame_checksum(frame: bytes) -> int:
     return zlib.crc32(frame[:-4])

@@ -12,30 +12,32 @@ from tinsmith.core.errors import UserError, error_prefix
 from tinsmith.formats import model_files
 from tinsmith.store.checkpoints import chat_files, files
 from tinsmith.store.checkpoints.pointer import read_pointer
-from tinsmith.store.run_folder import layout
+from tinsmith.store.run_folder.layout import CHECKPOINTS, CONFIG, is_run_folder, read_manifest
 
 
-def recorded_chat(folder: Path, remedy: str, named: str | None = None) -> ChatFormat:
-    """Reads a checkpoint, a pointer to one or a PEFT adapter.
+def recorded_chat(folder: Path, remedy: str, template_override: str | None = None) -> ChatFormat:
+    """Returns the chat format of a checkpoint, of a pointer to one, or of a PEFT adapter.
 
-    A template that the user has `named` stands in for one that was not kept, and `remedy` says how to name it.
+    An earlier release kept the format only in the run's config, and of the template only its path
+    and digest. For such a run, `template_override` is used if it is given. Otherwise, if the
+    template's file is gone or changed, the `UserError` ends with `remedy`.
     """
     with error_prefix(f"checkpoint {folder}"):
         chat = stored_chat(folder)
-    run = _run_of(folder)
+    run = _enclosing_run(folder)
     if chat or run is None:
         return chat
-    # A run of an earlier release has them only in its config, and of the template only the path and a digest.
-    config = _config_of(run)
+    config = _read_config(run)
     variables = config.get("rollout", {}).get("chat_template_kwargs", {})
-    file = config.get("chat_template")
-    return ChatFormat(
-        named or (_unchanged_template(run, Path(file), remedy) if file else None), variables
-    )
+    template_path = config.get("chat_template")
+    template = template_override or None
+    if template is None and template_path:
+        template = _read_unchanged_template(run, Path(template_path), remedy)
+    return ChatFormat(template, variables)
 
 
 def stored_chat(folder: Path) -> ChatFormat:
-    """Returns what the folder's own files say, once their checksums have been verified."""
+    """Returns the chat format in the folder's own files, after verifying their checksums."""
     pointer = read_pointer(folder)
     if pointer:
         return pointer.chat
@@ -44,44 +46,40 @@ def stored_chat(folder: Path) -> ChatFormat:
         for name in manifest.checksums.keys() & chat_files.NAMES:
             files.verify_file(folder, manifest, name)
     chat = chat_files.read_chat_format(folder)
-    if model_files.has_named_templates(
-        folder
-    ):  # a copy of the base model's, among which its tokenizer chooses
+    if model_files.has_named_templates(folder):
+        # These are a copy of the base model's templates, among which its tokenizer chooses.
         return dataclasses.replace(chat, template=None)
-    return dataclasses.replace(chat, template=chat.template or model_files.stated_template(folder))
+    template = chat.template or model_files.template_in_tokenizer_config(folder)
+    return dataclasses.replace(chat, template=template)
 
 
-def _unchanged_template(run: Path, file: Path, remedy: str) -> str:
-    """Returns the text that has the run's digest. The file may have moved with a folder that holds the run too."""
-    digest = layout.read_manifest(run).inputs.get("chat_template")
-    moved = [
-        folder / file.relative_to(parent)
-        for folder in (run, *run.parents)
-        for parent in file.parents
-    ]
-    for candidate in filter(os.path.isfile, [file, *moved]):
+def _read_unchanged_template(run: Path, file: Path, remedy: str) -> str:
+    """Returns the template that has the digest in the run's manifest, or raises `UserError`."""
+    digest = read_manifest(run).inputs.get("chat_template")
+    # The file may have moved together with the run, inside a folder that holds them both.
+    candidates = [file]
+    for folder in (run, *run.parents):
+        candidates += [folder / file.relative_to(parent) for parent in file.parents]
+    for candidate in filter(os.path.isfile, candidates):
         if hashlib.sha256(candidate.read_bytes()).hexdigest() == digest:
             return candidate.read_text(encoding="utf-8-sig")
-    fate = "has changed" if file.is_file() else "is gone"
+    reason = "has changed" if file.is_file() else "is gone"
     raise UserError(
-        f"the run in {run} was trained with the chat template {file}, which {fate}. {remedy}"
+        f"the run in {run} was trained with the chat template {file}, which {reason}. {remedy}"
     )
 
 
-def _run_of(folder: Path) -> Path | None:
+def _enclosing_run(folder: Path) -> Path | None:
     """Returns the run that has this folder as RUN/checkpoints/STEP/ROLE, if there is one."""
-    checkpoints = folder.resolve().parent.parent
-    run = checkpoints.parent
-    has_config = (run / layout.CONFIG).is_file()
-    return (
-        run
-        if checkpoints.name == "checkpoints" and has_config and layout.is_run_folder(run)
-        else None
-    )
+    checkpoints_folder = folder.resolve().parent.parent
+    run = checkpoints_folder.parent
+    if checkpoints_folder.name == CHECKPOINTS and (run / CONFIG).is_file() and is_run_folder(run):
+        return run
+    return None
 
 
-def _config_of(run: Path) -> dict[str, Any]:
-    file = run / layout.CONFIG
+def _read_config(run: Path) -> dict[str, Any]:
+    file = run / CONFIG
     try:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:

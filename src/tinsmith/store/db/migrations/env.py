@@ -1,4 +1,4 @@
-"""Alembic's entry point. `Database` supplies the connection."""
+"""Alembic's entry point. The `migrate` function in `database.py` supplies the connection."""
 
 from alembic import context
 

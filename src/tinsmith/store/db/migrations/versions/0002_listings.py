@@ -1,4 +1,4 @@
-"""Records samplers, how a session ended, when a run was last used, and which checkpoints are public or encrypted."""
+"""Records samplers, how sessions ended, when runs were last used, and checkpoints' flags."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""Gives each session an owner. What was made before there were keys belongs to the user `local`."""
+"""Gives each session an owner. Sessions from before there were keys belong to `local`."""
 
 import sqlalchemy as sa
 from alembic import op
