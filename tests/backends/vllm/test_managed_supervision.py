@@ -153,7 +153,8 @@ def test_nothing_starts_while_the_trainer_has_the_memory(harness, caplog):
         (harness.folder / f"fail sleep?level=1 {start.port}").touch()
         asyncio.run(servers.set_asleep(True))
         assert have_exited(start.pid, start.child)
-        time.sleep(3)  # A restart would show in this time.
+        time.sleep(10 * QUICK.poll)  # A restart would have made its actor in this time.
+        assert servers._supervisors[0]._actor is None
         assert harness.starts[-1] == start
         asyncio.run(servers.set_asleep(False))
 
