@@ -21,7 +21,7 @@ from benchmarks.measure.memory import peak_of
 from benchmarks.models import Setup
 from benchmarks.sides.served import COMPILED
 from benchmarks.workloads import RANK, Example, Rollout
-from tinsmith.system.addresses import direct_to_loopback
+from tinsmith.system.addresses import no_proxy_for_loopback
 from tinsmith.system.processes import process_group
 
 _SETTINGS = {
@@ -152,7 +152,7 @@ def _environment(venv: Path, port: int, device: str) -> dict[str, str]:
         {"JAX_PLATFORMS": "cpu"} if device == "cpu" else {}
     )
     client = {"TINKER_BASE_URL": f"http://127.0.0.1:{port}", "TINKER_API_KEY": "tml-benchmark"}
-    return inherited | own | server | client | _QUIET | direct_to_loopback()
+    return inherited | own | server | client | _QUIET | no_proxy_for_loopback()
 
 
 def _listens(port: int) -> bool:

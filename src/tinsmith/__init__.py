@@ -1,6 +1,7 @@
 """Reinforcement learning and fine-tuning for language models on your own hardware.
 
-The public surface is the command line, the config, the HTTP API and the names in `__all__`. All else is internal.
+The public interface is the command line, the config, the HTTP API and the names in `__all__`.
+Everything else is internal.
 """
 
 import importlib
@@ -38,8 +39,9 @@ __all__ = [
     "train_async",
 ]
 
-# The lightest first. They load on first use, so that `tinsmith --help` is instant and a backend needs none of them.
-_HOMES = (
+# The modules that define those names, with the quickest to import first. They are imported on first
+# use, so that `tinsmith --help` is instant and a backend's worker imports none of them.
+_MODULES = (
     "core.errors",
     "core.rows",
     "core.grader_errors",
@@ -53,8 +55,10 @@ _HOMES = (
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        modules = (importlib.import_module(f"{__name__}.{home}") for home in _HOMES)
-        return next(getattr(module, name) for module in modules if hasattr(module, name))
+        for module_name in _MODULES:
+            module = importlib.import_module(f"{__name__}.{module_name}")
+            if hasattr(module, name):
+                return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,4 +1,4 @@
-"""The one place that wires the parts together."""
+"""Builds an engine, a server or a run's models from options. Only this module picks a backend."""
 
 import asyncio
 import contextlib
@@ -44,25 +44,26 @@ from tinsmith.store.store import Store
 from tinsmith.system.addresses import bind
 from tinsmith.system.files import check_destination
 
-if TYPE_CHECKING:  # a server needs none of the trainer
+if TYPE_CHECKING:  # A server imports none of the trainer.
     from tinsmith.trainer.config.schema import Config
     from tinsmith.trainer.loop import Observer
 
 _OFFLOAD_AFTER_SECONDS = 600
 _SWEEP_SECONDS = 60
-_SNAPSHOT_MEMORY_BYTES = 10**9
-_SNAPSHOT_DISK_BYTES = 20 * 10**9
+_SAMPLER_WEIGHTS_MEMORY_BYTES = 10**9
+_SAMPLER_WEIGHTS_DISK_BYTES = 20 * 10**9
 
 
 @dataclass(frozen=True)
 class ServerOptions:
-    """Silent sessions are left alone if `session_timeout` or `cleanup_interval` is None."""
+    """The options of `tinsmith serve` that do not concern a model. Times are in seconds."""
 
     host: str
     port: int
     data_dir: Path
     checkpoints_base: str | None = None
-    database_url: str | None = field(default=None, repr=False)  # it may hold a password
+    database_url: str | None = field(default=None, repr=False)  # It may hold a password.
+    # Silent sessions are never offloaded if either of the next two is None.
     session_timeout: float | None = 300
     cleanup_interval: float | None = _SWEEP_SECONDS
     session_retention: float | None = None
@@ -79,33 +80,31 @@ def open_engine(
     tokenizer: Tokenizer | None = None,
     user_of: Callable[[str], str] | None = None,
 ) -> Iterator[tuple[Engine, Tokenizer | None]]:
-    """Give the `tokenizer` if it has been loaded already."""
+    """Loads a base model, and yields its engine and its tokenizer, if it has one.
+
+    Pass `tokenizer` if it has been loaded already. `offload_pool` and `user_of` go to the `Engine`.
+    """
     with contextlib.ExitStack() as stack:
-        opened: LoadedBackend = stack.enter_context(_factory(options.backend).open_backend(options))
-        tokenizer = tokenizer or _load_tokenizer(opened.backend.info.name, options.chat_template)
+        loaded: LoadedBackend = stack.enter_context(_factory(options.backend).open_backend(options))
+        backend = loaded.backend
+        tokenizer = tokenizer or _load_tokenizer(backend.info.name, options.chat_template)
         if options.chat_template and tokenizer is None:
-            raise UserError(
-                f"--chat-template needs a tokenizer, and {opened.backend.info.name} has none"
-            )
-        backend, colocated = opened.backend, None
+            raise UserError(f"--chat-template needs a tokenizer, and {backend.info.name} has none")
         sampler: Sampler | RemoteSampler
+        colocated = None
         if options.inference_config:
-            backend, sampler, colocated = stack.enter_context(
-                _factory("vllm").open_sampler(options, opened, tokenizer)
-            )
+            vllm = _factory("vllm").open_sampler(options, loaded, tokenizer)
+            backend, sampler, colocated = stack.enter_context(vllm)
         else:
-            sampler = opened.create_sampler(tokenizer)
+            sampler = loaded.create_sampler(tokenizer)
         chat = _with_end_of_turn(ChatFormat(options.chat_template), tokenizer)
-        engine = stack.enter_context(
-            contextlib.closing(
-                Engine(backend, sampler, offload_pool, tokenizer, colocated, chat, user_of)
-            )
-        )
+        engine = Engine(backend, sampler, offload_pool, tokenizer, colocated, chat, user_of)
+        stack.callback(engine.close)
         yield engine, tokenizer
 
 
 def _with_end_of_turn(chat: ChatFormat, tokenizer: Tokenizer | None) -> ChatFormat:
-    """Adds the token that ends a turn in the format's own template, which the tokenizer already has."""
+    """Fills in the end-of-turn token of the format's template, which the tokenizer must have."""
     if not (chat.template and tokenizer) or chat.plain_text:
         return chat
     end_of_turn = get_chat_template(tokenizer).info.end_of_turn
@@ -113,7 +112,7 @@ def _with_end_of_turn(chat: ChatFormat, tokenizer: Tokenizer | None) -> ChatForm
 
 
 def _factory(backend: str) -> ModuleType:
-    """Backends are slow to import, so they wait until the quick checks have passed."""
+    """Imports a backend's factory. That is slow, so it waits until the quick checks have passed."""
     return importlib.import_module(f"tinsmith.backends.{backend}.factory")
 
 
@@ -186,30 +185,34 @@ def serve(
             for model in models
         ]
         spare_disk = shutil.disk_usage(options.data_dir).free // 2
-        disk_bytes = max(min(_SNAPSHOT_DISK_BYTES, spare_disk), _SNAPSHOT_MEMORY_BYTES)
-        snapshots = SamplerWeightsCache(store.scratch, _SNAPSHOT_MEMORY_BYTES, disk_bytes)
+        disk_bytes = max(
+            min(_SAMPLER_WEIGHTS_DISK_BYTES, spare_disk), _SAMPLER_WEIGHTS_MEMORY_BYTES
+        )
+        snapshots = SamplerWeightsCache(store.scratch, _SAMPLER_WEIGHTS_MEMORY_BYTES, disk_bytes)
         asyncio.run(listen(Sessions(engines, store, snapshots, journal, options.snapshot_interval)))
 
 
 def models(config: "Config", *, evaluating: bool = False) -> ModelOpener:
-    """Opens the models of a run, in this process or on its server. Opening one loads none of its weights."""
+    """Returns a function that opens a run's base models, in this process or on the run's server.
+
+    Opening a model loads none of its weights.
+    """
 
     @contextlib.asynccontextmanager
     async def open_model(name: str) -> AsyncIterator[UnloadedModel]:
         chat = await asyncio.to_thread(run_chat_format, config, evaluating=evaluating)
-        opening = (
-            _remote_model(config.server, name, chat)
-            if config.server
-            else _local_model(config, name, chat)
-        )
-        async with opening as model:
+        if config.server:
+            context = _open_remote_model(config.server, name, chat)
+        else:
+            context = _open_local_model(config, name, chat)
+        async with context as model:
             yield model
 
     return open_model
 
 
 def run_chat_format(config: "Config", *, evaluating: bool = False) -> ChatFormat:
-    """Returns how a run writes conversations: as its config says, or else as its checkpoint was trained."""
+    """Returns a run's chat format: the one in its config, or else the one in its checkpoint."""
     variables = config.rollout.chat_template_kwargs
     if config.chat_template:
         return ChatFormat(read_template(Path(config.chat_template), "chat_template"), variables)
@@ -221,55 +224,59 @@ def run_chat_format(config: "Config", *, evaluating: bool = False) -> ChatFormat
 
 
 def _inherited_chat_format(config: "Config", *, evaluating: bool) -> ChatFormat:
-    """A checkpoint that cannot be found gives an empty format, and the checks before a run then report it."""
-    weights = config.checkpoint
-    if weights and config.run_dir and not evaluating and is_run_folder(Path(config.run_dir)):
-        with contextlib.suppress(UserError):  # the run has saved nothing yet
-            weights = _newest_with_chat_format(
-                config.run_dir
-            )  # since what it began from may be gone
-    if weights and weights.startswith(SCHEME):
-        return _chat_format_on(config.server, weights) if config.server else ChatFormat()
+    """Returns the chat format of the checkpoint that a run starts from.
+
+    It is empty if the checkpoint cannot be found, which the checks before the run then report.
+    """
+    checkpoint = config.checkpoint
+    if checkpoint and config.run_dir and not evaluating and is_run_folder(Path(config.run_dir)):
+        # A run that resumes reads its own checkpoints, since the one it began from may be gone.
+        with contextlib.suppress(UserError):  # The run may have saved nothing yet.
+            checkpoint = _newest_with_chat_format(config.run_dir)
+    if checkpoint and checkpoint.startswith(SCHEME):
+        return _download_chat_format(config.server, checkpoint) if config.server else ChatFormat()
     try:
-        folder = find_policy(weights)
+        folder = find_policy(checkpoint)
     except UserError:
         return ChatFormat()
-    return (
-        recorded_chat(Path(folder), "Name it with chat_template=FILE") if folder else ChatFormat()
-    )
+    if not folder:
+        return ChatFormat()
+    return recorded_chat(Path(folder), "Name it with chat_template=FILE")
 
 
 def _newest_with_chat_format(run_dir: str) -> str:
-    """Every checkpoint of a run has the same chat format, and the newest may be damaged."""
+    """Returns the run's newest checkpoint that has a chat format, or else one that can be read.
+
+    Every checkpoint of a run has the same chat format, but the newest may be damaged.
+    """
     newest = Path(find_policy(run_dir) or run_dir)
     readable = newest
     for weights in reversed(sibling_checkpoints(newest)):
         with contextlib.suppress(UserError):
-            if stored_chat(weights):  # a folder that has lost its files reads as having none
+            if stored_chat(weights):  # A folder that has lost its files reads as having none.
                 return str(weights)
             readable = weights
     return str(readable)
 
 
-def _chat_format_on(server: str, path: str) -> ChatFormat:
+def _download_chat_format(server: str, path: str) -> ChatFormat:
     from tinsmith.remote.download import RemoteCheckpoint
     from tinsmith.remote.session import api_key_for
 
     url = server.strip()
     try:
         checkpoint = RemoteCheckpoint(url, api_key_for(url), CheckpointPath.parse(path))
-    except UserError:  # other Tinker servers keep no chat format, and list no such files
+    except UserError:  # Other Tinker servers keep no chat format, and list no such files.
         return ChatFormat()
     return checkpoint.chat_format()
 
 
 @contextlib.asynccontextmanager
-async def _remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[UnloadedModel]:
+async def _open_remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[UnloadedModel]:
     from tinsmith.remote.service import connect
 
-    async with connect(
-        url, name, functools.partial(_load_tokenizer, template=chat.template)
-    ) as service:
+    load_tokenizer = functools.partial(_load_tokenizer, template=chat.template)
+    async with connect(url, name, load_tokenizer) as service:
         service.chat = _with_end_of_turn(chat, service.tokenizer)
 
         async def load() -> Service:
@@ -279,14 +286,37 @@ async def _remote_model(url: str, name: str, chat: ChatFormat) -> AsyncIterator[
 
 
 @contextlib.asynccontextmanager
-async def _local_model(
+async def _open_local_model(
     config: "Config", name: str, chat: ChatFormat
 ) -> AsyncIterator[UnloadedModel]:
+    options = _model_options(config, name, chat)
+    info = await asyncio.to_thread(_describe_model, options)
+    tokenizer = await asyncio.to_thread(_load_tokenizer, info.name, chat.template)
+    if tokenizer is None:
+        raise UserError(f"training needs a tokenizer, and {info.name} has none")
+    # The metadata is read through PyTorch, which the JAX backend does without.
+    uses_torch = options.backend != "jax"
+    read_metadata = functools.partial(_read_metadata, info.name) if uses_torch else None
+    with contextlib.ExitStack() as stack:
+
+        async def load() -> Service:
+            context = open_engine(options, tokenizer=tokenizer)
+            engine, _ = await asyncio.to_thread(stack.enter_context, context)
+            return LocalService(engine, _with_end_of_turn(chat, tokenizer))
+
+        async def check(checkpoint: str, spec: ModelSpec | None) -> None:
+            await asyncio.to_thread(check_checkpoint, checkpoint, spec, info.name, read_metadata)
+
+        yield UnloadedModel(info, tokenizer, load, check)
+
+
+def _model_options(config: "Config", name: str, chat: ChatFormat) -> ModelOptions:
+    """Returns the options for one of a run's base models: the trained one, or its teacher."""
     options = ModelOptions(
-        name,
-        config.device,
-        config.dtype,
-        config.backend_config,
+        base_model=name,
+        device=config.device,
+        dtype=config.dtype,
+        backend_config=config.backend_config,
         chat_template=chat.template,
         backend=config.backend,
         inference_config=config.inference_config,
@@ -297,53 +327,36 @@ async def _local_model(
             "several hosts hold one base model, "
             "so leave out teacher.model and use teacher.checkpoint"
         )
-    if name != config.model:  # a teacher only scores, and vLLM serves the model that is trained
-        options = options.without_inference()
-    info = await asyncio.to_thread(_describe, options)
-    tokenizer = await asyncio.to_thread(_load_tokenizer, info.name, chat.template)
-    if tokenizer is None:
-        raise UserError(f"training needs a tokenizer, and {info.name} has none")
-    with contextlib.ExitStack() as stack:
-
-        async def load() -> Service:
-            engine, _ = await asyncio.to_thread(
-                stack.enter_context, open_engine(options, tokenizer=tokenizer)
-            )
-            return LocalService(engine, _with_end_of_turn(chat, tokenizer))
-
-        async def check(checkpoint: str, spec: ModelSpec | None) -> None:
-            outline = None if options.backend == "jax" else functools.partial(_outline, info.name)
-            await asyncio.to_thread(check_checkpoint, checkpoint, spec, info.name, outline)
-
-        yield UnloadedModel(info, tokenizer, load, check)
+    # vLLM serves only the model that is trained. A teacher only scores tokens.
+    return options if name == config.model else options.without_inference()
 
 
-def _outline(name: str) -> ModelMetadata:
+def _read_metadata(name: str) -> ModelMetadata:
     from tinsmith.backends.torch.loading import read_metadata
 
     return read_metadata(name)
 
 
-def _describe(options: ModelOptions) -> BaseModelInfo:
-    """Returns what the engine will say of the model, as far as the options and the model's config tell."""
+def _describe_model(options: ModelOptions) -> BaseModelInfo:
+    """Predicts the engine's `info` from the options and the model's config, and checks both."""
     info: BaseModelInfo = _factory(options.backend).describe_model(options)
     if options.inference_config:
         from tinsmith.backends.vllm.settings import InferenceSettings
 
         InferenceSettings.from_mapping(options.inference_config).api_key(None)
         return info
+    # One sample with its prompt must fit in the built-in sampler's KV cache.
     cache_tokens = options.backend_config.get("kv_cache_tokens") or info.context_length
     return replace(info, context_length=min(info.context_length, cache_tokens))
 
 
 async def demo(config: "Config", out: Path, observer: "Observer") -> None:
-    """Makes a run, and keeps its PEFT adapter in `out` and its logs in `out/run`."""
+    """Trains in a temporary folder, and keeps the adapter in `out` and the logs in `out/run`."""
     from tinsmith.trainer import run
 
     check_destination(out)
     with tempfile.TemporaryDirectory() as run_dir:
-        done = await run.train(
-            config.model_copy(update={"run_dir": run_dir}), models(config), observer
-        )
-        duplicate(done.checkpoint, out, None, optimizer=False)
-        copy_logs(done.run_dir, out / "run")
+        run_config = config.model_copy(update={"run_dir": run_dir})
+        result = await run.train(run_config, models(config), observer)
+        duplicate(result.checkpoint, out, None, optimizer=False)
+        copy_logs(result.run_dir, out / "run")

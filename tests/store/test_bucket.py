@@ -11,7 +11,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from tests.store.saving import NAME, PATH, SPEC, load, loaded_value, save, store_with_run
+from tests.store.helpers import NAME, PATH, SPEC, load, loaded_value, save, store_with_run
 from tests.store.services import PASSWORD
 from tinsmith.core.checkpoints import SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError

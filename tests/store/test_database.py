@@ -14,7 +14,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from tests.manual import pages
-from tests.store.saving import PATH, SPEC, connect, loaded_value, save, store_with_run
+from tests.store.helpers import PATH, SPEC, connect, loaded_value, save, store_with_run
 from tests.store.services import PASSWORD
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.store.db import database, tables

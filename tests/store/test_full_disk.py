@@ -7,7 +7,7 @@ import resource
 import pyrage
 import pytest
 
-from tests.store.saving import PATH, loaded_value, save, store_with_run
+from tests.store.helpers import PATH, loaded_value, save, store_with_run
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.engine.checkpoints import CheckpointManager

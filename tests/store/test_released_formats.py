@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.store.saving import connect
+from tests.store.helpers import connect
 from tinsmith.core.checkpoints import CheckpointPath
 from tinsmith.core.weights import ModelSpec
 from tinsmith.store.checkpoints.files import read_checkpoint

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.store.saving import NAME, PATH, SPEC, load, save, state, store_with_run
+from tests.store.helpers import NAME, PATH, SPEC, load, save, state, store_with_run
 from tinsmith.core.checkpoints import CheckpointPath, SaveOptions
 from tinsmith.core.errors import NotFoundError, UserError
 from tinsmith.store.checkpoints import files

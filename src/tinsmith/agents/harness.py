@@ -30,7 +30,7 @@ from tinsmith.rollout.proxy.server import RecordingProxy
 from tinsmith.rollout.recorder import Recorder
 from tinsmith.rollout.trajectory import Trajectory
 from tinsmith.system import plugins
-from tinsmith.system.addresses import direct_to_loopback
+from tinsmith.system.addresses import no_proxy_for_loopback
 from tinsmith.system.processes import process_group
 from tinsmith.system.tracebacks import cause_of
 
@@ -62,7 +62,7 @@ class Harness(Agent):
             assert settings.function
             # Its client would send every prompt, and the URL's secret, to the proxy. Its module may make that client.
             if urllib.request.getproxies_environment():
-                os.environ.update(direct_to_loopback())
+                os.environ.update(no_proxy_for_loopback())
             self._harness = plugins.load_function(
                 settings.function, "agent.function", "row", "base_url"
             )
@@ -193,7 +193,7 @@ class _Program:
                 ).encode()
             )
             stdin.seek(0)
-            environment = {**os.environ, **variables, **direct_to_loopback()}
+            environment = {**os.environ, **variables, **no_proxy_for_loopback()}
             with process_group(
                 self._command, stdin=stdin, stdout=stdout, stderr=stderr, env=environment
             ) as process:

@@ -17,7 +17,7 @@ from tinsmith.dashboard.static_files import DATA_PREFIX, json_response, page_rou
 from tinsmith.dashboard.trajectories import read_step
 from tinsmith.store.run_folder.layout import LOGS, LogName, steps_with_trajectories, trajectory_file
 from tinsmith.system import addresses
-from tinsmith.system.peer_accounts import identifying_protocol, refuse_other_accounts
+from tinsmith.system.peer_accounts import identifying_protocol, reject_other_accounts
 
 
 def serve(
@@ -48,7 +48,7 @@ def serve(
 def create_app(runs: RunIndex, key: str | None) -> FastAPI:
     def admit(request: Request) -> None:
         if key is None:
-            addresses.refuse_web_pages(request.headers)
+            addresses.reject_web_pages(request.headers)
         elif not secrets.compare_digest(
             request.headers.get("x-api-key", "").encode(), key.encode()
         ):
@@ -58,7 +58,7 @@ def create_app(runs: RunIndex, key: str | None) -> FastAPI:
 
     async def check_account(request: Request) -> None:
         if key is None:
-            await refuse_other_accounts(
+            await reject_other_accounts(
                 request.scope, "Make a key by starting it with `tinsmith dashboard --key`"
             )
 

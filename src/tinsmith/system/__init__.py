@@ -1,1 +1,1 @@
-"""What any program needs of its machine: processes, sockets, files, tasks and plug-ins."""
+"""Helpers for the operating system and for asyncio: processes, sockets, files and plug-ins."""

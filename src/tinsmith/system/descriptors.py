@@ -1,14 +1,15 @@
-"""Makes room for many open files and sockets, which macOS limits to 256 by default."""
+"""Raises the limit on open files and sockets, which is only 256 by default on macOS."""
 
 import contextlib
 import resource
 
-_MAX_DESCRIPTORS = (65536, 10240)  # the second is the most that macOS allows
+_WANTED_LIMITS = (65536, 10240)  # The second is the most that macOS allows.
 
 
 def raise_descriptor_limit() -> None:
+    """Raises the soft limit to the first of `_WANTED_LIMITS` that the system accepts."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in _MAX_DESCRIPTORS:
+    for wanted in _WANTED_LIMITS:
         with contextlib.suppress(ValueError, OSError):
             allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, allowed), hard))

@@ -20,20 +20,22 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from tinsmith.core.errors import HttpError
 from tinsmith.system.addresses import Address
 
-_PEER = "tinsmith.peer"  # the key in an ASGI scope
-_LOOKUPS = 3  # a listing of sockets can skip one while others open and close
+_PEER = "tinsmith.peer"  # The key under which an ASGI scope has its `_Peer`.
+_LOOKUP_ATTEMPTS = 3  # A listing of sockets can skip one while others open and close.
 
-# From sock_diag(7).
+# These constants and structures are those of sock_diag(7).
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
 _NLM_F_REQUEST = 1
-_ANY = 0xFFFFFFFF  # as the mask of states, and as each half of the cookie
-_HEADER = struct.Struct("=IHH8x")  # nlmsghdr: length, type, flags
-_QUERY = struct.Struct(
-    "=BB2xI36s4xII"
-)  # inet_diag_req_v2: family, protocol, states, endpoints, cookie
-_ENDPOINTS = struct.Struct("!HH16s16s")  # the local and the remote port, and their addresses
-_ANSWER = struct.Struct("=4x4s56xII")  # inet_diag_msg: both ports, uid, inode
+_ANY = 0xFFFFFFFF  # It matches everything as the mask of states, and as each half of the cookie.
+# nlmsghdr: length, type, flags.
+_HEADER = struct.Struct("=IHH8x")
+# inet_diag_req_v2: family, protocol, states, endpoints, cookie.
+_QUERY = struct.Struct("=BB2xI36s4xII")
+# inet_diag_sockid: the local and the remote port, and then their addresses.
+_ENDPOINTS = struct.Struct("!HH16s16s")
+# inet_diag_msg: both ports, uid, inode.
+_REPLY = struct.Struct("=4x4s56xII")
 
 
 class Connection(NamedTuple):
@@ -51,7 +53,10 @@ class Connection(NamedTuple):
 
 
 def uid_from_sock_diag(connection: Connection) -> int | None:
-    """Asks Linux for the uid of one connection's client. That takes microseconds, however many sockets there are."""
+    """Asks Linux for the uid of one connection's client, and returns None if it does not say.
+
+    This takes microseconds, however many sockets there are.
+    """
     if sys.platform != "linux":
         return None
     family = socket.AF_INET if connection.client.version == 4 else socket.AF_INET6
@@ -62,20 +67,19 @@ def uid_from_sock_diag(connection: Connection) -> int | None:
         connection.server.packed,
     )
     query = _QUERY.pack(family, socket.IPPROTO_TCP, _ANY, endpoints, _ANY, _ANY)
+    header = _HEADER.pack(_HEADER.size + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST)
     try:
         with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-            kernel.send(
-                _HEADER.pack(_HEADER.size + len(query), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST)
-                + query
-            )
+            kernel.send(header + query)
             reply = kernel.recv(4096, socket.MSG_DONTWAIT)
-    except OSError:  # some sandboxes do not offer it
+    except OSError:  # Some sandboxes do not offer netlink.
         return None
-    _, kind, _ = _HEADER.unpack_from(reply)
-    if kind != _SOCK_DIAG_BY_FAMILY:
+    _, reply_type, _ = _HEADER.unpack_from(reply)
+    if reply_type != _SOCK_DIAG_BY_FAMILY:
         return None
-    ports, uid, inode = _ANSWER.unpack_from(reply, _HEADER.size)
-    # For a connection that is gone, the answer may be a listener on the client's port. A closed socket has no inode.
+    ports, uid, inode = _REPLY.unpack_from(reply, _HEADER.size)
+    # If the connection is gone, the reply may describe a listener on the client's port, which has
+    # another remote port. A closed socket has no inode.
     return int(uid) if endpoints.startswith(ports) and inode else None
 
 
@@ -84,16 +88,15 @@ def uids_from_proc(wanted: Collection[Connection]) -> dict[Connection, int]:
     ports = {f"{connection.client_port:04X}" for connection in wanted}
     uids = {}
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with contextlib.suppress(OSError), open(table) as lines:  # there is no tcp6 if IPv6 is off
+        # There is no tcp6 if IPv6 is off.
+        with contextlib.suppress(OSError), open(table) as lines:
             for line in lines:
                 _, local, rest = line.split(maxsplit=2)
                 if local[-4:] not in ports:
                     continue
-                remote, _state, _queues, _timer, _retransmits, uid, _timeout, inode, *_ = (
-                    rest.split()
-                )
+                remote, _state, _queues, _timer, _retries, uid, _timeout, inode, *_ = rest.split()
                 connection = Connection.between(_parse_endpoint(local), _parse_endpoint(remote))
-                # A socket that its process has closed has no inode, and can show uid 0 whoever opened it.
+                # A closed socket has no inode, and can show uid 0 whoever opened it.
                 if connection in wanted and inode != "0":
                     uids[connection] = int(uid)
                     if len(uids) == len(wanted):
@@ -102,15 +105,20 @@ def uids_from_proc(wanted: Collection[Connection]) -> dict[Connection, int]:
 
 
 def uids_from_own_processes(wanted: Collection[Connection]) -> dict[Connection, int]:
-    """Returns this account's uid for each wanted connection that one of its processes holds. macOS shows no others."""
+    """Returns this account's uid for each wanted connection that one of its processes holds.
+
+    This is for macOS, which does not show the sockets of other accounts.
+    """
     uids = {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.uids().effective != os.geteuid():
                 continue
-            for each in process.net_connections("tcp"):
-                connection = Connection.between(each.laddr, each.raddr) if each.raddr else None
-                if connection is not None and connection in wanted:
+            for tcp_socket in process.net_connections("tcp"):
+                if not tcp_socket.raddr:  # A listener has no remote end.
+                    continue
+                connection = Connection.between(tcp_socket.laddr, tcp_socket.raddr)
+                if connection in wanted:
                     uids[connection] = os.geteuid()
         if len(uids) == len(wanted):
             break
@@ -121,30 +129,33 @@ _find_uids = uids_from_proc if sys.platform == "linux" else uids_from_own_proces
 
 
 class _BatchedLookup:
-    """Each lookup lists all sockets, so the connections that arrive during one share the next."""
+    """Looks up uids in batches, because each lookup has to list all of the machine's sockets.
+
+    The connections that arrive during one lookup share the next.
+    """
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
         self._wanted: set[Connection] = set()
-        self._next: asyncio.Task[dict[Connection, int]] | None = None
+        self._next_lookup: asyncio.Task[dict[Connection, int]] | None = None
 
     async def uid_of(self, connection: Connection) -> int | None:
         self._wanted.add(connection)
-        if self._next is None:
-            self._next = asyncio.create_task(self._look_up())
-        uids = await asyncio.shield(self._next)
+        if self._next_lookup is None:
+            self._next_lookup = asyncio.create_task(self._look_up())
+        uids = await asyncio.shield(self._next_lookup)
         return uids.get(connection)
 
     async def _look_up(self) -> dict[Connection, int]:
         async with self._lock:
             wanted = self._wanted
             self._wanted = set()
-            self._next = None
+            self._next_lookup = None
             return await asyncio.to_thread(_find_uids, wanted)
 
 
 class _Peer:
-    """The client of one connection. It is looked up on first use, so a server with keys pays nothing."""
+    """One connection's client. Its uid is looked up on first use, which a server with keys skips."""
 
     def __init__(self, transport: asyncio.Transport, lookup: _BatchedLookup) -> None:
         self._transport = transport
@@ -152,13 +163,13 @@ class _Peer:
         self._uid: int | None = None
 
     async def uid(self) -> int | None:
-        for _ in range(_LOOKUPS):
+        for _ in range(_LOOKUP_ATTEMPTS):
             if self._uid is None:
                 self._uid = await self._look_up()
         return self._uid
 
     async def _look_up(self) -> int | None:
-        # Not the scope's `client`, which a request can set with X-Forwarded-For.
+        # The scope's `client` is not used, because a request can set it with X-Forwarded-For.
         client = self._transport.get_extra_info("peername")
         if client is None:
             return None
@@ -166,13 +177,12 @@ class _Peer:
         uid = uid_from_sock_diag(connection)
         if uid is None:
             uid = await self._lookup.uid_of(connection)
-        return (
-            None if self._transport.is_closing() else uid
-        )  # the port of a closed connection may be another's now
+        # The port of a closed connection may belong to another process by now.
+        return None if self._transport.is_closing() else uid
 
 
 def identifying_protocol() -> type[asyncio.Protocol]:
-    """Returns the HTTP protocol for one uvicorn server, whose requests `refuse_other_accounts` can then check."""
+    """Returns an HTTP protocol for one uvicorn server, which `reject_other_accounts` relies on."""
     lookup = _BatchedLookup()
 
     class Protocol(HttpToolsProtocol):
@@ -183,18 +193,20 @@ def identifying_protocol() -> type[asyncio.Protocol]:
     return Protocol
 
 
-async def refuse_other_accounts(scope: MutableMapping[str, Any], remedy: str) -> None:
-    """Raises unless the request comes from this process's account. `remedy` says how to make a key."""
-    if _PEER not in scope:  # the application was called from within this process
+async def reject_other_accounts(scope: MutableMapping[str, Any], remedy: str) -> None:
+    """Raises `HttpError` unless the request comes from the account that this process runs as.
+
+    `remedy` tells the client how to get a key.
+    """
+    if _PEER not in scope:  # The application was called from within this process.
         return
     uid = await scope[_PEER].uid()
     if uid == os.geteuid():
         return
-    finding = (
-        "this connection could not be traced to it"
-        if uid is None
-        else "this connection is from another"
-    )
+    if uid is None:
+        finding = "this connection could not be traced to it"
+    else:
+        finding = "this connection is from another"
     message = (
         f"this server has no keys, so it serves only the account that runs it, and {finding}. "
         f"{remedy}"
@@ -210,13 +222,14 @@ async def _call_with_peer(
 
 
 def _parse_endpoint(text: str) -> tuple[bytes, int]:
-    """Reads ADDRESS:PORT in hex, where the address is printed as 32-bit words in the machine's byte order."""
+    """Parses /proc's hex ADDRESS:PORT, whose address is 32-bit words in the machine's byte order."""
     address, port = text.split(":")
     words = [int(address[start : start + 8], 16) for start in range(0, len(address), 8)]
     return struct.pack(f"={len(words)}I", *words), int(port, 16)
 
 
 def _unmapped(host: str | bytes) -> Address:
+    """Parses an address, and converts an IPv4-mapped IPv6 address to IPv4."""
     address = ipaddress.ip_address(host)
     if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
         return address.ipv4_mapped

@@ -1,5 +1,6 @@
-"""Puts an exception from a user's code in one line, with the place in that code."""
+"""Describes an exception from a user's code in one line, with its location in that code."""
 
+import enum
 import sysconfig
 import traceback
 from pathlib import Path
@@ -8,36 +9,47 @@ from tinsmith.core.errors import UserError
 
 _PACKAGE = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_LONGEST_MESSAGE = 500
+_MAX_MESSAGE_LENGTH = 500
+
+
+class _Origin(enum.IntEnum):
+    """Whose code a file holds. A higher value is more useful to show to the user."""
+
+    PYTHON_OR_TINSMITH = 0
+    INSTALLED_PACKAGE = 1
+    USER = 2
 
 
 def cause_of(error: BaseException) -> str:
-    message = str(error)[:_LONGEST_MESSAGE]
+    """Returns the error's message, with the innermost line of the user's code that led to it.
+
+    If no line is the user's, it names a line of an installed package, or else none.
+    """
+    message = str(error)[:_MAX_MESSAGE_LENGTH]
     if not isinstance(error, UserError):
         message = f"{type(error).__name__}: {message}".removesuffix(": ")
     frames = traceback.extract_tb(error.__traceback__)
-    frame = max(reversed(frames), key=_nearness_to_the_user)
-    return (
-        f"{message} ({frame.filename}, line {frame.lineno})"
-        if _nearness_to_the_user(frame)
-        else message
-    )
+    frame = max(reversed(frames), key=_origin_of_frame)
+    if _origin_of_frame(frame) is _Origin.PYTHON_OR_TINSMITH:
+        return message
+    return f"{message} ({frame.filename}, line {frame.lineno})"
 
 
 def is_users_file(filename: str) -> bool:
-    return _nearness_of_file(filename) == 2
+    """Returns whether a source file is neither Python's, Tinsmith's nor an installed package's."""
+    return _origin_of_file(filename) is _Origin.USER
 
 
-def _nearness_to_the_user(frame: traceback.FrameSummary) -> int:
-    generated = (frame.filename, frame.name) == ("<string>", "__init__")  # by a dataclass
-    return 0 if generated else _nearness_of_file(frame.filename)
+def _origin_of_frame(frame: traceback.FrameSummary) -> _Origin:
+    if frame.filename == "<string>" and frame.name == "__init__":  # A dataclass generated it.
+        return _Origin.PYTHON_OR_TINSMITH
+    return _origin_of_file(frame.filename)
 
 
-def _nearness_of_file(filename: str) -> int:
-    """2 for the user's own files, 1 in an installed package, and 0 in Python or here."""
+def _origin_of_file(filename: str) -> _Origin:
     path = Path(filename)
     if path.is_relative_to(_PACKAGE) or filename.startswith("<frozen"):
-        return 0
+        return _Origin.PYTHON_OR_TINSMITH
     if {"site-packages", "dist-packages"} & set(path.parts):
-        return 1
-    return 0 if path.is_relative_to(_STANDARD_LIBRARY) else 2
+        return _Origin.INSTALLED_PACKAGE
+    return _Origin.PYTHON_OR_TINSMITH if path.is_relative_to(_STANDARD_LIBRARY) else _Origin.USER

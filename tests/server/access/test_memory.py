@@ -24,7 +24,7 @@ QUEUED_BYTES = 4_000_000
 def little_space_for_snapshots(_):
     from tinsmith import launch
 
-    launch._SNAPSHOT_MEMORY_BYTES = launch._SNAPSHOT_DISK_BYTES = 100_000
+    launch._SAMPLER_WEIGHTS_MEMORY_BYTES = launch._SAMPLER_WEIGHTS_DISK_BYTES = 100_000
 
 
 @pytest.fixture(scope="module")

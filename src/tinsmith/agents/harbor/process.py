@@ -20,7 +20,7 @@ from typing import Any
 from tinsmith.agents.harbor.settings import KEY_VARIABLE
 from tinsmith.core.errors import UserError
 from tinsmith.core.grader_errors import GraderError
-from tinsmith.system.addresses import direct_to_loopback
+from tinsmith.system.addresses import no_proxy_for_loopback
 
 _WORKER = Path(__file__).with_name("worker_script.py")
 _VARIABLES = {
@@ -148,7 +148,7 @@ class _Child:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **_VARIABLES, **direct_to_loopback()},
+                env={**os.environ, **_VARIABLES, **no_proxy_for_loopback()},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the run to handle
             )

@@ -7,8 +7,8 @@ from tinsmith.core.errors import HttpError
 from tinsmith.dashboard.static_files import asks_for_page
 from tinsmith.server.auth.access import Access, Caller
 from tinsmith.server.errors import TINKER_PREFIX
-from tinsmith.system.addresses import refuse_web_pages
-from tinsmith.system.peer_accounts import refuse_other_accounts
+from tinsmith.system.addresses import reject_web_pages
+from tinsmith.system.peer_accounts import reject_other_accounts
 
 LINKS = (
     f"{TINKER_PREFIX}/downloads/",
@@ -26,9 +26,9 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, keyless = Headers(scope=scope), not self._access.keys.required
         if keyless:
-            refuse_web_pages(headers)
+            reject_web_pages(headers)
             if scope["path"] != _HEALTH:
-                await refuse_other_accounts(scope, _MAKE_A_KEY)
+                await reject_other_accounts(scope, _MAKE_A_KEY)
         if not (
             scope["path"] == _HEALTH or scope["path"].startswith(LINKS) or asks_for_page(scope)
         ):

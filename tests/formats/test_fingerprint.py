@@ -10,7 +10,7 @@ import torch
 from safetensors.numpy import save_file
 
 from tests import tiny
-from tests.store.test_files import LINEAR, VALUE, random_state
+from tests.store.test_checkpoint_files import LINEAR, VALUE, random_state
 from tinsmith.core.weights import ModelSpec
 from tinsmith.formats import checksums
 from tinsmith.formats.checksums import DamagedError

@@ -8,7 +8,7 @@ import peft
 import pytest
 
 from tests import tiny
-from tests.store import folding
+from tests.store import lora_reference
 from tinsmith.core.weights import ModelSpec, ModelState, OptimizerState, Weights
 from tinsmith.store.checkpoints.files import read_checkpoint, write_checkpoint
 
@@ -106,13 +106,13 @@ def test_every_kind_of_state_comes_back_under_the_oldest_version_that_describes_
     ],
 )
 def test_peft_loads_the_folder_and_adapts_just_what_we_do(tmp_path, family, part):
-    tensors = folding.random_factors(tiny.model(family), 3, lambda name: part in name)
+    tensors = lora_reference.random_factors(tiny.model(family), 3, lambda name: part in name)
     value = {name: np.ones(shape, np.float32) for name, shape in VALUE.items()}
     weights = Weights(ModelSpec(3, value_head=True), tensors | value)
     write_checkpoint(tmp_path / "saved", "base", ModelState(weights))
     adapted = peft.PeftModel.from_pretrained(tiny.model(family), tmp_path / "saved")
-    expected = folding.logprobs(folding.folded(tiny.model(family), weights))
-    np.testing.assert_allclose(folding.logprobs(adapted), expected, rtol=0, atol=1e-4)
+    expected = lora_reference.logprobs(lora_reference.merged(tiny.model(family), weights))
+    np.testing.assert_allclose(lora_reference.logprobs(adapted), expected, rtol=0, atol=1e-4)
     assert sum("lora_" in name for name, _ in adapted.named_parameters()) == len(tensors)
 
 

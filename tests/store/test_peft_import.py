@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
-from tests.store import folding
+from tests.store import lora_reference
 from tinsmith.backends.torch.base_layers import TorchLayers
 from tinsmith.backends.torch.loading import wrap_model
 from tinsmith.core.errors import UserError
@@ -40,7 +40,7 @@ def make(source, family="llama", dtype=torch.float32, **settings):
     edit_tensors(
         source, lambda tensors: {name: tensor.to(dtype) for name, tensor in tensors.items()}
     )
-    return folding.logprobs(adapted)
+    return lora_reference.logprobs(adapted)
 
 
 def edit_tensors(source, change):
@@ -101,7 +101,9 @@ def refused(source, message, base=None):
 )
 def test_an_imported_adapter_computes_what_it_did_in_peft(source, family, settings):
     expected = make(source, family, **settings)
-    actual = folding.logprobs(folding.folded(tiny.model(family), imported(source, layers(family))))
+    actual = lora_reference.logprobs(
+        lora_reference.merged(tiny.model(family), imported(source, layers(family)))
+    )
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
@@ -119,7 +121,7 @@ def test_hosted_tinkers_name_for_the_head_is_understood(source):
         True,
         True,
     )
-    actual = folding.logprobs(folding.folded(tiny.model("llama"), weights))
+    actual = lora_reference.logprobs(lora_reference.merged(tiny.model("llama"), weights))
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
 
 
@@ -144,7 +146,7 @@ def vision_models(tmp_path_factory):
 
 def trained_on_text(model, targets):
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=targets)).eval()
-    adapted(input_ids=torch.tensor([folding.PROBE])).logits.square().mean().backward()
+    adapted(input_ids=torch.tensor([lora_reference.PROBE])).logits.square().mean().backward()
     torch.optim.Adam(adapted.parameters(), lr=0.02).step()
     return adapted
 
@@ -165,10 +167,10 @@ def test_a_vision_models_adapter_is_read_under_either_naming_and_without_its_idl
     adapted = trained_on_text(made_with.from_pretrained(vision_models / name), targets)
     adapted.save_pretrained(source)
     weights = imported(source, layers_of(served_with.from_pretrained(vision_models / name)))
-    actual = folding.logprobs(
-        folding.folded(served_with.from_pretrained(vision_models / name), weights)
+    actual = lora_reference.logprobs(
+        lora_reference.merged(served_with.from_pretrained(vision_models / name), weights)
     )
-    np.testing.assert_allclose(actual, folding.logprobs(adapted), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(actual, lora_reference.logprobs(adapted), rtol=0, atol=1e-4)
 
 
 def test_a_trained_tower_is_refused_by_name_and_so_is_an_idle_one_alone(source, vision_models):

@@ -15,7 +15,7 @@ def logprobs(model):
 
 
 @torch.no_grad()
-def folded(model, weights):
+def merged(model, weights):
     """Adds 32 / rank * B @ A to each adapted weight."""
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for name in weights.modules:
