@@ -35,16 +35,6 @@ class TestTwoReplicasWithTensorParallelismExpertsAndRecomputation(BackendSuite):
             yield backend
 
 
-class TestTensorParallelismAlone(BackendSuite):
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def backend(tmp_path_factory):
-        """The model has biases, and an MLP whose width does not divide evenly."""
-        folder = save_tiny_model(tmp_path_factory.mktemp("biases"), "qwen2", intermediate_size=95)
-        with open_fsdp(folder, tensor_parallel_size=2, micro_batch_tokens=64) as backend:
-            yield backend
-
-
 @pytest.mark.gpu
 class TestOneWorkerForEachGpuOverNccl(BackendSuite):
     @pytest.fixture(scope="class")

@@ -81,6 +81,12 @@ def test_other_families_with_and_without_packing(family, tp_size, tmp_path, capl
         assert_as_one_process(backend, tmp_path)
 
 
+def test_tensor_parallelism_with_biases_and_an_mlp_that_does_not_divide_evenly(tmp_path):
+    save_tiny_model(tmp_path, "qwen2", intermediate_size=95)
+    with open_fsdp(tmp_path, tensor_parallel_size=2, micro_batch_tokens=64) as backend:
+        assert_as_one_process(backend, tmp_path)
+
+
 def test_many_files_in_bfloat16_with_their_own_end_tokens(tmp_path):
     # past ten, the experts' names sort out of order
     model = tiny.model("qwen3_moe", num_experts=12).bfloat16()

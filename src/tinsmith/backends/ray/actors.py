@@ -214,6 +214,8 @@ def _actor_class() -> Any:
     # Ray sends a local class as its code, so the actor starts even on a node that lacks Tinsmith,
     # and can report that. For the same reason it must use none of this module's names.
     class TinsmithWorker:
+        """The actor, which passes each message to a `Worker`."""
+
         def start(self) -> dict[str, str | None]:
             """Builds the `Worker`, and returns the fields of an `_ActorInfo`."""
             version = None
