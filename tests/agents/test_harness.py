@@ -15,7 +15,7 @@ import pytest
 import tinsmith
 from tests.rollout.proxy_helpers import advance_clock, ask, client_of, scripted_sampler
 from tests.rollout.scripted import make_runner, row, user
-from tests.trainer.tasks import ROWS, letters
+from tests.trainer.user_code import ROWS, letters
 from tinsmith import UserError
 from tinsmith.agents.registry import open_agent
 from tinsmith.envs.registry import EnvironmentSettings

@@ -12,7 +12,7 @@ import pytest
 import tinsmith
 from tests import needs
 from tests.dashboard.run_folders import HEALTHY, RELEASED, dashboard, writing
-from tests.trainer import tasks
+from tests.trainer import user_code
 from tinsmith.backends.common.tokenizer import load_tokenizer
 from tinsmith.rollout.trajectory import Failure, Group, Trajectory, Turn
 from tinsmith.trainer.algorithms.objective import LossInputs
@@ -49,7 +49,7 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
     def reward(reply, row):
         if int(row.answer) % 2:
             raise ValueError("no \x1b[2J grade")
-        return tasks.letters(reply, row)
+        return user_code.letters(reply, row)
 
     config = {
         "model": str(model_folder),
@@ -58,7 +58,10 @@ def test_a_real_runs_curves_warnings_and_tokens(page, url, root, model_folder, c
         "steps": 3,
         "batch_size": 2,
     }
-    config |= {"data": {"train": tasks.ROWS, "shuffle": False}, "environment": {"reward": reward}}
+    config |= {
+        "data": {"train": user_code.ROWS, "shuffle": False},
+        "environment": {"reward": reward},
+    }
     run = tinsmith.train(
         config, rollout={"n_samples_per_prompt": 4, "max_tokens": 6}, progress=False
     )

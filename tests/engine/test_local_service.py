@@ -16,7 +16,7 @@ import torch
 
 from tests import tiny
 from tests.local import local_service
-from tests.remote.driving import SPEC, TOKENS, close, differ, scores, scores_now, train
+from tests.remote.service_calls import SPEC, TOKENS, close, differ, scores, scores_now, train
 from tinsmith.backends.torch.inference.sampler import TorchSampler
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams

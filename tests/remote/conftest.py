@@ -4,14 +4,14 @@ import pytest
 
 from tests.engine.journal.restarting import Restartable
 from tests.local import local_service
-from tests.remote import foreign
+from tests.remote import quirks
 
 
 @pytest.fixture(scope="package")
 def _process(model_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("remote")
-    foreign.set_quirks(folder)
-    with Restartable(model_folder, folder, sabotage=foreign.take_features_away) as server:
+    quirks.set_quirks(folder)
+    with Restartable(model_folder, folder, sabotage=quirks.take_features_away) as server:
         server.folder = folder
         yield server
 
@@ -19,7 +19,7 @@ def _process(model_folder, tmp_path_factory):
 @pytest.fixture
 def server(_process):
     """It has all its features, until a test sets quirks."""
-    foreign.set_quirks(_process.folder)
+    quirks.set_quirks(_process.folder)
     return _process
 
 

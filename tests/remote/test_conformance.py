@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.remote import foreign
-from tests.remote.driving import (
+from tests.remote import quirks
+from tests.remote.service_calls import (
     CRITIC,
     CROSS_ENTROPY,
     SPEC,
@@ -34,7 +34,7 @@ ours_only = pytest.mark.parametrize("run", ["local", "served"], indirect=True)
 
 @pytest.fixture(params=["local", "served", "hosted"])
 def run(request, local, server):
-    foreign.set_quirks(server.folder, *(foreign.HOSTED if request.param == "hosted" else ()))
+    quirks.set_quirks(server.folder, *(quirks.HOSTED if request.param == "hosted" else ()))
     return lambda work: asyncio.run(work(local)) if request.param == "local" else on(server, work)
 
 

@@ -12,8 +12,16 @@ import pytest
 
 from tests import tiny
 from tests.engine.journal.restarting import Restartable
-from tests.remote import foreign
-from tests.remote.driving import SPEC, TOKENS, close, on, scores, scores_now, tokenizer_of, train
+from tests.remote.service_calls import (
+    SPEC,
+    TOKENS,
+    close,
+    on,
+    scores,
+    scores_now,
+    tokenizer_of,
+    train,
+)
 from tinsmith.core.errors import UserError
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import ModelSpec
@@ -55,7 +63,7 @@ def answering(status, headers, body=b""):
 )
 def test_what_is_no_address_is_refused_before_any_request(url):
     with pytest.raises(UserError, match="server should be an address such as"):
-        session._host_of(url)
+        session._parse_host(url)
 
 
 def test_another_machine_needs_a_key(monkeypatch):
@@ -71,7 +79,7 @@ def test_a_wrong_address_or_model_fails_with_its_cause(server, monkeypatch):
         assert refusal(url).startswith(f"cannot reach {url}")
         silent.listen()
         with monkeypatch.context() as patch:
-            patch.setattr(session, "_KNOCK_SECONDS", 0.05)
+            patch.setattr(session, "_PROBE_TIMEOUT_SECONDS", 0.05)
             assert "no answer in" in refusal(url)
     with answering(200, {"Content-Type": "text/html"}) as url:
         assert "does not answer as a Tinker server" in refusal(url)
@@ -117,7 +125,7 @@ def test_a_keyed_server_that_restarts_is_waited_for(
                 await asyncio.sleep(0.01)
         return found
 
-    monkeypatch.setattr(session, "_WATCH_SECONDS", 0.05)
+    monkeypatch.setattr(session, "_HEALTH_CHECK_INTERVAL_SECONDS", 0.05)
     (tmp_path / "data").mkdir()
     _, key = KeyStore(tmp_path / "data").create("ada")
     caplog.set_level(logging.DEBUG)
@@ -162,7 +170,7 @@ def test_a_lack_of_in_flight_samplers_is_said_once(server, caplog, quirks, warni
             await training_client.publish(in_flight=True)
         close(await scores(source), await scores_now(training_client))
 
-    foreign.set_quirks(server.folder, *quirks)
+    quirks.set_quirks(server.folder, *quirks)
     on(server, work)
     assert caplog.text.count("has no in-flight samplers") == warnings
 

@@ -5,8 +5,8 @@ import asyncio
 import numpy as np
 import pytest
 
-from tests.remote import foreign
-from tests.remote.driving import CRITIC, SPEC, close, data_for, differ, on, scores_now, train
+from tests.remote import quirks
+from tests.remote.service_calls import CRITIC, SPEC, close, data_for, differ, on, scores_now, train
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, Datum, LossSpec
 from tinsmith.core.weights import ModelSpec
@@ -70,9 +70,9 @@ def check_against_local(local, server, loss, data=None, *, has_norm=True):
 
 @pytest.mark.parametrize(("loss", "sent"), LOSSES.values(), ids=LOSSES)
 def test_on_a_server_with_only_tinkers_losses(local, server, loss, sent):
-    foreign.set_quirks(server.folder, "tinker_losses")
+    quirks.set_quirks(server.folder, "tinker_losses")
     assert check_against_local(local, server, loss).grad_norm
-    assert foreign.passes(server.folder) == [sent]
+    assert quirks.passes(server.folder) == [sent]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_on_a_server_with_only_tinkers_losses(local, server, loss, sent):
 )
 def test_our_server_runs_our_losses_itself(local, server, loss):
     check_against_local(local, server, loss)
-    assert foreign.passes(server.folder) == [loss.name]
+    assert quirks.passes(server.folder) == [loss.name]
 
 
 @pytest.mark.parametrize(
@@ -93,9 +93,9 @@ def test_our_server_runs_our_losses_itself(local, server, loss):
     ids=["ppo", "gspo", "kl"],
 )
 def test_a_loss_that_only_has_our_name_is_not_used(local, server, loss):
-    foreign.set_quirks(server.folder, "ignores_settings")
+    quirks.set_quirks(server.folder, "ignores_settings")
     check_against_local(local, server, loss)
-    assert foreign.passes(server.folder) == [CLIENT]
+    assert quirks.passes(server.folder) == [CLIENT]
 
 
 def test_a_negative_weight_is_not_folded_into_an_advantage(local, server):
@@ -109,15 +109,15 @@ def test_a_negative_weight_is_not_folded_into_an_advantage(local, server):
 
 @pytest.mark.parametrize("name", ["ppo", "reinforce"])
 def test_a_server_need_report_neither_loss_nor_norm(local, server, name):
-    foreign.set_quirks(server.folder, "no_loss", "no_norm")
+    quirks.set_quirks(server.folder, "no_loss", "no_norm")
     step = check_against_local(local, server, LossSpec(name), has_norm=False)
     assert step.had_gradient
 
 
 def test_the_loss_and_the_norm_are_found_under_skyrls_names(local, server):
-    foreign.set_quirks(server.folder, "other_norm", "no_loss", "loss_by_token")
+    quirks.set_quirks(server.folder, "other_norm", "no_loss", "loss_by_token")
     assert check_against_local(local, server, LossSpec("ppo")).grad_norm
-    assert foreign.passes(server.folder) == ["ppo"]
+    assert quirks.passes(server.folder) == ["ppo"]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_what_a_server_cannot_do_is_refused_at_the_start(server, quirk, spec, lo
     async def work(service):
         await (await service.create_training_client(spec)).prepare(loss)
 
-    foreign.set_quirks(server.folder, quirk)
+    quirks.set_quirks(server.folder, quirk)
     with pytest.raises(UserError, match=words):
         on(server, work)
 
@@ -174,5 +174,5 @@ def test_a_norm_that_the_server_does_not_report_is_left_out_of_the_metrics(serve
             await service.create_training_client(SPEC), [example], AdamParams(1e-3)
         )
 
-    foreign.set_quirks(server.folder, "no_norm")
+    quirks.set_quirks(server.folder, "no_norm")
     assert on(server, work).keys() == {"loss", "tokens"}

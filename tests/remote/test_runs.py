@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import tinsmith
-from tests.trainer import tasks
-from tests.trainer.test_resume_integrity import check, zero_the_end
+from tests.trainer import user_code
+from tests.trainer.resume.test_integrity import check, zero_the_end
 from tinsmith import UserError
 from tinsmith.store.checkpoints.pointer import server_path
 from tinsmith.store.run_folder.layout import find_policy
@@ -21,8 +21,8 @@ def config(server, model_folder, tmp_path):
         "steps": 1,
         "batch_size": 1,
         "lora": {"rank": 4},
-        "data": {"train": tasks.ROWS},
-        "environment": {"reward": "tests.trainer.tasks:letters"},
+        "data": {"train": user_code.ROWS},
+        "environment": {"reward": "tests.trainer.user_code:letters"},
         "rollout": {"n_samples_per_prompt": 2, "max_tokens": 2},
         "checkpoints": {"interval": 1, "keep": 1},
     }

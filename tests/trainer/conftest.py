@@ -1,6 +1,6 @@
 import pytest
 
-from tests.trainer import tasks
+from tests.trainer import user_code
 
 
 @pytest.fixture
@@ -12,8 +12,8 @@ def config(model_folder, tmp_path):
         "steps": 4,
         "batch_size": 2,
         "lora": {"rank": 4, "train_unembed": True},
-        "data": {"train": tasks.ROWS, "shuffle": False},
-        "environment": {"reward": "tests.trainer.tasks:letters"},
+        "data": {"train": user_code.ROWS, "shuffle": False},
+        "environment": {"reward": "tests.trainer.user_code:letters"},
         "rollout": {"n_samples_per_prompt": 4, "max_tokens": 6},
         "optimizer": {"learning_rate": 0.02},
     }

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 import tinsmith
-from tests.trainer import tasks
+from tests.trainer import user_code
 from tinsmith.backends.torch import factory
 
 _HOARD = """
@@ -40,7 +40,7 @@ def test_the_model_is_gone_when_the_call_returns(call, config, monkeypatch):
     monkeypatch.setattr(factory, "load_model", watched)
     gc.disable()
     try:
-        call(config, steps=1, eval={"data": [{"source": tasks.ROWS[:1]}]})
+        call(config, steps=1, eval={"data": [{"source": user_code.ROWS[:1]}]})
     finally:
         gc.enable()
     assert counts[0] > 0

@@ -11,7 +11,7 @@ import tinker
 
 import tinsmith
 from tests import reference, serving, tiny
-from tests.trainer import tasks
+from tests.trainer import user_code
 from tinsmith import UserError
 
 CHAT = [{"role": "user", "content": "Name a metal"}, {"role": "assistant", "content": "tin"}]
@@ -51,13 +51,13 @@ def test_reward_rises(config, overrides):
 @pytest.mark.parametrize(
     "algorithm",
     [
-        {"advantage_estimator": tasks.against_the_group},
-        {"policy_loss_type": "tests.trainer.tasks:backwards"},
+        {"advantage_estimator": user_code.against_the_group},
+        {"policy_loss_type": "tests.trainer.user_code:backwards"},
     ],
 )
 def test_a_users_advantage_or_loss_is_what_trains(config, algorithm):
     """Both turn the gradient round, so the model learns to be fined."""
-    fine = {"reward": lambda reply, row: -tasks.letters(reply, row)}
+    fine = {"reward": lambda reply, row: -user_code.letters(reply, row)}
     assert (
         gain(tinsmith.train(config, steps=14, batch_size=4, algorithm=algorithm, environment=fine))
         < -0.3
@@ -66,7 +66,7 @@ def test_a_users_advantage_or_loss_is_what_trains(config, algorithm):
 
 def test_the_run_folder(config, model_folder):
     evaluation = {
-        "data": [{"source": tasks.ROWS[:3], "data_source": "few"}],
+        "data": [{"source": user_code.ROWS[:3], "data_source": "few"}],
         "interval": 3,
         "n_samples_per_prompt": 16,
     }
@@ -94,7 +94,7 @@ def test_the_run_folder(config, model_folder):
         run.metrics[-1]["reward/mean"]
     )
     assert all(
-        tasks.letters(each["messages"][-1]["content"], None) == each["reward"] for each in last
+        user_code.letters(each["messages"][-1]["content"], None) == each["reward"] for each in last
     )
     assert (
         peft.PeftModel.from_pretrained(reference.pretrained(model_folder), run.checkpoint)
@@ -156,7 +156,7 @@ def test_dynamic_sampling_that_finds_nothing_says_so_and_trains_on_nothing(confi
 def test_a_users_environment_with_a_reward_for_each_turn(config):
     environment = {
         "reward": None,
-        "env_class": "tests.trainer.tasks:TwoTurns",
+        "env_class": "tests.trainer.user_code:TwoTurns",
         "config": {"TwoTurns": {"scale": 3}},
     }
     run = tinsmith.train(config, steps=1, environment=environment | {"max_turns": 2})
@@ -166,7 +166,7 @@ def test_a_users_environment_with_a_reward_for_each_turn(config):
             message["content"] for message in each["messages"] if message["role"] == "assistant"
         ]
         assert [turn["reward"] for turn in each["turns"]] == [
-            3 * tasks.letters(reply, None) for reply in replies
+            3 * user_code.letters(reply, None) for reply in replies
         ]
 
 
@@ -174,7 +174,10 @@ def test_a_users_environment_with_a_reward_for_each_turn(config):
 def test_a_rollout_that_hangs_and_one_that_raises_are_counted(config, staleness, caplog):
     rollout = {"timeout": 1, "concurrency": 4}
     run = tinsmith.train(
-        config, max_staleness=staleness, environment={"reward": tasks.unreliable}, rollout=rollout
+        config,
+        max_staleness=staleness,
+        environment={"reward": user_code.unreliable},
+        rollout=rollout,
     )
     assert [row["groups/trained"] for row in run.metrics] == [2, 2, 2, 2]
     assert [row["rollouts/timed_out"] for row in run.metrics] == [0, 4, 0, 0]
@@ -205,7 +208,7 @@ def test_a_reply_that_makes_the_reward_raise_is_trained_as_the_worst_of_the_run_
 
 def test_a_run_whose_rollouts_all_fail_stops_with_the_cause(config):
     with pytest.raises(UserError, match=r"rollout of step 1 failed.*no such column"):
-        tinsmith.train(config, environment={"reward": tasks.broken})
+        tinsmith.train(config, environment={"reward": user_code.broken})
 
 
 def test_a_prompt_is_measured_with_what_its_environment_adds(config, tmp_path):
@@ -226,7 +229,7 @@ def test_a_token_outside_the_vocabulary_is_refused_at_the_start(config):
 
 
 def test_long_rows_are_counted_aloud(config, caplog):
-    rows = [*tasks.ROWS[:2], {"question": "x" * 50, "answer": "1"}]
+    rows = [*user_code.ROWS[:2], {"question": "x" * 50, "answer": "1"}]
     assert (
         tinsmith.train(
             config, steps=None, epochs=2, data={"train": rows, "max_length": 40}

@@ -1,26 +1,25 @@
-"""Assembles the commands, and turns a user's error into a message and an exit status."""
+"""Assembles the commands into one Typer application."""
 
-import sys
 from typing import Annotated
 
 import typer
 
 from tinsmith import __version__
-from tinsmith.cli import data, keys, log, train
+from tinsmith.cli import data, keys, train
 from tinsmith.cli.copy_database import copy_database
 from tinsmith.cli.dashboard import dashboard
+from tinsmith.cli.demo import demo
 from tinsmith.cli.export import export
-from tinsmith.cli.serve import demo, serve
+from tinsmith.cli.serve import serve
 from tinsmith.cli.worker import worker
-from tinsmith.core.errors import UserError
-from tinsmith.system.terminal import printable
+
+# These commands take unknown flags, so that they can answer that a key is set with `key=value`.
+_TAKES_UNKNOWN_FLAGS = {"ignore_unknown_options": True}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve)
-app.command(context_settings={"ignore_unknown_options": True})(
-    train.train
-)  # so that it can say how a key is set
-app.command(context_settings={"ignore_unknown_options": True})(train.check)
+app.command(context_settings=_TAKES_UNKNOWN_FLAGS)(train.train)
+app.command(context_settings=_TAKES_UNKNOWN_FLAGS)(train.check)
 app.command("eval")(train.evaluate)
 app.command()(demo)
 app.command()(dashboard)
@@ -31,8 +30,8 @@ app.add_typer(data.app, name="data")
 app.add_typer(keys.app, name="keys")
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(f"tinsmith {__version__}")
         raise typer.Exit
 
@@ -44,11 +43,3 @@ def root(
     ] = False,
 ) -> None:
     """Reinforcement learning and fine-tuning for language models on your own hardware."""
-
-
-def main() -> None:
-    log.configure()
-    try:
-        app(prog_name="tinsmith")
-    except UserError as error:
-        sys.exit(printable(f"error: {error}"))

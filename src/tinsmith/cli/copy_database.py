@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tinsmith.cli.keys import DataDir, data_folder
+from tinsmith.cli.flags import DataDir, data_folder
 
 
 def copy_database(

@@ -22,12 +22,12 @@ def dashboard(
     """Show the curves and trajectories of runs in a browser, live."""
     from tinsmith.dashboard.app import serve
 
-    def ready(url: str, runs: int) -> None:
-        shown = (
-            f"Showing {runs} {'run' if runs == 1 else 'runs'}"
-            if runs
-            else "No run is there yet. Watching"
-        )
-        print(f"{shown} at {url}", flush=True)
+    serve([folder.expanduser() for folder in folders], host, port, _print_ready, keyed=key)
 
-    serve([folder.expanduser() for folder in folders], host, port, ready, keyed=key)
+
+def _print_ready(url: str, run_count: int) -> None:
+    if run_count:
+        status = f"Showing {run_count} {'run' if run_count == 1 else 'runs'}"
+    else:
+        status = "No run is there yet. Watching"
+    print(f"{status} at {url}", flush=True)

@@ -2,14 +2,14 @@
 
 import json
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 import typer
 
 from tinsmith.core.error_collector import ErrorCollector
 from tinsmith.core.errors import UserError
-from tinsmith.core.rows import Row
+from tinsmith.core.rows import Example, Row
 from tinsmith.data.readers.options import MAX_ROW_MB
 from tinsmith.system.terminal import print_lines, printable, shortened
 
@@ -17,6 +17,7 @@ app = typer.Typer(no_args_is_help=True, help="Look at training data.")
 
 _PREVIEW_ROWS = 3
 _PREVIEW_CHARACTERS = 600
+_VALUE_INDENT = " " * 15  # Values start in this column, after their labels.
 
 
 @app.command()
@@ -71,83 +72,94 @@ def show(
     """Show the first rows of a data set as the trainer reads them, and count them all."""
     from tinsmith.cli.data_flags import FlagSource
     from tinsmith.data.loading import load_from_records
-    from tinsmith.data.rl_rows import row_fields
-    from tinsmith.data.sft_examples import example_fields, has_target, is_sft_record
+    from tinsmith.data.sft_examples import has_target, is_sft_record
     from tinsmith.envs.registry import EnvironmentSettings
 
-    columns = {"prompt": prompt_column, "answer": answer_column, "choices": choices_column}
-    table: dict[str, Any] = {
-        "source": source,
-        "subset": subset,
-        "limit": limit,
-        "encoding": encoding,
-        "max_row_mb": max_row_mb,
-    }
-    table["columns"] = columns | {"ignore": ignore_column or []}
-    table["message_fields"] = {"to_template": template_field or [], "ignore": ignore_field or []}
-    chosen = FlagSource.from_flags(table)
-
-    problems = ErrorCollector()
-    records = chosen.records(problems)
+    data_source = FlagSource.from_flags(
+        {
+            "source": source,
+            "subset": subset,
+            "limit": limit,
+            "encoding": encoding,
+            "max_row_mb": max_row_mb,
+            "columns": {
+                "prompt": prompt_column,
+                "answer": answer_column,
+                "choices": choices_column,
+                "ignore": ignore_column or [],
+            },
+            "message_fields": {"to_template": template_field or [], "ignore": ignore_field or []},
+        }
+    )
+    errors = ErrorCollector()
+    records = data_source.records(errors)
     if records and not sft and not prompt_column:
-        with problems.collect():
+        with errors.collect():
             sft = is_sft_record(records[0])
     loaded = load_from_records(
         records,
-        chosen,
+        data_source,
         sft=sft,
-        problems=problems,
+        problems=errors,
         runs_own_code=EnvironmentSettings().is_user_defined,
     )
-    problems.raise_if_any()
+    errors.raise_if_any()
 
-    rows = [
-        (row.origin, row_fields(row) if isinstance(row, Row) else example_fields(row))
-        for row in loaded.rows
-    ]
-    untrained = [
-        row.origin for row in loaded.rows if not isinstance(row, Row) and not has_target(row)
-    ]
+    rows = loaded.rows
+    untrained = [row.origin for row in rows if not isinstance(row, Row) and not has_target(row)]
     if len(untrained) == len(rows):
         raise UserError(
-            f"{source}: no row has a reply to train on. Each lacks one, "
-            "or marks it as not to be trained"
+            f"{source}: no row has a reply to train on. "
+            "Each lacks one, or marks it as not to be trained"
         )
     if as_json:
-        print_lines([json.dumps(fields, default=str) for _, fields in rows])
+        print_lines([json.dumps(_fields(row), default=str) for row in rows])
         return
-    shown = rows[: limit or _PREVIEW_ROWS]
-    lines = [line for origin, fields in shown for line in (origin, *_preview(fields), "")]
+
+    shown_rows = rows[: limit or _PREVIEW_ROWS]
+    lines = list(_preview(shown_rows))
     if sft and loaded.unread_columns:
         lines.append(printable(f"Columns that nothing reads: {', '.join(loaded.unread_columns)}"))
     if untrained:
         lines.append(
-            f"Rows with nothing to train on, which a run drops: {len(untrained):,} (first: "
-            f"{untrained[0]})"
+            f"Rows with nothing to train on, which a run drops: {len(untrained):,} "
+            f"(first: {untrained[0]})"
         )
-    count = f"{len(rows):,} {'row' if len(rows) == 1 else 'rows'} for {'SFT' if sft else 'RL'}"
-    lines.append(
-        count + (f", of which the first {len(shown)} are shown" if len(shown) < len(rows) else "")
-    )
-    print_lines(lines)
+    summary = f"{len(rows):,} {'row' if len(rows) == 1 else 'rows'} for {'SFT' if sft else 'RL'}"
+    if len(shown_rows) < len(rows):
+        summary += f", of which the first {len(shown_rows)} are shown"
+    print_lines([*lines, summary])
 
 
-def _preview(fields: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in fields.items():
-        if name not in ("prompt", "messages") or name != next(iter(fields)):
-            yield _entry(name, value)
-            continue
-        for message in value:
-            yield _entry(f"[{message['role']}]", message["content"])
-            yield from (
-                _entry(f"  {key}", each)
-                for key, each in message.items()
-                if key not in ("role", "content")
-            )
+def _fields(row: Row | Example) -> Mapping[str, Any]:
+    """Returns a row as plain values, by name."""
+    from tinsmith.data.rl_rows import row_fields
+    from tinsmith.data.sft_examples import example_fields
+
+    return row_fields(row) if isinstance(row, Row) else example_fields(row)
 
 
-def _entry(label: str, value: Any) -> str:
+def _preview(rows: Sequence[Row | Example]) -> Iterator[str]:
+    """Yields the lines that show these rows: for each, its origin, its fields and a blank line."""
+    for row in rows:
+        yield row.origin
+        for index, (name, value) in enumerate(_fields(row).items()):
+            if index == 0 and name in ("prompt", "messages"):
+                yield from _preview_messages(value)
+            else:
+                yield _format_entry(name, value)
+        yield ""
+
+
+def _preview_messages(messages: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for message in messages:
+        yield _format_entry(f"[{message['role']}]", message["content"])
+        for key, value in message.items():
+            if key not in ("role", "content"):
+                yield _format_entry(f"  {key}", value)
+
+
+def _format_entry(label: str, value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=repr)
-    text = shortened(text, _PREVIEW_CHARACTERS)
-    entry = f"  {label:<12} {textwrap.indent(text, ' ' * 15).removeprefix(' ' * 15)}"
-    return printable(entry)
+    indented = textwrap.indent(shortened(text, _PREVIEW_CHARACTERS), _VALUE_INDENT)
+    return printable(f"  {label:<12} {indented.removeprefix(_VALUE_INDENT)}")

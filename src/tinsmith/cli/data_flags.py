@@ -1,4 +1,4 @@
-"""A source that was given on the command line, whose messages name flags where a config's would name keys."""
+"""A data source from the command line, whose messages name flags in place of a config's keys."""
 
 import re
 import shlex
@@ -8,7 +8,7 @@ from typing import Any, Self
 from tinsmith.core.errors import UserError
 from tinsmith.data.sources import DataSource
 
-_FLAGS = {
+_FLAGS_BY_KEY = {
     "columns.prompt": "--prompt-column",
     "columns.answer": "--answer-column",
     "columns.choices": "--choices-column",
@@ -22,21 +22,27 @@ _FLAGS = {
     "subset": "--subset",
     "source": "FILE",
 }
+# A key at the start of a line of an error message, after any bullet and before any list index.
 _KEY_AT_START = re.compile(
-    rf"^(- +| *)({'|'.join(map(re.escape, _FLAGS))})(\.\d+)?(?=[: ])", re.MULTILINE
+    rf"^(- +| *)({'|'.join(map(re.escape, _FLAGS_BY_KEY))})(\.\d+)?(?=[: ])", re.MULTILINE
 )
 
 
 class FlagSource(DataSource):
+    """The data source of `tinsmith data show`."""
+
     @classmethod
     def from_flags(cls, table: Mapping[str, Any]) -> Self:
+        """Parses a table of the flags' values, and names the flag in any error."""
         try:
             return cls.parse(table)
         except UserError as error:
-            raise UserError(
-                _KEY_AT_START.sub(lambda key: key[1] + _FLAGS[key[2]], str(error))
-            ) from None
+            message = _KEY_AT_START.sub(
+                lambda match: match[1] + _FLAGS_BY_KEY[match[2]], str(error)
+            )
+            raise UserError(message) from None
 
     def setting(self, key: str, value: Any) -> str:
+        """Returns the flags that would give the key this value."""
         values = value if isinstance(value, list) else [value]
-        return " ".join(f"{_FLAGS[key]} {shlex.quote(str(each))}" for each in values)
+        return " ".join(f"{_FLAGS_BY_KEY[key]} {shlex.quote(str(each))}" for each in values)

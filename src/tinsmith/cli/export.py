@@ -43,12 +43,9 @@ def export(
     """Write a checkpoint as a PEFT adapter or a Hugging Face model."""
     from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
 
-    server, key = (
-        os.environ.get("TINKER_BASE_URL", "").strip(),
-        os.environ.get("TINKER_API_KEY", ""),
-    )
+    server = os.environ.get("TINKER_BASE_URL", "").strip()
+    key = os.environ.get("TINKER_API_KEY", "")
     folder = folder.expanduser()
-    kind = export_checkpoint(
-        path, server, key, folder, ExportOptions(merge, dtype, base_model, chat_template)
-    )
+    options = ExportOptions(merge, dtype, base_model, chat_template)
+    kind = export_checkpoint(path, server, key, folder, options)
     print(f"The {kind} is in {folder}")

@@ -1,42 +1,51 @@
-"""Reads the values of flags, and refuses a bad one before any model loads."""
+"""The flags that several commands share, and how their values are read."""
 
 import json
-import math
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+import typer
 
 from tinsmith.core.errors import UserError
 
+DataDir = Annotated[
+    Path | None,
+    typer.Option(help="The server's data folder.", show_default="your user data folder"),
+]
+Device = Annotated[
+    str,
+    typer.Option(
+        help="cpu, cuda, cuda:N, or tpu with --backend jax. "
+        "auto takes an accelerator if there is any."
+    ),
+]
+Dtype = Annotated[
+    str,
+    typer.Option(
+        help="float32 or bfloat16, for the base model. "
+        "auto is bfloat16 where an accelerator has it."
+    ),
+]
+BackendConfig = Annotated[
+    str, typer.Option(help="The backend's settings, as a JSON object.", metavar="JSON")
+]
+Backend = Annotated[
+    str, typer.Option(help="torch on one device; fsdp, megatron or jax on several.")
+]
 
-def json_object(flag: str, text: str) -> dict[str, Any]:
+
+def data_folder(data_dir: Path | None) -> Path:
+    """Returns the server's data folder: `--data-dir`, or else the user's own for Tinsmith."""
+    return (data_dir or platformdirs.user_data_path("tinsmith")).expanduser().absolute()
+
+
+def parse_json_object(flag: str, text: str) -> dict[str, Any]:
+    """Returns the JSON object that a flag was given, or raises `UserError`."""
     try:
-        config = json.loads(text)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         raise UserError(f"{flag} is not JSON: {error}") from error
-    if not isinstance(config, dict):
+    if not isinstance(value, dict):
         raise UserError(f'{flag} must be a JSON object, as in {{"key": 1}}, not {text}')
-    return config
-
-
-def inference_config(
-    text: str, urls: list[str] | None, lora_base: str | None, max_connections: int | None
-) -> dict[str, Any]:
-    """SkyRL's flags are keys of `--inference-config`."""
-    config = json_object("--inference-config", text)
-    for flag, key, value in (
-        ("--external-inference-url", "urls", urls or None),
-        ("--external-inference-lora-base", "lora_base", lora_base),
-        ("--forwarding-inference-max-connections", "max_connections", max_connections),
-    ):
-        if value is not None:
-            if key in config:
-                raise UserError(f"give {flag}, or {key} in --inference-config, but not both")
-            config[key] = value
-    return config
-
-
-def seconds(flag: str, value: float) -> float | None:
-    if value != -1 and not 0 < value < math.inf:
-        raise UserError(
-            f"{flag} must be a positive number of seconds, or -1 for never, not {value:g}"
-        )
-    return None if value == -1 else value
+    return value

@@ -5,25 +5,17 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import platformdirs
 import typer
+
+from tinsmith.cli.flags import DataDir, data_folder
 
 if TYPE_CHECKING:
     from tinsmith.store.keys import KeyStore
 
 app = typer.Typer(no_args_is_help=True, help="Give users keys to the server, and take them away.")
 
-DataDir = Annotated[
-    Path | None,
-    typer.Option(help="The server's data folder.", show_default="your user data folder"),
-]
 
-
-def data_folder(data_dir: Path | None) -> Path:
-    return (data_dir or platformdirs.user_data_path("tinsmith")).expanduser().absolute()
-
-
-def _keys(data_dir: Path | None) -> "KeyStore":
+def _open_key_store(data_dir: Path | None) -> "KeyStore":
     from tinsmith.store.keys import KeyStore
 
     return KeyStore(data_folder(data_dir))
@@ -35,15 +27,15 @@ def create(
     data_dir: DataDir = None,
 ) -> None:
     """Make a key, and print it this once."""
-    keys = _keys(data_dir)
-    first = not keys.required
-    key, text = keys.create(user)
+    store = _open_key_store(data_dir)
+    is_first_key = not store.required
+    key, secret = store.create(user)
     print(
         f"Key {key.id} for {user}, in {data_folder(data_dir)}. It cannot be shown again:",
         file=sys.stderr,
     )
-    print(text, flush=True)
-    if first:
+    print(secret, flush=True)
+    if is_first_key:
         print(
             "Every client now needs a key. Anything made until now belongs to the user `local`.",
             file=sys.stderr,
@@ -53,21 +45,25 @@ def create(
 @app.command("list")
 def list_keys(data_dir: DataDir = None) -> None:
     """Show each key's id, user and dates."""
-
-    def date(seconds: float | None) -> str:
-        return "-" if seconds is None else f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
-
-    if not (keys := _keys(data_dir).all()):
+    keys = _open_key_store(data_dir).all()
+    if not keys:
         print(
             f"There are no keys in {data_folder(data_dir)}, "
             "so its server is open to everyone on this machine."
         )
         return
-    rows = [("ID", "USER", "CREATED", "REVOKED")]
-    rows += [(str(key.id), key.user, date(key.created_at), date(key.revoked_at)) for key in keys]
-    width = max(len(user) for _, user, _, _ in rows)
-    for number, user, created, revoked in rows:
-        print(f"{number:<4}  {user:<{width}}  {created:<16}  {revoked}")
+    user_width = max(len("USER"), *(len(key.user) for key in keys))
+
+    def print_row(key_id: str, user: str, created: str, revoked: str) -> None:
+        print(f"{key_id:<4}  {user:<{user_width}}  {created:<16}  {revoked}")
+
+    print_row("ID", "USER", "CREATED", "REVOKED")
+    for key in keys:
+        print_row(str(key.id), key.user, _format_time(key.created_at), _format_time(key.revoked_at))
+
+
+def _format_time(timestamp: float | None) -> str:
+    return "-" if timestamp is None else f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M}"
 
 
 @app.command()
@@ -76,5 +72,5 @@ def revoke(
     data_dir: DataDir = None,
 ) -> None:
     """End a key, with the tokens and links that were made from it."""
-    key = _keys(data_dir).revoke(key_id)
+    key = _open_key_store(data_dir).revoke(key_id)
     print(f"Key {key.id} of {key.user} is revoked.")

@@ -1,4 +1,4 @@
-"""The log, which holds no key, password or path of this machine, so that it can be shared."""
+"""Sets up a log that can be shared, since it has no key, password or path of this machine."""
 
 import logging
 import os
@@ -9,38 +9,47 @@ from tinsmith.system.redaction import redact_text
 from tinsmith.system.terminal import printable
 
 
-class _Discreet(logging.Formatter):
+class _RedactingFormatter(logging.Formatter):
+    """Hides secrets, replaces known folders, and escapes control characters."""
+
     def __init__(self) -> None:
         super().__init__("%(asctime)s %(levelname)s %(message)s")
-        roots = [*sys.path, os.path.abspath(f"{__file__}/../../..")]
-        self.labels = {
-            os.path.join(root, ""): "" for root in roots if os.path.isabs(root) and root != os.sep
+        # Tracebacks then give each file's path from the folder that it is imported from.
+        source_root = os.path.abspath(f"{__file__}/../../..")
+        self.replacements = {
+            os.path.join(root, ""): ""
+            for root in (*sys.path, source_root)
+            if os.path.isabs(root) and root != os.sep
         }
 
     def format(self, record: logging.LogRecord) -> str:
         text = redact_text(super().format(record))
-        for path in sorted(self.labels, key=len, reverse=True):
-            text = re.sub(rf"(?<![\w/]){re.escape(path)}", self.labels[path], text)
+        for path in sorted(self.replacements, key=len, reverse=True):
+            text = re.sub(rf"(?<![\w/]){re.escape(path)}", self.replacements[path], text)
         return printable(text)
 
 
-class _Stderr:
-    """Whatever that is now. A live display puts its own there, to keep lines clear of its bar."""
+class _CurrentStderr:
+    """Writes to whatever `sys.stderr` is at that moment.
+
+    A progress display replaces it, in order to keep lines clear of its bar.
+    """
 
     def write(self, text: str) -> None:
         print(text, end="", file=sys.stderr, flush=True)
 
 
-_formatter = _Discreet()
+_formatter = _RedactingFormatter()
 
 
 def configure() -> None:
-    handler = logging.StreamHandler(_Stderr())
+    """Sends the log to standard error, with Tinsmith's own lines from the level INFO up."""
+    handler = logging.StreamHandler(_CurrentStderr())
     handler.setFormatter(_formatter)
     logging.basicConfig(handlers=[handler])
     logging.getLogger("tinsmith").setLevel(logging.INFO)
 
 
 def hide_path(path: str, flag: str) -> None:
-    """The log then has the flag in the place of the folder that it names."""
-    _formatter.labels[os.path.abspath(os.path.expanduser(path))] = f"<{flag}>"
+    """Makes the log show `<flag>` in place of the folder that the flag names."""
+    _formatter.replacements[os.path.abspath(os.path.expanduser(path))] = f"<{flag}>"

@@ -1,37 +1,14 @@
-"""The commands that load a model. Each imports what it runs only when it runs, so that `--help` is instant."""
+"""The command that runs the Tinker API server."""
 
-import itertools
+import functools
 import math
-import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tinsmith.cli import flags, log
-from tinsmith.cli.keys import data_folder
-
-BaseModel = Annotated[str, typer.Option(help="A Hugging Face model name, or a folder.")]
-Device = Annotated[
-    str,
-    typer.Option(
-        help="cpu, cuda, cuda:N, or tpu with --backend jax. "
-        "auto takes an accelerator if there is any."
-    ),
-]
-Dtype = Annotated[
-    str,
-    typer.Option(
-        help="float32 or bfloat16, for the base model. "
-        "auto is bfloat16 where an accelerator has it."
-    ),
-]
-BackendConfig = Annotated[
-    str, typer.Option(help="The backend's settings, as a JSON object.", metavar="JSON")
-]
-Backend = Annotated[
-    str, typer.Option(help="torch on one device; fsdp, megatron or jax on several.")
-]
+from tinsmith.core.errors import UserError
 
 
 def serve(
@@ -58,9 +35,9 @@ def serve(
             help="Holds the database and checkpoints.", show_default="your user data folder"
         ),
     ] = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    backend_config: BackendConfig = "{}",
+    device: flags.Device = "auto",
+    dtype: flags.Dtype = "auto",
+    backend_config: flags.BackendConfig = "{}",
     language_model_only: Annotated[
         bool,
         typer.Option("--language-model-only", help="Load a vision model without its vision tower."),
@@ -72,7 +49,7 @@ def serve(
             metavar="FILE",
         ),
     ] = None,
-    backend: Backend = "torch",
+    backend: flags.Backend = "torch",
     checkpoints_base: Annotated[
         str | None,
         typer.Option(
@@ -151,86 +128,82 @@ def serve(
     from tinsmith.core.limits import Limits
     from tinsmith.core.options import ModelOptions
 
-    folder = data_folder(data_dir)
+    folder = flags.data_folder(data_dir)
     log.hide_path(str(folder), "data-dir")
     if checkpoints_base:
         log.hide_path(checkpoints_base.removeprefix("file://"), "checkpoints-base")
 
-    def ready(url: str, models: list[str], keyed: bool) -> None:
-        key = "YOUR_KEY" if keyed else "tml-local"
-        print(f"Serving {' and '.join(models)}, with its data in {folder}.")
-        print(f"The dashboard is at {url}/ in a browser. In the client's shell:\n")
-        print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n", flush=True)
-
-    config = flags.json_object("--backend-config", backend_config)
-    inference = flags.inference_config(
+    backend_settings = flags.parse_json_object("--backend-config", backend_config)
+    inference_settings = _parse_inference_config(
         inference_config,
-        external_inference_url,
-        external_inference_lora_base,
-        forwarding_inference_max_connections,
+        urls=external_inference_url,
+        lora_base=external_inference_lora_base,
+        max_connections=forwarding_inference_max_connections,
     )
     template = read_template(chat_template, "--chat-template") if chat_template else None
-    shared = (
-        config,
-        language_model_only,
-        template,
-        backend,
-        inference,
-        external_inference_api_key,
-        ray_address,
-    )
-    models = [ModelOptions(name, device, dtype, *shared) for name in base_model]
-    options = launch.ServerOptions(
-        host,
-        port,
-        folder,
-        checkpoints_base,
-        database_url,
-        flags.seconds("--session-timeout-sec", session_timeout_sec),
-        flags.seconds("--session-cleanup-interval-sec", session_cleanup_interval_sec),
-        flags.seconds("--session-retention-sec", session_retention_sec),
-        flags.seconds("--snapshot-interval-sec", snapshot_interval_sec) or math.inf,
-        Limits.parse(limit or ()),
-        public_url,
-    )
-    launch.serve(models, options, ready)
-
-
-def demo(
-    base_model: BaseModel = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    steps: Annotated[int, typer.Option(min=1, help="Updates to make.")] = 16,
-    seed: Annotated[
-        int, typer.Option(min=0, help="Fixes the data, the adapter and the sampling.")
-    ] = 0,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            help="A new folder for the adapter.", show_default="runs/demo-1, -2 and so on"
-        ),
-    ] = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    backend: Backend = "torch",
-    backend_config: BackendConfig = "{}",
-) -> None:
-    """Teach a small model a task by RL, in a few minutes on a CPU."""
-    from tinsmith import api, launch
-    from tinsmith.cli.demo_display import DemoDisplay
-    from tinsmith.trainer.demo import demo_config
-
-    numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
-    folder = out.expanduser() if out else next(path for path in numbered if not path.exists())
-    config = flags.json_object("--backend-config", backend_config)
-    model = {
-        "model": base_model,
-        "device": device,
-        "dtype": dtype,
-        "backend": backend,
-        "backend_config": config,
-    }
-    with DemoDisplay() as display:
-        api.run_blocking(
-            launch.demo(api.resolve_config(demo_config(steps, seed), model), folder, display)
+    models = [
+        ModelOptions(
+            base_model=name,
+            device=device,
+            dtype=dtype,
+            backend_config=backend_settings,
+            language_model_only=language_model_only,
+            chat_template=template,
+            backend=backend,
+            inference_config=inference_settings,
+            inference_api_key=external_inference_api_key,
+            ray_address=ray_address,
         )
-    print(f"The PEFT adapter is in {folder}")
-    print(f"To see the curves and every reply: tinsmith dashboard {shlex.quote(str(folder))}")
+        for name in base_model
+    ]
+    options = launch.ServerOptions(
+        host=host,
+        port=port,
+        data_dir=folder,
+        checkpoints_base=checkpoints_base,
+        database_url=database_url,
+        session_timeout=_seconds("--session-timeout-sec", session_timeout_sec),
+        cleanup_interval=_seconds("--session-cleanup-interval-sec", session_cleanup_interval_sec),
+        session_retention=_seconds("--session-retention-sec", session_retention_sec),
+        snapshot_interval=_seconds("--snapshot-interval-sec", snapshot_interval_sec) or math.inf,
+        limits=Limits.parse(limit or ()),
+        public_url=public_url,
+    )
+    launch.serve(models, options, functools.partial(_print_ready, folder))
+
+
+def _print_ready(data_folder: Path, url: str, models: list[str], requires_key: bool) -> None:
+    key = "YOUR_KEY" if requires_key else "tml-local"
+    print(f"Serving {' and '.join(models)}, with its data in {data_folder}.")
+    print(f"The dashboard is at {url}/ in a browser. In the client's shell:\n")
+    print(f"  export TINKER_BASE_URL={url}\n  export TINKER_API_KEY={key}\n", flush=True)
+
+
+def _parse_inference_config(
+    text: str, *, urls: list[str] | None, lora_base: str | None, max_connections: int | None
+) -> dict[str, Any]:
+    """Parses `--inference-config`, and adds to it the keys that SkyRL's three flags stand for."""
+    config = flags.parse_json_object("--inference-config", text)
+
+    def add(flag: str, key: str, value: object) -> None:
+        if value is None:
+            return
+        if key in config:
+            raise UserError(f"give {flag}, or {key} in --inference-config, but not both")
+        config[key] = value
+
+    add("--external-inference-url", "urls", urls or None)
+    add("--external-inference-lora-base", "lora_base", lora_base)
+    add("--forwarding-inference-max-connections", "max_connections", max_connections)
+    return config
+
+
+def _seconds(flag: str, value: float) -> float | None:
+    """Returns a flag's positive duration, or None for -1, which means never."""
+    if value == -1:
+        return None
+    if not 0 < value < math.inf:
+        raise UserError(
+            f"{flag} must be a positive number of seconds, or -1 for never, not {value:g}"
+        )
+    return value

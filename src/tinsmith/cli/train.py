@@ -1,4 +1,4 @@
-"""The commands that take a run's config."""
+"""The commands that take a run's config: `train`, `check` and `eval`."""
 
 import contextlib
 import json
@@ -25,18 +25,20 @@ Overrides = Annotated[
 ]
 
 _SHOWN_ROWS = 3
-_STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train by RL or SFT. The same command resumes a run that was stopped."""
     from tinsmith import api
 
-    resolved = api.resolve_config(*_parse(config, overrides))
-    for each in _STOPS:
-        if signal.getsignal(each) != signal.SIG_IGN:  # as under nohup
-            signal.signal(each, _stop)
-    print(f"The trained weights are in {api.run_blocking(api.run_training(resolved)).checkpoint}")
+    resolved = api.resolve_config(*_parse_arguments(config, overrides))
+    for stop_signal in _STOP_SIGNALS:
+        if signal.getsignal(stop_signal) != signal.SIG_IGN:  # Under nohup, SIGHUP stays ignored.
+            signal.signal(stop_signal, _stop_gracefully)
+    run = api.run_blocking(api.run_training(resolved))
+    print(f"The trained weights are in {run.checkpoint}")
 
 
 def check(
@@ -60,7 +62,10 @@ def check(
         ),
     ] = False,
 ) -> None:
-    """Find a run's problems, and show its rows as the model will see them. No weights are loaded."""
+    """Find a run's problems, and show its rows as the model will see them.
+
+    No weights are loaded.
+    """
     from tinsmith import api
     from tinsmith.core.error_collector import ErrorCollector
     from tinsmith.trainer.check.output import json_lines, print_report
@@ -73,12 +78,11 @@ def check(
         raise UserError("--reply is graded for the rows that are shown, and --rows 0 shows none")
     if rows is None and not as_json:
         rows = _SHOWN_ROWS
-    problems = ErrorCollector()
-    with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
-        resolved = api.resolve_config(*_parse(config, overrides), errors=problems)
-        report = api.run_blocking(
-            api.run_check(resolved, CheckRequest(rows, reply, reply_column), problems)
-        )
+    errors = ErrorCollector()
+    with contextlib.redirect_stdout(sys.stderr):  # The user's own code may print.
+        resolved = api.resolve_config(*_parse_arguments(config, overrides), errors=errors)
+        request = CheckRequest(rows, reply, reply_column)
+        report = api.run_blocking(api.run_check(resolved, request, errors))
     if as_json:
         print_lines(json_lines(report, resolved))
     else:
@@ -95,19 +99,21 @@ def evaluate(
         Path | None, typer.Option(help="A new file for the replies, as JSON Lines.", metavar="FILE")
     ] = None,
 ) -> None:
-    """Evaluate the base model on eval.data, or with checkpoint=PATH a run or one of its checkpoints."""
+    """Evaluate the base model on eval.data, or with checkpoint=PATH a run or one of its
+    checkpoints.
+    """
     from tinsmith import api
     from tinsmith.formats.json_files import json_lines
     from tinsmith.trainer.tracking.display import Display, evaluation_table
 
-    resolved = api.resolve_config(*_parse(config, overrides), evaluating=True)
+    resolved = api.resolve_config(*_parse_arguments(config, overrides), evaluating=True)
     if trajectories and resolved.method == "sft":
         raise UserError('--trajectories has no effect when method is "sft", which samples nothing')
     if trajectories and (trajectories.exists() or not os.access(trajectories.parent, os.W_OK)):
         raise UserError(
             f"--trajectories {trajectories} must be a new file in a folder that you can write to"
         )
-    with contextlib.redirect_stdout(sys.stderr):  # the user's own code may print
+    with contextlib.redirect_stdout(sys.stderr):  # The user's own code may print.
         report = api.run_blocking(api.run_evaluation(resolved))
     if as_json:
         print(json.dumps(report.metrics))
@@ -117,30 +123,34 @@ def evaluate(
         trajectories.write_bytes(json_lines(report.trajectories))
 
 
-def _parse(config: str, overrides: list[str] | None) -> tuple[str | dict[str, Any], dict[str, Any]]:
+def _parse_arguments(
+    config: str, overrides: list[str] | None
+) -> tuple[str | dict[str, Any], dict[str, Any]]:
+    """Returns the config's source and the overrides. The first argument may be an override too."""
     from tinsmith.trainer.config.loading import parse_overrides
 
-    if flags := [word for word in (config, *(overrides or ())) if word.startswith("--")]:
-        flag = flags[0].partition("=")[0]
-        raise UserError(
-            f"there is no flag {flag}. Give a config, and then any key=value, "
-            "as in run.toml steps=10"
-        )
+    arguments = [config, *(overrides or ())]
+    for argument in arguments:
+        if argument.startswith("--"):
+            flag = argument.partition("=")[0]
+            raise UserError(
+                f"there is no flag {flag}. "
+                "Give a config, and then any key=value, as in run.toml steps=10"
+            )
     if "=" in config and not os.path.exists(config):
-        return {}, parse_overrides([config, *(overrides or ())])
-    return config, parse_overrides(overrides or ())
+        return {}, parse_overrides(arguments)
+    return config, parse_overrides(arguments[1:])
 
 
-def _stop(*_: object) -> None:
-    for each in _STOPS:
-        signal.signal(each, signal.SIG_IGN if each == signal.SIGHUP else signal.SIG_DFL)
-    cursor = (
-        "\x1b[?25h" if os.isatty(2) else ""
-    )  # the display hides it, and a second Ctrl-C would leave it so
+def _stop_gracefully(*_: object) -> None:
+    """Handles the first stop signal, after which the run saves. A second ends the process."""
+    for stop_signal in _STOP_SIGNALS:
+        # A closed terminal may send SIGHUP twice, which must not interrupt the save.
+        handler = signal.SIG_IGN if stop_signal == signal.SIGHUP else signal.SIG_DFL
+        signal.signal(stop_signal, handler)
+    # The progress bar hides the cursor, and a second Ctrl-C would leave it hidden.
+    cursor = _SHOW_CURSOR if os.isatty(2) else ""
+    message = "Saving after this update. The same command resumes. Ctrl-C stops at once."
     with contextlib.suppress(OSError):
-        os.write(
-            2,
-            f"{cursor}\nSaving after this update. The same command resumes. "
-            "Ctrl-C stops at once.\n".encode(),
-        )
+        os.write(2, f"{cursor}\n{message}\n".encode())
     raise KeyboardInterrupt

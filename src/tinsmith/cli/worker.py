@@ -18,7 +18,6 @@ def worker(
     """Lend this host's devices to a server or a run that has --backend jax."""
     from tinsmith.backends.jax.factory import work
 
-    signal.signal(
-        signal.SIGINT, signal.SIG_DFL
-    )  # it has nothing to save, and waits where Python would not hear
+    # A worker has nothing to save, and waits in native code where Python would not see Ctrl-C.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     work(coordinator_address, num_processes, process_id)

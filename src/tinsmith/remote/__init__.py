@@ -1,1 +1,1 @@
-"""The client side: what talks to a server that runs elsewhere."""
+"""The trainer's `Service` on a Tinker server that runs elsewhere, through the official SDK."""

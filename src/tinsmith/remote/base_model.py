@@ -1,4 +1,4 @@
-"""What can be known of a server's base model, from its list and from the model's config on this machine."""
+"""Describes a server's base model, from the server's list and from its config on this machine."""
 
 import logging
 import os
@@ -14,66 +14,90 @@ from tinsmith.remote.session import RefusedError, ServerSession, translate_sdk_e
 
 logger = logging.getLogger(__name__)
 
-_ASSUMED_CONTEXT = 32768
-_LIST_SECONDS = 10  # the SDK would retry "not implemented" for minutes
+_ASSUMED_CONTEXT_LENGTH = 32768
+_LISTING_TIMEOUT_SECONDS = 10  # The SDK would retry a "not implemented" answer for minutes.
 
 
-def _any_of(*names: str) -> AliasChoices:
-    """A vision model has them under `text_config`."""
-    return AliasChoices(*(AliasPath("text_config", name) for name in names), *names)
+def _text_config_keys(*names: str) -> AliasChoices:
+    """Returns aliases for a config's key, first under `text_config`, where vision models have it."""
+    nested = [AliasPath("text_config", name) for name in names]
+    return AliasChoices(*nested, *names)
 
 
-class _Config(BaseModel):
-    architecture: str = Field("", validation_alias=_any_of("model_type"))
-    vocab_size: int = Field(
-        2**31, validation_alias=_any_of("vocab_size")
-    )  # if unknown, the server checks the ids
+class _HuggingFaceConfig(BaseModel):
+    """The keys of a model's `config.json` that the trainer needs."""
+
+    architecture: str = Field("", validation_alias=_text_config_keys("model_type"))
+    # If the size is not known, only the server checks token ids.
+    vocab_size: int = Field(2**31, validation_alias=_text_config_keys("vocab_size"))
     context_length: int | None = Field(
-        None, validation_alias=_any_of("max_position_embeddings", "n_positions")
+        None, validation_alias=_text_config_keys("max_position_embeddings", "n_positions")
     )
 
 
-async def find_served(session: ServerSession, model: str) -> tuple[str, int | None]:
-    """The server's name for the model, and its context if the server tells."""
+async def find_served_model(session: ServerSession, model: str) -> tuple[str, int | None]:
+    """Returns the server's name for the model, and its context length if the server gives one.
+
+    Raises `UserError` if the server lists its models and this is not among them.
+    """
+    context_lengths = await _list_models(session)
+    if not context_lengths:
+        return model, None  # A wrong name will show when the first request is refused.
+    name = model if model in context_lengths else canonical_name(model)
+    with error_prefix(session.url):
+        reject_unknown("model", [name], context_lengths)
+    return name, context_lengths[name]
+
+
+async def _list_models(session: ServerSession) -> dict[str, int | None]:
+    """Returns each served model's context length by name, or nothing if the server has no list."""
     try:
         with translate_sdk_errors(session.url):
-            listed = (
-                await session.rest.get_server_capabilities().result_async(_LIST_SECONDS)
-            ).supported_models
+            request = session.rest.get_server_capabilities()
+            capabilities = await request.result_async(_LISTING_TIMEOUT_SECONDS)
     except (RefusedError, TimeoutError):
-        listed = []
-    if not (
-        served := {each.model_name: each.max_context_length for each in listed if each.model_name}
-    ):
-        return model, None  # it keeps no list, so its first refusal will have to say
-    name = model if model in served else canonical_name(model)
-    with error_prefix(session.url):
-        reject_unknown("model", [name], served)
-    return name, served[name]
+        return {}
+    return {
+        model.model_name: model.max_context_length
+        for model in capabilities.supported_models
+        if model.model_name
+    }
 
 
 def hub_name_or_folder(name: str) -> str:
-    """The folder or Hub repository. The hosted service has names such as `org/model:peft:131072`."""
+    """Returns where a served model's files are.
+
+    The hosted service adds suffixes to a Hub name, as in `org/model:peft:131072`.
+    """
     if os.path.isabs(name) or os.path.isdir(name):
         return name
-    return "/".join(name.partition(":")[0].split("/")[:2])
+    without_suffixes = name.partition(":")[0]
+    return "/".join(without_suffixes.split("/")[:2])
 
 
 def describe_base_model(name: str, context_length: int | None) -> BaseModelInfo:
-    """It downloads nothing: the config came with the tokenizer."""
-    source = hub_name_or_folder(name)
-    try:
-        file = Path(source, "config.json")
-        cached = (
-            None if file.exists() else huggingface_hub.try_to_load_from_cache(source, file.name)
-        )
-        config = read_json(Path(cached) if isinstance(cached, str) else file, _Config)
-    except (UserError, ValueError):
-        config = _Config.model_validate({})
-    if not (context_length := context_length or config.context_length):
+    """Returns what is known of a served model. `context_length` is the server's, if it gave one."""
+    config = _read_local_config(hub_name_or_folder(name))
+    context_length = context_length or config.context_length
+    if not context_length:
+        context_length = _ASSUMED_CONTEXT_LENGTH
         logger.warning(
-            "The context of %s is not known, and is taken to be %d tokens.", name, _ASSUMED_CONTEXT
+            "The context of %s is not known, and is taken to be %d tokens.", name, context_length
         )
-    return BaseModelInfo(
-        name, config.architecture, config.vocab_size, context_length or _ASSUMED_CONTEXT
-    )
+    return BaseModelInfo(name, config.architecture, config.vocab_size, context_length)
+
+
+def _read_local_config(location: str) -> _HuggingFaceConfig:
+    """Returns the config from a folder or the Hub's cache, or defaults if it is in neither.
+
+    It downloads nothing, since the config came with the tokenizer.
+    """
+    try:
+        file = Path(location, "config.json")
+        if not file.exists():
+            cached = huggingface_hub.try_to_load_from_cache(location, file.name)
+            if isinstance(cached, str):
+                file = Path(cached)
+        return read_json(file, _HuggingFaceConfig)
+    except (UserError, ValueError):
+        return _HuggingFaceConfig.model_validate({})

@@ -1,29 +1,33 @@
-"""The ways to run one of our losses on a server: under Tinker's names and inputs, under our own, or in the client."""
+"""The ways to compute one of our losses for a model on a server.
+
+In order of preference: as one of Tinker's own losses, under our name for it, or in the client.
+"""
 
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import numpy as np
-import tinker
 
 from tinsmith.core.errors import UserError, reject_unknown
 from tinsmith.core.training import Array, Datum, ForwardBackwardResult, LossSpec
-from tinsmith.losses.formulas import NUMPY_OPS, Ops, Tensor
+from tinsmith.losses.formulas import NUMPY_OPS
 from tinsmith.losses.registry import Loss
+from tinsmith.remote.loss_gradient import loss_and_grads
 
 CROSS_ENTROPY = LossSpec("cross_entropy")
 
-# Each token's term is in proportion to its advantage, so a weight that is not negative can go into that.
-_PROPORTIONAL = ("importance_sampling", "ppo", "cispo", "gspo")
+# In these losses, each token's term is proportional to its advantage. Tinker's versions take no
+# weights, but a weight that is not negative can be folded into the advantage.
+_PROPORTIONAL_LOSSES = ("importance_sampling", "ppo", "cispo", "gspo")
 
-Inputs: TypeAlias = Mapping[str, Array]
+Inputs: TypeAlias = Mapping[str, Array]  # One datum's inputs to a loss, by name.
 
 
-class Send(Protocol):
-    """One pass on the server, just as it is given."""
+class SendBatch(Protocol):
+    """Makes one `forward` or `forward_backward` request, with the data and the loss as given."""
 
     def __call__(
         self, data: Sequence[Datum], loss: LossSpec, *, backward: bool
@@ -31,147 +35,117 @@ class Send(Protocol):
 
 
 @dataclass(frozen=True)
-class NativeForm:
-    """A loss of the server's, and how our inputs become its own."""
+class ServerLoss:
+    """A loss that a server may offer, and how the inputs of ours become its inputs."""
 
     spec: LossSpec
-    inputs: Callable[[Inputs], Inputs] = dict
-    takes_negative_weights: bool = True
+    convert_inputs: Callable[[Inputs], Inputs] = dict
+    accepts_negative_weights: bool = True
 
-    def fits(self, data: Sequence[Datum]) -> bool:
-        return self.takes_negative_weights or not any(
-            (_weights(datum.inputs) < 0).any() for datum in data
-        )
+    def accepts(self, data: Sequence[Datum]) -> bool:
+        """Returns whether this loss can stand for ours on these data."""
+        if self.accepts_negative_weights:
+            return True
+        return not any((_weights_or_ones(datum.inputs) < 0).any() for datum in data)
 
     async def run(
-        self, send: Send, data: Sequence[Datum], *, backward: bool
+        self, send: SendBatch, data: Sequence[Datum], *, backward: bool
     ) -> ForwardBackwardResult:
-        return await send(
-            [Datum(each.tokens, self.inputs(each.inputs)) for each in data],
-            self.spec,
-            backward=backward,
-        )
+        converted = [Datum(datum.tokens, self.convert_inputs(datum.inputs)) for datum in data]
+        return await send(converted, self.spec, backward=backward)
 
 
-def native_forms(spec: LossSpec, loss: Loss) -> list[NativeForm]:
-    """Those worth trying, Tinker's first. Every setting is spelt out, as a server's defaults may not be ours."""
+def candidate_server_losses(spec: LossSpec, loss: Loss) -> list[ServerLoss]:
+    """Returns the server's losses that are worth trying for ours, with Tinker's own first.
+
+    Each spells out every setting, since a server's defaults may not be ours.
+    """
     if spec.formula is not None:
         return []
-    forms = [NativeForm(LossSpec(spec.name, {**spec.config, **loss.config}))]
+    under_our_name = ServerLoss(LossSpec(spec.name, {**spec.config, **loss.config}))
     if loss.kl_loss_coef or loss.reads_entropy:
-        return forms
+        return [under_our_name]
     if spec.name == "reinforce":
-        return [NativeForm(CROSS_ENTROPY, _as_cross_entropy)]
-    if spec.name in _PROPORTIONAL:
-        fold = _folded_with_mask if spec.name == "gspo" else _folded
-        return [
-            NativeForm(LossSpec(spec.name, loss.config), fold, takes_negative_weights=False),
-            *forms,
-        ]
-    return forms
+        return [ServerLoss(CROSS_ENTROPY, _advantages_as_weights)]
+    if spec.name in _PROPORTIONAL_LOSSES:
+        fold = _fold_weights_and_mask if spec.name == "gspo" else _fold_weights
+        tinkers = ServerLoss(LossSpec(spec.name, loss.config), fold, accepts_negative_weights=False)
+        return [tinkers, under_our_name]
+    return [under_our_name]
 
 
 async def run_in_client(
-    send: Send, data: Sequence[Datum], loss: Loss, *, backward: bool
+    send: SendBatch, data: Sequence[Datum], loss: Loss, *, backward: bool
 ) -> ForwardBackwardResult:
-    """A forward pass, and then `cross_entropy` with minus the loss's slope as its weights, which has the same gradient.
+    """Computes the loss here, from the log-probabilities of a forward pass on the server.
 
-    The SDK's `forward_backward_custom` sends the same. But it fails on a server that reports no `loss:sum`, and after
-    an error in the loss it refuses every later call.
+    The backward pass is `cross_entropy` with minus the loss's gradient as its weights, which gives
+    the model the same gradient. The SDK's `forward_backward_custom` sends the same requests. But it
+    fails on a server that reports no `loss:sum`, and after an error in the loss it refuses every
+    later call.
     """
-    read = await read_outputs(send, data)
-    total, slopes = await asyncio.to_thread(
-        _differentiate, loss, read.logprobs, [datum.inputs for datum in data]
-    )
+    outputs = await read_outputs(send, data)
+    inputs = [datum.inputs for datum in data]
+    total, grads = await asyncio.to_thread(loss_and_grads, loss, outputs.logprobs, inputs)
     if backward:
-        linear = [_weighted(datum, -slope) for datum, slope in zip(data, slopes, strict=True)]
-        await send(linear, CROSS_ENTROPY, backward=True)
-    return dataclasses.replace(read, metrics={"loss:sum": total, **loss.metrics})
+        linearised = [_with_weights(datum, -grad) for datum, grad in zip(data, grads, strict=True)]
+        await send(linearised, CROSS_ENTROPY, backward=True)
+    return dataclasses.replace(outputs, metrics={"loss:sum": total, **loss.metrics})
 
 
-async def read_outputs(send: Send, data: Sequence[Datum]) -> ForwardBackwardResult:
-    """Its weights are ones, as a server may skip a position whose weight is zero."""
-    ones = [_weighted(datum, np.ones(datum.inputs["target_tokens"].shape)) for datum in data]
-    return await send(ones, CROSS_ENTROPY, backward=False)
-
-
-def values_of(loss: Loss, outputs: Sequence[Array], data: Sequence[Datum]) -> list[float]:
-    """Each datum's loss, but for an entropy bonus."""
-    pairs = zip(outputs, data, strict=True)
-    return [
-        float(loss(NUMPY_OPS, each.astype(np.float64), datum.inputs, np.zeros(len(each))))
-        for each, datum in pairs
+async def read_outputs(send: SendBatch, data: Sequence[Datum]) -> ForwardBackwardResult:
+    """Returns the model's outputs at every position of the data, from a forward pass."""
+    # The weights are ones, because a server may skip a position whose weight is zero.
+    weighted = [
+        _with_weights(datum, np.ones(datum.inputs["target_tokens"].shape)) for datum in data
     ]
+    return await send(weighted, CROSS_ENTROPY, backward=False)
 
 
-def _differentiate(
-    loss: Loss, logprobs: Sequence[Array], inputs: Sequence[Inputs]
-) -> tuple[float, list[Array]]:
-    """The sum of the losses, and its slope along each log-probability."""
-    total, slopes = 0.0, []
-    for output, arrays in zip(logprobs, inputs, strict=True):
-        leaf = tensor_data(output).to_torch().requires_grad_()
-        value = loss(
-            _OPS,
-            leaf,
-            {name: tensor_data(array, name).to_torch() for name, array in arrays.items()},
-        )
-        if value.requires_grad:
-            value.backward()
-        total += value.item()
-        slopes.append(np.zeros_like(output) if leaf.grad is None else leaf.grad.numpy())
-    return total, slopes
-
-
-def tensor_data(array: Array, name: str = "") -> tinker.TensorData:
-    return tinker.TensorData.from_numpy(
-        array.astype(np.int64 if name == "target_tokens" else np.float32)
-    )
+def loss_values(loss: Loss, outputs: Sequence[Array], data: Sequence[Datum]) -> list[float]:
+    """Returns each datum's loss, given the model's outputs on it. Any entropy bonus is left out."""
+    values = []
+    for output, datum in zip(outputs, data, strict=True):
+        no_entropy = np.zeros(len(output))
+        values.append(float(loss(NUMPY_OPS, output.astype(np.float64), datum.inputs, no_entropy)))
+    return values
 
 
 def check_inputs(data: Sequence[Datum], loss: Loss) -> None:
-    """What the server would say, if it saw the inputs as they are here."""
+    """Raises the `UserError` that a server would, if it saw the inputs before their conversion."""
     if not data:
         raise UserError("data is empty")
     for index, datum in enumerate(data):
         if datum.images:
             raise UserError(f"datum {index}: the trainer sends no images to a server")
-        if lacking := [name for name in loss.required if name not in datum.inputs]:
-            raise UserError(f"datum {index}: loss_fn_inputs lacks {lacking[0]}")
+        for name in loss.required:
+            if name not in datum.inputs:
+                raise UserError(f"datum {index}: loss_fn_inputs lacks {name}")
         reject_unknown("loss_fn_inputs key", datum.inputs, loss.required + loss.optional)
 
 
-def _weighted(datum: Datum, weights: Array) -> Datum:
+def _with_weights(datum: Datum, weights: Array) -> Datum:
+    """Returns the datum with the inputs that `cross_entropy` takes."""
     return Datum(datum.tokens, {"target_tokens": datum.inputs["target_tokens"], "weights": weights})
 
 
-def _weights(inputs: Inputs) -> Array:
+def _weights_or_ones(inputs: Inputs) -> Array:
     return inputs["weights"] if "weights" in inputs else np.ones_like(inputs["advantages"])
 
 
-def _folded(inputs: Inputs) -> Inputs:
+def _fold_weights(inputs: Inputs) -> Inputs:
+    """Returns the inputs with the weights multiplied into the advantages."""
     others = {name: array for name, array in inputs.items() if name != "weights"}
-    return {**others, "advantages": inputs["advantages"] * _weights(inputs)}
+    return {**others, "advantages": inputs["advantages"] * _weights_or_ones(inputs)}
 
 
-def _folded_with_mask(inputs: Inputs) -> Inputs:
-    folded = _folded(inputs)
+def _fold_weights_and_mask(inputs: Inputs) -> Inputs:
+    """Folds the weights, and gives GSPO a mask of the tokens with an advantage if it has none."""
+    folded = _fold_weights(inputs)
     return {"sequence_ratio_mask": folded["advantages"] != 0, **folded}
 
 
-def _as_cross_entropy(inputs: Inputs) -> Inputs:
-    return {"target_tokens": inputs["target_tokens"], "weights": _folded(inputs)["advantages"]}
-
-
-def _where(condition: Tensor, chosen: Any, other: Any) -> Tensor:
-    tensor = chosen if hasattr(chosen, "where") else condition.float().new_tensor(chosen)
-    return tensor.where(condition, other)
-
-
-# The SDK makes the tensors, and their own methods do the rest.
-_OPS = Ops(
-    exp=lambda tensor: tensor.exp(),
-    where=_where,
-    clip=lambda tensor, low, high: tensor.clamp(low, high),
-    stop_gradient=lambda tensor: tensor.detach(),
-)
+def _advantages_as_weights(inputs: Inputs) -> Inputs:
+    """Returns the inputs with which `cross_entropy` is REINFORCE."""
+    weights = _fold_weights(inputs)["advantages"]
+    return {"target_tokens": inputs["target_tokens"], "weights": weights}

@@ -1,4 +1,4 @@
-"""A `Source` on a sampling client of the SDK."""
+"""Implements our `SamplingClient` on the SDK's `tinker.SamplingClient`."""
 
 import numpy as np
 import tinker
@@ -11,69 +11,77 @@ from tinsmith.remote.session import RefusedError, translate_sdk_errors
 
 
 class RemoteSamplingClient:
-    """A sample's `versions` all have the one at which it was asked for, as a server does not tell of later ones."""
+    """Samples from weights on a server.
+
+    Every token of a sample is given the weight `version` at which the sample was asked for, since
+    a server does not report later ones.
+    """
 
     def __init__(
-        self, url: str, client: tinker.SamplingClient, tokenizer: Tokenizer, version: int = 0
+        self, url: str, sdk_client: tinker.SamplingClient, tokenizer: Tokenizer, version: int = 0
     ) -> None:
-        self.client = client
-        self.version = version
         self._url = url
+        self._sdk_client = sdk_client
         self._tokenizer = tokenizer
-        self._takes_last_n = True
+        self._version = version
+        self._supports_last_n = True  # Until the server shows that it does not.
+
+    def switch_to(self, other: "RemoteSamplingClient") -> None:
+        """Makes later requests use the other client's weights."""
+        self._sdk_client = other._sdk_client
+        self._version = other._version
 
     async def sample(self, prompt: Array, params: SamplingParams) -> Sample:
-        version = self.version
-        asked = tinker.SamplingParams(
+        version = self._version
+        sdk_params = tinker.SamplingParams(
             max_tokens=params.max_tokens,
             temperature=params.temperature,
             top_k=params.top_k,
             top_p=params.top_p,
             seed=params.seed,
-            stop=self._stops(params),
+            stop=self._sdk_stops(params),
         )
         with translate_sdk_errors(self._url):
-            (drawn,) = (
-                await self.client.sample(tinker.ModelInput.from_ints(prompt.tolist()), 1, asked)
-            ).sequences
-        if drawn.logprobs is None:
+            sdk_prompt = tinker.ModelInput.from_ints(prompt.tolist())
+            response = await self._sdk_client.sample(sdk_prompt, 1, sdk_params)
+            (sequence,) = response.sequences
+        if sequence.logprobs is None:
             raise UserError(f"{self._url} gives no log-probabilities with its samples")
-        tokens, logprobs = np.array(drawn.tokens, np.int64), np.array(drawn.logprobs, np.float32)
-        stops = np.flatnonzero(np.isin(tokens, params.stop_tokens))
-        end, reason = (stops[0] + 1, "stop") if len(stops) else (len(tokens), drawn.stop_reason)
+        tokens = np.array(sequence.tokens, np.int64)
+        logprobs = np.array(sequence.logprobs, np.float32)
+        stop_indices = np.flatnonzero(np.isin(tokens, params.stop_tokens))
+        end = stop_indices[0] + 1 if len(stop_indices) else len(tokens)
+        has_stopped = len(stop_indices) > 0 or sequence.stop_reason == "stop"
         return Sample(
-            tokens[:end],
-            logprobs[:end],
-            "stop" if reason == "stop" else "length",
-            np.full(end, version),
+            tokens[:end], logprobs[:end], "stop" if has_stopped else "length", np.full(end, version)
         )
 
     async def score(self, tokens: Array, last_n: int) -> Array:
         prompt = tinker.ModelInput.from_ints(tokens.tolist())
 
-        async def ask(only: int | None) -> Array:
+        async def request(limit: int | None) -> Array:
             with translate_sdk_errors(self._url):
-                logprobs = await self.client.compute_logprobs(prompt, only)
+                logprobs = await self._sdk_client.compute_logprobs(prompt, limit)
             if len(logprobs or ()) != len(tokens) or None in logprobs[-last_n:]:
                 raise RefusedError(
                     f"{self._url} did not give the log-probabilities of {last_n} tokens of a prompt"
                 )
             return np.array(logprobs[-last_n:], np.float32)
 
-        if not self._takes_last_n:
-            return await ask(None)
+        if not self._supports_last_n:
+            return await request(None)
         try:
-            return await ask(last_n)
-        except (
-            RefusedError,
-            RuntimeError,
-        ):  # the second is the SDK's, when a server has ignored the limit
-            scores = await ask(None)
-            self._takes_last_n = False
-            return scores
+            return await request(last_n)
+        except (RefusedError, RuntimeError):  # The SDK raises the second if the limit is ignored.
+            logprobs = await request(None)
+            self._supports_last_n = False
+            return logprobs
 
-    def _stops(self, params: SamplingParams) -> list[str] | list[int] | None:
-        """The API takes strings or tokens. Given both, markers go as their text, and `sample` cuts at the others."""
+    def _sdk_stops(self, params: SamplingParams) -> list[str] | list[int] | None:
+        """Returns the API's `stop`, which takes either strings or tokens.
+
+        Given both, added tokens are sent as their text, and `sample` itself cuts at the others.
+        """
         if not params.stop_at_eos:
             if params.stop_strings or params.stop_tokens:
                 raise UserError(
@@ -82,8 +90,6 @@ class RemoteSamplingClient:
             return []
         if not params.stop_strings:
             return list(params.stop_tokens) or None
-        markers = filter(self._tokenizer.is_added_token, params.stop_tokens)
-        return [
-            *params.stop_strings,
-            *(self._tokenizer.decode([marker], special=True) for marker in markers),
-        ]
+        added_tokens = filter(self._tokenizer.is_added_token, params.stop_tokens)
+        token_texts = [self._tokenizer.decode([token], special=True) for token in added_tokens]
+        return [*params.stop_strings, *token_texts]

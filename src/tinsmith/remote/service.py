@@ -1,10 +1,9 @@
-"""The trainer's `Service` on any Tinker server, through the official SDK."""
+"""Implements the trainer's `Service` on any Tinker server."""
 
 import asyncio
 import contextlib
 import dataclasses
 import logging
-import uuid
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
@@ -16,10 +15,10 @@ from tinsmith.core.protocols import Tokenizer
 from tinsmith.core.sampling import SamplingParams
 from tinsmith.core.weights import LAYER_GROUPS, BaseModelInfo, ModelSpec, may_adapt_head, plain_spec
 from tinsmith.remote import loss_check
-from tinsmith.remote.base_model import describe_base_model, find_served, hub_name_or_folder
+from tinsmith.remote.base_model import describe_base_model, find_served_model, hub_name_or_folder
 from tinsmith.remote.sampling_client import RemoteSamplingClient
 from tinsmith.remote.session import RefusedError, ServerSession, open_session, translate_sdk_errors
-from tinsmith.remote.training_client import RemoteTrainingClient
+from tinsmith.remote.training_client import RemoteTrainingClient, new_checkpoint_name
 from tinsmith.store.checkpoints.chat_files import chat_format_json
 from tinsmith.store.checkpoints.pointer import (
     SCHEME,
@@ -35,10 +34,14 @@ logger = logging.getLogger(__name__)
 async def connect(
     url: str, model: str, load_tokenizer: Callable[[str], Tokenizer | None]
 ) -> AsyncIterator["RemoteService"]:
-    """`load_tokenizer` is given a folder or a Hub name. The session ends with the context."""
+    """Yields a service for one of the server's base models, in a session that then ends.
+
+    `load_tokenizer` is called with a folder or a Hub name.
+    """
     async with open_session(url) as session:
-        name, context_length = await find_served(session, model)
-        if (tokenizer := await asyncio.to_thread(load_tokenizer, hub_name_or_folder(name))) is None:
+        name, context_length = await find_served_model(session, model)
+        tokenizer = await asyncio.to_thread(load_tokenizer, hub_name_or_folder(name))
+        if tokenizer is None:
             raise UserError(
                 f"training needs the tokenizer of {name}, "
                 "which this machine cannot load under that name"
@@ -47,6 +50,11 @@ async def connect(
 
 
 class RemoteService:
+    """A base model on a server.
+
+    Checkpoints stay on the server. A run's folder holds only a pointer to each.
+    """
+
     def __init__(self, session: ServerSession, info: BaseModelInfo, tokenizer: Tokenizer) -> None:
         self.info = info
         self.tokenizer = tokenizer
@@ -61,79 +69,89 @@ class RemoteService:
         optimizer: bool = False,
         to_learn: ChatFormat | None = None,
     ) -> RemoteTrainingClient:
-        service, name = self._session.client, self.info.name
-        metadata = {"role": "critic"} if spec.value_head else None
+        metadata = {"role": "critic"} if spec.value_head else {}
         if checkpoint is None:
-            if not any(getattr(spec, group) for group in LAYER_GROUPS):
-                raise UserError(
-                    "at least one of train_attn, train_mlp and train_unembed must be true"
-                )
-            if to_learn and to_learn.end_of_turn is not None and may_adapt_head(spec):
-                endings = ChatFormat(
-                    end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text
-                )
-                metadata = {**(metadata or {}), METADATA_KEY: chat_format_json(endings)}
-            with translate_sdk_errors(self._session.url):
-                client = await service.create_lora_training_client(
-                    name,
-                    spec.rank,
-                    spec.seed,
-                    spec.train_mlp,
-                    spec.train_attn,
-                    spec.train_unembed,
-                    metadata,
-                )
+            sdk_client = await self._create_model(spec, metadata, to_learn)
         else:
-            with error_prefix(f"checkpoint {checkpoint}"), translate_sdk_errors(self._session.url):
-                path, saved = await self._find(checkpoint, spec)
-                spec.check_can_load(saved, optimizer=optimizer)
-                if optimizer:
-                    client = await service.create_training_client_from_state_with_optimizer(
-                        path, name, metadata
-                    )
-                else:
-                    client = await service.create_training_client_from_state(path, name, metadata)
+            sdk_client = await self._restore_model(spec, metadata, checkpoint, optimizer=optimizer)
         chat = self.chat if to_learn is None else to_learn
-        learner = RemoteTrainingClient(
-            self._session, client, name, plain_spec(spec), self.tokenizer, chat
+        training_client = RemoteTrainingClient(
+            self._session, sdk_client, self.info.name, plain_spec(spec), self.tokenizer, chat
         )
-        await learner.check_spec()
-        return learner
+        await training_client.check_spec()
+        return training_client
+
+    async def _create_model(
+        self, spec: ModelSpec, metadata: dict[str, str], to_learn: ChatFormat | None
+    ) -> tinker.TrainingClient:
+        if not any(getattr(spec, group) for group in LAYER_GROUPS):
+            raise UserError("at least one of train_attn, train_mlp and train_unembed must be true")
+        if to_learn and to_learn.end_of_turn is not None and may_adapt_head(spec):
+            # From these, a Tinsmith server decides whether the output head must be adapted too.
+            endings = ChatFormat(end_of_turn=to_learn.end_of_turn, plain_text=to_learn.plain_text)
+            metadata = {**metadata, METADATA_KEY: chat_format_json(endings)}
+        with translate_sdk_errors(self._session.url):
+            return await self._session.client.create_lora_training_client(
+                self.info.name,
+                rank=spec.rank,
+                seed=spec.seed,
+                train_mlp=spec.train_mlp,
+                train_attn=spec.train_attn,
+                train_unembed=spec.train_unembed,
+                user_metadata=metadata or None,
+            )
+
+    async def _restore_model(
+        self, spec: ModelSpec, metadata: dict[str, str], checkpoint: str, *, optimizer: bool
+    ) -> tinker.TrainingClient:
+        client = self._session.client
+        with error_prefix(f"checkpoint {checkpoint}"), translate_sdk_errors(self._session.url):
+            saved = await self._find_own_checkpoint(checkpoint, spec)
+            spec.check_can_load(saved.spec, optimizer=optimizer)
+            if optimizer:
+                return await client.create_training_client_from_state_with_optimizer(
+                    saved.path, self.info.name, metadata or None
+                )
+            return await client.create_training_client_from_state(
+                saved.path, self.info.name, metadata or None
+            )
 
     async def create_sampling_client(self, checkpoint: str | None = None) -> RemoteSamplingClient:
         if checkpoint is None:
-            return await self._sampler(None)
+            return await self._open_working_sampler(None)
         with error_prefix(f"checkpoint {checkpoint}"), translate_sdk_errors(self._session.url):
-            path, _ = await self._find(checkpoint, ModelSpec())
+            saved = await self._find_own_checkpoint(checkpoint, ModelSpec())
             with contextlib.suppress(RefusedError):
-                return await self._sampler(path)
-            # Some servers sample only from what was saved for a sampler.
+                return await self._open_working_sampler(saved.path)
+            # Some servers sample only from weights that were saved for a sampler.
             model = await self._session.client.create_training_client_from_state(
-                path, self.info.name
+                saved.path, self.info.name
             )
-            client = await model.save_weights_and_get_sampling_client()
-            return RemoteSamplingClient(self._session.url, client, self.tokenizer)
+            sdk_client = await model.save_weights_and_get_sampling_client()
+            return RemoteSamplingClient(self._session.url, sdk_client, self.tokenizer)
 
     async def check_checkpoint(self, checkpoint: str, spec: ModelSpec | None) -> None:
-        """Is a `UnloadedModel.check_checkpoint`. It changes nothing on the server."""
+        """Implements `UnloadedModel.check_checkpoint`. It changes nothing on the server."""
         with error_prefix(f"checkpoint {checkpoint}"):
-            _, saved = await self._find(checkpoint, spec or ModelSpec())
+            saved = await self._find_own_checkpoint(checkpoint, spec or ModelSpec())
             if spec:
-                spec.check_can_load(saved, optimizer=False)
+                spec.check_can_load(saved.spec, optimizer=False)
 
     def device_metrics(self) -> dict[str, float]:
-        """The server has them, for all of its clients together."""
+        """Returns none, since a server measures its devices only for all its clients together."""
         return {}
 
     async def delete_external_state(self, folder: Path) -> None:
+        """Deletes the checkpoint that the folder points to. It may be gone already."""
         with error_prefix(f"checkpoint {folder}"):
-            if (pointer := read_pointer(folder)) is None:
+            pointer = read_pointer(folder)
+            if pointer is None:
                 return
             try:
                 with translate_sdk_errors(self._session.url):
                     await self._session.rest.delete_checkpoint_from_tinker_path(pointer.path)
             except RefusedError as error:
-                if not error.missing:
+                if not error.not_found:
                     raise
                 if pointer.server != self._session.url:
                     logger.warning(
@@ -142,16 +160,15 @@ class RemoteService:
 
     async def copy_external_state(self, checkpoint: str, folder: Path) -> None:
         """Saves the weights again under a path of our own, and points the folder there."""
-        source = await self._describe(
-            checkpoint, ModelSpec()
-        )  # which may be a teacher's, on another base model
+        # The checkpoint may be a teacher's, on another base model.
+        original = await self._find_checkpoint(checkpoint, ModelSpec())
         try:
             with translate_sdk_errors(self._session.url):
                 model = await self._session.client.create_training_client_from_state(
-                    source.path, source.base_model
+                    original.path, original.base_model
                 )
-                saved = await model.save_state(f"tinsmith-{uuid.uuid4().hex}")
-        except RefusedError as error:  # some servers train only from what `save_state` saved
+                saved = await model.save_state(new_checkpoint_name())
+        except RefusedError as error:  # Some servers train only from what `save_state` saved.
             logger.warning(
                 "Keep %s until this run has ended, because it cannot be copied: %s",
                 checkpoint,
@@ -159,59 +176,61 @@ class RemoteService:
             )
             return
         folder.mkdir(parents=True, exist_ok=True)
-        replace_pointer(folder, source.model_copy(update={"path": saved.path}))
+        replace_pointer(folder, original.model_copy(update={"path": saved.path}))
 
-    async def _sampler(self, path: str | None) -> RemoteSamplingClient:
-        """One that has been seen to work."""
+    async def _open_working_sampler(self, path: str | None) -> RemoteSamplingClient:
+        """Returns a client that has sampled one token, since a server may refuse only then."""
         with translate_sdk_errors(self._session.url):
-            client = await self._session.client.create_sampling_client(path, self.info.name)
-        source = RemoteSamplingClient(self._session.url, client, self.tokenizer)
-        await source.sample(loss_check.TOKENS, SamplingParams(1, seed=0))
-        return source
+            sdk_client = await self._session.client.create_sampling_client(path, self.info.name)
+        sampling_client = RemoteSamplingClient(self._session.url, sdk_client, self.tokenizer)
+        await sampling_client.sample(loss_check.PROBE_TOKENS, SamplingParams(1, seed=0))
+        return sampling_client
 
-    async def _find(self, checkpoint: str, wanted: ModelSpec) -> tuple[str, ModelSpec]:
-        """Returns the path and the spec of a checkpoint of our base model."""
-        found = await self._describe(checkpoint, wanted)
-        if hub_name_or_folder(found.base_model) != hub_name_or_folder(self.info.name):
-            raise UserError(f"it was trained on {found.base_model}, not on {self.info.name}")
-        return found.path, found.spec
+    async def _find_own_checkpoint(self, checkpoint: str, wanted: ModelSpec) -> CheckpointPointer:
+        """Finds a checkpoint, and raises `UserError` unless it is of this service's base model."""
+        saved = await self._find_checkpoint(checkpoint, wanted)
+        if hub_name_or_folder(saved.base_model) != hub_name_or_folder(self.info.name):
+            raise UserError(f"it was trained on {saved.base_model}, not on {self.info.name}")
+        return saved
 
-    async def _describe(self, checkpoint: str, wanted: ModelSpec) -> CheckpointPointer:
-        """Whatever the server does not tell is taken to be as wanted."""
-        url, pointer = self._session.url, None
-        if (
-            not checkpoint.startswith(SCHEME)
-            and (pointer := read_pointer(Path(checkpoint))) is None
-        ):
-            if not Path(checkpoint).is_dir():
-                raise UserError("there is no such folder")
-            raise UserError(
-                f"it is on this machine, where {url} cannot read it. Leave server out, "
-                "or upload the adapter with "
-                "the SDK's external_weights_upload_start and name its tinker:// path"
-            )
+    async def _find_checkpoint(self, checkpoint: str, wanted: ModelSpec) -> CheckpointPointer:
+        """Returns what the server knows of a `tinker://` path, or of a folder that points to one.
+
+        Any part of the spec that neither the server nor the folder gives is taken to be as wanted.
+        """
+        url = self._session.url
+        pointer = None if checkpoint.startswith(SCHEME) else self._require_pointer(Path(checkpoint))
         path = pointer.path if pointer else checkpoint
         try:
             with translate_sdk_errors(url):
-                found: tinker.types.WeightsInfoResponse = (
-                    await self._session.rest.get_weights_info_by_tinker_path(path)
-                )
+                request = self._session.rest.get_weights_info_by_tinker_path(path)
+                info: tinker.types.WeightsInfoResponse = await request
         except RefusedError as error:
             if pointer and pointer.server != url:
+                # The error's message begins with this server's URL.
                 raise UserError(
                     f"it was saved on {pointer.server}, and is not on {error}"
                 ) from error
             raise
-        told = {
-            group: getattr(found, group)
-            for group in LAYER_GROUPS
-            if getattr(found, group) is not None
-        }
-        spec = dataclasses.replace(
-            plain_spec(wanted),
-            rank=(found.lora_rank or wanted.rank) if found.is_lora else 0,
-            **told,
+        if pointer:
+            spec = pointer.spec
+        else:
+            rank = (info.lora_rank or wanted.rank) if info.is_lora else 0
+            spec = dataclasses.replace(plain_spec(wanted), rank=rank)
+        # The server's word on the layers comes first, since a pointer has only what was asked for.
+        layers = {group: getattr(info, group) for group in LAYER_GROUPS}
+        reported_layers = {group: value for group, value in layers.items() if value is not None}
+        spec = dataclasses.replace(spec, **reported_layers)
+        return CheckpointPointer(path=path, server=url, base_model=info.base_model, spec=spec)
+
+    def _require_pointer(self, folder: Path) -> CheckpointPointer:
+        pointer = read_pointer(folder)
+        if pointer is not None:
+            return pointer
+        if not folder.is_dir():
+            raise UserError("there is no such folder")
+        raise UserError(
+            f"it is on this machine, where {self._session.url} cannot read it. Leave server out, "
+            "or upload the adapter with the SDK's external_weights_upload_start and name its "
+            "tinker:// path"
         )
-        if pointer:  # whose `train_unembed` is only what was asked for
-            spec = dataclasses.replace(pointer.spec, **told)
-        return CheckpointPointer(path=path, server=url, base_model=found.base_model, spec=spec)

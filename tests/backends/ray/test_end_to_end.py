@@ -113,7 +113,7 @@ def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(
     model_folder, tmp_path, monkeypatch
 ):
     needs.modules("pydantic", "megatron")
-    from tests.trainer import tasks
+    from tests.trainer import user_code
 
     plugins = tmp_path / "plugins"  # The workers do not look here.
     plugins.mkdir()
@@ -123,7 +123,7 @@ def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(
         "steps": 3,
         "batch_size": 2,
         "lora": {"rank": 4},
-        "data": {"train": tasks.ROWS, "shuffle": False},
+        "data": {"train": user_code.ROWS, "shuffle": False},
         "algorithm": {"policy_loss_type": "only_on_the_driver:loss"},
         "rollout": {"n_samples_per_prompt": 4, "max_tokens": 6},
     }
@@ -162,7 +162,7 @@ def test_a_run_on_two_hosts_waits_for_a_lost_node_and_ends_as_in_one_process(
         config,
         device="cpu",
         run_dir=str(tmp_path / "single"),
-        environment={"reward": tasks.letters},
+        environment={"reward": user_code.letters},
     )
     for name in ("reward/mean", "grad_norm"):
         assert [row[name] for row in json.loads(output)] == pytest.approx(

@@ -217,7 +217,7 @@ def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_w
 
 
 def test_a_run_learns_with_a_replica_on_each_of_two_hosts(model, config, tmp_path):
-    from tests.trainer import tasks
+    from tests.trainer import user_code
 
     run = {
         "model": model,
@@ -225,7 +225,7 @@ def test_a_run_learns_with_a_replica_on_each_of_two_hosts(model, config, tmp_pat
         "steps": 12,
         "batch_size": 2,
         "lora": {"rank": 4},
-        "data": {"train": tasks.ROWS},
+        "data": {"train": user_code.ROWS},
         "rollout": {"n_samples_per_prompt": 8, "max_tokens": 6},
         "optimizer": {"learning_rate": 0.02},
         "ray_address": network.RAY_ADDRESS,

@@ -186,7 +186,7 @@ def test_the_sdk_samples_what_it_trained_and_a_killed_server_misleads_nobody(
 
 
 def test_a_run_learns(vllm, tmp_path, monkeypatch):
-    from tests.trainer import tasks
+    from tests.trainer import user_code
 
     monkeypatch.setenv("THE_KEY", real_server.KEY)
     config = {
@@ -197,8 +197,8 @@ def test_a_run_learns(vllm, tmp_path, monkeypatch):
         "steps": 14,
         "batch_size": 4,
         "lora": {"rank": 4, "train_unembed": True},
-        "data": {"train": tasks.ROWS},
-        "environment": {"reward": "tests.trainer.tasks:letters"},
+        "data": {"train": user_code.ROWS},
+        "environment": {"reward": "tests.trainer.user_code:letters"},
         "rollout": {"n_samples_per_prompt": 4, "max_tokens": 6},
         "optimizer": {"learning_rate": 0.02},
     }

@@ -9,7 +9,7 @@ import tinker
 import tinsmith
 from benchmarks.simulated.runtime import simulating
 from tests import serving, tiny
-from tests.trainer import tasks
+from tests.trainer import user_code
 from tinsmith.backends.torch.kernels import paged_attention
 
 # With fewer splits of the keys, each of which takes the interpreter long.
@@ -41,9 +41,9 @@ def train(model, folder, **settings):
             "run_dir": str(folder),
             "steps": 2,
             "batch_size": 1,
-            "data": {"train": tasks.ROWS},
+            "data": {"train": user_code.ROWS},
         },
-        environment={"reward": tasks.letters},
+        environment={"reward": user_code.letters},
         rollout={"n_samples_per_prompt": 4, "max_tokens": 4},
         **settings,
     )

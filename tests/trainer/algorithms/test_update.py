@@ -9,7 +9,7 @@ import torch
 
 from tests import reference, tiny
 from tests.backends.torch import torch_helpers
-from tests.trainer.episodes import episode, group, take_step
+from tests.trainer.algorithms.updating import episode, group, take_step
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams, LossSpec
 from tinsmith.core.weights import Weights
@@ -185,7 +185,7 @@ def gspo(p, r):
             lambda p, r: -r * ADVANTAGES * ((p.exp() - SAMPLER.exp()) * ADVANTAGES <= 0.001),
         ),
         (
-            {"policy_loss_type": "tests.trainer.test_update:doubled"},
+            {"policy_loss_type": "tests.trainer.algorithms.test_update:doubled"},
             lambda p, r: -2 * r * ADVANTAGES,
         ),
     ],

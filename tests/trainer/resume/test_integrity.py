@@ -14,8 +14,8 @@ import pytest
 
 import tinsmith
 from tests import tiny
-from tests.trainer import tasks
-from tests.trainer.test_resume import outcome
+from tests.trainer import user_code
+from tests.trainer.resume.test_resume import outcome
 from tinsmith import UserError, api, launch
 from tinsmith.export.checkpoint import ExportOptions, export_checkpoint
 from tinsmith.store.run_folder import python_rows
@@ -308,7 +308,9 @@ def constant(reply, row, value=0.0):
 
 def test_a_runs_folder_never_takes_a_bare_function_for_the_partial_that_was_given(config):
     reward = {"reward": functools.partial(constant, value=0.5)}
-    run = tinsmith.train(config, steps=1, environment=reward, eval={"data": tasks.ROWS[:1]}).run_dir
+    run = tinsmith.train(
+        config, steps=1, environment=reward, eval={"data": user_code.ROWS[:1]}
+    ).run_dir
     with pytest.raises(
         UserError, match=r"environment\.reward was given as a Python object.*Give it again"
     ):
@@ -336,7 +338,7 @@ def test_rows_from_python_come_back_as_they_were_or_not_at_all(tmp_path):
             "__tinsmith_type__": "set",
         }
     ]
-    python_rows.write_rows(tmp_path, {"plain": rows, "code": [{"grader": tasks.letters}]})
+    python_rows.write_rows(tmp_path, {"plain": rows, "code": [{"grader": user_code.letters}]})
     assert repr(python_rows.read_rows(tmp_path, "plain")) == repr(rows)
     with pytest.raises(UserError, match="a value of type function"):
         python_rows.read_rows(tmp_path, "code")

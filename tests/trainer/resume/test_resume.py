@@ -13,7 +13,7 @@ import tomli_w
 import tinsmith
 from tests import serving
 from tests.paths import ROOT
-from tests.trainer import tasks
+from tests.trainer import user_code
 from tinsmith import UserError
 from tinsmith.data.rl_rows import load_rows
 from tinsmith.data.sft_examples import load_examples
@@ -71,12 +71,12 @@ def test_a_synchronous_run_that_is_stopped_equals_one_that_is_not(
     config, tmp_path, name, interval, status
 ):
     config |= {
-        "environment": {"reward": "tests.trainer.tasks:signalling"},
+        "environment": {"reward": "tests.trainer.user_code:signalling"},
         "checkpoints": {"interval": interval},
     }
     config |= {
         "algorithm": {"advantage_estimator": "gae"},
-        "eval": {"data": tasks.ROWS[:2], "interval": 1},
+        "eval": {"data": user_code.ROWS[:2], "interval": 1},
     }
     assert stop_in_step_three(config, tmp_path / "run.toml", name) == (status, "step-000002")
     resumed, whole = (
@@ -96,10 +96,10 @@ def test_an_asynchronous_run_that_is_stopped_with_work_in_flight_trains_each_pro
                 await asyncio.Event().wait()
             if row.answer == "4":
                 sampled_ahead.set()
-            return tasks.letters(reply, row)
+            return user_code.letters(reply, row)
 
         reward.__qualname__ = "letters"
-        reward.__module__ = tasks.__name__
+        reward.__module__ = user_code.__name__
         run = asyncio.create_task(
             tinsmith.train_async(config, max_staleness=1, environment={"reward": reward})
         )
@@ -176,7 +176,7 @@ def test_a_fault_of_the_sampler_stops_the_run_and_uses_up_no_row(config, monkeyp
 
 
 def test_a_run_that_has_moved_is_resumed_and_evaluated_where_it_is(config, tmp_path):
-    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, tasks.ROWS)))
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, user_code.ROWS)))
     files = {
         "data.train": tmp_path / "rows.jsonl",
         "eval.data": tmp_path / "rows.jsonl",
@@ -210,13 +210,13 @@ def test_a_changed_config_is_noticed(config, tmp_path):
     first = tinsmith.train(config, steps=2)
     for overrides, message in [
         ({"optimizer.learning_rate": 0.5}, "optimizer.learning_rate was 0.02 and is now 0.5"),
-        ({"data.train": tasks.ROWS[1:]}, "contents of data.train"),
+        ({"data.train": user_code.ROWS[1:]}, "contents of data.train"),
         ({"steps": 1}, "already at step 2"),
     ]:
         with pytest.raises(UserError, match=message):
             tinsmith.train(config, **overrides)
     assert tinsmith.train(config, steps=2).metrics == first.metrics
-    longer = tinsmith.train(config, steps=3, eval={"data": tasks.ROWS}, rollout={"timeout": 99})
+    longer = tinsmith.train(config, steps=3, eval={"data": user_code.ROWS}, rollout={"timeout": 99})
     assert longer.metrics[:-1] == first.metrics
 
     scheduled = {"run_dir": tmp_path / "scheduled", "optimizer.schedule": "linear"}

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.trainer.episodes import episode
+from tests.trainer.algorithms.updating import episode
 from tinsmith.core.errors import UserError
 from tinsmith.trainer.algorithms import advantages, estimators, model_calls
 from tinsmith.trainer.algorithms.corrections import CorrectionSettings

@@ -6,7 +6,7 @@ import math
 
 import pytest
 
-from tests.trainer.episodes import episode, group
+from tests.trainer.algorithms.updating import episode, group
 from tinsmith.core.errors import UserError
 from tinsmith.core.training import AdamParams
 from tinsmith.trainer.algorithms.settings import AlgorithmSettings
