@@ -19,8 +19,8 @@ TENSOR = {"tensor_parallel_size": 2}
 PIPELINE = {"pipeline_parallel_size": 2}
 EXPERT = {"expert_parallel_size": 2}
 ODD_VOCABULARY = {"vocab_size": tiny.VOCABULARY + 1}
-# With beta1 at 0, the first moment is the gradient. A large eps keeps entries that are nearly zero from
-# magnifying their rounding.
+# With beta1 at 0, the first moment is the gradient. A large eps keeps entries that are nearly zero
+# from magnifying their rounding.
 STEP = AdamParams(learning_rate=1e-2, beta1=0, eps=1.0, weight_decay=0.1, grad_clip_norm=5.0)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 import httpx
 
 from tests import needs, tiny
+from tests.ports import free_port
 from tinsmith.backends.vllm.managed.launch_config import LaunchConfig, SupervisionTimeouts
 from tinsmith.system.processes import process_group
 
@@ -50,9 +50,7 @@ def save_model(folder, family="llama", **overrides):
 
 class RealVllm:
     def __init__(self, model, *flags, gpu=False):
-        with socket.socket() as spare:
-            spare.bind(("127.0.0.1", 0))
-            port = spare.getsockname()[1]
+        port = free_port()
         self.model = model
         self.url = f"http://127.0.0.1:{port}"
         self._gpu = gpu

@@ -82,6 +82,10 @@ def key_of(server):
     return {"Authorization": f"Bearer {server.environ()['VLLM_API_KEY']}"}
 
 
+def get_json(url, server, path):
+    return httpx.get(url + path, headers=key_of(server), trust_env=False).json()
+
+
 def assert_only_the_key_opens(url, server):
     with httpx.Client(base_url=url, trust_env=False) as client:
         routes = client.get("/openapi.json", headers=key_of(server)).json()["paths"]
@@ -120,20 +124,11 @@ def test_an_adapter_on_qwen2s_head_is_applied_as_an_adapter_and_every_route_need
 
     async def main():
         result = await engine.sample(adapter, sample_request)
-        print(
-            dtype,
-            "gap",
-            gap(result, adapter),
-            "without the head",
-            gap(result, Weights(adapter.spec, headless)),
-        )
-        assert gap(result, adapter) < (
-            1e-4 if dtype == "float32" else gap(result, Weights(adapter.spec, headless)) / 3
-        )
-        label = httpx.get(f"{url}/weight_info", headers=key_of(server), trust_env=False).json()[
-            "weight_version"
-        ]
-        assert label == "default"
+        error = gap(result, adapter)
+        error_without_head = gap(result, Weights(adapter.spec, headless))
+        print(dtype, "gap", error, "without the head", error_without_head)
+        assert error < (1e-4 if dtype == "float32" else error_without_head / 3)
+        assert get_json(url, server, "/weight_info")["weight_version"] == "default"
         if dtype == "float32":
             for weights in (models.weights(rank=0), None, adapter):
                 assert gap(await engine.sample(weights, sample_request), weights) < 1e-4
@@ -166,16 +161,8 @@ def test_a_server_samples_through_a_crash_stays_on_loopback_and_leaves_nothing_w
 
     log = tmp_path / "log"
     trace = tmp_path / "trace"
-    flags = [
-        "--base-model",
-        model,
-        "--data-dir",
-        tmp_path / "data",
-        "--port",
-        "0",
-        "--device",
-        "cpu",
-    ]
+    flags = ["--base-model", model, "--data-dir", tmp_path / "data"]
+    flags += ["--port", "0", "--device", "cpu"]
     flags += [
         "--inference-config",
         json.dumps(config({"max_model_len": 40}, lora_base=str(tmp_path / "weights"))),
@@ -270,9 +257,7 @@ def test_colocated_sampling_and_training_alternate_and_stay_exact(model, config,
     )
 
     def is_asleep():
-        return httpx.get(f"{url}/is_sleeping", headers=key_of(server), trust_env=False).json()[
-            "is_sleeping"
-        ]
+        return get_json(url, server, "/is_sleeping")["is_sleeping"]
 
     async def sample(weights):
         result = await engine.sample(weights, sample_request)

@@ -212,16 +212,16 @@ def test_work_moves_off_a_killed_replica_which_is_used_again_when_it_is_back(vll
     full = models.weights(2, rank=0)
 
     async def check(engine, other):
-        sample_request = [request(PROMPT + shift, 2, 100) for shift in range(2)]
+        requests = [request(PROMPT + shift, 2, 100) for shift in range(2)]
         expected = await asyncio.gather(
-            *(assert_right(engine, models, lora, each) for each in sample_request)
+            *(assert_right(engine, models, lora, each) for each in requests)
         )
-        await asyncio.gather(*(assert_right(engine, models, full, each) for each in sample_request))
+        await asyncio.gather(*(assert_right(engine, models, full, each) for each in requests))
         assert other.ask("GET", "/weight_info").json()["weight_version"] != "default"
 
         seen = []
-        watched = [assert_right(engine, models, lora, each, seen.append) for each in sample_request]
-        work = asyncio.gather(*(engine.sample(lora, each) for each in sample_request), *watched)
+        watched = [assert_right(engine, models, lora, each, seen.append) for each in requests]
+        work = asyncio.gather(*(engine.sample(lora, each) for each in requests), *watched)
         await eventually(lambda: len(seen) > 20 and other.count("num_requests_running") > 0)
         other.kill()
         assert list(map(tokens_of, (await work)[:2])) == list(map(tokens_of, expected))

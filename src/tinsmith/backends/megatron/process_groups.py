@@ -50,8 +50,8 @@ class ProcessGroups:
         self.dp: ProcessGroup = parallel_state.get_data_parallel_group()
         self._tp_dp: ProcessGroup = parallel_state.get_tensor_and_data_parallel_group()
         self._expert_dp: ProcessGroup = parallel_state.get_expert_data_parallel_group()
-        self.is_first_stage = self.pp.rank() == 0
-        self.is_last_stage = self.pp.rank() == self.pp.size() - 1
+        self.is_first_stage: bool = self.pp.rank() == 0
+        self.is_last_stage: bool = self.pp.rank() == self.pp.size() - 1
         num_layers = config.num_hidden_layers
         self.layer_indices = range(num_layers)[_local_range(num_layers, self.pp)]
         self.vocab_range = _local_range(config.vocab_size, self.tp)
